@@ -6,7 +6,7 @@ WORKERS ?= 2
 # Without bytecode, every start of a worker compiles torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test quick lint
+.PHONY: setup demo test quick lint gpu
 
 setup: .venv/.all
 
@@ -25,6 +25,10 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It installs nothing, and takes the torch that is there.
+gpu:
+	$(if $(wildcard .venv/.train .venv/.all),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -33,6 +37,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -e ".[train,cloud,trackers,dev]"
+	$(PIP) -e ".[train,cloud,serve,trackers,dev]"
 	$(BIN)/python -m compileall -qq -j0 .venv/lib orch orchestrator trainers || true  # A few files are not valid Python.
 	touch $@ .venv/.train

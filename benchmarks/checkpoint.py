@@ -4,7 +4,8 @@
 
 The state is SmolLM2-135M with AdamW's moments after 30 steps (1.6 GB). The store is MinIO on loopback, reached
 directly or through a proxy that passes 1 Gbit/s. The methods take turns, each measurement in a fresh process, and
-every restore is compared with what was saved. Needs Linux, about 12 GB of memory and 12 GB of disk.
+every restore is compared with what was saved. Egress is free, so orch compresses by the link alone.
+Needs Linux, about 12 GB of memory and 12 GB of disk.
 """
 
 import asyncio
@@ -28,6 +29,7 @@ PEERS = ("torch.save", "dcp", "dcp-async")
 METHODS = ("orch", *PEERS)
 OVERLAPPED = "dcp-overlapped"  # Differs from dcp-async only while training runs.
 PARTS = ("transfer", "training", "scale")
+SLOW, NEAR = "", "_loopback"  # Labels, by the link that a save takes. Every restore is on loopback.
 SMALL_GB, LARGE_GB = 0.4, 4.0
 RESTORES = 3
 LINK_BYTES_PER_S = 1e9 / 8
@@ -79,11 +81,12 @@ class Bench:
             self.samples[f"{label}.{name}"][method].append(value)
         return result
 
-    def round_trips(self, cases: list[tuple[str, str, float]], **save_env: str) -> None:
+    def round_trips(self, cases: list[tuple[str, str, float]]) -> None:
         """Each case is a method, a label and a size. Restores are short, so they take turns several times."""
         digests = {}
         for method, label, gigabytes in cases:
-            saved = self.measure(f"save{label}", "save", method, method + label, gigabytes, **save_env)
+            env = {"AWS_ENDPOINT_URL": self.slow_endpoint} if label == SLOW else {}
+            saved = self.measure(f"save{label}", "save", method, method + label, gigabytes, **env)
             stored = sum(entry.size for entry in self.store.list(f"{method}{label}/"))
             self.samples[f"save{label}.stored"][method].append(stored / saved["raw_bytes"])
             digests[method, label] = saved["digest"]
@@ -97,7 +100,8 @@ class Bench:
         self.store.delete(entry.key for entry in self.store.list(""))
 
     def transfer(self, turn: int) -> None:
-        self.round_trips([(method, "", 0) for method in _rotated(METHODS, turn)], AWS_ENDPOINT_URL=self.slow_endpoint)
+        """The peers store the same bytes over any link, so only orch also saves on loopback."""
+        self.round_trips(list(_rotated((*((method, SLOW, 0) for method in METHODS), ("orch", NEAR, 0)), turn)))
 
     def training(self, turn: int) -> None:
         for method in _rotated((*METHODS, OVERLAPPED), turn):
@@ -138,10 +142,13 @@ def figures(medians: dict[str, dict[str, float]]) -> list[Figure]:
             Figure("whole-run overhead / best peer", against_best("train.lost_s")),
         ]
     if "save.s" in medians:
+        peer_s = min(medians["restore.s"][peer] for peer in PEERS)
         found += [
             Figure("time to durable at 1 Gbit/s / best peer", against_best("save.s"), 0.88),
-            Figure("restore speed on loopback / best peer", 1 / against_best("restore.s"), 2.0, at_least=True),
-            Figure("bytes stored / raw", own("save.stored"), 0.85),
+            Figure("restore speed on loopback / best peer", peer_s / own(f"restore{NEAR}.s"), 2.5, at_least=True),
+            Figure("the same, of what was saved at 1 Gbit/s", peer_s / own("restore.s")),
+            Figure("bytes stored at 1 Gbit/s / raw", own("save.stored"), 0.85),
+            Figure("bytes stored on loopback / raw", own(f"save{NEAR}.stored")),
             Figure("memory to save beyond one snapshot, GB", own("save.extra_gb") - own("save.raw_bytes") / 1e9, 0.2),
             Figure("memory to restore, GB", own("restore.extra_gb"), 0.2),
         ]

@@ -36,7 +36,7 @@ class Method:
 
 
 class Orch(Method):
-    """As shipped: compression and hashes on. The pieces are listed anew for each save, as the trainer does."""
+    """With hashes, and compression by the link. The pieces are listed anew for each save, as the trainer does."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         from orchestrator.runs.store import open_store

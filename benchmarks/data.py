@@ -1,66 +1,208 @@
-"""Peak memory of `orch data` as the data grows, and how tightly it packs.
+"""How fast `orch data` is beside the bare tokenizer and TRL, how it scales, and its peak memory as the data grows.
 
-The inputs repeat DIR/text/gsm8k.jsonl up to each size. They and their prepared copies are deleted afterwards.
+The inputs are made from DIR/text, and deleted afterwards with their prepared copies. Each contender runs in a process
+of its own, in interleaved rounds, and is timed after its imports. orch's time goes from the file to the stored shards,
+with the start of its other processes. The peers begin with their rows loaded and end with tokens in memory or Arrow.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from itertools import cycle
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count, cycle, islice
 from pathlib import Path
 
+import psutil
 from harness import Figure, arguments, report, say
 
 MAX_GROWTH = 1.15
+SEQ_LEN = 2048
+DOCUMENT_CHARS = 4000
+ANSWERS = 3  # In a conversation.
 
 
-def write_rows(path: Path, rows: list[dict[str, str]], size_mb: float) -> None:
+def pairs(folder: Path) -> Iterator[dict[str, str]]:
+    with (folder / "gsm8k.jsonl").open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in file]
+    return (row | {"question": f"{number}. {row['question']}"} for number, row in enumerate(cycle(rows)))
+
+
+def documents(folder: Path) -> Iterator[dict[str, str]]:
+    text = (folder / "shakespeare.txt").read_text(encoding="utf-8")
+    for number in count():
+        start = number * 7919 % (len(text) - 2 * DOCUMENT_CHARS)
+        yield {"text": text[start : start + 100 + number * 613 % (2 * DOCUMENT_CHARS)]}
+
+
+def conversations(folder: Path) -> Iterator[dict[str, object]]:
+    rows = pairs(folder)
+    while True:
+        turns = ((("user", row["question"]), ("assistant", row["answer"])) for row in islice(rows, ANSWERS))
+        yield {"messages": [{"role": role, "content": text} for pair in turns for role, text in pair]}
+
+
+def write_rows(path: Path, rows: Iterator[object], size_mb: float) -> Path:
     with path.open("w", encoding="utf-8") as file:
         written = 0
-        for number, row in enumerate(cycle(rows)):
-            if written >= size_mb * 1e6:
-                return
-            written += file.write(json.dumps(row | {"question": f"{number}. {row['question']}"}) + "\n")
+        while written < size_mb * 1e6:
+            written += file.write(json.dumps(next(rows)) + "\n")
+    return path
 
 
-def measure(model: str, rows: list[dict[str, str]], size_mb: float) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_rows(Path(folder, "rows.jsonl"), rows, size_mb)
-        recipe = Path(folder, "recipe.yaml")
-        recipe.write_text(json.dumps({"model": model, "data": {"path": "rows.jsonl", "seq_len": 2048}}))
-        command = [sys.executable, "-m", "orchestrator", "data", str(recipe), "--json"]
-        env = os.environ | {"ORCH_CACHE": folder}
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            info = json.load(process.stdout)
-            _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(info["error"])
-    return {
-        "peak_mb": usage.ru_maxrss / 1e6 * (1 if sys.platform == "darwin" else 1024),
-        "mb_per_cpu_s": size_mb / (usage.ru_utime + usage.ru_stime),
-        "million_tokens": info["tokens"] / 1e6,
-        "filled": info["tokens"] / (info["sequences"] * info["seq_len"]),
+def with_orch(model: str, path: Path) -> dict[str, float]:
+    from orchestrator import hub
+    from orchestrator.data import prepare
+    from orchestrator.recipe import Recipe
+
+    hub.listing(model, None) if hub.is_remote(model) else None
+    began = time.perf_counter()
+    info = prepare(Recipe(name="bench", model=model, data={"path": str(path), "seq_len": SEQ_LEN})).info
+    return {"s": time.perf_counter() - began, "tokens": info.tokens, "filled": info.tokens / info.sequences / SEQ_LEN}
+
+
+def with_tokenizer(model: str, path: Path) -> dict[str, float]:
+    """The tokenizer that orch would use, by its fastest call, and without fetching the ids from it."""
+    from orchestrator.data.tokenizer import load_tokenizer
+    from orchestrator.recipe import Recipe
+
+    backend = load_tokenizer(Recipe(name="bench", model=model)).backend
+    texts = [json.loads(line)["text"] for line in path.read_text(encoding="utf-8").splitlines()]
+    began = time.perf_counter()
+    batches = (backend.encode_batch_fast(texts[at : at + 1000]) for at in range(0, len(texts), 1000))
+    tokens = sum(len(encoding) for batch in batches for encoding in batch)
+    return {"s": time.perf_counter() - began, "tokens": tokens}
+
+
+def with_trl(model: str, path: Path) -> dict[str, float]:
+    """`SFTTrainer`'s own preparation, with a mask for the answers and with packing, in a process for each core."""
+    import datasets
+    import transformers
+    import trl
+
+    took = []
+
+    class Timed(trl.SFTTrainer):
+        def _prepare_dataset(self, *args: object, **kwargs: object) -> object:
+            began = time.perf_counter()
+            prepared = super()._prepare_dataset(*args, **kwargs)
+            took.append(time.perf_counter() - began)
+            return prepared
+
+    scratch, tokenizer = os.environ["ORCH_CACHE"], transformers.AutoTokenizer.from_pretrained(model)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    unused = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    settings = {"assistant_only_loss": True, "packing": True, "dataset_num_proc": len(os.sched_getaffinity(0))}
+    config = trl.SFTConfig(scratch, max_length=SEQ_LEN, use_cpu=True, bf16=False, report_to=[], **settings)
+    rows = datasets.Dataset.from_json(str(path), cache_dir=scratch)
+    trainer = Timed(unused, config, train_dataset=rows, processing_class=tokenizer)
+    return {"s": took[0], "tokens": sum(map(sum, trainer.train_dataset["seq_lengths"]))}
+
+
+CONTENDERS = {"orch": with_orch, "tokenizer": with_tokenizer, "trl": with_trl}
+
+
+def measure(contender: str, model: str, path: Path, cores: list[int]) -> dict[str, float]:
+    """With the peak of all its processes' memory together, and the share of the cores' time that others took."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as said:
+        command = [sys.executable, __file__, "--model", model, "--one", contender, str(path)]
+        before, own_before, began = psutil.cpu_times(), os.times(), time.perf_counter()
+        with psutil.Popen(
+            command,
+            env=os.environ | {"ORCH_CACHE": scratch},
+            stdout=subprocess.PIPE,
+            stderr=said,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        ) as process:
+            peak = 0
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
+                time.sleep(0.2)
+            printed = process.stdout.read().splitlines()
+        if process.returncode:
+            said.seek(0)
+            sys.exit(said.read()[-3000:])
+    busy_s = sum(getattr(psutil.cpu_times(), kind) - getattr(before, kind) for kind in ("user", "nice", "system"))
+    others_s = max(0.0, busy_s - (sum(os.times()[:4]) - sum(own_before[:4])))
+    others = others_s / (time.perf_counter() - began) / (os.cpu_count() or 1)
+    result = json.loads(printed[-1]) | {"peak_mb": peak / 1e6, "others": others}
+    say(f"{contender} on {path.name}, {len(cores)} core(s): { ({key: round(v, 3) for key, v in result.items()}) }")
+    return result
+
+
+def speeds(model: str, text: Path, chats: Path, rounds: int) -> list[Figure]:
+    cores = sorted(os.sched_getaffinity(0))
+    jobs = {
+        "text": ("orch", text, cores),
+        "tokenizer": ("tokenizer", text, cores),
+        "chats": ("orch", chats, cores),
+        "trl": ("trl", chats, cores),
+        "text_on_1": ("orch", text, cores[:1]),
+        "chats_on_1": ("orch", chats, cores[:1]),
     }
+    if len(cores) > 2:
+        jobs |= {"text_on_2": ("orch", text, cores[:2]), "chats_on_2": ("orch", chats, cores[:2])}
+    results = [{name: measure(job[0], model, *job[1:]) for name, job in jobs.items()} for _ in range(rounds)]
+
+    def faster(one: str, other: str) -> float:
+        return statistics.median(each[other]["s"] / each[one]["s"] for each in results)
+
+    def rate(name: str) -> float:
+        return statistics.median(each[name]["tokens"] / each[name]["s"] / 1e6 for each in results)
+
+    two = "_on_2" if len(cores) > 2 else ""
+    return [
+        *(Figure(f"{name}_million_tokens_per_s", rate(name)) for name in jobs),
+        Figure("text_over_bare_tokenizer", faster("text", "tokenizer"), 0.8, at_least=True),
+        Figure("chats_over_trl", faster("chats", "trl"), 1.5, at_least=True),
+        *(
+            Figure(f"{name}_two_cores_over_one", faster(name + two, f"{name}_on_1"), 1.7, at_least=True)
+            for name in ("text", "chats")
+            if len(cores) > 1
+        ),
+        Figure("share_of_cpu_taken_by_others", max(run["others"] for each in results for run in each.values())),
+    ]
+
+
+def memory(model: str, folder: Path, scratch: Path, sizes_mb: list[float]) -> list[Figure]:
+    figures, peaks_mb = [], []
+    for size_mb in sizes_mb:
+        path = write_rows(scratch / "pairs.jsonl", pairs(folder), size_mb)
+        result = measure("orch", model, path, sorted(os.sched_getaffinity(0)))
+        result |= {"million_tokens": result["tokens"] / 1e6}
+        figures += [Figure(f"{key}_at_{size_mb:g}_mb", result[key]) for key in ("peak_mb", "million_tokens", "filled")]
+        peaks_mb.append(result["peak_mb"])
+    return [*figures, Figure("peak_growth", peaks_mb[1] / peaks_mb[0], MAX_GROWTH)]
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="whose tokenizer to use")
-    parser.add_argument("--sizes-mb", type=float, nargs=2, default=[100, 1000])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer and template")
+    parser.add_argument("--only", choices=("speed", "memory"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--speed-mb", type=float, nargs=2, default=[100, 50], help="of text, and of conversations")
+    parser.add_argument("--sizes-mb", type=float, nargs=2, default=[100, 1000], help="for memory")
+    parser.add_argument("--one", nargs=2, metavar=("CONTENDER", "FILE"), help="time only this, in this process")
     args = parser.parse_args()
+    if args.one:
+        print(json.dumps(CONTENDERS[args.one[0]](args.model, Path(args.one[1]))))
+        return
     if args.data is None:
         parser.error("--data is required")
-    with (args.data / "text" / "gsm8k.jsonl").open(encoding="utf-8") as file:
-        rows = [json.loads(line) for line in file]
-    figures, peaks_mb = [], []
-    for size_mb in args.sizes_mb:
-        result = measure(args.model, rows, size_mb)
-        say(f"{size_mb:g} MB: {result}")
-        figures += [Figure(f"{name}_at_{size_mb:g}_mb", value) for name, value in result.items()]
-        peaks_mb.append(result["peak_mb"])
-    report([*figures, Figure("peak_growth", peaks_mb[1] / peaks_mb[0], MAX_GROWTH)], args.json)
+    folder, figures = args.data / "text", []
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.only != "memory":
+            text = write_rows(Path(scratch, "text.jsonl"), documents(folder), args.speed_mb[0])
+            chats = write_rows(Path(scratch, "chats.jsonl"), conversations(folder), args.speed_mb[1])
+            figures += speeds(args.model, text, chats, args.rounds)
+        if args.only != "speed":
+            figures += memory(args.model, folder, Path(scratch), args.sizes_mb)
+    report(figures, args.json)
 
 
 if __name__ == "__main__":

@@ -42,11 +42,14 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def as_rows(figures: Sequence[Figure]) -> list[dict[str, object]]:
+    return [{"name": f.name, "value": f.value, "target": f.target, "met": f.met} for f in figures]
+
+
 def report(figures: Sequence[Figure], as_json: bool, **extra: object) -> None:
     """`extra` goes into the JSON document beside `figures`."""
     if as_json:
-        rows = [{"name": f.name, "value": f.value, "target": f.target, "met": f.met} for f in figures]
-        output.show_json({"figures": rows, **extra})
+        output.show_json({"figures": as_rows(figures), **extra})
         return
     output.show_table(
         ["figure", ">value", ">target", "met"],

@@ -14,19 +14,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from harness import Figure, arguments, report, say
 from planner_speed import FURTHER, predict, read_published
 
+from orchestrator.gpus import GPUS
+from orchestrator.models.config import text_part, without_quantisation
+from orchestrator.models.sizing import read_architecture
 from orchestrator.planning import builtin_config
-from orchestrator.planning.architecture import read_architecture
-from orchestrator.planning.gpus import GPUS
 from orchestrator.planning.job import workload
-from orchestrator.planning.memory import RUNTIME_GIB, gpu_memory
+from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, gpu_memory, offloaded_bytes
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Shape
+from orchestrator.runs.records import Shape
 
 SMOL, TINY = "HuggingFaceTB/SmolLM2-135M", "TinyLlama/TinyLlama_v1.1"
 LLAMA_7B, LLAMA_13B = "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-2-13b-hf"
@@ -44,15 +46,21 @@ class Case(NamedTuple):
     zero_stage: int = 0
     ranks: int = 1
     fake: bool = False
+    offload: bool = False  # Here the GPU's and the host's tensors lie side by side, so their sum is compared.
+    optimizer: str = "adamw"
     layers: int | None = None  # Fewer than the model has.
+    narrow: bool = False  # An eighth of its width, for what cannot run on fake tensors.
 
     def __str__(self) -> str:
         parts = (
             self.model.partition("/")[2].removesuffix("-hf") + (f"/{self.layers}L" if self.layers else ""),
+            self.narrow and "narrow",
             f"{self.method} {self.precision} {self.passes}x{self.micro_batch_size}x{self.seq_len}",
             self.recomputes and "recomputed",
             self.ranks > 1 and f"{self.ranks} ranks",
             self.zero_stage and f"ZeRO-{self.zero_stage}",
+            self.offload and "offloaded",
+            self.optimizer != "adamw" and self.optimizer,
             "fake" if self.fake else "real",
         )
         return " ".join(part for part in parts if part)
@@ -67,6 +75,9 @@ CASES = (
     Case(TINY, "full", 128, passes=2, zero_stage=2, ranks=8, layers=12),
     Case(TINY, "full", 128, recomputes=True, zero_stage=3, ranks=8, layers=12),
     Case(TINY, "lora", 256, zero_stage=3, ranks=4, layers=12),
+    Case(TINY, "full", 128, passes=2, zero_stage=2, offload=True, ranks=4, layers=12),
+    Case(TINY, "full", 128, passes=2, recomputes=True, zero_stage=3, offload=True, ranks=4, layers=12),
+    Case(TINY, "full", 128, passes=2, zero_stage=2, ranks=2, layers=6, optimizer="adamw8bit"),
     Case("meta-llama/Llama-3.2-1B", "pretrain", 1024, passes=2, recomputes=True, fake=True),
     Case("Qwen/Qwen3-8B", "lora", 4096, fake=True),
     Case("mistralai/Mixtral-8x7B-v0.1", "lora", 4096, 2, recomputes=True, fake=True),
@@ -76,6 +87,32 @@ CASES = (
     Case(LLAMA_13B, "lora", 512, fake=True),
     Case(LLAMA_13B, "full", 4096, 2, passes=2, recomputes=True, fake=True),
 )
+# The families that are held to the same target, in the size that transformers describes by default or a published one.
+TODAY = {
+    "Qwen/Qwen3-30B-A3B": 4,
+    "transformers/qwen3_5": 4,
+    "transformers/qwen3_5_moe": 4,
+    "transformers/gemma3_text": 6,
+    "transformers/gemma4": 6,
+    "google/gemma-4-31B": 6,
+    "transformers/gemma4-experts": 6,
+    "openai/gpt-oss-20b": 4,
+    "transformers/llama4": 4,
+    "transformers/mistral3": 4,
+}
+TODAYS_CASES = tuple(
+    case._replace(fake=not case.narrow, layers=layers)
+    for model, layers in TODAY.items()
+    for case in (
+        Case(model, "lora", 4096, 4) if "3_5" not in model else Case(model, "lora", 256, 4, narrow=True),
+        Case(model, "lora", 8192, 8, recomputes=True)
+        if "3_5" not in model
+        else Case(model, "qlora", 256, 4, recomputes=True, narrow=True),
+        Case(model, "full", 256, 4, zero_stage=2, ranks=8, narrow=True),
+    )
+)
+_NARROWED = ("size", "size_mlp", "size_per_layer_input", "_heads", "_experts")
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 QUICK_CASES = (
     Case(LLAMA_7B, "lora", 4096, 2, fake=True, layers=2),
     Case(LLAMA_7B, "lora", 8192, recomputes=True, fake=True, layers=2),
@@ -83,22 +120,54 @@ QUICK_CASES = (
 )
 
 
+def config_of(case: Case) -> dict:
+    config = _published(case)
+    if not case.narrow:
+        return config
+    text = text_part(config)
+    sizes = {key: value for key, value in text.items() if key.endswith(_NARROWED) and type(value) is int and value}
+    sizes = {key: max(1, value // 8) if value <= 256 else value // 128 * 16 for key, value in sizes.items()}
+    return (
+        text
+        | {key: value for key, value in sizes.items() if "chunk" not in key and "top_k" not in key}
+        | {"pad_token_id": 0}
+    )
+
+
+def _published(case: Case) -> dict:
+    """A quantised format is left out, since the weights here are random."""
+    from transformers import CONFIG_MAPPING
+
+    depth = {"num_hidden_layers": case.layers} if case.layers else {}
+    if config := builtin_config(case.model):
+        config = without_quantisation(config)
+        return config | ({"text_config": config["text_config"] | depth} if "text_config" in config else depth)
+    kind, _, variant = case.model.removeprefix("transformers/").partition("-")
+    config = CONFIG_MAPPING[kind]()
+    text = type(config.get_text_config())(**depth, **(_GEMMA4_EXPERTS if variant else {}))
+    return CONFIG_MAPPING[kind](text_config=text).to_dict() if hasattr(config, "text_config") else text.to_dict()
+
+
 def memory_figures(cases: tuple[Case, ...]) -> Iterator[Figure]:
     from planner_memory import measure_gib  # Imports torch.
 
     errors, unsafe = [], 0
     for case in cases:
-        config = builtin_config(case.model) | ({"num_hidden_layers": case.layers} if case.layers else {})
+        config = config_of(case)
         data = {"path": "none", "seq_len": case.seq_len}
-        train = {"batch_size": case.micro_batch_size * case.passes * case.ranks}
+        train = {"batch_size": case.micro_batch_size * case.passes * case.ranks, "optimizer": case.optimizer}
         recipe = Recipe.model_validate({"name": "x", "method": case.method, "data": data, "train": train})
         shape = Shape(
             micro_batch_size=case.micro_batch_size,
             activation_checkpointing=case.recomputes,
             precision=case.precision,
             zero_stage=case.zero_stage,
+            offload=case.offload,
         )
-        peak, needed_gib = gpu_memory(workload(recipe, read_architecture(config, case.model), None), shape, case.ranks)
+        work = workload(recipe, read_architecture(config, case.model), None)
+        peak, needed_gib = gpu_memory(work, shape, case.ranks)
+        on_host_gib = offloaded_bytes(work, shape) / case.ranks / GIB
+        peak, needed_gib = replace(peak, optimizer=peak.optimizer + on_host_gib), needed_gib + on_host_gib
         measured_gib = measure_gib(config, recipe, shape, case.ranks, fake=case.fake)
         errors.append(abs(peak.total_gib / measured_gib - 1))
         unsafe += measured_gib > needed_gib - RUNTIME_GIB  # A CPU has no use for what the runtime is left.
@@ -143,7 +212,7 @@ def _write_prices(path: Path, rows: int) -> Path:
         ["provider,region,instance_type,gpu,gpu_count,vcpus,ram_gib,on_demand_usd_h,spot_usd_h"],
     )
     for number in range(rows):
-        provider, gpu = draw.choice(("aws", "gcp", "azure", "runpod", "lambda", "vast")), draw.choice(GPUS)
+        provider, gpu = draw.choice(("aws", "gcp", "azure", "runpod", "lambda", "verda")), draw.choice(GPUS)
         count = draw.choice((1, 2, 4, 8))
         usd = count * gpu.peak_tflops / 300 * draw.uniform(0.7, 2)
         sizes = f"{count},{8 * count},{count * draw.randrange(16, 256)}"
@@ -168,7 +237,7 @@ def main() -> None:
     parts = {
         "time": time_figures(given.data),
         "speed": speed_figures(given.data),
-        "memory": memory_figures(QUICK_CASES if given.quick else CASES),
+        "memory": memory_figures(QUICK_CASES if given.quick else CASES + TODAYS_CASES),
     }
     report([figure for name, part in parts.items() if given.only in (None, name) for figure in part], given.json)
 

@@ -27,11 +27,11 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.data.reader import Packed
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Shape
+from orchestrator.runs.records import Shape
 from trainers.train.base import Base
 from trainers.train.batches import Dealer
-from trainers.train.build import build_engine
 from trainers.train.hardware import Hardware
+from trainers.train.job import build_engine
 from trainers.train.step import accumulate_gradients
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.out)

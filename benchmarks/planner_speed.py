@@ -5,14 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.gpus import find_gpu
+from orchestrator.models.sizing import read_architecture
 from orchestrator.planning import builtin_config
-from orchestrator.planning.architecture import read_architecture
-from orchestrator.planning.fit import Fit, find_fits
-from orchestrator.planning.gpus import find_gpu
-from orchestrator.planning.speed import Cluster, step_time
-from orchestrator.planning.workload import Workload
+from orchestrator.planning.performance.fit import Fit, find_fits
+from orchestrator.planning.performance.speed import Cluster, step_time
+from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
-from orchestrator.runs.options import Shape
+from orchestrator.recipe.training import METHODS
+from orchestrator.runs.records import Shape
 
 # Width and depth from llm-foundry's training YAMLs; width, depth and feed-forward size from Qwen's configs.
 _MPT = {"125M": (768, 12), "350M": (1024, 24), "760M": (1536, 24), "1B": (2048, 24), "3B": (2560, 32)}
@@ -102,7 +103,7 @@ def predict(run: Published) -> float:
     stated = re.search(r"per (\d+) sequences", run.notes)
     work = Workload(
         read_architecture(_config(run), run.model),
-        run.method,
+        METHODS[run.method],
         run.seq_len,
         batch_size=run.gpu_count * (int(stated[1]) if stated else run.micro_batch or 1),
         compiled="compiled" in run.notes,

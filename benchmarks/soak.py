@@ -23,7 +23,7 @@ from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.runs.checkpoints import latest_step, leftovers, list_checkpoints, remove, verify
 from orchestrator.runs.checkpoints.manifest import Place
-from orchestrator.runs.layout import attempt_id
+from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.store import open_store
 
 RUN, RANKS, KEEP = "soak", 2, 2

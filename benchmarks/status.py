@@ -14,13 +14,9 @@ from pathlib import Path
 from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.recipe import Recipe
-from orchestrator.runs import codec, layout
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.lease import Lease
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Heartbeat, Machine, RunSpec
-from orchestrator.runs.state import Attempt, Event
+from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import Attempt, Event, Heartbeat, Machine, Offer, Option, RunSpec, codec, layout
 from orchestrator.runs.store import Store, open_store
 
 COUNT = 1000
@@ -29,9 +25,9 @@ OPTION = Option(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_coun
 
 def write_run(store: Store, name: str, attempts: int) -> None:
     now = time.time()
-    spec = RunSpec(recipe=Recipe(name=name), local=False, created_at=now, orch_version="0", options=(OPTION,) * 20)
+    spec = RunSpec(recipe=Recipe(name=name), created_at=now, orch_version="0", options=(OPTION,) * 20)
     codec.write(store, layout.RunKeys(name).spec, spec)
-    with Lease(store, name, Clock()) as lease:
+    with Lease(store, name) as lease:
         journal = Journal(lease)
         for number in range(1, attempts + 1):
             times = dict.fromkeys(("requested_at", "billed_from", "billed_until", "gone_at"), now)

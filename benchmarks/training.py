@@ -28,11 +28,11 @@ from trl import SFTConfig, SFTTrainer
 from orchestrator.data.reader import PackedData
 from orchestrator.launch import create_run, prepare_launch
 from orchestrator.recipe import load_recipe
-from orchestrator.runs.layout import attempt_id
 from orchestrator.runs.records import AttemptSpec
+from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.store import open_store
-from trainers.link import Assignment, Control
-from trainers.session import Session
+from trainers.session.link import Assignment, Control
+from trainers.session.session import Session
 from trainers.train.batches import trained_tokens, unpack
 from trainers.train.loop import train
 
@@ -168,7 +168,7 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=24, help="how many of the first rows to train on")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     if args.data is None or not (args.data / "text/gsm8k.jsonl").is_file():

@@ -18,9 +18,10 @@ import numpy as np
 from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.runs.folders import put_folder
-from orchestrator.runs.layout import AttemptKeys, attempt_id
-from orchestrator.runs.metrics import MetricsWriter, read_metrics
+from orchestrator.runs.records import AttemptKeys
+from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.streams.metrics import MetricsWriter, read_metrics
 
 STEPS, STEPS_PER_FLUSH, REPEATS = 1_000_000, 30, 5
 ATTEMPTS = [range(1, 400_100), range(400_001, 700_100), range(700_001, STEPS + 1)]

@@ -19,5 +19,5 @@ COPY --chown=orch orch source/orch
 COPY --chown=orch orchestrator source/orchestrator
 COPY --chown=orch recipes source/recipes
 COPY --chown=orch trainers source/trainers
-RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers,fp8 && rm -rf source
+RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers,fp8,fused,linear-attention && rm -rf source
 ENV PATH=/opt/orch-env/bin:$PATH

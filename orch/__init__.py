@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator import __version__
-from orchestrator.errors import InputError, OrchError, require_extra
+from orchestrator.errors import InputError, OrchError, OrchWarning, require_extra
 
 if TYPE_CHECKING:
     from orchestrator.api import cancel, launch, plan, resume, status
-    from trainers.api import Loop
-    from trainers.hf import OrchCallback
+    from trainers.scripts.callback import OrchCallback
+    from trainers.scripts.loop import Loop
 
 __all__ = [
     "InputError",
     "Loop",
     "OrchCallback",
     "OrchError",
+    "OrchWarning",
     "__version__",
     "cancel",
     "launch",
@@ -26,7 +27,7 @@ __all__ = [
     "status",
 ]
 
-_TRAINING = {"Loop": ("trainers.api", "torch"), "OrchCallback": ("trainers.hf", "transformers")}
+_TRAINING = {"Loop": ("trainers.scripts.loop", "torch"), "OrchCallback": ("trainers.scripts.callback", "transformers")}
 
 
 def _load(name: str) -> object:
@@ -37,7 +38,7 @@ def _load(name: str) -> object:
     module, needs = _TRAINING[name]
     require_extra("train", needs, f"orch.{name}")
     found = importlib.util.find_spec("trainers")
-    if found and not (found.origin and Path(found.origin).with_name("session.py").exists()):
+    if found and not (found.origin and Path(found.origin).with_name("ranks.py").exists()):
         where = found.origin or next(iter(found.submodule_search_locations or ()), "")
         raise InputError(
             f"Your own `trainers` ({where}) hides orch's package of that name. Rename it to use orch.{name}."

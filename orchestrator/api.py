@@ -1,20 +1,20 @@
 """The Python API. Each function returns what its command prints with `--json`, and raises OrchError as it fails."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator import planning, supervisor
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchWarning
 from orchestrator.launch import create_run, prepare_launch, resume_run
-from orchestrator.launch.draft import with_provider
+from orchestrator.lineage.resolve import resolved
+from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import load_recipe
-from orchestrator.runs.journal import load_state
+from orchestrator.runs.books.status import list_statuses, read_status
 from orchestrator.runs.locate import find_store, store_url
-from orchestrator.runs.status import list_statuses, read_status
-from orchestrator.runs.store import Store
-from orchestrator.supervisor.detach import detach as detach_supervisor
+from orchestrator.supervisor.control import attend
 from orchestrator.units import usd
 
 File = str | os.PathLike[str]
@@ -31,8 +31,8 @@ def plan(
     optimize: Literal["cost", "time"] = "cost",
 ) -> Json:
     """Rank the ways to run a recipe. Where none fits, `options` is empty and `error` says why."""
-    loaded, _ = with_provider(load_recipe(recipe, sets), provider)
-    url = store_url(_text(store), loaded)
+    loaded = with_provider(resolved(load_recipe(recipe, sets), store), provider)
+    url = store_url(store, loaded)
     return planning.plan(loaded, prices=Path(prices) if prices else None, store=url, optimize=optimize).to_json()
 
 
@@ -49,37 +49,33 @@ def launch(
 ) -> Json:
     """Run a recipe to its end, or until it is detached. Renting needs `yes=True`. Check the result's `state`."""
     loaded = load_recipe(recipe, [*sets, *([f"name={name}"] if name else [])])
-    draft = prepare_launch(loaded, store=_text(store), provider=provider, optimize=optimize, detach=detach)
+    draft = prepare_launch(loaded, store=store_url(store), provider=provider, optimize=optimize, detach=detach)
+    notes = _told(draft.notes)
     if draft.plan and not yes:
         raise InputError(f"This would rent machines for up to {usd(draft.spec.budget_usd or 0)}. Pass yes=True.")
-    return _attend(draft.store, create_run(draft).name, detach)
+    return attend(draft.store, create_run(draft).name, detach=detach).to_json(notes)
 
 
 def resume(run: str, *, sets: Sequence[str] = (), store: File | None = None, detach: bool = False) -> Json:
-    opened = find_store(_text(store), run)
-    resume_run(opened, run, sets, detach=detach)
-    return _attend(opened, run, detach)
+    opened = find_store(store, run)
+    notes = _told(resume_run(opened, run, sets, detach=detach))
+    return attend(opened, run, detach=detach).to_json(notes)
 
 
 def cancel(run: str, *, store: File | None = None) -> Json:
     """Returns once the provider confirms that no machine is left."""
-    opened = find_store(_text(store), run)
+    opened = find_store(store, run)
     supervisor.cancel(opened, run)
     return read_status(opened, run).to_json()
 
 
 def status(run: str | None = None, *, store: File | None = None) -> Json:
-    opened = find_store(_text(store), run)
+    opened = find_store(store, run)
     return {"store": opened.url, "runs": list_statuses(opened)} if run is None else read_status(opened, run).to_json()
 
 
-def _attend(store: Store, run: str, detach: bool) -> Json:
-    if detach and not load_state(store, run).finished:
-        detach_supervisor(store, run, lambda _: None)
-    else:
-        supervisor.supervise(store, run)
-    return read_status(store, run).to_json()
-
-
-def _text(path: File | None) -> str | None:
-    return None if path is None else os.fspath(path)
+def _told(notes: list[str]) -> list[str]:
+    """At once, since the call may go on for hours."""
+    for note in notes:
+        warnings.warn(note, OrchWarning, stacklevel=3)
+    return notes

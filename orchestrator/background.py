@@ -1,21 +1,59 @@
-"""Run a blocking call in a thread that does not keep the process alive, as a pool's would after Ctrl-C."""
+"""The one way to start threads. None keeps the process alive, as a pool's would after Ctrl-C."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+R = TypeVar("R")
+Arguments = TypeVarTuple("Arguments")
 
 
-def in_background(call: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
+def start_thread(task: Callable[[*Arguments], object], *arguments: *Arguments) -> threading.Thread:
+    """For a task whose result nobody asks for. If it raises, its traceback is printed."""
+    thread = threading.Thread(target=task, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def in_background(call: Callable[[*Arguments], R], *arguments: *Arguments) -> Future[R]:
+    future: Future[R] = Future()
 
     def run() -> None:
         try:
-            future.set_result(call())
+            future.set_result(call(*arguments))
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    start_thread(run)
     return future
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
+    """The results, in order. After a failure nothing more is started, and what has started is waited for.
+
+    An executor would retry every queued item against a store that is down, and keep the process from exiting.
+    """
+    queue = list(enumerate(items))[::-1]
+    results: dict[int, R] = {}
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        while not failures:
+            try:
+                position, item = queue.pop()
+            except IndexError:
+                return
+            try:
+                results[position] = work(item)
+            except BaseException as error:
+                failures.append(error)
+
+    others = [start_thread(drain) for _ in range(min(threads, len(queue)) - 1)]
+    drain()
+    for thread in others:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [results[position] for position in range(len(results))]

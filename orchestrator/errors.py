@@ -21,11 +21,21 @@ class InputError(OrchError):
     exit_code = 2
 
 
+class OrchWarning(UserWarning):
+    """What a command would print before it goes on, as the Python API gives it."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing where no choice is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
+
+
+def no_such_data(path: Path) -> str:
+    nearby = (each.name for each in path.parent.iterdir()) if path.parent.is_dir() else ()
+    hint = did_you_mean(path.name, nearby) or " data.path is relative to the recipe's folder."
+    return f"{path}: no such data file or folder.{hint}"
 
 
 def install_command(extra: str) -> str:

@@ -1,18 +1,23 @@
-"""Files of models and data sets, from a folder or the Hugging Face hub, with errors that name the fix."""
+"""Files of models and data sets, from a folder, a bucket or the Hugging Face hub, with errors that name the fix."""
 
+import errno
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
+from orchestrator import bucket_models
+from orchestrator.bucket_models import in_bucket
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
 from orchestrator.recipe import Recipe
-from orchestrator.runs import codec
+from orchestrator.recipe.schema import DataSource
+from orchestrator.runs.records import codec
 from orchestrator.runs.store import open_store
 
 Kind = Literal["model", "dataset"]
@@ -28,7 +33,11 @@ class HubUnreachable(OrchError):
     """No answer, which says nothing about whether the files exist."""
 
 
-class Listing(codec.Record):
+class NoRanges(HubUnreachable):
+    """A mirror that serves only whole files."""
+
+
+class Repository(codec.Record):
     """A repository at one commit."""
 
     repo: str
@@ -47,10 +56,15 @@ def pin(recipe: Recipe) -> Recipe:
     """The recipe with each hub revision replaced by its commit, so that every attempt gets the same files."""
     if recipe.model and is_remote(recipe.model):
         recipe = recipe.model_copy(update={"revision": listing(recipe.model, recipe.revision).commit})
-    if recipe.data and is_remote(recipe.data.path):
-        commit = listing(recipe.data.path, recipe.data.revision, "dataset").commit
-        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"revision": commit})})
+    elif recipe.model and in_bucket(recipe.model):
+        recipe = recipe.model_copy(update={"revision": bucket_models.version(recipe.model)})
+    if recipe.data and recipe.data.sources:
+        recipe = recipe.model_copy(update={"data": recipe.data.with_sources(_pinned)})
     return recipe
+
+
+def _pinned(source: DataSource) -> dict[str, object]:
+    return {"revision": listing(source.path, source.revision, "dataset").commit} if is_remote(source.path) else {}
 
 
 def model_file(model: str, revision: str | None, filename: str) -> Path | None:
@@ -58,50 +72,122 @@ def model_file(model: str, revision: str | None, filename: str) -> Path | None:
     if is_remote(model):
         found = listing(model, revision)
         return download(found, filename) if filename in found.files else None
+    if in_bucket(model):
+        return bucket_models.cached_copy(model, filename)
     path = _folder(model) / filename
     return path if path.is_file() else None
 
 
+def file_names(model: str, revision: str | None) -> list[str]:
+    if is_remote(model):
+        return list(listing(model, revision).files)
+    if in_bucket(model):
+        return list(bucket_models.entries(model))
+    return [path.name for path in _folder(model).iterdir() if path.is_file()]
+
+
+def read_range(model: str, revision: str | None, filename: str, start: int, count: int) -> bytes:
+    """Part of a model's file, without downloading the rest. It is shorter where the file ends."""
+    if in_bucket(model):
+        return bucket_models.read_range(model, filename, start, count)
+    found = listing(model, revision) if is_remote(model) else None
+    path = cached(found, filename) if found else _folder(model) / filename
+    if path:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+    assert found
+    return fetch_range(found, filename, start, count)
+
+
+def fetch_range(found: Repository, filename: str, start: int, count: int) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(found.repo, filename, repo_type=found.kind, revision=found.commit, endpoint=endpoint())
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+    with (
+        _named_errors(found.repo, found.commit, found.kind),
+        get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True) as answer,
+    ):
+        hf_raise_for_status(answer)
+        if answer.status_code == HTTPStatus.PARTIAL_CONTENT:
+            return answer.read()
+    raise NoRanges(f"Cannot get {found.repo} from the Hugging Face hub: it does not serve parts of files.")
+
+
+def file_size(found: Repository, filename: str) -> int:
+    """One request tells those of all the files."""
+    if path := cached(found, filename):
+        return path.stat().st_size
+    listed = _sizes(endpoint(), found.repo, found.commit, found.kind).get(filename)
+    return check_access(found, filename) if listed is None else listed
+
+
+@cache
+def _sizes(address: str, repo: str, commit: str, kind: Kind) -> dict[str, int]:
+    from huggingface_hub import HfApi
+
+    with _named_errors(repo, commit, kind):
+        info = HfApi(address).repo_info(repo, revision=commit, repo_type=kind, timeout=TIMEOUT_S, files_metadata=True)
+    return {file.rfilename: file.size for file in getattr(info, "siblings", None) or () if file.size is not None}
+
+
 def check_weights(recipe: Recipe) -> None:
     """Prove that a worker could download the weights, without downloading them."""
-    if not recipe.model or recipe.method == "pretrain":
+    if not recipe.model or recipe.training.from_scratch:
         return
     found = listing(recipe.model, recipe.revision) if is_remote(recipe.model) else None
-    weights = _weights(list(found.files) if found else [path.name for path in _folder(recipe.model).iterdir()])
+    weights = _weights(file_names(recipe.model, recipe.revision))
     if not weights:
         raise InputError(
             f"{recipe.model} holds no weights (model.safetensors). Name a model that has them, "
             "or use `method: pretrain` to start from random ones."
         )
-    if found and not all(_cached(found, name) for name in weights):
+    if found and not all(cached(found, name) for name in weights):
         check_access(found, weights[0])
 
 
 def model_files(folder: Path, weights: bool) -> list[Path]:
-    """What a worker needs of a local model: no optimizer states, checkpoints or second copies of the weights."""
-    names = sorted(path.name for path in _folder(str(folder)).iterdir() if path.is_file())
-    small = [name for name in names if name.endswith(_SMALL_FILES) and (weights or ".index." not in name)]
-    return [folder / name for name in small + (_weights(names) if weights else [])]
+    return [folder / name for name in needed_files(str(folder), weights)]
 
 
-def listing(repo: str, revision: str | None, kind: Kind = "model") -> Listing:
+def needed_files(folder: str, weights: bool) -> list[str]:
+    """What a worker needs of a model's folder: no optimizer states, checkpoints or second copies of the weights."""
+    names = sorted(file_names(folder, None))
+    small = [name for name in small_files(names) if weights or ".index." not in name]
+    return small + (_weights(names) if weights else [])
+
+
+def small_files(names: Iterable[str]) -> list[str]:
+    """A model's configuration, tokenizer and the like."""
+    return [name for name in names if name.endswith(_SMALL_FILES) and "/" not in name]
+
+
+def listing(repo: str, revision: str | None, kind: Kind = "model") -> Repository:
     """Asks the hub once in a process. Without a network, the last answer stands."""
-    return _listing(_endpoint(), repo, revision or "main", kind)
+    return _listing(endpoint(), repo, revision or "main", kind)
 
 
-def download(found: Listing, filename: str) -> Path:
+def download(found: Repository, filename: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    if path := _cached(found, filename):
+    if path := cached(found, filename):
         return path
     check_access(found, filename)  # Without a network, the download itself would retry for half a minute.
     with _named_errors(found.repo, found.commit, found.kind):
         return Path(
-            hf_hub_download(found.repo, filename, repo_type=found.kind, revision=found.commit, endpoint=_endpoint())
+            hf_hub_download(found.repo, filename, repo_type=found.kind, revision=found.commit, endpoint=endpoint())
         )
 
 
-def _endpoint() -> str:
+def token() -> str | None:
+    from huggingface_hub import get_token  # Also finds what `hf auth login` saved.
+
+    return get_token()
+
+
+def endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
 
@@ -116,26 +202,26 @@ def _weights(names: list[str]) -> list[str]:
 
 
 @cache
-def _listing(endpoint: str, repo: str, revision: str, kind: Kind) -> Listing:
+def _listing(address: str, repo: str, revision: str, kind: Kind) -> Repository:
     from huggingface_hub import HfApi
 
     def key(name: str) -> str:
-        return hashlib.sha256(f"{endpoint} {kind} {repo} {name}".encode()).hexdigest()[:32] + ".json"
+        return hashlib.sha256(f"{address} {kind} {repo} {name}".encode()).hexdigest()[:32] + ".json"
 
     notes, known = open_store(str(cache_dir("hub"))), None
     with suppress(OrchError):
-        known = codec.read_optional(notes, key(revision), Listing)
+        known = codec.read_optional(notes, key(revision), Repository)
     if known and _COMMIT.fullmatch(revision):
         return known
     try:
         with _named_errors(repo, revision, kind):
-            info = HfApi(endpoint).repo_info(repo, revision=revision, repo_type=kind, timeout=TIMEOUT_S)
+            info = HfApi(address).repo_info(repo, revision=revision, repo_type=kind, timeout=TIMEOUT_S)
     except HubUnreachable:
         if known := known or _downloaded_earlier(repo, revision, kind):
             return known
         raise
     configs = getattr(getattr(info, "card_data", None), "configs", None)
-    found = Listing(
+    found = Repository(
         repo=repo,
         kind=kind,
         commit=info.sha or revision,
@@ -147,7 +233,7 @@ def _listing(endpoint: str, repo: str, revision: str, kind: Kind) -> Listing:
     return found
 
 
-def _downloaded_earlier(repo: str, revision: str, kind: Kind) -> Listing | None:
+def _downloaded_earlier(repo: str, revision: str, kind: Kind) -> Repository | None:
     """A model that another program left in the hub's cache. Part of a data set would pass for all of it."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -155,30 +241,30 @@ def _downloaded_earlier(repo: str, revision: str, kind: Kind) -> Listing | None:
     if not isinstance(config, str):
         return None
     snapshot = Path(config).parent
-    return Listing(repo=repo, kind=kind, commit=snapshot.name, files=tuple(sorted(os.listdir(snapshot))))
+    return Repository(repo=repo, kind=kind, commit=snapshot.name, files=tuple(sorted(os.listdir(snapshot))))
 
 
-def _cached(found: Listing, filename: str) -> Path | None:
+def cached(found: Repository, filename: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     path = try_to_load_from_cache(found.repo, filename, revision=found.commit, repo_type=found.kind)
     return Path(path) if isinstance(path, str) else None
 
 
-def check_access(found: Listing, filename: str) -> None:
-    """A gated repository lists its files to anyone, so only asking for one tells."""
+def check_access(found: Repository, filename: str) -> int:
+    """A gated repository lists its files to anyone, so only asking for one tells. Returns its size."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     with _named_errors(found.repo, found.commit, found.kind):
-        url = hf_hub_url(found.repo, filename, repo_type=found.kind, revision=found.commit, endpoint=_endpoint())
-        get_hf_file_metadata(url, timeout=TIMEOUT_S, endpoint=_endpoint())
+        url = hf_hub_url(found.repo, filename, repo_type=found.kind, revision=found.commit, endpoint=endpoint())
+        return get_hf_file_metadata(url, timeout=TIMEOUT_S, endpoint=endpoint()).size or 0
 
 
 @contextmanager
 def _named_errors(repo: str, revision: str, kind: Kind) -> Iterator[None]:
     from huggingface_hub import errors
 
-    page = f"{_endpoint()}/{'datasets/' if kind == 'dataset' else ''}{repo}"
+    page = f"{endpoint()}/{'datasets/' if kind == 'dataset' else ''}{repo}"
     noun, setting = ("data set", "data.revision") if kind == "dataset" else ("model", "revision")
     log_in = "set HF_TOKEN or run `hf auth login`"
     try:
@@ -198,6 +284,8 @@ def _named_errors(repo: str, revision: str, kind: Kind) -> Iterator[None]:
             f"Check the spelling; if it is private or gated, {log_in}."
         ) from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through, and has changed library.
+        if os.strerror(errno.ENOSPC) in str(error):  # Its Xet downloader gives only the text.
+            raise OrchError(f"The disk is too full to download {repo}. Make room, or raise compute.disk_gb.") from error
         raise HubUnreachable(
             f"Cannot get {repo} from the Hugging Face hub: {str(error).rstrip('.') or type(error).__name__}. "
             f"Check the network, or give a folder that holds the {noun}."

@@ -1,4 +1,9 @@
-"""Money, time and sizes as people read them."""
+"""Money, time, sizes and long lists as people read them."""
+
+import time
+from collections.abc import Sequence
+
+HOURS_PER_MONTH = 730
 
 
 def usd(amount: float) -> str:
@@ -14,7 +19,26 @@ def duration(seconds: float) -> str:
 
 
 def size(n_bytes: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if n_bytes >= scale:
-            return f"{n_bytes / scale:,.1f} {unit}"
-    return f"{n_bytes:.0f} B"
+    return _scaled(n_bytes, (" TB", " GB", " MB", " kB"), " B")
+
+
+def count(number: float) -> str:
+    """Of parameters or tokens."""
+    return _scaled(number, ("T", "B", "M", "k"), "")
+
+
+def _scaled(number: float, units: Sequence[str], least: str) -> str:
+    scales = zip(units, (1e12, 1e9, 1e6, 1e3), strict=True)
+    return next((f"{number / scale:,.1f}{unit}" for unit, scale in scales if number >= scale), f"{number:.0f}{least}")
+
+
+def when(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(at, 2**35)))
+
+
+def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    return separator.join([*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])])
+
+
+def usd_of(spent_usd: float, budget_usd: float | None) -> str:
+    return usd(spent_usd) + (f" of {usd(budget_usd)}" if budget_usd else "")

@@ -34,7 +34,7 @@ checkpoint:
 
 compute:
   market: auto                  # spot for a job of up to 12 hours, on-demand for a longer one
-  # providers: [runpod, lambda] # default: every one that is set up
+  # providers: [aws, verda]     # default: every one that is set up
   # gpus: [L40S, "A100-80GB:1"] # default: any that fits
 
 limits:

@@ -13,7 +13,7 @@ model: meta-llama/Llama-2-7b-hf # only its config and tokenizer are read
 method: pretrain
 
 data:
-  path: HuggingFaceFW/fineweb-edu   # a text column; tokenized on this computer, before anything is rented
+  path: HuggingFaceFW/fineweb-edu   # a text column; `orch data RECIPE --remote` tokenizes it on a rented machine
   subset: sample-10BT
   max_rows: 2000000
   seq_len: 4096

@@ -1,16 +1,13 @@
 """Settings and fixtures for all tests. The environment is closed first, before any library reads it."""
 
 import os
-import shutil
-import socket
-import subprocess
+import signal
 import sys
-import uuid
 
 import pytest
 from hypothesis import settings
 
-from tests.support import wait_until
+from tests import s3
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "ORCH_", "WANDB_")) and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
@@ -29,6 +26,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
 )
+# A shell starts background jobs with Ctrl-C ignored, which the processes that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -38,52 +37,15 @@ def _private_cache(tmp_path_factory):
     os.environ["ORCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    """MinIO on loopback, or moto's server where MinIO is absent. Yields the environment that reaches it."""
-    import boto3
-    from botocore.config import Config
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    port, key, secret = _free_port(), "orch-test", "orch-test-secret"
-    if shutil.which("minio"):
-        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(tmp_path_factory.mktemp("s3"))]
-    else:
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    env = {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    server = subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    url = f"http://127.0.0.1:{port}"
-    config = Config(retries={"total_max_attempts": 1})
-    client = boto3.client(
-        "s3", "us-east-1", endpoint_url=url, aws_access_key_id=key, aws_secret_access_key=secret, config=config
-    )
-
-    def ready():
-        try:
-            return client.create_bucket(Bucket="orch")
-        except (BotoCoreError, ClientError):
-            return False
-
-    try:
-        wait_until(ready, "the S3 server to start")
-        yield {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret}
-    finally:
-        server.kill()
-        server.wait()
+    with s3.serving(s3.best_kind(), tmp_path_factory.mktemp("s3")) as env:
+        yield env
 
 
 @pytest.fixture
 def s3_url(s3_server, monkeypatch):
-    """An empty store on the S3 server, with the credentials in the environment."""
-    for name, value in s3_server.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://orch/{uuid.uuid4().hex}"
+    return s3.new_store(s3_server, monkeypatch)
 
 
 @pytest.fixture(params=["folder", "s3"])

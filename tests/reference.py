@@ -2,31 +2,25 @@
 
 import re
 from pathlib import Path
-from typing import get_args
 
 import typer
-from pydantic import BaseModel
 
 from orchestrator.cli.app import app
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.keys import SETTINGS
 
 DOCS = Path(__file__).parent.parent / "docs"
 _TABLE = re.compile(r"(?<=<!-- reference -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
-def _keys(section, prefix=""):
-    for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        if inner := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None):
-            yield from _keys(inner, f"{prefix}{name}.")
-        else:
-            unset = field.is_required() or field.default in (None, (), {})
-            default = "" if unset else f"`{str(field.default).lower()}`"
-            yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+def _keys():
+    for key, field in SETTINGS.items():
+        unset = field.is_required() or field.default in (None, (), {})
+        default = "" if unset else f"`{str(field.default).lower()}`"
+        yield f"| `{key}` | {default} | {' '.join(field.description.split())} |"
 
 
 def recipe_keys():
-    return "\n".join(["| key | default | meaning |", "|---|---|---|", *_keys(Recipe), ""])
+    return "\n".join(["| key | default | meaning |", "|---|---|---|", *_keys(), ""])
 
 
 def commands():

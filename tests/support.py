@@ -9,9 +9,9 @@ import time
 ORCH = [sys.executable, "-m", "orchestrator"]
 
 
-def orch(*args, code=0, env=None, cwd=None, timeout_s=800):
+def orch(*args, code=0, env=None, cwd=None, timeout_s=800, program=ORCH):
     """Run `orch` as a user would, check its exit status and that it left no traceback of its own."""
-    command = [*ORCH, *map(str, args)]
+    command = [*program, *map(str, args)]
     result = subprocess.run(
         command,
         env=os.environ | (env or {}),

@@ -25,3 +25,14 @@ def test_launch_cancel_resume_and_status(tmp_path):
     finished = orch.resume("job", store=tmp_path / "store")
     assert finished["state"] == "succeeded"
     assert orch.status("job") == finished == orch.status(store=tmp_path / "store")["runs"][0]
+
+
+@pytest.mark.slow
+def test_the_datas_warnings_and_resumes_notes_are_not_lost(tiny_recipe):
+    with (tiny_recipe.parent / "sums.jsonl").open("a") as file:
+        file.write('{"prompt": "And?", "completion": ""}\n')
+    with pytest.warns(orch.OrchWarning, match="Skipped 1 row"):
+        launched = orch.launch(tiny_recipe, provider="local", sets=["train.steps=1"])
+    assert launched["notes"] == ["Skipped 1 row (sums.jsonl:65): there is no answer."]
+    with pytest.warns(orch.OrchWarning, match="has finished"):
+        assert "--set train.steps=N" in orch.resume("tiny")["notes"][0]

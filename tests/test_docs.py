@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from orchestrator.cli.app import app
-from orchestrator.recipe.messages import all_keys
+from orchestrator.recipe.keys import all_keys
 from tests import reference
 
 ROOT = Path(__file__).parent.parent

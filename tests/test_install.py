@@ -51,10 +51,11 @@ class Stranger:
 def plan_with_the_base_install_then_add_the_extra_as_told(stranger):
     stranger.run("python", "-c", "import importlib.util as u; assert not (u.find_spec('torch') or u.find_spec('sky'))")
     stranger.run("orch", "init", "--from", "llama7b_lora")
-    assert json.loads(stranger.run("orch", "plan", "llama7b_lora.yaml", "--json").stdout)["options"]
+    plan = stranger.run("orch", "plan", "llama7b_lora.yaml", "--set", "train.steps=200", "--json")
+    assert json.loads(plan.stdout)["options"]
     said = stranger.run("orch", "launch", "llama7b_lora.yaml", "--provider", "local", code=1).stderr
     assert "`train` extra" in said
-    stranger.run(*shlex.split(said.partition("Run: ")[2]), "--no-compile")
+    stranger.run(*shlex.split(said.partition("Run: ")[2].splitlines()[0]), "--no-compile")
 
 
 def follow_the_readme(stranger):
@@ -70,6 +71,7 @@ def follow_the_readme(stranger):
     assert json.loads(answer)["gpu"] == "H100"
 
 
+@pytest.mark.long
 def test_a_wheel_plans_without_torch_and_follows_the_readme_with_it(tmp_path):
     stranger = Stranger(tmp_path)
     stranger.install(stranger.wheel())

@@ -9,6 +9,7 @@ from orchestrator.recipe import load_recipe
 from tests.support import orch, orch_json
 
 RECIPES = [path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml")) if not load_recipe(path).command]
+IN_CI = ("quickstart", "llama7b_lora", "llama70b_zero3", "gpt_oss20b_qlora", "llama1b_pretrain")
 # A row with the columns of each public data set.
 ROWS = {
     "yahma/alpaca-cleaned": lambda n: {"instruction": "Double this.", "input": str(n), "output": str(2 * n)},
@@ -16,6 +17,18 @@ ROWS = {
         "prompt": f"Double {n}.",
         "prompt_id": f"{n:064x}",
         "messages": [{"content": f"Double {n}.", "role": "user"}, {"content": str(2 * n), "role": "assistant"}],
+    },
+    "HuggingFaceH4/Multilingual-Thinking": lambda n: {
+        "reasoning_language": "French",
+        "developer": "Calculate.",
+        "user": f"Double {n}.",
+        "analysis": f"Deux fois {n}.",
+        "final": str(2 * n),
+        "messages": [
+            {"content": "Calculate.", "role": "system", "thinking": None},
+            {"content": f"Double {n}.", "role": "user", "thinking": None},
+            {"content": str(2 * n), "role": "assistant", "thinking": f"Deux fois {n}."},
+        ],
     },
     "HuggingFaceFW/fineweb-edu": lambda n: {"text": f"Twice {n} is {2 * n}. " * 5, "id": str(n), "score": 3.0},
 }
@@ -27,7 +40,9 @@ def offline(tmp_path):
     return {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}, "cwd": tmp_path}
 
 
-@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem, marks=() if path.stem in IN_CI else pytest.mark.long) for path in RECIPES]
+)
 def test_it_passes_its_smoke_test(path, tiny_model, tmp_path, offline):
     recipe, sets = load_recipe(path), ["--set", f"tokenizer={tiny_model}"]
     if row := ROWS.get(recipe.data.path):

@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.bench.speed import LEAST_STEPS
 from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import Draft, prepare_launch
-from orchestrator.launch.draft import check_drill, planned, with_provider
+from orchestrator.groups.request import GroupRequest
+from orchestrator.groups.runner import estimate_usd
+from orchestrator.launch import Draft
+from orchestrator.launch.draft import check_drill, planned, traits_of
+from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.options import Option
+from orchestrator.runs.records import STEPS_TO_MEASURE, Option
 from orchestrator.units import usd
 
 MAX_TRIALS = 64
@@ -23,15 +25,15 @@ _STOPPING_S = 60.0
 _COMMAND_HOURS = 0.25  # For a command that does not say.
 # A trial is the job itself, cut short. It waits for no capacity and is on spot if that is cheaper.
 _BRIEFLY = (
-    *("limits.budget_usd=", "limits.deadline=", "limits.capacity_wait_hours=0.05", "compute.spot_max_hours=1e9"),
-    *("train.eval_every_steps=", "trackers=", "notify.webhook=", "checkpoint.every_steps=auto"),
+    *("limits.capacity_wait_hours=0.05", "compute.spot_max_hours=1e9"),
+    *("train.eval_every_steps=", "eval=", "trackers=", "notify.webhook=", "checkpoint.every_steps=auto"),
     *("checkpoint.every_minutes=", "checkpoint.every_epoch=", "checkpoint.keep_every_steps="),
 )
 _NO_SAVES = "checkpoint.every_steps=1e9"  # Set after planning, where it would make spot look hopeless.
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(GroupRequest):
     recipe: Recipe
     gpus: Sequence[str] = ()
     counts: Sequence[int] = ()
@@ -43,7 +45,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Trial:
+class BenchTrial:
     gpu: str  # As it was asked for; empty on this computer.
     count: int
     draft: Draft | None
@@ -51,7 +53,7 @@ class Trial:
 
     @property
     def estimate_usd(self) -> float:
-        return self.draft.spec.options[0].total_usd() if self.draft else 0.0
+        return estimate_usd(self.draft.spec) if self.draft else 0.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Bench:
     request: Request
     name: str
     base: Draft  # What all trials share: the store, the data and the uploads.
-    trials: Sequence[Trial]
+    trials: Sequence[BenchTrial]
 
     @property
     def estimate_usd(self) -> float:
@@ -68,7 +70,7 @@ class Bench:
     @property
     def budget_usd(self) -> float | None:
         """None on this computer."""
-        if self.base.spec.local:
+        if not self.base.spec.billed:
             return None
         default_usd = min(
             math.ceil(_BUDGET_MARGIN * self.estimate_usd), self.request.recipe.limits.budget_usd or math.inf
@@ -77,19 +79,20 @@ class Bench:
 
 
 def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: None) -> Bench:
-    recipe, local = with_provider(request.recipe, request.provider)
+    recipe = with_provider(request.recipe, request.provider)
+    local, *others = {not traits.billed for traits in traits_of(recipe)}
+    if others:
+        raise InputError("A bench measures this computer or rented machines, not both. Choose with --provider.")
     name = f"{recipe.name[:40]}-bench-{secrets.token_hex(2)}"
     wanted = [] if local else _machines(request.gpus or recipe.compute.gpus, request.counts)
     if local:
-        check_drill(local, (), request.counts)
+        check_drill(recipe, (), request.counts)
     if max(len(wanted), len(request.counts)) > MAX_TRIALS:
         raise InputError(f"A bench may try {MAX_TRIALS} machines at most. Shorten --gpus or --counts.")
     brief = _brief(recipe, name, wanted, local)
-    base = prepare_launch(
-        brief, store=request.store, provider=request.provider, prices=request.prices, progress=progress
-    )
-    total_steps = base.spec.total_steps and max(base.spec.total_steps, LEAST_STEPS)
-    base = replace(base, spec=base.spec.but(group=name, total_steps=total_steps))
+    base = request.prepare(brief, progress)
+    total_steps = base.spec.total_steps and max(base.spec.total_steps, STEPS_TO_MEASURE)
+    base = replace(base, spec=base.spec.but(group=name, total_steps=total_steps, times_steps=True))
     if local:
         trials = [_local_trial(base, count) for count in sorted(set(request.counts or [1]))]
         return Bench(request, name, base, trials)
@@ -97,7 +100,13 @@ def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: 
         best = list(dict.fromkeys(option.offer.gpu for option in base.plan.options))
         wanted = _machines(best[:_GPUS_BY_DEFAULT], request.counts)
     trials = [_rented_trial(base, request, machine, number) for number, machine in enumerate(wanted, 1)]
-    return _affordable(Bench(request, name, base, trials))
+    bench = Bench(request, name, base, trials)
+    if bench.estimate_usd > (bench.budget_usd or 0):
+        raise OrchError(
+            f"The bench would cost about {usd(bench.estimate_usd)}, which is over its budget of "
+            f"{usd(bench.budget_usd or 0)}. Raise --budget, or shorten --gpus or --counts."
+        )
+    return bench
 
 
 def _machines(gpus: Sequence[str], counts: Sequence[int]) -> list[str]:
@@ -112,21 +121,19 @@ def _machines(gpus: Sequence[str], counts: Sequence[int]) -> list[str]:
 
 def _brief(recipe: Recipe, name: str, machines: Sequence[str], local: bool) -> Recipe:
     sets = [*_BRIEFLY, f"name={name}", f"compute.gpus={','.join(machines)}"]
-    if recipe.compute.market == "deadline":
-        sets.append("compute.market=auto")
     if recipe.command and not local:
         if not machines:
             raise InputError("Name the GPUs to try the command on, like --gpus L40S,H100.")
         sets.append(f"compute.hours={recipe.compute.hours or _COMMAND_HOURS}")
-    return override(recipe, sets)
+    return override(recipe.without_limits(), sets)
 
 
-def _local_trial(base: Draft, count: int) -> Trial:
+def _local_trial(base: Draft, count: int) -> BenchTrial:
     recipe = override(base.spec.recipe, [f"name={base.spec.name}-{count}x", _NO_SAVES])
-    return Trial("", count, replace(base, spec=base.spec.but(recipe=recipe, ranks=(count,))))
+    return BenchTrial("", count, replace(base, spec=base.spec.but(recipe=recipe, ranks=(count,))))
 
 
-def _rented_trial(base: Draft, request: Request, machine: str, number: int) -> Trial:
+def _rented_trial(base: Draft, request: Request, machine: str, number: int) -> BenchTrial:
     gpu, count = parse_gpu(machine)
     name = f"{base.spec.name}-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', gpu)[:16].strip('-')}"
     recipe = override(base.spec.recipe, [f"name={name}", f"compute.gpus={machine}"])
@@ -135,28 +142,19 @@ def _rented_trial(base: Draft, request: Request, machine: str, number: int) -> T
     except InputError:
         raise
     except OrchError as error:
-        return Trial(gpu, count or 1, None, " ".join(str(error).split("\nWhat would")[0].splitlines()[:2]))
+        return BenchTrial(gpu, count or 1, None, " ".join(str(error).split("\nWhat would")[0].splitlines()[:2]))
     count = count or draft.spec.options[0].offer.gpu_count
     options = [_cut_short(option, draft, request.seconds) for option in draft.spec.options]
     options = sorted((option for option in options if option.offer.gpu_count == count), key=Option.total_usd)
     market = recipe.compute.market
     options = [option for option in options if market in ("auto", option.offer.market)]
-    return Trial(
+    return BenchTrial(
         gpu, count, replace(draft, spec=draft.spec.but(recipe=override(recipe, [_NO_SAVES]), options=tuple(options)))
     )
 
 
 def _cut_short(option: Option, draft: Draft, seconds: float) -> Option:
     steps, whole_s = draft.spec.total_steps, option.work_hours * 3600
-    least_s = LEAST_STEPS * whole_s / steps if steps else min(whole_s, _COMMAND_HOURS * 3600)
+    least_s = STEPS_TO_MEASURE * whole_s / steps if steps else min(whole_s, _COMMAND_HOURS * 3600)
     hours = (least_s + seconds + _STOPPING_S) / 3600
     return option.but(work_hours=hours, rework_share=0.0, overhead_usd_per_hour=0.0, fixed_usd=0.0, checkpoint_gb=0.0)
-
-
-def _affordable(bench: Bench) -> Bench:
-    if bench.estimate_usd > (bench.budget_usd or 0):
-        raise OrchError(
-            f"The bench would cost about {usd(bench.estimate_usd)}, which is over its budget of "
-            f"{usd(bench.budget_usd or 0)}. Raise --budget, or shorten --gpus or --counts."
-        )
-    return bench

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from orchestrator.errors import OrchError
-from orchestrator.planning.measurements import kind_of
-from orchestrator.runs.metrics import GpuSamples
-from orchestrator.runs.options import Offer
+from orchestrator.planning.history.measurements import kind_of
+from orchestrator.runs.records import Offer
+from orchestrator.runs.streams.metrics import GpuSamples
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,15 @@ class Result:
 
     @property
     def tokens_per_usd(self) -> float | None:
-        return (
-            self.tokens_per_second * 3600 / self.usd_per_hour if self.tokens_per_second and self.usd_per_hour else None
-        )
+        speed, price = self.tokens_per_second, self.usd_per_hour
+        return speed * 3600 / price if speed and price else None
 
     @property
     def gpu_figures(self) -> dict[str, float | None]:
         """After warm-up, over all GPUs: the mean utilisation and power, the highest memory and temperature."""
         figures: dict[str, float | None] = {}
-        for name, mean in (
-            ("utilization_percent", True),
-            ("memory_gib", False),
-            ("temperature_c", False),
-            ("power_w", True),
-        ):
+        for name in ("utilization_percent", "memory_gib", "temperature_c", "power_w"):
+            mean = name in ("utilization_percent", "power_w")
             values = getattr(self.samples, name)[self.samples.at >= self.warm_at] if self.samples else np.empty(0)
             values = values[np.isfinite(values)]
             figures[name] = float(values.mean() if mean else values.max()) if len(values) else None

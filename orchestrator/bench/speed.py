@@ -4,11 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.runs.metrics import Metrics
-from orchestrator.runs.state import Attempt
-
-WARM_UP_STEPS = 3  # They compile kernels and grow the allocator.
-LEAST_STEPS = WARM_UP_STEPS + 3
+from orchestrator.runs.records import STEPS_TO_MEASURE, WARM_UP_STEPS, Attempt
+from orchestrator.runs.streams.metrics import Metrics
 
 
 class Speed(NamedTuple):
@@ -30,7 +27,7 @@ class Stopwatch:
         if 0 < steps < WARM_UP_STEPS:
             return False
         warm_at = self._warm_at.setdefault(attempt.id, attempt.beat.at)
-        return attempt.beat.at - warm_at >= self._seconds and not 0 < steps < LEAST_STEPS
+        return attempt.beat.at - warm_at >= self._seconds and not 0 < steps < STEPS_TO_MEASURE
 
 
 def steady_speed(metrics: Metrics, attempt: Attempt) -> Speed | None:

@@ -14,7 +14,7 @@ from orchestrator.errors import OrchError
 _COMMANDS = (
     *("init", "doctor", "data", "plan", "launch"),
     *("status", "logs", "cancel", "resume"),
-    *("export", "checkpoints", "cost", "report"),
+    *("eval", "serve", "export", "checkpoints", "cost", "report"),
     *("bench", "sweep", "simulate"),
     *("gc", "delete"),
 )

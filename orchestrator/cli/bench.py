@@ -9,7 +9,7 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.errors import InputError
-from orchestrator.units import duration, usd
+from orchestrator.units import count, duration, usd
 
 if TYPE_CHECKING:
     from orchestrator.bench import Bench, Result
@@ -78,20 +78,20 @@ def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
         where = option.offer.place, option.offer.market
         rows.append((_label(trial.gpu, trial.count), *where, rate, time, usd(option.total_usd())))
     output.console(stderr=True).print(output.table(("GPUs", "where", "market", ">$/h", ">time", ">cost"), rows))
-    output.say("\nSent to the machines:" + "".join(f"\n  {item}" for item in prepared.base.sends))
+    output.say_sends(prepared.base.sends)
     output.say(f"The bench should cost {usd(prepared.estimate_usd)}, and spends at most {usd(budget_usd)}.", "bold")
-    output.confirm(f"Rent machines for up to {usd(budget_usd)}?", yes=yes, action="rent machines")
+    output.confirm_renting(budget_usd, yes=yes)
 
 
 def _run(prepared: "Bench") -> list["Result"]:
     from orchestrator.bench import run_bench
-    from orchestrator.bench.draft import Trial
+    from orchestrator.bench.draft import BenchTrial
     from orchestrator.cli.summary import activity
-    from orchestrator.runs.status import Status
+    from orchestrator.runs.books.status import Status
 
     with output.working("Starting the first machine") as progress:
 
-        def observe(trial: Trial, status: Status, news: Sequence[str]) -> None:
+        def observe(trial: BenchTrial, status: Status, news: Sequence[str]) -> None:
             label = _label(trial.gpu, trial.count)
             for line in news:
                 output.say(f"{label}: {line}")
@@ -113,8 +113,6 @@ def _figure(value: float | None, spec: str = ",.0f") -> str:
 
 
 def _show(results: Sequence["Result"]) -> None:
-    from orchestrator.planning.explain import count
-
     measured = [result for result in results if result.tokens_per_second]
     rows = [
         (
@@ -130,9 +128,7 @@ def _show(results: Sequence["Result"]) -> None:
         for result in measured
     ]
     priced = any(result.usd_per_hour for result in measured)
-    headers = ("machine", ">tokens/s", ">scaling", ">job time", ">$/h ", ">tokens/$", ">job cost")[
-        : None if priced else 4
-    ]
+    headers = ["machine", ">tokens/s", ">scaling", ">job time", *[">$/h ", ">tokens/$", ">job cost"] * priced]
     if rows:
         output.show_table(headers, [row[: len(headers)] for row in rows])
     if sampled := [result for result in measured if result.samples]:

@@ -16,8 +16,8 @@ def cancel(
     """Save, stop, and confirm that no machine is left."""
     from orchestrator import supervisor
     from orchestrator.cli import live, summary
+    from orchestrator.runs.books.status import read_status
     from orchestrator.runs.locate import find_store
-    from orchestrator.runs.status import read_status
 
     opened = find_store(store, run)
     with live.watching(opened, run) as observer:

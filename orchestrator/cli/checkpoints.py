@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli import output
 from orchestrator.cli.common import JsonOpt, RunArg, StoreOpt
+from orchestrator.units import size
 
 
 def checkpoints(
@@ -14,10 +16,8 @@ def checkpoints(
     as_json: JsonOpt = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    from orchestrator.cli import output
-    from orchestrator.runs.checkpoints.audit import audit
+    from orchestrator.manage.audit import audit
     from orchestrator.runs.locate import find_store
-    from orchestrator.units import size
 
     with output.working(f"Listing the checkpoints of {run}") as progress:
         rows = audit(find_store(store, run), run, rehash=verify, progress=progress)

@@ -29,6 +29,7 @@ RanksOpt = Annotated[
 DetachOpt = Annotated[
     bool, typer.Option("--detach", help="Supervise from elsewhere, so that this computer can be off.")
 ]
+StepOpt = Annotated[int | None, typer.Option("--step", metavar="N", help="Use this step's checkpoint.")]
 AnyRunArg = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: every run.", show_default=False)]
 
 

@@ -1,68 +1,132 @@
 """`orch data`: prepare a recipe's data, and show what the model will see."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
-from orchestrator.cli import output
-from orchestrator.cli.common import JsonOpt, RecipeArg, SetOpt
+import typer
+
+from orchestrator.cli import common, output
+from orchestrator.errors import InputError, OrchError
+from orchestrator.text.cleaning import plain
 
 if TYPE_CHECKING:
     from orchestrator.data import Prepared
+    from orchestrator.data.summary import Runs
+    from orchestrator.recipe import Recipe
 
 _RUN_CHARS = 600
 _RUNS = 12
 _TEMPLATES = {
     "model": "the model's own",
+    "recipe": "data.chat_template",
     "default": 'the default ("User: ...\\nAssistant: ..."), as the model has none',
     None: "not used",
 }
 
 
-def data(recipe: RecipeArg, sets: SetOpt = None, as_json: JsonOpt = False) -> None:
+def data(
+    recipe: common.RecipeArg,
+    sets: common.SetOpt = None,
+    as_json: common.JsonOpt = False,
+    row: Annotated[
+        str | None, typer.Option("--row", metavar="N|FILE:LINE", help="Show this row in full, and prepare nothing.")
+    ] = None,
+    remote: Annotated[bool, typer.Option("--remote", help="Prepare it on a rented machine without GPUs.")] = False,
+    store: common.StoreOpt = None,
+    provider: common.ProviderOpt = None,
+    yes: common.YesOpt = False,
+) -> None:
     """Prepare a recipe's data, and show what is trained."""
-    from orchestrator.data import check_fit, prepare, total_steps
-    from orchestrator.errors import OrchError
+    from orchestrator.lineage.resolve import resolved
     from orchestrator.recipe import load_recipe
 
-    loaded = load_recipe(recipe, sets or ())
-    with output.working("Preparing the data") as progress:
-        prepared = prepare(loaded, progress)
-        try:
-            warnings = [*prepared.notes, *check_fit(loaded, prepared)]
-        except OrchError as error:  # The data is prepared all the same; `launch` is what refuses.
-            warnings = [*prepared.notes, str(error)]
-    steps, summary = total_steps(loaded, prepared.info), prepared.summary
-    if as_json:
-        example = [{"text": text, "trained": trained} for text, trained in summary.example]
-        extras = {"steps": steps, "template": summary.template, "example": example, "warnings": warnings}
-        output.show_json(prepared.info.model_dump(exclude={"format"}) | extras)
+    loaded = resolved(load_recipe(recipe, sets or ()), store)
+    if remote and row is not None:
+        raise InputError("--row reads one row on this computer. Leave out --remote.")
+    if not remote and (store or provider):
+        raise InputError("--store and --provider say where --remote works. Add that, or leave them out.")
+    if row is not None:
+        _show_row(loaded, row, as_json)
+    elif remote:
+        from orchestrator.cli.preparing import prepare_remotely
+
+        _show_prepared(loaded, prepare_remotely(loaded, store, provider, yes=yes, as_json=as_json), as_json)
     else:
-        _show_example(summary.example)
-        _show_counts(prepared, steps, loaded.train.batch_size)
+        from orchestrator.data.obtaining import obtain
+
+        with output.working("Preparing the data") as progress:
+            prepared = obtain(loaded, None, progress, output.warn)
+        _show_prepared(loaded, prepared, as_json)
+
+
+def _show_row(recipe: "Recipe", row: str, as_json: bool) -> None:
+    from orchestrator.data.viewing import view_row
+
+    with output.working(f"Looking for row {row:.80}"):
+        view = view_row(recipe, row)
+    if as_json:
+        output.show_json({"where": view.where, **_examples_json(view.examples), "warnings": view.notes})
+    elif view.examples:
+        _show_examples(plain(view.where), view.examples, whole=True)
+    else:
+        output.show(f"Nothing of {plain(view.where)} is trained.", "bold")
+    for note in view.notes:
+        output.warn(note)
+
+
+def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> None:
+    from orchestrator.data.preparation import passes, total_steps, warnings_for
+
+    try:
+        warnings = warnings_for(recipe, prepared)
+    except OrchError as error:  # The data is prepared all the same; `launch` is what refuses.
+        warnings = [*prepared.notes, str(error)]
+    steps, summary = total_steps(recipe, prepared.info), prepared.summary
+    examples = [summary.example, *summary.more_examples]
+    epochs = passes(recipe, prepared)
+    sources = [each.model_dump() | {"epochs": times} for each, times in zip(summary.sources, epochs, strict=True)]
+    if as_json:
+        extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
+        info = prepared.info.model_dump(exclude={"format"})
+        output.show_json(info | extras | _examples_json(examples) | {"warnings": warnings})
+    else:
+        _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)
+        _show_counts(prepared, steps, recipe.train.batch_size)
+        _show_sources(sources)
     for warning in warnings:
         output.warn(warning)
 
 
-def _show_example(runs: Sequence[tuple[str, bool]]) -> None:
+def _examples_json(examples: Sequence["Runs"]) -> dict[str, Any]:
+    listed = [[{"text": text, "trained": trained} for text, trained in runs] for runs in examples]
+    return {"example": listed[0] if listed else [], "examples": listed}
+
+
+def _show_examples(title: str, examples: Sequence["Runs"], *, whole: bool) -> None:
     from rich.text import Text
 
     console = output.console()
     coloured = console.color_system is not None and not console.no_color
-    output.show(f"The first example, with the trained tokens {'in green' if coloured else 'in [[ ]]'}:\n", "bold")
-    shown = Text()
-    for text, trained in runs[:_RUNS]:
-        if len(text) > _RUN_CHARS:
-            text = f"{text[: _RUN_CHARS // 2]} ... {text[-_RUN_CHARS // 2 :]}"
-        shown.append(output.plain(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim")
-    console.print(shown.append(" ..." if len(runs) > _RUNS else ""), end="\n\n")
+    output.show(f"{title}, with the trained tokens {'in green' if coloured else 'in [[ ]]'}:\n", "bold")
+    for number, runs in enumerate(examples, 1):
+        if len(examples) > 1:
+            output.show(f"Example {number}:", "bold")
+        shown, kept = Text(), runs if whole else runs[:_RUNS]
+        for text, trained in kept:
+            if len(text) > _RUN_CHARS and not whole:
+                text = f"{text[: _RUN_CHARS // 2]} ... {text[-_RUN_CHARS // 2 :]}"
+            shown.append(plain(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim")
+        console.print(shown.append(" ..." if len(runs) > len(kept) else ""), end="\n\n")
 
 
 def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
     info, summary = prepared.info, prepared.summary
     held_out = f"; {info.eval_sequences:,} more held out" if info.eval_sequences else ""
     filled, trained = info.tokens / (info.sequences * info.seq_len), info.trained_tokens / info.tokens
+    split = f"{summary.split:,} into several examples, as the template rewrites earlier turns"
     facts = {
         "Rows": f"{info.rows:,} read, {info.skipped:,} skipped with nothing to train, {info.truncated:,} truncated",
+        "Split": split if summary.split else "",
         "Read as": "; ".join(summary.shapes),
         "Not used": ", ".join(summary.unused_columns),
         "Template": _TEMPLATES[summary.template],
@@ -71,6 +135,20 @@ def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
         "Steps": f"{steps:,} of {batch_size:,} sequences: {steps * batch_size / info.sequences:,.2f} epochs",
         "Fingerprint": info.fingerprint,
     }
-    table = output.table(["", ""], [fact for fact in facts.items() if fact[1]])
-    table.show_header = False
-    output.console().print(table)
+    output.show_table(["", ""], [fact for fact in facts.items() if fact[1]])
+
+
+def _show_sources(sources: Sequence[dict[str, Any]]) -> None:
+    columns = {"rows": "rows", "skipped": "skipped", "tokens": "tokens", "held out": "eval_sequences"}
+    rows = [
+        (
+            each["name"],
+            *(f"{each[key]:,}" for key in columns.values()),
+            f"{each['share']:.1%}",
+            f"{each['epochs']:,.2f}",
+        )
+        for each in sources
+    ]
+    if rows:
+        output.show("")
+        output.show_table(["Source", *(f">{title}" for title in (*columns, "share", "epochs"))], rows)

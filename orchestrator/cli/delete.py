@@ -1,15 +1,15 @@
 """`orch delete`."""
 
 from orchestrator.cli import common, output
+from orchestrator.units import size
 
 
 def delete(
     run: common.RunArg, store: common.StoreOpt = None, yes: common.YesOpt = False, as_json: common.JsonOpt = False
 ) -> None:
     """Remove a stopped run's checkpoints, model and logs."""
+    from orchestrator.manage.cleanup import check_deletable, delete_run
     from orchestrator.runs.locate import find_store
-    from orchestrator.supervisor.cleanup import check_deletable, delete_run
-    from orchestrator.units import size
 
     opened = find_store(store, run)
     n_bytes = check_deletable(opened, run)

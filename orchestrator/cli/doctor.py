@@ -1,12 +1,21 @@
 """`orch doctor`."""
 
-from dataclasses import asdict
+import tempfile
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator import __version__
 from orchestrator.cli import common, output
+from orchestrator.errors import InputError
+from orchestrator.text.cleaning import plain
+from orchestrator.units import duration, usd
+
+if TYPE_CHECKING:
+    from orchestrator.launch.checks import Finding
+    from orchestrator.recipe import Recipe
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 
@@ -16,30 +25,74 @@ def doctor(
     sets: common.SetOpt = None,
     store: common.StoreOpt = None,
     provider: common.ProviderOpt = None,
+    rent: Annotated[bool, typer.Option("--rent", help="Also prove the whole path on a GPU, for under $1.")] = False,
+    yes: common.YesOpt = False,
     as_json: common.JsonOpt = False,
 ) -> None:
     """Check the set-up, and say how to fix what is missing."""
-    from rich.text import Text
-
-    from orchestrator.errors import InputError
+    from orchestrator.lineage.resolve import resolved
     from orchestrator.recipe import load_recipe
 
     if sets and not recipe:
         raise InputError("--set changes a recipe. Name one: orch doctor RECIPE --set ...")
-    loaded = load_recipe(recipe, sets or ()) if recipe else None
+    loaded = resolved(load_recipe(recipe, sets or ()), store) if recipe else None
     with output.working("Checking the set-up"):
-        from orchestrator.doctor import examine
+        from orchestrator.launch.checks import examine
 
         findings = examine(loaded, store=store, provider=provider)
-    failed = list(dict.fromkeys(finding.check for finding in findings if finding.status == "failed"))
+    if rent:
+        from orchestrator.manage.rehearsal.runner import shareable
+
+        findings += [] if _failed(findings) else _rehearse(loaded, store, provider, yes)
+        findings = [replace(each, message=shareable(each.message)) for each in findings]
     if as_json:
-        output.show_json({"ok": not failed, "checks": [asdict(finding) for finding in findings]})
+        output.show_json({"ok": not _failed(findings), "checks": list(map(_as_json, findings))})
     else:
-        table = output.table(("", "", ""), ())
-        table.show_header = False
-        for finding in findings:
-            table.add_row(Text(finding.status, _STYLES[finding.status]), finding.check, output.plain(finding.message))
-        output.console().print(table)
-        output.show(f"\nFix before launching: {', '.join(failed)}." if failed else "\nReady to launch.", "bold")
-    if failed:
+        _show(findings)
+    if _failed(findings):
         raise typer.Exit(1)
+
+
+def _rehearse(like: "Recipe | None", store: str | None, provider: str | None, yes: bool) -> list["Finding"]:
+    from orchestrator.cli import live
+    from orchestrator.manage.rehearsal.runner import draft_rehearsal, rehearse
+
+    with tempfile.TemporaryDirectory(prefix="orch-") as folder:
+        with output.working("Finding the cheapest GPU") as progress:
+            draft = draft_rehearsal(Path(folder), like, store, provider, progress)
+        option = draft.spec.options[0]
+        output.say(
+            f"This trains a small model on {option.offer} ({usd(option.offer.usd_per_hour)}/h), or on the next "
+            "cheapest GPU in stock. It kills and resumes the job, checks the export and deletes the machine."
+        )
+        output.say_sends(draft.sends)
+        output.confirm_renting(draft.spec.budget_usd or 0, yes=yes)
+        output.say(f"Ctrl-C deletes the machine. So does `orch cancel {draft.spec.name}`, from any computer.")
+        with live.viewing() as observer:
+            return rehearse(draft, observer)
+
+
+def _failed(findings: list["Finding"]) -> list[str]:
+    return list(dict.fromkeys(finding.check for finding in findings if finding.status == "failed"))
+
+
+def _as_json(finding: "Finding") -> dict[str, object]:
+    return {key: value for key, value in asdict(finding).items() if key != "bad_input" and value is not None}
+
+
+def _show(findings: list["Finding"]) -> None:
+    from rich.text import Text
+
+    stages = [finding for finding in findings if finding.seconds is not None]
+    table = output.table(("", "", *(">", ">") * bool(stages), ""), ())
+    table.show_header = False
+    for each in findings:
+        figures = ("", "") if each.seconds is None else (duration(each.seconds), f"${each.usd:.3f}")
+        status = Text(each.status, _STYLES[each.status])
+        table.add_row(status, each.check, *figures * bool(stages), Text(plain(each.message)))
+    output.console().print(table)
+    if stages:
+        seconds, spent_usd = sum(each.seconds or 0 for each in stages), sum(each.usd or 0 for each in stages)
+        output.show(f"\nThe trial took {duration(seconds)} and cost ${spent_usd:.3f}, with orch {__version__}.")
+    failed = _failed(findings)
+    output.show(f"\nFix before launching: {', '.join(failed)}." if failed else "\nReady to launch.", "bold")

@@ -6,27 +6,47 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import common, output
+from orchestrator.errors import InputError
+from orchestrator.units import size
 
 
 def export(
     run: common.RunArg,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
-    step: Annotated[int | None, typer.Option("--step", metavar="N", help="Use this step's checkpoint.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
+    step: common.StepOpt = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Use the kept checkpoint with the lowest held-out loss.")
+    ] = False,
+    merge: Annotated[
+        bool | None, typer.Option("--merge/--no-merge", help="Merge the adapter into its base model.")
+    ] = None,
+    repo: Annotated[str | None, typer.Option("--push", metavar="OWNER/NAME", help="Also upload it to the hub.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see what --push uploads.")] = False,
     store: common.StoreOpt = None,
     as_json: common.JsonOpt = False,
 ) -> None:
     """Write a run's model as a Hugging Face or PEFT folder."""
-    from orchestrator.runs.export import export_run
+    from orchestrator.manage import publish
+    from orchestrator.manage.export import best_step, export_run
     from orchestrator.runs.locate import find_store
-    from orchestrator.units import size
 
-    folder = folder.expanduser()
+    if best and step is not None:
+        raise InputError("--best and --step exclude each other. Keep one.")
+    if public and not repo:
+        raise InputError("--public is for --push OWNER/NAME. Add that, or leave it out.")
+    if repo:
+        publish.check_repository(repo)
+    opened, folder, url = find_store(store, run), folder.expanduser(), None
     with output.working(f"Exporting {run}") as progress:
-        done = export_run(
-            find_store(store, run), run, folder, step=step, merge=merge, progress=progress, warn=output.warn
-        )
+        step = best_step(opened, run, output.warn) if best else step
+        done = export_run(opened, run, folder, step=step, merge=merge, name=repo, progress=progress, warn=output.warn)
+        if repo:
+            progress(f"Uploading to {repo}")
+            url = publish.push(folder, repo, f"Step {done.step} of {run}", public=public)
     if as_json:
-        output.show_json({"run": run, "step": done.step, "path": str(folder.resolve()), "bytes": done.bytes})
+        document = {"run": run, "step": done.step, "path": str(folder.resolve()), "bytes": done.bytes}
+        output.show_json(document | ({"url": url} if url else {}))
     else:
-        output.show(f"Exported step {done.step} of {run} to {folder} ({size(done.bytes)}).")
+        output.show(f"Exported step {done.step} of {run} to {folder} ({size(done.bytes)}). {done.checked}".rstrip())
+        if url:
+            output.show(f"Uploaded it to {url}{'' if public else ', as a private model'}.")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import common, output
+from orchestrator.units import size
 
 
 def gc(
@@ -18,9 +19,8 @@ def gc(
 
     It never touches a committed checkpoint, a live worker, or a machine of another store.
     """
+    from orchestrator.manage.cleanup import collect, find_garbage
     from orchestrator.runs.locate import find_store
-    from orchestrator.supervisor.cleanup import collect, find_garbage
-    from orchestrator.units import size
 
     opened = find_store(store, run)
     with output.working(f"Searching {opened.url} and the providers"):

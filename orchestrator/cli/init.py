@@ -22,6 +22,13 @@ def init(
         str | None, typer.Option("--method", metavar="M", help="lora (the default), qlora, full or pretrain.")
     ] = None,
     shipped: Annotated[str | None, typer.Option("--from", metavar="NAME", help="Copy a shipped recipe.")] = None,
+    theirs: Annotated[
+        Path | None,
+        typer.Option("--import", metavar="THEIRS", help="Convert an axolotl, LLaMA-Factory or SkyPilot file."),
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option("--gpus", metavar="N", min=1, help="With --import: the GPUs that it ran on.")
+    ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the shipped recipes.")] = False,
     schema: Annotated[bool, typer.Option("--schema", help="Print the recipes' JSON Schema, for editors.")] = False,
 ) -> None:
@@ -32,6 +39,10 @@ def init(
         output.show_json(scaffold.recipe_schema())
     elif listing:
         output.show_table(("name", "what it does"), scaffold.shipped_recipes().items())
+    elif (theirs and (shipped or model or data or method)) or (gpus and not theirs):
+        raise InputError("--import takes all from the other tool's file, and --gpus goes only with it.")
+    elif theirs:
+        _import(file or Path("recipe.yaml"), theirs, gpus)
     elif shipped and (model or data or method):
         raise InputError(f"{_USAGE}, but not both.")
     elif shipped:
@@ -46,6 +57,19 @@ def init(
             output.warn(warning)
     else:
         raise InputError(f"{_USAGE}: {', '.join(scaffold.shipped_recipes())}.")
+
+
+def _import(file: Path, theirs: Path, gpus: int | None) -> None:
+    from orchestrator.scaffold.importing.importer import import_recipe
+
+    with output.working(f"Reading {theirs}"):
+        imported = import_recipe(file, theirs, gpus)
+    output.show(f"{theirs} is a file for {imported.tool}.")
+    for text in imported.replaced:
+        output.show(f"  {text}")
+    if imported.left_out:
+        output.warn(f"Not carried over: {', '.join(imported.left_out)}.")
+    _show_written(imported.files)
 
 
 def _show_written(files: list[Path]) -> None:

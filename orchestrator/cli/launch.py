@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli import common, output
+from orchestrator.units import usd
 
 if TYPE_CHECKING:
     from orchestrator.launch import Draft
@@ -31,8 +32,8 @@ def launch(
     loaded = load_recipe(recipe, [*(sets or ()), *([f"name={name}"] if name else [])])
     kills, rank_counts = common.numbers(preempt_at, "--preempt-at"), common.numbers(ranks, "--ranks")
     with output.working("Starting") as progress:
-        from orchestrator.cli.attend import attend
-        from orchestrator.launch import create_run, prepare_launch
+        from orchestrator.cli.live import attend
+        from orchestrator.launch import prepare_launch
         from orchestrator.launch.smoke import smoke_name
 
         draft = prepare_launch(
@@ -46,29 +47,39 @@ def launch(
             ranks=rank_counts,
             detach=detach,
             progress=progress,
+            advise=output.warn,
         )
+    start(draft, detach, yes)
+    attend(draft.store, draft.spec.name, draft.notes, detached=detach, as_json=as_json)
+
+
+def start(draft: "Draft", detach: bool, yes: bool) -> None:
+    """Warn, ask, and store the run."""
+    from orchestrator.launch import create_run
+
     for warning in draft.warnings:
         output.warn(warning)
     if draft.plan:
-        ask(draft, detach, yes)
+        _ask(draft, detach, yes)
     with output.working(f"Uploading to {draft.store.url}"):
-        spec = create_run(draft)
-    output.say(f"Run {spec.name} is stored in {draft.store.url}.")
-    attend(draft.store, spec.name, detached=detach, as_json=as_json)
+        create_run(draft)
+    output.say(f"Run {draft.spec.name} is stored in {draft.store.url}.")
 
 
-def ask(draft: "Draft", detach: bool, yes: bool) -> None:
+def _ask(draft: "Draft", detach: bool, yes: bool) -> None:
     from orchestrator.cli.plan import show_plan
     from orchestrator.supervisor.detach import supervisor_offers
-    from orchestrator.units import usd
 
-    spec, budget = draft.spec, usd(draft.spec.budget_usd or 0)
+    spec = draft.spec
     if draft.plan:
         show_plan(draft.plan, stderr=True)
-    output.say("\nSent to the machines:" + "".join(f"\n  {item}" for item in draft.sends))
-    if detach:
-        offer = supervisor_offers(spec)[0]
+    output.say_sends(draft.sends)
+    if spec.needs_this_computer:
+        output.say("It starts on this computer, which must stay on, and rents only if it cannot run here.")
+    elif detach:
+        offer, *others = supervisor_offers(spec)
         output.say(f"The supervisor runs on {offer}, for {usd(offer.usd_per_hour)}/h out of the same budget.")
-    source = "limits.budget_usd" if spec.recipe.limits.budget_usd else "a default budget; set limits.budget_usd"
-    output.say(f"With every retry and fallback it spends at most {budget} ({source}).", "bold")
-    output.confirm(f"Rent machines for up to {budget}?", yes=yes, action="rent machines")
+        if others and others[-1].usd_per_hour > offer.usd_per_hour:
+            output.say(f"If that is sold out, another machine for it costs up to {usd(others[-1].usd_per_hour)}/h.")
+    output.say_budget(spec.budget_usd or 0, is_set=bool(spec.recipe.limits.budget_usd))
+    output.confirm_renting(spec.budget_usd or 0, yes=yes)

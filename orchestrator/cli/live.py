@@ -13,10 +13,12 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli import output, summary
-from orchestrator.runs.status import Status, read_status
+from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.store import Store, StoreError
+from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
-from orchestrator.units import duration, usd
+from orchestrator.text.cleaning import plain
+from orchestrator.units import duration, usd, usd_of
 
 _PIPED_EVERY_S = (5.0, 60.0)  # Progress lines thin out as a run goes on.
 _STYLES = (("Warning", "yellow"), ("preempted", "yellow"), ("Checkpoint", "dim"), ("Finished", "green"))
@@ -30,14 +32,13 @@ def _figures(status: Status) -> list[tuple[str, str]]:
         figures.append(("speed", f"{beat.tokens_per_second:,.0f} tok/s"))
     if status.eta_s is not None:
         figures.append(("ETA", duration(status.eta_s)))
-    budget = f" of {usd(status.spec.budget_usd)}" if status.spec.budget_usd else ""
-    figures.append(("spent", usd(status.spent_usd) + budget))
+    figures.append(("spent", usd_of(status.spent_usd, status.spec.budget_usd)))
     figures.append(("checkpoint", f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet"))
     return figures
 
 
 def render(status: Status) -> RenderableType:
-    head = Text.assemble((status.state.run, "bold"), "  ", output.plain(summary.activity(status)))
+    head = Text.assemble((status.state.run, "bold"), "  ", plain(summary.activity(status)))
     bar = Table.grid(padding=(0, 2))
     bar.add_row(ProgressBar(status.total_steps, status.state.step, width=44), f"step {summary.steps(status)}")
     figures = Table.grid(padding=(0, 3))
@@ -75,16 +76,22 @@ def interrupt_on_hangup() -> None:
 
 
 @contextmanager
-def watching(store: Store, run: str) -> Iterator[Observer]:
-    """Ctrl-C ends the watching, and says what is still running."""
+def viewing() -> Iterator[Observer]:
     interrupt_on_hangup()
     console = output.console(stderr=True)
+    if console.is_terminal:
+        with Live(console=console, transient=True, redirect_stdout=False) as live:
+            yield _View(live)
+    else:
+        yield _View(None)
+
+
+@contextmanager
+def watching(store: Store, run: str) -> Iterator[Observer]:
+    """Ctrl-C ends the watching, and says what is still running."""
     try:
-        if console.is_terminal:
-            with Live(console=console, transient=True, redirect_stdout=False) as live:
-                yield _View(live)
-        else:
-            yield _View(None)
+        with viewing() as observer:
+            yield observer
     except KeyboardInterrupt:
         _say_what_is_left(store, run)
         raise typer.Exit(130) from None
@@ -94,10 +101,18 @@ def _say_what_is_left(store: Store, run: str) -> None:
     output.say(f"\nStopped watching {run}. That does not cancel it.", "bold")
     try:
         for machine in read_status(store, run).state.live_machines:
-            price = f", billing {usd(machine.offer.usd_per_hour)}/h" if machine.offer.usd_per_hour else ""
+            price = f", billing {usd(machine.offer.usd_per_hour)}/h" if machine.offer.traits.billed else ""
             output.say(f"Still running: {machine.name} ({machine.offer}){price}.")
     except StoreError as error:
         output.say(f"Its machines may still be running: {error}")
     output.say("A worker goes on by itself within its budget, but only a supervisor replaces a lost one.")
     output.say(f"  reattach:  {summary.command('resume', store, run)}")
     output.say(f"  stop it:   {summary.command('cancel', store, run)}")
+
+
+def attend(store: Store, run: str, notes: Sequence[str], *, detached: bool, as_json: bool) -> None:
+    with watching(store, run) as observer:
+        status = control.attend(store, run, detach=detached, observer=observer, progress=output.say)
+    summary.report(store, status, as_json, must_succeed=status.state.finished, notes=notes)
+    if not status.state.finished:
+        output.say(f"Detached. Follow it with `{summary.command('logs', store, run, '-f')}`.")

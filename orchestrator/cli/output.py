@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,18 +9,14 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.background import start_thread
 from orchestrator.errors import InputError, OrchError
+from orchestrator.text.cleaning import plain
+from orchestrator.units import usd
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
-
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def plain(text: str) -> str:
-    """Without the control codes by which a log line or a name could drive the terminal."""
-    return _CONTROL.sub("", text)
 
 
 @cache
@@ -47,7 +42,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     """A header that starts with '>' aligns its column to the right."""
     from rich.table import Table
 
-    result = Table(box=None, pad_edge=False, header_style="bold")
+    result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
         result.add_column(header.lstrip(">"), justify="right" if header[:1] == ">" else "left", overflow="fold")
     for row in rows:
@@ -90,7 +85,7 @@ def working(text: str) -> Iterator[Callable[[str], None]]:
                 said, pause_s = latest[0], 5.0
                 say(said)
 
-    threading.Thread(target=report, daemon=True).start()
+    start_thread(report)
     try:
         yield lambda update: latest.__setitem__(0, update)
     finally:
@@ -105,6 +100,19 @@ def confirm(question: str, *, yes: bool, action: str) -> None:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise OrchError("Nothing was done.")
+
+
+def say_sends(sends: Sequence[str]) -> None:
+    say("\nSent to the machines:" + "".join(f"\n  {item}" for item in sends))
+
+
+def say_budget(budget_usd: float, *, is_set: bool) -> None:
+    source = "limits.budget_usd" if is_set else "a default budget; set limits.budget_usd"
+    say(f"With every retry and fallback it spends at most {usd(budget_usd)} ({source}).", "bold")
+
+
+def confirm_renting(budget_usd: float, *, yes: bool) -> None:
+    confirm(f"Rent machines for up to {usd(budget_usd)}?", yes=yes, action="rent machines")
 
 
 def fail(error: OrchError, *, as_json: bool) -> None:

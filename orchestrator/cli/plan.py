@@ -9,13 +9,14 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.errors import InputError
-from orchestrator.units import duration, usd
+from orchestrator.text.cleaning import plain
+from orchestrator.units import count, duration, usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from orchestrator.planning import Plan
-    from orchestrator.planning.cost import Estimate
+    from orchestrator.planning.estimates.cost import Estimate
 
 _FALLBACKS_SHOWN = 4
 _REJECTIONS_SHOWN = 3
@@ -37,12 +38,13 @@ def plan(
 ) -> None:
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
     from orchestrator import planning
+    from orchestrator.lineage.resolve import resolved
+    from orchestrator.providers.registry import Providers, with_provider
     from orchestrator.recipe import load_recipe
     from orchestrator.runs.locate import store_url
 
-    only = [f"compute.providers={provider}"] if provider and provider.lower() != "skypilot" else []
-    loaded = load_recipe(recipe, [*(sets or ()), *only])
-    if loaded.compute.providers == ("local",):
+    loaded = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
+    if not any(each.traits.billed for each in Providers().chosen(loaded.compute.providers)):
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
         )
@@ -61,29 +63,29 @@ def plan(
 
 def show_plan(plan: "Plan", *, stderr: bool = False, explain: bool = False) -> None:
     console = output.console(stderr=stderr)
-    console.print(output.plain(_headline(plan)), style="bold")
-    console.print(output.plain(f"Prices: {plan.source}{', not offers' if plan.reference else ''}."))
+    console.print(plain(_headline(plan)), style="bold")
+    console.print(plain(f"Prices: {plan.source}{', not offers' if plan.reference else ''}."))
     for block in _blocks(plan, explain):
         console.print()
         console.print(block)
     if plan.tips or plan.notes:
         console.print()
     for tip in plan.tips:
-        console.print(output.plain(tip), soft_wrap=True)  # It ends in words to copy.
+        console.print(plain(tip), soft_wrap=True)  # It ends in words to copy.
     for note in plan.notes:
-        console.print(output.plain(f"Warning: {note}"), style="yellow")
+        console.print(plain(f"Warning: {note}"), style="yellow")
 
 
 def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
-    from orchestrator.planning.explain import explain as arithmetic
+    from orchestrator.planning.guidance.explain import explain as arithmetic
 
     if plan.ranked:
         yield _options(plan)
-        summary = output.table(("", ""), _summary(plan))
-        summary.show_header = False
-        yield summary
+        yield output.table(("", ""), _summary(plan))
     if plan.ranked and explain:
-        yield from (output.table((title, ">", ""), rows) for title, rows in arithmetic(plan, plan.ranked[0]).items())
+        for title, working in arithmetic(plan, plan.ranked[0]).items():
+            if plan.job.is_sized or title == "Memory":
+                yield output.table((title, ">", ""), working)
     if plan.rejected:
         shown = sorted(plan.rejected, key=lambda each: each.excess)[: None if explain else _REJECTIONS_SHOWN]
         rows = [(f"{each.gpu_count}x {each.gpu:.30}", each.why) for each in shown]
@@ -93,8 +95,9 @@ def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
 
 
 def _options(plan: "Plan") -> "RenderableType":
-    headers = ("", "GPUs", "where", "market", ">$/h", ">tokens/s", ">time", ">total")
-    table = output.table(headers, (_row(role, each) for role, each in _highlights(plan)))
+    headers = ("", "GPUs", "where", "market", ">$/h", ">tokens/s")
+    totals = (">time", ">total") if plan.job.is_sized else (">$/M tokens",)
+    table = output.table((*headers, *totals), (_row(role, each, plan) for role, each in _highlights(plan)))
     table.padding, table.rows[0].style = (0, 1, 0, 0), "bold"
     for column in table.columns:  # In a narrow terminal, only the place gives way.
         column.no_wrap, column.overflow = column.header != "where", "ellipsis"
@@ -102,21 +105,20 @@ def _options(plan: "Plan") -> "RenderableType":
 
 
 def _headline(plan: "Plan") -> str:
-    from orchestrator.planning.explain import count
-
     job, work = plan.job, plan.job.work
     if work is None:
         return f"{job.recipe.name}: a command of about {duration((job.recipe.compute.hours or 0) * 3600)}"
-    return (
-        f"{job.recipe.name}: {work.method}, {count(work.model.params)} parameters, {job.steps:,} steps, "
-        f"{count(job.steps * work.tokens_per_step)} tokens"
-    )
+    about = "" if job.data_spread == (1, 1) else "about "
+    amount = f"{about}{job.steps:,} steps, {count(job.steps * work.tokens_per_step)} tokens"
+    amount = amount if job.is_sized else "data of unknown size"
+    return f"{job.recipe.name}: {work.training.name}, {count(work.model.params)} parameters, {amount}"
 
 
 def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     """The choice, its opposite, and the best on the other market, at other providers and on other GPUs."""
     ranked = plan.ranked
-    cheapest = min(ranked, key=lambda each: each.option.total_usd())
+    start = 0 if plan.job.is_sized else 1
+    cheapest = min(ranked, key=lambda each: each.option.total_usd() - start * each.option.total_usd(0))
     fastest = min(ranked, key=lambda each: each.option.hours())  # Of equals, the one that ranks first.
     ends = [("cheapest", cheapest), ("fastest", fastest)]
     ends = sorted(ends if plan.optimize == "cost" else ends[::-1], key=lambda end: end[1] is not ranked[0])
@@ -132,10 +134,11 @@ def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     return [*ends, *(("fallback", ranked[place]) for place in sorted(fallbacks))]
 
 
-def _row(role: str, estimate: "Estimate") -> tuple[str, ...]:
+def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
     option, offer = estimate.option, estimate.option.offer
     speed = f"{'' if option.measured else '~'}{option.tokens_per_second:,.0f}" if option.tokens_per_second else "-"
     region = (offer.zone or offer.region).split(", ")[-2:][0]  # Of Vast's "Norway, NO, EU", the country's code.
+    totals = [duration(option.hours() * 3600), usd(option.total_usd())]
     return (
         role,
         f"{f'{offer.nodes}x' if offer.nodes > 1 else ''}{offer.gpu_count}x {offer.gpu:.15}",
@@ -143,22 +146,26 @@ def _row(role: str, estimate: "Estimate") -> tuple[str, ...]:
         offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,
-        duration(option.hours() * 3600),
-        usd(option.total_usd()),
+        *(totals if plan.job.is_sized else [f"{plan.usd_per_million_tokens(option) or 0:,.3f}"]),
     )
 
 
 def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
-    from orchestrator.planning.explain import settings
+    from orchestrator.planning.guidance.explain import settings
     from orchestrator.policy.market import reason
 
     best, work = plan.ranked[0], plan.job.work
     option, (low, high) = best.option, best.spread
     yield "Choice", str(option.offer)
-    yield "Market", reason(option, plan.job.recipe.compute)
+    if plan.job.is_sized:
+        yield "Market", reason(option, plan.job.recipe.compute)
     if work:
         yield "Fit", f"{option.peak_gib_per_gpu:,.1f} of {option.gpu_gib} GiB with {settings(work, option)}"
     basis = "from compute.hours" if not work else "measured speed" if option.measured else "~ marks an estimated speed"
+    if not plan.job.is_sized:
+        rate = plan.usd_per_million_tokens(option) or 0
+        yield "Cost", f"{usd(rate * low)} to {usd(rate * high)} for a million tokens ({basis})"
+        return
     hours = " to ".join(duration(option.hours(share) * 3600) for share in (low, high))
     yield "Range", f"{usd(option.total_usd(low))} to {usd(option.total_usd(high))} in {hours} ({basis})"
     yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"

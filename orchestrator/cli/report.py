@@ -10,19 +10,22 @@ from orchestrator.cli import common, output
 
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The name of a run or a sweep.", show_default=False)],
+    others: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs to compare it with.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: RUN.html.")] = None,
     store: common.StoreOpt = None,
     as_json: common.JsonOpt = False,
 ) -> None:
-    """Write a run or a sweep as one HTML page."""
+    """Write a run, a sweep or a comparison of runs as one HTML page."""
     from orchestrator.runs.locate import find_store
 
-    opened = find_store(store, run)
-    path = out if out and not out.is_dir() else (out or Path()) / f"{run}.html"
+    for other in others or ():
+        find_store(store, other)  # It checks the name.
+    opened, stem = find_store(store, run), f"{run}-compared" if others else run
+    path = out if out and not out.is_dir() else (out or Path()) / f"{stem}.html"
     with output.working(f"Drawing {run}"):
         from orchestrator.report import write_report
 
-        write_report(opened, run, path)
+        write_report(opened, run, path, others or ())
     if as_json:
         output.show_json({"path": str(path.resolve())})
     else:

@@ -19,7 +19,7 @@ def resume(
 
     It never asks: it spends only the budget that was agreed at launch, or the one that you set here.
     """
-    from orchestrator.cli.attend import attend
+    from orchestrator.cli.live import attend
     from orchestrator.launch import resume_run
     from orchestrator.runs.locate import find_store
 
@@ -37,4 +37,4 @@ def resume(
         )
     for note in notes:
         output.say(note)
-    attend(opened, run, detached=detach, as_json=as_json)
+    attend(opened, run, notes, detached=detach, as_json=as_json)

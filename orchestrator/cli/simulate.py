@@ -1,37 +1,33 @@
 """`orch simulate`: replay jobs over recorded spot capacity."""
 
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from orchestrator.cli import output
 from orchestrator.cli.common import JsonOpt
 from orchestrator.errors import InputError
+from orchestrator.units import usd
 
 if TYPE_CHECKING:
     from orchestrator.replay.compare import Compared, Total
 
 
-class _Market(StrEnum):
-    AUTO = "auto"
-    SPOT = "spot"
-    ON_DEMAND = "on-demand"
-    DEADLINE = "deadline"
-
-
 def simulate(
     traces: Annotated[Path, typer.Option(metavar="DIR", help="A folder with zones.csv, spot.csv and cases.csv.")],
-    market: Annotated[_Market, typer.Option(case_sensitive=False, help="The policy to replay.")] = _Market.DEADLINE,
+    market: Annotated[
+        Literal["auto", "spot", "on-demand", "deadline"],
+        typer.Option(case_sensitive=False, help="The policy to replay."),
+    ] = "deadline",
     case: Annotated[int | None, typer.Option(metavar="N", min=1, help="Replay only the Nth case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw that case as .png, .svg or .pdf.")] = None,
     as_json: JsonOpt = False,
 ) -> None:
     """Replay jobs over recorded spot capacity, and compare their cost with the optimum."""
     from orchestrator.replay.compare import compare, totals
-    from orchestrator.replay.policies import policy_for
+    from orchestrator.replay.playback import policy_for
     from orchestrator.replay.traces import load
 
     with output.working("Reading the traces") as update:
@@ -43,7 +39,7 @@ def simulate(
             raise InputError(f"--plot draws one case. Add --case N, from 1 to {len(cases)}.")
         if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError(f"--plot {plot}: the name must end in .png, .svg or .pdf.")
-        policy, compared = policy_for(market.value), []
+        policy, compared = policy_for(market), []
         for number, each in enumerate(cases, 1):
             update(f"Replaying case {number} of {len(cases)}")
             compared.append(compare(trace, each, policy))
@@ -56,18 +52,16 @@ def simulate(
         output.say(f"Wrote {plot}.")
     if as_json:
         rows, sums = [each.to_json() for each in compared], [asdict(total) for total in totals(compared)]
-        output.show_json({"market": market.value, "cases": rows, "totals": sums})
+        output.show_json({"market": market, "cases": rows, "totals": sums})
         return
     if len(compared) == 1:
         _show_stays(compared[0])
-    _show_totals(market.value, totals(compared))
+    _show_totals(market, totals(compared))
     if hopeless := sum(not each.case.feasible for each in compared):
         output.show(f"Left out: {hopeless} of {len(compared)} cases, which no policy could finish by the deadline.")
 
 
 def _show_stays(compared: "Compared") -> None:
-    from orchestrator.units import usd
-
     rows = [
         (f"{s.from_h:.2f}", f"{s.to_h:.2f}", s.zone, "spot" if s.spot else "on-demand", "preempted" * s.preempted)
         for s in compared.result.stays
@@ -77,8 +71,6 @@ def _show_stays(compared: "Compared") -> None:
 
 
 def _show_totals(market: str, totals: "list[Total]") -> None:
-    from orchestrator.units import usd
-
     for total in totals[-1:] if len(totals) <= 2 else totals:
         costs = {f"orch, market: {market}": total.usd, "optimum": total.optimum_usd}
         costs |= {f"{name.replace('_', ' ')} (published)": cost for name, cost in total.published_usd.items()}

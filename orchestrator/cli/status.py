@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestrator.cli import common, output
+from orchestrator.units import usd
 
 _RUNS_SHOWN = 50
 
@@ -10,8 +11,8 @@ _RUNS_SHOWN = 50
 def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json: common.JsonOpt = False) -> None:
     """Show one run, or all."""
     from orchestrator.cli import summary
+    from orchestrator.runs.books.status import list_statuses, read_status
     from orchestrator.runs.locate import find_store
-    from orchestrator.runs.status import list_statuses, read_status
 
     opened = find_store(store, run)
     if run is None:
@@ -25,18 +26,20 @@ def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json:
     with output.working(f"Reading {run}"):
         found = read_status(opened, run)
         if found.state.finished and found.may_still_be_billing:
-            from orchestrator.supervisor.cleanup import confirm_gone
+            from orchestrator.manage.cleanup import confirm_gone
 
             found = confirm_gone(opened, found)
     summary.report(opened, found, as_json)
 
 
 def _show_all(rows: list[dict[str, Any]], url: str) -> None:
-    from orchestrator.units import usd
 
     def note(row: dict[str, Any]) -> str:
         notes = ["supervisor dead"] if row["supervisor"] == "dead" else []
         return ", ".join(notes + (["may still be billing"] if row["may_still_be_billing"] else []))
+
+    def loss(row: dict[str, Any]) -> str:
+        return "" if row["loss"] is None else f"{row['loss']:.4f}"
 
     runs = [row for row in rows if "error" not in row]
     latest = len(runs) - _RUNS_SHOWN
@@ -44,11 +47,14 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
     output.show(f"{len(runs):,} {'run' if len(runs) == 1 else 'runs'} in {url}", "bold")
     if shown:
         output.show_table(
-            ("run", "state", ">step", ">spent", ">attempts", ""),
-            ((r["run"], r["state"], f"{r['step']:,}", usd(r["spent_usd"]), len(r["attempts"]), note(r)) for r in shown),
+            ("run", "state", ">step", ">loss", ">spent", ">attempts", ""),
+            (
+                (r["run"], r["state"], f"{r['step']:,}", loss(r), usd(r["spent_usd"]), len(r["attempts"]), note(r))
+                for r in shown
+            ),
         )
     if len(shown) < len(runs):
         output.show(f"{len(runs) - len(shown):,} older runs, all finished, are in --json.")
     for row in rows:
-        if "error" in row:
-            output.warn(row["error"])
+        for problem in [row["error"]] if "error" in row else row.get("damage", ()):
+            output.warn(problem)

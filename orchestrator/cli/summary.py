@@ -1,15 +1,16 @@
 """A run's status in words, as `status`, `launch`, `resume` and `cancel` print it."""
 
 import shlex
+from collections.abc import Sequence
 
 import typer
 
 from orchestrator.cli import output
-from orchestrator.runs.layout import attempt_number
+from orchestrator.runs.books.status import Status
 from orchestrator.runs.locate import find_store
-from orchestrator.runs.status import Status
+from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.store import Store
-from orchestrator.units import duration, usd
+from orchestrator.units import duration, usd_of
 
 _ATTEMPTS_SHOWN = 10
 _SILENT_S = 60.0
@@ -32,23 +33,27 @@ def activity(status: Status) -> str:
     if state.verdict:
         return f"{state.verdict} once its machines are confirmed gone"
     if state.active is None:
-        return f"{state.state}, with no machine"
+        return f"handing over to {state.spare.option.offer}" if state.spare else f"{state.state}, with no machine"
     beat = state.active.beat
     silence = f", last heard {duration(status.at - beat.at)} ago" if beat and status.at - beat.at > _SILENT_S else ""
-    return f"{beat.phase if beat else 'setting up'} on {state.active.option.offer}{silence}"
+    spare = f"; preparing {state.spare.option.offer}" if state.spare else ""
+    return f"{beat.phase if beat else 'setting up'} on {state.active.option.offer}{silence}{spare}"
 
 
 def show_status(store: Store, status: Status) -> None:
     state, beat = status.state, status.beat
     parts = [f"step {steps(status)}"]
     parts += [f"loss {beat.loss:.4f}"] if beat and beat.loss is not None else []
-    parts += [f"eval loss {beat.eval_loss:.4f}"] if beat and beat.eval_loss is not None else []
+    before, after = status.eval_loss_before, status.eval_loss
+    if after is not None:
+        parts.append(f"eval loss {after:.4f}" + ("" if before is None else f" (from {before:.4f})"))
+    elif before is not None:
+        parts.append(f"eval loss {before:.4f} at the start")
     parts += [f"checkpoint at step {status.checkpoint_step:,}"] if status.checkpoint_step else []
     parts += [f"ETA {duration(status.eta_s)}"] if status.eta_s and status.supervised else []
-    budget = f" of {usd(status.spec.budget_usd)}" if status.spec.budget_usd else ""
     style = {"succeeded": "bold green", "failed": "bold red"}.get(state.state, "bold")
     output.show(f"{state.run}: {state.state}" + ("" if state.finished else f" ({activity(status)})"), style)
-    output.show(", ".join([*parts, f"spent {usd(status.spent_usd)}{budget}"]))
+    output.show(", ".join([*parts, f"spent {usd_of(status.spent_usd, status.spec.budget_usd)}"]))
     if state.attempts:
         earlier = len(state.attempts) - _ATTEMPTS_SHOWN
         output.show(f"\n({earlier:,} earlier attempts are in --json.)" if earlier > 0 else "")
@@ -62,7 +67,7 @@ def show_status(store: Store, status: Status) -> None:
         output.show()
     if state.verdict in ("failed", "over_budget"):
         output.show(state.message)
-    for line in _advice(store, status):
+    for line in (*status.damage, *_advice(store, status)):
         output.show(line)
 
 
@@ -73,12 +78,14 @@ def _advice(store: Store, status: Status) -> list[str]:
         lines.append(f"Its supervisor is dead. Take over with `{command('resume', store, run)}`.")
     if lines and not status.supervised:
         lines.append(f"To stop all of it: {command('cancel', store, run)}")
-    if verdict == "succeeded":
+    if verdict == "succeeded" and status.spec.preparation:
+        lines.append("The data is in the store, where `orch launch RECIPE` finds it.")
+    elif verdict == "succeeded":
         lines.append(f"Get the result:  {command('export', store, run, 'DIR')}")
         lines.append(f"See the run:     {command('report', store, run)}")
     elif verdict == "over_budget":
         lines.append(f"Go on with more: {command('resume', store, run, '--set limits.budget_usd=N')}")
-    elif verdict:
+    elif verdict and not status.spec.lost:
         lines += [f"The whole log: {command('logs', store, run)}"] if verdict == "failed" else []
         lines.append(
             f"Go on from {'its checkpoint' if status.checkpoint_step else 'the start'}: {command('resume', store, run)}"
@@ -86,9 +93,11 @@ def _advice(store: Store, status: Status) -> list[str]:
     return lines
 
 
-def report(store: Store, status: Status, as_json: bool, *, must_succeed: bool = False) -> None:
+def report(
+    store: Store, status: Status, as_json: bool, *, must_succeed: bool = False, notes: Sequence[str] = ()
+) -> None:
     if as_json:
-        output.show_json(status.to_json())
+        output.show_json(status.to_json(notes))
     else:
         show_status(store, status)
     if must_succeed and status.state.state != "succeeded":

@@ -22,10 +22,10 @@ def sweep(
 ) -> None:
     """Try settings in short trials under one budget. Repeat the command to continue a sweep."""
     from orchestrator.cli import sweeping
-    from orchestrator.sweep.draft import Request
+    from orchestrator.sweep.draft import SweepRequest
 
     sets = [*(sets or ()), *([f"name={name}"] if name else [])]
-    request = Request(recipe, sets, store, provider, prices, common.numbers(preempt_at, "--preempt-at"))
+    request = SweepRequest(recipe, sets, store, provider, prices, common.numbers(preempt_at, "--preempt-at"))
     if cancel:
         sweeping.cancel(request, as_json=as_json)
     else:

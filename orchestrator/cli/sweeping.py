@@ -4,39 +4,38 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
 from orchestrator.cli import live, output, summary
-from orchestrator.cli.launch import ask
+from orchestrator.cli.launch import start
 from orchestrator.cli.plan import show_plan
-from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import create_run
-from orchestrator.launch.draft import with_provider
-from orchestrator.runs import codec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.status import Status, read_status
-from orchestrator.runs.store import Store, open_store
-from orchestrator.supervisor import supervise
-from orchestrator.sweep import Sweep, TrialResult, load_sweep, load_trials
-from orchestrator.sweep.draft import Request, continued, create_sweep, prepare_sweep
+from orchestrator.errors import InputError
+from orchestrator.runs.books.status import Status
+from orchestrator.runs.records.codec import DamagedRecord
+from orchestrator.runs.store import Missing, Store
+from orchestrator.supervisor import control
+from orchestrator.sweep import Sweep, TrialResult, load_trials
+from orchestrator.sweep.draft import SweepRequest, continued, create_sweep, find_sweep, prepare_sweep, store_of
 from orchestrator.sweep.promote import prepare_promotion, winning_recipe, write_recipe
-from orchestrator.sweep.results import winner
-from orchestrator.sweep.runner import Observer, cancel_sweep, run_sweep
+from orchestrator.sweep.records import SweepKeys
+from orchestrator.sweep.results import sweep_json, winner
+from orchestrator.sweep.runner import Observer, cancel_by_runs, cancel_sweep, run_sweep
 from orchestrator.sweep.space import as_sets
-from orchestrator.units import usd
+from orchestrator.units import usd, usd_of
 
 
-def attend(request: Request, *, promote: bool, yes: bool, as_json: bool) -> None:
-    store, stored = _find(request)
-    sweep = _continue(request, stored, yes) if stored else _create(request, yes)
+def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) -> None:
+    store, stored = find_sweep(request)
+    sweep = continued(stored, request) if stored else _create(request, yes)
+    if stored:
+        if (sweep.budget_usd or 0) > (stored.budget_usd or 0):
+            _confirm(sweep, yes)
+        output.say(f"Continuing the sweep {sweep.name}.")
     with _watching(sweep) as observer:
         run_sweep(store, sweep, observer=observer)
     ranked = load_trials(store, sweep.name)
-    document, best = _document(sweep, ranked), winner(ranked)
+    document, best = sweep_json(sweep, ranked), winner(ranked)
     if not as_json:
         _show(sweep, ranked)
     failed = best is None
@@ -58,33 +57,43 @@ def attend(request: Request, *, promote: bool, yes: bool, as_json: bool) -> None
         raise typer.Exit(1)
 
 
-def cancel(request: Request, *, as_json: bool) -> None:
-    store, sweep = _find(request)
+def cancel(request: SweepRequest, *, as_json: bool) -> None:
+    try:
+        _cancel(request, as_json)
+    except (DamagedRecord, Missing) as error:
+        store, name = store_of(request), request.recipe().name
+        with output.working("Stopping its trials one by one"):
+            runs = cancel_by_runs(store, name)
+        output.warn(f"Some records of the sweep {name} cannot be read: {error}")
+        if as_json:
+            output.show_json({"sweep": name, "stopped": runs})
+        else:
+            output.show(f"All {len(runs)} of its runs have stopped.")
+
+
+def _cancel(request: SweepRequest, as_json: bool) -> None:
+    store, sweep = find_sweep(request)
+    name = request.recipe().name
+    if sweep is None and store.list(SweepKeys(name).planned_folder):
+        raise Missing(f"{store.url}/{SweepKeys(name).record} does not exist.")
     if sweep is None:
-        raise InputError(f"There is no sweep named {request.recipe().name} in {store.url}.")
+        raise InputError(f"There is no sweep named {name} in {store.url}.")
     with _watching(sweep) as observer:
         cancel_sweep(store, sweep, observer)
     ranked = load_trials(store, sweep.name)
     if as_json:
-        output.show_json(_document(sweep, ranked))
+        output.show_json(sweep_json(sweep, ranked))
     else:
         _show(sweep, ranked)
 
 
-def _find(request: Request) -> tuple[Store, Sweep | None]:
-    recipe = request.recipe()
-    store = open_store(store_url(request.store, recipe) or DEFAULT_STORE)
-    with output.working(f"Reading {store.url}"):
-        return store, load_sweep(store, recipe.name)
-
-
-def _create(request: Request, yes: bool) -> Sweep:
+def _create(request: SweepRequest, yes: bool) -> Sweep:
     with output.working("Starting") as progress:
         draft = prepare_sweep(request, progress)
     sweep, first = draft.sweep, draft.trials[0]
     if first.plan:
         show_plan(first.plan, stderr=True)
-        output.say("\nSent to the machines:" + "".join(f"\n  {item}" for item in first.sends))
+        output.say_sends(first.sends)
         output.say(f"That is one trial. All {len(sweep.trials)} cost about {usd(draft.estimate_usd)}.")
     for note in draft.notes:
         output.warn(note)
@@ -95,39 +104,21 @@ def _create(request: Request, yes: bool) -> Sweep:
     return sweep
 
 
-def _continue(request: Request, stored: Sweep, yes: bool) -> Sweep:
-    sweep = continued(stored, request.recipe())
-    if with_provider(sweep.recipe, request.provider)[1] != sweep.local:
-        how = "with" if sweep.local else "without"
-        raise InputError(f"The sweep {sweep.name} was started {how} --provider local. Do the same, or use --name.")
-    if (sweep.budget_usd or 0) > (stored.budget_usd or 0):
-        _confirm(sweep, yes)
-    output.say(f"Continuing the sweep {sweep.name}.")
-    return sweep
-
-
 def _confirm(sweep: Sweep, yes: bool) -> None:
     if not sweep.local:
         budget = usd(sweep.budget_usd or 0)
         output.say(f"With every retry and fallback the trials spend at most {budget} (sweep.budget_usd).", "bold")
-        output.confirm(f"Rent machines for up to {budget}?", yes=yes, action="rent machines")
+        output.confirm_renting(sweep.budget_usd or 0, yes=yes)
 
 
-def _promote(request: Request, store: Store, best: TrialResult, spent_usd: float, yes: bool) -> Status:
-    recipe = winning_recipe(request, best)
-    started = codec.read_optional(store, RunKeys(recipe.name).spec, RunSpec)
-    if not started or started.group != request.recipe().name:
-        with output.working("Planning the full run") as progress:
-            draft = prepare_promotion(request, recipe, spent_usd, progress)
-        if draft.plan:
-            ask(draft, detach=False, yes=yes)
-        with output.working(f"Uploading to {store.url}"):
-            create_run(draft)
-    elif (started.recipe.train, started.recipe.lora, started.recipe.env) != (recipe.train, recipe.lora, recipe.env):
-        raise OrchError(f"{recipe.name} exists, with an earlier winner's settings. Delete it, or launch the recipe.")
-    with live.watching(store, recipe.name) as observer:
-        supervise(store, recipe.name, observer=observer)
-    return read_status(store, recipe.name)
+def _promote(request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, yes: bool) -> Status:
+    with output.working("Planning the full run") as progress:
+        draft = prepare_promotion(request, store, best, spent_usd, progress)
+    if draft:
+        start(draft, detach=False, yes=yes)
+    run = winning_recipe(request, best).name
+    with live.watching(store, run) as observer:
+        return control.attend(store, run, detach=False, observer=observer)
 
 
 @contextmanager
@@ -149,19 +140,6 @@ def _watching(sweep: Sweep) -> Iterator[Observer]:
         raise typer.Exit(130) from None
 
 
-def _document(sweep: Sweep, ranked: Sequence[TrialResult]) -> dict[str, Any]:
-    best = winner(ranked)
-    return {
-        "sweep": sweep.name,
-        "best": best.run if best else None,
-        "spent_usd": sum(trial.spent_usd for trial in ranked),
-        "budget_usd": sweep.budget_usd,
-        "trials": [trial.to_json() for trial in ranked],
-        "recipe": None,
-        "promoted": None,
-    }
-
-
 def _show(sweep: Sweep, ranked: Sequence[TrialResult]) -> None:
     leaves = [key.rpartition(".")[2] for key in ranked[0].values]
     output.show_table(
@@ -178,8 +156,7 @@ def _show(sweep: Sweep, ranked: Sequence[TrialResult]) -> None:
             for trial in ranked
         ),
     )
-    budget = f" of {usd(sweep.budget_usd)}" if sweep.budget_usd else ""
-    output.show(f"\nThe trials spent {usd(sum(trial.spent_usd for trial in ranked))}{budget}.")
+    output.show(f"\nThe trials spent {usd_of(sum(trial.spent_usd for trial in ranked), sweep.budget_usd)}.")
     for trial in ranked:
         if trial.state == "failed":
             output.show(f"{trial.run} failed: {''.join(trial.message.strip().splitlines()[:1])}")

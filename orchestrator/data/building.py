@@ -1,184 +1,221 @@
 """One pass from source files to shards, in constant memory."""
 
-import hashlib
-import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.data import shards
-from orchestrator.data.examples import Encoder, Example
-from orchestrator.data.formats import Passage, Row, read_rows
+from orchestrator.data.chunks import Chunk
 from orchestrator.data.packing import Packer
-from orchestrator.data.shapes import recognises
-from orchestrator.data.shards import Index, Spool, Words
-from orchestrator.data.sources import Source
+from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Spool, Words
+from orchestrator.data.sources import Feed, file_names
+from orchestrator.data.stream import ChunkStream, Finished
+from orchestrator.data.summary import SourceCounts, Summary, decoded
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import Data
-from orchestrator.runs import codec
-from orchestrator.runs.records import DataInfo
+from orchestrator.recipe.training import Objective
+from orchestrator.runs.records import DataInfo, codec
+from orchestrator.units import some
 
 Progress = Callable[[str], None]
 
+MOST_UNPLACED = 0.1  # Of a source's rows.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly over [0, 1), and in step with no pattern in the rows.
-_LINE_START = re.compile(r"^[^\S\n]*\S", re.MULTILINE)
-
-
-class Summary(codec.Record):
-    """All that is known of one preparation beyond its shards."""
-
-    info: DataInfo
-    notes: tuple[str, ...]  # Warnings: what was skipped, truncated or left out.
-    shapes: tuple[str, ...]
-    unused_columns: tuple[str, ...]
-    template: str | None  # "model" or "default"; None for plain text.
-    example: tuple[tuple[str, bool], ...]  # Runs of text, and whether each is trained.
-    examples: int
-    longest: int  # The longest example, in tokens.
-    highest_token: int
-    files: dict[str, int]  # Name -> bytes.
+_EXAMPLES_SHOWN = 3
+_OTHER_TEMPLATE = "or name another template with data.chat_template."
 
 
 class _Split:
-    """The training or the held-out examples, on their way to a spool."""
+    """A source's training or held-out examples, on their way to shards."""
 
-    def __init__(self, spool: Spool, data: Data) -> None:
-        self.spool, self._packer = spool, Packer(data.seq_len) if data.pack else None
-        self.examples = self.tokens = self.trained_tokens = self.longest = self.highest_token = 0
-        self.first: Words | None = None
+    def __init__(self, file: BinaryIO, data: Data, sides: int, seen: NDArray[np.bool_]) -> None:
+        self.spool, self._packer = Spool(file), Packer(sides * data.seq_len) if data.pack else None
+        self._sides, self._seen = sides, seen
+        self.examples = self.tokens = self.trained_tokens = self.longest = 0
+        self.first_row: list[Words] = []
+        self.shards: tuple[Shard, ...] = ()
 
-    def add(self, words: Words) -> None:
-        if self.first is None:
-            self.first = words
-        self.examples += 1
-        self.longest = max(self.longest, len(words))
-        self._store(self._packer.add(words) if self._packer else [words])
+    def add(self, chunk: Chunk) -> None:
+        if not len(chunk.lengths):
+            return
+        if not self.first_row:
+            of_first = np.count_nonzero(np.cumsum(chunk.starts_row) == 1) if chunk.tally.chat else self._sides
+            self.first_row = list(islice(chunk.examples(), min(max(1, int(of_first)), _EXAMPLES_SHOWN)))
+        self.examples += len(chunk.lengths)
+        self.longest = max(self.longest, int(chunk.lengths.max()))
+        self.tokens += len(chunk.words)
+        self.trained_tokens += int(np.count_nonzero(chunk.words >= shards.TRAINED))
+        self._seen[chunk.words & shards.TOKEN] = True
+        for example in chunk.examples(self._sides):
+            self._store(self._packer.add(example) if self._packer else [example])
 
-    def finish(self) -> None:
+    def finish(self, folder: Path, stem: str) -> None:
         self._store(self._packer.flush() if self._packer else [])
+        self.shards = self.spool.write_shards(folder, stem)
 
     def _store(self, sequences: Iterable[Words]) -> None:
         for words in sequences:
-            self.tokens += len(words)
-            self.trained_tokens += int(np.count_nonzero(words & shards.TRAINED))
-            self.highest_token = max(self.highest_token, int((words & shards.TOKEN).max()))
             self.spool.add(words)
 
 
+@dataclass(frozen=True)
+class _Built:
+    feed: Feed
+    tally: Tally
+    train: _Split
+    held_out: _Split
+    files: list[str]  # Of all the feeds.
+
+
 def build(
-    sources: Sequence[Source], tokenizer: ModelTokenizer, data: Data, tally: Tally, folder: Path, progress: Progress
+    feeds: Sequence[Feed],
+    tokenizer: ModelTokenizer,
+    data: Data,
+    objective: Objective,
+    folder: Path,
+    progress: Progress,
+    finished: Finished | None = None,
 ) -> Summary:
     """Write the shards, the tokenizer and their index into `folder`."""
-    with tempfile.TemporaryFile(dir=folder) as train_file, tempfile.TemporaryFile(dir=folder) as eval_file:
-        train, held_out = _Split(Spool(train_file), data), _Split(Spool(eval_file), data)
-        rows = _counted(_rows(sources, data, tally), data.max_rows, tally, progress)
-        _deal(Encoder(tokenizer, data, tally).examples(rows), data.eval_fraction, train, held_out)
-        if train.first is None:
-            raise InputError(_why_nothing(data, tally, held_out))
-        progress(f"Writing {train.tokens + held_out.tokens:,} tokens")
-        files = tokenizer.files_for_export(chat=tally.chat)
-        index = Index(
-            train=train.spool.write_shards(folder, "train"),
-            held_out=held_out.spool.write_shards(folder, "eval"),
-            tokenizer={name: shards.digest(content) for name, content in files.items()},
+    tally, seen, built = Tally(), np.zeros(tokenizer.size, np.bool_), []
+    files, sides = file_names(feeds), objective.sides
+    with closing(ChunkStream(tokenizer, data.seq_len, objective, finished)) as stream:
+        for number, feed in enumerate(feeds):
+            with tempfile.TemporaryFile(dir=folder) as train_file, tempfile.TemporaryFile(dir=folder) as eval_file:
+                train, held_out = (_Split(file, data, sides, seen) for file in (train_file, eval_file))
+                each = _Built(feed, Tally(), train, held_out, files)
+                _fill(each, stream, data.eval_fraction, progress)
+                progress(f"Writing {each.train.tokens + each.held_out.tokens:,} tokens")
+                each.train.finish(folder, f"train{number or ''}")
+                each.held_out.finish(folder, f"eval{number or ''}")
+            tally.add(each.tally)
+            built.append(each)
+    if tally.chat and (foreign := tokenizer.foreign_markers()):
+        tally.note(
+            f"data.chat_template uses tokens that the tokenizer lacks. Put them in data.add_tokens: {some(foreign)}."
         )
+    index = _write_index(built, tokenizer.files_for_export(chat=tally.chat), data, folder)
+    seen[list(map(tokenizer.backend.token_to_id, data.add_tokens))] = True
+    info = DataInfo(
+        fingerprint=index.fingerprint(sides * data.seq_len),
+        rows=tally.rows,
+        tokens=sum(each.train.tokens for each in built),
+        trained_tokens=sum(each.train.trained_tokens for each in built),
+        skipped=tally.skipped,
+        truncated=tally.truncated,
+        sequences=sum(shard.sequences for shard in index.train),
+        eval_sequences=sum(shard.sequences for shard in index.held_out),
+        seq_len=sides * data.seq_len,
+        stop_tokens=tuple(token for token in sorted(tally.stop_tokens) if seen[token]),
+        added_tokens=tuple(token for token in sorted(tokenizer.added_tokens) if seen[token]),
+        highest_token=int(np.flatnonzero(seen)[-1]),
+    )
+    first, *more = (decoded(words, tokenizer) for words in built[0].train.first_row)
+    template = "recipe" if tokenizer.borrowed else "model" if "default" in tokenizer.own_templates else "default"
+    return Summary(
+        info=info,
+        notes=tuple(tally.notes(files)),
+        shapes=tuple(tally.shapes),
+        unused_columns=tuple(tally.unused_columns),
+        template=template if tally.chat else None,
+        example=first,
+        more_examples=tuple(more),
+        examples=sum(each.train.examples for each in built),
+        longest=max(split.longest for each in built for split in (each.train, each.held_out)),
+        highest_token=info.highest_token,
+        files={path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.*")},
+        split=tally.split,
+        sources=tuple(_counts(each, data) for each in built) if data.mix else (),
+        problem=next(filter(None, map(_too_much_lost, built)), ""),
+    )
+
+
+def _fill(built: _Built, stream: ChunkStream, eval_fraction: float, progress: Progress) -> None:
+    feed, tally, row = built.feed, built.tally, -1
+    for chunk in stream.chunks(feed.train, feed.source):
+        tally.add(chunk.tally)
+        progress(f"Tokenizing: {tally.rows:,} rows so far")
+        rows, row = row + np.cumsum(chunk.starts_row), row + int(chunk.starts_row.sum())
+        if (held := rows * _GOLDEN_RATIO % 1 < eval_fraction).any():
+            built.held_out.add(chunk.only(held))
+            chunk = chunk.only(~held)
+        built.train.add(chunk)
+    held_before = built.held_out.examples
+    for chunk in stream.chunks(feed.held_out, feed.held_out_source):
+        tally.add(chunk.tally)
+        built.held_out.add(chunk)
+    if tally.refused > MOST_UNPLACED * tally.rows:
+        others = f" So it does with {tally.refused - 1:,} more." if tally.refused > 1 else ""
+        raise InputError(f"{tally.first_refusal}.{others} Correct the row{'s' * bool(others)}, {_OTHER_TEMPLATE}")
+    if feed.train and not built.train.examples:
+        if held_before:
+            raise InputError(
+                f"{feed.source.path}: data.eval_fraction holds out all of the data. Lower it, or add rows."
+            )
+        raise InputError("\n".join([f"{feed.source.path}: there is nothing to train on.", *tally.notes(built.files)]))
+    if feed.held_out and built.held_out.examples == held_before:
+        raise InputError(
+            "\n".join([f"{feed.source.eval_path}: there is nothing to evaluate on.", *tally.notes(built.files)])
+        )
+
+
+def _write_index(built: Sequence[_Built], files: dict[str, bytes], data: Data, folder: Path) -> ShardIndex:
+    groups = (
+        ShardGroup(weight=_weight(each), train=len(each.train.shards), held_out=len(each.held_out.shards))
+        for each in built
+    )
+    index = ShardIndex(
+        train=tuple(shard for each in built for shard in each.train.shards),
+        held_out=tuple(shard for each in built for shard in each.held_out.shards),
+        tokenizer={name: shards.digest(content) for name, content in files.items()},
+        groups=tuple(groups) if len(built) > 1 else None,
+    )
     (folder / shards.TOKENIZER).mkdir()
     for name, content in files.items():
         (folder / shards.TOKENIZER / name).write_bytes(content)
     (folder / shards.INDEX).write_bytes(codec.encode(index))
-    info = DataInfo(
-        fingerprint=_fingerprint(index, data.seq_len),
-        rows=tally.rows,
-        tokens=train.tokens,
-        trained_tokens=train.trained_tokens,
-        skipped=tally.skipped.total(),
-        truncated=tally.truncated,
-        sequences=len(train.spool),
-        eval_sequences=len(held_out.spool),
-        seq_len=data.seq_len,
-    )
-    return Summary(
-        info=info,
-        notes=tuple(tally.notes()),
-        shapes=tuple(tally.shapes),
-        unused_columns=tuple(tally.unused_columns),
-        template=("model" if "default" in tokenizer.own_templates else "default") if tally.chat else None,
-        example=tuple(_decoded_runs(train.first, tokenizer)),
-        examples=train.examples,
-        longest=max(train.longest, held_out.longest),
-        highest_token=max(train.highest_token, held_out.highest_token),
-        files={path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.*")},
+    return index
+
+
+def _weight(built: _Built) -> float:
+    return built.feed.source.weight if built.feed.train else 0.0
+
+
+def _counts(built: _Built, data: Data) -> SourceCounts:
+    return SourceCounts(
+        name=built.feed.name,
+        path=built.feed.source.path,
+        weight=_weight(built),
+        share=_weight(built) / sum(each.weight for each in data.mix),
+        rows=built.tally.rows,
+        skipped=built.tally.skipped,
+        truncated=built.tally.truncated,
+        tokens=built.train.tokens,
+        trained_tokens=built.train.trained_tokens,
+        sequences=len(built.train.spool),
+        eval_sequences=len(built.held_out.spool),
     )
 
 
-def _rows(sources: Sequence[Source], data: Data, tally: Tally) -> Iterator[Row | Passage]:
-    for source in sources:
-        empty = True
-        with source.local() as path:
-            for row in read_rows(path, source.name, partial(recognises, data), tally.note):
-                empty = False
-                yield row
-        if empty:
-            tally.note(f"{source.name} has no rows.")
-
-
-def _counted(
-    rows: Iterable[Row | Passage], most: int | None, tally: Tally, progress: Progress
-) -> Iterator[Row | Passage]:
-    """Counts the rows and stops after `most`. A row of a text file is a line that is not blank."""
-    mid_line = False
-    for number, row in enumerate(rows):
-        if number % 200 == 0:
-            progress(f"Tokenizing: {tally.rows:,} rows so far")
-        if isinstance(row, Row):
-            tally.rows += 1
-            yield row
-        else:
-            lead = "x" if mid_line else ""  # Stands for the part of the line that the last passage held.
-            starts = [match.start() - len(lead) for match in _LINE_START.finditer(lead + row.text)][len(lead) :]
-            if most is not None and tally.rows + len(starts) > most:
-                yield row._replace(text=row.text[: starts[most - tally.rows]].rstrip(), last=True)
-                tally.rows = most
-                return
-            tally.rows += len(starts)
-            mid_line = not row.last and bool((lead + row.text).rpartition("\n")[2].strip())
-            yield row
-        if tally.rows == most and (isinstance(row, Row) or row.last):
-            return
-
-
-def _deal(examples: Iterable[Example], eval_fraction: float, train: _Split, held_out: _Split) -> None:
-    row = -1
-    for example in examples:
-        row += example.starts_row
-        (held_out if row * _GOLDEN_RATIO % 1 < eval_fraction else train).add(example.words)
-    train.finish()
-    held_out.finish()
-
-
-def _why_nothing(data: Data, tally: Tally, held_out: _Split) -> str:
-    if held_out.examples:
-        return f"{data.path}: data.eval_fraction holds out all of the data. Lower it, or add rows."
-    return "\n".join([f"{data.path}: there is nothing to train on.", *tally.notes()])
-
-
-def _fingerprint(index: Index, seq_len: int) -> str:
-    """Of what a worker will read, and so of nothing that a file's name, format or encoding could change."""
-    parts = [f"{shard.name} {shard.hash}" for shard in (*index.train, *index.held_out)]
-    parts += [f"{name} {digest}" for name, digest in sorted(index.tokenizer.items())]
-    return hashlib.sha256("\n".join([str(seq_len), *parts]).encode()).hexdigest()[:24]
-
-
-def _decoded_runs(words: Words, tokenizer: ModelTokenizer) -> Iterator[tuple[str, bool]]:
-    ids, end, shown = (words & shards.TOKEN).tolist(), 0, 0
-    for trained, run in groupby((words & shards.TRAINED).astype(bool).tolist()):
-        end += len(list(run))
-        text = tokenizer.backend.decode(ids[:end], skip_special_tokens=False)  # From the start: spaces depend on it.
-        yield text[shown:], trained
-        shown = len(text)
+def _too_much_lost(built: _Built) -> str:
+    tally = built.tally
+    if tally.unplaced <= MOST_UNPLACED * tally.rows:
+        return ""
+    causes = [note for note in tally.notes(built.files) if note.startswith("Skipped") and "the chat template" in note]
+    return " ".join(
+        [
+            f"{built.feed.source.path}: the chat template cannot hold {tally.unplaced:,} of the {tally.rows:,} rows.",
+            f"Above {MOST_UNPLACED:.0%}, nothing is launched.",
+            *causes,
+            f"Correct the rows, {_OTHER_TEMPLATE}",
+        ]
+    )

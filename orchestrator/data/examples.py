@@ -1,166 +1,222 @@
-"""Rows to examples: tokens, and which of them are trained."""
+"""Rows to examples: tokens, and which of them are trained. A batch of rows needs nothing of any other."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.data import shards
-from orchestrator.data.conversations import Conversation
+from orchestrator.data.chat.answers import Lost, Rendered
+from orchestrator.data.chat.template import TemplateRefused
+from orchestrator.data.chunks import Chunk, ChunkBuilder
+from orchestrator.data.continuing import Continuer
 from orchestrator.data.formats import Passage, Row
 from orchestrator.data.formats.plain import cut
-from orchestrator.data.shapes import interpret, shape_of
+from orchestrator.data.rows.meaning import Skipped, interpret
+from orchestrator.data.rows.shapes import RowShape, shape_of
+from orchestrator.data.rows.token_ids import TokenRow
+from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
-from orchestrator.data.template import ChatTemplate, TemplateRefused, with_tools_as_text
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import InputError
-from orchestrator.recipe.schema import Data
+from orchestrator.recipe.schema import DataSource
 
-_BATCH_CHARS = 1 << 18  # Enough to keep every core busy. The tokenizer holds some 200 bytes a token.
+Piece = tuple[str, str]  # The text before, and the text to tokenize.
+
 _MAX_TOKEN_CHARS = 64  # On average over a sequence; bounds what is tokenized of a row that will be truncated.
-_ANCHOR = "a"
+_USUAL_TOKEN_CHARS = 8  # A prompt with more characters than this for each token is worth counting.
 
 
-class Example(NamedTuple):
-    words: Words
-    starts_row: bool  # The pieces of one row are held out together.
-
-
-class _Chat(NamedTuple):
+class Unencoded(NamedTuple):
     where: str
-    text: str
-    conversation: Conversation
-    template: ChatTemplate
-
-
-class _Text(NamedTuple):
-    where: str
-    text: str
-    first: bool
-    last: bool
-    whole_file: bool
+    meaning: str | Rendered | TokenRow
+    pieces: list[Piece]
+    remarks: dict[str, None]
 
 
 class Encoder:
-    def __init__(self, tokenizer: ModelTokenizer, data: Data, tally: Tally) -> None:
-        self._tokenizer, self._data, self._tally = tokenizer, data, tally
-        self._held = np.empty(0, np.uint32)  # The end of a document that has more passages to come.
-        self._starts_row = True
+    sides = 1  # The examples that share a sequence.
 
-    def examples(self, rows: Iterable[Row | Passage]) -> Iterator[Example]:
-        batch: list[_Chat | _Text] = []
-        chars = 0
-        for job in self._jobs(rows):
-            batch.append(job)
-            chars += len(job.text)
-            if chars >= _BATCH_CHARS:
-                yield from self._encode(batch)
-                batch, chars = [], 0
-        yield from self._encode(batch)
+    def __init__(self, tokenizer: ModelTokenizer, seq_len: int) -> None:
+        self._tokenizer, self._seq_len = tokenizer, seq_len
 
-    def _jobs(self, rows: Iterable[Row | Passage]) -> Iterator[_Chat | _Text]:
-        first = True
+    def rows(self, rows: Iterable[Row], source: DataSource) -> Chunk:
+        tally, built, waiting = Tally(), ChunkBuilder(), list[list[Unencoded]]()
+        last: RowShape | None = None
         for row in rows:
-            if isinstance(row, Passage):
-                self._tally.shapes["plain text"] = None
-                yield _Text(row.where, row.text, first, row.last, whole_file=True)
-                first = row.last
-                continue
-            shape = shape_of(row, self._data)
-            self._tally.saw(shape)
-            meaning = interpret(row, shape)
-            if isinstance(meaning, Conversation):
-                yield from self._render(row.where, meaning)
-            elif meaning.strip():
-                parts = cut(_checked(meaning, row.where))
-                yield from (_Text(row.where, part, n == 0, n == len(parts) - 1, False) for n, part in enumerate(parts))
-            else:
-                self._tally.skip(row.where, "the text is empty")
+            tally.rows += 1
+            if (shape := self._shape(row, source)) is not last:
+                last, tally.shapes[shape.name] = shape, None
+                tally.unused_columns |= dict.fromkeys(shape.unused)
+                tally.ignored_columns |= dict.fromkeys(shape.ignored)
+            remarks: dict[str, None] = {}
+            try:
+                waiting.append(self._jobs(row, shape, remarks, tally))
+            except Skipped as reason:
+                tally.skip(row.where, str(reason))
+                for remark in remarks:  # One of them may be the cause.
+                    tally.remark(row.where, remark)
+        encoded = iter(self._continuer.encode([piece for jobs in waiting for job in jobs for piece in job.pieces]))
+        for jobs in waiting:
+            try:
+                self._add_row(jobs, [list(islice(encoded, len(job.pieces))) for job in jobs], built, tally)
+            except Skipped as reason:
+                tally.skip(jobs[0].where, str(reason))
+            for remark in jobs[0].remarks:
+                tally.remark(jobs[0].where, remark)
+        return built.finish(tally)
 
-    def _render(self, where: str, conversation: Conversation) -> Iterator[_Chat]:
-        if not conversation.trained:
-            self._tally.skip(where, "there is no answer")
-            return
-        self._tally.chat = True
-        template = self._tokenizer.template(tools=bool(conversation.tools))
-        uses_tools = conversation.tools or any("tool_calls" in message for message in conversation.messages)
-        if uses_tools and not template.writes_tool_calls:
-            self._tally.note("The chat template knows no tools, so calls are trained as <tool_call>JSON</tool_call>.")
-            conversation = with_tools_as_text(conversation)
+    def whole_example(self, where: str, conversation: Conversation) -> Words:
+        """The last one of a conversation. Raises Skipped."""
+        tally, built = Tally(), ChunkBuilder()
+        job = self._job(where, conversation, {}, tally)
+        self._add(job, self._continuer.encode(job.pieces), built, tally)
+        if tally.truncated:
+            raise Skipped(f"it has over {self._seq_len:,} tokens")
+        return list(built.finish(tally).examples())[-1]
+
+    def passages(self, passages: list[Passage], *, first: bool) -> Words:
+        """Of a text file, which is one document."""
+        pieces = [("" if first and not at else "a", passage.text) for at, passage in enumerate(passages)]
+        return np.array(self._document(self._continuer.encode(pieces), first, passages[-1].last), np.uint32)
+
+    @cached_property
+    def _continuer(self) -> Continuer:
+        return Continuer(self._tokenizer)
+
+    def _shape(self, row: Row, source: DataSource) -> RowShape:
+        return shape_of(row, source)
+
+    def _jobs(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[Unencoded]:
+        """They share `remarks`."""
+        return [self._job(row.where, interpret(row, shape, remarks.setdefault), remarks, tally)]
+
+    def _job(
+        self, where: str, meaning: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
+    ) -> Unencoded:
+        if isinstance(meaning, TokenRow):
+            return Unencoded(where, meaning, [], remarks)
+        if isinstance(meaning, str):
+            parts = cut(_checked(meaning, where))
+            return Unencoded(where, meaning, [("a" if at else "", part) for at, part in enumerate(parts)], remarks)
+        placed: dict[str, None] = {}  # How the template's parts are trained, which is untrue of a row that it skips.
+        rendered = self._rendered(where, meaning, placed, tally)
+        remarks |= placed
+        most = self._seq_len * _MAX_TOKEN_CHARS
+        pieces = [
+            (before, _checked(text[:most], where))
+            for example in rendered.examples
+            for before, text in pairwise(["", *example])
+        ]
+        return Unencoded(where, rendered, pieces, remarks)
+
+    def _rendered(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
+        tally.chat, fits_chars = True, self._seq_len * _USUAL_TOKEN_CHARS
+
+        def too_long(prompt: str) -> bool:
+            """Each answer takes a render of all before it, so a long conversation is worth stopping early."""
+            nonlocal fits_chars
+            if len(prompt) <= fits_chars:
+                return False
+            fits_chars = 2 * len(prompt)
+            counted = _checked(prompt[: self._seq_len * _MAX_TOKEN_CHARS], where)
+            return len(counted) < len(prompt) or len(self._continuer.ids(counted)) >= self._seq_len
+
         try:
-            if not template.closes_with_token:
-                self._tally.note("The chat template ends answers with no token of its own, so stopping is not trained.")
-            text = template.render(conversation.messages, conversation.tools)
+            renderer = self._tokenizer.renderer(tools=bool(conversation.tools))
+            return renderer.render(conversation, remarks.setdefault, too_long)
+        except Lost as lost:
+            cause = f"leaves out {lost}"
+            is_refusal = str(lost) == "the text of answers"
         except TemplateRefused as error:
-            raise self._refused(where, error) from error
-        yield _Chat(where, _checked(text, where), conversation, template)
+            cause, is_refusal = f"refuses this conversation: {str(error).rstrip('.'):.300}", True
+        tally.unplaced += 1
+        tally.refused += is_refusal
+        if is_refusal and not tally.first_refusal:
+            tally.first_refusal = f"{where}: the chat template of {self._tokenizer.template_owner} {cause}"
+        raise Skipped(f"the chat template {cause}")
 
-    def _encode(self, batch: list[_Chat | _Text]) -> Iterator[Example]:
-        backend, most_chars = self._tokenizer.backend, self._data.seq_len * _MAX_TOKEN_CHARS
-        chats = [job.text[:most_chars] for job in batch if isinstance(job, _Chat)]
-        # Some tokenizers add a space at the start of any text. A later passage gets a word in front, to be removed.
-        texts = [job.text if job.first else _ANCHOR + job.text for job in batch if isinstance(job, _Text)]
-        with_offsets = iter(backend.encode_batch(chats, add_special_tokens=False))
-        without_offsets = iter(backend.encode_batch_fast(texts, add_special_tokens=False))
-        for job in batch:
-            if isinstance(job, _Chat):
-                yield from self._masked(job, next(with_offsets), cut_short=len(job.text) > most_chars)
-            else:
-                yield from self._split(job, next(without_offsets).ids)
+    def _add_row(
+        self, jobs: list[Unencoded], encoded: list[list[list[int]]], built: ChunkBuilder, tally: Tally
+    ) -> None:
+        for job, pieces in zip(jobs, encoded, strict=True):
+            self._add(job, pieces, built, tally)
 
-    def _masked(self, job: _Chat, encoding: Any, *, cut_short: bool) -> Iterator[Example]:
-        words = np.array(encoding.ids[: self._data.seq_len], np.uint32)
-        indices = range(len(words))
-        try:
-            for start, end in job.template.answers(job.conversation, job.text):
-                first = bisect_right(indices, start, key=lambda index: encoding.token_to_chars(index)[1])
-                last = bisect_left(indices, end, key=lambda index: encoding.token_to_chars(index)[0])
-                words[max(first, 1) : last] |= shards.TRAINED
-                if last == len(words):
-                    break
-        except TemplateRefused as error:
-            raise self._refused(job.where, error) from error
-        if not (words & shards.TRAINED).any():
-            self._tally.skip(job.where, f"the prompt alone fills data.seq_len ({self._data.seq_len:,} tokens)")
-            return
-        if cut_short or len(encoding) > len(words):
-            self._tally.truncate(job.where)
-        words[0] |= shards.START
-        yield Example(words, starts_row=True)
-
-    def _split(self, job: _Text, ids: list[int]) -> Iterator[Example]:
-        backend, seq_len = self._tokenizer.backend, self._data.seq_len
-        if job.first:
-            prefix = self._tokenizer.text_prefix
-            ids, self._starts_row = ids if ids[: len(prefix)] == prefix else prefix + ids, True
+    def _add(self, job: Unencoded, encoded: list[list[int]], built: ChunkBuilder, tally: Tally) -> None:
+        if isinstance(job.meaning, Rendered):
+            self._add_chat(job.where, job.meaning, iter(encoded), built, tally)
+        elif isinstance(job.meaning, TokenRow):
+            self._add_tokens(job.where, job.meaning, built, tally)
+        elif len(ids := self._document(encoded, first=True, last=True)) < 2:
+            raise Skipped("the text is a single token")
         else:
-            anchor = backend.encode(_ANCHOR).ids
-            ids = ids[len(anchor) :] if ids[: len(anchor)] == anchor else backend.encode(job.text).ids
-        if job.last and ids[-1:] != [self._tokenizer.eos_id]:
-            ids.append(self._tokenizer.eos_id)
-        tokens = np.concatenate([self._held, np.array(ids, np.uint32)])
-        ready = len(tokens) if job.last else len(tokens) - len(tokens) % seq_len
-        self._held = tokens[ready:]
-        if job.first and job.last and ready < 2:
-            self._tally.skip(job.where, "the text is a single token")
-        for start in range(0, ready - 1, seq_len):  # One token left over would have no target.
-            words = tokens[start : start + seq_len] | shards.TRAINED
-            words[0] ^= shards.TRAINED | shards.START
-            yield Example(words, starts_row=self._starts_row or job.whole_file)
-            self._starts_row = False
+            tally.stop_tokens.add(self._tokenizer.eos_id)
+            built.add_text(ids, self._seq_len, starts_row=True)
 
-    def _refused(self, where: str, error: TemplateRefused) -> InputError:
-        return InputError(
-            f"{where}: the chat template of {self._tokenizer.name} refuses this conversation: "
-            f"{str(error).rstrip('.'):.300}. Correct the row, or name another template's model with `tokenizer`."
-        )
+    def _document(self, encoded: list[list[int]], first: bool, last: bool) -> list[int]:
+        ids, prefix, eos = encoded[0], self._tokenizer.text_prefix, self._tokenizer.eos_id
+        for more in encoded[1:]:
+            ids += more
+        if first and ids[: len(prefix)] != prefix:
+            ids = prefix + ids
+        if last and ids[-1:] != [eos]:
+            ids.append(eos)
+        return ids
+
+    def _add_chat(
+        self, where: str, rendered: Rendered, encoded: Iterator[list[int]], built: ChunkBuilder, tally: Tally
+    ) -> None:
+        kept, truncated, most = 0, rendered.cut_short, self._seq_len * _MAX_TOKEN_CHARS
+        for example in rendered.examples:
+            ids, runs = list[int](), list[int]()
+            for at, (text, piece) in enumerate(zip(example, encoded, strict=False)):
+                room = self._seq_len - len(ids)
+                truncated |= len(text) > most or (len(piece) > room and at % 2 == 1)
+                ids += piece[:room]
+                runs.append(min(len(piece), room))
+            if sum(runs[1::2]) > (runs[0] == 0):  # An example's first token is no target.
+                built.add(ids, runs + [0] * (len(runs) % 2), starts_row=not kept)
+                kept += 1
+        if not kept:
+            raise Skipped(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens)")
+        tally.split += kept > 1
+        tally.stop_tokens.update(self._tokenizer.backend.token_to_id(stop) for stop in rendered.stops if stop)
+        if truncated:
+            tally.truncate(where)
+
+    def _add_tokens(self, where: str, row: TokenRow, built: ChunkBuilder, tally: Tally) -> None:
+        tokenizer, seq_len = self._tokenizer, self._seq_len
+        if len(row.ids) and not 0 <= row.ids.min() <= row.ids.max() < tokenizer.size:
+            wrong = row.ids.min() if row.ids.min() < 0 else row.ids.max()
+            raise InputError(
+                f"{where}: token {wrong} is not among the {tokenizer.size:,} of {tokenizer.name}. "
+                "Set `tokenizer` to the one that made these rows."
+            )
+        ids, kept, truncated = row.ids.astype(np.uint32), 0, False
+        for start, end in pairwise([0, *row.starts, len(ids)]):
+            if row.trained is None:
+                built.add_text(ids[start:end], seq_len, starts_row=not kept)
+                kept += end - start > 1
+            elif (trained := row.trained[start:end][:seq_len])[1:].any():
+                built.add_marked(ids[start:end][:seq_len], trained, starts_row=not kept)
+                if end - start <= seq_len:  # Only the last answer's, as in a template. A line's end may follow it.
+                    ending = ids[start:end][trained][-2:].tolist()
+                    tally.stop_tokens.update([token for token in ending if token in tokenizer.added_tokens][-1:])
+                kept += 1
+            truncated |= row.trained is not None and bool(row.trained[start + seq_len : end].any())
+        if not kept:
+            raise Skipped(f"no token within data.seq_len ({seq_len:,} tokens) is to be trained")
+        if "eos_token" in tokenizer.special_tokens and row.trained is None:
+            tally.stop_tokens.add(tokenizer.eos_id)
+        if truncated:
+            tally.truncate(where)
 
 
 def _checked(text: str, where: str) -> str:
     try:
-        text.encode()
+        text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         half = f"\\u{ord(text[error.start]):04x}"
         raise InputError(f"{where}: {half} is half of a character, probably of a cut emoji. Remove it.") from error

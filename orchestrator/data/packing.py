@@ -61,7 +61,7 @@ class Packer:
         if len(example) == self._seq_len:
             yield example
             return
-        self._window.append(example)
+        self._window.append(example.copy())  # A view would keep its whole chunk in memory.
         self._tokens += len(example)
         if self._tokens >= max(_WINDOW_TOKENS, 64 * self._seq_len) or len(self._window) >= _WINDOW_EXAMPLES:
             yield from self.flush()

@@ -5,30 +5,31 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from orchestrator import __version__, hub
+from orchestrator import __version__
 from orchestrator.data import shards
-from orchestrator.data.building import Progress, Summary, build
-from orchestrator.data.sources import Source, find_sources
-from orchestrator.data.tally import Tally
-from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer, parse_settings
+from orchestrator.data.building import Progress, build
+from orchestrator.data.repair import repair
+from orchestrator.data.sources import Feed, find_feeds
+from orchestrator.data.stream import Finished
+from orchestrator.data.summary import Summary
+from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
+from orchestrator.models.config import longest_input, model_config, positions
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.schema import Data
-from orchestrator.runs import codec
-from orchestrator.runs.folders import put_folder
-from orchestrator.runs.records import DataInfo
+from orchestrator.recipe.training import SFT, Objective
+from orchestrator.runs.folders import files_in, put_folder
+from orchestrator.runs.records import DataInfo, codec
 from orchestrator.runs.store import Store, open_store
 
 _ABANDONED_S = 2 * 86400
-_LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt")
 
 
 @dataclass(frozen=True)
@@ -46,33 +47,77 @@ class Prepared:
         return self.summary.notes
 
 
+class Inputs(NamedTuple):
+    """All that a preparation reads."""
+
+    data: Data
+    feeds: list[Feed]
+    tokenizer: ModelTokenizer
+    notes: list[str]  # Of the files that were left out.
+    objective: Objective = SFT
+
+    @classmethod
+    def of(cls, recipe: Recipe, progress: Progress = lambda text: None) -> "Inputs":
+        if recipe.data is None:
+            raise InputError(f"The recipe {recipe.name} has no `data` section, so there is nothing to prepare.")
+        progress(f"Reading {recipe.data.path or 'data.mix'}")
+        notes: list[str] = []
+        feeds = find_feeds(recipe.data, notes.append)
+        progress("Loading the tokenizer")
+        return cls(recipe.data, feeds, load_tokenizer(recipe), notes, recipe.training.objective)
+
+    def key(self) -> str:
+        """A hash of everything that the result depends on, this package's own code included."""
+        code = [shards.digest(path.read_bytes()) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+        inputs = [
+            (__version__, code, _unpinned(self.data), self.notes, self.tokenizer.borrowed, self.objective.name),
+            [(file.name, file.version()) for feed in self.feeds for file in (*feed.train, *feed.held_out)],
+            [(name, shards.digest(content)) for name, content in self.tokenizer.files.items()],
+        ]
+        return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
+
+
 def prepare(recipe: Recipe, progress: Progress | None = None) -> Prepared:
-    if recipe.data is None:
-        raise InputError(f"The recipe {recipe.name} has no `data` section, so there is nothing to prepare.")
-    progress, tally, cache = progress or (lambda text: None), Tally(), cache_dir("data")
-    progress(f"Reading {recipe.data.path}")
-    sources = find_sources(recipe.data, tally.note)
-    progress("Loading the tokenizer")
-    tokenizer = load_tokenizer(recipe)
-    known, key = open_store(str(cache)), f"inputs/{_input_hash(sources, tokenizer, recipe.data, tally)}.json"
+    progress = progress or (lambda text: None)
+    inputs = Inputs.of(recipe, progress)
+    key = inputs.key()
+    return cached(recipe, key) or prepare_anew(recipe, inputs, key, progress)
+
+
+def cached(recipe: Recipe, key: str) -> Prepared | None:
+    cache = cache_dir("data")
     with suppress(OrchError):
-        summary = codec.read(known, key, Summary)
+        summary = codec.read(open_store(str(cache)), f"inputs/{key}.json", Summary)
         if _is_whole(cache / summary.info.fingerprint, summary):
-            codec.write(known, _latest_key(recipe), summary.info)
+            remember(recipe, summary.info)
             return Prepared(cache / summary.info.fingerprint, summary)
+    return None
+
+
+def built(inputs: Inputs, folder: Path, progress: Progress, finished: Finished | None = None) -> Summary:
+    summary = build(inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective, folder, progress, finished)
+    return summary.but(notes=(*dict.fromkeys(inputs.notes), *summary.notes))
+
+
+def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -> Prepared:
+    cache = cache_dir("data")
     _remove_abandoned(cache)
     try:
         with tempfile.TemporaryDirectory(dir=cache, prefix="partial-") as scratch:
-            summary = build(sources, tokenizer, recipe.data, tally, Path(scratch), progress)
+            summary = built(inputs, Path(scratch), progress)
             folder = cache / summary.info.fingerprint
             _move_in(Path(scratch), folder)
     except OSError as error:
         raise OrchError(
             f"Cannot write the prepared data to {cache}: {error.strerror}. Make room, or set ORCH_CACHE to a folder."
         ) from error
-    codec.write(known, key, summary)
-    codec.write(known, _latest_key(recipe), summary.info)
+    codec.write(open_store(str(cache)), f"inputs/{key}.json", summary)
+    remember(recipe, summary.info)
     return Prepared(folder, summary)
+
+
+def remember(recipe: Recipe, info: DataInfo) -> None:
+    codec.write(open_store(str(cache_dir("data"))), _latest_key(recipe), info)
 
 
 def last_prepared(recipe: Recipe) -> DataInfo | None:
@@ -86,8 +131,31 @@ def upload(prepared: Prepared, store: Store) -> None:
     """Sends only what the store lacks. The info goes last, and says that the rest is there."""
     prefix = shards.prefix(prepared.info.fingerprint)
     put_folder(store, prefix, prepared.folder)
-    if not any(entry.key == prefix + shards.INFO for entry in store.list(prefix)):
+    if any(entry.key == prefix + shards.INFO for entry in store.list(prefix)):
+        repair(store, prepared.info, open_store(str(prepared.folder)))
+    else:
         codec.write(store, prefix + shards.INFO, prepared.info)
+
+
+def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "") -> list[str]:
+    """Mend a run's stored data from the cache, or else by preparing it again. Returns what to tell the user."""
+    copy, folder = cache_dir("data") / info.fingerprint, f"{store.url}/{shards.prefix(info.fingerprint)}"
+    replaced, damaged = repair(store, info, open_store(str(copy)), suspect)
+    if damaged:
+        try:
+            inputs = Inputs.of(recipe)
+            prepare_anew(recipe, inputs, inputs.key(), lambda text: None)
+            why = "its data has changed since the launch, or is prepared differently by this version of orch"
+        except OrchError as error:
+            why = str(error).rstrip(".")
+        more, damaged = repair(store, info, open_store(str(copy)), suspect)
+        replaced += more
+    if damaged:
+        raise OrchError(
+            f"{folder}{damaged[0]} is missing or damaged, and cannot be made again here: {why}. "
+            f"Run `orch resume {recipe.name}` on the computer that launched it, or put the data back as it was."
+        )
+    return [f"Repaired {', '.join(replaced):.200} in {folder}."] if replaced else []
 
 
 def total_steps(recipe: Recipe, info: DataInfo) -> int:
@@ -95,49 +163,55 @@ def total_steps(recipe: Recipe, info: DataInfo) -> int:
     return recipe.train.steps or math.ceil(epochs * info.sequences / recipe.train.batch_size)
 
 
-def model_config(recipe: Recipe) -> dict[str, Any]:
-    """The settings of the model's text part; empty where it has no config.json."""
-    path = hub.model_file(recipe.model, recipe.revision, "config.json") if recipe.model else None
-    config = parse_settings(path.read_bytes(), str(path)) if path else {}
-    return config | config["text_config"] if isinstance(config.get("text_config"), dict) else config
-
-
 def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
-    """Refuse data that would crash the model on its first steps. Returns warnings for what would only train badly."""
+    """Refuse data that would crash the model, or that the template loses much of. Returns warnings for the rest."""
+    check_placed(prepared)
     config = model_config(recipe)
-    summary, vocabulary = prepared.summary, config.get("vocab_size", math.inf)
-    fixed_vocabulary = recipe.method != "pretrain" and isinstance(vocabulary, int)  # Random weights take any size.
-    if fixed_vocabulary and summary.highest_token >= vocabulary:
-        raise InputError(
-            f"The data holds token {summary.highest_token:,}, but {recipe.model} has only {vocabulary:,} tokens. "
-            "Use the model's own tokenizer, or `method: pretrain`."
-        )
-    positions = config.get("max_position_embeddings") or config.get("n_positions")
-    if not isinstance(positions, int) or summary.longest <= positions:
+    summary, built_for = prepared.summary, positions(config)
+    if built_for is None or summary.longest <= built_for:
         return []
     problem = (
-        f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {positions:,}. "
-        f"Add --set data.seq_len={positions}."
+        f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {built_for:,}. "
+        f"Add --set data.seq_len={built_for}."
     )
-    if config.get("model_type") in _LEARNED_POSITIONS:
+    if longest_input(config):
         raise InputError(problem)
     return [problem]
 
 
-def _latest_key(recipe: Recipe) -> str:
-    settings = recipe.tokenizer or recipe.model, recipe.data and recipe.data.model_dump(exclude={"revision"})
-    return f"latest/{shards.digest(ascii(settings).encode())}.json"
+def check_placed(prepared: Prepared) -> None:
+    if prepared.summary.problem:
+        raise InputError(prepared.summary.problem)
 
 
-def _input_hash(sources: Sequence[Source], tokenizer: ModelTokenizer, data: Data, tally: Tally) -> str:
-    """Of everything that the result depends on, this package's own code included."""
-    code = [shards.digest(path.read_bytes()) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    inputs = [
-        (__version__, code, data.model_dump_json(exclude={"revision"}), tally.notes()),
-        [(source.name, source.version) for source in sources],
-        [(name, shards.digest(content)) for name, content in tokenizer.files.items()],
+def warnings_for(recipe: Recipe, prepared: Prepared) -> list[str]:
+    return [*prepared.notes, *_unread(recipe, prepared), *check_fit(recipe, prepared)]
+
+
+def passes(recipe: Recipe, prepared: Prepared) -> list[float]:
+    """How often the run goes through each source of a mixture."""
+    sequences = total_steps(recipe, prepared.info) * recipe.train.batch_size
+    return [sequences * each.share / each.sequences if each.sequences else 0.0 for each in prepared.summary.sources]
+
+
+def _unread(recipe: Recipe, prepared: Prepared) -> list[str]:
+    """Whoever asks for an epoch expects every row to be trained."""
+    if recipe.train.steps or (recipe.train.epochs or 1) < 1:
+        return []
+    return [
+        f"At its weight, only {times:.0%} of {source.name} is trained. Raise the weight, or train.epochs."
+        for source, times in zip(prepared.summary.sources, passes(recipe, prepared), strict=True)
+        if 0 < times < 0.99
     ]
-    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
+
+
+def _unpinned(data: Data) -> str:
+    return data.model_dump_json(exclude={"revision": True, "mix": {"__all__": {"revision"}}})
+
+
+def _latest_key(recipe: Recipe) -> str:
+    settings = recipe.tokenizer or recipe.model, recipe.data and _unpinned(recipe.data), recipe.objective
+    return f"latest/{shards.digest(ascii(settings).encode())}.json"
 
 
 def _is_whole(folder: Path, summary: Summary) -> bool:
@@ -149,7 +223,7 @@ def _is_whole(folder: Path, summary: Summary) -> bool:
 
 def _move_in(scratch: Path, folder: Path) -> None:
     """File by file, since another process may be reading the same files, or writing them."""
-    for path in [path for path in scratch.rglob("*") if path.is_file()]:
+    for path in files_in(scratch):
         target = folder / path.relative_to(scratch)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)

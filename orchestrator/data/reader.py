@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from orchestrator.background import start_thread
 from orchestrator.data import shards
-from orchestrator.data.shards import Index, Shard, Words
+from orchestrator.data.mixing import Interleaving
+from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Words
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
-from orchestrator.runs.records import DataInfo
+from orchestrator.runs.records import DataInfo, codec
 from orchestrator.runs.store import Store, StoreError
 from orchestrator.runs.store.folder import FolderStore
 
@@ -44,8 +45,15 @@ class PackedData:
         self.info = info
         self._store, self._cache = store, FolderStore(cache)
         self._prefix = shards.prefix(info.fingerprint)
-        self._index = codec.read(store, self._prefix + shards.INDEX, Index)
-        self._sequences = lru_cache(maxsize=3)(self._load)
+        self._index = codec.read(store, self._prefix + shards.INDEX, ShardIndex)
+        train, held_out = self._index.train, self._index.held_out
+        self._groups = self._index.groups or (ShardGroup(weight=1, train=len(train), held_out=len(held_out)),)
+        self._train = _dealt(train, [group.train for group in self._groups if group.train])
+        self._interleaving = Interleaving([group.weight for group in self._groups if group.train])
+        self._sequences = lru_cache(maxsize=1 + 2 * len(self._train))(self._load)
+        self._sizes = [sum(shard.sequences for shard in own) for own in self._train]
+        self._shuffled = lru_cache(maxsize=4 + 4 * len(self._train))(_shuffled)
+        self._ends = lru_cache(maxsize=2 * len(self._train))(self._shard_ends)
         self._fetching: dict[str, threading.Thread] = {}
 
     def batch(self, step: int, batch_size: int, seed: int) -> list[Packed]:
@@ -59,6 +67,12 @@ class PackedData:
         places = (_locate(ends, place) for place in range(start, min(start + count, self.info.eval_sequences)))
         return [Packed.from_words(self._sequences(held_out[number])[offset]) for number, offset in places]
 
+    def eval_ranges(self) -> list[range]:
+        """The held-out sequences of each source in turn, and last those of a whole mixture's `eval_path`."""
+        by_source = _dealt(self._index.held_out, [group.held_out for group in self._groups])
+        ends = accumulate((sum(shard.sequences for shard in own) for own in by_source), initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
+
     def tokenizer_files(self) -> dict[str, bytes]:
         """The tokenizer with the chat template that was really used, for the export."""
         files = {name: self._store.get(self._prefix + shards.TOKENIZER + name) for name in self._index.tokenizer}
@@ -68,15 +82,21 @@ class PackedData:
         return files
 
     def _train_sequence(self, place: int, seed: int) -> Packed:
-        train = self._index.train
-        epoch, place = divmod(place, self.info.sequences)
-        order = _shuffled(len(train), seed, epoch, -1)
-        position, offset = _locate(np.cumsum([train[number].sequences for number in order]).tolist(), place)
+        """Each source goes through epochs of its own."""
+        source, place = self._interleaving.locate(place)
+        train, key = self._train[source], f"{seed}/{source}" if source else str(seed)
+        epoch, place = divmod(place, self._sizes[source])
+        order = self._shuffled(len(train), key, epoch, -1)
+        position, offset = _locate(self._ends(source, key, epoch), place)
         shard = train[order[position]]
         sequences = self._sequences(shard)
         if position + 1 < len(order):
             self._fetch_ahead(train[order[position + 1]])
-        return Packed.from_words(sequences[_shuffled(shard.sequences, seed, epoch, order[position])[offset]])
+        return Packed.from_words(sequences[self._shuffled(shard.sequences, key, epoch, order[position])[offset]])
+
+    def _shard_ends(self, source: int, key: str, epoch: int) -> list[int]:
+        train = self._train[source]
+        return list(accumulate(train[number].sequences for number in self._shuffled(len(train), key, epoch, -1)))
 
     def _fetch_ahead(self, shard: Shard) -> None:
         def fetch() -> None:
@@ -85,8 +105,7 @@ class PackedData:
                     self._cache.put(self._prefix + shard.name, self._store.get(self._prefix + shard.name))
 
         if shard.name not in self._fetching:
-            self._fetching[shard.name] = threading.Thread(target=fetch, daemon=True)
-            self._fetching[shard.name].start()
+            self._fetching[shard.name] = start_thread(fetch)
 
     def _load(self, shard: Shard) -> list[Words]:
         key = self._prefix + shard.name
@@ -105,7 +124,7 @@ class PackedData:
 
     def _damaged(self, name: str) -> OrchError:
         folder = f"{self._store.url}/{self._prefix}"
-        return OrchError(f"{folder}{name} is damaged. Delete it, and launch the recipe again to upload it anew.")
+        return OrchError(f"{folder}{name} is damaged. `orch resume` repairs it.")
 
 
 def _locate(ends: Sequence[int], place: int) -> tuple[int, int]:
@@ -113,8 +132,11 @@ def _locate(ends: Sequence[int], place: int) -> tuple[int, int]:
     return number, place - (ends[number - 1] if number else 0)
 
 
-@lru_cache(maxsize=8)
-def _shuffled(count: int, seed: int, epoch: int, shard: int) -> list[int]:
+def _dealt(items: Sequence[Shard], counts: Sequence[int]) -> list[Sequence[Shard]]:
+    return [items[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+def _shuffled(count: int, seed: str, epoch: int, shard: int) -> list[int]:
     """Ordered by hash: NumPy's generators may change between releases, and a resumed run's order must not."""
     key = xxhash.xxh3_64_intdigest(f"{seed} {epoch} {shard}".encode())
     return sorted(range(count), key=lambda index: xxhash.xxh3_64_intdigest(index.to_bytes(8, "little"), key))

@@ -3,6 +3,8 @@
 A shard is zstd over little-endian 32-bit words: a count, each sequence's length, then every token with two flags.
 """
 
+import hashlib
+import threading
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +15,10 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from orchestrator.runs import layout
-from orchestrator.runs.codec import Record, Value
+from orchestrator.background import in_parallel
+from orchestrator.data.pool import usable_cores
+from orchestrator.runs.records import layout
+from orchestrator.runs.records.codec import Record, Value
 
 Words = NDArray[np.uint32]
 
@@ -25,6 +29,7 @@ SHARD_TOKENS = 1 << 22
 INDEX = "index.json"
 INFO = "info.json"
 TOKENIZER = "tokenizer/"
+_WRITERS = 8
 
 
 class Shard(Value):
@@ -34,17 +39,42 @@ class Shard(Value):
     hash: str  # Before compression, whose output varies with the library's version.
 
 
-class Index(Record):
+class ShardGroup(Value):
+    """One source's shards. They follow those of the sources before it."""
+
+    weight: float
+    train: int
+    held_out: int
+
+
+class ShardIndex(Record):
     train: tuple[Shard, ...]
     held_out: tuple[Shard, ...]
     tokenizer: dict[str, str]  # File name -> hash.
+    groups: tuple[ShardGroup, ...] | None = None  # Of a mixture.
+
+    @property
+    def names(self) -> list[str]:
+        return [*(shard.name for shard in (*self.train, *self.held_out)), *(TOKENIZER + n for n in self.tokenizer)]
+
+    def fingerprint(self, seq_len: int) -> str:
+        """Of what a worker will read, and so of nothing that a file's name, format or encoding could change."""
+        parts = [f"{shard.name} {shard.hash}" for shard in (*self.train, *self.held_out)]
+        parts += [f"{name} {digest}" for name, digest in sorted(self.tokenizer.items())]
+        parts += [f"{group.weight!r} {group.train} {group.held_out}" for group in self.groups or ()]
+        return hashlib.sha256("\n".join([str(seq_len), *parts]).encode()).hexdigest()[:24]
+
+    def describes(self, name: str, stored: bytes) -> bool:
+        if shard := next((shard for shard in (*self.train, *self.held_out) if shard.name == name), None):
+            return unpack(shard, stored) is not None
+        return self.tokenizer.get(name.removeprefix(TOKENIZER)) == digest(stored)
 
 
 def prefix(fingerprint: str) -> str:
     return f"{layout.DATA}{fingerprint}/"
 
 
-def digest(content: bytes) -> str:
+def digest(content: bytes | bytearray) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
@@ -67,7 +97,7 @@ class Spool:
     """Sequences parked in a file until their number is known."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._reading = file, threading.Lock()
         self._ends = array("Q", [0])
 
     def __len__(self) -> int:
@@ -83,13 +113,18 @@ class Spool:
         A worker can then shuffle within one shard at a time, and needs no others to start.
         """
         count = min(-(-self._ends[-1] // SHARD_TOKENS), len(self))
-        return tuple(self._write(folder / f"{stem}-{n:05d}.zst", range(n, len(self), count)) for n in range(count))
+
+        def write(number: int) -> Shard:
+            return self._write(folder / f"{stem}-{number:05d}.zst", range(number, len(self), count))
+
+        return tuple(in_parallel(write, range(count), min(usable_cores(), _WRITERS)))
 
     def _write(self, path: Path, members: Sequence[int]) -> Shard:
         lengths = [self._ends[index + 1] - self._ends[index] for index in members]
         raw = bytearray(np.array([len(members), *lengths], "<u4").tobytes())
-        for index, length in zip(members, lengths, strict=True):
-            self._file.seek(4 * self._ends[index])
-            raw += self._file.read(4 * length)
+        with self._reading:
+            for index, length in zip(members, lengths, strict=True):
+                self._file.seek(4 * self._ends[index])
+                raw += self._file.read(4 * length)
         path.write_bytes(zstandard.compress(raw, 1))
-        return Shard(name=path.name, sequences=len(members), tokens=sum(lengths), hash=digest(bytes(raw)))
+        return Shard(name=path.name, sequences=len(members), tokens=sum(lengths), hash=digest(raw))

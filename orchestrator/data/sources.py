@@ -1,47 +1,74 @@
-"""Which files `data.path` means: a file, a folder, an S3 prefix or a data set on the hub."""
+"""Which files a recipe's data means: a file, a folder, an S3 prefix or a data set on the hub, for each source."""
 
-import hashlib
 import os
 import re
-import tempfile
+import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
-
-import xxhash
+from typing import Any, NamedTuple
 
 from orchestrator import hub
+from orchestrator.data.files import BucketFile, HubFile, LocalFile, Source, disk_errors
 from orchestrator.data.formats import format_by_name
-from orchestrator.errors import InputError, did_you_mean
-from orchestrator.home import cache_dir
-from orchestrator.recipe.schema import Data
-from orchestrator.runs.store import Missing, Store, StoreDenied
+from orchestrator.data.mixing import EVAL_PATH, source_names
+from orchestrator.data.splits import doubts, split_of, words_of
+from orchestrator.errors import InputError
+from orchestrator.recipe.schema import Data, DataSource
+from orchestrator.runs.store import Missing, StoreDenied
+from orchestrator.units import some
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?|dataset_dict)(\.\w+)?", re.IGNORECASE)
-_SPLITS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
-}
+# With what `datasets` keeps beside its rows.
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|dataset_infos?|dataset_dict)(\.\w+)?|cache-\w+\.arrow", re.IGNORECASE
+)
+_FOR_EVALUATION = ""  # As a split: whichever is meant for it.
 _PATIENCE_S = 15.0
-_KINDS = "JSONL, JSON, CSV, TSV, Parquet or text"
+_KINDS = "JSONL, JSON, CSV, TSV, Parquet, Arrow, Excel or text"
 
 Note = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str  # As messages show it.
-    version: str  # Changes whenever the content does.
-    local: Callable[[], AbstractContextManager[Path]]  # Downloads a remote file only when it is read.
+class Feed(NamedTuple):
+    """What is packed together: one source's files, and those of its `eval_path`."""
+
+    name: str
+    source: DataSource
+    train: list[Source]
+    held_out: list[Source]
+
+    @property
+    def held_out_source(self) -> DataSource:
+        """Every row of those files is evaluated, whichever split it says that it is of."""
+        return self.source.model_copy(update={"split": "all"})
 
 
-def find_sources(data: Data, note: Note) -> list[Source]:
+def file_names(feeds: Sequence[Feed]) -> list[str]:
+    return list(dict.fromkeys(file.name for feed in feeds for file in (*feed.train, *feed.held_out)))
+
+
+def find_feeds(data: Data, note: Note) -> list[Feed]:
+    """One for each source. The `eval_path` of a whole mixture comes last, as a feed with nothing to train."""
+    if not data.sources:
+        raise InputError("data.path is missing. Give a file, a folder, an s3:// address or a hub id.")
+    named = list(zip(source_names(data), data.sources, strict=True))
+    if data.mix and data.eval_path:
+        whole = data.model_dump(include={"eval_path", "eval_split", "max_rows"})
+        named.append((EVAL_PATH, DataSource(path=data.eval_path, **whole)))
+    held_out = [held_out_files(source, note) for _, source in named]
+    taken = {file.name for files in held_out for file in files}
+    feeds = []
+    for (name, source), own in zip(named, held_out, strict=True):
+        files = find_sources(source, note) if name != EVAL_PATH else []
+        if files and not (files := [file for file in files if file.name not in taken]):
+            raise InputError(f"{source.path}: data.eval_path takes all of its files, so none is left to train on.")
+        feeds.append(Feed(name, source, files, own))
+    return feeds
+
+
+def find_sources(data: DataSource, note: Note) -> list[Source]:
     if data.path.lower().startswith("s3://"):
         return _in_bucket(data, note)
     if "://" in data.path:
@@ -49,22 +76,23 @@ def find_sources(data: Data, note: Note) -> list[Source]:
     return _on_hub(data, note) if hub.is_remote(data.path) else _on_disk(data, note)
 
 
-def _on_disk(data: Data, note: Note) -> list[Source]:
+def held_out_files(source: DataSource, note: Note) -> list[Source]:
+    if not source.eval_path:
+        return []
+    changes = {"path": source.eval_path, "split": source.eval_split or _FOR_EVALUATION}
+    if source.eval_path == source.path:  # What it leaves out is what is trained.
+        return find_sources(source.model_copy(update=changes), lambda text: None)
+    return find_sources(source.model_copy(update=changes | {"subset": None, "revision": None}), note)
+
+
+def _on_disk(data: DataSource, note: Note) -> list[Source]:
     root = Path(data.path)
-    try:
+    with disk_errors(root):
         files = [root / name for name in _choose(list(_walk(root)), data, note)] if root.is_dir() else [root]
-        return [Source(str(file), _content_hash(file), partial(_in_place, file)) for file in files]
-    except FileNotFoundError as error:
-        missing = Path(error.filename)
-        nearby = os.listdir(missing.parent) if missing.parent.is_dir() else []
-        hint = did_you_mean(missing.name, nearby) or " data.path is relative to the recipe's folder."
-        raise InputError(f"{missing}: no such data file or folder.{hint}") from error
-    except OSError as error:
-        raise InputError(f"{error.filename or root}: cannot read the data: {error.strerror}.") from error
-
-
-def _in_place(path: Path) -> AbstractContextManager[Path]:
-    return nullcontext(path)
+        for file in files:
+            if not stat.S_ISREG(file.stat().st_mode):
+                raise InputError(f"{file} is a pipe or a device. Save the data as a file.")
+    return [LocalFile(file) for file in files]
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -79,15 +107,7 @@ def _walk(root: Path) -> Iterator[str]:
         yield from (Path(folder, name).relative_to(root).as_posix() for name in files)
 
 
-def _content_hash(path: Path) -> str:
-    """Not the time stamp, which copies keep and quick edits share. This reads several GB a second."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device. Save the data as a file.")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def _in_bucket(data: Data, note: Note) -> list[Source]:
+def _in_bucket(data: DataSource, note: Note) -> list[Source]:
     from orchestrator.runs.store.s3 import S3Store  # boto3 is slow to import.
 
     bucket, _, path = data.path[len("s3://") :].partition("/")
@@ -95,35 +115,21 @@ def _in_bucket(data: Data, note: Note) -> list[Source]:
     if path and not path.endswith("/"):
         with suppress(Missing, StoreDenied):  # Then it may be a folder, whose listing says what else is wrong.
             reply = store.call(path, lambda: store.client.head_object(Bucket=bucket, Key=path))
-            return [Source(data.path, reply["ETag"], partial(_downloaded, store, path))]
+            return [BucketFile(store, path, reply["ETag"], reply["ContentLength"])]
     folder = path.rstrip("/") + "/" if path else ""
-    versions = {entry.key.removeprefix(folder): entry.version for entry in store.list(folder)}
-    if not versions:
+    entries = {entry.key.removeprefix(folder): entry for entry in store.list(folder)}
+    if not entries:
         raise InputError(f"{data.path}: the bucket has no such object or folder that you may read.")
-    return [
-        Source(f"{store.url}/{folder}{name}", versions[name], partial(_downloaded, store, folder + name))
-        for name in _choose(list(versions), data, note)
-    ]
+    chosen = (entries[name] for name in _choose(list(entries), data, note))
+    return [BucketFile(store, entry.key, entry.version, entry.size) for entry in chosen]
 
 
-@contextmanager
-def _downloaded(store: Store, key: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=cache_dir("data"), prefix="partial-") as folder:
-        store.get_file(key, Path(folder, "download"))
-        yield Path(folder, "download")
-
-
-def _on_hub(data: Data, note: Note) -> list[Source]:
+def _on_hub(data: DataSource, note: Note) -> list[Source]:
     found = hub.listing(data.path, data.revision, "dataset")
-    names = _declared(found, data) or _undeclared(found, data, note)
-
-    def local(name: str) -> AbstractContextManager[Path]:
-        return _in_place(hub.download(found, name))
-
-    return [Source(f"{data.path}/{name}", found.commit, partial(local, name)) for name in names]
+    return [HubFile(found, name) for name in _declared(found, data) or _undeclared(found, data, note)]
 
 
-def _declared(found: hub.Listing, data: Data) -> list[str]:
+def _declared(found: hub.Repository, data: DataSource) -> list[str]:
     """The files that the data set's card assigns to the subset and split."""
     configs = {str(config.get("config_name", "default")): config for config in found.configs}
     if not configs:
@@ -131,11 +137,13 @@ def _declared(found: hub.Listing, data: Data) -> list[str]:
     defaults = [name for name, config in configs.items() if config.get("default") or len(configs) == 1]
     subset = data.subset or next(iter(defaults), "default")
     if subset not in configs:
-        raise InputError(f"{data.path}: set data.subset to one of: {_some(list(configs), 20)}.")
+        raise InputError(f"{data.path}: set data.subset to one of: {some(list(configs), 20)}.")
     splits = _patterns_by_split(configs[subset].get("data_files"))
-    if splits and data.split not in splits:
-        raise InputError(f"{data.path} has no split {data.split}. Set data.split to one of: {_some(list(splits), 20)}.")
-    return [name for name in _readable(found.files) if any(_matches(name, p) for p in splits.get(data.split, []))]
+    split = data.split or next(iter(_for_evaluation(list(splits))), "")
+    if splits and split not in splits:
+        key, lacks = ("split", f"split {split}") if split else ("eval_split", "split for evaluation")
+        raise InputError(f"{data.path} has no {lacks}. Set data.{key} to one of: {some(list(splits), 20)}.")
+    return [name for name in _readable(found.files) if any(_matches(name, p) for p in splits.get(split, []))]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -157,7 +165,7 @@ def _patterns_by_split(declared: Any) -> dict[str, list[str]]:
     return splits
 
 
-def _undeclared(found: hub.Listing, data: Data, note: Note) -> list[str]:
+def _undeclared(found: hub.Repository, data: DataSource, note: Note) -> list[str]:
     names = _readable(found.files)
     if not names:
         raise InputError(f"{data.path} has no {_KINDS} files. Try --set data.revision=refs/convert/parquet.")
@@ -165,32 +173,50 @@ def _undeclared(found: hub.Listing, data: Data, note: Note) -> list[str]:
     kinds = Counter(format_by_name(name) for name in names)
     kind = max(kinds, key=lambda kind: (kind != "text", kinds[kind], kind == "parquet"))
     if others := [name for name in names if format_by_name(name) != kind]:
-        note(f"Left out, as they are in another format than the rest: {_some(others)}.")
+        note(f"Left out, as they are in another format than the rest: {some(others)}.")
     return _choose([name for name in names if format_by_name(name) == kind], data, note)
 
 
-def _choose(names: Sequence[str], data: Data, note: Note) -> list[str]:
+def _choose(names: Sequence[str], data: DataSource, note: Note) -> list[str]:
     """Of a folder's files, those that hold the wanted subset and split, in the order of their names."""
     chosen = _readable(names)
-    if unread := sorted(set(filter(_may_be_data, names)) - set(chosen)):
-        note(f"Left out, as they are not {_KINDS}: {_some(unread)}.")
+    if unread := sorted(name for name in names if _may_be_data(name) and not format_by_name(name)):
+        note(f"Left out, as they are not {_KINDS}: {some(unread)}.")
     if data.subset:
         chosen = [name for name in chosen if data.subset in (*name.split("/")[:-1], PurePosixPath(name).stem)]
     if not chosen:
         where = f"{data.path}, subset {data.subset}" if data.subset else data.path
         raise InputError(f"{where}: there are no {_KINDS} files here.")
-    wanted = next((words for words in _SPLITS.values() if data.split in words), {data.split.lower()})
-    words = {name: set(re.split(r"[^a-z]+", name.lower())) | {PurePosixPath(name.lower()).stem} for name in chosen}
-    in_split = [name for name in chosen if words[name] & wanted]
-    if data.split != "train" and not in_split:
-        raise InputError(f"{data.path}: no file is named after the split {data.split}. It has {_some(chosen)}.")
-    if in_split and data.split == "train":  # A file that names no split is training data too.
-        in_split = [
-            name for name in chosen if words[name] & wanted or not any(map(words[name].intersection, _SPLITS.values()))
-        ]
-    if in_split and (others := sorted(set(chosen) - set(in_split))):
-        note(f"Left out, as they are not of the split {data.split}: {_some(others)}.")
-    return in_split or chosen
+    if data.split == _FOR_EVALUATION:
+        in_split = _for_evaluation(chosen) or [name for name in chosen if split_of(name) is None]
+    elif data.split == "train":  # A file that names no split is training data too.
+        in_split = [name for name in chosen if split_of(name) in (None, "train")]
+    elif data.split.isalpha() and split_of(data.split):
+        in_split = [name for name in chosen if split_of(name) == split_of(data.split)]
+    else:
+        in_split = [name for name in chosen if _is_named(name, data.split)]
+        in_split = in_split or (chosen if data.split == "all" else [])
+    if not in_split:
+        wanted = f"the split {data.split}" if data.split else "a split for evaluation"
+        raise InputError(
+            f"{data.path}: no file is named after {wanted}. It has {some(chosen)}. Set data.split, which may be `all`."
+        )
+    for doubt in doubts(chosen) if data.split != "all" else ():
+        note(doubt)
+    if others := sorted(set(chosen) - set(in_split)):
+        note(f"Left out, as they are not of the split {data.split or 'for evaluation'}: {some(others)}.")
+    if rejected := [name for name in in_split if "rejected" in words_of(name)]:
+        note(f"Trained on, although named like rejected answers: {some(rejected)}. If they are, move them away.")
+    return in_split
+
+
+def _is_named(name: str, split: str) -> bool:
+    return split.lower() in words_of(name) or bool(re.search(rf"(^|/){re.escape(split)}([-./]|$)", name, re.IGNORECASE))
+
+
+def _for_evaluation(names: Sequence[str]) -> list[str]:
+    by_split = ([name for name in names if split_of(name) == split] for split in ("validation", "test"))
+    return next(filter(None, by_split), [])
 
 
 def _may_be_data(name: str) -> bool:
@@ -199,8 +225,5 @@ def _may_be_data(name: str) -> bool:
 
 
 def _readable(names: Sequence[str]) -> list[str]:
-    return sorted(name for name in names if _may_be_data(name) and format_by_name(name))
-
-
-def _some(names: Sequence[str], count: int = 5) -> str:
-    return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if len(names) > count else "")
+    states = {name.replace("dataset_info.json", "state.json") for name in names if name.endswith("dataset_info.json")}
+    return sorted(name for name in names if _may_be_data(name) and format_by_name(name) and name not in states)

@@ -2,18 +2,25 @@
 
 import codecs
 import json
+import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from orchestrator import hub
-from orchestrator.data.template import DEFAULT_TEMPLATE, ChatTemplate, TemplateRefused
+from orchestrator.data.chat.answers import Renderer
+from orchestrator.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate, TemplateRefused
 from orchestrator.errors import InputError
+from orchestrator.models.config import parse_settings
 from orchestrator.recipe import Recipe
+from orchestrator.text.decoding import read_text
 
 _CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _FILES = ("tokenizer.json", _CONFIG, "special_tokens_map.json", _TEMPLATE, "chat_template.json", "config.json")
+_MAX_TEMPLATE_BYTES = 10_000_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -22,23 +29,33 @@ def load_tokenizer(recipe: Recipe) -> "ModelTokenizer":
     if not name:
         raise InputError("Preparing data needs a tokenizer. Set `model` or `tokenizer` in the recipe.")
     revision = recipe.revision if name == recipe.model else None
-    paths = {file: hub.model_file(name, revision, file) for file in _FILES}
-    if not paths["tokenizer.json"]:
+    files = _model_files(name, revision, _FILES)
+    if "tokenizer.json" not in files:
         raise InputError(
             f"{name} has no tokenizer.json. Name a model that has one with --set tokenizer=ID_OR_FOLDER. "
             "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
         )
-    return ModelTokenizer(name, {file: path.read_bytes() for file, path in paths.items() if path})
+    borrowed = recipe.data and recipe.data.chat_template
+    added = recipe.data.add_tokens if recipe.data else ()
+    return ModelTokenizer(name, files, added, _templates_of(borrowed) if borrowed else None)
 
 
-def parse_settings(content: bytes, where: str) -> dict[str, Any]:
-    try:
-        settings = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON: {error}.") from error
-    if not isinstance(settings, dict):
-        raise InputError(f"{where} must hold a JSON object.")
-    return settings
+def _model_files(name: str, revision: str | None, wanted: tuple[str, ...]) -> dict[str, bytes]:
+    paths = {file: hub.model_file(name, revision, file) for file in wanted}
+    return {file: path.read_bytes() for file, path in paths.items() if path}
+
+
+def _templates_of(location: str) -> dict[str, str]:
+    """Of `data.chat_template`: a Jinja file, a tokenizer's JSON file, or a model."""
+    if hub.is_remote(location) or os.path.isdir(location):
+        files = _model_files(location, None, (_CONFIG, _TEMPLATE, "chat_template.json"))
+    else:
+        text = read_text(Path(location), "the chat template", _MAX_TEMPLATE_BYTES)
+        files = {_CONFIG if location.lower().endswith(".json") else _TEMPLATE: text.encode()}
+    templates = ModelTokenizer(location, files).own_templates
+    if not templates.get("default", "").strip():
+        raise InputError(f"data.chat_template: {location} has no chat template. Name a Jinja file or a chat model.")
+    return templates
 
 
 def _class_rules(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -47,10 +64,8 @@ def _class_rules(definition: dict[str, Any], config: dict[str, Any]) -> dict[str
     normalizers = (definition.get("normalizer") or {}).get("normalizers", [])
     if config["tokenizer_class"].startswith("GPT2") and [step["type"] for step in splitters] == ["Digits", "ByteLevel"]:
         return {"pre_tokenizer": splitters[1]}
-    if config["tokenizer_class"].startswith("Llama") and [step["type"] for step in normalizers] == [
-        "Prepend",
-        "Replace",
-    ]:
+    steps = [step["type"] for step in normalizers]
+    if config["tokenizer_class"].startswith("Llama") and steps == ["Prepend", "Replace"]:
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
         return {"normalizer": None, "pre_tokenizer": spaces}
@@ -63,11 +78,22 @@ class ModelTokenizer:
 
     name: str
     files: dict[str, bytes]
+    added: tuple[str, ...] = ()  # By the recipe.
+    borrowed: dict[str, str] | None = None  # The recipe's templates, in place of its own.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process parses the files for itself."""
+        return ModelTokenizer, (self.name, self.files, self.added, self.borrowed)
 
     @cached_property
     def backend(self) -> Any:
         """A `tokenizers.Tokenizer` that adds nothing of its own, and whose offsets are not trimmed."""
         return self._loaded[0]
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id. Some vocabularies have gaps."""
+        return int(max(self.backend.get_vocab().values())) + 1
 
     @property
     def text_prefix(self) -> list[int]:
@@ -93,6 +119,8 @@ class ModelTokenizer:
     @cached_property
     def own_templates(self) -> dict[str, str]:
         """By name: `default`, and for some models `tool_use`."""
+        if self.borrowed:
+            return self.borrowed
         if _TEMPLATE in self.files:
             return {"default": self.files[_TEMPLATE].decode("utf-8-sig", "replace").replace("\r\n", "\n")}
         found = self._config.get("chat_template") or self._settings("chat_template.json").get("chat_template")
@@ -101,7 +129,22 @@ class ModelTokenizer:
         named = found if isinstance(found, dict) else {"default": found}
         return {name: source for name, source in named.items() if source and isinstance(source, str)}
 
-    def template(self, *, tools: bool) -> ChatTemplate:
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {number: token.content for number, token in self.backend.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Finds the added tokens in a text, but for those that are only spaces."""
+        tokens = sorted(filter(str.strip, self.added_tokens.values()), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def foreign_markers(self) -> list[str]:
+        """What a borrowed template means as single tokens, and this tokenizer would take apart."""
+        found = re.findall(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|<\w+_of_turn>", "".join((self.borrowed or {}).values()))
+        return [marker for marker in dict.fromkeys(found) if self.backend.token_to_id(marker) is None]
+
+    def renderer(self, *, tools: bool) -> Renderer:
         return self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
 
     def files_for_export(self, *, chat: bool) -> dict[str, bytes]:
@@ -110,7 +153,7 @@ class ModelTokenizer:
         config = {key: value for key, value in self._config.items() if key not in left_out} | self.special_tokens
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # The class that takes tokenizer.json as it is.
         config.setdefault("model_input_names", ["input_ids", "attention_mask"])
-        files = {"tokenizer.json": self._definition}
+        files = {"tokenizer.json": self._whole().to_str().encode() if self.added else self._definition}
         sources = self._sources if chat else self.own_templates
         if sources.keys() == {"default"}:
             files[_TEMPLATE] = sources["default"].encode()
@@ -127,12 +170,16 @@ class ModelTokenizer:
         return {"default": ("{{- bos_token }}\n" if starts_with_bos else "") + DEFAULT_TEMPLATE} | self.own_templates
 
     @cached_property
-    def _templates(self) -> dict[str, ChatTemplate]:
-        added = [token.content for token in self.backend.get_added_tokens_decoder().values()]
+    def _templates(self) -> dict[str, Renderer]:
         try:
-            return {name: ChatTemplate(source, self.special_tokens, added) for name, source in self._sources.items()}
+            compiled = {name: ChatTemplate(source, self.special_tokens) for name, source in self._sources.items()}
         except TemplateRefused as error:
-            raise InputError(f"The chat template of {self.name} is not valid Jinja: {error}") from error
+            raise InputError(f"The chat template of {self.template_owner} is not valid Jinja: {error}") from error
+        return {name: Renderer(template, self.markers) for name, template in compiled.items()}
+
+    @property
+    def template_owner(self) -> str:
+        return "data.chat_template" if self.borrowed else self.name
 
     def _settings(self, file: str) -> dict[str, Any]:
         return parse_settings(self.files.get(file, b"{}"), f"{self.name}/{file}")
@@ -159,8 +206,8 @@ class ModelTokenizer:
         changes = _class_rules(definition, self._config)
         return json.dumps(definition | changes, ensure_ascii=False).encode() if changes else content
 
-    @cached_property
-    def _loaded(self) -> tuple[Any, list[int]]:
+    def _whole(self) -> Any:
+        """With the tokens that only the other files, or the recipe, name."""
         from tokenizers import AddedToken, Tokenizer
 
         declared = self._config.get("added_tokens_decoder") or {}
@@ -174,6 +221,14 @@ class ModelTokenizer:
             backend.add_special_tokens([token for token in named if isinstance(token, str) and token not in known])
         except Exception as error:  # The library raises plain exceptions.
             raise InputError(f"Cannot load the tokenizer of {self.name}: {error}. Copy its files again.") from error
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        # Not special, or decoding would drop them from the model's answers.
+        backend.add_tokens([AddedToken(token, normalized=False) for token in self.added if token not in known])
+        return backend
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, list[int]]:
+        backend = self._whole()
         backend.no_truncation()
         backend.no_padding()
         sample = backend.encode("a")

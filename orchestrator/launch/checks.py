@@ -1,85 +1,305 @@
-"""What can fail on the laptop fails here, before any money is spent."""
+"""The one list of checks before a launch. `orch doctor` shows it, and a launch enforces it. Nothing is rented."""
 
 import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
+from orchestrator import data, hub
+from orchestrator.background import in_background
+from orchestrator.data.files import HubFile, LocalFile
+from orchestrator.data.preparation import warnings_for
+from orchestrator.data.sources import find_feeds
+from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.errors import InputError, OrchError, require_extra
-from orchestrator.providers.skypilot.accounts import ready_providers
+from orchestrator.home import cache_dir
+from orchestrator.launch import workdir
+from orchestrator.launch.smoke import SUBSTITUTES
+from orchestrator.models.config import read_config
+from orchestrator.models.support import check_trainable
+from orchestrator.models.weights import WeightFiles
+from orchestrator.providers.base import Need, Provider
+from orchestrator.providers.registry import Providers, flagged
 from orchestrator.recipe import Recipe
-from orchestrator.runs import codec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store
-from orchestrator.supervisor import webhook
+from orchestrator.recipe.values import deadline_time
+from orchestrator.runs.books.journal import is_run
+from orchestrator.runs.locate import DEFAULT_STORE, store_url
+from orchestrator.runs.records import RunKeys
+from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.store.access import credentials_expire_at
+from orchestrator.runs.store.probe import probe
+from orchestrator.supervisor.webhook import url_of
+from orchestrator.units import duration, size
+
+LIMIT_S = 60.0
+_STORE_PATIENCE_S = 3.0
+_SAMPLE_ROWS = 2000
+_LOW_DISK_BYTES = 5e9
+_WITHOUT_AN_ACCOUNT = (
+    "To try orch on this computer, with no account:",
+    "  orch launch recipes/quickstart.yaml --provider local    a small model, for real",
+    "  orch launch RECIPE --smoke                              your recipe, shrunken, for a few steps",
+)
+
+Purpose = Literal["doctor", "launch", "smoke", "resume"]
+# A check yields what it finds, and may end by raising one failure.
+Results = Iterator[tuple[Literal["ok", "warning"], str] | OrchError]
 
 
-def check_cloud_setup(recipe: Recipe, store_url: str | None) -> None:
-    """Report all that is missing at once, with the way to try orch without any of it."""
-    accounts, missing = ready_providers(recipe.compute.providers), []
-    if not accounts.ready:
-        fixes = "".join(f"\n   {provider}: {fix}" for provider, fix in accounts.problems.items())
-        missing.append(f"An account with at least one GPU provider:{fixes}")
-    if unset := _unset_secrets(recipe):
-        missing.append(unset)
-    if not (store_url or "").lower().startswith("s3://"):
-        missing.append(
-            "Rented machines need a bucket for checkpoints. Create one, give it as --store s3://BUCKET/runs (or as "
-            "ORCH_STORE or checkpoint.store), and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY "
-            "(for R2, GCS or B2 also ORCH_STORE_ENDPOINT)."
-        )
-    if not missing:
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    message: str  # Unless all is well, with the fix.
+    bad_input: bool = False
+    seconds: float | None = None  # These two for a stage of `doctor --rent`.
+    usd: float | None = None
+
+    def timed(self, seconds: float, usd: float) -> "Finding":
+        return replace(self, seconds=seconds, usd=usd)
+
+
+@dataclass(frozen=True)
+class _Case:
+    recipe: Recipe | None
+    providers: dict[Provider, list[str]]
+    store_url: str
+    purpose: Purpose
+
+    @property
+    def remote(self) -> bool:
+        return any(provider.traits.remote for provider in self.providers)
+
+
+def examine(
+    recipe: Recipe | None, *, store: str | None = None, provider: str | None = None, purpose: Purpose = "doctor"
+) -> list[Finding]:
+    """The checks run side by side. For `doctor`, one that has no answer after LIMIT_S has failed."""
+    providers = Providers().chosen(flagged(provider) or (recipe.compute.providers if recipe else ()))
+    case = _Case(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
+    answers = {name: in_background(_findings, name, check, case) for name, check in _CHECKS.items()}
+    findings, deadline = [], time.monotonic() + LIMIT_S
+    for name, answer in answers.items():
+        try:
+            findings += answer.result(max(0.0, deadline - time.monotonic()) if purpose == "doctor" else None)
+        except TimeoutError:
+            findings.append(Finding(name, "failed", f"No answer in {duration(LIMIT_S)}. Check the network."))
+    return findings
+
+
+def enforce(recipe: Recipe, store: str | None, purpose: Purpose) -> None:
+    """Raises every failure at once."""
+    failed = [each for each in examine(recipe, store=store, purpose=purpose) if each.status == "failed"]
+    if not failed:
         return
-    if recipe.model and not os.path.isdir(recipe.model):
-        missing.append(f"If {recipe.model} is gated, accept its licence on huggingface.co and set HF_TOKEN.")
-    raise OrchError(
-        "\n".join(
-            [
-                "Nothing was rented. To run in the cloud, set up:",
-                *(f"{number}. {text}" for number, text in enumerate(missing, 1)),
-                "`orch doctor RECIPE` checks each of these.",
-                "To try orch on this computer, with no account:",
-                "  orch launch recipes/quickstart.yaml --provider local    a small model, for real",
-                "  orch launch RECIPE --smoke                              your recipe, shrunken, for a few steps",
-            ]
-        )
-    )
-
-
-def check_local_setup(recipe: Recipe) -> None:
-    if not recipe.command:
-        for module in ("torch", "transformers", "peft", "accelerate"):
-            require_extra("train", module, "Training on this computer")
-    for tracker in recipe.trackers:
-        require_extra("trackers", tracker, f"The {tracker} tracker")
-    if unset := _unset_secrets(recipe):
-        raise InputError(unset)
-
-
-def check_webhook(recipe: Recipe) -> None:
-    if recipe.notify.webhook and webhook.url_of(recipe.notify.webhook) is None:
-        raise InputError("notify.webhook must be an http(s) URL, or the name of a variable that is set to one.")
+    failed.sort(key=lambda each: each.check != "tools")  # Without those, nothing else matters.
+    checks, lines = {each.check for each in failed}, list[str]()
+    for each in failed:  # A model that cannot be read has no tokenizer either, for the same reason.
+        lines += [] if each.message.endswith(tuple(lines)) else [each.message]
+    if len(lines) > 1 or "providers" in checks:
+        numbered = (f"{number}. {text}".replace("\n", "\n   ") for number, text in enumerate(lines, 1))
+        lines = ["Nothing was rented. To launch, set up:", *numbered, "`orch doctor RECIPE` checks each of these."]
+    if "providers" in checks:
+        lines += _WITHOUT_AN_ACCOUNT
+    if purpose == "smoke" and checks & {"model", "data"}:
+        lines.append(SUBSTITUTES)
+    raise (InputError if failed[0].bad_input else OrchError)("\n".join(lines))
 
 
 def check_name_is_free(store: Store, run: str) -> None:
     keys = RunKeys(run)
-    if codec.read_optional(store, keys.spec, RunSpec):
+    if is_run(store, run):
         raise InputError(
             f"A run named {run} already exists in {store.url}. Continue it with `orch resume {run}`, "
             f"remove it with `orch delete {run}`, or choose another name with --name."
         )
     # A run owns its whole folder, and `orch delete` would remove these with it.
-    if other := next((entry.key for entry in store.list(keys.root) if not entry.key.startswith(keys.leases)), None):
+    stored = (entry.key for entry in store.list(keys.root))
+    if other := next((key for key in stored if not key.startswith((keys.leases, f"{keys.root}.DS_Store"))), None):
         raise InputError(
             f"{store.url}/{run} already holds files that are not a run's, like {other}. "
             "Choose another name with --name, or another store with --store."
         )
 
 
-def check_folder(path: str | None, key: str) -> None:
-    if path and os.path.isabs(path) and not Path(path).is_dir():
-        raise InputError(f"{key}: there is no folder {path}.")
+def check_webhook(recipe: Recipe) -> None:
+    if recipe.notify.webhook and url_of(recipe.notify.webhook) is None:
+        raise InputError("notify.webhook must be an http(s) URL, or the name of a variable that is set to one.")
 
 
-def _unset_secrets(recipe: Recipe) -> str | None:
-    unset = [name for name in recipe.secrets if not os.environ.get(name)]
-    return f"The recipe's secrets are not set in this shell: export {', '.join(unset)}." if unset else None
+def deadline_at(recipe: Recipe, now: float) -> float | None:
+    at = deadline_time(recipe.limits.deadline, now) if recipe.limits.deadline else None
+    if at is not None and at <= now:
+        raise InputError(f"limits.deadline {recipe.limits.deadline} is in the past.")
+    return at
+
+
+def _findings(name: str, check: Callable[[_Case], Results], case: _Case) -> list[Finding]:
+    results: list[tuple[Literal["ok", "warning"], str] | Exception] = []
+    try:
+        results.extend(check(case))
+    except (OrchError, OSError) as error:
+        results.append(error)
+    return [
+        Finding(name, "failed", str(each), isinstance(each, InputError))
+        if isinstance(each, Exception)
+        else Finding(name, *each)
+        for each in results
+    ]
+
+
+def _providers(case: _Case) -> Results:
+    for provider, names in case.providers.items():
+        if provider.traits.owned:
+            continue
+        accounts = provider.accounts(names)
+        fixes = [f"{name}: {problem}" for name, problem in accounts.problems.items()]
+        if not accounts.ready:
+            hint = "To train on this computer instead, add --provider local."
+            raise OrchError("\n".join(["No GPU provider is ready. One is enough:", *fixes, hint]))
+        yield "ok", f"Ready: {', '.join(accounts.ready)}."
+        yield from (("warning", fix) for fix in fixes)
+
+
+def _store(case: _Case) -> Results:
+    store = open_store(case.store_url)
+    store = store.with_patience(_STORE_PATIENCE_S) if case.purpose == "doctor" else store
+    if store.url.startswith("s3://"):
+        probe(store)
+        yield "ok", f"{store.url} can be written, listed, read and cleaned."
+        if expires_at := credentials_expire_at(store):
+            left = duration(max(0.0, expires_at - store.now()))
+            yield "warning", f"Its credentials expire in {left}. For a longer run, use an access key that lasts."
+    elif case.remote:
+        raise OrchError(
+            "Rented machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For R2, GCS or B2 also set ORCH_STORE_ENDPOINT."
+        )
+    else:  # A probe would leave the folder behind.
+        nearest = next(folder for folder in (Path(store.url), *Path(store.url).parents) if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise OrchError(f"{nearest} is not a folder that you can write in. Name another with --store.")
+        yield _room(store.url, nearest, "--store")
+    if case.recipe and case.purpose != "resume":
+        try:
+            check_name_is_free(store, case.recipe.name)
+        except InputError as error:
+            yield ("warning", str(error)) if case.purpose == "doctor" else error  # The launch may be given --name.
+
+
+def _model(case: _Case) -> Results:
+    recipe = case.recipe
+    if recipe and recipe.model and not recipe.command and case.purpose != "resume":
+        check_trainable(recipe, read_config(recipe.model, recipe.revision))
+        if with_weights := case.purpose != "smoke" and not (recipe.training.from_scratch or recipe.start.weights):
+            hub.check_weights(recipe)
+            WeightFiles(recipe.model, recipe.revision).index()
+        yield "ok", f"{recipe.model}: its config{' and weights' * with_weights} can be read."
+
+
+def _data(case: _Case) -> Results:
+    """A launch goes on to prepare every row, and so needs no sample."""
+    recipe = case.recipe
+    if not (recipe and recipe.data) or recipe.command or case.purpose == "resume":
+        return
+    feeds = find_feeds(recipe.data, lambda note: None)
+    elsewhere = [feed for feed in feeds if not all(isinstance(file, LocalFile) for file in feed.train + feed.held_out)]
+    for feed in elsewhere if case.purpose == "doctor" else ():  # Its first file may be gigabytes.
+        files = feed.train + feed.held_out
+        if isinstance(files[0], HubFile):
+            files[0].check_access()
+        yield "ok", f"{feed.source.path} has {len(files):,} data file(s). `orch data` downloads and checks the rows."
+    try:
+        load_tokenizer(recipe)
+    except OrchError as error:
+        raise type(error)(f"There is no tokenizer to prepare the data with. {error}") from error
+    if not elsewhere and case.purpose == "doctor":
+        most = min(recipe.data.max_rows or _SAMPLE_ROWS, _SAMPLE_ROWS)
+        prepared = data.prepare(recipe.changed("data", max_rows=most))
+        warnings = warnings_for(recipe, prepared)
+        rows = f"{'The first' if prepared.info.rows >= most else 'All'} {prepared.info.rows:,} rows"
+        yield "ok", f"{rows} read as: {'; '.join(prepared.summary.shapes)}."
+        yield from (("warning", warning) for warning in warnings)
+
+
+def _workdir(case: _Case) -> Results:
+    """A run that is resumed where its folder is not goes on with the copy in the store."""
+    recipe = case.recipe
+    if not (recipe and recipe.workdir) or (case.purpose == "resume" and not os.path.isdir(recipe.workdir)):
+        return
+    folder = Path(recipe.workdir)
+    files = workdir.files_to_upload(folder)
+    yield "ok", f"{len(files):,} files ({size(sum(file.stat().st_size for file in files))}) to upload from {folder}."
+    if recipe.requirements:
+        wanted = Path(os.path.normpath(folder / recipe.requirements))
+        if not wanted.is_file():
+            raise InputError(f"{folder} has no {recipe.requirements}. Correct `requirements`.")
+        if wanted not in files and (case.remote or not os.path.isabs(recipe.requirements)):
+            raise InputError(
+                f"`requirements` names {wanted}, which is ignored or outside {folder}, and so not uploaded."
+            )
+
+
+def _secrets(case: _Case) -> Results:
+    for name in case.recipe.secrets if case.recipe else ():
+        unset = InputError(f"The recipe's secret {name} is not set in this shell. Run `export {name}=...`.")
+        yield ("ok", f"{name} is set.") if os.environ.get(name) or (name == "HF_TOKEN" and hub.token()) else unset
+    if case.recipe:
+        check_webhook(case.recipe)
+
+
+def _limits(case: _Case) -> Results:
+    if case.recipe and case.recipe.limits.deadline:
+        if len({provider.traits.billed for provider in case.providers}) > 1:
+            yield InputError(
+                "orch cannot tell this computer's speed. Leave out limits.deadline, or the provider local."
+            )
+        if case.purpose != "resume":
+            deadline_at(case.recipe, time.time())
+
+
+def _tools(case: _Case) -> Results:
+    for need in (need for provider in case.providers for need in provider.needs(case.recipe)):
+        yield from (missing := _missing(need))
+        if not missing:
+            yield "ok", f"The `{need.extra}` extra is installed."
+    if all(provider.traits.remote for provider in case.providers):
+        for need in Providers().here.needs(case.recipe and case.recipe.model_copy(update={"trackers": ()})):
+            yield from (("warning", f"For --smoke: {error}") for error in _missing(need))
+
+
+def _missing(need: Need) -> Sequence[OrchError]:
+    errors = []
+    try:
+        for module in need.modules:
+            require_extra(need.extra, module, need.purpose)
+    except OrchError as error:
+        errors.append(error)
+    if missing := [program for program in need.programs if not shutil.which(program)]:
+        how = "`sudo apt install openssh-client rsync` or `brew install rsync`; on Windows, use WSL"
+        errors.append(OrchError(f"{need.purpose} needs {' and '.join(missing)}. Install with {how}."))
+    return errors
+
+
+def _cache(case: _Case) -> Results:
+    try:
+        folder = cache_dir("data").parent
+    except OSError as error:
+        raise OrchError(f"Cannot make {error.filename}: {error.strerror}. Set ORCH_CACHE to a folder.") from error
+    yield _room(str(folder), folder, "ORCH_CACHE")
+
+
+def _room(name: str, folder: Path, setting: str) -> tuple[Literal["ok", "warning"], str]:
+    free = shutil.disk_usage(folder).free
+    if free < _LOW_DISK_BYTES:
+        return "warning", f"{name} has only {size(free)} free. Make room, or name another folder with {setting}."
+    return "ok", f"{name} has {size(free)} free."
+
+
+_CHECKS = {
+    check.__name__.lstrip("_"): check
+    for check in (_providers, _store, _model, _data, _workdir, _secrets, _limits, _tools, _cache)
+}

@@ -1,7 +1,6 @@
 """Check and plan a launch. Nothing is rented here, and no run is stored."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,20 +8,25 @@ from typing import Literal
 
 import psutil
 
-from orchestrator import __version__, data, hub, planning, workdir
-from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import checks
+from orchestrator import __version__, data, hub, planning
+from orchestrator.data.obtaining import obtain
+from orchestrator.data.preparation import check_placed, warnings_for
+from orchestrator.data.tokenizer import load_tokenizer
+from orchestrator.errors import InputError, OrchError, require_extra
+from orchestrator.evaluation.prompts import order_folder, order_for
+from orchestrator.launch import checks, workdir
 from orchestrator.launch import smoke as smoke_test
-from orchestrator.providers.skypilot import SkyPilotProvider
-from orchestrator.providers.skypilot.secrets import what_is_sent
-from orchestrator.recipe import Recipe, override
-from orchestrator.recipe.values import deadline_time
+from orchestrator.lineage import adapters
+from orchestrator.lineage.resolve import resolved
+from orchestrator.planning import cpu_machines
+from orchestrator.planning.history.experience import consult
+from orchestrator.planning.model_setup import decide_setup
+from orchestrator.providers.registry import Providers, with_provider
+from orchestrator.recipe import Recipe
 from orchestrator.runs.folders import content_digest
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.options import LOCAL, Offer, Option, Shape
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records import LOCAL, USUAL_SETUP, Offer, Option, RunSpec, Shape, Traits
 from orchestrator.runs.store import Store, open_store
-from orchestrator.runs.store.probe import probe
 
 Progress = Callable[[str], None]
 MAX_LOCAL_RANKS = 64
@@ -33,10 +37,14 @@ class Draft:
     spec: RunSpec
     store: Store
     prepared: data.Prepared | None = None
-    plan: planning.Plan | None = None  # None for a local run.
+    plan: planning.Plan | None = None  # None where nothing is rented.
     sends: Sequence[str] = ()  # The credentials and secrets that will reach a machine.
     warnings: Sequence[str] = ()
     folders: dict[str, tuple[Path, list[Path]]] = field(default_factory=dict)  # To upload: kind -> folder, files.
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.warnings, *(self.plan.notes if self.plan else ())]
 
 
 def prepare_launch(
@@ -51,89 +59,136 @@ def prepare_launch(
     ranks: Sequence[int] = (),
     detach: bool = False,
     progress: Progress | None = None,
+    advise: Progress | None = None,
 ) -> Draft:
+    """`advise` is told what the user should hear before the data is prepared, and not after."""
     progress = progress or (lambda _: None)
-    recipe, local = with_provider(recipe, provider)
+    recipe = with_provider(resolved(recipe, store), LOCAL if smoke else provider)
     if smoke:
-        recipe, local, preempt_at = smoke_test.cut_down(recipe), True, preempt_at or (smoke_test.KILL_AFTER_STEP,)
-    check_drill(local, preempt_at, ranks)
-    for key in ("model", "tokenizer", "workdir"):
-        checks.check_folder(getattr(recipe, key), key)
-    checks.check_webhook(recipe)
-    url = store_url(store, recipe)
+        recipe, preempt_at = smoke_test.cut_down(recipe), preempt_at or (smoke_test.KILL_AFTER_STEP,)
+    check_drill(recipe, preempt_at, ranks)
     progress("Checking the set-up")
-    if local:
-        checks.check_local_setup(recipe)
-    else:
-        checks.check_cloud_setup(recipe, url)
-        SkyPilotProvider().warm()  # Its server takes half a minute to start, which the work below hides.
-    opened = open_store(url or DEFAULT_STORE)
-    progress(f"Checking {opened.url}")
-    probe(opened)
-    checks.check_name_is_free(opened, recipe.name)
-
-    recipe, prepared = _prepare_inputs(recipe, smoke, progress)
-    now = time.time()
+    checks.enforce(recipe, store, "smoke" if smoke else "launch")
+    for each in Providers().chosen(recipe.compute.providers):
+        each.warm()  # SkyPilot's server takes half a minute to start, which the work below hides.
+    opened, prepared = open_store(store_url(store, recipe) or DEFAULT_STORE), None
+    if not recipe.command:
+        progress("Preparing the data")
+        try:
+            recipe = hub.pin(recipe)
+            prepared = obtain(recipe, opened, progress, advise or progress)
+            check_placed(prepared)
+        except OrchError as error:
+            if smoke:
+                raise type(error)(f"{error}\n{smoke_test.SUBSTITUTES}") from error
+            raise
+    setup, about_model = decide_setup(recipe, prepared.info, smoke=smoke) if prepared else (USUAL_SETUP, [])
+    now = opened.now()
     spec = RunSpec(
         recipe=recipe,
-        local=local,
         created_at=now,
         orch_version=__version__,
         total_steps=data.total_steps(recipe, prepared.info) if prepared else None,
         data=prepared.info if prepared else None,
+        setup=setup,
         optimize=optimize,
-        deadline_at=deadline_at(recipe, now),
-        threads=int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1) if local else None,
-        model_digest=model_digest(recipe) if local else None,
+        deadline_at=checks.deadline_at(recipe, now),
         smoke=smoke,
         preempt_at=tuple(sorted(set(preempt_at))),
         ranks=tuple(ranks),
     )
-    warnings = [*prepared.notes, *([] if smoke else data.check_fit(recipe, prepared))] if prepared else []
+    warnings = ([*prepared.notes] if smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
-    return planned(
-        Draft(spec, opened, prepared, warnings=warnings, folders=folders_to_upload(recipe, local)), prices, detach
-    )
+    return planned(placed(Draft(spec, opened, prepared, warnings=[*warnings, *about_model])), prices, detach)
+
+
+def placed(draft: Draft) -> Draft:
+    """With what its providers' machines need: uploads for those elsewhere, and a thread count for this computer."""
+    spec, recipe, traits, folders = draft.spec, draft.spec.recipe, traits_of(draft.spec.recipe), {}
+    if recipe.workdir and os.path.isdir(recipe.workdir):
+        folders["workdir"] = Path(recipe.workdir), workdir.files_to_upload(Path(recipe.workdir))
+    if "model" not in spec.uploads and (model := _model_folder(recipe)):
+        if any(each.remote for each in traits):
+            folders["model"] = model
+        elif not (spec.model_digest or recipe.command):
+            spec = spec.but(model_digest=content_digest(*model))
+    if "adapter" not in spec.uploads and os.path.isdir(adapter := recipe.start.adapter or ""):
+        folders["adapter"] = Path(adapter), [Path(adapter, name) for name in (adapters.CONFIG, adapters.WEIGHTS)]
+    if "eval" not in spec.uploads and recipe.wants_evaluation and not recipe.command:
+        if recipe.eval.tasks and not (spec.smoke or all(each.remote for each in traits)):
+            require_extra("lm-eval", "lm_eval", "eval.tasks")
+        order = order_for(recipe.eval, load_tokenizer(recipe))  # Also for a smoke test, which only reads the prompts.
+        folders |= {} if spec.smoke else {"eval": order_folder(order)}
+    if not (spec.threads or all(each.remote for each in traits)):
+        spec = spec.but(threads=int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1))
+    return replace(draft, spec=spec, folders=folders)
 
 
 def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
     """With the options, and the budget, that the supervisor will work from."""
     spec, recipe = draft.spec, draft.spec.recipe
-    if spec.local:
-        spec = spec.but(options=(local_option(recipe),), budget_usd=recipe.limits.budget_usd)
-        return replace(draft, spec=spec)
-    plan = planning.plan(recipe, prices=prices, to_rent=True, store=draft.store, data=spec.data, optimize=spec.optimize)
+    providers = Providers().chosen(recipe.compute.providers)
+    offers = [
+        offer for each, names in providers.items() if not each.traits.billed for offer in each.offers(names).offers
+    ]
+    free = [_unplanned(recipe, offer) for offer in offers]
+    if not any(each.traits.billed for each in providers):
+        return replace(draft, spec=spec.but(options=tuple(free), budget_usd=recipe.limits.budget_usd))
+    plan = None
+    if work := spec.preparation:
+        site, disk_gb = consult(draft.store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
+        hosts = [
+            offer for each, names in providers.items() for offer in each.cpu_offers(each.accounts(names).ready, disk_gb)
+        ]
+        rented: Sequence[Option] = cpu_machines.cpu_options(work, hosts, recipe.compute, site)
+        default_budget_usd = cpu_machines.default_budget_usd(rented)
+    else:
+        plan = planning.plan(
+            recipe,
+            prices=prices,
+            to_rent=True,
+            store=draft.store,
+            data=spec.data,
+            optimize=spec.optimize,
+            setup=spec.setup,
+        )
+        site, rented, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
     spec = spec.but(
-        options=tuple(plan.candidates),
-        budget_usd=recipe.limits.budget_usd or spec.budget_usd or plan.default_budget_usd,
-        storage_usd_per_gb_month=plan.storage_usd_per_gb_month,
+        options=(*free, *rented),
+        budget_usd=recipe.limits.budget_usd or spec.budget_usd or default_budget_usd,
+        storage_usd_per_gb_month=site.storage_usd_per_gb_month,
+        requests_usd_per_hour=site.requests_usd_per_hour,
     )
-    return replace(draft, spec=spec, plan=plan, sends=what_is_sent(spec, draft.store, detach))
+    sends = [
+        line for each in providers for line in each.sends(spec, draft.store, detach and not spec.needs_this_computer)
+    ]
+    return replace(draft, spec=spec, plan=plan, sends=sends)
 
 
-def with_provider(recipe: Recipe, provider: str | None) -> tuple[Recipe, bool]:
-    """The recipe limited to `--provider`, and whether that means this computer."""
-    name = (provider or "").lower()
-    if name not in ("", LOCAL, "skypilot"):
-        recipe = override(recipe, [f"compute.providers={name}"])
-    return recipe, name == LOCAL or recipe.compute.providers == (LOCAL,)
+def traits_of(recipe: Recipe) -> list[Traits]:
+    return [provider.traits for provider in Providers().chosen(recipe.compute.providers)]
 
 
-def check_drill(local: bool, preempt_at: Sequence[int], ranks: Sequence[int]) -> None:
-    if not local and (preempt_at or ranks):
+def check_drill(recipe: Recipe, preempt_at: Sequence[int], ranks: Sequence[int]) -> None:
+    if (preempt_at or ranks) and any(each.remote for each in traits_of(recipe)):
         raise InputError("--preempt-at and --ranks are a fire drill for this computer. Add --provider local.")
     if max(ranks, default=0) > MAX_LOCAL_RANKS:
         raise InputError(f"--ranks takes at most {MAX_LOCAL_RANKS} processes.")
 
 
-def deadline_at(recipe: Recipe, now: float) -> float | None:
-    at = deadline_time(recipe.limits.deadline, now) if recipe.limits.deadline else None
-    if at is not None and at <= now:
-        raise InputError(f"limits.deadline {recipe.limits.deadline} is in the past.")
-    return at
+def model_digest(recipe: Recipe) -> str | None:
+    """A run on this computer reads a model folder in place, so `resume` must notice if it has changed."""
+    model = _model_folder(recipe)
+    return content_digest(*model) if model else None
 
 
-def local_option(recipe: Recipe) -> Option:
+def _model_folder(recipe: Recipe) -> tuple[Path, list[Path]] | None:
+    if not (recipe.model and os.path.isdir(recipe.model)):
+        return None
+    return Path(recipe.model), hub.model_files(Path(recipe.model), weights=not recipe.training.from_scratch)
+
+
+def _unplanned(recipe: Recipe, offer: Offer) -> Option:
     train = recipe.train
     shape = Shape(
         micro_batch_size=train.micro_batch_size,
@@ -142,37 +197,4 @@ def local_option(recipe: Recipe) -> Option:
         zero_stage=(2 if train.offload else 0) if train.zero_stage is None else train.zero_stage,
         offload=bool(train.offload),
     )
-    return Option(offer=Offer(provider=LOCAL), shape=shape)
-
-
-def model_digest(recipe: Recipe) -> str | None:
-    """A local run reads a model folder in place, so `resume` must notice if it has changed."""
-    if recipe.command or not recipe.model or not os.path.isdir(recipe.model):
-        return None
-    folder = Path(recipe.model)
-    return content_digest(folder, hub.model_files(folder, weights=recipe.method != "pretrain"))
-
-
-def folders_to_upload(recipe: Recipe, local: bool) -> dict[str, tuple[Path, list[Path]]]:
-    folders = {}
-    if recipe.workdir:
-        folders["workdir"] = Path(recipe.workdir), workdir.files_to_upload(Path(recipe.workdir))
-    if not local and recipe.model and os.path.isdir(recipe.model):
-        folders["model"] = Path(recipe.model), hub.model_files(Path(recipe.model), weights=recipe.method != "pretrain")
-    return folders
-
-
-def _prepare_inputs(recipe: Recipe, smoke: bool, progress: Progress) -> tuple[Recipe, data.Prepared | None]:
-    if recipe.command:
-        return recipe, None
-    try:
-        progress(f"Checking {recipe.model}")
-        recipe = hub.pin(recipe)
-        if not smoke and recipe.method != "pretrain":
-            hub.check_weights(recipe)
-        progress("Preparing the data")
-        return recipe, data.prepare(recipe, progress)
-    except OrchError as error:
-        if smoke:
-            raise type(error)(f"{error}\n{smoke_test.SUBSTITUTES}") from error
-        raise
+    return Option(offer=offer, shape=shape)

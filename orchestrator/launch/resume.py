@@ -1,36 +1,34 @@
 """Make a stored run ready for another supervisor, with the changes that leave its checkpoints valid."""
 
-import os
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator import __version__, data
-from orchestrator.errors import InputError
+from orchestrator.data.preparation import repair_data
+from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import checks
 from orchestrator.launch import draft as drafts
 from orchestrator.launch.create import upload
 from orchestrator.launch.draft import Draft
-from orchestrator.recipe import Recipe, override
-from orchestrator.recipe.messages import all_keys
-from orchestrator.recipe.schema import Section
-from orchestrator.runs import codec, lease
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal, load_spec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.lease import Lease
+from orchestrator.lineage.dependants import check_checkpoints_may_go
+from orchestrator.policy import budget
+from orchestrator.policy.situation import Situation
+from orchestrator.providers.registry import Providers, with_provider
+from orchestrator.recipe import override
+from orchestrator.recipe.keys import affects, differences
+from orchestrator.recipe.tags import DATA, LIVE, MACHINE, WEIGHTS
+from orchestrator.runs.books import lease
+from orchestrator.runs.books.journal import Journal, load_spec
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.locate import remember_store
-from orchestrator.runs.records import Cancel, RunSpec
-from orchestrator.runs.state import Event, RunState
-from orchestrator.runs.status import Status, read_status
+from orchestrator.runs.records import Event, RunKeys, RunState, write_spec
+from orchestrator.runs.records.messages import RunSpec, find_cancel
+from orchestrator.runs.records.options import LOCAL
 from orchestrator.runs.store import Store
+from orchestrator.supervisor.mending import mend
 from orchestrator.units import usd
-
-# These define the weights or the order of the batches.
-_FIXED = ("name", "model", "revision", "tokenizer", "method", "data.", "lora.", "train.batch_size", "train.seed")
-# Only the supervisor reads these, so a live worker need not stop for them.
-_LIVE = ("limits.", "compute.", "notify.")
 
 
 def resume_run(
@@ -46,22 +44,30 @@ def resume_run(
 ) -> list[str]:
     """Returns what the user should be told. Raises Supervised if the run has a supervisor already."""
     spec = load_spec(store, run)
-    with Lease(store, run, Clock()):  # Held only to find out that it can be: the work below may outlast it.
+    spec.check_known()
+    with Lease(store, run) as held:  # Held only to find out that it can be: the work below may outlast it.
+        mend(Journal(held), Providers())
         status = read_status(store, run)
     new, changes = _changed_spec(status, sets, provider)
-    drafts.check_drill(new.local, preempt_at, ranks)
+    drafts.check_drill(new.recipe, preempt_at, ranks)
     if preempt_at or ranks:
-        new = new.but(preempt_at=tuple(preempt_at), ranks=tuple(ranks or spec.ranks[-1:]), drill_since=time.time())
+        new = new.but(preempt_at=tuple(preempt_at), ranks=tuple(ranks or spec.ranks[-1:]), drill_since=store.now())
     state = status.state
     if state.verdict == "succeeded" and (new.total_steps or 0) <= state.step and not (new.recipe.command and changes):
         return [f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N"]
-    if not state.finished and codec.read_optional(store, RunKeys(run).cancel, Cancel):
+    if not state.finished and find_cancel(store, run):
         return [f"{run} is being cancelled, and that comes first. Resume it again afterwards."]
-    if new.budget_usd is not None and not new.local and not state.active and status.spent_usd >= new.budget_usd:
+    if new.budget_usd is not None and new.billed and not state.active and status.spent_usd >= new.budget_usd:
         raise InputError(f"{run} has spent {usd(status.spent_usd)}. Raise the budget with --set limits.budget_usd=N.")
-    if not state.active or any(key.startswith("compute.") for key in changes):
+    if state.finished:
+        check_checkpoints_may_go(store, run)
+    repairs = _repairs(store, new, state)
+    other_machines = any(MACHINE in affects(key) for key in changes)
+    if other_machines or not state.active:
         new = _replanned(store, new, prices, detach)
-    notes = [f"Changed {difference}." for difference in changes.values()]
+    notes = [*repairs, *(f"Changed {difference}." for difference in changes.values())]
+    if other_machines and state.active:
+        notes.append("The machine that is running stays as it is. That counts from the next one.")
     if spec.orch_version != __version__:
         notes.append(f"This run began under orch {spec.orch_version} and goes on under {__version__}.")
     _store(store, new.but(orch_version=__version__), state, notes)
@@ -69,31 +75,28 @@ def resume_run(
     return notes
 
 
-def differences(old: Recipe, new: Recipe) -> dict[str, str]:
-    """Dotted key -> the change in words."""
-
-    def value(found: object, key: str) -> object:
-        for name in key.split("."):
-            found = getattr(found, name, None)
-        return found
-
-    values = {key: (value(old, key), value(new, key)) for key in all_keys()}
-    return {
-        key: f"{key} from {'unset' if was is None else was} to {'unset' if now is None else now}"
-        for key, (was, now) in values.items()
-        if was != now and not isinstance(was or now, Section)
-    }
+def _repairs(store: Store, spec: RunSpec, state: RunState) -> list[str]:
+    try:
+        return repair_data(store, spec.recipe, spec.data, suspect=state.message) if spec.data else []
+    except OrchError as error:
+        if state.active:  # It needs a supervisor all the more.
+            return [f"Warning: {error}"]
+        raise OrchError(f"{error} Nothing was rented.") from error
 
 
 def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> tuple[RunSpec, dict[str, str]]:
     spec, state, run = status.spec, status.state, status.spec.name
-    recipe, local = drafts.with_provider(override(spec.recipe, sets), provider)
-    if provider and local != spec.local:
-        where = "on this computer" if spec.local else "in the cloud"
-        raise InputError(f"{run} was launched {where}, and resumes there. Leave out --provider.")
-    changes = differences(spec.recipe, recipe)
-    refused = {key: text for key, text in changes.items() if key.startswith(_FIXED)}
-    if spec.model_digest:  # A folder may move, but its files may not change.
+    old = with_provider(spec.recipe, LOCAL if spec.local else None)  # The first release did not note it there.
+    recipe = with_provider(override(old, sets), provider)
+    changes = differences(old, recipe)
+    budget_given = recipe.limits.budget_usd and any(each.strip().startswith("limits.budget_usd") for each in sets)
+    if not (spec.billed or budget_given) and any(traits.billed for traits in drafts.traits_of(recipe)):
+        raise InputError(
+            f"{run} was launched on this computer, so no budget was agreed for it. "
+            "To go on in the cloud, add --set limits.budget_usd=N."
+        )
+    refused = {key: text for key, text in changes.items() if affects(key) & (WEIGHTS | DATA)}
+    if spec.model_digest and "model" not in spec.uploads:  # A folder may move, but its files may not change.
         if drafts.model_digest(recipe) == spec.model_digest:
             refused.pop("model", None)
         elif "model" not in refused:
@@ -101,7 +104,14 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     if refused:
         lines = "".join(f"\n  {text}" for text in refused.values())
         raise InputError(f"The checkpoints of {run} do not fit a change of:{lines}\nLaunch a new run with --name.")
-    if state.active and (busy := [key for key in changes if not key.startswith(_LIVE)]):
+    budget_usd = recipe.limits.budget_usd or spec.budget_usd
+    busy = [key for key in changes if LIVE not in affects(key)]
+    # A machine's allowance only ever grows.
+    if (budget_usd or 0) < (spec.budget_usd or 0) and budget.is_overdrawn(
+        Situation(spec.but(budget_usd=budget_usd), state, status.at)
+    ):
+        busy.append("limits.budget_usd")
+    if state.active and busy:
         raise InputError(
             f"A worker of {run} may still be running, with the old {', '.join(busy)}. "
             f"Stop it with `orch cancel {run}`, which saves first, then resume."
@@ -110,41 +120,33 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     if total_steps is not None and total_steps < status.checkpoint_step:
         raise InputError(f"{run} is at step {status.checkpoint_step:,} already, past the {total_steps:,} asked for.")
     checks.check_webhook(recipe)
-    new = spec.but(recipe=recipe, total_steps=total_steps, budget_usd=recipe.limits.budget_usd or spec.budget_usd)
+    new = spec.but(recipe=recipe, total_steps=total_steps, budget_usd=budget_usd)
+    if any(key.startswith("eval.") for key in changes):
+        new = new.but(uploads={kind: prefix for kind, prefix in spec.uploads.items() if kind != "eval"})
     if "limits.deadline" in changes:
-        new = new.but(deadline_at=drafts.deadline_at(recipe, time.time()))
+        new = new.but(deadline_at=checks.deadline_at(recipe, status.at))
     return new, changes
 
 
 def _replanned(store: Store, spec: RunSpec, prices: Path | None, detach: bool) -> RunSpec:
     """At today's prices, and with the user's script as it is now."""
     recipe = spec.recipe
-    if spec.local:
-        checks.check_local_setup(recipe)
-    else:
-        checks.check_cloud_setup(recipe, store.url)
-    folders = drafts.folders_to_upload(recipe, local=True) if recipe.workdir and os.path.isdir(recipe.workdir) else {}
+    checks.enforce(recipe, store.url, "resume")
     # The planner would hold the whole job to the limits, and only a part is left. The supervisor holds that to them.
-    unlimited = recipe.limits.model_copy(update={"budget_usd": None, "deadline": None})
-    compute = (
-        recipe.compute.model_copy(update={"market": "auto"}) if recipe.compute.market == "deadline" else recipe.compute
-    )
-    whole = spec.but(recipe=recipe.model_copy(update={"limits": unlimited, "compute": compute}))
-    draft = drafts.planned(Draft(whole, store, folders=folders), prices, detach)
+    draft = drafts.planned(drafts.placed(Draft(spec.but(recipe=recipe.without_limits()), store)), prices, detach)
     return upload(replace(draft, spec=draft.spec.but(recipe=recipe, budget_usd=spec.budget_usd)))
 
 
 def _store(store: Store, spec: RunSpec, seen: RunState, notes: Sequence[str]) -> None:
     keys = RunKeys(spec.name)
-    with Lease(store, spec.name, Clock()) as held:
+    with Lease(store, spec.name) as held:
         journal = Journal(held)
-        if journal.state.seq != seen.seq:
+        if (journal.state.life, journal.state.seq) != (spec.life, seen.seq):
             raise lease.Supervised(spec.name)
-        codec.write(store, keys.spec, spec)
+        write_spec(store, spec)
+        event = Event(text=" ".join(notes))
         if seen.verdict:
             store.delete([keys.cancel])
-            journal.record(
-                Event(resumed=True, state="recovering" if seen.attempts else "pending", text=" ".join(notes))
-            )
+            journal.record(event.but(resumed=True, state="recovering" if seen.attempts else "pending"))
         elif notes:
-            journal.record(Event(text=" ".join(notes)))
+            journal.record(event)

@@ -8,7 +8,7 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
 from orchestrator.planning import builtin_config
 from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Checkpoint, Limits, Notify
+from orchestrator.recipe.schema import Checkpoint, Limits, Notify, Start
 
 KILL_AFTER_STEP = 3
 _STEPS = 6
@@ -30,28 +30,18 @@ def smoke_name(recipe: Recipe) -> str:
 def cut_down(recipe: Recipe) -> Recipe:
     if recipe.data is None or recipe.command:
         raise InputError("--smoke cannot shrink a command of your own. Try it with --provider local.")
-    data = {
-        "seq_len": min(recipe.data.seq_len, _MAX_SEQ_LEN),
-        "max_rows": min(recipe.data.max_rows or _MAX_ROWS, _MAX_ROWS),
-    }
-    train = {
-        "steps": _STEPS,
-        "epochs": None,
-        "batch_size": min(recipe.train.batch_size, _MAX_BATCH),
-        "warmup_steps": None,
-        "micro_batch_size": None,
-        "precision": None,
-        "attention": "sdpa",
-        "compile": False,
-    }
+    seq_len, max_rows = min(recipe.data.seq_len, _MAX_SEQ_LEN), min(recipe.data.max_rows or _MAX_ROWS, _MAX_ROWS)
+    unset = dict.fromkeys(("epochs", "warmup_steps", "warmup_ratio", "micro_batch_size", "precision"))
+    batch_size = min(recipe.train.batch_size, _MAX_BATCH)
+    recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
+    recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)
     changes = {
-        "data": recipe.data.model_copy(update=data),
-        "train": recipe.train.model_copy(update=train),
         "checkpoint": Checkpoint(every_steps=2),  # And never the real run's bucket, unless --store names it.
         "limits": Limits(),
         "notify": Notify(),
         "secrets": (),
         "trackers": (),
+        "start": Start(parent=recipe.start.parent),
     }
     return recipe.model_copy(update=changes | _offline_model(recipe))
 

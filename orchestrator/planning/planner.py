@@ -9,21 +9,19 @@ from pathlib import Path
 from typing import Literal
 
 from orchestrator.errors import OrchError
-from orchestrator.planning import advice
-from orchestrator.planning.estimator import UNKNOWN_GPU, Rejection
-from orchestrator.planning.experience import consult
+from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Survey, survey
+from orchestrator.planning.guidance import advice
+from orchestrator.planning.guidance.remedies import what_would_fit
+from orchestrator.planning.history.experience import consult
 from orchestrator.planning.job import Job, describe_job
-from orchestrator.planning.offers import Market, in_places, open_market
-from orchestrator.planning.remedies import what_would_fit
+from orchestrator.planning.market.offers import Market, in_places, open_market
 from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
-from orchestrator.planning.survey import Survey, survey
 from orchestrator.policy.market import rank
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.options import Option
-from orchestrator.runs.records import DataInfo
+from orchestrator.runs.records import DataInfo, ModelSetup, Option
 from orchestrator.runs.store import Store
-from orchestrator.units import duration, usd
+from orchestrator.units import duration, some, usd, when
 
 MAX_CANDIDATES = 200
 _DEAREST_CANDIDATE = 4.0  # Times the cheapest way to finish on-demand.
@@ -37,9 +35,10 @@ def plan(
     store: Store | str | None = None,
     data: DataInfo | None = None,
     optimize: Literal["cost", "time"] = "cost",
+    setup: ModelSetup | None = None,
 ) -> Plan:
     """With no way to run the recipe, the plan has a `problem`; with `to_rent` that is raised instead."""
-    job = describe_job(recipe, data)
+    job = describe_job(recipe, data, setup)
     market, experience = open_market(recipe.compute, prices, to_rent=to_rent), consult(store, recipe)
     notes = [*market.notes, *experience.notes, *job.notes]
     result = Plan(job, experience.site, market.source, market.reference, optimize, notes=notes)
@@ -48,18 +47,17 @@ def plan(
         result = replace(result, rejected=found.rejected)
         if not found.estimates:
             raise OrchError(_nothing_fits(job, market, found))
-        return _choose(result, found, to_rent)
+        return _choose(result, found, to_rent, store.now() if isinstance(store, Store) else time.time())
     except OrchError as error:
         if to_rent or error.exit_code != 1:
             raise
         return replace(result, problem=str(error))
 
 
-def _choose(result: Plan, found: Survey, to_rent: bool) -> Plan:
+def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
     recipe, notes = result.job.recipe, list(result.notes)
     if unknown := sorted({rejection.gpu for rejection in found.rejected if rejection.why == UNKNOWN_GPU.why}):
-        more = f" and {len(unknown) - 6:,} more" if unknown[6:] else ""
-        notes.append(f"Left out as unknown GPUs: {', '.join(unknown[:6])}{more}.")
+        notes.append(f"Left out as unknown GPUs: {some(unknown, 6)}.")
     by_option = {id(estimate.option): estimate for estimate in found.estimates}
     options = rank((estimate.option for estimate in found.estimates), recipe.compute, optimize=result.optimize)
     if not options:
@@ -68,7 +66,11 @@ def _choose(result: Plan, found: Survey, to_rent: bool) -> Plan:
             f"The machines that fit are offered only {other}, which compute.market: {recipe.compute.market} rules "
             f"out for this job. Use --set compute.market={other}."
         )
-    options, late = _in_time(options, recipe)
+    if not result.job.is_sized:  # Then no limit can be weighed, and the start counts for nothing.
+        if result.optimize == "cost":
+            options.sort(key=lambda option: option.total_usd() - option.total_usd(0))
+        return replace(result, ranked=[by_option[id(option)] for option in options], candidates=options, notes=notes)
+    options, late = _in_time(options, recipe, now)
     options, dear = _within_budget(options, recipe, notes, to_rent)
     ranked = [by_option[id(option)] for option in options]
     candidates = _candidates(options, [estimate.option for estimate in found.estimates])
@@ -82,21 +84,16 @@ def _choose(result: Plan, found: Survey, to_rent: bool) -> Plan:
     )
 
 
-def _in_time(options: list[Option], recipe: Recipe) -> tuple[list[Option], list[Rejection]]:
+def _in_time(options: list[Option], recipe: Recipe, now: float) -> tuple[list[Option], list[Rejection]]:
     if recipe.limits.deadline is None:
         return options, []
-    now = time.time()
     left_s = deadline_time(recipe.limits.deadline, now) - now
     earliest_s = min(option.hours() for option in options) * 3600
-    if recipe.compute.market == "deadline":
-        from orchestrator.policy.deadline.live import earliest_finish_s
-
-        earliest_s = max(earliest_s, earliest_finish_s(options))
     if earliest_s > left_s:
-        at = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(now + earliest_s, 2**35)))
         raise OrchError(
             f"limits.deadline {recipe.limits.deadline} cannot be met. The earliest finish is in "
-            f"{duration(earliest_s)}, at {at}. Move the deadline, allow more or faster GPUs, or shorten the job."
+            f"{duration(earliest_s)}, at {when(now + earliest_s)}. "
+            "Move the deadline, allow more or faster GPUs, or shorten the job."
         )
     late = [
         _rejection(option, f"takes {duration(taken_s)}: {duration(taken_s - left_s)} past limits.deadline")
@@ -165,9 +162,9 @@ def _nothing_fits(job: Job, market: Market, found: Survey) -> str:
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")
     else:
         kinds = sorted({(row.gpu, row.gpu_count) for row in in_places(market, job.recipe.compute)})
-        some = ", ".join(f"{gpu}:{count}" for gpu, count in kinds[:40])
+        on_offer = some([f"{gpu}:{count}" for gpu, count in kinds], 40)
         lines = [f"No machine in {market.source} has a price{f' and compute.gpus: {wanted}' if wanted else ''}."]
-        lines += [f"There are {some}{' and more' if kinds[40:] else ''}."] if wanted and kinds else []
+        lines += [f"There are {on_offer}."] if wanted and kinds else []
     if remedies := what_would_fit(job, market):
         lines += ["What would work:", *(f"  {remedy}" for remedy in remedies)]
     elif job.work:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from orchestrator.planning.cost import Estimate
-from orchestrator.planning.estimator import Rejection
+from orchestrator.planning.estimates.cost import Estimate
+from orchestrator.planning.estimates.estimator import Rejection
 from orchestrator.planning.job import Job
-from orchestrator.planning.transfer import Site
+from orchestrator.planning.market.transfer import Site
 from orchestrator.policy.market import reason
-from orchestrator.runs.options import Option
+from orchestrator.runs.records import Option
 
 LEAST_BUDGET_USD = 5.0
 _BUDGET_MARGIN = 2.0
@@ -53,7 +53,12 @@ class Plan:
 
     @property
     def project_usd(self) -> float | None:
-        return self.project_factor * self.ranked[0].option.total_usd() if self.ranked else None
+        return self.project_factor * self.ranked[0].option.total_usd() if self.ranked and self.job.is_sized else None
+
+    def usd_per_million_tokens(self, option: Option) -> float | None:
+        """Without the start, which is paid once."""
+        tokens = self.job.steps * self.job.work.tokens_per_step if self.job.work else 0
+        return 1e6 * (option.total_usd() - option.total_usd(0)) / tokens if tokens else None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -66,7 +71,7 @@ class Plan:
 
     def _option_json(self, estimate: Estimate) -> dict[str, Any]:
         option = estimate.option
-        return option.offer.model_dump(exclude={"vcpus", "ram_gib"}) | {
+        figures = option.offer.model_dump(exclude={"vcpus", "ram_gib", "traits"}) | {
             "hours": option.hours(),
             "total_usd": option.total_usd(),
             "tokens_per_second": option.tokens_per_second,
@@ -76,4 +81,7 @@ class Plan:
             "range_usd": [option.total_usd(share) for share in estimate.spread],
             "parts_usd": estimate.parts_usd,
             "settings": option.shape.model_dump() if self.job.work else None,
+            "usd_per_million_tokens": self.usd_per_million_tokens(option),
         }
+        unknown = ("hours", "total_usd", "range_usd", "parts_usd")
+        return figures if self.job.is_sized else figures | dict.fromkeys(unknown) | {"why": option.offer.market}

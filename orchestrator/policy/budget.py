@@ -1,16 +1,17 @@
 """Allowances: how long a machine may live so that the budget holds with nobody watching.
 
-A machine's allowance is reserved from before its launch until its deletion is confirmed, and only ever grows.
+A machine's allowance is reserved from before its launch until its deletion is confirmed. It shrinks only once
+its worker has confirmed that the watchdog has the earlier end.
 """
 
-from orchestrator.policy.situation import Extend, Situation
-from orchestrator.runs import ledger
-from orchestrator.runs.options import Option
-from orchestrator.runs.records import Machine
+from orchestrator.policy.actions import Extend
+from orchestrator.policy.situation import Situation
+from orchestrator.runs.records import PRICE_MARGIN, Heartbeat, Machine, Offer, Option, RunState, ledger
 
 TEARDOWN_HOURS = 0.25  # Held back per machine, for a deletion that is slow or fails at first.
 TEARDOWN_MAX_SHARE = 0.1  # Of the budget.
 _SUPERVISOR_HOURS = 1.0  # A detached supervisor renews its own machine this far ahead.
+SLOWEST_START_S = 4500.0  # A launch may take an hour. Only a worker that runs can have its allowance extended.
 _OVERRUN = 1.5  # An allowance covers a job this much slower than expected, where the budget does.
 
 
@@ -18,11 +19,36 @@ def _teardown_usd(usd_per_hour: float, budget_usd: float) -> float:
     return min(usd_per_hour * TEARDOWN_HOURS, budget_usd * TEARDOWN_MAX_SHARE)
 
 
+def _usd_per_hour(offer: Offer, machine: Machine | None) -> float:
+    """Until its provider has been asked, a machine may turn out dearer than its listing."""
+    return machine.offer.usd_per_hour if machine and machine.priced else offer.usd_per_hour * PRICE_MARGIN
+
+
 def unspent_usd(situation: Situation) -> float:
     budget_usd = situation.spec.budget_usd
     if budget_usd is None:
         return float("inf")
-    return budget_usd - ledger.spent_usd(situation.spec, situation.state, situation.now)
+    state, now = situation.state, situation.now
+    unpriced_usd = sum(ledger.machine_usd(machine, now) for machine in state.machines if not machine.priced)
+    doubtful_usd = unpriced_usd * (PRICE_MARGIN - 1) + unseen_usd(state)
+    return budget_usd - ledger.spent_usd(situation.spec, state, now) - doubtful_usd
+
+
+def unseen_usd(state: RunState) -> float:
+    """Held back for machines that may have lasted longer than is booked, as through an outage of the store."""
+    return sum(_unseen_hours(state, machine) * _usd_per_hour(machine.offer, machine) for machine in state.machines)
+
+
+def _unseen_hours(state: RunState, machine: Machine) -> float:
+    if machine.gone_by is None:
+        return 0.0
+    if machine.billed_from is not None:
+        return max(0.0, machine.gone_by - (machine.billed_until or machine.gone_by)) / 3600
+    if machine.may_exist:
+        return 0.0
+    # Nobody saw it at all, so it got no further than its set-up, unless that sighting is among the lost events.
+    attempt, hours = state.last_attempt_on(machine.name), (machine.gone_by - machine.requested_at) / 3600
+    return min(hours, attempt.option.setup_hours) if attempt and not state.lost_events else hours
 
 
 def _unreserved_usd(situation: Situation, budget_usd: float, but: Machine | None) -> float:
@@ -31,34 +57,58 @@ def _unreserved_usd(situation: Situation, budget_usd: float, but: Machine | None
     free_usd = unspent_usd(situation)
     for machine in state.live_machines:
         # The worker pays for its transfers out of its allowance, by stopping sooner.
-        paid_usd = ledger.transfer_usd(state.active) if state.active and state.active.machine == machine.name else 0.0
+        paid_usd = ledger.transfer_usd(attempt) if (attempt := state.under_way_on(machine.name)) else 0.0
         if but and machine.name == but.name:
             free_usd += paid_usd
         elif machine.may_exist:
-            ahead_usd = ((machine.expires_at or now) - now) / 3600 * machine.offer.usd_per_hour
-            free_usd -= max(0.0, ahead_usd - paid_usd) + _teardown_usd(machine.offer.usd_per_hour, budget_usd)
+            rate = _usd_per_hour(machine.offer, machine)
+            ahead_usd = ((machine.expires_at or now) - now) / 3600 * rate
+            free_usd -= max(0.0, ahead_usd - paid_usd) + _teardown_usd(rate, budget_usd)
     return free_usd
+
+
+def is_overdrawn(situation: Situation) -> bool:
+    """Whether machines have been promised more than the budget, as they may after it is lowered."""
+    budget_usd = situation.spec.budget_usd
+    return budget_usd is not None and _unreserved_usd(situation, budget_usd, None) < 0
 
 
 def worker_allowance_s(situation: Situation, option: Option, step: int, machine: Machine | None = None) -> float | None:
     """From now; None for no limit. Part of a roomy budget stays free, to launch a replacement at once."""
-    spec, state, rate = situation.spec, situation.state, option.offer.usd_per_hour
-    if spec.budget_usd is None or not rate:
+    spec, rate = situation.spec, _usd_per_hour(option.offer, machine)
+    if spec.budget_usd is None or not option.offer.traits.billed:
         return None
-    last_save_usd = option.checkpoint_gb * option.upload_usd_per_gb
-    pool_usd = (
-        _unreserved_usd(situation, spec.budget_usd, machine) - _teardown_usd(rate, spec.budget_usd) - last_save_usd
-    )
-    supervisor_rate = sum(m.offer.usd_per_hour for m in state.live_machines if m.role == "supervisor")
-    # Under an hour of the supervisor is reserved already; after that it needs its share.
-    pool_hours = max(0.0, pool_usd) / (rate + supervisor_rate + ledger.storage_usd_per_hour(spec, state))
-    needed_hours = _OVERRUN * option.total_usd(situation.remaining(step)) / rate + 0.5
+    pool_usd = _unreserved_usd(situation, spec.budget_usd, machine) - _ending_usd(option, rate, spec.budget_usd)
+    pool_hours = max(0.0, pool_usd) / (rate + _overhead_usd_per_hour(situation))
+    needed_hours = _OVERRUN * option.total_usd(situation.remaining(step)) / option.offer.usd_per_hour
+    needed_hours += SLOWEST_START_S / 3600
     return 3600 * max(min(pool_hours, needed_hours), pool_hours / 2)
 
 
-def supervisor_allowance_s(situation: Situation, usd_per_hour: float, machine: Machine | None = None) -> float | None:
-    budget_usd = situation.spec.budget_usd
-    if budget_usd is None or not usd_per_hour:
+def shared_s(situation: Situation, machine: Machine, option: Option) -> float:
+    """For how long the budget could hold both a working machine and a new one."""
+    budget_usd = situation.spec.budget_usd or 0.0
+    old_rate, new_rate = _usd_per_hour(machine.offer, machine), _usd_per_hour(option.offer, None)
+    pool_usd = _unreserved_usd(situation, budget_usd, machine) - _teardown_usd(old_rate, budget_usd)
+    attempt = situation.state.under_way_on(machine.name)
+    pool_usd -= _ending_usd(option, new_rate, budget_usd) + (ledger.transfer_usd(attempt) if attempt else 0.0)
+    return 3600 * max(0.0, pool_usd) / (old_rate + new_rate + _overhead_usd_per_hour(situation))
+
+
+def _ending_usd(option: Option, usd_per_hour: float, budget_usd: float) -> float:
+    return _teardown_usd(usd_per_hour, budget_usd) + option.transfer_usd(up_gb=option.checkpoint_gb)
+
+
+def _overhead_usd_per_hour(situation: Situation) -> float:
+    """Under an hour of a detached supervisor is reserved already; after that it needs its share."""
+    spec, state = situation.spec, situation.state
+    supervisor_rate = sum(m.offer.usd_per_hour for m in state.live_machines if m.role == "supervisor")
+    return supervisor_rate + ledger.storage_usd_per_hour(spec, state) + spec.requests_usd_per_hour
+
+
+def supervisor_allowance_s(situation: Situation, offer: Offer, machine: Machine | None = None) -> float | None:
+    budget_usd, usd_per_hour = situation.spec.budget_usd, _usd_per_hour(offer, machine)
+    if budget_usd is None:
         return None
     pool_usd = _unreserved_usd(situation, budget_usd, machine) - _teardown_usd(usd_per_hour, budget_usd)
     return 3600 * max(0.0, min(_SUPERVISOR_HOURS, min(pool_usd, budget_usd / 4) / usd_per_hour))
@@ -66,7 +116,16 @@ def supervisor_allowance_s(situation: Situation, usd_per_hour: float, machine: M
 
 def extension(situation: Situation, machine: Machine, allowance_s: float | None) -> Extend | None:
     """Only a gain of a tenth is worth an event."""
-    if allowance_s is None or machine.expires_at is None:
+    if allowance_s is None or machine.expires_at is None or machine.cut_to:
         return None
     left_s = max(0.0, machine.expires_at - situation.now)
     return Extend(machine, situation.now + allowance_s) if allowance_s > 1.1 * left_s + 10 else None
+
+
+def settled_cut(machine: Machine, beat: Heartbeat | None, now: float) -> Extend | None:
+    """A worker does not take a cut that comes too late for it to save, so that one is withdrawn."""
+    if machine.cut_to is None or machine.expires_at is None:
+        return None
+    if beat and (beat.cuts or 0) >= machine.cuts:
+        return Extend(machine, machine.cut_to)
+    return Extend(machine, machine.expires_at) if now >= machine.cut_to else None

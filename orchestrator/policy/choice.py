@@ -1,14 +1,13 @@
 """Choose the next machine, or decide that there is none to be had."""
 
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
-from orchestrator.policy import budget, market, shapes
+from orchestrator.policy import budget, market, refusals, shapes, shortages
+from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
 from orchestrator.policy.deadline.live import advise
-from orchestrator.policy.situation import Conclude, Launch, Situation, Stop, Wait
-from orchestrator.runs.options import Option
-from orchestrator.runs.records import Machine
-from orchestrator.runs.state import Attempt
+from orchestrator.policy.situation import Situation
+from orchestrator.runs.records import Attempt, Machine, Option
 from orchestrator.units import duration, usd
 
 # In a row, with no new checkpoint. The deadline policy weighs kills itself, so for it this is a last resort.
@@ -19,13 +18,26 @@ _BACKOFF_S = (30.0, 600.0)
 _ASLEEP_S = 3600.0  # With no try for this long, nobody was waiting: the supervisor was asleep or dead.
 _FAR_OFF = 1.3  # The measured time over the estimate, or the reverse.
 _MIN_ALLOWANCE_S = 60.0
+_REASONS_SHOWN = 8
 _WORTHWHILE_S = 300.0  # Of training, for a relaunch to repay its set-up.
 
 
 def fruitless(situation: Situation) -> list[Attempt]:
     """The latest attempts in a row that left no new checkpoint."""
-    step = situation.state.checkpoint_step
-    return list(takewhile(lambda attempt: attempt.from_step >= step, reversed(situation.recent_attempts)))
+    step, wasted = situation.state.checkpoint_step, []
+    for attempt in reversed(situation.recent_attempts):
+        if may_have_rewritten(attempt):
+            step = min(step, attempt.from_step)
+        if attempt.from_step < step:
+            break
+        wasted.append(attempt)
+    return wasted
+
+
+def may_have_rewritten(attempt: Attempt) -> bool:
+    """Its job died on a machine that lived on, and nothing shows that its saves were further on than the last."""
+    beat = attempt.beat
+    return bool(beat and beat.counts_saves and beat.outcome and beat.outcome.kind in ("crashed", "killed"))
 
 
 def lost_spot(attempt: Attempt) -> bool:
@@ -40,7 +52,7 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
         return Conclude("failed", _why_impossible(situation))
     remaining = situation.remaining(state.checkpoint_step)
     options = _affordable(situation, options, remaining)
-    if idle and (same := next((option for option in options if option.offer == idle.offer), None)):
+    if idle and (same := next((option for option in options if option.offer.key == idle.offer.key), None)):
         return _within_budget(situation, same, "the machine is already set up", idle)
 
     since = _searching_since(situation)
@@ -48,7 +60,8 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
     wait_s = spec.recipe.limits.capacity_wait_hours * 3600
     give_up_at = max(since + wait_s, spec.deadline_at or 0)
     if all(refused_at.get(option.offer.key, 0) > give_up_at for option in options):
-        return Conclude("failed", f"Nothing could be launched for {duration(wait_s)} (limits.capacity_wait_hours).")
+        waited = f"Nothing could be launched for {duration(wait_s)} (limits.capacity_wait_hours)."
+        return Conclude("failed", "\n".join([waited, *_refusal_reasons(situation)]))
     backoff_s = min(max(_BACKOFF_S[0], (situation.now - since) / 4), _BACKOFF_S[1])
     ready = [option for option in options if refused_at.get(option.offer.key, -backoff_s) + backoff_s <= situation.now]
     if not ready:
@@ -82,10 +95,10 @@ def _for_the_deadline(situation: Situation, attempt: Attempt) -> Stop | Wait:
     usable += [option for option in affordable if option.offer.key not in (offer.key, *doubtful)]
     advice = advise(situation.spec, situation.state, usable, situation.now, situation.history)
     if advice.option is None or advice.option.offer != offer:
-        return Stop("move", advice.why)
+        return Stop("move", advice.why, advice.option, advice.save_every_s)
     if all(option.offer.spot for option in (attempt.option, *affordable)) and not advice.slipping:
         return Wait("Warning: no on-demand machine is within the budget, so the deadline rests on spot capacity.")
-    return Wait(advice.slipping or "")
+    return Wait(advice.slipping or "", advice.save_every_s)
 
 
 def _by_the_rule_again(situation: Situation, attempt: Attempt) -> Stop | None:
@@ -99,23 +112,26 @@ def _by_the_rule_again(situation: Situation, attempt: Attempt) -> Stop | None:
     is_short = actual.hours(remaining) <= compute.spot_max_hours
     if 1 / _FAR_OFF < hours / planned.work_hours < _FAR_OFF or not planned.offer.spot == was_short != is_short:
         return None
+    doubtful = _lately_refused(situation)
     options = _preferred(situation, _affordable(situation, _possible(situation), remaining), remaining)
+    options = [option for option in options if option.offer.key not in doubtful]
     stay_usd = actual.but(setup_hours=0, fixed_usd=0).total_usd(remaining)
     limit_usd = 0.9 * stay_usd if is_short else budget.unspent_usd(situation)
     if not options or options[0].offer.spot != is_short or options[0].total_usd(remaining) > limit_usd:
         return None
     left, rule = duration(hours * remaining * 3600), f"{compute.spot_max_hours:g}-hour rule"
-    return Stop("move", f"The estimate was off: {left} remain, which the {rule} puts on {options[0].offer.market}.")
+    why = f"The estimate was off: {left} remain, which the {rule} puts on {options[0].offer.market}."
+    return Stop("move", why, options[0])
 
 
 def _possible(situation: Situation) -> list[Option]:
     """Options that the market setting allows and that no failure has ruled out, in the shape to use."""
     spec, state, recent = situation.spec, situation.state, situation.recent_attempts
-    ruled_out = {r.offer.provider for r in state.refusals if r.rules_out_provider and r.at >= state.resumed_at}
+    in_force = refusals.in_force(state)
     shaped = (
-        shapes.after_out_of_memory(shapes.like_before(option, spec, state.attempts), recent)
+        shortages.remedied(shapes.like_before(option, spec, state.attempts), spec.recipe, recent)
         for option in shapes.corrected(spec, state.attempts)
-        if option.offer.provider not in ruled_out
+        if not any(refusal.rules_out(option.offer) for refusal in in_force)
     )
     options = [option for option in shaped if option]
     if _shuns_spot(situation):
@@ -137,17 +153,21 @@ def _affordable(situation: Situation, options: Sequence[Option], remaining: floa
 def _searching_since(situation: Situation) -> float:
     state = situation.state
     since = max([situation.spec.created_at, state.resumed_at, *(a.ended_at or 0 for a in state.attempts[-1:])])
-    tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.rules_out_provider]
+    tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.lasting_scope]
     return max([since, *(after for before, after in pairwise(tries) if after - before > _ASLEEP_S)])
 
 
 def _refused_at(situation: Situation, since: float) -> dict[str, float]:
-    """When each offer last failed us. A bad host is remembered beyond the current search."""
+    """When each offer last failed us. A bad host is remembered beyond this search, unless nothing can be rented."""
     times = {refusal.offer.key: refusal.at for refusal in situation.state.refusals if refusal.at >= since}
     for attempt in situation.recent_attempts:
-        if attempt.ended in ("bad_host", "launch_failed", "hung") and attempt.option.offer.usd_per_hour:
+        is_suspect = attempt.ended in ("bad_host", "launch_failed", "hung") or attempt.cause in ("machine", "unknown")
+        if is_suspect and situation.spec.billed:
             key = attempt.option.offer.key
             times[key] = max(times.get(key, 0), attempt.ended_at or 0)
+    for spare in situation.state.spares:
+        if spare.ended not in (None, "cancelled") and (spare.ended_at or 0) >= since:
+            times[spare.option.offer.key] = max(times.get(spare.option.offer.key, 0), spare.ended_at or 0)
     return times
 
 
@@ -179,7 +199,7 @@ def _shuns_spot(situation: Situation) -> bool:
 
 
 def _why(situation: Situation, option: Option, options: Sequence[Option], remaining: float) -> str:
-    if not option.offer.usd_per_hour:
+    if not option.offer.traits.billed:
         return ""
     if not option.offer.spot and _shuns_spot(situation):
         return "on-demand, after repeated preemptions without progress"
@@ -193,27 +213,39 @@ def _within_budget(situation: Situation, option: Option, why: str, idle: Machine
     allowance_s = budget.worker_allowance_s(situation, option, state.checkpoint_step, idle)
     if allowance_s is None:
         return Launch(option, None, why, idle)
-    needed_s = _MIN_ALLOWANCE_S
-    # The user has agreed to the first launch. A later one must repay its set-up.
-    if setups_s := [
-        a.beat.training_since - a.started_at for a in situation.recent_attempts if a.beat and a.beat.training_since
-    ]:
-        work_s = option.work_hours * 3600 * situation.remaining(state.checkpoint_step)
-        needed_s = max(needed_s, min(setups_s) + min(work_s, _WORTHWHILE_S))
+    needed_s = worthwhile_s(situation, option, idle)
     if allowance_s >= needed_s:
         return Launch(option, situation.now + allowance_s, why, idle)
     if any(machine.role == "worker" and machine != idle for machine in state.live_machines):
         return Wait("The rest of the budget is reserved for a machine whose deletion is not yet confirmed.")
-    return Conclude("over_budget", f"The budget of {usd(situation.spec.budget_usd or 0)} allows no more.")
+    held_usd = budget.unseen_usd(state)
+    held = f" {usd(held_usd)} of it is held back, since nobody saw when a machine went." if held_usd >= 0.01 else ""
+    return Conclude(
+        "over_budget",
+        f"The budget of {usd(situation.spec.budget_usd or 0)} allows no more. It pays for {duration(allowance_s)} of "
+        f"{option.offer}, and a start is worth making only with {duration(needed_s)}.{held}",
+    )
+
+
+def worthwhile_s(situation: Situation, option: Option, idle: Machine | None) -> float:
+    """The least allowance that pays for a start and some work."""
+    attempts = situation.recent_attempts
+    work_s = option.work_hours * 3600 * situation.remaining(situation.state.checkpoint_step)
+    # The user has agreed to the first launch. A later one must repay its set-up.
+    if setups_s := [attempt.setup_s for attempt in attempts if attempt.setup_s is not None]:
+        return max(_MIN_ALLOWANCE_S, min(setups_s) + min(work_s, _WORTHWHILE_S))
+    cut_short_s = [
+        min((attempt.ended_at or 0) - attempt.started_at, budget.SLOWEST_START_S)
+        for attempt in attempts
+        if attempt.ended == "over_budget" and situation.state.machine(attempt.machine).gone_by is None
+    ]
+    return max([0 if idle else option.setup_hours * 3600, *cut_short_s]) + _MIN_ALLOWANCE_S
 
 
 def _why_impossible(situation: Situation) -> str:
-    state = situation.state
-    refusals = {r.offer.provider: r for r in state.refusals if r.rules_out_provider and r.at >= state.resumed_at}
-    reasons = [f"{provider}: {refusal.message}" for provider, refusal in refusals.items()]
-    if any(attempt.ended == "out_of_memory" for attempt in situation.recent_attempts):
-        reasons.append(
-            "Out of memory at the smallest micro-batch, and no bigger GPU is allowed. "
-            "Try train.activation_checkpointing=true, or more or bigger GPUs in compute.gpus."
-        )
-    return " ".join(["No way to run is left.", *reasons])
+    reasons = [*_refusal_reasons(situation), *shortages.advice(situation.recent_attempts)]
+    return "\n".join(["No way to run is left.", *reasons])
+
+
+def _refusal_reasons(situation: Situation) -> list[str]:
+    return list(dict.fromkeys(map(str, refusals.in_force(situation.state))))[-_REASONS_SHOWN:]

@@ -1,9 +1,8 @@
-"""Judge the active attempt: alive, lost, hung or over."""
+"""Judge an attempt, or a spare: alive, lost, hung or over."""
 
-from orchestrator.policy.situation import End, Probe, Situation
-from orchestrator.providers.base import Presence
-from orchestrator.runs.records import Outcome
-from orchestrator.runs.state import Attempt, Ending
+from orchestrator.policy.actions import End, Probe
+from orchestrator.policy.situation import Situation
+from orchestrator.runs.records import Attempt, Ending, Outcome, Presence
 from orchestrator.units import duration
 
 _STOPS: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
@@ -14,18 +13,22 @@ _STALL_GRACE_S = 120.0  # The worker watches itself first, and can say more abou
 def diagnose(situation: Situation, attempt: Attempt) -> End | Probe | None:
     beat, signs, now = attempt.beat, situation.signs, situation.now
     if beat and beat.outcome:
-        return End(_ending(beat.outcome), beat.outcome.message)
-    if attempt.machine in situation.launching:
+        return End(ending_of(beat.outcome), beat.outcome.message)
+    machine = situation.state.machine(attempt.machine)
+    launching = attempt.machine in situation.launching
+    if machine.has_expired(now) and (launching or not beat):
+        return _expired(attempt)
+    if launching:
         return None
-    if beat and beat.notice_at and _setup_outlasts_save(attempt):
-        return End("preempted", "The provider gave notice.")
     if lost := _lost(situation, attempt):
         return lost
+    if beat and machine.has_expired(now) and (signs.presence or machine.has_expired(beat.at)):
+        return _expired(attempt)  # It is still there, so it has no watchdog that works.
     pace = situation.pace
     if not situation.probing and now - max(signs.heard_at, signs.probed_at) >= pace.probe_after_s:
-        return Probe(situation.state.machine(attempt.machine))
+        return Probe(machine)
     if signs.stop and beat and now - signs.stop_at > _STOP_GRACE_S + 3 * ((beat.save_s or 600) + (beat.step_s or 0)):
-        return End(_STOPS[signs.stop], "The worker did not stop in time.")
+        return End(_STOPS.get(signs.stop, "preempted"), "The worker did not stop in time.")
     stall_s = situation.spec.recipe.limits.stall_minutes * 60 + _STALL_GRACE_S
     # A worker that answers probes but cannot reach the store has a limit of its own.
     silent_s = situation.spec.recipe.checkpoint.max_unsaved_minutes * 60 + _STALL_GRACE_S if beat else stall_s
@@ -34,7 +37,11 @@ def diagnose(situation: Situation, attempt: Attempt) -> End | Probe | None:
     return None
 
 
-def _ending(outcome: Outcome) -> Ending:
+def _expired(attempt: Attempt) -> End:
+    return End("over_budget", "" if attempt.beat else "The machine was still starting.")
+
+
+def ending_of(outcome: Outcome) -> Ending:
     match outcome.kind:
         case "stopped":
             return _STOPS.get(outcome.stop_reason, "preempted")
@@ -46,19 +53,10 @@ def _ending(outcome: Outcome) -> Ending:
             return kind
 
 
-def _setup_outlasts_save(attempt: Attempt) -> bool:
-    """Whether a replacement that starts now will still find the last save complete."""
-    beat = attempt.beat
-    if not beat or not beat.notice_at:
-        return False
-    needs_s = 2 * beat.save_s + (beat.step_s or 0) if beat.save_s else float("inf")
-    return attempt.option.setup_hours * 3600 > min(needs_s, beat.notice_at - beat.at) > 0
-
-
 def _lost(situation: Situation, attempt: Attempt) -> End | None:
     """Silence alone never loses a machine: a probe must agree."""
     signs, machine = situation.signs, situation.state.machine(attempt.machine)
-    expired = machine.expires_at is not None and situation.now >= machine.expires_at
+    expired = machine.has_expired(situation.now)
     if signs.presence in (Presence.GONE, Presence.STOPPED):
         if attempt.beat is None and machine.billed_from is None:
             return End("launch_failed", "The launch was interrupted.")
@@ -70,6 +68,8 @@ def _lost(situation: Situation, attempt: Attempt) -> End | None:
             where = f" Its output is in {machine.handle['log']}." if "log" in machine.handle else ""
             return End("launch_failed", f"The worker ended before its first heartbeat.{where}")
         return End("preempted", "The worker died.")
-    if signs.presence is Presence.UNREACHABLE and signs.probed_at - signs.answered_at >= situation.pace.lost_after_s:
+    was_due = attempt.beat and attempt.beat.notice_at and signs.probed_at > attempt.beat.notice_at
+    unanswered_s = signs.probed_at - signs.answered_at
+    if signs.presence is Presence.UNREACHABLE and (was_due or unanswered_s >= situation.pace.lost_after_s):
         return End("preempted", "The machine stopped answering.")
     return None

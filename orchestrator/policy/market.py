@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Literal
 
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.options import Option
+from orchestrator.runs.records import Option
 
 
 def allowed(option: Option, compute: Compute, remaining: float = 1.0) -> bool:
+    if not option.offer.traits.billed:
+        return True
     if option.offer.spot and compute.market == "auto":
         return option.hours(remaining) <= compute.spot_max_hours
     return compute.market != ("on-demand" if option.offer.spot else "spot")

@@ -1,12 +1,8 @@
-"""Carry what earlier attempts showed into the next: their speed, their settings, what did not fit."""
+"""Carry what earlier attempts showed into the next: their speed, their settings, their drills."""
 
 from collections.abc import Sequence
 
-from orchestrator.runs.options import Option, Shape
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.state import Attempt
-
-_STEPS_TO_TRUST_SPEED = 10
+from orchestrator.runs.records import Attempt, Option, RunSpec, RunState, Shape
 
 
 def shape_used(attempt: Attempt) -> Shape:
@@ -15,11 +11,8 @@ def shape_used(attempt: Attempt) -> Shape:
 
 def measured_hours(spec: RunSpec, attempt: Attempt) -> float | None:
     """How long the whole job would take at this attempt's speed."""
-    beat = attempt.beat
-    if not beat or not beat.step_s or attempt.step - attempt.from_step < _STEPS_TO_TRUST_SPEED:
-        return None
-    total_steps = spec.total_steps or beat.total_steps
-    return beat.step_s * total_steps / 3600 if total_steps else None
+    step_s, total_steps = attempt.measured_step_s, spec.total_steps or (attempt.beat and attempt.beat.total_steps)
+    return step_s * total_steps / 3600 if step_s and total_steps else None
 
 
 def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Option]:
@@ -28,8 +21,18 @@ def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Option]:
         if hours := measured_hours(spec, attempt):
             planned = next((o.work_hours for o in spec.options if o.offer == attempt.option.offer), 0.0)
             if planned:
-                return [option.but(work_hours=option.work_hours * hours / planned) for option in spec.options]
+                return [_stretched(spec, option, hours / planned) for option in spec.options]
     return spec.options
+
+
+def _stretched(spec: RunSpec, option: Option, factor: float) -> Option:
+    """Saves that go by steps cost the same egress, however long the steps take."""
+    every, overhead = spec.recipe.checkpoint.every_steps, option.overhead_usd_per_hour
+    if isinstance(every, int) and spec.total_steps and option.work_hours:
+        egress_usd = option.transfer_usd(up_gb=option.checkpoint_gb * spec.total_steps / every)
+        planned = min(overhead, egress_usd / option.work_hours)  # Some may have been skipped, for lack of time.
+        overhead += min(planned * max(1.0, 1 / factor), egress_usd / option.work_hours / factor) - planned
+    return option.but(work_hours=option.work_hours * factor, overhead_usd_per_hour=overhead)
 
 
 def like_before(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> Option:
@@ -42,23 +45,7 @@ def like_before(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> O
         shape = shape.but(micro_batch_size=min(before.micro_batch_size, shape.micro_batch_size or 10**9))
     if before.precision == "fp16" and shape.precision == "bf16" and train.precision is None:
         shape = shape.but(precision="fp16")
-    return option.but(shape=shape)
-
-
-def after_out_of_memory(option: Option, attempts: Sequence[Attempt]) -> Option | None:
-    """Halve the micro-batch below any that overflowed a GPU this big. None if it is down to one already."""
-    sizes = [
-        shape_used(attempt).micro_batch_size or 1
-        for attempt in attempts
-        if attempt.ended == "out_of_memory" and attempt.option.gpu_gib >= option.gpu_gib
-    ]
-    if not sizes:
-        return option
-    if min(sizes) == 1:
-        return None
-    return option.but(
-        shape=option.shape.but(micro_batch_size=min(min(sizes) // 2, option.shape.micro_batch_size or 10**9))
-    )
+    return option if shape == option.shape else option.but(shape=shape)
 
 
 def forced_changes(option: Option, ranks: int, attempts: Sequence[Attempt]) -> list[str]:
@@ -74,3 +61,15 @@ def forced_changes(option: Option, ranks: int, attempts: Sequence[Attempt]) -> l
         "micro-batch": (old.micro_batch_size, new.micro_batch_size),
     }
     return [f"{name} {was} to {now}" for name, (was, now) in pairs.items() if was and now and was != now]
+
+
+def kills_left(spec: RunSpec, state: RunState) -> tuple[int, ...]:
+    """Of `--preempt-at`. Each kills once: an attempt that got as far as it has been through that kill."""
+    attempts = [attempt for attempt in state.attempts if attempt.started_at >= spec.drill_since]
+    return tuple(step for step in spec.preempt_at if not any(a.from_step < step <= a.step for a in attempts))
+
+
+def drill_ranks(spec: RunSpec, state: RunState) -> int | None:
+    """The next attempt's count of processes; the last of the list repeats."""
+    done = sum(attempt.started_at >= spec.drill_since for attempt in state.attempts)
+    return spec.ranks[min(done, len(spec.ranks) - 1)] if spec.ranks else None

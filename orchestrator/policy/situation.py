@@ -1,17 +1,16 @@
-"""What the supervisor knows at one moment, and what it can do next."""
+"""What the supervisor knows at one moment."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.providers.base import Pace, Presence
-from orchestrator.runs.options import Option
-from orchestrator.runs.records import Cancel, Machine, RunSpec, StopReason
-from orchestrator.runs.state import Attempt, Ending, RunState, Verdict
+from orchestrator.runs.records import Attempt, RunState
+from orchestrator.runs.records.machines import Pace, Presence
+from orchestrator.runs.records.messages import Cancel, RunSpec, StopReason
 
 
 @dataclass(frozen=True)
 class Signs:
-    """The active attempt's signs of life, on the supervisor's clock. Times when the store was down do not count."""
+    """An attempt's signs of life, on the supervisor's clock. Times when the store was down do not count."""
 
     heard_at: float = 0.0  # A new heartbeat, or the end of the launch.
     progressed_at: float = 0.0
@@ -35,6 +34,8 @@ class Situation:
     release_after: Mapping[str, float] = field(default_factory=dict)  # Infinite while a release is under way.
     own_machine: str | None = None  # That of a detached supervisor.
     keep_machine: bool = False
+    spare_signs: Signs = field(default_factory=Signs)
+    spare_probing: bool = False
     history: Sequence[RunState] = ()
 
     @property
@@ -44,65 +45,5 @@ class Situation:
 
     def remaining(self, step: int) -> float:
         """The share of the job that is left after a step."""
-        reported = (attempt.beat.total_steps for attempt in reversed(self.state.attempts) if attempt.beat)
-        total = self.spec.total_steps or next(filter(None, reported), None)
+        total = self.state.total_steps(self.spec)
         return max(0.0, 1 - step / total) if total else 1.0
-
-
-@dataclass(frozen=True)
-class Wait:
-    why: str = ""  # Announced when it changes.
-
-
-@dataclass(frozen=True)
-class Launch:
-    option: Option
-    expires_at: float | None
-    why: str
-    on: Machine | None = None  # An idle machine to use again.
-
-
-@dataclass(frozen=True)
-class Probe:
-    machine: Machine
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Tell the worker to save and stop."""
-
-    reason: StopReason
-    why: str
-
-
-@dataclass(frozen=True)
-class Extend:
-    machine: Machine
-    expires_at: float
-
-
-@dataclass(frozen=True)
-class End:
-    """Close the active attempt."""
-
-    ending: Ending
-    message: str = ""
-
-
-@dataclass(frozen=True)
-class Release:
-    machine: Machine
-
-
-@dataclass(frozen=True)
-class Conclude:
-    verdict: Verdict
-    message: str
-
-
-@dataclass(frozen=True)
-class Finish:
-    """Nothing is left running, so the verdict becomes the state."""
-
-
-Action = Wait | Launch | Probe | Stop | Extend | End | Release | Conclude | Finish

@@ -1,16 +1,20 @@
-"""The interface between the supervisor and whatever makes machines."""
+"""All that the rest of orch knows of whatever makes machines."""
 
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import Machine, RunSpec
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Compute
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.records import Machine, Offer, Pace, Presence, RunSpec, Scope, Traits
+from orchestrator.runs.store import Store
 
 
 @dataclass(frozen=True)
-class Job:
+class MachineJob:
     """What a machine runs.
 
     With an attempt, every node runs `python -m trainers.worker --store URL --run NAME --attempt ID`.
@@ -20,23 +24,32 @@ class Job:
     store_url: str
     spec: RunSpec
     attempt: str | None
+    clock: Clock = field(default_factory=Clock)  # For every time that the provider reports.
+    confirm: Callable[[], None] = lambda: None  # Call just before the create. Raises LaunchError if it is unwanted.
+    # Call as soon as the machine is seen, with its start and any price that the provider names.
+    on_created: Callable[[float, float | None], None] = lambda at, usd_per_hour: None
 
 
 @dataclass(frozen=True)
 class Launched:
     billed_from: float  # When the provider made the machine, as nearly as can be known.
     handle: dict[str, str] = field(default_factory=dict)  # Joins the machine's own.
+    usd_per_hour: float | None = None  # For all nodes, where the provider names a price.
 
 
-class Presence(Enum):
-    WORKING = auto()  # It answers, and its job has not been seen to end.
-    IDLE = auto()  # It answers, and its job has ended.
-    UNREACHABLE = auto()  # Listed as running, or the listing failed; it does not answer.
-    STOPPED = auto()  # Listed, and it or one of its nodes is exited, paused or missing.
-    GONE = auto()  # The provider's listing does not have it.
-
-
-Refusal = Literal["capacity", "quota", "credentials", "bad_host", "setup", "aborted", "unknown"]
+Refusal = Literal[
+    "capacity",
+    "quota",  # Or funds.
+    "credentials",
+    "denied",  # The key is good, and lacks a right; or the account is not active.
+    "rejected",  # For another reason, or one that is not recognised.
+    "mismatch",  # The machine is not what was ordered.
+    "unguarded",  # The machine could not delete itself.
+    "bad_host",
+    "setup",  # A failure that any machine would repeat.
+    "aborted",
+    "unknown",  # The provider did not answer, or is busy.
+]
 
 
 class ProviderError(OrchError):
@@ -44,40 +57,116 @@ class ProviderError(OrchError):
 
 
 class LaunchError(ProviderError):
-    """`setup` is a failure that any machine would repeat, such as the recipe's own `setup`."""
-
-    def __init__(self, kind: Refusal, message: str, *, billed_from: float | None = None, in_doubt: bool = False):
+    def __init__(
+        self,
+        kind: Refusal,
+        message: str,
+        *,
+        scope: Scope | None = None,
+        billed_from: float | None = None,
+        usd_per_hour: float | None = None,
+        in_doubt: bool = False,
+        never_asked: bool = False,
+    ):
         super().__init__(message)
         self.kind: Refusal = kind
+        self.scope = scope  # The offers that would fail alike until the user has acted.
         self.billed_from = billed_from  # Set if a machine was made.
+        self.usd_per_hour = usd_per_hour
         self.in_doubt = in_doubt  # A create went unanswered and may yet succeed.
+        self.never_asked = never_asked  # It failed before any create, so there is nothing to look for.
+
+
+class LeftBehind(ProviderError):
+    """The machine is confirmed gone, but something that came with it could not be removed."""
+
+    def __init__(self, message: str, found: bool):
+        super().__init__(message)
+        self.found = found
 
 
 @dataclass(frozen=True)
-class Pace:
-    """How often the supervisor looks, and how long it waits, with this provider."""
+class Accounts:
+    ready: list[str]
+    problems: dict[str, str]  # By provider: what is wrong, and the fix.
 
-    tick_s: float = 1.0
-    heartbeat_s: float = 3.0
-    probe_after_s: float = 5.0  # Of silence; also the time between probes.
-    lost_after_s: float = 90.0  # Of silence from a machine that is listed but unreachable.
-    self_removal_s: float = 300.0  # From the end of its job until a machine with no supervisor is gone.
-    doubt_s: float = 300.0  # How long an unanswered create may still take effect.
+
+@dataclass(frozen=True)
+class PriceList:
+    offers: list[Offer]
+    problems: list[str]  # Catalogs that are stale or missing.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What can be rented under one provider's name, whatever a price list says."""
+
+    spot: bool = True
+    multi_node: bool = True
+    images: bool = True
+    barred: str | None = None  # Why nothing can.
+
+    def why_not(self, compute: Compute) -> str | None:
+        return self.barred or ("it cannot run compute.image." if compute.image and not self.images else None)
+
+
+class Need(NamedTuple):
+    """What must be installed on this computer."""
+
+    purpose: str
+    extra: str
+    modules: Sequence[str]
+    programs: Sequence[str] = ()
 
 
 class Provider(Protocol):
-    """Calls block, and come from several threads at once."""
+    """One kind of provider, which may stand for several names. Calls block, and come from several threads at once."""
 
     pace: Pace
+    traits: Traits
+
+    def needs(self, recipe: Recipe | None) -> list[Need]: ...
+
+    def accounts(self, wanted: Sequence[str]) -> Accounts:
+        """Which of these names, or of all that it has, can be used from this computer."""
+
+    def offers(self, names: Sequence[str]) -> PriceList: ...
+
+    def supervisor_offers(self, names: Sequence[str]) -> list[Offer]:
+        """Small machines for a detached supervisor, cheapest first."""
+        return []
+
+    def cpu_offers(self, names: Sequence[str], disk_gb: int) -> list[Offer]:
+        """Machines without GPUs that can have such a disk, on both markets."""
+        return []
+
+    def terms(self, name: str) -> Terms:
+        return Terms(multi_node=False)
+
+    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+        """Lines that name the secrets which its machines get. Raises InputError for one that would not last."""
+        return []
+
+    def warm(self) -> None:
+        """Begin, in the background, whatever a first launch would wait for."""
+        return
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         """What will identify the machine at the provider. Quick, and rents nothing."""
 
-    def launch(self, machine: Machine, job: Job) -> Launched:
+    def launch(self, machine: Machine, job: MachineJob) -> Launched:
         """Make the machine, arm its watchdog for `machine.expires_at` and start the job. Raises LaunchError."""
 
-    def start(self, machine: Machine, job: Job) -> None:
+    def start(self, machine: Machine, job: MachineJob) -> None:
         """Re-arm the watchdog and start another job on an idle machine. Raises LaunchError."""
+
+    def price(self, machine: Machine) -> float | None:
+        """USD an hour, as the provider names it, for a machine whose launch did not say. Raises ProviderError."""
+        return None
+
+    def tunnel(self, machine: Machine, port: int) -> list[str] | None:
+        """A command that makes a port of its loopback this computer's. None where there is no need, or no way yet."""
+        return None
 
     def probe(self, machine: Machine) -> Presence:
         """Works from any computer, within seconds."""
@@ -86,8 +175,8 @@ class Provider(Protocol):
         """Abort its launch if one is under way, delete it, and return once the listing no longer has it.
 
         Returns whether there was anything to delete. Works from any computer. Raises ProviderError if
-        the deletion cannot be confirmed; the supervisor tries again.
+        the deletion cannot be confirmed; the supervisor tries again. It does not for LeftBehind.
         """
 
-    def find(self, prefix: str) -> list[Machine]:
-        """The machines at the providers whose names start with `prefix`, fit to pass to `release`."""
+    def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
+        """The machines whose names start with `prefix`, fit to pass to `release`. Warns of each place not searched."""

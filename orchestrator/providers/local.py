@@ -7,17 +7,22 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from orchestrator.home import cache_dir
-from orchestrator.providers.base import Job, Launched, LaunchError, Pace, Presence, ProviderError
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import Machine
+from orchestrator.processes import is_alive, process_of, start_of
+from orchestrator.providers import base
+from orchestrator.providers.base import Launched, LaunchError, MachineJob, Provider, ProviderError
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import LOCAL, THIS_COMPUTER, Machine, Offer, Pace, Presence
 
 _EXIT_WAIT_S = 10.0
+_OFFER = Offer(provider=LOCAL, traits=THIS_COMPUTER)
 
 
 def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -35,24 +40,46 @@ def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Pop
         )
 
 
-class LocalProvider:
+class LocalProvider(Provider):
     """A machine is a folder, whose `pid` file any later process on this computer can read."""
 
-    pace = Pace(tick_s=0.2, heartbeat_s=1.0, probe_after_s=0.2, self_removal_s=0.0, doubt_s=2.0)
+    pace = Pace(
+        tick_s=0.2,
+        heartbeat_s=1.0,
+        listen_after_s=0.0,
+        cancel_every_s=0.0,
+        probe_after_s=0.2,
+        self_removal_s=0.0,
+        doubt_s=2.0,
+    )
+    traits = THIS_COMPUTER
 
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def needs(self, recipe: Recipe | None) -> list[base.Need]:
+        training = base.Need("Training on this computer", "train", ("torch", "transformers", "peft", "accelerate"))
+        needs = [] if recipe and recipe.command else [training]
+        return needs + (
+            [base.Need("Reporting to trackers", "trackers", recipe.trackers)] if recipe and recipe.trackers else []
+        )
+
+    def accounts(self, wanted: Sequence[str]) -> base.Accounts:
+        return base.Accounts([LOCAL], {})
+
+    def offers(self, names: Sequence[str]) -> base.PriceList:
+        return base.PriceList([_OFFER], [])
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         folder, log = cache_dir("machines") / name, cache_dir("logs") / f"{name}.log"
         return {"host": socket.gethostname(), "folder": str(folder), "log": str(log)}
 
-    def launch(self, machine: Machine, job: Job) -> Launched:
-        billed_from = time.time()
+    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+        billed_from = job.clock.now()
         self.start(machine, job)
         return Launched(billed_from)
 
-    def start(self, machine: Machine, job: Job) -> None:
+    def start(self, machine: Machine, job: MachineJob) -> None:
         folder = Path(machine.handle["folder"])
         command = [sys.executable, "-m", "trainers.worker", "--store", job.store_url, "--run", job.spec.name]
         try:
@@ -61,7 +88,7 @@ class LocalProvider:
             env = {"ORCH_SCRATCH": tempfile.mkdtemp(dir=folder), "GOMP_SPINCOUNT": os.getenv("GOMP_SPINCOUNT", "10000")}
             child = spawn([*command, "--attempt", str(job.attempt)], Path(machine.handle["log"]), env)
             self._children[machine.name] = child
-            (folder / "pid").write_text(f"{child.pid} {psutil.Process(child.pid).create_time()}")
+            (folder / "pid").write_text(f"{child.pid} {start_of(psutil.Process(child.pid))}")
         except (OSError, psutil.Error) as error:
             raise LaunchError("setup", f"Cannot start a worker on this computer: {error}") from error
 
@@ -90,22 +117,18 @@ class LocalProvider:
                 log.unlink()
         return found
 
-    def find(self, prefix: str) -> list[Machine]:
-        offer = Offer(provider="local")
+    def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         return [
             Machine(
-                name=path.name, offer=offer, handle=self.handle(path.name, offer), requested_at=path.stat().st_mtime
+                name=path.name, offer=_OFFER, handle=self.handle(path.name, _OFFER), requested_at=path.stat().st_mtime
             )
             for path in cache_dir("machines").glob(f"{prefix}*")
         ]
 
     def _worker(self, machine: Machine) -> psutil.Process | None:
-        """The start time guards against a process id that has been given out again."""
         with suppress(OSError, ValueError, psutil.Error):
             pid, started_at = (Path(machine.handle["folder"]) / "pid").read_text().split()
-            process = psutil.Process(int(pid))
-            if abs(process.create_time() - float(started_at)) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-                return process
+            return process_of(int(pid), float(started_at))
         return None
 
     def _kill(self, worker: psutil.Process) -> None:
@@ -116,13 +139,7 @@ class LocalProvider:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         deadline = time.monotonic() + _EXIT_WAIT_S
-        while any(map(_runs, family)):
+        while any(map(is_alive, family)):
             if time.monotonic() > deadline:
                 raise ProviderError(f"Process {worker.pid} does not exit.")
             time.sleep(0.02)
-
-
-def _runs(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

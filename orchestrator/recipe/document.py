@@ -12,7 +12,7 @@ import yaml
 
 from orchestrator.errors import InputError
 from orchestrator.recipe.rules import KeyPath
-from orchestrator.textfile import read_text
+from orchestrator.text.decoding import read_text
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 20

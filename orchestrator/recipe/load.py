@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,25 @@ from pydantic import ValidationError
 from orchestrator.errors import InputError
 from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
+from orchestrator.recipe.foreign import tool_of
+from orchestrator.recipe.keys import SECTIONS
 from orchestrator.recipe.messages import explain
 from orchestrator.recipe.rules import KeyPath, cross_check
 from orchestrator.recipe.schema import Recipe
-from orchestrator.recipe.values import MAX_NAME_LENGTH
+from orchestrator.recipe.values import MAX_NAME_LENGTH, RUN_PREFIX
+from orchestrator.units import some
 
 _MAX_REPORTED = 30
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|gz)", re.IGNORECASE)
+_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|gz|zst|xlsx|arrow|jinja2?|j2)", re.IGNORECASE)
 _FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"))  # Their keys may hold dots.
-_LOCATIONS: tuple[tuple[str, ...], ...] = (("model",), ("tokenizer",), ("data", "path"))
-_FOLDERS: tuple[tuple[str, ...], ...] = (("workdir",), ("checkpoint", "store"))
-_RIVALS = {("train", "steps"): "epochs", ("train", "epochs"): "steps"}
+_SOURCES = ("path", "eval_path")
+_LOCATIONS: tuple[KeyPath, ...] = (
+    *(("model",), ("tokenizer",), ("start", "adapter"), ("eval", "path")),
+    *(("data", key) for key in (*_SOURCES, "chat_template")),
+)
+_FOLDERS: tuple[KeyPath, ...] = (("workdir",), ("checkpoint", "store"))
+_RIVALS = {("train", "steps"): "epochs", ("train", "epochs"): "steps", ("data", "path"): "mix", ("data", "mix"): "path"}
 
 
 def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recipe:
@@ -32,9 +40,22 @@ def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recip
     doc = document.read(file)
     if not isinstance(doc.value, dict):
         raise InputError(f"{file}:1: a recipe is a mapping of settings, like `model: ...`. `orch init` writes one.")
+    if tool := tool_of(doc.value):
+        raise InputError(
+            f"{file} is a file for {tool}. Make a recipe of it: orch init recipe.yaml --import {shlex.quote(str(file))}"
+        )
     if doc.value.get("name") is None:
-        doc.value["name"] = re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-_")[:MAX_NAME_LENGTH] or "run"
+        doc.value["name"] = name_for(file)
     return _build(doc, str(file), file.resolve().parent, sets)
+
+
+def parse_recipe(text: str, source: str, folder: Path) -> Recipe:
+    """As if it were a file in that folder."""
+    return _build(document.parse(text, source), source, folder, ())
+
+
+def name_for(file: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-_")[:MAX_NAME_LENGTH] or "run"
 
 
 def override(recipe: Recipe, sets: Sequence[str]) -> Recipe:
@@ -50,6 +71,7 @@ def dump_recipe(recipe: Recipe) -> str:
 def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str]) -> Recipe:
     report = [(line, f"{source}:{line}: {text}") for line, text in doc.problems]
     set_paths: list[KeyPath] = []
+    _spell_out_mix(doc.value.get("data"))
     for setting in sets:
         try:
             set_paths.append(_apply(doc.value, setting))
@@ -60,6 +82,7 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
         settings.setdefault("method", "lora")
     elif folder:
         settings.setdefault("workdir", ".")
+    _spell_out_mix(settings.get("data"))
     _resolve_paths(settings, folder, set_paths)
 
     problems = list(cross_check(settings))
@@ -76,9 +99,7 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
             line = next((doc.lines[path[:n]] for n in range(len(path), -1, -1) if path[:n] in doc.lines), 0)
             report.append((line, f"{source}:{line}: {text}" if line else f"{source}: {text}"))
     if report:
-        texts = [text for _, text in sorted(report)]
-        more = [f"... and {len(texts) - _MAX_REPORTED} more."] if len(texts) > _MAX_REPORTED else []
-        raise InputError("\n".join(texts[:_MAX_REPORTED] + more))
+        raise InputError(some([text for _, text in sorted(report)], _MAX_REPORTED, "\n"))
     return recipe
 
 
@@ -90,17 +111,24 @@ def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
     for free in _FREE_MAPPINGS:
         if tuple(keys[: len(free)]) == free and len(keys) > len(free):
             keys[len(free) :] = [".".join(keys[len(free) :])]
-    section = settings
+    section, path = settings, list[str | int](keys)
+    if keys[:2] == ["data", "mix"] and len(keys) > 2:
+        entries = settings["data"].get("mix") if isinstance(settings.get("data"), dict) else None
+        by_number = {str(at): entry for at, entry in enumerate(entries if isinstance(entries, list) else [])}
+        if len(keys) != 4 or not isinstance(by_number.get(keys[2]), dict):
+            raise InputError(f"--set {setting:.80}: name an entry of data.mix from 0, like data.mix.0.weight=2.")
+        section, path[2], keys = by_number[keys[2]], int(keys[2]), keys[3:]
     for key in keys[:-1]:
         if not isinstance(section.get(key), dict):
             section[key] = {}
         section = section[key]
     # Only lists, mappings and null are YAML here, so that a path or a command needs no second quoting.
-    is_yaml = text.lstrip().startswith(("[", "{")) or text in ("", "null")
+    # A name has no default to go back to, so it is always text.
+    is_yaml = keys != ["name"] and (text.lstrip().startswith(("[", "{")) or text in ("", "null"))
     section[keys[-1]] = document.parse(text, f"--set {dotted}").value if is_yaml else text
     if section[keys[-1]] is not None:
         section.pop(_RIVALS.get((keys[0], keys[-1]), ""), None)
-    return tuple(keys)
+    return tuple(path)
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
@@ -112,16 +140,53 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _spell_out_mix(data: Any) -> None:
+    """An entry may be only its path."""
+    if isinstance(data, dict) and isinstance(data.get("mix"), list):
+        entries = ({"path": entry} if isinstance(entry, str) else entry for entry in data["mix"])
+        data["mix"] = [_without_nulls(entry) if isinstance(entry, dict) else entry for entry in entries]
+
+
+def _at(settings: Any, path: KeyPath) -> Any:
+    for key in path:
+        settings = settings[key] if isinstance(key, int) else settings.get(key) if isinstance(settings, dict) else None
+    return settings
+
+
 def _resolve_paths(settings: dict[str, Any], folder: Path | None, set_paths: list[KeyPath]) -> None:
     """A path in the file is relative to the file; one from `--set`, first to where it was typed."""
-    for path in (*_LOCATIONS, *_FOLDERS):
-        section = settings if len(path) == 1 else settings.get(path[0])
-        value = section.get(path[-1]) if isinstance(section, dict) else None
-        if not isinstance(section, dict) or not isinstance(value, str) or not value or "://" in value or "\0" in value:
+    entries = range(len(mix)) if isinstance(mix := _at(settings, ("data", "mix")), list) else ()
+    for path in (*_LOCATIONS, *(("data", "mix", at, key) for at in entries for key in _SOURCES), *_FOLDERS):
+        section, value = _at(settings, path[:-1]), _at(settings, path)
+        if not isinstance(value, str) or not value or "://" in value or "\0" in value or value.startswith(RUN_PREFIX):
             continue
-        bases = [base for base in (Path.cwd() if path in set_paths else None, folder) if base]
+        typed = path in set_paths or (len(path) > 2 and path[:2] in set_paths)
+        bases = [base for base in (Path.cwd() if typed else None, folder) if base]
         candidates = [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
         found = next(filter(os.path.exists, candidates), None)
-        on_hub = path in _LOCATIONS and _HUB_ID.fullmatch(value) and not _DATA_FILE.fullmatch(value)
+        on_hub = path not in _FOLDERS and _HUB_ID.fullmatch(value) and not _DATA_FILE.fullmatch(value)
         if candidates and (found or not on_hub):
             section[path[-1]] = found or candidates[0]
+
+
+def read_stored(settings: dict[str, Any]) -> tuple[Recipe, tuple[str, ...]]:
+    """Only users' YAML is read strictly. Of a later orch's recipe: what this one knows, and the other keys."""
+    if isinstance(train := settings.get("train"), dict):
+        settings = settings | {"train": {"fused_kernels": False} | train}  # A run from before them keeps its bits.
+    try:
+        return Recipe.model_validate(settings), ()
+    except ValidationError as error:
+        problems = error.errors()
+        if any(problem["loc"][:1] == ("name",) for problem in problems):
+            raise
+    unknown = {
+        tuple(map(str, problem["loc"][: 2 if problem["loc"][0] in SECTIONS and problem["type"] != "missing" else 1]))
+        for problem in problems
+    }
+    known = {
+        key: {name: each for name, each in value.items() if (key, name) not in unknown} if key in SECTIONS else value
+        for key, value in settings.items()
+        if (key,) not in unknown and value is not None
+    }
+    recipe, more = read_stored(known)  # A section may now lack a key that it needs.
+    return recipe, (*sorted(map(".".join, unknown)), *more)

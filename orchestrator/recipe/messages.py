@@ -1,14 +1,15 @@
 """Turn the schema's validation errors into sentences that name the key and the fix."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.errors import did_you_mean
+from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.rules import KeyPath, Problem
-from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.schema import DataSource
 
 # What other trainers call our keys.
 _KNOWN_AS = {
@@ -33,15 +34,6 @@ _MUST_BE = {
     "dict": "a mapping",
     "model": "a section with settings under it",
 }
-
-
-def all_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
-    """Every dotted key of a recipe, sections included."""
-    for name, info in section.model_fields.items():
-        yield prefix + name
-        for kind in (info.annotation, *get_args(info.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from all_keys(kind, f"{prefix}{name}.")
 
 
 def explain(error: ValidationError, settings: dict[str, Any]) -> Iterator[Problem]:
@@ -86,6 +78,9 @@ def _wanted(detail: ErrorDetails) -> str:
 
 def _suggest_key(dotted: str) -> str:
     parent, _, leaf = dotted.rpartition(".")
+    if parent == "data.mix":
+        known = list(DataSource.model_fields)
+        return did_you_mean(leaf, known) or f" An entry takes: {', '.join(known)}."
     keys = list(all_keys())
     elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]
     if other := _KNOWN_AS.get(leaf) or next(iter(elsewhere), None):

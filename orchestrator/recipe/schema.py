@@ -1,10 +1,13 @@
-"""Every recipe key, with its type, default and meaning. The reference and JSON Schema come from here."""
+"""Every recipe key, with its type, what it affects, its default and its meaning. The reference comes from here."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from orchestrator.recipe.choices import Choices
+from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
+from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, Method, ObjectiveName, Training
 from orchestrator.recipe.values import (
     Count,
     Deadline,
@@ -21,9 +24,11 @@ from orchestrator.recipe.values import (
     Variable,
 )
 
-Method = Literal["lora", "qlora", "full", "pretrain"]
 Market = Literal["auto", "spot", "on-demand", "deadline"]
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+
+
+Metric = Literal["exact", "contains", "number"]
 
 
 class Section(BaseModel):
@@ -32,186 +37,317 @@ class Section(BaseModel):
     )
 
 
+class DataSource(Section):
+    """An entry of `data.mix`. Its keys mean what they do under `data`."""
+
+    path: Annotated[Text, DATA | SPEED]
+    weight: Annotated[float, Field(ge=1e-9, le=1e15), DATA | SPEED] = 1.0
+    """Its share of the sequences is this over the sum of the weights."""
+    prompt: Annotated[Text | None, DATA] = None
+    completion: Annotated[Text | None, DATA] = None
+    rejected: Annotated[Text | None, DATA] = None
+    text: Annotated[Text | None, DATA] = None
+    subset: Annotated[Text | None, DATA | SPEED] = None
+    split: Annotated[Text, DATA] = "train"
+    revision: Annotated[Text | None, DATA] = None
+    max_rows: Annotated[Count | None, DATA] = None
+    eval_path: Annotated[Text | None, DATA] = None
+    eval_split: Annotated[Text | None, DATA] = None
+
+
 class Data(Section):
-    path: Text
+    path: Annotated[Text | None, DATA | SPEED] = None
     """A file, a folder, an `s3://` address or a hub id. Relative to the recipe."""
-    seq_len: Annotated[Count, Field(ge=2)] = 2048
-    """Tokens in a sequence. Longer examples are truncated; plain text is split."""
-    prompt: Text | None = None
+    mix: Annotated[tuple[DataSource, ...], Field(max_length=100), DATA | SPEED | IF_SET] = ()
+    """Several sources in place of `path`, like `[{path: a.jsonl, weight: 3}, {path: owner/name}]`."""
+    seq_len: Annotated[Count, Field(ge=2), DATA | SPEED] = 2048
+    """Tokens in a sequence. Longer examples are truncated; plain text is split. For `dpo`, on each side of a pair."""
+    prompt: Annotated[Text | None, DATA] = None
     """The prompt's column, where it cannot be recognised."""
-    completion: Text | None = None
-    """The answer's column, where it cannot be recognised."""
-    text: Text | None = None
+    completion: Annotated[Text | None, DATA] = None
+    """The answer's column, where it cannot be recognised. `chosen` trains on that side of preference pairs."""
+    rejected: Annotated[Text | None, DATA | IF_SET] = None
+    """For `dpo`, the rejected answer's column, where it cannot be recognised. `completion` is then the chosen one's."""
+    text: Annotated[Text | None, DATA] = None
     """The column of plain text, where it cannot be recognised."""
-    subset: Text | None = None
+    subset: Annotated[Text | None, DATA | SPEED] = None
     """The configuration of a hub data set."""
-    split: Text = "train"
-    """The split of a hub data set."""
-    revision: Text | None = None
+    split: Annotated[Text, DATA] = "train"
+    """The split of a hub data set or a folder. `all` takes every file of a folder."""
+    revision: Annotated[Text | None, DATA] = None
     """The revision of a hub data set. Pinned at launch."""
-    pack: bool = True
+    pack: Annotated[bool, DATA | SPEED] = True
     """Fill each sequence with several examples, which do not attend to each other."""
-    eval_fraction: Share = 0.0
+    eval_fraction: Annotated[Share, DATA] = 0.0
     """The share of rows held out for the evaluation loss."""
-    max_rows: Count | None = None
-    """Use only the first rows."""
+    eval_path: Annotated[Text | None, DATA] = None
+    """Rows for the evaluation loss, which are never trained. Anything that `path` can be."""
+    eval_split: Annotated[Text | None, DATA] = None
+    """The split of `eval_path`. Default: the one for validation, or else for testing."""
+    max_rows: Annotated[Count | None, DATA] = None
+    """Use only the first rows of each source."""
+    chat_template: Annotated[Text | None, DATA] = None
+    """A Jinja file, or a model to take the template from. Default: the tokenizer's."""
+    add_tokens: Annotated[tuple[Text, ...], Listed, DATA] = ()
+    """Text to become single new tokens, like `["<plan>", "</plan>"]`. Their rows are trained under any method."""
+
+    @property
+    def sources(self) -> tuple[DataSource, ...]:
+        """The entries of `mix`, or the one that `path` and its companions make, each with its limit on rows."""
+        if not self.mix:
+            own = self.model_dump(include=set(DataSource.model_fields))
+            return (DataSource.model_construct(**own),) if self.path else ()
+        limits = (min(filter(None, (each.max_rows, self.max_rows)), default=None) for each in self.mix)
+        return tuple(each.model_copy(update={"max_rows": most}) for each, most in zip(self.mix, limits, strict=True))
+
+    def with_sources(self, change: Callable[[DataSource], dict[str, object]]) -> Self:
+        """With the settings that `change` gives for each source, wherever that is written."""
+        if self.mix:
+            return self.model_copy(update={"mix": tuple(each.model_copy(update=change(each)) for each in self.mix)})
+        return self.model_copy(update=change(self.sources[0]))
 
 
 class Train(Section):
-    steps: Count | None = None
+    steps: Annotated[Count | None, WORK] = None
     """Optimizer steps. Set this or `epochs`."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | None, WORK] = None
     """Passes over the data. One, where neither this nor `steps` is set."""
-    batch_size: Count = 8
+    batch_size: Annotated[Count, WEIGHTS | SPEED] = 8
     """Sequences per optimizer step, over all ranks."""
-    learning_rate: Positive | None = None
-    """The peak rate. Default: 2e-4 for LoRA and QLoRA, 2e-5 for `full`, 3e-4 for `pretrain`."""
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Lowered] = "cosine"
+    learning_rate: Annotated[Positive | None, TUNING] = None
+    """The peak rate. Default: 2e-4 for LoRA and QLoRA, 2e-5 for `full`, 3e-4 for `pretrain`; a fortieth for `dpo`."""
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Lowered, TUNING] = "cosine"
     """How the rate decays after warm-up."""
-    warmup_steps: Natural | None = None
-    """Steps of linear warm-up. Default: 3% of the steps."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    warmup_steps: Annotated[Natural | None, TUNING] = None
+    """Steps of linear warm-up. Set this or `warmup_ratio`."""
+    warmup_ratio: Annotated[float | None, Field(ge=0, le=1), TUNING] = None
+    """Warm-up as a share of the steps, rounded up. Default: 3%, rounded down."""
+    weight_decay: Annotated[float, Field(ge=0), TUNING] = 0.0
     """AdamW's decay, on matrices only."""
-    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    max_grad_norm: Annotated[float, Field(ge=0), TUNING] = 1.0
     """Clip gradients to this norm; 0 turns clipping off."""
-    seed: Natural = 0
+    seed: Annotated[Natural, WEIGHTS] = 0
     """Seeds the initial weights, dropout and the order of the data."""
-    eval_every_steps: Count | None = None
+    eval_every_steps: Annotated[Count | None, WORK] = None
     """Steps between evaluations of the held-out rows. Default: at the end only."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, SPEED] = None
     """Sequences per forward pass on one GPU. Planned unless set."""
-    activation_checkpointing: bool | None = None
+    activation_checkpointing: Annotated[bool | None, SPEED] = None
     """Recompute activations to save memory. Planned unless set."""
-    precision: Annotated[Precision | None, Lowered] = None
+    precision: Annotated[Precision | None, Lowered, SPEED | MACHINE] = None
     """Default: bf16 where the GPU has it, fp16 on older GPUs, fp32 on a CPU."""
-    zero_stage: Annotated[Literal[0, 2, 3] | None, Digit] = None
+    zero_stage: Annotated[Literal[0, 2, 3] | None, Digit, SPEED] = None
     """DeepSpeed ZeRO stage; 0 is plain data parallelism. Planned unless set."""
-    offload: bool | None = None
+    offload: Annotated[bool | None, SPEED] = None
     """Keep ZeRO's optimizer state in host RAM. Planned unless set."""
-    attention: Annotated[Literal["sdpa", "flash"], Lowered] = "sdpa"
-    """PyTorch's SDPA, or its variable-length FlashAttention (Ampere GPUs and later)."""
-    compile: bool = False
-    """Use `torch.compile`."""
-    deterministic: bool = False
+    optimizer: Annotated[Literal["adamw", "adamw8bit"], Lowered, WEIGHTS | SPEED | IF_SET] = "adamw"
+    """`adamw8bit` keeps AdamW's moments in 8 bits, which halves a checkpoint."""
+    attention: Annotated[Literal["auto", "sdpa", "flash"], Lowered, SPEED | MACHINE] = "auto"
+    """PyTorch's variable-length FlashAttention or its SDPA. `auto` takes the first on Ampere GPUs and later."""
+    fused_kernels: Annotated[bool, SPEED | MACHINE | IF_SET] = True
+    """Use Liger's kernels for norms, activations and rotary embeddings, on a GPU and where they apply."""
+    compile: Annotated[bool, SPEED | MACHINE] = False
+    """Use `torch.compile`, in place of Liger's kernels. It has no effect under ZeRO-3."""
+    deterministic: Annotated[bool, SPEED] = False
     """Use only deterministic GPU kernels, so that a resumed run has the same bits."""
 
 
 class Lora(Section):
-    rank: Count = 16
+    rank: Annotated[Count, WEIGHTS | SPEED] = 16
     """The adapters' rank."""
-    alpha: Positive | None = None
+    alpha: Annotated[Positive | None, WEIGHTS] = None
     """The adapters' scale. Default: twice the rank."""
-    dropout: Share = 0.05
+    dropout: Annotated[Share, WEIGHTS] = 0.05
     """Dropout on the adapters' input."""
-    targets: Annotated[tuple[Text, ...], Listed] = ()
+    targets: Annotated[tuple[Text, ...], Listed, WEIGHTS | SPEED] = ()
     """Names of the modules to adapt. Default: every linear layer but the output."""
+    experts: Annotated[bool, WEIGHTS | SPEED | IF_SET] = False
+    """Give each expert of a mixture an adapter too. Needs `lora.dropout: 0`."""
+    use_dora: Annotated[bool, WEIGHTS | SPEED | IF_SET] = False
+    """DoRA: also learn the length of each adapted row."""
+    use_rslora: Annotated[bool, WEIGHTS] = False
+    """rsLoRA: divide `alpha` by the rank's square root, and not by the rank."""
+
+
+class Dpo(Section):
+    beta: Annotated[Positive, WEIGHTS | IF_SET] = 0.1
+    """How firmly the model is held to its start. Higher means less change."""
+
+
+class Start(Section):
+    adapter: Annotated[Text | None, WEIGHTS | IF_SET] = None
+    """A PEFT folder to go on from, on top of `model`. Filled in where `model` names an adapter."""
+    weights: Annotated[Text | None, WEIGHTS | IF_SET] = None
+    """A checkpoint that replaces the weights of `model`. Filled in for `run:NAME@STEP`."""
+    tokens: Annotated[tuple[Natural, ...], Listed, WEIGHTS | IF_SET] = ()
+    """The tokens whose rows those two have learnt. Filled in."""
+    parent: Annotated[Text | None, WEIGHTS | IF_SET] = None
+    """The run that this one goes on from. Filled in."""
+
+
+class Eval(Section):
+    path: Annotated[Text | None, TUNING] = None
+    """Prompts, with or without answers. Anything that `data.path` can be."""
+    metric: Annotated[Metric, Lowered, TUNING] = "exact"
+    """When an answer is right: it is the reference, `contains` it, or ends in the same `number`."""
+    prompt: Annotated[Text | None, TUNING] = None
+    """The prompt's column, where it cannot be recognised."""
+    completion: Annotated[Text | None, TUNING] = None
+    """The reference's column, where it cannot be recognised."""
+    subset: Annotated[Text | None, TUNING] = None
+    """The configuration of a hub data set."""
+    split: Annotated[Text | None, TUNING] = None
+    """The split of `path`. Default: the one for validation, or else for testing."""
+    max_rows: Annotated[Count, Field(le=10_000), TUNING] = 100
+    """Use only the first rows, also of each of `tasks`."""
+    max_new_tokens: Annotated[Count, Field(le=32_768), TUNING] = 256
+    """Where an answer is cut off."""
+    tasks: Annotated[tuple[Text, ...], Listed, TUNING | MACHINE] = ()
+    """Benchmarks of `lm-eval`, like `[arc_easy]`."""
 
 
 class Checkpoint(Section):
-    store: Text | None = None
+    store: Annotated[Text | None, LIVE | SHARED] = None
     """`s3://bucket/prefix` or a folder. `--store` and `ORCH_STORE` override it."""
-    every_steps: Count | Literal["auto"] | None = None
+    every_steps: Annotated[Count | Literal["auto"] | None, WORK] = None
     """Steps between saves. `auto`, the default with no other interval, minimises expected cost."""
-    every_minutes: Positive | None = None
+    every_minutes: Annotated[Positive | None, WORK] = None
     """Minutes between saves."""
-    every_epoch: bool = False
+    every_epoch: Annotated[bool, WORK] = False
     """Save at the end of each epoch."""
-    keep: Count = 2
+    keep: Annotated[Count, WORK] = 2
     """How many of the latest checkpoints are kept."""
-    keep_every_steps: Count | None = None
+    keep_every_steps: Annotated[Count | None, WORK] = None
     """Also save at each multiple of this step, and keep those milestones for good."""
-    max_unsaved_minutes: Positive = 60.0
+    max_unsaved_minutes: Annotated[Positive, TUNING] = 60.0
     """Stop the run when saves have failed for this long."""
-    marker: Text | None = None
+    marker: Annotated[Text | None, TUNING] = None
     """The file that a `command` writes last in each checkpoint. Default: any usual name, like `DONE`."""
 
 
 class Compute(Section):
-    providers: Annotated[tuple[Annotated[Text, Lowered], ...], Listed] = ()
+    providers: Annotated[tuple[Annotated[Text, Lowered], ...], Listed, MACHINE | LIVE | SHARED] = ()
     """SkyPilot's clouds to rent from. Default: every one that is set up."""
-    regions: Annotated[tuple[Text, ...], Listed] = ()
+    regions: Annotated[tuple[Text, ...], Listed, MACHINE | LIVE] = ()
     """Regions or zones to rent in. Default: any."""
-    gpus: Annotated[tuple[Gpu, ...], Listed] = ()
+    gpus: Annotated[tuple[Gpu, ...], Listed, MACHINE | LIVE] = ()
     """GPUs to consider, as `NAME` or `NAME:COUNT` per node. Default: any that fits."""
-    nodes: Count | None = None
+    nodes: Annotated[Count | None, MACHINE | LIVE] = None
     """Machines that train together. Default: one, or the fewest that fit."""
-    market: Annotated[Market, Lowered] = "auto"
+    market: Annotated[Market, Lowered, MACHINE | LIVE] = "auto"
     """`auto` is the 12-hour rule. `deadline` needs `limits.deadline`."""
-    spot_max_hours: Annotated[float, Field(ge=0)] = 12.0
+    spot_max_hours: Annotated[float, Field(ge=0), MACHINE | LIVE] = 12.0
     """The line of the 12-hour rule."""
-    hours: Positive | None = None
+    hours: Annotated[Positive | None, MACHINE | LIVE] = None
     """The expected running time of a `command`."""
-    headroom: Annotated[float, Field(ge=0, le=10)] = 0.2
+    headroom: Annotated[float, Field(ge=0, le=10), MACHINE | LIVE] = 0.2
     """GPU memory that a plan keeps free, as a share of the activations."""
-    disk_gb: Count | None = None
+    disk_gb: Annotated[Count | None, MACHINE | LIVE] = None
     """Disk per machine. Planned unless set."""
-    image: Text | None = None
+    image: Annotated[Text | None, MACHINE | LIVE] = None
     """A Docker image to run in. Default: the provider's own."""
 
 
 class Limits(Section):
-    budget_usd: Usd | None = None
+    budget_usd: Annotated[Usd | None, LIVE | SHARED] = None
     """The most that the run may spend, over all attempts. Default: shown with the plan."""
-    deadline: Deadline | None = None
+    deadline: Annotated[Deadline | None, LIVE | SHARED] = None
     """A duration from the launch (`36h`) or a time (`2027-03-01T09:00Z`)."""
-    capacity_wait_hours: Positive = 6.0
+    capacity_wait_hours: Annotated[Positive, MACHINE | LIVE | SHARED] = 6.0
     """How long to keep trying when nobody has capacity."""
-    stall_minutes: Positive = 30.0
+    stall_minutes: Annotated[Positive, TUNING | LIVE | SHARED] = 30.0
     """How long a worker may go without progress before it counts as hung."""
 
 
 class Notify(Section):
-    webhook: Text | None = None
+    webhook: Annotated[Text | None, LIVE | SHARED] = None
     """A URL, or the name of a variable that holds one, told of finish, failure and budget."""
 
 
-class Sweep(Section):
-    parameters: Annotated[dict[str, Choices], Field(min_length=1)]
+class SweepSettings(Section):
+    parameters: Annotated[dict[str, Choices], Field(min_length=1), SHARED]
     """Recipe keys to vary. Each has a list of values, or a range: `{min: 1e-5, max: 1e-3, log: true}`."""
-    trials: Count | None = None
+    trials: Annotated[Count | None, SHARED] = None
     """Draw this many trials at random, from `train.seed`. Default: the whole grid."""
-    steps: Count = 100
+    steps: Annotated[Count, SHARED] = 100
     """Optimizer steps in a trial; at most `train.steps`."""
-    rows: Count = 10_000
+    rows: Annotated[Count, SHARED] = 10_000
     """A trial uses only the first rows of the data."""
-    parallel: Annotated[Count, Field(le=32)] = 2
+    parallel: Annotated[Count, Field(le=32), LIVE | SHARED] = 2
     """The most trials that run at once."""
-    early_stop: bool = True
+    early_stop: Annotated[bool, LIVE | SHARED] = True
     """Stop trials that are clearly losing."""
-    budget_usd: Usd | None = None
+    budget_usd: Annotated[Usd | None, LIVE | SHARED] = None
     """The most that all trials may spend. Default: `limits.budget_usd`, or shown with the plan."""
 
 
 class Recipe(Section):
-    name: Name
+    name: Annotated[Name, WEIGHTS | SHARED]
     """The run's name. Default: the recipe's file name."""
-    model: Text | None = None
-    """A hub id or a folder. Planning needs only its config.json."""
-    revision: Text | None = None
+    model: Annotated[Text | None, WEIGHTS | DATA | SPEED] = None
+    """A hub id, a folder, an `s3://` folder, or `run:NAME[@STEP]`. It may be a PEFT adapter."""
+    revision: Annotated[Text | None, WEIGHTS | DATA] = None
     """The model's revision on the hub. Pinned at launch."""
-    tokenizer: Text | None = None
+    tokenizer: Annotated[Text | None, DATA | SPEED] = None
     """A hub id or a folder. Default: the model's."""
-    method: Annotated[Method | None, Lowered] = None
+    method: Annotated[Method | None, Lowered, WEIGHTS | SPEED] = None
     """What to train; `pretrain` starts from random weights. Default: `lora`."""
-    command: Text | None = None
+    objective: Annotated[ObjectiveName, Lowered, WEIGHTS | DATA | SPEED | IF_SET] = "sft"
+    """`sft` learns the answers. `dpo` learns to prefer a chosen answer to a rejected one."""
+    command: Annotated[Text | None, SCRIPT | WORK] = None
     """Your own shell command, in place of `method`."""
-    workdir: Text | None = None
+    workdir: Annotated[Text | None, SCRIPT | WORK] = None
     """The folder uploaded for `command`. Default: the recipe's."""
-    setup: Text | None = None
+    setup: Annotated[Text | None, MACHINE] = None
     """A shell command run once on each machine before `command`."""
-    requirements: Text | None = None
+    requirements: Annotated[Text | None, MACHINE] = None
     """A pip requirements file in `workdir`, installed before `command`."""
-    env: dict[Variable, str] = {}
+    env: Annotated[dict[Variable, str], SCRIPT | TUNING] = {}
     """Environment variables for the worker. They are stored with the run."""
-    secrets: Annotated[tuple[Variable, ...], Listed] = ()
+    secrets: Annotated[tuple[Variable, ...], Listed, MACHINE] = ()
     """Names of your environment variables to send to the worker. They are never stored."""
-    trackers: Annotated[tuple[Annotated[Literal["tensorboard", "wandb"], Lowered], ...], Listed] = ()
+    trackers: Annotated[tuple[Annotated[Literal["tensorboard", "wandb"], Lowered], ...], Listed, MACHINE] = ()
     """Where else to report metrics."""
     data: Data | None = None
     train: Train = Train()
     lora: Lora = Lora()
+    dpo: Dpo = Dpo()
+    start: Start = Start()
+    eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     compute: Compute = Compute()
     limits: Limits = Limits()
     notify: Notify = Notify()
-    sweep: Sweep | None = None
+    sweep: SweepSettings | None = None
+
+    @property
+    def training(self) -> Training:
+        return OWN_SCRIPT if self.command else METHODS[self.method or "lora"].towards(OBJECTIVES[self.objective])
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most that a sequence holds."""
+        assert self.data
+        return self.data.seq_len * self.training.objective.sides
+
+    @property
+    def merges_adapter(self) -> bool:
+        """Into its base, before the first step."""
+        return bool(self.start.adapter) and not self.training.adapter
+
+    @property
+    def wants_evaluation(self) -> bool:
+        return bool(self.eval.path or self.eval.tasks)
+
+    @property
+    def wants_fused_kernels(self) -> bool:
+        return self.train.fused_kernels and not (self.command or self.train.compile)
+
+    def changed(self, section: str, **settings: object) -> Self:
+        """With settings of one section replaced, unchecked. `override` is for what users type."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=settings)})
+
+    def without_limits(self) -> Self:
+        """With no budget and no deadline, for planning something other than the whole run that they were set for."""
+        market = "auto" if self.compute.market == "deadline" else self.compute.market
+        return self.changed("limits", budget_usd=None, deadline=None).changed("compute", market=market)

@@ -103,3 +103,17 @@ Natural = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Usd = Annotated[float, Field(gt=0), BeforeValidator(_dollars)]
+
+
+RUN_PREFIX = "run:"
+
+
+def named_run(location: str | None) -> tuple[str, int | None] | None:
+    """The run and the step of `run:NAME[@STEP]`. Raises ValueError if it only begins like that."""
+    if not (location and location.startswith(RUN_PREFIX)):
+        return None
+    name, at, step = location.removeprefix(RUN_PREFIX).strip().partition("@")
+    check_name(name)
+    if at and not (step.isascii() and step.isdecimal() and len(step) < 16):
+        raise ValueError("must have a step's number after @")
+    return name, int(step) if at else None

@@ -6,13 +6,13 @@ from typing import Any
 
 from orchestrator.replay.market import Case, Trace
 from orchestrator.replay.optimum import optimum_usd
-from orchestrator.replay.playback import Policy, Result, replay
+from orchestrator.replay.playback import Policy, Replayed, replay
 
 
 @dataclass(frozen=True)
 class Compared:
     case: Case
-    result: Result
+    result: Replayed
     optimum_usd: float
     on_demand_usd: float
 

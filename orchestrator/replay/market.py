@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from orchestrator.policy.deadline.capacity import Floats
-from orchestrator.policy.deadline.situation import Move
+from orchestrator.policy.deadline.standing import Move
 
 ROUNDING_H = 1e-5
 """Hours in a CSV file are rounded, so a job this close to its deadline has met it."""

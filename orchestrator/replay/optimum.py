@@ -9,7 +9,7 @@ from math import floor
 
 import numpy as np
 
-from orchestrator.policy.deadline.situation import NO_MOVE
+from orchestrator.policy.deadline.standing import NO_MOVE
 from orchestrator.replay.market import ROUNDING_H, Case, Trace, moves, narrowed
 
 _CELLS = 640

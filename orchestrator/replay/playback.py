@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from math import isnan
 
 from orchestrator.policy.deadline.capacity import Beliefs
-from orchestrator.policy.deadline.situation import Decision, Rental, Situation
+from orchestrator.policy.deadline.choose import choose
+from orchestrator.policy.deadline.standing import Decision, Rental, Standing
+from orchestrator.recipe.schema import Compute, Market
 from orchestrator.replay.market import ROUNDING_H, Case, Trace, listed_prices, moves, narrowed
 
-Policy = Callable[[Situation, Beliefs], Decision]
+Policy = Callable[[Standing, Beliefs], Decision]
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Stay:
 
 
 @dataclass(frozen=True)
-class Result:
+class Replayed:
     usd: float
     finished_h: float | None
     """None if the trace ended first."""
@@ -36,7 +38,7 @@ class Result:
     stays: tuple[Stay, ...]
 
 
-def replay(trace: Trace, case: Case, policy: Policy) -> Result:
+def replay(trace: Trace, case: Case, policy: Policy) -> Replayed:
     trace, first = narrowed(trace, case)
     job = _Job(trace, case, case.work_h)
     listed, transfers = listed_prices(trace), moves(trace.zones, case.checkpoint_gb)
@@ -61,9 +63,9 @@ def replay(trace: Trace, case: Case, policy: Policy) -> Result:
         elif now_h <= case.deadline_h or (job.running and not job.running.spot):
             up = [False] * len(trace.zones)
         else:
-            return Result(job.usd, None, False, tuple(job.stays))
+            return Replayed(job.usd, None, False, tuple(job.stays))
         beliefs = job.meet(rentals, up, beliefs)
-        now = Situation(
+        now = Standing(
             work_left_h=job.work_left_h,
             time_left_h=case.deadline_h - now_h,
             interval_h=trace.tick_h,
@@ -78,7 +80,7 @@ def replay(trace: Trace, case: Case, policy: Policy) -> Result:
         beliefs = beliefs.after(trace.tick_h, job.running.zone if job.running and job.running.spot else None)
         tick += 1
     finished_h = job.stays[-1].to_h
-    return Result(job.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(job.stays))
+    return Replayed(job.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(job.stays))
 
 
 @dataclass
@@ -103,7 +105,7 @@ class _Job:
         self.stays[-1] = replace(self.stays[-1], preempted=True)
         return beliefs.seeing(zone, up=False)
 
-    def obey(self, decision: Decision, now: Situation, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
+    def obey(self, decision: Decision, now: Standing, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
         for rental in decision.launches:
             if rental.spot:
                 beliefs = beliefs.seeing(rental.zone, up=up[rental.zone])
@@ -130,3 +132,29 @@ class _Job:
             self.work_left_h = min(self.work_left_h, done_h - end_h)
         self.usd += (end_h - now_h) * self.running.usd_per_hour
         self.stays[-1] = replace(stay, to_h=end_h)
+
+
+def policy_for(market: Market) -> Policy:
+    if market == "deadline":
+        return choose
+    line_h = Compute().spot_max_hours
+
+    def cheapest_allowed(now: Standing, _beliefs: Beliefs) -> Decision:
+        """Like a live run, these choose when they have no machine, and then keep it."""
+        if now.running is not None:
+            return Decision()
+
+        def hours(rental: Rental) -> float:
+            return now.delay_h(rental) + now.work_left_h
+
+        def allowed(rental: Rental) -> bool:
+            if market == "auto":
+                return not rental.spot or hours(rental) <= line_h
+            return rental.spot == (market == "spot")
+
+        def usd(rental: Rental) -> float:
+            return rental.usd_per_hour * hours(rental) + now.move(now.region, rental.region).usd
+
+        return Decision(tuple(sorted(filter(allowed, now.rentals), key=usd)))
+
+    return cheapest_allowed

@@ -2,14 +2,19 @@
 
 import math
 from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.replay.market import Case, Trace, Zone
-from orchestrator.replay.table import Row, column_name, read_rows
+from orchestrator.text.numbers import as_number
+from orchestrator.text.table import read_sheet
 
+MAX_BYTES = 200_000_000
 MAX_ZONES_PER_CASE = 100
 MAX_TICKS_PER_CASE = 50_000
 MAX_CASES = 10_000
@@ -17,12 +22,58 @@ _CASE_COLUMNS = ("group", "zones", "start_h", "work_h", "deadline_h", "cold_star
 _TICK_TOLERANCE = 0.01
 
 
+@dataclass(frozen=True)
+class _Line:
+    where: str  # As `file:line`.
+    cells: dict[str, str]
+
+    def fault(self, cause: str) -> InputError:
+        return InputError(f"{self.where}: {cause}")
+
+    def text(self, column: str) -> str:
+        if not self.cells[column]:
+            raise self.fault(f"{column} is empty.")
+        return self.cells[column]
+
+    def number(self, column: str, *, zero: bool = False) -> float:
+        """A number above zero, or from zero up."""
+        text = self.text(column)
+        try:
+            value = as_number(None, column, text)
+        except ValueError as error:
+            raise self.fault(f"{error}.") from error
+        if not math.isfinite(value):
+            raise self.fault(f"{column} is {text!r:.40}, which is not a plain number like 1234.5.")
+        if value < 0 or (value == 0 and not zero):
+            raise self.fault(f"{column} is {text:.40}, and must be {'0 or more' if zero else 'above 0'}.")
+        return value
+
+
+def _column_name(heading: str) -> str:
+    return "_".join(heading.lower().split())
+
+
+def _lines(path: Path, required: Sequence[str]) -> Iterator[_Line]:
+    """There is at least one."""
+    table, line = read_sheet(path, "the table", MAX_BYTES, required, _column_name), None
+    named = [name for name in table.columns if name]
+    if twice := [name for name, count in Counter(named).items() if count > 1]:
+        raise InputError(f"{path}:{table.header_line}: the header names {twice[0]} twice.")
+    least = table.columns.index(named[-1]) + 1
+    for line, cells in table:
+        if len(cells) < least:
+            raise table.misfit(line, cells)
+        yield _Line(f"{path}:{line}", dict(zip(table.columns, map(str.strip, cells), strict=False)))
+    if line is None:
+        raise InputError(f"{path}:{table.header_line}: there are no rows under the header.")
+
+
 def load(folder: Path) -> tuple[Trace, list[Case]]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that holds zones.csv, spot.csv and cases.csv.")
     trace = _read_spot(folder / "spot.csv", _read_zones(folder / "zones.csv"))
     cases: list[Case] = []
-    for row in read_rows(folder / "cases.csv", _CASE_COLUMNS):
+    for row in _lines(folder / "cases.csv", _CASE_COLUMNS):
         if len(cases) == MAX_CASES:
             raise row.fault(f"there are over {MAX_CASES:,} cases. Split the file.")
         cases.append(_case(row, trace))
@@ -33,9 +84,9 @@ def _read_zones(path: Path) -> dict[str, Zone]:
     """By the name of each zone's column in spot.csv."""
     zones: dict[str, Zone] = {}
     continents: dict[str, str] = {}
-    for row in read_rows(path, ("zone", "region", "continent", "on_demand_usd_h")):
+    for row in _lines(path, ("zone", "region", "continent", "on_demand_usd_h")):
         zone = Zone(row.text("zone"), row.text("region"), row.text("continent"), row.number("on_demand_usd_h"))
-        if zones.setdefault(column_name(zone.name), zone) is not zone:
+        if zones.setdefault(_column_name(zone.name), zone) is not zone:
             raise row.fault(f"zone {zone.name} is listed twice.")
         if (first := continents.setdefault(zone.region, zone.continent)) != zone.continent:
             raise row.fault(f"region {zone.region} is in {zone.continent} here, and in {first} above.")
@@ -46,7 +97,7 @@ def _read_spot(path: Path, zones: dict[str, Zone]) -> Trace:
     times: list[float] = []
     prices = array("d")
     columns: list[str] = []
-    for row in read_rows(path, ("seconds",)):
+    for row in _lines(path, ("seconds",)):
         if not times:
             columns = [name for name in row.cells if name not in ("seconds", "")]
             if unknown := next((name for name in columns if name not in zones), None):
@@ -65,8 +116,8 @@ def _read_spot(path: Path, zones: dict[str, Zone]) -> Trace:
     return Trace(tick_h, tuple(zones[name] for name in columns), np.array(prices).reshape(len(times), len(columns)))
 
 
-def _case(row: Row, trace: Trace) -> Case:
-    names = {column_name(zone.name): zone.name for zone in trace.zones}
+def _case(row: _Line, trace: Trace) -> Case:
+    names = {_column_name(zone.name): zone.name for zone in trace.zones}
     wanted = dict.fromkeys(row.text("zones").lower().split())
     for name in wanted:
         if name not in names:

@@ -8,10 +8,8 @@ import numpy as np
 from orchestrator.report.facts import RunFacts
 from orchestrator.report.plot import Chart, Plot, Scale, Tick, around, from_zero
 from orchestrator.report.series import MAX_POINTS, Column, Series, reduced, thinned
-from orchestrator.runs import ledger
-from orchestrator.runs.layout import attempt_number
-from orchestrator.runs.options import LOCAL, Offer
-from orchestrator.runs.state import Attempt
+from orchestrator.runs.records import Attempt, Offer, ledger
+from orchestrator.runs.records.layout import attempt_number
 from orchestrator.units import duration, usd
 
 COLOURS = 6  # Classes c0 to c5 of report.css.
@@ -182,7 +180,7 @@ def _by_step(series: Series, unit: str) -> list[tuple[float, str]]:
 
 
 def _lane(offer: Offer) -> str:
-    return "this computer" if offer.provider == LOCAL and not offer.gpu else f"{offer.provider} {offer.market}"
+    return f"{offer.provider} {offer.market}" if offer.traits.billed else str(offer)
 
 
 def _phases(attempt: Attempt, end_at: float) -> tuple[float, float, float, float]:

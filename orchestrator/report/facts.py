@@ -1,19 +1,22 @@
 """Everything that a run's page shows, read from the store."""
 
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
+from orchestrator.background import in_background
+from orchestrator.evaluation.records import Evaluation, latest_evaluation
+from orchestrator.lineage.dependants import ancestors
+from orchestrator.runs.books.journal import read_events
+from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.codec import DamagedRecord
-from orchestrator.runs.journal import read_events
-from orchestrator.runs.logs import read_logs
-from orchestrator.runs.metrics import GpuSamples, Metrics, read_gpu_samples, read_metrics
-from orchestrator.runs.state import Event
-from orchestrator.runs.status import Status, read_status
+from orchestrator.runs.records import Event
+from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.store import Store
+from orchestrator.runs.streams.logs import read_logs
+from orchestrator.runs.streams.metrics import GpuSamples, Metrics, read_gpu_samples, read_metrics
 
 T = TypeVar("T")
 
@@ -31,6 +34,8 @@ class RunFacts:
     checkpoint_steps: list[int]  # Those that retention has since removed included.
     log_tail: list[str]
     problems: list[str]  # Records that could not be read.
+    ancestors: Sequence[str] = ()
+    evaluation: Evaluation | None = None
 
     @property
     def end_at(self) -> float:
@@ -40,31 +45,30 @@ class RunFacts:
 def read_facts(store: Store, run: str) -> RunFacts:
     status, problems = read_status(store, run), []
 
-    def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
+    def attempt(read: Callable[[Store, str], T]) -> T | None:
         """One damaged record should not cost the whole page."""
         try:
-            return read(store, run, *arguments)
+            return read(store, run)
         except DamagedRecord as error:
             problems.append(str(error))
             return None
 
-    with ThreadPoolExecutor() as pool:
-        metrics, gpus = pool.submit(attempt, read_metrics), pool.submit(attempt, read_gpu_samples)
-        log_tail = pool.submit(attempt, _log_tail, status)
-        kept = pool.submit(attempt, list_checkpoints)
-        events = attempt(read_events, max(0, status.state.seq - MAX_EVENTS)) or []
+    metrics, gpus = in_background(attempt, read_metrics), in_background(attempt, read_gpu_samples)
+    log_tail, kept = in_background(attempt, partial(_log_tail, status)), in_background(attempt, list_checkpoints)
+    events = attempt(partial(read_events, after_seq=max(0, status.state.seq - MAX_EVENTS))) or []
     steps = {manifest.step for manifest in kept.result() or ()} | {event.checkpoint_step for event in events}
     steps |= {attempt.from_step for attempt in status.state.attempts}
     checkpoints = sorted(step for step in steps if step)
-    return RunFacts(status, metrics.result(), gpus.result(), events, checkpoints, log_tail.result() or [], problems)
+    line = attempt(lambda store, _: ancestors(store, status.spec)) or ()
+    parts = metrics.result(), gpus.result(), events, checkpoints, log_tail.result() or []
+    return RunFacts(status, *parts, problems, line, latest_evaluation(store, run, status.state.step))
 
 
-def _log_tail(store: Store, run: str, status: Status) -> list[str]:
+def _log_tail(status: Status, store: Store, run: str) -> list[str]:
     """From the last two attempts: the very last may not have printed anything yet."""
     lines: deque[str] = deque(maxlen=LOG_LINES)
     for attempt in status.state.attempts[-2:][:1]:
         for _, _, text in read_logs(store, run, after=f"{attempt.id}/0"):
             lines.extend(text.removesuffix("\n").rsplit("\n", LOG_LINES)[-LOG_LINES:])
-    return [
-        line.rstrip("\r").rpartition("\r")[2][:_LINE_CHARS] for line in lines
-    ]  # As a terminal leaves a progress bar.
+    # As a terminal leaves a progress bar.
+    return [line.rstrip("\r").rpartition("\r")[2][:_LINE_CHARS] for line in lines]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,32 @@ import jinja2
 from markupsafe import Markup
 
 from orchestrator import __version__
-from orchestrator.cli.output import plain
 from orchestrator.errors import InputError
+from orchestrator.report.comparison_view import MAX_RUNS, comparison_view
 from orchestrator.report.facts import read_facts
 from orchestrator.report.run_view import run_view
 from orchestrator.report.sweep_view import sweep_view
 from orchestrator.runs.store import Store
 from orchestrator.sweep import load_sweep
+from orchestrator.text.cleaning import plain
 from orchestrator.units import usd
 
 _ASSETS = Path(__file__).with_name("assets")
 _SIGNATURE = b'<meta name="generator" content="orch'
 
 
-def write_report(store: Store, name: str, path: Path) -> None:
-    """Replaces an earlier report, but no other file."""
+def write_report(store: Store, name: str, path: Path, others: Sequence[str] = ()) -> None:
+    """Replaces an earlier report, but no other file. With `others`, it compares the runs."""
+    if len(runs := list(dict.fromkeys([name, *others]))) > MAX_RUNS:
+        raise InputError(f"A report compares {MAX_RUNS} runs at most.")
     try:
         if path.is_file() and path.stat().st_size and not _is_report(path):
             raise InputError(f"{path} exists and is not a report of orch. Name another file with --out.")
-        sweep = load_sweep(store, name)
-        page = render(sweep_view(store, sweep) if sweep else run_view(read_facts(store, name)))
+        if len(runs) > 1:
+            page = render(comparison_view(store, runs))
+        else:
+            sweep = load_sweep(store, name)
+            page = render(sweep_view(store, sweep) if sweep else run_view(read_facts(store, name)))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

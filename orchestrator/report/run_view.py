@@ -2,20 +2,28 @@
 
 import os
 import re
+import statistics
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from orchestrator.evaluation.scoring import Scored
 from orchestrator.recipe import Recipe, dump_recipe
 from orchestrator.report import charts
 from orchestrator.report.facts import RunFacts
-from orchestrator.runs import ledger
-from orchestrator.runs.layout import attempt_number
-from orchestrator.units import duration, usd
+from orchestrator.runs.records import ledger, stages
+from orchestrator.runs.records.layout import attempt_number
+from orchestrator.units import duration, usd, when
 
 ROWS_SHOWN = 200
 _SECRET_NAME = re.compile(r"TOKEN(?!IZER|S)|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _HIDDEN = "(hidden)"
+_STAGE_NAMES = {
+    "starting": "checks and imports",
+    stages.OWN_SETUP: "the recipe's set-up",
+    "downloading": "loading model and data",
+    "scoring": "scoring pairs with the starting weights",
+    stages.FIRST_STEP: "the first step",
+}
 
 
 class Tile(NamedTuple):
@@ -34,7 +42,12 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "name": status.state.run,
         "state": status.state.state,
         "live": not status.state.finished,
-        "about": [*describe(recipe), f"launched {when(status.spec.created_at)}", *group],
+        "about": [
+            *describe(recipe),
+            *(f"from {each}" for each in facts.ancestors),
+            f"launched {when(status.spec.created_at)}",
+            *group,
+        ],
         "written": when(status.at),
         "alerts": list(_alerts(facts)),
         "tiles": list(_tiles(facts, bill)),
@@ -43,6 +56,7 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "spend": charts.spend_chart(facts),
         "details": list(charts.detail_charts(facts)),
         "bill": bill,
+        "stages": _stages(facts),
         "attempts": list(_attempts(facts)),
         "attempt_count": len(status.state.attempts),
         "events": [(when(event.at), event.text) for event in facts.events if event.text][-ROWS_SHOWN:],
@@ -53,19 +67,19 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
 
 def describe(recipe: Recipe) -> list[str]:
     model = os.path.basename(recipe.model) if recipe.model and os.path.isabs(recipe.model) else recipe.model
-    return [part for part in (recipe.method or "own script", model) if part]
-
-
-def when(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M UTC")
+    return [part for part in (recipe.training.name, model) if part]
 
 
 def shareable(recipe: Recipe) -> str:
+    return dump_recipe(without_secrets(recipe))
+
+
+def without_secrets(recipe: Recipe) -> Recipe:
     """Pages get passed around, and whoever has a webhook's address can post to it."""
     env = {name: _HIDDEN if _SECRET_NAME.search(name) else value for name, value in recipe.env.items()}
     hook = recipe.notify.webhook
     notify = recipe.notify.model_copy(update={"webhook": _HIDDEN if hook and "://" in hook else hook})
-    return dump_recipe(recipe.model_copy(update={"env": env, "notify": notify}))
+    return recipe.model_copy(update={"env": env, "notify": notify})
 
 
 def _alerts(facts: RunFacts) -> Iterator[str]:
@@ -84,7 +98,17 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     total, budget = status.total_steps, status.spec.budget_usd
     yield Tile("Step", f"{state.step:,}", f"of {total:,}" if total else "", state.step / total if total else None)
     if beat and beat.loss is not None:
-        yield Tile("Loss", f"{beat.loss:.4g}", "" if beat.eval_loss is None else f"{beat.eval_loss:.4g} held out")
+        yield Tile("Loss", f"{beat.loss:.4g}")
+    if (held_out := status.eval_loss) is not None:
+        before = status.eval_loss_before
+        yield Tile("Held-out loss", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
+    if (found := facts.evaluation) and (score := Scored(found).score(found.tuned)):
+        base, (low, high) = Scored(found).score(found.base), score.interval
+        yield Tile(
+            "Score",
+            f"{score.value:.0%}",
+            f"{low:.0%} to {high:.0%}" + (f"; the base has {base.value:.0%}" if base else ""),
+        )
     spent = status.spent_usd
     yield Tile("Spent", usd(spent), f"of {usd(budget)}" if budget else "", spent / budget if budget else None)
     left = f"{duration(status.eta_s)} to go" if status.eta_s and status.supervised else ""
@@ -92,20 +116,37 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     redone = sum(max(0, a.step - b.from_step) for a, b in zip(state.attempts, state.attempts[1:], strict=False))
     lost = sum(attempt.ended == "preempted" for attempt in state.attempts)
     yield Tile("Preemptions", f"{lost:,}", f"{redone:,} step{'s' * (redone != 1)} redone" if lost or redone else "")
+    if goodput := stages.goodput(status.spec, state, status.at):
+        yield Tile("Goodput", f"{goodput:.0%}", "of machine time", goodput)
     if bill.on_demand_usd and bill.saving_usd and any(attempt.option.offer.spot for attempt in state.attempts):
         label = "Saved by spot" if bill.saving_usd > 0 else "Lost by spot"
         yield Tile(label, usd(abs(bill.saving_usd)), f"on-demand: {usd(bill.on_demand_usd)}")
 
 
+def _stages(facts: RunFacts) -> list[dict[str, Any]]:
+    starts = [stages.stages_of(attempt) for attempt in facts.status.state.attempts]
+    seconds = {name: each for name in stages.STAGES if (each := [start[name] for start in starts if name in start])}
+    total_s = sum(map(statistics.median, seconds.values())) or 1.0
+    return [
+        {
+            "name": _STAGE_NAMES.get(name, name),
+            "percent": 100 * statistics.median(each) / total_s,
+            "median": duration(statistics.median(each)),
+            "longest": duration(max(each)),
+        }
+        for name, each in seconds.items()
+    ]
+
+
 def _attempts(facts: RunFacts) -> Iterator[dict[str, Any]]:
-    colours = charts.provider_colours(facts)
+    colours, offers = charts.provider_colours(facts), facts.status.state.offers
     for attempt in facts.status.state.attempts[-ROWS_SHOWN:]:
-        offer = attempt.option.offer
+        offer = offers.get(attempt.machine, attempt.option.offer)
         yield {
             "number": attempt_number(attempt.id),
             "colour": colours[offer.provider],
             "machine": str(offer),
-            "price": f"{usd(offer.usd_per_hour)}/h" if offer.usd_per_hour else "",
+            "price": f"{usd(offer.usd_per_hour)}/h" if offer.traits.billed else "",
             "time": duration(max(0.0, (attempt.ended_at or facts.end_at) - attempt.started_at)),
             "steps": f"{attempt.from_step:,} to {attempt.step:,}",
             "ended": attempt.ended or "running",

@@ -1,6 +1,5 @@
 """A sweep in words, figures and a chart, ready for its page."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,20 +7,20 @@ import numpy as np
 
 from orchestrator.report.charts import COLOURS, short, step_scale
 from orchestrator.report.plot import Chart, Plot, Scale, around
-from orchestrator.report.run_view import Tile, describe, shareable, when
+from orchestrator.report.run_view import Tile, describe, shareable
 from orchestrator.report.series import reduced
-from orchestrator.runs import lease
+from orchestrator.runs.books import lease
 from orchestrator.runs.store import Store
 from orchestrator.sweep import Sweep, TrialResult, load_trials
 from orchestrator.sweep.records import SweepKeys
 from orchestrator.sweep.results import winner
-from orchestrator.units import usd
+from orchestrator.units import usd, when
 
 _LIVE = ("pending", "running", "recovering")
 
 
 def sweep_view(store: Store, sweep: Sweep) -> dict[str, Any]:
-    now, trials = time.time(), load_trials(store, sweep.name)
+    now, trials = store.now(), load_trials(store, sweep.name)
     best, keys = winner(trials), list(dict.fromkeys(key for trial in trials for key in trial.values))
     live = lease.holder(store, SweepKeys(sweep.name).lease, now) or any(trial.state in _LIVE for trial in trials)
     unfinished = any(trial.state in ("not_started", "cancelled", "over_budget") for trial in trials)

@@ -11,15 +11,17 @@ from orchestrator.recipe import Recipe
 from orchestrator.recipe.values import check_name
 from orchestrator.runs.store import Store, open_store
 
+StoreName = str | os.PathLike[str] | None
+
 DEFAULT_STORE = "orch-runs"
 
 
-def store_url(given: str | None, recipe: Recipe | None = None) -> str | None:
+def store_url(given: StoreName, recipe: Recipe | None = None) -> str | None:
     """`--store`, then ORCH_STORE, then the recipe."""
-    return given or os.environ.get("ORCH_STORE") or (recipe.checkpoint.store if recipe else None)
+    return os.fspath(given or "") or os.environ.get("ORCH_STORE") or (recipe.checkpoint.store if recipe else None)
 
 
-def find_store(given: str | None, run: str | None = None) -> Store:
+def find_store(given: StoreName, run: str | None = None) -> Store:
     """With nothing given: where this computer launched that run, or its last run, or ./orch-runs."""
     if run is not None:
         try:

@@ -10,16 +10,16 @@ from string import Template
 import yaml
 
 from orchestrator import hub
-from orchestrator.data import model_config, prepare
+from orchestrator.data import prepare
 from orchestrator.errors import InputError, OrchError
+from orchestrator.models.config import model_config, positions
 from orchestrator.recipe import Recipe, override
-from orchestrator.recipe.values import MAX_NAME_LENGTH
+from orchestrator.recipe.load import name_for
 from orchestrator.scaffold.files import check_is_free, write_recipe
 
 _TEMPLATE = Path(__file__).with_name("starter.txt")
 _SAMPLE_ROWS = 200
 _SEQ_LEN = 2048
-_LEARNING_RATES = {"lora": "2e-4", "qlora": "2e-4", "full": "2e-5", "pretrain": "3e-4"}
 _LORA = """
 lora:
   rank: 16                      # higher learns more, and takes more memory
@@ -38,18 +38,15 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
     """Whatever stops the model or the data from being read is a warning: the recipe is where it gets fixed."""
     check_is_free(path)
     model, data = (os.path.abspath(place) if os.path.exists(place) else place for place in (model, data))
-    blank = Recipe(name=re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:MAX_NAME_LENGTH] or "run")
-    recipe = override(blank, [f"model={model}", f"data.path={data}", f"method={method}"])
-    if not recipe.model or not recipe.data:
+    recipe = override(Recipe(name=name_for(path)), [f"model={model}", f"data.path={data}", f"method={method}"])
+    if not recipe.model or not recipe.data or not recipe.data.path:
         raise InputError("Give both --model and --data.")
     for flag, location in (("--model", recipe.model), ("--data", recipe.data.path)):
         if os.path.isabs(location) and not os.path.exists(location):
             raise InputError(f"{flag}: there is no file or folder {location}.")
     seq_len, read_as, warnings = _SEQ_LEN, None, []
     try:
-        config = model_config(recipe)
-        positions = config.get("max_position_embeddings") or config.get("n_positions")
-        seq_len = min(positions, _SEQ_LEN) if isinstance(positions, int) and positions > 1 else _SEQ_LEN
+        seq_len = min(positions(model_config(recipe)) or _SEQ_LEN, _SEQ_LEN)
         if os.path.isabs(recipe.data.path):
             sample = override(recipe, [f"data.max_rows={_SAMPLE_ROWS}", f"data.seq_len={seq_len}"])
             read_as = "; ".join(prepare(sample).summary.shapes)
@@ -59,17 +56,17 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
         file=shlex.quote(path.name) if path.name.isprintable() else "RECIPE",
         run=recipe.name,
         name=_scalar(recipe.name),
-        model=_scalar(_seen_from(path, recipe.model)),
-        method=f"{recipe.method:<22}",
-        data=_scalar(_seen_from(path, recipe.data.path)),
+        model=_scalar(seen_from(path, recipe.model)),
+        method=f"{recipe.training.name:<22}",
+        data=_scalar(seen_from(path, recipe.data.path)),
         seq_len=f"{seq_len:<19}",
-        learning_rate=_LEARNING_RATES[str(recipe.method)],
-        lora=_LORA if recipe.method in ("lora", "qlora") else "",
+        learning_rate=f"{recipe.training.learning_rate:.0e}".replace("e-0", "e-"),
+        lora=_LORA if recipe.training.adapter else "",
     )
     return Starter(write_recipe(path, text, {}), read_as, warnings)
 
 
-def _seen_from(recipe: Path, location: str) -> str:
+def seen_from(recipe: Path, location: str) -> str:
     """Relative where the two lie close together, so that they can be moved together."""
     if "://" in location or hub.is_remote(location):
         return location

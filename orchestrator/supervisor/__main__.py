@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from orchestrator.runs.lease import Supervised
-from orchestrator.runs.status import Status
-from orchestrator.runs.store import StoreUnavailable, open_store
+from orchestrator.home import replace_text
+from orchestrator.runs.books.lease import Supervised
+from orchestrator.runs.books.status import Status
+from orchestrator.runs.store import StoreError, open_store
 from orchestrator.supervisor import supervise
 
 _HANDOVER_S = 300.0  # The launching side holds the lease until it has recorded this machine.
@@ -22,9 +23,8 @@ def _observe(status: Status, news: Sequence[str]) -> None:
     own_machine, watchdog = os.environ.get("ORCH_MACHINE"), os.environ.get("ORCH_WATCHDOG_FILE")
     if own_machine and watchdog:
         Path(f"{watchdog}.alive").touch()
-        if expires_at := status.state.machine(own_machine).expires_at:
-            Path(f"{watchdog}.new").write_text(str(int(expires_at)))
-            os.replace(f"{watchdog}.new", watchdog)
+        if own_machine in status.state.offers and (expires_at := status.state.machine(own_machine).expires_at):
+            replace_text(Path(watchdog), str(int(expires_at)))
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
     arguments = parser.parse_args()
     own_machine = os.environ.get("ORCH_MACHINE")
     retrying = Retrying(
-        retry=retry_if_exception_type((Supervised, StoreUnavailable)),
+        retry=retry_if_exception_type((Supervised, StoreError)),
         stop=stop_after_delay(_HANDOVER_S if own_machine else 0),
         wait=wait_fixed(1),
         reraise=True,

@@ -1,33 +1,34 @@
 """Start a supervisor for a run, stop the run, or pass its machine on."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 
-from orchestrator.errors import require_extra
+from orchestrator.errors import OrchError
+from orchestrator.planning.history.measurements import record_run
+from orchestrator.processes import staying_awake
 from orchestrator.providers.base import Provider
-from orchestrator.providers.local import LocalProvider
-from orchestrator.runs import codec, lease
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal, all_states, load_spec, load_state
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.lease import Lease, Supervised
-from orchestrator.runs.records import Cancel, RunSpec
-from orchestrator.runs.state import Event, RunState
-from orchestrator.runs.status import Status, list_statuses
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books import lease
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.books.journal import (
+    Journal,
+    all_states,
+    load_any_spec,
+    load_spec,
+    load_state,
+    may_lack_machines,
+    read_events,
+)
+from orchestrator.runs.books.lease import Lease, Supervised
+from orchestrator.runs.books.status import Status, list_statuses, read_status
+from orchestrator.runs.records import Cancel, Event, RunKeys, RunSpec, RunState, codec, find_cancel
+from orchestrator.runs.records.identity import check_life
 from orchestrator.runs.store import Store, StoreError
 from orchestrator.supervisor import webhook
-from orchestrator.supervisor.follow import follow
+from orchestrator.supervisor.detach import detach as detach_supervisor
+from orchestrator.supervisor.detach import has_work
 from orchestrator.supervisor.loop import Observer, Supervisor
-
-
-def provider_for(spec: RunSpec) -> Provider:
-    return LocalProvider() if spec.local else cloud_provider()
-
-
-def cloud_provider() -> Provider:
-    require_extra("cloud", "sky", "Managing rented machines")
-    from orchestrator.providers.skypilot import SkyPilotProvider
-
-    return SkyPilotProvider()
+from orchestrator.supervisor.strays import find_unbooked
 
 
 def supervise(
@@ -40,22 +41,37 @@ def supervise(
     own_machine: str | None = None,
 ) -> RunState:
     """See a run to its end, from whatever state it is in. Raises Supervised if someone else is doing so."""
-    load_spec(store, run)  # A mistyped name must not leave a lease behind.
-    with Lease(store, run, Clock()) as held:
-        spec, journal = load_spec(store, run), Journal(held)
+    load_any_spec(store, run)  # A mistyped name must not leave a lease behind.
+    with Lease(store, run) as held:
+        spec, journal = load_any_spec(store, run), Journal(held)
         was_finished = journal.state.finished
+        if not ((journal.state.verdict and not may_lack_machines(store, journal.state)) or find_cancel(store, run)):
+            load_spec(store, run).check_known()
         history = [s for s in all_states(store) if s.run != run] if spec.recipe.compute.market == "deadline" else []
-        state = Supervisor(
-            spec,
-            journal,
-            provider or provider_for(spec),
-            own_machine=own_machine,
-            keep_machine=keep_machine,
-            history=history,
-        ).run(observer)
+        supervisor = Supervisor(
+            spec, journal, Providers(provider), own_machine=own_machine, keep_machine=keep_machine, history=history
+        )
+        with staying_awake() if spec.billed else nullcontext():
+            state = supervisor.run(observer)
     if not was_finished:
         _after_finish(store, Status(spec, state, held.clock.now()), observer)
     return state
+
+
+def attend(
+    store: Store,
+    run: str,
+    *,
+    detach: bool,
+    observer: Observer | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Status:
+    """The second half of a launch or a resume: supervise the run to its end, or hand it to a supervisor elsewhere."""
+    if detach and has_work(read_status(store, run)):
+        detach_supervisor(store, run, progress)
+    else:
+        supervise(store, run, observer=observer)
+    return read_status(store, run)
 
 
 def _after_finish(store: Store, status: Status, observer: Observer | None) -> None:
@@ -63,9 +79,7 @@ def _after_finish(store: Store, status: Status, observer: Observer | None) -> No
         observer(status, [f"Warning: {problem}"])
     with suppress(StoreError):
         list_statuses(store)  # Brings the index up to date, so that `status` never has many runs to read.
-        if not status.spec.local:
-            from orchestrator.planning.measurements import record_run
-
+        if status.spec.billed and not status.spec.unknown_settings:
             record_run(store, status.spec, status.state)
 
 
@@ -75,18 +89,48 @@ def request_cancel(store: Store, run: str, keep_machine: bool = False, save: boo
 
 def cancel(store: Store, run: str, *, save: bool = True, observer: Observer | None = None) -> RunState:
     """Return once the provider confirms that every machine is gone, doing the work if no supervisor does."""
-    load_spec(store, run)
-    if not load_state(store, run).finished:
+    life, state = _life(load_any_spec(store, run)), load_state(store, run)
+    damaged = state.seq == 0 or may_lack_machines(store, state)
+    if damaged or not state.finished:
         request_cancel(store, run, save=save)
+    state = _see_stopped(store, run, life, observer)
+    if damaged:
+        _release_unbooked(store, run, observer)
+    return state
+
+
+def _life(spec: RunSpec) -> str | None:
+    return None if spec.lost else spec.life
+
+
+def _see_stopped(store: Store, run: str, life: str | None, observer: Observer | None) -> RunState:
     while True:
         state = follow(store, run, observer).state  # Until its supervisor has finished or died.
-        if state.finished and not state.live_machines:
+        if state.finished and not state.live_machines and not may_lack_machines(store, state):
             return state
-        if state.finished and lease.holder(store, run, Clock().now()):
+        check_life(store, run, life)
+        if lease.holder(store, run, store.now()):
             Clock().sleep(1)
             continue
         with suppress(Supervised):
             return supervise(store, run, observer=observer)
+
+
+def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None:
+    """The providers' listings are the last witness of what damaged books have lost."""
+    news: list[str] = []
+    unbooked, census = find_unbooked(store, lambda problem: news.append(f"Warning: {problem}"))
+    if unbooked and census.unsure:
+        names, others = ", ".join(machine.name for _, machine in unbooked), ", ".join(census.unsure)
+        raise OrchError(
+            f"{names} may still be billing. The damaged records of {run} and {others} do not say whose that is. "
+            f"Once {others} has ended or is cancelled too, run `orch gc`."
+        )
+    for provider, machine in unbooked:
+        provider.release(machine)
+        news.append(f"{machine.name} was on no run's books, and is now gone.")
+    if observer:
+        observer(read_status(store, run), news)
 
 
 def release_machines(store: Store, run: str, *, provider: Provider | None = None) -> None:
@@ -96,13 +140,27 @@ def release_machines(store: Store, run: str, *, provider: Provider | None = None
 
 def hand_over(store: Store, from_run: str, to_run: str) -> bool:
     """Move a finished run's idle machine to another's books. Returns whether there was one."""
-    clock = Clock()
+    clock = Clock(store)
     with Lease(store, from_run, clock) as giving, Lease(store, to_run, clock) as taking:
         giver, taker, now = Journal(giving), Journal(taking), clock.now()
         kept = [m for m in giver.state.live_machines if m.role == "worker" and not m.releasing]
         if not kept or not giver.state.finished:
             return False
         # The taker first: a crash in between leaves the machine with two owners, never with none.
-        taker.record(Event(machine=kept[0].but(requested_at=now, billed_from=now)))
+        taker.record(Event(machine=kept[0].but(requested_at=now, created_at=now, billed_from=now)))
         giver.record(Event(machine=kept[0].but(billed_until=now, gone_at=now, passed_to=to_run)))
         return True
+
+
+def follow(store: Store, run: str, observer: Observer | None = None) -> Status:
+    """Until the run is finished or its supervisor is dead."""
+    seen = load_state(store, run).seq
+    while True:
+        status = read_status(store, run)
+        events = read_events(store, run, seen, status.state.life)
+        seen = events[-1].seq if events else seen
+        if observer:
+            observer(status, [event.text for event in events if event.text])
+        if not status.supervised:
+            return status
+        Clock().sleep(1)

@@ -1,84 +1,108 @@
 """Move the supervisor off this terminal: to a background process, or to a small rented machine."""
 
+import math
 import sys
 from collections.abc import Callable
 
 from orchestrator.background import in_background
 from orchestrator.errors import OrchError
 from orchestrator.home import cache_dir
-from orchestrator.policy import budget
+from orchestrator.policy import budget, refusals
+from orchestrator.policy.actions import Conclude
+from orchestrator.policy.decide import decide
 from orchestrator.policy.situation import Situation
-from orchestrator.providers.base import Job, LaunchError
+from orchestrator.providers.base import LaunchError, MachineJob
 from orchestrator.providers.local import spawn
-from orchestrator.runs import lease
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal, load_spec, load_state
-from orchestrator.runs.lease import Lease
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.state import Event
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books import lease
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.books.journal import Journal, load_spec, load_state
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.books.status import Status
+from orchestrator.runs.records import Event, Offer, RunSpec
 from orchestrator.runs.store import Store
-from orchestrator.supervisor.control import provider_for
 from orchestrator.supervisor.fleet import Fleet
 from orchestrator.units import usd
 
-_OFFERS_TRIED = 6
+_MACHINES_PAID_FOR = 3
 _TAKEOVER_S = 600.0
 _POLL_S = 0.2
 
 
 def supervisor_offers(spec: RunSpec) -> list[Offer]:
-    from orchestrator.providers.skypilot import catalog
-
-    providers = sorted({option.offer.provider for option in spec.options})
-    if offers := catalog.supervisor_offers(providers):
+    names = sorted({option.offer.provider for option in spec.options})
+    chosen = Providers().chosen(names).items()
+    if offers := [offer for provider, own in chosen for offer in provider.supervisor_offers(own)]:
         return offers
-    raise OrchError(f"None of {', '.join(providers)} offers a small on-demand machine for --detach.")
+    raise OrchError(f"None of {', '.join(names)} offers a small on-demand machine for --detach.")
+
+
+def has_work(status: Status) -> bool:
+    """Not if the run can only end, as when its budget cannot pay for a start."""
+    ends_now = status.spec.billed and isinstance(decide(Situation(status.spec, status.state, status.at)), Conclude)
+    return not (status.state.finished or ends_now)
 
 
 def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
     """Returns once the new supervisor has the run, so that this computer can be switched off."""
-    spec, clock = load_spec(store, run), Clock()
-    if spec.local:
+    spec, clock = load_spec(store, run), Clock(store)
+    if spec.needs_this_computer:
         log = cache_dir("logs") / f"supervisor-{run}.log"
         process = spawn([sys.executable, "-m", "orchestrator.supervisor", "--store", store.url, "--run", run], log, {})
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
         return
-    provider = provider_for(spec)
     with Lease(store, run, clock) as held:
-        journal = Journal(held)
-        fleet = Fleet(journal, provider, in_background)
-        for offer in supervisor_offers(spec)[:_OFFERS_TRIED]:
-            progress(f"Starting the supervisor on {offer}")
-            if (error := _rent(spec, journal, fleet, offer)) is None:
-                break
-        else:
-            raise OrchError(f"No machine for the supervisor: {error} `orch resume {run}` runs it from here.")
+        if error := _rent_any(spec, Journal(held), progress):
+            raise OrchError(f"No machine for the supervisor: {error}\n`orch resume {run}` runs it from here.")
     progress("Waiting for the supervisor to take over")
     _await_takeover(store, run, lambda: False, f"Its machine is billing: `orch cancel {run}` removes it.")
+
+
+def _rent_any(spec: RunSpec, journal: Journal, progress: Callable[[str], None]) -> BaseException | None:
+    """Returns the last failure, if none started. Being refused is free, so only failed machines are counted."""
+    fleet, paid_for = Fleet(journal, Providers(), in_background), 0
+    error: BaseException | None = OrchError("every offer has been refused before.")
+    for offer in supervisor_offers(spec):
+        if any(refusal.rules_out(offer) for refusal in refusals.in_force(journal.state)):
+            continue
+        progress(f"Starting the supervisor on {offer}")
+        error = _rent(spec, journal, fleet, offer)
+        if not isinstance(error, LaunchError) or error.kind in ("setup", "aborted"):
+            break
+        paid_for += error.billed_from is not None or error.in_doubt
+        if paid_for == _MACHINES_PAID_FOR:
+            break
+    return error
 
 
 def _rent(spec: RunSpec, journal: Journal, fleet: Fleet, offer: Offer) -> BaseException | None:
     """Whatever a failed launch leaves is on the books, and the next supervisor releases it."""
     store, clock = journal.lease.store, journal.lease.clock
-    allowance_s = budget.supervisor_allowance_s(Situation(spec, journal.state, clock.now()), offer.usd_per_hour)
+    allowance_s = budget.supervisor_allowance_s(Situation(spec, journal.state, clock.now()), offer)
     if allowance_s == 0:
         return LaunchError("aborted", "the budget is used up.")
     machine = fleet.new_machine(offer, role="supervisor", expires_at=allowance_s and clock.now() + allowance_s)
     journal.record(Event(machine=machine, text=f"Supervisor: {offer}, {usd(offer.usd_per_hour)}/h."))
-    fleet.launch(machine, Job(store.url, spec, attempt=None), {})
+    fleet.launch(machine, MachineJob(store.url, spec, attempt=None), {})
     launch = fleet.launches[machine.name]
-    while fleet.launches:
-        clock.sleep(_POLL_S)
-        journal.lease.keep()
-        fleet.collect()
-    if launch.exception() and journal.state.machine(machine.name).may_exist:
+    while fleet.launches and not machine.has_expired(clock.now()):
+        _attend(journal, fleet)
+    error = launch.exception() if launch.done() else LaunchError("aborted", "its allowance ended while it started.")
+    if error and journal.state.machine(machine.name).may_exist:
         fleet.release(journal.state.machine(machine.name))
-    return launch.exception()
+        while fleet.release_after[machine.name] == math.inf:  # This process may be about to end.
+            _attend(journal, fleet)
+    return error
+
+
+def _attend(journal: Journal, fleet: Fleet) -> None:
+    journal.lease.clock.sleep(_POLL_S)
+    journal.lease.keep()
+    fleet.collect()
 
 
 def _await_takeover(store: Store, run: str, exited: Callable[[], bool], advice: str) -> None:
-    clock = Clock()
+    clock = Clock(store)
     give_up_at = clock.now() + _TAKEOVER_S
     while True:
         gone = exited() or clock.now() > give_up_at

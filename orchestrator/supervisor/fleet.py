@@ -4,23 +4,33 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from orchestrator.providers.base import Job, Launched, LaunchError, Provider
-from orchestrator.runs import codec
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.lease import Supervised
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import Heartbeat, Machine
-from orchestrator.runs.state import Attempt, Ending, Event, Refused
+from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, Provider
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books.journal import Journal, load_state
+from orchestrator.runs.books.lease import Supervised
+from orchestrator.runs.records import PRICE_MARGIN, Attempt, Ending, Event, Refused, RunDeleted, RunKeys, codec
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import find_heartbeat
+from orchestrator.runs.records.options import Offer
 from orchestrator.runs.store import Store, StoreError
+from orchestrator.supervisor.unseen import Unseen
+from orchestrator.units import usd
 
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
-_RETRY_S = 10.0
+_RETRY_S, _PRICE_RETRY_S = 10.0, 60.0
 _STAYS_STOPPED_S = 60.0  # A paused machine that is deleted later than this may have woken up meanwhile.
-_LAUNCH_ENDINGS: dict[str, Ending] = {"setup": "failed", "bad_host": "bad_host"}
+_UNWATCHED_S = 90.0  # No machine comes and goes in less.
+_LAUNCH_ENDINGS: dict[str, Ending] = {
+    "setup": "failed",
+    "bad_host": "bad_host",
+    "mismatch": "bad_host",
+    "unguarded": "bad_host",
+}
 
 
 def machine_prefix(store: Store) -> str:
@@ -28,38 +38,64 @@ def machine_prefix(store: Store) -> str:
     return f"orch-{hashlib.sha256(store.url.encode()).hexdigest()[:6]}-"
 
 
+def _priced(machine: Machine, usd_per_hour: float | None) -> Event:
+    offer, machine = machine.offer, machine.but(priced=True)
+    if not usd_per_hour:
+        return Event(machine=machine)
+    real, listed = usd(usd_per_hour), usd(offer.usd_per_hour)
+    text = f"{offer.provider} charges {real}/h for it, where its price list has {listed}/h." if real != listed else ""
+    return Event(machine=machine.but(offer=offer.but(usd_per_hour=usd_per_hour)), text=text)
+
+
 class Fleet:
     """A result stays here until the journal has it, so an outage of the store loses none."""
 
-    def __init__(self, journal: Journal, provider: Provider, submit: Submit) -> None:
+    def __init__(self, journal: Journal, providers: Providers, submit: Submit) -> None:
         self.launches: dict[str, Future[Launched]] = {}
         self.release_after: dict[str, float] = {}
         self._stopped: dict[str, tuple[float, float]] = {}  # Exited or paused since when, and when that was seen.
         self._releases: dict[str, tuple[Future[bool], bool]] = {}  # And whether no create can come after it.
         self._released_at: dict[str, float] = {}  # Billing ended then, and not at the next tick.
+        self._sighted: dict[str, tuple[float, float | None]] = {}  # By a launch under way: its start and price.
+        self._missed_at: dict[str, float] = {}  # When a create in doubt was last looked for in vain.
         self._failing: set[str] = set()
-        self._journal, self._provider, self._submit = journal, provider, submit
+        self._prices: dict[str, tuple[Future[float | None], float]] = {}  # And when it was asked for.
+        self._journal, self._providers, self._submit = journal, providers, submit
         self._store, self._clock = journal.lease.store, journal.lease.clock
+
+    def _provider(self, machine: Machine) -> Provider:
+        return self._providers.of(machine.offer)
 
     def new_machine(self, offer: Offer, **fields: Any) -> Machine:
         name = machine_prefix(self._store) + self._clock.token()
-        handle = self._provider.handle(name, offer)
-        return Machine(name=name, offer=offer, handle=handle, requested_at=self._clock.now(), **fields)
+        handle = self._providers.of(offer).handle(name, offer)
+        return Machine(name=name, offer=offer, handle=handle, requested_at=self._clock.now(), priced=False, **fields)
 
-    def launch(self, machine: Machine, job: Job, records: Mapping[str, codec.Record]) -> None:
+    def launch(self, machine: Machine, job: MachineJob, records: Mapping[str, codec.Record]) -> None:
         """Store the job's records, then make the machine, or start the job on it if it is an idle one."""
 
-        def run() -> Launched:
+        def confirm(records: Mapping[str, codec.Record] = {}) -> None:
             try:
                 for key, record in records.items():
+                    self._journal.lease.keep()
                     codec.write(self._store, key, record)
                 # Last of all. The intent is in the journal, so whoever takes over after this will see it.
                 self._journal.lease.recheck()
-            except (StoreError, Supervised) as error:
+            except (StoreError, Supervised, RunDeleted) as error:
+                with suppress(StoreError):  # One may have been on its way when this computer fell asleep.
+                    self._store.delete(records if isinstance(error, RunDeleted) else ())
                 raise LaunchError("aborted", str(error)) from error
+
+        def created(at: float, usd_per_hour: float | None) -> None:
+            self._sighted.setdefault(machine.name, (at, usd_per_hour))
+
+        job = replace(job, clock=self._clock, confirm=confirm, on_created=created)
+
+        def run() -> Launched:
+            confirm(records)
             if machine.billed_from is None:
-                return self._provider.launch(machine, job)
-            self._provider.start(machine, job)
+                return self._provider(machine).launch(machine, job)
+            self._provider(machine).start(machine, job)
             return Launched(machine.billed_from)
 
         self.launches[machine.name] = self._submit(run)
@@ -70,117 +106,169 @@ class Fleet:
         self._journal.lease.recheck()
         self.release_after[machine.name] = math.inf
         self._released_at.pop(machine.name, None)
-        future = self._submit(lambda: self._provider.release(machine))
-        future.add_done_callback(lambda _: self._released_at.update({machine.name: self._clock.now()}))
+        future = self._start_release(machine)
         in_doubt = machine.billed_from is None and self._clock.now() < (machine.doubt_until or 0)
         self._releases[machine.name] = future, machine.answered and not in_doubt
+
+    def give_up(self, *, run_deleted: bool) -> list["Future[bool]"]:
+        """Stop the launches that a successor has written off, or cannot know of. Returns their releases."""
+        wanted = set()
+        if self.launches and not run_deleted:
+            state = load_state(self._store, self._journal.state.run, self._journal.state.life)
+            wanted = {machine.name for machine in state.live_machines if not machine.releasing}
+        return [self._start_release(self._journal.state.machine(name)) for name in self.launches if name not in wanted]
+
+    def _start_release(self, machine: Machine) -> "Future[bool]":
+        future = self._submit(lambda: self._provider(machine).release(machine))
+        future.add_done_callback(lambda _: self._released_at.update({machine.name: self._clock.now()}))
+        return future
 
     def saw_stopped(self, machine: Machine, since: float) -> None:
         self._stopped[machine.name] = since, self._clock.now()
 
     def collect(self) -> None:
         for name, launch in list(self.launches.items()):
+            if name in self._sighted:
+                self._book_sighting(self._journal.state.machine(name), *self._sighted[name])
             if launch.done():
                 self._launch_ended(self._journal.state.machine(name), launch)
                 del self.launches[name]
         for machine in self._journal.state.live_machines:
             if (machine.billed_from is None or not machine.answered) and machine.name not in self.launches:
                 self._settle_unanswered(machine)
+            elif not (machine.priced or machine.releasing or machine.name in self.launches):
+                self._ask_price(machine)
         for name, (release, final) in list(self._releases.items()):
             if release.done():
                 self._release_ended(self._journal.state.machine(name), release, final)
                 del self._releases[name]
 
+    def _book_sighting(self, machine: Machine, at: float, usd_per_hour: float | None) -> None:
+        """At once, so that the bill is right if nobody sees the launch to its end."""
+        if machine.created_at is None and machine.billed_from is None:
+            machine = machine.but(created_at=at)
+            acceptable = usd_per_hour and usd_per_hour <= machine.offer.usd_per_hour * PRICE_MARGIN
+            self._journal.record(_priced(machine, usd_per_hour) if acceptable else Event(machine=machine))
+
     def _settle_unanswered(self, machine: Machine) -> None:
-        """A create that timed out, or an earlier supervisor's. A heartbeat proves that it took effect."""
+        """A create that timed out, or an earlier supervisor's. A sighting or a heartbeat proves its effect."""
         attempt = self._journal.state.last_attempt_on(machine.name)
-        if attempt and attempt.beat:
-            billed_from = machine.billed_from or machine.requested_at
-            self._journal.record(Event(machine=machine.but(answered=True, billed_from=billed_from, doubt_until=None)))
+        if machine.created_at or (attempt and attempt.beat):
+            machine = machine.but(answered=True, billed_from=machine.began_at, doubt_until=None)
+            self._journal.record(Event(machine=machine))
         elif not machine.answered:
-            doubt_until = self._clock.now() + self._provider.pace.doubt_s
+            doubt_until = self._clock.now() + self._provider(machine).pace.doubt_s
             self._journal.record(Event(machine=machine.but(answered=True, doubt_until=doubt_until)))
+
+    def _ask_price(self, machine: Machine) -> None:
+        """Of a machine whose launch nobody saw to its end."""
+        now, (answer, asked_at) = self._clock.now(), self._prices.get(machine.name, (None, -math.inf))
+        if answer and answer.done() and not answer.exception():
+            event, attempt = _priced(machine, price := answer.result()), self._journal.state.under_way_on(machine.name)
+            if attempt and (price or 0) > machine.offer.usd_per_hour * PRICE_MARGIN:
+                event = event.but(attempt=attempt.but(ended="bad_host", ended_at=now, message=event.text))
+            self._journal.record(event)
+        elif (answer is None or answer.done()) and now - asked_at >= _PRICE_RETRY_S:
+            self._prices[machine.name] = self._submit(lambda: self._provider(machine).price(machine)), now
 
     def _launch_ended(self, machine: Machine, launch: "Future[Launched]") -> None:
         now, error = self._clock.now(), launch.exception()
         machine = machine.but(answered=True)
         if error is None:
-            launched = launch.result()
+            launched, reused = launch.result(), machine.billed_from is not None
             machine = machine.but(billed_from=launched.billed_from, handle=machine.handle | launched.handle)
-            self._journal.record(Event(machine=machine))
+            self._journal.record(Event(machine=machine) if reused else _priced(machine, launched.usd_per_hour))
             return
         if not isinstance(error, LaunchError):
             error = LaunchError("unknown", f"{type(error).__name__}: {error}", in_doubt=True)
-        machine = machine.but(billed_from=error.billed_from or machine.billed_from)
+        machine = machine.but(billed_from=error.billed_from or machine.billed_from or machine.created_at)
+        if error.usd_per_hour:
+            machine = _priced(machine, error.usd_per_hour).machine or machine
+        refused = Refused(offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope)
+        if error.never_asked and machine.billed_from is None:
+            machine = machine.but(gone_at=now)  # Its listing may be closed to us.
         if error.in_doubt and machine.billed_from is None:
-            machine = machine.but(doubt_until=now + self._provider.pace.doubt_s)
-        attempt = self._journal.state.active
-        if attempt is None or attempt.machine != machine.name or attempt.beat:
-            # Cancelled meanwhile; or the call failed and the worker runs all the same.
-            self._journal.record(Event(machine=machine))
+            machine = machine.but(doubt_until=now + self._provider(machine).pace.doubt_s)
+        attempt = self._journal.state.under_way_on(machine.name)
+        if attempt is None or (attempt.beat and error.kind != "mismatch"):
+            # A supervisor's; cancelled meanwhile; or the call failed and the worker runs all the same.
+            self._journal.record(Event(machine=machine, refused=refused if machine.role == "supervisor" else None))
         elif machine.may_exist or error.kind == "setup":
-            attempt = attempt.but(
-                ended=_LAUNCH_ENDINGS.get(error.kind, "launch_failed"), ended_at=now, message=str(error)
-            )
-            self._journal.record(Event(machine=machine, attempt=attempt, text=f"The launch failed: {error}"))
+            attempt = attempt.but(ended=self._ending(machine, error), ended_at=now, message=str(error))
+            event = Event(machine=machine, attempt=attempt, text=f"The launch failed: {error}")
+            self._journal.record(event.but(refused=refused) if refused.scope else event)
         else:
-            self._refused(machine, attempt, error)
+            self._refused(machine, attempt, refused)
 
-    def _refused(self, machine: Machine, attempt: Attempt, error: LaunchError) -> None:
-        now, offer = self._clock.now(), machine.offer
-        refused = Refused(offer=offer, kind=error.kind, at=now, message=str(error)[:500])
-        text = f"No capacity for {offer}." if error.kind == "capacity" else f"Could not launch {offer}: {error}"
-        if refused.rules_out_provider:
-            text = f"Skipping {offer.provider}: {error}"
-        if error.kind == "credentials":  # Its listing cannot be asked either.
-            machine = machine.but(gone_at=now)
+    def _ending(self, machine: Machine, error: LaunchError) -> Ending:
+        state = self._journal.state
+        worked_before = any(each.beat and each.started_at >= state.resumed_at for each in state.attempts)
+        if error.kind == "setup" and worked_before and machine.may_exist:
+            return "bad_host"  # The same set-up has succeeded elsewhere.
+        return _LAUNCH_ENDINGS.get(error.kind, "launch_failed")
+
+    def _refused(self, machine: Machine, attempt: Attempt, refused: Refused) -> None:
+        text = f"Skipping {refused}" if refused.lasting_scope else f"Could not launch {refused}"
+        text = f"No capacity for {machine.offer}." if refused.kind == "capacity" else text
         # The next attempt takes this number again, and must not mistake this folder for a successor's.
         keys = RunKeys(self._journal.state.run).attempt(attempt.id)
-        self._store.delete([keys.spec, keys.orders])
+        self._store.delete([keys.spec, keys.standby, keys.orders])
         event = Event(machine=machine, withdrawn=attempt.id, text=text)
-        self._journal.record(event if error.kind == "aborted" else event.but(refused=refused))
+        self._journal.record(event if refused.kind == "aborted" else event.but(refused=refused))
 
     def _release_ended(self, machine: Machine, release: "Future[bool]", final: bool) -> None:
         now, name = self._clock.now(), machine.name
-        if error := release.exception():
+        error = release.exception()
+        if error and not isinstance(error, LeftBehind):
             if name not in self._failing:
                 text = f"{name} at {machine.offer.place} may still be billing, and deletion is being retried: {error}"
                 self._journal.record(Event(text=text))
                 self._failing.add(name)
             self.release_after[name] = now + _RETRY_S
             return
-        found = release.result()
+        found = error.found if isinstance(error, LeftBehind) else release.result()
+        if error:
+            self._journal.record(Event(text=f"Warning: {error} Remove that by hand, since it may be billed."))
         if found:
             released_at = self._released_at.get(name, now)
             stopped_at, seen_at = self._stopped.get(name, (released_at, released_at))
             billed_until = stopped_at if released_at - seen_at <= _STAYS_STOPPED_S else released_at
-            machine = machine.but(billed_from=machine.billed_from or machine.requested_at, billed_until=billed_until)
+            machine = machine.but(billed_from=machine.began_at, billed_until=billed_until, gone_by=None)
         elif machine.billed_from is not None and machine.billed_until is None:
-            machine = machine.but(billed_until=self._vanished_at(machine))
+            machine = self._unseen(machine, self._journal.state.last_attempt_on(name)).booked(
+                now, self._provider(machine).pace
+            )
+        elif machine.billed_from is None and machine.doubt_until:
+            machine = self._missed(machine)
         if final:
-            paid = machine.billed_from is not None and machine.offer.usd_per_hour
+            paid = machine.billed_from is not None and machine.offer.traits.billed
             text = f"{machine.offer.provider} confirms that {name} is gone." if paid else ""
             self._journal.record(Event(machine=machine.but(gone_at=now), text=text))
         elif found:
             self._journal.record(Event(machine=machine))
         self.release_after[name] = now + (
-            min(_RETRY_S, self._provider.pace.doubt_s) if machine.doubt_until and not found else 1
+            min(_RETRY_S, self._provider(machine).pace.doubt_s) if machine.doubt_until and not found else 1
         )
 
-    def _vanished_at(self, machine: Machine) -> float:
-        """The latest that a machine which went by itself can have lasted."""
-        limits = [self._clock.now(), machine.expires_at]
-        attempt = self._journal.state.last_attempt_on(machine.name)
-        if attempt and attempt.beat and attempt.beat.outcome:
-            limits += [attempt.beat.at + self._provider.pace.self_removal_s, attempt.beat.notice_at]
-        return min(filter(None, limits))
+    def _missed(self, machine: Machine) -> Machine:
+        """A create in doubt may have come and gone since it was last looked for."""
+        now, before = self._clock.now(), self._missed_at.get(machine.name, -math.inf)
+        if now - before > _UNWATCHED_S:
+            attempt = self._last_words(machine)
+            unseen = self._unseen(machine, attempt)
+            machine = machine.but(gone_by=unseen.latest_end(now, machine.requested_at))
+            machine = unseen.booked(now, self._provider(machine).pace) if unseen.has_worked else machine
+            self._journal.record(Event(machine=machine, attempt=attempt))
+        self._missed_at[machine.name] = now
+        return machine
+
+    def _unseen(self, machine: Machine, attempt: Attempt | None) -> Unseen:
+        return Unseen(self._store, self._journal.state.run, machine, attempt)
 
     def _last_words(self, machine: Machine) -> Attempt | None:
         """An attempt that was given up on may have saved, and paid for the transfer, since."""
         attempt = self._journal.state.last_attempt_on(machine.name)
         if attempt is None or (attempt.beat and attempt.beat.outcome):
             return attempt
-        beat = codec.read_optional(
-            self._store, RunKeys(self._journal.state.run).attempt(attempt.id).heartbeat, Heartbeat
-        )
+        beat = find_heartbeat(self._store, self._journal.state.run, attempt.id)
         return attempt.but(beat=beat or attempt.beat)

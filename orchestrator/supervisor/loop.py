@@ -1,54 +1,37 @@
 """Look, decide, act, until the run is finished."""
 
+import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import assert_never
 
 from orchestrator.background import in_background
-from orchestrator.policy import shapes
+from orchestrator.policy import actions
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import (
-    Action,
-    Conclude,
-    End,
-    Extend,
-    Finish,
-    Launch,
-    Probe,
-    Release,
-    Signs,
-    Situation,
-    Stop,
-    Wait,
-)
-from orchestrator.providers.base import Job, Presence, Provider
-from orchestrator.runs import codec, layout
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import AttemptSpec, Cancel, Heartbeat, Orders, RunSpec
-from orchestrator.runs.state import Attempt, Event, RunState
-from orchestrator.runs.status import Status
-from orchestrator.runs.store import StoreError, StoreUnavailable
-from orchestrator.supervisor import drill
+from orchestrator.policy.situation import Signs, Situation
+from orchestrator.providers.base import MachineJob
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.books.lease import Supervised
+from orchestrator.runs.books.status import Status
+from orchestrator.runs.records import Attempt, Event, RunDeleted, RunKeys, RunState, codec
+from orchestrator.runs.records.machines import Pace, Presence
+from orchestrator.runs.records.messages import Cancel, Heartbeat, RunSpec, find_cancel
+from orchestrator.runs.store import StoreError
+from orchestrator.supervisor import attempts
 from orchestrator.supervisor.fleet import Fleet, Submit
+from orchestrator.supervisor.mending import mend
+from orchestrator.supervisor.outage import Outage
+from orchestrator.supervisor.unseen import Unseen
 from orchestrator.supervisor.watch import Watch
-from orchestrator.units import usd
 
 Observer = Callable[[Status, Sequence[str]], None]
 
 _MAX_ACTIONS_PER_TICK = 20
-_REFUSED_STORE_S = 120.0  # Denied access or a full disk will not mend by waiting longer.
+_GIVE_UP_WAIT_S = 300
 _OWN_REMOVAL_S = 2.0
-_ENDINGS = {
-    "preempted": "was preempted",
-    "cancelled": "was cancelled",
-    "over_budget": "reached the end of its allowance",
-    "moved": "stopped to move",
-    "hung": "hung",
-    "out_of_memory": "ran out of memory",
-    "bad_host": "had a bad host",
-    "launch_failed": "did not start",
-}
+_REPEAT_TURN_S = 30.0
 
 
 class Supervisor:
@@ -56,32 +39,44 @@ class Supervisor:
         self,
         spec: RunSpec,
         journal: Journal,
-        provider: Provider,
+        providers: Providers,
         *,
         submit: Submit = in_background,
         own_machine: str | None = None,
         keep_machine: bool = False,
         history: Sequence[RunState] = (),
     ) -> None:
-        self._spec, self._journal, self._provider, self._submit = spec, journal, provider, submit
+        self._spec, self._journal, self._providers, self._submit = spec, journal, providers, submit
         self._own_machine, self._keep_machine, self._history = own_machine, keep_machine, history
         self._store, self._clock, self._keys = journal.lease.store, journal.lease.clock, RunKeys(spec.name)
-        self._fleet = Fleet(journal, provider, submit)
-        self._watch: Watch | None = None
-        self._probe: Future[Presence] | None = None
+        self._fleet = Fleet(journal, providers, submit)
+        self._watches: dict[str, Watch] = {}  # By attempt: the active one's and the spare's.
         self._cancel: Cancel | None = None
+        self._cancel_read_at = -math.inf
         self._said = ""
-        self._store_down_since: float | None = None
+        self._mended = False
+        self._outage = Outage()
+        self.given_up: list[Future[bool]] = []  # The releases of what it was launching when it lost the run.
+
+    @property
+    def _pace(self) -> Pace:
+        """That of the latest attempt's provider."""
+        made = self._journal.state.attempts
+        option = made[-1].option if made else next(iter(self._spec.options), None)
+        return (self._providers.of(option.offer) if option else self._providers.here).pace
 
     def run(self, observer: Observer | None = None) -> RunState:
         while True:
-            done = self.tick()
+            try:
+                done = self.tick()
+            finally:
+                wait(self.given_up, _GIVE_UP_WAIT_S)
             news, self._journal.news = self._journal.news, []
             if observer:
                 observer(Status(self._spec, self._journal.state, self._clock.now()), news)
             if done:
                 return self._journal.state
-            self._clock.sleep(self._provider.pace.tick_s)
+            self._clock.sleep(self._pace.tick_s)
 
     def tick(self) -> bool:
         """Returns whether the run is finished."""
@@ -90,44 +85,61 @@ class Supervisor:
             for _ in range(_MAX_ACTIONS_PER_TICK):
                 action = decide(self._situation())
                 self._act(action)
-                if isinstance(action, Wait | Finish):
+                if isinstance(action, actions.Wait | actions.Finish):
                     break
-            self._send_orders()
+            self._send_orders(action.save_every_s if isinstance(action, actions.Wait) else None)
         except StoreError as error:
             self._ride_out(error)
             return False
-        self._store_down_since = None
-        return isinstance(action, Finish)
+        except (Supervised, RunDeleted) as error:
+            with suppress(StoreError):
+                self.given_up = self._fleet.give_up(run_deleted=isinstance(error, RunDeleted))
+            raise
+        self._outage = Outage()
+        return isinstance(action, actions.Finish)
 
     def _ride_out(self, error: StoreError) -> None:
-        """With the store down nothing is known and nothing is done. The worker minds its own allowance."""
+        """With the store down nothing is known and nothing is begun. The worker minds its own allowance."""
         now = self._clock.now()
-        if self._store_down_since is None:
-            self._store_down_since = now
+        if not self._outage.has_begun:
             self._journal.news.append(f"Warning: {error} The job is left alone until the store is back.")
-        if not isinstance(error, StoreUnavailable) and now - self._store_down_since > _REFUSED_STORE_S:
-            raise error
-        if self._watch:
-            self._watch.excuse(now)
+        self._outage.release_overdue(self._journal.state, now, self._providers, self._submit)
+        self._outage.bear(error, now, self._spec)
+        for watch in self._watches.values():
+            watch.excuse(now)
 
     def _look(self) -> None:
         self._journal.lease.keep()
-        active = self._journal.state.active
-        if active and not (self._watch and self._watch.keys.attempt == active.id):
-            self._watch, self._probe = Watch(self._store, self._keys.attempt(active.id), self._clock.now()), None
-        if active and self._watch:
-            if active.machine in self._fleet.launches:
-                self._watch.excuse(self._clock.now())
-            # The probe first: a worker that it found ended may have left an outcome just before.
-            if self._probe and self._probe.done():
-                presence = Presence.UNREACHABLE if self._probe.exception() else self._probe.result()
-                self._watch.probed(presence, self._clock.now())
-                self._probe = None
-            self._watch.listen(self._clock.now())
-            if self._watch.beat and self._watch.beat is not active.beat:
-                self._heard(active, self._watch.beat)
+        if not self._mended:
+            mend(self._journal, self._providers)
+            self._mended = True
+        under_way = self._journal.state.under_way
+        self._watches = {each.id: self._watches.get(each.id) or self._new_watch(each) for each in under_way}
+        for attempt in under_way:
+            self._listen(attempt, self._watches[attempt.id])
         self._fleet.collect()
-        self._cancel = codec.read_optional(self._store, self._keys.cancel, Cancel)
+        now = self._clock.now()
+        # Nothing is rented, and nothing concluded, on an old look.
+        if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._pace.cancel_every_s):
+            self._read_cancel()
+
+    def _new_watch(self, attempt: Attempt) -> Watch:
+        return Watch(self._store, self._keys.attempt(attempt.id), self._clock.now())
+
+    def _watch_of(self, attempt: Attempt | None) -> Watch | None:
+        return self._watches.get(attempt.id) if attempt else None
+
+    def _listen(self, attempt: Attempt, watch: Watch) -> None:
+        if attempt.machine in self._fleet.launches:
+            watch.excuse(self._clock.now())
+        watch.collect_probe(self._clock.now())
+        # In a handover every second counts.
+        watch.listen(self._clock, 0.0 if self._journal.state.spare else self._pace.listen_after_s)
+        if watch.beat and watch.beat is not attempt.beat:
+            self._heard(attempt, watch.beat)
+
+    def _read_cancel(self) -> None:
+        self._cancel, self._cancel_read_at = find_cancel(self._store, self._spec.name), self._clock.now()
 
     def _heard(self, attempt: Attempt, beat: Heartbeat) -> None:
         """Record what is new in a heartbeat. The rest of it is only kept in memory."""
@@ -147,100 +159,115 @@ class Supervisor:
 
     def _situation(self) -> Situation:
         state, now = self._journal.state, self._clock.now()
-        watched = self._watch and state.active and self._watch.keys.attempt == state.active.id
+        watch, spare = (self._watches.get(each.id) if each else None for each in (state.active, state.spare))
+        fresh = Signs(heard_at=now, progressed_at=now)
         return Situation(
             spec=self._spec,
             state=state,
             now=now,
-            pace=self._provider.pace,
-            signs=self._watch.signs if self._watch and watched else Signs(heard_at=now, progressed_at=now),
+            pace=self._pace,
+            signs=watch.signs if watch else fresh,
+            spare_signs=spare.signs if spare else fresh,
             cancel=self._cancel,
             launching=frozenset(self._fleet.launches),
-            probing=self._probe is not None,
+            probing=bool(watch and watch.probe),
+            spare_probing=bool(spare and spare.probe),
             release_after=self._fleet.release_after,
             own_machine=self._own_machine,
             keep_machine=self._keep_machine,
             history=self._history,
         )
 
-    def _act(self, action: Action) -> None:
+    def _act(self, action: actions.Action) -> None:
         record = self._journal.record
         match action:
-            case Wait(why):
+            case actions.Wait(why):
                 if why and why != self._said:
                     record(Event(text=why))
                     self._said = why
-            case Launch():
+            case actions.Launch():
                 self._launch(action)
-            case Probe(machine):
-                self._probe = self._submit(lambda: self._provider.probe(machine))
-            case Stop(reason, why):
+            case actions.TakeOver():
+                self._take_over()
+            case actions.Probe(machine):
+                if watch := self._watch_of(self._journal.state.under_way_on(machine.name)):
+                    watch.probe = self._submit(lambda: self._providers.of(machine.offer).probe(machine))
+            case actions.Stop(reason, why):
                 record(Event(text=why))
-                if self._watch:
-                    self._watch.stop(reason, self._clock.now())
-            case Extend(machine, expires_at):
-                record(Event(machine=machine.but(expires_at=expires_at)))
-            case End():
+                if watch := self._watch_of(self._journal.state.active):
+                    watch.stop(reason, self._clock.now())
+            case actions.Extend(machine, expires_at):
+                record(Event(machine=machine.but(expires_at=expires_at, cut_to=None)))
+            case actions.Cut(machine, expires_at):
+                record(Event(machine=machine.but(cut_to=expires_at, cuts=machine.cuts + 1)))
+            case actions.End():
                 self._end(action)
-            case Release(machine):
+                self._read_cancel()
+            case actions.Release(machine):
                 self._fleet.release(machine)
-            case Conclude(verdict, message):
+            case actions.Conclude(verdict, message):
                 record(Event(verdict=verdict, text=message))
-            case Finish():
+            case actions.Finish():
                 self._finish()
             case _:
                 assert_never(action)
 
-    def _send_orders(self) -> None:
+    def _send_orders(self, save_every_s: float | None) -> None:
         """After the journal, so that no worker holds an allowance that the books lack."""
         state = self._journal.state
-        if state.active and state.active.beat and self._watch and self._watch.keys.attempt == state.active.id:
-            self._watch.send_orders(state.machine(state.active.machine).expires_at)
+        for attempt in state.under_way:
+            self._give_turn(attempt)
+            if attempt.beat and (watch := self._watch_of(attempt)):
+                machine = state.machine(attempt.machine)
+                orders = attempts.orders_for(self._spec, machine, None if attempt.spare else save_every_s)
+                watch.send_orders(orders, self._clock.now())
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: actions.Launch) -> None:
         state, option = self._journal.state, launch.option
         machine = launch.on or self._fleet.new_machine(option.offer, disk_gb=option.disk_gb)
-        machine = machine.but(expires_at=launch.expires_at)
-        number = layout.attempt_number(state.attempts[-1].id) + 1 if state.attempts else 1
-        attempt = Attempt(
-            id=layout.attempt_id(number, self._clock.token() if launch.on else machine.name[-6:]),
-            machine=machine.name,
-            option=option,
-            ranks=drill.ranks(self._spec, state) or max(1, option.offer.gpu_count),
-            started_at=self._clock.now(),
-            from_step=state.checkpoint_step,
-        )
-        price = f", {usd(option.offer.usd_per_hour)}/h" if option.offer.usd_per_hour else ""
-        text = f"Attempt {number}: {option.offer}{price}" + (f" ({launch.why.rstrip('.')})." if launch.why else ".")
-        if changes := shapes.forced_changes(option, attempt.ranks, state.attempts):
-            text += f" It changes {', '.join(changes)}: same state and batches, but not the same last digits."
-        self._journal.record(Event(attempt=attempt, machine=machine, text=text))
-        attempt_spec = AttemptSpec(
-            id=attempt.id,
-            machine=machine.name,
-            option=option,
-            ranks=attempt.ranks,
-            heartbeat_s=self._provider.pace.heartbeat_s,
-            kill_after_steps=drill.kills_left(self._spec, state),
-        )
-        keys = self._keys.attempt(attempt.id)
-        records = {keys.spec: attempt_spec, keys.orders: Orders(expires_at=machine.expires_at)}
-        self._fleet.launch(machine, Job(self._store.url, self._spec, attempt.id), records)
+        machine = machine.but(expires_at=launch.expires_at, cut_to=None)
+        token = self._clock.token() if launch.on else machine.name[-6:]
+        attempt = attempts.new_attempt(self._spec, state, launch, machine.name, token, self._clock.now())
+        self._journal.record(attempts.begun(state, attempt, launch.why).but(machine=machine))
+        keys, pace = self._keys.attempt(attempt.id), self._providers.of(option.offer).pace
+        records = {
+            keys.standby if launch.spare else keys.spec: attempts.spec_for(
+                self._spec, self._journal.state, attempt, pace
+            ),
+            keys.orders: attempts.orders_for(self._spec, machine),
+        }
+        self._fleet.launch(machine, MachineJob(self._store.url, self._spec, attempt.id), records)
 
-    def _end(self, end: End) -> None:
-        state, now, watch = self._journal.state, self._clock.now(), self._watch
-        attempt = state.attempts[-1].but(ended=end.ending, ended_at=now, message=end.message)
-        machine, event = state.machine(attempt.machine), Event(attempt=attempt)
-        if watch and watch.keys.attempt == attempt.id and machine.billed_from is not None:
-            died_at = min(now, max(machine.billed_from, watch.alive_at) + self._provider.pace.heartbeat_s / 2)
+    def _take_over(self) -> None:
+        state = self._journal.state
+        attempt = state.spares[-1].but(spare=False, took_over_at=self._clock.now(), from_step=state.checkpoint_step)
+        self._journal.record(attempts.begun(state, attempt, "prepared ahead"))
+        self._give_turn(attempt)
+
+    def _give_turn(self, attempt: Attempt) -> None:
+        """A spare waits for its spec. That is written until the worker has it, in case it was lost or damaged."""
+        watch, now = self._watch_of(attempt), self._clock.now()
+        waits = attempt.took_over_at and (attempt.beat is None or attempt.beat.standby)
+        if waits and watch and now - watch.turn_given_at >= _REPEAT_TURN_S:
+            self._journal.lease.keep()
+            codec.write(
+                self._store, watch.keys.spec, attempts.spec_for(self._spec, self._journal.state, attempt, self._pace)
+            )
+            watch.turn_given_at = now
+
+    def _end(self, end: actions.End) -> None:
+        state, now = self._journal.state, self._clock.now()
+        attempt = (state.spares if end.spare else state.attempts)[-1]
+        attempt, watch = attempt.but(ended=end.ending, ended_at=now, message=end.message), self._watch_of(attempt)
+        machine, event = state.machine(attempt.machine), attempts.ended(attempt)
+        if watch and machine.billed_from is not None:
+            died_at = min(now, max(machine.billed_from, watch.alive_at) + self._pace.heartbeat_s / 2)
             if watch.signs.presence is Presence.GONE and watch.alive_at:
-                event = event.but(machine=machine.but(billed_until=died_at))
+                unseen = Unseen(self._store, state.run, machine, attempt)
+                gone_by = max(died_at, unseen.latest_end(now, watch.alive_at))
+                event = event.but(machine=machine.but(billed_until=died_at, gone_by=gone_by))
             elif watch.signs.presence is Presence.STOPPED and watch.alive_at and machine.offer.nodes == 1:
                 self._fleet.saw_stopped(machine, died_at)
-        if end.ending in _ENDINGS:
-            number, cause = layout.attempt_number(attempt.id), end.message.strip().partition("\n")[0]
-            text = f"Attempt {number} {_ENDINGS[end.ending]} at step {attempt.step:,}. {cause}"
-            event = event.but(text=text.strip(), state=None if end.ending == "cancelled" else "recovering")
         self._journal.record(event)
 
     def _finish(self) -> None:

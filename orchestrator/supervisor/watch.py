@@ -1,13 +1,15 @@
-"""Follow the active attempt: its heartbeats, probes of its machine, and the orders that it has."""
+"""Follow an attempt or a spare: its heartbeats, probes of its machine, and the orders that it has."""
 
+import math
+from concurrent.futures import Future
 from dataclasses import replace
 
 from orchestrator.policy.situation import Signs
-from orchestrator.providers.base import Presence
-from orchestrator.runs import codec
-from orchestrator.runs.layout import AttemptKeys
-from orchestrator.runs.records import Heartbeat, Orders, StopReason
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.records import AttemptKeys, Heartbeat, Orders, Presence, StopReason, codec
 from orchestrator.runs.store import Store
+
+_REPEAT_S, _REPEAT_STOP_S = 600.0, 30.0  # Orders are sent again, in case they were damaged before they were read.
 
 
 class Watch:
@@ -17,22 +19,35 @@ class Watch:
         self.keys = keys
         self.beat: Heartbeat | None = None
         self.alive_at = 0.0  # The last time at which the machine was, or may have been, at work.
+        self.probe: Future[Presence] | None = None
+        self.turn_given_at = -math.inf
         self._store = store
-        self._orders = codec.read_optional(store, keys.orders, Orders)
+        self._rests_since = -math.inf
+        self._orders, self._sent_at = codec.read_if_whole(store, keys.orders, Orders), now
         stop = self._orders.stop if self._orders else None
         self.signs = Signs(heard_at=now, progressed_at=now, answered_at=now, stop=stop, stop_at=now)
 
-    def listen(self, now: float) -> None:
-        beat = codec.read_optional(self._store, self.keys.heartbeat, Heartbeat)
-        if beat is None or (self.beat and beat.beat == self.beat.beat):
+    def listen(self, clock: Clock, rest_s: float) -> None:
+        """Reads nothing for `rest_s` after a new heartbeat, or after finding that there is none yet."""
+        if 0 <= clock.now() - self._rests_since < rest_s:
+            return
+        beat = codec.read_if_whole(self._store, self.keys.heartbeat, Heartbeat)
+        if self.beat and beat and beat.beat == self.beat.beat:
+            return
+        self._rests_since = now = clock.now()  # After the read, in which this computer may have slept.
+        if beat is None:
             return
         moved = self.beat is None or (beat.activity, beat.step) != (self.beat.activity, self.beat.step)
         progressed_at = now if moved else self.signs.progressed_at
         self.signs = replace(self.signs, heard_at=now, answered_at=now, progressed_at=progressed_at, presence=None)
         self.beat, self.alive_at = beat, max(self.alive_at, min(beat.at, now))
 
-    def probed(self, presence: Presence, now: float) -> None:
+    def collect_probe(self, now: float) -> None:
+        if not (self.probe and self.probe.done()):
+            return
+        presence, self.probe = Presence.UNREACHABLE if self.probe.exception() else self.probe.result(), None
         self.signs = replace(self.signs, presence=presence, probed_at=now)
+        self._rests_since = -math.inf  # A worker that it found ended may have left an outcome just before.
         if presence is Presence.WORKING:
             self.signs, self.alive_at = replace(self.signs, answered_at=now), now
 
@@ -44,8 +59,8 @@ class Watch:
     def stop(self, reason: StopReason, now: float) -> None:
         self.signs = replace(self.signs, stop=reason, stop_at=now)
 
-    def send_orders(self, expires_at: float | None) -> None:
-        orders = Orders(expires_at=expires_at, stop=self.signs.stop)
-        if orders != self._orders:
+    def send_orders(self, orders: Orders, now: float) -> None:
+        orders = orders.but(stop=self.signs.stop)
+        if orders != self._orders or now - self._sent_at >= (_REPEAT_STOP_S if orders.stop else _REPEAT_S):
             codec.write(self._store, self.keys.orders, orders)
-            self._orders = orders
+            self._orders, self._sent_at = orders, now

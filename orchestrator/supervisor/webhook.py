@@ -7,7 +7,7 @@ from http.client import HTTPException
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from orchestrator.runs.status import Status
+from orchestrator.runs.books.status import Status
 from orchestrator.units import usd
 
 _TIMEOUT_S = 10

@@ -7,33 +7,32 @@ from pathlib import Path
 
 from orchestrator import planning
 from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import Draft, prepare_launch
+from orchestrator.groups.request import GroupRequest
+from orchestrator.launch import Draft
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
+from orchestrator.launch.draft import traits_of
+from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import Recipe, load_recipe, override
+from orchestrator.recipe.keys import affects, differences
+from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
 from orchestrator.recipe.values import MAX_NAME_LENGTH
-from orchestrator.runs import codec
-from orchestrator.runs.locate import remember_store
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
+from orchestrator.runs.records import RunSpec, codec
+from orchestrator.runs.store import Store, open_store
 from orchestrator.sweep import space
 from orchestrator.sweep.records import Sweep, SweepKeys, Trial
 from orchestrator.sweep.results import load_sweep
 from orchestrator.sweep.runner import hold
 from orchestrator.units import usd
 
-# Keys that change neither the data nor the plan. Trials that differ only in these share both.
-_LIGHT = (
-    *("train.learning_rate", "train.schedule", "train.warmup_steps", "train.weight_decay", "train.max_grad_norm"),
-    *("train.seed", "lora.alpha", "lora.dropout"),
-)
-_CHANGES_THE_TEST = ("model", "tokenizer", "data.")
+_LIGHT = WEIGHTS | TUNING | SCRIPT  # Trials that differ in nothing else share their data and their plan.
 _BUDGET_MARGIN = 2.0
 _LONGEST_SUFFIX = len(f"-trial-{space.MAX_TRIALS}")
 
 
 @dataclass(frozen=True)
-class Request:
+class SweepRequest(GroupRequest):
     """What `orch sweep` was given."""
 
     path: Path
@@ -59,7 +58,7 @@ class SweepDraft:
         return self.trials[0].store
 
 
-def prepare_sweep(request: Request, progress: Callable[[str], None] = lambda _: None) -> SweepDraft:
+def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambda _: None) -> SweepDraft:
     recipe = request.recipe()
     section = space.section_of(recipe)
     if len(recipe.name) + _LONGEST_SUFFIX > MAX_NAME_LENGTH:
@@ -73,7 +72,7 @@ def prepare_sweep(request: Request, progress: Callable[[str], None] = lambda _: 
     shared: dict[tuple[str, ...], Draft] = {}
     drafts = []
     for trial, short in zip(trials, recipes, strict=True):
-        light = {key: value for key, value in trial.values.items() if key in _LIGHT or key.startswith("env.")}
+        light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
         heavy = tuple(value for key, value in trial.values.items() if key not in light)
         if heavy not in shared:
             shared[heavy] = _prepare_trial(request, short, progress)
@@ -81,6 +80,8 @@ def prepare_sweep(request: Request, progress: Callable[[str], None] = lambda _: 
         check_name_is_free(shared[heavy].store, trial.run)
         threads = spec.threads and max(1, spec.threads // min(section.parallel, len(trials)))
         own = override(spec.recipe, [f"name={trial.run}", *space.as_sets(light)])
+        if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
+            raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
         drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, group=recipe.name, threads=threads)))
 
     estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan)
@@ -88,7 +89,7 @@ def prepare_sweep(request: Request, progress: Callable[[str], None] = lambda _: 
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
     sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials))
     sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd)
-    return SweepDraft(sweep, drafts, estimate_usd, _notes(sweep, estimate_usd))
+    return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd)])
 
 
 def create_sweep(draft: SweepDraft) -> None:
@@ -114,11 +115,23 @@ def stated_budget_usd(recipe: Recipe) -> float | None:
     return min(filter(None, stated), default=None)
 
 
-def continued(stored: Sweep, recipe: Recipe) -> Sweep:
-    """The stored sweep with what may change on the way: its budget, its parallelism and early stopping."""
-    free = ["limits.budget_usd=null", "sweep.budget_usd=null", "sweep.parallel=null", "sweep.early_stop=null"]
-    free.append("checkpoint.store=null")
-    if override(stored.recipe, free) != override(recipe, free):
+def store_of(request: SweepRequest) -> Store:
+    return open_store(store_url(request.store, request.recipe()) or DEFAULT_STORE)
+
+
+def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
+    store = store_of(request)
+    return store, load_sweep(store, request.recipe().name)
+
+
+def continued(stored: Sweep, request: SweepRequest) -> Sweep:
+    """The stored sweep with what may change on the way, such as its budget, since no trial was planned with it."""
+    stored.check_known()
+    recipe = request.recipe()
+    if stored.local == any(traits.remote for traits in traits_of(with_provider(recipe, request.provider))):
+        how = "with" if stored.local else "without"
+        raise InputError(f"The sweep {stored.name} was started {how} --provider local. Do the same, or use --name.")
+    if any(affects(key) != LIVE | SHARED for key in differences(stored.recipe, recipe)):
         raise InputError(
             f"A sweep named {stored.name} exists, with other settings. To continue it, repeat its recipe and "
             "--set options. To start another, choose a name with --name."
@@ -126,7 +139,7 @@ def continued(stored: Sweep, recipe: Recipe) -> Sweep:
     return stored.but(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
 
 
-def _trial_recipe(request: Request, trial: Trial) -> Recipe:
+def _trial_recipe(request: SweepRequest, trial: Trial) -> Recipe:
     try:
         full = request.recipe(*space.as_sets(trial.values))
     except InputError as error:
@@ -134,24 +147,17 @@ def _trial_recipe(request: Request, trial: Trial) -> Recipe:
         raise InputError(
             f"sweep.parameters gives a trial {', '.join(space.as_sets(trial.values))}:\n{cause}"
         ) from error
-    return override(full, [f"name={trial.run}", *space.shortening(full, space.section_of(full))])
+    return override(full.without_limits(), [f"name={trial.run}", *space.shortening(full, space.section_of(full))])
 
 
-def _prepare_trial(request: Request, recipe: Recipe, progress: Callable[[str], None]) -> Draft:
-    draft = prepare_launch(
-        recipe,
-        store=request.store,
-        provider=request.provider,
-        prices=request.prices,
-        preempt_at=request.preempt_at,
-        progress=progress,
-    )
+def _prepare_trial(request: SweepRequest, recipe: Recipe, progress: Callable[[str], None]) -> Draft:
+    draft = request.prepare(recipe, progress, request.preempt_at)
     if draft.spec.data and not draft.spec.data.eval_sequences:
         raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
     return draft
 
 
-def _check_size(request: Request, recipe: Recipe) -> None:
+def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     section = space.section_of(recipe)
     trials = space.count(section)
     if trials <= space.MAX_TRIALS:
@@ -171,7 +177,7 @@ def _check_size(request: Request, recipe: Recipe) -> None:
 
 def _notes(sweep: Sweep, estimate_usd: float) -> list[str]:
     notes = []
-    if varied := [key for key in sweep.trials[0].values if key.startswith(_CHANGES_THE_TEST)]:
+    if varied := [key for key in sweep.trials[0].values if DATA in affects(key)]:
         notes.append(f"Varying {', '.join(varied)} can change the held-out tokens, so the losses may not compare.")
     if sweep.budget_usd and estimate_usd > sweep.budget_usd:
         notes.append(f"The budget of {usd(sweep.budget_usd)} may run out before the last trials start.")

@@ -6,15 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.errors import OrchError
-from orchestrator.launch import Draft, prepare_launch
+from orchestrator.launch import Draft
 from orchestrator.recipe import Recipe, dump_recipe, override
-from orchestrator.sweep.draft import Request
+from orchestrator.recipe.keys import differences, setting_of
+from orchestrator.runs.records import find_spec
+from orchestrator.runs.store import Store
+from orchestrator.sweep.draft import SweepRequest
 from orchestrator.sweep.results import TrialResult
 from orchestrator.sweep.space import as_sets
 from orchestrator.units import usd
 
 
-def winning_recipe(request: Request, best: TrialResult) -> Recipe:
+def winning_recipe(request: SweepRequest, best: TrialResult) -> Recipe:
     """The user's recipe with the winner's values: all the data, all the steps, its own market."""
     recipe = request.recipe(*as_sets(best.values))
     return override(recipe, ["sweep=null", f"name={recipe.name}-best"])
@@ -35,13 +38,21 @@ def write_recipe(recipe: Recipe, beside: Path) -> Path:
     return path
 
 
-def prepare_promotion(request: Request, recipe: Recipe, spent_usd: float, progress: Callable[[str], None]) -> Draft:
-    """The run gets what the trials have left of `limits.budget_usd`."""
+def prepare_promotion(
+    request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, progress: Callable[[str], None]
+) -> Draft | None:
+    """The run gets what the trials have left of `limits.budget_usd`. None if an earlier command has stored it."""
+    recipe, sweep = winning_recipe(request, best), request.recipe().name
+    started = find_spec(store, recipe.name)
+    if started and started.group == sweep:
+        if differences(started.recipe, recipe).keys() & set(map(setting_of, best.values)):
+            raise OrchError(
+                f"{recipe.name} exists, with an earlier winner's settings. Delete it, or launch the recipe."
+            )
+        return None
     if limit_usd := recipe.limits.budget_usd:
         if spent_usd >= limit_usd:
             raise OrchError(f"The trials spent all of limits.budget_usd ({usd(limit_usd)}). Raise it, and repeat.")
         recipe = override(recipe, [f"limits.budget_usd={limit_usd - spent_usd!r}"])
-    draft = prepare_launch(
-        recipe, store=request.store, provider=request.provider, prices=request.prices, progress=progress
-    )
-    return replace(draft, spec=draft.spec.but(group=request.recipe().name))
+    draft = request.prepare(recipe, progress)
+    return replace(draft, spec=draft.spec.but(group=sweep))

@@ -1,10 +1,7 @@
 """What a store holds of a sweep, beside the runs of the trials that have started."""
 
-from dataclasses import dataclass
-
-from orchestrator.recipe import Recipe
-from orchestrator.runs import layout
-from orchestrator.runs.codec import Record, Value
+from orchestrator.runs.records import HoldsRecipe, layout
+from orchestrator.runs.records.codec import Record, Value
 
 
 class Trial(Value):
@@ -13,48 +10,30 @@ class Trial(Value):
     stopped_early: bool = False
 
 
-class Sweep(Record):
-    """Written after every trial's RunSpec, so it commits them."""
+class Sweep(HoldsRecipe):
+    """Written after every trial's RunSpec, so it commits them. Its recipe is as loaded, with the `sweep` section."""
 
-    recipe: Recipe  # As loaded, with its `sweep` section. Its name is the sweep's.
-    local: bool
+    local: bool  # It was started for this computer alone.
     trials: tuple[Trial, ...]
     budget_usd: float | None = None  # None only where nothing costs money.
-
-    @property
-    def name(self) -> str:
-        return self.recipe.name
-
-
-@dataclass(frozen=True)
-class SweepKeys:
-    sweep: str
-
-    @property
-    def lease(self) -> str:
-        """In the place of a run's name."""
-        return f"{layout.SWEEPS}{self.sweep}"
-
-    @property
-    def record(self) -> str:
-        return f"{self.lease}/sweep.json"
-
-    @property
-    def cancel(self) -> str:
-        return f"{self.lease}/cancel.json"
-
-    def planned(self, run: str) -> str:
-        """A trial's RunSpec, which lacks only its share of the budget."""
-        return f"{self.lease}/trials/{run}.json"
-
-    @property
-    def charges(self) -> str:
-        return f"{self.lease}/charged/"
-
-    def charged(self, run: str) -> str:
-        """What a finished trial cost. It stays on the sweep's bill when the run is deleted."""
-        return f"{self.charges}{run}.json"
 
 
 class Charge(Record):
     usd: float
+
+
+class SweepKeys:
+    def __init__(self, sweep: str) -> None:
+        self.lease = f"{layout.SWEEPS}{sweep}"  # In the place of a run's name.
+        self.record = f"{self.lease}/sweep.json"
+        self.cancel = f"{self.lease}/cancel.json"
+        self.planned_folder = f"{self.lease}/trials/"
+        self.charges = f"{self.lease}/charged/"
+
+    def planned(self, run: str) -> str:
+        """A trial's RunSpec, which lacks only its share of the budget."""
+        return f"{self.planned_folder}{run}.json"
+
+    def charged(self, run: str) -> str:
+        """What a finished trial cost. It stays on the sweep's bill when the run is deleted."""
+        return f"{self.charges}{run}.json"

@@ -1,21 +1,22 @@
-"""Read a sweep's trials from the store, ranked."""
+"""Read a sweep's trials from the store, and compare them."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
-from orchestrator.runs import codec, layout
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.metrics import read_metrics
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.status import read_status
+from orchestrator.background import in_parallel
+from orchestrator.runs.books.status import read_status
+from orchestrator.runs.records import RunSpec, codec, find_spec, layout
 from orchestrator.runs.store import Store
+from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.sweep.records import Charge, Sweep, SweepKeys, Trial
-from orchestrator.sweep.rules import Curve
 
-_THREADS = 8
+Curve = Mapping[int, float]  # Evaluation loss by step.
+
+MIN_PEERS = 2
+MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,17 @@ class TrialResult:
 
 def load_sweep(store: Store, name: str) -> Sweep | None:
     """`name` is the `group` in the RunSpec of its trials and of its promoted run."""
-    return codec.read_optional(store, SweepKeys(name).record, Sweep)
+    try:
+        return codec.read_optional(store, SweepKeys(name).record, Sweep)
+    except codec.DamagedRecord as error:
+        advice = "`orch sweep --cancel` still stops its trials, which stay as runs. Start a new sweep with --name."
+        raise codec.DamagedRecord(f"{error} {advice}") from error
 
 
 def load_trials(store: Store, name: str) -> list[TrialResult]:
     """Best first: those that ran to their end by evaluation loss, then the rest. Empty if there is no such sweep."""
     sweep = load_sweep(store, name)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        results = pool.map(lambda trial: read_trial(store, name, trial), sweep.trials if sweep else ())
+    results = in_parallel(lambda trial: read_trial(store, name, trial), sweep.trials if sweep else ())
     return sorted(results, key=lambda r: (not r.can_win, math.inf if r.eval_loss is None else r.eval_loss))
 
 
@@ -71,7 +75,7 @@ def winner(ranked: Sequence[TrialResult]) -> TrialResult | None:
 
 
 def read_trial(store: Store, sweep: str, trial: Trial) -> TrialResult:
-    spec = codec.read_optional(store, RunKeys(trial.run).spec, RunSpec)
+    spec = find_spec(store, trial.run)
     if spec is None or spec.group != sweep:
         charge = codec.read_optional(store, SweepKeys(sweep).charged(trial.run), Charge)
         state = "deleted" if charge else "not_started"
@@ -93,3 +97,27 @@ def read_curve(store: Store, run: str) -> Curve:
     metrics = read_metrics(store, run)
     pairs = zip(metrics.step.tolist(), metrics.eval_loss.tolist(), strict=True)
     return {step: loss for step, loss in pairs if not math.isnan(loss)}
+
+
+def sweep_json(sweep: Sweep, ranked: Sequence[TrialResult]) -> dict[str, Any]:
+    best = winner(ranked)
+    return {
+        "sweep": sweep.name,
+        "best": best.run if best else None,
+        "spent_usd": sum(trial.spent_usd for trial in ranked),
+        "budget_usd": sweep.budget_usd,
+        "trials": [trial.to_json() for trial in ranked],
+        "recipe": None,
+        "promoted": None,
+    }
+
+
+def is_losing(curve: Curve, peers: Sequence[Curve]) -> bool:
+    """Whether its latest loss is worse than its peers' median at that step, and well behind their best."""
+    if not curve:
+        return False
+    step = max(curve)
+    others = [peer[step] for peer in peers if step in peer]
+    if len(others) < MIN_PEERS:
+        return False
+    return curve[step] > max(median(others), min(others) + MARGIN * abs(min(others)))

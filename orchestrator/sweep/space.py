@@ -10,45 +10,44 @@ from functools import cache
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.choices import Range
-from orchestrator.recipe.messages import all_keys
-from orchestrator.recipe.schema import Compute, Sweep
+from orchestrator.recipe.keys import SETTINGS, affects, setting_of
+from orchestrator.recipe.schema import Compute, SweepSettings
+from orchestrator.recipe.tags import SHARED
 
 MAX_TRIALS = 200
 EVAL_FRACTION = 0.05
 EVALUATIONS = 4
-_FIXED = ("name", "sweep", "limits", "notify", "checkpoint.store", "compute.providers")
 _DRAWS_PER_TRIAL = 20  # Draws that repeat an earlier one are thrown away.
 
 Values = dict[str, str]
 
 
-def section_of(recipe: Recipe) -> Sweep:
+def section_of(recipe: Recipe) -> SweepSettings:
     """The recipe's `sweep` section, checked."""
     if recipe.sweep is None:
         raise InputError(
             "The recipe has no sweep section. Add one, like:\n"
             "sweep:\n  parameters:\n    train.learning_rate: [1e-4, 3e-4, 1e-3]"
         )
-    known = list(all_keys())
-    leaves = [key for key in known if key != "env" and not any(other.startswith(f"{key}.") for other in known)]
     for key, choices in recipe.sweep.parameters.items():
-        if any(f"{key}.".startswith(f"{fixed}.") for fixed in _FIXED):
-            raise InputError(f"sweep.parameters: {key} is the same for all trials, and cannot be swept.")
-        if key not in leaves and not key.startswith("env."):
+        if not setting_of(key) or key == "env":
+            leaves = [leaf for leaf in SETTINGS if leaf != "env"]
             by_leaf = next((f" Did you mean {leaf}?" for leaf in leaves if leaf.endswith(f".{key}")), "")
             hint = by_leaf or did_you_mean(key, leaves) or " Write it whole, like train.learning_rate."
             raise InputError(f"sweep.parameters: {key:.80} is not a setting.{hint}")
+        if SHARED in affects(key):
+            raise InputError(f"sweep.parameters: {key} is the same for all trials, and cannot be swept.")
         if isinstance(choices, Range) and not recipe.sweep.trials:
             raise InputError(f"sweep.parameters: {key} is a range, so set sweep.trials to the number of draws.")
     return recipe.sweep
 
 
-def count(section: Sweep) -> int:
+def count(section: SweepSettings) -> int:
     """How many trials are asked for, without making them."""
     return int(min(_grid_size(section), section.trials or math.inf))
 
 
-def draw(section: Sweep, seed: int) -> Iterator[Values]:
+def draw(section: SweepSettings, seed: int) -> Iterator[Values]:
     """The whole grid, or `trials` different random points of a bigger one."""
     if _grid_size(section) <= count(section):
         lists = (_texts(choices) for choices in section.parameters.values() if not isinstance(choices, Range))
@@ -71,15 +70,14 @@ def as_sets(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 
 
-def shortening(recipe: Recipe, section: Sweep) -> list[str]:
+def shortening(recipe: Recipe, section: SweepSettings) -> list[str]:
     """The `--set` options that make a trial of a recipe. A swept key keeps its value."""
     train = recipe.train
     settings: dict[str, object] = {
         "sweep": "null",
+        "eval": "null",
         "compute.market": "spot" if recipe.compute.market == "spot" else "auto",
         "compute.spot_max_hours": Compute().spot_max_hours,
-        "limits.deadline": "null",
-        "limits.budget_usd": "null",
         "notify.webhook": "null",
         "checkpoint.keep": 1,
         "checkpoint.keep_every_steps": "null",
@@ -87,9 +85,10 @@ def shortening(recipe: Recipe, section: Sweep) -> list[str]:
     if recipe.data and not recipe.command:
         steps = train.steps if "train.steps" in section.parameters else None
         steps = steps or min(section.steps, train.steps or section.steps)
+        has_own_evaluation = recipe.data.eval_path or any(each.eval_path for each in recipe.data.mix)
         settings |= {
             "data.max_rows": min(section.rows, recipe.data.max_rows or section.rows),
-            "data.eval_fraction": recipe.data.eval_fraction or EVAL_FRACTION,
+            "data.eval_fraction": recipe.data.eval_fraction or (0.0 if has_own_evaluation else EVAL_FRACTION),
             "train.eval_every_steps": math.ceil(steps / EVALUATIONS),
         }
         if "train.epochs" not in section.parameters:
@@ -99,7 +98,7 @@ def shortening(recipe: Recipe, section: Sweep) -> list[str]:
     return [f"{key}={value}" for key, value in settings.items() if key not in section.parameters]
 
 
-def _grid_size(section: Sweep) -> float:
+def _grid_size(section: SweepSettings) -> float:
     if any(isinstance(choices, Range) for choices in section.parameters.values()):
         return math.inf
     return math.prod(len(_texts(choices)) for choices in section.parameters.values() if not isinstance(choices, Range))

@@ -11,15 +11,13 @@ from orchestrator import planning
 from orchestrator.bench import Request, Result, prepare_bench, run_bench, write_samples
 from orchestrator.bench.speed import Stopwatch, steady_speed
 from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import checks, draft
+from orchestrator.launch import checks
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.skypilot import SkyPilotProvider, accounts
 from orchestrator.recipe import load_recipe
-from orchestrator.runs.journal import all_states, load_spec
-from orchestrator.runs.metrics import GpuSamples, Metrics
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Heartbeat
-from orchestrator.runs.state import Attempt
+from orchestrator.runs.books.journal import all_states, load_spec
+from orchestrator.runs.records import Attempt, Heartbeat, Offer, Option
+from orchestrator.runs.streams.metrics import GpuSamples, Metrics
 from tests.planning.kit import row, write
 from tests.support import orch, orch_json
 
@@ -47,9 +45,10 @@ def engine(tmp_path):
 def account(monkeypatch):
     """A RunPod account that needs no bucket, no SkyPilot server and no GPU."""
     monkeypatch.setenv("ORCH_ALLOW_CPU", "1")
-    monkeypatch.setattr(accounts, "ready_providers", lambda wanted=(): accounts.Accounts(["runpod"], {}))
-    monkeypatch.setattr(checks, "check_cloud_setup", lambda *_: None)
-    monkeypatch.setattr(draft, "what_is_sent", lambda *_: [])
+    monkeypatch.setattr(accounts, "ready_providers", lambda wanted=(): accounts.Accounts(["verda"], {}))
+    monkeypatch.delitem(checks._CHECKS, "store")
+    monkeypatch.delitem(checks._CHECKS, "tools")
+    monkeypatch.setattr(SkyPilotProvider, "sends", lambda *_: [])
     monkeypatch.setattr(SkyPilotProvider, "warm", lambda *_: None)
 
 
@@ -131,7 +130,7 @@ def test_the_stopwatch_starts_after_warm_up_and_again_after_a_preemption():
     watch = Stopwatch(60)
     beats = [attempt(2, 0), attempt(3, 100), attempt(9, 150), attempt(4, 170, "2"), attempt(5, 300, "2")]
     assert not any(watch.enough(beat) for beat in beats)
-    assert watch.enough(attempt(6, 301, "2"))
+    assert watch.enough(attempt(10, 301, "2"))
 
 
 def test_gpu_samples_are_summarised_after_warm_up_and_written_whole(tmp_path):

@@ -38,16 +38,16 @@ class ScriptRun:
         self.launch = ["launch", self.recipe, "--provider", "local"]
         self._started = []
 
-    def start(self, *args):
+    def start(self, *args, program=ORCH):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self._started.append(subprocess.Popen([*ORCH, *map(str, args)], env=os.environ, text=True, **pipes))
+        self._started.append(subprocess.Popen([*program, *map(str, args)], env=os.environ, text=True, **pipes))
         return self._started[-1]
 
     def status(self):
         return orch_json("status", "job", "--store", self.store)
 
     def wait_at_gate(self):
-        from orchestrator.runs.journal import load_state
+        from orchestrator.runs.books.journal import load_state
         from orchestrator.runs.store import open_store
 
         wait_until(lambda: load_state(open_store(self.store), "job").checkpoint_step == 2, "the checkpoint of step 2")

@@ -28,7 +28,7 @@ def test_a_bad_recipe_is_exit_2_and_one_json_document(tiny_recipe):
         (["--provider", "local", "--ranks", "0"], "whole numbers above zero"),
         (["--provider", "local", "--name", "../x"], "name must be"),
         (["--provider", "local", "--store", "gs://bucket"], "is not a store"),
-        (["--provider", "local", "--set", "model=./nowhere"], "no folder"),
+        (["--provider", "local", "--set", "model=./nowhere"], "not a folder"),
         (["--provider", "local", "--set", "secrets=NOT_SET_HERE"], "export NOT_SET_HERE"),
         (["--provider", "local", "--set", "limits.deadline=2020-01-01T00:00Z"], "in the past"),
         (["--provider", "runpdo"], "Did you mean runpod"),

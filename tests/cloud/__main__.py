@@ -13,17 +13,18 @@ from pathlib import Path
 
 import requests
 
+from tests.cloud.catalog import CLOUD_NAMES
 from tests.cloud.cloud import Cloud
 from tests.cloud.computers import CHECKOUT, missing_tools
 from tests.cloud.network import GATEWAY
-from tests.cloud.servers import serve_json
+from tests.cloud.servers import json_api, serve_http
 
 CONTROL_PORT = 8000
 WELCOME = """\
-This shell is a laptop on the test cloud, with keys for RunPod, Lambda and a bucket.
+This shell is a laptop on the test cloud, with keys for AWS, Verda, RunPod, Lambda and a bucket.
 It has no internet, so name models by folder. Leaving it removes everything.
   orch launch RECIPE --yes &
-  cloud list | preempt [--exited] | capacity runpod off | deletes runpod off
+  cloud list | preempt [--exited | --notice] | capacity aws off | deletes runpod off
 """
 
 
@@ -35,15 +36,16 @@ def parser():
     preempt = commands.add_parser("preempt", help="kill a machine without warning")
     preempt.add_argument("id", nargs="?", help="default: the newest")
     preempt.add_argument("--exited", action="store_true", help="leave it listed")
+    preempt.add_argument("--notice", action="store_true", help="at AWS, give two minutes' notice")
     for name in ("capacity", "deletes"):
         switch = commands.add_parser(name, help=f"turn a provider's {name} on or off")
-        switch.add_argument("provider", choices=["runpod", "lambda"])
+        switch.add_argument("provider", choices=list(CLOUD_NAMES))
         switch.add_argument("state", choices=["on", "off"])
     return top
 
 
 def control(cloud, _method, _path, given):
-    account = cloud.runpod if given.get("provider") == "runpod" else cloud.lambda_
+    account = {each.provider: each for each in cloud.accounts}.get(given.get("provider"))
     match given["command"]:
         case "capacity":
             account.capacity = given["state"] == "on"
@@ -53,7 +55,11 @@ def control(cloud, _method, _path, given):
             listed = [each for each in cloud.listed() if given["id"] in (None, each.id)]
             if not listed:
                 return 404, "There is no such machine."
-            cloud.preempt(max(listed, key=lambda each: each.created_at), vanish=not given["exited"])
+            newest = max(listed, key=lambda each: each.created_at)
+            if given["notice"] and newest.listing.provider == "aws":
+                cloud.aws.give_notice(newest)
+            else:
+                cloud.preempt(newest, vanish=not given["exited"])
     lines = [
         f"{each.id}  {each.listing.provider}  {each.state:8} ${each.usd:.4f}  {each.name}" for each in cloud.created()
     ]
@@ -66,8 +72,8 @@ def run(argv):
     print("Starting the test cloud (a minute longer the first time).", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="cloud-") as folder, Cloud(Path(folder)) as cloud:
         with cloud.network.entered():
-            cloud.serve(serve_json(CONTROL_PORT, functools.partial(control, cloud)))
-        laptop = cloud.laptop(shared=[Path.cwd()] if Path.cwd() != Path("/tmp") else [])
+            cloud.serve(serve_http(CONTROL_PORT, json_api(functools.partial(control, cloud))))
+        laptop = cloud.laptop(shared=[Path.cwd()] if Path.cwd() != Path("/tmp") else [], providers=CLOUD_NAMES)
         settings = {
             "TERM": os.environ.get("TERM", "dumb"),
             "PS1": r"(test cloud) \w \$ ",
@@ -85,7 +91,7 @@ def main():
     if not Path("/etc/test-cloud").is_dir():
         return "Run this inside the shell that `python -m tests.cloud` opens."
     reply = requests.post(f"http://{GATEWAY}:{CONTROL_PORT}", json=vars(given), timeout=60)
-    print(reply.json())
+    print(reply.text)
     return 0 if reply.ok else 1
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from tests.cloud.catalog import LISTINGS, Listing
+from tests.cloud.catalog import DRIVER_NAMES, LISTINGS, Listing
 from tests.cloud.network import Host
 
 
@@ -21,14 +21,15 @@ class Instance:
     spot: bool
     request: dict  # what the client asked for, such as disk and image
     created_at: float
+    usd_per_hour: float
+    gpu: str  # what the provider says that it has
     state: str = "booting"  # booting | running | exited | gone
     host: Host | None = None
     billed_until: float | None = None
 
     @property
     def usd(self):
-        rate = self.listing.spot_usd_per_hour if self.spot else self.listing.usd_per_hour
-        return rate * ((self.billed_until or time.time()) - self.created_at) / 3600
+        return self.usd_per_hour * ((self.billed_until or time.time()) - self.created_at) / 3600
 
 
 class Account:
@@ -50,6 +51,9 @@ class Account:
         self.create_s = 0.0  # the request hangs this long, and only then makes the machine
         self.deletes_fail = False
         self.listings_fail = False
+        self.markup = 1.0  # the real price over the catalog's
+        self.gpu_listed = None  # what the provider's listing names, in place of the GPU that was ordered
+        self.gpu_inside = None  # what the machine's driver names
 
     @property
     def listings(self):
@@ -67,11 +71,13 @@ class Account:
         """By the second, from each create until the machine is deleted or taken away."""
         return sum(instance.usd for instance in self.instances)
 
-    def create(self, name, listing, spot=False, public_key="", request=None):
+    def create(self, name, listing, spot=False, public_key="", request=None, instance_id=None):
         if self.refusal:
             raise Refused(self.refusal)
         time.sleep(self.create_s)
-        instance = Instance(secrets.token_hex(7), name, listing, spot, request or {}, time.time())
+        usd_per_hour = self.markup * (listing.spot_usd_per_hour if spot else listing.usd_per_hour)
+        facts = name, listing, spot, request or {}, time.time(), usd_per_hour, self.gpu_listed or listing.gpu
+        instance = Instance(instance_id or secrets.token_hex(7), *facts)
         self.instances.append(instance)
         if self.boot_s:
             timer = threading.Timer(self.boot_s, self._start, [instance, public_key])
@@ -97,8 +103,12 @@ class Account:
             if instance.host:
                 instance.host.power_off()
 
+    def _power_on(self, instance, public_key, settings=None):
+        gpu = self.gpu_inside or DRIVER_NAMES.get(instance.listing.gpu)
+        return self._boot(f"{self.provider}-{instance.id}", public_key, gpu, settings or {})
+
     def _start(self, instance, public_key):
         with self._lock:
             if instance.state == "booting":
-                instance.host = self._boot(f"{self.provider}-{instance.id}", public_key)
+                instance.host = self._power_on(instance, public_key)
                 instance.state = "running"

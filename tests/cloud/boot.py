@@ -62,7 +62,7 @@ def lay_out(layout):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         path.write_text(text)
-        path.chmod(0o600 if "ssh" in name else 0o644)
+        path.chmod(0o600 if "ssh" in name else 0o755 if "/bin/" in name else 0o644)
     socket.sethostname(layout["hostname"])
 
 

@@ -1,4 +1,4 @@
-"""What the two fake providers rent out, and the catalog files that tell SkyPilot so."""
+"""What the fake providers rent out, and the catalog files that tell SkyPilot so."""
 
 import csv
 import io
@@ -19,29 +19,49 @@ class Listing:
 
 
 LISTINGS = (
+    # As in the real catalog, RunPod's rows have spot prices although it sells no spot.
     Listing("runpod", "1x_L40S_SECURE", "L40S", "US", "US-TX-3", 0.86, 0.26),
-    Listing("runpod", "1x_L40S_SECURE", "L40S", "NO", "EUR-NO-1", 0.86, 0.31),
+    Listing("runpod", "1x_L40S_SECURE", "L40S", "NO", "EUR-NO-1", 0.91, 0.31),
     Listing("runpod", "cpu3g-4-16", "", "US", "US-TX-3", 0.16, vcpus=4, memory_gib=16),
     Listing("lambda", "gpu_1x_a100_sxm4", "A100", "us-east-1", "", 1.29),
+    Listing("lambda", "cpu_4x_general", "", "us-east-1", "", 0.2, vcpus=4, memory_gib=16),
+    Listing("aws", "g6e.xlarge", "L40S", "ap-east-1", "ape1-az1", 1.86, 0.2, 4, 32),  # An opt-in region.
+    Listing("aws", "g6e.xlarge", "L40S", "us-east-1", "use1-az6", 1.86, 0.4, 4, 32),
+    Listing("aws", "g6e.xlarge", "L40S", "us-east-2", "use2-az1", 1.86, 0.42, 4, 32),
+    Listing("aws", "g6e.xlarge", "L40S", "us-west-2", "usw2-az2", 1.86, 0.44, 4, 32),
+    Listing("aws", "m6i.large", "", "us-east-1", "use1-az6", 0.096, 0.04, 2, 8),
+    Listing("verda", "1L40S.20V", "L40S", "FIN-03", "", 0.91, 0.75, 20, 60),
 )
+CLOUD_NAMES = {"runpod": "RunPod", "lambda": "Lambda", "aws": "AWS", "verda": "Verda"}
 GPU_MEMORY_GB = {"L40S": 48, "A100": 40}
+DRIVER_NAMES = {"L40S": "NVIDIA L40S", "A100": "NVIDIA A100-SXM4-40GB"}
+AWS_IMAGE = "ami-0123456789abcdef0"
+AWS_QUOTA_CODES = {  # Spot, then on-demand.
+    "g6e.xlarge": ("L-3819A6DF", "L-DB2E81BA"),
+    "m6i.large": ("L-34B43A08", "L-1216C47A"),
+}
 
 
-def catalog_files():
+def catalog_files(listings=LISTINGS):
     """Text by path under ~/.sky/catalogs/v8."""
-    clouds = {"runpod": "RunPod", "lambda": "Lambda"}
-    gpus = {listing.gpu: clouds[listing.provider] for listing in LISTINGS if listing.gpu}
-    files = {
-        f"{provider}/vms.csv": _csv([_row(each) for each in LISTINGS if each.provider == provider])
-        for provider in clouds
-    }
-    files["common/accelerators.csv"] = _csv(
-        [{"AcceleratorName": gpu, "Clouds": str([cloud])} for gpu, cloud in gpus.items()]
-    )
-    files["common/metadata.csv"] = _csv(
-        [{"GPU": gpu, "MemoryGB": GPU_MEMORY_GB[gpu], "Manufacturer": "NVIDIA"} for gpu in gpus]
-    )
-    return files
+    providers = {listing.provider for listing in listings}
+    files = {f"{name}/vms.csv": [_row(each) for each in listings if each.provider == name] for name in providers}
+    files["common/accelerators.csv"] = [
+        {"AcceleratorName": gpu, "Clouds": str(list(CLOUD_NAMES.values()))} for gpu in GPU_MEMORY_GB
+    ]
+    files["common/metadata.csv"] = [
+        {"GPU": gpu, "MemoryGB": gb, "Manufacturer": "NVIDIA"} for gpu, gb in GPU_MEMORY_GB.items()
+    ]
+    files["aws/images.csv"] = [
+        {"Tag": f"skypilot:custom-{kind}", "Region": region, "ImageId": AWS_IMAGE}
+        for kind in ("gpu-ubuntu-cuda13", "cpu-ubuntu")
+        for region in sorted({listing.region for listing in LISTINGS if listing.provider == "aws"})
+    ]
+    files["aws/instance_quota_mapping.csv"] = [
+        {"InstanceType": kind, "SpotInstanceCode": spot, "OnDemandInstanceCode": on_demand}
+        for kind, (spot, on_demand) in AWS_QUOTA_CODES.items()
+    ]
+    return {path: _csv(rows) for path, rows in files.items()}
 
 
 def _row(listing):
@@ -57,6 +77,7 @@ def _row(listing):
         "Price": listing.usd_per_hour,
         "SpotPrice": listing.spot_usd_per_hour,
         "Region": listing.region,
+        "Arch": "x86_64",
     } | ({"AvailabilityZone": listing.zone} if listing.zone else {})
 
 

@@ -1,24 +1,27 @@
-"""The test cloud as one object: two providers, a bucket, and laptops to use them from."""
+"""The test cloud as one object: four providers, a bucket, and laptops to use them from."""
 
 import contextlib
 import functools
 import itertools
+import json
 import secrets
 import shutil
 import subprocess
 
 import boto3
 
-from tests.cloud import lambda_api, runpod_api
+from tests.cloud import aws_api, lambda_api, runpod_api, verda_api
 from tests.cloud.account import Account
+from tests.cloud.bare import Bare
 from tests.cloud.computers import RUNPOD_PORT, Laptop, boot_machine, wait_for_port
 from tests.cloud.image import home_image
 from tests.cloud.network import GATEWAY, Network
-from tests.cloud.servers import self_signed, serve_dns, serve_json
+from tests.cloud.servers import json_api, self_signed, serve_dns, serve_http
 
 BUCKET = "bucket"
 STORE = f"s3://{BUCKET}/runs"
 S3_PORT = 9000
+HOSTS = [lambda_api.HOST, verda_api.HOST, *aws_api.HOSTS]
 
 
 class Cloud:
@@ -26,21 +29,24 @@ class Cloud:
 
     def __init__(self, folder):
         self.folder = folder
-        self.runpod = Account("runpod", self._boot_machine)
+        self.runpod = runpod_api.RunPod("runpod", self._boot_machine)
         self.lambda_ = Account("lambda", self._boot_machine)
-        self.accounts = (self.runpod, self.lambda_)
+        self.aws = aws_api.Aws(self._boot_machine, self.serve, folder)
+        self.verda = verda_api.Verda("verda", self._boot_machine)
+        self.accounts = (self.runpod, self.lambda_, self.aws, self.verda)
         self.names_asked = set()  # of the DNS, by any host
         self.bucket_settings = {
-            "AWS_ENDPOINT_URL": f"http://{GATEWAY}:{S3_PORT}",
-            "AWS_ACCESS_KEY_ID": f"id{secrets.token_hex(8)}",
-            "AWS_SECRET_ACCESS_KEY": f"bucket-key-{secrets.token_hex(12)}",
-            "AWS_DEFAULT_REGION": "us-east-1",
+            "ORCH_STORE_ENDPOINT": f"http://{GATEWAY}:{S3_PORT}",
+            "ORCH_STORE_ACCESS_KEY_ID": f"id{secrets.token_hex(8)}",
+            "ORCH_STORE_SECRET_ACCESS_KEY": f"bucket-key-{secrets.token_hex(12)}",
+            "ORCH_STORE_REGION": "us-east-1",
         }
         self._laptops = itertools.count(1)
+        self.bare = None
 
     def __enter__(self):
         self._image = home_image()
-        self._certificate = self_signed(self.folder, lambda_api.HOST)
+        self._certificate = self_signed(self.folder, HOSTS)
         with contextlib.ExitStack() as self._stack:
             self.network = self._stack.enter_context(contextlib.closing(Network()))
             with self.network.entered():
@@ -53,15 +59,29 @@ class Cloud:
         self.clear()
         self._stack.close()
 
-    def laptop(self, shared=()):
-        """A new computer with both providers' keys and the bucket's. It sees `shared` folders."""
+    def make_bare(self, packages):
+        """From now on machines install what they need from this folder of wheels, and there is a hub."""
+        with self.network.entered():
+            self.bare = Bare(packages, self.serve)
+        return self.bare
+
+    def laptop(self, shared=(), providers=("runpod", "lambda"), bucket_on_aws=False):
+        """A new computer with these providers' keys and the bucket's. It sees `shared` folders."""
+        aws = f"[default]\naws_access_key_id = {aws_api.USER_KEY_ID}\naws_secret_access_key = {self.aws.api_key}\n"
         keys = {
-            ".runpod/config.toml": f'[default]\napi_key = "{self.runpod.api_key}"\n',
-            ".lambda_cloud/lambda_keys": f"api_key = {self.lambda_.api_key}\n",
+            "runpod": {".runpod/config.toml": f'[default]\napi_key = "{self.runpod.api_key}"\n'},
+            "lambda": {".lambda_cloud/lambda_keys": f"api_key = {self.lambda_.api_key}\n"},
+            "aws": {".aws/credentials": aws, ".aws/config": "[default]\nregion = us-east-1\n"},
+            "verda": {".verda/config.json": json.dumps({"client_id": "id", "client_secret": self.verda.api_key})},
         }
+        if "aws" in providers:
+            self.aws.open()
+        files = {path: text for provider in providers for path, text in keys[provider].items()}
         disk = self.folder / f"laptop-{next(self._laptops)}"
         settings = self.bucket_settings | {"ORCH_STORE": STORE}
-        return Laptop(self.network, disk, self._image, self._certificate[0], keys, settings, shared)
+        settings = {"ORCH_STORE": f"s3://{aws_api.BUCKET}/runs"} if bucket_on_aws else settings
+        settings |= self.bare.hub_settings if self.bare else {}
+        return Laptop(self.network, disk, self._image, self._certificate[0], files, settings, shared)
 
     def listed(self):
         return [instance for account in self.accounts for instance in account.listed()]
@@ -74,7 +94,7 @@ class Cloud:
         return sum(account.invoice_usd() for account in self.accounts)
 
     def preempt(self, instance, *, vanish=True):
-        account = self.runpod if instance.listing.provider == "runpod" else self.lambda_
+        (account,) = (account for account in self.accounts if account.provider == instance.listing.provider)
         account.preempt(instance, vanish=vanish)
 
     def disk_of(self, instance):
@@ -99,24 +119,35 @@ class Cloud:
         with self.network.entered():
             return self._s3.get_object(Bucket=BUCKET, Key=key)["Body"].read()
 
+    def write(self, key, content):
+        with self.network.entered():
+            self._s3.put_object(Bucket=BUCKET, Key=key, Body=content)
+
+    def delete(self, key):
+        with self.network.entered():
+            self._s3.delete_object(Bucket=BUCKET, Key=key)
+
     def serve(self, server):
         self._stack.callback(server.server_close)
         self._stack.callback(server.shutdown)
 
-    def _boot_machine(self, name, public_key):
+    def _boot_machine(self, name, *facts):
         disk = self.folder / name
-        return boot_machine(self.network, disk, self._image, self._certificate[0], public_key)
+        return boot_machine(self.network, disk, self._image, self._certificate[0], *facts, self.bare)
 
     def _start_servers(self):
-        runpod = functools.partial(runpod_api.answer, self.runpod)
-        lambda_ = functools.partial(lambda_api.answer, self.lambda_)
+        runpod = json_api(functools.partial(runpod_api.answer, self.runpod), self.runpod.api_key)
+        by_host = {
+            lambda_api.HOST: json_api(functools.partial(lambda_api.answer, self.lambda_), self.lambda_.api_key),
+            verda_api.HOST: json_api(functools.partial(verda_api.answer, self.verda)),
+        }
         self.serve(serve_dns(self.names_asked))
-        self.serve(serve_json(RUNPOD_PORT, runpod, self.runpod.api_key))
-        self.serve(serve_json(443, lambda_, self.lambda_.api_key, self._certificate))
+        self.serve(serve_http(RUNPOD_PORT, runpod))
+        self.serve(serve_http(443, lambda asked: by_host.get(asked.host, self.aws.respond)(asked), self._certificate))
 
     def _start_minio(self):
-        key_id = self.bucket_settings["AWS_ACCESS_KEY_ID"]
-        key = self.bucket_settings["AWS_SECRET_ACCESS_KEY"]
+        key_id = self.bucket_settings["ORCH_STORE_ACCESS_KEY_ID"]
+        key = self.bucket_settings["ORCH_STORE_SECRET_ACCESS_KEY"]
         command = [shutil.which("minio"), "server", "--quiet", f"--address={GATEWAY}:{S3_PORT}", "."]
         settings = {"MINIO_ROOT_USER": key_id, "MINIO_ROOT_PASSWORD": key}
         settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
@@ -134,6 +165,6 @@ class Cloud:
             )
         wait_for_port(GATEWAY, S3_PORT)
         self._s3 = boto3.Session(key_id, key, region_name="us-east-1").client(
-            "s3", endpoint_url=self.bucket_settings["AWS_ENDPOINT_URL"]
+            "s3", endpoint_url=self.bucket_settings["ORCH_STORE_ENDPOINT"]
         )
         self._s3.create_bucket(Bucket=BUCKET)

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.cloud.catalog import catalog_files
+from tests.cloud.catalog import CLOUD_NAMES, catalog_files
 from tests.cloud.image import interpreter_of
 from tests.cloud.network import GATEWAY, Layout
 
@@ -19,7 +19,7 @@ MACHINE_HOME = "/home/cloud"
 RUNPOD_PORT = 80
 SITE_CUSTOMIZE = Path(__file__).with_name("sitecustomize.py").read_text()
 PYTHON = [sys.prefix, sys.base_prefix]
-PATH = f"{sys.prefix}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{sys.prefix}/bin:/etc/test-cloud/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # Most of these turn off a call that some library would make to the outside.
 SETTINGS = {
@@ -28,6 +28,7 @@ SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "RUNPOD_API_BASE_URL": f"http://{GATEWAY}:{RUNPOD_PORT}",
     "REQUESTS_CA_BUNDLE": "/etc/test-cloud/certificate.pem",
+    "AWS_CA_BUNDLE": "/etc/test-cloud/certificate.pem",
     "SSL_CERT_FILE": "/etc/test-cloud/certificate.pem",
     "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
     "DO_NOT_TRACK": "1",
@@ -44,27 +45,31 @@ SETTINGS = {
 }
 
 
-def boot_machine(network, disk, image, certificate, public_key):
-    """A read-only host with sshd. It has the project's dependencies, but not the project."""
+def boot_machine(network, disk, image, certificate, public_key, gpu, settings, bare=None):
+    """A read-only host with sshd. It has the project's dependencies unless it is `bare`, and never the project."""
+    if bare:
+        settings = bare.settings | {"PATH": PATH.replace(sys.prefix, sys.base_prefix, 1)} | settings
     (runtime_packages,) = image.glob("skypilot-runtime/lib/*/site-packages")
     customize = Path(MACHINE_HOME) / runtime_packages.relative_to(image) / "sitecustomize.py"
     files = _shared_files(MACHINE_HOME, certificate) | {
         str(customize): SITE_CUSTOMIZE,
         f"{MACHINE_HOME}/.ssh/authorized_keys": f"{public_key}\n",
-        "/etc/ssh/sshd_config": _sshd_config(),
+        "/etc/ssh/sshd_config": _sshd_config(settings),
         "/run/sshd/.keep": "",
     }
+    if gpu:
+        files["/etc/test-cloud/bin/nvidia-smi"] = f'#!/bin/sh\n[ "$1" = --query-gpu=name ] && echo {gpu}\n'
     layout = Layout(
         hostname=disk.name,
         disk=str(disk),
         home=MACHINE_HOME,
         home_image=str(image),
         read_only=True,
-        hide=["/home", pwd.getpwuid(0).pw_dir, str(CHECKOUT)],
-        keep=[*PYTHON, str(interpreter_of(image))],
+        hide=["/home", pwd.getpwuid(0).pw_dir, str(CHECKOUT), *([sys.prefix] if bare else [])],
+        keep=[*([sys.base_prefix] if bare else PYTHON), str(interpreter_of(image))],
         files=files,
     )
-    host = network.add_host(layout)
+    host = network.add_host(layout, bare and bare.bits_per_s)
     start = "ssh-keygen -q -t ed25519 -N '' -f /run/sshd/key && /usr/sbin/sshd -E /tmp/sshd.log"
     subprocess.run(host.command(["sh", "-c", start]), env={"PATH": PATH}, stdin=subprocess.DEVNULL, check=True)
     with network.entered():
@@ -91,7 +96,10 @@ class Laptop:
 
     def start(self, *argv, cwd=None, env=None, **options):
         command = self.host.command(argv, cwd or self.home)
-        return subprocess.Popen(command, env=self.env | (env or {}), text=True, **options)
+        env = self.env | (env or {})
+        if argv[0] == sys.executable:  # This environment may have been made for another checkout.
+            env["PYTHONPATH"] += f":{CHECKOUT}"
+        return subprocess.Popen(command, env=env, text=True, **options)
 
     def run(self, *argv, timeout_s=900, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -113,7 +121,7 @@ def wait_for_port(address, port, timeout_s=120):
 
 
 def _shared_files(home, certificate):
-    # RunPod logs in as root and Lambda as ubuntu; here they are one user.
+    # RunPod and Verda log in as root, and the others as ubuntu; here they are one user.
     users = [f"{name}:x:0:0::{home}:/bin/bash" for name in ("root", "ubuntu")]
     system = [line for line in _lines("/etc/passwd") if not line.startswith(("root:", "ubuntu:"))]
     no_new_version = {"cached_at": time.time() + 10**8, "release_version": None}
@@ -126,12 +134,12 @@ def _shared_files(home, certificate):
         "/etc/test-cloud/certificate.pem": certificate.read_text(),
         f"{home}/.bashrc": "",
         f"{home}/.sky/version_cache.json": json.dumps(no_new_version),
-        f"{home}/.sky/config.yaml": "allowed_clouds: [runpod, lambda]\n",
+        f"{home}/.sky/config.yaml": f"allowed_clouds: [{', '.join(CLOUD_NAMES)}]\n",
     } | {f"{home}/.sky/catalogs/v8/{name}": text for name, text in catalog_files().items()}
 
 
-def _sshd_config():
-    settings = SETTINGS | {"ORCH_ALLOW_CPU": "1"}
+def _sshd_config(own_settings):
+    settings = SETTINGS | {"ORCH_ALLOW_CPU": "1"} | own_settings
     return (
         "HostKey /run/sshd/key\nPermitRootLogin yes\nPasswordAuthentication no\nUsePAM no\n"
         "StrictModes no\nMaxSessions 200\nMaxStartups 100\nSubsystem sftp internal-sftp\n"

@@ -1,11 +1,11 @@
 """Each test gets a test cloud of its own."""
 
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 
-from tests.cloud import lambda_api
-from tests.cloud.cloud import Cloud
+from tests.cloud.cloud import HOSTS, Cloud
 from tests.cloud.computers import missing_tools
 from tests.cloud.user import User
 
@@ -19,13 +19,14 @@ def cloud(tmp_path_factory):
         yield cloud
     shutil.rmtree(folder / "minio")
     # Dotless names are hosts looking for each other.
-    assert {name for name in cloud.names_asked if "." in name and not name.endswith(".arpa")} <= {lambda_api.HOST}
+    asked = {name for name in cloud.names_asked if "." in name and not name.endswith(".arpa")}
+    assert not {name for name in asked if not any(fnmatch(name, host) for host in HOSTS)}
 
 
 @pytest.fixture
 def new_user(cloud, tmp_path, tmp_path_factory):
     """Makes people at different laptops, who share the accounts, the bucket and the test's folders."""
-    return lambda: User(cloud.laptop(shared=[tmp_path_factory.getbasetemp()]), tmp_path)
+    return lambda **has: User(cloud.laptop(shared=[tmp_path_factory.getbasetemp()], **has), tmp_path)
 
 
 @pytest.fixture

@@ -17,13 +17,14 @@ import uv
 
 # What SkyPilot's own set-up script asks for, so that it finds nothing left to do.
 RAY = ["setuptools<70", "ray[default]==2.9.3", "pydantic-core==2.41.1", "click<8.3"]
+SKYPILOT = f"skypilot[aws,lambda,runpod,remote]=={version('skypilot')}"
 # That Ray has no build for Python 3.12; uv then finds or fetches the 3.10 of a real machine.
 PYTHON = os.path.realpath(sys.executable) if sys.version_info < (3, 12) else "3.10"
 BUILD_WHEEL = "from sky.backends import wheel_utils; wheel_utils.build_sky_wheel()"
 
 
 def home_image():
-    key = hashlib.sha256(f"{version('skypilot')} {PYTHON} {RAY}".encode()).hexdigest()[:12]
+    key = hashlib.sha256(f"{SKYPILOT} {PYTHON} {RAY}".encode()).hexdigest()[:12]
     image = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-{key}"
     with filelock.FileLock(f"{image}.lock"):
         if not image.exists():
@@ -46,7 +47,7 @@ def _build(home):
         _uv("venv", "--seed", "--relocatable", "--python", PYTHON, home / name)
     install = ("pip", "install", "--python", home / "skypilot-runtime", "--link-mode=copy")
     _uv(*install, *RAY)
-    _uv(*install, "--compile-bytecode", f"skypilot[lambda,runpod,remote]=={version('skypilot')}")
+    _uv(*install, "--compile-bytecode", SKYPILOT)
 
     # SkyPilot ships a wheel of itself, and reinstalls it unless the machine has the same hash.
     scratch = home / "scratch"

@@ -21,7 +21,8 @@ def _route(account, route, body):
         case "GET /instance-types":
             return {
                 listing.instance_type: {
-                    "regions_with_capacity_available": [{"name": listing.region}] * account.capacity
+                    "regions_with_capacity_available": [{"name": listing.region}]
+                    * (account.capacity and bool(listing.gpu))
                 }
                 for listing in account.listings
             }
@@ -52,6 +53,10 @@ def _instance(instance):
         "id": instance.id,
         "name": instance.name,
         "status": STATUS.get(instance.state, "terminated"),
+        "instance_type": {
+            "name": instance.listing.instance_type,
+            "price_cents_per_hour": round(instance.usd_per_hour * 100),
+        },
         "ip": address,
         "private_ip": address,
     }

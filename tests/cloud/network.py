@@ -12,6 +12,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Host:
     """A set of namespaces that lasts until it is powered off or this process ends."""
 
     def __init__(self, layout=None, inside=None, address=GATEWAY):
-        self.address = address
+        self.address, self._switching = address, threading.Lock()
         enter = ["nsenter", "-t", str(inside.pid), "--pid", "--"] if inside else []
         self._init = subprocess.Popen(
             [*enter, "unshare", *NAMESPACES, "--kill-child", sys.executable, "-IS", BOOT],
@@ -77,14 +78,32 @@ class Host:
         """Where this process finds a file of the host."""
         return Path(f"/proc/{self.pid}/root") / str(inside).lstrip("/")
 
+    @contextlib.contextmanager
+    def entered(self):
+        """Put this thread on its network. Sockets and threads made meanwhile stay there."""
+        with open("/proc/thread-self/ns/net") as ours, open(f"/proc/{self.pid}/ns/net") as it:
+            _set_network(it)
+            try:
+                yield
+            finally:
+                _set_network(ours)
+
     def power_off(self):
-        if self.alive:
+        with self._switching:  # A machine may be deleting itself as the cloud closes.
+            if not self.alive:
+                return
             # The link goes first, so that peers get silence and not a polite reset.
             with contextlib.suppress(subprocess.CalledProcessError):
                 self.ip("link set group default down")
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
             self._init.communicate()
+
+    def throttle(self, device, bits_per_s):
+        """What this host sends through a device."""
+        limits = ["rate", f"{bits_per_s:.0f}bit", "burst", "2mb", "latency", "50ms"]
+        tc = ["tc", "qdisc", "add", "dev", device, "root", "tbf", *limits]
+        subprocess.run(["nsenter", "-t", str(self.pid), "-n", *tc], check=True)
 
 
 class Network:
@@ -102,7 +121,7 @@ class Network:
         self._numbers = itertools.count(2)
         self._hosts = []
 
-    def add_host(self, layout):
+    def add_host(self, layout, bits_per_s=None):
         number = next(self._numbers)
         address = f"{GATEWAY.removesuffix('.1')}.{number}"
         layout.files["/etc/hosts"] = f"127.0.0.1 localhost\n{address} {layout.hostname}\n"
@@ -115,17 +134,13 @@ class Network:
             f"link set port{number} master br0 up",
         )
         host.ip("link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up")
+        if bits_per_s:
+            self.switch.throttle(f"port{number}", bits_per_s)
+            host.throttle("eth0", bits_per_s)
         return host
 
-    @contextlib.contextmanager
     def entered(self):
-        """Put this thread on the bridge. Sockets and threads made meanwhile stay there."""
-        with open("/proc/thread-self/ns/net") as ours, open(f"/proc/{self.switch.pid}/ns/net") as it:
-            _set_network(it)
-            try:
-                yield
-            finally:
-                _set_network(ours)
+        return self.switch.entered()
 
     def close(self):
         for host in [*self._hosts, self.switch]:

@@ -1,4 +1,4 @@
-"""The servers on the bridge: JSON over HTTP or HTTPS, and a DNS that knows one address."""
+"""The servers on the bridge: HTTP or HTTPS, and a DNS that knows one address."""
 
 import json
 import socket
@@ -6,7 +6,10 @@ import socketserver
 import ssl
 import struct
 import subprocess
+import sys
 import threading
+from dataclasses import dataclass
+from email.message import Message
 from http.server import BaseHTTPRequestHandler
 
 from tests.cloud.network import GATEWAY
@@ -18,32 +21,56 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def handle_error(self, request, client_address):
         """Clients lose power in mid-request here, so a broken connection is no news."""
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
 
 
-def serve_json(port, answer, api_key=None, certificate=None):
-    """`answer(method, path, body)` gives the status and the reply."""
+@dataclass(frozen=True)
+class Request:
+    method: str
+    host: str
+    path: str  # with its query
+    headers: Message
+    body: bytes
+
+
+def json_api(answer, api_key=None):
+    """For `serve_http`. `answer(method, path, body)` gives the status and the reply: JSON, or text as it is."""
+
+    def respond(request):
+        if api_key and request.headers.get("Authorization") != f"Bearer {api_key}":
+            status, reply = 401, {"error": {"code": "global/invalid-api-key", "message": "API key is invalid."}}
+        else:
+            status, reply = answer(request.method, request.path, json.loads(request.body or "{}"))
+        return status, {}, (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+
+    return respond
+
+
+def serve_http(port, respond, certificate=None, address=GATEWAY):
+    """`respond(request)` gives the status, the headers and the body."""
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
         def reply(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if api_key and self.headers.get("Authorization") != f"Bearer {api_key}":
-                error = {"code": "global/invalid-api-key", "message": "API key is invalid."}
-                status, reply = 401, {"error": error}
-            else:
-                status, reply = answer(self.command, self.path, json.loads(body or "{}"))
-            data = json.dumps(reply).encode()
+            host = self.headers.get("Host", "").partition(":")[0]
+            status, headers, data = respond(Request(self.command, host, self.path, self.headers, body))
             self.send_response(status)
-            self.send_header("Content-Length", str(len(data)))
+            for name, value in ({"content-length": len(data)} | {k.lower(): v for k, v in headers.items()}).items():
+                self.send_header(name, str(value))
             self.end_headers()
             if self.command != "HEAD":  # With a body, SkyPilot's connection test fails and its managed jobs stall.
                 self.wfile.write(data)
 
-        do_GET = do_POST = do_HEAD = reply
+        do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = reply
 
         def log_message(self, *_):
             pass
 
-    server = _Server((GATEWAY, port), Handler)
+    server = _Server((address, port), Handler)
     if certificate:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*certificate)
@@ -71,11 +98,11 @@ def serve_dns(asked):
     return _start(socketserver.UDPServer((GATEWAY, 53), Handler))
 
 
-def self_signed(folder, name):
-    """Returns the paths of a new certificate for `name` and of its key."""
+def self_signed(folder, names):
+    """Returns the paths of a new certificate for `names` and of its key."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "30"]
-    subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+    subject = ["-subj", "/CN=test-cloud", "-addext", f"subjectAltName={','.join(f'DNS:{name}' for name in names)}"]
     files = ["-out", certificate, "-keyout", key]
     subprocess.run([*request, *subject, *files], check=True, capture_output=True)
     return certificate, key

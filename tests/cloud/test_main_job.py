@@ -1,4 +1,4 @@
-"""The whole path: an installed orch rents spot, loses it, and finishes elsewhere with the same weights."""
+"""The whole path: an installed orch rents spot at AWS, loses it twice, and finishes elsewhere with the same weights."""
 
 import json
 import shutil
@@ -14,10 +14,12 @@ from tests.cloud import leaks
 from tests.cloud.computers import CHECKOUT
 from tests.cloud.recipes import AWKWARD, write_command_recipe
 from tests.cloud.user import PATIENCE_S, has_checkpoint
+from tests.slowed import slow_steps
 from tests.tiny import write_tiny_recipe
 
 pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE_S)]
 
+STEPS = 36
 TOKEN = "token-'$(for)-this-run"
 UNNAMED = "a-secret-that-the-recipe-does-not-name"
 
@@ -57,40 +59,67 @@ def real_model(folder):
     )
 
 
-def test_a_killed_spot_machine_is_replaced_at_another_provider_with_the_same_weights(cloud, user, tmp_path):
-    user.python = install(copy_source(tmp_path / "source"), tmp_path / "installed")
+def test_aws_spot_through_a_notice_a_kill_and_a_zero_quota_ends_elsewhere_with_the_same_weights(
+    cloud, new_user, tmp_path
+):
+    user = new_user(providers=("aws", "verda", "runpod"))
+    source = copy_source(tmp_path / "source")
+    slow_steps(source / "trainers/train/__init__.py", {1: 6, 2: 1})  # Or the job would end within the notice.
+    user.python = install(source, tmp_path / "installed")
     recipe = write_tiny_recipe(tmp_path, real_model(tmp_path / "model"))
     settings = json.loads(recipe.read_text()) | {
         "secrets": ["MY_TOKEN"],
         "data": {"path": "sums.jsonl", "seq_len": 48},
-        "train": {"steps": 12, "batch_size": 2, "micro_batch_size": 2, "precision": "fp32", "learning_rate": 1e-3},
-        "checkpoint": {"every_steps": 2},
+        "train": {"steps": STEPS, "batch_size": 2, "micro_batch_size": 2, "precision": "fp32", "learning_rate": 1e-3},
+        "checkpoint": {"every_steps": 3},
+        "lora": {"rank": 1, "dropout": 0.1},  # Or the egress of its saves would make Verda cheaper than AWS.
     }
     recipe.write_text(json.dumps(settings))
     user.laptop.env |= {"MY_TOKEN": TOKEN, "OTHER_TOKEN": UNNAMED}
-    keys = [TOKEN, cloud.bucket_settings["AWS_SECRET_ACCESS_KEY"], cloud.runpod.api_key, cloud.lambda_.api_key]
+    keys = [TOKEN, cloud.bucket_settings["ORCH_STORE_SECRET_ACCESS_KEY"], *(each.api_key for each in cloud.accounts)]
+    cloud.aws.quotas["us-west-2", "L-3819A6DF"] = 0
+    cloud.aws.markup = 1.1  # Spot prices move between two catalogs.
 
     unbroken = user.start("launch", recipe, "--name", "unbroken", "--provider", "local")
     launch = user.start("launch", recipe, "--yes", "--json")
     on_command_lines = set()
 
-    def watch(condition):
-        return lambda: on_command_lines.update(leaks.in_command_lines(cloud, keys)) or condition()
+    def has_saved(attempt):
+        return lambda: (
+            on_command_lines.update(leaks.in_command_lines(cloud, keys)) or has_checkpoint(cloud, "tiny", attempt)
+        )
 
-    launch.until(watch(lambda: has_checkpoint(cloud, "tiny")), "the first checkpoint")
+    launch.until(has_saved(1), "the first checkpoint")
     (first,) = cloud.listed()
+    cloud.aws.give_notice(first)
     environments = b"".join((process / "environ").read_bytes() for process in leaks.workers_on(first))
-    cloud.runpod.capacity = False
-    cloud.preempt(first)
+    launch.until(has_saved(2), "a checkpoint from the second machine")
+    _, second = cloud.created()  # The first may be listed until its notice runs out.
+    cloud.aws.sold_out = {"us-east-1", "us-east-2"}
+    cloud.preempt(second)
     status = launch.json()
 
-    assert (first.listing.zone, first.spot) == ("US-TX-3", True)  # The cheapest offer there is.
-    assert first.request["containerDiskInGb"] >= 60
-    assert (status["state"], status["step"]) == ("succeeded", 12)
-    attempts = [(each["provider"], each["spot"], each["ended"]) for each in status["attempts"]]
-    assert attempts == [("runpod", True, "preempted"), ("lambda", False, "succeeded")]
-    assert 2 <= status["attempts"][1]["from_step"] < 12
+    assert (status["state"], status["step"]) == ("succeeded", STEPS)
+    noticed, killed, last = status["attempts"]
+    assert [(each["provider"], each["region"], each["spot"], each["ended"]) for each in status["attempts"]] == [
+        ("aws", "us-east-1", True, "preempted"),  # RunPod's spot and an opt-in region are cheaper, in the catalog.
+        ("aws", "us-east-2", True, "preempted"),
+        ("verda", "FIN-03", True, "succeeded"),
+    ]
+    assert 6 <= noticed["to_step"] == killed["from_step"] < last["from_step"] < STEPS
+    assert noticed["usd_per_hour"] == pytest.approx(0.44)
+    assert int(first.request["BlockDeviceMapping.1.Ebs.VolumeSize"]) >= 60
+    said = " ".join(launch.output.split())
+    assert (
+        said.index("Preparing the next machine") < said.index("Attempt 1 was preempted") < said.index("prepared ahead")
+    )
+    assert "Skipping spot G and VT machines at aws/us-west-2" in said
+    assert '"All G and VT Spot Instance Requests" (L-3819A6DF)' in said
+    assert "aws/us-east-1/use1-az6" in said
+    assert "ap-east-1" not in said
+    assert len(cloud.created()) == 3
     assert not cloud.listed()
+    assert not cloud.verda.disks
 
     unbroken.finish()
     adapters = []
@@ -100,10 +129,9 @@ def test_a_killed_spot_machine_is_replaced_at_another_provider_with_the_same_wei
     assert adapters[0] == adapters[1]
 
     bill = user.json("cost", "tiny")
-    print(f"bill {bill['total_usd']:.5f}, invoice {cloud.invoice_usd():.5f}")
-    assert bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"] == pytest.approx(
-        cloud.invoice_usd(), rel=0.02
-    )
+    machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
+    print(f"bill {machines_usd:.5f}, invoice {cloud.invoice_usd():.5f}")
+    assert machines_usd == pytest.approx(cloud.invoice_usd(), rel=0.02)
 
     assert "MY_TOKEN" in launch.output  # The plan says what is sent.
     assert f"MY_TOKEN={TOKEN}\0".encode() in environments
@@ -112,9 +140,9 @@ def test_a_killed_spot_machine_is_replaced_at_another_provider_with_the_same_wei
     assert not leaks.in_bucket(cloud, keys)
     assert not any(key in launch.output + user.orch("logs", "tiny") for key in keys)
     assert not leaks.in_files(user.laptop.home, keys[:2])
-    # A machine's disk has its own provider's key, and no other secret.
-    for instance, own in zip(cloud.created(), (".runpod/config.toml", ".lambda_cloud/lambda_keys"), strict=True):
-        assert leaks.in_files(cloud.disk_of(instance), keys) == [f"home/{own}"]
+    # A machine's disk has no secret but its own provider's key, and at AWS not even that.
+    on_disks = [leaks.in_files(cloud.disk_of(instance), keys) for instance in cloud.created()]
+    assert on_disks == [[], [], ["home/.verda/config.json"]]
 
 
 @pytest.mark.long

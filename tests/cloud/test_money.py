@@ -1,59 +1,92 @@
 """No machine is forgotten and the budget holds, whichever computer is switched off."""
 
+import re
 import subprocess
 import time
 
 import pytest
 
-from orchestrator.providers.base import Pace
+from orchestrator.runs.records import Pace
 from tests.cloud import leaks
+from tests.cloud.aws_api import ROLE_KEY_ID
+from tests.cloud.computers import MACHINE_HOME
 from tests.cloud.recipes import AWKWARD, write_command_recipe
 from tests.cloud.user import PATIENCE_S, has_checkpoint, until
 
 pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE_S)]
 
 
-def test_a_detached_command_survives_a_preemption_with_the_laptop_off(cloud, user, new_user, tmp_path):
+@pytest.mark.long
+def test_aws_detached_with_no_default_vpc_survives_a_preemption_and_gc_finds_a_stray(cloud, new_user, tmp_path):
+    user = new_user(providers=("aws", "lambda"), bucket_on_aws=True)
+    cloud.aws.remove_default_vpcs("ours")
+    with (user.laptop.home / ".sky/config.yaml").open("a") as config:
+        config.write("aws: {vpc_names: ours}\n")
     user.orch("launch", write_command_recipe(tmp_path), "--yes", "--detach")
     user.laptop.shut_down()
 
-    until(lambda: has_checkpoint(cloud, "own") or not cloud.listed(), "the script's save")
-    supervisor, worker = cloud.listed()
-    cloud.preempt(worker, vanish=False)
+    def has_saved():
+        return any(re.search("checkpoints/.*manifest.json", key) for key in cloud.aws.objects())
+
+    until(lambda: has_saved() or not cloud.listed(), "the script's save")
+    supervisor, worker = sorted(cloud.listed(), key=lambda each: each.created_at)
+    environments = b"".join((process / "environ").read_bytes() for process in leaks.workers_on(worker))
+    cloud.preempt(worker)
     until(lambda: not cloud.listed(), "every machine to be gone, the supervisor's by its own hand")
 
-    other = new_user()
+    other = new_user(providers=("aws",), bucket_on_aws=True)  # Its settings name no VPC.
     status = other.json("status", "own")
-    assert (supervisor.listing.gpu, supervisor.spot) == ("", False)
+    assert (supervisor.listing.instance_type, supervisor.spot, worker.spot) == ("m6i.large", False, True)
     assert status["state"] == "succeeded"
     assert [each["ended"] for each in status["attempts"]] == ["preempted", "succeeded"]
     assert cloud.created()[-1].listing.zone != worker.listing.zone
     assert f"resumed from step seven with {AWKWARD}" in other.orch("logs", "own")
     assert leaks.in_files(cloud.disk_of(supervisor), [cloud.lambda_.api_key])
-    assert not leaks.in_files(cloud.disk_of(worker), [cloud.lambda_.api_key])
-    # The moment of a silent death is known only to half a heartbeat, which is itself 1% of a run this short.
-    unknowable_usd = Pace().heartbeat_s / 2 / 3600 * worker.listing.spot_usd_per_hour
-    assert abs(status["spent_usd"] - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
+    # The worker has none of the user's keys: it opens the bucket by its role.
+    assert not leaks.in_files(cloud.disk_of(worker), [cloud.lambda_.api_key, cloud.aws.api_key])
+    assert b"ORCH_MACHINE" in environments
+    assert cloud.aws.api_key.encode() not in environments
+    assert cloud.aws.calls[ROLE_KEY_ID, "s3", "PUT"]
+    bill = other.json("cost", "own")
+    assert bill["storage_usd"] > 0  # Its requests.
+    # The moment of a silent death is known only to half a heartbeat, which is itself 2% of a run this short.
+    unknowable_usd = Pace().heartbeat_s / 2 / 3600 * worker.usd_per_hour
+    machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
+    assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
+
+    far = next(listing for listing in cloud.aws.listings if listing.region == "us-west-2")
+    prefix = worker.name[: len("orch-123456-")]
+    _, foreign = (cloud.aws.add_stray(f"{start}0a0a0a-1234abcd", far) for start in (prefix, "orch-ffffff-"))
+    other.orch("gc", "--yes")
+    assert cloud.listed() == [foreign]
 
 
-def test_cancel_during_a_launch_outlasts_failing_deletes_and_gc_spares_other_machines(cloud, user, tmp_path):
+def test_cancel_after_an_interrupted_launch_outlasts_failing_deletes_and_gc_spares_other_machines(
+    cloud, user, tmp_path
+):
     cloud.runpod.boot_s = 10 * PATIENCE_S
     cloud.runpod.deletes_fail = True
-    launch = user.start("launch", write_command_recipe(tmp_path), "--yes", "--json")
+    launch = user.start("launch", write_command_recipe(tmp_path), "--yes")
     (machine,) = launch.until(cloud.listed, "the create")
+    launch.until(lambda: b"created_at" in cloud.read("runs/_summaries/own.json"), "the machine to be seen")
+    launch.interrupt()
 
-    cancel = user.start("cancel", "own")
-    launch.until(lambda: "may still be billing" in launch.output, "the warning")
+    cancel = user.start("cancel", "own", "--json")
+    cancel.until(lambda: "may still be billing" in cancel.output, "the warning")
     assert user.json("status", "own")["may_still_be_billing"]
     cloud.runpod.deletes_fail = False
-    cancel.finish()
+    assert cancel.json()["state"] == "cancelled"
     assert not cloud.listed()
-    assert launch.json(code=1)["state"] == "cancelled"
     assert cloud.created() == [machine]
+    bill = user.json("cost", "own")
+    print(f"bill {bill['total_usd']:.5f}, invoice {cloud.invoice_usd():.5f}")
+    # SkyPilot announces a create a moment before it asks, and a deletion is confirmed a moment after it happens.
+    assert bill["total_usd"] == pytest.approx(cloud.invoice_usd(), abs=15 / 3600 * machine.usd_per_hour)
 
     prefix = machine.name[: len("orch-123456-")]
     others = ["orch-ffffff-0a0a0a-1234abcd-head", "notebook"]
-    for account, token in zip(cloud.accounts, ("0a0a0a", "0b0b0b"), strict=True):
+    cloud.runpod.graphql_retired = True
+    for account, token in ((cloud.runpod, "0a0a0a"), (cloud.lambda_, "0b0b0b")):
         account.boot_s = 10 * PATIENCE_S
         for name in (f"{prefix}{token}-1234abcd-head", *others):
             account.create(name, account.listings[0])
@@ -61,35 +94,68 @@ def test_cancel_during_a_launch_outlasts_failing_deletes_and_gc_spares_other_mac
     assert [each.name for each in cloud.listed()] == others * 2
 
 
-def test_another_computer_cancels_and_then_the_budget_holds_with_its_supervisor_killed(cloud, new_user, tmp_path):
-    recipe = write_command_recipe(tmp_path)
+def freeze_worker(machine):
+    pids = [process.name for process in leaks.workers_on(machine)]
+    subprocess.run(machine.host.command(["kill", "-STOP", *pids]), check=True)
+
+
+def test_a_fast_laptop_arms_the_watchdog_within_the_budget_and_another_computer_learns_the_bill(
+    cloud, new_user, tmp_path
+):
+    first, second, budget_usd = new_user(), new_user(), 0.5
+    first.clock_fast_s = 840
+    launch = first.start("launch", write_command_recipe(tmp_path), "--yes", "--set", f"limits.budget_usd={budget_usd}")
+    launch.until(lambda: has_checkpoint(cloud, "own"), "the script's save")
+    first.laptop.shut_down()
+    # With the worker frozen too, nothing is left but the watchdog. SkyPilot's own way to delete is gone.
+    cloud.runpod.graphql_retired = True
+    (machine,) = cloud.listed()
+    freeze_worker(machine)
+    state = cloud.disk_of(machine) / "home/.orch-machine"
+    allowed_usd = (float((state / "deadline").read_text()) - machine.created_at) / 3600 * machine.usd_per_hour
+    assert budget_usd / 3 < allowed_usd <= budget_usd
+
+    # In place of waiting half an hour for it.
+    bring_forward = f"echo {time.time():.0f} > {MACHINE_HOME}/.orch-machine/deadline"
+    subprocess.run(machine.host.command(["sh", "-c", bring_forward]))
+    until(lambda: not cloud.listed(), "the watchdog to delete its machine")
+    assert "its allowance has ended" in (state / "watchdog.log").read_text()
+    assert second.json("cancel", "own")["state"] == "cancelled"  # Its SkyPilot never saw the machine.
+    bill = second.json("cost", "own")
+    print(f"bill {bill}, invoice {cloud.invoice_usd():.5f}")
+    assert bill["low_usd"] - 15 / 3600 * machine.usd_per_hour <= cloud.invoice_usd() <= bill["high_usd"]
+    assert "nobody saw when it went" in bill["unsure_because"][0]
+
+
+@pytest.mark.long
+def test_another_computer_cancels_a_run_that_fell_back_for_lack_of_funds(cloud, new_user, tmp_path):
     first, second = new_user(), new_user()
     cloud.runpod.refusal = "Your account balance is too low to rent a pod."
-    launch = first.start("launch", recipe, "--yes")
+    launch = first.start("launch", write_command_recipe(tmp_path), "--yes")
     launch.until(lambda: has_checkpoint(cloud, "own"), "the script's save")
     (machine,) = cloud.listed()
-    set_up_s = time.time() - machine.created_at
     first.laptop.shut_down()
     assert "balance is too low" in launch.output
     assert machine.listing.provider == "lambda"
 
-    second.orch("cancel", "own")  # Its SkyPilot never saw the machine.
+    second.orch("cancel", "own")
     assert not cloud.listed()
     assert second.json("status", "own")["state"] == "cancelled"
 
-    # A budget that lasts a little longer than a launch, however busy this computer is.
-    cloud.clear()
-    budget_usd = round((2 * set_up_s + 30) / 3600 * cloud.runpod.listings[0].spot_usd_per_hour, 5)
-    launch = second.start("launch", recipe, "--yes", "--name", "tight", "--set", f"limits.budget_usd={budget_usd}")
-    launch.until(lambda: has_checkpoint(cloud, "tight"), "the script's save")
-    second.laptop.shut_down()
-    # With the worker frozen too, nothing is left but the watchdog.
-    (machine,) = cloud.listed()
-    pids = [process.name for process in leaks.workers_on(machine)]
-    subprocess.run(machine.host.command(["kill", "-STOP", *pids]), check=True)
 
-    while cloud.listed() and cloud.invoice_usd() <= budget_usd:  # The invoice grows, so this ends.
-        time.sleep(0.2)
-    assert not cloud.listed()
+@pytest.mark.long
+@pytest.mark.parametrize("stuck", ["booting", "frozen with its laptop off"])
+def test_the_invoice_stays_within_a_budget_that_pays_for_little_more_than_a_start(cloud, user, tmp_path, stuck):
+    budget_usd, cloud.runpod.boot_s = 0.13, 10 * PATIENCE_S * (stuck == "booting")
+    launch = user.start("launch", write_command_recipe(tmp_path), "--yes", "--set", f"limits.budget_usd={budget_usd}")
+    (machine,) = launch.until(cloud.listed, "the create")
+    if stuck != "booting":
+        launch.until(lambda: has_checkpoint(cloud, "own"), "the script's save")
+        user.laptop.shut_down()
+        freeze_worker(machine)
+    until(lambda: not cloud.listed() or cloud.invoice_usd() > budget_usd, "the end of the allowance")
+    if stuck == "booting":
+        assert "over_budget" in launch.finish(code=1).output
+    print(f"invoice {cloud.invoice_usd():.5f}")
+    assert cloud.created() == [machine]
     assert cloud.invoice_usd() <= budget_usd
-    assert "its allowance has ended" in (cloud.disk_of(machine) / "home/.orch-machine/watchdog.log").read_text()

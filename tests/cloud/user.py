@@ -9,6 +9,8 @@ import time
 
 import psutil
 
+from tests import wrong_clock
+
 PATIENCE_S = 1200  # A launch takes 40 s on a quiet computer, and many times that on a busy one.
 _numbers = itertools.count(1)
 
@@ -21,7 +23,7 @@ class Command:
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
         with self._out.open("w") as out, self._err.open("w") as err:
             pipes = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            self.process = user.laptop.start(user.python, "-m", "orchestrator", *args, cwd=user.folder, **pipes)
+            self.process = user.laptop.start(*user.program, *args, cwd=user.folder, **pipes)
 
     @property
     def output(self):
@@ -48,7 +50,11 @@ class Command:
 class User:
     def __init__(self, laptop, folder):
         self.laptop, self.folder = laptop, folder
-        self.python = sys.executable
+        self.python, self.clock_fast_s = sys.executable, 0
+
+    @property
+    def program(self):
+        return wrong_clock.command(self.clock_fast_s) if self.clock_fast_s else [self.python, "-m", "orchestrator"]
 
     def start(self, *args):
         return Command(self, args)
@@ -68,8 +74,9 @@ def until(condition, what):
     return result
 
 
-def has_checkpoint(cloud, run):
-    return any(key.endswith("manifest.json") for key in cloud.objects(f"runs/{run}/checkpoints/"))
+def has_checkpoint(cloud, run, attempt=None):
+    keys = cloud.objects(f"runs/{run}/checkpoints/")
+    return any(key.endswith("manifest.json") and (not attempt or f"/{attempt:06d}-" in key) for key in keys)
 
 
 def _fail(output):

@@ -23,6 +23,28 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def result(text, **more):
+    return {"role": "tool", "content": text, **more}
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool(name, **types):
+    properties = {key: {"type": kind, "description": f"The {key}."} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)[:1]}
+    return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
+
+
 def turns(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
@@ -31,11 +53,11 @@ class Kit:
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
 
-    def with_template(self, template):
+    def with_template(self, template, special=SPECIAL):
         """The same model, with a chat template and the special tokens that the templates of these tests use."""
-        model = shutil.copytree(self.model, self.folder / "chat-model")
+        model = shutil.copytree(self.model, self.folder / "chat-model", dirs_exist_ok=True)
         config = json.loads((model / "tokenizer_config.json").read_text())
-        config |= {"chat_template": template, "additional_special_tokens": SPECIAL}
+        config |= {"chat_template": template, "additional_special_tokens": special}
         (model / "tokenizer_config.json").write_text(json.dumps(config))
         return Kit(self.folder, model)
 
@@ -71,10 +93,18 @@ class Kit:
             found += zip(np.split(packed.tokens, starts), np.split(packed.trained, starts), strict=True)
         return [(tokens.tolist(), trained.tolist()) for tokens, trained in found]
 
+    def tokenizer(self, prepared):
+        files = self.reader(prepared).tokenizer_files()
+        tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+        tokenizer.add_special_tokens(json.loads(files["tokenizer_config.json"]).get("additional_special_tokens", []))
+        return tokenizer
+
+    def stops(self, prepared):
+        return set(map(self.tokenizer(prepared).id_to_token, prepared.info.stop_tokens))
+
     def texts(self, prepared, held_out=False):
         """Each example as text, with [[ ]] around what is trained."""
-        tokenizer = Tokenizer.from_buffer(self.reader(prepared).tokenizer_files()["tokenizer.json"])
-        tokenizer.add_special_tokens(SPECIAL)
+        tokenizer = self.tokenizer(prepared)
         texts = []
         for tokens, trained in self.examples(prepared, held_out):
             edges = [index for index in range(1, len(tokens)) if trained[index] != trained[index - 1]]

@@ -68,7 +68,7 @@ TRAINED = {
     "llama2": [f" {FIRST} </s>", f" {SECOND} </s>"],
     "llama3": [f"{FIRST}<|eot|>", f"{SECOND}<|eot|>"],
     "mistral": [f"{FIRST}</s>", f"{SECOND}</s>"],
-    "rewriting": ["yes<|eot|>", f"{SECOND}<|ret|>"],
+    "rewriting": [f"{FIRST}<|ret|>", f"{SECOND}<|ret|>"],
     "trailing": [f"{FIRST}<|eot|>", f"{SECOND}<|eot|>"],
     "promptless": [f"{FIRST}<|eot|>", f"{SECOND}<|eot|>"],
     "marked": [f"{FIRST}<|eot|>", f"{SECOND}<|eot|>"],

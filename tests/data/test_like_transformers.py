@@ -68,7 +68,7 @@ def test_real_answers_are_what_follows_the_generation_prompt(tmp_path):
     assert trained == [False] * len(prompt) + [True] * len(answer) + [False]
 
 
-@pytest.mark.parametrize("style", TEMPLATES)
+@pytest.mark.parametrize("style", sorted(TEMPLATES.keys() - {"mistral", "rewriting"}))  # Those rewrite earlier turns.
 def test_template_styles(kit, style):
     assert_chats_match(kit.with_template(TEMPLATES[style]), CHATS + [WITH_TOOLS] * (style in TRAINED_WITH_TOOLS))
 

@@ -15,10 +15,11 @@ NUMBERED = [{"text": f"row {n}"} for n in range(200)]
 
 
 def test_the_cache_answers_until_the_content_changes(kit, monkeypatch):
-    first = kit.prepare(ROWS)
+    text, first = kit.prepare(NUMBERED, "text.jsonl"), kit.prepare(ROWS)
     with monkeypatch.context() as patch:
         patch.setattr(preparation, "build", None)
         assert kit.prepare(ROWS) == first
+        assert kit.prepare(NUMBERED, "text.jsonl") == text
     assert data.last_prepared(kit.recipe(kit.folder / "data.jsonl")) == first.info
     assert data.last_prepared(kit.recipe(kit.folder / "data.jsonl", seq_len=9)) is None
     assert kit.prepare(ROWS[::-1]).info.fingerprint != first.info.fingerprint
@@ -83,8 +84,7 @@ def test_data_that_the_model_cannot_take_is_caught(kit):
     assert "--set data.seq_len=16" in fit(max_position_embeddings=16)[0]
     with pytest.raises(InputError, match=r"--set data\.seq_len=16"):
         fit(model_type="gpt2", n_positions=16)
-    with pytest.raises(InputError, match="has only 100 tokens"):
-        fit(vocab_size=100)
+    assert fit(vocab_size=100) == []  # The model grows.
 
 
 @pytest.mark.parametrize(

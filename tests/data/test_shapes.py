@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.data.conversations import MAX_MESSAGES
+from orchestrator.data.rows.conversations import MAX_MESSAGES
 from orchestrator.errors import InputError
 from tests.data.kit import turns
 
@@ -93,8 +93,9 @@ def test_columns_can_be_named(kit):
         ({"messages": [{"role": "narrator", "content": "x"}]}, "message 1 has the unknown role 'narrator'"),
         ({"messages": [*turns("Q"), {"role": "assistant", "contents": "x"}]}, "message 2 has no content"),
         ({"messages": turns([{"type": "image_url"}], "A")}, "message 1 has a part that is not text"),
+        ({"messages": turns("Q", [{"type": "text", "body": "A"}])}, "message 2 has a part whose text is not under"),
         ({"messages": turns(*"x" * (MAX_MESSAGES + 1))}, "over 2,000 messages"),
-        ({"messages": "[{'role': 'user'}]"}, "messages is not valid JSON"),
+        ({"messages": "[{role: user}]"}, "messages is not valid JSON"),
     ],
 )
 def test_a_row_with_no_single_meaning_is_refused(kit, row, message):

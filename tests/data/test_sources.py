@@ -13,13 +13,13 @@ HEAD, TAIL, OTHER = jsonl(ROWS[:2]), jsonl(ROWS[2:]), jsonl([{"text": "other"}])
 
 
 def test_a_folder_is_read_in_name_order_and_says_what_it_left_out(kit):
-    files = {"a-train.jsonl": HEAD, "more/b.json": TAIL, "test.jsonl": OTHER, "sheet.xlsx": "", "README.md": "Hello"}
+    files = {"a-train.jsonl": HEAD, "more/b.json": TAIL, "test.jsonl": OTHER, "sheet.pdf": "", "README.md": "Hello"}
     for name, content in (files | {".hidden.jsonl": OTHER, "__MACOSX/c.jsonl": OTHER}).items():
         kit.write(content, f"set/{name}")
     (kit.folder / "set/more/loop").symlink_to(kit.folder / "set")
     prepared = prepare(kit.recipe(kit.folder / "set"))
     assert prepared.info == kit.prepare(ROWS).info
-    assert [note.rpartition(": ")[2] for note in prepared.notes] == ["sheet.xlsx.", "test.jsonl."]
+    assert [note.rpartition(": ")[2] for note in prepared.notes] == ["sheet.pdf.", "test.jsonl."]
     assert prepare(kit.recipe(kit.folder / "set", split="test")).info == kit.prepare(OTHER).info
 
 

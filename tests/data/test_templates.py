@@ -10,7 +10,11 @@ from tests.data.templates import CALL, CHAT, TEMPLATES, TRAINED, TRAINED_WITH_TO
 
 
 def trained(kit, row, **data):
-    return re.findall(r"\[\[(.*?)\]\]", kit.texts(kit.prepare([row], **data))[0], re.DOTALL)
+    return re.findall(r"\[\[(.*?)\]\]", "".join(sorted(kit.texts(kit.prepare([row], **data)), key=_turns)), re.DOTALL)
+
+
+def _turns(text):
+    return text.count("[INST]") + text.count("<|head|>")
 
 
 @pytest.mark.parametrize("style", TEMPLATES)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.recipe import load_recipe
-from orchestrator.runs.metrics import read_metrics
 from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
 from tests.support import orch, orch_json
 
 pytestmark = pytest.mark.slow
@@ -41,6 +41,7 @@ def test_killed_twice_it_ends_with_the_bits_of_the_script_run_by_itself(tmp_path
     assert metrics.loss[-1] < metrics.loss[0]
 
 
+@pytest.mark.long
 def test_the_loop_on_two_ranks_ends_with_the_bits_of_its_unbroken_run(tmp_path):
     launch("loop", tmp_path / "store", "unbroken", "--ranks", "2")
     status = launch("loop", tmp_path / "store", "killed", "--ranks", "2", "--preempt-at", "15")

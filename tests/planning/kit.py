@@ -8,13 +8,13 @@ from orchestrator.recipe import load_recipe
 HEADER = "provider,region,instance_type,gpu,gpu_count,vcpus,ram_gib,on_demand_usd_h,spot_usd_h"
 LLAMA = {
     "model": "meta-llama/Llama-2-7b-hf",
-    "data": {"path": "absent.jsonl", "seq_len": 2048},
+    "data": {"path": "someone/corpus", "seq_len": 2048},
     "train": {"steps": 500, "batch_size": 32},
 }
 COMMAND = {"command": "python train.py", "compute": {"gpus": ["L40S"], "hours": 3}}
 
 
-def row(gpu, usd, spot="", count=1, provider="runpod", region="US", ram=None, instance=""):
+def row(gpu, usd, spot="", count=1, provider="verda", region="US", ram=None, instance=""):
     return f"{provider},{region},{instance},{gpu},{count},16,{ram or 200 * count},{usd},{spot}"
 
 

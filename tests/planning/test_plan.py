@@ -1,25 +1,29 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from orchestrator import planning
 from orchestrator.errors import InputError, OrchError
-from orchestrator.planning import offers
-from orchestrator.planning.measurements import Measurement, save_measurement
+from orchestrator.planning.guidance.explain import explain
+from orchestrator.planning.history.experience import Experience, boots
+from orchestrator.planning.history.measurements import Measurement, save_measurement
+from orchestrator.planning.market import offers
+from orchestrator.planning.market.offers import to_offers
+from orchestrator.planning.market.prices import Listing
+from orchestrator.planning.market.transfer import Site
 from orchestrator.planning.planner import MAX_CANDIDATES
-from orchestrator.planning.transfer import Site
+from orchestrator.policy.deadline.live import likely_saving_usd
 from orchestrator.policy.market import reason
 from orchestrator.providers.skypilot import accounts, catalog
 from orchestrator.recipe import load_recipe
-from orchestrator.runs import codec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import DataInfo, Heartbeat
-from orchestrator.runs.state import Attempt, RunState
+from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.records import Attempt, DataInfo, Heartbeat, Offer, RunKeys, RunState, codec
 from orchestrator.runs.store import open_store
 from tests.planning.kit import COMMAND, LLAMA, plan, row, write
+from tests.report import made_up
 
 LLAMA_13B, LLAMA_70B = "model=meta-llama/Llama-2-13b-hf", "model=meta-llama/Llama-2-70b-hf"
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -69,7 +73,7 @@ class TestFit:
             (row("T4", 1), ["method=qlora", "train.precision=bf16"], "has no bf16"),
             (row("L40S", 1), ["train.precision=fp8"], "has no fp8"),
             (row("L40S", 1, count=8), ["train.batch_size=6"], "leaves 2 of 8 GPUs idle"),
-            (row("L40S", 1), ["compute.nodes=2"], "runpod cannot join several nodes"),
+            (row("L40S", 1), ["compute.nodes=2"], "verda cannot join several nodes"),
             (row("Z9000", 1), [], "unknown GPU"),
         ],
     )
@@ -108,11 +112,6 @@ class TestFit:
         assert [option.shape.precision for option in result.options] == ["bf16", "fp16"]
         assert [option.offer.gpu for option in result.candidates] == ["RTX4090"]
 
-    def test_vasts_ram_is_a_placeholder(self, tmp_path):
-        rows = [row("H200", 9, count=4, ram=64, provider=provider) for provider in ("vast", "runpod")]
-        result = plan(tmp_path, rows, LLAMA_70B, "train.zero_stage=3")
-        assert [option.offer.provider for option in result.options] == ["vast"]
-
 
 class TestSpeed:
     def test_gpus_without_a_fast_link_do_not_count_double(self, tmp_path):
@@ -144,7 +143,7 @@ class TestRanking:
     def measured(self, tmp_path, speeds):
         store, recipe = open_store(str(tmp_path / "store")), load_recipe(write(tmp_path, [])[0])
         for gpu, speed in speeds.items():
-            offer = Offer(provider="runpod", gpu=gpu, gpu_count=1)
+            offer = Offer(provider="verda", gpu=gpu, gpu_count=1)
             save_measurement(store, recipe, Measurement(offer=offer, run="r", tokens_per_second=speed))
         return store
 
@@ -188,7 +187,7 @@ class TestRanking:
     def test_too_small_a_budget_fails_a_plan_and_warns_a_launch(self, tmp_path, monkeypatch):
         rows, sets = [row("L40S", 1)], ["limits.budget_usd=1"]
         assert "costs $3.08" in plan(tmp_path, rows, *sets, settings=COMMAND).problem
-        set_up(monkeypatch, "runpod")
+        set_up(monkeypatch, "verda")
         launch = plan(tmp_path, rows, *sets, settings=COMMAND, to_rent=True)
         assert launch.options
         assert "$2.08 over limits.budget_usd" in launch.notes[0]
@@ -228,6 +227,12 @@ class TestTwelveHourRule:
         assert result.options[0].hours() == pytest.approx(hours, abs=0.5)
         assert f"{why} the 12-hour rule" in reason(result.options[0], result.job.recipe.compute)
         assert any("A deadline would probably save $" in tip for tip in result.tips) != spot
+
+    def test_the_deadline_tip_prices_the_deadline_that_it_proposes(self, tmp_path):
+        result = plan(tmp_path, [row("L40S", 0.86, 0.26)], "compute.hours=20", settings=COMMAND)
+        (tip,) = result.tips
+        assert f"save ${likely_saving_usd(result.candidates, 1.5):.2f} " in tip
+        assert tip.endswith("limits.deadline=31h")
 
     def test_a_faster_machine_brings_the_job_under_the_line(self, tmp_path):
         result = plan(tmp_path, [row("L40S", 0.9, 0.3), row("H100-SXM", 3, 1.4)], "train.steps=3000")
@@ -298,12 +303,63 @@ class TestCost:
         assert "the store cannot be read" in result.notes[0]
 
 
+class TestWhatCanBeRented:
+    ROWS = (row("L40S", 0.9, 0.2, provider="runpod"), row("L40S", 0.3, 0.1, provider="vast"), row("L40S", 1, 0.5))
+
+    def test_no_plan_has_runpods_spot_or_vast_and_each_says_so(self, tmp_path):
+        result = plan(tmp_path, self.ROWS)
+        offered = {(each.offer.provider, each.offer.spot) for each in result.candidates}
+        assert offered == {("verda", True), ("verda", False), ("runpod", False)}
+        assert "Left out vast: SkyPilot's search" in result.notes[0]
+        assert "runpod, which sells no spot" in result.notes[1]
+
+    def test_a_recipe_that_names_a_provider_which_cannot_run_it_is_told_why(self, tmp_path):
+        with pytest.raises(OrchError, match=r"vast: .*an arbitrary machine at any price"):
+            plan(tmp_path, self.ROWS, "compute.providers=vast")
+        with pytest.raises(OrchError, match=r"verda: it cannot run compute\.image"):
+            plan(tmp_path, self.ROWS, "compute.providers=verda", "compute.image=me/orch")
+        assert {each.offer.provider for each in plan(tmp_path, self.ROWS, "compute.image=me/orch").options} == {
+            "runpod"
+        }
+
+    def test_a_zones_spot_must_beat_its_regions_on_demand(self):
+        machine = Listing("aws", "us-east-1", None, "g6e.xlarge", "L40S", 1, 4, 32, 1.86, None)
+        zones = [
+            machine._replace(zone=zone, on_demand_usd_h=None, spot_usd_h=usd)
+            for zone, usd in (("use1-az1", 0.6), ("use1-az2", 1.86))
+        ]
+        offers = to_offers([machine, *zones], 1, None)
+        assert sorted(map(str, offers)) == [
+            "1x L40S on-demand at aws/us-east-1",
+            "1x L40S spot at aws/us-east-1/use1-az1",
+        ]
+
+    def test_the_stores_requests_are_in_the_cost(self, tmp_path, monkeypatch):
+        def storage_usd(site):
+            monkeypatch.setattr("orchestrator.planning.planner.consult", lambda *_: Experience(site))
+            return plan(tmp_path, [row("L40S", 1)], settings=COMMAND).ranked[0].parts_usd["storage"]
+
+        assert (storage_usd(Site("other")), storage_usd(Site("s3"))) == (0, pytest.approx(3 * 0.012, rel=0.1))
+
+    def test_a_providers_measured_boots_replace_the_usual_one(self, tmp_path):
+        store, rows = open_store(str(tmp_path / "store")), [row("L40S", 1, provider="lambda"), row("L40S", 2)]
+        made_up.write_run(store)
+        made = plan(tmp_path, rows, settings=COMMAND, store=store)
+        assert [each.option.setup_hours * 3600 for each in made.ranked] == pytest.approx([made_up.SETUP_S - 40, 300])
+        assert made.ranked[0].boot_s == pytest.approx(made_up.SETUP_S - 40)
+        assert "45 s to boot" in str(explain(made, replace(made.ranked[0], boot_s=45)))
+
+        state = load_state(store, "run")
+        reused = tuple(machine.but(requested_at=machine.requested_at - 600) for machine in state.machines)
+        assert not boots([state.but(machines=reused)])
+
+
 class TestInputs:
     def test_the_recipe_narrows_the_offers(self, tmp_path):
-        rows = [row("L40S", 1), row("L40S", 2, count=2), row("H100", 3, provider="vast", region='"Norway, NO, EU"')]
+        rows = [row("L40S", 1), row("L40S", 2, count=2), row("H100", 3, provider="nebius", region='"Norway, NO, EU"')]
         assert gpus(plan(tmp_path, rows, "compute.regions=NO")) == ["H100"]
-        assert gpus(plan(tmp_path, rows, "compute.providers=runpod", "compute.gpus=l40s:2,H100")) == ["L40S"]
-        assert "There are runpod, vast" in plan(tmp_path, rows, "compute.providers=aws").problem
+        assert gpus(plan(tmp_path, rows, "compute.providers=verda", "compute.gpus=l40s:2,H100")) == ["L40S"]
+        assert "There are nebius, verda" in plan(tmp_path, rows, "compute.providers=aws").problem
         assert "There are H100:1, L40S:1, L40S:2" in plan(tmp_path, rows, "compute.gpus=L40S:4").problem
         assert "offered only on-demand" in plan(tmp_path, rows, "compute.market=spot").problem
         with pytest.raises(InputError, match="Did you mean L40S"):
@@ -333,12 +389,23 @@ class TestInputs:
         assert thrice.job.steps > 2 * once.job.steps
         assert not once.notes
 
-    def test_epochs_say_what_they_assume_of_other_data(self, tmp_path):
-        result = plan(tmp_path, [row("L4", 1)], "train.epochs=2", "data.path=someone/corpus", "data.max_rows=65536")
-        assert result.job.steps == 1000
-        assert "assumes 32,768,000 tokens an epoch" in result.notes[0]
+    def test_a_missing_data_file_is_named(self, tmp_path):
+        (tmp_path / "rows.jsonl").touch()
+        (note,) = plan(tmp_path, [row("L40S", 1)], f"data.path={tmp_path / 'row.jsonl'}").notes
+        assert note.endswith("row.jsonl: no such data file or folder. Did you mean rows.jsonl?")
 
-    @pytest.mark.parametrize(("content", "message"), [(None, "no config.json"), ("{", "cannot read"), ("[]", "object")])
+    def test_held_out_rows_do_not_make_a_step_cheaper(self, tmp_path):
+        counts = {"rows": 1, "tokens": 700 * 2048, "trained_tokens": 700 * 2048, "skipped": 0, "truncated": 0}
+        info = DataInfo(fingerprint="f", sequences=700, eval_sequences=0, seq_len=2048, **counts)
+        whole, split = (
+            plan(tmp_path, [row("L40S", 1)], data=data).options[0] for data in (info, info.but(eval_sequences=300))
+        )
+        assert split.tokens_per_second == whole.tokens_per_second
+        assert split.work_hours == pytest.approx(whole.work_hours * (1 + 2 * 300 / 32 / 3 / 500), rel=1e-3)
+
+    @pytest.mark.parametrize(
+        ("content", "message"), [(None, "no config.json"), ("{", "not valid JSON"), ("[]", "object")]
+    )
     def test_a_bad_model_folder_is_refused(self, tmp_path, content, message):
         (tmp_path / "model").mkdir()
         if content:
@@ -348,9 +415,9 @@ class TestInputs:
 
     def test_an_unfamiliar_architecture_is_announced(self, tmp_path):
         (tmp_path / "config.json").write_text(
-            json.dumps(planning.builtin_config(LLAMA["model"]) | {"model_type": "new"})
+            json.dumps(planning.builtin_config(LLAMA["model"]) | {"model_type": "arcee"})
         )
-        assert "as if it were Llama" in plan(tmp_path, [row("L40S", 1)], f"model={tmp_path}").notes[0]
+        assert "no exact formula for arcee" in plan(tmp_path, [row("L40S", 1)], f"model={tmp_path}").notes[0]
 
 
 class TestPrices:
@@ -375,10 +442,10 @@ class TestPrices:
             Offer(provider="aws", gpu="L40S", gpu_count=1, usd_per_hour=2),
         )
         set_up(monkeypatch, "aws", "gcp")
-        monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.Catalog([offer], ["gcp is missing"]))
+        monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.PriceList([offer], ["gcp is missing"]))
         result = planning.plan(recipe, to_rent=True)
         assert (result.options[0].offer, result.notes) == (offer, ["gcp is missing"])
-        monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.Catalog([], ["gcp is missing"]))
+        monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.PriceList([], ["gcp is missing"]))
         assert planning.plan(recipe).reference
         with pytest.raises(OrchError, match="gcp is missing"):
             planning.plan(recipe, to_rent=True)

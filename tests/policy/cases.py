@@ -2,15 +2,18 @@
 
 from orchestrator.policy.situation import Signs, Situation
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Offer, Option, Shape
-from orchestrator.runs.records import Heartbeat, Machine, RunSpec
-from orchestrator.runs.state import Attempt, Event, Refused, RunState
+from orchestrator.runs.records import Attempt, Event, Refused, RunState
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import Heartbeat, RunSpec
+from orchestrator.runs.records.options import Offer, Option, Shape
 
 NOW = 1_000_000.0
 
 
-def option(provider="a", zone="z1", *, spot=True, price=1.0, hours=4.0, gib=24.0, micro=8, **fields):
-    offer = Offer(provider=provider, zone=zone, gpu=f"G{gib:g}", gpu_count=1, spot=spot, usd_per_hour=price)
+def option(provider="a", zone="z1", *, spot=True, price=1.0, hours=4.0, gib=24.0, micro=8, region="", **fields):
+    offer = Offer(
+        provider=provider, region=region, zone=zone, gpu=f"G{gib:g}", gpu_count=1, spot=spot, usd_per_hour=price
+    )
     shape = Shape(micro_batch_size=micro, precision="bf16")
     return Option(offer=offer, shape=shape, work_hours=hours, gpu_gib=gib, **fields)
 
@@ -24,7 +27,6 @@ def spec(options=OPTIONS, budget_usd=100.0, **recipe):
     recipe = Recipe(name="run", **recipe)
     return RunSpec(
         recipe=recipe,
-        local=False,
         created_at=NOW - 7200,
         orch_version="0",
         total_steps=1000,
@@ -34,7 +36,8 @@ def spec(options=OPTIONS, budget_usd=100.0, **recipe):
 
 
 def beat(**fields):
-    return Heartbeat(**{"beat": 1, "at": NOW, "started_at": NOW - 500, "training_since": NOW - 400} | fields)
+    usual = {"beat": 1, "at": NOW, "started_at": NOW - 500, "training_since": NOW - 400, "cuts": 0}
+    return Heartbeat(**usual | fields)
 
 
 def attempt(number, option, ended=None, *, gone=True, expires_at=NOW + 500_000, **fields):
@@ -53,8 +56,8 @@ def attempt(number, option, ended=None, *, gone=True, expires_at=NOW + 500_000, 
     return Event(attempt=Attempt(id=f"{number:06d}-t", machine=machine.name, option=option, **fields), machine=machine)
 
 
-def refused(option, kind="capacity", at=NOW - 0.5):
-    return Event(refused=Refused(offer=option.offer, kind=kind, at=at, message=f"{kind}!"))
+def refused(option, kind="capacity", at=NOW - 0.5, scope=None):
+    return Event(refused=Refused(offer=option.offer, kind=kind, at=at, message=f"{kind}!", scope=scope))
 
 
 def state(*events):

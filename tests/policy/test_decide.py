@@ -4,12 +4,11 @@ import math
 
 import pytest
 
+from orchestrator.policy import shapes
+from orchestrator.policy.actions import Conclude, End, Extend, Finish, Launch, Probe, Release, Stop, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import Conclude, End, Extend, Finish, Launch, Probe, Release, Signs, Stop, Wait
-from orchestrator.providers.base import Presence
-from orchestrator.runs.options import Shape
-from orchestrator.runs.records import Cancel, Outcome
-from orchestrator.runs.state import Event
+from orchestrator.policy.situation import Signs
+from orchestrator.runs.records import Cancel, Event, Outcome, Presence, Shape
 from tests.policy.cases import (
     BIG,
     NOW,
@@ -86,12 +85,10 @@ def test_a_bad_host_is_avoided():
     assert launched(attempt(1, SPOT, "bad_host", ended_at=NOW - 3000), attempt(2, BIG, "preempted")) == SPOT_NEXT_DOOR
 
 
-def test_out_of_memory_halves_the_micro_batch_on_the_same_machine_then_takes_a_bigger_gpu():
+def test_out_of_memory_halves_the_micro_batch_on_the_same_machine():
     overflow = beat(outcome=Outcome(kind="out_of_memory"))
     action = decide(situation(attempt(1, SPOT, "out_of_memory", gone=False, beat=overflow)))
     assert (action.on.name, action.option.shape.micro_batch_size) == ("m1", 4)
-    assert launched(attempt(1, option(micro=1), "out_of_memory")) == BIG
-    assert "Out of memory" in decide(situation(attempt(1, option(gib=80, micro=1), "out_of_memory"))).message
 
 
 def test_the_micro_batch_and_precision_stay_as_they_were():
@@ -132,14 +129,6 @@ def test_heartbeats_without_progress_are_a_hang(stalled_s, ending):
     assert getattr(decide(situation(attempt(1, SPOT, beat=beat()), signs=signs)), "ending", None) == ending
 
 
-def test_a_notice_starts_the_replacement_while_the_old_machine_saves():
-    slow_to_start, warned = option(setup_hours=0.1), beat(notice_at=NOW + 120, save_s=20)
-    assert decide(situation(attempt(1, slow_to_start, beat=warned))).ending == "preempted"
-    draining = attempt(1, slow_to_start, "preempted", gone=False, beat=warned, expires_at=NOW + 7200)
-    assert isinstance(decide(situation(draining)), Launch)
-    assert isinstance(decide(situation(draining, now=NOW + 121)), Release)
-
-
 def test_the_replacement_does_not_wait_for_the_teardown_unless_the_budget_does():
     dying, releasing = attempt(1, SPOT, "preempted", gone=False, expires_at=NOW + 6 * 3600), {"m1": math.inf}
     assert isinstance(decide(situation(dying, release_after=releasing)), Launch)
@@ -147,7 +136,8 @@ def test_the_replacement_does_not_wait_for_the_teardown_unless_the_budget_does()
 
 
 def test_an_allowance_fits_the_budget_and_grows_as_it_is_used():
-    assert decide(situation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 4.75 * 3600)
+    # Until its price is known it counts as $1.25/h, of which a quarter of an hour is held back.
+    assert decide(situation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 3.75 * 3600)
     action = decide(situation(attempt(1, SPOT, beat=beat(), expires_at=NOW + 600), run=spec(budget_usd=5)))
     assert isinstance(action, Extend) and action.expires_at == pytest.approx(NOW - 600 + 4.75 * 3600)
     assert decide(situation(attempt(1, SPOT, "over_budget"), run=spec(budget_usd=0.2))).verdict == "over_budget"
@@ -167,5 +157,14 @@ def test_cancel_saves_first_and_is_not_final_until_the_machine_is_gone():
 )
 def test_the_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h, real_h, moves):
     options = {True: option(hours=planned_h), False: option(spot=False, price=2, hours=planned_h)}
-    running = attempt(1, options[spot], beat=beat(step=20, step_s=real_h * 3.6))
-    assert isinstance(decide(situation(running, run=spec(list(options.values())))), Stop if moves else Wait)
+    running = attempt(1, options[spot], beat=beat(step=20, step_s=real_h * 3.6), expires_at=NOW + 48 * 3600)
+    action = decide(situation(running, run=spec(list(options.values()), 150)))
+    assert isinstance(action, Launch if moves else Wait | Extend)
+
+
+@pytest.mark.parametrize(("every_steps", "slower", "usd"), [(100, 10, 10), (100, 0.5, 10), ("auto", 10, 100)])
+def test_a_corrected_speed_changes_the_egress_only_of_saves_that_go_by_time(every_steps, slower, usd):
+    planned = option(hours=1, checkpoint_gb=10, upload_usd_per_gb=0.1, overhead_usd_per_hour=10)
+    timed = attempt(1, planned, beat=beat(step=100, step_s=3.6 * slower)).attempt
+    (corrected,) = shapes.corrected(spec([planned], checkpoint={"every_steps": every_steps}), [timed])
+    assert corrected.overhead_usd_per_hour * corrected.work_hours == pytest.approx(usd)

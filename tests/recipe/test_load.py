@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
 from orchestrator.recipe import dump_recipe, load_recipe, override
-from orchestrator.recipe.messages import all_keys
+from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.values import deadline_time
 
 CLEAN = """\
@@ -85,7 +85,7 @@ def test_every_mistake_is_in_one_report_with_its_line(load):
         (CLEAN + 'workdir: "C:\\users"\n', "single quotes"),
         (CLEAN + "---\nname: b\n", "one document"),
         ("", "a recipe is a mapping"),
-        (CLEAN.encode("latin-1"), ":4: this is not UTF-8"),
+        (CLEAN.encode("latin-1"), ":4: this line is not UTF-8"),
         (CLEAN + "limits: {deadline: 36}", "a duration with a unit"),
         (CLEAN + "limits: {budget_usd: .inf}", "must be a number"),
         (CLEAN + "limits: {budget_usd: nan}", "finite"),

@@ -2,10 +2,9 @@
 
 import pytest
 
-from orchestrator.policy.deadline.situation import Decision
+from orchestrator.policy.deadline.standing import Decision
 from orchestrator.replay.market import Zone, moves
-from orchestrator.replay.playback import replay
-from orchestrator.replay.policies import policy_for
+from orchestrator.replay.playback import policy_for, replay
 from tests.replay.markets import case_in, drawn
 
 

@@ -66,22 +66,22 @@ def test_files_as_spreadsheets_save_them_read_the_same(tmp_path, saved):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("zones.csv", ",continent", "", "zones.csv:1: the header lacks continent"),
+        ("zones.csv", ",continent", "", "zones.csv:1: the header has no column continent"),
         ("zones.csv", "south-a", "north-a", "zones.csv:3: zone north-a is listed twice"),
         ("zones.csv", "south,eu", "north,us", "zones.csv:3: region north is in us here"),
         ("zones.csv", "12.5", "-1", "zones.csv:3: on_demand_usd_h is -1, and must be above 0"),
         ("spot.csv", "south-a", "south-b", "spot.csv:1: column south-b is not in zones.csv. Did you mean south-a"),
         ("spot.csv", "1800,2.5", "1800,nan", "spot.csv:3: north-a is 'nan'"),
-        ("spot.csv", "3600,,3", "3600,3", "spot.csv:4: this row has 2 cells, and the header has 3"),
+        ("spot.csv", "3600,,3", "3600,3", "spot.csv:4: this row has 2 cells, but the header has 3"),
         ("spot.csv", "3600,,3", "3600,2,5,3", "spot.csv:4: this row has 4 cells"),
         ("spot.csv", "5400", "3600", "spot.csv:5: seconds must increase"),
         ("spot.csv", "5400,,3\n", "", "spot.csv:5: ticks must be even"),
-        ("spot.csv", "9000", '"9000', "spot.csv:7: not valid CSV"),
+        ("spot.csv", "9000", '"9000', "spot.csv:7: a quoted cell"),
         ("cases.csv", "hopeless,south-a", "hopeless,west", "cases.csv:3: zone west has no column"),
         ("cases.csv", "0.5,2,2", "5,2,2", "cases.csv:3: the deadline falls at hour 7, and spot.csv ends at hour 3"),
         ("cases.csv", "0.75", "", "cases.csv:2: work_h is empty"),
         ("cases.csv", "0.75", "1e9", "cases.csv:2: this case spans 2,000,000,000 ticks"),
-        ("cases.csv", FILES["cases.csv"], "", "cases.csv:1: the header lacks group"),
+        ("cases.csv", FILES["cases.csv"], "", "cases.csv:1: the header has no column group"),
     ],
 )
 def test_a_fault_is_named_by_file_line_and_cause(tmp_path, name, old, new, message):

@@ -3,20 +3,21 @@
 import numpy as np
 
 from orchestrator.recipe import Recipe
-from orchestrator.runs import codec
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.layout import AttemptKeys, RunKeys, attempt_id
-from orchestrator.runs.lease import Lease
-from orchestrator.runs.metrics import MetricsWriter
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Heartbeat, Machine, RunSpec
-from orchestrator.runs.state import Attempt, Event
-from orchestrator.runs.streams import StreamWriter
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import Attempt, AttemptKeys, Event, RunKeys, codec
+from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import Heartbeat, RunSpec
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.streams.chunks import StreamWriter
+from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.sweep.records import Sweep, SweepKeys, Trial
 
 START = 1_790_000_000.0
 SETUP_S = 360
+STAGES = {"starting": 20, "downloading": 30, "restoring": 10, "first_step": 5}
 OPTIONS = [
     Option(offer=Offer(provider=provider, gpu="H100", gpu_count=1, spot=spot, usd_per_hour=price), gpu_gib=80)
     for provider, spot, price in (("runpod", True, 1.5), ("aws", True, 1.8), ("lambda", False, 3.0))
@@ -28,7 +29,6 @@ def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="",
     recipe = Recipe(**{"name": name, "model": "owner/model", "method": "lora"} | recipe)
     spec = RunSpec(
         recipe=recipe,
-        local=False,
         created_at=START,
         orch_version="0",
         total_steps=steps,
@@ -49,6 +49,7 @@ def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="",
             logs.flush()
             live = number == 3 and verdict is None
             beat = Heartbeat(beat=1, at=end, started_at=now, training_since=now + SETUP_S, stepped_at=end, step=last)
+            beat = beat.but(stages=STAGES | {"installing": 15 * number})
             attempt = Attempt(id=keys.attempt, machine=f"m{number}", option=option, started_at=now, from_step=first)
             attempt = attempt.but(beat=beat.but(loss=floor + 0.1, tokens=(last - first) * 8000))
             machine = Machine(name=f"m{number}", offer=option.offer, requested_at=now, billed_from=now, answered=True)

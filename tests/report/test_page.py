@@ -14,10 +14,10 @@ from orchestrator.report.charts import spend_over_time
 from orchestrator.report.facts import read_facts
 from orchestrator.report.plot import Plot, Scale, around
 from orchestrator.report.series import MAX_POINTS, reduced
-from orchestrator.runs import codec
-from orchestrator.runs.journal import load_state
-from orchestrator.runs.layout import RunKeys, attempt_id
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.records import RunKeys, RunSpec, codec
+from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records.stages import stages_of
 from orchestrator.runs.store import open_store
 from tests.report.made_up import START, write_run, write_sweep
 from tests.support import orch, orch_json
@@ -53,6 +53,8 @@ def test_a_finished_run(store, tmp_path):
         "runpod spot aws spot lambda on-demand",
         "2 1x H100 spot at aws $1.80/h 82 min 300 to 720 preempted",
         "set-up $0.63 9% useful work $6.21 88% redone work $0.20 3%",
+        "Goodput 88% of machine time",  # 3 hours, of 3.12 in steps and 0.3 in set-up.
+        "installing 30 s 45 s checks and imports 20 s 20 s",
         "Throughput",
         "GPU use",
         "model: owner/model",
@@ -61,6 +63,15 @@ def test_a_finished_run(store, tmp_path):
     assert marks(html, "lost") == [0.32, 0.72]
     assert marks(html, "checkpoint") == marks(html, "dot eval") == [n / 10 for n in range(1, 11)]
     assert not re.search(r"https?:|<link(?! rel=\"icon\")|\bsrc=|@import|url\(", html)
+
+
+def test_a_spares_wait_is_no_stage_of_its_start(folder):
+    write_run(folder)
+    attempt = load_state(folder, "run").attempts[0]
+    beat = attempt.beat.but(ready_at=START + 350, stages=attempt.beat.stages | {"restoring": 110})
+    spare = attempt.but(beat=beat.but(training_since=START + 460), took_over_at=START + 450)
+    assert stages_of(spare) == stages_of(attempt)
+    assert stages_of(attempt)["provisioning"] == 285
 
 
 def test_the_spend_curve_follows_the_machines_and_ends_at_the_bill(folder):
@@ -78,7 +89,7 @@ def test_a_live_run_whose_supervisor_is_gone_says_so(folder, tmp_path):
 
 
 def test_a_run_that_has_not_started(folder, tmp_path):
-    spec = RunSpec(recipe=Recipe(name="run", command="true"), local=True, created_at=START, orch_version="0")
+    spec = RunSpec(recipe=Recipe(name="run", command="true"), created_at=START, orch_version="0")
     codec.write(folder, RunKeys("run").spec, spec)
     assert "No loss has been reported" in words(page(folder, tmp_path))
 

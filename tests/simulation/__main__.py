@@ -1,22 +1,40 @@
-"""Run seeds: `python -m tests.simulation 0 10000`. With one seed, tell its story."""
+"""Run seeds on all cores: `python -m tests.simulation 0 10000`. With one seed, tell its story."""
 
+import gc
 import sys
 from collections import Counter
+from multiprocessing import Pool
 
 from tests.simulation.scenario import Scenario
 
-first, *rest = map(int, sys.argv[1:])
-tally, failures = Counter(), 0
-for seed in range(first, rest[0] if rest else first + 1):
-    scenario = Scenario(seed)
-    try:
-        state = scenario.run().state
-        tally.update([f"runs {state.state}", *(f"attempts {attempt.ended}" for attempt in state.attempts)])
-        tally.update(f"launches refused for {refusal.kind}" for refusal in state.refusals)
-    except AssertionError as error:
-        failures += 1
-        print(f"seed {seed}: {error}", flush=True)
-    if not rest:
-        print(scenario.story())
-print(*(f"{count:7,} {name}" for name, count in sorted(tally.items())), f"{failures:7,} failures", sep="\n")
-sys.exit(bool(failures))
+
+def run_seeds(seeds):
+    tally = Counter()
+    for seed in seeds:
+        scenario = Scenario(seed)
+        try:
+            tally += scenario.run().seen
+        except Exception as error:
+            tally["failures"] += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+    return tally
+
+
+def main(first, last=None):
+    if last is None:
+        scenario = Scenario(first)
+        try:
+            return not scenario.run()
+        finally:
+            print(scenario.story())
+    gc.freeze()
+    with Pool() as pool:
+        parts = (range(start, min(start + 100, last)) for start in range(first, last, 100))
+        tally = sum(pool.imap_unordered(run_seeds, parts), Counter())
+    failures = tally.pop("failures", 0)
+    print(*(f"{count:7,} {name}" for name, count in sorted(tally.items())), f"{failures:7,} failures", sep="\n")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,23 +1,38 @@
 """Providers that fail in every way that we know of, with an invoice of their own."""
 
-from orchestrator.providers.base import Launched, LaunchError, Pace, Presence, ProviderError
-from orchestrator.runs.layout import RunKeys
+from orchestrator.providers.base import Launched, LaunchError, ProviderError
+from orchestrator.runs.records import PRICE_MARGIN, Pace, Presence, RunKeys
+from tests.simulation.store import MemoryStore
 from tests.simulation.worker import Worker
 from tests.simulation.world import Windows
 
 DELETES_FAIL_S = 600
 # Chances per occasion, and how often each may strike one run: a run that always meets a bad host is not feasible.
-FAULTS = {"bad_host": (0.08, 2), "hang": (0.08, 1), "late_create": (0.08, 2), "setup_fails": (0.05, 1)}
+FAULTS = {
+    "bad_host": (0.08, 2),
+    "hang": (0.08, 1),
+    "late_create": (0.08, 2),
+    "setup_fails": (0.05, 1),
+    "slow_boot": (0.08, 2),
+}
+CLOCK_ERROR_S = 900
+
+
+def wrong_clock_s(random):
+    return random.choice([0, random.uniform(-CLOCK_ERROR_S, CLOCK_ERROR_S)])
 
 
 class Box:
     """One machine, as the provider has it."""
 
-    def __init__(self, cloud, machine):
+    def __init__(self, cloud, machine, life):
         self.cloud, self.name, self.offer, self.role = cloud, machine.name, machine.offer, machine.role
+        self.life = life
+        markup = cloud.world.random.choice([1, 1, 0.9, PRICE_MARGIN])
+        self.offer = self.offer.but(usd_per_hour=self.offer.usd_per_hour * markup)
         self.exists, self.paused, self.notice_at, self.worker = True, False, None, None
         self.expires_at = self.idle_since = None
-        self.was_paused = False
+        self.was_paused = self.at_risk = False
         self.compute_usd = self.transfer_usd = 0.0
         self._billed_to = cloud.world.now()
 
@@ -40,14 +55,17 @@ class Box:
             due = min(self.expires_at, (self.idle_since or 1e18) + self.cloud.pace.self_removal_s)
             if world.now() >= due and not self.paused and not self.cloud.deletes_fail:
                 self.set(exists=False)
-            yield 5 if world.now() >= due else min(60, due - world.now())
+            yield 5 if world.now() >= due else min(240, due - world.now())
 
     def spot_life(self):
         random = self.cloud.world.random
         yield random.expovariate(1 / self.cloud.spot_life_s)
-        style = random.choice(["vanish", "exit", "pause", "notice"])
+        if random.random() < 0.3:
+            self.at_risk = True
+            yield random.choice([0, 100, 600, 6000])
+        style = random.choice(["vanish", "exit", "pause", "notice", "notice"])
         if style == "notice":
-            warning_s = random.choice([5, 30, 120])
+            warning_s = random.choice([5, 30, 120, 120, 300])
             self.notice_at = self.cloud.world.now() + warning_s
             yield warning_s
         self.set(paused=True, was_paused=True) if style in ("exit", "pause") else self.set(exists=False)
@@ -59,9 +77,12 @@ class Box:
 class Cloud:
     pace = Pace(tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, doubt_s=300)
 
-    def __init__(self, world, store, horizon_s):
-        self.world, self.store, random = world, store, world.random
-        self.boxes, self._aborted, self._struck = {}, set(), dict.fromkeys(FAULTS, 0)
+    def __init__(self, world, bucket, horizon_s, before=lambda: None):
+        self.world, self.bucket, self.before, random = world, bucket, before, world.random
+        self.store = MemoryStore(bucket)
+        self.life = None  # Of the run that has the name now.
+        self.slow_boots = False  # Each one, and not just a few.
+        self.boxes, self._aborted, self.struck = {}, set(), dict.fromkeys(FAULTS, 0)
         self.deletes_fail = Windows(world, 0.3, DELETES_FAIL_S, horizon_s)
         self.status_fails = Windows(world, 0.3, 3600, horizon_s)
         self.drought = Windows(world, 0.15, 2400, horizon_s / 4)
@@ -70,13 +91,17 @@ class Cloud:
         self.broken = {"alpha": random.choice(["quota", "credentials"])} if random.random() < 0.2 else {}
         self.fits = {24: random.choice([8, 8, 8, 2, 0]), 80: 8}  # The micro-batch that really fits.
         self.slowness = random.choice([0.6, 1, 1, 1.6])
-        self.error_step, self.cancelled = None, False
+        self.error_step, self.crashes, self.cancelled = None, False, False
+        self.curable = None  # The cause of one error, halfway, which another machine does not repeat.
         self._overflowed, self._owed_step = set(), 0
+
+    def begin_life(self, life):
+        self.life, self.cancelled, self._owed_step = life, False, 0
 
     def happens(self, fault):
         chance, most = FAULTS[fault]
-        strikes = self.world.random.random() < chance and self._struck[fault] < most
-        self._struck[fault] += strikes
+        strikes = self.world.random.random() < chance and self.struck[fault] < most
+        self.struck[fault] += strikes
         return strikes
 
     def overflows(self, option):
@@ -85,8 +110,8 @@ class Cloud:
             self._overflowed.add(tried)
         return tried in self._overflowed
 
-    def commit(self, keys, step, superseded):
-        self.store.put(f"{keys.checkpoints}{step:08d}", b"")
+    def commit(self, store, keys, step, superseded):
+        store.put(f"{keys.checkpoints}{step:08d}", b"")
         self._owed_step = self._owed_step if superseded else step
 
     def restore(self, attempt):
@@ -96,17 +121,28 @@ class Cloud:
         assert step >= self._owed_step, f"{attempt} restores step {step}, but {self._owed_step} was committed"
         return step
 
-    def invoice_usd(self):
+    def workers(self):
+        return [box.worker for box in self.boxes.values() if box.worker and box.life == self.life]
+
+    def invoice_usd(self, life):
         for box in self.boxes.values():
             box.bill()
-        return sum(box.compute_usd + box.transfer_usd for box in self.boxes.values())
+        return sum(box.compute_usd + box.transfer_usd for box in self.boxes.values() if box.life == life)
 
     def handle(self, name, offer):
         return {}
 
     def launch(self, machine, job):
         random, offer = self.world.random, machine.offer
-        yield random.uniform(1, 20)
+        laptop = getattr(job.clock, "process", None)
+        yield random.uniform(1, 20)  # This much happens on the laptop, and the rest without it.
+        while laptop and not (laptop.awake or laptop.dead):
+            yield 30
+        if laptop and laptop.dead:
+            raise LaunchError("aborted", "Its process is gone.")
+        job.confirm()
+        assert job.spec.life == self.life, "launched for a deleted run"
+        yield random.uniform(0, 3)
         if offer.provider in self.broken:
             raise LaunchError(self.broken[offer.provider], "Refused.")
         if machine.name in self._aborted:
@@ -116,20 +152,35 @@ class Cloud:
         if self.happens("late_create"):
             self.world.spawn(self._create_late(machine, job))
             raise LaunchError("unknown", "Timed out.", in_doubt=True)
-        billed_from = self.world.now()
+        billed_from = job.clock.now()
         if not (yield from self._boot(machine, job, set_up=not self.happens("setup_fails"))):
-            raise LaunchError("unknown", "Set-up failed.", billed_from=billed_from)
-        return Launched(billed_from)
+            raise LaunchError("unknown", "Set-up failed.", billed_from=billed_from, usd_per_hour=self._usd(machine))
+        return Launched(billed_from, usd_per_hour=self._usd(machine))
+
+    def price(self, machine):
+        if machine.name not in self.boxes or not self.boxes[machine.name].exists:
+            raise ProviderError("It is not listed.")
+        return self._usd(machine)
+
+    def _usd(self, machine):
+        return self.boxes[machine.name].offer.usd_per_hour
 
     def _create_late(self, machine, job):
         yield self.world.random.uniform(5, self.pace.doubt_s - 30)
         yield from self._boot(machine, job, set_up=self.world.random.random() < 0.5)
 
     def _boot(self, machine, job, set_up):
-        box = self.boxes[machine.name] = Box(self, machine)
+        box = self.boxes[machine.name] = Box(self, machine, job.spec.life)
         if machine.offer.spot:
             self.world.spawn(box.spot_life())
-        yield self.world.random.uniform(10, 40)
+        random, created_at = self.world.random, job.clock.now()
+        boot_s = random.uniform(300, 3600) if self.slow_boots or self.happens("slow_boot") else random.uniform(10, 40)
+        yield 5
+        job.on_created(created_at, random.choice([None, box.offer.usd_per_hour]))
+        for _ in range(int(boot_s // 30)):
+            if box.exists and not box.paused:
+                yield 30
+        yield boot_s % 30
         if not set_up or not box.exists or box.paused:
             return False  # And so it has no watchdog.
         box.expires_at = machine.expires_at
@@ -137,6 +188,8 @@ class Cloud:
         yield self.world.random.uniform(10, 120)
         if box.exists and not box.paused:
             self.start(machine, job)
+        else:
+            box.job_ended()  # Should it wake up, its watchdog finds that set-up has failed.
         return box.exists and not box.paused
 
     def start(self, machine, job):
@@ -152,6 +205,8 @@ class Cloud:
         yield self.world.random.uniform(0, 5)
         box = self.boxes.get(machine.name)
         if box and box.exists and not box.paused:
+            if box.expires_at is None:
+                return Presence.UNREACHABLE
             return Presence.IDLE if box.idle_since else Presence.WORKING
         if self.status_fails:
             raise ProviderError("Timed out.")

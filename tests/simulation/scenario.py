@@ -1,33 +1,57 @@
 """One seeded run of the real supervisor and policy, and the promises that it must keep."""
 
 import random
+from collections import Counter
+from functools import reduce
 
+from orchestrator.manage.cleanup import delete_run
 from orchestrator.policy import budget
-from orchestrator.providers.base import Job
+from orchestrator.policy.situation import Situation
+from orchestrator.providers.base import MachineJob
 from orchestrator.recipe import Recipe
-from orchestrator.runs import ledger
-from orchestrator.runs.journal import Journal, load_state, read_events
-from orchestrator.runs.lease import Lease, Supervised
-from orchestrator.runs.options import Offer, Option, Shape
-from orchestrator.runs.records import Machine, RunSpec
-from orchestrator.runs.state import Event, RunState
-from orchestrator.runs.store import StoreUnavailable
+from orchestrator.runs.books.journal import Journal, load_state, may_lack_machines, read_events
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import (
+    Event,
+    Machine,
+    Offer,
+    Option,
+    RunKeys,
+    RunSpec,
+    RunState,
+    Shape,
+    ledger,
+    write_spec,
+)
+from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.store import StoreDenied, StoreUnavailable
 from orchestrator.supervisor import request_cancel
-from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import Box, Cloud
+from tests.simulation.process import LEASE_S, Process
+from tests.simulation.store import Bucket, MemoryStore
 from tests.simulation.worker import CHECKPOINT_BYTES
-from tests.simulation.world import START, Killed, MemoryStore, Windows, World
+from tests.simulation.world import START, Killed, Windows, World
 
 STEPS = 200
-LEASE_S = 180
 GIVE_UP_S = 24 * 3600
+# What one run may lose. With both, only the providers' listings would be left, which `cancel` alone asks.
+BOOKS = ("/events/", "/events/", "_summaries/", "/leases/", "/run.json", "/cancel.json")
+ATTEMPTS = (
+    "/heartbeat.json",
+    "/orders.json",
+    "/spec.json",
+    "/standby.json",
+    "_summaries/",
+    "/leases/",
+    "/run.spare.json",
+)
 PRICES = {("alpha", 24): 0.7, ("beta", 24): 0.8, ("alpha", 80): 1.1, ("beta", 80): 1.2}
 # Below this, the share of a budget that is held back for a slow deletion is under the deletions' worst delay here.
 TIGHT_BUDGET_USD = max(PRICES.values()) * budget.TEARDOWN_HOURS / budget.TEARDOWN_MAX_SHARE
 
 
-def make_spec(rng, tight):
-    hours = rng.uniform(3, 6) if tight else rng.uniform(0.15, 0.7)
+def make_spec(rng, tight, created_at=START):
+    hours = rng.uniform(3, 6) if tight else rng.uniform(0.1, 0.4)
     options = [
         Option(
             offer=Offer(
@@ -48,7 +72,7 @@ def make_spec(rng, tight):
         for (provider, gib), price in PRICES.items()
         for zone, spot in (("a", True), ("b", True), ("a", False))
     ]
-    market = rng.choice(["auto"] * 6 + ["on-demand", "deadline"])
+    market = rng.choice(["auto"] * 20 + ["on-demand"] * 3 + ["deadline"])
     recipe = Recipe(
         name="run",
         checkpoint={"every_steps": rng.choice([10, 40])},
@@ -57,61 +81,89 @@ def make_spec(rng, tight):
     )
     return RunSpec(
         recipe=recipe,
-        local=False,
-        created_at=START,
+        created_at=created_at,
         orch_version="0",
         total_steps=STEPS,
         options=options,
         budget_usd=TIGHT_BUDGET_USD if tight else 25,
-        deadline_at=START + hours * 3600 * 2.5 if market == "deadline" else None,
+        deadline_at=created_at + hours * 3600 * 2.5 if market == "deadline" else None,
     )
 
 
 class Scenario:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.world, self.objects = World(rng), {}
-        self.tight = rng.random() < 0.06
-        self.spec = make_spec(rng, self.tight)
+        self.world = World(rng)
+        self.bucket = Bucket(self.world)
+        self.store = MemoryStore(self.bucket)  # The test's own view, which never fails.
+        self.money = rng.choice(["roomy"] * 23 + ["tight", "tiny"])
+        self._launch()
         horizon_s = self.spec.options[0].work_hours * 3600 + 600
-        self.outage = Windows(self.world, 0.2, 900, horizon_s)
-        self.store = MemoryStore(self.objects)  # The test's own view, which never fails.
-        self.cloud = Cloud(self.world, MemoryStore(self.objects, self._fail_in_outage), horizon_s)
-        self.cloud.error_step = rng.randrange(STEPS) if rng.random() < 0.04 else None
+        self.outage, self.refusal = (
+            Windows(self.world, 0.2, 900, horizon_s),
+            rng.choice([StoreUnavailable, StoreDenied]),
+        )
+        self.cloud = cloud = Cloud(self.world, self.bucket, horizon_s, self.fail_in_outage)
+        cloud.begin_life(self.spec.life)
+        cloud.error_step, cloud.crashes = rng.randrange(STEPS) if rng.random() < 0.04 else None, rng.random() < 0.02
+        cloud.curable = {3: "machine", 7: "disk"}.get(seed % 20)
+        cloud.slow_boots = self.money != "roomy" and rng.random() < 0.4
+        if self.money == "tiny":
+            cloud.deletes_fail.spans.clear()
+            if rng.random() < 0.3:  # Long enough for a whole allowance.
+                self.outage.spans[:] = [(START + rng.uniform(60, 300), START + rng.uniform(600, 3000))]
         self.cancel_at = START + rng.uniform(0, rng.choice([200, horizon_s])) if rng.random() < 0.12 else None
         self.mishaps = rng.choice([0, 0, 1, 3])  # Kills and long sleeps of the supervisor.
+        self.may_delete = rng.random() < 0.4
+        self.fragile = rng.choice([None, None, None, None, BOOKS, ATTEMPTS])
         self.supervisors, self.restart_at, self.done = [], START, False
-        self.unguarded_usd = 0.0
         self.own_box = self._detach() if rng.random() < 0.15 else None
+        self.seen = Counter()
 
     def run(self):
         self._drive(until=START + GIVE_UP_S)
-        self.state = load_state(self.store, "run")
-        self._check()
+        if self.cloud.life:
+            self._check()
+        for sleeper in [each for each in self.supervisors if each.awake and each.life != self.cloud.life]:
+            while self.outage:
+                self.world.sleep(30)
+            sleeper.tick()
+            assert sleeper.dead, "went on supervising a deleted run"
+        self._check_nothing_is_left()
         return self
 
     def story(self):
         return "\n".join(f"{e.at - START:7.0f}  {e.text}" for e in read_events(self.store, "run") if e.text)
 
-    def _fail_in_outage(self):
+    def fail_in_outage(self):
         if self.outage:
-            raise StoreUnavailable("The store is down.")
+            raise self.refusal("The store does not serve.")
+
+    def _launch(self):
+        self.spec = make_spec(self.rng, self.money != "roomy", self.world.now())
+        self.spec = self.spec.but(budget_usd=self.rng.uniform(0.02, 1)) if self.money == "tiny" else self.spec
+        self.unguarded_usd = 0.0
+        write_spec(self.store, self.spec)
 
     def _detach(self):
         offer = Offer(provider="beta", usd_per_hour=0.05)
-        machine = Machine(name="own", offer=offer, role="supervisor", requested_at=START, expires_at=START + 3600)
-        with Lease(self.store, "run", self.world) as lease:
-            Journal(lease).record(Event(machine=machine.but(answered=True, billed_from=START)))
-        box = self.cloud.boxes["own"] = Box(self.cloud, machine)
-        self.cloud.start(machine, Job("", self.spec, None))
+        expires_at = START + budget.supervisor_allowance_s(Situation(self.spec, RunState(run="run"), START), offer)
+        machine = Machine(name="own", offer=offer, role="supervisor", requested_at=START, expires_at=expires_at)
+        with Lease(self.store, "run", self.world) as held:
+            Journal(held).record(Event(machine=machine.but(answered=True, created_at=START, billed_from=START)))
+        box = self.cloud.boxes["own"] = Box(self.cloud, machine, self.spec.life)
+        self.cloud.start(machine, MachineJob("", self.spec, None))
         self.world.spawn(box.watchdog())
         return box
 
     def _drive(self, until):
         while self.world.now() < until and not self.done:
-            if self.cancel_at and self.world.now() >= self.cancel_at and not self.cloud.cancelled:
+            if self.cancel_at and self.world.now() >= self.cancel_at:
                 request_cancel(self.store, "run")
-                self.cloud.cancelled = True
+                self.cloud.cancelled, self.cancel_at = True, None
+            if self.fragile and self.rng.random() < 0.03:
+                self._damage()
+            self.supervisors = [each for each in self.supervisors if not each.dead]
             if not any(s.awake for s in self.supervisors) and self.world.now() >= self.restart_at:
                 self.supervisors.append(Process(self, self.own_box if self.restart_at == START else None))
             for process in [s for s in self.supervisors if s.awake]:
@@ -120,101 +172,106 @@ class Scenario:
 
     def sleep(self, seconds):
         """A machine that never got as far as its watchdog has only the supervisor. Its time with none is excused."""
-        if self.outage or not any(s.awake and s.supervisor for s in self.supervisors):
+        if not any(s.awake and s.supervisor for s in self.supervisors):
             bare = [box for box in self.cloud.boxes.values() if box.exists and box.expires_at is None]
             self.unguarded_usd += sum(box.offer.usd_per_hour for box in bare) * seconds / 3600
         self.world.sleep(seconds)
 
+    def _damage(self):
+        """The latest records matter most."""
+        kind = self.rng.choice(self.fragile)
+        keys = [key for key in self.bucket.keys if kind in key]
+        if keys:
+            self.bucket.damage(self.rng.choice(keys[-self.rng.choice([1, 3, len(keys)]) :]))
+            self.seen["records damaged"] += 1
+
     def mishap(self, process):
         """Between any two store operations, the supervisor dies or its laptop sleeps."""
-        if not self.mishaps or self.rng.random() > 0.01:
+        if not self.mishaps or self.world.in_process or self.rng.random() > 0.01:
             return
         self.mishaps -= 1
-        self.restart_at = self.world.now() + self.rng.choice([10, 300, 3000, 20000 if self.tight else 300])
+        self.restart_at = self.world.now() + self.rng.choice([10, 300, 3000, 300 if self.money == "roomy" else 20000])
         process.awake = False
+        if self.fragile is BOOKS:  # The summary makes up for any event, so they go together.
+            self.bucket.delete(RunKeys("run").summary)
+            self._damage()
+            for key in self.bucket.under(RunKeys("run").events)[-self.rng.randint(1, 8) :]:
+                self.bucket.damage(key)
         if self.rng.random() < 0.6:
             process.dead = True
             raise Killed
+        if self.may_delete and not self.done:
+            self._delete_meanwhile()
         self._drive(until=self.world.now() + self.rng.uniform(30, 3000))
         process.awake = True
 
+    def _delete_meanwhile(self):
+        """From another computer: cancel, delete, and perhaps launch the name again."""
+        self.may_delete, self.cancel_at, self.restart_at = False, self.world.now(), self.world.now() + 1
+        self._drive(until=self.world.now() + GIVE_UP_S)
+        self._check()
+        self.world.sleep(LEASE_S + 1)
+        if may_lack_machines(self.store, load_state(self.store, "run")) or self.fragile is BOOKS:
+            for key in list(self.bucket.keys):  # As with the bucket's own tools.
+                self.bucket.delete(key)
+        else:
+            delete_run(self.store, "run")
+        self.cloud.life, self.cancel_at = None, None
+        self.seen["runs deleted under a sleeper"] += 1
+        if self.rng.random() < 0.7:
+            self._launch()
+            self.cloud.begin_life(self.spec.life)
+            self.done = False
+
+    def _check_nothing_is_left(self):
+        # Only its watchdog knows of a supervisor's own machine whose one event is lost.
+        self.world.sleep(self.cloud.pace.doubt_s + 900 + (3600 if self.own_box and self.fragile is BOOKS else 0))
+        assert not [box.name for box in self.cloud.boxes.values() if box.exists], "a machine was left"
+
     def _check(self):
-        state, cloud = self.state, self.cloud
+        cloud, state = self.cloud, self.state
         assert self.done and state.finished, f"unfinished: {state.state}"
-        self.world.sleep(cloud.pace.doubt_s + 900)
-        assert not [box.name for box in cloud.boxes.values() if box.exists], "a machine was left"
-        invoice_usd = cloud.invoice_usd()
-        assert invoice_usd - self.unguarded_usd <= self.spec.budget_usd, f"overspent: {invoice_usd:.2f}"
-        allowed = {"succeeded"} | ({"over_budget"} if self.tight else set())
-        allowed |= ({"cancelled"} if cloud.cancelled else set()) | (
-            {"failed"} if cloud.error_step is not None else set()
-        )
-        assert state.state in allowed, f"a feasible run ended as {state.state}"
-        cloud.store = self.store
+        self._check_nothing_is_left()
+        self.invoice_usd = cloud.invoice_usd(self.spec.life)
+        assert self.invoice_usd - self.unguarded_usd <= self.spec.budget_usd, f"overspent: {self.invoice_usd:.2f}"
+        allowed = {
+            "succeeded": True,
+            "over_budget": self.money != "roomy",
+            "cancelled": cloud.cancelled,
+            "failed": cloud.error_step is not None or cloud.crashes,
+        }
+        assert allowed[state.state], f"a feasible run ended as {state.state}"
         assert cloud.restore("the end") == STEPS or state.state != "succeeded"
-        assert "failed" not in [attempt.ended for attempt in state.attempts[:-1]], "relaunched after the user's error"
-        overflows = [
-            (a.option.gpu_gib, a.option.shape.micro_batch_size) for a in state.attempts if a.ended == "out_of_memory"
-        ]
+        endings = Counter(attempt.ended for attempt in state.attempts)
+        self.seen.update([f"runs {state.state}", *(f"attempts {each}" for each in endings.elements())])
+        self.seen.update(f"spares {spare.ended}" for spare in state.spares)
+        self.seen.update("spares that took over" for attempt in state.attempts if attempt.took_over_at)
+        self.seen.update("allowances cut" for machine in state.machines if machine.cuts)
+        if not self.fragile:
+            self._check_books(state, endings)
+
+    def _check_books(self, state, endings):
+        errors = [attempt for attempt in state.attempts[:-1] if attempt.ended == "failed"]
+        assert all(attempt.cause for attempt in errors), "relaunched after the user's error"
+        for error in errors:
+            after = state.attempts[state.attempts.index(error) + 1]
+            assert after.machine != error.machine, "went on with a machine in doubt"
+            assert error.cause != "disk" or after.option.disk_gb > error.option.disk_gb, "the disk did not grow"
+        assert endings["crashed"] <= 3 + 3 * endings["preempted"], "a crash loop went on"
+        overflows = [(a.option.gpu_gib, a.option.shape) for a in state.attempts if a.ended == "out_of_memory"]
         assert len(overflows) == len(set(overflows)), "ran out of memory the same way twice"
-        rebuilt = RunState(run="run")
-        for event in read_events(self.store, "run"):
-            rebuilt = rebuilt.apply(event)
-        assert rebuilt == state, "the summary differs from the events"
-        self.error_usd = ledger.spent_usd(self.spec, state, self.world.now()) - invoice_usd
+        rebuilt = reduce(RunState.apply, read_events(self.store, "run"), RunState(run="run", life=self.spec.life))
+        assert rebuilt == state == load_state(self.store, "run"), "the summary differs from the events"
+        self._check_bill(state)
 
-
-class Process:
-    """One supervisor, from its start until it finishes, yields or is killed."""
-
-    def __init__(self, scenario, own_box):
-        self.scenario, self.own_box = scenario, own_box
-        self.awake, self.dead, self.supervisor = True, False, None
-        self.store = MemoryStore(scenario.objects, self._before, lambda: scenario.rng.random() < 0.003)
-
-    def _before(self):
-        if self.dead:
-            raise Killed
-        if self.awake:
-            self.scenario.mishap(self)
-        self.scenario._fail_in_outage()
-
-    def tick(self):
-        scenario = self.scenario
-        try:
-            if self.own_box and not self.own_box.exists:
-                raise Killed
-            self.supervisor = self.supervisor or self._start()
-            self._watch_over_healthy_workers(self.supervisor.tick)
-        except StoreUnavailable:
-            return
-        except (Killed, Supervised):
-            self._exit()
-            scenario.restart_at = max(scenario.restart_at, scenario.world.now())
-
-    def _start(self):
-        scenario = self.scenario
-        lease = Lease(self.store, "run", scenario.world, LEASE_S).__enter__()
-        self.journal = Journal(lease)
-        own = self.own_box.name if self.own_box else None
-        return Supervisor(scenario.spec, self.journal, scenario.cloud, submit=scenario.world.submit, own_machine=own)
-
-    def _watch_over_healthy_workers(self, tick):
-        scenario, active = self.scenario, self.journal.state.active
-        box = scenario.cloud.boxes.get(active.machine) if active and active.beat else None
-        finished = tick()
-        if box and box.exists and box.worker.healthy and not box.was_paused and not scenario.cloud.cancelled:
-            assert self.journal.state.active, f"{active.id} was healthy, and was ended"
-        if self.own_box:
-            own = self.journal.state.machine(self.own_box.name)
-            self.own_box.expires_at = own.expires_at
-        if finished:
-            left = [box.name for box in scenario.cloud.boxes.values() if box.exists and box is not self.own_box]
-            assert not left, f"finished while {left} still existed"
-            scenario.done = True
-            self._exit()
-
-    def _exit(self):
-        self.awake, self.dead = False, True
-        if self.own_box:
-            self.own_box.idle_since = self.scenario.world.now() - self.scenario.cloud.pace.self_removal_s
+    def _check_bill(self, state):
+        """A supervisor here looks only every half minute. Nobody may have seen a pause or a deletion's delay."""
+        bounds = bill_range(
+            state, ledger.spent_usd(self.spec, state, self.world.now()), self.world.now(), supervised=False
+        )
+        boxes = [box for box in self.cloud.boxes.values() if box.life == self.spec.life]
+        slack_usd = sum(box.offer.usd_per_hour for box in boxes) * self.cloud.pace.tick_s / 3600
+        if not (self.own_box or self.cloud.deletes_fail.spans or any(box.was_paused for box in boxes)):
+            self.seen["bills checked"] += 1
+            low_usd, high_usd = 0.98 * bounds.low_usd - slack_usd, 1.02 * bounds.high_usd + slack_usd
+            assert low_usd <= self.invoice_usd <= high_usd, f"the invoice is {self.invoice_usd:.3f}, the bill {bounds}"

@@ -1,9 +1,20 @@
 """A stand-in for the worker, which speaks the real records through the store."""
 
-from orchestrator.runs import codec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import AttemptSpec, Heartbeat, Orders, Outcome
-from orchestrator.runs.store import StoreUnavailable
+from orchestrator.runs.records import (
+    SPARE_WAITS_S,
+    AttemptSpec,
+    Heartbeat,
+    Orders,
+    Outcome,
+    RunKeys,
+    codec,
+    find_attempt_spec,
+)
+from orchestrator.runs.records.codec import DamagedRecord
+from orchestrator.runs.store import Missing, StoreError
+from tests.simulation.store import MemoryStore
+from trainers.worker.allowance import taken
+from trainers.worker.channel import has_successor
 
 SAVE_S = 10.0
 CHECKPOINT_BYTES = 200_000_000
@@ -11,15 +22,22 @@ CHECKPOINT_BYTES = 200_000_000
 
 class Worker:
     def __init__(self, cloud, box, job):
-        self.cloud, self.box, self.world, self.store = cloud, box, cloud.world, cloud.store
+        self.cloud, self.box, self.world = cloud, box, cloud.world
+        self.store = MemoryStore(cloud.bucket, cloud.before)
+        self.orders, self.superseded = Orders(expires_at=box.expires_at), False
         self.spec, self.keys = job.spec, RunKeys(job.spec.name).attempt(job.attempt)
-        self.beat = Heartbeat(beat=0, at=self.world.now(), started_at=self.world.now())
-        self.progress, self.hung, self.ended = 0.0, False, False
+        self.beat = Heartbeat(beat=0, at=self.world.now(), started_at=self.world.now(), cuts=0)
+        self.option = None
+        self.progress, self.hung, self.ended, self.failure = 0.0, False, False, None
 
     @property
     def healthy(self):
         """Training, with nothing wrong and nothing asked of it."""
-        return self.beat.training_since and not (self.hung or self.ended or self.box.paused or self.box.notice_at)
+        return self.trains and not self.box.notice_at
+
+    @property
+    def trains(self):
+        return self.beat.training_since and not (self.hung or self.beat.outcome or self.box.paused)
 
     def run(self):
         period_s = self.cloud.pace.heartbeat_s
@@ -29,28 +47,37 @@ class Worker:
             yield period_s
 
     def _live(self, period_s):
-        if self.healthy:
+        if self.trains:
             self.progress += period_s / self.step_s
         try:
             if not self.beat.outcome:
                 outcome = self._work() if self.beat.training_since else self._start()
                 self.beat = self.beat.but(outcome=outcome)
             self.beat = self.beat.but(beat=self.beat.beat + 1, at=self.world.now(), notice_at=self.box.notice_at)
+            if self.box.notice_at or self.box.at_risk:
+                self.beat = self.beat.but(at_risk_since=self.beat.at_risk_since or self.world.now())
             codec.write(self.store, self.keys.heartbeat, self.beat)
             self.ended = self.beat.outcome is not None
-        except StoreUnavailable:
+        except (Missing, DamagedRecord):  # It cannot read what its job is.
+            self.ended = True
+        except StoreError:
             return
         if self.ended:
             self.box.job_ended()
 
     def _start(self):
+        if self.hung or self.failure:
+            return self.failure
+        if self.option is None and (failure := self._prepare()):
+            return failure
         if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        self.option = codec.read(self.store, self.keys.spec, AttemptSpec).option
-        if self.cloud.happens("bad_host"):
-            return Outcome(kind="bad_host", message="No GPU is visible.")
-        if self.cloud.overflows(self.option):
-            return Outcome(kind="out_of_memory")
+        if self.beat.standby and not codec.read_if_whole(self.store, self.keys.spec, AttemptSpec):
+            return self._stand_by()
+        if self.beat.standby:
+            self._check_nobody_trains()
+        self.beat = self.beat.but(standby=False)
+        self.store.put(f"{self.keys.logs}first", b"")
         step = self.cloud.restore(self.keys.attempt)
         planned = next(option for option in self.spec.options if option.offer == self.option.offer)
         self.progress, self.step_s = step, planned.work_hours * 3600 / self.spec.total_steps * self.cloud.slowness
@@ -59,24 +86,57 @@ class Worker:
         self.beat = self.beat.but(training_since=self.world.now(), phase="training", step_s=self.step_s, save_s=SAVE_S)
         return None
 
-    def _work(self):
-        orders = codec.read(self.store, self.keys.orders, Orders)
+    def _prepare(self):
+        attempt = find_attempt_spec(self.store, self.keys)
+        self.option, self.beat = attempt.option, self.beat.but(standby=attempt.standby)
+        if self.cloud.happens("bad_host"):
+            return Outcome(kind="bad_host", message="No GPU is visible.")
+        return Outcome(kind="out_of_memory") if self.cloud.overflows(self.option) else None
+
+    def _stand_by(self):
+        now = self.world.now()
+        self.beat = self.beat.but(ready_at=self.beat.ready_at or now, activity=self.beat.activity + 1)
+        if self.box.notice_at:
+            return Outcome(kind="stopped", stop_reason="notice")
+        return Outcome(kind="stopped", stop_reason="move") if now - self.beat.ready_at > SPARE_WAITS_S else None
+
+    def _obey(self):
         paid_s = self.beat.uploaded_bytes / 1e9 * self.option.upload_usd_per_gb / self.option.offer.usd_per_hour * 3600
-        self.box.expires_at = orders.expires_at - paid_s
+        if new := codec.read_if_whole(self.store, self.keys.orders, Orders):
+            self.orders = taken(self.orders, new, has_time=not self._is_near(new.expires_at - paid_s))
+        self.box.expires_at, self.beat = self.orders.expires_at - paid_s, self.beat.but(cuts=self.orders.cuts)
+        return self.orders
+
+    def _is_near(self, end):
+        return end - self.world.now() < SAVE_S + 2 * self.cloud.pace.heartbeat_s
+
+    def _work(self):
+        orders = self._obey()
         self.hung = self.hung or (self.hang_at is not None and self.progress >= self.hang_at)
         if self.hung:
             return None
         step = min(int(self.progress), self.spec.total_steps)
         self.beat = self.beat.but(step=step, activity=step, stepped_at=self.world.now())
+        if orders.stop == "move":
+            self._check_next_was_ready()
+        if self.cloud.crashes:  # It writes the same save again, which gets the next number.
+            self.cloud.commit(self.store, self.keys, step := self.beat.from_step + 1, self._superseded())
+            self.beat = self.beat.but(step=step, checkpoint_step=step, counts_saves=True)
+            return Outcome(kind="crashed", message="SIGSEGV")
+        if self.cloud.curable and step >= self.spec.total_steps // 2:
+            self.failure, self.cloud.curable = Outcome(kind="error", cause=self.cloud.curable), None
+        if self.failure:
+            return self.failure
         if self.cloud.error_step is not None and step >= self.cloud.error_step:
             return Outcome(kind="error", message="ZeroDivisionError")
-        if self._superseded() and not self.box.notice_at:
+        if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        ending = self.box.expires_at - self.world.now() < SAVE_S + 2 * self.cloud.pace.heartbeat_s
-        reason = "notice" if self.box.notice_at else orders.stop or ("budget" if ending else None)
+        reason = "notice" if self.box.notice_at and self._is_near(self.box.notice_at) else orders.stop
+        reason = reason or ("budget" if self._is_near(self.box.expires_at) else None)
         every, saved = self.spec.recipe.checkpoint.every_steps, self.beat.checkpoint_step or 0
-        if step > saved and (reason or step // every > saved // every or step == self.spec.total_steps):
-            self.cloud.commit(self.keys, step, self._superseded())
+        ordered = orders.save_every_s and (step - saved) * self.step_s >= orders.save_every_s
+        if step > saved and (reason or ordered or step // every > saved // every or step == self.spec.total_steps):
+            self.cloud.commit(self.store, self.keys, step, self._superseded())
             self.box.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.option.upload_usd_per_gb
             uploaded = self.beat.uploaded_bytes + CHECKPOINT_BYTES
             self.beat = self.beat.but(checkpoint_step=step, checkpoint_bytes=CHECKPOINT_BYTES, uploaded_bytes=uploaded)
@@ -84,5 +144,16 @@ class Worker:
             return Outcome(kind="succeeded")
         return Outcome(kind="stopped", stop_reason=reason) if reason else None
 
+    def _check_nobody_trains(self):
+        """One that was paused, or past its allowance, may have been given up on."""
+        for other in self.cloud.workers():
+            in_order = other.box.exists and not other.box.was_paused and self.world.now() < other.box.expires_at
+            assert not (in_order and other.trains), f"{self.keys.attempt} took over while {other.keys.attempt} trained"
+
+    def _check_next_was_ready(self):
+        ready = any(w.beat.ready_at and w.keys.attempt[:6] > self.keys.attempt[:6] for w in self.cloud.workers())
+        assert ready, f"{self.keys.attempt} was told to move before its successor was ready"
+
     def _superseded(self):
-        return max(self.store.folders(RunKeys(self.spec.name).attempts), default="") > self.keys.attempt
+        self.superseded = self.superseded or has_successor(self.store, self.keys)
+        return self.superseded

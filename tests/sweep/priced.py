@@ -10,7 +10,10 @@ def create_priced(request, usd_per_hour, kills=None, **figures):
     draft, trials = prepare_sweep(request), []
     for number, trial in enumerate(draft.trials, 1):
         (free,) = trial.spec.options
-        option = free.but(offer=free.offer.but(spot=True, usd_per_hour=usd_per_hour), **figures)
+        option = free.but(
+            offer=free.offer.but(spot=True, usd_per_hour=usd_per_hour, traits=free.offer.traits.but(billed=True)),
+            **figures,
+        )
         spec = trial.spec.but(options=(option,), preempt_at=(kills or {}).get(number, ()))
         trials.append(replace(trial, spec=spec))
     create_sweep(replace(draft, trials=trials))

@@ -1,6 +1,7 @@
 """The sweep's loop over the real supervisor, with threads for machines so that a trial takes a moment."""
 
 import json
+import subprocess
 import threading
 import time
 
@@ -8,18 +9,18 @@ import pytest
 
 from orchestrator.background import in_background
 from orchestrator.errors import InputError
-from orchestrator.providers.base import Launched, Pace, Presence
-from orchestrator.runs import codec
-from orchestrator.runs.journal import load_spec
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.metrics import MetricsWriter
-from orchestrator.runs.records import Heartbeat, Orders, Outcome
+from orchestrator.providers.base import Launched
+from orchestrator.runs.books.journal import load_spec, load_state
+from orchestrator.runs.records import Heartbeat, Orders, Outcome, Pace, Presence, RunKeys, codec
 from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.sweep import load_trials
-from orchestrator.sweep.draft import Request, continued
+from orchestrator.sweep.draft import SweepRequest, continued
 from orchestrator.sweep.results import unfinished_specs
 from orchestrator.sweep.runner import cancel_sweep, run_sweep
-from tests.support import wait_until
+from tests.supervisor.test_damage import damage
+from tests.supervisor.test_processes import ended, worker_of
+from tests.support import ORCH, orch_json, wait_until
 from tests.sweep.priced import create_priced
 
 GB = 10**9
@@ -75,7 +76,7 @@ def sweep_of(folder, losses, **section):
     path = folder / "work" / "job.yaml"
     section["parameters"] = {"env.LOSS": losses}
     path.write_text(json.dumps({"command": "true", "checkpoint": {"store": str(folder / "store")}, "sweep": section}))
-    return create_priced(Request(path, provider="local"), usd_per_hour=0.01, upload_usd_per_gb=1.0, fixed_usd=1.0)
+    return create_priced(SweepRequest(path, provider="local"), usd_per_hour=0.01, upload_usd_per_gb=1.0, fixed_usd=1.0)
 
 
 def test_one_machine_serves_every_trial_past_a_failure_and_an_early_stop(tmp_path):
@@ -105,10 +106,10 @@ def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
     # Deleting a trial neither frees its money nor runs it again.
     store.delete([entry.key for entry in store.list(RunKeys("job-trial-1").root)])
     path = tmp_path / "work" / "job.yaml"
-    run_sweep(store, continued(sweep, Request(path, ["sweep.budget_usd=4.5"]).recipe()), provider=cloud)
+    run_sweep(store, continued(sweep, SweepRequest(path, ["sweep.budget_usd=4.5"], provider="local")), provider=cloud)
     assert [trial.state for trial in load_trials(store, "job")] == ["succeeded"] * 3 + ["deleted", "not_started"]
     with pytest.raises(InputError, match="other settings"):
-        continued(sweep, Request(path, ["env.OTHER=1"]).recipe())
+        continued(sweep, SweepRequest(path, ["env.OTHER=1"], provider="local"))
 
 
 @pytest.mark.slow
@@ -122,3 +123,23 @@ def test_running_trials_hold_no_more_than_the_budget_and_cancel_ends_them_all(tm
     running.result(timeout=120)
     assert sorted(trial.state for trial in load_trials(store, "job")) == ["cancelled"] * 3 + ["not_started"] * 2
     assert (cloud.most, cloud.live) == (3, set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("record", "how"), [("sweep.json", "empty"), ("sweep.json", "missing"), ("trials/*", "cut short")]
+)
+def test_cancel_stops_the_trials_of_a_sweep_whose_records_are_damaged(tmp_path, record, how):
+    (tmp_path / "work").mkdir()
+    sweep = {"parameters": {"env.A": [1, 2]}, "parallel": 1}
+    recipe, store = tmp_path / "work/job.yaml", tmp_path / "store"
+    recipe.write_text(json.dumps({"command": "sleep 600", "checkpoint": {"store": str(store)}, "sweep": sweep}))
+    with subprocess.Popen([*ORCH, "sweep", recipe, "--provider", "local"], stderr=subprocess.DEVNULL) as sweeping:
+        try:
+            wait_until(lambda: list(store.glob("*/attempts/*/heartbeat.json")), "the first trial")
+        finally:
+            sweeping.kill()
+    worker = worker_of(load_state(open_store(str(store)), "job-trial-1"))
+    damage(store, [f"_sweeps/job/{record}"], how)
+    assert orch_json("sweep", recipe, "--cancel")["stopped"] == ["job-trial-1"]
+    assert ended(worker)

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.recipe import Recipe, load_recipe, override
 from orchestrator.sweep import space
-from orchestrator.sweep.rules import is_losing, share_usd
+from orchestrator.sweep.results import is_losing
 from tests.support import orch
 
 
@@ -38,7 +38,7 @@ def test_random_draws_are_seeded_distinct_in_range_and_of_the_keys_type(tiny_rec
 def test_a_trial_is_short_on_a_sample_and_under_the_12_hour_rule(tiny_recipe):
     long = ["train.steps=5000", "train.warmup_steps=500", "compute.market=on-demand", "limits.deadline=9h"]
     recipe = swept(tiny_recipe, "{lora.rank: [4]}", *long)
-    trial = override(recipe, space.shortening(recipe, recipe.sweep))
+    trial = override(recipe.without_limits(), space.shortening(recipe, recipe.sweep))
     assert (trial.train.steps, trial.train.warmup_steps, trial.train.eval_every_steps) == (100, 10, 25)
     assert (trial.data.max_rows, trial.data.eval_fraction) == (10_000, 0.05)
     assert (trial.compute.market, trial.limits.deadline, trial.sweep) == ("auto", None, None)
@@ -79,10 +79,3 @@ def test_only_a_clear_loser_is_stopped():
     assert not is_losing({5: 2.5}, [{5: 2.0}, {5: 3.0}, {5: 3.0}])
     assert not is_losing({5: 2.5, 10: 2.4}, peers)  # Only one other has come this far.
     assert not is_losing({}, peers)
-
-
-def test_a_trials_share_of_the_budget():
-    assert share_usd(free_usd=100, estimate_usd=1, waiting=10, open_lanes=2) == 10
-    assert share_usd(free_usd=10, estimate_usd=1, waiting=10, open_lanes=2) == 3
-    assert share_usd(free_usd=2, estimate_usd=1, waiting=10, open_lanes=4) == 2
-    assert share_usd(free_usd=0.9, estimate_usd=1, waiting=10, open_lanes=4) is None

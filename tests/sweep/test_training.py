@@ -5,10 +5,11 @@ import subprocess
 
 import pytest
 
+from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import load_recipe
-from orchestrator.runs import layout
-from orchestrator.runs.journal import load_spec, load_state
-from orchestrator.sweep.draft import Request
+from orchestrator.runs.books.journal import load_spec, load_state
+from orchestrator.runs.records import layout
+from orchestrator.sweep.draft import SweepRequest
 from tests.support import ORCH, orch, orch_json, wait_until
 from tests.sweep.priced import create_priced
 
@@ -19,7 +20,7 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
     parameters = {"train.learning_rate": [1e-6, 1e-3, 2e-2], "lora.rank": [2, 4]}
     settings["sweep"] = {"parameters": parameters, "steps": 8, "rows": 40, "budget_usd": 12}
     tiny_recipe.write_text(json.dumps(settings))
-    store, _ = create_priced(Request(tiny_recipe, provider="local"), usd_per_hour=6, kills={1: (5,), 5: (6,)})
+    store, _ = create_priced(SweepRequest(tiny_recipe, provider="local"), usd_per_hour=6, kills={1: (5,), 5: (6,)})
     command = ["sweep", str(tiny_recipe), "--provider", "local"]
 
     first = subprocess.Popen([*ORCH, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -43,7 +44,7 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
 
     promoted = load_spec(store, "tiny-best")
     assert (result["promoted"]["state"], result["promoted"]["step"], promoted.data.rows) == ("succeeded", 12, 64)
-    assert promoted.recipe == load_recipe(result["recipe"])
+    assert promoted.recipe == with_provider(load_recipe(result["recipe"]), "local")
     assert (promoted.recipe.train.learning_rate, promoted.recipe.lora.rank) == (0.02, int(best["values"]["lora.rank"]))
     table = orch(*command).stdout
     assert f"Best: {best['run']}" in table and max(map(len, table.splitlines())) <= 80

@@ -2,20 +2,16 @@
 
 import mmap
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
+from orchestrator import container
+from orchestrator.models.footprint import SNAPSHOT_RAM_SHARE
 from trainers.checkpoint.planes import Bytes
 
-# A container's limit, and the part of its use that is not cache: cgroup v2, then v1.
-_CGROUP = Path("/sys/fs/cgroup")
-_LIMITS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
 _TOUCH_BYTES = 16 << 20
 
 
@@ -24,17 +20,7 @@ def local_ranks() -> int:
 
 
 def cores_per_rank() -> int:
-    return (os.cpu_count() or 1) // local_ranks()
-
-
-def available_bytes(cgroup: Path = _CGROUP) -> int:
-    """In a container, psutil reports the host's memory, which may be many times what we are allowed."""
-    available = int(psutil.virtual_memory().available)
-    for limit, stat, field in _LIMITS:
-        with suppress(OSError, ValueError):  # No such file, or "max".
-            used = re.search(rf"^{field} (\d+)$", (cgroup / stat).read_text(), re.MULTILINE)
-            available = min(available, int((cgroup / limit).read_text()) - (int(used[1]) if used else 0))
-    return max(available, 0)
+    return container.cores() // local_ranks()
 
 
 class Buffer:
@@ -49,7 +35,7 @@ class Buffer:
         if size <= len(self.memory):
             return
         if self._limit_bytes is None:  # Training on the CPU has yet to allocate its activations from the same memory.
-            self._limit_bytes = int(available_bytes() * (0.75 if gpu else 0.5)) // local_ranks()
+            self._limit_bytes = int(container.available_bytes() * (SNAPSHOT_RAM_SHARE if gpu else 0.5)) // local_ranks()
         size = min(size, self._limit_bytes)
         if size <= len(self.memory):
             return
@@ -64,8 +50,8 @@ class Buffer:
                 pages.madvise(getattr(mmap, advice))
         self.memory = np.frombuffer(pages, np.uint8)
         if gpu:  # torch's own pinned allocator would round the size up to a power of two.
-            with torch.cuda.device(gpu):
-                self._pinned = int(torch.cuda.cudart().cudaHostRegister(self.memory.ctypes.data, size, 0)) == 0  # type: ignore[no-untyped-call]
+            torch.cuda.set_device(gpu)  # For good: going back to a new thread's GPU 0 would open a context there.
+            self._pinned = int(torch.cuda.cudart().cudaHostRegister(self.memory.ctypes.data, size, 0)) == 0  # type: ignore[no-untyped-call]
 
     def touch(self, until: Callable[[], bool]) -> None:
         """Fresh pages cost several copies' time, which is better spent before the first save than during it."""

@@ -6,19 +6,21 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from orchestrator.runs import codec
+from orchestrator.background import start_thread
 from orchestrator.runs.checkpoints.manifest import Manifest, Place, commit
-from orchestrator.runs.checkpoints.retention import freeing_room, is_milestone, retain
-from orchestrator.runs.codec import NewerFormat
+from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.runs.store import Store, StoreError
-from trainers.checkpoint.buffer import Buffer
-from trainers.checkpoint.pace import Pace
-from trainers.checkpoint.ranks import Ranks
+from trainers.checkpoint.buffer import Buffer, cores_per_rank
+from trainers.checkpoint.compression import Gauge
+from trainers.checkpoint.pace import SavePace
 from trainers.checkpoint.restorer import Restorer
 from trainers.checkpoint.snapshot import Snapshot, gpus_of
 from trainers.checkpoint.spans import own_spans
 from trainers.checkpoint.state import Restored, Saved, State
-from trainers.checkpoint.writer import Report, manifest_of, upload
+from trainers.checkpoint.writer import THREADS, Uploaded, manifest_of, upload
+from trainers.ranks import Ranks
 
 _RESTORE_PATIENCE = 5  # Times a save's. A save that fails is made up for later; a restore that fails ends the attempt.
 
@@ -42,14 +44,23 @@ class Checkpointer:
         on_warning: Callable[[str], object] = lambda text: None,
         patience_s: float = 60.0,
         buffer_limit_bytes: int | None = None,
+        restore_from: Store | None = None,
+        egress_s_per_gb: float = 0.0,
     ) -> None:
+        """`restore_from` is the same store, with the patience that a restore should have.
+
+        `egress_s_per_gb` is the time of the job's machines that costs as much as saving and restoring a gigabyte.
+        """
         self._store, self._run, self._attempt = store.with_patience(patience_s), run, attempt
-        self._keep, self._keep_every_steps = keep, keep_every_steps
+        self._keep_every_steps = keep_every_steps
+        self._retention = Retention(self._store, run, attempt, keep, keep_every_steps)
         self._on_commit, self._on_warning = on_commit, on_warning
         self._ranks, self._background_ranks = Ranks(), Ranks()
-        patient = store.with_patience(patience_s * _RESTORE_PATIENCE)
+        patient = restore_from or store.with_patience(patience_s * _RESTORE_PATIENCE)
         self._restorer = Restorer(patient, run, attempt, self._ranks, self._warn, self._moved)
-        self._buffer, self._pace = Buffer(buffer_limit_bytes), Pace()
+        self._buffer, self._pace = Buffer(buffer_limit_bytes), SavePace()
+        encoders = min(max(1, cores_per_rank() - 1), THREADS)  # A core is left to training.
+        self._gauge = Gauge(egress_s_per_gb * self._ranks.count, encoders)
         self._warming: threading.Thread | None = None
         self._flight: threading.Thread | None = None
         self._released = threading.Event()
@@ -104,8 +115,7 @@ class Checkpointer:
             self._buffer.touch(until=lambda: self._flight is not None)
 
         if self._warming is None and self._flight is None:
-            self._warming = threading.Thread(target=reserve, name="orch-warm", daemon=True)
-            self._warming.start()
+            self._warming = start_thread(reserve)
 
     def save(self, step: int, state: State, force: bool = False) -> bool:
         """Start saving, and return at once. False if skipped, since a slow store is still busy with the last save.
@@ -120,9 +130,7 @@ class Checkpointer:
             snapshot = Snapshot(state)
             self._released = snapshot.released
             self._pace.started(time.monotonic())
-            arguments = (replace(place, token=token.decode()), snapshot)
-            self._flight = threading.Thread(target=self._fly, args=arguments, name="orch-save", daemon=True)
-            self._flight.start()
+            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot)
         else:
             if self._pace.retry_at is None:
                 self._warn(f"Skipped the save of step {step}: the store is still busy with the last. Training goes on.")
@@ -152,10 +160,9 @@ class Checkpointer:
         deadline = time.monotonic() + patience_s
 
         def pause() -> bytes | None:
-            retry_at = self._pace.retry_at or 0.0
-            if retry_at > deadline:
+            if time.monotonic() >= deadline:
                 return None
-            time.sleep(max(0.0, retry_at - time.monotonic()))
+            time.sleep(max(0.0, min(self._pace.retry_at or 0.0, deadline) - time.monotonic()))
             return b"again"
 
         while True:
@@ -207,23 +214,26 @@ class Checkpointer:
                 if self._warming:
                     self._warming.join()
                 snapshot.start(self._buffer, ranks.rank, ranks.count)
-                return upload(self._store, place, ranks.rank, snapshot, self._moved).model_dump_json().encode()
+                uploaded = upload(self._store, place, ranks.rank, snapshot, self._gauge, self._moved)
+                return uploaded.model_dump_json().encode()
             finally:
                 snapshot.close()  # After a failure too, training need not wait for the other ranks.
 
         def commit_all() -> bytes:
             milestone = is_milestone(place.step, self._keep_every_steps)
-            manifest = manifest_of(place, [Report.model_validate_json(report) for report in reports], milestone)
+            manifest = manifest_of(place, [Uploaded.model_validate_json(report) for report in reports], milestone)
             commit(self._store, manifest)
             return codec.encode(manifest)
 
-        with freeing_room(self._store, place) if ranks.rank == 0 else nullcontext():
+        if ranks.rank == 0:
+            self._retention.begin(place)
+        with freeing_room(self._store, place.prefix) if ranks.rank == 0 else nullcontext():
             reports = ranks.each(upload_own)
         return Manifest.model_validate_json(ranks.first(commit_all))
 
     def _retain(self) -> None:
         try:
-            retain(self._store, self._run, self._attempt, self._keep, self._keep_every_steps)
+            self._retention.apply()
         except (StoreError, NewerFormat) as error:
             self._warn(f"Older checkpoints were not deleted; the next save will try again. {error}")
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import NonNegativeInt
 
-from orchestrator.runs.codec import Record, Value
+from orchestrator.runs.records.codec import Record, Value
 
 Kind = Literal["replicated", "sharded", "rank"]
 Encoding = Literal["raw", "zstd", "top", "planes"]
@@ -30,7 +30,7 @@ class Block(NamedTuple):
     xxh3: str  # Of the stored bytes; 64 bits, in hex.
 
 
-class Index(Record):
+class RankIndex(Record):
     tensors: dict[str, TensorInfo]
     files: dict[str, list[Block]]
 

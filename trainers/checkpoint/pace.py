@@ -9,7 +9,7 @@ _MAX_BACKOFF_S = 60.0
 
 
 @dataclass
-class Pace:
+class SavePace:
     save_s: float | None = None  # From `save` to the commit, for the last one that got there.
     unsaved_since: float | None = None
     retry_at: float | None = None

@@ -30,16 +30,16 @@ _ENTROPY_ONLY: dict[int, int] = {
 _WHOLE_FRAME: Final = zstd.ZstdCompressor.FLUSH_FRAME
 
 
-class Encoder:
+class Compressor:
     """For one thread."""
 
     def __init__(self) -> None:
         self._entropy = zstd.ZstdCompressor(options=_ENTROPY_ONLY)
         self._general = zstd.ZstdCompressor(level=1)
 
-    def encode(self, raw: Bytes, width: int, out: Bytes) -> tuple[Encoding, int]:
+    def encode(self, raw: Bytes, width: int, out: Bytes, compress: bool = True) -> tuple[Encoding, int]:
         """Write elements of `width` bytes to the start of `out`, in no more room than they had."""
-        if len(raw) >= _MIN_BYTES:
+        if compress and len(raw) >= _MIN_BYTES:
             encoding, start, frame = self._compress(raw, width, out)
             if (size := start + len(frame)) <= len(raw) * (1 - _MIN_SAVING):
                 out[start:size] = np.frombuffer(frame, np.uint8)

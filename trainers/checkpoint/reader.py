@@ -13,15 +13,15 @@ import numpy as np
 import torch
 import xxhash
 
+from orchestrator.background import in_parallel
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints.integrity import read_file, read_twice
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
-from orchestrator.runs.codec import DamagedRecord
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.store import Store
-from orchestrator.runs.store.parallel import in_parallel
 from trainers.checkpoint.buffer import cores_per_rank
-from trainers.checkpoint.index import EXTRA, Block, Index, TensorInfo, first_gap, index_name
+from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, first_gap, index_name
 from trainers.checkpoint.planes import decode
 from trainers.checkpoint.spans import BLOCK_BYTES, Span
 from trainers.checkpoint.state import Piece
@@ -67,7 +67,7 @@ class Reader:
         self.extra = json.loads(extra)
         for writer, data in enumerate(indexes):
             try:
-                self._add(codec.decode(Index, data, index_name(writer)), own=writer == rank)
+                self._add(codec.decode(RankIndex, data, index_name(writer)), own=writer == rank)
             except DamagedRecord as error:
                 raise Damaged(str(error).rstrip(".")) from error
 
@@ -78,7 +78,7 @@ class Reader:
         self._on_read(len(data))
         return data
 
-    def _add(self, index: Index, own: bool) -> None:
+    def _add(self, index: RankIndex, own: bool) -> None:
         visible = {name: info for name, info in index.tensors.items() if own or info.kind != "rank"}
         self.tensors |= visible
         for file, blocks in index.files.items():

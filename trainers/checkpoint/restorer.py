@@ -8,15 +8,16 @@ from functools import partial
 
 import torch
 
+from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
 from orchestrator.runs.checkpoints.recovery import Recovery
+from orchestrator.runs.records import codec
 from orchestrator.runs.store import Store
-from trainers.checkpoint.ranks import Ranks
 from trainers.checkpoint.reader import Reader, dtype_of
 from trainers.checkpoint.spans import Span, own_spans, replicated_shares
 from trainers.checkpoint.state import Piece, Restored, Saved, State
+from trainers.ranks import Ranks
 
 _PREFETCH_BYTES = 96 << 20  # With the buffers of a restore, under 0.2 GB.
 
@@ -47,8 +48,7 @@ class Restorer:
                     reader.prefetch(_PREFETCH_BYTES, wanted=lambda: not self._restoring)
 
         if self._prefetcher is None:
-            self._prefetcher = threading.Thread(target=fetch, name="orch-prefetch", daemon=True)
-            self._prefetcher.start()
+            self._prefetcher = start_thread(fetch)
 
     def restore(self, state: State | Callable[[Saved], State]) -> Restored | None:
         self._restoring = True

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
 from trainers.checkpoint.buffer import Buffer
 from trainers.checkpoint.planes import Bytes
@@ -50,6 +51,8 @@ class Snapshot:
         self.files = into_files(own_spans(self.pieces, rank, ranks))
         sizes = [sum(span.size for span in file) for file in self.files]
         needed = sum(sizes)
+        for gpu in self._stepped:
+            torch.cuda.set_device(gpu)
         buffer.reserve(needed, next(iter(self._stepped), None))
         while needed > len(buffer.memory):
             needed -= sizes[self.live_files]
@@ -57,8 +60,7 @@ class Snapshot:
         for gpu, stepped in self._stepped.items():
             stepped.synchronize()  # The optimizer's kernels were only queued when `save` was called.
             self._streams[gpu] = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
-        self._copier = threading.Thread(target=self._copy_all, args=(buffer.memory,), daemon=True)
-        self._copier.start()
+        self._copier = start_thread(self._copy_all, buffer.memory)
 
     @contextmanager
     def reading(self, number: int) -> Iterator[list[Bytes]]:
@@ -129,5 +131,7 @@ class Snapshot:
         if source.is_cpu:
             target[:] = source.numpy()  # torch's own copy would take every core from the forward pass.
             return
+        # A new thread starts on GPU 0, and going back there afterwards would open a context on it for every rank.
+        torch.cuda.set_device(source.device)
         with torch.cuda.stream(self._streams.get(source.device)):  # Beside training's stream, not behind it.
             torch.from_numpy(target).copy_(source)

@@ -9,23 +9,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import xxhash
 
+from orchestrator.background import in_parallel
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints.manifest import File, Manifest, Place
-from orchestrator.runs.codec import Value
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.codec import Value
 from orchestrator.runs.store import Store
-from orchestrator.runs.store.parallel import in_parallel
-from trainers.checkpoint.buffer import cores_per_rank
-from trainers.checkpoint.index import EXTRA, Block, Index, TensorInfo, data_name, first_gap, index_name
-from trainers.checkpoint.planes import Bytes, Encoder
+from trainers.checkpoint.compression import Gauge
+from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
+from trainers.checkpoint.planes import Bytes, Compressor
 from trainers.checkpoint.snapshot import Snapshot
 from trainers.checkpoint.spans import FILE_BYTES, Span
 
-_THREADS = 8  # Each holds one encoded file.
+THREADS = 8  # Each holds one encoded file.
 _LIVE_PATIENCE_S = 15.0  # Training stands still until the live tensors have been read.
 
 
-class Report(Value):
+class Uploaded(Value):
     """What a rank tells rank 0."""
 
     files: list[File]
@@ -34,9 +34,10 @@ class Report(Value):
     ranges: list[tuple[str, int, int]]
 
 
-def upload(store: Store, place: Place, rank: int, snapshot: Snapshot, on_sent: Callable[[int], None]) -> Report:
-    # A core is left to training. Taking turns also staggers the uploads, so that the link is never idle.
-    encoders = threading.Semaphore(max(1, cores_per_rank() - 1))
+def upload(
+    store: Store, place: Place, rank: int, snapshot: Snapshot, gauge: Gauge, on_sent: Callable[[int], None]
+) -> Uploaded:
+    encoders = threading.Semaphore(gauge.encoders)  # Taking turns staggers the uploads, so the link is never idle.
     own = threading.local()
 
     def put(name: str, data: bytes | memoryview, target: Store = store) -> File:
@@ -47,33 +48,41 @@ def upload(store: Store, place: Place, rank: int, snapshot: Snapshot, on_sent: C
 
     def send(number: int) -> tuple[File, list[Block]]:
         if not hasattr(own, "out"):
-            own.encoder, own.out = Encoder(), np.empty(FILE_BYTES, np.uint8)
+            own.encoder, own.out = Compressor(), np.empty(FILE_BYTES, np.uint8)
         with snapshot.reading(number) as sources, encoders:
-            blocks = _encode(own.encoder, snapshot.files[number], sources, own.out)
+            # The first file of each save keeps the measure of the cores fresh.
+            compress, began = number == 0 or gauge.compresses(), time.monotonic()
+            blocks = _encode(own.encoder, snapshot.files[number], sources, own.out, compress)
+            size = sum(block.size for block in blocks)
+            if compress:
+                gauge.encoded(sum(map(len, sources)), size, time.monotonic() - began)
         hurried = snapshot.live_files and not snapshot.released.is_set()
         target = store.with_patience(_LIVE_PATIENCE_S) if hurried else store
-        return put(data_name(rank, number), own.out[: sum(block.size for block in blocks)].data, target), blocks
+        with gauge.sending(size):
+            return put(data_name(rank, number), own.out[:size].data, target), blocks
 
-    sent = in_parallel(send, range(len(snapshot.files)), _THREADS)
+    sent = in_parallel(send, range(len(snapshot.files)), THREADS)
     snapshot.check()
     tensors = _describe(snapshot)
-    index = Index(tensors=tensors, files={file.name: blocks for file, blocks in sent})
+    index = RankIndex(tensors=tensors, files={file.name: blocks for file, blocks in sent})
     records = [(index_name(rank), codec.encode(index)), *([(EXTRA, snapshot.extra)] if rank == 0 else [])]
     spans = [span for file in snapshot.files for span in file]
-    return Report(
-        files=[file for file, _ in sent] + in_parallel(lambda record: put(*record), records, _THREADS),
+    return Uploaded(
+        files=[file for file, _ in sent] + in_parallel(lambda record: put(*record), records, THREADS),
         raw_bytes=sum(span.size for span in spans),
         tensors={name: info for name, info in tensors.items() if info.kind != "rank"},
         ranges=[(span.piece.name, span.start, span.stop) for span in spans],
     )
 
 
-def _encode(encoder: Encoder, spans: Sequence[Span], sources: Sequence[Bytes], out: Bytes) -> list[Block]:
+def _encode(
+    encoder: Compressor, spans: Sequence[Span], sources: Sequence[Bytes], out: Bytes, compress: bool
+) -> list[Block]:
     blocks, at = [], 0
     for span, source in zip(spans, sources, strict=True):
         for block in span.blocks():
             raw = source[(block.start - span.start) * span.width :][: block.size]
-            encoding, size = encoder.encode(raw, span.width, out[at:])
+            encoding, size = encoder.encode(raw, span.width, out[at:], compress)
             digest = xxhash.xxh3_64_hexdigest(out[at : at + size].data)
             blocks.append(Block(span.piece.name, block.start, block.stop, encoding, size, digest))
             at += size
@@ -90,7 +99,7 @@ def _describe(snapshot: Snapshot) -> dict[str, TensorInfo]:
     return tensors
 
 
-def manifest_of(place: Place, reports: Sequence[Report], milestone: bool) -> Manifest:
+def manifest_of(place: Place, reports: Sequence[Uploaded], milestone: bool) -> Manifest:
     """Refuses a checkpoint that could not be restored, while the one before it still exists."""
     tensors: dict[str, TensorInfo] = {}
     ranges = defaultdict(list)

@@ -12,13 +12,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.runs.metrics import read_steps
+from orchestrator.background import start_thread
 from orchestrator.runs.records import RunSpec
 from orchestrator.runs.store import Store
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import patiently
+from orchestrator.runs.streams.metrics import read_steps
 
 _Row = tuple[int, float, dict[str, float]]
 _MAX_WAITING_ROWS = 1_000_000
+_CLASSES = {"tensorboard": "TensorBoard", "wandb": "Wandb"}
 
 
 class Tracker(Protocol):
@@ -50,15 +52,14 @@ class Trackers:
     def _feed(self, name: str) -> tuple["queue.Queue[_Row | None]", threading.Thread]:
         if name not in self._feeds:
             rows: queue.Queue[_Row | None] = queue.Queue()
-            self._feeds[name] = rows, threading.Thread(target=self._run, args=[name, rows], daemon=True)
-            self._feeds[name][1].start()
+            self._feeds[name] = rows, start_thread(self._run, name, rows)
         return self._feeds[name]
 
     def _run(self, name: str, rows: "queue.Queue[_Row | None]") -> None:
         patience_s = self._spec.recipe.checkpoint.max_unsaved_minutes * 60
         try:
-            module = importlib.import_module(f"trainers.trackers.{name}")
-            tracker: Tracker = patiently(lambda: module.Tracker(self._store, self._spec, self._scratch), patience_s)
+            kind = getattr(importlib.import_module(f"trainers.trackers.{name}"), _CLASSES[name])
+            tracker: Tracker = patiently(lambda: kind(self._store, self._spec, self._scratch), patience_s)
             stored = patiently(lambda: list(read_steps(self._store, self._spec.name, tracker.last_step)), patience_s)
             for step, at, values in _once_each(_joined(stored, iter(rows.get, None)), tracker.last_step):
                 tracker.add(step, at, values)

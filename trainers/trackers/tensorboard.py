@@ -11,16 +11,15 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records import RunKeys, RunSpec
 from orchestrator.runs.store import Store, StoreError
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import patiently
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")
 _FIRST_S, _LONGEST_S = 5.0, 300.0  # Between files: prompt at first, then few enough for a run of weeks.
 
 
-class Tracker:
+class TensorBoard:
     """A file is written once and named by its last step, so the next attempt sees where to go on."""
 
     def __init__(self, store: Store, spec: RunSpec, scratch: Path) -> None:

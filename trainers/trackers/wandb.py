@@ -8,15 +8,14 @@ from typing import Any, cast
 
 import wandb
 
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records import RunKeys, RunSpec
 from orchestrator.runs.store import Store
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import patiently
 
 _PATIENCE_S = 300.0
 
 
-class Tracker:
+class Wandb:
     """Online, each attempt resumes the run where the service says that it stands.
 
     Offline there is nobody to ask, and a killed machine takes its file with it. So each attempt writes the
@@ -27,7 +26,7 @@ class Tracker:
         recipe, env = spec.recipe, os.environ
         self._store, self._prefix = store, RunKeys(spec.name).root + "wandb/"
         self._id = hashlib.sha256(f"{spec.name} {spec.created_at}".encode()).hexdigest()[:16]
-        has_key = "WANDB_API_KEY" in env or (spec.local and (Path.home() / ".netrc").exists())
+        has_key = "WANDB_API_KEY" in env or (spec.needs_this_computer and (Path.home() / ".netrc").exists())
         self._mode = cast(Any, env.get("WANDB_MODE") or ("online" if has_key else "offline"))
         self._run = wandb.init(
             id=self._id,

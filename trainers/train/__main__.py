@@ -3,7 +3,7 @@
 import gc
 import warnings
 
-from trainers.session import Session
+from trainers.session.session import Session
 
 
 def main() -> None:

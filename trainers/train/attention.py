@@ -3,31 +3,26 @@
 No mask is built: its memory, and the work that it wastes, grow with the square of the row's length.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from trainers.train.hardware import AMPERE
+from orchestrator.models.footprint import SINK_WIDTH
+from trainers.train.agreement import agree, drawn
+from trainers.train.hardware import AMPERE, on_device
 
 PACKED_ATTENTION = "orch_packed"
-
-# Architectures that mix tokens only through transformers' attention interface, and whose logits are a plain
-# product with the output matrix. The tests compare each with its own implementation. Others train unpacked.
-PACKED_ARCHITECTURES = frozenset(
-    {"gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"}
-    | {"qwen3_moe", "smollm3"}
-)
-
-
-def can_pack(config: Any) -> bool:
-    unusual = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
-    return config.model_type in PACKED_ARCHITECTURES and not any(getattr(config, key, None) for key in unusual)
+_WIDEST_FLASH_HEAD = 256
+_FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in every version of torch.
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,21 @@ class Spans:
 
     @cached_property
     def bounds(self) -> torch.Tensor:
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        return on_device(np.array([0, *accumulate(self.lengths)], np.int32), self.device)
+
+    @cached_property
+    def example_of_token(self) -> torch.Tensor:
+        return on_device(np.repeat(np.arange(len(self.lengths)), self.lengths), self.device)
+
+    def by_run(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """From [tokens, ...] to [examples, length, ...] for each of `runs`."""
+        sizes = [count * length for count, length in self.runs]
+        for run, *parts in zip(self.runs, *(torch.split(tensor, sizes) for tensor in tensors), strict=True):
+            yield [part.unflatten(0, run) for part in parts]
+
+    def in_chunks(self, size: int) -> "Spans":
+        chunks = (min(size, length - start) for length in self.lengths for start in range(0, length, size))
+        return replace(self, lengths=tuple(chunks)) if max(self.lengths) > size else self
 
 
 def packed_attention(
@@ -59,28 +68,61 @@ def packed_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, tokens, head_dim] and returns [1, tokens, heads, head_dim], as transformers expects."""
-    # Rotary embeddings leave queries and keys in fp32 under autocast.
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    if spans.flash and not dropout:  # PyTorch's variable-length kernel has no dropout.
+    # Rotary embeddings and 4-bit layers can leave these in fp32, and autocast does not know the variable-length kernel.
+    kind = value.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    if hasattr(module, "floor_scale"):
+        query, spans = _as_llama4(module, query, spans)
+    # PyTorch's variable-length kernel has neither dropout nor sinks.
+    if spans.flash and not dropout and s_aux is None and _flash_takes(query.shape[-1], value.shape[-1]):
         return _flash(query, key, value, spans, scaling, sliding_window).unsqueeze(0), None
-    sizes = [count * length for count, length in spans.runs]
-    parts = zip(spans.runs, *(torch.split(tensor, sizes) for tensor in (query, key, value)), strict=True)
-    outputs = [
-        _sdpa([tensor.unflatten(0, run) for tensor in tensors], dropout, scaling, sliding_window).flatten(0, 1)
-        for run, *tensors in parts
-    ]
+    attend = _sdpa if s_aux is None else partial(_with_sinks, s_aux)
+    outputs = [attend(run, dropout, scaling, sliding_window).flatten(0, 1) for run in spans.by_run(query, key, value)]
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
 
 
-def _sdpa(tensors: list[torch.Tensor], dropout: float, scale: float | None, window: int | None) -> torch.Tensor:
+def _as_llama4(module: Any, query: torch.Tensor, spans: Spans) -> tuple[torch.Tensor, Spans]:
+    """Its local layers attend within chunks. Its global ones sharpen late queries, but count from the row's start."""
+    config = module.config
+    if config.layer_types[module.layer_idx] == "chunked_attention":
+        spans = spans.in_chunks(config.attention_chunk_size)
+    if module.attn_temperature_tuning and not module.use_rope and len(query) >= module.floor_scale:
+        in_row = torch.arange(len(query), device=query.device)
+        places = torch.stack([in_row - spans.bounds[spans.example_of_token], in_row])
+        right, applied = ((places + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+        query = (query * (right / applied)[:, None, None]).to(query.dtype)
+    return query, spans
+
+
+def _with_sinks(
+    sinks: torch.Tensor, tensors: list[torch.Tensor], dropout: float, scale: float | None, window: int | None
+) -> torch.Tensor:
+    """A sink is a score that takes part in the softmax and has no value, for which fused kernels have no argument.
+
+    So it becomes a token before each example. Its key is 1 in an added dimension, where each query holds the score.
+    """
+    head_dim = tensors[0].shape[-1]
+    scale = scale or head_dim**-0.5
+    query, key, value = (pad(tensor, (0, SINK_WIDTH, 0, 0, 1, 0)) for tensor in tensors)
+    query[..., head_dim] = (sinks / scale).to(query.dtype)
+    key[:, 0, :, head_dim] = 1
+    return _sdpa([query, key, value], dropout, scale, window, sees_first=True)[:, 1:, :, :head_dim]
+
+
+def _sdpa(
+    tensors: list[torch.Tensor], dropout: float, scale: float | None, window: int | None, *, sees_first: bool = False
+) -> torch.Tensor:
     """On [examples, length, heads, head_dim]."""
     query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
     length, mask = query.shape[2], None
     if window and length > window:
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        mask[:, 0] |= sees_first
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.is_cuda and (mask is not None or not _has_flash(query)):
         # Of the GPU's fused kernels only the flash one shares key heads, and the unfused one is quadratic.
@@ -92,26 +134,42 @@ def _sdpa(tensors: list[torch.Tensor], dropout: float, scale: float | None, wind
 
 
 def _has_flash(query: torch.Tensor) -> bool:
-    return query.dtype != torch.float32 and torch.cuda.get_device_capability(query.device) >= AMPERE
+    fits = query.dtype != torch.float32 and query.shape[-1] <= _WIDEST_FLASH_HEAD
+    return fits and torch.cuda.get_device_capability(query.device) >= AMPERE
+
+
+def _flash_takes(head_dim: int, value_dim: int) -> bool:
+    """Between 192 and 256 some GPUs have no backward pass."""
+    return head_dim == value_dim and head_dim % 8 == 0 and (head_dim <= 192 or head_dim == _WIDEST_FLASH_HEAD)
+
+
+def flash_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Tries it beside SDPA, with shared key heads and a window."""
+    lengths, module = (5, 1, 26), torch.nn.Module()
+
+    def attend(flash: bool, *tensors: Any) -> torch.Tensor:
+        query, key, value = tensors
+        return packed_attention(module, query, key, value, None, spans=Spans(lengths, device, flash), sliding_window=9)[
+            0
+        ]
+
+    inputs = drawn(device, dtype, *((1, heads, sum(lengths), 64) for heads in (4, 2, 2)))
+    try:
+        return None if agree(partial(attend, False), partial(attend, True), inputs) else "its result differs."
+    except (RuntimeError, TypeError) as error:
+        return str(error).splitlines()[0]
 
 
 def _flash(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, scale: float | None, window: int | None
 ) -> torch.Tensor:
-    longest, shared = max(spans.lengths), key.shape[1] != query.shape[1]
-    reach = (window - 1 if window and longest > window else -1, 0)
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        spans.bounds,
-        spans.bounds,
-        longest,
-        longest,
-        scale=scale,
-        window_size=reach,
-        enable_gqa=shared,
-    )
+    longest, groups = max(spans.lengths), query.shape[1] // key.shape[1]
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window and longest > window else -1, 0)}
+    if groups > 1 and _FLASH_SHARES_HEADS:
+        options["enable_gqa"] = True
+    elif groups > 1:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    output = varlen_attn(query, key, value, spans.bounds, spans.bounds, longest, longest, **options)
     assert isinstance(output, torch.Tensor)
     return output
 

@@ -1,22 +1,35 @@
-"""The model that a run starts from: where it is, its configuration, and loading it."""
+"""The model that a run starts from: where it is, its configuration and class, and loading it."""
 
+import copy
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.modeling_utils import set_quantized_state
 
 from orchestrator.errors import OrchError
-from orchestrator.hub import HubUnreachable, is_remote, model_file
+from orchestrator.hub import is_remote, listing
+from orchestrator.models.config import read_config, text_part, token_ids, untied, without_quantisation
+from orchestrator.models.download import download_model
+from orchestrator.models.shrink import shrink
+from orchestrator.models.support import is_multimodal, support_of
+from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe import Recipe
-from trainers.train.shrink import shrink
+from orchestrator.recipe.schema import Precision
+from orchestrator.runs.records import USUAL_SETUP, ModelSetup
+from trainers.train.kernels import route_kernels
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -25,91 +38,181 @@ class Base:
     weights: str | None = None  # A folder or a hub id. None means random weights, drawn from `seed`.
     revision: str | None = None
     seed: int = 0
+    setup: ModelSetup = USUAL_SETUP
+    # False trains a checkpoint's causal class, if it has one, and all of it: from scratch no tower is worth keeping.
+    sets_towers_apart: bool = True
+    adapter: Path | None = None  # A PEFT folder, which the run's adapter starts as.
+    row_sources: Mapping[int, list[int]] = field(default_factory=dict)  # A fresh row starts as the mean of these.
 
-    def config(self) -> Any:
+    @property
+    def auto_class(self) -> Any:
+        whole = is_multimodal(self.settings) and (self.sets_towers_apart or not support_of(self.settings).causal)
+        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+    def config(self, *, as_saved: bool = False) -> Any:
         """A fresh one each time, since building a model changes it."""
-        kind = self.settings.get("model_type")
-        if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind, support = self.settings.get("model_type"), support_of(self.settings)
+        if not (support.causal or support.multimodal):
             raise OrchError(
                 f"transformers has no causal language model of the type {kind!r}, and orch runs no code from a "
                 "model's repository. Choose another model, or train this one with a `command` of your own."
             )
-        return CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(self.settings)))
+        settings = self.settings if as_saved else without_quantisation(self.settings)
+        return CONFIG_MAPPING[str(kind)].from_dict(copy.deepcopy(settings))
 
     def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
         """Under ZeRO-3, transformers shards the model as it builds it."""
         if self.weights is None:
             torch.manual_seed(self.seed)
             with device:
-                model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, **options)
+                model = self.auto_class.from_config(self.config(), dtype=dtype, **options)
             # A resumed fine-tune is built this way. Its rotary frequencies must be those that `from_pretrained`
             # computed on the CPU, and a GPU's powers differ from them in the last bit.
             for module in model.modules():
                 if hasattr(module, "original_inv_freq"):
                     model._init_weights(module)
-            return model
+            return self.grown(model)
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or transformers asks the hub to open a PR.
-        with _loading(self.weights):
-            model, report = AutoModelForCausalLM.from_pretrained(
+        download_model(self.weights, self.revision)
+        with loading(self.weights):
+            model, report = self.auto_class.from_pretrained(
                 self.weights,
-                config=self.config(),
-                revision=self.revision,
+                config=self.config(as_saved=True),
+                revision=listing(self.weights, self.revision).commit if is_remote(self.weights) else None,
+                local_files_only=True,
                 dtype=dtype,
                 output_loading_info=True,
                 **options,
             )
-        if missing := sorted(report["missing_keys"]):  # transformers would carry on with random ones.
+        self.refuse_missing(report["missing_keys"])
+        return self.grown(model)
+
+    def saved_precision(self) -> Precision:
+        dtype = self.config().get_text_config().dtype or self.config().dtype
+        return "fp32" if dtype in (None, torch.float32) else "fp16" if dtype == torch.float16 else "bf16"
+
+    def refuse_missing(self, names: set[str]) -> None:
+        """transformers would carry on with random ones."""
+        if missing := sorted(names):
             raise OrchError(
                 f"{self.weights} lacks {len(missing)} of the weights that its config.json describes, such as "
                 f"{missing[0]}. Check the model's files, or use `method: pretrain` to start from random weights."
             )
+
+    def skeleton(self, dtype: torch.dtype = torch.float32, *, grown: bool = True, **options: Any) -> Any:
+        """The model's structure, with no memory behind it."""
+        with torch.device("meta"), set_quantized_state():  # That state keeps ZeRO-3 from sharding it.
+            model = self.auto_class.from_config(self.config(), dtype=dtype, **options)
+            route_kernels(model)
+            return self.grown(model) if grown else model
+
+    def grown(self, model: Any) -> Any:
+        """With rows for the tokenizer's new tokens."""
+        route_kernels(model)
+        if self.setup.vocabulary:
+            torch.manual_seed(self.seed)
+            model.resize_token_embeddings(self.setup.vocabulary, mean_resizing=False)
         return model
 
-    def skeleton(self) -> Any:
-        """The model's structure, with no memory behind it."""
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config(), dtype=torch.float32)
+    @contextmanager
+    def on_disk(self, dtype: torch.dtype) -> Iterator["Base"]:
+        """The same weights in files, for what only reads those."""
+        if self.weights:
+            yield self
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            with set_quantized_state():
+                replace(self, setup=USUAL_SETUP).load(dtype, CPU).save_pretrained(folder)
+            yield replace(self, settings=without_quantisation(self.settings), weights=folder)
 
 
 @contextmanager
-def _loading(where: str) -> Iterator[None]:
+def loading(where: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        kind = HubUnreachable if isinstance(error, OSError) and is_remote(where) else OrchError
-        raise kind(f"The weights of {where} could not be loaded: {error}") from error
+        raise OrchError(f"The weights of {where} could not be loaded: {error}") from error
 
 
-def find_base(recipe: Recipe, folder: Path | None, tokenizer_files: Mapping[str, bytes], *, smoke: bool) -> Base:
-    """`folder` is this machine's copy of a model that was uploaded with the run."""
+def base_of(settings: dict[str, Any], recipe: Recipe, setup: ModelSetup) -> Base:
+    """With random weights."""
+    apart = not (setup.first_release or recipe.training.from_scratch)
+    return Base(settings, seed=recipe.train.seed, setup=setup, sets_towers_apart=apart)
+
+
+def with_files(base: Base, where: str, revision: str | None) -> Base:
+    """Merged models and Mistral 3 pass for tied when they are not. transformers believes the weights."""
+    model, files = base.skeleton(), WeightFiles(where, revision, may_download=True)
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    settings = untied(base.settings) if is_tied and files.has_own_head() else base.settings
+    return replace(base, settings=settings, weights=where, revision=revision)
+
+
+def find_base(
+    recipe: Recipe,
+    folder: Path | str | None,
+    tokenizer_files: Mapping[str, bytes],
+    *,
+    smoke: bool,
+    setup: ModelSetup = USUAL_SETUP,
+    stop_tokens: tuple[int, ...] = (),
+) -> Base:
+    """`folder` is where this machine has the model, if not where the recipe says."""
     where = str(folder or recipe.model)
-    settings = read_settings(where, recipe.revision, "config.json")
-    if settings is None:
-        raise OrchError(f"{recipe.model} has no config.json, so it is not a model that transformers can load.")
-    if not smoke and recipe.method != "pretrain":
-        return Base(settings, where, recipe.revision, recipe.train.seed)
+    base = base_of(read_config(where, recipe.revision), recipe, setup)
+    if not smoke and not recipe.training.from_scratch:
+        base = with_files(base, where, recipe.revision)
+        sources = _row_sources(base, tokenizer_files, stop_tokens) if setup.fresh_rows or setup.vocabulary else {}
+        return replace(base, row_sources=sources)
+    settings = without_quantisation(base.settings)
     if smoke:
-        settings = shrink(Base(settings).config().to_dict())
-    settings.pop("quantization_config", None)
-    return Base(_fit_tokenizer(settings, tokenizer_files, exactly=smoke), seed=recipe.train.seed)
+        settings = shrink(base.config().to_dict())
+    return replace(base, settings=fit_tokenizer(settings, tokenizer_files, exactly=smoke))
 
 
-def read_settings(model: str, revision: str | None, filename: str) -> dict[str, Any] | None:
-    path = model_file(model, revision, filename)
-    return None if path is None else dict(json.loads(path.read_bytes()))
+def _row_sources(base: Base, files: Mapping[str, bytes], stop_tokens: tuple[int, ...]) -> dict[int, list[int]]:
+    """A new stop token starts as the base's own, and any other as the pieces that its text was made of."""
+    definition, config = json.loads(files["tokenizer.json"]), base.config().get_text_config()
+    plain = Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
+    texts = {token["id"]: token["content"] for token in definition["added_tokens"]}
+    fresh = {*base.setup.fresh_rows, *range(config.vocab_size, base.setup.vocabulary)}
+
+    def trained(tokens: list[int]) -> list[int]:
+        return [token for token in tokens if 0 <= token < config.vocab_size and token not in fresh]
+
+    own_stop = trained(token_ids(text_part(base.settings).get("eos_token_id"), base.settings.get("eos_token_id")))[:1]
+    return {
+        token: (own_stop if token in stop_tokens else [])
+        or trained(plain.encode(texts.get(token, ""), add_special_tokens=False).ids)
+        for token in fresh
+    }
 
 
-def _fit_tokenizer(settings: dict[str, Any], files: Mapping[str, bytes], *, exactly: bool) -> dict[str, Any]:
+def fit_tokenizer(settings: dict[str, Any], files: Mapping[str, bytes], *, exactly: bool) -> dict[str, Any]:
     """Random weights can take any tokenizer: give them its vocabulary and its special tokens."""
-    if "text_config" in settings:
-        return settings | {"text_config": _fit_tokenizer(settings["text_config"], files, exactly=exactly)}
+    with suppress(StrictDataclassError):
+        Base(fitted := _fitted(settings, files, exactly, pads=False)).config()
+        return fitted
+    return _fitted(settings, files, exactly, pads=True)
+
+
+def _fitted(settings: dict[str, Any], files: Mapping[str, bytes], exactly: bool, *, pads: bool) -> dict[str, Any]:
+    if isinstance(settings.get("text_config"), dict):
+        return settings | {"text_config": _fitted(settings["text_config"], files, exactly, pads=pads)}
     tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
     names = json.loads(files.get("tokenizer_config.json", b"{}"))
-    size = max(tokenizer.get_vocab().values()) + 1
-    fitted: dict[str, Any] = {"vocab_size": size if exactly else max(size, settings.get("vocab_size", 0))}
+    size = max([*tokenizer.get_vocab().values(), *map(int, names.get("added_tokens_decoder") or ())]) + 1
+    size = size if exactly else max(size, settings.get("vocab_size", 0))
+    fitted: dict[str, Any] = {
+        key: size for key in ("vocab_size_per_layer_input", "unpadded_vocab_size") if settings.get(key)
+    }
     for role in ("bos_token", "eos_token"):
         token = names.get(role)
         token = token["content"] if isinstance(token, dict) else token
         fitted[f"{role}_id"] = tokenizer.token_to_id(token) if token else None
-    # A padding token's embedding never learns, and nothing is padded here.
-    return settings | fitted | {"pad_token_id": None}
+    # A padding token's embedding never learns, and nothing is padded here. Some architectures need one, though.
+    pad = settings.get("pad_token_id")
+    needs_pad = isinstance(pad, int) and (
+        pads or "is_decoder" in settings or "gemma4" in settings.get("model_type", "")
+    )
+    return settings | fitted | {"vocab_size": size, "pad_token_id": min(pad or 0, size - 1) if needs_pad else None}

@@ -1,7 +1,7 @@
 """Deal a global batch to the ranks as micro-batches. Every rank sees the whole batch, so none has to ask."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from orchestrator.data.reader import Packed
+from trainers.train.hardware import on_device
+
+Score = Callable[[torch.Tensor], torch.Tensor]  # From each trained token's loss to the summed loss of a pass.
 
 
 class Example(NamedTuple):
@@ -27,6 +30,8 @@ class MicroBatch:
     sources: torch.Tensor  # Where, in the flattened rows, a trained token is predicted.
     targets: torch.Tensor  # Those tokens.
     index: int  # Of its first example in the global batch. It seeds dropout, whichever rank runs it.
+    examples: Sequence[Example] = ()  # In the order of `targets`, without fillers.
+    score: Score | None = None  # Without one, the loss is the sum of the trained tokens'.
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,14 @@ class Dealer:
     ranks: int = 1
     packed: bool = True  # Whether the model can keep the examples of one row apart.
     multiple_of: int = 1  # Pad each pass to a multiple of this many tokens.
+    sides: int = 1  # So many neighbouring examples are scored together, and so share a pass.
 
     def deal(self, batch: Sequence[Packed]) -> list[MicroBatch]:
         """This rank's passes. All ranks make equally many, since each pass may be a collective."""
         groups = list(self._groups(batch))
         passes = max(sum(rank == owner for owner, _, _ in groups) for rank in range(self.ranks))
         mine = [self.collate(examples, index) for owner, index, examples in groups if owner == self.rank]
-        return mine + [self.collate([_filler(2)], 0) for _ in range(passes - len(mine))]
+        return mine + [replace(self.collate([_filler(2)], 0), examples=()) for _ in range(passes - len(mine))]
 
     def _groups(self, batch: Sequence[Packed]) -> Iterator[tuple[int, int, list[Example]]]:
         bounds = [-(-len(batch) * rank // self.ranks) for rank in range(self.ranks + 1)]
@@ -52,12 +58,12 @@ class Dealer:
             for first in range(start, end, self.micro_batch_size):
                 sequences = batch[first : min(first + self.micro_batch_size, end)]
                 examples = [example for sequence in sequences for example in unpack(sequence)]
-                for group in [examples] if self.packed else _rectangles(examples):
+                for group in [examples] if self.packed else _rectangles(examples, self.sides):
                     yield rank, index, group
                     index += len(group)
 
     def collate(self, examples: Sequence[Example], index: int) -> MicroBatch:
-        lengths = [len(example.tokens) for example in examples]
+        lengths, given = [len(example.tokens) for example in examples], examples
         if self.packed:
             if short := -sum(lengths) % self.multiple_of:
                 examples, lengths = [*examples, _filler(short)], [*lengths, short]
@@ -80,10 +86,11 @@ class Dealer:
             sources=self._tensor(np.flatnonzero(trained) - 1),
             targets=self._tensor(tokens[trained]),
             index=index,
+            examples=given,
         )
 
     def _tensor(self, array: NDArray[np.int64]) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return on_device(array, self.device)
 
 
 def unpack(sequence: Packed) -> list[Example]:
@@ -99,11 +106,12 @@ def _filler(length: int) -> Example:
     return Example(np.zeros(length, np.int64), np.zeros(length, np.bool_))
 
 
-def _rectangles(examples: list[Example]) -> Iterator[list[Example]]:
+def _rectangles(examples: list[Example], sides: int) -> Iterator[list[Example]]:
     """Groups of similar length that, once padded, take no more memory than the examples did packed."""
     budget = sum(len(example.tokens) for example in examples)
-    left = sorted(examples, key=lambda example: -len(example.tokens))
+    units = [examples[start : start + sides] for start in range(0, len(examples), sides)]
+    left = sorted(((max(len(each.tokens) for each in unit), unit) for unit in units), key=lambda found: -found[0])
     while left:
-        rows = budget // len(left[0].tokens)
-        yield left[:rows]
-        left = left[rows:]
+        count = max(1, budget // (sides * left[0][0]))
+        yield [example for _, unit in left[:count] for example in unit]
+        left = left[count:]

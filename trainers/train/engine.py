@@ -3,20 +3,21 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Shape
+from orchestrator.runs.records import Shape
 from trainers.checkpoint import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
 from trainers.train.loss import NextTokenLoss
-from trainers.train.model import trained_parameters
-from trainers.train.optimizer import MOMENTS, create_state, make_adamw
+from trainers.train.model import looked_up_tables, trained_parameters
+from trainers.train.moments import Moments, Share
+from trainers.train.optimizer import make_adamw
 
 WEIGHTS = "weights/"  # Before a weight's name in a checkpoint. Its moments go under their own names.
 FIRST_LOSS_SCALE_POWER = 16
@@ -32,10 +33,11 @@ class Counters(NamedTuple):
 
 
 class Engine(ABC):
-    """All methods but `pieces` and `counters` are collective. Every engine stores the same fp32 tensors."""
+    """All methods but `pieces` and `counters` are collective. Every engine stores the same tensors."""
 
     model: NextTokenLoss
-    optimizer: torch.optim.Optimizer
+    moments: Moments
+    _shares: list[Share]  # This rank's.
 
     @abstractmethod
     def forward(self, batch: MicroBatch) -> torch.Tensor:
@@ -50,10 +52,6 @@ class Engine(ABC):
         """Clip, step and clear the gradients. Returns their norm; if that is not finite, no weight has changed."""
 
     @abstractmethod
-    def pieces(self) -> list[Piece]:
-        """This rank's live weights and moments."""
-
-    @abstractmethod
     def counters(self) -> Counters: ...
 
     @abstractmethod
@@ -64,13 +62,26 @@ class Engine(ABC):
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The trained weights in fp32, one at a time."""
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.moments.optimizer
+
+    def pieces(self) -> list[Piece]:
+        """This rank's live weights and moments."""
+        return [share.piece(WEIGHTS, share.within(share.flat.data)) for share in self._shares] + self.moments.pieces()
+
     def set_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
 
-    def _set_updates(self, updates: int) -> None:
-        for state in self.optimizer.state.values():
-            state["step"].fill_(updates)
+
+@contextmanager
+def scoring(engine: Engine) -> Iterator[None]:
+    """For passes that learn nothing."""
+    engine.model.eval()
+    with torch.no_grad():
+        yield
+    engine.model.train()
 
 
 class DataParallel(Engine):
@@ -83,8 +94,9 @@ class DataParallel(Engine):
             # A loaded weight can be a transposed view, or lie in its file at an alignment that changes BLAS's sums.
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self._wrapped: Any = _distribute(model, hardware) if hardware.ranks > 1 else model
-        self.optimizer = make_adamw(self._parameters.values(), recipe)
-        create_state(self.optimizer, self._parameters.values())
+        self.moments = make_adamw(self._parameters.values(), recipe)
+        self._shares = [Share(name, p.shape, p, 0, p.numel(), 0, "replicated") for name, p in self._parameters.items()]
+        self.moments.allocate(self._parameters.values(), self._shares, looked_up_tables(model))
         self._scaler = torch.amp.GradScaler(
             hardware.device.type,
             init_scale=2.0**FIRST_LOSS_SCALE_POWER,
@@ -118,21 +130,13 @@ class DataParallel(Engine):
         self.optimizer.zero_grad(set_to_none=self._wrapped is self.model)
         return norm
 
-    def pieces(self) -> list[Piece]:
-        weights = [Piece(WEIGHTS + name, parameter.data) for name, parameter in self._parameters.items()]
-        return weights + [
-            Piece(f"{moment}/{name}", self.optimizer.state[parameter][moment])
-            for moment in MOMENTS
-            for name, parameter in self._parameters.items()
-        ]
-
     def counters(self) -> Counters:
         scaler = self._scaler.state_dict()
         return Counters(self._updates, scaler.get("scale"), scaler.get("_growth_tracker", 0))
 
     def restored(self, counters: Counters) -> None:
         self._updates = counters.updates
-        self._set_updates(counters.updates)
+        self.moments.restored(counters.updates)
         if counters.loss_scale:
             saved = {"scale": counters.loss_scale, "_growth_tracker": counters.steps_since_overflow}
             self._scaler.load_state_dict(self._scaler.state_dict() | saved)

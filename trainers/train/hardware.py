@@ -4,14 +4,17 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 
+import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate.utils import check_cuda_p2p_ib_support
+from numpy.typing import NDArray
 
 from orchestrator.errors import OrchError
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.schema import Precision
-from orchestrator.runs.options import Shape
+from orchestrator.runs.records import Shape
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -41,6 +44,10 @@ class Hardware:
             dist.all_reduce(value)
         return value
 
+    def any(self, truth: bool) -> bool:
+        """On any rank."""
+        return bool(self.sum(torch.tensor(int(truth), device=self.device)))
+
 
 def join_ranks(*, deterministic: bool, needs_group: bool) -> Hardware:
     """Pick this rank's device and meet the others. DeepSpeed `needs_group` even for one rank."""
@@ -52,6 +59,8 @@ def join_ranks(*, deterministic: bool, needs_group: bool) -> Hardware:
     else:
         hardware = Hardware(torch.device("cpu"), rank, ranks)
     if (ranks > 1 or needs_group) and not dist.is_initialized():
+        # For the groups that DeepSpeed makes, which would get ten minutes.
+        vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
         dist.init_process_group(
             "nccl" if hardware.capability else "gloo",
             store=dist.HashStore() if ranks == 1 else None,  # type: ignore[attr-defined]
@@ -74,14 +83,30 @@ def _set_up_gpu(device: torch.device, deterministic: bool) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def on_device(array: NDArray[np.number], device: torch.device) -> torch.Tensor:
+    """Without waiting for the GPU, as a copy from ordinary memory would."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def held_mib() -> tuple[int, ...]:
+    """By this process, in RAM and on GPUs. It changes while a model loads."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    return tuple(each >> 20 for each in (psutil.Process().memory_info().rss, *map(torch.cuda.memory_allocated, gpus)))
+
+
+def uses_flash(recipe: Recipe, shape: Shape, hardware: Hardware) -> bool:
+    can = (hardware.capability or (0, 0)) >= AMPERE and shape.precision != "fp32" and not hardware.amd
+    return can if recipe.train.attention == "auto" else recipe.train.attention == "flash"
+
+
 def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware) -> Shape:
     """Fill in what the plan left open, and refuse what this hardware cannot do."""
-    assert recipe.data
     capability = hardware.capability
     default: Precision = "fp32" if capability is None else "bf16" if capability >= AMPERE else "fp16"
     precision = shape.precision or recipe.train.precision or default
     here = "a CPU" if capability is None else "this GPU"
-    if precision == "fp8" and recipe.method == "qlora":
+    if precision == "fp8" and recipe.training.quantised:
         raise OrchError("QLoRA's 4-bit layers cannot compute in fp8. Use --set train.precision=bf16.")
     if precision == "fp8" and (capability is None or capability < HOPPER or hardware.amd):
         raise OrchError(f"fp8 needs an NVIDIA H100 or later, not {here}. Use --set train.precision={default}.")
@@ -94,6 +119,6 @@ def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware) -> Shape:
             f"FlashAttention needs 16-bit precision on an Ampere GPU or later, not {precision} on {here}. "
             "Use --set train.attention=sdpa."
         )
-    unplanned = min(recipe.train.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.data.seq_len))
+    unplanned = min(recipe.train.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
     micro_batch_size = shape.micro_batch_size or recipe.train.micro_batch_size or unplanned
-    return shape.model_copy(update={"precision": precision, "micro_batch_size": micro_batch_size})
+    return shape.but(precision=precision, micro_batch_size=micro_batch_size)

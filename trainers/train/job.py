@@ -1,63 +1,48 @@
 """Everything that a rank trains with, built from the run's spec and brought to its latest checkpoint."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 import transformers
 
-from orchestrator.data.reader import Packed, PackedData
+from orchestrator.data.reader import PackedData
 from orchestrator.errors import OrchError
+from orchestrator.models.download import download_model, patiently, received_bytes
 from orchestrator.recipe import Recipe
 from orchestrator.runs.checkpoints import latest_step
-from orchestrator.runs.records import DataInfo
+from orchestrator.runs.folders import folder_bytes
+from orchestrator.runs.records import Shape
 from trainers.checkpoint import Piece, State
-from trainers.session import Session
-from trainers.train.base import find_base, read_settings
+from trainers.checkpoint.state import Saved
+from trainers.exports.blueprint import Blueprint, Origin
+from trainers.exports.run_folders import RunFolders
+from trainers.session.session import Session
+from trainers.train.base import Base, find_base
 from trainers.train.batches import Dealer
-from trainers.train.build import build_engine
-from trainers.train.engine import WEIGHTS, Counters, Engine
-from trainers.train.hardware import Hardware, join_ranks, resolve_shape
-from trainers.train.model import FP8_MULTIPLE, has_adapters, stored_buffers
-from trainers.train.model_folder import Blueprint
+from trainers.train.engine import WEIGHTS, Counters, DataParallel, Engine
+from trainers.train.feed import BatchFeed
+from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_shape
+from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
+from trainers.train.objectives import NEXT_TOKEN, NextToken, Preference
 from trainers.train.optimizer import Schedule
+from trainers.train.proof import prove, require_cuda
+from trainers.train.reference import complete_reference, load_reference
+from trainers.train.zero import Zero, start_deepspeed
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     recipe: Recipe
     hardware: Hardware
     engine: Engine
     dealer: Dealer
     schedule: Schedule
-    info: DataInfo
-    data: PackedData
-    blueprint: Blueprint
-    tokenizer_files: dict[str, bytes]
-
-    @property
-    def steps_per_epoch(self) -> float:
-        return self.info.sequences / self.recipe.train.batch_size
-
-    def batch(self, step: int) -> list[Packed]:
-        return self._checked(self.data.batch(step, self.recipe.train.batch_size, self.recipe.train.seed))
-
-    def eval_batches(self) -> Iterator[list[Packed]]:
-        size, count = self.recipe.train.batch_size, self.info.eval_sequences
-        return (self._checked(self.data.eval(start, min(size, count - start))) for start in range(0, count, size))
-
-    def _checked(self, batch: list[Packed]) -> list[Packed]:
-        """On a GPU, an index past an embedding table ends in an assertion that names no cause."""
-        config = self.engine.model.lm.config.get_text_config()
-        if (token := max(int(sequence.tokens.max()) for sequence in batch)) >= config.vocab_size:
-            raise OrchError(
-                f"The data has token {token}, but the model's vocabulary ends at {config.vocab_size - 1}. "
-                "Use the model's own tokenizer."
-            )
-        longest = max(int(sequence.positions.max()) for sequence in batch) + 1
-        if longest > (limit := getattr(config, "n_positions", None) or longest):
-            raise OrchError(f"An example has {longest} tokens, and the model reads {limit}. Set data.seq_len: {limit}.")
-        return batch
+    feed: BatchFeed
+    objective: NextToken
+    origin: Origin
 
     def state(self, step: int) -> State:
         """The schedule, dropout and the order of the data are functions of the step and of what is noted here."""
@@ -66,7 +51,7 @@ class Job:
             "schedule": asdict(self.schedule),
             "seed": self.recipe.train.seed,
             "sequences_read": step * self.recipe.train.batch_size,
-            "blueprint": self.blueprint.to_json(),
+            "blueprint": self.origin.blueprint.to_json(),
         }
         buffers = [Piece(WEIGHTS + name, buffer) for name, buffer in stored_buffers(self.engine.model).items()]
         return State(self.engine.pieces(), extra, buffers)
@@ -76,34 +61,49 @@ class Job:
         yield from stored_buffers(self.engine.model).items()
 
 
-def set_up(session: Session) -> tuple[Job, int]:
+def set_up(session: Session) -> tuple[TrainingJob, int]:
     """The job, and the steps that it has behind it."""
     spec, shape = session.spec, session.attempt.option.shape
     assert spec.data and spec.total_steps
     transformers.logging.disable_progress_bar()
     recipe = spec.recipe
+    require_cuda(session.attempt.option)
     hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=shape.zero_stage > 0)
+    if (link_gb_s := prove(hardware, session.attempt.option)) and hardware.rank == 0:
+        print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
     shape = resolve_shape(shape, recipe, hardware)
     session.resolved(shape)
     session.checkpointer.prefetch()
 
     session.phase("downloading")
-    data = PackedData(session.store, spec.data, session.download_cache)
+    data = PackedData(session.patient_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
-    base = find_base(recipe, session.upload("model"), tokenizer_files, smoke=spec.smoke)
-    generation = read_settings(base.weights, base.revision, "generation_config.json") if base.weights else None
+    stops = spec.data.stop_tokens
+    feed = BatchFeed(recipe, data, spec.total_steps)
+    objective, unscored = _objective(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
-    replaced = not has_adapters(recipe) and _has_checkpoint(session, hardware)
-    engine = build_engine(replace(base, weights=None) if replaced else base, recipe, shape, hardware)
-
-    multiple_of = FP8_MULTIPLE if shape.precision == "fp8" else 1
-    size, packed = shape.micro_batch_size or 1, engine.model.packed
-    dealer = Dealer(size, hardware.device, hardware.rank, hardware.ranks, packed, multiple_of)
-    blueprint = Blueprint(base.settings, generation, shape.precision or "fp32")
+    replaced = not (recipe.training.adapter or unscored) and _has_checkpoint(session, hardware)
+    base = _fetch_base(session, tokenizer_files, weights=not (replaced or spec.smoke or recipe.training.from_scratch))
+    origin = Origin(
+        recipe, Blueprint.of(base, shape.precision or "fp32"), base, tokenizer_files, stops, not base.weights
+    )
+    with session.alive_while_changing(held_mib):
+        engine = build_engine(replace(base, weights=None) if replaced else base, recipe, shape, hardware)
+    for note in engine.model.notes if hardware.rank == 0 else ():
+        session.warn(note)
+    dealer = dealer_for(engine, recipe, shape, hardware)
+    feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
+    if unscored:
+        session.phase("scoring")
+        complete_reference(session, unscored, engine, dealer, hardware, feed.every_batch())
     schedule = Schedule.of(recipe, spec.total_steps)
-    job = Job(recipe, hardware, engine, dealer, schedule, spec.data, data, blueprint, tokenizer_files)
+    job = TrainingJob(recipe, hardware, engine, dealer, schedule, feed, objective, origin)
 
-    restored = session.restore(job.state(0))
+    def to_fill(saved: Saved) -> State:
+        engine.moments.expect(saved.tensors)
+        return job.state(0)
+
+    restored = session.restore(to_fill)
     if restored:
         engine.restored(Counters(**restored.extra["optimizer"]))
     elif replaced:
@@ -112,6 +112,42 @@ def set_up(session: Session) -> tuple[Job, int]:
     return job, restored.step if restored else 0
 
 
+def _objective(session: Session, feed: BatchFeed, hardware: Hardware) -> tuple[NextToken, Preference | None]:
+    """And the same again if the starting weights have yet to score some of its pairs."""
+    if not feed.recipe.training.objective.has_reference:
+        return NEXT_TOKEN, None
+    if session.spec.times_steps:  # Any scores take as long.
+        return Preference(feed.recipe.dpo.beta, defaultdict(float)), None
+    objective = Preference(feed.recipe.dpo.beta, load_reference(session.patient_store, session.spec.name))
+    return objective, objective if hardware.any(any(map(objective.lacks, feed.every_batch()))) else None
+
+
+def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weights: bool) -> Base:
+    spec, recipe = session.spec, session.spec.recipe
+    assert spec.data
+    folders = RunFolders(session.patient_store, spec, session.scratch, session.downloaded)
+    with session.alive_while_changing(lambda: (folder_bytes(session.scratch), received_bytes(str(recipe.model)))):
+        where = str(session.upload("model") or recipe.model) if spec.smoke else folders.base()
+        download_model(where, recipe.revision, weights=weights)
+        find = partial(find_base, smoke=spec.smoke, setup=spec.setup, stop_tokens=spec.data.stop_tokens)
+        base = patiently(where, partial(find, recipe, where, tokenizer_files))
+        # A checkpoint would replace it, but a reference's scores are those of the start.
+        return replace(base, adapter=folders.first_adapter()) if recipe.training.adapter else base
+
+
 def _has_checkpoint(session: Session, hardware: Hardware) -> bool:
-    found = hardware.rank == 0 and latest_step(session.store, session.spec.name) is not None
-    return bool(hardware.sum(torch.tensor(int(found), device=hardware.device)))
+    return hardware.any(hardware.rank == 0 and latest_step(session.patient_store, session.spec.name) is not None)
+
+
+def dealer_for(engine: Engine, recipe: Recipe, shape: Shape, hardware: Hardware) -> Dealer:
+    size, multiple_of = shape.micro_batch_size or 1, FP8_MULTIPLE if shape.precision == "fp8" else 1
+    sides = recipe.training.objective.sides
+    return Dealer(size, hardware.device, hardware.rank, hardware.ranks, engine.model.packed, multiple_of, sides)
+
+
+def build_engine(base: Base, recipe: Recipe, shape: Shape, hardware: Hardware) -> Engine:
+    """The model with its optimizer, ready for `step.accumulate_gradients`."""
+    if not shape.zero_stage:
+        return DataParallel(build_model(base, recipe, shape, hardware), recipe, shape, hardware)
+    accelerator = start_deepspeed(recipe, shape, hardware, base.skeleton().num_parameters())
+    return Zero(build_model(base, recipe, shape, hardware), recipe, accelerator, hardware)

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 
 from orchestrator.recipe import Recipe
+from trainers.train.anatomy import whole_shape
+from trainers.train.moments import Moments, WideMoments
+from trainers.train.narrow_moments import NarrowMoments
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-_DEFAULT_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "pretrain": 3e-4}
 _WARMUP_SHARE = 0.03
 
 
@@ -26,7 +28,9 @@ class Schedule:
     def of(cls, recipe: Recipe, total_steps: int) -> "Schedule":
         train = recipe.train
         warmup_steps = int(_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
-        return cls(train.schedule, train.learning_rate or _DEFAULT_RATES[str(recipe.method)], warmup_steps, total_steps)
+        if train.warmup_ratio is not None:  # As a float, 0.07 of 100 steps would round up to 8.
+            warmup_steps = math.ceil(Fraction(str(train.warmup_ratio)) * total_steps)
+        return cls(train.schedule, train.learning_rate or recipe.training.learning_rate, warmup_steps, total_steps)
 
     def rate(self, step: int) -> float:
         """Steps count from 1."""
@@ -38,24 +42,12 @@ class Schedule:
         return self.peak * shares[self.kind]
 
 
-def whole_shape(parameter: torch.Tensor) -> tuple[int, ...]:
-    """Under ZeRO-3 a parameter is empty between its uses."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> torch.optim.AdamW:
+def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Moments:
     by_decay: dict[float, list[torch.nn.Parameter]] = {}
     for parameter in parameters:
         is_matrix = len(whole_shape(parameter)) > 1
         by_decay.setdefault(recipe.train.weight_decay if is_matrix else 0.0, []).append(parameter)
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     # From random weights, gradients change quickly; the shorter memory is the usual guard against loss spikes.
-    betas = (0.9, 0.95 if recipe.method == "pretrain" else 0.999)
-    return torch.optim.AdamW(groups, lr=0.0, betas=betas, fused=True)
-
-
-def create_state(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> None:
-    """AdamW makes its state at the first step, which is too late to restore into."""
-    for parameter in parameters:
-        step = torch.zeros((), dtype=torch.float32, device=parameter.device)
-        optimizer.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in MOMENTS}
+    betas = (0.9, 0.95 if recipe.training.from_scratch else 0.999)
+    return (NarrowMoments if recipe.train.optimizer == "adamw8bit" else WideMoments)(groups, betas)

@@ -1,4 +1,4 @@
-"""One optimizer step, and evaluation. The loss is the mean over the global batch's trained tokens."""
+"""One optimizer step, and evaluation. The loss is the mean over whatever the objective counts in the global batch."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -6,25 +6,26 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from orchestrator.data.reader import Packed
-from trainers.train.batches import Dealer, Example, trained_tokens, unpack
-from trainers.train.engine import WEIGHTS, Engine
+from trainers.train.batches import Dealer, Example, unpack
+from trainers.train.engine import WEIGHTS, Engine, scoring
 from trainers.train.hardware import Hardware
+from trainers.train.objectives import NEXT_TOKEN, NextToken
 
 _PROBE_TOKENS = 32
 _LARGEST_WEIGHT = 65504.0  # The end of fp16's range.
 
 
 def accumulate_gradients(
-    engine: Engine, dealer: Dealer, batch: Sequence[Packed], *, seed: int, step: int
+    engine: Engine, dealer: Dealer, batch: Sequence[Packed], *, seed: int, step: int, objective: NextToken = NEXT_TOKEN
 ) -> torch.Tensor:
     """Leaves the same gradients however the batch is dealt, and returns this rank's share of the loss."""
-    tokens = max(1, trained_tokens(batch))
-    passes = dealer.deal(batch)
+    count = max(1, objective.count(batch))
+    passes = objective.passes(dealer, batch)
     loss = torch.zeros((), device=dealer.device)
     for micro_batch in passes:
         _seed_dropout(dealer.device, f"{seed}/{step}/{micro_batch.index}")
-        loss += engine.accumulate(micro_batch, dealer.ranks / tokens, last=micro_batch is passes[-1])
-    return loss / tokens
+        loss += engine.accumulate(micro_batch, dealer.ranks / count, last=micro_batch is passes[-1])
+    return loss / count
 
 
 def _seed_dropout(device: torch.device, place: str) -> None:
@@ -33,16 +34,20 @@ def _seed_dropout(device: torch.device, place: str) -> None:
     generator.manual_seed(int.from_bytes(hashlib.sha256(place.encode()).digest()[:8]))
 
 
-def evaluate(engine: Engine, dealer: Dealer, hardware: Hardware, batches: Iterable[Sequence[Packed]]) -> float:
-    loss, tokens = torch.zeros((), dtype=torch.float64, device=dealer.device), 0
-    engine.model.eval()
-    with torch.no_grad():
+def evaluate(
+    engine: Engine,
+    dealer: Dealer,
+    hardware: Hardware,
+    batches: Iterable[Sequence[Packed]],
+    objective: NextToken = NEXT_TOKEN,
+) -> float:
+    loss, count = torch.zeros((), dtype=torch.float64, device=dealer.device), 0
+    with scoring(engine):
         for batch in batches:
-            tokens += trained_tokens(batch)
-            for micro_batch in dealer.deal(batch):
+            count += objective.count(batch)
+            for micro_batch in objective.passes(dealer, batch):
                 loss += engine.forward(micro_batch)
-    engine.model.train()
-    return float(hardware.sum(loss)) / max(1, tokens)
+    return float(hardware.sum(loss)) / max(1, count)
 
 
 def weights_are_sound(engine: Engine, dealer: Dealer, hardware: Hardware, batch: Sequence[Packed]) -> bool:
@@ -51,11 +56,9 @@ def weights_are_sound(engine: Engine, dealer: Dealer, hardware: Hardware, batch:
     The loss alone would not do: normalisation turns activations that overflow into zeros, whose loss is finite.
     """
     tokens = unpack(batch[0])[0].tokens[:_PROBE_TOKENS]
-    engine.model.eval()
-    with torch.no_grad():
+    with scoring(engine):
         loss = engine.forward(dealer.collate([Example(tokens, tokens >= 0)], 0))
-    engine.model.train()
     weights = [piece.tensor for piece in engine.pieces() if piece.name.startswith(WEIGHTS)]
     largest = torch.stack([torch.stack(weight.aminmax()) for weight in weights]).abs().max() if weights else 0.0
     sound = bool(loss.isfinite()) and bool(largest <= _LARGEST_WEIGHT)
-    return not hardware.sum(torch.tensor(int(not sound), device=hardware.device))
+    return not hardware.any(not sound)

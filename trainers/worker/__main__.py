@@ -8,39 +8,52 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
-from orchestrator.runs.layout import AttemptKeys, RunKeys
-from orchestrator.runs.records import AttemptSpec, RunSpec
+from orchestrator.recipe.schema import Checkpoint
+from orchestrator.runs.records import AttemptKeys, RunDeleted, find_attempt_spec, find_spec
+from orchestrator.runs.records.identity import may_be_same
 from orchestrator.runs.store import open_store
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import patiently
+from trainers.fence import Fence, FencedStore
 from trainers.worker import settings
 from trainers.worker.nodes import Nodes
 from trainers.worker.preparation import Context
 from trainers.worker.scratch import Scratch
 from trainers.worker.worker import Worker
 
-_FIRST_READ_PATIENCE_S = 600.0
+_FIRST_READ_PATIENCE_S = Checkpoint().max_unsaved_minutes * 60  # The recipe's own is yet to be read.
 _HEARTBEAT_PATIENCE_S = 4.0
 
 
-def work(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
-    store = open_store(url)
-    spec = patiently(lambda: codec.read(store, RunKeys(run).spec, RunSpec), _FIRST_READ_PATIENCE_S)
-    attempt = patiently(
-        lambda: codec.read(store, AttemptKeys(run, attempt_id).spec, AttemptSpec), _FIRST_READ_PATIENCE_S
+def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
+    store, keys = open_store(url), AttemptKeys(run, attempt_id)
+    attempt = patiently(lambda: find_attempt_spec(store, keys), _FIRST_READ_PATIENCE_S)
+    spec = patiently(lambda: find_spec(store, run), _FIRST_READ_PATIENCE_S)
+    if spec is None or not may_be_same(attempt.life, spec.life):
+        raise RunDeleted(run)
+    spec.check_known()
+    return Context(
+        FencedStore(store, Fence(spec, attempt)), spec, attempt, Nodes.from_env(), Scratch(scratch.resolve())
     )
-    settings.adopt(spec.recipe.env)
-    context = Context(store, spec, attempt, Nodes.from_env(), Scratch(scratch.resolve()))
-    if spec.recipe.command:
-        context.scratch.claim_checkpoints(store.url, run, local=spec.local)
-    return Worker(context, open_store(url, _HEARTBEAT_PATIENCE_S)).run()
+
+
+def work(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
+    context = read_context(url, run, attempt_id, scratch)
+    settings.adopt(context.spec.recipe.env)
+    if context.spec.recipe.command:
+        context.scratch.claim_checkpoints(context.store.url, run, owned=context.traits.owned)
+    fence = Fence(context.spec, context.attempt)
+    return Worker(context, FencedStore(open_store(url, _HEARTBEAT_PATIENCE_S), fence)).run()
+
+
+def arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m trainers.worker", description=description)
+    for name in ("--store", "--run", "--attempt"):
+        parser.add_argument(name, required=True)
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m trainers.worker", description="Run one attempt on this node.")
-    for name in ("--store", "--run", "--attempt"):
-        parser.add_argument(name, required=True)
-    args = parser.parse_args()
+    args = arguments("Run one attempt on this node.")
     given = os.environ.get("ORCH_SCRATCH")
     scratch = Path(given or tempfile.mkdtemp(prefix="orch-"))
     try:

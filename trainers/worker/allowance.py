@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.runs.options import Option
-from orchestrator.runs.records import Heartbeat
+from orchestrator.runs.records import Heartbeat, Option, Orders
 
 _ASSUMED_BYTES_PER_S = 50e6  # Until a save has been timed.
 _SAVES_AHEAD = 2.5  # One in flight, the last one, and a margin.
@@ -22,16 +21,27 @@ class Allowance:
 def allowance(expires_at: float, option: Option, beat: Heartbeat, *, saving: bool) -> Allowance:
     """Transfers spend the same money as time does, so each brings the end forward."""
 
-    def worth_s(usd: float) -> float:
-        return usd / option.offer.usd_per_hour * 3600 if option.offer.usd_per_hour else 0.0
+    ends_at = expires_at - option.offer.seconds_for(beat.transfer_usd(option))
+    save_bytes = _save_bytes(option, beat)
+    saves_worth_s = option.offer.seconds_for(option.transfer_usd(up_gb=(2 if saving else 1) * save_bytes / 1e9))
+    return Allowance(ends_at, ends_at - _REPORT_S, ends_at - _REPORT_S - lead_s(option, beat) - saves_worth_s)
 
-    spent_usd = (
-        beat.uploaded_bytes * option.upload_usd_per_gb + beat.downloaded_bytes * option.download_usd_per_gb
-    ) / 1e9
-    ends_at = expires_at - worth_s(spent_usd)
-    save_bytes = beat.checkpoint_bytes or option.checkpoint_gb * 1e9
-    save_s = beat.save_s or save_bytes / _ASSUMED_BYTES_PER_S
-    saves_left = 2 if saving else 1
-    saves_worth_s = worth_s(saves_left * save_bytes / 1e9 * option.upload_usd_per_gb)
-    lead_s = _SAVES_AHEAD * save_s + saves_worth_s + _STEPS_AHEAD * (beat.step_s or 0.0) + _SLACK_S
-    return Allowance(ends_at, ends_at - _REPORT_S, ends_at - _REPORT_S - lead_s)
+
+def taken(held: Orders, new: Orders, has_time: bool) -> Orders:
+    """The new orders, but with the old end if theirs is void, or is a cut that has left no time to save."""
+    shrinks = new.cuts > 0 and (new.expires_at or 0.0) < (held.expires_at or 0.0)
+    refused = new.cuts < held.cuts or (shrinks and not has_time)
+    return new.but(expires_at=held.expires_at, cuts=held.cuts) if refused else new
+
+
+def expected_save_s(option: Option, beat: Heartbeat) -> float:
+    return beat.save_s or _save_bytes(option, beat) / _ASSUMED_BYTES_PER_S
+
+
+def lead_s(option: Option, beat: Heartbeat) -> float:
+    """From the order to stop until the last save is surely committed."""
+    return _SAVES_AHEAD * expected_save_s(option, beat) + _STEPS_AHEAD * (beat.step_s or 0.0) + _SLACK_S
+
+
+def _save_bytes(option: Option, beat: Heartbeat) -> float:
+    return beat.checkpoint_bytes or option.checkpoint_gb * 1e9

@@ -1,20 +1,27 @@
 """All that a worker says to the store and hears from it, on threads that the job never waits for."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
-from orchestrator.runs.layout import AttemptKeys, RunKeys, attempt_number
-from orchestrator.runs.metrics import MetricsWriter
-from orchestrator.runs.records import Heartbeat, Orders
+from orchestrator.runs.records import AttemptKeys, AttemptSpec, RunDeleted, codec
+from orchestrator.runs.records.identity import find_life, may_be_same
+from orchestrator.runs.records.layout import attempt_ids, attempt_number
+from orchestrator.runs.records.messages import Heartbeat, Orders, find_heartbeat
 from orchestrator.runs.store import Store
-from orchestrator.runs.streams import StreamWriter, read_stream
+from orchestrator.runs.store.base import WRITE_GAP_S
+from orchestrator.runs.streams.chunks import StreamWriter, read_stream
+from orchestrator.runs.streams.metrics import MetricsWriter
+from trainers.worker.allowance import taken
 from trainers.worker.nodes import Nodes, Peer, heartbeat_key, logs_prefix
 
-_MIN_GAP_S = 1.0  # R2 takes one write a second to a key.
+# In heartbeats. The store charges for each request.
+_ORDERS_EVERY, _METRICS_EVERY, _SUCCESSOR_EVERY = 2, 4, 10
+_HURRIED_S = 1.0
 
 
 class Channel:
@@ -24,10 +31,15 @@ class Channel:
         self.metrics = MetricsWriter(store, keys, nodes.rank)
         self.peers = [Peer(node) for node in nodes.watched]
         self.orders = Orders()
+        self.ahead_s = 0.0  # The store's clock, of this machine's. Orders and stored heartbeats are on the store's.
         self.superseded = False
+        self.hurried = False  # A handover may be near, so orders are read at once.
+        self.leaves_time: Callable[[Orders], bool] = lambda orders: True
+        self.holds_logs = False  # A spare's would come between those of the attempt that is running.
         self.closed = threading.Event()
         self._down_since: float | None = None
-        self._beats = 0
+        self._beats, self._written_at = 0, -math.inf
+        self._gap_s = WRITE_GAP_S if store.url.startswith("s3://") else min(WRITE_GAP_S, every_s / 4)
         self._writing, self._listening = threading.Lock(), threading.Lock()
 
     @property
@@ -36,20 +48,50 @@ class Channel:
         return 0.0 if self._down_since is None else time.monotonic() - self._down_since
 
     def start(self, current: Callable[[], Heartbeat], news: threading.Event, say: Callable[[str], None]) -> None:
-        """Three threads, so that a large chunk or a slow listing never delays a heartbeat."""
-        threading.Thread(target=self._keep_beating, args=[current, news, say], daemon=True).start()
-        for task in (self.listen, self.flush):
-            threading.Thread(target=self._repeat, args=[task], daemon=True).start()
+        """A thread each, so that a large chunk or a slow listing never delays a heartbeat."""
+        start_thread(self._keep_beating, current, news, say)
+        start_thread(self._repeat, self._flush_logs, 1)
+        start_thread(self._repeat, self._hear_peers, 1)
+        start_thread(self._keep_reading_orders)
+        start_thread(self._repeat, self.metrics.flush, _METRICS_EVERY)
+        start_thread(self._repeat, self._look_for_successor, _SUCCESSOR_EVERY)
 
     def flush(self) -> None:
         self.metrics.flush()
-        self.logs.flush()
+        self._flush_logs()
+
+    def _flush_logs(self) -> None:
+        if not self.holds_logs:
+            self.logs.flush()
 
     def listen(self) -> None:
+        for task in (self._read_orders, self._look_for_successor, self._hear_peers):
+            task()
+
+    def _read_orders(self) -> None:
+        orders = codec.read_if_whole(self._store, self._keys.orders, Orders)
+        self._compare_clocks()
+        if orders:
+            self.orders = taken(self.orders, orders, self.leaves_time(orders))
+
+    def _keep_reading_orders(self) -> None:
+        read_at = time.monotonic()
+        while not self.closed.wait(min(_HURRIED_S, self._every_s)):
+            if self.hurried or time.monotonic() - read_at >= _ORDERS_EVERY * self._every_s:
+                read_at = time.monotonic()
+                with suppress(OrchError):
+                    self._read_orders()
+
+    def _compare_clocks(self) -> None:
+        self.ahead_s = round(self._store.now() - time.time(), 2)
+
+    def _look_for_successor(self) -> None:
+        if not self.superseded and has_successor(self._store, self._keys):
+            self.superseded = True
+
+    def _hear_peers(self) -> None:
         with self._listening:
             try:
-                self.orders = codec.read_optional(self._store, self._keys.orders, Orders) or self.orders
-                self.superseded = self.superseded or self._has_successor()
                 for peer in self.peers:
                     self._hear(peer)
             except OrchError:
@@ -76,39 +118,46 @@ class Channel:
                 if self._down_since is not None:
                     say(f"The store answers again, after {self.down_s:.0f} s.")
                 self._down_since = None
+            except RunDeleted:
+                self.superseded = True
+                return
             except OrchError as error:
                 if self._down_since is None:
                     self._down_since = time.monotonic()
                     say(f"The job goes on, but its heartbeat cannot be stored. {error}")
-            gap_s = min(_MIN_GAP_S, self._every_s / 4)
-            time.sleep(gap_s)
-            news.wait(self._every_s - gap_s)
+            time.sleep(self._gap_s)
+            news.wait(max(0.0, self._every_s - self._gap_s))
 
     def _write(self, beat: Heartbeat) -> None:
+        time.sleep(max(0.0, self._written_at + self._gap_s - time.monotonic()))
         self._beats += 1
-        stamped = beat.model_copy(update={"beat": self._beats, "at": time.time()})
+        self._compare_clocks()
+        stamped = beat.but(beat=self._beats, at=time.time()).shifted(self.ahead_s)
         codec.write(self._store, heartbeat_key(self._keys, self._nodes.rank), stamped)
+        self._written_at = time.monotonic()
 
-    def _repeat(self, task: Callable[[], None]) -> None:
-        while not self.closed.wait(self._every_s):
+    def _repeat(self, task: Callable[[], None], beats: int) -> None:
+        while not self.closed.wait(beats * self._every_s):
             with suppress(OrchError):  # The heartbeat's thread tells of an outage.
                 task()
 
-    def _has_successor(self) -> bool:
-        mine, keys = self._keys.attempt, RunKeys(self._keys.run)
-        later = [name for name in self._store.folders(keys.attempts) if name > mine and name[:6].isdecimal()]
-        # One with our own number may be a launch that was refused, and counts only if its worker ever ran.
-        return any(
-            not name.startswith(f"{attempt_number(mine):06d}-")
-            or codec.read_optional(self._store, keys.attempt(name).heartbeat, Heartbeat)
-            for name in later
-        )
-
     def _hear(self, peer: Peer) -> None:
-        beat = codec.read_optional(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
+        beat = codec.read_if_whole(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
         if peer.node:
             label = f"[node {peer.node}] ".encode()
             for end, data in read_stream(self._store, logs_prefix(self._keys, peer.node), peer.log_offset):
                 self.logs.append(b"".join(label + line for line in data.splitlines(keepends=True)))
                 peer.log_offset = end
-        peer.saw(beat)
+        peer.saw(beat and beat.shifted(-self.ahead_s))
+
+
+def has_successor(store: Store, keys: AttemptKeys) -> bool:
+    def succeeds(later: str) -> bool:
+        # One with our own number may be a refused launch or a spare, and counts only if its worker had its turn.
+        if attempt_number(later) == attempt_number(keys.attempt):
+            beat = find_heartbeat(store, keys.run, later)
+            return beat is not None and not beat.standby
+        theirs = codec.read_if_whole(store, AttemptKeys(keys.run, later).spec, AttemptSpec)
+        return theirs is not None and may_be_same(theirs.life, find_life(store, keys.run))
+
+    return any(succeeds(name) for name in attempt_ids(store, keys.run) if name > keys.attempt)

@@ -3,13 +3,18 @@
 import os
 import shutil
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
+from packaging.version import Version
 
+from orchestrator import container
 from orchestrator.runs.records import AttemptSpec, RunSpec
-from trainers.link import LINK_VARIABLE
+from trainers.session.link import LINK_VARIABLE
 from trainers.worker.nodes import Nodes
 from trainers.worker.scratch import Scratch
 
@@ -27,7 +32,30 @@ def trainer(spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scratch)
     argv = [sys.executable, "-m", "trainers.train"]
     if attempt.ranks * nodes.count > 1:
         argv = [sys.executable, "-m", "torch.distributed.run", *argv[1:]]
-    return Command(argv, _environment(spec, attempt, nodes, scratch) | spec.recipe.env, scratch.root)
+    env = torch_defaults(attempt.ranks) | _environment(spec, attempt, nodes, scratch) | spec.recipe.env
+    return Command(argv, env, scratch.root)
+
+
+def evaluator(
+    spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scratch, options: Mapping[str, object]
+) -> Command:
+    argv = [sys.executable, "-m", "trainers.evaluate", *(f"--{name}={value}" for name, value in options.items())]
+    return Command(
+        argv, torch_defaults(1) | _environment(spec, attempt, nodes, scratch) | spec.recipe.env, scratch.root
+    )
+
+
+def torch_defaults(ranks: int) -> dict[str, str]:
+    """For the built-in trainer, where the environment does not say otherwise."""
+    allocator = ["expandable_segments:True"]  # Every pass has another length, which would fragment fixed ones.
+    with suppress(PackageNotFoundError):  # The trainer reports that.
+        if Version(version("torch")).release >= (2, 13):  # An older one refuses the option.
+            allocator.append("pinned_max_round_threshold_mb:64")  # Or offloaded state rounds up to a power of two.
+    return {
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # Or torch sends the rotary product to Triton, which needs a C compiler.
+        "PYTORCH_ALLOC_CONF": ",".join(allocator),
+        "OMP_NUM_THREADS": str(max(1, container.cores() // ranks)),  # torch would count a container's host's.
+    }
 
 
 def shell(text: str, env: dict[str, str], workdir: Path) -> Command:
@@ -62,7 +90,7 @@ def _environment(spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scr
         "PET_NPROC_PER_NODE": str(attempt.ranks),
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_DAY_S),  # Or it kills ranks that are saving, 30 s after SIGTERM.
     }
-    if spec.threads:
+    if spec.threads and not attempt.option.offer.traits.remote:
         env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, spec.threads // attempt.ranks)))
     if nodes.count > 1:
         env |= {

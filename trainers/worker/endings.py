@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.runs.records import Outcome, OutcomeKind, StopReason
-from trainers.failures import kind_of, last_lines
+from trainers.session.failures import last_lines, sign_in, unexplained
 
 # When one rank or node fails, the rest fail of its absence. The first kind here is the root cause.
-_CAUSES: tuple[OutcomeKind, ...] = ("bad_host", "out_of_memory", "store_failed", "error", "hung", "killed")
+_CAUSES: tuple[OutcomeKind, ...] = ("bad_host", "out_of_memory", "store_failed", "error", "crashed", "hung", "killed")
 _LAUNCHER_SAW_SIGNAL = re.compile(  # As torchrun, deepspeed and accelerate put it.
     r"failed \(exitcode: -(\d+)\)|Process \d+ got signal: (\d+)|exits with return code = -(\d+)|<Signals\.\w+: (\d+)>"
 )
 _TRACEBACK = "Traceback (most recent call last):"
+_CONVERSION_FAILED = "issues during automatic conversion"  # transformers logs why, and raises only this.
+_MISUSED = {0, 2, 126, 127, 141}  # By a shell's custom: wrong arguments, no such program, or a closed pipe.
 _LAST_WORDS = 40  # Lines of output.
 _NO_RETRY_HELPS = {signal.SIGPIPE}  # As in `yes | head`.
+_SENT_BY_OTHERS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 @dataclass(frozen=True)
@@ -50,29 +53,36 @@ def judge(evidence: Evidence) -> Outcome:
         return Outcome(kind="succeeded")
     if evidence.stop and not (failure and failure.kind == "store_failed"):
         return Outcome(kind="stopped", stop_reason=evidence.stop)  # What breaks in a shutdown is nobody's error.
+    if failure and _CONVERSION_FAILED in failure.message and (found := sign_in(evidence.output)):
+        return found.but(message=failure.message)
     if failure and failure.kind != "killed":
         return failure
     number = _fatal_signal(evidence)
     if evidence.oom_killed and (failure or number == signal.SIGKILL or evidence.vanished):
-        return Outcome(kind="out_of_memory", message="The machine ran out of RAM, and its kernel killed the job.")
+        message = "The machine ran out of RAM, and its kernel killed the job."
+        return Outcome(kind="out_of_memory", cause="ram", message=message)
     return _from_output(evidence, number, failure)
 
 
 def _from_output(evidence: Evidence, number: int | None, failure: Outcome | None) -> Outcome:
     words = _last_words(evidence.output)
     unquoted = "\n".join(line for line in words.splitlines() if not re.match(r"(\[rank\d+\]: )?\s", line))
-    kind = kind_of(unquoted) if number != signal.SIGKILL else None
+    found = sign_in(unquoted) if number != signal.SIGKILL else None
     if number:
         cause = f"A training process was killed by {signal.Signals(number).name}."
-        return Outcome(
-            kind=kind or "killed", message=cause if number == signal.SIGKILL else f"{cause}\n\n{words}".strip()
-        )
+        found = None if found and found.cause == "machine" else found  # A crash gets more machines than that would.
+        # NCCL aborts a rank that has lost its peer. With any other fault, it is the peers that have lost this one.
+        if number not in _SENT_BY_OTHERS and (not found or (found.kind == "killed" and number != signal.SIGABRT)):
+            found = Outcome(kind="crashed")
+        message = cause if number == signal.SIGKILL else f"{cause}\n\n{words}".strip()
+        return (found or Outcome(kind="killed")).but(message=message)
     if failure:
         return failure
     if evidence.vanished and evidence.exit_code is None:
         return Outcome(kind="killed", message="A training process died without a word.")
     what = "The command" if evidence.own_command else "The trainer"
-    return Outcome(kind=kind or "error", message=f"{what} exited with status {evidence.exit_code}.\n\n{words}".strip())
+    found = found or (Outcome(kind="error") if evidence.exit_code in _MISUSED else unexplained(unquoted))
+    return found.but(message=f"{what} exited with status {evidence.exit_code}.\n\n{words}".strip())
 
 
 def _fatal_signal(evidence: Evidence) -> int | None:

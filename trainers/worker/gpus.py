@@ -24,6 +24,7 @@ _ROCM_FIELDS = {
 
 class Gpus(Protocol):
     cuda_version: tuple[int, int] | None  # The newest that the driver runs.
+    names: list[str]  # Empty where they are not known.
 
     def sample(self) -> list[Sample]:
         """One for each GPU that answers."""
@@ -35,10 +36,11 @@ class _Nvidia:
         self._nvml = nvml
         version = nvml.nvmlSystemGetCudaDriverVersion()
         self.cuda_version: tuple[int, int] | None = (version // 1000, version % 1000 // 10)
-        self._handles = []
+        self._handles, self.names = [], list[str]()
         for index in range(nvml.nvmlDeviceGetCount()):
             with suppress(nvml.NVMLError):  # It has fallen off the bus, or is another tenant's.
                 self._handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
+                self.names.append(str(nvml.nvmlDeviceGetName(self._handles[-1])))
 
     def sample(self) -> list[Sample]:
         nvml = self._nvml
@@ -58,6 +60,7 @@ class _Nvidia:
 
 class _Amd:
     cuda_version: tuple[int, int] | None = None
+    names: list[str] = []
 
     def sample(self) -> list[Sample]:
         command = ["rocm-smi", "--showuse", "--showmeminfo", "vram", "--showtemp", "--showpower", "--json"]

@@ -15,12 +15,10 @@ def merged(beat: Heartbeat, peers: Sequence[Peer]) -> Heartbeat:
     """Node 0's heartbeat, speaking for all."""
     others = [(peer.node, peer.beat) for peer in peers if peer.beat]
     warnings = [f"Node {node}: {text}" for node, other in others for text in other.warnings[-2:]]
-    return beat.model_copy(
-        update={
-            "uploaded_bytes": beat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
-            "downloaded_bytes": beat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),
-            "warnings": (*beat.warnings, *warnings[-8:]),
-        }
+    return beat.but(
+        uploaded_bytes=beat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
+        downloaded_bytes=beat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),
+        warnings=(*beat.warnings, *warnings[-8:]),
     )
 
 

@@ -6,10 +6,10 @@ killed. A process group would not do, since torchrun gives each rank a session o
 
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 
@@ -54,9 +54,9 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _wait_for_worker(gone: threading.Event) -> None:
-    os.read(0, 1)
-    gone.set()
+def _worker_is_gone() -> bool:
+    """Waits a moment for it. It writes nothing, so only its end makes standard input readable."""
+    return bool(select.select([0], [], [], 0.1)[0])
 
 
 def main(command: list[str]) -> int:
@@ -68,16 +68,15 @@ def main(command: list[str]) -> int:
                 worker.terminate()
 
     signal.signal(signal.SIGTERM, tell_worker)
-    family, worker_gone = _Family(), threading.Event()
-    threading.Thread(target=_wait_for_worker, args=[worker_gone], daemon=True).start()
+    family = _Family()
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-    while child.poll() is None and not worker_gone.wait(0.1):
+    while child.poll() is None and not _worker_is_gone():
         family.tend(child)
     code = -signal.SIGKILL if child.returncode is None else child.returncode
     code = code if code >= 0 else 128 - code  # As a shell reports a signal.
     if code == _TERMINATED:  # A shell dies of SIGTERM at once, while the script that it started is still saving.
         tell_worker()
-        while family.living() and not worker_gone.wait(0.1):
+        while family.living() and not _worker_is_gone():
             pass
     family.kill()
     return code

@@ -1,18 +1,25 @@
-"""Find out in seconds, before the model downloads, whether a rented machine is worth keeping."""
+"""Find out in seconds, before its job starts, whether a rented machine is worth keeping."""
 
 import importlib.util
 import os
 import re
 import shutil
-import threading
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.runs.options import Offer
+import psutil
+
+from orchestrator.background import start_thread
+from orchestrator.gpus import wrong_gpus
+from orchestrator.runs.records import Offer
 from orchestrator.runs.store import Store, StoreError
 from orchestrator.units import size
+from trainers.worker import driver
+from trainers.worker.fetchers import fetchers, written_bytes
 from trainers.worker.gpus import Gpus
 from trainers.worker.settings import number_setting
 
@@ -20,20 +27,38 @@ _MIN_FREE_BYTES = 1_000_000_000
 _MIN_MB_PER_S = {"DISK": 10.0, "NETWORK": 2.0}  # Far below any sound host: a 7B model would take hours.
 _BLOCK_BYTES = 4_000_000
 _DISK_BLOCKS, _NETWORK_STREAMS = 16, 4
+_CUDA_START_S = 180
 _TRIES = 2  # One slow moment must not cost a machine.
 
 
+def owes_gpus(offer: Offer) -> bool:
+    return offer.gpu_count > 0 and os.environ.get("ORCH_ALLOW_CPU") != "1"
+
+
 def gpu_problem(offer: Offer, gpus: Gpus | None, torch_cuda: tuple[int, int] | None) -> str | None:
-    if os.environ.get("ORCH_ALLOW_CPU") == "1" or not offer.gpu_count:
+    if not owes_gpus(offer):
         return None
     working = sum(map(bool, gpus.sample())) if gpus else 0
     if not gpus or working < offer.gpu_count:
         return f"The machine should have {offer.gpu_count}x {offer.gpu}, but {working} GPUs answer."
+    if gpus.names and (problem := wrong_gpus(offer.gpu, offer.gpu_count, gpus.names)):
+        return problem
     # Within one major version, CUDA runs on older drivers.
     if torch_cuda and gpus.cuda_version and gpus.cuda_version[0] < torch_cuda[0]:
         driver, build = (".".join(map(str, version)) for version in (gpus.cuda_version, torch_cuda))
         return f"The machine's driver runs CUDA {driver} at most, and torch was built for CUDA {build}."
     return None
+
+
+def cuda_problem(offer: Offer, gpus: Gpus | None) -> str | None:
+    if not (owes_gpus(offer) and gpus and gpus.cuda_version):
+        return None
+    command = [sys.executable, "-P", driver.__file__, str(offer.gpu_count)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_CUDA_START_S)
+    except subprocess.TimeoutExpired:
+        return f"CUDA did not start within {_CUDA_START_S} s."
+    return f"Starting CUDA crashed, with status {done.returncode}." if done.returncode else done.stdout.strip() or None
 
 
 def torch_cuda_version() -> tuple[int, int] | None:
@@ -84,7 +109,10 @@ def network_problem(store: Store, prefix: str, moved: Callable[[int, int], None]
 
 
 def _too_slow(kind: str, what: str, tasks: list[Callable[[], None]], n_bytes: int) -> str | None:
-    """Runs the tasks at once, and waits only as long as the slowest acceptable host would take."""
+    """Runs the tasks at once, and waits only as long as the slowest acceptable host would take.
+
+    The job's own downloads may crowd them out, so what those write meanwhile counts too.
+    """
     least = number_setting(f"ORCH_MIN_{kind}_MB_PER_S", _MIN_MB_PER_S[kind])
     if least <= 0:
         return None
@@ -95,11 +123,9 @@ def _too_slow(kind: str, what: str, tasks: list[Callable[[], None]], n_bytes: in
 
     for _ in range(_TRIES):
         deadline = time.monotonic() + n_bytes / 1e6 / least
-        threads = [threading.Thread(target=run, args=[task], daemon=True) for task in tasks]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
+        before = {fetcher: written_bytes(fetcher) for fetcher in fetchers(psutil.Process())}
+        for thread in [start_thread(run, task) for task in tasks]:
             thread.join(max(0.0, deadline - time.monotonic()))
-        if time.monotonic() < deadline:
+        if time.monotonic() < deadline or any(written_bytes(each) - had >= n_bytes for each, had in before.items()):
             return None
     return f"The machine's {what} less than {least:g} MB/s."

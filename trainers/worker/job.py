@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 import psutil
-from pydantic import ValidationError
 
+from orchestrator.background import start_thread
 from orchestrator.runs.records import Outcome, StopReason
-from trainers.failures import outcome_of
-from trainers.link import Control, FileLink, Report, Tail
+from trainers.session.failures import outcome_of
+from trainers.session.link import Control, FileLink, Inbox, Report, Tail
 from trainers.worker.commands import Command
 from trainers.worker.endings import Evidence, judge
 from trainers.worker.gpus import Gpus
@@ -20,24 +20,28 @@ from trainers.worker.own_saves.keeper import Keeper
 from trainers.worker.preparation import Context, Ended, prepare
 from trainers.worker.processes import Tree, host_oom_kills
 from trainers.worker.progress import Progress
-from trainers.worker.ranks import Ranks
+from trainers.worker.ranks import NodeRanks
+from trainers.worker.reserve import Reserve
+from trainers.worker.standby import Standby
 
 _LAST_WORDS_S = 3.0  # For the other ranks to report, once one has ended the job.
 _SCRIPT_GRACE_S = 120.0  # Between SIGTERM and SIGKILL, for a script that saves by itself.
 
 
-class Job:
+class NodeJob:
     """Only the worker's main thread calls it, and no call but `end` waits for the store."""
 
     def __init__(self, context: Context, progress: Progress, log: Log) -> None:
         self._context, self._progress, self._log = context, progress, log
         self._link = FileLink(context.scratch.link)
-        self._link.folder.mkdir(parents=True, exist_ok=True)
-        self._reports, self._lines = Tail(self._link.reports), Tail(context.scratch.metrics_file)
+        self._inbox, self._lines = Inbox(self._link), Tail(context.scratch.metrics_file)
         self._own_command = bool(context.spec.recipe.command)
         self.keeper = Keeper(context, progress) if self._own_command else None
-        self.ranks = Ranks()
-        self.control = Control()
+        self._reserve = Reserve(context.scratch.root, progress, for_script=self._own_command)
+        self.ranks = NodeRanks()
+        self.standby = Standby(context, progress)
+        self.control = self._ordered = Control()
+        self.unsaved: Outcome | None = None  # Why its last step has no checkpoint.
         self.started = False  # The job's own command, past any set-up.
         self.sigterm_reported = self.signalled = self._drill_reported = False
         self._tree: Tree | None = None
@@ -47,8 +51,12 @@ class Job:
         self._kill_at = math.inf
         self._oom_kills = host_oom_kills()
 
+    @property
+    def saving(self) -> bool:
+        return self._progress.saving or bool(self.keeper and self.keeper.saving)
+
     def start(self, gpus: Gpus | None) -> None:
-        threading.Thread(target=self._prepare, args=[gpus], daemon=True).start()
+        start_thread(self._prepare, gpus)
 
     def processes(self) -> list[psutil.Process]:
         return self._tree.members() if self._tree else []
@@ -56,12 +64,26 @@ class Job:
     def stop(self, reason: StopReason, gone_at: float | None = None) -> None:
         """The first reason stands, and the earliest end."""
         gone_at = min(filter(None, (gone_at, self.control.gone_at)), default=None)
-        control = Control(stop=self.control.stop or reason, gone_at=gone_at)
+        control = self.control.but(stop=self.control.stop or reason, gone_at=gone_at)
         if control != self.control:
             if not self.control.stop:
                 self._log.say(f"Stopping ({reason}).")
+                self._reserve.release_for_save()
             self.control = control
-            self._link.order(control)
+        if control != self._ordered:
+            try:
+                self._link.order(control)
+                self._ordered = control
+            except OSError as error:
+                self._progress.warn(f"The job cannot be told to stop yet: {error.strerror}.")
+
+    def save_every(self, seconds: float | None) -> None:
+        """A script that saves by itself does not hear this."""
+        self.control = self.control.but(save_every_s=seconds)
+        if self.control != self._ordered:
+            with suppress(OSError):  # The next look tries again.
+                self._link.order(self.control)
+                self._ordered = self.control
 
     def poll(self) -> Outcome | None:
         """The outcome, once there is no reason to let the job's processes live any longer."""
@@ -106,18 +128,18 @@ class Job:
             self._over = True
         if self._tree:
             self._tree.kill()
+        self._reserve.release_all()
         self.read_reports()
 
-    def commit_own_saves(self, *, alive: bool = False) -> None:
+    def commit_own_saves(self, *, alive: bool = False, patient: bool = True) -> None:
         """What a script finished last. With `alive` it is frozen rather than gone, and its open files tell more."""
         if self.keeper and self._tree and self.started and not self.ranks.joined:
-            self.keeper.finish(self.processes() if alive else None, clean_exit=self._tree.exit_code() == 0)
+            frozen = self.processes() if alive else None
+            self.keeper.finish(frozen, clean_exit=self._tree.exit_code() == 0, patient=patient)
 
     def read_reports(self) -> None:
-        while lines := self._reports.lines():
-            for line in lines:
-                with suppress(ValidationError):  # Cut short by a full disk.
-                    self._take(Report.model_validate_json(line))
+        for report in self._inbox.reports():
+            self._take(report)
         for line in self._lines.lines():
             self._progress.take_line(line)
 
@@ -127,6 +149,7 @@ class Job:
             self._progress.set(phase="training")
         self._progress.take(report)
         self._drill_reported |= report.drill
+        self.unsaved = report.unsaved or self.unsaved
         # When a rank fails, torchrun sends SIGTERM to the rest. That is no notice.
         if report.sigterm:
             self.sigterm_reported |= not (self.ranks.broken or self.ranks.any_dead())
@@ -144,7 +167,7 @@ class Job:
     def _press_stop(self) -> None:
         beat, now = self._progress.beat, time.time()
         if self.control.stop == "superseded":
-            self._kill_by(now + _SCRIPT_GRACE_S + 3 * (beat.save_s or 0) if self._progress.saving else now)
+            self._kill_by(now + _SCRIPT_GRACE_S + 3 * (beat.save_s or 0) if self.saving else now)
         elif self.ranks.open:
             if not self.ranks.training:
                 self._kill_by(now)  # There is nothing to save yet.
@@ -164,6 +187,9 @@ class Job:
         try:
             command = prepare(self._context, self._progress, gpus, self._set_up)
             if self.keeper:
+                if not self.standby.turn.is_set():  # A script reads its checkpoint as it starts.
+                    self._progress.set(phase="restoring")
+                    self.standby.turn.wait()
                 self.keeper.restore()
                 self._progress.set(phase="training", training_since=time.time())
             self._spawn(command)

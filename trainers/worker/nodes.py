@@ -8,8 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.runs.layout import AttemptKeys
-from orchestrator.runs.records import Heartbeat
+from orchestrator.runs.records import AttemptKeys, Heartbeat
 
 
 @dataclass(frozen=True)

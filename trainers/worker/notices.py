@@ -11,7 +11,8 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from orchestrator.runs.options import Offer
+from orchestrator.runs.records import Offer
+from orchestrator.runs.store.skew import Skew
 from trainers.worker.settings import number_setting
 
 _LINK_LOCAL = "http://169.254.169.254"
@@ -26,7 +27,7 @@ def sigterm_grace_s(provider: str) -> float:
 
 
 class _Service:
-    """`ask` returns the time at which the machine goes, or None."""
+    """`ask` returns the time at which the machine goes, by the machine's own clock, or None."""
 
     every_s = 1.0
     timeout_s = 3.0
@@ -34,14 +35,19 @@ class _Service:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         self._opener = build_opener(ProxyHandler({}))  # A proxy would answer for its own machine.
+        self._skew = Skew()
 
     def ask(self) -> float | None:
         raise NotImplementedError
 
+    def warns(self) -> bool:
+        """Whether the machine is likelier than usual to be taken soon. Call after `ask`."""
+        return False
+
     def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
-        with self._opener.open(
-            Request(self._url + path, headers=headers, method=method), timeout=self.timeout_s
-        ) as reply:
+        request, asked_at = Request(self._url + path, headers=headers, method=method), time.time()
+        with self._opener.open(request, timeout=self.timeout_s) as reply:
+            self._skew.saw_http_date(reply.headers["Date"], asked_at)
             return str(reply.read(1_000_000).decode()).strip()
 
 
@@ -54,9 +60,8 @@ class _Aws(_Service):
             if not self._token:
                 self._token = self._new_token()
             try:
-                headers = {"X-aws-ec2-metadata-token": self._token} if self._token else {}
-                action = json.loads(self._fetch("/latest/meta-data/spot/instance-action", headers))
-                return datetime.fromisoformat(action["time"]).replace(tzinfo=UTC).timestamp()
+                action = json.loads(self._fetch("/latest/meta-data/spot/instance-action", self._headers()))
+                return datetime.fromisoformat(action["time"]).replace(tzinfo=UTC).timestamp() - self._skew.ahead_s
             except HTTPError as error:
                 if error.code == 404:
                     return None
@@ -64,6 +69,16 @@ class _Aws(_Service):
                     raise
                 self._token = ""
         raise OSError("it refuses to answer without a token")
+
+    def warns(self) -> bool:
+        try:
+            self._fetch("/latest/meta-data/events/recommendations/rebalance", self._headers())
+        except HTTPError:
+            return False
+        return True
+
+    def _headers(self) -> dict[str, str]:
+        return {"X-aws-ec2-metadata-token": self._token} if self._token else {}
 
     def _new_token(self) -> str:
         """In a container the token's reply may not arrive; the service may still answer without one."""
@@ -91,7 +106,7 @@ class _Azure(_Service):
                 self._name = self._name or self._fetch(name_path, headers)
                 if self._name in event["Resources"]:  # Siblings' events come too.
                     starts = event.get("NotBefore")  # Empty once the event has begun.
-                    return parsedate_to_datetime(starts).timestamp() if starts else time.time()
+                    return parsedate_to_datetime(starts).timestamp() - self._skew.ahead_s if starts else time.time()
         return None
 
 
@@ -103,16 +118,21 @@ _SERVICES: dict[str, tuple[type[_Service], str]] = {
 _FAILURES_BEFORE_WARNING = 5
 
 
-def metadata_url(offer: Offer, *, local: bool) -> str | None:
+def metadata_url(offer: Offer) -> str | None:
     """Only a rented spot machine asks its provider's own address: elsewhere that address is someone else's."""
     if offer.provider not in _SERVICES:
         return None
-    default = _SERVICES[offer.provider][1] if offer.spot and not local else None
+    default = _SERVICES[offer.provider][1] if offer.spot and not offer.traits.owned else None
     return os.environ.get(f"ORCH_{offer.provider.upper()}_METADATA_URL") or default
 
 
 def watch(
-    provider: str, url: str, done: threading.Event, on_notice: Callable[[float], None], warn: Callable[[str], None]
+    provider: str,
+    url: str,
+    done: threading.Event,
+    on_notice: Callable[[float], None],
+    warn: Callable[[str], None],
+    on_risk: Callable[[], None] | None = None,
 ) -> None:
     """Poll until a notice comes or `done` is set."""
     service = _SERVICES[provider][0](url)
@@ -122,6 +142,9 @@ def watch(
             if (gone_at := service.ask()) is not None:
                 on_notice(gone_at)
                 return
+            if on_risk and service.warns():
+                on_risk()
+                on_risk = None
             failures = 0
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
             failures += 1

@@ -1,42 +1,16 @@
 """Turn what the job prints into a log: whole lines, no secrets, and a bounded volume."""
 
-import json
-import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from urllib.parse import quote
+from collections.abc import Callable
 
-REDACTED = "[redacted]"
-_SECRET_NAME = re.compile(r"(^|_)(SECRET|PASSWORD|PASSWD|TOKEN|API_?KEY|ACCESS_KEY(_ID)?|PRIVATE_KEY)$", re.IGNORECASE)
-_MIN_NAMED_CHARS, _MIN_GUESSED_CHARS = 4, 8  # Replacing a shorter value would garble the log, and so reveal it.
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from orchestrator.text.cleaning import Redactor, plain
+
 _MAX_LINE_BYTES = 65_536
 _BAR_EVERY_S = 10.0
 _BURST_BYTES, _BYTES_PER_S = 20_000_000, 50_000
 _TAIL_LINES = 300
-
-
-class Redactor:
-    """Replaces the values of the named secrets, and of variables whose names mark them as secret."""
-
-    def __init__(self, env: Mapping[str, str], named: Iterable[str]) -> None:
-        values = [(env.get(name, ""), _MIN_NAMED_CHARS) for name in named]
-        values += [(value, _MIN_GUESSED_CHARS) for name, value in env.items() if _SECRET_NAME.search(name)]
-        lines = {line.strip() for value, least in values for line in value.splitlines() if len(line.strip()) >= least}
-        forms = {form for line in lines for form in (line, *_escaped(line))}
-        self._forms = sorted(forms, key=len, reverse=True)
-        self.longest = max((len(form.encode(errors="replace")) for form in forms), default=0)
-
-    def __call__(self, text: str) -> str:
-        for form in self._forms:
-            text = text.replace(form, REDACTED)
-        return text
-
-
-def _escaped(text: str) -> tuple[str, ...]:
-    return quote(text, safe="", errors="replace"), json.dumps(text)[1:-1], repr(text)[1:-1]
 
 
 class Log:
@@ -88,7 +62,7 @@ class Log:
             self._tail.clear()
 
     def _job_line(self, raw: bytes) -> None:
-        line = self._redact(_ESCAPES.sub("", raw.decode(errors="replace")))
+        line = self._redact(plain(raw.decode(errors="replace")))
         if len(raw) > _MAX_LINE_BYTES:  # Cut short of the end, where the start of a secret could be.
             line = line[: max(0, min(_MAX_LINE_BYTES, len(line) - self._redact.longest))] + " [cut]"
         now = time.monotonic()

@@ -1,21 +1,19 @@
 """Everything between a worker's start and its job's: the host check, downloads, set-up and restoring."""
 
 import shlex
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from orchestrator.errors import OrchError
-from orchestrator.runs import codec
-from orchestrator.runs.folders import get_folder
-from orchestrator.runs.layout import AttemptKeys, RunKeys
-from orchestrator.runs.records import AttemptSpec, Heartbeat, Outcome, RunSpec
+from orchestrator.runs.folders import folder_bytes, get_folder
+from orchestrator.runs.records import AttemptKeys
+from orchestrator.runs.records.messages import AttemptSpec, Outcome, RunSpec
+from orchestrator.runs.records.options import Traits
+from orchestrator.runs.records.stages import OWN_SETUP
 from orchestrator.runs.store import Store
-from trainers.link import Assignment, FileLink
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import PatientStore
+from trainers.copies import filled_once
+from trainers.session.link import Assignment, FileLink
 from trainers.worker import commands, host
 from trainers.worker.commands import Command
 from trainers.worker.gpus import Gpus
@@ -23,8 +21,6 @@ from trainers.worker.nodes import Nodes, node_root
 from trainers.worker.overlay import make_overlay, own_python
 from trainers.worker.progress import Progress
 from trainers.worker.scratch import Scratch
-
-_MAX_WAIT_FOR_PREDECESSOR_S = 120.0
 
 
 class Ended(Exception):
@@ -47,26 +43,33 @@ class Context:
         return AttemptKeys(self.spec.name, self.attempt.id)
 
     @property
+    def traits(self) -> Traits:
+        return self.attempt.option.offer.traits
+
+    @property
     def patience_s(self) -> float:
         return self.spec.recipe.checkpoint.max_unsaved_minutes * 60
+
+    def patient_store(self, progress: Progress) -> Store:
+        return PatientStore(self.store, self.patience_s, progress.waits_for_store)
 
 
 def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callable[[str, Command], None]) -> Command:
     """Returns the job's command. `run` runs a named set-up command to its end."""
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
-    if not spec.local and (problem := _host_problem(context, progress, gpus)):
+    if not context.traits.owned and (problem := _host_problem(context, progress, gpus)):
         raise Ended(Outcome(kind="bad_host", message=problem))
     uploads = {kind: _fetch(context, progress, kind) for kind in spec.uploads}
+    progress.set(phase="starting")
     assignment = Assignment(
         store_url=context.store.url, spec=spec, attempt=attempt, scratch=scratch.root, uploads=uploads
     )
     FileLink(scratch.link).assign(assignment)
     if spec.recipe.command:
+        progress.enter_stage(OWN_SETUP)
         command = _set_up_script(context, uploads.get("workdir"), run)
     else:
         command = commands.trainer(spec, attempt, nodes, scratch)
-    with suppress(OrchError):
-        _wait_for_predecessor(context)
     return command
 
 
@@ -75,6 +78,7 @@ def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> st
     torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()  # It may bring its own.
     return (
         host.gpu_problem(context.attempt.option.offer, gpus, torch_cuda)
+        or host.cuda_problem(context.attempt.option.offer, gpus)
         or host.disk_problem(context.scratch.root)
         or host.network_problem(
             context.store,
@@ -86,22 +90,32 @@ def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> st
 
 def _fetch(context: Context, progress: Progress, kind: str) -> Path:
     progress.set(phase="downloading")
-    prefix, folder = context.spec.uploads[kind], context.scratch / "uploads" / kind
-    folder.mkdir(parents=True, exist_ok=True)
-    if kind != "workdir" or patiently(partial(context.store.list, prefix), context.patience_s):  # It may be empty.
-        progress.add(downloaded_bytes=patiently(partial(get_folder, context.store, prefix, folder), context.patience_s))
+    folder = fetch_upload(context.patient_store(progress), context, kind)
+    progress.add(downloaded_bytes=folder_bytes(folder))
     return folder
+
+
+def fetch_upload(store: Store, context: Context, kind: str) -> Path:
+    prefix = context.spec.uploads[kind]
+
+    def fill(folder: Path) -> None:
+        if kind != "workdir" or store.list(prefix):  # It may be empty.
+            get_folder(store, prefix, folder)
+
+    return filled_once(context.scratch / "uploads" / kind, fill)
 
 
 def _set_up_script(context: Context, uploaded: Path | None, run: Callable[[str, Command], None]) -> Command:
     spec, recipe, scratch = context.spec, context.spec.recipe, context.scratch
-    workdir = uploaded or (Path(recipe.workdir) if spec.local and recipe.workdir else scratch / "workdir")
+    workdir = uploaded or (
+        Path(recipe.workdir) if recipe.workdir and not context.traits.remote else scratch / "workdir"
+    )
     for folder in (workdir, scratch.checkpoints, scratch.output):
         folder.mkdir(parents=True, exist_ok=True)
     scratch.metrics_file.touch()
     if uploaded:
         _make_programs_executable(uploaded)
-    needs_overlay = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or not spec.local))
+    needs_overlay = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or not context.traits.owned))
     python = make_overlay(scratch / "venv") if needs_overlay else own_python(scratch / "bin")
     env = commands.script_environment(spec, context.attempt, context.nodes, scratch, python)
     if needs_overlay:
@@ -120,19 +134,3 @@ def _make_programs_executable(folder: Path) -> None:
         with path.open("rb") as file:
             if file.read(4).startswith((b"#!", b"\x7fELF")):
                 path.chmod(0o755)
-
-
-def _wait_for_predecessor(context: Context) -> None:
-    """After a notice this machine may be ready before the last one has saved. Restoring then would lose steps."""
-    keys = RunKeys(context.spec.name)
-    earlier = [name for name in context.store.folders(keys.attempts) if name < context.attempt.id]
-    deadline, last_beat, heard_at = time.monotonic() + _MAX_WAIT_FOR_PREDECESSOR_S, None, 0.0
-    while earlier and time.monotonic() < deadline:
-        beat = codec.read_optional(context.store, keys.attempt(earlier[-1]).heartbeat, Heartbeat)
-        if not beat or beat.outcome or beat.notice_at is None or time.time() > beat.notice_at:
-            return
-        if beat.beat != last_beat:
-            last_beat, heard_at = beat.beat, time.monotonic()
-        elif time.monotonic() - heard_at > 3 * context.attempt.heartbeat_s:
-            return
-        time.sleep(context.attempt.heartbeat_s / 4)

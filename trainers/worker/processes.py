@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from io import BufferedReader
@@ -12,6 +11,7 @@ from typing import cast
 
 import psutil
 
+from orchestrator.background import start_thread
 from trainers.worker import guard
 
 _EXIT_WAIT_S = 10.0
@@ -34,8 +34,7 @@ class Tree:
             start_new_session=True,  # So that it survives a signal to the worker's group, and can clean up.
         )
         self._seen: list[psutil.Process] = []
-        self._pump = threading.Thread(target=self._read, args=[on_output], daemon=True)
-        self._pump.start()
+        self._pump = start_thread(self._read, on_output)
 
     def exit_code(self) -> int | None:
         """None while it runs. A death by signal is 128 plus its number."""

@@ -2,20 +2,24 @@
 
 import json
 import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from orchestrator.runs.records import Heartbeat
-from trainers.link import Report
+from orchestrator.runs.records import WARM_UP_STEPS, Heartbeat
+from orchestrator.runs.store import StoreError
+from trainers.session.failures import encodable, waiting_warning
+from trainers.session.link import Report
+from trainers.worker.stages import StageClock
 
 _WARNINGS_KEPT = 8
 _WINDOW_STEPS, _WINDOW_S = 20, 10.0  # Speed is averaged over at least this much, once there is as much.
-_WARM_UP_STEPS = 2
 _STARVED_SHARE, _STARVED_AFTER_S = 0.5, 60.0
 _MAX_STEP = 2**53
+_LOGGED = ("loss", "eval_loss", "margin", "accuracy", "learning_rate", "tokens_per_second")
 _LOG_FIRST_STEPS, _LOG_EVERY_S = 200, 10.0  # The log has every step at first; the metrics have them all.
 
 
@@ -36,7 +40,8 @@ class Progress:
         self.steps_seen = 0
         self._logged_at = 0.0
         self._warned: set[str] = set()
-        self.beat = Heartbeat(beat=0, at=time.time(), started_at=time.time())
+        self._stage_clock = StageClock(time.time(), float(os.environ.get("ORCH_BEGAN_AT") or 0))
+        self.beat = Heartbeat(beat=0, at=time.time(), started_at=time.time(), stages=self._stage_clock.seconds)
         self.news = threading.Event()
         self.saving = False
         self.changes = 0  # Counts real progress.
@@ -44,11 +49,18 @@ class Progress:
     def set(self, **fields: Any) -> None:
         with self._lock:
             before, self.beat = self.beat, self.beat.model_copy(update=fields)
+            if self.beat.phase != before.phase:
+                self.enter_stage(self.beat.phase)
             if any(getattr(before, name) != getattr(self.beat, name) for name in ("checkpoint_step", "notice_at")):
                 self.news.set()
             self.changes += (before.phase, before.checkpoint_step) != (self.beat.phase, self.beat.checkpoint_step)
             if self.beat.checkpoint_step not in (None, before.checkpoint_step):
                 self._say(f"The latest checkpoint is of step {self.beat.checkpoint_step}.")
+
+    def enter_stage(self, stage: str | None) -> None:
+        with self._lock:
+            self._stage_clock.enter(stage, time.time())
+            self.beat = self.beat.but(stages=self._stage_clock.seconds)
 
     def add(self, **amounts: int) -> None:
         with self._lock:
@@ -56,12 +68,19 @@ class Progress:
 
     def warn(self, text: str, topic: str | None = None) -> None:
         """Once for each topic; without one, once while the text is among the last few."""
+        text = encodable(text)
         with self._lock:
             if topic in self._warned or text in self.beat.warnings:
                 return
             self._warned |= {topic} if topic else set()
             self.set(warnings=(*self.beat.warnings, text)[-_WARNINGS_KEPT:])
         self._say(f"Warning: {text}")
+
+    def waits_for_store(self, error: StoreError) -> None:
+        """That ends by its own limit, so it is no hang."""
+        with self._lock:
+            self.changes += 1
+        self.warn(waiting_warning(error), f"waiting {type(error).__name__}")
 
     def take(self, report: Report) -> None:
         with self._lock:
@@ -102,7 +121,8 @@ class Progress:
             self.take(Report(status=status, step=int(step), at=time.time(), values=values, late=late))
 
     def _log_step(self, step: int, at: float, values: Mapping[str, float]) -> None:
-        names = [name for name in ("loss", "eval_loss", "learning_rate", "tokens_per_second") if name in values]
+        names = [name for name in _LOGGED if name in values]
+        names += [name for name in values if name.startswith("eval_") and name not in names]
         if names and (
             self.steps_seen <= _LOG_FIRST_STEPS or at - self._logged_at >= _LOG_EVERY_S or "eval_loss" in names
         ):
@@ -116,7 +136,9 @@ class Progress:
         mark = _Mark(step, at, tokens + (last.tokens if last else 0), wait_s + (last.data_wait_s if last else 0))
         self._marks.append(mark)
         self.steps_seen += 1
-        if 2 < self.steps_seen <= _WARM_UP_STEPS + 1:
+        if self.steps_seen == 1:
+            self.enter_stage(None)
+        if 2 < self.steps_seen <= WARM_UP_STEPS + 1:
             self._marks.popleft()
         while len(self._marks) > _WINDOW_STEPS and at - self._marks[1].at > _WINDOW_S:
             self._marks.popleft()

@@ -6,15 +6,15 @@ from contextlib import suppress
 import psutil
 
 from orchestrator.runs.records import Outcome
-from trainers.link import Report
-from trainers.signals import SHOW_STACKS
+from trainers.session.link import Report
+from trainers.session.signals import SHOW_STACKS
 from trainers.worker.endings import is_failure
 from trainers.worker.guard import is_alive
 
 _PRINT_S = 1.0
 
 
-class Ranks:
+class NodeRanks:
     def __init__(self) -> None:
         self._processes: dict[int, psutil.Process | None] = {}
         self._outcomes: dict[int, Outcome] = {}

@@ -22,13 +22,13 @@ class Scratch:
     def __truediv__(self, name: str) -> Path:
         return self.root / name
 
-    def claim_checkpoints(self, store_url: str, run: str, *, local: bool) -> None:
+    def claim_checkpoints(self, store_url: str, run: str, *, owned: bool) -> None:
         """Move `checkpoints` to an empty folder with the same path in every attempt, where that can be had.
 
         Checkpoints hold their own path. When Lightning finds it changed, it stops updating `last.ckpt`.
         """
         with suppress(OSError):
-            parent = cache_dir("checkpoints") if local or "ORCH_CACHE" in os.environ else _ON_ANY_MACHINE
+            parent = cache_dir("checkpoints") if owned or "ORCH_CACHE" in os.environ else _ON_ANY_MACHINE
             parent.mkdir(exist_ok=True)
             if parent.stat().st_dev != self.root.stat().st_dev:
                 return  # It may be a small disk, and hard links would not reach it.

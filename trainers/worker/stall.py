@@ -9,7 +9,8 @@ import psutil
 
 from orchestrator.recipe import Recipe
 from orchestrator.runs.records import Outcome
-from trainers.worker.job import Job
+from trainers.worker.fetchers import fetchers
+from trainers.worker.job import NodeJob
 from trainers.worker.output import Log
 from trainers.worker.progress import Progress
 
@@ -68,7 +69,7 @@ class _Effort:
 class StallWatch:
     """Reads a job's signs of life, and counts them into the heartbeat's `activity`."""
 
-    def __init__(self, recipe: Recipe, job: Job, progress: Progress, log: Log) -> None:
+    def __init__(self, recipe: Recipe, job: NodeJob, progress: Progress, log: Log) -> None:
         self._recipe, self._job, self._progress, self._log = recipe, job, progress, log
         self.clock, self._effort = StallClock(recipe.limits.stall_minutes * 60), _Effort()
         self._looked_at, self._signs, self._output_bytes = time.monotonic(), (0, 0), 0
@@ -79,7 +80,10 @@ class StallWatch:
         if now - self._looked_at < min(_LOOK_S, self.clock.limit_s / 4):
             return None
         processes = job.processes()
-        computed, downloaded = self._effort.look(processes if job.started else [*processes, psutil.Process()])
+        helpers = [] if job.started else [psutil.Process()]
+        if not (self._recipe.command or self._progress.steps_seen):
+            helpers += fetchers(psutil.Process())  # The trainer may be waiting for what they download.
+        computed, downloaded = self._effort.look([*processes, *helpers])
         signs, grace = (self._progress.changes, elsewhere), self._busy_grace()
         active = self.clock.advance(
             now - self._looked_at,
@@ -91,7 +95,7 @@ class StallWatch:
         self._progress.add(activity=active)
         if not self.clock.hung:
             return None
-        text = f"No progress for {self._recipe.limits.stall_minutes:g} minutes while {beat.phase}, at step {beat.step}."
+        text = f"No progress for {self.clock.limit_s / 60:g} minutes while {beat.phase}, at step {beat.step}."
         return Outcome(kind="hung", message=f"{text} If it was only slow, raise limits.stall_minutes.")
 
     def _busy_grace(self) -> float:

@@ -1,31 +1,35 @@
 """One attempt on one node: run the job, obey the orders and the allowance, and store the outcome."""
 
+import math
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
-from orchestrator.runs.folders import put_folder
-from orchestrator.runs.records import Heartbeat, Outcome
+from orchestrator.runs.records import Heartbeat, Orders, Outcome
 from orchestrator.runs.store import Store, StoreError
-from trainers.failures import outcome_of
-from trainers.link import replace_text
-from trainers.patience import patiently
+from orchestrator.runs.store.patience import patiently
+from orchestrator.text.cleaning import Redactor
+from trainers.session.failures import outcome_of
+from trainers.session.link import rewrite
 from trainers.trackers import Trackers
 from trainers.worker import group, notices
 from trainers.worker.allowance import Allowance, allowance
 from trainers.worker.channel import Channel
+from trainers.worker.departure import may_train_on
+from trainers.worker.evaluation import evaluation_problem
 from trainers.worker.gpus import Gpus, IdleWatch, find_gpus
-from trainers.worker.job import Job
-from trainers.worker.output import Log, Redactor
+from trainers.worker.job import NodeJob
+from trainers.worker.output import Log
 from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress
+from trainers.worker.results import Results
 from trainers.worker.stall import StallWatch
 
 _TICK_S = 0.05
@@ -41,9 +45,12 @@ class Worker:
         self._log = Log(self._redact, self._keep_line)
         self._progress = Progress(self._keep_row, self._log.say)
         self._trackers = Trackers(context.store, context.spec, context.scratch.root, self._progress.warn)
-        self._job = Job(context, self._progress, self._log)
+        self._job = NodeJob(context, self._progress, self._log)
         self._stall = StallWatch(recipe, self._job, self._progress, self._log)
         self._gone_at: float | None = None
+        self._was_terminated = False
+        self._noticed_at = math.inf
+        self._channel.holds_logs, self._channel.leaves_time = context.attempt.standby, self._leaves_time
         self._sigterm_grace_s = 0.0
 
     def run(self) -> bool:
@@ -55,6 +62,7 @@ class Worker:
             outcome = self._wrap_up(outcome)
         except Exception as error:
             self._job.kill()
+            self._within_allowance(self._rescue)
             outcome = outcome_of(error)
         self._context.scratch.release_checkpoints()
         return self._store_outcome(outcome)
@@ -66,19 +74,18 @@ class Worker:
             signal.signal(number, lambda *_: self._terminated())
         with suppress(OrchError):
             self._channel.listen()
-        _in_background(self._keep_watchdog)
+        start_thread(self._keep_watchdog)
         offer = context.attempt.option.offer
-        if url := notices.metadata_url(offer, local=context.spec.local):
-            _in_background(
-                partial(notices.watch, offer.provider, url, self._channel.closed, self._notice, self._progress.warn)
-            )
+        if url := notices.metadata_url(offer):
+            hear = self._notice, self._progress.warn, self._at_risk
+            start_thread(notices.watch, offer.provider, url, self._channel.closed, *hear)
         if gpus := find_gpus():
-            _in_background(partial(self._sample, gpus))
+            start_thread(self._sample, gpus)
         self._obey()
         if not self._job.control.stop:
             self._job.start(gpus)
         while True:
-            outcome = self._obey() or self._job.poll() or self._watch()
+            outcome = self._obey() or self._job.poll() or self._job.standby.look() or self._watch()
             if self._job.drill_is_due():
                 self._drill()
             if outcome:
@@ -87,11 +94,13 @@ class Worker:
 
     def _obey(self) -> Outcome | None:
         job, channel = self._job, self._channel
+        channel.holds_logs = not job.standby.turn.is_set()
         if job.sigterm_reported:
             self._terminated()
         if gone_at := min(filter(None, (self._gone_at, group.notice_at(channel.peers))), default=None):
-            self._progress.set(notice_at=gone_at)
-            job.stop("notice", gone_at)
+            self._depart(gone_at)
+        else:
+            job.save_every(channel.orders.save_every_s)
         if reason := channel.orders.stop or group.stop_reason(channel.peers):
             job.stop(reason)
         if channel.superseded:
@@ -102,10 +111,23 @@ class Worker:
                 return Outcome(kind="stopped", stop_reason=job.control.stop)
         return None
 
+    def _depart(self, gone_at: float) -> None:
+        """Save at once, since a notice may be cut short. Then train on, if time allows, until told to stop."""
+        context, job, now = self._context, self._job, time.time()
+        self._at_risk()
+        self._progress.set(notice_at=gone_at)
+        self._channel.hurried, self._noticed_at = True, min(self._noticed_at, now)
+        has_time = may_train_on(context.spec.recipe, context.attempt.option, self._first_nodes_beat(), gone_at - now)
+        if has_time and not (self._was_terminated or job.control.stop):
+            job.save_every(math.ceil(now - self._noticed_at) + 1)  # Due only if the last save came before the notice.
+        else:
+            job.stop("notice", gone_at)
+
     def _watch(self) -> Outcome | None:
         """Ends a job that hangs, or that has lost a node."""
         channel, context = self._channel, self._context
-        waits_for_store = 0 < channel.down_s < context.patience_s
+        waits_for_store = 0 < channel.down_s < context.patience_s or self._is_spare_at_rest()
+        self._stall.clock.limit_s = 60 * (channel.orders.stall_minutes or context.spec.recipe.limits.stall_minutes)
         hung = self._stall.look(elsewhere=group.activity(channel.peers), waits_for_store=waits_for_store)
         if hung and context.nodes.rank == 0:
             self._job.ranks.show_stacks()
@@ -113,33 +135,60 @@ class Worker:
         step_s = self._progress.beat.step_s
         return group.ending(channel.peers, context.attempt.heartbeat_s, self._stall.clock.no_progress_s, step_s)
 
+    def _is_spare_at_rest(self) -> bool:
+        """Only node 0 knows that the job is ready."""
+        return not self._job.standby.turn.is_set() and self._first_nodes_beat().ready_at is not None
+
     def _wrap_up(self, outcome: Outcome) -> Outcome:
         """Commit and deliver what the job left, for as long as the allowance lasts."""
-        context, result = self._context, [outcome]
+        context, results = self._context, Results(self._context, self._job, self._progress, outcome)
 
         def finish() -> None:
-            try:
-                if outcome.stop_reason != "superseded":
-                    self._job.commit_own_saves()
-                if outcome.kind == "succeeded" and self._job.drill_is_due():  # The script was quicker than our looks.
+            results.begin_last_save()
+            if outcome.kind == "succeeded":
+                if self._job.drill_is_due():  # The script was quicker than our looks.
                     self._drill()
-                if outcome.kind == "succeeded" and context.spec.recipe.command and context.nodes.rank == 0:
-                    self._deliver()
-            except OrchError as error:
-                result[0] = outcome_of(error) if outcome.kind == "succeeded" else outcome
-                self._progress.warn(str(error))
+                results.deliver()
+            results.end_last_save()
+            if outcome.kind == "succeeded" and "eval" in context.spec.uploads and not context.nodes.rank:
+                self._evaluate()
 
-        if not self._within_allowance(finish) and outcome.kind == "succeeded":
-            return Outcome(kind="stopped", stop_reason="budget")
+        in_time = outcome.stop_reason == "superseded" or self._within_allowance(finish)
+        if not in_time and outcome.kind == "succeeded":
+            return results.outcome
         self._warn_of_nothing_saved()
+        result = results.outcome
         if context.nodes.rank == 0:
-            result[0] = group.settle(result[0], self._channel.peers, context.attempt.heartbeat_s)
-        if outcome.stop_reason not in ("superseded", "notice"):  # The next attempt fills in what is missing.
+            result = group.settle(result, self._channel.peers, context.attempt.heartbeat_s)
+        has_successor = outcome.stop_reason in ("superseded", "notice", "move")  # It fills in what is missing.
+        if self._job.standby.turn.is_set() and not has_successor:
             self._within_allowance(partial(self._trackers.close, _TRACKERS_WAIT_S))
-        return result[0]
+        return result
+
+    def _evaluate(self) -> None:
+        def is_stopped() -> bool:
+            orders = self._channel.orders
+            return bool(self._gone_at or orders.stop or self._channel.superseded) or not self._leaves_time(orders)
+
+        self._progress.set(phase="evaluating")
+        try:
+            problem = evaluation_problem(self._context, self._log, is_stopped)
+        except (OrchError, OSError) as error:
+            problem = str(error)
+        if problem:
+            run = self._context.spec.name
+            self._progress.warn(
+                f"The model is stored, but not evaluated: {problem.rstrip('.')}. Try `orch eval {run}`."
+            )
+
+    def _rescue(self) -> None:
+        """Whatever has broken the worker, the script's last finished save gets one more try."""
+        with suppress(OrchError):
+            if not self._channel.superseded:
+                self._job.commit_own_saves(patient=False)
 
     def _within_allowance(self, task: Callable[[], None]) -> bool:
-        thread = _in_background(task)
+        thread = start_thread(task)
         while True:
             thread.join(_LOOK_S / 4)
             if not thread.is_alive():
@@ -147,13 +196,6 @@ class Worker:
             self._progress.add(activity=1)  # Each of its requests has a time limit, so it is not hanging.
             if (limit := self._allowance()) and time.time() >= limit.kill_at:
                 return False
-
-    def _deliver(self) -> None:
-        context, folder = self._context, self._context.scratch.output
-        if files := [path for path in folder.rglob("*") if path.is_file()]:
-            self._progress.set(phase="exporting")
-            patiently(partial(put_folder, context.store, context.keys.output, folder, files), context.patience_s)
-            self._progress.add(uploaded_bytes=sum(path.stat().st_size for path in files))
 
     def _warn_of_nothing_saved(self) -> None:
         if self._job.keeper and self._job.started and not self._job.ranks.joined and self._context.nodes.rank == 0:
@@ -195,27 +237,43 @@ class Worker:
     def _heartbeat(self) -> Heartbeat:
         beat, channel = self._progress.beat, self._channel
         uploaded_bytes = beat.uploaded_bytes + channel.logs.uploaded_bytes + channel.metrics.uploaded_bytes
-        beat = beat.model_copy(update={"uploaded_bytes": uploaded_bytes})
+        beat = beat.but(uploaded_bytes=uploaded_bytes)
         beat = beat if self._context.nodes.rank else group.merged(beat, channel.peers)
+        if not self._context.nodes.rank:  # It speaks for all.
+            beats = [beat, *(peer.beat or beat.but(cuts=0) for peer in channel.peers)]
+            at_risk_since = min(filter(None, (each.at_risk_since for each in beats)), default=None)
+            beat = beat.but(cuts=min(each.cuts or 0 for each in beats), at_risk_since=at_risk_since)
         return beat.model_copy(update={"warnings": tuple(map(self._redact, beat.warnings))})
 
-    def _allowance(self) -> Allowance | None:
-        """Node 0 counts the transfers of all."""
-        channel = self._channel
-        if channel.orders.expires_at is None:
+    def _first_nodes_beat(self) -> Heartbeat:
+        """Node 0 times the steps and saves, and counts the transfers of all."""
+        return (self._channel.peers[0].beat if self._context.nodes.rank else None) or self._heartbeat()
+
+    def _allowance(self, orders: Orders | None = None) -> Allowance | None:
+        expires_at = (orders or self._channel.orders).expires_at
+        if expires_at is None:
             return None
-        beat = (channel.peers[0].beat if self._context.nodes.rank else None) or self._heartbeat()
-        return allowance(channel.orders.expires_at, self._context.attempt.option, beat, saving=self._progress.saving)
+        option, beat = self._context.attempt.option, self._first_nodes_beat()
+        return allowance(expires_at - self._channel.ahead_s, option, beat, saving=self._job.saving)
+
+    def _leaves_time(self, orders: Orders) -> bool:
+        return (limit := self._allowance(orders)) is None or time.time() < limit.stop_at
 
     def _terminated(self) -> None:
-        if self._gone_at is None and not self._job.signalled:  # Otherwise it is the echo of our own.
+        if not (self._was_terminated or self._job.signalled):  # Otherwise it is the echo of our own.
+            self._was_terminated = True
             self._notice(time.time() + self._sigterm_grace_s)
 
     def _notice(self, gone_at: float) -> None:
         self._gone_at = min(gone_at, self._gone_at or gone_at)
 
+    def _at_risk(self) -> None:
+        if self._progress.beat.at_risk_since is None:
+            self._progress.set(at_risk_since=time.time())
+            self._progress.news.set()
+
     def _keep_line(self, line: bytes) -> bool:
-        if not self._context.spec.local:  # For someone who logs in to the machine.
+        if self._context.traits.remote:  # For someone who logs in to the machine.
             with suppress(OSError):
                 os.write(1, line)
         return self._channel.logs.append(line)
@@ -226,26 +284,28 @@ class Worker:
             self._trackers.add(step, at, values)
 
     def _keep_watchdog(self) -> None:
-        written = None
-        while file := os.environ.get("ORCH_WATCHDOG_FILE"):
+        """A cut of the allowance is confirmed only once the watchdog has it."""
+        file, written = os.environ.get("ORCH_WATCHDOG_FILE"), None
+        while True:
+            orders = self._channel.orders
             with suppress(OSError):
-                if (limit := self._allowance()) and int(limit.ends_at) != written:
-                    replace_text(Path(file), f"{int(limit.ends_at)}\n")
-                    written = int(limit.ends_at)
-                Path(f"{file}.alive").touch()
+                limit = self._allowance(orders)
+                if file and limit and (ends_at := int(limit.ends_at + self._channel.ahead_s)) != written:
+                    rewrite(Path(file), f"{ends_at}\n")
+                    written = ends_at
+                if orders.cuts != (self._progress.beat.cuts or 0):
+                    self._progress.set(cuts=orders.cuts)
+                    self._progress.news.set()
+            with suppress(OSError):
+                if file:
+                    Path(f"{file}.alive").touch()
             time.sleep(min(_LOOK_S, self._context.attempt.heartbeat_s))
 
     def _sample(self, gpus: Gpus) -> None:
         idle, in_use = IdleWatch(), self._context.attempt.option.offer.gpu_count or self._context.attempt.ranks
         while not self._channel.closed.wait(_LOOK_S - time.time() % _LOOK_S):
-            samples = gpus.sample()
+            samples = gpus.sample() if self._job.standby.turn.is_set() else []  # A spare's would dilute the run's.
             for index, sample in enumerate(samples):
                 self._channel.metrics.add_gpu(time.time(), index, sample)
             if self._progress.beat.phase == "training" and (warning := idle.add(samples, in_use)):
                 self._progress.warn(warning, "idle")
-
-
-def _in_background(task: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=task, daemon=True)
-    thread.start()
-    return thread

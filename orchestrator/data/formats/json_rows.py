@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.data.formats.row import MAX_ROW_CHARS, Recognises, Row, check_depth, too_deep, too_long
+from orchestrator.data.formats.row import Row, check_depth, too_deep
 from orchestrator.errors import InputError
+from orchestrator.text.table import MAX_ROW_CHARS, Recognises, too_long
 
 _GAP = re.compile(r"(?:[\s\ufeff\x1a\x1e]+|```\w*)*+")  # With the marks of files that were joined or pasted.
 _STRING = r'"(?:[^"\\]|\\.)*+"'
@@ -51,11 +52,41 @@ def read(blocks: Iterator[str], name: str, recognises: Recognises, *, may_wrap: 
     if may_wrap and cursor.enter_wrapper(recognises):
         yield from _array(cursor)
         cursor.leave_wrapper()
+    elif may_wrap and cursor.peek() == "{":
+        first = _row(cursor)
+        yield from [first] if cursor.peek() else _unfolded(first, name, recognises)
     while char := cursor.peek():
         if char == "[":
             yield from _array(cursor)
         elif not cursor.take(","):
             yield _row(cursor)
+
+
+def _unfolded(whole: Row, name: str, recognises: Recognises) -> list[Row]:
+    """The rows of a file that is one object: a row, or a table in one of the layouts that pandas writes."""
+    fields, values = whole.fields, list(whole.fields.values())
+    rows: list[Any] = []
+    if isinstance(fields.get("data"), list) and isinstance(fields.get("columns"), list):
+        names = list(map(str, fields["columns"]))
+        rows = [dict(zip(names, cells, strict=False)) if isinstance(cells, list) else None for cells in fields["data"]]
+    elif isinstance(fields.get("data"), list) and "schema" in fields:
+        rows = fields["data"]
+    elif values and all(isinstance(value, dict) for value in values):
+        if not recognises(fields):
+            rows = values if recognises(values[0]) else []
+        elif all(value.keys() == values[0].keys() for value in values) and all(map(str.isdecimal, values[0])):
+            rows = [{column: cells[key] for column, cells in fields.items()} for key in values[0]]
+    elif _are_columns(values):
+        rows = [dict(zip(fields, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        return [whole]
+    return [Row(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _are_columns(values: list[Any]) -> bool:
+    """Lists of messages, or of token ids, belong to one row."""
+    alike = all(isinstance(value, list) and value and len(value) == len(values[0]) for value in values)
+    return alike and any(isinstance(value[0], str | list) for value in values)
 
 
 def _array(cursor: "_Cursor") -> Iterator[Row]:

@@ -1,19 +1,18 @@
 """What every format yields, and the limits on it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError
 
-MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
-
-Recognises = Callable[[Iterable[str]], bool]  # Whether these column names make a row that can be trained on.
+_NESTED = (dict, list)
 
 
 class Row(NamedTuple):
     where: str  # file:line
     fields: dict[str, Any]
+    is_table: bool = False  # Of CSV or a workbook, whose cells can hold a list only as text.
 
 
 class Passage(NamedTuple):
@@ -24,24 +23,29 @@ class Passage(NamedTuple):
     last: bool
 
 
-def too_long(where: str) -> InputError:
-    return InputError(
-        f"{where}: this row has over {MAX_ROW_CHARS:,} characters, which is the limit. "
-        "Look for a quote that is never closed, or split the row."
-    )
-
-
 def too_deep(where: str) -> InputError:
     return InputError(f"{where}: this row is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
 def check_depth(value: Any, where: str) -> None:
-    level = [value]
+    level = [value] if type(value) in _NESTED else []
     for _ in range(MAX_DEPTH):
-        children = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        level = [
+            child
+            for item in level
+            for child in (item.values() if type(item) is dict else item)
+            if type(child) in _NESTED
+        ]
         if not level:
             return
     raise too_deep(where)
+
+
+def column_names(header: Iterable[str]) -> list[str]:
+    columns: dict[str, None] = {}
+    for index, given in enumerate(header):
+        column = given or f"column {index + 1}"
+        while column in columns:  # Kept apart, so that a column that is both doubled and used is refused.
+            column += " "
+        columns[column] = None
+    return list(columns)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from orchestrator.policy.deadline.capacity import Beliefs, Outlook
 from orchestrator.policy.deadline.safety import can_wait, is_safe, last_resort
-from orchestrator.policy.deadline.situation import Decision, Rental, Situation
+from orchestrator.policy.deadline.standing import Decision, Rental, Standing
 from orchestrator.policy.deadline.value import progress_usd_per_hour
 
 MOVE_KEPT = 0.25  # The share of a move that outlives its machine: the next may start in the same region.
@@ -36,7 +36,7 @@ class _Bid:
         return self.outlook.death_chance / self.outlook.life_h
 
 
-def choose(now: Situation, beliefs: Beliefs) -> Decision:
+def choose(now: Standing, beliefs: Beliefs) -> Decision:
     """What to do until the next decision."""
     if now.time_left_h <= 0 or all(rental.spot for rental in now.rentals):
         return last_resort(now)
@@ -57,14 +57,13 @@ def choose(now: Situation, beliefs: Beliefs) -> Decision:
     return Decision((*spot, *(rental for rental in last_resort(now).launches if rental not in spot)), forced=True)
 
 
-def _keep_or_move(now: Situation, held: _Bid, bids: Sequence[_Bid], value: float) -> Decision:
+def _keep_or_move(now: Standing, held: _Bid, bids: Sequence[_Bid], value: float) -> Decision:
     held_rate = held.hourly_usd + (held.start_usd + held.loss_usd) * held.deaths_per_h
 
     def repays(bid: _Bid) -> bool:
         rate = bid.rate() + RESTARTS_PER_LOSS * held.start_usd * bid.deaths_per_h
-        if now.release_first:
-            refusals = (1 - bid.outlook.up_chance) / max(bid.outlook.up_chance, 1e-9)
-            rate += refusals * held.start_usd / bid.outlook.life_h
+        if now.overlaps:
+            rate += (bid.rental.usd_per_hour - value * bid.rental.speed) * bid.rental.cold_start_h / bid.outlook.life_h
         return rate < held_rate and rate + _regret(now, bid, bids, value) < held_rate
 
     cheaper = (bid.rental for bid in bids if bid.hourly_usd < held.hourly_usd and repays(bid))
@@ -72,7 +71,7 @@ def _keep_or_move(now: Situation, held: _Bid, bids: Sequence[_Bid], value: float
     return Decision(tuple(rental for rental in cheaper if is_safe(now, rental)), release=too_dear and can_wait(now))
 
 
-def _bid(now: Situation, rental: Rental, outlooks: Sequence[Outlook], value: float) -> _Bid:
+def _bid(now: Standing, rental: Rental, outlooks: Sequence[Outlook], value: float) -> _Bid:
     move = now.move(now.region, rental.region)
     move_usd = move.usd + value * rental.speed * move.hours
     sure = Outlook(1.0, now.work_left_h, 0.0, now.work_left_h, 0.0, 0.0, 0.0)
@@ -86,7 +85,7 @@ def _bid(now: Situation, rental: Rental, outlooks: Sequence[Outlook], value: flo
     )
 
 
-def _regret(now: Situation, bid: _Bid, bids: Sequence[_Bid], value: float) -> float:
+def _regret(now: Standing, bid: _Bid, bids: Sequence[_Bid], value: float) -> float:
     """What holding off on `bid` may save, per hour, because a better zone returns meanwhile."""
     rate, usd, none_yet = bid.rate(), 0.0, 1.0
     for better in bids:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from math import inf, log2
 from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.policy.deadline.capacity import Beliefs
-from orchestrator.runs.options import Offer
-from orchestrator.runs.state import Attempt, RunState
+from orchestrator.runs.records import Attempt, Offer, RunState
 
 _SIGHTINGS_KEPT = 60
 _COLD_STARTS_KEPT = 5
@@ -26,17 +26,18 @@ class _Sighting(NamedTuple):
 
 
 def beliefs_about(offers: Sequence[Offer], states: Sequence[RunState], now: float) -> Beliefs:
-    """One row for each offer."""
+    """One row for each offer. Those of on-demand offers are never read."""
     sightings: defaultdict[str, list[_Sighting]] = defaultdict(list)
     for state in states:
         for refusal in state.refusals:
-            if refusal.kind == "capacity":
+            if refusal.kind == "capacity" and refusal.offer.spot:
                 sightings[refusal.offer.key].append(_Sighting(refusal.at, up=False))
-        for attempt in state.attempts:
-            if attempt.beat:
+        for attempt in (*state.attempts, *state.spares):
+            lost = attempt.ended in ("preempted", "launch_failed")  # The latter is a preemption during set-up.
+            if attempt.option.offer.spot and (attempt.beat or lost):
                 life_s, seen = _life_s(attempt), sightings[attempt.option.offer.key]
                 seen.append(_Sighting(attempt.started_at, up=True, held_s=life_s))
-                if attempt.ended == "preempted":
+                if lost:
                     seen.append(_Sighting(attempt.started_at + life_s, up=False))
     return Beliefs(np.vstack([_filtered(sightings[offer.key], now).weights for offer in offers]))
 
@@ -52,10 +53,9 @@ def spot_rests_until(state: RunState) -> float:
 def settled_at(state: RunState) -> float:
     """When the running machine may be left by choice: four times as late after each move that gained nothing."""
     active = state.active
-    if not (active and active.beat and active.beat.training_since):
+    if active is None or (cold_s := active.setup_s) is None:
         return inf
     moves = sum(attempt.ended == "moved" for attempt in _since_spot_saved(state))
-    cold_s = max(0.0, active.beat.training_since - active.started_at)
     return active.started_at + cold_s * 2.0 ** min(1 + 2 * moves, 30)
 
 
@@ -73,12 +73,8 @@ def preemptions_per_hour(history: Sequence[RunState], offer: Offer) -> float | N
 
 def cold_start_h(states: Sequence[RunState], offer: Offer) -> float | None:
     """The slowest of the latest starts of this GPU at this provider, from request to first step."""
-    starts = sorted(
-        (attempt.started_at, attempt.beat.training_since - attempt.started_at)
-        for attempt in _attempts_like(states, offer)
-        if attempt.beat and attempt.beat.training_since
-    )
-    return max(0.0, *(seconds for _, seconds in starts[-_COLD_STARTS_KEPT:])) / 3600 if starts else None
+    starts = sorted((a.started_at, a.setup_s) for a in _attempts_like(states, offer) if a.setup_s is not None)
+    return max(seconds for _, seconds in starts[-_COLD_STARTS_KEPT:]) / 3600 if starts else None
 
 
 def on_demand_refused_share(states: Sequence[RunState], providers: set[str], now: float) -> float:
@@ -118,15 +114,22 @@ def _life_s(attempt: Attempt) -> float:
 
 
 def _filtered(sightings: list[_Sighting], now: float) -> Beliefs:
-    beliefs, latest = Beliefs.prior(1), sorted(sightings)[-_SIGHTINGS_KEPT:]
-    known_at = latest[0].at if latest else now
-    for at, up, held_s in latest:
-        beliefs = beliefs.after(_rough_h(at - known_at)).seeing(0, up=up)
-        known_at = max(known_at, at)
-        if at + held_s > known_at:
-            beliefs = beliefs.after(_rough_h(at + held_s - known_at), held=0)
-            known_at = at + held_s
+    if not sightings:
+        return Beliefs.prior(1)
+    beliefs, known_at = _after(tuple(sorted(sightings)[-_SIGHTINGS_KEPT:]))
     return beliefs.after(_rough_h(now - known_at))
+
+
+@lru_cache(maxsize=4096)
+def _after(sightings: tuple[_Sighting, ...]) -> tuple[Beliefs, float]:
+    """And the moment that they describe. From one decision to the next, only the last sighting is new."""
+    at, up, held_s = sightings[-1]
+    beliefs, known_at = _after(sightings[:-1]) if len(sightings) > 1 else (Beliefs.prior(1), at)
+    beliefs = beliefs.after(_rough_h(at - known_at)).seeing(0, up=up)
+    known_at = max(known_at, at)
+    if at + held_s > known_at:
+        return beliefs.after(_rough_h(at + held_s - known_at), held=0), at + held_s
+    return beliefs, known_at
 
 
 def _rough_h(seconds: float) -> float:

@@ -5,27 +5,27 @@ No forecast is used here, so no forecast can miss a deadline.
 
 from math import inf
 
-from orchestrator.policy.deadline.situation import Decision, Rental, Situation
+from orchestrator.policy.deadline.standing import Decision, Rental, Standing
 
 _ROUNDING_H = 1e-9
 
 
-def finish_h(now: Situation, rental: Rental) -> float:
+def finish_h(now: Standing, rental: Rental) -> float:
     """How long the job would take on `rental` if nothing went wrong."""
     return _cold_h(now, rental) + now.work_left_h / rental.speed
 
 
-def slack_h(now: Situation) -> float:
+def slack_h(now: Standing) -> float:
     """How long the job could stand still before on-demand had to take over."""
     return now.time_left_h - _rescue_h(now, now.region, now.work_left_h)
 
 
-def can_wait(now: Situation) -> bool:
+def can_wait(now: Standing) -> bool:
     """Whether the job can do without a machine until the next decision."""
-    return slack_h(now) >= now.interval_h - _ROUNDING_H
+    return slack_h(now) - now.doubt_h >= now.interval_h - _ROUNDING_H
 
 
-def is_safe(now: Situation, rental: Rental) -> bool:
+def is_safe(now: Standing, rental: Rental) -> bool:
     """Whether the deadline holds if the job runs on `rental` and loses it at the worst moment."""
     if not rental.spot and finish_h(now, rental) <= now.time_left_h + _ROUNDING_H:
         return True
@@ -42,7 +42,7 @@ def is_safe(now: Situation, rental: Rental) -> bool:
     return needed_h <= now.time_left_h + _ROUNDING_H
 
 
-def last_resort(now: Situation) -> Decision:
+def last_resort(now: Standing) -> Decision:
     """The cheapest on-demand machine that finishes in time; failing that, the earliest finish."""
 
     def rank(rental: Rental) -> tuple[float, float]:
@@ -64,11 +64,11 @@ def last_resort(now: Situation) -> Decision:
     return Decision(tuple(rental for rental in ranked if rank(rental) < kept), forced=True)
 
 
-def _cold_h(now: Situation, rental: Rental) -> float:
+def _cold_h(now: Standing, rental: Rental) -> float:
     return now.cold_left_h if rental is now.running else now.delay_h(rental)
 
 
-def _rescue_h(now: Situation, region: str | None, work_h: float) -> float:
+def _rescue_h(now: Standing, region: str | None, work_h: float) -> float:
     return now.reserve_h + min(
         (
             rental.cold_start_h + now.move(region, rental.region).hours + work_h / rental.speed

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from orchestrator.policy.deadline.capacity import Outlook
 from orchestrator.policy.deadline.safety import slack_h
-from orchestrator.policy.deadline.situation import Situation
+from orchestrator.policy.deadline.standing import Standing
 
 SHARED_OUTAGE = 0.25  # The share of outages that zones have in common, beyond chance.
 MOVES_PER_REGION = 3  # Depending on another region takes about this many transfers.
@@ -27,7 +27,7 @@ class _Rung:
     restart_share: float  # Of the time with a machine.
 
 
-def progress_usd_per_hour(now: Situation, outlooks: Sequence[Outlook]) -> float:
+def progress_usd_per_hour(now: Standing, outlooks: Sequence[Outlook]) -> float:
     """The value of one more hour of the job's work."""
     rungs, spare = _ladder(now, outlooks), _spare_share(now)
     value, short = rungs[0].usd_per_hour, 1.0
@@ -43,7 +43,7 @@ def progress_usd_per_hour(now: Situation, outlooks: Sequence[Outlook]) -> float:
     return value + saving * min(short, _chance_above(spare, mean=restart_share))
 
 
-def likely_usd_per_hour(now: Situation, outlooks: Sequence[Outlook]) -> float:
+def likely_usd_per_hour(now: Standing, outlooks: Sequence[Outlook]) -> float:
     """What an hour of the remaining work will cost on average."""
     rungs, spare = _ladder(now, outlooks), _spare_share(now)
     usd, passed_up = rungs[0].usd_per_hour, 1.0
@@ -53,7 +53,7 @@ def likely_usd_per_hour(now: Situation, outlooks: Sequence[Outlook]) -> float:
     return usd
 
 
-def _ladder(now: Situation, outlooks: Sequence[Outlook]) -> list[_Rung]:
+def _ladder(now: Standing, outlooks: Sequence[Outlook]) -> list[_Rung]:
     on_demand = min(rental.usd_per_hour / rental.speed for rental in now.rentals if not rental.spot)
     zones = []
     for rental in now.rentals:
@@ -76,7 +76,7 @@ def _ladder(now: Situation, outlooks: Sequence[Outlook]) -> list[_Rung]:
     return [*rungs, _Rung(on_demand, 0.0, 0.0)]
 
 
-def _spare_share(now: Situation) -> float:
+def _spare_share(now: Standing) -> float:
     return max(0.0, slack_h(now)) / now.time_left_h
 
 

@@ -2,54 +2,40 @@
 
 import functools
 import importlib.util
-import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from urllib.parse import urlparse
+from pathlib import Path
 
 from orchestrator.background import in_background
 from orchestrator.errors import OrchError, require_extra
+from orchestrator.providers.base import Accounts
 from orchestrator.providers.skypilot import sdk
-from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, checked
+from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, checked, has_keys
+from orchestrator.providers.skypilot.machine.nodes import WHOLE_LISTINGS
+from orchestrator.text.cleaning import plain
 
 _CHECK_LIMIT_S = 45
-
-
-@dataclass(frozen=True)
-class Accounts:
-    ready: list[str]
-    problems: dict[str, str]  # By provider: what is wrong, and the fix.
 
 
 def ready_providers(wanted: Sequence[str] = ()) -> Accounts:
     """Asks only those providers whose keys are on this computer, and starts no server."""
     names = checked(wanted) or list(CLOUDS)
-    with_keys = [name for name in names if _has_keys(name)]
-    checks = {name: in_background(functools.partial(_problem, name)) for name in with_keys}
+    barred = {name: why for name in names if (why := CLOUDS[name].terms.barred)}
+    names = [name for name in names if name not in barred]
+    with_keys = [name for name in names if has_keys(name)]
+    checks = {name: in_background(_problem, name) for name in with_keys}
     problems = {name: problem for name, check in checks.items() if (problem := check.result())}
     ready = [name for name in with_keys if name not in problems]
     to_explain = names if wanted else () if ready else WELL_KNOWN
-    missing = {name: f"not set up: {_setup(name)}" for name in to_explain if name not in with_keys}
-    return Accounts(ready, problems | missing)
-
-
-def multi_node(provider: str) -> bool:
-    return provider in CLOUDS and CLOUDS[provider].multi_node
-
-
-def _setup(name: str) -> str:
     install = "" if importlib.util.find_spec("sky") else "install orch's `cloud` extra; "
-    return install + CLOUDS[name].setup
-
-
-def _has_keys(name: str) -> bool:
-    endpoint = urlparse(os.environ.get("AWS_ENDPOINT_URL", "")).hostname
-    if name == "aws" and endpoint and not endpoint.endswith(".amazonaws.com"):
-        return False  # These keys open somebody else's S3, and so would every call made with them.
-    return CLOUDS[name].has_keys()
+    missing = {name: f"not set up: {install}{CLOUDS[name].setup}" for name in to_explain if name not in with_keys}
+    left_out = {name: f"left out: {why}" for name, why in barred.items() if wanted or has_keys(name)}
+    return Accounts(ready, problems | missing | left_out)
 
 
 def _problem(name: str) -> str | None:
+    if name == "nebius" and not (Path.home() / ".nebius/credentials.json").exists():
+        return f"With a token, a machine could delete itself for only 12 hours. To set it up, {CLOUDS[name].setup}"
     try:
         require_extra("cloud", "sky", f"Renting from {name}")
         sky = sdk.load()
@@ -58,9 +44,18 @@ def _problem(name: str) -> str | None:
             return "not among `allowed_clouds` in ~/.sky/config.yaml"
         check = functools.partial(sdk.cloud(name).check_credentials, sky.clouds.cloud.CloudCapability.COMPUTE)
         works, reason = sdk.within(_CHECK_LIMIT_S, f"check the key for {name}", check)
+        if works and name in WHOLE_LISTINGS:  # SkyPilot passes any Verda key, and an AWS key that opens only a bucket.
+            sdk.within(_CHECK_LIMIT_S, "use this key to rent", lambda: WHOLE_LISTINGS[name](name, {}).regions())
     except OrchError as error:
         return str(error)
     if works:
         return None
-    cause = sdk.plain(str(reason)).strip().splitlines()[0].strip().rstrip(".:")
-    return f"{cause}. To set it up, {CLOUDS[name].setup}"
+    return f"{_cause(str(reason))}. To set it up, {CLOUDS[name].setup}"
+
+
+def _cause(reason: str) -> str:
+    """SkyPilot's first line and its details. Its own advice comes between them, over many lines."""
+    lines = [line.strip() for line in plain(reason).strip().splitlines()] or ["The check failed"]
+    first = re.sub(r"\s*(Run the following|Credentials can be set).*", "", lines[0])
+    details = [line for line in lines[1:] if line.startswith(("Details:", "Reason:"))]
+    return " ".join([first, *details]).rstrip(".: ")

@@ -4,62 +4,64 @@ The package is copied from wherever it was imported, so a checkout, a wheel and 
 Values reach the shell only through `shlex`, and secrets only in a file that the job deletes as it starts.
 """
 
-import contextlib
-import importlib.metadata
+import io
 import json
 import math
 import shlex
 import shutil
-import time
-import tomllib
-from collections.abc import Mapping
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from orchestrator import __version__
-from orchestrator.home import cache_dir
-from orchestrator.providers.base import Job
-from orchestrator.providers.skypilot.clouds import foreign_key_paths
-from orchestrator.runs.records import Machine
+from orchestrator.errors import OrchError
+from orchestrator.providers.base import MachineJob
+from orchestrator.providers.skypilot import packages
+from orchestrator.providers.skypilot.clouds import CLOUDS, unwanted_key_paths
+from orchestrator.runs.records import AttemptKeys, Machine, Shape, find_attempt_spec
+from orchestrator.runs.store import Store, open_store
 
-MACHINE_FILES = Path(__file__).with_name("machine")
-_PACKAGES = Path(__file__).parents[3]  # The checkout, or site-packages.
 STATE = ".orch-machine"  # In the machine's home folder.
-_LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 IDLE_S = 120  # Time enough for a live supervisor to release the machine, or to give it a sweep's next trial.
 _SILENT_S = 1800
-_OUTBOX_KEPT_S = 2 * 3600  # Longer than any launch.
 
 
-def job_name(job: Job) -> str:
+def job_name(job: MachineJob) -> str:
     return job.attempt or "supervisor"
 
 
-def new_outbox(machine_name: str) -> Path:
-    """No temporary folder: if orch is interrupted, SkyPilot's server still needs it to arm the watchdog."""
-    outboxes = cache_dir("outboxes")
-    for old in outboxes.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if time.time() - old.stat().st_mtime > _OUTBOX_KEPT_S:
-                clear_outbox(old.name)
-    clear_outbox(machine_name)
-    (outboxes / machine_name).mkdir(mode=0o700)
-    return outboxes / machine_name
+def planned_shape(job: MachineJob, store: Store) -> Shape | None:
+    """None if it cannot be read. The machine then installs enough for any."""
+    with suppress(OrchError):
+        if job.attempt:
+            return find_attempt_spec(store, AttemptKeys(job.spec.name, job.attempt)).option.shape
+    return None
 
 
-def clear_outbox(machine_name: str) -> None:
-    shutil.rmtree(cache_dir("outboxes") / machine_name, ignore_errors=True)
+def archive(machine: Machine, job: MachineJob, secrets: Mapping[str, str], shape: Shape | None) -> bytes:
+    """The bundle, as machine/begin.sh reads it."""
+    packed = io.BytesIO()
+    with tempfile.TemporaryDirectory(prefix="orch-") as private:
+        write_bundle(Path(private, "bundle"), machine, job, secrets, shape)
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, dereference=True) as tar:
+            tar.add(Path(private, "bundle"), ".")
+    return packed.getvalue()
 
 
-def write_bundle(folder: Path, machine: Machine, job: Job, secrets: Mapping[str, str]) -> None:
+def write_bundle(
+    folder: Path, machine: Machine, job: MachineJob, secrets: Mapping[str, str], shape: Shape | None = None
+) -> None:
     folder.mkdir(mode=0o700)
     _copy_package(folder / "code")
-    (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in _requirements(machine, job)))
+    for name, lines in _package_lists(machine, job, shape).items():
+        (folder / name).write_text("".join(f"{line}\n" for line in lines))
+    _copy_misplaced_keys(folder / "keys", [machine.offer.provider] if job.attempt else _providers(machine, job))
     (folder / "settings.sh").write_text(_settings(machine, job), encoding="utf-8")
     watch = {
         "provider": machine.offer.provider,
+        "clock_url": _clock_url(job.store_url),
         "idle_s": IDLE_S if job.attempt else 0,
         "silent_s": max(_SILENT_S, job.spec.recipe.limits.stall_minutes * 60),
     }
@@ -72,53 +74,52 @@ def write_bundle(folder: Path, machine: Machine, job: Job, secrets: Mapping[str,
         shutil.copy(user_config, folder / "skypilot.yaml")
 
 
-def pinned(*extras: str) -> list[str]:
-    """What orch needs on Linux with these extras, at the versions of its constraints file."""
-    lines = (MACHINE_FILES / "constraints.txt").read_text().splitlines()
-    pins = dict(line.partition("#")[0].strip().split("==") for line in lines if "==" in line.partition("#")[0])
-    versions = {canonicalize_name(name): version for name, version in pins.items()}
-    needed = []
-    for requirement in map(Requirement, _declared()):
-        marker = requirement.marker
-        if not marker or any(marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras)):
-            version = versions.get(canonicalize_name(requirement.name))
-            needed.append(f"{requirement.name}{f'=={version}' if version else requirement.specifier}")
-    return needed
+def _clock_url(store_url: str) -> str | None:
+    """Where the watchdog can read the store's clock, with no key."""
+    from orchestrator.runs.store.s3 import S3Store  # boto3 is slow to import.
+
+    store = open_store(store_url)
+    return store.client.meta.endpoint_url if isinstance(store, S3Store) else None
 
 
-def _declared() -> list[str]:
-    """An editable install's metadata stays as it was installed, so a checkout speaks for itself."""
-    with contextlib.suppress(FileNotFoundError):
-        project = tomllib.loads((_PACKAGES / "pyproject.toml").read_text(encoding="utf-8")).get("project", {})
-        if project.get("name") == "orch":
-            extras = project["optional-dependencies"]
-            return [*project["dependencies"], *(_for_extra(line, extra) for extra in extras for line in extras[extra])]
-    return importlib.metadata.requires("orch") or []
+def _providers(machine: Machine, job: MachineJob) -> list[str]:
+    return sorted({option.offer.provider for option in job.spec.options} | {machine.offer.provider})
 
 
-def _for_extra(requirement: str, extra: str) -> str:
-    name, _, marker = requirement.partition(";")
-    return f'{name}; extra == "{extra}"' + (f" and ({marker.strip()})" if marker else "")
+def _copy_misplaced_keys(target: Path, providers: Sequence[str]) -> None:
+    for path in (CLOUDS[name].misplaced_key for name in providers):
+        if path and (Path.home() / path).exists():
+            (target / path).parent.mkdir(parents=True, mode=0o700)
+            shutil.copy(Path.home() / path, target / path)
 
 
-def _requirements(machine: Machine, job: Job) -> list[str]:
-    if job.attempt:
-        recipe = job.spec.recipe
-        extras = {"train": True, "trackers": bool(recipe.trackers), "fp8": recipe.train.precision == "fp8"}
-        return pinned(*(extra for extra, needed in extras.items() if needed))
-    providers = sorted({option.offer.provider for option in job.spec.options} | {machine.offer.provider})
-    return [*pinned(), f"skypilot[{','.join(providers)}]=={importlib.metadata.version('skypilot')}"]
+def _package_lists(machine: Machine, job: MachineJob, shape: Shape | None) -> dict[str, list[str]]:
+    if not job.attempt:
+        at = _providers(machine, job)
+        return {"requirements.txt": packages.for_supervisor(at), "ranges.txt": packages.supervisor_ranges(at)}
+    lists = {
+        "requirements.txt": packages.for_worker(job.spec, shape),
+        "kernels.txt": packages.for_kernels(job.spec),
+        "fetcher.txt": [] if job.spec.recipe.command else packages.for_fetcher(),  # A command's workdir is small.
+    }
+    return {name: lines for name, lines in lists.items() if lines}
 
 
-def _settings(machine: Machine, job: Job) -> str:
+def _settings(machine: Machine, job: MachineJob) -> str:
     module = "trainers.worker" if job.attempt else "orchestrator.supervisor"
     arguments = ["-m", module, "--store", job.store_url, "--run", job.spec.name]
     arguments += ["--attempt", job.attempt] if job.attempt else []
-    unwanted = foreign_key_paths(machine.offer.provider) if job.attempt else []
+    unwanted = unwanted_key_paths(machine.offer.provider, supervisor=not job.attempt)
+    misplaced = [str(Path.home() / cloud.misplaced_key) for cloud in CLOUDS.values() if cloud.misplaced_key]
     return (
         f"state=$HOME/{STATE}\n"
         f"machine={shlex.quote(machine.name)}\n"
+        f"cluster={shlex.quote(machine.handle.get('name', machine.name))}\n"
         f"expires_at={math.floor(machine.expires_at) if machine.expires_at else ''}\n"
+        f"store={shlex.quote(job.store_url)}\n"
+        f"run={shlex.quote(job.spec.name)}\n"
+        f"needs_compiler={'1' if job.attempt and packages.needs_compiler(job.spec) else ''}\n"
+        f"misplaced=({shlex.join(misplaced)})\n"
         f"unwanted=({shlex.join(unwanted)})\n"
         f"arguments=({shlex.join(arguments)})\n"
     )
@@ -126,10 +127,12 @@ def _settings(machine: Machine, job: Job) -> str:
 
 def _copy_package(target: Path) -> None:
     for package in ("orch", "orchestrator", "trainers"):
-        shutil.copytree(_PACKAGES / package, target / package, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(
+            packages.PACKAGES / package, target / package, ignore=shutil.ignore_patterns("__pycache__", ".*")
+        )
     # With this the copy counts as installed, so a detached supervisor can ship it on.
     fields = [("Metadata-Version", "2.1"), ("Name", "orch"), ("Version", __version__)]
-    fields += [("Requires-Dist", requirement) for requirement in _declared()]
+    fields += [("Requires-Dist", requirement) for requirement in packages.declared()]
     info = target / f"orch-{__version__}.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("".join(f"{field}: {value}\n" for field, value in fields))

@@ -13,14 +13,14 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.background import in_background
 from orchestrator.errors import OrchError
+from orchestrator.providers.base import PriceList
 from orchestrator.providers.skypilot import sdk
-from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, checked
-from orchestrator.runs.options import Offer
+from orchestrator.providers.skypilot.clouds import CLOUDS, checked
+from orchestrator.runs.records import Offer
 
 Row = Mapping[str, str]
 _FRESH_HOURS = 7  # As often as they are published.
@@ -31,44 +31,51 @@ _SUPERVISOR_OFFERS_EACH = 4
 _ARM = re.compile(r"^([a-z]+\d+g[a-z]*\.|a1\.|t2a-|[cn]4a-|Standard_[A-Z]\d+p)")
 
 
-@dataclass(frozen=True)
-class Catalog:
-    offers: list[Offer]
-    problems: list[str]  # Catalogs that are stale or missing.
-
-
-def list_offers(providers: Sequence[str], gpus: Sequence[str] = ()) -> Catalog:
-    """Machines with GPUs; with `gpus`, those whose GPU's name contains one of these."""
-    names = checked(providers) or [name for name in CLOUDS if name in WELL_KNOWN or _path(name).exists()]
-    refreshes = [in_background(functools.partial(_refresh, name)) for name in names]
+def list_offers(providers: Sequence[str]) -> PriceList:
+    """Machines with GPUs."""
+    names = checked(providers)
+    refreshes = [in_background(_refresh, name) for name in names]
     problems = [problem for refresh in refreshes if (problem := refresh.result())]
-    wanted = [_squeezed(gpu.partition(":")[0]) for gpu in gpus] or [""]
     offers: list[Offer] = []
     for name in names:
         try:
             rows = [row for row in _rows(name) if row.get("AcceleratorName") and "tpu" not in row["AcceleratorName"]]
-            rows = [row for row in rows if any(gpu in _squeezed(row["AcceleratorName"]) for gpu in wanted)]
             offers += _offers(name, _with_gcp_hosts(rows) if name == "gcp" and rows else rows)
         except (OrchError, OSError, KeyError, ValueError, csv.Error) as error:
             problems.append(f"The prices in {_path(name)} cannot be read ({error}). Delete the file to fetch it anew.")
-    return Catalog(offers, problems)
+    return PriceList(offers, problems)
 
 
-def supervisor_offers(providers: Sequence[str]) -> list[Offer]:
-    """Small on-demand machines, cheapest first; a provider that has none contributes its cheapest GPUs."""
-    offers: list[Offer] = []
-    for name in checked(providers):
+def supervisor_hosts(providers: Sequence[str]) -> list[Offer]:
+    """Every on-demand machine that a supervisor fits."""
+    return [offer for offer in hosts(providers) if not offer.spot]
+
+
+def hosts(providers: Sequence[str]) -> list[Offer]:
+    """Every machine, with GPUs or without, on which orch and SkyPilot's runtime can run."""
+    for name in (names := checked(providers)):
         _refresh(name)
-        fit = [
-            offer
-            for offer in _offers(name, _rows(name))
-            if not offer.spot
-            and (offer.vcpus or 0) >= _SUPERVISOR_VCPUS
-            and (offer.ram_gib or 0) >= _SUPERVISOR_RAM_GIB
-            and not _ARM.match(offer.instance_type or "")
-        ]
-        offers += sorted(fit, key=lambda offer: offer.usd_per_hour)[:_SUPERVISOR_OFFERS_EACH]
-    return sorted(offers, key=lambda offer: offer.usd_per_hour)
+    return [
+        offer
+        for name in names
+        for offer in _offers(name, _rows(name))
+        if (offer.vcpus or 0) >= _SUPERVISOR_VCPUS
+        and (offer.ram_gib or 0) >= _SUPERVISOR_RAM_GIB
+        and not _ARM.match(offer.instance_type or "")
+    ]
+
+
+def shortlist(hosts: Sequence[Offer]) -> list[Offer]:
+    """Each provider's cheapest in a few regions, then its cheapest with a GPU: small machines sell out together."""
+    chosen: list[Offer] = []
+    by_price = sorted(hosts, key=lambda offer: offer.usd_per_hour)
+    for provider in {offer.provider for offer in hosts}:
+        own = [offer for offer in by_price if offer.provider == provider]
+        by_region: dict[str, Offer] = {}
+        for offer in own:
+            by_region.setdefault(offer.region, offer)
+        chosen += list(by_region.values())[:_SUPERVISOR_OFFERS_EACH] + [offer for offer in own if offer.gpu][:1]
+    return [offer for offer in by_price if offer in chosen]
 
 
 def _folder() -> Path:
@@ -122,7 +129,9 @@ def _row_offers(provider: str, row: Row) -> Iterator[Offer]:
     if not row["InstanceType"] or (gpu and (count < 1 or count % 1)):
         return  # A part of a machine, or of a GPU.
     for spot, column in ((False, "Price"), (True, "SpotPrice")):
-        if (price := _number(row.get(column))) > 0:  # Some catalogs write 0 for none.
+        if (price := _number(row.get(column))) > 0 and (
+            CLOUDS[provider].terms.spot or not spot
+        ):  # Some catalogs write 0 for none.
             # On-demand may go to any zone of the region, except that GCP lists machines by zone.
             zone = row.get("AvailabilityZone") if spot or provider == "gcp" else None
             yield Offer(
@@ -155,7 +164,3 @@ def _with_gcp_hosts(gpu_rows: Sequence[Row]) -> Iterator[Row]:
 def _number(text: str | None) -> float:
     number = float(text or 0)
     return number if math.isfinite(number) else 0.0
-
-
-def _squeezed(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlparse
 
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.providers.base import Terms
 
 GUIDE = "https://docs.skypilot.co/en/latest/getting-started/installation.html"
 
@@ -15,54 +17,71 @@ class Cloud:
     key_paths: tuple[str, ...]  # Under the home folder, here and on a machine.
     setup: str = f"follow {GUIDE}"
     variables: tuple[str, ...] = ()  # Any of these can stand in for the files.
-    multi_node: bool = False
+    terms: Terms = field(default_factory=Terms)
+    autodown: bool = True  # Without SkyPilot's, the watchdog stands alone.
+    role: bool = False  # Its machines have an identity of their own, and need none of the user's keys.
+    misplaced_key: str | None = None  # SkyPilot copies this file to the absolute path that it has here.
 
     def has_key_files(self) -> bool:
         return any((Path.home() / path).exists() for path in self.key_paths)
 
-    def has_keys(self) -> bool:
-        return self.has_key_files() or any(os.environ.get(name) for name in self.variables)
-
 
 # Left out: Kubernetes, Slurm, SSH and vSphere, which have no prices to plan with, and IBM, for which
 # SkyPilot has no listing that could confirm a deletion.
+_ONE_NODE = Terms(multi_node=False)
+_ON_DEMAND = Terms(spot=False, multi_node=False)
+_BARE = Terms(spot=False, multi_node=False, images=False)
+_VAST = Terms(
+    multi_node=False,
+    barred="SkyPilot's search does not reach it intact, so it would rent an arbitrary machine at any price.",
+)
+_SHADEFORM = Terms(
+    barred="SkyPilot fails on any launch there that names a region, and takes an outage for no machines."
+)
 CLOUDS = {
-    "runpod": Cloud((".runpod",), "create a key at https://console.runpod.io/user/settings, then run `runpod config`"),
+    "runpod": Cloud(
+        (".runpod",),
+        "create a key at https://console.runpod.io/user/settings, then run `runpod config`",
+        terms=_ON_DEMAND,  # Its catalog still has spot prices, but it has stopped selling spot.
+    ),
     "lambda": Cloud(
         (".lambda_cloud",),
         "create a key at https://cloud.lambda.ai/api-keys, then put `api_key = KEY` in ~/.lambda_cloud/lambda_keys",
-        multi_node=True,
+        terms=Terms(spot=False),
     ),
-    "aws": Cloud(
-        (".aws",),
-        'run `pip install "skypilot[aws]"`, then `aws configure`',
-        ("AWS_PROFILE", "AWS_ACCESS_KEY_ID"),
-        multi_node=True,
+    "aws": Cloud((".aws",), "run `aws configure`", ("AWS_PROFILE", "AWS_ACCESS_KEY_ID"), role=True),
+    "verda": Cloud(
+        (".verda",),
+        'create Cloud API credentials, then put {"client_id": "ID", "client_secret": "SECRET"} in ~/.verda/config.json',
+        terms=Terms(multi_node=False, images=False),
+        autodown=False,
+        misplaced_key=".verda/config.json",
     ),
     "gcp": Cloud(
         (".config/gcloud",),
         'run `pip install "skypilot[gcp]"`, `gcloud init` and `gcloud auth application-default login`',
         ("GOOGLE_APPLICATION_CREDENTIALS",),
-        multi_node=True,
+        role=True,
     ),
-    "azure": Cloud((".azure",), 'run `pip install "skypilot[azure]"`, then `az login`', multi_node=True),
-    "nebius": Cloud((".nebius",), multi_node=True),
-    "vast": Cloud((".config/vastai",), 'run `pip install "skypilot[vast]"`, then `vastai set api-key KEY`'),
-    "cudo": Cloud((".config/cudo",)),
-    "do": Cloud((".config/doctl",)),
-    "fluidstack": Cloud((".fluidstack",)),
-    "hyperbolic": Cloud((".hyperbolic",)),
-    "mithril": Cloud((".config/mithril",)),
-    "oci": Cloud((".oci",)),
-    "paperspace": Cloud((".paperspace",)),
-    "primeintellect": Cloud((".prime",)),
-    "scp": Cloud((".scp",)),
-    "seeweb": Cloud((".seeweb_cloud",)),
-    "shadeform": Cloud((".shadeform",)),
-    "verda": Cloud((".verda",)),
-    "yotta": Cloud((".yotta",)),
+    "azure": Cloud((".azure",), 'run `pip install "skypilot[azure]"`, then `az login`'),
+    "nebius": Cloud((".nebius",), f"save a service account's key as ~/.nebius/credentials.json, as in {GUIDE}"),
+    "vast": Cloud((".config/vastai",), terms=_VAST),
+    "cudo": Cloud((".config/cudo",), terms=_BARE),
+    "do": Cloud((".config/doctl",), terms=_ON_DEMAND),
+    "fluidstack": Cloud((".fluidstack",), terms=_ON_DEMAND),
+    "hyperbolic": Cloud((".hyperbolic",), terms=_BARE, autodown=False, misplaced_key=".hyperbolic/api_key"),
+    "mithril": Cloud((".config/mithril",), terms=_ONE_NODE),
+    "oci": Cloud((".oci",), terms=Terms(multi_node=False, images=False)),
+    "paperspace": Cloud((".paperspace",), terms=_ON_DEMAND),
+    "primeintellect": Cloud((".prime",), terms=Terms(multi_node=False, images=False), autodown=False),
+    "scp": Cloud((".scp",), terms=_BARE),
+    "seeweb": Cloud((".seeweb_cloud",), terms=_ON_DEMAND),
+    "shadeform": Cloud((".shadeform",), terms=_SHADEFORM),
+    "yotta": Cloud((".yotta",), terms=_ON_DEMAND, autodown=False),
 }
-WELL_KNOWN = ("runpod", "lambda", "aws", "gcp")
+# A token that lasts 12 hours. SkyPilot would use it before the service account's key.
+_NEBIUS_TOKEN = ".nebius/NEBIUS_IAM_TOKEN.txt"
+WELL_KNOWN = ("runpod", "lambda", "aws", "verda", "gcp")
 
 # What else SkyPilot copies to every machine where it finds it.
 _OTHER_KEY_PATHS = (
@@ -89,7 +108,16 @@ def checked(providers: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(providers))
 
 
-def foreign_key_paths(provider: str) -> list[str]:
-    """What a worker at `provider` has no use for."""
-    others = (path for name, cloud in CLOUDS.items() if name != provider for path in cloud.key_paths)
-    return [*others, *_OTHER_KEY_PATHS]
+def has_keys(name: str) -> bool:
+    endpoint = urlparse(os.environ.get("AWS_ENDPOINT_URL", "")).hostname
+    if name == "aws" and endpoint and not endpoint.endswith(".amazonaws.com"):
+        return False  # These keys open somebody else's S3, and so would every call made with them.
+    return CLOUDS[name].has_key_files() or any(os.environ.get(variable) for variable in CLOUDS[name].variables)
+
+
+def unwanted_key_paths(provider: str, *, supervisor: bool) -> list[str]:
+    """What a machine at `provider` has no use for."""
+    if supervisor:
+        return [_NEBIUS_TOKEN]
+    others = (path for name, cloud in CLOUDS.items() if name != provider or cloud.role for path in cloud.key_paths)
+    return [*others, *_OTHER_KEY_PATHS, _NEBIUS_TOKEN]

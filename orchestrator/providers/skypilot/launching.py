@@ -1,68 +1,89 @@
-"""See one launch, or one more job on a machine, through to a started job; or to why it failed."""
+"""See one launch, or one more job on a machine, through to a started job; or to why it failed.
+
+The job begins over SSH as soon as the machine answers. Most of SkyPilot's launch is still to come then: it starts
+Ray and its job queue, of which orch needs only autodown. That goes on in the background.
+"""
 
 import contextlib
 import functools
 import io
+import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any, TypeVar
 
-from orchestrator.background import in_background
+from orchestrator.background import in_background, in_parallel
 from orchestrator.errors import OrchError
-from orchestrator.providers.base import Job, Launched, LaunchError, ProviderError
-from orchestrator.providers.skypilot import listing, remote, sdk, task
-from orchestrator.providers.skypilot.bundle import clear_outbox, job_name, new_outbox, write_bundle
-from orchestrator.providers.skypilot.failures import Failure, sort_launch_failure, sort_setup_failure
-from orchestrator.providers.skypilot.secrets import machine_env, redact, registry_login
+from orchestrator.providers.base import Launched, LaunchError, MachineJob, ProviderError
+from orchestrator.providers.skypilot import bundle, failures, inspection, listing, outbox, remote, sdk, task
+from orchestrator.providers.skypilot.machine.nodes import Node
+from orchestrator.providers.skypilot.secrets import machine_env, registry_login
+from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.records import Machine
 from orchestrator.runs.store import open_store
+from orchestrator.text.cleaning import Redactor, plain
 
 T = TypeVar("T")
+_NO_SECRETS = {"ORCH_STORE_REGION", "ORCH_STORE_ENDPOINT"}
 _LIMIT_S = 3600  # Large machines boot for a quarter of an hour, and images download for as long.
 _LOOK_EVERY_S = 5.0
+_POLL_S = 0.1
+_BEGIN_TRIES = 5  # Once SkyPilot is done with the machine.
 _FIRST_START_S = 300
+_TAKEN_AWAY = "The provider took the machine away while it was starting."
 _MACHINE_IS_UP = re.compile(r"Instances? (is|are) up")
 
 
 class _Log(io.StringIO):
     """SkyPilot's account of a request. It announces the create just before asking for it."""
 
-    create_at: float | None = None
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self._clock = clock
+        self.create_at: float | None = None
 
     def write(self, text: str) -> int:
         if self.create_at is None and "Launching on" in text:
-            self.create_at = time.time()
-        return super().write(sdk.plain(text))
+            self.create_at = self._clock.now()
+        return super().write(plain(text))
 
 
-class _Failed(Exception):
-    def __init__(self, failure: Failure):
-        self.failure = failure
-
-
-class Launch:
-    def __init__(self, machine: Machine, job: Job):
+class Launching:
+    def __init__(self, machine: Machine, job: MachineJob):
         self._machine, self._job = machine, job
-        self._log = _Log()
+        self._log = _Log(job.clock)
         self._aborted = threading.Event()
         self._over = threading.Event()
         self._listed = False  # The provider has shown the machine.
         self._ran = False
+        self._nodes: list[Node] = []  # The last listing that had any, and when the first one was seen.
+        self._seen_at = math.inf
         self._started_at = self._looked_at = time.monotonic()
         self._request: Future[Any] | None = None
         self._submitted: Future[str] | None = None
+        self._secrets: dict[str, str] = {}
+        self._begun: set[int] = set()  # The nodes that have the bundle, and the failures to send it to the others.
+        self._misses: Counter[int] = Counter()
 
     def make_machine(self) -> Launched:
-        cluster = self._run(task.submit_launch)
-        return Launched(self._log.create_at or self._machine.requested_at, listing.handle_of(cluster))
+        cluster = self._run(create=True)
+        return Launched(self._billed_from(), listing.handle_of(cluster), self._usd_per_hour())
+
+    def _billed_from(self) -> float:
+        """SkyPilot sets up networks and roles after it announces the create. The provider may know better."""
+        announced_at = self._log.create_at or self._machine.requested_at
+        created_at = min((node.created_at or 0.0 for node in self._nodes), default=0.0)
+        return max(announced_at, min(created_at, self._seen_at))
+
+    def _usd_per_hour(self) -> float | None:
+        return inspection.price_of(self._machine.offer, self._nodes)
 
     def reuse_machine(self) -> None:
         self._listed = True
-        self._run(task.submit_job)
+        self._run(create=False)
 
     def abort(self) -> None:
         """Returns once SkyPilot will create nothing more."""
@@ -70,93 +91,165 @@ class Launch:
         if not self._over.wait(120):
             raise ProviderError(f"The launch of {self._machine.name} has not stopped yet.")
 
-    def _run(self, submit: Callable[[Machine, Job, Path], str]) -> Any:
-        secrets: dict[str, str] = {}
+    def _run(self, *, create: bool) -> Any:
         try:
-            self._wait(in_background(lambda: task.prepare_server(self._machine.offer.provider)))
-            workdir, secrets = self._write_bundle()
-            self._submitted = in_background(lambda: submit(self._machine, self._job, workdir))
-            follow = functools.partial(sdk.load().stream_and_get, self._wait(self._submitted))
-            self._request = in_background(lambda: follow(output_stream=self._log))
-            _, cluster = self._wait(self._request)
+            if create:
+                ready = in_background(lambda: task.prepare_server(self._machine.offer.provider))
+                self._wait(in_background(listing.list_nodes, self._machine))  # Or it could not be confirmed gone.
+                self._wait(ready)
+            archive = self._pack()
+            self._job.confirm()  # The waits above are long enough for a laptop to have slept.
+            if create:
+                self._submit(archive)
+            cluster = self._wait_for_ssh()
             self._listed = True
-            self._wait_for_set_up(cluster)
+            self._wait_for_set_up(cluster, archive)
+            if self._request and not self._job.attempt:  # This computer may now be switched off. Arm autodown first.
+                self._wait(self._request)
+            if not self._usd_per_hour():
+                self._look()
+            self._inspect()
             return cluster
-        except _Failed as failed:
-            raise self._give_up(failed.failure, secrets | registry_login(self._job.spec.recipe)) from failed
+        except LaunchError as failed:
+            error = self._give_up(failed, self._secrets | registry_login(self._job.spec.recipe))
+            outbox.clear(self._machine.name)
+            raise error from failed
         finally:
-            clear_outbox(self._machine.name)
             self._over.set()
 
-    def _write_bundle(self) -> tuple[Path, dict[str, str]]:
+    def _pack(self) -> bytes:
         job = self._job
         try:
-            secrets = machine_env(job.spec, open_store(job.store_url), supervisor=not job.attempt)
-            workdir = new_outbox(self._machine.name)
-            write_bundle(workdir / job_name(job), self._machine, job, secrets)
+            store = open_store(job.store_url)
+            self._secrets = machine_env(job.spec, store, self._machine.offer.provider, supervisor=not job.attempt)
+            return bundle.archive(self._machine, job, self._secrets, bundle.planned_shape(job, store))
         except (OrchError, OSError) as error:
-            raise _Failed(Failure("setup", str(error))) from error
-        return workdir, secrets
+            raise LaunchError("unknown" if isinstance(error, ProviderError) else "setup", str(error)) from error
 
-    def _wait_for_set_up(self, cluster: Any) -> None:
+    def _submit(self, archive: bytes) -> None:
+        name = self._machine.name
+        try:
+            workdir = outbox.fill(name, archive)
+        except OSError as error:
+            raise LaunchError("setup", str(error)) from error
+        self._submitted = in_background(task.submit_launch, self._machine, self._job, workdir)
+        follow = functools.partial(sdk.load().stream_and_get, self._wait(self._submitted))
+        self._request = in_background(lambda: follow(output_stream=self._log))
+        self._request.add_done_callback(lambda _: outbox.clear(name))
+
+    def _wait_for_ssh(self) -> Any:
+        while True:
+            is_over = self._request is None or self._request.done()
+            is_up = is_over or _MACHINE_IS_UP.search(self._log.getvalue())
+            self._keep_watch()
+            if is_up and (cluster := self._wait(in_background(remote.reach, self._machine.name))):
+                return cluster
+            if is_over:
+                raise LaunchError("bad_host", f"This computer has no way to log in to {self._machine.name}.")
+            time.sleep(_POLL_S)
+
+    def _wait_for_set_up(self, cluster: Any, archive: bytes) -> None:
         waiting = list(range(self._machine.offer.nodes))
+        look = functools.partial(self._set_up, cluster, archive)
         while waiting:
-            for node in list(waiting):
-                status = self._wait(in_background(functools.partial(self._set_up, cluster, node)))
+            self._keep_watch()
+            statuses = self._wait(in_background(in_parallel, look, waiting))
+            for status in statuses:
+                inspection.check_reported(self._machine.offer, status)
                 if status.state == "failed":
-                    raise _Failed(sort_setup_failure(status.log_tail))
-                if status.state == "started":
-                    waiting.remove(node)
+                    raise failures.sort_setup_failure(status.log_tail)
+            waiting = [node for node, status in zip(waiting, statuses, strict=True) if status.state != "started"]
 
-    def _set_up(self, cluster: Any, node: int) -> remote.SetUp:
-        with contextlib.suppress(ProviderError):
-            if (status := remote.set_up(cluster, node, job_name(self._job))).state != "pending":
-                return status
-        time.sleep(0.3)
-        return remote.SetUp("pending")
+    def _set_up(self, cluster: Any, archive: bytes, node: int) -> remote.SetUp:
+        name = bundle.job_name(self._job)
+        try:
+            if node not in self._begun:
+                remote.begin(cluster, node, name, archive)
+                self._begun.add(node)
+            if len(self._begun) == self._machine.offer.nodes:
+                outbox.withdraw(self._machine.name)
+            status = remote.set_up(cluster, node, name)
+        except ProviderError:
+            self._misses[node] += node not in self._begun and (self._request is None or self._request.done())
+            if self._misses[node] >= _BEGIN_TRIES:
+                raise
+            status = remote.SetUp("pending")
+        time.sleep(0.3 if status.state == "pending" else 0)
+        return status
 
     def _wait(self, future: Future[T]) -> T:
-        """SkyPilot would wait ten minutes, or for ever, on a machine that is taken away while it starts."""
-        while not wait([future], 0.2).done:
-            if self._aborted.is_set():
-                raise _Failed(Failure("aborted", "The launch was stopped.", in_doubt=True))
-            if time.monotonic() - self._started_at > _LIMIT_S:
-                raise _Failed(Failure("bad_host", "The machine was not ready after an hour.", in_doubt=True))
-            if time.monotonic() - self._looked_at > _LOOK_EVERY_S and self._is_lost() and not wait([future], 1).done:
-                raise _Failed(Failure("capacity", "The provider took the machine away while it was starting."))
+        while not wait([future], _POLL_S).done:
+            self._keep_watch()
         if error := future.exception():
-            log = self._log.getvalue()
-            was_up = bool(_MACHINE_IS_UP.search(log))
-            self._listed |= was_up
-            raise _Failed(sort_launch_failure(type(error).__name__, sdk.describe(error), log, machine_was_up=was_up))
+            raise self._sorted(error)
         return future.result()
+
+    def _keep_watch(self) -> None:
+        """SkyPilot would wait ten minutes, or for ever, on a machine that is taken away while it starts."""
+        if self._aborted.is_set():
+            raise LaunchError("aborted", "The launch was stopped.", in_doubt=True)
+        if time.monotonic() - self._started_at > _LIMIT_S:
+            raise LaunchError("bad_host", "The machine was not ready after an hour.", in_doubt=True)
+        lost = time.monotonic() - self._looked_at > _LOOK_EVERY_S and self._is_lost()
+        # SkyPilot removes what a refused launch has made, and then has more to say than the listing.
+        if self._request and wait([self._request], int(lost)).done and (error := self._request.exception()):
+            raise self._sorted(error)
+        if lost:
+            raise LaunchError("capacity", _TAKEN_AWAY)
+        self._inspect()
+
+    def _sorted(self, error: BaseException) -> LaunchError:
+        log = self._log.getvalue()
+        said = [
+            plain(words) for words in failures.providers_words(error, log, listing.provision_log(self._machine.name))
+        ]
+        if not (_MACHINE_IS_UP.search(log) or self._machine.billed_from):
+            return failures.sort_launch_failure(self._machine.offer, said)
+        self._listed = True
+        return LaunchError("capacity", _TAKEN_AWAY) if self._is_lost() else failures.sort_boot_failure(said)
+
+    def _inspect(self) -> None:
+        if self._machine.billed_from is None:  # One that is used again has passed.
+            inspection.check_listed(self._machine.offer, self._nodes)
+
+    def _look(self) -> list[Node] | None:
+        try:
+            nodes = listing.list_nodes(self._machine, priced=True)
+        except ProviderError:
+            return None
+        finally:
+            self._looked_at = time.monotonic()
+        if nodes:
+            self._nodes, self._seen_at = nodes, min(self._seen_at, self._job.clock.now())
+            self._job.on_created(self._billed_from(), self._usd_per_hour())
+        return nodes
 
     def _is_lost(self) -> bool:
         if not self._listed and self._log.create_at is None:
             return False
-        try:
-            nodes = listing.list_nodes(self._machine)
-        except ProviderError:
+        if (nodes := self._look()) is None:
             return False
-        finally:
-            self._looked_at = time.monotonic()
         was_whole = bool(_MACHINE_IS_UP.search(self._log.getvalue()))
         lost = self._listed and len(nodes) < (self._machine.offer.nodes if was_whole else 1)
         self._listed |= bool(nodes)
         # Some providers list a new machine as stopped until it first starts.
-        self._ran |= "up" in nodes or time.time() - (self._log.create_at or 0) > _FIRST_START_S
-        return lost or (self._ran and "stopped" in nodes)
+        waited_s = self._job.clock.now() - (self._log.create_at or 0)
+        self._ran |= any(node.up for node in nodes) or waited_s > _FIRST_START_S
+        return lost or (self._ran and not all(node.up for node in nodes))
 
-    def _give_up(self, failure: Failure, secrets: dict[str, str]) -> LaunchError:
+    def _give_up(self, failure: LaunchError, secrets: dict[str, str]) -> LaunchError:
         stopped = self._stop_request()
-        if failure.in_doubt and not self._listed:
-            self._is_lost()  # One more look may settle it.
+        if not self._listed:
+            self._is_lost()  # Even a refusal may have come after the create.
         asked = self._log.create_at is not None and not self._listed
         return LaunchError(
             failure.kind,
-            redact(failure.message, secrets),
-            billed_from=self._log.create_at if self._listed else None,
+            Redactor(secrets, secrets.keys() - _NO_SECRETS)(str(failure)),
+            scope=failure.scope,
+            billed_from=self._billed_from() if self._listed and self._log.create_at else None,
+            usd_per_hour=self._usd_per_hour(),
             in_doubt=not stopped or (failure.in_doubt and asked),
+            never_asked=self._submitted is None,
         )
 
     def _stop_request(self) -> bool:

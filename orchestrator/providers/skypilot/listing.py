@@ -1,25 +1,24 @@
-"""Look machines up, and delete them, at the provider itself.
+"""Find a run's machines at their providers, within time limits, from any computer."""
 
-SkyPilot's `status` and `down` know only this computer's machines, take up to half a minute on a dead one and
-fail on an exited pod. So these functions call the layer below them, by the name that the provider has.
-"""
-
-import importlib
+import contextlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
+from orchestrator.background import in_background
+from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import sdk
-from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import Machine
+from orchestrator.providers.skypilot.clouds import CLOUDS, has_keys
+from orchestrator.providers.skypilot.machine.nodes import WHOLE_LISTINGS, Api, Node, api_of
+from orchestrator.runs.records import Machine, Offer
+from orchestrator.text.cleaning import plain
 
-NodeState = Literal["up", "stopped"]
-_LIST_LIMIT_S = 20
+T = TypeVar("T")
+_LIST_LIMIT_S = 30
 _DELETE_LIMIT_S = 300  # Some providers answer only once the machine is gone.
-_RUNPOD_ALIVE = ("CREATED", "RESTARTING", "RUNNING")
 # The part of SkyPilot's settings for a cluster that locates it. The rest may hold a registry's password.
 _LOCATING = (
     "region",
@@ -32,6 +31,7 @@ _LOCATING = (
     "use_internal_ips",
     "use_managed_instance_group",
     "security_group",
+    "vpc_name",
     "profile",
 )
 
@@ -41,11 +41,18 @@ def name_at_provider(name: str, provider: str) -> str:
     return str(sdk.load().utils.common_utils.make_cluster_name_on_cloud(name, limit))
 
 
+def locating(settings: dict[str, Any]) -> str:
+    return json.dumps({key: settings[key] for key in _LOCATING if key in settings})
+
+
+def cluster_config(cluster: Any) -> dict[str, Any]:
+    return dict(sdk.load().global_user_state.get_cluster_yaml_dict(cluster.cluster_yaml))
+
+
 def handle_of(cluster: Any) -> dict[str, str]:
     """What another computer needs, from SkyPilot's record of a cluster."""
-    settings = sdk.load().global_user_state.get_cluster_yaml_dict(cluster.cluster_yaml)["provider"]
-    located = {key: settings[key] for key in _LOCATING if key in settings}
-    handle = {"name": cluster.cluster_name_on_cloud, "settings": json.dumps(located)}
+    settings = cluster_config(cluster)["provider"]
+    handle = {"name": cluster.cluster_name_on_cloud, "settings": locating(settings)}
     if cluster.head_ip and cluster.head_ssh_port:
         handle["ssh"] = f"{cluster.head_ip}:{cluster.head_ssh_port}"
     return handle
@@ -56,73 +63,79 @@ def known_cluster(name: str) -> Any:
     return sdk.load().global_user_state.get_handle_from_cluster_name(name)
 
 
-def list_nodes(machine: Machine) -> list[NodeState]:
+def provision_log(name: str) -> str:
+    """Most providers' errors are written nowhere else."""
+    path = sdk.load().global_user_state.get_cluster_history_provision_log_path(name)
+    with contextlib.suppress(OSError):
+        return plain(Path(path).expanduser().read_text(encoding="utf-8", errors="replace")) if path else ""
+    return ""
+
+
+def list_nodes(machine: Machine, *, priced: bool = False) -> list[Node]:
     """Raises ProviderError, never returns an empty list, when the provider does not answer."""
-    sdk.load()
-    return sdk.within(_LIST_LIMIT_S, f"list the machines at {machine.offer.provider}", lambda: _nodes(machine))
+    what = f"list the machines at {machine.offer.provider}"
+    return _ask(machine, _LIST_LIMIT_S, what, lambda api, name: api.priced_nodes(name) if priced else api.nodes(name))
 
 
 def delete_nodes(machine: Machine) -> None:
-    provider, provision = machine.offer.provider, sdk.load().provision
-    sdk.within(
-        _DELETE_LIMIT_S,
-        f"delete {machine.name} at {provider}",
-        lambda: provision.terminate_instances(provider, _name(machine), _settings(machine)),
-    )
+    what = f"delete {machine.name} at {machine.offer.provider}"
+    _ask(machine, _DELETE_LIMIT_S, what, lambda api, name: api.delete(name))
 
 
-def find_machines(prefix: str) -> list[Machine]:
-    """Whole listings where SkyPilot has them; elsewhere, what this computer's SkyPilot has launched."""
-    found: dict[str, Machine] = {}
+def tidy(machine: Machine) -> None:
+    what = f"remove what {machine.name} left at {machine.offer.provider}"
+    _ask(machine, _DELETE_LIMIT_S, what, lambda api, name: api.tidy(name))
 
-    def add(name: str, offer: Offer, handle: dict[str, str]) -> None:
-        found[name] = Machine(name=name, offer=offer, handle=handle, requested_at=time.time(), answered=True)
 
-    with_keys = [provider for provider, cloud in CLOUDS.items() if cloud.has_key_files()]
+def _ask(machine: Machine, limit_s: float, what: str, call: Callable[[Api, str], T]) -> T:
+    sdk.load()
+    return sdk.within(limit_s, what, lambda: call(api_of(machine.offer.provider, _settings(machine)), _name(machine)))
+
+
+def find_machines(prefix: str, warn: Callable[[str], None]) -> list[Machine]:
+    """Whole listings where a provider has them; elsewhere, what this computer's SkyPilot has launched."""
+    with_keys = [provider for provider in CLOUDS if has_keys(provider)]
     if not with_keys:
         return []
-    records = sdk.load().global_user_state
-    for provider in (name for name in with_keys if name in _NODE_NAMES):
-        for node in sdk.within(_LIST_LIMIT_S, f"list the machines at {provider}", _NODE_NAMES[provider]):
-            # SkyPilot appends its user's hash and the node's role.
-            if node.startswith(prefix) and (parts := re.fullmatch(r"(([a-z0-9-]+)-[^-]+)-(head|worker)", node)):
-                add(parts[2], Offer(provider=provider), {"name": parts[1]})
-    for name in records.get_cluster_names_start_with(prefix):
+    found = [m for provider in with_keys if provider in WHOLE_LISTINGS for m in _search(provider, prefix, warn)]
+    for name in sdk.load().global_user_state.get_cluster_names_start_with(prefix):
         cluster = known_cluster(name)
-        provider = str(cluster.launched_resources.cloud).lower()
-        if provider not in _NODE_NAMES:
-            add(name, Offer(provider=provider, region=cluster.launched_resources.region), handle_of(cluster))
-            if not list_nodes(found[name]):
-                del found[name]
-    return list(found.values())
+        offer = Offer(provider=str(cluster.launched_resources.cloud).lower(), region=cluster.launched_resources.region)
+        try:
+            if offer.provider not in WHOLE_LISTINGS and list_nodes(stray := _stray(name, offer, handle_of(cluster))):
+                found.append(stray)
+        except ProviderError as error:
+            warn(str(error))
+    return list({machine.name: machine for machine in found}.values())
 
 
-def _client(module: str) -> Any:
-    return importlib.import_module(f"sky.provision.{module}")
+def _search(provider: str, prefix: str, warn: Callable[[str], None]) -> Iterator[Machine]:
+    """One region that refuses must not hide the others' machines."""
+    sdk.load()
+    kind = WHOLE_LISTINGS[provider]
+
+    def nodes_in(region: str) -> list[Node]:
+        what = f"list the machines at {Offer(provider=provider, region=region).place}"
+        return sdk.within(_LIST_LIMIT_S, what, lambda: kind(provider, {"region": region}).everything())
+
+    try:
+        regions = sdk.within(_LIST_LIMIT_S, f"list the machines at {provider}", lambda: kind(provider, {}).regions())
+    except ProviderError as error:
+        warn(str(error))
+        return
+    for region, listing in [(region, in_background(nodes_in, region)) for region in regions]:
+        if failure := listing.exception():
+            warn(str(failure))
+            continue
+        for node in listing.result():
+            # SkyPilot appends its user's hash.
+            if node.cluster.startswith(prefix) and (parts := re.fullmatch(r"([a-z0-9-]+)-[^-]+", node.cluster)):
+                offer = Offer(provider=provider, region=region, usd_per_hour=node.usd_per_hour or 0.0)
+                yield _stray(parts[1], offer, {"name": node.cluster})
 
 
-def _names(instances: Iterable[dict[str, Any]]) -> list[str]:
-    return [instance.get("name") or "" for instance in instances]
-
-
-_NODE_NAMES: dict[str, Callable[[], list[str]]] = {
-    "runpod": lambda: _names(_client("runpod.utils").list_instances().values()),
-    "vast": lambda: _names(_client("vast.utils").list_instances().values()),
-    "lambda": lambda: _names(_client("lambda_cloud.lambda_utils").LambdaCloudClient().list_instances()),
-}
-
-
-def _nodes(machine: Machine) -> list[NodeState]:
-    provider, name = machine.offer.provider, _name(machine)
-    if provider in ("runpod", "vast"):
-        # SkyPilot's own query raises on the states that their preempted machines are in.
-        listed = _client(f"{provider}.utils").list_instances().values()
-        ours = [node for node in listed if node["name"] in (f"{name}-head", f"{name}-worker")]
-        alive = _RUNPOD_ALIVE if provider == "runpod" else ("UNKNOWN", "CREATED", "LOADING", "RUNNING")
-        return ["up" if node["status"] in alive else "stopped" for node in ours]
-    sky = sdk.load()
-    nodes = sky.provision.query_instances(provider, machine.name, name, _settings(machine))
-    return ["stopped" if status == sky.ClusterStatus.STOPPED else "up" for status, _ in nodes.values()]
+def _stray(name: str, offer: Offer, handle: dict[str, str]) -> Machine:
+    return Machine(name=name, offer=offer, handle=handle, requested_at=time.time(), answered=True)
 
 
 def _name(machine: Machine) -> str:
@@ -142,6 +155,4 @@ def _settings(machine: Machine) -> dict[str, Any]:
     elif offer.provider == "azure":
         settings["subscription_id"] = sdk.cloud("azure").get_project_id()
         settings["resource_group"] = f"{_name(machine)}-{offer.region}"
-    elif offer.provider == "aws":
-        settings["security_group"] = {"GroupName": "", "ManagedBySkyPilot": False}
     return settings

@@ -1,23 +1,77 @@
 """The provider that rents from clouds. SkyPilot provisions; the providers' own listings have the last word."""
 
+import contextlib
 import time
+import warnings
+from collections.abc import Callable, Sequence
+
+from tenacity import Retrying, stop_after_attempt, wait_fixed
 
 from orchestrator.background import in_background
-from orchestrator.providers.base import Job, Launched, Pace, Presence, ProviderError
-from orchestrator.providers.skypilot import listing, remote, sdk
-from orchestrator.providers.skypilot.bundle import IDLE_S, clear_outbox
-from orchestrator.providers.skypilot.launching import Launch, cancel_requests
-from orchestrator.runs.options import Offer
-from orchestrator.runs.records import Machine
+from orchestrator.providers.base import (
+    Accounts,
+    Launched,
+    LaunchError,
+    LeftBehind,
+    MachineJob,
+    Need,
+    PriceList,
+    ProviderError,
+    Terms,
+)
+from orchestrator.providers.skypilot import (
+    accounts,
+    availability,
+    catalog,
+    inspection,
+    listing,
+    outbox,
+    remote,
+    sdk,
+    secrets,
+)
+from orchestrator.providers.skypilot.bundle import IDLE_S
+from orchestrator.providers.skypilot.clouds import CLOUDS
+from orchestrator.providers.skypilot.launching import Launching, cancel_requests
+from orchestrator.providers.skypilot.task import most_disk_gb
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import RENTED, Machine, Offer, Pace, Presence, RunSpec, Scope
+from orchestrator.runs.store import Store
 
 _CONFIRM_LIMIT_S = 60
+_TIDY_WAIT_S = 5
 
 
 class SkyPilotProvider:
     pace = Pace(self_removal_s=IDLE_S)
+    traits = RENTED
 
     def __init__(self) -> None:
-        self._launches: dict[str, Launch] = {}
+        self._launches: dict[str, Launching] = {}
+
+    def needs(self, recipe: Recipe | None) -> list[Need]:
+        return [Need("Renting machines", "cloud", ["sky"], programs=["ssh", "rsync"])]
+
+    def accounts(self, wanted: Sequence[str]) -> Accounts:
+        return accounts.ready_providers(wanted)
+
+    def offers(self, names: Sequence[str]) -> PriceList:
+        listed = catalog.list_offers(names)
+        return PriceList(availability.enabled(listed.offers), listed.problems)
+
+    def supervisor_offers(self, names: Sequence[str]) -> list[Offer]:
+        return catalog.shortlist(availability.in_stock(availability.enabled(catalog.supervisor_hosts(names))))
+
+    def cpu_offers(self, names: Sequence[str], disk_gb: int) -> list[Offer]:
+        hosts = [offer for offer in catalog.hosts(names) if not offer.gpu and disk_gb <= most_disk_gb(offer)]
+        return availability.enabled([offer for offer in hosts if not self.terms(offer.provider).barred])
+
+    def terms(self, name: str) -> Terms:
+        """A name that only a price file knows gets the benefit of the doubt: nothing is rented from it."""
+        return CLOUDS[name].terms if name in CLOUDS else Terms()
+
+    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+        return secrets.what_is_sent(spec, store, detach)
 
     def warm(self) -> None:
         """Start SkyPilot's server now, so that it is up by the first launch."""
@@ -26,13 +80,23 @@ class SkyPilotProvider:
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         return {"name": listing.name_at_provider(name, offer.provider)}
 
-    def launch(self, machine: Machine, job: Job) -> Launched:
-        launch = self._launches[machine.name] = Launch(machine, job)
+    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+        if why := self.terms(machine.offer.provider).barred:  # A stored run may have such options.
+            raise LaunchError("rejected", why, scope=Scope(), never_asked=True)
+        launch = self._launches[machine.name] = Launching(machine, job)
         return launch.make_machine()
 
-    def start(self, machine: Machine, job: Job) -> None:
-        launch = self._launches[machine.name] = Launch(machine, job)
+    def start(self, machine: Machine, job: MachineJob) -> None:
+        launch = self._launches[machine.name] = Launching(machine, job)
         launch.reuse_machine()
+
+    def price(self, machine: Machine) -> float | None:
+        if nodes := listing.list_nodes(machine, priced=True):
+            return inspection.price_of(machine.offer, nodes)
+        raise ProviderError(f"{machine.offer.provider} no longer lists {machine.name}.")
+
+    def tunnel(self, machine: Machine, port: int) -> list[str] | None:
+        return remote.tunnel(machine, port)
 
     def probe(self, machine: Machine) -> Presence:
         answers = in_background(lambda: remote.answers(machine))
@@ -43,7 +107,7 @@ class SkyPilotProvider:
         else:
             if not nodes:
                 return Presence.GONE
-            if "stopped" in nodes or len(nodes) < machine.offer.nodes:
+            if not all(node.up for node in nodes) or len(nodes) < machine.offer.nodes:
                 return Presence.STOPPED
         if not answers.result():
             return Presence.UNREACHABLE
@@ -55,18 +119,30 @@ class SkyPilotProvider:
         elif "ssh" not in machine.handle:
             # Its launch never finished, and the server outlives the supervisor that asked for it.
             cancel_requests(machine.name)
-            clear_outbox(machine.name)
+            outbox.clear(machine.name)
         found = bool(listing.list_nodes(machine))
         if found:
             listing.delete_nodes(machine)
             _confirm_gone(machine)
+        if outbox.exists(machine.name):  # SkyPilot is still starting its own services there, and creates nothing more.
+            with contextlib.suppress(ProviderError):
+                cancel_requests(machine.name)
+            outbox.clear(machine.name)
+        try:
+            Retrying(stop=stop_after_attempt(3), wait=wait_fixed(_TIDY_WAIT_S), reraise=True)(listing.tidy, machine)
+        except ProviderError as error:
+            raise LeftBehind(str(error), found) from error
+        finally:
+            self._forget(machine)
+        return found
+
+    def _forget(self, machine: Machine) -> None:
         self._launches.pop(machine.name, None)
         if listing.known_cluster(machine.name):
             sdk.load().global_user_state.remove_cluster(machine.name, terminate=True)
-        return found
 
-    def find(self, prefix: str) -> list[Machine]:
-        return listing.find_machines(prefix)
+    def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
+        return listing.find_machines(prefix, warn)
 
 
 def _confirm_gone(machine: Machine) -> None:

@@ -1,18 +1,23 @@
-"""Ask a machine itself how its job is doing."""
+"""Start a job on a machine over SSH, and ask the machine itself how that is doing."""
 
 import os
+import re
 import shlex
 import socket
+import tempfile
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
+from orchestrator.ports import HOST
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import listing, sdk
 from orchestrator.providers.skypilot.bundle import STATE
+from orchestrator.providers.skypilot.packages import MACHINE_FILES
 from orchestrator.runs.records import Machine
 
 _CONNECT_S = 3
 _COMMAND_LIMIT_S = 30
+_DOCKER_USER = re.compile(r"Docker user: (\S+)")
 _JOB_STATE = f'if [ -e "/proc/$(cat ~/{STATE}/pid)/cwd" ]; then echo orch:running; else echo orch:ended; fi'
 
 
@@ -20,6 +25,8 @@ _JOB_STATE = f'if [ -e "/proc/$(cat ~/{STATE}/pid)/cwd" ]; then echo orch:runnin
 class SetUp:
     state: Literal["pending", "started", "failed"]
     log_tail: str = ""
+    proof: str = ""  # The watchdog's, once it has one.
+    gpus: tuple[str, ...] = ()  # As their driver names them.
 
 
 def answers(machine: Machine) -> bool:
@@ -34,31 +41,79 @@ def answers(machine: Machine) -> bool:
 
 def job_has_ended(machine: Machine) -> bool:
     """False where that cannot be seen, as from a computer that has no key to the machine."""
-    cluster = listing.known_cluster(machine.name)
     try:
+        cluster = reach(machine.name)
         return bool(cluster) and "orch:ended" in _run(cluster, 0, _JOB_STATE)
     except ProviderError:
         return False
 
 
+def reach(name: str) -> Any:
+    """SkyPilot's record of a machine, with its addresses; None until there is a way in.
+
+    SkyPilot completes the record only at the end of its launch, so this fills in a copy as it will.
+    """
+    cluster = listing.known_cluster(name)
+    if cluster is None or cluster.cached_cluster_info is None:
+        return None
+    if cluster.docker_user is None and listing.cluster_config(cluster).get("docker"):
+        if not (found := _DOCKER_USER.search(listing.provision_log(name))):
+            return None  # The job belongs in a container, which is not up yet.
+        cluster.docker_user = found[1]
+    cluster.update_cluster_ips(cluster_info=cluster.cached_cluster_info)
+    cluster.stable_ssh_ports = cluster.cached_cluster_info.get_ssh_ports()
+    return cluster
+
+
+def tunnel(machine: Machine, port: int) -> list[str] | None:
+    if (cluster := reach(machine.name)) is None:
+        return None
+    runner = cluster.get_command_runners(force_cached=True, avoid_ssh_control=True)[0]
+    quiet = sdk.load().utils.command_runner.SshMode.NON_INTERACTIVE
+    ssh, *options = runner.ssh_base_command(ssh_mode=quiet, port_forward=None, connect_timeout=_CONNECT_S * 2)
+    # SkyPilot quotes its options for a shell.
+    return [ssh, "-N", "-L", f"{HOST}:{port}:{HOST}:{port}", *shlex.split(" ".join(options))]
+
+
+def begin(cluster: Any, node: int, job_name: str, archive: bytes) -> None:
+    """Does nothing if the node has begun that job. It gets the rank that SkyPilot would have given it."""
+    addresses = cluster.cached_internal_ips
+    rank = addresses.index(cluster.cached_cluster_info.get_feasible_ips(force_internal_ips=True)[node])
+    nodes = f"SKYPILOT_NUM_NODES={len(addresses)} SKYPILOT_NODE_RANK={rank} SKYPILOT_NODE_IPS='{' '.join(addresses)}'"
+    script = shlex.quote((MACHINE_FILES / "begin.sh").read_text())
+    command = f"{nodes} bash -c {script} begin.sh ~/{STATE} {shlex.quote(job_name)} && echo orch:begun"
+    with tempfile.TemporaryFile() as stdin:
+        stdin.write(archive)
+        stdin.seek(0)
+        if "orch:begun" not in (said := _run(cluster, node, command, stdin)):
+            raise ProviderError(f"Could not start the job on {cluster.cluster_name}: {said.strip()[-300:]}")
+
+
 def set_up(cluster: Any, node: int, job_name: str) -> SetUp:
     """Waits a few seconds for the node's set-up to end."""
     script = (
-        f"cd ~/sky_workdir/{shlex.quote(job_name)} && "
+        f"cd ~/{STATE}/jobs/{shlex.quote(job_name)} && "
         "for _ in $(seq 50); do [ -s status ] && break; sleep 0.1; done; "
-        'echo "orch:$(cat status)"; tail -n 15 log'
+        f'echo "orch:$(cat status)"; echo "$(cat ~/{STATE}/proof)"; echo "$(paste -sd , gpus)"; tail -n 15 log'
     )
-    state, _, log_tail = _run(cluster, node, script).partition("orch:")[2].partition("\n")
-    if state.strip() == "failed":
-        return SetUp("failed", log_tail.strip()[-2000:])
-    return SetUp("started" if state.strip() == "started" else "pending")
+    lines = _run(cluster, node, f"{{ {script}; }} 2>/dev/null").partition("orch:")[2].split("\n")
+    state, proof, gpus = (line.strip() for line in [*lines, "", ""][:3])
+    return SetUp(
+        "failed" if state == "failed" else "started" if state == "started" else "pending",
+        "\n".join(lines[3:]).strip()[-2000:],
+        proof,
+        tuple(filter(None, gpus.split(","))),
+    )
 
 
-def _run(cluster: Any, node: int, script: str) -> str:
+def _run(cluster: Any, node: int, script: str, stdin: IO[bytes] | None = None) -> str:
+    """With input, it runs in the environment that SkyPilot's own jobs have."""
+
     def run() -> str:
         # A shared connection to a dead machine would hang for a quarter of a minute.
         runner = cluster.get_command_runners(force_cached=True, avoid_ssh_control=True)[node]
-        options = {"stream_logs": False, "require_outputs": True, "log_path": os.devnull}
+        options: dict[str, Any] = {"stream_logs": False, "require_outputs": True, "log_path": os.devnull}
+        options |= {"stdin": stdin, "source_bashrc": True} if stdin else {}
         return str(runner.run(script, connect_timeout=_CONNECT_S * 2, **options)[1])
 
     return sdk.within(_COMMAND_LIMIT_S, f"reach {cluster.cluster_name}", run)

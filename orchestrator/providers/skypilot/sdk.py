@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-import re
+import sysconfig
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,9 +14,9 @@ from tenacity import retry, stop_after_attempt, wait_fixed
 from orchestrator.background import in_background
 from orchestrator.errors import require_extra
 from orchestrator.providers.base import ProviderError
+from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _loading = threading.Lock()
 
 
@@ -30,6 +30,8 @@ def load() -> Any:
 def _import() -> Any:
     require_extra("cloud", "sky", "Renting machines")
     os.environ.setdefault("SKYPILOT_DISABLE_USAGE_COLLECTION", "1")
+    # SkyPilot runs `aws` and `az`, which are installed beside this Python even if its environment is not active.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     import sky
 
     # Both write to stdout, which belongs to our own output.
@@ -67,10 +69,6 @@ def within(limit_s: float, what: str, call: Callable[[], T]) -> T:
     except Exception as error:
         reason = describe(error) if future.done() else f"no answer in {limit_s:.0f} s"
         raise ProviderError(f"Could not {what}: {reason}") from error
-
-
-def plain(text: str) -> str:
-    return _ESCAPES.sub("", text)
 
 
 def describe(error: BaseException) -> str:

@@ -1,16 +1,17 @@
 """Decide which secrets a machine gets, and refuse those that are missing or would expire."""
 
 import os
-import time
-from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
+from orchestrator import hub
 from orchestrator.errors import InputError
+from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.recipe import Recipe
 from orchestrator.runs.records import RunSpec
 from orchestrator.runs.store import Store
-from orchestrator.runs.store.access import credentials_expire_at, worker_env
+from orchestrator.runs.store.access import SECRET_NAMES, credentials_expire_at, describe, worker_env
 
 # SkyPilot's own settings for a private or non-root image.
 _REGISTRY_VARIABLES = (
@@ -20,34 +21,74 @@ _REGISTRY_VARIABLES = (
     "SKYPILOT_RUNPOD_DOCKER_USERNAME",
 )
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_SHORTEST_SECRET = 8  # Shorter values would blank out ordinary words.
 
 
 def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]:
     """Lines for the plan. They name secrets and never show one."""
-    _refuse_expiring(spec, "The bucket's credentials", credentials_expire_at(store))
+    providers = sorted({option.offer.provider for option in spec.options if option.offer.traits.remote})
+    by_role = "aws" in providers and _role_opens(store)
+    if detach or providers != ["aws"] or not by_role:
+        _refuse_expiring(spec, store, "The bucket's credentials", credentials_expire_at(store))
     names = ", ".join(_named(spec) | registry_login(spec.recipe))
+    by_what: dict[str, list[str]] = {}
+    for name in providers:
+        by_what.setdefault(_keys_at(name, by_role), []).append(name)
     lines = [
-        "To each machine: the bucket's credentials, and its own provider's key so that it can delete itself.",
+        *(f"To a machine at {', '.join(at)}: {what}." for what, at in by_what.items()),
         *([f"To each machine, from your environment: {names}."] if names else []),
     ]
     if detach:
         aws = _aws_credentials(spec)
         expiry = getattr(aws, "_expiry_time", None)  # botocore has no public way to ask.
-        _refuse_expiring(spec, "Your AWS credentials", expiry and expiry.timestamp())
+        _refuse_expiring(spec, store, "Your AWS credentials", expiry and expiry.timestamp())
         keys = ", ".join(name for name, cloud in CLOUDS.items() if cloud.has_key_files() or (aws and name == "aws"))
         extra = "".join(f", and {name}" for name in _webhook(spec.recipe))
-        lines.append(f"To the supervisor's machine: all of these, the keys of every provider ({keys}){extra}.")
+        lines.append(
+            f"To the supervisor's machine: all of these, the bucket's and every provider's keys ({keys}){extra}."
+        )
+        if "gcp" in providers and len(providers) > 1:
+            lines.append("A supervisor outside GCP has no `gcloud`, and so cannot rent there.")
     if "ORCH_STORE_SESSION_TOKEN" in worker_env(store) and credentials_expire_at(store) is None:
         lines.append("The bucket's credentials are temporary and do not say when they expire. Saves fail once they do.")
     return lines
 
 
-def machine_env(spec: RunSpec, store: Store, *, supervisor: bool) -> dict[str, str]:
+def _keys_at(provider: str, bucket_by_role: bool) -> str:
+    if provider not in CLOUDS or not CLOUDS[provider].role:
+        return "the bucket's credentials, and that provider's key so that it can delete itself"
+    if provider == "aws" and bucket_by_role:
+        return "none of your AWS keys. It opens the bucket, and deletes itself, by its instance role"
+    return "the bucket's credentials. It deletes itself by its instance role"
+
+
+def _role_opens(store: Store) -> bool:
+    """Whether the bucket is the AWS account's own, and has no key but the one that rents."""
+    import boto3  # Slow to import.
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    if describe(store).kind != "s3":
+        return False
+    try:
+        session = boto3.Session()
+        own = session.get_credentials()
+        if own is None or own.get_frozen_credentials().access_key != worker_env(store)[SECRET_NAMES[0]]:
+            return False
+        account = session.client("sts", region_name=describe(store).region).get_caller_identity()["Account"]
+        session.client("s3").head_bucket(Bucket=urlsplit(store.url).netloc, ExpectedBucketOwner=account)
+    except (BotoCoreError, ClientError) as error:
+        if isinstance(error, ClientError) and error.response["ResponseMetadata"]["HTTPStatusCode"] == 403:
+            return False
+        # A guess could send keys that the plan said would stay here.
+        raise ProviderError(f"Could not ask AWS whose bucket {store.url} is: {error}") from error
+    return True
+
+
+def machine_env(spec: RunSpec, store: Store, provider: str, *, supervisor: bool) -> dict[str, str]:
     """A supervisor also gets what it must pass on to workers."""
     env = worker_env(store) | _named(spec)
     if not supervisor:
-        return env
+        kept_home = SECRET_NAMES if provider == "aws" and _role_opens(store) else ()
+        return {name: value for name, value in env.items() if name not in kept_home}
     if aws := _aws_credentials(spec):  # SkyPilot copies key files, but not variables or a single sign-on.
         env |= {name: key for name, key in zip(_AWS_VARIABLES, aws.get_frozen_credentials(), strict=False) if key}
     return env | _webhook(spec.recipe) | registry_login(spec.recipe)
@@ -57,19 +98,13 @@ def registry_login(recipe: Recipe) -> dict[str, str]:
     return _present(*_REGISTRY_VARIABLES) if recipe.compute.image else {}
 
 
-def redact(text: str, env: Mapping[str, str]) -> str:
-    """For what a machine or SkyPilot said, before it goes to the store."""
-    for name, value in sorted(env.items(), key=lambda item: -len(item[1])):
-        if len(value) >= _SHORTEST_SECRET and name not in ("ORCH_STORE_REGION", "ORCH_STORE_ENDPOINT"):
-            text = text.replace(value, f"${name}")
-    return text
-
-
 def _named(spec: RunSpec) -> dict[str, str]:
     recipe = spec.recipe
     found = _present(*recipe.secrets)
-    from_hub = recipe.model and recipe.method != "pretrain" and "model" not in spec.uploads
-    if (from_hub or "HF_TOKEN" in recipe.secrets) and (token := _hub_token()):
+    from_hub = (
+        recipe.model and not recipe.training.from_scratch and "model" not in spec.uploads and "://" not in recipe.model
+    )
+    if (from_hub or "HF_TOKEN" in recipe.secrets) and (token := hub.token()):
         found["HF_TOKEN"] = token
     if "wandb" in recipe.trackers:
         found |= _present("WANDB_API_KEY")
@@ -79,12 +114,6 @@ def _named(spec: RunSpec) -> dict[str, str]:
             f"Run `export {missing[0]}=...`, then try again."
         )
     return found
-
-
-def _hub_token() -> str | None:
-    from huggingface_hub import get_token  # Also finds what `hf auth login` saved.
-
-    return get_token()
 
 
 def _webhook(recipe: Recipe) -> dict[str, str]:
@@ -104,12 +133,12 @@ def _aws_credentials(spec: RunSpec) -> Any:
     return boto3.Session().get_credentials()
 
 
-def _refuse_expiring(spec: RunSpec, what: str, expires_at: float | None) -> None:
-    if expires_at is None or not spec.options:
+def _refuse_expiring(spec: RunSpec, store: Store, what: str, expires_at: float | None) -> None:
+    if expires_at is None or spec.local:
         return
     # Twice the estimate, since estimates miss and preemptions cost time.
-    needed_hours = 2 * spec.options[0].hours() + 0.5
-    left_hours = max(0.0, expires_at - time.time()) / 3600
+    needed_hours = 2 * next(option for option in spec.options if option.offer.traits.remote).hours() + 0.5
+    left_hours = max(0.0, expires_at - store.now()) / 3600
     if left_hours < needed_hours:
         raise InputError(
             f"{what} expire in {left_hours:.1f} h and a machine cannot renew them, but the run may take "

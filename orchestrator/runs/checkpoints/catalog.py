@@ -1,17 +1,19 @@
 """Which checkpoints a run has, in which order, and which of them are known to be damaged."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.runs import codec
+from orchestrator.background import in_parallel
+from orchestrator.errors import InputError, OrchError
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Damaged, Manifest, Place, read_manifest
-from orchestrator.runs.codec import DamagedRecord, Record
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.store import Missing, Store
-from orchestrator.runs.store.parallel import in_parallel
+from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records.codec import DamagedRecord, Record
+from orchestrator.runs.store import Entry, Missing, Store
 
 CLAIM = "claim.json"
+_STEPS_LISTED = 20
 
 
 class Claim(Record):
@@ -33,14 +35,15 @@ class Found:
 class Catalog:
     """One listing of a run's checkpoints. A listing that fails raises: it never reads as an empty one."""
 
-    def __init__(self, store: Store, run: str) -> None:
+    def __init__(self, store: Store, run: str, entries: Iterable[Entry] | None = None) -> None:
+        """With `entries`, it knows only that part of the listing."""
         self._store = store
         root = RunKeys(run).checkpoints
         self.sizes: dict[Place, dict[str, int]] = defaultdict(dict)  # Committed or not: file's name -> bytes.
         self.attempts: set[str] = set()  # All that have written anything here.
-        self._damaged: dict[str, str] = {}
+        self.rejected: dict[str, str] = {}  # By restores: path -> why.
         claims = []
-        for entry in store.list(root):
+        for entry in store.list(root) if entries is None else entries:
             attempt, _, rest = entry.key.removeprefix(root).partition("/")
             if place := Place.of(entry.key):
                 self.sizes[place][entry.key.removeprefix(place.prefix)] = entry.size
@@ -51,7 +54,7 @@ class Catalog:
             self.attempts.add(attempt)
         for key in claims:
             with suppress(Missing, DamagedRecord):  # A restore would find the same damage again.
-                self._damaged |= codec.read(store, key, Claim).damaged
+                self.rejected |= codec.read(store, key, Claim).damaged
 
     @property
     def committed(self) -> list[Place]:
@@ -71,7 +74,7 @@ class Catalog:
             sizes = {entry.key.removeprefix(place.prefix): entry.size for entry in self._store.list(place.prefix)}
             if MANIFEST not in sizes:
                 return None
-        return Found(place, manifest.bytes, manifest, _size_problem(manifest, sizes) or self._damaged.get(place.path))
+        return Found(place, manifest.bytes, manifest, _size_problem(manifest, sizes) or self.rejected.get(place.path))
 
 
 def _size_problem(manifest: Manifest, sizes: dict[str, int]) -> str | None:
@@ -86,7 +89,7 @@ def _size_problem(manifest: Manifest, sizes: dict[str, int]) -> str | None:
 def survey(store: Store, run: str) -> list[Found]:
     """Every committed checkpoint, damaged ones too, oldest first."""
     catalog = Catalog(store, run)
-    return [found for found in in_parallel(catalog.inspect, catalog.committed, threads=8) if found]
+    return [found for found in in_parallel(catalog.inspect, catalog.committed) if found]
 
 
 def list_checkpoints(store: Store, run: str) -> list[Manifest]:
@@ -98,3 +101,19 @@ def latest_step(store: Store, run: str) -> int | None:
     catalog = Catalog(store, run)
     newest_first = map(catalog.inspect, reversed(catalog.committed))
     return next((found.place.step for found in newest_first if found and not found.problem), None)
+
+
+def choose_checkpoint(store: Store, run: str, step: int | None) -> Manifest:
+    """The latest usable one, or that of a step."""
+    found = survey(store, run)
+    usable = [one.manifest for one in found if one.manifest and not one.problem]
+    if matches := [manifest for manifest in usable if step in (None, manifest.step)]:
+        return matches[-1]
+    steps = sorted({manifest.step for manifest in usable})[-_STEPS_LISTED:]
+    others = f"It has usable ones of steps {', '.join(map(str, steps))}." if steps else f"See: orch status {run}"
+    for one in reversed(found):
+        if step in (None, one.place.step):
+            raise OrchError(f"{run}'s checkpoint of step {one.place.step} is damaged: {one.problem}. {others}")
+    if step is None:
+        raise OrchError(f"{run} has no checkpoint or output to export. {others}")
+    raise InputError(f"{run} has no checkpoint of step {step}. {others}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.runs.checkpoints.catalog import Catalog
 from orchestrator.runs.checkpoints.manifest import MANIFEST
-from orchestrator.runs.layout import RunKeys
+from orchestrator.runs.records import RunKeys
 from orchestrator.runs.store import Store, Unfinished
 
 

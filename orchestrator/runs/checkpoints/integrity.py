@@ -1,14 +1,14 @@
 """Read a checkpoint's files against the sizes and hashes in its manifest."""
 
 from collections.abc import Callable
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import xxhash
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
+from orchestrator.background import in_parallel
 from orchestrator.runs.checkpoints.manifest import Damaged, File, Manifest
 from orchestrator.runs.store import Missing, Store
-from orchestrator.runs.store.parallel import in_parallel
 
 T = TypeVar("T")
 
@@ -21,13 +21,14 @@ def read_twice(name: str, read: Callable[[], T]) -> T:
         raise Damaged(f"{name} is missing") from error
 
 
-def check_stream(stream: BinaryIO, file: File, sink: Callable[[bytes], object]) -> None:
+def pass_file(store: Store, key: str, file: File, sink: Callable[[bytes], object]) -> None:
     """Pass a file's bytes to `sink`, then raise Damaged if they were not the right ones."""
     digest, size = xxhash.xxh3_128(), 0
-    while size <= file.size and (chunk := stream.read(1 << 20)):
-        digest.update(chunk)
-        size += len(chunk)
-        sink(chunk)
+    with store.open(key) as stream:
+        while size <= file.size and (chunk := stream.read(1 << 20)):
+            digest.update(chunk)
+            size += len(chunk)
+            sink(chunk)
     if size != file.size or digest.hexdigest() != file.xxh3:
         raise Damaged(f"{file.name} does not match its hash")
 
@@ -35,8 +36,7 @@ def check_stream(stream: BinaryIO, file: File, sink: Callable[[bytes], object]) 
 def read_file(store: Store, manifest: Manifest, file: File) -> bytes:
     def read() -> bytes:
         chunks: list[bytes] = []
-        with store.open(manifest.key(file.name)) as stream:
-            check_stream(stream, file, chunks.append)
+        pass_file(store, manifest.key(file.name), file, chunks.append)
         return b"".join(chunks)
 
     return read_twice(file.name, read)
@@ -46,11 +46,11 @@ def verify(store: Store, manifest: Manifest, on_read: Callable[[int], object] = 
     """Hash every file. Returns what is wrong, or None. A store that cannot be read raises: that is no damage."""
 
     def check(file: File) -> None:
-        with store.open(manifest.key(file.name)) as stream:
-            check_stream(stream, file, lambda chunk: on_read(len(chunk)))
+        key = manifest.key(file.name)
+        read_twice(file.name, lambda: pass_file(store, key, file, lambda chunk: on_read(len(chunk))))
 
     try:
-        in_parallel(lambda file: read_twice(file.name, lambda: check(file)), manifest.files, threads=8)
+        in_parallel(check, manifest.files)
     except Damaged as error:
         return str(error)
     return None

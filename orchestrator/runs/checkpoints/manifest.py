@@ -9,9 +9,9 @@ import xxhash
 from pydantic import AfterValidator, NonNegativeInt
 
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
-from orchestrator.runs.codec import DamagedRecord, Record, Value
-from orchestrator.runs.layout import RunKeys
+from orchestrator.runs.contents import Layout
+from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records.codec import DamagedRecord, Record, Value
 from orchestrator.runs.store import Store, StoreError, TooLarge
 from orchestrator.runs.store.base import check_key
 
@@ -82,6 +82,7 @@ class Manifest(Record):
     milestone: bool = False
     raw_bytes: int  # Before compression.
     files: tuple[File, ...]
+    layout: Layout | None = None  # Of a script's own files, where their names do not say it all.
 
     @property
     def bytes(self) -> int:

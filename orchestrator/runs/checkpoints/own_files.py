@@ -2,22 +2,19 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
-import xxhash
-
+from orchestrator.background import in_parallel
 from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.integrity import check_stream, read_twice
-from orchestrator.runs.checkpoints.manifest import Damaged, File, Manifest, Place, commit
+from orchestrator.runs.checkpoints.manifest import Damaged, Manifest, Place, commit
 from orchestrator.runs.checkpoints.recovery import Recovery
-from orchestrator.runs.checkpoints.retention import freeing_room, is_milestone, retain
-from orchestrator.runs.codec import NewerFormat
+from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.runs.checkpoints.transfer import fetch_file, put_contents
+from orchestrator.runs.contents import Layout, lay_out, read_contents, tell_left_out
+from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.runs.store import Store, StoreError
-from orchestrator.runs.store.base import check_key, disk_errors
-from orchestrator.runs.store.parallel import in_parallel
+from orchestrator.runs.store.base import disk_errors
 
 _FILES = "files/"  # So that a script's own manifest.json is not taken for ours.
 _THREADS = 4
@@ -32,25 +29,24 @@ def commit_folder(
     keep: int,
     keep_every_steps: int | None = None,
     on_warning: Callable[[str], None] = lambda text: None,
+    retention: Retention | None = None,
+    confirm: Callable[[], None] = lambda: None,
 ) -> Manifest:
-    """Upload a folder as the checkpoint of a step, and return once it is committed."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    if not paths:
+    """Upload a folder as the checkpoint of a step, and return once it is committed.
+
+    Whoever saves again and again passes the same `retention` each time. `confirm` is called between the upload
+    and the commit, which it can prevent by raising.
+    """
+    contents = read_contents(folder)
+    if not contents.files:
         raise OrchError(f"{folder} holds no files, so there is nothing to save for step {step}.")
     place = Place.new(run, attempt, step)
+    retention = retention or Retention(store, run, attempt, keep, keep_every_steps)
+    retention.begin(place)
 
-    def upload(path: Path) -> File:
-        name = check_key(_FILES + path.relative_to(folder).as_posix())
-        with _unchanged(path) as size:
-            digest = xxhash.xxh3_128()
-            with path.open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    digest.update(chunk)
-            store.put_file(place.prefix + name, path)
-        return File(name=name, size=size, xxh3=digest.hexdigest())
-
-    with freeing_room(store, place):
-        files = in_parallel(upload, paths, _THREADS)
+    with freeing_room(store, place.prefix):
+        files = put_contents(store, place.prefix + _FILES, contents, _THREADS, all_or_none=True)
+    confirm()
     manifest = Manifest(
         content="files",
         step=place.step,
@@ -59,24 +55,16 @@ def commit_folder(
         created_at=time.time(),
         milestone=is_milestone(step, keep_every_steps),
         raw_bytes=sum(file.size for file in files),
-        files=tuple(files),
+        files=tuple(file.but(name=_FILES + file.name) for file in files),
+        layout=None if contents.layout == Layout() else contents.layout,
     )
     commit(store, manifest)
+    tell_left_out(f"the checkpoint of step {step}", contents.left_out, on_warning)
     try:
-        retain(store, run, attempt, keep, keep_every_steps)
+        retention.apply()
     except (StoreError, NewerFormat) as error:
         on_warning(f"Step {step} is saved, but older checkpoints were not deleted. {error}")
     return manifest
-
-
-@contextmanager
-def _unchanged(path: Path) -> Iterator[int]:
-    with disk_errors(path):
-        before = path.stat()
-        yield before.st_size
-        after = path.stat()
-    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise OrchError(f"{path} changed while it was being saved. Finish writing a checkpoint before saving it.")
 
 
 def restore_folder(
@@ -95,7 +83,7 @@ def restore_folder(
         if manifest.content != "files":
             return None
         try:
-            download_folder(store, manifest, into)
+            download_folder(store, manifest, into, on_warning)
         except Damaged as error:
             recovery.reject(manifest, str(error))
         else:
@@ -103,19 +91,14 @@ def restore_folder(
     return None
 
 
-def download_folder(store: Store, manifest: Manifest, into: Path) -> None:
+def download_folder(
+    store: Store, manifest: Manifest, into: Path, on_warning: Callable[[str], None] = lambda text: None
+) -> None:
     """Raises Damaged, and then leaves `into` as it was."""
-
-    def fetch(file: File, path: Path) -> None:
-        with store.open(manifest.key(file.name)) as stream, path.open("wb") as target:
-            check_stream(stream, file, target.write)
-
     with disk_errors(into):
         into.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=into, prefix=".restoring-") as staging:
             staged = [(file, Path(staging, str(number))) for number, file in enumerate(manifest.files)]
-            in_parallel(lambda pair: read_twice(pair[0].name, partial(fetch, *pair)), staged, _THREADS)
-            for file, path in staged:
-                target = into / file.name.removeprefix(_FILES)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(target)
+            in_parallel(lambda pair: fetch_file(store, manifest.key(pair[0].name), *pair), staged, _THREADS)
+            files = {file.name.removeprefix(_FILES): path for file, path in staged}
+            lay_out(files, manifest.layout or Layout(), into, on_warning)

@@ -1,15 +1,12 @@
 """Choose the checkpoint to resume from, and the one before it when that turns out to be damaged."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints.catalog import CLAIM, Catalog, Claim
 from orchestrator.runs.checkpoints.manifest import Manifest
-from orchestrator.runs.codec import DamagedRecord
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import Heartbeat
+from orchestrator.runs.records import RunKeys, codec, find_heartbeat
+from orchestrator.runs.records.layout import attempt_ids
 from orchestrator.runs.store import Store
 
 
@@ -60,10 +57,8 @@ class Recovery:
 
     def _reported_step(self) -> int | None:
         """A second witness, for when the manifests themselves are lost."""
-        keys = RunKeys(self._run)
-        for attempt in reversed(self._store.folders(keys.attempts)):
-            with suppress(DamagedRecord):
-                beat = codec.read_optional(self._store, keys.attempt(attempt).heartbeat, Heartbeat)
-                if beat and beat.checkpoint_step:
-                    return beat.checkpoint_step
+        for attempt in reversed(attempt_ids(self._store, self._run)):
+            beat = find_heartbeat(self._store, self._run, attempt)
+            if beat and beat.checkpoint_step:
+                return beat.checkpoint_step
         return None

@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 
+from orchestrator.background import in_parallel
 from orchestrator.runs.checkpoints.catalog import Catalog
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
+from orchestrator.runs.records import RunKeys
 from orchestrator.runs.store import Store, StoreError, StoreFull
 
 
@@ -13,50 +16,89 @@ def is_milestone(step: int, keep_every_steps: int | None) -> bool:
     return bool(keep_every_steps and step and step % keep_every_steps == 0)
 
 
-def _expendable(catalog: Catalog, keep: int, keep_every_steps: int | None) -> list[Place]:
-    """All but the latest `keep` undamaged steps, and one copy of each milestone."""
+def _sort_out(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tuple[list[Place], list[Place]]:
+    """Those to delete, and those to keep for good. The rest are the latest `keep` undamaged steps, or among them."""
     kept_steps: set[int] = set()
-    doomed = []
+    doomed, lasting = [], []
     copies = Counter(place.step for place in catalog.committed)
     for place in reversed(catalog.committed):
         step, milestone = place.step, is_milestone(place.step, keep_every_steps)
-        if milestone and copies[step] == 1 and len(kept_steps) >= keep:
-            continue  # It stays whatever its manifest says, and a long run has many to read.
+        old = len(kept_steps) >= keep
+        if milestone and copies[step] == 1 and old:
+            lasting.append(place)  # Whatever its manifest says, and a long run has many to read.
+            continue
         if (found := catalog.inspect(place)) is None:
             continue
         milestone |= bool(found.manifest and found.manifest.milestone)
-        if step in kept_steps:
+        # What is left of a damaged one may be all that there is: until a good one follows, or of its milestone.
+        if step in kept_steps or (not milestone and (old or (found.problem and kept_steps))):
             doomed.append(place)
-        elif found.problem:
-            # What is left of it may be all that there is: until a good one follows, or of its milestone.
-            if kept_steps and not milestone:
-                doomed.append(place)
-        elif milestone or len(kept_steps) < keep:
+            continue
+        if not found.problem:
             kept_steps.add(step)
-        else:
-            doomed.append(place)
-    return doomed
+        if old:
+            lasting.append(place)
+    return doomed, lasting
 
 
 @contextmanager
-def freeing_room(store: Store, place: Place) -> Iterator[None]:
+def freeing_room(store: Store, prefix: str) -> Iterator[None]:
     """Around a save's uploads, but not its commit, which may have landed even if it seems to fail."""
     try:
         yield
     except StoreFull:  # Heartbeats and logs need the room, and so does the next try.
         with suppress(StoreError):
-            store.delete([entry.key for entry in store.list(place.prefix)])
+            store.delete([entry.key for entry in store.list(prefix)])
         raise
 
 
+class Retention:
+    """One attempt's. It remembers which checkpoints stay for good, so that a round costs the same however many do."""
+
+    def __init__(self, store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> None:
+        self._store, self._run, self._attempt = store, run, attempt
+        self._keep, self._keep_every_steps = max(keep, 1), keep_every_steps
+        self._undecided: set[Place] = set()
+        self._lasting: dict[int, list[Place]] = {}  # By step.
+        self._rejected: dict[str, str] = {}
+        self._short_rounds_left = 0
+
+    def begin(self, place: Place) -> None:
+        """Call before a save writes anything."""
+        self._undecided |= {place, *self._lasting.pop(place.step, ())}
+
+    def apply(self) -> list[Place]:
+        """Call between an attempt's saves, never during one. Returns what it deleted."""
+        whole = not self._short_rounds_left
+        catalog = Catalog(self._store, self._run) if whole else self._recent()
+        if any(other > self._attempt for other in catalog.attempts):
+            return []  # Superseded: the successor may be restoring any of these, and will clear up itself.
+        doomed, lasting = _sort_out(catalog, self._keep, self._keep_every_steps)
+        # Another attempt's uncommitted data is not ours to judge: it may be alive, and about to commit.
+        own = (place for place in catalog.sizes if place.attempt == self._attempt)
+        abandoned = [place for place in own if MANIFEST not in catalog.sizes[place]]
+        # Only a whole listing shows what a predecessor has committed late, or a deletion left that fails below.
+        rounds_left, self._short_rounds_left = self._short_rounds_left - 1, 0
+        self._store.delete([place.prefix + MANIFEST for place in doomed])  # Withdrawn before any of its data goes.
+        self._store.delete([p.prefix + n for p in doomed + abandoned for n in catalog.sizes[p] if n != MANIFEST])
+        if whole:  # The next comes after as many saves as this one listed milestones, so its share of each is constant.
+            self._lasting, self._rejected, rounds_left = {}, catalog.rejected, len(lasting)
+        for place in lasting:
+            self._lasting.setdefault(place.step, []).append(place)
+        self._undecided = set(catalog.committed) - {*doomed, *lasting}
+        self._short_rounds_left = rounds_left
+        return doomed
+
+    def _recent(self) -> Catalog:
+        """The undecided checkpoints and then, as in a whole listing, whatever later attempts have written."""
+        root = RunKeys(self._run).checkpoints
+        listings = in_parallel(self._store.list, [place.prefix for place in self._undecided])
+        listings.append(self._store.list(root, after=f"{root}{self._attempt}0"))  # '0' follows '/'.
+        catalog = Catalog(self._store, self._run, chain.from_iterable(listings))
+        catalog.rejected |= self._rejected
+        return catalog
+
+
 def retain(store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> list[Place]:
-    """Call between an attempt's saves, never during one. Returns what it deleted."""
-    catalog = Catalog(store, run)
-    if any(other > attempt for other in catalog.attempts):
-        return []  # Superseded: the successor may be restoring any of these, and will clear up itself.
-    doomed = _expendable(catalog, max(keep, 1), keep_every_steps)
-    # Another attempt's uncommitted data is not ours to judge: it may be alive, and about to commit.
-    abandoned = [place for place, files in catalog.sizes.items() if place.attempt == attempt and MANIFEST not in files]
-    store.delete([place.prefix + MANIFEST for place in doomed])  # Withdrawn before any of its data goes.
-    store.delete([p.prefix + name for p in doomed + abandoned for name in catalog.sizes[p] if name != MANIFEST])
-    return doomed
+    """A single round, which lists every checkpoint."""
+    return Retention(store, run, attempt, keep, keep_every_steps).apply()

@@ -1,23 +1,15 @@
 """Where a store is, and what another machine needs in order to reach it."""
 
-import os
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from orchestrator.runs.store.base import Store, StoreDenied
+from orchestrator.runs.store.site import StoreSite, setting
 
 if TYPE_CHECKING:
     from orchestrator.runs.store.s3 import S3Store
 
 SECRET_NAMES = ("ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "ORCH_STORE_SESSION_TOKEN")
-
-
-@dataclass(frozen=True)
-class StoreSite:
-    kind: Literal["s3", "r2", "gcs", "b2", "other", "folder"]
-    region: str | None = None  # None where the service has none, or does not say.
-    endpoint: str | None = None
 
 
 def describe(store: Store) -> StoreSite:
@@ -68,14 +60,13 @@ def _bucket(store: Store) -> "S3Store | None":
 def _region_on_aws(bucket: "S3Store") -> str | None:
     from botocore.exceptions import BotoCoreError, ClientError
 
-    if region := os.environ.get("ORCH_STORE_REGION", "").strip():
+    if region := setting("REGION"):
         return region
     headers: dict[str, str] = {}
     with suppress(BotoCoreError):
         try:
-            headers = bucket.with_patience(0).client.head_bucket(Bucket=bucket.bucket)["ResponseMetadata"][
-                "HTTPHeaders"
-            ]
+            reply = bucket.with_patience(0).client.head_bucket(Bucket=bucket.bucket)
+            headers = reply["ResponseMetadata"]["HTTPHeaders"]
         except ClientError as error:  # A refusal names the region too.
             headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     return headers.get("x-amz-bucket-region")

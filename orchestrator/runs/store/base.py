@@ -1,17 +1,20 @@
 """What every store can do, and how it fails."""
 
 import errno
-import secrets
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from orchestrator.errors import OrchError
+from orchestrator.home import replacing
 
 MAX_KEY_BYTES = 1024  # S3's limit.
+
+WRITE_GAP_S = 1.0  # R2 and GCS take one write a second to a key.
 
 
 class StoreError(OrchError):
@@ -99,6 +102,10 @@ class Store(ABC):
         """One that has ended meanwhile is no error."""
         return
 
+    def now(self) -> float:
+        """The time by the store's clock, on which all records are kept. Never fails, and rarely makes a request."""
+        return time.time()
+
     def with_patience(self, patience_s: float) -> "Store":
         """The same store, with each operation retried for about this long."""
         return self
@@ -112,16 +119,10 @@ class Store(ABC):
 
     def get_file(self, key: str, path: Path) -> None:
         """The file appears whole or not at all."""
-        partial = path.with_name(f".{secrets.token_hex(4)}.partial")
         with self.open(key) as stream, disk_errors(path):
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with partial.open("wb") as file:
-                    shutil.copyfileobj(stream, file, 1 << 20)
-                partial.replace(path)
-            finally:
-                with suppress(OSError):
-                    partial.unlink()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial, partial.open("wb") as file:
+                shutil.copyfileobj(stream, file, 1 << 20)
 
 
 def read_up_to(stream: BinaryIO, limit: int) -> bytes:

@@ -1,23 +1,35 @@
 """A store in a folder of this computer."""
 
 import os
-import secrets
 import shutil
+import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from orchestrator.home import PARTIAL, replacing
 from orchestrator.runs.store.base import Entry, Missing, Store, Unfinished, check_key, disk_errors
+from orchestrator.runs.store.skew import Skew
 
-_PARTIAL = ".orch-partial"
 _CREATE_TRIES = 100
+_STAMP_RESOLUTION_S = 2.0  # FAT has the coarsest.
 
 
 class FolderStore(Store):
     def __init__(self, folder: str | Path) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(folder)))
         self.url = str(self._root)
+        self._skew = Skew()
+
+    def now(self) -> float:
+        """A network drive stamps its files by its server's clock."""
+        if self._skew.needs_asking():
+            asked_at = time.time()
+            with suppress(OSError), tempfile.TemporaryFile(dir=self._root, suffix=PARTIAL) as file:
+                self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
+        return time.time() + self._skew.ahead_s
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         with self._writing(key) as file:
@@ -40,7 +52,7 @@ class FolderStore(Store):
 
     def list(self, prefix: str, after: str = "") -> Sequence[Entry]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
-            return sorted(entry for entry in self._walk(prefix, after) if not entry.key.endswith(_PARTIAL))
+            return sorted(entry for entry in self._walk(prefix, after) if not entry.key.endswith(PARTIAL))
 
     def folders(self, prefix: str) -> Sequence[str]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
@@ -48,7 +60,7 @@ class FolderStore(Store):
                 child.name
                 for child in self._scan(prefix)
                 # As in a bucket, a folder exists only while it holds a finished write.
-                if child.is_dir() and any(not e.key.endswith(_PARTIAL) for e in self._walk(f"{prefix}{child.name}/"))
+                if child.is_dir() and any(not e.key.endswith(PARTIAL) for e in self._walk(f"{prefix}{child.name}/"))
             )
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -67,7 +79,7 @@ class FolderStore(Store):
 
     def unfinished(self, prefix: str) -> Sequence[Unfinished]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
-            return sorted(Unfinished(e.key, e.size, e.key) for e in self._walk(prefix) if e.key.endswith(_PARTIAL))
+            return sorted(Unfinished(e.key, e.size, e.key) for e in self._walk(prefix) if e.key.endswith(PARTIAL))
 
     def abort(self, uploads: Iterable[Unfinished]) -> None:
         self.delete(upload.upload for upload in uploads)
@@ -95,19 +107,12 @@ class FolderStore(Store):
 
     @contextmanager
     def _writing(self, key: str) -> Iterator[BinaryIO]:
-        path = self._root / check_key(key)
-        partial = path.with_name(f".{secrets.token_hex(6)}{_PARTIAL}")
-        with disk_errors(path):
-            try:
-                with _create(partial) as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            except BaseException:
-                with suppress(OSError):
-                    partial.unlink()
-                raise
+        path, asked_at = self._root / check_key(key), time.time()
+        with disk_errors(path), replacing(path) as partial, _create(partial) as file:
+            self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         _sync_folder(path.parent)
 
 

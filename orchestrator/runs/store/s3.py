@@ -2,8 +2,9 @@
 
 import copy
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
@@ -12,6 +13,7 @@ from botocore.credentials import Credentials
 from botocore.response import StreamingBody
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_random_exponential
 
+from orchestrator.background import in_parallel
 from orchestrator.errors import InputError
 from orchestrator.runs.store.base import (
     Entry,
@@ -23,21 +25,22 @@ from orchestrator.runs.store.base import (
     check_key,
     disk_errors,
 )
-from orchestrator.runs.store.parallel import in_parallel
-from orchestrator.runs.store.s3_client import Clients, Service, service_at
+from orchestrator.runs.store.s3_client import Clients
 from orchestrator.runs.store.s3_errors import PastTheEnd, named_errors
 from orchestrator.runs.store.s3_streams import Download, Overwritten, Upload
+from orchestrator.runs.store.site import Service, service_at
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
+Target = dict[str, str]  # An object's whole `Key`, and perhaps a `VersionId`.
 
 PART_BYTES = 32 << 20
 _MAX_PARTS = 10_000
 _PAGE = 1000
 _SMALL_BYTES = 1 << 17  # Sent with the headers, which saves the round trip of `Expect: 100-continue`.
-_THREADS = 8
+_SINGLE_DELETES = 8  # As many as go at once. More are sent in batches.
 
 
 class S3Store(Store):
@@ -60,6 +63,12 @@ class S3Store(Store):
 
     def credentials(self) -> Credentials | None:
         return self.call("", self._clients.credentials)
+
+    def now(self) -> float:
+        if self._clients.skew.needs_asking():
+            with suppress(StoreError):  # A refusal is dated too, and so is every later answer.
+                self.with_patience(0)._ask("_clock", "head_object")
+        return time.time() + self._clients.skew.ahead_s
 
     def with_patience(self, patience_s: float) -> "S3Store":
         other = copy.copy(self)
@@ -85,7 +94,7 @@ class S3Store(Store):
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         try:
-            self._complete(key, upload, in_parallel(send, range(0, size, part_bytes), _THREADS))
+            self._complete(key, upload, in_parallel(send, range(0, size, part_bytes)))
         except BaseException:
             with suppress(StoreError):  # `orch gc` finds what this cannot reach.
                 self.with_patience(0).abort([Unfinished(key, size, upload)])
@@ -98,15 +107,11 @@ class S3Store(Store):
             if not self._ask(key, "head_object")["ETag"].strip('"').endswith(f"-{len(parts)}"):
                 raise
 
-    @contextmanager
-    def open(self, key: str) -> Iterator[BinaryIO]:
-        with self._download(key, 0, None) as stream:
-            yield stream
+    def open(self, key: str) -> BinaryIO:
+        return self._download(key, 0, None)
 
-    @contextmanager
-    def open_range(self, key: str, start: int, stop: int) -> Iterator[BinaryIO]:
-        with self._download(key, start, stop) as stream:
-            yield stream
+    def open_range(self, key: str, start: int, stop: int) -> BinaryIO:  # type: ignore[override]
+        return self._download(key, start, stop)
 
     def get(self, key: str, max_bytes: int | None = None) -> bytes:
         again = Retrying(retry=retry_if_exception_type(Overwritten), stop=stop_after_attempt(3), reraise=True)
@@ -149,34 +154,40 @@ class S3Store(Store):
     def delete(self, keys: Iterable[str]) -> None:
         remaining = [check_key(key) for key in keys]
         if self.service == "b2":
-            in_parallel(self._delete_versions, remaining, _THREADS)
-            return
-        if len(remaining) > _THREADS:
-            remaining = [key for at in range(0, len(remaining), _PAGE) for key in self._batch(remaining[at:][:_PAGE])]
-        in_parallel(self._delete, remaining, _THREADS)
+            in_parallel(self._delete_versions, remaining)
+        else:
+            self._delete_all([{"Key": self.prefix + key} for key in remaining])
 
-    def _batch(self, keys: Sequence[str]) -> Sequence[str]:
-        """Delete with one request, and return the keys that must be tried singly."""
-        request = {"Objects": [{"Key": self.prefix + key} for key in keys], "Quiet": True}
+    def _delete_all(self, objects: Sequence[Target]) -> None:
+        if len(objects) > _SINGLE_DELETES:
+            objects = [each for at in range(0, len(objects), _PAGE) for each in self._batch(objects[at : at + _PAGE])]
+        in_parallel(self._delete, objects)
+
+    def _batch(self, objects: Sequence[Target]) -> Sequence[Target]:
+        """Delete with one request, and return those that must be tried singly."""
+        key, request = objects[0]["Key"].removeprefix(self.prefix), {"Objects": objects, "Quiet": True}
         try:
-            reply = self.call(keys[0], lambda: self.client.delete_objects(Bucket=self.bucket, Delete=request))  # type: ignore[arg-type]
+            reply = self.call(key, lambda: self.client.delete_objects(Bucket=self.bucket, Delete=request))  # type: ignore[arg-type]
         except StoreUnavailable:
             raise
         except StoreError:  # GCS has no such request, and others reject the checksum that boto3 puts on it.
-            return keys
-        return [error["Key"].removeprefix(self.prefix) for error in reply.get("Errors", [])]
+            return objects
+        failed = {error["Key"] for error in reply.get("Errors", [])}
+        return [each for each in objects if each["Key"] in failed]
 
-    def _delete(self, key: str, **version: str) -> None:
+    def _delete(self, target: Target) -> None:
         with suppress(Missing):  # GCS answers 404 where S3 says nothing.
-            self._ask(key, "delete_object", **version)
+            request = partial(self.client.delete_object, Bucket=self.bucket, **target)  # type: ignore[arg-type]
+            self.call(target["Key"].removeprefix(self.prefix), request)
 
     def _delete_versions(self, key: str) -> None:
         """Every B2 bucket keeps versions: a plain delete only hides an object, which is still billed."""
         pages = self._pages(key, "list_object_versions", ["KeyMarker", "VersionIdMarker"], Prefix=self.prefix + key)
         versions = [item for page in pages for item in (*page.get("Versions", []), *page.get("DeleteMarkers", []))]
-        for item in sorted(versions, key=lambda item: item["IsLatest"]):  # No older content shows through.
-            if item["Key"] == self.prefix + key:
-                self._delete(key, VersionId=item["VersionId"])
+        own = [item for item in versions if item["Key"] == self.prefix + key]
+        for latest in (False, True):  # No older content shows through. A heartbeat has thousands of versions.
+            chosen = (item for item in own if item["IsLatest"] == latest)
+            self._delete_all([{"Key": item["Key"], "VersionId": item["VersionId"]} for item in chosen])
 
     def unfinished(self, prefix: str) -> Sequence[Unfinished]:
         wanted = self.prefix + check_key(prefix, folder=True)

@@ -1,11 +1,11 @@
 """Make boto3 clients that S3, R2, GCS, B2 and MinIO all accept, from the user's settings."""
 
-import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import boto3
@@ -14,24 +14,11 @@ from botocore.credentials import Credentials
 from botocore.exceptions import ConfigParseError, PartialCredentialsError, ProfileNotFound
 
 from orchestrator.errors import InputError
+from orchestrator.runs.store.site import service_at, setting
+from orchestrator.runs.store.skew import Skew
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-
-Service = Literal["s3", "r2", "gcs", "b2", "other"]
-
-_DOMAINS: dict[str, Service] = {
-    ".amazonaws.com": "s3",
-    ".amazonaws.com.cn": "s3",
-    ".r2.cloudflarestorage.com": "r2",
-    ".googleapis.com": "gcs",
-    ".backblazeb2.com": "b2",
-}
-
-
-def service_at(endpoint: str) -> Service:
-    host = urlsplit(endpoint).hostname or ""
-    return next((service for domain, service in _DOMAINS.items() if host.endswith(domain)), "other")
 
 
 def region_at(endpoint: str) -> str | None:
@@ -41,10 +28,6 @@ def region_at(endpoint: str) -> str | None:
         return "auto"
     named = re.fullmatch(r"s3\.([a-z0-9-]+)\.backblazeb2\.com", urlsplit(endpoint).hostname or "")
     return named[1] if named else None
-
-
-def _setting(name: str) -> str | None:
-    return os.environ.get(f"ORCH_STORE_{name}", "").strip() or None
 
 
 class Clients:
@@ -58,12 +41,21 @@ class Clients:
         self._lock = threading.Lock()  # A session is not safe in threads; its clients are.
         self._session: boto3.Session | None = None
         self._clients: dict[float, S3Client] = {}
+        self.skew = Skew()
 
     def get(self, timeout_s: float) -> "S3Client":
         with self._opened() as session:
             if timeout_s not in self._clients:
-                self._clients[timeout_s] = _client(session, timeout_s)
+                client = self._clients[timeout_s] = _client(session, timeout_s)
+                client.meta.events.register("before-call.s3", self._asking)
+                client.meta.events.register("after-call.s3", self._answered)
             return self._clients[timeout_s]
+
+    def _asking(self, context: dict[str, Any], **_: object) -> None:
+        context["asked_at"] = time.time()
+
+    def _answered(self, http_response: Any, context: dict[str, Any], **_: object) -> None:
+        self.skew.saw_http_date(http_response.headers.get("Date"), context["asked_at"])
 
     def credentials(self) -> Credentials | None:
         with self._opened() as session:
@@ -80,10 +72,10 @@ class Clients:
 
 
 def _session() -> boto3.Session:
-    key, secret = _setting("ACCESS_KEY_ID"), _setting("SECRET_ACCESS_KEY")
+    key, secret = setting("ACCESS_KEY_ID"), setting("SECRET_ACCESS_KEY")
     if bool(key) != bool(secret):
         raise ValueError("set both ORCH_STORE_ACCESS_KEY_ID and ORCH_STORE_SECRET_ACCESS_KEY, or neither.")
-    return boto3.Session(key, secret, _setting("SESSION_TOKEN"), profile_name=_setting("PROFILE"))
+    return boto3.Session(key, secret, setting("SESSION_TOKEN"), profile_name=setting("PROFILE"))
 
 
 def _client(session: boto3.Session, timeout_s: float) -> "S3Client":
@@ -100,7 +92,7 @@ def _client(session: boto3.Session, timeout_s: float) -> "S3Client":
         response_checksum_validation="when_required",
         s3={"payload_signing_enabled": False},
     )
-    endpoint, region = _setting("ENDPOINT"), _setting("REGION")
+    endpoint, region = setting("ENDPOINT"), setting("REGION")
     if endpoint and "://" not in endpoint:  # As the providers' consoles show it.
         endpoint = f"https://{endpoint}"
     client = session.client("s3", region, endpoint_url=endpoint, config=config)

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.policy.deadline.history import preemptions_per_hour
-from orchestrator.policy.deadline.live import advise, earliest_finish_s, likely_saving_usd
+from orchestrator.policy.deadline.live import advise, likely_saving_usd
 from tests.policy.cases import NOW, attempt, beat, option, refused, spec, state
 
 SPOT = option(price=1.0, hours=20, setup_hours=0.1)
@@ -23,9 +23,28 @@ def halfway(on, saved_step=500, **fields):
 
 
 def test_an_estimated_speed_gets_a_wider_margin_than_a_measured_one():
-    assert advice(30).option == SPOT
-    assert advice(24).option == ON_DEMAND
-    assert advice(24, usable=[SPOT.but(measured=True), ON_DEMAND.but(measured=True)]).option.offer.spot
+    lost = attempt(1, SPOT, "preempted")
+    assert advice(32, lost).option == SPOT
+    assert advice(28, lost).option == ON_DEMAND
+    assert advice(24, lost, usable=[SPOT.but(measured=True), ON_DEMAND.but(measured=True)]).option.offer.spot
+
+
+def test_the_first_machine_may_be_spot_if_it_will_measure_the_speed():
+    assert (advice(22).option, advice(20.5).option) == (SPOT, ON_DEMAND)
+    stepless = spec((SPOT, ON_DEMAND)).but(deadline_at=NOW + 22 * 3600, total_steps=None)
+    assert advise(stepless, state(), [SPOT, ON_DEMAND], NOW).option == ON_DEMAND
+
+
+def test_a_spot_machine_saves_more_often_as_slack_shrinks():
+    assert [advice(left_h, halfway(SPOT)).save_every_s for left_h in (60, 20, 13, 11.5)] == [None, 780, 180, 60]
+    assert advice(11, halfway(ON_DEMAND)).save_every_s is None
+
+
+def test_slow_saves_and_dear_egress_limit_how_often():
+    assert advice(13, halfway(SPOT, save_s=150)).save_every_s == 300
+    assert advice(13, halfway(SPOT, save_s=30), command="train").save_every_s == 600
+    dear = SPOT.but(checkpoint_gb=1, upload_usd_per_gb=0.1)  # A tenth of the $3 an hour that spot saves buys three.
+    assert advice(13, halfway(dear), usable=[dear, ON_DEMAND]).save_every_s == 1200
 
 
 def test_it_moves_off_spot_before_unsaved_work_could_cost_the_deadline():
@@ -46,19 +65,34 @@ def test_on_demand_refusals_in_earlier_runs_keep_more_time_in_hand():
 
 def test_with_spot_refused_it_waits_while_there_is_slack():
     assert advice(60, refused(SPOT), usable=[ON_DEMAND]).option is None
-    assert advice(25.1, refused(SPOT), usable=[ON_DEMAND]).option == ON_DEMAND
+    assert advice(29.5, refused(SPOT), usable=[ON_DEMAND]).option == ON_DEMAND
+
+
+def test_each_offer_that_is_worth_a_try_has_one_before_any_has_another():
+    usable = [SPOT, NEXT_DOOR, ON_DEMAND]
+    first, second, third = (refused(each, at=NOW - ago_s) for each, ago_s in zip(usable, (90, 60, 30), strict=True))
+    assert advice(22, first, usable=usable).option == NEXT_DOOR
+    assert advice(22, first, second, usable=usable).option == ON_DEMAND
+    assert advice(25, first, second, third, usable=usable).option == SPOT
+
+
+def test_near_the_end_no_wait_takes_the_time_that_a_first_refusal_would_need():
+    lost = attempt(1, SPOT, "preempted", beat=beat(step=990, step_s=72)).but(checkpoint_step=990)
+    run = spec((SPOT, ON_DEMAND)).but(created_at=NOW - 50 * 3600)
+
+    def chosen(left_h):
+        return advise(run.but(deadline_at=NOW + left_h * 3600), state(lost, refused(SPOT)), [ON_DEMAND], NOW).option
+
+    assert (chosen(4), chosen(2)) == (None, ON_DEMAND)
 
 
 def test_it_does_not_wait_for_spot_that_is_no_cheaper():
     assert advice(60, usable=[option(price=5.0, hours=20), ON_DEMAND]).option == ON_DEMAND
 
 
-def test_it_returns_to_spot_once_ahead_but_not_to_a_zone_that_just_refused():
+def test_it_returns_to_spot_once_ahead():
     assert advice(11, halfway(ON_DEMAND)).option == ON_DEMAND
-    assert advice(14, halfway(ON_DEMAND)).option == SPOT
-    refusals = [refused(SPOT, at=NOW - 600 * n) for n in range(30, 0, -1)]
     assert advice(12.3, halfway(ON_DEMAND)).option == SPOT
-    assert advice(12.3, halfway(ON_DEMAND), *refusals).option == ON_DEMAND
 
 
 def test_after_moves_that_gained_nothing_it_stays_put_for_longer():
@@ -101,6 +135,11 @@ def test_a_zone_where_earlier_runs_were_preempted_is_passed_over():
     assert advice(30, usable=usable, history=[short_lives(SPOT, 4)]).option == NEXT_DOOR
 
 
+def test_so_is_one_whose_machines_went_during_set_up():
+    lost = [attempt(n, SPOT, "launch_failed", started_at=NOW - 900 * n) for n in range(1, 4)]
+    assert advice(30, usable=[SPOT, NEXT_DOOR, ON_DEMAND], history=[state(*lost)]).option == NEXT_DOOR
+
+
 def test_spot_rests_for_longer_each_time_that_a_machine_saves_nothing():
     def after(losses, ago_s):
         ended = {"started_at": NOW - ago_s - 60, "ended_at": NOW - ago_s}
@@ -110,7 +149,7 @@ def test_spot_rests_for_longer_each_time_that_a_machine_saves_nothing():
 
 
 def test_it_neither_waits_for_spot_that_it_could_not_risk_nor_gives_up_a_machine_to_wait():
-    assert advice(30, checkpoint={"every_steps": 500}).option == ON_DEMAND
+    assert advice(30, checkpoint={"every_steps": 500}, command="train").option == ON_DEMAND
     assert advice(90, halfway(ON_DEMAND), refused(SPOT), usable=[ON_DEMAND]).option == ON_DEMAND
 
 
@@ -125,4 +164,3 @@ def test_the_likely_saving_grows_with_slack_and_zones_up_to_the_gap_in_list_pric
     tight, loose = (likely_saving_usd([SPOT, ON_DEMAND], slack) for slack in (1.1, 1.5))
     assert 0 < tight < loose < likely_saving_usd([SPOT, NEXT_DOOR, ON_DEMAND], 1.5) < 3 * 20
     assert likely_saving_usd([ON_DEMAND, FAST], 1.5) is None
-    assert earliest_finish_s([SPOT, FAST]) == 10.1 * 3600

@@ -7,11 +7,12 @@ import pytest
 from orchestrator.launch import Draft, create_run, prepare_launch
 from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.local import LocalProvider
+from orchestrator.providers.registry import Providers
 from orchestrator.recipe import load_recipe
-from orchestrator.runs.clock import Clock
-from orchestrator.runs.journal import Journal, read_events
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.lease import Lease
+from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.books.journal import Journal, read_events
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import RunKeys
 from orchestrator.supervisor.loop import Supervisor
 from tests.support import orch_json
 
@@ -66,7 +67,7 @@ def test_a_run_goes_from_spot_to_on_demand_in_time_and_ends_with_the_unbroken_we
     clock = SkippingClock()
     with Lease(store, "tiny", clock) as lease:
         clock.journal = Journal(lease)
-        state = Supervisor(spec, clock.journal, OneSpotMachine(clock)).run()
+        state = Supervisor(spec, clock.journal, Providers(OneSpotMachine(clock))).run()
 
     spot, rescue = state.attempts
     assert (spot.option.offer.spot, spot.step, spot.ended) == (True, 7, "preempted")

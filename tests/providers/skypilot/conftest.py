@@ -7,20 +7,17 @@ import sys
 import pytest
 import uv
 
-from orchestrator.providers.base import Job
+from orchestrator.providers.base import MachineJob
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Machine, RunSpec
+from orchestrator.runs.records import Machine, Offer, Option, RunSpec
 
 OFFER = Offer(
     provider="runpod",
     region="NO",
-    zone="EUR-NO-1",
     instance_type="1x_L40S_SECURE",
     gpu="L40S",
     gpu_count=1,
-    spot=True,
-    usd_per_hour=0.31,
+    usd_per_hour=0.91,
 )
 
 
@@ -44,10 +41,8 @@ def machine():
 def make_job():
     def make(store_url="s3://bucket/runs", attempt="000001-bbbbbb", **recipe):
         options = (Option(offer=OFFER, work_hours=5),)
-        spec = RunSpec(
-            recipe=Recipe(name="run", **recipe), local=False, created_at=0, orch_version="0", options=options
-        )
-        return Job(store_url, spec, attempt)
+        spec = RunSpec(recipe=Recipe(name="run", **recipe), created_at=0, orch_version="0", options=options)
+        return MachineJob(store_url, spec, attempt)
 
     return make
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from orchestrator.providers.skypilot.bundle import MACHINE_FILES, pinned, write_bundle
+from orchestrator.providers.skypilot.bundle import write_bundle
+from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned
 from orchestrator.providers.skypilot.task import task_config
 from tests.cloud.catalog import catalog_files
 
@@ -28,9 +29,10 @@ def test_values_stay_text_in_the_shell_and_secrets_are_in_one_private_file(tmp_p
 
 
 def test_every_dependency_of_a_worker_is_pinned():
-    requirements = pinned("train", "trackers", "fp8")
+    requirements = pinned("train", "trackers", "fp8", "linear-attention")
     assert all("==" in line for line in requirements)
     assert {"torch", "deepspeed", "nvidia-ml-py", "wandb", "boto3"} <= {line.split("==")[0] for line in requirements}
+    assert "flash-linear-attention==0.6.2" in requirements
     assert not any(line.startswith(("torch=", "skypilot")) for line in pinned())
 
 
@@ -59,7 +61,7 @@ def test_skypilot_accepts_the_task_with_its_image_disk_and_autodown(tmp_path, ma
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     shown = subprocess.check_output([sys.executable, "-c", show], input=json.dumps(config), text=True)
-    assert json.loads(shown) == ["NO", "EUR-NO-1", True, "example.com/team/orch:1", 190, True]
+    assert json.loads(shown) == ["NO", None, False, "example.com/team/orch:1", 190, True]
 
 
 @pytest.mark.long
@@ -75,3 +77,13 @@ def test_set_up_from_an_empty_environment(tmp_path, machine, make_job, clean_env
     imports = "import trainers.worker.__main__, trainers.train.__main__, orch, deepspeed, peft, bitsandbytes"
     subprocess.run([python, "-c", imports], env=uses_code, cwd=tmp_path, check=True)
     assert "already has" in subprocess.run(install, env=clean_env, capture_output=True, text=True).stderr
+
+
+@pytest.mark.long
+def test_a_supervisor_for_aws_installs_in_an_empty_environment(tmp_path, machine, make_job, clean_env):
+    write_bundle(tmp_path / "bundle", machine.but(offer=machine.offer.but(provider="aws")), make_job(attempt=None), {})
+    files = [tmp_path / "bundle/requirements.txt", tmp_path / "env", tmp_path / "bundle/ranges.txt"]
+    python = subprocess.check_output(["bash", MACHINE_FILES / "install.sh", *files], env=clean_env, text=True).strip()
+    uses_code = clean_env | {"PYTHONPATH": str(tmp_path / "bundle/code"), "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
+    imports = "import orchestrator.supervisor.__main__, sky, awscli, runpod"
+    subprocess.run([python, "-c", imports], env=uses_code, cwd=tmp_path, check=True)

@@ -2,11 +2,14 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.providers.skypilot.catalog import list_offers, supervisor_offers
+from orchestrator.providers.skypilot import sdk
+from orchestrator.providers.skypilot.availability import in_stock
+from orchestrator.providers.skypilot.catalog import list_offers, shortlist, supervisor_hosts
 
 HEADER = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,AvailabilityZone"
 AWS = [
@@ -48,9 +51,8 @@ def test_spot_is_offered_by_zone_and_on_demand_by_region(write):
 
 def test_a_spot_price_of_zero_means_none_and_norway_stays_a_region(write):
     write("vast", ["1x-RTX_4090,RTX4090,1,32,64,x,0.4,0.00,NO,"])
-    (offer,) = list_offers(["vast"], ["rtx-4090:1"]).offers
+    (offer,) = list_offers(["vast"]).offers
     assert (offer.region, offer.spot) == ("NO", False)
-    assert not list_offers(["vast"], ["H100"]).offers
 
 
 def test_stale_missing_and_damaged_catalogs_are_reported_and_the_rest_is_used(write):
@@ -72,8 +74,27 @@ def test_a_mistyped_provider_gets_a_suggestion():
 def test_a_supervisor_gets_the_cheapest_on_demand_machine_that_can_run_it(write):
     write("aws", AWS)
     write("lambda", ["gpu_1x_a10,A10,1,30,200,x,0.75,,us-east-1,"])
-    offers = supervisor_offers(["aws", "lambda"])
+    offers = shortlist(supervisor_hosts(["aws", "lambda"]))
     assert [offer.instance_type for offer in offers] == ["m6i.large", "gpu_1x_a10", "g6e.xlarge"]
+
+
+def test_a_supervisor_falls_back_to_a_gpu_and_asks_lambda_only_for_what_it_has(write, monkeypatch):
+    regions = [f"region-{number}" for number in range(9)]
+    kinds = ("cpu_4x_general,,,4,16,,0.2", "gpu_1x_a10,A10,1,30,200,x,0.75")
+    write("lambda", [f"{kind},,{region}," for kind in kinds for region in regions])
+    hosts = supervisor_hosts(["lambda"])
+    assert [offer.gpu for offer in shortlist(hosts)] == ["", "", "", "", "A10"]
+
+    stock = {"gpu_1x_a10": {"regions_with_capacity_available": [{"name": "region-7"}]}}
+    client = SimpleNamespace(LambdaCloudClient=lambda: SimpleNamespace(list_catalog=lambda: stock))
+    monkeypatch.setitem(sys.modules, "sky.provision.lambda_cloud.lambda_utils", client)
+    monkeypatch.setattr(sdk, "load", lambda: None)
+    assert [(offer.gpu, offer.region) for offer in shortlist(in_stock(hosts))] == [("A10", "region-7")]
+
+
+def test_runpods_spot_prices_are_no_offers(write):
+    write("runpod", ["1x_L40S_SECURE,L40S,1,16,64,x,0.86,0.26,US,US-TX-3"])
+    assert [(offer.spot, offer.usd_per_hour) for offer in list_offers(["runpod"]).offers] == [(False, 0.86)]
 
 
 @pytest.mark.slow

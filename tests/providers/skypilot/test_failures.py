@@ -1,38 +1,82 @@
+"""How far each refusal reaches. test_every_provider.py sends errors through SkyPilot's own handling."""
+
 import pytest
 
-from orchestrator.providers.skypilot.failures import sort_launch_failure, sort_setup_failure
+from orchestrator.providers.base import LaunchError
+from orchestrator.providers.skypilot.failures import sort_boot_failure, sort_launch_failure, sort_setup_failure
+from orchestrator.providers.skypilot.inspection import check_reported
+from orchestrator.providers.skypilot.remote import SetUp
+from orchestrator.providers.skypilot.store_check import REFUSED
+from orchestrator.runs.records import Offer, Refused, Scope
 
-UNAVAILABLE = "ResourcesUnavailableError"
-GAVE_UP = "Failed to provision all possible launchable resources. Relax the task's resource requirements."
+ASKED = Offer(
+    provider="aws", region="us-east-1", zone="use1-az1", instance_type="g6e.4xlarge", gpu="L40S", spot=True, vcpus=16
+)
+OTHERS = {
+    "smaller": ASKED.but(instance_type="g5.xlarge", gpu="A10G", vcpus=4),
+    "zone": ASKED.but(zone="use1-az2"),
+    "family": ASKED.but(instance_type="p5.4xlarge", gpu="H100"),
+    "market": ASKED.but(spot=False, zone=None),
+    "region": ASKED.but(region="us-west-2", zone="usw2-az1"),
+    "provider": ASKED.but(provider="verda"),
+}
+REGION, ACCOUNT = "smaller zone family market", "smaller zone family market region"
+GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a. Try changing resource requirements."
 
 
 @pytest.mark.parametrize(
-    ("said", "kind", "in_doubt"),
+    ("said", "kind", "also_out", "fix"),
     [
-        ("There are no longer any instances available with the requested specifications.", "capacity", False),
-        ("instance-operations/launch/insufficient-capacity: Not enough capacity", "capacity", False),
-        ("An error occurred (InsufficientInstanceCapacity) when calling RunInstances", "capacity", False),
-        ("An error occurred (RequestLimitExceeded): Request limit exceeded.", "capacity", False),
-        ("An error occurred (VcpuLimitExceeded) when calling RunInstances", "quota", False),
-        ("global/quota-exceeded: Quota exceeded.", "quota", False),
-        ("Your account balance is too low to rent a pod.", "quota", False),
-        ("Unauthorized request, please check your API key.", "credentials", False),
-        ("global/invalid-api-key: API key is invalid.", "credentials", False),
-        ("HTTPSConnectionPool(host='example', port=443): Read timed out. (read timeout=30)", "unknown", True),
-        ("Response cannot be parsed into JSON. Status code: 502", "unknown", True),
+        ("An error occurred (InsufficientInstanceCapacity) when calling RunInstances", "capacity", "", ""),
+        ("ZONE_RESOURCE_POOL_EXHAUSTED (resource type:pd-balanced)", "capacity", "", ""),
+        ("403 Forbidden", "rejected", "", ""),
+        ("An error occurred (RequestLimitExceeded): Request limit exceeded.", "unknown", "", ""),
+        ("An error occurred (MaxSpotInstanceCountExceeded)", "quota", "zone", "G and VT Spot Instance Requests"),
+        ("(VcpuLimitExceeded): more than your current vCPU limit of 0 allows", "quota", "smaller zone", "16 vCPUs"),
+        ("Quota 'GPUS_ALL_REGIONS' exceeded. Limit: 0.0 globally.", "quota", ACCOUNT, "raise"),
+        ("Your account balance is too low to rent a pod.", "quota", ACCOUNT, "Add funds"),
+        ("An error occurred (AuthFailure) when calling DescribeSubnets", "credentials", REGION, "Enable the region"),
+        ("global/invalid-api-key: API key is invalid.", "credentials", ACCOUNT, "orch doctor"),
+        ("An error occurred (UnauthorizedOperation) when calling RunInstances", "denied", ACCOUNT, "this right"),
+        ("(UnauthorizedOperation) with an explicit deny in a service control policy", "denied", REGION, "policy"),
+        ("An error occurred (AccessDenied) when calling CreateRole", "denied", ACCOUNT, "this right"),
+        ("An error occurred (PendingVerification) when calling RunInstances", "denied", REGION, "validating"),
+        ("global/account-inactive: Your account is currently inactive.", "denied", ACCOUNT, "a way to pay"),
+        ("The default VPC in us-east-1 either does not exist or has no subnets.", "rejected", REGION, "name a VPC"),
+        ("An error occurred (Unsupported): not supported in your Availability Zone", "rejected", "", ""),
+        ("Spot pods are no longer offered", "rejected", "smaller zone family region", ""),
+        ("Something that nobody has seen before", "rejected", "", ""),
     ],
 )
-def test_the_providers_own_words_decide(said, kind, in_doubt):
-    log = f"Launching on RunPod US.\nW 01-01 00:00:00.503 PID=502 instance.py:120] run_instances error: {said}\n"
-    failure = sort_launch_failure(UNAVAILABLE, GAVE_UP, log, machine_was_up=False)
-    assert (failure.kind, failure.in_doubt, failure.message) == (kind, in_doubt, said)
+def test_the_providers_own_words_decide_and_are_shown(said, kind, also_out, fix):
+    error = sort_launch_failure(ASKED, [f"ClientError: {said}", GAVE_UP])
+    refused = Refused(offer=ASKED, kind=error.kind, at=0, scope=error.scope)
+    assert (error.kind, error.in_doubt) == (kind, False)
+    assert [name for name, offer in OTHERS.items() if refused.rules_out(offer)] == also_out.split()
+    assert said in str(error)
+    assert fix in str(error).removeprefix(said)
 
 
-def test_a_failure_after_the_machine_came_up_blames_the_host():
-    failure = sort_launch_failure("CommandError", "ssh timed out", "", machine_was_up=True)
-    assert (failure.kind, failure.in_doubt) == ("bad_host", False)
+def test_skypilots_own_giving_up_is_not_taken_for_a_lack_of_capacity():
+    assert sort_launch_failure(ASKED, [GAVE_UP]).kind == "rejected"
 
 
-def test_an_install_that_any_machine_would_fail_is_not_blamed_on_the_host():
+@pytest.mark.parametrize("said", ["ReadTimeout: Read timed out.", "Error: Response cannot be parsed. Status code: 502"])
+def test_an_unanswered_create_may_yet_succeed(said):
+    error = sort_launch_failure(ASKED, [said, GAVE_UP])
+    assert (error.kind, error.in_doubt) == ("unknown", True)
+
+
+def test_a_failure_that_any_machine_would_repeat_is_not_blamed_on_the_host():
+    assert sort_boot_failure(["CommandError: ssh timed out"]).kind == "bad_host"
+    assert sort_boot_failure(["CommandError: docker pull me/x: manifest unknown"]).kind == "setup"
     assert sort_setup_failure("No solution found when resolving dependencies").kind == "setup"
     assert sort_setup_failure("error sending request for url: dns error").kind == "bad_host"
+    assert sort_setup_failure(f"Installed.\n{REFUSED}. Let it.").kind == "denied"
+
+
+@pytest.mark.parametrize(("proof", "scope"), [("OSError: RunPod answered 503", None), ("OSError: Denied.", Scope())])
+def test_only_a_watchdog_that_is_refused_rules_its_provider_out(proof, scope):
+    with pytest.raises(LaunchError, match=proof) as raised:
+        check_reported(ASKED, SetUp("failed", proof=proof))
+    assert raised.value.scope == scope

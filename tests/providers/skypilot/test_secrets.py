@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.providers.skypilot.secrets import machine_env, redact, what_is_sent
+from orchestrator.providers.skypilot.secrets import machine_env, what_is_sent
 from orchestrator.runs.store import open_store
 
 BUCKET = {"ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "ORCH_STORE_REGION", "ORCH_STORE_ENDPOINT"}
@@ -27,7 +27,7 @@ def bucket(monkeypatch):
 )
 def test_a_machine_gets_what_it_needs_and_the_plan_names_it(bucket, make_job, recipe, supervisor, beyond_the_bucket):
     spec = make_job(**recipe).spec
-    assert set(machine_env(spec, bucket(), supervisor=supervisor)) == BUCKET | beyond_the_bucket
+    assert set(machine_env(spec, bucket(), "runpod", supervisor=supervisor)) == BUCKET | beyond_the_bucket
     plan = " ".join(what_is_sent(spec, bucket(), supervisor))
     assert all(name in plan for name in beyond_the_bucket)
     assert "value-of" not in plan
@@ -46,8 +46,3 @@ def test_credentials_must_outlast_the_run(bucket, make_job, monkeypatch):
     monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", (datetime.now(UTC) + timedelta(hours=4)).isoformat())
     with pytest.raises(InputError, match=r"expire in 4\.0 h"):
         what_is_sent(make_job().spec, bucket())
-
-
-def test_a_secret_that_contains_another_is_redacted_whole():
-    env = {"SHORT": "abcdefgh", "LONG": "abcdefgh-and-more", "ORCH_STORE_REGION": "us-east-1"}
-    assert redact("abcdefgh-and-more in us-east-1", env) == "$LONG in us-east-1"

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.runs.checkpoints import commit_folder, survey
-from orchestrator.runs.layout import attempt_id, attempt_number
+from orchestrator.runs.records.layout import attempt_id, attempt_number
 
 RUN = "run"
 FIRST, SECOND, THIRD = (attempt_id(number, "abcdef") for number in (1, 2, 3))

@@ -3,11 +3,9 @@
 import pytest
 
 from orchestrator.errors import OrchError
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints import Damaged, NoUsableCheckpoint, commit_folder, restore_folder, verify
 from orchestrator.runs.checkpoints.manifest import MANIFEST, File, Place, commit, read_manifest
-from orchestrator.runs.layout import RunKeys
-from orchestrator.runs.records import Heartbeat
+from orchestrator.runs.records import Heartbeat, RunKeys, codec
 from orchestrator.runs.store import FolderStore, StoreUnavailable
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, RUN, SECOND, content, files_in, flip, held, largest, save
 

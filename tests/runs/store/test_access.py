@@ -6,13 +6,8 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.runs.store import open_store, s3
-from orchestrator.runs.store.access import (
-    StoreSite,
-    credentials_expire_at,
-    describe,
-    worker_env,
-)
-from orchestrator.runs.store.s3_client import service_at
+from orchestrator.runs.store.access import credentials_expire_at, describe, worker_env
+from orchestrator.runs.store.site import StoreSite, service_at
 from tests.runs.store.proxy import proxied, refusal
 
 

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -172,3 +173,13 @@ def test_what_is_no_store_is_bad_input(url):
 
 def test_a_bucket_has_one_name_however_it_is_typed():
     assert {open_store(url).url for url in ("s3://b/x/y", " S3://b/x/y/ ", "s3://b//x//y")} == {"s3://b/x/y"}
+
+
+@pytest.mark.parametrize("fast_s", [0, 840, -840])
+def test_it_tells_its_own_time_also_after_this_clock_is_set(store, monkeypatch, fast_s):
+    store.put("a", b"")
+    right = time.time
+    for wrong_s in (fast_s, -fast_s):
+        monkeypatch.setattr(time, "time", lambda wrong_s=wrong_s: right() + wrong_s)
+        before, told, after = right(), store.now(), right()
+        assert before - 2 <= told <= after + 2 + (after - before)

@@ -242,3 +242,16 @@ def test_a_file_is_no_store(tmp_path):
     for operation in (lambda store: store.list("run/"), lambda store: store.put("run/key", b"")):
         with pytest.raises(StoreDenied, match="Not a directory"):
             operation(open_store(str(tmp_path / "file")))
+
+
+def test_on_b2_a_heartbeats_many_versions_go_in_a_few_requests(s3_url, monkeypatch):
+    monkeypatch.setattr(s3.S3Store, "service", "b2")
+    store, requests = open_store(f"s3://versioned-{uuid.uuid4().hex}"), []
+    store.client.create_bucket(Bucket=store.bucket)
+    store.client.put_bucket_versioning(Bucket=store.bucket, VersioningConfiguration={"Status": "Enabled"})
+    for _ in range(40):
+        store.put("key", b"1")
+    store.client.meta.events.register("before-call.s3", lambda model, **_: requests.append(model.name))
+    store.delete(["key"])
+    assert requests == ["ListObjectVersions", "DeleteObjects", "DeleteObject"]
+    assert "Versions" not in store.client.list_object_versions(Bucket=store.bucket)

@@ -32,7 +32,7 @@ class Killed(BaseException):
 @pytest.fixture(autouse=True)
 def one_operation_at_a_time(monkeypatch):
     monkeypatch.setattr(reader, "_THREADS", 1)
-    monkeypatch.setattr(writer, "_THREADS", 1)
+    monkeypatch.setattr(writer, "THREADS", 1)
 
 
 def state_at(attempt, step):

@@ -2,9 +2,12 @@
 
 import math
 import threading
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -16,7 +19,8 @@ from orchestrator.runs.store import FolderStore
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import Checkpointer, Piece, State, read_extra, read_tensors, snapshot, spans
-from trainers.checkpoint.buffer import available_bytes
+from trainers.checkpoint.buffer import Buffer
+from trainers.checkpoint.snapshot import Snapshot
 
 
 @pytest.fixture
@@ -160,12 +164,19 @@ def test_with_little_memory_it_streams_from_the_live_tensors(small_files, limit)
     assert first._buffer.memory is buffer
 
 
-def test_a_container_limits_the_buffer(tmp_path):
-    (tmp_path / "memory.stat").write_text("file 999999\nanon 400\nanon_thp 1\n")
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert available_bytes(tmp_path) == 600
-    (tmp_path / "memory.max").write_text("max\n")
-    assert available_bytes(tmp_path) > 10**6
+def test_the_copying_threads_take_their_rank_s_gpu_before_they_touch_one(monkeypatch):
+    """Leaving a stream's or a device's context goes back to the thread's GPU, and opens a CUDA context there."""
+    calls, third = [], torch.device("cuda", 3)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: calls.append("stream") or nullcontext())
+    monkeypatch.setattr(
+        torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: calls.append("pin") or 1)
+    )
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: calls.append("copy"))
+    Buffer(100).reserve(10, third)
+    span = SimpleNamespace(as_bytes=lambda: SimpleNamespace(is_cpu=False, device=third))
+    Snapshot(State([]))._copy(span, np.empty(4, np.uint8))
+    assert calls == [third, "pin", third, "stream", "copy"]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -11,7 +11,7 @@ from tests.runs.store.proxy import proxied, refusal
 from tests.support import wait_until
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import Checkpointer, pace
-from trainers.checkpoint.pace import Pace
+from trainers.checkpoint.pace import SavePace
 
 
 class Troubled(MemoryStore):
@@ -131,7 +131,7 @@ def test_bytes_spoilt_on_the_way_are_read_again(s3_url, monkeypatch):
 @pytest.mark.parametrize("save_s", [0.5, 3.0, 12.0, 600.0])
 def test_training_gives_a_slow_store_a_small_share_of_its_time(save_s):
     """A save is due after every step of two seconds, for an hour."""
-    clock, now, lands_at, waited_s, commits = Pace(), 0.0, None, 0.0, 0
+    clock, now, lands_at, waited_s, commits = SavePace(), 0.0, None, 0.0, 0
     while now < 3600:
         now += 2
         if lands_at and lands_at > now:

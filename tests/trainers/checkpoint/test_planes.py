@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainers.checkpoint.planes import Encoder, decode
+from trainers.checkpoint.planes import Compressor, decode
 
 NORMAL = torch.randn(1 << 16, generator=torch.Generator().manual_seed(0)) * 0.02
 
 
 def encoded(raw, width):
     out = np.empty(len(raw), np.uint8)
-    encoding, size = Encoder().encode(raw, width, out)
+    encoding, size = Compressor().encode(raw, width, out)
     return encoding, out[:size]
 
 

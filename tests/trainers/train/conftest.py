@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.metrics import read_metrics
 from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
 from tests.support import orch, orch_json
 
 # 5 rows are held out. The other 15, one to a sequence, make an epoch of 3 steps.
@@ -40,7 +40,7 @@ class Runs:
 
     def files(self, run, folder, *options):
         self.export(run, folder, *options)
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "README.md"}
 
     def metrics(self, run):
         return read_metrics(self.store, run)

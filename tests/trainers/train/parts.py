@@ -1,18 +1,19 @@
 """Small recipes, batches and engines for the trainer's tests."""
 
-import json
+import subprocess
+import sys
 
 import numpy as np
 import torch
 
 from orchestrator.data.reader import Packed
+from orchestrator.models.config import read_config
 from orchestrator.recipe import Recipe
-from orchestrator.runs.options import Shape
+from orchestrator.runs.records import Shape
+from trainers.exports.blueprint import Blueprint, Origin
+from trainers.train import rig
 from trainers.train.base import Base
-from trainers.train.batches import Dealer
-from trainers.train.build import build_engine
 from trainers.train.hardware import Hardware
-from trainers.train.step import accumulate_gradients
 
 CPU = Hardware(torch.device("cpu"))
 
@@ -22,8 +23,13 @@ def recipe_for(method, lora=None, **train):
     return Recipe.model_validate(settings | {"lora": {"rank": 4, "dropout": 0.0} | (lora or {})})
 
 
-def base_in(folder):
-    return Base(json.loads((folder / "config.json").read_text()), str(folder))
+def base_in(folder, **options):
+    return Base(read_config(str(folder), None), str(folder), **options)
+
+
+def origin_of(base, recipe, tokenizer_folder, precision="fp32", stop_tokens=()):
+    tokenizer = {path.name: path.read_bytes() for path in tokenizer_folder.glob("tokenizer*")}
+    return Origin(recipe, Blueprint.of(base, precision), base, tokenizer, stop_tokens, not base.weights)
 
 
 def sequence(*examples, seed=0):
@@ -48,34 +54,9 @@ def uneven_batch(seed=0):
     return [sequence(*row, seed=100 * seed + index) for index, row in enumerate(rows)]
 
 
-class Rig:
-    """An engine and its dealer."""
-
+class Rig(rig.Rig):
     def __init__(self, base, recipe, hardware=CPU, **shape):
-        self.hardware = hardware
-        self.shape = Shape(**{"precision": "fp32", "micro_batch_size": 2} | shape)
-        self.engine = build_engine(base, recipe, self.shape, hardware)
-        place = hardware.device, hardware.rank, hardware.ranks
-        multiple_of = 16 if self.shape.precision == "fp8" else 1
-        self.dealer = Dealer(self.shape.micro_batch_size, *place, self.engine.model.packed, multiple_of)
-
-    def accumulate(self, batch, step=1):
-        return float(self.hardware.sum(accumulate_gradients(self.engine, self.dealer, batch, seed=0, step=step)))
-
-    def step(self, batch, step=1, rate=0.01):
-        """Returns the loss and the gradient's norm."""
-        loss = self.accumulate(batch, step)
-        self.engine.set_rate(rate)
-        return loss, self.engine.update()
-
-    def state(self):
-        return {piece.name: piece.tensor.clone() for piece in self.engine.pieces()}, self.engine.counters()
-
-    def restore(self, state):
-        tensors, counters = state
-        for piece in self.engine.pieces():
-            piece.tensor.copy_(tensors[piece.name])
-        self.engine.restored(counters)
+        super().__init__(base, recipe, hardware, Shape(**{"precision": "fp32", "micro_batch_size": 2} | shape))
 
     def whole(self, prefix):
         """Tensors put together from every rank's pieces, as a checkpoint does it."""
@@ -86,3 +67,10 @@ class Rig:
                 target = tensors[piece.name.removeprefix(prefix)].view(-1)
                 target[piece.offset : piece.offset + piece.tensor.numel()] = piece.tensor.flatten()
         return {name: self.hardware.sum(tensor) for name, tensor in tensors.items()}
+
+
+def torchrun(ranks, module, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, f"--nproc-per-node={ranks}", "-m", module.__name__, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=850)
+    assert result.returncode == 0, result.stderr[-6000:]

@@ -3,14 +3,24 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
+import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from deepspeed.accelerator import get_accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from orchestrator.runs.records import Offer, Option
+from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.store import open_store
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from trainers.checkpoint import Checkpointer, State
+from trainers.session.failures import BadHost, outcome_of
+from trainers.train.engine import Counters
 from trainers.train.hardware import join_ranks
+from trainers.train.proof import prove
 from trainers.train.step import evaluate
 
 # name: (method, shape)
@@ -44,17 +54,45 @@ def first_step(rig):
     return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": rig.whole("exp_avg/")}
 
 
-def main(model, out):
+def through_a_store(rig, model, folder):
+    """8-bit moments, saved under ZeRO-2 and read back under it, under ZeRO-3, and by DDP."""
+    store, losses = open_store(str(folder)), {}
+    for number, (name, stage) in enumerate({"unbroken": 2, "resumed": 2, "zero3": 3, "ddp": 0}.items(), 1):
+        one = rig("full", {"zero_stage": stage}, model=model, optimizer="adamw8bit")
+        engine, saver = one.engine, Checkpointer(store, "narrow", attempt_id(number, "0"), keep=1)
+        if name == "unbroken":
+            for step in (1, 2):
+                one.step(uneven_batch()[2:5], step, 1e-3)
+            saver.save_durably(2, State(engine.pieces()), 0)
+        else:
+            saver.restore(lambda saved, e=engine: e.moments.expect(saved.tensors) or State(e.pieces()))
+            engine.restored(Counters(2))
+        losses[name] = [one.step(uneven_batch()[2:5], step, 1e-3)[0] for step in (3, 4, 5)]
+    return losses
+
+
+def proofs(hardware):
+    option = Option(offer=Offer(provider="aws"))
+    gb_s = prove(hardware, option)
+    with mock.patch.dict(os.environ, ORCH_MIN_LINK_GB_PER_S="1e6"), pytest.raises(BadHost) as slow:
+        prove(hardware, option)
+    waits_s = dist.new_group()._get_backend(hardware.device).options._timeout.total_seconds()  # As DeepSpeed makes one.
+    return {"gb_s": gb_s, "slow": outcome_of(slow.value).model_dump(), "waits_s": waits_s}
+
+
+def main(model, wider_model, out):
     hardware = join_ranks(deterministic=True, needs_group=True)
 
     # DeepSpeed asks for fp16 instructions, which few CPUs have. PyTorch computes fp16 without them too.
     get_accelerator().is_fp16_supported = lambda: True
 
-    def rig(method, shape, dropout=0.0):
+    def rig(method, shape, dropout=0.0, model=model, **train):
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         unset_hf_deepspeed_config()
-        return Rig(base_in(model), recipe_for(method, {"dropout": dropout}, max_grad_norm=0.05), hardware, **shape)
+        return Rig(
+            base_in(model), recipe_for(method, {"dropout": dropout}, max_grad_norm=0.05, **train), hardware, **shape
+        )
 
     def finish(one):
         losses = [one.step(uneven_batch(step)[2:], step)[0] for step in (3, 4)]
@@ -75,6 +113,10 @@ def main(model, out):
         resumed.restore(saved)
         seen[f"{name} resumed"] = finish(resumed)
         seen[f"{name} gathered"] = {key: value.cpu() for key, value in resumed.engine.whole_weights()}
+    seen["narrow"] = through_a_store(rig, wider_model, out.parent / "store")
+    seen["proofs"] = proofs(hardware)
+    compiled = rig("lora", {"zero_stage": 3}, compile=True).engine.model
+    seen["compiled"] = [*compiled.notes, *(name for name, each in compiled.named_modules() if each._compiled_call_impl)]
     if hardware.rank == 0:
         torch.save(seen, out)
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, get_scheduler
 
 from orchestrator.data.reader import PackedData
-from orchestrator.runs.journal import load_spec
+from orchestrator.runs.books.journal import load_spec
 from tests.trainers.train.conftest import STEPS, WARMUP_STEPS
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.train.batches import unpack
@@ -84,3 +84,10 @@ def test_the_schedules(kind, warmup_steps, total_steps):
         assert Schedule(kind, 0.5, warmup_steps, total_steps).rate(step) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "steps", "warmup_steps"), [(0.07, 100, 7), (0.05, 30, 2), (0, 100, 0), (None, 150, 4)]
+)
+def test_warm_up_can_be_a_share_of_the_steps(ratio, steps, warmup_steps):
+    assert Schedule.of(recipe_for("lora", warmup_ratio=ratio), steps).warmup_steps == warmup_steps

@@ -1,21 +1,44 @@
 """Each architecture, shrunken as `--smoke` does it, against transformers' own code on one example at a time."""
 
+import copy
+
 import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
-from tests.trainers.train.parts import Rig, recipe_for, sequence
-from trainers.train.attention import PACKED_ARCHITECTURES, PACKED_ATTENTION
+from orchestrator.models.config import PACKED_ARCHITECTURES
+from orchestrator.models.shrink import shrink
+from tests.conformance.variants import VARIANTS
+from tests.trainers.train.parts import Rig, origin_of, recipe_for, sequence
+from trainers.exports.folder import write_checked
+from trainers.train.attention import PACKED_ATTENTION
 from trainers.train.base import Base
 from trainers.train.batches import trained_tokens, unpack
-from trainers.train.model_folder import Blueprint, write_checked
-from trainers.train.shrink import shrink
 
 UNPACKED = ["bloom", "cohere", "falcon", "gemma2", "gptj", "granite", "lfm2", "opt", "phi"]
 # Windows shorter than the examples, and both kinds of layer where there are two.
 MIXED = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+WINDOW = {"sliding_window": 6}
+# Scales that change within an example, and whose positions in a row are not those in the example.
+LLAMA4 = {"attention_chunk_size": 6, "floor_scale": 5, "attn_scale": 0.5}
+MINISTRAL_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 5,
+    "llama_4_scaling_beta": 0.5,
+}
 SPECIAL = {
+    "gemma3": {"text_config": MIXED},
     "gemma3_text": MIXED,
+    "gemma4": {"text_config": VARIANTS["gemma4"]["text_config"] | WINDOW},
+    "gemma4_text": VARIANTS["gemma4/experts"]["text_config"] | WINDOW,
+    "gemma4_unified": {"text_config": WINDOW},
+    "gemma4_unified_text": WINDOW | {"final_logit_softcapping": 2.0},
+    "gpt_oss": WINDOW,
+    "llama4": {"text_config": LLAMA4},
+    "llama4_text": LLAMA4 | {"num_experts_per_tok": 2, "interleave_moe_layer_step": 2},
+    "ministral3": WINDOW | {"rope_parameters": MINISTRAL_ROPE},
+    "mistral3": {"text_config": {"model_type": "ministral3", "rope_parameters": MINISTRAL_ROPE}},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "llama": {"num_key_value_heads": 8, "tie_word_embeddings": True},
@@ -31,10 +54,12 @@ BATCH = [sequence((3, 9), (3, 9), (1, 4), seed=1), sequence((5, 15), (2, 1), see
 
 
 def small(kind):
-    settings = shrink(CONFIG_MAPPING[kind](**SPECIAL.get(kind, {})).to_dict())
-    settings |= {key: 0.0 for key in settings if key.endswith(("dropout", "pdrop"))}
-    tokens = {"vocab_size": 258, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    return Base(settings | tokens | {"initializer_range": 0.1})
+    settings = shrink(CONFIG_MAPPING[kind](**copy.deepcopy(SPECIAL.get(kind, {}))).to_dict())
+    text = settings.get("text_config", settings)
+    text |= {key: 0.0 for key in text if key.endswith(("dropout", "pdrop"))}
+    text |= {"vocab_size": 258, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
+    text |= {"vocab_size_per_layer_input": 258, "pad_token_id": 0} if "gemma4" in kind else {"pad_token_id": None}
+    return Base(settings)
 
 
 @pytest.mark.parametrize("kind", [*sorted(PACKED_ARCHITECTURES), *UNPACKED])
@@ -51,7 +76,7 @@ def test_packed_examples_do_not_attend_to_each_other(kind):
         expected += share.item()
 
     assert rig.engine.model.packed == (kind not in UNPACKED)
-    assert plain.num_parameters() < 3e6
+    assert plain.num_parameters() < 2e7
     assert loss == pytest.approx(expected, rel=1e-5)
     gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (rig.engine.model.lm, plain)]
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-3)
@@ -63,11 +88,7 @@ def test_it_trains_with_recomputation_and_its_export_passes_the_check(kind, meth
     recipe = recipe_for(method, {"dropout": 0.1})
     rig = Rig(small(kind), recipe, activation_checkpointing=True)
     losses = [rig.step(BATCH, step)[0] for step in (1, 2, 3)]
-    tokenizer = {path.name: path.read_bytes() for path in tiny_model.glob("tokenizer*")}
-
-    write_checked(
-        tmp_path, Blueprint(small(kind).settings, None, "fp32"), recipe, rig.engine.whole_weights(), tokenizer
-    )
+    write_checked(tmp_path, origin_of(small(kind), recipe, tiny_model), rig.engine.whole_weights())
 
     assert losses[2] < losses[0]
     assert not any(PACKED_ATTENTION in path.read_text() for path in tmp_path.glob("*.json"))

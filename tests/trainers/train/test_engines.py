@@ -1,14 +1,13 @@
 """Every way to lay a step out gives the gradient of the same loss, and resumes with the same bits."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 
+from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train import several_ranks
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.parts import Rig, base_in, recipe_for, torchrun, uneven_batch
 from tests.trainers.train.several_ranks import GRADIENTS, RESUMES, first_step
 from trainers.train.engine import Counters
 from trainers.train.step import weights_are_sound
@@ -73,10 +72,8 @@ def test_dropout_differs_between_steps_and_repeats_for_the_same_step(tiny_model)
 def on_three_ranks(tiny_model, tmp_path_factory):
     """Three, since that divides neither the batch nor the parameters, and sums of three depend on their order."""
     out = tmp_path_factory.mktemp("ranks") / "seen.pt"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=3", "-m", several_ranks.__name__, tiny_model, out]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=850)
-    assert result.returncode == 0, result.stderr[-6000:]
+    wider = write_checkpoint("llama", out.parent / "wider", hidden_size=96, intermediate_size=100, head_dim=24)
+    torchrun(3, several_ranks, tiny_model, wider, out)
     return torch.load(out)
 
 
@@ -96,3 +93,26 @@ def test_three_ranks_resume_with_the_same_bits(on_three_ranks, subtests):
             assert resumed["counters"] == unbroken["counters"] == ((3, 2.0**9, 3) if "fp16" in name else (4, None, 0))
             torch.testing.assert_close(resumed["weights"], unbroken["weights"], atol=0, rtol=0)
             torch.testing.assert_close(gathered, unbroken["weights"], atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_8_bit_moments_resume_exactly_and_load_in_any_layout(on_three_ranks):
+    losses = on_three_ranks["narrow"]
+    assert losses["resumed"] == losses["unbroken"]
+    assert losses["unbroken"][-1] < 0.9 * losses["unbroken"][0]
+    for layout in ("zero3", "ddp"):
+        assert losses[layout] == pytest.approx(losses["unbroken"], rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_collective_is_timed_and_every_group_is_patient(on_three_ranks):
+    proofs = on_three_ranks["proofs"]
+    assert 0 < proofs["gb_s"] < 1000
+    assert (proofs["slow"]["kind"], proofs["slow"]["cause"]) == ("bad_host", "link")
+    assert proofs["waits_s"] == 6 * 3600
+
+
+@pytest.mark.slow
+def test_compile_says_that_it_does_nothing_under_zero3(on_three_ranks):
+    (note,) = on_three_ranks["compiled"]
+    assert "train.compile has no effect under ZeRO-3" in note

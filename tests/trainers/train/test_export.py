@@ -9,17 +9,17 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator.errors import OrchError
+from orchestrator.manage.export import export_run
+from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.checksums import checksums_match
-from orchestrator.runs.export import export_run
-from orchestrator.runs.journal import load_spec
+from orchestrator.runs.folders import checksums_match
 from orchestrator.runs.store import open_store
 from tests.support import orch
 from tests.trainers.train.conftest import STEPS
-from tests.trainers.train.parts import Rig, base_in, recipe_for
+from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
 from trainers.export import export_checkpoint
-from trainers.train import model_folder
-from trainers.train.model_folder import Blueprint, write_checked
+from trainers.exports import folder as export_folder
+from trainers.exports.folder import write_checked
 
 TOKENS = torch.arange(2, 30)[None]
 
@@ -104,6 +104,7 @@ def test_damage_is_never_exported(runs, copy_of_lora, tmp_path):
 
     assert "Using its last checkpoint" in mended.stderr
     good = runs.files("lora", tmp_path / "good")
+    (tmp_path / "mended/README.md").unlink()
     assert {path.name: path.read_bytes() for path in (tmp_path / "mended").iterdir()} == good
     assert "step 8 is damaged" in refused.stderr
     assert not (tmp_path / "none").exists()
@@ -122,8 +123,7 @@ def test_an_adapter_is_not_merged_into_a_base_that_has_changed(runs, tmp_path):
 def write(folder, model, method, change=lambda weights: weights, precision="fp32"):
     base, recipe = base_in(model), recipe_for(method)
     weights = dict(Rig(base, recipe).engine.whole_weights())
-    tokenizer = {path.name: path.read_bytes() for path in model.glob("tokenizer*")}
-    write_checked(folder, Blueprint(base.settings, None, precision), recipe, change(weights).items(), tokenizer)
+    write_checked(folder, origin_of(base, recipe, model, precision), change(weights).items())
 
 
 FAULTS = {
@@ -143,7 +143,7 @@ def test_the_check_refuses_a_faulty_export(tiny_model, tmp_path, method, fault):
 
 
 def test_a_large_model_is_written_in_shards_at_the_precision_it_was_trained_in(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_folder, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(export_folder, "EXPORT_SHARD_BYTES", 30_000)
     write(tmp_path, tiny_model, "full", precision="bf16")
 
     assert len(list(tmp_path.glob("model-*-of-00003.safetensors"))) == 3

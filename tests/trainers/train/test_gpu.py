@@ -9,6 +9,7 @@ from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from tests.trainers.train.test_loop import assert_same_run
 from trainers.train.base import Base
 from trainers.train.hardware import AMPERE, HOPPER, Hardware
+from trainers.train.step import accumulate_gradients
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,6 +25,8 @@ def gpu(at_least=(0, 0)):
 
 
 def assert_follows_the_cpu(base, method, hardware, precision, tolerance, **train):
+    if method == "qlora":
+        pytest.importorskip("bitsandbytes")
     on_cpu = Rig(base, recipe_for(method))
     on_gpu = Rig(base, recipe_for(method, **train), hardware, precision=precision, activation_checkpointing=True)
     on_gpu.restore(on_cpu.state())
@@ -44,8 +47,35 @@ def test_flash_attention(tiny_model, window):
     assert_follows_the_cpu(Base(settings, str(tiny_model)), "full", gpu(AMPERE), "bf16", 0.03, attention="flash")
 
 
-def test_compile(tiny_model):
-    assert_follows_the_cpu(base_in(tiny_model), "lora", gpu(AMPERE), "bf16", 0.03, compile=True)
+def test_liger(tiny_model):
+    pytest.importorskip("liger_kernel")
+    rig = Rig(base_in(tiny_model), recipe_for("full"), gpu(AMPERE), precision="bf16")
+    assert not rig.engine.model.notes and rig.engine.model.flash
+    assert "forward" in vars(rig.engine.model.lm.model.norm)
+
+
+def test_a_micro_batch_never_waits_for_the_gpu(tiny_model):
+    rig = Rig(base_in(tiny_model), recipe_for("lora"), gpu(AMPERE), precision="bf16", activation_checkpointing=True)
+    rig.step(uneven_batch())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = accumulate_gradients(rig.engine, rig.dealer, uneven_batch(), seed=0, step=2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss > 0
+
+
+@pytest.mark.parametrize(
+    "sets", [["method=lora"], ["method=full", "train.zero_stage=3", "train.offload=true"]], ids=["lora", "zero3"]
+)
+def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path):
+    """trainers/train/checkup.py restores every method within one process, which is much quicker."""
+    if len(sets) > 1:
+        pytest.importorskip("deepspeed")
+    name, sets = f"gpu-{len(sets)}", [*sets, "train.deterministic=true"]
+    runs.launch(name, *sets)
+    runs.launch(f"{name}-killed", *sets, options=["--preempt-at", "5"])
+    assert_same_run(runs, f"{name}-killed", name, tmp_path)
 
 
 def test_fp8(tiny_model):
@@ -54,11 +84,5 @@ def test_fp8(tiny_model):
     assert_follows_the_cpu(base_in(tiny_model), "full", gpu(HOPPER), "fp8", 0.15)
 
 
-@pytest.mark.parametrize(
-    "sets", [["method=qlora"], ["method=full", "train.zero_stage=3", "train.offload=true"]], ids=["qlora", "zero3"]
-)
-def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path):
-    name, sets = f"gpu-{len(sets)}", [*sets, "train.deterministic=true"]
-    runs.launch(name, *sets)
-    runs.launch(f"{name}-killed", *sets, options=["--preempt-at", "5"])
-    assert_same_run(runs, f"{name}-killed", name, tmp_path)
+def test_compile(tiny_model):
+    assert_follows_the_cpu(base_in(tiny_model), "lora", gpu(AMPERE), "bf16", 0.03, compile=True)

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.journal import load_spec
+from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.conftest import BATCH_SIZE, STEPS, STEPS_PER_EPOCH
 
 pytestmark = pytest.mark.slow
@@ -87,3 +88,25 @@ def test_an_update_that_wrecks_the_weights_stops_the_run_and_displaces_no_checkp
     saved, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", runs.model))
     torch.testing.assert_close(saved, original, atol=0, rtol=0)
     assert math.isfinite(runs.metrics("wrecked").loss[0])
+
+
+@pytest.mark.long
+def test_8_bit_moments_resume_exactly_and_go_on_under_other_rank_counts(runs, tmp_path):
+    """Killed on two ranks and resumed on two, and then on one, whose blocks are others."""
+    model = write_checkpoint("llama", tmp_path / "model", hidden_size=96, intermediate_size=100, head_dim=24)
+    sets = [
+        "method=full",
+        f"model={model}",
+        "train.optimizer=adamw8bit",
+        "train.zero_stage=3",
+        "train.learning_rate=2e-3",
+    ]
+    runs.launch("narrow", *sets, options=["--ranks", "2"])
+
+    status = runs.launch("narrow-moved", *sets, options=["--ranks", "2,2,1", "--preempt-at", "4,7"])
+
+    assert [attempt["from_step"] for attempt in status["attempts"]] == [0, 4, 6]
+    moved, unbroken = runs.metrics("narrow-moved"), runs.metrics("narrow")
+    np.testing.assert_array_equal(moved.loss[:6], unbroken.loss[:6])
+    np.testing.assert_allclose(moved.loss, unbroken.loss, rtol=2e-3)
+    assert moved.loss[-1] < 0.8 * moved.loss[0]

@@ -10,16 +10,16 @@ from contextlib import suppress
 import psutil
 
 from orchestrator import __version__
+from orchestrator.launch.workdir import files_to_upload
 from orchestrator.recipe import Recipe
-from orchestrator.runs import codec
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.folders import upload_once
-from orchestrator.runs.layout import AttemptKeys, RunKeys, attempt_id
-from orchestrator.runs.logs import read_logs
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import AttemptSpec, Heartbeat, Orders, RunSpec
+from orchestrator.runs.folders import put_folder
+from orchestrator.runs.records import AttemptKeys, RunKeys, codec
+from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders, RunSpec
+from orchestrator.runs.records.options import Offer, Option
 from orchestrator.runs.store import open_store
-from orchestrator.workdir import files_to_upload
+from orchestrator.runs.streams.logs import read_logs
 from tests.support import wait_until
 from trainers.worker.guard import is_alive
 
@@ -38,18 +38,20 @@ class Rig:
     def script(self, text, name="job.py"):
         (self.workdir / name).write_text(textwrap.dedent(text))
 
-    def create(self, command="python job.py", local=True, **settings):
+    def create(self, command="python job.py", **settings):
         recipe = Recipe.model_validate({"name": RUN, "command": command, "workdir": str(self.workdir), **settings})
-        uploads = {"workdir": upload_once(self.store, self.workdir, files_to_upload(self.workdir))}
-        spec = RunSpec(recipe=recipe, local=local, created_at=time.time(), orch_version=__version__, uploads=uploads)
+        uploads = {"workdir": f"_uploads/{time.time_ns()}/"}
+        put_folder(self.store, uploads["workdir"], self.workdir, files_to_upload(self.workdir))
+        spec = RunSpec(recipe=recipe, created_at=time.time(), orch_version=__version__, uploads=uploads)
         codec.write(self.store, RunKeys(RUN).spec, spec)
         return self
 
-    def attempt(self, option=LOCAL, ranks=1, kill_after=(), heartbeat_s=0.25, **orders):
+    def attempt(self, option=LOCAL, ranks=1, kill_after=(), heartbeat_s=0.25, standby=False, **orders):
         self._attempts += 1
         keys = AttemptKeys(RUN, attempt_id(self._attempts, "a1b2c3"))
         settings = {"option": option, "ranks": ranks, "heartbeat_s": heartbeat_s, "kill_after_steps": kill_after}
-        codec.write(self.store, keys.spec, AttemptSpec(id=keys.attempt, machine="m", **settings))
+        spec = AttemptSpec(id=keys.attempt, machine="m", standby=standby, **settings)
+        codec.write(self.store, keys.standby if standby else keys.spec, spec)
         codec.write(self.store, keys.orders, Orders(**orders))
         return keys
 
@@ -100,6 +102,10 @@ class Worker:
 
     def order(self, **orders):
         codec.write(self.store, self.keys.orders, Orders(**orders))
+
+    def give_turn(self):
+        spec = codec.read(self.store, self.keys.standby, AttemptSpec)
+        codec.write(self.store, self.keys.spec, spec.but(standby=False))
 
     def outcome(self):
         assert self.process.wait(timeout=400) == 0

@@ -1,10 +1,12 @@
+import logging
+
 import pytest
 
 from orchestrator.errors import OrchError
 from orchestrator.hub import HubUnreachable
 from orchestrator.runs.records import Outcome
 from orchestrator.runs.store import StoreDenied
-from trainers.failures import outcome_of
+from trainers.session.failures import outcome_of
 from trainers.worker.endings import Evidence, judge
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n    {}\n{}\n'
@@ -29,6 +31,64 @@ ERROR, LOST_PEER = Outcome(kind="error", message="mine"), Outcome(kind="killed",
 )
 def test_an_exception_is_sorted_by_its_cause(error, kind):
     assert outcome_of(error).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "cause"),
+    [
+        ("RuntimeError: CUDA error: unspecified launch failure", "error", "machine"),
+        ("torch.AcceleratorError: CUDA error: an illegal memory access was encountered", "error", "machine"),
+        (
+            "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+            "error",
+            "machine",
+        ),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.", "error", "machine"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", "error", "machine"),
+        ("RuntimeError: Triton Error [CUDA]: device kernel image is invalid", "error", "machine"),
+        ("httpx.RemoteProtocolError: peer closed connection without sending complete message body", "error", "machine"),
+        ("httpx.ReadTimeout: The read operation timed out", "error", "machine"),
+        ("RuntimeError: Data processing error: CAS service error : Reqwest Error", "error", "machine"),
+        ("huggingface_hub.errors.HfHubHTTPError: 429 Client Error: Too Many Requests", "error", "machine"),
+        ("RuntimeError: CUDA unknown error - this may be due to an incorrectly set up environment", "bad_host", None),
+        (
+            "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
+            "bad_host",
+            None,
+        ),
+        ("RuntimeError: Error 803: system has unsupported display driver / cuda driver combination", "bad_host", None),
+        (
+            "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
+            "bad_host",
+            None,
+        ),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "out_of_memory", None),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", "out_of_memory", "ram"),
+        ("OSError: [Errno 28] No space left on device", "error", "disk"),
+        ("ImportError: libcudnn.so.9: cannot open shared object file", "error", "unknown"),
+        ("ModuleNotFoundError: No module named 'pandsa'", "error", None),
+        ("KeyError: 'text'", "error", None),
+    ],
+)
+def test_the_libraries_texts_name_their_cause(text, kind, cause):
+    outcome = judge(Evidence(1, output=TRACEBACK.format("f()", text), own_command=True))
+    assert (outcome.kind, outcome.cause) == (kind, cause)
+
+
+def test_a_full_disk_shows_through_an_error_of_ours():
+    error = OrchError("The export could not be written.")
+    error.__cause__ = OSError(28, "No space left on device")
+    assert outcome_of(error) == Outcome(kind="error", cause="disk", message=str(error))
+
+
+def test_an_overflow_that_transformers_only_logs_is_an_overflow(caplog):
+    from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
+
+    errors = {"lm_head.weight": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB"}
+    info = LoadStateDictInfo(set(), set(), set(), [], errors, set())
+    with pytest.raises(RuntimeError) as caught:
+        log_state_dict_report(None, "org/model", False, info, logging.getLogger("report"))
+    assert judge(Evidence(1, [outcome_of(caught.value)], output=caplog.text)).kind == "out_of_memory"
 
 
 @pytest.mark.parametrize(

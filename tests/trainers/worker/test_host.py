@@ -2,14 +2,19 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 import textwrap
+import threading
 import time
+from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.metrics import read_gpu_samples
-from orchestrator.runs.options import Offer, Option
+from orchestrator.background import start_thread
+from orchestrator.runs.records import Offer, Option
+from orchestrator.runs.streams.metrics import read_gpu_samples
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN
@@ -23,6 +28,7 @@ NVML = """
     def nvmlInit(): pass
     def nvmlSystemGetCudaDriverVersion(): return 12040
     def nvmlDeviceGetCount(): return 3
+    def nvmlDeviceGetName(gpu): return "NVIDIA L40S"
     def nvmlDeviceGetHandleByIndex(index):
         if index == 2: raise NVMLError("GPU is lost")
         return index
@@ -41,11 +47,40 @@ def rented(gpu_count):
 def nvml(tmp_path):
     (tmp_path / "driver").mkdir()
     (tmp_path / "driver" / "pynvml.py").write_text(textwrap.dedent(NVML))
-    return {"PYTHONPATH": str(tmp_path / "driver"), "ORCH_MIN_DISK_MB_PER_S": "0", "ORCH_MIN_NETWORK_MB_PER_S": "0"}
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    source = Path(__file__).with_name("libcuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "driver" / "libcuda.so.1", source], check=True)
+    paths = dict.fromkeys(("PYTHONPATH", "LD_LIBRARY_PATH"), str(tmp_path / "driver"))
+    return paths | {"ORCH_MIN_DISK_MB_PER_S": "0", "ORCH_MIN_NETWORK_MB_PER_S": "0"}
+
+
+def test_a_machine_whose_cuda_does_not_start_is_a_bad_host_though_nvml_answers(rig, nvml):
+    worker = rig.create("echo started").start(option=rented(2), env=nvml | {"FAULT": "fabric"})
+    outcome = worker.outcome()
+    assert outcome.kind == "bad_host"
+    assert outcome.message == "CUDA does not start on the machine (cuInit gave error 802: system not yet initialized)."
+    assert not (worker.scratch / "uploads").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ("hidden", "CUDA finds 1 of the machine's 2 GPUs."),
+        ("ecc", "GPU 1 does not work (cuMemsetD32_v2 gave error 214: uncorrectable ECC error encountered)."),
+        ("forgets", "GPU 0 does not give back what was written to it."),
+        ("crash", "Starting CUDA crashed, with status -6."),
+        ("none", None),
+    ],
+)
+def test_each_gpu_must_work(nvml, monkeypatch, fault, problem):
+    monkeypatch.setenv("LD_LIBRARY_PATH", nvml["LD_LIBRARY_PATH"])
+    monkeypatch.setenv("FAULT", fault)
+    assert host.cuda_problem(rented(2).offer, OldDriver()) == problem
 
 
 def test_a_missing_gpu_is_found_before_anything_is_fetched(rig, nvml):
-    worker = rig.create("echo started", local=False).start(option=rented(3), env=nvml)
+    worker = rig.create("echo started").start(option=rented(3), env=nvml)
     outcome = worker.outcome()
     assert (outcome.kind, outcome.message) == ("bad_host", "The machine should have 3x L40S, but 2 GPUs answer.")
     assert not (worker.scratch / "uploads").exists()
@@ -53,7 +88,7 @@ def test_a_missing_gpu_is_found_before_anything_is_fetched(rig, nvml):
 
 
 def test_each_gpu_is_sampled(rig, nvml):
-    rig.create(FOREVER, local=False).start(option=rented(2), env=nvml)
+    rig.create(FOREVER).start(option=rented(2), env=nvml)
     wait_until(lambda: len(read_gpu_samples(rig.store, RUN)) >= 4, "two samples of each")
     samples = read_gpu_samples(rig.store, RUN)
     assert samples.utilization_percent[:4].tolist() == [90, 91, 90, 91]
@@ -62,6 +97,7 @@ def test_each_gpu_is_sampled(rig, nvml):
 
 class OldDriver:
     cuda_version = (12, 4)
+    names = ("NVIDIA L40S",)
 
     def sample(self):
         return [{"memory_gib": 0.0}]
@@ -71,6 +107,12 @@ def test_a_driver_is_too_old_only_for_a_later_major_version():
     assert host.gpu_problem(rented(1).offer, OldDriver(), (12, 9)) is None
     assert "CUDA 12.4 at most, and torch was built for CUDA 13.0" in host.gpu_problem(
         rented(1).offer, OldDriver(), (13, 0)
+    )
+
+
+def test_another_card_than_was_ordered_is_a_bad_host():
+    assert "but it has 1x NVIDIA L40S" in host.gpu_problem(
+        Offer(provider="aws", gpu="H100", gpu_count=1), OldDriver(), None
     )
 
 
@@ -86,6 +128,26 @@ def test_a_disk_is_held_to_its_limit(tmp_path, monkeypatch):
     assert host.disk_problem(tmp_path) is None
     monkeypatch.setenv("ORCH_MIN_DISK_MB_PER_S", "1e6")
     assert "disk writes less than" in host.disk_problem(tmp_path)
+
+
+def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host(monkeypatch):
+    program = "import os, sys; sys.stdin.read(1); open(os.devnull, 'wb').write(bytes(2_000_000)); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "1")
+    monkeypatch.setattr(host, "_TRIES", 1)
+    over = threading.Event()
+    with subprocess.Popen([sys.executable, "-uc", program, "trainers.worker.ahead"], **pipes) as fetcher:
+        assert host._too_slow("NETWORK", "link moves", [over.wait], 100_000)
+
+        def download(task):
+            fetcher.stdin.write(b"x")
+            fetcher.stdout.readline()
+            return start_thread(over.wait)
+
+        monkeypatch.setattr(host, "start_thread", lambda run, task: download(task))
+        assert host._too_slow("NETWORK", "link moves", [over.wait], 100_000) is None
+        fetcher.stdin.write(b"\n")
+    over.set()
 
 
 @pytest.mark.slow
@@ -135,4 +197,6 @@ def test_a_real_gpu_is_sampled():
     if not (gpus and gpus.sample()):
         pytest.skip("needs a GPU")
     assert 0 <= gpus.sample()[0]["utilization_percent"] <= 100
-    assert host.gpu_problem(rented(1).offer, gpus, host.torch_cuda_version()) is None
+    offer = Offer(provider="runpod", gpu=gpus.names[0], gpu_count=1)
+    assert host.gpu_problem(offer, gpus, host.torch_cuda_version()) is None
+    assert host.cuda_problem(rented(1).offer, gpus) is None

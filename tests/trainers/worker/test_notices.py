@@ -1,67 +1,23 @@
-"""The three metadata services, as loopback servers that follow the providers' documentation."""
+"""Hearing a provider's notice, and how long a job goes on under one."""
 
-import json
 import threading
 import time
-from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.runs.options import Offer, Option
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import THIS_COMPUTER, Heartbeat, Offer, Option
 from tests.support import wait_until
+from tests.trainers.worker.metadata import GONE_AT, serving
 from tests.trainers.worker.rig import FOREVER
 from trainers.worker import notices
-
-GONE_AT = 4_000_000_000
-
-
-class Metadata(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.paths = f"http://127.0.0.1:{self.server_port}", []
-        self.preempted, self.token, self.garbled = False, "first", False
-
-    def answer(self, method, path, headers):
-        self.paths.append(path)
-        if self.garbled:
-            return 200, "[1, 2"
-        if path == "/latest/api/token":
-            return (
-                (200, self.token) if method == "PUT" and headers["X-aws-ec2-metadata-token-ttl-seconds"] else (400, "")
-            )
-        if path == "/latest/meta-data/spot/instance-action":
-            if headers["X-aws-ec2-metadata-token"] != self.token:
-                return 401, ""
-            action = {"action": "terminate", "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(GONE_AT))}
-            return (200, json.dumps(action)) if self.preempted else (404, "")
-        if path == "/computeMetadata/v1/instance/preempted" and headers["Metadata-Flavor"] == "Google":
-            return 200, "TRUE" if self.preempted else "FALSE"
-        if path.startswith("/metadata/instance/compute/name?") and headers["Metadata"] == "true":
-            return 200, "ours"
-        if path.startswith("/metadata/scheduledevents?api-version=") and headers["Metadata"] == "true":
-            events = [("Freeze", "ours"), ("Preempt", "sibling"), *[("Preempt", "ours")] * self.preempted]
-            at = formatdate(GONE_AT, usegmt=True)
-            return 200, json.dumps({"Events": [{"EventType": k, "Resources": [n], "NotBefore": at} for k, n in events]})
-        return 400, ""
-
-
-class Handler(BaseHTTPRequestHandler):
-    def serve(self):
-        status, body = self.server.answer(self.command, self.path, self.headers)
-        self.send_response_only(status)
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    do_GET = do_PUT = serve
+from trainers.worker.departure import may_train_on
 
 
 @pytest.fixture
 def service():
-    with Metadata() as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 class Hurried(threading.Event):
@@ -89,18 +45,52 @@ def test_a_notice_is_heard_and_nothing_else_is_taken_for_one(service, provider, 
 
 
 def test_a_providers_own_address_is_only_for_its_rented_spot_machines():
-    assert notices.metadata_url(Offer(provider="aws", spot=True), local=False) == "http://169.254.169.254"
-    assert notices.metadata_url(Offer(provider="aws", spot=True), local=True) is None
-    assert notices.metadata_url(Offer(provider="aws", spot=False), local=False) is None
-    assert notices.metadata_url(Offer(provider="runpod", spot=True), local=False) is None
+    assert notices.metadata_url(Offer(provider="aws", spot=True)) == "http://169.254.169.254"
+    assert notices.metadata_url(Offer(provider="aws", spot=True, traits=THIS_COMPUTER)) is None
+    assert notices.metadata_url(Offer(provider="aws", spot=False)) is None
+    assert notices.metadata_url(Offer(provider="runpod", spot=True)) is None
 
 
 @pytest.mark.parametrize("provider", ["azure", "runpod"])
 def test_a_worker_asks_its_own_provider_only(rig, service, provider):
     env = {f"ORCH_{name}_METADATA_URL": service.url for name in ("AWS", "GCP", "AZURE")}
-    worker = rig.create(FOREVER).start(option=Option(offer=Offer(provider=provider, spot=True)), env=env)
+    worker = rig.create(FOREVER).start(
+        option=Option(offer=Offer(provider=provider, spot=True, traits=THIS_COMPUTER)), env=env
+    )
     worker.wait_for_step(1)
     if provider == "azure":
         service.preempted = True
         assert (worker.ending(), worker.beat.notice_at) == ("notice", GONE_AT)
     assert {path.split("/")[1] for path in service.paths} == ({"metadata"} if provider == "azure" else set())
+
+
+def test_a_rebalance_warning_is_reported_and_stops_nothing(rig, service):
+    service.at_risk = True
+    option = Option(offer=Offer(provider="aws", spot=True, traits=THIS_COMPUTER))
+    worker = rig.create(FOREVER).start(option=option, env={"ORCH_AWS_METADATA_URL": service.url})
+    warned = worker.wait_for(lambda beat: beat.at_risk_since and beat.step, "the warning")
+    assert worker.wait_for(lambda beat: beat.beat > warned.beat + 2, "more heartbeats").notice_at is None
+    service.preempted = True
+    assert (worker.ending(), worker.beat.notice_at) == ("notice", GONE_AT)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields", "left_s", "expected"),
+    [
+        ({}, {}, 120, True),
+        ({}, {}, 45, False),
+        ({}, {"save_s": 45}, 120, False),
+        ({}, {"step_s": 45}, 120, False),
+        ({}, {"save_s": None}, 120, False),
+        ({}, {"save_s": None, "checkpoint_bytes": 500_000_000}, 120, True),
+        ({}, {"save_s": None, "checkpoint_bytes": 5_000_000_000}, 120, False),
+        ({"train": {"eval_every_steps": 100}}, {"step": 190}, 120, True),
+        ({"train": {"eval_every_steps": 100}}, {"step": 198}, 120, False),
+        ({"train": {"eval_every_steps": 100}}, {"step": 200}, 120, False),
+        ({"command": "python job.py"}, {}, 120, False),
+    ],
+)
+def test_a_job_trains_on_only_while_its_last_save_is_sure_to_fit(settings, fields, left_s, expected):
+    beat = Heartbeat(beat=1, at=0, started_at=0, phase="training", step=50, step_s=2, save_s=10).but(**fields)
+    option = Option(offer=Offer(provider="aws"))
+    assert may_train_on(Recipe(name="run", **settings), option, beat, left_s) is expected

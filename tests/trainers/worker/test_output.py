@@ -3,7 +3,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainers.worker.output import Log, Redactor
+from orchestrator.text.cleaning import Redactor
+from trainers.worker.output import Log
 
 SECRET = "hunter/2 = s3cret"
 

@@ -1,8 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Heartbeat
-from trainers.link import Report, Tail
+from orchestrator.runs.records import Heartbeat, Offer, Option
+from trainers.session.link import Report, Tail
 from trainers.worker.allowance import allowance
 from trainers.worker.progress import Progress
 from trainers.worker.stall import BUSY_GRACE, StallClock
@@ -67,3 +68,15 @@ def test_compiling_earns_a_longer_wait_and_a_paused_machine_is_not_hung():
     assert seconds_until_hung(busy=False, busy_grace=BUSY_GRACE) == seconds_until_hung(busy=True, busy_grace=1) == 61
     assert seconds_until_hung(busy=True, busy_grace=BUSY_GRACE) == 240
     assert seconds_until_hung(86_400, busy=False, busy_grace=1) > 10
+
+
+def test_the_stages_of_a_start_end_with_its_first_step(monkeypatch):
+    monkeypatch.setenv("ORCH_BEGAN_AT", "100")
+    monkeypatch.setattr("trainers.worker.progress.time", clock := SimpleNamespace(time=lambda: 130))
+    progress = Progress(lambda *row: None, lambda text: None)
+    phases = {131: "downloading", 135: "starting", 145: "downloading", 150: "restoring", 157: "training"}
+    reports = {at: Report(status={"phase": phase}) for at, phase in phases.items()}
+    for at, report in (reports | {160: Report(step=1, at=160), 170: Report(status={"phase": "saving"})}).items():
+        clock.time = lambda at=at: at
+        progress.take(report)
+    assert progress.beat.stages == {"installing": 30, "starting": 11, "downloading": 9, "restoring": 7, "first_step": 3}

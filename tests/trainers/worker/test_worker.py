@@ -10,11 +10,8 @@ import zipfile
 
 import pytest
 
-from orchestrator.runs import codec
-from orchestrator.runs.layout import AttemptKeys
-from orchestrator.runs.metrics import read_metrics
-from orchestrator.runs.options import Offer, Option
-from orchestrator.runs.records import Heartbeat
+from orchestrator.runs.records import AttemptKeys, Heartbeat, Offer, Option, codec
+from orchestrator.runs.streams.metrics import read_metrics
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN, all_gone
@@ -219,22 +216,6 @@ def test_a_refused_launch_of_the_same_number_is_no_successor(rig):
     worker.wait_for(lambda beat: beat.step == 1 and beat.beat > 4, "a few heartbeats")
     codec.write(rig.store, rival.heartbeat, Heartbeat(beat=1, at=0, started_at=0))
     assert worker.ending() == "superseded"
-
-
-def test_a_replacement_waits_for_the_save_that_a_notice_set_off(rig, tmp_path):
-    gate = tmp_path / "gate"
-    wait = f"        while not os.path.exists({str(gate)!r}): time.sleep(0.05)\n        folder ="
-    rig.script(SAVES_ON_SIGTERM.replace("        folder =", wait))
-    first = rig.create().start(env={"ORCH_SIGTERM_GRACE_S": "400"})
-    first.wait_for_step(7)
-    first.process.terminate()
-    first.wait_for(lambda beat: beat.notice_at, "the notice")
-    second = rig.start(heartbeat_s=2)
-    second.wait_for(lambda beat: beat.beat > 1, "a second heartbeat")
-    gate.touch()
-
-    assert first.ending() == "notice"
-    assert second.wait_for(lambda beat: beat.from_step is not None, "the restore").from_step == 7
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from trainers.worker.own_saves import names
 from trainers.worker.own_saves.formats import is_whole
-from trainers.worker.own_saves.listing import Files, Listing, Save, Stamp
+from trainers.worker.own_saves.listing import Files, Inventory, Save, Stamp
 from trainers.worker.own_saves.names import Number
 
 FILES_QUIET_S = 1.0
@@ -33,6 +33,7 @@ class Choice:
     lasting: frozenset[str]  # Those that bear a number, and so are never written again.
     aside: Files = field(compare=False)
     links: dict[str, str]
+    others: list[str] = field(compare=False)
 
 
 class Chooser:
@@ -44,13 +45,13 @@ class Chooser:
         self._since: dict[str, tuple[Files, float]] = {}
         self._finished: dict[str, Files] = {}
 
-    def trust(self, listing: Listing) -> None:
+    def trust(self, listing: Inventory) -> None:
         """These were restored, and so are finished."""
         self._finished = {save.entries[0]: save.files for save in listing.saves}
         self._proves |= any(save.has_folder and self._marked(save) for save in listing.saves)
         self._most_files = max((len(save.files) for save in listing.saves), default=0)
 
-    def choose(self, listing: Listing, moment: Moment) -> Choice | None:
+    def choose(self, listing: Inventory, moment: Moment) -> Choice | None:
         seen = {save.entries[0]: save.files for save in listing.saves}
         for name, files in seen.items():  # A script that saves without pause is never quiet, but it comes round again.
             before = self._since.get(name, ({}, 0.0))[0]
@@ -72,10 +73,10 @@ class Chooser:
             self._is_finished(save, moment, needs_proof=self._needs_proof(save, plain)) for save in plain
         ):
             return None
-        return Choice(None, _files(plain), frozenset(), listing.aside, listing.links)
+        return _choice(None, _files(plain), frozenset(), listing)
 
     def _choose_numbered(
-        self, listing: Listing, numbered: list[Save], plain: list[Save], moment: Moment
+        self, listing: Inventory, numbered: list[Save], plain: list[Save], moment: Moment
     ) -> Choice | None:
         latest: dict[tuple[str, int], Save] = {}
         begun: set[tuple[str, int]] = set()
@@ -102,7 +103,7 @@ class Chooser:
             [*latest.values(), *(save for save in pointed_at if self._is_finished(save, moment, passed=True))]
         )
         number = max((save.number for save in latest.values() if save.number), key=lambda n: (not n.is_epoch, n.value))
-        return Choice(number, lasting | others, frozenset(lasting), listing.aside, listing.links)
+        return _choice(number, lasting | others, frozenset(lasting), listing)
 
     def _needs_proof(self, save: Save, plain: list[Save]) -> bool:
         """Among unnumbered saves, the one that is marked or renamed vouches for lesser ones, like `tokenizer/`."""
@@ -172,6 +173,11 @@ class Chooser:
                 elif names.is_latest(path.name) and stamp.size < _MAX_POINTER_BYTES:
                     targets.append(path.read_text(encoding="utf-8").strip())
         return {PurePosixPath(target).name for target in targets}
+
+
+def _choice(number: Number | None, files: Files, lasting: frozenset[str], listing: Inventory) -> Choice:
+    others = [name for save in listing.saves if save.files.keys() <= files.keys() for name in save.others]
+    return Choice(number, files, lasting, listing.aside, listing.links, others)
 
 
 def _rewritten(before: Stamp, after: Stamp) -> bool:

@@ -23,6 +23,8 @@ def is_whole(path: Path) -> bool | None:
                 return bool(size == 8 + header_bytes + max(ends, default=0))
             if path.name == "trainer_state.json" and size < _MAX_JSON_BYTES:
                 return isinstance(json.loads(head + file.read()), dict)
+    except PermissionError:  # The commit names it.
+        return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
         return False
     return False if not size and path.suffix in _TORCH_SUFFIXES else None

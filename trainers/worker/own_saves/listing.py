@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from stat import S_ISREG
 from typing import NamedTuple
 
 from trainers.worker.own_saves import names
@@ -24,6 +25,7 @@ class Stamp(NamedTuple):
 
 
 Files = dict[str, Stamp]  # By path inside the checkpoint folder.
+_AS_AN_EMPTY_FOLDER = os.stat_result((0o040000, *[0] * 9), {"st_mtime_ns": 0, "st_ctime_ns": 0})
 
 
 @dataclass
@@ -33,19 +35,20 @@ class Save:
     number: Number | None = None
     entries: list[str] = field(default_factory=list)
     files: Files = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)  # In its folders: whatever is not a file, and holds none.
     has_folder: bool = False
     renamed: bool = True  # Every entry was renamed into place.
     shrunk: bool = False  # The last change to one of its folders was a deletion.
 
 
 @dataclass
-class Listing:
+class Inventory:
     saves: list[Save]
     aside: Files
     links: dict[str, str]
 
 
-def list_saves(root: Path, marker: str | None, was_renamed: Callable[[Path, os.stat_result], bool]) -> Listing:
+def list_saves(root: Path, marker: str | None, was_renamed: Callable[[Path, os.stat_result], bool]) -> Inventory:
     """Raises OSError if something vanishes meanwhile. The next look will do better."""
     saves: dict[object, Save] = defaultdict(Save)
     aside: Files = {}
@@ -57,7 +60,7 @@ def list_saves(root: Path, marker: str | None, was_renamed: Callable[[Path, os.s
             if names.is_left_out(path.name) and not (names.is_marker(path.name, marker) and path.is_file()):
                 continue
             if path.is_symlink():
-                links[name] = os.path.relpath(path.resolve(), folder)
+                links[name] = os.path.relpath(os.path.realpath(path), folder)
                 continue
             inside = list(_walk(path))
             files = {file.relative_to(root).as_posix(): Stamp.of(stat) for file, stat in inside if not _is_folder(stat)}
@@ -72,24 +75,30 @@ def list_saves(root: Path, marker: str | None, was_renamed: Callable[[Path, os.s
                 save.number, save.has_folder = number, save.has_folder or is_folder
                 save.entries.append(name)
                 save.files |= files
+                parents = {each.parent for each, _ in inside}
+                leaves = (each for each, stat in inside if _is_folder(stat) and each not in parents)
+                save.others += [each.relative_to(root).as_posix() for each in leaves]
                 save.renamed &= renamed
                 save.shrunk |= is_folder and _shrunk(inside)
 
     visit(root)
-    return Listing([save for save in saves.values() if save.files], aside, links)
+    return Inventory([save for save in saves.values() if save.files], aside, links)
 
 
 def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
     """The path itself, then all that is in it. A link inside a save counts as the file that it leads to."""
-    if path.is_file() or (path.is_dir() and not path.is_symlink()):
-        yield path, (stat := path.stat())
-        if _is_folder(stat):
-            for child in path.iterdir():
-                yield from _walk(child)
-    elif not os.path.lexists(path):
-        raise FileNotFoundError(path)
-    else:
-        yield path, os.stat_result((0o040000, *[0] * 9), {"st_mtime_ns": 0, "st_ctime_ns": 0})  # As an empty folder.
+    try:
+        stat = path.stat()
+        is_folder = _is_folder(stat) and not path.is_symlink()
+        children = list(path.iterdir()) if is_folder else []
+        plain = is_folder or S_ISREG(stat.st_mode)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not os.path.lexists(path):
+            raise
+        plain, children = False, []
+    yield path, stat if plain else _AS_AN_EMPTY_FOLDER
+    for child in children:
+        yield from _walk(child)
 
 
 def _is_folder(stat: os.stat_result) -> bool:

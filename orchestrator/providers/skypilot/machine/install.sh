@@ -1,36 +1,68 @@
 #!/usr/bin/env bash
 # Print the path of a Python that has the pinned REQUIREMENTS, making one in FOLDER if the machine has none.
-# Usage: install.sh REQUIREMENTS FOLDER
+# Usage: [needs_compiler=1] [kernels=FILE] install.sh REQUIREMENTS FOLDER [RANGES]
+# Where the file RANGES exists, it is what is needed, and the pins give way to it.
+# The packages in `kernels` only make a GPU faster, so the job goes on if they or their compiler cannot be had.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 requirements=$1
 folder=$2
+ranges=${3:-}
 
 # /opt/orch-env is where the images of docker/ keep theirs.
-while read -r python; do
-    if "$python" -I "$here/has_pins.py" "$requirements" 2>/dev/null; then
-        echo "$python already has the pinned versions." >&2
-        echo "$python"
-        exit
+find_python() {
+    while read -r python; do
+        if "$python" -I "$here/has_pins.py" "$requirements" 2>/dev/null; then
+            echo "$python already has the pinned versions." >&2
+            return
+        fi
+    done < <(printf '%s\n' "$folder/bin/python" /opt/orch-env/bin/python && type -aP python3)
+    return 1
+}
+
+# The pinned torch's builds: the default, for CUDA 13.0, needs driver 580 and Turing (7.5) or later.
+# That for CUDA 12.6 needs driver 525, and has no kernels past Hopper (9.0). uv's `auto` looks only at the driver.
+choose_build() {
+    local capability driver
+    IFS=', ' read -r capability driver <<<"$nvidia"
+    capability=${capability/./} driver=${driver%%.*}
+    if ((capability >= 75 && driver >= 580)); then
+        build=()
+    elif ((capability < 100 && driver >= 525)); then
+        build=(--torch-backend cu126)
+    else
+        echo "The machine's NVIDIA driver, $driver, is too old for any build of torch that runs on its GPU." >&2
+        return 1
     fi
-done < <(printf '%s\n' "$folder/bin/python" /opt/orch-env/bin/python && type -aP python3)
+}
+
+# Nothing is compiled to bytecode here: a job imports about a fifth of these files.
+install() { "$uv" pip install --no-config --python "$python" "$@" >&2; }
+install_pins() { install --constraint "$here/constraints.txt" --requirement "$1" "${build[@]}"; }
+
+nvidia= build=()
+if grep -q '^torch==' "$requirements"; then
+    nvidia=$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null || true)
+    [[ $nvidia =~ ^[0-9]+\.[0-9],\ [0-9] ]] || nvidia=
+    if [ -z "$nvidia" ] && [ -e /dev/kfd ]; then build=(--torch-backend rocm7.2); fi
+fi
+if ! [ -f "${kernels:-}" ] || [ -z "$nvidia${build[*]}" ]; then kernels=; fi
 
 # SkyPilot's own set-up has installed uv, which fetches Python too if it must.
-uv=$(PATH="$HOME/.local/bin:$PATH" command -v uv)
-[ -x "$folder/bin/python" ] || "$uv" venv --no-config --seed --python 3.11 "$folder" >&2
-install() {
-    "$uv" pip install --no-config --python "$folder/bin/python" --compile-bytecode \
-        --requirement "$requirements" --constraint "$here/constraints.txt" "$@" >&2
-}
-# The default torch wants a recent NVIDIA driver, and has no kernels for Volta or older.
-if capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
-    case $capability in
-        [56].* | 7.0*) install --torch-backend cu126 ;;
-        *) install --torch-backend auto || install ;;
-    esac
-elif [ -e /dev/kfd ]; then
-    install --torch-backend rocm7.2
-else
-    install
+uv=$(PATH="$HOME/.local/bin:$PATH" command -v uv || echo uv)
+found=1
+find_python || found= python=$folder/bin/python
+if [ -n "$nvidia" ] && [ "$python" = "$folder/bin/python" ]; then choose_build; fi
+[ -x "$python" ] || "$uv" venv --no-config --seed --python 3.11 "$folder" >&2
+
+if [ -n "${needs_compiler:-}$kernels" ]; then bash "$here/compiler.sh" "$python" >&2 & fi
+if [ -z "$found" ] && [ -f "$ranges" ]; then
+    bash "$here/resolve.sh" "$uv" "$ranges" "$folder/resolved.txt" >&2
+    install --no-deps --requirement "$folder/resolved.txt"
+elif [ -z "$found" ]; then
+    install_pins "$requirements"
 fi
-echo "$folder/bin/python"
+# An image's own environment stays as it is.
+if [ -n "$kernels" ] && [ "$python" = "$folder/bin/python" ]; then install_pins "$kernels" || true; fi
+if [ -n "${needs_compiler:-}$kernels" ]; then wait $! || [ -z "${needs_compiler:-}" ]; fi
+echo "$python"

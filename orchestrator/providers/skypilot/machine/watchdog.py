@@ -4,30 +4,36 @@ It runs on every node under SkyPilot's own Python (3.10), which has the provider
 else is installed. It needs neither the supervisor nor the store. The job talks to it through a folder:
 
     pid             the job's process
-    deadline        when the allowance ends, in epoch seconds; the job keeps it up to date
+    deadline        when the allowance ends, in epoch seconds by the store's clock; the job keeps it up to date
     deadline.alive  touched whenever the job shows life
-    watch.json      provider, idle_s, silent_s
+    watch.json      provider, idle_s, silent_s, clock_url
+    started         there once set-up is over
+    proof           written here: `ok` if this machine can be deleted from within, or else why not
 """
 
 import contextlib
 import fcntl
-import functools
 import importlib
 import json
 import math
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .nodes import Api, api_of
+from .store_clock import StoreClock
+
 TICK_S = 0.5
 DELETE_S = 3  # Start this early, so that billing has stopped by the deadline.
-PREPARE_S = 90  # Importing SkyPilot can take long on a busy machine.
 RETRY_S = 10
+SET_UP_IDLE_S = 120  # A machine whose set-up has failed stays until the launching side has read why.
+PROOF_TRIES, PROOF_WAIT_S = 5, 2  # The waits double. A new machine, or its role, may take a moment to be known.
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ def watch(state: Path) -> tuple[str, str]:
     """Returns the provider and the reason, once there is one."""
     deadline, ran_at = math.inf, time.monotonic()
     alive_at, pid, settings = time.time(), 0, json.loads((state / "watch.json").read_text())
+    clock = StoreClock(settings.get("clock_url"))
     while True:
         # A file that is missing or damaged leaves the last good value in force.
         with contextlib.suppress(OSError, ValueError):
@@ -68,29 +75,39 @@ def watch(state: Path) -> tuple[str, str]:
             alive_at = (state / "deadline.alive").stat().st_mtime
         running = is_running(pid)
         ran_at = time.monotonic() if running else ran_at
-        sight = Sight(deadline - time.time(), None if running else time.monotonic() - ran_at, time.time() - alive_at)
-        if reason := reason_to_delete(sight, settings["idle_s"], settings["silent_s"]):
+        sight = Sight(deadline - clock.now(), None if running else time.monotonic() - ran_at, time.time() - alive_at)
+        idle_s = settings["idle_s"] if (state / "started").exists() else SET_UP_IDLE_S
+        if reason := reason_to_delete(sight, idle_s, settings["silent_s"]):
             return settings["provider"], reason
-        if sight.left_s < PREPARE_S or not settings["idle_s"]:
-            prepare(settings["provider"])
         time.sleep(TICK_S)
 
 
-@functools.cache
-def prepare(provider: str) -> None:
-    """Spend the seconds that imports take before they are billed for nothing."""
-    with contextlib.suppress(Exception):
-        importlib.import_module("sky.provision")
-        if provider == "runpod":  # SkyPilot loads its client only on first use.
-            importlib.import_module("runpod")
-
-
-def delete(provider: str) -> None:
-    """The call that SkyPilot's autodown makes, without its wait for an idle machine."""
-    provision: Any = importlib.import_module("sky.provision")
+def own_machine(provider: str) -> tuple[Api, str]:
     yaml: Any = importlib.import_module("yaml")
     cluster = yaml.safe_load((Path.home() / ".sky/sky_ray.yml").read_text())
-    provision.terminate_instances(provider, cluster["cluster_name"], cluster["provider"])
+    return api_of(provider, cluster["provider"]), cluster["cluster_name"]
+
+
+def why_blind(provider: str) -> str | None:
+    """This also spends the seconds that imports take before they would delay a deletion."""
+    try:
+        api, cluster = own_machine(provider)
+        if not (nodes := api.nodes(cluster)):
+            return f"With the key or role that it has, {provider} lists no machine named {cluster}."
+        api.check_may_delete(nodes)
+    except Exception as error:
+        return " ".join(f"{type(error).__name__}: {error}".split())
+    return None
+
+
+def prove(state: Path) -> None:
+    provider = json.loads((state / "watch.json").read_text())["provider"]
+    for tried in range(PROOF_TRIES):
+        time.sleep(PROOF_WAIT_S * (2**tried // 2))
+        if (cause := why_blind(provider)) is None:
+            break
+    (state / "proof.new").write_text(f"{cause or 'ok'}\n", encoding="utf-8")
+    (state / "proof.new").replace(state / "proof")
 
 
 def say(text: str) -> None:
@@ -99,19 +116,26 @@ def say(text: str) -> None:
 
 
 def main(state: Path) -> None:
+    socket.setdefaulttimeout(60)
+    # On AWS the machine's own role may delete it, which the user's keys may not for long.
+    os.environ.update(AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_CONFIG_FILE=os.devnull)
+    # Azure's client runs `az`, which is installed beside this Python.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     with (state / "watchdog.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return  # The one from an earlier job reads the same files.
-        socket.setdefaulttimeout(60)
-        # On AWS the machine's own role may delete it, which the user's keys may not for long.
-        os.environ.update(AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_CONFIG_FILE=os.devnull)
+            # The one from an earlier job reads the same files. That of the first release wrote no proof.
+            if not (state / "proof").exists():
+                prove(state)
+            return
+        threading.Thread(target=prove, args=[state], daemon=True).start()
         provider, reason = watch(state)
         while True:  # Success ends this process along with the machine.
             say(f"Deleting this machine: {reason}.")
             try:
-                delete(provider)
+                api, cluster = own_machine(provider)
+                api.delete(cluster)
             except Exception:
                 say(traceback.format_exc())
             time.sleep(RETRY_S)

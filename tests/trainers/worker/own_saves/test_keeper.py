@@ -11,8 +11,8 @@ import pytest
 
 from orchestrator.recipe import Recipe
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.layout import attempt_id
 from orchestrator.runs.records import AttemptSpec, RunSpec
+from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.store import open_store
 from tests.trainers.worker.rig import LOCAL, RUN
 from trainers.worker.nodes import Nodes
@@ -26,7 +26,7 @@ from trainers.worker.scratch import Scratch
 class Attempt:
     def __init__(self, folder, clock, number=1, **rules):
         recipe = Recipe(name=RUN, command="true", checkpoint={"keep": 99, **rules})
-        spec = RunSpec(recipe=recipe, local=True, created_at=0, orch_version="")
+        spec = RunSpec(recipe=recipe, created_at=0, orch_version="")
         attempt = AttemptSpec(id=attempt_id(number, "aa"), machine="", option=LOCAL, ranks=1, heartbeat_s=1)
         self._folder, self._clock, self.scratch = folder, clock, Scratch(folder.resolve() / f"scratch-{number}")
         self.store, self.root = open_store(str(folder / "store")), self.scratch.checkpoints
@@ -51,8 +51,7 @@ class Attempt:
         for tick_s in (0.15, seconds, 0.15, 0.15):
             self._clock.now += tick_s
             self.keeper.look(lambda: [psutil.Process()])
-            if self.keeper._upload:
-                self.keeper._upload.join()
+            self.keeper._uploader.wait()
         return self.steps()
 
     def ends(self, *, clean):

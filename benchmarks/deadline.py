@@ -1,0 +1,91 @@
+"""The real supervisor on a spot trace, on the simulation's clock: what a deadline costs live, and whether it holds.
+
+    python benchmarks/deadline.py --data DIR [--only NAME] [--json]
+
+DIR/spot-h100 holds the trace, and its feasible `deadline` cases are run. The recipe saves every 10 minutes, a
+preemption comes without notice, and transfers are free. The optimum knows the whole trace and never loses work.
+"""
+
+import sys
+from math import pi, sin
+from pathlib import Path
+
+import numpy as np
+from harness import Figure, arguments, report, say
+from spot import SEED, generated_case
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from orchestrator.replay.market import Case, Trace
+from orchestrator.replay.optimum import optimum_usd
+from orchestrator.replay.traces import load
+from tests.policy.deadline.live_market import Conditions, LiveRun
+
+TARGETS = {1.15: 1.045, 1.10: 1.06, 1.0: 1.25}  # By the least deadline over work, for an exact estimate.
+CONDITIONS = {
+    "exact": Conditions(),
+    "hopeful": Conditions(estimate=0.7),
+    "gloomy": Conditions(estimate=1.3),
+    "slowing": Conditions(drift=lambda done: 1 + 0.1 * done),
+    "swinging": Conditions(drift=lambda done: 1 - 0.05 * sin(4 * pi * done)),
+    "sudden": Conditions(drift=lambda done: 1.1 if done > 0.5 else 1.0),
+    "refused": Conditions(refused=0.5, droughts=0.25),
+}
+GENERATED = 12  # Markets of each kind.
+
+
+def measure(name: str, jobs: list[tuple[Trace, Case]], conditions: Conditions, quiet_s: float) -> list[dict]:
+    say(f"Running {len(jobs)} cases: {name}")
+    rows = []
+    for seed, (trace, case) in enumerate(jobs):
+        run = LiveRun(trace, case, conditions, seed).run(quiet_s)
+        rows.append(
+            {
+                "deadline_over_work": round(case.deadline_h / case.work_h, 2),
+                "usd": run.usd,
+                "optimum_usd": optimum_usd(trace, case),
+                "spare_h": run.spare_h,
+                "attempts": len(run.state.attempts),
+            }
+        )
+    return rows
+
+
+def figures(name: str, rows: list[dict]) -> list[Figure]:
+    found = [Figure(f"{name}: deadlines missed", sum(row["spare_h"] < 0 for row in rows), 0)]
+    for least, target in TARGETS.items():
+        if chosen := [row for row in rows if row["deadline_over_work"] >= least]:
+            ratio = sum(row["usd"] for row in chosen) / sum(row["optimum_usd"] for row in chosen)
+            label = f"{len(chosen)} cases of {least:.2f} or more" if least > 1 else f"all {len(chosen)} cases"
+            found.append(Figure(f"{name}, {label}: cost / optimum", ratio, target if name == "exact" else None))
+    return [*found, Figure(f"{name}: least hours to spare", min(row["spare_h"] for row in rows))]
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=CONDITIONS, action="append", help="run just these conditions")
+    parser.add_argument("--generated", action="store_true", help="generated markets in place of the trace")
+    parser.add_argument(
+        "--quiet-minutes",
+        type=float,
+        default=5,
+        help="between the supervisor's looks while a machine trains undisturbed; 0 for every 30 s, as otherwise",
+    )
+    options = parser.parse_args()
+    if options.generated:
+        random = np.random.default_rng(SEED)
+        jobs = [generated_case(random, life_h) for life_h in ((0.5, 8), (0.15, 1.5)) for _ in range(GENERATED)]
+    elif options.data:
+        trace, cases = load(options.data / "spot-h100")
+        jobs = [(trace, case) for case in cases if case.group == "deadline" and case.feasible]
+    else:
+        sys.exit("Give --data DIR, where DIR/spot-h100 holds the traces.")
+    rows = {
+        f"generated, {name}" if options.generated else name: measure(name, jobs, conditions, options.quiet_minutes * 60)
+        for name, conditions in CONDITIONS.items()
+        if name in (options.only or CONDITIONS)
+    }
+    report([figure for name in rows for figure in figures(name, rows[name])], options.json, cases=rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""What gpu_jobs.py compares the trainer with."""
+
+import torch
+import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, get_peft_model
+from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
+from transformers.utils import is_flash_attn_2_available
+
+from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.store import open_store
+from trainers.checkpoint import Checkpointer, State
+from trainers.train.attention import PACKED_ATTENTION, Spans
+from trainers.train.batches import trained_tokens
+from trainers.train.fused import plain_rotary
+
+
+class TunedLoop:
+    """transformers and peft as an expert sets them up: packed, with FlashAttention and fused AdamW, in 16 bits.
+
+    Without the flash-attn package it gets PyTorch's variable-length kernel, as our trainer calls it.
+    """
+
+    def __init__(self, base, recipe, dealer, dtype):
+        self.dealer, self.dtype, lora = dealer, dtype, recipe.lora
+        self.attention = "flash_attention_2" if is_flash_attn_2_available() else PACKED_ATTENTION
+        model = base.load(dtype, dealer.device, attn_implementation=self.attention)
+        adapters = LoraConfig(
+            r=lora.rank, lora_alpha=2 * lora.rank, lora_dropout=lora.dropout, target_modules="all-linear"
+        )
+        self.model = get_peft_model(model, adapters).train()
+        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
+
+    def step(self, batch):
+        device = self.dealer.device
+        for each in self.dealer.deal(batch):
+            labels = torch.full_like(each.tokens, -100)
+            labels.view(-1)[each.sources + 1] = each.targets
+            spans = Spans(each.lengths, device, flash=device.type == "cuda")
+            longest, bounds = max(each.lengths), spans.bounds
+            examples = {
+                "cu_seq_lens_q": bounds,
+                "cu_seq_lens_k": bounds,
+                "max_length_q": longest,
+                "max_length_k": longest,
+            }
+            with plain_rotary(self.model), torch.autocast(device.type, self.dtype, self.dtype != torch.float32):
+                loss = self.model(
+                    input_ids=each.tokens,
+                    position_ids=each.positions,
+                    labels=labels,
+                    use_cache=False,
+                    num_items_in_batch=trained_tokens(batch),
+                    **({"spans": spans} if self.attention == PACKED_ATTENTION else examples),
+                ).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class OurSaves:
+    def __init__(self, folder, pieces):
+        self.state, self.engine = State(pieces), Checkpointer(open_store(folder), "gpu", attempt_id(1, "0"), keep=1)
+        self.before_update = self.engine.before_update
+
+    def save(self, step):
+        self.engine.save(step, self.state, force=True)
+
+    def wait(self):
+        if not self.engine.wait():
+            raise self.engine.error
+
+
+class DcpSaves:
+    """`async_save`, with a pinned buffer that it keeps, filled either at once or beside the next forward pass."""
+
+    def __init__(self, folder, pieces, *, overlapped):
+        self.folder, self.tensors = folder, {piece.name: piece.tensor for piece in pieces}
+        on_gpu = pieces[0].tensor.is_cuda
+        options = StagingOptions(use_pinned_memory=on_gpu, use_shared_memory=False, use_non_blocking_copy=on_gpu)
+        self.stager = DefaultStager(options) if overlapped else BlockingAsyncStager(cache_staged_state_dict=on_gpu)
+
+    def save(self, step):
+        reply = dcp.async_save(self.tensors, checkpoint_id=self.folder, async_stager=self.stager, no_dist=True)
+        self.staging, self.upload = (
+            getattr(reply, "staging_completion", None),
+            getattr(reply, "upload_completion", reply),
+        )
+
+    def before_update(self):
+        if self.staging:
+            self.staging.result()
+
+    def wait(self):
+        self.upload.result()

@@ -1,0 +1,58 @@
+"""`adamw8bit` beside AdamW: the loss curve on gsm8k.jsonl, and the bytes of the last checkpoint.
+
+Each is a whole local run of a full fine-tune, with the same rows in the same order.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness import Figure, arguments, report
+
+from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
+
+
+def run(optimizer, args, folder):
+    recipe = {
+        "model": args.model,
+        "method": "full",
+        "data": {"path": str((args.data / "text/gsm8k.jsonl").resolve()), "seq_len": 384},
+        "train": {"steps": args.steps, "batch_size": 1, "learning_rate": 1e-4, "optimizer": optimizer},
+        "checkpoint": {"every_steps": args.steps},
+    }
+    (path := folder / f"{optimizer}.yaml").write_text(json.dumps(recipe))
+    command = [Path(sys.executable).with_name("orch"), "launch", path, "--provider", "local", "--name", optimizer]
+    subprocess.run(command, env=os.environ | {"ORCH_STORE": str(folder / "store")}, stdout=sys.stderr, check=True)
+    store = open_store(str(folder / "store"))
+    saved = folder / "store" / list_checkpoints(store, optimizer)[-1].path
+    return read_metrics(store, optimizer).loss, sum(file.stat().st_size for file in saved.iterdir())
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--steps", type=int, default=40)
+    args = parser.parse_args()
+    if args.data is None or not (args.data / "text/gsm8k.jsonl").is_file():
+        parser.error("--data must name a folder that holds text/gsm8k.jsonl")
+    with tempfile.TemporaryDirectory() as folder:
+        (wide, wide_bytes), (narrow, narrow_bytes) = (run(each, args, Path(folder)) for each in ("adamw", "adamw8bit"))
+    apart = 100 * np.abs(narrow / wide - 1)
+    figures = [
+        Figure("AdamW's checkpoint, GB stored", wide_bytes / 1e9),
+        Figure("adamw8bit's checkpoint, over AdamW's", narrow_bytes / wide_bytes, 0.55),
+        Figure("AdamW's mean loss, last quarter over first", np.divide(*map(np.mean, np.array_split(wide, 4)[::-3]))),
+        Figure("the losses differ by, % in the mean step", apart.mean()),
+        Figure("the losses differ by, % in the worst step", apart.max(), 1),
+    ]
+    report(figures, args.json, losses={"adamw": wide.tolist(), "adamw8bit": narrow.tolist()})
+
+
+if __name__ == "__main__":
+    main()

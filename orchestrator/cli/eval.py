@@ -1,0 +1,87 @@
+"""`orch eval`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli import common, output
+from orchestrator.errors import OrchError
+
+if TYPE_CHECKING:
+    from orchestrator.evaluation.records import Evaluation
+    from orchestrator.manage.evaluating import RunEvaluation
+
+_SHOWN_CHARS = 300
+
+
+def eval(
+    run: common.RunArg,
+    path: Annotated[
+        str | None, typer.Option("--path", metavar="FILE", help="Prompts, with or without answers.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option("--metric", metavar="M", help="exact, contains or number.")] = None,
+    step: common.StepOpt = None,
+    samples: Annotated[int, typer.Option("--samples", metavar="N", min=0, help="How many answers to show.")] = 3,
+    sets: common.SetOpt = None,
+    store: common.StoreOpt = None,
+    provider: common.ProviderOpt = None,
+    prices: common.PricesOpt = None,
+    yes: common.YesOpt = False,
+    as_json: common.JsonOpt = False,
+) -> None:
+    """Show a run's answers and scores beside its base's. Those that are not stored yet are generated."""
+    with output.working(f"Reading {run}"):
+        from orchestrator.launch.inference import Errand
+        from orchestrator.manage.evaluating import RunEvaluation
+        from orchestrator.runs.locate import find_store
+
+        given = [
+            *(sets or ()),
+            *(f"eval.{key}={value}" for key, value in (("path", path), ("metric", metric)) if value),
+        ]
+        own = [each.strip() for each in given if each.strip().startswith("eval.")]
+        asked = RunEvaluation(find_store(store, run), run, step, own)
+        found = asked.found()
+    if asked.order and not found:
+        from orchestrator.cli.errands import run_errand
+        from orchestrator.evaluation.records import latest_evaluation
+
+        with output.working("Planning"):
+            draft = asked.draft(Errand(provider, [each for each in given if each.strip() not in own], prices))
+        run_errand(draft, yes)
+        # Where only its benchmarks failed, the rest is stored, and says so.
+        if not (found := asked.found() or latest_evaluation(asked.store, run, asked.result.step)):
+            raise OrchError(f"The answers of {run} are missing from the store. Run this again.")
+    if as_json:
+        output.show_json(asked.to_json(found))
+    else:
+        _show(asked, found, samples)
+
+
+def _show(asked: "RunEvaluation", found: "Evaluation | None", samples: int) -> None:
+    from orchestrator.evaluation.scoring import Scored
+
+    rows = Scored(found).rows() if found else []
+    if any(losses := asked.held_out()):
+        before, after = ("" if loss is None else f"{loss:.4f}" for loss in losses)
+        rows.append(("held-out loss", before, after))
+    if rows:
+        output.show_table(("", ">base", f">{asked.run} at step {asked.result.step:,}"), rows)
+    if not found:
+        output.show(f"For answers and a score, give prompts: orch eval {asked.run} --path FILE")
+        return
+    scored = Scored(found)
+    if verdict := scored.verdict():
+        output.show(f"{verdict} The ranges hold with 95% confidence.", "bold")
+    for note in found.order.notes:
+        output.warn(note)
+    for name, answers in (("base", found.base), ("result", found.tuned)):
+        if answers and answers.cut_off:
+            output.warn(f"{answers.cut_off:,} answers of the {name} were cut off at eval.max_new_tokens.")
+    for sample in sorted(scored.samples_json(), key=lambda each: each["base_right"] == each["tuned_right"])[:samples]:
+        output.show()
+        for key in ("prompt", "reference", "base", "tuned"):
+            if (text := sample[key]) is not None:
+                mark = {True: " (right)", False: " (wrong)"}.get(sample.get(f"{key}_right"), "")  # type: ignore[arg-type]
+                line = " ".join(text.split())
+                output.show(f"{key:<10}{line[:_SHOWN_CHARS]}{'...' * (len(line) > _SHOWN_CHARS)}{mark}")

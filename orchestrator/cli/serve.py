@@ -1,0 +1,51 @@
+"""`orch serve`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import common, output
+
+
+def serve(
+    run: common.RunArg,
+    step: common.StepOpt = None,
+    port: Annotated[
+        int | None, typer.Option("--port", metavar="N", min=1, max=65535, help="Default: a free one.")
+    ] = None,
+    idle_minutes: Annotated[
+        float,
+        typer.Option("--idle-minutes", metavar="M", min=0.1, max=1440, help="End after this long without a request."),
+    ] = 15,
+    sets: common.SetOpt = None,
+    store: common.StoreOpt = None,
+    provider: common.ProviderOpt = None,
+    prices: common.PricesOpt = None,
+    yes: common.YesOpt = False,
+    as_json: common.JsonOpt = False,
+) -> None:
+    """Serve a run's model on localhost, with OpenAI's API."""
+    with output.working("Planning"):
+        from orchestrator.cli.errands import run_errand
+        from orchestrator.launch.inference import Errand
+        from orchestrator.manage.serving import connected, draft_server
+        from orchestrator.ports import HOST, free_port
+        from orchestrator.runs.locate import find_store
+
+        opened, port = find_store(store, run), free_port(port or 0)
+        draft = draft_server(opened, run, step, port, idle_minutes, Errand(provider, sets or (), prices))
+    ending = f"It ends after {idle_minutes:g} minutes without a request"
+
+    def announce() -> None:
+        url = f"http://{HOST}:{port}/v1"
+        if as_json:
+            output.show_json({"url": url, "model": run, "run": draft.spec.name})
+        else:
+            output.show(f"Serving the model {run} at {url}. {ending}, or at Ctrl-C.", "bold green")
+        sys.stdout.flush()
+
+    if draft.plan:
+        output.say(f"The plan is for {draft.spec.recipe.compute.hours:g} hours. {ending}, also with this computer off.")
+    with connected(opened, draft.spec.name, port, announce):
+        run_errand(draft, yes)

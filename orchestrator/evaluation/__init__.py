@@ -1,0 +1,1 @@
+"""Did it get better? Prompts go to a machine, answers come back, and they are scored here."""

@@ -1,0 +1,105 @@
+"""Read an evaluation's rows as training would, and cut each where its last answer begins."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.data import shards
+from orchestrator.data.examples import Encoder
+from orchestrator.data.formats import Passage, Row
+from orchestrator.data.rows.meaning import Skipped, interpret
+from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
+from orchestrator.data.rows.turns import Conversation, Turn
+from orchestrator.data.sources import held_out_files
+from orchestrator.data.stream import rows_of
+from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.errors import InputError
+from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt
+from orchestrator.home import cache_dir, replace_text
+from orchestrator.recipe.schema import DataSource, Eval
+from orchestrator.runs.records import codec
+
+MAX_TOKENS = 32_768  # Of a prompt with its reference.
+_UNANSWERED = "<no answer>"
+
+
+def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
+    order = EvalOrder(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
+    if not settings.path:
+        return order
+    columns = settings.model_dump(include={"prompt", "completion", "subset"})
+    source = DataSource(path=settings.path, eval_path=settings.path, eval_split=settings.split, **columns)
+    encoder, prompts, skipped = Encoder(tokenizer, MAX_TOKENS), [], []
+    for row in islice(_rows(source), settings.max_rows):
+        try:
+            prompts.append(_prompt(row, source.model_copy(update={"split": "all"}), encoder))
+        except Skipped as reason:
+            skipped.append(f"{row.where}: {reason}")
+    if not prompts:
+        raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
+    notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
+    return order.but(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
+
+
+def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
+    """To upload."""
+    content = codec.encode(order)
+    path = cache_dir(f"evaluations/{shards.digest(content)}") / ORDER_FILE
+    replace_text(path, content.decode())
+    return path.parent, [path]
+
+
+def _rows(source: DataSource) -> Iterator[Row]:
+    """Each line of a text file is a prompt."""
+    for file in held_out_files(source, lambda note: None):
+        passages: list[Passage] = []
+        for item in rows_of(file, source, lambda note: None, few=True):
+            if isinstance(item, Row):
+                yield item
+            else:
+                passages.append(item)
+        lines = enumerate("".join(passage.text for passage in passages).splitlines(), 1)
+        yield from (Row(f"{file.name}:{number}", {"text": line}) for number, line in lines if line.strip())
+
+
+def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:
+    conversation = _conversation(row, source)
+    *context, last = conversation.turns
+    if last.role != "assistant":
+        context, last = [*context, last], Turn("assistant", _UNANSWERED)
+    turns = [*(turn._replace(trained=False) for turn in context), last._replace(trained=True)]
+    words = encoder.whole_example(row.where, replace(conversation, turns=turns))
+    trained, tokens = np.flatnonzero(words >= shards.TRAINED), (words & shards.TOKEN).tolist()
+    prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
+    if last.text == _UNANSWERED:
+        return prompt
+    return prompt.but(reference=last.text or None, reference_tokens=tuple(tokens[trained[0] : trained[-1] + 1]))
+
+
+def _conversation(row: Row, source: DataSource) -> Conversation:
+    try:
+        meaning = interpret(row, shape_of(row, source), lambda remark: None)
+    except (InputError, Skipped) as first:
+        row = _with_an_answer(row, source)
+        try:
+            meaning = interpret(row, shape_of(row, source), lambda remark: None)
+        except (InputError, Skipped):
+            raise first from None
+    if isinstance(meaning, str):
+        return Conversation([Turn("user", meaning)])
+    if not isinstance(meaning, Conversation):
+        raise InputError(f"{row.where}: an evaluation needs prompts as text, and this row has token ids.")
+    return meaning
+
+
+def _with_an_answer(row: Row, source: DataSource) -> Row:
+    """Training reads no row that lacks one."""
+    for name, cell in row.fields.items():
+        if is_named_for_messages(name) and isinstance(cell, list):
+            return row._replace(fields={**row.fields, name: [*cell, {"role": "assistant", "content": _UNANSWERED}]})
+    if source.completion and source.completion not in row.fields:
+        return row
+    return row._replace(fields={**row.fields, source.completion or "completion": _UNANSWERED})

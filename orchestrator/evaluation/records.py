@@ -1,0 +1,72 @@
+"""What an evaluation is asked, and what it answers."""
+
+import hashlib
+import math
+from contextlib import suppress
+
+from orchestrator.recipe.schema import Metric
+from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records.codec import Record, Value
+from orchestrator.runs.store import Store
+from orchestrator.runs.streams.metrics import read_metrics
+
+ORDER_FILE = "order.json"
+
+
+class Prompt(Value):
+    text: str  # Its last message.
+    tokens: tuple[int, ...]
+    reference: str | None = None
+    reference_tokens: tuple[int, ...] = ()
+
+
+class EvalOrder(Record):
+    source: str = ""  # Where the prompts are from.
+    prompts: tuple[Prompt, ...] = ()
+    metric: Metric = "exact"
+    max_new_tokens: int
+    tasks: tuple[str, ...] = ()
+    max_rows: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """The metric only reads the answers, so they serve any."""
+        return hashlib.sha256(codec.encode(self.but(metric="exact", source="", notes=()))).hexdigest()[:16]
+
+
+class Answers(Value):
+    """One model's."""
+
+    texts: tuple[str, ...] = ()
+    cut_off: int = 0  # Those that reached `max_new_tokens`.
+    loss: float | None = None  # Over the references' tokens.
+    tasks: dict[str, dict[str, float]] = {}  # By task and metric, as lm-eval names them.
+
+
+class Evaluation(Record):
+    order: EvalOrder  # Without its tokens.
+    step: int
+    at: float
+    base: Answers | None  # None where the run began from random weights.
+    tuned: Answers
+
+
+def evaluation_key(run: str, step: int, order: EvalOrder) -> str:
+    return f"{RunKeys(run).evaluations}{step}-{order.digest}.json"
+
+
+def held_out_loss(store: Store, run: str, step: int) -> float | None:
+    """If training measured it at that step."""
+    metrics = read_metrics(store, run)
+    return next((loss for loss in metrics.eval_loss[metrics.step == step].tolist() if math.isfinite(loss)), None)
+
+
+def latest_evaluation(store: Store, run: str, step: int) -> Evaluation | None:
+    entries = store.list(RunKeys(run).evaluations)
+    for entry in sorted(entries, key=lambda entry: -entry.modified_at):
+        if entry.key.startswith(f"{RunKeys(run).evaluations}{step}-"):
+            with suppress(codec.NewerFormat):
+                if found := codec.read_if_whole(store, entry.key, Evaluation):
+                    return found
+    return None

@@ -1,0 +1,1 @@
+"""Several runs under one budget: what a bench and a sweep share."""

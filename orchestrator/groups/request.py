@@ -1,0 +1,25 @@
+"""Where a group's runs are launched."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from orchestrator.launch import Draft, prepare_launch
+from orchestrator.recipe import Recipe
+
+
+class GroupRequest:
+    """The options that every run of a group is launched with. A subclass has them as fields."""
+
+    store: str | None
+    provider: str | None
+    prices: Path | None
+
+    def prepare(self, recipe: Recipe, progress: Callable[[str], None], preempt_at: Sequence[int] = ()) -> Draft:
+        return prepare_launch(
+            recipe,
+            store=self.store,
+            provider=self.provider,
+            prices=self.prices,
+            preempt_at=preempt_at,
+            progress=progress,
+        )

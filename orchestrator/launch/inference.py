@@ -1,0 +1,110 @@
+"""Put a run's result to work on a machine that can hold it. That is a run too, under the supervisor and a budget."""
+
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from orchestrator import __version__, hub
+from orchestrator.errors import InputError, OrchError
+from orchestrator.gpus import GPUS
+from orchestrator.launch import checks
+from orchestrator.launch.draft import Draft, placed, planned, traits_of
+from orchestrator.lineage.results import RunResult, base_location, check_usable, location_of
+from orchestrator.models.builtin import builtin_config
+from orchestrator.models.config import positions, read_config
+from orchestrator.models.dimensions import Dimensions
+from orchestrator.models.sizing import measure_architecture
+from orchestrator.models.support import text_settings
+from orchestrator.models.weights import WeightFiles
+from orchestrator.providers.registry import with_provider
+from orchestrator.recipe import Recipe, override
+from orchestrator.recipe.schema import Compute
+from orchestrator.runs.records import LOCAL, RunSpec
+from orchestrator.runs.store import Store
+from orchestrator.units import size
+
+_USABLE_SHARE = 0.9  # Of a GPU, as vLLM takes it.
+_BESIDE_WEIGHTS_GIB = 3.0  # On each GPU: the runtime and activations.
+_CACHE_SHARE = 0.05  # Of the weights, for the keys and values of a few long conversations.
+_GPU_COUNTS = (1, 2, 4, 8)
+_DISK_GB = 60
+_CONTEXT_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What the user says of its machine."""
+
+    provider: str | None = None
+    sets: Sequence[str] = ()
+    prices: Path | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    module: str  # Of `trainers`.
+    hours: float
+    options: Mapping[str, object] = field(default_factory=dict)
+    needs_base: bool = False  # Even of a whole model.
+
+
+def gpus_for(weight_bytes: float, heads: int) -> tuple[str, ...]:
+    """Every machine that holds them. vLLM needs NVIDIA, bf16 for most exports, and heads that divide evenly."""
+    needed_gib = weight_bytes / 2**30 * (1 + _CACHE_SHARE)
+    return tuple(
+        f"{gpu.name}:{count}"
+        for gpu in GPUS
+        for count in _GPU_COUNTS
+        if gpu.bf16 and not gpu.model.startswith("MI") and heads % count == 0
+        if count * (gpu.memory_gib * _USABLE_SHARE - _BESIDE_WEIGHTS_GIB) >= needed_gib
+    )
+
+
+def draft_errand(store: Store, result: RunResult, program: Program, errand: Errand) -> Draft:
+    spec, theirs = result.spec, result.spec.recipe
+    check_usable(store, result)
+    providers = (LOCAL,) if spec.local else theirs.compute.providers
+    compute = Compute(providers=providers, regions=theirs.compute.regions, market="on-demand", hours=program.hours)
+    name = f"{spec.name[:50]}-{program.module}-{secrets.token_hex(2)}"
+    recipe = with_provider(override(Recipe(name=name, command="true", compute=compute), errand.sets), errand.provider)
+    options = {"store": store.url, "run": spec.name, "step": result.step, **program.options}
+    argv = ["python", "-m", f"trainers.{program.module}", *(f"--{key}={value}" for key, value in options.items())]
+    if any(traits.remote for traits in traits_of(recipe)):
+        recipe = _for_rent(store, result, recipe, program.needs_base)
+    recipe = recipe.model_copy(update={"command": shlex.join(argv), "env": theirs.env | recipe.env})
+    checks.enforce(recipe, store.url, "launch")
+    draft = Draft(RunSpec(recipe=recipe, created_at=store.now(), orch_version=__version__, errand_of=spec.name), store)
+    if result.step < (spec.total_steps or 0):
+        draft = replace(draft, warnings=[f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."])
+    return planned(placed(draft), errand.prices, detach=False)
+
+
+def context_tokens(store: Store, result: RunResult) -> int:
+    """A server keeps room for one conversation of this length, and the model's own limit may not leave it."""
+    spec, where = result.spec, _readable(store, result)
+    limit = positions(builtin_config(where) or read_config(where, spec.recipe.revision))
+    wanted = max(_CONTEXT_TOKENS, spec.recipe.data.seq_len if spec.recipe.data else 0)
+    return min(wanted, limit or wanted)
+
+
+def _readable(store: Store, result: RunResult) -> str:
+    """A model of the same architecture."""
+    is_whole = result.folder and not result.spec.recipe.training.adapter
+    return location_of(store, result.folder or "") if is_whole else base_location(store, result.spec)
+
+
+def _for_rent(store: Store, result: RunResult, recipe: Recipe, needs_base: bool) -> Recipe:
+    spec, where = result.spec, _readable(store, result)
+    if Path(base := base_location(store, spec) if needs_base else where).is_absolute():
+        raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
+    config = builtin_config(where) or read_config(where, spec.recipe.revision)
+    weight_bytes = 2 * measure_architecture(config, WeightFiles(where, spec.recipe.revision)).params
+    heads = Dimensions(text_settings(config), where).find("heads")
+    if not (gpus := recipe.compute.gpus or gpus_for(weight_bytes, heads)):
+        raise OrchError(f"No single machine holds the {size(weight_bytes)} of {spec.name} in 16 bits.")
+    disk_gb = recipe.compute.disk_gb or round(_DISK_GB + 3 * weight_bytes / 1e9)  # The base, a merge, and fp32.
+    needs_token = hub.is_remote(str(spec.recipe.model)) and hub.token()
+    recipe = recipe.changed("compute", gpus=gpus, disk_gb=disk_gb)
+    return recipe.model_copy(update={"secrets": (*recipe.secrets, *(["HF_TOKEN"] if needs_token else []))})

@@ -1,0 +1,102 @@
+"""Prepare data on a rented machine. That is a run with a command, so the supervisor and the budget hold for it."""
+
+from dataclasses import replace
+
+from orchestrator import __version__, hub
+from orchestrator.data import remote
+from orchestrator.data.building import Progress
+from orchestrator.data.files import HubFile
+from orchestrator.data.preparation import Inputs, Prepared, remember
+from orchestrator.data.sizing import estimate_size
+from orchestrator.errors import InputError, OrchError
+from orchestrator.launch import checks
+from orchestrator.launch.draft import Draft, placed, planned, traits_of
+from orchestrator.providers.registry import with_provider
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Compute, Limits
+from orchestrator.runs.books.journal import is_run
+from orchestrator.runs.books.status import Status
+from orchestrator.runs.locate import DEFAULT_STORE, store_url
+from orchestrator.runs.records import Preparation, RunSpec
+from orchestrator.runs.records.options import LOCAL
+from orchestrator.runs.store import open_store
+
+COMMAND = "python -m trainers.prepare"
+_PACKING_TOKENS_PER_MINUTE = 10**9  # Far fewer than it manages. Packing reports nothing meanwhile.
+
+
+def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
+    """Whether resuming a preparation with these could spend what has not been agreed."""
+    spec = status.spec
+    recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
+    if not ((spec.billed and not provider) or any(traits.billed for traits in traits_of(recipe))):
+        return False
+    if not spec.billed:
+        return bool(budget_usd)  # Without one, resuming refuses and says how to set it.
+    return status.state.finished or (budget_usd or 0) > (spec.budget_usd or 0)
+
+
+class RemotePreparation:
+    def __init__(self, recipe: Recipe, store: str | None, provider: str | None, progress: Progress) -> None:
+        self._recipe = hub.pin(with_provider(recipe, provider))
+        self._inputs, self._progress = Inputs.of(self._recipe, progress), progress
+        self._key = self._inputs.key()
+        self.run = remote.run_name(self._key)
+        self.store = open_store(store_url(store, recipe) or DEFAULT_STORE)
+
+    def result(self) -> Prepared | None:
+        if prepared := remote.find_remote(self.store, self.run):
+            remember(self._recipe, prepared.info)
+        return prepared
+
+    def has_run(self) -> bool:
+        """Raises what is wrong with the set-up, if that is why the store does not answer."""
+        try:
+            return is_run(self.store, self.run)
+        except OrchError:
+            checks.enforce(self._own_recipe(0), self.store.url, "launch")
+            raise
+
+    def draft(self) -> Draft:
+        """A sample is prepared here first, so that rows which cannot be read cost nothing."""
+        inputs = self._inputs
+        self._progress("Trying a sample of the rows")
+        size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
+        if size.problem:
+            raise InputError(size.problem)
+        tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
+        recipe, folders = self._own_recipe(tokens), remote.what_to_send(inputs, self._key)
+        self._progress("Checking the set-up")
+        checks.enforce(recipe, self.store.url, "launch")
+        sent_bytes = sum(file.stat().st_size for _, files in folders.values() for file in files)
+        from_hub = all(isinstance(file, HubFile) for feed in inputs.feeds for file in feed.train)
+        work = Preparation(
+            tokens=tokens,
+            core_s=size.core_s,
+            download_bytes=size.remote_bytes + sent_bytes,
+            stored_bytes=sent_bytes + (0 if from_hub else size.remote_bytes),
+        )
+        spec = RunSpec(
+            recipe=recipe,
+            created_at=self.store.now(),
+            orch_version=__version__,
+            preparation=work,
+        )
+        self._progress("Planning")
+        return planned(replace(placed(Draft(spec, self.store)), folders=folders), None, detach=False)
+
+    def _own_recipe(self, tokens: int) -> Recipe:
+        theirs, compute = self._recipe, self._recipe.compute
+        market = "auto" if compute.market == "deadline" else compute.market
+        return Recipe(
+            name=self.run,
+            command=COMMAND,
+            secrets=("HF_TOKEN",) if remote.reads_the_hub(self._inputs.data) and hub.token() else (),
+            compute=Compute(providers=compute.providers, regions=compute.regions, market=market),
+            limits=Limits(
+                budget_usd=theirs.limits.budget_usd,
+                capacity_wait_hours=theirs.limits.capacity_wait_hours,
+                stall_minutes=theirs.limits.stall_minutes + tokens // _PACKING_TOKENS_PER_MINUTE,
+            ),
+            notify=theirs.notify,
+        )

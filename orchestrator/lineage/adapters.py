@@ -1,0 +1,82 @@
+"""What a PEFT folder says of itself, in a recipe's terms."""
+
+import re
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from orchestrator import hub
+from orchestrator.errors import InputError
+from orchestrator.models.config import Settings, read_settings
+from orchestrator.models.parts import is_tower
+from orchestrator.models.weights import WeightFiles
+from orchestrator.recipe.schema import Lora
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OF_A_MODULE = re.compile(r"(?P<path>.+)\.lora_(embedding_)?[AB](\.weight)?")
+_OTHERS_KNOWN = ("lora_magnitude_vector", "trainable_tokens_delta")
+_NOT_FOLLOWED = (
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "exclude_modules",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_LEAVE_THE_BASE = (None, True, False, "gaussian", "orthogonal", "eva")  # PiSSA and its like rewrite it at each load.
+
+
+class Adapter(NamedTuple):
+    base: str | None
+    revision: str | None
+    lora: Lora
+    tokens: tuple[int, ...]
+
+
+def is_adapter(location: str, revision: str | None) -> bool:
+    names = hub.file_names(location, revision)
+    return CONFIG in names and not WeightFiles(location, revision).index()
+
+
+def read_adapter(location: str, revision: str | None) -> Adapter:
+    config = read_settings(location, revision, CONFIG)
+    if config is None or WEIGHTS not in hub.file_names(location, revision):
+        raise InputError(f"{location} is no PEFT folder: it needs {CONFIG} and {WEIGHTS}.")
+    names = list(WeightFiles(location, revision, may_download=True).header(WEIGHTS))
+    if why := _beyond_us(config, names):
+        raise InputError(
+            f"orch cannot go on from the adapter {location}, which {why}. "
+            "Merge it with PEFT's merge_and_unload, and name the result as `model`."
+        )
+    paths = [found["path"] for name in names if (found := _OF_A_MODULE.fullmatch(name))]
+    targets = {path.rpartition(".")[2] for path in paths if not path.removesuffix(".base_layer").endswith(".experts")}
+    rows = config.get("trainable_token_indices") or ()
+    try:
+        lora = Lora(
+            rank=config.get("r", 8),
+            alpha=config.get("lora_alpha", 8),
+            dropout=config.get("lora_dropout") or 0,
+            targets=tuple(sorted(targets)),
+            experts=bool(config.get("target_parameters")),
+            use_dora=bool(config.get("use_dora")),
+            use_rslora=bool(config.get("use_rslora")),
+        )
+        tokens = tuple(map(int, next(iter(rows.values())) if isinstance(rows, dict) else rows))
+    except (ValidationError, TypeError, ValueError) as error:
+        raise InputError(f"{location}/{CONFIG} has values that PEFT would not write. Copy it again.") from error
+    return Adapter(config.get("base_model_name_or_path") or None, config.get("revision"), lora, tokens)
+
+
+def _beyond_us(config: Settings, names: list[str]) -> str | None:
+    if config.get("peft_type") != "LORA":
+        return f"is of the type {config.get('peft_type')!r:.40}, and not LoRA"
+    if setting := next((key for key in _NOT_FOLLOWED if config.get(key) not in (None, {}, [])), None):
+        return f"sets {setting}"
+    if (begun := config.get("init_lora_weights")) not in _LEAVE_THE_BASE:
+        return f"changes its base as it loads, by {begun!r:.40}"
+    for name in names:
+        if is_tower(name):
+            return f"adapts {name}, outside the text model"
+        if not (_OF_A_MODULE.fullmatch(name) or any(part in name for part in _OTHERS_KNOWN)):
+            return f"holds the whole of {name}"
+    return None

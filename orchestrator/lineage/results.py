@@ -1,0 +1,69 @@
+"""Where a run's result is, and what it was trained from."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import hub
+from orchestrator.errors import InputError, OrchError
+from orchestrator.runs.books.journal import load_spec, load_state
+from orchestrator.runs.checkpoints.catalog import choose_checkpoint
+from orchestrator.runs.folders import CHECKSUMS, content_digest
+from orchestrator.runs.records import RunKeys, RunSpec
+from orchestrator.runs.store import Store
+
+
+class RunResult(NamedTuple):
+    spec: RunSpec
+    step: int
+    folder: str | None  # Its export's prefix in the store. Without one, a checkpoint has to be converted.
+
+
+def find_result(store: Store, run: str, step: int | None = None) -> RunResult:
+    """Without a step: the final model, or else the latest checkpoint."""
+    spec, attempts = load_spec(store, run), load_state(store, run).attempts
+    spec.check_known()
+    if spec.recipe.command:
+        raise InputError(f"{run} ran a command of your own, so orch does not know its model. Use `orch export {run}`.")
+    for attempt in reversed(attempts if step is not None else attempts[-1:]):
+        prefix = RunKeys(run).attempt(attempt.id).output
+        # Some exports of the first release were faulty, and a conversion mends those.
+        is_it = attempt.ended == "succeeded" and step in (None, attempt.step) and not spec.setup.first_release
+        if is_it and any(entry.key == prefix + CHECKSUMS for entry in store.list(prefix)):
+            return RunResult(spec, attempt.step, prefix)
+    return RunResult(spec, choose_checkpoint(store, run, step).step, None)
+
+
+def check_usable(store: Store, result: RunResult) -> None:
+    """By a machine that has yet to be rented."""
+    run, step = result.spec.name, result.step
+    if result.spec.smoke:
+        raise InputError(f"{run} was a smoke test, with random weights. Use a real run.")
+    if not (result.folder or load_state(store, run).finished or choose_checkpoint(store, run, step).milestone):
+        raise InputError(
+            f"{run} is still going, and may remove its checkpoint of step {step}. "
+            "Wait for it, cancel it, or name a step that its checkpoint.keep_every_steps keeps."
+        )
+
+
+def location_of(store: Store, prefix: str) -> str:
+    return f"{store.url}/{prefix}".removesuffix("/")
+
+
+def base_location(store: Store, spec: RunSpec) -> str:
+    """From any computer, if the run's base is anywhere but on the one that launched it."""
+    return location_of(store, spec.uploads["model"]) if "model" in spec.uploads else str(spec.recipe.model)
+
+
+def check_base_unchanged(spec: RunSpec) -> None:
+    """A local run read its base's folder in place."""
+    if not spec.model_digest or "model" in spec.uploads:
+        return
+    folder = Path(str(spec.recipe.model))
+    if content_digest(folder, hub.model_files(folder, not spec.recipe.training.from_scratch)) != spec.model_digest:
+        raise OrchError(f"{folder} has changed since {spec.name} trained on it, and this needs it. Put it back.")
+
+
+def stands_on_stored_base(store: Store, spec: RunSpec) -> bool:
+    """Whether its base is one that PEFT could not find."""
+    model = spec.recipe.model or ""
+    return bool(spec.recipe.start.weights) or "://" in model or model.startswith(f"{store.url}/")

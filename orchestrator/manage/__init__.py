@@ -1,0 +1,1 @@
+"""What a user does with stored runs: read, export and clean up."""

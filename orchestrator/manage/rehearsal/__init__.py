@@ -1,0 +1,1 @@
+"""`orch doctor --rent`: prove the whole path on one rented machine, for under a dollar."""

@@ -1,0 +1,63 @@
+"""`orch serve`: a run whose command is an inference server, and the way to it from this computer."""
+
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from orchestrator.background import start_thread
+from orchestrator.errors import OrchError, require_extra
+from orchestrator.launch import Draft
+from orchestrator.launch.inference import Errand, Program, context_tokens, draft_errand
+from orchestrator.lineage.results import find_result
+from orchestrator.ports import is_serving
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books.status import read_status
+from orchestrator.runs.store import Store
+
+_HOURS = 2.0  # From which the default budget follows.
+_LOOK_S = 1.0
+
+
+def draft_server(store: Store, run: str, step: int | None, port: int, idle_minutes: float, errand: Errand) -> Draft:
+    result = find_result(store, run, step)
+    options = {"port": port, "idle-minutes": idle_minutes, "max-tokens": context_tokens(store, result)}
+    draft = draft_errand(store, result, Program("serve", _HOURS, options), errand)
+    if draft.spec.local:
+        require_extra("serve", "openai", "Serving on this computer")
+    return draft
+
+
+@contextmanager
+def connected(store: Store, run: str, port: int, on_ready: Callable[[], None]) -> Iterator[None]:
+    """Keeps a tunnel to whichever machine the run has. It asks the server nothing after its first answer."""
+    over = threading.Event()
+
+    def keep() -> None:
+        tunnel, is_ready = None, False
+        while not over.wait(_LOOK_S):
+            if tunnel is None or tunnel.poll() is not None:
+                with suppress(OrchError):
+                    tunnel = _open_tunnel(store, run, port)
+            if not is_ready and (is_ready := is_serving(port)):
+                on_ready()
+        if tunnel:
+            tunnel.kill()
+            tunnel.wait()
+
+    thread = start_thread(keep)
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _open_tunnel(store: Store, run: str, port: int) -> "subprocess.Popen[bytes] | None":
+    state = read_status(store, run).state
+    if not (state.active and state.active.beat):
+        return None
+    machine = state.machine(state.active.machine)
+    command = Providers().of(machine.offer).tunnel(machine, port)
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) if command else None

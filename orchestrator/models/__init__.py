@@ -1,0 +1,1 @@
+"""A model's facts, without torch, for the planner, the data and the trainer."""

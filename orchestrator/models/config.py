@@ -1,0 +1,127 @@
+"""A model's config.json: the one place that reads it, and the facts that need no more than a key or two."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator import hub
+from orchestrator.errors import InputError
+from orchestrator.recipe import Recipe
+
+Settings = dict[str, Any]
+
+BNB_4BIT = "4-bit bitsandbytes"
+WIDENED_FORMATS = ("mxfp4", "fp8")  # They have no backward pass, and so are decoded as they are loaded.
+_MAX_BYTES = 4_000_000
+# Architectures whose examples the trainer can keep apart within a row, and whose logits are a plain product with the
+# output matrix. The tests compare each with its own implementation. Others train unpacked.
+PACKED_ARCHITECTURES = frozenset(
+    {"gemma", "gpt2", "gpt_neox", "gpt_oss", "llama", "mixtral", "olmo2", "phi3", "qwen2", "smollm3"}
+    | {"gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
+    | {"llama4", "llama4_text", "mistral", "mistral3", "ministral3"}
+    | {"qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
+)
+_POSITIONS_IN_A_TABLE = ("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt")
+
+
+def read_settings(
+    model: str, revision: str | None, filename: str = "config.json", max_bytes: int = _MAX_BYTES
+) -> Settings | None:
+    """None where the model has no such file."""
+    if (path := hub.model_file(model, revision, filename)) is None:
+        return None
+    if path.stat().st_size > max_bytes:
+        raise InputError(f"{path} is too big for a model's settings, which may hold {max_bytes:,} bytes.")
+    try:
+        return parse_settings(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_config(model: str, revision: str | None) -> Settings:
+    if config := read_settings(model, revision):
+        return config
+    raise InputError(f"model: {model} has no config.json. Give a hub id, or a folder in the Hugging Face format.")
+
+
+def model_config(recipe: Recipe) -> Settings:
+    """The settings of the model's text part; empty where it has no config.json."""
+    config = (read_settings(recipe.model, recipe.revision) if recipe.model else None) or {}
+    return config | text_part(config)
+
+
+def parse_settings(content: bytes, where: str) -> Settings:
+    try:
+        settings = json.loads(content, object_hook=_special_float)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{where} must hold a JSON object.")
+    return settings
+
+
+def _special_float(value: Settings) -> object:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
+
+
+def text_part(config: Mapping[str, Any]) -> Settings:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else dict(config)
+
+
+def can_pack(config: Mapping[str, Any]) -> bool:
+    """Whether the trainer lays examples end to end, and makes their logits a chunk at a time."""
+    text, kind = text_part(config), str(config.get("model_type"))
+    capped = text.get("attn_logit_softcapping") or (text.get("final_logit_softcapping") and "gemma4" not in kind)
+    return {kind, str(text.get("model_type") or kind)} <= PACKED_ARCHITECTURES and not (capped or looks_ahead(config))
+
+
+def looks_ahead(config: Mapping[str, Any]) -> bool:
+    """As Gemma's embedding models do, and most of XLM's. `vision` means among an image's tokens only."""
+    is_masked = config.get("model_type") == "xlm" and not config.get("causal")
+    return is_masked or text_part(config).get("use_bidirectional_attention") in (True, "all")
+
+
+def quantisation_settings(config: Mapping[str, Any]) -> Any:
+    return config.get("quantization_config") or text_part(config).get("quantization_config")
+
+
+def quantisation(config: Mapping[str, Any]) -> str | None:
+    """The format of weights that were saved quantised."""
+    found = quantisation_settings(config)
+    if not isinstance(found, dict):
+        return None
+    if found.get("load_in_4bit") or found.get("load_in_8bit"):
+        return BNB_4BIT if found.get("load_in_4bit") else "8-bit bitsandbytes"
+    return str(found.get("quant_method") or "an unnamed format")
+
+
+def without_quantisation(config: Mapping[str, Any]) -> Settings:
+    return {
+        key: without_quantisation(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
+
+
+def untied(config: Mapping[str, Any]) -> Settings:
+    nested = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
+    return {**config, **nested, "tie_word_embeddings": False}
+
+
+def token_ids(*values: object) -> list[int]:
+    """Of settings like `eos_token_id`, each of which may be an id, a list of them or null. Each appears once."""
+    listed = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return list(dict.fromkeys(each for each in listed if isinstance(each, int)))
+
+
+def positions(config: Mapping[str, Any]) -> int | None:
+    """The length that the model was built for."""
+    found = config.get("max_position_embeddings") or config.get("n_positions")
+    return found if isinstance(found, int) and found > 1 else None
+
+
+def longest_input(config: Mapping[str, Any]) -> int | None:
+    """The length past which the model fails, where others would only do badly."""
+    return positions(config) if config.get("model_type") in _POSITIONS_IN_A_TABLE else None

@@ -1,0 +1,102 @@
+"""Bring a model's files from the hub to this machine: once, in parallel, and through a network that fails."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, before_sleep_log, retry_if_exception_type, wait_random_exponential
+
+from orchestrator import hub
+from orchestrator.background import in_parallel
+from orchestrator.models.weights import WeightFiles
+from orchestrator.runs.folders import folder_bytes
+
+T = TypeVar("T")
+
+PATIENCE_S = 360.0  # With nothing received. The hub's rate limits last five minutes.
+LONGEST_PAUSE_S = 30.0
+_LOG = logging.getLogger(__name__)
+
+
+def download_model(model: str, revision: str | None, *, weights: bool = True) -> None:
+    """Its small files and, with `weights`, those that transformers would load. A folder needs nothing.
+
+    Of the processes that call this on one machine, one downloads and the others wait for it.
+    """
+    if not hub.is_remote(model):
+        return
+
+    def fetch() -> None:
+        _download(model, revision, hub.small_files(hub.file_names(model, revision)))
+        index = WeightFiles(model, revision).index() if weights else None
+        _download(model, revision, set(index.values()) if isinstance(index, dict) else filter(None, [index]))
+
+    with download_turn(model):
+        patiently(model, fetch)
+
+
+def download_turn(model: str) -> AbstractContextManager[object]:
+    """Held by the one process of this machine that is filling the model's cache."""
+    from filelock import FileLock
+
+    cache_folder(model).parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{cache_folder(model)}.orch.lock")
+
+
+def download_files(model: str, revision: str | None, names: Iterable[str]) -> None:
+    """Less patient, since someone may be waiting at a terminal."""
+    if hub.is_remote(model):
+        patiently(model, partial(_download, model, revision, list(names)), PATIENCE_S / 6)
+
+
+def patiently(model: str, call: Callable[[], T], patience_s: float | None = None) -> T:
+    """Try again for as long as more of the model keeps arriving. Files that were begun are continued."""
+    most_bytes, grown_s = received_bytes(model), 0.0
+
+    def gives_up(state: RetryCallState) -> bool:
+        nonlocal most_bytes, grown_s
+        if (now_bytes := received_bytes(model)) > most_bytes:
+            most_bytes, grown_s = now_bytes, state.seconds_since_start or 0.0
+        return (state.seconds_since_start or 0.0) - grown_s >= (patience_s or PATIENCE_S)
+
+    return Retrying(
+        retry=retry_if_exception_type(hub.HubUnreachable),
+        stop=gives_up,
+        wait=wait_random_exponential(max=LONGEST_PAUSE_S),
+        before_sleep=before_sleep_log(_LOG, logging.WARNING),
+        reraise=True,
+    )(call)
+
+
+def received_bytes(model: str) -> int:
+    """Also of files that are still arriving."""
+    return folder_bytes(cache_folder(model) / "blobs") if hub.is_remote(model) else 0
+
+
+def _download(model: str, revision: str | None, names: Iterable[str]) -> None:
+    try:
+        in_parallel(partial(hub.download, hub.listing(model, revision)), sorted(names))
+    except hub.HubUnreachable as error:
+        if isinstance(error.__cause__, RuntimeError):  # As the Xet downloader fails.
+            _do_without_xet(model)
+        raise
+
+
+def _do_without_xet(model: str) -> None:
+    """It begins a file anew at each try, while plain HTTP continues. Its partial files have holes, so they go."""
+    from huggingface_hub import constants
+
+    if not constants.HF_HUB_DISABLE_XET:
+        constants.HF_HUB_DISABLE_XET = True
+        for begun in (cache_folder(model) / "blobs").glob("*.incomplete"):
+            begun.unlink(missing_ok=True)
+
+
+def cache_folder(model: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model, repo_type="model")

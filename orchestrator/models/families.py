@@ -1,0 +1,57 @@
+"""The architectures that the planner has exact formulas for, and what their configs do not say."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    """One name for several projections means that they are fused."""
+
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    out: str = "o_proj"
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    gated: bool = True
+    rms_norms: int = 2  # Per layer. The others use LayerNorm, which is one kernel.
+    wide_norms: bool = False  # They apply their weight in fp32.
+    head_norms: int = 0  # Queries and keys are normalised too (2), or values as well (3).
+    gelu_terms: int = 1  # Tensors that the activation function keeps: some spell GELU out in several steps.
+    expert_terms: int = 3  # The same, for an expert and its gate.
+    gated_attention: bool = False
+    sinks: bool = False
+    drops_residuals: bool = False
+    learned_positions: bool = False
+
+
+def _plain(qkv: tuple[str, ...], out: str, up: str, down: str, **traits: Any) -> Family:
+    return Family(qkv, out, (up,), down, gated=False, rms_norms=0, **traits)
+
+
+_QKV = Family().qkv
+_NEOX = (("query_key_value",), "dense", "dense_h_to_4h", "dense_4h_to_h")
+_GPT2 = (("c_attn",), "c_proj", "c_fc", "c_proj")
+_GEMMA3 = Family(rms_norms=4, wide_norms=True, head_norms=2)
+_LIKE_LLAMA = ("llama", "llama4_text", "mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen2_moe", "smollm3")
+FAMILIES = {
+    **dict.fromkeys((*_LIKE_LLAMA, "qwen2_vl_text", "qwen2_5_vl_text", "olmo", "granite", "stablelm"), Family()),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"), Family(head_norms=2)),
+    **dict.fromkeys(("olmo2", "olmo3", "olmoe"), Family(head_norms=2)),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(wide_norms=True, head_norms=2, gated_attention=True)),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), replace(_GEMMA3, head_norms=3)),
+    "gemma": Family(wide_norms=True),
+    "gemma2": Family(rms_norms=4, wide_norms=True),
+    "gemma3_text": _GEMMA3,
+    "gpt_oss": Family(wide_norms=True, expert_terms=6, sinks=True),
+    "phi3": Family(qkv=("qkv_proj",), up=("gate_up_proj",)),
+    "phi": _plain(_QKV, "dense", "fc1", "fc2", gelu_terms=4),
+    "starcoder2": _plain(_QKV, "o_proj", "c_fc", "c_proj"),
+    "opt": _plain(_QKV, "out_proj", "fc1", "fc2", learned_positions=True),
+    "gptj": _plain(_QKV, "out_proj", "fc_in", "fc_out", gelu_terms=4),
+    "mpt": _plain(("Wqkv",), "out_proj", "up_proj", "down_proj"),
+    "gpt2": _plain(*_GPT2, learned_positions=True, gelu_terms=4, drops_residuals=True),
+    "gpt_bigcode": _plain(*_GPT2, learned_positions=True),
+    "gpt_neox": _plain(*_NEOX),
+    "falcon": _plain(*_NEOX),
+    "bloom": _plain(*_NEOX),
+}

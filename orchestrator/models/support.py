@@ -1,0 +1,120 @@
+"""What the pinned transformers has for each kind of model, and whether a recipe can train this one.
+
+support.json is generated from transformers, and from training each architecture: `python -m tests.conformance`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, looks_ahead, quantisation, text_part
+from orchestrator.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Support:
+    causal: str = ""  # The class that AutoModelForCausalLM gives,
+    multimodal: str = ""  # and AutoModelForImageTextToText.
+    text_type: str = ""  # Of a nested text_config that names none.
+    encoder: bool = False  # It looks ahead unless its config says `is_decoder`.
+    eager: bool = False  # transformers has no SDPA for it, so the scores are held in memory.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Of the text part's settings that the planner reads.
+    spellings: Mapping[str, str] = field(default_factory=dict)  # The usual key -> this model's.
+    scale: float = 1.0  # Its default model's size over what Llama's formula makes of that.
+    refused: str = ""  # Why it cannot be trained at all.
+    fails: Sequence[str] = ()  # The stages of the conformance test that it does not pass.
+
+
+@cache
+def supported() -> dict[str, Support]:
+    entries = json.loads(files("orchestrator.models").joinpath("support.json").read_bytes())
+    return {kind: Support(**entry) for kind, entry in entries.items()}
+
+
+def support_of(config: Mapping[str, Any]) -> Support:
+    return supported().get(str(config.get("model_type")), Support())
+
+
+def text_support(config: Mapping[str, Any]) -> tuple[str, Support]:
+    """A wrapper like LLaVA can hold any kind of text model."""
+    whole, text = support_of(config), text_part(config)
+    kind = str(
+        (text.get("model_type") or whole.text_type) if text != config else whole.text_type or text.get("model_type")
+    )
+    return kind, supported().get(kind, whole)
+
+
+def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The text part as transformers reads it: with its defaults, and under the usual keys too."""
+    kind, support = text_support(config)
+    shared = {"tie_word_embeddings": config.get("tie_word_embeddings")}
+    parts = support.defaults, text_part(config), shared
+    given = {key: value for part in parts for key, value in part.items() if value is not None}
+    usual = {name: given[own] for name, own in support.spellings.items() if own in given}
+    return usual | given | {"model_type": kind}
+
+
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether the class that the config names is one for images and text."""
+    support = support_of(config)
+    names_text_only = support.causal != support.multimodal and config.get("architectures") == [support.causal]
+    return bool(support.multimodal) and not names_text_only
+
+
+def refusal(config: Mapping[str, Any]) -> str:
+    """Why no method can train it, if so."""
+    support, text = support_of(config), text_settings(config)
+    if not (support.causal or support.multimodal):
+        kind = str(config.get("model_type"))
+        return f"transformers has no causal language model of the type {kind:.40}, and orch runs no model's own code"
+    if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):
+        return "it has an encoder, and orch trains decoders"
+    if looks_ahead(config) or (text_support(config)[1].encoder and not text.get("is_decoder")):
+        return "its tokens attend to later ones, so it would read the answers that it should predict"
+    return support.refused
+
+
+def check_supported(model: str, config: Mapping[str, Any]) -> None:
+    if why := refusal(config):
+        raise InputError(
+            f"{model} cannot be trained, since {why}. "
+            "Choose another model, or train this one with a `command` of your own."
+        )
+
+
+def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
+    """Raises what would otherwise fail on a rented machine."""
+    training, model = recipe.training, str(recipe.model)
+    check_supported(model, config)
+    saved_as = None if training.from_scratch else quantisation(config)
+    # bitsandbytes cannot save gpt-oss's experts, so such a checkpoint has a layout that transformers does not read.
+    if saved_as not in (None, BNB_4BIT, *WIDENED_FORMATS) or (
+        saved_as == BNB_4BIT and config["model_type"] == "gpt_oss"
+    ):
+        raise InputError(
+            f"{model} is saved in {saved_as:.40}, which orch cannot train. Name the model that it was made from; "
+            "`method: qlora` quantises that as it loads."
+        )
+    if saved_as == BNB_4BIT and not training.adapter:
+        raise InputError(
+            f"{model} is saved in {saved_as}, whose weights cannot learn. Use --set method=qlora, "
+            "or name the model that it was made from."
+        )
+    stage = "qlora" if training.quantised or saved_as == BNB_4BIT else "lora" if training.adapter else "full"
+    fails = support_of(config).fails
+    if stage in fails:
+        others = " or ".join(each for each in ("lora", "qlora", "full") if each not in fails)
+        raise InputError(
+            f"{model} cannot be trained this way: with {stage}, {config['model_type']} fails orch's conformance test. "
+            f"Use {f'`method: {others}`' if others else 'another model'}."
+        )
+    lora = recipe.lora
+    if training.adapter and lora.experts and (lora.dropout or lora.use_dora):
+        raise InputError(
+            "PEFT's adapters on experts take neither dropout nor DoRA. "
+            "With lora.experts, use --set lora.dropout=0 --set lora.use_dora=false."
+        )

@@ -1,0 +1,121 @@
+"""What a model's safetensors files say of themselves, read without downloading them."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from orchestrator import hub
+from orchestrator.background import in_parallel
+from orchestrator.errors import InputError
+from orchestrator.models.config import read_settings
+from orchestrator.models.parts import EMBEDDING, HEAD, is_tower
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_FIRST_READ_BYTES = 1 << 17
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class StoredTensor(NamedTuple):
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # In the file.
+    bytes: int
+
+    @property
+    def params(self) -> int:
+        """Both MXFP4 and bitsandbytes keep two weights in a byte."""
+        return math.prod(self.shape) * (2 if self.dtype == "U8" else 1)
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    model: str
+    revision: str | None
+    may_download: bool = False  # Whole files, from a mirror that serves no parts of them.
+
+    def index(self) -> dict[str, str] | str | None:
+        """The files that transformers would load: each tensor's file, or else the only one."""
+        names = hub.file_names(self.model, self.revision)
+        for whole in _WHOLE_FILES:
+            if whole in names:
+                return whole
+            if settings := read_settings(self.model, self.revision, f"{whole}.index.json", _MAX_HEADER_BYTES):
+                places = settings.get("weight_map")
+                if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+                    raise InputError(f"{self.model}/{whole}.index.json has no weight_map. Copy the model again.")
+                if missing := sorted(set(places.values()) - set(names)):
+                    raise InputError(f"{self.model} lacks {missing[0]}, which its index names. Copy the model again.")
+                return places
+        return None
+
+    def names(self) -> list[str]:
+        """Empty for a single pickled file, which only torch can look into."""
+        index = self.index()
+        return list(index) if isinstance(index, dict) else list(self.tensors())
+
+    def tensors(self, pattern: str = "") -> dict[str, StoredTensor]:
+        """Those whose names match. Empty where the weights are pickled, or absent."""
+        index, wanted = self.index(), re.compile(pattern)
+        files = {f for name, f in index.items() if wanted.search(name)} if isinstance(index, dict) else {index or ""}
+        headers = in_parallel(self.header, sorted(file for file in files if file.endswith(".safetensors")))
+        return {name: tensor for header in headers for name, tensor in header.items() if wanted.search(name)}
+
+    def rows(self, table: StoredTensor, first: int, count: int) -> "NDArray[np.float32] | None":
+        """Of a matrix. None where it is quantised."""
+        import numpy as np  # Slow to import, and most plans do without.
+
+        if table.dtype not in _FLOATS:
+            return None
+        width = table.bytes // table.shape[0]
+        content = hub.read_range(self.model, self.revision, table.file, table.start + first * width, count * width)
+        if len(content) != count * width:
+            raise self._damaged(table.file)
+        values = np.frombuffer(content, _FLOATS[table.dtype]).reshape(count, -1)
+        return (values.astype("<u4") << 16).view(np.float32) if table.dtype == "BF16" else values.astype(np.float32)
+
+    def has_own_head(self) -> bool:
+        """Whether it stores an output that differs from the embeddings. Downloads the files that hold both."""
+        import numpy as np
+
+        tables = {name: each for name, each in self.tensors(f"{EMBEDDING}|{HEAD}").items() if not is_tower(name)}
+        head = next((each for name, each in tables.items() if re.search(HEAD, name)), None)
+        table = next((each for each in tables.values() if head and each is not head and each.shape == head.shape), None)
+        if not (head and table):
+            return False
+        one, other = (
+            np.memmap(str(hub.model_file(self.model, self.revision, each.file)), np.uint8, "r", each.start, each.bytes)
+            for each in (head, table)
+        )
+        return head.dtype == table.dtype and not np.array_equal(one, other)
+
+    def header(self, file: str) -> dict[str, StoredTensor]:
+        try:
+            content = hub.read_range(self.model, self.revision, file, 0, _FIRST_READ_BYTES)
+        except hub.NoRanges:
+            if not self.may_download:
+                raise
+            hub.model_file(self.model, self.revision, file)
+            content = hub.read_range(self.model, self.revision, file, 0, _FIRST_READ_BYTES)
+        end = 8 + int.from_bytes(content[:8], "little")
+        if len(content) < end <= _MAX_HEADER_BYTES:
+            content = hub.read_range(self.model, self.revision, file, 0, end)
+        try:
+            entries = {name: each for name, each in json.loads(content[8:end]).items() if name != "__metadata__"}
+            return {
+                name: StoredTensor(file, each["dtype"], tuple(map(int, each["shape"])), end + start, stop - start)
+                for name, each in entries.items()
+                for start, stop in [each["data_offsets"]]
+            }
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise self._damaged(file) from error
+
+    def _damaged(self, file: str) -> InputError:
+        return InputError(f"{self.model}/{file} is cut short, or is no safetensors file. Copy or download it again.")

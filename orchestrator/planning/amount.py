@@ -1,0 +1,52 @@
+"""How much data a plan is for: counted where that is quick or done, estimated where it can be read, else unknown."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from orchestrator.data.files import LocalFile
+from orchestrator.data.preparation import Inputs, cached, last_prepared, prepare
+from orchestrator.data.sizing import estimate_size
+from orchestrator.data.sources import find_feeds
+from orchestrator.data.tokenizer import load_tokenizer
+from orchestrator.errors import OrchError
+from orchestrator.hub import is_remote
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import DataInfo
+from orchestrator.units import count
+
+COUNT_UP_TO_BYTES = 30_000_000  # Of data on this computer, which a plan prepares.
+
+
+class DataAmount(NamedTuple):
+    info: DataInfo | None
+    spread: tuple[float, float] = (1.0, 1.0)  # The multiples of it between which the real amount should lie.
+    note: str = ""
+
+
+def find_amount(recipe: Recipe) -> DataAmount:
+    """Nothing remote is downloaded but a sample."""
+    assert recipe.data
+    paths = (path for each in recipe.data.sources for path in (each.path, each.eval_path) if path)
+    is_here = not any("://" in path or is_remote(path) for path in paths)
+    if not is_here and (info := last_prepared(recipe)):
+        return DataAmount(info)
+    try:
+        feeds, tokenizer = find_feeds(recipe.data, lambda note: None), None
+        with suppress(OrchError):
+            tokenizer = load_tokenizer(recipe)
+        files = [file for feed in feeds for file in (*feed.train, *feed.held_out)]
+        if tokenizer and all(isinstance(file, LocalFile) for file in files):
+            if sum(file.size() for file in files) <= COUNT_UP_TO_BYTES:
+                return DataAmount(prepare(recipe).info)
+            if last_prepared(recipe) and (prepared := cached(recipe, Inputs.of(recipe).key())):
+                return DataAmount(prepared.info)
+        size = estimate_size(recipe.data, feeds, tokenizer, recipe.training.objective)
+    except OrchError as error:
+        cause = str(error).splitlines()[0]
+        return DataAmount(None, note=f"There is no total, as the data's size is not known. {cause}")
+    tokens, basis = size.info.tokens, "" if tokenizer else ", at four characters a token for want of the tokenizer"
+    note = (
+        f"The data is about {count(tokens)} tokens ({count(tokens * size.low)} to {count(tokens * size.high)}), "
+        f"from its files' sizes and {size.sampled_rows:,} of its rows{basis}. `orch data RECIPE` counts them."
+    )
+    return DataAmount(size.info, (size.low, size.high), note)

@@ -1,0 +1,74 @@
+"""The ways to prepare data on one machine without GPUs, and what each would cost."""
+
+import math
+from collections.abc import Sequence
+
+from orchestrator.data.pool import MOST_PROCESSES
+from orchestrator.errors import OrchError
+from orchestrator.planning.estimates.cost import BOOT_S, SPOT_PREEMPTIONS_PER_HOUR
+from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.result import LEAST_BUDGET_USD
+from orchestrator.policy.market import rank
+from orchestrator.recipe.schema import Compute
+from orchestrator.runs.records import Offer, Option, Preparation
+
+_LARGE_VCPUS = 16
+_CORES_PER_VCPU = 0.6  # Most are hyperthreads.
+_NETWORK_GB_S = 0.1
+_STORED_BYTES_PER_TOKEN = 2.2
+_DISK_BYTES_PER_TOKEN, _SYSTEM_GB = 10, 40
+_OPTIONS_EACH = 10  # For a provider and market.
+_BUDGET_MARGIN = 2.0
+
+
+def disk_gb(work: Preparation) -> int:
+    return _SYSTEM_GB + math.ceil((work.download_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9)
+
+
+def cpu_options(work: Preparation, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Option]:
+    """Best first, and on both markets. Of a provider that has no large machine, its largest."""
+    places = {region.lower() for region in compute.regions}
+    offers = [
+        offer
+        for offer in offers
+        if (offer.vcpus or 0) <= 2 * MOST_PROCESSES
+        and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
+    ]
+    options: list[Option] = []
+    for kind in dict.fromkeys((offer.provider, offer.spot) for offer in offers):
+        own = [offer for offer in offers if (offer.provider, offer.spot) == kind]
+        least = min(_LARGE_VCPUS, max(offer.vcpus or 0 for offer in own))
+        large = (_option(work, offer, compute, site) for offer in own if (offer.vcpus or 0) >= least)
+        options += sorted(large, key=Option.total_usd)[:_OPTIONS_EACH]
+    if not (allowed := rank(options, compute)):
+        raise OrchError(
+            f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk, within "
+            "compute.providers, compute.regions and compute.market. Widen those, or prepare the data without --remote."
+        )
+    return allowed + [option for option in options if option not in allowed]
+
+
+def default_budget_usd(options: Sequence[Option]) -> float:
+    """Enough to finish on-demand, even if the estimate is off."""
+    on_demand_usd = min((option.total_usd() for option in options if not option.offer.spot), default=0.0)
+    return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(options[0].total_usd(), on_demand_usd))))
+
+
+def _option(work: Preparation, offer: Offer, compute: Compute, site: Site) -> Option:
+    up_usd_per_gb, down_usd_per_gb = site.rates(offer)
+    # Tokens go to the store twice: as each file is finished, and packed.
+    up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
+    cores = max(1.0, min(offer.vcpus or 1, MOST_PROCESSES) * _CORES_PER_VCPU)
+    work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + up_gb / 2 / _NETWORK_GB_S + 1
+    rate = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
+    return Option(
+        offer=offer,
+        work_hours=work_s / 3600,
+        setup_hours=BOOT_S / 3600,
+        rework_share=rate * (BOOT_S + up_gb / 4 / _NETWORK_GB_S) / 3600,  # A new machine fetches the finished files.
+        fixed_usd=up_gb * up_usd_per_gb + work.stored_bytes / 1e9 * down_usd_per_gb,
+        upload_usd_per_gb=up_usd_per_gb,
+        download_usd_per_gb=down_usd_per_gb,
+        preemptions_per_hour=rate,
+        disk_gb=compute.disk_gb or disk_gb(work),
+    )

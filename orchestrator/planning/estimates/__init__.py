@@ -1,0 +1,1 @@
+"""What finishing the job costs on each offer."""

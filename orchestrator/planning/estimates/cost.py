@@ -1,0 +1,159 @@
+"""What finishing the job on one offer costs: compute, set-up, rework, transfers and storage."""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.gpus import Gpu
+from orchestrator.planning.job import Job
+from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.performance.fit import Fit
+from orchestrator.planning.performance.memory import disk_gb
+from orchestrator.runs import intervals
+from orchestrator.runs.records import Fallback, Offer, Option, Shape
+from orchestrator.units import HOURS_PER_MONTH
+
+BOOT_S = 300.0  # Provisioning, installing and loading, until this store's own runs show otherwise.
+SPOT_PREEMPTIONS_PER_HOUR = 0.1  # Until this store's own runs show otherwise.
+_FAILURES_PER_HOUR = 0.005  # On-demand machines break too, which is the reason to save there.
+_NETWORK_GB_S = (0.2, 0.1)  # To and from the store: at least the first, else the second for each GPU.
+_COMMAND_SAVES_EVERY_S = 900.0
+_COMMAND_DISK_GB = 100
+# The share by which the time of the work may be off, down and up.
+_ESTIMATED_RANGE, _MEASURED_RANGE, _SEVERAL_NODES_RANGE = (0.8, 1.4), (0.95, 1.1), (0.8, 2.0)
+
+
+@dataclass(frozen=True)
+class Performance:
+    """How one kind of machine does the job, at whatever price."""
+
+    gpu: Gpu | None
+    fit: Fit | None  # None for a `command`.
+    hours: float  # Of steps and evaluations.
+    tokens_per_second: float | None = None
+    measured: bool = False
+    correction: float = 1.0  # Measured over modelled time, on this machine or one with the same card.
+    buffered_share: float = 1.0
+    fallbacks: tuple[Fallback, ...] = ()
+    least_link_gb_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Saves:
+    count: float
+    each_s: float  # To upload one.
+    stall_s: float  # How long each holds training up.
+    interval_s: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An option, and the working behind it."""
+
+    option: Option
+    performance: Performance
+    saves: Saves
+    egress_usd: float
+    restores_usd: float
+    storage_usd: float
+    data_spread: tuple[float, float] = (1.0, 1.0)
+    boot_s: float = BOOT_S
+
+    @property
+    def parts_usd(self) -> dict[str, float]:
+        option, rate = self.option, self.option.offer.usd_per_hour
+        return {
+            "compute": rate * option.work_hours,
+            "setup": rate * option.setup_hours,
+            "rework": rate * option.work_hours * option.rework_share,
+            "checkpoint_egress": self.egress_usd,
+            "downloads": option.fixed_usd + self.restores_usd,
+            "storage": self.storage_usd,
+        }
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """Multiples of the work between which it should turn out, for `Option.hours` and `Option.total_usd`."""
+        low, high = _SEVERAL_NODES_RANGE if self.option.offer.nodes > 1 else _ESTIMATED_RANGE
+        if self.option.measured and self.performance.fit:  # A command's hours are still its author's guess.
+            low, high = _MEASURED_RANGE
+        return low * self.data_spread[0], high * self.data_spread[1]
+
+
+def estimate(
+    job: Job, offer: Offer, performance: Performance, site: Site, observed_rate: float | None, boot_s: float = BOOT_S
+) -> Estimate:
+    """`observed_rate` is the preemptions per hour that earlier runs met on such a machine."""
+    work, gpu, fit = job.work, performance.gpu, performance.fit
+    checkpoint_gb, export_gb = (work.checkpoint_bytes / 1e9, work.export_bytes / 1e9) if work else (0.0, 0.0)
+    up_usd_per_gb, down_usd_per_gb = site.rates(offer)
+    rate = _FAILURES_PER_HOUR * offer.nodes
+    if offer.spot:
+        rate = max(rate, SPOT_PREEMPTIONS_PER_HOUR * offer.nodes if observed_rate is None else observed_rate)
+    merged_bytes = work.base_bytes if work and job.recipe.merges_adapter else 0
+    option = Option(
+        offer=offer,
+        shape=fit.shape if fit else Shape(),
+        upload_usd_per_gb=up_usd_per_gb,
+        download_usd_per_gb=down_usd_per_gb,
+        checkpoint_gb=checkpoint_gb,
+        preemptions_per_hour=rate,
+        tokens_per_second=performance.tokens_per_second,
+        peak_gib_per_gpu=fit.memory.total_gib if fit else None,
+        gpu_gib=gpu.memory_gib if gpu else 0.0,
+        disk_gb=job.recipe.compute.disk_gb
+        or (disk_gb(work, job.upload_bytes + merged_bytes) if work else _COMMAND_DISK_GB),
+        measured=performance.measured,
+        fallbacks=performance.fallbacks,
+        least_link_gb_s=performance.least_link_gb_s,
+    )
+    saves = _saves(job, option, performance)
+    hours = performance.hours + max(0.0, saves.count - 1) * saves.stall_s / 3600
+    # A first start ends with a last save, and a restart begins with a restore: either moves one checkpoint.
+    setup_s = boot_s + saves.each_s + (export_gb + (work.base_bytes / 1e9 if work else 0)) / _network_gb_s(offer)
+    start_usd = option.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
+    egress_usd = option.transfer_usd(up_gb=saves.count * checkpoint_gb)
+    restores_usd = rate * hours * (option.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
+    stored_gb = _stored_checkpoints(job, saves.count) * checkpoint_gb
+    storage_usd = (stored_gb * site.storage_usd_per_gb_month / HOURS_PER_MONTH + site.requests_usd_per_hour) * hours
+    option = option.but(
+        work_hours=hours,
+        setup_hours=setup_s / 3600,
+        rework_share=_rework_share(rate, saves.interval_s, setup_s + saves.each_s) if offer.spot else 0.0,
+        overhead_usd_per_hour=(egress_usd + restores_usd + storage_usd) / hours,
+        fixed_usd=start_usd + export_gb * (up_usd_per_gb + site.egress_usd_per_gb),
+    )
+    return Estimate(option, performance, saves, egress_usd, restores_usd, storage_usd, job.data_spread, boot_s)
+
+
+def _network_gb_s(offer: Offer) -> float:
+    return max(_NETWORK_GB_S[0], _NETWORK_GB_S[1] * offer.gpu_count)
+
+
+def _saves(job: Job, option: Option, performance: Performance) -> Saves:
+    offer, gb, whole_s = option.offer, option.checkpoint_gb, performance.hours * 3600
+    each_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
+    copy_s = gb / (offer.gpu_count * offer.nodes) / gpu.pcie_gb_s if gpu else 0.0
+    stall_s = copy_s + each_s * (1 - performance.buffered_share)
+    auto_s, step_s, epoch_s = _COMMAND_SAVES_EVERY_S, None, None
+    if job.work:
+        auto_s, step_s = intervals.best_interval_s(option, stall_s=stall_s, save_s=each_s), whole_s / job.steps
+        epochs = job.steps * job.work.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
+        epoch_s = whole_s / (epochs or 1)
+    interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)
+    # The trainer skips a save while the last one is still on its way.
+    interval_s = min(max(interval_s, step_s or 0.0, each_s - stall_s), whole_s)
+    return Saves(whole_s / interval_s, each_s, stall_s, interval_s)
+
+
+def _stored_checkpoints(job: Job, saves: float) -> float:
+    """On average over the run."""
+    rules = job.recipe.checkpoint
+    milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0
+    return min(rules.keep, saves) + milestones
+
+
+def _rework_share(preemptions_per_hour: float, interval_s: float, restart_s: float) -> float:
+    """With preemptions at random, each of which loses the work since the last save and costs a restart."""
+    per_s = preemptions_per_hour / 3600
+    exposure = min(max(per_s * interval_s, 1e-9), 20.0)  # Past 20 the job never ends anyway.
+    return math.expm1(exposure) / exposure * (1 + per_s * restart_s) - 1

@@ -1,0 +1,158 @@
+"""Estimate the job on each offer, or say why it cannot run there."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.gpus import Gpu, is_requested
+from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
+from orchestrator.planning.history.experience import Experience
+from orchestrator.planning.history.measurements import Measurement, kind_of
+from orchestrator.planning.job import Job
+from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.offers import requested, to_offers
+from orchestrator.planning.market.prices import Listing
+from orchestrator.planning.performance.fit import Fit, Fits, Misfit, find_fits
+from orchestrator.planning.performance.memory import buffered_share, disk_gb
+from orchestrator.planning.performance.speed import Cluster, least_link_gb_s, step_time
+from orchestrator.planning.performance.workload import Workload
+from orchestrator.providers.registry import Providers
+from orchestrator.recipe.values import parse_gpu
+from orchestrator.runs.records import Offer
+
+_MORE_NODES = (2, 3, 4, 6, 8)
+UNKNOWN_GPU = Misfit("unknown GPU: orch has no facts on its speed or memory")
+
+
+@dataclass(frozen=True)
+class Rejection:
+    gpu: str
+    gpu_count: int
+    why: str
+    excess: float = math.inf
+
+
+class Estimator:
+    """Works out each kind of machine once, however many offers there are of it."""
+
+    def __init__(self, job: Job, experience: Experience) -> None:
+        self._job, self._experience = job, experience
+        self._fits: dict[Cluster, Fits] = {}
+        self._solved: dict[tuple[Cluster, float | None], Performance | Misfit] = {}
+
+    def survey(self, offers: Iterable[Offer]) -> tuple[list[Estimate], list[Rejection]]:
+        """Of like rejections of one kind of machine, only the nearest miss is kept."""
+        estimates, misfits = [], dict[Rejection, None]()
+        for offer in offers:
+            result = self.estimate(offer)
+            if isinstance(result, Misfit):
+                misfits[Rejection(offer.gpu, offer.gpu_count, result.why, result.excess)] = None
+            else:
+                estimates.append(result)
+        nearest: dict[tuple[str, int, str], Rejection] = {}
+        for each in sorted(misfits, key=lambda each: each.excess):
+            nearest.setdefault((each.gpu, each.gpu_count, re.sub(r"[\d,.]", "", each.why)), each)
+        return estimates, list(nearest.values())
+
+    def estimate(self, offer: Offer) -> Estimate | Misfit:
+        job, gpu, experience = self._job, identify(offer), self._experience
+        performance: Performance | Misfit
+        if job.work is None:
+            performance = self._of_command(offer, gpu)
+        elif gpu is None:
+            performance = UNKNOWN_GPU
+        else:
+            key = Cluster(gpu, offer.gpu_count, offer.nodes), offer.ram_gib
+            performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, *key))
+        if isinstance(performance, Misfit):
+            return performance
+        rate = experience.preemptions_per_hour(offer) if offer.spot else None
+        return estimate(job, offer, performance, experience.site, rate, experience.boot_s.get(offer.provider, BOOT_S))
+
+    def _solve(self, work: Workload, cluster: Cluster, ram_gib: float | None) -> Performance | Misfit:
+        job = self._job
+        given_gb, needed_gb = job.recipe.compute.disk_gb, disk_gb(work, job.upload_bytes)
+        if given_gb and given_gb < needed_gb:
+            why = f"needs {needed_gb} GB of disk, compute.disk_gb gives {given_gb}: {needed_gb - given_gb} GB short"
+            return Misfit(why, needed_gb / given_gb)
+        if cluster not in self._fits:
+            self._fits[cluster] = find_fits(work, job.recipe.train, cluster)
+        fit = self._fits[cluster].best(ram_gib)
+        if isinstance(fit, Misfit):
+            return fit
+        correction, measured = self._correction(work, cluster, fit)
+        step_s = fit.step.total_s * correction
+        return Performance(
+            gpu=cluster.gpu,
+            fit=fit,
+            hours=step_s * (job.steps + job.evaluation_steps) / 3600,
+            tokens_per_second=work.tokens_per_step / step_s,
+            measured=measured,
+            correction=correction,
+            buffered_share=buffered_share(work, fit.ram_gib, ram_gib, cluster.nodes),
+            fallbacks=self._fits[cluster].fallbacks(fit, ram_gib),
+            least_link_gb_s=least_link_gb_s(work, fit.shape, cluster),
+        )
+
+    def _correction(self, work: Workload, cluster: Cluster, fit: Fit) -> tuple[float, bool]:
+        """Measured over modelled time on the nearest count of this card, and whether that is this very machine."""
+        same_card = [m for (name, _, _), m in self._experience.measurements.items() if name == cluster.gpu.name]
+        if not same_card:
+            return 1.0, False
+
+        def distance(measurement: Measurement) -> tuple[bool, float]:
+            offer = measurement.offer
+            return offer.nodes != cluster.nodes, abs(math.log(max(1, offer.gpu_count) / cluster.count))
+
+        nearest = min(same_card, key=distance)
+        there = Cluster(cluster.gpu, max(1, nearest.offer.gpu_count), nearest.offer.nodes)
+        shape = nearest.shape or fit.shape
+        step_s = nearest.step_s or work.tokens_per_step / nearest.tokens_per_second
+        if there == cluster and (shape.zero_stage, shape.offload) == (fit.shape.zero_stage, fit.shape.offload):
+            return step_s / fit.step.total_s, True
+        return step_s / step_time(work, shape, there).total_s, False
+
+    def _of_command(self, offer: Offer, gpu: Gpu | None) -> Performance:
+        """`compute.hours` holds for the first of `compute.gpus`, and for any machine not measured against it."""
+        compute, measurements = self._job.recipe.compute, self._experience.measurements
+        hours, here = compute.hours or 0.0, measurements.get(kind_of(offer))
+        if here is None:
+            return Performance(gpu, None, hours)
+        name, count = parse_gpu(compute.gpus[0])
+        for first in measurements.values():
+            if is_requested(name, first.offer.gpu, identify(first.offer)) and first.offer.gpu_count == (count or 1):
+                hours *= first.tokens_per_second / here.tokens_per_second
+                break
+        return Performance(gpu, None, hours, here.tokens_per_second, measured=True)
+
+
+@dataclass(frozen=True)
+class Survey:
+    estimates: list[Estimate]  # On both markets, in no order.
+    rejected: list[Rejection]
+
+
+def survey(job: Job, listings: Sequence[Listing], experience: Experience) -> Survey:
+    """Several nodes count only if the recipe asks for them, or if it leaves the size open and no single one fits."""
+    compute, estimator = job.recipe.compute, Estimator(job, experience)
+    # A script may use every GPU that it finds, and so must not land on more than it was written for.
+    machines = requested(listings, compute, default_count=1 if job.work is None else None)
+    nodes, rejected = compute.nodes or 1, []
+    if nodes > 1:
+        lonely = {(row.gpu, row.gpu_count, row.provider): None for row in machines if not _joins_nodes(row)}
+        rejected = [Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in lonely]
+        machines = list(filter(_joins_nodes, machines))
+    estimates, unfit = estimator.survey(to_offers(machines, nodes, experience.site.region))
+    sized = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
+    if not estimates and not sized and job.work:
+        whole = [row for row in machines if row.gpu_count >= 8 and (gpu := identify(row)) and gpu.link_gb_s]
+        whole = list(filter(_joins_nodes, whole))
+        for nodes in _MORE_NODES:
+            if estimates := estimator.survey(to_offers(whole, nodes, experience.site.region))[0]:
+                break
+    return Survey(estimates, unfit + rejected)
+
+
+def _joins_nodes(row: Listing) -> bool:
+    return Providers().named(row.provider).terms(row.provider).multi_node

@@ -1,0 +1,1 @@
+"""What a plan says beside its ranking: warnings, its arithmetic, and what would fit."""

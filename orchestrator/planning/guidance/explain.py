@@ -1,0 +1,119 @@
+"""The arithmetic behind an estimate, as rows of what, how much and why."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, fields
+
+from orchestrator.gpus import Gpu
+from orchestrator.planning.estimates.cost import Estimate
+from orchestrator.planning.performance.fit import Fit
+from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, SLACK
+from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumulation
+from orchestrator.planning.performance.workload import Workload
+from orchestrator.planning.result import Plan
+from orchestrator.runs.records import Option
+from orchestrator.units import count, duration, size, usd
+
+Row = tuple[str, str, str]
+
+
+def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
+    """By section."""
+    work, fit, gpu, sections = plan.job.work, estimate.performance.fit, estimate.performance.gpu, {}
+    if work and fit and gpu:
+        sections["Memory"] = list(_memory(work, fit, gpu, estimate.option))
+        sections["Time"] = list(_time(work, plan.job.steps, fit, gpu, estimate))
+    return sections | {"Cost": list(_cost(plan, estimate))}
+
+
+def settings(work: Workload, option: Option) -> str:
+    shape = option.shape
+    passes = accumulation(work, shape, option.offer.gpu_count * option.offer.nodes)
+    parts = (
+        f"micro-batch {shape.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
+        shape.precision,
+        shape.activation_checkpointing and "activation checkpointing",
+        shape.zero_stage and f"ZeRO-{shape.zero_stage}",
+        shape.offload and "offload",
+    )
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _memory(work: Workload, fit: Fit, gpu: Gpu, option: Option) -> Iterator[Row]:
+    shape, memory = fit.shape, fit.memory
+    shared = ", in host RAM" if shape.offload else ", sharded" if shape.zero_stage else ""
+    whys = {
+        "weights": f"{count(work.model.params)} parameters{', 4-bit' if work.training.quantised else ''}"
+        + (", sharded" if shape.zero_stage == 3 else ""),
+        "gradients": f"{count(work.trained_params)} trained{shared}",
+        "optimizer": f"AdamW in fp32{shared}",
+        "activations": f"{shape.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
+        + (", recomputed" if shape.activation_checkpointing else ""),
+        "logits": f"a vocabulary of {work.model.vocabulary:,}",
+        "buffers": "weights being cast or gathered, gradients in transit",
+    }
+    for part, gib in zip(fields(memory), astuple(memory), strict=True):
+        yield part.name, f"{gib:,.2f} GiB", whys[part.name]
+    yield "peak", f"{memory.total_gib:,.2f} GiB", "on each GPU"
+    margins = f"+{work.headroom:.0%} on activations, +{SLACK:.0%}, +{RUNTIME_GIB:g} for the runtime"
+    yield "needed", f"{fit.needed_gib:,.2f} GiB", f"{margins}; has {gpu.memory_gib}"
+    listed = f"; lists {option.offer.ram_gib:,.0f}" if option.offer.ram_gib else ""
+    yield (
+        "host RAM",
+        f"{fit.ram_gib:,.0f} GiB",
+        f"and {work.checkpoint_bytes / GIB / option.offer.nodes:,.1f} more to save without a pause{listed}",
+    )
+    yield "disk", f"{option.disk_gb:,} GB", "software, the base model, data and the export"
+
+
+def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) -> Iterator[Row]:
+    offer, step, speed = estimate.option.offer, fit.step, estimate.performance
+    cluster = Cluster(gpu, offer.gpu_count, offer.nodes)
+    rate = f"{gpu.attainable * SUSTAINED:.0%} of {gpu.name}'s {gpu.peak_tflops:,.0f} TFLOP/s"
+    yield "matrices", f"{step.matrices:,.2f} s", f"{work.tokens_per_step:,.0f} tokens at {rate}"
+    yield "attention", f"{step.attention:,.2f} s", f"over {work.attended_tokens:,.0f} tokens"
+    yield "memory traffic", f"{step.memory_traffic:,.2f} s", f"at {gpu.memory_gb_s * SUSTAINED:,.0f} GB/s"
+    yield "overhead", f"{step.overhead:,.2f} s", "kernel launches, for each layer and pass"
+    if cluster.ranks > 1:
+        link, gb_s = cluster.link
+        yield (
+            "communication",
+            f"{step.communication:,.2f} s",
+            f"over {link} at {gb_s:,.0f} GB/s, less what compute hides",
+        )
+    yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.shape.offload else "on the GPU"
+    if speed.correction != 1:
+        where = "this machine" if speed.measured else "another machine with this GPU"
+        yield "measured", f"x {speed.correction:,.2f}", f"on {where}"
+    whole = f"x {steps:,} steps = {duration(speed.hours * 3600)}"
+    yield "one step", f"{step.total_s * speed.correction:,.2f} s", whole
+
+
+def _cost(plan: Plan, estimate: Estimate) -> Iterator[Row]:
+    option, site = estimate.option, plan.site
+    parts = {name: round(amount, 2) for name, amount in estimate.parts_usd.items()}
+    checkpoint, every = size(option.checkpoint_gb * 1e9), duration(estimate.saves.interval_s)
+    moving = ", the rest to move weights" if option.setup_hours * 3600 > estimate.boot_s + 30 else ""
+    boot = duration(estimate.boot_s)
+    yield (
+        "compute",
+        usd(parts["compute"]),
+        f"{duration(option.work_hours * 3600)} at {usd(option.offer.usd_per_hour)}/h",
+    )
+    yield "set-up", usd(parts["setup"]), f"{duration(option.setup_hours * 3600)}: {boot} to boot{moving}"
+    if option.offer.spot:
+        life = duration(3600 / option.preemptions_per_hour)
+        yield (
+            "rework",
+            usd(parts["rework"]),
+            f"{option.rework_share:.1%}: a preemption every {life}, a save every {every}",
+        )
+    if plan.job.work:
+        saves = f"{estimate.saves.count:,.0f} x {checkpoint} at {usd(option.upload_usd_per_gb)}/GB"
+        yield "saves", usd(parts["checkpoint_egress"]), saves
+        yield (
+            "downloads",
+            usd(parts["downloads"]),
+            f"restores at {usd(option.download_usd_per_gb)}/GB, and the final model",
+        )
+        yield "storage", usd(parts["storage"]), f"during the run, in {site}"
+    yield "total", usd(option.total_usd()), "" if plan.job.work else "without the transfers of the command's own files"

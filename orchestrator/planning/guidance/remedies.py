@@ -1,0 +1,71 @@
+"""When nothing fits: which changes to the recipe would."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from orchestrator.errors import InputError
+from orchestrator.planning.estimates.cost import Estimate
+from orchestrator.planning.estimates.estimator import survey
+from orchestrator.planning.history.experience import Experience
+from orchestrator.planning.job import Job, workload
+from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.offers import Market, in_places
+from orchestrator.planning.market.prices import Listing, reference_prices
+from orchestrator.recipe import override
+
+_PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
+_SHORTEST_SEQ_LEN = 256
+
+
+def what_would_fit(job: Job, market: Market) -> list[str]:
+    """Each line was tried. Of changes that go in steps, only the smallest that works is named."""
+    by_ram = sorted(in_places(market, job.recipe.compute), key=lambda row: row.ram_gib or 0)
+    listings = list({(row.provider, row.gpu, identify(row), row.gpu_count): row for row in by_ram}.values())
+    found = []
+    for steps in _changes(job):
+        for sets in steps:
+            if best := _cheapest(job, sets, listings):
+                found.append(f"{' '.join(f'--set {each}' for each in sets)}: fits {_machine(best)}")
+                break
+    if job.work and not any("compute.gpus" in line for line in found) and not market.reference:
+        anywhere = ["compute.gpus=", "compute.nodes="]
+        if best := _cheapest(job, anywhere, reference_prices()):
+            found.append(f"a machine that is not on offer here, such as {_machine(best)}")
+    return found
+
+
+def _changes(job: Job) -> Iterator[list[list[str]]]:
+    recipe, work = job.recipe, job.work
+    if work is None:
+        return
+    if fixed := [key for key in _PLANNED_UNLESS_SET if getattr(recipe.train, key) is not None]:
+        yield [*([f"train.{key}=null"] for key in fixed), [f"train.{key}=null" for key in fixed]]
+    if recipe.compute.disk_gb:
+        yield [["compute.disk_gb=null"]]
+    if recipe.compute.gpus:
+        yield [["compute.gpus=null"]]
+    yield [[f"compute.nodes={(recipe.compute.nodes or 1) * times}"] for times in (2, 4)]
+    if not (work.narrow_moments or work.training.adapter):
+        yield [["train.optimizer=adamw8bit"]]
+    yield [[f"method={method}"] for method in work.training.lighter]
+    longest = work.seq_len // work.training.objective.sides
+    halves = (longest >> shift for shift in range(1, longest.bit_length()))
+    yield [[f"data.seq_len={seq_len}"] for seq_len in halves if seq_len >= _SHORTEST_SEQ_LEN]
+    yield [[f"train.batch_size={size}"] for size in (8, 16, 32, 64) if size > work.batch_size]
+
+
+def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing]) -> Estimate | None:
+    with suppress(InputError):  # The change clashes with another key.
+        recipe = override(job.recipe, sets)
+        changed = replace(job, recipe=recipe, work=job.work and workload(recipe, job.work.model, None, job.work.setup))
+        estimates = survey(changed, listings, Experience()).estimates
+        return min(estimates, key=lambda each: each.option.total_usd(), default=None)
+    return None
+
+
+def _machine(estimate: Estimate) -> str:
+    offer, fit = estimate.option.offer, estimate.performance.fit
+    nodes = f"{offer.nodes} nodes of " if offer.nodes > 1 else ""
+    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.shape.offload else ""
+    return f"{nodes}{offer.gpu_count}x {offer.gpu}{ram}"

@@ -1,0 +1,1 @@
+"""What earlier runs in the store tell a plan."""

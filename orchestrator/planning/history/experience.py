@@ -1,0 +1,62 @@
+"""What the store can tell a plan: where it is, the speeds measured, and how machines started and lasted."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from orchestrator.planning.history.measurements import Kind, Measurement, load_measurements
+from orchestrator.planning.market.transfer import Site
+from orchestrator.recipe import Recipe
+from orchestrator.runs.books.journal import all_states
+from orchestrator.runs.records import Offer, RunState, stages
+from orchestrator.runs.store import Store, StoreError, open_store
+from orchestrator.runs.store.access import describe
+from orchestrator.runs.store.site import guess_site, has_keys
+
+_BOOTS_COUNTED = 9
+
+
+@dataclass(frozen=True)
+class Experience:
+    site: Site = field(default_factory=Site)
+    measurements: Mapping[Kind, Measurement] = field(default_factory=dict)
+    preemptions_per_hour: Callable[[Offer], float | None] = lambda offer: None
+    notes: tuple[str, ...] = ()
+    boot_s: Mapping[str, float] = field(default_factory=dict)  # By provider.
+
+
+def consult(store: Store | str | None, recipe: Recipe) -> Experience:
+    """A plan never fails for want of its store. One given by address is asked only where there are keys for it."""
+    if store is None:
+        return Experience()
+    if isinstance(store, str):
+        if store.strip().lower().startswith("s3://") and not has_keys():
+            return Experience(Site(*guess_site()[:2]))
+        store = open_store(store, patience_s=0)
+
+    try:
+        measurements, history = load_measurements(store, recipe), all_states(store)
+    except StoreError as error:
+        site = Site(*guess_site()[:2]) if store.url.startswith("s3://") else Site()
+        return Experience(site, notes=(f"Earlier runs are left out, since the store cannot be read: {error}",))
+    found = describe(store)
+    site = Site(found.kind, found.region or (guess_site().region if found.kind == "s3" else None))
+    if not history:
+        return Experience(site, measurements)
+    from orchestrator.policy.deadline.history import preemptions_per_hour  # Imports numpy, which is slow.
+
+    return Experience(site, measurements, lambda offer: preemptions_per_hour(history, offer), boot_s=boots(history))
+
+
+def boots(history: Iterable[RunState]) -> dict[str, float]:
+    """The median of each provider's latest. Machines without GPUs install far less, and do not count."""
+    seen = defaultdict(list)
+    for state in history:
+        for attempt in state.attempts:
+            if attempt.option.offer.gpu and (seconds := stages.boot_s(state, attempt)):
+                seen[attempt.option.offer.provider].append((attempt.started_at, seconds))
+    return {
+        provider: statistics.median(seconds for _, seconds in sorted(starts)[-_BOOTS_COUNTED:])
+        for provider, starts in seen.items()
+    }

@@ -1,0 +1,1 @@
+"""What can be rented, and at what price."""

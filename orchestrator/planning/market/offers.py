@@ -1,0 +1,187 @@
+"""The machines on offer: from a price file, SkyPilot's catalogs or, failing both, the reference prices."""
+
+import importlib.util
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from pathlib import Path
+
+from orchestrator.errors import InputError, OrchError, did_you_mean, install_command, require_extra
+from orchestrator.gpus import GPUS, find_gpu, is_requested
+from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
+from orchestrator.providers.registry import Providers
+from orchestrator.recipe.schema import Compute
+from orchestrator.recipe.values import parse_gpu
+from orchestrator.runs.records import RENTED, Offer
+from orchestrator.units import some
+
+_PRICED_IN_FULL = 4000  # Listings. Past this, only the cheapest of each kind of machine are priced.
+
+
+@dataclass(frozen=True)
+class Market:
+    listings: Sequence[Listing]
+    source: str  # For people.
+    reference: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
+    """The offers of the providers that bill. There is nothing to weigh in the others."""
+    barred = {name: why for name in compute.providers if (why := Providers().named(name).terms(name).why_not(compute))}
+    reasons = [f"{name}: {why}" for name, why in barred.items()]
+    if barred and barred.keys() == set(compute.providers):
+        raise OrchError("\n".join(["compute.providers names no provider that can run this.", *reasons]))
+    market = _listed(compute, prices, to_rent)
+    terms = {name: Providers().named(name).terms(name) for name in {row.provider for row in market.listings}}
+    out = {name: why for name, own in sorted(terms.items()) if (why := own.why_not(compute))}
+    listings = [row for row in market.listings if row.provider not in out]
+    no_spot = {row.provider for row in listings if row.spot_usd_h and not terms[row.provider].spot}
+    notes = [f"Left out {name}: {why}" for name, why in out.items()]
+    notes += [f"Left out the spot prices of {name}, which sells no spot machines." for name in sorted(no_spot)]
+    listings = [row._replace(spot_usd_h=None) if row.provider in no_spot else row for row in listings]
+    return replace(market, listings=listings, notes=(*market.notes, *notes))
+
+
+def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
+    listings = None if prices is None else read_prices(prices)
+    if prices and listings and not to_rent:
+        return Market(listings, prices.name)
+    if to_rent:
+        require_extra("cloud", "sky", "Renting")
+    elif importlib.util.find_spec("sky") is None:
+        return _reference(f"The catalogs need the `cloud` extra: {install_command('cloud')}")
+    chosen = Providers().chosen(compute.providers).items()
+    accounts = {provider: provider.accounts(names) for provider, names in chosen if provider.traits.billed}
+    ready = [name for found in accounts.values() for name in found.ready]
+    fixes = [f"{name}: {fix}" for found in accounts.values() for name, fix in found.problems.items()]
+    if not ready:
+        if to_rent:
+            raise OrchError("\n".join(["No cloud provider is set up, so nothing can be rented.", *fixes]))
+        return _reference("No cloud provider is set up; `orch doctor` says how")
+    notes = tuple(fixes if compute.providers else ())
+    if prices and listings:
+        return Market([row for row in listings if row.provider in ready], prices.name, notes=notes)
+    catalogs = [provider.offers(found.ready) for provider, found in accounts.items() if found.ready]
+    notes += tuple(problem for catalog in catalogs for problem in catalog.problems)
+    if listings := _listings(offer for catalog in catalogs for offer in catalog.offers):
+        return Market(listings, f"the catalogs of {', '.join(ready)}", notes=notes)
+    if to_rent:
+        raise OrchError("\n".join([f"There are no prices for {', '.join(ready)}.", *notes, "Or give --prices CSV."]))
+    return _reference("No catalog could be read", notes)
+
+
+def _reference(why: str, notes: Iterable[str] = ()) -> Market:
+    note = f"These are typical prices, not offers, and nothing is rented at them. {why}."
+    return Market(reference_prices(), "reference prices", reference=True, notes=(*notes, note))
+
+
+def _listings(offers: Iterable[Offer]) -> list[Listing]:
+    return [
+        Listing(
+            *(offer.provider, offer.region, offer.zone, offer.instance_type, offer.gpu, offer.gpu_count),
+            *(offer.vcpus, offer.ram_gib),
+            None if offer.spot else offer.usd_per_hour,
+            offer.usd_per_hour if offer.spot else None,
+        )
+        for offer in offers
+    ]
+
+
+def in_places(market: Market, compute: Compute) -> list[Listing]:
+    """The listings at the recipe's providers and regions. Reference prices have neither."""
+    listings = list(market.listings)
+    if market.reference:
+        return listings
+    if compute.providers:
+        found = [row for row in listings if row.provider in compute.providers]
+        if not found:
+            raise _nothing("compute.providers", compute.providers, {row.provider for row in listings}, market)
+        listings = found
+    if compute.regions:
+        wanted = {region.lower() for region in compute.regions}
+        found = [row for row in listings if not wanted.isdisjoint(_place_names(row))]
+        if not found:
+            raise _nothing("compute.regions", compute.regions, {row.region for row in listings}, market)
+        listings = found
+    return listings
+
+
+def _place_names(row: Listing) -> list[str]:
+    """Some regions read "Norway, NO, EU", and each part names it."""
+    region = row.region.lower()
+    return [region, (row.zone or "").lower(), *region.split(", ")]
+
+
+def _nothing(key: str, wanted: Sequence[str], present: set[str], market: Market) -> OrchError:
+    names = sorted(filter(None, present))
+    known = f" There are {some(names, 12)}." if names else ""
+    return OrchError(f"Nothing in {market.source} matches {key}: {', '.join(wanted)}.{known}")
+
+
+def requested(listings: Sequence[Listing], compute: Compute, default_count: int | None) -> list[Listing]:
+    """The listings with the recipe's GPUs."""
+    if not compute.gpus:
+        return list(listings)
+    cards = {(row.gpu, identify(row)) for row in listings}
+    counts = defaultdict(set)
+    for name, count in map(parse_gpu, compute.gpus):
+        matching = [card for card in cards if is_requested(name, *card)]
+        if not matching and find_gpu(name) is None:
+            hint = did_you_mean(name, [gpu.model for gpu in GPUS] + sorted(gpu for gpu, _ in cards))
+            raise InputError(f"compute.gpus: {name:.40} is not a GPU that orch knows or that is on offer.{hint}")
+        for card in matching:
+            counts[card].add(count or default_count)
+    return [row for row in listings if counts.get((row.gpu, identify(row)), set()) & {None, row.gpu_count}]
+
+
+def to_offers(listings: Sequence[Listing], nodes: int, home_region: str | None) -> list[Offer]:
+    """One offer for each market. Spot counts only where it is cheaper than the same machine on-demand."""
+    on_demand, spot = _cheapest(listings, spot=False), _cheapest(listings, spot=True)
+    # Catalogs price spot by zone, and on-demand mostly by region.
+    in_region = {_without_zone(row): price for price, row in sorted(on_demand.values(), key=itemgetter(0))[::-1]}
+    kinds = defaultdict(list)
+    for is_spot, priced in ((False, on_demand), (True, spot)):
+        for machine, (usd_per_hour, row) in priced.items():
+            twin_usd = on_demand[machine][0] if machine in on_demand else in_region.get(_without_zone(row), math.inf)
+            if not is_spot or usd_per_hour < twin_usd:
+                kind = is_spot, row.provider, identify(row) or row.gpu, row.gpu_count, row.region == home_region
+                kinds[kind].append((usd_per_hour, row))
+    keep = len(listings) if len(listings) <= _PRICED_IN_FULL else _PRICED_IN_FULL // max(1, len(kinds))
+    return [
+        _offer(row, nodes, kind[0], usd_per_hour)
+        for kind, rows in kinds.items()
+        for usd_per_hour, row in _contenders(rows, keep)
+    ]
+
+
+def _without_zone(row: Listing) -> tuple[object, ...]:
+    return row.provider, row.region, row.instance_type, row.gpu, row.gpu_count
+
+
+def _cheapest(listings: Sequence[Listing], *, spot: bool) -> dict[tuple[object, ...], tuple[float, Listing]]:
+    """By machine and place, where one is listed twice."""
+    found: dict[tuple[object, ...], tuple[float, Listing]] = {}
+    for row in listings:
+        if usd_per_hour := row.spot_usd_h if spot else row.on_demand_usd_h:
+            machine = row[:6]
+            if machine not in found or usd_per_hour < found[machine][0]:
+                found[machine] = usd_per_hour, row
+    return found
+
+
+def _contenders(rows: list[tuple[float, Listing]], keep: int) -> Iterator[tuple[float, Listing]]:
+    """The cheapest of one kind of machine, and any with more RAM than all that cost less."""
+    most_gib = 0.0
+    for place, (usd_per_hour, row) in enumerate(sorted(rows, key=itemgetter(0))):
+        if place < keep or (row.ram_gib or math.inf) > most_gib:
+            yield usd_per_hour, row
+        most_gib = max(most_gib, row.ram_gib or math.inf)
+
+
+def _offer(row: Listing, nodes: int, spot: bool, usd_per_hour: float) -> Offer:
+    machine = {name: value for name, value in row._asdict().items() if name in Offer.model_fields}
+    return Offer(**machine, nodes=nodes, spot=spot, usd_per_hour=usd_per_hour * nodes, traits=RENTED)

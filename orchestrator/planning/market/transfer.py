@@ -1,0 +1,53 @@
+"""What it costs to keep bytes in the store, and to move them between it and a machine.
+
+List prices in USD, from the providers' price pages of 2026.
+"""
+
+from dataclasses import dataclass
+
+from orchestrator.runs.records import Offer
+
+_BETWEEN_REGIONS_USD_PER_GB = 0.02
+# Providers that are not here count as free.
+_EGRESS_USD_PER_GB = {"aws": 0.09, "gcp": 0.12, "azure": 0.087}
+_STORAGE_USD_PER_GB_MONTH = {"s3": 0.023, "gcs": 0.020, "r2": 0.015, "b2": 0.006}
+# Per million writes or listings, and per million reads. B2 charges for listings and reads only; both count here.
+_REQUESTS_USD = {"s3": (5.0, 0.4), "gcs": (5.0, 0.4), "r2": (4.5, 0.36), "b2": (4.0, 0.4)}
+WRITES_PER_HOUR, READS_PER_HOUR = (
+    2300,
+    1900,
+)  # Of a worker that trains and logs, and its supervisor. Listings are writes.
+_HOSTS = {"s3": "aws", "gcs": "gcp"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the store is. Any kind without known prices counts as a free bucket away from every machine."""
+
+    kind: str = "none"
+    region: str | None = None
+
+    @property
+    def storage_usd_per_gb_month(self) -> float:
+        return _STORAGE_USD_PER_GB_MONTH.get(self.kind, 0.0)
+
+    @property
+    def requests_usd_per_hour(self) -> float:
+        write_usd, read_usd = _REQUESTS_USD.get(self.kind, (0.0, 0.0))
+        return (WRITES_PER_HOUR * write_usd + READS_PER_HOUR * read_usd) / 1e6
+
+    @property
+    def egress_usd_per_gb(self) -> float:
+        return _EGRESS_USD_PER_GB.get(_HOSTS.get(self.kind, ""), 0.0)
+
+    def rates(self, offer: Offer) -> tuple[float, float]:
+        """USD per GB from the machine to the store, and back."""
+        if offer.provider == _HOSTS.get(self.kind):
+            rate = 0.0 if offer.region == self.region else _BETWEEN_REGIONS_USD_PER_GB
+            return rate, rate
+        return _EGRESS_USD_PER_GB.get(offer.provider, 0.0), self.egress_usd_per_gb
+
+    def __str__(self) -> str:
+        if self.kind not in _STORAGE_USD_PER_GB_MONTH:
+            return "a store that counts as free"
+        return f"{self.kind.upper()} in {self.region}" if self.region else self.kind.upper()

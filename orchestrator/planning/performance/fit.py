@@ -1,0 +1,148 @@
+"""Choose the quickest settings that fit a machine, or say what is short."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.gpus import Gpu
+from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
+from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
+from orchestrator.planning.performance.workload import Workload
+from orchestrator.recipe.schema import Precision, Train
+from orchestrator.runs.records import Fallback, Shape
+
+# Simpler settings and smaller micro-batches win unless the gain is this large: a fallback machine can then
+# keep them, and with them the run's bits.
+_WORTHWHILE = 0.97
+_MAX_MICRO_BATCH_TOKENS = 65536
+
+_Sharding = tuple[Literal[0, 2, 3], bool]
+_SHARDINGS: tuple[_Sharding, ...] = ((0, False), (2, False), (3, False), (2, True), (3, True))
+
+
+@dataclass(frozen=True)
+class Fit:
+    shape: Shape
+    memory: GpuMemory  # At its peak.
+    needed_gib: float  # With headroom.
+    ram_gib: float  # Per node.
+    step: StepTime
+
+
+@dataclass(frozen=True)
+class Misfit:
+    why: str
+    excess: float = math.inf  # What is needed over what there is, where it is a matter of size.
+
+
+@dataclass(frozen=True)
+class Fits:
+    """Every way to fit a cluster's GPUs, simplest first. Machines with these GPUs differ in their RAM."""
+
+    fits: tuple[Fit, ...]
+    misfit: Misfit  # Where there is none.
+
+    def best(self, ram_gib: float | None) -> Fit | Misfit:
+        best = None
+        for fit in self.fits:
+            quicker = best is None or fit.step.total_s < _WORTHWHILE * best.step.total_s
+            if quicker and (ram_gib is None or fit.ram_gib <= ram_gib):
+                best = fit
+        if best or not self.fits or ram_gib is None:
+            return best or self.misfit
+        least = min(self.fits, key=lambda fit: fit.ram_gib)
+        purpose = " to offload" if least.shape.offload else ""
+        return _short(least.ram_gib, ram_gib, f"of host RAM{purpose}")
+
+    def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
+        """The leanest fit of each sharding that goes further than the chosen one."""
+        by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
+        leanest = {fit.shape.sharding: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        return tuple(
+            Fallback(shape=fit.shape, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
+            for sharding, fit in sorted(leanest.items())
+            if sharding > chosen.shape.sharding
+        )
+
+
+def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
+    gpu, ranks = cluster.gpu, cluster.ranks
+    if why := _unsupported(work, train, gpu):
+        return Fits((), Misfit(why))
+    if ranks > work.batch_size:
+        return Fits(
+            (), Misfit(f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle")
+        )
+    fits, least_gib = [], math.inf
+    for family in _shapes(work, train, gpu, ranks):
+        for shape in family:
+            memory, needed_gib = gpu_memory(work, shape, ranks)
+            least_gib = min(least_gib, needed_gib)
+            if needed_gib > gpu.memory_gib:
+                break
+            ram_gib = host_ram_gib(work, shape, cluster.count, cluster.nodes)
+            fits.append(Fit(shape, memory, needed_gib, ram_gib, step_time(work, shape, cluster)))
+    return Fits(tuple(fits), _short(least_gib, gpu.memory_gib, "of GPU memory"))
+
+
+def _short(needed_gib: float, present_gib: float, what: str) -> Misfit:
+    why = f"needs {needed_gib:,.1f} GiB {what}, has {present_gib:,.1f}: {needed_gib - present_gib:,.1f} GiB short"
+    return Misfit(why, needed_gib / present_gib)
+
+
+def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
+    if (train.precision == "bf16" and not gpu.bf16) or (train.precision == "fp8" and not gpu.fp8):
+        return f"has no {train.precision}, which train.precision asks for"
+    if train.precision == "fp8" and work.training.quantised:
+        return "QLoRA's 4-bit layers cannot compute in fp8, which train.precision asks for"
+    if work.quantised_experts and train.zero_stage == 3:
+        return "ZeRO-3 cannot shard the 4-bit experts that this run began with"
+    if train.attention == "flash" and not gpu.bf16:
+        return "is too old for FlashAttention, which train.attention asks for"
+    return ""
+
+
+def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iterator[Shape]]:
+    """For each choice of the other settings that the recipe leaves open, the micro-batches from the smallest."""
+    precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp16")
+    sizes = _micro_batch_sizes(work, train, ranks)
+    for stage, offload in _shardings(work, train, ranks):
+        for recompute in (False, True):
+            if train.activation_checkpointing in (None, recompute):
+                yield (
+                    Shape(
+                        micro_batch_size=size,
+                        activation_checkpointing=recompute,
+                        precision=precision,
+                        zero_stage=stage,
+                        offload=offload,
+                    )
+                    for size in sizes
+                )
+
+
+def _shardings(work: Workload, train: Train, ranks: int) -> list[_Sharding]:
+    allowed = [(s, off) for s, off in _SHARDINGS if train.zero_stage in (None, s) and train.offload in (None, off)]
+
+    if work.quantised_experts:  # ZeRO-3 cannot shard them.
+        allowed = [sharding for sharding in allowed if sharding[0] != 3]
+
+    def helps(stage: int, offload: bool) -> bool:
+        if work.training.adapter:  # Only the frozen weights are worth sharding.
+            return not offload and (stage == 0 or (stage == 3 and ranks > 1))
+        if offload and work.narrow_moments:  # On the host, its step takes several times as long as AdamW's.
+            return False
+        if work.model.experts:  # Without ZeRO, trained experts would compute in fp32.
+            return stage == 2 or (stage == 3 and ranks > 1)
+        return stage == 0 or ranks > 1 or (stage == 2 and offload)
+
+    return [sharding for sharding in allowed if helps(*sharding)] or allowed[:1]
+
+
+def _micro_batch_sizes(work: Workload, train: Train, ranks: int) -> list[int]:
+    share = math.ceil(work.batch_size / ranks)
+    if train.micro_batch_size:
+        return [min(train.micro_batch_size, share)]
+    most = max(1, min(share, _MAX_MICRO_BATCH_TOKENS // work.seq_len))
+    return sorted({math.ceil(share / math.ceil(share / min(2**power, most))) for power in range(most.bit_length() + 1)})

@@ -1,0 +1,195 @@
+"""The memory that the trainer needs: on each GPU, in the host's RAM and on its disk.
+
+The formulas count the tensors that trainers/train really holds. benchmarks/planner.py measures them against it.
+"""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.models import footprint
+from orchestrator.models.config import WIDENED_FORMATS
+from orchestrator.planning.performance.activations import LayerMemory
+from orchestrator.planning.performance.workload import Workload
+from orchestrator.runs.records import Shape
+
+GIB = 2**30
+RUNTIME_GIB = 1.0  # The CUDA context, kernels' workspaces and NCCL's buffers.
+SLACK = 0.01  # On every tensor, since a peak with no activations in it would otherwise have no margin at all.
+_NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # Four bits, a scale per 64 weights and a scale per 256 scales.
+_PROCESS_GIB = 2.0
+_SIDE_INPUT = "per_layer_input_gate"  # What it is given is made for all layers at once.
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """GiB on one GPU at one moment of a step."""
+
+    weights: float = 0.0
+    gradients: float = 0.0
+    optimizer: float = 0.0
+    activations: float = 0.0
+    logits: float = 0.0
+    buffers: float = 0.0  # Gathered, cast or dequantised weights, and gradients on their way to their place.
+
+    @property
+    def total_gib(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.buffers
+
+    def needed_gib(self, headroom: float) -> float:
+        return (1 + SLACK) * self.total_gib + headroom * (self.activations + self.logits) + RUNTIME_GIB
+
+
+def base_weight_bytes(work: Workload, width: int = 2) -> float:
+    return work.quantised_params * _NF4_BYTES + (work.model.params - work.quantised_params) * width
+
+
+def gpu_memory(work: Workload, shape: Shape, ranks: int) -> tuple[GpuMemory, float]:
+    """The fullest moment of a step, and the GiB that a GPU must have for every moment to be safe."""
+    moments = _Step(work, shape, ranks).moments()
+    needed_gib = max(moment.needed_gib(work.headroom) for moment in moments)
+    return max(moments, key=lambda moment: moment.total_gib), needed_gib
+
+
+class _Step:
+    """All sizes here are in bytes."""
+
+    def __init__(self, work: Workload, shape: Shape, ranks: int) -> None:
+        self.work, self.model, self.shape, self.ranks = work, work.model, shape, ranks
+        self.width = 4 if shape.precision == "fp32" else 2
+        self.trains_all = not work.training.adapter
+        # Without ZeRO, trained weights are fp32, and autocast makes a narrow copy of each as it is used.
+        self.casts = self.width == 2 and not shape.zero_stage
+        self.stream = 4 if self.casts and self.trains_all else self.width  # The residual stream's width.
+        self.tokens = (shape.micro_batch_size or 1) * work.seq_len
+
+    def moments(self) -> list[GpuMemory]:
+        """At the loss, in the last layer's backward pass, in the embedding's, at the update, exporting and loading."""
+        model, shape, tokens = self.model, self.shape, self.tokens
+        weights, optimizer, held, gradients, standing = self._state()
+        kinds = [(LayerMemory(self.work, layer, self.width, self.stream), count) for layer, count in model.kinds]
+        if shape.activation_checkpointing:
+            kept, decoded = float(model.layers * self.stream * model.hidden * tokens), 0.0
+        else:
+            kept = sum(count * each.kept for each, count in kinds) * tokens
+            decoded = sum(count * each.decoded_bytes for each, count in kinds)
+        kept += 10 * tokens * model.layers * sum(e.outputs for e in model.kinds[0][0].linears if e.name == _SIDE_INPUT)
+        sequences, recomputes = shape.micro_batch_size or 1, shape.activation_checkpointing
+        fullest = max(
+            (each for each, _ in kinds), key=lambda each: each.in_backward(sequences) + each.kept * recomputes
+        )
+        ends = (4 + self.stream * (1 + self.trains_all)) * model.hidden * tokens  # The embeddings and the last norm.
+        in_backward = fullest.in_backward(sequences) * tokens
+        table = self.stream * model.head_params * self.trains_all  # A gradient of the embedding or of the head.
+        cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
+        dequantised = max(each.passing_bytes + each.decoded_bytes * recomputes for each, _ in kinds)
+        # Among the layers, ZeRO-3 has buckets of weights on their way, besides those that it has unpacked.
+        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * (shape.zero_stage == 3)
+        recomputed = fullest.kept * tokens if shape.activation_checkpointing else 0
+
+        def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
+            parts = weights, gradients, optimizer, activations, logits, standing + buffers
+            return GpuMemory(*(part / GIB for part in parts))
+
+        layer_cast = cast / model.layers if recomputed else cast
+        filled = gradients - table if held < gradients and recomputed and not shape.zero_stage else held
+        return [
+            moment(held, kept + ends, self._logits_bytes(), cast + decoded + self._head_bytes()),
+            moment(held, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + arriving + table),
+            moment(filled, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table),
+            moment(gradients, 0, 0, table * (bool(held) + 2 * model.tied)),
+            moment(gradients, 0, 0, self._update_bytes()),
+            moment(gradients, 0, 0, self._export_bytes()),
+            GpuMemory(weights=self._loaded_bytes() / GIB),
+        ]
+
+    def _loaded_bytes(self) -> float:
+        """Before any sharding. A save needs nothing on the GPU: it copies from the live tensors to the host."""
+        work, shape, model = self.work, self.shape, self.model
+        whole = base_weight_bytes(work, self.width)
+        # DeepSpeed clones a rank's share on the GPU before it moves that to the host.
+        cloned = self.width * work.trained_params / self.ranks * (shape.zero_stage == 2 and shape.offload)
+        if work.training.from_scratch or (shape.zero_stage == 3 and not _loads_whole(work)):
+            return (whole + cloned) * (shape.zero_stage != 3)
+        converted = 2 * self.width * model.body_params / model.layers  # A layer as it is saved, and as it is held.
+        return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
+
+    def _export_bytes(self) -> float:
+        """ZeRO gathers one weight at a time, in fp32."""
+        model = self.model
+        largest = max(model.head_params, *(2 * model.expert_params_in(layer) / 3 for layer, _ in model.kinds))
+        return 4 * min(largest, self.work.trained_params) * bool(self.shape.zero_stage)
+
+    def _state(self) -> tuple[float, float, float, float, float]:
+        """Weights, optimizer, gradients during a forward pass and after a backward one, and ZeRO's buffers."""
+        work, shape, width = self.work, self.shape, self.width
+        trained = work.trained_params
+        frozen = (
+            base_weight_bytes(work, width) if work.training.adapter else self.stream * (work.model.params - trained)
+        )
+        if not shape.zero_stage:
+            # One process frees its gradients after each step; DDP's are its buckets.
+            lasting = self.ranks > 1 or work.batch_size > (shape.micro_batch_size or 1)
+            return frozen + 4 * trained, work.moment_bytes, 4 * trained * lasting, 4 * trained, 0
+        share = 0 if shape.offload else trained / self.ranks
+        optimizer = 0 if shape.offload else work.checkpoint_bytes / self.ranks
+        weights, bucket = frozen + width * trained, width * min(footprint.ZERO_BUCKET, self.model.params)
+        if shape.zero_stage == 2:
+            return weights, optimizer, width * share, width * share, bucket
+        gathered = min(weights, width * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
+        return weights / self.ranks, optimizer, width * share, width * share, bucket + gathered
+
+    def _update_bytes(self) -> float:
+        """ZeRO widens gradients to fp32 for the optimizer: stage 2 a rank's whole share, stage 3 a piece at a time."""
+        share = 0 if self.shape.offload else self.work.trained_params / self.ranks
+        return {0: 0, 2: (4 + self.width) * share, 3: 4 * min(share, footprint.ZERO_BUCKET)}[self.shape.zero_stage]
+
+    def _logits_bytes(self) -> float:
+        model = self.model
+        if not model.packed:
+            return (14 + 4 * model.caps_logits) * model.vocabulary * self.tokens
+        chunk = min(self.tokens * model.vocabulary, footprint.LOGITS_PER_CHUNK)
+        return (
+            (4 if self.width == 4 else 6) + 4 * model.caps_logits
+        ) * chunk + 2 * self.width * model.hidden * self.tokens
+
+    def _head_bytes(self) -> float:
+        """The loss gathers a trained head's gradient in fp32, from narrow products with a narrow copy of it."""
+        copies = 4 + 2 * self.casts + 2 * (self.width == 2) if self.model.packed else 2 * self.casts
+        return copies * self.model.head_params * self.trains_all
+
+
+def _loads_whole(work: Workload) -> bool:
+    """A base that is decoded or quantised is loaded whole on each GPU, a layer at a time, even under ZeRO-3."""
+    return work.quantised or work.model.saved_as in WIDENED_FORMATS
+
+
+def offloaded_bytes(work: Workload, shape: Shape) -> int:
+    """Over all ranks: the state, gradients in fp32 and as they arrive, and under ZeRO-2 weights on their way back."""
+    width = 4 if shape.precision == "fp32" else 2
+    staged = 4 + width + width * (shape.zero_stage == 2)
+    return (work.checkpoint_bytes + staged * work.trained_params) * shape.offload
+
+
+def host_ram_gib(work: Workload, shape: Shape, count: int, nodes: int) -> float:
+    """Per node: the processes, what is offloaded, and the larger of the peaks of loading and of exporting.
+
+    A restore streams into the live tensors. So does a save, for whatever `buffered_share` leaves over.
+    """
+    offloaded, loading = offloaded_bytes(work, shape) / nodes, 0
+    if shape.zero_stage == 3 and work.base_bytes and not _loads_whole(work):
+        # The ranks share the mapped files, but each joins all the experts into tensors of its own.
+        loading = work.base_bytes + count * 2 * work.model.expert_params
+    checked = 2 * work.model.end_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)
+    exporting = min(work.export_bytes, footprint.EXPORT_SHARD_BYTES) + checked
+    return _PROCESS_GIB * (1 + count) + max(loading, offloaded + exporting) / GIB
+
+
+def buffered_share(work: Workload, needed_gib: float, ram_gib: float | None, nodes: int) -> float:
+    """How much of a checkpoint is copied to spare RAM. Training waits while the rest is uploaded."""
+    if ram_gib is None:
+        return 1.0
+    return min(1.0, footprint.SNAPSHOT_RAM_SHARE * max(0.0, ram_gib - needed_gib) * GIB * nodes / work.checkpoint_bytes)
+
+
+def disk_gb(work: Workload, data_bytes: float) -> int:
+    return 10 * math.ceil((40 + 1.1 * (work.base_bytes + work.export_bytes + data_bytes) / 1e9) / 10)

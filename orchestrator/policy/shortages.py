@@ -1,0 +1,71 @@
+"""Answer what an earlier machine was short of, by its cause: GPU memory, RAM, disk or a fast link."""
+
+from collections.abc import Iterator, Sequence
+
+from orchestrator.policy.shapes import shape_used
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import Attempt, Option
+
+_LEAST_GROWN_DISK_GB = 120
+_SLOW_LINKS_BELIEVED = 2  # After so many hosts, it is the plan that was wrong.
+
+
+def remedied(option: Option, recipe: Recipe, attempts: Sequence[Attempt]) -> Option | None:
+    """The least change to an option that answers these attempts' shortages. None if no change would."""
+    if full := [attempt.option.disk_gb for attempt in attempts if attempt.cause == "disk"]:
+        option = option.but(disk_gb=max(option.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
+    if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:
+        option = option.but(least_link_gb_s=0.0)
+    overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
+    return next((each for each in _leaner(option, recipe) if not any(_repeats(each, a) for a in overflows)), None)
+
+
+def advice(attempts: Sequence[Attempt]) -> list[str]:
+    """For when no option is left."""
+    overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
+    if overflows and _was_host_ram(overflows[-1]):
+        return ["Out of RAM, and no machine with more is allowed. Widen compute.gpus, or set train.offload=false."]
+    hint = "Allow more or bigger GPUs in compute.gpus, or lower data.seq_len."
+    return [f"Out of memory with the leanest settings, and no bigger GPU is allowed. {hint}"] if overflows else []
+
+
+def _leaner(option: Option, recipe: Recipe) -> Iterator[Option]:
+    """From the option itself: smaller micro-batches, then activation checkpointing, then more sharding."""
+    yield option
+    if recipe.command:
+        return
+    shape, size = option.shape, option.shape.micro_batch_size or recipe.train.batch_size
+    for smaller in range(size - (shape.micro_batch_size is not None), 0, -1):
+        yield option.but(shape=shape.but(micro_batch_size=smaller))
+    if recipe.train.activation_checkpointing is None:
+        yield option.but(shape=shape.but(micro_batch_size=1, activation_checkpointing=True))
+    for fallback in option.fallbacks:
+        sharded = fallback.shape.but(precision=shape.precision)
+        yield option.but(shape=sharded, work_hours=option.work_hours * fallback.slowdown)
+
+
+def _was_host_ram(attempt: Attempt) -> bool:
+    """Where there is no GPU, the RAM holds what a GPU's memory would."""
+    return attempt.cause == "ram" and attempt.option.offer.gpu_count > 0
+
+
+def _repeats(option: Option, overflow: Attempt) -> bool:
+    """Whether it would overflow as that attempt did."""
+    new, old = option.shape, shape_used(overflow)
+    here, there = option.offer, overflow.option.offer
+    if _was_host_ram(overflow):
+        if here.ram_gib and there.ram_gib:
+            has_more = here.ram_gib / max(1, here.gpu_count) > there.ram_gib / there.gpu_count
+            has_more |= here.ram_gib > there.ram_gib and new.offload  # That is shared out among a node's GPUs.
+        else:
+            has_more = (here.provider, here.instance_type) != (there.provider, there.instance_type)
+        return not has_more and new.offload >= old.offload
+    if (option.gpu_gib or here.ram_gib or 0) > (overflow.option.gpu_gib or there.ram_gib or 0):
+        return False
+    more_ranks = here.gpu_count * here.nodes > there.gpu_count * there.nodes
+    if new.sharding > old.sharding or (new.sharding == old.sharding and new.zero_stage and more_ranks):
+        return False
+    if overflow.beat and overflow.beat.phase in ("downloading", "restoring"):  # No batch had been made yet.
+        return True
+    halved = new.micro_batch_size is not None and 2 * new.micro_batch_size <= (old.micro_batch_size or 1)
+    return not halved and new.activation_checkpointing <= old.activation_checkpointing

@@ -1,0 +1,50 @@
+"""Compare the machine that was delivered with the offer, as far as the provider or the machine tells."""
+
+from collections.abc import Sequence
+
+from orchestrator.gpus import wrong_gpus
+from orchestrator.providers.base import LaunchError
+from orchestrator.providers.skypilot.failures import may_pass
+from orchestrator.providers.skypilot.machine.nodes import Node
+from orchestrator.providers.skypilot.remote import SetUp
+from orchestrator.runs.records import PRICE_MARGIN, Offer, Scope
+from orchestrator.units import usd
+
+
+def price_of(offer: Offer, nodes: Sequence[Node]) -> float | None:
+    """For all nodes, of which some may not be listed yet."""
+    return max((node.usd_per_hour or 0.0 for node in nodes), default=0.0) * offer.nodes or None
+
+
+def check_listed(offer: Offer, nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        if node.instance_type and offer.instance_type and node.instance_type.lower() != offer.instance_type.lower():
+            raise _mismatch(offer, f"The machine should be a {offer.instance_type}, but it is a {node.instance_type}.")
+        if node.gpu or node.gpu_count:
+            _check_gpus(offer, [node.gpu or offer.gpu] * (node.gpu_count or offer.gpu_count))
+    if (real := price_of(offer, nodes)) and real > offer.usd_per_hour * PRICE_MARGIN:
+        listed = usd(offer.usd_per_hour)
+        raise _mismatch(offer, f"The machine should cost {listed}/h, but {offer.provider} charges {usd(real)}/h.")
+
+
+def check_reported(offer: Offer, status: SetUp) -> None:
+    if status.gpus:
+        _check_gpus(offer, status.gpus)
+    if status.proof in ("", "ok"):
+        return
+    cause = status.proof.partition("Encoded authorization")[0].strip()[:500]
+    text = f"The machine's watchdog could not delete it, so nothing was started there. {cause}"
+    if may_pass(cause) or "did not start" in cause:
+        raise LaunchError("unguarded", text)
+    role = " Let the instance role call ec2:DescribeInstances and ec2:TerminateInstances."
+    raise LaunchError("unguarded", text + role * (offer.provider == "aws"), scope=Scope())
+
+
+def _check_gpus(offer: Offer, names: Sequence[str]) -> None:
+    if problem := wrong_gpus(offer.gpu, offer.gpu_count, names):
+        raise _mismatch(offer, problem)
+
+
+def _mismatch(offer: Offer, problem: str) -> LaunchError:
+    scope = Scope(region=offer.region, zone=offer.zone, spot=offer.spot, instance_type=offer.instance_type)
+    return LaunchError("mismatch", problem, scope=scope)

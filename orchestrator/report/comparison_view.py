@@ -1,0 +1,85 @@
+"""Several runs side by side, ready for their page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from orchestrator.background import in_parallel
+from orchestrator.evaluation.records import latest_evaluation
+from orchestrator.evaluation.scoring import Scored
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.keys import differences, value_of
+from orchestrator.report.charts import COLOURS, short, step_scale
+from orchestrator.report.plot import Chart, Plot, around
+from orchestrator.report.run_view import without_secrets
+from orchestrator.report.series import Series, reduced
+from orchestrator.runs.books.status import Status, read_status
+from orchestrator.runs.store import Store
+from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.units import usd, when
+
+MAX_RUNS = COLOURS
+
+
+def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
+    statuses = in_parallel(lambda run: read_status(store, run), runs)
+    metrics = in_parallel(lambda run: read_metrics(store, run), runs)
+    held_out = [  # With its value before the first step.
+        reduced(np.r_[0, each.step], np.r_[status.eval_loss_before or np.nan, each.eval_loss], most=150)
+        for status, each in zip(statuses, metrics, strict=True)
+    ]
+    training = [reduced(each.step, each.loss, most=150) for each in metrics]
+    charts = _overlay("Training loss", runs, training), _overlay("Held-out loss", runs, held_out)
+    results = [_results(store, status) for status in statuses]
+    same_data = len({status.spec.data and status.spec.data.fingerprint for status in statuses}) == 1
+    return {
+        "kind": "comparison",
+        "name": " ".join(runs),
+        "state": "",
+        "live": not all(status.state.finished for status in statuses),
+        "about": [f"{len(runs)} runs"],
+        "written": when(store.now()),
+        "alerts": [] if same_data else ["These runs differ in their data, so their losses may not compare."],
+        "tiles": [],
+        "runs": runs,
+        "curves": list(filter(None, charts)),
+        "results": [
+            (key, [each.get(key, "") for each in results]) for key in {key: 0 for each in results for key in each}
+        ],
+        "settings": _differing([without_secrets(status.spec.recipe) for status in statuses]),
+        "recipe": "",
+    }
+
+
+def _results(store: Store, status: Status) -> dict[str, str]:
+    found = {
+        "state": status.state.state.replace("_", " "),
+        "step": f"{status.state.step:,}",
+        "cost": usd(status.spent_usd),
+    }
+    losses = {"loss": status.beat and status.beat.loss, "held-out loss": status.eval_loss}
+    found |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
+    if evaluation := latest_evaluation(store, status.spec.name, status.state.step):
+        found |= {
+            f"{evaluation.order.source}: {name}".lstrip(": "): tuned for name, _, tuned in Scored(evaluation).rows()
+        }
+    return found
+
+
+def _differing(recipes: Sequence[Recipe]) -> list[tuple[str, list[str]]]:
+    keys = {key: 0 for other in recipes[1:] for key in differences(recipes[0], other) if key != "name"}
+    return [
+        (key, ["" if (value := value_of(each, key)) is None else f"{value!s:.300}" for each in recipes]) for key in keys
+    ]
+
+
+def _overlay(title: str, runs: Sequence[str], curves: Sequence[Series]) -> Chart | None:
+    if not any(curves):
+        return None
+    last_step = max(curve.x[-1] for curve in curves if curve)
+    plot = Plot(step_scale(last_step), around(np.concatenate([curve.mean for curve in curves]), short))
+    for at, (run, curve) in enumerate(zip(runs, curves, strict=True)):
+        plot.line(f"c{at}", curve.x, curve.mean, run)
+        plot.dots(f"c{at}", curve.x[-1:], curve.mean[-1:])
+    return plot.finish(title, "step", (), "Logarithmic scale." * plot.y.log)

@@ -1,0 +1,98 @@
+"""Records as versioned JSON in a store."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic_core import from_json
+
+from orchestrator.errors import OrchError
+from orchestrator.runs.store import Missing, Store, TooLarge
+
+FORMAT = 1
+MAX_RECORD_BYTES = 64_000_000
+
+
+class Value(BaseModel):
+    """A frozen part of a record. Unknown keys are ignored, so adding one needs no new format."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Record(Value):
+    """An object of its own in the store."""
+
+    format: int = FORMAT
+
+
+def or_else(fallback: object) -> WrapValidator:
+    """For a choice that a later orch may add to, so that its runs still show and cancel here."""
+
+    def validate(value: object, strictly: Callable[[object], object]) -> object:
+        try:
+            return strictly(value)
+        except ValidationError:
+            return fallback
+
+    return WrapValidator(validate)
+
+
+class DamagedRecord(OrchError):
+    pass
+
+
+class NewerFormat(OrchError):
+    pass
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    return record.model_dump_json(exclude_none=True).encode()
+
+
+def decode(kind: type[R], data: bytes, where: str) -> R:
+    try:
+        fields = from_json(data)  # Refuses deep nesting without recursing in Python.
+    except ValueError as error:
+        raise DamagedRecord(f"{where} is damaged: {error}.") from error
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise DamagedRecord(f"{where} is damaged: it has no format version.")
+    if version > FORMAT:
+        raise NewerFormat(f"{where} has format {version}, and this orch reads up to format {FORMAT}. Upgrade orch.")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise DamagedRecord(f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+
+
+def write(store: Store, key: str, record: Record) -> None:
+    store.put(key, encode(record))
+
+
+def read(store: Store, key: str, kind: type[R]) -> R:
+    try:
+        return decode(kind, store.get(key, MAX_RECORD_BYTES), f"{store.url}/{key}")
+    except TooLarge as error:
+        raise DamagedRecord(str(error)) from error
+
+
+def read_optional(store: Store, key: str, kind: type[R]) -> R | None:
+    try:
+        return read(store, key, kind)
+    except Missing:
+        return None
+
+
+def read_if_whole(store: Store, key: str, kind: type[R]) -> R | None:
+    """For a record that is written again, or can be done without: a damaged one counts as missing."""
+    try:
+        return read_optional(store, key, kind)
+    except DamagedRecord:
+        return None

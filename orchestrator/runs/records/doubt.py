@@ -1,0 +1,49 @@
+"""How far a bill can be from the invoice, where nobody saw a machine begin or end. Pure."""
+
+from dataclasses import dataclass
+
+from orchestrator.runs.records import ledger
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
+from orchestrator.runs.records.state import RunState
+
+_WORTH_SAYING = 0.02  # Of the bill.
+
+
+@dataclass(frozen=True)
+class BillRange:
+    low_usd: float
+    high_usd: float
+    reasons: tuple[str, ...]  # Empty if the range is too narrow to matter.
+
+
+def bill_range(state: RunState, total_usd: float, now: float, *, supervised: bool) -> BillRange:
+    low_usd = high_usd = total_usd
+    reasons = []
+    for machine in state.machines:
+        least_s, most_s, causes = _span(state, machine, now, supervised)
+        usd_per_s, margin = machine.offer.usd_per_hour / 3600, 1.0 if machine.priced else PRICE_MARGIN
+        causes += [] if machine.priced else ["its provider was not asked for its price"]
+        booked_usd = ledger.machine_usd(machine, now)
+        less_usd = max(0.0, booked_usd - least_s * usd_per_s / margin)
+        more_usd = max(0.0, most_s * usd_per_s * margin - booked_usd)
+        low_usd, high_usd = low_usd - less_usd, high_usd + more_usd
+        if causes and less_usd + more_usd > _WORTH_SAYING * total_usd / len(state.machines):
+            reasons.append(f"{machine.name}: {'; '.join(causes)}.")
+    wide = high_usd - low_usd > _WORTH_SAYING * total_usd
+    return BillRange(max(0.0, low_usd), high_usd, tuple(reasons) if wide else ())
+
+
+def _span(state: RunState, machine: Machine, now: float, supervised: bool) -> tuple[float, float, list[str]]:
+    """The least and the most seconds that it can have existed for, and why they differ."""
+    if machine.billed_from is None and not machine.may_exist and machine.gone_by is None:
+        return 0.0, 0.0, []
+    beats = [each.beat for each in (*state.spares, *state.attempts) if each.machine == machine.name and each.beat]
+    latest_end = machine.gone_by or machine.billed_until or now
+    earliest_end, latest_start, causes = latest_end, machine.began_at, []
+    if machine.created_at is None and machine.billed_from in (None, machine.requested_at):
+        latest_start = beats[0].started_at if beats else latest_end
+        causes.append("its launch did not see when it was made")
+    if machine.gone_by or not (machine.billed_until or supervised):
+        earliest_end = min(latest_end, beats[-1].at) if beats else latest_start
+        causes.append("nobody saw when it went" if machine.gone_by else "no supervisor is watching whether it is gone")
+    return max(0.0, earliest_end - latest_start), max(0.0, latest_end - machine.began_at), causes

@@ -1,0 +1,121 @@
+"""Ways to run a job: a machine on offer, how the job is laid out on it, and what that would cost."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from orchestrator.recipe.schema import Precision
+from orchestrator.runs.records.codec import Value, or_else
+
+LOCAL = "local"
+_LARGE_VCPUS = 16
+
+
+class Traits(Value):
+    """What kind of provider an offer comes from. Others ask these, and never its name or whether its price is 0."""
+
+    billed: bool = True  # It spends the budget, so it is planned and agreed to first.
+    owned: bool = False  # The user's own: it is not tested, and has no metadata service.
+    remote: bool = True  # It shares no files or cores with the supervisor's computer.
+
+
+THIS_COMPUTER, RENTED = Traits(billed=False, owned=True, remote=False), Traits()
+
+
+class Offer(Value):
+    """One priced way to rent: the same machine on spot and on-demand is two offers."""
+
+    provider: str
+    region: str = ""
+    zone: str | None = None
+    instance_type: str | None = None
+    gpu: str = ""  # As the provider's catalog names it.
+    gpu_count: int = 0  # Per node.
+    nodes: int = 1
+    spot: bool = False
+    usd_per_hour: float = 0.0  # For all nodes.
+    vcpus: float | None = None
+    ram_gib: float | None = None
+    # The first release stored none, and had one provider of each kind.
+    traits: Traits = Field(default_factory=lambda offer: THIS_COMPUTER if offer.get("provider") == LOCAL else RENTED)
+
+    @property
+    def place(self) -> str:
+        """Most zones' names hold their region's. AWS's ids, such as use1-az6, do not."""
+        region = "" if self.region.lower() in (self.zone or "").lower() else self.region
+        return "/".join(filter(None, (self.provider, region, self.zone)))
+
+    @property
+    def key(self) -> str:
+        return f"{self.place}/{self.instance_type}/{self.gpu}:{self.gpu_count}x{self.nodes}/{self.market}"
+
+    @property
+    def market(self) -> str:
+        return "spot" if self.spot else "on-demand"
+
+    def seconds_for(self, usd: float) -> float:
+        """The machine time that costs as much."""
+        return usd / self.usd_per_hour * 3600 if self.usd_per_hour else 0.0
+
+    def __str__(self) -> str:
+        if not self.gpu and self.vcpus and (self.spot or self.vcpus >= _LARGE_VCPUS):
+            return f"{self.vcpus:g} CPUs {self.market} at {self.place}"
+        if not self.gpu:
+            return f"a small machine at {self.place}" if self.traits.remote else "this computer"
+        nodes = f"{self.nodes} nodes of " if self.nodes > 1 else ""
+        return f"{nodes}{self.gpu_count}x {self.gpu} {self.market} at {self.place}"
+
+
+class Shape(Value):
+    """How the trainer uses a machine. The worker chooses what is None from its hardware."""
+
+    micro_batch_size: int | None = None
+    activation_checkpointing: bool = False
+    precision: Annotated[Precision | None, or_else(None)] = None
+    zero_stage: Annotated[Literal[0, 2, 3], or_else(0)] = 0
+    offload: bool = False
+
+    @property
+    def sharding(self) -> tuple[bool, int]:
+        """The greater leaves less on each GPU."""
+        return self.offload, self.zero_stage
+
+
+class Fallback(Value):
+    """A more sharded shape that the machine holds too, for when the planned one overflows its GPUs."""
+
+    shape: Shape
+    slowdown: float
+
+
+class Option(Value):
+    """An offer that the job fits, with enough figures to price any remaining share of the job."""
+
+    offer: Offer
+    shape: Shape = Shape()
+    work_hours: float = 0.0  # The whole job, uninterrupted, without set-up.
+    setup_hours: float = 0.0
+    rework_share: float = 0.0  # Expected extra machine time on spot, as a share of the work.
+    overhead_usd_per_hour: float = 0.0  # Checkpoint egress and storage.
+    fixed_usd: float = 0.0  # Downloads: a restore, the final model.
+    upload_usd_per_gb: float = 0.0  # From this machine to the store.
+    download_usd_per_gb: float = 0.0
+    checkpoint_gb: float = 0.0
+    preemptions_per_hour: float = 0.0
+    tokens_per_second: float | None = None  # Over all GPUs.
+    peak_gib_per_gpu: float | None = None
+    gpu_gib: float = 0.0
+    disk_gb: int = 0
+    measured: bool = False  # The speed comes from a bench or an earlier run.
+    fallbacks: tuple[Fallback, ...] = ()  # From the least sharded.
+    least_link_gb_s: float = 0.0  # Between its GPUs. A host that has less is a bad one.
+
+    def transfer_usd(self, up_gb: float = 0.0, down_gb: float = 0.0) -> float:
+        return up_gb * self.upload_usd_per_gb + down_gb * self.download_usd_per_gb
+
+    def hours(self, remaining: float = 1.0) -> float:
+        return self.setup_hours + self.work_hours * remaining * (1 + self.rework_share)
+
+    def total_usd(self, remaining: float = 1.0) -> float:
+        overhead_usd = self.overhead_usd_per_hour * self.work_hours * remaining
+        return self.offer.usd_per_hour * self.hours(remaining) + overhead_usd + self.fixed_usd

@@ -1,0 +1,54 @@
+"""A launch that a provider turned down, and which other offers would fare the same."""
+
+from orchestrator.runs.records.codec import Value
+from orchestrator.runs.records.options import Offer
+
+
+class Scope(Value):
+    """Some of one provider's offers. With no field set it is all of them."""
+
+    region: str | None = None
+    zone: str | None = None
+    spot: bool | None = None
+    gpu: str | None = None
+    instance_type: str | None = None
+    families: tuple[str, ...] = ()  # How instance types start.
+    least_vcpus: float = 0.0  # Over all nodes. Smaller machines may still fit a quota.
+
+    def holds(self, offer: Offer) -> bool:
+        fields = ("region", "zone", "spot", "gpu", "instance_type")
+        return (
+            all(getattr(self, name) in (None, getattr(offer, name)) for name in fields)
+            and (offer.instance_type or "").startswith(self.families or "")
+            and (offer.vcpus or self.least_vcpus) * offer.nodes >= self.least_vcpus
+        )
+
+    def describe(self, provider: str) -> str:
+        market = {True: "spot", False: "on-demand", None: ""}[self.spot]
+        families = " and ".join(map(str.upper, self.families)) + " machines" if self.families else ""
+        families = "standard machines" if len(self.families) > 3 else families
+        size = f"of {self.least_vcpus:g} vCPUs or more" if self.least_vcpus else ""
+        what = " ".join(filter(None, (market, self.instance_type or self.gpu or families, size)))
+        where = Offer(provider=provider, region=self.region or "", zone=self.zone).place
+        return f"{what} at {where}" if what else where
+
+
+class Refused(Value):
+    offer: Offer
+    kind: str
+    at: float
+    message: str = ""
+    scope: Scope | None = None  # Where trying again is of no use until the user has acted.
+
+    @property
+    def lasting_scope(self) -> Scope | None:
+        """The first release stored none."""
+        return self.scope or (Scope() if self.kind in ("quota", "credentials") else None)
+
+    def rules_out(self, offer: Offer) -> bool:
+        scope = self.lasting_scope
+        return scope is not None and offer.provider == self.offer.provider and scope.holds(offer)
+
+    def __str__(self) -> str:
+        scope = self.lasting_scope
+        return f"{scope.describe(self.offer.provider) if scope else self.offer}: {self.message}"

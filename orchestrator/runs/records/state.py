@@ -1,0 +1,208 @@
+"""A run's state, and the events that it is folded from."""
+
+from typing import Annotated, Literal, get_args
+
+from orchestrator.runs.records.codec import Record, Value, or_else
+from orchestrator.runs.records.layout import attempt_number
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.marks import Mark, with_mark
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat, RunSpec
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.refusals import Refused
+
+Verdict = Literal["succeeded", "failed", "cancelled", "over_budget"]
+State = Literal["pending", "running", "recovering"] | Verdict
+Ending = Literal[
+    "succeeded",
+    "preempted",
+    "cancelled",
+    "over_budget",
+    "moved",
+    "crashed",
+    "hung",
+    "out_of_memory",
+    "bad_host",
+    "store_failed",
+    "launch_failed",
+    "failed",
+]
+_REFUSALS_KEPT = 400
+
+
+class Attempt(Value):
+    id: str
+    machine: str
+    option: Option
+    ranks: int = 1
+    started_at: float  # When it was asked for; set-up comes first.
+    from_step: int = 0  # As expected at launch, then as the worker reports it.
+    ended: Annotated[Ending | None, or_else("failed")] = None
+    ended_at: float | None = None
+    message: str = ""
+    beat: Heartbeat | None = None  # The last one that was recorded.
+    marks: tuple[Mark, ...] = ()  # From the end of its warm-up.
+    spare: bool = False  # It is no attempt yet, or never became one: its machine prepares while another trains.
+    prepared_for: str | None = None  # A spare's: the digest of the run's spec.
+    took_over_at: float | None = None  # When it ceased to be a spare.
+
+    @property
+    def step(self) -> int:
+        return max(self.from_step, self.beat.step) if self.beat else self.from_step
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.beat.outcome.cause if self.beat and self.beat.outcome else None
+
+    @property
+    def setup_s(self) -> float | None:
+        """From the request for its machine to its first step, without a spare's wait."""
+        since = self.beat.training_since if self.beat else None
+        return None if since is None else max(0.0, since - self.started_at - self.waited_s)
+
+    @property
+    def waited_s(self) -> float:
+        """As a spare that was ready."""
+        ready_at = self.beat.ready_at if self.beat else None
+        return max(0.0, self.took_over_at - ready_at) if ready_at and self.took_over_at else 0.0
+
+    @property
+    def measured_step_s(self) -> float | None:
+        return self.beat.step_s if self.beat and self.step - self.from_step >= STEPS_TO_MEASURE else None
+
+    def hearing(self, beat: Heartbeat) -> "Attempt":
+        from_step, marks = self.from_step if beat.from_step is None else beat.from_step, self.marks
+        if beat.stepped_at and beat.step - from_step >= WARM_UP_STEPS:
+            marks = with_mark(marks, Mark(beat.stepped_at, beat.step))
+        return self.but(beat=beat, from_step=from_step, marks=marks)
+
+
+class Event(Record):
+    """What changed. Attempts and machines replace the ones of the same id."""
+
+    seq: int = 0
+    at: float = 0.0
+    text: str = ""  # For people; empty for bookkeeping.
+    state: State | None = None
+    verdict: Verdict | None = None
+    resumed: bool = False
+    attempt: Attempt | None = None
+    machine: Machine | None = None
+    refused: Refused | None = None
+    withdrawn: str | None = None  # An attempt whose machine never came to exist.
+    checkpoint_step: int | None = None
+    lost: int = 0  # It stands in for so many events that cannot be read.
+
+
+class RunState(Record):
+    run: str
+    life: str | None = None
+    seq: int = 0  # Of the last event in it.
+    lost_events: int = 0
+    state: State = "pending"
+    verdict: Verdict | None = None  # The state to be, once every machine is confirmed gone.
+    message: str = ""  # Why that verdict.
+    resumed_at: float = 0.0  # Failures before this do not count against the run.
+    updated_at: float = 0.0
+    checkpoint_step: int = 0
+    attempts: tuple[Attempt, ...] = ()
+    spares: tuple[Attempt, ...] = ()  # Those that were given up, and the present one.
+    machines: tuple[Machine, ...] = ()
+    refusals: tuple[Refused, ...] = ()
+
+    @property
+    def finished(self) -> bool:
+        return self.state == self.verdict
+
+    @property
+    def active(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended is None else None
+
+    @property
+    def spare(self) -> Attempt | None:
+        return self.spares[-1] if self.spares and self.spares[-1].ended is None else None
+
+    @property
+    def under_way(self) -> list[Attempt]:
+        return [each for each in (self.active, self.spare) if each]
+
+    @property
+    def step(self) -> int:
+        return self.attempts[-1].step if self.attempts else 0
+
+    @property
+    def live_machines(self) -> list[Machine]:
+        """Those that may still be billing."""
+        return [machine for machine in self.machines if machine.gone_at is None]
+
+    @property
+    def offers(self) -> dict[str, Offer]:
+        """By machine, at the price that is paid, which an attempt's option does not know."""
+        return {machine.name: machine.offer for machine in self.machines}
+
+    def total_steps(self, spec: RunSpec) -> int | None:
+        """As planned, or as a command last reported."""
+        reported = (attempt.beat.total_steps for attempt in reversed(self.attempts) if attempt.beat)
+        return spec.total_steps or next(filter(None, reported), None)
+
+    def machine(self, name: str) -> Machine:
+        return next(machine for machine in reversed(self.machines) if machine.name == name)
+
+    def hearing(self, attempt: str, beat: Heartbeat) -> "RunState":
+        """With a newer heartbeat than the recorded one. Heartbeats are too many to be events."""
+        if self.spare and self.spare.id == attempt:
+            return self.but(spares=(*self.spares[:-1], self.spare.hearing(beat)))
+        return self.but(attempts=tuple(a.hearing(beat) if a.id == attempt else a for a in self.attempts))
+
+    def last_attempt_on(self, machine: str) -> Attempt | None:
+        """Or the spare that it is, or was."""
+        return next((each for each in reversed((*self.spares, *self.attempts)) if each.machine == machine), None)
+
+    def under_way_on(self, machine: str) -> Attempt | None:
+        return next((each for each in self.under_way if each.machine == machine), None)
+
+    def apply(self, event: Event) -> "RunState":
+        if event.lost:
+            return self.but(seq=event.seq, lost_events=self.lost_events + event.lost)
+        event = self._completed(event) if self.lost_events else event
+        changes: dict[str, object] = {"seq": event.seq, "updated_at": event.at}
+        if event.resumed:
+            changes |= {"verdict": None, "message": "", "resumed_at": event.at}
+        if event.state:
+            changes["state"] = event.state
+        if event.verdict:
+            changes |= {"verdict": event.verdict, "message": event.text}
+        if event.checkpoint_step is not None:
+            changes["checkpoint_step"] = event.checkpoint_step
+        if event.attempt and event.attempt.spare:
+            changes["spares"] = tuple(({s.id: s for s in self.spares} | {event.attempt.id: event.attempt}).values())
+        elif event.attempt:
+            changes["spares"] = tuple(spare for spare in self.spares if spare.id != event.attempt.id)
+            by_id = {attempt.id: attempt for attempt in self.attempts} | {event.attempt.id: event.attempt}
+            # One whose events were lost may be booked after its successors.
+            ids = sorted(by_id, key=attempt_number) if self.lost_events else by_id
+            changes["attempts"] = tuple(by_id[each] for each in ids)
+        if event.machine:
+            by_name = {machine.name: machine for machine in self.machines} | {event.machine.name: event.machine}
+            used = {each.machine for each in (*self.attempts, *self.spares) if each.id != event.withdrawn}
+            changes["machines"] = tuple(  # Refused launches would otherwise pile up.
+                m for m in by_name.values() if m.gone_at is None or m.billed_from is not None or m.name in used
+            )
+        if event.refused:
+            older, recent = self.refusals[:-_REFUSALS_KEPT], self.refusals[-_REFUSALS_KEPT:]
+            changes["refusals"] = (*(old for old in older if old.lasting_scope), *recent, event.refused)
+        if event.withdrawn:
+            changes["attempts"] = tuple(attempt for attempt in self.attempts if attempt.id != event.withdrawn)
+            changes["spares"] = tuple(spare for spare in self.spares if spare.id != event.withdrawn)
+        return self.model_copy(update=changes)
+
+    def _completed(self, event: Event) -> Event:
+        """With what it shows that the lost events before it must have said."""
+        attempt = event.attempt
+        if attempt and not event.machine and attempt.machine not in self.offers:
+            machine = Machine(name=attempt.machine, offer=attempt.option.offer, requested_at=attempt.started_at)
+            event = event.but(machine=machine.but(priced=False))
+        if attempt and not attempt.ended and self.verdict:
+            event = event.but(resumed=True, state=event.state or "recovering", at=min(event.at, attempt.started_at))
+        if event.state in get_args(Verdict) and event.state != self.verdict:
+            event = event.but(verdict=event.state)
+        return event

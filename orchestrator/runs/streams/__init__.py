@@ -1,0 +1,1 @@
+"""What a worker appends as it goes: its log and its metrics."""

@@ -1,0 +1,153 @@
+"""A run's measurements: how a worker stores them, and one continuous series to read.
+
+Steps and GPU samples are streams of fixed rows of little-endian float64, in the order of the fields below,
+with NaN for what was not reported. Values under any other name are a stream of JSON lines.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.runs.records import AttemptKeys
+from orchestrator.runs.records.layout import attempt_ids
+from orchestrator.runs.store import Store
+from orchestrator.runs.streams.chunks import StreamWriter, read_stream
+
+Column = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One row a step, in order."""
+
+    step: NDArray[np.int64]
+    at: Column
+    loss: Column
+    learning_rate: Column
+    grad_norm: Column
+    tokens: Column  # In this step, over all ranks.
+    tokens_per_second: Column
+    step_s: Column
+    data_wait_s: Column
+    eval_loss: Column
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+
+@dataclass(frozen=True)
+class GpuSamples:
+    """One row a GPU and second, in order of time."""
+
+    at: Column
+    node: Column
+    gpu: Column
+    utilization_percent: Column
+    memory_gib: Column
+    temperature_c: Column
+    power_w: Column
+
+    def __len__(self) -> int:
+        return len(self.at)
+
+
+_STEP_FIELDS = tuple(field.name for field in fields(Metrics))
+_GPU_FIELDS = tuple(field.name for field in fields(GpuSamples))
+_STEPS, _OTHERS, _GPUS = "steps/", "others/", "gpus/"
+
+
+class MetricsWriter:
+    def __init__(self, store: Store, keys: AttemptKeys, node: int = 0) -> None:
+        self._node = node
+        self._steps = StreamWriter(store, keys.metrics + _STEPS)
+        self._others = StreamWriter(store, keys.metrics + _OTHERS)
+        self._gpus = StreamWriter(store, f"{keys.metrics}{_GPUS}{node}/")
+
+    def add(self, step: int, at: float, values: Mapping[str, float]) -> None:
+        """A step may come again, with values that were known later."""
+        self._steps.append(_row(_STEP_FIELDS, {**values, "step": step, "at": at}))
+        if others := {name: value for name, value in values.items() if name not in _STEP_FIELDS}:
+            self._others.append(json.dumps([step, others]).encode() + b"\n")
+
+    def add_gpu(self, at: float, gpu: int, values: Mapping[str, float]) -> None:
+        self._gpus.append(_row(_GPU_FIELDS, {**values, "at": at, "node": self._node, "gpu": gpu}))
+
+    def flush(self) -> None:
+        for stream in (self._steps, self._others, self._gpus):
+            stream.flush()
+
+    @property
+    def uploaded_bytes(self) -> int:
+        return sum(stream.uploaded_bytes for stream in (self._steps, self._others, self._gpus))
+
+
+def read_metrics(store: Store, run: str) -> Metrics:
+    """Where an attempt redid steps, its values replace those that the preemption threw away."""
+    tables: list[Column] = []
+    redone_from = math.inf
+    for keys in reversed(_attempts(store, run)):
+        table = _table(store, keys.metrics + _STEPS, len(_STEP_FIELDS))
+        if len(table):
+            tables.insert(0, table if table[:, 0].max() <= redone_from else table[table[:, 0] <= redone_from])
+            redone_from = min(redone_from, table[:, 0].min())
+    step, *columns = _one_row_a_step(_joined(tables, len(_STEP_FIELDS)))
+    return Metrics(step.astype(np.int64), *columns)
+
+
+def read_steps(store: Store, run: str, after_step: int) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """The series past a step as (step, time, values), with the values that have no column too."""
+    others: dict[int, dict[str, float]] = {}
+    for keys in _attempts(store, run):
+        for _, data in read_stream(store, keys.metrics + _OTHERS):
+            for step, values in map(json.loads, data.splitlines()):
+                if step > after_step:
+                    others.setdefault(step, {}).update(values)
+    metrics = read_metrics(store, run)
+    for index in np.flatnonzero(metrics.step > after_step):
+        step, row = int(metrics.step[index]), {name: float(getattr(metrics, name)[index]) for name in _STEP_FIELDS[2:]}
+        known = {name: value for name, value in row.items() if not math.isnan(value)}
+        yield step, float(metrics.at[index]), known | others.get(step, {})
+
+
+def read_gpu_samples(store: Store, run: str) -> GpuSamples:
+    tables = [
+        _table(store, f"{keys.metrics}{_GPUS}{node}/", len(_GPU_FIELDS))
+        for keys in _attempts(store, run)
+        for node in store.folders(keys.metrics + _GPUS)
+    ]
+    table = _joined(tables, len(_GPU_FIELDS))
+    return GpuSamples(*table[np.argsort(table[:, 0], kind="stable")].T)
+
+
+def _attempts(store: Store, run: str) -> list[AttemptKeys]:
+    return [AttemptKeys(run, attempt) for attempt in attempt_ids(store, run)]
+
+
+def _row(names: tuple[str, ...], values: Mapping[str, float]) -> bytes:
+    return struct.pack(f"<{len(names)}d", *(values.get(name, math.nan) for name in names))
+
+
+def _table(store: Store, prefix: str, width: int) -> Column:
+    return np.frombuffer(b"".join(data for _, data in read_stream(store, prefix)), "<f8").reshape(-1, width)
+
+
+def _joined(tables: list[Column], width: int) -> Column:
+    return np.concatenate(tables) if tables else np.empty((0, width))
+
+
+def _one_row_a_step(table: Column) -> list[Column]:
+    """The table's columns, where each step keeps the last value that was reported of it."""
+    if np.any(np.diff(table[:, 0]) < 0):
+        table = table[np.argsort(table[:, 0], kind="stable")]
+    repeats = np.diff(table[:, 0], prepend=-math.inf) == 0
+    merged = table[~repeats]
+    targets, later = (np.cumsum(~repeats) - 1)[repeats], table[repeats]
+    for column in range(table.shape[1]):
+        known = ~np.isnan(later[:, column])
+        merged[targets[known], column] = later[known, column]  # Of a repeated index, numpy assigns the last.
+    return list(merged.T)

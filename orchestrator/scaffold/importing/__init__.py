@@ -1,0 +1,1 @@
+"""`orch init --import`: a recipe with the meaning of another tool's file."""

@@ -1,0 +1,155 @@
+"""axolotl's keys, with its defaults."""
+
+import re
+from typing import Any
+
+from orchestrator.data.rows.shapes import is_named_for_messages
+from orchestrator.scaffold.importing.conversion import Conversion
+
+_TEMPLATE_FILE = "chat_template.jinja"
+_SPLIT = re.compile(r"(?P<name>\w+)(\[:(?P<rows>\d+)\])?")
+_OWN_PROMPTS = re.compile(r"alpaca|gpteacher|oasst")
+_READ_AS_THEY_ARE = re.compile(
+    r"(chat_template|chatml|llama3|zephyr|user_defined)(\.\w+)?|sharegpt|pretrain|completion"
+)
+
+
+def convert(config: Conversion) -> None:
+    config.set("model", config.place(config.take("base_model")), "base_model")
+    config.carry("revision_of_model", "revision")
+    config.carry("tokenizer_config", "tokenizer")
+    _method(config)
+    if (objective := config.take("rl")) not in (None, "dpo"):
+        config.refuse("rl", f"orch has dpo, and not {objective}. Run that with a `command` of your own.")
+    elif objective:
+        config.set("objective", "dpo", "rl")
+        config.carry("dpo_beta" if config.theirs.get("dpo_beta") else "rl_beta", "dpo.beta")
+        if (loss := config.take("dpo_loss_type", "sigmoid")) not in ("sigmoid", ["sigmoid"]):
+            config.refuse("dpo_loss_type", f"orch has the sigmoid loss, and not {loss}.")
+    _data(config)
+    config.batch("micro_batch_size", 1)
+    config.length("num_epochs", 1)
+    config.carry("learning_rate", "train.learning_rate")
+    if config.theirs.get("warmup_steps") is None and config.theirs.get("warmup_ratio") is None:
+        config.theirs["warmup_ratio"] = 0.03
+    config.schedule("lr_scheduler", "cosine")
+    config.optimizer("optimizer")
+    config.intervals()
+    if project := config.take("wandb_project"):
+        config.set("trackers", ["wandb"], "wandb_project")
+        config.set("env", {"WANDB_PROJECT": project}, "")
+    config.refuse_if_set(
+        *("train_on_inputs", "reward_model", "process_reward_model", "unfrozen_parameters", "relora", "relora_steps"),
+        *("lisa_n_layers", "kd_trainer", "qat", "peft_layers_to_transform", "lora_target_parameters", "processor_type"),
+        *("dpo_label_smoothing", "dpo_use_weighting", "rpo_alpha", "overrides_of_model_config"),
+    )
+
+
+def _method(config: Conversion) -> None:
+    adapter, in_4_bits = config.take("adapter"), config.take("load_in_4bit")
+    if adapter not in (None, "lora", "qlora"):
+        config.refuse("adapter", f"orch has lora and qlora, and not {adapter}.")
+    config.set("method", "full" if not adapter else "qlora" if in_4_bits or adapter == "qlora" else "lora", "adapter")
+    if config.take("load_in_8bit"):
+        config.replaced.append("load_in_8bit: the frozen base has 16 bits here. `method: qlora` gives it 4.")
+    if not adapter:
+        return
+    if earlier := config.take("lora_model_dir"):
+        config.set("start.adapter", config.place(earlier), "lora_model_dir")
+    config.carry("lora_r", "lora.rank")
+    config.carry("lora_alpha", "lora.alpha")
+    config.carry("lora_dropout", "lora.dropout", 0)
+    config.carry("peft_use_dora", "lora.use_dora")
+    config.carry("peft_use_rslora", "lora.use_rslora")
+    targets = config.take("lora_target_modules")
+    if not config.take("lora_target_linear"):
+        if isinstance(targets, list):
+            config.set("lora.targets", targets, "lora_target_modules")
+        elif targets not in ("all-linear", "all"):
+            config.refuse("lora_target_modules", "give a list of names, or set lora_target_linear.")
+    if whole := config.take("lora_modules_to_save"):
+        if set(whole) <= {"embed_tokens", "lm_head"}:
+            config.replaced.append("lora_modules_to_save: only the rows of new and untrained tokens learn here.")
+        else:
+            config.refuse("lora_modules_to_save", "orch trains no whole module beside an adapter.")
+
+
+def _data(config: Conversion) -> None:
+    entries, text = config.take("datasets", []), config.take("pretraining_dataset")
+    if text:
+        entries = [
+            {"type": "completion"} | ({"path": each} if isinstance(each, str) else each)
+            for each in ([text] if isinstance(text, str) else text)
+        ]
+    config.sources += [_source(config, dict(entry)) for entry in entries]
+    config.carry("sequence_len", "data.seq_len", 512)
+    config.carry("sample_packing", "data.pack", False)
+    config.carry("tokens", "data.add_tokens")
+    config.held_out("val_set_size")
+    if len(config.theirs.get("test_datasets") or ()) == 1:
+        held_out = _source(config, dict(config.take("test_datasets")[0]))
+        config.set("data.eval_path", held_out["path"], "test_datasets")
+        config.set("data.eval_split", held_out.get("split"), "")
+    name, source = config.take("chat_template", "tokenizer_default"), config.take("chat_template_jinja")
+    if source:
+        is_file = str(source).endswith((".jinja", ".j2"))
+        config.beside |= {} if is_file else {_TEMPLATE_FILE: source.encode()}
+        config.set("data.chat_template", config.place(source) if is_file else _TEMPLATE_FILE, "chat_template_jinja")
+    elif not name.startswith("tokenizer_default"):
+        config.replaced.append(f"chat_template {name}: the tokenizer's own is used. data.chat_template names another.")
+    if set(config.theirs.get("special_tokens") or ()) == {"pad_token"}:  # Nothing is padded with a token here.
+        config.take("special_tokens")
+
+
+def _source(config: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
+    path, kind = entry.pop("path"), entry.pop("type", None) or ""
+    where = f"datasets, {path}"
+    if files := entry.pop("data_files", None):
+        files = [files] if isinstance(files, str) else files
+        if path in ("json", "csv", "parquet", "text") and len(files) == 1:
+            path = files[0]
+        else:
+            config.refuse(where, "orch takes a whole data set or one file, and not data_files.")
+    source = {"path": config.place(path), "subset": entry.pop("name", None), "revision": entry.pop("revision", None)}
+    if split := _SPLIT.fullmatch(str(entry.pop("split", None) or entry.pop("train_on_split", None) or "train")):
+        source |= {
+            "split": split["name"] if split["name"] != "train" else None,
+            "max_rows": split["rows"] and int(split["rows"]),
+        }
+    else:
+        config.refuse(where, "orch takes a split or its first rows, like train[:1000], and no other slice.")
+    if isinstance(kind, dict):
+        if re.sub(
+            r"\{(instruction|input|prompt)\}", "", kind.get("format") or kind.get("prompt_format") or ""
+        ).strip() or kind.get("system_prompt"):
+            config.refuse(
+                where, "orch adds no words of its own to a prompt. Put them in the rows, or in data.chat_template."
+            )
+        if kind.get("field_input", "input") != "input":
+            config.refuse(where, "orch joins only a column named input to the instruction. Rename it.")
+        entry |= {key: value for key, value in kind.items() if key.startswith("field") and key != "field_input"}
+    elif _OWN_PROMPTS.fullmatch(kind):
+        config.replaced.append(f"type {kind}: its rows are put in the model's chat template, and not in that prompt.")
+    elif kind and not _READ_AS_THEY_ARE.fullmatch(kind):
+        config.refuse(where, f"orch does not know the type {kind}.")
+    if kind == "completion":
+        source["text"] = entry.pop("field", None) or entry.pop("text_column", None)
+    if not is_named_for_messages(column := entry.pop("field_messages", "messages")):
+        config.refuse(where, f"rename the column {column} to messages.")
+    if entry.pop("roles_to_train", ["assistant"]) not in (
+        ["assistant"],
+        ["gpt"],
+        ["gpt", "assistant"],
+        ["assistant", "gpt"],
+    ):
+        config.refuse(where, "orch trains only the assistant's turns.")
+    if entry.pop("shards", None):
+        config.refuse(where, "orch takes the first rows with max_rows, and not shards.")
+    source |= {
+        "prompt": entry.pop("field_instruction", None) or entry.pop("field_prompt", None),
+        "completion": entry.pop("field_output", None) or entry.pop("field_chosen", None),
+        "rejected": entry.pop("field_rejected", None),
+    }
+    known = ("ds_type", "message_property_mappings", "message_field_role", "message_field_content", "roles")
+    config.left_out += [f"{key} of {path}" for key, value in entry.items() if value and key not in known]
+    return {key: value for key, value in source.items() if value}

@@ -1,0 +1,149 @@
+"""The books of one import: which of their keys became which of ours, and what became of the others."""
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+# Keys that say how, where or how fast, and not what is trained.
+_OF_THE_MACHINE = re.compile(
+    r"bf16|fp16|tf32|bfloat16|float16|pure_bf16|deepspeed|fsdp.*|ddp_.*|gradient_checkpointing.*|.*_attention|flash_attn.*"
+    r"|attn_implementation|.*liger.*|cut_cross_entropy|lora_\w+_kernel|torch_compile|pad_to_sequence_len|use_unsloth.*"
+    r"|.*num_workers|dataset_processes|dataset_num_proc|dataloader_.*|eval_sample_packing|(per_device_)?eval_batch_size"
+    r"|local_rank|plugins|neat_packing|trust_remote_code|model_type|tokenizer_type|strict|debug|group_by_length"
+)
+_OF_THE_RECORDS = re.compile(
+    r"output_dir|overwrite_.*|dataset_prepared_path|logging_.*|plot_loss|report_to|resume_from_checkpoint|do_train|do_eval"
+    r"|auto_resume.*|save_(strategy|only_model|safetensors|first_step)|saves_per_epoch|(eval|evaluation)_strategy"
+    r"|loss_watchdog_.*"
+)
+_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="|" if "\n" in text else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+@dataclass
+class Conversion:
+    theirs: dict[str, Any]  # Those that are not yet accounted for.
+    file: Path
+    gpus: int | None = None
+    ours: dict[str, tuple[Any, str]] = field(default_factory=dict)  # By dotted key: the value, and where it is from.
+    sources: list[dict[str, Any]] = field(default_factory=list)  # Entries of `data.mix`.
+    beside: dict[str, bytes] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        value = self.theirs.pop(key, None)
+        return default if value is None else value
+
+    def set(self, key: str, value: Any, origin: str) -> None:
+        if value is not None:
+            self.ours[key] = value, origin
+
+    def carry(self, theirs: str, ours: str, default: Any = None) -> None:
+        """`default` is their tool's."""
+        origin = theirs if self.theirs.get(theirs) is not None else f"the default of {theirs}"
+        self.set(ours, self.take(theirs, default), origin)
+
+    def refuse(self, key: str, why: str) -> None:
+        self.refusals.append(f"{key}: {why}")
+
+    def refuse_if_set(self, *keys: str) -> None:
+        for key in keys:
+            if self.take(key):
+                self.refuse(key, "orch does not have it.")
+
+    def place(self, location: str, *folders: Path) -> str:
+        """Their tools read a path from where they were started, which is often above the file."""
+        near = (*folders, Path.cwd(), *self.file.resolve().parents[:3])
+        found = next((path for folder in near if (path := folder / Path(location).expanduser()).exists()), None)
+        return str(found.resolve()) if found and "://" not in location else location
+
+    def batch(self, per_gpu: str, default: int, accumulation: str = "gradient_accumulation_steps") -> None:
+        size, passes, gpus = int(self.take(per_gpu, default)), int(self.take(accumulation, 1)), self.gpus or 1
+        self.set("train.batch_size", size * passes * gpus, f"{per_gpu} {size} x {accumulation} {passes} x GPUs {gpus}")
+        if not self.gpus:
+            self.replaced.append(
+                f"The global batch is {size * passes}, as on one GPU. If you used more, say so with --gpus N."
+            )
+
+    def length(self, epochs: str, default: float) -> None:
+        if int(self.theirs.get("max_steps") or 0) > 0:
+            self.take(epochs)
+            self.carry("max_steps", "train.steps")
+        else:
+            self.take("max_steps")
+            self.carry(epochs, "train.epochs", default)
+
+    def schedule(self, key: str, default: str) -> None:
+        if (name := self.take(key, default)) not in _SCHEDULES:
+            self.refuse(key, f"orch has the schedules cosine, linear and constant, and not {name}.")
+        self.set("train.schedule", _SCHEDULES.get(name), key)
+        steps, ratio = self.take("warmup_steps"), self.take("warmup_ratio")
+        if steps and float(steps) < 1:  # transformers takes a share there too.
+            steps, ratio = None, steps
+        if name == "constant" or steps or not ratio:
+            self.set("train.warmup_steps", 0 if name == "constant" else steps or 0, "warmup_steps")
+        else:
+            self.set("train.warmup_ratio", ratio, "warmup_ratio")
+
+    def optimizer(self, key: str) -> None:
+        if "adamw" not in (name := str(self.take(key, "adamw"))) or re.search("galore|apollo|schedule_free|4bit", name):
+            self.refuse(key, f"orch trains with AdamW, and not with {name}.")
+        elif "8bit" in name:
+            self.set("train.optimizer", "adamw8bit", f"{key}: {name}")
+        self.carry("weight_decay", "train.weight_decay")
+        self.carry("max_grad_norm", "train.max_grad_norm")
+        self.carry("seed", "train.seed")
+
+    def intervals(self) -> None:
+        for theirs, ours in (("save_steps", "checkpoint.every_steps"), ("eval_steps", "train.eval_every_steps")):
+            if float(self.theirs.get(theirs) or 0) >= 1:
+                self.carry(theirs, ours)
+        self.carry("save_total_limit", "checkpoint.keep")
+
+    def held_out(self, key: str) -> None:
+        if 0 < float(self.theirs.get(key) or 0) < 1:
+            self.carry(key, "data.eval_fraction")
+
+    def account_for_the_rest(self) -> None:
+        rest = [str(key) for key, value in self.theirs.items() if value not in (None, False, "", [], {})]
+        for pattern, text in (
+            (_OF_THE_MACHINE, "The plan chooses these"),
+            (_OF_THE_RECORDS, "The store takes the place of"),
+        ):
+            if found := list(filter(pattern.fullmatch, rest)):
+                self.replaced.append(f"{text}: {', '.join(found)}.")
+                rest = [key for key in rest if key not in found]
+        self.left_out += rest
+
+    def text(self, heading: str) -> str:
+        notes = [
+            heading,
+            *self.replaced,
+            *([f"Not carried over: {', '.join(self.left_out)}."] if self.left_out else []),
+        ]
+        lines = [f"# {line}" for note in notes for line in textwrap.wrap(note, 110)]
+        by_section: dict[str, list[str]] = {}
+        for key, (value, origin) in self.ours.items():
+            section, _, leaf = key.rpartition(".")
+            first, *more = yaml.dump(
+                {leaf: value}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=10**6
+            ).splitlines()
+            by_section.setdefault(section, []).extend(
+                [f"{first:<34}  # {' '.join(origin.split())}" if origin else first, *more]
+            )
+        for section, own in sorted(by_section.items(), key=lambda item: bool(item[0])):
+            lines += ["", f"{section}:", *(f"  {line}" for line in own)] if section else ["", *own]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,81 @@
+"""What the books, the worker and the user are told when an attempt or a spare begins and ends. Pure."""
+
+from orchestrator.policy import actions, shapes
+from orchestrator.runs.records import Attempt, AttemptSpec, Event, Machine, Orders, Pace, RunSpec, RunState
+from orchestrator.runs.records.layout import attempt_id, attempt_number
+from orchestrator.units import usd
+
+_ENDINGS = {
+    "preempted": "was preempted",
+    "cancelled": "was cancelled",
+    "over_budget": "reached the end of its allowance",
+    "moved": "stopped to move",
+    "crashed": "crashed",
+    "hung": "hung",
+    "out_of_memory": "ran out of memory",
+    "bad_host": "had a bad host",
+    "launch_failed": "did not start",
+}
+
+
+def new_attempt(
+    spec: RunSpec, state: RunState, launch: actions.Launch, machine: str, token: str, now: float
+) -> Attempt:
+    return Attempt(
+        id=attempt_id(attempt_number(state.attempts[-1].id) + 1 if state.attempts else 1, token),
+        machine=machine,
+        option=launch.option,
+        ranks=shapes.drill_ranks(spec, state) or max(1, launch.option.offer.gpu_count),
+        started_at=now,
+        from_step=state.checkpoint_step,
+        spare=launch.spare,
+        prepared_for=spec.digest if launch.spare else None,
+    )
+
+
+def begun(state: RunState, attempt: Attempt, why: str) -> Event:
+    offer, name = attempt.option.offer, "Preparing the next machine" if attempt.spare else _name(attempt)
+    price = f", {usd(offer.usd_per_hour)}/h" if offer.traits.billed else ""
+    text = f"{name}: {offer}{price}" + (f" ({why.rstrip('.')})." if why else ".")
+    if not attempt.spare and (changes := shapes.forced_changes(attempt.option, attempt.ranks, state.attempts)):
+        text += f" It changes {', '.join(changes)}: same state and batches, but not the same last digits."
+    return Event(attempt=attempt, text=text)
+
+
+def ended(attempt: Attempt) -> Event:
+    cause = attempt.message.strip().partition("\n")[0]
+    how = _ENDINGS.get(attempt.ended or "")
+    if attempt.spare:
+        how = "is given up" if attempt.ended in ("cancelled", "moved") else how or "failed"
+        return Event(attempt=attempt, text=f"The next machine {how}. {cause}".strip())
+    if not how:
+        return Event(attempt=attempt)
+    text = f"{_name(attempt)} {how} at step {attempt.step:,}. {cause}".strip()
+    return Event(attempt=attempt, text=text, state=None if attempt.ended == "cancelled" else "recovering")
+
+
+def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, pace: Pace) -> AttemptSpec:
+    return AttemptSpec(
+        id=attempt.id,
+        machine=attempt.machine,
+        option=attempt.option,
+        ranks=attempt.ranks,
+        heartbeat_s=pace.heartbeat_s,
+        kill_after_steps=shapes.kills_left(spec, state),
+        life=spec.life,
+        booked=state.machine(attempt.machine),
+        standby=attempt.spare,
+    )
+
+
+def orders_for(spec: RunSpec, machine: Machine, save_every_s: float | None = None) -> Orders:
+    return Orders(
+        expires_at=machine.cut_to or machine.expires_at,
+        cuts=machine.cuts,
+        stall_minutes=spec.recipe.limits.stall_minutes,
+        save_every_s=save_every_s,
+    )
+
+
+def _name(attempt: Attempt) -> str:
+    return f"Attempt {attempt_number(attempt.id)}"

@@ -1,0 +1,41 @@
+"""How long a machine can have lasted that went while nobody was looking."""
+
+import math
+
+from orchestrator.policy.budget import SLOWEST_START_S
+from orchestrator.runs.records import Attempt, AttemptKeys, Machine, Pace, find_heartbeat
+from orchestrator.runs.store import Store
+
+_OUTLIVES_SIGNS_S = 7200.0  # A watchdog ends the slowest start, and a worker that has no store ends itself.
+
+
+class Unseen:
+    def __init__(self, store: Store, run: str, machine: Machine, attempt: Attempt | None) -> None:
+        self._machine, self._beat = machine, attempt.beat if attempt else None
+        self._heartbeat_is_lost = attempt is not None and _has_lost_heartbeat(store, run, attempt)
+
+    @property
+    def has_worked(self) -> bool:
+        return self._beat is not None or self._heartbeat_is_lost
+
+    def latest_end(self, now: float, alive_at: float) -> float:
+        """`alive_at` is its last sign. Until it is set up, no watchdog ends it with its allowance."""
+        expires_at = self._machine.expires_at or math.inf
+        if self._beat is None:
+            expires_at = max(expires_at, self._machine.began_at + SLOWEST_START_S)
+        return min(now, expires_at, math.inf if self._heartbeat_is_lost else alive_at + _OUTLIVES_SIGNS_S)
+
+    def booked(self, now: float, pace: Pace) -> Machine:
+        """For as long as it can have lasted."""
+        machine, beat = self._machine, self._beat
+        end = self.latest_end(now, beat.at if beat else machine.began_at)
+        if beat and beat.outcome:
+            end = min(end, beat.at + pace.self_removal_s, beat.notice_at or end)
+        return machine.but(billed_from=machine.began_at, billed_until=end, gone_by=end)
+
+
+def _has_lost_heartbeat(store: Store, run: str, attempt: Attempt) -> bool:
+    """A worker that has logged anything has also beaten."""
+    if (attempt.beat and attempt.beat.outcome) or find_heartbeat(store, run, attempt.id):
+        return False
+    return bool(attempt.beat or store.list(AttemptKeys(run, attempt.id).logs))

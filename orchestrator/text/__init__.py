@@ -1,0 +1,1 @@
+"""Text from files that people saved, and text for terminals."""

@@ -1,0 +1,214 @@
+"""AWS: moto answers, and this adds what it lacks: machines that boot, keys, rights, quotas, stock and an invoice."""
+
+import base64
+import json
+import os
+import re
+import threading
+import time
+from collections import Counter
+from urllib.parse import parse_qsl
+
+from werkzeug.test import Client
+
+from tests.cloud import aws_metadata
+from tests.cloud.account import Account, Refused
+from tests.cloud.catalog import AWS_IMAGE, AWS_QUOTA_CODES
+
+REGIONS = ("us-east-1", "us-east-2", "us-west-2")  # Those that the account has enabled.
+HOSTS = ["*.amazonaws.com", "*.s3.amazonaws.com"] + [
+    f"*.{prefix}{region}.amazonaws.com" for region in (*REGIONS, "ap-east-1") for prefix in ("", "s3.")
+]
+ACCOUNT_ID, USER_KEY_ID, ROLE_KEY_ID = "123456789012", "AKIAOFTHEUSER0000000", "ASIAOFTHEROLE0000000"
+BUCKET = "on-aws"
+NOTICE_S = 120
+
+
+class AwsError(Refused):
+    def __init__(self, code, message, status=400):
+        super().__init__(message)
+        self.code, self.status = code, status
+
+
+class Aws(Account):
+    def __init__(self, boot, keep, folder):
+        """`keep(server)` ends a server along with the cloud."""
+        super().__init__("aws", boot)
+        self.calls = Counter()  # By key, service and action.
+        self._keep, self._folder, self._notices = keep, folder, {}
+        self._moto, self._moto_lock = None, threading.RLock()
+
+    def behave(self):
+        super().behave()
+        self.sold_out = set()  # regions
+        self.quotas = {}  # vCPUs by region and quota code
+        self.denied = set()  # key ids, each with an action or a whole service
+
+    def open(self):
+        """Moto takes seconds to load, so only tests that have AWS keys pay for it."""
+        with self._moto_lock:
+            self._moto = self._moto or _fresh_moto(self._folder)
+            if not self._backend("iam", "global").instance_profiles:
+                self._furnish()
+
+    def remove_default_vpcs(self, name):
+        """The account's only VPCs become ordinary ones, which SkyPilot must be told by name."""
+        for region in REGIONS:
+            ec2 = self._backend("ec2", region)
+            for vpc in ec2.vpcs.values():
+                vpc.is_default = "false"
+                ec2.create_tags([vpc.id], {"Name": name})
+
+    def give_notice(self, instance):
+        self._notices[instance.id] = time.time() + NOTICE_S
+        timer = threading.Timer(NOTICE_S, lambda: instance.state != "gone" and self.preempt(instance))
+        timer.daemon = True
+        timer.start()
+
+    def preempt(self, instance, *, vanish=True):
+        super().preempt(instance)
+        with self._moto_lock:
+            self._backend("ec2", instance.listing.region).terminate_instances([instance.id])
+
+    def add_stray(self, cluster, listing):
+        """A machine that no computer here has launched, and that never boots."""
+        with self._moto_lock:
+            ec2 = self._backend("ec2", listing.region)
+            asked = {"Action": "RunInstances", "ImageId": AWS_IMAGE, "MinCount": "1", "MaxCount": "1"}
+            subnet = next(iter(next(iter(ec2.subnets.values())).values()))
+            made = _instance_id(self._ec2(listing.region, asked | {"SubnetId": subnet.id}))
+            ec2.create_tags([made], {"ray-cluster-name": cluster})
+        self.boot_s = 10_000
+        return self.create(cluster, listing, instance_id=made)
+
+    def objects(self):
+        return {key: item.value for key, item in self._backend("s3", "aws").get_bucket(BUCKET).keys.items()}
+
+    def respond(self, request):
+        signed = re.search(r"Credential=(\w+)/\d+/([\w-]+)/([\w-]+)/", request.headers.get("Authorization", ""))
+        key_id, region, service = signed.groups() if signed else ("", "", "")
+        form = dict(parse_qsl(request.body.decode())) if service in ("ec2", "iam", "sts") else {}
+        action = form.get("Action") or request.headers.get("X-Amz-Target", request.method).rpartition(".")[2]
+        self.calls[key_id, service, action] += 1
+        try:
+            self._admit(key_id, region, service, action)
+            if own := getattr(self, f"_on_{action}", None):
+                return own(region, form or json.loads(request.body))
+        except Refused as refusal:
+            return _error(service, refusal)
+        return self._forward(request.host, request.method, request.path, dict(request.headers), request.body)
+
+    def _admit(self, key_id, region, service, action):
+        if key_id not in (USER_KEY_ID, ROLE_KEY_ID) or region not in REGIONS:
+            if service == "ec2":
+                raise AwsError("AuthFailure", "AWS was not able to validate the provided access credentials", 401)
+            raise AwsError("InvalidClientTokenId", "The security token included in the request is invalid.", 403)
+        if self.denied & {(key_id, action), (key_id, service)}:
+            who = f"arn:aws:iam::{ACCOUNT_ID}:{'user/trainer' if key_id == USER_KEY_ID else 'role/skypilot-v1'}"
+            text = (
+                f"You are not authorized to perform this operation. User: {who} is not authorized to perform: "
+                f"{service}:{action}. Encoded authorization failure message: {'x' * 600}"
+            )
+            raise AwsError("UnauthorizedOperation" if service == "ec2" else "AccessDenied", text, 403)
+
+    def _on_DescribeRegions(self, *_):
+        items = "".join(f"<item><regionName>{region}</regionName></item>" for region in REGIONS)
+        return 200, {}, f"<DescribeRegionsResponse><regionInfo>{items}</regionInfo></DescribeRegionsResponse>".encode()
+
+    def _on_GetServiceQuota(self, region, asked):
+        return 200, {}, json.dumps({"Quota": {"Value": self.quotas.get((region, asked["QuotaCode"]), 64)}}).encode()
+
+    def _on_DescribeSpotPriceHistory(self, region, asked):
+        price = self._listing(region, asked["InstanceType.1"]).spot_usd_per_hour * self.markup
+        item = f"<item><spotPrice>{price:.6f}</spotPrice><timestamp>2026-01-01T00:00:00.000Z</timestamp></item>"
+        return 200, {}, f"<Response><spotPriceHistorySet>{item}</spotPriceHistorySet></Response>".encode()
+
+    def _on_RunInstances(self, region, asked):
+        listing, spot = self._listing(region, asked["InstanceType"]), "InstanceMarketOptions.MarketType" in asked
+        self._check_quota(listing, spot)
+        if region in self.sold_out or not self.capacity:
+            text = f"We currently do not have sufficient {listing.instance_type} capacity in the Availability Zone."
+            raise AwsError("InsufficientInstanceCapacity", text, 500)
+        public_key = re.search(r"ssh-\S+ \S+", base64.b64decode(asked["UserData"]).decode())[0]
+        reply = self._ec2(region, asked)
+        instance = self.create(_tags(asked)["ray-cluster-name"], listing, spot, public_key, asked, _instance_id(reply))
+        (card,) = self._backend("ec2", region).get_instance(instance.id).nics.values()
+        card.private_ip_address = card.public_ip = instance.host.address
+        return reply
+
+    def _on_TerminateInstances(self, region, asked):
+        if asked.get("DryRun") != "true":
+            for name, instance_id in asked.items():
+                if name.startswith("InstanceId.") and instance_id in {each.id for each in self.listed()}:
+                    self.delete(instance_id)
+        return self._ec2(region, asked)
+
+    def _check_quota(self, listing, spot):
+        alike = [each for each in self.listed() if (each.listing, each.spot) == (listing, spot)]
+        limit = self.quotas.get((listing.region, AWS_QUOTA_CODES[listing.instance_type][not spot]), 64)
+        if (len(alike) + 1) * listing.vcpus > limit:
+            if spot:
+                raise AwsError("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded")
+            raise AwsError("VcpuLimitExceeded", f"You have requested more than your current vCPU limit of {limit}.")
+
+    def _listing(self, region, instance_type):
+        return next(each for each in self.listings if (each.region, each.instance_type) == (region, instance_type))
+
+    def _power_on(self, instance, public_key):
+        host = super()._power_on(instance, public_key, aws_metadata.SETTINGS)
+        self._keep(aws_metadata.serve(host, ROLE_KEY_ID, lambda: self._notices.get(instance.id)))
+        return host
+
+    def _ec2(self, region, form):
+        headers = {"Authorization": f"AWS4-HMAC-SHA256 Credential={USER_KEY_ID}/20260101/{region}/ec2/aws4_request"}
+        return self._forward(f"ec2.{region}.amazonaws.com", "POST", "/", headers, form)
+
+    def _forward(self, host, method, path, headers, data):
+        with self._moto_lock:
+            reply = self._moto.open(path, base_url=f"https://{host}", method=method, headers=headers, data=data)
+            return reply.status_code, dict(reply.headers), reply.data
+
+    def _furnish(self):
+        """As in an account that SkyPilot has used before. Moto's default VPCs lack a way to the internet."""
+        iam, role = self._backend("iam", "global"), aws_metadata.ROLE
+        iam.create_role(role, "{}", "/", None, "", [], None)
+        iam.create_instance_profile(role, "/", [role])
+        self._backend("s3", "aws").create_bucket(BUCKET, REGIONS[0])
+        for region in REGIONS:
+            ec2 = self._backend("ec2", region)
+            gateway = ec2.create_internet_gateway()
+            ec2.attach_internet_gateway(gateway.id, ec2.default_vpc.id)
+            for table in ec2.route_tables:
+                ec2.create_route(table, "0.0.0.0/0", gateway_id=gateway.id)
+
+    @staticmethod
+    def _backend(service, region):
+        from moto.backends import get_backend
+
+        return get_backend(service)[ACCOUNT_ID]["aws" if region == "global" else region]
+
+
+def _fresh_moto(folder):
+    image = {"ami_id": AWS_IMAGE, "name": "ubuntu", "owner_id": ACCOUNT_ID, "root_device_name": "/dev/sda1"}
+    (folder / "images.json").write_text(json.dumps([image]))
+    os.environ["MOTO_AMIS_PATH"] = str(folder / "images.json")  # Read once, on import. The default list is long.
+    from moto.core.base_backend import BackendDict
+    from moto.server import DomainDispatcherApplication, create_backend_app
+
+    BackendDict.reset()
+    return Client(DomainDispatcherApplication(create_backend_app))
+
+
+def _instance_id(reply):
+    return re.search(r"<instanceId>(.+?)<", reply[2].decode())[1]
+
+
+def _tags(form):
+    return {key: form[f"{name[:-3]}Value"] for name, key in form.items() if re.search(r"Tag\.\d+\.Key$", name)}
+
+
+def _error(service, refusal):
+    code, status = getattr(refusal, "code", "InternalError"), getattr(refusal, "status", 500)
+    error = f"<Error><Code>{code}</Code><Message>{refusal}</Message></Error>"
+    wrapped = {"ec2": f"<Response><Errors>{error}</Errors></Response>", "s3": error}
+    return status, {}, wrapped.get(service, f"<ErrorResponse>{error}</ErrorResponse>").encode()

@@ -1,0 +1,84 @@
+"""`orch doctor --rent` passes on a sound account, and names what is wrong with the others."""
+
+import pytest
+
+from tests.cloud.aws_api import ACCOUNT_ID, ROLE_KEY_ID, USER_KEY_ID
+from tests.cloud.user import PATIENCE_S
+
+pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE_S)]
+
+
+def failure(cloud, user, *options):
+    report = user.json("doctor", "--rent", "--yes", *options, code=1)
+    (failed,) = (check for check in report["checks"] if check["status"] == "failed")
+    assert (report["ok"], failed["check"]) == (False, "rent")
+    assert not cloud.listed()
+    assert ACCOUNT_ID not in str(report)
+    return failed["message"]
+
+
+def test_aws_passes_and_then_a_denied_launch_is_named(cloud, new_user):
+    user = new_user(providers=("aws",), bucket_on_aws=True)
+    assert "--yes" in user.orch("doctor", "--rent", code=2)
+    assert not cloud.created()
+
+    report = user.json("doctor", "--rent", "--yes")
+    stages = [check for check in report["checks"] if "usd" in check or check["check"] == "methods"]
+    assert [(each["check"], each["status"]) for each in stages] == [
+        (name, "ok") for name in ("rent", "train", "resume", "finish", "delete", "export", "methods")
+    ]
+    assert len(cloud.created()) == 1
+    assert not cloud.listed()
+    assert sum(each.get("usd", 0) for each in stages) == pytest.approx(cloud.invoice_usd(), rel=0.15)
+    assert not [key for key in cloud.aws.objects() if key.startswith("runs/doctor-")]
+
+    cloud.clear()
+    cloud.aws.denied = {(USER_KEY_ID, "RunInstances")}
+    assert "not authorized to perform: ec2:RunInstances" in failure(cloud, user)
+    assert not cloud.created()
+
+
+@pytest.mark.long
+def test_at_aws_a_watchdog_without_rights_is_named(cloud, new_user):
+    user = new_user(providers=("aws",), bucket_on_aws=True)
+    cloud.aws.denied = {(ROLE_KEY_ID, "TerminateInstances")}
+    message = failure(cloud, user)
+    assert "watchdog could not delete it" in message
+    assert "not authorized to perform: ec2:TerminateInstances" in message
+    (machine,) = cloud.created()
+    assert not (cloud.disk_of(machine) / "home/.orch-machine/started").exists()
+
+
+@pytest.mark.long
+def test_at_aws_the_driver_gives_a_wrong_gpu_away(cloud, new_user):
+    user = new_user(providers=("aws",), bucket_on_aws=True)
+    cloud.aws.gpu_inside = "Tesla T4"
+    assert "should have 1x L40S, but it has 1x Tesla T4" in failure(cloud, user)
+    assert len(cloud.created()) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"gpu_listed": "GeForce RTX 3090"}, "should have 1x L40S, but it has 1x NVIDIA GeForce RTX 3090"),
+        pytest.param({"markup": 3}, "should cost $0.86/h, but runpod charges $2.58/h", marks=pytest.mark.long),
+    ],
+)
+def test_a_machine_that_its_listing_gives_away_is_released_before_it_boots(cloud, user, fault, cause):
+    vars(cloud.runpod).update(fault, boot_s=10 * PATIENCE_S)
+    assert cause in failure(cloud, user, "--provider", "runpod")
+    assert len(cloud.created()) == 1
+
+
+def test_an_aws_key_that_opens_only_the_bucket_and_a_wrong_verda_key_are_no_accounts(cloud, new_user):
+    user = new_user(providers=("aws", "verda", "lambda"), bucket_on_aws=True)
+
+    def said():
+        return [check["message"] for check in user.json("doctor")["checks"] if check["check"] == "providers"]
+
+    assert said() == ["Ready: lambda, aws, verda."]
+    cloud.aws.denied, cloud.verda.api_key = {(USER_KEY_ID, "ec2")}, "another"
+    ready, aws, verda = said()
+    assert ready == "Ready: lambda."
+    assert "not authorized to perform: ec2:DescribeRegions" in aws
+    assert "Invalid client id or client secret" in verda

@@ -1,0 +1,1 @@
+"""Walk the architectures of transformers with tiny random checkpoints."""

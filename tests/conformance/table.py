@@ -1,0 +1,62 @@
+"""orchestrator/models/support.json, and the manual's table that is made from it."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from orchestrator.models.config import PACKED_ARCHITECTURES
+from orchestrator.models.families import FAMILIES
+
+ROOT = Path(__file__).parents[2]
+TABLE, PAGE = ROOT / "orchestrator/models/support.json", ROOT / "docs/models.md"
+VERDICT = ("refused", "fails")
+ENCODER_DECODER = "it has an encoder, and orch trains decoders"
+LOOKS_AHEAD = "its tokens attend to later ones, so it would read the answers that it should predict"
+NOT_ON_TEXT = "it does not predict text from text alone"
+
+
+def read():
+    return json.loads(TABLE.read_text())
+
+
+def write(entries):
+    lines = (f"{json.dumps(kind)}: {json.dumps(entries[kind])}" for kind in sorted(entries))
+    TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    PAGE.write_text(page(entries))
+
+
+def decoders(entries):
+    others = ENCODER_DECODER, LOOKS_AHEAD, NOT_ON_TEXT
+    return {kind: entry for kind, entry in entries.items() if entry.get("refused") not in others}
+
+
+def passes(entry):
+    """QLoRA is tried too, and listed apart."""
+    return "refused" not in entry and set(entry.get("fails", ())) <= {"qlora"}
+
+
+def page(entries):
+    rows = defaultdict(list)
+    for kind, entry in sorted(entries.items()):
+        rows[_result(kind, entry)].append(f"`{kind}`")
+    passing = sum(map(passes, entries.values()))
+    lines = [
+        f"transformers has {len(entries)} causal and image-text architectures, of which {len(decoders(entries))} are "
+        f"decoders of text. **{passing} pass:** {passing / len(decoders(entries)):.0%}.",
+        "",
+        "| result | count | `model_type` |",
+        "|---|---|---|",
+        *(f"| {result} | {len(kinds)} | {', '.join(kinds)} |" for (_, result), kinds in sorted(rows.items())),
+    ]
+    return re.sub(r"(?s)(?<=<!-- table -->\n).*(?=\n<!-- end -->)", lambda _: "\n".join(lines), PAGE.read_text())
+
+
+def _result(kind, entry):
+    if "refused" in entry:
+        return 4 + (kind not in decoders({kind: entry})), f"Refused: {entry['refused']}"
+    if "fails" in entry:
+        return 3, f"Fails, and is refused with: {', '.join(entry['fails'])}"
+    if kind in PACKED_ARCHITECTURES:
+        return 0, "Passes, packed"
+    return (1, "Passes") if entry.get("text_type", kind) in FAMILIES else (2, "Passes, with estimated memory")

@@ -1,0 +1,67 @@
+"""The table of architectures is true: of transformers, and of what happens when each is trained."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.errors import InputError
+from orchestrator.launch import prepare_launch
+from orchestrator.recipe import load_recipe
+from tests.conformance import table
+from tests.planning.kit import plan, row
+
+MAIN = (
+    *("qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "gemma3", "gemma4", "gemma4/experts", "gpt_oss"),
+    *("llama", "llama4", "mistral3", "deepseek_v3", "lfm2", "nemotron_h", "doge"),
+)
+ENTRIES = table.read()
+
+
+def check(names):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.conformance", "--check", *names], cwd=table.ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_the_main_families_plan_smoke_train_through_a_kill_and_export():
+    assert [name for name in MAIN if not table.passes(ENTRIES[name.partition("/")[0]])] == ["doge"]
+    check(MAIN)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("share", range(20))
+def test_the_others_do_as_the_table_says(share):
+    check(sorted(ENTRIES.keys() - set(MAIN))[share::20])
+
+
+@pytest.mark.slow
+def test_the_table_has_what_the_pinned_transformers_has():
+    from tests.conformance import facts
+
+    stored = {
+        kind: {k: v for k, v in entry.items() if k not in (*table.VERDICT, "scale")} for kind, entry in ENTRIES.items()
+    }
+    assert stored == {kind: facts.facts(kind) for kind in facts.KINDS}, "Run: python -m tests.conformance"
+
+
+def test_the_manual_shows_the_table_and_nine_decoders_in_ten_pass():
+    assert table.PAGE.read_text() == table.page(ENTRIES)
+    assert sum(map(table.passes, ENTRIES.values())) >= 0.9 * len(table.decoders(ENTRIES))
+
+
+@pytest.mark.parametrize("kind", [kind for kind, entry in ENTRIES.items() if entry.keys() & {*table.VERDICT}])
+def test_what_does_not_pass_is_refused_before_renting(kind, tiny_recipe, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(
+        json.dumps({"model_type": kind, "is_decoder": True, "is_encoder_decoder": False})
+    )
+    methods = {"lora", "qlora", "full"} & set(ENTRIES[kind].get("fails", ["lora"]))
+    for sets in ([f"model={model}", f"method={method}"] for method in methods):
+        with pytest.raises(InputError, match="cannot be trained"):
+            plan(tmp_path, [row("L40S", 1)], *sets)
+        with pytest.raises(InputError, match="cannot be trained"):
+            prepare_launch(load_recipe(tiny_recipe, sets), provider="local")

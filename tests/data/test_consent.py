@@ -1,0 +1,44 @@
+"""`orch data --remote` goes on with a run unasked only within what was agreed for it."""
+
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.cli import preparing
+from orchestrator.recipe import Recipe
+
+
+class Resumed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("began_on", "finished", "provider", "budget_usd", "asked"),
+    [
+        ("local", True, "aws", 500, [500]),
+        ("local", False, "aws", 3, [3]),
+        ("local", True, "local", 500, []),
+        ("local", True, None, 500, []),
+        ("aws", False, None, 500, [500]),
+        ("aws", False, "aws", 3, []),
+        ("aws", False, None, None, []),
+        ("aws", True, None, None, [3]),
+        ("aws", True, "local", 3, []),
+    ],
+)
+def test_it_asks_before_a_resumed_run_spends_more(monkeypatch, began_on, finished, provider, budget_usd, asked):
+    def resume(*args, **options):
+        raise Resumed
+
+    recipe = Recipe(name="data", command="true", compute={"providers": [began_on]}, limits={"budget_usd": budget_usd})
+    spec = SimpleNamespace(recipe=recipe, billed=began_on == "aws", local=began_on == "local", budget_usd=3)
+    state = SimpleNamespace(state="failed" if finished else "running", finished=finished)
+    job, questions = SimpleNamespace(has_run=lambda: True, store=None, run="data"), []
+    monkeypatch.setattr(preparing, "RemotePreparation", lambda *args: job)
+    monkeypatch.setattr(preparing, "read_status", lambda *args: SimpleNamespace(spec=spec, state=state, spent_usd=0))
+    monkeypatch.setattr(preparing, "resume_run", resume)
+    monkeypatch.setattr(preparing.output, "confirm_renting", lambda usd, yes: questions.append(usd))
+    with suppress(Resumed):
+        preparing.prepare_remotely(recipe, None, provider, yes=False, as_json=False)
+    assert questions == asked

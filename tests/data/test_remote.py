@@ -1,0 +1,136 @@
+"""`orch data --remote`, with this computer as the machine. tests/cloud has it on a rented one."""
+
+import json
+import shutil
+
+import pytest
+
+from orchestrator.data import prepare, remote
+from orchestrator.data.preparation import Inputs
+from orchestrator.errors import InputError, OrchError
+from orchestrator.launch.preparing import RemotePreparation
+from orchestrator.manage.cleanup import find_garbage
+from orchestrator.planning.cpu_machines import cpu_options, default_budget_usd
+from orchestrator.planning.market.transfer import Site
+from orchestrator.recipe import load_recipe
+from orchestrator.recipe.schema import Compute
+from orchestrator.runs.books import shared
+from orchestrator.runs.records import Offer, Preparation
+from orchestrator.runs.store import open_store
+from tests.data.kit import ROWS, jsonl, turns
+from tests.support import orch_json
+
+
+@pytest.fixture
+def recipe_file(kit):
+    chats = [{"messages": turns(f"Q{n}", "A" * (n % 5)), "extra": "x"} for n in range(40)]
+    kit.write_folder("set", {"a.jsonl": jsonl(chats), "b.txt": "Some words.\n" * 99, "c.jsonl": jsonl(chats[::-1])})
+    mix = [{"path": "set", "weight": 3, "max_rows": 150}, {"path": str(kit.write(ROWS)), "eval_path": "held.jsonl"}]
+    kit.write(chats[:3], "held.jsonl")
+    settings = {
+        "model": str(kit.model),
+        "data": {"mix": mix, "seq_len": 64, "eval_fraction": 0.1, "add_tokens": ["words"]},
+        "train": {"steps": 2, "batch_size": 2},
+        "checkpoint": {"store": "store"},
+    }
+    return kit.write(json.dumps(settings), "recipe.yaml")
+
+
+class Preempted(Exception):
+    pass
+
+
+def on_a_new_machine(kit, recipe, name, *, spoiled=(), lost_after=None):
+    """With its own copies of the uploads. It cannot read the `spoiled` ones."""
+    uploads = {}
+    for kind, (root, files) in remote.what_to_send(Inputs.of(recipe), "key").items():
+        uploads[kind] = kit.folder / name / kind
+        uploads[kind].mkdir(parents=True)
+        for file in files:
+            copy = shutil.copy(file, uploads[kind] / file.relative_to(root))
+            if file.name in spoiled:
+                copy.write_bytes(b"\0")
+
+    def moved(kept, *_):
+        if kept == lost_after:
+            raise Preempted
+
+    store = open_store(str(kit.folder / "store"))
+    return remote.carry_out(remote.ordered_inputs(uploads), store, "run", kit.folder / name, print, moved)
+
+
+def test_finished_files_are_not_read_again_and_the_result_is_the_local_one(kit, recipe_file):
+    recipe, store = load_recipe(recipe_file), open_store(str(kit.folder / "store"))
+    with pytest.raises(Preempted):
+        on_a_new_machine(kit, recipe, "first", lost_after=2)
+    assert remote.find_remote(store, "run") is None
+    summary, local = on_a_new_machine(kit, recipe, "second", spoiled=("a.jsonl", "b.txt")), prepare(recipe).summary
+    assert summary == local
+    assert (remote.find_remote(store, "run").summary, store.list("run/parts/")) == (summary, [])
+
+
+def test_a_damaged_part_is_never_used(kit, recipe_file):
+    recipe, store = load_recipe(recipe_file), open_store(str(kit.folder / "store"))
+    with pytest.raises(Preempted):
+        on_a_new_machine(kit, recipe, "first", lost_after=1)
+    [part] = store.list("run/parts/")
+    store.put(part.key, store.get(part.key)[:-30] + bytes(30))
+    with pytest.raises(OrchError, match="was damaged, and is removed"):
+        on_a_new_machine(kit, recipe, "second")
+    assert on_a_new_machine(kit, recipe, "third").info == prepare(recipe).info
+
+
+def test_a_machine_refuses_data_that_has_changed_meanwhile(kit, s3_url):
+    open_store(s3_url).put("b.jsonl", jsonl(ROWS).encode())
+    workdir, _ = remote.what_to_send(Inputs.of(kit.recipe(s3_url)), "key-of-a-bucket")["workdir"]
+    assert len(remote.ordered_inputs({"workdir": workdir}).feeds[0].train) == 1
+    open_store(s3_url).put("a.jsonl", jsonl(ROWS).encode())
+    with pytest.raises(InputError, match="has changed since"):
+        remote.ordered_inputs({"workdir": workdir})
+
+
+@pytest.mark.slow
+def test_the_command_prepares_once_and_a_launch_finds_the_result(kit, recipe_file, monkeypatch):
+    from orchestrator.launch import create_run, prepare_launch
+
+    local = orch_json("data", recipe_file)
+    monkeypatch.setenv("ORCH_CACHE", str(kit.folder / "other-cache"))
+    for _ in range(2):
+        assert orch_json("data", recipe_file, "--remote", "--provider", "local") == local
+    [run] = orch_json("status", "--store", kit.folder / "store")["runs"]
+    assert (run["state"], len(run["attempts"]), run["run"][:5]) == ("succeeded", 1, "data-")
+    monkeypatch.setattr(shared, "GRACE_S", -60)
+    assert find_garbage(open_store(str(kit.folder / "store"))).unused == {}
+    monkeypatch.undo()
+
+    monkeypatch.setenv("ORCH_CACHE", str(kit.folder / "third-cache"))
+    draft = prepare_launch(load_recipe(recipe_file), provider="local")
+    assert create_run(draft).data.fingerprint == local["fingerprint"]
+    assert not list(draft.prepared.folder.glob("*.zst"))
+
+
+def test_rows_that_cannot_be_read_are_refused_before_anything_is_stored(kit, recipe_file):
+    kit.write('{"odd": 1}\n', "data.jsonl")
+    job = RemotePreparation(load_recipe(recipe_file), None, "local", print)
+    with pytest.raises(InputError, match=r"data\.jsonl:1: cannot find"):
+        job.draft()
+    assert not job.has_run()
+
+
+def test_a_large_spot_machine_is_chosen_with_on_demand_ones_to_fall_back_on():
+    def offer(vcpus, spot, region="r"):
+        price = vcpus * (0.015 if spot else 0.045)
+        return Offer(
+            provider="aws", region=region, instance_type=str(vcpus), vcpus=vcpus, spot=spot, usd_per_hour=price
+        )
+
+    offers = [offer(vcpus, spot) for vcpus in (2, 32, 192) for spot in (True, False)]
+    work = Preparation(tokens=10**11, core_s=2e5, download_bytes=3 * 10**11, stored_bytes=0)
+    options = cpu_options(work, offers, Compute(), Site("s3", "r"))
+    assert [str(option.offer) for option in options] == ["32 CPUs spot at aws/r", "32 CPUs on-demand at aws/r"]
+    assert options[0].disk_gb > 1000
+    assert default_budget_usd(options) > 2 * options[1].total_usd() > 2 * options[0].total_usd()
+    elsewhere = cpu_options(work, offers, Compute(), Site("r2"))[0]
+    assert elsewhere.total_usd() - options[0].total_usd() == pytest.approx(440 * 0.09)  # Its uploads cost money.
+    with pytest.raises(OrchError, match=r"compute\.regions"):
+        cpu_options(work, offers, Compute(regions=["other"]), Site())

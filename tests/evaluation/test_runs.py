@@ -1,0 +1,155 @@
+"""Evaluating, exporting, comparing and serving one small run, through the `orch` command."""
+
+import json
+import os
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from openai import OpenAI
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from orchestrator.runs.folders import checksums_match
+from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
+from tests.data import fake_hub
+from tests.serving import served
+from tests.support import orch, orch_json
+from tests.tiny import write_tiny_recipe
+
+pytestmark = pytest.mark.slow
+QUESTIONS = ["What is 1 plus 1?", "And 20 plus 300, then?", "Why?"]
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    """It learns to answer "It is" and a number, which is all that the references ask for."""
+    folder = tmp_path_factory.mktemp("evaluated")
+    recipe = write_tiny_recipe(folder, tiny_model)
+    (folder / "test.jsonl").write_text(
+        "".join(json.dumps({"prompt": each, "answer": "It is"}) + "\n" for each in QUESTIONS)
+    )
+    settings = json.loads(recipe.read_text())
+    settings["data"]["eval_fraction"] = 0.1
+    settings["train"] |= {"steps": 60, "eval_every_steps": 20}
+    settings["checkpoint"] = {"store": "store", "keep_every_steps": 20}
+    settings["eval"] = {"path": "test.jsonl", "metric": "contains", "max_new_tokens": 12}
+    recipe.write_text(json.dumps(settings | {"env": {"MY_SETTING": "private"}}))
+    orch("launch", recipe, "--provider", "local")
+    orch("export", "tiny", folder / "adapter")
+    return folder
+
+
+def answer(model, folder, question):
+    tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        written = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(written, skip_special_tokens=True).strip()
+
+
+def test_the_stored_answers_are_those_of_plain_transformers_and_peft(folder, tiny_model):
+    found = orch_json("eval", "tiny", "--store", folder / "store")
+    models = {
+        "base": AutoModelForCausalLM.from_pretrained(tiny_model),
+        "tuned": AutoPeftModelForCausalLM.from_pretrained(folder / "adapter"),
+    }
+    for side, model in models.items():
+        assert [each[side] for each in found["samples"]] == [answer(model, folder, each) for each in QUESTIONS]
+    assert found["base"]["score"] == 0 < found["tuned"]["score"]
+    assert (
+        found["tuned"]["loss"] < found["base"]["loss"]
+        and found["tuned"]["held_out_loss"] < found["base"]["held_out_loss"]
+    )
+
+    assert orch_json("eval", "tiny", "--metric", "exact", "--store", folder / "store")["tuned"]["score"] == 0
+    shown = orch("eval", "tiny", "--store", folder / "store").stdout
+    assert "contains, 3 rows" in shown and "No clear difference" in shown and "(right)" in shown
+
+
+def test_other_prompts_are_answered_later_and_leave_no_run_behind(folder, tmp_path):
+    (tmp_path / "more.txt").write_text("What is 3 plus 4?\n")
+    found = orch_json("eval", "tiny", "--path", tmp_path / "more.txt", "--step", 40, "--store", folder / "store")
+    (sample,) = found["samples"]
+    assert (found["step"], sample["reference"], found["tuned"]["score"]) == (40, None, None)
+    assert sample["tuned"] != sample["base"]
+    assert found["tuned"]["held_out_loss"] == read_metrics(open_store(str(folder / "store")), "tiny").eval_loss[39]
+    again = orch_json("eval", "tiny", "--metric", "number", "--step", 40, "--store", folder / "store")
+    assert (again["metric"], again["samples"]) == ("number", [sample])
+    assert not any(
+        "evaluate" in name for name in os.listdir(folder / "store") if any((folder / "store" / name).rglob("*.json"))
+    )
+
+
+def test_an_evaluation_that_crashes_costs_no_model_and_runs_can_be_compared(folder, tmp_path):
+    crash = "import os, sys\nif 'trainers.evaluate' in sys.orig_argv[:3]:\n    os.abort()\n"
+    (tmp_path / "sitecustomize.py").write_text(crash)
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}
+    sets = ["--set", "train.steps=4", "--set", "env.MY_TOKEN=hidden"]
+    done = orch("launch", folder / "tiny.yaml", "--provider", "local", "--name", "crashed", *sets, env=env)
+    assert "stored, but not evaluated" in " ".join(done.stderr.split())
+    orch("export", "crashed", tmp_path / "out", "--store", folder / "store")
+    assert checksums_match(tmp_path / "out")
+
+    orch("report", "tiny", "crashed", "--out", tmp_path / "page.html", "--store", folder / "store")
+    page = (tmp_path / "page.html").read_text()
+    assert all(text in page for text in ("train.steps", "test.jsonl: contains, 3 rows", "Held-out loss", "cost"))
+    assert "hidden'" not in page and "hidden&#39;" not in page and "lora.rank" not in page
+
+
+def test_the_card_says_what_was_trained_and_nothing_private(folder):
+    card = ModelCard.load(folder / "adapter/README.md")
+    assert card.data.library_name == "peft"
+    assert all(
+        text in card.text
+        for text in ("sums.jsonl: 64 rows", "contains, 3 rows", "held-out loss", "rank: 4", "orch serve tiny")
+    )
+    assert str(folder.parent) not in card.content and "private" not in card.content
+    assert checksums_match(folder / "adapter")
+
+
+def test_the_best_checkpoint_is_exported_and_pushed_privately(folder, tmp_path, monkeypatch):
+    metrics = read_metrics(open_store(str(folder / "store")), "tiny")
+    best = min((20, 40, 60), key=lambda step: metrics.eval_loss[step - 1])
+    with fake_hub.serving(monkeypatch, tmp_path) as hub:
+        push = ["--push", "me/tiny", "--store", folder / "store"]
+        done = orch_json("export", "tiny", tmp_path / "best", "--best", *push)
+        assert (done["step"], done["url"], hub.repos["me/tiny"].private) == (best, f"{hub.url}/me/tiny", True)
+        *_, files = hub.repos["me/tiny"].commits.values()
+        assert files == {path.name: path.read_bytes() for path in (tmp_path / "best").iterdir()}
+
+        hub.repos["me/tiny"].private, commits = False, len(hub.repos["me/tiny"].commits)
+        assert "exists and is public" in orch("export", "tiny", tmp_path / "again", *push, code=2).stderr
+        assert len(hub.repos["me/tiny"].commits) == commits
+
+
+def test_it_answers_the_openai_client_and_ends_when_idle(folder):
+    with served("tiny", "--store", folder / "store", "--idle-minutes", 0.1) as (process, said):
+        client = OpenAI(base_url=said["url"], api_key="none")
+        chat = [{"role": "user", "content": QUESTIONS[0]}]
+        reply = client.chat.completions.create(model=said["model"], messages=chat, temperature=0, max_tokens=12)
+        expected = answer(AutoPeftModelForCausalLM.from_pretrained(folder / "adapter"), folder, QUESTIONS[0])
+        assert reply.choices[0].message.content.strip() == expected
+        assert process.wait(300) == 0  # Though the client has kept its connection.
+
+
+@pytest.mark.long
+def test_lm_eval_scores_both_sides(folder, tmp_path):
+    pytest.importorskip("lm_eval")
+    task = {
+        "task": "sums",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "sums.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "prompt",
+        "doc_to_choice": ["It is 1.", "zq#w~~~~"],
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "sums.yaml").write_text(json.dumps(task))
+    found = orch_json("eval", "tiny", "--set", f"eval.tasks={tmp_path / 'sums.yaml'}", "--store", folder / "store")
+    assert found["base"]["tasks"]["sums"]["acc"] <= found["tuned"]["tasks"]["sums"]["acc"] == 1

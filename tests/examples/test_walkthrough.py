@@ -1,0 +1,43 @@
+"""docs/walkthrough.md, as it is written, on the real model."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator.ports import free_port
+from tests.serving import served
+from tests.support import orch, orch_json
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/walkthrough.md").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_the_walkthrough(tmp_path):
+    folder = shutil.copytree(ROOT / "examples/walkthrough", tmp_path / "work")
+    *commands, serve = (
+        shlex.split(line) for block in re.findall(r"```sh\n(.*?)```", PAGE, re.S) for line in block.splitlines()
+    )
+    for program, *arguments in commands:
+        if program == "orch":
+            print(orch(*arguments, cwd=folder).stdout)
+        else:
+            subprocess.run([sys.executable, *arguments], cwd=folder, check=True)
+
+    for run in ("sft", "dpo"):
+        found = orch_json("eval", run, cwd=folder)
+        assert found["base"]["score_range"][1] < found["tuned"]["score_range"][0]
+    orch("launch", "dpo.yaml", "--provider", "local", "--name", "unbroken", "--set", "eval=", cwd=folder)
+    orch("export", "unbroken", "unbroken", cwd=folder)
+    assert (folder / "adapter/SHA256SUMS").read_text() == (folder / "unbroken/SHA256SUMS").read_text()
+
+    port, (program,) = str(free_port()), re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    with served(*(word.replace("8000", port) for word in serve[2:]), cwd=folder):
+        reply = subprocess.run([sys.executable, "-c", program.replace("8000", port)], capture_output=True, text=True)
+    assert reply.stdout.strip() == "H100:12", reply.stderr

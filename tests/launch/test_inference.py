@@ -1,0 +1,13 @@
+from orchestrator.launch.inference import gpus_for
+
+
+def test_70b_in_16_bits_needs_one_b200_or_two_h200s_and_8b_fits_24_gb():
+    large, small = gpus_for(2 * 70.6e9, 64), gpus_for(2 * 8.0e9, 32)
+    assert {"B200-SXM:1", "H200-SXM:2", "H100-SXM:4", "L40S:4"} <= set(large)
+    # Two H100s hold the weights, and leave too little for a few long conversations.
+    assert not {"H200-SXM:1", "H100-SXM:2", "L40S:2"} & set(large)
+    assert "L4:1" in small and not any(name.startswith(("T4", "MI300X")) for name in small)
+
+
+def test_the_gpus_divide_the_heads():
+    assert {name.rpartition(":")[2] for name in gpus_for(1e9, 14)} == {"1", "2"}

@@ -1,0 +1,156 @@
+"""Runs that go on from runs, on a bucket. Each starts at the held-out loss with which its parent ended."""
+
+import json
+import os
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from orchestrator.errors import InputError
+from orchestrator.lineage.resolve import resolved
+from orchestrator.recipe import load_recipe
+from orchestrator.runs.folders import put_folder
+from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
+from tests import s3
+from tests.support import orch, orch_json
+from tests.tiny import write_tiny_recipe
+
+pytestmark = pytest.mark.slow
+
+
+class Family:
+    def __init__(self, folder, model, url):
+        self.folder, self.url, self.store = folder, url, open_store(url)
+        self.recipe = write_tiny_recipe(folder, model)
+        rows = (json.loads(line) for line in (folder / "sums.jsonl").read_text().splitlines())
+        (folder / "sums.jsonl").write_text(
+            "".join(json.dumps(row | {"completion": f"<a>{row['completion']}"}) + "\n" for row in rows)
+        )
+        self.usual = ["data.eval_fraction=0.2", "train.steps=8", "train.eval_every_steps=4", "lora="]
+
+    def launch(self, name, *sets, options=(), code=0):
+        sets = [part for each in (*self.usual, *sets) for part in ("--set", each)]
+        command = ["launch", self.recipe, "--provider", "local", "--store", self.url, "--name", name]
+        return orch_json(*command, *sets, *options, code=code)
+
+    def orch(self, *arguments, **options):
+        return orch(*arguments, "--store", self.url, **options)
+
+    def resolved(self, *sets):
+        return resolved(load_recipe(self.recipe, [*self.usual, *sets]), self.url)
+
+    def loss(self, run, step):
+        metrics = read_metrics(self.store, run)
+        return pytest.approx(metrics.eval_loss[metrics.step == step].item(), rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def family(s3_server, tiny_model, tmp_path_factory):
+    """Its first run has an adapter, and a token that the base lacks."""
+    with pytest.MonkeyPatch.context() as patch:
+        family = Family(tmp_path_factory.mktemp("family"), tiny_model, s3.new_store(s3_server, patch))
+        family.launch("first", "lora.rank=4", "lora.alpha=3", "data.add_tokens=<a>")
+        yield family
+
+
+def logits(folder, auto=AutoModelForCausalLM):
+    tokens = AutoTokenizer.from_pretrained(folder)("<a>It is 3.", return_tensors="pt").input_ids
+    with torch.no_grad():
+        return auto.from_pretrained(folder).eval()(tokens).logits
+
+
+def test_an_adapter_is_trained_on_and_its_export_needs_no_parent(family, tmp_path):
+    status = family.launch("second", "model=run:first")
+    assert status["eval_loss"] < status["eval_loss_before"] == family.loss("first", 8)
+
+    family.orch("export", "second", tmp_path / "out")
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"]) == (4, 3) and os.path.isdir(config["base_model_name_or_path"])
+    assert logits(tmp_path / "out", AutoPeftModelForCausalLM).isfinite().all()
+    assert "| goes on from | first at step 8 |" in (tmp_path / "out/README.md").read_text()
+    family.orch("report", "second", "--out", tmp_path / "page.html")
+    assert "from first at step 8" in (tmp_path / "page.html").read_text()
+    assert "needed by second" in family.orch("delete", "first", "--yes", code=2).stderr
+    family.orch("delete", "second", "--yes")
+
+
+def test_a_whole_model_comes_of_an_adapters_checkpoint_and_carries_the_next_adapter(family, tmp_path):
+    whole = family.launch("whole", "model=run:first@4", "method=full", "train.learning_rate=0.001")
+    assert whole["eval_loss_before"] == family.loss("first", 4)
+    assert family.launch("top", "model=run:whole")["eval_loss_before"] == family.loss("whole", 8)
+
+    assert "needed by top" in family.orch("delete", "whole", "--yes", code=2).stderr
+    assert "merged into it" in family.orch("export", "top", tmp_path / "out").stderr
+    assert (tmp_path / "out/model.safetensors").exists() and logits(tmp_path / "out").isfinite().all()
+    assert family.url not in (tmp_path / "out/README.md").read_text()
+    family.orch("delete", "top", "--yes")
+    family.orch("delete", "whole", "--yes")
+
+
+@pytest.mark.long
+def test_every_other_link_starts_where_its_parent_was(family, tmp_path):
+    family.launch("full", "method=full", "train.learning_rate=0.001", "data.add_tokens=<a>")
+    assert family.launch("a", "model=run:full", "method=full")["eval_loss_before"] == family.loss("full", 8)
+    assert family.launch("b", "model=run:full@4")["eval_loss_before"] == family.loss("full", 4)
+    assert family.launch("c", "model=run:b", "method=full")["eval_loss_before"] == family.loss("b", 8)
+    sharded = family.launch("d", "model=run:first", "train.zero_stage=3", options=["--ranks", "2"])
+    assert sharded["eval_loss_before"] == family.loss("first", 8)
+    narrow = family.launch("e", "model=run:first", "method=qlora")["eval_loss_before"]
+    assert narrow == pytest.approx(family.loss("first", 8).expected, rel=0.1)
+    assert family.launch("f", "model=run:first", options=["--smoke"])["state"] == "succeeded"
+
+    assert "b needs the checkpoint of step 4" in family.orch("resume", "full", "--set", "train.steps=20", code=2).stderr
+    family.orch("gc", "--yes")
+    family.orch("export", "b", tmp_path / "b")
+    assert logits(tmp_path / "b").isfinite().all()
+
+    family.orch("export", "first", tmp_path / "peft")
+    put_folder(family.store, "_elsewhere/peft/", tmp_path / "peft")
+    for name, place in (("g", tmp_path / "peft"), ("h", f"{family.url}/_elsewhere/peft")):
+        assert family.launch(name, f"model={place}")["eval_loss_before"] == family.loss("first", 8)
+
+
+def test_a_plan_reads_no_weights_and_the_recipe_resolves_once(family):
+    recipe = family.resolved("model=run:first")
+    assert recipe.start.parent == "run:first@8" and recipe.start.adapter.startswith(family.url)
+    assert resolved(recipe, family.url) == recipe
+
+
+@pytest.mark.parametrize(
+    ("sets", "complaint"),
+    [
+        (["model=run:first", "lora.rank=8"], "whose lora.rank is 4"),
+        (["model=run:first@5"], "no checkpoint of step 5.*4, 8"),
+        (["model=run:first@last"], "step's number"),
+        (["model=run:frist"], "frist"),
+        (["model=run:first", "method=pretrain"], "pretrain"),
+    ],
+)
+def test_what_cannot_be_gone_on_from_is_refused_on_the_laptop(family, sets, complaint):
+    with pytest.raises(InputError, match=complaint):
+        family.resolved(*sets)
+
+
+def test_pefts_own_folders_are_read_or_refused(family, tiny_model, tmp_path):
+    def saved(name, **settings):
+        config = LoraConfig(r=2, lora_alpha=5, target_modules=".*[qv]_proj", **settings)
+        get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).save_pretrained(tmp_path / name)
+        return f"model={tmp_path / name}"
+
+    recipe = family.resolved(saved("plain", use_dora=True))
+    assert (recipe.model, recipe.start.adapter) == (str(tiny_model), str(tmp_path / "plain"))
+    assert (recipe.lora.rank, recipe.lora.alpha, recipe.lora.targets, recipe.lora.use_dora) == (
+        2,
+        5,
+        ("q_proj", "v_proj"),
+        True,
+    )
+    with pytest.raises(InputError, match=r"holds the whole of .*lm_head"):
+        family.resolved(saved("head", modules_to_save=["lm_head"]))
+    with pytest.raises(InputError, match="changes its base"):
+        family.resolved(saved("pissa", init_lora_weights="pissa"))
+    with pytest.raises(InputError, match="sets rank_pattern"):
+        family.resolved(saved("uneven", rank_pattern={"q_proj": 4}))

@@ -1,0 +1,134 @@
+"""Uploads and prepared data, which runs share: `gc` beside a launch, and damage."""
+
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from orchestrator.data import repair
+from orchestrator.errors import OrchError
+from orchestrator.home import cache_dir
+from orchestrator.launch import create_run, prepare_launch, resume_run
+from orchestrator.launch.create import upload
+from orchestrator.manage.cleanup import collect, delete_run, find_garbage
+from orchestrator.recipe import load_recipe
+from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.books.status import list_statuses
+from orchestrator.runs.store import FolderStore
+from tests.cli.script import ScriptRun
+from tests.support import orch, orch_json, wait_until
+
+
+def age(folder):
+    for path in Path(folder).rglob("*"):
+        os.utime(path, (time.time() - 3 * 86400,) * 2)
+
+
+@pytest.fixture
+def old_upload(tmp_path):
+    run = ScriptRun(tmp_path, tmp_path / "store")
+    draft = prepare_launch(load_recipe(run.recipe), provider="local")
+    prefix = upload(draft).uploads["workdir"]
+    age(run.store)
+    run.gate.touch()
+    yield run, draft, prefix
+    run.close()
+
+
+def test_gc_spares_an_upload_that_a_launch_has_reused_since_it_was_found(old_upload):
+    run, draft, prefix = old_upload
+    garbage = find_garbage(draft.store)
+    assert list(garbage.unused) == [prefix]
+    upload(draft)  # Its run is not stored yet.
+    collect(draft.store, garbage)
+    assert draft.store.list(prefix)
+    age(run.store)
+    orch("gc", "--store", run.store)
+    assert not draft.store.list(prefix)
+
+
+@pytest.mark.slow
+def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(old_upload):
+    run, draft, prefix = old_upload
+    deleting, go_on = threading.Event(), threading.Event()
+
+    class Slow(FolderStore):
+        def delete(self, keys):
+            keys = list(keys)
+            if any(key.startswith(prefix) for key in keys):
+                deleting.set()
+                go_on.wait(200)
+            super().delete(keys)
+
+    collector = threading.Thread(target=collect, args=(Slow(run.store), find_garbage(draft.store)), daemon=True)
+    collector.start()
+    assert deleting.wait(200)
+    launch = run.start(*run.launch)
+    wait_until(lambda: any(each.modified_at > time.time() - 600 for each in draft.store.list("_wanted/")), "its mark")
+    time.sleep(0.5)
+    go_on.set()
+    collector.join()
+    assert launch.wait() == 0
+
+
+def flip(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+
+
+@pytest.fixture
+def stored(tiny_recipe):
+    draft = prepare_launch(load_recipe(tiny_recipe), provider="local")
+    create_run(draft)
+    return draft, Path(draft.store.url, "_data", draft.spec.data.fingerprint)
+
+
+@pytest.mark.slow
+def test_resume_repairs_prepared_data_before_it_starts_a_worker(stored):
+    _, folder = stored
+    flip(folder / "train-00000.zst")
+    status = orch_json("resume", "tiny", "--store", folder.parents[1])
+    assert [each["ended"] for each in status["attempts"]] == ["succeeded"]
+    assert "Repaired train-00000.zst" in status["notes"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("read_all_bytes", [0, 10**9])
+def test_each_file_is_repaired_from_the_cache_or_made_again_or_else_named(stored, monkeypatch, read_all_bytes):
+    monkeypatch.setattr(repair, "_READ_ALL_BYTES", read_all_bytes)
+    draft, folder = stored
+    age(folder)
+    whole = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "info.json"}
+    for path, content in whole.items():
+        for damage in (Path.unlink, lambda path: path.write_bytes(b""), flip):
+            damage(path)
+            assert "Repaired" in resume_run(draft.store, "tiny")[0]
+            assert path.read_bytes() == content
+
+    for copy in (folder, cache_dir("data") / folder.name):
+        flip(copy / "train-00000.zst")
+    resume_run(draft.store, "tiny")
+    assert {path: path.read_bytes() for path in whole} == whole
+
+    Path(draft.spec.recipe.data.path).unlink()
+    flip(folder / "train-00000.zst")
+    (cache_dir("data") / folder.name / "index.json").unlink()
+    assert "Repaired" in resume_run(draft.store, "tiny")[0]
+
+    flip(folder / "train-00000.zst")
+    shutil.rmtree(cache_dir("data") / folder.name)
+    with pytest.raises(OrchError, match=r"train-00000\.zst is missing or damaged.*Nothing was rented"):
+        resume_run(draft.store, "tiny")
+    assert not load_state(draft.store, "tiny").attempts
+
+
+def test_another_tools_folder_with_a_run_json_is_no_run(tmp_path):
+    store = FolderStore(tmp_path)
+    store.put("thesis/run.json", b'{"status": "COMPLETED"}')
+    assert list_statuses(store) == []
+    with pytest.raises(OrchError, match="no run named thesis"):
+        delete_run(store, "thesis")
+    assert store.list("thesis/")

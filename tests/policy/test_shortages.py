@@ -1,0 +1,132 @@
+"""What follows an overflow, a full disk, a slow link or an error that is not recognised."""
+
+import pytest
+
+from orchestrator.policy.actions import Conclude, Launch, Release
+from orchestrator.policy.decide import decide
+from orchestrator.runs.records import THIS_COMPUTER, Event, Fallback, Outcome, Shape
+from tests.policy.cases import BIG, NOW, SPOT, attempt, beat, option, situation, spec
+
+ZERO2, ZERO3 = (Shape(micro_batch_size=1, activation_checkpointing=True, zero_stage=stage) for stage in (2, 3))
+SHARDABLE = option(micro=4, fallbacks=(Fallback(shape=ZERO2, slowdown=1.1), Fallback(shape=ZERO3, slowdown=1.2)))
+
+
+def ended(number, on, kind, cause=None, *, gone=True, from_step=0, **fields):
+    last = beat(outcome=Outcome(kind=kind, cause=cause), **fields)
+    ending = "failed" if kind == "error" else kind
+    return attempt(number, on, ending, beat=last, gone=gone, from_step=from_step, message="It broke.")
+
+
+def tried(run, kind, cause=None, **fields):
+    """The options of attempts that all end alike, and the run's conclusion."""
+    events = []
+    while isinstance(action := decide(situation(*events, run=run, now=NOW + 700)), Launch):
+        events.append(ended(len(events) + 1, action.option, kind, cause, **fields))
+        assert len(events) < 20
+    return [event.attempt.option for event in events], action
+
+
+def settings(each):
+    return each.gpu_gib, each.shape.micro_batch_size, each.shape.activation_checkpointing, each.shape.zero_stage
+
+
+def with_ram(each, ram_gib, **shape):
+    return each.but(offer=each.offer.but(ram_gib=ram_gib), shape=each.shape.but(**shape))
+
+
+def test_an_overflow_takes_a_smaller_micro_batch_then_checkpointing_then_sharding_then_a_bigger_gpu():
+    options, end = tried(spec([SHARDABLE, option("b", price=9, gib=80, micro=1)]), "out_of_memory", phase="training")
+    assert list(map(settings, options)) == [
+        (24, 4, False, 0),
+        (24, 2, False, 0),
+        (24, 1, False, 0),
+        (24, 1, True, 0),
+        (24, 1, True, 2),
+        (24, 1, True, 3),
+        (80, 1, False, 0),
+        (80, 1, True, 0),
+    ]
+    assert options[5].work_hours == pytest.approx(1.2 * SHARDABLE.work_hours)
+    assert "no bigger GPU is allowed" in end.message
+
+
+def test_an_overflow_while_loading_is_not_answered_with_smaller_batches():
+    options, _ = tried(spec([SHARDABLE, BIG]), "out_of_memory", phase="downloading")
+    assert list(map(settings, options)) == [(24, 4, False, 0), (24, 1, True, 2), (24, 1, True, 3), (80, 8, False, 0)]
+
+
+def test_checkpointing_that_the_recipe_turned_off_stays_off():
+    options, _ = tried(spec([option(micro=2)], train={"activation_checkpointing": False}), "out_of_memory")
+    assert list(map(settings, options)) == [(24, 2, False, 0), (24, 1, False, 0)]
+
+
+def test_a_script_can_only_take_a_bigger_gpu():
+    options, _ = tried(
+        spec([option(micro=None), option("b", price=9, gib=80, micro=None)], command="x"), "out_of_memory"
+    )
+    assert list(map(settings, options)) == [(24, None, False, 0), (80, None, False, 0)]
+
+
+def test_a_host_that_runs_out_of_ram_is_followed_by_more_ram_and_the_same_batches():
+    same, bigger_gpu = with_ram(option(zone="z2", price=1.1), 32), with_ram(option("b", price=1.2, gib=80), 32)
+    roomy = with_ram(option("c", price=1.3), 64)
+    options, end = tried(spec([with_ram(SPOT, 32), same, bigger_gpu, roomy]), "out_of_memory", "ram")
+    assert options == [with_ram(SPOT, 32), roomy]
+    assert "Out of RAM" in end.message
+
+
+def test_as_little_ram_will_do_without_offload():
+    offloading, plain = with_ram(SPOT, 32, zero_stage=2, offload=True), with_ram(BIG, 32)
+    assert tried(spec([offloading, plain]), "out_of_memory", "ram")[0] == [offloading, plain]
+
+
+def test_without_a_gpu_smaller_batches_do_save_ram():
+    here = SPOT.but(offer=SPOT.offer.but(gpu_count=0), shape=Shape(micro_batch_size=2))
+    assert [settings(each)[1:3] for each in tried(spec([here]), "out_of_memory", "ram")[0]] == [
+        (2, False),
+        (1, False),
+        (1, True),
+    ]
+
+
+def test_a_full_disk_is_doubled_twice_unless_the_recipe_sets_its_size():
+    options, end = tried(spec([option(disk_gb=100)]), "error", "disk")
+    assert ([each.disk_gb for each in options], end) == ([100, 200, 400], Conclude("failed", "It broke."))
+    assert len(tried(spec([option(disk_gb=100)], compute={"disk_gb": 100}), "error", "disk")[0]) == 1
+
+
+def test_after_two_slow_links_the_plan_is_doubted():
+    options, _ = tried(spec([option(least_link_gb_s=90)]), "bad_host", "link")
+    assert [each.least_link_gb_s for each in options[:3]] == [90, 90, 0]
+
+
+@pytest.mark.parametrize(
+    ("cause", "fields", "machines"),
+    [
+        ("machine", {"step": 40}, 2),
+        ("unknown", {"training_since": None}, 2),
+        ("unknown", {"step": 40}, 1),
+        ("unknown", {"training_since": NOW - 7200}, 1),  # A script that reports no steps.
+        (None, {"training_since": None}, 1),
+    ],
+)
+def test_an_error_in_doubt_gets_one_more_machine(cause, fields, machines):
+    options, end = tried(spec(), "error", cause, **fields)
+    assert (len({each.offer for each in options}), len(options)) == (machines, machines)
+    assert end == Conclude("failed", "It broke.")
+
+
+def test_the_machine_in_doubt_is_not_used_again():
+    assert isinstance(decide(situation(ended(1, SPOT, "error", "machine", gone=False))), Release)
+
+
+def test_each_stretch_of_saved_progress_earns_another_machine():
+    first, saved = ended(1, SPOT, "error", "machine", step=120), Event(checkpoint_step=100)
+    again = ended(2, BIG, "error", "machine", from_step=100, step=320)
+    assert isinstance(decide(situation(first, saved, again)), Conclude)
+    assert isinstance(decide(situation(first, saved, again, Event(checkpoint_step=300))), Launch)
+
+
+def test_the_users_own_computer_has_no_other_to_try():
+    here = SPOT.but(offer=SPOT.offer.but(traits=THIS_COMPUTER))
+    assert len(tried(spec([here]), "error", "machine")[0]) == 1

@@ -1,0 +1,81 @@
+"""Each provider that orch lists is judged by SkyPilot's own code, and by the resolver."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import uv
+
+from orchestrator.providers.skypilot.clouds import CLOUDS
+from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned, supervisor_ranges
+from tests.providers.skypilot.providers import PROVIDERS
+
+pytestmark = pytest.mark.slow
+OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.barred]
+
+
+@pytest.fixture(scope="module")
+def judged(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    judge = [sys.executable, "-m", "tests.providers.skypilot.judge", *PROVIDERS]
+    checkout = Path(__file__).parents[3]
+    env = {name: value for name, value in os.environ.items() if not name.endswith("_FILE")} | {"HOME": str(home)}
+    done = subprocess.run(judge, env=env, cwd=checkout, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-600:]
+    return json.loads(done.stdout) | {"home": home}
+
+
+@pytest.fixture(scope="module")
+def uv_cache(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("uv"))
+
+
+@pytest.fixture
+def resolve(tmp_path, clean_env, uv_cache):
+    """By the script that machines run. Returns the lines that it chose."""
+
+    def resolve(requirements):
+        (tmp_path / "ranges.txt").write_text("\n".join(requirements))
+        script = ["bash", MACHINE_FILES / "resolve.sh", uv.find_uv_bin(), "ranges.txt", "chosen.txt"]
+        env = clean_env | {"UV_CACHE_DIR": uv_cache}
+        done = subprocess.run(script, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return set((tmp_path / "chosen.txt").read_text().split())
+
+    return resolve
+
+
+@pytest.mark.parametrize("name", OFFERED)
+def test_a_listed_provider_earns_its_place(judged, resolve, name):
+    verdict, cloud = judged["verdicts"][name], CLOUDS[name]
+    assert verdict["refused"] == {}, "SkyPilot refuses a launch that plans offer"
+    assert verdict["dropped"] == [], "the handle lacks settings that SkyPilot's query or delete reads"
+    assert verdict["outage"] is None, "an outage reads as an empty listing"
+    assert {kind: found for kind, (found, _) in verdict["sorted"].items()} == {
+        kind: kind for kind in (*PROVIDERS[name].errors, "rejected")
+    }
+    assert "Something new." in verdict["sorted"]["rejected"][1]
+    # Each key arrives where the watchdog looks for it, and where other providers' workers delete it.
+    expected = (*(f"~/{path}" for path in cloud.key_paths), f"{judged['home']}/{cloud.misplaced_key}")
+    assert all(target.startswith(expected) for target in verdict["key_targets"]), verdict["key_targets"]
+    assert any(line.startswith("skypilot==") for line in resolve(supervisor_ranges([name])))
+
+
+def test_a_worker_resolves_to_its_pins_and_a_supervisor_keeps_them_where_it_can(resolve):
+    def names(lines):
+        return {line.lower().replace("_", "-").replace("backports.", "backports-") for line in lines}
+
+    assert names(pinned("train", "trackers")) <= resolve(pinned("train", "trackers"))
+    assert names(pinned()) <= resolve(supervisor_ranges(["aws", "lambda", "runpod", "verda"]))
+    assert resolve(supervisor_ranges(["aws", "azure", "gcp", "nebius", "runpod"]))
+
+
+def test_what_is_left_out_is_left_out_for_a_reason_that_still_holds(judged):
+    assert set(judged["known"]) - set(CLOUDS) == {"ibm", "kubernetes", "slurm", "ssh", "vsphere"}
+    assert set(CLOUDS) - set(OFFERED) == {"shadeform", "vast"}
+    shadeform = judged["verdicts"]["shadeform"]
+    assert "on-demand" in shadeform["refused"]
+    assert shadeform["outage"] == []

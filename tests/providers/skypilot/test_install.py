@@ -1,0 +1,148 @@
+"""machine/install.sh, with scripts in place of the GPU's driver, the installers and the compiler."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.providers.skypilot import failures
+from orchestrator.providers.skypilot.bundle import planned_shape, write_bundle
+from orchestrator.providers.skypilot.packages import MACHINE_FILES
+from orchestrator.runs.records import AttemptKeys, AttemptSpec, ModelSetup, Option, Preparation, Shape, codec
+from orchestrator.runs.store import open_store
+
+# It makes a Python that has no headers until apt has brought them.
+UV = """\
+echo "uv $*" >>"$HOME/calls"
+if [ "$1" = venv ]; then
+    mkdir -p "$HOME/env/bin"
+    printf '#!/bin/sh\\n[ "$2" = -c ] && echo 3.11 "$HOME/include"\\n' >"$HOME/env/bin/python"
+    chmod +x "$HOME/env/bin/python"
+fi
+"""
+APT = """\
+echo "apt $*" >>"$HOME/calls"
+case $* in *g++*) for name in gcc g++; do cp "$HOME/bin/uv" "$HOME/bin/$name"; done ;; esac
+case $* in *python3.11-dev*) mkdir -p "$HOME/include" && : >"$HOME/include/Python.h" ;; esac
+"""
+
+
+class Host:
+    def __init__(self, home):
+        self.home = home
+        (home / "bin").mkdir()
+        for name in ("bash", "chmod", "cp", "dirname", "env", "grep", "mkdir", "timeout"):
+            (home / "bin" / name).symlink_to(shutil.which(name))
+        self.has("uv", UV).has("apt-get", APT).has("sudo", 'shift; exec "$@"')
+        (home / "requirements.txt").write_text("torch==2.13.0\n")
+        (home / "kernels.txt").write_text("liger-kernel==1\n")
+
+    def has(self, name, script):
+        (self.home / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.home / "bin" / name).chmod(0o755)
+        return self
+
+    def with_gpus(self, capability="9.0", driver="580.65.06"):
+        line = f"echo {capability}, {driver}"
+        return self.has("nvidia-smi", f'[ "$1" = --query-gpu=compute_cap,driver_version ] && {line} && {line}')
+
+    def install(self, **settings):
+        command = ["bash", MACHINE_FILES / "install.sh", self.home / "requirements.txt", self.home / "env"]
+        env = {"HOME": str(self.home), "PATH": str(self.home / "bin")} | settings
+        return subprocess.run(command, env=env, cwd=self.home, capture_output=True, text=True)
+
+    def calls(self, start):
+        return [line for line in (self.home / "calls").read_text().splitlines() if line.startswith(start)]
+
+
+@pytest.fixture
+def host(home):
+    return Host(home)
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "build"),
+    [
+        ("7.0", "580.65.06", "cu126"),  # V100
+        ("7.5", "580.65.06", ""),  # T4
+        ("8.9", "550.127.05", "cu126"),  # L40S
+        ("9.0", "525.60.13", "cu126"),  # H100
+        ("9.0", "595.45.04", ""),
+        ("10.0", "580.65.06", ""),  # B200
+        ("12.0", "590.48.01", ""),  # RTX 5090
+    ],
+)
+def test_the_build_of_torch_suits_both_the_gpu_and_its_driver(host, capability, driver, build):
+    assert host.with_gpus(capability, driver).install().stdout == f"{host.home}/env/bin/python\n"
+    (call,) = host.calls("uv pip install")
+    assert call.partition("--torch-backend ")[2] == build
+    assert not host.calls("apt")
+
+
+@pytest.mark.parametrize(("capability", "driver"), [("12.0", "575.57.08"), ("10.0", "570.86.15"), ("8.0", "470.82")])
+def test_a_driver_that_no_build_suits_makes_a_bad_host_before_anything_is_installed(host, capability, driver):
+    done = host.with_gpus(capability, driver).install()
+    assert done.returncode
+    assert failures.sort_setup_failure(done.stderr).kind == "bad_host"
+    assert not (host.home / "calls").exists()
+
+
+@pytest.mark.parametrize("why", [{"needs_compiler": "1"}, {"kernels": "kernels.txt"}], ids=["compile", "fused"])
+def test_a_compiler_and_headers_are_installed_only_where_wanted_and_missing(host, why):
+    for _ in range(2):
+        assert host.with_gpus().install(**why).returncode == 0
+    assert [call.split()[-2:] for call in host.calls("apt") if "install" in call] == [["g++", "python3.11-dev"]]
+    assert any("kernels.txt" in call for call in host.calls("uv")) == ("kernels" in why)
+
+
+def test_without_a_compiler_only_fused_kernels_can_be_done_without(host):
+    host.with_gpus().has("apt-get", "exit 100").has("uv", UV + "case $* in *kernels.txt*) exit 1 ;; esac")
+    assert host.install(kernels="kernels.txt").returncode == 0
+    done = host.install(kernels="kernels.txt", needs_compiler="1")
+    assert done.returncode
+    assert "lacks g++ python3.11-dev" in done.stderr
+
+
+def test_a_machine_without_a_gpu_gets_no_kernels(host):
+    assert host.has("nvidia-smi", "echo NVIDIA-SMI has failed; exit 9").install(kernels="kernels.txt").returncode == 0
+    assert (len(host.calls("uv pip install")), host.calls("apt")) == (1, [])
+
+
+class TestWhatAJobAsksFor:
+    @pytest.fixture
+    def asked(self, tmp_path_factory, machine, make_job):
+        def ask(shape=None, spec=None, **recipe):
+            job, folder = make_job(**recipe), tmp_path_factory.mktemp("job") / "bundle"
+            write_bundle(folder, machine, type(job)(job.store_url, job.spec.but(**spec or {}), job.attempt), {}, shape)
+            names = {line.split("==")[0] for path in folder.glob("*.txt") for line in path.read_text().split()}
+            return names | ({"compiler"} if "needs_compiler=1" in (folder / "settings.sh").read_text() else set())
+
+        return ask
+
+    def test_by_its_features(self, asked):
+        optional = {"torch", "deepspeed", "pyarrow", "liger-kernel", "flash-linear-attention", "compiler"}
+        plain, preparation = {"fused_kernels": False}, Preparation(tokens=1, core_s=1, download_bytes=1, stored_bytes=0)
+        assert asked(Shape()) & optional == {"torch", "liger-kernel"}
+        assert asked(Shape(zero_stage=2), train=plain) & optional == {"torch", "deepspeed"}
+        assert asked(Shape(), train={"compile": True}) & optional == {"torch", "compiler"}
+        linear = {"setup": ModelSetup(linear_attention=True)}
+        assert asked(Shape(), linear, train=plain) & optional == {"torch", "flash-linear-attention", "compiler"}
+        assert asked(Shape(), {"preparation": preparation}, command="prepare") & optional == {"pyarrow"}
+        assert "bitsandbytes" in asked(Shape(), train={"optimizer": "adamw8bit"})
+
+    def test_a_spare_goes_by_its_plan_too(self, tmp_path, machine, make_job):
+        job, store, option = make_job(), open_store(str(tmp_path)), Option(offer=machine.offer)
+        assert planned_shape(job, store) is None
+        spare = AttemptSpec(id=job.attempt, machine="m", option=option, ranks=1, heartbeat_s=1, standby=True)
+        codec.write(store, AttemptKeys("run", job.attempt).standby, spare)
+        assert planned_shape(job, store) == option.shape
+
+    @pytest.mark.slow
+    def test_the_trainer_imports_nothing_that_it_leaves_out(self, asked):
+        left_out = asked(command="true") - asked(Shape())
+        assert left_out == {"beautifulsoup4", "deepspeed", "matplotlib", "openpyxl", "pyarrow"}
+        hide = f"import sys; sys.modules |= dict.fromkeys({[*left_out, 'bs4']})"
+        subprocess.run(
+            [sys.executable, "-c", f"{hide}; import trainers.worker.__main__, trainers.train.loop"], check=True
+        )

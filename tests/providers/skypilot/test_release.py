@@ -1,0 +1,69 @@
+"""What is left at a provider once a machine is gone, or was never made."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from orchestrator.providers.base import LaunchError, LeftBehind
+from orchestrator.providers.skypilot import SkyPilotProvider, launching, listing, sdk
+from orchestrator.runs.records import Offer, Scope
+from tests.cloud import verda_api
+
+HANDLE = {"name": "ours", "settings": '{"resource_group": "ours-eastus"}', "ssh": "192.0.2.1:22"}
+
+
+@pytest.fixture(autouse=True)
+def _no_skypilot(monkeypatch):
+    monkeypatch.setattr(sdk, "load", lambda: None)
+    monkeypatch.setattr(listing, "known_cluster", lambda _: None)
+
+
+def test_azures_resource_group_goes_even_if_no_machine_is_listed(machine, monkeypatch):
+    provision = Mock(query_instances=Mock(return_value={}))
+    monkeypatch.setitem(sys.modules, "sky.provision", provision)
+    assert not SkyPilotProvider().release(machine.but(offer=Offer(provider="azure"), handle=HANDLE))
+    provision.terminate_instances.assert_called_once_with("azure", "ours", {"resource_group": "ours-eastus"})
+
+
+@pytest.mark.parametrize("vanish", [True, False])
+def test_at_verda_a_machine_that_is_off_and_a_preempted_ones_disk_are_deleted(machine, monkeypatch, vanish):
+    account = verda_api.Verda("verda", lambda *_: None)
+    for name in ("ours-head", "ours2-head"):
+        account.disks[account.create(name, account.listings[0]).id] = name
+    account.preempt(account.instances[0], vanish=vanish)
+
+    def call(method):
+        return lambda path, body=None, **_: Mock(
+            json=Mock(return_value=verda_api.answer(account, method, path, body)[1])
+        )
+
+    client = SimpleNamespace(get=call("GET"), put=call("PUT"))
+    monkeypatch.setitem(sys.modules, "sky.adaptors.verda", SimpleNamespace(_HTTPClient=lambda: client))
+    assert SkyPilotProvider().release(machine.but(offer=Offer(provider="verda"), handle=HANDLE)) is not vanish
+    assert [each.name for each in account.listed()] == list(account.disks.values()) == ["ours2-head"]
+
+
+def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, monkeypatch):
+    provision = Mock(query_instances=Mock(return_value={}), terminate_instances=Mock(side_effect=OSError("Locked.")))
+    monkeypatch.setitem(sys.modules, "sky.provision", provision)
+    monkeypatch.setattr("orchestrator.providers.skypilot.provider._TIDY_WAIT_S", 0)
+    with pytest.raises(LeftBehind, match="Locked"):
+        SkyPilotProvider().release(machine.but(offer=Offer(provider="azure"), handle=HANDLE))
+
+
+def test_a_stored_run_rents_nothing_more_at_a_provider_that_is_left_out(machine, make_job):
+    with pytest.raises(LaunchError, match="arbitrary machine") as raised:
+        SkyPilotProvider().launch(machine.but(offer=Offer(provider="vast")), make_job())
+    assert (raised.value.scope, raised.value.never_asked) == (Scope(), True)
+
+
+def test_nothing_is_created_where_nothing_can_be_listed(machine, make_job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sky.provision", Mock(query_instances=Mock(side_effect=OSError("AuthFailure"))))
+    monkeypatch.setattr(listing, "provision_log", lambda _: "")
+    monkeypatch.setattr(launching.task, "prepare_server", lambda _: None)
+    monkeypatch.setattr(launching.task, "submit_launch", pytest.fail)
+    with pytest.raises(LaunchError, match="AuthFailure") as raised:
+        SkyPilotProvider().launch(machine.but(offer=Offer(provider="oci", region="far"), handle=HANDLE), make_job())
+    assert (raised.value.scope, raised.value.never_asked, raised.value.in_doubt) == (Scope(region="far"), True, False)

@@ -1,0 +1,149 @@
+"""What programs may rely on, as facts of one line each. `python -m tests.released.surface FILE` records them."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import os
+import pkgutil
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+from orchestrator.cli.app import app
+from orchestrator.recipe import Recipe
+from tests.replay.test_simulate import write as write_traces
+from tests.support import orch_json
+from tests.tiny import write_tiny_model, write_tiny_recipe
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = """
+for step in 1 2 3 4 5 6 7 8 9 10 11 12; do
+  echo "{\\"step\\": $step, \\"tokens_per_second\\": 9, \\"eval_loss\\": 1}" >> "$ORCH_METRICS_FILE"
+done
+"""
+STARTED_BY_MACHINES = ("trainers.worker.__main__", "trainers.train.__main__", "orchestrator.supervisor.__main__")
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        yield f"command {name}"
+        yield from (f"command {name} takes argument {place}: {each.name}" for place, each in enumerate(arguments))
+        for option in (each for each in command.params if each not in arguments):
+            takes = "no value" if option.is_flag else f"a value, by default {option.default}"
+            yield from (f"command {name} {flag} takes {takes}" for flag in option.opts)
+
+
+def recipe_keys():
+    schema = Recipe.model_json_schema()
+
+    def walk(section, prefix):
+        for name, setting in section["properties"].items():
+            forms = setting.get("anyOf", [setting])
+            if inner := next((form["$ref"] for form in forms if "$ref" in form), None):
+                yield from walk(schema["$defs"][inner.rpartition("/")[2]], f"{prefix}{name}.")
+                continue
+            yield f"recipe key {prefix}{name} defaults to {setting.get('default')}"
+            for form in (*forms, setting.get("items", {})):
+                for choice in form.get("enum", [form["const"]] if "const" in form else []):
+                    yield f"recipe key {prefix}{name} takes {choice}"
+
+    return walk(schema, "")
+
+
+def python_names():
+    """Every package's `__all__`, the imports that the manual shows, and what stored runs and machines start."""
+    packages = ["orch"]
+    for root in ("orchestrator", "trainers"):
+        found = pkgutil.walk_packages([str(ROOT / root)], f"{root}.")
+        packages += [root, *(module.name for module in found if module.ispkg)]
+    names = [(each, name) for each in packages for name in getattr(importlib.import_module(each), "__all__", ())]
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        shown = re.findall(r"^from ((?:orch|trainers)[\w.]*) import (.+)", page.read_text(encoding="utf-8"), re.M)
+        names += [(module, name.strip()) for module, listed in shown for name in listed.split(",")]
+    names += [(module, "main") for module in (*STARTED_BY_MACHINES, "trainers.export", "orchestrator.cli.app")]
+    for module, name in names:
+        yield from _described(f"{module}.{name}", getattr(importlib.import_module(module), name))
+
+
+def _described(path, thing):
+    yield f"python {path}"
+    if inspect.isclass(thing):
+        getattr(thing, "model_rebuild", lambda: None)()  # A record has no signature until it is first used.
+        yield from (f"python {path} is a {base.__name__}" for base in thing.__mro__[1:] if issubclass(base, Exception))
+        for name in _members(thing):
+            member = inspect.getattr_static(thing, name, None)
+            yield from _described(f"{path}.{name}", member if inspect.isfunction(member) else None)
+    if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
+        yield from _parameters(path, inspect.signature(thing).parameters.values())
+
+
+def _members(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
+    names = {name for base in ours for name in vars(base)}
+    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    names |= set(kind.model_fields) if issubclass(kind, BaseModel) else set()
+    return {name for name in names if not name.startswith(("_", "model_"))}
+
+
+def _parameters(path, parameters):
+    required = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    yield f"python {path} requires ({', '.join(required)})"
+    for place, each in enumerate(parameters):
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
+            yield f"python {path} takes argument {place}: {each.name}"
+        if each.kind is not each.POSITIONAL_ONLY:
+            plain = isinstance(each.default, str | float | int | tuple | None)
+            yield f"python {path} takes {each.name}={repr(each.default) if plain else '...'}"
+
+
+def json_keys(folder):
+    """Of every command's real output."""
+    shutil.copytree(ROOT / "tests/stores/format-1/store", folder / "old")
+    old, new = ("--store", folder / "old"), ("--store", folder / "new")
+    tiny, local = write_tiny_recipe(folder, write_tiny_model(folder / "model")), ("--provider", "local")
+    (folder / "work").mkdir()
+    script = folder / "work" / "script.yaml"
+    script.write_text(json.dumps({"command": SCRIPT, "sweep": {"parameters": {"env.A": ["1"]}}}))
+    (folder / "prices.csv").write_text("provider,gpu,gpu_count,on_demand_usd_h\nlambda,H100,1,2\nlambda,T4,1,1\n")
+    for arguments in (
+        ("doctor", tiny, *local),
+        ("data", tiny),
+        ("plan", ROOT / "recipes/llama7b_lora.yaml", "--prices", folder / "prices.csv", "--set", "train.steps=9"),
+        ("launch", script, *local, *new),
+        ("resume", "script", *new),
+        ("cancel", "script", *new),
+        ("status", *old),
+        ("export", "whole", folder / "export", *old),
+        ("checkpoints", "half", *old),
+        ("cost", "whole", *old),
+        ("report", "whole", "--out", folder, *old),
+        ("bench", script, "--seconds", 0, *local, *new),
+        ("sweep", script, "--name", "tried", "--promote", *local, *new),
+        ("simulate", "--traces", write_traces(folder)),
+        ("gc", *old),
+        ("delete", "half", "--yes", *old),
+    ):
+        yield from _keys(orch_json(*arguments, cwd=folder), f"json {arguments[0]} ")
+
+
+def _keys(value, path):
+    if isinstance(value, list):
+        yield from (key for item in value for key in _keys(item, f"{path}[]"))
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield f"{path}.{name}"
+            yield from _keys(item, f"{path}.{name}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["ORCH_CACHE"] = os.path.join(temporary, "cache")
+        facts = {*commands(), *recipe_keys(), *python_names(), *json_keys(Path(temporary))}
+    Path(sys.argv[1]).write_text("".join(f"{fact}\n" for fact in sorted(facts)), encoding="utf-8")

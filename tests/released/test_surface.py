@@ -1,0 +1,33 @@
+"""Every fact that held of a release, as recorded in a file beside this one, still holds."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.released import surface
+
+
+def broken(kind, facts):
+    recorded = {line for path in Path(__file__).parent.glob("*.txt") for line in path.read_text().splitlines()}
+    released = {fact for fact in recorded if fact.startswith(kind)}
+    assert released
+    return sorted(released - set(facts))
+
+
+def test_commands_and_flags():
+    assert broken("command", surface.commands()) == []
+
+
+def test_recipe_keys():
+    """One default has moved, to a kernel that computes the same sooner. Stored runs name their own."""
+    assert broken("recipe key", surface.recipe_keys()) == ["recipe key train.attention defaults to sdpa"]
+
+
+@pytest.mark.slow
+def test_python_names_and_signatures():
+    assert broken("python", surface.python_names()) == []
+
+
+@pytest.mark.slow
+def test_json_keys(tmp_path):
+    assert broken("json", surface.json_keys(tmp_path)) == []

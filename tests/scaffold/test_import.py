@@ -1,0 +1,179 @@
+"""Files in the style of each tool's own examples. They are model-written."""
+
+import json
+
+import pytest
+import yaml
+
+from orchestrator.errors import InputError
+from orchestrator.recipe import load_recipe
+from orchestrator.scaffold.importing.importer import import_recipe
+from tests.support import orch
+
+AXOLOTL = """
+base_model: org/base
+load_in_4bit: true
+adapter: qlora
+datasets:
+  - path: org/chats
+    type: alpaca
+    split: train[:500]
+val_set_size: 0.05
+output_dir: ./outputs/qlora
+sequence_len: 4096
+sample_packing: true
+lora_r: 32
+lora_alpha: 16
+lora_target_linear: true
+wandb_project:
+gradient_accumulation_steps: 4
+micro_batch_size: 2
+num_epochs: 4
+optimizer: paged_adamw_8bit
+learning_rate: 2e-4
+bf16: auto
+flash_attention: true
+warmup_ratio: 0.1
+neftune_noise_alpha: 5
+special_tokens:
+  pad_token: "<pad>"
+"""
+FACTORY = """
+model_name_or_path: org/base
+stage: dpo
+do_train: true
+finetuning_type: lora
+lora_target: q_proj,v_proj
+pref_beta: 0.2
+dataset: pairs
+template: llama3
+max_samples: 1000
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+learning_rate: 5.0e-6
+save_steps: 500
+"""
+SKYPILOT = """
+resources:
+  accelerators: {A100:8, H100}
+  infra: aws/us-east-1
+  use_spot: true
+  disk_size: 300
+  ports: 6006
+num_nodes: 2
+envs:
+  RATE: 0.001
+  HF_TOKEN:
+setup: pip install tqdm
+run: |
+  # A comment: with a colon.
+  torchrun --nproc_per_node=$SKYPILOT_NUM_GPUS_PER_NODE train.py
+"""
+
+
+@pytest.fixture
+def imported(tmp_path):
+    (tmp_path / "data").mkdir()
+    columns = {"messages": "conversations", "chosen": "good", "rejected": "bad"}
+    info = {"pairs": {"file_name": "pairs.json", "ranking": True, "formatting": "sharegpt", "columns": columns}}
+    (tmp_path / "data/dataset_info.json").write_text(json.dumps(info))
+    (tmp_path / "examples").mkdir()
+
+    def convert(text, gpus=None, **changes):
+        (tmp_path / "examples/theirs.yaml").write_text(json.dumps(yaml.safe_load(text) | changes) if changes else text)
+        done = import_recipe(tmp_path / "ours.yaml", tmp_path / "examples/theirs.yaml", gpus)
+        return load_recipe(tmp_path / "ours.yaml"), done
+
+    return convert
+
+
+def test_axolotl(imported, tmp_path):
+    recipe, done = imported(AXOLOTL, gpus=2)
+    data, train, lora = recipe.data, recipe.train, recipe.lora
+    assert (recipe.model, recipe.training.name, lora.rank, lora.alpha, lora.dropout) == ("org/base", "qlora", 32, 16, 0)
+    assert (data.path, data.max_rows, data.seq_len, data.pack, data.eval_fraction) == (
+        "org/chats",
+        500,
+        4096,
+        True,
+        0.05,
+    )
+    assert (train.batch_size, train.epochs, train.learning_rate, train.warmup_ratio) == (16, 4, 2e-4, 0.1)
+    assert (train.optimizer, train.schedule) == ("adamw8bit", "cosine")
+    assert done.left_out == ["neftune_noise_alpha"]
+    assert all(word in " ".join(done.replaced) for word in ("type alpaca", "flash_attention", "output_dir"))
+    assert "# micro_batch_size 2 x gradient_accumulation_steps 4 x GPUs 2" in (tmp_path / "ours.yaml").read_text()
+
+
+def test_llama_factory_with_its_own_defaults(imported, tmp_path):
+    recipe, done = imported(FACTORY)
+    data, train = recipe.data, recipe.train
+    assert (recipe.training.name, recipe.dpo.beta, recipe.lora.rank) == ("lora dpo", 0.2, 8)
+    assert recipe.lora.targets == ("q_proj", "v_proj") and recipe.checkpoint.every_steps == 500
+    assert (data.path, data.completion, data.rejected) == (str(tmp_path / "data/pairs.json"), "good", "bad")
+    assert (data.pack, data.max_rows, train.batch_size, train.epochs) == (False, 1000, 8, 3)
+    assert (train.schedule, train.warmup_steps) == ("linear", 0)
+    assert any("--gpus N" in text for text in done.replaced) and not done.left_out
+
+
+def test_skypilot(imported):
+    recipe, done = imported(SKYPILOT)
+    compute = recipe.compute
+    assert (compute.gpus, compute.providers, compute.regions) == (("A100:8", "H100:1"), ("aws",), ("us-east-1",))
+    assert (compute.market, compute.nodes, compute.disk_gb) == ("spot", 2, 300)
+    assert (recipe.env, recipe.secrets, recipe.setup) == ({"RATE": "0.001"}, ("HF_TOKEN",), "pip install tqdm")
+    assert (
+        recipe.command.strip()
+        == "export SKYPILOT_NUM_GPUS_PER_NODE=$ORCH_RANKS\n" + yaml.safe_load(SKYPILOT)["run"].strip()
+    )
+    assert done.left_out == ["resources.ports"]
+
+
+def test_data_sets_that_were_joined_keep_their_shares(imported, tmp_path, tiny_model):
+    for name, rows in (("few", 10), ("many", 70)):
+        (tmp_path / f"{name}.jsonl").write_text('{"instruction": "Q", "output": "A"}\n' * rows)
+    sources = [{"path": f"{name}.jsonl", "type": "alpaca"} for name in ("few", "many")]
+    recipe, _ = imported(AXOLOTL, base_model=str(tiny_model), datasets=sources, sample_packing=False, val_set_size=0)
+    assert [(each.path, each.weight) for each in recipe.data.mix] == [
+        (f"{tmp_path}/few.jsonl", 10),
+        (f"{tmp_path}/many.jsonl", 70),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "complaint"),
+    [
+        (AXOLOTL, {"rl": "kto"}, "rl: orch has dpo"),
+        (AXOLOTL, {"train_on_inputs": True}, "train_on_inputs"),
+        (AXOLOTL, {"optimizer": "lion_pytorch"}, "AdamW"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "split": "train[:10%]"}]}, "no other slice"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "type": {"format": "[INST] {instruction}"}}]}, "no words of its own"),
+        (AXOLOTL, {"micro_batch_size": "many"}, "would not take either"),
+        (AXOLOTL, {"sequence_len": -1}, "seq_len"),
+        (AXOLOTL, {"rl": "dpo", "dpo_loss_type": ["ipo"]}, "sigmoid loss"),
+        (FACTORY, {"adapter_name_or_path": "saves/sft"}, "bare base"),
+        (FACTORY, {"stage": "ppo"}, "and not ppo"),
+        (FACTORY, {"pref_loss": "orpo"}, "and not orpo"),
+        (FACTORY, {"dataset": "unknown"}, "neither a file_name"),
+        (FACTORY, {"dataset_dir": "nowhere"}, "dataset_dir"),
+        (SKYPILOT, {"file_mounts": {"/data": "s3://bucket"}}, "mounts nothing"),
+        ("model: a/b", {}, "not a file for axolotl"),
+    ],
+)
+def test_what_would_train_something_else_is_refused_and_nothing_is_written(
+    imported, tmp_path, text, changes, complaint
+):
+    with pytest.raises(InputError, match=complaint):
+        imported(text, **changes)
+    assert not (tmp_path / "ours.yaml").exists()
+
+
+@pytest.mark.slow
+def test_launch_points_to_the_import_which_then_works(tmp_path):
+    (tmp_path / "theirs.yml").write_bytes(b"\xef\xbb\xbf" + AXOLOTL.replace("\n", "\r\n").encode())
+    said = " ".join(orch("launch", "theirs.yml", cwd=tmp_path, code=2).stderr.split())
+    assert said.endswith(
+        "theirs.yml is a file for axolotl. Make a recipe of it: orch init recipe.yaml --import theirs.yml"
+    )
+    assert "neftune_noise_alpha" in orch(*said.partition(": orch ")[2].split(), cwd=tmp_path).stderr
+    assert load_recipe(tmp_path / "recipe.yaml").train.batch_size == 8

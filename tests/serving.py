@@ -1,0 +1,26 @@
+"""Run `orch serve` beside a test."""
+
+import json
+import signal
+import subprocess
+from contextlib import contextmanager
+
+from tests.support import ORCH
+
+
+@contextmanager
+def served(*arguments, cwd=None):
+    """Yields the process and what it announced. If it is still running afterwards, it gets a Ctrl-C."""
+    with subprocess.Popen(
+        [*ORCH, "serve", *map(str, arguments), "--json"], cwd=cwd, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            text = ""
+            while not text.endswith("}\n"):
+                line = process.stdout.readline()
+                assert line, text
+                text += line
+            yield process, json.loads(text)
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait(300)

@@ -1,0 +1,60 @@
+"""Faults to put into the supervisor, each of which the simulation must catch.
+
+`python -m tests.simulation.sabotage` finds a seed for each, which is needed when a change moves the seeds' stories.
+"""
+
+import re
+import sys
+from unittest.mock import patch
+
+from orchestrator.policy import budget, choice, health
+from orchestrator.policy.actions import End
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import codec
+from orchestrator.supervisor import loop, outage
+from orchestrator.supervisor.fleet import Fleet
+from tests.simulation.scenario import Scenario
+from tests.simulation.store import MemoryStore
+
+_release_ended = Fleet._release_ended
+
+
+def _lost_by_silence(situation, attempt):
+    return End("preempted") if attempt.beat and situation.now - attempt.beat.at > 25 else None
+
+
+# What is replaced, by what, and the complaint.
+FAULTS = {
+    "trusts any release": (
+        Fleet,
+        "_release_ended",
+        lambda *args: _release_ended(*args[:3], True),
+        "left|still existed",
+    ),
+    "ignores the budget": (budget, "worker_allowance_s", lambda *_: 1e6, "overspent"),
+    "trusts silence": (health, "_lost", _lost_by_silence, "was healthy"),
+    "lets a boot outlast the allowance": (health, "_expired", lambda _: None, "overspent"),
+    "lets it do so while the store is down": (outage.Outage, "release_overdue", lambda *_: None, "overspent"),
+    "trusts its own clock": (MemoryStore, "now", MemoryStore.own_time, "overspent"),
+    "wakes up and goes on": (Lease, "recheck", Lease._write, "deleted run|another life"),
+    "fails at a damaged record": (codec, "read_if_whole", codec.read_optional, "is damaged"),
+    "trusts books that have lost events": (loop, "mend", lambda *_: None, "left|still existed"),
+    "takes a rewrite for progress": (choice, "may_have_rewritten", lambda _: False, "crash loop|unfinished"),
+    "gives up on a short denial": (outage, "_LAST_WORDS_S", 120 - 3600, "short outage"),
+    "counts on the listed price": (budget, "PRICE_MARGIN", 1, "overspent"),
+}
+
+
+def complaint(fault, seed):
+    with patch.object(*FAULTS[fault][:3]):
+        try:
+            Scenario(seed).run()
+        except Exception as error:
+            return str(error)
+    return ""
+
+
+if __name__ == "__main__":
+    for fault in sys.argv[1:] or FAULTS:
+        seeds = (seed for seed in range(20_000) if re.search(FAULTS[fault][3], complaint(fault, seed)))
+        print(f'"{fault}": {next(seeds, None)},', flush=True)

@@ -1,0 +1,73 @@
+"""Two machines, one of which takes over from the other, under failures in every order."""
+
+import itertools
+
+import pytest
+
+from orchestrator.policy import budget, handover
+from orchestrator.policy.actions import Extend, Launch, Stop
+from orchestrator.supervisor import loop
+from tests.simulation.orders import BUDGETS_USD, CAUSES, Handover, cases, outcome
+
+TIGHT_USD = min(BUDGETS_USD)
+_give_turn = loop.Supervisor._give_turn
+
+# What is replaced and by what, the failures that it takes, and the complaint.
+CARELESS = {
+    "stops before the next one is ready": (
+        (handover, "tend", lambda situation, *_: None if situation.signs.stop else Stop("move", "")),
+        (),
+        "before its successor was ready",
+    ),
+    "lets both write": (
+        (
+            loop.Supervisor,
+            "_give_turn",
+            lambda self, it: _give_turn(self, it.but(took_over_at=it.beat and it.beat.ready_at)),
+        ),
+        (),
+        "took over while",
+    ),
+    "gives both the same money": (
+        (handover, "_within_budget", lambda at, _, option, why: Launch(option, at.now + 5400, why, spare=True)),
+        (),
+        "promised",
+    ),
+    "counts on a cut that it has only asked for": (
+        (budget, "settled_cut", lambda machine, *_: machine.cut_to and Extend(machine, machine.cut_to)),
+        (),
+        "holds more than the books say",
+    ),
+    "forgets a spare whose events are lost": (
+        (loop, "mend", lambda *_: None),
+        (("the last events are lost", "booting"), ("it is cancelled", "booting")),
+        "still existed",
+    ),
+}
+
+
+@pytest.mark.parametrize(("cause", "budget_usd"), list(itertools.product(CAUSES, BUDGETS_USD)))
+def test_a_handover_loses_no_step(cause, budget_usd):
+    state = Handover(cause, budget_usd).run().state
+    old, new = state.attempts
+    assert state.state == "succeeded" and not state.spares
+    assert new.started_at < new.beat.ready_at <= old.beat.stepped_at and old.ended_at <= new.took_over_at
+    assert new.from_step == old.step > 0
+    assert state.machine(old.machine).cuts == (budget_usd == TIGHT_USD)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "one_in"), [(1, 1), (2, 61), pytest.param(2, 1, marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
+)
+def test_every_promise_holds_in_any_order_of_failures(count, one_in):
+    assert [complaint for _, complaint in map(outcome, cases(count)[::one_in]) if complaint] == []
+
+
+@pytest.mark.parametrize("fault", CARELESS)
+def test_a_careless_handover_is_caught(fault, monkeypatch):
+    replacement, failures, complaint = CARELESS[fault]
+    Handover("warning", TIGHT_USD, failures).run()
+    monkeypatch.setattr(*replacement)
+    with pytest.raises(AssertionError, match=complaint):
+        Handover("warning", TIGHT_USD, failures).run()

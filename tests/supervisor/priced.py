@@ -1,0 +1,18 @@
+"""Store a run whose workers are processes on this computer, but have a price and a budget."""
+
+from dataclasses import replace
+
+from orchestrator.launch import create_run, prepare_launch
+from orchestrator.recipe import load_recipe
+
+USD_PER_S = 0.01
+
+
+def create_priced(run, seconds, start_s=0):
+    """The budget pays for so many seconds, and a start is expected to take `start_s`."""
+    draft = prepare_launch(load_recipe(run.recipe), provider="local")
+    (free,) = draft.spec.options
+    offer = free.offer.but(usd_per_hour=3600 * USD_PER_S, traits=free.offer.traits.but(billed=True))
+    options = (free.but(offer=offer, setup_hours=start_s / 3600),)
+    create_run(replace(draft, spec=draft.spec.but(options=options, budget_usd=seconds * USD_PER_S)))
+    return draft.store

@@ -1,0 +1,82 @@
+"""One run on two kinds of provider. The cloud's machines are played by a second local provider."""
+
+import json
+
+import pytest
+
+from orchestrator.errors import InputError
+from orchestrator.launch import create_run, prepare_launch, resume_run
+from orchestrator.providers import registry
+from orchestrator.providers.base import Accounts, PriceList
+from orchestrator.providers.local import LocalProvider
+from orchestrator.recipe import load_recipe
+from orchestrator.runs.books.status import read_status
+from orchestrator.runs.records import RENTED, Offer
+from orchestrator.supervisor import supervise
+
+pytestmark = pytest.mark.slow
+# It saves once and dies, then goes on from that save wherever it is started next.
+SCRIPT = """
+if [ -d "$ORCH_CHECKPOINT_DIR/step-1" ]; then exit 0; fi
+mkdir "$ORCH_CHECKPOINT_DIR/tmp"; echo 1 > "$ORCH_CHECKPOINT_DIR/tmp/state"
+mv "$ORCH_CHECKPOINT_DIR/tmp" "$ORCH_CHECKPOINT_DIR/step-1"
+echo "$LAST_WORDS"; exit 1
+"""
+
+
+class Cloud(LocalProvider):
+    traits, launched = RENTED, []
+
+    def accounts(self, wanted):
+        return Accounts(["lambda"], {})
+
+    def offers(self, names):
+        return PriceList([Offer(provider="lambda", gpu="L40S", gpu_count=1, usd_per_hour=1)], [])
+
+    def launch(self, machine, job):
+        self.launched.append(machine.offer.provider)
+        return super().launch(machine, job)
+
+
+@pytest.fixture
+def launch(tmp_path, s3_url, monkeypatch):
+    monkeypatch.setenv("ORCH_ALLOW_CPU", "1")
+    monkeypatch.setattr(registry, "SkyPilotProvider", Cloud)
+    monkeypatch.setattr(Cloud, "launched", [])
+    (tmp_path / "job.yaml").write_text(json.dumps({"command": SCRIPT, "compute": {"gpus": "L40S", "hours": 1}}))
+
+    def launch(*sets):
+        draft = prepare_launch(load_recipe(tmp_path / "job.yaml", sets), store=s3_url)
+        create_run(draft)
+        supervise(draft.store, "job")
+        return draft.store
+
+    return launch
+
+
+def attempts(store):
+    return [
+        (each["provider"], each["from_step"], each["ended"]) for each in read_status(store, "job").to_json()["attempts"]
+    ]
+
+
+def test_a_run_that_this_computer_cannot_hold_goes_on_in_the_cloud(launch):
+    store = launch("compute.providers=local,lambda", "env.LAST_WORDS=CUDA out of memory")
+    assert attempts(store) == [("local", 0, "out_of_memory"), ("lambda", 1, "succeeded")]
+    status = read_status(store, "job")
+    assert (Cloud.launched, status.state.live_machines) == (["lambda"], [])
+    assert 0 < status.spent_usd < status.spec.budget_usd
+
+
+def test_a_local_run_resumes_in_the_cloud_only_with_a_budget(launch):
+    store = launch("compute.providers=local", "env.LAST_WORDS=no")
+    with pytest.raises(InputError, match=r"--set limits\.budget_usd=N"):
+        resume_run(store, "job", provider="lambda")
+    resume_run(store, "job", ["limits.budget_usd=9"], provider="lambda")
+    supervise(store, "job")
+    assert attempts(store) == [("local", 0, "failed"), ("lambda", 1, "succeeded")]
+
+
+def test_a_deadline_needs_a_speed_that_can_be_planned(launch):
+    with pytest.raises(InputError, match="cannot tell this computer's speed"):
+        launch("compute.providers=local,lambda", "limits.deadline=9h")

@@ -1,0 +1,31 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.records import Presence
+from orchestrator.runs.store import StoreDenied, StoreUnavailable
+from orchestrator.supervisor.outage import Outage
+from tests.policy.cases import NOW, SPOT, attempt, spec, state
+from tests.simulation.world import World
+
+
+def test_a_denial_is_borne_for_the_workers_patience_however_long_this_computer_slept():
+    outage, denied = Outage(), StoreDenied("No.")
+    outage.bear(StoreUnavailable("Down."), NOW - 30_000, spec())
+    outage.bear(denied, NOW - 20_000, spec())
+    for waited_s in range(0, 3700, 100):
+        outage.bear(denied, NOW + waited_s, spec())
+    with pytest.raises(StoreDenied):
+        outage.bear(denied, NOW + 3800, spec())
+
+
+@pytest.mark.parametrize(
+    ("presence", "releases"), [(Presence.WORKING, 0), (Presence.UNREACHABLE, 1), (Presence.IDLE, 1)]
+)
+def test_an_overdue_machine_is_deleted_off_the_books_unless_it_works(presence, releases):
+    released = []
+    providers = Providers(SimpleNamespace(probe=lambda _: presence, release=released.append))
+    Outage().release_overdue(state(attempt(1, SPOT, expires_at=NOW - 1)), NOW, providers, World(random.Random()).submit)
+    assert len(released) == releases

@@ -1,0 +1,87 @@
+"""What supervising costs in requests, and how many machines a detached supervisor may be paid for."""
+
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from orchestrator.errors import OrchError
+from orchestrator.providers.base import LaunchError
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books.journal import Journal, load_state
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import Offer, Pace, RunKeys, Scope, codec
+from orchestrator.runs.store import open_store
+from orchestrator.supervisor import detach, request_cancel
+from orchestrator.supervisor.loop import Supervisor
+from tests.policy.cases import spec
+from tests.simulation.cloud import Cloud
+from tests.simulation.scenario import make_spec
+from tests.simulation.store import Bucket, MemoryStore
+from tests.simulation.world import World
+
+
+def test_an_hour_of_supervising_makes_few_requests_and_still_hears_a_cancel():
+    world, made = World(random.Random(0)), Counter()
+    cloud = Cloud(world, objects := Bucket(world), 0)
+    vars(cloud).update(pace=Pace(), happens=lambda _: False, broken={}, fits={24: 8, 80: 8}, slowness=1)
+    vars(cloud).update(drought=False, deletes_fail=False, status_fails=False)
+    run = make_spec(random.Random(0), tight=True).but(budget_usd=100, deadline_at=None)
+    run = run.but(recipe=run.recipe.changed("compute", market="on-demand").changed("checkpoint", every_steps=1000))
+    store = MemoryStore(objects, lambda: made.update([world.now() // 3600]))
+    cloud.begin_life(run.life)
+    with Lease(store, "run", world) as lease:
+        supervisor = Supervisor(run, Journal(lease), Providers(cloud), submit=world.submit)
+
+        def supervise(seconds):
+            return any(supervisor.tick() or world.sleep(1) for _ in range(seconds))
+
+        assert not supervise(2 * 3600)
+        assert made[max(made)] <= 2400  # The worker's share is 1,100.
+        request_cancel(cloud.store, "run")
+        assert supervise(60)
+
+
+class Refusing:
+    pace = Pace()
+
+    def __init__(self, error):
+        self.error, self.asked, self.released = error, [], 0
+
+    def handle(self, name, offer):
+        return {}
+
+    def launch(self, machine, job):
+        self.asked.append(machine.offer.place)
+        raise self.error
+
+    def release(self, machine):
+        self.released += 1
+        return True
+
+    def price(self, machine):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("error", "asked"),
+    [
+        (LaunchError("setup", "No solution found.", billed_from=time.time()), 1),
+        (LaunchError("bad_host", "It timed out.", billed_from=time.time()), 3),
+        (LaunchError("capacity", "None left."), 8),
+        (LaunchError("unguarded", "Denied.", scope=Scope(), billed_from=time.time()), 2),
+    ],
+)
+def test_a_supervisors_machine_is_tried_elsewhere_only_where_that_can_help(tmp_path, monkeypatch, error, asked):
+    store, provider = open_store(str(tmp_path)), Refusing(error)
+    codec.write(store, RunKeys("run").spec, spec(budget_usd=1000))
+    offers = [Offer(provider=name, region=f"r{n}", usd_per_hour=0.1) for name in "ab" for n in range(4)]
+    monkeypatch.setattr(detach, "supervisor_offers", lambda _: offers)
+    monkeypatch.setattr(detach, "Providers", lambda: Providers(provider))
+    monkeypatch.setattr(detach, "_POLL_S", 0.01)
+    with pytest.raises(OrchError, match=str(error)):
+        detach.detach(store, "run", lambda _: None)
+    assert len(provider.asked) == asked
+    assert provider.released == (asked if error.billed_from else 0)
+    assert not [machine for machine in load_state(store, "run").machines if machine.may_exist]

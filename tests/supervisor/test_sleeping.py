@@ -1,0 +1,55 @@
+"""A supervisor's own sleep, at moments too rare for the simulation's first seeds."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.books.lease import Lease, Supervised
+from orchestrator.runs.records import AttemptKeys, Pace, codec
+from orchestrator.supervisor.fleet import Fleet
+from orchestrator.supervisor.watch import Watch
+from tests.policy.cases import SPOT, attempt, beat
+from tests.simulation.store import Bucket, MemoryStore
+from tests.simulation.world import START, World
+
+
+@pytest.fixture
+def world():
+    return World(random.Random(0))
+
+
+def test_a_heartbeat_that_it_slept_over_is_heard_on_waking(world):
+    keys, bucket = AttemptKeys("run", "000001-a"), Bucket(world)
+    codec.write(MemoryStore(bucket), keys.heartbeat, beat())
+    watch = Watch(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
+    watch.listen(world, 0)
+    assert watch.signs.heard_at == watch.signs.progressed_at == world.now()
+
+
+@pytest.mark.parametrize(("slept_s", "billed_s"), [(10, 0), (3000, 3000)])
+def test_a_paused_machine_is_free_only_if_it_cannot_have_woken_up(world, slept_s, billed_s):
+    provider = SimpleNamespace(pace=Pace(), release=lambda _: True)
+    with Lease(MemoryStore(Bucket(world)), "run", world) as lease:
+        journal = Journal(lease)
+        journal.record(event := attempt(1, SPOT, "preempted", gone=False))
+        fleet = Fleet(journal, Providers(provider), world.submit)
+        fleet.saw_stopped(event.machine, START)
+        world.sleep(slept_s)
+        fleet.release(event.machine)
+        fleet.collect()
+    assert journal.state.machines[0].billed_until == START + billed_s
+
+
+def test_a_claimant_that_slept_before_its_first_look_still_yields_to_a_living_holder(world):
+    bucket, naps_s = Bucket(world), [0, 0, 3000]
+    holder = Lease(MemoryStore(bucket), "run", world).__enter__()
+
+    def before():
+        world.sleep(naps_s.pop(0) if naps_s else 1)
+        holder.keep()
+
+    with pytest.raises(Supervised):
+        Lease(MemoryStore(bucket, before), "run", world).__enter__()

@@ -1,0 +1,65 @@
+"""Each concept has one owner. The layers are import-linter's to hold; these are the rules that it cannot state."""
+
+import ast
+import re
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+import grimp
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SOURCE = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for package in ("orch", "orchestrator", "trainers")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+@pytest.fixture(scope="module")
+def imports():
+    return grimp.build_graph("orchestrator", "trainers", include_external_packages=True, cache_dir=None)
+
+
+def test_every_module_is_in_a_layer(imports):
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layered = {name for layer in contract["layers"] for name in layer.split(" | ")}
+    parts = imports.find_children("orchestrator") | imports.find_children("orchestrator.runs")
+    assert parts - layered == {"orchestrator.runs"}
+
+
+@pytest.mark.parametrize("heavy", ["trainers", "torch", "transformers", "deepspeed", "accelerate", "peft"])
+def test_the_laptop_side_needs_no_torch(imports, heavy):
+    assert not imports.chain_exists("orchestrator", heavy, as_packages=True)
+
+
+def test_only_the_registry_knows_the_kinds_of_provider(imports):
+    inside = {"orchestrator.providers.skypilot", *imports.find_descendants("orchestrator.providers.skypilot")}
+    importers = {each for module in (*inside, "sky") for each in imports.find_modules_that_directly_import(module)}
+    assert importers - inside == {"orchestrator.providers.registry"}
+
+
+WATCHDOG = "orchestrator/providers/skypilot/machine/watchdog.py"  # It runs where orch is not installed.
+STORE_CLOCK = "orchestrator/providers/skypilot/machine/store_clock.py"  # So does this.
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owners"),
+    [
+        (r"\.method\b", ["orchestrator/recipe/schema.py"]),
+        (r"Thread\(|ThreadPoolExecutor", ["orchestrator/background.py", STORE_CLOCK, WATCHDOG]),
+        (r"csv\.reader", ["orchestrator/text/table.py"]),
+        (r"utf-16|TextIOWrapper", ["orchestrator/text/decoding.py"]),
+        (r"new_group\(", ["trainers/ranks.py"]),
+        (r"== LOCAL\b", ["orchestrator/providers/registry.py", "orchestrator/runs/records/options.py"]),
+    ],
+)
+def test_only_its_owner_does_it(pattern, owners):
+    assert sorted(path for path, text in SOURCE.items() if re.search(pattern, text)) == owners
+
+
+def test_a_class_name_has_one_meaning():
+    classes = (node for text in SOURCE.values() for node in ast.parse(text).body if isinstance(node, ast.ClassDef))
+    names = Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -1,0 +1,10 @@
+from orchestrator.text.cleaning import Redactor, plain
+
+
+def test_a_secret_that_contains_another_is_redacted_whole():
+    env = {"SHORT": "abcdefgh", "LONG": "abcdefgh-and-more", "REGION": "us-east-1"}
+    assert Redactor(env, ["SHORT", "LONG"])("abcdefgh-and-more in us-east-1") == "[redacted] in us-east-1"
+
+
+def test_colours_titles_and_bells_go_and_line_ends_stay():
+    assert plain("\x1b[31mred\x1b[0m\x1b]0;title\x07\x07\tend\n") == "red\tend\n"

@@ -1,0 +1,88 @@
+"""A save asks as much of the store after many milestones as after few, and keeps what a whole listing would."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.recipe import Recipe
+from orchestrator.runs.checkpoints import restore_folder
+from orchestrator.runs.checkpoints.manifest import Place
+from orchestrator.runs.checkpoints.retention import Retention
+from orchestrator.runs.records import RunSpec
+from orchestrator.runs.store import FolderStore
+from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, held, largest, lose, save
+from tests.trainers.checkpoint.states import state_of
+from trainers.checkpoint import Checkpointer
+from trainers.uploader import Staged, Uploader
+
+
+class Counting(FolderStore):
+    asked = 0  # Listings, their entries, and reads.
+
+    def list(self, prefix, after=""):
+        entries = super().list(prefix, after)
+        self.asked += 1 + len(entries)
+        return entries
+
+    def open(self, key):
+        self.asked += 1
+        return super().open(key)
+
+
+def by_engine(store, folder, every):
+    engine, state = Checkpointer(store, RUN, FIRST, keep=2, keep_every_steps=every), state_of(1)
+    return lambda step: engine.save_durably(step, state, 0)
+
+
+def by_uploader(store, folder, every):
+    recipe = Recipe(name=RUN, command="true", checkpoint={"keep": 2, "keep_every_steps": every})
+    uploader = Uploader(store, RunSpec(recipe=recipe, created_at=0, orch_version=""), FIRST, pytest.fail)
+
+    def commit(step):
+        (staged := folder / f"staged-{step}").mkdir()
+        (staged / "state").write_text(str(step))
+        uploader.add(Staged(step, staged, lambda *_: None))
+        uploader.finish(0)
+
+    return commit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saver", [by_engine, by_uploader])
+def test_a_save_costs_no_more_after_many_milestones(tmp_path, saver):
+    store = Counting(tmp_path / "store")
+    commit, asked = saver(store, tmp_path, 2), []
+    for step in range(1, 121):
+        before = store.asked
+        commit(step)
+        asked.append(store.asked - before)
+    assert sum(asked[60:]) / 60 < 1.3 * sum(asked[10:30]) / 20
+    assert held(store) == [(1, step) for step in [*range(2, 119, 2), 119, 120]]
+
+    restore_folder(store, RUN, tmp_path / "into", SECOND)
+    for step in range(121, 126):
+        commit(step)
+    assert held(store)[-7:] == [(1, step) for step in range(119, 126)]  # Superseded, it deletes nothing.
+
+
+@pytest.mark.slow
+@settings(max_examples=8, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["good", "damaged", "abandoned"])), max_size=8))
+def test_remembering_keeps_what_a_whole_listing_keeps(tmp_path_factory, history):
+    def left(remember):
+        store, step = FolderStore(tmp_path_factory.mktemp("store")), 15
+        for milestone in range(3, 19, 3):
+            save(store, FIRST, milestone, keep=2, keep_every_steps=3)
+        retention = Retention(store, RUN, SECOND, 2, 3)
+        for stride, fate in [*history, (1, "good")]:
+            step += stride
+            if fate == "abandoned":
+                retention.begin(place := Place.new(RUN, SECOND, step))
+                store.put(place.prefix + "data", b"1")
+                continue
+            manifest = save(store, SECOND, step, keep=2, keep_every_steps=3, retention=retention if remember else None)
+            if fate == "damaged":
+                lose(store, largest(manifest))
+        return held(store), len(store.list(""))
+
+    assert left(remember=True) == left(remember=False)

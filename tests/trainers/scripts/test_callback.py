@@ -1,0 +1,85 @@
+"""`orch.OrchCallback` outside `orch launch`, in this process. The example runs it under a worker."""
+
+import os
+import signal
+
+import pytest
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
+from trl import SFTConfig, SFTTrainer
+
+from orch import InputError, OrchCallback
+from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.runs.store import open_store
+from orchestrator.runs.streams.metrics import read_metrics
+
+pytestmark = pytest.mark.slow
+ROWS = Dataset.from_list([{"text": f"{a} plus {a} is {2 * a}."} for a in range(16)])
+
+
+class Notice(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_optimizer_step(self, args, state, control, **_):
+        if state.global_step + 1 == self.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path_factory):
+    def train(store=None, notice_at=None, **settings):
+        """Each call has a fresh output_dir, as a new machine has. An epoch is four steps."""
+        set_seed(0)
+        settings = {"max_steps": 10, "learning_rate": 0.02, "logging_steps": 1, "save_strategy": "no"} | settings
+        folder, plain = (
+            tmp_path_factory.mktemp("out"),
+            {"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
+        )
+        trainer = SFTTrainer(
+            model=AutoModelForCausalLM.from_pretrained(tiny_model),
+            args=SFTConfig(str(folder), per_device_train_batch_size=4, report_to="none", **plain, **settings),
+            train_dataset=ROWS,
+            eval_dataset=ROWS.map(lambda row: {"text": "~" * 20}),  # Gets worse as training goes on.
+            processing_class=AutoTokenizer.from_pretrained(tiny_model),
+            peft_config=LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"),
+            callbacks=[Notice(notice_at)],
+        )
+        if store:
+            trainer.add_callback(OrchCallback(trainer, store=store, name="sft", every_steps=4, keep=9))
+        trainer.train()
+        weights = [weight.tolist() for weight in trainer.model.parameters() if weight.requires_grad]
+        return weights, trainer.state
+
+    return train
+
+
+def test_trl_answers_notices_and_ends_as_it_does_without_the_callback(train, tmp_path):
+    for step in (3, 8):
+        with pytest.raises(SystemExit):
+            train(tmp_path, notice_at=step)
+    weights, _ = train(tmp_path)
+
+    assert weights == train()[0]
+    store = open_store(str(tmp_path))
+    assert [manifest.step for manifest in list_checkpoints(store, "sft")] == [3, 4, 8, 10]
+    assert read_metrics(store, "sft").step.tolist() == list(range(1, 11))
+    again, state = train(tmp_path)  # As after a kill between the last save and the export.
+    assert (again, state.global_step) == (weights, 10)
+
+
+def test_the_best_checkpoint_survives_the_loss_of_output_dir(train, tmp_path):
+    settings = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True, "max_steps": 12}
+    with pytest.raises(SystemExit):
+        train(tmp_path, notice_at=9, **settings)
+    weights, state = train(tmp_path, **settings)
+    assert state.best_global_step < 9
+    assert weights == train(**settings)[0]
+
+
+def test_mistakes_are_named(train, tmp_path):
+    with pytest.raises(InputError, match=r"OrchCallback\(trainer\)"):
+        OrchCallback()
+    with pytest.raises(InputError, match="save_only_model"):
+        train(tmp_path, save_only_model=True)

@@ -1,0 +1,57 @@
+"""Run under torchrun by test_sharded_families.py: one step of each case, on one process group."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from orchestrator.runs.records import ModelSetup
+from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
+from trainers.train.hardware import join_ranks
+
+ROWS = {"setup": ModelSetup(vocabulary=260, rows=(5,), fresh_rows=(5,)), "row_sources": {5: [1], 258: [7, 8], 259: []}}
+# name: (model, method, ZeRO stage, lora, changes to the base)
+CASES = {
+    "towers and linear attention": ("qwen3_5_moe", "full", 3, {}, {}),
+    "shared keys and embeddings for each layer": ("gemma4", "full", 3, {}, {}),
+    "towers under ZeRO-2": ("gemma4", "full", 2, {}, {}),
+    "sparse experts": ("llama4", "lora", 3, {"experts": True}, {}),
+    "MXFP4 and sinks": ("mxfp4", "full", 3, {}, {}),
+    "4-bit experts": ("mxfp4", "qlora", 0, {"experts": True}, {"setup": ModelSetup(quantises_experts=True)}),
+    "MXFP4 into sharded nf4": ("mxfp4", "qlora", 3, {}, {}),
+    "tied rows": ("gemma3", "lora", 3, {}, ROWS),
+    "untied rows": ("llama", "lora", 3, {}, ROWS),
+    "growth": ("llama", "full", 3, {}, ROWS),
+    "DoRA": ("llama", "lora", 3, {"use_dora": True}, {}),
+}
+
+
+def first_step(folder, name, hardware=CPU):
+    model, method, stage, lora, changes = CASES[name]
+    base = replace(base_in(folder / model), **changes)
+    rig = Rig(
+        base, recipe_for(method, lora), hardware, zero_stage=stage * (hardware.ranks > 1), activation_checkpointing=True
+    )
+    batch = [sequence((3, 9), (2, 30), seed=1), sequence((5, 15), seed=2)]
+    batch[0].tokens[[4, 6, 20]] = (258, 5, 259) if "row_sources" in changes else 5
+    return rig.step(batch, rate=0.0)
+
+
+def main(folder):
+    hardware, seen = join_ranks(deterministic=True, needs_group=True), {}
+    for name in CASES:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+        unset_hf_deepspeed_config()
+        print(name, file=sys.stderr)
+        seen[name] = first_step(folder, name, hardware)
+    if hardware.rank == 0:
+        torch.save(seen, folder / "seen")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Turn trained weights into a folder that behaves like the trained model where users load it."""

@@ -1,0 +1,1 @@
+"""What a user's own script calls: `orch.Loop` and `orch.OrchCallback`."""

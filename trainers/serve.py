@@ -1,0 +1,138 @@
+"""`python -m trainers.serve`: run an inference server on a run's result, until nobody has used it for a while.
+
+The server has a port of its own, and requests are passed on to it, which is how their end is noticed.
+"""
+
+import argparse
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import torch
+
+from orchestrator.errors import OrchError, require_extra
+from orchestrator.ports import HOST, free_port, is_serving
+from orchestrator.runs.books.journal import load_spec
+from orchestrator.runs.store import open_store
+from trainers.exports.run_folders import RunFolders
+from trainers.session.link import report_download, runs_on_rented_machine
+
+VLLM = "vllm==0.36.0"
+_START_LIMIT_S = 3600.0
+_MACHINE_FILES = Path(__file__).parents[1] / "orchestrator/providers/skypilot/machine"
+_SAY_EVERY_S = 60.0  # A command that neither computes nor prints counts as hung.
+
+
+def vllm_command(folder: Path, name: str, port: int, max_tokens: int) -> list[str]:
+    """In an environment of its own, since it pins another torch."""
+    environment, python = Path("vllm-env").resolve(), Path("vllm-env/bin/python").absolute()
+    uv = shutil.which("uv") or Path.home() / ".local/bin/uv"  # SkyPilot's set-up has installed it.
+    subprocess.run([uv, "venv", "--no-config", "--python", sys.executable, environment], check=True)
+    subprocess.run([uv, "pip", "install", "--no-config", "--python", python, "--torch-backend=auto", VLLM], check=True)
+    subprocess.run(["bash", _MACHINE_FILES / "compiler.sh", python], check=True)  # For Triton.
+    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"host": HOST, "port": port, "served-model-name": name, "max-model-len": max_tokens}
+    options["tensor-parallel-size"] = torch.cuda.device_count()
+    return [
+        str(environment / "bin/vllm"),
+        "serve",
+        str(folder),
+        *(f"--{key}={value}" for key, value in options.items()),
+    ]
+
+
+def transformers_command(folder: Path, name: str, port: int) -> list[str]:
+    """It serves a model under the path that it was given."""
+    require_extra("serve", "openai", "Serving without vLLM")
+    Path(name).symlink_to(folder)
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        "transformers.cli.transformers",
+        "serve",
+        name,
+        f"--host={HOST}",
+        f"--port={port}",
+    ]
+
+
+class Relay:
+    """A connection that is only kept open is no use of the server. One that awaits an answer is."""
+
+    def __init__(self, port: int) -> None:
+        self._port, self._used_at, self._awaiting = port, time.monotonic(), set[object]()
+
+    @property
+    def idle_s(self) -> float:
+        return 0.0 if self._awaiting else time.monotonic() - self._used_at
+
+    async def connect(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        async def pass_on(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+            with suppress(OSError), closing(sink):
+                while data := await source.read(1 << 16):
+                    (self._awaiting.add if source is from_client else self._awaiting.discard)(to_client)
+                    self._used_at = time.monotonic()
+                    sink.write(data)
+                    await sink.drain()
+            self._awaiting.discard(to_client)
+
+        with suppress(OSError), closing(to_client):
+            from_server, to_server = await asyncio.open_connection(HOST, self._port)
+            await asyncio.gather(pass_on(from_client, to_server), pass_on(from_server, to_client))
+
+
+async def relay_until_idle(server: "subprocess.Popen[bytes]", inner: int, port: int, idle_s: float) -> None:
+    relay, said_at = Relay(inner), time.monotonic()
+    with closing(await asyncio.start_server(relay.connect, HOST, port)):
+        print("Serving.", flush=True)
+        while relay.idle_s < idle_s:
+            if server.poll() is not None:
+                raise OrchError(f"The server ended with status {server.returncode}.")
+            if time.monotonic() - said_at > _SAY_EVERY_S:
+                print(f"Idle for {relay.idle_s:.0f} s.", flush=True)
+                said_at = time.monotonic()
+            await asyncio.sleep(0.2)
+    print(f"Nobody has used the server for {idle_s / 60:g} minutes, so it ends.", flush=True)
+
+
+def serve(args: argparse.Namespace) -> None:
+    store, inner = open_store(args.store), free_port()
+    folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
+    folder = folders.result(args.step, whole=True)
+    if runs_on_rented_machine() and torch.cuda.is_available():
+        command = vllm_command(folder, args.run, inner, args.max_tokens)
+    else:
+        command = transformers_command(folder, args.run, inner)
+    with subprocess.Popen(command) as server:
+        try:
+            began_at = time.monotonic()
+            while not is_serving(inner):
+                if server.poll() is not None or time.monotonic() - began_at > _START_LIMIT_S:
+                    raise OrchError("The server did not start. Its own words are above, in the log.")
+                time.sleep(0.3)
+            asyncio.run(relay_until_idle(server, inner, args.port, args.idle_minutes * 60))
+        finally:
+            server.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--store", required=True)
+    parser.add_argument("--run", required=True)
+    for name in ("--step", "--port", "--max-tokens"):
+        parser.add_argument(name, required=True, type=int)
+    parser.add_argument("--idle-minutes", required=True, type=float)
+    try:
+        serve(parser.parse_args())
+    except OrchError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Sort a failure into the kind that decides the supervisor's response."""
+
+import re
+import textwrap
+import traceback
+
+from orchestrator.errors import OrchError
+from orchestrator.hub import HubUnreachable
+from orchestrator.runs.records import Cause, Outcome
+from orchestrator.runs.store import Missing, StoreError
+
+_MAX_MESSAGE_CHARS, _MAX_LINE_CHARS = 6000, 2000
+
+_RAM = Outcome(kind="out_of_memory", cause="ram")
+_NETWORK = (
+    r"\b(httpx2?|httpcore2?|urllib3|requests|aiohttp)\.[\w.]*(Timeout|Connect|Protocol|Read|Write|Chunked|MaxRetry)\w*:"
+    r"|CAS service error|IncompleteRead|Connection(Reset|Aborted)Error|failure in name resolution|URLError"
+    r"|HTTPError.*\b(408|429|5\d\d)\b|couldn't connect to 'http"
+)
+_MACHINE = Outcome(kind="error", cause="machine")
+# The first that matches decides.
+_SIGNS: tuple[tuple[Outcome, str], ...] = (
+    (_RAM, r"cudaHost(Alloc|Register)|CachingHostAllocator"),
+    (
+        Outcome(kind="out_of_memory"),
+        r"OutOfMemoryError|(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+        r"|Cuda failure.*out of memory|\[CUDA\]: out of memory|CUDA driver error: out of memory",
+    ),
+    (_RAM, r"\bMemoryError\b|std::bad_alloc|can't allocate memory|Cannot allocate memory"),
+    (Outcome(kind="error", cause="disk"), r"No space left on device|Disk quota exceeded"),
+    (
+        Outcome(kind="bad_host"),
+        r"uncorrectable (ECC|NVLink) error|driver on your system is too old|CUDA driver version is insufficient"
+        r"|No CUDA GPUs are available|fallen off the bus|CUDA-capable device\(s\) is/are busy or unavailable"
+        r"|CUDA driver initialization failed|no kernel image is available for execution|CUDA unknown error"
+        r"|Error 80[234]:|system not yet initialized|unsupported display driver|over nvlink or a hardware error"
+        r"|forward compatibility was attempted|Found no NVIDIA driver",
+    ),
+    (
+        Outcome(kind="killed"),
+        r"Dist(Network|Store)Error|gloo/transport|nccl(Remote|System)Error|NCCL communicator was aborted"
+        r"|Watchdog caught collective operation timeout|Rendezvous(Connection|Timeout)Error"
+        r"|DataLoader worker \(pid.*(killed by signal: (Killed|Terminated)|exited unexpectedly)",
+    ),
+    (
+        _MACHINE,
+        r"(CUDA|HIP|NCCL|cuDNN|Triton)( driver)? ([Ee]rror|failure)|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_[A-Z_]+"
+        r"|nccl[A-Z]\w+Error|AcceleratorError|DistBackendError|NVML_|\btriton\.\w+",
+    ),
+    (_MACHINE, _NETWORK),
+)
+# Python's own errors that say only that the program is wrong.
+_PLAIN_MISTAKE = re.compile(
+    r"(?m)^(\[rank\d+\]: )?(Syntax|Indentation|Name|UnboundLocal|ModuleNotFound|Attribute|Type|Key|Index|Value"
+    r"|FileNotFound|ZeroDivision|NotImplemented)Error\b"
+)
+
+
+class BadHost(OrchError):
+    """Another machine of the same kind should work."""
+
+    def __init__(self, message: str, cause: Cause | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def sign_in(text: str) -> Outcome | None:
+    """What the text of an error shows, if it shows that the fault may not be in the user's code."""
+    return next((outcome for outcome, sign in _SIGNS if re.search(sign, text)), None)
+
+
+def unexplained(text: str) -> Outcome:
+    """For an error with no such sign."""
+    return Outcome(kind="error", cause=None if _PLAIN_MISTAKE.search(text) else "unknown")
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, BadHost | HubUnreachable):  # The launch checked access to the hub.
+        return Outcome(kind="bad_host", cause=getattr(error, "cause", None), message=last_lines(str(error)))
+    if isinstance(error, StoreError) and not isinstance(error, Missing):
+        return Outcome(kind="store_failed", message=last_lines(str(error)))
+    beneath = sign_in(repr(error.__cause__)) if error.__cause__ else None
+    if isinstance(error, OrchError):
+        return (beneath or Outcome(kind="error")).but(message=last_lines(str(error)))
+    if isinstance(error, KeyboardInterrupt):
+        return Outcome(kind="killed", message="The training process was interrupted.")
+    cause = "".join(traceback.format_exception_only(error))
+    trace = "".join(traceback.format_exception(error))
+    # Not the whole trace: it quotes source lines, and one that handles a failure names it too.
+    found = sign_in(cause) or beneath or unexplained(cause)
+    headline = textwrap.shorten(encodable(cause).strip().splitlines()[-1 if isinstance(error, SyntaxError) else 0], 300)
+    return found.but(message=f"{headline}\n\n{last_lines(trace)}")
+
+
+def waiting_warning(error: StoreError) -> str:
+    return f"Waiting for the store, for up to checkpoint.max_unsaved_minutes. {error}"
+
+
+def encodable(text: str) -> str:
+    """A message may quote a file's name that is not UTF-8, which JSON cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def last_lines(text: str) -> str:
+    """The end of a text, cut between words so that no half of a secret escapes redaction."""
+    text = encodable(text)
+    lines = [
+        line if len(line) < _MAX_LINE_CHARS else textwrap.shorten(line, _MAX_LINE_CHARS) for line in text.splitlines()
+    ]
+    end = "\n".join(lines).rstrip()
+    return end if len(end) <= _MAX_MESSAGE_CHARS else end[-_MAX_MESSAGE_CHARS:].partition("\n")[2]

@@ -1,0 +1,165 @@
+"""Add a recipe's adapters to the text part of a model."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora.layer import ParamWrapper, _LoraFactorsProxy
+from peft.utils.integrations import gather_params_ctx
+from safetensors.torch import load_file
+from torch.nn.utils.parametrize import is_parametrized
+from transformers.modeling_utils import set_quantized_state
+from transformers.pytorch_utils import Conv1D
+
+from orchestrator.errors import OrchError
+from orchestrator.lineage.adapters import WEIGHTS as ADAPTER_WEIGHTS
+from orchestrator.models.parts import is_attention
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Lora
+from trainers.train.anatomy import expert_weights, tied_modules, tower_test
+from trainers.train.base import Base
+from trainers.train.rows import ROWS, add_rows, rows_in_adapter
+
+PEFT_ROWS = "token_adapter.trainable_tokens_delta"
+# The kernels of these read the output projection's weight themselves, so PEFT refuses to adapt it.
+_FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2 by itself, and says so.
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # A merge unties them.
+        try:
+            adapted = get_peft_model(lm, lora_config(base, recipe), autocast_adapter_dtype=fp32)
+        except ValueError as error:
+            raise OrchError(f"PEFT cannot add these adapters, so change the recipe's `lora`: {error}") from error
+    if recipe.lora.experts:
+        _nest_as_usual(adapted, expert_weights(base.skeleton()))
+    for module in adapted.modules():
+        if hasattr(module, "lora_A"):
+            module.cast_input_dtype_enabled = False  # Autocast would only narrow PEFT's fp32 copy again.
+        if isinstance(module, ParamWrapper) and is_parametrized(module.get_base_layer(), module.parameter_name):
+            module._activate_lora = partial(_added_to_4_bits, module)
+    if tokens := rows_in_adapter(base, recipe):
+        add_rows(adapted, tokens, fp32=fp32)
+    return adapted
+
+
+def _nest_as_usual(adapted: Any, names: list[str]) -> None:
+    """Two adapters on one module are told apart by which wraps the other, and on 4-bit weights PEFT swaps them."""
+    lm = adapted.get_base_model()
+    for path in {name.rpartition(".")[0] for name in names}:
+        wrappers, module = {}, lm.get_submodule(path)
+        while isinstance(module, ParamWrapper):
+            wrappers[f"{path}.{module.parameter_name}"], module = module, module.base_layer
+        for name in filter(wrappers.__contains__, names):
+            wrappers[name].base_layer, module = module, wrappers[name]
+        lm.set_submodule(path, module)
+
+
+@contextmanager
+def _added_to_4_bits(wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    """On a weight that is decoded as it is read, PEFT misses one of a layer's two adapters, and adds the other anew in
+    each pass."""
+    steps = wrapper.get_base_layer().parametrizations[wrapper.parameter_name]
+    steps.append(_LoraFactorsProxy(*wrapper.get_delta_factors(adapters[0])))
+    try:
+        yield
+    finally:
+        del steps[-1]
+
+
+def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
+    lora, lm = recipe.lora, base.skeleton()
+    alpha = lora.alpha or 2 * lora.rank
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_dropout=lora.dropout,
+        use_dora=lora.use_dora,
+        use_rslora=lora.use_rslora,
+        target_modules=_targets(lm, lora, tower_test(lm) if base.sets_towers_apart else lambda path: False),
+        target_parameters=_experts(lm) if lora.experts else None,
+    )
+
+
+def _targets(lm: Any, lora: Lora, is_frozen: Callable[[str], bool]) -> list[str]:
+    """Short names where they say the same. Beside a tower they never do: they would fit the text-only class too."""
+    everything = dict(lm.named_modules())
+    modules = {path: module for path, module in everything.items() if not is_frozen(path)}
+    has_tower = any(is_frozen(name) for name, _ in lm.named_parameters())
+    if lora.targets not in ((), ("all-linear",)):
+        found = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in lora.targets}
+        # PEFT complains only when none of them exists.
+        if unknown := next((target for target, paths in found.items() if not paths and target != "all-linear"), None):
+            known = sorted({path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")})
+            hint = " For its experts, set lora.experts." if expert_weights(lm) else ""
+            raise OrchError(f"lora.targets: the model has no module {unknown}. It has {', '.join(known)}.{hint}")
+        return sorted({path for paths in found.values() for path in paths} if has_tower else lora.targets)
+    paths = _linear_layers(lm, modules)
+    names = {path.rpartition(".")[2] for path in paths}
+    names_suffice = sum(path.rpartition(".")[2] in names for path in everything) == len(paths)
+    return sorted(names if names_suffice and not has_tower else paths)
+
+
+def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:
+    """All but the output. Of a mixture of experts only the attention: PEFT takes the others' names for the experts'."""
+    tied = tied_modules(lm)
+    head, is_fused = lm.get_output_embeddings(), lm.config.model_type in _FUSED_OUTPUT
+    paths = [
+        path
+        for path, module in modules.items()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and path not in tied
+        if not (is_fused and path.endswith(".out_proj")) and ".router" not in path
+        if not hasattr(module, "n_groups")  # Several matrices side by side.
+    ]
+    if not any(path.endswith(".experts") for path in modules):
+        return paths
+    return list(filter(is_attention, paths)) or [
+        path for path in paths if path.endswith(("q_proj", "k_proj", "v_proj", "o_proj", "in_proj"))
+    ]
+
+
+def _experts(lm: Any) -> list[str]:
+    """By whole paths: PEFT passes over a 4-bit weight that is named otherwise, and says nothing."""
+    if not (names := sorted(expert_weights(lm))):
+        raise OrchError("lora.experts: the model has no experts. Leave it out.")
+    return names
+
+
+def own_tensors(saved: dict[str, torch.Tensor], base: Base, recipe: Recipe) -> dict[str, torch.Tensor]:
+    """Those of the adapter that a run goes on from, without copies, and with its rows in the order of their tokens."""
+    with torch.device("meta"), set_quantized_state():
+        names = adapter_weights(add_adapters(base.skeleton(), base, recipe)).keys()
+    wanted = {name for name in names if recipe.start.tokens or not name.endswith(PEFT_ROWS)}
+    if odd := wanted - saved.keys() or {name for name in saved if ".lora_A" in name} - wanted:
+        raise OrchError(f"The adapter {recipe.start.adapter} does not fit {recipe.model}, as {min(odd)} shows.")
+    order = torch.tensor(recipe.start.tokens).argsort()
+    return {name: saved[name][order] if name.endswith(PEFT_ROWS) else saved[name] for name in sorted(wanted)}
+
+
+@torch.no_grad()
+def start_as_saved(adapted: Any, base: Base, recipe: Recipe) -> None:
+    """The run may train more rows than that adapter has."""
+    assert base.adapter
+    weights, tokens = adapter_weights(adapted), rows_in_adapter(base, recipe)
+    rows = [tokens.index(token) for token in sorted(recipe.start.tokens) if tokens]
+    for name, tensor in own_tensors(load_file(base.adapter / ADAPTER_WEIGHTS), base, recipe).items():
+        with gather_params_ctx(weights[name]):
+            weight = weights[name].data
+            weight[rows if name.endswith(PEFT_ROWS) else ...] = tensor.to(weight)
+
+
+def exported_name(name: str) -> str:
+    """PEFT's files leave out the adapter's name, and have names of their own for DoRA's lengths and for rows."""
+    return name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector").replace(ROWS, PEFT_ROWS)
+
+
+def adapter_weights(lm: Any) -> dict[str, torch.nn.Parameter]:
+    """By the names that they have in an export."""
+    return {exported_name(name): weight for name, weight in lm.named_parameters() if weight.requires_grad}

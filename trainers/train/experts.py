@@ -1,0 +1,32 @@
+"""Send each token of Llama 4 to its chosen experts only. transformers sends it to all, and multiplies most by zero."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers.integrations.moe import _grouped_mm
+
+
+def route_sparsely(lm: Any) -> None:
+    for module in lm.modules():
+        if type(module).__name__ == "Llama4TextMoe":
+            module.forward = MethodType(_mixture, module)
+            module.experts.forward = MethodType(_experts, module.experts)
+
+
+def _mixture(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden = hidden.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(hidden)
+    chosen = logits.topk(block.top_k).indices
+    experts, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(
+        experts, torch.arange(block.num_experts, device=hidden.device), right=True, out_int32=True
+    )
+    routed = block.experts(hidden[order // block.top_k] * scores.gather(1, chosen).flatten()[order, None], ends)
+    return block.shared_expert(hidden) + routed[order.argsort()].unflatten(0, chosen.shape).sum(1), logits
+
+
+def _experts(experts: Any, hidden: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    gate, up = _grouped_mm(hidden, experts.gate_up_proj, ends).chunk(2, dim=-1)
+    output: torch.Tensor = _grouped_mm(up * experts.act_fn(gate), experts.down_proj, ends)
+    return output.to(hidden.dtype)

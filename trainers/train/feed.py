@@ -1,0 +1,55 @@
+"""A run's global batches, for training and for evaluation, checked against what the model can read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orchestrator.data.mixing import EVAL_PATH, source_names
+from orchestrator.data.reader import Packed, PackedData
+from orchestrator.errors import OrchError
+from orchestrator.models.config import Settings, longest_input
+from orchestrator.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class BatchFeed:
+    recipe: Recipe
+    data: PackedData
+    total_steps: int
+    text_config: Settings | None = None  # Nothing is checked until there is a model.
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return self.data.info.sequences / self.recipe.train.batch_size
+
+    def batch(self, step: int) -> list[Packed]:
+        return self._checked(self.data.batch(step, self.recipe.train.batch_size, self.recipe.train.seed))
+
+    def held_out(self) -> dict[str, range]:
+        """Of each source that has held-out sequences."""
+        assert self.recipe.data
+        names = [*source_names(self.recipe.data), EVAL_PATH]
+        return {name: places for name, places in zip(names, self.data.eval_ranges(), strict=False) if places}
+
+    def eval_batches(self, places: range) -> Iterator[list[Packed]]:
+        size = self.recipe.train.batch_size
+        return (self._checked(self.data.eval(start, min(size, places.stop - start))) for start in places[::size])
+
+    def every_batch(self) -> Iterator[list[Packed]]:
+        for places in self.held_out().values():
+            yield from self.eval_batches(places)
+        yield from map(self.batch, range(1, self.total_steps + 1))
+
+    def _checked(self, batch: list[Packed]) -> list[Packed]:
+        """On a GPU, an index past an embedding table ends in an assertion that names no cause."""
+        if self.text_config is None:
+            return batch
+        vocabulary = self.text_config["vocab_size"]
+        if (token := max(int(sequence.tokens.max()) for sequence in batch)) >= vocabulary:
+            raise OrchError(
+                f"The data has token {token}, but the model's vocabulary ends at {vocabulary - 1}. "
+                "Use the model's own tokenizer."
+            )
+        longest = max(int(sequence.positions.max()) for sequence in batch) + 1
+        if longest > (limit := longest_input(self.text_config) or longest):
+            raise OrchError(f"An example has {longest} tokens, and the model reads {limit}. Set data.seq_len: {limit}.")
+        return batch

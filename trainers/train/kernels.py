@@ -1,0 +1,77 @@
+"""The optional kernels of recurrent layers: used only on a GPU, and kept within each example of a packed row.
+
+transformers takes such a kernel wherever its package is installed, and an export is checked on the CPU.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainers.train.attention import Spans
+
+Kernel = Callable[..., Any]
+
+
+def route_kernels(model: nn.Module) -> None:
+    """They are functions of the modules that define the model's classes."""
+    for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
+        for name, value in list(vars(module).items()):
+            is_wrapper = inspect.isfunction(value) and "is_new_implementation" in value.__code__.co_freevars
+            if is_wrapper:
+                setattr(module, name, _Routed(value, _WITHIN_EXAMPLES.get(name)))
+
+
+class _Routed:
+    def __init__(self, wrapper: Kernel, within_examples: Kernel | None) -> None:
+        self._fast = wrapper if inspect.getclosurevars(wrapper).nonlocals["is_new_implementation"] else None
+        self._plain, self._within_examples = inspect.unwrap(wrapper), within_examples
+        self._plain_takes = inspect.signature(self._plain).parameters
+
+    def __call__(self, *tensors: Any, spans: Spans | None = None, **options: Any) -> Any:
+        first = next(each for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor))
+        fast = self._fast if first.is_cuda and first.dtype != torch.float32 else None
+        if not fast:
+            options = {name: value for name, value in options.items() if name in self._plain_takes}
+        if spans and self._within_examples:
+            return self._within_examples(fast or self._plain, bool(fast), spans, *tensors, **options)
+        return (fast or self._plain)(*tensors, **options)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _convolve(
+    kernel: Kernel, _: bool, spans: Spans, values: torch.Tensor, weight: torch.Tensor, *rest: Any, **options: Any
+) -> Any:
+    """On [1, channels, tokens]. Zeros between the examples keep each filter from reaching back."""
+    gap, tokens = weight.shape[-1] - 1, values.shape[-1]
+    places = torch.arange(tokens, device=values.device) + gap * spans.example_of_token
+    spread = values.new_zeros(1, values.shape[1], tokens + gap * (len(spans.lengths) - 1))
+    spread[..., places] = values
+    return kernel(spread, weight, *rest, **options)[..., places]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _delta_rule(
+    kernel: Kernel,
+    fast: bool,
+    spans: Spans,
+    *tensors: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    **options: Any,
+) -> Any:
+    """On [1, tokens, heads, ...]."""
+    if fast:
+        return kernel(*tensors, g=g, beta=beta, **options | {"cu_seqlens": spans.bounds.long()})
+    # In plain PyTorch it would keep some twenty times what the kernel does.
+    run = partial(checkpoint, partial(kernel, **options), use_reentrant=False)
+    examples = zip(*(torch.split(each, list(spans.lengths), 1) for each in (*tensors, g, beta)), strict=True)
+    return torch.cat([run(*example)[0] for example in examples], 1), None
+
+
+_WITHIN_EXAMPLES: dict[str, Kernel] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _delta_rule}

@@ -1,0 +1,122 @@
+"""Load a base whose weights are, or are to become, narrower than the 16 bits that training computes in."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from orchestrator.errors import OrchError
+from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, quantisation_settings
+from orchestrator.models.support import is_multimodal
+from orchestrator.runs.records import USUAL_SETUP
+from trainers.train.anatomy import expert_weights, path_of, tied_modules, tower_test
+from trainers.train.base import Base
+from trainers.train.stored import StoredWeights, assign, hollow
+
+_FALCONS = "FalconLinear"  # A plain linear layer under another name, which transformers leaves in 16 bits.
+
+
+def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
+    """From MXFP4 or FP8."""
+    return _by_layer(base, dtype, device, options, None)
+
+
+def load_in_4_bits(
+    base: Base, compute: torch.dtype, device: torch.device, options: dict[str, Any], *, shardable: bool
+) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise OrchError("QLoRA needs bitsandbytes, which is not installed here. Use --set method=lora.")
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute,
+        bnb_4bit_quant_storage=compute if shardable else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
+    )
+    # Left to itself, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
+    placed = options if shardable else options | {"device_map": {"": device}}
+    with base.on_disk(compute) as saved:
+        skeleton, saved_as = saved.skeleton(), quantisation(saved.settings)
+        with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))
+        if with_experts and shardable:
+            raise OrchError("ZeRO-3 cannot shard the 4-bit experts that this run began with. Use train.zero_stage=0.")
+        passed_over = base.sets_towers_apart and any(type(each).__name__ == _FALCONS for each in skeleton.modules())
+        # transformers reads neither experts that bitsandbytes saved, nor older names of the modules that it left out.
+        unreadable = saved_as == BNB_4BIT and (shardable or expert_weights(skeleton) or is_multimodal(saved.settings))
+        if saved_as in WIDENED_FORMATS or with_experts or passed_over or unreadable:
+            lm = _by_layer(saved, compute, device, options, nf4)
+        elif saved_as == BNB_4BIT:
+            lm = _computing_in(saved, compute).load(compute, device, **placed)
+        else:
+            nf4.llm_int8_skip_modules = _kept_wide(skeleton) if base.sets_towers_apart else None
+            lm = saved.load(compute, device, quantization_config=nf4, **placed)
+    for module in lm.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # An evaluation would repack the weights for inference only.
+    return lm
+
+
+def _computing_in(base: Base, compute: torch.dtype) -> Base:
+    saved = quantisation_settings(base.settings)
+    saved = saved | {"bnb_4bit_compute_dtype": str(compute).removeprefix("torch.")}
+    return replace(base, settings=base.settings | {"quantization_config": saved})
+
+
+def _kept_wide(lm: Any) -> list[str]:
+    """The output, towers, routers, tied layers, and those whose weight the model reads without calling them."""
+    is_frozen, head = tower_test(lm), path_of(lm, lm.get_output_embeddings())
+    tied = tied_modules(lm)
+    mixers = tuple(name.removesuffix("A_log") for name, _ in lm.named_parameters() if name.endswith("A_log"))
+    in_fp32 = [*lm._keep_in_fp32_modules, *lm._keep_in_fp32_modules_strict]
+    return [
+        path
+        for path, module in lm.named_modules()
+        if isinstance(module, nn.Linear)
+        if path in (head, *tied)
+        or is_frozen(path)
+        or path.endswith((".gate", ".wg"))
+        or any(part in path for part in (".router", ".indexer.", ".altup.", *in_fp32))
+        or (path.startswith(mixers) and path.endswith(("dt_proj", "x_proj")))
+    ]
+
+
+def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
+    """transformers can neither decode one format into another, nor quantise experts. One layer is wide at a time."""
+    lm = hollow(replace(base, setup=USUAL_SETUP), dtype, device, **options)
+    wide, experts = set(_kept_wide(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
+    stored = StoredWeights(base, dtype, device)
+    if packed := stored.packed:  # What was saved in 16 bits beside them was left so on purpose.
+        wide |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
+    for tensors in stored.layers():
+        assign(lm, tensors)
+        for name in list(tensors) if nf4 else ():
+            del tensors[name]
+            path, _, leaf = name.rpartition(".")
+            module = lm.get_submodule(path)
+            if name in experts:
+                from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+                module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
+                replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
+            elif type(module).__name__ in ("Linear", _FALCONS) and leaf == "weight" and path not in wide:
+                lm.set_submodule(path, _linear_in_4_bits(module, nf4))
+    lm.tie_weights()
+    lm.is_loaded_in_4bit = bool(nf4)  # PEFT chooses its layers by this.
+    return base.grown(lm)
+
+
+def _linear_in_4_bits(linear: nn.Linear, nf4: Any) -> nn.Module:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    settings = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": nf4.bnb_4bit_quant_storage}
+    narrow = Linear4bit(
+        linear.in_features, linear.out_features, False, nf4.bnb_4bit_compute_dtype, device="meta", **settings
+    )
+    narrow.weight = Params4bit(linear.weight.data.contiguous(), False, module=narrow, **settings).to(
+        linear.weight.device
+    )
+    narrow.bias = linear.bias
+    return narrow  # type: ignore[no-any-return]

@@ -1,0 +1,58 @@
+"""An engine that takes steps without a run around it, for checks and measurements."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from orchestrator.data.reader import Packed
+from orchestrator.recipe import Recipe
+from orchestrator.runs.records import Shape
+from trainers.train.base import Base
+from trainers.train.batches import Dealer
+from trainers.train.engine import Counters
+from trainers.train.hardware import Hardware
+from trainers.train.job import build_engine, dealer_for
+from trainers.train.objectives import NEXT_TOKEN, Preference
+from trainers.train.step import accumulate_gradients
+
+Copy = tuple[dict[str, torch.Tensor], Counters]
+
+
+class Rig:
+    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, shape: Shape) -> None:
+        self.hardware, self.shape = hardware, shape
+        self.engine = build_engine(base, recipe, shape, hardware)
+        self.dealer: Dealer = dealer_for(self.engine, recipe, shape, hardware)
+        self.objective = Preference(recipe.dpo.beta, {}) if recipe.training.objective.has_reference else NEXT_TOKEN
+
+    def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
+        share = accumulate_gradients(self.engine, self.dealer, batch, seed=0, step=step, objective=self.objective)
+        return float(self.hardware.sum(share))
+
+    def step(self, batch: Sequence[Packed], step: int = 1, rate: float = 0.01) -> tuple[float, float]:
+        """Returns the loss and the gradient's norm."""
+        loss = self.accumulate(batch, step)
+        self.engine.set_rate(rate)
+        return loss, self.engine.update()
+
+    def state(self) -> Copy:
+        return {piece.name: piece.tensor.clone() for piece in self.engine.pieces()}, self.engine.counters()
+
+    def restore(self, state: Copy) -> None:
+        tensors, counters = state
+        for piece in self.engine.pieces():
+            piece.tensor.copy_(tensors[piece.name])
+        self.engine.restored(counters)
+
+
+def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600) -> list[Packed]:
+    """Full sequences of examples of uneven length, each trained from its middle on."""
+    random, batch = np.random.default_rng(seed), []
+    for _ in range(sequences):
+        lengths = random.integers(max(2, longest // 10), longest + 1, seq_len)
+        lengths = lengths[: np.searchsorted(lengths.cumsum(), seq_len) + 1]
+        positions = np.concatenate([np.arange(length) for length in lengths])[:seq_len]
+        trained = positions >= np.repeat(lengths // 2, lengths)[:seq_len]
+        batch.append(Packed(random.integers(0, vocabulary, seq_len), trained, positions))
+    return batch

@@ -1,0 +1,78 @@
+"""The rows of tokens that the base never trained: give them a start, and let them learn beside an adapter.
+
+PEFT's own layer for that copies the whole table in each pass, and takes the gradient of all of it. Here the frozen rows
+are zeroed and trained ones are added, which is the same function. They are exported in PEFT's format.
+"""
+
+from typing import Any
+
+import torch
+from peft.utils.integrations import gather_params_ctx
+from torch import nn
+from torch.nn.functional import embedding, linear
+
+from orchestrator.models.parts import names_tables
+from orchestrator.recipe import Recipe
+from trainers.train.anatomy import unwrapped
+from trainers.train.base import Base
+
+ROWS = "trained_rows"
+
+
+def tables_of(lm: Any) -> list[Any]:
+    """The embeddings, and the output if it has a weight of its own."""
+    table, head = unwrapped(lm).get_input_embeddings(), unwrapped(lm).get_output_embeddings()
+    return [table] if head is None or head.weight is table.weight else [table, head]
+
+
+def rows_in_adapter(base: Base, recipe: Recipe) -> list[int]:
+    """PEFT takes either an adapter on a table, or single rows of it."""
+    if not recipe.training.adapter or names_tables(recipe.lora.targets):
+        return []
+    size = base.config().get_text_config().vocab_size if base.setup.vocabulary else 0
+    return [*base.setup.rows, *range(size, base.setup.vocabulary)]
+
+
+@torch.no_grad()
+def start_afresh(lm: Any, base: Base) -> None:
+    for table in tables_of(lm):
+        with gather_params_ctx(table.weight):
+            weight = table.weight.data
+            average = weight[: base.config().get_text_config().vocab_size].mean(0, dtype=torch.float32)
+            for token, sources in base.row_sources.items():
+                weight[token] = weight[sources].float().mean(0) if sources else average
+
+
+@torch.no_grad()
+def add_rows(lm: Any, tokens: list[int], *, fp32: bool) -> None:
+    """After the adapters, which freeze all that is there."""
+    lm = unwrapped(lm)
+    table, head, tables = lm.get_input_embeddings(), lm.get_output_embeddings(), tables_of(lm)
+    for module in tables:
+        with gather_params_ctx(module.weight):
+            ids = torch.tensor(tokens, device=module.weight.device)
+            rows = module.weight.data[ids]
+            module.weight.data[ids] = 0
+        setattr(module, ROWS, nn.Parameter(rows.float() if fp32 else rows))
+    if len(tables) == 1:
+        setattr(head, ROWS, getattr(table, ROWS))
+    for module, hook in ((table, _look_up), (head, _add_logits)):
+        module.register_buffer("row_ids", ids, persistent=False)
+        module.register_forward_hook(hook)
+
+
+def _look_up(table: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    tokens, ids = inputs[0].contiguous(), table.row_ids
+    slots = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
+    rows: torch.Tensor = embedding(slots, getattr(table, ROWS)).to(output.dtype) * (ids[slots] == tokens).unsqueeze(-1)
+    return output + rows * torch.as_tensor(getattr(table, "embed_scale", 1)).to(output.dtype)
+
+
+def _add_logits(head: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+    if len(inputs) > 1:  # With targets it has given the loss, which counts the rows itself.
+        return output
+    return output.index_add(-1, head.row_ids, row_logits(head, inputs[0]).to(output.dtype))
+
+
+def row_logits(head: Any, hidden: torch.Tensor) -> torch.Tensor:
+    return linear(hidden, getattr(head, ROWS).to(hidden.dtype))

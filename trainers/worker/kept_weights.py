@@ -1,0 +1,92 @@
+"""Keep a hub model's weights in the bucket where that is nearer, so that a replacement machine does without the hub."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import xxhash
+
+from orchestrator import hub
+from orchestrator.background import in_parallel
+from orchestrator.errors import OrchError
+from orchestrator.home import replacing
+from orchestrator.models.download import cache_folder, download_model, download_turn
+from orchestrator.runs.checkpoints.integrity import pass_file
+from orchestrator.runs.checkpoints.manifest import File
+from orchestrator.runs.records import AttemptKeys, Option, codec
+from orchestrator.runs.records.layout import attempt_ids
+from orchestrator.runs.store import Store
+
+_INDEX = "orch-index.json"
+_STREAMS = 16
+
+
+class Index(codec.Record):
+    """Written after the files that it names."""
+
+    model: str
+    commit: str
+    files: tuple[File, ...]
+
+
+def is_near(store_kind: str, option: Option) -> bool:
+    """S3 is free to read only from its own region, where it is several times as fast as the hub."""
+    return store_kind == "s3" and option.offer.traits.remote and not option.download_usd_per_gb
+
+
+def take(store: Store, run: str, model: str, revision: str | None) -> bool:
+    """Fill the hub's cache on this machine, if the run has kept these weights whole."""
+    for prefix in _prefixes(store, run):
+        with suppress(OrchError, OSError):
+            index = codec.read(store, prefix + _INDEX, Index)
+            if (index.model, index.commit) == (model, revision):
+                with download_turn(model):
+                    _fill_cache(store, prefix, index)
+                return True
+    return False
+
+
+def keep(store: Store, keys: AttemptKeys, model: str, revision: str | None) -> None:
+    """In place of whatever earlier attempts left unfinished or damaged."""
+    download_model(model, revision)
+    found = hub.listing(model, revision)
+    paths = {name: path for name in found.files if (path := hub.cached(found, name))}
+    discard(store, keys.run)
+
+    def put(name: str) -> File:
+        store.put_file(_prefix(keys) + name, paths[name])
+        with paths[name].open("rb") as file:
+            digest = xxhash.xxh3_128()
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        return File(name=name, size=paths[name].stat().st_size, xxh3=digest.hexdigest())
+
+    files = tuple(in_parallel(put, paths, threads=2))
+    codec.write(store, _prefix(keys) + _INDEX, Index(model=model, commit=found.commit, files=files))
+
+
+def discard(store: Store, run: str) -> None:
+    in_parallel(lambda prefix: store.delete([entry.key for entry in store.list(prefix)]), _prefixes(store, run))
+
+
+def _fill_cache(store: Store, prefix: str, index: Index) -> None:
+    """Laid out as the hub's client does it, so a trainer that waits sees the bytes arrive."""
+    blobs, snapshot = cache_folder(index.model) / "blobs", cache_folder(index.model) / "snapshots" / index.commit
+
+    def get(file: File) -> None:
+        if not (path := snapshot / file.name).exists():
+            for folder in (blobs, path.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            blob = blobs / xxhash.xxh3_128_hexdigest(str(path).encode())
+            with replacing(blob) as partial, partial.open("wb") as sink:
+                pass_file(store, prefix + file.name, file, sink.write)
+            path.symlink_to(blob)
+
+    in_parallel(get, index.files, _STREAMS)
+
+
+def _prefix(keys: AttemptKeys) -> str:
+    return keys.root + "weights/"
+
+
+def _prefixes(store: Store, run: str) -> Iterable[str]:
+    return [_prefix(AttemptKeys(run, attempt)) for attempt in attempt_ids(store, run)]
