@@ -1,43 +1,203 @@
-"""The reference tables of the manual, from the schema and the commands. `python -m tests.reference` rewrites them."""
+"""The manual's reference tables, made from the code. `python -m tests.reference` rewrites them.
 
+A page asks for a table with `<!-- generated: NAME -->` and `<!-- end -->`, where NAME is a key of `TABLES`.
+"""
+
+import inspect
 import re
+from collections import defaultdict
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import typer
+import yaml
 
+from orchestrator import api
 from orchestrator.cli.app import app
+from orchestrator.data.rows import shapes
+from orchestrator.gpus import GPUS
+from orchestrator.planning.market import transfer
+from orchestrator.providers.skypilot.clouds import CLOUDS, GUIDE
 from orchestrator.recipe.keys import SETTINGS
+from orchestrator.scaffold.shipped import shipped_recipes
 
-DOCS = Path(__file__).parent.parent / "docs"
-_TABLE = re.compile(r"(?<=<!-- reference -->\n).*?(?=<!-- end -->)", re.DOTALL)
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+_TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+# tests/released/ records the keys of real output. These are the ones that it has not seen. `launch` stands for a run.
+UNRECORDED_JSON = {
+    "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until",
+    "launch.history[]": "what by at",
+    "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
+    "doctor.checks[]": "seconds usd",
+    "data": "split examples[] sources[]",
+    "data --row": "where example[] examples[] warnings[]",
+    "plan.options[]": "usd_per_million_tokens",
+    "cost": "low_usd high_usd unsure_because[]",
+    "cost (no run)": "store since until total_usd runs[] people[] providers[] billing_now[] usd_per_hour_now warnings",
+    "cost (no run).runs[]": "run state launched_by created_at total_usd usd_per_million_tokens",
+    "eval": "run step metric base tuned samples[]",
+    "eval.base": "loss held_out_loss score score_range tasks",
+    "eval.tuned": "loss held_out_loss score score_range tasks",
+    "eval.samples[]": "prompt reference base tuned base_right tuned_right",
+    "serve": "url model run",
+    "export": "url",
+}
+# Other places that hold a run, and objects whose keys are the user's own names.
+_NOT_LISTED = ("resume", "cancel", "status.runs[]", "sweep.promoted", "sweep.trials[].values", "simulate.totals[].")
 
 
-def _keys():
-    for key, field in SETTINGS.items():
-        unset = field.is_required() or field.default in (None, (), {})
-        default = "" if unset else f"`{str(field.default).lower()}`"
-        yield f"| `{key}` | {default} | {' '.join(field.description.split())} |"
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+
+
+def _quoted(words):
+    return " ".join(f"`{word}`" for word in words)
+
+
+def _choices(kind):
+    if get_origin(kind) is Literal:
+        return [str(choice) for choice in get_args(kind)]
+    return [choice for inner in get_args(kind) for choice in _choices(inner)]
 
 
 def recipe_keys():
-    return "\n".join(["| key | default | meaning |", "|---|---|---|", *_keys(), ""])
+    rows = []
+    for key, field in SETTINGS.items():
+        unset = field.is_required() or field.default in (None, (), {})
+        meaning, choices = " ".join(field.description.split()), _choices(field.annotation)
+        if any(f"`{choice}`" not in meaning for choice in choices if choice != field.default):
+            meaning += f" Values: {_quoted(choices)}."
+        rows.append([f"`{key}`", "" if unset else f"`{str(field.default).lower()}`", meaning])
+    return _table(["key", "default", "meaning"], rows)
+
+
+def shipped():
+    rows = []
+    for name, about in shipped_recipes().items():
+        recipe = yaml.safe_load((ROOT / "recipes" / f"{name}.yaml").read_text(encoding="utf-8"))
+        data = recipe.get("data", {}).get("path")
+        rows.append([f"[{name}](../../recipes/{name}.yaml)", about, f"`{data}`" if data else ""])
+    return _table(["recipe", "what it does", "data"], rows)
+
+
+def _options(command):
+    return [each for each in command.params if each.param_type_name == "option"]
+
+
+def _flag(option):
+    return "/".join([option.opts[0], *option.secondary_opts])
 
 
 def commands():
-    rows = ["| command | does | options |", "|---|---|---|"]
+    rows = []
     for name, command in typer.main.get_command(app).commands.items():
         arguments = [p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"]
-        options = " ".join(f"`{p.opts[0]}`" for p in command.params if p.param_type_name == "option")
-        rows.append(f"| `{' '.join([name, *arguments])}` | {command.help.splitlines()[0]} | {options} |")
-    return "\n".join([*rows, ""])
+        usage = " ".join([name, *arguments])
+        rows.append([f"`{usage}`", command.help.splitlines()[0], _quoted(map(_flag, _options(command)))])
+    return _table(["command", "what it does", "options"], rows)
+
+
+def options():
+    users = defaultdict(list)
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in _options(command):
+            value = "" if option.is_flag else option.metavar or "/".join(option.type_descriptor.choices or "N")
+            default = "" if option.is_flag or option.default is None else f" Default: {option.default}."
+            users[f"{_flag(option)} {value}".strip(), option.help + default].append(name)
+    rows = [
+        [f"`{usage}`", ", ".join(names) if len(names) < 4 else "several", meaning]
+        for (usage, meaning), names in sorted(users.items())
+    ]
+    return _table(["option", "of", "meaning"], rows)
+
+
+def python_functions():
+    rows = []
+    for function in (api.plan, api.launch, api.resume, api.cancel, api.status):
+        first, *keywords = inspect.signature(function).parameters
+        rows.append([f"`orch.{function.__name__}({first})`", _quoted(keywords)])
+    return _table(["function", "keyword arguments"], rows)
+
+
+def json_keys():
+    recorded = (line.split() for path in ROOT.glob("tests/released/*.txt") for line in path.read_text().splitlines())
+    paths = {words[1] + words[2] for words in recorded if words[0] == "json"}
+    paths |= {f"{place}.{key}" for place, keys in UNRECORDED_JSON.items() for key in keys.split()}
+    keys = defaultdict(set)
+    for place, _, key in (path.rpartition(".") for path in paths):
+        if not place.startswith(_NOT_LISTED):
+            keys[place].add(key.removesuffix("[]"))
+    rows = []
+    for place, names in sorted(keys.items()):
+        command, _, inside = place.partition(".")
+        rows.append([command, inside and f"`{inside}`", f"`{' '.join(sorted(names))}`"])
+    return _table(["command", "inside", "keys"], rows)
+
+
+def providers():
+    rows = []
+    for name, cloud in CLOUDS.items():
+        if not cloud.terms.barred:
+            has = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
+            setup = cloud.setup.replace(GUIDE, "[SkyPilot's guide][guide]")
+            rows.append([f"`{name}`", setup[0].upper() + setup[1:], *("yes" if each else "no" for each in has)])
+    table = _table(["provider", "set-up", "spot", "several nodes", "images", "autodown"], rows)
+    return f"{table}\n[guide]: {GUIDE}\n"
+
+
+def barred_providers():
+    rows = [[f"`{name}`", cloud.terms.barred] for name, cloud in CLOUDS.items() if cloud.terms.barred]
+    return _table(["left out", "why"], rows)
+
+
+def gpus():
+    sizes = defaultdict(list)
+    for gpu in sorted(GPUS, key=lambda gpu: gpu.sold_gb):
+        sizes[gpu.sold_gb].append(gpu.name)
+    return _table(["memory in GB", "GPUs"], [[size, _quoted(names)] for size, names in sizes.items()])
+
+
+def transfer_prices():
+    def listed(prices):
+        return ", ".join(f"`{name}` {usd:g}" for name, usd in prices.items())
+
+    rows = [
+        ["a GB that leaves a provider", listed(transfer._EGRESS_USD_PER_GB)],
+        ["a GB between the regions of a bucket's provider", transfer._BETWEEN_REGIONS_USD_PER_GB],
+        ["a GB stored for a month", listed(transfer._STORAGE_USD_PER_GB_MONTH)],
+        ["an hour of a run's requests to S3", f"{transfer.Site('s3').requests_usd_per_hour:.3f}"],
+    ]
+    return _table(["what is charged", "USD"], rows)
+
+
+def columns():
+    return _table(["part", "column names"], [[part, _quoted(names)] for part, names in shapes._NAMES.items()])
+
+
+TABLES = {
+    "recipe keys": recipe_keys,
+    "shipped recipes": shipped,
+    "commands": commands,
+    "options": options,
+    "python functions": python_functions,
+    "json keys": json_keys,
+    "providers": providers,
+    "barred providers": barred_providers,
+    "gpus": gpus,
+    "transfer prices": transfer_prices,
+    "columns": columns,
+}
 
 
 def pages():
-    """Each page's path, with the text that it should have."""
-    for name, table in (("recipes.md", recipe_keys()), ("commands.md", commands())):
-        text, count = _TABLE.subn(lambda _, table=table: table, (DOCS / name).read_text(encoding="utf-8"))
-        assert count == 1
-        yield DOCS / name, text
+    """Each page that has tables, with the text that it should have."""
+    for path in sorted(DOCS.rglob("*.md")):
+        text, count = _TABLE.subn(lambda found: found[1] + TABLES[found[2]](), path.read_text(encoding="utf-8"))
+        if count:
+            yield path, text
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import tomllib
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,8 @@ from orchestrator.recipe.keys import all_keys
 from tests import reference
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def code_lines(text):
@@ -21,9 +23,29 @@ def code_lines(text):
         yield from (line.removeprefix("$ ") for line in block.replace("\\\n", " ").splitlines())
 
 
-def test_the_reference_matches_the_schema_and_the_commands():
-    for path, expected in reference.pages():
+def test_the_reference_matches_the_code():
+    pages = dict(reference.pages())
+    for path, expected in pages.items():
         assert path.read_text(encoding="utf-8") == expected, "Run: python -m tests.reference"
+    assert sorted(re.findall(r"<!-- generated: (.*) -->", "".join(pages.values()))) == sorted(reference.TABLES)
+
+
+def test_json_keys_that_no_release_has_recorded_are_in_the_source():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "orchestrator").rglob("*.py"))
+    listed = set(re.findall(r"\w+", " ".join(reference.UNRECORDED_JSON.values())))
+    assert listed - set(re.findall(r"\w+", source)) == set()
+
+
+def test_every_extra_is_explained():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    page = (ROOT / "docs/install.md").read_text(encoding="utf-8")
+    assert [extra for extra in extras if f"`{extra}`" not in page] == ["dev"]
+
+
+@each_page
+def test_nothing_installs_the_package_that_has_our_name_on_pypi(page):
+    by_name = r"""(?:install|uv add|uvx)(?: +-\S+(?: +\S+\.txt)?)* +["']?orch\b|(?<![\w/])orch\["""
+    assert re.findall(by_name, page.read_text(encoding="utf-8")) == []
 
 
 @each_page
@@ -42,7 +64,8 @@ def test_commands_parse_and_keys_exist(page):
     text, commands, keys = page.read_text(encoding="utf-8"), typer.main.get_command(app).commands, set(all_keys())
     for line in code_lines(text):
         if line.startswith("orch ") and not line.startswith("orch --"):
-            _, name, *arguments = shlex.split(re.split(r" [>|&]", line)[0], comments=True)
+            words = shlex.split(line, comments=True)
+            _, name, *arguments = takewhile(lambda word: word[:1] not in (">", "|", "&"), words)
             commands[name].make_context(name, arguments)
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = set(re.findall(rf"(?:`|--set )((?:{sections})\.(?!py\b|md\b|jsonl?\b|yaml\b)[a-z_]+)", text))
@@ -51,4 +74,4 @@ def test_commands_parse_and_keys_exist(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []

@@ -9,7 +9,7 @@ from orchestrator.models.config import PACKED_ARCHITECTURES
 from orchestrator.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
-TABLE, PAGE = ROOT / "orchestrator/models/support.json", ROOT / "docs/models.md"
+TABLE, PAGE = ROOT / "orchestrator/models/support.json", ROOT / "docs/reference/models.md"
 VERDICT = ("refused", "fails")
 ENCODER_DECODER = "it has an encoder, and orch trains decoders"
 LOOKS_AHEAD = "its tokens attend to later ones, so it would read the answers that it should predict"

@@ -64,7 +64,7 @@ def python_names():
         found = pkgutil.walk_packages([str(ROOT / root)], f"{root}.")
         packages += [root, *(module.name for module in found if module.ispkg)]
     names = [(each, name) for each in packages for name in getattr(importlib.import_module(each), "__all__", ())]
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         shown = re.findall(r"^from ((?:orch|trainers)[\w.]*) import (.+)", page.read_text(encoding="utf-8"), re.M)
         names += [(module, name.strip()) for module, listed in shown for name in listed.split(",")]
     names += [(module, "main") for module in (*STARTED_BY_MACHINES, "trainers.export", "orchestrator.cli.app")]
