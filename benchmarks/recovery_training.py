@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import say
 from huggingface_hub import snapshot_download
 
-from orchestrator.providers.skypilot import packages
+from orchestrator.providers import packages
 from orchestrator.runs.records import RunSpec
 from tests.cloud import bare
 from tests.cloud.cloud import STORE, Cloud

@@ -51,7 +51,7 @@ def launch(
     loaded = load_recipe(recipe, [*sets, *([f"name={name}"] if name else [])])
     draft = prepare_launch(loaded, store=store_url(store), provider=provider, optimize=optimize, detach=detach)
     notes = _told(draft.notes)
-    if draft.plan and not yes:
+    if draft.spec.billed and not yes:
         raise InputError(f"This would rent machines for up to {usd(draft.spec.budget_usd or 0)}. Pass yes=True.")
     return attend(draft.store, create_run(draft).name, detach=detach).to_json(notes)
 

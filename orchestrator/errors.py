@@ -39,8 +39,18 @@ def no_such_data(path: Path) -> str:
 
 
 def install_command(extra: str) -> str:
-    """With this very Python, pip finds orch installed, wherever it came from, and fetches only the extra."""
-    return f'"{sys.executable}" -m pip install -c "{_CONSTRAINTS}" "orch[{extra}]"'
+    """It names the extra's own packages. On the package index, `orch` is someone else's project."""
+    from importlib.metadata import PackageNotFoundError, requires  # These two are slow to import.
+
+    from packaging.requirements import Requirement
+
+    try:
+        declared = [each for each in map(Requirement, requires("orch") or ()) if each.marker]
+    except PackageNotFoundError:
+        return f'"{sys.executable}" -m pip install -c constraints.txt ".[{extra}]", in the checkout'
+    wanted = [each for each in declared if each.marker and each.marker.evaluate({"extra": extra})]
+    names = (each.name + (f"[{','.join(sorted(each.extras))}]" if each.extras else "") for each in wanted)
+    return f'"{sys.executable}" -m pip install -c "{_CONSTRAINTS}" ' + " ".join(f'"{name}"' for name in names)
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

@@ -1,4 +1,4 @@
-"""Make a tiny model's steps last as long as a real one's, on a run's first attempts on spot."""
+"""Make a tiny model's steps last as long as a real one's, on a run's first attempts on spot or an own host."""
 
 _CODE = """
 import sys
@@ -10,7 +10,8 @@ if "trainers.train" in sys.orig_argv:
 
     def _slowly(link, control=FileLink.control):
         attempt = link.assignment().attempt
-        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * attempt.option.offer.spot)
+        offer = attempt.option.offer
+        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * bool(offer.spot or offer.lodging))
         return control(link)
 
     FileLink.control = _slowly

@@ -52,6 +52,7 @@ STORE_CLOCK = "orchestrator/providers/skypilot/machine/store_clock.py"  # So doe
         (r"csv\.reader", ["orchestrator/text/table.py"]),
         (r"utf-16|TextIOWrapper", ["orchestrator/text/decoding.py"]),
         (r"new_group\(", ["trainers/ranks.py"]),
+        (r"== HOST\b", ["orchestrator/providers/registry.py"]),
         (r"== LOCAL\b", ["orchestrator/providers/registry.py", "orchestrator/runs/records/options.py"]),
     ],
 )

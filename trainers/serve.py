@@ -20,7 +20,7 @@ from orchestrator.ports import HOST, free_port, is_serving
 from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.store import open_store
 from trainers.exports.run_folders import RunFolders
-from trainers.session.link import report_download, runs_on_rented_machine
+from trainers.session.link import report_download, runs_on_remote_machine
 
 VLLM = "vllm==0.36.0"
 _START_LIMIT_S = 3600.0
@@ -105,7 +105,7 @@ def serve(args: argparse.Namespace) -> None:
     store, inner = open_store(args.store), free_port()
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
     folder = folders.result(args.step, whole=True)
-    if runs_on_rented_machine() and torch.cuda.is_available():
+    if runs_on_remote_machine() and torch.cuda.is_available():
         command = vllm_command(folder, args.run, inner, args.max_tokens)
     else:
         command = transformers_command(folder, args.run, inner)

@@ -11,8 +11,8 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.request import GroupRequest
 from orchestrator.groups.runner import estimate_usd
 from orchestrator.launch import Draft
-from orchestrator.launch.draft import check_drill, planned, traits_of
-from orchestrator.providers.registry import with_provider
+from orchestrator.launch.draft import check_drill, planned
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records import STEPS_TO_MEASURE, Option
@@ -79,7 +79,7 @@ class Bench:
 
 
 def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: None) -> Bench:
-    recipe = with_provider(request.recipe, request.provider)
+    recipe = without_hosts(with_provider(request.recipe, request.provider), "A bench")
     local, *others = {not traits.billed for traits in traits_of(recipe)}
     if others:
         raise InputError("A bench measures this computer or rented machines, not both. Choose with --provider.")

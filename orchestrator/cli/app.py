@@ -13,7 +13,7 @@ from orchestrator.errors import OrchError
 # A command's module imports little more than typer at the top, which keeps `orch --help` quick.
 _COMMANDS = (
     *("init", "doctor", "data", "plan", "launch"),
-    *("status", "logs", "cancel", "resume"),
+    *("status", "logs", "ssh", "cancel", "resume"),
     *("eval", "serve", "export", "checkpoints", "cost", "report"),
     *("bench", "sweep", "simulate"),
     *("gc", "delete"),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import common
+from orchestrator.cli import common, output
 
 
 def cancel(
@@ -12,14 +12,17 @@ def cancel(
     store: common.StoreOpt = None,
     now: Annotated[bool, typer.Option("--now", help="Do not wait for a last checkpoint.")] = False,
     as_json: common.JsonOpt = False,
+    yes: common.YesOpt = False,
 ) -> None:
     """Save, stop, and confirm that no machine is left."""
     from orchestrator import supervisor
     from orchestrator.cli import live, summary
+    from orchestrator.runs.books.journal import load_any_spec
     from orchestrator.runs.books.status import read_status
     from orchestrator.runs.locate import find_store
 
     opened = find_store(store, run)
+    output.confirm_if_anothers(load_any_spec(opened, run).launched_by, run, yes=yes)
     with live.watching(opened, run) as observer:
         supervisor.cancel(opened, run, save=not now, observer=observer)
     summary.report(opened, read_status(opened, run), as_json)

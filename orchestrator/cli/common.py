@@ -29,6 +29,10 @@ RanksOpt = Annotated[
 DetachOpt = Annotated[
     bool, typer.Option("--detach", help="Supervise from elsewhere, so that this computer can be off.")
 ]
+KeepFailedOpt = Annotated[
+    float | None,
+    typer.Option("--keep-failed", metavar="MINUTES", help="If the run fails, keep its machine so long for `orch ssh`."),
+]
 StepOpt = Annotated[int | None, typer.Option("--step", metavar="N", help="Use this step's checkpoint.")]
 AnyRunArg = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: every run.", show_default=False)]
 

@@ -1,19 +1,79 @@
 """`orch cost`."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from orchestrator.cli import common, output
-from orchestrator.units import usd
+from orchestrator.errors import InputError
+from orchestrator.units import usd, when
+
+if TYPE_CHECKING:
+    from orchestrator.runs.books.status import Status
+
+_RUNS_SHOWN = 20
 
 
-def cost(run: common.RunArg, store: common.StoreOpt = None, as_json: common.JsonOpt = False) -> None:
-    """Show a run's bill, and what it went on."""
+def cost(
+    run: common.AnyRunArg = None,
+    store: common.StoreOpt = None,
+    as_json: common.JsonOpt = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Count from a time ago like 30d, or a day like 2027-03-01.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Count up to then, that day included.")] = None,
+) -> None:
+    """Show a run's bill, or the whole store's by run, person and provider."""
+    from orchestrator.manage.spending import period_of, spending
     from orchestrator.runs.books.status import read_status
     from orchestrator.runs.locate import find_store
+
+    opened = find_store(store, run)
+    if run is not None:
+        if since or until:
+            raise InputError("--since and --until are for the whole store. Leave out the run's name.")
+        _show_run(read_status(opened, run), as_json)
+        return
+    with output.working(f"Reading {opened.url}"):
+        totals = spending(opened, period_of(since, until, opened.now()))
+    if as_json:
+        output.show_json(totals)
+    else:
+        _show_store(totals)
+
+
+def _show_store(totals: dict[str, Any]) -> None:
+    def rate(run: dict[str, Any]) -> str:
+        return usd(run["usd_per_million_tokens"]) if run["usd_per_million_tokens"] else ""
+
+    period = "".join(f" {word} {when(totals[word])}" for word in ("since", "until") if totals[word] is not None)
+    runs = totals["runs"]
+    counted = f"{len(runs):,} {'run' if len(runs) == 1 else 'runs'}"
+    output.show(f"{totals['store']}: {usd(totals['total_usd'])} for {counted}{period}", "bold")
+    if totals["total_usd"]:
+        rows = [(r["run"], r["state"], r["launched_by"] or "", usd(r["total_usd"]), rate(r)) for r in runs]
+        output.show()
+        output.show_table(("run", "state", "by", ">cost", ">per M tokens"), rows[:_RUNS_SHOWN])
+        if len(rows) > _RUNS_SHOWN:
+            output.show(f"{len(rows) - _RUNS_SHOWN:,} cheaper runs are in --json.")
+        for key, group in (("person", "people"), ("provider", "providers")):
+            output.show()
+            output.show_table((key, ">cost"), ((each[key], usd(each["total_usd"])) for each in totals[group]))
+    billing = totals["billing_now"]
+    output.show(f"\nBilling now: {usd(totals['usd_per_hour_now'])}/h" if billing else "\nNo machine is billing now.")
+    for each in billing:
+        unwatched = "" if each["supervised"] else f" No supervisor is watching it: see `orch status {each['run']}`."
+        output.show(f"  {each['run']}: {each['offer']}, {usd(each['usd_per_hour'])}/h.{unwatched}")
+    for warning in totals["warnings"]:
+        output.warn(warning)
+
+
+def _show_run(status: "Status", as_json: bool) -> None:
     from orchestrator.runs.records import ledger
     from orchestrator.runs.records.doubt import bill_range
 
-    status = read_status(find_store(store, run), run)
+    run = status.state.run
     bill = ledger.bill(status.spec, status.state, status.at)
     bounds = bill_range(status.state, bill.total_usd, status.at, supervised=status.supervised)
     if as_json:
@@ -31,7 +91,7 @@ def cost(run: common.RunArg, store: common.StoreOpt = None, as_json: common.Json
     if bounds.reasons:
         output.show(f"The best guess is {usd(total)}. The provider's invoice has the exact figure.")
     elif not total:
-        output.show("Nothing was rented." if status.spec.billed else "It ran on this computer, which costs nothing.")
+        output.show("It ran on this computer, which costs nothing." if status.spec.local else "Nothing was rented.")
     if not total:
         return
     output.show_table(("for", ">cost", ">share"), ((k, usd(v), f"{v / total:.0%}") for k, v in bill.parts.items()))

@@ -9,11 +9,15 @@ def delete(
 ) -> None:
     """Remove a stopped run's checkpoints, model and logs."""
     from orchestrator.manage.cleanup import check_deletable, delete_run
+    from orchestrator.runs.books.journal import load_any_spec
     from orchestrator.runs.locate import find_store
+    from orchestrator.runs.people import this_person
 
     opened = find_store(store, run)
     n_bytes = check_deletable(opened, run)
     question = f"Delete {run} from {opened.url} for good, with its checkpoints and model ({size(n_bytes)})?"
+    if (owner := load_any_spec(opened, run).launched_by) not in (None, this_person()):
+        question = f"{run} was launched by {owner}. {question}"
     output.confirm(question, yes=yes, action=f"delete {run}")
     with output.working(f"Deleting {run}"):
         delete_run(opened, run)

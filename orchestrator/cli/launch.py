@@ -25,6 +25,7 @@ def launch(
     preempt_at: common.PreemptAtOpt = None,
     ranks: common.RanksOpt = None,
     as_json: common.JsonOpt = False,
+    keep_failed: common.KeepFailedOpt = None,
 ) -> None:
     """Plan a recipe, ask, and run it to the end."""
     from orchestrator.recipe import load_recipe, override
@@ -48,6 +49,7 @@ def launch(
             detach=detach,
             progress=progress,
             advise=output.warn,
+            keep_failed_minutes=keep_failed or 0.0,
         )
     start(draft, detach, yes)
     attend(draft.store, draft.spec.name, draft.notes, detached=detach, as_json=as_json)
@@ -74,8 +76,13 @@ def _ask(draft: "Draft", detach: bool, yes: bool) -> None:
     if draft.plan:
         show_plan(draft.plan, stderr=True)
     output.say_sends(draft.sends)
-    if spec.needs_this_computer:
+    if not spec.billed:
+        output.say("Nothing is rented.")
+        return
+    if not all(option.offer.traits.remote for option in spec.options):
         output.say("It starts on this computer, which must stay on, and rents only if it cannot run here.")
+    elif spec.needs_this_computer:
+        output.say("Only this computer can reach your hosts, so it must stay on to move the run if one is lost.")
     elif detach:
         offer, *others = supervisor_offers(spec)
         output.say(f"The supervisor runs on {offer}, for {usd(offer.usd_per_hour)}/h out of the same budget.")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.background import start_thread
 from orchestrator.errors import InputError, OrchError
+from orchestrator.runs.people import this_person
 from orchestrator.text.cleaning import plain
 from orchestrator.units import usd
 
@@ -97,9 +98,15 @@ def confirm(question: str, *, yes: bool, action: str) -> None:
         return
     if not sys.stdin.isatty():
         raise InputError(f"Refusing to {action} with no terminal to ask on. Add --yes to go ahead.")
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise OrchError("Nothing was done.")
+
+
+def confirm_if_anothers(owner: str | None, name: str, *, yes: bool) -> None:
+    """A script has nobody to ask, and goes ahead."""
+    if owner not in (None, this_person()) and sys.stdin.isatty():
+        confirm(f"{name} was launched by {owner}. Cancel it?", yes=yes, action=f"cancel {name}")
 
 
 def say_sends(sends: Sequence[str]) -> None:

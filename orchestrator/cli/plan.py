@@ -39,12 +39,12 @@ def plan(
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
     from orchestrator import planning
     from orchestrator.lineage.resolve import resolved
-    from orchestrator.providers.registry import Providers, with_provider
+    from orchestrator.providers.registry import traits_of, with_provider
     from orchestrator.recipe import load_recipe
     from orchestrator.runs.locate import store_url
 
     loaded = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
-    if not any(each.traits.billed for each in Providers().chosen(loaded.compute.providers)):
+    if not any(traits.remote for traits in traits_of(loaded)):
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
         )
@@ -118,7 +118,8 @@ def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     """The choice, its opposite, and the best on the other market, at other providers and on other GPUs."""
     ranked = plan.ranked
     start = 0 if plan.job.is_sized else 1
-    cheapest = min(ranked, key=lambda each: each.option.total_usd() - start * each.option.total_usd(0))
+    free = [each for each in ranked if not each.option.offer.traits.billed][:1]
+    cheapest = min(free or ranked, key=lambda each: each.option.total_usd() - start * each.option.total_usd(0))
     fastest = min(ranked, key=lambda each: each.option.hours())  # Of equals, the one that ranks first.
     ends = [("cheapest", cheapest), ("fastest", fastest)]
     ends = sorted(ends if plan.optimize == "cost" else ends[::-1], key=lambda end: end[1] is not ranked[0])
@@ -142,8 +143,8 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
     return (
         role,
         f"{f'{offer.nodes}x' if offer.nodes > 1 else ''}{offer.gpu_count}x {offer.gpu:.15}",
-        "/".join(filter(None, (offer.provider, region)))[:40],
-        offer.market,
+        (region if offer.lodging else "/".join(filter(None, (offer.provider, region))))[:40],
+        "your own" if offer.traits.owned else offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,
         *(totals if plan.job.is_sized else [f"{plan.usd_per_million_tokens(option) or 0:,.3f}"]),
@@ -168,4 +169,6 @@ def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
         return
     hours = " to ".join(duration(option.hours(share) * 3600) for share in (low, high))
     yield "Range", f"{usd(option.total_usd(low))} to {usd(option.total_usd(high))} in {hours} ({basis})"
+    if per_million := plan.usd_per_million_tokens(option):
+        yield "Tokens", f"{usd(per_million)} a million, without the start"
     yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"

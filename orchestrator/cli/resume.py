@@ -14,6 +14,7 @@ def resume(
     preempt_at: common.PreemptAtOpt = None,
     ranks: common.RanksOpt = None,
     as_json: common.JsonOpt = False,
+    keep_failed: common.KeepFailedOpt = None,
 ) -> None:
     """Go on with a run, or take over one that is live.
 
@@ -34,6 +35,7 @@ def resume(
             preempt_at=common.numbers(preempt_at, "--preempt-at"),
             ranks=common.numbers(ranks, "--ranks"),
             detach=detach,
+            keep_failed_minutes=keep_failed,
         )
     for note in notes:
         output.say(note)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestrator.cli import common, output
+from orchestrator.runs.people import this_person
 from orchestrator.units import usd
 
 _RUNS_SHOWN = 50
@@ -38,6 +39,12 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         notes = ["supervisor dead"] if row["supervisor"] == "dead" else []
         return ", ".join(notes + (["may still be billing"] if row["may_still_be_billing"] else []))
 
+    def owner(row: dict[str, Any]) -> str:
+        return "" if (by := row.get("launched_by")) in (None, this_person()) else f"by {by}"
+
+    def remarks(row: dict[str, Any]) -> str:
+        return ", ".join(filter(None, (owner(row), note(row))))
+
     def loss(row: dict[str, Any]) -> str:
         return "" if row["loss"] is None else f"{row['loss']:.4f}"
 
@@ -49,7 +56,7 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         output.show_table(
             ("run", "state", ">step", ">loss", ">spent", ">attempts", ""),
             (
-                (r["run"], r["state"], f"{r['step']:,}", loss(r), usd(r["spent_usd"]), len(r["attempts"]), note(r))
+                (r["run"], r["state"], f"{r['step']:,}", loss(r), usd(r["spent_usd"]), len(r["attempts"]), remarks(r))
                 for r in shown
             ),
         )

@@ -8,11 +8,13 @@ import typer
 from orchestrator.cli import output
 from orchestrator.runs.books.status import Status
 from orchestrator.runs.locate import find_store
+from orchestrator.runs.people import this_person
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.store import Store
-from orchestrator.units import duration, usd_of
+from orchestrator.units import duration, usd_of, when
 
 _ATTEMPTS_SHOWN = 10
+_ACTS_SHOWN = 3
 _SILENT_S = 60.0
 
 
@@ -30,6 +32,8 @@ def activity(status: Status) -> str:
     state = status.state
     if state.finished:
         return state.state
+    if until := state.kept_until(status.at):
+        return f"its job has failed, and its machine is kept for another {duration(until - status.at)}"
     if state.verdict:
         return f"{state.verdict} once its machines are confirmed gone"
     if state.active is None:
@@ -54,6 +58,9 @@ def show_status(store: Store, status: Status) -> None:
     style = {"succeeded": "bold green", "failed": "bold red"}.get(state.state, "bold")
     output.show(f"{state.run}: {state.state}" + ("" if state.finished else f" ({activity(status)})"), style)
     output.show(", ".join([*parts, f"spent {usd_of(status.spent_usd, status.spec.budget_usd)}"]))
+    if any(act.by != this_person() for act in status.acts):
+        acts = [*status.acts[:1], *status.acts[1:][-_ACTS_SHOWN:]]
+        output.show("; ".join(f"{act.what} by {act.by} at {when(act.at)}" for act in acts))
     if state.attempts:
         earlier = len(state.attempts) - _ATTEMPTS_SHOWN
         output.show(f"\n({earlier:,} earlier attempts are in --json.)" if earlier > 0 else "")
@@ -73,6 +80,8 @@ def show_status(store: Store, status: Status) -> None:
 
 def _advice(store: Store, status: Status) -> list[str]:
     run, verdict = status.state.run, status.state.verdict
+    if status.state.kept_until(status.at):
+        return [f"Look around: {command('ssh', store, run)}", f"Release it:  {command('cancel', store, run)}"]
     lines = [f"{name} may still be billing: its deletion is not confirmed." for name in status.may_still_be_billing]
     if status.supervisor == "dead":
         lines.append(f"Its supervisor is dead. Take over with `{command('resume', store, run)}`.")

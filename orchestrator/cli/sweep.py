@@ -27,6 +27,6 @@ def sweep(
     sets = [*(sets or ()), *([f"name={name}"] if name else [])]
     request = SweepRequest(recipe, sets, store, provider, prices, common.numbers(preempt_at, "--preempt-at"))
     if cancel:
-        sweeping.cancel(request, as_json=as_json)
+        sweeping.cancel(request, as_json=as_json, yes=yes)
     else:
         sweeping.attend(request, promote=promote, yes=yes, as_json=as_json)

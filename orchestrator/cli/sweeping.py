@@ -57,9 +57,9 @@ def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) ->
         raise typer.Exit(1)
 
 
-def cancel(request: SweepRequest, *, as_json: bool) -> None:
+def cancel(request: SweepRequest, *, as_json: bool, yes: bool = False) -> None:
     try:
-        _cancel(request, as_json)
+        _cancel(request, as_json, yes)
     except (DamagedRecord, Missing) as error:
         store, name = store_of(request), request.recipe().name
         with output.working("Stopping its trials one by one"):
@@ -71,13 +71,14 @@ def cancel(request: SweepRequest, *, as_json: bool) -> None:
             output.show(f"All {len(runs)} of its runs have stopped.")
 
 
-def _cancel(request: SweepRequest, as_json: bool) -> None:
+def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
     store, sweep = find_sweep(request)
     name = request.recipe().name
     if sweep is None and store.list(SweepKeys(name).planned_folder):
         raise Missing(f"{store.url}/{SweepKeys(name).record} does not exist.")
     if sweep is None:
         raise InputError(f"There is no sweep named {name} in {store.url}.")
+    output.confirm_if_anothers(sweep.launched_by, name, yes=yes)
     with _watching(sweep) as observer:
         cancel_sweep(store, sweep, observer)
     ranked = load_trials(store, sweep.name)
@@ -105,7 +106,7 @@ def _create(request: SweepRequest, yes: bool) -> Sweep:
 
 
 def _confirm(sweep: Sweep, yes: bool) -> None:
-    if not sweep.local:
+    if sweep.budget_usd and not sweep.local:
         budget = usd(sweep.budget_usd or 0)
         output.say(f"With every retry and fallback the trials spend at most {budget} (sweep.budget_usd).", "bold")
         output.confirm_renting(sweep.budget_usd or 0, yes=yes)

@@ -22,8 +22,9 @@ from orchestrator.models.config import read_config
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
 from orchestrator.providers.base import Need, Provider
-from orchestrator.providers.registry import Providers, flagged
+from orchestrator.providers.registry import Providers, narrowed
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.books.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
@@ -78,7 +79,7 @@ def examine(
     recipe: Recipe | None, *, store: str | None = None, provider: str | None = None, purpose: Purpose = "doctor"
 ) -> list[Finding]:
     """The checks run side by side. For `doctor`, one that has no answer after LIMIT_S has failed."""
-    providers = Providers().chosen(flagged(provider) or (recipe.compute.providers if recipe else ()))
+    providers = Providers().chosen(narrowed(recipe.compute if recipe else Compute(), provider))
     case = _Case(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
     answers = {name: in_background(_findings, name, check, case) for name, check in _CHECKS.items()}
     findings, deadline = [], time.monotonic() + LIMIT_S
@@ -152,16 +153,20 @@ def _findings(name: str, check: Callable[[_Case], Results], case: _Case) -> list
 
 
 def _providers(case: _Case) -> Results:
-    for provider, names in case.providers.items():
-        if provider.traits.owned:
-            continue
-        accounts = provider.accounts(names)
-        fixes = [f"{name}: {problem}" for name, problem in accounts.problems.items()]
-        if not accounts.ready:
-            hint = "To train on this computer instead, add --provider local."
-            raise OrchError("\n".join(["No GPU provider is ready. One is enough:", *fixes, hint]))
-        yield "ok", f"Ready: {', '.join(accounts.ready)}."
-        yield from (("warning", fix) for fix in fixes)
+    answers = [in_background(each.accounts, names) for each, names in case.providers.items() if each.traits.remote]
+    ready = [name for answer in answers for name in answer.result().ready]
+    fixes = [f"{name}: {problem}" for answer in answers for name, problem in answer.result().problems.items()]
+    if answers and not ready:
+        hint = "To train on this computer instead, add --provider local."
+        raise OrchError("\n".join(["No GPU provider is ready. One is enough:", *fixes, hint]))
+    if answers:
+        yield "ok", f"Ready: {', '.join(ready)}."
+    yield from (("warning", fix) for fix in fixes)
+    if case.recipe and case.recipe.compute.hosts and "CUDA_VISIBLE_DEVICES" in case.recipe.env:
+        raise InputError(
+            "`env` sets CUDA_VISIBLE_DEVICES, so on a host the job could take another run's GPU. "
+            "Give the host its `devices` instead, like {address: me@box, devices: [0]}."
+        )
 
 
 def _store(case: _Case) -> Results:
@@ -175,7 +180,7 @@ def _store(case: _Case) -> Results:
             yield "warning", f"Its credentials expire in {left}. For a longer run, use an access key that lasts."
     elif case.remote:
         raise OrchError(
-            "Rented machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
+            "Other machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For R2, GCS or B2 also set ORCH_STORE_ENDPOINT."
         )
     else:  # A probe would leave the folder behind.
@@ -253,7 +258,7 @@ def _secrets(case: _Case) -> Results:
 
 def _limits(case: _Case) -> Results:
     if case.recipe and case.recipe.limits.deadline:
-        if len({provider.traits.billed for provider in case.providers}) > 1:
+        if len({provider.traits.remote for provider in case.providers}) > 1:
             yield InputError(
                 "orch cannot tell this computer's speed. Leave out limits.deadline, or the provider local."
             )
@@ -264,7 +269,7 @@ def _limits(case: _Case) -> Results:
 def _tools(case: _Case) -> Results:
     for need in (need for provider in case.providers for need in provider.needs(case.recipe)):
         yield from (missing := _missing(need))
-        if not missing:
+        if need.extra and not missing:
             yield "ok", f"The `{need.extra}` extra is installed."
     if all(provider.traits.remote for provider in case.providers):
         for need in Providers().here.needs(case.recipe and case.recipe.model_copy(update={"trackers": ()})):

@@ -9,6 +9,7 @@ from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease
 from orchestrator.runs.folders import content_digest, put_folder
 from orchestrator.runs.locate import remember_store
+from orchestrator.runs.people import this_person
 from orchestrator.runs.records import Event, RunSpec, layout, write_spec
 
 
@@ -30,7 +31,7 @@ def upload(draft: Draft) -> RunSpec:
 
 
 def create_run(draft: Draft) -> RunSpec:
-    spec, store = upload(draft), draft.store
+    spec, store = upload(draft).but(launched_by=this_person()), draft.store
     check_name_is_free(store, spec.name)
     with Lease(store, spec.name) as lease:
         check_name_is_free(store, spec.name)  # Again, now that no other launch can get in between.

@@ -21,15 +21,16 @@ from orchestrator.lineage.resolve import resolved
 from orchestrator.planning import cpu_machines
 from orchestrator.planning.history.experience import consult
 from orchestrator.planning.model_setup import decide_setup
-from orchestrator.providers.registry import Providers, with_provider
+from orchestrator.providers.registry import Providers, traits_of, with_provider
 from orchestrator.recipe import Recipe
 from orchestrator.runs.folders import content_digest
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records import LOCAL, USUAL_SETUP, Offer, Option, RunSpec, Shape, Traits
+from orchestrator.runs.records import LOCAL, USUAL_SETUP, Offer, Option, RunSpec, Shape
 from orchestrator.runs.store import Store, open_store
 
 Progress = Callable[[str], None]
 MAX_LOCAL_RANKS = 64
+MAX_KEPT_MINUTES = 60
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Draft:
     spec: RunSpec
     store: Store
     prepared: data.Prepared | None = None
-    plan: planning.Plan | None = None  # None where nothing is rented.
+    plan: planning.Plan | None = None  # None on this computer alone.
     sends: Sequence[str] = ()  # The credentials and secrets that will reach a machine.
     warnings: Sequence[str] = ()
     folders: dict[str, tuple[Path, list[Path]]] = field(default_factory=dict)  # To upload: kind -> folder, files.
@@ -60,6 +61,7 @@ def prepare_launch(
     detach: bool = False,
     progress: Progress | None = None,
     advise: Progress | None = None,
+    keep_failed_minutes: float = 0.0,
 ) -> Draft:
     """`advise` is told what the user should hear before the data is prepared, and not after."""
     progress = progress or (lambda _: None)
@@ -67,9 +69,10 @@ def prepare_launch(
     if smoke:
         recipe, preempt_at = smoke_test.cut_down(recipe), preempt_at or (smoke_test.KILL_AFTER_STEP,)
     check_drill(recipe, preempt_at, ranks)
+    keep_s = keep_failed_s(keep_failed_minutes)
     progress("Checking the set-up")
     checks.enforce(recipe, store, "smoke" if smoke else "launch")
-    for each in Providers().chosen(recipe.compute.providers):
+    for each in Providers().chosen(recipe.compute):
         each.warm()  # SkyPilot's server takes half a minute to start, which the work below hides.
     opened, prepared = open_store(store_url(store, recipe) or DEFAULT_STORE), None
     if not recipe.command:
@@ -96,6 +99,7 @@ def prepare_launch(
         smoke=smoke,
         preempt_at=tuple(sorted(set(preempt_at))),
         ranks=tuple(ranks),
+        keep_failed_s=keep_s,
     )
     warnings = ([*prepared.notes] if smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
@@ -127,12 +131,12 @@ def placed(draft: Draft) -> Draft:
 def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
     """With the options, and the budget, that the supervisor will work from."""
     spec, recipe = draft.spec, draft.spec.recipe
-    providers = Providers().chosen(recipe.compute.providers)
+    providers = Providers().chosen(recipe.compute)
     offers = [
-        offer for each, names in providers.items() if not each.traits.billed for offer in each.offers(names).offers
+        offer for each, names in providers.items() if not each.traits.remote for offer in each.offers(names).offers
     ]
     free = [_unplanned(recipe, offer) for offer in offers]
-    if not any(each.traits.billed for each in providers):
+    if not any(each.traits.remote for each in providers):
         return replace(draft, spec=spec.but(options=tuple(free), budget_usd=recipe.limits.budget_usd))
     plan = None
     if work := spec.preparation:
@@ -153,9 +157,12 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
             setup=spec.setup,
         )
         site, rented, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
+    if all(option.offer.traits.owned for option in rented):  # A cloud that comes to be on offer was not agreed to.
+        own = tuple(name for each, names in providers.items() if each.traits.owned for name in names)
+        spec = spec.but(recipe=recipe.changed("compute", providers=own))
+    spec = spec.but(options=(*free, *rented))
     spec = spec.but(
-        options=(*free, *rented),
-        budget_usd=recipe.limits.budget_usd or spec.budget_usd or default_budget_usd,
+        budget_usd=recipe.limits.budget_usd or spec.budget_usd or (default_budget_usd if spec.billed else None),
         storage_usd_per_gb_month=site.storage_usd_per_gb_month,
         requests_usd_per_hour=site.requests_usd_per_hour,
     )
@@ -165,15 +172,17 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
     return replace(draft, spec=spec, plan=plan, sends=sends)
 
 
-def traits_of(recipe: Recipe) -> list[Traits]:
-    return [provider.traits for provider in Providers().chosen(recipe.compute.providers)]
-
-
 def check_drill(recipe: Recipe, preempt_at: Sequence[int], ranks: Sequence[int]) -> None:
     if (preempt_at or ranks) and any(each.remote for each in traits_of(recipe)):
         raise InputError("--preempt-at and --ranks are a fire drill for this computer. Add --provider local.")
     if max(ranks, default=0) > MAX_LOCAL_RANKS:
         raise InputError(f"--ranks takes at most {MAX_LOCAL_RANKS} processes.")
+
+
+def keep_failed_s(minutes: float) -> float:
+    if not 0 <= minutes <= MAX_KEPT_MINUTES:
+        raise InputError(f"--keep-failed takes up to {MAX_KEPT_MINUTES} minutes, not {minutes:g}.")
+    return minutes * 60
 
 
 def model_digest(recipe: Recipe) -> str | None:

@@ -10,7 +10,7 @@ from orchestrator import __version__, hub
 from orchestrator.errors import InputError, OrchError
 from orchestrator.gpus import GPUS
 from orchestrator.launch import checks
-from orchestrator.launch.draft import Draft, placed, planned, traits_of
+from orchestrator.launch.draft import Draft, placed, planned
 from orchestrator.lineage.results import RunResult, base_location, check_usable, location_of
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import positions, read_config
@@ -18,7 +18,7 @@ from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.providers.registry import with_provider
+from orchestrator.providers.registry import traits_of, with_provider
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.schema import Compute
 from orchestrator.runs.records import LOCAL, RunSpec
@@ -66,7 +66,8 @@ def draft_errand(store: Store, result: RunResult, program: Program, errand: Erra
     spec, theirs = result.spec, result.spec.recipe
     check_usable(store, result)
     providers = (LOCAL,) if spec.local else theirs.compute.providers
-    compute = Compute(providers=providers, regions=theirs.compute.regions, market="on-demand", hours=program.hours)
+    where = {"providers": providers, "regions": theirs.compute.regions, "hosts": theirs.compute.hosts}
+    compute = Compute(market="on-demand", hours=program.hours).model_copy(update=where)
     name = f"{spec.name[:50]}-{program.module}-{secrets.token_hex(2)}"
     recipe = with_provider(override(Recipe(name=name, command="true", compute=compute), errand.sets), errand.provider)
     options = {"store": store.url, "run": spec.name, "step": result.step, **program.options}

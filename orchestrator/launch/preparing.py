@@ -10,8 +10,8 @@ from orchestrator.data.preparation import Inputs, Prepared, remember
 from orchestrator.data.sizing import estimate_size
 from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import checks
-from orchestrator.launch.draft import Draft, placed, planned, traits_of
-from orchestrator.providers.registry import with_provider
+from orchestrator.launch.draft import Draft, placed, planned
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.schema import Compute, Limits
 from orchestrator.runs.books.journal import is_run
@@ -38,7 +38,7 @@ def needs_consent(status: Status, provider: str | None, budget_usd: float | None
 
 class RemotePreparation:
     def __init__(self, recipe: Recipe, store: str | None, provider: str | None, progress: Progress) -> None:
-        self._recipe = hub.pin(with_provider(recipe, provider))
+        self._recipe = hub.pin(without_hosts(with_provider(recipe, provider), "--remote"))
         self._inputs, self._progress = Inputs.of(self._recipe, progress), progress
         self._key = self._inputs.key()
         self.run = remote.run_name(self._key)

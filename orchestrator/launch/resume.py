@@ -14,7 +14,7 @@ from orchestrator.launch.draft import Draft
 from orchestrator.lineage.dependants import check_checkpoints_may_go
 from orchestrator.policy import budget
 from orchestrator.policy.situation import Situation
-from orchestrator.providers.registry import Providers, with_provider
+from orchestrator.providers.registry import Providers, traits_of, with_provider
 from orchestrator.recipe import override
 from orchestrator.recipe.keys import affects, differences
 from orchestrator.recipe.tags import DATA, LIVE, MACHINE, WEIGHTS
@@ -23,7 +23,8 @@ from orchestrator.runs.books.journal import Journal, load_spec
 from orchestrator.runs.books.lease import Lease
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.locate import remember_store
-from orchestrator.runs.records import Event, RunKeys, RunState, write_spec
+from orchestrator.runs.people import this_person
+from orchestrator.runs.records import Act, Event, RunKeys, RunState, write_spec
 from orchestrator.runs.records.messages import RunSpec, find_cancel
 from orchestrator.runs.records.options import LOCAL
 from orchestrator.runs.store import Store
@@ -41,6 +42,7 @@ def resume_run(
     preempt_at: Sequence[int] = (),
     ranks: Sequence[int] = (),
     detach: bool = False,
+    keep_failed_minutes: float | None = None,
 ) -> list[str]:
     """Returns what the user should be told. Raises Supervised if the run has a supervisor already."""
     spec = load_spec(store, run)
@@ -52,6 +54,8 @@ def resume_run(
     drafts.check_drill(new.recipe, preempt_at, ranks)
     if preempt_at or ranks:
         new = new.but(preempt_at=tuple(preempt_at), ranks=tuple(ranks or spec.ranks[-1:]), drill_since=store.now())
+    if keep_failed_minutes is not None:
+        new = new.but(keep_failed_s=drafts.keep_failed_s(keep_failed_minutes))
     state = status.state
     if state.verdict == "succeeded" and (new.total_steps or 0) <= state.step and not (new.recipe.command and changes):
         return [f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N"]
@@ -90,10 +94,10 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     recipe = with_provider(override(old, sets), provider)
     changes = differences(old, recipe)
     budget_given = recipe.limits.budget_usd and any(each.strip().startswith("limits.budget_usd") for each in sets)
-    if not (spec.billed or budget_given) and any(traits.billed for traits in drafts.traits_of(recipe)):
+    if not (spec.billed or budget_given) and any(traits.billed for traits in traits_of(recipe)):
         raise InputError(
-            f"{run} was launched on this computer, so no budget was agreed for it. "
-            "To go on in the cloud, add --set limits.budget_usd=N."
+            f"{run} was launched where it costs nothing, so no budget was agreed for it. "
+            "To go on where it costs money, add --set limits.budget_usd=N."
         )
     refused = {key: text for key, text in changes.items() if affects(key) & (WEIGHTS | DATA)}
     if spec.model_digest and "model" not in spec.uploads:  # A folder may move, but its files may not change.
@@ -144,9 +148,9 @@ def _store(store: Store, spec: RunSpec, seen: RunState, notes: Sequence[str]) ->
         if (journal.state.life, journal.state.seq) != (spec.life, seen.seq):
             raise lease.Supervised(spec.name)
         write_spec(store, spec)
-        event = Event(text=" ".join(notes))
+        event = Event(text=" ".join(notes), act=Act(what="resumed", by=this_person(), at=store.now()))
         if seen.verdict:
             store.delete([keys.cancel])
             journal.record(event.but(resumed=True, state="recovering" if seen.attempts else "pending"))
-        elif notes:
+        else:
             journal.record(event)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from orchestrator.data.remote import folders_made
 from orchestrator.errors import InputError, OrchError
 from orchestrator.lineage.dependants import check_unneeded
+from orchestrator.manage.spending import keep_receipt
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
 from orchestrator.runs import checkpoints
@@ -100,10 +101,11 @@ def check_deletable(store: Store, run: str) -> int:
 def delete_run(store: Store, run: str) -> None:
     keys, spec = RunKeys(run), load_any_spec(store, run)
     with Lease(store, run) as held:
-        state = read_status(store, run).state
-        if state.live_machines:
+        status = read_status(store, run)
+        if status.state.live_machines:
             raise InputError(f"{run} has been resumed meanwhile. Stop it first with `orch cancel {run}`.")
         check_unneeded(store, run)
+        keep_receipt(store, status)
         store.abort(store.unfinished(keys.root))
         for prefix in (f"{keys.root}{name}/" for name in store.folders(keys.root)):
             for batch in shared.deletions(store, prefix) if prefix != keys.leases else ():

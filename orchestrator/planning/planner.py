@@ -43,8 +43,9 @@ def plan(
     notes = [*market.notes, *experience.notes, *job.notes]
     result = Plan(job, experience.site, market.source, market.reference, optimize, notes=notes)
     try:
-        found = survey(job, in_places(market, recipe.compute), experience)
-        result = replace(result, rejected=found.rejected)
+        found = survey(job, in_places(market, recipe.compute), experience, market.own)
+        unfit = [f"Left out {address}: {why}." for address, why in found.unfit_hosts.items()]
+        result = replace(result, rejected=found.rejected, notes=[*notes, *unfit])
         if not found.estimates:
             raise OrchError(_nothing_fits(job, market, found))
         return _choose(result, found, to_rent, store.now() if isinstance(store, Store) else time.time())
@@ -66,11 +67,15 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
             f"The machines that fit are offered only {other}, which compute.market: {recipe.compute.market} rules "
             f"out for this job. Use --set compute.market={other}."
         )
+    options = _not_busy(options, notes)
     if not result.job.is_sized:  # Then no limit can be weighed, and the start counts for nothing.
         if result.optimize == "cost":
-            options.sort(key=lambda option: option.total_usd() - option.total_usd(0))
+            options.sort(key=lambda option: option.offer.traits.billed * (option.total_usd() - option.total_usd(0)))
         return replace(result, ranked=[by_option[id(option)] for option in options], candidates=options, notes=notes)
+    hosts = {option.offer.region for option in options if option.offer.lodging}
     options, late = _in_time(options, recipe, now)
+    too_slow = sorted(hosts - {option.offer.region for option in options})
+    notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
     options, dear = _within_budget(options, recipe, notes, to_rent)
     ranked = [by_option[id(option)] for option in options]
     candidates = _candidates(options, [estimate.option for estimate in found.estimates])
@@ -82,6 +87,17 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
         notes=[*notes, *advice.warnings(result.job, result.site, ranked)],
         tips=list(advice.tips(result.job, ranked, candidates)),
     )
+
+
+def _not_busy(options: list[Option], notes: list[str]) -> list[Option]:
+    """Busy GPUs remain among the candidates, since they may have come free when a machine is next needed."""
+    free = [option for option in options if not (option.offer.lodging and option.offer.lodging.busy)]
+    hosts = {option.offer.region for option in options if option.offer.lodging}
+    then = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
+    notes += [
+        f"The GPUs of {host} are busy now.{then}" for host in sorted(hosts - {each.offer.region for each in free})
+    ]
+    return free or options
 
 
 def _in_time(options: list[Option], recipe: Recipe, now: float) -> tuple[list[Option], list[Rejection]]:
@@ -140,14 +156,14 @@ def _unranked(rejections: Sequence[Rejection], options: Sequence[Option]) -> lis
 def _candidates(ranked: Sequence[Option], everything: Sequence[Option]) -> list[Option]:
     """The choice, then each provider's best machine of each size and market, then their second best, and so on."""
     best = ranked[0]
-    on_demand_usd = min((option.total_usd() for option in everything if not option.offer.spot), default=0.0)
+    on_demand_usd = min((option.total_usd() for option in everything if option.offer.is_on_demand), default=0.0)
     limit_usd = max(LEAST_BUDGET_USD, _DEAREST_CANDIDATE * max(best.total_usd(), on_demand_usd))
     seen: Counter[tuple[str, bool, float]] = Counter()
     turns = []
     for option in sorted(everything, key=Option.total_usd):
         # A run that began in bf16 cannot be trusted to go on in fp16, whose range is far narrower.
         narrower = option.shape.precision == "fp16" != best.shape.precision
-        if option.total_usd() <= limit_usd and option is not best and not narrower:
+        if (option.offer.traits.owned or option.total_usd() <= limit_usd) and option is not best and not narrower:
             kind = option.offer.provider, option.offer.spot, option.gpu_gib
             turns.append((seen[kind], option))
             seen[kind] += 1
@@ -156,7 +172,10 @@ def _candidates(ranked: Sequence[Option], everything: Sequence[Option]) -> list[
 
 def _nothing_fits(job: Job, market: Market, found: Survey) -> str:
     wanted = ", ".join(job.recipe.compute.gpus)
-    if found.rejected:
+    if found.unfit_hosts and not market.listings:
+        unfit = (f"{address}: {why}." for address, why in found.unfit_hosts.items())
+        lines = ["The job fits none of compute.hosts, and no cloud is on offer.", *unfit]
+    elif found.rejected:
         lines = [f"The job fits no machine in {market.source}{f' among {wanted}' if wanted else ''}."]
         nearest = min(found.rejected, key=lambda rejection: rejection.excess)
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")

@@ -43,10 +43,10 @@ class Plan:
     @property
     def default_budget_usd(self) -> float:
         """Enough to finish on-demand, or at a second provider, even if the estimate is off."""
-        best = self.ranked[0].option
+        best, rented = self.ranked[0].option, [option for option in self.candidates if not option.offer.traits.owned]
         fallbacks = (
-            [option.total_usd() for option in self.candidates if not option.offer.spot],
-            [option.total_usd() for option in self.candidates if option.offer.provider != best.offer.provider],
+            [option.total_usd() for option in self.candidates if option.offer.is_on_demand],
+            [option.total_usd() for option in rented if option.offer.provider != best.offer.provider],
         )
         needed_usd = max(best.total_usd(), *(min(totals, default=0.0) for totals in fallbacks))
         return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * needed_usd)))
@@ -71,7 +71,7 @@ class Plan:
 
     def _option_json(self, estimate: Estimate) -> dict[str, Any]:
         option = estimate.option
-        figures = option.offer.model_dump(exclude={"vcpus", "ram_gib", "traits"}) | {
+        figures = option.offer.model_dump(exclude={"vcpus", "ram_gib", "traits", "lodging"}) | {
             "hours": option.hours(),
             "total_usd": option.total_usd(),
             "tokens_per_second": option.tokens_per_second,

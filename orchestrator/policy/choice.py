@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from orchestrator.policy import budget, market, refusals, shapes, shortages
+from orchestrator.policy import budget, market, own_hosts, refusals, shapes, shortages
 from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
 from orchestrator.policy.deadline.live import advise
 from orchestrator.policy.situation import Situation
@@ -66,7 +66,14 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
     ready = [option for option in options if refused_at.get(option.offer.key, -backoff_s) + backoff_s <= situation.now]
     if not ready:
         return Wait(f"No offer within the budget can be launched now. Trying again for up to {duration(wait_s)}.")
-    if spec.recipe.compute.market == "deadline":
+    # Every offer is tried once before any is tried again.
+    best = min(_preferred(situation, ready, remaining), key=lambda option: refused_at.get(option.offer.key, 0))
+    if own_hosts.is_being_cleared(situation, best):
+        return Wait()
+    rented = [option for option in ready if not option.offer.lodging]
+    stays_home = best.offer.lodging and (own_hosts.is_in_time(situation, best, remaining) or not rented)
+    if spec.recipe.compute.market == "deadline" and not stays_home:
+        ready = rented
         # Count on the same on-demand offers as `reconsider` will, or it would undo this choice at once.
         doubtful = _lately_refused(situation)
         trusted = [option for option in ready if option.offer.spot or option.offer.key not in doubtful]
@@ -75,20 +82,30 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
         if advice.option is None:
             return Wait(advice.slipping or advice.why)
         return _within_budget(situation, advice.option, advice.why, None)
-    # Every offer is tried once before any is tried again.
-    best = min(_preferred(situation, ready, remaining), key=lambda option: refused_at.get(option.offer.key, 0))
     return _within_budget(situation, best, _why(situation, best, options, remaining), None)
 
 
 def reconsider(situation: Situation, attempt: Attempt) -> Stop | Wait:
     """Whether a healthy attempt should save and move."""
+    if attempt.option.offer.lodging:
+        return _on_own_host(situation, attempt)
     if situation.spec.recipe.compute.market == "deadline":
         return _for_the_deadline(situation, attempt)
     return _by_the_rule_again(situation, attempt) or Wait()
 
 
+def _on_own_host(situation: Situation, attempt: Attempt) -> Stop | Wait:
+    if situation.spec.deadline_at is None:
+        return Wait()
+    remaining, doubtful = situation.remaining(attempt.step), _lately_refused(situation)
+    here = attempt.option.but(work_hours=shapes.measured_hours(situation.spec, attempt) or attempt.option.work_hours)
+    unspent_usd = budget.unspent_usd(situation)
+    others = [o for o in _possible(situation) if o.offer.key not in doubtful and o.total_usd(remaining) <= unspent_usd]
+    return own_hosts.stay_or_leave(situation, attempt, here, _preferred(situation, others, remaining))
+
+
 def _for_the_deadline(situation: Situation, attempt: Attempt) -> Stop | Wait:
-    offer, possible = attempt.option.offer, _possible(situation)
+    offer, possible = attempt.option.offer, [option for option in _possible(situation) if not option.offer.lodging]
     doubtful = _lately_refused(situation)
     affordable = _affordable(situation, possible, situation.remaining(attempt.step))
     usable = [option for option in possible if option.offer == offer] or [attempt.option]
@@ -114,7 +131,7 @@ def _by_the_rule_again(situation: Situation, attempt: Attempt) -> Stop | None:
         return None
     doubtful = _lately_refused(situation)
     options = _preferred(situation, _affordable(situation, _possible(situation), remaining), remaining)
-    options = [option for option in options if option.offer.key not in doubtful]
+    options = [option for option in options if option.offer.key not in doubtful and not option.offer.lodging]
     stay_usd = actual.but(setup_hours=0, fixed_usd=0).total_usd(remaining)
     limit_usd = 0.9 * stay_usd if is_short else budget.unspent_usd(situation)
     if not options or options[0].offer.spot != is_short or options[0].total_usd(remaining) > limit_usd:
@@ -134,8 +151,8 @@ def _possible(situation: Situation) -> list[Option]:
         if not any(refusal.rules_out(option.offer) for refusal in in_force)
     )
     options = [option for option in shaped if option]
-    if _shuns_spot(situation):
-        options = [option for option in options if not option.offer.spot] or options
+    if _shuns_spot(situation) and any(option.offer.is_on_demand for option in options):
+        options = [option for option in options if not option.offer.spot]
     if spec.recipe.compute.market == "deadline" or len(spec.options) == 1:
         return options
     remaining = situation.remaining(state.step if state.active else state.checkpoint_step)
@@ -144,10 +161,10 @@ def _possible(situation: Situation) -> list[Option]:
 
 def _affordable(situation: Situation, options: Sequence[Option], remaining: float) -> list[Option]:
     """Those that can finish within the budget; failing that, those that get about the furthest with it."""
-    cheapest_usd = min((option.total_usd(remaining) for option in options), default=0.0)
+    cheapest_usd = min((option.total_usd(remaining) for option in options if not option.offer.lodging), default=0.0)
     unspent_usd = budget.unspent_usd(situation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
-    return [option for option in options if option.total_usd(remaining) <= limit_usd]
+    return [option for option in options if option.offer.lodging or option.total_usd(remaining) <= limit_usd]
 
 
 def _searching_since(situation: Situation) -> float:
@@ -160,8 +177,10 @@ def _searching_since(situation: Situation) -> float:
 def _refused_at(situation: Situation, since: float) -> dict[str, float]:
     """When each offer last failed us. A bad host is remembered beyond this search, unless nothing can be rented."""
     times = {refusal.offer.key: refusal.at for refusal in situation.state.refusals if refusal.at >= since}
+    times |= {key: max(at, times.get(key, 0)) for key, at in own_hosts.shunned_at(situation, since).items()}
     for attempt in situation.recent_attempts:
         is_suspect = attempt.ended in ("bad_host", "launch_failed", "hung") or attempt.cause in ("machine", "unknown")
+        is_suspect |= attempt.cause == "disk" and attempt.option.offer.traits.owned  # Its disk cannot be made larger.
         if is_suspect and situation.spec.billed:
             key = attempt.option.offer.key
             times[key] = max(times.get(key, 0), attempt.ended_at or 0)
@@ -184,11 +203,11 @@ def _preferred(situation: Situation, options: Sequence[Option], remaining: float
         if attempt.ended == "preempted" and now - (attempt.ended_at or 0) < _BURST_S
     }
 
-    def score(option: Option) -> tuple[bool, float]:
+    def score(option: Option) -> tuple[bool, float, float]:
         late = spec.deadline_at is not None and now + option.hours(remaining) * 3600 > spec.deadline_at
-        value = option.total_usd(remaining) if spec.optimize == "cost" else option.hours(remaining)
+        value = market.cost_usd(option, remaining) if spec.optimize == "cost" else option.hours(remaining)
         penalty = _BURST_PENALTY if option.offer.spot and option.offer.place in shaky else 1.0
-        return late, value * penalty
+        return late, value * penalty, 0.0 if value else option.hours(remaining)
 
     return sorted(options, key=score)
 
@@ -199,7 +218,7 @@ def _shuns_spot(situation: Situation) -> bool:
 
 
 def _why(situation: Situation, option: Option, options: Sequence[Option], remaining: float) -> str:
-    if not option.offer.traits.billed:
+    if option.offer.traits.owned:
         return ""
     if not option.offer.spot and _shuns_spot(situation):
         return "on-demand, after repeated preemptions without progress"

@@ -4,6 +4,7 @@ from orchestrator.policy import budget, choice, handover, health
 from orchestrator.policy.actions import Action, Conclude, End, Extend, Finish, Release, Stop, Wait
 from orchestrator.policy.situation import Situation
 from orchestrator.runs.records import Attempt, Machine
+from orchestrator.units import when
 
 # Attempts in a row that may leave no new checkpoint before the run fails.
 MAX_FRUITLESS = 50
@@ -18,11 +19,16 @@ def decide(situation: Situation) -> Action:
     if state.spare and not state.active:  # First of all, since nothing trains.
         over = _conclusion(situation)
         return End("cancelled", "It is not needed.", spare=True) if over else handover.settle(situation, state.spare)
-    idle = _idle_machine(situation)
-    if tidy := _tidy(situation, idle):
+    idle, kept = _idle_machine(situation), _kept_machine(situation)
+    if tidy := _tidy(situation, idle or kept):
         return tidy
     if state.active:
         return _tend(situation, state.active)
+    if state.verdict and kept:
+        return Wait(
+            f"The machine is kept until {when(state.kept_until(situation.now) or 0)}. "
+            f"`orch ssh {state.run}` opens a shell on it, and `orch cancel {state.run}` releases it."
+        )
     if state.verdict:
         others = [m for m in state.live_machines if m.name != situation.own_machine and m != idle]
         return Wait() if others else Finish()
@@ -49,6 +55,15 @@ def _tidy(situation: Situation, idle: Machine | None) -> Release | Extend | None
     return None
 
 
+def _kept_machine(situation: Situation) -> Machine | None:
+    """Only the failure that ends the run is waited on. Any other would pay for two machines."""
+    state = situation.state
+    if situation.cancel or not state.kept_until(situation.now):
+        return None
+    verdict = state.verdict or ((conclusion := _conclusion(situation)) and conclusion.verdict)
+    return state.machine(state.attempts[-1].machine) if verdict == "failed" else None
+
+
 def _idle_machine(situation: Situation) -> Machine | None:
     """A healthy machine with no job, which the next attempt or the next run can use."""
     state = situation.state
@@ -59,6 +74,8 @@ def _idle_machine(situation: Situation) -> Machine | None:
         attempt = situation.state.last_attempt_on(machine.name)
         outcome = attempt.beat.outcome if attempt and attempt.beat else None
         if machine.role != "worker" or machine.releasing or machine.billed_from is None or not machine.answered:
+            continue
+        if attempt and attempt.beat and attempt.beat.stays_until:
             continue
         if (attempt and attempt.spare) or (
             outcome and outcome.kind == "error" and _another_machine_may_help(situation)
@@ -135,7 +152,10 @@ def _conclusion(situation: Situation) -> Conclude | None:
 def _another_machine_may_help(situation: Situation) -> bool:
     """After an error of the last attempt: a full disk, or one that is not recognised and has not come twice."""
     spec, attempts = situation.spec, situation.recent_attempts
-    if not attempts or attempts[-1].ended != "failed" or attempts[-1].option.offer.traits.owned:
+    if not attempts or attempts[-1].ended != "failed":
+        return False
+    traits = attempts[-1].option.offer.traits
+    if traits.owned and not (traits.remote and spec.billed):
         return False
     if attempts[-1].cause == "disk":
         full = sum(attempt.cause == "disk" for attempt in attempts)

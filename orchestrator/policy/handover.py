@@ -38,7 +38,7 @@ def prepare(situation: Situation, attempt: Attempt, move: Stop | None) -> Action
         return None
     if situation.now < _rests_until(situation.state, attempt, spot=option.offer.spot):
         return None
-    shares_hardware = option.offer.traits.owned and option.offer.key == attempt.option.offer.key
+    shares_hardware = option.offer.traits.owned and option.offer.place == attempt.option.offer.place
     return None if shares_hardware else _within_budget(situation, attempt, option, why)
 
 
@@ -121,7 +121,7 @@ def _safer_spot(situation: Situation, attempt: Attempt) -> Option | None:
     if situation.now - attempt.started_at < 3 * (attempt.setup_s or 0.0):
         return None
     spec, offer, remaining = situation.spec, attempt.option.offer, situation.remaining(attempt.step)
-    others = tuple(option for option in spec.options if option.offer.key != offer.key)
+    others = tuple(option for option in spec.options if option.offer.key != offer.key and not option.offer.lodging)
     option = _replacement(replace(situation, spec=spec.but(options=others)), attempt) if others else None
     planned = {each.offer.key: each.total_usd(remaining) for each in spec.options}
     alike = option and option.offer.spot and planned[option.offer.key] <= _WARNED_PREMIUM * planned.get(offer.key, 0.0)

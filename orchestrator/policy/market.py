@@ -8,11 +8,16 @@ from orchestrator.runs.records import Option
 
 
 def allowed(option: Option, compute: Compute, remaining: float = 1.0) -> bool:
-    if not option.offer.traits.billed:
+    if option.offer.traits.owned:
         return True
     if option.offer.spot and compute.market == "auto":
         return option.hours(remaining) <= compute.spot_max_hours
     return compute.market != ("on-demand" if option.offer.spot else "spot")
+
+
+def cost_usd(option: Option, remaining: float) -> float:
+    """What options are ranked by. A machine that costs nothing comes first, whatever the bucket charges meanwhile."""
+    return option.total_usd(remaining) if option.offer.traits.billed else 0.0
 
 
 def rank(
@@ -21,7 +26,7 @@ def rank(
     """The options that the market setting allows for the remaining share of the job, best first."""
 
     def score(option: Option) -> tuple[float, float, bool]:
-        usd, hours = option.total_usd(remaining), option.hours(remaining)
+        usd, hours = cost_usd(option, remaining), option.hours(remaining)
         return (usd, hours, option.offer.spot) if optimize == "cost" else (hours, usd, option.offer.spot)
 
     return sorted((option for option in options if allowed(option, compute, remaining)), key=score)
@@ -30,6 +35,8 @@ def rank(
 def reason(option: Option, compute: Compute, remaining: float = 1.0) -> str:
     """Why this option is on spot or on-demand."""
     hours, line = option.hours(remaining), compute.spot_max_hours
+    if option.offer.traits.owned:
+        return "your own machine"
     if compute.market != "auto":
         return f"{option.offer.market}, under market: {compute.market}"
     if option.offer.spot:

@@ -16,13 +16,19 @@ def measured_hours(spec: RunSpec, attempt: Attempt) -> float | None:
 
 
 def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Option]:
-    """The planned options, with the last measured error of the estimate applied to all."""
-    for attempt in reversed(attempts):
-        if hours := measured_hours(spec, attempt):
-            planned = next((o.work_hours for o in spec.options if o.offer == attempt.option.offer), 0.0)
-            if planned:
-                return [_stretched(spec, option, hours / planned) for option in spec.options]
-    return spec.options
+    """The planned options, with the last measured error of the estimate applied to all.
+
+    An own host may be throttled, shared or of an unknown model, so its error is applied to that host alone.
+    """
+    planned_hours, factors = {option.offer.key: option.work_hours for option in spec.options}, dict[str | None, float]()
+    for attempt in attempts:
+        offer = attempt.option.offer
+        if (hours := measured_hours(spec, attempt)) and (planned := planned_hours.get(offer.key)):
+            factors[offer.place if offer.lodging else None] = hours / planned
+    return [
+        _stretched(spec, option, factor) if (factor := factors.get(option.offer.place, factors.get(None))) else option
+        for option in spec.options
+    ]
 
 
 def _stretched(spec: RunSpec, option: Option, factor: float) -> Option:

@@ -15,11 +15,7 @@ from orchestrator.runs.store import Store
 
 @dataclass(frozen=True)
 class MachineJob:
-    """What a machine runs.
-
-    With an attempt, every node runs `python -m trainers.worker --store URL --run NAME --attempt ID`.
-    Without, a detached supervisor: `python -m orchestrator.supervisor --store URL --run NAME`.
-    """
+    """What a machine runs: with an attempt, a worker on every node, and without, a detached supervisor."""
 
     store_url: str
     spec: RunSpec
@@ -28,6 +24,14 @@ class MachineJob:
     confirm: Callable[[], None] = lambda: None  # Call just before the create. Raises LaunchError if it is unwanted.
     # Call as soon as the machine is seen, with its start and any price that the provider names.
     on_created: Callable[[float, float | None], None] = lambda at, usd_per_hour: None
+
+    @property
+    def arguments(self) -> list[str]:
+        """Python's."""
+        module, attempt = (
+            ("trainers.worker", ["--attempt", self.attempt]) if self.attempt else ("orchestrator.supervisor", [])
+        )
+        return ["-m", module, "--store", self.store_url, "--run", self.spec.name, *attempt]
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class LaunchError(ProviderError):
 
 
 class LeftBehind(ProviderError):
-    """The machine is confirmed gone, but something that came with it could not be removed."""
+    """Nothing more can be done: what came with a machine could not be removed, or an own host does not answer."""
 
     def __init__(self, message: str, found: bool):
         super().__init__(message)
@@ -166,6 +170,10 @@ class Provider(Protocol):
 
     def tunnel(self, machine: Machine, port: int) -> list[str] | None:
         """A command that makes a port of its loopback this computer's. None where there is no need, or no way yet."""
+        return None
+
+    def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+        """A command that runs one more argument, a shell's line, on a node. None if this computer has no way in."""
         return None
 
     def probe(self, machine: Machine) -> Presence:

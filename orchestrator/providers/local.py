@@ -81,16 +81,18 @@ class LocalProvider(Provider):
 
     def start(self, machine: Machine, job: MachineJob) -> None:
         folder = Path(machine.handle["folder"])
-        command = [sys.executable, "-m", "trainers.worker", "--store", job.store_url, "--run", job.spec.name]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # By default torch's threads spin so long for each other that a busy computer trains several times slower.
             env = {"ORCH_SCRATCH": tempfile.mkdtemp(dir=folder), "GOMP_SPINCOUNT": os.getenv("GOMP_SPINCOUNT", "10000")}
-            child = spawn([*command, "--attempt", str(job.attempt)], Path(machine.handle["log"]), env)
+            child = spawn([sys.executable, *job.arguments], Path(machine.handle["log"]), env)
             self._children[machine.name] = child
             (folder / "pid").write_text(f"{child.pid} {start_of(psutil.Process(child.pid))}")
         except (OSError, psutil.Error) as error:
             raise LaunchError("setup", f"Cannot start a worker on this computer: {error}") from error
+
+    def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+        return ["sh", "-c"] if machine.handle["host"] == socket.gethostname() else None
 
     def probe(self, machine: Machine) -> Presence:
         if machine.handle["host"] != socket.gethostname():

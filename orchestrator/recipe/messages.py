@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from orchestrator.errors import did_you_mean
 from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.rules import KeyPath, Problem
-from orchestrator.recipe.schema import DataSource
+from orchestrator.recipe.schema import DataSource, OwnHost
 
 # What other trainers call our keys.
 _KNOWN_AS = {
@@ -78,8 +78,7 @@ def _wanted(detail: ErrorDetails) -> str:
 
 def _suggest_key(dotted: str) -> str:
     parent, _, leaf = dotted.rpartition(".")
-    if parent == "data.mix":
-        known = list(DataSource.model_fields)
+    if known := {"data.mix": DataSource.model_fields, "compute.hosts": OwnHost.model_fields}.get(parent):
         return did_you_mean(leaf, known) or f" An entry takes: {', '.join(known)}."
     keys = list(all_keys())
     elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from orchestrator.recipe.choices import Choices
 from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
 from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, Method, ObjectiveName, Training
 from orchestrator.recipe.values import (
+    Address,
     Count,
     Deadline,
     Digit,
@@ -18,6 +19,7 @@ from orchestrator.recipe.values import (
     Name,
     Natural,
     Positive,
+    Rate,
     Share,
     Text,
     Usd,
@@ -225,9 +227,25 @@ class Checkpoint(Section):
     """The file that a `command` writes last in each checkpoint. Default: any usual name, like `DONE`."""
 
 
+class OwnHost(Section):
+    """An entry of `compute.hosts`. It may be only its address."""
+
+    address: Address
+    usd_per_hour: Annotated[Rate, Field(le=100_000)] = 0.0
+    devices: Annotated[tuple[Natural, ...], Listed] = ()
+    folder: Text = "~"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, entry: object) -> object:
+        return {"address": entry} if isinstance(entry, str) else entry
+
+
 class Compute(Section):
     providers: Annotated[tuple[Annotated[Text, Lowered], ...], Listed, MACHINE | LIVE | SHARED] = ()
-    """SkyPilot's clouds to rent from. Default: every one that is set up."""
+    """SkyPilot's clouds to rent from, or `host` to rent nothing beside `compute.hosts`. Default: every one set up."""
+    hosts: Annotated[tuple[OwnHost, ...], Listed, Field(max_length=64), MACHINE | LIVE | SHARED] = ()
+    """Your own GPU machines, as `ssh` names them. An entry may be `{address, usd_per_hour, devices, folder}`."""
     regions: Annotated[tuple[Text, ...], Listed, MACHINE | LIVE] = ()
     """Regions or zones to rent in. Default: any."""
     gpus: Annotated[tuple[Gpu, ...], Listed, MACHINE | LIVE] = ()

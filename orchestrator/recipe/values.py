@@ -10,6 +10,8 @@ MAX_NAME_LENGTH = 80
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9_-])?")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _GPU = re.compile(r"([A-Za-z0-9][\w .-]*?)\s*(?::\s*([1-9]\d{0,3}))?")
+# ssh may put these names into a shell's command, such as a ProxyCommand.
+_ADDRESS = re.compile(r"(?:ssh://)?((?:\w[\w.+@-]*@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:.]+\]))(?::([1-9]\d{0,4}))?", re.ASCII)
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)")
 _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
@@ -36,18 +38,36 @@ def parse_gpu(text: str) -> GpuRequest:
     return GpuRequest(match[1], int(match[2]) if match[2] else None)
 
 
-def deadline_time(text: str, launched_at: float) -> float:
-    """The deadline in seconds since the epoch. A duration counts from the launch."""
+def parse_address(text: str) -> tuple[str, str | None]:
+    """`USER@HOST`, and the port."""
+    if not (match := _ADDRESS.fullmatch(text.strip())) or len(text) > 300:
+        raise ValueError("must be HOST, USER@HOST or USER@HOST:PORT. Other options belong in ~/.ssh/config")
+    return match[1], match[2]
+
+
+def span_s(text: str) -> float | None:
+    """Of a duration like `1d12h`. None for any other text."""
     lowered = text.strip().lower()
     spans = _SPAN.findall(lowered)
     if spans and not _SPAN.sub("", lowered).strip():
-        return launched_at + sum(float(number) * _UNIT_S[unit[0]] for number, unit in spans)
+        return sum(float(number) * _UNIT_S[unit[0]] for number, unit in spans)
+    return None
+
+
+def deadline_time(text: str, launched_at: float) -> float:
+    """The deadline in seconds since the epoch. A duration counts from the launch."""
+    if (seconds := span_s(text)) is not None:
+        return launched_at + seconds
     try:
         if ":" in text:  # A bare date could mean the start or the end of that day.
             return datetime.fromisoformat(text.strip()).timestamp()
     except ValueError:
         pass
     raise ValueError("must be a duration with a unit, like 36h or 1d12h, or a time, like 2027-03-01T09:00Z")
+
+
+def _checked_address(text: str) -> str:
+    return ":".join(filter(None, parse_address(text)))
 
 
 def _checked_gpu(text: str) -> str:
@@ -98,11 +118,13 @@ Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_checked_variable)]
 Gpu = Annotated[str, AfterValidator(_checked_gpu)]
 Deadline = Annotated[str, AfterValidator(_checked_deadline)]
+Address = Annotated[str, AfterValidator(_checked_address)]
 Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Usd = Annotated[float, Field(gt=0), BeforeValidator(_dollars)]
+Rate = Annotated[float, Field(ge=0), BeforeValidator(_dollars)]
 
 
 RUN_PREFIX = "run:"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from orchestrator.doorway import Doorway
 from orchestrator.home import replace_text
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.books.status import Status
@@ -33,6 +34,9 @@ def main() -> None:
     parser.add_argument("--run", required=True)
     arguments = parser.parse_args()
     own_machine = os.environ.get("ORCH_MACHINE")
+    doorway = Doorway(own_machine or "")
+    if own_machine:  # `orch ssh` reaches a worker through the computer that rented it.
+        doorway.lead_to(os.environ, Path.cwd())
     retrying = Retrying(
         retry=retry_if_exception_type((Supervised, StoreError)),
         stop=stop_after_delay(_HANDOVER_S if own_machine else 0),

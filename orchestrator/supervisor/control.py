@@ -21,6 +21,7 @@ from orchestrator.runs.books.journal import (
 )
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, list_statuses, read_status
+from orchestrator.runs.people import this_person
 from orchestrator.runs.records import Cancel, Event, RunKeys, RunSpec, RunState, codec, find_cancel
 from orchestrator.runs.records.identity import check_life
 from orchestrator.runs.store import Store, StoreError
@@ -51,7 +52,7 @@ def supervise(
         supervisor = Supervisor(
             spec, journal, Providers(provider), own_machine=own_machine, keep_machine=keep_machine, history=history
         )
-        with staying_awake() if spec.billed else nullcontext():
+        with nullcontext() if spec.local and not spec.billed else staying_awake():
             state = supervisor.run(observer)
     if not was_finished:
         _after_finish(store, Status(spec, state, held.clock.now()), observer)
@@ -79,12 +80,12 @@ def _after_finish(store: Store, status: Status, observer: Observer | None) -> No
         observer(status, [f"Warning: {problem}"])
     with suppress(StoreError):
         list_statuses(store)  # Brings the index up to date, so that `status` never has many runs to read.
-        if status.spec.billed and not status.spec.unknown_settings:
+        if (status.spec.billed or not status.spec.local) and not status.spec.unknown_settings:
             record_run(store, status.spec, status.state)
 
 
 def request_cancel(store: Store, run: str, keep_machine: bool = False, save: bool = True) -> None:
-    codec.write(store, RunKeys(run).cancel, Cancel(save=save, keep_machine=keep_machine))
+    codec.write(store, RunKeys(run).cancel, Cancel(save=save, keep_machine=keep_machine, by=this_person()))
 
 
 def cancel(store: Store, run: str, *, save: bool = True, observer: Observer | None = None) -> RunState:

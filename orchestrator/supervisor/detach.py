@@ -31,7 +31,7 @@ _POLL_S = 0.2
 
 def supervisor_offers(spec: RunSpec) -> list[Offer]:
     names = sorted({option.offer.provider for option in spec.options})
-    chosen = Providers().chosen(names).items()
+    chosen = Providers().kinds(names).items()
     if offers := [offer for provider, own in chosen for offer in provider.supervisor_offers(own)]:
         return offers
     raise OrchError(f"None of {', '.join(names)} offers a small on-demand machine for --detach.")

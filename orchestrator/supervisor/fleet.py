@@ -12,7 +12,7 @@ from orchestrator.providers.base import Launched, LaunchError, LeftBehind, Machi
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal, load_state
 from orchestrator.runs.books.lease import Supervised
-from orchestrator.runs.records import PRICE_MARGIN, Attempt, Ending, Event, Refused, RunDeleted, RunKeys, codec
+from orchestrator.runs.records import PRICE_MARGIN, Attempt, Ending, Event, Orders, Refused, RunDeleted, RunKeys, codec
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.runs.records.options import Offer
@@ -209,7 +209,12 @@ class Fleet:
 
     def _refused(self, machine: Machine, attempt: Attempt, refused: Refused) -> None:
         text = f"Skipping {refused}" if refused.lasting_scope else f"Could not launch {refused}"
-        text = f"No capacity for {machine.offer}." if refused.kind == "capacity" else text
+        if refused.kind == "capacity":
+            text = (
+                f"Cannot have {machine.offer} now: it is busy."
+                if machine.offer.lodging
+                else f"No capacity for {machine.offer}."
+            )
         # The next attempt takes this number again, and must not mistake this folder for a successor's.
         keys = RunKeys(self._journal.state.run).attempt(attempt.id)
         self._store.delete([keys.spec, keys.standby, keys.orders])
@@ -227,7 +232,9 @@ class Fleet:
             self.release_after[name] = now + _RETRY_S
             return
         found = error.found if isinstance(error, LeftBehind) else release.result()
-        if error:
+        if error and machine.offer.traits.owned:
+            self._dismiss_worker(machine, error)
+        elif error:
             self._journal.record(Event(text=f"Warning: {error} Remove that by hand, since it may be billed."))
         if found:
             released_at = self._released_at.get(name, now)
@@ -241,7 +248,7 @@ class Fleet:
         elif machine.billed_from is None and machine.doubt_until:
             machine = self._missed(machine)
         if final:
-            paid = machine.billed_from is not None and machine.offer.traits.billed
+            paid = machine.billed_from is not None and not machine.offer.traits.owned
             text = f"{machine.offer.provider} confirms that {name} is gone." if paid else ""
             self._journal.record(Event(machine=machine.but(gone_at=now), text=text))
         elif found:
@@ -249,6 +256,14 @@ class Fleet:
         self.release_after[name] = now + (
             min(_RETRY_S, self._provider(machine).pace.doubt_s) if machine.doubt_until and not found else 1
         )
+
+    def _dismiss_worker(self, machine: Machine, error: BaseException) -> None:
+        """A host that this computer cannot reach may still reach the store."""
+        if (attempt := self._journal.state.last_attempt_on(machine.name)) and machine.name not in self._failing:
+            orders = Orders(expires_at=machine.expires_at, cuts=machine.cuts, stop="cancel")
+            codec.write(self._store, RunKeys(self._journal.state.run).attempt(attempt.id).orders, orders)
+            self._journal.record(Event(text=f"Warning: {error} A worker that is still there is told to stop."))
+            self._failing.add(machine.name)
 
     def _missed(self, machine: Machine) -> Machine:
         """A create in doubt may have come and gone since it was last looked for."""

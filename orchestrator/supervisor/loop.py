@@ -15,7 +15,7 @@ from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.books.status import Status
-from orchestrator.runs.records import Attempt, Event, RunDeleted, RunKeys, RunState, codec
+from orchestrator.runs.records import Act, Attempt, Event, RunDeleted, RunKeys, RunState, codec
 from orchestrator.runs.records.machines import Pace, Presence
 from orchestrator.runs.records.messages import Cancel, Heartbeat, RunSpec, find_cancel
 from orchestrator.runs.store import StoreError
@@ -206,7 +206,9 @@ class Supervisor:
             case actions.Release(machine):
                 self._fleet.release(machine)
             case actions.Conclude(verdict, message):
-                record(Event(verdict=verdict, text=message))
+                by = self._cancel.by if self._cancel and verdict == "cancelled" else None
+                act = Act(what=verdict, by=by, at=self._clock.now()) if by else None
+                record(Event(verdict=verdict, text=message, act=act))
             case actions.Finish():
                 self._finish()
             case _:

@@ -30,7 +30,7 @@ class Unseen:
         machine, beat = self._machine, self._beat
         end = self.latest_end(now, beat.at if beat else machine.began_at)
         if beat and beat.outcome:
-            end = min(end, beat.at + pace.self_removal_s, beat.notice_at or end)
+            end = min(end, max(beat.at, beat.stays_until or 0) + pace.self_removal_s, beat.notice_at or end)
         return machine.but(billed_from=machine.began_at, billed_until=end, gone_by=end)
 
 

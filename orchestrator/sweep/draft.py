@@ -11,13 +11,13 @@ from orchestrator.groups.request import GroupRequest
 from orchestrator.launch import Draft
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
-from orchestrator.launch.draft import traits_of
-from orchestrator.providers.registry import with_provider
+from orchestrator.providers.registry import traits_of, with_provider
 from orchestrator.recipe import Recipe, load_recipe, override
 from orchestrator.recipe.keys import affects, differences
 from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
 from orchestrator.recipe.values import MAX_NAME_LENGTH
 from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
+from orchestrator.runs.people import this_person
 from orchestrator.runs.records import RunSpec, codec
 from orchestrator.runs.store import Store, open_store
 from orchestrator.sweep import space
@@ -84,10 +84,10 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
             raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
         drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, group=recipe.name, threads=threads)))
 
-    estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan)
+    estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan and draft.spec.billed)
     fallback_usd = max(draft.spec.budget_usd or 0.0 for draft in drafts)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
-    sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials))
+    sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
     sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd)
     return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd)])
 

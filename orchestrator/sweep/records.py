@@ -16,6 +16,7 @@ class Sweep(HoldsRecipe):
     local: bool  # It was started for this computer alone.
     trials: tuple[Trial, ...]
     budget_usd: float | None = None  # None only where nothing costs money.
+    launched_by: str | None = None
 
 
 class Charge(Record):

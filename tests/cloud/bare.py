@@ -11,7 +11,7 @@ import filelock
 import platformdirs
 from packaging.utils import canonicalize_name
 
-from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned
+from orchestrator.providers.packages import MACHINE_FILES, pinned
 from tests.cloud.network import GATEWAY
 from tests.cloud.servers import serve_http
 from tests.data.fake_hub import Hub
@@ -22,7 +22,7 @@ URL = f"http://{GATEWAY}:{_PORT}"
 
 def wheelhouse():
     """The training dependencies as this computer's pip finds them. They are kept in the user's cache folder."""
-    wanted = [*pinned("train"), "pip", "setuptools", "wheel"]
+    wanted = [*pinned("train"), "pip", "setuptools", "uv", "wheel"]
     constraints = MACHINE_FILES / "constraints.txt"
     key = hashlib.sha256(f"{wanted} {sys.version}".encode()).hexdigest()[:12]
     folder = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-wheels-{key}"
@@ -48,6 +48,7 @@ class Bare:
         serve(serve_http(_PORT, self._respond))
         self.hub_settings = {"HF_ENDPOINT": self.hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
         index = {"UV_OFFLINE": "0", "UV_DEFAULT_INDEX": f"{URL}/simple", "UV_PYTHON_DOWNLOADS": "never"}
+        index |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{URL}/simple", "PIP_TRUSTED_HOST": GATEWAY}
         self.settings = self.hub_settings | index
 
     def _respond(self, request):

@@ -83,6 +83,10 @@ class Cloud:
         settings |= self.bare.hub_settings if self.bare else {}
         return Laptop(self.network, disk, self._image, self._certificate[0], files, settings, shared)
 
+    @property
+    def certificate(self):
+        return self._certificate[0]
+
     def listed(self):
         return [instance for account in self.accounts for instance in account.listed()]
 

@@ -54,7 +54,7 @@ def boot_machine(network, disk, image, certificate, public_key, gpu, settings, b
     files = _shared_files(MACHINE_HOME, certificate) | {
         str(customize): SITE_CUSTOMIZE,
         f"{MACHINE_HOME}/.ssh/authorized_keys": f"{public_key}\n",
-        "/etc/ssh/sshd_config": _sshd_config(settings),
+        "/etc/ssh/sshd_config": sshd_config(settings),
         "/run/sshd/.keep": "",
     }
     if gpu:
@@ -70,11 +70,15 @@ def boot_machine(network, disk, image, certificate, public_key, gpu, settings, b
         files=files,
     )
     host = network.add_host(layout, bare and bare.bits_per_s)
+    start_sshd(network, host)
+    return host
+
+
+def start_sshd(network, host):
     start = "ssh-keygen -q -t ed25519 -N '' -f /run/sshd/key && /usr/sbin/sshd -E /tmp/sshd.log"
     subprocess.run(host.command(["sh", "-c", start]), env={"PATH": PATH}, stdin=subprocess.DEVNULL, check=True)
     with network.entered():
         wait_for_port(host.address, 22)
-    return host
 
 
 class Laptop:
@@ -138,7 +142,7 @@ def _shared_files(home, certificate):
     } | {f"{home}/.sky/catalogs/v8/{name}": text for name, text in catalog_files().items()}
 
 
-def _sshd_config(own_settings):
+def sshd_config(own_settings):
     settings = SETTINGS | {"ORCH_ALLOW_CPU": "1"} | own_settings
     return (
         "HostKey /run/sshd/key\nPermitRootLogin yes\nPasswordAuthentication no\nUsePAM no\n"

@@ -162,6 +162,6 @@ def report_download(n_bytes: int) -> None:
         FileLink(Path(folder)).send(Report(downloaded_bytes=n_bytes))
 
 
-def runs_on_rented_machine() -> bool:
+def runs_on_remote_machine() -> bool:
     folder = os.environ.get(LINK_VARIABLE)
-    return bool(folder) and not FileLink(Path(str(folder))).assignment().attempt.option.offer.traits.owned
+    return bool(folder) and FileLink(Path(str(folder))).assignment().attempt.option.offer.traits.remote

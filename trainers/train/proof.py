@@ -26,14 +26,14 @@ def require_cuda(option: Option) -> None:
         warnings.simplefilter("always")
         found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     offer = option.offer
-    if found < offer.gpu_count and owes_gpus(offer) and not offer.traits.owned:
+    if found < offer.gpu_count and owes_gpus(offer) and offer.traits.remote:
         reasons = " ".join(str(each.message) for each in said)
         raise BadHost(f"torch {torch.__version__} can use {found} of {offer.gpu_count} GPUs. {reasons}".strip())
 
 
 def prove(hardware: Hardware, option: Option) -> float | None:
     """Collective. Returns the GB/s between ranks, where there are several."""
-    if option.offer.traits.owned:
+    if not option.offer.traits.remote:
         return None
     try:
         gb_s = in_background(_exercise, hardware).result(PATIENCE_S)

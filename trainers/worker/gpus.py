@@ -1,6 +1,7 @@
 """Read the GPUs through NVML or rocm-smi, and notice when they mostly wait."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -37,7 +38,7 @@ class _Nvidia:
         version = nvml.nvmlSystemGetCudaDriverVersion()
         self.cuda_version: tuple[int, int] | None = (version // 1000, version % 1000 // 10)
         self._handles, self.names = [], list[str]()
-        for index in range(nvml.nvmlDeviceGetCount()):
+        for index in _given_indices() or range(nvml.nvmlDeviceGetCount()):
             with suppress(nvml.NVMLError):  # It has fallen off the bus, or is another tenant's.
                 self._handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
                 self.names.append(str(nvml.nvmlDeviceGetName(self._handles[-1])))
@@ -56,6 +57,13 @@ class _Nvidia:
                 with suppress(nvml.NVMLError):
                     sample[name] = float(read(handle))
         return samples
+
+
+def _given_indices() -> list[int]:
+    """NVML sees every GPU, whichever CUDA is given. The two number them alike only in the order of the bus."""
+    parts = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    alike = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" and all(map(str.isdecimal, parts))
+    return list(map(int, parts)) if alike else []
 
 
 class _Amd:

@@ -1,6 +1,7 @@
 """The job on this node, from its preparation to its end: what it reports, and how it is stopped."""
 
 import math
+import os
 import threading
 import time
 from contextlib import suppress
@@ -9,9 +10,10 @@ from dataclasses import replace
 import psutil
 
 from orchestrator.background import start_thread
+from orchestrator.doorway import Doorway
 from orchestrator.runs.records import Outcome, StopReason
 from trainers.session.failures import outcome_of
-from trainers.session.link import Control, FileLink, Inbox, Report, Tail
+from trainers.session.link import LINK_VARIABLE, Control, FileLink, Inbox, Report, Tail
 from trainers.worker.commands import Command
 from trainers.worker.endings import Evidence, judge
 from trainers.worker.gpus import Gpus
@@ -50,6 +52,8 @@ class NodeJob:
         self._not_started: Outcome | None = None
         self._kill_at = math.inf
         self._oom_kills = host_oom_kills()
+        self._doorway = Doorway(context.attempt.machine)
+        self._doorway.lead_to(os.environ, context.scratch.root)
 
     @property
     def saving(self) -> bool:
@@ -214,5 +218,7 @@ class NodeJob:
         with self._starting:
             if self._over:
                 raise Ended(Outcome(kind="stopped", stop_reason=self.control.stop))
+            # A script that is started by hand must not report, or save, as this attempt.
+            self._doorway.lead_to({name: v for name, v in command.env.items() if name != LINK_VARIABLE}, command.cwd)
             self._tree = Tree(command.argv, command.env, command.cwd, self._log.write)
             return self._tree

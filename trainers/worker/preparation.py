@@ -57,7 +57,7 @@ class Context:
 def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callable[[str, Command], None]) -> Command:
     """Returns the job's command. `run` runs a named set-up command to its end."""
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
-    if not context.traits.owned and (problem := _host_problem(context, progress, gpus)):
+    if context.traits.remote and (problem := _host_problem(context, progress, gpus)):
         raise Ended(Outcome(kind="bad_host", message=problem))
     uploads = {kind: _fetch(context, progress, kind) for kind in spec.uploads}
     progress.set(phase="starting")
@@ -76,15 +76,14 @@ def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callab
 def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> str | None:
     recipe = context.spec.recipe
     torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()  # It may bring its own.
-    return (
-        host.gpu_problem(context.attempt.option.offer, gpus, torch_cuda)
-        or host.cuda_problem(context.attempt.option.offer, gpus)
-        or host.disk_problem(context.scratch.root)
-        or host.network_problem(
-            context.store,
-            node_root(context.keys, context.nodes.rank),
-            lambda up, down: progress.add(uploaded_bytes=up, downloaded_bytes=down),
-        )
+    offer = context.attempt.option.offer
+    problem = host.gpu_problem(offer, gpus, torch_cuda) or host.cuda_problem(offer, gpus)
+    if problem or context.traits.owned:  # A slow disk or link is no reason to pay for another machine.
+        return problem
+    return host.disk_problem(context.scratch.root) or host.network_problem(
+        context.store,
+        node_root(context.keys, context.nodes.rank),
+        lambda up, down: progress.add(uploaded_bytes=up, downloaded_bytes=down),
     )
 
 
@@ -115,7 +114,7 @@ def _set_up_script(context: Context, uploaded: Path | None, run: Callable[[str, 
     scratch.metrics_file.touch()
     if uploaded:
         _make_programs_executable(uploaded)
-    needs_overlay = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or not context.traits.owned))
+    needs_overlay = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or context.traits.remote))
     python = make_overlay(scratch / "venv") if needs_overlay else own_python(scratch / "bin")
     env = commands.script_environment(spec, context.attempt, context.nodes, scratch, python)
     if needs_overlay:

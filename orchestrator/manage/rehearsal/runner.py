@@ -10,12 +10,11 @@ from pathlib import Path
 from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import Draft, create_run, prepare_launch
 from orchestrator.launch.checks import Finding
-from orchestrator.launch.draft import traits_of
 from orchestrator.manage.cleanup import delete_run
 from orchestrator.manage.export import export_run
 from orchestrator.manage.rehearsal import sample
 from orchestrator.manage.rehearsal.stages import Stages
-from orchestrator.providers.registry import with_provider
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
 from orchestrator.recipe import Recipe
 from orchestrator.runs import checkup
 from orchestrator.runs.books.status import Status, read_status
@@ -37,7 +36,7 @@ def draft_rehearsal(
     if like:
         where = {name: getattr(like.compute, name) for name in ("providers", "regions", "image")}
         recipe = recipe.changed("compute", **where).changed("checkpoint", store=like.checkpoint.store)
-    recipe = with_provider(recipe, provider)
+    recipe = without_hosts(with_provider(recipe, provider), "--rent")
     if not all(traits.billed for traits in traits_of(recipe)):
         raise InputError("--rent tries a cloud. To try this computer, run `orch launch RECIPE --smoke`.")
     draft = prepare_launch(recipe, store=store, progress=progress)

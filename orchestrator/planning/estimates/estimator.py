@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.gpus import Gpu, is_requested
 from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
@@ -22,6 +22,7 @@ from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records import Offer
 
 _MORE_NODES = (2, 3, 4, 6, 8)
+_SYSTEM_GB = 35  # Of a planned disk, what an own host has already.
 UNKNOWN_GPU = Misfit("unknown GPU: orch has no facts on its speed or memory")
 
 
@@ -67,6 +68,11 @@ class Estimator:
             performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, *key))
         if isinstance(performance, Misfit):
             return performance
+        if offer.lodging and job.work:
+            needed_gb, free_gb = disk_gb(job.work, job.upload_bytes) - _SYSTEM_GB, offer.lodging.disk_gb
+            if needed_gb > free_gb:
+                return Misfit(f"needs {needed_gb} GB of disk, has {free_gb:,.0f}", needed_gb / max(1.0, free_gb))
+            performance = replace(performance, least_link_gb_s=0.0)  # Its owner knows what it is.
         rate = experience.preemptions_per_hour(offer) if offer.spot else None
         return estimate(job, offer, performance, experience.site, rate, experience.boot_s.get(offer.provider, BOOT_S))
 
@@ -131,13 +137,16 @@ class Estimator:
 class Survey:
     estimates: list[Estimate]  # On both markets, in no order.
     rejected: list[Rejection]
+    unfit_hosts: dict[str, str]  # By address: why the job fits nothing there.
 
 
-def survey(job: Job, listings: Sequence[Listing], experience: Experience) -> Survey:
+def survey(job: Job, listings: Sequence[Listing], experience: Experience, own: Sequence[Offer] = ()) -> Survey:
     """Several nodes count only if the recipe asks for them, or if it leaves the size open and no single one fits."""
     compute, estimator = job.recipe.compute, Estimator(job, experience)
     # A script may use every GPU that it finds, and so must not land on more than it was written for.
-    machines = requested(listings, compute, default_count=1 if job.work is None else None)
+    wanted = requested([*listings, *own], compute, default_count=1 if job.work is None else None)
+    machines = [row for row in wanted if isinstance(row, Listing)]
+    at_hosts, misfits, unfit_hosts = _at_hosts(job, estimator, own, [row for row in wanted if isinstance(row, Offer)])
     nodes, rejected = compute.nodes or 1, []
     if nodes > 1:
         lonely = {(row.gpu, row.gpu_count, row.provider): None for row in machines if not _joins_nodes(row)}
@@ -151,7 +160,24 @@ def survey(job: Job, listings: Sequence[Listing], experience: Experience) -> Sur
         for nodes in _MORE_NODES:
             if estimates := estimator.survey(to_offers(whole, nodes, experience.site.region))[0]:
                 break
-    return Survey(estimates, unfit + rejected)
+    return Survey(estimates + at_hosts, unfit + rejected + misfits, unfit_hosts)
+
+
+def _at_hosts(
+    job: Job, estimator: Estimator, own: Sequence[Offer], wanted: Sequence[Offer]
+) -> tuple[list[Estimate], list[Rejection], dict[str, str]]:
+    if (job.recipe.compute.nodes or 1) > 1:
+        return [], [], {offer.region: "it is one machine, and compute.nodes asks for more" for offer in own}
+    estimates, rejected, unfit = list[Estimate](), list[Rejection](), {}
+    for address, largest in {offer.region: offer for offer in own}.items():
+        found, misfits = estimator.survey(offer for offer in wanted if offer.region == address)
+        estimates += found
+        if misfits and not found:
+            rejected.append(nearest := min(misfits, key=lambda each: each.excess))
+            unfit[address] = f"on {nearest.gpu_count}x {nearest.gpu} the job {nearest.why}"
+        elif not found:
+            unfit[address] = f"compute.gpus does not name its GPUs. To use them, add {largest.gpu} there"
+    return estimates, rejected, unfit
 
 
 def _joins_nodes(row: Listing) -> bool:

@@ -52,6 +52,9 @@ def _transfer_fixes(job: Job, site: Site, estimate: Estimate) -> Iterator[str]:
 
 def tips(job: Job, ranked: Sequence[Estimate], candidates: Sequence[Option]) -> Iterator[str]:
     best, compute = ranked[0].option, job.recipe.compute
+    if best.offer.traits.owned:
+        return
+    candidates = [option for option in candidates if not option.offer.traits.owned]
     if compute.market == "auto" and not best.offer.spot and best.hours() > compute.spot_max_hours:
         from orchestrator.policy.deadline.live import likely_saving_usd
 

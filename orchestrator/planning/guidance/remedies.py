@@ -13,6 +13,7 @@ from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import Market, in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
 from orchestrator.recipe import override
+from orchestrator.runs.records import Offer
 
 _PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
 _SHORTEST_SEQ_LEN = 256
@@ -25,7 +26,7 @@ def what_would_fit(job: Job, market: Market) -> list[str]:
     found = []
     for steps in _changes(job):
         for sets in steps:
-            if best := _cheapest(job, sets, listings):
+            if best := _cheapest(job, sets, listings, market.own):
                 found.append(f"{' '.join(f'--set {each}' for each in sets)}: fits {_machine(best)}")
                 break
     if job.work and not any("compute.gpus" in line for line in found) and not market.reference:
@@ -55,11 +56,11 @@ def _changes(job: Job) -> Iterator[list[list[str]]]:
     yield [[f"train.batch_size={size}"] for size in (8, 16, 32, 64) if size > work.batch_size]
 
 
-def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing]) -> Estimate | None:
+def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing], own: Sequence[Offer] = ()) -> Estimate | None:
     with suppress(InputError):  # The change clashes with another key.
         recipe = override(job.recipe, sets)
         changed = replace(job, recipe=recipe, work=job.work and workload(recipe, job.work.model, None, job.work.setup))
-        estimates = survey(changed, listings, Experience()).estimates
+        estimates = survey(changed, listings, Experience(), own).estimates
         return min(estimates, key=lambda each: each.option.total_usd(), default=None)
     return None
 

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 
+from orchestrator.background import in_background
 from orchestrator.errors import InputError, OrchError, did_you_mean, install_command, require_extra
 from orchestrator.gpus import GPUS, find_gpu, is_requested
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
+from orchestrator.providers.base import PriceList
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records import RENTED, Offer
+from orchestrator.runs.records import HOST, RENTED, Offer
 from orchestrator.units import some
 
 _PRICED_IN_FULL = 4000  # Listings. Past this, only the cheapest of each kind of machine are priced.
@@ -27,10 +29,39 @@ class Market:
     source: str  # For people.
     reference: bool = False
     notes: tuple[str, ...] = ()
+    own: Sequence[Offer] = ()  # At the user's hosts.
 
 
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
-    """The offers of the providers that bill. There is nothing to weigh in the others."""
+    """The offers of the clouds, and of the user's hosts. There is nothing to weigh in this computer."""
+    kinds = Providers().chosen(compute)
+    hosts = next((each for each in kinds if each.traits.owned and each.traits.remote), None)
+    if hosts is None:
+        return _for_rent(compute, prices, to_rent)
+    why_not = hosts.terms(HOST).why_not(compute)
+    asked = in_background(
+        lambda: PriceList([], [f"Left out compute.hosts: {why_not}"]) if why_not else hosts.offers(())
+    )
+    market = Market([], "compute.hosts")
+    if not all(each.traits.owned for each in kinds):
+        try:
+            rented = _for_rent(compute.model_copy(update={"providers": _clouds(compute), "hosts": ()}), prices, to_rent)
+            market = market if rented.reference else rented
+        except OrchError as error:
+            if error.exit_code != 1 or not asked.result().offers:
+                raise
+            market = replace(market, notes=(f"There is no cloud to move to. {error}",))
+    own = asked.result()
+    if not (own.offers or market.listings):
+        raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *own.problems]))
+    return replace(market, own=own.offers, notes=(*own.problems, *market.notes))
+
+
+def _clouds(compute: Compute) -> tuple[str, ...]:
+    return tuple(name for name in compute.providers if name != HOST)
+
+
+def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     barred = {name: why for name in compute.providers if (why := Providers().named(name).terms(name).why_not(compute))}
     reasons = [f"{name}: {why}" for name, why in barred.items()]
     if barred and barred.keys() == set(compute.providers):
@@ -54,7 +85,7 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
         require_extra("cloud", "sky", "Renting")
     elif importlib.util.find_spec("sky") is None:
         return _reference(f"The catalogs need the `cloud` extra: {install_command('cloud')}")
-    chosen = Providers().chosen(compute.providers).items()
+    chosen = Providers().chosen(compute).items()
     accounts = {provider: provider.accounts(names) for provider, names in chosen if provider.traits.billed}
     ready = [name for found in accounts.values() for name in found.ready]
     fixes = [f"{name}: {fix}" for found in accounts.values() for name, fix in found.problems.items()]
@@ -94,7 +125,7 @@ def _listings(offers: Iterable[Offer]) -> list[Listing]:
 def in_places(market: Market, compute: Compute) -> list[Listing]:
     """The listings at the recipe's providers and regions. Reference prices have neither."""
     listings = list(market.listings)
-    if market.reference:
+    if market.reference or not listings:
         return listings
     if compute.providers:
         found = [row for row in listings if row.provider in compute.providers]
@@ -122,7 +153,9 @@ def _nothing(key: str, wanted: Sequence[str], present: set[str], market: Market)
     return OrchError(f"Nothing in {market.source} matches {key}: {', '.join(wanted)}.{known}")
 
 
-def requested(listings: Sequence[Listing], compute: Compute, default_count: int | None) -> list[Listing]:
+def requested(
+    listings: Sequence[Listing | Offer], compute: Compute, default_count: int | None
+) -> list[Listing | Offer]:
     """The listings with the recipe's GPUs."""
     if not compute.gpus:
         return list(listings)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.background import in_background
-from orchestrator.errors import OrchError, require_extra
+from orchestrator.errors import OrchError, install_command, require_extra
 from orchestrator.providers.base import Accounts
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, checked, has_keys
@@ -27,10 +27,16 @@ def ready_providers(wanted: Sequence[str] = ()) -> Accounts:
     problems = {name: problem for name, check in checks.items() if (problem := check.result())}
     ready = [name for name in with_keys if name not in problems]
     to_explain = names if wanted else () if ready else WELL_KNOWN
-    install = "" if importlib.util.find_spec("sky") else "install orch's `cloud` extra; "
+    install = "" if importlib.util.find_spec("sky") else f"run {install_command('cloud')}; then "
     missing = {name: f"not set up: {install}{CLOUDS[name].setup}" for name in to_explain if name not in with_keys}
     left_out = {name: f"left out: {why}" for name, why in barred.items() if wanted or has_keys(name)}
     return Accounts(ready, problems | missing | left_out)
+
+
+def is_any_cloud_set_up() -> bool:
+    """Quick: whether its keys work is not asked."""
+    usable = (name for name, cloud in CLOUDS.items() if not cloud.terms.barred)
+    return importlib.util.find_spec("sky") is not None and any(map(has_keys, usable))
 
 
 def _problem(name: str) -> str | None:

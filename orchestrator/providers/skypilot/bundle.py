@@ -1,27 +1,20 @@
 """Write the folder that a machine receives for one job: this package, its pins, and the job's settings.
 
-The package is copied from wherever it was imported, so a checkout, a wheel and a git install ship alike.
 Values reach the shell only through `shlex`, and secrets only in a file that the job deletes as it starts.
 """
 
-import io
 import json
 import math
 import shlex
 import shutil
-import tarfile
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from orchestrator import __version__
-from orchestrator.errors import OrchError
+from orchestrator.providers import packages, shipping
 from orchestrator.providers.base import MachineJob
-from orchestrator.providers.skypilot import packages
 from orchestrator.providers.skypilot.clouds import CLOUDS, unwanted_key_paths
-from orchestrator.runs.records import AttemptKeys, Machine, Shape, find_attempt_spec
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records import Machine, Shape
+from orchestrator.runs.store import open_store
 
 STATE = ".orch-machine"  # In the machine's home folder.
 IDLE_S = 120  # Time enough for a live supervisor to release the machine, or to give it a sweep's next trial.
@@ -32,31 +25,17 @@ def job_name(job: MachineJob) -> str:
     return job.attempt or "supervisor"
 
 
-def planned_shape(job: MachineJob, store: Store) -> Shape | None:
-    """None if it cannot be read. The machine then installs enough for any."""
-    with suppress(OrchError):
-        if job.attempt:
-            return find_attempt_spec(store, AttemptKeys(job.spec.name, job.attempt)).option.shape
-    return None
-
-
 def archive(machine: Machine, job: MachineJob, secrets: Mapping[str, str], shape: Shape | None) -> bytes:
     """The bundle, as machine/begin.sh reads it."""
-    packed = io.BytesIO()
-    with tempfile.TemporaryDirectory(prefix="orch-") as private:
-        write_bundle(Path(private, "bundle"), machine, job, secrets, shape)
-        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, dereference=True) as tar:
-            tar.add(Path(private, "bundle"), ".")
-    return packed.getvalue()
+    return shipping.packed(lambda folder: write_bundle(folder, machine, job, secrets, shape))
 
 
 def write_bundle(
     folder: Path, machine: Machine, job: MachineJob, secrets: Mapping[str, str], shape: Shape | None = None
 ) -> None:
     folder.mkdir(mode=0o700)
-    _copy_package(folder / "code")
-    for name, lines in _package_lists(machine, job, shape).items():
-        (folder / name).write_text("".join(f"{line}\n" for line in lines))
+    shipping.copy_package(folder / "code")
+    shipping.write_lists(folder, _package_lists(machine, job, shape))
     _copy_misplaced_keys(folder / "keys", [machine.offer.provider] if job.attempt else _providers(machine, job))
     (folder / "settings.sh").write_text(_settings(machine, job), encoding="utf-8")
     watch = {
@@ -97,18 +76,11 @@ def _package_lists(machine: Machine, job: MachineJob, shape: Shape | None) -> di
     if not job.attempt:
         at = _providers(machine, job)
         return {"requirements.txt": packages.for_supervisor(at), "ranges.txt": packages.supervisor_ranges(at)}
-    lists = {
-        "requirements.txt": packages.for_worker(job.spec, shape),
-        "kernels.txt": packages.for_kernels(job.spec),
-        "fetcher.txt": [] if job.spec.recipe.command else packages.for_fetcher(),  # A command's workdir is small.
-    }
-    return {name: lines for name, lines in lists.items() if lines}
+    fetcher = [] if job.spec.recipe.command else packages.for_fetcher()  # A command's workdir is small.
+    return shipping.worker_lists(job, shape) | {"fetcher.txt": fetcher}
 
 
 def _settings(machine: Machine, job: MachineJob) -> str:
-    module = "trainers.worker" if job.attempt else "orchestrator.supervisor"
-    arguments = ["-m", module, "--store", job.store_url, "--run", job.spec.name]
-    arguments += ["--attempt", job.attempt] if job.attempt else []
     unwanted = unwanted_key_paths(machine.offer.provider, supervisor=not job.attempt)
     misplaced = [str(Path.home() / cloud.misplaced_key) for cloud in CLOUDS.values() if cloud.misplaced_key]
     return (
@@ -121,18 +93,5 @@ def _settings(machine: Machine, job: MachineJob) -> str:
         f"needs_compiler={'1' if job.attempt and packages.needs_compiler(job.spec) else ''}\n"
         f"misplaced=({shlex.join(misplaced)})\n"
         f"unwanted=({shlex.join(unwanted)})\n"
-        f"arguments=({shlex.join(arguments)})\n"
+        f"arguments=({shlex.join(job.arguments)})\n"
     )
-
-
-def _copy_package(target: Path) -> None:
-    for package in ("orch", "orchestrator", "trainers"):
-        shutil.copytree(
-            packages.PACKAGES / package, target / package, ignore=shutil.ignore_patterns("__pycache__", ".*")
-        )
-    # With this the copy counts as installed, so a detached supervisor can ship it on.
-    fields = [("Metadata-Version", "2.1"), ("Name", "orch"), ("Version", __version__)]
-    fields += [("Requires-Dist", requirement) for requirement in packages.declared()]
-    info = target / f"orch-{__version__}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("".join(f"{field}: {value}\n" for field, value in fields))

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from orchestrator.background import in_background, in_parallel
 from orchestrator.errors import OrchError
 from orchestrator.providers.base import Launched, LaunchError, MachineJob, ProviderError
+from orchestrator.providers.shipping import planned_shape
 from orchestrator.providers.skypilot import bundle, failures, inspection, listing, outbox, remote, sdk, task
 from orchestrator.providers.skypilot.machine.nodes import Node
 from orchestrator.providers.skypilot.secrets import machine_env, registry_login
@@ -122,7 +123,7 @@ class Launching:
         try:
             store = open_store(job.store_url)
             self._secrets = machine_env(job.spec, store, self._machine.offer.provider, supervisor=not job.attempt)
-            return bundle.archive(self._machine, job, self._secrets, bundle.planned_shape(job, store))
+            return bundle.archive(self._machine, job, self._secrets, planned_shape(job, store))
         except (OrchError, OSError) as error:
             raise LaunchError("unknown" if isinstance(error, ProviderError) else "setup", str(error)) from error
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from orchestrator.home import cache_dir
-from orchestrator.providers.skypilot.packages import MACHINE_FILES
+from orchestrator.providers.packages import MACHINE_FILES
 
 ARCHIVE = "bundle.tar.gz"
 _KEPT_S = 2 * 3600  # Longer than any launch.

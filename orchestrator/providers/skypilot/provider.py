@@ -98,6 +98,9 @@ class SkyPilotProvider:
     def tunnel(self, machine: Machine, port: int) -> list[str] | None:
         return remote.tunnel(machine, port)
 
+    def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+        return remote.login(machine, node, terminal=terminal)
+
     def probe(self, machine: Machine) -> Presence:
         answers = in_background(lambda: remote.answers(machine))
         try:

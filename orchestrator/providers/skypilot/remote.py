@@ -10,9 +10,9 @@ from typing import IO, Any, Literal
 
 from orchestrator.ports import HOST
 from orchestrator.providers.base import ProviderError
+from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import listing, sdk
 from orchestrator.providers.skypilot.bundle import STATE
-from orchestrator.providers.skypilot.packages import MACHINE_FILES
 from orchestrator.runs.records import Machine
 
 _CONNECT_S = 3
@@ -66,19 +66,33 @@ def reach(name: str) -> Any:
 
 
 def tunnel(machine: Machine, port: int) -> list[str] | None:
+    return _ssh(machine, 0, "-T", "-N", "-L", f"{HOST}:{port}:{HOST}:{port}")
+
+
+def login(machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+    return _ssh(machine, node, "-t" if terminal else "-T")
+
+
+def _ssh(machine: Machine, rank: int, *own_options: str) -> list[str] | None:
     if (cluster := reach(machine.name)) is None:
         return None
-    runner = cluster.get_command_runners(force_cached=True, avoid_ssh_control=True)[0]
+    runners = cluster.get_command_runners(force_cached=True, avoid_ssh_control=True)
+    runner = next(runner for node, runner in enumerate(runners) if _rank_of(cluster, node) == rank)
     quiet = sdk.load().utils.command_runner.SshMode.NON_INTERACTIVE
-    ssh, *options = runner.ssh_base_command(ssh_mode=quiet, port_forward=None, connect_timeout=_CONNECT_S * 2)
-    # SkyPilot quotes its options for a shell.
-    return [ssh, "-N", "-L", f"{HOST}:{port}:{HOST}:{port}", *shlex.split(" ".join(options))]
+    base = runner.ssh_base_command(ssh_mode=quiet, port_forward=None, connect_timeout=_CONNECT_S * 2)
+    ssh, *options = shlex.split(" ".join(base))  # SkyPilot quotes its options for a shell.
+    return [ssh, *own_options, *(option for option in options if option != "-T")]
+
+
+def _rank_of(cluster: Any, node: int) -> int:
+    """The one that SkyPilot would give it."""
+    address = cluster.cached_cluster_info.get_feasible_ips(force_internal_ips=True)[node]
+    return int(cluster.cached_internal_ips.index(address))
 
 
 def begin(cluster: Any, node: int, job_name: str, archive: bytes) -> None:
-    """Does nothing if the node has begun that job. It gets the rank that SkyPilot would have given it."""
-    addresses = cluster.cached_internal_ips
-    rank = addresses.index(cluster.cached_cluster_info.get_feasible_ips(force_internal_ips=True)[node])
+    """Does nothing if the node has begun that job."""
+    addresses, rank = cluster.cached_internal_ips, _rank_of(cluster, node)
     nodes = f"SKYPILOT_NUM_NODES={len(addresses)} SKYPILOT_NODE_RANK={rank} SKYPILOT_NODE_IPS='{' '.join(addresses)}'"
     script = shlex.quote((MACHINE_FILES / "begin.sh").read_text())
     command = f"{nodes} bash -c {script} begin.sh ~/{STATE} {shlex.quote(job_name)} && echo orch:begun"

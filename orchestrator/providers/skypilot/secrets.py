@@ -1,12 +1,10 @@
-"""Decide which secrets a machine gets, and refuse those that are missing or would expire."""
+"""Decide which secrets a rented machine gets."""
 
-import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from orchestrator import hub
-from orchestrator.errors import InputError
 from orchestrator.providers.base import ProviderError
+from orchestrator.providers.secrets import named_by, present, refuse_expiring
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.recipe import Recipe
 from orchestrator.runs.records import RunSpec
@@ -25,11 +23,11 @@ _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOK
 
 def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]:
     """Lines for the plan. They name secrets and never show one."""
-    providers = sorted({option.offer.provider for option in spec.options if option.offer.traits.remote})
+    providers = sorted({option.offer.provider for option in spec.options if not option.offer.traits.owned})
     by_role = "aws" in providers and _role_opens(store)
     if detach or providers != ["aws"] or not by_role:
-        _refuse_expiring(spec, store, "The bucket's credentials", credentials_expire_at(store))
-    names = ", ".join(_named(spec) | registry_login(spec.recipe))
+        refuse_expiring(spec, store, "The bucket's credentials", credentials_expire_at(store))
+    names = ", ".join(named_by(spec) | registry_login(spec.recipe))
     by_what: dict[str, list[str]] = {}
     for name in providers:
         by_what.setdefault(_keys_at(name, by_role), []).append(name)
@@ -40,7 +38,7 @@ def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]
     if detach:
         aws = _aws_credentials(spec)
         expiry = getattr(aws, "_expiry_time", None)  # botocore has no public way to ask.
-        _refuse_expiring(spec, store, "Your AWS credentials", expiry and expiry.timestamp())
+        refuse_expiring(spec, store, "Your AWS credentials", expiry and expiry.timestamp())
         keys = ", ".join(name for name, cloud in CLOUDS.items() if cloud.has_key_files() or (aws and name == "aws"))
         extra = "".join(f", and {name}" for name in _webhook(spec.recipe))
         lines.append(
@@ -85,7 +83,7 @@ def _role_opens(store: Store) -> bool:
 
 def machine_env(spec: RunSpec, store: Store, provider: str, *, supervisor: bool) -> dict[str, str]:
     """A supervisor also gets what it must pass on to workers."""
-    env = worker_env(store) | _named(spec)
+    env = worker_env(store) | named_by(spec)
     if not supervisor:
         kept_home = SECRET_NAMES if provider == "aws" and _role_opens(store) else ()
         return {name: value for name, value in env.items() if name not in kept_home}
@@ -95,34 +93,12 @@ def machine_env(spec: RunSpec, store: Store, provider: str, *, supervisor: bool)
 
 
 def registry_login(recipe: Recipe) -> dict[str, str]:
-    return _present(*_REGISTRY_VARIABLES) if recipe.compute.image else {}
-
-
-def _named(spec: RunSpec) -> dict[str, str]:
-    recipe = spec.recipe
-    found = _present(*recipe.secrets)
-    from_hub = (
-        recipe.model and not recipe.training.from_scratch and "model" not in spec.uploads and "://" not in recipe.model
-    )
-    if (from_hub or "HF_TOKEN" in recipe.secrets) and (token := hub.token()):
-        found["HF_TOKEN"] = token
-    if "wandb" in recipe.trackers:
-        found |= _present("WANDB_API_KEY")
-    if missing := [name for name in recipe.secrets if name not in found]:
-        raise InputError(
-            f"The recipe's `secrets` name {', '.join(missing)}, which this shell does not have. "
-            f"Run `export {missing[0]}=...`, then try again."
-        )
-    return found
+    return present(*_REGISTRY_VARIABLES) if recipe.compute.image else {}
 
 
 def _webhook(recipe: Recipe) -> dict[str, str]:
     webhook = recipe.notify.webhook
-    return _present(webhook) if webhook and webhook.isidentifier() else {}
-
-
-def _present(*names: str) -> dict[str, str]:
-    return {name: os.environ[name] for name in names if os.environ.get(name)}
+    return present(webhook) if webhook and webhook.isidentifier() else {}
 
 
 def _aws_credentials(spec: RunSpec) -> Any:
@@ -131,17 +107,3 @@ def _aws_credentials(spec: RunSpec) -> Any:
     import boto3  # Slow to import.
 
     return boto3.Session().get_credentials()
-
-
-def _refuse_expiring(spec: RunSpec, store: Store, what: str, expires_at: float | None) -> None:
-    if expires_at is None or spec.local:
-        return
-    # Twice the estimate, since estimates miss and preemptions cost time.
-    needed_hours = 2 * next(option for option in spec.options if option.offer.traits.remote).hours() + 0.5
-    left_hours = max(0.0, expires_at - store.now()) / 3600
-    if left_hours < needed_hours:
-        raise InputError(
-            f"{what} expire in {left_hours:.1f} h and a machine cannot renew them, but the run may take "
-            f"{needed_hours:.1f} h. Create an access key that lasts, then set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY and unset AWS_SESSION_TOKEN."
-        )

@@ -10,7 +10,7 @@ from orchestrator.background import in_parallel
 from orchestrator.errors import InputError
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
-from orchestrator.runs.records import Attempt, Offer, RunKeys, RunState, codec, layout, ledger
+from orchestrator.runs.records import Act, Attempt, Offer, RunKeys, RunState, codec, layout, ledger
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.messages import Heartbeat, RunSpec, find_heartbeat
 from orchestrator.runs.store import Store, StoreError
@@ -86,6 +86,12 @@ class Status:
     def supervisor(self) -> str | None:
         return None if self.state.finished else "alive" if self.supervised else "dead"
 
+    @property
+    def acts(self) -> list[Act]:
+        """The first release named nobody."""
+        by = self.spec.launched_by
+        return [*([Act(what="launched", by=by, at=self.spec.created_at)] if by else []), *self.state.acts]
+
     def to_json(self, notes: Sequence[str] = ()) -> dict[str, Any]:
         """`notes` are what the launch or resume that led here had to say."""
         beat, offers = self.beat, self.state.offers
@@ -104,6 +110,9 @@ class Status:
             "spent_usd": self.spent_usd,
             "budget_usd": self.spec.budget_usd,
             "created_at": self.spec.created_at,
+            "launched_by": self.spec.launched_by,
+            "history": [act.model_dump() for act in self.acts],
+            "kept_until": self.state.kept_until(self.at),
             "supervisor": self.supervisor,
             "may_still_be_billing": self.may_still_be_billing,
             "attempts": [

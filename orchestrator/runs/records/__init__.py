@@ -27,6 +27,17 @@ from orchestrator.runs.records.messages import (
     find_cancel,
     find_heartbeat,
 )
-from orchestrator.runs.records.options import LOCAL, RENTED, THIS_COMPUTER, Fallback, Offer, Option, Shape, Traits
+from orchestrator.runs.records.options import (
+    HOST,
+    LOCAL,
+    RENTED,
+    THIS_COMPUTER,
+    Fallback,
+    Lodging,
+    Offer,
+    Option,
+    Shape,
+    Traits,
+)
 from orchestrator.runs.records.refusals import Refused, Scope
-from orchestrator.runs.records.state import Attempt, Ending, Event, RunState, Verdict
+from orchestrator.runs.records.state import Act, Attempt, Ending, Event, RunState, Verdict

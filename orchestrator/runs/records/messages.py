@@ -101,6 +101,7 @@ class RunSpec(HoldsRecipe):
 
     created_at: float
     orch_version: str
+    launched_by: str | None = None
     total_steps: int | None = None  # Unknown for a `command`.
     data: DataInfo | None = None
     setup: ModelSetup = ModelSetup(first_release=True)
@@ -119,6 +120,7 @@ class RunSpec(HoldsRecipe):
     ranks: tuple[int, ...] = ()
     drill_since: float = 0.0  # `preempt_at` and `ranks` apply to the attempts after this.
     max_faults: int | None = None  # Paid attempts in a row that may fail, where fewer than usual should.
+    keep_failed_s: float = 0.0  # For which a worker that has failed stays, so that someone can look.
     group: str | None = None  # The sweep or bench that this run belongs to.
     times_steps: bool = False  # A bench's trial, which leaves out all work ahead of its first step that it can.
     errand_of: str | None = None  # The run whose result this one evaluates or serves.
@@ -145,8 +147,8 @@ class RunSpec(HoldsRecipe):
 
     @property
     def needs_this_computer(self) -> bool:
-        """Some of its workers may run beside the supervisor, which therefore stays on the user's computer."""
-        return not all(option.offer.traits.remote for option in self.options)
+        """Only the user's computer can start some of its workers, so the supervisor stays there."""
+        return any(option.offer.traits.owned for option in self.options)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -192,6 +194,7 @@ class Cancel(Record):
 
     save: bool = True
     keep_machine: bool = False
+    by: str | None = None
 
 
 Phase = Literal["starting", "downloading", "scoring", "restoring", "training", "saving", "exporting", "evaluating"]
@@ -263,12 +266,14 @@ class Heartbeat(Record):
     cuts: int | None = None  # Those of the orders that its watchdog has. Earlier releases take none.
     standby: bool = False  # It is a spare, whose turn has not come.
     ready_at: float | None = None  # As a spare, it had done all that it could ahead.
+    stays_until: float | None = None  # It has failed, and keeps its folder and its environment until then.
     warnings: tuple[str, ...] = ()  # The last few, each to be shown once.
     outcome: Outcome | None = None
 
     def shifted(self, ahead_s: float) -> "Heartbeat":
         """With its times on a clock that is so far ahead. Stored ones are on the store's."""
-        times = ("at", "started_at", "training_since", "stepped_at", "notice_at", "at_risk_since", "ready_at")
+        times = ["at", "started_at", "training_since", "stepped_at"]
+        times += ["notice_at", "at_risk_since", "ready_at", "stays_until"]
         return self.but(**{name: at + ahead_s for name in times if (at := getattr(self, name)) is not None})
 
     def transfer_usd(self, option: Option) -> float:

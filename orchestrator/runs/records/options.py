@@ -7,7 +7,7 @@ from pydantic import Field
 from orchestrator.recipe.schema import Precision
 from orchestrator.runs.records.codec import Value, or_else
 
-LOCAL = "local"
+LOCAL, HOST = "local", "host"
 _LARGE_VCPUS = 16
 
 
@@ -15,11 +15,22 @@ class Traits(Value):
     """What kind of provider an offer comes from. Others ask these, and never its name or whether its price is 0."""
 
     billed: bool = True  # It spends the budget, so it is planned and agreed to first.
-    owned: bool = False  # The user's own: it is not tested, and has no metadata service.
+    owned: bool = False  # The user's own: it is never deleted, and has no metadata service.
     remote: bool = True  # It shares no files or cores with the supervisor's computer.
 
 
 THIS_COMPUTER, RENTED = Traits(billed=False, owned=True, remote=False), Traits()
+
+
+class Lodging(Value):
+    """Where on the user's own host a run may stay, and what was free there when it was planned."""
+
+    folder: str  # In which orch keeps its own.
+    gpu_uuids: tuple[str, ...]  # The GPUs that may be taken.
+    gpu_gib: float  # On each.
+    capability: float  # CUDA's.
+    disk_gb: float
+    busy: bool = False  # Too few of them were free.
 
 
 class Offer(Value):
@@ -36,6 +47,7 @@ class Offer(Value):
     usd_per_hour: float = 0.0  # For all nodes.
     vcpus: float | None = None
     ram_gib: float | None = None
+    lodging: Lodging | None = None  # On an own host, whose address is the `region`.
     # The first release stored none, and had one provider of each kind.
     traits: Traits = Field(default_factory=lambda offer: THIS_COMPUTER if offer.get("provider") == LOCAL else RENTED)
 
@@ -53,6 +65,11 @@ class Offer(Value):
     def market(self) -> str:
         return "spot" if self.spot else "on-demand"
 
+    @property
+    def is_on_demand(self) -> bool:
+        """Rented, and not taken back: what a run falls back on in the end."""
+        return not (self.spot or self.traits.owned)
+
     def seconds_for(self, usd: float) -> float:
         """The machine time that costs as much."""
         return usd / self.usd_per_hour * 3600 if self.usd_per_hour else 0.0
@@ -62,6 +79,8 @@ class Offer(Value):
             return f"{self.vcpus:g} CPUs {self.market} at {self.place}"
         if not self.gpu:
             return f"a small machine at {self.place}" if self.traits.remote else "this computer"
+        if self.lodging:
+            return f"{self.gpu_count}x {self.gpu} at {self.region}"
         nodes = f"{self.nodes} nodes of " if self.nodes > 1 else ""
         return f"{nodes}{self.gpu_count}x {self.gpu} {self.market} at {self.place}"
 

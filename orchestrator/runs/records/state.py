@@ -76,6 +76,14 @@ class Attempt(Value):
         return self.but(beat=beat, from_step=from_step, marks=marks)
 
 
+class Act(Value):
+    """What a person did to a run."""
+
+    what: str  # launched, resumed or cancelled.
+    by: str
+    at: float
+
+
 class Event(Record):
     """What changed. Attempts and machines replace the ones of the same id."""
 
@@ -85,6 +93,7 @@ class Event(Record):
     state: State | None = None
     verdict: Verdict | None = None
     resumed: bool = False
+    act: Act | None = None
     attempt: Attempt | None = None
     machine: Machine | None = None
     refused: Refused | None = None
@@ -108,6 +117,7 @@ class RunState(Record):
     spares: tuple[Attempt, ...] = ()  # Those that were given up, and the present one.
     machines: tuple[Machine, ...] = ()
     refusals: tuple[Refused, ...] = ()
+    acts: tuple[Act, ...] = ()  # Since the launch.
 
     @property
     def finished(self) -> bool:
@@ -138,6 +148,15 @@ class RunState(Record):
     def offers(self) -> dict[str, Offer]:
         """By machine, at the price that is paid, which an attempt's option does not know."""
         return {machine.name: machine.offer for machine in self.machines}
+
+    def kept_until(self, now: float) -> float | None:
+        """While the last attempt's worker has failed, and stays on a machine that the run still has."""
+        last = self.attempts[-1] if self.attempts else None
+        if not (last and last.beat and last.beat.stays_until and (last.ended_at or 0) > self.resumed_at):
+            return None
+        machine = next((each for each in self.live_machines if each.name == last.machine and not each.releasing), None)
+        until = min(last.beat.stays_until, machine.expires_at or last.beat.stays_until) if machine else now
+        return until if now < until else None
 
     def total_steps(self, spec: RunSpec) -> int | None:
         """As planned, or as a command last reported."""
@@ -171,6 +190,8 @@ class RunState(Record):
             changes["state"] = event.state
         if event.verdict:
             changes |= {"verdict": event.verdict, "message": event.text}
+        if event.act:
+            changes["acts"] = (*self.acts, event.act)
         if event.checkpoint_step is not None:
             changes["checkpoint_step"] = event.checkpoint_step
         if event.attempt and event.attempt.spare:

@@ -8,8 +8,8 @@ import tarfile
 
 import pytest
 
+from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import outbox
-from orchestrator.providers.skypilot.packages import MACHINE_FILES
 from tests.cloud.user import until
 
 

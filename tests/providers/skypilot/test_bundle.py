@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from orchestrator.providers.packages import MACHINE_FILES, pinned
 from orchestrator.providers.skypilot.bundle import write_bundle
-from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned
 from orchestrator.providers.skypilot.task import task_config
 from tests.cloud.catalog import catalog_files
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import uv
 
+from orchestrator.providers.packages import MACHINE_FILES, pinned, supervisor_ranges
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned, supervisor_ranges
 from tests.providers.skypilot.providers import PROVIDERS
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.providers.skypilot.packages import MACHINE_FILES, pinned
+from orchestrator.providers.packages import MACHINE_FILES, pinned
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 DOCKERFILES = [CHECKOUT / "docker/cuda.Dockerfile", CHECKOUT / "docker/rocm.Dockerfile"]

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from orchestrator.providers.packages import MACHINE_FILES
+from orchestrator.providers.shipping import planned_shape
 from orchestrator.providers.skypilot import failures
-from orchestrator.providers.skypilot.bundle import planned_shape, write_bundle
-from orchestrator.providers.skypilot.packages import MACHINE_FILES
+from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.runs.records import AttemptKeys, AttemptSpec, ModelSetup, Option, Preparation, Shape, codec
 from orchestrator.runs.store import open_store
 

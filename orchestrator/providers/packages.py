@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 from orchestrator.runs.records import RunSpec, Shape
 
-MACHINE_FILES = Path(__file__).with_name("machine")
-PACKAGES = Path(__file__).parents[3]  # The checkout, or site-packages.
+MACHINE_FILES = Path(__file__).parent / "skypilot" / "machine"
+PACKAGES = Path(__file__).parents[2]  # The checkout, or site-packages.
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 _FOR_CHARTS = {"matplotlib"}
 _FOR_RAW_DATA = {"beautifulsoup4", "openpyxl", "pyarrow"}

@@ -1,0 +1,43 @@
+"""When the user's own host will do for a run, and when the run should leave it."""
+
+from collections.abc import Sequence
+
+from orchestrator.policy.actions import Stop, Wait
+from orchestrator.policy.situation import Situation
+from orchestrator.runs.records import Attempt, Option
+from orchestrator.units import duration
+
+_MARGIN = 1.05  # On the time that is left, for saves and evaluations that a step's time does not show.
+
+
+def is_in_time(situation: Situation, option: Option, remaining: float) -> bool:
+    deadline_at = situation.spec.deadline_at
+    return deadline_at is None or situation.now + _MARGIN * option.hours(remaining) * 3600 <= deadline_at
+
+
+def stay_or_leave(situation: Situation, attempt: Attempt, here: Option, others: Sequence[Option]) -> Stop | Wait:
+    """`here` has the measured speed, and `others` are within the budget, best first. Only a deadline makes it leave."""
+    remaining = situation.remaining(attempt.step)
+    if not attempt.measured_step_s or is_in_time(situation, here.but(setup_hours=0), remaining):
+        return Wait()
+    needed_s = here.work_hours * remaining * 3600
+    elsewhere = (option for option in others if option.offer.place != here.offer.place)
+    if faster := next((option for option in elsewhere if is_in_time(situation, option, remaining)), None):
+        return Stop("move", f"{here.offer} is too slow for the deadline: it would need {duration(needed_s)}.", faster)
+    return Wait(f"Warning: {here.offer} may miss the deadline, and no machine within the budget would meet it.")
+
+
+def shunned_at(situation: Situation, since: float) -> dict[str, float]:
+    """By offer, when its host last turned the run out: it went away, or someone there ended the worker."""
+    left = {
+        attempt.option.offer.place: attempt.ended_at or 0.0
+        for attempt in situation.recent_attempts
+        if attempt.option.offer.lodging and attempt.ended == "preempted" and (attempt.ended_at or 0) >= since
+    }
+    return {each.offer.key: left[each.offer.place] for each in situation.spec.options if each.offer.place in left}
+
+
+def is_being_cleared(situation: Situation, option: Option) -> bool:
+    """The run's last stay there still holds its GPUs, and would make the host look busy."""
+    stays = (machine for machine in situation.state.live_machines if machine.billed_from is not None)
+    return bool(option.offer.lodging) and any(machine.offer.place == option.offer.place for machine in stays)

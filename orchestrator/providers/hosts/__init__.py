@@ -1,0 +1,1 @@
+"""The user's own machines, over plain SSH. orch is a guest there."""

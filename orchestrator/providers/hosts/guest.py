@@ -1,0 +1,202 @@
+"""All that orch does on the user's own host. It is sent with each request, and runs on the host's Python 3.8 or later.
+
+It writes only inside its one folder, and signals only processes that carry a machine's mark in their environment,
+or descend from one that does. A GPU is claimed by a name among the kernel's abstract sockets. That needs no file,
+holds across users and folders, and ends with the job, however that ends.
+"""
+
+from __future__ import annotations
+
+import base64
+import csv
+import errno
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FOLDER = ".orch-guest"
+MARK = "ORCH_GUEST"
+_BUSY_MEMORY_SHARE, _BUSY_PERCENT = 0.15, 50  # A desktop takes less.
+_CLAIM_TRIES = 4  # A second apart. A GPU looks busy for a moment after its last job.
+_LEFT_BEHIND_S = 2 * 3600
+_EXIT_WAIT_S = 30
+_FIELDS = ("index", "uuid", "name", "memory.total", "memory.used", "utilization.gpu", "compute_cap")
+
+
+class Unable(Exception):
+    pass
+
+
+def survey(folder: str) -> dict[str, Any]:
+    """Writes nothing."""
+    root = _root(folder)
+    if not os.access(root if root.exists() else root.parent, os.W_OK | os.X_OK):
+        raise Unable(f"{root.parent} is not a folder that this user can write in.")
+    memory = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    models = (path for path in (root / "home/.cache/huggingface").glob("*/*/blobs/*") if path.is_file())
+    return {
+        "gpus": _gpus(),
+        "cores": len(os.sched_getaffinity(0)),
+        "ram_gib": int(memory["MemTotal:"]) / 2**20,
+        "free_ram_gib": int(memory["MemAvailable:"]) / 2**20,
+        # A model that an earlier run fetched needs no room again.
+        "disk_gb": (shutil.disk_usage(root.parent).free + sum(path.stat().st_size for path in models)) / 1e9,
+    }
+
+
+def start(folder: str, machine: str, wanted: dict[str, Any], archive: str, secrets: dict[str, str]) -> dict[str, Any]:
+    """Claim GPUs and begin the job. Secrets reach it through its environment, and so never touch the disk."""
+    stop(folder, machine)  # Its last job has stored its outcome, and may still be on its way out.
+    claims = _claim_gpus(**wanted)
+    if not claims:
+        return {"busy": True}
+    if (alive := _claim(machine)) is None:
+        raise Unable(f"{machine} has been started twice.")
+    root, bundle = _root(folder), _bundle(folder, machine)
+    root.mkdir(mode=0o700, exist_ok=True)
+    _clear_left_behind(bundle.parent)
+    bundle.mkdir(parents=True)
+    unpack = ["tar", "--extract", "--gzip", "--no-same-owner", "--touch", "--directory", str(bundle)]
+    subprocess.run(unpack, input=base64.b64decode(archive), check=True)
+    # In the order of the bus, CUDA numbers the GPUs as nvidia-smi does.
+    gpus = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, claims))}
+    with (bundle / "log").open("ab") as log:
+        subprocess.Popen(
+            ["bash", str(bundle / "code/orchestrator/providers/hosts/job.sh"), str(root), str(bundle)],
+            env={**os.environ, **secrets, **gpus, MARK: machine},
+            cwd=bundle,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[held.fileno() for held in (alive, *claims.values())],
+            start_new_session=True,
+        )
+    return {"busy": False}
+
+
+def look(folder: str, machine: str) -> dict[str, Any]:
+    bundle, running, log_tail = _bundle(folder, machine), _is_claimed(machine), ""
+    started = (bundle / "started").exists()
+    with suppress(OSError):
+        log_tail = "" if started else (bundle / "log").read_bytes()[-2000:].decode(errors="replace")
+    return {"running": running, "exists": bundle.exists(), "started": started, "log_tail": log_tail}
+
+
+def stop(folder: str, machine: str) -> dict[str, Any]:
+    bundle, give_up_at = _bundle(folder, machine), time.monotonic() + _EXIT_WAIT_S
+    found = bundle.exists()
+    while pids := _processes_of(machine):
+        if time.monotonic() > give_up_at:
+            raise Unable(f"Process {min(pids)} does not exit.")
+        for pid in pids:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.1)
+    shutil.rmtree(bundle, ignore_errors=True)
+    return {"found": found}
+
+
+def _root(folder: str) -> Path:
+    return Path.home() / os.path.expanduser(folder) / FOLDER
+
+
+def _bundle(folder: str, machine: str) -> Path:
+    if not re.fullmatch(r"orch-[a-z0-9-]+", machine):
+        raise Unable(f"{machine!r} is not the name of one of orch's machines.")
+    return _root(folder) / "machines" / machine
+
+
+def _clear_left_behind(machines: Path) -> None:
+    """By a host that lost its power, or that nobody could reach when its run ended."""
+    for bundle in machines.glob("orch-*"):
+        with suppress(OSError):
+            if not _is_claimed(bundle.name) and time.time() - bundle.stat().st_mtime > _LEFT_BEHIND_S:
+                shutil.rmtree(bundle)
+
+
+def _gpus() -> list[dict[str, Any]]:
+    query = ["nvidia-smi", f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/lib/wsl/lib"])
+    try:
+        done = subprocess.run(query, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=40)
+    except FileNotFoundError:
+        raise Unable("It has no nvidia-smi, and so no GPU that orch can use.") from None
+    gpus = []
+    for row in csv.DictReader(done.stdout.splitlines(), _FIELDS, skipinitialspace=True):
+        with suppress(TypeError, ValueError):  # One that has fallen off the bus, or names no memory of its own.
+            total, used = float(row["memory.total"]), float(row["memory.used"])
+            percent = float(row["utilization.gpu"]) if row["utilization.gpu"].isdigit() else 0.0
+            busy = used > _BUSY_MEMORY_SHARE * total or percent > _BUSY_PERCENT or _is_claimed(row["uuid"])
+            names = {"index": int(row["index"]), "uuid": row["uuid"], "name": row["name"], "busy": busy}
+            sizes = {"gib": total / 1024, "free_gib": (total - used) / 1024, "capability": float(row["compute_cap"])}
+            gpus.append({**names, **sizes})
+    if not gpus:
+        raise Unable(f"Its nvidia-smi lists no GPU that orch can use: {(done.stdout + done.stderr).strip()[:200]}")
+    return gpus
+
+
+def _claim_gpus(uuids: list[str], count: int, least_gib: float) -> dict[int, socket.socket]:
+    """By index: as many as are wanted, or none."""
+    for tried in range(_CLAIM_TRIES):
+        time.sleep(min(tried, 1))
+        claims: dict[int, socket.socket] = {}
+        for gpu in sorted(_gpus(), key=lambda gpu: -gpu["free_gib"]):
+            usable = gpu["uuid"] in uuids and not gpu["busy"] and gpu["free_gib"] >= least_gib
+            if usable and (claim := _claim(gpu["uuid"])):
+                claims[gpu["index"]] = claim
+            if len(claims) == count:
+                return claims
+        for claim in claims.values():
+            claim.close()
+    return {}
+
+
+def _claim(name: str) -> socket.socket | None:
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0orch-guest/{name}")
+    except OSError:
+        claim.close()
+        return None
+    claim.listen(0)
+    return claim
+
+
+def _is_claimed(name: str) -> bool:
+    """Without claiming it, which could make another run's claim fail."""
+    with socket.socket(socket.AF_UNIX) as asking:
+        asking.setblocking(False)
+        return asking.connect_ex(f"\0orch-guest/{name}") != errno.ECONNREFUSED
+
+
+def _processes_of(machine: str) -> set[int]:
+    parents, found = {}, set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                parents[int(process.name)] = int(parent)
+                if f"{MARK}={machine}".encode() in (process / "environ").read_bytes().split(b"\0"):
+                    found.add(int(process.name))
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return found
+
+
+def answer(request: dict[str, Any]) -> None:
+    actions: dict[str, Any] = {"survey": survey, "start": start, "look": look, "stop": stop}
+    try:
+        if not Path("/proc/self/environ").exists():
+            raise Unable("It does not run Linux.")
+        result = actions[request.pop("action")](**request)
+    except (Unable, OSError, subprocess.SubprocessError) as error:
+        result = {"error": str(error)}
+    print(f"\norch:{json.dumps(result)}")  # The user's start-up files may have printed too.

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Set a job up on the user's own host, and run it. Usage: job.sh ROOT BUNDLE, where ROOT is orch's one folder there.
+# It holds the claims on the job's GPUs, which it has inherited, for as long as it runs.
+set -euo pipefail
+root=$1
+bundle=$2
+machine_files=$bundle/code/orchestrator/providers/skypilot/machine
+source "$bundle/settings.sh"
+trap 'rm -rf "$bundle/scratch" "$bundle/tmp" "$bundle/code"' EXIT
+trap : TERM INT HUP  # A worker that is told to go saves first, and needs its folder for that.
+export ORCH_BEGAN_AT=$(date +%s.%N)
+ulimit -S -n "$(ulimit -H -n)" || true
+
+# With a home of its own, the job neither reads the owner's keys nor writes among the owner's files.
+export PATH="$PATH:$HOME/.local/bin:$HOME/.cargo/bin:$root/tools/bin:/usr/lib/wsl/lib"
+for name in $(compgen -e); do
+    case $name in
+    XDG_* | *_CACHE | *_CACHE_DIR | *_CACHE_PATH | *_HOME | HF_TOKEN_PATH | WANDB_*DIR | UV_PYTHON_INSTALL_DIR | \
+        TORCH_EXTENSIONS_DIR | AWS_PROFILE | AWS_*_FILE | SSH_AUTH_SOCK | PYTHONPATH | VIRTUAL_ENV | CONDA_PREFIX)
+        [[ $name =~ ^(CUDA|JAVA)_HOME$ ]] || unset "$name" ;;
+    esac
+done
+export HOME=$root/home TMPDIR=$bundle/tmp ORCH_SCRATCH=$bundle/scratch
+mkdir -p "$HOME" "$TMPDIR" "$ORCH_SCRATCH" "$root/envs"
+
+# Runs share an environment, one for each set of pins, and take turns at adding to it.
+environment=$root/envs/$(cksum <"$machine_files/constraints.txt" | cut -d ' ' -f 1)
+python=$(
+    exec 9>"$root/envs/lock"
+    flock 9
+    if ! command -v uv >/dev/null; then
+        python3 -m pip install --quiet --disable-pip-version-check --target "$root/tools" uv >&2 ||
+            echo "The host has no uv, and pip could not fetch it. Install uv there." >&2
+    fi
+    is_guest=1 needs_compiler=$needs_compiler kernels=$bundle/kernels.txt \
+        bash "$machine_files/install.sh" "$bundle/requirements.txt" "$environment"
+)
+
+export PATH="${python%/*}:$PATH" PYTHONPATH=$bundle/code
+if [ -f "${python%/bin/*}/pyvenv.cfg" ]; then export VIRTUAL_ENV=${python%/bin/*}; fi
+if [ "$python" != "$environment/bin/python" ]; then export PYTHONDONTWRITEBYTECODE=1; fi
+cd "$ORCH_SCRATCH"
+touch "$bundle/started"
+"$python" "${arguments[@]}"

@@ -1,0 +1,184 @@
+"""The provider whose machines are stays on the user's own hosts: some GPUs, a folder and a tree of processes."""
+
+import base64
+import os
+import shlex
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
+
+from orchestrator import ports
+from orchestrator.background import in_background
+from orchestrator.providers import base, packages, secrets, shipping
+from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError
+from orchestrator.providers.hosts import connection
+from orchestrator.providers.hosts.connection import HostRefuses
+from orchestrator.providers.hosts.offers import offers_at
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import OwnHost
+from orchestrator.runs.records import Machine, Offer, Pace, Presence, RunSpec, Scope, Traits
+from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.store.access import credentials_expire_at, worker_env
+from orchestrator.text.cleaning import Redactor
+from orchestrator.units import duration
+
+_SET_UP_LIMIT_S = 3600.0
+_LOOKS_S = (0.5, 10.0)  # Each is a login, so they thin out: a firewall may ban whoever logs in too often.
+
+
+class HostProvider(base.Provider):
+    """`hosts` are needed only for planning. A machine's own record says where it is."""
+
+    pace = Pace(self_removal_s=0.0, doubt_s=20.0)
+    traits = Traits(billed=False, owned=True)  # An offer is billed where the user gives its host a price.
+
+    def __init__(self, hosts: Sequence[OwnHost] = ()) -> None:
+        self._hosts = hosts
+        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._released: set[str] = set()
+
+    def needs(self, recipe: Recipe | None) -> list[base.Need]:
+        return [base.Need("Using compute.hosts", "", (), programs=["ssh"])]
+
+    def accounts(self, wanted: Sequence[str]) -> base.Accounts:
+        offers, problems = self._survey()
+        return base.Accounts(list(dict.fromkeys(offer.region for offer in offers)), problems)
+
+    def offers(self, names: Sequence[str]) -> base.PriceList:
+        offers, problems = self._survey()
+        return base.PriceList(offers, [f"Left out {address}: {problem}" for address, problem in problems.items()])
+
+    def _survey(self) -> tuple[list[Offer], dict[str, str]]:
+        offers, problems = list[Offer](), {}
+        for address, answer in {host.address: in_background(offers_at, host) for host in self._hosts}.items():
+            try:
+                offers += answer.result()
+            except ProviderError as error:
+                problems[address] = str(error)
+        return offers, problems
+
+    def terms(self, name: str) -> base.Terms:
+        return base.Terms(spot=False, multi_node=False, images=False)
+
+    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+        if not (addresses := dict.fromkeys(each.offer.region for each in spec.options if each.offer.lodging)):
+            return []
+        secrets.refuse_expiring(spec, store, "The bucket's credentials", credentials_expire_at(store))
+        what = ", ".join(["the bucket's credentials", *secrets.named_by(spec)])
+        return [f"To {', '.join(addresses)}, in the job's environment and not on the disk: {what}."]
+
+    def handle(self, name: str, offer: Offer) -> dict[str, str]:
+        return {}
+
+    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+        try:
+            _ask(machine, "look")
+        except ProviderError as error:
+            raise LaunchError("unknown", str(error), never_asked=True) from error
+        began_at = job.clock.now()
+        self._begin(machine, job)
+        job.on_created(began_at, None)
+        _await_worker(machine, job, began_at)
+        return Launched(began_at)
+
+    def start(self, machine: Machine, job: MachineJob) -> None:
+        self._begin(machine, job)
+        _await_worker(machine, job, machine.began_at)
+
+    def _begin(self, machine: Machine, job: MachineJob) -> None:
+        store, offer = open_store(job.store_url), machine.offer
+        option = next((each for each in job.spec.options if each.offer.key == offer.key), None)
+        least_gib = (option and option.peak_gib_per_gpu) or 0.0
+        request = {
+            "wanted": {
+                "uuids": offer.lodging and offer.lodging.gpu_uuids,
+                "count": offer.gpu_count,
+                "least_gib": least_gib,
+            },
+            "archive": base64.b64encode(shipping.packed(lambda folder: _write_bundle(folder, job, store))).decode(),
+            "secrets": worker_env(store) | secrets.named_by(job.spec),
+        }
+        job.confirm()
+        with self._turns[machine.name]:
+            if machine.name in self._released:
+                raise LaunchError("aborted", "It is no longer wanted.", never_asked=True)
+            try:
+                busy = _ask(machine, "start", **request)["busy"]
+            except ProviderError as error:
+                raise LaunchError(
+                    "rejected" if isinstance(error, HostRefuses) else "unknown", str(error), in_doubt=True
+                ) from error
+        if busy:
+            raise LaunchError("capacity", "Its GPUs are busy.", never_asked=True)
+
+    def tunnel(self, machine: Machine, port: int) -> list[str] | None:
+        return connection.unattended(machine.offer.region, "-N", f"-L{ports.HOST}:{port}:{ports.HOST}:{port}")
+
+    def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+        return connection.ssh(machine.offer.region, "-t" if terminal else "-T")
+
+    def probe(self, machine: Machine) -> Presence:
+        try:
+            seen = _ask(machine, "look")
+        except ProviderError:
+            return Presence.UNREACHABLE
+        return Presence.WORKING if seen["running"] else Presence.IDLE if seen["exists"] else Presence.GONE
+
+    def release(self, machine: Machine) -> bool:
+        """Ends the stay, and never the host. One that does not answer cannot hold its run up for ever."""
+        with self._turns[machine.name]:
+            self._released.add(machine.name)
+            try:
+                return bool(Retrying(stop=stop_after_attempt(2), reraise=True)(_ask, machine, "stop")["found"])
+            except ProviderError as error:
+                raise LeftBehind(f"{machine.offer.region} could not be cleared. {error}", found=False) from error
+
+    def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
+        """Hosts cannot be listed, and nothing on one bills."""
+        return []
+
+
+def _ask(machine: Machine, action: str, **arguments: object) -> dict[str, Any]:
+    folder = machine.offer.lodging.folder if machine.offer.lodging else "~"
+    return connection.ask(machine.offer.region, action, folder=folder, machine=machine.name, **arguments)
+
+
+def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
+    shipping.copy_package(folder / "code")
+    shipping.write_lists(folder, shipping.worker_lists(job, shipping.planned_shape(job, store)))
+    (folder / "settings.sh").write_text(
+        f"needs_compiler={'1' if packages.needs_compiler(job.spec) else ''}\narguments=({shlex.join(job.arguments)})\n",
+        encoding="utf-8",
+    )
+
+
+def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None:
+    """A set-up that fails here says nothing of any other machine."""
+    patiently = Retrying(
+        retry=retry_if_not_exception_type(HostRefuses),
+        stop=stop_after_delay(HostProvider.pace.lost_after_s),
+        wait=wait_fixed(_LOOKS_S[1]),
+        reraise=True,
+    )
+    began_at = time.monotonic()
+    while (taken_s := time.monotonic() - began_at) < _SET_UP_LIMIT_S:
+        time.sleep(min(max(_LOOKS_S[0], taken_s / 3), _LOOKS_S[1]))
+        try:
+            seen = patiently(_ask, machine, "look")
+        except ProviderError as error:
+            raise LaunchError("unknown", str(error), billed_from=billed_from) from error
+        if seen["started"]:
+            return
+        if not seen["running"]:
+            said = Redactor(os.environ, job.spec.recipe.secrets)(seen["log_tail"].strip())
+            scope = Scope(region=machine.offer.region) if said else None
+            raise LaunchError(
+                "bad_host", f"Its set-up ended early. {said}".strip(), scope=scope, billed_from=billed_from
+            )
+    raise LaunchError("bad_host", f"Its set-up took over {duration(_SET_UP_LIMIT_S)}.", billed_from=billed_from)

@@ -1,0 +1,128 @@
+"""Several people on one store: who did what, being asked first, and the whole bill."""
+
+import os
+import pty
+import subprocess
+from datetime import UTC, datetime
+
+import pytest
+
+from orchestrator.manage.spending import Period, period_of, spending
+from orchestrator.recipe import Recipe
+from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.records import Event, RunKeys, codec, write_spec
+from orchestrator.runs.store import open_store
+from tests.cli.script import ScriptRun
+from tests.policy.cases import attempt, beat, option, spec
+from tests.support import ORCH, orch, orch_json, wait_until
+
+FIRST, SECOND = {"ORCH_USER": "first"}, {"ORCH_USER": "second"}
+MIDNIGHT = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
+
+
+def in_a_terminal(*args, answer, env):
+    ours, theirs = pty.openpty()
+    os.write(ours, answer)
+    return subprocess.run(
+        [*ORCH, *args], env=os.environ | env, stdin=theirs, capture_output=True, text=True, timeout=300
+    )
+
+
+def test_a_run_records_who_acted_and_only_a_terminal_asks_about_anothers(tmp_path):
+    run = ScriptRun(tmp_path, tmp_path / "store")
+    job = "job", "--store", run.store
+    try:
+        orch(*run.launch, "--set", "command=sleep 600", "--detach", env=FIRST)
+        wait_until(lambda: run.status()["state"] == "running", "the start")
+        refused = in_a_terminal("cancel", *job, answer=b"\n", env=SECOND)
+        assert refused.returncode == 1 and "job was launched by first. Cancel it?" in refused.stderr
+        assert run.status()["state"] == "running"
+        assert in_a_terminal("cancel", *job, answer=b"y\n", env=SECOND).returncode == 0
+        orch("resume", *job, "--detach", env=SECOND)
+        assert "Cancel it?" not in in_a_terminal("cancel", *job, answer=b"\n", env=FIRST).stderr
+        orch("resume", *job, "--detach", env=FIRST)
+        status = orch_json("cancel", *job, env=SECOND)  # A script.
+    finally:
+        run.close()
+    assert (status["state"], status["launched_by"]) == ("cancelled", "first")
+    assert [f"{act['what']} {act['by']}" for act in status["history"]] == [
+        *("launched first", "cancelled second", "resumed second"),
+        *("cancelled first", "resumed first", "cancelled second"),
+    ]
+    assert "by first" in orch("status", "--store", run.store, env=SECOND).stdout
+    assert "job was launched by first. Delete" in in_a_terminal("delete", *job, answer=b"n\n", env=SECOND).stderr
+    orch("delete", *job, "--yes", env=SECOND)
+
+
+def book(store, name, by, provider, usd_per_hour, began_at, hours=None):
+    """A run of one machine that trained two million tokens. Without `hours` it is still there."""
+    made = spec().but(recipe=Recipe(name=name), created_at=began_at, launched_by=by)
+    last = beat(step=1000, tokens=2_000_000, training_since=began_at, at=began_at + 3600)
+    event = attempt(1, option(provider, price=usd_per_hour), "succeeded" if hours else None, beat=last)
+    until = began_at + hours * 3600 if hours else None
+    machine = event.machine.but(requested_at=began_at, billed_from=began_at, billed_until=until, gone_at=until)
+    write_spec(store, made)
+    with Lease(store, name) as lease:
+        journal = Journal(lease)
+        journal.record(event.but(machine=machine))
+        if hours:
+            journal.record(Event(state="succeeded", verdict="succeeded"))
+
+
+@pytest.fixture
+def team(tmp_path):
+    store = open_store(str(tmp_path / "store"))
+    book(store, "overnight", "first", "aws", 2.0, MIDNIGHT - 3600, hours=4)
+    book(store, "short", "second", "aws", 1.0, MIDNIGHT + 86_400, hours=1)
+    book(store, "old", None, "verda", 3.0, MIDNIGHT - 10 * 86_400, hours=1)
+    return store
+
+
+def totals(rows, key):
+    return {row[key]: round(row["total_usd"], 6) for row in rows}
+
+
+def test_the_store_is_totalled_by_run_person_and_provider(team):
+    bill = orch_json("cost", "--store", team.url)
+    assert bill["total_usd"] == pytest.approx(12) and not bill["billing_now"]
+    assert list(totals(bill["runs"], "run").items()) == [("overnight", 8), ("old", 3), ("short", 1)]
+    assert totals(bill["people"], "person") == {"first": 8, "unknown": 3, "second": 1}
+    assert totals(bill["providers"], "provider") == {"aws": 9, "verda": 3}
+    assert bill["runs"][0]["usd_per_million_tokens"] == pytest.approx(4)
+    assert orch_json("cost", "overnight", "--store", team.url)["total_usd"] == pytest.approx(8)
+    said = orch("cost", "--store", team.url).stdout
+    assert "$12.00 for 3 runs" in said and "No machine is billing now." in said
+
+
+def test_a_period_takes_its_share_of_a_machine_and_includes_its_last_day(team):
+    def usd(*flags):
+        return orch_json("cost", "--store", team.url, *flags)["total_usd"]
+
+    assert usd("--until", "2025-02-28") == pytest.approx(3 + 2)
+    assert usd("--since", "2025-03-01", "--until", "2025-03-01") == pytest.approx(6)
+    assert usd("--since", "2025-03-01T02:30Z") == pytest.approx(1 + 1)
+    assert period_of("1d12h", None, MIDNIGHT) == Period(MIDNIGHT - 36 * 3600)
+    for flags in (["--since", "3/1/25"], ["--since", "1d", "--until", "2d"], ["short", "--since", "1d"]):
+        assert "--since" in orch("cost", "--store", team.url, *flags, code=2).stderr
+
+
+def test_what_is_billing_now_is_shown(team):
+    book(team, "live", "second", "verda", 5.0, team.now() - 7200)
+    bill = orch_json("cost", "--store", team.url, "--since", "1h")
+    assert (bill["total_usd"], bill["usd_per_hour_now"]) == (pytest.approx(5, rel=0.05), 5)
+    assert "No supervisor is watching it" in orch("cost", "--store", team.url).stdout
+
+
+def test_a_deleted_run_keeps_its_share_and_one_that_cannot_be_read_is_named(team):
+    orch("delete", "overnight", "--store", team.url, "--yes")
+    book(team, "overnight", "second", "aws", 1.0, MIDNIGHT, hours=2)
+    team.put(RunKeys("old").spec, f'{{"format": {codec.FORMAT + 1}}}'.encode())
+    team.put("_receipts/.DS_Store", b"\0")
+    bill = spending(team, Period())
+    assert [(each["run"], each["state"], round(each["total_usd"], 6)) for each in bill["runs"]] == [
+        ("overnight", "deleted", 8),
+        ("overnight", "succeeded", 2),
+        ("short", "succeeded", 1),
+    ]
+    assert len(bill["warnings"]) == 1 and "leaves out old" in bill["warnings"][0]

@@ -1,0 +1,178 @@
+"""Own hosts, with an `ssh` that runs its command on this computer. The test cloud has the real one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator import api
+from orchestrator.errors import InputError
+from orchestrator.providers.base import ProviderError
+from orchestrator.providers.hosts import connection
+from orchestrator.providers.registry import with_provider
+from orchestrator.recipe import load_recipe
+from tests import fake_gpus
+from tests.cli.script import ScriptRun
+from tests.fake_gpus import gpu
+from tests.support import orch, orch_json, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a host runs Linux")
+
+SSH = """#!/bin/sh
+while [ "$1" != -- ]; do shift; done
+[ "$2" = me@box ] || { echo "ssh: Could not resolve hostname $2: Name or service not known" >&2; exit 255; }
+cd 'FOLDER' && exec env -i HOME="$PWD" PATH="$PATH" ORCH_ALLOW_CPU=1 AWS_EC2_METADATA_DISABLED=true sh -c "$3"
+"""
+PRICES = "provider,gpu,gpu_count,on_demand_usd_h,spot_usd_h\nverda,H100,1,3.0,1.5\n"
+
+
+class Box:
+    def __init__(self, folder):
+        self.home, self._table, self.tools = folder / "home", folder / "gpus", folder / "bin"
+        for each in (self.home, self.tools):
+            each.mkdir()
+        for name, text in (
+            ("ssh", SSH.replace("FOLDER", str(self.home))),
+            ("nvidia-smi", fake_gpus.program(self._table)),
+        ):
+            (self.tools / name).write_text(text)
+            (self.tools / name).chmod(0o755)
+        self.show(gpu())
+
+    def show(self, *gpus):
+        self._table.write_text(fake_gpus.table(gpus))
+
+
+@pytest.fixture
+def box(tmp_path, monkeypatch):
+    made = Box(tmp_path)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(made.tools), os.path.dirname(sys.executable), os.defpath]))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return made
+
+
+@pytest.fixture
+def plan(box, tmp_path):
+    (tmp_path / "prices.csv").write_text(PRICES)
+    (tmp_path / "rows.jsonl").write_text((json.dumps({"text": "word " * 400}) + "\n") * 20)
+    recipe = {"model": "meta-llama/Llama-2-7b-hf", "data": {"path": "rows.jsonl"}, "train": {"steps": 1000}}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe | {"compute": {"hosts": ["me@box"], "providers": ["verda"]}}))
+    return lambda *sets, **more: api.plan(tmp_path / "r.yaml", sets=sets, prices=tmp_path / "prices.csv", **more)
+
+
+def places(planned):
+    return [(each["provider"], each["gpu"], each["gpu_count"]) for each in planned["options"]]
+
+
+def test_a_host_is_planned_before_the_clouds_offers_and_the_survey_writes_nothing(plan, box):
+    best, *others = plan()["options"]
+    assert (best["region"], best["gpu"], best["usd_per_hour"], best["why"]) == (
+        "me@box",
+        "RTX4090",
+        0,
+        "your own machine",
+    )
+    assert {each["provider"] for each in others} == {"verda"}
+    assert places(plan(provider="host")) == [("host", "RTX4090", 1)]
+    assert {place[0] for place in places(plan(provider="verda"))} == {"verda"}
+    assert not list(box.home.iterdir())
+
+
+def test_only_what_is_free_counts(plan, box):
+    box.show(gpu(), gpu(used=9000), gpu(percent=99), gpu(used=900))
+    assert [place[2] for place in places(plan(provider="host"))] == [2, 1]
+    assert [
+        place[2] for place in places(plan("compute.hosts=[{address: me@box, devices: [1, 3]}]", provider="host"))
+    ] == [1]
+    box.show(gpu(used=9000))
+    assert places(plan())[0][0] == "verda" and "The GPUs of me@box are busy now." in plan()["notes"]
+    assert "The run waits for them" in " ".join(plan(provider="host")["notes"])
+
+
+def test_a_card_that_no_cloud_rents_is_planned_by_its_memory(plan, box):
+    box.show(gpu("NVIDIA GeForce RTX 3060", 12288, capability=8.6))
+    assert any(note.startswith("Left out me@box: on 1x RTX3060 the job needs") for note in plan()["notes"])
+    assert "--set method=qlora: fits 1x RTX3060" in plan(provider="host")["error"]
+    assert places(plan("method=qlora", "compute.gpus=RTX3060,H100"))[0] == ("host", "RTX3060", 1)
+    box.show(gpu("NVIDIA GeForce RTX 2080 Ti", 11264, capability=7.5))
+    assert plan("method=qlora")["options"][0]["settings"]["precision"] == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("setting", "note"),
+    [
+        ("compute.hosts=me@bax", "Left out me@bax: ssh: Could not resolve hostname me@bax"),
+        ("compute.hosts=[{address: me@box, devices: [3]}]", "`devices` names GPU 3, but it has only 0."),
+        (
+            "compute.hosts=[{address: me@box, folder: /no/such}]",
+            "/no/such is not a folder that this user can write in.",
+        ),
+        ("compute.gpus=H100", "compute.gpus does not name its GPUs. To use them, add RTX4090 there."),
+    ],
+)
+def test_a_host_that_is_left_out_is_named_with_the_reason(plan, setting, note):
+    planned = plan(setting)
+    assert note in " ".join(planned["notes"]) and places(planned)[0][0] == "verda"
+
+
+def test_a_deadline_that_the_host_would_miss_sends_the_job_to_the_cloud(plan):
+    hours = plan()["options"][0]["hours"]
+    assert places(plan(f"limits.deadline={1.1 * hours:.3f}h"))[0][0] == "host"
+    hurried = plan(f"limits.deadline={0.9 * hours:.3f}h")
+    assert places(hurried)[0][0] == "verda" and "me@box is too slow for limits.deadline." in hurried["notes"]
+
+
+def test_a_price_that_the_user_gives_is_weighed_against_the_clouds(plan):
+    assert places(plan("compute.hosts=[{address: me@box, usd_per_hour: $0.05}]"))[0][0] == "host"
+    assert places(plan("compute.hosts=[{address: me@box, usd_per_hour: 2}]"))[0][0] == "verda"
+
+
+@pytest.mark.parametrize("address", ["-oProxyCommand=x", "me@box; ls", "$(x)@box", "me@-box", "ssh me@box", "box:0"])
+def test_an_address_is_never_an_option_or_a_command(plan, address):
+    with pytest.raises(InputError, match="must be HOST, USER@HOST or USER@HOST:PORT"):
+        plan(f"compute.hosts={json.dumps([address])}")
+    with pytest.raises(ProviderError):
+        connection.ssh(address)
+
+
+@pytest.mark.parametrize(
+    ("address", "user", "name", "port"),
+    [
+        ("me@box", "me", "box", 22),
+        ("a.b@10.0.0.7:2222", "a.b", "10.0.0.7", 2222),
+        ("ssh://me@[::1]:23", "me", "::1", 23),
+    ],
+)
+def test_the_real_ssh_reads_an_address_as_it_was_meant(address, user, name, port):
+    said = subprocess.check_output(connection.unattended(address, "-G", "-F", os.devnull), text=True).splitlines()
+    assert {f"user {user}", f"hostname {name}", f"port {port}", "stricthostkeychecking ask"} <= set(said)
+
+
+def test_mistakes_in_the_recipe_are_named(plan, tmp_path):
+    with pytest.raises(InputError, match="Did you mean usd_per_hour"):
+        plan("compute.hosts=[{address: me@box, usd_per_hours: 1}]")
+    with pytest.raises(InputError, match="names none"):
+        plan("compute.hosts=null", provider="host")
+    assert not with_provider(load_recipe(tmp_path / "r.yaml"), "local").compute.hosts
+
+
+@pytest.mark.slow
+def test_a_priced_host_is_agreed_to_and_billed(box, tmp_path, s3_url):
+    run = ScriptRun(tmp_path, s3_url)
+    compute = {"hosts": [{"address": "me@box", "usd_per_hour": 3.6}], "gpus": ["RTX4090"], "hours": 0.1}
+    launch = ["launch", run.recipe, "--set", f"compute={json.dumps(compute)}"]
+    assert "Refusing to rent" in orch(*launch, code=2).stderr
+    assert "devices" in orch(*launch, "--yes", "--set", "env.CUDA_VISIBLE_DEVICES=0", code=2).stderr
+    try:
+        orch(*launch, "--yes", "--detach")
+        run.wait_at_gate()
+        assert orch_json("cost", "--store", s3_url)["usd_per_hour_now"] == 3.6
+        orch("ssh", "job", "--store", s3_url, "--", "sh", "-c", 'touch "$GATE"')
+        wait_until(lambda: run.status()["state"] == "succeeded", "the end")
+    finally:
+        orch("cancel", "job", "--store", s3_url, "--now")
+        run.close()
+    assert 0 < orch_json("cost", "job", "--store", s3_url)["total_usd"] < 1
+    assert not list((box.home / ".orch-guest/machines").iterdir())
