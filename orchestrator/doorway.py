@@ -3,6 +3,9 @@
 An idle process holds both, so no secret is written to the disk, and they last when the job's own processes have died.
 """
 
+import base64
+import os
+import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -52,6 +55,10 @@ class Doorway:
                 before.communicate()
 
 
-def entering(machine: str, run: str, command: Sequence[str]) -> list[str]:
-    """To be run on the machine. One word of `command` is a shell's line; none opens a shell."""
-    return ["bash", "-c", _ENTER, "orch", machine, run, *command]
+def entering(machine: str, run: str, command: Sequence[str]) -> str:
+    """A line for the login shell there. One word of `command` is a shell's line; none opens a shell.
+
+    It is encoded, since fish and tcsh read quotes differently.
+    """
+    script = base64.b64encode(os.fsencode(f"set -- {shlex.join([machine, run, *command])}{_ENTER}")).decode()
+    return shlex.join(["bash", "-c", f'eval "$(echo {script} | base64 -d)"'])

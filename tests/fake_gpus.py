@@ -2,12 +2,11 @@
 
 import secrets
 
-COLUMNS = "index, uuid, name, memory.total, memory.used, utilization.gpu, compute_cap"
+COLUMNS = "index, uuid, name, memory.total, memory.used, utilization.gpu, compute_cap, driver_version, mig.mode.current"
 _PROGRAM = """#!/bin/sh
-[ "$2" = --format=csv,noheader,nounits ] || exit 2
-awk -F ', ' -v asked="${1#--query-gpu=}" '
+awk -F ', ' -v asked="${1#--query-gpu=}" -v only="$4" '
     NR == 1 { for (i = 1; i <= NF; i++) at[$i] = i; n = split(asked, names, ","); next }
-    { for (i = 1; i <= n; i++) printf "%s%s", $(at[names[i]]), i < n ? ", " : "\\n" }' 'TABLE'
+    only == "" || $1 == only { for (i = 1; i <= n; i++) printf "%s%s", $(at[names[i]]), i < n ? ", " : "\\n" }' 'TABLE'
 """
 
 
@@ -15,12 +14,9 @@ def program(table_path):
     return _PROGRAM.replace("TABLE", str(table_path))
 
 
-def gpu(name="NVIDIA GeForce RTX 4090", mib=24564, used=1, percent=0, capability=8.9):
-    return {"uuid": f"GPU-{secrets.token_hex(8)}", "name": name, "mib": mib, "used": used, "percent": percent} | {
-        "capability": capability
-    }
+def gpu(name="NVIDIA GeForce RTX 4090", mib=24564, used=1, percent=0, capability=8.9, driver="580.65.06", mig="[N/A]"):
+    return f"GPU-{secrets.token_hex(8)}", name, mib, used, percent, capability, driver, mig
 
 
 def table(gpus):
-    rows = (", ".join(map(str, (index, *each.values()))) for index, each in enumerate(gpus))
-    return "\n".join([COLUMNS, *rows, ""])
+    return "\n".join([COLUMNS, *(", ".join(map(str, (index, *each))) for index, each in enumerate(gpus)), ""])

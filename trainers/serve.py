@@ -16,11 +16,12 @@ from pathlib import Path
 import torch
 
 from orchestrator.errors import OrchError, require_extra
-from orchestrator.ports import HOST, free_port, is_serving
+from orchestrator.ports import HOST, free_port, guest_port, is_serving
 from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.store import open_store
 from trainers.exports.run_folders import RunFolders
-from trainers.session.link import report_download, runs_on_remote_machine
+from trainers.session.link import own_attempt, report_download
+from trainers.worker.gpus import find_gpus
 
 VLLM = "vllm==0.36.0"
 _START_LIMIT_S = 3600.0
@@ -37,13 +38,20 @@ def vllm_command(folder: Path, name: str, port: int, max_tokens: int) -> list[st
     subprocess.run(["bash", _MACHINE_FILES / "compiler.sh", python], check=True)  # For Triton.
     os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
     options = {"host": HOST, "port": port, "served-model-name": name, "max-model-len": max_tokens}
-    options["tensor-parallel-size"] = torch.cuda.device_count()
+    options |= {"tensor-parallel-size": torch.cuda.device_count(), "gpu-memory-utilization": _usable_share()}
     return [
         str(environment / "bin/vllm"),
         "serve",
         str(folder),
         *(f"--{key}={value}" for key, value in options.items()),
     ]
+
+
+def _usable_share() -> float:
+    """vLLM refuses to start unless its share of each GPU is free, and on an own host a desktop may hold some."""
+    gpus = find_gpus()
+    used_gib = max((sample.get("memory_gib", 0.0) for sample in (gpus.sample() if gpus else ())), default=0.0)
+    return round(min(0.9, 0.95 - used_gib * 2**30 / torch.cuda.get_device_properties(0).total_memory), 2)
 
 
 def transformers_command(folder: Path, name: str, port: int) -> list[str]:
@@ -102,10 +110,11 @@ async def relay_until_idle(server: "subprocess.Popen[bytes]", inner: int, port: 
 
 
 def serve(args: argparse.Namespace) -> None:
-    store, inner = open_store(args.store), free_port()
+    store, inner, attempt = open_store(args.store), free_port(), own_attempt()
+    port = guest_port(attempt.machine) if attempt and attempt.option.offer.lodging else args.port
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
     folder = folders.result(args.step, whole=True)
-    if runs_on_remote_machine() and torch.cuda.is_available():
+    if attempt and attempt.option.offer.traits.remote and torch.cuda.is_available():
         command = vllm_command(folder, args.run, inner, args.max_tokens)
     else:
         command = transformers_command(folder, args.run, inner)
@@ -116,7 +125,7 @@ def serve(args: argparse.Namespace) -> None:
                 if server.poll() is not None or time.monotonic() - began_at > _START_LIMIT_S:
                     raise OrchError("The server did not start. Its own words are above, in the log.")
                 time.sleep(0.3)
-            asyncio.run(relay_until_idle(server, inner, args.port, args.idle_minutes * 60))
+            asyncio.run(relay_until_idle(server, inner, port, args.idle_minutes * 60))
         finally:
             server.kill()
 

@@ -171,4 +171,5 @@ def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
     yield "Range", f"{usd(option.total_usd(low))} to {usd(option.total_usd(high))} in {hours} ({basis})"
     if per_million := plan.usd_per_million_tokens(option):
         yield "Tokens", f"{usd(per_million)} a million, without the start"
-    yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"
+    if option.offer.traits.billed:
+        yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"

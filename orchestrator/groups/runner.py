@@ -14,6 +14,7 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.budget import share_usd
 from orchestrator.launch import Draft, create_run
 from orchestrator.policy.budget import unseen_usd
+from orchestrator.policy.market import cost_usd
 from orchestrator.providers.base import Provider
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.tags import MACHINE
@@ -154,8 +155,9 @@ class GroupRunner:
 
 
 def estimate_usd(spec: RunSpec) -> float:
-    """On the cheapest machine that costs money."""
-    return min((option.total_usd() for option in spec.options if option.offer.traits.billed), default=0.0)
+    """On the cheapest machine other than this computer. A run can wait for a host that costs nothing."""
+    planned = (option for option in spec.options if option.offer.traits.billed or option.offer.lodging)
+    return min((cost_usd(option, 1.0) for option in planned), default=0.0)
 
 
 def _can_pass(giver: Status, taker: RunSpec) -> bool:

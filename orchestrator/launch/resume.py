@@ -67,9 +67,10 @@ def resume_run(
         check_checkpoints_may_go(store, run)
     repairs = _repairs(store, new, state)
     other_machines = any(MACHINE in affects(key) for key in changes)
-    if other_machines or not state.active:
-        new = _replanned(store, new, prices, detach)
     notes = [*repairs, *(f"Changed {difference}." for difference in changes.values())]
+    if other_machines or not state.active:
+        new, about_hosts = _replanned(store, new, prices, detach, keeps_hosts=not other_machines)
+        notes += about_hosts
     if other_machines and state.active:
         notes.append("The machine that is running stays as it is. That counts from the next one.")
     if spec.orch_version != __version__:
@@ -132,13 +133,19 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     return new, changes
 
 
-def _replanned(store: Store, spec: RunSpec, prices: Path | None, detach: bool) -> RunSpec:
-    """At today's prices, and with the user's script as it is now."""
+def _replanned(
+    store: Store, spec: RunSpec, prices: Path | None, detach: bool, *, keeps_hosts: bool
+) -> tuple[RunSpec, list[str]]:
+    """At today's prices, and with the user's script as it is now. A host that does not answer now may do so later."""
     recipe = spec.recipe
     checks.enforce(recipe, store.url, "resume")
     # The planner would hold the whole job to the limits, and only a part is left. The supervisor holds that to them.
     draft = drafts.planned(drafts.placed(Draft(spec.but(recipe=recipe.without_limits()), store)), prices, detach)
-    return upload(replace(draft, spec=draft.spec.but(recipe=recipe, budget_usd=spec.budget_usd)))
+    places = {option.offer.place for option in draft.spec.options}
+    away = [each for each in spec.options if keeps_hosts and each.offer.lodging and each.offer.place not in places]
+    new = draft.spec.but(recipe=recipe, budget_usd=spec.budget_usd, options=(*draft.spec.options, *away))
+    notes = [f"Warning: {note}" for note in draft.notes if any(host.address in note for host in recipe.compute.hosts)]
+    return upload(replace(draft, spec=new)), notes
 
 
 def _store(store: Store, spec: RunSpec, seen: RunState, notes: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """`orch ssh`: the command that leads from this computer to a run's job."""
 
-import shlex
 from collections.abc import Sequence
 
 from orchestrator.doorway import entering
@@ -14,7 +13,7 @@ from orchestrator.runs.store import Store
 def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, terminal: bool) -> list[str]:
     def login(machine: Machine, node: int, command: Sequence[str]) -> list[str] | None:
         prefix = Providers().of(machine.offer).login(machine, node, terminal=terminal)
-        return prefix and [*prefix, shlex.join(entering(machine.name, run, command))]
+        return prefix and [*prefix, entering(machine.name, run, command)]
 
     status = read_status(store, run)
     state = status.state

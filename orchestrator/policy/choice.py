@@ -52,6 +52,8 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
         return Conclude("failed", _why_impossible(situation))
     remaining = situation.remaining(state.checkpoint_step)
     options = _affordable(situation, options, remaining)
+    if any(option.offer.lodging and not option.offer.traits.billed for option in options):  # It can be waited for.
+        options = [each for each in options if not isinstance(_within_budget(situation, each, "", None), Conclude)]
     if idle and (same := next((option for option in options if option.offer.key == idle.offer.key), None)):
         return _within_budget(situation, same, "the machine is already set up", idle)
 
@@ -150,7 +152,7 @@ def _possible(situation: Situation) -> list[Option]:
         for option in shapes.corrected(spec, state.attempts)
         if not any(refusal.rules_out(option.offer) for refusal in in_force)
     )
-    options = [option for option in shaped if option]
+    options = [option for option in shaped if option and not shapes.is_narrower(option, spec, state.attempts)]
     if _shuns_spot(situation) and any(option.offer.is_on_demand for option in options):
         options = [option for option in options if not option.offer.spot]
     if spec.recipe.compute.market == "deadline" or len(spec.options) == 1:
@@ -161,10 +163,10 @@ def _possible(situation: Situation) -> list[Option]:
 
 def _affordable(situation: Situation, options: Sequence[Option], remaining: float) -> list[Option]:
     """Those that can finish within the budget; failing that, those that get about the furthest with it."""
-    cheapest_usd = min((option.total_usd(remaining) for option in options if not option.offer.lodging), default=0.0)
+    cheapest_usd = min((market.cost_usd(option, remaining) for option in options), default=0.0)
     unspent_usd = budget.unspent_usd(situation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
-    return [option for option in options if option.offer.lodging or option.total_usd(remaining) <= limit_usd]
+    return [option for option in options if market.cost_usd(option, remaining) <= limit_usd]
 
 
 def _searching_since(situation: Situation) -> float:
@@ -177,13 +179,11 @@ def _searching_since(situation: Situation) -> float:
 def _refused_at(situation: Situation, since: float) -> dict[str, float]:
     """When each offer last failed us. A bad host is remembered beyond this search, unless nothing can be rented."""
     times = {refusal.offer.key: refusal.at for refusal in situation.state.refusals if refusal.at >= since}
-    times |= {key: max(at, times.get(key, 0)) for key, at in own_hosts.shunned_at(situation, since).items()}
     for attempt in situation.recent_attempts:
         is_suspect = attempt.ended in ("bad_host", "launch_failed", "hung") or attempt.cause in ("machine", "unknown")
-        is_suspect |= attempt.cause == "disk" and attempt.option.offer.traits.owned  # Its disk cannot be made larger.
-        if is_suspect and situation.spec.billed:
-            key = attempt.option.offer.key
-            times[key] = max(times.get(key, 0), attempt.ended_at or 0)
+        if (is_suspect and situation.spec.billed) or own_hosts.has_failed(attempt, since):
+            for key in own_hosts.keys_sharing(situation, attempt.option.offer):
+                times[key] = max(times.get(key, 0), attempt.ended_at or 0)
     for spare in situation.state.spares:
         if spare.ended not in (None, "cancelled") and (spare.ended_at or 0) >= since:
             times[spare.option.offer.key] = max(times.get(spare.option.offer.key, 0), spare.ended_at or 0)

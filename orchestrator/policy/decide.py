@@ -158,8 +158,10 @@ def _another_machine_may_help(situation: Situation) -> bool:
     if traits.owned and not (traits.remote and spec.billed):
         return False
     if attempts[-1].cause == "disk":
-        full = sum(attempt.cause == "disk" for attempt in attempts)
-        return full <= _DISK_DOUBLINGS and not spec.recipe.compute.disk_gb
+        full = [attempt.option.offer for attempt in attempts if attempt.cause == "disk"]
+        if traits.owned:
+            return sum(offer.place == full[-1].place for offer in full) == 1
+        return sum(not offer.traits.owned for offer in full) <= _DISK_DOUBLINGS and not spec.recipe.compute.disk_gb
     since_last_save = attempts[-len(choice.fruitless(situation)) - 1 :]
     return _is_in_doubt(attempts[-1]) and sum(map(_is_in_doubt, since_last_save)) == 1
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.policy.actions import Stop, Wait
 from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import Attempt, Option
+from orchestrator.runs.records import Attempt, Offer, Option
 from orchestrator.units import duration
 
 _MARGIN = 1.05  # On the time that is left, for saves and evaluations that a step's time does not show.
@@ -27,14 +27,16 @@ def stay_or_leave(situation: Situation, attempt: Attempt, here: Option, others: 
     return Wait(f"Warning: {here.offer} may miss the deadline, and no machine within the budget would meet it.")
 
 
-def shunned_at(situation: Situation, since: float) -> dict[str, float]:
-    """By offer, when its host last turned the run out: it went away, or someone there ended the worker."""
-    left = {
-        attempt.option.offer.place: attempt.ended_at or 0.0
-        for attempt in situation.recent_attempts
-        if attempt.option.offer.lodging and attempt.ended == "preempted" and (attempt.ended_at or 0) >= since
-    }
-    return {each.offer.key: left[each.offer.place] for each in situation.spec.options if each.offer.place in left}
+def has_failed(attempt: Attempt, since: float) -> bool:
+    """Its disk, which cannot be made larger, was full. Or it has just turned the run out, or gone away."""
+    turned_out = attempt.ended == "preempted" and (attempt.ended_at or 0) >= since
+    return bool(attempt.option.offer.lodging) and (turned_out or attempt.cause == "disk")
+
+
+def keys_sharing(situation: Situation, offer: Offer) -> list[str]:
+    """Of the offers that a fault of this one is likely to strike too. Fewer of a host's GPUs are the same host."""
+    alike = (option.offer for option in situation.spec.options if offer.lodging and option.offer.place == offer.place)
+    return [offer.key, *(each.key for each in alike)]
 
 
 def is_being_cleared(situation: Situation, option: Option) -> bool:

@@ -54,6 +54,14 @@ def like_before(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> O
     return option if shape == option.shape else option.but(shape=shape)
 
 
+def is_narrower(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> bool:
+    """A run that has trained in bf16 cannot be trusted to go on in fp16, whose range is far narrower."""
+    if option.shape.precision != "fp16" or spec.recipe.train.precision:
+        return False
+    last = next((attempt for attempt in reversed(attempts) if attempt.step > attempt.from_step), None)
+    return last is not None and shape_used(last).precision == "bf16"
+
+
 def forced_changes(option: Option, ranks: int, attempts: Sequence[Attempt]) -> list[str]:
     """What makes the next attempt's bits differ from an unbroken run's."""
     last = next((a for a in reversed(attempts) if a.step > a.from_step), None)

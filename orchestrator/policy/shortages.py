@@ -12,7 +12,9 @@ _SLOW_LINKS_BELIEVED = 2  # After so many hosts, it is the plan that was wrong.
 
 def remedied(option: Option, recipe: Recipe, attempts: Sequence[Attempt]) -> Option | None:
     """The least change to an option that answers these attempts' shortages. None if no change would."""
-    if full := [attempt.option.disk_gb for attempt in attempts if attempt.cause == "disk"]:
+    if full := [
+        attempt.option.disk_gb for attempt in attempts if attempt.cause == "disk" and not attempt.option.offer.lodging
+    ]:
         option = option.but(disk_gb=max(option.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
     if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:
         option = option.but(least_link_gb_s=0.0)

@@ -89,7 +89,7 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
     sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
     sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd)
-    return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd)])
+    return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd, drafts[0].spec)])
 
 
 def create_sweep(draft: SweepDraft) -> None:
@@ -175,8 +175,14 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     )
 
 
-def _notes(sweep: Sweep, estimate_usd: float) -> list[str]:
+def _notes(sweep: Sweep, estimate_usd: float, first: RunSpec) -> list[str]:
     notes = []
+    rented_usd = [option.total_usd() for option in first.options if not option.offer.traits.owned]
+    if rented_usd and any(option.offer.lodging for option in first.options):
+        notes.append(
+            f"A trial that finds your hosts busy, also with other trials, is rented for about {usd(min(rented_usd))} "
+            "if the budget holds that. With --provider host it waits for its turn."
+        )
     if varied := [key for key in sweep.trials[0].values if DATA in affects(key)]:
         notes.append(f"Varying {', '.join(varied)} can change the held-out tokens, so the losses may not compare.")
     if sweep.budget_usd and estimate_usd > sweep.budget_usd:

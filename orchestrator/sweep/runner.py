@@ -12,7 +12,8 @@ from orchestrator.launch import Draft
 from orchestrator.providers.base import Provider
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.records import Cancel, RunSpec, codec, find_cancel, find_spec
+from orchestrator.runs.people import this_person
+from orchestrator.runs.records import Cancel, RunKeys, RunSpec, codec, find_cancel, find_spec
 from orchestrator.runs.store import Store
 from orchestrator.supervisor import cancel, request_cancel
 from orchestrator.supervisor.strays import take_census
@@ -57,9 +58,11 @@ def cancel_sweep(store: Store, sweep: Sweep, observer: Observer | None = None) -
     """Return once every machine is gone, doing the work if no other process does."""
     key = SweepKeys(sweep.name).cancel
     while True:
-        codec.write(store, key, Cancel(save=False))
+        codec.write(store, key, Cancel(save=False, by=this_person()))
         with suppress(Busy), hold(store, sweep.name) as lease:
-            codec.write(store, key, Cancel(save=False))  # The last holder withdrew it once it had obeyed.
+            codec.write(
+                store, key, Cancel(save=False, by=this_person())
+            )  # The last holder withdrew it once it had obeyed.
             return _SweepRunner(lease, sweep, None).drive(observer)
 
 
@@ -67,7 +70,7 @@ def cancel_by_runs(store: Store, name: str) -> list[str]:
     """For a sweep whose own records are damaged: stop each run that says it belongs to it. Returns those."""
     key = SweepKeys(name).cancel
     while True:
-        codec.write(store, key, Cancel(save=False))
+        codec.write(store, key, Cancel(save=False, by=this_person()))
         with suppress(Busy), hold(store, name):
             runs = [status.spec.name for status in take_census(store).statuses if status.spec.group == name]
             in_parallel(lambda run: cancel(store, run, save=False), runs)
@@ -147,7 +150,7 @@ class _SweepRunner(GroupRunner):
         if cancel := find_cancel(self.store, self._keys.lease):
             self.waiting.clear()
             for run in self._training():
-                request_cancel(self.store, run, save=cancel.save)
+                codec.write(self.store, RunKeys(run).cancel, cancel)
                 self._cancelled.add(run)
 
     def _stop_losers(self) -> None:

@@ -33,6 +33,7 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 def _no_account(monkeypatch, tmp_path):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Its import reads the variable for good.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator.groups.runner import estimate_usd, share_usd
 from orchestrator.policy import shapes
 from orchestrator.policy.actions import Conclude, Launch, Release, Wait
 from orchestrator.policy.decide import decide
@@ -57,10 +58,31 @@ def test_a_host_that_went_away_is_tried_again_only_after_the_next_machine():
     assert launched(lost, attempt(2, SPOT, "preempted", beat=beat(), ended_at=NOW + 50), now=NOW + 60).option == TWO
 
 
-def test_the_move_to_the_cloud_stays_within_the_budget():
+def test_it_moves_only_where_the_budget_pays_for_the_rest_and_otherwise_waits_for_the_host():
     lost = attempt(1, TWO, "preempted", beat=beat())
-    assert (launched(lost, run=spec(ALL, budget_usd=2)).expires_at - NOW) / 3600 * SPOT.offer.usd_per_hour < 2
-    assert decide(situation(lost, run=spec(ALL, budget_usd=0.001))).verdict == "over_budget"
+    assert (launched(lost, run=spec(ALL, budget_usd=6)).expires_at - NOW) / 3600 * SPOT.offer.usd_per_hour < 6
+    for run in (spec(ALL, budget_usd=2), spec([TWO, option(hours=0.001)], budget_usd=0.01)):
+        assert isinstance(decide(situation(lost, run=run)), Wait)
+        assert launched(lost, run=run, now=NOW + 60).option == TWO
+    priced = host(price=0.4)
+    assert isinstance(decide(situation(refused(priced), run=spec([priced, option(hours=50)], budget_usd=5))), Wait)
+
+
+@pytest.mark.parametrize(("ended", "cause"), [("failed", "disk"), ("failed", "machine"), ("hung", None)])
+def test_a_fault_on_a_host_is_not_tried_again_on_fewer_of_its_gpus(ended, cause):
+    last = beat(outcome=Outcome(kind="error" if cause else "hung", cause=cause))
+    assert launched(attempt(1, TWO, ended, beat=last), run=spec(ALL, compute={"disk_gb": 100})).option == SPOT
+
+
+def test_a_run_that_has_trained_in_bf16_does_not_come_home_to_fp16():
+    old = ONE.but(shape=ONE.shape.but(precision="fp16"))
+    assert launched(run=spec([old, SPOT])).option == old
+    assert launched(attempt(1, SPOT, "preempted", beat=beat(step=5)), run=spec([old, SPOT])).option == SPOT
+
+
+def test_a_sweeps_trial_is_never_too_dear_while_it_can_wait_for_a_host():
+    assert (estimate_usd(spec(ALL)), estimate_usd(spec([SPOT]))) == (0, 4)
+    assert share_usd(1.0, [0.0] * 8, 2) > 0
 
 
 def test_after_a_crash_the_run_waits_for_its_own_gpus_and_rents_nothing():

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 
@@ -9,10 +11,13 @@ import pytest
 
 from orchestrator import api
 from orchestrator.errors import InputError
+from orchestrator.planning.history.measurements import Measurement, save_measurement
 from orchestrator.providers.base import ProviderError
-from orchestrator.providers.hosts import connection
+from orchestrator.providers.hosts import connection, guest
+from orchestrator.providers.hosts.offers import offers_at
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import load_recipe
+from orchestrator.runs.store import open_store
 from tests import fake_gpus
 from tests.cli.script import ScriptRun
 from tests.fake_gpus import gpu
@@ -115,6 +120,56 @@ def test_a_card_that_no_cloud_rents_is_planned_by_its_memory(plan, box):
 def test_a_host_that_is_left_out_is_named_with_the_reason(plan, setting, note):
     planned = plan(setting)
     assert note in " ".join(planned["notes"]) and places(planned)[0][0] == "verda"
+
+
+@pytest.mark.parametrize(
+    ("card", "note"),
+    [
+        (gpu(driver="470.256.02"), "Its NVIDIA driver is 470.256.02, and torch needs 525 or later."),
+        (gpu("NVIDIA A100-SXM4-80GB", 81920, percent="[N/A]", mig="Enabled"), "outside MIG mode"),
+        (gpu("NVIDIA GB10", "[N/A]", "[N/A]"), "with memory of its own"),
+    ],
+)
+def test_a_gpu_that_a_job_could_not_use_is_found_before_the_launch(plan, box, card, note):
+    box.show(card)
+    assert note in " ".join(plan()["notes"])
+
+
+def test_a_host_that_cannot_install_packages_is_found_before_the_launch(plan, box, monkeypatch):
+    (box.tools / "python3").write_text(f'#!/bin/sh\nexec {os.path.realpath(sys.executable)} -S "$@"\n')
+    for name in ("sh", "env", "awk"):
+        (box.tools / name).symlink_to(shutil.which(name))
+    (box.tools / "python3").chmod(0o755)
+    monkeypatch.setenv("PATH", str(box.tools))
+    assert "neither uv nor pip" in " ".join(plan()["notes"])
+    (box.home / ".local/bin").mkdir(parents=True)
+    (box.home / ".local/bin/uv").symlink_to(box.tools / "sh")
+    assert places(plan())[0][0] == "host"
+    assert "the job needs g++" in " ".join(plan("train.compile=true")["notes"])
+
+
+def test_a_workstation_card_is_known_by_its_full_name(plan, box):
+    box.show(gpu("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97887, capability=12.0))
+    assert places(plan())[0] == ("host", "RTXPRO6000", 1)
+
+
+def test_a_hosts_measured_speed_counts_for_that_host_alone(plan, box, tmp_path):
+    box.show(gpu("NVIDIA H100 80GB HBM3", 81559, capability=9.0))
+    store, recipe = open_store(str(tmp_path / "store")), load_recipe(tmp_path / "r.yaml")
+    before = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
+    (offer,) = offers_at(recipe.compute.hosts[0])
+    save_measurement(store, recipe, Measurement(offer=offer, run="earlier", tokens_per_second=100.0))
+    after = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
+    assert after == {"host": pytest.approx(100), "verda": before["verda"]}
+
+
+def test_what_another_host_keeps_in_a_shared_home_is_never_cleared(tmp_path):
+    for name, host in (("orch-a-000001", socket.gethostname()), ("orch-a-000002", "another")):
+        (bundle := tmp_path / "machines" / name).mkdir(parents=True)
+        (bundle / "host").write_text(host)
+        os.utime(bundle, (0, 0))
+    guest._clear_left_behind(tmp_path / "machines")
+    assert os.listdir(tmp_path / "machines") == ["orch-a-000002"]
 
 
 def test_a_deadline_that_the_host_would_miss_sends_the_job_to_the_cloud(plan):

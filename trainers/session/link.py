@@ -162,6 +162,7 @@ def report_download(n_bytes: int) -> None:
         FileLink(Path(folder)).send(Report(downloaded_bytes=n_bytes))
 
 
-def runs_on_remote_machine() -> bool:
+def own_attempt() -> AttemptSpec | None:
+    """Of a program that a worker runs."""
     folder = os.environ.get(LINK_VARIABLE)
-    return bool(folder) and FileLink(Path(str(folder))).assignment().attempt.option.offer.traits.remote
+    return FileLink(Path(folder)).assignment().attempt if folder else None

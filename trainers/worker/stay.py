@@ -9,7 +9,7 @@ from trainers.worker.allowance import Allowance
 _LOOK_S = 0.5
 
 
-class Stay:
+class Lingering:
     def __init__(self, spec: RunSpec, outcome: Outcome, allowance: Allowance | None) -> None:
         self.until: float | None = None
         # After an overflow the same machine gets the next attempt.

@@ -31,7 +31,7 @@ from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress
 from trainers.worker.results import Results
 from trainers.worker.stall import StallWatch
-from trainers.worker.stay import Stay
+from trainers.worker.stay import Lingering
 
 _TICK_S = 0.05
 _LOOK_S = 1.0  # Between looks at the GPUs and the watchdog's file.
@@ -65,7 +65,7 @@ class Worker:
             self._job.kill()
             self._within_allowance(self._rescue)
             outcome = outcome_of(error)
-        stay = Stay(self._context.spec, outcome, self._allowance())
+        stay = Lingering(self._context.spec, outcome, self._allowance())
         if stay.until is None:  # At once, since the machine may get its next job as soon as the outcome is known.
             self._context.scratch.release_checkpoints()
         self._progress.set(stays_until=stay.until)

@@ -14,15 +14,15 @@ from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import requested, to_offers
 from orchestrator.planning.market.prices import Listing
 from orchestrator.planning.performance.fit import Fit, Fits, Misfit, find_fits
-from orchestrator.planning.performance.memory import buffered_share, disk_gb
+from orchestrator.planning.performance.memory import buffered_share, disk_gb, files_gb
 from orchestrator.planning.performance.speed import Cluster, least_link_gb_s, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records import Lodging, Offer
 
 _MORE_NODES = (2, 3, 4, 6, 8)
-_SYSTEM_GB = 35  # Of a planned disk, what an own host has already.
+_PACKAGES_GB = 8  # With CUDA's libraries.
 UNKNOWN_GPU = Misfit("unknown GPU: orch has no facts on its speed or memory")
 
 
@@ -40,7 +40,7 @@ class Estimator:
     def __init__(self, job: Job, experience: Experience) -> None:
         self._job, self._experience = job, experience
         self._fits: dict[Cluster, Fits] = {}
-        self._solved: dict[tuple[Cluster, float | None], Performance | Misfit] = {}
+        self._solved: dict[tuple[Cluster, float | None, str], Performance | Misfit] = {}
 
     def survey(self, offers: Iterable[Offer]) -> tuple[list[Estimate], list[Rejection]]:
         """Of like rejections of one kind of machine, only the nearest miss is kept."""
@@ -64,20 +64,19 @@ class Estimator:
         elif gpu is None:
             performance = UNKNOWN_GPU
         else:
-            key = Cluster(gpu, offer.gpu_count, offer.nodes), offer.ram_gib
-            performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, *key))
+            key = Cluster(gpu, offer.gpu_count, offer.nodes), offer.ram_gib, offer.region if offer.lodging else ""
+            performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, key[0], offer))
         if isinstance(performance, Misfit):
             return performance
         if offer.lodging and job.work:
-            needed_gb, free_gb = disk_gb(job.work, job.upload_bytes) - _SYSTEM_GB, offer.lodging.disk_gb
-            if needed_gb > free_gb:
-                return Misfit(f"needs {needed_gb} GB of disk, has {free_gb:,.0f}", needed_gb / max(1.0, free_gb))
+            if misfit := _lacking(job, job.work, offer.lodging):
+                return misfit
             performance = replace(performance, least_link_gb_s=0.0)  # Its owner knows what it is.
         rate = experience.preemptions_per_hour(offer) if offer.spot else None
         return estimate(job, offer, performance, experience.site, rate, experience.boot_s.get(offer.provider, BOOT_S))
 
-    def _solve(self, work: Workload, cluster: Cluster, ram_gib: float | None) -> Performance | Misfit:
-        job = self._job
+    def _solve(self, work: Workload, cluster: Cluster, offer: Offer) -> Performance | Misfit:
+        job, ram_gib = self._job, offer.ram_gib
         given_gb, needed_gb = job.recipe.compute.disk_gb, disk_gb(work, job.upload_bytes)
         if given_gb and given_gb < needed_gb:
             why = f"needs {needed_gb} GB of disk, compute.disk_gb gives {given_gb}: {needed_gb - given_gb} GB short"
@@ -87,7 +86,7 @@ class Estimator:
         fit = self._fits[cluster].best(ram_gib)
         if isinstance(fit, Misfit):
             return fit
-        correction, measured = self._correction(work, cluster, fit)
+        correction, measured = self._correction(work, cluster, fit, kind_of(offer)[0])
         step_s = fit.step.total_s * correction
         return Performance(
             gpu=cluster.gpu,
@@ -101,9 +100,9 @@ class Estimator:
             least_link_gb_s=least_link_gb_s(work, fit.shape, cluster),
         )
 
-    def _correction(self, work: Workload, cluster: Cluster, fit: Fit) -> tuple[float, bool]:
+    def _correction(self, work: Workload, cluster: Cluster, fit: Fit, card: str) -> tuple[float, bool]:
         """Measured over modelled time on the nearest count of this card, and whether that is this very machine."""
-        same_card = [m for (name, _, _), m in self._experience.measurements.items() if name == cluster.gpu.name]
+        same_card = [m for (name, _, _), m in self._experience.measurements.items() if name == card]
         if not same_card:
             return 1.0, False
 
@@ -126,11 +125,24 @@ class Estimator:
         if here is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])
-        for first in measurements.values():
+        for first in (each for each in measurements.values() if each is here or not each.offer.lodging):
             if is_requested(name, first.offer.gpu, identify(first.offer)) and first.offer.gpu_count == (count or 1):
                 hours *= first.tokens_per_second / here.tokens_per_second
                 break
         return Performance(gpu, None, hours, here.tokens_per_second, measured=True)
+
+
+def _lacking(job: Job, work: Workload, lodging: Lodging) -> Misfit | None:
+    """What a rented machine would be given, and an own host must have."""
+    if (job.recipe.train.compile or work.setup.linear_attention) and not lodging.has_compiler:
+        return Misfit("needs g++, for its compiled kernels")
+    there_gb = work.base_bytes / 1e9 if job.recipe.model in lodging.models else 0.0
+    needed_gb = files_gb(work, job.upload_bytes) - there_gb + (0 if lodging.has_packages else _PACKAGES_GB)
+    if needed_gb > lodging.disk_gb:
+        return Misfit(
+            f"needs {needed_gb:,.0f} GB of disk, has {lodging.disk_gb:,.0f}", needed_gb / max(1.0, lodging.disk_gb)
+        )
+    return None
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ class Measurement(codec.Record):
 
 
 def kind_of(offer: Offer) -> Kind:
-    gpu = identify(offer)
-    return gpu.name if gpu else offer.gpu, offer.gpu_count, offer.nodes
+    """An own host's card may be throttled or shared, so its speed says nothing of any other's."""
+    card = gpu.name if (gpu := identify(offer)) else offer.gpu
+    return f"{card} at {offer.region}" if offer.lodging else card, offer.gpu_count, offer.nodes
 
 
 def _digest(value: object) -> str:

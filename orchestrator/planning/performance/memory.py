@@ -191,5 +191,9 @@ def buffered_share(work: Workload, needed_gib: float, ram_gib: float | None, nod
     return min(1.0, footprint.SNAPSHOT_RAM_SHARE * max(0.0, ram_gib - needed_gib) * GIB * nodes / work.checkpoint_bytes)
 
 
+def files_gb(work: Workload, data_bytes: float) -> float:
+    return 1.1 * (work.base_bytes + work.export_bytes + data_bytes) / 1e9
+
+
 def disk_gb(work: Workload, data_bytes: float) -> int:
-    return 10 * math.ceil((40 + 1.1 * (work.base_bytes + work.export_bytes + data_bytes) / 1e9) / 10)
+    return 10 * math.ceil((40 + files_gb(work, data_bytes)) / 10)

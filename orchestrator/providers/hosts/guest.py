@@ -28,7 +28,19 @@ _BUSY_MEMORY_SHARE, _BUSY_PERCENT = 0.15, 50  # A desktop takes less.
 _CLAIM_TRIES = 4  # A second apart. A GPU looks busy for a moment after its last job.
 _LEFT_BEHIND_S = 2 * 3600
 _EXIT_WAIT_S = 30
-_FIELDS = ("index", "uuid", "name", "memory.total", "memory.used", "utilization.gpu", "compute_cap")
+_FIELDS = (
+    "index",
+    "uuid",
+    "name",
+    "memory.total",
+    "memory.used",
+    "utilization.gpu",
+    "compute_cap",
+    "driver_version",
+    "mig.mode.current",
+)
+_OLDEST_DRIVER = 525
+_WSL_TOOLS = "/usr/lib/wsl/lib"
 
 
 class Unable(Exception):
@@ -40,15 +52,19 @@ def survey(folder: str) -> dict[str, Any]:
     root = _root(folder)
     if not os.access(root if root.exists() else root.parent, os.W_OK | os.X_OK):
         raise Unable(f"{root.parent} is not a folder that this user can write in.")
+    has_uv = shutil.which("uv", path=_search_path(root))
+    if not has_uv and subprocess.run(["python3", "-B", "-m", "pip", "--version"], capture_output=True).returncode:
+        raise Unable("It has neither uv nor pip, with which orch installs its packages. Install one of them there.")
     memory = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    models = (path for path in (root / "home/.cache/huggingface").glob("*/*/blobs/*") if path.is_file())
     return {
         "gpus": _gpus(),
         "cores": len(os.sched_getaffinity(0)),
         "ram_gib": int(memory["MemTotal:"]) / 2**20,
         "free_ram_gib": int(memory["MemAvailable:"]) / 2**20,
-        # A model that an earlier run fetched needs no room again.
-        "disk_gb": (shutil.disk_usage(root.parent).free + sum(path.stat().st_size for path in models)) / 1e9,
+        "disk_gb": shutil.disk_usage(root.parent).free / 1e9,
+        "models": [path.name for path in root.glob("home/.cache/huggingface/hub/models--*")],
+        "has_packages": any(root.glob("envs/*/bin/python")),
+        "has_compiler": bool(shutil.which("g++")),
     }
 
 
@@ -64,14 +80,16 @@ def start(folder: str, machine: str, wanted: dict[str, Any], archive: str, secre
     root.mkdir(mode=0o700, exist_ok=True)
     _clear_left_behind(bundle.parent)
     bundle.mkdir(parents=True)
+    (bundle / "host").write_text(socket.gethostname())
     unpack = ["tar", "--extract", "--gzip", "--no-same-owner", "--touch", "--directory", str(bundle)]
     subprocess.run(unpack, input=base64.b64decode(archive), check=True)
     # In the order of the bus, CUDA numbers the GPUs as nvidia-smi does.
     gpus = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, claims))}
+    places = {"PATH": _search_path(root), "TMPDIR": str(_temporary(bundle))}
     with (bundle / "log").open("ab") as log:
         subprocess.Popen(
             ["bash", str(bundle / "code/orchestrator/providers/hosts/job.sh"), str(root), str(bundle)],
-            env={**os.environ, **secrets, **gpus, MARK: machine},
+            env={**os.environ, **secrets, **gpus, **places, MARK: machine},
             cwd=bundle,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -100,7 +118,7 @@ def stop(folder: str, machine: str) -> dict[str, Any]:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.1)
-    shutil.rmtree(bundle, ignore_errors=True)
+    _remove(bundle)
     return {"found": found}
 
 
@@ -114,24 +132,47 @@ def _bundle(folder: str, machine: str) -> Path:
     return _root(folder) / "machines" / machine
 
 
+def _temporary(bundle: Path) -> Path:
+    """Short, since jobs put sockets there, whose paths may have 107 bytes."""
+    return bundle.parents[1] / "t" / bundle.name[-6:]
+
+
+def _search_path(root: Path) -> str:
+    """A login that runs a command often lacks the user's own folders."""
+    more = (Path.home() / ".local/bin", Path.home() / ".cargo/bin", root / "tools/bin", _WSL_TOOLS)
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), *map(str, more)])
+
+
+def _remove(bundle: Path) -> None:
+    for folder in (_temporary(bundle), bundle):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _clear_left_behind(machines: Path) -> None:
-    """By a host that lost its power, or that nobody could reach when its run ended."""
+    """By a loss of power, or by a run that could not reach the host at its end. Hosts may share a home folder."""
     for bundle in machines.glob("orch-*"):
         with suppress(OSError):
-            if not _is_claimed(bundle.name) and time.time() - bundle.stat().st_mtime > _LEFT_BEHIND_S:
-                shutil.rmtree(bundle)
+            is_over = (bundle / "host").read_text() == socket.gethostname() and not _is_claimed(bundle.name)
+            if is_over and time.time() - bundle.stat().st_mtime > _LEFT_BEHIND_S:
+                _remove(bundle)
 
 
 def _gpus() -> list[dict[str, Any]]:
     query = ["nvidia-smi", f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/lib/wsl/lib"])
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), _WSL_TOOLS])
     try:
         done = subprocess.run(query, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=40)
     except FileNotFoundError:
         raise Unable("It has no nvidia-smi, and so no GPU that orch can use.") from None
     gpus = []
     for row in csv.DictReader(done.stdout.splitlines(), _FIELDS, skipinitialspace=True):
+        if row["mig.mode.current"] == "Enabled":  # A job would get one slice of it, and perhaps another's.
+            continue
         with suppress(TypeError, ValueError):  # One that has fallen off the bus, or names no memory of its own.
+            if int(str(row["driver_version"]).partition(".")[0]) < _OLDEST_DRIVER:
+                raise Unable(
+                    f"Its NVIDIA driver is {row['driver_version']}, and torch needs {_OLDEST_DRIVER} or later."
+                )
             total, used = float(row["memory.total"]), float(row["memory.used"])
             percent = float(row["utilization.gpu"]) if row["utilization.gpu"].isdigit() else 0.0
             busy = used > _BUSY_MEMORY_SHARE * total or percent > _BUSY_PERCENT or _is_claimed(row["uuid"])
@@ -139,7 +180,8 @@ def _gpus() -> list[dict[str, Any]]:
             sizes = {"gib": total / 1024, "free_gib": (total - used) / 1024, "capability": float(row["compute_cap"])}
             gpus.append({**names, **sizes})
     if not gpus:
-        raise Unable(f"Its nvidia-smi lists no GPU that orch can use: {(done.stdout + done.stderr).strip()[:200]}")
+        said = (done.stdout + done.stderr).strip()[:200]
+        raise Unable(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {said}")
     return gpus
 
 

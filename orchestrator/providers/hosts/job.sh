@@ -6,13 +6,13 @@ root=$1
 bundle=$2
 machine_files=$bundle/code/orchestrator/providers/skypilot/machine
 source "$bundle/settings.sh"
-trap 'rm -rf "$bundle/scratch" "$bundle/tmp" "$bundle/code"' EXIT
+trap 'rm -rf "$bundle/scratch" "$TMPDIR" "$bundle/code"' EXIT
 trap : TERM INT HUP  # A worker that is told to go saves first, and needs its folder for that.
 export ORCH_BEGAN_AT=$(date +%s.%N)
 ulimit -S -n "$(ulimit -H -n)" || true
 
 # With a home of its own, the job neither reads the owner's keys nor writes among the owner's files.
-export PATH="$PATH:$HOME/.local/bin:$HOME/.cargo/bin:$root/tools/bin:/usr/lib/wsl/lib"
+owners_home=$HOME
 for name in $(compgen -e); do
     case $name in
     XDG_* | *_CACHE | *_CACHE_DIR | *_CACHE_PATH | *_HOME | HF_TOKEN_PATH | WANDB_*DIR | UV_PYTHON_INSTALL_DIR | \
@@ -20,19 +20,22 @@ for name in $(compgen -e); do
         [[ $name =~ ^(CUDA|JAVA)_HOME$ ]] || unset "$name" ;;
     esac
 done
-export HOME=$root/home TMPDIR=$bundle/tmp ORCH_SCRATCH=$bundle/scratch
+export HOME=$root/home ORCH_SCRATCH=$bundle/scratch
 mkdir -p "$HOME" "$TMPDIR" "$ORCH_SCRATCH" "$root/envs"
 
-# Runs share an environment, one for each set of pins, and take turns at adding to it.
-environment=$root/envs/$(cksum <"$machine_files/constraints.txt" | cut -d ' ' -f 1)
+# Runs share an environment, one for each set of pins and all that decides torch's build, and take turns at adding to it.
+gpu=$(nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader -i "${CUDA_VISIBLE_DEVICES%%,*}")
+environment=$root/envs/$({ uname -m && echo "$gpu" | cut -d . -f 1,2 && cat "$machine_files/constraints.txt"; } | cksum)
+environment=${environment% *}
 python=$(
     exec 9>"$root/envs/lock"
     flock 9
     if ! command -v uv >/dev/null; then
-        python3 -m pip install --quiet --disable-pip-version-check --target "$root/tools" uv >&2 ||
+        PYTHONUSERBASE=$owners_home/.local python3 -B -m pip \
+            install --quiet --disable-pip-version-check --target "$root/tools" uv >&2 ||
             echo "The host has no uv, and pip could not fetch it. Install uv there." >&2
     fi
-    is_guest=1 needs_compiler=$needs_compiler kernels=$bundle/kernels.txt \
+    needs_compiler=$needs_compiler kernels=$bundle/kernels.txt \
         bash "$machine_files/install.sh" "$bundle/requirements.txt" "$environment"
 )
 

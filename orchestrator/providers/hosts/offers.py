@@ -48,6 +48,9 @@ def _offers(host: OwnHost, found: dict[str, Any], gpus: list[dict[str, Any]]) ->
                 gpu_gib=min(gpu["gib"] for gpu in gpus) if busy else free_gib[count - 1],
                 capability=gpus[0]["capability"],
                 disk_gb=found["disk_gb"],
+                models=tuple(name.removeprefix("models--").replace("--", "/") for name in found["models"]),
+                has_packages=found["has_packages"],
+                has_compiler=found["has_compiler"],
                 busy=busy,
             ),
         )

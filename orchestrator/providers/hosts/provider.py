@@ -118,7 +118,8 @@ class HostProvider(base.Provider):
             raise LaunchError("capacity", "Its GPUs are busy.", never_asked=True)
 
     def tunnel(self, machine: Machine, port: int) -> list[str] | None:
-        return connection.unattended(machine.offer.region, "-N", f"-L{ports.HOST}:{port}:{ports.HOST}:{port}")
+        forward = f"-L{ports.HOST}:{port}:{ports.HOST}:{ports.guest_port(machine.name)}"
+        return connection.unattended(machine.offer.region, "-N", "-oControlPath=none", forward)
 
     def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
         return connection.ssh(machine.offer.region, "-t" if terminal else "-T")

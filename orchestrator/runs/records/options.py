@@ -30,6 +30,9 @@ class Lodging(Value):
     gpu_gib: float  # On each.
     capability: float  # CUDA's.
     disk_gb: float
+    models: tuple[str, ...] = ()  # Those of the hub that earlier runs have left there.
+    has_packages: bool = False
+    has_compiler: bool = True
     busy: bool = False  # Too few of them were free.
 
 

@@ -19,6 +19,7 @@ LEAN = Shape(micro_batch_size=1, activation_checkpointing=True, precision="bf16"
 @pytest.fixture(autouse=True)
 def _no_account(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Its import reads the variable for good.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -105,6 +105,13 @@ def test_without_a_compiler_only_fused_kernels_can_be_done_without(host):
     assert "lacks g++ python3.11-dev" in done.stderr
 
 
+def test_on_an_own_host_nothing_is_installed_as_root_and_the_jobs_own_gpu_chooses_the_build(host):
+    host.has("nvidia-smi", 'if [ "$3 $4" = "-i 1" ]; then echo 12.0, 580.65.06; else echo 6.1, 580.65.06; fi')
+    done = host.install(needs_compiler="1", ORCH_GUEST="orch-a-b", CUDA_VISIBLE_DEVICES="1,2")
+    assert done.returncode == 1 and "Install that there" in done.stderr
+    assert not host.calls("apt") and "cu126" not in str(host.calls("uv pip install"))
+
+
 def test_a_machine_without_a_gpu_gets_no_kernels(host):
     assert host.has("nvidia-smi", "echo NVIDIA-SMI has failed; exit 9").install(kernels="kernels.txt").returncode == 0
     assert (len(host.calls("uv pip install")), host.calls("apt")) == (1, [])

@@ -13,13 +13,13 @@ as_root=()
 apt() { "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive timeout 240 apt-get -qq -o DPkg::Lock::Timeout=60 "$@"; }
 
 mapfile -t packages < <(missing)
-if ((${#packages[@]})) && [ -z "${is_guest:-}" ]; then  # On the user's own host, nothing is installed as root.
+if ((${#packages[@]})) && [ -z "${ORCH_GUEST:-}" ]; then  # On the user's own host, nothing is installed as root.
     apt update
     apt install -y --no-install-recommends "${packages[@]}" >/dev/null
 fi
 mapfile -t packages < <(missing)
 if ((${#packages[@]})); then
-    if [ -n "${is_guest:-}" ]; then fix="Install that there"; else fix="Name an image with them in compute.image"; fi
+    if [ -n "${ORCH_GUEST:-}" ]; then fix="Install that there"; else fix="Name an image with them in compute.image"; fi
     echo "The machine lacks ${packages[*]}, which compiled kernels need. $fix."
     exit 1
 fi

@@ -42,7 +42,9 @@ install_pins() { install --constraint "$here/constraints.txt" --requirement "$1"
 
 nvidia= build=()
 if grep -q '^torch==' "$requirements"; then
-    nvidia=$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null || true)
+    # On the user's own host, the job's GPU may not be the first.
+    nvidia=$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader \
+        ${ORCH_GUEST:+-i "${CUDA_VISIBLE_DEVICES%%,*}"} 2>/dev/null || true)
     [[ $nvidia =~ ^[0-9]+\.[0-9],\ [0-9] ]] || nvidia=
     if [ -z "$nvidia" ] && [ -e /dev/kfd ]; then build=(--torch-backend rocm7.2); fi
 fi
