@@ -4,18 +4,19 @@ Each is a whole local run of a full fine-tune, with the same rows in the same or
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from harness import Figure, arguments, report
 
+from orchestrator.launch import create_run, prepare_launch
+from orchestrator.recipe import load_recipe
 from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.store import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.supervisor import supervise
 
 
 def run(optimizer, args, folder):
@@ -27,9 +28,12 @@ def run(optimizer, args, folder):
         "checkpoint": {"every_steps": args.steps},
     }
     (path := folder / f"{optimizer}.yaml").write_text(json.dumps(recipe))
-    command = [Path(sys.executable).with_name("orch"), "launch", path, "--provider", "local", "--name", optimizer]
-    subprocess.run(command, env=os.environ | {"ORCH_STORE": str(folder / "store")}, stdout=sys.stderr, check=True)
-    store = open_store(str(folder / "store"))
+    draft = prepare_launch(load_recipe(path), store=str(folder / "store"), provider="local")
+    # With a price on egress, both are compressed, as they would be on their way out of a cloud.
+    options = tuple(option.but(upload_usd_per_gb=0.09) for option in draft.spec.options)
+    create_run(replace(draft, spec=draft.spec.but(options=options)))
+    if (state := supervise(store := draft.store, optimizer)).verdict != "succeeded":
+        sys.exit(state.message)
     saved = folder / "store" / list_checkpoints(store, optimizer)[-1].path
     return read_metrics(store, optimizer).loss, sum(file.stat().st_size for file in saved.iterdir())
 

@@ -22,6 +22,7 @@ from trainers.checkpoint.snapshot import Snapshot
 from trainers.checkpoint.spans import FILE_BYTES, Span
 
 THREADS = 8  # Each holds one encoded file.
+_PROBE_EVERY = 4 * THREADS  # One file in so many is compressed in any case, which keeps the cores' measure fresh.
 _LIVE_PATIENCE_S = 15.0  # Training stands still until the live tensors have been read.
 
 
@@ -47,14 +48,13 @@ def upload(
         return file
 
     def send(number: int) -> tuple[File, list[Block]]:
-        if not hasattr(own, "out"):
+        if not (is_warm := hasattr(own, "out")):
             own.encoder, own.out = Compressor(), np.empty(FILE_BYTES, np.uint8)
         with snapshot.reading(number) as sources, encoders:
-            # The first file of each save keeps the measure of the cores fresh.
-            compress, began = number == 0 or gauge.compresses(), time.monotonic()
+            compress, began = number % _PROBE_EVERY == _PROBE_EVERY // 2 or gauge.compresses(), time.monotonic()
             blocks = _encode(own.encoder, snapshot.files[number], sources, own.out, compress)
             size = sum(block.size for block in blocks)
-            if compress:
+            if compress and is_warm:  # A thread's first file also pays for its fresh memory, up to three times over.
                 gauge.encoded(sum(map(len, sources)), size, time.monotonic() - began)
         hurried = snapshot.live_files and not snapshot.released.is_set()
         target = store.with_patience(_LIVE_PATIENCE_S) if hurried else store

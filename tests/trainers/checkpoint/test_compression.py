@@ -93,3 +93,24 @@ def test_a_save_stops_compressing_on_a_fast_free_link_and_restores_the_same(
     target = state_of(2, size)
     Checkpointer(store, RUN, SECOND, keep=9).restore(target)
     assert bits(target) == bits(state_of(1, size))
+
+
+def test_a_slow_first_file_does_not_turn_compression_off_on_a_slow_link(monkeypatch, clock):
+    class Link(MemoryStore):
+        def put(self, key, data):
+            clock.now += 2
+            super().put(key, data)
+
+    def warming_up(encoder, *arguments, encode=writer._encode):
+        clock.now += 1 if hasattr(encoder, "is_warm") else 30
+        encoder.is_warm = True
+        return encode(encoder, *arguments)
+
+    monkeypatch.setattr(spans, "BLOCK_BYTES", 8192)
+    monkeypatch.setattr(spans, "FILE_BYTES", 8192)
+    monkeypatch.setattr(compression, "_MEASURED_BYTES", 20_000)
+    monkeypatch.setattr(writer, "THREADS", 1)
+    monkeypatch.setattr(writer, "_encode", warming_up)
+    store = Link()
+    (manifest,) = saved(store, FIRST, 1, size=2048 * 10, egress_s_per_gb=0.0)
+    assert {each.block.encoding for each in Reader(store, manifest)._blocks["model/weights"]} == {"top"}
