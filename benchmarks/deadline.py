@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import Figure, arguments, report, say
-from spot import SEED, generated_case
+from spot import SEED, generated_case, other_case
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from orchestrator.replay.market import Case, Trace
@@ -31,6 +31,7 @@ CONDITIONS = {
     "refused": Conditions(refused=0.5, droughts=0.25),
 }
 GENERATED = 12  # Markets of each kind.
+WINDOWS = 40
 
 
 def measure(name: str, jobs: list[tuple[Trace, Case]], conditions: Conditions, quiet_s: float) -> list[dict]:
@@ -45,6 +46,7 @@ def measure(name: str, jobs: list[tuple[Trace, Case]], conditions: Conditions, q
                 "optimum_usd": optimum_usd(trace, case),
                 "spare_h": run.spare_h,
                 "attempts": len(run.state.attempts),
+                "on_demand_refusals": sum(not each.offer.spot for each in run.state.refusals),
             }
         )
     return rows
@@ -57,6 +59,7 @@ def figures(name: str, rows: list[dict]) -> list[Figure]:
             ratio = sum(row["usd"] for row in chosen) / sum(row["optimum_usd"] for row in chosen)
             label = f"{len(chosen)} cases of {least:.2f} or more" if least > 1 else f"all {len(chosen)} cases"
             found.append(Figure(f"{name}, {label}: cost / optimum", ratio, target if name == "exact" else None))
+    found.append(Figure(f"{name}: on-demand launches refused", sum(row["on_demand_refusals"] for row in rows)))
     return [*found, Figure(f"{name}: least hours to spare", min(row["spare_h"] for row in rows))]
 
 
@@ -64,6 +67,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", choices=CONDITIONS, action="append", help="run just these conditions")
     parser.add_argument("--generated", action="store_true", help="generated markets in place of the trace")
+    parser.add_argument("--windows", action="store_true", help="random windows and zones, to which nothing was fitted")
     parser.add_argument(
         "--quiet-minutes",
         type=float,
@@ -71,16 +75,17 @@ def main() -> None:
         help="between the supervisor's looks while a machine trains undisturbed; 0 for every 30 s, as otherwise",
     )
     options = parser.parse_args()
+    random, label = np.random.default_rng(SEED), "generated, " if options.generated else "windows, " * options.windows
     if options.generated:
-        random = np.random.default_rng(SEED)
         jobs = [generated_case(random, life_h) for life_h in ((0.5, 8), (0.15, 1.5)) for _ in range(GENERATED)]
     elif options.data:
         trace, cases = load(options.data / "spot-h100")
         jobs = [(trace, case) for case in cases if case.group == "deadline" and case.feasible]
+        jobs = [other_case(random, trace) for _ in range(WINDOWS)] if options.windows else jobs
     else:
         sys.exit("Give --data DIR, where DIR/spot-h100 holds the traces.")
     rows = {
-        f"generated, {name}" if options.generated else name: measure(name, jobs, conditions, options.quiet_minutes * 60)
+        label + name: measure(name, jobs, conditions, options.quiet_minutes * 60)
         for name, conditions in CONDITIONS.items()
         if name in (options.only or CONDITIONS)
     }

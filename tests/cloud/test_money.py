@@ -23,12 +23,16 @@ def test_aws_detached_with_no_default_vpc_survives_a_preemption_and_gc_finds_a_s
     with (user.laptop.home / ".sky/config.yaml").open("a") as config:
         config.write("aws: {vpc_names: ours}\n")
     user.orch("launch", write_command_recipe(tmp_path), "--yes", "--detach")
-    user.laptop.shut_down()
 
     def has_saved():
         return any(re.search("checkpoints/.*manifest.json", key) for key in cloud.aws.objects())
 
     until(lambda: has_saved() or not cloud.listed(), "the script's save")
+    # Only the supervisor's machine has the worker's key, and only this laptop has the supervisor's.
+    assert f"train.py {AWKWARD}" in user.orch("ssh", "own", "--", 'echo "$(ls) $GREETING"')
+    stranger = new_user(providers=("aws",), bucket_on_aws=True)
+    assert "Only the computer that started" in stranger.orch("ssh", "own", "--", "true", code=1)
+    user.laptop.shut_down()
     supervisor, worker = sorted(cloud.listed(), key=lambda each: each.created_at)
     environments = b"".join((process / "environ").read_bytes() for process in leaks.workers_on(worker))
     cloud.preempt(worker)

@@ -31,6 +31,7 @@ def test_zero3_pretraining_survives_the_loss_of_one_of_two_nodes(cloud, user, tm
     launch = user.start("launch", recipe, "--yes", "--json")
     launch.until(lambda: has_checkpoint(cloud, "tiny"), "the first checkpoint")
     _, second_node = cloud.listed()
+    assert "rank 1" in user.orch("ssh", "tiny", "--node", "1", "--", 'echo "rank $PET_NODE_RANK"')
     cloud.preempt(second_node)
     status = launch.json()
 
