@@ -3,10 +3,12 @@
     python benchmarks/deadline.py --data DIR [--only NAME] [--json]
 
 DIR/spot-h100 holds the trace, and its feasible `deadline` cases are run. The recipe saves every 10 minutes, a
-preemption comes without notice, and transfers are free. The optimum knows the whole trace and never loses work.
+preemption comes without notice, and transfers are free. So are the optimum's, which also knows the whole trace and
+never loses work.
 """
 
 import sys
+from dataclasses import replace
 from math import pi, sin
 from pathlib import Path
 
@@ -43,7 +45,7 @@ def measure(name: str, jobs: list[tuple[Trace, Case]], conditions: Conditions, q
             {
                 "deadline_over_work": round(case.deadline_h / case.work_h, 2),
                 "usd": run.usd,
-                "optimum_usd": optimum_usd(trace, case),
+                "optimum_usd": optimum_usd(trace, replace(case, checkpoint_gb=0)),
                 "spare_h": run.spare_h,
                 "attempts": len(run.state.attempts),
                 "on_demand_refusals": sum(not each.offer.spot for each in run.state.refusals),
