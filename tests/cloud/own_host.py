@@ -72,8 +72,9 @@ class OwnHost:
     def files(self):
         """All that `me` could have changed, outside orch's folder."""
         found = {}
-        for top in (HOME, "/tmp", "/var/tmp", "/dev/shm"):
-            for folder, folders, names in os.walk(self.host.path(top)):
+        # Its /var, and a checkout under /tmp, show this computer's files, which others write to. Only its own count.
+        for top in (*map(self.host.path, (HOME, "/dev/shm")), self.disk / "tmp", self.disk / "var/tmp"):
+            for folder, folders, names in os.walk(top):
                 folders[:] = [name for name in folders if (folder, name) != (str(self.host.path(HOME)), ".orch-guest")]
                 found |= {str(Path(folder, name)): "folder" for name in folders}
                 for path in (Path(folder, name) for name in names if name != "sshd.log"):

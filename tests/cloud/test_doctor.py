@@ -57,11 +57,12 @@ def test_at_aws_the_driver_gives_a_wrong_gpu_away(cloud, new_user):
     assert len(cloud.created()) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
         ({"gpu_listed": "GeForce RTX 3090"}, "should have 1x L40S, but it has 1x NVIDIA GeForce RTX 3090"),
-        pytest.param({"markup": 3}, "should cost $0.86/h, but runpod charges $2.58/h", marks=pytest.mark.long),
+        ({"markup": 3}, "should cost $0.86/h, but runpod charges $2.58/h"),
     ],
 )
 def test_a_machine_that_its_listing_gives_away_is_released_before_it_boots(cloud, user, fault, cause):

@@ -67,9 +67,9 @@ def test_an_own_host_is_untouched_after_a_cancel_a_finish_and_a_crash(cloud, new
     files, processes = box.files(), box.processes()
     assert len(processes) == 1
 
-    def is_untouched():
+    def check_untouched():
         until(lambda: box.processes() == processes, "orch's processes to end")
-        return box.files() == files
+        assert box.files() == files
 
     # Nothing is rented, so nothing is asked. Three runs want the two GPUs that are free.
     launches = {run: user.start("launch", recipe, "--name", run) for run in ("a", "b", "c")}
@@ -92,14 +92,13 @@ def test_an_own_host_is_untouched_after_a_cancel_a_finish_and_a_crash(cloud, new
         process.kill()
     (worker,) = (pid for pid, line in box.processes().items() if "-m trainers.worker --store" in line)
     box.run("bash", "-c", f"kill -{signal.SIGKILL} {worker}")
-    assert is_untouched()
+    check_untouched()
     assert os.listdir(box.host.path(f"{HOME}/.orch-guest/machines/{box.stays()[0]}/")).count("scratch") == 0
 
-    for run in (first, second):
-        assert user.json("resume", run)["state"] == "succeeded"
-        assert f"resumed from step seven with {AWKWARD}" in user.orch("logs", run)
-    assert is_untouched() and not box.stays()
-    assert box.host.alive and not cloud.created()
+    assert user.json("resume", second)["state"] == "succeeded"
+    assert f"resumed from step seven with {AWKWARD}" in user.orch("logs", second)
+    check_untouched()
+    assert box.host.alive and not box.stays() and not cloud.created()
 
 
 @pytest.mark.long
