@@ -1,6 +1,7 @@
 """Real SIGKILLs at random moments end with the bits of an unbroken run. benchmarks/soak.py runs a hundred."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -19,6 +20,19 @@ from trainers.checkpoint import read_tensors
 
 pytestmark = pytest.mark.slow
 KILLS, STEPS = 3, 120
+# On a busy computer a first save can outlast the whole job. So an attempt that is to be killed soon slows down.
+BRAKE = f"""
+import itertools, sys, time
+
+if "trainers.train" in sys.orig_argv:
+    from trainers.session.link import FileLink
+
+    def _braked(link, control=FileLink.control, calls=itertools.count()):
+        time.sleep(2 * (next(calls) > 15 and int(link.assignment().attempt.id[:6]) <= {KILLS}))
+        return control(link)
+
+    FileLink.control = _braked
+"""
 
 
 def test_the_engine_on_two_ranks():
@@ -39,12 +53,14 @@ def trainers_of(launch):
 
 
 def test_a_launched_run(tiny_recipe, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BRAKE)
+    braked = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "stdout": subprocess.PIPE}
     store, chance = FolderStore(tmp_path / "store"), random.Random(0)
     launch = ["launch", tiny_recipe, "--provider", "local", "--json"]
     launch += ["--set", f"train.steps={STEPS}", "--set", "checkpoint.every_steps=2"]
     with (
         (tmp_path / "stderr").open("w") as stderr,
-        subprocess.Popen([*ORCH, *map(str, launch), "--name", "killed"], stdout=subprocess.PIPE, stderr=stderr) as run,
+        subprocess.Popen([*ORCH, *map(str, launch), "--name", "killed"], stderr=stderr, **braked) as run,
     ):
         try:
             for kill in range(1, KILLS + 1):

@@ -1,0 +1,27 @@
+"""A listing that shows another machine than the one ordered. `-m long` sees the same through on the test cloud."""
+
+import pytest
+
+from orchestrator.providers.base import LaunchError
+from orchestrator.providers.skypilot.inspection import check_listed
+from orchestrator.providers.skypilot.machine.nodes import Node
+from orchestrator.runs.records import Offer
+
+OFFER = Offer(
+    provider="runpod", region="US", instance_type="1x_L40S_SECURE", gpu="L40S", gpu_count=1, usd_per_hour=0.86
+)
+
+
+@pytest.mark.parametrize(
+    ("listed", "cause"),
+    [
+        ({"gpu": "NVIDIA GeForce RTX 3090"}, "should have 1x L40S, but it has 1x NVIDIA GeForce RTX 3090"),
+        ({"usd_per_hour": 2.58}, "should cost $0.86/h, but runpod charges $2.58/h"),
+        ({"instance_type": "1x_A40_SECURE"}, "but it is a 1x_A40_SECURE"),
+    ],
+)
+def test_a_machine_that_is_not_what_was_ordered_rules_its_offer_out(listed, cause):
+    check_listed(OFFER, [Node("1", "c", True, gpu="NVIDIA L40S", gpu_count=1, usd_per_hour=0.99)])
+    with pytest.raises(LaunchError) as raised:
+        check_listed(OFFER, [Node("1", "c", True, **listed)])
+    assert cause in str(raised.value) and raised.value.kind == "mismatch" and raised.value.scope.holds(OFFER)
