@@ -250,7 +250,8 @@ def test_an_outage_of_the_store_loses_nothing_and_stops_nothing(rig, gateway, tm
     gateway.rule = lambda request: refusal(503, "SlowDown")
     time.sleep(6)
     (tmp_path / "finish").touch()
-    wait_until(lambda: not worker.descendants(), "the job to finish during the outage")
+    # The idle process that `orch ssh` enters by lasts as long as the worker.
+    wait_until(lambda: len(worker.descendants()) == 1, "the job to finish during the outage")
     gateway.rule = gateway.forward
 
     assert worker.ending() == "succeeded"
