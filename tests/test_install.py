@@ -1,5 +1,6 @@
 """Outside the checkout, in a clean environment, as a stranger would."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -9,10 +10,17 @@ import subprocess
 import sys
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.test_docs import ROOT, code_lines
 
-pytestmark = pytest.mark.slow
+
+@pytest.mark.parametrize("python", ["3.11.0", "3.12.0"])
+def test_every_pin_installs_on_the_first_release_of_each_python(python):
+    """Debian 12 stays on 3.11.2."""
+    demands = {each.name: each.metadata.get("Requires-Python", "") for each in importlib.metadata.distributions()}
+    assert "torch" in demands
+    assert {name: demand for name, demand in demands.items() if python not in SpecifierSet(demand)} == {}
 
 
 class Stranger:
