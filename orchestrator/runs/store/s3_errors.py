@@ -66,3 +66,7 @@ def named_errors(where: str) -> Iterator[None]:
         raise StoreUnavailable(f"Cannot reach the store for {where}: {error}") from error
     except boto.BotoCoreError as error:
         raise StoreError(f"Cannot use {where}: {error}") from error
+    except RuntimeError as error:
+        if "credentials are still expired" not in str(error):  # botocore has no class for this.
+            raise
+        raise StoreDenied(f"Access denied to {where}. {_EXPIRED}") from error

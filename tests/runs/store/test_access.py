@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.runs.store import open_store, s3
+from orchestrator.runs.store import StoreDenied, open_store, s3
 from orchestrator.runs.store.access import credentials_expire_at, describe, worker_env
 from orchestrator.runs.store.site import StoreSite, service_at
 from tests.runs.store.proxy import proxied, refusal
@@ -64,6 +64,13 @@ def test_credentials_say_when_they_expire(keys, monkeypatch):
     monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2100-01-01T00:00:00Z")
     assert credentials_expire_at(open_store("s3://bucket")) == 4102444800
     assert worker_env(open_store("s3://bucket"))["ORCH_STORE_SESSION_TOKEN"] == "token"
+
+
+def test_credentials_past_their_stated_expiry_are_a_denial(keys, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token")
+    monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
+    with pytest.raises(StoreDenied, match="Renew them"):
+        open_store("s3://bucket").get("key")
 
 
 @pytest.mark.parametrize(
