@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from botocore.credentials import Credentials
+from botocore.exceptions import NoCredentialsError
 from botocore.response import StreamingBody
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_random_exponential
 
@@ -19,6 +20,7 @@ from orchestrator.runs.store.base import (
     Entry,
     Missing,
     Store,
+    StoreDenied,
     StoreError,
     StoreUnavailable,
     Unfinished,
@@ -243,8 +245,13 @@ class S3Store(Store):
         """Every request goes through here: name its failure, and retry it if that may pass."""
 
         def once() -> T:
-            with named_errors(f"{self.url}/{key}".rstrip("/")):
-                return request()
+            try:
+                with named_errors(f"{self.url}/{key}".rstrip("/")):
+                    return request()
+            except StoreDenied as error:
+                if isinstance(error.__cause__, NoCredentialsError):  # boto3 gives a machine's role only a second.
+                    self._clients.forget()
+                raise
 
         try:
             return once()  # Setting up a retry costs more than reading a block does.

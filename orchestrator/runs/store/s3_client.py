@@ -57,6 +57,11 @@ class Clients:
     def _answered(self, http_response: Any, context: dict[str, Any], **_: object) -> None:
         self.skew.saw_http_date(http_response.headers.get("Date"), context["asked_at"])
 
+    def forget(self) -> None:
+        """A client keeps the credentials that it was made with, even if there were none."""
+        with self._lock:
+            self._clients.clear()
+
     def credentials(self) -> Credentials | None:
         with self._opened() as session:
             return session.get_credentials()

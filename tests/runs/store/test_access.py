@@ -66,6 +66,16 @@ def test_credentials_say_when_they_expire(keys, monkeypatch):
     assert worker_env(open_store("s3://bucket"))["ORCH_STORE_SESSION_TOKEN"] == "token"
 
 
+def test_credentials_that_were_not_to_be_had_at_first_are_looked_for_again(s3_url, monkeypatch):
+    open_store(s3_url).put("key", b"1")
+    with monkeypatch.context() as without:
+        without.delenv("AWS_ACCESS_KEY_ID")
+        store = open_store(s3_url)
+        with pytest.raises(StoreDenied, match="No credentials"):
+            store.get("key")
+    assert store.get("key") == b"1"
+
+
 def test_credentials_past_their_stated_expiry_are_a_denial(keys, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "token")
     monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
