@@ -19,10 +19,12 @@ _LINE_PREFIX = re.compile(r"(?m)^[A-Z] \d\d-\d\d [\d:.]+ (?:PID=\d+ )?\S+\] ?")
 _WARNED = re.compile(
     r"(?:run_instances error:|create_instances:|Got return codes?|handler error:|Boto3 error:) *(\S.*)"
 )
+_STATUS = r"(?<!\d\.)\b(?:{})\b(?!\.\d)"  # Not a part of a size or a version, as in uv's "torch (502.2MiB)".
+_SERVER_ERROR = _STATUS.format("50[0234]")
 _HOST_TROUBLE = re.compile(
     r"timed out|time-?out|dns error|resolve host|connection (?:reset|refused|closed)|error sending request|"
-    r"network is unreachable|no space left|input/output error|\b50[0234]\b|failed to (?:fetch|download|extract)|"
-    r"\b429\b|\bkilled\b|unexpected end|driver, \d+, is too old",
+    rf"network is unreachable|no space left|input/output error|{_SERVER_ERROR}|failed to (?:fetch|download|extract)|"
+    rf"{_STATUS.format(429)}|\bkilled\b|unexpected end|driver, \d+, is too old",
     re.IGNORECASE,
 )
 _BUSY = r"RequestLimitExceeded|rate.?limit|too many requests|Throttl|RATE_EXCEEDED"
@@ -115,8 +117,8 @@ _RULES = (  # The first that matches decides.
     ),
 )
 _UNANSWERED = re.compile(
-    r"timed out|time-?out|Connection\w*Error|connection (?:aborted|reset)|\b50[0234]\b|internal.?(?:server.)?error|"
-    r"service.?unavailable|cannot be parsed|Expecting value|no answer in|RequestCancelled",
+    rf"timed out|time-?out|Connection\w*Error|connection (?:aborted|reset)|{_SERVER_ERROR}|"
+    r"internal.?(?:server.)?error|service.?unavailable|cannot be parsed|Expecting value|no answer in|RequestCancelled",
     re.IGNORECASE,
 )
 

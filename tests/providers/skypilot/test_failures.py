@@ -71,6 +71,8 @@ def test_a_failure_that_any_machine_would_repeat_is_not_blamed_on_the_host():
     assert sort_boot_failure(["CommandError: ssh timed out"]).kind == "bad_host"
     assert sort_boot_failure(["CommandError: docker pull me/x: manifest unknown"]).kind == "setup"
     assert sort_setup_failure("No solution found when resolving dependencies").kind == "setup"
+    assert sort_setup_failure("Downloading torch (502.2MiB)\nFailed to build `deepspeed`").kind == "setup"
+    assert sort_setup_failure("HTTP status server error (502 Bad Gateway)").kind == "bad_host"
     assert sort_setup_failure("error sending request for url: dns error").kind == "bad_host"
     assert sort_setup_failure(f"Installed.\n{REFUSED}. Let it.").kind == "denied"
 
