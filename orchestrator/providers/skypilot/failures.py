@@ -67,6 +67,12 @@ class _Rule:
 
 _RULES = (  # The first that matches decides.
     _Rule(_BUSY, "unknown"),
+    _Rule(
+        r"ServiceLinkedRoleCreationNotPermitted",
+        "denied",
+        lambda _: Scope(spot=True),
+        "Have an administrator run `aws iam create-service-linked-role --aws-service-name spot.amazonaws.com`.",
+    ),
     _Rule(r"AuthFailure|OptInRequired", "credentials", _region, "Enable the region, or check the key."),
     _Rule(r"zone \S+ is not enabled", "rejected", _place),
     _Rule(r"PendingVerification", "denied", _region, "AWS is validating the account, which takes up to four hours."),

@@ -36,6 +36,7 @@ GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a.
         ("Quota 'GPUS_ALL_REGIONS' exceeded. Limit: 0.0 globally.", "quota", ACCOUNT, "raise"),
         ("Your account balance is too low to rent a pod.", "quota", ACCOUNT, "Add funds"),
         ("An error occurred (AuthFailure) when calling DescribeSubnets", "credentials", REGION, "Enable the region"),
+        ("(AuthFailure.ServiceLinkedRoleCreationNotPermitted)", "denied", "smaller zone family region", "aws iam"),
         ("global/invalid-api-key: API key is invalid.", "credentials", ACCOUNT, "orch doctor"),
         ("An error occurred (UnauthorizedOperation) when calling RunInstances", "denied", ACCOUNT, "this right"),
         ("(UnauthorizedOperation) with an explicit deny in a service control policy", "denied", REGION, "policy"),
