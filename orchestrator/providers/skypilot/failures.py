@@ -113,6 +113,7 @@ _RULES = (  # The first that matches decides.
         "Run `aws ec2 create-default-vpc` there, or name a VPC in ~/.sky/config.yaml.",
     ),
     _Rule(r"\(Unsupported\)|No usable subnets|No image found|Invalid instance type", "rejected", _machine_type),
+    _Rule(r"Operating system is not valid", "rejected", lambda offer: Scope(instance_type=offer.instance_type)),
     _Rule(r"NotSupportedError|InvalidCloudConfigs|invalid cloud config", "rejected", _account),
     _Rule(
         r"insufficient.?(?:\w+)?capacity|(?:no|not enough|out of|out of host|sufficient) (?:spot )?capacity|"

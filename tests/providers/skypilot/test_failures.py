@@ -45,6 +45,7 @@ GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a.
         ("global/account-inactive: Your account is currently inactive.", "denied", ACCOUNT, "a way to pay"),
         ("The default VPC in us-east-1 either does not exist or has no subnets.", "rejected", REGION, "name a VPC"),
         ("An error occurred (Unsupported): not supported in your Availability Zone", "rejected", "", ""),
+        ("Operating system is not valid for this instance type", "rejected", "zone market region", ""),
         ("Spot pods are no longer offered", "rejected", "smaller zone family region", ""),
         ("Something that nobody has seen before", "rejected", "", ""),
     ],
