@@ -39,10 +39,11 @@ def test_at_verda_a_machine_that_is_off_and_a_preempted_ones_disk_are_deleted(ma
             json=Mock(return_value=verda_api.answer(account, method, path, body)[1])
         )
 
-    client = SimpleNamespace(get=call("GET"), put=call("PUT"))
+    client = SimpleNamespace(get=call("GET"), put=Mock(side_effect=call("PUT")))
     monkeypatch.setitem(sys.modules, "sky.adaptors.verda", SimpleNamespace(_HTTPClient=lambda: client))
     assert SkyPilotProvider().release(machine.but(offer=Offer(provider="verda"), handle=HANDLE)) is not vanish
     assert [each.name for each in account.listed()] == list(account.disks.values()) == ["ours2-head"]
+    assert client.put.call_args.args[1]["is_permanent" if vanish else "delete_permanently"]
 
 
 def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, monkeypatch):

@@ -225,8 +225,10 @@ class _Verda(WholeListing):
         ]
 
     def delete(self, cluster: str) -> None:
+        """Otherwise its disk, with the keys on it, would lie in the account's trash for four days."""
         for node in self.nodes(cluster):
-            self._client.put("/instances", {"id": [node.id], "action": "delete"}, timeout=_TIMEOUT_S)
+            order = {"id": [node.id], "action": "delete", "delete_permanently": True}
+            self._client.put("/instances", order, timeout=_TIMEOUT_S)
 
     def tidy(self, cluster: str) -> None:
         """The disk of a preempted machine is kept, and billed."""
