@@ -46,6 +46,15 @@ def test_at_verda_a_machine_that_is_off_and_a_preempted_ones_disk_are_deleted(ma
     assert client.put.call_args.args[1]["is_permanent" if vanish else "delete_permanently"]
 
 
+def test_a_pod_that_yotta_lists_as_terminated_is_gone(machine, monkeypatch):
+    pod = {"status": "PAUSED"}
+    client = SimpleNamespace(list_instances=lambda _: {7: pod})
+    monkeypatch.setitem(sys.modules, "sky.provision.yotta.yotta_utils", SimpleNamespace(yotta_client=client))
+    provision = SimpleNamespace(terminate_instances=lambda *_: pod.update(status="TERMINATED"))
+    monkeypatch.setitem(sys.modules, "sky.provision", provision)
+    assert SkyPilotProvider().release(machine.but(offer=Offer(provider="yotta"), handle=HANDLE))
+
+
 def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, monkeypatch):
     provision = Mock(query_instances=Mock(return_value={}), terminate_instances=Mock(side_effect=OSError("Locked.")))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)

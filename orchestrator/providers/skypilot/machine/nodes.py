@@ -248,6 +248,18 @@ class _Vast(WholeListing):
         return [Node(key, _cluster_of(each["name"]), each["status"] in alive) for key, each in listed.items()]
 
 
+class _Yotta(Api):
+    """SkyPilot reports a terminated pod as a stopped one, which could never be confirmed gone."""
+
+    def nodes(self, cluster: str) -> list[Node]:
+        listed = _module("sky.provision.yotta.yotta_utils").yotta_client.list_instances(cluster)
+        return [
+            Node(str(key), cluster, pod["status"] not in ("PAUSED", "FAILED"))
+            for key, pod in listed.items()
+            if pod["status"] != "TERMINATED"
+        ]
+
+
 _APIS: dict[str, type[Api]] = {
     "aws": _Aws,
     "azure": _Grouped,
@@ -256,6 +268,7 @@ _APIS: dict[str, type[Api]] = {
     "runpod": _RunPod,
     "vast": _Vast,
     "verda": _Verda,
+    "yotta": _Yotta,
 }
 WHOLE_LISTINGS = {name: kind for name, kind in _APIS.items() if issubclass(kind, WholeListing)}
 
