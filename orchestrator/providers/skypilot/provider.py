@@ -123,7 +123,7 @@ class SkyPilotProvider:
             # Its launch never finished, and the server outlives the supervisor that asked for it.
             cancel_requests(machine.name)
             outbox.clear(machine.name)
-        found = bool(listing.list_nodes(machine))
+        found = _may_be_listed(machine)
         if found:
             listing.delete_nodes(machine)
             _confirm_gone(machine)
@@ -146,6 +146,16 @@ class SkyPilotProvider:
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         return listing.find_machines(prefix, warn)
+
+
+def _may_be_listed(machine: Machine) -> bool:
+    """SkyPilot's listing fails on a state that it does not know, such as Nebius's ERROR. Its delete does not."""
+    try:
+        return bool(listing.list_nodes(machine))
+    except ProviderError as error:
+        if type(error.__cause__).__name__ in ("KeyError", "ClusterStatusFetchingError"):
+            return True
+        raise
 
 
 def _confirm_gone(machine: Machine) -> None:

@@ -55,6 +55,13 @@ def test_a_pod_that_yotta_lists_as_terminated_is_gone(machine, monkeypatch):
     assert SkyPilotProvider().release(machine.but(offer=Offer(provider="yotta"), handle=HANDLE))
 
 
+def test_a_machine_in_a_state_that_skypilot_does_not_know_is_deleted_all_the_same(machine, monkeypatch):
+    provision = Mock(query_instances=Mock(side_effect=[KeyError("fail"), {}]))
+    monkeypatch.setitem(sys.modules, "sky.provision", provision)
+    assert SkyPilotProvider().release(machine.but(offer=Offer(provider="cudo"), handle=HANDLE))
+    provision.terminate_instances.assert_called_once()
+
+
 def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, monkeypatch):
     provision = Mock(query_instances=Mock(return_value={}), terminate_instances=Mock(side_effect=OSError("Locked.")))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
