@@ -5,6 +5,8 @@ import json
 import pytest
 import yaml
 
+from orchestrator.data.formats import Row
+from orchestrator.data.rows.shapes import shape_of
 from orchestrator.errors import InputError
 from orchestrator.recipe import load_recipe
 from orchestrator.scaffold.importing.importer import import_recipe
@@ -53,6 +55,12 @@ gradient_accumulation_steps: 8
 learning_rate: 5.0e-6
 save_steps: 500
 """
+ALPACA_COLUMNS = {
+    "with_input": {"query": "input", "system": "system_prompt"},
+    "odd_prompt": {"prompt": "task", "query": "input"},
+    "with_history": {"history": "history"},
+}
+OWN_FORMAT = {"field_instruction": "question", "field_output": "answer", "format": "{instruction}\n{input}"}
 SKYPILOT = """
 resources:
   accelerators: {A100:8, H100}
@@ -76,6 +84,8 @@ def imported(tmp_path):
     (tmp_path / "data").mkdir()
     columns = {"messages": "conversations", "chosen": "good", "rejected": "bad"}
     info = {"pairs": {"file_name": "pairs.json", "ranking": True, "formatting": "sharegpt", "columns": columns}}
+    for name, own in ALPACA_COLUMNS.items():
+        info[name] = {"file_name": "rows.json", "columns": {"prompt": "question", "response": "answer"} | own}
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(info))
     (tmp_path / "examples").mkdir()
 
@@ -141,6 +151,30 @@ def test_data_sets_that_were_joined_keep_their_shares(imported, tmp_path, tiny_m
 
 
 @pytest.mark.parametrize(
+    ("text", "changes", "read"),
+    [
+        (FACTORY, {"stage": "sft", "dataset": "with_input"}, "system_prompt + question + input -> answer"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "type": OWN_FORMAT}]}, "system_prompt + question + input -> answer"),
+        (
+            AXOLOTL,
+            {"datasets": [{"path": "a/b", "type": OWN_FORMAT | {"format": "{instruction}"}}]},
+            "system_prompt + question -> answer",
+        ),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "type": "completion"}]}, "plain text in text"),
+        (
+            AXOLOTL,
+            {"pretraining_dataset": [{"path": "a/b", "type": "pretrain", "text_column": "body"}]},
+            "plain text in body",
+        ),
+    ],
+)
+def test_the_columns_that_they_train_are_the_ones_read(imported, text, changes, read):
+    recipe, _ = imported(text, **changes)
+    row = Row("here", dict.fromkeys(("system_prompt", "question", "input", "answer", "text", "body"), "words"))
+    assert shape_of(row, recipe.data.sources[0]).name == read
+
+
+@pytest.mark.parametrize(
     ("text", "changes", "complaint"),
     [
         (AXOLOTL, {"rl": "kto"}, "rl: orch has dpo"),
@@ -156,6 +190,15 @@ def test_data_sets_that_were_joined_keep_their_shares(imported, tmp_path, tiny_m
         (FACTORY, {"pref_loss": "orpo"}, "and not orpo"),
         (FACTORY, {"dataset": "unknown"}, "neither a file_name"),
         (FACTORY, {"dataset_dir": "nowhere"}, "dataset_dir"),
+        (FACTORY, {"stage": "sft", "dataset": "odd_prompt"}, "task to instruction"),
+        (FACTORY, {"stage": "sft", "dataset": "with_history"}, "answers in a column of history"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "type": {"chosen_format": "{chosen} END"}}]}, "no words of its own"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "roles": {"assistant": ["human"]}}]}, "role human to assistant"),
+        (
+            AXOLOTL,
+            {"datasets": [{"path": "a/b", "message_property_mappings": {"content": "de"}}]},
+            "de of its messages",
+        ),
         (SKYPILOT, {"file_mounts": {"/data": "s3://bucket"}}, "mounts nothing"),
         ("model: a/b", {}, "not a file for axolotl"),
     ],

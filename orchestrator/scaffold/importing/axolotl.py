@@ -3,15 +3,15 @@
 import re
 from typing import Any
 
+from orchestrator.data.rows.conversations import ROLES
 from orchestrator.data.rows.shapes import is_named_for_messages
 from orchestrator.scaffold.importing.conversion import Conversion
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _SPLIT = re.compile(r"(?P<name>\w+)(\[:(?P<rows>\d+)\])?")
-_OWN_PROMPTS = re.compile(r"alpaca|gpteacher|oasst")
-_READ_AS_THEY_ARE = re.compile(
-    r"(chat_template|chatml|llama3|zephyr|user_defined)(\.\w+)?|sharegpt|pretrain|completion"
-)
+_OWN_PROMPTS = re.compile(r"alpaca|gpteacher|oasst|(chatml|llama3|zephyr|user_defined)(\.\w+)?")
+_KNOWN_TYPES = re.compile(rf"{_OWN_PROMPTS.pattern}|chat_template(\.\w+)?|sharegpt|pretrain|completion")
+_PLACEHOLDER = re.compile(r"\{(instruction|input|prompt|system|chosen|rejected)\}")
 
 
 def convert(config: Conversion) -> None:
@@ -119,21 +119,14 @@ def _source(config: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
     else:
         config.refuse(where, "orch takes a split or its first rows, like train[:1000], and no other slice.")
     if isinstance(kind, dict):
-        if re.sub(
-            r"\{(instruction|input|prompt)\}", "", kind.get("format") or kind.get("prompt_format") or ""
-        ).strip() or kind.get("system_prompt"):
-            config.refuse(
-                where, "orch adds no words of its own to a prompt. Put them in the rows, or in data.chat_template."
-            )
-        if kind.get("field_input", "input") != "input":
-            config.refuse(where, "orch joins only a column named input to the instruction. Rename it.")
-        entry |= {key: value for key, value in kind.items() if key.startswith("field") and key != "field_input"}
-    elif _OWN_PROMPTS.fullmatch(kind):
-        config.replaced.append(f"type {kind}: its rows are put in the model's chat template, and not in that prompt.")
-    elif kind and not _READ_AS_THEY_ARE.fullmatch(kind):
+        entry |= _own_format(config, where, kind)
+    elif kind and not _KNOWN_TYPES.fullmatch(kind):
         config.refuse(where, f"orch does not know the type {kind}.")
-    if kind == "completion":
-        source["text"] = entry.pop("field", None) or entry.pop("text_column", None)
+    if isinstance(kind, dict) or _OWN_PROMPTS.fullmatch(kind):
+        name = "of your own" if isinstance(kind, dict) else kind
+        config.replaced.append(f"type {name}: its rows are put in the model's chat template, and not in that prompt.")
+    if kind in ("completion", "pretrain"):
+        source["text"] = entry.pop("field", None) or entry.pop("text_column", None) or "text"
     if not is_named_for_messages(column := entry.pop("field_messages", "messages")):
         config.refuse(where, f"rename the column {column} to messages.")
     if entry.pop("roles_to_train", ["assistant"]) not in (
@@ -145,11 +138,37 @@ def _source(config: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
         config.refuse(where, "orch trains only the assistant's turns.")
     if entry.pop("shards", None):
         config.refuse(where, "orch takes the first rows with max_rows, and not shards.")
-    source |= {
-        "prompt": entry.pop("field_instruction", None) or entry.pop("field_prompt", None),
-        "completion": entry.pop("field_output", None) or entry.pop("field_chosen", None),
-        "rejected": entry.pop("field_rejected", None),
-    }
-    known = ("ds_type", "message_property_mappings", "message_field_role", "message_field_content", "roles")
-    config.left_out += [f"{key} of {path}" for key, value in entry.items() if value and key not in known]
+    source["rejected"] = entry.pop("field_rejected", None)
+    source |= config.columns(
+        where,
+        prompt=entry.pop("field_instruction", None) or entry.pop("field_prompt", None),
+        completion=entry.pop("field_output", None) or entry.pop("field_chosen", None),
+        **{part: entry.pop(f"field_{part}", None) for part in ("input", "system", "tools")},
+    )
+    _check_messages(config, where, entry)
+    config.left_out += [f"{key} of {path}" for key, value in entry.items() if value and key != "ds_type"]
     return {key: value for key, value in source.items() if value}
+
+
+def _own_format(config: Conversion, where: str, kind: dict[str, Any]) -> dict[str, Any]:
+    """Returns its columns."""
+    texts = [text for key, text in kind.items() if text and (key.endswith("format") or key == "system_prompt")]
+    if any(_PLACEHOLDER.sub("", text).strip() for text in texts):
+        config.refuse(
+            where, "orch adds no words of its own to a prompt. Put them in the rows, or in data.chat_template."
+        )
+    columns = {key: value for key, value in kind.items() if key.startswith("field") and value}
+    if (layout := kind.get("format")) and "{input}" not in layout:
+        return {"field_instruction": "instruction"} | columns | {"field_input": None}
+    return ({"field_input": "input"} if layout or columns.get("field_instruction") == "instruction" else {}) | columns
+
+
+def _check_messages(config: Conversion, where: str, entry: dict[str, Any]) -> None:
+    """A message's keys and speakers are read by their names here, so no mapping can give them another meaning."""
+    keys = entry.pop("message_property_mappings", None) or {}
+    for part, usual in (("role", ("role", "from")), ("content", ("content", "value", "text"))):
+        if (key := entry.pop(f"message_field_{part}", None) or keys.get(part, part)) not in usual:
+            config.refuse(where, f"rename the key {key} of its messages to {part}.")
+    for role, speakers in (entry.pop("roles", None) or {}).items():
+        if other := [name for name in speakers if ROLES.get(name.lower(), role) != ROLES.get(role, role)]:
+            config.refuse(where, f"rename the role {other[0]} to {role} in its messages.")

@@ -8,6 +8,11 @@ from typing import Any
 
 import yaml
 
+from orchestrator.data.formats import Row
+from orchestrator.data.rows.shapes import shape_of
+from orchestrator.errors import InputError
+from orchestrator.recipe.schema import DataSource
+
 # Keys that say how, where or how fast, and not what is trained.
 _OF_THE_MACHINE = re.compile(
     r"bf16|fp16|tf32|bfloat16|float16|pure_bf16|deepspeed|fsdp.*|ddp_.*|gradient_checkpointing.*|.*_attention|flash_attn.*"
@@ -20,6 +25,7 @@ _OF_THE_RECORDS = re.compile(
     r"|auto_resume.*|save_(strategy|only_model|safetensors|first_step)|saves_per_epoch|(eval|evaluation)_strategy"
     r"|loss_watchdog_.*"
 )
+_USUAL_COLUMNS = {"prompt": "instruction", "completion": "output"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 
 
@@ -69,6 +75,14 @@ class Conversion:
         near = (*folders, Path.cwd(), *self.file.resolve().parents[:3])
         found = next((path for folder in near if (path := folder / Path(location).expanduser()).exists()), None)
         return str(found.resolve()) if found and "://" not in location else location
+
+    def columns(self, where: str, **parts: str | None) -> dict[str, str | None]:
+        """A source's keys for these columns. A prompt that is named is read alone, so one with an input is not."""
+        named = {"prompt": None if parts.get("input") else parts.get("prompt"), "completion": parts.get("completion")}
+        for part, column in parts.items():
+            if column and not (named.get(part) or _is_read_as(part, column)):
+                self.refuse(where, f"rename the column {column} to {_USUAL_COLUMNS.get(part, part)}.")
+        return named
 
     def batch(self, per_gpu: str, default: int, accumulation: str = "gradient_accumulation_steps") -> None:
         size, passes, gpus = int(self.take(per_gpu, default)), int(self.take(accumulation, 1)), self.gpus or 1
@@ -147,3 +161,11 @@ class Conversion:
         for section, own in sorted(by_section.items(), key=lambda item: bool(item[0])):
             lines += ["", f"{section}:", *(f"  {line}" for line in own)] if section else ["", *own]
         return "\n".join(lines) + "\n"
+
+
+def _is_read_as(part: str, column: str) -> bool:
+    row = Row("", dict.fromkeys((_USUAL_COLUMNS | {part: column}).values(), "text"))
+    try:
+        return shape_of(row, DataSource(path="-")).columns.get(part) == column
+    except InputError:
+        return False

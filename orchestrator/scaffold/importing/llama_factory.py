@@ -10,7 +10,6 @@ from orchestrator.scaffold.importing.conversion import Conversion
 from orchestrator.text.decoding import read_text
 
 _MAX_INFO_BYTES = 10_000_000
-_READ_UNDER_THESE_NAMES = {"query": "input", "history": "history", "system": "system", "tools": "tools"}
 
 
 def convert(config: Conversion) -> None:
@@ -108,19 +107,23 @@ def _source(config: Conversion, folder: Path, name: str, known: dict[str, Any], 
         config.refuse(where, f"orch does not have {others[0]}.")
     columns = dict(entry.get("columns") or {})
     source = {"path": path or name, "subset": entry.get("subset"), "split": entry.get("split")}
+    beside = {part: columns.pop(part, None) for part in ("system", "tools")}
     if stage == "pt":
         source["text"] = columns.pop("prompt", "instruction")
     elif entry.get("formatting") in ("sharegpt", "openai"):
         if not is_named_for_messages(column := columns.pop("messages", "conversations")):
             config.refuse(where, f"rename the column {column} to messages.")
+        config.columns(where, **beside)
     else:
-        source |= {"prompt": columns.pop("prompt", None), "completion": columns.pop("response", None)}
+        if columns.pop("history", None):
+            config.refuse(where, "orch does not train the answers in a column of history. Write the rows as messages.")
+        prompt, query, response = (columns.pop(part, None) for part in ("prompt", "query", "response"))
+        source |= config.columns(where, prompt=prompt, input=query, completion=response, **beside)
+    chosen, rejected = columns.pop("chosen", None), columns.pop("rejected", None)
     if stage == "dpo":
-        source |= {"completion": columns.pop("chosen", None), "rejected": columns.pop("rejected", None)}
-    for part, column in columns.items():
-        if column and part not in ("chosen", "rejected") and _READ_UNDER_THESE_NAMES.get(part) != column:
-            wanted = _READ_UNDER_THESE_NAMES.get(part)
-            config.refuse(where, f"rename the column {column} to {wanted}." if wanted else f"orch trains on no {part}.")
+        source |= {"completion": chosen, "rejected": rejected}
+    for part in filter(columns.get, columns):
+        config.refuse(where, f"orch trains on no {part}.")
     return {key: value for key, value in source.items() if value}
 
 
