@@ -34,6 +34,7 @@ num_epochs: 4
 optimizer: paged_adamw_8bit
 learning_rate: 2e-4
 bf16: auto
+plugins: [axolotl.integrations.liger.LigerPlugin]
 flash_attention: true
 warmup_ratio: 0.1
 neftune_noise_alpha: 5
@@ -111,7 +112,9 @@ def test_axolotl(imported, tmp_path):
     assert (train.batch_size, train.epochs, train.learning_rate, train.warmup_ratio) == (16, 4, 2e-4, 0.1)
     assert (train.optimizer, train.schedule) == ("adamw8bit", "cosine")
     assert done.left_out == ["neftune_noise_alpha"]
-    assert all(word in " ".join(done.replaced) for word in ("type alpaca", "flash_attention", "output_dir"))
+    assert all(
+        word in " ".join(done.replaced) for word in ("type alpaca", "cut short", "flash_attention", "output_dir")
+    )
     assert "# micro_batch_size 2 x gradient_accumulation_steps 4 x GPUs 2" in (tmp_path / "ours.yaml").read_text()
 
 
@@ -199,6 +202,17 @@ def test_the_columns_that_they_train_are_the_ones_read(imported, text, changes, 
             {"datasets": [{"path": "a/b", "message_property_mappings": {"content": "de"}}]},
             "de of its messages",
         ),
+        (AXOLOTL, {"plugins": ["axolotl.integrations.diffusion.DiffusionPlugin"]}, "DiffusionPlugin may change"),
+        (AXOLOTL, {"liger_use_token_scaling": True}, "liger_use_token_scaling"),
+        (AXOLOTL, {"optimizer": "adopt_adamw"}, "not with adopt_adamw"),
+        (AXOLOTL, {"lora_target_modules": ["lm_head"]}, "leaves out the embeddings"),
+        (AXOLOTL, {"peft_init_lora_weights": "pissa"}, "not by pissa"),
+        (AXOLOTL, {"datasets": [{"path": "a/b", "weight": 0.5}]}, "by weight"),
+        (AXOLOTL, {"pretraining_dataset": [{"path": "a/b", "skip": 9}]}, "does not have skip"),
+        (FACTORY, {"use_dft_loss": True}, "use_dft_loss"),
+        (FACTORY, {"enable_thinking": False}, "takes the reasoning out"),
+        (FACTORY, {"dataset": None}, "trains nothing"),
+        (FACTORY, {"dataset_dir": "REMOTE:a/b"}, "from a folder"),
         (SKYPILOT, {"file_mounts": {"/data": "s3://bucket"}}, "mounts nothing"),
         ("model: a/b", {}, "not a file for axolotl"),
     ],

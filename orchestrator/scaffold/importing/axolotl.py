@@ -11,6 +11,10 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _SPLIT = re.compile(r"(?P<name>\w+)(\[:(?P<rows>\d+)\])?")
 _OWN_PROMPTS = re.compile(r"alpaca|gpteacher|oasst|(chatml|llama3|zephyr|user_defined)(\.\w+)?")
 _KNOWN_TYPES = re.compile(rf"{_OWN_PROMPTS.pattern}|chat_template(\.\w+)?|sharegpt|pretrain|completion")
+_PLUGINS_THAT_CHANGE_NOTHING = re.compile(
+    r".*\.(Liger|CutCrossEntropy|Kernels|ExpertParallel|ContextParallel|FlaSm120Shim|LMEval|SwanLab)Plugin"
+)
+_OF_SOME_ROWS_OR_TURNS = ("shards", "skip", "drop_system_message", "input_transform", "message_field_training_detail")
 _PLACEHOLDER = re.compile(r"\{(instruction|input|prompt|system|chosen|rejected)\}")
 
 
@@ -41,8 +45,30 @@ def convert(config: Conversion) -> None:
     config.refuse_if_set(
         *("train_on_inputs", "reward_model", "process_reward_model", "unfrozen_parameters", "relora", "relora_steps"),
         *("lisa_n_layers", "kd_trainer", "qat", "peft_layers_to_transform", "lora_target_parameters", "processor_type"),
-        *("dpo_label_smoothing", "dpo_use_weighting", "rpo_alpha", "overrides_of_model_config"),
+        *("dpo_label_smoothing", "dpo_use_weighting", "rpo_alpha", "overrides_of_model_config", "model_config"),
+        *(
+            "use_dft",
+            "use_eaft",
+            "liger_use_token_scaling",
+            "dpo_ld_alpha",
+            "diffusion_lm",
+            "trainer_cls",
+            "reinit_weights",
+        ),
+        *(
+            "peft",
+            "peft_layer_replication",
+            "lora_rank_pattern",
+            "lora_alpha_pattern",
+            "loraplus_lr_ratio",
+            "lr_groups",
+        ),
+        *("default_system_message", "chat_template_kwargs", "added_tokens_overrides", "dataset_exact_deduplication"),
+        *("dataset_shard_num", "s2_attention", "use_pose", "scaling_softmax", "use_onebitllms"),
     )
+    for plugin in config.theirs.get("plugins") or ():
+        if not _PLUGINS_THAT_CHANGE_NOTHING.fullmatch(plugin):
+            config.refuse("plugins", f"{plugin} may change what is trained, and orch does not have it.")
 
 
 def _method(config: Conversion) -> None:
@@ -62,11 +88,15 @@ def _method(config: Conversion) -> None:
     config.carry("peft_use_dora", "lora.use_dora")
     config.carry("peft_use_rslora", "lora.use_rslora")
     targets = config.take("lora_target_modules")
-    if not config.take("lora_target_linear"):
-        if isinstance(targets, list):
-            config.set("lora.targets", targets, "lora_target_modules")
-        elif targets not in ("all-linear", "all"):
-            config.refuse("lora_target_modules", "give a list of names, or set lora_target_linear.")
+    if config.take("lora_target_linear"):
+        if re.search("embed|lm_head", str(targets)):
+            config.refuse("lora_target_linear", "it leaves out the embeddings here. List every module, and unset it.")
+    elif isinstance(targets, list):
+        config.set("lora.targets", targets, "lora_target_modules")
+    elif targets not in ("all-linear", "all"):
+        config.refuse("lora_target_modules", "give a list of names, or set lora_target_linear.")
+    if (begun := config.take("peft_init_lora_weights", True)) is not True:
+        config.refuse("peft_init_lora_weights", f"orch begins an adapter in the usual way, and not by {begun}.")
     if whole := config.take("lora_modules_to_save"):
         if set(whole) <= {"embed_tokens", "lm_head"}:
             config.replaced.append("lora_modules_to_save: only the rows of new and untrained tokens learn here.")
@@ -76,6 +106,8 @@ def _method(config: Conversion) -> None:
 
 def _data(config: Conversion) -> None:
     entries, text = config.take("datasets", []), config.take("pretraining_dataset")
+    if isinstance(text, list) and len(text) > 1:
+        config.refuse("pretraining_dataset", "axolotl reads only the first of these. Keep one.")
     if text:
         entries = [
             {"type": "completion"} | ({"path": each} if isinstance(each, str) else each)
@@ -97,6 +129,8 @@ def _data(config: Conversion) -> None:
         config.set("data.chat_template", config.place(source) if is_file else _TEMPLATE_FILE, "chat_template_jinja")
     elif not name.startswith("tokenizer_default"):
         config.replaced.append(f"chat_template {name}: the tokenizer's own is used. data.chat_template names another.")
+    if not text and config.take("excess_length_strategy") != "truncate":
+        config.replaced.append("A row over sequence_len is cut short here, and not dropped. `orch data` counts those.")
     if set(config.theirs.get("special_tokens") or ()) == {"pad_token"}:  # Nothing is padded with a token here.
         config.take("special_tokens")
 
@@ -136,8 +170,10 @@ def _source(config: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
         ["assistant", "gpt"],
     ):
         config.refuse(where, "orch trains only the assistant's turns.")
-    if entry.pop("shards", None):
-        config.refuse(where, "orch takes the first rows with max_rows, and not shards.")
+    if (entry.pop("weight", None) or 1) < 1:
+        config.refuse(where, "orch takes the first rows, like train[:1000], and no share of them by weight.")
+    for key in filter(entry.get, _OF_SOME_ROWS_OR_TURNS):
+        config.refuse(where, f"orch does not have {key}.")
     source["rejected"] = entry.pop("field_rejected", None)
     source |= config.columns(
         where,

@@ -19,12 +19,14 @@ _OF_THE_MACHINE = re.compile(
     r"|attn_implementation|.*liger.*|cut_cross_entropy|lora_\w+_kernel|torch_compile|pad_to_sequence_len|use_unsloth.*"
     r"|.*num_workers|dataset_processes|dataset_num_proc|dataloader_.*|eval_sample_packing|(per_device_)?eval_batch_size"
     r"|local_rank|plugins|neat_packing|trust_remote_code|model_type|tokenizer_type|strict|debug|group_by_length"
+    r"|activation_(checkpointing|offloading)|use_kernels|experimental_skip_move_to_device"
 )
 _OF_THE_RECORDS = re.compile(
     r"output_dir|overwrite_.*|dataset_prepared_path|logging_.*|plot_loss|report_to|resume_from_checkpoint|do_train|do_eval"
     r"|auto_resume.*|save_(strategy|only_model|safetensors|first_step)|saves_per_epoch|(eval|evaluation)_strategy"
     r"|loss_watchdog_.*"
 )
+_NOT_QUITE_ADAMW = re.compile(r"galore|apollo|schedule_free|adopt|stable|4bit")
 _USUAL_COLUMNS = {"prompt": "instruction", "completion": "output"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 
@@ -113,7 +115,7 @@ class Conversion:
             self.set("train.warmup_ratio", ratio, "warmup_ratio")
 
     def optimizer(self, key: str) -> None:
-        if "adamw" not in (name := str(self.take(key, "adamw"))) or re.search("galore|apollo|schedule_free|4bit", name):
+        if "adamw" not in (name := str(self.take(key, "adamw"))) or _NOT_QUITE_ADAMW.search(name):
             self.refuse(key, f"orch trains with AdamW, and not with {name}.")
         elif "8bit" in name:
             self.set("train.optimizer", "adamw8bit", f"{key}: {name}")

@@ -1,6 +1,7 @@
 """LLaMA-Factory's keys, with its defaults. Its data sets are named in a dataset_info.json."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ _MAX_INFO_BYTES = 10_000_000
 
 
 def convert(config: Conversion) -> None:
+    if not config.theirs.get("dataset"):
+        raise InputError(f"{config.file} names no dataset, so it trains nothing. Import the file that you train with.")
     config.set("model", config.place(config.take("model_name_or_path")), "model_name_or_path")
     config.carry("model_revision", "revision")
     if (stage := config.take("stage", "sft")) not in ("sft", "pt", "dpo"):
@@ -43,7 +46,11 @@ def convert(config: Conversion) -> None:
             "create_new_adapter",
         ),
         *("pref_ftx", "dpo_label_smoothing", "ref_model", "default_system", "rope_scaling", "mixture_of_depths"),
+        *("use_dft_loss", "use_asft_loss", "use_eaft_loss", "label_smoothing_factor", "pref_bco_weight", "ld_alpha"),
+        *("ref_model_adapters", "tokenized_path", "freeze_language_model", "shift_attn", "new_special_tokens_config"),
     )
+    if config.take("enable_thinking") is False:
+        config.refuse("enable_thinking", "there it takes the reasoning out of the rows. Do that in them, and unset it.")
 
 
 def _method(config: Conversion, stage: str) -> None:
@@ -73,6 +80,8 @@ def _method(config: Conversion, stage: str) -> None:
 
 def _data(config: Conversion, stage: str) -> None:
     folder = Path(config.place(config.take("dataset_dir", "data")))
+    if re.match("REMOTE:|ONLINE$", str(folder)):
+        raise InputError(f"orch reads dataset_info.json from a folder, and not from {folder}. Name one in dataset_dir.")
     try:
         known = json.loads(read_text(folder / "dataset_info.json", "the list of data sets", _MAX_INFO_BYTES))
     except (InputError, ValueError) as error:
