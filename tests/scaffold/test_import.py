@@ -178,6 +178,25 @@ def test_the_columns_that_they_train_are_the_ones_read(imported, text, changes, 
 
 
 @pytest.mark.parametrize(
+    ("text", "gpus", "changes", "batch"),
+    [
+        (AXOLOTL, 8, {"context_parallel_size": 2, "tensor_parallel_size": 2}, 16),
+        (AXOLOTL, None, {"sequence_parallel_degree": 4}, 8),
+        (FACTORY, None, {"ray_num_workers": 4}, 32),
+    ],
+)
+def test_the_global_batch_counts_the_gpus_that_read_other_rows(imported, text, gpus, changes, batch):
+    assert imported(text, gpus, **changes)[0].train.batch_size == batch
+
+
+def test_axolotl_takes_beta_from_trl_first_and_holds_out_a_train_split(imported):
+    recipe, _ = imported(
+        AXOLOTL, rl="dpo", trl={"beta": 0.3}, rl_beta=0.2, val_set_size=0, test_datasets=[{"path": "a/b"}]
+    )
+    assert (recipe.dpo.beta, recipe.data.eval_path, recipe.data.eval_split) == (0.3, "a/b", "train")
+
+
+@pytest.mark.parametrize(
     ("text", "changes", "complaint"),
     [
         (AXOLOTL, {"rl": "kto"}, "rl: orch has dpo"),
@@ -213,6 +232,7 @@ def test_the_columns_that_they_train_are_the_ones_read(imported, text, changes, 
         (FACTORY, {"enable_thinking": False}, "takes the reasoning out"),
         (FACTORY, {"dataset": None}, "trains nothing"),
         (FACTORY, {"dataset_dir": "REMOTE:a/b"}, "from a folder"),
+        (AXOLOTL, {"batch_size": 64}, "in its place"),
         (SKYPILOT, {"file_mounts": {"/data": "s3://bucket"}}, "mounts nothing"),
         ("model: a/b", {}, "not a file for axolotl"),
     ],

@@ -27,15 +27,20 @@ def convert(config: Conversion) -> None:
         config.refuse("rl", f"orch has dpo, and not {objective}. Run that with a `command` of your own.")
     elif objective:
         config.set("objective", "dpo", "rl")
-        config.carry("dpo_beta" if config.theirs.get("dpo_beta") else "rl_beta", "dpo.beta")
+        config.theirs["trl.beta"] = (config.theirs.get("trl") or {}).pop("beta", None)
+        config.carry(next(filter(config.theirs.get, ("trl.beta", "rl_beta")), "dpo_beta"), "dpo.beta")
         if (loss := config.take("dpo_loss_type", "sigmoid")) not in ("sigmoid", ["sigmoid"]):
             config.refuse("dpo_loss_type", f"orch has the sigmoid loss, and not {loss}.")
     _data(config)
-    config.batch("micro_batch_size", 1)
+    if config.take("batch_size"):  # Its releases read it in different ways.
+        config.refuse("batch_size", "give micro_batch_size and gradient_accumulation_steps in its place.")
+    along = config.take("context_parallel_size", config.take("sequence_parallel_degree", 1))
+    config.batch("micro_batch_size", 1, sharing=int(along or 1) * int(config.take("tensor_parallel_size") or 1))
     config.length("num_epochs", 1)
     config.carry("learning_rate", "train.learning_rate")
     if config.theirs.get("warmup_steps") is None and config.theirs.get("warmup_ratio") is None:
         config.theirs["warmup_ratio"] = 0.03
+        config.replaced.append("The warm-up is axolotl's default, 3%, without its limit of 100 steps.")
     config.schedule("lr_scheduler", "cosine")
     config.optimizer("optimizer")
     config.intervals()
@@ -119,9 +124,7 @@ def _data(config: Conversion) -> None:
     config.carry("tokens", "data.add_tokens")
     config.held_out("val_set_size")
     if len(config.theirs.get("test_datasets") or ()) == 1:
-        held_out = _source(config, dict(config.take("test_datasets")[0]))
-        config.set("data.eval_path", held_out["path"], "test_datasets")
-        config.set("data.eval_split", held_out.get("split"), "")
+        config.evaluate_on("test_datasets", _source(config, dict(config.take("test_datasets")[0])))
     name, source = config.take("chat_template", "tokenizer_default"), config.take("chat_template_jinja")
     if source:
         is_file = str(source).endswith((".jinja", ".j2"))

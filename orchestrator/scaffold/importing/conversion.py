@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from orchestrator import hub
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.errors import InputError
@@ -27,6 +28,7 @@ _OF_THE_RECORDS = re.compile(
     r"|loss_watchdog_.*"
 )
 _NOT_QUITE_ADAMW = re.compile(r"galore|apollo|schedule_free|adopt|stable|4bit")
+_OF_A_LAYOUT = ("subset", "prompt", "completion", "rejected", "text")
 _USUAL_COLUMNS = {"prompt": "instruction", "completion": "output"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 
@@ -86,12 +88,20 @@ class Conversion:
                 self.refuse(where, f"rename the column {column} to {_USUAL_COLUMNS.get(part, part)}.")
         return named
 
-    def batch(self, per_gpu: str, default: int, accumulation: str = "gradient_accumulation_steps") -> None:
-        size, passes, gpus = int(self.take(per_gpu, default)), int(self.take(accumulation, 1)), self.gpus or 1
-        self.set("train.batch_size", size * passes * gpus, f"{per_gpu} {size} x {accumulation} {passes} x GPUs {gpus}")
+    def batch(self, per_gpu: str, default: int, sharing: int = 1) -> None:
+        """`sharing` GPUs work together on the same sequences."""
+        accumulation, gpus = "gradient_accumulation_steps", self.gpus or sharing
+        size, passes = int(self.take(per_gpu, default)), int(self.take(accumulation, 1))
+        if gpus % sharing:
+            self.refuse("--gpus", f"the file uses GPUs in groups of {sharing}, which {gpus} do not make.")
+        origin = f"{per_gpu} {size} x {accumulation} {passes} x GPUs {gpus}"
+        self.set(
+            "train.batch_size", size * passes * gpus // sharing, origin + f" / {sharing} that share" * (sharing > 1)
+        )
         if not self.gpus:
+            machine = "one GPU" if gpus == 1 else f"{gpus} GPUs"
             self.replaced.append(
-                f"The global batch is {size * passes}, as on one GPU. If you used more, say so with --gpus N."
+                f"The global batch is {size * passes}, as on {machine}. If you used more, say so with --gpus N."
             )
 
     def length(self, epochs: str, default: float) -> None:
@@ -132,6 +142,17 @@ class Conversion:
     def held_out(self, key: str) -> None:
         if 0 < float(self.theirs.get(key) or 0) < 1:
             self.carry(key, "data.eval_fraction")
+
+    def evaluate_on(self, key: str, source: dict[str, Any]) -> None:
+        """Their tools take a hub's `train` split unless told, and ours the one for validation."""
+        if any(source.get(part) != self.sources[0].get(part) for part in _OF_A_LAYOUT):
+            self.left_out.append(f"{key}, whose subset or columns are not the trained data's")
+            return
+        usual = "train" if hub.is_remote(source["path"]) else None
+        self.set("data.eval_path", source["path"], key)
+        self.set("data.eval_split", source.get("split", usual), "")
+        if source.get("max_rows"):
+            self.left_out.append(f"the slice of {key}")
 
     def account_for_the_rest(self) -> None:
         rest = [str(key) for key, value in self.theirs.items() if value not in (None, False, "", [], {})]

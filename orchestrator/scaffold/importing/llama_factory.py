@@ -27,6 +27,8 @@ def convert(config: Conversion) -> None:
         if (loss := config.take("pref_loss", "sigmoid")) != "sigmoid":
             config.refuse("pref_loss", f"orch has the sigmoid loss, and not {loss}.")
     _data(config, stage)
+    workers = config.take("ray_num_workers")
+    config.gpus = config.gpus or workers
     config.batch("per_device_train_batch_size", 8)
     config.length("num_train_epochs", 3)
     config.carry("learning_rate", "train.learning_rate", 5e-5)
@@ -101,9 +103,7 @@ def _data(config: Conversion, stage: str) -> None:
         config.set("data.add_tokens", tokens, "add_tokens")
     if len(names := _names(config.theirs.get("eval_dataset") or "")) == 1:
         config.take("eval_dataset")
-        held_out = _source(config, folder, names[0], known, stage)
-        config.set("data.eval_path", held_out["path"], "eval_dataset")
-        config.set("data.eval_split", held_out.get("split"), "")
+        config.evaluate_on("eval_dataset", _source(config, folder, names[0], known, stage))
     if (template := config.take("template")) and stage != "pt":
         config.replaced.append(f"template {template}: the tokenizer's own is used. data.chat_template names another.")
 
