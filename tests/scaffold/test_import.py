@@ -1,6 +1,7 @@
 """Files in the style of each tool's own examples. They are model-written."""
 
 import json
+import subprocess
 
 import pytest
 import yaml
@@ -135,10 +136,7 @@ def test_skypilot(imported):
     assert (compute.gpus, compute.providers, compute.regions) == (("A100:8", "H100:1"), ("aws",), ("us-east-1",))
     assert (compute.market, compute.nodes, compute.disk_gb) == ("spot", 2, 300)
     assert (recipe.env, recipe.secrets, recipe.setup) == ({"RATE": "0.001"}, ("HF_TOKEN",), "pip install tqdm")
-    assert (
-        recipe.command.strip()
-        == "export SKYPILOT_NUM_GPUS_PER_NODE=$ORCH_RANKS\n" + yaml.safe_load(SKYPILOT)["run"].strip()
-    )
+    assert recipe.command.strip().endswith(yaml.safe_load(SKYPILOT)["run"].strip())
     assert done.left_out == ["resources.ports"]
 
 
@@ -194,6 +192,24 @@ def test_axolotl_takes_beta_from_trl_first_and_holds_out_a_train_split(imported)
         AXOLOTL, rl="dpo", trl={"beta": 0.3}, rl_beta=0.2, val_set_size=0, test_datasets=[{"path": "a/b"}]
     )
     assert (recipe.dpo.beta, recipe.data.eval_path, recipe.data.eval_split) == (0.3, "a/b", "train")
+
+
+def test_skypilots_variables_reach_the_setup_and_the_files_that_a_task_starts(imported, tmp_path):
+    (tmp_path / "train.sh").write_text("echo $SKYPILOT_NUM_GPUS_PER_NODE $SKYPILOT_NODE_RANK")
+    recipe, _ = imported(SKYPILOT, setup="echo $SKYPILOT_SETUP_NODE_RANK", run=". ./train.sh")
+    said = [
+        subprocess.getoutput(f"cd {tmp_path}; export ORCH_RANKS=8 PET_NODE_RANK=1\n{text}")
+        for text in (recipe.setup, recipe.command)
+    ]
+    assert said == ["1", "8 1"]
+
+
+def test_skypilots_wildcards_and_units_are_read_and_its_tokens_are_not_stored(imported, tmp_path):
+    resources = {"accelerators": "L4", "infra": "*/us-east-1/*", "disk_size": "1TB"}
+    recipe, _ = imported(SKYPILOT, resources=resources, envs={"HF_TOKEN": "hf_mine", "EOS_TOKEN": "</s>"})
+    assert (recipe.compute.providers, recipe.compute.regions, recipe.compute.disk_gb) == ((), ("us-east-1",), 1024)
+    assert (recipe.env, recipe.secrets) == ({"EOS_TOKEN": "</s>"}, ("HF_TOKEN",))
+    assert "hf_mine" not in (tmp_path / "ours.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A SkyPilot task, as a recipe with a command."""
 
+import math
+import re
 from typing import Any
 
 from orchestrator.scaffold.importing.conversion import Conversion
@@ -11,6 +13,12 @@ _VARIABLES = {
     "SKYPILOT_NODE_IPS": "$(printf '%s\\n' ${SKYPILOT_NODE_IPS:-127.0.0.1})",
     "SKYPILOT_TASK_ID": "$ORCH_RUN",
 }
+_SETUP_VARIABLES = {
+    f"SKYPILOT_SETUP_{name}": _VARIABLES[f"SKYPILOT_{name}"] for name in ("NUM_GPUS_PER_NODE", "NODE_RANK", "NODE_IPS")
+}
+_CREDENTIAL = re.compile(r"(.*_)?((HF|HUB|GITHUB|GH|ACCESS|API|AUTH)_TOKEN|(API|ACCESS|SECRET)_KEY|SECRET|PASSWORD)")
+_DISK = re.compile(r"(?P<number>[\d.]+) *(?P<unit>[MGT]?)[BI]?")
+_GB_IN = {"M": 1 / 1024, "G": 1, "": 1, "T": 1024}
 
 
 def convert(config: Conversion) -> None:
@@ -19,13 +27,17 @@ def convert(config: Conversion) -> None:
         config.refuse("workdir", "orch uploads a folder, and clones no repository. Clone it, and name the folder.")
     elif workdir:
         config.set("workdir", config.place(workdir), "workdir")
-    for theirs, ours in (("setup", "setup"), ("run", "command")):
-        if script := config.take(theirs):
-            exports = "".join(f"export {name}={value}\n" for name, value in _VARIABLES.items() if name in script)
-            config.set(ours, exports + script, theirs)
+    else:
+        config.replaced.append("The task has no workdir, and here the recipe's folder is uploaded. Keep that small.")
+    if setup := config.take("setup"):
+        used = {name: value for name, value in (_VARIABLES | _SETUP_VARIABLES).items() if name in setup}
+        config.set("setup", _exports(used) + setup, "setup")
+    if run := config.take("run"):
+        config.set("command", _exports(_VARIABLES) + run, "run")  # All, since it may start a file that reads them.
     variables, secrets = config.take("envs", {}), config.take("secrets", {})
-    config.set("env", {name: str(value) for name, value in variables.items() if value is not None} or None, "envs")
-    wanted = [*(name for name, value in variables.items() if value is None), *secrets]
+    hidden = [name for name, value in variables.items() if value is None or (value and _CREDENTIAL.fullmatch(name))]
+    config.set("env", {name: str(value) for name, value in variables.items() if name not in hidden} or None, "envs")
+    wanted = [*hidden, *secrets]
     config.set("secrets", wanted or None, "taken from your shell, and never stored")
     _resources(config, dict(config.take("resources", {})))
     config.carry("num_nodes", "compute.nodes")
@@ -43,15 +55,19 @@ def convert(config: Conversion) -> None:
     config.refuse_if_set("service", "pool")
 
 
+def _exports(variables: dict[str, str]) -> str:
+    return "".join(f"export {name}={value}\n" for name, value in variables.items())
+
+
 def _resources(config: Conversion, resources: dict[str, Any]) -> None:
     choices = resources.pop("any_of", None) or resources.pop("ordered", None) or [{}]
     each = [resources | choice for choice in choices]
     gpus, providers, regions = (list[str]() for _ in range(3))
     for choice in each:
         gpus += _accelerators(choice.pop("accelerators", None))
-        provider, *places = [part for part in str(choice.pop("infra", "")).split("/") if part != "*"] or [""]
+        provider, *places = [part.strip(" *") for part in str(choice.pop("infra", None) or "").split("/")]
         providers.append(choice.pop("cloud", provider))
-        region = choice.pop("region", places[-1] if places else "")
+        region = choice.pop("region", next(filter(None, reversed(places)), ""))
         regions.append(choice.pop("zone", region))
     if not gpus:
         config.refuse("resources", "orch rents GPUs, and this task names no accelerators.")
@@ -61,13 +77,19 @@ def _resources(config: Conversion, resources: dict[str, Any]) -> None:
     spot = {bool(choice.pop("use_spot", False)) for choice in each}
     config.set("compute.market", "auto" if len(spot) > 1 else "spot" if True in spot else "on-demand", "use_spot")
     if disks := [str(size) for choice in each if (size := choice.pop("disk_size", None))]:
-        config.set("compute.disk_gb", max(int(size.upper().removesuffix("GB")) for size in disks), "disk_size")
+        config.set("compute.disk_gb", max(map(_gigabytes, disks)), "disk_size")
     for image in {str(image) for choice in each if (image := choice.pop("image_id", None))}:
         if image.startswith("docker:"):
             config.set("compute.image", image.removeprefix("docker:"), "image_id")
         else:
             config.refuse("image_id", "orch takes a Docker image, and not a provider's own.")
     config.left_out += list(dict.fromkeys(f"resources.{key}" for choice in each for key in choice))
+
+
+def _gigabytes(size: str) -> int:
+    if not (found := _DISK.fullmatch(size.strip().upper())):
+        raise ValueError(f"disk_size: {size}")
+    return math.ceil(float(found["number"]) * _GB_IN[found["unit"]])
 
 
 def _accelerators(given: Any) -> list[str]:
