@@ -18,6 +18,7 @@ from orchestrator.runs.records import Machine, Offer
 _AUTODOWN_MINUTES = 10  # Behind the watchdog, in case that never started.
 _LEAST_DISK_GB = 60  # The system image, CUDA libraries and the installer's cache.
 _IMAGE_GB = 40
+_SMALLEST_SOLD_GB = {"scp": 100}
 _RUNPOD_GB_PER_VCPU = 10  # The most that a pod without GPUs may have.
 _submitting = threading.Lock()  # SkyPilot's settings are global to the process.
 
@@ -74,7 +75,8 @@ def most_disk_gb(offer: Offer) -> float:
 def _disk_gb(machine: Machine, job: MachineJob) -> int:
     offer, compute = machine.offer, job.spec.recipe.compute
     planned_gb = compute.disk_gb or max(machine.disk_gb, _LEAST_DISK_GB) + _IMAGE_GB * bool(compute.image)
-    return int(min(planned_gb if job.attempt else _LEAST_DISK_GB, most_disk_gb(offer)))
+    wanted_gb = max(planned_gb if job.attempt else _LEAST_DISK_GB, _SMALLEST_SOLD_GB.get(offer.provider, 0))
+    return int(min(wanted_gb, most_disk_gb(offer)))
 
 
 def sky_settings(machine: Machine, job: MachineJob) -> Any:

@@ -58,7 +58,7 @@ def launch(sky, name, error, *, spot=False, nodes=1, image=None):
     zone = row.zone if row.zone and (spot or name == "gcp") and name != "aws" else None
     offer = Offer(provider=name, region=row.region, zone=zone, instance_type=row.instance_type, gpu=row.gpu)
     offer = offer.but(gpu_count=1, spot=spot, nodes=nodes, vcpus=row.vcpus)
-    machine = Machine(name=f"orch-aaaaaa-{next(_numbers):06d}", offer=offer, disk_gb=100, requested_at=0)
+    machine = Machine(name=f"orch-aaaaaa-{next(_numbers):06d}", offer=offer, disk_gb=10, requested_at=0)
     spec = RunSpec(recipe=Recipe(name="run", compute={"image": image}), created_at=0, orch_version="0")
     job, log, cloud = MachineJob("s3://bucket", spec, "000001-a"), io.StringIO(), sdk.cloud(name)
     logging.getLogger("sky").handlers[:] = [handler := logging.StreamHandler(log)]
