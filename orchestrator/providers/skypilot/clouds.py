@@ -28,7 +28,6 @@ class Cloud:
 
 # Left out: Kubernetes, Slurm, SSH and vSphere, which have no prices to plan with, and IBM, for which
 # SkyPilot has no listing that could confirm a deletion.
-_ONE_NODE = Terms(multi_node=False)
 _ON_DEMAND = Terms(spot=False, multi_node=False)
 _BARE = Terms(spot=False, multi_node=False, images=False)
 _VAST = Terms(
@@ -37,6 +36,10 @@ _VAST = Terms(
 )
 _SHADEFORM = Terms(
     barred="SkyPilot fails on any launch there that names a region, and takes an outage for no machines."
+)
+_MITHRIL = Terms(
+    multi_node=False,
+    barred="SkyPilot bids up to $32/h in its auction whatever the listed price, so a budget would not hold.",
 )
 CLOUDS = {
     "runpod": Cloud(
@@ -70,7 +73,7 @@ CLOUDS = {
     "do": Cloud((".config/doctl",), terms=_ON_DEMAND),
     "fluidstack": Cloud((".fluidstack",), terms=_ON_DEMAND),
     "hyperbolic": Cloud((".hyperbolic",), terms=_BARE, autodown=False, misplaced_key=".hyperbolic/api_key"),
-    "mithril": Cloud((".config/mithril",), terms=_ONE_NODE),
+    "mithril": Cloud((".config/mithril",), terms=_MITHRIL),
     "oci": Cloud((".oci",), terms=Terms(multi_node=False, images=False)),
     "paperspace": Cloud((".paperspace",), terms=_ON_DEMAND),
     "primeintellect": Cloud((".prime",), terms=Terms(multi_node=False, images=False), autodown=False),

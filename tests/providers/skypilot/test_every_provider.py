@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,9 @@ def test_a_worker_resolves_to_its_pins_and_a_supervisor_keeps_them_where_it_can(
 
 def test_what_is_left_out_is_left_out_for_a_reason_that_still_holds(judged):
     assert set(judged["known"]) - set(CLOUDS) == {"ibm", "kubernetes", "slurm", "ssh", "vsphere"}
-    assert set(CLOUDS) - set(OFFERED) == {"shadeform", "vast"}
+    assert set(CLOUDS) - set(OFFERED) == {"mithril", "shadeform", "vast"}
+    bidding = distribution("skypilot").locate_file("sky/provision/mithril/utils.py").read_text()
+    assert "'limit_price': '$32.00'" in bidding
     shadeform = judged["verdicts"]["shadeform"]
     assert "on-demand" in shadeform["refused"]
     assert shadeform["outage"] == []
