@@ -27,7 +27,7 @@ from orchestrator.units import size
 
 _USABLE_SHARE = 0.9  # Of a GPU, as vLLM takes it.
 _BESIDE_WEIGHTS_GIB = 3.0  # On each GPU: the runtime and activations.
-_CACHE_SHARE = 0.05  # Of the weights, for the keys and values of a few long conversations.
+_CACHE_SHARE = 0.05  # Of the weights, at least, for the keys and values of a few long conversations.
 _GPU_COUNTS = (1, 2, 4, 8)
 _DISK_GB = 60
 _CONTEXT_TOKENS = 8192
@@ -48,18 +48,31 @@ class Program:
     hours: float
     options: Mapping[str, object] = field(default_factory=dict)
     needs_base: bool = False  # Even of a whole model.
+    context_tokens: int = 0  # Of a conversation that must fit.
 
 
-def gpus_for(weight_bytes: float, heads: int) -> tuple[str, ...]:
+def gpus_for(weight_bytes: float, heads: int, kv_heads: int = 1, cache_bytes: float = 0) -> tuple[str, ...]:
     """Every machine that holds them. vLLM needs NVIDIA, bf16 for most exports, and heads that divide evenly."""
-    needed_gib = weight_bytes / 2**30 * (1 + _CACHE_SHARE)
+    needed_gib = (weight_bytes + max(cache_bytes, weight_bytes * _CACHE_SHARE)) / 2**30
     return tuple(
         f"{gpu.name}:{count}"
         for gpu in GPUS
         for count in _GPU_COUNTS
         if gpu.bf16 and not gpu.model.startswith("MI") and heads % count == 0
+        if kv_heads % count == 0 or count % kv_heads == 0
         if count * (gpu.memory_gib * _USABLE_SHARE - _BESIDE_WEIGHTS_GIB) >= needed_gib
     )
+
+
+def cache_bytes(model: Dimensions, tokens: int) -> int:
+    """The keys and values of one conversation, in 16 bits. vLLM does not start without room for its longest."""
+    heads = model.find("heads")
+    width = 2 * (model.find("kv_heads") or heads) * (model.find("head_dim") or model.find("hidden") // (heads or 1))
+    if latent := model.find("kv_lora_rank"):
+        width = latent + model.find("qk_rope_head_dim")
+    kept = {"full_attention": tokens, "sliding_attention": min(tokens, model.find("sliding_window") or tokens)}
+    kinds = model.listed("layer_types") or ["full_attention"] * model.find("layers")
+    return 2 * width * sum(kept.get(kind, 0) for kind in kinds)
 
 
 def draft_errand(store: Store, result: RunResult, program: Program, errand: Errand) -> Draft:
@@ -73,7 +86,7 @@ def draft_errand(store: Store, result: RunResult, program: Program, errand: Erra
     options = {"store": store.url, "run": spec.name, "step": result.step, **program.options}
     argv = ["python", "-m", f"trainers.{program.module}", *(f"--{key}={value}" for key, value in options.items())]
     if any(traits.remote for traits in traits_of(recipe)):
-        recipe = _for_rent(store, result, recipe, program.needs_base)
+        recipe = _for_rent(store, result, recipe, program)
     recipe = recipe.model_copy(update={"command": shlex.join(argv), "env": theirs.env | recipe.env})
     checks.enforce(recipe, store.url, "launch")
     draft = Draft(RunSpec(recipe=recipe, created_at=store.now(), orch_version=__version__, errand_of=spec.name), store)
@@ -96,14 +109,16 @@ def _readable(store: Store, result: RunResult) -> str:
     return location_of(store, result.folder or "") if is_whole else base_location(store, result.spec)
 
 
-def _for_rent(store: Store, result: RunResult, recipe: Recipe, needs_base: bool) -> Recipe:
+def _for_rent(store: Store, result: RunResult, recipe: Recipe, program: Program) -> Recipe:
     spec, where = result.spec, _readable(store, result)
-    if Path(base := base_location(store, spec) if needs_base else where).is_absolute():
+    if Path(base := base_location(store, spec) if program.needs_base else where).is_absolute():
         raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
     config = builtin_config(where) or read_config(where, spec.recipe.revision)
     weight_bytes = 2 * measure_architecture(config, WeightFiles(where, spec.recipe.revision)).params
-    heads = Dimensions(text_settings(config), where).find("heads")
-    if not (gpus := recipe.compute.gpus or gpus_for(weight_bytes, heads)):
+    model = Dimensions(text_settings(config), where)
+    heads, kv_heads = model.find("heads"), model.find("kv_heads") or 1
+    fitting = gpus_for(weight_bytes, heads, kv_heads, cache_bytes(model, program.context_tokens))
+    if not (gpus := recipe.compute.gpus or fitting):
         raise OrchError(f"No single machine holds the {size(weight_bytes)} of {spec.name} in 16 bits.")
     disk_gb = recipe.compute.disk_gb or round(_DISK_GB + 3 * weight_bytes / 1e9)  # The base, a merge, and fp32.
     needs_token = hub.is_remote(str(spec.recipe.model)) and hub.token()

@@ -21,8 +21,9 @@ _LOOK_S = 1.0
 
 def draft_server(store: Store, run: str, step: int | None, port: int, idle_minutes: float, errand: Errand) -> Draft:
     result = find_result(store, run, step)
-    options = {"port": port, "idle-minutes": idle_minutes, "max-tokens": context_tokens(store, result)}
-    draft = draft_errand(store, result, Program("serve", _HOURS, options), errand)
+    tokens = context_tokens(store, result)
+    options = {"port": port, "idle-minutes": idle_minutes, "max-tokens": tokens}
+    draft = draft_errand(store, result, Program("serve", _HOURS, options, context_tokens=tokens), errand)
     if draft.spec.local:
         require_extra("serve", "openai", "Serving on this computer")
     return draft
