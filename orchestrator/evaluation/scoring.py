@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.evaluation.records import Answers, Evaluation
 from orchestrator.recipe.schema import Metric
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])-?\.\d+")
 _Z = 1.96  # For 95%.
 _CHANCE = 0.05
 
@@ -22,7 +22,11 @@ def is_right(answer: str, reference: str, metric: Metric) -> bool | None:
         number = _last_number(wanted)
         return None if number is None else _last_number(given) == number
     if metric == "contains":
-        return bool(re.search(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])", given))
+        numbers = [found.span() for found in _NUMBER.finditer(given)]
+        return any(
+            not any(start < edge < end for edge in found.span() for start, end in numbers)  # 5 is not in 2.5 or -5.
+            for found in re.finditer(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])", given)
+        )
     return given == wanted
 
 
