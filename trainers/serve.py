@@ -24,19 +24,34 @@ from trainers.session.link import own_attempt, report_download
 from trainers.worker.gpus import find_gpus
 
 VLLM = "vllm==0.36.0"
+_VLLM_CUDA, _VLLM_DRIVER = (13, 0), 580  # Its kernels are built for no other, whichever torch is beside them.
+_VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Or it is compiled at the start, by whatever nvcc the machine has.
+}
 _START_LIMIT_S = 3600.0
 _MACHINE_FILES = Path(__file__).parents[1] / "orchestrator/providers/skypilot/machine"
 _SAY_EVERY_S = 60.0  # A command that neither computes nor prints counts as hung.
+
+
+def check_driver() -> None:
+    """Before the model is downloaded and merged, which takes paid time."""
+    gpus = find_gpus()
+    if gpus and (gpus.cuda_version or (0, 0)) < _VLLM_CUDA:
+        raise OrchError(
+            f"vLLM needs an NVIDIA GPU with driver {_VLLM_DRIVER} or later, which this machine lacks. The run's model "
+            "is safely stored. Serve it elsewhere with --provider, or export it."
+        )
 
 
 def vllm_command(folder: Path, name: str, port: int, max_tokens: int) -> list[str]:
     """In an environment of its own, since it pins another torch."""
     environment, python = Path("vllm-env").resolve(), Path("vllm-env/bin/python").absolute()
     uv = shutil.which("uv") or Path.home() / ".local/bin/uv"  # SkyPilot's set-up has installed it.
-    subprocess.run([uv, "venv", "--no-config", "--python", sys.executable, environment], check=True)
-    subprocess.run([uv, "pip", "install", "--no-config", "--python", python, "--torch-backend=auto", VLLM], check=True)
+    subprocess.run([uv, "venv", "--no-config", "--allow-existing", "--python", sys.executable, environment], check=True)
+    subprocess.run([uv, "pip", "install", "--no-config", "--python", python, VLLM], check=True)
     subprocess.run(["bash", _MACHINE_FILES / "compiler.sh", python], check=True)  # For Triton.
-    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.update({**_VLLM_ENVIRONMENT, **os.environ, "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"})
     options = {"host": HOST, "port": port, "served-model-name": name, "max-model-len": max_tokens}
     options |= {"tensor-parallel-size": torch.cuda.device_count(), "gpu-memory-utilization": _usable_share()}
     return [
@@ -113,8 +128,10 @@ def serve(args: argparse.Namespace) -> None:
     store, inner, attempt = open_store(args.store), free_port(), own_attempt()
     port = guest_port(attempt.machine) if attempt and attempt.option.offer.lodging else args.port
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
+    if uses_vllm := attempt and attempt.option.offer.traits.remote and torch.cuda.is_available():
+        check_driver()
     folder = folders.result(args.step, whole=True)
-    if attempt and attempt.option.offer.traits.remote and torch.cuda.is_available():
+    if uses_vllm:
         command = vllm_command(folder, args.run, inner, args.max_tokens)
     else:
         command = transformers_command(folder, args.run, inner)
