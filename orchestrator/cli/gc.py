@@ -25,27 +25,26 @@ def gc(
     opened = find_store(store, run)
     with output.working(f"Searching {opened.url} and the providers"):
         garbage = find_garbage(opened, run)
-    data = {leftover.path: leftover.bytes for leftover in garbage.leftovers} | garbage.unused
     for note in garbage.notes:
         output.warn(note)
     tell = output.say if as_json else output.show
     for machine in garbage.machines:
         tell(f"machine  {machine.name} ({machine.offer})")
-    for path, n_bytes in data.items():
+    for path, n_bytes in garbage.bytes_by_path.items():
         tell(f"data     {path} ({size(n_bytes)})")
-    if not garbage.machines and not data:
+    if not garbage.machines and not garbage.bytes_by_path:
         tell("Nothing to clean up.")
     elif dry_run:
         tell("Nothing was removed (--dry-run).")
     else:
         with output.working("Removing, until the providers confirm it"):
-            collect(opened, garbage)
-        tell(f"Removed {len(garbage.machines)} machines and {size(sum(data.values()))}.")
+            garbage = collect(opened, garbage)
+        tell(f"Removed {len(garbage.machines)} machines and {size(sum(garbage.bytes_by_path.values()))}.")
     if as_json:
         output.show_json(
             {
                 "dry_run": dry_run,
                 "machines": [machine.name for machine in garbage.machines],
-                "leftovers": [{"path": path, "bytes": n_bytes} for path, n_bytes in data.items()],
+                "leftovers": [{"path": path, "bytes": n_bytes} for path, n_bytes in garbage.bytes_by_path.items()],
             }
         )

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.data.remote import folders_made
 from orchestrator.errors import InputError, OrchError
@@ -36,6 +36,10 @@ class Garbage:
     def machines(self) -> list[Machine]:
         return [m for status in self.abandoned for m in status.state.live_machines] + [m for _, m in self.strays]
 
+    @property
+    def bytes_by_path(self) -> dict[str, int]:
+        return {leftover.path: leftover.bytes for leftover in self.leftovers} | self.unused
+
 
 def find_garbage(store: Store, only_run: str | None = None) -> Garbage:
     """Changes nothing."""
@@ -63,7 +67,9 @@ def find_garbage(store: Store, only_run: str | None = None) -> Garbage:
     return garbage
 
 
-def collect(store: Store, garbage: Garbage) -> None:
+def collect(store: Store, garbage: Garbage) -> Garbage:
+    """Returns what went, which leaves out whatever has come into use since it was found."""
+    cancelled = []
     for status in garbage.abandoned:
         run = status.state.run
         with suppress(Supervised):  # It has been resumed since it was found.
@@ -72,10 +78,12 @@ def collect(store: Store, garbage: Garbage) -> None:
                 if (state.life, state.seq) != (status.state.life, status.state.seq):
                     continue
             cancel(store, run, save=False)
+            cancelled.append(status)
     for provider, machine in garbage.strays:
         provider.release(machine)
     checkpoints.remove(store, garbage.leftovers)
-    _remove_shared(store, set(garbage.unused))
+    removed = _remove_shared(store, set(garbage.unused))
+    return replace(garbage, abandoned=cancelled, unused={prefix: garbage.unused[prefix] for prefix in removed})
 
 
 def confirm_gone(store: Store, status: Status) -> Status:
@@ -118,9 +126,8 @@ def delete_run(store: Store, run: str) -> None:
     _remove_shared(store, spec.shared_folders)
 
 
-def _remove_shared(store: Store, prefixes: set[str]) -> None:
-    if prefixes:
-        shared.remove(store, prefixes, lambda: _unused_shared(store, take_census(store)))
+def _remove_shared(store: Store, prefixes: set[str]) -> set[str]:
+    return shared.remove(store, prefixes, lambda: _unused_shared(store, take_census(store))) if prefixes else set()
 
 
 def _unused_shared(store: Store, census: Census) -> dict[str, int]:

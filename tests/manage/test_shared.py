@@ -18,6 +18,7 @@ from orchestrator.recipe import load_recipe
 from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.books.status import list_statuses
 from orchestrator.runs.store import FolderStore
+from orchestrator.units import size
 from tests.cli.script import ScriptRun
 from tests.support import orch, orch_json, wait_until
 
@@ -43,10 +44,10 @@ def test_gc_spares_an_upload_that_a_launch_has_reused_since_it_was_found(old_upl
     garbage = find_garbage(draft.store)
     assert list(garbage.unused) == [prefix]
     upload(draft)  # Its run is not stored yet.
-    collect(draft.store, garbage)
+    assert not collect(draft.store, garbage).unused
     assert draft.store.list(prefix)
     age(run.store)
-    orch("gc", "--store", run.store)
+    assert f"0 machines and {size(garbage.unused[prefix])}." in orch("gc", "--store", run.store).stdout
     assert not draft.store.list(prefix)
 
 

@@ -43,19 +43,23 @@ def unused(store: Store, used: Collection[str]) -> dict[str, int]:
     }
 
 
-def remove(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Collection[str]]) -> None:
-    """Those that `find_unused` still names when no launch can begin to use them."""
+def remove(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Collection[str]]) -> set[str]:
+    """Those that `find_unused` still names when no launch can begin to use them. Returns those that went whole."""
+    removed = set[str]()
     with ExitStack() as stack:
         try:
             held = stack.enter_context(Lease(store, layout.COLLECTOR))
         except Supervised:
-            return  # Another collector is at it.
+            return removed  # Another collector is at it.
         for prefix in set(prefixes) & set(find_unused()):
             for keys in deletions(store, prefix):
                 held.recheck()  # It lapses while this computer sleeps, and a launch then waits for nobody.
                 if _mark(prefix) in _wanted(store):
                     break
                 store.delete(keys)
+            else:
+                removed.add(prefix)
+    return removed
 
 
 def deletions(store: Store, prefix: str) -> list[list[str]]:
