@@ -136,7 +136,7 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
 def _replanned(
     store: Store, spec: RunSpec, prices: Path | None, detach: bool, *, keeps_hosts: bool
 ) -> tuple[RunSpec, list[str]]:
-    """At today's prices, and with the user's script as it is now. A host that does not answer now may do so later."""
+    """At today's prices, and with the user's script as it is now. A host that cannot be used now may be later."""
     recipe = spec.recipe
     checks.enforce(recipe, store.url, "resume")
     # The planner would hold the whole job to the limits, and only a part is left. The supervisor holds that to them.

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
@@ -112,23 +112,19 @@ def spending(store: Store, period: Period) -> dict[str, Any]:
     """As `orch cost --json` prints it. A run that cannot be read is named, since the total then lacks it."""
     problems: list[str] = []
 
-    def readable(read: Callable[[str], Any]) -> Callable[[str], Any]:
-        def attempt(name: str) -> Any:
-            try:
-                return read(name)
-            except (codec.DamagedRecord, codec.NewerFormat) as error:
-                problems.append(f"The total leaves out {name}. {error}")
-            except (Missing, InputError):  # It has been deleted meanwhile.
-                pass
-
-        return attempt
-
     def status_of(run: str) -> Status | None:
-        return read_status(store, run) if is_run(store, run) else None
+        with _left_out_if_unreadable(run, problems):
+            return read_status(store, run) if is_run(store, run) else None
+        return None
 
-    statuses: list[Status] = list(filter(None, in_parallel(readable(status_of), run_names(store))))
+    def receipt_at(key: str) -> Receipt | None:
+        with _left_out_if_unreadable(key, problems):
+            return codec.read(store, key, Receipt)
+        return None
+
+    statuses = list(filter(None, in_parallel(status_of, run_names(store))))
     keys = [entry.key for entry in store.list(layout.RECEIPTS) if entry.key.endswith(".json")]
-    kept = filter(None, in_parallel(readable(lambda key: codec.read(store, key, Receipt)), keys))
+    kept = filter(None, in_parallel(receipt_at, keys))
     # A deletion that was cut short leaves both a receipt and its run.
     receipts = {(each.run, each.created_at): each for each in (*kept, *map(receipt_of, statuses))}.values()
     in_period = [
@@ -158,6 +154,16 @@ def spending(store: Store, period: Period) -> dict[str, Any]:
         "usd_per_hour_now": sum((machine["usd_per_hour"] for machine in billing), 0.0),
         "warnings": sorted(problems) + [line for status in statuses for line in status.damage],
     }
+
+
+@contextmanager
+def _left_out_if_unreadable(name: str, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (codec.DamagedRecord, codec.NewerFormat) as error:
+        problems.append(f"The total leaves out {name}. {error}")
+    except (Missing, InputError):  # It has been deleted meanwhile.
+        pass
 
 
 def _largest_first(key: str, totals: dict[str, float]) -> list[dict[str, Any]]:

@@ -52,7 +52,7 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
         return Conclude("failed", _why_impossible(situation))
     remaining = situation.remaining(state.checkpoint_step)
     options = _affordable(situation, options, remaining)
-    if any(option.offer.lodging and not option.offer.traits.billed for option in options):  # It can be waited for.
+    if any(map(own_hosts.is_free, options)):
         options = [each for each in options if not isinstance(_within_budget(situation, each, "", None), Conclude)]
     if idle and (same := next((option for option in options if option.offer.key == idle.offer.key), None)):
         return _within_budget(situation, same, "the machine is already set up", idle)
@@ -72,19 +72,20 @@ def next_launch(situation: Situation, idle: Machine | None) -> Launch | Wait | C
     best = min(_preferred(situation, ready, remaining), key=lambda option: refused_at.get(option.offer.key, 0))
     if own_hosts.is_being_cleared(situation, best):
         return Wait()
-    rented = [option for option in ready if not option.offer.lodging]
-    stays_home = best.offer.lodging and (own_hosts.is_in_time(situation, best, remaining) or not rented)
-    if spec.recipe.compute.market == "deadline" and not stays_home:
-        ready = rented
-        # Count on the same on-demand offers as `reconsider` will, or it would undo this choice at once.
-        doubtful = _lately_refused(situation)
-        trusted = [option for option in ready if option.offer.spot or option.offer.key not in doubtful]
-        ready = ready if all(option.offer.spot for option in trusted) else trusted
-        advice = advise(spec, state, ready, situation.now, situation.history)
-        if advice.option is None:
-            return Wait(advice.slipping or advice.why)
-        return _within_budget(situation, advice.option, advice.why, None)
+    if spec.recipe.compute.market == "deadline" and not own_hosts.will_do(situation, best, ready, remaining):
+        return _launch_for_the_deadline(situation, own_hosts.elsewhere(ready))
     return _within_budget(situation, best, _why(situation, best, options, remaining), None)
+
+
+def _launch_for_the_deadline(situation: Situation, ready: list[Option]) -> Launch | Wait | Conclude:
+    # Count on the same on-demand offers as `reconsider` will, or it would undo this choice at once.
+    doubtful = _lately_refused(situation)
+    trusted = [option for option in ready if option.offer.spot or option.offer.key not in doubtful]
+    ready = ready if all(option.offer.spot for option in trusted) else trusted
+    advice = advise(situation.spec, situation.state, ready, situation.now, situation.history)
+    if advice.option is None:
+        return Wait(advice.slipping or advice.why)
+    return _within_budget(situation, advice.option, advice.why, None)
 
 
 def reconsider(situation: Situation, attempt: Attempt) -> Stop | Wait:
@@ -107,7 +108,7 @@ def _on_own_host(situation: Situation, attempt: Attempt) -> Stop | Wait:
 
 
 def _for_the_deadline(situation: Situation, attempt: Attempt) -> Stop | Wait:
-    offer, possible = attempt.option.offer, [option for option in _possible(situation) if not option.offer.lodging]
+    offer, possible = attempt.option.offer, own_hosts.elsewhere(_possible(situation))
     doubtful = _lately_refused(situation)
     affordable = _affordable(situation, possible, situation.remaining(attempt.step))
     usable = [option for option in possible if option.offer == offer] or [attempt.option]
@@ -133,7 +134,7 @@ def _by_the_rule_again(situation: Situation, attempt: Attempt) -> Stop | None:
         return None
     doubtful = _lately_refused(situation)
     options = _preferred(situation, _affordable(situation, _possible(situation), remaining), remaining)
-    options = [option for option in options if option.offer.key not in doubtful and not option.offer.lodging]
+    options = [option for option in own_hosts.elsewhere(options) if option.offer.key not in doubtful]
     stay_usd = actual.but(setup_hours=0, fixed_usd=0).total_usd(remaining)
     limit_usd = 0.9 * stay_usd if is_short else budget.unspent_usd(situation)
     if not options or options[0].offer.spot != is_short or options[0].total_usd(remaining) > limit_usd:

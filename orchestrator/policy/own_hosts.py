@@ -1,6 +1,6 @@
 """When the user's own host will do for a run, and when the run should leave it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from orchestrator.policy.actions import Stop, Wait
 from orchestrator.policy.situation import Situation
@@ -10,7 +10,21 @@ from orchestrator.units import duration
 _MARGIN = 1.05  # On the time that is left, for saves and evaluations that a step's time does not show.
 
 
-def is_in_time(situation: Situation, option: Option, remaining: float) -> bool:
+def elsewhere(options: Iterable[Option]) -> list[Option]:
+    return [option for option in options if not option.offer.lodging]
+
+
+def is_free(option: Option) -> bool:
+    """Then the run can wait for it, however little is left of the budget."""
+    return bool(option.offer.lodging) and not option.offer.traits.billed
+
+
+def will_do(situation: Situation, best: Option, ready: Sequence[Option], remaining: float) -> bool:
+    """Whether the best option is a host that is in time, or is late with nothing else to be had."""
+    return bool(best.offer.lodging) and (_is_in_time(situation, best, remaining) or not elsewhere(ready))
+
+
+def _is_in_time(situation: Situation, option: Option, remaining: float) -> bool:
     deadline_at = situation.spec.deadline_at
     return deadline_at is None or situation.now + _MARGIN * option.hours(remaining) * 3600 <= deadline_at
 
@@ -18,11 +32,11 @@ def is_in_time(situation: Situation, option: Option, remaining: float) -> bool:
 def stay_or_leave(situation: Situation, attempt: Attempt, here: Option, others: Sequence[Option]) -> Stop | Wait:
     """`here` has the measured speed, and `others` are within the budget, best first. Only a deadline makes it leave."""
     remaining = situation.remaining(attempt.step)
-    if not attempt.measured_step_s or is_in_time(situation, here.but(setup_hours=0), remaining):
+    if not attempt.measured_step_s or _is_in_time(situation, here.but(setup_hours=0), remaining):
         return Wait()
     needed_s = here.work_hours * remaining * 3600
-    elsewhere = (option for option in others if option.offer.place != here.offer.place)
-    if faster := next((option for option in elsewhere if is_in_time(situation, option, remaining)), None):
+    away = (option for option in others if option.offer.place != here.offer.place)
+    if faster := next((option for option in away if _is_in_time(situation, option, remaining)), None):
         return Stop("move", f"{here.offer} is too slow for the deadline: it would need {duration(needed_s)}.", faster)
     return Wait(f"Warning: {here.offer} may miss the deadline, and no machine within the budget would meet it.")
 

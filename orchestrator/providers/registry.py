@@ -69,9 +69,14 @@ def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
     return recipe.model_copy(update={"compute": narrowed(recipe.compute, provider)}) if flagged(provider) else recipe
 
 
+def all_but_hosts(compute: Compute) -> Compute:
+    others = tuple(name for name in compute.providers if name != HOST)
+    return compute.model_copy(update={"providers": others, "hosts": ()})
+
+
 def without_hosts(recipe: Recipe, purpose: str) -> Recipe:
     """For work that only rented machines, or this computer, can do."""
-    others = tuple(name for name in recipe.compute.providers if name != HOST)
-    if recipe.compute.providers and not others:
+    compute = all_but_hosts(recipe.compute)
+    if recipe.compute.providers and not compute.providers:
         raise InputError(f"{purpose} does not use compute.hosts. Name a cloud with --provider.")
-    return recipe.changed("compute", providers=others, hosts=())
+    return recipe.model_copy(update={"compute": compute})

@@ -56,26 +56,26 @@ def run_sweep(
 
 def cancel_sweep(store: Store, sweep: Sweep, observer: Observer | None = None) -> None:
     """Return once every machine is gone, doing the work if no other process does."""
-    key = SweepKeys(sweep.name).cancel
     while True:
-        codec.write(store, key, Cancel(save=False, by=this_person()))
+        _ask_to_stop(store, sweep.name)
         with suppress(Busy), hold(store, sweep.name) as lease:
-            codec.write(
-                store, key, Cancel(save=False, by=this_person())
-            )  # The last holder withdrew it once it had obeyed.
+            _ask_to_stop(store, sweep.name)  # The last holder withdrew it once it had obeyed.
             return _SweepRunner(lease, sweep, None).drive(observer)
 
 
 def cancel_by_runs(store: Store, name: str) -> list[str]:
     """For a sweep whose own records are damaged: stop each run that says it belongs to it. Returns those."""
-    key = SweepKeys(name).cancel
     while True:
-        codec.write(store, key, Cancel(save=False, by=this_person()))
+        _ask_to_stop(store, name)
         with suppress(Busy), hold(store, name):
             runs = [status.spec.name for status in take_census(store).statuses if status.spec.group == name]
             in_parallel(lambda run: cancel(store, run, save=False), runs)
-            store.delete([key])
+            store.delete([SweepKeys(name).cancel])
             return runs
+
+
+def _ask_to_stop(store: Store, sweep: str) -> None:
+    codec.write(store, SweepKeys(sweep).cancel, Cancel(save=False, by=this_person()))
 
 
 class _SweepRunner(GroupRunner):

@@ -113,14 +113,16 @@ def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_running_trials_hold_no_more_than_the_budget_and_cancel_ends_them_all(tmp_path):
+def test_running_trials_hold_no_more_than_the_budget_and_cancel_ends_them_all(tmp_path, monkeypatch):
     store, sweep = sweep_of(tmp_path, [6, 7, 8, 9, 10], parallel=3, budget_usd=10, early_stop=False)
     cloud = Threads()
     running = in_background(lambda: run_sweep(store, sweep, provider=cloud))
     wait_until(lambda: len(cloud.live) == 3, "three machines")
     assert sum(load_spec(store, f"job-trial-{number}").budget_usd for number in (1, 2, 3)) <= 10
+    monkeypatch.setattr("orchestrator.sweep.runner.this_person", lambda: "the-canceller")
     cancel_sweep(store, sweep)
     running.result(timeout=120)
+    assert [(act.what, act.by) for act in load_state(store, "job-trial-1").acts] == [("cancelled", "the-canceller")]
     assert sorted(trial.state for trial in load_trials(store, "job")) == ["cancelled"] * 3 + ["not_started"] * 2
     assert (cloud.most, cloud.live) == (3, set())
 

@@ -14,7 +14,7 @@ from orchestrator.gpus import GPUS, find_gpu, is_requested
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
 from orchestrator.providers.base import PriceList
-from orchestrator.providers.registry import Providers
+from orchestrator.providers.registry import Providers, all_but_hosts
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records import HOST, RENTED, Offer
@@ -45,7 +45,7 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
     market = Market([], "compute.hosts")
     if not all(each.traits.owned for each in kinds):
         try:
-            rented = _for_rent(compute.model_copy(update={"providers": _clouds(compute), "hosts": ()}), prices, to_rent)
+            rented = _for_rent(all_but_hosts(compute), prices, to_rent)
             market = market if rented.reference else rented
         except OrchError as error:
             if error.exit_code != 1 or not asked.result().offers:
@@ -55,10 +55,6 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
     if not (own.offers or market.listings):
         raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *own.problems]))
     return replace(market, own=own.offers, notes=(*own.problems, *market.notes))
-
-
-def _clouds(compute: Compute) -> tuple[str, ...]:
-    return tuple(name for name in compute.providers if name != HOST)
 
 
 def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
