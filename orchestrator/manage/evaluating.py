@@ -90,7 +90,9 @@ class RunEvaluation:
         if not (spec.recipe.wants_evaluation or any(each.startswith(("eval.path", "eval.tasks")) for each in sets)):
             raise InputError(f"{self.run} has no prompts to evaluate. Give a file of them with --path.")
         settings = override(spec.recipe, sets).eval
-        if stored and settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval:
+        is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval
+        is_named = any(each.startswith("eval.path=") for each in sets) and Path(settings.path or "").exists()
+        if stored and is_same and not is_named:  # A file that is named again may have been edited.
             return stored.but(metric=settings.metric)
         assert spec.data
         with TemporaryDirectory() as scratch:

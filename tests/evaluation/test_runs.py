@@ -10,6 +10,7 @@ from openai import OpenAI
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orchestrator.manage.evaluating import RunEvaluation
 from orchestrator.runs.folders import checksums_match
 from orchestrator.runs.store import open_store
 from orchestrator.runs.streams.metrics import read_metrics
@@ -68,6 +69,16 @@ def test_the_stored_answers_are_those_of_plain_transformers_and_peft(folder, tin
     assert orch_json("eval", "tiny", "--metric", "exact", "--store", folder / "store")["tuned"]["score"] == 0
     shown = orch("eval", "tiny", "--store", folder / "store").stdout
     assert "contains, 3 rows" in shown and "No clear difference" in shown and "(right)" in shown
+
+
+def test_the_runs_own_prompts_are_read_again_when_they_are_named(folder):
+    file, store = folder / "test.jsonl", open_store(str(folder / "store"))
+    rows = file.read_text()
+    assert RunEvaluation(store, "tiny", None, [f"eval.path={file}"]).found()
+    file.write_text(rows.replace("Why?", "How?"))
+    edited = RunEvaluation(store, "tiny", None, [f"eval.path={file}"])
+    file.write_text(rows)
+    assert edited.order.prompts[-1].text == "How?" and not edited.found()
 
 
 def test_other_prompts_are_answered_later_and_leave_no_run_behind(folder, tmp_path):
