@@ -249,6 +249,7 @@ def test_skypilots_wildcards_and_units_are_read_and_its_tokens_are_not_stored(im
         (FACTORY, {"dataset": None}, "trains nothing"),
         (FACTORY, {"dataset_dir": "REMOTE:a/b"}, "from a folder"),
         (AXOLOTL, {"batch_size": 64}, "in its place"),
+        (AXOLOTL, {"datasets": [], "val_set_size": 0, "test_datasets": [{"path": "a/b"}]}, "data.path is missing"),
         (SKYPILOT, {"file_mounts": {"/data": "s3://bucket"}}, "mounts nothing"),
         ("model: a/b", {}, "not a file for axolotl"),
     ],

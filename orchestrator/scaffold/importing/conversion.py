@@ -145,7 +145,7 @@ class Conversion:
 
     def evaluate_on(self, key: str, source: dict[str, Any]) -> None:
         """Their tools take a hub's `train` split unless told, and ours the one for validation."""
-        if any(source.get(part) != self.sources[0].get(part) for part in _OF_A_LAYOUT):
+        if any(source.get(part) != first.get(part) for first in self.sources[:1] for part in _OF_A_LAYOUT):
             self.left_out.append(f"{key}, whose subset or columns are not the trained data's")
             return
         usual = "train" if hub.is_remote(source["path"]) else None
