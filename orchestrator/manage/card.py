@@ -23,7 +23,7 @@ generate = pipeline("text-generation", model="{name}", tokenizer="{name}")
 print(generate([{{"role": "user", "content": "Hello!"}}])[0]["generated_text"][-1]["content"])
 ```
 
-`orch serve {run}` serves it with OpenAI's API. So does `{server}`.
+`orch serve {run}` serves it with OpenAI's API. So does {server}.
 """
 
 
@@ -56,7 +56,8 @@ def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str
         "machines": ", ".join(machines),
         "cost": usd(status.spent_usd) if spec.billed else None,
     }
-    server = f"vllm serve BASE --enable-lora --lora-modules {run}={name}" if is_adapter else f"vllm serve {name}"
+    # As an adapter, vLLM refuses DoRA, new tokens' rows and, unless told, a rank over 16.
+    server = f"`vllm serve DIR`, after `orch export {run} DIR --merge`" if is_adapter else f"`vllm serve {name}`"
     parts = [
         f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
