@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
+from peft.tuners.lora.layer import ParamWrapper
 
 from orchestrator.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
@@ -81,12 +82,20 @@ def start_deepspeed(recipe: Recipe, shape: Shape, hardware: Hardware, parameters
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=shape.zero_stage == 3))
 
 
+def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
+    """PEFT moves an adapted weight to another module during each pass, which derails ZeRO-3's prefetching."""
+    from deepspeed.utils import set_z3_leaf_modules
+
+    set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
+
+
 class Zero(Engine):
     def __init__(self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, hardware: Hardware) -> None:
         self.model = model
         self._hardware = hardware
         self._parameters = trained_parameters(model)
         self.moments = make_adamw(self._parameters.values(), recipe)
+        _gather_expert_adapters_whole(model)
         self._engine, _ = accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
         self._stage = self._engine.zero_optimization_stage()

@@ -11,7 +11,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records import ModelSetup
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
+from trainers.train import zero
 from trainers.train.hardware import join_ranks
+from trainers.train.zero import deepspeed_settings
 
 ROWS = {"setup": ModelSetup(vocabulary=260, rows=(5,), fresh_rows=(5,)), "row_sources": {5: [1], 258: [7, 8], 259: []}}
 # name: (model, method, ZeRO stage, lora, changes to the base)
@@ -38,11 +40,22 @@ def first_step(folder, name, hardware=CPU):
     )
     batch = [sequence((3, 9), (2, 30), seed=1), sequence((5, 15), seed=2)]
     batch[0].tokens[[4, 6, 20]] = (258, 5, 259) if "row_sources" in changes else 5
+    for _ in range(2 if name == "sparse experts" else 0):  # ZeRO-3 prefetches only once it has recorded a pass.
+        rig.step(batch, rate=0.0)
     return rig.step(batch, rate=0.0)
+
+
+def like_a_large_model(*arguments):
+    """DeepSpeed would keep all of these small weights gathered."""
+    settings = deepspeed_settings(*arguments)
+    limits = ("param_persistence_threshold", "max_reuse_distance")
+    settings["zero_optimization"] |= {f"stage3_{name}": 1000 for name in limits}
+    return settings
 
 
 def main(folder):
     hardware, seen = join_ranks(deterministic=True, needs_group=True), {}
+    zero.deepspeed_settings = like_a_large_model
     for name in CASES:
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
