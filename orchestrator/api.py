@@ -64,8 +64,9 @@ def resume(run: str, *, sets: Sequence[str] = (), store: File | None = None, det
 
 def cancel(run: str, *, store: File | None = None) -> Json:
     """Returns once the provider confirms that no machine is left."""
-    opened = find_store(store, run)
-    supervisor.cancel(opened, run)
+    opened, news = find_store(store, run), list[str]()
+    supervisor.cancel(opened, run, observer=lambda _, lines: news.extend(lines))
+    _told([line.removeprefix("Warning: ") for line in news if line.startswith("Warning: ")])
     return read_status(opened, run).to_json()
 
 

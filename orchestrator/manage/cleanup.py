@@ -18,7 +18,7 @@ from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.records import Machine, Presence, RunKeys, RunState, codec, find_heartbeat
 from orchestrator.runs.store import Missing, Store
 from orchestrator.supervisor.control import cancel, supervise
-from orchestrator.supervisor.strays import Census, find_unbooked, take_census
+from orchestrator.supervisor.strays import Census, find_unbooked, release_unbooked, take_census
 from orchestrator.sweep.results import unfinished_specs
 
 _BEATS_AWAITED = 3
@@ -79,8 +79,7 @@ def collect(store: Store, garbage: Garbage) -> Garbage:
                     continue
             cancel(store, run, save=False)
             cancelled.append(status)
-    for provider, machine in garbage.strays:
-        provider.release(machine)
+    release_unbooked(store, garbage.strays)
     checkpoints.remove(store, garbage.leftovers)
     removed = _remove_shared(store, set(garbage.unused))
     return replace(garbage, abandoned=cancelled, unused={prefix: garbage.unused[prefix] for prefix in removed})

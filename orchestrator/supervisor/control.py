@@ -29,7 +29,7 @@ from orchestrator.supervisor import webhook
 from orchestrator.supervisor.detach import detach as detach_supervisor
 from orchestrator.supervisor.detach import has_work
 from orchestrator.supervisor.loop import Observer, Supervisor
-from orchestrator.supervisor.strays import find_unbooked
+from orchestrator.supervisor.strays import find_unbooked, release_unbooked
 
 
 def supervise(
@@ -119,19 +119,27 @@ def _see_stopped(store: Store, run: str, life: str | None, observer: Observer | 
 
 def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None:
     """The providers' listings are the last witness of what damaged books have lost."""
-    news: list[str] = []
-    unbooked, census = find_unbooked(store, lambda problem: news.append(f"Warning: {problem}"))
-    if unbooked and census.unsure:
-        names, others = ", ".join(machine.name for _, machine in unbooked), ", ".join(census.unsure)
+
+    def tell(line: str) -> None:
+        if observer:
+            observer(read_status(store, run), [line])
+
+    problems: list[str] = []
+    unbooked, census = find_unbooked(store, problems.append)
+    for problem in problems:
+        tell(f"Warning: {problem}")
+    if not unbooked:
+        return
+    names, others = ", ".join(machine.name for _, machine in unbooked), ", ".join(census.unsure)
+    if others:
         raise OrchError(
             f"{names} may still be billing. The damaged records of {run} and {others} do not say whose that is. "
             f"Once {others} has ended or is cancelled too, run `orch gc`."
         )
-    for provider, machine in unbooked:
-        provider.release(machine)
-        news.append(f"{machine.name} was on no run's books, and is now gone.")
-    if observer:
-        observer(read_status(store, run), news)
+    tell(f"Deleting {names}. If this is interrupted, run `orch gc`.")
+    release_unbooked(store, unbooked)
+    for _, machine in unbooked:
+        tell(f"{machine.name} was on no run's books, and is now gone.")
 
 
 def release_machines(store: Store, run: str, *, provider: Provider | None = None) -> None:

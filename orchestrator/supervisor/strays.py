@@ -1,17 +1,23 @@
 """Machines that the providers list under a store's name, and that are on no run's books."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
+
+from orchestrator.background import in_background
 from orchestrator.errors import InputError, OrchError
-from orchestrator.providers.base import Provider
+from orchestrator.providers.base import LeftBehind, Provider, ProviderError
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import load_state, may_lack_machines, run_names
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.records import Machine, codec
 from orchestrator.runs.store import Store
 from orchestrator.supervisor.fleet import machine_prefix
+
+_PATIENCE_S, _RETRY_S = 300.0, 10.0
 
 
 @dataclass
@@ -46,6 +52,29 @@ def find_unbooked(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple
         machines, takers = machines + fresh, takers | {machine.passed_to for machine in fresh if machine.passed_to}
     booked = {machine.name for machine in machines if machine.gone_at is None}
     return [(provider, machine) for provider, machine in listed if machine.name not in booked], census
+
+
+def release_unbooked(store: Store, unbooked: Sequence[tuple[Provider, Machine]]) -> None:
+    """Returns once all are confirmed gone. No books will tell of one that stays, so the error names each."""
+    releases = [(machine, in_background(_release, provider, machine)) for provider, machine in unbooked]
+    problems = []
+    for machine, release in releases:
+        if isinstance(error := release.exception(), LeftBehind):
+            problems.append(f"{error} Remove that by hand, since it may be billed.")
+        elif error:
+            problems.append(
+                f"{machine.name} at {machine.offer.place} may still be billing: {error}\n"
+                f"Try again with `orch gc --store {shlex.quote(store.url)}`, or delete it at the provider."
+            )
+    if problems:
+        raise OrchError("\n".join(problems))
+
+
+def _release(provider: Provider, machine: Machine) -> None:
+    """Verda, for one, refuses to delete a machine that is still starting."""
+    refused = retry_if_exception(lambda error: isinstance(error, ProviderError) and not isinstance(error, LeftBehind))
+    retrying = Retrying(retry=refused, stop=stop_after_delay(_PATIENCE_S), wait=wait_fixed(_RETRY_S), reraise=True)
+    retrying(provider.release, machine)
 
 
 def _listed_machines(store: Store, warn: Callable[[str], None]) -> list[tuple[Provider, Machine]]:
