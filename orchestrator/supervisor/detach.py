@@ -52,8 +52,11 @@ def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
         return
     with Lease(store, run, clock) as held:
-        if error := _rent_any(spec, Journal(held), progress):
-            raise OrchError(f"No machine for the supervisor: {error}\n`orch resume {run}` runs it from here.")
+        journal = Journal(held)
+        if error := _rent_any(spec, journal, progress):
+            left = ", ".join(each.name for each in journal.state.live_machines if each.may_exist)
+            billing = f" {left} may still be billing: `orch cancel {run}` stops all of it." if left else ""
+            raise OrchError(f"No machine for the supervisor: {error}\n`orch resume {run}` runs it from here.{billing}")
     progress("Waiting for the supervisor to take over")
     _await_takeover(store, run, lambda: False, f"Its machine is billing: `orch cancel {run}` removes it.")
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from orchestrator.errors import OrchError
-from orchestrator.providers.base import LaunchError
+from orchestrator.providers.base import LaunchError, ProviderError
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal, load_state
 from orchestrator.runs.books.lease import Lease
@@ -85,3 +85,16 @@ def test_a_supervisors_machine_is_tried_elsewhere_only_where_that_can_help(tmp_p
     assert len(provider.asked) == asked
     assert provider.released == (asked if error.billed_from else 0)
     assert not [machine for machine in load_state(store, "run").machines if machine.may_exist]
+
+
+def test_a_detach_that_fails_names_the_machine_that_it_could_not_delete(tmp_path, monkeypatch):
+    class Keeping(Refusing):
+        def release(self, machine):
+            raise ProviderError("It is still provisioning.")
+
+    store, provider = open_store(str(tmp_path)), Keeping(LaunchError("setup", "No.", billed_from=time.time()))
+    codec.write(store, RunKeys("run").spec, spec(budget_usd=1000))
+    monkeypatch.setattr(detach, "supervisor_offers", lambda _: [Offer(provider="a", region="r", usd_per_hour=0.1)])
+    monkeypatch.setattr(detach, "Providers", lambda: Providers(provider))
+    with pytest.raises(OrchError, match=r"orch-\S+ may still be billing: `orch cancel run`"):
+        detach.detach(store, "run", lambda _: None)
