@@ -86,9 +86,11 @@ def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
 def _run(prepared: "Bench") -> list["Result"]:
     from orchestrator.bench import run_bench
     from orchestrator.bench.draft import BenchTrial
+    from orchestrator.cli.live import interrupt_on_hangup
     from orchestrator.cli.summary import activity
     from orchestrator.runs.books.status import Status
 
+    interrupt_on_hangup()
     with output.working("Starting the first machine") as progress:
 
         def observe(trial: BenchTrial, status: Status, news: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Show a run while it goes on: a live view on a terminal, plain lines in a pipe."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -70,9 +71,19 @@ class _View:
 
 def interrupt_on_hangup() -> None:
     """Make a closed terminal, or `kill`, end the program as Ctrl-C does. Under `nohup` it goes on."""
+    terminals = list(filter(os.isatty, (1, 2)))
+
+    def interrupt(number: int, _: object) -> None:
+        if number != signal.SIGTERM:  # A hang-up comes twice: from the shell, and when the shell has ended.
+            signal.signal(number, signal.SIG_IGN)
+        for descriptor in terminals:
+            if not os.isatty(descriptor):  # It is closed. A write to it would raise before any machine is deleted.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        raise KeyboardInterrupt
+
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+            signal.signal(getattr(signal, name), interrupt)
 
 
 @contextmanager

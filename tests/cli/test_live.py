@@ -1,0 +1,42 @@
+"""What a closed terminal does to a command that has machines to delete."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+_COMMAND = """
+import pathlib, signal, sys, time
+from orchestrator.cli import live, output
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+try:
+    with live.viewing():
+        print("ready", flush=True)
+        time.sleep(600)
+except KeyboardInterrupt:
+    signal.raise_signal(signal.SIGHUP)
+    output.say("Stopping.")
+    pathlib.Path(sys.argv[1]).touch()
+"""
+
+
+def test_a_command_goes_on_to_clean_up_though_its_terminal_is_gone(tmp_path):
+    window, terminal = pty.openpty()
+    argv = [sys.executable, "-c", _COMMAND, tmp_path / "cleaned"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "dumb"}) as process:
+        os.close(terminal)
+        assert process.stdout.readline() == b"ready\n"
+        os.close(window)
+        process.send_signal(signal.SIGHUP)
+    assert (tmp_path / "cleaned").exists()
+
+
+def test_a_bench_takes_a_kill_for_ctrl_c():
+    script = (
+        "import signal, orchestrator.bench, orchestrator.cli.bench\n"
+        "orchestrator.bench.run_bench = lambda *_, **__: signal.raise_signal(signal.SIGTERM)\n"
+        "orchestrator.cli.bench._run(None)"
+    )
+    assert b"The bench was stopped." in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
