@@ -11,13 +11,14 @@ from orchestrator.cli import live, output, summary
 from orchestrator.cli.launch import start
 from orchestrator.cli.plan import show_plan
 from orchestrator.errors import InputError
+from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.books.status import Status
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.store import Missing, Store
 from orchestrator.supervisor import control
 from orchestrator.sweep import Sweep, TrialResult, load_trials
 from orchestrator.sweep.draft import SweepRequest, continued, create_sweep, find_sweep, prepare_sweep, store_of
-from orchestrator.sweep.promote import prepare_promotion, winning_recipe, write_recipe
+from orchestrator.sweep.promote import prepare_promotion, promoted_name, winning_recipe, write_recipe
 from orchestrator.sweep.records import SweepKeys
 from orchestrator.sweep.results import sweep_json, winner
 from orchestrator.sweep.runner import Observer, cancel_by_runs, cancel_sweep, run_sweep
@@ -57,7 +58,7 @@ def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) ->
         raise typer.Exit(1)
 
 
-def cancel(request: SweepRequest, *, as_json: bool, yes: bool = False) -> None:
+def cancel(request: SweepRequest, *, as_json: bool, yes: bool) -> None:
     try:
         _cancel(request, as_json, yes)
     except (DamagedRecord, Missing) as error:
@@ -86,6 +87,8 @@ def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
         output.show_json(sweep_json(sweep, ranked))
     else:
         _show(sweep, ranked)
+    if load_state(store, run := promoted_name(name)).live_machines:
+        output.warn(f"{run} still has a machine. Stop it with `{summary.command('cancel', store, run)}`.")
 
 
 def _create(request: SweepRequest, yes: bool) -> Sweep:
@@ -107,9 +110,9 @@ def _create(request: SweepRequest, yes: bool) -> Sweep:
 
 def _confirm(sweep: Sweep, yes: bool) -> None:
     if sweep.budget_usd and not sweep.local:
-        budget = usd(sweep.budget_usd or 0)
+        budget = usd(sweep.budget_usd)
         output.say(f"With every retry and fallback the trials spend at most {budget} (sweep.budget_usd).", "bold")
-        output.confirm_renting(sweep.budget_usd or 0, yes=yes)
+        output.confirm_renting(sweep.budget_usd, yes=yes)
 
 
 def _promote(request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, yes: bool) -> Status:

@@ -17,10 +17,14 @@ from orchestrator.sweep.space import as_sets
 from orchestrator.units import usd
 
 
+def promoted_name(sweep: str) -> str:
+    return f"{sweep}-best"
+
+
 def winning_recipe(request: SweepRequest, best: TrialResult) -> Recipe:
     """The user's recipe with the winner's values: all the data, all the steps, its own market."""
     recipe = request.recipe(*as_sets(best.values))
-    return override(recipe, ["sweep=null", f"name={recipe.name}-best"])
+    return override(recipe, ["sweep=null", f"name={promoted_name(recipe.name)}"])
 
 
 def write_recipe(recipe: Recipe, beside: Path) -> Path:

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from orchestrator.background import in_background
+from orchestrator.cli import sweeping as command
 from orchestrator.errors import InputError
 from orchestrator.providers.base import Launched
 from orchestrator.runs.books.journal import load_spec, load_state
@@ -18,6 +19,8 @@ from orchestrator.sweep import load_trials
 from orchestrator.sweep.draft import SweepRequest, continued
 from orchestrator.sweep.results import unfinished_specs
 from orchestrator.sweep.runner import cancel_sweep, run_sweep
+from tests.policy.cases import SPOT, attempt
+from tests.runs.books.test_journal import write_run
 from tests.supervisor.test_damage import damage
 from tests.supervisor.test_processes import ended, worker_of
 from tests.support import ORCH, orch_json, wait_until
@@ -145,3 +148,15 @@ def test_cancel_stops_the_trials_of_a_sweep_whose_records_are_damaged(tmp_path, 
     damage(store, [f"_sweeps/job/{record}"], how)
     assert orch_json("sweep", recipe, "--cancel")["stopped"] == ["job-trial-1"]
     assert ended(worker)
+
+
+def test_cancel_names_the_promoted_run_that_it_leaves_running(tmp_path, monkeypatch):
+    store, _ = sweep_of(tmp_path, [1, 2], budget_usd=5)
+    request, warnings = SweepRequest(tmp_path / "work" / "job.yaml"), []
+    monkeypatch.setattr(command.output, "warn", warnings.append)
+    monkeypatch.setattr(command.live, "interrupt_on_hangup", lambda: None)
+    command.cancel(request, as_json=True, yes=True)
+    assert not warnings
+    write_run(store, "job-best", [attempt(1, SPOT, None, gone=False)])
+    command.cancel(request, as_json=True, yes=True)
+    assert "`orch cancel job-best" in warnings[0]
