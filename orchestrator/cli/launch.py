@@ -57,11 +57,13 @@ def launch(
 
 def start(draft: "Draft", detach: bool, yes: bool) -> None:
     """Warn, ask, and store the run."""
+    from orchestrator.cli.plan import show_plan
     from orchestrator.launch import create_run
 
     for warning in draft.warnings:
         output.warn(warning)
     if draft.plan:
+        show_plan(draft.plan, stderr=True)
         _ask(draft, detach, yes)
     with output.working(f"Uploading to {draft.store.url}"):
         create_run(draft)
@@ -69,12 +71,9 @@ def start(draft: "Draft", detach: bool, yes: bool) -> None:
 
 
 def _ask(draft: "Draft", detach: bool, yes: bool) -> None:
-    from orchestrator.cli.plan import show_plan
     from orchestrator.supervisor.detach import supervisor_offers
 
     spec = draft.spec
-    if draft.plan:
-        show_plan(draft.plan, stderr=True)
     output.say_sends(draft.sends)
     if not spec.billed:
         output.say("Nothing is rented.")

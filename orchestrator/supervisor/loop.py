@@ -159,7 +159,7 @@ class Supervisor:
 
     def _situation(self) -> Situation:
         state, now = self._journal.state, self._clock.now()
-        watch, spare = (self._watches.get(each.id) if each else None for each in (state.active, state.spare))
+        watch, spare = self._watch_of(state.active), self._watch_of(state.spare)
         fresh = Signs(heard_at=now, progressed_at=now)
         return Situation(
             spec=self._spec,

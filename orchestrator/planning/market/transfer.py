@@ -13,10 +13,8 @@ _EGRESS_USD_PER_GB = {"aws": 0.09, "gcp": 0.12, "azure": 0.087}
 _STORAGE_USD_PER_GB_MONTH = {"s3": 0.023, "gcs": 0.020, "r2": 0.015, "b2": 0.006}
 # Per million writes or listings, and per million reads. B2 charges for listings and reads only; both count here.
 _REQUESTS_USD = {"s3": (5.0, 0.4), "gcs": (5.0, 0.4), "r2": (4.5, 0.36), "b2": (4.0, 0.4)}
-WRITES_PER_HOUR, READS_PER_HOUR = (
-    2300,
-    1900,
-)  # Of a worker that trains and logs, and its supervisor. Listings are writes.
+# Of a worker that trains and logs, and its supervisor. Listings are writes.
+WRITES_PER_HOUR, READS_PER_HOUR = 2300, 1900
 _HOSTS = {"s3": "aws", "gcs": "gcp"}
 
 
