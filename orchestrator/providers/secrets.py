@@ -11,9 +11,8 @@ from orchestrator.runs.store import Store
 def named_by(spec: RunSpec) -> dict[str, str]:
     recipe = spec.recipe
     found = present(*recipe.secrets)
-    from_hub = (
-        recipe.model and not recipe.training.from_scratch and "model" not in spec.uploads and "://" not in recipe.model
-    )
+    # Even a model that starts from random weights has its config.json there, which may be gated.
+    from_hub = recipe.model and "model" not in spec.uploads and "://" not in recipe.model
     if (from_hub or "HF_TOKEN" in recipe.secrets) and (token := hub.token()):
         found["HF_TOKEN"] = token
     if "wandb" in recipe.trackers:

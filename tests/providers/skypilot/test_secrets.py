@@ -21,6 +21,7 @@ def bucket(monkeypatch):
     [
         ({"command": "true"}, False, set()),
         ({"model": "org/model", "method": "lora"}, False, {"HF_TOKEN"}),
+        ({"model": "org/model", "method": "pretrain"}, False, {"HF_TOKEN"}),
         ({"secrets": ["MINE"], "trackers": ["wandb"], "notify": {"webhook": "HOOK"}}, False, {"MINE", "WANDB_API_KEY"}),
         ({"secrets": ["MINE"], "notify": {"webhook": "HOOK"}}, True, {"MINE", "HOOK"}),
     ],
