@@ -1,6 +1,6 @@
 """A run's charts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,8 +47,22 @@ def short(value: float) -> str:
     return f"{value:.4g}"
 
 
-def step_scale(last_step: float) -> Scale:
+def _step_scale(last_step: float) -> Scale:
     return Scale(0, max(last_step, 1), short, whole=True)
+
+
+def curves_chart(
+    title: str, curves: Sequence[tuple[str, Series, str]], readout: Sequence[tuple[float, str]] = ()
+) -> Chart | None:
+    """Curves by step, each with its style and its meaning. The last is on top."""
+    if not (drawn := [curve for _, curve, _ in curves if curve]):
+        return None
+    means = np.concatenate([curve.mean for curve in drawn])
+    plot = Plot(_step_scale(max(curve.x[-1] for curve in drawn)), around(means, short))
+    for style, curve, meaning in curves:
+        plot.line(style, curve.x, curve.mean, meaning)
+        plot.dots(style, curve.x[-1:], curve.mean[-1:])
+    return plot.finish(title, "step", readout, "Logarithmic scale." * plot.y.log)
 
 
 def loss_chart(facts: RunFacts) -> Chart | None:
@@ -172,7 +186,7 @@ def _steps(facts: RunFacts) -> Scale:
     reached = [attempt.step for attempt in status.state.attempts] + facts.checkpoint_steps
     reached += [int(facts.metrics.step[-1])] if facts.metrics else []
     last = max(reached, default=0)
-    return step_scale(last if status.state.finished else max(last, min(status.total_steps or 0, 2 * last)))
+    return _step_scale(last if status.state.finished else max(last, min(status.total_steps or 0, 2 * last)))
 
 
 def _by_step(series: Series, unit: str) -> list[tuple[float, str]]:

@@ -10,10 +10,9 @@ from orchestrator.evaluation.records import latest_evaluation
 from orchestrator.evaluation.scoring import Scored
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.keys import differences, value_of
-from orchestrator.report.charts import COLOURS, short, step_scale
-from orchestrator.report.plot import Chart, Plot, around
+from orchestrator.report.charts import COLOURS, curves_chart
 from orchestrator.report.run_view import without_secrets
-from orchestrator.report.series import Series, reduced
+from orchestrator.report.series import reduced
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.store import Store
 from orchestrator.runs.streams.metrics import read_metrics
@@ -30,7 +29,10 @@ def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
         for status, each in zip(statuses, metrics, strict=True)
     ]
     training = [reduced(each.step, each.loss, most=150) for each in metrics]
-    charts = _overlay("Training loss", runs, training), _overlay("Held-out loss", runs, held_out)
+    charts = [
+        curves_chart(title, [(f"c{at}", curves[at], run) for at, run in enumerate(runs)])
+        for title, curves in (("Training loss", training), ("Held-out loss", held_out))
+    ]
     results = [_results(store, status) for status in statuses]
     same_data = len({status.spec.data and status.spec.data.fingerprint for status in statuses}) == 1
     return {
@@ -72,14 +74,3 @@ def _differing(recipes: Sequence[Recipe]) -> list[tuple[str, list[str]]]:
     return [
         (key, ["" if (value := value_of(each, key)) is None else f"{value!s:.300}" for each in recipes]) for key in keys
     ]
-
-
-def _overlay(title: str, runs: Sequence[str], curves: Sequence[Series]) -> Chart | None:
-    if not any(curves):
-        return None
-    last_step = max(curve.x[-1] for curve in curves if curve)
-    plot = Plot(step_scale(last_step), around(np.concatenate([curve.mean for curve in curves]), short))
-    for at, (run, curve) in enumerate(zip(runs, curves, strict=True)):
-        plot.line(f"c{at}", curve.x, curve.mean, run)
-        plot.dots(f"c{at}", curve.x[-1:], curve.mean[-1:])
-    return plot.finish(title, "step", (), "Logarithmic scale." * plot.y.log)

@@ -78,8 +78,8 @@ def without_secrets(recipe: Recipe) -> Recipe:
     """Pages get passed around, and whoever has a webhook's address can post to it."""
     env = {name: _HIDDEN if _SECRET_NAME.search(name) else value for name, value in recipe.env.items()}
     hook = recipe.notify.webhook
-    notify = recipe.notify.model_copy(update={"webhook": _HIDDEN if hook and "://" in hook else hook})
-    return recipe.model_copy(update={"env": env, "notify": notify})
+    recipe = recipe.changed("notify", webhook=_HIDDEN if hook and "://" in hook else hook)
+    return recipe.model_copy(update={"env": env})
 
 
 def _alerts(facts: RunFacts) -> Iterator[str]:

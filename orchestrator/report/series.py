@@ -38,7 +38,7 @@ def reduced(x: NDArray[Any], y: Column, most: int = MAX_POINTS) -> Series:
     return Series(middles, means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts), round(len(x) / most))
 
 
-def thinned(positions: Column, width: float, most: int = MAX_POINTS) -> Column:
+def thinned(positions: Column, width: float) -> Column:
     """Of marks that would be drawn on top of each other, one."""
-    _, first = np.unique(np.round(positions / width * most), return_index=True)
+    _, first = np.unique(np.round(positions / width * MAX_POINTS), return_index=True)
     return positions[first]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.report.charts import COLOURS, short, step_scale
+from orchestrator.report.charts import COLOURS, curves_chart, short
 from orchestrator.report.plot import Chart, Plot, Scale, around
 from orchestrator.report.run_view import Tile, describe, shareable
 from orchestrator.report.series import reduced
@@ -63,19 +63,14 @@ def _tiles(sweep: Sweep, trials: Sequence[TrialResult]) -> Iterator[Tile]:
 def _curves_chart(sweep: Sweep, trials: Sequence[TrialResult]) -> Chart | None:
     tables = (np.array(sorted(trial.curve.items()), float).reshape(-1, 2) for trial in trials)
     curves = [reduced(table[:, 0], table[:, 1], most=100) for table in tables]
-    if not any(curves):
+    if not curves:
         return None
-    last_step = max(curve.x[-1] for curve in curves if curve)
-    plot = Plot(step_scale(last_step), around(np.concatenate([curve.mean for curve in curves]), short))
-    for rank in reversed(range(len(trials))):  # The best on top.
-        curve, colour = curves[rank], _colour(rank)
-        plot.line(colour, curve.x, curve.mean)
-        plot.dots(colour, curve.x[-1:], curve.mean[-1:])
     readout = [
         (x, f"step {x:,.0f}: {_label(sweep, trials[0])} {y:.4f}")
         for x, y in zip(curves[0].x, curves[0].mean, strict=True)
     ]
-    return plot.finish("Held-out loss of each trial", "step", readout, "Logarithmic scale." * plot.y.log)
+    best_last = [(_colour(rank), curve, "") for rank, curve in enumerate(curves)][::-1]
+    return curves_chart("Held-out loss of each trial", best_last, readout)
 
 
 def _effect_chart(key: str, trials: Sequence[TrialResult]) -> Chart | None:
