@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from orchestrator.runs.records import AttemptKeys, AttemptSpec, RunSpec, codec
 from orchestrator.runs.records.identity import check_life
-from orchestrator.runs.store import Entry, Missing, Store, StoreError, Unfinished
+from orchestrator.runs.store import Entry, Missing, Store, StoreError
 
 _TRUSTED_BEATS = 5  # Far less than a cancel waits for a machine that does not answer.
 _TURN_LOOK_S = 0.2
@@ -83,9 +83,6 @@ class FencedStore(Store):
 
     def folders(self, prefix: str) -> Sequence[str]:
         return self._store.folders(prefix)
-
-    def unfinished(self, prefix: str) -> Sequence[Unfinished]:
-        return self._store.unfinished(prefix)
 
     def now(self) -> float:
         return self._store.now()

@@ -80,7 +80,7 @@ def _suggest_key(dotted: str) -> str:
     parent, _, leaf = dotted.rpartition(".")
     if known := {"data.mix": DataSource.model_fields, "compute.hosts": OwnHost.model_fields}.get(parent):
         return did_you_mean(leaf, known) or f" An entry takes: {', '.join(known)}."
-    keys = list(all_keys())
+    keys = all_keys()
     elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]
     if other := _KNOWN_AS.get(leaf) or next(iter(elsewhere), None):
         return f" Did you mean {other}?"

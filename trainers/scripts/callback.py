@@ -1,13 +1,12 @@
 """`orch.OrchCallback`: checkpoints, resuming, metrics and preemption notices for transformers' Trainer and TRL."""
 
-import functools
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         self._pending: AfterStep | None = None
         self._ours = self._trained = False
         self._asked_at, self._tokens, self._saved_step = 0.0, 0, -1
-        trainer.train = functools.wraps(trainer.train)(lambda *args, **options: self._run(*args, **options))
+        trainer.train = wraps(trainer.train)(lambda *args, **options: self._run(*args, **options))
 
     def _run(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if self._trained:

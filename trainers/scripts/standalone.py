@@ -117,7 +117,7 @@ class _DirectLink(Link):
             beat = self._progress.beat
             if report.outcome.kind == "stopped":
                 _say(f"Stopped at step {beat.step}, with step {beat.checkpoint_step or 0} saved. Run again to go on.")
-            self._progress.set(outcome=report.outcome.model_copy(update={"message": ""}))  # Nothing redacts it here.
+            self._progress.set(outcome=report.outcome.but(message=""))  # Nothing redacts it here.
             try:
                 self._flush()
             except OrchError as error:
@@ -135,7 +135,7 @@ class _DirectLink(Link):
         with self._flushing:
             self._metrics.flush()
             self._progress.add(beat=1)
-            codec.write(self._store, self._keys.heartbeat, self._progress.beat.model_copy(update={"at": time.time()}))
+            codec.write(self._store, self._keys.heartbeat, self._progress.beat.but(at=time.time()))
 
 
 def _say(text: str) -> None:

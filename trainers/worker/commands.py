@@ -81,8 +81,8 @@ def script_environment(
 
 def _environment(spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scratch) -> dict[str, str]:
     """torchrun takes its defaults from the PET_ variables, so a user's own torchrun is wired up too."""
-    inherited = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ORCH_WATCHDOG_FILE", "ORCH_SCRATCH")
-    env = {name: value for name, value in os.environ.items() if name not in inherited}
+    withheld = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ORCH_WATCHDOG_FILE", "ORCH_SCRATCH")
+    env = {name: value for name, value in os.environ.items() if name not in withheld}
     env |= {
         LINK_VARIABLE: str(scratch.link),
         "PYTHONUNBUFFERED": "1",

@@ -15,7 +15,10 @@ def merged(beat: Heartbeat, peers: Sequence[Peer]) -> Heartbeat:
     """Node 0's heartbeat, speaking for all."""
     others = [(peer.node, peer.beat) for peer in peers if peer.beat]
     warnings = [f"Node {node}: {text}" for node, other in others for text in other.warnings[-2:]]
+    beats = [beat, *(peer.beat or beat.but(cuts=0) for peer in peers)]  # One that is unheard has confirmed no cut.
     return beat.but(
+        cuts=min(each.cuts or 0 for each in beats),
+        at_risk_since=min(filter(None, (each.at_risk_since for each in beats)), default=None),
         uploaded_bytes=beat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
         downloaded_bytes=beat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),
         warnings=(*beat.warnings, *warnings[-8:]),
@@ -73,7 +76,7 @@ def _outcomes(peers: Sequence[Peer]) -> list[tuple[int, Outcome]]:
 
 
 def _named(node: int, outcome: Outcome) -> Outcome:
-    return outcome.model_copy(update={"message": f"Node {node}: {outcome.message}"})
+    return outcome.but(message=f"Node {node}: {outcome.message}")
 
 
 def _lost(peer: Peer) -> Outcome:

@@ -7,8 +7,9 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -45,8 +46,8 @@ def gpu_problem(offer: Offer, gpus: Gpus | None, torch_cuda: tuple[int, int] | N
         return problem
     # Within one major version, CUDA runs on older drivers.
     if torch_cuda and gpus.cuda_version and gpus.cuda_version[0] < torch_cuda[0]:
-        driver, build = (".".join(map(str, version)) for version in (gpus.cuda_version, torch_cuda))
-        return f"The machine's driver runs CUDA {driver} at most, and torch was built for CUDA {build}."
+        newest, build = (".".join(map(str, version)) for version in (gpus.cuda_version, torch_cuda))
+        return f"The machine's driver runs CUDA {newest} at most, and torch was built for CUDA {build}."
     return None
 
 
@@ -92,14 +93,12 @@ def network_problem(store: Store, prefix: str, moved: Callable[[int, int], None]
     """An outage says nothing about the host, so only a store that answers promptly is measured."""
     block, keys = os.urandom(_BLOCK_BYTES), [f"{prefix}probe-{index}" for index in range(_NETWORK_STREAMS)]
 
-    def round_trip(key: str) -> Callable[[], None]:
-        def run() -> None:
-            store.put(key, block)
-            moved(len(block), len(store.get(key)))
+    def round_trip(key: str) -> None:
+        store.put(key, block)
+        moved(len(block), len(store.get(key)))
 
-        return run
-
-    problem = _too_slow("NETWORK", "link to the store moves", list(map(round_trip, keys)), 2 * len(keys) * len(block))
+    trips = [partial(round_trip, key) for key in keys]
+    problem = _too_slow("NETWORK", "link to the store moves", trips, 2 * len(keys) * len(block))
     try:
         began_at = time.monotonic()
         store.delete(keys)
@@ -108,7 +107,7 @@ def network_problem(store: Store, prefix: str, moved: Callable[[int, int], None]
     return problem if time.monotonic() - began_at < 5 else None
 
 
-def _too_slow(kind: str, what: str, tasks: list[Callable[[], None]], n_bytes: int) -> str | None:
+def _too_slow(kind: str, what: str, tasks: Sequence[Callable[[], None]], n_bytes: int) -> str | None:
     """Runs the tasks at once, and waits only as long as the slowest acceptable host would take.
 
     The job's own downloads may crowd them out, so what those write meanwhile counts too.

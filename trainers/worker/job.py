@@ -59,6 +59,11 @@ class NodeJob:
     def saving(self) -> bool:
         return self._progress.saving or bool(self.keeper and self.keeper.saving)
 
+    @property
+    def own_saves(self) -> Keeper | None:
+        """Once a script has started, unless it has opened a session, through which it then saves."""
+        return self.keeper if self.started and not self.ranks.joined else None
+
     def start(self, gpus: Gpus | None) -> None:
         start_thread(self._prepare, gpus)
 
@@ -94,8 +99,8 @@ class NodeJob:
         exit_code = self._tree.exit_code() if self._tree and self.started else None
         self.ranks.look()
         self.read_reports()
-        if self.keeper and self.started and not self.ranks.joined and exit_code is None:
-            self.keeper.look(self.processes)
+        if self.own_saves and exit_code is None:
+            self.own_saves.look(self.processes)
         if self._not_started:
             return self._not_started
         if self.control.stop:
@@ -118,7 +123,7 @@ class NodeJob:
         return judge(replace(evidence, stop=evidence.stop or "notice") if exit_code == 143 else evidence)
 
     def drill_is_due(self) -> bool:
-        if self.ranks.joined or not self.keeper or not self.started:
+        if not self.own_saves:
             return self._drill_reported
         beat = self._progress.beat
         return any((beat.from_step or 0) < step <= beat.step for step in self._context.attempt.kill_after_steps)
@@ -137,9 +142,9 @@ class NodeJob:
 
     def commit_own_saves(self, *, alive: bool = False, patient: bool = True) -> None:
         """What a script finished last. With `alive` it is frozen rather than gone, and its open files tell more."""
-        if self.keeper and self._tree and self.started and not self.ranks.joined:
+        if (keeper := self.own_saves) and self._tree:
             frozen = self.processes() if alive else None
-            self.keeper.finish(frozen, clean_exit=self._tree.exit_code() == 0, patient=patient)
+            keeper.finish(frozen, clean_exit=self._tree.exit_code() == 0, patient=patient)
 
     def read_reports(self) -> None:
         for report in self._inbox.reports():
@@ -211,7 +216,7 @@ class NodeJob:
         tree.kill()
         if exit_code:
             outcome = judge(Evidence(exit_code, output=self._log.tail(), own_command=True, stop=self.control.stop))
-            raise Ended(outcome.model_copy(update={"message": f"The recipe's {name} failed. {outcome.message}"}))
+            raise Ended(outcome.but(message=f"The recipe's {name} failed. {outcome.message}"))
         self._log.forget_tail()
 
     def _spawn(self, command: Command) -> Tree:

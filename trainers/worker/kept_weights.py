@@ -1,6 +1,6 @@
 """Keep a hub model's weights in the bucket where that is nearer, so that a replacement machine does without the hub."""
 
-from collections.abc import Iterable
+import hashlib
 from contextlib import suppress
 
 import xxhash
@@ -55,9 +55,7 @@ def keep(store: Store, keys: AttemptKeys, model: str, revision: str | None) -> N
     def put(name: str) -> File:
         store.put_file(_prefix(keys) + name, paths[name])
         with paths[name].open("rb") as file:
-            digest = xxhash.xxh3_128()
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return File(name=name, size=paths[name].stat().st_size, xxh3=digest.hexdigest())
 
     files = tuple(in_parallel(put, paths, threads=2))
@@ -88,5 +86,5 @@ def _prefix(keys: AttemptKeys) -> str:
     return keys.root + "weights/"
 
 
-def _prefixes(store: Store, run: str) -> Iterable[str]:
+def _prefixes(store: Store, run: str) -> list[str]:
     return [_prefix(AttemptKeys(run, attempt)) for attempt in attempt_ids(store, run)]

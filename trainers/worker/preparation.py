@@ -1,4 +1,4 @@
-"""Everything between a worker's start and its job's: the host check, downloads, set-up and restoring."""
+"""Everything between a worker's start and its job's: the host check, downloads and set-up."""
 
 import shlex
 from collections.abc import Callable
@@ -65,12 +65,10 @@ def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callab
         store_url=context.store.url, spec=spec, attempt=attempt, scratch=scratch.root, uploads=uploads
     )
     FileLink(scratch.link).assign(assignment)
-    if spec.recipe.command:
-        progress.enter_stage(OWN_SETUP)
-        command = _set_up_script(context, uploads.get("workdir"), run)
-    else:
-        command = commands.trainer(spec, attempt, nodes, scratch)
-    return command
+    if not spec.recipe.command:
+        return commands.trainer(spec, attempt, nodes, scratch)
+    progress.enter_stage(OWN_SETUP)
+    return _set_up_script(context, uploads.get("workdir"), run)
 
 
 def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> str | None:

@@ -25,21 +25,17 @@ class StallClock:
 
     def __init__(self, limit_s: float) -> None:
         self.limit_s = limit_s
-        self._quiet_s = self._only_busy_s = 0.0
+        self._quiet_s = self.no_progress_s = 0.0
 
     @property
     def hung(self) -> bool:
         return self._quiet_s > self.limit_s
 
-    @property
-    def no_progress_s(self) -> float:
-        return self._only_busy_s
-
     def advance(self, elapsed_s: float, *, progressed: bool, busy: bool, busy_grace: float) -> bool:
         """Whether this counted as activity. Being busy does for a while only: a deadlocked collective spins."""
         elapsed_s = min(elapsed_s, _MAX_TICK_S)
-        self._only_busy_s = 0.0 if progressed else self._only_busy_s + elapsed_s
-        active = progressed or (busy and self._only_busy_s < (busy_grace - 1) * self.limit_s)
+        self.no_progress_s = 0.0 if progressed else self.no_progress_s + elapsed_s
+        active = progressed or (busy and self.no_progress_s < (busy_grace - 1) * self.limit_s)
         self._quiet_s = 0.0 if active else self._quiet_s + elapsed_s
         return active
 

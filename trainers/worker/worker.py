@@ -205,12 +205,12 @@ class Worker:
                 return False
 
     def _warn_of_nothing_saved(self) -> None:
-        if self._job.keeper and self._job.started and not self._job.ranks.joined and self._context.nodes.rank == 0:
-            self._job.keeper.warn_if_nothing_saved()
+        if (keeper := self._job.own_saves) and self._context.nodes.rank == 0:
+            keeper.warn_if_nothing_saved()
 
     def _store_outcome(self, outcome: Outcome) -> bool:
         """Logs and metrics go first, since the supervisor deletes the machine when it sees the outcome."""
-        outcome = outcome.model_copy(update={"message": self._redact(outcome.message)})
+        outcome = outcome.but(message=self._redact(outcome.message))
         reason = f" ({outcome.stop_reason})" if outcome.stop_reason else ""
         self._log.say(f"Ended: {outcome.kind}{reason}. {outcome.message.partition(chr(10))[0]}".strip())
         deadline = time.monotonic() + max(self._context.patience_s, 600)
@@ -218,7 +218,7 @@ class Worker:
             with suppress(StoreError):
                 self._channel.flush()
             try:
-                self._channel.write_last(self._heartbeat().model_copy(update={"outcome": outcome}))
+                self._channel.write_last(self._heartbeat().but(outcome=outcome))
                 with suppress(StoreError):
                     self._channel.flush()  # The store may have come back between the two.
                 return True
@@ -246,11 +246,7 @@ class Worker:
         uploaded_bytes = beat.uploaded_bytes + channel.logs.uploaded_bytes + channel.metrics.uploaded_bytes
         beat = beat.but(uploaded_bytes=uploaded_bytes)
         beat = beat if self._context.nodes.rank else group.merged(beat, channel.peers)
-        if not self._context.nodes.rank:  # It speaks for all.
-            beats = [beat, *(peer.beat or beat.but(cuts=0) for peer in channel.peers)]
-            at_risk_since = min(filter(None, (each.at_risk_since for each in beats)), default=None)
-            beat = beat.but(cuts=min(each.cuts or 0 for each in beats), at_risk_since=at_risk_since)
-        return beat.model_copy(update={"warnings": tuple(map(self._redact, beat.warnings))})
+        return beat.but(warnings=tuple(map(self._redact, beat.warnings)))
 
     def _first_nodes_beat(self) -> Heartbeat:
         """Node 0 times the steps and saves, and counts the transfers of all."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from stat import S_ISREG
+from stat import S_IFDIR, S_ISDIR, S_ISREG
 from typing import NamedTuple
 
 from trainers.worker.own_saves import names
@@ -25,7 +25,7 @@ class Stamp(NamedTuple):
 
 
 Files = dict[str, Stamp]  # By path inside the checkpoint folder.
-_AS_AN_EMPTY_FOLDER = os.stat_result((0o040000, *[0] * 9), {"st_mtime_ns": 0, "st_ctime_ns": 0})
+_AS_AN_EMPTY_FOLDER = os.stat_result((S_IFDIR, *[0] * 9), {"st_mtime_ns": 0, "st_ctime_ns": 0})
 
 
 @dataclass
@@ -102,7 +102,7 @@ def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def _is_folder(stat: os.stat_result) -> bool:
-    return stat.st_mode & 0o170000 == 0o040000
+    return S_ISDIR(stat.st_mode)
 
 
 def _holds_numbered(folder: str, files: Files) -> bool:
