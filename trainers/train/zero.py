@@ -12,8 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers.integrations.deepspeed
 from accelerate import Accelerator, DeepSpeedPlugin
 from peft.tuners.lora.layer import ParamWrapper
+from peft.utils.integrations import gather_params_ctx
+from transformers import PreTrainedModel
+from transformers.initialization import guard_torch_init_functions
 
 from orchestrator.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
@@ -78,8 +82,24 @@ def start_deepspeed(recipe: Recipe, shape: Shape, hardware: Hardware, parameters
     # On a CPU it would compile a shared-memory all-reduce for over a minute, and a kill leaves that build locked.
     backend: Any = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that name is torch itself.
     backend.build_shm_op = lambda: None
+    vars(transformers.integrations.deepspeed).update(initialize_weights_zero3=_initialise)
     settings = deepspeed_settings(recipe, shape, hardware, parameters)
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=shape.zero_stage == 3))
+
+
+@torch.no_grad()
+@guard_torch_init_functions()
+def _initialise(module: Any, rule: Any = None) -> None:
+    """Draw a sharded model's weights, a layer at a time.
+
+    transformers gathers no module's children, so a rule that sets their weights fails (SigLIP) or is lost (GPT-2).
+    """
+    rule = module._initialize_weights if isinstance(module, PreTrainedModel) else rule
+    has_layers = any(isinstance(part, PreTrainedModel | torch.nn.ModuleList) for part in module.modules())
+    for child in module.children() if has_layers else ():
+        _initialise(child, rule)
+    with gather_params_ctx(list(module.parameters(recurse=not has_layers))):
+        rule(module) if has_layers else module.apply(rule)
 
 
 def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:

@@ -30,6 +30,7 @@ CASES = {
     "growth": ("llama", "full", 3, {}, ROWS),
     "DoRA": ("llama", "lora", 3, {"use_dora": True}, {}),
 }
+DRAWN = ("gemma3", "gpt2")  # Some of their modules draw their children's weights.
 
 
 def first_step(folder, name, hardware=CPU):
@@ -53,15 +54,22 @@ def like_a_large_model(*arguments):
     return settings
 
 
+def spreads(folder, model, hardware=CPU):
+    """Of the matrices of a model that is built without its files, as for pretraining and for a resumed `full` run."""
+    base = replace(base_in(folder / model), weights=None)
+    rig = Rig(base, recipe_for("full"), hardware, zero_stage=3 * (hardware.ranks > 1))
+    return {name: float(weight.std()) for name, weight in rig.engine.whole_weights() if weight.numel() > 1000}
+
+
 def main(folder):
     hardware, seen = join_ranks(deterministic=True, needs_group=True), {}
     zero.deepspeed_settings = like_a_large_model
-    for name in CASES:
+    for name in (*CASES, *DRAWN):
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         unset_hf_deepspeed_config()
         print(name, file=sys.stderr)
-        seen[name] = first_step(folder, name, hardware)
+        seen[name] = (first_step if name in CASES else spreads)(folder, name, hardware)
     if hardware.rank == 0:
         torch.save(seen, folder / "seen")
 
