@@ -87,8 +87,6 @@ def start_deepspeed(recipe: Recipe, shape: Shape, hardware: Hardware, parameters
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=shape.zero_stage == 3))
 
 
-@torch.no_grad()
-@guard_torch_init_functions()
 def _initialise(module: Any, rule: Any = None) -> None:
     """Draw a sharded model's weights, a layer at a time.
 
@@ -98,7 +96,8 @@ def _initialise(module: Any, rule: Any = None) -> None:
     has_layers = any(isinstance(part, PreTrainedModel | torch.nn.ModuleList) for part in module.modules())
     for child in module.children() if has_layers else ():
         _initialise(child, rule)
-    with gather_params_ctx(list(module.parameters(recurse=not has_layers))):
+    gathered = gather_params_ctx(list(module.parameters(recurse=not has_layers)))
+    with torch.no_grad(), guard_torch_init_functions(), gathered:
         rule(module) if has_layers else module.apply(rule)
 
 
