@@ -104,6 +104,10 @@ def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
             f"{model} is saved in {saved_as}, whose weights cannot learn. Use --set method=qlora, "
             "or name the model that it was made from."
         )
+    if saved_as == BNB_4BIT and recipe.train.precision == "fp8":
+        raise InputError(
+            f"{model} is saved in {saved_as}, whose layers cannot compute in fp8. Use --set train.precision=bf16."
+        )
     stage = "qlora" if training.quantised or saved_as == BNB_4BIT else "lora" if training.adapter else "full"
     fails = support_of(config).fails
     if stage in fails:

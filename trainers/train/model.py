@@ -18,7 +18,7 @@ from trainers.train.experts import route_sparsely
 from trainers.train.fused import use_liger
 from trainers.train.hardware import DTYPES, Hardware, uses_flash
 from trainers.train.loss import NextTokenLoss
-from trainers.train.quantised import load_decoded, load_in_4_bits
+from trainers.train.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
 from trainers.train.rows import start_afresh
 
 FP8_MULTIPLE = 16  # Of every dimension of an fp8 matrix product.
@@ -94,7 +94,9 @@ def _use_fp8(lm: Any) -> None:
     head = lm.get_output_embeddings()
 
     def converts(layer: Any, _: str) -> bool:
-        return layer is not head and layer.in_features % FP8_MULTIPLE == layer.out_features % FP8_MULTIPLE == 0
+        # torchao would also replace subclasses that compute something else, such as Llama 4's router.
+        is_plain = type(layer).__name__ in PLAIN_LINEARS and layer is not head
+        return is_plain and layer.in_features % FP8_MULTIPLE == layer.out_features % FP8_MULTIPLE == 0
 
     convert_to_float8_training(lm, module_filter_fn=converts)
 

@@ -17,6 +17,7 @@ from trainers.train.base import Base
 from trainers.train.stored import StoredWeights, assign, hollow
 
 _FALCONS = "FalconLinear"  # A plain linear layer under another name, which transformers leaves in 16 bits.
+PLAIN_LINEARS = ("Linear", _FALCONS)
 
 
 def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
@@ -101,7 +102,7 @@ def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dic
 
                 module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
                 replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
-            elif type(module).__name__ in ("Linear", _FALCONS) and leaf == "weight" and path not in wide:
+            elif type(module).__name__ in PLAIN_LINEARS and leaf == "weight" and path not in wide:
                 lm.set_submodule(path, _linear_in_4_bits(module, nf4))
     lm.tie_weights()
     lm.is_loaded_in_4bit = bool(nf4)  # PEFT chooses its layers by this.

@@ -1,10 +1,14 @@
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from orchestrator.errors import OrchError
+from orchestrator.errors import InputError, OrchError
+from orchestrator.models.support import check_trainable
+from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.train.base import Base, find_base
 
@@ -64,3 +68,22 @@ def test_random_weights_take_the_tokenizers_vocabulary(tiny_model, tmp_path, smo
     found = find_base(recipe_for("pretrain"), tmp_path, files, smoke=smoke).config()
 
     assert (found.vocab_size, found.eos_token_id, found.pad_token_id) == (ours, 1, None)
+
+
+def test_fp8_replaces_projections_and_leaves_a_router_that_is_a_linear_layer_too(tmp_path, monkeypatch):
+    replaced = set()
+
+    def convert(lm, module_filter_fn):
+        linear = ((path, layer) for path, layer in lm.named_modules() if isinstance(layer, torch.nn.Linear))
+        replaced.update(path.rpartition(".")[2] for path, layer in linear if module_filter_fn(layer, path))
+
+    monkeypatch.setitem(sys.modules, "torchao.float8", SimpleNamespace(convert_to_float8_training=convert))
+    monkeypatch.setattr("trainers.train.model.require_extra", lambda *_: None)
+    Rig(base_in(write_checkpoint("llama4_text", tmp_path, num_local_experts=16)), recipe_for("full"), precision="fp8")
+    assert replaced == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+
+
+def test_fp8_on_a_base_that_was_saved_in_4_bits_is_refused_before_renting():
+    config = {"model_type": "llama", "quantization_config": {"load_in_4bit": True}}
+    with pytest.raises(InputError, match="cannot compute in fp8"):
+        check_trainable(recipe_for("lora", precision="fp8"), config)
