@@ -160,6 +160,14 @@ def test_a_row_can_turn_thinking_off(column):
     assert (prompt.endswith("<think>\n\n</think>\n\n"), answer, tally.notes()) == (True, "Off Mull.<|im_end|>", [])
 
 
+@pytest.mark.parametrize(("name", "unread"), [("gptoss", 1), ("llama3", 2)])
+def test_a_setting_that_the_template_never_reads_is_named(name, unread):
+    said = {"custom_instructions": RULE["content"], "reasoning_effort": "low"}
+    settings = said | {"enable_thinking": False, "xml_tools": []}
+    notes = RealTemplate(name).train({"messages": PLAIN[1:3], "chat_template_kwargs": settings})[2].notes()
+    assert [re.search(r"does not read (\w+)", note)[1] for note in notes] == list(said)[:unread]
+
+
 def test_calls_that_a_template_cannot_hold_are_counted():
     answers, _, tally = RealTemplate("gptoss").train({"messages": EVERYTHING[:3], "tools": TOOLS})
     assert (answers, tally.unplaced) == ([], 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from orchestrator.data.chat.dialect import Dialect
 from orchestrator.data.chat.template import to_json
+from orchestrator.data.rows.cells import is_blank
 from orchestrator.data.rows.meaning import Skipped
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tally import Remark
@@ -15,6 +16,9 @@ _UNOPENED_THOUGHT = re.compile(r"()(.*?)^[ \t]*</think>\s*", re.DOTALL | re.MULT
 
 def arranged(conversation: Conversation, dialect: Dialect, remark: Remark) -> Conversation:
     turns, tools, settings = conversation.turns, conversation.tools, conversation.settings
+    for name, value in settings.items():
+        if name not in dialect.template.variables and not (isinstance(value, bool) or is_blank(value)):
+            remark(f"the chat template does not read {name:.40} of chat_template_kwargs, so the model does not see it")
     if tools or any(turn.calls or turn.role == "tool" for turn in turns):
         if tools and not (dialect.defines_tools or dialect.writes_calls):
             remark("the chat template knows no tools, so their definitions join the system turn")

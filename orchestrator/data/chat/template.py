@@ -43,7 +43,9 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.special_tokens = special_tokens
         try:
-            self._compiled = _environment().from_string(source)
+            tree = (environment := _environment()).parse(source)
+            self.variables = {name.name for name in tree.find_all(jinja2.nodes.Name)}
+            self._compiled = environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError) as error:
             raise TemplateRefused(str(error)) from error
         self._known = {**self._compiled.globals, "documents": None, "tools": None, **special_tokens}
