@@ -57,6 +57,22 @@ class Spans:
         return replace(self, lengths=tuple(chunks)) if max(self.lengths) > size else self
 
 
+def rotate_by_example(body: torch.nn.Module) -> None:
+    """Some rotary embeddings, like Phi's, choose their frequencies by the longest input that they have met."""
+    for module in body.modules():
+        if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
+            module.forward = partial(_rotation_of_each, module)
+
+
+def _rotation_of_each(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    plain, found = partial(type(rotary).forward, rotary, hidden), []
+    starts = (position_ids.flatten(0, -2)[0] == 0).nonzero().flatten().tolist()
+    for positions in position_ids.tensor_split(starts[1:], -1):
+        plain(positions[..., :1])  # A short input makes it forget the longer ones.
+        found.append(plain(positions))
+    return tuple(torch.cat(parts, -2) for parts in zip(*found, strict=True))
+
+
 def packed_attention(
     module: torch.nn.Module,
     query: torch.Tensor,

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from orchestrator.models.config import can_pack
 from trainers.train.anatomy import text_body
-from trainers.train.attention import Spans
+from trainers.train.attention import Spans, rotate_by_example
 from trainers.train.batches import MicroBatch, Score
 from trainers.train.chunked import chunked_loss
 from trainers.train.rows import ROWS, row_logits
@@ -35,6 +35,8 @@ class NextTokenLoss(nn.Module):
             # Inside the head's own forward, since that is when ZeRO-3 has gathered its weight.
             head.forward = partial(_head_forward, head, cap)
         self._body = [text_body(lm)[1]]  # In a list, or it would count as a second module.
+        if self.packed:
+            rotate_by_example(self._body[0])
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         device = batch.tokens.device

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from orchestrator.errors import InputError, OrchError
 from orchestrator.models.support import check_trainable
 from tests.conformance.checkpoints import write_checkpoint
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence, uneven_batch
 from trainers.train.base import Base, find_base
+from trainers.train.batches import unpack
 
 
 def test_a_lora_checkpoint_holds_adapters_and_their_moments_and_not_the_base(tiny_model):
@@ -87,3 +89,18 @@ def test_fp8_on_a_base_that_was_saved_in_4_bits_is_refused_before_renting():
     config = {"model_type": "llama", "quantization_config": {"load_in_4bit": True}}
     with pytest.raises(InputError, match="cannot compute in fp8"):
         check_trainable(recipe_for("lora", precision="fp8"), config)
+
+
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "dynamic"}, {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [8.0] * 8}]
+)
+def test_an_example_is_rotated_by_its_own_length_and_not_by_its_neighbours(tmp_path, rope):
+    rope = rope | {"rope_theta": 1e4, "factor": 4.0}
+    folder = write_checkpoint("llama", tmp_path, head_dim=16, max_position_embeddings=32, rope_parameters=rope)
+    packed = sequence((1, 70), (1, 40), (1, 20))
+    alone = [torch.from_numpy(example.tokens)[None] for example in unpack(packed)]
+    losses = [AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss.item() for tokens in alone]
+
+    loss = Rig(base_in(folder), recipe_for("lora")).accumulate([packed])
+
+    assert loss == pytest.approx((70 * losses[0] + 40 * losses[1] + 20 * losses[2]) / 130, rel=1e-6)
