@@ -43,7 +43,7 @@ def data(
     loaded = resolved(load_recipe(recipe, sets or ()), store)
     if remote and row is not None:
         raise InputError("--row reads one row on this computer. Leave out --remote.")
-    if not remote and (store or provider):
+    if not remote and (provider or (store and not loaded.start.parent)):
         raise InputError("--store and --provider say where --remote works. Add that, or leave them out.")
     if row is not None:
         _show_row(loaded, row, as_json)

@@ -34,10 +34,8 @@ def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:
         named = named_run(recipe.model)
     except ValueError as error:
         raise InputError(f"model: {recipe.model:.100} is not run:NAME or run:NAME@STEP. It {error}.") from error
-    if named:
-        opened = open_store(
-            store_url(store, recipe) or DEFAULT_STORE
-        )  # That of the new run, whose machines look there.
+    if named:  # In the new run's store, where its machines look.
+        opened = open_store(store_url(store, recipe) or DEFAULT_STORE)
         return _from_run(recipe, opened, _lasting_result(opened, *named))
     if recipe.start.adapter:
         return _from_adapter(recipe, recipe.start.adapter, None, base=recipe.model)

@@ -62,6 +62,10 @@ def logits(folder, auto=AutoModelForCausalLM):
         return auto.from_pretrained(folder).eval()(tokens).logits
 
 
+def test_the_data_command_looks_for_a_parent_in_the_named_store(family):
+    assert "<a>" in family.orch("data", family.recipe, "--set", "model=run:first", "--set", "lora=", "--row", 1).stdout
+
+
 def test_an_adapter_is_trained_on_and_its_export_needs_no_parent(family, tmp_path):
     status = family.launch("second", "model=run:first")
     assert status["eval_loss"] < status["eval_loss_before"] == family.loss("first", 8)
