@@ -1,11 +1,14 @@
 """Copied to every host, where Python loads it at start-up.
 
 SkyPilot tests its connection against two public addresses that no setting changes. This points that
-test at the test cloud's own server, and changes nothing else.
+test at the test cloud's own server. And since all hosts share this computer's cores, each computes on one thread.
 """
 
+import os
 import sys
 from importlib.machinery import PathFinder
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 class _Finder:

@@ -136,6 +136,7 @@ def test_aws_spot_through_a_notice_a_kill_and_a_zero_quota_ends_elsewhere_with_t
     assert "MY_TOKEN" in launch.output  # The plan says what is sent.
     assert f"MY_TOKEN={TOKEN}\0".encode() in environments
     assert UNNAMED.encode() not in environments
+    assert b"PYTHONWARNINGS=" not in environments
     assert not on_command_lines
     assert not leaks.in_bucket(cloud, keys)
     assert not any(key in launch.output + user.orch("logs", "tiny") for key in keys)

@@ -54,8 +54,13 @@ def torch_defaults(ranks: int) -> dict[str, str]:
     return {
         "TORCH_DISABLE_NATIVE_JIT": "1",  # Or torch sends the rotary product to Triton, which needs a C compiler.
         "PYTORCH_ALLOC_CONF": ",".join(allocator),
-        "OMP_NUM_THREADS": str(max(1, container.cores() // ranks)),  # torch would count a container's host's.
+        **_threads(ranks),
     }
+
+
+def _threads(ranks: int) -> dict[str, str]:
+    """torch would count the cores of a container's host."""
+    return {"OMP_NUM_THREADS": str(max(1, container.cores() // ranks))}
 
 
 def shell(text: str, env: dict[str, str], workdir: Path) -> Command:
@@ -66,7 +71,7 @@ def shell(text: str, env: dict[str, str], workdir: Path) -> Command:
 def script_environment(
     spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scratch, python: Path
 ) -> dict[str, str]:
-    env = _environment(spec, attempt, nodes, scratch)
+    env = _threads(attempt.ranks) | _environment(spec, attempt, nodes, scratch)
     folders = dict.fromkeys([str(python.parent), os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     return env | {
         "PATH": os.pathsep.join(folders),

@@ -9,6 +9,7 @@ source "$bundle/settings.sh"
 exec >>"$bundle/log" 2>&1
 trap 'rm -rf "$bundle/secrets.sh" "$bundle/keys"; echo failed >"$bundle/status"' EXIT
 ORCH_BEGAN_AT=$(date +%s.%N)
+unset OMP_NUM_THREADS PYTHONWARNINGS  # SkyPilot sets them for its own commands: one thread, and no warnings.
 ulimit -S -n "$(ulimit -H -n)" || true
 python_path=${SKY_RUNTIME_DIR:-$HOME}/.sky/python_path
 cluster_file=$HOME/.sky/sky_ray.yml
