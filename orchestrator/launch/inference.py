@@ -21,7 +21,7 @@ from orchestrator.models.weights import WeightFiles
 from orchestrator.providers.registry import traits_of, with_provider
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records import LOCAL, RunSpec
+from orchestrator.runs.records import HOST, LOCAL, RunSpec
 from orchestrator.runs.store import Store
 from orchestrator.units import size
 
@@ -82,7 +82,10 @@ def draft_errand(store: Store, result: RunResult, program: Program, errand: Erra
     where = {"providers": providers, "regions": theirs.compute.regions, "hosts": theirs.compute.hosts}
     compute = Compute(market="on-demand", hours=program.hours).model_copy(update=where)
     name = f"{spec.name[:50]}-{program.module}-{secrets.token_hex(2)}"
-    recipe = with_provider(override(Recipe(name=name, command="true", compute=compute), errand.sets), errand.provider)
+    recipe = override(Recipe(name=name, command="true", compute=compute), errand.sets)
+    if spec.local and recipe.compute.hosts and recipe.compute.providers == providers:
+        recipe = with_provider(recipe, HOST)  # Whoever names a host does not mean this computer.
+    recipe = with_provider(recipe, errand.provider)
     options = {"store": store.url, "run": spec.name, "step": result.step, **program.options}
     argv = ["python", "-m", f"trainers.{program.module}", *(f"--{key}={value}" for key, value in options.items())]
     if any(traits.remote for traits in traits_of(recipe)):

@@ -12,6 +12,7 @@ from tests.cloud.bare import wheelhouse
 from tests.cloud.own_host import HOME, OwnHost
 from tests.cloud.recipes import AWKWARD, write_command_recipe
 from tests.cloud.test_main_job import copy_source, install
+from tests.cloud.test_serving import announced, tokens_of_a_reply
 from tests.cloud.user import PATIENCE_S, has_checkpoint, until
 from tests.fake_gpus import gpu
 from tests.slowed import slow_steps
@@ -127,3 +128,32 @@ def test_a_bare_own_host_gets_its_packages_inside_the_one_folder(cloud, new_user
     assert user.json("launch", recipe, *sets)["state"] == "succeeded"
     assert list(box.host.path(f"{HOME}/.orch-guest/envs").glob("*/lib/*/site-packages/torch"))
     assert box.files() == files
+
+
+@pytest.mark.long
+def test_an_own_host_serves_through_a_tunnel_and_is_left_clean(cloud, new_user, tiny_model, tmp_path):
+    user = new_user(providers=())
+    box = OwnHost(cloud, user, [gpu()])
+    box.become_known()
+    user.orch("launch", write_tiny_recipe(tmp_path, tiny_model), "--provider", "local", "--set", "method=full")
+    files, processes = box.files(), box.processes()
+    serve = user.start("serve", "tiny", "--set", "compute.hosts=me@box", "--idle-minutes", "0.5", "--json")
+    assert tokens_of_a_reply(user, announced(serve)["url"]) > 0
+    assert "Attempt 1: 1x RTX4090 at me@box" in serve.finish().output
+    assert (box.files(), box.processes(), box.stays()) == (files, processes, [])
+
+
+@pytest.mark.long
+def test_a_run_resumed_while_its_own_host_is_away_goes_on_in_the_cloud_and_keeps_the_host(cloud, new_user, tmp_path):
+    user = new_user(providers=("verda",))
+    box = OwnHost(cloud, user, [gpu()])
+    box.become_known()
+    user.start("launch", write_command_recipe(tmp_path, compute=ON_THE_BOX), "--yes")
+    until(lambda: has_checkpoint(cloud, "own"), "a save on the host")
+    user.orch("cancel", "own")
+    box.host.power_off()
+
+    status = user.json("resume", "own")
+    assert (status["state"], status["attempts"][-1]["provider"]) == ("succeeded", "verda")
+    assert "host" in {option["offer"]["provider"] for option in json.loads(cloud.read("runs/own/run.json"))["options"]}
+    assert not cloud.listed()

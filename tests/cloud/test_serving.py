@@ -19,17 +19,24 @@ print(client.chat.completions.create(model="tiny", messages=chat, max_tokens=4).
 """
 
 
+def announced(serve):
+    serve.until(lambda: '"url"' in serve.output, "the server")
+    return json.JSONDecoder().raw_decode(serve.output)[0]
+
+
+def tokens_of_a_reply(user, url):
+    reply = user.laptop.start(sys.executable, "-c", ASK, url, stdout=subprocess.PIPE)
+    return int(reply.communicate(timeout=PATIENCE_S)[0])
+
+
 def test_it_answers_through_a_tunnel_and_is_gone_after_its_idle_time_with_the_laptop_off(
     cloud, new_user, tiny_model, tmp_path
 ):
     user = new_user(providers=("runpod",))
     user.orch("launch", write_tiny_recipe(tmp_path, tiny_model), "--provider", "local", "--set", "method=full")
     serve = user.start("serve", "tiny", "--provider", "runpod", "--idle-minutes", "1", "--yes", "--json")
-    serve.until(lambda: '"url"' in serve.output, "the server")
-    said = json.JSONDecoder().raw_decode(serve.output)[0]
-
-    reply = user.laptop.start(sys.executable, "-c", ASK, said["url"], stdout=subprocess.PIPE)
-    assert int(reply.communicate(timeout=PATIENCE_S)[0]) > 0
+    said = announced(serve)
+    assert tokens_of_a_reply(user, said["url"]) > 0
     (machine,) = cloud.listed()
     sockets = subprocess.run(machine.host.command(["ss", "-Hltn"]), capture_output=True, text=True, check=True).stdout
     port = said["url"].rpartition(":")[2].removesuffix("/v1")

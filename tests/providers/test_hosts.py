@@ -231,3 +231,17 @@ def test_a_priced_host_is_agreed_to_and_billed(box, tmp_path, s3_url):
         run.close()
     assert 0 < orch_json("cost", "job", "--store", s3_url)["total_usd"] < 1
     assert not list((box.home / ".orch-guest/machines").iterdir())
+
+
+@pytest.mark.slow
+def test_the_trials_of_a_sweep_take_turns_on_a_hosts_one_gpu(box, tmp_path, s3_url):
+    alone = 'mkdir "$HOME/turn" && sleep 1 && rmdir "$HOME/turn"'
+    recipe = {
+        "command": alone + r""" && echo "{\"step\": 1, \"eval_loss\": $LOSS}" >> "$ORCH_METRICS_FILE" """,
+        "compute": {"hosts": ["me@box"], "gpus": ["RTX4090"], "hours": 0.1},
+        "sweep": {"parameters": {"env.LOSS": [2, 1]}, "parallel": 2},
+    }
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/turns.yaml").write_text(json.dumps(recipe))
+    found = orch_json("sweep", tmp_path / "work/turns.yaml", "--store", s3_url, "--provider", "host")
+    assert [(trial["state"], trial["eval_loss"]) for trial in found["trials"]] == [("succeeded", 1), ("succeeded", 2)]
