@@ -77,6 +77,8 @@ NAMED = {"prompt": "prompt", "completion": "completion"}
         ({"messages": [user("Q"), assistant("A", train_detail=[{"train": False}])]}, {}, "the key train_detail"),
         ({"messages": [user("Q"), assistant("A", value="B")]}, {}, "the key value"),
         ({"messages": [user("Q") | {"thinking": "R"}, assistant("A")]}, {}, "not the assistant's"),
+        ({"messages": [user("Q") | {"train": True}, assistant("A")]}, {}, "only the assistant's"),
+        ({"messages": [user("Q") | {"masked": False}, assistant("A", masked=False)]}, {}, "only the assistant's"),
         ({"messages": turns("Q", "A", "And?")}, {}, "after the last trained answer"),
         ({"messages": turns("Q", [{"type": "text", "text": "A", "train": False}], "Q", "A")}, {}, "only partly marked"),
         (PAIR | {"reasoning": "R"}, NAMED, "no place for reasoning"),

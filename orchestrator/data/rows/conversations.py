@@ -139,6 +139,8 @@ def _turns(fields: dict[str, Any], role: str, where: str, what: str, remark: Rem
     if role != "assistant" and (calls or reasoning):
         remark("the reasoning or tool calls of a message that is not the assistant's are not used")
         calls, reasoning = (), ""
+    if role != "assistant" and any(truth(fields.get(key)) == (key in _WEIGHTS) for key in (*_WEIGHTS, *_MASKS)):
+        remark("a prompt or a tool's result is marked to be trained, but only the assistant's turns are")
     trained = wanted and role == "assistant" and bool(text.strip() or calls or reasoning)
     name, call_id = (
         as_text(v, where, what) for v in (fields.get("name"), fields.get("tool_call_id") or fields.get("call_id"))
