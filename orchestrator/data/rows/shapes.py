@@ -29,13 +29,14 @@ _NAMES = {
     "chosen": ("chosen", "chosenresponse", "chosenmessages"),
     "rejected": ("rejected", "rejectedresponse", "rejectedmessages"),
     "labels": ("labels",),
-    "mask": ("completionmask", "assistantmasks", "lossmask"),
+    "mask": ("completionmask", "lossmask"),
+    "assistant_mask": ("assistantmasks",),
     "attention": ("attentionmask",),
     "positions": ("positionids",),
     "lengths": ("seqlengths",),
 }
 _OF_ANY_CHAT = ("system", "tools", "label", "weight", "settings", "enable_thinking")
-_OF_TOKENS = ("ids", "labels", "mask", "attention", "positions", "lengths")
+_OF_TOKENS = ("ids", "labels", "mask", "assistant_mask", "attention", "positions", "lengths")
 # Columns that say where a row is from or what it is about. Any other that is not used is named in a warning.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(id|ids|uid|uuid|idx|index|no|nr|hash|url|path|date|time|timestamp|at|count|length|source|lang|language)"

@@ -27,7 +27,9 @@ def read_token_ids(cells: Mapping[str, Any], columns: Mapping[str, str], where: 
     if "attention" in given:  # Without the padding.
         given = {part: values[given["attention"] != 0] for part, values in given.items()}
         ids = given["ids"]
-    trained = given["mask"] != 0 if "mask" in given else np.ones(len(ids), np.bool_)
+    trained = np.ones(len(ids), np.bool_)
+    for part in given.keys() & {"mask", "assistant_mask"}:
+        trained &= given[part] != 0
     if "labels" in given:
         trained &= given["labels"] != _IGNORED
         if (given["labels"] != ids)[trained].any():
@@ -35,6 +37,8 @@ def read_token_ids(cells: Mapping[str, Any], columns: Mapping[str, str], where: 
     if lengths is not None and (lengths.sum() != len(ids) or lengths.min() < 1):
         raise InputError(f"{where}: {columns['lengths']} does not add up to the row's {len(ids):,} tokens.")
     starts = np.cumsum(lengths)[:-1] if lengths is not None else np.flatnonzero(given.get("positions", ids[:0]) == 0)
+    if "attention" in given:  # LLaMA-Factory and axolotl number a packed row's examples there.
+        starts = np.union1d(starts, np.flatnonzero(np.diff(given["attention"])) + 1)
     return TokenRow(ids, None if trained[1:].all() else trained, [start for start in starts.tolist() if start])
 
 
