@@ -198,12 +198,12 @@ class Encoder:
         for start, end in pairwise([0, *row.starts, len(ids)]):
             if row.trained is None:
                 built.add_text(ids[start:end], seq_len, starts_row=not kept)
+                tally.stop_tokens.update(_ending(ids[start:end], tokenizer.template_stops))
                 kept += end - start > 1
             elif (trained := row.trained[start:end][:seq_len])[1:].any():
                 built.add_marked(ids[start:end][:seq_len], trained, starts_row=not kept)
-                if end - start <= seq_len:  # Only the last answer's, as in a template. A line's end may follow it.
-                    ending = ids[start:end][trained][-2:].tolist()
-                    tally.stop_tokens.update([token for token in ending if token in tokenizer.added_tokens][-1:])
+                if end - start <= seq_len:
+                    tally.stop_tokens.update(_ending(ids[start:end][trained], tokenizer.possible_stops))
                 kept += 1
             truncated |= row.trained is not None and bool(row.trained[start + seq_len : end].any())
         if not kept:
@@ -212,6 +212,11 @@ class Encoder:
             tally.stop_tokens.add(tokenizer.eos_id)
         if truncated:
             tally.truncate(where)
+
+
+def _ending(trained: Words, stops: set[int]) -> list[int]:
+    """A line's end may follow the token that stops an answer, and a row that was cut short has none."""
+    return [token for token in trained[-2:].tolist() if token in stops][-1:]
 
 
 def _checked(text: str, where: str) -> str:

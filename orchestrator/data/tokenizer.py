@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -138,6 +139,25 @@ class ModelTokenizer:
         """Finds the added tokens in a text, but for those that are only spaces."""
         tokens = sorted(filter(str.strip, self.added_tokens.values()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @cached_property
+    def template_stops(self) -> set[int]:
+        """The tokens with which its own templates end an answer."""
+        stops: set[str] = set()
+        for source in self.own_templates.values():
+            with suppress(TemplateRefused):
+                stops |= Renderer(ChatTemplate(source, self.special_tokens), self.markers).stops
+        return set(map(self.backend.token_to_id, stops))
+
+    @cached_property
+    def possible_stops(self) -> set[int]:
+        """In rows of any template. Not what it adds for spaces or tags, nor what its templates use for other things."""
+        sources, eos = "".join(self.own_templates.values()), self.special_tokens.get("eos_token")
+        return self.template_stops | {
+            number
+            for number, token in self.backend.get_added_tokens_decoder().items()
+            if token.content == eos or ((token.special or token.content in self.added) and token.content not in sources)
+        }
 
     def foreign_markers(self) -> list[str]:
         """What a borrowed template means as single tokens, and this tokenizer would take apart."""

@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from orchestrator.data import prepare
 from orchestrator.errors import InputError
-from tests.data.kit import ROWS, assistant, call, result, turns, user
+from tests.data.kit import ROWS, SPECIAL, assistant, call, result, turns, user
 
 LAST = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
 NOT_TRAINED = [
@@ -173,6 +174,27 @@ def test_masks_and_boundaries_beside_token_ids(kit, columns, expected):
     prepared = prepare(kit.recipe(path))
     assert (sorted(kit.examples(prepared)), prepared.notes) == (expected, ())
     assert (prepared.info.stop_tokens, prepared.info.added_tokens) == ((1,), (1,))
+
+
+@pytest.mark.parametrize(
+    ("ending", "masked", "stops"),
+    [
+        ("<|eot|>\n", True, {"<|eot|>"}),  # As in Gemma's tokenizer, a line's end is an added token.
+        ("<|eot|>\n", False, {"<|eot|>"}),
+        ("<|ret|>", True, {"<|ret|>"}),  # The rows were made with another template.
+        ("<|ret|>", False, set()),
+        *((cut_after, True, set()) for cut_after in ("\n", "</think>", "<|head|>")),
+    ],
+)
+def test_token_ids_stop_only_with_a_token_that_ends_a_turn(kit, ending, masked, stops):
+    each_turn = "{% for m in messages %}<|head|>{{ m.role }}<|body|>{{ m.content }}<|eot|>{{ '\\n' }}{% endfor %}"
+    kit = kit.with_template(each_turn + "{{ '<|head|>assistant<|body|>' if add_generation_prompt }}")
+    tokenizer = Tokenizer.from_file(str(kit.model / "tokenizer.json"))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens(["\n", "</think>"])
+    tokenizer.save(str(kit.model / "tokenizer.json"))
+    ids = tokenizer.encode(f"QQ AA{ending}", add_special_tokens=False).ids
+    assert kit.stops(kit.prepare([{"input_ids": ids, "labels": [-100] * 2 * masked + ids[2 * masked :]}])) == stops
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,10 @@ class Renderer:
         examples[-1].append(rest)
         return Rendered(examples, stops, cut_short=False)
 
+    @property
+    def stops(self) -> set[str]:
+        return {self._answer_ending.stop, self._call_ending.stop} - {""}
+
     @cached_property
     def _dialect(self) -> Dialect:
         return Dialect(self._template)
