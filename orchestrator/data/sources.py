@@ -126,24 +126,34 @@ def _in_bucket(data: DataSource, note: Note) -> list[Source]:
 
 def _on_hub(data: DataSource, note: Note) -> list[Source]:
     found = hub.listing(data.path, data.revision, "dataset")
-    return [HubFile(found, name) for name in _declared(found, data) or _undeclared(found, data, note)]
+    config = _subset_in_card(found, data)
+    folder = "".join(f"{part}/" for part in PurePosixPath(str(config.get("data_dir") or "")).parts if part != "/")
+    names = _readable([name.removeprefix(folder) for name in found.files if name.startswith(folder)])
+    inside = data.model_copy(update={"subset": None}) if folder else data
+    return [
+        HubFile(found, folder + name) for name in _declared(names, config, data) or _undeclared(names, inside, note)
+    ]
 
 
-def _declared(found: hub.Repository, data: DataSource) -> list[str]:
-    """The files that the data set's card assigns to the subset and split."""
+def _subset_in_card(found: hub.Repository, data: DataSource) -> dict[str, Any]:
     configs = {str(config.get("config_name", "default")): config for config in found.configs}
     if not configs:
-        return []
+        return {}
     defaults = [name for name, config in configs.items() if config.get("default") or len(configs) == 1]
     subset = data.subset or next(iter(defaults), "default")
     if subset not in configs:
         raise InputError(f"{data.path}: set data.subset to one of: {some(list(configs), 20)}.")
-    splits = _patterns_by_split(configs[subset].get("data_files"))
+    return configs[subset]
+
+
+def _declared(names: list[str], config: dict[str, Any], data: DataSource) -> list[str]:
+    """The files that the data set's card assigns to the split."""
+    splits = _patterns_by_split(config.get("data_files"))
     split = data.split or next(iter(_for_evaluation(list(splits))), "")
     if splits and split not in splits:
         key, lacks = ("split", f"split {split}") if split else ("eval_split", "split for evaluation")
         raise InputError(f"{data.path} has no {lacks}. Set data.{key} to one of: {some(list(splits), 20)}.")
-    return [name for name in _readable(found.files) if any(_matches(name, p) for p in splits.get(split, []))]
+    return [name for name in names if any(_matches(name, p) for p in splits.get(split, []))]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -165,8 +175,7 @@ def _patterns_by_split(declared: Any) -> dict[str, list[str]]:
     return splits
 
 
-def _undeclared(found: hub.Repository, data: DataSource, note: Note) -> list[str]:
-    names = _readable(found.files)
+def _undeclared(names: list[str], data: DataSource, note: Note) -> list[str]:
     if not names:
         raise InputError(f"{data.path} has no {_KINDS} files. Try --set data.revision=refs/convert/parquet.")
     # A repository that holds its rows in two formats would otherwise be trained on twice.

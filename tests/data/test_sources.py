@@ -75,6 +75,17 @@ def test_subsets_and_splits_come_from_the_card_and_only_needed_files_are_fetched
         prepare(kit.recipe("owner/set", subset="small"))
 
 
+def test_a_subset_that_the_card_gives_a_folder_has_only_that_folders_files(kit, server):
+    configs = [
+        {"config_name": "clean", "data_dir": "v2", "default": True},
+        {"config_name": "head", "data_dir": "./v2/", "data_files": "a.jsonl"},
+    ]
+    files = {"v2/a.jsonl": HEAD, "v2/b.jsonl": TAIL, "v2/test.jsonl": OTHER, "v1/a.jsonl": OTHER, "a.jsonl": OTHER}
+    server.push("datasets/owner/set", files, card={"configs": configs})
+    for subset, rows in ((None, ROWS), ("clean", ROWS), ("head", ROWS[:2])):
+        assert kit.texts(prepare(kit.recipe("owner/set", subset=subset))) == kit.texts(kit.prepare(rows))
+
+
 def test_a_data_set_that_cannot_be_had(kit, server):
     server.push("datasets/owner/gated", {"train.jsonl": HEAD}, token="hf_friend")
     server.push("datasets/owner/script", {"script.py": ""})
