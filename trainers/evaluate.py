@@ -12,7 +12,7 @@ import torch
 import transformers
 from peft import PeftModel
 from torch.nn.functional import cross_entropy
-from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from orchestrator.errors import OrchError, require_extra
 from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, evaluation_key
@@ -32,7 +32,7 @@ _STORE_PATIENCE_S = 600.0
 def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | None = None) -> Evaluation:
     """`result` is the export of that step, if this machine has it."""
     spec, result = folders.spec, result or folders.result(step)
-    training, tokenizer = spec.recipe.training, AutoTokenizer.from_pretrained(result)
+    training, tokenizer = spec.recipe.training, PreTrainedTokenizerFast.from_pretrained(result)
     generation = read_settings(str(result), None, "generation_config.json") or {}
     stops = token_ids(generation.get("eos_token_id"), tokenizer.eos_token_id)
 

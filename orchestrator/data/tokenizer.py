@@ -20,7 +20,9 @@ from orchestrator.text.decoding import read_text
 
 _CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_FILES = ("tokenizer.json", _CONFIG, "special_tokens_map.json", _TEMPLATE, "chat_template.json", "config.json")
+_FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
+_WITH_TEMPLATES = (_CONFIG, _TEMPLATE, _FOR_TOOLS, "chat_template.json")
+_FILES = ("tokenizer.json", "special_tokens_map.json", "config.json", *_WITH_TEMPLATES)
 _MAX_TEMPLATE_BYTES = 10_000_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -43,13 +45,13 @@ def load_tokenizer(recipe: Recipe) -> "ModelTokenizer":
 
 def _model_files(name: str, revision: str | None, wanted: tuple[str, ...]) -> dict[str, bytes]:
     paths = {file: hub.model_file(name, revision, file) for file in wanted}
-    return {file: path.read_bytes() for file, path in paths.items() if path}
+    return {Path(file).name: path.read_bytes() for file, path in paths.items() if path}
 
 
 def _templates_of(location: str) -> dict[str, str]:
     """Of `data.chat_template`: a Jinja file, a tokenizer's JSON file, or a model."""
     if hub.is_remote(location) or os.path.isdir(location):
-        files = _model_files(location, None, (_CONFIG, _TEMPLATE, "chat_template.json"))
+        files = _model_files(location, None, _WITH_TEMPLATES)
     else:
         text = read_text(Path(location), "the chat template", _MAX_TEMPLATE_BYTES)
         files = {_CONFIG if location.lower().endswith(".json") else _TEMPLATE: text.encode()}
@@ -123,7 +125,9 @@ class ModelTokenizer:
         if self.borrowed:
             return self.borrowed
         if _TEMPLATE in self.files:
-            return {"default": self.files[_TEMPLATE].decode("utf-8-sig", "replace").replace("\r\n", "\n")}
+            saved = {"default": self.files[_TEMPLATE], "tool_use": self.files.get(Path(_FOR_TOOLS).name)}
+            texts = {name: each.decode("utf-8-sig", "replace") for name, each in saved.items() if each is not None}
+            return {name: text.replace("\r\n", "\n") for name, text in texts.items()}
         found = self._config.get("chat_template") or self._settings("chat_template.json").get("chat_template")
         if isinstance(found, list):
             found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
@@ -163,6 +167,11 @@ class ModelTokenizer:
         """What a borrowed template means as single tokens, and this tokenizer would take apart."""
         found = re.findall(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|<\w+_of_turn>", "".join((self.borrowed or {}).values()))
         return [marker for marker in dict.fromkeys(found) if self.backend.token_to_id(marker) is None]
+
+    def splits_like_qwen2(self) -> bool:
+        pieces = ["It", "'S", "(camelCase", ".\n\n", " ", " ", "1", "2", " end"]
+        text, splitter = "".join(pieces), self.backend.pre_tokenizer
+        return bool(splitter) and [text[slice(*span)] for _, span in splitter.pre_tokenize_str(text)] == pieces
 
     def renderer(self, *, tools: bool) -> Renderer:
         return self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]

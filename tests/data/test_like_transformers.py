@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from orchestrator import hub
+from orchestrator.data import check_fit, prepare
 from tests.data.kit import Kit, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
 
@@ -100,3 +101,27 @@ def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, settings):
     assert_chats_match(kit, CHATS)
     assert_text_matches(kit)
     assert kit.examples(kit.prepare([CHAT]))[0][0].count(1) == 1
+
+
+def test_a_template_for_tools_is_found_where_transformers_saves_it(kit):
+    theirs = auto(kit.with_template(None).model)
+    theirs.chat_template = {"default": TEMPLATES["marked"], "tool_use": TEMPLATES[min(TRAINED_WITH_TOOLS)]}
+    theirs.save_pretrained(kit.folder / "saved")
+    assert_chats_match(Kit(kit.folder, kit.folder / "saved"), [CHAT, WITH_TOOLS])
+
+
+@pytest.mark.parametrize(("kind", "is_qwens"), [("qwen2", False), ("qwen2", True), ("qwen3", False)])
+def test_a_launch_warns_where_transformers_would_load_the_exported_tokenizer_otherwise(kit, kind, is_qwens):
+    from transformers import Qwen2Tokenizer
+
+    model = kit.write(json.dumps({"model_type": kind}), "export/config.json").parent
+    files = {name: hub.model_file(REAL[2], None, name).read_bytes() for name in ("tokenizer.json", "config.json")}
+    kit.model = kit.write_folder("tokenizer", files)
+    if is_qwens:
+        Qwen2Tokenizer.from_pretrained(kit.model).save_pretrained(kit.model)
+    recipe = kit.recipe(kit.write([{"text": "In 2024"}])).model_copy(
+        update={"model": str(model), "tokenizer": str(kit.model)}
+    )
+    prepared = prepare(recipe)
+    is_same = exported(kit, prepared).encode("In 2024") == kit.examples(prepared)[0][0][:-1]
+    assert is_same == (not check_fit(recipe, prepared)) == (is_qwens or kind != "qwen2")
