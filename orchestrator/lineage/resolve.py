@@ -80,7 +80,8 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         grown_to = max((size - 1, *theirs.start.tokens)) + 1 if theirs.start.weights else size
         tokens = (*spec.setup.rows, *range(grown_to, spec.setup.vocabulary))
         start = Start(adapter=where, weights=theirs.start.weights, tokens=tokens, parent=reference)
-        changes["lora"] = _lora_for(recipe, theirs.lora, str(recipe.model))
+        lora = theirs.lora.as_first_released() if spec.setup.first_release else theirs.lora
+        changes["lora"] = _lora_for(recipe, lora, str(recipe.model))
     else:
         learnt = {*theirs.start.tokens, *spec.setup.rows, *spec.data.added_tokens, *range(size, spec.setup.vocabulary)}
         start = Start(weights=reference, tokens=tuple(sorted(learnt)), parent=reference)

@@ -170,6 +170,11 @@ class Lora(Section):
     use_rslora: Annotated[bool, WEIGHTS] = False
     """rsLoRA: divide `alpha` by the rank's square root, and not by the rank."""
 
+    def as_first_released(self) -> "Lora":
+        """Then `all-linear` counted only by itself."""
+        named = tuple(name for name in self.targets if name != "all-linear")
+        return self.model_copy(update={"targets": named or self.targets})
+
 
 class Dpo(Section):
     beta: Annotated[Positive, WEIGHTS | IF_SET] = 0.1

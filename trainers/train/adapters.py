@@ -74,7 +74,7 @@ def _added_to_4_bits(wrapper: Any, adapters: list[str]) -> Iterator[None]:
 
 
 def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
-    lora, lm = recipe.lora, base.skeleton()
+    lora, lm = recipe.lora.as_first_released() if base.setup.first_release else recipe.lora, base.skeleton()
     alpha = lora.alpha or 2 * lora.rank
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -93,18 +93,20 @@ def _targets(lm: Any, lora: Lora, is_frozen: Callable[[str], bool]) -> list[str]
     everything = dict(lm.named_modules())
     modules = {path: module for path, module in everything.items() if not is_frozen(path)}
     has_tower = any(is_frozen(name) for name, _ in lm.named_parameters())
-    if lora.targets not in ((), ("all-linear",)):
-        found = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in lora.targets}
-        # PEFT complains only when none of them exists.
-        if unknown := next((target for target, paths in found.items() if not paths and target != "all-linear"), None):
-            known = sorted({path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")})
-            hint = " For its experts, set lora.experts." if expert_weights(lm) else ""
-            raise OrchError(f"lora.targets: the model has no module {unknown}. It has {', '.join(known)}.{hint}")
-        return sorted({path for paths in found.values() for path in paths} if has_tower else lora.targets)
-    paths = _linear_layers(lm, modules)
-    names = {path.rpartition(".")[2] for path in paths}
-    names_suffice = sum(path.rpartition(".")[2] in names for path in everything) == len(paths)
-    return sorted(names if names_suffice and not has_tower else paths)
+    named = [target for target in lora.targets if target != "all-linear"]  # In a list, PEFT would pass over that.
+    found = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in named}
+    # PEFT complains only when none of them exists.
+    if unknown := next((target for target, paths in found.items() if not paths), None):
+        known = sorted({path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")})
+        hint = " For its experts, set lora.experts." if expert_weights(lm) else ""
+        raise OrchError(f"lora.targets: the model has no module {unknown}. It has {', '.join(known)}.{hint}")
+    targets = {path for paths in found.values() for path in paths} if has_tower else set(named)
+    if not named or "all-linear" in lora.targets:
+        paths = _linear_layers(lm, modules)
+        names = {path.rpartition(".")[2] for path in paths}
+        names_suffice = sum(path.rpartition(".")[2] in names for path in everything) == len(paths)
+        targets.update(names if names_suffice and not has_tower else paths)
+    return sorted(targets)
 
 
 def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:

@@ -61,10 +61,10 @@ class Workload:
         """Its linear modules that get adapters."""
         if not self.training.adapter:
             return ()
-        if self._targets:
-            return tuple(linear for linear in layer.linears if linear.name in self._targets)
-        is_default = set(self.lora_targets) <= {"all-linear"}
-        return layer.mixer if self.model.experts and self.model.family and is_default else layer.linears
+        usual = layer.mixer if self.model.experts and self.model.family else layer.linears
+        if not self.lora_targets or "all-linear" in self.lora_targets:
+            return tuple(linear for linear in layer.linears if linear in usual or linear.name in self._targets)
+        return tuple(linear for linear in layer.linears if linear.name in self._targets or not self._targets)
 
     @cached_property
     def trained_params(self) -> int:

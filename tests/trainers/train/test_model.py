@@ -8,7 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from orchestrator.errors import InputError, OrchError
+from orchestrator.models.sizing import read_architecture
 from orchestrator.models.support import check_trainable
+from orchestrator.planning.job import workload
+from orchestrator.runs.records import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence, uneven_batch
 from trainers.train.base import Base, find_base
@@ -35,6 +38,24 @@ def test_adapters_on_the_embeddings_and_the_output_learn(tiny_model):
     first, second = (rig.step(uneven_batch(), step)[0] for step in (1, 2))
     assert second < first
     assert [torch.equal(before[name], weight) for name, weight in rig.engine.whole_weights()] == [False] * 4
+
+
+def test_all_linear_counts_beside_other_targets_unless_a_run_began_without_it(tmp_path):
+    model = write_checkpoint("gemma3", tmp_path)
+
+    def adapted(*targets, **options):
+        return dict(
+            Rig(base_in(model, **options), recipe_for("lora", {"targets": targets})).engine.whole_weights()
+        ).keys()
+
+    assert adapted("all-linear", "lm_head") == adapted() | adapted("lm_head")
+    assert adapted("all-linear", "lm_head", setup=ModelSetup(first_release=True)) == adapted("lm_head")
+
+
+def test_all_linear_beside_another_target_is_planned_as_large_as_it_is(tiny_model):
+    base, recipe = base_in(tiny_model), recipe_for("lora", {"targets": ["all-linear", "q_proj"]})
+    trained = sum(weight.numel() for _, weight in Rig(base, recipe).engine.whole_weights())
+    assert workload(recipe, read_architecture(base.settings, "tiny"), None).trained_params == trained
 
 
 def test_one_misspelt_target_is_not_ignored(tiny_model):
