@@ -7,7 +7,7 @@ are not, the moments are decoded and rounded once more, as every step does anywa
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -21,6 +21,7 @@ from trainers.checkpoint.index import TensorInfo
 from trainers.train.moments import MOMENTS, Groups, Moments, Share
 
 _SMALLEST = 4096  # Smaller parameters, such as norms, keep fp32 moments.
+_MOST_IN_A_CALL = 2**28  # In whole blocks. The kernels count elements in 32 bits, and Gemma 4 has a larger table.
 _SCALES = "_scales/"
 _EPS = 1e-8
 Range = tuple[int, int]
@@ -75,24 +76,33 @@ class _State:
                 low, high = max(start, first), min(stop, last)
                 scale_of_each = saved[moment, (start, stop)].repeat_interleave(MOMENT_BLOCK)
                 decoded[low - first : high - first] *= scale_of_each[low - start : high - start]
-            rounded, state = quantize_blockwise(decoded, levels, blocksize=MOMENT_BLOCK)
-            codes.copy_(rounded)
-            self.scales[moment, self.range].copy_(state.absmax)
+            for part, blocks in self._parts():
+                rounded, state = quantize_blockwise(decoded[part], levels, blocksize=MOMENT_BLOCK)
+                codes[part].copy_(rounded)
+                self.scales[moment, self.range][blocks].copy_(state.absmax)
 
     def update(self, group: Mapping[str, Any], step: int) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
         share, (beta1, beta2) = self.share, group["betas"]
         assert share.flat.grad is not None
-        tensors = ("adam", share.within(share.flat.grad).reshape(-1), share.within(share.flat).view(-1))
+        gradient, weights = share.within(share.flat.grad).reshape(-1), share.within(share.flat).view(-1)
+        kernel = optimizer_update_8bit_blockwise if self.narrow else optimizer_update_32bit
         settings = {"beta1": beta1, "beta2": beta2, "beta3": 0.0, "alpha": 0.0, "eps": _EPS, "step": step}
         settings |= {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-        for number, moment in enumerate(MOMENTS, 1):
-            settings[f"state{number}"] = self.values[moment]
-            if self.narrow:
-                settings[f"qmap{number}"] = _levels(moment, self.device)
-                settings[f"absmax{number}"] = self.scales[moment, self.range]
-        (optimizer_update_8bit_blockwise if self.narrow else optimizer_update_32bit)(*tensors, **settings)
+        for part, blocks in self._parts():
+            for number, moment in enumerate(MOMENTS, 1):
+                settings[f"state{number}"] = self.values[moment][part]
+                if self.narrow:
+                    settings[f"qmap{number}"] = _levels(moment, self.device)
+                    settings[f"absmax{number}"] = self.scales[moment, self.range][blocks]
+            kernel("adam", gradient[part], weights[part], **settings)
+
+    def _parts(self) -> Iterator[tuple[slice, slice]]:
+        """The elements of each call to a kernel, and their blocks."""
+        for start in range(0, self.share.size, _MOST_IN_A_CALL):
+            stop = start + _MOST_IN_A_CALL
+            yield slice(start, stop), slice(start // MOMENT_BLOCK, stop // MOMENT_BLOCK)
 
 
 class _AdamW8bit(torch.optim.Optimizer):

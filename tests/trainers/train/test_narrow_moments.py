@@ -1,25 +1,29 @@
 """`adamw8bit` against bitsandbytes' own optimizer, and through checkpoints."""
 
+from functools import partial
+
 import pytest
 import torch
+from bitsandbytes import functional
 from bitsandbytes.optim import AdamW8bit
 
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from trainers.train import narrow_moments
 from trainers.train.moments import Share
 from trainers.train.narrow_moments import NarrowMoments
 
 SIZE = 10_000
 
 
-def moments_over(weights, *bounds):
+def moments_over(weights, *bounds, tables=frozenset()):
     """As ranks would hold them that split the parameter at `bounds`."""
     moments = NarrowMoments([{"params": [weights], "weight_decay": 0.1}], (0.9, 0.999))
     moments.optimizer.param_groups[0]["lr"] = 0.01
     ranges = zip((0, *bounds), (*bounds, SIZE), strict=True)
-    moments.allocate([weights], [Share("w", (SIZE,), weights, a, b - a, a, "sharded") for a, b in ranges], set())
+    moments.allocate([weights], [Share("w", (SIZE,), weights, a, b - a, a, "sharded") for a, b in ranges], tables)
     return moments
 
 
@@ -28,6 +32,14 @@ def step(optimizer, weights, number):
     noise = torch.randn(SIZE, generator=torch.Generator().manual_seed(number))
     weights.grad = noise * torch.logspace(-3, 0, SIZE).roll(2500)
     optimizer.step()
+
+
+def take_over(second, first, updates):
+    second.expect({piece.name: piece.info for piece in first.pieces()})
+    for piece in second.pieces():
+        whole = torch.cat([each.tensor for each in first.pieces() if each.name == piece.name])
+        piece.tensor.copy_(whole[piece.offset : piece.stop])
+    second.restored(updates)
 
 
 def test_it_is_bitsandbytes_optimizer_to_the_bit():
@@ -47,15 +59,33 @@ def test_other_shares_take_the_moments_over(before, after):
         step(first.optimizer, unbroken, number)
     resumed, start = torch.nn.Parameter(unbroken.detach().clone()), unbroken.detach().clone()
     second = moments_over(resumed, *after)
-    second.expect({piece.name: piece.info for piece in first.pieces()})
-    for piece in second.pieces():
-        whole = torch.cat([each.tensor for each in first.pieces() if each.name == piece.name])
-        piece.tensor.copy_(whole[piece.offset : piece.stop])
-    second.restored(5)
+    take_over(second, first, 5)
 
     step(first.optimizer, unbroken, 5)
     step(second.optimizer, resumed, 5)
     assert (resumed - unbroken).norm() <= (0 if before == after else 0.1) * (unbroken - start).norm()
+
+
+@pytest.mark.parametrize("tables", [set(), {"w"}])
+def test_a_parameter_too_large_for_one_kernel_call_gets_the_same_bits_from_several(monkeypatch, tables):
+    def trained():
+        weights = torch.nn.Parameter(torch.ones(SIZE))
+        moments = moments_over(weights, tables=tables)
+        for number in range(3):
+            step(moments.optimizer, weights, number)
+        resharded = moments_over(weights, 77, tables=tables)
+        take_over(resharded, moments, 3)
+        return [weights, *(piece.tensor for piece in (*moments.pieces(), *resharded.pieces()))]
+
+    def limited(kernel, *args, **options):
+        assert all(each.numel() <= 4096 for each in (*args, *options.values()) if isinstance(each, torch.Tensor))
+        return kernel(*args, **options)
+
+    expected = trained()
+    monkeypatch.setattr(narrow_moments, "_MOST_IN_A_CALL", 4096)
+    for name in ("optimizer_update_8bit_blockwise", "optimizer_update_32bit", "quantize_blockwise"):
+        monkeypatch.setattr(functional, name, partial(limited, getattr(functional, name)))
+    assert all(map(torch.equal, trained(), expected))
 
 
 @pytest.mark.parametrize("tied", [True, False])
