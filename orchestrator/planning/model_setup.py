@@ -6,9 +6,11 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.hub import HubUnreachable
-from orchestrator.models.config import read_config, read_settings, token_ids
+from orchestrator.models.config import BNB_4BIT, quantisation, read_config, read_settings, token_ids
 from orchestrator.models.dimensions import Dimensions
+from orchestrator.models.footprint import BNB_MOST_ELEMENTS
 from orchestrator.models.parts import names_tables
+from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe import Recipe
@@ -24,9 +26,19 @@ def basic_setup(recipe: Recipe, config: Mapping[str, Any]) -> ModelSetup:
     """All that does not depend on the data."""
     text = text_settings(config)
     return ModelSetup(
-        quantises_experts=recipe.train.zero_stage != 3,
+        quantises_experts=recipe.train.zero_stage != 3 and not _has_too_many_experts(recipe, config),
         linear_attention=any(key.startswith("linear_") and key.endswith(("heads", "config")) for key in text),
     )
+
+
+def _has_too_many_experts(recipe: Recipe, config: Mapping[str, Any]) -> bool:
+    """For 4 bits. One tensor holds two of the three matrices of all a layer's experts."""
+    keys = Dimensions(text_settings(config), model := str(recipe.model))
+    at_most = 2 * keys.find("experts") * keys.find("hidden") * (keys.find("expert_ffn") or keys.find("ffn"))
+    if at_most <= BNB_MOST_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
+        return False
+    found = measure_architecture(config, WeightFiles(model, recipe.revision))
+    return any(2 * found.expert_params_in(layer) // 3 > BNB_MOST_ELEMENTS for layer, _ in found.kinds)
 
 
 def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tuple[ModelSetup, list[str]]:

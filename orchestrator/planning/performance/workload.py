@@ -98,7 +98,7 @@ class Workload:
             then = ", and quantised again in nf4" if self.quantised else ""
             yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{then}."
         if self.quantised and model.experts and not self.quantised_experts:
-            yield "The experts stay in 16 bits, as they do under ZeRO-3."
+            yield "The experts stay in 16 bits, as they do under ZeRO-3 and where a layer's are too large for 4."
 
     @property
     def moment_bytes(self) -> int:

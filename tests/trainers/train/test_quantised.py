@@ -8,8 +8,11 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
 from orchestrator.errors import InputError
+from orchestrator.planning.job import describe_job
+from orchestrator.recipe import Recipe
 from orchestrator.runs.records import ModelSetup
 from tests.conformance.checkpoints import mxfp4, rewrite, write_checkpoint
 from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
@@ -130,3 +133,15 @@ def test_bitsandbytes_files_in_the_older_layout_train(name, tmp_path):
     run = Run(model, tmp_path, "method=qlora", "train.learning_rate=1e-9")
 
     assert run.attempt()[STEPS]["eval_loss"] == pytest.approx(run.held_out_loss(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize(("experts", "in_4_bits"), [(255, True), (256, False)])
+def test_experts_that_are_too_many_for_bitsandbytes_kernels_stay_in_16_bits(tmp_path, experts, in_4_bits):
+    sizes = {"hidden_size": 4096, "moe_intermediate_size": 1024, "num_experts": experts}
+    (config := Qwen3MoeConfig(**sizes)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        assert (Qwen3MoeExperts(config).gate_up_proj.numel() < 2**31) == in_4_bits
+    recipe = Recipe(name="big", model=str(tmp_path), method="qlora", data={"path": "/data"}, train={"steps": 1})
+    job = describe_job(recipe, None)
+    assert job.work.setup.quantises_experts == in_4_bits
+    assert any("experts stay in 16 bits" in note for note in job.notes) != in_4_bits
