@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.hub import HubUnreachable
 from orchestrator.models.config import BNB_4BIT, quantisation, read_config, read_settings, token_ids
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.footprint import BNB_MOST_ELEMENTS
-from orchestrator.models.parts import names_tables
-from orchestrator.models.sizing import measure_architecture
+from orchestrator.models.parts import is_expert, is_tower, names_tables
+from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe import Recipe
@@ -51,6 +51,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     setup, text = basic_setup(recipe, config), text_settings(config)
     if recipe.training.from_scratch:
         return setup, []
+    _check_targets(recipe, config)
     size = Dimensions(text, recipe.model).need("vocabulary")
     tokenizer = load_tokenizer(recipe)
     added = {tokenizer.backend.token_to_id(token) for token in recipe.data.add_tokens}
@@ -95,6 +96,24 @@ def _marks(tokenizer: Any, data: DataInfo) -> Iterator[int]:
         text = declared[token].content
         if text.strip() and (declared[token].special or text in templates or text in tokenizer.added):
             yield token
+
+
+def _check_targets(recipe: Recipe, config: Mapping[str, Any]) -> None:
+    """Only for a model with a formula. transformers renames some modules of the others as it loads them."""
+    named = {target.rpartition(".")[2] for target in recipe.lora.targets if not names_tables([target])} - {"all-linear"}
+    if not (named and recipe.training.adapter and (model := read_architecture(config, str(recipe.model))).family):
+        return
+    linears = {linear.name for layer, _ in model.kinds for linear in layer.linears}
+    try:
+        stored = WeightFiles(str(recipe.model), recipe.revision).names() if named - linears else []
+    except HubUnreachable:
+        return
+    others = {part for name in stored if not (is_expert(name) or is_tower(name)) for part in name.split(".")}
+    if stored and (unknown := min(named - linears - others, default=None)):
+        hint = " For its experts, set lora.experts." if model.experts else did_you_mean(unknown, linears)
+        raise InputError(
+            f"lora.targets: {recipe.model} has no module {unknown}. Its layers have {', '.join(sorted(linears))}.{hint}"
+        )
 
 
 def _check_growth(recipe: Recipe, text: Mapping[str, Any], size: int) -> None:
