@@ -17,6 +17,7 @@ def failure(cloud, user, *options):
     return failed["message"]
 
 
+@pytest.mark.long
 def test_aws_passes_and_then_a_denied_launch_is_named(cloud, new_user):
     user = new_user(providers=("aws",), bucket_on_aws=True)
     assert "--yes" in user.orch("doctor", "--rent", code=2)

@@ -24,7 +24,10 @@ def launch(example, store, name, *flags):
     return status
 
 
-@pytest.mark.parametrize(("example", "result"), [("folder", "model.pt"), ("trainer", "model.safetensors")])
+@pytest.mark.parametrize(
+    ("example", "result"),
+    [("folder", "model.pt"), pytest.param("trainer", "model.safetensors", marks=pytest.mark.long)],
+)
 def test_killed_twice_it_ends_with_the_bits_of_the_script_run_by_itself(tmp_path, example, result):
     env = {"ORCH_STORE": str(tmp_path / "alone"), "MKL_NUM_THREADS": "1"}
     script = [sys.executable, ROOT / "examples" / example / "train.py"]

@@ -81,6 +81,7 @@ def test_an_adapter_is_trained_on_and_its_export_needs_no_parent(family, tmp_pat
     family.orch("delete", "second", "--yes")
 
 
+@pytest.mark.long
 def test_a_whole_model_comes_of_an_adapters_checkpoint_and_carries_the_next_adapter(family, tmp_path):
     whole = family.launch("whole", "model=run:first@4", "method=full", "train.learning_rate=0.001")
     assert whole["eval_loss_before"] == family.loss("first", 4)

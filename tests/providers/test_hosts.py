@@ -233,7 +233,7 @@ def test_a_priced_host_is_agreed_to_and_billed(box, tmp_path, s3_url):
     assert not list((box.home / ".orch-guest/machines").iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_trials_of_a_sweep_take_turns_on_a_hosts_one_gpu(box, tmp_path, s3_url):
     alone = 'mkdir "$HOME/turn" && sleep 1 && rmdir "$HOME/turn"'
     recipe = {

@@ -52,6 +52,7 @@ def trainers_of(launch):
     return found
 
 
+@pytest.mark.long
 def test_a_launched_run(tiny_recipe, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BRAKE)
     braked = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "stdout": subprocess.PIPE}

@@ -14,6 +14,7 @@ from tests.support import orch, orch_json
 # 5 rows are held out. The other 15, one to a sequence, make an epoch of 3 steps.
 STEPS, WARMUP_STEPS, BATCH_SIZE, STEPS_PER_EPOCH = 10, 3, 5, 3
 ROWS = [{"prompt": f"Count to {n}.", "completion": " ".join(map(str, range(1, n + 1)))} for n in range(1, 21)]
+METHODS = ["lora", "full", *(pytest.param(method, marks=pytest.mark.long) for method in ("qlora", "pretrain"))]
 
 
 @dataclass(frozen=True)

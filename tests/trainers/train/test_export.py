@@ -15,7 +15,7 @@ from orchestrator.runs.checkpoints import list_checkpoints
 from orchestrator.runs.folders import checksums_match
 from orchestrator.runs.store import open_store
 from tests.support import orch
-from tests.trainers.train.conftest import STEPS
+from tests.trainers.train.conftest import METHODS, STEPS
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
 from trainers.export import export_checkpoint
 from trainers.exports import folder as export_folder
@@ -57,7 +57,7 @@ def test_plain_peft_loads_the_adapter_and_the_merged_model_computes_the_same(run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["lora", "qlora", "full", "pretrain"])
+@pytest.mark.parametrize("method", METHODS)
 def test_the_last_checkpoint_converts_to_the_delivered_files_and_an_earlier_one_does_not(runs, method, tmp_path):
     spec = load_spec(runs.store, runs.unbroken(method))
     export_run(runs.store, method, tmp_path / "delivered")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.checkpoints import list_checkpoints
 from tests.conformance.checkpoints import write_checkpoint
-from tests.trainers.train.conftest import BATCH_SIZE, STEPS, STEPS_PER_EPOCH
+from tests.trainers.train.conftest import BATCH_SIZE, METHODS, STEPS, STEPS_PER_EPOCH
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def assert_same_run(runs, name, reference, folder):
     assert runs.files(name, folder / name) == runs.files(reference, folder / reference)
 
 
-@pytest.mark.parametrize("method", ["lora", "qlora", "full", "pretrain"])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(runs, method, tmp_path):
     """Killed during warm-up, in the middle of an epoch between two checkpoints, and on an epoch's boundary."""
     reference = runs.unbroken(method)
