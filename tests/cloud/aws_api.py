@@ -82,7 +82,8 @@ class Aws(Account):
         return self.create(cluster, listing, instance_id=made)
 
     def objects(self):
-        return {key: item.value for key, item in self._backend("s3", "aws").get_bucket(BUCKET).keys.items()}
+        """Their keys, copied in one step, since the server's threads go on writing."""
+        return list(dict.keys(self._backend("s3", "aws").get_bucket(BUCKET).keys))
 
     def respond(self, request):
         signed = re.search(r"Credential=(\w+)/\d+/([\w-]+)/([\w-]+)/", request.headers.get("Authorization", ""))
