@@ -36,7 +36,7 @@ def test_the_install_step_gives_an_environment_that_set_up_accepts(tmp_path, cle
     for name in copied_by(DOCKERFILES[0]):
         copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
         copy(CHECKOUT / name, source / name)
-    extras = re.search(r"/opt/orch-env ([a-z0-9,]+) ", DOCKERFILES[0].read_text())[1]
+    extras = re.search(r"/opt/orch-env ([\w,-]+) ", DOCKERFILES[0].read_text())[1]
     subprocess.run(["bash", source / "docker/install.sh", source, tmp_path / "env", extras], env=clean_env, check=True)
 
     (tmp_path / "requirements.txt").write_text("\n".join(pinned("train", "trackers")))
