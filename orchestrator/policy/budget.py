@@ -47,8 +47,11 @@ def _unseen_hours(state: RunState, machine: Machine) -> float:
     if machine.may_exist:
         return 0.0
     # Nobody saw it at all, so it got no further than its set-up, unless that sighting is among the lost events.
+    # A spare stores no log, so nothing shows that it ran if its heartbeat is lost.
     attempt, hours = state.last_attempt_on(machine.name), (machine.gone_by - machine.requested_at) / 3600
-    return min(hours, attempt.option.setup_hours) if attempt and not state.lost_events else hours
+    if attempt is None or attempt.spare or state.lost_events:
+        return hours
+    return min(hours, attempt.option.setup_hours)
 
 
 def _unreserved_usd(situation: Situation, budget_usd: float, but: Machine | None) -> float:

@@ -56,6 +56,13 @@ def test_a_handover_loses_no_step(cause, budget_usd):
     assert state.machine(old.machine).cuts == (budget_usd == TIGHT_USD)
 
 
+def test_a_spare_that_nobody_saw_and_whose_heartbeat_is_lost_is_held_against_the_budget():
+    failures = (("the supervisor is gone for hours", "booting"), ("the attempts' records are damaged", "ready"))
+    scenario = Handover("move", TIGHT_USD, failures).run()
+    assert scenario.seen["failures struck"] == 2
+    assert scenario.cloud.invoice_usd(scenario.spec.life) - scenario.unguarded_usd <= TIGHT_USD
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "one_in"), [(1, 1), (2, 61), pytest.param(2, 1, marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
