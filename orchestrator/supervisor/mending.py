@@ -2,7 +2,7 @@
 
 from orchestrator.policy.health import ending_of
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal, unbooked_attempts
+from orchestrator.runs.books.journal import Journal, load_any_spec, unbooked_attempts
 from orchestrator.runs.records import (
     Attempt,
     AttemptKeys,
@@ -13,15 +13,21 @@ from orchestrator.runs.records import (
     codec,
     find_heartbeat,
 )
-from orchestrator.runs.records.layout import attempt_number
+from orchestrator.runs.records.layout import attempt_ids, attempt_number, attempt_token
+from orchestrator.supervisor.fleet import machine_prefix
+from orchestrator.supervisor.strays import listed_machines
 
 
 def mend(journal: Journal, providers: Providers) -> None:
     """Writes nothing to books that are whole."""
-    for spec in unbooked_attempts(journal.lease.store, journal.state):
-        if not journal.state.lost_events:  # The last ones leave no gap to be noticed by.
-            journal.record(Event(lost=1, text="Warning: the run's last events are missing."))
+    store, known_until = journal.lease.store, journal.state.updated_at
+    unbooked, unreadable = unbooked_attempts(store, journal.state), _unreadable_attempts(journal)
+    if (unbooked or unreadable) and not journal.state.lost_events:  # The last ones leave no gap to be noticed by.
+        journal.record(Event(lost=1, text="Warning: the run's last events are missing."))
+    for spec in unbooked:
         _book(journal, spec)
+    for attempt_id in unreadable:
+        _book_listed(journal, providers, attempt_id, known_until)
     if not journal.state.lost_events:
         return
     for attempt in journal.state.attempts[:-1]:
@@ -30,6 +36,34 @@ def mend(journal: Journal, providers: Providers) -> None:
     for machine in journal.state.live_machines:
         if (completed := _completed(journal, providers, machine)) != machine:
             journal.record(Event(machine=completed))
+
+
+def _unreadable_attempts(journal: Journal) -> list[str]:
+    """Those that are on no books, and whose own record is damaged too."""
+    store, state = journal.lease.store, journal.state
+    booked, unreadable = {each.id for each in (*state.attempts, *state.spares)}, []
+    for keys in (AttemptKeys(state.run, each) for each in attempt_ids(store, state.run) if each not in booked):
+        try:
+            codec.read_optional(store, keys.spec, AttemptSpec) or codec.read_optional(store, keys.standby, AttemptSpec)
+        except codec.DamagedRecord:
+            unreadable.append(keys.attempt)
+    return unreadable
+
+
+def _book_listed(journal: Journal, providers: Providers, attempt: str, known_until: float) -> None:
+    """An attempt's id ends as its machine's name does. That machine is booked only to be released."""
+    store = journal.lease.store
+    name = machine_prefix(store) + attempt_token(attempt)
+    if name in journal.state.offers:
+        return
+    for _, machine in listed_machines(store, lambda why: journal.news.append(f"Warning: {why}"), providers, name)[:1]:
+        spec, offer = load_any_spec(store, journal.state.run), machine.offer
+        planned = (each.offer.usd_per_hour for each in spec.options if each.offer.provider == offer.provider)
+        offer = offer.but(usd_per_hour=offer.usd_per_hour or max(planned, default=0.0))
+        since = known_until or spec.created_at or journal.lease.clock.now()
+        machine = machine.but(offer=offer, requested_at=since, billed_from=since, answered=True, releasing=True)
+        text = f"Found {name}, whose records are lost. It is being deleted."
+        journal.record(Event(machine=machine.but(priced=False), text=text))
 
 
 def _book(journal: Journal, spec: AttemptSpec) -> None:
@@ -61,9 +95,19 @@ def _completed(journal: Journal, providers: Providers, machine: Machine) -> Mach
     spec = codec.read_if_whole(store, keys.standby if attempt.spare else keys.spec, AttemptSpec)
     orders = codec.read_if_whole(store, keys.orders, Orders)
     booked = spec.booked if spec else None
-    ends = (each.expires_at for each in (machine, booked, orders) if each and each.expires_at)
+    beat = find_heartbeat(store, journal.state.run, attempt.id)
+    expires_at = _most_held(machine, booked, orders, (beat and beat.cuts) or 0)
     handle = (
         machine.handle or (booked and booked.handle) or providers.of(machine.offer).handle(machine.name, machine.offer)
     )
     cuts = max(machine.cuts, orders.cuts if orders else 0)
-    return machine.but(handle=handle, expires_at=max(ends, default=None), cuts=cuts, cut_to=None)
+    return machine.but(handle=handle, expires_at=expires_at, cuts=cuts, cut_to=None)
+
+
+def _most_held(machine: Machine, booked: Machine | None, orders: Orders | None, confirmed_cuts: int) -> float | None:
+    """What a settled cut took away may be another machine's by now, so the ends from before it do not count."""
+    ends = [(each.cuts - bool(each.cut_to), each.expires_at) for each in (machine, booked) if each and each.expires_at]
+    settled = max([confirmed_cuts, *(cuts for cuts, _ in ends)])
+    ends += [(orders.cuts, orders.expires_at)] if orders and orders.expires_at else []
+    since = max((cuts for cuts, _ in ends if cuts <= settled), default=0)
+    return max((end for cuts, end in ends if cuts >= since), default=None)

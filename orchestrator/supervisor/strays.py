@@ -43,7 +43,7 @@ def take_census(store: Store) -> Census:
 def find_unbooked(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple[Provider, Machine]], Census]:
     """They are strays only if no run's books are unsure."""
     # Providers first: a machine is on the books before it exists, so whatever they list is in what is read next.
-    listed, census = _listed_machines(store, warn), take_census(store)
+    listed, census = listed_machines(store, warn, Providers(), machine_prefix(store)), take_census(store)
     machines = [machine for status in census.statuses for machine in status.state.machines]
     # A sweep may have passed a machine on between the readings of its two owners.
     takers = {machine.passed_to for machine in machines if machine.passed_to}
@@ -77,14 +77,14 @@ def _release(provider: Provider, machine: Machine) -> None:
     retrying(provider.release, machine)
 
 
-def _listed_machines(store: Store, warn: Callable[[str], None]) -> list[tuple[Provider, Machine]]:
-    providers, listed = Providers(), []
+def listed_machines(
+    store: Store, warn: Callable[[str], None], providers: Providers, prefix: str
+) -> list[tuple[Provider, Machine]]:
+    listed = []
     try:
         for provider in (providers.here, providers.clouds):
             if store.url.startswith("s3://") or not provider.traits.remote:
-                found = provider.find(
-                    machine_prefix(store), lambda why: warn(f"Not searched for stray machines: {why}")
-                )
+                found = provider.find(prefix, lambda why: warn(f"Not searched for stray machines: {why}"))
                 listed += [(provider, machine) for machine in found]
     except OrchError as error:
         warn(f"The providers were not searched for stray machines: {error}")

@@ -1,7 +1,7 @@
 """Providers that fail in every way that we know of, with an invoice of their own."""
 
 from orchestrator.providers.base import Launched, LaunchError, ProviderError
-from orchestrator.runs.records import PRICE_MARGIN, Pace, Presence, RunKeys
+from orchestrator.runs.records import PRICE_MARGIN, Machine, Pace, Presence, RunKeys
 from tests.simulation.store import MemoryStore
 from tests.simulation.worker import Worker
 from tests.simulation.world import Windows
@@ -211,6 +211,10 @@ class Cloud:
         if self.status_fails:
             raise ProviderError("Timed out.")
         return Presence.STOPPED if box and box.exists else Presence.GONE
+
+    def find(self, prefix, warn):
+        listed = (box for box in self.boxes.values() if box.exists and box.name.startswith(prefix))
+        return [Machine(name=box.name, offer=box.offer.but(usd_per_hour=0), requested_at=0) for box in listed]
 
     def release(self, machine):
         self._aborted.add(machine.name)

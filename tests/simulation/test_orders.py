@@ -63,6 +63,13 @@ def test_a_spare_that_nobody_saw_and_whose_heartbeat_is_lost_is_held_against_the
     assert scenario.cloud.invoice_usd(scenario.spec.life) - scenario.unguarded_usd <= TIGHT_USD
 
 
+def test_a_later_supervisor_of_mended_books_does_not_give_back_what_was_cut():
+    failures = (("the last events are lost", "ready"), ("the supervisor is killed", "saved"))
+    scenario = Handover("warning", TIGHT_USD, failures).run()
+    assert scenario.seen["failures struck"] == 2
+    assert scenario.old.expires_at < scenario.state.attempts[0].started_at + 1.5 * 3600
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "one_in"), [(1, 1), (2, 61), pytest.param(2, 1, marks=[pytest.mark.long, pytest.mark.timeout(3600)])]

@@ -12,7 +12,7 @@ SEEDS = {
     "lets a boot outlast the allowance": 86,
     "lets it do so while the store is down": 222,
     "trusts its own clock": 751,
-    "wakes up and goes on": 21,
+    "wakes up and goes on": 15,
     "fails at a damaged record": 1,
     "trusts books that have lost events": 386,
     "takes a rewrite for progress": 1880,

@@ -116,6 +116,7 @@ def test_with_nothing_left_to_read_cancel_finds_the_machine_by_its_listing(run, 
         shutil.rmtree(Path(run.store, "job/leases"))
         patterns = {each for record, own in RECORDS.items() for each in own if record != "lease"}
         damage(run.store, [*patterns, "job/run.spare.json"], how)
+        damage(run.store, RECORDS["attempt"], "missing")  # Or its folder would name the machine.
 
         assert "`orch cancel job` still stops the run" in " ".join(orch("status", "--store", run.store).stderr.split())
         assert "Stop it first" in orch("delete", "job", "--yes", code=2).stderr
@@ -128,6 +129,16 @@ def test_with_nothing_left_to_read_cancel_finds_the_machine_by_its_listing(run, 
         assert neighbour.wait() == 0
     finally:
         other.close()
+
+
+def test_cancel_finds_a_machine_whose_last_events_and_own_record_are_lost_together(run):
+    worker = orphan(run)
+    Path(run.store, "job/cancel.json").unlink()
+    for event in sorted(Path(run.store).glob("job/events/*"))[1:]:
+        event.unlink()
+    damage(run.store, [*RECORDS["summary"], *RECORDS["attempt"]], "empty")
+    assert "whose records are lost" in " ".join(orch("cancel", "job").stderr.split())
+    assert ended(worker)
 
 
 def test_resume_takes_over_a_worker_whose_events_are_all_lost(run):
@@ -150,6 +161,6 @@ def test_a_machine_that_is_handed_over_during_the_census_is_no_stray(tmp_path, m
         assert hand_over(store, "giver", "taker")
         return ["giver"]
 
-    monkeypatch.setattr(strays, "_listed_machines", lambda *_: [(None, kept.machine)])
+    monkeypatch.setattr(strays, "listed_machines", lambda *_: [(None, kept.machine)])
     monkeypatch.setattr(strays, "run_names", names_and_then_the_hand_over)
     assert strays.find_unbooked(store, pytest.fail)[0] == []

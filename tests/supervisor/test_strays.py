@@ -43,7 +43,7 @@ def store(tmp_path):
 )
 def test_a_refused_deletion_is_repeated_and_a_machine_that_stays_is_named(store, monkeypatch, remove):
     provider = Reluctant(stuck=10**9, starting=2)
-    monkeypatch.setattr(strays, "_listed_machines", provider.listed)
+    monkeypatch.setattr(strays, "listed_machines", provider.listed)
     monkeypatch.setattr(strays, "_RETRY_S", 0.01)
     monkeypatch.setattr(strays, "_PATIENCE_S", 1)
     with pytest.raises(OrchError, match=r"^stuck at verda.* may still be billing.*\n.*`orch gc --store .*$"):
@@ -52,6 +52,6 @@ def test_a_refused_deletion_is_repeated_and_a_machine_that_stays_is_named(store,
 
 
 def test_the_api_says_that_a_provider_was_not_searched(store, monkeypatch):
-    monkeypatch.setattr(strays, "_listed_machines", lambda _, warn: warn("Not searched: verda.") or [])
+    monkeypatch.setattr(strays, "listed_machines", lambda _, warn, *__: warn("Not searched: verda.") or [])
     with pytest.warns(OrchWarning, match="Not searched: verda"):
         api.cancel("run", store=store.url)

@@ -25,6 +25,10 @@ def attempt_number(attempt: str) -> int:
     return int(attempt.partition("-")[0])
 
 
+def attempt_token(attempt: str) -> str:
+    return attempt.partition("-")[2]
+
+
 def attempt_ids(store: Store, run: str) -> list[str]:
     """In order, without the folders that file managers and sync tools leave beside them."""
     return [name for name in store.folders(RunKeys(run).attempts) if _ATTEMPT.fullmatch(name)]
