@@ -1,6 +1,7 @@
 """Choose the next machine, or decide that there is none to be had."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from orchestrator.policy import budget, market, own_hosts, refusals, shapes, shortages
@@ -8,6 +9,7 @@ from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
 from orchestrator.policy.deadline.live import advise
 from orchestrator.policy.situation import Situation
 from orchestrator.runs.records import Attempt, Machine, Option
+from orchestrator.runs.records.state import REFUSALS_KEPT
 from orchestrator.units import duration, usd
 
 # In a row, with no new checkpoint. The deadline policy weighs kills itself, so for it this is a last resort.
@@ -85,7 +87,18 @@ def _launch_for_the_deadline(situation: Situation, ready: list[Option]) -> Launc
     advice = advise(situation.spec, situation.state, ready, situation.now, situation.history)
     if advice.option is None:
         return Wait(advice.slipping or advice.why)
+    if advice.option.offer.spot and _would_leave_at_once(situation, advice.option):
+        others = [option for option in ready if option.offer.key != advice.option.offer.key]
+        return _launch_for_the_deadline(situation, others) if others else Wait()
     return _within_budget(situation, advice.option, advice.why, None)
+
+
+def _would_leave_at_once(situation: Situation, option: Option) -> bool:
+    """A running machine is judged by its own saves, which the price of egress may make too rare to be safe."""
+    state, step = situation.state, situation.state.checkpoint_step
+    attempt = Attempt(id="", machine="", option=option, started_at=situation.now, from_step=step)
+    launched = replace(situation, state=state.but(attempts=(*state.attempts, attempt)))
+    return isinstance(_for_the_deadline(launched, attempt), Stop)
 
 
 def reconsider(situation: Situation, attempt: Attempt) -> Stop | Wait:
@@ -174,6 +187,7 @@ def _searching_since(situation: Situation) -> float:
     state = situation.state
     since = max([situation.spec.created_at, state.resumed_at, *(a.ended_at or 0 for a in state.attempts[-1:])])
     tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.lasting_scope]
+    tries = tries if len(state.refusals) > REFUSALS_KEPT else [since, *tries]  # Or the first ones are forgotten.
     return max([since, *(after for before, after in pairwise(tries) if after - before > _ASLEEP_S)])
 
 

@@ -53,7 +53,7 @@ class Watch:
 
     def excuse(self, now: float) -> None:
         """Up to now the worker could not have been heard: it was being launched, or the store was down."""
-        self.signs = replace(self.signs, heard_at=now, progressed_at=now, answered_at=now, presence=None)
+        self.signs = replace(self.signs, heard_at=now, progressed_at=now, answered_at=now, stop_at=now, presence=None)
         self.alive_at = now
 
     def stop(self, reason: StopReason, now: float) -> None:

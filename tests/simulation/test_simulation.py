@@ -19,6 +19,11 @@ SEEDS = {
     "gives up on a short denial": 18,
     "counts on the listed price": 26,
 }
+RARE = {
+    "the supervisor is away for longer than the wait for capacity, before its first try": 1318,
+    "the store is down while a worker has to stop": 4023,
+    "egress makes a spot machine's saves too rare for the deadline": 5172,
+}
 
 
 @pytest.mark.slow
@@ -29,6 +34,11 @@ def test_no_leak_no_overspend_no_lost_commit_and_every_feasible_run_finishes(fir
             Scenario(seed).run()
         except AssertionError as error:
             pytest.fail(f"{error}. Replay it with: python -m tests.simulation {seed}")
+
+
+@pytest.mark.parametrize("story", RARE)
+def test_a_rare_story_ends_well(story):
+    assert Scenario(RARE[story]).run().state.state in ("succeeded", "cancelled", "over_budget")
 
 
 def test_a_seed_replays_exactly():

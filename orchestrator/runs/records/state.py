@@ -26,7 +26,7 @@ Ending = Literal[
     "launch_failed",
     "failed",
 ]
-_REFUSALS_KEPT = 400
+REFUSALS_KEPT = 400
 
 
 class Attempt(Value):
@@ -209,7 +209,7 @@ class RunState(Record):
                 m for m in by_name.values() if m.gone_at is None or m.billed_from is not None or m.name in used
             )
         if event.refused:
-            older, recent = self.refusals[:-_REFUSALS_KEPT], self.refusals[-_REFUSALS_KEPT:]
+            older, recent = self.refusals[:-REFUSALS_KEPT], self.refusals[-REFUSALS_KEPT:]
             changes["refusals"] = (*(old for old in older if old.lasting_scope), *recent, event.refused)
         if event.withdrawn:
             changes["attempts"] = tuple(attempt for attempt in self.attempts if attempt.id != event.withdrawn)
