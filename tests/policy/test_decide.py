@@ -58,14 +58,16 @@ def test_no_capacity_tries_every_offer_then_waits_then_gives_up():
         assert launched(*map(refused, OPTIONS[:count])) == expected
     assert isinstance(decide(situation(*map(refused, OPTIONS))), Wait)
     assert launched(*map(refused, OPTIONS), now=NOW + 601) == SPOT
-    late = NOW + 5 * 3600
-    assert decide(situation(*(refused(o, at=late) for o in OPTIONS), now=late)).verdict == "failed"
+    for every_s in (1800, 60):  # The books keep only the last hour or so of the quicker tries.
+        tries = [refused(o, at=NOW + after_s) for after_s in range(0, 5 * 3600 + 1, every_s) for o in OPTIONS]
+        assert decide(situation(*tries, now=NOW + 5 * 3600)).verdict == "failed"
 
 
 def test_hours_in_which_the_supervisor_slept_do_not_count_as_waiting_for_capacity():
     woke = NOW + 5 * 3600
     tries = [refused(SPOT), *(refused(o, at=woke) for o in OPTIONS)]
     assert isinstance(decide(situation(*tries, now=woke)), Wait)
+    assert isinstance(decide(situation(*tries[1:], now=woke)), Wait)
     tries += [refused(o, at=woke + minutes * 60) for minutes in range(30, 400, 30) for o in OPTIONS]
     assert decide(situation(*tries, now=woke + 390 * 60)).verdict == "failed"
 

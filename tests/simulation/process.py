@@ -78,7 +78,8 @@ class Process:
         if finished:
             left = [box.name for box in scenario.cloud.boxes.values() if box.exists and box.role == "worker"]
             assert not left, f"finished while {left} still existed"
-            scenario.done, scenario.state = True, self.journal.state
+            if not scenario.done:  # Or it slept through its last event, and its successor has finished since.
+                scenario.done, scenario.state = True, self.journal.state
             self._exit()
 
     def _check_cuts(self):
