@@ -236,17 +236,18 @@ class Fleet:
             self._dismiss_worker(machine, error)
         elif error:
             self._journal.record(Event(text=f"Warning: {error} Remove that by hand, since it may be billed."))
+        attempt = self._last_words(machine)  # It may have worked on since its release was first asked for.
+        if attempt != self._journal.state.last_attempt_on(name):
+            self._journal.record(Event(attempt=attempt))
         if found:
             released_at = self._released_at.get(name, now)
             stopped_at, seen_at = self._stopped.get(name, (released_at, released_at))
             billed_until = stopped_at if released_at - seen_at <= _STAYS_STOPPED_S else released_at
             machine = machine.but(billed_from=machine.began_at, billed_until=billed_until, gone_by=None)
         elif machine.billed_from is not None and machine.billed_until is None:
-            machine = self._unseen(machine, self._journal.state.last_attempt_on(name)).booked(
-                now, self._provider(machine).pace
-            )
+            machine = self._unseen(machine, attempt).booked(now, self._provider(machine).pace)
         elif machine.billed_from is None and machine.doubt_until:
-            machine = self._missed(machine)
+            machine = self._missed(machine, attempt)
         if final:
             paid = machine.billed_from is not None and not machine.offer.traits.owned
             text = f"{machine.offer.provider} confirms that {name} is gone." if paid else ""
@@ -265,15 +266,14 @@ class Fleet:
             self._journal.record(Event(text=f"Warning: {error} A worker that is still there is told to stop."))
             self._failing.add(machine.name)
 
-    def _missed(self, machine: Machine) -> Machine:
+    def _missed(self, machine: Machine, attempt: Attempt | None) -> Machine:
         """A create in doubt may have come and gone since it was last looked for."""
         now, before = self._clock.now(), self._missed_at.get(machine.name, -math.inf)
         if now - before > _UNWATCHED_S:
-            attempt = self._last_words(machine)
             unseen = self._unseen(machine, attempt)
             machine = machine.but(gone_by=unseen.latest_end(now, machine.requested_at))
             machine = unseen.booked(now, self._provider(machine).pace) if unseen.has_worked else machine
-            self._journal.record(Event(machine=machine, attempt=attempt))
+            self._journal.record(Event(machine=machine))
         self._missed_at[machine.name] = now
         return machine
 

@@ -222,6 +222,7 @@ class Supervisor:
             if attempt.beat and (watch := self._watch_of(attempt)):
                 machine = state.machine(attempt.machine)
                 orders = attempts.orders_for(self._spec, machine, None if attempt.spare else save_every_s)
+                self._journal.lease.keep()
                 watch.send_orders(orders, self._clock.now())
 
     def _launch(self, launch: actions.Launch) -> None:

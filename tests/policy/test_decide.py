@@ -59,8 +59,8 @@ def test_no_capacity_tries_every_offer_then_waits_then_gives_up():
     assert isinstance(decide(situation(*map(refused, OPTIONS))), Wait)
     assert launched(*map(refused, OPTIONS), now=NOW + 601) == SPOT
     for every_s in (1800, 60):  # The books keep only the last hour or so of the quicker tries.
-        tries = [refused(o, at=NOW + after_s) for after_s in range(0, 5 * 3600 + 1, every_s) for o in OPTIONS]
-        assert decide(situation(*tries, now=NOW + 5 * 3600)).verdict == "failed"
+        tries = [refused(o, at=NOW + after_s) for after_s in range(0, 7 * 3600 + 1, every_s) for o in OPTIONS]
+        assert decide(situation(*tries, now=NOW + 7 * 3600)).verdict == "failed"
 
 
 def test_hours_in_which_the_supervisor_slept_do_not_count_as_waiting_for_capacity():

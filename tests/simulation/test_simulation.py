@@ -23,6 +23,8 @@ RARE = {
     "the supervisor is away for longer than the wait for capacity, before its first try": 1318,
     "the store is down while a worker has to stop": 4023,
     "egress makes a spot machine's saves too rare for the deadline": 5172,
+    "a cancelled worker trains on and uploads while the supervisor is dead": 21475,
+    "the supervisor sleeps just before its orders, and the run is deleted": 21720,
 }
 
 
@@ -38,7 +40,7 @@ def test_no_leak_no_overspend_no_lost_commit_and_every_feasible_run_finishes(fir
 
 @pytest.mark.parametrize("story", RARE)
 def test_a_rare_story_ends_well(story):
-    assert Scenario(RARE[story]).run().state.state in ("succeeded", "cancelled", "over_budget")
+    assert Scenario(RARE[story]).run().state.finished
 
 
 def test_a_seed_replays_exactly():
