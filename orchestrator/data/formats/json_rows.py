@@ -9,10 +9,11 @@ from orchestrator.data.formats.row import Row, check_depth, too_deep
 from orchestrator.errors import InputError
 from orchestrator.text.table import MAX_ROW_CHARS, Recognises, too_long
 
-_GAP = re.compile(r"(?:[\s\ufeff\x1a\x1e]+|```\w*)*+")  # With the marks of files that were joined or pasted.
-_STRING = r'"(?:[^"\\]|\\.)*+"'
-_FLAT = rf'(?:{_STRING}|[-+.\w]++|\{{(?:{_STRING}|[^{{}}"])*+\}})'
-_WRAPPER = re.compile(rf"\{{\s*(?:{_STRING}\s*:\s*{_FLAT}\s*,\s*)*+({_STRING})\s*:\s*(?=\[\s*\{{)")
+# Before Python 3.11.5, `*+` keeps part of a repetition that failed, unless the group is atomic.
+_GAP = re.compile(r"(?>[\s\ufeff\x1a\x1e]+|```\w*)*+")  # With the marks of files that were joined or pasted.
+_STRING = r'"(?>[^"\\]|\\.)*+"'
+_FLAT = rf'(?:{_STRING}|[-+.\w]++|\{{(?>{_STRING}|[^{{}}"])*+\}})'
+_WRAPPER = re.compile(rf"\{{\s*(?>{_STRING}\s*:\s*{_FLAT}\s*,\s*)*+({_STRING})\s*:\s*(?=\[\s*\{{)")
 _KEY = re.compile(rf"({_STRING})\s*:")
 _PARTS_OF_A_ROW = ("tools", "functions")
 
