@@ -14,7 +14,7 @@ SEEDS = {
     "trusts its own clock": 751,
     "wakes up and goes on": 15,
     "fails at a damaged record": 1,
-    "trusts books that have lost events": 386,
+    "trusts books that have lost events": 438,
     "takes a rewrite for progress": 1880,
     "gives up on a short denial": 18,
     "counts on the listed price": 26,
@@ -25,6 +25,7 @@ RARE = {
     "egress makes a spot machine's saves too rare for the deadline": 5172,
     "a cancelled worker trains on and uploads while the supervisor is dead": 21475,
     "the supervisor sleeps just before its orders, and the run is deleted": 21720,
+    "it sleeps in a renewal, and a successor comes, launches, dies and loses its claim": 49676,
 }
 
 

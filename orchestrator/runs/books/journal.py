@@ -8,7 +8,7 @@ from orchestrator.background import in_parallel
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.values import NAME
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.records import AttemptKeys, AttemptSpec, Event, RunDeleted, RunKeys, RunState, codec, layout
 from orchestrator.runs.records.identity import find_life, find_spec, may_be_same
 from orchestrator.runs.records.messages import RunSpec
@@ -142,12 +142,13 @@ class Journal:
         # Its writer may have missed the store's answer, and be about to write another in its place.
         self._inherited = unsummed[-1] if unsummed and not unsummed[-1].lost else None
         self.news: list[str] = []  # The events' texts, until someone shows them.
-        self._summary_seq = 0
+        self._summary_seq, self._lapses = 0, lease.lapses
 
     def record(self, event: Event) -> None:
         """The state changes only once the store has the event."""
         store, keys = self.lease.store, RunKeys(self.lease.run)
         self.lease.keep()
+        self._check_no_successor_wrote()
         if self._inherited:
             self._write(self._inherited)
             self._inherited = None
@@ -162,9 +163,20 @@ class Journal:
                 codec.write(store, keys.summary, self.state)
                 self._summary_seq = self.state.seq
 
+    def _check_no_successor_wrote(self) -> None:
+        lease, lapses = self.lease, self.lease.lapses
+        if lapses > self._lapses:
+            later = _event_keys(lease.store, lease.run, self.state.seq, self.state.life)
+            if any(key > self._key(seq) for seq, key in later.items()):
+                raise Supervised(lease.run)
+            self._lapses = lapses
+
+    def _key(self, seq: int) -> str:
+        life = f".{self.state.life}" if self.state.life else ""
+        return f"{RunKeys(self.lease.run).events}{seq:08d}-{self.lease.epoch:06d}{life}.json"
+
     def _write(self, event: Event) -> None:
-        store, life = self.lease.store, f".{self.state.life}" if self.state.life else ""
-        key = f"{RunKeys(self.lease.run).events}{event.seq:08d}-{self.lease.epoch:06d}{life}.json"
+        store, key = self.lease.store, self._key(event.seq)
         codec.write(store, key, event)
         try:
             with suppress(StoreError):

@@ -86,6 +86,7 @@ class Lease:
     def __init__(self, store: Store, run: str, clock: Clock | None = None, ttl_s: float = TTL_S) -> None:
         self.store, self.run, self.clock = store, run, clock or Clock(store)
         self.epoch = 0
+        self.lapses = 0  # After each, a successor may have come and gone, and its claim been lost.
         self.life: str | None = None  # Of the run, if there is one yet.
         self._ttl_s = ttl_s
         self._key = ""
@@ -125,6 +126,7 @@ class Lease:
         for _ in range(_MAX_RACES):  # Again if this computer slept on the way.
             now, claims = self.clock.now(), _claims(self.store, self.run)
             lapsed, missing = not self._is_fresh(self._ttl_s), all(entry.key != self._key for entry in claims)
+            self.lapses += lapsed
             if lapsed or missing:
                 self._check_life()
             for entry, epoch in claims.items():
