@@ -53,7 +53,8 @@ class Fleet:
     def __init__(self, journal: Journal, providers: Providers, submit: Submit) -> None:
         self.launches: dict[str, Future[Launched]] = {}
         self.release_after: dict[str, float] = {}
-        self._stopped: dict[str, tuple[float, float]] = {}  # Exited or paused since when, and when that was seen.
+        # Exited or paused: probably since when, since when at the latest, and when that was seen.
+        self._stopped: dict[str, tuple[float, float, float]] = {}
         self._releases: dict[str, tuple[Future[bool], bool]] = {}  # And whether no create can come after it.
         self._released_at: dict[str, float] = {}  # Billing ended then, and not at the next tick.
         self._sighted: dict[str, tuple[float, float | None]] = {}  # By a launch under way: its start and price.
@@ -123,8 +124,8 @@ class Fleet:
         future.add_done_callback(lambda _: self._released_at.update({machine.name: self._clock.now()}))
         return future
 
-    def saw_stopped(self, machine: Machine, since: float) -> None:
-        self._stopped[machine.name] = since, self._clock.now()
+    def saw_stopped(self, machine: Machine, since: float, at_latest: float) -> None:
+        self._stopped[machine.name] = since, at_latest, self._clock.now()
 
     def collect(self) -> None:
         for name, launch in list(self.launches.items()):
@@ -241,9 +242,10 @@ class Fleet:
             self._journal.record(Event(attempt=attempt))
         if found:
             released_at = self._released_at.get(name, now)
-            stopped_at, seen_at = self._stopped.get(name, (released_at, released_at))
-            billed_until = stopped_at if released_at - seen_at <= _STAYS_STOPPED_S else released_at
-            machine = machine.but(billed_from=machine.began_at, billed_until=billed_until, gone_by=None)
+            machine = machine.but(billed_from=machine.began_at, billed_until=released_at, gone_by=None)
+            stopped_at, at_latest, seen_at = self._stopped.get(name, (0.0, 0.0, -math.inf))
+            if released_at - seen_at <= _STAYS_STOPPED_S:
+                machine = machine.but(billed_until=stopped_at, gone_by=at_latest)
         elif machine.billed_from is not None and machine.billed_until is None:
             machine = self._unseen(machine, attempt).booked(now, self._provider(machine).pace)
         elif machine.billed_from is None and machine.doubt_until:

@@ -263,14 +263,15 @@ class Supervisor:
         attempt = (state.spares if end.spare else state.attempts)[-1]
         attempt, watch = attempt.but(ended=end.ending, ended_at=now, message=end.message), self._watch_of(attempt)
         machine, event = state.machine(attempt.machine), attempts.ended(attempt)
-        if watch and machine.billed_from is not None:
+        if watch and watch.alive_at and machine.billed_from is not None:
             died_at = min(now, max(machine.billed_from, watch.alive_at) + self._pace.heartbeat_s / 2)
-            if watch.signs.presence is Presence.GONE and watch.alive_at:
-                unseen = Unseen(self._store, state.run, machine, attempt)
-                gone_by = max(died_at, unseen.latest_end(now, watch.alive_at))
-                event = event.but(machine=machine.but(billed_until=died_at, gone_by=gone_by))
-            elif watch.signs.presence is Presence.STOPPED and watch.alive_at and machine.offer.nodes == 1:
-                self._fleet.saw_stopped(machine, died_at)
+            gone = watch.signs.presence is Presence.GONE
+            if gone or (watch.signs.presence is Presence.STOPPED and machine.offer.nodes == 1):
+                gone_by = max(died_at, Unseen(self._store, state.run, machine, attempt).latest_end(now, watch.alive_at))
+                if gone:
+                    event = event.but(machine=machine.but(billed_until=died_at, gone_by=gone_by))
+                else:
+                    self._fleet.saw_stopped(machine, died_at, gone_by)
         self._journal.record(event)
 
     def _finish(self) -> None:

@@ -26,6 +26,7 @@ RARE = {
     "a cancelled worker trains on and uploads while the supervisor is dead": 21475,
     "the supervisor sleeps just before its orders, and the run is deleted": 21720,
     "it sleeps in a renewal, and a successor comes, launches, dies and loses its claim": 49676,
+    "a machine exits during a long outage of the store, with no supervisor": 58255,
 }
 
 

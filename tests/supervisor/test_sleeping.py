@@ -36,7 +36,7 @@ def test_a_paused_machine_is_free_only_if_it_cannot_have_woken_up(world, slept_s
         journal = Journal(lease)
         journal.record(event := attempt(1, SPOT, "preempted", gone=False))
         fleet = Fleet(journal, Providers(provider), world.submit)
-        fleet.saw_stopped(event.machine, START)
+        fleet.saw_stopped(event.machine, START, START)
         world.sleep(slept_s)
         fleet.release(event.machine)
         fleet.collect()
