@@ -14,7 +14,7 @@ from pathlib import Path
 # The brackets keep grep from finding itself.
 _ENTER = """
 for file in $(grep -lsaxz "orch-doo[r]-$1" /proc/[0-9]*/cmdline); do [ -O "$file" ] && door=${file%/*}; done
-prompt="($2) \\w \\$ " && shift 2
+prompt="($2) \\W \\$ " && shift 2
 if [ -z "${door:-}" ]; then
     echo "No job is running on this machine: it is still being set up, or has ended." >&2
     [ $# = 0 ] || exit 1
