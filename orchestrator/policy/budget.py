@@ -36,22 +36,16 @@ def unspent_usd(situation: Situation) -> float:
 
 def unseen_usd(state: RunState) -> float:
     """Held back for machines that may have lasted longer than is booked, as through an outage of the store."""
-    return sum(_unseen_hours(state, machine) * _usd_per_hour(machine.offer, machine) for machine in state.machines)
+    return sum(_unseen_hours(machine) * _usd_per_hour(machine.offer, machine) for machine in state.machines)
 
 
-def _unseen_hours(state: RunState, machine: Machine) -> float:
+def _unseen_hours(machine: Machine) -> float:
     if machine.gone_by is None:
         return 0.0
     if machine.billed_from is not None:
         return max(0.0, machine.gone_by - (machine.billed_until or machine.gone_by)) / 3600
-    if machine.may_exist:
-        return 0.0
-    # Nobody saw it at all, so it got no further than its set-up, unless that sighting is among the lost events.
-    # A spare stores no log, so nothing shows that it ran if its heartbeat is lost.
-    attempt, hours = state.last_attempt_on(machine.name), (machine.gone_by - machine.requested_at) / 3600
-    if attempt is None or attempt.spare or state.lost_events:
-        return hours
-    return min(hours, attempt.option.setup_hours)
+    # Nobody saw it at all. It may still have run, cut off from the store or with its heartbeat since lost.
+    return 0.0 if machine.may_exist else (machine.gone_by - machine.requested_at) / 3600
 
 
 def _unreserved_usd(situation: Situation, budget_usd: float, but: Machine | None) -> float:

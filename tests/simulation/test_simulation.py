@@ -27,6 +27,7 @@ RARE = {
     "the supervisor sleeps just before its orders, and the run is deleted": 21720,
     "it sleeps in a renewal, and a successor comes, launches, dies and loses its claim": 49676,
     "a machine exits during a long outage of the store, with no supervisor": 58255,
+    "a machine comes and goes within an outage of the store": 110915,
 }
 
 
