@@ -106,13 +106,13 @@ def test_aws_spot_through_a_notice_a_kill_and_a_zero_quota_ends_elsewhere_with_t
         ("aws", "us-east-2", True, "preempted"),
         ("verda", "FIN-03", True, "succeeded"),
     ]
-    assert noticed["to_step"] == killed["from_step"] < last["from_step"] < STEPS
+    assert 3 < noticed["to_step"] == killed["from_step"] < last["from_step"] < STEPS
     assert noticed["usd_per_hour"] == pytest.approx(0.44)
     assert int(first.request["BlockDeviceMapping.1.Ebs.VolumeSize"]) >= 60
     said = " ".join(launch.output.split())
     notice, end, handed = map(said.index, ("Preparing the next machine", "Attempt 1 was preempted", "prepared ahead"))
     assert notice < end < handed
-    assert said[notice:end].count("Checkpoint at step") >= 2  # It saved at once, and trained on.
+    assert f"Checkpoint at step {noticed['to_step']}." in said[notice:end]
     assert "Skipping spot G and VT machines at aws/us-west-2" in said
     assert '"All G and VT Spot Instance Requests" (L-3819A6DF)' in said
     assert "aws/us-east-1/use1-az6" in said
