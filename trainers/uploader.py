@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestrator.background import start_thread
 from orchestrator.runs.checkpoints import Manifest, commit_folder
 from orchestrator.runs.checkpoints.retention import Retention, is_milestone
+from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.contents import lay_out, read_contents, tell_left_out
 from orchestrator.runs.records import RunSpec
 from orchestrator.runs.store import Store, StoreError
@@ -31,6 +32,7 @@ class Staged:
     fill: Callable[[], None] | None = None  # Called before the first try, where the folder is slow to make.
     confirm: Callable[[], None] = lambda: None  # Called once it is uploaded. It may raise Withdrawn.
     since: float = field(default_factory=time.monotonic)
+    standing: Standing | None = None
 
 
 class Uploader:
@@ -58,8 +60,8 @@ class Uploader:
 
     def add(self, staged: Staged) -> None:
         with self._changed:
-            self._discard(self._queue[1:])
             self._queue.append(staged)
+            self._discard(self._queue[1:-1])
             self._unsaved_since = self._unsaved_since or staged.since
             self._changed.notify_all()
 
@@ -78,8 +80,10 @@ class Uploader:
                 raise self.error
 
     def _discard(self, outdated: list[Staged]) -> None:
+        standing = self._queue[-1].standing
         for staged in outdated:
-            if not is_milestone(staged.step, self._rules.keep_every_steps):
+            is_best = standing and standing.best_step == staged.step
+            if not (is_best or is_milestone(staged.step, self._rules.keep_every_steps)):
                 self._remove(staged)
 
     def _remove(self, staged: Staged) -> None:
@@ -112,9 +116,8 @@ class Uploader:
                 if fill:
                     fill()
                 arguments = (self._store, self._run, self._attempt, staged.step, staged.folder)
-                manifest = commit_folder(
-                    *arguments, rules.keep, rules.keep_every_steps, self._warn, self._retention, staged.confirm
-                )
+                keeping = rules.keep, rules.keep_every_steps, self._warn, self._retention
+                manifest = commit_folder(*arguments, *keeping, staged.confirm, staged.standing)
                 staged.on_commit(manifest, time.monotonic() - began_at)
         except Exception as error:
             return error

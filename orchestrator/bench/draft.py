@@ -90,7 +90,7 @@ def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: 
     if max(len(wanted), len(request.counts)) > MAX_TRIALS:
         raise InputError(f"A bench may try {MAX_TRIALS} machines at most. Shorten --gpus or --counts.")
     brief = _brief(recipe, name, wanted, local)
-    base = request.prepare(name, brief, progress, times_steps=True)
+    base = request.prepare(name, brief, progress, times_steps=True, whole=recipe.train)
     total_steps = base.spec.total_steps and max(base.spec.total_steps, STEPS_TO_MEASURE)
     base = replace(base, spec=base.spec.but(total_steps=total_steps))
     if local:

@@ -75,8 +75,11 @@ def _show_row(recipe: "Recipe", row: str, as_json: bool) -> None:
 
 
 def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> None:
-    from orchestrator.data.preparation import passes, total_steps, warnings_for
+    from orchestrator.data.preparation import passes, warnings_for
+    from orchestrator.defaults import shown
+    from orchestrator.defaults.training import settle, total_steps
 
+    recipe, derived = settle(recipe, prepared.info)
     try:
         warnings = warnings_for(recipe, prepared)
     except OrchError as error:  # The data is prepared all the same; `launch` is what refuses.
@@ -87,12 +90,16 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
     sources = [each.model_dump() | {"epochs": times} for each, times in zip(summary.sources, epochs, strict=True)]
     if as_json:
         extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
+        settings = {"batch_size": recipe.batch_size, "derived": shown.as_json(derived)}
         info = prepared.info.model_dump(exclude={"format"})
-        output.show_json(info | extras | _examples_json(examples) | {"warnings": warnings})
+        output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
         _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)
-        _show_counts(prepared, steps, recipe.train.batch_size)
+        _show_counts(prepared, steps, recipe.batch_size)
         _show_sources(sources)
+        if derived:
+            output.show("")
+            output.show_table(shown.HEADERS, shown.as_rows(derived))
     for warning in warnings:
         output.warn(warning)
 
@@ -126,6 +133,7 @@ def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
     split = f"{summary.split:,} into several examples, as the template rewrites earlier turns"
     facts = {
         "Rows": f"{info.rows:,} read, {info.skipped:,} skipped with nothing to train, {info.truncated:,} truncated",
+        "Removed": f"{info.removed:,} from training, as they are evaluated" if info.removed else "",
         "Split": split if summary.split else "",
         "Read as": "; ".join(summary.shapes),
         "Not used": ", ".join(summary.unused_columns),

@@ -58,6 +58,7 @@ def launch(
 def start(draft: "Draft", detach: bool, yes: bool) -> None:
     """Warn, ask, and store the run."""
     from orchestrator.cli.plan import show_plan
+    from orchestrator.defaults import shown
     from orchestrator.launch import create_run
 
     for warning in draft.warnings:
@@ -65,6 +66,8 @@ def start(draft: "Draft", detach: bool, yes: bool) -> None:
     if draft.plan:
         show_plan(draft.plan, stderr=True)
         _ask(draft, detach, yes)
+    elif draft.spec.derived:
+        output.console(stderr=True).print(output.table(shown.HEADERS, shown.as_rows(draft.spec.derived)))
     with output.working(f"Uploading to {draft.store.url}"):
         create_run(draft)
     output.say(f"Run {draft.spec.name} is stored in {draft.store.url}.")

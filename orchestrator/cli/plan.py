@@ -77,8 +77,11 @@ def show_plan(plan: "Plan", *, stderr: bool = False, explain: bool = False) -> N
 
 
 def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
+    from orchestrator.defaults import shown as derived
     from orchestrator.planning.guidance.explain import explain as arithmetic
 
+    if plan.job.derived:
+        yield output.table(derived.HEADERS, derived.as_rows(plan.job.derived))
     if plan.ranked:
         yield _options(plan)
         yield output.table(("", ""), _summary(plan))

@@ -72,7 +72,7 @@ def show_status(store: Store, status: Status) -> None:
             ),
         )
         output.show()
-    if state.verdict in ("failed", "over_budget"):
+    if state.verdict in ("failed", "over_budget") or state.result_step not in (None, state.step):
         output.show(state.message)
     for line in (*status.damage, *_advice(store, status)):
         output.show(line)

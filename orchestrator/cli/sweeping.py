@@ -17,7 +17,15 @@ from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.store import Missing, Store
 from orchestrator.supervisor import control
 from orchestrator.sweep import Sweep, TrialResult, load_trials
-from orchestrator.sweep.draft import SweepRequest, continued, create_sweep, find_sweep, prepare_sweep, store_of
+from orchestrator.sweep.draft import (
+    SweepRequest,
+    as_begun,
+    continued,
+    create_sweep,
+    find_sweep,
+    prepare_sweep,
+    store_of,
+)
 from orchestrator.sweep.promote import prepare_promotion, promoted_name, winning_recipe, write_recipe
 from orchestrator.sweep.records import SweepKeys
 from orchestrator.sweep.results import sweep_json, winner
@@ -28,6 +36,7 @@ from orchestrator.units import usd, usd_of
 
 def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) -> None:
     store, stored = find_sweep(request)
+    request = as_begun(stored, request) if stored else request
     sweep = continued(stored, request) if stored else _create(request, yes)
     if stored:
         if (sweep.budget_usd or 0) > (stored.budget_usd or 0):

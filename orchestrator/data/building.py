@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 
 from orchestrator.data import shards
 from orchestrator.data.chunks import Chunk
+from orchestrator.data.evaluated import HoldOut
 from orchestrator.data.packing import Packer
+from orchestrator.data.pair_examples import encoder_for
 from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Spool, Words
 from orchestrator.data.sources import Feed, file_names
 from orchestrator.data.stream import ChunkStream, Finished
 from orchestrator.data.summary import SourceCounts, Summary, decoded
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.defaults.sequences import loses_too_much
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import Data
 from orchestrator.recipe.training import Objective
@@ -29,7 +32,6 @@ from orchestrator.units import some
 Progress = Callable[[str], None]
 
 MOST_UNPLACED = 0.1  # Of a source's rows.
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly over [0, 1), and in step with no pattern in the rows.
 _EXAMPLES_SHOWN = 3
 _OTHER_TEMPLATE = "or name another template with data.chat_template."
 
@@ -37,9 +39,10 @@ _OTHER_TEMPLATE = "or name another template with data.chat_template."
 class _Split:
     """A source's training or held-out examples, on their way to shards."""
 
-    def __init__(self, file: BinaryIO, data: Data, sides: int, seen: NDArray[np.bool_]) -> None:
-        self.spool, self._packer = Spool(file), Packer(sides * data.seq_len) if data.pack else None
-        self._sides, self._seen = sides, seen
+    def __init__(self, file: BinaryIO, packed_len: int, sides: int, seen: NDArray[np.bool_]) -> None:
+        """With a `packed_len` of 0, each example is a sequence."""
+        self.spool, self._packer = Spool(file), Packer(packed_len) if packed_len else None
+        self._file, self._sides, self._seen = file, sides, seen
         self.examples = self.tokens = self.trained_tokens = self.longest = 0
         self.first_row: list[Words] = []
         self.shards: tuple[Shard, ...] = ()
@@ -61,6 +64,7 @@ class _Split:
     def finish(self, folder: Path, stem: str) -> None:
         self._store(self._packer.flush() if self._packer else [])
         self.shards = self.spool.write_shards(folder, stem)
+        self._file.close()  # Which frees its disk for the next source.
 
     def _store(self, sequences: Iterable[Words]) -> None:
         for words in sequences:
@@ -84,21 +88,27 @@ def build(
     folder: Path,
     progress: Progress,
     finished: Finished | None = None,
+    evaluated: Iterable[int] = (),
 ) -> Summary:
-    """Write the shards, the tokenizer and their index into `folder`."""
-    tally, seen, built = Tally(), np.zeros(tokenizer.size, np.bool_), []
-    files, sides = file_names(feeds), objective.sides
-    with closing(ChunkStream(tokenizer, data.seq_len, objective, finished)) as stream:
-        for number, feed in enumerate(feeds):
-            with tempfile.TemporaryFile(dir=folder) as train_file, tempfile.TemporaryFile(dir=folder) as eval_file:
-                train, held_out = (_Split(file, data, sides, seen) for file in (train_file, eval_file))
-                each = _Built(feed, Tally(), train, held_out, files)
-                _fill(each, stream, data.eval_fraction, progress)
-                progress(f"Writing {each.train.tokens + each.held_out.tokens:,} tokens")
-                each.train.finish(folder, f"train{number or ''}")
-                each.held_out.finish(folder, f"eval{number or ''}")
+    """Write the shards, the tokenizer and their index into `folder`. Rows with `evaluated` keys are not trained."""
+    assert data.seq_len
+    tally, seen, hold_out = Tally(), np.zeros(tokenizer.size, np.bool_), HoldOut(data.eval_fraction, evaluated)
+    files, sides, sequence_tokens = file_names(feeds), objective.sides, objective.sides * data.seq_len
+    encoder = encoder_for(tokenizer, data.seq_len, objective)
+    with closing(ChunkStream(encoder, data.seq_len, finished)) as stream, ExitStack() as spools:
+
+        def split() -> _Split:
+            file = spools.enter_context(tempfile.TemporaryFile(dir=folder))
+            return _Split(file, sequence_tokens if data.pack else 0, sides, seen)
+
+        built = [_Built(feed, Tally(), split(), split(), files) for feed in feeds]
+        of_eval_paths = [_fill_held_out(each, stream, hold_out) for each in built]  # A copy may be in any source.
+        for number, (each, of_eval_path) in enumerate(zip(built, of_eval_paths, strict=True)):
+            _fill(each, stream, hold_out, of_eval_path, progress)
+            progress(f"Writing {each.train.tokens + each.held_out.tokens:,} tokens")
+            each.train.finish(folder, f"train{number or ''}")
+            each.held_out.finish(folder, f"eval{number or ''}")
             tally.add(each.tally)
-            built.append(each)
     if tally.chat and (foreign := tokenizer.foreign_markers()):
         tally.note(
             f"data.chat_template uses tokens that the tokenizer lacks. Put them in data.add_tokens: {some(foreign)}."
@@ -106,7 +116,7 @@ def build(
     index = _write_index(built, tokenizer.files_for_export(chat=tally.chat), data, folder)
     seen[list(map(tokenizer.backend.token_to_id, data.add_tokens))] = True
     info = DataInfo(
-        fingerprint=index.fingerprint(sides * data.seq_len),
+        fingerprint=index.fingerprint(sequence_tokens),
         rows=tally.rows,
         tokens=sum(each.train.tokens for each in built),
         trained_tokens=sum(each.train.trained_tokens for each in built),
@@ -114,10 +124,13 @@ def build(
         truncated=tally.truncated,
         sequences=sum(shard.sequences for shard in index.train),
         eval_sequences=sum(shard.sequences for shard in index.held_out),
-        seq_len=sides * data.seq_len,
+        seq_len=sequence_tokens,
         stop_tokens=tuple(token for token in sorted(tally.stop_tokens) if seen[token]),
         added_tokens=tuple(token for token in sorted(tokenizer.added_tokens) if seen[token]),
         highest_token=int(np.flatnonzero(seen)[-1]),
+        examples=sum(each.train.examples for each in built) // sides,
+        removed=tally.removed,
+        sampled_share=tally.rows / (tally.rows + tally.unsampled),
     )
     first, *more = (decoded(words, tokenizer) for words in built[0].train.first_row)
     template = "recipe" if tokenizer.borrowed else "model" if "default" in tokenizer.own_templates else "default"
@@ -136,33 +149,47 @@ def build(
         split=tally.split,
         sources=tuple(_counts(each, data) for each in built) if data.mix else (),
         problem=next(filter(None, map(_too_much_lost, built)), ""),
+        too_long=next(filter(None, map(_too_many_too_long, built)), ""),
     )
 
 
-def _fill(built: _Built, stream: ChunkStream, eval_fraction: float, progress: Progress) -> None:
-    feed, tally, row = built.feed, built.tally, -1
+def _fill_held_out(built: _Built, stream: ChunkStream, hold_out: HoldOut) -> Tally:
+    tally = Tally()
+    for chunk in stream.chunks(built.feed.held_out, built.feed.held_out_source):
+        tally.add(chunk.tally)
+        hold_out.add_evaluated(chunk.keys)
+        built.held_out.add(chunk)
+    return tally
+
+
+def _fill(built: _Built, stream: ChunkStream, hold_out: HoldOut, of_eval_path: Tally, progress: Progress) -> None:
+    feed, tally, from_eval_path = built.feed, built.tally, built.held_out.examples
+    hold_out.next_source()
     for chunk in stream.chunks(feed.train, feed.source):
         tally.add(chunk.tally)
         progress(f"Tokenizing: {tally.rows:,} rows so far")
-        rows, row = row + np.cumsum(chunk.starts_row), row + int(chunk.starts_row.sum())
-        if (held := rows * _GOLDEN_RATIO % 1 < eval_fraction).any():
-            built.held_out.add(chunk.only(held))
-            chunk = chunk.only(~held)
+        held, removed = hold_out.sort(chunk.keys[chunk.starts_row])
+        if held.any() or removed.any():
+            rows, tally.removed = np.cumsum(chunk.starts_row) - 1, tally.removed + int(removed.sum())
+            built.held_out.add(chunk.only(held[rows]))
+            chunk = chunk.only(~(held | removed)[rows])
         built.train.add(chunk)
-    held_before = built.held_out.examples
-    for chunk in stream.chunks(feed.held_out, feed.held_out_source):
-        tally.add(chunk.tally)
-        built.held_out.add(chunk)
+    tally.add(of_eval_path)
     if tally.refused > MOST_UNPLACED * tally.rows:
         others = f" So it does with {tally.refused - 1:,} more." if tally.refused > 1 else ""
         raise InputError(f"{tally.first_refusal}.{others} Correct the row{'s' * bool(others)}, {_OTHER_TEMPLATE}")
     if feed.train and not built.train.examples:
-        if held_before:
+        if built.held_out.examples > from_eval_path:
             raise InputError(
                 f"{feed.source.path}: data.eval_fraction holds out all of the data. Lower it, or add rows."
             )
+        if tally.removed:
+            raise InputError(
+                f"{feed.source.path}: all of its rows are evaluated too, and an evaluated row is never trained. "
+                "Evaluate on other rows, or hold out a share with data.eval_fraction."
+            )
         raise InputError("\n".join([f"{feed.source.path}: there is nothing to train on.", *tally.notes(built.files)]))
-    if feed.held_out and built.held_out.examples == held_before:
+    if feed.held_out and not from_eval_path:
         raise InputError(
             "\n".join([f"{feed.source.eval_path}: there is nothing to evaluate on.", *tally.notes(built.files)])
         )
@@ -204,6 +231,11 @@ def _counts(built: _Built, data: Data) -> SourceCounts:
         sequences=len(built.train.spool),
         eval_sequences=len(built.held_out.spool),
     )
+
+
+def _too_many_too_long(built: _Built) -> str:
+    tally, lost = built.tally, built.tally.too_long + built.tally.truncated
+    return f"{built.feed.source.path}: {lost:,} of the {tally.rows:,} rows" if loses_too_much(lost, tally.rows) else ""
 
 
 def _too_much_lost(built: _Built) -> str:

@@ -13,7 +13,7 @@ from orchestrator.data.chunks import Chunk, ChunkBuilder
 from orchestrator.data.continuing import Continuer
 from orchestrator.data.formats import Passage, Row
 from orchestrator.data.formats.plain import cut
-from orchestrator.data.rows.meaning import Skipped, interpret
+from orchestrator.data.rows.meaning import Skipped, TooLong, interpret, row_key
 from orchestrator.data.rows.shapes import RowShape, shape_of
 from orchestrator.data.rows.token_ids import TokenRow
 from orchestrator.data.rows.turns import Conversation
@@ -35,6 +35,7 @@ class Unencoded(NamedTuple):
     meaning: str | Rendered | TokenRow
     pieces: list[Piece]
     remarks: dict[str, None]
+    key: int
 
     @property
     def rendered_chars(self) -> int:
@@ -45,8 +46,13 @@ class Unencoded(NamedTuple):
 class Encoder:
     sides = 1  # The examples that share a sequence.
 
-    def __init__(self, tokenizer: ModelTokenizer, seq_len: int) -> None:
-        self._tokenizer, self._seq_len = tokenizer, seq_len
+    def __init__(self, tokenizer: ModelTokenizer, seq_len: int, text_len: int | None = None) -> None:
+        """Rows of plain text are split at `text_len`, if they are to be shorter than other examples."""
+        self._tokenizer, self._seq_len, self._text_len = tokenizer, seq_len, text_len or seq_len
+
+    @property
+    def eos_id(self) -> int:
+        return self._tokenizer.eos_id
 
     def rows(self, rows: Iterable[Row], source: DataSource) -> Chunk:
         tally, built, waiting = Tally(), ChunkBuilder(), list[list[Unencoded]]()
@@ -75,10 +81,12 @@ class Encoder:
     def _add_rows(self, waiting: list[list[Unencoded]], built: ChunkBuilder, tally: Tally) -> None:
         encoded = iter(self._continuer.encode([piece for jobs in waiting for job in jobs for piece in job.pieces]))
         for jobs in waiting:
+            built.key = jobs[0].key  # A pair is known by its chosen side.
             try:
                 self._add_row(jobs, [list(islice(encoded, len(job.pieces))) for job in jobs], built, tally)
             except Skipped as reason:
                 tally.skip(jobs[0].where, str(reason))
+                tally.too_long += isinstance(reason, TooLong)
             for remark in jobs[0].remarks:
                 tally.remark(jobs[0].where, remark)
 
@@ -110,11 +118,13 @@ class Encoder:
     def _job(
         self, where: str, meaning: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
     ) -> Unencoded:
+        key = row_key(meaning)
         if isinstance(meaning, TokenRow):
-            return Unencoded(where, meaning, [], remarks)
+            return Unencoded(where, meaning, [], remarks, key)
         if isinstance(meaning, str):
             parts = cut(_checked(meaning, where))
-            return Unencoded(where, meaning, [("a" if at else "", part) for at, part in enumerate(parts)], remarks)
+            pieces = [("a" if at else "", part) for at, part in enumerate(parts)]
+            return Unencoded(where, meaning, pieces, remarks, key)
         placed: dict[str, None] = {}  # How the template's parts are trained, which is untrue of a row that it skips.
         rendered = self._rendered(where, meaning, placed, tally)
         remarks |= placed
@@ -124,7 +134,7 @@ class Encoder:
             for example in rendered.examples
             for before, text in pairwise(["", *example])
         ]
-        return Unencoded(where, rendered, pieces, remarks)
+        return Unencoded(where, rendered, pieces, remarks, key)
 
     def _rendered(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
         tally.chat, fits_chars = True, self._seq_len * _USUAL_TOKEN_CHARS
@@ -167,7 +177,7 @@ class Encoder:
             raise Skipped("the text is a single token")
         else:
             tally.stop_tokens.add(self._tokenizer.eos_id)
-            built.add_text(ids, self._seq_len, starts_row=True)
+            built.add_text(ids, self._text_len, starts_row=True)
 
     def _document(self, encoded: list[list[int]], first: bool, last: bool) -> list[int]:
         ids, prefix, eos = encoded[0], self._tokenizer.text_prefix, self._tokenizer.eos_id
@@ -194,7 +204,7 @@ class Encoder:
                 built.add(ids, runs + [0] * (len(runs) % 2), starts_row=not kept)
                 kept += 1
         if not kept:
-            raise Skipped(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens)")
+            raise TooLong(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens)")
         tally.split += kept > 1
         tally.stop_tokens.update(self._tokenizer.backend.token_to_id(stop) for stop in rendered.stops if stop)
         if truncated:
@@ -211,7 +221,7 @@ class Encoder:
         ids, kept, truncated = row.ids.astype(np.uint32), 0, False
         for start, end in pairwise([0, *row.starts, len(ids)]):
             if row.trained is None:
-                built.add_text(ids[start:end], seq_len, starts_row=not kept)
+                built.add_text(ids[start:end], self._text_len, starts_row=not kept)
                 tally.stop_tokens.update(_ending(ids[start:end], tokenizer.template_stops))
                 kept += end - start > 1
             elif (trained := row.trained[start:end][:seq_len])[1:].any():
@@ -221,7 +231,9 @@ class Encoder:
                 kept += 1
             truncated |= row.trained is not None and bool(row.trained[start + seq_len : end].any())
         if not kept:
-            raise Skipped(f"no token within data.seq_len ({seq_len:,} tokens) is to be trained")
+            raise (TooLong if truncated else Skipped)(
+                f"no token within data.seq_len ({seq_len:,} tokens) is to be trained"
+            )
         if "eos_token" in tokenizer.special_tokens and row.trained is None:
             tally.stop_tokens.add(tokenizer.eos_id)
         if truncated:

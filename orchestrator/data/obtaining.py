@@ -39,7 +39,7 @@ def _advice(inputs: Inputs) -> str:
     many = [feed for feed in inputs.feeds if (feed.source.max_rows or math.inf) > FEW_ROWS]
     if sum(file.size() for feed in many for file in feed.train) < WORTH_A_SAMPLE_BYTES:
         return ""
-    found = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
+    found = estimate_size(inputs.settled().data, inputs.feeds, inputs.tokenizer, inputs.objective)
     seconds = max(found.core_s / usable_cores(), found.remote_bytes / _DOWNLOAD_BYTES_PER_S)
     if seconds < LONG_S:
         return ""

@@ -8,7 +8,7 @@ from orchestrator.data import shards
 from orchestrator.data.chunks import ChunkBuilder
 from orchestrator.data.examples import Encoder, Unencoded
 from orchestrator.data.formats import Passage, Row
-from orchestrator.data.rows.meaning import Skipped
+from orchestrator.data.rows.meaning import Skipped, TooLong
 from orchestrator.data.rows.pairs import SAME, as_one, interpret_pair
 from orchestrator.data.rows.shapes import RowShape, pair_shapes
 from orchestrator.data.shards import Words
@@ -19,8 +19,8 @@ from orchestrator.recipe.schema import DataSource
 from orchestrator.recipe.training import DPO, Objective
 
 
-def encoder_for(tokenizer: ModelTokenizer, seq_len: int, objective: Objective) -> Encoder:
-    return (PairEncoder if objective.compares else Encoder)(tokenizer, seq_len)
+def encoder_for(tokenizer: ModelTokenizer, seq_len: int, objective: Objective, text_len: int | None = None) -> Encoder:
+    return (PairEncoder if objective.compares else Encoder)(tokenizer, seq_len, text_len)
 
 
 class PairEncoder(Encoder):
@@ -49,7 +49,8 @@ class PairEncoder(Encoder):
         if len(sides) != len(jobs):
             raise Skipped("the chat template rewrites earlier answers, so a pair can differ only in its last one")
         if np.array_equal(sides[0], sides[1]):
-            raise Skipped(f"{SAME} within data.seq_len ({self._seq_len:,} tokens)" if of_pair.truncated else SAME)
+            within = f"{SAME} within data.seq_len ({self._seq_len:,} tokens)"
+            raise TooLong(within) if of_pair.truncated else Skipped(SAME)
         for at, words in enumerate(sides):
             built.add_marked(words & shards.TOKEN, words >= shards.TRAINED, starts_row=not at)
         tally.stop_tokens |= of_pair.stop_tokens

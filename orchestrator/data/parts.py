@@ -1,7 +1,7 @@
 """The tokens of each finished file, kept in a store, so that a preparation goes on where a lost machine left off.
 
 A part is one object, so it is there whole or not at all. It holds frames, each a length and then zstd, with a
-checksum, over a line of JSON and a chunk's three arrays.
+checksum, over a line of JSON and a chunk's four arrays.
 """
 
 import json
@@ -101,7 +101,7 @@ class StoredParts:
 
 def _encoded(chunk: Chunk) -> bytes:
     header = json.dumps([len(chunk.lengths), asdict(chunk.tally)], default=sorted).encode()
-    arrays = chunk.lengths.astype("<u4"), chunk.words.astype("<u4"), chunk.starts_row
+    arrays = chunk.keys.astype("<u8"), chunk.lengths.astype("<u4"), chunk.words.astype("<u4"), chunk.starts_row
     return b"".join([header, b"\n", *(each.tobytes() for each in arrays)])
 
 
@@ -110,5 +110,6 @@ def _decoded(frame: bytes) -> Chunk:
     count, fields = json.loads(header)
     counted = {sentence: Occurrences(**each) for sentence, each in fields["counted"].items()}
     tally = Tally(**fields | {"stop_tokens": set(fields["stop_tokens"]), "counted": counted})
-    numbers = np.frombuffer(body, "<u4", (len(body) - count) // 4)
-    return Chunk(numbers[count:], numbers[:count], np.frombuffer(body, np.bool_, count, len(body) - count), tally)
+    keys, starts_row = np.frombuffer(body, "<u8", count), np.frombuffer(body, np.bool_, count, len(body) - count)
+    numbers = np.frombuffer(body, "<u4", (len(body) - 9 * count) // 4, keys.nbytes)
+    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally)

@@ -1,25 +1,28 @@
 """Prepare a recipe's data once, keep it in the cache, and upload it once."""
 
 import hashlib
-import math
 import shutil
 import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator import __version__
 from orchestrator.data import shards
 from orchestrator.data.building import Progress, build
+from orchestrator.data.evaluated import EvalRows
 from orchestrator.data.repair import repair
 from orchestrator.data.sources import Feed, find_feeds
 from orchestrator.data.stream import Finished
 from orchestrator.data.summary import Summary
+from orchestrator.data.survey import survey
 from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
+from orchestrator.defaults.model import room_of
+from orchestrator.defaults.sequences import MOST_LOST, Room, derive_sequences
+from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
 from orchestrator.models.config import longest_input, model_config, positions
@@ -27,10 +30,12 @@ from orchestrator.recipe import Recipe
 from orchestrator.recipe.schema import Data
 from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.folders import files_in, put_folder
-from orchestrator.runs.records import DataInfo, codec
+from orchestrator.runs.records import DataInfo, Derived, codec
 from orchestrator.runs.store import Store, open_store
+from orchestrator.units import some
 
 _ABANDONED_S = 2 * 86400
+_CODE = ("data", "defaults", "text", "recipe")  # The packages whose code decides what is prepared.
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class Inputs(NamedTuple):
     tokenizer: ModelTokenizer
     notes: list[str]  # Of the files that were left out.
     objective: Objective = SFT
+    room: Room | None = None  # Where the length is to be derived.
+    evaluated: EvalRows = EvalRows()
+    derived: tuple[Derived, ...] = ()  # What `settled` has filled into `data`.
 
     @classmethod
     def of(cls, recipe: Recipe, progress: Progress = lambda text: None) -> "Inputs":
@@ -64,14 +72,46 @@ class Inputs(NamedTuple):
         progress(f"Reading {recipe.data.path or 'data.mix'}")
         notes: list[str] = []
         feeds = find_feeds(recipe.data, notes.append)
+        evaluated = EvalRows.of(recipe.eval, feeds)
+        if evaluated.files:
+            rows = f"{evaluated.rows:,} row{'s' * (evaluated.rows > 1)}"
+            notes.append(f"Removed {rows} from training, as eval.path names them: {some(evaluated.files)}.")
         progress("Loading the tokenizer")
-        return cls(recipe.data, feeds, load_tokenizer(recipe), notes, recipe.training.objective)
+        tokenizer, room = load_tokenizer(recipe), None if recipe.data.seq_len else room_of(recipe)
+        feeds = evaluated.without_files(feeds)
+        return cls(recipe.data, feeds, tokenizer, notes, recipe.training.objective, room, evaluated)
+
+    def settled(self, progress: Progress = lambda text: None, *, whole: bool = False) -> "Inputs":
+        """With `data.seq_len` and `data.pack` derived, where they are unset. `whole` rules out a sample."""
+        data = self.data
+        if data.seq_len and data.pack is not None:
+            return self
+        room = self.room or Room(data.seq_len or 0, data.seq_len or 0)
+        lengths = survey(self.feeds, self.tokenizer, room, self.objective, progress, whole=whole)
+        derived = tuple(derive_sequences(data, lengths, room, self.objective.sides))
+        values = {each.key.removeprefix("data."): each.value for each in derived}
+        return self._replace(data=data.model_copy(update=values), derived=derived)
+
+    def refusal(self, too_long: str) -> str:
+        """Takes the rows that are too long, if they are many. Whoever sets the length has chosen to lose them."""
+        if not (too_long and self.room):
+            return ""
+        cause = (
+            "which is all that the model has room for" if self.data.seq_len == self.room.example else "unlike others"
+        )
+        return (
+            f"{too_long} have over {self.data.seq_len:,} tokens, {cause}. They would be cut or dropped, and above "
+            f"{MOST_LOST:.0%} nothing is launched until you choose. Shorten them, take a model with a longer context, "
+            f"or set the length yourself. To accept the loss: --set data.seq_len={self.data.seq_len}"
+        )
 
     def key(self) -> str:
-        """A hash of everything that the result depends on, this package's own code included."""
-        code = [shards.digest(path.read_bytes()) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+        """A hash of everything that the result depends on, orch's own code included."""
+        paths = (path for package in _CODE for path in sorted(Path(__file__).parents[1].glob(f"{package}/**/*.py")))
+        code = [shards.digest(path.read_bytes()) for path in paths]
         inputs = [
             (__version__, code, _unpinned(self.data), self.notes, self.tokenizer.borrowed, self.objective.name),
+            (self.room, self.evaluated),
             [(file.name, file.version()) for feed in self.feeds for file in (*feed.train, *feed.held_out)],
             [(name, shards.digest(content)) for name, content in self.tokenizer.files.items()],
         ]
@@ -96,8 +136,25 @@ def cached(recipe: Recipe, key: str) -> Prepared | None:
 
 
 def built(inputs: Inputs, folder: Path, progress: Progress, finished: Finished | None = None) -> Summary:
-    summary = build(inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective, folder, progress, finished)
-    return summary.but(notes=(*dict.fromkeys(inputs.notes), *summary.notes))
+    """Takes settled inputs."""
+    given = inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective
+    summary = build(*given, folder, progress, finished, inputs.evaluated.keys)
+    return summary.but(
+        info=summary.info.but(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
+        notes=(*dict.fromkeys(inputs.notes), *summary.notes),
+        problem=summary.problem or inputs.refusal(summary.too_long),
+    )
+
+
+def _built_to_fit(inputs: Inputs, folder: Path, progress: Progress) -> Summary:
+    """A sample can miss the long rows. Then every row is measured, and the data is prepared again."""
+    first = inputs.settled(progress)
+    summary = built(first, folder, progress)
+    if not (inputs.room and summary.too_long and first.data.seq_len != inputs.room.example):
+        return summary
+    shutil.rmtree(folder)
+    folder.mkdir()
+    return built(inputs.settled(progress, whole=True), folder, progress)
 
 
 def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -> Prepared:
@@ -105,7 +162,7 @@ def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -
     _remove_abandoned(cache)
     try:
         with tempfile.TemporaryDirectory(dir=cache, prefix="partial-") as scratch:
-            summary = built(inputs, Path(scratch), progress)
+            summary = _built_to_fit(inputs, Path(scratch), progress)
             folder = cache / summary.info.fingerprint
             _move_in(Path(scratch), folder)
     except OSError as error:
@@ -159,11 +216,6 @@ def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "")
     return [f"Repaired {', '.join(replaced):.200} in {folder}."] if replaced else []
 
 
-def total_steps(recipe: Recipe, info: DataInfo) -> int:
-    epochs = Fraction(str(recipe.train.epochs or 1))  # As a float, 1.1 epochs of 10 steps would round up to 12.
-    return recipe.train.steps or math.ceil(epochs * info.sequences / recipe.train.batch_size)
-
-
 def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Refuse data that would crash the model, or that the template loses much of. Returns warnings for the rest."""
     check_placed(prepared)
@@ -196,12 +248,12 @@ def check_placed(prepared: Prepared) -> None:
 
 
 def warnings_for(recipe: Recipe, prepared: Prepared) -> list[str]:
-    return [*prepared.notes, *_unread(recipe, prepared), *check_fit(recipe, prepared)]
+    return [*prepared.notes, *_unread(recipe, prepared), *_never_warm(recipe, prepared), *check_fit(recipe, prepared)]
 
 
 def passes(recipe: Recipe, prepared: Prepared) -> list[float]:
     """How often the run goes through each source of a mixture."""
-    sequences = total_steps(recipe, prepared.info) * recipe.train.batch_size
+    sequences = total_steps(recipe, prepared.info) * recipe.batch_size
     return [sequences * each.share / each.sequences if each.sequences else 0.0 for each in prepared.summary.sources]
 
 
@@ -216,12 +268,20 @@ def _unread(recipe: Recipe, prepared: Prepared) -> list[str]:
     ]
 
 
+def _never_warm(recipe: Recipe, prepared: Prepared) -> list[str]:
+    steps, warmup_steps = total_steps(recipe, prepared.info), recipe.train.warmup_steps or 0
+    problem = f"train.warmup_steps is {warmup_steps:,}, so the run's {steps:,} steps never reach the learning rate."
+    return [problem] if warmup_steps > steps else []
+
+
 def _unpinned(data: Data) -> str:
     return data.model_dump_json(exclude={"revision": True, "mix": {"__all__": {"revision"}}})
 
 
 def _latest_key(recipe: Recipe) -> str:
+    settings: tuple[object, ...]
     settings = recipe.tokenizer or recipe.model, recipe.data and _unpinned(recipe.data), recipe.objective
+    settings += (recipe.eval.path, recipe.data and not recipe.data.seq_len and room_of(recipe))
     return f"latest/{shards.digest(ascii(settings).encode())}.json"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from orchestrator.background import in_parallel
 from orchestrator.data import shards
 from orchestrator.data.building import Progress
+from orchestrator.data.evaluated import EvalRows
 from orchestrator.data.files import LocalFile
 from orchestrator.data.mixing import source_names
 from orchestrator.data.parts import Moved, StoredParts
@@ -14,12 +15,14 @@ from orchestrator.data.repair import damaged_files
 from orchestrator.data.sources import Feed, find_feeds
 from orchestrator.data.summary import Summary
 from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.defaults.sequences import Room
 from orchestrator.errors import InputError
 from orchestrator.home import cache_dir, replace_text
 from orchestrator.recipe.schema import Data, DataSource
+from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
 from orchestrator.runs.books import shared
 from orchestrator.runs.folders import files_in
-from orchestrator.runs.records import RunKeys, RunSpec, codec
+from orchestrator.runs.records import Derived, RunKeys, RunSpec, codec
 from orchestrator.runs.records.renewals import WantedData, wanted_data_key
 from orchestrator.runs.store import Store
 
@@ -36,6 +39,10 @@ class PreparationOrder(codec.Record):
     tokenizer: str
     borrowed: dict[str, str] | None = None
     notes: tuple[str, ...] = ()
+    objective: ObjectiveName = "sft"
+    room: Room | None = None
+    evaluated: EvalRows = EvalRows()
+    derived: tuple[Derived, ...] = ()
 
 
 def run_name(key: str) -> str:
@@ -44,7 +51,7 @@ def run_name(key: str) -> str:
 
 
 def what_to_send(inputs: Inputs, key: str) -> Folders:
-    """The order, with the tokenizer, and the data files that are on this computer."""
+    """The order, with the tokenizer, and the data files that are on this computer. Takes settled inputs."""
     by_path: dict[str, dict[Path, None]] = {}
     for feed in inputs.feeds:
         for path, files in ((feed.source.path, feed.train), (feed.source.eval_path, feed.held_out)):
@@ -64,6 +71,10 @@ def what_to_send(inputs: Inputs, key: str) -> Folders:
         tokenizer=tokenizer.name,
         borrowed=tokenizer.borrowed,
         notes=tuple(inputs.notes),
+        objective=inputs.objective.name,
+        room=inputs.room,
+        evaluated=inputs.evaluated,
+        derived=inputs.derived,
     )
     replace_text(workdir / ORDER_FILE, codec.encode(order).decode())
     for name, content in tokenizer.files.items():
@@ -82,13 +93,14 @@ def ordered_inputs(uploads: Mapping[str, Path]) -> Inputs:
 
     data = order.data.with_sources(moved)
     data = data.model_copy(update=moved(data))
-    feeds = find_feeds(data, lambda text: None)
+    feeds = order.evaluated.without_files(find_feeds(data, lambda text: None))
     if _digest(feeds) != order.elsewhere:  # Its finished files would be joined to others.
         raise InputError("The data has changed since this preparation began. Run `orch data RECIPE --remote` again.")
     for at, (name, source) in enumerate(zip(source_names(order.data), order.data.sources, strict=True)):
         feeds[at] = feeds[at]._replace(name=name, source=source)  # As the user knows them.
     tokenizer = ModelTokenizer(order.tokenizer, files, data.add_tokens, order.borrowed)
-    return Inputs(order.data, feeds, tokenizer, list(order.notes))
+    decided = OBJECTIVES[order.objective], order.room, order.evaluated, order.derived
+    return Inputs(order.data, feeds, tokenizer, list(order.notes), *decided)
 
 
 def carry_out(inputs: Inputs, store: Store, run: str, folder: Path, progress: Progress, moved: Moved) -> Summary:

@@ -1,5 +1,6 @@
 """A source's files as chunks of examples: read here, tokenized on every core, and given back in order."""
 
+import math
 import pickle
 import re
 from collections import deque
@@ -11,24 +12,25 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from orchestrator.background import in_background
+from orchestrator.background import in_background, in_parallel
 from orchestrator.data.chunks import Chunk, ChunkBuilder
 from orchestrator.data.examples import Encoder
 from orchestrator.data.files import LocalFile, Source
 from orchestrator.data.formats import Passage, Row, read_rows
-from orchestrator.data.pair_examples import encoder_for
 from orchestrator.data.pool import ProcessPool, usable_cores
 from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
-from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import OrchError
 from orchestrator.recipe.schema import DataSource
-from orchestrator.recipe.training import Objective
 
 BATCH_BYTES = 1 << 18  # The tokenizer holds some 200 bytes a token.
 POOL_FROM_BYTES = 1_500_000  # Less is done by the time that other processes have started.
 FEW_ROWS = 100_000  # Up to so many are read from where they are, without fetching the file.
+RUNNING_TEXT = "plain text"  # The shape of a text file.
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly over [0, 1), and in step with no pattern in the rows.
+_MOST_BYTES_FOR_A_SAMPLE = 1_000_000_000
+_LEAST_FILES_FOR_A_SAMPLE = 8
 _LINE_START = re.compile(r"^[^\S\n]*\S", re.MULTILINE)
 
 
@@ -67,11 +69,10 @@ def _work(encoder: Encoder, batch: _Batch) -> Chunk | Words:
 class ChunkStream:
     """The result does not depend on the number of processes."""
 
-    def __init__(
-        self, tokenizer: ModelTokenizer, seq_len: int, objective: Objective, finished: Finished | None = None
-    ) -> None:
-        self._tokenizer, self._seq_len, self._finished = tokenizer, seq_len, finished
-        self._work, self._cores = partial(_work, encoder_for(tokenizer, seq_len, objective)), usable_cores()
+    def __init__(self, encoder: Encoder, seq_len: int, finished: Finished | None = None) -> None:
+        """Text files are split into pieces of `seq_len` tokens."""
+        self._encoder, self._seq_len, self._finished = encoder, seq_len, finished
+        self._work, self._cores = partial(_work, encoder), usable_cores()
         self._pool: ProcessPool[_Batch, Chunk | Words] | None = None
         self._bytes = 0
 
@@ -130,6 +131,9 @@ class ChunkStream:
             yield take()
 
     def _batches(self, files: Sequence[Source], source: DataSource) -> Generator[_Batch | _FileEnd, None, None]:
+        if source.sample_rows:
+            yield from self._sampled(files, source, source.sample_rows)
+            return
         left = source.max_rows
         for at, file in enumerate(files):
             if left == 0:
@@ -142,19 +146,40 @@ class ChunkStream:
                 rows = yield from self._of_file(file, source, left, None if is_kept else coming)
             left = None if left is None else left - rows
 
+    def _sampled(self, files: Sequence[Source], source: DataSource, wanted: int) -> Iterator[_Batch | _FileEnd]:
+        """Counts the rows first. Of much data in many files, it reads only some files, spread evenly."""
+        stride, left, counts = 1 if source.max_rows else _stride(files), source.max_rows, list[int]()
+        for file in files[::stride]:
+            items = rows_of(file, source, lambda note: None, few=bool(left and left <= FEW_ROWS))
+            counts.append(0 if left == 0 else sum(lines for _, lines in counted(items, left)))
+            left = left and left - counts[-1]
+        share = wanted / max(1, sum(counts))
+        for file, rows in zip(files[::stride], counts, strict=True):
+            if self._finished and self._finished.rows_in(file) is not None:
+                yield _FileEnd(file, Tally(), kept=True)
+            elif rows:
+                for each in self._of_file(file, source, rows if source.max_rows else None, None, share):
+                    if isinstance(each, _FileEnd):
+                        each.tally.unsampled += round(rows * (len(files) / len(counts) - 1))
+                    yield each
+
     def _of_file(
-        self, file: Source, source: DataSource, most: int | None, coming: Source | None
+        self, file: Source, source: DataSource, most: int | None, coming: Source | None, share: float = 1.0
     ) -> Generator[_Batch | _FileEnd, None, int]:
-        """Returns its rows. The `coming` file is downloaded meanwhile."""
+        """Yields that `share` of its rows, and returns their number. The `coming` file is downloaded meanwhile."""
         tally, batch, n_bytes, rows = Tally(), _Batch(source, [], first=True), 0, 0
         try:
-            for item, lines in counted(rows_of(file, source, tally.note, few=bool(most and most <= FEW_ROWS)), most):
+            items = counted(rows_of(file, source, tally.note, few=bool(most and most <= FEW_ROWS)), most)
+            for at, (item, lines) in enumerate(items):
+                if at * GOLDEN_RATIO % 1 >= share:
+                    tally.unsampled += lines
+                    continue
                 if coming and not isinstance(coming, LocalFile):
                     in_background(coming.prefetch)
                 rows, coming = rows + lines, None
                 if isinstance(item, Passage):  # Its rows are counted here, and not where it is tokenized.
-                    tally.rows, tally.shapes["plain text"], batch = rows, None, batch._replace(passages=True)
-                    tally.stop_tokens.add(self._tokenizer.eos_id)
+                    tally.rows, tally.shapes[RUNNING_TEXT], batch = rows, None, batch._replace(passages=True)
+                    tally.stop_tokens.add(self._encoder.eos_id)
                 batch.rows.append(pickle.dumps(item))
                 if (n_bytes := n_bytes + len(batch.rows[-1])) >= BATCH_BYTES:
                     yield batch
@@ -167,6 +192,11 @@ class ChunkStream:
             tally.note(f"{file.name} has no rows.")
         yield _FileEnd(file, tally)
         return rows
+
+
+def _stride(files: Sequence[Source]) -> int:
+    n_bytes = sum(in_parallel(lambda file: file.size(), files))
+    return max(1, min(math.ceil(n_bytes / _MOST_BYTES_FOR_A_SAMPLE), len(files) // _LEAST_FILES_FOR_A_SAMPLE))
 
 
 def rows_of(file: Source, source: DataSource, note: Callable[[str], None], *, few: bool) -> Iterator[Row | Passage]:

@@ -43,6 +43,7 @@ class Summary(codec.Record):
     split: int = 0  # Conversations that became several examples.
     sources: tuple[SourceCounts, ...] = ()
     problem: str = ""  # Why no run may be launched on it.
+    too_long: str = ""  # A source and its count of rows that are cut or dropped for their length, if that is high.
 
 
 def decoded(words: Words, tokenizer: ModelTokenizer) -> Runs:

@@ -29,7 +29,10 @@ class Tally:
     unplaced: int = 0  # Of the skipped: the template refuses them, or loses part of them.
     refused: int = 0
     first_refusal: str = ""
+    too_long: int = 0  # Of the skipped.
     truncated: int = 0
+    removed: int = 0  # They are evaluated.
+    unsampled: int = 0  # Rows that `data.sample_rows` leaves out. They are not among `rows`.
     split: int = 0  # Conversations that became several examples.
     stop_tokens: set[int] = field(default_factory=set)
     shapes: dict[str, None] = field(default_factory=dict)
@@ -53,7 +56,17 @@ class Tally:
         self._count(f"Truncated {_ROWS}. Raise data.seq_len to train on all of the text.", where)
 
     def add(self, other: "Tally") -> None:
-        for name in ("rows", "skipped", "unplaced", "refused", "truncated", "split"):
+        for name in (
+            "rows",
+            "skipped",
+            "unplaced",
+            "refused",
+            "too_long",
+            "truncated",
+            "removed",
+            "unsampled",
+            "split",
+        ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.chat |= other.chat
         self.first_refusal = self.first_refusal or other.first_refusal
@@ -72,6 +85,9 @@ class Tally:
         notes = [*self.general]
         if names := [f"{name.strip():.40}" for name in self.ignored_columns]:
             notes.append(f"Nothing is trained from the column{'s' * (len(names) > 1)} {some(names, _MOST_KEPT)}.")
+        if self.removed:
+            rows = f"{self.removed:,} row{'s' * (self.removed > 1)}"
+            notes.append(f"Removed {rows} from training, as the same rows are evaluated or held out.")
         for sentence, each in sorted(self.counted.items(), key=lambda item: item[0][0]):
             places = ", ".join(_short(place, files) for place in each.places) + (
                 ", ..." if each.rows > len(each.places) else ""

@@ -32,7 +32,9 @@ def view_row(recipe: Recipe, place: str) -> RowView:
         raise InputError(f"--row takes a number from 1, or a place like train.jsonl:17, not {place!r:.80}.")
     inputs, wanted = Inputs.of(recipe), int(asked["number"])
     row, source = _at_line(inputs, asked["file"], wanted) if asked["file"] else _numbered(inputs, wanted)
-    chunk = encoder_for(inputs.tokenizer, inputs.data.seq_len, inputs.objective).rows([row], source)
+    seq_len = inputs.data.seq_len or inputs.settled().data.seq_len
+    assert seq_len
+    chunk = encoder_for(inputs.tokenizer, seq_len, inputs.objective).rows([row], source)
     notes = chunk.tally.notes(file_names(inputs.feeds))
     return RowView(row.where, [decoded(words, inputs.tokenizer) for words in chunk.examples()], notes)
 

@@ -1,20 +1,17 @@
 """Read an evaluation's rows as training would, and cut each where its last answer begins."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.data import shards
+from orchestrator.data.evaluated import eval_rows, eval_source
 from orchestrator.data.examples import Encoder
-from orchestrator.data.formats import Passage, Row
+from orchestrator.data.formats import Row
 from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
-from orchestrator.data.sources import held_out_files
-from orchestrator.data.stream import counted, rows_of
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import InputError
 from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt
@@ -32,10 +29,8 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
     order = EvalOrder(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
     if not settings.path:
         return order
-    columns = settings.model_dump(include={"prompt", "completion", "subset"})
-    source = DataSource(path=settings.path, eval_path=settings.path, eval_split=settings.split, **columns)
-    encoder, prompts, skipped = Encoder(tokenizer, MAX_TOKENS), [], []
-    for row in islice(_rows(source, settings.max_rows), settings.max_rows):
+    source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
+    for row in eval_rows(source, settings.max_rows):
         try:
             prompts.append(_prompt(row, source.model_copy(update={"split": "all"}), encoder))
         except Skipped as reason:
@@ -55,19 +50,6 @@ def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
         replace_text(path, content.decode())
         path.chmod(path.stat().st_mode & ~(order.closed_bits or 0))
     return path.parent, [path]
-
-
-def _rows(source: DataSource, most: int | None) -> Iterator[Row]:
-    """Each line of a text file is a prompt."""
-    for file in held_out_files(source, lambda note: None):
-        passages: list[Passage] = []
-        for item, _ in counted(rows_of(file, source, lambda note: None, few=True), most):
-            if isinstance(item, Row):
-                yield item
-            else:
-                passages.append(item)
-        lines = enumerate("".join(passage.text for passage in passages).splitlines(), 1)
-        yield from (Row(f"{file.name}:{number}", {"text": line}) for number, line in lines if line.strip())
 
 
 def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:

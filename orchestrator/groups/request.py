@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestrator.launch import Draft, prepare_launch
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Train
 
 
 class GroupRequest:
@@ -22,6 +23,7 @@ class GroupRequest:
         preempt_at: Sequence[int] = (),
         *,
         times_steps: bool = False,
+        whole: Train | None = None,
     ) -> Draft:
         return prepare_launch(
             recipe,
@@ -32,4 +34,5 @@ class GroupRequest:
             progress=progress,
             group=group,
             times_steps=times_steps,
+            whole=whole,
         )

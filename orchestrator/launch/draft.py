@@ -12,6 +12,7 @@ from orchestrator import __version__, data, hub, planning
 from orchestrator.data.obtaining import obtain
 from orchestrator.data.preparation import check_placed, warnings_for
 from orchestrator.data.tokenizer import load_tokenizer
+from orchestrator.defaults.training import settle, total_steps
 from orchestrator.errors import InputError, OrchError, require_extra
 from orchestrator.evaluation.prompts import order_folder, order_for
 from orchestrator.launch import checks, workdir
@@ -25,6 +26,7 @@ from orchestrator.planning.model_setup import decide_setup
 from orchestrator.providers import wandb_login
 from orchestrator.providers.registry import Providers, traits_of, with_provider
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Train
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
 from orchestrator.runs.records import LOCAL, USUAL_SETUP, Offer, Option, RunSpec, Shape
 from orchestrator.runs.store import Store, open_store
@@ -65,8 +67,12 @@ def prepare_launch(
     keep_failed_minutes: float = 0.0,
     group: str | None = None,
     times_steps: bool = False,
+    whole: Train | None = None,
 ) -> Draft:
-    """`advise` is told what the user should hear before the data is prepared, and not after."""
+    """`advise` is told what the user should hear before the data is prepared, and not after.
+
+    A trial gives the settings of the `whole` run that it stands for.
+    """
     progress = progress or (lambda _: None)
     recipe = with_provider(resolved(recipe, store), LOCAL if smoke else provider)
     if smoke:
@@ -88,14 +94,16 @@ def prepare_launch(
             if smoke:
                 raise type(error)(f"{error}\n{smoke_test.SUBSTITUTES}") from error
             raise
+    recipe, derived = settle(recipe, prepared.info if prepared else None, whole)
     setup, about_model = decide_setup(recipe, prepared.info, smoke=smoke) if prepared else (USUAL_SETUP, [])
     now = opened.now()
     spec = RunSpec(
         recipe=recipe,
         created_at=now,
         orch_version=__version__,
-        total_steps=data.total_steps(recipe, prepared.info) if prepared else None,
+        total_steps=total_steps(recipe, prepared.info) if prepared else None,
         data=prepared.info if prepared else None,
+        derived=derived,
         setup=setup,
         optimize=optimize,
         deadline_at=checks.deadline_at(recipe, now),
@@ -163,6 +171,7 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
             data=spec.data,
             optimize=spec.optimize,
             setup=spec.setup,
+            derived=spec.derived or (),
         )
         site, rented, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
     if all(option.offer.traits.owned for option in rented):  # A cloud that comes to be on offer was not agreed to.

@@ -23,6 +23,7 @@ from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
+from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.records import HOST, LOCAL, RunSpec
 from orchestrator.runs.store import Store
 from orchestrator.text.secrets import is_secret
@@ -109,7 +110,7 @@ def draft_errand(store: Store, result: RunResult, program: Program, errand: Erra
         ),
         store,
     )
-    if result.step < (spec.total_steps or 0):
+    if result.step < (spec.total_steps or 0) and result.step != load_state(store, spec.name).result_step:
         draft = replace(draft, warnings=[f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."])
     return planned(placed(draft), errand.prices, detach=False)
 
@@ -134,7 +135,7 @@ def context_tokens(store: Store, result: RunResult) -> int:
     """A server keeps room for one conversation of this length, and the model's own limit may not leave it."""
     spec, where = result.spec, _readable(store, result)
     limit = positions(builtin_config(where) or read_config(where, spec.recipe.revision))
-    wanted = max(_CONTEXT_TOKENS, spec.recipe.data.seq_len if spec.recipe.data else 0)
+    wanted = max(_CONTEXT_TOKENS, (spec.recipe.data and spec.recipe.data.seq_len) or 0)
     return min(wanted, limit or wanted)
 
 

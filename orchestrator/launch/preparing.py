@@ -60,11 +60,11 @@ class RemotePreparation:
 
     def draft(self) -> Draft:
         """A sample is prepared here first, so that rows which cannot be read cost nothing."""
-        inputs = self._inputs
         self._progress("Trying a sample of the rows")
+        inputs = self._inputs.settled(self._progress)
         size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
-        if size.problem:
-            raise InputError(size.problem)
+        if problem := size.problem or inputs.refusal(size.too_long):
+            raise InputError(problem)
         tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
         recipe, folders = self._own_recipe(tokens), remote.what_to_send(inputs, self._key)
         self._progress("Checking the set-up")

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator import __version__, data
+from orchestrator import __version__
 from orchestrator.data.preparation import repair_data
+from orchestrator.defaults.training import settle, total_steps, unsettled
 from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import checks
 from orchestrator.launch import draft as drafts
@@ -17,8 +18,9 @@ from orchestrator.policy import budget
 from orchestrator.policy.situation import Situation
 from orchestrator.providers import secrets
 from orchestrator.providers.registry import Providers, traits_of, with_provider
-from orchestrator.recipe import override
-from orchestrator.recipe.keys import affects, differences
+from orchestrator.recipe import Recipe, override
+from orchestrator.recipe.former import with_former_defaults
+from orchestrator.recipe.keys import affects, differences, value_of
 from orchestrator.recipe.tags import DATA, LIVE, MACHINE, WEIGHTS
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import Journal, load_spec
@@ -26,7 +28,7 @@ from orchestrator.runs.books.lease import Lease
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.locate import remember_store
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import Act, Event, RunKeys, RunState, write_spec
+from orchestrator.runs.records import Act, Derived, Event, RunKeys, RunState, write_spec
 from orchestrator.runs.records.messages import RunSpec, find_cancel
 from orchestrator.runs.records.options import LOCAL
 from orchestrator.runs.store import Store
@@ -62,6 +64,9 @@ def resume_run(
     state = status.state
     if state.verdict == "succeeded" and (new.total_steps or 0) <= state.step and not (new.recipe.command and changes):
         return [f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N"]
+    stopped_early = state.verdict == "succeeded" and state.step < (spec.total_steps or 0)
+    if stopped_early and spec.recipe.train.early_stop and "train.early_stop" not in changes:
+        return [f"{run} has stopped improving. To train on: orch resume {run} --set train.early_stop=null"]
     if not state.finished and find_cancel(store, run):
         return [f"{run} is being cancelled, and that comes first. Resume it again afterwards."]
     if new.budget_usd is not None and new.billed and not state.active and status.spent_usd >= new.budget_usd:
@@ -105,7 +110,7 @@ def _repairs(store: Store, spec: RunSpec, state: RunState) -> list[str]:
 def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> tuple[RunSpec, dict[str, str]]:
     spec, state, run = status.spec, status.state, status.spec.name
     old = with_provider(spec.recipe, LOCAL if spec.local else None)  # The first release did not note it there.
-    recipe = with_provider(override(old, sets), provider)
+    recipe, derived = _settled(spec, with_provider(override(old, sets), provider))
     changes = differences(old, recipe)
     budget_given = recipe.limits.budget_usd and any(each.strip().startswith("limits.budget_usd") for each in sets)
     if not (spec.billed or budget_given) and any(traits.billed for traits in traits_of(recipe)):
@@ -134,15 +139,27 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
             f"A worker of {run} may still be running, with the old {', '.join(busy)}. "
             f"Stop it with `orch cancel {run}`, which saves first, then resume."
         )
-    total_steps = data.total_steps(recipe, spec.data) if spec.data else None
-    if total_steps is not None and total_steps < status.checkpoint_step:
-        raise InputError(f"{run} is at step {status.checkpoint_step:,} already, past the {total_steps:,} asked for.")
-    new = spec.but(recipe=recipe, total_steps=total_steps, budget_usd=budget_usd)
+    steps = total_steps(recipe, spec.data) if spec.data else None
+    if steps is not None and steps < status.checkpoint_step:
+        raise InputError(f"{run} is at step {status.checkpoint_step:,} already, past the {steps:,} asked for.")
+    new = spec.but(recipe=recipe, derived=derived, total_steps=steps, budget_usd=budget_usd)
     if any(key.startswith("eval.") for key in changes):
         new = new.but(uploads={kind: prefix for kind, prefix in spec.uploads.items() if kind != "eval"})
     if "limits.deadline" in changes:
         new = new.but(deadline_at=checks.deadline_at(recipe, status.at))
     return new, changes
+
+
+def _settled(spec: RunSpec, recipe: Recipe) -> tuple[Recipe, tuple[Derived, ...] | None]:
+    """What was derived at the launch stays. Only a key that the user has just unset is derived now."""
+    if spec.derived is None:
+        return with_former_defaults(recipe), None
+    kept = [each for each in spec.derived if value_of(recipe, each.key) == each.value]
+    if recipe.train.evals_per_epoch != spec.recipe.train.evals_per_epoch:
+        outdated = [each for each in kept if each.key == "train.eval_every_steps"]
+        recipe, kept = unsettled(recipe, outdated), [each for each in kept if each not in outdated]
+    recipe, derived = settle(recipe, spec.data)
+    return recipe, (*kept, *derived)
 
 
 def _replanned(

@@ -85,6 +85,7 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         tokens = (*spec.setup.rows, *range(grown_to, spec.setup.vocabulary))
         start = Start(adapter=where, weights=theirs.start.weights, tokens=tokens, parent=reference, parent_id=spec.life)
         lora = theirs.lora.as_first_released() if spec.setup.first_release else theirs.lora
+        lora = lora.model_copy(update={"experts": bool(lora.experts)})  # Or it would be derived anew.
         changes["lora"] = _lora_for(recipe, lora, str(recipe.model))
     else:
         learnt = {*theirs.start.tokens, *spec.setup.rows, *spec.data.added_tokens, *range(size, spec.setup.vocabulary)}
@@ -121,7 +122,7 @@ def _lora_for(recipe: Recipe, theirs: Lora, name: str) -> Lora:
     own, given = recipe.lora, recipe.lora.model_fields_set if recipe.training.adapter else set()
 
     def shape(lora: Lora, key: str) -> object:
-        return {"alpha": lora.alpha or 2 * lora.rank, "targets": sorted(lora.targets)}.get(key, getattr(lora, key))
+        return {"targets": sorted(lora.targets), "experts": bool(lora.experts)}.get(key, getattr(lora, key))
 
     if other := [key for key in sorted(given - {"dropout"}) if shape(own, key) != shape(theirs, key)]:
         raise InputError(

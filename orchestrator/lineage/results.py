@@ -9,7 +9,7 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.runs.books.journal import load_spec, load_state
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint
 from orchestrator.runs.folders import CHECKSUMS, content_digest
-from orchestrator.runs.records import RunKeys, RunSpec
+from orchestrator.runs.records import RunKeys, RunSpec, RunState
 from orchestrator.runs.records.locations import RESULT, key_of
 from orchestrator.runs.store import Store
 
@@ -22,17 +22,24 @@ class RunResult(NamedTuple):
 
 def find_result(store: Store, run: str, step: int | None = None) -> RunResult:
     """Without a step: the final model, or else the latest checkpoint."""
-    spec, attempts = load_spec(store, run), load_state(store, run).attempts
+    spec, state = load_spec(store, run), load_state(store, run)
+    attempts = state.attempts
     spec.check_known()
     if spec.recipe.command:
         raise InputError(f"{run} ran a command of your own, so orch does not know its model. Use `orch export {run}`.")
     for attempt in reversed(attempts if step is not None else attempts[-1:]):
         prefix = RunKeys(run).attempt(attempt.id).output
         # Some exports of the first release were faulty, and a conversion mends those.
-        is_it = attempt.ended == "succeeded" and step in (None, attempt.step) and not spec.setup.first_release
+        is_it = attempt.ended == "succeeded" and step in (None, attempt.result_step) and not spec.setup.first_release
         if is_it and any(entry.key == prefix + CHECKSUMS for entry in store.list(prefix)):
-            return RunResult(spec, attempt.step, prefix)
+            return RunResult(spec, attempt.result_step, prefix)
+    step = best_result_step(state) if step is None else step
     return RunResult(spec, choose_checkpoint(store, run, step).step, None)
+
+
+def best_result_step(state: RunState) -> int | None:
+    """Returns the step of a result for which no later checkpoint may stand in."""
+    return state.result_step if state.result_step != state.step else None
 
 
 def check_usable(store: Store, result: RunResult) -> None:

@@ -84,7 +84,6 @@ def _settings(recipe: Recipe) -> str:
     sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter}
     wanted = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
     settings = recipe.model_dump(mode="json", include=wanted, exclude_none=True)  # type: ignore[arg-type]
-    settings["train"].setdefault("learning_rate", recipe.training.learning_rate)
     if recipe.training.objective.has_reference:  # It trains without.
         settings.get("lora", {}).pop("dropout", None)
     return _as_yaml(settings)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from orchestrator.errors import InputError, OrchError, require_extra
 from orchestrator.home import replacing
-from orchestrator.lineage.results import stands_on_stored_base
+from orchestrator.lineage.results import best_result_step, stands_on_stored_base
 from orchestrator.manage.card import model_card
 from orchestrator.manage.staging import NO_ROOM, staged
 from orchestrator.models.config import quantisation
@@ -75,18 +75,20 @@ def export_run(
 def best_step(store: Store, run: str, warn: Callable[[str], None]) -> int:
     """Of the kept checkpoints, the one with the lowest held-out loss."""
     load_spec(store, run)
-    metrics, kept = read_metrics(store, run), {manifest.step for manifest in list_checkpoints(store, run)}
-    losses = {
+    metrics, manifests = read_metrics(store, run), list_checkpoints(store, run)
+    kept = {manifest.step for manifest in manifests}
+    # A kill can lose the last metrics, but not what a checkpoint has noted.
+    losses = dict(manifests[-1].standing.lowest) if manifests and manifests[-1].standing else {}
+    losses |= {
         step: loss
         for step, loss in zip(metrics.step.tolist(), metrics.eval_loss.tolist(), strict=True)
         if math.isfinite(loss)
     }
-    how = "Hold data out, and give train.eval_every_steps and checkpoint.keep_every_steps the same value."
     if not (candidates := sorted(losses.keys() & kept)):
-        raise InputError(f"No kept checkpoint of {run} has a held-out loss. {how}")
+        raise InputError(f"No kept checkpoint of {run} has a held-out loss. Hold rows out, or report eval_loss.")
     best, overall = min(candidates, key=losses.__getitem__), min(losses, key=losses.__getitem__)
     if losses[overall] < losses[best]:
-        warn(f"Step {overall} had {losses[overall]:.4f}, against {losses[best]:.4f}, but was not kept. {how}")
+        warn(f"Step {overall} had {losses[overall]:.4f}, against {losses[best]:.4f}, but has no checkpoint.")
     return int(best)
 
 
@@ -100,8 +102,9 @@ def _export(
     warn: Callable[[str], None],
 ) -> Exported:
     run = spec.name
-    last = next(reversed(load_state(store, run).attempts), None)
-    delivered = last if last and last.ended == "succeeded" and not merge and step in (None, last.step) else None
+    state = load_state(store, run)
+    is_delivered = state.result_step is not None and not merge and step in (None, state.result_step)
+    delivered = state.attempts[-1] if is_delivered else None
     if delivered and (fault := _fault_of_first_release(store, spec)):
         warn(f"What {run} delivered {fault}, so it is made again.")
         delivered = None
@@ -110,8 +113,8 @@ def _export(
         if exported := _export_output(store, spec, delivered, folder, warn, whole=step is not None):
             return exported
     with staged(folder) as staging:
-        manifest = choose_checkpoint(store, run, step)
-        if step is None and manifest.step < (spec.total_steps or 0):
+        manifest = choose_checkpoint(store, run, best_result_step(state) if step is None else step)
+        if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
             warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
         progress(f"Exporting the checkpoint of step {manifest.step}")
         checked = _convert(store, spec, manifest, staging, merge, warn)
@@ -149,7 +152,7 @@ def _export_output(
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             return None
-        exported = Exported(attempt.step, folder_bytes(staging))
+        exported = Exported(attempt.result_step, folder_bytes(staging))
     if names:
         raise OrchError(
             f"Files of {run}'s output are missing or damaged in the store: {names}. The rest is in {folder}."

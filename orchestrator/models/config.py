@@ -118,7 +118,7 @@ def token_ids(*values: object) -> list[int]:
 
 def positions(config: Mapping[str, Any]) -> int | None:
     """The length that the model was built for."""
-    found = config.get("max_position_embeddings") or config.get("n_positions")
+    found = config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
     return found if isinstance(found, int) and found > 1 else None
 
 

@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from orchestrator.data.files import LocalFile
-from orchestrator.data.preparation import Inputs, cached, last_prepared, prepare
+from orchestrator.data.preparation import Inputs, Prepared, cached, last_prepared, prepare
 from orchestrator.data.sizing import estimate_size
 from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizer import load_tokenizer
+from orchestrator.defaults.training import settle
 from orchestrator.errors import OrchError
 from orchestrator.hub import is_remote
 from orchestrator.recipe import Recipe
@@ -21,6 +22,7 @@ class DataAmount(NamedTuple):
     info: DataInfo | None
     spread: tuple[float, float] = (1.0, 1.0)  # The multiples of it between which the real amount should lie.
     note: str = ""
+    problem: str = ""  # Why a launch would refuse it.
 
 
 def find_amount(recipe: Recipe) -> DataAmount:
@@ -37,10 +39,13 @@ def find_amount(recipe: Recipe) -> DataAmount:
         files = [file for feed in feeds for file in (*feed.train, *feed.held_out)]
         if tokenizer and all(isinstance(file, LocalFile) for file in files):
             if sum(file.size() for file in files) <= COUNT_UP_TO_BYTES:
-                return DataAmount(prepare(recipe).info)
+                return _counted(prepare(recipe))
             if last_prepared(recipe) and (prepared := cached(recipe, Inputs.of(recipe).key())):
-                return DataAmount(prepared.info)
-        size = estimate_size(recipe.data, feeds, tokenizer, recipe.training.objective)
+                return _counted(prepared)
+        inputs = Inputs.of(recipe).settled() if tokenizer else None
+        data = inputs.data if inputs else settle(recipe, None).recipe.data
+        assert data
+        size = estimate_size(data, inputs.feeds if inputs else feeds, tokenizer, recipe.training.objective)
     except OrchError as error:
         cause = str(error).splitlines()[0]
         return DataAmount(None, note=f"There is no total, as the data's size is not known. {cause}")
@@ -49,4 +54,9 @@ def find_amount(recipe: Recipe) -> DataAmount:
         f"The data is about {count(tokens)} tokens ({count(tokens * size.low)} to {count(tokens * size.high)}), "
         f"from its files' sizes and {size.sampled_rows:,} of its rows{basis}. `orch data RECIPE` counts them."
     )
-    return DataAmount(size.info, (size.low, size.high), note)
+    info = size.info.but(derived=inputs.derived if inputs else ())
+    return DataAmount(info, (size.low, size.high), note, inputs.refusal(size.too_long) if inputs else "")
+
+
+def _counted(prepared: Prepared) -> DataAmount:
+    return DataAmount(prepared.info, problem=prepared.summary.problem)

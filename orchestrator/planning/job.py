@@ -1,12 +1,14 @@
 """Turn a recipe into the facts that planning needs: the model's dimensions and the amount of work."""
 
 import math
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.bucket_models import in_bucket
+from orchestrator.defaults.training import USUAL_BATCH, settle, total_steps
 from orchestrator.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.builtin import builtin_config
@@ -18,10 +20,7 @@ from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe import Recipe
-from orchestrator.runs.records import USUAL_SETUP, DataInfo, ModelSetup
-
-if TYPE_CHECKING:
-    from orchestrator.planning.amount import DataAmount
+from orchestrator.runs.records import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
 _BYTES_PER_TOKEN = 4  # Of English text, and also of a token in the prepared shards.
@@ -39,6 +38,15 @@ class Job:
     data_spread: tuple[float, float] = (1.0, 1.0)  # Where the data's size is estimated: the multiples that it may be.
     is_sized: bool = True  # If not, `steps` only stands in, and only the cost of a token can be told.
     evaluation_prompts: int = 0
+    derived: tuple[Derived, ...] = ()  # `recipe` holds their values.
+
+    @property
+    def saves_of_best(self) -> int:
+        """Returns the saves that evaluations add, if each finds a lower loss than the last."""
+        every, saved_every = self.recipe.train.eval_every_steps, self.recipe.checkpoint.every_steps
+        if not (every and self.data and self.data.eval_sequences):
+            return 0
+        return 0 if isinstance(saved_every, int) and every % saved_every == 0 else (self.steps - 1) // every
 
     @property
     def evaluation_steps(self) -> float:
@@ -49,12 +57,14 @@ class Job:
         train, held_out = self.recipe.train, self.data.eval_sequences if self.data else 0
         sequences = held_out * (1 + math.ceil(self.steps / (train.eval_every_steps or self.steps)))
         if self.recipe.training.objective.has_reference:
-            read = self.steps * train.batch_size
+            read = self.steps * self.recipe.batch_size
             sequences += held_out + min(read, self.data.sequences if self.data else read)
-        return sequences / train.batch_size / 3
+        return sequences / self.recipe.batch_size / 3
 
 
-def describe_job(recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None) -> Job:
+def describe_job(
+    recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None, derived: Sequence[Derived] = ()
+) -> Job:
     """`setup` is a launch's, which has checked the model and told the user about it."""
     if recipe.command or recipe.model is None or recipe.data is None:
         given = {"compute.gpus": recipe.compute.gpus, "compute.hours": recipe.compute.hours}
@@ -74,25 +84,33 @@ def describe_job(recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None
     model = read_architecture(config, recipe.model) if known else measure_architecture(config, files)
     paths = (Path(source.path) for source in recipe.data.sources)  # A plan can do without them; a launch cannot.
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
-    steps, spread, is_sized = recipe.train.steps, (1.0, 1.0), True
-    if steps is None:
-        steps, (data, spread, note) = _steps_from_data(recipe, data)
-        notes, is_sized = [note] if note else notes, data is not None
-        if steps > _MAX_STEPS:
-            raise InputError(f"train.epochs comes to over {_MAX_STEPS:,} steps. Lower it.")
-    elif data is None and not recipe.data.pack:
+    spread, has_steps = (1.0, 1.0), bool(recipe.train.steps)
+    if data is None and _depends_on_data(recipe):
+        from orchestrator.planning.amount import find_amount  # Slow to import.
+
+        data, found_spread, note, problem = find_amount(recipe)
+        spread, notes = (spread, notes) if has_steps else (found_spread, [note] if note else notes)
+        notes += [problem] if problem else []
+    recipe, more = settle(recipe, data)
+    derived, is_sized = (*derived, *more), has_steps or data is not None
+    steps = total_steps(recipe, data) if is_sized else _nominal_steps(recipe)
+    if steps > _MAX_STEPS and not has_steps:
+        raise InputError(f"train.epochs comes to over {_MAX_STEPS:,} steps. Lower it.")
+    if has_steps and data is None and recipe.data and not recipe.data.pack:
         notes.append("Every example counts as data.seq_len long. With shorter ones the job ends sooner.")
     if setup is None and data and data.fingerprint:  # An estimate has none, and does not know the tokens.
         with suppress(OrchError):  # A plan needs neither the tokenizer nor the weights.
             setup, said = decide_setup(recipe, data)
             notes += said
     work = workload(recipe, model, data, setup or basic_setup(recipe, config))
+    if any(each.key == "train.batch_size" for each in derived):  # It must not rule out the GPUs that the model needs.
+        work = replace(work, least_ranks=USUAL_BATCH)
     notes += work.caveats()
-    upload_bytes = (
-        work.base_bytes if Path(recipe.model).is_absolute() or in_bucket(recipe.model) or recipe.start.weights else 0
-    )
+    is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
+    upload_bytes = work.base_bytes if is_uploaded else 0
     upload_bytes += _BYTES_PER_TOKEN * min(data.tokens, round(steps * work.tokens_per_step)) if data else 0
-    return Job(recipe, work, steps, data, upload_bytes, tuple(notes), spread, is_sized, count_prompts(recipe.eval))
+    prompts = count_prompts(recipe.eval)
+    return Job(recipe, work, steps, data, upload_bytes, tuple(notes), spread, is_sized, prompts, derived)
 
 
 def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = USUAL_SETUP) -> Workload:
@@ -104,11 +122,11 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
         new_rows=len(setup.rows) + max(0, setup.vocabulary - model.vocabulary),
         training=recipe.training,
         seq_len=recipe.sequence_tokens,
-        batch_size=recipe.train.batch_size,
+        batch_size=recipe.batch_size,
         lora_rank=recipe.lora.rank,
         lora_dropout=recipe.lora.dropout,
         lora_targets=recipe.lora.targets,
-        lora_experts=recipe.lora.experts,
+        lora_experts=bool(recipe.lora.experts),
         dora=recipe.lora.use_dora,
         narrow_moments=recipe.train.optimizer == "adamw8bit",
         compiled=recipe.train.compile,
@@ -118,13 +136,11 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
     )
 
 
-def _steps_from_data(recipe: Recipe, data: DataInfo | None) -> tuple[int, "DataAmount"]:
-    from orchestrator.data import total_steps  # Slow to import.
-    from orchestrator.planning.amount import DataAmount, find_amount
-
+def _depends_on_data(recipe: Recipe) -> bool:
     assert recipe.data
-    amount = DataAmount(data) if data else find_amount(recipe)
-    if amount.info:
-        return total_steps(recipe, amount.info), amount
+    return None in (recipe.train.steps, recipe.train.batch_size, recipe.data.seq_len, recipe.data.pack)
+
+
+def _nominal_steps(recipe: Recipe) -> int:
     tokens = (recipe.train.epochs or 1) * _NOMINAL_TOKENS
-    return math.ceil(min(tokens / recipe.sequence_tokens / recipe.train.batch_size, 1e15)), amount
+    return math.ceil(min(tokens / recipe.sequence_tokens / recipe.batch_size, 1e15))

@@ -19,7 +19,7 @@ from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.records import DataInfo, ModelSetup, Option
+from orchestrator.runs.records import DataInfo, Derived, ModelSetup, Option
 from orchestrator.runs.store import Store
 from orchestrator.units import duration, some, usd, when
 
@@ -36,9 +36,14 @@ def plan(
     data: DataInfo | None = None,
     optimize: Literal["cost", "time"] = "cost",
     setup: ModelSetup | None = None,
+    derived: Sequence[Derived] = (),
 ) -> Plan:
-    """With no way to run the recipe, the plan has a `problem`; with `to_rent` that is raised instead."""
-    job = describe_job(recipe, data, setup)
+    """With no way to run the recipe, the plan has a `problem`; with `to_rent` that is raised instead.
+
+    `derived` says which of the recipe's values a launch has filled in.
+    """
+    job = describe_job(recipe, data, setup, derived)
+    recipe = job.recipe
     market, experience = open_market(recipe.compute, prices, to_rent=to_rent), consult(store, recipe)
     notes = [*market.notes, *experience.notes, *job.notes]
     result = Plan(job, experience.site, market.source, market.reference, optimize, notes=notes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from orchestrator.defaults.shown import as_json
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import Rejection
 from orchestrator.planning.job import Job
@@ -72,6 +73,7 @@ class Plan:
             "rejected": [{"gpu": each.gpu, "gpu_count": each.gpu_count, "why": each.why} for each in self.rejected],
             "reference_prices": self.reference,
             "project_usd": self.project_usd,
+            "derived": as_json(self.job.derived),
             "notes": [*self.notes, *self.tips],
         } | ({"error": self.problem} if self.problem else {})
 

@@ -126,7 +126,8 @@ def _conclusion(situation: Situation) -> Conclude | None:
     state = situation.state
     last = state.attempts[-1] if state.attempts and (state.attempts[-1].ended_at or 0) > state.resumed_at else None
     if last and last.ended == "succeeded":
-        return Conclude("succeeded", f"Finished at step {last.step:,}." if last.step else "Finished.")
+        best = f" The result is step {last.result_step:,}, the best on held-out rows." * (last.result_step != last.step)
+        return Conclude("succeeded", f"Finished at step {last.step:,}.{best}" if last.step else "Finished.")
     if situation.cancel or (last and last.ended == "cancelled"):
         return Conclude("cancelled", "Cancelled.")
     if last and last.ended in ("failed", "store_failed") and not _another_machine_may_help(situation):

@@ -40,11 +40,16 @@ def _tags(field: FieldInfo) -> Affects:
     return tags
 
 
+def _default(key: str) -> object:
+    """A switch that is derived counts as unset while it is off."""
+    return False if SETTINGS[key].default is None else SETTINGS[key].default
+
+
 def values_affecting(recipe: Recipe, tags: Affects) -> dict[str, Any]:
     """The settings that have any of the tags, as JSON in the recipe's own shape."""
     chosen: dict[str, Any] = {}
     for key in (key for key in SETTINGS if affects(key) & tags):
-        if IF_SET in affects(key) and value_of(recipe, key) in (None, SETTINGS[key].default):
+        if IF_SET in affects(key) and value_of(recipe, key) in (None, _default(key)):
             continue
         section, _, name = key.rpartition(".")
         of_entries = {name for name, field in DataSource.model_fields.items() if _tags(field) & tags}

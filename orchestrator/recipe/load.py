@@ -33,7 +33,12 @@ _LOCATIONS: tuple[KeyPath, ...] = (
     *(("data", key) for key in (*_SOURCES, "chat_template")),
 )
 _FOLDERS: tuple[KeyPath, ...] = (("workdir",), ("checkpoint", "store"))
-_RIVALS = {("train", "steps"): "epochs", ("train", "epochs"): "steps", ("data", "path"): "mix", ("data", "mix"): "path"}
+_EITHER = (
+    ("train", "steps", "epochs"),
+    ("train", "warmup_steps", "warmup_ratio"),
+    ("data", "path", "mix"),
+)
+_RIVALS = {(section, key): other for section, a, b in _EITHER for key, other in ((a, b), (b, a))}
 
 
 def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recipe:

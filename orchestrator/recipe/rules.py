@@ -44,10 +44,22 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
         yield ("train", "epochs"), "train.steps and train.epochs exclude each other. Keep one."
     if get("train.warmup_steps") is not None and get("train.warmup_ratio") is not None:
         yield ("train", "warmup_ratio"), "train.warmup_steps and train.warmup_ratio exclude each other. Keep one."
+    if get("train.early_stop") and get("command"):
+        yield ("train", "early_stop"), "train.early_stop is for the built-in trainer. A command decides when it ends."
+    elif get("train.early_stop") and not _holds_rows_out(get("data")):
+        yield ("train", "early_stop"), "train.early_stop needs held-out rows. Set data.eval_fraction or data.eval_path."
     if str(get("compute.market")).lower() == "deadline" and not get("limits.deadline"):
         yield ("compute", "market"), "compute.market: deadline needs limits.deadline, like 36h."
     if str(get("train.offload")).lower() in ("true", "yes", "on") and str(get("train.zero_stage")) == "0":
         yield ("train", "offload"), "train.offload needs train.zero_stage 2 or 3."
+
+
+def _holds_rows_out(data: Any) -> bool:
+    if not isinstance(data, Mapping):
+        return False
+    entries = data["mix"] if isinstance(data.get("mix"), list) else []
+    has_fraction = str(data.get("eval_fraction") or "").strip("0.") != ""
+    return has_fraction or any(isinstance(each, Mapping) and each.get("eval_path") for each in (data, *entries))
 
 
 def _sources(data: Mapping[str, Any]) -> Iterator[Problem]:

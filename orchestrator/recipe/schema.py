@@ -32,6 +32,9 @@ Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 Metric = Literal["exact", "contains", "number"]
 
+MAX_EVAL_ROWS = 10_000
+USUAL_ALPHA = 32.0
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -53,6 +56,7 @@ class DataSource(Section):
     split: Annotated[Text, DATA] = "train"
     revision: Annotated[Text | None, DATA] = None
     max_rows: Annotated[Count | None, DATA] = None
+    sample_rows: Annotated[Count | None, DATA] = None
     eval_path: Annotated[Text | None, DATA] = None
     eval_split: Annotated[Text | None, DATA] = None
 
@@ -62,8 +66,8 @@ class Data(Section):
     """A file, a folder, an `s3://` address or a hub id. Relative to the recipe."""
     mix: Annotated[tuple[DataSource, ...], Field(max_length=100), DATA | SPEED | IF_SET] = ()
     """Several sources in place of `path`, like `[{path: a.jsonl, weight: 3}, {path: owner/name}]`."""
-    seq_len: Annotated[Count, Field(ge=2), DATA | SPEED] = 2048
-    """Tokens in a sequence. Longer examples are truncated; plain text is split. For `dpo`, on each side of a pair."""
+    seq_len: Annotated[Count | None, Field(ge=2), DATA | SPEED] = None
+    """Tokens in a sequence, or in a side of a pair. Longer examples are cut, and text is split. Derived unless set."""
     prompt: Annotated[Text | None, DATA] = None
     """The prompt's column, where it cannot be recognised."""
     completion: Annotated[Text | None, DATA] = None
@@ -78,8 +82,8 @@ class Data(Section):
     """The split of a hub data set or a folder. `all` takes every file of a folder."""
     revision: Annotated[Text | None, DATA] = None
     """The revision of a hub data set. Pinned at launch."""
-    pack: Annotated[bool, DATA | SPEED] = True
-    """Fill each sequence with several examples, which do not attend to each other."""
+    pack: Annotated[bool | None, DATA | SPEED] = None
+    """Fill each sequence with several examples, which do not attend to each other. Derived unless set."""
     eval_fraction: Annotated[Share, DATA] = 0.0
     """The share of rows held out for the evaluation loss."""
     eval_path: Annotated[Text | None, DATA] = None
@@ -88,6 +92,8 @@ class Data(Section):
     """The split of `eval_path`. Default: the one for validation, or else for testing."""
     max_rows: Annotated[Count | None, DATA] = None
     """Use only the first rows of each source."""
+    sample_rows: Annotated[Count | None, DATA] = None
+    """Use only about so many rows of each source, spread over all of it."""
     chat_template: Annotated[Text | None, DATA] = None
     """A Jinja file, or a model to take the template from. Default: the tokenizer's."""
     add_tokens: Annotated[tuple[Text, ...], Listed, DATA] = ()
@@ -99,8 +105,12 @@ class Data(Section):
         if not self.mix:
             own = self.model_dump(include=set(DataSource.model_fields))
             return (DataSource.model_construct(**own),) if self.path else ()
-        limits = (min(filter(None, (each.max_rows, self.max_rows)), default=None) for each in self.mix)
-        return tuple(each.model_copy(update={"max_rows": most}) for each, most in zip(self.mix, limits, strict=True))
+
+        def least(each: DataSource, limit: str) -> int | None:
+            return min(filter(None, (getattr(each, limit), getattr(self, limit))), default=None)
+
+        limits = "max_rows", "sample_rows"
+        return tuple(each.model_copy(update={limit: least(each, limit) for limit in limits}) for each in self.mix)
 
     def with_sources(self, change: Callable[[DataSource], dict[str, object]]) -> Self:
         """With the settings that `change` gives for each source, wherever that is written."""
@@ -113,17 +123,19 @@ class Train(Section):
     steps: Annotated[Count | None, WORK] = None
     """Optimizer steps. Set this or `epochs`."""
     epochs: Annotated[Positive | None, WORK] = None
-    """Passes over the data. One, where neither this nor `steps` is set."""
-    batch_size: Annotated[Count, WEIGHTS | SPEED] = 8
-    """Sequences per optimizer step, over all ranks."""
+    """Passes over the data. Derived where neither this nor `steps` is set."""
+    batch_size: Annotated[Count | None, WEIGHTS | SPEED] = None
+    """Sequences per optimizer step, over all ranks. Derived unless set."""
     learning_rate: Annotated[Positive | None, TUNING] = None
-    """The peak rate. Default: 2e-4 for LoRA and QLoRA, 2e-5 for `full`, 3e-4 for `pretrain`; a fortieth for `dpo`."""
+    """The peak rate. Derived unless set."""
     schedule: Annotated[Literal["cosine", "linear", "constant"], Lowered, TUNING] = "cosine"
     """How the rate decays after warm-up."""
+    min_learning_rate: Annotated[float, Field(ge=0), TUNING] = 0.0
+    """The rate that it decays to."""
     warmup_steps: Annotated[Natural | None, TUNING] = None
-    """Steps of linear warm-up. Set this or `warmup_ratio`."""
+    """Steps of linear warm-up. Derived where neither this nor `warmup_ratio` is set."""
     warmup_ratio: Annotated[float | None, Field(ge=0, le=1), TUNING] = None
-    """Warm-up as a share of the steps, rounded up. Default: 3%, rounded down."""
+    """Warm-up as a share of the steps, rounded up."""
     weight_decay: Annotated[float, Field(ge=0), TUNING] = 0.0
     """AdamW's decay, on matrices only."""
     max_grad_norm: Annotated[float, Field(ge=0), TUNING] = 1.0
@@ -131,7 +143,11 @@ class Train(Section):
     seed: Annotated[Natural, WEIGHTS] = 0
     """Seeds the initial weights, dropout and the order of the data."""
     eval_every_steps: Annotated[Count | None, WORK] = None
-    """Steps between evaluations of the held-out rows. Default: at the end only."""
+    """Steps between evaluations of the held-out rows. Derived unless set. The best step is always kept."""
+    evals_per_epoch: Annotated[Count | None, WORK] = None
+    """Evaluations in each pass over the data, where `eval_every_steps` is unset."""
+    early_stop: Annotated[Count | None, WORK] = None
+    """End after so many evaluations without a lower held-out loss. The result is then the best step."""
     micro_batch_size: Annotated[Count | None, SPEED] = None
     """Sequences per forward pass on one GPU. Planned unless set."""
     activation_checkpointing: Annotated[bool | None, SPEED] = None
@@ -158,17 +174,22 @@ class Lora(Section):
     rank: Annotated[Count, WEIGHTS | SPEED] = 16
     """The adapters' rank."""
     alpha: Annotated[Positive | None, WEIGHTS] = None
-    """The adapters' scale. Default: twice the rank."""
-    dropout: Annotated[Share, WEIGHTS] = 0.05
+    """The adapters' scale. Default: 32 at any rank, or 8 for rsLoRA."""
+    dropout: Annotated[Share, WEIGHTS] = 0.0
     """Dropout on the adapters' input."""
     targets: Annotated[tuple[Text, ...], Listed, WEIGHTS | SPEED] = ()
     """Names of the modules to adapt. Default: every linear layer but the output."""
-    experts: Annotated[bool, WEIGHTS | SPEED | IF_SET] = False
-    """Give each expert of a mixture an adapter too. Needs `lora.dropout: 0`."""
+    experts: Annotated[bool | None, WEIGHTS | SPEED | IF_SET] = None
+    """Give each expert of a mixture an adapter too. Default: yes, unless there are `targets`, dropout or DoRA."""
     use_dora: Annotated[bool, WEIGHTS | SPEED | IF_SET] = False
     """DoRA: also learn the length of each adapted row."""
     use_rslora: Annotated[bool, WEIGHTS] = False
     """rsLoRA: divide `alpha` by the rank's square root, and not by the rank."""
+
+    @property
+    def alpha_or_usual(self) -> float:
+        """The two usual values give the same scale at rank 16."""
+        return self.alpha or (USUAL_ALPHA / 4 if self.use_rslora else USUAL_ALPHA)
 
     def as_first_released(self) -> "Lora":
         """Then `all-linear` counted only by itself."""
@@ -207,7 +228,7 @@ class Eval(Section):
     """The configuration of a hub data set."""
     split: Annotated[Text | None, TUNING] = None
     """The split of `path`. Default: the one for validation, or else for testing."""
-    max_rows: Annotated[Count, Field(le=10_000), TUNING] = 100
+    max_rows: Annotated[Count, Field(le=MAX_EVAL_ROWS), TUNING] = 100
     """Use only the first rows, also of each of `tasks`."""
     max_new_tokens: Annotated[Count, Field(le=32_768), TUNING] = 256
     """Where an answer is cut off."""
@@ -297,7 +318,7 @@ class SweepSettings(Section):
     steps: Annotated[Count, SHARED] = 100
     """Optimizer steps in a trial; at most `train.steps`."""
     rows: Annotated[Count, SHARED] = 10_000
-    """A trial uses only the first rows of the data."""
+    """A trial uses only about so many rows, spread over all of the data."""
     parallel: Annotated[Count, Field(le=32), LIVE | SHARED] = 2
     """The most trials that run at once."""
     early_stop: Annotated[bool, LIVE | SHARED] = True
@@ -351,9 +372,15 @@ class Recipe(Section):
 
     @property
     def sequence_tokens(self) -> int:
-        """The most that a sequence holds."""
-        assert self.data
+        """The most that a sequence holds. The recipe must be settled."""
+        assert self.data and self.data.seq_len
         return self.data.seq_len * self.training.objective.sides
+
+    @property
+    def batch_size(self) -> int:
+        """The recipe must be settled."""
+        assert self.train.batch_size
+        return self.train.batch_size
 
     @property
     def merges_adapter(self) -> bool:

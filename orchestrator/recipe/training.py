@@ -28,7 +28,7 @@ OBJECTIVES: dict[ObjectiveName, Objective] = {"sft": SFT, "dpo": DPO}
 @dataclass(frozen=True)
 class Training:
     name: str  # For people.
-    learning_rate: float = 0.0  # Where the recipe sets none.
+    learning_rate: float = 0.0  # For a model of width 4,096, where the recipe sets none.
     adapter: bool = False  # Only adapters learn, on frozen weights.
     quantised: bool = False  # The frozen weights have 4 bits.
     from_scratch: bool = False  # The weights start random, so the model's own are never read.
@@ -44,8 +44,8 @@ class Training:
 
 OWN_SCRIPT = Training("own script")
 METHODS: dict[Method, Training] = {
-    "lora": Training("lora", 2e-4, adapter=True, lighter=("qlora",)),
-    "qlora": Training("qlora", 2e-4, adapter=True, quantised=True),
+    "lora": Training("lora", 3e-4, adapter=True, lighter=("qlora",)),
+    "qlora": Training("qlora", 3e-4, adapter=True, quantised=True),
     "full": Training("full", 2e-5, lighter=("lora", "qlora")),
     "pretrain": Training("pretrain", 3e-4, from_scratch=True),
 }

@@ -63,7 +63,7 @@ def _results(store: Store, status: Status) -> dict[str, str]:
     }
     losses = {"loss": status.beat and status.beat.loss, "held-out loss": status.eval_loss}
     found |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
-    if evaluation := latest_evaluation(store, status.spec.name, status.state.step):
+    if evaluation := latest_evaluation(store, status.spec.name, status.state.result_step or status.state.step):
         found |= {
             f"{evaluation.order.source}: {name}".lstrip(": "): tuned for name, _, tuned in Scored(evaluation).rows()
         }

@@ -61,7 +61,8 @@ def read_facts(store: Store, run: str) -> RunFacts:
     checkpoints = sorted(step for step in steps if step)
     line = attempt(lambda store, _: ancestors(store, status.spec)) or ()
     parts = metrics.result(), gpus.result(), events, checkpoints, log_tail.result() or []
-    return RunFacts(status, *parts, problems, line, latest_evaluation(store, run, status.state.step))
+    evaluation = latest_evaluation(store, run, status.state.result_step or status.state.step)
+    return RunFacts(status, *parts, problems, line, evaluation)
 
 
 def _log_tail(status: Status, store: Store, run: str) -> list[str]:

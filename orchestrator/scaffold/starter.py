@@ -12,18 +12,16 @@ import yaml
 from orchestrator import hub
 from orchestrator.data import prepare
 from orchestrator.errors import InputError, OrchError
-from orchestrator.models.config import model_config, positions
+from orchestrator.models.config import model_config
 from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.load import name_for
 from orchestrator.scaffold.files import check_is_free, write_recipe
 
 _TEMPLATE = Path(__file__).with_name("starter.txt")
 _SAMPLE_ROWS = 200
-_SEQ_LEN = 2048
 _LORA = """
 lora:
   rank: 16                      # higher learns more, and takes more memory
-  dropout: 0.05
 """
 
 
@@ -44,11 +42,11 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
     for flag, location in (("--model", recipe.model), ("--data", recipe.data.path)):
         if os.path.isabs(location) and not os.path.exists(location):
             raise InputError(f"{flag}: there is no file or folder {location}.")
-    seq_len, read_as, warnings = _SEQ_LEN, None, []
+    read_as, warnings = None, []
     try:
-        seq_len = min(positions(model_config(recipe)) or _SEQ_LEN, _SEQ_LEN)
+        model_config(recipe)  # It raises if the model cannot be read.
         if os.path.isabs(recipe.data.path):
-            sample = override(recipe, [f"data.max_rows={_SAMPLE_ROWS}", f"data.seq_len={seq_len}"])
+            sample = override(recipe, [f"data.max_rows={_SAMPLE_ROWS}"])
             read_as = "; ".join(prepare(sample).summary.shapes)
     except OrchError as error:
         warnings.append(str(error))
@@ -59,8 +57,6 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
         model=_scalar(seen_from(path, recipe.model)),
         method=f"{recipe.training.name:<22}",
         data=_scalar(seen_from(path, recipe.data.path)),
-        seq_len=f"{seq_len:<19}",
-        learning_rate=f"{recipe.training.learning_rate:.0e}".replace("e-0", "e-"),
         lora=_LORA if recipe.training.adapter else "",
     )
     return Starter(write_recipe(path, text, {}), read_as, warnings)

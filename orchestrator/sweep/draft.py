@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator import planning
+from orchestrator.defaults.training import settle, total_steps, unsettled
 from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.request import GroupRequest
 from orchestrator.launch import Draft
@@ -13,7 +14,7 @@ from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
 from orchestrator.providers.registry import traits_of, with_provider
 from orchestrator.recipe import Recipe, load_recipe, override
-from orchestrator.recipe.keys import affects, differences
+from orchestrator.recipe.keys import affects, differences, value_of
 from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
 from orchestrator.recipe.values import MAX_NAME_LENGTH
 from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
@@ -28,6 +29,7 @@ from orchestrator.units import usd
 
 _LIGHT = WEIGHTS | TUNING | SCRIPT  # Trials that differ in nothing else share their data and their plan.
 _BUDGET_MARGIN = 2.0
+_FORMERLY_FIXED = ("data.seq_len", "data.pack", "train.batch_size", "lora.experts")
 _LONGEST_SUFFIX = len(f"-trial-{space.MAX_TRIALS}")
 
 
@@ -41,6 +43,7 @@ class SweepRequest(GroupRequest):
     provider: str | None = None
     prices: Path | None = None
     preempt_at: Sequence[int] = ()
+    has_former_defaults: bool = False
 
     def recipe(self, *sets: str) -> Recipe:
         return load_recipe(self.path, [*self.sets, *sets])
@@ -67,28 +70,31 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     drawn = list(space.draw(section, recipe.train.seed))
     width = len(str(len(drawn)))
     trials = [Trial(run=f"{recipe.name}-trial-{n:0{width}}", values=values) for n, values in enumerate(drawn, 1)]
-    recipes = [_trial_recipe(request, trial) for trial in trials]
+    recipes = [_whole_recipe(request, trial) for trial in trials]
 
     shared: dict[tuple[str, ...], Draft] = {}
     drafts = []
-    for trial, short in zip(trials, recipes, strict=True):
+    for trial, whole in zip(trials, recipes, strict=True):
         light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
         heavy = tuple(value for key, value in trial.values.items() if key not in light)
         if heavy not in shared:
-            shared[heavy] = _prepare_trial(request, recipe.name, short, progress)
+            shared[heavy] = _prepare_trial(request, recipe.name, whole, trial, progress)
         spec = shared[heavy].spec
         check_name_is_free(shared[heavy].store, trial.run)
         threads = spec.threads and max(1, spec.threads // min(section.parallel, len(trials)))
-        own = override(spec.recipe, [f"name={trial.run}", *space.as_sets(light)])
+        as_written = unsettled(spec.recipe, spec.derived or ())
+        own, derived = settle(
+            override(as_written, [f"name={trial.run}", *space.as_sets(light)]), spec.data, whole.train
+        )
         if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
             raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
-        drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, threads=threads)))
+        drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, derived=derived, threads=threads)))
 
     estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan and draft.spec.billed)
     fallback_usd = max(draft.spec.budget_usd or 0.0 for draft in drafts)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
     sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
-    sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd)
+    sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
     return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd, drafts[0].spec)])
 
 
@@ -123,6 +129,17 @@ def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
     return store, load_sweep(store, request.recipe().name)
 
 
+def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
+    """A sweep from before defaults were derived goes on with the former ones, and so does its winner."""
+    if stored.derives:
+        return request
+    recipe = request.recipe()
+    unset = [key for key in _FORMERLY_FIXED if value_of(recipe, key) is None]
+    unset += [] if "dropout" in recipe.lora.model_fields_set else ["lora.dropout"]
+    sets = [f"{key}={value}" for key in unset if (value := value_of(stored.recipe, key)) is not None]
+    return replace(request, sets=[*request.sets, *sets], has_former_defaults=True)
+
+
 def continued(stored: Sweep, request: SweepRequest) -> Sweep:
     """The stored sweep with what may change on the way, such as its budget, since no trial was planned with it."""
     stored.check_known()
@@ -138,22 +155,37 @@ def continued(stored: Sweep, request: SweepRequest) -> Sweep:
     return stored.but(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
 
 
-def _trial_recipe(request: SweepRequest, trial: Trial) -> Recipe:
+def _whole_recipe(request: SweepRequest, trial: Trial) -> Recipe:
     try:
-        full = request.recipe(*space.as_sets(trial.values))
+        return request.recipe(*space.as_sets(trial.values))
     except InputError as error:
         cause = str(error).replace("--set: ", "")
         raise InputError(
             f"sweep.parameters gives a trial {', '.join(space.as_sets(trial.values))}:\n{cause}"
         ) from error
-    return override(full.without_limits(), [f"name={trial.run}", *space.shortening(full, space.section_of(full))])
 
 
-def _prepare_trial(request: SweepRequest, sweep: str, recipe: Recipe, progress: Callable[[str], None]) -> Draft:
-    draft = request.prepare(sweep, recipe, progress, request.preempt_at)
-    if draft.spec.data and not draft.spec.data.eval_sequences:
+def _trial_recipe(whole: Recipe, trial: Trial, whole_steps: int | None = None) -> Recipe:
+    sets = space.shortening(whole, space.section_of(whole), whole_steps)
+    return override(whole.without_limits(), [f"name={trial.run}", *sets])
+
+
+def _prepare_trial(
+    request: SweepRequest, sweep: str, whole: Recipe, trial: Trial, progress: Callable[[str], None]
+) -> Draft:
+    def prepared(whole_steps: int | None) -> Draft:
+        recipe = _trial_recipe(whole, trial, whole_steps)
+        return request.prepare(sweep, recipe, progress, request.preempt_at, whole=whole.train)
+
+    draft = prepared(None)
+    if (data := draft.spec.data) is None:
+        return draft
+    if not data.eval_sequences:
         raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
-    return draft
+    # A trial that went on for longer than the winner will would be ranked by how it overfits.
+    as_whole = draft.spec.recipe.changed("train", steps=whole.train.steps, epochs=whole.train.epochs)
+    whole_steps = math.ceil(total_steps(settle(as_whole, data).recipe, data) / data.sampled_share)
+    return prepared(whole_steps) if whole_steps < (draft.spec.recipe.train.steps or 0) else draft
 
 
 def _check_size(request: SweepRequest, recipe: Recipe) -> None:
@@ -161,7 +193,8 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     trials = space.count(section)
     if trials <= space.MAX_TRIALS:
         return
-    first = _trial_recipe(request, Trial(run="trial", values=next(space.draw(section, 0))))
+    trial = Trial(run="trial", values=next(space.draw(section, 0)))
+    first = _trial_recipe(_whole_recipe(request, trial), trial)
     cost = ""
     try:
         if options := planning.plan(first, prices=request.prices).options:

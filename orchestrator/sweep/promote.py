@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.defaults.training import unsettled
 from orchestrator.errors import OrchError
 from orchestrator.home import replacing
 from orchestrator.launch import Draft
 from orchestrator.recipe import Recipe, dump_recipe, override
+from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import differences, setting_of
 from orchestrator.runs.records import find_spec
 from orchestrator.runs.store import Store
@@ -24,6 +26,7 @@ def promoted_name(sweep: str) -> str:
 def winning_recipe(request: SweepRequest, best: TrialResult) -> Recipe:
     """The user's recipe with the winner's values: all the data, all the steps, its own market."""
     recipe = request.recipe(*as_sets(best.values))
+    recipe = with_former_defaults(recipe) if request.has_former_defaults else recipe
     return override(recipe, ["sweep=null", f"name={promoted_name(recipe.name)}"])
 
 
@@ -50,7 +53,8 @@ def prepare_promotion(
     recipe, sweep = winning_recipe(request, best), request.recipe().name
     started = find_spec(store, recipe.name)
     if started and started.group == sweep:
-        if differences(started.recipe, recipe).keys() & set(map(setting_of, best.values)):
+        as_written = unsettled(started.recipe, started.derived or ())
+        if differences(as_written, recipe).keys() & set(map(setting_of, best.values)):
             raise OrchError(
                 f"{recipe.name} exists, with an earlier winner's settings. Delete it, or launch the recipe."
             )

@@ -18,6 +18,7 @@ class Sweep(HoldsRecipe):
     trials: tuple[Trial, ...]
     budget_usd: float | None = None  # None only where nothing costs money.
     launched_by: str | None = None
+    derives: bool = False  # What its recipe leaves unset is derived. Until version 0.3, that had fixed defaults.
 
 
 class Charge(Record):

@@ -70,8 +70,8 @@ def as_sets(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 
 
-def shortening(recipe: Recipe, section: SweepSettings) -> list[str]:
-    """The `--set` options that make a trial of a recipe. A swept key keeps its value."""
+def shortening(recipe: Recipe, section: SweepSettings, whole_steps: int | None = None) -> list[str]:
+    """The `--set` options that make a trial of a recipe, whose run has `whole_steps`. A swept key keeps its value."""
     train = recipe.train
     settings: dict[str, object] = {
         "sweep": "null",
@@ -79,15 +79,16 @@ def shortening(recipe: Recipe, section: SweepSettings) -> list[str]:
         "compute.market": "spot" if recipe.compute.market == "spot" else "auto",
         "compute.spot_max_hours": Compute().spot_max_hours,
         "notify.webhook": "null",
+        "train.early_stop": "null",
         "checkpoint.keep": 1,
         "checkpoint.keep_every_steps": "null",
     }
     if recipe.data and not recipe.command:
         steps = train.steps if "train.steps" in section.parameters else None
-        steps = steps or min(section.steps, train.steps or section.steps)
+        steps = steps or min(section.steps, train.steps or whole_steps or section.steps)
         has_own_evaluation = recipe.data.eval_path or any(each.eval_path for each in recipe.data.mix)
         settings |= {
-            "data.max_rows": min(section.rows, recipe.data.max_rows or section.rows),
+            "data.sample_rows": min(section.rows, recipe.data.sample_rows or section.rows),
             "data.eval_fraction": recipe.data.eval_fraction or (0.0 if has_own_evaluation else EVAL_FRACTION),
             "train.eval_every_steps": math.ceil(steps / EVALUATIONS),
         }

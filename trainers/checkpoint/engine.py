@@ -9,6 +9,7 @@ from dataclasses import replace
 from orchestrator.background import start_thread
 from orchestrator.runs.checkpoints.manifest import Manifest, Place, commit
 from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.runs.store import Store, StoreError
@@ -67,6 +68,7 @@ class Checkpointer:
         self._released.set()
         self._crash: BaseException | None = None
         self._counting = threading.Lock()
+        self.standing: Standing | None = None  # For the manifest of the next save.
         self.error: StoreError | None = None  # Why the last save failed.
         self.committed_step: int | None = None  # Restored ones included.
         self.stall_s = 0.0  # How long the last save has held training up.
@@ -104,6 +106,12 @@ class Checkpointer:
             self.downloaded_bytes += restored.manifest.bytes
         return restored
 
+    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> Restored:
+        """Fill the live tensors from this checkpoint and no other. Raises Damaged."""
+        self.wait()
+        self.downloaded_bytes += manifest.bytes
+        return self._restorer.load(manifest, state)
+
     def warm(self, state: State) -> None:
         """Make the buffer ready in the background, so that the first save is as quick as the others."""
         pieces = [*state.pieces, *state.volatile]
@@ -130,7 +138,7 @@ class Checkpointer:
             snapshot = Snapshot(state)
             self._released = snapshot.released
             self._pace.started(time.monotonic())
-            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot)
+            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot, self.standing)
         else:
             if self._pace.retry_at is None:
                 self._warn(f"Skipped the save of step {step}: the store is still busy with the last. Training goes on.")
@@ -186,10 +194,10 @@ class Checkpointer:
             self._pace.waited(began, time.monotonic())
         return not self._in_flight
 
-    def _fly(self, place: Place, snapshot: Snapshot) -> None:
+    def _fly(self, place: Place, snapshot: Snapshot, standing: Standing | None) -> None:
         try:
             try:
-                manifest = self._write(place, snapshot)
+                manifest = self._write(place, snapshot, standing)
             except StoreError as error:
                 self.error = error.with_traceback(None)
                 self._pace.failed(time.monotonic())
@@ -206,7 +214,7 @@ class Checkpointer:
         finally:
             snapshot.close()
 
-    def _write(self, place: Place, snapshot: Snapshot) -> Manifest:
+    def _write(self, place: Place, snapshot: Snapshot, standing: Standing | None) -> Manifest:
         ranks = self._background_ranks
 
         def upload_own() -> bytes:
@@ -222,6 +230,7 @@ class Checkpointer:
         def commit_all() -> bytes:
             milestone = is_milestone(place.step, self._keep_every_steps)
             manifest = manifest_of(place, [Uploaded.model_validate_json(report) for report in reports], milestone)
+            manifest = manifest.but(standing=standing)
             commit(self._store, manifest)
             return codec.encode(manifest)
 

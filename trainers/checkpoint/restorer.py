@@ -61,7 +61,7 @@ class Restorer:
         while chosen := self._ranks.first(choose):
             manifest = Manifest.model_validate_json(chosen)
             try:
-                return self._load(manifest, state)
+                return self.load(manifest, state)
             except Damaged as error:
                 recovery.reject(manifest, str(error))
         return None
@@ -70,7 +70,7 @@ class Restorer:
         rank = self._ranks.rank if manifest.ranks == self._ranks.count else None
         return Reader(self._store, manifest, rank, self._on_read)
 
-    def _load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> Restored:
+    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> Restored:
         ranks = self._ranks
         readers: list[Reader] = []
         ranks.each(lambda: readers.append(self._open(manifest)))

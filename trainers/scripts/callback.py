@@ -14,7 +14,8 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator.errors import InputError
-from orchestrator.runs.checkpoints import Manifest, restore_folder
+from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
+from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.locate import StoreName
 from trainers.ranks import Ranks
 from trainers.scripts.standalone import STOPPED_EXIT_CODE, script_session
@@ -52,7 +53,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
             script_session, store, name, every_steps=every_steps, every_minutes=every_minutes, keep=keep
         )
         self._pending: AfterStep | None = None
-        self._ours = self._trained = False
+        self._ours = self._trained = self._training = False
         self._asked_at, self._tokens, self._saved_step = 0.0, 0, -1
         trainer.train = wraps(trainer.train)(lambda *args, **options: self._run(*args, **options))
 
@@ -82,7 +83,9 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         else:
             folder = Path(self._ranks.first(lambda: os.fsencode(self._download(session))).decode())
         latest = get_last_checkpoint(str(folder)) if folder.is_dir() else None
-        if latest and args.load_best_model_at_end and args.local_process_index == 0:
+        if latest:
+            session.standing = Standing.model_validate_json(self._ranks.first(lambda: _stored_standing(session)))
+        if latest and _has_own_best(args) and args.local_process_index == 0:
             for kept in folder.glob("checkpoint-*"):  # The Trainer looks for its best in output_dir.
                 if not (target := Path(args.output_dir, kept.name)).exists():
                     mirror(kept, target, session.warn)
@@ -100,7 +103,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         batches = len(train_dataloader) if _has_length(train_dataloader) else 0
         steps_per_epoch = -(-batches // args.gradient_accumulation_steps) or None
         self._session.begin(state.global_step, state.max_steps, steps_per_epoch)
-        self._tokens = state.num_input_tokens_seen
+        self._tokens, self._training = state.num_input_tokens_seen, True
         if state.best_global_step and (best := _folder(args, state.best_global_step)).is_dir():
             state.best_model_checkpoint = str(best)
         if state.global_step >= state.max_steps:  # Resumed inside an epoch, the Trainer would take one step too many.
@@ -128,12 +131,12 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         step, pending, self._pending = state.global_step, self._pending, None
         decision = pending if pending and pending.step == step else AfterStep(step, save="due")
         self._ranks.any()  # Every rank has written its files.
-        steps = {step, state.best_global_step or step} if args.load_best_model_at_end else {step}
+        steps = {step, state.best_global_step or step} if _has_own_best(args) else {step}
         folders = [_folder(args, each) for each in steps if _folder(args, each).is_dir()]
         self._saved_step = step
         if not self._session.act(decision, lambda: Written(folders, time.monotonic() - self._asked_at)):
             raise SystemExit(STOPPED_EXIT_CODE)
-        if self._ours and args.should_save and not args.load_best_model_at_end and decision.save != "last":
+        if self._ours and args.should_save and not _has_own_best(args) and decision.save != "last":
             shutil.rmtree(_folder(args, step), ignore_errors=True)  # The script did not plan its disk for these.
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -141,8 +144,13 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
             numbers = {name: float(value) for name, value in logs.items() if isinstance(value, int | float)}
             self._session.log(state.global_step, numbers)
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
         self._asked_at = time.monotonic()
+        if self._training and "eval_loss" in metrics and self._session.is_best(state.global_step, metrics["eval_loss"]):
+            self._ours, control.should_save = self._ours or not control.should_save, True
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._training = False
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self._trained:
@@ -158,6 +166,16 @@ def _check(trainer: Any) -> None:
         raise InputError(
             "OrchCallback commits node 0's files only, so it cannot save state sharded over several nodes."
         )
+
+
+def _has_own_best(args: Any) -> bool:
+    """Returns whether the Trainer tracks a best checkpoint, which it then expects to find in output_dir."""
+    return bool(args.load_best_model_at_end or args.metric_for_best_model)
+
+
+def _stored_standing(session: Session) -> bytes:
+    latest = list_checkpoints(session.patient_store, session.spec.name)[-1:]
+    return next((each.standing for each in latest if each.standing), Standing()).model_dump_json().encode()
 
 
 def _folder(args: Any, step: int) -> Path:
@@ -187,6 +205,7 @@ class FolderSaver(Uploader):
         self._session = session
         self.save_s: float | None = None
         self.stall_s = 0.0
+        self.standing: Standing | None = None
 
     @property
     def moved_bytes(self) -> int:
@@ -200,7 +219,8 @@ class FolderSaver(Uploader):
                 staging = self._stage(state.folders, self._session.scratch)
             except OSError:  # The scratch disk is full. Beside the Trainer's own folder, hard links need no room.
                 staging = self._stage(state.folders, state.folders[0].parent)
-            self.add(Staged(step, staging, self._committed, since=time.monotonic() - state.took_s))
+            since = time.monotonic() - state.took_s
+            self.add(Staged(step, staging, self._committed, since=since, standing=self.standing))
         return True
 
     def save_durably(self, step: int, state: Written, patience_s: float) -> None:

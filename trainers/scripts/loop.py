@@ -5,7 +5,10 @@ from types import TracebackType
 from typing import Self, SupportsFloat
 
 from orchestrator.errors import InputError
+from orchestrator.runs.checkpoints import Manifest
 from orchestrator.runs.locate import StoreName
+from orchestrator.runs.records import codec
+from trainers.ranks import Ranks
 from trainers.scripts.registered import Registered, Stateful
 from trainers.scripts.standalone import STOPPED_EXIT_CODE, script_session
 
@@ -92,6 +95,20 @@ class Loop:
             if not (self._overlap and self._registered.only_optimizers_change_it):
                 session.before_update()
         session.settle()  # What follows the loop may change the state, which a second try at saving would read.
+
+    def load_best(self) -> int:
+        """Gives the state the values of the step with the lowest `eval_loss`, and returns that step."""
+        session = self._session
+        if not self._entered or self._in_step:
+            raise InputError("Call loop.load_best() after the steps, inside `with Loop(...) as loop:`.")
+        session.wait_for_save()
+        chosen = Ranks().first(lambda: codec.encode(best) if (best := session.best_checkpoint()) else None)
+        if not chosen:
+            raise InputError("No saved step has an eval_loss. Report it inside a step: loop.log(eval_loss=loss).")
+        manifest = Manifest.model_validate_json(chosen)
+        self._registered.load(session.checkpointer.load(manifest, self._registered.to_fill), session.warn)
+        session.downloaded(0 if session.rank else manifest.bytes)
+        return manifest.step
 
     def log(self, values: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat) -> None:
         """Numbers for this step. `orch` shows `loss` and `eval_loss`, and derives the speed from `tokens`."""

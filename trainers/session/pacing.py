@@ -18,7 +18,7 @@ _LONG_STEP_S = 1.0  # Beside such a step a vote costs nothing, while acting a st
 @dataclass(frozen=True)
 class AfterStep:
     step: int
-    save: Literal["due", "last", "before_stop", "overdue"] | None = None  # Overdue: saves have failed for too long.
+    save: Literal["due", "best", "last", "before_stop", "overdue"] | None = None  # Overdue: saves have long failed.
     stop: StopReason | None = None
 
 
@@ -27,7 +27,8 @@ class _Vote(NamedTuple):
     no_time_to_save: int
     due: int  # The number of the save that is due, so that a vote which arrives after that save is void.
     overdue: int
-    long_steps: int
+    at_once: int  # Later votes are waited for.
+    best_step: int
 
 
 class Pacer:
@@ -37,13 +38,16 @@ class Pacer:
         self._rules, self._total_steps, self._steps_per_epoch = rules, total_steps, steps_per_epoch
         self._saves = 0
         self._saved_at = self._stepped_at = time.monotonic()
-        self._long_steps = False
+        self._at_once = False
 
     def saved(self) -> None:
         self._saves += 1
         self._saved_at = time.monotonic()
 
-    def decide(self, step: int, control: Control, *, interval_s: float, save_s: float, unsaved_s: float) -> AfterStep:
+    def decide(
+        self, step: int, control: Control, *, interval_s: float, save_s: float, unsaved_s: float, best_step: int = 0
+    ) -> AfterStep:
+        """`best_step` is for a script, which may tell only one rank its held-out loss."""
         now, interval_s = time.monotonic(), min(interval_s, control.save_every_s or interval_s)
         mine = _Vote(
             stop=_STOPS.index(control.stop),
@@ -51,7 +55,8 @@ class Pacer:
             no_time_to_save=control.gone_at is not None and 0 < control.gone_at - time.time() < save_s,
             due=self._saves + 1 if now - self._saved_at >= interval_s else 0,
             overdue=self._saves + 1 if unsaved_s > self._rules.max_unsaved_minutes * 60 else 0,
-            long_steps=now - self._stepped_at > _LONG_STEP_S,
+            at_once=now - self._stepped_at > _LONG_STEP_S or best_step > 0,
+            best_step=best_step,
         )
         self._stepped_at = now
         vote = self._agree(mine)
@@ -64,6 +69,8 @@ class Pacer:
             return AfterStep(step, save=None if vote.no_time_to_save else "before_stop", stop=stop)
         if vote.overdue > self._saves:
             return AfterStep(step, save="overdue")
+        if vote.best_step == step > 0:
+            return AfterStep(step, save="best")
         due = vote.due > self._saves or intervals.due_by_step(self._rules, step, self._steps_per_epoch)
         return AfterStep(step, save="due" if due else None)
 
@@ -75,8 +82,8 @@ class Pacer:
     def _agree(self, mine: _Vote) -> _Vote:
         """Between short steps a vote travels while the ranks work, and counts a step later."""
         numbers, self._in_flight = self.drain(), self.ranks.vote(mine)
-        if self._long_steps or self.ranks.count == 1:
+        if self._at_once or self.ranks.count == 1:
             numbers = self.drain()
         vote = _Vote(*(numbers or [0] * len(mine)))
-        self._long_steps = bool(vote.long_steps)
+        self._at_once = bool(vote.at_once)
         return vote

@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING, Any, Self
 from orchestrator.errors import OrchError
 from orchestrator.runs import intervals
 from orchestrator.runs.checkpoints import Manifest
+from orchestrator.runs.checkpoints.catalog import choose_checkpoint, list_checkpoints
+from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.outputs import put_output
 from orchestrator.runs.records import AttemptKeys, Outcome, Phase, Shape, StopReason
 from orchestrator.runs.store import Store, StoreError, open_store
@@ -56,6 +58,8 @@ class Session:
         self._usage = RankUsage()
         self._last_save: tuple[int, Any] | None = None
         self._save_bytes = 0
+        self._saved_step: int | None = None
+        self.standing = Standing()
 
     @classmethod
     def from_env(cls) -> Self:
@@ -142,7 +146,8 @@ class Session:
         return restored
 
     def restored(self, manifest: Manifest) -> None:
-        self._save_bytes = manifest.bytes
+        self._save_bytes, self._saved_step = manifest.bytes, manifest.step
+        self.standing = manifest.standing or Standing()
         if self.rank == 0:
             status = {"checkpoint_step": manifest.step, "checkpoint_bytes": manifest.bytes}
             self._link.send(Report(status=status, downloaded_bytes=manifest.bytes))
@@ -159,6 +164,26 @@ class Session:
     def began_with(self, eval_loss: float) -> None:
         self._status(eval_loss_before=eval_loss)
 
+    def is_best(self, step: int, eval_loss: float) -> bool:
+        """Notes a step's held-out loss, and returns whether the step must be saved for it."""
+        self.standing = self.standing.after(step, eval_loss)
+        return self.standing.best_step == step != self._saved_step
+
+    def save_now(self, decision: AfterStep, state: Callable[[], Any]) -> None:
+        """For a step that has been reported already. It does nothing if that step is saved."""
+        if decision.step != self._saved_step:
+            self._save(decision, state, force=True)
+
+    def best_checkpoint(self) -> Manifest | None:
+        """Returns the stored one with the lowest held-out loss. Call once no save is in flight."""
+        store, run = self.patient_store, self.spec.name
+        step = self.standing.best_among({manifest.step for manifest in list_checkpoints(store, run)})
+        return None if step is None else choose_checkpoint(store, run, step)
+
+    def ends_with(self, step: int, eval_loss: float) -> None:
+        """The run's result is this step, which need not be its last."""
+        self._status(result_step=step, eval_loss=eval_loss)
+
     def after_step(self, step: int, metrics: Mapping[str, float], state: Callable[[], Any]) -> bool:
         """Report, and save if it is time. False means stop now; what could be saved has been."""
         return self.act(self.decide(step, metrics), state)
@@ -171,15 +196,16 @@ class Session:
         control = self._link.control()
         if self._terminated and not control.stop:
             control = Control(stop="notice")
-        saver = self.saver
-        return self._pacer.decide(
-            step, control, interval_s=self._interval_s(), save_s=saver.save_s or 0.0, unsaved_s=saver.unsaved_s
-        )
+        if "eval_loss" in metrics:
+            self.standing = self.standing.after(step, metrics["eval_loss"])
+        saver, best_step = self.saver, self.standing.best_step if self.rank == 0 and self.spec.recipe.command else None
+        times = {"interval_s": self._interval_s(), "save_s": saver.save_s or 0.0, "unsaved_s": saver.unsaved_s}
+        return self._pacer.decide(step, control, best_step=best_step or 0, **times)
 
     def act(self, decision: AfterStep, state: Callable[[], Any]) -> bool:
         drill = decision.step in self.attempt.kill_after_steps
         if decision.save:
-            self._save(decision, state, force=drill or decision.save == "last")
+            self._save(decision, state, force=drill or decision.save in ("best", "last"))
         if drill:
             self._be_killed()
         self.stopped = decision.stop
@@ -259,14 +285,17 @@ class Session:
 
     def _save(self, decision: AfterStep, state: Callable[[], Any], *, force: bool) -> None:
         current = state()
+        self.saver.standing = self.standing if self.standing.evaluated_step else None
         if self.rank == 0:
             self._link.send(Report(saving=True))  # Until the next commit, which may come before `save` returns.
-        if decision.save in ("due", "last"):
+        if decision.save in ("due", "best", "last"):
             with self._pulse.while_working(self.saver):
-                self.saver.save(decision.step, current, force=force)
+                if self.saver.save(decision.step, current, force=force):
+                    self._saved_step = decision.step
             self._last_save = (decision.step, current) if decision.save == "last" else None
         else:
             self._save_durably(decision, current)
+            self._saved_step = decision.step
         self._pacer.saved()
 
     def _save_durably(self, decision: AfterStep, state: Any) -> None:

@@ -75,7 +75,7 @@ def _added_to_4_bits(wrapper: Any, adapters: list[str]) -> Iterator[None]:
 
 def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
     lora, lm = recipe.lora.as_first_released() if base.setup.first_release else recipe.lora, base.skeleton()
-    alpha = lora.alpha or 2 * lora.rank
+    alpha = lora.alpha_or_usual
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,

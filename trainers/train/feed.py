@@ -19,10 +19,10 @@ class BatchFeed:
 
     @property
     def steps_per_epoch(self) -> float:
-        return self.data.info.sequences / self.recipe.train.batch_size
+        return self.data.info.sequences / self.recipe.batch_size
 
     def batch(self, step: int) -> list[Packed]:
-        return self._checked(self.data.batch(step, self.recipe.train.batch_size, self.recipe.train.seed))
+        return self._checked(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
 
     def held_out(self) -> dict[str, range]:
         """Of each source that has held-out sequences."""
@@ -31,7 +31,7 @@ class BatchFeed:
         return {name: places for name, places in zip(names, self.data.eval_ranges(), strict=False) if places}
 
     def eval_batches(self, places: range) -> Iterator[list[Packed]]:
-        size = self.recipe.train.batch_size
+        size = self.recipe.batch_size
         return (self._checked(self.data.eval(start, min(size, places.stop - start))) for start in places[::size])
 
     def every_batch(self) -> Iterator[list[Packed]]:

@@ -119,6 +119,6 @@ def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware) -> Shape:
             f"FlashAttention needs 16-bit precision on an Ampere GPU or later, not {precision} on {here}. "
             "Use --set train.attention=sdpa."
         )
-    unplanned = min(recipe.train.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
+    unplanned = min(recipe.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
     micro_batch_size = shape.micro_batch_size or recipe.train.micro_batch_size or unplanned
     return shape.but(precision=precision, micro_batch_size=micro_batch_size)

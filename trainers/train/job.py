@@ -50,7 +50,7 @@ class TrainingJob:
             "optimizer": self.engine.counters()._asdict(),
             "schedule": asdict(self.schedule),
             "seed": self.recipe.train.seed,
-            "sequences_read": step * self.recipe.train.batch_size,
+            "sequences_read": step * self.recipe.batch_size,
             "blueprint": self.origin.blueprint.to_json(),
         }
         buffers = [Piece(WEIGHTS + name, buffer) for name, buffer in stored_buffers(self.engine.model).items()]
@@ -96,7 +96,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     if unscored:
         session.phase("scoring")
         complete_reference(session, unscored, engine, dealer, hardware, feed.every_batch())
-    schedule = Schedule.of(recipe, spec.total_steps)
+    schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     job = TrainingJob(recipe, hardware, engine, dealer, schedule, feed, objective, origin)
 
     def to_fill(saved: Saved) -> State:

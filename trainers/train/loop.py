@@ -15,10 +15,12 @@ from orchestrator.background import in_background
 from orchestrator.data.reader import Packed
 from orchestrator.errors import OrchError
 from orchestrator.runs import checkup
-from trainers.checkpoint import State
+from trainers.checkpoint import State, read_tensors
 from trainers.exports.folder import write_checked
+from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
 from trainers.train.checkup import check_up
+from trainers.train.engine import WEIGHTS
 from trainers.train.hardware import held_mib
 from trainers.train.job import TrainingJob, set_up
 from trainers.train.step import accumulate_gradients, evaluate, weights_are_sound
@@ -30,10 +32,12 @@ def train(session: Session) -> None:
     if os.environ.get(checkup.VARIABLE) and not done and job.hardware.rank == 0:
         print(checkup.as_line(check_up(job.hardware)), flush=True)
     session.begin(done, total_steps, job.feed.steps_per_epoch)
-    if not session.spec.times_steps:
-        _evaluate_if_due(session, job, done)  # An attempt may have died between this step's save and its evaluation.
+    # An attempt may have died between this step's save and its evaluation.
+    if not session.spec.times_steps and (eval_loss := _evaluate_if_due(session, job, done)) is not None:
+        session.is_best(done, eval_loss)
 
-    for step, batch, waited_s in _batches(job, range(done + 1, total_steps + 1)):
+    step = done
+    for step, batch, waited_s in _batches(job, range(done + 1, done if _has_stalled(session) else total_steps + 1)):
         share = accumulate_gradients(engine, job.dealer, batch, seed=settings.seed, step=step, objective=job.objective)
         loss = float(job.hardware.sum(share))
         if not math.isfinite(loss):
@@ -54,11 +58,20 @@ def train(session: Session) -> None:
             "data_wait_s": waited_s,
             **job.objective.figures(job.hardware),
         }
-        if not session.after_step(step, metrics, partial(_sound_state, session, job, batch, step)):
+        state = partial(_sound_state, session, job, batch, step)
+        if not session.after_step(step, metrics, state):
             return
-        _evaluate_if_due(session, job, step)
+        if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.is_best(step, eval_loss):
+            session.save_now(AfterStep(step, save="best"), state)
+        if _has_stalled(session):
+            session.save_now(AfterStep(step, save="last"), state)
+            break
 
-    _deliver(session, job)
+    _deliver(session, job, step)
+
+
+def _has_stalled(session: Session) -> bool:
+    return session.standing.since_best >= (session.spec.recipe.train.early_stop or math.inf)
 
 
 def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed], float]]:
@@ -87,7 +100,8 @@ def _diverged(session: Session, what: str) -> NoReturn:
     )
 
 
-def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> None:
+def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | None:
+    """Returns the held-out loss, which is the same on every rank."""
     counts: Counter[str] = Counter()
 
     def batches(source: str, places: range) -> Iterator[list[Packed]]:
@@ -98,7 +112,7 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> None:
 
     last, held_out = job.schedule.total_steps, job.feed.held_out()
     if not held_out or (step != last and step % (job.recipe.train.eval_every_steps or last)):
-        return
+        return None
     losses = {
         source: evaluate(job.engine, job.dealer, job.hardware, batches(source, places), job.objective)
         for source, places in held_out.items()
@@ -111,23 +125,28 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> None:
         session.log(step, {"eval_loss": whole, **more})
     elif math.isfinite(whole):
         session.began_with(whole)
+    return whole
 
 
-def _deliver(session: Session, job: TrainingJob) -> None:
-    """From the live weights, which saves downloading the last checkpoint again."""
+def _deliver(session: Session, job: TrainingJob, step: int) -> None:
+    """From the live weights, which saves downloading the last checkpoint again, unless an earlier step was better."""
 
-    def weights() -> Iterator[tuple[str, torch.Tensor]]:
-        for named in job.whole_weights():
+    def alive(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for named in weights:
             session.alive()
             yield named
 
     session.phase("exporting")
-    gathered, failure = weights(), None
+    takes_earlier = bool(job.recipe.train.early_stop) and session.standing.best_step not in (None, step)
+    if takes_earlier:
+        session.wait_for_save()
+    gathered, failure = alive(iter(()) if takes_earlier else job.whole_weights()), None
     if job.hardware.rank == 0:
         folder = session.scratch / "export"
         try:
             with session.alive_while_changing(held_mib):  # Checking it loads layers again.
-                print(write_checked(folder, job.origin, gathered), flush=True)
+                weights = alive(_best_weights(session)) if takes_earlier else gathered
+                print(write_checked(folder, job.origin, weights), flush=True)
             session.deliver(folder)
         except (OrchError, OSError, SafetensorError) as error:
             failure = error
@@ -136,3 +155,14 @@ def _deliver(session: Session, job: TrainingJob) -> None:
     session.settle()  # Without an export, the last checkpoint is all that the run has to show.
     if failure:
         raise failure
+
+
+def _best_weights(session: Session) -> Iterator[tuple[str, torch.Tensor]]:
+    if (best := session.best_checkpoint()) is None:
+        raise OrchError(f"The best steps have lost their checkpoints. See: orch checkpoints {session.spec.name}")
+    if best.step != session.standing.best_step:
+        session.warn(f"Step {session.standing.best_step} was the best, but was not stored. Step {best.step} is next.")
+    session.ends_with(best.step, dict(session.standing.lowest)[best.step])
+    for name, tensor in read_tensors(session.patient_store, best, WEIGHTS):
+        session.downloaded(tensor.nbytes)
+        yield name.removeprefix(WEIGHTS), tensor

@@ -12,34 +12,39 @@ from trainers.train.anatomy import whole_shape
 from trainers.train.moments import Moments, WideMoments
 from trainers.train.narrow_moments import NarrowMoments
 
-_WARMUP_SHARE = 0.03
+_FORMER_WARMUP_SHARE = 0.03
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The curves of transformers' schedules of the same names."""
+    """The curves of transformers' schedules of the same names, but with a warm-up whose first step already learns."""
 
     kind: str
     peak: float
     warmup_steps: int
     total_steps: int
+    floor: float = 0.0
+    from_zero: bool = False  # The first step has a rate of zero, as it had until version 0.3.
 
     @classmethod
-    def of(cls, recipe: Recipe, total_steps: int) -> "Schedule":
+    def of(cls, recipe: Recipe, total_steps: int, *, from_zero: bool = False) -> "Schedule":
+        """Takes a settled recipe. Only those of earlier versions may leave the warm-up unset."""
         train = recipe.train
-        warmup_steps = int(_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
+        assert train.learning_rate
+        warmup_steps = int(_FORMER_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
         if train.warmup_ratio is not None:  # As a float, 0.07 of 100 steps would round up to 8.
             warmup_steps = math.ceil(Fraction(str(train.warmup_ratio)) * total_steps)
-        return cls(train.schedule, train.learning_rate or recipe.training.learning_rate, warmup_steps, total_steps)
+        floor = min(train.min_learning_rate, train.learning_rate)
+        return cls(train.schedule, train.learning_rate, warmup_steps, total_steps, floor, from_zero)
 
     def rate(self, step: int) -> float:
         """Steps count from 1."""
         done = step - 1
         if done < self.warmup_steps:
-            return self.peak * done / self.warmup_steps
+            return self.peak * (done if self.from_zero else step) / self.warmup_steps
         progress = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
         shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.peak * shares[self.kind]
+        return self.floor + (self.peak - self.floor) * shares[self.kind]
 
 
 def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Moments:

@@ -87,8 +87,8 @@ def _fetch_checkpoint_and_data(context: Context) -> None:
 
 def _fetch_batch(context: Context, cache: Path, step: int) -> None:
     if info := context.spec.data:
-        train = context.spec.recipe.train
-        PackedData(context.store, info, cache).batch(step, train.batch_size, train.seed)
+        recipe = context.spec.recipe
+        PackedData(context.store, info, cache).batch(step, recipe.batch_size, recipe.train.seed)
 
 
 if __name__ == "__main__":

@@ -14,15 +14,15 @@ _TRIES = 2  # Over all attempts. It may be the evaluation that takes their machi
 _LOOK_S = 0.2
 
 
-def evaluation_problem(context: Context, log: Log, is_stopped: Callable[[], bool]) -> str | None:
-    """None once the answers are stored."""
+def evaluation_problem(context: Context, log: Log, step: int, is_stopped: Callable[[], bool]) -> str | None:
+    """Returns None once the answers of the result, which is of `step`, are stored."""
     spec, scratch, tries = context.spec, context.scratch, f"{RunKeys(context.spec.name).evaluations}begun/"
     if context.nodes.count > 1:
         return "it would keep the other nodes waiting"
-    if len(context.store.list(f"{tries}{spec.total_steps}/")) >= _TRIES:
+    if len(context.store.list(f"{tries}{step}/")) >= _TRIES:
         return f"it was begun on {_TRIES} machines that were then lost"
-    context.store.put(f"{tries}{spec.total_steps}/{context.attempt.id}", b"")
-    options = {"store": context.store.url, "run": spec.name, "step": spec.total_steps, "scratch": scratch.root}
+    context.store.put(f"{tries}{step}/{context.attempt.id}", b"")
+    options = {"store": context.store.url, "run": spec.name, "step": step, "scratch": scratch.root}
     options |= {"order": scratch / "uploads" / "eval" / ORDER_FILE, "result": scratch / "export"}
     command = commands.evaluator(spec, context.attempt, context.nodes, scratch, options)
     log.forget_tail()

@@ -38,6 +38,7 @@ class Progress:
         self._lock = threading.RLock()
         self._marks: deque[_Mark] = deque()
         self.steps_seen = 0
+        self.eval_losses: dict[int, float] = {}  # By step.
         self._logged_at = 0.0
         self._warned: set[str] = set()
         self._stage_clock = StageClock(time.time(), float(os.environ.get("ORCH_BEGAN_AT") or 0))
@@ -91,6 +92,8 @@ class Progress:
                 self.set(**{name: getattr(checked, name) for name in report.status})
             if report.uploaded_bytes or report.downloaded_bytes:
                 self.add(uploaded_bytes=report.uploaded_bytes, downloaded_bytes=report.downloaded_bytes)
+            if "eval_loss" in report.values:
+                self.eval_losses[self.beat.step if report.step is None else report.step] = report.values["eval_loss"]
             if report.step is not None:
                 measured = {} if report.late else self._stepped(report.step, report.at, report.values)
                 self._on_row(report.step, report.at, measured | report.values)

@@ -185,7 +185,8 @@ class Worker:
 
         self._progress.set(phase="evaluating")
         try:
-            problem = evaluation_problem(self._context, self._log, is_stopped)
+            step = self._progress.beat.result_step or self._progress.beat.step
+            problem = evaluation_problem(self._context, self._log, step, is_stopped)
         except (OrchError, OSError) as error:
             problem = str(error)
         if problem:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+import xxhash
+
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.calls import read_tools
 from orchestrator.data.rows.cells import as_text, is_blank, plain, structured, truth
@@ -24,6 +26,19 @@ _AS_PANDAS_PRINTS = re.compile(r"-?\d+\.0|True|False")
 
 class Skipped(Exception):
     """The row has nothing to train, for the reason in the message."""
+
+
+class TooLong(Skipped):
+    """A longer sequence would hold it."""
+
+
+def row_key(meaning: str | Conversation | TokenRow) -> int:
+    """Returns a hash that a row shares with its copies, whatever their files' formats and columns."""
+    if isinstance(meaning, TokenRow):
+        return xxhash.xxh3_64_intdigest(meaning.ids.tobytes())
+    if isinstance(meaning, Conversation):
+        meaning = "\0".join(f"{t.role}\0{t.text.strip()}\0{[call[:2] for call in t.calls]}" for t in meaning.turns)
+    return xxhash.xxh3_64_intdigest(meaning.strip().encode(errors="surrogatepass"))
 
 
 def interpret(row: Row, shape: RowShape, remark: Remark) -> str | Conversation | TokenRow:

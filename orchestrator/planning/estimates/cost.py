@@ -171,14 +171,14 @@ def _saves(job: Job, option: Option, performance: Performance) -> Saves:
     interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)
     # The trainer skips a save while the last one is still on its way.
     interval_s = min(max(interval_s, step_s or 0.0, each_s - stall_s), whole_s)
-    return Saves(whole_s / interval_s, each_s, stall_s, interval_s)
+    return Saves(min(whole_s / interval_s + job.saves_of_best, job.steps or math.inf), each_s, stall_s, interval_s)
 
 
 def _stored_checkpoints(job: Job, saves: float) -> float:
     """On average over the run."""
     rules = job.recipe.checkpoint
     milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0
-    return min(rules.keep, saves) + milestones
+    return min(rules.keep + bool(job.saves_of_best), saves) + milestones
 
 
 def _rework_share(preemptions_per_hour: float, interval_s: float, restart_s: float) -> float:

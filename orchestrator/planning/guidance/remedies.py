@@ -49,6 +49,8 @@ def _changes(job: Job) -> Iterator[list[list[str]]]:
     yield [[f"compute.nodes={(recipe.compute.nodes or 1) * times}"] for times in (2, 4)]
     if not (work.narrow_moments or work.training.adapter):
         yield [["train.optimizer=adamw8bit"]]
+    if work.lora_experts:
+        yield [["lora.experts=false"]]
     yield [[f"method={method}"] for method in work.training.lighter]
     longest = work.seq_len // work.training.objective.sides
     halves = (longest >> shift for shift in range(1, longest.bit_length()))
@@ -59,7 +61,10 @@ def _changes(job: Job) -> Iterator[list[list[str]]]:
 def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing], own: Sequence[Offer] = ()) -> Estimate | None:
     with suppress(InputError):  # The change clashes with another key.
         recipe = override(job.recipe, sets)
-        changed = replace(job, recipe=recipe, work=job.work and workload(recipe, job.work.model, None, job.work.setup))
+        work = job.work and workload(recipe, job.work.model, None, job.work.setup)
+        changed = replace(
+            job, recipe=recipe, work=work and job.work and replace(work, least_ranks=job.work.least_ranks)
+        )
         estimates = survey(changed, listings, Experience(), own).estimates
         return min(estimates, key=lambda each: each.option.total_usd(), default=None)
     return None

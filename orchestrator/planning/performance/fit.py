@@ -70,7 +70,7 @@ def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
     gpu, ranks = cluster.gpu, cluster.ranks
     if why := _unsupported(work, train, gpu):
         return Fits((), Misfit(why))
-    if ranks > work.batch_size:
+    if ranks > max(work.batch_size, work.least_ranks):
         return Fits(
             (), Misfit(f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle")
         )

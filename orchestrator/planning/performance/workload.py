@@ -28,6 +28,7 @@ class Workload:
     narrow_moments: bool = False
     headroom: float = 0.2  # On activations and logits, for the allocator's fragmentation.
     fill: float = 1.0  # The share of `seq_len` that a sequence holds on average. Memory ignores it.
+    least_ranks: int = 1  # So many ranks are allowed even if the batch leaves some of them idle.
     trained_share: float = 1.0  # Of the tokens. Memory ignores it too: some batch may be all answers.
 
     @property

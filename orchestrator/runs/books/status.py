@@ -101,6 +101,7 @@ class Status:
             "message": self.state.message,
             "step": self.state.step,
             "total_steps": self.total_steps,
+            "result_step": self.state.result_step,
             "checkpoint_step": self.checkpoint_step,
             "loss": beat.loss if beat else None,
             "eval_loss": self.eval_loss,

@@ -17,9 +17,12 @@ def is_milestone(step: int, keep_every_steps: int | None) -> bool:
 
 
 def _sort_out(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tuple[list[Place], list[Place]]:
-    """Those to delete, and those to keep for good. The rest are the latest `keep` undamaged steps, or among them."""
+    """Those to delete, and those to keep for good.
+
+    The rest are the latest `keep` undamaged steps or lie among them, or have the lowest held-out loss.
+    """
     kept_steps: set[int] = set()
-    doomed, lasting = [], []
+    doomed, lasting, best = [], [], None
     copies = Counter(place.step for place in catalog.committed)
     for place in reversed(catalog.committed):
         step, milestone = place.step, is_milestone(place.step, keep_every_steps)
@@ -30,13 +33,15 @@ def _sort_out(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tupl
         if (found := catalog.inspect(place)) is None:
             continue
         milestone |= bool(found.manifest and found.manifest.milestone)
+        if not kept_steps and found.manifest and found.manifest.standing:
+            best = found.manifest.standing.best_among(copies)
         # What is left of a damaged one may be all that there is: until a good one follows, or of its milestone.
-        if step in kept_steps or (not milestone and (old or (found.problem and kept_steps))):
+        if step in kept_steps or (not milestone and step != best and (old or (found.problem and kept_steps))):
             doomed.append(place)
             continue
         if not found.problem:
             kept_steps.add(step)
-        if old:
+        if old and milestone:
             lasting.append(place)
     return doomed, lasting
 

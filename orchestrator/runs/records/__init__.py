@@ -13,6 +13,7 @@ from orchestrator.runs.records.messages import (
     Cancel,
     Cause,
     DataInfo,
+    Derived,
     Heartbeat,
     HoldsRecipe,
     ModelSetup,

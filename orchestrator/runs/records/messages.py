@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, computed_field, model_validator
 
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.load import read_stored
 from orchestrator.runs.records.codec import (
     DamagedRecord,
@@ -24,6 +25,14 @@ from orchestrator.runs.records.options import Option, Shape
 from orchestrator.runs.store import Store
 
 
+class Derived(Value):
+    """A value that the recipe left unset."""
+
+    key: str
+    value: bool | int | float
+    why: str
+
+
 class DataInfo(Record):
     """Prepared data. Written last under `_data/<fingerprint>/`, where it commits the shards."""
 
@@ -39,6 +48,10 @@ class DataInfo(Record):
     stop_tokens: tuple[int, ...] = ()  # Those that the model is trained to hand the turn back with.
     added_tokens: tuple[int, ...] = ()  # Of the tokenizer's added ones: those in the data, and `data.add_tokens`.
     highest_token: int = 0
+    examples: int = 0  # For training, before packing. A pair counts once.
+    removed: int = 0  # Rows that are not trained, since they are evaluated or are copies of rows that are.
+    sampled_share: float = 1.0  # Of the sources' rows, under `data.sample_rows`.
+    derived: tuple[Derived, ...] = ()
 
 
 class ModelSetup(Value):
@@ -104,6 +117,7 @@ class RunSpec(HoldsRecipe):
     launched_by: str | None = None
     total_steps: int | None = None  # Unknown for a `command`.
     data: DataInfo | None = None
+    derived: tuple[Derived, ...] | None = None  # Its recipe holds their values. None until version 0.3.
     setup: ModelSetup = ModelSetup(first_release=True)
     preparation: Preparation | None = None  # Of a run that prepares data for others.
     uploads: dict[str, str] = {}  # "model", "adapter", "eval", "workdir" -> the folder's prefix in the store.
@@ -128,6 +142,14 @@ class RunSpec(HoldsRecipe):
     errand_step: int | None = None  # The step of that result.
     stored_at: str | None = None  # The store's address, as the recipe's places in the store spell it.
     lost: bool = Field(default=False, exclude=True)  # It only stands in for one that cannot be read.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_former_defaults(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and isinstance(fields.get("recipe"), dict) and fields.get("derived") is None):
+            return fields
+        fields = cls._read_recipe(fields)  # type: ignore[operator]
+        return fields | {"recipe": with_former_defaults(fields["recipe"])}
 
     @property
     def life(self) -> str:
@@ -253,6 +275,7 @@ class Heartbeat(Record):
     from_step: int | None = None  # Known once restored.
     step: int = 0
     total_steps: int | None = None  # As a `command` reports it.
+    result_step: int | None = None  # Under `train.early_stop`, once it has ended: the best step, which it delivers.
     training_since: float | None = None  # When set-up ended and the first step began.
     stages: dict[str, float] = {}  # The seconds that each stage of its start took.
     stepped_at: float | None = None

@@ -50,6 +50,11 @@ class Attempt(Value):
         return max(self.from_step, self.beat.step) if self.beat else self.from_step
 
     @property
+    def result_step(self) -> int:
+        """Of what it delivered, if it succeeded."""
+        return (self.beat and self.beat.result_step) or self.step
+
+    @property
     def cause(self) -> Cause | None:
         return self.beat.outcome.cause if self.beat and self.beat.outcome else None
 
@@ -138,6 +143,11 @@ class RunState(Record):
     @property
     def step(self) -> int:
         return self.attempts[-1].step if self.attempts else 0
+
+    @property
+    def result_step(self) -> int | None:
+        """Returns the step whose model the run has delivered, if it has."""
+        return self.attempts[-1].result_step if self.attempts and self.attempts[-1].ended == "succeeded" else None
 
     @property
     def live_machines(self) -> list[Machine]:

@@ -1,19 +1,18 @@
 """Decide which of a script's saves are finished, and which files make up its next checkpoint."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from trainers.worker.own_saves import names
+from trainers.worker.own_saves.best import best_named_in
 from trainers.worker.own_saves.formats import is_whole
 from trainers.worker.own_saves.listing import Files, Inventory, Save, Stamp
 from trainers.worker.own_saves.names import Number
 
 FILES_QUIET_S = 1.0
 FOLDER_QUIET_S = 30.0
-_MAX_STATE_BYTES = 200_000_000  # It holds a line for each logged step.
 _MAX_POINTER_BYTES = 1000
 
 
@@ -79,11 +78,12 @@ class Chooser:
     def _choose_numbered(
         self, listing: Inventory, numbered: list[Save], plain: list[Save], moment: Moment
     ) -> Choice | None:
-        latest: dict[tuple[str, int], Save] = {}
-        begun: set[tuple[str, int]] = set()
+        latest: dict[tuple[str, int, bool], Save] = {}
+        begun: set[tuple[str, int, bool]] = set()
         for save in sorted(numbered, key=lambda save: save.number or (), reverse=True):
             assert save.number
-            family = (str(PurePosixPath(save.entries[0]).parent), save.number.kind)
+            path = PurePosixPath(save.entries[0])
+            family = (str(path.parent), save.number.kind, names.is_best(path.name))
             needs_proof = self._proves and (save.has_folder or self._marker is not None)
             if family not in latest and self._is_finished(
                 save, moment, needs_proof=needs_proof, passed=family in begun
@@ -99,7 +99,7 @@ class Chooser:
                 return None
             others |= whole
         wanted = self._pointed_at(_files(list(latest.values())) | others, listing.links)
-        pointed_at = [save for save in numbered if wanted & {PurePosixPath(entry).name for entry in save.entries}]
+        pointed_at = [save for save in numbered if wanted & _known_as(save)]
         lasting = _files(
             [*latest.values(), *(save for save in pointed_at if self._is_finished(save, moment, passed=True))]
         )
@@ -163,17 +163,23 @@ class Chooser:
         rest = [save.files[name].modified_ns for name in save.files if not is_marker[name]]
         return bool(markers and rest) and (save.number is not None or max(markers) >= max(rest))
 
-    def _pointed_at(self, files: Files, links: dict[str, str]) -> set[str]:
-        """The names of saves that a `latest` file, a link, or Trainer's best checkpoint refers to."""
-        targets = list(links.values())
+    def _pointed_at(self, files: Files, links: dict[str, str]) -> set[str | int]:
+        """Returns the names or numbers of the saves that a link or a pointer leads to, or that are called the best."""
+        targets: list[str | int] = list(links.values())
         for name, stamp in files.items():
             path = self._root / name
-            with suppress(OSError, ValueError, AttributeError, RecursionError):
-                if path.name == "trainer_state.json" and stamp.size <= _MAX_STATE_BYTES:
-                    targets.append(str(json.loads(path.read_bytes()).get("best_model_checkpoint")))
-                elif names.is_latest(path.name) and stamp.size < _MAX_POINTER_BYTES:
-                    targets.append(path.read_text(encoding="utf-8").strip())
-        return {PurePosixPath(target).name for target in targets}
+            targets += best_named_in(path, stamp) if not names.is_aside(path.name) else ()
+            with suppress(OSError, ValueError):
+                if (names.is_latest(path.name) or names.is_best(path.name)) and stamp.size < _MAX_POINTER_BYTES:
+                    text = path.read_text(encoding="utf-8").strip()
+                    targets.append(int(text) if text.isdecimal() else text)
+        return {PurePosixPath(target).name if isinstance(target, str) else target for target in targets}
+
+
+def _known_as(save: Save) -> set[str | int]:
+    """Returns its names, and the step and epoch that they hold."""
+    entries = [PurePosixPath(entry).name for entry in save.entries]
+    return {*entries, *(number.value for entry in entries for number in names.numbers_in(entry))}
 
 
 def _choice(number: Number | None, files: Files, lasting: frozenset[str], listing: Inventory) -> Choice:

@@ -1,6 +1,7 @@
 """What the names in a checkpoint folder say, by the habits of Trainer, Lightning, DeepSpeed and plain scripts."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _WORD = r"(?<![a-z]){}(?![a-z])"
@@ -35,11 +36,16 @@ class Number(NamedTuple):
 
 def number_in(name: str) -> Number | None:
     """Only a number after a word that counts progress: `shard_1` is no later than `shard_0`."""
+    return next(numbers_in(name), None)
+
+
+def numbers_in(name: str) -> Iterator[Number]:
     lowered = _SHARD.sub("", name.lower())
     for kind, word in enumerate(_COUNTERS):
         if match := re.search(rf"(?<![a-z])(?:{word})s?[=_.-]?(\d{{1,15}})(?!\d)", lowered):
-            return Number(kind, int(match[1]))
-    return Number(0, int(name)) if re.fullmatch(r"[0-9]{1,15}", name) else None
+            yield Number(kind, int(match[1]))
+    if re.fullmatch(r"[0-9]{1,15}", name):
+        yield Number(0, int(name))
 
 
 def is_marker(name: str, configured: str | None) -> bool:
@@ -56,6 +62,10 @@ def is_left_out(name: str) -> bool:
 def is_aside(name: str) -> bool:
     """A log or a setting: kept with a checkpoint, but never one by itself."""
     return bool(_ASIDE.fullmatch(name.lower()))
+
+
+def is_best(name: str) -> bool:
+    return bool(re.search(_WORD.format("best"), name.lower()))
 
 
 def is_latest(name: str) -> bool:

@@ -1,0 +1,55 @@
+"""Measure how long the examples are before any is cut, so that a sequence's length can be derived."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+from orchestrator.background import in_parallel
+from orchestrator.data.building import Progress
+from orchestrator.data.examples import Encoder
+from orchestrator.data.pair_examples import encoder_for
+from orchestrator.data.sizing import sample_lengths
+from orchestrator.data.sources import Feed
+from orchestrator.data.stream import RUNNING_TEXT, ChunkStream
+from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.defaults.sequences import USUAL_TOKENS, Lengths, Room
+from orchestrator.recipe.training import Objective
+
+WHOLE_UP_TO_BYTES = 16_000_000  # Surveying all of the data tokenizes it a second time.
+_WHOLE_UP_TO_ROWS = 10_000
+
+
+def survey(
+    feeds: Sequence[Feed],
+    tokenizer: ModelTokenizer,
+    room: Room,
+    objective: Objective,
+    progress: Progress,
+    *,
+    whole: bool = False,
+) -> Lengths:
+    """Small data is measured whole, and so is any other if that is asked for."""
+    encoder, piece_len = encoder_for(tokenizer, room.example, objective, room.text), min(room.text, USUAL_TOKENS)
+    # A trial's sample must get the sequences that all of the data would.
+    feeds = [feed._replace(source=feed.source.model_copy(update={"sample_rows": None})) for feed in feeds]
+    many = [feed for feed in feeds if not 0 < (feed.source.max_rows or 0) <= _WHOLE_UP_TO_ROWS]
+    files = [file for feed in many for file in (*feed.train, *feed.held_out)]
+    if whole or sum(in_parallel(lambda file: file.size(), files)) <= WHOLE_UP_TO_BYTES:
+        return _of_every_row(feeds, encoder, piece_len, progress)
+    return sample_lengths(feeds, encoder, piece_len)
+
+
+def _of_every_row(feeds: Sequence[Feed], encoder: Encoder, piece_len: int, progress: Progress) -> Lengths:
+    by_source, shapes = [], set[str]()
+    rows = examples = tokens = 0
+    with closing(ChunkStream(encoder, piece_len)) as stream:
+        for feed in feeds:
+            for files, source in ((feed.train, feed.source), (feed.held_out, feed.held_out_source)):
+                by_source.append(Counter[int]())
+                for chunk in stream.chunks(files, source):
+                    by_source[-1].update(chunk.lengths.tolist())
+                    shapes.update(chunk.tally.shapes)
+                    progress(f"Measuring: {(rows := rows + chunk.tally.rows):,} rows so far")
+                    if files is feed.train:
+                        examples, tokens = examples + len(chunk.lengths) // encoder.sides, tokens + len(chunk.words)
+    return Lengths(by_source, examples, tokens, is_running_text=shapes == {RUNNING_TEXT})

@@ -1,0 +1,1 @@
+"""The settings that a recipe leaves unset, derived from its data and its model. Each comes with its reason."""
