@@ -26,6 +26,7 @@ TIMEOUT_S = 10
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SAFETENSORS = re.compile(r"(?!adapter_|consolidated)[^/]+\.safetensors")
 _PICKLED = re.compile(r"pytorch_model[^/]*\.bin")
+_WHOLE_LIST_BELOW = 1000
 _SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 
 
@@ -44,6 +45,7 @@ class Repository(codec.Record):
     kind: Kind
     commit: str
     files: tuple[str, ...]
+    is_paged: bool = False  # A long list of files is whole.
     configs: list[dict[str, Any]] = []  # A data set's subsets and splits, as its card declares them.
 
 
@@ -139,7 +141,18 @@ def _sizes(address: str, repo: str, commit: str, kind: Kind) -> dict[str, int]:
 
     with _named_errors(repo, commit, kind):
         info = HfApi(address).repo_info(repo, revision=commit, repo_type=kind, timeout=TIMEOUT_S, files_metadata=True)
-    return {file.rfilename: file.size for file in getattr(info, "siblings", None) or () if file.size is not None}
+        return {name: size for name, size in _all_files(address, info, repo, kind).items() if size is not None}
+
+
+def _all_files(address: str, info: Any, repo: str, kind: Kind) -> dict[str, int | None]:
+    """Returns their sizes by name. The hub cuts a long list short without saying so, and then the tree is paged."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    if len(siblings := getattr(info, "siblings", None) or ()) < _WHOLE_LIST_BELOW:
+        return {file.rfilename: file.size for file in siblings}
+    tree = HfApi(address).list_repo_tree(repo, recursive=True, revision=info.sha, repo_type=kind)
+    return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
 
 
 def check_weights(recipe: Recipe) -> None:
@@ -253,11 +266,14 @@ def _listing(address: str, repo: str, revision: str, kind: Kind) -> Repository:
     notes, known = open_store(str(cache_dir("hub"))), None
     with suppress(OrchError):
         known = codec.read_optional(notes, key(revision), Repository)
+    if known and len(known.files) >= _WHOLE_LIST_BELOW and not known.is_paged:  # An earlier version noted it.
+        known = None
     if known and _COMMIT.fullmatch(revision):
         return known
     try:
         with _named_errors(repo, revision, kind):
             info = HfApi(address).repo_info(repo, revision=revision, repo_type=kind, timeout=TIMEOUT_S)
+            files = known.files if known and known.commit == info.sha else _all_files(address, info, repo, kind)
     except HubUnreachable:
         if known := known or _downloaded_earlier(repo, revision, kind):
             return known
@@ -267,7 +283,8 @@ def _listing(address: str, repo: str, revision: str, kind: Kind) -> Repository:
         repo=repo,
         kind=kind,
         commit=info.sha or revision,
-        files=tuple(sorted(file.rfilename for file in getattr(info, "siblings", None) or ())),
+        files=tuple(sorted(files)),
+        is_paged=True,
         configs=[config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else [],
     )
     for name in {revision, found.commit}:

@@ -11,22 +11,29 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from orchestrator.errors import OrchError, require_extra
 from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, evaluation_key
-from orchestrator.models.config import quantisation, read_config, read_settings, token_ids
+from orchestrator.lineage.adapters import WEIGHTS
+from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_config, read_settings, token_ids
+from orchestrator.recipe import Recipe
 from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.records import USUAL_SETUP, RunSpec, codec
+from orchestrator.runs.records import RunSpec, codec
 from orchestrator.runs.store import open_store
 from orchestrator.runs.store.patience import PatientStore
 from trainers.exports.run_folders import RunFolders
 from trainers.session.link import report_download
+from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.base import CPU, Base, with_files
+from trainers.train.hardware import DTYPES, usual_precision
+from trainers.train.quantised import load_decoded, load_in_4_bits
 
 _BATCH_ROWS, _BATCH_TOKENS = 16, 16_384
 _STORE_PATIENCE_S = 600.0
+_USABLE_SHARE, _BESIDE_WEIGHTS_BYTES = 0.9, 3 * 2**30
 
 
 def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | None = None) -> Evaluation:
@@ -35,13 +42,14 @@ def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | No
     training, tokenizer = spec.recipe.training, PreTrainedTokenizerFast.from_pretrained(result)
     generation = read_settings(str(result), None, "generation_config.json") or {}
     stops = token_ids(generation.get("eos_token_id"), tokenizer.eos_token_id)
+    in_4_bits = False
 
     def answers(name: str, where: str, adapter: Path | None) -> Answers:
-        nonlocal order
+        nonlocal order, in_4_bits
         print(f"Evaluating the {name}.", flush=True)
         gc.collect()  # One model is held at a time.
         torch.cuda.empty_cache()
-        model = _load(spec, where, adapter)
+        model, in_4_bits = _load(spec, where, adapter)
         found = _generate(model, tokenizer, order, stops).but(loss=_loss(model, order.prompts))
         try:
             return found.but(tasks=_benchmarks(model, tokenizer, order))
@@ -56,27 +64,48 @@ def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | No
         base = answers("base", folders.base(), folders.first_adapter() if training.adapter else None)
     tuned = answers("result", *((folders.base(), result) if training.adapter else (str(result), None)))
     shown = order.but(prompts=tuple(each.but(tokens=(), reference_tokens=()) for each in order.prompts))
-    return Evaluation(order=shown, step=step, at=folders.store.now(), base=base, tuned=tuned)
+    return Evaluation(order=shown, step=step, at=folders.store.now(), base=base, tuned=tuned, in_4_bits=in_4_bits)
 
 
-def _load(spec: RunSpec, where: str, adapter: Path | None) -> Any:
-    """Across all GPUs. A base that was trained in 4 bits is read so, or it might not fit."""
-    revision, on_gpu = spec.recipe.revision, torch.cuda.is_available()
-    base = Base(read_config(where, revision), setup=USUAL_SETUP.but(vocabulary=spec.setup.vocabulary))
-    dtype = (torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16) if on_gpu else torch.float32
-    options: dict[str, Any] = {"device_map": "auto"} if on_gpu else {}
-    if on_gpu and spec.recipe.training.quantised and not quantisation(base.settings):
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    model = with_files(base, where, revision).load(dtype, CPU, **options)
+def _load(spec: RunSpec, where: str, adapter: Path | None) -> tuple[Any, bool]:
+    """Returns the model as an export gives it, across all GPUs, and whether it had to be read in 4 bits instead."""
+    recipe, on_gpu = spec.recipe, torch.cuda.is_available()
+    base = with_files(Base(read_config(where, recipe.revision), setup=spec.setup), where, recipe.revision)
+    dtype = DTYPES[usual_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
+    device, options = torch.device("cuda", 0) if on_gpu else CPU, base.exact_attention()
+    spread = {"device_map": "auto"} if on_gpu else {}
+    narrows = recipe.training.quantised and base.skeleton().num_parameters() * dtype.itemsize > _room_bytes()
+    if narrows or (recipe.training.adapter and quantisation(base.settings) == BNB_4BIT):
+        model = load_in_4_bits(base, dtype, device, options, shardable=False, spread=on_gpu)
+    elif quantisation(base.settings) in WIDENED_FORMATS and torch.cuda.device_count() <= 1:
+        model = load_decoded(base, dtype, device, options)
+    else:
+        model = base.load(dtype, CPU, **options, **spread)
     model.generation_config = GenerationConfig()  # Its own may sample, or punish repetition.
-    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+    return (_adapted(model, base, recipe, adapter) if adapter else model).eval(), narrows
+
+
+def _room_bytes() -> float:
+    """Returns what the GPUs hold of weights, beside the keys and values of a batch."""
+    totals = (torch.cuda.mem_get_info(gpu)[1] for gpu in range(torch.cuda.device_count()))
+    return sum(_USABLE_SHARE * total - _BESIDE_WEIGHTS_BYTES for total in totals) or math.inf
+
+
+def _adapted(model: Any, base: Base, recipe: Recipe, adapter: Path) -> Any:
+    if not (recipe.lora.experts and getattr(model, "is_loaded_in_4bit", False)):
+        return PeftModel.from_pretrained(model, adapter)
+    adapted, saved = add_adapters(model, base, recipe), load_file(adapter / WEIGHTS)  # PEFT misreads 4-bit experts.
+    for name, weight in adapter_weights(adapted).items():
+        if name in saved and saved[name].shape == weight.shape:  # A first adapter may have fewer rows of tokens.
+            weight.data.copy_(saved[name])
+    for module in adapted.modules():
+        module.cast_input_dtype_enabled = True  # There is no autocast here.
+    return adapted
 
 
 def _generate(model: Any, tokenizer: Any, order: EvalOrder, stops: list[int]) -> Answers:
     """Greedily, so that asking again gives the same."""
-    texts, cut_off, prompts = {}, 0, [prompt.tokens for prompt in order.prompts]
+    texts, cut_off, prompts = {}, [], [prompt.tokens for prompt in order.prompts]
     left = sorted(range(len(prompts)), key=lambda at: -len(prompts[at]))
     while left:
         width = len(prompts[left[0]])
@@ -87,16 +116,20 @@ def _generate(model: Any, tokenizer: Any, order: EvalOrder, stops: list[int]) ->
         written = model.generate(
             input_ids=tokens.to(model.device),
             attention_mask=mask.long().to(model.device),
-            max_new_tokens=order.max_new_tokens,
+            max_new_tokens=order.max_new_tokens + 1,  # One more shows whether an answer of full length had ended.
             do_sample=False,
             eos_token_id=stops,
             pad_token_id=stops[0],
         )
         for at, answer in zip(batch, written[:, width:].tolist(), strict=True):
             end = next((place for place, token in enumerate(answer) if token in stops), None)
-            texts[at], cut_off = tokenizer.decode(answer[:end]).strip(), cut_off + (end is None)
+            texts[at] = tokenizer.decode(
+                answer[:end][: order.max_new_tokens], clean_up_tokenization_spaces=False
+            ).strip()
+            cut_off += [at] if end is None else []
         print(f"Answered {len(texts):,} of {len(prompts):,}.", flush=True)
-    return Answers(texts=tuple(texts[at] for at in range(len(prompts))), cut_off=cut_off)
+    in_order = tuple(texts[at] for at in range(len(prompts)))
+    return Answers(texts=in_order, cut_off=len(cut_off), cut_off_at=tuple(sorted(cut_off)))
 
 
 @torch.no_grad()

@@ -76,8 +76,10 @@ def _show(asked: "RunEvaluation", found: "Evaluation | None", samples: int) -> N
     for note in found.order.notes:
         output.warn(note)
     for name, answers in (("base", found.base), ("result", found.tuned)):
-        if answers and answers.cut_off:
-            output.warn(f"{answers.cut_off:,} answers of the {name} were cut off at eval.max_new_tokens.")
+        if answers and (count := scored.cut_off_count(answers)):
+            output.warn(f"{count:,} answers of the {name} were cut off, and count as wrong. Raise eval.max_new_tokens.")
+    if found.in_4_bits:
+        output.show(f"The base was in 4 bits, as in training. For an export's 16: orch eval {asked.run} --path FILE")
     for sample in sorted(scored.samples_json(), key=lambda each: each["base_right"] == each["tuned_right"])[:samples]:
         output.show()
         for key in ("prompt", "reference", "base", "tuned"):

@@ -4,11 +4,10 @@ import hashlib
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator import __version__
 from orchestrator.data import shards
@@ -220,26 +219,16 @@ def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Refuse data that would crash the model, or that the template loses much of. Returns warnings for the rest."""
     check_placed(prepared)
     config = model_config(recipe)
-    summary, built_for, warnings = prepared.summary, positions(config), _overruled_tokenizer(recipe, config)
+    summary, built_for = prepared.summary, positions(config)
     if built_for is None or summary.longest <= built_for:
-        return warnings
+        return []
     problem = (
         f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {built_for:,}. "
         f"Add --set data.seq_len={built_for}."
     )
     if longest_input(config):
         raise InputError(problem)
-    return [*warnings, problem]
-
-
-def _overruled_tokenizer(recipe: Recipe, config: Mapping[str, Any]) -> list[str]:
-    """Of all model types, only this one makes transformers pass over the tokenizer's class that a folder names."""
-    if config.get("model_type") != "qwen2" or (tokenizer := load_tokenizer(recipe)).splits_like_qwen2():
-        return []
-    return [
-        f"AutoTokenizer splits text by Qwen's rules for every qwen2 model, and {tokenizer.name} has other rules. "
-        "Load a whole model's tokenizer with PreTrainedTokenizerFast.from_pretrained, or train a qwen3 or a llama."
-    ]
+    return [problem]
 
 
 def check_placed(prepared: Prepared) -> None:

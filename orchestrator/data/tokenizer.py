@@ -67,20 +67,6 @@ def _templates_of(location: str) -> dict[str, str]:
     return templates
 
 
-def _class_rules(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """Where transformers' tokenizer classes overrule tokenizer.json. The model will be used through them."""
-    splitters = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    normalizers = (definition.get("normalizer") or {}).get("normalizers", [])
-    if config["tokenizer_class"].startswith("GPT2") and [step["type"] for step in splitters] == ["Digits", "ByteLevel"]:
-        return {"pre_tokenizer": splitters[1]}
-    steps = [step["type"] for step in normalizers]
-    if config["tokenizer_class"].startswith("Llama") and steps == ["Prepend", "Replace"]:
-        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-        spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
-        return {"normalizer": None, "pre_tokenizer": spaces}
-    return {}
-
-
 @dataclass(frozen=True)
 class ModelTokenizer:
     """Nothing is parsed until it is used, so that finding prepared data in the cache stays quick."""
@@ -176,22 +162,17 @@ class ModelTokenizer:
         found = re.findall(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|<\w+_of_turn>", "".join((self.borrowed or {}).values()))
         return [marker for marker in dict.fromkeys(found) if self.backend.token_to_id(marker) is None]
 
-    def splits_like_qwen2(self) -> bool:
-        pieces = ["It", "'S", "(camelCase", ".\n\n", " ", " ", "1", "2", " end"]
-        text, splitter = "".join(pieces), self.backend.pre_tokenizer
-        return bool(splitter) and [text[slice(*span)] for _, span in splitter.pre_tokenize_str(text)] == pieces
-
     def renderer(self, *, tools: bool) -> Renderer:
         return self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
 
     def files_for_export(self, *, chat: bool) -> dict[str, bytes]:
         """Files from which transformers builds exactly this tokenizer, with the template that training used."""
-        left_out = ("chat_template", "auto_map", "add_bos_token", "add_eos_token")
+        left_out = ("chat_template", "auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
         config = {key: value for key, value in self._config.items() if key not in left_out} | self.special_tokens
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # The class that takes tokenizer.json as it is.
         config.setdefault("model_input_names", ["input_ids", "attention_mask"])
         _ = self.size  # Writing a vocabulary visits every id up to its highest.
-        files = {"tokenizer.json": self._whole().to_str().encode() if self.added else self._definition}
+        files = {"tokenizer.json": self._whole()[0].to_str().encode() if self._loaded[2] else self._definition}
         sources = self._sources if chat else self.own_templates
         if sources.keys() == {"default"}:
             files[_TEMPLATE] = sources["default"].encode()
@@ -240,16 +221,13 @@ class ModelTokenizer:
 
     @cached_property
     def _definition(self) -> bytes:
-        content = self.files["tokenizer.json"].removeprefix(codecs.BOM_UTF8)
-        if not str(self._config.get("tokenizer_class")).startswith(("GPT2Tokenizer", "LlamaTokenizer")):
-            return content
-        definition = self._settings("tokenizer.json")
-        changes = _class_rules(definition, self._config)
-        return json.dumps(definition | changes, ensure_ascii=False).encode() if changes else content
+        return self.files["tokenizer.json"].removeprefix(codecs.BOM_UTF8)
 
-    def _whole(self) -> Any:
-        """With the tokens that only the other files, or the recipe, name."""
+    def _whole(self) -> tuple[Any, bool]:
+        """Returns it with the tokens that only the other files or the recipe name, and whether its file must change."""
         from tokenizers import AddedToken, Tokenizer
+
+        from orchestrator.data.added_tokens import add_tokens, check_round_trip, mend_decoder
 
         declared = self._config.get("added_tokens_decoder") or {}
         extra = self._config.get("extra_special_tokens") or self._config.get("additional_special_tokens") or []
@@ -265,16 +243,18 @@ class ModelTokenizer:
         except Exception as error:  # The library raises plain exceptions.
             raise InputError(f"Cannot load the tokenizer of {self.name}: {error}. Copy its files again.") from error
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        # Not special, or decoding would drop them from the model's answers.
-        backend.add_tokens([AddedToken(token, normalized=False) for token in self.added if token not in known])
-        return backend
+        add_tokens(backend, new := [token for token in self.added if token not in known])
+        with limits.named_failures(self.name):
+            is_mended = mend_decoder(backend)
+            check_round_trip(backend, new, self.name)
+        return backend, is_mended or bool(self.added)
 
     @cached_property
-    def _loaded(self) -> tuple[Any, list[int]]:
-        backend = self._whole()
+    def _loaded(self) -> tuple[Any, list[int], bool]:
+        backend, is_changed = self._whole()
         backend.no_truncation()
         backend.no_padding()
         sample = backend.encode("a")
         prefix = sample.ids[: sample.special_tokens_mask.index(0)] if 0 in sample.special_tokens_mask else []
         backend.post_processor = None
-        return backend, prefix
+        return backend, prefix, is_changed

@@ -33,7 +33,7 @@ def check_steps(definition: bytes, name: str) -> None:
         cause = error.errors(include_input=False)[0]["msg"]
         raise InputError(f"Cannot load the tokenizer of {name}: {cause}. Copy its files again.") from None
     for kind, part in parts:
-        steps, growth = _flattened(part), 1
+        steps, growth = flattened(part), 1
         for step in steps[:MAX_STEPS]:
             growth *= _growth(step)
         if growth > MAX_GROWTH or len(steps) > MAX_STEPS:
@@ -56,11 +56,11 @@ def named_failures(name: str) -> Iterator[None]:
         ) from None
 
 
-def _flattened(part: Any) -> list[dict[str, Any]]:
+def flattened(part: Any) -> list[dict[str, Any]]:
     if not isinstance(part, dict):
         return []
     lists = (part.get(key) for key in ("normalizers", "pretokenizers", "processors", "decoders"))
-    return [part, *(step for each in lists if isinstance(each, list) for inner in each for step in _flattened(inner))]
+    return [part, *(step for each in lists if isinstance(each, list) for inner in each for step in flattened(inner))]
 
 
 def _growth(step: dict[str, Any]) -> int:

@@ -9,12 +9,13 @@ from orchestrator.data import shards
 from orchestrator.data.evaluated import eval_rows, eval_source
 from orchestrator.data.examples import Encoder
 from orchestrator.data.formats import Row
+from orchestrator.data.rows.choices import as_prompt, counting_of, read_question
 from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import InputError
-from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt
+from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt, ThoughtMarks
 from orchestrator.home import cache_dir, replace_text
 from orchestrator.recipe.schema import DataSource, Eval
 from orchestrator.runs.records import codec
@@ -22,6 +23,7 @@ from orchestrator.runs.store.base import disk_errors
 from orchestrator.runs.store.permissions import own_closed_bits
 
 MAX_TOKENS = 32_768  # Of a prompt with its reference.
+_MARK_TOKENS = 32
 _UNANSWERED = "<no answer>"
 
 
@@ -30,15 +32,20 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
     if not settings.path:
         return order
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
-    for row in eval_rows(source, settings.max_rows):
+    rows = [(row, read_question(row, source)) for row in eval_rows(source, settings.max_rows)]
+    counting = counting_of([question for _, question in rows if question], f"eval.path: {settings.path}")
+    for row, question in rows:
         try:
-            prompts.append(_prompt(row, source.model_copy(update={"split": "all"}), encoder))
+            asked = as_prompt(row, question, source, counting) if question else row
+            prompt = _prompt(asked, source.model_copy(update={"split": "all"}), encoder)
+            options = {"options": question.options, "right_option": question.right_option(counting)} if question else {}
+            prompts.append(prompt.but(**options, begins_thought=_begins_thought(prompt, tokenizer) or None))
         except Skipped as reason:
             skipped.append(f"{row.where}: {reason}")
     if not prompts:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
-    order = order.but(closed_bits=own_closed_bits(settings.path) or None)
+    order = order.but(closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer))
     return order.but(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
@@ -50,6 +57,17 @@ def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
         replace_text(path, content.decode())
         path.chmod(path.stat().st_mode & ~(order.closed_bits or 0))
     return path.parent, [path]
+
+
+def _thought_marks(tokenizer: ModelTokenizer) -> ThoughtMarks | None:
+    marks = tokenizer.renderer(tools=False).thought_marks
+    return ThoughtMarks(start=marks[0], end=marks[1]) if marks else None
+
+
+def _begins_thought(prompt: Prompt, tokenizer: ModelTokenizer) -> bool:
+    marks = _thought_marks(tokenizer)
+    end: str = tokenizer.backend.decode(list(prompt.tokens[-_MARK_TOKENS:]), skip_special_tokens=False)
+    return end.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
 
 
 def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:

@@ -13,11 +13,21 @@ from orchestrator.runs.streams.metrics import read_metrics
 ORDER_FILE = "order.json"
 
 
+class ThoughtMarks(Value):
+    """What a model writes before and after its reasoning."""
+
+    start: str
+    end: str
+
+
 class Prompt(Value):
     text: str  # Its last message.
     tokens: tuple[int, ...]
     reference: str | None = None
     reference_tokens: tuple[int, ...] = ()
+    options: tuple[str, ...] | None = None  # Of multiple choice.
+    right_option: int | None = None
+    begins_thought: bool | None = None  # It ends inside a thought, which the answer has to end.
 
 
 class EvalOrder(Record):
@@ -29,11 +39,12 @@ class EvalOrder(Record):
     max_rows: int
     notes: tuple[str, ...] = ()
     closed_bits: int | None = None  # The permissions that the prompts' file lacks, and so must their copies.
+    thought_marks: ThoughtMarks | None = None  # The template's.
 
     @property
     def digest(self) -> str:
         """The metric only reads the answers, so they serve any."""
-        asked = self.but(metric="exact", source="", notes=(), closed_bits=None)
+        asked = self.but(metric="exact", source="", notes=(), closed_bits=None, thought_marks=None)
         return hashlib.sha256(codec.encode(asked)).hexdigest()[:16]
 
 
@@ -42,6 +53,7 @@ class Answers(Value):
 
     texts: tuple[str, ...] = ()
     cut_off: int = 0  # Those that reached `max_new_tokens`.
+    cut_off_at: tuple[int, ...] = ()  # Their places, which versions before 0.3 did not note.
     loss: float | None = None  # Over the references' tokens.
     tasks: dict[str, dict[str, float]] = {}  # By task and metric, as lm-eval names them.
 
@@ -50,8 +62,9 @@ class Evaluation(Record):
     order: EvalOrder  # Without its tokens.
     step: int
     at: float
-    base: Answers | None  # None where the run began from random weights.
+    base: Answers | None = None  # None where the run began from random weights.
     tuned: Answers
+    in_4_bits: bool = False  # The base was read as QLoRA trained it, since the machine had no room for 16 bits.
 
 
 def evaluation_key(run: str, step: int, order: EvalOrder) -> str:

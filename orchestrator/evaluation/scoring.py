@@ -1,38 +1,15 @@
-"""Judge answers by their references, and say how sure the result is. Pure."""
+"""Score an evaluation's answers, and say how sure the result is. Pure."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
-from orchestrator.evaluation.records import Answers, Evaluation
-from orchestrator.recipe.schema import Metric
+from orchestrator.evaluation.answers import chosen_option, final_answer, is_right
+from orchestrator.evaluation.records import Answers, Evaluation, Prompt
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])-?\.\d+")
 _Z = 1.96  # For 95%.
 _CHANCE = 0.05
-
-
-def is_right(answer: str, reference: str, metric: Metric) -> bool | None:
-    """None if the reference cannot judge. Reasoning does not count, nor do case and spacing."""
-    given, wanted = (" ".join(text.rpartition("</think>")[2].casefold().split()) for text in (answer, reference))
-    if metric == "number":
-        number = _last_number(wanted)
-        return None if number is None else _last_number(given) == number
-    if metric == "contains":
-        numbers = [found.span() for found in _NUMBER.finditer(given)]
-        return any(
-            not any(start < edge < end for edge in found.span() for start, end in numbers)  # 5 is not in 2.5 or -5.
-            for found in re.finditer(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])", given)
-        )
-    return given == wanted
-
-
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(found[-1].replace(",", "")) if found else None
 
 
 @dataclass(frozen=True)
@@ -64,8 +41,31 @@ class Scored:
         order = self.evaluation.order
         if answers is None:
             return [None] * len(order.prompts)
-        pairs = zip(answers.texts, order.prompts, strict=True)
-        return [is_right(text, each.reference, order.metric) if each.reference else None for text, each in pairs]
+        return [self._mark(*each) for each in zip(self._finals(answers), order.prompts, strict=True)]
+
+    def cut_off(self, answers: Answers | None) -> list[bool | None]:
+        """Returns which answers were never finished. Those are never right."""
+        prompts = self.evaluation.order.prompts
+        return [each is None for each in self._finals(answers)] if answers else [None] * len(prompts)
+
+    def cut_off_count(self, answers: Answers) -> int:
+        return max(answers.cut_off, self.cut_off(answers).count(True))
+
+    def _finals(self, answers: Answers) -> list[str | None]:
+        order, cut_off = self.evaluation.order, set(answers.cut_off_at)
+        return [
+            None
+            if at in cut_off
+            else final_answer(text, order.thought_marks, begins_in_thought=bool(each.begins_thought))
+            for at, (text, each) in enumerate(zip(answers.texts, order.prompts, strict=True))
+        ]
+
+    def _mark(self, final: str | None, prompt: Prompt) -> bool | None:
+        order = self.evaluation.order
+        if prompt.options and prompt.right_option is not None:
+            return chosen_option(final or "", prompt.options) == prompt.right_option
+        reference = final_answer(prompt.reference or "", order.thought_marks)
+        return is_right(final or "", reference, order.metric) if reference else None
 
     def score(self, answers: Answers | None) -> Score | None:
         judged = [mark for mark in self.marks(answers) if mark is not None]
@@ -89,6 +89,7 @@ class Scored:
             "loss": answers.loss if answers else None,
             "score": score.value if score else None,
             "score_range": list(score.interval) if score else None,
+            "cut_off": self.cut_off_count(answers) if answers else None,
             "tasks": answers.tasks if answers else {},
         }
 
@@ -96,10 +97,11 @@ class Scored:
         found = self.evaluation
         before: Sequence[str | None] = found.base.texts if found.base else [None] * len(found.tuned.texts)
         columns = before, found.tuned.texts, self.marks(found.base), self.marks(found.tuned)
+        cut_off = self.cut_off(found.base), self.cut_off(found.tuned)
+        keys = "base", "tuned", "base_right", "tuned_right", "base_cut_off", "tuned_cut_off"
         return [
-            {"prompt": prompt.text, "reference": prompt.reference}
-            | dict(zip(("base", "tuned", "base_right", "tuned_right"), row, strict=True))
-            for prompt, *row in zip(found.order.prompts, *columns, strict=True)
+            {"prompt": prompt.text, "reference": prompt.reference} | dict(zip(keys, row, strict=True))
+            for prompt, *row in zip(found.order.prompts, *columns, *cut_off, strict=True)
         ]
 
     def rows(self) -> list[tuple[str, str, str]]:
@@ -107,7 +109,10 @@ class Scored:
         found, rows = self.evaluation, []
         base = found.base or Answers()
         if score := self.score(found.tuned):
-            rows.append((f"{found.order.metric}, {score.of:,} rows", str(self.score(found.base) or ""), str(score)))
+            metric = "multiple choice" if all(each.options for each in found.order.prompts) else found.order.metric
+            rows.append((f"{metric}, {score.of:,} rows", str(self.score(found.base) or ""), str(score)))
+        if any(counts := [self.cut_off_count(each) if each else 0 for each in (found.base, found.tuned)]):
+            rows.append(("answers cut off", f"{counts[0]:,}" if found.base else "", f"{counts[1]:,}"))
         if found.tuned.loss is not None:
             rows.append(("loss on the references", _figure(base.loss), _figure(found.tuned.loss)))
         for task, metrics in found.tuned.tasks.items():

@@ -47,7 +47,8 @@ class RunEvaluation:
                 codec.read_if_whole(store, evaluation_key(run, step, self.order), Evaluation),
                 self.order.metric,
             )
-            return found and found.but(order=found.order.but(metric=metric))
+            # Asking again gets 16 bits, on a machine that holds them.
+            return found.but(order=found.order.but(metric=metric)) if found and not found.in_4_bits else None
         found = latest_evaluation(store, run, step)
         return found and found.but(order=found.order.but(metric=self._metric or found.order.metric))
 
@@ -69,7 +70,7 @@ class RunEvaluation:
             own = (
                 scored.side_json(getattr(found, side))
                 if scored
-                else {"loss": None, "score": None, "score_range": None, "tasks": {}}
+                else {"loss": None, "score": None, "score_range": None, "cut_off": None, "tasks": {}}
             )
             sides[side] = own | {"loss": held_out if own["loss"] is None else own["loss"], "held_out_loss": held_out}
         return {

@@ -21,6 +21,8 @@ PACKED_ARCHITECTURES = frozenset(
     | {"llama4", "llama4_text", "mistral", "mistral3", "ministral3"}
     | {"qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 )
+_CAPPED_UNLESS_UNSET = ("gemma2", "vaultgemma")
+_OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
 _POSITIONS_IN_A_TABLE = ("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt")
 
 
@@ -75,6 +77,15 @@ def can_pack(config: Mapping[str, Any]) -> bool:
     text, kind = text_part(config), str(config.get("model_type"))
     capped = text.get("attn_logit_softcapping") or (text.get("final_logit_softcapping") and "gemma4" not in kind)
     return {kind, str(text.get("model_type") or kind)} <= PACKED_ARCHITECTURES and not (capped or looks_ahead(config))
+
+
+def caps_attention(text: Mapping[str, Any]) -> bool:
+    return bool(text.get("attn_logit_softcapping", text.get("model_type") in _CAPPED_UNLESS_UNSET))
+
+
+def overflows_fp16(text: Mapping[str, Any]) -> bool:
+    """Returns whether the published weights have activations beyond 65,504, by the lists of vLLM and Unsloth."""
+    return str(text.get("model_type")).startswith(_OVERFLOW_FP16)
 
 
 def looks_ahead(config: Mapping[str, Any]) -> bool:

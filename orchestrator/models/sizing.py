@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, OrchError
 from orchestrator.models.architecture import Architecture
-from orchestrator.models.config import can_pack, quantisation
+from orchestrator.models.config import can_pack, caps_attention, quantisation
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.estimates import layers_from_config, layers_from_headers
 from orchestrator.models.families import FAMILIES
@@ -56,7 +56,7 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         tower_params=sum(_tower_params(part, source) for key, part in config.items() if is_tower(key)),
         packed=packed,
         caps_logits=bool(keys.given.get("final_logit_softcapping")),
-        eager_attention=support.eager and not packed,
+        eager_attention=(support.eager or caps_attention(keys.given)) and not packed,
         saved_as=quantisation(config),
     )
     if not weights:

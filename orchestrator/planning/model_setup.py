@@ -6,7 +6,15 @@ from typing import Any
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.hub import HubUnreachable
-from orchestrator.models.config import BNB_4BIT, quantisation, read_config, read_settings, token_ids
+from orchestrator.models.config import (
+    BNB_4BIT,
+    caps_attention,
+    overflows_fp16,
+    quantisation,
+    read_config,
+    read_settings,
+    token_ids,
+)
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.footprint import BNB_MOST_ELEMENTS
 from orchestrator.models.parts import is_expert, is_tower, names_tables
@@ -28,6 +36,9 @@ def basic_setup(recipe: Recipe, config: Mapping[str, Any]) -> ModelSetup:
     return ModelSetup(
         quantises_experts=recipe.train.zero_stage != 3 and not _has_too_many_experts(recipe, config),
         linear_attention=any(key.startswith("linear_") and key.endswith(("heads", "config")) for key in text),
+        caps_attention=caps_attention(text),
+        overflows_fp16=overflows_fp16(text) and not recipe.training.from_scratch,
+        balances_experts=recipe.training.from_scratch and Dimensions(text, str(recipe.model)).find("experts") > 1,
     )
 
 
@@ -85,8 +96,15 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     )
     if setup.vocabulary and recipe.training.adapter:
         _check_growth(recipe, text, size)
-    names = [tokenizer.backend.id_to_token(token) for token in setup.rows]
-    return setup, list(_notes(recipe, setup, size, names))
+    notes = list(_notes(recipe, setup, size, [tokenizer.backend.id_to_token(token) for token in setup.rows]))
+    obeyed = token_ids(generation.get("eos_token_id")) or stops  # By whatever loads an adapter.
+    obeyed = [token for token in obeyed if 0 <= token < min(size, tokenizer.size)]
+    new_stops = tuple(token for token in data.stop_tokens if token not in obeyed)
+    if new_stops and obeyed and recipe.training.adapter and not recipe.training.objective.compares:
+        setup = setup.but(closing_token=obeyed[0], new_stops=new_stops)
+        new, known = (tokenizer.backend.id_to_token(token) for token in (new_stops[0], obeyed[0]))
+        notes.append(f"{known} is trained after each example's last {new}, since the base stops only at that.")
+    return setup, notes
 
 
 def _marks(tokenizer: Any, data: DataInfo) -> Iterator[int]:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
+from orchestrator.data.reader import Packed
 from orchestrator.models.config import read_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe import Recipe
@@ -67,6 +68,8 @@ class Origin:
     tokenizer_files: Mapping[str, bytes]
     trained_stops: tuple[int, ...] = ()
     base_is_random: bool = False
+    sample: Sequence[Packed] = ()  # Some of what it was trained on, by which a merge is judged.
+    pad_token: int | None = None
 
     @property
     def dtype(self) -> torch.dtype:

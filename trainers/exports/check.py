@@ -20,8 +20,11 @@ from orchestrator.errors import OrchError
 from orchestrator.models.config import quantisation, read_config
 from orchestrator.models.footprint import CHECKED_BYTES
 from orchestrator.models.parts import layer_number
+from orchestrator.runs.records import USUAL_SETUP
 from trainers.exports.blueprint import Origin
 from trainers.exports.merge import give_adapter, grown_to
+from trainers.exports.probe import Probe
+from trainers.exports.rounding import Rounding
 from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.anatomy import tower_test, unwrapped
 from trainers.train.base import CPU, Base
@@ -29,7 +32,9 @@ from trainers.train.rows import rows_in_adapter, tables_of
 from trainers.train.stored import StoredWeights, Tensors, as_held, assign, distinct_tensors, hollow
 
 PEFT_PREFIX = "base_model.model."
+LEAST_SHARE = 0.9
 _PROBE_TOKENS = 12
+_LEAST_GAIN = 1e-5  # In nats a token. Less cannot be told from the rounding of fp32.
 # Of the logits' length, at the median position: rounding can send a token or two to other experts.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.02}
 _MERGE_ROUNDING = 4  # Times that. A merge rounds every weight again.
@@ -108,18 +113,47 @@ def check_adapter(folder: Path, origin: Origin, adapter: Tensors) -> str:
     return _covered(plain, part) + " Random weights stood in for the base's, which were not downloaded." * is_stand_in
 
 
-def check_merge(folder: Path, origin: Origin, adapter: Tensors, witness: Witness) -> str:
-    part = checked_part(origin.base.skeleton(), origin.dtype)
+class Expected(NamedTuple):
+    """What a base and its adapter compute, in fp32: the rounding of narrower sums would hide a small adapter."""
+
+    before: torch.Tensor  # Logits.
+    after: torch.Tensor
+    probe: Probe
+    fit_before: float
+    fit_after: float
+
+
+def expect_of_merge(origin: Origin, adapter: Tensors) -> Expected:
+    skeleton = origin.base.skeleton()
+    part = checked_part(skeleton, origin.dtype)
+    sample = origin.sample if part.layers is None else ()
+    probe = Probe.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
     tensors = _read(origin.base, origin.dtype, part)
-    # In fp32, or the rounding of the sums would hide a small adapter.
-    before = _logits(_assembled(origin.base, torch.float32, tensors), part)
-    expected = _logits(_as_trained(origin, torch.float32, tensors, adapter), part)
-    tensors.clear()
-    found, covered = _load_folder(folder, origin, witness, part, torch.float32)
-    _compare_logits(found, expected, _MERGE_ROUNDING * _TOLERANCE[origin.dtype])
-    if _difference(found, expected) > max(_TOLERANCE[torch.float32], 10 * _difference(found, before)):
+    plain = _assembled(origin.base, torch.float32, tensors)
+    before, fit_before = _logits(plain, part), probe.fit(plain)
+    del plain
+    trained = _as_trained(origin, torch.float32, tensors, adapter)
+    return Expected(before, _logits(trained, part), probe, fit_before, probe.fit(trained))
+
+
+def check_merge(
+    folder: Path, origin: Origin, expected: Expected, witness: Witness, rounding: Rounding
+) -> tuple[str, float]:
+    """Returns what it covered, and the share of the training's gain that is left in 16 bits.
+
+    That is measured on trained rows where the whole model runs here and they show a gain, and else on the weights.
+    """
+    part = checked_part(origin.base.skeleton(), origin.dtype)
+    loaded, part = _load_folder(folder, origin, witness, part, torch.float32)
+    found, is_narrow = _logits(loaded, part), rounding.at_random or origin.dtype != torch.float32
+    spacing = torch.bfloat16 if rounding.at_random and origin.dtype == torch.float32 else origin.dtype
+    _compare_logits(found, expected.after, _MERGE_ROUNDING * _TOLERANCE[spacing])
+    if _difference(found, expected.after) > max(_TOLERANCE[torch.float32], 10 * _difference(found, expected.before)):
         raise failed("its logits are still the base's")
-    return covered
+    gain = expected.fit_after - expected.fit_before
+    is_measured = is_narrow and gain > _LEAST_GAIN * expected.probe.trained_tokens
+    share = (expected.probe.fit(loaded) - expected.fit_before) / gain if is_measured else rounding.share
+    return _covered(loaded, part), share
 
 
 def check_model(folder: Path, origin: Origin, witness: Witness) -> str:
@@ -128,16 +162,17 @@ def check_model(folder: Path, origin: Origin, witness: Witness) -> str:
     _compare(dict.fromkeys(witness.digests, ""), dict.fromkeys(distinct_tensors(skeleton), ""))
     expected = _logits(_assembled(origin.base, origin.dtype, witness.held), part)
     witness.held.clear()
-    found, covered = _load_folder(folder, origin, witness, part, origin.dtype)
-    _compare_logits(found, expected, _TOLERANCE[origin.dtype])
-    return covered
+    loaded, part = _load_folder(folder, origin, witness, part, origin.dtype)
+    _compare_logits(_logits(loaded, part), expected, _TOLERANCE[origin.dtype])
+    return _covered(loaded, part)
 
 
-def _load_folder(
-    folder: Path, origin: Origin, witness: Witness, part: Part, dtype: torch.dtype
-) -> tuple[torch.Tensor, str]:
-    """Compares its tensors, and returns its logits and what they cover."""
-    exported = Base(read_config(str(folder), None), str(folder), sets_towers_apart=origin.base.sets_towers_apart)
+def _load_folder(folder: Path, origin: Origin, witness: Witness, part: Part, dtype: torch.dtype) -> tuple[Any, Part]:
+    """Compares its tensors, and returns the part of it that is run."""
+    setup = USUAL_SETUP.but(caps_attention=origin.base.setup.caps_attention)
+    exported = Base(
+        read_config(str(folder), None), str(folder), setup=setup, sets_towers_apart=origin.base.sets_towers_apart
+    )
     try:
         layers = StoredWeights(exported, origin.dtype).layers()
         found = {name: _digest(tensor) for layer in layers for name, tensor in layer.items()}
@@ -145,8 +180,7 @@ def _load_folder(
         raise failed(str(error).partition(". ")[0]) from error
     _compare(witness.digests, found)
     part = part._replace(names=part.names | (found.keys() - distinct_tensors(origin.base.skeleton()).keys()))
-    loaded = _load(exported, dtype, part)
-    return _logits(loaded, part), _covered(loaded, part)
+    return _load(exported, dtype, part), part
 
 
 def _covered(model: Any, part: Part) -> str:
@@ -156,10 +190,10 @@ def _covered(model: Any, part: Part) -> str:
 def _load(base: Base, dtype: torch.dtype, part: Part) -> Any:
     """With plain transformers, where it is small enough and needs no decoding."""
     if part.layers is None and not (base.weights and quantisation(base.settings)):
-        return base.load(dtype, CPU)
+        return base.load(dtype, CPU, **base.exact_attention())
     if base.weights:
         return _assembled(base, dtype, _read(base, dtype, part))
-    model = hollow(base, dtype, drawn=part.names)
+    model = hollow(base, dtype, drawn=part.names, **base.exact_attention())
     model.tie_weights()
     return model
 
@@ -171,7 +205,7 @@ def _read(base: Base, dtype: torch.dtype, part: Part) -> Tensors:
 
 
 def _assembled(base: Base, dtype: torch.dtype, tensors: Mapping[str, torch.Tensor]) -> Any:
-    model = hollow(base, dtype)
+    model = hollow(base, dtype, **base.exact_attention())
     assign(model, {name: as_held(model, name, tensor) for name, tensor in tensors.items()})
     model.tie_weights()
     return model

@@ -1,6 +1,6 @@
 """Write weights as a PEFT or a Hugging Face folder, and check it."""
 
-import json
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -22,12 +22,15 @@ from orchestrator.runs.folders import write_checksums
 from trainers.exports import check
 from trainers.exports.blueprint import Origin, pattern_of
 from trainers.exports.merge import merged_weights
+from trainers.exports.rounding import Rounding
+from trainers.exports.settings import complete_config, hold_to_own_tokenizer, write_json, write_tokenizer
 from trainers.train.adapters import PEFT_ROWS, lora_config
 from trainers.train.anatomy import path_of, text_body, tower_test
 from trainers.train.rows import rows_in_adapter, tables_of
 from trainers.train.stored import Naming, StoredWeights, Tensors, as_held, distinct_tensors
 
 Weights = Iterable[tuple[str, torch.Tensor]]
+_ROUNDINGS, _NEAR_ENOUGH = 30, 0.04
 _METADATA = {"format": "pt"}
 _COMPUTED = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")  # Old files still hold these.
 
@@ -36,18 +39,20 @@ def write_checked(folder: Path, origin: Origin, weights: Weights, *, merge: bool
     """Returns what the check covered."""
     unset_hf_deepspeed_config()  # Or transformers would shard the models that are built here.
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in origin.tokenizer_files.items():
-        (folder / Path(name).name).write_bytes(content)
     for name, settings in origin.blueprint.processors.items():
-        _write_json(folder / Path(name).name, settings)
+        write_json(folder / Path(name).name, settings)
     with _failing_check():
-        AutoTokenizer.from_pretrained(folder)
+        origin = replace(origin, pad_token=write_tokenizer(folder, origin.tokenizer_files))
     if origin.recipe.training.adapter:
         origin, adapter = _in_own_class(origin, dict(_finite((name, each.float()) for name, each in weights)))
         check.compare_names(origin, adapter)
         covered = _export_merge(folder, origin, adapter) if merge else _export_adapter(folder, origin, adapter)
     else:
         covered = _export_model(folder, origin, weights)
+    with _failing_check():
+        hold_to_own_tokenizer(folder)
+    for weights_file in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone.
+        shutil.copymode(folder / "tokenizer.json", weights_file)
     write_checksums(folder)
     return covered
 
@@ -98,14 +103,25 @@ def _for_transformers(skeleton: Any, adapter: Tensors) -> Tensors:
 
 
 def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
-    """Into the original weights, also for QLoRA: merging into 4-bit ones would round the adapter away."""
+    """Into the original weights, also for QLoRA: merging into 4-bit ones would round the adapter away.
+
+    Rounding at random keeps the gain on average. In a very small model chance counts too, and it is tried again.
+    """
     with origin.base.on_disk(origin.dtype) as base:
-        origin, stored = replace(origin, base=base), StoredWeights(base, origin.dtype)
-        untied = names_tables(origin.recipe.lora.targets)
-        witness = check.Witness()
-        _write_model(folder, origin, witness.see(merged_weights(origin, stored, adapter)), stored, untied=untied)
+        origin, untied = replace(origin, base=base), names_tables(origin.recipe.lora.targets)
         with _failing_check():
-            return check.check_merge(folder, origin, adapter, witness)
+            expected = check.expect_of_merge(origin, adapter)
+        for seed in range(_ROUNDINGS):
+            stored, witness, rounding = StoredWeights(base, origin.dtype), check.Witness(), Rounding(seed)
+            merged = merged_weights(origin, stored, adapter, rounding)
+            _write_model(folder, origin, witness.see(merged), stored, untied=untied)
+            with _failing_check():
+                covered, share = check.check_merge(folder, origin, expected, witness, rounding)
+            if abs(share - 1) <= _NEAR_ENOUGH or not rounding.at_random:
+                break
+    if share < check.LEAST_SHARE:
+        raise check.failed(f"a merge keeps only {share:.0%} of what was trained. Export it with --no-merge")
+    return f"{covered} In 16 bits it keeps {share:.0%} of what was trained."
 
 
 def _export_model(folder: Path, origin: Origin, weights: Weights) -> str:
@@ -179,6 +195,7 @@ def _write_model(
         if untied:
             part.tie_word_embeddings = False
     config.save_pretrained(folder)
+    complete_config(folder, caps_attention=bool(origin.base.exact_attention()))
     _write_generation(folder, origin, origin.base.config())
 
 
@@ -225,7 +242,7 @@ def _write_shards(folder: Path, shards: Iterable[Tensors]) -> None:
     files = [f"model-{number:05d}-of-{len(contents):05d}.safetensors" for number in range(1, len(contents) + 1)]
     if len(contents) > 1:
         places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
-        _write_json(
+        write_json(
             folder / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}, "weight_map": places}
         )
     for number, file in enumerate(files):
@@ -240,8 +257,6 @@ def _write_generation(folder: Path, origin: Origin, config: Any) -> None:
     if (stops := token_ids(own, origin.stop_tokens)) != token_ids(generation.get("eos_token_id")):
         generation["eos_token_id"] = stops
         generation.pop("_from_model_config", None)  # transformers would be free to take the config's again.
-    _write_json(folder / "generation_config.json", generation)
-
-
-def _write_json(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2, sort_keys=True))
+    if generation.get("pad_token_id") is None and origin.pad_token is not None:
+        generation["pad_token_id"] = origin.pad_token
+    write_json(folder / "generation_config.json", generation)

@@ -10,6 +10,7 @@ from torch import nn
 
 from orchestrator.models.parts import names_tables
 from trainers.exports.blueprint import Origin
+from trainers.exports.rounding import Rounding
 from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.rows import ROWS, rows_in_adapter
 from trainers.train.stored import StoredWeights, Tensors, assign
@@ -28,7 +29,9 @@ def grown_to(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 @torch.no_grad()
-def merged_weights(origin: Origin, stored: StoredWeights, adapter: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+def merged_weights(
+    origin: Origin, stored: StoredWeights, adapter: Tensors, rounding: Rounding
+) -> Iterator[tuple[str, torch.Tensor]]:
     """A tied output comes apart from the embeddings where either has an adapter."""
     model = origin.base.skeleton(origin.dtype)
     shapes, modules = {name: each.shape for name, each in model.state_dict().items()}, dict(model.named_modules())
@@ -52,12 +55,14 @@ def merged_weights(origin: Origin, stored: StoredWeights, adapter: Tensors) -> I
         if leaf == "weight" and hasattr(module, ROWS):
             tokens = torch.tensor(rows_in_adapter(origin.base, origin.recipe))
             tensor = tensor.index_copy(0, tokens, getattr(module, ROWS).to(tensor.dtype))
-        for layer in layers.get((module, leaf), ()):
-            assign(module, {leaf: tensor.clone()})
+        if (module, leaf) not in layers:
+            return name, tensor.contiguous()
+        assign(module, {leaf: tensor.to(torch.float32, copy=True)})
+        for layer in layers[module, leaf]:
             layer.merge(safe_merge=True)
-            tensor = getattr(module, leaf).data
-            assign(module, {leaf: tensor.to("meta")})
-        return name, tensor.contiguous()
+        merged = getattr(module, leaf).data.contiguous()
+        assign(module, {leaf: tensor.to("meta")})
+        return name, rounding.apply(name, tensor, merged)
 
     for tensors in stored.layers():
         for name in list(tensors):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from orchestrator import bucket_models, hub
 from orchestrator.background import in_parallel
-from orchestrator.data.reader import PackedData
+from orchestrator.data.reader import Packed, PackedData
 from orchestrator.errors import OrchError
 from orchestrator.lineage import adapters
 from orchestrator.lineage.dependants import Dependency, parent_of
@@ -28,6 +28,8 @@ from trainers.exports.folder import needs_base, write_checked
 from trainers.train.adapters import own_tensors
 from trainers.train.base import base_of, with_files
 from trainers.train.engine import WEIGHTS
+
+_SAMPLE_SEQUENCES = 64
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class RunFolders:
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
+        if merge:
+            origin = replace(origin, sample=self._first_sequences())
         if not is_random and (merge if recipe.training.adapter else needs_base(origin)):
             check_local_base_unchanged(spec)
             origin = replace(origin, base=with_files(base, self.base(), recipe.revision))
@@ -87,6 +91,13 @@ class RunFolders:
     def tokenizer_files(self) -> dict[str, bytes]:
         assert self.spec.data
         return PackedData(self.store, self.spec.data, self.scratch / "data").tokenizer_files()
+
+    def _first_sequences(self) -> list[Packed]:
+        """Returns only sequences that were trained."""
+        spec = self.spec
+        assert spec.data
+        count = min(_SAMPLE_SEQUENCES, spec.data.sequences, (spec.total_steps or 1) * spec.recipe.batch_size)
+        return PackedData(self.store, spec.data, self.scratch / "data").batch(1, count, spec.recipe.train.seed)
 
     def _unmerged_base(self) -> str:
         recipe, model = self.spec.recipe, str(self.spec.recipe.model)

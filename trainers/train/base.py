@@ -87,6 +87,11 @@ class Base:
         self.refuse_missing(report["missing_keys"])
         return self.grown(model)
 
+    def exact_attention(self) -> dict[str, Any]:
+        """Returns options for `load`. transformers would choose SDPA, which leaves out a cap on attention's scores."""
+        is_capped = getattr(self.config().get_text_config(), "attn_logit_softcapping", None)
+        return {"attn_implementation": "eager"} if is_capped and self.setup.caps_attention else {}
+
     def saved_precision(self) -> Precision:
         dtype = self.config().get_text_config().dtype or self.config().dtype
         return "fp32" if dtype in (None, torch.float32) else "fp16" if dtype == torch.float16 else "bf16"

@@ -1,13 +1,18 @@
 """A run's global batches, for training and for evaluation, checked against what the model can read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.reader import Packed, PackedData
 from orchestrator.errors import OrchError
 from orchestrator.models.config import Settings, longest_input
 from orchestrator.recipe import Recipe
+from orchestrator.runs.records import USUAL_SETUP, ModelSetup
+from trainers.train.batches import unpack
 
 
 @dataclass(frozen=True)
@@ -16,13 +21,16 @@ class BatchFeed:
     data: PackedData
     total_steps: int
     text_config: Settings | None = None  # Nothing is checked until there is a model.
+    setup: ModelSetup = USUAL_SETUP
 
     @property
     def steps_per_epoch(self) -> float:
         return self.data.info.sequences / self.recipe.batch_size
 
     def batch(self, step: int) -> list[Packed]:
-        return self._checked(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
+        batch = self._checked(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
+        token = self.setup.closing_token
+        return batch if token is None else [self._closed(sequence, token) for sequence in batch]
 
     def held_out(self) -> dict[str, range]:
         """Of each source that has held-out sequences."""
@@ -38,6 +46,19 @@ class BatchFeed:
         for places in self.held_out().values():
             yield from self.eval_batches(places)
         yield from map(self.batch, range(1, self.total_steps + 1))
+
+    def _closed(self, sequence: Packed, closing_token: int) -> Packed:
+        """Ends each example with the base's own stop token, where its last answer ends with a new one.
+
+        What loads an adapter takes the base's settings for generation, and would run past the new token.
+        """
+        most, examples = longest_input(self.text_config or {}) or math.inf, []
+        for tokens, trained in unpack(sequence):
+            end = int(np.flatnonzero(trained).max(initial=0)) + 1
+            if tokens[end - 1] in self.setup.new_stops and end < most:
+                tokens, trained = np.append(tokens[:end], closing_token), np.append(trained[:end], True)
+            examples.append((tokens, trained, np.arange(len(tokens))))
+        return Packed(*map(np.concatenate, zip(*examples, strict=True)))
 
     def _checked(self, batch: list[Packed]) -> list[Packed]:
         """On a GPU, an index past an embedding table ends in an assertion that names no cause."""

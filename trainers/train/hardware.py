@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from orchestrator.errors import OrchError
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.schema import Precision
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records import USUAL_SETUP, ModelSetup, Shape
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -100,18 +100,24 @@ def uses_flash(recipe: Recipe, shape: Shape, hardware: Hardware) -> bool:
     return can if recipe.train.attention == "auto" else recipe.train.attention == "flash"
 
 
-def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware) -> Shape:
+def usual_precision(capability: Capability | None, setup: ModelSetup) -> Precision:
+    if capability and capability >= AMPERE:
+        return "bf16"
+    return "fp16" if capability and not setup.overflows_fp16 else "fp32"
+
+
+def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP) -> Shape:
     """Fill in what the plan left open, and refuse what this hardware cannot do."""
     capability = hardware.capability
-    default: Precision = "fp32" if capability is None else "bf16" if capability >= AMPERE else "fp16"
+    default = usual_precision(capability, setup)
     precision = shape.precision or recipe.train.precision or default
     here = "a CPU" if capability is None else "this GPU"
     if precision == "fp8" and recipe.training.quantised:
         raise OrchError("QLoRA's 4-bit layers cannot compute in fp8. Use --set train.precision=bf16.")
     if precision == "fp8" and (capability is None or capability < HOPPER or hardware.amd):
         raise OrchError(f"fp8 needs an NVIDIA H100 or later, not {here}. Use --set train.precision={default}.")
-    if precision == "bf16" and default == "fp16":
-        raise OrchError("This GPU is too old for bf16. Use --set train.precision=fp16.")
+    if precision == "bf16" and capability and capability < AMPERE:
+        raise OrchError(f"This GPU is too old for bf16. Use --set train.precision={default}.")
     if precision == "fp16" and shape.zero_stage and capability is None:
         raise OrchError("ZeRO in fp16 needs a GPU. Use --set train.precision=fp32.")
     if recipe.train.attention == "flash" and (default != "bf16" or precision == "fp32"):

@@ -71,7 +71,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=shape.zero_stage > 0)
     if (link_gb_s := prove(hardware, session.attempt.option)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
-    shape = resolve_shape(shape, recipe, hardware)
+    shape = resolve_shape(shape, recipe, hardware, spec.setup)
     session.resolved(shape)
     session.checkpointer.prefetch()
 
@@ -79,7 +79,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     data = PackedData(session.patient_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
     stops = spec.data.stop_tokens
-    feed = BatchFeed(recipe, data, spec.total_steps)
+    feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
     objective, unscored = _objective(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
     replaced = not (recipe.training.adapter or unscored) and _has_checkpoint(session, hardware)

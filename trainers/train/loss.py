@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 from orchestrator.models.config import can_pack
 from trainers.train.anatomy import text_body
 from trainers.train.attention import Spans, rotate_by_example
+from trainers.train.balance import LoadBalance
 from trainers.train.batches import MicroBatch, Score
 from trainers.train.chunked import chunked_loss
 from trainers.train.rows import ROWS, row_logits
@@ -20,13 +21,20 @@ class NextTokenLoss(nn.Module):
     """`lm` is a causal language model of transformers, or a PEFT model around one."""
 
     def __init__(
-        self, lm: Any, *, autocast: torch.dtype | None = None, flash: bool = False, notes: Sequence[str] = ()
+        self,
+        lm: Any,
+        *,
+        autocast: torch.dtype | None = None,
+        flash: bool = False,
+        notes: Sequence[str] = (),
+        balance: LoadBalance | None = None,
     ) -> None:
         super().__init__()
         self.notes = notes  # For the user: what runs more slowly than was asked for.
         self.lm = lm
         self.autocast = autocast
         self.flash = flash
+        self._balance = balance
         self.packed = can_pack(lm.config.to_dict())
         head, cap = lm.get_output_embeddings(), getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
         self.cap: float | None = cap
@@ -39,6 +47,14 @@ class NextTokenLoss(nn.Module):
             rotate_by_example(self._body[0])
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
+        if not (self._balance and self.training):
+            return self._loss(batch)
+        with self._balance.recording() as scores:
+            loss = self._loss(batch)
+        imbalance = self._balance.loss(scores, batch)
+        return loss + (imbalance - imbalance.detach())  # Only its gradient counts, so that losses stay comparable.
+
+    def _loss(self, batch: MicroBatch) -> torch.Tensor:
         device = batch.tokens.device
         with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
             if self.packed:

@@ -13,6 +13,7 @@ from orchestrator.runs.records import Shape
 from trainers.train.adapters import add_adapters, exported_name, start_as_saved
 from trainers.train.anatomy import tower_test
 from trainers.train.attention import PACKED_ATTENTION, flash_problem
+from trainers.train.balance import LoadBalance
 from trainers.train.base import Base
 from trainers.train.experts import route_sparsely
 from trainers.train.fused import use_liger
@@ -60,12 +61,14 @@ def build_model(base: Base, recipe: Recipe, shape: Shape, hardware: Hardware) ->
     flash = uses_flash(recipe, shape, hardware)
     if flash and recipe.train.attention == "auto" and (problem := flash_problem(hardware.device, compute)):
         flash, notes = False, [*notes, f"Training with SDPA, since FlashAttention does not work here: {problem}"]
-    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes).train()
+    balance = LoadBalance(lm) if base.setup.balances_experts else None
+    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance).train()
 
 
 def _load(base: Base, recipe: Recipe, shape: Shape, device: torch.device) -> Any:
     compute, training = DTYPES[shape.precision or "fp32"], recipe.training
-    options: dict[str, Any] = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else {}
+    options: dict[str, Any]
+    options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()
     saved_as = quantisation(base.settings) if base.weights else None
     if training.quantised or saved_as == BNB_4BIT:
         return load_in_4_bits(base, compute, device, options, shardable=shape.zero_stage == 3)

@@ -26,8 +26,15 @@ def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: 
 
 
 def load_in_4_bits(
-    base: Base, compute: torch.dtype, device: torch.device, options: dict[str, Any], *, shardable: bool
+    base: Base,
+    compute: torch.dtype,
+    device: torch.device,
+    options: dict[str, Any],
+    *,
+    shardable: bool,
+    spread: bool = False,
 ) -> Any:
+    """`spread` lays the model over all GPUs, where transformers does the loading."""
     if find_spec("bitsandbytes") is None:
         raise OrchError("QLoRA needs bitsandbytes, which is not installed here. Use --set method=lora.")
     nf4 = BitsAndBytesConfig(
@@ -38,7 +45,7 @@ def load_in_4_bits(
         bnb_4bit_quant_storage=compute if shardable else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
     )
     # Left to itself, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
-    placed = options if shardable else options | {"device_map": {"": device}}
+    placed = options if shardable else options | {"device_map": "auto" if spread else {"": device}}
     with base.on_disk(compute) as saved:
         skeleton, saved_as = saved.skeleton(), quantisation(saved.settings)
         with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))

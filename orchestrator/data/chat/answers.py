@@ -72,6 +72,10 @@ class Renderer:
         return Rendered(examples, stops, cut_short=False)
 
     @property
+    def thought_marks(self) -> tuple[str, str] | None:
+        return self._dialect.written_thought_marks
+
+    @property
     def stops(self) -> set[str]:
         return {self._answer_ending.stop, self._call_ending.stop} - {""}
 

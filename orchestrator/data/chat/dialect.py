@@ -133,6 +133,22 @@ class Dialect:
         return THINK
 
     @cached_property
+    def written_thought_marks(self) -> tuple[str, str] | None:
+        """Returns the marks that it writes before and after an answer's reasoning, if it writes any."""
+        turn = ANSWER._replace(
+            reasoning=_REASON, thought="" if self.spelling.reasoning_key else _REASON.join(self.thought_marks)
+        )
+        before, _, after = self.tried(ASK, turn, settings=self.thinking).partition(_REASON)
+        end, found, _ = after.partition(ANSWER.text)
+        prompt = self.tried(ASK, prompt=True, settings=self.thinking)
+        # Where the prompt has begun the thought, the mark is the prompt's last tag.
+        start = (
+            before[tag_start(before, shared_start(prompt, before)) :].strip()
+            or before[max(before.rfind("<"), before.rfind("[")) :].strip()
+        )
+        return (start, end.strip()) if found and start and end.strip() else None
+
+    @cached_property
     def thinking(self) -> dict[str, Any]:
         """The setting under which the prompt lets the model reason, where the default one does not."""
         key = self.spelling.reasoning_key

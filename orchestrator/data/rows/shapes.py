@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from orchestrator.data.formats import Row
 from orchestrator.data.formats.row import MAX_COLUMNS
 from orchestrator.data.rows.cells import is_blank, is_flag
+from orchestrator.data.rows.choices import has_options
 from orchestrator.data.splits import split_of
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.recipe.schema import DataSource
@@ -77,9 +78,12 @@ class RowShape:
 
 def recognises(source: DataSource, names: Iterable[str]) -> bool:
     """Whether a line could be a header. An ambiguous one is, and its first row reports the ambiguity."""
+    names = tuple(names)
     keys = {_key(name) for name in names}
     if named := [name for name in (source.prompt, source.completion, source.rejected, source.text) if name]:
         return all(_key(name.partition(".")[0]) in keys or _key(name) in keys for name in named)
+    if has_options(names, source):
+        return True
     has = {part for part, names in _NAMES.items() if not keys.isdisjoint(names)}
     return bool(has & {"messages", "text", "ids"}) or has >= {"prompt", "completion"} or has >= {"chosen", "rejected"}
 

@@ -105,7 +105,7 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
 
 def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iterator[Shape]]:
     """For each choice of the other settings that the recipe leaves open, the micro-batches from the smallest."""
-    precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp16")
+    precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
     sizes = _micro_batch_sizes(work, train, ranks)
     for stage, offload in _shardings(work, train, ranks):
         for recompute in (False, True):

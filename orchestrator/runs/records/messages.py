@@ -63,6 +63,12 @@ class ModelSetup(Value):
     fresh_rows: tuple[int, ...] = ()  # Those of them that the base never trained, and that start afresh.
     quantises_experts: bool = False  # If the method has 4-bit weights at all.
     linear_attention: bool = False  # Machines install its kernels.
+    # Runs from before version 0.3 have none of the following, and go on without.
+    caps_attention: bool = False  # Its attention's scores are capped, as its config says.
+    overflows_fp16: bool = False
+    balances_experts: bool = False  # Its routers learn a load-balancing loss too.
+    closing_token: int | None = None  # It is trained after a stop token that an adapter's base does not know.
+    new_stops: tuple[int, ...] = ()  # Those stop tokens.
 
 
 USUAL_SETUP = ModelSetup()

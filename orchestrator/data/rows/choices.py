@@ -1,0 +1,188 @@
+"""Rows of multiple choice, as data sets store them, rewritten as a prompt that lists the options and its answer."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from string import ascii_uppercase
+from typing import Any, Literal, NamedTuple
+
+from orchestrator.data.formats import Row
+from orchestrator.data.rows.cells import as_text, is_blank, structured
+from orchestrator.errors import InputError
+from orchestrator.recipe.schema import DataSource
+
+Counting = Literal["from 0", "from 1", "text"]  # What an answer that is a number means.
+INSTRUCTION = "Answer with the letter of the right option."
+
+_LISTS = ("choices", "options", "endings", "candidates", "answerchoices", "mc1targets", "alternatives")
+_ONE_OPTION = re.compile(r"(?P<stem>option|choice|answer|ending|mcanswer|sol|op|)(?P<label>[a-j]|\d)")
+_QUESTIONS = (
+    "question",
+    "questionstem",
+    "prompt",
+    "instruction",
+    "query",
+    "problem",
+    "sentence",
+    "goal",
+    "ctx",
+    "input",
+)
+_PASSAGES = ("passage", "article", "florespassage", "context", "paragraph")
+_ANSWERS = (
+    *("answerkey", "answeridx", "answerindex", "correctanswernum", "answer", "completion", "output", "response"),
+    *("label", "correct", "correctanswer", "correctoption", "gold", "target", "cop"),
+)
+_MAX_LABEL_CHARS = 3
+_LABELLED = re.compile(r"\(?([A-Za-z])[.):]\s*(.*)", re.DOTALL)
+
+
+class Question(NamedTuple):
+    column: str  # Of its text.
+    text: str
+    options: tuple[str, ...]
+    labels: tuple[str, ...]  # Those that the data set gives the options, if any.
+    answer: str
+    used: tuple[str, ...]  # The columns that it is made of.
+    counting: Counting  # Where nothing else is known.
+
+    def right_option(self, counting: Counting) -> int | None:
+        """Returns None if the answer names no option, or if there is none."""
+        answer, letters = self.answer.strip(), ascii_uppercase[: len(self.options)]
+        if answer.isdecimal() and answer not in self.labels and counting != "text":
+            at = int(answer[:9]) - (counting == "from 1")
+            return at if 0 <= at < len(self.options) else None
+        bare = answer.strip("().").upper()
+        known = [(answer, self.labels), (bare, [*letters]), (answer, self.options)]
+        known += [(answer, [f"{letter}. {option}" for letter, option in zip(letters, self.options, strict=True)])]
+        return next((list(names).index(wanted) for wanted, names in known if wanted in names), None)
+
+
+class _Columns(NamedTuple):
+    question: str
+    passage: str | None
+    options: tuple[str, ...]  # One that holds a list, or one for each.
+    answers: tuple[str, ...]  # From the likeliest.
+    counting: Counting = "from 0"
+
+
+def has_options(names: Iterable[str], source: DataSource) -> bool:
+    return _columns(tuple(names), source.prompt, source.completion) is not None
+
+
+def read_question(row: Row, source: DataSource) -> Question | None:
+    """Returns None for any other kind of row."""
+    columns = None if source.text else _columns(tuple(row.fields), source.prompt, source.completion)
+    if columns is None or not isinstance(text := row.fields[columns.question], str):
+        return None
+    labels, options, marked = _options(row, columns.options)
+    if not 2 <= len(options) <= len(ascii_uppercase):
+        return None
+    cell = next((row.fields[name] for name in columns.answers if not is_blank(row.fields[name])), marked)
+    if isinstance(cell, list | dict):
+        return None
+    used, text = (*columns.options, *columns.answers), text.strip()
+    if columns.passage and isinstance(passage := row.fields[columns.passage], str):
+        used, text = (*used, columns.passage), f"{passage.strip()}\n\n{text}".lstrip()
+    question = Question(columns.question, text, options, labels, _text(cell, row), used, columns.counting)
+    # Columns like A and B may hold anything, so their answer has to show that they are options.
+    is_sure = len(columns.options) == 1 or not question.answer or _fitting([question])
+    return question if is_sure else None
+
+
+def counting_of(questions: Sequence[Question], where: str) -> Counting:
+    """Returns the one meaning of numbers under which all of these answers name an option."""
+    numbered = [each for each in questions if each.answer.strip().isdecimal()]
+    if fitting := _fitting(numbered):
+        return fitting[0]
+    raise InputError(f"{where}: the answers are numbers that fit their options neither from 0 nor from 1. Use letters.")
+
+
+def as_prompt(row: Row, question: Question, source: DataSource, counting: Counting | None = None) -> Row:
+    """An answer that is a number or a label becomes a letter. Any other stays as it is."""
+    right, answer = question.right_option(counting or question.counting), question.answer
+    if right is None and answer.strip().isdecimal() and answer.strip() not in question.options:
+        raise InputError(
+            f"{row.where}: the answer {answer.strip():.20} is none of the {len(question.options)} options, which count "
+            f"{question.counting}. Give answers as letters, or as the option's own text."
+        )
+    is_own_text = answer.strip() in question.options and (counting == "text" or not answer.strip().isdecimal())
+    if right is not None and not is_own_text and len(answer.strip()) <= _MAX_LABEL_CHARS:
+        answer = ascii_uppercase[right]
+    lines = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, question.options, strict=False)]
+    listed = [] if all(line[0] in question.text and line[3:] in question.text for line in lines) else ["\n".join(lines)]
+    asks_letter = listed and (not answer or (answer != question.answer or len(answer.strip()) == 1))
+    text = "\n\n".join([question.text, *listed, *[INSTRUCTION] * bool(asks_letter)])
+    fields = {name: cell for name, cell in row.fields.items() if name not in (*question.used, question.column)}
+    given = {source.completion or "answer": answer} if answer else {}
+    return row._replace(fields=fields | {source.prompt or "question": text} | given)
+
+
+def with_options(row: Row, source: DataSource) -> Row:
+    """Returns any other row as it is."""
+    question = read_question(row, source)
+    return as_prompt(row, question, source) if question and question.answer else row
+
+
+def _fitting(questions: Sequence[Question]) -> list[Counting]:
+    usual: Counting = questions[0].counting if questions else "from 0"
+    ways: tuple[Counting, ...] = (usual, "from 0", "from 1", "text")
+    return [way for way in ways if all(each.right_option(way) is not None for each in questions)]
+
+
+@lru_cache(maxsize=128)
+def _columns(names: tuple[str, ...], prompt: str | None, completion: str | None) -> _Columns | None:
+    by_key = {re.sub(r"[\W_]+", "", name).casefold(): name for name in names}
+
+    def present(keys: Iterable[str]) -> list[str]:
+        return [by_key[key] for key in keys if key in by_key]
+
+    questions = [prompt] if prompt else present(_QUESTIONS)
+    answers = [completion] if completion else present(_ANSWERS)
+    if not questions or not {*questions[:1], *answers} <= set(names):
+        return None
+    columns = _Columns(questions[0], next(iter(present(_PASSAGES)), None), tuple(present(_LISTS)[:1]), tuple(answers))
+    if columns.options:
+        return columns
+    matches = sorted((match["stem"], match["label"], key) for key in by_key if (match := _ONE_OPTION.fullmatch(key)))
+    stem, first, _ = matches[-1] if matches else ("", "", "")
+    own = [(label, by_key[key]) for each, label, key in matches if each == stem]
+    if len(own) < 2 or own[0][0] not in "a01" or (first.isdecimal() and not stem):
+        return None
+    # PIQA's `sol1` and MedMCQA's `opa` count from 0. Winogrande, Belebele and SIQA count from 1.
+    from_1 = stem != "sol" and (own[0][0] == "1" or stem == "answer")
+    return columns._replace(options=tuple(name for _, name in own), counting="from 1" if from_1 else "from 0")
+
+
+def _options(row: Row, columns: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...], Any]:
+    """Returns their labels, their texts, and the right one's letter if they mark it themselves."""
+    cell: Any = [row.fields[name] for name in columns if not is_blank(row.fields[name])]
+    if len(columns) == 1:
+        cell = row.fields[columns[0]]
+        with suppress(InputError):
+            cell = structured(cell, row.where, columns[0])
+    labels, marks = list[Any](), list[Any]()
+    if isinstance(cell, dict) and isinstance(texts := cell.get("text") or cell.get("choices"), list):
+        labels, marks, cell = cell.get("label") or [], cell.get("labels") or [], texts
+    elif isinstance(cell, dict) and all(len(str(key)) == 1 for key in cell):
+        filled = {key: each for key, each in cell.items() if not is_blank(each)}
+        labels, cell = list(filled), list(filled.values())
+    elif isinstance(cell, list) and cell and all(isinstance(each, dict) and "text" in each for each in cell):
+        labels, cell = [each["label"] for each in cell if "label" in each], [each["text"] for each in cell]
+    if not isinstance(cell, list) or any(isinstance(each, list | dict) for each in cell):
+        return (), (), None
+    options = [_text(each, row).strip() for each in cell]
+    lettered = [match for each in options if (match := _LABELLED.fullmatch(each))]
+    if [match[1].upper() for match in lettered] == [*ascii_uppercase[: len(options)]]:
+        options = [match[2] for match in lettered]
+    marked = None
+    if marks.count(1) == 1 and len(marks) == len(options) <= len(ascii_uppercase):
+        # TruthfulQA lists the right one first, which a model could learn. Sorting hides that.
+        right, options = options[marks.index(1)], sorted(options)
+        marked = ascii_uppercase[options.index(right)]
+    return tuple(_text(each, row) for each in labels), tuple(options), marked
+
+
+def _text(cell: Any, row: Row) -> str:
+    return as_text(cell, row.where, "an option or an answer")

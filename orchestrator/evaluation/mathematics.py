@@ -1,0 +1,136 @@
+"""The last number or formula of a text, and whether two are equal. Math-Verify reads and compares formulas."""
+
+import math
+import re
+import threading
+import unicodedata
+from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,|,\\!|[\u00a0\u2009\u202f])\d{3})+(?!\d)|\d+)"
+_DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|(?<![A-Za-z\d.)])\.\d+)"
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![A-Za-z\d)])-\$?)?(?:(?P<whole>\d+) (?=\d+/\d))?(?P<value>{_DECIMAL})"
+    rf"(?:/(?P<divisor>{_DECIMAL})|(?:[eE]| ?[x*\u00d7] ?10\^\(?)(?P<exponent>[-+]?\d{{1,3}})(?!\d))?"
+    r"(?P<percent> ?\\?%)?"
+)
+# LaTeX between its delimiters, or bare from a command or a power on. `$5 and $6` is money.
+_FORMULA = re.compile(
+    r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.{1,1000}?)\\\]|\\\((?P<c>.{1,1000}?)\\\)"
+    r"|(?<!\\)\$(?!\s)(?P<d>[^$\n]+)(?<![\s\\])\$(?!\d)"
+    r"|(?<![\w.\\])(?P<e>-?[\d.]*(?: ?\\(?:[dt]?frac|sqrt|pi|times|cdot)\b|\\[dt]?frac|\^)"
+    r"(?:[\d{}\[\]()^/+*-]|\.\d|\\[a-z]+| (?=[\d\\+-]))*)",
+    re.DOTALL,
+)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_SIGNS = str.maketrans("\u2212\uff0d\u2044\uff0f\uff0e\u066b\u066c\uff05", "--//..,%")
+_MAX_CHARS = 1000  # Of a number or a formula.
+_LIMIT_S = 5
+
+
+def same_value(answer: str, reference: str) -> bool | None:
+    """Returns None if the reference has no number or formula."""
+    if not (wanted := _values(reference)):
+        return None
+    return any(_are_equal(theirs, ours) for theirs in wanted for ours in _values(answer))
+
+
+def number_spans(text: str) -> list[tuple[int, int]]:
+    return [
+        (match.start(), match.start("percent") if match["percent"] else match.end()) for match in _NUMBER.finditer(text)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _values(text: str) -> tuple[Any, ...]:
+    """Returns the readings of the boxed answer, or else of the last. A percentage has two."""
+    text = _in_ascii(text)
+    if boxes := list(_BOX.finditer(text)):
+        return _of_formula(_in_braces(text, boxes[-1].end()))
+    number, formula = (next(reversed(list(each.finditer(text))), None) for each in (_NUMBER, _FORMULA))
+    is_last = formula and (
+        not number
+        or (formula.end() >= number.end() and formula.start() <= number.start())
+        or formula.start() >= number.end()
+    )
+    found = _of_formula(formula[formula.lastgroup or 0]) if formula and is_last else ()
+    # A lone letter after the number, as in "4 values of $x$", is not the answer.
+    return found if found and not (number and _is_symbol(found[0])) else _of_number(number) if number else ()
+
+
+def _in_ascii(text: str) -> str:
+    def spelled(char: str) -> str:
+        kind = unicodedata.decomposition(char)
+        if kind.startswith("<fraction>"):
+            return " " + unicodedata.normalize("NFKC", char)
+        return str(unicodedata.decimal(char)) if char.isdecimal() else char
+
+    return text if text.isascii() else "".join(map(spelled, text)).translate(_SIGNS)
+
+
+def _in_braces(text: str, start: int) -> str:
+    depth = 1
+    for at in range(start, len(text)):
+        if not (depth := depth + (text[at] == "{") - (text[at] == "}")):
+            return text[start:at]
+    return ""
+
+
+def _of_number(match: re.Match[str]) -> tuple[Fraction, ...]:
+    if len(match[0]) > _MAX_CHARS:
+        return ()
+    value, divisor = (Fraction(re.sub(r"[^\d.]", "", match[part] or "1")) for part in ("value", "divisor"))
+    if not divisor:
+        return ()
+    value = (int(match["whole"] or 0) + value / divisor) * Fraction(10) ** int(match["exponent"] or 0)
+    value = -value if match["sign"] else value
+    return (value, value / 100) if match["percent"] else (value,)
+
+
+def _of_formula(latex: str) -> tuple[Any, ...]:
+    if number := _NUMBER.fullmatch(latex.strip().removeprefix("\\$")):  # In LaTeX, 7e-3 would hold Euler's number.
+        return _of_number(number)
+    if not 0 < len(latex) <= _MAX_CHARS:
+        return ()
+    from math_verify import LatexExtractionConfig, parse  # It takes a second to import.
+
+    latex = re.sub(r"\^(-?\d+)", r"^{\1}", latex)
+    boxed = f"\\boxed{{{latex}}}"
+    return tuple(parse(boxed, [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=_limit_s()))
+
+
+def _is_symbol(value: Any) -> bool:
+    return bool(getattr(value, "is_Symbol", False))
+
+
+def _are_equal(wanted: Any, given: Any) -> bool:
+    numbers = [_as_fraction(each) for each in (wanted, given)]
+    if numbers[0] is not None and numbers[1] is not None:
+        a, b = numbers[0], numbers[1]
+        # Math-Verify rounds to six places, which makes all small numbers equal.
+        return a == b or (a.denominator > 1 and b.denominator > 1 and _is_rounded(a, b))
+    from math_verify import verify
+    from sympy import sympify
+
+    sides = (sympify(each) if isinstance(each, Fraction) else each for each in (wanted, given))
+    return bool(verify(*sides, timeout_seconds=_limit_s()))
+
+
+def _is_rounded(a: Fraction, b: Fraction) -> bool:
+    """Returns whether a decimal like 0.333333 stands for a fraction that has no last digit."""
+    never_ends = any(10 ** each.denominator.bit_length() % each.denominator for each in (a, b))
+    return never_ends and math.isclose(a / b, 1, rel_tol=2e-6)
+
+
+def _as_fraction(value: Any) -> Fraction | None:
+    with suppress(ValueError):
+        if isinstance(value, Fraction) or getattr(value, "is_Number", False):
+            return Fraction(str(value))
+    return None
+
+
+def _limit_s() -> int | None:
+    """Math-Verify's time limit is a signal, which only the main thread may set."""
+    return _LIMIT_S if threading.current_thread() is threading.main_thread() else None
