@@ -123,7 +123,7 @@ def _eval_every_steps(recipe: Recipe, data: DataInfo) -> tuple[int, str] | None:
     """Returns None where the end will do. Each evaluation may cost a save, and a single pass seldom gets worse."""
     train, steps, epoch_steps = recipe.train, total_steps(recipe, data), data.sequences / recipe.batch_size
     if train.evals_per_epoch:
-        return math.ceil(epoch_steps / train.evals_per_epoch), f"{train.evals_per_epoch:,} in each epoch"
+        return math.ceil(epoch_steps / train.evals_per_epoch), f"{train.evals_per_epoch:g} in each epoch"
     if train.early_stop:
         evaluations = max(_EVALUATIONS, _EVALUATIONS_PER_PATIENCE * train.early_stop)
         return math.ceil(steps / evaluations), "often enough to stop early"

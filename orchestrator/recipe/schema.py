@@ -144,7 +144,7 @@ class Train(Section):
     """Seeds the initial weights, dropout and the order of the data."""
     eval_every_steps: Annotated[Count | None, WORK] = None
     """Steps between evaluations of the held-out rows. Derived unless set. The best step is always kept."""
-    evals_per_epoch: Annotated[Count | None, WORK] = None
+    evals_per_epoch: Annotated[Positive | None, WORK] = None
     """Evaluations in each pass over the data, where `eval_every_steps` is unset."""
     early_stop: Annotated[Count | None, WORK] = None
     """End after so many evaluations without a lower held-out loss. The result is then the best step."""

@@ -19,7 +19,7 @@ _PLACEHOLDER = re.compile(r"\{(instruction|input|prompt|system|chosen|rejected)\
 
 
 def convert(config: Conversion) -> None:
-    config.set("model", config.place(config.take("base_model")), "base_model")
+    config.model("base_model")
     config.carry("revision_of_model", "revision")
     config.carry("tokenizer_config", "tokenizer")
     _method(config)
@@ -36,14 +36,15 @@ def convert(config: Conversion) -> None:
         config.refuse("batch_size", "give micro_batch_size and gradient_accumulation_steps in its place.")
     along = config.take("context_parallel_size", config.take("sequence_parallel_degree", 1))
     config.batch("micro_batch_size", 1, sharing=int(along or 1) * int(config.take("tensor_parallel_size") or 1))
-    config.length("num_epochs", 1)
+    epochs = config.length("num_epochs", 1)
     config.carry("learning_rate", "train.learning_rate")
     if config.theirs.get("warmup_steps") is None and config.theirs.get("warmup_ratio") is None:
         config.theirs["warmup_ratio"] = 0.03
         config.replaced.append("The warm-up is axolotl's default, 3%, without its limit of 100 steps.")
     config.schedule("lr_scheduler", "cosine")
     config.optimizer("optimizer")
-    config.intervals()
+    config.precision()
+    config.intervals("early_stopping_patience", epochs)
     if project := config.take("wandb_project"):
         config.set("trackers", ["wandb"], "wandb_project")
         config.set("env", {"WANDB_PROJECT": project}, "")
@@ -70,6 +71,8 @@ def convert(config: Conversion) -> None:
         ),
         *("default_system_message", "chat_template_kwargs", "added_tokens_overrides", "dataset_exact_deduplication"),
         *("dataset_shard_num", "s2_attention", "use_pose", "scaling_softmax", "use_onebitllms"),
+        *("gptq", "cosine_constant_lr_ratio", "lr_quadratic_warmup", "embedding_lr", "embedding_lr_scale"),
+        *("curriculum_sampling", "min_sample_len"),
     )
     for plugin in config.theirs.get("plugins") or ():
         if not _PLUGINS_THAT_CHANGE_NOTHING.fullmatch(plugin):
@@ -100,6 +103,8 @@ def _method(config: Conversion) -> None:
         config.set("lora.targets", targets, "lora_target_modules")
     elif targets not in ("all-linear", "all"):
         config.refuse("lora_target_modules", "give a list of names, or set lora_target_linear.")
+    if "lora.targets" not in config.ours and not earlier:
+        config.set("lora.experts", False, "axolotl adapts only linear layers")
     if (begun := config.take("peft_init_lora_weights", True)) is not True:
         config.refuse("peft_init_lora_weights", f"orch begins an adapter in the usual way, and not by {begun}.")
     if whole := config.take("lora_modules_to_save"):
@@ -119,6 +124,7 @@ def _data(config: Conversion) -> None:
             for each in ([text] if isinstance(text, str) else text)
         ]
     config.sources += [_source(config, dict(entry)) for entry in entries]
+    config.take("train_on_eos")
     config.carry("sequence_len", "data.seq_len", 512)
     config.carry("sample_packing", "data.pack", False)
     config.carry("tokens", "data.add_tokens")
@@ -166,6 +172,8 @@ def _source(config: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
         source["text"] = entry.pop("field", None) or entry.pop("text_column", None) or "text"
     if not is_named_for_messages(column := entry.pop("field_messages", "messages")):
         config.refuse(where, f"rename the column {column} to messages.")
+    if (ends := entry.pop("train_on_eos", None) or config.theirs.get("train_on_eos") or "turn") != "turn":
+        config.refuse(where, f"orch trains the end of each trained turn, and not train_on_eos: {ends}.")
     if entry.pop("roles_to_train", ["assistant"]) not in (
         ["assistant"],
         ["gpt"],

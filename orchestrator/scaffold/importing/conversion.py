@@ -1,7 +1,9 @@
 """The books of one import: which of their keys became which of ours, and what became of the others."""
 
+import math
 import re
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ import yaml
 from orchestrator import hub
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchError
+from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_settings
 from orchestrator.recipe.schema import DataSource
 
 # Keys that say how, where or how fast, and not what is trained.
@@ -24,13 +27,21 @@ _OF_THE_MACHINE = re.compile(
 )
 _OF_THE_RECORDS = re.compile(
     r"output_dir|overwrite_.*|dataset_prepared_path|logging_.*|plot_loss|report_to|resume_from_checkpoint|do_train|do_eval"
-    r"|auto_resume.*|save_(strategy|only_model|safetensors|first_step)|saves_per_epoch|(eval|evaluation)_strategy"
+    r"|auto_resume.*|save_(strategy|only_model|safetensors|first_step)|(eval|evaluation)_strategy"
     r"|loss_watchdog_.*"
 )
 _NOT_QUITE_ADAMW = re.compile(r"galore|apollo|schedule_free|adopt|stable|4bit")
+_ADAMS_OWN = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
+_QUANTISED_NAME = re.compile(r"(?<![a-z])(gptq|awq|aqlm|hqq|eetq|gguf|exl[23])(?![a-z])", re.IGNORECASE)
 _OF_A_LAYOUT = ("subset", "prompt", "completion", "rejected", "text")
 _USUAL_COLUMNS = {"prompt": "instruction", "completion": "output"}
-_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+_SCHEDULES = {
+    "cosine": "cosine",
+    "linear": "linear",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
+}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -52,6 +63,7 @@ class Conversion:
     replaced: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    held_out_rows: tuple[int, str] | None = None  # A count and its key. The data's size makes it a share.
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.theirs.pop(key, None)
@@ -80,6 +92,16 @@ class Conversion:
         found = next((path for folder in near if (path := folder / Path(location).expanduser()).exists()), None)
         return str(found.resolve()) if found and "://" not in location else location
 
+    def model(self, key: str) -> None:
+        """A folder's config says whether it is quantised. Of a model on the hub, its name does."""
+        self.set("model", model := self.place(self.take(key)), key)
+        saved_as = found[0] if (found := _QUANTISED_NAME.search(Path(model).name)) else None
+        if Path(model).is_dir():
+            with suppress(OrchError):
+                saved_as = quantisation(read_settings(model, None) or {})
+        if saved_as not in (None, BNB_4BIT, *WIDENED_FORMATS):
+            self.refuse(key, f"orch cannot train weights that are saved in {saved_as}. Name the original model.")
+
     def columns(self, where: str, **parts: str | None) -> dict[str, str | None]:
         """A source's keys for these columns. A prompt that is named is read alone, so one with an input is not."""
         named = {"prompt": None if parts.get("input") else parts.get("prompt"), "completion": parts.get("completion")}
@@ -104,18 +126,22 @@ class Conversion:
                 f"The global batch is {size * passes}, as on {machine}. If you used more, say so with --gpus N."
             )
 
-    def length(self, epochs: str, default: float) -> None:
+    def length(self, epochs: str, default: float) -> float:
+        """Returns their epochs."""
+        count = float(self.theirs.get(epochs) or default)
         if int(self.theirs.get("max_steps") or 0) > 0:
             self.take(epochs)
             self.carry("max_steps", "train.steps")
         else:
             self.take("max_steps")
             self.carry(epochs, "train.epochs", default)
+        return count
 
     def schedule(self, key: str, default: str) -> None:
         if (name := self.take(key, default)) not in _SCHEDULES:
             self.refuse(key, f"orch has the schedules cosine, linear and constant, and not {name}.")
         self.set("train.schedule", _SCHEDULES.get(name), key)
+        self._lowest_rate(name)
         steps, ratio = self.take("warmup_steps"), self.take("warmup_ratio")
         if steps and float(steps) < 1:  # transformers takes a share there too.
             steps, ratio = None, steps
@@ -124,24 +150,80 @@ class Conversion:
         else:
             self.set("train.warmup_ratio", ratio, "warmup_ratio")
 
+    def _lowest_rate(self, schedule: str) -> None:
+        """Call once the rate is carried. Both tools may give the lowest as a share of it."""
+        options, key = dict(self.take("lr_scheduler_kwargs", {})), "lr_scheduler_kwargs"
+        lowest, share = options.pop("min_lr", None), options.pop("min_lr_rate", None)
+        if options:
+            self.refuse(key, f"orch's schedules do not have {next(iter(options))}.")
+        if (ratio := self.take("cosine_min_lr_ratio")) and schedule == "cosine":  # axolotl ignores it for others.
+            share, key = ratio, "cosine_min_lr_ratio"
+        if share and float(share) == 1:
+            self.set("train.schedule", "constant", f"{key}: 1")
+        elif share:
+            self.set(
+                "train.min_learning_rate", float(f"{float(share) * float(self._our('train.learning_rate')):g}"), key
+            )
+        elif lowest:
+            self.set("train.min_learning_rate", lowest, key)
+
+    def _our(self, key: str) -> Any:
+        return self.ours.get(key, (None,))[0]
+
+    def precision(self) -> None:
+        if self.take("fp8"):
+            self.set("train.precision", "fp8", "fp8")
+
     def optimizer(self, key: str) -> None:
         if "adamw" not in (name := str(self.take(key, "adamw"))) or _NOT_QUITE_ADAMW.search(name):
             self.refuse(key, f"orch trains with AdamW, and not with {name}.")
         elif "8bit" in name:
             self.set("train.optimizer", "adamw8bit", f"{key}: {name}")
+        for setting, ours in _ADAMS_OWN.items():
+            if float(self.take(setting, ours)) != ours:
+                self.refuse(setting, f"orch's AdamW has {ours:g}.")
+        self.refuse_if_set("optim_args", "neftune_noise_alpha")
         self.carry("weight_decay", "train.weight_decay")
         self.carry("max_grad_norm", "train.max_grad_norm")
         self.carry("seed", "train.seed")
 
-    def intervals(self) -> None:
-        for theirs, ours in (("save_steps", "checkpoint.every_steps"), ("eval_steps", "train.eval_every_steps")):
-            if float(self.theirs.get(theirs) or 0) >= 1:
-                self.carry(theirs, ours)
+    def intervals(self, patience: str, epochs: float) -> None:
+        """Call once the run's length and its data are carried. `epochs` are theirs, even where steps overrule them."""
+        steps, per_epoch, key = self._interval("save", "saves_per_epoch", epochs)
+        self.set("checkpoint.every_steps", steps or (per_epoch and "auto"), key if steps else "as spot machines need")
+        self.set("checkpoint.every_epoch", per_epoch and True, key)
+        if (per_epoch or 0) > 1:
+            self.replaced.append(f"{key}: it saves at each epoch's end, and between as often as pays.")
         self.carry("save_total_limit", "checkpoint.keep")
+        if self.held_out_rows or self.ours.keys() & {"data.eval_fraction", "data.eval_path"}:
+            steps, per_epoch, key = self._interval("eval", "evals_per_epoch", epochs)
+            self.set("train.eval_every_steps", steps, key)
+            self.set("train.evals_per_epoch", per_epoch, key)
+            self.carry(patience, "train.early_stop")
+            if self.take("load_best_model_at_end") and not self._our("train.early_stop"):
+                self.set("train.early_stop", 10**9, "load_best_model_at_end: it never stops, and gives the best")
+
+    def _interval(self, what: str, per_epoch_key: str, epochs: float) -> tuple[int | None, float | None, str]:
+        """Returns the steps between two, or else how many an epoch has, and their key. Below 1, steps are a share."""
+        key, total = f"{what}_steps", self._our("train.steps")
+        steps = float(self.take(key) or 0)
+        if per_epoch := self.take(per_epoch_key):
+            key, steps = per_epoch_key, 1 / (float(per_epoch) * epochs)
+            if not total:
+                return None, per_epoch, key
+            steps = steps if steps < 1 else total
+        if steps >= 1 or (steps and total):
+            return math.ceil(steps if steps >= 1 else steps * int(total)), None, key
+        if steps:
+            return None, float(f"{1 / (steps * epochs):.4g}"), key
+        by_epoch = [name for name in self.theirs if re.fullmatch(rf"{what}(uation)?_strategy", str(name))]
+        return (None, 1, by_epoch[0]) if by_epoch and self.take(by_epoch[0]) == "epoch" else (None, None, key)
 
     def held_out(self, key: str) -> None:
         if 0 < float(self.theirs.get(key) or 0) < 1:
             self.carry(key, "data.eval_fraction")
+        elif float(self.theirs.get(key) or 0) >= 1:
+            self.held_out_rows = int(self.take(key)), key
 
     def evaluate_on(self, key: str, source: dict[str, Any]) -> None:
         """Their tools take a hub's `train` split unless told, and ours the one for validation."""

@@ -12,6 +12,7 @@ from orchestrator.planning.amount import find_amount
 from orchestrator.recipe import Recipe, document
 from orchestrator.recipe.foreign import Tool, tool_of
 from orchestrator.recipe.load import name_for, parse_recipe
+from orchestrator.runs.records import DataInfo
 from orchestrator.scaffold.files import check_is_free, write_recipe
 from orchestrator.scaffold.importing import axolotl, llama_factory, skypilot
 from orchestrator.scaffold.importing.conversion import Conversion
@@ -51,6 +52,8 @@ def import_recipe(path: Path, theirs: Path, gpus: int | None = None) -> Imported
     config.account_for_the_rest()
     config.replaced, config.left_out = [*map(redacted, config.replaced)], [*map(redacted, config.left_out)]
     _place_sources(config)
+    if config.held_out_rows:
+        _hold_out_a_share(config, *config.held_out_rows)
     for key in config.ours.keys() & set(_PLACES):
         if Path(value := config.ours[key][0]).is_absolute():
             config.ours[key] = seen_from(path, value), config.ours[key][1]
@@ -71,22 +74,28 @@ def _place_sources(config: Conversion) -> None:
                 config.set(f"data.{key}", min(value, limit) if key == "max_rows" and limit else value, "its data set")
     elif config.sources:
         weighed = all("weight" in source for source in config.sources)
+        # Their tools join data sets end to end. A mixture does the same where each weighs as much as it holds.
         for source in () if weighed else config.sources:
-            source["weight"] = _sequences(config, source)
+            source["weight"] = _measured(config, source, "joins several data sets").sequences
         config.set("data.mix", config.sources, "its data sets" if weighed else "weighed by their sizes, as if joined")
 
 
-def _sequences(config: Conversion, source: dict[str, Any]) -> int:
-    """Their tools join data sets end to end. A mixture does the same where each weighs as much as it holds."""
+def _hold_out_a_share(config: Conversion, wanted: int, key: str) -> None:
+    rows = sum(_measured(config, source, "holds out a number of rows").rows for source in config.sources)
+    config.set("data.eval_fraction", float(f"{wanted / rows:.3g}"), f"{key}: {wanted:,} of {rows:,} rows")
+
+
+def _measured(config: Conversion, source: dict[str, Any], why: str) -> DataInfo:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in config.beside.items():
             Path(folder, name).write_bytes(content)
         alone = Conversion({}, config.file, ours=dict(config.ours), sources=[source])
+        alone.ours.pop("data.mix", None)
         _place_sources(alone)
-        for key in ("data.eval_path", "data.eval_split"):
+        for key in ("data.eval_path", "data.eval_split", "train.early_stop"):
             alone.ours.pop(key, None)
         recipe: Recipe = parse_recipe(alone.text(""), f"the recipe made of {config.file}", Path(folder))
         amount = find_amount(recipe)
     if amount.info is None:
-        raise InputError(f"{config.file} joins several data sets, so orch must measure {source['path']}. {amount.note}")
-    return amount.info.sequences
+        raise InputError(f"{config.file} {why}, so orch must measure {source['path']}. {amount.note}")
+    return amount.info

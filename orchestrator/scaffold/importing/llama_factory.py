@@ -16,7 +16,7 @@ _MAX_INFO_BYTES = 10_000_000
 def convert(config: Conversion) -> None:
     if not config.theirs.get("dataset"):
         raise InputError(f"{config.file} names no dataset, so it trains nothing. Import the file that you train with.")
-    config.set("model", config.place(config.take("model_name_or_path")), "model_name_or_path")
+    config.model("model_name_or_path")
     config.carry("model_revision", "revision")
     if (stage := config.take("stage", "sft")) not in ("sft", "pt", "dpo"):
         config.refuse("stage", f"orch has sft, pt and dpo, and not {stage}.")
@@ -30,11 +30,12 @@ def convert(config: Conversion) -> None:
     workers = config.take("ray_num_workers")
     config.gpus = config.gpus or workers
     config.batch("per_device_train_batch_size", 8)
-    config.length("num_train_epochs", 3)
+    epochs = config.length("num_train_epochs", 3)
     config.carry("learning_rate", "train.learning_rate", 5e-5)
     config.schedule("lr_scheduler_type", "linear")
     config.optimizer("optim")
-    config.intervals()
+    config.precision()
+    config.intervals("early_stopping_steps", epochs)
     if config.theirs.get("report_to") in ("wandb", "tensorboard"):
         config.carry("report_to", "trackers")
     config.refuse_if_set(
@@ -50,6 +51,7 @@ def convert(config: Conversion) -> None:
         *("pref_ftx", "dpo_label_smoothing", "ref_model", "default_system", "rope_scaling", "mixture_of_depths"),
         *("use_dft_loss", "use_asft_loss", "use_eaft_loss", "label_smoothing_factor", "pref_bco_weight", "ld_alpha"),
         *("ref_model_adapters", "tokenized_path", "freeze_language_model", "shift_attn", "new_special_tokens_config"),
+        "disable_shuffling",
     )
     if config.take("enable_thinking") is False:
         config.refuse("enable_thinking", "there it takes the reasoning out of the rows. Do that in them, and unset it.")
@@ -72,12 +74,14 @@ def _method(config: Conversion, stage: str) -> None:
         config.set("start.adapter", config.place(earlier), "adapter_name_or_path")
     elif kind == "lora":
         config.carry("lora_rank", "lora.rank", 8)
-        config.carry("lora_alpha", "lora.alpha")
+        config.carry("lora_alpha", "lora.alpha", 2 * int(config.ours["lora.rank"][0]))
         config.carry("lora_dropout", "lora.dropout", 0)
         config.carry("use_dora", "lora.use_dora")
         config.carry("use_rslora", "lora.use_rslora")
         if (targets := _names(config.take("lora_target", "all"))) != ["all"]:
             config.set("lora.targets", targets, "lora_target")
+        else:
+            config.set("lora.experts", False, "LLaMA-Factory adapts only linear layers")
 
 
 def _data(config: Conversion, stage: str) -> None:
