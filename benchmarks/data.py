@@ -61,7 +61,7 @@ def with_orch(model: str, path: Path) -> dict[str, float]:
 
     hub.listing(model, None) if hub.is_remote(model) else None
     began = time.perf_counter()
-    info = prepare(Recipe(name="bench", model=model, data={"path": str(path), "seq_len": SEQ_LEN})).info
+    info = prepare(Recipe(name="bench", model=model, data={"path": str(path), "seq_len": SEQ_LEN, "pack": True})).info
     return {"s": time.perf_counter() - began, "tokens": info.tokens, "filled": info.tokens / info.sequences / SEQ_LEN}
 
 

@@ -52,7 +52,7 @@ def write_recipe(folder, args):
     recipe = {
         "model": args.model,
         "objective": "dpo",
-        "data": {"path": "pairs.json", "seq_len": 256},
+        "data": {"path": "pairs.json", "seq_len": 256, "pack": True},
         "train": {"epochs": 1, "batch_size": 1, "precision": PRECISION},
     }
     (folder / "speed.yaml").write_text(json.dumps(recipe))
@@ -79,7 +79,7 @@ def train_with_trl(run, settings, stopwatch):
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(recipe.model, pad_token="<|endoftext|>"),
         peft_config=LoraConfig(
-            task_type="CAUSAL_LM", r=recipe.lora.rank, lora_alpha=2 * recipe.lora.rank, target_modules="all-linear"
+            task_type="CAUSAL_LM", r=recipe.lora.rank, lora_alpha=recipe.lora.alpha, target_modules="all-linear"
         ),
         callbacks=[stopwatch],
     ).train()

@@ -25,7 +25,7 @@ class TunedLoop:
         self.attention = "flash_attention_2" if is_flash_attn_2_available() else PACKED_ATTENTION
         model = base.load(dtype, dealer.device, attn_implementation=self.attention)
         adapters = LoraConfig(
-            r=lora.rank, lora_alpha=2 * lora.rank, lora_dropout=lora.dropout, target_modules="all-linear"
+            r=lora.rank, lora_alpha=lora.alpha_or_usual, lora_dropout=lora.dropout, target_modules="all-linear"
         )
         self.model = get_peft_model(model, adapters).train()
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

@@ -23,7 +23,7 @@ def run(optimizer, args, folder):
     recipe = {
         "model": args.model,
         "method": "full",
-        "data": {"path": str((args.data / "text/gsm8k.jsonl").resolve()), "seq_len": 384},
+        "data": {"path": str((args.data / "text/gsm8k.jsonl").resolve()), "seq_len": 384, "pack": True},
         "train": {"steps": args.steps, "batch_size": 1, "learning_rate": 1e-4, "optimizer": optimizer},
         "checkpoint": {"every_steps": args.steps},
     }

@@ -76,7 +76,12 @@ class Stopwatch(TrainerCallback):
 def write_recipe(folder, args):
     recipe = {
         "model": args.model,
-        "data": {"path": str((args.data / "text/gsm8k.jsonl").resolve()), "seq_len": 1024, "max_rows": args.rows},
+        "data": {
+            "path": str((args.data / "text/gsm8k.jsonl").resolve()),
+            "seq_len": 1024,
+            "pack": True,
+            "max_rows": args.rows,
+        },
         "train": {"epochs": 1, "batch_size": 1, "precision": PRECISION},
     }
     (folder / "speed.yaml").write_text(json.dumps(recipe))
@@ -127,7 +132,7 @@ def time_trl(recipe, sequences, settings, folder):
         peft_config=LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
-            lora_alpha=2 * lora.rank,
+            lora_alpha=lora.alpha_or_usual,
             lora_dropout=lora.dropout,
             target_modules="all-linear",
         ),

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from orchestrator.background import start_thread
 from orchestrator.runs.checkpoints import Manifest, commit_folder
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.retention import Retention, is_milestone
-from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.contents import lay_out, read_contents, tell_left_out
 from orchestrator.runs.records import RunSpec
 from orchestrator.runs.store import Store, StoreError
@@ -32,7 +32,7 @@ class Staged:
     fill: Callable[[], None] | None = None  # Called before the first try, where the folder is slow to make.
     confirm: Callable[[], None] = lambda: None  # Called once it is uploaded. It may raise Withdrawn.
     since: float = field(default_factory=time.monotonic)
-    standing: Standing | None = None
+    ranking: Ranking | None = None
 
 
 class Uploader:
@@ -80,9 +80,9 @@ class Uploader:
                 raise self.error
 
     def _discard(self, outdated: list[Staged]) -> None:
-        standing = self._queue[-1].standing
+        ranking = self._queue[-1].ranking
         for staged in outdated:
-            is_best = standing and standing.best_step == staged.step
+            is_best = ranking and ranking.best_step == staged.step
             if not (is_best or is_milestone(staged.step, self._rules.keep_every_steps)):
                 self._remove(staged)
 
@@ -117,7 +117,7 @@ class Uploader:
                     fill()
                 arguments = (self._store, self._run, self._attempt, staged.step, staged.folder)
                 keeping = rules.keep, rules.keep_every_steps, self._warn, self._retention
-                manifest = commit_folder(*arguments, *keeping, staged.confirm, staged.standing)
+                manifest = commit_folder(*arguments, *keeping, staged.confirm, staged.ranking)
                 staged.on_commit(manifest, time.monotonic() - began_at)
         except Exception as error:
             return error

@@ -20,7 +20,7 @@ from orchestrator.data.summary import Summary
 from orchestrator.data.survey import survey
 from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import room_of
-from orchestrator.defaults.sequences import MOST_LOST, Room, derive_sequences
+from orchestrator.defaults.sequences import MOST_LOST, Room, derive_sequences, fixed_batch
 from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
@@ -63,6 +63,7 @@ class Inputs(NamedTuple):
     room: Room | None = None  # Where the length is to be derived.
     evaluated: EvalRows = EvalRows()
     derived: tuple[Derived, ...] = ()  # What `settled` has filled into `data`.
+    fixed_batch: int | None = None
 
     @classmethod
     def of(cls, recipe: Recipe, progress: Progress = lambda text: None) -> "Inputs":
@@ -78,7 +79,9 @@ class Inputs(NamedTuple):
         progress("Loading the tokenizer")
         tokenizer, room = load_tokenizer(recipe), None if recipe.data.seq_len else room_of(recipe)
         feeds = evaluated.without_files(feeds)
-        return cls(recipe.data, feeds, tokenizer, notes, recipe.training.objective, room, evaluated)
+        return cls(
+            recipe.data, feeds, tokenizer, notes, recipe.training.objective, room, evaluated, (), fixed_batch(recipe)
+        )
 
     def settled(self, progress: Progress = lambda text: None, *, whole: bool = False) -> "Inputs":
         """With `data.seq_len` and `data.pack` derived, where they are unset. `whole` rules out a sample."""
@@ -87,7 +90,7 @@ class Inputs(NamedTuple):
             return self
         room = self.room or Room(data.seq_len or 0, data.seq_len or 0)
         lengths = survey(self.feeds, self.tokenizer, room, self.objective, progress, whole=whole)
-        derived = tuple(derive_sequences(data, lengths, room, self.objective.sides))
+        derived = tuple(derive_sequences(data, lengths, room, self.objective.sides, self.fixed_batch))
         values = {each.key.removeprefix("data."): each.value for each in derived}
         return self._replace(data=data.model_copy(update=values), derived=derived)
 
@@ -95,13 +98,10 @@ class Inputs(NamedTuple):
         """Takes the rows that are too long, if they are many. Whoever sets the length has chosen to lose them."""
         if not (too_long and self.room):
             return ""
-        cause = (
-            "which is all that the model has room for" if self.data.seq_len == self.room.example else "unlike others"
-        )
         return (
-            f"{too_long} have over {self.data.seq_len:,} tokens, {cause}. They would be cut or dropped, and above "
-            f"{MOST_LOST:.0%} nothing is launched until you choose. Shorten them, take a model with a longer context, "
-            f"or set the length yourself. To accept the loss: --set data.seq_len={self.data.seq_len}"
+            f"{too_long} would be cut or dropped for their length. The model has room for {self.room.example:,} "
+            f"tokens. Above {MOST_LOST:.0%}, nothing is launched until you choose. Shorten the rows, take a model with "
+            f"more room, or set the length yourself. To accept the loss: --set data.seq_len={self.data.seq_len}"
         )
 
     def key(self) -> str:
@@ -110,7 +110,7 @@ class Inputs(NamedTuple):
         code = [shards.digest(path.read_bytes()) for path in paths]
         inputs = [
             (__version__, code, _unpinned(self.data), self.notes, self.tokenizer.borrowed, self.objective.name),
-            (self.room, self.evaluated),
+            (self.room, self.evaluated, self.fixed_batch),
             [(file.name, file.version()) for feed in self.feeds for file in (*feed.train, *feed.held_out)],
             [(name, shards.digest(content)) for name, content in self.tokenizer.files.items()],
         ]
@@ -270,7 +270,7 @@ def _unpinned(data: Data) -> str:
 def _latest_key(recipe: Recipe) -> str:
     settings: tuple[object, ...]
     settings = recipe.tokenizer or recipe.model, recipe.data and _unpinned(recipe.data), recipe.objective
-    settings += (recipe.eval.path, recipe.data and not recipe.data.seq_len and room_of(recipe))
+    settings += (recipe.eval.path, fixed_batch(recipe), recipe.data and not recipe.data.seq_len and room_of(recipe))
     return f"latest/{shards.digest(ascii(settings).encode())}.json"
 
 

@@ -29,6 +29,7 @@ def survey(
     whole: bool = False,
 ) -> Lengths:
     """Small data is measured whole, and so is any other if that is asked for."""
+    _ = tokenizer.size  # A broken tokenizer is named before any row can be blamed.
     encoder, piece_len = encoder_for(tokenizer, room.example, objective, room.text), min(room.text, USUAL_TOKENS)
     # A trial's sample must get the sequences that all of the data would.
     feeds = [feed._replace(source=feed.source.model_copy(update={"sample_rows": None})) for feed in feeds]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.defaults.batch import MOST_FOR_TUNING, examples_per_step
-from orchestrator.recipe.schema import Data
+from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.runs.records import Derived
 
 USUAL_TOKENS = 2048  # A sequence of this length costs little more memory than a shorter one.
@@ -37,12 +37,18 @@ class Lengths:
     is_running_text: bool = False  # Text files, which have no rows to keep whole.
 
 
-def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int) -> list[Derived]:
-    """Returns whichever of the two the recipe leaves unset."""
+def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int, batch: int | None) -> list[Derived]:
+    """Returns whichever of the two the recipe leaves unset. `batch` is as `fixed_batch` gives it."""
     needed, why_needed = (data.seq_len, "") if data.seq_len else _needed(lengths, room)
     mean = lengths.tokens / max(1.0, lengths.examples)
     step_tokens = mean * min(MOST_FOR_TUNING, examples_per_step(lengths.examples, lengths.tokens)) / sides
-    pack, why_pack = (data.pack, "") if data.pack is not None else _packs(data, lengths, step_tokens / needed)
+    if data.pack is not None:
+        pack, why_pack = data.pack, ""
+    elif batch:
+        pack = lengths.tokens > (batch - 1) * sides * needed
+        why_pack = "the steps are set, and get more to read" if pack else "packed, the data would not fill one batch"
+    else:
+        pack, why_pack = _packs(data, lengths, step_tokens / needed)
     filled = min(room.text, USUAL_TOKENS, int(step_tokens / _PACKED_SEQUENCES_PER_STEP) // _MULTIPLE * _MULTIPLE)
     if pack and not data.seq_len and filled > needed:
         needed, why_needed = filled, f"several rows fill each sequence, and {why_needed}"
@@ -51,6 +57,12 @@ def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int) -> li
         Derived(key="data.pack", value=pack, why=why_pack),
     ]
     return [each for each in derived if each.why]
+
+
+def fixed_batch(recipe: Recipe) -> int | None:
+    """Returns the batch of a recipe that sets its steps and their size, from which packing can take no step."""
+    leaves_only_packing = recipe.data and recipe.data.seq_len and recipe.data.pack is None
+    return recipe.train.batch_size if leaves_only_packing and recipe.train.steps else None
 
 
 def loses_too_much(lost: int, rows: int) -> bool:

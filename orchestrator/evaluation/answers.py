@@ -17,10 +17,11 @@ _USUAL_MARKS = (
     ThoughtMarks(start="<|channel|>analysis<|message|>", end="<|channel|>final<|message|>"),
 )
 _WRAPPED = re.compile(
-    r"(?:<answer>|<\|begin_of_solution\|>|<\|START_RESPONSE\|>|<\|channel\|>final<\|message\|>)"
-    r"(.*?)(?:</answer>|<\|end_of_solution\|>|<\|END_RESPONSE\|>|\Z)",
+    r"(?:<answer>|<\|begin_of_solution\|>|<\|channel\|>final<\|message\|>)"
+    r"(.*?)(?:</answer>|<\|end_of_solution\|>|\Z)",
     re.DOTALL,
 )
+_TEMPLATE_TAG = re.compile(r"<\|\w+\|>")  # Some templates close an answer with one, before its stop token.
 # Their words are not set apart by spaces, or take endings directly.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 _ALONE = re.compile(r"[\s*(\[$]*(?:\\boxed\{(?:\\text\{)?)?\(?([A-Za-z])[\s*)\]}$.]*")
@@ -37,7 +38,8 @@ def final_answer(text: str, marks: ThoughtMarks | None = None, *, begins_in_thou
         begins_in_thought &= not ended
     if begins_in_thought or any(each.start in text for each in filter(None, (marks, *_USUAL_MARKS))):
         return None
-    return wrapped[-1] if (wrapped := _WRAPPED.findall(text)) else text
+    text = wrapped[-1] if (wrapped := _WRAPPED.findall(text)) else text
+    return _TEMPLATE_TAG.sub("", text)
 
 
 def is_right(answer: str, reference: str, metric: Metric) -> bool | None:

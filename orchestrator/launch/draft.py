@@ -88,7 +88,8 @@ def prepare_launch(
         progress("Preparing the data")
         try:
             recipe = hub.pin(recipe)
-            prepared = obtain(recipe, opened, progress, advise or progress)
+            as_whole = recipe.changed("train", steps=whole.steps) if whole else recipe
+            prepared = obtain(as_whole, opened, progress, advise or progress)
             check_placed(prepared)
         except OrchError as error:
             if smoke:

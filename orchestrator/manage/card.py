@@ -14,13 +14,21 @@ from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.store import Store
 from orchestrator.units import usd
 
+_LOAD = """\
+from transformers import pipeline
+
+generate = pipeline("text-generation", model="{name}", tokenizer="{name}")"""
+_LOAD_GROWN = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import pipeline
+
+model = AutoPeftModelForCausalLM.from_pretrained("{name}")  # It gives the base rows for the new tokens.
+generate = pipeline("text-generation", model=model, tokenizer="{name}")"""
 _USE = """\
 ## Use
 
 ```python
-from transformers import pipeline
-
-generate = pipeline("text-generation", model="{name}", tokenizer="{name}")
+{loading}
 print(generate([{{"role": "user", "content": "Hello!"}}])[0]["generated_text"][-1]["content"])
 ```
 
@@ -59,13 +67,14 @@ def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str
     }
     # As an adapter, vLLM refuses DoRA, new tokens' rows and, unless told, a rank over 16.
     server = f"`vllm serve DIR`, after `orch export {run} DIR --merge`" if is_adapter else f"`vllm serve {name}`"
+    loading = _LOAD_GROWN if is_adapter and spec.setup.vocabulary else _LOAD
     parts = [
         f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
         _table(("", ""), [(key, value) for key, value in facts.items() if value]),
         *_scores(store, status, step),
         f"## Settings\n\n```yaml\n{_settings(recipe)}```\n",
-        _USE.format(name=name, run=run, server=server),
+        _USE.format(loading=loading.format(name=name), run=run, server=server),
     ]
     return redactor_for(recipe)("\n".join(parts))
 

@@ -78,7 +78,7 @@ def best_step(store: Store, run: str, warn: Callable[[str], None]) -> int:
     metrics, manifests = read_metrics(store, run), list_checkpoints(store, run)
     kept = {manifest.step for manifest in manifests}
     # A kill can lose the last metrics, but not what a checkpoint has noted.
-    losses = dict(manifests[-1].standing.lowest) if manifests and manifests[-1].standing else {}
+    losses = dict(manifests[-1].ranking.lowest) if manifests and manifests[-1].ranking else {}
     losses |= {
         step: loss
         for step, loss in zip(metrics.step.tolist(), metrics.eval_loss.tolist(), strict=True)

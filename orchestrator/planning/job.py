@@ -137,8 +137,9 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
 
 
 def _depends_on_data(recipe: Recipe) -> bool:
+    """Where only the packing is open, full sequences bound the cost."""
     assert recipe.data
-    return None in (recipe.train.steps, recipe.train.batch_size, recipe.data.seq_len, recipe.data.pack)
+    return None in (recipe.train.steps, recipe.train.batch_size, recipe.data.seq_len)
 
 
 def _nominal_steps(recipe: Recipe) -> int:

@@ -36,7 +36,7 @@ def _leaner(option: Option, recipe: Recipe) -> Iterator[Option]:
     yield option
     if recipe.command:
         return
-    shape, size = option.shape, option.shape.micro_batch_size or recipe.batch_size
+    shape, size = option.shape, option.shape.micro_batch_size or recipe.train.batch_size or 1
     for smaller in range(size - (shape.micro_batch_size is not None), 0, -1):
         yield option.but(shape=shape.but(micro_batch_size=smaller))
     if recipe.train.activation_checkpointing is None:

@@ -8,10 +8,12 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 _INFO = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/revision/(?P<revision>.+)")
 _WRITE = re.compile(r"/api/models/(?P<repo>.+?)/(?P<what>preupload|commit|tree)/main")
+_TREE = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/tree/(?P<commit>[0-9a-f]{40})")
+_MOST_SIBLINGS, _PAGE = 1200, 1000
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
@@ -46,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_json(
                 [{"type": "file", "path": name, "size": len(each), "oid": ""} for name, each in files.items()]
             )
+        if tree := _TREE.fullmatch(path):
+            return self._send_page(path, self.server.repos[tree["repo"]].commits[tree["commit"]])
         if not (known := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
             return self._send(404, X_Error_Code="EntryNotFound")
         asked = known.groupdict()
@@ -65,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             info = {
                 "id": asked["repo"],
                 "sha": commit,
-                "siblings": siblings,
+                "siblings": siblings[:_MOST_SIBLINGS],
                 "cardData": repo.card,
                 "private": repo.private,
             }
@@ -115,6 +119,16 @@ class _Handler(BaseHTTPRequestHandler):
                 del files[line["value"]["path"]]
         commit = self.server.push(repo, files)
         return self._send_json({"commitOid": commit, "commitUrl": f"{self.server.url}/{repo}/commit/{commit}"})
+
+    def _send_page(self, path, files):
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        entries = [{"type": "file", "path": name, "size": len(each), "oid": ""} for name, each in files.items()]
+        more = (
+            {"Link": f'<{self.server.url}{path}?cursor={start + _PAGE}>; rel="next"'}
+            if start + _PAGE < len(files)
+            else {}
+        )
+        self._send(200, json.dumps(entries[start : start + _PAGE]).encode(), **more)
 
     def _send_json(self, document, status=200):
         self._send(status, json.dumps(document).encode())

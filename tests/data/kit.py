@@ -62,7 +62,7 @@ class Kit:
         return Kit(self.folder, model)
 
     def recipe(self, path, **data):
-        return Recipe(name="test", model=str(self.model), data={"path": str(path), "seq_len": 512} | data)
+        return Recipe(name="test", model=str(self.model), data={"path": str(path), "seq_len": 512, "pack": True} | data)
 
     def write(self, content, name="data.jsonl"):
         path = self.folder / name

@@ -73,3 +73,10 @@ def test_only_what_a_worker_needs_of_a_folder_is_uploaded(kit):
     folder = kit.write_folder("model", dict.fromkeys(names, ""))
     assert [path.name for path in hub.model_files(folder, weights=True)] == names[:2]
     assert [path.name for path in hub.model_files(folder, weights=False)] == names[:1]
+
+
+def test_a_list_of_files_that_the_hub_cuts_short_is_paged(server):
+    files = {f"data/part-{number:05}.jsonl": "{}" * (number + 1) for number in range(2500)}
+    server.push("datasets/owner/large", files)
+    found = hub.listing("owner/large", None, "dataset")
+    assert found.files == tuple(files) and hub.file_size(found, found.files[-1]) == 5000

@@ -1,4 +1,4 @@
-"""transformers is the oracle: the same text gives the same tokens, and so does the exported tokenizer."""
+"""The publisher's tokenizer.json gives the same tokens under transformers' templates, and so does the export."""
 
 import json
 import random
@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from orchestrator import hub
-from orchestrator.data import check_fit, prepare
 from tests.data.kit import Kit, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
 
@@ -18,18 +17,22 @@ AWKWARD = ["It's  12.50,\n\n  3 more", "\nNew line first", "\u4f60\u597d \U0001f
 CHATS = [CHAT, *({"messages": turns(f"Q {text}", text, text, "end")} for text in AWKWARD)]
 
 
-def auto(model):
-    from transformers import AutoTokenizer
+def auto(model, as_published=True):
+    """AutoTokenizer would put the rules of the class that a publisher names in place of its file's."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if hub.is_remote(str(model)):
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
             folder = hub.model_file(model, None, name).parent
         model = folder
-    return AutoTokenizer.from_pretrained(model)
+    if not as_published:
+        return AutoTokenizer.from_pretrained(model)
+    named = AutoTokenizer.from_pretrained(model).special_tokens_map
+    return PreTrainedTokenizerFast.from_pretrained(model, **named)
 
 
 def exported(kit, prepared):
-    return auto(kit.write_folder("export", kit.reader(prepared).tokenizer_files()))
+    return auto(kit.write_folder("export", kit.reader(prepared).tokenizer_files()), as_published=False)
 
 
 def assert_chats_match(kit, rows):
@@ -108,20 +111,3 @@ def test_a_template_for_tools_is_found_where_transformers_saves_it(kit):
     theirs.chat_template = {"default": TEMPLATES["marked"], "tool_use": TEMPLATES[min(TRAINED_WITH_TOOLS)]}
     theirs.save_pretrained(kit.folder / "saved")
     assert_chats_match(Kit(kit.folder, kit.folder / "saved"), [CHAT, WITH_TOOLS])
-
-
-@pytest.mark.parametrize(("kind", "is_qwens"), [("qwen2", False), ("qwen2", True), ("qwen3", False)])
-def test_a_launch_warns_where_transformers_would_load_the_exported_tokenizer_otherwise(kit, kind, is_qwens):
-    from transformers import Qwen2Tokenizer
-
-    model = kit.write(json.dumps({"model_type": kind}), "export/config.json").parent
-    files = {name: hub.model_file(REAL[2], None, name).read_bytes() for name in ("tokenizer.json", "config.json")}
-    kit.model = kit.write_folder("tokenizer", files)
-    if is_qwens:
-        Qwen2Tokenizer.from_pretrained(kit.model).save_pretrained(kit.model)
-    recipe = kit.recipe(kit.write([{"text": "In 2024"}])).model_copy(
-        update={"model": str(model), "tokenizer": str(kit.model)}
-    )
-    prepared = prepare(recipe)
-    is_same = exported(kit, prepared).encode("In 2024") == kit.examples(prepared)[0][0][:-1]
-    assert is_same == (not check_fit(recipe, prepared)) == (is_qwens or kind != "qwen2")

@@ -58,7 +58,7 @@ def test_each_source_has_its_share_and_epochs_of_its_own(kit, monkeypatch):
     assert read([7], 12) == seen[72:84] != read([7], 12, seed=1)
     counts = [(each.name, each.rows, each.tokens, round(6 * each.share)) for each in prepared.summary.sources]
     assert counts == [("a.jsonl", 30, 180, 3), ("b.jsonl", 100, 600, 1), ("c.jsonl", 5, 30, 2)]
-    assert warnings_for(recipe, prepared) == [
+    assert warnings_for(recipe.changed("train", batch_size=8, epochs=1), prepared) == [
         "At its weight, only 23% of b.jsonl is trained. Raise the weight, or train.epochs."
     ]
 

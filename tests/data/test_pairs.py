@@ -76,7 +76,7 @@ def test_two_texts_are_compared_from_where_they_part(kit):
 
 def test_packing_and_holding_out_never_part_a_pair(chat):
     rows = [{"prompt": "Q" * n, "chosen": f"Yes {n}", "rejected": f"No {n}" + "!" * n} for n in range(1, 41)]
-    prepared = prepare(recipe(chat, rows, seq_len=128, eval_fraction=0.2))
+    prepared = prepare(recipe(chat, rows, seq_len=128, eval_fraction=0.2, pack=True))
     found = sides(chat, prepared)
     assert prepared.info.sequences < len(found) // 2 < 40 and prepared.info.eval_sequences
     assert all(no.rstrip("!") == yes.replace("Yes", "No") for yes, no in zip(found[::2], found[1::2], strict=True))

@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator import data
 from orchestrator.data import preparation
+from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError
 from orchestrator.recipe import override
 from tests.data.kit import ROWS
@@ -48,7 +49,7 @@ def test_a_long_row_is_held_out_whole_and_a_text_file_in_pieces(kit):
     rows = kit.prepare([{"text": letter * 39} for letter in "abc"], seq_len=10, eval_fraction=0.1)
     assert {text[0] for text in kit.texts(rows, held_out=True)} == {"a"}
     assert {text[0] for text in kit.texts(rows)} == {"b", "c"}
-    file = kit.prepare("x" * 999, "a.txt", seq_len=10, eval_fraction=0.1).info
+    file = kit.prepare("".join(f"{n:03}" for n in range(333)), "a.txt", seq_len=10, eval_fraction=0.1).info
     assert abs(file.eval_sequences - 10) <= 1
     assert file.sequences + file.eval_sequences == 100
 
@@ -66,11 +67,12 @@ def test_max_rows_reads_no_further(kit):
 
 
 @pytest.mark.parametrize(
-    ("sets", "steps"), [([], 10), (["train.epochs=1.1"], 11), (["train.epochs=0.01"], 1), (["train.steps=3"], 3)]
+    ("sets", "steps"),
+    [(["train.epochs=1"], 10), (["train.epochs=1.1"], 11), (["train.epochs=0.01"], 1), (["train.steps=3"], 3)],
 )
 def test_total_steps(kit, sets, steps):
     info = kit.prepare(ROWS).info.model_copy(update={"sequences": 80})
-    assert data.total_steps(override(kit.recipe("/data"), sets), info) == steps
+    assert total_steps(override(kit.recipe("/data"), ["train.batch_size=8", *sets]), info) == steps
 
 
 def test_data_that_the_model_cannot_take_is_caught(kit):

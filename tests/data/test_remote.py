@@ -43,7 +43,7 @@ class Preempted(Exception):
 def on_a_new_machine(kit, recipe, name, *, spoiled=(), lost_after=None):
     """With its own copies of the uploads. It cannot read the `spoiled` ones."""
     uploads = {}
-    for kind, (root, files) in remote.what_to_send(Inputs.of(recipe), "key").items():
+    for kind, (root, files) in remote.what_to_send(Inputs.of(recipe).settled(), "key").items():
         uploads[kind] = kit.folder / name / kind
         uploads[kind].mkdir(parents=True)
         for file in files:
@@ -62,7 +62,7 @@ def on_a_new_machine(kit, recipe, name, *, spoiled=(), lost_after=None):
 def test_finished_files_are_not_read_again_and_the_result_is_the_local_one(kit, recipe_file):
     recipe, store = load_recipe(recipe_file), open_store(str(kit.folder / "store"))
     with pytest.raises(Preempted):
-        on_a_new_machine(kit, recipe, "first", lost_after=2)
+        on_a_new_machine(kit, recipe, "first", lost_after=3)
     assert remote.find_remote(store, "run") is None
     summary, local = on_a_new_machine(kit, recipe, "second", spoiled=("a.jsonl", "b.txt")), prepare(recipe).summary
     assert summary == local

@@ -52,3 +52,71 @@ def test_only_the_first_rows_are_read_and_a_row_that_is_left_out_is_named(chat):
 def test_unknown_columns_are_refused(chat):
     with pytest.raises(InputError, match=r"test.jsonl:1: .*foo"):
         order(chat, [{"foo": "Q", "bar": "A"}])
+
+
+BIRDS = ["Heron", "Otter", "Pollock"]
+LISTED = "Fish?\n\nA. Heron\nB. Otter\nC. Pollock"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Fish?", "subject": "zoo", "choices": BIRDS, "answer": 2},
+        {"question": "Fish?", "options": BIRDS, "answer": "C", "answer_index": 2},
+        {"question": "Fish?", "choices": {"text": BIRDS, "label": ["A", "B", "C"]}, "answerKey": "C"},
+        {"question": "Fish?", "choices": {"text": BIRDS, "label": ["1", "2", "3"]}, "answerKey": "3"},
+        {
+            "question": "Fish?",
+            "choices": [{"label": k, "text": v} for k, v in zip("ABC", BIRDS, strict=True)],
+            "answer": "C",
+        },
+        {"question": "Fish?", "options": dict(zip("ABC", BIRDS, strict=True)), "answer": "Pollock", "answer_idx": "C"},
+        {"question": "Fish?", "options": ["A)Heron", "B)Otter", "C)Pollock"], "correct": "C"},
+        {"question": "Fish?", "choices": BIRDS, "answer": "Pollock"},
+        {"question": "Fish?", "choices": BIRDS, "answer": 3},
+        {"question": "Fish?", "A": "Heron", "B": "Otter", "C": "Pollock", "answer": "C"},
+        {"question": "Fish?", "opa": "Heron", "opb": "Otter", "opc": "Pollock", "cop": 2},
+        {"question": "Fish?", "answerA": "Heron", "answerB": "Otter", "answerC": "Pollock", "label": "3"},
+        {"sentence": "Fish?", "option1": "Heron", "option2": "Otter", "option3": "Pollock", "answer": "3"},
+        {"ctx": "Fish?", "ctx_a": "", "endings": BIRDS, "label": "2"},
+        {"question": "Fish?", "mc1_targets": {"choices": BIRDS[::-1], "labels": [1, 0, 0]}},
+        "question,choices,answer\nFish?,\"['Heron' 'Otter' 'Pollock']\",2\n",
+        "question,A,B,C,answerKey\nFish?,Heron,Otter,Pollock,C\n",
+    ],
+)
+def test_multiple_choice_is_read_as_data_sets_store_it(chat, row):
+    (prompt,) = (order(chat, row, "test.csv") if isinstance(row, str) else order(chat, [row])).prompts
+    assert prompt.text.startswith(LISTED) and (prompt.options, prompt.right_option) == (tuple(BIRDS), 2)
+    assert prompt.reference in ("C", "Pollock")
+
+
+def test_all_rows_show_whether_answers_count_from_zero(chat):
+    def right(*answers, choices=BIRDS):
+        rows = [{"question": "Fish?", "choices": choices, "answer": answer} for answer in answers]
+        return [prompt.right_option for prompt in order(chat, rows).prompts]
+
+    assert (right(1, 2), right(1, 3), right(1, 7, choices=[7, 5, 1])) == ([1, 2], [0, 2], [2, 0])
+    with pytest.raises(InputError, match="neither from 0 nor from 1"):
+        right(0, 3)
+
+
+def test_training_gets_the_prompt_that_an_evaluation_does(chat):
+    row = {"question": "Fish?", "choices": BIRDS, "answer": 2}
+    (prompt,), prepared = order(chat, [row]).prompts, chat.prepare([row])
+    ((tokens, _),) = chat.examples(prepared)
+    assert tokens[: len(asked := [*prompt.tokens, *prompt.reference_tokens])] == asked
+    assert "options are listed" in prepared.notes[0]
+
+
+def test_columns_that_only_look_like_options_are_left_alone(chat):
+    rows = [
+        {"prompt": "Q", "completion": "Yes", "options": {"temperature": 1}},
+        {"prompt": "Q", "answer": "No", "a": 1, "b": 2},
+    ]
+    assert [(each.text, each.options) for each in order(chat, rows).prompts] == [("Q", None)] * 2
+
+
+def test_a_prompt_that_begins_a_thought_says_so(tmp_path, tiny_model):
+    thinking = Kit(tmp_path, tiny_model).with_template(TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    (prompt,) = order(thinking, [{"prompt": "Q", "completion": "<think>\nHm</think>A"}]).prompts
+    assert prompt.begins_thought

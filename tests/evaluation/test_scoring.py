@@ -1,7 +1,8 @@
 import pytest
 
+from orchestrator.evaluation.answers import is_right
 from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt
-from orchestrator.evaluation.scoring import Score, Scored, is_right
+from orchestrator.evaluation.scoring import Score, Scored
 
 
 @pytest.mark.parametrize(
@@ -9,7 +10,6 @@ from orchestrator.evaluation.scoring import Score, Scored, is_right
     [
         (" Paris\n", "paris", "exact", True),
         ("It is Paris.", "Paris", "exact", False),
-        ("<think>Lyon?</think>Paris", "Paris", "exact", True),
         ("It is Paris.", "Paris", "contains", True),
         ("It is 112.", "12", "contains", False),
         ("\u662f\u5317\u4eac\u3002", "\u5317\u4eac", "contains", True),

@@ -54,9 +54,8 @@ def test_what_lies_in_a_private_home_is_shared_only_with_the_team_that_shares_th
 @pytest.mark.parametrize("source_mode", [0o600, 0o644])
 def test_prepared_data_and_prompts_are_as_private_as_their_file(tiny_recipe, tmp_path, source_mode):
     (tmp_path / "sums.jsonl").chmod(source_mode)
-    spec = create_run(
-        prepare_launch(load_recipe(tiny_recipe, [f"eval.path={tmp_path / 'sums.jsonl'}"]), provider="local")
-    )
+    sets = [f"eval.path={tmp_path / 'sums.jsonl'}", "eval.max_rows=4"]
+    spec = create_run(prepare_launch(load_recipe(tiny_recipe, sets), provider="local"))
     copies = [*(tmp_path / "store").glob("_data/*/*.zst"), tmp_path / "store" / spec.uploads["eval"] / "order.json"]
     assert len(copies) > 1 and {mode(path) for path in copies} == {source_mode}
 

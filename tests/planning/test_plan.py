@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import planning
+from orchestrator.defaults.training import settle
 from orchestrator.errors import InputError, OrchError
 from orchestrator.planning.guidance.explain import explain
 from orchestrator.planning.history.experience import Experience, boots
@@ -105,6 +106,7 @@ class TestFit:
 
     def test_headroom_decides_a_close_fit(self, tmp_path):
         sets = ["train.micro_batch_size=1", "train.activation_checkpointing=false", "data.seq_len=3500"]
+        sets += ["lora.dropout=0.05"]
         assert not plan(tmp_path, [row("L40S", 1)], *sets).options
         assert plan(tmp_path, [row("L40S", 1)], *sets, "compute.headroom=0").options
 
@@ -145,7 +147,9 @@ class TestRanking:
         store, recipe = open_store(str(tmp_path / "store")), load_recipe(write(tmp_path, [])[0])
         for gpu, speed in speeds.items():
             offer = Offer(provider="verda", gpu=gpu, gpu_count=1)
-            save_measurement(store, recipe, Measurement(offer=offer, run="r", tokens_per_second=speed))
+            save_measurement(
+                store, settle(recipe, None).recipe, Measurement(offer=offer, run="r", tokens_per_second=speed)
+            )
         return store
 
     @pytest.mark.parametrize(("faster", "dearer", "winner"), [(1.35, 2.3, "A100-80GB"), (2.3, 1.5, "H100")])
@@ -403,7 +407,7 @@ class TestInputs:
             plan(tmp_path, [row("L40S", 1)], data=data).options[0] for data in (info, info.but(eval_sequences=300))
         )
         assert split.tokens_per_second == whole.tokens_per_second
-        assert split.work_hours == pytest.approx(whole.work_hours * (1 + 2 * 300 / 32 / 3 / 500), rel=1e-3)
+        assert split.work_hours == pytest.approx(whole.work_hours * (1 + 11 * 300 / 32 / 3 / 500), rel=1e-3)
 
     @pytest.mark.parametrize(
         ("content", "message"), [(None, "no config.json"), ("{", "not valid JSON"), ("[]", "object")]

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from orchestrator import api
+from orchestrator.defaults.training import settle
 from orchestrator.errors import InputError
 from orchestrator.planning.history.measurements import Measurement, save_measurement
 from orchestrator.providers.base import ProviderError
@@ -158,7 +159,9 @@ def test_a_hosts_measured_speed_counts_for_that_host_alone(plan, box, tmp_path):
     store, recipe = open_store(str(tmp_path / "store")), load_recipe(tmp_path / "r.yaml")
     before = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
     (offer,) = offers_at(recipe.compute.hosts[0])
-    save_measurement(store, recipe, Measurement(offer=offer, run="earlier", tokens_per_second=100.0))
+    save_measurement(
+        store, settle(recipe, None).recipe, Measurement(offer=offer, run="earlier", tokens_per_second=100.0)
+    )
     after = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
     assert after == {"host": pytest.approx(100), "verda": before["verda"]}
 

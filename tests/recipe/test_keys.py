@@ -2,6 +2,7 @@ import pytest
 
 from orchestrator.planning.history.measurements import _folder
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import SETTINGS, affects, differences, values_affecting
 from orchestrator.recipe.tags import DATA, SPEED, WEIGHTS, Affects
 
@@ -20,12 +21,12 @@ def test_what_checkpoints_depend_on():
 
 
 def test_values_and_differences_go_by_dotted_key():
-    old = Recipe(name="a", data={"path": "x"})
+    old = Recipe(name="a", data={"path": "x", "seq_len": 2048, "pack": True})
     assert values_affecting(old, SPEED)["data"] == {"path": "x", "seq_len": 2048, "subset": None, "pack": True}
     assert differences(old, old.changed("train", steps=5)) == {"train.steps": "train.steps from unset to 5"}
 
 
 def test_speeds_are_still_found_where_the_first_release_stored_them():
     trained = Recipe(name="a", model="owner/model", method="lora", data={"path": "owner/rows"})
-    assert _folder(trained) == "_measurements/3cd9b576ca13aec7/"
+    assert _folder(with_former_defaults(trained)) == "_measurements/3cd9b576ca13aec7/"
     assert _folder(Recipe(name="a", command="true", env={"A": "1"})) == "_measurements/672328060cc39a91/"

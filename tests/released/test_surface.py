@@ -19,8 +19,10 @@ def test_commands_and_flags():
 
 
 def test_recipe_keys():
-    """One default has moved, to a kernel that computes the same sooner. Stored runs name their own."""
-    assert broken("recipe key", surface.recipe_keys()) == ["recipe key train.attention defaults to sdpa"]
+    """These defaults have changed, as CHANGELOG.md says. Stored runs name their own values."""
+    assert [fact.split()[2] for fact in broken("recipe key", surface.recipe_keys())] == [
+        *("data.pack", "data.seq_len", "lora.dropout", "train.attention", "train.batch_size")
+    ]
 
 
 @pytest.mark.slow

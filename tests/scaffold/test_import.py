@@ -10,6 +10,7 @@ from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.errors import InputError
 from orchestrator.recipe import load_recipe
+from orchestrator.recipe.keys import value_of
 from orchestrator.scaffold.importing.importer import import_recipe
 from tests.support import orch
 
@@ -38,7 +39,7 @@ bf16: auto
 plugins: [axolotl.integrations.liger.LigerPlugin]
 flash_attention: true
 warmup_ratio: 0.1
-neftune_noise_alpha: 5
+hub_model_id: org/tuned
 special_tokens:
   pad_token: "<pad>"
 """
@@ -112,7 +113,7 @@ def test_axolotl(imported, tmp_path):
     )
     assert (train.batch_size, train.epochs, train.learning_rate, train.warmup_ratio) == (16, 4, 2e-4, 0.1)
     assert (train.optimizer, train.schedule) == ("adamw8bit", "cosine")
-    assert done.left_out == ["neftune_noise_alpha"]
+    assert done.left_out == ["hub_model_id"]
     assert all(
         word in " ".join(done.replaced) for word in ("type alpaca", "cut short", "flash_attention", "output_dir")
     )
@@ -269,5 +270,61 @@ def test_launch_points_to_the_import_which_then_works(tmp_path):
     assert said.endswith(
         "theirs.yml is a file for axolotl. Make a recipe of it: orch init recipe.yaml --import theirs.yml"
     )
-    assert "neftune_noise_alpha" in orch(*said.partition(": orch ")[2].split(), cwd=tmp_path).stderr
+    assert "hub_model_id" in orch(*said.partition(": orch ")[2].split(), cwd=tmp_path).stderr
     assert load_recipe(tmp_path / "recipe.yaml").train.batch_size == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "expected"),
+    [
+        (AXOLOTL, {"evals_per_epoch": 4}, {"train.evals_per_epoch": 4}),
+        (AXOLOTL, {"evals_per_epoch": 2, "max_steps": 80}, {"train.eval_every_steps": 10}),
+        (AXOLOTL, {"eval_steps": 0.05}, {"train.evals_per_epoch": 5}),
+        (AXOLOTL, {"eval_strategy": "epoch"}, {"train.evals_per_epoch": 1}),
+        (AXOLOTL, {"saves_per_epoch": 1}, {"checkpoint.every_epoch": True, "checkpoint.every_steps": "auto"}),
+        (AXOLOTL, {"save_steps": 0.25, "max_steps": 80}, {"checkpoint.every_steps": 20}),
+        (AXOLOTL, {"fp8": True}, {"train.precision": "fp8"}),
+        (AXOLOTL, {"cosine_min_lr_ratio": 1.0}, {"train.schedule": "constant", "train.warmup_ratio": 0.1}),
+        (AXOLOTL, {"cosine_min_lr_ratio": 0.1}, {"train.schedule": "cosine", "train.min_learning_rate": 2e-5}),
+        (AXOLOTL, {"cosine_min_lr_ratio": 0.1, "lr_scheduler": "linear"}, {"train.min_learning_rate": 0}),
+        (AXOLOTL, {"early_stopping_patience": 3}, {"train.early_stop": 3, "lora.experts": False}),
+        (FACTORY, {"lora_rank": 64}, {"lora.alpha": 128}),
+        (FACTORY, {"val_size": 0.1, "early_stopping_steps": 2}, {"train.early_stop": 2}),
+        (
+            FACTORY,
+            {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}},
+            {"train.schedule": "cosine", "train.min_learning_rate": 5e-7},
+        ),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else ",".join(value),
+)
+def test_a_key_means_here_what_it_meant_there(imported, text, changes, expected):
+    recipe, done = imported(text, **changes)
+    assert {key: value_of(recipe, key) for key in expected} == expected
+    assert not changes.keys() & done.left_out
+
+
+def test_a_number_of_held_out_rows_becomes_their_share(imported, tmp_path, tiny_model):
+    (tmp_path / "rows.json").write_text(json.dumps([{"instruction": f"Q{n}", "output": "A"} for n in range(200)]))
+    sources = [{"path": str(tmp_path / "rows.json"), "type": "alpaca"}]
+    recipe, _ = imported(AXOLOTL, base_model=str(tiny_model), datasets=sources, val_set_size=50, evals_per_epoch=2)
+    assert (recipe.data.eval_fraction, recipe.train.evals_per_epoch) == (0.25, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes"),
+    [
+        (AXOLOTL, {"base_model": "org/Base-7B-GPTQ"}),
+        (AXOLOTL, {"gptq": True}),
+        (AXOLOTL, {"adam_beta2": 0.95}),
+        (AXOLOTL, {"neftune_noise_alpha": 5}),
+        (AXOLOTL, {"cosine_constant_lr_ratio": 0.8}),
+        (FACTORY, {"model_name_or_path": "org/Base-8B-Instruct-AWQ"}),
+        (FACTORY, {"model_name_or_path": "org/Base-AQLM-2Bit-1x16"}),
+        (FACTORY, {"lr_scheduler_kwargs": {"num_cycles": 2}}),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else ",".join(value),
+)
+def test_a_key_whose_meaning_would_be_lost_is_refused(imported, text, changes):
+    with pytest.raises(InputError, match=f"{next(iter(changes))}: orch"):
+        imported(text, **changes)

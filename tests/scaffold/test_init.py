@@ -54,12 +54,13 @@ def test_a_starter_recipe_finds_its_model_and_data(tiny_model, method, data):
     check_in_editor(starter.files[0])
 
 
-def test_a_starter_fits_the_model_and_passes_on_what_is_wrong_with_the_data(tiny_model):
+def test_a_starter_leaves_derived_settings_unset_and_passes_on_what_is_wrong_with_the_data(tiny_model):
     shutil.copytree(tiny_model, "model")
-    Path("model/config.json").write_text('{"n_positions": 1024}')
     Path("a.csv").write_text("x,y\n1,2\n")
     starter = write_starter(Path("recipe.yaml"), "model", "a.csv", "lora")
-    assert load_recipe("recipe.yaml").data.seq_len == 1024
+    recipe = load_recipe("recipe.yaml")
+    assert (recipe.data.model_fields_set, recipe.train.model_fields_set) == ({"path"}, set())
+    assert recipe.lora.model_fields_set == {"rank"}
     assert "data.prompt" in starter.warnings[0]
 
 
@@ -155,4 +156,4 @@ def test_the_schema_and_the_loader_agree(text, valid):
 def test_the_schema_explains_every_setting():
     train = recipe_schema()["properties"]["train"]["anyOf"][0]["properties"]
     assert all(setting["description"] for setting in train.values())
-    assert train["batch_size"]["default"] == 8
+    assert train["max_grad_norm"]["default"] == 1

@@ -40,7 +40,7 @@ def test_a_trial_is_short_on_a_sample_and_under_the_12_hour_rule(tiny_recipe):
     recipe = swept(tiny_recipe, "{lora.rank: [4]}", *long)
     trial = override(recipe.without_limits(), space.shortening(recipe, recipe.sweep))
     assert (trial.train.steps, trial.train.warmup_steps, trial.train.eval_every_steps) == (100, 10, 25)
-    assert (trial.data.max_rows, trial.data.eval_fraction) == (10_000, 0.05)
+    assert (trial.data.sample_rows, trial.data.eval_fraction) == (10_000, 0.05)
     assert (trial.compute.market, trial.limits.deadline, trial.sweep) == ("auto", None, None)
 
 

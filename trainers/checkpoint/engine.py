@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from orchestrator.background import start_thread
 from orchestrator.runs.checkpoints.manifest import Manifest, Place, commit
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
-from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.runs.store import Store, StoreError
@@ -68,7 +68,7 @@ class Checkpointer:
         self._released.set()
         self._crash: BaseException | None = None
         self._counting = threading.Lock()
-        self.standing: Standing | None = None  # For the manifest of the next save.
+        self.ranking: Ranking | None = None  # For the manifest of the next save.
         self.error: StoreError | None = None  # Why the last save failed.
         self.committed_step: int | None = None  # Restored ones included.
         self.stall_s = 0.0  # How long the last save has held training up.
@@ -138,7 +138,7 @@ class Checkpointer:
             snapshot = Snapshot(state)
             self._released = snapshot.released
             self._pace.started(time.monotonic())
-            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot, self.standing)
+            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot, self.ranking)
         else:
             if self._pace.retry_at is None:
                 self._warn(f"Skipped the save of step {step}: the store is still busy with the last. Training goes on.")
@@ -194,10 +194,10 @@ class Checkpointer:
             self._pace.waited(began, time.monotonic())
         return not self._in_flight
 
-    def _fly(self, place: Place, snapshot: Snapshot, standing: Standing | None) -> None:
+    def _fly(self, place: Place, snapshot: Snapshot, ranking: Ranking | None) -> None:
         try:
             try:
-                manifest = self._write(place, snapshot, standing)
+                manifest = self._write(place, snapshot, ranking)
             except StoreError as error:
                 self.error = error.with_traceback(None)
                 self._pace.failed(time.monotonic())
@@ -214,7 +214,7 @@ class Checkpointer:
         finally:
             snapshot.close()
 
-    def _write(self, place: Place, snapshot: Snapshot, standing: Standing | None) -> Manifest:
+    def _write(self, place: Place, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
         ranks = self._background_ranks
 
         def upload_own() -> bytes:
@@ -230,7 +230,7 @@ class Checkpointer:
         def commit_all() -> bytes:
             milestone = is_milestone(place.step, self._keep_every_steps)
             manifest = manifest_of(place, [Uploaded.model_validate_json(report) for report in reports], milestone)
-            manifest = manifest.but(standing=standing)
+            manifest = manifest.but(ranking=ranking)
             commit(self._store, manifest)
             return codec.encode(manifest)
 

@@ -23,8 +23,8 @@ from orchestrator.models.parts import layer_number
 from orchestrator.runs.records import USUAL_SETUP
 from trainers.exports.blueprint import Origin
 from trainers.exports.merge import give_adapter, grown_to
-from trainers.exports.probe import Probe
 from trainers.exports.rounding import Rounding
+from trainers.exports.trained_rows import TrainedRows
 from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.anatomy import tower_test, unwrapped
 from trainers.train.base import CPU, Base
@@ -118,7 +118,7 @@ class Expected(NamedTuple):
 
     before: torch.Tensor  # Logits.
     after: torch.Tensor
-    probe: Probe
+    rows: TrainedRows
     fit_before: float
     fit_after: float
 
@@ -127,13 +127,13 @@ def expect_of_merge(origin: Origin, adapter: Tensors) -> Expected:
     skeleton = origin.base.skeleton()
     part = checked_part(skeleton, origin.dtype)
     sample = origin.sample if part.layers is None else ()
-    probe = Probe.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
+    rows = TrainedRows.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
     tensors = _read(origin.base, origin.dtype, part)
     plain = _assembled(origin.base, torch.float32, tensors)
-    before, fit_before = _logits(plain, part), probe.fit(plain)
+    before, fit_before = _logits(plain, part), rows.fit(plain)
     del plain
     trained = _as_trained(origin, torch.float32, tensors, adapter)
-    return Expected(before, _logits(trained, part), probe, fit_before, probe.fit(trained))
+    return Expected(before, _logits(trained, part), rows, fit_before, rows.fit(trained))
 
 
 def check_merge(
@@ -151,8 +151,8 @@ def check_merge(
     if _difference(found, expected.after) > max(_TOLERANCE[torch.float32], 10 * _difference(found, expected.before)):
         raise failed("its logits are still the base's")
     gain = expected.fit_after - expected.fit_before
-    is_measured = is_narrow and gain > _LEAST_GAIN * expected.probe.trained_tokens
-    share = (expected.probe.fit(loaded) - expected.fit_before) / gain if is_measured else rounding.share
+    is_measured = is_narrow and gain > _LEAST_GAIN * expected.rows.trained_tokens
+    share = (expected.rows.fit(loaded) - expected.fit_before) / gain if is_measured else rounding.share
     return _covered(loaded, part), share
 
 

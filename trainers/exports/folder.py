@@ -42,7 +42,7 @@ def write_checked(folder: Path, origin: Origin, weights: Weights, *, merge: bool
     for name, settings in origin.blueprint.processors.items():
         write_json(folder / Path(name).name, settings)
     with _failing_check():
-        origin = replace(origin, pad_token=write_tokenizer(folder, origin.tokenizer_files))
+        origin = replace(origin, pad_token=write_tokenizer(folder, origin.tokenizer_files, origin.stop_tokens))
     if origin.recipe.training.adapter:
         origin, adapter = _in_own_class(origin, dict(_finite((name, each.float()) for name, each in weights)))
         check.compare_names(origin, adapter)

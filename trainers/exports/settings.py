@@ -1,7 +1,7 @@
 """An export's tokenizer and config files, written so that other programs need no argument to use it rightly."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,16 @@ _PROBE = "It'S (camelCase).\n\n1. 12345 cafe\u0301  \u6771\u4eac,\t x_y = 3.14 \
 _PLAIN_MODULE = "tokenization_plain"
 
 
-def write_tokenizer(folder: Path, files: Mapping[str, bytes]) -> int | None:
+def write_tokenizer(folder: Path, files: Mapping[str, bytes], stop_tokens: Collection[int]) -> int | None:
     """Returns the token that pads a batch."""
     for name, content in files.items():
         (folder / Path(name).name).write_bytes(content)
-    config = json.loads(files[_TOKENIZER_CONFIG])
+    config, definition = (json.loads(files[name]) for name in (_TOKENIZER_CONFIG, "tokenizer.json"))
+    if shown := [each for each in definition["added_tokens"] if each["id"] in stop_tokens and not each["special"]]:
+        for token in shown:  # Decoding leaves out only special tokens, and a stop token is no part of an answer.
+            token["special"] = True
+            (config.get("added_tokens_decoder") or {}).get(str(token["id"]), {})["special"] = True
+        (folder / "tokenizer.json").write_text(json.dumps(definition))
     # Generation goes on from a row's last place, and decoding must not move the spaces that were trained.
     config |= {"padding_side": "left", "clean_up_tokenization_spaces": False}
     if not config.get("pad_token") and config.get("eos_token"):

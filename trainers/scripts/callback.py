@@ -15,7 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator.errors import InputError
 from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
-from orchestrator.runs.checkpoints.standing import Standing
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.locate import StoreName
 from trainers.ranks import Ranks
 from trainers.scripts.standalone import STOPPED_EXIT_CODE, script_session
@@ -84,7 +84,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
             folder = Path(self._ranks.first(lambda: os.fsencode(self._download(session))).decode())
         latest = get_last_checkpoint(str(folder)) if folder.is_dir() else None
         if latest:
-            session.standing = Standing.model_validate_json(self._ranks.first(lambda: _stored_standing(session)))
+            session.ranking = Ranking.model_validate_json(self._ranks.first(lambda: _stored_ranking(session)))
         if latest and _has_own_best(args) and args.local_process_index == 0:
             for kept in folder.glob("checkpoint-*"):  # The Trainer looks for its best in output_dir.
                 if not (target := Path(args.output_dir, kept.name)).exists():
@@ -173,9 +173,9 @@ def _has_own_best(args: Any) -> bool:
     return bool(args.load_best_model_at_end or args.metric_for_best_model)
 
 
-def _stored_standing(session: Session) -> bytes:
+def _stored_ranking(session: Session) -> bytes:
     latest = list_checkpoints(session.patient_store, session.spec.name)[-1:]
-    return next((each.standing for each in latest if each.standing), Standing()).model_dump_json().encode()
+    return next((each.ranking for each in latest if each.ranking), Ranking()).model_dump_json().encode()
 
 
 def _folder(args: Any, step: int) -> Path:
@@ -205,7 +205,7 @@ class FolderSaver(Uploader):
         self._session = session
         self.save_s: float | None = None
         self.stall_s = 0.0
-        self.standing: Standing | None = None
+        self.ranking: Ranking | None = None
 
     @property
     def moved_bytes(self) -> int:
@@ -220,7 +220,7 @@ class FolderSaver(Uploader):
             except OSError:  # The scratch disk is full. Beside the Trainer's own folder, hard links need no room.
                 staging = self._stage(state.folders, state.folders[0].parent)
             since = time.monotonic() - state.took_s
-            self.add(Staged(step, staging, self._committed, since=since, standing=self.standing))
+            self.add(Staged(step, staging, self._committed, since=since, ranking=self.ranking))
         return True
 
     def save_durably(self, step: int, state: Written, patience_s: float) -> None:

@@ -2,13 +2,13 @@
 
 from typing import Any, Protocol
 
-from orchestrator.runs.checkpoints.standing import Standing
+from orchestrator.runs.checkpoints.ranking import Ranking
 
 
 class Saver(Protocol):
     """The checkpoint engine, or what commits the folders that a Trainer writes."""
 
-    standing: Standing | None  # For the manifest of the next save.
+    ranking: Ranking | None  # For the manifest of the next save.
 
     def save(self, step: int, state: Any, force: bool = False) -> bool: ...
     def save_durably(self, step: int, state: Any, patience_s: float) -> None: ...

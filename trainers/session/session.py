@@ -20,7 +20,7 @@ from orchestrator.errors import OrchError
 from orchestrator.runs import intervals
 from orchestrator.runs.checkpoints import Manifest
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint, list_checkpoints
-from orchestrator.runs.checkpoints.standing import Standing
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.outputs import put_output
 from orchestrator.runs.records import AttemptKeys, Outcome, Phase, Shape, StopReason
 from orchestrator.runs.store import Store, StoreError, open_store
@@ -59,7 +59,7 @@ class Session:
         self._last_save: tuple[int, Any] | None = None
         self._save_bytes = 0
         self._saved_step: int | None = None
-        self.standing = Standing()
+        self.ranking = Ranking()
 
     @classmethod
     def from_env(cls) -> Self:
@@ -147,7 +147,7 @@ class Session:
 
     def restored(self, manifest: Manifest) -> None:
         self._save_bytes, self._saved_step = manifest.bytes, manifest.step
-        self.standing = manifest.standing or Standing()
+        self.ranking = manifest.ranking or Ranking()
         if self.rank == 0:
             status = {"checkpoint_step": manifest.step, "checkpoint_bytes": manifest.bytes}
             self._link.send(Report(status=status, downloaded_bytes=manifest.bytes))
@@ -166,8 +166,8 @@ class Session:
 
     def is_best(self, step: int, eval_loss: float) -> bool:
         """Notes a step's held-out loss, and returns whether the step must be saved for it."""
-        self.standing = self.standing.after(step, eval_loss)
-        return self.standing.best_step == step != self._saved_step
+        self.ranking = self.ranking.after(step, eval_loss)
+        return self.ranking.best_step == step != self._saved_step
 
     def save_now(self, decision: AfterStep, state: Callable[[], Any]) -> None:
         """For a step that has been reported already. It does nothing if that step is saved."""
@@ -177,7 +177,7 @@ class Session:
     def best_checkpoint(self) -> Manifest | None:
         """Returns the stored one with the lowest held-out loss. Call once no save is in flight."""
         store, run = self.patient_store, self.spec.name
-        step = self.standing.best_among({manifest.step for manifest in list_checkpoints(store, run)})
+        step = self.ranking.best_among({manifest.step for manifest in list_checkpoints(store, run)})
         return None if step is None else choose_checkpoint(store, run, step)
 
     def ends_with(self, step: int, eval_loss: float) -> None:
@@ -197,8 +197,8 @@ class Session:
         if self._terminated and not control.stop:
             control = Control(stop="notice")
         if "eval_loss" in metrics:
-            self.standing = self.standing.after(step, metrics["eval_loss"])
-        saver, best_step = self.saver, self.standing.best_step if self.rank == 0 and self.spec.recipe.command else None
+            self.ranking = self.ranking.after(step, metrics["eval_loss"])
+        saver, best_step = self.saver, self.ranking.best_step if self.rank == 0 and self.spec.recipe.command else None
         times = {"interval_s": self._interval_s(), "save_s": saver.save_s or 0.0, "unsaved_s": saver.unsaved_s}
         return self._pacer.decide(step, control, best_step=best_step or 0, **times)
 
@@ -285,7 +285,7 @@ class Session:
 
     def _save(self, decision: AfterStep, state: Callable[[], Any], *, force: bool) -> None:
         current = state()
-        self.saver.standing = self.standing if self.standing.evaluated_step else None
+        self.saver.ranking = self.ranking if self.ranking.evaluated_step else None
         if self.rank == 0:
             self._link.send(Report(saving=True))  # Until the next commit, which may come before `save` returns.
         if decision.save in ("due", "best", "last"):

@@ -38,7 +38,7 @@ def check_up(hardware: Hardware) -> list[Check]:
             if check.name in ("qlora", "adamw8bit") and find_spec("bitsandbytes") is None:
                 checks.append(check.but(skipped=True, notes=(f"Skipped {check.name}, which needs bitsandbytes.",)))
                 continue
-            data, train = {"path": "none", "seq_len": _SEQ_LEN}, {"optimizer": optimizer}
+            data, train = {"path": "none", "seq_len": _SEQ_LEN}, {"optimizer": optimizer, "batch_size": 2}
             settings = {"name": "checkup", "method": method, "data": data, "train": train, "lora": {"dropout": 0}}
             try:
                 checks.append(_run(check, base, Recipe.model_validate(settings), replace(hardware, rank=0, ranks=1)))

@@ -71,7 +71,7 @@ def train(session: Session) -> None:
 
 
 def _has_stalled(session: Session) -> bool:
-    return session.standing.since_best >= (session.spec.recipe.train.early_stop or math.inf)
+    return session.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
 
 
 def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed], float]]:
@@ -137,7 +137,7 @@ def _deliver(session: Session, job: TrainingJob, step: int) -> None:
             yield named
 
     session.phase("exporting")
-    takes_earlier = bool(job.recipe.train.early_stop) and session.standing.best_step not in (None, step)
+    takes_earlier = bool(job.recipe.train.early_stop) and session.ranking.best_step not in (None, step)
     if takes_earlier:
         session.wait_for_save()
     gathered, failure = alive(iter(()) if takes_earlier else job.whole_weights()), None
@@ -160,9 +160,9 @@ def _deliver(session: Session, job: TrainingJob, step: int) -> None:
 def _best_weights(session: Session) -> Iterator[tuple[str, torch.Tensor]]:
     if (best := session.best_checkpoint()) is None:
         raise OrchError(f"The best steps have lost their checkpoints. See: orch checkpoints {session.spec.name}")
-    if best.step != session.standing.best_step:
-        session.warn(f"Step {session.standing.best_step} was the best, but was not stored. Step {best.step} is next.")
-    session.ends_with(best.step, dict(session.standing.lowest)[best.step])
+    if best.step != session.ranking.best_step:
+        session.warn(f"Step {session.ranking.best_step} was the best, but was not stored. Step {best.step} is next.")
+    session.ends_with(best.step, dict(session.ranking.lowest)[best.step])
     for name, tensor in read_tensors(session.patient_store, best, WEIGHTS):
         session.downloaded(tensor.nbytes)
         yield name.removeprefix(WEIGHTS), tensor

@@ -140,6 +140,8 @@ class Dialect:
         )
         before, _, after = self.tried(ASK, turn, settings=self.thinking).partition(_REASON)
         end, found, _ = after.partition(ANSWER.text)
+        if not found and self.thought_marks != THINK:  # It writes reasoning only beside calls.
+            return self.thought_marks[0].strip(), self.thought_marks[1].strip()
         prompt = self.tried(ASK, prompt=True, settings=self.thinking)
         # Where the prompt has begun the thought, the mark is the prompt's last tag.
         start = (

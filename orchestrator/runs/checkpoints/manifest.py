@@ -9,7 +9,7 @@ import xxhash
 from pydantic import AfterValidator, NonNegativeInt
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.standing import Standing
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.contents import Layout
 from orchestrator.runs.records import RunKeys, codec
 from orchestrator.runs.records.codec import DamagedRecord, Record, Value
@@ -84,7 +84,7 @@ class Manifest(Record):
     raw_bytes: int  # Before compression.
     files: tuple[File, ...]
     layout: Layout | None = None  # Of a script's own files, where their names do not say it all.
-    standing: Standing | None = None  # When it was saved, which may be before its own step's evaluation.
+    ranking: Ranking | None = None  # When it was saved, which may be before its own step's evaluation.
 
     @property
     def bytes(self) -> int:

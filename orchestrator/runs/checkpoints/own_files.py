@@ -8,9 +8,9 @@ from pathlib import Path
 from orchestrator.background import in_parallel
 from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest, Place, commit
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.recovery import Recovery
 from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
-from orchestrator.runs.checkpoints.standing import Standing
 from orchestrator.runs.checkpoints.transfer import fetch_file, put_contents
 from orchestrator.runs.contents import Layout, lay_out, read_contents, tell_left_out
 from orchestrator.runs.records.codec import NewerFormat
@@ -32,7 +32,7 @@ def commit_folder(
     on_warning: Callable[[str], None] = lambda text: None,
     retention: Retention | None = None,
     confirm: Callable[[], None] = lambda: None,
-    standing: Standing | None = None,
+    ranking: Ranking | None = None,
 ) -> Manifest:
     """Upload a folder as the checkpoint of a step, and return once it is committed.
 
@@ -59,7 +59,7 @@ def commit_folder(
         raw_bytes=sum(file.size for file in files),
         files=tuple(file.but(name=_FILES + file.name) for file in files),
         layout=None if contents.layout == Layout() else contents.layout,
-        standing=standing,
+        ranking=ranking,
     )
     commit(store, manifest)
     tell_left_out(f"the checkpoint of step {step}", contents.left_out, on_warning)

@@ -33,8 +33,8 @@ def _sort_out(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tupl
         if (found := catalog.inspect(place)) is None:
             continue
         milestone |= bool(found.manifest and found.manifest.milestone)
-        if not kept_steps and found.manifest and found.manifest.standing:
-            best = found.manifest.standing.best_among(copies)
+        if not kept_steps and found.manifest and found.manifest.ranking:
+            best = found.manifest.ranking.best_among(copies)
         # What is left of a damaged one may be all that there is: until a good one follows, or of its milestone.
         if step in kept_steps or (not milestone and step != best and (old or (found.problem and kept_steps))):
             doomed.append(place)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import planning
+from orchestrator.defaults.training import settle
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, gpu_memory, host_ram_gib, offloaded_bytes
@@ -25,7 +26,7 @@ def _no_account(monkeypatch, tmp_path):
 
 def work_of(model, method):
     recipe = Recipe.model_validate({"name": "x", "method": method, "data": {"path": "none", "seq_len": 512}})
-    return workload(recipe, read_architecture(planning.builtin_config(model), model), None)
+    return workload(settle(recipe, None).recipe, read_architecture(planning.builtin_config(model), model), None)
 
 
 def test_a_4_bit_base_is_loaded_whole_on_each_gpu_even_under_zero3():

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
@@ -29,7 +30,7 @@ class Notice(TrainerCallback):
 
 @pytest.fixture
 def train(tiny_model, tmp_path_factory):
-    def train(store=None, notice_at=None, **settings):
+    def train(store=None, notice_at=None, keep=9, **settings):
         """Each call has a fresh output_dir, as a new machine has. An epoch is four steps."""
         set_seed(0)
         settings = {"max_steps": 10, "learning_rate": 0.02, "logging_steps": 1, "save_strategy": "no"} | settings
@@ -47,7 +48,7 @@ def train(tiny_model, tmp_path_factory):
             callbacks=[Notice(notice_at)],
         )
         if store:
-            trainer.add_callback(OrchCallback(trainer, store=store, name="sft", every_steps=4, keep=9))
+            trainer.add_callback(OrchCallback(trainer, store=store, name="sft", every_steps=4, keep=keep))
         trainer.train()
         weights = [weight.tolist() for weight in trainer.model.parameters() if weight.requires_grad]
         return weights, trainer.state
@@ -83,3 +84,13 @@ def test_mistakes_are_named(train, tmp_path):
         OrchCallback()
     with pytest.raises(InputError, match="save_only_model"):
         train(tmp_path, save_only_model=True)
+
+
+def test_the_best_step_is_kept_where_the_trainer_tracks_none(train, tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "keep": 1}
+    with pytest.raises(SystemExit):
+        train(tmp_path, notice_at=7, **settings)
+    train(tmp_path, **settings)
+    store = open_store(str(tmp_path))
+    best = int(np.nanargmin(read_metrics(store, "sft").eval_loss)) + 1
+    assert best < 7 and [manifest.step for manifest in list_checkpoints(store, "sft")] == [best, 10]

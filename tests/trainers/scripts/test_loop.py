@@ -147,3 +147,19 @@ def test_state_keeps_its_types_without_pickle():
     back, back_tensors = trees.from_json(trees.to_json([value, tensors], "state", trees.inline), trees.from_inline)
     assert back == value and [type(each) for each in back.values()] == [type(each) for each in value.values()]
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(tensors, back_tensors, strict=True))
+
+
+def test_the_step_with_the_lowest_held_out_loss_is_kept_through_a_crash_and_can_be_loaded(tmp_path):
+    def run(crash_step):
+        notes = {"step": 0}
+        with Loop({"notes": notes}, store=tmp_path, name="mine", every_steps=4, keep=1) as loop:
+            for step in loop.steps(12):
+                notes["step"] = step
+                loop.log(eval_loss=abs(step - 3))
+                crash_at(crash_step)(step)
+            return loop.load_best(), notes["step"]
+
+    with pytest.raises(Crash):
+        run(10)
+    assert run(None) == (3, 3)
+    assert [manifest.step for manifest in list_checkpoints(open_store(str(tmp_path)), "mine")] == [3, 12]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from orchestrator.data.reader import Packed
+from orchestrator.defaults.training import settle
 from orchestrator.models.config import read_config
 from orchestrator.recipe import Recipe
 from orchestrator.runs.records import Shape
@@ -20,7 +21,8 @@ CPU = Hardware(torch.device("cpu"))
 
 def recipe_for(method, lora=None, **train):
     settings = {"name": "test", "model": "org/base", "method": method, "data": {"path": "none"}, "train": train}
-    return Recipe.model_validate(settings | {"lora": {"rank": 4, "dropout": 0.0} | (lora or {})})
+    recipe = Recipe.model_validate(settings | {"lora": {"rank": 4, "alpha": 8} | (lora or {})})
+    return settle(recipe.model_copy(update={"model": None}), None).recipe.model_copy(update={"model": recipe.model})
 
 
 def base_in(folder, **options):

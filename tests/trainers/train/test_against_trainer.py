@@ -1,5 +1,7 @@
 """An independent check: transformers' Trainer, given the same examples padded and unpacked, has our losses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -62,7 +64,7 @@ def test_a_full_fine_tune_through_orch_launch(runs, tmp_path):
 @pytest.mark.slow
 def test_lora_on_packed_batches(tiny_model, tmp_path):
     recipe = recipe_for("lora", learning_rate=0.01, weight_decay=0.1, warmup_steps=WARMUP_STEPS)
-    rig, schedule = Rig(base_in(tiny_model), recipe), Schedule.of(recipe, STEPS)
+    rig, schedule = Rig(base_in(tiny_model), recipe), Schedule.of(recipe, STEPS, from_zero=True)
     batches = [uneven_batch(step % 2) for step in range(STEPS)]
     config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules="all-linear")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config)
@@ -81,7 +83,20 @@ def test_the_schedules(kind, warmup_steps, total_steps):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     theirs = get_scheduler(kind.replace("constant", "constant_with_warmup"), optimizer, warmup_steps, total_steps)
     for step in range(1, total_steps + 1):
-        assert Schedule(kind, 0.5, warmup_steps, total_steps).rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        ours = Schedule(kind, 0.5, warmup_steps, total_steps)
+        assert replace(ours, from_zero=True).rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        ahead = 0.5 / warmup_steps if step <= warmup_steps else 0  # Our warm-up is one step ahead.
+        assert ours.rate(step) == pytest.approx(theirs.get_last_lr()[0] + ahead) and ours.rate(step) > 0
+        optimizer.step()
+        theirs.step()
+
+
+def test_the_rate_decays_to_its_floor():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    theirs = get_scheduler("cosine_with_min_lr", optimizer, 0, 9, scheduler_specific_kwargs={"min_lr": 0.1})
+    ours = Schedule.of(recipe_for("lora", learning_rate=0.5, min_learning_rate=0.1, warmup_steps=0), 9)
+    for step in range(1, 10):
+        assert ours.rate(step) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()
 

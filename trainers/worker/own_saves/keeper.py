@@ -9,7 +9,7 @@ from functools import cache, partial
 import psutil
 
 from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
-from orchestrator.runs.checkpoints.standing import Standing
+from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.store import StoreError
 from trainers.uploader import Staged, Uploader
 from trainers.worker.own_saves.choice import FOLDER_QUIET_S, Choice, Chooser, Moment
@@ -38,7 +38,7 @@ class Keeper:
         self._chosen_at = self._waiting_since = self._looked_at = self._next_look_at = 0.0
         self._started_at = time.monotonic()
         self._handed: Choice | None = None
-        self._standing, self._unranked = Standing(), list[int]()  # Saved steps whose loss may yet be reported.
+        self._ranking, self._unranked = Ranking(), list[int]()  # Saved steps whose loss may yet be reported.
         self._uploader = Uploader(context.store, context.spec, context.attempt.id, progress.warn)
 
     @property
@@ -60,7 +60,7 @@ class Keeper:
             attempt = None if context.nodes.rank else context.attempt.id
             step = 0
             if manifest := restore_folder(store, run, self._root, attempt, self._progress.warn):
-                step, self._standing = manifest.step, manifest.standing or Standing()
+                step, self._ranking = manifest.step, manifest.ranking or Ranking()
                 self._unranked.append(step)
                 restore_links(self._root)
                 self._chooser.trust(listing := self._list())
@@ -160,12 +160,12 @@ class Keeper:
         folder = self._context.scratch / f"staged-{secrets.token_hex(4)}"
         self._handed, staging = choice, Staging(self._root, choice, folder, self._progress.warn)
         step = self._step_of(choice)
-        self._uploader.add(Staged(step, folder, committed, staging.fill, staging.confirm, standing=self._ranked(step)))
+        self._uploader.add(Staged(step, folder, committed, staging.fill, staging.confirm, ranking=self._ranked(step)))
 
-    def _ranked(self, step: int) -> Standing | None:
+    def _ranked(self, step: int) -> Ranking | None:
         """Only the losses of saved steps count. A script may report a step's before or after it saves."""
         for each in (*self._unranked, step):
             if (loss := self._progress.eval_losses.get(each)) is not None:
-                self._standing = self._standing.after(each, loss)
+                self._ranking = self._ranking.after(each, loss)
         self._unranked = [*self._unranked[-1:], step]
-        return self._standing if self._standing.evaluated_step else None
+        return self._ranking if self._ranking.evaluated_step else None

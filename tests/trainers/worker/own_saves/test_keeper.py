@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import time
 import zipfile
@@ -233,3 +234,43 @@ def test_a_script_that_has_saved_nothing_is_warned_after_some_minutes(script):
     assert script.progress.beat.warnings == ()
     script.after(300)
     assert "lose everything" in script.progress.beat.warnings[0]
+
+
+def torch_file(path, state):
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("archive/data.pkl", pickle.dumps(state, protocol=2))
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"callbacks": {"one": {"best_model_path": ""}, "two": {"best_model_path": "/else/epoch=1-step=20.ckpt"}}},
+        {"best_loss": 30, "best_epoch": 1},
+        {"best_step": 20, "kth_best_model_path": "epoch=2-step=30.ckpt"},
+    ],
+)
+def test_the_save_that_a_script_calls_its_best_comes_back_with_the_latest(script, state):
+    script.write("epoch=0-step=10.ckpt", "epoch=1-step=20.ckpt", "epoch=2-step=30.ckpt")
+    torch_file(script.root / "epoch=3-step=40.ckpt", state)
+    assert script.after(2) == [40]
+    assert script.successor().files() == ["epoch=1-step=20.ckpt", "epoch=3-step=40.ckpt"]
+
+
+@pytest.mark.parametrize(
+    ("pointer", "text"), [("best.txt", "step-20.pt"), ("state.json", '{"best_step": 20}'), ("best-step-20.pt", "")]
+)
+def test_a_best_save_is_known_by_its_name_or_by_a_pointer(script, pointer, text):
+    script.write(pointer, text=text)
+    script.write("step-10.pt", "step-25.pt" if "20.pt" in pointer else "step-20.pt", "step-30.pt")
+    assert script.after(2)[-1] == 30
+    assert set(script.successor().files()) == {pointer, "step-30.pt", *["step-20.pt"] * bool(text)}
+
+
+def test_the_checkpoint_with_the_lowest_reported_loss_is_kept_across_attempts(tmp_path, clock):
+    script = Attempt(tmp_path, clock, keep=1)
+    for step, loss in enumerate([0.9, 0.1, 0.5, 0.6, 0.7], 1):
+        script = Attempt(tmp_path, clock, 2, keep=1) if step == 4 else script
+        script.progress.take_line(json.dumps({"step": step, "eval_loss": loss}).encode())
+        script.write(f"step-{step}.pt")
+        script.after(2)
+    assert script.steps() == [2, 5]

@@ -14,12 +14,12 @@ _TOKENS_TIMES_PARAMETERS = 1e11  # A pass over them takes a CPU a few seconds.
 _MOST_TOKENS = 8192
 
 
-class Probe(NamedTuple):
+class TrainedRows(NamedTuple):
     examples: Sequence[Example]
     sides: int
 
     @classmethod
-    def of(cls, sample: Sequence[Packed], sides: int, parameters: int) -> "Probe":
+    def of(cls, sample: Sequence[Packed], sides: int, parameters: int) -> "TrainedRows":
         """Takes whole rows for as long as they fit, which may be none."""
         examples, kept = [example for sequence in sample for example in unpack(sequence)], list[Example]()
         room = min(_MOST_TOKENS, _TOKENS_TIMES_PARAMETERS / parameters)

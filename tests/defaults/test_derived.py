@@ -1,0 +1,212 @@
+"""What a recipe gets that names only a model and its data."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import planning
+from orchestrator.data import prepare, survey
+from orchestrator.defaults.training import settle, total_steps
+from orchestrator.errors import InputError
+from orchestrator.launch import prepare_launch
+from orchestrator.recipe import Recipe, override
+from orchestrator.runs.records import DataInfo, RunSpec, codec
+from tests.data.kit import Kit
+from tests.planning.kit import plan, row
+from tests.support import orch, orch_json
+
+
+@pytest.fixture
+def kit(tmp_path, tiny_model):
+    """Its model has room for 16,384 tokens, and each character is one."""
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 16_384}
+    (model / "config.json").write_text(json.dumps(config))
+    return Kit(tmp_path, model)
+
+
+def rows(count, length=20, start=0):
+    return [{"prompt": f"Q{n}", "completion": f"{n} ".ljust(length, "a")} for n in range(start, start + count)]
+
+
+def bare(kit, content, *sets, name="data.jsonl"):
+    return override(Recipe(name="bare", model=str(kit.model), data={"path": str(kit.write(content, name))}), sets)
+
+
+def settled(recipe):
+    info = prepare(recipe).info
+    return settle(recipe, info).recipe, info
+
+
+def info_of(sequences, tokens_each=100, **more):
+    tokens = sequences * tokens_each
+    counts = {"rows": sequences, "tokens": tokens, "trained_tokens": tokens, "sequences": sequences}
+    return DataInfo(fingerprint="f", skipped=0, truncated=0, eval_sequences=0, seq_len=2048, **counts).but(**more)
+
+
+def on_hub(model="meta-llama/Llama-2-7b-hf", *sets):
+    return override(Recipe(name="bare", model=model, data={"path": "owner/rows"}), sets)
+
+
+@pytest.mark.parametrize("count", [3, 16, 21, 91, 200, 1319])
+def test_small_data_gets_real_steps_and_no_batch_of_copies(kit, count):
+    recipe = bare(kit, rows(count))
+    full, info = settled(recipe)
+    steps, reader = total_steps(full, info), kit.reader(prepare(recipe))
+    assert steps >= 30 and steps * full.batch_size <= 10 * count and info.sequences == count
+    for step in range(1, steps + 1):
+        assert len({each.tokens.tobytes() for each in reader.batch(step, full.batch_size, 0)}) >= min(
+            2, full.batch_size
+        )
+
+
+@given(st.integers(1, 10**9), st.integers(2, 2048), st.sampled_from(["lora", "full", "pretrain"]))
+def test_any_amount_of_data_gets_a_batch_that_it_fills_and_a_warm_up_that_ends(sequences, tokens_each, method):
+    info = info_of(sequences, tokens_each)
+    recipe = settle(on_hub("meta-llama/Llama-2-7b-hf", f"method={method}"), info).recipe
+    steps = total_steps(recipe, info)
+    assert recipe.batch_size <= max(1, sequences // 4) and steps >= min(30, 10 * sequences)
+    assert 1 <= recipe.train.warmup_steps <= max(1, steps // 10)
+
+
+def test_much_data_is_packed_and_read_once(kit):
+    full, info = settled(bare(kit, [{"text": row["completion"]} for row in rows(31_000)]))
+    assert (full.data.pack, full.train.epochs) == (True, 1) and info.tokens / info.sequences / info.seq_len > 0.85
+    assert total_steps(full, info) > 200
+
+
+def test_a_short_text_is_split_into_enough_sequences(kit):
+    full, info = settled(bare(kit, " ".join(map(str, range(2000))), name="short.txt"))
+    assert info.sequences > 20 and total_steps(full, info) >= 30
+
+
+@pytest.mark.parametrize("kind", ["chat", "text"])
+def test_long_rows_are_trained_whole_where_the_model_has_room(kit, kind):
+    long = [rows(1, 2000 + 30 * n, n)[0] for n in range(100)]
+    full, info = settled(bare(kit, long if kind == "chat" else [{"text": each["completion"]} for each in long]))
+    assert (info.skipped, info.truncated, info.sequences) == (0, 0, 100) and 4970 < full.data.seq_len < 5100
+
+
+@pytest.mark.parametrize("count", [19, 400])
+def test_one_freak_row_does_not_set_the_length(kit, count):
+    prepared = prepare(bare(kit, rows(count) + rows(1, 12_000, count)))
+    assert (prepared.info.seq_len, prepared.info.truncated, prepared.summary.problem) == (64, 1, "")
+    assert f"data.jsonl:{count + 1}" in prepared.notes[0]
+
+
+def test_the_long_rows_of_a_small_source_are_no_outliers(kit):
+    paths = kit.write(rows(3000), "short.jsonl"), kit.write(rows(20, 9000), "long.jsonl")
+    info = prepare(Recipe(name="mix", model=str(kit.model), data={"mix": [{"path": str(path)} for path in paths]})).info
+    assert info.truncated == 0
+
+
+def test_long_rows_that_a_sample_misses_are_found(kit, monkeypatch):
+    monkeypatch.setattr(survey, "WHOLE_UP_TO_BYTES", 0)
+    monkeypatch.setattr("orchestrator.data.sampling._SAMPLE_BYTES", 2000)
+    info = prepare(bare(kit, rows(100) + rows(30, 300, 100) + rows(400, start=130))).info
+    assert info.truncated == 0 and info.seq_len == 384
+
+
+@pytest.mark.parametrize(
+    "long", [{"prompt": "Q", "completion": "a" * 17_000}, {"prompt": "Q" * 17_000, "completion": "a"}]
+)
+def test_nothing_is_launched_on_many_lost_rows_until_the_user_chooses(kit, long):
+    recipe, store = bare(kit, rows(48) + [long] * 2), str(kit.folder / "store")
+    with pytest.raises(InputError, match=r"2 of the 50 rows would be cut.*room for 16,384 tokens") as refusal:
+        prepare_launch(recipe, store=store, provider="local")
+    data = prepare_launch(override(recipe, str(refusal.value).split()[-1:]), store=store, provider="local").spec.data
+    assert data.skipped + data.truncated == 2
+
+
+@pytest.mark.parametrize(
+    "sets",
+    [
+        ["data.seq_len=2048", "data.pack=true", "train.batch_size=8", "train.epochs=1", "train.warmup_steps=0"],
+        ["train.steps=2", "train.warmup_ratio=0", "train.learning_rate=2e-4", "lora.alpha=4", "data.pack=false"],
+    ],
+)
+def test_a_value_that_is_set_is_never_changed(kit, sets):
+    recipe = bare(kit, rows(40), *sets)
+    full, derived = settle(recipe, prepare(recipe).info)
+    assert override(full, sets) == full
+    assert {each.key for each in derived}.isdisjoint(each.partition("=")[0] for each in sets)
+
+
+def test_a_recipe_that_sets_its_steps_and_their_size_is_packed_if_that_fills_a_batch(kit):
+    sets = ["data.seq_len=256", "train.steps=50", "train.batch_size=4"]
+    assert [settled(bare(kit, rows(count), *sets))[0].data.pack for count in (10, 100)] == [False, True]
+
+
+def test_the_rate_falls_with_the_width_and_not_with_the_rank():
+    def rate(model, *sets):
+        return settle(on_hub(model, *sets), info_of(1000)).recipe.train.learning_rate
+
+    small, usual = "HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-2-7b-hf"
+    assert (rate(small), rate(usual), rate(usual, "lora.rank=128"), rate(usual, "method=full")) == (
+        8e-4,
+        3e-4,
+        3e-4,
+        2e-5,
+    )
+    assert rate(usual, "lora.alpha=128") == 1.5e-4 and rate(usual, "lora.use_rslora=true") == 3e-4
+
+
+@pytest.mark.parametrize(
+    ("sets", "adapts"), [([], True), (["lora.dropout=0.1"], None), (["lora.targets=q_proj"], None)]
+)
+def test_experts_are_adapted_where_nothing_rules_it_out(sets, adapts):
+    assert settle(on_hub("mistralai/Mixtral-8x7B-v0.1", *sets), None).recipe.lora.experts is adapts
+    assert settle(on_hub(), None).recipe.lora.experts is None
+
+
+def test_a_small_batch_does_not_rule_out_the_gpus_that_the_model_needs(tmp_path):
+    settings = {"model": "meta-llama/Llama-2-70b-hf", "data": {"path": "owner/rows"}}
+    found = plan(tmp_path, [row("L40S", 8, count=8)], settings=settings, data=info_of(20))
+    assert found.job.recipe.batch_size < 8 and found.options
+
+
+def test_set_steps_bound_the_batch_and_the_gpus_asked_for_raise_it():
+    def batch(*sets):
+        return settle(
+            on_hub("meta-llama/Llama-2-7b-hf", "method=pretrain", *sets), info_of(10**7, 2048)
+        ).recipe.batch_size
+
+    assert (
+        batch(),
+        batch("train.steps=1000"),
+        batch("train.steps=1000", "compute.gpus=H100:8", "compute.nodes=4"),
+    ) == (256, 8, 32)
+
+
+def test_a_run_stored_before_defaults_were_derived_keeps_the_former_ones():
+    stored = {"name": "old", "model": "a/b", "method": "lora", "objective": "dpo", "lora": {"rank": 4, "dropout": 0.05}}
+    stored |= {"data": {"path": "a/c", "seq_len": 2048, "pack": True}, "train": {"batch_size": 8}}
+    record = json.dumps({"format": 1, "recipe": stored, "created_at": 0, "orch_version": "0.1.0"}).encode()
+    spec = codec.decode(RunSpec, record, "spec.json")
+    train, lora = spec.recipe.train, spec.recipe.lora
+    assert (train.learning_rate, train.epochs, train.warmup_steps) == (2e-4 * (1 / 40), 1, None)
+    assert (lora.alpha, lora.dropout, lora.experts, spec.derived) == (8, 0.05, False, None)
+    assert codec.decode(RunSpec, codec.encode(spec), "spec.json") == spec
+
+
+@pytest.mark.slow
+def test_the_commands_show_each_derived_value_and_why(kit):
+    path = kit.folder / "bare.yaml"
+    path.write_text(json.dumps({"model": str(kit.model), "data": {"path": str(kit.write(rows(40)))}}))
+    derived = orch_json("data", path)["derived"]
+    keys = {
+        "data.seq_len",
+        "data.pack",
+        "train.batch_size",
+        "train.epochs",
+        "train.warmup_steps",
+        "train.learning_rate",
+    }
+    assert derived.keys() == keys | {"lora.alpha"} and all(each["why"] for each in derived.values())
+    assert planning.plan(bare(kit, rows(40))).to_json()["derived"] == derived
+    for command in ("data", "plan"):
+        shown = " ".join(orch(command, path).stdout.split())
+        assert all(key in shown and each["why"] in shown for key, each in derived.items())

@@ -1,0 +1,78 @@
+"""Families whose defaults in transformers, or on an old GPU, would train another model than the published one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from orchestrator.planning.model_setup import basic_setup
+from orchestrator.runs.records import USUAL_SETUP, Shape
+from tests.conformance.checkpoints import write_checkpoint
+from tests.planning.kit import LLAMA, plan, row
+from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence
+from trainers.exports.folder import write_checked
+from trainers.train.hardware import resolve_shape
+
+
+def with_setup(folder, recipe):
+    base = base_in(folder)
+    return replace(base, setup=basic_setup(recipe, base.settings))
+
+
+def test_gemma_2_trains_and_exports_with_the_cap_on_its_attention(tmp_path):
+    folder, recipe = write_checkpoint("gemma2", tmp_path / "model", attn_logit_softcapping=0.05), recipe_for("full")
+    base, batch = with_setup(folder, recipe), [sequence((1, 30))]
+    tokens = torch.from_numpy(batch[0].tokens)[None]
+
+    def loss(folder, **options):
+        return AutoModelForCausalLM.from_pretrained(folder, **options)(input_ids=tokens, labels=tokens).loss.item()
+
+    true, uncapped, rig = loss(folder, attn_implementation="eager"), loss(folder), Rig(base, recipe)
+    assert rig.accumulate(batch) == pytest.approx(true, rel=1e-5) != uncapped
+    assert Rig(replace(base, setup=USUAL_SETUP), recipe).accumulate(batch) == pytest.approx(uncapped, rel=1e-5)
+    write_checked(tmp_path / "export", origin_of(base, recipe, folder), rig.engine.whole_weights())
+    assert loss(tmp_path / "export") == pytest.approx(true, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("gemma3_text", "fp32"), ("gpt_oss", "fp32"), ("qwen3_5_text", "fp32"), ("llama", "fp16")]
+)
+def test_a_model_that_overflows_fp16_gets_fp32_on_an_old_gpu(kind, precision, tmp_path):
+    folder, recipe = write_checkpoint(kind, tmp_path / "model"), recipe_for("lora")
+    (option,) = plan(tmp_path, [row("T4", 0.3)], settings=LLAMA | {"model": str(folder)}).options
+    here = resolve_shape(Shape(), recipe, replace(CPU, capability=(7, 5)), with_setup(folder, recipe).setup)
+    assert option.shape.precision == here.precision == precision
+
+
+def router_gradients(base, recipe, batch, **shape):
+    rig = Rig(base, recipe, **shape)
+    loss = rig.accumulate(batch)
+    routers = [p.grad for name, p in rig.engine.model.named_parameters() if ".gate." in name or ".router." in name]
+    return loss, torch.cat([each.flatten() for each in routers if each is not None])
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss", "llama4_text", "olmoe", "deepseek_v3"])
+def test_pretraining_balances_the_experts_whatever_the_micro_batch(kind, tmp_path):
+    recipe = recipe_for("pretrain")
+    base = with_setup(write_checkpoint(kind, tmp_path / "model"), recipe)
+    batch = [sequence((3, 9), (1, 20)), sequence((5, 14), seed=1)]
+    loss, balanced = router_gradients(base, recipe, batch, micro_batch_size=2)
+    plain_loss, plain = router_gradients(replace(base, setup=USUAL_SETUP), recipe, batch, micro_batch_size=2)
+    _, apart = router_gradients(base, recipe, batch, micro_batch_size=1, activation_checkpointing=True)
+    assert loss == pytest.approx(plain_loss) and (balanced - plain).norm() > 1e-5
+    assert (apart - balanced).norm() < 0.02 * (balanced - plain).norm()
+    assert not basic_setup(recipe_for("full"), base.settings).balances_experts
+
+
+def test_the_balancing_loss_is_that_of_transformers_for_one_layer_and_example(tmp_path):
+    recipe, batch = recipe_for("pretrain"), [sequence((1, 30))]
+    folder = write_checkpoint("mixtral", tmp_path / "model", num_hidden_layers=1, router_aux_loss_coef=0.05)
+    base, theirs = with_setup(folder, recipe), AutoModelForCausalLM.from_pretrained(folder)
+    ours = (
+        router_gradients(base, recipe, batch)[1] - router_gradients(replace(base, setup=USUAL_SETUP), recipe, batch)[1]
+    )
+    logits = theirs(input_ids=torch.from_numpy(batch[0].tokens)[None], output_router_logits=True).router_logits
+    (0.05 * load_balancing_loss_func(logits, theirs.num_experts, theirs.num_experts_per_tok)).backward()
+    torch.testing.assert_close(ours, theirs.model.layers[0].mlp.gate.weight.grad.flatten(), atol=1e-6, rtol=1e-3)
