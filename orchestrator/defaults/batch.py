@@ -8,7 +8,7 @@ MOST_FROM_SCRATCH = 2048
 
 def examples_per_step(examples: float, tokens: float) -> float:
     """Grows with the square root of the data, as the critical batch size does. Long examples count by their tokens."""
-    return min(math.sqrt(examples) / 2, 4 * examples / math.sqrt(max(1.0, tokens)))
+    return min(math.sqrt(examples) / 4, 4 * examples / math.sqrt(max(1.0, tokens)))
 
 
 def rounded(sequences: float) -> int:

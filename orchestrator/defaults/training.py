@@ -15,7 +15,6 @@ from orchestrator.runs.records import DataInfo, Derived
 
 USUAL_BATCH = 8  # Also the GPUs of a usual node.
 
-_LEAST_FOR_A_BATCH = 16
 _TOKENS_PER_STEP_AND_STEP = 16  # Solves `batch.examples_per_step` for a run that reads only what its steps reach.
 _EPOCHS_UP_TO_EXAMPLES = ((3000, 3), (30_000, 2))
 _LEAST_STEPS, _MOST_EPOCHS = 30, 10
@@ -93,8 +92,6 @@ def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tup
     if steps and data.tokens:
         reached = max(USUAL_BATCH, _TOKENS_PER_STEP_AND_STEP * steps * data.sequences / data.tokens)
         size, why = (reached, f"suits {steps:,} steps") if reached < size else (size, why)
-    if whole_sequences < _LEAST_FOR_A_BATCH:
-        return 1, why
     if batch.rounded(size) < (gpus := _gpus_asked(recipe)) <= whole_sequences / _LEAST_STEPS:
         return gpus, "one sequence for each GPU"
     # With an odd count, a batch of two could be one sequence that ends an epoch and begins the next.
