@@ -60,7 +60,7 @@ def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
 
 
 def _thought_marks(tokenizer: ModelTokenizer) -> ThoughtMarks | None:
-    marks = tokenizer.renderer(tools=False).thought_marks
+    marks = tokenizer.renderer(tools=False).dialect.written_thought_marks
     return ThoughtMarks(start=marks[0], end=marks[1]) if marks else None
 
 

@@ -105,7 +105,7 @@ def test_a_real_templates_own_marks_are_found(name):
     template = RealTemplate(name)
     row = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "99", "reasoning": "Is 11"}]}
     answers, _, tally = template.train(row)
-    found = template.tokenizer.renderer(tools=False).thought_marks
+    found = template.tokenizer.renderer(tools=False).dialect.written_thought_marks
     marks = found and ThoughtMarks(start=found[0], end=found[1])
     for prompt, answer in answers:
         for stop in template.stops(tally):

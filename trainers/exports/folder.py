@@ -22,6 +22,7 @@ from orchestrator.runs.folders import write_checksums
 from trainers.exports import check
 from trainers.exports.blueprint import Origin, pattern_of
 from trainers.exports.merge import merged_weights
+from trainers.exports.modelfile import MODELFILE, modelfile
 from trainers.exports.rounding import Rounding
 from trainers.exports.settings import complete_config, hold_to_own_tokenizer, write_json, write_tokenizer
 from trainers.train.adapters import PEFT_ROWS, lora_config
@@ -196,7 +197,8 @@ def _write_model(
             part.tie_word_embeddings = False
     config.save_pretrained(folder)
     complete_config(folder, caps_attention=bool(origin.base.exact_attention()))
-    _write_generation(folder, origin, origin.base.config())
+    stops = _write_generation(folder, origin, origin.base.config())
+    (folder / MODELFILE).write_text(modelfile(origin.tokenizer_files, stops), encoding="utf-8")
 
 
 def _as_in_base(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) -> Iterator[Tensors]:
@@ -249,7 +251,8 @@ def _write_shards(folder: Path, shards: Iterable[Tensors]) -> None:
         (folder / f"{number}.part").rename(folder / (file if len(contents) > 1 else "model.safetensors"))
 
 
-def _write_generation(folder: Path, origin: Origin, config: Any) -> None:
+def _write_generation(folder: Path, origin: Origin, config: Any) -> list[int]:
+    """Returns the tokens at which it stops."""
     generation = dict(origin.blueprint.generation or GenerationConfig.from_model_config(config).to_diff_dict())
     own = token_ids(generation.get("eos_token_id")) or token_ids(
         getattr(config.get_text_config(), "eos_token_id", None)
@@ -260,3 +263,4 @@ def _write_generation(folder: Path, origin: Origin, config: Any) -> None:
     if generation.get("pad_token_id") is None and origin.pad_token is not None:
         generation["pad_token_id"] = origin.pad_token
     write_json(folder / "generation_config.json", generation)
+    return stops

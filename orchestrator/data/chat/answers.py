@@ -42,9 +42,9 @@ class Renderer:
         self._template, self._tokens = template, tokens
 
     def render(self, conversation: Conversation, remark: Remark, too_long: Callable[[str], bool]) -> Rendered:
-        conversation = arranged(conversation, self._dialect, remark)
+        conversation = arranged(conversation, self.dialect, remark)
         turns, settings = conversation.turns, {"tools": conversation.tools, **conversation.settings}
-        messages, rules = self._dialect.spelled(turns), [turn for turn in turns[:1] if turn.role == "system"]
+        messages, rules = self.dialect.spelled(turns), [turn for turn in turns[:1] if turn.role == "system"]
         examples, stops, so_far, rest, checked = list[list[str]](), set[str](), "", "", len(rules)
         for index, turn in enumerate(turns):
             if not turn.trained:
@@ -72,30 +72,26 @@ class Renderer:
         return Rendered(examples, stops, cut_short=False)
 
     @property
-    def thought_marks(self) -> tuple[str, str] | None:
-        return self._dialect.written_thought_marks
-
-    @property
     def stops(self) -> set[str]:
         return {self._answer_ending.stop, self._call_ending.stop} - {""}
 
     @cached_property
-    def _dialect(self) -> Dialect:
+    def dialect(self) -> Dialect:
         return Dialect(self._template)
 
     @cached_property
     def _answer_ending(self) -> TurnEnding:
-        return answer_ending(self._dialect, self._tokens)
+        return answer_ending(self.dialect, self._tokens)
 
     @cached_property
     def _call_ending(self) -> TurnEnding:
-        return call_ending(self._dialect, self._tokens, self._answer_ending)
+        return call_ending(self.dialect, self._tokens, self._answer_ending)
 
     def _prompt(self, context: list[Message], settings: Settings) -> str:
         if context:
-            return self._template.render(context, settings, prompt=True) + self._dialect.heading
+            return self._template.render(context, settings, prompt=True) + self.dialect.heading
         # Few templates take an empty conversation.
-        return self._template.render(self._dialect.spelled([ANSWER]), settings).partition(ANSWER.text)[0].rstrip(" ")
+        return self._template.render(self.dialect.spelled([ANSWER]), settings).partition(ANSWER.text)[0].rstrip(" ")
 
     def _check(self, turns: Sequence[Turn], prompt: str, remark: Remark) -> None:
         if lost := lost_from_prompt(turns, prompt):
@@ -112,16 +108,16 @@ class Renderer:
             )
             if not thinks_late:
                 return written
-        written = _after(prompt, self._assembled(turn, settings, remark), self._dialect.thought_marks)
+        written = _after(prompt, self._assembled(turn, settings, remark), self.dialect.thought_marks)
         if lost := lost_from_answer(turn, written):
             raise Lost(lost)
         return written
 
     def _assembled(self, turn: Turn, settings: Settings, remark: Remark) -> str:
         """The template writes a stand-in after a bare question, and the turn's own words are then put in."""
-        beside = bool(turn.text) and (not turn.calls or self._dialect.writes_text_beside_calls)
+        beside = bool(turn.text) and (not turn.calls or self.dialect.writes_text_beside_calls)
         stand_in = turn._replace(text=ANSWER.text if beside or not turn.calls else "", thought="")
-        messages = self._dialect.spelled([ASK, stand_in])
+        messages = self.dialect.spelled([ASK, stand_in])
         whole = self._template.render(messages, settings)
         start = tag_start(whole, shared_start(self._prompt(messages[:1], settings), whole))
         opened = _OPEN_THOUGHT.search(whole, max(0, start - _TAIL_CHARS), start)

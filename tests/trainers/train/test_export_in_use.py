@@ -96,6 +96,7 @@ def test_a_whole_model_pads_on_the_left_and_has_what_older_readers_look_for(tiny
     assert generate(["a", "a longer one"], batch_size=2) == [generate("a"), generate("a longer one")]
     assert json.loads((tmp_path / "tokenizer_config.json").read_text())["chat_template"] == CHATML
     assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 10_000
+    assert '{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in (tmp_path / "Modelfile").read_text()
     assert len({stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}) == 1
 
 
