@@ -13,19 +13,13 @@ method: qlora
 data:
   path: yahma/alpaca-cleaned    # columns instruction, input and output
   max_rows: 10000
-  seq_len: 2048
   eval_fraction: 0.01
 
 train:
-  epochs: 1
-  batch_size: 8
-  learning_rate: 1e-4
-  warmup_ratio: 0.05
-  eval_every_steps: 50
+  # The length, packing, batch, epochs and rate are derived from the data. `orch data` shows them.
 
 lora:
   rank: 16
-  dropout: 0.05
 
 checkpoint:
   every_minutes: 15

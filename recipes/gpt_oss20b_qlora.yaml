@@ -16,15 +16,10 @@ data:
   eval_fraction: 0.02
 
 train:
-  epochs: 1
-  batch_size: 4
-  learning_rate: 2e-4
-  warmup_ratio: 0.05
+  # The packing, batch, epochs and rate are derived from the data. `orch data` shows them.
 
 lora:
   rank: 8
-  experts: true                 # without this, only the attention learns
-  dropout: 0                    # adapters on experts take none
 
 checkpoint:
   every_minutes: 10

@@ -16,6 +16,7 @@ data:
   split: train_sft
   max_rows: 50000
   seq_len: 4096
+  pack: true
   eval_fraction: 0.005
 
 train:

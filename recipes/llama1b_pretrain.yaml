@@ -17,6 +17,7 @@ data:
   subset: sample-10BT
   max_rows: 300000
   seq_len: 1024
+  pack: true
   eval_fraction: 0.002
 
 train:

@@ -13,20 +13,15 @@ method: qlora
 
 data:
   path: yahma/alpaca-cleaned    # columns instruction, input and output
-  seq_len: 2048
   eval_fraction: 0.005
 
 train:
-  epochs: 1
-  batch_size: 8
-  learning_rate: 1e-4
+  # The length, packing, batch, epochs and rate are derived from the data. `orch data` shows them.
   max_grad_norm: 0.3
-  eval_every_steps: 200
   activation_checkpointing: true
 
 lora:
   rank: 16
-  dropout: 0.05
 
 checkpoint:
   every_minutes: 15

@@ -17,6 +17,7 @@ data:
   subset: sample-10BT
   max_rows: 2000000
   seq_len: 4096
+  pack: true
   eval_fraction: 0.0005
 
 train:

@@ -14,15 +14,10 @@ data:
   path: HuggingFaceH4/ultrachat_200k    # a messages column; only the assistant's turns are trained
   split: train_sft
   max_rows: 50000
-  seq_len: 4096
   eval_fraction: 0.005
 
 train:
-  epochs: 1
-  batch_size: 32
-  learning_rate: 2e-5
-  warmup_ratio: 0.03
-  eval_every_steps: 100
+  # The length, packing, batch, epochs and rate are derived from the data. `orch data` shows them.
 
 checkpoint:
   every_steps: auto             # a save is 48 GB before compression: weigh its cost against lost work

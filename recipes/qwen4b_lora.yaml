@@ -14,20 +14,14 @@ method: lora
 data:
   path: yahma/alpaca-cleaned    # columns instruction, input and output; or a file, folder or s3:// address
   max_rows: 10000
-  seq_len: 2048                 # short examples are packed together, and do not attend to each other
   eval_fraction: 0.01           # held out for the evaluation loss
 
 train:
-  epochs: 1
-  batch_size: 8                 # packed sequences per optimizer step, however many GPUs there are
-  learning_rate: 2e-4
-  warmup_ratio: 0.05
-  eval_every_steps: 50
+  # The length, packing, batch, epochs and rate are derived from the data. `orch data` shows them.
   # Micro-batch, precision and activation checkpointing are planned for the GPU that is rented.
 
 lora:
   rank: 16
-  dropout: 0.05
 
 checkpoint:
   every_steps: 25               # adapters and optimizer only: about 0.4 GB

@@ -28,11 +28,12 @@ _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.D
 
 # tests/released/ records the keys of real output. These are the ones that it has not seen. `launch` stands for a run.
 UNRECORDED_JSON = {
-    "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until",
+    "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",
-    "data": "split examples[] sources[]",
+    "data": "split examples[] sources[] removed sampled_share batch_size derived",
+    "plan": "derived",
     "data --row": "where example[] examples[] warnings[]",
     "gc": "unclaimed[]",
     "plan.options[]": "usd_per_million_tokens max_usd_per_hour disk_usd_per_hour address_usd_per_hour",
@@ -41,9 +42,9 @@ UNRECORDED_JSON = {
     "cost (no run)": "store since until total_usd runs[] people[] providers[] billing_now[] usd_per_hour_now warnings",
     "cost (no run).runs[]": "run state launched_by created_at total_usd usd_per_million_tokens",
     "eval": "run step metric base tuned samples[]",
-    "eval.base": "loss held_out_loss score score_range tasks",
-    "eval.tuned": "loss held_out_loss score score_range tasks",
-    "eval.samples[]": "prompt reference base tuned base_right tuned_right",
+    "eval.base": "loss held_out_loss score score_range cut_off tasks",
+    "eval.tuned": "loss held_out_loss score score_range cut_off tasks",
+    "eval.samples[]": "prompt reference base tuned base_right tuned_right base_cut_off tuned_cut_off",
     "serve": "url model run api_key",
     "export": "url",
 }

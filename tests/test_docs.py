@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from orchestrator import __version__
 from orchestrator.cli.app import app
 from orchestrator.recipe.keys import all_keys
 from tests import reference
@@ -75,3 +76,8 @@ def test_commands_parse_and_keys_exist(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    """A resume notices an upgrade only by the version, so what changes a default raises it."""
+    assert re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[1] == __version__

@@ -91,7 +91,7 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
     if as_json:
         extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
         settings = {"batch_size": recipe.batch_size, "derived": shown.as_json(derived)}
-        info = prepared.info.model_dump(exclude={"format"})
+        info = prepared.info.model_dump(exclude={"format", "examples"})
         output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
         _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)

@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -66,6 +66,10 @@ class PackedData:
         ends = list(accumulate(shard.sequences for shard in held_out))
         places = (_locate(ends, place) for place in range(start, min(start + count, self.info.eval_sequences)))
         return [Packed.from_words(self._sequences(held_out[number])[offset]) for number, offset in places]
+
+    def every_trained(self) -> Iterator[Packed]:
+        """Yields each sequence that is for training once, in no particular order."""
+        return (Packed.from_words(words) for shard in self._index.train for words in self._load(shard))
 
     def eval_ranges(self) -> list[range]:
         """The held-out sequences of each source in turn, and last those of a whole mixture's `eval_path`."""

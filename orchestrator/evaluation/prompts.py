@@ -1,6 +1,8 @@
 """Read an evaluation's rows as training would, and cut each where its last answer begins."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from orchestrator.data import shards
 from orchestrator.data.evaluated import eval_rows, eval_source
 from orchestrator.data.examples import Encoder
 from orchestrator.data.formats import Row
+from orchestrator.data.reader import Packed
 from orchestrator.data.rows.choices import as_prompt, counting_of, read_question
 from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
@@ -47,6 +50,24 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
     order = order.but(closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer))
     return order.but(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
+
+
+def without_trained(order: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
+    """For prompts that were named only after the run's data was prepared. Whoever names only trained ones means it."""
+    keys = [
+        shards.digest(np.array([*each.tokens, *each.reference_tokens], np.int64).tobytes()) for each in order.prompts
+    ]
+    wanted, found = set(keys), set[str]()
+    for sequence in trained:
+        for start, end in pairwise([*np.flatnonzero(sequence.positions == 0), len(sequence.tokens)]):
+            end = start + np.flatnonzero(sequence.trained[start:end]).max(initial=0) + 1
+            found |= wanted & {shards.digest(sequence.tokens[start:end].tobytes())}
+    unseen = tuple(prompt for prompt, key in zip(order.prompts, keys, strict=True) if key not in found)
+    if len(unseen) == len(keys):
+        return order
+    note = f"Rows that are not evaluated, as the run has trained on them: {len(keys) - len(unseen):,}."
+    note = note if unseen else "The run has trained on all of these rows, so they say nothing about new ones."
+    return order.but(prompts=unseen or order.prompts, notes=(*order.notes, note))
 
 
 def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:

@@ -110,7 +110,7 @@ def _repairs(store: Store, spec: RunSpec, state: RunState) -> list[str]:
 def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> tuple[RunSpec, dict[str, str]]:
     spec, state, run = status.spec, status.state, status.spec.name
     old = with_provider(spec.recipe, LOCAL if spec.local else None)  # The first release did not note it there.
-    recipe, derived = _settled(spec, with_provider(override(old, sets), provider))
+    recipe, derived = _settled(spec, with_provider(override(old, sets), provider), sets)
     changes = differences(old, recipe)
     budget_given = recipe.limits.budget_usd and any(each.strip().startswith("limits.budget_usd") for each in sets)
     if not (spec.billed or budget_given) and any(traits.billed for traits in traits_of(recipe)):
@@ -150,10 +150,12 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     return new, changes
 
 
-def _settled(spec: RunSpec, recipe: Recipe) -> tuple[Recipe, tuple[Derived, ...] | None]:
-    """What was derived at the launch stays. Only a key that the user has just unset is derived now."""
+def _settled(spec: RunSpec, recipe: Recipe, sets: Sequence[str]) -> tuple[Recipe, tuple[Derived, ...] | None]:
+    """What was derived at the launch stays. A key that the user's `sets` leave unset is derived now."""
     if spec.derived is None:
         return with_former_defaults(recipe), None
+    if not sets:
+        return recipe, spec.derived
     kept = [each for each in spec.derived if value_of(recipe, each.key) == each.value]
     if recipe.train.evals_per_epoch != spec.recipe.train.evals_per_epoch:
         outdated = [each for each in kept if each.key == "train.eval_every_steps"]

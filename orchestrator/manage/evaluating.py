@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.data.reader import PackedData
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.errors import InputError
-from orchestrator.evaluation.prompts import order_folder, order_for
+from orchestrator.evaluation.prompts import order_folder, order_for, without_trained
 from orchestrator.evaluation.records import (
     ORDER_FILE,
     EvalOrder,
@@ -27,6 +27,8 @@ from orchestrator.recipe import override
 from orchestrator.runs.books.status import read_status
 from orchestrator.runs.records import codec
 from orchestrator.runs.store import Store
+
+_MOST_TOKENS_SEARCHED = 50_000_000  # They are downloaded for it.
 
 
 class RunEvaluation:
@@ -96,5 +98,7 @@ class RunEvaluation:
             return stored.but(metric=settings.metric)
         assert spec.data
         with TemporaryDirectory() as scratch:
-            files = PackedData(self.store, spec.data, Path(scratch)).tokenizer_files()
-        return order_for(settings, ModelTokenizer(self.run, files))
+            data = PackedData(self.store, spec.data, Path(scratch))
+            order = order_for(settings, ModelTokenizer(self.run, data.tokenizer_files()))
+            is_searched = order.prompts and spec.data.tokens <= _MOST_TOKENS_SEARCHED
+            return without_trained(order, data.every_trained()) if is_searched else order

@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from orchestrator import data
 from orchestrator.data import preparation
+from orchestrator.data.preparation import Inputs
 from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError
 from orchestrator.recipe import override
@@ -114,3 +116,11 @@ def test_neither_torch_nor_transformers_is_imported(tiny_recipe):
         "print([name for name in ('tokenizers', 'torch', 'transformers') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_recipe], text=True) == "['tokenizers']\n"
+
+
+@pytest.mark.parametrize("module", ["text/decoding.py", "data/examples.py", "defaults/sequences.py"])
+def test_a_change_to_any_code_that_prepares_data_outdates_the_cache(kit, monkeypatch, module):
+    inputs, read = Inputs.of(kit.recipe(kit.write(ROWS))), Path.read_bytes
+    before = inputs.key()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.as_posix().endswith(module))
+    assert inputs.key() != before

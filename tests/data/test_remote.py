@@ -134,3 +134,12 @@ def test_a_large_spot_machine_is_chosen_with_on_demand_ones_to_fall_back_on():
     assert elsewhere.total_usd() - options[0].total_usd() == pytest.approx(440 * 0.09)  # Its uploads cost money.
     with pytest.raises(OrchError, match=r"compute\.regions"):
         cpu_options(work, offers, Compute(regions=["other"]), Site())
+
+
+def test_the_machine_prepares_pairs_and_leaves_out_what_is_evaluated(kit):
+    pairs = [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(9)]
+    kit.write([{"prompt": "Q1", "completion": "Yes"}], "test.jsonl")
+    settings = {"model": str(kit.model), "objective": "dpo", "data": {"path": str(kit.write(pairs))}}
+    recipe = load_recipe(kit.write(json.dumps(settings | {"eval": {"path": "test.jsonl"}}), "recipe.yaml"))
+    summary = on_a_new_machine(kit, recipe, "only")
+    assert summary == prepare(recipe).summary and (summary.info.examples, summary.info.removed) == (8, 1)

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.errors import InputError
-from orchestrator.evaluation.prompts import order_for
+from orchestrator.evaluation.prompts import order_for, without_trained
 from orchestrator.recipe.schema import Eval
 from tests.data.kit import Kit, turns, user
 from tests.data.test_pairs import TEMPLATE
@@ -120,3 +120,19 @@ def test_a_prompt_that_begins_a_thought_says_so(tmp_path, tiny_model):
     thinking = Kit(tmp_path, tiny_model).with_template(TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}")
     (prompt,) = order(thinking, [{"prompt": "Q", "completion": "<think>\nHm</think>A"}]).prompts
     assert prompt.begins_thought
+
+
+def test_prompts_that_are_named_after_training_lose_the_trained_ones(chat):
+    rows = [{"prompt": f"Q{n}", "completion": "A"} for n in range(9)]
+    reader = chat.reader(chat.prepare(rows[:6]))
+    some, every = (without_trained(order(chat, asked), reader.every_trained()) for asked in (rows[4:], rows[:2]))
+    assert [each.text for each in some.prompts] == ["Q6", "Q7", "Q8"] and some.notes[0].endswith("trained on them: 2.")
+    assert len(every.prompts) == 2 and "trained on all" in every.notes[0]
+
+
+def test_a_worked_answer_beside_the_letter_is_not_dropped(chat):
+    row = {"question": "Fish?", "choices": BIRDS, "answer": 2, "response": "It swims, so C."}
+    with pytest.raises(InputError, match="several columns could be the completion"):
+        chat.prepare([row])
+    (text,) = chat.texts(chat.prepare([row], completion="response"))
+    assert LISTED in text and "It swims, so C." in text

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from orchestrator.defaults.training import unsettled
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe import load_recipe
 from orchestrator.runs.books.journal import load_spec, load_state
@@ -44,7 +45,7 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
 
     promoted = load_spec(store, "tiny-best")
     assert (result["promoted"]["state"], result["promoted"]["step"], promoted.data.rows) == ("succeeded", 12, 64)
-    assert promoted.recipe == with_provider(load_recipe(result["recipe"]), "local")
+    assert unsettled(promoted.recipe, promoted.derived) == with_provider(load_recipe(result["recipe"]), "local")
     assert (promoted.recipe.train.learning_rate, promoted.recipe.lora.rank) == (0.02, int(best["values"]["lora.rank"]))
     table = orch(*command).stdout
     assert f"Best: {best['run']}" in table and max(map(len, table.splitlines())) <= 80

@@ -32,7 +32,6 @@ from trainers.train.rows import rows_in_adapter, tables_of
 from trainers.train.stored import StoredWeights, Tensors, as_held, assign, distinct_tensors, hollow
 
 PEFT_PREFIX = "base_model.model."
-LEAST_SHARE = 0.9
 _PROBE_TOKENS = 12
 _LEAST_GAIN = 1e-5  # In nats a token. Less cannot be told from the rounding of fp32.
 # Of the logits' length, at the median position: rounding can send a token or two to other experts.
@@ -138,10 +137,10 @@ def expect_of_merge(origin: Origin, adapter: Tensors) -> Expected:
 
 def check_merge(
     folder: Path, origin: Origin, expected: Expected, witness: Witness, rounding: Rounding
-) -> tuple[str, float]:
+) -> tuple[str, float | None]:
     """Returns what it covered, and the share of the training's gain that is left in 16 bits.
 
-    That is measured on trained rows where the whole model runs here and they show a gain, and else on the weights.
+    That is measured on trained rows where the whole model runs here and they show a gain. Otherwise it is None.
     """
     part = checked_part(origin.base.skeleton(), origin.dtype)
     loaded, part = _load_folder(folder, origin, witness, part, torch.float32)
@@ -152,7 +151,7 @@ def check_merge(
         raise failed("its logits are still the base's")
     gain = expected.fit_after - expected.fit_before
     is_measured = is_narrow and gain > _LEAST_GAIN * expected.rows.trained_tokens
-    share = (expected.rows.fit(loaded) - expected.fit_before) / gain if is_measured else rounding.share
+    share = (expected.rows.fit(loaded) - expected.fit_before) / gain if is_measured else None
     return _covered(loaded, part), share
 
 

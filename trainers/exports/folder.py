@@ -1,5 +1,6 @@
 """Write weights as a PEFT or a Hugging Face folder, and check it."""
 
+import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,7 +32,8 @@ from trainers.train.rows import rows_in_adapter, tables_of
 from trainers.train.stored import Naming, StoredWeights, Tensors, as_held, distinct_tensors
 
 Weights = Iterable[tuple[str, torch.Tensor]]
-_ROUNDINGS, _NEAR_ENOUGH = 30, 0.04
+_ROUNDINGS, _CHOOSY_ROUNDINGS = 40, 25
+_NEAR_ENOUGH, _LEAST_SHARE = 0.04, 0.9
 _METADATA = {"format": "pt"}
 _COMPUTED = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")  # Old files still hold these.
 
@@ -118,11 +120,12 @@ def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
             _write_model(folder, origin, witness.see(merged), stored, untied=untied)
             with _failing_check():
                 covered, share = check.check_merge(folder, origin, expected, witness, rounding)
-            if abs(share - 1) <= _NEAR_ENOUGH or not rounding.at_random:
+            is_choosy = rounding.at_random and seed < _CHOOSY_ROUNDINGS  # Too much is as wrong as too little.
+            if share is None or 1 - _NEAR_ENOUGH <= share <= (1 + _NEAR_ENOUGH if is_choosy else math.inf):
                 break
-    if share < check.LEAST_SHARE:
+    if share is not None and share < _LEAST_SHARE:
         raise check.failed(f"a merge keeps only {share:.0%} of what was trained. Export it with --no-merge")
-    return f"{covered} In 16 bits it keeps {share:.0%} of what was trained."
+    return f"{covered} In 16 bits it keeps {rounding.share if share is None else share:.0%} of what was trained."
 
 
 def _export_model(folder: Path, origin: Origin, weights: Weights) -> str:

@@ -13,7 +13,7 @@ _PIECE = 1 << 22
 class Rounding:
     """Rounds at random, up or down in proportion, wherever rounding to the nearest would undo the change."""
 
-    seed: int = 0
+    seed: int = 0  # Any other is for another try, in which every 16-bit tensor is rounded at random.
     at_random: bool = False  # Whether any tensor has needed it.
     _kept: float = 0.0
     _whole: float = 0.0
@@ -32,7 +32,9 @@ class Rounding:
         pieces = list(zip(torch.split(before.flatten(), _PIECE), torch.split(merged.view(-1), _PIECE), strict=True))
         whole = sum(float((new - old).square().sum()) for old, new in pieces)
         kept = sum(_kept(old, new, new.to(narrow)) for old, new in pieces)
-        if kept < _ENOUGH * whole and all(torch.equal(old.to(narrow).to(old.dtype), old) for old, _ in pieces):
+        if not all(torch.equal(old.to(narrow).to(old.dtype), old) for old, _ in pieces):
+            kept = whole  # Values that lie anywhere between two of 16 bits round up and down in proportion already.
+        elif kept < _ENOUGH * whole or (self.seed and before.dtype == narrow):
             generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{self.seed} {name}".encode()))
             self.at_random, kept = True, 0.0
             for old, new in pieces:

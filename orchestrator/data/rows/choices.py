@@ -15,7 +15,7 @@ from orchestrator.recipe.schema import DataSource
 Counting = Literal["from 0", "from 1", "text"]  # What an answer that is a number means.
 INSTRUCTION = "Answer with the letter of the right option."
 
-_LISTS = ("choices", "options", "endings", "candidates", "answerchoices", "mc1targets", "alternatives")
+_LISTS = ("choices", "options", "endings", "answerchoices", "mc1targets")
 _ONE_OPTION = re.compile(r"(?P<stem>option|choice|answer|ending|mcanswer|sol|op|)(?P<label>[a-j]|\d)")
 _QUESTIONS = (
     "question",
@@ -82,7 +82,9 @@ def read_question(row: Row, source: DataSource) -> Question | None:
     cell = next((row.fields[name] for name in columns.answers if not is_blank(row.fields[name])), marked)
     if isinstance(cell, list | dict):
         return None
-    used, text = (*columns.options, *columns.answers), text.strip()
+    # Another column of answers may only repeat this one. A worked answer stays, so that the user can choose.
+    others = [name for name in columns.answers if row.fields[name] is cell or _is_short(row.fields[name], options)]
+    used, text = (*columns.options, *others), text.strip()
     if columns.passage and isinstance(passage := row.fields[columns.passage], str):
         used, text = (*used, columns.passage), f"{passage.strip()}\n\n{text}".lstrip()
     question = Question(columns.question, text, options, labels, _text(cell, row), used, columns.counting)
@@ -115,7 +117,7 @@ def as_prompt(row: Row, question: Question, source: DataSource, counting: Counti
     asks_letter = listed and (not answer or (answer != question.answer or len(answer.strip()) == 1))
     text = "\n\n".join([question.text, *listed, *[INSTRUCTION] * bool(asks_letter)])
     fields = {name: cell for name, cell in row.fields.items() if name not in (*question.used, question.column)}
-    given = {source.completion or "answer": answer} if answer else {}
+    given = {source.completion or ("completion" if "answer" in fields else "answer"): answer} if answer else {}
     return row._replace(fields=fields | {source.prompt or "question": text} | given)
 
 
@@ -123,6 +125,10 @@ def with_options(row: Row, source: DataSource) -> Row:
     """Returns any other row as it is."""
     question = read_question(row, source)
     return as_prompt(row, question, source) if question and question.answer else row
+
+
+def _is_short(cell: Any, options: Sequence[str]) -> bool:
+    return is_blank(cell) or len(str(cell).strip()) <= _MAX_LABEL_CHARS or str(cell).strip() in options
 
 
 def _fitting(questions: Sequence[Question]) -> list[Counting]:

@@ -86,6 +86,15 @@ def test_a_merge_keeps_the_gain_of_a_faint_adapter_when_it_is_read_in_bf16(
     assert 0.9 < (start - loss(read(tmp_path / "merged"))) / gain < 1.1 and "In 16 bits it keeps" in said
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_an_adapter_that_has_learnt_next_to_nothing_still_merges(published_in_bf16, precision, tmp_path):
+    base, recipe, batch = base_in(published_in_bf16), recipe_for("lora"), [sequence((5, 40))]
+    rig = Rig(base, recipe)
+    rig.step(batch, rate=1e-9)
+    origin = replace(origin_of(base, recipe, published_in_bf16, precision), sample=batch)
+    assert "Checked" in write_checked(tmp_path / "merged", origin, rig.engine.whole_weights(), merge=True)
+
+
 def test_a_whole_model_pads_on_the_left_and_has_what_older_readers_look_for(tiny_model, tmp_path):
     base, recipe = base_in(tiny_model), recipe_for("full")
     origin = origin_of(base, recipe, tiny_model)
