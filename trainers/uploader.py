@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.background import start_thread
+from orchestrator.evaluation.records import held_out_loss
 from orchestrator.runs.checkpoints import Manifest, commit_folder
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.retention import Retention, is_milestone
 from orchestrator.runs.contents import lay_out, read_contents, tell_left_out
 from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.store import Store, StoreError
 
 _RETRY_S = 5.0
@@ -122,6 +124,15 @@ class Uploader:
         except Exception as error:
             return error
         return None
+
+
+def ranking_after(store: Store, run: str, manifest: Manifest) -> Ranking:
+    """Returns a checkpoint's ranking, with the loss of its own step if a script has reported that after saving."""
+    ranking = manifest.ranking or Ranking()
+    with suppress(DamagedRecord):
+        if ranking.evaluated_step < manifest.step and (loss := held_out_loss(store, run, manifest.step)) is not None:
+            return ranking.after(manifest.step, loss)
+    return ranking
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -115,6 +115,7 @@ def build(
         )
     index = _write_index(built, tokenizer.files_for_export(chat=tally.chat), data, folder)
     seen[list(map(tokenizer.backend.token_to_id, data.add_tokens))] = True
+    sampled = tally.rows - sum(each.rows for each in of_eval_paths)
     info = DataInfo(
         fingerprint=index.fingerprint(sequence_tokens),
         rows=tally.rows,
@@ -130,7 +131,7 @@ def build(
         highest_token=int(np.flatnonzero(seen)[-1]),
         examples=sum(each.train.examples for each in built) // sides,
         removed=tally.removed,
-        sampled_share=tally.rows / (tally.rows + tally.unsampled),
+        sampled_share=sampled / (sampled + tally.unsampled - sum(each.unsampled for each in of_eval_paths)),
     )
     first, *more = (decoded(words, tokenizer) for words in built[0].train.first_row)
     template = "recipe" if tokenizer.borrowed else "model" if "default" in tokenizer.own_templates else "default"
@@ -149,6 +150,7 @@ def build(
         split=tally.split,
         sources=tuple(_counts(each, data) for each in built) if data.mix else (),
         problem=next(filter(None, map(_too_much_lost, built)), ""),
+        lost_share=max((each.tally.too_long + each.tally.truncated) / max(1, each.tally.rows) for each in built),
         too_long=next(filter(None, map(_too_many_too_long, built)), ""),
     )
 

@@ -10,7 +10,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from orchestrator.data.formats import Passage, Row
-from orchestrator.data.rows.choices import with_options
 from orchestrator.data.rows.meaning import Skipped, interpret, row_key
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.sources import Feed, held_out_files
@@ -64,7 +63,6 @@ class EvalRows(NamedTuple):
         is_also_trained = any(names & own - files for names in trained)
         for row in eval_rows(source, settings.max_rows if is_also_trained else MAX_EVAL_ROWS):
             with suppress(InputError, Skipped):  # A row with no answer is no copy of a trained one.
-                row = with_options(row, source)
                 shape = shape_of(row, source.model_copy(update={"split": "all"}))
                 keys.add(row_key(interpret(row, shape, lambda remark: None)))
         inside = (rows_of(file, source, lambda note: None, few=False) for file in found if file.name in files)

@@ -13,7 +13,6 @@ from orchestrator.data.chunks import Chunk, ChunkBuilder
 from orchestrator.data.continuing import Continuer
 from orchestrator.data.formats import Passage, Row
 from orchestrator.data.formats.plain import cut
-from orchestrator.data.rows.choices import with_options
 from orchestrator.data.rows.meaning import Skipped, TooLong, interpret, row_key
 from orchestrator.data.rows.shapes import RowShape, shape_of
 from orchestrator.data.rows.token_ids import TokenRow
@@ -61,8 +60,7 @@ class Encoder:
         waiting_chars = 0
         for row in rows:
             tally.rows += 1
-            row, given = with_options(row, source), row
-            if row is not given:
+            if row.choice:
                 tally.remark(row.where, "the options are listed after the question, and a numbered answer is a letter")
             if (shape := self._shape(row, source)) is not last:
                 last, tally.shapes[shape.name] = shape, None

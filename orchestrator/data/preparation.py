@@ -20,7 +20,7 @@ from orchestrator.data.summary import Summary
 from orchestrator.data.survey import survey
 from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import room_of
-from orchestrator.defaults.sequences import MOST_LOST, Room, derive_sequences, fixed_batch
+from orchestrator.defaults.sequences import MOST_LOST, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
 from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
@@ -149,11 +149,13 @@ def _built_to_fit(inputs: Inputs, folder: Path, progress: Progress) -> Summary:
     """A sample can miss the long rows. Then every row is measured, and the data is prepared again."""
     first = inputs.settled(progress)
     summary = built(first, folder, progress)
-    if not (inputs.room and summary.too_long and first.data.seq_len != inputs.room.example):
+    if not inputs.room or summary.lost_share <= OUTLIER_SHARE or first.data.seq_len == inputs.room.example:
+        return summary
+    if (second := inputs.settled(progress, whole=True)).data == first.data:
         return summary
     shutil.rmtree(folder)
     folder.mkdir()
-    return built(inputs.settled(progress, whole=True), folder, progress)
+    return built(second, folder, progress)
 
 
 def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -> Prepared:

@@ -18,6 +18,7 @@ from orchestrator.data.files import LocalFile, Source
 from orchestrator.data.formats import Passage, Row, format_by_name
 from orchestrator.data.packing import pack_lengths
 from orchestrator.data.pair_examples import encoder_for
+from orchestrator.data.rows.choices import with_options
 from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.rows.turns import Conversation
@@ -209,7 +210,7 @@ def _measure(
 
 
 def _measured(sample: RowSample, source: DataSource, seq_len: int, encoder: Encoder | None) -> _Measured:
-    rows = [item for item in sample.items if isinstance(item, Row)]
+    rows = [item for item in with_options(sample.items, source) if isinstance(item, Row)]
     if passages := [item for item in sample.items if isinstance(item, Passage)]:
         chars = sum(len(passage.text) for passage in passages)
         tokens = len(encoder.passages(passages, first=True)) if encoder else round(chars / _CHARS_PER_TOKEN)

@@ -18,6 +18,7 @@ from orchestrator.data.examples import Encoder
 from orchestrator.data.files import LocalFile, Source
 from orchestrator.data.formats import Passage, Row, read_rows
 from orchestrator.data.pool import ProcessPool, usable_cores
+from orchestrator.data.rows.choices import with_options
 from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
@@ -201,7 +202,7 @@ def _stride(files: Sequence[Source]) -> int:
 
 def rows_of(file: Source, source: DataSource, note: Callable[[str], None], *, few: bool) -> Iterator[Row | Passage]:
     with file.open(few) as opened:
-        yield from read_rows(opened, file.name, partial(recognises, source), note)
+        yield from with_options(read_rows(opened, file.name, partial(recognises, source), note), source)
 
 
 def counted(items: Iterable[Row | Passage], most: int | None) -> Iterator[tuple[Row | Passage, int]]:

@@ -44,6 +44,7 @@ class Summary(codec.Record):
     sources: tuple[SourceCounts, ...] = ()
     problem: str = ""  # Why no run may be launched on it.
     too_long: str = ""  # A source and its count of rows that are cut or dropped for their length, if that is high.
+    lost_share: float = 0.0  # The highest share of such rows in any source.
 
 
 def decoded(words: Words, tokenizer: ModelTokenizer) -> Runs:

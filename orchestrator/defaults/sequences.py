@@ -11,6 +11,7 @@ from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.runs.records import Derived
 
 USUAL_TOKENS = 2048  # A sequence of this length costs little more memory than a shorter one.
+OUTLIER_SHARE = 0.01  # At most so many of a source's examples are outliers.
 MOST_LOST = 0.03  # The share of a source's rows that a derived length may cut or drop.
 
 _MULTIPLE = 64
@@ -78,7 +79,7 @@ def _needed(lengths: Lengths, room: Room) -> tuple[int, str]:
     limits = [_outlier_limit(counts) for counts in lengths.by_source]
     kept = (n for counts, limit in zip(lengths.by_source, limits, strict=True) for n in counts if n <= limit)
     longest, among = max(kept, default=0), " of a sample" * lengths.is_sample
-    wanted = _rounded_up(min(2 * longest, max(limits)) if lengths.is_sample else longest)
+    wanted = _rounded_up(max(USUAL_TOKENS, min(2 * longest, max(limits))) if lengths.is_sample else longest)
     if longest >= room.example:
         return room.example, "the model has no room for more"
     if any(max(counts, default=0) > longest for counts in lengths.by_source):
@@ -92,7 +93,7 @@ def _outlier_limit(counts: Counter[int]) -> float:
         return math.inf
     longer = 0
     for length in sorted(counts, reverse=True):
-        if (longer := longer + counts[length]) > max(1, counts.total() // 100):
+        if (longer := longer + counts[length]) > max(1, int(OUTLIER_SHARE * counts.total())):
             break
     return max(USUAL_TOKENS, _OUTLIER_FACTOR * length)
 

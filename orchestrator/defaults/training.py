@@ -122,7 +122,7 @@ def _eval_every_steps(recipe: Recipe, data: DataInfo) -> tuple[int, str] | None:
     if train.evals_per_epoch:
         return math.ceil(epoch_steps / train.evals_per_epoch), f"{train.evals_per_epoch:g} in each epoch"
     if train.early_stop:
-        evaluations = max(_EVALUATIONS, _EVALUATIONS_PER_PATIENCE * train.early_stop)
+        evaluations = max(_EVALUATIONS, _EVALUATIONS_PER_PATIENCE * min(train.early_stop, _EVALUATIONS))
         return math.ceil(steps / evaluations), "often enough to stop early"
     if steps > math.ceil(epoch_steps):
         return math.ceil(max(epoch_steps, steps / _EVALUATIONS)), "a later epoch may overfit"

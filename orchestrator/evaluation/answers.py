@@ -24,11 +24,14 @@ _WRAPPED = re.compile(
 _TEMPLATE_TAG = re.compile(r"<\|\w+\|>")  # Some templates close an answer with one, before its stop token.
 # Their words are not set apart by spaces, or take endings directly.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-_ALONE = re.compile(r"[\s*(\[$]*(?:\\boxed\{(?:\\text\{)?)?\(?([A-Za-z])[\s*)\]}$.]*")
-_LEADING = re.compile(r"[\s*]*\(?([A-Z])\**[.):]")
+_ALONE = re.compile(r"\W*(?:boxed\W*)?(?:text(?:bf)?\W*)?([A-Za-z])\W*")
+# A capital by itself. A and I before a word are English words.
+_LETTER = r"(?<![A-Za-z'])(?![AI] (?!is |because )[a-z])([A-Z])(?![A-Za-z'])"
 _ANNOUNCED = re.compile(
-    r"(?:(?i:answer|option|choice)\b(?: is| would be)?|答案[是为為]?|\\boxed\{(?:\\text\{)?)[\s*:(]*([A-Z])\b(?! [a-z])"
+    rf"(?:(?i:answer)(?: is| would be)?(?:\W{{1,9}}(?i:option|choice))?|\\boxed(?:\{{\\text(?:bf)?)?)\W{{1,9}}"
+    rf"(?:{_LETTER}|([a-z])(?=\W*\Z))(?P<more>(?:,| and| or) [A-Z]\b)?"
 )
+_LEADING = re.compile(rf"[\s*(]*{_LETTER}")
 
 
 def final_answer(text: str, marks: ThoughtMarks | None = None, *, begins_in_thought: bool = False) -> str | None:
@@ -56,16 +59,19 @@ def chosen_option(answer: str, options: Sequence[str]) -> int | None:
     """Returns the option that an answer names by its letter or by its text, unless it names several."""
     text, letters = _narrowed(answer).strip(), ascii_uppercase[: len(options)]
     folded = [_folded(option).rstrip(".") for option in options]
-    lettered = [match[1].upper() for match in (_ALONE.fullmatch(text),) if match]
-    if not set(lettered) & set(letters) and _folded(text).rstrip(".") in folded:
+    if (alone := _ALONE.fullmatch(text)) and alone[1].upper() in letters:
+        return letters.index(alone[1].upper())
+    if _folded(text).rstrip(".") in folded:
         return folded.index(_folded(text).rstrip("."))
-    listed = {match[1] for line in text.splitlines() if (match := _LEADING.match(line))}
-    lettered += _ANNOUNCED.findall(text)[-1:] + ([*listed] if len(listed) == 1 else [])
-    if letter := next((each for each in lettered if each in letters), None):
-        return letters.index(letter)
+    if announced := [each for each in _ANNOUNCED.finditer(text) if (each[1] or each[2]).upper() in letters]:
+        return None if announced[-1]["more"] else letters.index((announced[-1][1] or announced[-1][2]).upper())
+    first, second = (_LEADING.match(line) for line in [*text.splitlines(), "", ""][:2])
+    if first and first[1] in letters and not second and not re.match(r"(,| and| or) [A-Z]\b", text[first.end() :]):
+        return letters.index(first[1])
     named = [at for at, option in enumerate(folded) if option and any(_places(option, _folded(text)))]
     named = [at for at in named if not any(folded[at] in folded[other] for other in named if other != at)]
-    return named[0] if len(named) == 1 else None
+    lettered = {letters.index(letter) for letter in re.findall(_LETTER, text) if letter in letters}
+    return named[0] if len(named) == 1 else lettered.pop() if len(lettered) == 1 else None
 
 
 def _narrowed(text: str) -> str:
@@ -82,10 +88,9 @@ def _folded(text: str) -> str:
 
 def _places(wanted: str, text: str) -> Iterator[bool]:
     """Yields, for each place where it stands in the text, whether it is whole words there."""
-    numbers = number_spans(text)
+    in_numbers = {at for start, end in number_spans(text) for at in range(start + 1, end)}  # 5 is not in 2.5 or -5.
     for match in re.finditer(f"(?=({re.escape(wanted)}))", text):
-        in_number = any(start < edge < end for edge in match.span(1) for start, end in numbers)  # 5 in 2.5 or -5.
-        yield not (in_number or any(_is_inside_a_word(text, edge) for edge in match.span(1)))
+        yield not any(edge in in_numbers or _is_inside_a_word(text, edge) for edge in match.span(1))
 
 
 def _is_inside_a_word(text: str, at: int) -> bool:

@@ -14,7 +14,7 @@ _DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|(?<![A-Za-z\d.)])\.\d+)"
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![A-Za-z\d)])-\$?)?(?:(?P<whole>\d+) (?=\d+/\d))?(?P<value>{_DECIMAL})"
     rf"(?:/(?P<divisor>{_DECIMAL})|(?:[eE]| ?[x*\u00d7] ?10\^\(?)(?P<exponent>[-+]?\d{{1,3}})(?!\d))?"
-    r"(?P<percent> ?\\?%)?"
+    r"(?P<parts>(?::\d{1,9}(?!\.\d)){1,2})?(?P<percent> ?\\?%)?"
 )
 # LaTeX between its delimiters, or bare from a command or a power on. `$5 and $6` is money.
 _FORMULA = re.compile(
@@ -25,7 +25,16 @@ _FORMULA = re.compile(
     re.DOTALL,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_SIGNS = str.maketrans("\u2212\uff0d\u2044\uff0f\uff0e\u066b\u066c\uff05", "--//..,%")
+_DELIMITERS = re.compile(r"^(?:\$+|\\[(\[])|(?:\$+|\\[)\]])$")
+_TEXT = re.compile(r"\\(?:text\w*|mathrm|mbox)\{([^{}]*)\}")
+_LATEX_WORDS = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\{[^{}]*\}|\\[A-Za-z]+")
+# A text with none of these signs of words or units is one formula.
+_PROSE = re.compile(
+    r"[A-Za-z]{3}|: |(?<![\w^}])(?:[A-Za-z]{2})(?![\w^])|\d (?!x ?10\^)[A-Za-z]|[\n#]|[^\0-\x7f]|\$.*\$.*\$"
+)
+_UNIT_POWER = re.compile(r"(?<=\d [a-z])\^[23]|(?<=\d [a-z]{2})\^[23]|(?<=\d[ck]m)\^[23]")
+_SUPERSCRIPT = re.compile(r"\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_SIGNS = str.maketrans("\u2013\u2212\uff0d\u2044\uff0f\uff0e\u066b\u066c\uff05", "---//..,%")
 _MAX_CHARS = 1000  # Of a number or a formula.
 _LIMIT_S = 5
 
@@ -34,7 +43,10 @@ def same_value(answer: str, reference: str) -> bool | None:
     """Returns None if the reference has no number or formula."""
     if not (wanted := _values(reference)):
         return None
-    return any(_are_equal(theirs, ours) for theirs in wanted for ours in _values(answer))
+    given = _values(answer)
+    if len(wanted) == len(given) == 2:  # Both are percentages.
+        wanted, given = wanted[:1], given[:1]
+    return any(_are_equal(theirs, ours) for theirs in wanted for ours in given)
 
 
 def number_spans(text: str) -> list[tuple[int, int]]:
@@ -46,28 +58,34 @@ def number_spans(text: str) -> list[tuple[int, int]]:
 @lru_cache(maxsize=4096)
 def _values(text: str) -> tuple[Any, ...]:
     """Returns the readings of the boxed answer, or else of the last. A percentage has two."""
-    text = _in_ascii(text)
-    if boxes := list(_BOX.finditer(text)):
+    text = _in_ascii(text).strip()
+    if (boxes := list(_BOX.finditer(text))) and not text.startswith("}", boxes[-1].end()):
         return _of_formula(_in_braces(text, boxes[-1].end()))
+    is_all_formula = not _PROSE.search(_LATEX_WORDS.sub("", text)) and re.search(r"[\d\\]", text)
+    if is_all_formula and (found := _of_formula(_DELIMITERS.sub("", text.removesuffix(".")))):
+        return found
+    text = _UNIT_POWER.sub("", text)
     number, formula = (next(reversed(list(each.finditer(text))), None) for each in (_NUMBER, _FORMULA))
-    is_last = formula and (
-        not number
-        or (formula.end() >= number.end() and formula.start() <= number.start())
-        or formula.start() >= number.end()
+    found = (
+        _of_formula(formula[formula.lastgroup or 0])
+        if formula and formula.end() >= (number.end() if number else 0)
+        else ()
     )
-    found = _of_formula(formula[formula.lastgroup or 0]) if formula and is_last else ()
     # A lone letter after the number, as in "4 values of $x$", is not the answer.
     return found if found and not (number and _is_symbol(found[0])) else _of_number(number) if number else ()
 
 
 def _in_ascii(text: str) -> str:
     def spelled(char: str) -> str:
-        kind = unicodedata.decomposition(char)
-        if kind.startswith("<fraction>"):
+        if unicodedata.decomposition(char).startswith("<fraction>"):
             return " " + unicodedata.normalize("NFKC", char)
         return str(unicodedata.decimal(char)) if char.isdecimal() else char
 
-    return text if text.isascii() else "".join(map(spelled, text)).translate(_SIGNS)
+    if text.isascii():
+        return text
+    text = _SUPERSCRIPT.sub(lambda found: "^" + unicodedata.normalize("NFKC", found[0]), text)
+    text = re.sub(r"\u221a(?:\(([^()]{1,99})\)|([\d.]*\d|\w))", lambda found: f"\\sqrt{{{found[1] or found[2]}}}", text)
+    return "".join(map(spelled, text)).translate(_SIGNS).replace("\u03c0", "\\pi ")
 
 
 def _in_braces(text: str, start: int) -> str:
@@ -78,7 +96,7 @@ def _in_braces(text: str, start: int) -> str:
     return ""
 
 
-def _of_number(match: re.Match[str]) -> tuple[Fraction, ...]:
+def _of_number(match: re.Match[str]) -> tuple[Any, ...]:
     if len(match[0]) > _MAX_CHARS:
         return ()
     value, divisor = (Fraction(re.sub(r"[^\d.]", "", match[part] or "1")) for part in ("value", "divisor"))
@@ -86,11 +104,17 @@ def _of_number(match: re.Match[str]) -> tuple[Fraction, ...]:
         return ()
     value = (int(match["whole"] or 0) + value / divisor) * Fraction(10) ** int(match["exponent"] or 0)
     value = -value if match["sign"] else value
+    if match["parts"]:  # A time or a ratio.
+        return ((value, *map(int, match["parts"][1:].split(":"))),)
     return (value, value / 100) if match["percent"] else (value,)
 
 
 def _of_formula(latex: str) -> tuple[Any, ...]:
-    if number := _NUMBER.fullmatch(latex.strip().removeprefix("\\$")):  # In LaTeX, 7e-3 would hold Euler's number.
+    # The library takes 7e-3 for a multiple of Euler's number, and `x = 1,200` for a set.
+    *worked, last = _TEXT.sub(lambda found: found[1] * bool(re.search(r"\d", found[1])), latex).split("=")
+    last = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", last.strip().removeprefix("\\$"))
+    is_equation = any(re.search("[A-Za-z]", _LATEX_WORDS.sub("", side)) and len(side.strip()) > 1 for side in worked)
+    if not is_equation and (number := _NUMBER.fullmatch(last)):
         return _of_number(number)
     if not 0 < len(latex) <= _MAX_CHARS:
         return ()
@@ -98,7 +122,7 @@ def _of_formula(latex: str) -> tuple[Any, ...]:
 
     latex = re.sub(r"\^(-?\d+)", r"^{\1}", latex)
     boxed = f"\\boxed{{{latex}}}"
-    return tuple(parse(boxed, [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=_limit_s()))
+    return tuple(parse(boxed, [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=_limit_s()))[:1]
 
 
 def _is_symbol(value: Any) -> bool:
@@ -106,6 +130,8 @@ def _is_symbol(value: Any) -> bool:
 
 
 def _are_equal(wanted: Any, given: Any) -> bool:
+    if isinstance(wanted, tuple) or isinstance(given, tuple):
+        return type(wanted) is type(given) and wanted == given
     numbers = [_as_fraction(each) for each in (wanted, given)]
     if numbers[0] is not None and numbers[1] is not None:
         a, b = numbers[0], numbers[1]

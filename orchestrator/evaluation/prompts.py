@@ -12,7 +12,6 @@ from orchestrator.data.evaluated import eval_rows, eval_source
 from orchestrator.data.examples import Encoder
 from orchestrator.data.formats import Row
 from orchestrator.data.reader import Packed
-from orchestrator.data.rows.choices import as_prompt, counting_of, read_question
 from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
@@ -35,14 +34,11 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
     if not settings.path:
         return order
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
-    rows = [(row, read_question(row, source)) for row in eval_rows(source, settings.max_rows)]
-    counting = counting_of([question for _, question in rows if question], f"eval.path: {settings.path}")
-    for row, question in rows:
+    for row in eval_rows(source, settings.max_rows):
         try:
-            asked = as_prompt(row, question, source, counting) if question else row
-            prompt = _prompt(asked, source.model_copy(update={"split": "all"}), encoder)
-            options = {"options": question.options, "right_option": question.right_option(counting)} if question else {}
-            prompts.append(prompt.but(**options, begins_thought=_begins_thought(prompt, tokenizer) or None))
+            prompt = _prompt(row, source.model_copy(update={"split": "all"}), encoder)
+            choice = row.choice._asdict() if row.choice else {}
+            prompts.append(prompt.but(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
         except Skipped as reason:
             skipped.append(f"{row.where}: {reason}")
     if not prompts:

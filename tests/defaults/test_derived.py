@@ -106,8 +106,8 @@ def test_the_long_rows_of_a_small_source_are_no_outliers(kit):
 def test_long_rows_that_a_sample_misses_are_found(kit, monkeypatch):
     monkeypatch.setattr(survey, "WHOLE_UP_TO_BYTES", 0)
     monkeypatch.setattr("orchestrator.data.sampling._SAMPLE_BYTES", 2000)
-    info = prepare(bare(kit, rows(100) + rows(30, 300, 100) + rows(400, start=130))).info
-    assert info.truncated == 0 and info.seq_len == 384
+    info = prepare(bare(kit, rows(100) + rows(10, 3000, 100) + rows(500, start=130))).info
+    assert info.truncated == 0 and info.seq_len == 3072
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,32 @@ def test_all_rows_show_whether_answers_count_from_zero(chat):
         right(0, 3)
 
 
+@pytest.mark.parametrize(
+    ("rows", "answers"),
+    [
+        ([{"choices": ["1", "2", "3"], "answer": "2"}, {"choices": ["3", "4", "5"], "answer": "3"}], ["2", "3"]),
+        ([{"choices": ["1", "2", "3"], "answer": "2"}, {"choices": ["7", "4", "5"], "answer": "0"}], ["A", "C"]),
+        ([{"options": BIRDS, "answer": 1}, {"options": BIRDS, "answer": 3}], ["A", "C"]),
+        ([{"A": "x", "B": None, "C": "z", "D": None, "answer": "C"}], ["C"]),
+        ([{"premise": "He fell.", "choice1": "Ice", "choice2": "Sun", "label": n} for n in (0, 1)], ["A", "B"]),
+        ([{"a": 1, "b": 0, "answer": 1}], ["1"]),
+    ],
+)
+def test_training_reads_the_answers_by_all_of_the_rows(chat, rows, answers):
+    texts = chat.texts(chat.prepare([{"question": "Q?"} | row for row in rows]))
+    assert sorted(text.partition("[[")[2][0] for text in texts) == answers
+    assert all(
+        ("A. " in text) != ("a" in row) and row.get("premise", "") in text
+        for row, text in zip(rows, texts, strict=True)
+    )
+
+
+def test_options_are_listed_unless_the_question_has_them_under_their_letters(chat):
+    row = {"option1": "Brett", "option2": "Adam", "answer": "1"}
+    asked = [row | {"sentence": "Brett beat Adam as _ was faster."}, row | {"sentence": "Who? (A) Brett (B) Adam"}]
+    assert ["A. Brett" in prompt.text for prompt in order(chat, asked).prompts] == [True, False]
+
+
 def test_training_gets_the_prompt_that_an_evaluation_does(chat):
     row = {"question": "Fish?", "choices": BIRDS, "answer": 2}
     (prompt,), prepared = order(chat, [row]).prompts, chat.prepare([row])

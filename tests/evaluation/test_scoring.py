@@ -51,5 +51,5 @@ def test_a_gain_is_claimed_only_where_chance_cannot_explain_it(before, after, ve
 @pytest.mark.parametrize("metric", ["contains", "number"])
 def test_part_of_a_number_is_not_that_number(metric):
     assert not any(is_right(f"It is {other}.", "5", metric) for other in ("2.5", ".5", "-5", "5.25", "5,000"))
-    assert all(is_right(answer, "5", metric) for answer in ("It is 5.", "so...5", "4, 5", "4-5", "Done.5"))
+    assert all(is_right(answer, "5", metric) for answer in ("It is 5.", "so...5", "Try 4, 5", "pages 4-5", "Done.5"))
     assert is_right("It is -.5", "-0.5", "number")

@@ -288,6 +288,8 @@ def test_launch_points_to_the_import_which_then_works(tmp_path):
         (AXOLOTL, {"cosine_min_lr_ratio": 0.1}, {"train.schedule": "cosine", "train.min_learning_rate": 2e-5}),
         (AXOLOTL, {"cosine_min_lr_ratio": 0.1, "lr_scheduler": "linear"}, {"train.min_learning_rate": 0}),
         (AXOLOTL, {"early_stopping_patience": 3}, {"train.early_stop": 3, "lora.experts": False}),
+        (FACTORY, {"save_strategy": "epoch"}, {"checkpoint.every_epoch": True, "checkpoint.every_steps": "auto"}),
+        (FACTORY, {"packing": False, "neat_packing": True}, {"data.pack": True}),
         (FACTORY, {"lora_rank": 64}, {"lora.alpha": 128}),
         (FACTORY, {"val_size": 0.1, "early_stopping_steps": 2}, {"train.early_stop": 2}),
         (

@@ -22,7 +22,7 @@ from trainers.scripts.standalone import STOPPED_EXIT_CODE, script_session
 from trainers.session.link import LINK_VARIABLE
 from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
-from trainers.uploader import Staged, Uploader, mirror
+from trainers.uploader import Staged, Uploader, mirror, ranking_after
 
 _SUMMARY = "train_runtime"  # A key of the log that follows the last step, whose values are not that step's.
 
@@ -117,6 +117,9 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         if decision.save or (control.should_save and not decision.stop):
             self._pending, self._asked_at = replace(decision, save=decision.save or "due"), time.monotonic()
             control.should_save = True
+            # A Trainer that resumes at an epoch's end would never make that epoch's evaluation.
+            if decision.stop and args.eval_strategy == "epoch" and float(state.epoch).is_integer():
+                control.should_evaluate = True
         elif not self._session.act(decision, lambda: None):
             raise SystemExit(STOPPED_EXIT_CODE)
 
@@ -174,8 +177,9 @@ def _has_own_best(args: Any) -> bool:
 
 
 def _stored_ranking(session: Session) -> bytes:
-    latest = list_checkpoints(session.patient_store, session.spec.name)[-1:]
-    return next((each.ranking for each in latest if each.ranking), Ranking()).model_dump_json().encode()
+    store, run = session.patient_store, session.spec.name
+    latest = list_checkpoints(store, run)[-1:]
+    return (ranking_after(store, run, latest[0]) if latest else Ranking()).model_dump_json().encode()
 
 
 def _folder(args: Any, step: int) -> Path:

@@ -99,7 +99,7 @@ class Loop:
     def load_best(self) -> int:
         """Gives the state the values of the step with the lowest `eval_loss`, and returns that step."""
         session = self._session
-        if not self._entered or self._in_step:
+        if not self._entered:
             raise InputError("Call loop.load_best() after the steps, inside `with Loop(...) as loop:`.")
         session.wait_for_save()
         chosen = Ranks().first(lambda: codec.encode(best) if (best := session.best_checkpoint()) else None)

@@ -174,6 +174,11 @@ class Session:
         if decision.step != self._saved_step:
             self._save(decision, state, force=True)
 
+    def secure(self, step: int, state: Callable[[], Any]) -> None:
+        """Waits for the save of this step, and saves it again for as long as that fails."""
+        if self._pacer.ranks.any(not self.wait_for_save()):
+            self._save_durably(AfterStep(step, save="best"), state())
+
     def best_checkpoint(self) -> Manifest | None:
         """Returns the stored one with the lowest held-out loss. Call once no save is in flight."""
         store, run = self.patient_store, self.spec.name

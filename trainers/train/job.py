@@ -43,6 +43,7 @@ class TrainingJob:
     feed: BatchFeed
     objective: NextToken
     origin: Origin
+    ended_once_at: int | None = None  # The restored step, if it was the last before the run was given more.
 
     def state(self, step: int) -> State:
         """The schedule, dropout and the order of the data are functions of the step and of what is noted here."""
@@ -106,6 +107,9 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     restored = session.restore(to_fill)
     if restored:
         engine.restored(Counters(**restored.extra["optimizer"]))
+        job = replace(
+            job, ended_once_at=restored.step if restored.step == restored.extra["schedule"]["total_steps"] else None
+        )
     elif replaced:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
     session.checkpointer.warm(job.state(0))

@@ -63,6 +63,8 @@ def train(session: Session) -> None:
             return
         if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.is_best(step, eval_loss):
             session.save_now(AfterStep(step, save="best"), state)
+        if settings.early_stop and session.ranking.best_step == step:
+            session.secure(step, state)  # It may be the run's result.
         if _has_stalled(session):
             session.save_now(AfterStep(step, save="last"), state)
             break
@@ -111,7 +113,7 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
             yield batch
 
     last, held_out = job.schedule.total_steps, job.feed.held_out()
-    if not held_out or (step != last and step % (job.recipe.train.eval_every_steps or last)):
+    if not held_out or (step not in (last, job.ended_once_at) and step % (job.recipe.train.eval_every_steps or last)):
         return None
     losses = {
         source: evaluate(job.engine, job.dealer, job.hardware, batches(source, places), job.objective)

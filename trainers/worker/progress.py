@@ -18,6 +18,7 @@ from trainers.worker.stages import StageClock
 _WARNINGS_KEPT = 8
 _WINDOW_STEPS, _WINDOW_S = 20, 10.0  # Speed is averaged over at least this much, once there is as much.
 _STARVED_SHARE, _STARVED_AFTER_S = 0.5, 60.0
+_READ_LAG_S = 1.0  # A report is read a moment after it was written.
 _MAX_STEP = 2**53
 _LOGGED = ("loss", "eval_loss", "margin", "accuracy", "learning_rate", "tokens_per_second")
 _LOG_FIRST_STEPS, _LOG_EVERY_S = 200, 10.0  # The log has every step at first; the metrics have them all.
@@ -39,6 +40,7 @@ class Progress:
         self._marks: deque[_Mark] = deque()
         self.steps_seen = 0
         self.eval_losses: dict[int, float] = {}  # By step.
+        self._evaluated: deque[list[float]] = deque(maxlen=_WINDOW_STEPS)  # Loss, its time, and the next step's time.
         self._logged_at = 0.0
         self._warned: set[str] = set()
         self._stage_clock = StageClock(time.time(), float(os.environ.get("ORCH_BEGAN_AT") or 0))
@@ -92,7 +94,10 @@ class Progress:
                 self.set(**{name: getattr(checked, name) for name in report.status})
             if report.uploaded_bytes or report.downloaded_bytes:
                 self.add(uploaded_bytes=report.uploaded_bytes, downloaded_bytes=report.downloaded_bytes)
+            if self._evaluated and report.step is not None and report.step > self.beat.step:
+                self._evaluated[-1][2] = min(self._evaluated[-1][2], time.time())
             if "eval_loss" in report.values:
+                self._evaluated.append([report.values["eval_loss"], time.time(), math.inf])
                 self.eval_losses[self.beat.step if report.step is None else report.step] = report.values["eval_loss"]
             if report.step is not None:
                 measured = {} if report.late else self._stepped(report.step, report.at, report.values)
@@ -104,6 +109,12 @@ class Progress:
             )
         if report.warning:
             self.warn(report.warning)
+
+    def eval_loss_at(self, at: float) -> float | None:
+        """Returns the held-out loss of the step that the job had last reported at that time, if it has one."""
+        with self._lock:
+            near = [each for each in self._evaluated if each[1] - _READ_LAG_S <= at <= each[2]]
+        return min(near, key=lambda each: abs(each[1] - at))[0] if near else None
 
     def take_line(self, line: bytes) -> None:
         """A line that a command wrote to its metrics file."""

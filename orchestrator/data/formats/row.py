@@ -12,10 +12,16 @@ _AS_SPACES = str.maketrans("01", "\t ")  # A number in binary, as a suffix that 
 _NESTED = (dict, list)
 
 
+class MultipleChoice(NamedTuple):
+    options: tuple[str, ...]
+    right_option: int | None
+
+
 class Row(NamedTuple):
     where: str  # file:line
     fields: dict[str, Any]
     is_table: bool = False  # Of CSV or a workbook, whose cells can hold a list only as text.
+    choice: MultipleChoice | None = None  # Set once the options are in its prompt.
 
 
 class Passage(NamedTuple):

@@ -1,13 +1,16 @@
 """Rows of multiple choice, as data sets store them, rewritten as a prompt that lists the options and its answer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain, islice
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
-from orchestrator.data.formats import Row
+from orchestrator.data.formats import Passage, Row
+from orchestrator.data.formats.row import MultipleChoice
 from orchestrator.data.rows.cells import as_text, is_blank, structured
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import DataSource
@@ -29,12 +32,13 @@ _QUESTIONS = (
     "ctx",
     "input",
 )
-_PASSAGES = ("passage", "article", "florespassage", "context", "paragraph")
+_PASSAGES = ("passage", "article", "florespassage", "context", "paragraph", "premise")
 _ANSWERS = (
     *("answerkey", "answeridx", "answerindex", "correctanswernum", "answer", "completion", "output", "response"),
     *("label", "correct", "correctanswer", "correctoption", "gold", "target", "cop"),
 )
 _MAX_LABEL_CHARS = 3
+_ROWS_JUDGED = 2000
 _LABELLED = re.compile(r"\(?([A-Za-z])[.):]\s*(.*)", re.DOTALL)
 
 
@@ -45,7 +49,8 @@ class Question(NamedTuple):
     labels: tuple[str, ...]  # Those that the data set gives the options, if any.
     answer: str
     used: tuple[str, ...]  # The columns that it is made of.
-    counting: Counting  # Where nothing else is known.
+    counting: Counting  # Where the answers fit several.
+    is_sure: bool  # Its columns can mean nothing else.
 
     def right_option(self, counting: Counting) -> int | None:
         """Returns None if the answer names no option, or if there is none."""
@@ -87,54 +92,75 @@ def read_question(row: Row, source: DataSource) -> Question | None:
     used, text = (*columns.options, *others), text.strip()
     if columns.passage and isinstance(passage := row.fields[columns.passage], str):
         used, text = (*used, columns.passage), f"{passage.strip()}\n\n{text}".lstrip()
-    question = Question(columns.question, text, options, labels, _text(cell, row), used, columns.counting)
-    # Columns like A and B may hold anything, so their answer has to show that they are options.
-    is_sure = len(columns.options) == 1 or not question.answer or _fitting([question])
-    return question if is_sure else None
+    counting = "text" if isinstance(cell, str) and cell.strip() in options else columns.counting
+    is_sure = len(columns.options) == 1
+    return Question(columns.question, text, options, labels, _text(cell, row), used, counting, is_sure)
 
 
-def counting_of(questions: Sequence[Question], where: str) -> Counting:
-    """Returns the one meaning of numbers under which all of these answers name an option."""
-    numbered = [each for each in questions if each.answer.strip().isdecimal()]
-    if fitting := _fitting(numbered):
-        return fitting[0]
-    raise InputError(f"{where}: the answers are numbers that fit their options neither from 0 nor from 1. Use letters.")
+def counting_of(rows: Iterable[Row], source: DataSource) -> Counting | None:
+    """Returns the meaning of numbers under which all answers name an option, or None if these are no such rows."""
+    found = [(row, each) for row in rows if (each := read_question(row, source))]
+    if not found:
+        return None
+    answered = [each for _, each in found if each.answer.strip()]
+    numbered = [each for each in answered if each.answer.strip().isdecimal()]
+    usual = Counter(each.counting for each in numbered if each.counting != "text").most_common(1)
+    ways: list[Counting] = [usual[0][0] if usual else "text", "from 0", "from 1", "text"]
+    if not found[0][1].is_sure:  # Columns like `a` and `b` may hold anything, so every answer has to name one.
+        is_bare = any(len(name.strip()) == 1 for name in found[0][1].used)
+        return None if is_bare and numbered else next((way for way in ways if _fits(answered, way)), None)
+    if way := next((way for way in ways if _fits(numbered, way)), None):
+        return way
+    raise InputError(
+        f"{found[0][0].where}: the answers from here on are numbers that fit their options neither from 0 nor from 1. "
+        f"Give them as letters. If the column {found[0][1].used[0]} holds no options, rename it."
+    )
 
 
-def as_prompt(row: Row, question: Question, source: DataSource, counting: Counting | None = None) -> Row:
+def as_prompt(row: Row, question: Question, source: DataSource, counting: Counting) -> Row:
     """An answer that is a number or a label becomes a letter. Any other stays as it is."""
-    right, answer = question.right_option(counting or question.counting), question.answer
+    right, answer = question.right_option(counting), question.answer
     if right is None and answer.strip().isdecimal() and answer.strip() not in question.options:
         raise InputError(
             f"{row.where}: the answer {answer.strip():.20} is none of the {len(question.options)} options, which count "
-            f"{question.counting}. Give answers as letters, or as the option's own text."
+            f"{counting}. Give answers as letters, or as the option's own text."
         )
     is_own_text = answer.strip() in question.options and (counting == "text" or not answer.strip().isdecimal())
     if right is not None and not is_own_text and len(answer.strip()) <= _MAX_LABEL_CHARS:
         answer = ascii_uppercase[right]
     lines = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, question.options, strict=False)]
-    listed = [] if all(line[0] in question.text and line[3:] in question.text for line in lines) else ["\n".join(lines)]
+    is_listed = all(re.search(rf"\b{line[0]}[.):]\s*{re.escape(line[3:])}", question.text) for line in lines)
+    listed = [] if is_listed else ["\n".join(lines)]
     asks_letter = listed and (not answer or (answer != question.answer or len(answer.strip()) == 1))
     text = "\n\n".join([question.text, *listed, *[INSTRUCTION] * bool(asks_letter)])
     fields = {name: cell for name, cell in row.fields.items() if name not in (*question.used, question.column)}
     given = {source.completion or ("completion" if "answer" in fields else "answer"): answer} if answer else {}
-    return row._replace(fields=fields | {source.prompt or "question": text} | given)
+    choice = MultipleChoice(question.options, right)
+    return row._replace(fields=fields | {source.prompt or "question": text} | given, choice=choice)
 
 
-def with_options(row: Row, source: DataSource) -> Row:
-    """Returns any other row as it is."""
-    question = read_question(row, source)
-    return as_prompt(row, question, source) if question and question.answer else row
+def with_options(items: Iterable[Row | Passage], source: DataSource) -> Iterator[Row | Passage]:
+    """Yields a file's rows, with those of multiple choice rewritten. Its first rows show how it counts."""
+    items = iter(items)
+    for item in items:
+        if isinstance(item, Row) and has_options(item.fields, source):
+            break
+        yield item
+    else:
+        return
+    first = [item, *islice(items, min(source.max_rows or _ROWS_JUDGED, _ROWS_JUDGED) - 1)]
+    counting = counting_of((item for item in first if isinstance(item, Row)), source)
+    for item in chain(first, items):
+        question = read_question(item, source) if counting and isinstance(item, Row) else None
+        yield as_prompt(item, question, source, counting) if isinstance(item, Row) and question and counting else item
 
 
 def _is_short(cell: Any, options: Sequence[str]) -> bool:
     return is_blank(cell) or len(str(cell).strip()) <= _MAX_LABEL_CHARS or str(cell).strip() in options
 
 
-def _fitting(questions: Sequence[Question]) -> list[Counting]:
-    usual: Counting = questions[0].counting if questions else "from 0"
-    ways: tuple[Counting, ...] = (usual, "from 0", "from 1", "text")
-    return [way for way in ways if all(each.right_option(way) is not None for each in questions)]
+def _fits(questions: Sequence[Question], counting: Counting) -> bool:
+    return all(each.right_option(counting) is not None for each in questions)
 
 
 @lru_cache(maxsize=128)
@@ -163,7 +189,9 @@ def _columns(names: tuple[str, ...], prompt: str | None, completion: str | None)
 
 def _options(row: Row, columns: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...], Any]:
     """Returns their labels, their texts, and the right one's letter if they mark it themselves."""
-    cell: Any = [row.fields[name] for name in columns if not is_blank(row.fields[name])]
+    cell: Any = [row.fields[name] for name in columns]
+    while cell and is_blank(cell[-1]):  # An empty one before others keeps its letter.
+        cell.pop()
     if len(columns) == 1:
         cell = row.fields[columns[0]]
         with suppress(InputError):

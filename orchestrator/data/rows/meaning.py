@@ -33,11 +33,12 @@ class TooLong(Skipped):
 
 
 def row_key(meaning: str | Conversation | TokenRow) -> int:
-    """Returns a hash that a row shares with its copies, whatever their files' formats and columns."""
+    """Returns a hash that a row shares with its copies, whatever their formats and their system messages."""
     if isinstance(meaning, TokenRow):
         return xxhash.xxh3_64_intdigest(meaning.ids.tobytes())
     if isinstance(meaning, Conversation):
-        meaning = "\0".join(f"{t.role}\0{t.text.strip()}\0{[call[:2] for call in t.calls]}" for t in meaning.turns)
+        turns = (turn for turn in meaning.turns if turn.role != "system")
+        meaning = "\0".join(f"{t.role}\0{t.text.strip()}\0{[call[:2] for call in t.calls]}" for t in turns)
     return xxhash.xxh3_64_intdigest(meaning.strip().encode(errors="surrogatepass"))
 
 

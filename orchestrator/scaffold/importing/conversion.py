@@ -1,5 +1,6 @@
 """The books of one import: which of their keys became which of ours, and what became of the others."""
 
+import json
 import math
 import re
 import textwrap
@@ -152,10 +153,12 @@ class Conversion:
 
     def _lowest_rate(self, schedule: str) -> None:
         """Call once the rate is carried. Both tools may give the lowest as a share of it."""
-        options, key = dict(self.take("lr_scheduler_kwargs", {})), "lr_scheduler_kwargs"
-        lowest, share = options.pop("min_lr", None), options.pop("min_lr_rate", None)
+        given = self.take(key := "lr_scheduler_kwargs", {})
+        options, lowest, share = dict(json.loads(given) if isinstance(given, str) else given), None, None
+        if schedule == "cosine_with_min_lr":
+            lowest, share = options.pop("min_lr", None), options.pop("min_lr_rate", None)
         if options:
-            self.refuse(key, f"orch's schedules do not have {next(iter(options))}.")
+            self.refuse(key, f"orch does not have {next(iter(options))} for the schedule {schedule}.")
         if (ratio := self.take("cosine_min_lr_ratio")) and schedule == "cosine":  # axolotl ignores it for others.
             share, key = ratio, "cosine_min_lr_ratio"
         if share and float(share) == 1:

@@ -35,6 +35,9 @@ def convert(config: Conversion) -> None:
     config.schedule("lr_scheduler_type", "linear")
     config.optimizer("optim")
     config.precision()
+    for what in ("save", "eval"):  # In transformers the strategy overrules the steps, and in axolotl they overrule it.
+        if config.theirs.get(f"{what}_strategy") == "epoch":
+            config.take(f"{what}_steps")
     config.intervals("early_stopping_steps", epochs)
     if config.theirs.get("report_to") in ("wandb", "tensorboard"):
         config.carry("report_to", "trackers")
@@ -100,7 +103,8 @@ def _data(config: Conversion, stage: str) -> None:
             source["weight"] = float(share)
         config.replaced.append("mix_strategy: the sources keep their shares, and an epoch is as long as all of them.")
     config.carry("cutoff_len", "data.seq_len", 2048)
-    config.carry("packing", "data.pack", stage == "pt" or bool(config.theirs.get("neat_packing")))
+    config.theirs |= {"packing": True} if config.theirs.get("neat_packing") else {}
+    config.carry("packing", "data.pack", stage == "pt")
     config.carry("max_samples", "data.max_rows")
     config.held_out("val_size")
     if tokens := [token for key in ("add_tokens", "add_special_tokens") for token in _names(config.take(key, ""))]:

@@ -86,10 +86,11 @@ def test_mistakes_are_named(train, tmp_path):
         train(tmp_path, save_only_model=True)
 
 
-def test_the_best_step_is_kept_where_the_trainer_tracks_none(train, tmp_path):
-    settings = {"eval_strategy": "steps", "eval_steps": 3, "keep": 1}
+@pytest.mark.parametrize(("strategy", "notice_at"), [("steps", 7), ("epoch", 4)])
+def test_the_best_step_is_kept_where_the_trainer_tracks_none(train, strategy, notice_at, tmp_path):
+    settings = {"eval_strategy": strategy, "eval_steps": 3, "keep": 1}
     with pytest.raises(SystemExit):
-        train(tmp_path, notice_at=7, **settings)
+        train(tmp_path, notice_at=notice_at, **settings)
     train(tmp_path, **settings)
     store = open_store(str(tmp_path))
     best = int(np.nanargmin(read_metrics(store, "sft").eval_loss)) + 1

@@ -46,9 +46,11 @@ def test_a_run_that_stops_early_succeeds_with_its_best_step_and_a_kill_changes_n
 
 @pytest.mark.slow
 def test_without_it_the_run_goes_on_and_the_best_step_can_be_exported(runs, overfitting, tmp_path):
-    status = runs.launch("late", *overfitting)
+    """The best is the step at which it first ended, which was saved before it was evaluated."""
+    runs.launch("late", *overfitting, "train.steps=6", "train.eval_every_steps=20")
+    status = orch_json("resume", "late", "--set", "train.steps=40", "--store", runs.store.url)
     best = int(np.nanargmin(runs.metrics("late").eval_loss)) + 1
-    assert status["result_step"] == 40 > best
+    assert (status["result_step"], best) == (40, 6)
     assert [manifest.step for manifest in list_checkpoints(runs.store, "late")] == [best, 40]
     assert json.loads(runs.export("late", tmp_path / "best", "--best", "--json").stdout)["step"] == best
 

@@ -11,7 +11,7 @@ import psutil
 from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.store import StoreError
-from trainers.uploader import Staged, Uploader
+from trainers.uploader import Staged, Uploader, ranking_after
 from trainers.worker.own_saves.choice import FOLDER_QUIET_S, Choice, Chooser, Moment
 from trainers.worker.own_saves.listing import Inventory, list_saves
 from trainers.worker.own_saves.renames import Renames
@@ -60,8 +60,7 @@ class Keeper:
             attempt = None if context.nodes.rank else context.attempt.id
             step = 0
             if manifest := restore_folder(store, run, self._root, attempt, self._progress.warn):
-                step, self._ranking = manifest.step, manifest.ranking or Ranking()
-                self._unranked.append(step)
+                step, self._ranking = manifest.step, ranking_after(store, run, manifest)
                 restore_links(self._root)
                 self._chooser.trust(listing := self._list())
                 self._committed = self._chooser.choose(listing, Moment(time.monotonic(), None, clean_exit=True))
@@ -160,10 +159,16 @@ class Keeper:
         folder = self._context.scratch / f"staged-{secrets.token_hex(4)}"
         self._handed, staging = choice, Staging(self._root, choice, folder, self._progress.warn)
         step = self._step_of(choice)
-        self._uploader.add(Staged(step, folder, committed, staging.fill, staging.confirm, ranking=self._ranked(step)))
+        self._uploader.add(
+            Staged(step, folder, committed, staging.fill, staging.confirm, ranking=self._ranked(step, choice))
+        )
 
-    def _ranked(self, step: int) -> Ranking | None:
+    def _ranked(self, step: int, choice: Choice) -> Ranking | None:
         """Only the losses of saved steps count. A script may report a step's before or after it saves."""
+        if not choice.number or choice.number.is_epoch:  # Then the script may have reported later steps since.
+            saved_at = max(stamp.modified_ns for stamp in choice.files.values()) / 1e9
+            if (at_save := self._progress.eval_loss_at(saved_at)) is not None:
+                self._ranking = self._ranking.after(step, at_save)
         for each in (*self._unranked, step):
             if (loss := self._progress.eval_losses.get(each)) is not None:
                 self._ranking = self._ranking.after(each, loss)

@@ -274,3 +274,13 @@ def test_the_checkpoint_with_the_lowest_reported_loss_is_kept_across_attempts(tm
         script.write(f"step-{step}.pt")
         script.after(2)
     assert script.steps() == [2, 5]
+
+
+def test_a_save_with_no_step_in_its_name_has_the_loss_that_was_reported_as_it_was_written(tmp_path, clock):
+    script = Attempt(tmp_path, clock, keep=1)
+    for step, loss in [(10, 0.9), (20, 0.1), (30, 0.5), (40, 0.6)]:
+        script.progress.take_line(json.dumps({"step": step, "eval_loss": loss}).encode())
+        script.write("last.pt", text=str(step))
+        script.progress.take_line(json.dumps({"step": step + 1}).encode())
+        script.after(2)
+    assert script.steps() == [21, 41]
