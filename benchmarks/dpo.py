@@ -79,7 +79,10 @@ def train_with_trl(run, settings, stopwatch):
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(recipe.model, pad_token="<|endoftext|>"),
         peft_config=LoraConfig(
-            task_type="CAUSAL_LM", r=recipe.lora.rank, lora_alpha=recipe.lora.alpha, target_modules="all-linear"
+            task_type="CAUSAL_LM",
+            r=recipe.lora.rank,
+            lora_alpha=recipe.lora.alpha_or_usual,
+            target_modules="all-linear",
         ),
         callbacks=[stopwatch],
     ).train()

@@ -82,6 +82,7 @@ def write_recipe(folder, args):
             "pack": True,
             "max_rows": args.rows,
         },
+        "lora": {"dropout": 0.05},
         "train": {"epochs": 1, "batch_size": 1, "precision": PRECISION},
     }
     (folder / "speed.yaml").write_text(json.dumps(recipe))

@@ -134,7 +134,9 @@ class Run:
         info, total, count = self.spec.data, 0.0, 0
         for sequence in PackedData(self.store, info, self.folder / "data").eval(0, info.eval_sequences):
             for tokens, trained in (map(torch.from_numpy, example) for example in unpack(sequence)):
-                logits = model.eval()(input_ids=tokens[None].long(), use_cache=False).logits[0, :-1]
+                logits = (
+                    model.eval()(input_ids=tokens[None].long().to(model.device), use_cache=False).logits[0, :-1].cpu()
+                )
                 total += cross_entropy(
                     logits[trained[1:]].float(), tokens[1:][trained[1:]].long(), reduction="sum"
                 ).item()

@@ -1,12 +1,16 @@
 """The paths that only a GPU can take, each against the same step in fp32 on the CPU."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from orchestrator.runs.records import USUAL_SETUP
+from tests.conformance.checkpoints import write_checkpoint
+from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
 from tests.trainers.train.test_loop import assert_same_run
+from tests.trainers.train.test_true_model import router_gradients, with_setup
 from trainers.train.base import Base
 from trainers.train.hardware import AMPERE, HOPPER, Hardware
 from trainers.train.step import accumulate_gradients
@@ -76,6 +80,27 @@ def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path
     runs.launch(name, *sets)
     runs.launch(f"{name}-killed", *sets, options=["--preempt-at", "5"])
     assert_same_run(runs, f"{name}-killed", name, tmp_path)
+
+
+def test_pretraining_balances_the_experts(tmp_path):
+    recipe = recipe_for("pretrain")
+    base, pulls = with_setup(write_checkpoint("qwen3_moe", tmp_path), recipe), []
+    start = Rig(base, recipe).state()
+    for hardware in (CPU, gpu()):
+        balanced, plain = (
+            router_gradients(each, recipe, uneven_batch(), start, hardware=hardware)[1].cpu()
+            for each in (base, replace(base, setup=USUAL_SETUP))
+        )
+        pulls.append(balanced - plain)
+    assert (pulls[1] - pulls[0]).norm() < 0.05 * pulls[0].norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_qlora_is_evaluated_in_16_bits_or_in_4(kind, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    from tests.trainers.train.test_evaluated_model import assert_evaluated_as_exported_or_as_trained
+
+    assert_evaluated_as_exported_or_as_trained(write_checkpoint(kind, tmp_path / "model"), tmp_path, monkeypatch, 0.02)
 
 
 def test_fp8(tiny_model):

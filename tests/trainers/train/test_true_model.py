@@ -46,8 +46,10 @@ def test_a_model_that_overflows_fp16_gets_fp32_on_an_old_gpu(kind, precision, tm
     assert option.shape.precision == here.precision == precision
 
 
-def router_gradients(base, recipe, batch, **shape):
+def router_gradients(base, recipe, batch, state=None, **shape):
     rig = Rig(base, recipe, **shape)
+    if state:
+        rig.restore(state)
     loss = rig.accumulate(batch)
     routers = [p.grad for name, p in rig.engine.model.named_parameters() if ".gate." in name or ".router." in name]
     return loss, torch.cat([each.flatten() for each in routers if each is not None])

@@ -1,0 +1,39 @@
+"""An evaluation loads the model that an export gives, or the one that was trained if only that fits."""
+
+import re
+
+import pytest
+import torch
+
+from tests.conformance.checkpoints import mxfp4, write_checkpoint
+from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
+from tests.trainers.train.test_quantised import fp8
+from trainers import evaluate
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+def llama(folder):
+    return write_checkpoint("llama", folder)
+
+
+@as_if_large
+def assert_evaluated_as_exported_or_as_trained(model, folder, monkeypatch, tolerance):
+    run = Run(model, folder, "method=qlora", "train.learning_rate=3e-3")
+    trained = run.attempt()[STEPS]["eval_loss"]
+
+    wide, in_4_bits = evaluate._load(run.spec, str(model), run.delivered())
+    exported = run.held_out_loss(load_plainly(run.converted(merge=True)))
+    assert not in_4_bits and run.held_out_loss(wide) == pytest.approx(exported, rel=tolerance)
+
+    monkeypatch.setattr(evaluate, "_room_bytes", lambda: 0)
+    narrow, in_4_bits = evaluate._load(run.spec, str(model), run.delivered())
+    assert in_4_bits and run.held_out_loss(narrow) == pytest.approx(trained, rel=tolerance)
+    assert not any(weight.dtype == torch.uint8 for weight in wide.parameters())
+    frozen = [weight for name, weight in narrow.named_parameters() if re.search(r"_proj(?!.*(lora_|bias))", name)]
+    assert {weight.dtype for weight in frozen} == {torch.uint8}
+
+
+@pytest.mark.parametrize("save", [llama, mxfp4, fp8])
+def test_qlora_is_evaluated_as_it_is_exported_unless_only_4_bits_fit(save, tmp_path, monkeypatch):
+    assert_evaluated_as_exported_or_as_trained(save(tmp_path / "model"), tmp_path, monkeypatch, 1e-4)
