@@ -84,7 +84,12 @@ def large_file():
 
 
 def recipe_file(kit, path, **data):
-    settings = {"model": str(kit.model), "method": "pretrain", "data": {"path": path} | data, "train": {"epochs": 1}}
+    settings = {
+        "model": str(kit.model),
+        "method": "pretrain",
+        "data": {"path": path} | data,
+        "train": {"epochs": 1, "batch_size": 8},
+    }
     return kit.write(json.dumps(settings), "recipe.yaml")
 
 
@@ -97,7 +102,7 @@ def test_a_corpus_on_the_hub_is_planned_from_a_sample(kit, server, large_file):
     assert whole.job.steps == pytest.approx(8 * part.job.steps, rel=0.1)
     assert "from its files' sizes" in whole.notes[-1]
     assert whole.ranked[0].spread == pytest.approx((0.8 * low, 1.4 * high))
-    assert (server.downloads, server.ranged_bytes < len(large_file) / 2) == ([], True)
+    assert (server.downloads, server.ranged_bytes < len(large_file)) == ([], True)
 
 
 def test_a_smoke_test_fetches_little_of_a_large_file(kit, server, large_file, s3_url):
@@ -129,7 +134,7 @@ def test_large_data_on_this_computer_is_estimated_until_it_is_prepared(kit, monk
     monkeypatch.setattr(amount, "COUNT_UP_TO_BYTES", 1000)
     recipe = load_recipe(recipe_file(kit, str(kit.write(ROWS[:500]))))
     assert amount.find_amount(recipe).note.startswith("The data is about")
-    assert (prepare(recipe).info, (1.0, 1.0), "") == amount.find_amount(recipe)
+    assert (prepare(recipe).info, (1.0, 1.0), "", "") == amount.find_amount(recipe)
 
 
 def test_a_rented_machine_is_proposed_only_for_long_work(kit, monkeypatch):

@@ -69,11 +69,19 @@ def complete_config(folder: Path, *, caps_attention: bool) -> None:
         if key not in text:
             text[key] = value
             write_json(path, config)
-            if _without(AutoConfig.from_pretrained(folder).to_dict(), key) != _without(meant, key):
+            if not _reads_the_same(folder, meant, key):
                 del text[key]
             meant = _saved(path, config)
     if caps_attention:  # SDPA, which transformers would choose, leaves the cap out.
         _saved(path, config | {"attn_implementation": "eager"})
+
+
+def _reads_the_same(folder: Path, meant: dict[str, Any], added_key: str) -> bool:
+    try:
+        found = AutoConfig.from_pretrained(folder).to_dict()
+    except Exception:  # Each family refuses a spelling in its own way. Gemma 4 raises a KeyError.
+        return False
+    return _without(found, added_key) == _without(meant, added_key)
 
 
 def _saved(path: Path, config: dict[str, Any]) -> dict[str, Any]:

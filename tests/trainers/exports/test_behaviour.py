@@ -198,7 +198,7 @@ def test_the_check_sees_what_the_tensors_do_not_show(
 ):
     write = export_folder._write_generation
     monkeypatch.setattr(
-        export_folder, "_write_generation", lambda *args: (write(*args), spoil(tmp_path / file, **changes))
+        export_folder, "_write_generation", lambda *args: (write(*args), spoil(tmp_path / file, **changes))[0]
     )
     base, recipe = base_in(tiny_model), recipe_for(method)
     with pytest.raises(OrchError, match="its logits differ from the trained model's"):
@@ -220,7 +220,8 @@ def test_a_merge_holds_one_layer_of_the_base_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(type(base), "load", None)
     export(tmp_path / "out", base, recipe, weights, model, merge=True)
 
-    assert all(shards >= layer - 1 for layer, shards in enumerate(written[:13]))
+    # The check reads the embeddings and one layer first.
+    assert all(shards >= layer - 1 for layer, shards in enumerate(written[2:15]))
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -27,6 +27,17 @@ def padded(batches):
     }
 
 
+class OneStepAhead(Trainer):
+    """Its warm-up does not spend the first step at a rate of zero."""
+
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        usual = super().create_scheduler(num_training_steps, optimizer).lr_lambdas[0]
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda done: usual(done + (done < WARMUP_STEPS))
+        )
+        return self.lr_scheduler
+
+
 def trainers_log(model, batches, folder):
     arguments = TrainingArguments(
         folder,
@@ -44,7 +55,7 @@ def trainers_log(model, batches, folder):
         use_cpu=True,
         disable_tqdm=True,
     )
-    trainer = Trainer(model, arguments, padded, batches)
+    trainer = OneStepAhead(model, arguments, padded, batches)
     trainer.train()
     return {key: [row[key] for row in trainer.state.log_history[:STEPS]] for key in ("loss", "grad_norm")}
 
@@ -64,7 +75,7 @@ def test_a_full_fine_tune_through_orch_launch(runs, tmp_path):
 @pytest.mark.slow
 def test_lora_on_packed_batches(tiny_model, tmp_path):
     recipe = recipe_for("lora", learning_rate=0.01, weight_decay=0.1, warmup_steps=WARMUP_STEPS)
-    rig, schedule = Rig(base_in(tiny_model), recipe), Schedule.of(recipe, STEPS, from_zero=True)
+    rig, schedule = Rig(base_in(tiny_model), recipe), Schedule.of(recipe, STEPS)
     batches = [uneven_batch(step % 2) for step in range(STEPS)]
     config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules="all-linear")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config)

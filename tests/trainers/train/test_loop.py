@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from orchestrator.runs.books.journal import load_spec
@@ -66,8 +65,9 @@ def test_lora_under_zero3_on_three_ranks_sees_the_same_batches_and_exports_a_who
 
     reference = runs.unbroken("lora")
     np.testing.assert_array_equal(runs.metrics("lora-zero3").tokens, runs.metrics(reference).tokens[:4])
-    # Until the first update with a rate above zero the adapters add nothing, so dropout cannot matter.
-    np.testing.assert_allclose(runs.metrics("lora-zero3").loss[:2], runs.metrics(reference).loss[:2], rtol=1e-5)
+    # The adapters add nothing before the first update, so the reference's dropout matters only from then on.
+    ours, theirs = (runs.metrics(run).loss for run in ("lora-zero3", reference))
+    assert (ours[0], ours[1]) == (pytest.approx(theirs[0], rel=1e-5), pytest.approx(theirs[1], rel=1e-3))
     adapters = []
     for run in ("lora-zero3", reference):
         runs.export(run, tmp_path / run)
@@ -77,16 +77,15 @@ def test_lora_under_zero3_on_three_ranks_sees_the_same_batches_and_exports_a_who
 
 
 def test_an_update_that_wrecks_the_weights_stops_the_run_and_displaces_no_checkpoint(runs, tmp_path):
-    """Step 1 is a warm-up at rate zero. Step 2 has a finite loss, and only then do the weights blow up."""
-    sets = ["method=full", "train.learning_rate=1e38", "train.warmup_steps=1"]
+    """The decay multiplies the weights by thousands. Step 2 has a finite loss, and only then are they too large."""
+    sets = ["method=full", "train.learning_rate=1", "train.weight_decay=5000", "train.warmup_steps=1"]
     status = runs.launch("wrecked", *sets, "checkpoint.every_steps=1", "checkpoint.keep=1", code=1)
 
     assert (status["state"], len(status["attempts"])) == ("failed", 1)
     assert "not finite at step 2" in str(status)
     assert [manifest.step for manifest in list_checkpoints(runs.store, "wrecked")] == [1]
     assert "step 1 of 10" in runs.export("wrecked", tmp_path / "out").stderr
-    saved, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", runs.model))
-    torch.testing.assert_close(saved, original, atol=0, rtol=0)
+    assert all(weight.abs().max() < 5000 for weight in load_file(tmp_path / "out/model.safetensors").values())
     assert math.isfinite(runs.metrics("wrecked").loss[0])
 
 

@@ -98,7 +98,15 @@ def test_qlora_holds_experts_in_4_bits_unless_the_run_began_without(name, adapte
 @pytest.mark.parametrize("save", [mxfp4, fp8])
 def test_adapters_on_4_bit_experts_export_and_merge(save, tmp_path):
     model = save(tmp_path / "model")
-    run = Run(model, tmp_path, "method=qlora", "lora.experts=true", "lora.dropout=0", "train.learning_rate=3e-3")
+    run = Run(
+        model,
+        tmp_path,
+        "method=qlora",
+        "lora.experts=true",
+        "lora.alpha=8",
+        "lora.dropout=0",
+        "train.learning_rate=3e-3",
+    )
     loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=0.03)
     assert run.held_out_loss(PeftModel.from_pretrained(decoded(model), run.delivered())) == loss
     assert run.held_out_loss(load_plainly(run.converted(merge=True))) == loss
