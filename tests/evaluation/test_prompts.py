@@ -108,6 +108,9 @@ def test_all_rows_show_whether_answers_count_from_zero(chat):
         ([{"options": BIRDS, "answer": 1}, {"options": BIRDS, "answer": 3}], ["A", "C"]),
         ([{"A": "x", "B": None, "C": "z", "D": None, "answer": "C"}], ["C"]),
         ([{"premise": "He fell.", "choice1": "Ice", "choice2": "Sun", "label": n} for n in (0, 1)], ["A", "B"]),
+        ([{"option1": "x", "option2": "y", "answer": n} for n in ("1.0", 2.0, "2.00E+00")], ["A", "B", "B"]),
+        ([{"option1": "x", "option2": "y", "answer": n} for n in ("unknown", "2")], ["B", "u"]),
+        ([{"A": "x", "B": "y", "answer": n} for n in ("A", "B", "n/a")], ["A", "B", "n"]),
         ([{"a": 1, "b": 0, "answer": 1}], ["1"]),
     ],
 )
@@ -118,6 +121,11 @@ def test_training_reads_the_answers_by_all_of_the_rows(chat, rows, answers):
         ("A. " in text) != ("a" in row) and row.get("premise", "") in text
         for row, text in zip(rows, texts, strict=True)
     )
+
+
+def test_a_question_with_no_answer_is_skipped_in_training(chat):
+    rows = [{"question": f"{n}?", "choices": BIRDS, "answer": n % 3 if n else None} for n in range(30)]
+    assert chat.prepare(rows).info.examples == 29
 
 
 def test_options_are_listed_unless_the_question_has_them_under_their_letters(chat):

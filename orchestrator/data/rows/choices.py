@@ -39,6 +39,8 @@ _ANSWERS = (
 )
 _MAX_LABEL_CHARS = 3
 _ROWS_JUDGED = 2000
+_SURE_STEMS = ("option", "choice", "ending", "mcanswer")
+_WHOLE_NUMBER = re.compile(r"(\d+)(?:\.0*)?(?:[eE]\+?0+)?")  # pandas writes 2.0 in a column that has a gap.
 _LABELLED = re.compile(r"\(?([A-Za-z])[.):]\s*(.*)", re.DOTALL)
 
 
@@ -70,6 +72,7 @@ class _Columns(NamedTuple):
     options: tuple[str, ...]  # One that holds a list, or one for each.
     answers: tuple[str, ...]  # From the likeliest.
     counting: Counting = "from 0"
+    is_sure: bool = True
 
 
 def has_options(names: Iterable[str], source: DataSource) -> bool:
@@ -92,9 +95,11 @@ def read_question(row: Row, source: DataSource) -> Question | None:
     used, text = (*columns.options, *others), text.strip()
     if columns.passage and isinstance(passage := row.fields[columns.passage], str):
         used, text = (*used, columns.passage), f"{passage.strip()}\n\n{text}".lstrip()
-    counting = "text" if isinstance(cell, str) and cell.strip() in options else columns.counting
-    is_sure = len(columns.options) == 1
-    return Question(columns.question, text, options, labels, _text(cell, row), used, counting, is_sure)
+    answer = _text(cell, row)
+    if answer.strip() not in options and (number := _WHOLE_NUMBER.fullmatch(answer.strip())):
+        answer = number[1]
+    counting = "text" if isinstance(cell, str) and answer.strip() in options else columns.counting
+    return Question(columns.question, text, options, labels, answer, used, counting, columns.is_sure)
 
 
 def counting_of(rows: Iterable[Row], source: DataSource) -> Counting | None:
@@ -106,10 +111,11 @@ def counting_of(rows: Iterable[Row], source: DataSource) -> Counting | None:
     numbered = [each for each in answered if each.answer.strip().isdecimal()]
     usual = Counter(each.counting for each in numbered if each.counting != "text").most_common(1)
     ways: list[Counting] = [usual[0][0] if usual else "text", "from 0", "from 1", "text"]
-    if not found[0][1].is_sure:  # Columns like `a` and `b` may hold anything, so every answer has to name one.
+    if not found[0][1].is_sure:  # Columns like `a` and `b` may hold anything, so most answers have to name one.
         is_bare = any(len(name.strip()) == 1 for name in found[0][1].used)
-        return None if is_bare and numbered else next((way for way in ways if _fits(answered, way)), None)
-    if way := next((way for way in ways if _fits(numbered, way)), None):
+        if (is_bare and numbered) or 2 * max(_fitting(answered, way) for way in ways) < len(answered):
+            return None
+    if way := next((way for way in ways if _fitting(numbered, way) == len(numbered)), None):
         return way
     raise InputError(
         f"{found[0][0].where}: the answers from here on are numbers that fit their options neither from 0 nor from 1. "
@@ -134,7 +140,7 @@ def as_prompt(row: Row, question: Question, source: DataSource, counting: Counti
     asks_letter = listed and (not answer or (answer != question.answer or len(answer.strip()) == 1))
     text = "\n\n".join([question.text, *listed, *[INSTRUCTION] * bool(asks_letter)])
     fields = {name: cell for name, cell in row.fields.items() if name not in (*question.used, question.column)}
-    given = {source.completion or ("completion" if "answer" in fields else "answer"): answer} if answer else {}
+    given = {source.completion or ("completion" if "answer" in fields else "answer"): answer}
     choice = MultipleChoice(question.options, right)
     return row._replace(fields=fields | {source.prompt or "question": text} | given, choice=choice)
 
@@ -159,8 +165,8 @@ def _is_short(cell: Any, options: Sequence[str]) -> bool:
     return is_blank(cell) or len(str(cell).strip()) <= _MAX_LABEL_CHARS or str(cell).strip() in options
 
 
-def _fits(questions: Sequence[Question], counting: Counting) -> bool:
-    return all(each.right_option(counting) is not None for each in questions)
+def _fitting(questions: Sequence[Question], counting: Counting) -> int:
+    return sum(each.right_option(counting) is not None for each in questions)
 
 
 @lru_cache(maxsize=128)
@@ -184,7 +190,9 @@ def _columns(names: tuple[str, ...], prompt: str | None, completion: str | None)
         return None
     # PIQA's `sol1` and MedMCQA's `opa` count from 0. Winogrande, Belebele and SIQA count from 1.
     from_1 = stem != "sol" and (own[0][0] == "1" or stem == "answer")
-    return columns._replace(options=tuple(name for _, name in own), counting="from 1" if from_1 else "from 0")
+    return columns._replace(
+        options=tuple(name for _, name in own), counting="from 1" if from_1 else "from 0", is_sure=stem in _SURE_STEMS
+    )
 
 
 def _options(row: Row, columns: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...], Any]:
