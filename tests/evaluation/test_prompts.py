@@ -128,6 +128,12 @@ def test_a_question_with_no_answer_is_skipped_in_training(chat):
     assert chat.prepare(rows).info.examples == 29
 
 
+@pytest.mark.parametrize("answer", [{}, {"answer": ""}, {"label": None}])
+def test_a_question_with_no_answer_is_asked_and_not_scored(chat, answer):
+    (prompt,) = order(chat, [{"question": "Fish?", "choices": BIRDS} | answer]).prompts
+    assert (prompt.reference, prompt.right_option) == (None, None) and "\nA. " in prompt.text
+
+
 def test_options_are_listed_unless_the_question_has_them_under_their_letters(chat):
     row = {"option1": "Brett", "option2": "Adam", "answer": "1"}
     asked = [row | {"sentence": "Brett beat Adam as _ was faster."}, row | {"sentence": "Who? (A) Brett (B) Adam"}]
