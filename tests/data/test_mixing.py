@@ -66,7 +66,7 @@ def test_each_source_has_its_share_and_epochs_of_its_own(kit, monkeypatch):
 def test_the_weights_are_part_of_the_fingerprint_and_a_mixture_of_one_is_its_source(kit):
     first, second = entry(kit, "a", 9), entry(kit, "b", 9)
     assert prepare(mixture(kit, first, second)).info != prepare(mixture(kit, first, second | {"weight": 2})).info
-    assert prepare(mixture(kit, first)).info == prepare(kit.recipe(first["path"], seq_len=6)).info
+    assert prepare(mixture(kit, first, pack=True)).info == prepare(kit.recipe(first["path"], seq_len=6)).info
 
 
 def test_sources_of_any_shape_keep_their_own_columns_limits_and_stop_tokens(kit):

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from orchestrator import api
-from orchestrator.defaults.training import settle
 from orchestrator.errors import InputError
 from orchestrator.planning.history.measurements import Measurement, save_measurement
+from orchestrator.planning.job import describe_job
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.hosts import connection, guest
 from orchestrator.providers.hosts.offers import offers_at
@@ -159,9 +159,8 @@ def test_a_hosts_measured_speed_counts_for_that_host_alone(plan, box, tmp_path):
     store, recipe = open_store(str(tmp_path / "store")), load_recipe(tmp_path / "r.yaml")
     before = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
     (offer,) = offers_at(recipe.compute.hosts[0])
-    save_measurement(
-        store, settle(recipe, None).recipe, Measurement(offer=offer, run="earlier", tokens_per_second=100.0)
-    )
+    as_launched = describe_job(recipe, None).recipe
+    save_measurement(store, as_launched, Measurement(offer=offer, run="earlier", tokens_per_second=100.0))
     after = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
     assert after == {"host": pytest.approx(100), "verda": before["verda"]}
 
