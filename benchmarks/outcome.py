@@ -1,9 +1,9 @@
-"""How good a model the defaults give: held-out loss on four tasks, beside a tuned grid and beside TRL's defaults.
+"""How good a model the defaults give: held-out loss on five tasks, beside a tuned grid and beside TRL's defaults.
 
 Our side is `orch launch` on a recipe that names only the model and the data. The grid is the same with a rate, a batch
 and epochs set. TRL's side is its SFTTrainer with nothing set, which trains all weights, on the same tokens. Each result
 is loaded with plain transformers and peft, and scored on the answers of rows that no side has seen. A gain is the fall
-from the base's loss. The defaults were derived on the first three tasks, and the fourth played no part in that.
+from the base's loss. The defaults were derived on the first four tasks, and the fifth played no part in that.
 
 It takes a CPU core some four hours. With --keep, an interrupted run goes on where it was.
 """
@@ -15,11 +15,11 @@ import tempfile
 from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from datasets import Dataset, disable_progress_bars
 from harness import Figure, arguments, report, say
+from outcome_tasks import TASKS
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
@@ -28,31 +28,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 END = "<|endoftext|>"
 BASE, OURS, TRL = "base", "defaults", "TRL"
 RATES = (3e-4, 1e-3, 2e-3)
-SHORT_CHARS = 300
-
-
-class Task(NamedTuple):
-    file: str
-    instruction: str
-    rows: int
-    held_out: int
-    shapes: tuple[tuple[int, int], ...]  # The grid's batch sizes, each with its epochs.
-
-
-TASKS = {
-    "word problems": Task("gsm8k", "", 20, 50, ((1, 2), (2, 4))),
-    "translation": Task("translations", "Translate into French: ", 100, 100, ((2, 2), (4, 4))),
-    "pronunciation": Task("pronunciations", "Spell in ARPAbet: ", 1000, 100, ((4, 2), (8, 4))),
-    "definitions": Task("definitions", "Define: ", 300, 200, ((2, 1), (8, 2), (8, 4))),
-}
-
-
-def read_rows(data, task):
-    """Returns the rows to train on, and the held-out ones."""
-    with (data / f"text/{task.file}.jsonl").open(encoding="utf-8") as file:
-        pairs = [tuple(json.loads(line).values()) for line in file]
-    rows = [{"prompt": task.instruction + q, "completion": a} for q, a in pairs if len(q + a) <= SHORT_CHARS]
-    return rows[task.held_out :][: task.rows], rows[: task.held_out]
 
 
 def as_text(row):
@@ -113,7 +88,7 @@ def losses_of(name, data, keep):
     ]
     for side in (BASE, OURS, TRL, *grid):
         if not (kept := keep / f"{name} {side}.json").exists():
-            kept.write_text(json.dumps(measure(side, *read_rows(data, task))))
+            kept.write_text(json.dumps(measure(side, *task.split(data))))
         losses[side] = json.loads(kept.read_text())
         say(f"{name}, {side}: {losses[side]:.4f}")
     return losses
@@ -135,9 +110,13 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each loss here, and reuse those that are there")
     args = parser.parse_args()
-    files = [f"text/{TASKS[name].file}.jsonl" for name in args.tasks]
-    if args.data is None or not all((args.data / file).is_file() for file in files):
-        parser.error(f"--data must name a folder that holds {', '.join(files)}")
+    if args.data is None:
+        parser.error("--data must name a folder that holds text/gsm8k.jsonl and text/shakespeare.txt")
+    try:
+        for name in args.tasks:
+            TASKS[name].split(args.data)
+    except (OSError, ImportError) as error:
+        parser.error(f"{error}. docs/benchmarks.md says how to get the data.")
     disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
         (keep := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)

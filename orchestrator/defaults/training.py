@@ -16,7 +16,8 @@ from orchestrator.runs.records import DataInfo, Derived
 USUAL_BATCH = 8  # Also the GPUs of a usual node.
 
 _TOKENS_PER_STEP_AND_STEP = 16  # Solves `batch.examples_per_step` for a run that reads only what its steps reach.
-_EPOCHS_UP_TO_EXAMPLES = ((3000, 3), (30_000, 2))
+# A repeat helps while the rate is low. A whole second epoch already overfits answers that are hard to predict.
+_EPOCHS, _REPEAT_UP_TO_EXAMPLES = 1.5, 30_000
 _LEAST_STEPS, _MOST_EPOCHS = 30, 10
 _WARMUP_SHARE, _MOST_WARMUP_STEPS = Fraction(1, 20), 2000
 _EVALUATIONS, _EVALUATIONS_PER_PATIENCE = 10, 4
@@ -102,12 +103,12 @@ def _gpus_asked(recipe: Recipe) -> int:
     return (recipe.compute.nodes or 1) * min((parse_gpu(gpu)[1] or 1 for gpu in recipe.compute.gpus), default=1)
 
 
-def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[int, str]:
+def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
     if data is None:
         return 1, "usual for much data"
     examples = (data.examples or data.sequences) / data.sampled_share
     repeats = not (recipe.training.from_scratch or recipe.training.objective.compares)
-    epochs = next((epochs for most, epochs in _EPOCHS_UP_TO_EXAMPLES if examples <= most and repeats), 1)
+    epochs = _EPOCHS if repeats and examples <= _REPEAT_UP_TO_EXAMPLES else 1
     least_steps = max(_LEAST_STEPS, 2 * (recipe.train.warmup_steps or 0))
     needed = math.ceil(least_steps * recipe.batch_size * data.sampled_share / data.sequences)
     if needed > epochs:

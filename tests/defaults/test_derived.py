@@ -72,6 +72,11 @@ def test_any_amount_of_data_gets_a_batch_that_it_fills_and_a_warm_up_that_ends(s
     assert 1 <= recipe.train.warmup_steps <= max(1, steps // 10)
 
 
+@pytest.mark.parametrize(("count", "epochs"), [(3, 10), (20, 2), (100, 1.5), (30_000, 1.5), (30_001, 1)])
+def test_a_whole_second_epoch_is_only_for_data_that_needs_the_steps(count, epochs):
+    assert settle(on_hub(), info_of(count)).recipe.train.epochs == epochs
+
+
 def test_much_data_is_packed_and_read_once(kit):
     full, info = settled(bare(kit, [{"text": row["completion"]} for row in rows(31_000)]))
     assert (full.data.pack, full.train.epochs) == (True, 1) and info.tokens / info.sequences / info.seq_len > 0.85
