@@ -5,7 +5,7 @@ and epochs set. TRL's side is its SFTTrainer with nothing set, which trains all 
 is loaded with plain transformers and peft, and scored on the answers of rows that no side has seen. A gain is the fall
 from the base's loss. The defaults were derived on the first four tasks, and the fifth played no part in that.
 
-It takes a CPU core some four hours. With --keep, an interrupted run goes on where it was.
+It takes a CPU core some three hours. With --keep, an interrupted run goes on where it was.
 """
 
 import json

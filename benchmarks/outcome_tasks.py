@@ -1,4 +1,4 @@
-"""The tasks of the outcome benchmark, read from their publishers' own files. docs/benchmarks.md says how to get them."""
+"""The outcome benchmark's tasks, read from their publishers' own files. docs/benchmarks.md says how to get them."""
 
 import gettext
 import json

@@ -29,7 +29,7 @@ def test_a_trial_on_a_sample_has_the_batch_of_the_full_run(tiny_model, tmp_path)
 
 def test_a_trial_on_small_data_ends_where_the_full_run_would(tiny_model, tmp_path):
     spec = prepare_sweep(request(tiny_model, tmp_path, 20)).trials[0].spec
-    assert spec.total_steps == 3 * spec.data.sequences < 100
+    assert spec.total_steps == 2 * spec.data.sequences < 100
 
 
 def test_a_sweep_from_before_defaults_were_derived_goes_on_with_the_former_ones(tiny_model, tmp_path):
