@@ -80,15 +80,15 @@ def measure(side, rows, held_out):
     return held_out_loss(model, tokenizer, held_out)
 
 
-def losses_of(name, data, keep):
-    task, losses = TASKS[name], {}
-    points = product(task.shapes, RATES)
+def losses_of(name, rows, held_out, keep):
+    losses = {}
+    points = product(TASKS[name].batches_and_epochs, RATES)
     grid = [
         f"train.batch_size={size} train.epochs={epochs} train.learning_rate={rate}" for (size, epochs), rate in points
     ]
     for side in (BASE, OURS, TRL, *grid):
         if not (kept := keep / f"{name} {side}.json").exists():
-            kept.write_text(json.dumps(measure(side, *task.split(data))))
+            kept.write_text(json.dumps(measure(side, rows, held_out)))
         losses[side] = json.loads(kept.read_text())
         say(f"{name}, {side}: {losses[side]:.4f}")
     return losses
@@ -113,14 +113,13 @@ def main():
     if args.data is None:
         parser.error("--data must name a folder that holds text/gsm8k.jsonl and text/shakespeare.txt")
     try:
-        for name in args.tasks:
-            TASKS[name].split(args.data)
+        splits = {name: TASKS[name].split(args.data) for name in args.tasks}
     except (OSError, ImportError) as error:
         parser.error(f"{error}. docs/benchmarks.md says how to get the data.")
     disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
         (keep := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        losses = {name: losses_of(name, args.data, keep) for name in args.tasks}
+        losses = {name: losses_of(name, *split, keep) for name, split in splits.items()}
     report([figure for name in losses for figure in figures_of(name, losses[name])], args.json, losses=losses)
 
 
