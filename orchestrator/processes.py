@@ -25,8 +25,7 @@ def process_of(pid: int, started_at: float) -> psutil.Process | None:
     """None once it has ended. The start time guards against a process id that has been given out again."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        starts = start_of(process), process.create_time()  # The first release stored the second.
-        return process if any(abs(start - started_at) < 2 for start in starts) and is_alive(process) else None
+        return process if abs(start_of(process) - started_at) < 2 and is_alive(process) else None
     return None
 
 

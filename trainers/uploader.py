@@ -111,15 +111,14 @@ class Uploader:
                 time.sleep(min(_RETRY_S, self._rules.max_unsaved_minutes * 60))
 
     def _commit(self, staged: Staged) -> Exception | None:
-        rules, began_at = self._rules, time.monotonic()
+        began_at = time.monotonic()
         try:
             with suppress(Withdrawn):
                 fill, staged.fill = staged.fill, None
                 if fill:
                     fill()
                 arguments = (self._store, self._run, self._attempt, staged.step, staged.folder)
-                keeping = rules.keep, rules.keep_every_steps, self._warn, self._retention
-                manifest = commit_folder(*arguments, *keeping, staged.confirm, staged.ranking)
+                manifest = commit_folder(*arguments, self._retention, self._warn, staged.confirm, staged.ranking)
                 staged.on_commit(manifest, time.monotonic() - began_at)
         except Exception as error:
             return error

@@ -20,7 +20,7 @@ from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.records import WARM_UP_STEPS
 from orchestrator.runs.store import StoreError
 from orchestrator.runs.streams.metrics import read_gpu_samples, read_metrics
-from orchestrator.supervisor import release_machines, request_cancel
+from orchestrator.supervisor import request_cancel, supervise
 
 Observer = Callable[[BenchTrial, Status, Sequence[str]], None]
 
@@ -69,7 +69,7 @@ class _BenchRunner(GroupRunner):
             request_cancel(self.store, run, save=False)
         wait([lane.thread for lane in self.lanes.values()])
         for run in self.statuses:
-            release_machines(self.store, run, provider=self._provider)
+            supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
 
 
 def _result(bench: Bench, trial: BenchTrial, draft: Draft) -> Result:

@@ -129,6 +129,6 @@ def settled_cut(machine: Machine, beat: Heartbeat | None, now: float) -> Extend 
     """A worker does not take a cut that comes too late for it to save, so that one is withdrawn."""
     if machine.cut_to is None or machine.expires_at is None:
         return None
-    if beat and (beat.cuts or 0) >= machine.cuts:
+    if beat and beat.cuts >= machine.cuts:
         return Extend(machine, machine.cut_to)
     return Extend(machine, machine.expires_at) if now >= machine.cut_to else None

@@ -26,7 +26,7 @@ _WARNED_PREMIUM = 1.3  # A warning is no notice, so the machine is kept unless a
 def prepare(situation: Situation, attempt: Attempt, move: Stop | None) -> Action | None:
     """For a working attempt with no spare. `move` is what the market's rule asks for, if anything."""
     beat, option = attempt.beat, None
-    if not beat or beat.cuts is None:  # A worker of the first release would take a spare for its successor.
+    if not beat:
         return move
     if beat.notice_at:
         option, why = _replacement(situation, attempt), "the provider has given notice"
@@ -79,7 +79,7 @@ def settle(situation: Situation, spare: Attempt) -> TakeOver | End:
 def stopped_in_vain(situation: Situation, attempt: Attempt) -> bool:
     """It made its last save for a spare that was lost meanwhile, so its own machine can go on."""
     beat = attempt.beat
-    if not (beat and beat.outcome and beat.cuts is not None and attempt.ended == "moved"):
+    if not (beat and beat.outcome and attempt.ended == "moved"):
         return False
     return situation.now - beat.at < situation.pace.self_removal_s / 2
 

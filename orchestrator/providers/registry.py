@@ -54,8 +54,8 @@ def traits_of(recipe: Recipe) -> list[Traits]:
 
 
 def flagged(provider: str | None) -> list[str]:
-    """The names that `--provider` gives. `skypilot` gives none, and so leaves the recipe's."""
-    return [] if (provider or "skypilot").lower() == "skypilot" else str(provider).lower().replace(",", " ").split()
+    """The names that `--provider` gives."""
+    return (provider or "").lower().replace(",", " ").split()
 
 
 def narrowed(compute: Compute, provider: str | None) -> Compute:

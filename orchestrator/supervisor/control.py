@@ -157,11 +157,6 @@ def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None
         tell(f"{machine.name} was on no run's books, and is now gone.")
 
 
-def release_machines(store: Store, run: str, *, provider: Provider | None = None) -> None:
-    """End the machine that a finished run kept."""
-    supervise(store, run, provider=provider)
-
-
 def hand_over(store: Store, from_run: str, to_run: str) -> bool:
     """Move a finished run's idle machine to another's books. Returns whether there was one."""
     clock = Clock(store)

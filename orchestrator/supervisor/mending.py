@@ -99,7 +99,7 @@ def _completed(journal: Journal, providers: Providers, machine: Machine) -> Mach
     orders = codec.read_if_whole(store, keys.orders, Orders)
     booked = spec.booked if spec else None
     beat = find_heartbeat(store, journal.state.run, attempt.id)
-    expires_at = _most_held(machine, booked, orders, (beat and beat.cuts) or 0)
+    expires_at = _most_held(machine, booked, orders, beat.cuts if beat else 0)
     handle = (
         machine.handle or (booked and booked.handle) or providers.of(machine.offer).handle(machine.name, machine.offer)
     )

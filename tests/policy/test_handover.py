@@ -83,13 +83,6 @@ def test_a_move_that_the_budget_cannot_overlap_keeps_its_machine():
     assert handover.prepare(situation(running, run=spec([slow, safe], budget_usd=0.6)), running.attempt, move) is None
 
 
-def test_a_worker_of_the_first_release_gets_no_spare_and_moves_as_it_did():
-    slow, safe = option(hours=8), option(spot=False, price=2, hours=8)
-    assert next_step(old(NOTICED.but(cuts=None))) == Wait()
-    running = old(TRAINING.but(step_s=72, cuts=None), on=slow)
-    assert next_step(running, run=spec([slow, safe], budget_usd=200)).reason == "move"
-
-
 def test_a_script_is_not_stopped_for_a_mere_warning():
     assert next_step(old(AT_RISK), run=spec(command="python job.py")) == Wait()
     assert next_step(old(NOTICED), run=spec(command="python job.py")).spare

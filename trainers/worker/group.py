@@ -17,7 +17,7 @@ def merged(beat: Heartbeat, peers: Sequence[Peer]) -> Heartbeat:
     warnings = [f"Node {node}: {text}" for node, other in others for text in other.warnings[-2:]]
     beats = [beat, *(peer.beat or beat.but(cuts=0) for peer in peers)]  # One that is unheard has confirmed no cut.
     return beat.but(
-        cuts=min(each.cuts or 0 for each in beats),
+        cuts=min(each.cuts for each in beats),
         at_risk_since=min(filter(None, (each.at_risk_since for each in beats)), default=None),
         uploaded_bytes=beat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
         downloaded_bytes=beat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),

@@ -308,7 +308,7 @@ class Worker:
                 if file and limit and (ends_at := int(limit.ends_at + self._channel.ahead_s)) != written:
                     rewrite(Path(file), f"{ends_at}\n")
                     written = ends_at
-                if orders.cuts != (self._progress.beat.cuts or 0):
+                if orders.cuts != self._progress.beat.cuts:
                     self._progress.set(cuts=orders.cuts)
                     self._progress.news.set()
             with suppress(OSError):

@@ -6,7 +6,6 @@ from orchestrator.runs.checkpoints.integrity import verify
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
 from orchestrator.runs.checkpoints.own_files import commit_folder, download_folder, restore_folder
 from orchestrator.runs.checkpoints.recovery import NoUsableCheckpoint
-from orchestrator.runs.checkpoints.retention import retain
 
 __all__ = [
     "Damaged",

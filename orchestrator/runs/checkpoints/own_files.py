@@ -27,10 +27,8 @@ def commit_folder(
     attempt: str,
     step: int,
     folder: Path,
-    keep: int,
-    keep_every_steps: int | None = None,
+    retention: Retention,
     on_warning: Callable[[str], None] = lambda text: None,
-    retention: Retention | None = None,
     confirm: Callable[[], None] = lambda: None,
     ranking: Ranking | None = None,
 ) -> Manifest:
@@ -43,7 +41,6 @@ def commit_folder(
     if not contents.files:
         raise OrchError(f"{folder} holds no files, so there is nothing to save for step {step}.")
     place = Place.new(run, attempt, step)
-    retention = retention or Retention(store, run, attempt, keep, keep_every_steps)
     retention.begin(place)
 
     with freeing_room(store, place.prefix):
@@ -55,7 +52,7 @@ def commit_folder(
         attempt=attempt,
         path=place.path,
         created_at=time.time(),
-        milestone=is_milestone(step, keep_every_steps),
+        milestone=is_milestone(step, retention.keep_every_steps),
         raw_bytes=sum(file.size for file in files),
         files=tuple(file.but(name=_FILES + file.name) for file in files),
         layout=None if contents.layout == Layout() else contents.layout,

@@ -62,7 +62,7 @@ class Retention:
 
     def __init__(self, store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> None:
         self._store, self._run, self._attempt = store, run, attempt
-        self._keep, self._keep_every_steps = max(keep, 1), keep_every_steps
+        self._keep, self.keep_every_steps = max(keep, 1), keep_every_steps
         self._undecided: set[Place] = set()
         self._lasting: dict[int, list[Place]] = {}  # By step.
         self._rejected: dict[str, str] = {}
@@ -78,7 +78,7 @@ class Retention:
         catalog = Catalog(self._store, self._run) if whole else self._recent()
         if any(other > self._attempt for other in catalog.attempts):
             return []  # Superseded: the successor may be restoring any of these, and will clear up itself.
-        doomed, lasting = _sort_out(catalog, self._keep, self._keep_every_steps)
+        doomed, lasting = _sort_out(catalog, self._keep, self.keep_every_steps)
         # Another attempt's uncommitted data is not ours to judge: it may be alive, and about to commit.
         own = (place for place in catalog.sizes if place.attempt == self._attempt)
         abandoned = [place for place in own if MANIFEST not in catalog.sizes[place]]
@@ -102,8 +102,3 @@ class Retention:
         catalog = Catalog(self._store, self._run, chain.from_iterable(listings))
         catalog.rejected |= self._rejected
         return catalog
-
-
-def retain(store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> list[Place]:
-    """A single round, which lists every checkpoint."""
-    return Retention(store, run, attempt, keep, keep_every_steps).apply()

@@ -301,7 +301,7 @@ class Heartbeat(Record):
     downloaded_bytes: int = 0
     notice_at: float | None = None  # The provider will take the machine at about this time.
     at_risk_since: float | None = None  # The provider's first warning or notice.
-    cuts: int | None = None  # Those of the orders that its watchdog has. Earlier releases take none.
+    cuts: int = 0  # Those of the orders that its watchdog has.
     standby: bool = False  # It is a spare, whose turn has not come.
     ready_at: float | None = None  # As a spare, it had done all that it could ahead.
     stays_until: float | None = None  # It has failed, and keeps its folder and its environment until then.

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.runs.checkpoints import commit_folder, survey
+from orchestrator.runs.checkpoints.retention import Retention
 from orchestrator.runs.records.layout import attempt_id, attempt_number
 
 RUN = "run"
@@ -14,12 +15,13 @@ def content(step):
     return {"weights.bin": f"weights of step {step}".encode() * 100, "state/manifest.json": b"{}", "empty": b""}
 
 
-def save(store, attempt, step, keep=9, **options):
+def save(store, attempt, step, keep=9, keep_every_steps=None, retention=None, **options):
+    retention = retention or Retention(store, RUN, attempt, keep, keep_every_steps)
     with tempfile.TemporaryDirectory() as folder:
         for name, data in content(step).items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(data)
-        return commit_folder(store, RUN, attempt, step, Path(folder), keep, **options)
+        return commit_folder(store, RUN, attempt, step, Path(folder), retention, **options)
 
 
 def files_in(folder):

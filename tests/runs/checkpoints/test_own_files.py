@@ -7,6 +7,7 @@ from orchestrator.runs.checkpoints import Damaged, NoUsableCheckpoint, commit_fo
 from orchestrator.runs.checkpoints.manifest import MANIFEST, File, Place, commit, read_manifest
 from orchestrator.runs.records import Heartbeat, RunKeys, codec
 from orchestrator.runs.store import FolderStore, StoreUnavailable
+from orchestrator.runs.checkpoints.retention import Retention
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, RUN, SECOND, content, files_in, flip, held, largest, save
 
 
@@ -92,9 +93,9 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(folder, tmp_path):
 def test_a_file_that_changes_under_the_upload_is_not_committed(folder, tmp_path, monkeypatch):
     (tmp_path / "own").mkdir()
     with pytest.raises(OrchError, match="holds no files"):
-        commit_folder(folder, RUN, FIRST, 1, tmp_path / "own", keep=2)
+        commit_folder(folder, RUN, FIRST, 1, tmp_path / "own", Retention(folder, RUN, FIRST, keep=2))
     (tmp_path / "own" / "weights").write_bytes(b"1")
     monkeypatch.setattr(folder, "put_file", lambda key, path: path.write_bytes(b"12"))
     with pytest.raises(OrchError, match="changed while"):
-        commit_folder(folder, RUN, FIRST, 1, tmp_path / "own", keep=2)
+        commit_folder(folder, RUN, FIRST, 1, tmp_path / "own", Retention(folder, RUN, FIRST, keep=2))
     assert held(folder) == []

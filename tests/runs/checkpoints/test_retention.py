@@ -2,7 +2,8 @@
 
 import pytest
 
-from orchestrator.runs.checkpoints import latest_step, leftovers, list_checkpoints, remove, restore_folder, retain
+from orchestrator.runs.checkpoints import latest_step, leftovers, list_checkpoints, remove, restore_folder
+from orchestrator.runs.checkpoints.retention import Retention
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
 from orchestrator.runs.store import FolderStore, StoreUnavailable
 from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, THIRD, flip, held, largest, lose, save
@@ -64,7 +65,7 @@ def test_what_is_damaged_stays_while_nothing_replaces_it(store):
     lose(store, largest(save(store, FIRST, 4, keep_every_steps=4)))
     save(store, FIRST, 5)
     lose(store, largest(save(store, FIRST, 6)))
-    assert retain(store, RUN, FIRST, keep=1) == []
+    assert Retention(store, RUN, FIRST, keep=1).apply() == []
 
 
 def test_a_superseded_worker_deletes_nothing_and_cannot_win(store, tmp_path):

@@ -132,10 +132,7 @@ def main(state: Path) -> None:
     with (state / "watchdog.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            # The one from an earlier job reads the same files. That of the first release wrote no proof.
-            if not (state / "proof").exists():
-                prove(state)
+        except BlockingIOError:  # An earlier job's watchdog is still running, and reads the same files.
             return
         threading.Thread(target=prove, args=[state], daemon=True).start()
         provider, reason = watch(state, shutting_down)
