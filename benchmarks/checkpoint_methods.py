@@ -39,14 +39,14 @@ class Orch(Method):
     """With hashes, and compression by the link. The pieces are listed anew for each save, as the trainer does."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
-        from orchestrator.runs.store import open_store
-        from trainers.checkpoint import Checkpointer
+        from orchestrator.runs.store.open import open_store
+        from trainers.checkpoint.engine import Checkpointer
 
         super().__init__(run, tensors)
         self.engine = Checkpointer(open_store(f"s3://{BUCKET}"), run, "000001-bench", keep=2)
 
     def state(self):
-        from trainers.checkpoint import Piece, State
+        from trainers.checkpoint.state import Piece, State
 
         return State([Piece(name, tensor) for name, tensor in self.tensors.items()])
 

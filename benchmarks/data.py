@@ -56,8 +56,8 @@ def write_rows(path: Path, rows: Iterator[object], size_mb: float) -> Path:
 
 def with_orch(model: str, path: Path) -> dict[str, float]:
     from orchestrator import hub
-    from orchestrator.data import prepare
-    from orchestrator.recipe import Recipe
+    from orchestrator.data.preparation import prepare
+    from orchestrator.recipe.schema import Recipe
 
     hub.listing(model, None) if hub.is_remote(model) else None
     began = time.perf_counter()
@@ -68,7 +68,7 @@ def with_orch(model: str, path: Path) -> dict[str, float]:
 def with_tokenizer(model: str, path: Path) -> dict[str, float]:
     """The tokenizer that orch would use, by its fastest call, and without fetching the ids from it."""
     from orchestrator.data.tokenizer import load_tokenizer
-    from orchestrator.recipe import Recipe
+    from orchestrator.recipe.schema import Recipe
 
     backend = load_tokenizer(Recipe(name="bench", model=model)).backend
     texts = [json.loads(line)["text"] for line in path.read_text(encoding="utf-8").splitlines()]

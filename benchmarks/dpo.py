@@ -24,7 +24,7 @@ from training import PRECISION, Stopwatch, new_run, one_epoch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from trainers.session.session import Session
 from trainers.train.batches import unpack
 from trainers.train.loop import train

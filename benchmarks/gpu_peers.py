@@ -7,8 +7,9 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultSta
 from transformers.utils import is_flash_attn_2_available
 
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import open_store
-from trainers.checkpoint import Checkpointer, State
+from orchestrator.runs.store.open import open_store
+from trainers.checkpoint.engine import Checkpointer
+from trainers.checkpoint.state import State
 from trainers.train.attention import PACKED_ATTENTION, Spans
 from trainers.train.batches import trained_tokens
 from trainers.train.fused import plain_rotary

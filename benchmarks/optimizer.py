@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 from harness import Figure, arguments, report
 
-from orchestrator.launch import create_run, prepare_launch
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.streams.metrics import read_metrics
-from orchestrator.supervisor import supervise
+from orchestrator.supervisor.control import supervise
 
 
 def run(optimizer, args, folder):

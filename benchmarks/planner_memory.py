@@ -26,8 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.data.reader import Packed
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from trainers.train.base import Base
 from trainers.train.batches import Dealer
 from trainers.train.hardware import Hardware

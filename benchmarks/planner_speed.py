@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.gpus import find_gpu
+from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
-from orchestrator.planning import builtin_config
 from orchestrator.planning.performance.fit import Fit, find_fits
 from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.options import Shape
 
 # Width and depth from llm-foundry's training YAMLs; width, depth and feed-forward size from Qwen's configs.
 _MPT = {"125M": (768, 12), "350M": (1024, 24), "760M": (1536, 24), "1B": (2048, 24), "3B": (2560, 32)}

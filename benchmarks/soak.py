@@ -21,10 +21,12 @@ from pathlib import Path
 
 from harness import BUCKET, Figure, arguments, minio, report, say
 
-from orchestrator.runs.checkpoints import latest_step, leftovers, list_checkpoints, remove, verify
+from orchestrator.runs.checkpoints.catalog import latest_step, list_checkpoints
+from orchestrator.runs.checkpoints.cleanup import leftovers, remove
+from orchestrator.runs.checkpoints.integrity import verify
 from orchestrator.runs.checkpoints.manifest import Place
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 
 RUN, RANKS, KEEP = "soak", 2, 2
 PHASES = ("starting", "restoring", "between saves", "saving", "deleting old checkpoints")

@@ -8,8 +8,9 @@ import xxhash
 from soak import DELETING, KEEP, RANKS, RESTORING, RUN, SAVING, TRAINING, Job
 from torch import nn
 
-from orchestrator.runs.store import open_store
-from trainers.checkpoint import Checkpointer, Piece, State
+from orchestrator.runs.store.open import open_store
+from trainers.checkpoint.engine import Checkpointer
+from trainers.checkpoint.state import Piece, State
 
 SAVE_EVERY = 3
 

@@ -26,11 +26,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from orchestrator.data.reader import PackedData
-from orchestrator.launch import create_run, prepare_launch
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.records import AttemptSpec
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.store.open import open_store
 from trainers.session.link import Assignment, Control
 from trainers.session.session import Session
 from trainers.train.batches import trained_tokens, unpack

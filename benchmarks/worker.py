@@ -18,9 +18,9 @@ import numpy as np
 from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.runs.folders import put_folder
-from orchestrator.runs.records import AttemptKeys
-from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records.layout import AttemptKeys, attempt_id
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter, read_metrics
 
 STEPS, STEPS_PER_FLUSH, REPEATS = 1_000_000, 30, 5

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator import planning, supervisor
 from orchestrator.errors import InputError, OrchWarning
-from orchestrator.launch import create_run, prepare_launch, resume_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.resume import resume_run
 from orchestrator.lineage.resolve import resolved
+from orchestrator.planning import planner
 from orchestrator.providers.registry import with_provider
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.status import list_statuses, read_status
 from orchestrator.runs.locate import find_store, store_url
+from orchestrator.supervisor import control
 from orchestrator.supervisor.control import attend
 from orchestrator.units import usd
 
@@ -33,7 +36,7 @@ def plan(
     """Rank the ways to run a recipe. Where none fits, `options` is empty and `error` says why."""
     loaded = with_provider(resolved(load_recipe(recipe, sets), store), provider)
     url = store_url(store, loaded)
-    return planning.plan(loaded, prices=Path(prices) if prices else None, store=url, optimize=optimize).to_json()
+    return planner.plan(loaded, prices=Path(prices) if prices else None, store=url, optimize=optimize).to_json()
 
 
 def launch(
@@ -65,7 +68,7 @@ def resume(run: str, *, sets: Sequence[str] = (), store: File | None = None, det
 def cancel(run: str, *, store: File | None = None) -> Json:
     """Returns once the provider confirms that no machine is left."""
     opened, news = find_store(store, run), list[str]()
-    supervisor.cancel(opened, run, observer=lambda _, lines: news.extend(lines))
+    control.cancel(opened, run, observer=lambda _, lines: news.extend(lines))
     _told([line.removeprefix("Warning: ") for line in news if line.startswith("Warning: ")])
     return read_status(opened, run).to_json()
 

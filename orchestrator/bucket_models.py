@@ -8,7 +8,8 @@ from pathlib import Path
 
 from orchestrator.errors import InputError
 from orchestrator.home import cache_dir
-from orchestrator.runs.store import Entry, open_store
+from orchestrator.runs.store.base import Entry
+from orchestrator.runs.store.open import open_store
 
 _SAFETENSORS = re.compile(r"(?!adapter_|consolidated).+\.safetensors")
 _PICKLED = re.compile(r"pytorch_model.*\.bin")

@@ -15,10 +15,9 @@ from orchestrator import bucket_models
 from orchestrator.bucket_models import in_bucket
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import DataSource
+from orchestrator.recipe.schema import DataSource, Recipe
 from orchestrator.runs.records import codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 
 Kind = Literal["model", "dataset"]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from tests.support import orch, orch_json
 
 RECIPES = [path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml")) if not load_recipe(path).command]

@@ -12,7 +12,7 @@ from orchestrator.background import in_parallel
 from orchestrator.home import replacing
 from orchestrator.runs.checkpoints.integrity import pass_file
 from orchestrator.runs.checkpoints.manifest import File, Manifest
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.patience import OnWait, PatientStore
 
 

@@ -19,10 +19,11 @@ from orchestrator.errors import OrchError, require_extra
 from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, evaluation_key
 from orchestrator.lineage.adapters import WEIGHTS
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_config, read_settings, token_ids
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.records import RunSpec, codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.patience import PatientStore
 from trainers.exports.run_folders import RunFolders
 from trainers.session.link import report_download

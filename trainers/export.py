@@ -13,10 +13,11 @@ import transformers
 from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
 from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.checkpoints import Damaged, Manifest
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from trainers.exports.run_folders import RunFolders
 
 

@@ -11,9 +11,11 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from orchestrator.runs.records import AttemptKeys, AttemptSpec, RunSpec, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_life
-from orchestrator.runs.store import Entry, Missing, Store, StoreError
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.store.base import Entry, Missing, Store, StoreError
 
 _TRUSTED_BEATS = 5  # Far less than a cancel waits for a machine that does not answer.
 _TURN_LOOK_S = 0.2

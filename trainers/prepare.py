@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.data.remote import carry_out, ordered_inputs
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.patience import PatientStore
 from trainers.session.failures import waiting_warning
 from trainers.session.link import LINK_VARIABLE, FileLink, Report

@@ -9,8 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints import Damaged, NoUsableCheckpoint
-from orchestrator.runs.store import StoreDenied, StoreError, StoreFull, StoreUnavailable
+from orchestrator.runs.checkpoints.manifest import Damaged
+from orchestrator.runs.checkpoints.recovery import NoUsableCheckpoint
+from orchestrator.runs.store.base import StoreDenied, StoreError, StoreFull, StoreUnavailable
 
 # The most specific first. A reply's first byte is its error's position here, or _OK.
 _ERRORS = (Damaged, NoUsableCheckpoint, StoreDenied, StoreFull, StoreUnavailable, StoreError, OrchError, Exception)

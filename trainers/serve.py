@@ -20,7 +20,7 @@ import torch
 from orchestrator.errors import OrchError, require_extra
 from orchestrator.ports import HEALTH_PATH, HOST, KEY_VARIABLE, guest_port
 from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from trainers.exports.run_folders import RunFolders
 from trainers.gateway import Gateway
 from trainers.session.link import own_attempt, report_download

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from orchestrator.background import start_thread
 from orchestrator.evaluation.records import held_out_loss
-from orchestrator.runs.checkpoints import Manifest, commit_folder
+from orchestrator.runs.checkpoints.manifest import Manifest
+from orchestrator.runs.checkpoints.own_files import commit_folder
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.retention import Retention, is_milestone
 from orchestrator.runs.contents import lay_out, read_contents, tell_left_out
-from orchestrator.runs.records import RunSpec
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store, StoreError
 
 _RETRY_S = 5.0
 

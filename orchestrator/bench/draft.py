@@ -10,12 +10,13 @@ from pathlib import Path
 from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.request import GroupRequest
 from orchestrator.groups.runner import estimate_usd
-from orchestrator.launch import Draft
-from orchestrator.launch.draft import check_drill, planned
+from orchestrator.launch.draft import Draft, check_drill, planned
 from orchestrator.providers.registry import traits_of, with_provider, without_hosts
-from orchestrator.recipe import Recipe, override
+from orchestrator.recipe.load import override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records import STEPS_TO_MEASURE, Option
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE
+from orchestrator.runs.records.options import Option
 from orchestrator.units import usd
 
 MAX_TRIALS = 64

@@ -11,7 +11,7 @@ import numpy as np
 
 from orchestrator.errors import OrchError
 from orchestrator.planning.history.measurements import kind_of
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 from orchestrator.runs.streams.metrics import GpuSamples
 
 

@@ -5,22 +5,22 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator import planning
 from orchestrator.bench.draft import Bench, BenchTrial
 from orchestrator.bench.results import Result, with_scaling
 from orchestrator.bench.speed import Stopwatch, steady_speed
 from orchestrator.errors import OrchError
 from orchestrator.groups.runner import GroupRunner
-from orchestrator.launch import Draft
+from orchestrator.launch.draft import Draft
+from orchestrator.planning import planner
 from orchestrator.planning.history.measurements import Measurement, kind_of, save_measurement
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import with_provider
-from orchestrator.recipe import override
+from orchestrator.recipe.load import override
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.records import WARM_UP_STEPS
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.records.messages import WARM_UP_STEPS
+from orchestrator.runs.store.base import StoreError
 from orchestrator.runs.streams.metrics import read_gpu_samples, read_metrics
-from orchestrator.supervisor import request_cancel, supervise
+from orchestrator.supervisor.control import request_cancel, supervise
 
 Observer = Callable[[BenchTrial, Status, Sequence[str]], None]
 
@@ -109,7 +109,7 @@ def _projected(result: Result, bench: Bench) -> Result:
     gpus = [*(recipe.compute.gpus or base.spec.recipe.compute.gpus)[:1], f"{offer.gpu}:{offer.gpu_count}"]
     with suppress(OrchError):  # A command may have no `compute.hours`.
         changed = override(recipe.without_limits(), [f"compute.gpus={','.join(gpus)}"])
-        plan = planning.plan(
+        plan = planner.plan(
             changed, prices=request.prices, to_rent=True, store=base.store, data=base.spec.data, setup=base.spec.setup
         )
         if best := next((option for option in plan.options if kind_of(option.offer) == kind_of(offer)), None):

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.runs.records import STEPS_TO_MEASURE, WARM_UP_STEPS, Attempt
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS
+from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.streams.metrics import Metrics
 
 

@@ -12,7 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.units import count, duration, usd
 
 if TYPE_CHECKING:
-    from orchestrator.bench import Bench, Result
+    from orchestrator.bench.draft import Bench
+    from orchestrator.bench.results import Result
 
 
 def bench(
@@ -35,14 +36,15 @@ def bench(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Rent each GPU briefly and measure the recipe on it. Later plans use the results."""
-    from orchestrator.recipe import load_recipe
+    from orchestrator.recipe.load import load_recipe
 
     loaded, numbers = load_recipe(recipe, sets or ()), common.numbers(counts, "--counts")
     names = [name.strip() for name in (gpus or "").split(",") if name.strip()]
     if csv and (csv.is_dir() or not os.access(csv if csv.exists() else csv.parent, os.W_OK)):
         raise InputError(f"--csv: cannot write {csv}. Name a file in a folder that exists.")
     with output.working("Starting") as progress:
-        from orchestrator.bench import Request, prepare_bench, write_samples
+        from orchestrator.bench.draft import Request, prepare_bench
+        from orchestrator.bench.results import write_samples
 
         prepared = prepare_bench(Request(loaded, names, numbers, seconds, budget, store, provider, prices), progress)
     for warning in prepared.base.warnings:
@@ -84,8 +86,8 @@ def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
 
 
 def _run(prepared: "Bench") -> list["Result"]:
-    from orchestrator.bench import run_bench
     from orchestrator.bench.draft import BenchTrial
+    from orchestrator.bench.runner import run_bench
     from orchestrator.cli.live import interrupt_on_hangup
     from orchestrator.cli.summary import activity
     from orchestrator.runs.books.status import Status

@@ -15,15 +15,15 @@ def cancel(
     yes: common.YesOpt = False,
 ) -> None:
     """Save, stop, and confirm that no machine is left."""
-    from orchestrator import supervisor
     from orchestrator.cli import live, summary
     from orchestrator.runs.books.journal import load_any_spec
     from orchestrator.runs.books.status import read_status
     from orchestrator.runs.locate import find_store
+    from orchestrator.supervisor import control
 
     opened = find_store(store, run)
     spec = load_any_spec(opened, run)
     output.confirm_if_anothers(spec.launched_by, run, yes=yes)
     with live.watching(opened, run) as observer:
-        supervisor.cancel(opened, run, save=not now, observer=observer, life=None if spec.lost else spec.life)
+        control.cancel(opened, run, save=not now, observer=observer, life=None if spec.lost else spec.life)
     summary.report(opened, read_status(opened, run), as_json)

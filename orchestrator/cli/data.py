@@ -10,9 +10,9 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.text.cleaning import plain
 
 if TYPE_CHECKING:
-    from orchestrator.data import Prepared
+    from orchestrator.data.preparation import Prepared
     from orchestrator.data.summary import Runs
-    from orchestrator.recipe import Recipe
+    from orchestrator.recipe.schema import Recipe
 
 _RUN_CHARS = 600
 _RUNS = 12
@@ -38,7 +38,7 @@ def data(
 ) -> None:
     """Prepare a recipe's data, and show what is trained."""
     from orchestrator.lineage.resolve import resolved
-    from orchestrator.recipe import load_recipe
+    from orchestrator.recipe.load import load_recipe
 
     loaded = resolved(load_recipe(recipe, sets or ()), store)
     if remote and row is not None:

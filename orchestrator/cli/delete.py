@@ -8,7 +8,7 @@ from orchestrator.cli import common, output
 from orchestrator.units import size
 
 if TYPE_CHECKING:
-    from orchestrator.runs.store import Store
+    from orchestrator.runs.store.base import Store
 
 
 def delete(

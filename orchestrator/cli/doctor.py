@@ -15,7 +15,7 @@ from orchestrator.units import duration, usd
 
 if TYPE_CHECKING:
     from orchestrator.launch.checks import Finding
-    from orchestrator.recipe import Recipe
+    from orchestrator.recipe.schema import Recipe
 
 _ACCOUNTS = ("aws", "gcp", "bucket")
 _OTHER_POLICIES = {
@@ -39,7 +39,7 @@ def doctor(
 ) -> None:
     """Check the set-up, and say how to fix what is missing."""
     from orchestrator.lineage.resolve import resolved
-    from orchestrator.recipe import load_recipe
+    from orchestrator.recipe.load import load_recipe
 
     if sets and not recipe:
         raise InputError("--set changes a recipe. Name one: orch doctor RECIPE --set ...")

@@ -8,7 +8,7 @@ from orchestrator.cli import output, summary
 from orchestrator.cli.launch import start
 from orchestrator.cli.live import interrupt_on_hangup
 from orchestrator.errors import OrchError
-from orchestrator.launch import Draft
+from orchestrator.launch.draft import Draft
 from orchestrator.manage.cleanup import delete_run
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.supervisor import control

@@ -33,12 +33,14 @@ def init(
     schema: Annotated[bool, typer.Option("--schema", help="Print the recipes' JSON Schema, for editors.")] = False,
 ) -> None:
     """Write a commented recipe, for your model and data or from a shipped one."""
-    from orchestrator import scaffold
+    from orchestrator.scaffold.json_schema import recipe_schema
+    from orchestrator.scaffold.shipped import copy_shipped, shipped_recipes
+    from orchestrator.scaffold.starter import write_starter
 
     if schema:
-        output.show_json(scaffold.recipe_schema())
+        output.show_json(recipe_schema())
     elif listing:
-        output.show_table(("name", "what it does"), scaffold.shipped_recipes().items())
+        output.show_table(("name", "what it does"), shipped_recipes().items())
     elif (theirs and (shipped or model or data or method)) or (gpus and not theirs):
         raise InputError("--import takes all from the other tool's file, and --gpus goes only with it.")
     elif theirs:
@@ -46,17 +48,17 @@ def init(
     elif shipped and (model or data or method):
         raise InputError(f"{_USAGE}, but not both.")
     elif shipped:
-        _show_written(scaffold.copy_shipped(shipped, file))
+        _show_written(copy_shipped(shipped, file))
     elif model and data:
         with output.working("Looking at the model and the data"):
-            starter = scaffold.write_starter(file or Path("recipe.yaml"), model, data, method or "lora")
+            starter = write_starter(file or Path("recipe.yaml"), model, data, method or "lora")
         if starter.read_as:
             output.show(f"The data reads as: {starter.read_as}")
         _show_written(starter.files)
         for warning in starter.warnings:
             output.warn(warning)
     else:
-        raise InputError(f"{_USAGE}: {', '.join(scaffold.shipped_recipes())}.")
+        raise InputError(f"{_USAGE}: {', '.join(shipped_recipes())}.")
 
 
 def _import(file: Path, theirs: Path, gpus: int | None) -> None:

@@ -8,7 +8,7 @@ from orchestrator.cli import common, output
 from orchestrator.units import usd
 
 if TYPE_CHECKING:
-    from orchestrator.launch import Draft
+    from orchestrator.launch.draft import Draft
 
 
 def launch(
@@ -28,13 +28,13 @@ def launch(
     keep_failed: common.KeepFailedOpt = None,
 ) -> None:
     """Plan a recipe, ask, and run it to the end."""
-    from orchestrator.recipe import load_recipe, override
+    from orchestrator.recipe.load import load_recipe, override
 
     loaded = load_recipe(recipe, [*(sets or ()), *([f"name={name}"] if name else [])])
     kills, rank_counts = common.numbers(preempt_at, "--preempt-at"), common.numbers(ranks, "--ranks")
     with output.working("Starting") as progress:
         from orchestrator.cli.live import attend
-        from orchestrator.launch import prepare_launch
+        from orchestrator.launch.draft import prepare_launch
         from orchestrator.launch.smoke import smoke_name
 
         draft = prepare_launch(
@@ -59,7 +59,7 @@ def start(draft: "Draft", detach: bool, yes: bool) -> None:
     """Warn, ask, and store the run."""
     from orchestrator.cli.plan import show_plan
     from orchestrator.defaults import shown
-    from orchestrator.launch import create_run
+    from orchestrator.launch.create import create_run
 
     for warning in draft.warnings:
         output.warn(warning)

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from orchestrator.cli import output, summary
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
 from orchestrator.text.cleaning import plain

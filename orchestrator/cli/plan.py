@@ -15,8 +15,8 @@ from orchestrator.units import count, duration, usd
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from orchestrator.planning import Plan
     from orchestrator.planning.estimates.cost import Estimate
+    from orchestrator.planning.result import Plan
 
 _FALLBACKS_SHOWN = 4
 _REJECTIONS_SHOWN = 3
@@ -37,10 +37,10 @@ def plan(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
-    from orchestrator import planning
     from orchestrator.lineage.resolve import resolved
+    from orchestrator.planning import planner
     from orchestrator.providers.registry import traits_of, with_provider
-    from orchestrator.recipe import load_recipe
+    from orchestrator.recipe.load import load_recipe
     from orchestrator.runs.locate import store_url
 
     loaded = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
@@ -50,7 +50,7 @@ def plan(
         )
     gc.set_threshold(100_000)  # The collector would go over a large catalog's rows again and again.
     with output.working("Planning"):
-        result = planning.plan(loaded, prices=prices, store=store_url(store, loaded), optimize=optimize)
+        result = planner.plan(loaded, prices=prices, store=store_url(store, loaded), optimize=optimize)
     result = replace(result, project_factor=project_factor or result.project_factor)
     if as_json:
         output.show_json(result.to_json())

@@ -4,11 +4,13 @@ import typer
 
 from orchestrator.cli import output, summary
 from orchestrator.cli.live import watching
-from orchestrator.data import Prepared
+from orchestrator.data.preparation import Prepared
 from orchestrator.errors import OrchError
-from orchestrator.launch import Draft, create_run, resume_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import Draft
 from orchestrator.launch.preparing import RemotePreparation, needs_consent
-from orchestrator.recipe import Recipe
+from orchestrator.launch.resume import resume_run
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.books.status import read_status
 from orchestrator.supervisor import control
 from orchestrator.units import count, duration, size, usd

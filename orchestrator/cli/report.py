@@ -23,7 +23,7 @@ def report(
     opened, stem = find_store(store, run), f"{run}-compared" if others else run
     path = out if out and not out.is_dir() else (out or Path()) / f"{stem}.html"
     with output.working(f"Drawing {run}"):
-        from orchestrator.report import write_report
+        from orchestrator.report.page import write_report
 
         write_report(opened, run, path, others or ())
     if as_json:

@@ -21,7 +21,7 @@ def resume(
     It never asks: it spends only the budget that was agreed at launch, or the one that you set here.
     """
     from orchestrator.cli.live import attend
-    from orchestrator.launch import resume_run
+    from orchestrator.launch.resume import resume_run
     from orchestrator.runs.locate import find_store
 
     opened = find_store(store, run)

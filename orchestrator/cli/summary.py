@@ -10,7 +10,7 @@ from orchestrator.runs.books.status import Status
 from orchestrator.runs.locate import find_store
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.units import duration, usd_of, when
 
 _ATTEMPTS_SHOWN = 10

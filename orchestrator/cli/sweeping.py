@@ -14,9 +14,8 @@ from orchestrator.errors import InputError
 from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.books.status import Status
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.store.base import Missing, Store
 from orchestrator.supervisor import control
-from orchestrator.sweep import Sweep, TrialResult, load_trials
 from orchestrator.sweep.draft import (
     SweepRequest,
     as_begun,
@@ -27,8 +26,8 @@ from orchestrator.sweep.draft import (
     store_of,
 )
 from orchestrator.sweep.promote import prepare_promotion, promoted_name, winning_recipe, write_recipe
-from orchestrator.sweep.records import SweepKeys
-from orchestrator.sweep.results import sweep_json, winner
+from orchestrator.sweep.records import Sweep, SweepKeys
+from orchestrator.sweep.results import TrialResult, load_trials, sweep_json, winner
 from orchestrator.sweep.runner import Observer, cancel_by_runs, cancel_sweep, run_sweep
 from orchestrator.sweep.space import as_sets
 from orchestrator.units import usd, usd_of

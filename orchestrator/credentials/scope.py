@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 from orchestrator.bucket_models import in_bucket
 from orchestrator.recipe.values import named_run
-from orchestrator.runs.records import RunKeys, RunSpec, codec, find_spec, layout
+from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import RunSpec
 from orchestrator.runs.records.renewals import renewals_prefix
-from orchestrator.runs.store import Missing, Store, StoreDenied, open_store
+from orchestrator.runs.store.base import Missing, Store, StoreDenied
 from orchestrator.runs.store.minted import opens
+from orchestrator.runs.store.open import open_store
 
 
 @dataclass(frozen=True)

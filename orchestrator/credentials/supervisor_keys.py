@@ -22,9 +22,9 @@ from orchestrator.credentials.set_aside import needs_one, set_aside_key
 from orchestrator.credentials.worker_keys import bucket_of
 from orchestrator.errors import OrchError
 from orchestrator.home import replacing
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
 from orchestrator.runs.store.access import address_env, key_env
+from orchestrator.runs.store.base import Store
 
 _SESSIONS = ".aws/orch-sessions"  # In the machine's home folder.
 _SESSION_NAME = "orch-supervisor"

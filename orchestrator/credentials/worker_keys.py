@@ -12,10 +12,12 @@ from orchestrator.credentials.aws_roles import SPREAD_S
 from orchestrator.credentials.minting import CannotNarrow, mint
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets, worker_scope
 from orchestrator.credentials.set_aside import needs_one, set_aside_key
-from orchestrator.runs.records import RunSpec, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import RunSpec
 from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store import Missing, Store, StoreDenied, StoreError, minted
+from orchestrator.runs.store import minted
 from orchestrator.runs.store.access import address_env, as_bucket, key_env, own_key
+from orchestrator.runs.store.base import Missing, Store, StoreDenied, StoreError
 from orchestrator.runs.store.minted import Key, Keys
 from orchestrator.runs.store.s3 import S3Store
 from orchestrator.runs.store.s3_client import Clients

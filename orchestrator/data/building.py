@@ -26,7 +26,8 @@ from orchestrator.defaults.sequences import loses_too_much
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import Data
 from orchestrator.recipe.training import Objective
-from orchestrator.runs.records import DataInfo, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo
 from orchestrator.units import some
 
 Progress = Callable[[str], None]

@@ -16,7 +16,7 @@ from orchestrator import hub
 from orchestrator.data.ranged import open_ranged
 from orchestrator.errors import InputError, no_such_data
 from orchestrator.home import cache_dir
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 _SMALL_BYTES = 1_000_000  # A file of this size is fetched whole, however little of it is wanted.
 

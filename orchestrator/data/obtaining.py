@@ -11,8 +11,8 @@ from orchestrator.data.preparation import Inputs, Prepared, cached, prepare_anew
 from orchestrator.data.sizing import estimate_size
 from orchestrator.data.stream import FEW_ROWS
 from orchestrator.errors import OrchError
-from orchestrator.recipe import Recipe
-from orchestrator.runs.store import Store
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.store.base import Store
 from orchestrator.units import count, duration, size
 
 LONG_S = 900.0

@@ -20,7 +20,7 @@ from orchestrator.data.files import Source
 from orchestrator.data.shards import MAX_FILE_BYTES
 from orchestrator.data.tally import Occurrences, Tally
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 Moved = Callable[[int, int, int], None]  # The files that are kept so far, and the bytes just sent and fetched.
 

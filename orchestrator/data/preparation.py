@@ -25,12 +25,13 @@ from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
 from orchestrator.models.config import longest_input, model_config, positions
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Data
+from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.folders import files_in, put_folder
-from orchestrator.runs.records import DataInfo, Derived, codec
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo, Derived
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from orchestrator.units import some
 
 _ABANDONED_S = 2 * 86400

@@ -18,8 +18,9 @@ from orchestrator.data import shards
 from orchestrator.data.mixing import Interleaving
 from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Words
 from orchestrator.errors import OrchError
-from orchestrator.runs.records import DataInfo, codec
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.runs.store.folder import FolderStore
 
 

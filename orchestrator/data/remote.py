@@ -22,9 +22,11 @@ from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
 from orchestrator.runs.books import shared
 from orchestrator.runs.folders import files_in
-from orchestrator.runs.records import Derived, RunKeys, RunSpec, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Derived, RunSpec
 from orchestrator.runs.records.renewals import WantedData, wanted_data_key
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 Folders = dict[str, tuple[Path, list[Path]]]  # To upload: kind -> folder, files.
 

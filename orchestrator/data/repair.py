@@ -5,8 +5,9 @@ from contextlib import suppress
 from orchestrator.background import in_parallel
 from orchestrator.data import shards
 from orchestrator.data.shards import ShardIndex
-from orchestrator.runs.records import DataInfo, codec
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo
+from orchestrator.runs.store.base import Missing, Store
 
 _READ_ALL_BYTES = 200_000_000
 

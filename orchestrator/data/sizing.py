@@ -29,7 +29,7 @@ from orchestrator.defaults.sequences import Lengths, loses_too_much
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import SFT, Objective
-from orchestrator.runs.records import DataInfo
+from orchestrator.runs.records.messages import DataInfo
 
 TOKENS_PER_CORE_S = 500_000  # See docs/benchmarks.md.
 _PLACES = [0.0, 0.5, 1.0]

@@ -17,7 +17,7 @@ from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.splits import doubts, split_of, words_of
 from orchestrator.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
-from orchestrator.runs.store import Missing, StoreDenied
+from orchestrator.runs.store.base import Missing, StoreDenied
 from orchestrator.units import some
 
 # With what `datasets` keeps beside its rows.

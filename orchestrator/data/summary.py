@@ -7,7 +7,8 @@ import numpy as np
 from orchestrator.data import shards
 from orchestrator.data.shards import Words
 from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.runs.records import DataInfo, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo
 
 Runs = tuple[tuple[str, bool], ...]  # An example as runs of text, and whether each is trained.
 

@@ -16,7 +16,7 @@ from orchestrator.data.chat.answers import Renderer
 from orchestrator.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate, TemplateRefused
 from orchestrator.errors import InputError
 from orchestrator.models.config import parse_settings
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.text.decoding import read_bytes, read_text
 
 _CONFIG = "tokenizer_config.json"

@@ -9,7 +9,7 @@ from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import Settings, can_pack, positions, read_settings
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.support import text_settings
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 
 _LONG_TOKENS = 8192
 _MOST_TOKENS = 131_072  # Rendering a conversation takes time with the square of its length.

@@ -5,9 +5,10 @@ import math
 from contextlib import suppress
 
 from orchestrator.recipe.schema import Metric
-from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record, Value
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.metrics import read_metrics
 
 ORDER_FILE = "order.json"

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from orchestrator.launch import Draft, prepare_launch
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Train
+from orchestrator.launch.draft import Draft, prepare_launch
+from orchestrator.recipe.schema import Recipe, Train
 
 
 class GroupRequest:

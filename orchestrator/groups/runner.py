@@ -12,16 +12,19 @@ from dataclasses import dataclass, replace
 from orchestrator.background import in_background
 from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.budget import share_usd
-from orchestrator.launch import Draft, create_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import Draft
 from orchestrator.policy.budget import unread_usd, unseen_usd
 from orchestrator.policy.market import cost_usd
 from orchestrator.providers.base import Provider
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.tags import MACHINE
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.records import RunSpec, RunState, find_spec
-from orchestrator.runs.store import Store, StoreError
-from orchestrator.supervisor import hand_over, supervise
+from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.store.base import Store, StoreError
+from orchestrator.supervisor.control import hand_over, supervise
 from orchestrator.supervisor.outage import Outage
 
 _TICK_S = 0.2

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from orchestrator import data, hub
+from orchestrator import hub
 from orchestrator.background import in_background
 from orchestrator.data.files import HubFile, LocalFile
-from orchestrator.data.preparation import warnings_for
+from orchestrator.data.preparation import prepare, warnings_for
 from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.errors import InputError, OrchError, require_extra
@@ -24,13 +24,14 @@ from orchestrator.models.weights import WeightFiles
 from orchestrator.providers import secrets, wandb_login
 from orchestrator.providers.base import Need, Provider
 from orchestrator.providers.registry import Providers, narrowed
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Compute
+from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.books.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records import RunKeys, RunSpec
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.probe import probe
 from orchestrator.supervisor import webhook
 from orchestrator.units import duration, size
@@ -262,7 +263,7 @@ def _data(case: _Case) -> Results:
         raise type(error)(f"There is no tokenizer to prepare the data with. {error}") from error
     if not elsewhere and case.purpose == "doctor":
         most = min(recipe.data.max_rows or _SAMPLE_ROWS, _SAMPLE_ROWS)
-        prepared = data.prepare(recipe.changed("data", max_rows=most))
+        prepared = prepare(recipe.changed("data", max_rows=most))
         warnings = warnings_for(recipe, prepared)
         rows = f"{'The first' if prepared.info.rows >= most else 'All'} {prepared.info.rows:,} rows"
         yield "ok", f"{rows} read as: {'; '.join(prepared.summary.shapes)}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from orchestrator import data
+from orchestrator.data import preparation
 from orchestrator.errors import InputError
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.draft import Draft
@@ -15,9 +15,13 @@ from orchestrator.runs.books.store_identity import machine_prefix
 from orchestrator.runs.folders import content_digest, put_folder
 from orchestrator.runs.locate import remember_store
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import Event, RunKeys, RunSpec, layout, write_spec
+from orchestrator.runs.records import layout
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import relocated
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.permissions import local_files
 
 
@@ -34,7 +38,7 @@ def upload(draft: Draft, *, is_new: bool = False) -> RunSpec:
             paths = (
                 [path for each in recipe.data.sources for path in (each.path, each.eval_path)] if recipe.data else []
             )
-            data.upload(draft.prepared, _as_private_as(store, paths))
+            preparation.upload(draft.prepared, _as_private_as(store, paths))
         for kind, (folder, files) in draft.folders.items():
             if kind == "eval":  # orch wrote it from the user's prompts.
                 put_folder(_as_private_as(store, [recipe.eval.path]), named[kind], folder, files)

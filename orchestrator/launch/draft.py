@@ -8,9 +8,9 @@ from typing import Literal
 
 import psutil
 
-from orchestrator import __version__, data, hub, planning
+from orchestrator import __version__, hub
 from orchestrator.data.obtaining import obtain
-from orchestrator.data.preparation import check_placed, warnings_for
+from orchestrator.data.preparation import Prepared, check_placed, warnings_for
 from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.defaults.training import settle, total_steps
 from orchestrator.errors import InputError, OrchError, require_extra
@@ -20,16 +20,18 @@ from orchestrator.launch import smoke as smoke_test
 from orchestrator.lineage import adapters
 from orchestrator.lineage.resolve import resolved
 from orchestrator.lineage.results import model_digest
-from orchestrator.planning import cpu_machines
+from orchestrator.planning import cpu_machines, planner
 from orchestrator.planning.history.experience import consult
 from orchestrator.planning.model_setup import decide_setup
+from orchestrator.planning.result import Plan
 from orchestrator.providers import wandb_login
 from orchestrator.providers.registry import Providers, traits_of, with_provider
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Train
+from orchestrator.recipe.schema import Recipe, Train
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records import LOCAL, USUAL_SETUP, Offer, Option, RunSpec, Shape
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records.messages import USUAL_SETUP, RunSpec
+from orchestrator.runs.records.options import LOCAL, Offer, Option, Shape
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 
 Progress = Callable[[str], None]
 MAX_LOCAL_RANKS = 64
@@ -40,8 +42,8 @@ MAX_KEPT_MINUTES = 60
 class Draft:
     spec: RunSpec
     store: Store
-    prepared: data.Prepared | None = None
-    plan: planning.Plan | None = None  # None on this computer alone.
+    prepared: Prepared | None = None
+    plan: Plan | None = None  # None on this computer alone.
     sends: Sequence[str] = ()  # The credentials and secrets that will reach a machine.
     warnings: Sequence[str] = ()
     folders: dict[str, tuple[Path, list[Path]]] = field(default_factory=dict)  # To upload: kind -> folder, files.
@@ -164,7 +166,7 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
         rented: Sequence[Option] = cpu_machines.cpu_options(work, hosts, recipe.compute, site)
         default_budget_usd = cpu_machines.default_budget_usd(rented)
     else:
-        plan = planning.plan(
+        plan = planner.plan(
             recipe,
             prices=prices,
             to_rent=True,

@@ -20,12 +20,13 @@ from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.providers.registry import traits_of, with_provider
 from orchestrator.providers.secrets import HUB_TOKEN
-from orchestrator.recipe import Recipe, override
-from orchestrator.recipe.schema import Compute
+from orchestrator.recipe.load import override
+from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
 from orchestrator.runs.books.journal import load_state
-from orchestrator.runs.records import HOST, LOCAL, RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import HOST, LOCAL
+from orchestrator.runs.store.base import Store
 from orchestrator.text.secrets import is_secret
 from orchestrator.units import size
 

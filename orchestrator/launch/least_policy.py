@@ -9,11 +9,11 @@ from orchestrator.credentials.scope import folder_path
 from orchestrator.credentials.set_aside import set_aside_key
 from orchestrator.errors import InputError
 from orchestrator.providers.registry import Providers, narrowed
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Compute
+from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.store import StoreError, open_store
 from orchestrator.runs.store.access import as_bucket, own_key
+from orchestrator.runs.store.base import StoreError
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.s3 import S3Store
 
 

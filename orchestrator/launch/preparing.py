@@ -13,14 +13,13 @@ from orchestrator.launch import checks
 from orchestrator.launch.draft import Draft, placed, planned
 from orchestrator.providers.registry import traits_of, with_provider, without_hosts
 from orchestrator.providers.secrets import HUB_TOKEN
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Compute, Limits
+from orchestrator.recipe.schema import Compute, Limits, Recipe
 from orchestrator.runs.books.journal import is_run
 from orchestrator.runs.books.status import Status
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records import Preparation, RunSpec
+from orchestrator.runs.records.messages import Preparation, RunSpec
 from orchestrator.runs.records.options import LOCAL
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 
 COMMAND = "python -m trainers.prepare"
 _PACKING_TOKENS_PER_MINUTE = 10**9  # Far fewer than it manages. Packing reports nothing meanwhile.

@@ -18,9 +18,10 @@ from orchestrator.policy import budget
 from orchestrator.policy.situation import Situation
 from orchestrator.providers import secrets
 from orchestrator.providers.registry import Providers, traits_of, with_provider
-from orchestrator.recipe import Recipe, override
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import affects, differences, value_of
+from orchestrator.recipe.load import override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, LIVE, MACHINE, WEIGHTS
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import Journal, load_spec
@@ -28,10 +29,12 @@ from orchestrator.runs.books.lease import Lease
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.locate import remember_store
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import Act, Derived, Event, RunKeys, RunState, write_spec
-from orchestrator.runs.records.messages import RunSpec, find_cancel
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Derived, RunSpec, find_cancel
 from orchestrator.runs.records.options import LOCAL
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.state import Act, Event, RunState
+from orchestrator.runs.store.base import Store
 from orchestrator.supervisor import webhook
 from orchestrator.supervisor.mending import mend
 from orchestrator.units import usd

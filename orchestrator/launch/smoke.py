@@ -6,9 +6,8 @@ import secrets
 from orchestrator import hub
 from orchestrator.errors import InputError, OrchError
 from orchestrator.home import cache_dir
-from orchestrator.planning import builtin_config
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Checkpoint, Limits, Notify, Start
+from orchestrator.models.builtin import builtin_config
+from orchestrator.recipe.schema import Checkpoint, Limits, Notify, Recipe, Start
 
 KILL_AFTER_STEP = 3
 _STEPS = 6

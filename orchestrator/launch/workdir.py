@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from orchestrator.errors import InputError
 from orchestrator.launch import ignoring
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import SUMMARIES, UPLOADS
 from orchestrator.text import key_files
 from orchestrator.units import size, some

@@ -13,12 +13,14 @@ from orchestrator.errors import InputError
 from orchestrator.recipe.values import NAME, named_run
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import is_run, load_any_spec, load_state, run_names
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.checkpoints.manifest import Place
-from orchestrator.runs.records import RunKeys, RunSpec, codec, find_spec, layout
-from orchestrator.runs.records.identity import find_life
+from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.identity import find_life, find_spec
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import attempt_keys_in, key_of
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
 from orchestrator.units import some
 
 _LONGEST_LINE = 50

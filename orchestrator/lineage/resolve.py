@@ -19,12 +19,12 @@ from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.support import text_settings
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Lora, Start
+from orchestrator.recipe.schema import Lora, Recipe, Start
 from orchestrator.recipe.values import RUN_PREFIX, named_run
 from orchestrator.runs.books.status import read_status
 from orchestrator.runs.locate import DEFAULT_STORE, StoreName, store_url
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 
 
 def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:

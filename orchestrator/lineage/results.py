@@ -9,9 +9,11 @@ from orchestrator.errors import InputError, OrchError
 from orchestrator.runs.books.journal import load_spec, load_state
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint
 from orchestrator.runs.folders import CHECKSUMS, content_digest
-from orchestrator.runs.records import RunKeys, RunSpec, RunState
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import RESULT, key_of
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.store.base import Store
 
 
 class RunResult(NamedTuple):

@@ -8,9 +8,8 @@ from orchestrator.runs.books.journal import load_spec
 from orchestrator.runs.checkpoints.catalog import survey
 from orchestrator.runs.checkpoints.integrity import verify
 from orchestrator.runs.checkpoints.manifest import MANIFEST
-from orchestrator.runs.records import RunKeys
-from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys, attempt_number
+from orchestrator.runs.store.base import Store
 from orchestrator.units import size
 
 

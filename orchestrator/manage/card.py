@@ -8,10 +8,10 @@ from orchestrator import __version__, hub
 from orchestrator.evaluation.records import held_out_loss, latest_evaluation
 from orchestrator.evaluation.scoring import Scored
 from orchestrator.lineage.dependants import ancestors
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.units import usd
 
 _LOAD = """\

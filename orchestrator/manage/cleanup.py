@@ -14,9 +14,12 @@ from orchestrator.providers.registry import Providers
 from orchestrator.runs.books import lease, shared
 from orchestrator.runs.books.journal import load_any_spec, may_lack_machines
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.records import Presence, RunKeys, RunSpec, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_life
-from orchestrator.runs.store import Missing, Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.machines import Presence
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Missing, Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
 from orchestrator.runs.store.probe import PROBES
 from orchestrator.supervisor.control import supervise
 from orchestrator.supervisor.strays import Census, release_unbooked, take_census

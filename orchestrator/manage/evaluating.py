@@ -19,14 +19,14 @@ from orchestrator.evaluation.records import (
     latest_evaluation,
 )
 from orchestrator.evaluation.scoring import Scored
-from orchestrator.launch import Draft
+from orchestrator.launch.draft import Draft
 from orchestrator.launch.inference import Errand, Program, draft_errand
 from orchestrator.lineage.results import find_result
 from orchestrator.planning.estimates.errands import evaluation_hours
-from orchestrator.recipe import override
+from orchestrator.recipe.load import override
 from orchestrator.runs.books.status import read_status
 from orchestrator.runs.records import codec
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 _MOST_TOKENS_SEARCHED = 50_000_000  # They are downloaded for it.
 

@@ -18,13 +18,16 @@ from orchestrator.manage.staging import NO_ROOM, staged
 from orchestrator.models.config import quantisation
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.runs.books.journal import load_spec, load_state
-from orchestrator.runs.checkpoints import Damaged, Manifest, download_folder, list_checkpoints
-from orchestrator.runs.checkpoints.catalog import choose_checkpoint
+from orchestrator.runs.checkpoints.catalog import choose_checkpoint, list_checkpoints
 from orchestrator.runs.checkpoints.integrity import read_file
+from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
+from orchestrator.runs.checkpoints.own_files import download_folder
 from orchestrator.runs.folders import CARD, checksums_match, folder_bytes
 from orchestrator.runs.outputs import get_output
-from orchestrator.runs.records import Attempt, RunKeys, RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.state import Attempt
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.units import some
 

@@ -11,16 +11,17 @@ from orchestrator.manage import old_versions
 from orchestrator.manage.cleanup import remove_shared, unused_shared
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
-from orchestrator.runs import checkpoints
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.books.store_identity import address_prefix, own_prefixes
-from orchestrator.runs.checkpoints.cleanup import uncommitted, unfinished_uploads
-from orchestrator.runs.records import Machine, Presence, RunState, find_cancel, find_heartbeat
+from orchestrator.runs.checkpoints.cleanup import Leftover, remove, uncommitted, unfinished_uploads
 from orchestrator.runs.records.layout import SweepKeys
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.machines import Machine, Presence
+from orchestrator.runs.records.messages import find_cancel, find_heartbeat
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.supervisor.control import cancel
 from orchestrator.supervisor.strays import Census, find_unbooked, release_booked, release_unbooked, unclaimed_advice
 from orchestrator.units import when
@@ -35,7 +36,7 @@ class Garbage:
     abandoned: list[Status] = field(default_factory=list)  # Runs with machines, and no supervisor or worker.
     strays: list[tuple[Provider, Machine]] = field(default_factory=list)  # Ours by name, and on no run's books.
     unclaimed: list[Machine] = field(default_factory=list)  # They may be another store's, and so they stay.
-    leftovers: list[checkpoints.Leftover] = field(default_factory=list)
+    leftovers: list[Leftover] = field(default_factory=list)
     unused: dict[str, int] = field(default_factory=dict)  # Shared folders that no run refers to -> bytes.
     versions: dict[str, int] = field(default_factory=dict)  # Prefixes that have old versions -> their bytes.
     notes: list[str] = field(default_factory=list)
@@ -190,7 +191,7 @@ def collect(store: Store, garbage: Garbage) -> Garbage:
         problems.append(str(error))
     for leftover in garbage.leftovers:
         with _noting(problems.append, f"{leftover.path} stays"):
-            checkpoints.remove(store, [leftover])
+            remove(store, [leftover])
     with _noting(problems.append, "Unused uploads and data stay"):
         gone.unused = {prefix: garbage.unused[prefix] for prefix in remove_shared(store, set(garbage.unused))}
     for prefix, n_bytes in garbage.versions.items():

@@ -10,9 +10,9 @@ from orchestrator.background import in_parallel
 from orchestrator.recipe.values import NAME
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import is_run, load_state
-from orchestrator.runs.records import RunKeys, layout
-from orchestrator.runs.store import Store, StoreDenied, StoreError
-from orchestrator.runs.store.base import OldVersion
+from orchestrator.runs.records import layout
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import OldVersion, Store, StoreDenied, StoreError
 from orchestrator.runs.store.probe import PROBES
 from orchestrator.supervisor.strays import Census
 

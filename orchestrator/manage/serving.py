@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 
 from orchestrator.background import start_thread
 from orchestrator.errors import OrchError, require_extra
-from orchestrator.launch import Draft
+from orchestrator.launch.draft import Draft
 from orchestrator.launch.inference import Errand, Program, context_tokens, draft_errand
 from orchestrator.lineage.results import find_result
 from orchestrator.ports import KEY_VARIABLE, is_serving
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.status import read_status
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 _HOURS = 2.0  # From which the default budget follows.
 _LOOK_S = 1.0

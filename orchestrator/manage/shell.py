@@ -6,8 +6,8 @@ from orchestrator.doorway import entering
 from orchestrator.errors import InputError, OrchError
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records import Machine
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.store.base import Store
 
 
 def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, terminal: bool) -> list[str]:

@@ -14,7 +14,7 @@ from orchestrator.recipe.values import span_s
 from orchestrator.runs.books.journal import is_run, run_names
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.records import codec, layout, ledger
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.store.base import Missing, Store
 
 STORAGE, TRANSFER, NOBODY = "storage", "transfer", "unknown"
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import InputError, OrchError
 from orchestrator.runs.folders import is_litter
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.store.base import StoreError
 
 STAGING = ".orch-export-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from orchestrator.runs.books.journal import load_any_spec, read_events
 from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records import Event
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.logs import read_logs
 
 _WORKER_SILENT_S = 60.0

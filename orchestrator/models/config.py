@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator import hub
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 
 Settings = dict[str, Any]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, looks_ahead, quantisation, text_part
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.defaults.training import settle
 from orchestrator.errors import OrchError
 from orchestrator.hub import is_remote
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import DataInfo
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import DataInfo
 from orchestrator.units import count
 
 COUNT_UP_TO_BYTES = 30_000_000  # Of data on this computer, which a plan prepares.

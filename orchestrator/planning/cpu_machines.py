@@ -12,7 +12,8 @@ from orchestrator.policy.market import rank
 from orchestrator.rates.disks import with_disk
 from orchestrator.rates.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records import Offer, Option, Preparation
+from orchestrator.runs.records.messages import Preparation
+from orchestrator.runs.records.options import Offer, Option
 
 _LARGE_VCPUS = 16
 _CORES_PER_VCPU = 0.6  # Most are hyperthreads.

@@ -19,8 +19,8 @@ from orchestrator.models.weights import WeightFiles
 from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
 _BYTES_PER_TOKEN = 4  # Of English text, and also of a token in the prepared shards.

@@ -21,8 +21,8 @@ from orchestrator.models.parts import is_expert, is_tower, names_tables
 from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import DataInfo, ModelSetup
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import DataInfo, ModelSetup
 from orchestrator.units import some
 
 # Chat tuning moves a row very little: SmolLM2's end-of-turn row goes from a cosine of 1.000 with the unused rows

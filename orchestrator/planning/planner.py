@@ -17,10 +17,11 @@ from orchestrator.planning.job import Job, describe_job
 from orchestrator.planning.market.offers import Market, in_places, open_market
 from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.records import DataInfo, Derived, ModelSetup, Option
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.store.base import Store
 from orchestrator.units import duration, some, usd, when
 
 MAX_CANDIDATES = 200

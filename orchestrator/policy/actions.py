@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from orchestrator.runs.records import Ending, Machine, Option, StopReason, Verdict
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import StopReason
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.state import Ending, Verdict
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from orchestrator.policy import budget, market, own_hosts, refusals, shapes, sho
 from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
 from orchestrator.policy.deadline.live import advise
 from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import Attempt, Machine, Option
-from orchestrator.runs.records.state import REFUSALS_KEPT
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.state import REFUSALS_KEPT, Attempt
 from orchestrator.units import duration, usd
 
 # In a row, with no new checkpoint. The deadline policy weighs kills itself, so for it this is a last resort.

@@ -3,7 +3,8 @@
 from orchestrator.policy import budget, choice, handover, health
 from orchestrator.policy.actions import Action, Conclude, End, Extend, Finish, Release, Stop, Wait
 from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import Attempt, Machine
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.state import Attempt
 from orchestrator.units import when
 
 # Attempts in a row that may leave no new checkpoint before the run fails.

@@ -2,7 +2,9 @@
 
 from orchestrator.policy.actions import End, Probe
 from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import Attempt, Ending, Outcome, Presence
+from orchestrator.runs.records.machines import Presence
+from orchestrator.runs.records.messages import Outcome
+from orchestrator.runs.records.state import Attempt, Ending
 from orchestrator.units import duration
 
 _STOPS: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.runs.records import Refused, RunState, Scope
+from orchestrator.runs.records.refusals import Refused, Scope
+from orchestrator.runs.records.state import RunState
 
 _REJECTIONS = 3  # In one region, to give it up; and of such regions, to give the provider up.
 # A deleted machine counts against a quota while it shuts down, which takes AWS's GPU machines up to tens of minutes.

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from orchestrator.runs.records import Attempt, Option, RunSpec, RunState, Shape
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Option, Shape
+from orchestrator.runs.records.state import Attempt, RunState
 
 
 def shape_used(attempt: Attempt) -> Shape:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from orchestrator.policy.shapes import shape_used
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Attempt, Option
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.state import Attempt
 
 _LEAST_GROWN_DISK_GB = 120
 _SLOW_LINKS_BELIEVED = 2  # After so many hosts, it is the plan that was wrong.

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.rates import disks, spot
-from orchestrator.runs.records import Attempt, Offer, Option, RunState
 from orchestrator.runs.records.machines import Pace, Presence
 from orchestrator.runs.records.messages import Cancel, RunSpec, StopReason
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.state import Attempt, RunState
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from orchestrator.errors import OrchError
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Compute
+from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.records import Machine, Offer, Pace, Presence, RunSpec, Scope, Traits
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Traits
+from orchestrator.runs.records.refusals import Scope
+from orchestrator.runs.store.base import Store
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from orchestrator.errors import OrchError
 from orchestrator.providers.base import LaunchError, ProviderError
-from orchestrator.runs.store import StoreUnavailable
+from orchestrator.runs.store.base import StoreUnavailable
 
 
 @contextmanager

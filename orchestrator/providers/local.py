@@ -18,9 +18,10 @@ from orchestrator.home import cache_dir
 from orchestrator.processes import is_alive, process_of, start_of
 from orchestrator.providers import base, wandb_login
 from orchestrator.providers.base import Launched, LaunchError, MachineJob, Provider, ProviderError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import withheld_values
-from orchestrator.runs.records import LOCAL, THIS_COMPUTER, Machine, Offer, Pace, Presence
+from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.options import LOCAL, THIS_COMPUTER, Offer
 
 _EXIT_WAIT_S = 10.0
 _OFFER = Offer(provider=LOCAL, traits=THIS_COMPUTER)

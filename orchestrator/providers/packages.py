@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from orchestrator.runs.records import RunSpec, Shape
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Shape
 
 MACHINE_FILES = Path(__file__).parent / "skypilot" / "machine"
 PACKAGES = Path(__file__).parents[2]  # The checkout, or site-packages.

@@ -7,11 +7,10 @@ from orchestrator.providers.base import Provider
 from orchestrator.providers.hosts.offers import traits_at
 from orchestrator.providers.hosts.provider import HostProvider
 from orchestrator.providers.local import LocalProvider
-from orchestrator.providers.skypilot import SkyPilotProvider
 from orchestrator.providers.skypilot.accounts import is_any_cloud_set_up
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records import HOST, LOCAL, Offer, Traits
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.recipe.schema import Compute, Recipe
+from orchestrator.runs.records.options import HOST, LOCAL, Offer, Traits
 
 
 class Providers:

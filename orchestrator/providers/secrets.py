@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from orchestrator import hub
 from orchestrator.errors import InputError
 from orchestrator.providers import wandb_login
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import missing_secrets, withheld_values
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records.messages import RunSpec
 
 HUB_TOKEN = "HF_TOKEN"
 

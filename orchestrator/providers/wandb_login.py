@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import with_secrets
 
 KEY, _SERVER, _MODE = "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE"

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 from orchestrator.units import HOURS_PER_MONTH
 
 _LEAST_DISK_GB = 60  # The system image, CUDA libraries and the installer's cache need this much.

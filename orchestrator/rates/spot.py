@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.runs.records import PRICE_MARGIN, Machine, Offer
-from orchestrator.runs.records.machines import PriceSpan
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, PriceSpan
+from orchestrator.runs.records.options import Offer
 
 _ON_DEMAND_OVER_SPOT = 5.0  # This is assumed where no on-demand price is listed for the same machine.
 _SPANS_KEPT = 48

@@ -8,8 +8,10 @@ import numpy as np
 from orchestrator.report.facts import RunFacts
 from orchestrator.report.plot import Chart, Plot, Scale, Tick, around, from_zero
 from orchestrator.report.series import MAX_POINTS, Column, Series, reduced, thinned
-from orchestrator.runs.records import Attempt, Offer, ledger
+from orchestrator.runs.records import ledger
 from orchestrator.runs.records.layout import attempt_number
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Attempt
 from orchestrator.units import duration, usd
 
 COLOURS = 6  # Classes c0 to c5 of report.css.

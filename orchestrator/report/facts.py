@@ -11,10 +11,10 @@ from orchestrator.evaluation.records import Evaluation, latest_evaluation
 from orchestrator.lineage.dependants import ancestors
 from orchestrator.runs.books.journal import read_events
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.records import Event
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import GpuSamples, Metrics, read_gpu_samples, read_metrics
 

@@ -18,8 +18,8 @@ from orchestrator.report.comparison_view import MAX_RUNS, comparison_view
 from orchestrator.report.facts import read_facts
 from orchestrator.report.run_view import run_view
 from orchestrator.report.sweep_view import sweep_view
-from orchestrator.runs.store import Store
-from orchestrator.sweep import load_sweep
+from orchestrator.runs.store.base import Store
+from orchestrator.sweep.results import load_sweep
 from orchestrator.text.cleaning import plain
 from orchestrator.units import usd
 

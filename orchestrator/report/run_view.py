@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from orchestrator.evaluation.scoring import Scored
-from orchestrator.recipe import Recipe, dump_recipe
+from orchestrator.recipe.load import dump_recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.report import charts
 from orchestrator.report.facts import RunFacts

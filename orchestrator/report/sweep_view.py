@@ -10,10 +10,9 @@ from orchestrator.report.plot import Chart, Plot, Scale, around
 from orchestrator.report.run_view import Tile, describe, shareable
 from orchestrator.report.series import reduced
 from orchestrator.runs.books import lease
-from orchestrator.runs.store import Store
-from orchestrator.sweep import Sweep, TrialResult, load_trials
-from orchestrator.sweep.records import SweepKeys
-from orchestrator.sweep.results import winner
+from orchestrator.runs.store.base import Store
+from orchestrator.sweep.records import Sweep, SweepKeys
+from orchestrator.sweep.results import TrialResult, load_trials, winner
 from orchestrator.units import usd, when
 
 _LIVE = ("pending", "running", "recovering")

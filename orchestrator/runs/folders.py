@@ -7,7 +7,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from orchestrator.background import in_parallel
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.store.base import Missing, Store
 
 CHECKSUMS = "SHA256SUMS"  # An export's, in the format that `sha256sum -c` reads.
 CARD = "README.md"  # An export's too. It is there to be edited, and so has no checksum.

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.recipe.schema import Checkpoint
-from orchestrator.runs.records import Option
+from orchestrator.runs.records.options import Option
 
 MIN_INTERVAL_S = 60.0
 MAX_INTERVAL_S = 6 * 3600.0

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from orchestrator.errors import InputError
 from orchestrator.home import cache_dir
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import check_name
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 
 StoreName = str | os.PathLike[str] | None
 

@@ -11,9 +11,10 @@ from orchestrator.runs.checkpoints.retention import freeing_room
 from orchestrator.runs.checkpoints.transfer import fetch_file, put_contents
 from orchestrator.runs.contents import Layout, lay_out, path_in, read_contents, shown, tell_left_out
 from orchestrator.runs.folders import get_folder, is_litter
-from orchestrator.runs.records import AttemptKeys, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.store.base import Missing, Store
 
 _THREADS = 8
 

@@ -7,7 +7,7 @@ An editor parses YAML before it checks it. So `2e-4` may arrive as text, a revis
 import re
 from typing import Any
 
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 
 Schema = dict[str, Any]
 

@@ -10,11 +10,11 @@ from string import Template
 import yaml
 
 from orchestrator import hub
-from orchestrator.data import prepare
+from orchestrator.data.preparation import prepare
 from orchestrator.errors import InputError, OrchError
 from orchestrator.models.config import model_config
-from orchestrator.recipe import Recipe, override
-from orchestrator.recipe.load import name_for
+from orchestrator.recipe.load import name_for, override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.scaffold.files import check_is_free, write_recipe
 
 _TEMPLATE = Path(__file__).with_name("starter.txt")

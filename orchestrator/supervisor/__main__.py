@@ -14,8 +14,9 @@ from orchestrator.doorway import Doorway
 from orchestrator.home import replace_text
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.books.status import Status
-from orchestrator.runs.store import StoreError, open_store
-from orchestrator.supervisor import supervise
+from orchestrator.runs.store.base import StoreError
+from orchestrator.runs.store.open import open_store
+from orchestrator.supervisor.control import supervise
 
 _HANDOVER_S = 300.0  # The launching side holds the lease until it has recorded this machine.
 

@@ -1,8 +1,10 @@
 """What the books, the worker and the user are told when an attempt or a spare begins and ends. Pure."""
 
 from orchestrator.policy import actions, shapes
-from orchestrator.runs.records import Attempt, AttemptSpec, Event, Machine, Orders, Pace, RunSpec, RunState
 from orchestrator.runs.records.layout import attempt_id, attempt_number
+from orchestrator.runs.records.machines import Machine, Pace
+from orchestrator.runs.records.messages import AttemptSpec, Orders, RunSpec
+from orchestrator.runs.records.state import Attempt, Event, RunState
 from orchestrator.units import usd
 
 _ENDINGS = {

@@ -22,9 +22,12 @@ from orchestrator.runs.books.journal import (
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, list_statuses, read_status
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import Cancel, Event, RunKeys, RunSpec, RunState, codec, find_cancel
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_life
-from orchestrator.runs.store import Store, StoreDenied, StoreError, StoreFull
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Cancel, RunSpec, find_cancel
+from orchestrator.runs.records.state import Event, RunState
+from orchestrator.runs.store.base import Store, StoreDenied, StoreError, StoreFull
 from orchestrator.supervisor import webhook
 from orchestrator.supervisor.detach import detach as detach_supervisor
 from orchestrator.supervisor.detach import has_work

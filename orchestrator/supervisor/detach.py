@@ -20,8 +20,10 @@ from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.books.journal import Journal, load_spec, load_state
 from orchestrator.runs.books.lease import Lease
 from orchestrator.runs.books.status import Status
-from orchestrator.runs.records import Event, Offer, RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.base import Store
 from orchestrator.supervisor.fleet import Fleet
 from orchestrator.units import usd
 

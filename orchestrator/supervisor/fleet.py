@@ -13,11 +13,15 @@ from orchestrator.rates import spot
 from orchestrator.runs.books.journal import Journal, load_state
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.books.store_identity import machine_prefix
-from orchestrator.runs.records import PRICE_MARGIN, Attempt, Ending, Event, Orders, Refused, RunDeleted, RunKeys, codec
-from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import find_heartbeat
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import RunDeleted
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
+from orchestrator.runs.records.messages import Orders, find_heartbeat
 from orchestrator.runs.records.options import Offer
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.state import Attempt, Ending, Event
+from orchestrator.runs.store.base import StoreError
 from orchestrator.supervisor.unseen import Unseen
 from orchestrator.units import usd
 

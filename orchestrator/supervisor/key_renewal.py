@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
 from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.records import Attempt, RunSpec, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import RunSpec
 from orchestrator.runs.records.renewals import Renewal, WantedData, renewal_key, wanted_data_key
+from orchestrator.runs.records.state import Attempt
 
 _TICK_S, _RETRY_S = 0.5, 5.0
 

@@ -15,10 +15,13 @@ from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.books.status import Status
-from orchestrator.runs.records import Act, Attempt, Event, RunDeleted, RunKeys, RunState, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import RunDeleted
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Pace, Presence
 from orchestrator.runs.records.messages import Cancel, Heartbeat, RunSpec, find_cancel
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.records.state import Act, Attempt, Event, RunState
+from orchestrator.runs.store.base import StoreError
 from orchestrator.supervisor import attempts
 from orchestrator.supervisor.fleet import Fleet, Submit
 from orchestrator.supervisor.mending import mend

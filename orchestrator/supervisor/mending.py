@@ -4,17 +4,11 @@ from orchestrator.policy.health import ending_of
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal, load_any_spec, unbooked_attempts
 from orchestrator.runs.books.store_identity import address_prefix, own_prefixes, prefix_of
-from orchestrator.runs.records import (
-    Attempt,
-    AttemptKeys,
-    AttemptSpec,
-    Event,
-    Machine,
-    Orders,
-    codec,
-    find_heartbeat,
-)
-from orchestrator.runs.records.layout import attempt_ids, attempt_number, attempt_token
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number, attempt_token
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import AttemptSpec, Orders, find_heartbeat
+from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.supervisor.strays import listed_machines
 
 

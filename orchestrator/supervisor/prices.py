@@ -11,7 +11,10 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.registry import Providers
 from orchestrator.rates import spot
 from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.records import Event, Machine, Offer, RunSpec
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Event
 from orchestrator.supervisor.fleet import Submit
 from orchestrator.units import usd
 

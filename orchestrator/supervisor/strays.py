@@ -16,9 +16,11 @@ from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import load_state, may_lack_machines, run_names
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.books.store_identity import address_prefix, own_prefixes, prefix_of
-from orchestrator.runs.records import Machine, RunState, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import attempt_ids, attempt_token
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.store.base import Store, StoreError
 
 _PATIENCE_S, _RETRY_S = 300.0, 10.0
 

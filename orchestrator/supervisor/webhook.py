@@ -13,7 +13,7 @@ from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attem
 
 from orchestrator import __version__
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.books.status import Status
 from orchestrator.text.secrets import WITHHELD_PREFIX

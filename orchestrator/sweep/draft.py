@@ -5,22 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator import planning
 from orchestrator.defaults.training import settle, total_steps, unsettled
 from orchestrator.errors import InputError, OrchError
 from orchestrator.groups.request import GroupRequest
-from orchestrator.launch import Draft
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
+from orchestrator.launch.draft import Draft
+from orchestrator.planning.planner import plan
 from orchestrator.providers.registry import traits_of, with_provider
-from orchestrator.recipe import Recipe, load_recipe, override
 from orchestrator.recipe.keys import affects, differences, value_of
+from orchestrator.recipe.load import load_recipe, override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
 from orchestrator.recipe.values import MAX_NAME_LENGTH
 from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import RunSpec, codec
-from orchestrator.runs.store import Store, open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from orchestrator.sweep import space
 from orchestrator.sweep.records import Sweep, SweepKeys, Trial
 from orchestrator.sweep.results import load_sweep
@@ -197,7 +200,7 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     first = _trial_recipe(_whole_recipe(request, trial), trial)
     cost = ""
     try:
-        if options := planning.plan(first, prices=request.prices).options:
+        if options := plan(first, prices=request.prices).options:
             cost = f", which would cost about {usd(min(trials, 10**300) * options[0].total_usd())} on rented GPUs"
     except OrchError as error:
         cost = f" (their cost cannot be estimated: {error})"

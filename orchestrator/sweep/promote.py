@@ -7,12 +7,13 @@ from pathlib import Path
 from orchestrator.defaults.training import unsettled
 from orchestrator.errors import OrchError
 from orchestrator.home import replacing
-from orchestrator.launch import Draft
-from orchestrator.recipe import Recipe, dump_recipe, override
+from orchestrator.launch.draft import Draft
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import differences, setting_of
-from orchestrator.runs.records import find_spec
-from orchestrator.runs.store import Store
+from orchestrator.recipe.load import dump_recipe, override
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.store.base import Store
 from orchestrator.sweep.draft import SweepRequest
 from orchestrator.sweep.results import TrialResult
 from orchestrator.sweep.space import as_sets

@@ -1,8 +1,8 @@
 """What a store holds of a sweep, beside the runs of the trials that have started."""
 
-from orchestrator.runs.records import HoldsRecipe
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import SweepKeys as SweepKeys
+from orchestrator.runs.records.messages import HoldsRecipe
 
 
 class Trial(Value):

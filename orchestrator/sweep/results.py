@@ -8,8 +8,10 @@ from typing import Any
 
 from orchestrator.background import in_parallel
 from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records import RunSpec, codec, find_spec, layout
-from orchestrator.runs.store import Store
+from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.sweep.records import Charge, Sweep, SweepKeys, Trial
 

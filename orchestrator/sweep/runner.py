@@ -8,14 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from orchestrator.background import in_parallel
 from orchestrator.errors import OrchError
 from orchestrator.groups.runner import GroupRunner
-from orchestrator.launch import Draft
+from orchestrator.launch.draft import Draft
 from orchestrator.providers.base import Provider
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, read_status
 from orchestrator.runs.people import this_person
-from orchestrator.runs.records import Cancel, RunKeys, RunSpec, codec, find_cancel, find_spec
-from orchestrator.runs.store import Store
-from orchestrator.supervisor import cancel, request_cancel
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Cancel, RunSpec, find_cancel
+from orchestrator.runs.store.base import Store
+from orchestrator.supervisor.control import cancel, request_cancel
 from orchestrator.supervisor.strays import take_census
 from orchestrator.sweep.records import Charge, Sweep, SweepKeys
 from orchestrator.sweep.results import Curve, is_losing, read_curve

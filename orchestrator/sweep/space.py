@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.recipe import Recipe
 from orchestrator.recipe.choices import Range
 from orchestrator.recipe.keys import SETTINGS, affects, setting_of
-from orchestrator.recipe.schema import Compute, SweepSettings
+from orchestrator.recipe.schema import Compute, Recipe, SweepSettings
 from orchestrator.recipe.tags import SHARED
 
 MAX_TRIALS = 200

@@ -7,16 +7,21 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from orchestrator import planning
-from orchestrator.bench import Request, Result, prepare_bench, run_bench, write_samples
+from orchestrator.bench.draft import Request, prepare_bench
+from orchestrator.bench.results import Result, write_samples
+from orchestrator.bench.runner import run_bench
 from orchestrator.bench.speed import Stopwatch, steady_speed
 from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import checks
+from orchestrator.planning.planner import plan
 from orchestrator.providers.local import LocalProvider
-from orchestrator.providers.skypilot import SkyPilotProvider, accounts
-from orchestrator.recipe import load_recipe
+from orchestrator.providers.skypilot import accounts
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.journal import all_states, load_spec
-from orchestrator.runs.records import Attempt, Heartbeat, Offer, Option
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.streams.metrics import GpuSamples, Metrics
 from tests.planning.kit import row, write
 from tests.support import orch, orch_json
@@ -68,7 +73,7 @@ def test_a_bench_measures_each_machine_and_later_plans_use_it(engine, account):
     states = all_states(bench.base.store)
     assert [(state.finished, state.live_machines) for state in states] == [(True, [])] * 2
     assert 0 < one.spent_usd + load_spec(bench.base.store, two.run).budget_usd <= 3 + 1e-9
-    later = planning.plan(recipe, prices=prices, store=bench.base.store).options[0]
+    later = plan(recipe, prices=prices, store=bench.base.store).options[0]
     assert (later.measured, later.tokens_per_second) == (True, pytest.approx(1000))
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.runs.checkpoints.manifest import MANIFEST
-from orchestrator.runs.store import FolderStore
+from orchestrator.runs.store.folder import FolderStore
 from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, flip, largest, save, truncate
 from tests.support import orch, orch_json
 

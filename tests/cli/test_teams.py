@@ -8,11 +8,14 @@ from datetime import UTC, datetime
 import pytest
 
 from orchestrator.manage.spending import Period, period_of, spending
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import Event, RunKeys, codec, write_spec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.open import open_store
 from tests.cli.script import ScriptRun
 from tests.policy.cases import attempt, beat, option, spec
 from tests.support import ORCH, orch, orch_json, wait_until

@@ -9,9 +9,9 @@ import pytest
 from orchestrator.errors import InputError, OrchError
 from orchestrator.manage.export import export_run
 from orchestrator.manage.staging import staged
-from orchestrator.report import write_report
-from orchestrator.runs.store import open_store
-from orchestrator.scaffold import copy_shipped
+from orchestrator.report.page import write_report
+from orchestrator.runs.store.open import open_store
+from orchestrator.scaffold.shipped import copy_shipped
 from tests.report.made_up import write_run
 from tests.support import orch
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator.runs.records import Pace
+from orchestrator.runs.records.machines import Pace
 from tests.cloud import leaks
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID
 from tests.cloud.computers import MACHINE_HOME

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.launch import prepare_launch
-from orchestrator.recipe import load_recipe
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
 from tests.conformance import table
 from tests.planning.kit import plan, row
 

@@ -19,16 +19,17 @@ from peft import PeftModel
 from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator import planning
 from orchestrator.data.reader import PackedData
-from orchestrator.launch import create_run, prepare_launch
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
 from orchestrator.models.weights import WeightFiles
+from orchestrator.planning import planner
 from orchestrator.planning.performance.activations import LayerMemory
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.outputs import get_output
-from orchestrator.runs.records import AttemptKeys, AttemptSpec
-from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records.layout import AttemptKeys, attempt_id
+from orchestrator.runs.records.messages import AttemptSpec
 from tests.planning.kit import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.parts import base_in
@@ -158,7 +159,7 @@ as_if_large = mock.patch.object(check, "CHECKED_BYTES", 1)  # The export's own c
 def plan(model, folder):
     folder.mkdir()
     (folder / "prices.csv").write_text(f"{HEADER}\n{row('L40S', 1)}\n")
-    found = planning.plan(load_recipe(write_tiny_recipe(folder, model), ["method=full"]), prices=folder / "prices.csv")
+    found = planner.plan(load_recipe(write_tiny_recipe(folder, model), ["method=full"]), prices=folder / "prices.csv")
     assert found.ranked, found.problem
     planned, real = found.job.work.model, sum(map(torch.numel, distinct_tensors(load_plainly(model)).values()))
     assert 0.95 < planned.params / real < 1.25, f"{planned.params:,} parameters are planned, and it has {real:,}."

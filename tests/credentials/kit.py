@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 from orchestrator.credentials.worker_keys import WorkerKeys
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Offer, Option, RunSpec, write_spec
-from orchestrator.runs.store import Missing, StoreDenied, open_store
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.store.base import Missing, StoreDenied
+from orchestrator.runs.store.open import open_store
 
 ATTEMPT = "000001-abcdef"
 

@@ -16,7 +16,9 @@ from orchestrator.errors import OrchError
 from orchestrator.launch.checks import check_key_outlasts_script
 from orchestrator.launch.least_policy import least_policies
 from orchestrator.providers.skypilot import aws_identity, secrets
-from orchestrator.runs.store import StoreDenied, minted, open_store
+from orchestrator.runs.store import minted
+from orchestrator.runs.store.base import StoreDenied
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.probe import probe
 from tests.cloud.aws_api import BUCKET
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID, USER_KEY_ID

@@ -9,9 +9,12 @@ from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.data.remote import ORDER_FILE, PreparationOrder
 from orchestrator.errors import OrchError
 from orchestrator.runs.books import shared
-from orchestrator.runs.records import Preparation, codec
-from orchestrator.runs.store import Missing, StoreDenied, minted, open_store, s3
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import Preparation
+from orchestrator.runs.store import minted, s3
 from orchestrator.runs.store.access import key_env
+from orchestrator.runs.store.base import Missing, StoreDenied
+from orchestrator.runs.store.open import open_store
 from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
 
 

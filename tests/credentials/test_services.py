@@ -15,8 +15,10 @@ from orchestrator.credentials.scope import Grant
 from orchestrator.credentials.set_aside import needs_one
 from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import Missing, StoreDenied, StoreUnavailable, minted, open_store
+from orchestrator.runs.store import minted
 from orchestrator.runs.store.access import key_env
+from orchestrator.runs.store.base import Missing, StoreDenied, StoreUnavailable
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.probe import probe
 from orchestrator.runs.store.s3 import S3Store
 from tests import s3

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 from tokenizers import Tokenizer
 
-from orchestrator.data import prepare, upload
+from orchestrator.data.preparation import prepare, upload
 from orchestrator.data.reader import PackedData
-from orchestrator.recipe import Recipe
-from orchestrator.runs.store import open_store
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.store.open import open_store
 
 SPECIAL = ["<|head|>", "<|body|>", "<|eot|>", "<|eom|>", "<|ret|>", "[INST]", "[/INST]", "[CALLS]", "[RESULT]"]
 ROWS = [

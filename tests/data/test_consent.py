@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.cli import preparing
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 
 
 class Resumed(Exception):

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data import prepare
 from orchestrator.data.formats import workbook
+from orchestrator.data.preparation import prepare
 from orchestrator.errors import InputError
 from tests.data.kit import ROWS, assistant, call, jsonl, result, tool, user
 

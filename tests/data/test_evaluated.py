@@ -2,9 +2,10 @@
 
 import pytest
 
-from orchestrator.data import evaluated, prepare
+from orchestrator.data import evaluated
+from orchestrator.data.preparation import prepare
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from tests.data.kit import turns
 
 ROWS = [{"prompt": f"Berth of boat {n}?", "completion": f"Berth {n * 7 % 23}."} for n in range(20)]

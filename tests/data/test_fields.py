@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from orchestrator.data import prepare
+from orchestrator.data.preparation import prepare
 from orchestrator.errors import InputError
 from tests.data.kit import ROWS, SPECIAL, assistant, call, result, turns, user
 

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator import hub
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from tests.data.fake_hub import forget_answers
 
 MODEL = {"config.json": "{}", "model.safetensors": "weights"}

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.data import check_fit, prepare
-from orchestrator.data.preparation import warnings_for
+from orchestrator.data.preparation import check_fit, prepare, warnings_for
 from orchestrator.defaults.training import settle
 from orchestrator.errors import InputError
 from tests.data.kit import assistant, call, jsonl, result, tool, turns, user

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import prepare, shards, stream
+from orchestrator.data import shards, stream
 from orchestrator.data.mixing import Interleaving
-from orchestrator.data.preparation import warnings_for
+from orchestrator.data.preparation import prepare, warnings_for
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe, load_recipe
 from orchestrator.recipe.keys import values_affecting
+from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SPEED
 from tests.data.kit import ROWS, jsonl, turns
 from tests.support import orch, orch_json

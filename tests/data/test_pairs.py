@@ -2,8 +2,7 @@
 
 import pytest
 
-from orchestrator.data import prepare
-from orchestrator.data.preparation import Inputs
+from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.data.sizing import estimate_size
 from orchestrator.errors import InputError
 from tests.data.kit import assistant, turns, user

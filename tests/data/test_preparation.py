@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import data
 from orchestrator.data import preparation
-from orchestrator.data.preparation import Inputs
+from orchestrator.data.preparation import Inputs, check_fit, last_prepared, upload
 from orchestrator.defaults.training import total_steps
 from orchestrator.errors import InputError
-from orchestrator.recipe import override
+from orchestrator.recipe.load import override
 from tests.data.kit import ROWS
 from tests.support import orch, orch_json
 
@@ -23,17 +22,17 @@ def test_the_cache_answers_until_the_content_changes(kit, monkeypatch):
         patch.setattr(preparation, "build", None)
         assert kit.prepare(ROWS) == first
         assert kit.prepare(NUMBERED, "text.jsonl") == text
-    assert data.last_prepared(kit.recipe(kit.folder / "data.jsonl")) == first.info
-    assert data.last_prepared(kit.recipe(kit.folder / "data.jsonl", seq_len=9)) is None
+    assert last_prepared(kit.recipe(kit.folder / "data.jsonl")) == first.info
+    assert last_prepared(kit.recipe(kit.folder / "data.jsonl", seq_len=9)) is None
     assert kit.prepare(ROWS[::-1]).info.fingerprint != first.info.fingerprint
     (first.folder / "train-00000.zst").write_bytes(b"cut")
     assert len(kit.texts(kit.prepare(ROWS))) == 3
 
 
 def test_data_is_uploaded_once(kit, store):
-    data.upload(kit.prepare(ROWS), store)
+    upload(kit.prepare(ROWS), store)
     before = store.list("_data/")
-    data.upload(kit.prepare(json.dumps(ROWS), "other-name.json"), store)
+    upload(kit.prepare(json.dumps(ROWS), "other-name.json"), store)
     assert store.list("_data/") == before
     assert [entry.key.rpartition("/")[2] for entry in before].count("info.json") == 1
 
@@ -82,7 +81,7 @@ def test_data_that_the_model_cannot_take_is_caught(kit):
 
     def fit(*sets, **config):
         model = kit.write(json.dumps(config), "other/config.json").parent
-        return data.check_fit(override(kit.recipe("/data"), [f"model={model}", *sets]), prepared)
+        return check_fit(override(kit.recipe("/data"), [f"model={model}", *sets]), prepared)
 
     assert fit(vocab_size=258, max_position_embeddings=512) == fit("method=pretrain", vocab_size=100) == []
     assert "--set data.seq_len=16" in fit(max_position_embeddings=16)[0]

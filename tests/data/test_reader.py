@@ -2,10 +2,11 @@
 
 import pytest
 
-from orchestrator.data import shards, upload
+from orchestrator.data import shards
+from orchestrator.data.preparation import upload
 from orchestrator.data.reader import PackedData
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 
 COUNT = 100
 

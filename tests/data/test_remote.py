@@ -5,18 +5,19 @@ import shutil
 
 import pytest
 
-from orchestrator.data import prepare, remote
-from orchestrator.data.preparation import Inputs
+from orchestrator.data import remote
+from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.errors import InputError, OrchError
 from orchestrator.launch.preparing import RemotePreparation
 from orchestrator.manage.garbage import find_garbage
 from orchestrator.planning.cpu_machines import cpu_options, default_budget_usd
 from orchestrator.planning.market.transfer import Site
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Compute
 from orchestrator.runs.books import shared
-from orchestrator.runs.records import Offer, Preparation
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.messages import Preparation
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.store.open import open_store
 from tests.data.kit import ROWS, jsonl, turns
 from tests.support import orch_json
 
@@ -91,7 +92,8 @@ def test_a_machine_refuses_data_that_has_changed_meanwhile(kit, s3_url):
 
 @pytest.mark.slow
 def test_the_command_prepares_once_and_a_launch_finds_the_result(kit, recipe_file, monkeypatch):
-    from orchestrator.launch import create_run, prepare_launch
+    from orchestrator.launch.create import create_run
+    from orchestrator.launch.draft import prepare_launch
 
     local = orch_json("data", recipe_file)
     monkeypatch.setenv("ORCH_CACHE", str(kit.folder / "other-cache"))

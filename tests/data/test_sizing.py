@@ -7,14 +7,14 @@ import random
 
 import pytest
 
-from orchestrator import planning
-from orchestrator.data import obtaining, prepare
-from orchestrator.data.preparation import Inputs
+from orchestrator.data import obtaining
+from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.data.sizing import estimate_size
 from orchestrator.launch.smoke import cut_down
 from orchestrator.planning import amount
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.store import open_store
+from orchestrator.planning.planner import plan
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.store.open import open_store
 from tests.data.kit import jsonl, turns
 from tests.support import orch
 
@@ -95,7 +95,7 @@ def recipe_file(kit, path, **data):
 
 def test_a_corpus_on_the_hub_is_planned_from_a_sample(kit, server, large_file):
     server.push("datasets/owner/set", {f"{number}.parquet": large_file for number in range(4)})
-    whole, part = (planning.plan(load_recipe(recipe_file(kit, "owner/set", max_rows=most))) for most in (None, 6000))
+    whole, part = (plan(load_recipe(recipe_file(kit, "owner/set", max_rows=most))) for most in (None, 6000))
     real = 4 * sum(len(row["text"]) + 1 for row in documents(12_000, chars=2000))
     low, high = whole.job.data_spread
     assert low < real / whole.job.data.tokens < high < 1.2
@@ -119,7 +119,7 @@ def test_a_smoke_test_fetches_little_of_a_large_file(kit, server, large_file, s3
 def test_with_no_access_a_plan_has_a_price_for_a_million_tokens_and_no_total(kit, server):
     server.push("datasets/owner/gated", {"0.jsonl": jsonl(ROWS[:9])}, token="hf_friend")
     path = recipe_file(kit, "owner/gated", max_rows=50_000)
-    document = planning.plan(load_recipe(path, ["limits.budget_usd=0.0001"])).to_json()
+    document = plan(load_recipe(path, ["limits.budget_usd=0.0001"])).to_json()
     best = document["options"][0]
     assert [best["total_usd"], best["hours"], best["range_usd"], document["project_usd"]] == [None] * 4
     assert best["usd_per_million_tokens"] == pytest.approx(

@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator import hub
-from orchestrator.data import prepare
+from orchestrator.data.preparation import prepare
 from orchestrator.errors import InputError
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from tests.data.fake_hub import forget_answers
 from tests.data.kit import ROWS, jsonl
 

@@ -7,13 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import planning
-from orchestrator.data import prepare, survey
+from orchestrator.data import survey
+from orchestrator.data.preparation import prepare
 from orchestrator.defaults.training import settle, total_steps
 from orchestrator.errors import InputError
-from orchestrator.launch import prepare_launch
-from orchestrator.recipe import Recipe, override
-from orchestrator.runs.records import DataInfo, RunSpec, codec
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.planning import planner
+from orchestrator.recipe.load import override
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import DataInfo, RunSpec
 from tests.data.kit import Kit
 from tests.planning.kit import plan, row
 from tests.support import orch, orch_json
@@ -211,7 +214,7 @@ def test_the_commands_show_each_derived_value_and_why(kit):
         "train.learning_rate",
     }
     assert derived.keys() == keys | {"lora.alpha"} and all(each["why"] for each in derived.values())
-    assert planning.plan(bare(kit, rows(40))).to_json()["derived"] == derived
+    assert planner.plan(bare(kit, rows(40))).to_json()["derived"] == derived
     for command in ("data", "plan"):
         shown = " ".join(orch(command, path).stdout.split())
         assert all(key in shown and each["why"] in shown for key, each in derived.items())

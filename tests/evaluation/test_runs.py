@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator.manage.evaluating import RunEvaluation
 from orchestrator.runs.folders import checksums_match
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.data import fake_hub
 from tests.serving import served

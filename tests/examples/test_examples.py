@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.store import open_store
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.support import orch, orch_json
 

@@ -6,11 +6,12 @@ import threading
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.launch import checks, prepare_launch
+from orchestrator.launch import checks
 from orchestrator.launch.checks import examine
+from orchestrator.launch.draft import prepare_launch
 from orchestrator.providers.base import Accounts
-from orchestrator.providers.skypilot import SkyPilotProvider
-from orchestrator.recipe import load_recipe
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.recipe.load import load_recipe
 from tests import s3
 from tests.data.fake_hub import serving
 from tests.support import orch, orch_json
@@ -29,7 +30,7 @@ def failures(findings):
 
 
 def test_a_good_set_up_passes_and_leaves_nothing_in_the_bucket(tiny_recipe, s3_url, accounts, monkeypatch):
-    from orchestrator.runs.store import open_store
+    from orchestrator.runs.store.open import open_store
 
     s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setattr(checks.shutil, "which", lambda tool: f"/bin/{tool}")

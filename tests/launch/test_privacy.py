@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator.home import cache_dir
-from orchestrator.launch import create_run, prepare_launch
-from orchestrator.recipe import load_recipe
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
 from tests.cli.script import ScriptRun
 
 

@@ -10,10 +10,12 @@ import yaml
 
 from orchestrator.errors import InputError
 from orchestrator.providers.secrets import named_by
-from orchestrator.recipe import Recipe, load_recipe, override
 from orchestrator.recipe.keys import differences
+from orchestrator.recipe.load import load_recipe, override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import job_env
-from orchestrator.runs.records import RunSpec, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.messages import RunSpec
 from orchestrator.scaffold.importing.importer import import_recipe
 from orchestrator.sweep.draft import SweepRequest, prepare_sweep
 from tests.samples import GITHUB_TOKEN, HUB_TOKEN

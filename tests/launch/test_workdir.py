@@ -4,11 +4,12 @@ import subprocess
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.launch import prepare_launch, workdir
-from orchestrator.launch.draft import Draft, placed
-from orchestrator.recipe import Recipe, load_recipe
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import open_store
+from orchestrator.launch import workdir
+from orchestrator.launch.draft import Draft, placed, prepare_launch
+from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.open import open_store
 from tests.samples import HUB_TOKEN, PRIVATE_KEY
 
 

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator.errors import InputError
 from orchestrator.lineage.resolve import resolved
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.folders import put_folder
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests import s3
 from tests.support import orch, orch_json

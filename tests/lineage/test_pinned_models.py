@@ -7,12 +7,13 @@ import pytest
 
 from orchestrator import bucket_models, hub
 from orchestrator.errors import OrchError
-from orchestrator.launch import prepare_launch
+from orchestrator.launch.draft import prepare_launch
 from orchestrator.lineage.results import check_local_base_unchanged
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.folders import put_folder
-from orchestrator.runs.records import RunSpec, find_spec, write_spec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.open import open_store
 from tests.manage.commands import STORES, old_store
 
 BESIDE = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")

@@ -6,16 +6,19 @@ import shutil
 import pytest
 
 from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import create_run, prepare_launch, resume_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
 from orchestrator.launch.inference import Errand
+from orchestrator.launch.resume import resume_run
 from orchestrator.lineage import dependants
 from orchestrator.manage.cleanup import delete_run, delete_sweep
 from orchestrator.manage.evaluating import RunEvaluation
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.journal import is_run
-from orchestrator.runs.records import codec, find_spec, write_spec
-from orchestrator.runs.store import open_store
-from orchestrator.supervisor import cancel
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.runs.store.open import open_store
+from orchestrator.supervisor.control import cancel
 from orchestrator.sweep.records import SweepKeys
 from tests.manage.commands import STORES, answering, old_store, small_disk
 from tests.support import orch, orch_json

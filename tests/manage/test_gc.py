@@ -9,9 +9,9 @@ import pytest
 
 from orchestrator.home import cache_dir
 from orchestrator.runs.books.journal import load_state
-from orchestrator.runs.records import find_heartbeat
-from orchestrator.runs.store import open_store
-from orchestrator.supervisor import request_cancel
+from orchestrator.runs.records.messages import find_heartbeat
+from orchestrator.runs.store.open import open_store
+from orchestrator.supervisor.control import request_cancel
 from tests import s3
 from tests.cli.script import ScriptRun
 from tests.manage.commands import answering, old_store, small_disk

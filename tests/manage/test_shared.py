@@ -11,14 +11,15 @@ import pytest
 from orchestrator.data import repair
 from orchestrator.errors import OrchError
 from orchestrator.home import cache_dir
-from orchestrator.launch import create_run, prepare_launch, resume_run
-from orchestrator.launch.create import upload
+from orchestrator.launch.create import create_run, upload
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.resume import resume_run
 from orchestrator.manage.cleanup import delete_run
 from orchestrator.manage.garbage import collect, find_garbage
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.journal import load_state
 from orchestrator.runs.books.status import list_statuses
-from orchestrator.runs.store import FolderStore
+from orchestrator.runs.store.folder import FolderStore
 from orchestrator.units import size
 from tests.cli.script import ScriptRun
 from tests.support import orch, orch_json, wait_until

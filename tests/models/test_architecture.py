@@ -1,8 +1,8 @@
 import pytest
 
 from orchestrator.errors import InputError
+from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
-from orchestrator.planning import builtin_config
 
 LLAMA = builtin_config("meta-llama/Llama-2-7b-hf")
 

@@ -2,8 +2,8 @@
 
 import json
 
-from orchestrator import planning
-from orchestrator.recipe import load_recipe
+from orchestrator.planning import planner
+from orchestrator.recipe.load import load_recipe
 
 HEADER = "provider,region,instance_type,gpu,gpu_count,vcpus,ram_gib,on_demand_usd_h,spot_usd_h"
 LLAMA = {
@@ -27,4 +27,4 @@ def write(folder, rows, settings=LLAMA):
 
 def plan(folder, rows, *sets, settings=LLAMA, **options):
     recipe, prices = write(folder, rows, settings)
-    return planning.plan(load_recipe(recipe, sets), prices=prices, **options)
+    return planner.plan(load_recipe(recipe, sets), prices=prices, **options)

@@ -11,8 +11,8 @@ from orchestrator.planning.history.experience import Experience
 from orchestrator.planning.market.transfer import Site
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.rates import disks, spot
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.records import RunSpec
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.records.messages import RunSpec
 from tests.planning.kit import COMMAND, plan, row, write
 from tests.support import orch
 

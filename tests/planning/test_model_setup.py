@@ -3,9 +3,9 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from orchestrator.errors import InputError
-from orchestrator.launch import prepare_launch
+from orchestrator.launch.draft import prepare_launch
 from orchestrator.models.families import FAMILIES
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from tests.conformance.checkpoints import write_checkpoint
 from tests.tiny import write_tiny_recipe
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import planning
 from orchestrator.defaults.training import settle
 from orchestrator.errors import InputError, OrchError
+from orchestrator.models.builtin import builtin_config
+from orchestrator.planning import planner
 from orchestrator.planning.guidance.explain import explain
 from orchestrator.planning.history.experience import Experience, boots
 from orchestrator.planning.history.measurements import Measurement, save_measurement
@@ -19,10 +20,14 @@ from orchestrator.planning.planner import MAX_CANDIDATES
 from orchestrator.policy.deadline.live import likely_saving_usd
 from orchestrator.policy.market import reason
 from orchestrator.providers.skypilot import accounts, catalog
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.journal import load_state
-from orchestrator.runs.records import Attempt, DataInfo, Heartbeat, Offer, RunKeys, RunState, codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import DataInfo, Heartbeat
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Attempt, RunState
+from orchestrator.runs.store.open import open_store
 from tests.planning.kit import COMMAND, LLAMA, plan, row, write
 from tests.report import made_up
 
@@ -390,7 +395,7 @@ class TestInputs:
 
     def test_epochs_count_the_data_that_is_at_hand(self, tmp_path, tiny_recipe):
         prices = write(tmp_path, [row("L4", 1)])[1]
-        once, thrice = (planning.plan(load_recipe(tiny_recipe, [f"train.epochs={n}"]), prices=prices) for n in (1, 3))
+        once, thrice = (planner.plan(load_recipe(tiny_recipe, [f"train.epochs={n}"]), prices=prices) for n in (1, 3))
         assert once.job.steps == -(-once.job.data.sequences // 4)
         assert thrice.job.steps > 2 * once.job.steps
         assert not once.notes
@@ -420,16 +425,14 @@ class TestInputs:
             plan(tmp_path, [row("L4", 1)], f"model={tmp_path / 'model'}")
 
     def test_an_unfamiliar_architecture_is_announced(self, tmp_path):
-        (tmp_path / "config.json").write_text(
-            json.dumps(planning.builtin_config(LLAMA["model"]) | {"model_type": "arcee"})
-        )
+        (tmp_path / "config.json").write_text(json.dumps(builtin_config(LLAMA["model"]) | {"model_type": "arcee"}))
         assert "no exact formula for arcee" in plan(tmp_path, [row("L40S", 1)], f"model={tmp_path}").notes[0]
 
 
 class TestPrices:
     @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
     def test_shipped_recipes_plan_with_no_account_within_their_budgets(self, path):
-        result = planning.plan(load_recipe(path))
+        result = planner.plan(load_recipe(path))
         assert result.options, result.problem
         assert result.reference
         assert "nothing is rented at them" in result.notes[0]
@@ -437,7 +440,7 @@ class TestPrices:
     def test_nothing_is_rented_without_an_account(self, tmp_path, monkeypatch):
         recipe = load_recipe(write(tmp_path, [])[0])
         with pytest.raises(OrchError, match="No cloud provider is set up"):
-            planning.plan(recipe, to_rent=True)
+            planner.plan(recipe, to_rent=True)
         set_up(monkeypatch, "lambda")
         result = plan(tmp_path, [row("L40S", 0.1), row("A100", 2, provider="lambda")], to_rent=True)
         assert [option.offer.provider for option in result.candidates] == ["lambda"]
@@ -449,9 +452,9 @@ class TestPrices:
         )
         set_up(monkeypatch, "aws", "gcp")
         monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.PriceList([offer], ["gcp is missing"]))
-        result = planning.plan(recipe, to_rent=True)
+        result = planner.plan(recipe, to_rent=True)
         assert (result.options[0].offer.key, result.notes) == (offer.key, ["gcp is missing"])
         monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.PriceList([], ["gcp is missing"]))
-        assert planning.plan(recipe).reference
+        assert planner.plan(recipe).reference
         with pytest.raises(OrchError, match="gcp is missing"):
-            planning.plan(recipe, to_rent=True)
+            planner.plan(recipe, to_rent=True)

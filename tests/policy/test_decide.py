@@ -8,7 +8,10 @@ from orchestrator.policy import shapes
 from orchestrator.policy.actions import Conclude, End, Extend, Finish, Launch, Probe, Release, Stop, Wait
 from orchestrator.policy.decide import decide
 from orchestrator.policy.situation import Signs
-from orchestrator.runs.records import Cancel, Event, Outcome, Presence, Shape
+from orchestrator.runs.records.machines import Presence
+from orchestrator.runs.records.messages import Cancel, Outcome
+from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import (
     BIG,
     NOW,

@@ -6,7 +6,9 @@ from orchestrator.groups.runner import estimate_usd, share_usd
 from orchestrator.policy import shapes
 from orchestrator.policy.actions import Conclude, Launch, Release, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.runs.records import Cancel, Event, Lodging, Outcome, Traits
+from orchestrator.runs.records.messages import Cancel, Outcome
+from orchestrator.runs.records.options import Lodging, Traits
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, ON_DEMAND, SPOT, attempt, beat, option, refused, situation, spec, state
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from orchestrator.policy.actions import Conclude, Extend, Launch, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.runs.records import Event, Refused, Scope
+from orchestrator.runs.records.refusals import Refused, Scope
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, attempt, beat, option, refused, situation, spec, state
 
 EAST, EAST_2, EAST_3 = (option(region="east", zone=f"east-{n}", price=1 + n / 100) for n in range(3))

@@ -4,7 +4,9 @@ import pytest
 
 from orchestrator.policy.actions import Conclude, Launch, Release
 from orchestrator.policy.decide import decide
-from orchestrator.runs.records import THIS_COMPUTER, Event, Fallback, Outcome, Shape
+from orchestrator.runs.records.messages import Outcome
+from orchestrator.runs.records.options import THIS_COMPUTER, Fallback, Shape
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import BIG, NOW, SPOT, attempt, beat, option, situation, spec
 
 ZERO2, ZERO3 = (Shape(micro_batch_size=1, activation_checkpointing=True, zero_stage=stage) for stage in (2, 3))

@@ -17,8 +17,8 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.hosts import connection, guest
 from orchestrator.providers.hosts.offers import offers_at
 from orchestrator.providers.registry import with_provider
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.store import open_store
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.store.open import open_store
 from tests import fake_gpus, s3
 from tests.cli.script import ScriptRun
 from tests.fake_gpus import gpu

@@ -10,8 +10,8 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.providers.local import passed_on
 from orchestrator.providers.secrets import named_by
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import RunSpec
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import RunSpec
 from tests.data import fake_hub
 from tests.support import orch
 

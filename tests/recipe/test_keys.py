@@ -1,9 +1,9 @@
 import pytest
 
 from orchestrator.planning.history.measurements import _folder
-from orchestrator.recipe import Recipe
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import SETTINGS, affects, differences, values_affecting
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, SPEED, WEIGHTS, Affects
 
 

@@ -16,7 +16,7 @@ import typer
 from pydantic import BaseModel
 
 from orchestrator.cli.app import app
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from tests.replay.test_simulate import write as write_traces
 from tests.support import orch_json
 from tests.tiny import write_tiny_model, write_tiny_recipe

@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import Attempt, AttemptKeys, Event, RunKeys, codec
-from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import Heartbeat, RunSpec
 from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.runs.streams.chunks import StreamWriter
 from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.sweep.records import Sweep, SweepKeys, Trial

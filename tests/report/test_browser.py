@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.report import write_report
-from orchestrator.runs.store import open_store
+from orchestrator.report.page import write_report
+from orchestrator.runs.store.open import open_store
 from tests.report.chromium import chromium
 from tests.report.made_up import write_run, write_sweep
 

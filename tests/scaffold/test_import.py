@@ -9,8 +9,8 @@ import yaml
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.errors import InputError
-from orchestrator.recipe import load_recipe
 from orchestrator.recipe.keys import value_of
+from orchestrator.recipe.load import load_recipe
 from orchestrator.scaffold.importing.importer import import_recipe
 from tests.support import orch
 

@@ -13,8 +13,10 @@ import pytest
 import yaml
 
 from orchestrator.errors import InputError
-from orchestrator.recipe import load_recipe
-from orchestrator.scaffold import copy_shipped, recipe_schema, shipped_recipes, write_starter
+from orchestrator.recipe.load import load_recipe
+from orchestrator.scaffold.json_schema import recipe_schema
+from orchestrator.scaffold.shipped import copy_shipped, shipped_recipes
+from orchestrator.scaffold.starter import write_starter
 from tests.support import orch
 
 ROOT = Path(__file__).parents[2]

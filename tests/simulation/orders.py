@@ -7,8 +7,10 @@ import itertools
 import sys
 from multiprocessing import Pool
 
-from orchestrator.runs.records import Outcome, RunKeys, write_spec
-from orchestrator.supervisor import request_cancel
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Outcome
+from orchestrator.supervisor.control import request_cancel
 from tests.simulation.cloud import FAULTS
 from tests.simulation.scenario import Scenario, make_spec
 from tests.simulation.world import START, Killed

@@ -3,8 +3,8 @@
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal, load_state
 from orchestrator.runs.books.lease import Lease, Supervised
-from orchestrator.runs.records import RunDeleted
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.records.identity import RunDeleted
+from orchestrator.runs.store.base import StoreError
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import wrong_clock_s
 from tests.simulation.store import MemoryStore, WorldClock

@@ -15,9 +15,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator import supervisor
-from orchestrator.launch import create_run, prepare_launch
-from orchestrator.recipe import load_recipe
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
+from orchestrator.supervisor.control import request_cancel, supervise
 from tests.support import orch
 from tests.tiny import write_tiny_recipe
 
@@ -36,9 +37,9 @@ def train(recipe, name, *sets, kills=(), usd_per_hour=0.0):
 
     def cancel_after_kills(status, news):
         if kills and len(status.state.attempts) > len(kills) and not status.state.verdict:
-            supervisor.request_cancel(draft.store, name, save=False)
+            request_cancel(draft.store, name, save=False)
 
-    supervisor.supervise(draft.store, name, observer=cancel_after_kills)
+    supervise(draft.store, name, observer=cancel_after_kills)
 
 
 def write(target, scratch):

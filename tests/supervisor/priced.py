@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from orchestrator.launch import create_run, prepare_launch
-from orchestrator.recipe import load_recipe
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe
 
 USD_PER_S = 0.01
 

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.launch import resume_run
+from orchestrator.launch.resume import resume_run
 from orchestrator.manage.cleanup import check_deletable, delete_run
 from orchestrator.manage.garbage import find_garbage
 from orchestrator.runs.books.status import list_statuses, read_status
-from orchestrator.runs.records import Event
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
-from orchestrator.supervisor import cancel, hand_over, strays, supervise
+from orchestrator.supervisor import strays
+from orchestrator.supervisor.control import cancel, hand_over, supervise
 from tests.cli.script import ScriptRun
 from tests.policy.cases import SPOT, attempt
 from tests.runs.books.test_journal import write_run

@@ -4,8 +4,9 @@ import pytest
 
 from orchestrator.errors import OrchError
 from orchestrator.providers.skypilot import availability, catalog
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Offer, Option, RunSpec
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Option
 from orchestrator.supervisor.detach import supervisor_offers
 
 SMALL = [

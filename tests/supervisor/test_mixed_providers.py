@@ -5,14 +5,16 @@ import json
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.launch import create_run, prepare_launch, resume_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.resume import resume_run
 from orchestrator.providers import registry
 from orchestrator.providers.base import Accounts, PriceList
 from orchestrator.providers.local import LocalProvider
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records import RENTED, Offer
-from orchestrator.supervisor import supervise
+from orchestrator.runs.records.options import RENTED, Offer
+from orchestrator.supervisor.control import supervise
 from tests import s3
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,9 @@ import pytest
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import ledger, write_spec
+from orchestrator.runs.records import ledger
 from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.records.identity import write_spec
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import Cloud
 from tests.simulation.market import Market

@@ -8,7 +8,9 @@ import pytest
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease, Supervised
-from orchestrator.runs.records import AttemptKeys, Pace, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.machines import Pace
 from orchestrator.supervisor.fleet import Fleet
 from orchestrator.supervisor.watch import Watch
 from tests.policy.cases import SPOT, attempt, beat

@@ -8,8 +8,7 @@ import pytest
 from orchestrator.policy import choice
 from orchestrator.providers.base import LaunchError
 from orchestrator.providers.local import LocalProvider
-from orchestrator.supervisor import supervise
-from orchestrator.supervisor.control import attend
+from orchestrator.supervisor.control import attend, supervise
 from tests.supervisor.priced import create_priced
 from tests.support import orch, orch_json
 

@@ -6,9 +6,13 @@ from orchestrator import api
 from orchestrator.errors import OrchError, OrchWarning
 from orchestrator.manage.garbage import collect, find_garbage
 from orchestrator.providers.base import ProviderError
-from orchestrator.runs.records import Machine, Offer, RunKeys, codec
-from orchestrator.runs.store import open_store
-from orchestrator.supervisor import cancel, strays
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.store.open import open_store
+from orchestrator.supervisor import strays
+from orchestrator.supervisor.control import cancel
 from tests.policy.cases import spec
 
 

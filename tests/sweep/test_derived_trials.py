@@ -2,8 +2,8 @@
 
 import json
 
-from orchestrator.launch import prepare_launch
-from orchestrator.recipe import load_recipe, override
+from orchestrator.launch.draft import prepare_launch
+from orchestrator.recipe.load import load_recipe, override
 from orchestrator.sweep.draft import SweepRequest, as_begun, continued, prepare_sweep
 from orchestrator.sweep.promote import winning_recipe
 from orchestrator.sweep.records import Sweep

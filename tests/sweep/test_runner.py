@@ -10,16 +10,19 @@ import pytest
 from orchestrator.background import in_background
 from orchestrator.cli import sweeping as command
 from orchestrator.errors import InputError
-from orchestrator.launch import Draft, create_run
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import Draft
 from orchestrator.manage.cleanup import delete_sweep
 from orchestrator.providers.base import Launched
 from orchestrator.runs.books.journal import load_spec, load_state
-from orchestrator.runs.records import Heartbeat, Orders, Outcome, Pace, Presence, RunKeys, codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.machines import Pace, Presence
+from orchestrator.runs.records.messages import Heartbeat, Orders, Outcome
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter
-from orchestrator.sweep import load_trials
 from orchestrator.sweep.draft import SweepRequest, continued
-from orchestrator.sweep.results import unfinished_specs
+from orchestrator.sweep.results import load_trials, unfinished_specs
 from orchestrator.sweep.runner import cancel_sweep, run_sweep
 from tests.policy.cases import SPOT, attempt
 from tests.runs.books.test_journal import write_run

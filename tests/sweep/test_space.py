@@ -5,7 +5,8 @@ import json
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.recipe import Recipe, load_recipe, override
+from orchestrator.recipe.load import load_recipe, override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.sweep import space
 from orchestrator.sweep.results import is_losing
 from tests.support import orch

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.defaults.training import unsettled
 from orchestrator.providers.registry import with_provider
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.journal import load_spec, load_state
 from orchestrator.runs.records import layout
 from orchestrator.sweep.draft import SweepRequest

@@ -1,10 +1,10 @@
 import pytest
 
 from orchestrator.errors import OrchError
-from orchestrator.recipe import Recipe
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import StoreDenied
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import StoreDenied
 from orchestrator.runs.store.folder import FolderStore
 from trainers import uploader
 from trainers.uploader import Staged, Uploader

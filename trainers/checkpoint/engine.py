@@ -12,7 +12,7 @@ from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.store.base import Store, StoreError
 from trainers.checkpoint.buffer import Buffer, cores_per_rank
 from trainers.checkpoint.compression import Gauge
 from trainers.checkpoint.pace import SavePace

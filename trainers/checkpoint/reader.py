@@ -19,7 +19,7 @@ from orchestrator.runs.checkpoints.integrity import read_file, read_twice
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, first_gap, index_name
 from trainers.checkpoint.planes import decode

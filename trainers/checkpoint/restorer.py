@@ -13,7 +13,7 @@ from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
 from orchestrator.runs.checkpoints.recovery import Recovery
 from orchestrator.runs.records import codec
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from trainers.checkpoint.reader import Reader, dtype_of
 from trainers.checkpoint.spans import Span, own_spans, replicated_shares
 from trainers.checkpoint.state import Piece, Restored, Saved, State

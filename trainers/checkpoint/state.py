@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints import Manifest
+from orchestrator.runs.checkpoints.manifest import Manifest
 from trainers.checkpoint.index import Kind, TensorInfo
 
 

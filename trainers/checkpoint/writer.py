@@ -14,7 +14,7 @@ from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.manifest import File, Manifest, Place
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Value
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from trainers.checkpoint.compression import Gauge
 from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
 from trainers.checkpoint.planes import Bytes, Compressor

@@ -12,8 +12,7 @@ from tokenizers import Tokenizer
 from orchestrator.data.reader import Packed
 from orchestrator.models.config import read_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Precision
+from orchestrator.recipe.schema import Precision, Recipe
 from trainers.train.base import Base
 from trainers.train.hardware import DTYPES
 

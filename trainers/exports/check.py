@@ -20,7 +20,7 @@ from orchestrator.errors import OrchError
 from orchestrator.models.config import quantisation, read_config
 from orchestrator.models.footprint import CHECKED_BYTES
 from orchestrator.models.parts import layer_number
-from orchestrator.runs.records import USUAL_SETUP
+from orchestrator.runs.records.messages import USUAL_SETUP
 from trainers.exports.blueprint import Origin
 from trainers.exports.merge import give_adapter, grown_to
 from trainers.exports.rounding import Rounding

@@ -16,12 +16,13 @@ from orchestrator.lineage.dependants import Dependency, parent_of
 from orchestrator.lineage.results import check_bucket_base_unchanged, check_local_base_unchanged, find_result, is_result
 from orchestrator.models.config import parse_settings, read_config
 from orchestrator.recipe.values import named_run
-from orchestrator.runs.checkpoints import Manifest
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint
+from orchestrator.runs.checkpoints.manifest import Manifest
 from orchestrator.runs.folders import CHECKSUMS, checksums_match, folder_bytes, get_folder
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store, open_store
-from trainers.checkpoint import read_extra, read_tensors
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
+from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.copies import filled_once
 from trainers.exports.blueprint import Blueprint, Origin
 from trainers.exports.folder import needs_base, write_checked

@@ -14,7 +14,9 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator.errors import InputError
-from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.checkpoints.manifest import Manifest
+from orchestrator.runs.checkpoints.own_files import restore_folder
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.locate import StoreName
 from trainers.ranks import Ranks

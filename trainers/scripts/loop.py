@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Self, SupportsFloat
 
 from orchestrator.errors import InputError
-from orchestrator.runs.checkpoints import Manifest
+from orchestrator.runs.checkpoints.manifest import Manifest
 from orchestrator.runs.locate import StoreName
 from orchestrator.runs.records import codec
 from trainers.ranks import Ranks

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from orchestrator.errors import InputError, OrchError
-from trainers.checkpoint import Piece, Restored, Saved, State
+from trainers.checkpoint.state import Piece, Restored, Saved, State
 from trainers.ranks import Ranks
 from trainers.scripts import trees
 

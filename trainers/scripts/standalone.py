@@ -20,12 +20,13 @@ from orchestrator.recipe.schema import Checkpoint, Recipe
 from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.intervals import has_interval
 from orchestrator.runs.locate import StoreName, remember_store, store_url
-from orchestrator.runs.records import AttemptKeys, RunKeys, codec, write_spec
-from orchestrator.runs.records.identity import find_spec
-from orchestrator.runs.records.layout import attempt_id, attempt_number
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id, attempt_number
 from orchestrator.runs.records.messages import AttemptSpec, RunSpec
 from orchestrator.runs.records.options import LOCAL, Offer, Option
-from orchestrator.runs.store import Store, StoreError, open_store
+from orchestrator.runs.store.base import Store, StoreError
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter
 from trainers.ranks import Ranks, distributed
 from trainers.session.link import LINK_VARIABLE, Assignment, FileLink, Link, Report

@@ -6,8 +6,8 @@ import traceback
 
 from orchestrator.errors import OrchError
 from orchestrator.hub import HubUnreachable
-from orchestrator.runs.records import Cause, Outcome
-from orchestrator.runs.store import Missing, StoreError
+from orchestrator.runs.records.messages import Cause, Outcome
+from orchestrator.runs.store.base import Missing, StoreError
 
 _MAX_MESSAGE_CHARS, _MAX_LINE_CHARS = 6000, 2000
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from orchestrator.recipe.schema import Checkpoint
 from orchestrator.runs import intervals
-from orchestrator.runs.records import StopReason
+from orchestrator.runs.records.messages import StopReason
 from trainers.ranks import Ranks
 from trainers.session.link import Control
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from orchestrator.background import start_thread
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.store.base import StoreError
 from trainers.session.failures import encodable, waiting_warning
 from trainers.session.link import Link, Report
 from trainers.session.saver import Saver

@@ -18,12 +18,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import OrchError
 from orchestrator.runs import intervals
-from orchestrator.runs.checkpoints import Manifest
 from orchestrator.runs.checkpoints.catalog import choose_checkpoint, list_checkpoints
+from orchestrator.runs.checkpoints.manifest import Manifest
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.outputs import put_output
-from orchestrator.runs.records import AttemptKeys, Outcome, Phase, Shape, StopReason
-from orchestrator.runs.store import Store, StoreError, open_store
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.messages import Outcome, Phase, StopReason
+from orchestrator.runs.records.options import Shape
+from orchestrator.runs.store.base import Store, StoreError
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.patience import PatientStore
 from trainers.copies import Copies, StoreWithCopies, download_cache
 from trainers.fence import Fence, FencedStore
@@ -37,7 +40,8 @@ from trainers.session.saver import Saver
 from trainers.session.usage import RankUsage
 
 if TYPE_CHECKING:
-    from trainers.checkpoint import Checkpointer, Restored
+    from trainers.checkpoint.engine import Checkpointer
+    from trainers.checkpoint.state import Restored
 
 _SAVE_PATIENCE_S = 60.0  # For one request of a save.
 
@@ -80,8 +84,8 @@ class Session:
 
     @cached_property
     def checkpointer(self) -> "Checkpointer":
-        from trainers.checkpoint import Checkpointer
         from trainers.checkpoint.compression import egress_s_per_gb
+        from trainers.checkpoint.engine import Checkpointer
 
         rules, copies = self.spec.recipe.checkpoint, Copies(self.scratch)
         return Checkpointer(

@@ -1,5 +1,1 @@
 """Show a run in TensorBoard and Weights & Biases as one series, however many attempts it took."""
-
-from trainers.trackers.feed import Trackers
-
-__all__ = ["Trackers"]

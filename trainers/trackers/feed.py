@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from orchestrator.background import start_thread
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.patience import patiently
 from orchestrator.runs.streams.metrics import read_steps
 

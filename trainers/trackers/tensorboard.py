@@ -11,8 +11,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from orchestrator.runs.records import RunKeys, RunSpec
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.runs.store.patience import patiently
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")

@@ -9,8 +9,9 @@ from typing import Any, cast
 import wandb
 
 from orchestrator.recipe.secrets import without_secrets
-from orchestrator.runs.records import RunKeys, RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.patience import patiently
 
 _PATIENCE_S = 300.0

@@ -18,8 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from orchestrator.errors import OrchError
 from orchestrator.lineage.adapters import WEIGHTS as ADAPTER_WEIGHTS
 from orchestrator.models.parts import is_attention
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Lora
+from orchestrator.recipe.schema import Lora, Recipe
 from trainers.train.anatomy import expert_weights, tied_modules, tower_test
 from trainers.train.base import Base
 from trainers.train.rows import ROWS, add_rows, rows_in_adapter

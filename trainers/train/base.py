@@ -24,9 +24,8 @@ from orchestrator.models.download import download_model
 from orchestrator.models.shrink import shrink
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.models.weights import WeightFiles
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Precision
-from orchestrator.runs.records import USUAL_SETUP, ModelSetup
+from orchestrator.recipe.schema import Precision, Recipe
+from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
 from trainers.train.kernels import route_kernels
 
 CPU = torch.device("cpu")

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 
 import torch
 
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.checkup import Check
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.options import Shape
 from trainers.train.base import CPU, Base
 from trainers.train.hardware import Hardware, resolve_shape
 from trainers.train.rig import Rig, random_batch

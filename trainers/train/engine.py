@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
-from trainers.checkpoint import Piece
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
+from trainers.checkpoint.state import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
 from trainers.train.loss import NextTokenLoss

@@ -10,8 +10,8 @@ from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.reader import Packed, PackedData
 from orchestrator.errors import OrchError
 from orchestrator.models.config import Settings, longest_input
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import USUAL_SETUP, ModelSetup
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
 from trainers.train.batches import unpack
 
 

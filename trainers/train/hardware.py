@@ -12,9 +12,9 @@ from accelerate.utils import check_cuda_p2p_ib_support
 from numpy.typing import NDArray
 
 from orchestrator.errors import OrchError
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import Precision
-from orchestrator.runs.records import USUAL_SETUP, ModelSetup, Shape
+from orchestrator.recipe.schema import Precision, Recipe
+from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.options import Shape
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,

@@ -11,12 +11,11 @@ import transformers
 from orchestrator.data.reader import PackedData
 from orchestrator.errors import OrchError
 from orchestrator.models.download import download_model, patiently, received_bytes
-from orchestrator.recipe import Recipe
-from orchestrator.runs.checkpoints import latest_step
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.checkpoints.catalog import latest_step
 from orchestrator.runs.folders import folder_bytes
-from orchestrator.runs.records import Shape
-from trainers.checkpoint import Piece, State
-from trainers.checkpoint.state import Saved
+from orchestrator.runs.records.options import Shape
+from trainers.checkpoint.state import Piece, Saved, State
 from trainers.exports.blueprint import Blueprint, Origin
 from trainers.exports.run_folders import RunFolders
 from trainers.session.session import Session

@@ -15,7 +15,8 @@ from orchestrator.background import in_background
 from orchestrator.data.reader import Packed
 from orchestrator.errors import OrchError
 from orchestrator.runs import checkup
-from trainers.checkpoint import State, read_tensors
+from trainers.checkpoint.reader import read_tensors
+from trainers.checkpoint.state import State
 from trainers.exports.folder import write_checked
 from trainers.session.pacing import AfterStep
 from trainers.session.session import Session

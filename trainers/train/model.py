@@ -8,8 +8,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orchestrator.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, can_pack, quantisation
 from orchestrator.models.parts import names_tables
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from trainers.train.adapters import add_adapters, exported_name, start_as_saved
 from trainers.train.anatomy import tower_test
 from trainers.train.attention import PACKED_ATTENTION, flash_problem

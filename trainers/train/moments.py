@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from trainers.checkpoint import Piece
 from trainers.checkpoint.index import Kind, TensorInfo
+from trainers.checkpoint.state import Piece
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Groups = list[dict[str, Any]]

@@ -16,8 +16,8 @@ import torch
 
 from orchestrator.errors import OrchError
 from orchestrator.models.footprint import MOMENT_BLOCK
-from trainers.checkpoint import Piece
 from trainers.checkpoint.index import TensorInfo
+from trainers.checkpoint.state import Piece
 from trainers.train.moments import MOMENTS, Groups, Moments, Share
 
 _SMALLEST = 4096  # Smaller parameters, such as norms, keep fp32 moments.

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import torch
 
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from trainers.train.anatomy import whole_shape
 from trainers.train.moments import Moments, WideMoments
 from trainers.train.narrow_moments import NarrowMoments

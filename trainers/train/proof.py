@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.background import in_background
-from orchestrator.runs.records import Option
+from orchestrator.runs.records.options import Option
 from trainers.session.failures import BadHost
 from trainers.train.hardware import Hardware
 from trainers.worker.host import owes_gpus

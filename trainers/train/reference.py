@@ -13,8 +13,8 @@ from orchestrator.background import in_parallel
 from orchestrator.data.reader import Packed
 from orchestrator.data.shards import digest
 from orchestrator.errors import OrchError
-from orchestrator.runs.records import RunKeys
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Store
 from trainers.session.session import Session
 from trainers.train.batches import Dealer
 from trainers.train.engine import Engine

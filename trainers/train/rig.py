@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from orchestrator.data.reader import Packed
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from trainers.train.base import Base
 from trainers.train.batches import Dealer
 from trainers.train.engine import Counters

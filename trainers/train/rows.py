@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import embedding, linear
 
 from orchestrator.models.parts import names_tables
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from trainers.train.anatomy import unwrapped
 from trainers.train.base import Base
 

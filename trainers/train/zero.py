@@ -21,8 +21,8 @@ from transformers.initialization import guard_torch_init_functions
 
 from orchestrator.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.anatomy import whole_shape
 from trainers.train.batches import MicroBatch

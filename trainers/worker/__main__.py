@@ -10,9 +10,10 @@ from pathlib import Path
 
 from orchestrator.errors import OrchError
 from orchestrator.recipe.schema import Checkpoint
-from orchestrator.runs.records import AttemptKeys, RunDeleted, find_attempt_spec, find_spec
-from orchestrator.runs.records.identity import may_be_same
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_same
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.messages import find_attempt_spec
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.patience import patiently
 from trainers.fence import Fence, FencedStore
 from trainers.worker import settings, store_keys

@@ -19,11 +19,11 @@ from orchestrator.data.reader import PackedData
 from orchestrator.errors import OrchError
 from orchestrator.models.download import download_model
 from orchestrator.recipe.secrets import job_env
-from orchestrator.runs.checkpoints import latest_step
+from orchestrator.runs.checkpoints.catalog import latest_step
 from orchestrator.runs.checkpoints.manifest import File, Manifest
 from orchestrator.runs.checkpoints.recovery import Recovery
-from orchestrator.runs.store import open_store
 from orchestrator.runs.store.access import describe
+from orchestrator.runs.store.open import open_store
 from trainers.copies import Copies, download_cache
 from trainers.worker import kept_weights
 from trainers.worker.__main__ import arguments, read_context

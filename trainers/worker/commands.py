@@ -15,7 +15,7 @@ from packaging.version import Version
 
 from orchestrator import container
 from orchestrator.recipe.secrets import is_withheld, job_env, with_secrets
-from orchestrator.runs.records import AttemptSpec, RunSpec
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
 from trainers.session import startup
 from trainers.session.link import LINK_VARIABLE
 from trainers.worker.nodes import Nodes

@@ -1,7 +1,8 @@
 """How long a job can go on under a provider's notice and still commit its last step. Pure."""
 
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Heartbeat, Option
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.options import Option
 from trainers.worker.allowance import expected_save_s, lead_s
 
 _SLACK_S = 15.0  # A notice gives its time roughly, and the outcome must be stored too.

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.runs.records import Outcome, OutcomeKind, StopReason
+from orchestrator.runs.records.messages import Outcome, OutcomeKind, StopReason
 from trainers.session.failures import last_lines, sign_in, unexplained
 
 # When one rank or node fails, the rest fail of its absence. The first kind here is the root cause.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from orchestrator.evaluation.records import ORDER_FILE
-from orchestrator.runs.records import RunKeys
+from orchestrator.runs.records.layout import RunKeys
 from trainers.worker import commands
 from trainers.worker.output import Log
 from trainers.worker.preparation import Context

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from orchestrator.runs.records import Heartbeat, Outcome, StopReason
+from orchestrator.runs.records.messages import Heartbeat, Outcome, StopReason
 from trainers.worker.endings import is_failure, root_cause
 from trainers.worker.nodes import Peer
 

@@ -16,8 +16,8 @@ import psutil
 
 from orchestrator.background import start_thread
 from orchestrator.gpus import wrong_gpus
-from orchestrator.runs.records import Offer
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.units import size
 from trainers.worker import driver
 from trainers.worker.fetchers import fetchers, written_bytes

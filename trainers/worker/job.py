@@ -11,7 +11,7 @@ import psutil
 
 from orchestrator.background import start_thread
 from orchestrator.doorway import Doorway
-from orchestrator.runs.records import Outcome, StopReason
+from orchestrator.runs.records.messages import Outcome, StopReason
 from trainers.session.failures import outcome_of
 from trainers.session.link import LINK_VARIABLE, Control, FileLink, Inbox, Report, Tail
 from trainers.worker.commands import Command

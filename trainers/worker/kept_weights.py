@@ -12,9 +12,10 @@ from orchestrator.home import replacing
 from orchestrator.models.download import cache_folder, download_model, download_turn
 from orchestrator.runs.checkpoints.integrity import pass_file
 from orchestrator.runs.checkpoints.manifest import File
-from orchestrator.runs.records import AttemptKeys, Option, codec
-from orchestrator.runs.records.layout import attempt_ids
-from orchestrator.runs.store import Store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, attempt_ids
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.store.base import Store
 
 _INDEX = "orch-index.json"
 _STREAMS = 16

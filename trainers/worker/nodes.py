@@ -8,7 +8,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.runs.records import AttemptKeys, Heartbeat
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.messages import Heartbeat
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 from orchestrator.runs.store.skew import Skew
 from trainers.worker.settings import number_setting
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.runs.folders import folder_bytes, get_folder
-from orchestrator.runs.records import AttemptKeys
+from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import AttemptSpec, Outcome, RunSpec
 from orchestrator.runs.records.options import Traits
 from orchestrator.runs.records.stages import OWN_SETUP
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.patience import PatientStore
 from trainers.copies import filled_once
 from trainers.session.link import Assignment, FileLink

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from orchestrator.runs.records import WARM_UP_STEPS, Heartbeat
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.records.messages import WARM_UP_STEPS, Heartbeat
+from orchestrator.runs.store.base import StoreError
 from trainers.session.failures import encodable, waiting_warning
 from trainers.session.link import Report
 from trainers.worker.stages import StageClock

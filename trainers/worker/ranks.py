@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from orchestrator.runs.records import Outcome
+from orchestrator.runs.records.messages import Outcome
 from trainers.session.link import Report
 from trainers.session.signals import SHOW_STACKS
 from trainers.worker.endings import is_failure

@@ -6,7 +6,7 @@ from contextlib import suppress
 from orchestrator.background import in_background
 from orchestrator.errors import OrchError
 from orchestrator.runs.outputs import put_output
-from orchestrator.runs.records import Outcome
+from orchestrator.runs.records.messages import Outcome
 from trainers.session.failures import outcome_of
 from trainers.worker import kept_weights
 from trainers.worker.job import NodeJob

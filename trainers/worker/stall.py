@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Outcome
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import Outcome
 from trainers.worker.fetchers import fetchers
 from trainers.worker.job import NodeJob
 from trainers.worker.output import Log

@@ -4,7 +4,7 @@ import threading
 import time
 
 from orchestrator.background import start_thread
-from orchestrator.runs.records import SPARE_WAITS_S, Outcome
+from orchestrator.runs.records.messages import SPARE_WAITS_S, Outcome
 from trainers.fence import Fence
 from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from orchestrator.runs.records import Outcome, RunSpec
+from orchestrator.runs.records.messages import Outcome, RunSpec
 from trainers.worker.allowance import Allowance
 
 _LOOK_S = 0.5

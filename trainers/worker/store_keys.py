@@ -8,9 +8,10 @@ from pathlib import Path
 from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
 from orchestrator.home import replace_text
-from orchestrator.runs.records import AttemptKeys, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.store.minted import RENEWED_FILE_VARIABLE, held_keys
 
 _LOOKS_IN_A_LIFETIME, _LONGEST_PAUSE_S, _PREPARATION_PAUSE_S = 40, 60.0, 5.0

@@ -13,12 +13,12 @@ from pathlib import Path
 from orchestrator.background import start_thread
 from orchestrator.errors import OrchError
 from orchestrator.recipe.secrets import redactor_for
-from orchestrator.runs.records import Heartbeat, Orders, Outcome
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.messages import Heartbeat, Orders, Outcome
+from orchestrator.runs.store.base import Store, StoreError
 from orchestrator.runs.store.patience import patiently
 from trainers.session.failures import outcome_of
 from trainers.session.link import rewrite
-from trainers.trackers import Trackers
+from trainers.trackers.feed import Trackers
 from trainers.worker import group, notices, store_keys
 from trainers.worker.allowance import Allowance, allowance, lead_s
 from trainers.worker.channel import Channel

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.errors import InputError, OrchError
-from orchestrator.launch import Draft, create_run, prepare_launch
 from orchestrator.launch.checks import Finding
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import Draft, prepare_launch
 from orchestrator.manage.cleanup import delete_run
 from orchestrator.manage.export import export_run
 from orchestrator.manage.rehearsal import sample
 from orchestrator.manage.rehearsal.stages import Stages
 from orchestrator.providers.registry import traits_of, with_provider, without_hosts
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs import checkup
 from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.supervisor import control

@@ -10,7 +10,8 @@ import safetensors
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from orchestrator.errors import OrchError
-from orchestrator.recipe import Recipe, load_recipe
+from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs import checkup
 
 BUDGET_USD = 1.0

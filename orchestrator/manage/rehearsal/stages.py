@@ -6,7 +6,7 @@ from collections.abc import Callable
 from orchestrator.launch.checks import Finding
 from orchestrator.manage.rehearsal.sample import KILL_AFTER_STEP, STEPS
 from orchestrator.runs.books.status import Status
-from orchestrator.runs.records import RunState
+from orchestrator.runs.records.state import RunState
 from orchestrator.units import usd
 
 

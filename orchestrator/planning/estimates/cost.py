@@ -12,7 +12,7 @@ from orchestrator.planning.performance.memory import disk_gb
 from orchestrator.planning.performance.speed import Cluster
 from orchestrator.rates.disks import with_disk
 from orchestrator.runs import intervals
-from orchestrator.runs.records import Fallback, Offer, Option, Shape
+from orchestrator.runs.records.options import Fallback, Offer, Option, Shape
 from orchestrator.units import HOURS_PER_MONTH
 
 BOOT_S = 300.0  # Provisioning, installing and loading, until this store's own runs show otherwise.

@@ -5,7 +5,7 @@ from orchestrator.evaluation.records import EvalOrder
 from orchestrator.gpus import GPUS
 from orchestrator.planning.job import describe_job
 from orchestrator.planning.performance.evaluation import evaluation_s
-from orchestrator.runs.records import RunSpec
+from orchestrator.runs.records.messages import RunSpec
 
 _LEAST_HOURS = 0.5
 _TYPICAL_GPU = next(gpu for gpu in GPUS if gpu.name == "L40S")

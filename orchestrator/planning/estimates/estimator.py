@@ -19,7 +19,7 @@ from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, leas
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records import Lodging, Offer
+from orchestrator.runs.records.options import Lodging, Offer
 
 _MORE_NODES = (2, 3, 4, 6, 8)
 _PACKAGES_GB = 8  # With CUDA's libraries.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
-from orchestrator.runs.records import Option
+from orchestrator.runs.records.options import Option
 from orchestrator.units import duration, size, usd
 
 BENCH_FROM_HOURS = 50.0

@@ -11,7 +11,7 @@ from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumula
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.planning.result import Plan
 from orchestrator.rates.disks import ordered_gb
-from orchestrator.runs.records import Option
+from orchestrator.runs.records.options import Option
 from orchestrator.units import count, duration, size, usd
 
 Row = tuple[str, str, str]

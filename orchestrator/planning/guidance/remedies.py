@@ -12,8 +12,8 @@ from orchestrator.planning.job import Job, workload
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import Market, in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
-from orchestrator.recipe import override
-from orchestrator.runs.records import Offer
+from orchestrator.recipe.load import override
+from orchestrator.runs.records.options import Offer
 
 _PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
 _SHORTEST_SEQ_LEN = 256

@@ -5,12 +5,15 @@ import json
 from contextlib import suppress
 
 from orchestrator.planning.market.gpus import identify
-from orchestrator.recipe import Recipe
 from orchestrator.recipe.keys import values_affecting
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SCRIPT, SPEED
-from orchestrator.runs.records import Offer, RunSpec, RunState, Shape, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import MEASUREMENTS
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Shape
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.store.base import Missing, Store
 
 Kind = tuple[str, int, int]  # The card, how many in a node, how many nodes.
 

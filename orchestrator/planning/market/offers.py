@@ -18,7 +18,7 @@ from orchestrator.providers.registry import Providers, all_but_hosts
 from orchestrator.rates.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records import HOST, RENTED, Offer
+from orchestrator.runs.records.options import HOST, RENTED, Offer
 from orchestrator.units import some
 
 _PRICED_IN_FULL = 4000  # Listings. Past this, only the cheapest of each kind of machine are priced.

@@ -5,7 +5,7 @@ List prices in USD, from the providers' price pages of 2026.
 
 from dataclasses import dataclass
 
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 from orchestrator.units import HOURS_PER_MONTH
 
 _BETWEEN_REGIONS_USD_PER_GB = 0.02

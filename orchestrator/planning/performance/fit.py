@@ -10,7 +10,7 @@ from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Precision, Train
-from orchestrator.runs.records import Fallback, Shape
+from orchestrator.runs.records.options import Fallback, Shape
 
 # Simpler settings and smaller micro-batches win unless the gain is this large: a fallback machine can then
 # keep them, and with them the run's bits.

@@ -10,7 +10,7 @@ from orchestrator.gpus import Gpu
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
 from orchestrator.planning.performance.memory import base_weight_bytes
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.options import Shape
 
 SUSTAINED = 0.9  # Of a GPU's attainable FLOPS and of its bandwidths, over a whole step.
 ATTENTION_EFFICIENCY = 0.4  # Attention kernels, against plain matrix products.

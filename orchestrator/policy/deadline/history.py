@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.policy.deadline.capacity import Beliefs
-from orchestrator.runs.records import Attempt, Offer, RunState
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Attempt, RunState
 
 _SIGHTINGS_KEPT = 60
 _COLD_STARTS_KEPT = 5

@@ -9,7 +9,9 @@ from orchestrator.policy.deadline.safety import slack_h
 from orchestrator.policy.deadline.speed import forecasts
 from orchestrator.policy.deadline.standing import Rental, Standing
 from orchestrator.runs.intervals import MIN_INTERVAL_S, interval_s
-from orchestrator.runs.records import STEPS_TO_MEASURE, Option, RunSpec, RunState
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, RunSpec
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.state import RunState
 
 INTERVAL_H = 1 / 60  # The supervisor asks more often, but a refused launch keeps it this long.
 SAVE_EVERY_H = 0.5  # Assumed of `every_steps: auto`; the work really unsaved counts once it is more.

@@ -7,7 +7,9 @@ from itertools import pairwise
 from math import sqrt
 from typing import NamedTuple
 
-from orchestrator.runs.records import Attempt, Option, RunSpec, RunState
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.state import Attempt, RunState
 
 ESTIMATED = 0.45  # An estimate that is 30% short leaves 43% more to do.
 OTHER_GPU = 0.10  # The plan's ratio between two GPUs is surer than its hours on either.

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.gpus import find_gpu, parse_name
 from orchestrator.providers.hosts.connection import HostRefuses, ask
 from orchestrator.recipe.schema import OwnHost
-from orchestrator.runs.records import HOST, Lodging, Offer, Traits
+from orchestrator.runs.records.options import HOST, Lodging, Offer, Traits
 from orchestrator.units import some
 
 

@@ -21,10 +21,13 @@ from orchestrator.providers.hosts import connection
 from orchestrator.providers.hosts.connection import HostRefuses
 from orchestrator.providers.hosts.offers import offers_at
 from orchestrator.providers.launch_errors import as_launch_errors
-from orchestrator.recipe import Recipe
-from orchestrator.recipe.schema import OwnHost
-from orchestrator.runs.records import Machine, Offer, Pace, Presence, RunSpec, Scope, Traits
-from orchestrator.runs.store import Store, open_store
+from orchestrator.recipe.schema import OwnHost, Recipe
+from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Traits
+from orchestrator.runs.records.refusals import Scope
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.open import open_store
 from orchestrator.text.cleaning import Redactor
 from orchestrator.units import duration
 

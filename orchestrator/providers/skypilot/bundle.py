@@ -12,8 +12,9 @@ from pathlib import Path
 from orchestrator.providers import packages, shipping
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.skypilot.secrets import Secrets
-from orchestrator.runs.records import Machine, Shape
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Shape
+from orchestrator.runs.store.open import open_store
 
 STATE = ".orch-machine"  # In the machine's home folder.
 IDLE_S = 120  # Time enough for a live supervisor to release the machine, or to give it a sweep's next trial.

@@ -21,7 +21,7 @@ from orchestrator.errors import OrchError
 from orchestrator.providers.base import PriceList
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, checked
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 
 Row = Mapping[str, str]
 _FRESH_HOURS = 7  # As often as they are published.

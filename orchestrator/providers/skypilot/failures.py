@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.providers.base import LaunchError, Refusal
-from orchestrator.runs.records import Offer, Scope
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.refusals import Scope
 
 _EXCEPTION = re.compile(  # As a traceback ends, perhaps over several lines.
     r"(?m)^(?:\w+\.)*(\w*(?:Error|Exception|Credentials|Configs|Exit)\w*): *"

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.providers.base import LaunchError, ProviderError, Right
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import AWS_WORKER_ROLE, has_keys
-from orchestrator.runs.records import Scope
+from orchestrator.runs.records.refusals import Scope
 
 # The modules for each provider are imported where they are used, since boto3 is slow to import.
 

@@ -7,7 +7,9 @@ from orchestrator.providers.base import LaunchError
 from orchestrator.providers.skypilot.failures import may_pass
 from orchestrator.providers.skypilot.machine.nodes import Node
 from orchestrator.providers.skypilot.remote import SetUp
-from orchestrator.runs.records import PRICE_MARGIN, Offer, Scope
+from orchestrator.runs.records.machines import PRICE_MARGIN
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.refusals import Scope
 from orchestrator.units import usd
 
 

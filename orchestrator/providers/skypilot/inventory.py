@@ -12,7 +12,7 @@ from typing import Any
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.machine import nodes
 from orchestrator.providers.skypilot.machine.nodes import CLUSTER_TAG, WHOLE_LISTINGS, cluster_of
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from orchestrator.providers.skypilot import bundle, failures, identities, inspec
 from orchestrator.providers.skypilot.machine.nodes import Node
 from orchestrator.providers.skypilot.secrets import Secrets, for_supervisor, registry_login
 from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.records import Machine
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.store.open import open_store
 from orchestrator.text.cleaning import Redactor, plain
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import inventory, sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, has_keys
 from orchestrator.providers.skypilot.machine.nodes import WHOLE_LISTINGS, Api, Node, api_of
-from orchestrator.runs.records import Machine, Offer
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
 from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")

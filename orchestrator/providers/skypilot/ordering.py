@@ -3,7 +3,8 @@
 from typing import Any
 
 from orchestrator.rates import spot
-from orchestrator.runs.records import Machine, Offer
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
 
 # AWS lets a machine with a public address have one EFA interface, so these are the Gbit/s of one network card.
 _AWS_GBIT_S = {

@@ -39,9 +39,12 @@ from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.launching import Launching, cancel_requests
 from orchestrator.rates import disks, spot
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import RENTED, Machine, Offer, Pace, Presence, RunSpec, Scope
-from orchestrator.runs.store import Store
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import RENTED, Offer
+from orchestrator.runs.records.refusals import Scope
+from orchestrator.runs.store.base import Store
 
 _CONFIRM_LIMIT_S = 60
 _TIDY_WAIT_S = 5

@@ -15,7 +15,7 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import catalog, sdk
 from orchestrator.providers.skypilot.availability import aws_zone_names
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 
 _LIMIT_S = 75  # The first reading also loads the provider's client, on a computer that may be busy.
 _REQUEST_LIMIT_S = 15

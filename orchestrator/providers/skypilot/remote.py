@@ -13,7 +13,7 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import listing, sdk
 from orchestrator.providers.skypilot.bundle import STATE
-from orchestrator.runs.records import Machine
+from orchestrator.runs.records.machines import Machine
 
 _CONNECT_S = 3
 _COMMAND_LIMIT_S = 30

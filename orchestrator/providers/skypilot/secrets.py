@@ -9,9 +9,9 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.secrets import named_by, present
 from orchestrator.providers.skypilot import identities
 from orchestrator.providers.skypilot.clouds import CLOUDS, gets_key_files
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import RunSpec
-from orchestrator.runs.store import Store
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.store.base import Store
 
 if TYPE_CHECKING:
     from orchestrator.credentials.supervisor_keys import SupervisorKeys

@@ -16,7 +16,8 @@ from orchestrator.providers.skypilot.bundle import STATE, job_name
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.secrets import registry_login, rented_providers
 from orchestrator.rates import disks
-from orchestrator.runs.records import Machine, Offer
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
 
 _AUTODOWN_MINUTES = 10  # Behind the watchdog, in case that never started.
 _submitting = threading.Lock()  # SkyPilot's settings are global to the process.

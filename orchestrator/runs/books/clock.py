@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 
 class Clock:

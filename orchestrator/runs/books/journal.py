@@ -6,13 +6,15 @@ from functools import reduce
 
 from orchestrator.background import in_parallel
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import NAME
 from orchestrator.runs.books.lease import Lease, Supervised
-from orchestrator.runs.records import AttemptKeys, AttemptSpec, Event, RunDeleted, RunKeys, RunState, codec, layout
-from orchestrator.runs.records.identity import find_life, find_spec, may_be_same
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store import Missing, Store, StoreError
+from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.identity import RunDeleted, find_life, find_spec, may_be_same
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.records.state import Event, RunState
+from orchestrator.runs.store.base import Missing, Store, StoreError
 
 _ATTEMPTS_PER_SKIPPED_SUMMARY = 20  # A summary grows with the attempts, so it is written that much less often.
 

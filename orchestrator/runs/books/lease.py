@@ -17,10 +17,10 @@ import psutil
 from orchestrator.errors import OrchError
 from orchestrator.processes import process_of, start_of
 from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.records import RunDeleted, RunKeys, codec
-from orchestrator.runs.records.identity import check_life, find_life, may_be_same
-from orchestrator.runs.store import Entry, Store, StoreError, StoreFull
-from orchestrator.runs.store.base import WRITE_GAP_S
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import RunDeleted, check_life, find_life, may_be_same
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import WRITE_GAP_S, Entry, Store, StoreError, StoreFull
 
 TTL_S = 30.0
 _RENEWALS_PER_TTL = 3

@@ -11,7 +11,7 @@ from orchestrator.runs.books import lease
 from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.books.lease import Supervised
 from orchestrator.runs.records import layout
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 GRACE_S = 24 * 3600  # For a launch to store the run that uses what it has marked or sent.
 

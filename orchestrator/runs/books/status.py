@@ -10,10 +10,12 @@ from orchestrator.background import in_parallel
 from orchestrator.errors import InputError
 from orchestrator.runs.books import lease
 from orchestrator.runs.books.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
-from orchestrator.runs.records import Act, Attempt, Offer, RunKeys, RunState, codec, layout, ledger
-from orchestrator.runs.records.layout import attempt_number
+from orchestrator.runs.records import codec, layout, ledger
+from orchestrator.runs.records.layout import RunKeys, attempt_number
 from orchestrator.runs.records.messages import Heartbeat, RunSpec, find_heartbeat
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.state import Act, Attempt, RunState
+from orchestrator.runs.store.base import Store, StoreError
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import re
 
 from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.records import layout
-from orchestrator.runs.store import Store, StoreUnavailable
+from orchestrator.runs.store.base import Store, StoreUnavailable
 
 _NAME = re.compile(r"[0-9a-f]{12}")
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from orchestrator.background import in_parallel
 from orchestrator.errors import InputError, OrchError
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Damaged, Manifest, Place, read_manifest
-from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record
-from orchestrator.runs.store import Entry, Missing, Store
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Entry, Missing, Store
 
 CLAIM = "claim.json"
 _STEPS_LISTED = 20

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestrator.runs.checkpoints.catalog import Catalog
 from orchestrator.runs.checkpoints.manifest import MANIFEST
-from orchestrator.runs.records import RunKeys
-from orchestrator.runs.store import Store, Unfinished
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Store, Unfinished
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from orchestrator.background import in_parallel
 from orchestrator.runs.checkpoints.manifest import Damaged, File, Manifest
-from orchestrator.runs.store import Missing, Store
+from orchestrator.runs.store.base import Missing, Store
 
 T = TypeVar("T")
 

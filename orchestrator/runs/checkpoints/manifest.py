@@ -11,10 +11,10 @@ from pydantic import AfterValidator, NonNegativeInt
 from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.ranking import Ranking
 from orchestrator.runs.contents import Layout
-from orchestrator.runs.records import RunKeys, codec
+from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record, Value
-from orchestrator.runs.store import Store, StoreError, TooLarge
-from orchestrator.runs.store.base import check_key
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Store, StoreError, TooLarge, check_key
 
 MANIFEST = "manifest.json"
 _PLACE = re.compile(r"([^/]+)/checkpoints/([^/]+)/step-([0-9]{1,18})-([0-9a-f]+)/")

@@ -14,8 +14,7 @@ from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_
 from orchestrator.runs.checkpoints.transfer import fetch_file, put_contents
 from orchestrator.runs.contents import Layout, lay_out, read_contents, tell_left_out
 from orchestrator.runs.records.codec import NewerFormat
-from orchestrator.runs.store import Store, StoreError
-from orchestrator.runs.store.base import disk_errors
+from orchestrator.runs.store.base import Store, StoreError, disk_errors
 
 _FILES = "files/"  # So that a script's own manifest.json is not taken for ours.
 _THREADS = 4

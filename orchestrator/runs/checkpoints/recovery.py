@@ -5,9 +5,10 @@ from collections.abc import Callable
 from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.catalog import CLAIM, Catalog, Claim
 from orchestrator.runs.checkpoints.manifest import Manifest
-from orchestrator.runs.records import RunKeys, codec, find_heartbeat
-from orchestrator.runs.records.layout import attempt_ids
-from orchestrator.runs.store import Store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys, attempt_ids
+from orchestrator.runs.records.messages import find_heartbeat
+from orchestrator.runs.store.base import Store
 
 
 class NoUsableCheckpoint(OrchError):

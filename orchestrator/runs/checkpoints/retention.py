@@ -8,8 +8,8 @@ from itertools import chain
 from orchestrator.background import in_parallel
 from orchestrator.runs.checkpoints.catalog import Catalog
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
-from orchestrator.runs.records import RunKeys
-from orchestrator.runs.store import Store, StoreError, StoreFull
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.store.base import Store, StoreError, StoreFull
 
 
 def is_milestone(step: int, keep_every_steps: int | None) -> bool:

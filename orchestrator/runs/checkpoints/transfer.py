@@ -10,7 +10,7 @@ from orchestrator.errors import OrchError
 from orchestrator.runs.checkpoints.integrity import pass_file, read_twice
 from orchestrator.runs.checkpoints.manifest import File
 from orchestrator.runs.contents import Contents, path_in, shown
-from orchestrator.runs.store import Store, StoreError
+from orchestrator.runs.store.base import Store, StoreError
 
 
 class Unsteady(OrchError):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
 from pydantic_core import from_json
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import Missing, Store, TooLarge
+from orchestrator.runs.store.base import Missing, Store, TooLarge
 
 FORMAT = 1
 MAX_RECORD_BYTES = 64_000_000

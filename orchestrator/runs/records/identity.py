@@ -9,7 +9,7 @@ from orchestrator.runs.records.codec import DamagedRecord, Record
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import relocated
 from orchestrator.runs.records.messages import RunSpec, life_at
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 R = TypeVar("R", bound=Record)
 

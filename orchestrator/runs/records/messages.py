@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, computed_field, model_validator
 
-from orchestrator.recipe import Recipe
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.load import read_stored
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.codec import (
     DamagedRecord,
     NewerFormat,
@@ -22,7 +22,7 @@ from orchestrator.runs.records.codec import (
 from orchestrator.runs.records.layout import DATA, UPLOADS, AttemptKeys, RunKeys
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.options import Option, Shape
-from orchestrator.runs.store import Store
+from orchestrator.runs.store.base import Store
 
 
 class Derived(Value):

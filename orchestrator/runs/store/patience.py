@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar, cast
 
-from orchestrator.runs.store import Entry, Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
+from orchestrator.runs.store.base import Entry, Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
 
 T = TypeVar("T")
 OnWait = Callable[[StoreError], object]

@@ -15,7 +15,7 @@ import zstandard
 
 from orchestrator.background import in_parallel
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Missing, Store, StoreError
+from orchestrator.runs.store.base import Missing, Store, StoreError
 from orchestrator.text.expansion import Expansion
 
 _FAN_IN = 16

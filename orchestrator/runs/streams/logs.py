@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from orchestrator.runs.records import RunKeys
-from orchestrator.runs.records.layout import attempt_ids
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import RunKeys, attempt_ids
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.chunks import read_stream
 
 

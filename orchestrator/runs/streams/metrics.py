@@ -13,10 +13,9 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.runs.records import AttemptKeys
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.records.layout import attempt_ids
-from orchestrator.runs.store import Store
+from orchestrator.runs.records.layout import AttemptKeys, attempt_ids
+from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 
 Column = NDArray[np.float64]

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.gpus import GPUS, find_gpu, is_requested
 from orchestrator.planning.market.gpus import identify
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.models.builtin import builtin_config
 from orchestrator.models.families import FAMILIES
 from orchestrator.models.sizing import read_architecture
 from orchestrator.models.support import supported
-from orchestrator.planning import builtin_config
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.recipe import Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.training import METHODS
 
 pytestmark = pytest.mark.slow

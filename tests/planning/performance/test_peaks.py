@@ -4,13 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import planning
 from orchestrator.defaults.training import settle
+from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
+from orchestrator.planning import planner
 from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, gpu_memory, host_ram_gib, offloaded_bytes
-from orchestrator.recipe import Recipe, load_recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from tests.planning.kit import plan, row
 
 RECIPES = [path for path in sorted((Path(__file__).parents[3] / "recipes").glob("*.yaml")) if load_recipe(path).data]
@@ -26,7 +28,7 @@ def _no_account(monkeypatch, tmp_path):
 
 def work_of(model, method):
     recipe = Recipe.model_validate({"name": "x", "method": method, "data": {"path": "none", "seq_len": 512}})
-    return workload(settle(recipe, None).recipe, read_architecture(planning.builtin_config(model), model), None)
+    return workload(settle(recipe, None).recipe, read_architecture(builtin_config(model), model), None)
 
 
 def test_a_4_bit_base_is_loaded_whole_on_each_gpu_even_under_zero3():
@@ -48,8 +50,8 @@ def test_under_zero3_every_rank_joins_all_the_experts_in_ram():
 def test_every_machine_planned_for_a_shipped_recipe_holds_its_load_step_save_and_export(path):
     recipe = load_recipe(path)
     model, options = (
-        read_architecture(planning.builtin_config(recipe.model), recipe.model),
-        planning.plan(recipe).options,
+        read_architecture(builtin_config(recipe.model), recipe.model),
+        planner.plan(recipe).options,
     )
     training, params = recipe.training, model.params
     assert options

@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.gpus import GPUS
+from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
-from orchestrator.planning import builtin_config
 from orchestrator.planning.performance.fit import find_fits
 from orchestrator.planning.performance.memory import gpu_memory
 from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.options import Shape
 from tests.planning.kit import plan, row
 
 NAMES = ["HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-3.1-70B", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-8B"]

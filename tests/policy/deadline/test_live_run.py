@@ -4,15 +4,16 @@ import time
 
 import pytest
 
-from orchestrator.launch import Draft, create_run, prepare_launch
+from orchestrator.launch.create import create_run
+from orchestrator.launch.draft import Draft, prepare_launch
 from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.registry import Providers
-from orchestrator.recipe import load_recipe
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.books.journal import Journal, read_events
 from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import RunKeys
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.supervisor.loop import Supervisor
 from tests.support import orch_json
 

@@ -8,8 +8,10 @@ import pytest
 import uv
 
 from orchestrator.providers.base import MachineJob
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Machine, Offer, Option, RunSpec
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer, Option
 
 OFFER = Offer(
     provider="runpod",

@@ -22,8 +22,10 @@ from orchestrator.providers.base import MachineJob, ProviderError
 from orchestrator.providers.skypilot import failures, listing, sdk, task
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.listing import provision_log
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Machine, Offer, RunSpec
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.options import Offer
 from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS, prepare_home
 
 # What SkyPilot would look up at a provider while it fills its template in.

@@ -6,7 +6,8 @@ from orchestrator.providers.base import LaunchError
 from orchestrator.providers.skypilot.failures import sort_boot_failure, sort_launch_failure, sort_setup_failure
 from orchestrator.providers.skypilot.inspection import check_reported
 from orchestrator.providers.skypilot.remote import SetUp
-from orchestrator.runs.records import Offer, Refused, Scope
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.refusals import Refused, Scope
 
 ASKED = Offer(
     provider="aws", region="us-east-1", zone="use1-az1", instance_type="g6e.4xlarge", gpu="L40S", spot=True, vcpus=16

@@ -11,8 +11,11 @@ from orchestrator.providers.shipping import planned_shape
 from orchestrator.providers.skypilot import failures
 from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
-from orchestrator.runs.records import AttemptKeys, AttemptSpec, ModelSetup, Option, Preparation, Shape, codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.records.messages import AttemptSpec, ModelSetup, Preparation
+from orchestrator.runs.records.options import Option, Shape
+from orchestrator.runs.store.open import open_store
 
 # It makes a Python that has no headers until apt has brought them.
 UV = """\

@@ -11,8 +11,9 @@ from unittest.mock import MagicMock, Mock
 
 import pytest
 
-from orchestrator.providers.skypilot import SkyPilotProvider, inventory, sdk
+from orchestrator.providers.skypilot import inventory, sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from tests.providers.skypilot.imitations import CLUSTER, NAME, PREFIX, write_key
 
 pytestmark = pytest.mark.slow

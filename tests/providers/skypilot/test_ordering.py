@@ -13,7 +13,8 @@ from botocore.validate import validate_parameters
 
 from orchestrator.providers.skypilot import cluster_edits, ordering, sdk
 from orchestrator.rates import disks
-from orchestrator.runs.records import Machine, Offer
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
 from tests.providers.skypilot.providers import PROVIDERS
 
 pytestmark = pytest.mark.slow

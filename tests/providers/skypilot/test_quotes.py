@@ -7,8 +7,10 @@ import boto3
 import pytest
 from botocore.stub import ANY, Stubber
 
-from orchestrator.providers.skypilot import SkyPilotProvider, quotes, sdk
-from orchestrator.runs.records import Machine, Offer
+from orchestrator.providers.skypilot import quotes, sdk
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.options import Offer
 
 HEADER = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,AvailabilityZone"
 VERDA = Offer(provider="verda", region="FIN-03", instance_type="1L40S.20V", gpu="L40S", gpu_count=1, usd_per_hour=0.5)

@@ -7,8 +7,10 @@ from unittest.mock import Mock
 import pytest
 
 from orchestrator.providers.base import LaunchError, LeftBehind
-from orchestrator.providers.skypilot import SkyPilotProvider, launching, listing, sdk
-from orchestrator.runs.records import Offer, Scope
+from orchestrator.providers.skypilot import launching, listing, sdk
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.refusals import Scope
 
 HANDLE = {"name": "ours", "settings": '{"resource_group": "ours-eastus"}', "ssh": "192.0.2.1:22"}
 

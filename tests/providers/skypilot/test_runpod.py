@@ -13,7 +13,7 @@ from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import failures, sdk
 from orchestrator.providers.skypilot.accounts import ready_providers
 from orchestrator.providers.skypilot.machine import watchdog
-from orchestrator.runs.records import Offer
+from orchestrator.runs.records.options import Offer
 from tests.cloud.catalog import Listing
 from tests.providers.skypilot import imitations
 from tests.providers.skypilot.imitations import CLUSTER, NAME

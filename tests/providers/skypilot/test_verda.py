@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.providers.skypilot import SkyPilotProvider, sdk, task
+from orchestrator.providers.skypilot import sdk, task
 from orchestrator.providers.skypilot.machine import watchdog
-from orchestrator.runs.records import Offer
+from orchestrator.providers.skypilot.provider import SkyPilotProvider
+from orchestrator.runs.records.options import Offer
 from tests.providers.skypilot import imitations
 from tests.providers.skypilot.imitations import CLUSTER, NAME, PREFIX
 

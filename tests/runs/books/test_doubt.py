@@ -1,7 +1,8 @@
 import pytest
 
-from orchestrator.runs.records import Event, ledger
+from orchestrator.runs.records import ledger
 from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, SPOT, attempt, beat, spec, state
 
 USD_PER_S = SPOT.offer.usd_per_hour / 3600

@@ -11,7 +11,9 @@ from orchestrator.runs.books.clock import Clock
 from orchestrator.runs.books.journal import Journal, load_spec, load_state
 from orchestrator.runs.books.lease import Lease, Supervised
 from orchestrator.runs.books.status import Status, list_statuses, read_status
-from orchestrator.runs.records import Event, RunKeys, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, SPOT, attempt, beat, spec, state
 
 KEYS = RunKeys("run")

@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from orchestrator.runs.checkpoints import commit_folder, survey
+from orchestrator.runs.checkpoints.catalog import survey
+from orchestrator.runs.checkpoints.own_files import commit_folder
 from orchestrator.runs.checkpoints.retention import Retention
 from orchestrator.runs.records.layout import attempt_id, attempt_number
 

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.runs.store import Missing, StoreError, TooLarge, open_store, s3
+from orchestrator.runs.store import s3
+from orchestrator.runs.store.base import Missing, StoreError, TooLarge
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.probe import probe
 
 DATA = random.Random(0).randbytes(700_000)

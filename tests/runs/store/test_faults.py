@@ -8,14 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.runs.store import (
-    StoreDenied,
-    StoreError,
-    StoreFull,
-    StoreUnavailable,
-    open_store,
-    s3,
-)
+from orchestrator.runs.store import s3
+from orchestrator.runs.store.base import StoreDenied, StoreError, StoreFull, StoreUnavailable
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.probe import probe
 from tests.runs.store.proxy import proxied, refusal
 

@@ -3,9 +3,9 @@ from contextlib import suppress
 
 import pytest
 
-from orchestrator.runs.records import AttemptKeys
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store import Entry, Missing, StoreUnavailable
+from orchestrator.runs.records.layout import AttemptKeys
+from orchestrator.runs.store.base import Entry, Missing, StoreUnavailable
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 from orchestrator.runs.streams.logs import read_logs
 

@@ -3,9 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from orchestrator.runs.records import AttemptKeys
-from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.layout import AttemptKeys, attempt_id
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter, read_gpu_samples, read_metrics, read_steps
 
 

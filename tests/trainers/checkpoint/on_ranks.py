@@ -8,8 +8,11 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.store import FolderStore, StoreFull
-from trainers.checkpoint import Checkpointer, Piece, State, pace, spans
+from orchestrator.runs.store.base import StoreFull
+from orchestrator.runs.store.folder import FolderStore
+from trainers.checkpoint import pace, spans
+from trainers.checkpoint.engine import Checkpointer
+from trainers.checkpoint.state import Piece, State
 
 SIZE = 10_007
 

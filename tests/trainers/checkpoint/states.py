@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from orchestrator.runs.store import Entry, Missing, Store
-from trainers.checkpoint import Checkpointer, Piece, State
+from orchestrator.runs.store.base import Entry, Missing, Store
+from trainers.checkpoint.engine import Checkpointer
+from trainers.checkpoint.state import Piece, State
 
 RUN = "run"
 

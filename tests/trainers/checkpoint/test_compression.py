@@ -9,8 +9,9 @@ import pytest
 from tests.policy.cases import option
 from tests.runs.checkpoints.saves import FIRST, SECOND
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
-from trainers.checkpoint import Checkpointer, compression, spans, writer
+from trainers.checkpoint import compression, spans, writer
 from trainers.checkpoint.compression import Gauge, Rates, egress_s_per_gb, repays
+from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.reader import Reader
 
 GBIT_1, GBIT_25 = 8.0, 0.32  # Seconds a gigabyte.

@@ -13,13 +13,18 @@ from contextlib import contextmanager
 import pytest
 from botocore.exceptions import ClientError
 
-from orchestrator.runs.checkpoints import leftovers, list_checkpoints, remove, survey, verify
+from orchestrator.runs.checkpoints.catalog import list_checkpoints, survey
+from orchestrator.runs.checkpoints.cleanup import leftovers, remove
+from orchestrator.runs.checkpoints.integrity import verify
 from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
-from orchestrator.runs.store import FolderStore, Store, open_store
+from orchestrator.runs.store.base import Store
+from orchestrator.runs.store.folder import FolderStore
+from orchestrator.runs.store.open import open_store
 from tests.runs.checkpoints.saves import FIRST, SECOND, THIRD
 from tests.runs.store.proxy import proxied, refusal
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, state_of
-from trainers.checkpoint import Checkpointer, reader, writer
+from trainers.checkpoint import reader, writer
+from trainers.checkpoint.engine import Checkpointer
 
 CONDITIONS = {"if-match", "if-none-match", "if-modified-since", "if-unmodified-since"}
 MILESTONES = 3

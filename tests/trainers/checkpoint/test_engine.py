@@ -14,13 +14,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints import NoUsableCheckpoint, list_checkpoints, verify
-from orchestrator.runs.store import FolderStore
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.checkpoints.integrity import verify
+from orchestrator.runs.checkpoints.recovery import NoUsableCheckpoint
+from orchestrator.runs.store.folder import FolderStore
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
-from trainers.checkpoint import Checkpointer, Piece, State, read_extra, read_tensors, snapshot, spans
+from trainers.checkpoint import snapshot, spans
 from trainers.checkpoint.buffer import Buffer
+from trainers.checkpoint.engine import Checkpointer
+from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.checkpoint.snapshot import Snapshot
+from trainers.checkpoint.state import Piece, State
 
 
 @pytest.fixture

@@ -4,13 +4,15 @@ import threading
 
 import pytest
 
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.store import StoreDenied, StoreFull, StoreUnavailable, open_store
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.store.base import StoreDenied, StoreFull, StoreUnavailable
+from orchestrator.runs.store.open import open_store
 from tests.runs.checkpoints.saves import FIRST, SECOND
 from tests.runs.store.proxy import proxied, refusal
 from tests.support import wait_until
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
-from trainers.checkpoint import Checkpointer, pace
+from trainers.checkpoint import pace
+from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.pace import SavePace
 
 

@@ -13,10 +13,10 @@ import psutil
 import pytest
 import torch
 
-from orchestrator.runs.checkpoints import latest_step, list_checkpoints
-from orchestrator.runs.store import FolderStore
+from orchestrator.runs.checkpoints.catalog import latest_step, list_checkpoints
+from orchestrator.runs.store.folder import FolderStore
 from tests.support import ORCH, orch, wait_until
-from trainers.checkpoint import read_tensors
+from trainers.checkpoint.reader import read_tensors
 
 pytestmark = pytest.mark.slow
 KILLS, STEPS = 3, 120

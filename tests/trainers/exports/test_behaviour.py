@@ -13,7 +13,9 @@ from orchestrator.errors import OrchError
 from orchestrator.manage.export import export_run
 from orchestrator.runs.books.journal import Journal
 from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import Attempt, Event, ModelSetup, write_spec
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.messages import ModelSetup
+from orchestrator.runs.records.state import Attempt, Event
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, assert_same_names, load_plainly
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, uneven_batch

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, s
 from trl import SFTConfig, SFTTrainer
 
 from orch import InputError, OrchCallback
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.store import open_store
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 
 pytestmark = pytest.mark.slow

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from orch import InputError, Loop, OrchError
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.store import open_store
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.support import orch_json
 from trainers.scripts import trees

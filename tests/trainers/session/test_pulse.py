@@ -5,9 +5,9 @@ import time
 import pytest
 
 from orchestrator import __version__
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import AttemptSpec, RunSpec
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
 from tests.trainers.worker.rig import LOCAL
 from trainers.session import pulse
 from trainers.session.link import Assignment, Link, Report

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.support import orch, orch_json
 

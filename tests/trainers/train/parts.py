@@ -9,8 +9,8 @@ import torch
 from orchestrator.data.reader import Packed
 from orchestrator.defaults.training import settle
 from orchestrator.models.config import read_config
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import Shape
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.options import Shape
 from trainers.exports.blueprint import Blueprint, Origin
 from trainers.train import rig
 from trainers.train.base import Base

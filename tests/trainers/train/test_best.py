@@ -7,8 +7,8 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.lineage.results import find_result
-from orchestrator.recipe import load_recipe
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.checkpoints.ranking import Ranking
 from tests.support import orch, orch_json
 

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.runs.records import RunKeys
+from orchestrator.runs.records.layout import RunKeys
 from tests.support import orch
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence
 from tests.trainers.train.test_loop import assert_same_run

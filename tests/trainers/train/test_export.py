@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orchestrator.errors import OrchError
 from orchestrator.manage.export import export_run
 from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.folders import checksums_match
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from tests.support import orch
 from tests.trainers.train.conftest import METHODS, STEPS
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for

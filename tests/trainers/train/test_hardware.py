@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from orchestrator.errors import OrchError
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.options import Shape
 from tests.trainers.train.parts import CPU, recipe_for
 from trainers.train.hardware import Hardware, resolve_shape
 

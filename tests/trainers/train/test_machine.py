@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator import container
 from orchestrator.recipe.load import read_stored
-from orchestrator.runs.records import Offer, Option, Shape
+from orchestrator.runs.records.options import Offer, Option, Shape
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.table import ROOT
 from tests.tiny import LAYERS

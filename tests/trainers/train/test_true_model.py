@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from orchestrator.planning.model_setup import basic_setup
-from orchestrator.runs.records import USUAL_SETUP, Shape
+from orchestrator.runs.records.messages import USUAL_SETUP
+from orchestrator.runs.records.options import Shape
 from tests.conformance.checkpoints import write_checkpoint
 from tests.planning.kit import LLAMA, plan, row
 from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence

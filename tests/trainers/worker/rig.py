@@ -11,14 +11,14 @@ import psutil
 
 from orchestrator import __version__
 from orchestrator.launch.workdir import files_to_upload
-from orchestrator.recipe import Recipe
-from orchestrator.runs.checkpoints import list_checkpoints
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.folders import put_folder
-from orchestrator.runs.records import AttemptKeys, RunKeys, codec
-from orchestrator.runs.records.layout import attempt_id
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders, RunSpec
 from orchestrator.runs.records.options import Offer, Option
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.logs import read_logs
 from tests.support import wait_until
 from trainers.worker.guard import is_alive

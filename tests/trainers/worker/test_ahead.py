@@ -11,17 +11,21 @@ import psutil
 import pytest
 from huggingface_hub import constants
 
-from orchestrator import data, hub
-from orchestrator.recipe import load_recipe
+from orchestrator import hub
+from orchestrator.data.preparation import prepare, upload
+from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.checkpoints.manifest import Damaged, File, Manifest
 from orchestrator.runs.folders import files_in
-from orchestrator.runs.records import AttemptKeys, AttemptSpec, Offer, Option, RunKeys, RunSpec, codec
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.site import StoreSite
 from tests.data import fake_hub
 from tests.runs.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
 from tests.trainers.checkpoint.states import RUN, bits, saved, state_of
-from trainers.checkpoint import Checkpointer
+from trainers.checkpoint.engine import Checkpointer
 from trainers.copies import Copies, StoreWithCopies, download_cache
 from trainers.worker import ahead, kept_weights
 from trainers.worker.__main__ import read_context
@@ -50,7 +54,7 @@ def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
 
     def make(attempt, option=NEAR, **changes):
         recipe = load_recipe(tiny_recipe)
-        data.upload(prepared := data.prepare(recipe), bucket)
+        upload(prepared := prepare(recipe), bucket)
         recipe = recipe.model_copy(update={"name": RUN, "model": MODEL, "revision": server.commit} | changes)
         codec.write(
             bucket, RunKeys(RUN).spec, RunSpec(recipe=recipe, created_at=0, orch_version="0", data=prepared.info)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.store.patience import PatientStore
 from tests.runs.store.proxy import proxied, refusal
 from tests.support import orch_json

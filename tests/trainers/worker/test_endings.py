@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.errors import OrchError
 from orchestrator.hub import HubUnreachable
-from orchestrator.runs.records import Outcome
-from orchestrator.runs.store import StoreDenied
+from orchestrator.runs.records.messages import Outcome
+from orchestrator.runs.store.base import StoreDenied
 from trainers.session.failures import outcome_of
 from trainers.worker.endings import Evidence, judge
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.background import start_thread
-from orchestrator.runs.records import Offer, Option
+from orchestrator.runs.records.options import Offer, Option
 from orchestrator.runs.streams.metrics import read_gpu_samples
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until
@@ -152,7 +152,7 @@ def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host
 
 @pytest.mark.slow
 def test_a_slow_link_is_the_hosts_fault_and_an_outage_is_not(rig, gateway, monkeypatch):
-    from orchestrator.runs.store import open_store
+    from orchestrator.runs.store.open import open_store
 
     def check():
         return host.network_problem(open_store(rig.store.url, patience_s=0.5), "probes/", lambda up, down: None)

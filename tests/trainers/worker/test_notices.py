@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from orchestrator.recipe import Recipe
-from orchestrator.runs.records import THIS_COMPUTER, Heartbeat, Offer, Option
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.options import THIS_COMPUTER, Offer, Option
 from tests.support import wait_until
 from tests.trainers.worker.metadata import GONE_AT, serving
 from tests.trainers.worker.rig import FOREVER

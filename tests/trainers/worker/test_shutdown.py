@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.runs.store import open_store
+from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.data.kit import ROWS, jsonl
 from tests.support import ORCH, wait_until

@@ -2,7 +2,9 @@
 
 import time
 
-from orchestrator.runs.records import AttemptKeys, Heartbeat, RunKeys, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys
+from orchestrator.runs.records.messages import Heartbeat
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN
 from tests.trainers.worker.test_worker import SAVES_ON_SIGTERM

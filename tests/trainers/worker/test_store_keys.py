@@ -2,9 +2,11 @@
 
 import time
 
-from orchestrator.runs.records import AttemptKeys, codec
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store import minted, open_store
+from orchestrator.runs.store import minted
+from orchestrator.runs.store.open import open_store
 from trainers.worker import store_keys
 
 

@@ -8,9 +8,11 @@ from functools import cache, partial
 
 import psutil
 
-from orchestrator.runs.checkpoints import Manifest, list_checkpoints, restore_folder
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.checkpoints.manifest import Manifest
+from orchestrator.runs.checkpoints.own_files import restore_folder
 from orchestrator.runs.checkpoints.ranking import Ranking
-from orchestrator.runs.store import StoreError
+from orchestrator.runs.store.base import StoreError
 from trainers.uploader import Staged, Uploader, ranking_after
 from trainers.worker.own_saves.choice import FOLDER_QUIET_S, Choice, Chooser, Moment
 from trainers.worker.own_saves.listing import Inventory, list_saves

@@ -10,11 +10,11 @@ import zipfile
 import psutil
 import pytest
 
-from orchestrator.recipe import Recipe
-from orchestrator.runs.checkpoints import list_checkpoints
-from orchestrator.runs.records import AttemptSpec, RunSpec
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store import open_store
+from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.store.open import open_store
 from tests.trainers.worker.rig import LOCAL, RUN
 from trainers.worker.nodes import Nodes
 from trainers.worker.own_saves import keeper as keeper_module

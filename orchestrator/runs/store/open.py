@@ -1,0 +1,22 @@
+"""TODO"""
+
+from orchestrator.errors import InputError
+from orchestrator.runs.store.base import (
+    Store,
+)
+from orchestrator.runs.store.folder import FolderStore
+
+
+def open_store(url: str, patience_s: float = 15.0) -> Store:
+    """Touches nothing yet. An operation on a bucket is retried for about `patience_s` before it fails."""
+    url = url.strip()
+    if url.lower().startswith("s3://"):
+        from orchestrator.runs.store.s3 import S3Store  # boto3 is slow to import.
+
+        return S3Store(url, patience_s)
+    if not url or "://" in url or url.lower().startswith("s3:"):
+        raise InputError(
+            f"{url!r:.200} is not a store. Give a folder or s3://bucket/prefix; for R2, GCS, B2 or MinIO "
+            "also set ORCH_STORE_ENDPOINT."
+        )
+    return FolderStore(url)
