@@ -23,7 +23,7 @@ from pathlib import Path
 
 from harness import BUCKET, Figure, arguments, minio, report, say
 
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 
 PEERS = ("torch.save", "dcp", "dcp-async")
 METHODS = ("orch", *PEERS)

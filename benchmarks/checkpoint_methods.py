@@ -39,7 +39,7 @@ class Orch(Method):
     """With hashes, and compression by the link. The pieces are listed anew for each save, as the trainer does."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
-        from orchestrator.runs.store.open import open_store
+        from orchestrator.storage.open import open_store
         from trainers.checkpoint.engine import Checkpointer
 
         super().__init__(run, tensors)

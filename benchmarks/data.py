@@ -55,8 +55,8 @@ def write_rows(path: Path, rows: Iterator[object], size_mb: float) -> Path:
 
 
 def with_orch(model: str, path: Path) -> dict[str, float]:
-    from orchestrator import hub
     from orchestrator.data.preparation import prepare
+    from orchestrator.files import hub
     from orchestrator.recipe.schema import Recipe
 
     hub.listing(model, None) if hub.is_remote(model) else None

@@ -17,7 +17,6 @@ import transformers
 from gpu import NO_GPU
 from gpu_peers import DcpSaves, OurSaves, TunedLoop
 
-from orchestrator.gpus import find_gpu
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.shrink import shrink
 from orchestrator.models.sizing import read_architecture
@@ -26,6 +25,7 @@ from orchestrator.planning.performance.fit import Misfit, find_fits
 from orchestrator.planning.performance.memory import GIB
 from orchestrator.planning.performance.speed import Cluster
 from orchestrator.recipe.schema import Recipe
+from orchestrator.system.gpus import find_gpu
 from trainers.train.base import Base
 from trainers.train.checkup import check_up
 from trainers.train.hardware import DTYPES, join_ranks

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultSta
 from transformers.utils import is_flash_attn_2_available
 
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.train.attention import PACKED_ATTENTION, Spans

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from harness import Figure, arguments, report
 
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.supervisor.control import supervise
 

@@ -21,14 +21,14 @@ from typing import NamedTuple
 from harness import Figure, arguments, report, say
 from planner_speed import FURTHER, predict, read_published
 
-from orchestrator.gpus import GPUS
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import text_part, without_quantisation
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, gpu_memory, offloaded_bytes
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.system.gpus import GPUS
 
 SMOL, TINY = "HuggingFaceTB/SmolLM2-135M", "TinyLlama/TinyLlama_v1.1"
 LLAMA_7B, LLAMA_13B = "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-2-13b-hf"

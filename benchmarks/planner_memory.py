@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.data.reader import Packed
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.train.base import Base
 from trainers.train.batches import Dealer
 from trainers.train.hardware import Hardware

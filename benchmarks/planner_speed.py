@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.gpus import find_gpu
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.performance.fit import Fit, find_fits
@@ -13,7 +12,8 @@ from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.system.gpus import find_gpu
 
 # Width and depth from llm-foundry's training YAMLs; width, depth and feed-forward size from Qwen's configs.
 _MPT = {"125M": (768, 12), "350M": (1024, 24), "760M": (1536, 24), "1B": (2048, 24), "3B": (2560, 32)}

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id, attempt_ids
-from orchestrator.runs.records.messages import AttemptSpec, RunSpec
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.open import open_store
 from trainers.session.link import LINK_VARIABLE, Assignment, FileLink
 from trainers.train.__main__ import main
 

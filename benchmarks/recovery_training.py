@@ -17,7 +17,7 @@ from harness import say
 from huggingface_hub import snapshot_download
 
 from orchestrator.providers import packages
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from tests.cloud import bare
 from tests.cloud.cloud import STORE, Cloud
 from tests.cloud.computers import CHECKOUT

@@ -12,7 +12,7 @@ from harness import Figure, arguments, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.report.chromium import chromium
 from tests.report.made_up import write_run
 

@@ -21,12 +21,12 @@ from pathlib import Path
 
 from harness import BUCKET, Figure, arguments, minio, report, say
 
-from orchestrator.runs.checkpoints.catalog import latest_step, list_checkpoints
-from orchestrator.runs.checkpoints.cleanup import leftovers, remove
-from orchestrator.runs.checkpoints.integrity import verify
-from orchestrator.runs.checkpoints.manifest import Place
+from orchestrator.checkpoints.catalog import latest_step, list_checkpoints
+from orchestrator.checkpoints.cleanup import leftovers, remove
+from orchestrator.checkpoints.integrity import verify
+from orchestrator.checkpoints.manifest import Place
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 
 RUN, RANKS, KEEP = "soak", 2, 2
 PHASES = ("starting", "restoring", "between saves", "saving", "deleting old checkpoints")
@@ -59,7 +59,7 @@ class Soak:
         self.store, self.folder, self.width, self.attempts = store, folder, width, []
         # Ranks are forked from a process that has only imported torch, which makes a restart quick.
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["torch", "trainers.checkpoint", "orchestrator.runs.store.s3"])
+        self.processes.set_forkserver_preload(["torch", "trainers.checkpoint", "orchestrator.storage.s3"])
         self.committed = self.processes.RawValue("q", 0)
 
     @contextmanager

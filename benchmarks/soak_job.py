@@ -8,7 +8,7 @@ import xxhash
 from soak import DELETING, KEEP, RANKS, RESTORING, RUN, SAVING, TRAINING, Job
 from torch import nn
 
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import Piece, State
 

@@ -14,15 +14,16 @@ from pathlib import Path
 from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import Heartbeat, RunSpec
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
 
 COUNT = 1000
 OPTION = Option(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_count=1, spot=True, usd_per_hour=0.4))

@@ -27,11 +27,11 @@ from trl import SFTConfig, SFTTrainer
 
 from orchestrator.data.reader import PackedData
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from trainers.session.link import Assignment, Control
 from trainers.session.session import Session
 from trainers.train.batches import trained_tokens, unpack

@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 from harness import BUCKET, Figure, arguments, minio, report, say
 
-from orchestrator.runs.folders import put_folder
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter, read_metrics
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import put_folder
+from orchestrator.storage.open import open_store
 
 STEPS, STEPS_PER_FLUSH, REPEATS = 1_000_000, 30, 5
 ATTEMPTS = [range(1, 400_100), range(400_001, 700_100), range(700_001, STEPS + 1)]

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator import __version__
-from orchestrator.errors import InputError, OrchError, OrchWarning, require_extra
+from orchestrator.messages.errors import InputError, OrchError, OrchWarning, require_extra
 
 if TYPE_CHECKING:
-    from orchestrator.api import cancel, launch, plan, resume, status
-    from trainers.scripts.callback import OrchCallback
-    from trainers.scripts.loop import Loop
+    from orch.api import cancel, launch, plan, resume, status
+    from trainers.integrations.callback import OrchCallback
+    from trainers.integrations.loop import Loop
 
 __all__ = [
     "InputError",
@@ -27,18 +27,21 @@ __all__ = [
     "status",
 ]
 
-_TRAINING = {"Loop": ("trainers.scripts.loop", "torch"), "OrchCallback": ("trainers.scripts.callback", "transformers")}
+_TRAINING = {
+    "Loop": ("trainers.integrations.loop", "torch"),
+    "OrchCallback": ("trainers.integrations.callback", "transformers"),
+}
 
 
 def _load(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'orch' has no attribute {name!r}")
     if name not in _TRAINING:
-        return getattr(importlib.import_module("orchestrator.api"), name)
+        return getattr(importlib.import_module("orch.api"), name)
     module, needs = _TRAINING[name]
     require_extra("train", needs, f"orch.{name}")
     found = importlib.util.find_spec("trainers")
-    if found and not (found.origin and Path(found.origin).with_name("ranks.py").exists()):
+    if found and not (found.origin and Path(found.origin).with_name("integrations").exists()):
         where = found.origin or next(iter(found.submodule_search_locations or ()), "")
         raise InputError(
             f"Your own `trainers` ({where}) hides orch's package of that name. Rename it to use orch.{name}."

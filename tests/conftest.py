@@ -50,7 +50,7 @@ def s3_url(s3_server, monkeypatch):
 
 @pytest.fixture(params=["folder", "s3"])
 def store(request, tmp_path):
-    from orchestrator.runs.store.open import open_store
+    from orchestrator.storage.open import open_store
 
     return open_store(request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "store"))
 

@@ -12,15 +12,15 @@ from typing import Literal, get_args, get_origin
 import typer
 import yaml
 
-from orchestrator import api
+from orch import api
 from orchestrator.cli.app import app
 from orchestrator.data.rows import shapes
-from orchestrator.gpus import GPUS
 from orchestrator.planning.market import transfer
+from orchestrator.pricing.disks import TARIFFS
 from orchestrator.providers.skypilot.clouds import CLOUDS, GUIDE
-from orchestrator.rates.disks import TARIFFS
 from orchestrator.recipe.keys import SETTINGS
 from orchestrator.scaffold.shipped import shipped_recipes
+from orchestrator.system.gpus import GPUS
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

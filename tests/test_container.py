@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from orchestrator import container
+from orchestrator.system import resources
 
 GIB = 2**30
 
@@ -27,11 +27,11 @@ def cgroup(folder, files):
     ],
 )
 def test_pinned_memory_is_not_free_and_cache_is(tmp_path, files):
-    assert container.available_bytes(cgroup(tmp_path, files)) == 200
+    assert resources.available_bytes(cgroup(tmp_path, files)) == 200
 
 
 def test_without_a_limit_the_machine_s_memory_counts(tmp_path):
-    assert container.available_bytes(cgroup(tmp_path, {"memory.max": "max", "memory.stat": "anon 400"})) > 10**6
+    assert resources.available_bytes(cgroup(tmp_path, {"memory.max": "max", "memory.stat": "anon 400"})) > 10**6
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_without_a_limit_the_machine_s_memory_counts(tmp_path):
 )
 def test_a_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    assert container.cores(cgroup(tmp_path, files)) == cores
+    assert resources.cores(cgroup(tmp_path, files)) == cores

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.gpus import wrong_gpus
+from orchestrator.system.gpus import wrong_gpus
 
 
 @pytest.mark.parametrize(

@@ -41,20 +41,20 @@ def test_only_the_registry_knows_the_kinds_of_provider(imports):
 
 
 SITE_CUSTOMIZE = "trainers/session/startup/sitecustomize.py"  # It may import nothing of ours.
-WATCHDOG = "orchestrator/providers/skypilot/machine/watchdog.py"  # It runs where orch is not installed.
-STORE_CLOCK = "orchestrator/providers/skypilot/machine/store_clock.py"  # So does this.
+WATCHDOG = "orchestrator/providers/bootstrap/watchdog.py"  # It runs where orch is not installed.
+STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
 
 
 @pytest.mark.parametrize(
     ("pattern", "owners"),
     [
         (r"\.method\b", ["orchestrator/recipe/schema.py"]),
-        (r"Thread\(|ThreadPoolExecutor", ["orchestrator/background.py", STORE_CLOCK, WATCHDOG, SITE_CUSTOMIZE]),
+        (r"Thread\(|ThreadPoolExecutor", ["orchestrator/system/threads.py", STORE_CLOCK, WATCHDOG, SITE_CUSTOMIZE]),
         (r"csv\.reader", ["orchestrator/text/table.py"]),
         (r"utf-16|TextIOWrapper", ["orchestrator/text/decoding.py"]),
-        (r"new_group\(", ["trainers/ranks.py"]),
+        (r"new_group\(", ["trainers/runtime/ranks.py"]),
         (r"== HOST\b", ["orchestrator/providers/registry.py"]),
-        (r"== LOCAL\b", ["orchestrator/providers/registry.py", "orchestrator/runs/records/options.py"]),
+        (r"== LOCAL\b", ["orchestrator/providers/registry.py", "orchestrator/runs/records/offers.py"]),
     ],
 )
 def test_only_its_owner_does_it(pattern, owners):

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from orchestrator.processes import process_of, start_of, staying_awake
+from orchestrator.system.processes import process_of, start_of, staying_awake
 from tests.support import wait_until
 
 

@@ -15,17 +15,17 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from orchestrator.errors import OrchError, require_extra
 from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, evaluation_key
 from orchestrator.lineage.adapters import WEIGHTS
+from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_config, read_settings, token_ids
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.journal import load_spec
+from orchestrator.runs.journal import load_spec
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.patience import PatientStore
-from trainers.exports.run_folders import RunFolders
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.open import open_store
+from orchestrator.storage.retrying import PatientStore
+from trainers.export.run_folders import RunFolders
 from trainers.session.link import report_download
 from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.base import CPU, Base, with_files

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from orchestrator.data.remote import carry_out, ordered_inputs
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.patience import PatientStore
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.open import open_store
+from orchestrator.storage.retrying import PatientStore
 from trainers.session.failures import waiting_warning
 from trainers.session.link import LINK_VARIABLE, FileLink, Report
 

@@ -9,7 +9,7 @@ import typer
 
 from orchestrator import __version__
 from orchestrator.cli import output
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 
 # A command's module imports little more than typer at the top, which keeps `orch --help` quick.
 _COMMANDS = (

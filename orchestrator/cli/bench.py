@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError
-from orchestrator.units import count, duration, usd
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import count, duration, usd
 
 if TYPE_CHECKING:
-    from orchestrator.bench.draft import Bench
-    from orchestrator.bench.results import Result
+    from orchestrator.experiments.bench.prepare import Bench
+    from orchestrator.experiments.bench.results import Result
 
 
 def bench(
@@ -43,8 +43,8 @@ def bench(
     if csv and (csv.is_dir() or not os.access(csv if csv.exists() else csv.parent, os.W_OK)):
         raise InputError(f"--csv: cannot write {csv}. Name a file in a folder that exists.")
     with output.working("Starting") as progress:
-        from orchestrator.bench.draft import Request, prepare_bench
-        from orchestrator.bench.results import write_samples
+        from orchestrator.experiments.bench.prepare import Request, prepare_bench
+        from orchestrator.experiments.bench.results import write_samples
 
         prepared = prepare_bench(Request(loaded, names, numbers, seconds, budget, store, provider, prices), progress)
     for warning in prepared.base.warnings:
@@ -86,11 +86,11 @@ def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
 
 
 def _run(prepared: "Bench") -> list["Result"]:
-    from orchestrator.bench.draft import BenchTrial
-    from orchestrator.bench.runner import run_bench
     from orchestrator.cli.live import interrupt_on_hangup
     from orchestrator.cli.summary import activity
-    from orchestrator.runs.books.status import Status
+    from orchestrator.experiments.bench.prepare import BenchTrial
+    from orchestrator.experiments.bench.runner import run_bench
+    from orchestrator.runs.status import Status
 
     interrupt_on_hangup()
     with output.working("Starting the first machine") as progress:

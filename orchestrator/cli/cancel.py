@@ -16,9 +16,9 @@ def cancel(
 ) -> None:
     """Save, stop, and confirm that no machine is left."""
     from orchestrator.cli import live, summary
-    from orchestrator.runs.books.journal import load_any_spec
-    from orchestrator.runs.books.status import read_status
+    from orchestrator.runs.journal import load_any_spec
     from orchestrator.runs.locate import find_store
+    from orchestrator.runs.status import read_status
     from orchestrator.supervisor import control
 
     opened = find_store(store, run)

@@ -6,7 +6,7 @@ import typer
 
 from orchestrator.cli import output
 from orchestrator.cli.common import JsonOpt, RunArg, StoreOpt
-from orchestrator.units import size
+from orchestrator.messages.units import size
 
 
 def checkpoints(
@@ -16,7 +16,7 @@ def checkpoints(
     as_json: JsonOpt = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    from orchestrator.manage.audit import audit
+    from orchestrator.checkpoints.audit import audit
     from orchestrator.runs.locate import find_store
 
     with output.working(f"Listing the checkpoints of {run}") as progress:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 RecipeArg = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.", show_default=False)]
 RunArg = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", show_default=False)]

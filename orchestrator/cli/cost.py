@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError
-from orchestrator.units import usd, when
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import usd, when
 
 if TYPE_CHECKING:
-    from orchestrator.runs.books.status import Status
+    from orchestrator.runs.status import Status
 
 _RUNS_SHOWN = 20
 
@@ -25,9 +25,9 @@ def cost(
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Count up to then, that day included.")] = None,
 ) -> None:
     """Show a run's bill, or the whole store's by run, person and provider."""
-    from orchestrator.manage.spending import period_of, spending
-    from orchestrator.runs.books.status import read_status
+    from orchestrator.report.spending import period_of, spending
     from orchestrator.runs.locate import find_store
+    from orchestrator.runs.status import read_status
 
     opened = find_store(store, run)
     if run is not None:
@@ -70,8 +70,8 @@ def _show_store(totals: dict[str, Any]) -> None:
 
 
 def _show_run(status: "Status", as_json: bool) -> None:
-    from orchestrator.runs.records import ledger
-    from orchestrator.runs.records.doubt import bill_range
+    from orchestrator.runs.billing import ledger
+    from orchestrator.runs.billing.uncertainty import bill_range
 
     run = status.state.run
     bill = ledger.bill(status.spec, status.state, status.at)

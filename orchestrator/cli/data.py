@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.text.cleaning import plain
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def data(
     if row is not None:
         _show_row(loaded, row, as_json)
     elif remote:
-        from orchestrator.cli.preparing import prepare_remotely
+        from orchestrator.cli.data_remote import prepare_remotely
 
         _show_prepared(loaded, prepare_remotely(loaded, store, provider, yes=yes, as_json=as_json), as_json)
     else:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.units import size
+from orchestrator.messages.units import size
 
 if TYPE_CHECKING:
-    from orchestrator.runs.store.base import Store
+    from orchestrator.storage.base import Store
 
 
 def delete(
@@ -31,8 +31,8 @@ def delete(
 
 
 def _delete_run(store: "Store", run: str, yes: bool) -> int:
-    from orchestrator.manage.cleanup import check_deletable, delete_run
-    from orchestrator.runs.books.journal import load_any_spec
+    from orchestrator.cleanup.delete import check_deletable, delete_run
+    from orchestrator.runs.journal import load_any_spec
 
     spec, n_bytes = load_any_spec(store, run), check_deletable(store, run)
     question = f"Delete {run} from {store.url} for good, with its checkpoints and model ({size(n_bytes)})?"
@@ -43,9 +43,9 @@ def _delete_run(store: "Store", run: str, yes: bool) -> int:
 
 
 def _delete_sweep(store: "Store", name: str, yes: bool) -> int:
-    from orchestrator.manage.cleanup import check_sweep_deletable, delete_sweep
+    from orchestrator.cleanup.delete import check_sweep_deletable, delete_sweep
+    from orchestrator.experiments.sweep.records import Sweep, SweepKeys
     from orchestrator.runs.records import codec
-    from orchestrator.sweep.records import Sweep, SweepKeys
 
     n_bytes, sweep = check_sweep_deletable(store, name), codec.read_if_whole(store, SweepKeys(name).record, Sweep)
     question = f"Delete the sweep {name} from {store.url} for good? The trials that have started stay, as runs."

@@ -9,9 +9,9 @@ import typer
 
 from orchestrator import __version__
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import duration, usd
 from orchestrator.text.cleaning import plain
-from orchestrator.units import duration, usd
 
 if TYPE_CHECKING:
     from orchestrator.launch.checks import Finding
@@ -56,7 +56,7 @@ def doctor(
 
         findings = examine(loaded, store=store, provider=provider)
     if rent:
-        from orchestrator.manage.rehearsal.runner import shareable
+        from orchestrator.doctor.canary import shareable
 
         findings += [] if _failed(findings) else _rehearse(loaded, store, provider, yes=yes, detach=detach)
         findings = [replace(each, message=shareable(each.message)) for each in findings]
@@ -70,7 +70,7 @@ def doctor(
 
 def _show_policy(recipe: "Recipe | None", store: str | None, provider: str | None) -> None:
     """Standard output holds one policy and nothing else, so that it can be given to the provider's own command."""
-    from orchestrator.launch.least_policy import least_policies
+    from orchestrator.doctor.least_policy import least_policies
 
     policies = least_policies(recipe, store, provider)
     shown = "gcp" if "gcp" in policies and (provider or "").lower() == "gcp" else min(policies, key=_ACCOUNTS.index)
@@ -83,7 +83,7 @@ def _rehearse(
     like: "Recipe | None", store: str | None, provider: str | None, *, yes: bool, detach: bool
 ) -> list["Finding"]:
     from orchestrator.cli import live
-    from orchestrator.manage.rehearsal.runner import draft_rehearsal, rehearse
+    from orchestrator.doctor.canary import draft_rehearsal, rehearse
 
     with tempfile.TemporaryDirectory(prefix="orch-") as folder:
         with output.working("Finding the cheapest GPU") as progress:

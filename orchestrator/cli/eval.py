@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.records import Evaluation
-    from orchestrator.manage.evaluating import RunEvaluation
+    from orchestrator.results.evaluate import RunEvaluation
 
 _SHOWN_CHARS = 300
 
@@ -32,7 +32,7 @@ def eval(
     """Show a run's answers and scores beside its base's. Those that are not stored yet are generated."""
     with output.working(f"Reading {run}"):
         from orchestrator.launch.inference import Errand
-        from orchestrator.manage.evaluating import RunEvaluation
+        from orchestrator.results.evaluate import RunEvaluation
         from orchestrator.runs.locate import find_store
 
         given = [
@@ -43,7 +43,7 @@ def eval(
         asked = RunEvaluation(find_store(store, run), run, step, own)
         found = asked.found()
     if asked.order and not found:
-        from orchestrator.cli.errands import run_errand
+        from orchestrator.cli.inference import run_errand
         from orchestrator.evaluation.records import latest_evaluation
 
         with output.working("Planning"):

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError
-from orchestrator.units import size
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import size
 
 
 def export(
@@ -26,8 +26,8 @@ def export(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Write a run's model as a Hugging Face or PEFT folder."""
-    from orchestrator.manage import publish
-    from orchestrator.manage.export import best_step, export_run
+    from orchestrator.results import publish
+    from orchestrator.results.export import best_step, export_run
     from orchestrator.runs.locate import find_store
 
     if best and step is not None:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.units import size
+from orchestrator.messages.units import size
 
 if TYPE_CHECKING:
-    from orchestrator.manage.garbage import Garbage
+    from orchestrator.cleanup.garbage import Garbage
 
 
 def gc(
@@ -26,7 +26,7 @@ def gc(
 
     In a terminal it asks first. It never touches a committed checkpoint, a live worker, or a machine of another store.
     """
-    from orchestrator.manage.garbage import collect, find_garbage
+    from orchestrator.cleanup.garbage import collect, find_garbage
     from orchestrator.runs.locate import find_store
 
     opened = find_store(store, run)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import output
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _USAGE = "Give --model and --data, or copy a shipped recipe with --from NAME"
 

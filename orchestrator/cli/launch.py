@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.units import usd
+from orchestrator.messages.units import usd
 
 if TYPE_CHECKING:
-    from orchestrator.launch.draft import Draft
+    from orchestrator.launch.prepare import Draft
 
 
 def launch(
@@ -34,7 +34,7 @@ def launch(
     kills, rank_counts = common.numbers(preempt_at, "--preempt-at"), common.numbers(ranks, "--ranks")
     with output.working("Starting") as progress:
         from orchestrator.cli.live import attend
-        from orchestrator.launch.draft import prepare_launch
+        from orchestrator.launch.prepare import prepare_launch
         from orchestrator.launch.smoke import smoke_name
 
         draft = prepare_launch(

@@ -14,12 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli import output, summary
-from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.store.base import Store, StoreError
+from orchestrator.messages.units import duration, usd, usd_of
+from orchestrator.runs.status import Status, read_status
+from orchestrator.storage.base import Store, StoreError
 from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
 from orchestrator.text.cleaning import plain
-from orchestrator.units import duration, usd, usd_of
 
 _PIPED_EVERY_S = (5.0, 60.0)  # Progress lines thin out as a run goes on.
 _SAME_EVENT_S = 2.0

@@ -17,7 +17,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
 ) -> None:
     """Print what a run's workers and supervisor said."""
-    from orchestrator.manage.story import Story
+    from orchestrator.report.timeline import Story
     from orchestrator.runs.locate import find_store
 
     story = Story(find_store(store, run), run)

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.background import start_thread
-from orchestrator.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import usd
 from orchestrator.runs.people import this_person
+from orchestrator.system.threads import start_thread
 from orchestrator.text.cleaning import plain
-from orchestrator.units import usd
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import count, duration, usd
 from orchestrator.text.cleaning import plain
-from orchestrator.units import count, duration, usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

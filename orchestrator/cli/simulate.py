@@ -8,8 +8,8 @@ import typer
 
 from orchestrator.cli import output
 from orchestrator.cli.common import JsonOpt
-from orchestrator.errors import InputError
-from orchestrator.units import usd
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import usd
 
 if TYPE_CHECKING:
     from orchestrator.replay.compare import Compared, Total

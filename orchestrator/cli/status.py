@@ -3,8 +3,8 @@
 from typing import Any
 
 from orchestrator.cli import common, output
+from orchestrator.messages.units import usd
 from orchestrator.runs.people import this_person
-from orchestrator.units import usd
 
 _RUNS_SHOWN = 50
 
@@ -12,8 +12,8 @@ _RUNS_SHOWN = 50
 def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json: common.JsonOpt = False) -> None:
     """Show one run, or all."""
     from orchestrator.cli import summary
-    from orchestrator.runs.books.status import list_statuses, read_status
     from orchestrator.runs.locate import find_store
+    from orchestrator.runs.status import list_statuses, read_status
 
     opened = find_store(store, run)
     if run is None:
@@ -27,7 +27,7 @@ def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json:
     with output.working(f"Reading {run}"):
         found = read_status(opened, run)
         if found.state.finished and found.may_still_be_billing:
-            from orchestrator.manage.cleanup import confirm_gone
+            from orchestrator.cleanup.delete import confirm_gone
 
             found = confirm_gone(opened, found)
     summary.report(opened, found, as_json)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import typer
 
 from orchestrator.cli import output
-from orchestrator.runs.books.status import Status
+from orchestrator.messages.units import duration, usd_of, when
 from orchestrator.runs.locate import find_store
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.store.base import Store
-from orchestrator.units import duration, usd_of, when
+from orchestrator.runs.status import Status
+from orchestrator.storage.base import Store
 
 _ATTEMPTS_SHOWN = 10
 _ACTS_SHOWN = 3

@@ -21,12 +21,12 @@ def sweep(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Try settings in short trials under one budget. Repeat the command to continue a sweep."""
-    from orchestrator.cli import sweeping
-    from orchestrator.sweep.draft import SweepRequest
+    from orchestrator.cli import sweep_view
+    from orchestrator.experiments.sweep.prepare import SweepRequest
 
     sets = [*(sets or ()), *([f"name={name}"] if name else [])]
     request = SweepRequest(recipe, sets, store, provider, prices, common.numbers(preempt_at, "--preempt-at"))
     if cancel:
-        sweeping.cancel(request, as_json=as_json, yes=yes)
+        sweep_view.cancel(request, as_json=as_json, yes=yes)
     else:
-        sweeping.attend(request, promote=promote, yes=yes, as_json=as_json)
+        sweep_view.attend(request, promote=promote, yes=yes, as_json=as_json)

@@ -24,7 +24,7 @@ from orchestrator.credentials.policies import (
     store_statements,
 )
 from orchestrator.credentials.scope import Grant
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 
 SESSION_S = 3600  # AWS allows no longer where one role is assumed from another, as it is with a single sign-on.
 SPREAD_S = 60  # A new role takes some seconds to be known in all of AWS.

@@ -18,10 +18,10 @@ from botocore.parsers import ResponseParserError
 from orchestrator.credentials.aws_roles import AwsAccount, RoleDenied, error_code, is_denial, store_role
 from orchestrator.credentials.policies import KMS_THROUGH_S3, compact, scope_statements
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.access import own_key
-from orchestrator.runs.store.minted import Key, Keys
-from orchestrator.runs.store.s3 import S3Store
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.access import own_key
+from orchestrator.storage.s3 import S3Store
+from orchestrator.storage.temporary_keys import Key, Keys
 
 B2_API = "https://api.backblazeb2.com"
 _SESSION_NAME = "orch-worker"

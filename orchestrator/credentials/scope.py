@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.bucket_models import in_bucket
+from orchestrator.files.bucket_models import in_bucket
 from orchestrator.recipe.values import named_run
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import find_spec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.renewals import renewals_prefix
-from orchestrator.runs.store.base import Missing, Store, StoreDenied
-from orchestrator.runs.store.minted import opens
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import renewals_prefix
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Missing, Store, StoreDenied
+from orchestrator.storage.open import open_store
+from orchestrator.storage.temporary_keys import opens
 
 
 @dataclass(frozen=True)

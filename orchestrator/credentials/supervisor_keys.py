@@ -16,15 +16,15 @@ import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.credentials.aws_roles import SESSION_S, AwsAccount, Role, RoleDenied, store_role
+from orchestrator.credentials.dedicated_key import needs_one, set_aside_key
 from orchestrator.credentials.minting import account_of
 from orchestrator.credentials.scope import folder_path, other_buckets, worker_scope
-from orchestrator.credentials.set_aside import needs_one, set_aside_key
 from orchestrator.credentials.worker_keys import bucket_of
-from orchestrator.errors import OrchError
-from orchestrator.home import replacing
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.access import address_env, key_env
-from orchestrator.runs.store.base import Store
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.access import address_env, key_env
+from orchestrator.storage.base import Store
+from orchestrator.system.cache import replacing
 
 _SESSIONS = ".aws/orch-sessions"  # In the machine's home folder.
 _SESSION_NAME = "orch-supervisor"

@@ -9,19 +9,19 @@ from functools import partial
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from orchestrator.credentials.aws_roles import SPREAD_S
+from orchestrator.credentials.dedicated_key import needs_one, set_aside_key
 from orchestrator.credentials.minting import CannotNarrow, mint
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets, worker_scope
-from orchestrator.credentials.set_aside import needs_one, set_aside_key
+from orchestrator.messages.units import duration
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store import minted
-from orchestrator.runs.store.access import address_env, as_bucket, key_env, own_key
-from orchestrator.runs.store.base import Missing, Store, StoreDenied, StoreError
-from orchestrator.runs.store.minted import Key, Keys
-from orchestrator.runs.store.s3 import S3Store
-from orchestrator.runs.store.s3_client import Clients
-from orchestrator.units import duration
+from orchestrator.runs.records.messages import Renewal, renewal_key
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage import temporary_keys
+from orchestrator.storage.access import address_env, as_bucket, key_env, own_key
+from orchestrator.storage.base import Missing, Store, StoreDenied, StoreError
+from orchestrator.storage.s3 import S3Store
+from orchestrator.storage.s3_client import Clients
+from orchestrator.storage.temporary_keys import Key, Keys
 
 _LEAST_LIFETIME_S = 12 * 3600.0
 _NIGHT_S = 8 * 3600.0  # A key that lasts this long outlives a night with the computer asleep.
@@ -85,7 +85,7 @@ def short_lifetime_s(store: Store, spec: RunSpec) -> float | None:
 def renew(store: Store, spec: RunSpec, public_key: str, fingerprint: str | None = None) -> tuple[Keys, Renewal]:
     bucket = bucket_of(store)
     keys = _mint(bucket, spec, worker_scope(bucket, spec, fingerprint))
-    encrypted = minted.encrypt(keys, public_key)
+    encrypted = temporary_keys.encrypt(keys, public_key)
     return keys, Renewal(public_key=public_key, encrypted=encrypted, renew_at=keys.renew_at, fingerprint=fingerprint)
 
 
@@ -94,7 +94,7 @@ class WorkerKeys:
 
     def __init__(self, store: Store, spec: RunSpec, attempt: str) -> None:
         self._bucket, self._spec, self._attempt = bucket_of(store), spec, attempt
-        self._private_key, self._public_key = minted.new_key_pair()
+        self._private_key, self._public_key = temporary_keys.new_key_pair()
         self._renewal: Renewal | None = None
 
     @property
@@ -106,7 +106,7 @@ class WorkerKeys:
         if whole := unnarrowed(self._bucket):
             return address_env(self._bucket) | key_env(whole.key)
         keys, self._renewal = renew(self._bucket, self._spec, self._public_key)
-        everything = {minted.KEYS_VARIABLE: minted.as_variable(keys, self._private_key)}
+        everything = {temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(keys, self._private_key)}
         return address_env(self._bucket) | key_env(keys.keys[0]) | everything
 
     def register(self) -> None:

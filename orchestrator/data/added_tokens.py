@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from orchestrator.data.tokenizer_limits import flattened
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _SPACES = " \u2581"
 

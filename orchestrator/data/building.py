@@ -23,12 +23,12 @@ from orchestrator.data.summary import SourceCounts, Summary, decoded
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import loses_too_much
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import some
 from orchestrator.recipe.schema import Data
 from orchestrator.recipe.training import Objective
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import DataInfo
-from orchestrator.units import some
+from orchestrator.runs.records.spec import DataInfo
 
 Progress = Callable[[str], None]
 

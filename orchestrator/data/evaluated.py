@@ -14,7 +14,7 @@ from orchestrator.data.rows.meaning import Skipped, interpret, row_key
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.sources import Feed, held_out_files
 from orchestrator.data.stream import GOLDEN_RATIO, counted, rows_of
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import MAX_EVAL_ROWS, DataSource, Eval
 
 _MOST_REMEMBERED = 200_000

@@ -20,7 +20,7 @@ from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 
 Piece = tuple[str, str]  # The text before, and the text to tokenize.

@@ -12,11 +12,11 @@ from typing import Any
 
 import xxhash
 
-from orchestrator import hub
 from orchestrator.data.ranged import open_ranged
-from orchestrator.errors import InputError, no_such_data
-from orchestrator.home import cache_dir
-from orchestrator.runs.store.base import Store
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError, no_such_data
+from orchestrator.storage.base import Store
+from orchestrator.system.cache import cache_dir
 
 _SMALL_BYTES = 1_000_000  # A file of this size is fetched whole, however little of it is wanted.
 

@@ -10,10 +10,10 @@ from orchestrator.data.pool import usable_cores
 from orchestrator.data.preparation import Inputs, Prepared, cached, prepare_anew, remember
 from orchestrator.data.sizing import estimate_size
 from orchestrator.data.stream import FEW_ROWS
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import count, duration, size
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.store.base import Store
-from orchestrator.units import count, duration, size
+from orchestrator.storage.base import Store
 
 LONG_S = 900.0
 WORTH_A_SAMPLE_BYTES = 100_000_000

@@ -14,7 +14,7 @@ from orchestrator.data.rows.shapes import RowShape, pair_shapes
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 from orchestrator.recipe.training import DPO, Objective
 

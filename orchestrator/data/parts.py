@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import zstandard
 
-from orchestrator.background import in_background
 from orchestrator.data.chunks import Chunk
 from orchestrator.data.files import Source
 from orchestrator.data.shards import MAX_FILE_BYTES
 from orchestrator.data.tally import Occurrences, Tally
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.base import Store
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_background
 
 Moved = Callable[[int, int, int], None]  # The files that are kept so far, and the bytes just sent and fetched.
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from orchestrator import container
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
+from orchestrator.system import resources
+from orchestrator.system.threads import start_thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,7 +27,7 @@ _BYTES_EACH = 600_000_000  # With a large vocabulary.
 
 
 def usable_cores() -> int:
-    return max(1, min(container.cores(), MOST_PROCESSES, container.available_bytes() // _BYTES_EACH))
+    return max(1, min(resources.cores(), MOST_PROCESSES, resources.available_bytes() // _BYTES_EACH))
 
 
 class ProcessPool(Generic[T, R]):

@@ -22,17 +22,17 @@ from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import room_of
 from orchestrator.defaults.sequences import MOST_LOST, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
 from orchestrator.defaults.training import total_steps
-from orchestrator.errors import InputError, OrchError
-from orchestrator.home import cache_dir
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import some
 from orchestrator.models.config import longest_input, model_config, positions
 from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.recipe.training import SFT, Objective
-from orchestrator.runs.folders import files_in, put_folder
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import DataInfo, Derived
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
-from orchestrator.units import some
+from orchestrator.runs.records.spec import DataInfo, Derived
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import files_in, put_folder
+from orchestrator.storage.open import open_store
+from orchestrator.system.cache import cache_dir
 
 _ABANDONED_S = 2 * 86400
 _CODE = ("data", "defaults", "text", "recipe")  # The packages whose code decides what is prepared.

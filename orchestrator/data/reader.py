@@ -13,15 +13,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from orchestrator.background import start_thread
 from orchestrator.data import shards
 from orchestrator.data.mixing import Interleaving
 from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Words
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import DataInfo
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.runs.records.spec import DataInfo
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.folder import FolderStore
+from orchestrator.system.threads import start_thread
 
 
 @dataclass(frozen=True)

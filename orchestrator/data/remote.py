@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from orchestrator.background import in_parallel
 from orchestrator.data import shards
 from orchestrator.data.building import Progress
 from orchestrator.data.evaluated import EvalRows
@@ -16,17 +15,18 @@ from orchestrator.data.sources import Feed, find_feeds
 from orchestrator.data.summary import Summary
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import Room
-from orchestrator.errors import InputError
-from orchestrator.home import cache_dir, replace_text
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
-from orchestrator.runs.books import shared
-from orchestrator.runs.folders import files_in
+from orchestrator.runs import shared_folders
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import Derived, RunSpec
-from orchestrator.runs.records.renewals import WantedData, wanted_data_key
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.messages import WantedData, wanted_data_key
+from orchestrator.runs.records.spec import Derived, RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import files_in
+from orchestrator.system.cache import cache_dir, replace_text
+from orchestrator.system.threads import in_parallel
 
 Folders = dict[str, tuple[Path, list[Path]]]  # To upload: kind -> folder, files.
 
@@ -129,7 +129,7 @@ def carry_out(inputs: Inputs, store: Store, run: str, folder: Path, progress: Pr
         progress("Storing the prepared data")
         # The supervisor then widens this machine's key to that folder, and the store's patience waits for it.
         codec.write(store, wanted_data_key(run), WantedData(fingerprint=prepared.info.fingerprint))
-        shared.share(store, [prefix], send)
+        shared_folders.share(store, [prefix], send)
         codec.write(store, _summary_key(run), prepared.summary)
     parts.remove()
     return prepared.summary

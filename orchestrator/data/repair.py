@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from orchestrator.background import in_parallel
 from orchestrator.data import shards
 from orchestrator.data.shards import ShardIndex
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import DataInfo
-from orchestrator.runs.store.base import Missing, Store
+from orchestrator.runs.records.spec import DataInfo
+from orchestrator.storage.base import Missing, Store
+from orchestrator.system.threads import in_parallel
 
 _READ_ALL_BYTES = 200_000_000
 

@@ -12,7 +12,7 @@ from orchestrator.data.files import Source
 from orchestrator.data.formats import Passage, Row, arrow, format_by_name, read_rows
 from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.stream import counted
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 from orchestrator.text.decoding import unpacked_start
 from orchestrator.text.expansion import Expansion

@@ -15,10 +15,10 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from orchestrator.background import in_parallel
 from orchestrator.data.pool import usable_cores
 from orchestrator.runs.records import layout
 from orchestrator.runs.records.codec import Record, Value
+from orchestrator.system.threads import in_parallel
 
 Words = NDArray[np.uint32]
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.background import in_parallel
 from orchestrator.data import shards
 from orchestrator.data.building import MOST_UNPLACED
 from orchestrator.data.examples import Encoder
@@ -26,10 +25,11 @@ from orchestrator.data.sampling import RowSample, sample_file
 from orchestrator.data.sources import Feed
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import Lengths, loses_too_much
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import SFT, Objective
-from orchestrator.runs.records.messages import DataInfo
+from orchestrator.runs.records.spec import DataInfo
+from orchestrator.system.threads import in_parallel
 
 TOKENS_PER_CORE_S = 500_000  # See docs/benchmarks.md.
 _PLACES = [0.0, 0.5, 1.0]

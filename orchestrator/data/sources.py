@@ -10,15 +10,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from orchestrator import hub
 from orchestrator.data.files import BucketFile, HubFile, LocalFile, Source, disk_errors
 from orchestrator.data.formats import format_by_name
 from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.splits import doubts, split_of, words_of
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import some
 from orchestrator.recipe.schema import Data, DataSource
-from orchestrator.runs.store.base import Missing, StoreDenied
-from orchestrator.units import some
+from orchestrator.storage.base import Missing, StoreDenied
 
 # With what `datasets` keeps beside its rows.
 _ABOUT_THE_DATA = re.compile(
@@ -108,7 +108,7 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def _in_bucket(data: DataSource, note: Note) -> list[Source]:
-    from orchestrator.runs.store.s3 import S3Store  # boto3 is slow to import.
+    from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
 
     bucket, _, path = data.path[len("s3://") :].partition("/")
     store = S3Store(f"s3://{bucket}", _PATIENCE_S)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from orchestrator.units import some
+from orchestrator.messages.units import some
 
 _SPLITS = {
     "train": ("train", "training"),

@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from orchestrator.background import in_background, in_parallel
 from orchestrator.data.chunks import Chunk, ChunkBuilder
 from orchestrator.data.examples import Encoder
 from orchestrator.data.files import LocalFile, Source
@@ -22,8 +21,9 @@ from orchestrator.data.rows.choices import with_options
 from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.shards import Words
 from orchestrator.data.tally import Tally
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import DataSource
+from orchestrator.system.threads import in_background, in_parallel
 
 BATCH_BYTES = 1 << 18  # The tokenizer holds some 200 bytes a token.
 POOL_FROM_BYTES = 1_500_000  # Less is done by the time that other processes have started.

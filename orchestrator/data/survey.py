@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 
-from orchestrator.background import in_parallel
 from orchestrator.data.building import Progress
 from orchestrator.data.examples import Encoder
 from orchestrator.data.pair_examples import encoder_for
@@ -14,6 +13,7 @@ from orchestrator.data.stream import RUNNING_TEXT, ChunkStream
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import USUAL_TOKENS, Lengths, Room
 from orchestrator.recipe.training import Objective
+from orchestrator.system.threads import in_parallel
 
 WHOLE_UP_TO_BYTES = 16_000_000  # Surveying all of the data tokenizes it a second time.
 _WHOLE_UP_TO_ROWS = 10_000

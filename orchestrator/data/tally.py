@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.units import some
+from orchestrator.messages.units import some
 
 Remark = Callable[[str], None]  # Counts the row at hand under a clause that says what was done with it.
 

@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orchestrator import hub
 from orchestrator.data import tokenizer_limits as limits
 from orchestrator.data.chat.answers import Renderer
 from orchestrator.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate, TemplateRefused
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.models.config import parse_settings
 from orchestrator.recipe.schema import Recipe
 from orchestrator.text.decoding import read_bytes, read_text

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 MAX_DEFINITION_BYTES = 200_000_000  # Gemma's has 33 MB.
 MAX_OTHER_FILE_BYTES = 20_000_000

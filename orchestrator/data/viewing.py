@@ -11,9 +11,9 @@ from orchestrator.data.sources import file_names
 from orchestrator.data.stream import counted, rows_of
 from orchestrator.data.summary import Runs, decoded
 from orchestrator.data.tally import files_called, short_name
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import some
 from orchestrator.recipe.schema import DataSource, Recipe
-from orchestrator.units import some
 
 _PLACE = re.compile(r"(?:(?P<file>.+?)(?::|, row ))?(?P<number>[0-9]{1,15})")
 

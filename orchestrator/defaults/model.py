@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from orchestrator.defaults.sequences import USUAL_TOKENS, Room
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import Settings, can_pack, positions, read_settings
 from orchestrator.models.dimensions import Dimensions

@@ -16,13 +16,13 @@ from orchestrator.data.rows.meaning import Skipped, interpret
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.errors import InputError
 from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt, ThoughtMarks
-from orchestrator.home import cache_dir, replace_text
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource, Eval
 from orchestrator.runs.records import codec
-from orchestrator.runs.store.base import disk_errors
-from orchestrator.runs.store.permissions import own_closed_bits
+from orchestrator.storage.base import disk_errors
+from orchestrator.storage.permissions import own_closed_bits
+from orchestrator.system.cache import cache_dir, replace_text
 
 MAX_TOKENS = 32_768  # Of a prompt with its reference.
 _MARK_TOKENS = 32

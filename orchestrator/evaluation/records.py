@@ -8,8 +8,8 @@ from orchestrator.recipe.schema import Metric
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.base import Store
 
 ORDER_FILE = "order.json"
 

@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from orchestrator import hub
-from orchestrator.background import in_background
 from orchestrator.data.files import HubFile, LocalFile
 from orchestrator.data.preparation import prepare, warnings_for
 from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizer import load_tokenizer
-from orchestrator.errors import InputError, OrchError, require_extra
-from orchestrator.home import cache_dir
+from orchestrator.files import hub
 from orchestrator.launch import workdir
 from orchestrator.launch.smoke import SUBSTITUTES
+from orchestrator.messages.errors import InputError, OrchError, require_extra
+from orchestrator.messages.units import duration, size
 from orchestrator.models.config import read_config
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
@@ -26,15 +25,16 @@ from orchestrator.providers.base import Need, Provider
 from orchestrator.providers.registry import Providers, narrowed
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.books.journal import is_run
+from orchestrator.runs.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
 from orchestrator.supervisor import webhook
-from orchestrator.units import duration, size
+from orchestrator.system.cache import cache_dir
+from orchestrator.system.threads import in_background
 
 LIMIT_S = 180.0  # GCP's first check takes a minute, and so may a new role.
 _STORE_PATIENCE_S = 3.0

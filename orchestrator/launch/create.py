@@ -4,25 +4,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from orchestrator.data import preparation
-from orchestrator.errors import InputError
 from orchestrator.launch.checks import check_name_is_free
-from orchestrator.launch.draft import Draft
+from orchestrator.launch.prepare import Draft
 from orchestrator.lineage.dependants import check_sources, note_needs
-from orchestrator.runs.books import shared
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.books.store_identity import machine_prefix
-from orchestrator.runs.folders import content_digest, put_folder
+from orchestrator.messages.errors import InputError
+from orchestrator.runs import shared_folders
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.locate import remember_store
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records import layout
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import relocated
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.permissions import local_files
+from orchestrator.runs.store_identity import machine_prefix
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import content_digest, put_folder
+from orchestrator.storage.permissions import local_files
 
 
 def upload(draft: Draft, *, is_new: bool = False) -> RunSpec:
@@ -45,7 +45,7 @@ def upload(draft: Draft, *, is_new: bool = False) -> RunSpec:
             else:
                 put_folder(store, named[kind], folder, files, keep_private=True)
 
-    shared.share(store, spec.shared_folders, send)
+    shared_folders.share(store, spec.shared_folders, send)
     note_needs(store, spec)
     return spec
 

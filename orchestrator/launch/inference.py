@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator import __version__, hub
-from orchestrator.errors import InputError, OrchError
-from orchestrator.gpus import GPUS
+from orchestrator import __version__
+from orchestrator.files import hub
 from orchestrator.launch import checks
-from orchestrator.launch.draft import Draft, placed, planned
+from orchestrator.launch.prepare import Draft, placed, planned
 from orchestrator.lineage.results import RunResult, base_location, check_usable, location_of
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import size
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import positions, read_config
 from orchestrator.models.dimensions import Dimensions
@@ -23,12 +24,12 @@ from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
-from orchestrator.runs.books.journal import load_state
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import HOST, LOCAL
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.journal import load_state
+from orchestrator.runs.records.offers import HOST, LOCAL
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.system.gpus import GPUS
 from orchestrator.text.secrets import is_secret
-from orchestrator.units import size
 
 _USABLE_SHARE = 0.9  # Of a GPU, as vLLM takes it.
 _BESIDE_WEIGHTS_GIB = 3.0  # On each GPU: the runtime and activations.

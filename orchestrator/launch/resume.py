@@ -7,15 +7,16 @@ from pathlib import Path
 from orchestrator import __version__
 from orchestrator.data.preparation import repair_data
 from orchestrator.defaults.training import settle, total_steps, unsettled
-from orchestrator.errors import InputError, OrchError
 from orchestrator.launch import checks
-from orchestrator.launch import draft as drafts
+from orchestrator.launch import prepare as drafts
 from orchestrator.launch.create import upload
-from orchestrator.launch.draft import Draft
+from orchestrator.launch.prepare import Draft
 from orchestrator.lineage.dependants import check_checkpoints_may_go
 from orchestrator.lineage.results import is_same_base
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import usd
 from orchestrator.policy import budget
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
 from orchestrator.providers import secrets
 from orchestrator.providers.registry import Providers, traits_of, with_provider
 from orchestrator.recipe.former import with_former_defaults
@@ -23,21 +24,21 @@ from orchestrator.recipe.keys import affects, differences, value_of
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, LIVE, MACHINE, WEIGHTS
-from orchestrator.runs.books import lease
-from orchestrator.runs.books.journal import Journal, load_spec
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.books.status import Status, read_status
+from orchestrator.runs import lease
+from orchestrator.runs.journal import Journal, load_spec
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.locate import remember_store
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import Derived, RunSpec, find_cancel
-from orchestrator.runs.records.options import LOCAL
+from orchestrator.runs.records.messages import find_cancel
+from orchestrator.runs.records.offers import LOCAL
+from orchestrator.runs.records.spec import Derived, RunSpec
 from orchestrator.runs.records.state import Act, Event, RunState
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.status import Status, read_status
+from orchestrator.storage.base import Store
 from orchestrator.supervisor import webhook
-from orchestrator.supervisor.mending import mend
-from orchestrator.units import usd
+from orchestrator.supervisor.reconcile import mend
 
 
 def resume_run(

@@ -3,11 +3,11 @@
 import json
 import secrets
 
-from orchestrator import hub
-from orchestrator.errors import InputError, OrchError
-from orchestrator.home import cache_dir
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.recipe.schema import Checkpoint, Limits, Notify, Recipe, Start
+from orchestrator.system.cache import cache_dir
 
 KILL_AFTER_STEP = 3
 _STEPS = 6

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from orchestrator.errors import InputError
-from orchestrator.launch import ignoring
+from orchestrator.launch import gitignore
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import size, some
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import SUMMARIES, UPLOADS
 from orchestrator.text import key_files
-from orchestrator.units import size, some
 
 MAX_BYTES = 1_000_000_000
 MAX_FILES = 20_000
@@ -77,11 +77,11 @@ def for_command(recipe: Recipe) -> tuple[list[Path], list[str]]:
             )
     for path in named:
         is_script = path.suffix == ".py" and path.is_relative_to(folder) and os.path.isfile(path)
-        if is_script and path not in chosen.files and ignoring.is_ignored_by_git(path):
+        if is_script and path not in chosen.files and gitignore.is_ignored_by_git(path):
             outermost = next(
                 each
                 for each in (*reversed(path.parents), path)
-                if folder in each.parents and ignoring.is_ignored_by_git(each)
+                if folder in each.parents and gitignore.is_ignored_by_git(each)
             )
             raise InputError(
                 f"The job needs {path}, which git ignores, so it would not be uploaded. "
@@ -143,10 +143,10 @@ def select(folder: Path) -> Selection:
         raise InputError(f"workdir {folder} is not a folder. Set workdir to the folder that holds your script.")
     walk, real = _Walk(folder), folder.resolve()
     # Git would ignore everything in a folder that it ignores, but the user has named this one.
-    asks_git = os.path.exists(real / ".git") or not ignoring.is_ignored_by_git(real)
+    asks_git = os.path.exists(real / ".git") or not gitignore.is_ignored_by_git(real)
     sizes: dict[Path, int] = {}
     try:
-        for path in walk.files(folder, _Scope(real, ignoring.outer_rules(real), asks_git=asks_git)):
+        for path in walk.files(folder, _Scope(real, gitignore.outer_rules(real), asks_git=asks_git)):
             sizes[path] = path.stat().st_size
             if len(sizes) > MAX_FILES:
                 raise InputError(_too_many(folder, list(sizes)))
@@ -162,15 +162,15 @@ class _Scope:
     """The rules that hold in one folder of the walk."""
 
     place: Path  # The folder as the rules see it: under the workdir's real path, but through any link within that.
-    git_rules: ignoring.Rules
-    own_rules: ignoring.Rules = ()
+    git_rules: gitignore.Rules
+    own_rules: gitignore.Rules = ()
     asks_git: bool = True
     is_linked: bool = False
     ancestors: frozenset[Path] = frozenset()
 
     def with_files_of(self, folder: Path) -> "_Scope":
-        def read(*names: str) -> ignoring.Rules:
-            return [(self.place, ignoring.read_rules(folder / name)) for name in names if (folder / name).is_file()]
+        def read(*names: str) -> gitignore.Rules:
+            return [(self.place, gitignore.read_rules(folder / name)) for name in names if (folder / name).is_file()]
 
         return replace(
             self,
@@ -182,10 +182,10 @@ class _Scope:
     def ignores(self, name: str, by_git: set[str] | None) -> bool:
         place = self.place / name
         for rules in (self.own_rules, [(self.place, _NEVER_NEEDED_RULES)]):
-            if (verdict := ignoring.verdict(place, rules)) is not None:
+            if (verdict := gitignore.verdict(place, rules)) is not None:
                 return verdict
         # Git does not follow links, so it knows nothing of the rules on the way to a linked folder.
-        by_rules = (by_git is None or self.is_linked) and ignoring.verdict(place, self.git_rules)
+        by_rules = (by_git is None or self.is_linked) and gitignore.verdict(place, self.git_rules)
         return bool(by_rules) or name in (by_git or ())
 
 
@@ -195,12 +195,12 @@ class _Walk:
 
     def files(self, folder: Path, scope: _Scope) -> Iterator[Path]:
         scope, names = scope.with_files_of(folder), sorted(os.listdir(folder))
-        by_git = ignoring.ignored_by_git(folder.resolve(), names) if scope.asks_git else None
+        by_git = gitignore.ignored_by_git(folder.resolve(), names) if scope.asks_git else None
         for name in names:
             path, place = folder / name, scope.place / name
             if scope.ignores(name, by_git) or not self._is_walked(path, scope):
                 continue
-            is_asked_for = ignoring.is_asked_for(place, scope.own_rules)
+            is_asked_for = gitignore.is_asked_for(place, scope.own_rules)
             if path.is_symlink() and not is_asked_for and self._leads_to_ignored(path, scope):
                 self.selection.ignored_targets.append(path)
             elif path.is_file():
@@ -223,7 +223,7 @@ class _Walk:
 
     @staticmethod
     def _leads_to_ignored(link: Path, scope: _Scope) -> bool:
-        return scope.asks_git and ignoring.is_ignored_by_git(link.resolve())
+        return scope.asks_git and gitignore.is_ignored_by_git(link.resolve())
 
 
 def _is_environment_or_store(folder: Path) -> bool:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from orchestrator import hub
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.models.config import Settings, read_settings
 from orchestrator.models.parts import is_tower
 from orchestrator.models.weights import WeightFiles

@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from orchestrator.background import in_parallel
-from orchestrator.errors import InputError
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.checkpoints.manifest import Place
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import some
 from orchestrator.recipe.values import NAME, named_run
-from orchestrator.runs.books import lease
-from orchestrator.runs.books.journal import is_run, load_any_spec, load_state, run_names
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.checkpoints.manifest import Place
+from orchestrator.runs import lease
+from orchestrator.runs.journal import is_run, load_any_spec, load_state, run_names
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import find_life, find_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import attempt_keys_in, key_of
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
-from orchestrator.units import some
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
 
 _LONGEST_LINE = 50
 

@@ -3,8 +3,7 @@
 import os
 from contextlib import suppress
 
-from orchestrator import hub
-from orchestrator.errors import InputError, OrchError
+from orchestrator.files import hub
 from orchestrator.lineage import adapters
 from orchestrator.lineage.results import (
     RunResult,
@@ -15,16 +14,17 @@ from orchestrator.lineage.results import (
     find_result,
     location_of,
 )
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.support import text_settings
 from orchestrator.recipe.schema import Lora, Recipe, Start
 from orchestrator.recipe.values import RUN_PREFIX, named_run
-from orchestrator.runs.books.status import read_status
 from orchestrator.runs.locate import DEFAULT_STORE, StoreName, store_url
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.status import read_status
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
 
 
 def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:

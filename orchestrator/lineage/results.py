@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator import bucket_models, hub
-from orchestrator.errors import InputError, OrchError
-from orchestrator.runs.books.journal import load_spec, load_state
-from orchestrator.runs.checkpoints.catalog import choose_checkpoint
-from orchestrator.runs.folders import CHECKSUMS, content_digest
+from orchestrator.checkpoints.catalog import choose_checkpoint
+from orchestrator.files import bucket_models, hub
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import RESULT, key_of
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import CHECKSUMS, content_digest
 
 
 class RunResult(NamedTuple):

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator import hub
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 
 Settings = dict[str, Any]

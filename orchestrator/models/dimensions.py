@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _MAX_DIMENSION = 10**8
 _MAX_LAYERS = 10_000

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, before_sleep_log, retry_if_exception_type, wait_random_exponential
 
-from orchestrator import hub
-from orchestrator.background import in_parallel
+from orchestrator.files import hub
 from orchestrator.models.weights import WeightFiles
-from orchestrator.runs.folders import folder_bytes
+from orchestrator.storage.folder_sync import folder_bytes
+from orchestrator.system.threads import in_parallel
 
 T = TypeVar("T")
 

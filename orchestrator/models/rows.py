@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.background import in_parallel
 from orchestrator.models.parts import EMBEDDING, HEAD, is_tower
 from orchestrator.models.weights import StoredTensor, WeightFiles
+from orchestrator.system.threads import in_parallel
 
 _Rows = dict[int, NDArray[np.float32]]
 _BLOCK = 16  # Rows that are read together. Unused tokens lie next to one another, or at the table's end.

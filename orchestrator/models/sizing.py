@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.config import can_pack, caps_attention, quantisation
 from orchestrator.models.dimensions import Dimensions

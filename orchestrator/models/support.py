@@ -10,7 +10,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, looks_ahead, quantisation, text_part
 from orchestrator.recipe.schema import Recipe
 

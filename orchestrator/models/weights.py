@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator import hub
-from orchestrator.background import in_parallel
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.models.config import read_settings
 from orchestrator.models.parts import EMBEDDING, HEAD, is_tower
+from orchestrator.system.threads import in_parallel
 
 if TYPE_CHECKING:
     import numpy as np

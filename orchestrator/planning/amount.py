@@ -9,11 +9,11 @@ from orchestrator.data.sizing import estimate_size
 from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.defaults.training import settle
-from orchestrator.errors import OrchError
-from orchestrator.hub import is_remote
+from orchestrator.files.hub import is_remote
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import count
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import DataInfo
-from orchestrator.units import count
+from orchestrator.runs.records.spec import DataInfo
 
 COUNT_UP_TO_BYTES = 30_000_000  # Of data on this computer, which a plan prepares.
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 
 from orchestrator.data.pool import MOST_PROCESSES
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.planning.estimates.cost import BOOT_S, SPOT_PREEMPTIONS_PER_HOUR
 from orchestrator.planning.market.transfer import Site
 from orchestrator.planning.result import LEAST_BUDGET_USD
 from orchestrator.policy.market import rank
-from orchestrator.rates.disks import with_disk
-from orchestrator.rates.spot import with_ceiling
+from orchestrator.pricing.disks import with_disk
+from orchestrator.pricing.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records.messages import Preparation
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import Preparation
 
 _LARGE_VCPUS = 16
 _CORES_PER_VCPU = 0.6  # Most are hyperthreads.

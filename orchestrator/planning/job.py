@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.bucket_models import in_bucket
 from orchestrator.defaults.training import USUAL_BATCH, settle, total_steps
-from orchestrator.errors import InputError, OrchError, no_such_data
+from orchestrator.files.bucket_models import in_bucket
+from orchestrator.messages.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
@@ -20,7 +20,7 @@ from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.spec import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
 _BYTES_PER_TOKEN = 4  # Of English text, and also of a token in the prepared shards.

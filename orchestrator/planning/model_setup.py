@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.errors import InputError, did_you_mean
-from orchestrator.hub import HubUnreachable
+from orchestrator.files.hub import HubUnreachable
+from orchestrator.messages.errors import InputError, did_you_mean
+from orchestrator.messages.units import some
 from orchestrator.models.config import (
     BNB_4BIT,
     caps_attention,
@@ -22,8 +23,7 @@ from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import DataInfo, ModelSetup
-from orchestrator.units import some
+from orchestrator.runs.records.spec import DataInfo, ModelSetup
 
 # Chat tuning moves a row very little: SmolLM2's end-of-turn row goes from a cosine of 1.000 with the unused rows
 # to 0.991. So where the base claims to know a token, only an exact twin counts.

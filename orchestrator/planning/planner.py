@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import duration, some, usd, when
 from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Survey, survey
 from orchestrator.planning.guidance import advice
 from orchestrator.planning.guidance.remedies import what_would_fit
@@ -19,10 +20,9 @@ from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.records.messages import DataInfo, Derived, ModelSetup
-from orchestrator.runs.records.options import Option
-from orchestrator.runs.store.base import Store
-from orchestrator.units import duration, some, usd, when
+from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.spec import DataInfo, Derived, ModelSetup
+from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
 _DEAREST_CANDIDATE = 4.0  # Times the cheapest way to finish on-demand.

@@ -11,7 +11,7 @@ from orchestrator.planning.estimates.estimator import Rejection
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
 from orchestrator.policy.market import reason
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 
 LEAST_BUDGET_USD = 5.0
 _BUDGET_MARGIN = 2.0

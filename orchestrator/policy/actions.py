@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import StopReason
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 from orchestrator.runs.records.state import Ending, Verdict
 
 

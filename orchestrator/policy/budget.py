@@ -6,11 +6,11 @@ its worker has confirmed that the watchdog has the earlier end.
 """
 
 from orchestrator.policy.actions import Extend
-from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import ledger
+from orchestrator.policy.observation import Situation
+from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.records.state import RunState
 
 TEARDOWN_HOURS = 0.25  # Held back per machine, for a deletion that is slow or fails at first.

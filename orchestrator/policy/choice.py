@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from orchestrator.policy import budget, market, own_hosts, refusals, shapes, shortages
+from orchestrator.messages.units import duration, usd
+from orchestrator.policy import budget, carry_over, market, own_hosts, refusals, shortages
 from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
 from orchestrator.policy.deadline.live import advise
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 from orchestrator.runs.records.state import REFUSALS_KEPT, Attempt
-from orchestrator.units import duration, usd
 
 # In a row, with no new checkpoint. The deadline policy weighs kills itself, so for it this is a last resort.
 _KILLS_BEFORE_ON_DEMAND = {"auto": 3, "deadline": 10}
@@ -128,7 +128,9 @@ def _on_own_host(situation: Situation, attempt: Attempt) -> Stop | Wait:
     if situation.spec.deadline_at is None:
         return Wait()
     remaining, doubtful = situation.remaining(attempt.step), _lately_refused(situation)
-    here = attempt.option.but(work_hours=shapes.measured_hours(situation.spec, attempt) or attempt.option.work_hours)
+    here = attempt.option.but(
+        work_hours=carry_over.measured_hours(situation.spec, attempt) or attempt.option.work_hours
+    )
     unspent_usd = budget.unspent_usd(situation)
     others = [o for o in _possible(situation) if o.offer.key not in doubtful and o.total_usd(remaining) <= unspent_usd]
     return own_hosts.stay_or_leave(situation, attempt, here, _preferred(situation, others, remaining))
@@ -151,7 +153,7 @@ def _for_the_deadline(situation: Situation, attempt: Attempt) -> Stop | Wait:
 def _by_the_rule_again(situation: Situation, attempt: Attempt) -> Stop | None:
     """Move if the measured speed puts the job on the other side of the 12-hour line."""
     compute, planned = situation.spec.recipe.compute, situation.priced(attempt.option)
-    hours = shapes.measured_hours(situation.spec, attempt)
+    hours = carry_over.measured_hours(situation.spec, attempt)
     if compute.market != "auto" or not hours or not planned.work_hours:
         return None
     actual, remaining = planned.but(work_hours=hours), situation.remaining(attempt.step)
@@ -176,11 +178,13 @@ def _possible(situation: Situation) -> list[Option]:
     spec, state, recent = situation.spec, situation.state, situation.recent_attempts
     in_force = refusals.in_force(state, situation.history)
     shaped = (
-        shortages.remedied(shapes.like_before(option, spec, state.attempts), spec.recipe, recent)
-        for option in shapes.corrected(spec, state.attempts)
+        shortages.remedied(carry_over.like_before(option, spec, state.attempts), spec.recipe, recent)
+        for option in carry_over.corrected(spec, state.attempts)
         if not any(refusal.rules_out(option.offer) for refusal in in_force)
     )
-    options = [situation.priced(each) for each in shaped if each and not shapes.is_narrower(each, spec, state.attempts)]
+    options = [
+        situation.priced(each) for each in shaped if each and not carry_over.is_narrower(each, spec, state.attempts)
+    ]
     if _shuns_spot(situation) and any(option.offer.is_on_demand for option in options):
         options = [option for option in options if not option.offer.spot]
     if spec.recipe.compute.market == "deadline" or len(spec.options) == 1:

@@ -1,11 +1,11 @@
 """The supervisor's one decision: what is known now -> the next action."""
 
+from orchestrator.messages.units import when
 from orchestrator.policy import budget, choice, handover, health
 from orchestrator.policy.actions import Action, Conclude, End, Extend, Finish, Release, Stop, Wait
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.state import Attempt
-from orchestrator.units import when
 
 # Attempts in a row that may leave no new checkpoint before the run fails.
 MAX_FRUITLESS = 50

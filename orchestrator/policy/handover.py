@@ -5,15 +5,15 @@ The next machine is a spare. It has no attempt, and so writes no checkpoint, unt
 
 from dataclasses import replace
 
+from orchestrator.messages.units import duration
 from orchestrator.policy import budget, choice, health
 from orchestrator.policy.actions import Action, Cut, End, Launch, Stop, TakeOver, Wait
-from orchestrator.policy.situation import Situation
-from orchestrator.runs.records import ledger
+from orchestrator.policy.observation import Situation
+from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.messages import SPARE_WAITS_S, StopReason
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 from orchestrator.runs.records.state import Attempt, Ending, RunState
-from orchestrator.units import duration
 
 # After these, the next attempt runs as the last one did.
 _ROUTINE: tuple[Ending, ...] = ("preempted", "moved", "over_budget", "hung", "crashed")

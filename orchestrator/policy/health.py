@@ -1,11 +1,11 @@
 """Judge an attempt, or a spare: alive, lost, hung or over."""
 
+from orchestrator.messages.units import duration
 from orchestrator.policy.actions import End, Probe
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Outcome
 from orchestrator.runs.records.state import Attempt, Ending
-from orchestrator.units import duration
 
 _STOPS: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
 _STOP_GRACE_S = 120.0  # On top of the measured step and save.

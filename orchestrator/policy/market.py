@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 
 
 def allowed(option: Option, compute: Compute, remaining: float = 1.0) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from orchestrator.messages.units import duration
 from orchestrator.policy.actions import Stop, Wait
-from orchestrator.policy.situation import Situation
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.policy.observation import Situation
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.records.state import Attempt
-from orchestrator.units import duration
 
 _MARGIN = 1.05  # On the time that is left, for saves and evaluations that a step's time does not show.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from orchestrator.policy.shapes import shape_used
+from orchestrator.policy.carry_over import shape_used
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 from orchestrator.runs.records.state import Attempt
 
 _LEAST_GROWN_DISK_GB = 120

@@ -1,18 +1,19 @@
 """All that the rest of orch knows of whatever makes machines."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Compute, Recipe
-from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.clock import Clock
 from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Traits
+from orchestrator.runs.records.offers import Offer, Traits
 from orchestrator.runs.records.refusals import Scope
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store, StoreUnavailable
 
 
 @dataclass(frozen=True)
@@ -219,3 +220,13 @@ class Provider(Protocol):
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         """The machines whose names start with `prefix`, fit to pass to `release`. Warns of each place not searched."""
+
+
+@contextmanager
+def as_launch_errors() -> Iterator[None]:
+    """An outage may pass, and anything else would fail for every machine."""
+    try:
+        yield
+    except (OrchError, OSError) as error:
+        may_pass = isinstance(error, ProviderError | StoreUnavailable)
+        raise LaunchError("unknown" if may_pass else "setup", str(error), never_asked=True) from error

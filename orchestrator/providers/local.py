@@ -14,14 +14,14 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.home import cache_dir
-from orchestrator.processes import is_alive, process_of, start_of
 from orchestrator.providers import base, wandb_login
 from orchestrator.providers.base import Launched, LaunchError, MachineJob, Provider, ProviderError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import withheld_values
 from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.options import LOCAL, THIS_COMPUTER, Offer
+from orchestrator.runs.records.offers import LOCAL, THIS_COMPUTER, Offer
+from orchestrator.system.cache import cache_dir
+from orchestrator.system.processes import is_alive, process_of, start_of
 
 _EXIT_WAIT_S = 10.0
 _OFFER = Offer(provider=LOCAL, traits=THIS_COMPUTER)

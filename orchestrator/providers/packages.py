@@ -9,10 +9,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.spec import RunSpec
 
-MACHINE_FILES = Path(__file__).parent / "skypilot" / "machine"
+MACHINE_FILES = Path(__file__).parent / "bootstrap"
 PACKAGES = Path(__file__).parents[2]  # The checkout, or site-packages.
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 _FOR_CHARTS = {"matplotlib"}
@@ -38,7 +38,7 @@ def for_worker(spec: RunSpec, shape: Shape | None) -> list[str]:
 
 
 def for_fetcher() -> list[str]:
-    """Enough for `trainers.worker.ahead`."""
+    """Enough for `trainers.worker.prefetch`."""
     return _without(pinned(), _FOR_CHARTS | _FOR_RAW_DATA)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.errors import InputError, require_extra
+from orchestrator.messages.errors import InputError, require_extra
 from orchestrator.providers.base import Provider
 from orchestrator.providers.hosts.offers import traits_at
 from orchestrator.providers.hosts.provider import HostProvider
@@ -10,7 +10,7 @@ from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.skypilot.accounts import is_any_cloud_set_up
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.schema import Compute, Recipe
-from orchestrator.runs.records.options import HOST, LOCAL, Offer, Traits
+from orchestrator.runs.records.offers import HOST, LOCAL, Offer, Traits
 
 
 class Providers:

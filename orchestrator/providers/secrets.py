@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from orchestrator import hub
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.providers import wandb_login
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import missing_secrets, withheld_values
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 
 HUB_TOKEN = "HF_TOKEN"
 

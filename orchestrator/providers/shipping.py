@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator import __version__
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers import packages
 from orchestrator.providers.base import MachineJob
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
-from orchestrator.runs.records.options import Shape
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.offers import Shape
+from orchestrator.storage.base import Store
 
 
 def planned_shape(job: MachineJob, store: Store) -> Shape | None:

@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import some
 from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
 from orchestrator.recipe.foreign import tool_of
@@ -21,7 +22,6 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import misplaced_secrets, withhold
 from orchestrator.recipe.values import MAX_NAME_LENGTH, RUN_PREFIX
 from orchestrator.text.cleaning import redacted
-from orchestrator.units import some
 
 _MAX_REPORTED = 30
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

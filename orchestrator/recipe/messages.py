@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.errors import did_you_mean
+from orchestrator.messages.errors import did_you_mean
 from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.rules import KeyPath, Problem
 from orchestrator.recipe.schema import DataSource, OwnHost

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.rules import KeyPath, Problem
 from orchestrator.recipe.schema import Recipe
 from orchestrator.text.cleaning import Redactor

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import usd
 from orchestrator.replay.compare import Compared
 from orchestrator.replay.market import Trace, listed_prices, narrowed
-from orchestrator.units import usd
 
 _CAPACITY, _SPOT, _ON_DEMAND, _COLD = "#dde5ec", "#0072b2", "#d55e00", "#f0c442"
 

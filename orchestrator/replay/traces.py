@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.replay.market import Case, Trace, Zone
 from orchestrator.text.numbers import as_number
 from orchestrator.text.table import read_sheet

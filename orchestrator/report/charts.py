@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from orchestrator.messages.units import duration, usd
 from orchestrator.report.facts import RunFacts
 from orchestrator.report.plot import Chart, Plot, Scale, Tick, around, from_zero
 from orchestrator.report.series import MAX_POINTS, Column, Series, reduced, thinned
-from orchestrator.runs.records import ledger
+from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import Attempt
-from orchestrator.units import duration, usd
 
 COLOURS = 6  # Classes c0 to c5 of report.css.
 _TIME_UNITS = ((4 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))

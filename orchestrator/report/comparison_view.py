@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.background import in_parallel
 from orchestrator.evaluation.records import latest_evaluation
 from orchestrator.evaluation.scoring import Scored
+from orchestrator.messages.units import usd, when
 from orchestrator.recipe.keys import differences, value_of
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.report.charts import COLOURS, curves_chart
 from orchestrator.report.series import reduced
-from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.streams.metrics import read_metrics
-from orchestrator.units import usd, when
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
 
 MAX_RUNS = COLOURS
 

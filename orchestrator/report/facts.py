@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from orchestrator.background import in_background
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.evaluation.records import Evaluation, latest_evaluation
 from orchestrator.lineage.dependants import ancestors
-from orchestrator.runs.books.journal import read_events
-from orchestrator.runs.books.status import Status, read_status
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.journal import read_events
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.state import Event
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import GpuSamples, Metrics, read_gpu_samples, read_metrics
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_background
 
 T = TypeVar("T")
 

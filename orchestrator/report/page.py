@@ -11,17 +11,17 @@ import jinja2
 from markupsafe import Markup
 
 from orchestrator import __version__
-from orchestrator.errors import InputError
-from orchestrator.home import replacing
+from orchestrator.experiments.sweep.results import load_sweep
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import usd
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.report.comparison_view import MAX_RUNS, comparison_view
 from orchestrator.report.facts import read_facts
 from orchestrator.report.run_view import run_view
 from orchestrator.report.sweep_view import sweep_view
-from orchestrator.runs.store.base import Store
-from orchestrator.sweep.results import load_sweep
+from orchestrator.storage.base import Store
+from orchestrator.system.cache import replacing
 from orchestrator.text.cleaning import plain
-from orchestrator.units import usd
 
 _ASSETS = Path(__file__).with_name("assets")
 _SIGNATURE = b'<meta name="generator" content="orch'

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from orchestrator.evaluation.scoring import Scored
+from orchestrator.messages.units import duration, usd, when
 from orchestrator.recipe.load import dump_recipe
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.report import charts
 from orchestrator.report.facts import RunFacts
-from orchestrator.runs.records import ledger, stages
+from orchestrator.runs.billing import ledger, stages
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.units import duration, usd, when
 
 ROWS_SHOWN = 200
 _STAGE_NAMES = {

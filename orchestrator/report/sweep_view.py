@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.experiments.sweep.records import Sweep, SweepKeys
+from orchestrator.experiments.sweep.results import TrialResult, load_trials, winner
+from orchestrator.messages.units import usd, when
 from orchestrator.report.charts import COLOURS, curves_chart, short
 from orchestrator.report.plot import Chart, Plot, Scale, around
 from orchestrator.report.run_view import Tile, describe, shareable
 from orchestrator.report.series import reduced
-from orchestrator.runs.books import lease
-from orchestrator.runs.store.base import Store
-from orchestrator.sweep.records import Sweep, SweepKeys
-from orchestrator.sweep.results import TrialResult, load_trials, winner
-from orchestrator.units import usd, when
+from orchestrator.runs import lease
+from orchestrator.storage.base import Store
 
 _LIVE = ("pending", "running", "recovering")
 

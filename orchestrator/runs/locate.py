@@ -5,12 +5,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.errors import InputError
-from orchestrator.home import cache_dir
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import check_name
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
+from orchestrator.system.cache import cache_dir
 
 StoreName = str | os.PathLike[str] | None
 

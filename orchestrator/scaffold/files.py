@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from orchestrator.errors import InputError
-from orchestrator.home import replacing
+from orchestrator.messages.errors import InputError
 from orchestrator.scaffold.json_schema import recipe_schema
+from orchestrator.system.cache import replacing
 
 SCHEMA_FILE = "orch.schema.json"
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.scaffold.files import write_recipe
 
 _IN_A_WHEEL = Path(__file__).with_name("recipes")

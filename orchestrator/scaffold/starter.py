@@ -9,9 +9,9 @@ from string import Template
 
 import yaml
 
-from orchestrator import hub
 from orchestrator.data.preparation import prepare
-from orchestrator.errors import InputError, OrchError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.config import model_config
 from orchestrator.recipe.load import name_for, override
 from orchestrator.recipe.schema import Recipe

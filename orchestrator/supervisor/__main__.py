@@ -9,14 +9,14 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from orchestrator.background import start_thread
-from orchestrator.doorway import Doorway
-from orchestrator.home import replace_text
-from orchestrator.runs.books.lease import Supervised
-from orchestrator.runs.books.status import Status
-from orchestrator.runs.store.base import StoreError
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.lease import Supervised
+from orchestrator.runs.status import Status
+from orchestrator.storage.base import StoreError
+from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import supervise
+from orchestrator.system.cache import replace_text
+from orchestrator.system.job_shell import Doorway
+from orchestrator.system.threads import start_thread
 
 _HANDOVER_S = 300.0  # The launching side holds the lease until it has recorded this machine.
 

@@ -1,11 +1,12 @@
 """What the books, the worker and the user are told when an attempt or a spare begins and ends. Pure."""
 
-from orchestrator.policy import actions, shapes
+from orchestrator.messages.units import usd
+from orchestrator.policy import actions, carry_over
 from orchestrator.runs.records.layout import attempt_id, attempt_number
 from orchestrator.runs.records.machines import Machine, Pace
-from orchestrator.runs.records.messages import AttemptSpec, Orders, RunSpec
+from orchestrator.runs.records.messages import AttemptSpec, Orders
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event, RunState
-from orchestrator.units import usd
 
 _ENDINGS = {
     "preempted": "was preempted",
@@ -27,7 +28,7 @@ def new_attempt(
         id=attempt_id(attempt_number(state.attempts[-1].id) + 1 if state.attempts else 1, token),
         machine=machine,
         option=launch.option,
-        ranks=shapes.drill_ranks(spec, state) or max(1, launch.option.offer.gpu_count),
+        ranks=carry_over.drill_ranks(spec, state) or max(1, launch.option.offer.gpu_count),
         started_at=now,
         from_step=state.checkpoint_step,
         spare=launch.spare,
@@ -39,7 +40,7 @@ def begun(state: RunState, attempt: Attempt, why: str) -> Event:
     offer, name = attempt.option.offer, "Preparing the next machine" if attempt.spare else _name(attempt)
     price = f", {usd(offer.usd_per_hour)}/h" if offer.traits.billed else ""
     text = f"{name}: {offer}{price}" + (f" ({why.rstrip('.')})." if why else ".")
-    if not attempt.spare and (changes := shapes.forced_changes(attempt.option, attempt.ranks, state.attempts)):
+    if not attempt.spare and (changes := carry_over.forced_changes(attempt.option, attempt.ranks, state.attempts)):
         text += f" It changes {', '.join(changes)}: same state and batches, but not the same last digits."
     return Event(attempt=attempt, text=text)
 
@@ -63,7 +64,7 @@ def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, pace: Pace) -> At
         option=attempt.option,
         ranks=attempt.ranks,
         heartbeat_s=pace.heartbeat_s,
-        kill_after_steps=shapes.kills_left(spec, state),
+        kill_after_steps=carry_over.kills_left(spec, state),
         life=spec.life,
         booked=state.machine(attempt.machine),
         standby=attempt.spare,

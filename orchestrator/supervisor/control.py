@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.planning.history.measurements import record_run
-from orchestrator.processes import staying_awake
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books import lease
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import (
+from orchestrator.runs import lease
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import (
     Journal,
     all_states,
     load_any_spec,
@@ -19,21 +18,23 @@ from orchestrator.runs.books.journal import (
     may_lack_machines,
     read_events,
 )
-from orchestrator.runs.books.lease import Lease, Supervised
-from orchestrator.runs.books.status import Status, list_statuses, read_status
+from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_life
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import Cancel, RunSpec, find_cancel
+from orchestrator.runs.records.messages import Cancel, find_cancel
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState
-from orchestrator.runs.store.base import Store, StoreDenied, StoreError, StoreFull
+from orchestrator.runs.status import Status, list_statuses, read_status
+from orchestrator.storage.base import Store, StoreDenied, StoreError, StoreFull
 from orchestrator.supervisor import webhook
 from orchestrator.supervisor.detach import detach as detach_supervisor
 from orchestrator.supervisor.detach import has_work
 from orchestrator.supervisor.key_renewal import renewing_keys
 from orchestrator.supervisor.loop import Observer, Supervisor
-from orchestrator.supervisor.strays import find_unbooked, release_booked, release_unbooked, unclaimed_advice
+from orchestrator.supervisor.orphans import find_unbooked, release_booked, release_unbooked, unclaimed_advice
+from orchestrator.system.processes import staying_awake
 
 
 def supervise(

@@ -4,28 +4,28 @@ import math
 import sys
 from collections.abc import Callable
 
-from orchestrator.background import in_background
-from orchestrator.errors import OrchError
-from orchestrator.home import cache_dir
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import usd
 from orchestrator.planning.market.offers import place_names
 from orchestrator.policy import budget, refusals
 from orchestrator.policy.actions import Conclude
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
 from orchestrator.providers.base import LaunchError, MachineJob
 from orchestrator.providers.local import passed_on, spawn
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books import lease
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import Journal, load_spec, load_state
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.books.status import Status
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs import lease
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import Journal, load_spec, load_state
+from orchestrator.runs.lease import Lease
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.status import Status
+from orchestrator.storage.base import Store
 from orchestrator.supervisor.fleet import Fleet
-from orchestrator.units import usd
+from orchestrator.system.cache import cache_dir
+from orchestrator.system.threads import in_background
 
 _MACHINES_PAID_FOR = 3
 _TAKEOVER_S = 600.0

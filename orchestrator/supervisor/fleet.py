@@ -7,23 +7,23 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.messages.units import usd
+from orchestrator.pricing import spot
 from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, Provider
 from orchestrator.providers.registry import Providers
-from orchestrator.rates import spot
-from orchestrator.runs.books.journal import Journal, load_state
-from orchestrator.runs.books.lease import Supervised
-from orchestrator.runs.books.store_identity import machine_prefix
+from orchestrator.runs.journal import Journal, load_state
+from orchestrator.runs.lease import Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
 from orchestrator.runs.records.messages import Orders, find_heartbeat
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Refused
 from orchestrator.runs.records.state import Attempt, Ending, Event
-from orchestrator.runs.store.base import StoreError
+from orchestrator.runs.store_identity import machine_prefix
+from orchestrator.storage.base import StoreError
 from orchestrator.supervisor.unseen import Unseen
-from orchestrator.units import usd
 
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 

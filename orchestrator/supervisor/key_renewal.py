@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
-from orchestrator.runs.books.journal import Journal
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.journal import Journal
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.renewals import Renewal, WantedData, renewal_key, wanted_data_key
+from orchestrator.runs.records.messages import Renewal, WantedData, renewal_key, wanted_data_key
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt
+from orchestrator.system.threads import start_thread
 
 _TICK_S, _RETRY_S = 0.5, 5.0
 

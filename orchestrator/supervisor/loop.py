@@ -6,29 +6,30 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import assert_never
 
-from orchestrator.background import in_background
 from orchestrator.policy import actions
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import Signs, Situation
+from orchestrator.policy.observation import Signs, Situation
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Supervised
-from orchestrator.runs.books.status import Status
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Pace, Presence
-from orchestrator.runs.records.messages import Cancel, Heartbeat, RunSpec, find_cancel
+from orchestrator.runs.records.messages import Cancel, Heartbeat, find_cancel
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Act, Attempt, Event, RunState
-from orchestrator.runs.store.base import StoreError
+from orchestrator.runs.status import Status
+from orchestrator.storage.base import StoreError
 from orchestrator.supervisor import attempts
 from orchestrator.supervisor.fleet import Fleet, Submit
-from orchestrator.supervisor.mending import mend
 from orchestrator.supervisor.outage import Outage
 from orchestrator.supervisor.prices import PriceReader
+from orchestrator.supervisor.reconcile import mend
 from orchestrator.supervisor.unseen import Unseen
 from orchestrator.supervisor.watch import Watch
+from orchestrator.system.threads import in_background
 
 Observer = Callable[[Status, Sequence[str]], None]
 

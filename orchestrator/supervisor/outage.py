@@ -6,9 +6,9 @@ from functools import partial
 
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.records.machines import Machine, Presence
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
-from orchestrator.runs.store.base import StoreError, StoreUnavailable
+from orchestrator.storage.base import StoreError, StoreUnavailable
 from orchestrator.supervisor.fleet import Submit
 
 _LAST_WORDS_S = 120.0  # For a worker that got through at the last moment to be heard.

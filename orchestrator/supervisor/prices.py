@@ -6,17 +6,17 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from orchestrator.messages.units import usd
 from orchestrator.policy import actions
+from orchestrator.pricing import spot
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.registry import Providers
-from orchestrator.rates import spot
-from orchestrator.runs.books.journal import Journal
+from orchestrator.runs.journal import Journal
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event
 from orchestrator.supervisor.fleet import Submit
-from orchestrator.units import usd
 
 _OFFERS_EVERY_S = 3600.0
 _FRESH_S = 120.0  # A rental may rest on prices that were asked for this long ago.

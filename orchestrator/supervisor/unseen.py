@@ -7,7 +7,7 @@ from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.machines import Machine, Pace
 from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.runs.records.state import Attempt
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
 
 _OUTLIVES_SIGNS_S = 7200.0  # A watchdog ends the slowest start, and a worker that has no store ends itself.
 

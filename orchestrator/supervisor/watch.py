@@ -4,13 +4,13 @@ import math
 from concurrent.futures import Future
 from dataclasses import replace
 
-from orchestrator.policy.situation import Signs
-from orchestrator.runs.books.clock import Clock
+from orchestrator.policy.observation import Signs
+from orchestrator.runs.clock import Clock
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Heartbeat, Orders, StopReason
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
 
 _REPEAT_S, _REPEAT_STOP_S = 600.0, 30.0  # Orders are sent again, in case they were damaged before they were read.
 

@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from orchestrator import __version__
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import usd
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
-from orchestrator.runs.books.status import Status
+from orchestrator.runs.status import Status
 from orchestrator.text.secrets import WITHHELD_PREFIX
-from orchestrator.units import usd
 
 _TIMEOUT_S = 10
 _MAX_WAIT_S = 30.0

@@ -12,9 +12,9 @@ from typing import Any
 
 from backports import zstd
 
-from orchestrator.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import size
 from orchestrator.text.expansion import ALWAYS_ALLOWED_BYTES, Expansion, read_up_to
-from orchestrator.units import size
 
 BLOCK_CHARS = 1 << 18
 _UNPACKED_BLOCK_BYTES = 1 << 16

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TypeVar
 
-from orchestrator.errors import InputError
-from orchestrator.units import size
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import size
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.text.decoding import BLOCK_CHARS, read_text
 
 Recognises = Callable[[Iterable[str]], bool]  # Whether these column names are the ones that the reader wants.

@@ -7,20 +7,20 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from orchestrator.bench.draft import Request, prepare_bench
-from orchestrator.bench.results import Result, write_samples
-from orchestrator.bench.runner import run_bench
-from orchestrator.bench.speed import Stopwatch, steady_speed
-from orchestrator.errors import InputError, OrchError
+from orchestrator.experiments.bench.prepare import Request, prepare_bench
+from orchestrator.experiments.bench.results import Result, write_samples
+from orchestrator.experiments.bench.runner import run_bench
+from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
 from orchestrator.launch import checks
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.planning.planner import plan
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.skypilot import accounts
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.journal import all_states, load_spec
+from orchestrator.runs.journal import all_states, load_spec
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.streams.metrics import GpuSamples, Metrics
 from tests.planning.kit import row, write

@@ -48,8 +48,8 @@ class ScriptRun:
         return orch_json("status", "job", "--store", self.store)
 
     def wait_at_gate(self):
-        from orchestrator.runs.books.journal import load_state
-        from orchestrator.runs.store.open import open_store
+        from orchestrator.runs.journal import load_state
+        from orchestrator.storage.open import open_store
 
         wait_until(lambda: load_state(open_store(self.store), "job").checkpoint_step == 2, "the checkpoint of step 2")
         return load_state(open_store(self.store), "job")

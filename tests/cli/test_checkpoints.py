@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.runs.checkpoints.manifest import MANIFEST
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.checkpoints.manifest import MANIFEST
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, flip, largest, save, truncate
 from tests.support import orch, orch_json
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import dump_recipe, load_recipe
 from tests.support import orch_json
 

@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 
 import pytest
 
-from orchestrator.manage.spending import Period, period_of, spending
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
+from orchestrator.report.spending import Period, period_of, spending
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.state import Event
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.cli.script import ScriptRun
 from tests.policy.cases import attempt, beat, option, spec
 from tests.support import ORCH, orch, orch_json, wait_until

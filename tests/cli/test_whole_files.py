@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from orchestrator.errors import InputError, OrchError
-from orchestrator.manage.export import export_run
-from orchestrator.manage.staging import staged
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.report.page import write_report
-from orchestrator.runs.store.open import open_store
+from orchestrator.results.export import export_run
+from orchestrator.results.staging import staged
 from orchestrator.scaffold.shipped import copy_shipped
+from orchestrator.storage.open import open_store
 from tests.report.made_up import write_run
 from tests.support import orch
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.runs.store import minted
+from orchestrator.storage import temporary_keys
 from tests.cloud import leaks
 from tests.cloud.recipes import write_command_recipe
 from tests.cloud.user import PATIENCE_S, has_checkpoint, until
@@ -20,12 +20,12 @@ def test_least_privilege_a_detached_run_outlives_three_expiries_of_its_key(cloud
     user.laptop.shut_down()
     until(lambda: has_checkpoint(cloud, "own"), "the script's save")
     _, worker = cloud.created()
-    variable = leaks.environment_of_worker(worker)[minted.KEYS_VARIABLE]
+    variable = leaks.environment_of_worker(worker)[temporary_keys.KEYS_VARIABLE]
     (record,) = cloud.objects("runs/own/keys/")
     seen = {}
 
     def is_over(number):
-        keys = minted.newest(variable, json.loads(cloud.read(record))["encrypted"])
+        keys = temporary_keys.newest(variable, json.loads(cloud.read(record))["encrypted"])
         seen.setdefault(keys.minted_at, keys.keys[0])
         assert worker.state == "running"
         ordered = [seen[at] for at in sorted(seen)]

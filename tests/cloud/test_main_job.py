@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.store import minted
+from orchestrator.storage import temporary_keys
 from tests.cloud import leaks
 from tests.cloud.aws_iam import USER_KEY_ID
 from tests.cloud.computers import CHECKOUT
@@ -166,7 +166,7 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
     assert not leaks.in_files(cloud.disk_of(cloud.created()[0]), [cloud.aws.api_key, cloud.lambda_.api_key])
     assert "home/.runpod/config.toml" in on_supervisor
 
-    (key,) = minted.newest(environment[minted.KEYS_VARIABLE], "").keys
+    (key,) = temporary_keys.newest(environment[temporary_keys.KEYS_VARIABLE], "").keys
     assert key.secret_key == environment["ORCH_STORE_SECRET_ACCESS_KEY"]
     assert not cloud.refuses(key, "get_object", Key="runs/tiny/run.json")
     assert cloud.refuses(key, "get_object", Key="runs/unbroken/run.json")

@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * PATIE
 # While `gc` holds its lease, nobody stores prepared data. So the first machine waits there, for as long as it takes.
 COLLECTOR = f"""\
 import select, sys
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.store import open_store
+from orchestrator.runs.lease import Lease
+from orchestrator.storage import open_store
 
 with Lease(open_store({STORE!r}), "_gc") as lease:
     print("held", flush=True)

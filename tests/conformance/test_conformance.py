@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from orchestrator.errors import InputError
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from tests.conformance import table
 from tests.planning.kit import plan, row

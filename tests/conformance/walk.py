@@ -19,22 +19,21 @@ from peft import PeftModel
 from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.checkpoints.outputs import get_output
 from orchestrator.data.reader import PackedData
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.models.weights import WeightFiles
 from orchestrator.planning import planner
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.outputs import get_output
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from tests.planning.kit import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.parts import base_in
-from trainers.export import export_checkpoint
-from trainers.exports import check
+from trainers.export import check, export_checkpoint
 from trainers.session.link import Assignment, Link
 from trainers.session.session import Session
 from trainers.train.batches import unpack

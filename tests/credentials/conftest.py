@@ -29,7 +29,7 @@ def aws(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", account.api_key)
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("orchestrator.runs.store.s3.S3Store.service", "s3")
+    monkeypatch.setattr("orchestrator.storage.s3.S3Store.service", "s3")
     monkeypatch.setattr("orchestrator.credentials.aws_roles._NEW_PROFILE_S", 0)
     yield account
     server.shutdown()

@@ -8,10 +8,10 @@ from unittest import mock
 from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Option
-from orchestrator.runs.store.base import Missing, StoreDenied
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Missing, StoreDenied
+from orchestrator.storage.open import open_store
 
 ATTEMPT = "000001-abcdef"
 

@@ -12,14 +12,14 @@ import pytest
 from orchestrator.credentials import supervisor_keys, worker_keys
 from orchestrator.credentials.aws_roles import AwsAccount, RoleDenied
 from orchestrator.credentials.worker_keys import WorkerKeys
-from orchestrator.errors import OrchError
+from orchestrator.doctor.least_policy import least_policies
 from orchestrator.launch.checks import check_key_outlasts_script
-from orchestrator.launch.least_policy import least_policies
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers.skypilot import aws_identity, secrets
-from orchestrator.runs.store import minted
-from orchestrator.runs.store.base import StoreDenied
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
+from orchestrator.storage import temporary_keys
+from orchestrator.storage.base import StoreDenied
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
 from tests.cloud.aws_api import BUCKET
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID, USER_KEY_ID
 from tests.cloud.catalog import LISTINGS
@@ -61,10 +61,10 @@ def test_least_privilege_a_lasting_key_and_a_single_sign_on_both_mint_a_runs_key
     spec = stored_run(store, "mine", recipe={"model": "s3://models/base"})
     assert "also in models" in worker_keys.describe(store, spec)
     with as_worker(store, spec):
-        assert minted.held_keys().lifetime_s == pytest.approx(lifetime_h * 3600, rel=0.05)
+        assert temporary_keys.held_keys().lifetime_s == pytest.approx(lifetime_h * 3600, rel=0.05)
         assert [rights(URL, key) for key in ("mine/checkpoints/x", "mine/run.json", "other/x")] == ["rwl", "rl", ""]
         assert [rights("s3://models", f"{name}/config.json") for name in ("base", "secret")] == ["rl", ""]
-        key = minted.held_keys().keys[0]
+        key = temporary_keys.held_keys().keys[0]
     stolen = boto3.Session(key.access_key, key.secret_key, key.token, "us-east-1")
     assert is_refused(stolen.client("ec2"), "describe_instances")
     for role in boto3.client("iam").list_roles()["Roles"]:

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from orchestrator.runs.books.journal import is_run, load_state
+from orchestrator.runs.journal import is_run, load_state
 from orchestrator.runs.records.messages import find_heartbeat
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.cli.script import ScriptRun
 from tests.providers.test_hosts import box  # noqa: F401
 from tests.runs.store.proxy import proxied, refusal

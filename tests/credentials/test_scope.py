@@ -7,14 +7,14 @@ import pytest
 from orchestrator.credentials import worker_keys
 from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.data.remote import ORDER_FILE, PreparationOrder
-from orchestrator.errors import OrchError
-from orchestrator.runs.books import shared
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs import shared_folders
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import Preparation
-from orchestrator.runs.store import minted, s3
-from orchestrator.runs.store.access import key_env
-from orchestrator.runs.store.base import Missing, StoreDenied
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import Preparation
+from orchestrator.storage import s3, temporary_keys
+from orchestrator.storage.access import key_env
+from orchestrator.storage.base import Missing, StoreDenied
+from orchestrator.storage.open import open_store
 from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
 
 
@@ -47,7 +47,10 @@ def test_least_privilege_the_users_own_key_is_not_sent(minio_url):
     store = open_store(minio_url)
     spec = stored_run(store, "mine")
     env = WorkerKeys(store, spec, ATTEMPT).env()
-    sent = [*env.values(), *(key.secret_key for key in minted.newest(env[minted.KEYS_VARIABLE], "").keys)]
+    sent = [
+        *env.values(),
+        *(key.secret_key for key in temporary_keys.newest(env[temporary_keys.KEYS_VARIABLE], "").keys),
+    ]
     assert not [value for value in sent if os.environ["AWS_SECRET_ACCESS_KEY"] in value]
     assert "writes only its run's part of the bucket" in worker_keys.describe(store, spec)
     assert not store.list("_probes/")
@@ -73,7 +76,7 @@ def test_least_privilege_a_long_line_of_earlier_runs_is_read_through_several_key
         start = {"weights": f"run:{before}@4"} if before else {}
         spec = stored_run(store, name, recipe={"start": start}, uploads={"model": f"_uploads/{name[11]}/"})
     with as_worker(store, spec):
-        assert len(minted.held_keys().keys) > 1
+        assert len(temporary_keys.held_keys().keys) > 1
         assert [rights(minio_url, f"{name}/checkpoints/x") for name in names] == ["rl"] * 7 + ["rwl"]
         assert [rights(minio_url, f"_uploads/{number}/x") for number in (0, 7, 8)] == ["rl", "rl", ""]
 
@@ -109,9 +112,11 @@ def test_least_privilege_a_preparation_reads_its_sources_and_writes_only_the_dat
     with as_worker(store, spec):
         assert {key: rights(sources.url, key) for key in expected} == expected
         assert rights(minio_url, "_data/cafe/shard") == ""
-    private_key, public_key = minted.new_key_pair()
+    private_key, public_key = temporary_keys.new_key_pair()
     widened, _ = worker_keys.renew(store, spec, public_key, fingerprint="cafe")
-    with on_machine({**key_env(widened.keys[0]), minted.KEYS_VARIABLE: minted.as_variable(widened, private_key)}):
+    with on_machine(
+        {**key_env(widened.keys[0]), temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(widened, private_key)}
+    ):
         own = open_store(minio_url, 0)
-        shared.share(own, ["_data/cafe/"], lambda: own.put("_data/cafe/shard", b""))
+        shared_folders.share(own, ["_data/cafe/"], lambda: own.put("_data/cafe/shard", b""))
         assert rights(minio_url, "_data/beef/shard") == ""

@@ -11,16 +11,16 @@ import jwt
 import pytest
 
 from orchestrator.credentials import minting, supervisor_keys, worker_keys
+from orchestrator.credentials.dedicated_key import needs_one
 from orchestrator.credentials.scope import Grant
-from orchestrator.credentials.set_aside import needs_one
 from orchestrator.credentials.worker_keys import WorkerKeys
-from orchestrator.errors import OrchError
-from orchestrator.runs.store import minted
-from orchestrator.runs.store.access import key_env
-from orchestrator.runs.store.base import Missing, StoreDenied, StoreUnavailable
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
-from orchestrator.runs.store.s3 import S3Store
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage import temporary_keys
+from orchestrator.storage.access import key_env
+from orchestrator.storage.base import Missing, StoreDenied, StoreUnavailable
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
+from orchestrator.storage.s3 import S3Store
 from tests import s3
 from tests.cloud.servers import serve_http
 from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
@@ -66,7 +66,7 @@ def test_least_privilege_an_outage_is_no_reason_to_send_the_wider_key(minio_url,
         proxy.fail(1, lambda _: refusal(503, "ServiceUnavailable"), is_sts)
         with pytest.raises(StoreUnavailable):
             keys.env()
-        assert minted.KEYS_VARIABLE in keys.env()
+        assert temporary_keys.KEYS_VARIABLE in keys.env()
 
 
 def test_a_403_for_a_missing_object_is_told_from_a_denial(minio_url, monkeypatch):
@@ -158,6 +158,6 @@ def test_the_policy_in_the_refusal_is_enough_for_a_whole_store_at_minio(minio_ur
     policy = shlex.split(re.search(r"echo (.*) >", str(needs_one(store, "")))[1])[0]
     sts = minting.account_of(store).client("sts")
     found = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="any", Policy=policy)["Credentials"]
-    with on_machine(key_env(minted.Key(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]))):
+    with on_machine(key_env(temporary_keys.Key(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]))):
         assert probe(open_store(minio_url)) == []
         assert rights(f"{minio_url}-other", "run/run.json") == ""

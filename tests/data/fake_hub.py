@@ -166,6 +166,6 @@ def serving(monkeypatch, folder):
 
 def forget_answers():
     """As a new process would."""
-    from orchestrator import hub
+    from orchestrator.files import hub
 
     hub._listing.cache_clear()

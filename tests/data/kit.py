@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from orchestrator.data.preparation import prepare, upload
 from orchestrator.data.reader import PackedData
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 
 SPECIAL = ["<|head|>", "<|body|>", "<|eot|>", "<|eom|>", "<|ret|>", "[INST]", "[/INST]", "[CALLS]", "[RESULT]"]
 ROWS = [

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 SPACE = "\u2581"
 ADDED = ("<plan>", "</plan>", "<caf\u00e9>", f"<a{SPACE}b>", "<two words>")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.cli import preparing
+from orchestrator.cli import data_remote
 from orchestrator.recipe.schema import Recipe
 
 
@@ -35,10 +35,10 @@ def test_it_asks_before_a_resumed_run_spends_more(monkeypatch, began_on, finishe
     spec = SimpleNamespace(recipe=recipe, billed=began_on == "aws", local=began_on == "local", budget_usd=3)
     state = SimpleNamespace(state="failed" if finished else "running", finished=finished)
     job, questions = SimpleNamespace(has_run=lambda: True, store=None, run="data"), []
-    monkeypatch.setattr(preparing, "RemotePreparation", lambda *args: job)
-    monkeypatch.setattr(preparing, "read_status", lambda *args: SimpleNamespace(spec=spec, state=state, spent_usd=0))
-    monkeypatch.setattr(preparing, "resume_run", resume)
-    monkeypatch.setattr(preparing.output, "confirm_renting", lambda usd, yes: questions.append(usd))
+    monkeypatch.setattr(data_remote, "RemotePreparation", lambda *args: job)
+    monkeypatch.setattr(data_remote, "read_status", lambda *args: SimpleNamespace(spec=spec, state=state, spent_usd=0))
+    monkeypatch.setattr(data_remote, "resume_run", resume)
+    monkeypatch.setattr(data_remote.output, "confirm_renting", lambda usd, yes: questions.append(usd))
     with suppress(Resumed):
-        preparing.prepare_remotely(recipe, None, provider, yes=False, as_json=False)
+        data_remote.prepare_remotely(recipe, None, provider, yes=False, as_json=False)
     assert questions == asked

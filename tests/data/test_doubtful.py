@@ -10,7 +10,7 @@ import pytest
 from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.data.sizing import estimate_size
 from orchestrator.data.viewing import view_row
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from tests.data.kit import assistant, jsonl, turns, user
 from tests.data.real_templates import RealTemplate

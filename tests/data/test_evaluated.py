@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.data import evaluated
 from orchestrator.data.preparation import prepare
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from tests.data.kit import turns
 

@@ -17,13 +17,13 @@ import pytest
 import zstandard
 
 from orchestrator.data.formats import read_rows
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe import document
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 from orchestrator.text import expansion
 from tests.data.kit import ROWS, Kit, jsonl
 

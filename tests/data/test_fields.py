@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from orchestrator.data.preparation import prepare
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import ROWS, SPECIAL, assistant, call, result, turns, user
 
 LAST = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"

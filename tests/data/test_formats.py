@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from orchestrator.data.formats import read_rows
 from orchestrator.data.formats.row import MAX_DEPTH
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.text import decoding
 from orchestrator.text.table import MAX_ROW_CHARS
 from tests.data.kit import ROWS, jsonl, turns

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from orchestrator import hub
-from orchestrator.errors import InputError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from tests.data.fake_hub import forget_answers
 

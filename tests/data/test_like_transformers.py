@@ -6,7 +6,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from orchestrator import hub
+from orchestrator.files import hub
 from tests.data.kit import Kit, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
 

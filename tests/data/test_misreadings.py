@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.data.preparation import check_fit, prepare, warnings_for
 from orchestrator.defaults.training import settle
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import assistant, call, jsonl, result, tool, turns, user
 
 TAGS = ["<|user|>", "<|bot|>", "<|call|>", "<think>", "</think>"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from orchestrator.data import shards, stream
 from orchestrator.data.mixing import Interleaving
 from orchestrator.data.preparation import prepare, warnings_for
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe

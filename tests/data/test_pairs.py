@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.data.sizing import estimate_size
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import assistant, turns, user
 
 TEMPLATE = (

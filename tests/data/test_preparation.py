@@ -8,7 +8,7 @@ import pytest
 from orchestrator.data import preparation
 from orchestrator.data.preparation import Inputs, check_fit, last_prepared, upload
 from orchestrator.defaults.training import total_steps
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import override
 from tests.data.kit import ROWS
 from tests.support import orch, orch_json
@@ -111,7 +111,8 @@ def test_the_command_shows_what_is_trained(tiny_recipe):
 
 def test_neither_torch_nor_transformers_is_imported(tiny_recipe):
     script = (
-        "import sys; from orchestrator import data, recipe; data.prepare(recipe.load_recipe(sys.argv[1]));"
+        "import sys; from orchestrator.data.preparation import prepare;"
+        "from orchestrator.recipe.load import load_recipe; prepare(load_recipe(sys.argv[1]));"
         "print([name for name in ('tokenizers', 'torch', 'transformers') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_recipe], text=True) == "['tokenizers']\n"

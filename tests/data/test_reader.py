@@ -5,8 +5,8 @@ import pytest
 from orchestrator.data import shards
 from orchestrator.data.preparation import upload
 from orchestrator.data.reader import PackedData
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.open import open_store
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.open import open_store
 
 COUNT = 100
 

@@ -5,19 +5,19 @@ import shutil
 
 import pytest
 
+from orchestrator.cleanup.garbage import find_garbage
 from orchestrator.data import remote
 from orchestrator.data.preparation import Inputs, prepare
-from orchestrator.errors import InputError, OrchError
-from orchestrator.launch.preparing import RemotePreparation
-from orchestrator.manage.garbage import find_garbage
+from orchestrator.launch.data_preparation import RemotePreparation
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.planning.cpu_machines import cpu_options, default_budget_usd
 from orchestrator.planning.market.transfer import Site
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.books import shared
-from orchestrator.runs.records.messages import Preparation
-from orchestrator.runs.records.options import Offer
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs import shared_folders
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import Preparation
+from orchestrator.storage.open import open_store
 from tests.data.kit import ROWS, jsonl, turns
 from tests.support import orch_json
 
@@ -93,7 +93,7 @@ def test_a_machine_refuses_data_that_has_changed_meanwhile(kit, s3_url):
 @pytest.mark.slow
 def test_the_command_prepares_once_and_a_launch_finds_the_result(kit, recipe_file, monkeypatch):
     from orchestrator.launch.create import create_run
-    from orchestrator.launch.draft import prepare_launch
+    from orchestrator.launch.prepare import prepare_launch
 
     local = orch_json("data", recipe_file)
     monkeypatch.setenv("ORCH_CACHE", str(kit.folder / "other-cache"))
@@ -101,7 +101,7 @@ def test_the_command_prepares_once_and_a_launch_finds_the_result(kit, recipe_fil
         assert orch_json("data", recipe_file, "--remote", "--provider", "local") == local
     [run] = orch_json("status", "--store", kit.folder / "store")["runs"]
     assert (run["state"], len(run["attempts"]), run["run"][:5]) == ("succeeded", 1, "data-")
-    monkeypatch.setattr(shared, "GRACE_S", -60)
+    monkeypatch.setattr(shared_folders, "GRACE_S", -60)
     assert find_garbage(open_store(str(kit.folder / "store"))).unused == {}
     monkeypatch.undo()
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.data.rows.conversations import MAX_MESSAGES
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import turns
 
 ONE = "User: Q\nAssistant:[[ A</s>]]"

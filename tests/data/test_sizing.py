@@ -14,7 +14,7 @@ from orchestrator.launch.smoke import cut_down
 from orchestrator.planning import amount
 from orchestrator.planning.planner import plan
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.data.kit import jsonl, turns
 from tests.support import orch
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from orchestrator import hub
 from orchestrator.data.preparation import prepare
-from orchestrator.errors import InputError
-from orchestrator.runs.store.open import open_store
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError
+from orchestrator.storage.open import open_store
 from tests.data.fake_hub import forget_answers
 from tests.data.kit import ROWS, jsonl
 

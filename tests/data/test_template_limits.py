@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from orchestrator.data.chat import meter
 from orchestrator.data.chat.template import ChatTemplate, TemplateRefused
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import ROWS, assistant, call, result, tool, turns, user
 from tests.data.real_templates import FOLDER, TOKENS
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.data.kit import turns
 from tests.data.templates import CALL, CHAT, TEMPLATES, TRAINED, TRAINED_WITH_TOOLS, WITH_TOOLS
 

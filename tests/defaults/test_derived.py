@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from orchestrator.data import survey
 from orchestrator.data.preparation import prepare
 from orchestrator.defaults.training import settle, total_steps
-from orchestrator.errors import InputError
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.messages.errors import InputError
 from orchestrator.planning import planner
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import DataInfo, RunSpec
+from orchestrator.runs.records.spec import DataInfo, RunSpec
 from tests.data.kit import Kit
 from tests.planning.kit import plan, row
 from tests.support import orch, orch_json

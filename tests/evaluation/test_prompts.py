@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from orchestrator.data.tokenizer import load_tokenizer
-from orchestrator.errors import InputError
 from orchestrator.evaluation.prompts import order_for, without_trained
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Eval
 from tests.data.kit import Kit, turns, user
 from tests.data.test_pairs import TEMPLATE

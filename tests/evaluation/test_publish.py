@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from orchestrator.errors import OrchError
-from orchestrator.manage.publish import push
+from orchestrator.messages.errors import OrchError
+from orchestrator.results.publish import push
 from tests.data import fake_hub
 from tests.samples import PRIVATE_KEY
 

@@ -13,10 +13,10 @@ from openai import AuthenticationError, OpenAI
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.manage.evaluating import RunEvaluation
-from orchestrator.runs.folders import checksums_match
-from orchestrator.runs.store.open import open_store
+from orchestrator.results.evaluate import RunEvaluation
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.folder_sync import checksums_match
+from orchestrator.storage.open import open_store
 from tests.data import fake_hub
 from tests.serving import served
 from tests.support import orch, orch_json

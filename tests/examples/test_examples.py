@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 from tests.support import orch, orch_json
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.ports import free_port
+from orchestrator.system.ports import free_port
 from tests.serving import served
 from tests.support import orch, orch_json
 

@@ -1,4 +1,4 @@
-from orchestrator.groups.budget import share_usd
+from orchestrator.experiments.group_runner import share_usd
 
 
 def test_a_runs_share_of_the_budget():

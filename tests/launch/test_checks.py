@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from orchestrator.errors import InputError
 from orchestrator.launch import checks
 from orchestrator.launch.checks import examine
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Accounts
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.load import load_recipe
@@ -30,7 +30,7 @@ def failures(findings):
 
 
 def test_a_good_set_up_passes_and_leaves_nothing_in_the_bucket(tiny_recipe, s3_url, accounts, monkeypatch):
-    from orchestrator.runs.store.open import open_store
+    from orchestrator.storage.open import open_store
 
     s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setattr(checks.shutil, "which", lambda tool: f"/bin/{tool}")

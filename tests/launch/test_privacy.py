@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.home import cache_dir
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
+from orchestrator.system.cache import cache_dir
 from tests.cli.script import ScriptRun
 
 

@@ -4,14 +4,14 @@ import signal
 
 import pytest
 
-from orchestrator.errors import InputError
 from orchestrator.launch.resume import resume_run
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import Journal, load_spec, load_state
-from orchestrator.runs.books.lease import Lease
+from orchestrator.messages.errors import InputError
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import Journal, load_spec, load_state
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.cli.script import ScriptRun
 from tests.policy import cases
 from tests.support import orch, wait_until

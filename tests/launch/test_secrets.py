@@ -8,16 +8,16 @@ import subprocess
 import pytest
 import yaml
 
-from orchestrator.errors import InputError
+from orchestrator.experiments.sweep.prepare import SweepRequest, prepare_sweep
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.secrets import named_by
 from orchestrator.recipe.keys import differences
 from orchestrator.recipe.load import load_recipe, override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import job_env
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.scaffold.importing.importer import import_recipe
-from orchestrator.sweep.draft import SweepRequest, prepare_sweep
 from tests.samples import GITHUB_TOKEN, HUB_TOKEN
 from tests.support import orch
 from trainers.worker import commands

@@ -3,13 +3,13 @@ import subprocess
 
 import pytest
 
-from orchestrator.errors import InputError
 from orchestrator.launch import workdir
-from orchestrator.launch.draft import Draft, placed, prepare_launch
+from orchestrator.launch.prepare import Draft, placed, prepare_launch
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.open import open_store
 from tests.samples import HUB_TOKEN, PRIVATE_KEY
 
 

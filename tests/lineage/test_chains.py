@@ -8,12 +8,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.errors import InputError
 from orchestrator.lineage.resolve import resolved
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.folders import put_folder
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.folder_sync import put_folder
+from orchestrator.storage.open import open_store
 from tests import s3
 from tests.support import orch, orch_json
 from tests.tiny import write_tiny_recipe

@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 
-from orchestrator import bucket_models, hub
-from orchestrator.errors import OrchError
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.files import bucket_models, hub
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.lineage.results import check_local_base_unchanged
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.folders import put_folder
 from orchestrator.runs.records.identity import find_spec, write_spec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.folder_sync import put_folder
+from orchestrator.storage.open import open_store
 from tests.manage.commands import STORES, old_store
 
 BESIDE = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
@@ -22,7 +22,7 @@ BESIDE = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
 @pytest.mark.slow
 @pytest.mark.parametrize("pinned_by", ["this version", "0.1.0"])
 def test_a_model_in_a_bucket_may_gain_other_files_but_not_change(s3_url, tiny_model, tiny_recipe, tmp_path, pinned_by):
-    from trainers.exports.run_folders import RunFolders
+    from trainers.export.run_folders import RunFolders
 
     bucket = open_store(s3_url)
     put_folder(bucket, "", tiny_model)

@@ -5,21 +5,21 @@ import shutil
 
 import pytest
 
-from orchestrator.errors import InputError, OrchError
+from orchestrator.cleanup.delete import delete_run, delete_sweep
+from orchestrator.experiments.sweep.records import SweepKeys
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
 from orchestrator.launch.inference import Errand
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
 from orchestrator.lineage import dependants
-from orchestrator.manage.cleanup import delete_run, delete_sweep
-from orchestrator.manage.evaluating import RunEvaluation
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.journal import is_run
+from orchestrator.results.evaluate import RunEvaluation
+from orchestrator.runs.journal import is_run
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import find_spec, write_spec
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import cancel
-from orchestrator.sweep.records import SweepKeys
 from tests.manage.commands import STORES, answering, old_store, small_disk
 from tests.support import orch, orch_json
 from tests.tiny import write_tiny_recipe
@@ -81,7 +81,7 @@ def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_p
         with pytest.raises(InputError, match="is being deleted"):
             create_run(draft)
 
-    monkeypatch.setattr("orchestrator.manage.cleanup.check_unneeded", then_launch)
+    monkeypatch.setattr("orchestrator.cleanup.delete.check_unneeded", then_launch)
     delete_run(store, "whole")
     assert not is_run(store, "child")
 

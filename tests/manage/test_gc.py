@@ -7,11 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.home import cache_dir
-from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.messages import find_heartbeat
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import request_cancel
+from orchestrator.system.cache import cache_dir
 from tests import s3
 from tests.cli.script import ScriptRun
 from tests.manage.commands import answering, old_store, small_disk

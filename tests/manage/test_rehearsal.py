@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from orchestrator.cli import doctor
-from orchestrator.errors import InputError, OrchError
+from orchestrator.doctor import canary_job
+from orchestrator.doctor.canary import checkup_findings, draft_rehearsal, shareable
 from orchestrator.launch.checks import Finding
-from orchestrator.manage.rehearsal import sample
-from orchestrator.manage.rehearsal.runner import checkup_findings, draft_rehearsal, shareable
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.runs import checkup
 
 
@@ -16,11 +16,11 @@ from orchestrator.runs import checkup
 def test_an_export_is_counted_and_must_be_finite(tmp_path, dtype):
     weights = torch.full((3, 4), -60000.0, dtype=dtype)
     save_file({"w": weights}, tmp_path / "model.safetensors")
-    assert sample.count_weights(tmp_path) == 12
+    assert canary_job.count_weights(tmp_path) == 12
     weights[2, 1] = torch.nan
     save_file({"w": weights}, tmp_path / "model.safetensors")
     with pytest.raises(OrchError, match="exported w holds"):
-        sample.count_weights(tmp_path)
+        canary_job.count_weights(tmp_path)
 
 
 def test_this_computer_is_not_rented(tmp_path):

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.cleanup.delete import delete_run
+from orchestrator.cleanup.garbage import collect, find_garbage
 from orchestrator.data import repair
-from orchestrator.errors import OrchError
-from orchestrator.home import cache_dir
 from orchestrator.launch.create import create_run, upload
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
-from orchestrator.manage.cleanup import delete_run
-from orchestrator.manage.garbage import collect, find_garbage
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import size
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.journal import load_state
-from orchestrator.runs.books.status import list_statuses
-from orchestrator.runs.store.folder import FolderStore
-from orchestrator.units import size
+from orchestrator.runs.journal import load_state
+from orchestrator.runs.status import list_statuses
+from orchestrator.storage.folder import FolderStore
+from orchestrator.system.cache import cache_dir
 from tests.cli.script import ScriptRun
 from tests.support import orch, orch_json, wait_until
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
 

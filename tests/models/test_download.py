@@ -10,8 +10,8 @@ import httpx
 import pytest
 from huggingface_hub import constants, file_download
 
-from orchestrator import hub
-from orchestrator.errors import InputError, OrchError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models import download
 from tests.data import fake_hub
 from trainers.session.failures import outcome_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.models.rows import untrained_rows
 from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.weights import WeightFiles

@@ -6,13 +6,13 @@ import pytest
 
 from orchestrator.evaluation.records import EvalOrder
 from orchestrator.planning import planner
-from orchestrator.planning.estimates.errands import evaluation_hours
+from orchestrator.planning.estimates.inference import evaluation_hours
 from orchestrator.planning.history.experience import Experience
 from orchestrator.planning.market.transfer import Site
+from orchestrator.pricing import disks, spot
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.rates import disks, spot
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from tests.planning.kit import COMMAND, plan, row, write
 from tests.support import orch
 

@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from orchestrator.errors import InputError
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.messages.errors import InputError
 from orchestrator.models.families import FAMILIES
 from orchestrator.recipe.load import load_recipe
 from tests.conformance.checkpoints import write_checkpoint

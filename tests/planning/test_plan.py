@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.defaults.training import settle
-from orchestrator.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.planning import planner
 from orchestrator.planning.guidance.explain import explain
@@ -21,13 +21,14 @@ from orchestrator.policy.deadline.live import likely_saving_usd
 from orchestrator.policy.market import reason
 from orchestrator.providers.skypilot import accounts, catalog
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import DataInfo, Heartbeat
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import DataInfo
 from orchestrator.runs.records.state import Attempt, RunState
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.planning.kit import COMMAND, LLAMA, plan, row, write
 from tests.report import made_up
 

@@ -1,11 +1,12 @@
 """Small builders for the situations that the policy is asked about."""
 
-from orchestrator.policy.situation import Signs, Situation
+from orchestrator.policy.observation import Signs, Situation
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import Heartbeat, RunSpec
-from orchestrator.runs.records.options import Offer, Option, Shape
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.offers import Offer, Option, Shape
 from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event, RunState
 
 NOW = 1_000_000.0

@@ -4,13 +4,13 @@ import math
 
 import pytest
 
-from orchestrator.policy import shapes
+from orchestrator.policy import carry_over
 from orchestrator.policy.actions import Conclude, End, Extend, Finish, Launch, Probe, Release, Stop, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import Signs
+from orchestrator.policy.observation import Signs
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Cancel, Outcome
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import (
     BIG,
@@ -171,5 +171,5 @@ def test_the_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h
 def test_a_corrected_speed_changes_the_egress_only_of_saves_that_go_by_time(every_steps, slower, usd):
     planned = option(hours=1, checkpoint_gb=10, upload_usd_per_gb=0.1, overhead_usd_per_hour=10)
     timed = attempt(1, planned, beat=beat(step=100, step_s=3.6 * slower)).attempt
-    (corrected,) = shapes.corrected(spec([planned], checkpoint={"every_steps": every_steps}), [timed])
+    (corrected,) = carry_over.corrected(spec([planned], checkpoint={"every_steps": every_steps}), [timed])
     assert corrected.overhead_usd_per_hour * corrected.work_hours == pytest.approx(usd)

@@ -5,11 +5,11 @@ import pytest
 from orchestrator.policy import handover
 from orchestrator.policy.actions import Cut, End, Extend, Launch, Release, Stop, TakeOver, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.policy.situation import Signs
-from orchestrator.runs.records import ledger
+from orchestrator.policy.observation import Signs
+from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Cancel, Outcome
-from orchestrator.runs.records.options import THIS_COMPUTER
+from orchestrator.runs.records.offers import THIS_COMPUTER
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import (
     NOW,

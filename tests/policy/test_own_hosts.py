@@ -2,12 +2,12 @@
 
 import pytest
 
-from orchestrator.groups.runner import estimate_usd, share_usd
-from orchestrator.policy import shapes
+from orchestrator.experiments.group_runner import estimate_usd, share_usd
+from orchestrator.policy import carry_over
 from orchestrator.policy.actions import Conclude, Launch, Release, Wait
 from orchestrator.policy.decide import decide
 from orchestrator.runs.records.messages import Cancel, Outcome
-from orchestrator.runs.records.options import Lodging, Traits
+from orchestrator.runs.records.offers import Lodging, Traits
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, ON_DEMAND, SPOT, attempt, beat, option, refused, situation, spec, state
 
@@ -105,7 +105,7 @@ def test_a_host_that_proves_too_slow_for_the_deadline_hands_over_to_a_machine_th
 
 def test_a_hosts_slowness_is_not_held_against_the_cloud():
     slow = attempt(1, TWO, "preempted", beat=beat(step=20, step_s=3 * 6 * 3.6))
-    hours = [each.work_hours for each in shapes.corrected(spec(ALL), state(slow).attempts)]
+    hours = [each.work_hours for each in carry_over.corrected(spec(ALL), state(slow).attempts)]
     assert hours == pytest.approx([4, 4, 30, 18])
 
 

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from orchestrator.policy.decide import decide
-from orchestrator.rates import spot
-from orchestrator.runs.records import ledger
-from orchestrator.runs.records.stages import goodput
+from orchestrator.pricing import spot
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.billing.stages import goodput
 from tests.policy.cases import NOW, attempt, beat, option, situation, spec, state
 
 

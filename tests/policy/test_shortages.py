@@ -5,7 +5,7 @@ import pytest
 from orchestrator.policy.actions import Conclude, Launch, Release
 from orchestrator.policy.decide import decide
 from orchestrator.runs.records.messages import Outcome
-from orchestrator.runs.records.options import THIS_COMPUTER, Fallback, Shape
+from orchestrator.runs.records.offers import THIS_COMPUTER, Fallback, Shape
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import BIG, NOW, SPOT, attempt, beat, option, situation, spec
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from orchestrator import api
-from orchestrator.errors import InputError
+from orch import api
+from orchestrator.messages.errors import InputError
 from orchestrator.planning.history.measurements import Measurement, save_measurement
 from orchestrator.planning.job import describe_job
 from orchestrator.providers.base import ProviderError
@@ -18,7 +18,7 @@ from orchestrator.providers.hosts import connection, guest
 from orchestrator.providers.hosts.offers import offers_at
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests import fake_gpus, s3
 from tests.cli.script import ScriptRun
 from tests.fake_gpus import gpu

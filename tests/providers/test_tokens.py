@@ -7,11 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.local import passed_on
 from orchestrator.providers.secrets import named_by
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import RunSpec
+from orchestrator.runs.records.spec import RunSpec
 from tests.data import fake_hub
 from tests.support import orch
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.load import dump_recipe, load_recipe, override
 from orchestrator.recipe.values import deadline_time

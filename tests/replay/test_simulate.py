@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.replay.traces import load
 from tests.support import orch, orch_json
 

@@ -2,19 +2,20 @@
 
 import numpy as np
 
+from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import Heartbeat, RunSpec
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.runs.streams.chunks import StreamWriter
 from orchestrator.runs.streams.metrics import MetricsWriter
-from orchestrator.sweep.records import Sweep, SweepKeys, Trial
 
 START = 1_790_000_000.0
 SETUP_S = 360

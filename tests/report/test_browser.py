@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.report.page import write_report
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests.report.chromium import chromium
 from tests.report.made_up import write_run, write_sweep
 

@@ -7,19 +7,19 @@ from html import unescape
 import numpy as np
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.report.charts import spend_over_time
 from orchestrator.report.facts import read_facts
 from orchestrator.report.page import write_report
 from orchestrator.report.plot import Plot, Scale, around
 from orchestrator.report.series import MAX_POINTS, reduced
-from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.billing.stages import stages_of
+from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys, attempt_id
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.stages import stages_of
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.open import open_store
 from tests.report.made_up import START, write_run, write_sweep
 from tests.support import orch, orch_json
 

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from orchestrator.checkpoints.intervals import best_interval_s, due_by_step, interval_s
 from orchestrator.recipe.schema import Checkpoint
-from orchestrator.runs.intervals import best_interval_s, due_by_step, interval_s
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 
 SPOT = Option(offer=Offer(provider="aws", spot=True, usd_per_hour=2), preemptions_per_hour=0.2, upload_usd_per_gb=0.09)
 

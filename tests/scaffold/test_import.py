@@ -8,7 +8,7 @@ import yaml
 
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import value_of
 from orchestrator.recipe.load import load_recipe
 from orchestrator.scaffold.importing.importer import import_recipe

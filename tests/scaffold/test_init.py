@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import yaml
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.scaffold.json_schema import recipe_schema
 from orchestrator.scaffold.shipped import copy_shipped, shipped_recipes
@@ -110,8 +110,8 @@ def test_a_wheel_carries_the_recipes_and_the_pages(tmp_path):
         os.listdir(ROOT / "orchestrator/report/assets")
     )
     script = (
-        "from orchestrator import scaffold;"
-        "print(scaffold.__file__, *scaffold.shipped_recipes(), *scaffold.copy_shipped('quickstart', None))"
+        "from orchestrator.scaffold import shipped;"
+        "print(shipped.__file__, *shipped.shipped_recipes(), *shipped.copy_shipped('quickstart', None))"
     )
     where, *rest = subprocess.check_output([sys.executable, "-c", script], cwd="site", text=True).split()
     assert Path(where).is_relative_to(tmp_path / "site")

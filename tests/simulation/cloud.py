@@ -2,9 +2,9 @@
 
 import math
 
+from orchestrator.pricing.disks import ordered_gb
 from orchestrator.providers.base import Launched, LaunchError, ProviderError
 from orchestrator.providers.skypilot.ordering import node_config
-from orchestrator.rates.disks import ordered_gb
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Pace, Presence
 from tests.simulation.market import ADDRESS_USD_PER_HOUR, Market, disk_usd_per_hour

@@ -1,10 +1,10 @@
 """One supervisor on a computer whose clock may be wrong, from its start until it finishes, yields or is killed."""
 
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal, load_state
-from orchestrator.runs.books.lease import Lease, Supervised
+from orchestrator.runs.journal import Journal, load_state
+from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records.identity import RunDeleted
-from orchestrator.runs.store.base import StoreError
+from orchestrator.storage.base import StoreError
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import wrong_clock_s
 from tests.simulation.store import MemoryStore, WorldClock

@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 from orchestrator.policy import budget, choice, health
 from orchestrator.policy.actions import End
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import codec, ledger
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.lease import Lease
+from orchestrator.runs.records import codec
 from orchestrator.supervisor import loop, outage
 from orchestrator.supervisor.fleet import Fleet
 from tests.simulation import cloud

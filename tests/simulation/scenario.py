@@ -4,23 +4,23 @@ import random
 from collections import Counter
 from functools import reduce
 
-from orchestrator.manage.cleanup import delete_run
+from orchestrator.cleanup.delete import delete_run
 from orchestrator.policy import budget
-from orchestrator.policy.situation import Situation
+from orchestrator.policy.observation import Situation
+from orchestrator.pricing.disks import with_disk
 from orchestrator.providers.base import MachineJob
-from orchestrator.rates.disks import with_disk
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.journal import Journal, load_state, may_lack_machines, read_events
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import ledger
-from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.billing.uncertainty import bill_range
+from orchestrator.runs.journal import Journal, load_state, may_lack_machines, read_events
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Option, Shape
+from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState
-from orchestrator.runs.store.base import StoreDenied, StoreUnavailable
+from orchestrator.storage.base import StoreDenied, StoreUnavailable
 from orchestrator.supervisor.control import request_cancel
 from tests.simulation.cloud import Box, Cloud
 from tests.simulation.market import ON_DEMAND_USD, Market

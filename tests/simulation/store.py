@@ -3,9 +3,9 @@
 import bisect
 import io
 
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.store.base import Entry, Missing, Store, StoreUnavailable
-from orchestrator.runs.store.skew import Skew
+from orchestrator.runs.clock import Clock
+from orchestrator.storage.base import Entry, Missing, Store, StoreUnavailable
+from orchestrator.storage.clock_skew import Skew
 
 STRAYS = (".DS_Store", "._run.json", "Thumbs.db", "@eaDir/index", "00000001-000001 copy.json")
 

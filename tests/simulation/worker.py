@@ -4,7 +4,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import SPARE_WAITS_S, AttemptSpec, Heartbeat, Orders, Outcome, find_attempt_spec
-from orchestrator.runs.store.base import Missing, StoreError
+from orchestrator.storage.base import Missing, StoreError
 from tests.simulation.store import MemoryStore
 from trainers.worker.allowance import taken
 from trainers.worker.channel import has_successor

@@ -5,8 +5,8 @@ import inspect
 import itertools
 from concurrent.futures import Future
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.books.clock import Clock
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.clock import Clock
 
 START = 1_800_000_000.0
 

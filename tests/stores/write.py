@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.supervisor.control import request_cancel, supervise
 from tests.support import orch

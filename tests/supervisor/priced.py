@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 
 USD_PER_S = 0.01

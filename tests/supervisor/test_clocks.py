@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from orchestrator.runs.books.journal import load_state
+from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Orders
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests import wrong_clock
 from tests.cli.script import ScriptRun
 from tests.supervisor.priced import USD_PER_S, create_priced

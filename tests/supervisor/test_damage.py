@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.cleanup.delete import check_deletable, delete_run
+from orchestrator.cleanup.garbage import find_garbage
 from orchestrator.launch.resume import resume_run
-from orchestrator.manage.cleanup import check_deletable, delete_run
-from orchestrator.manage.garbage import find_garbage
-from orchestrator.runs.books.status import list_statuses, read_status
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.state import Event
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.status import list_statuses, read_status
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
-from orchestrator.supervisor import strays
+from orchestrator.storage.open import open_store
+from orchestrator.supervisor import orphans
 from orchestrator.supervisor.control import cancel, hand_over, supervise
 from tests.cli.script import ScriptRun
 from tests.policy.cases import SPOT, attempt
@@ -89,7 +89,7 @@ def read_all(store):
 
 @pytest.mark.parametrize(("record", "how"), CASES)
 def test_it_shows_stops_goes_on_from_its_checkpoint_and_is_deleted(run, record, how, monkeypatch):
-    monkeypatch.setattr("orchestrator.runs.books.lease.TTL_S", 1)  # That of a claim which cannot be read.
+    monkeypatch.setattr("orchestrator.runs.lease.TTL_S", 1)  # That of a claim which cannot be read.
     worker, store = orphan(run), open_store(run.store)
     damage(run.store, RECORDS[record], how)
     assert [(row["run"], "error" in row) for row in list_statuses(store)] == [("job", False)]
@@ -164,8 +164,8 @@ def test_a_machine_that_is_handed_over_during_the_census_is_no_stray(tmp_path, m
         return ["giver"]
 
     def listing(*_):
-        monkeypatch.setattr(strays, "run_names", names_and_then_the_hand_over)
+        monkeypatch.setattr(orphans, "run_names", names_and_then_the_hand_over)
         return [(None, kept.machine)]
 
-    monkeypatch.setattr(strays, "listed_machines", listing)
-    assert strays.find_unbooked(store, pytest.fail)[0] == []
+    monkeypatch.setattr(orphans, "listed_machines", listing)
+    assert orphans.find_unbooked(store, pytest.fail)[0] == []

@@ -2,11 +2,11 @@
 
 import pytest
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers.skypilot import availability, catalog
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.supervisor.detach import supervisor_offers
 
 SMALL = [

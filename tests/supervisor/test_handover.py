@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.background import in_background
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.providers.local import LocalProvider
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records import ledger
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.status import read_status
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.supervisor.control import supervise
+from orchestrator.system.threads import in_background
 from tests.slowed import slow_steps
 from tests.support import wait_until
 from tests.trainers.worker.metadata import serving

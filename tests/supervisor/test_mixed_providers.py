@@ -4,16 +4,16 @@ import json
 
 import pytest
 
-from orchestrator.errors import InputError
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
+from orchestrator.messages.errors import InputError
 from orchestrator.providers import registry
 from orchestrator.providers.base import Accounts, PriceList
 from orchestrator.providers.local import LocalProvider
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.status import read_status
-from orchestrator.runs.records.options import RENTED, Offer
+from orchestrator.runs.records.offers import RENTED, Offer
+from orchestrator.runs.status import read_status
 from orchestrator.supervisor.control import supervise
 from tests import s3
 

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.records.machines import Presence
-from orchestrator.runs.store.base import StoreDenied, StoreUnavailable
+from orchestrator.storage.base import StoreDenied, StoreUnavailable
 from orchestrator.supervisor.outage import Outage
 from tests.policy.cases import NOW, SPOT, attempt, spec, state
 from tests.simulation.world import World

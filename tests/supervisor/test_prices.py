@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
-from orchestrator.runs.records import ledger
-from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.billing.uncertainty import bill_range
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import Cloud

@@ -6,17 +6,17 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import LaunchError, ProviderError
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal, load_state
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.journal import Journal, load_state
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Pace
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from orchestrator.supervisor import detach
 from orchestrator.supervisor.control import request_cancel
 from orchestrator.supervisor.loop import Supervisor

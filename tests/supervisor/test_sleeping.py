@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease, Supervised
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.machines import Pace

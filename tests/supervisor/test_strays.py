@@ -2,16 +2,16 @@
 
 import pytest
 
-from orchestrator import api
-from orchestrator.errors import OrchError, OrchWarning
-from orchestrator.manage.garbage import collect, find_garbage
+from orch import api
+from orchestrator.cleanup.garbage import collect, find_garbage
+from orchestrator.messages.errors import OrchError, OrchWarning
 from orchestrator.providers.base import ProviderError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
-from orchestrator.runs.store.open import open_store
-from orchestrator.supervisor import strays
+from orchestrator.runs.records.offers import Offer
+from orchestrator.storage.open import open_store
+from orchestrator.supervisor import orphans
 from orchestrator.supervisor.control import cancel
 from tests.policy.cases import spec
 
@@ -47,15 +47,15 @@ def store(tmp_path):
 )
 def test_a_refused_deletion_is_repeated_and_a_machine_that_stays_is_named(store, monkeypatch, remove):
     provider = Reluctant(stuck=10**9, starting=2)
-    monkeypatch.setattr(strays, "listed_machines", provider.listed)
-    monkeypatch.setattr(strays, "_RETRY_S", 0.01)
-    monkeypatch.setattr(strays, "_PATIENCE_S", 1)
+    monkeypatch.setattr(orphans, "listed_machines", provider.listed)
+    monkeypatch.setattr(orphans, "_RETRY_S", 0.01)
+    monkeypatch.setattr(orphans, "_PATIENCE_S", 1)
     with pytest.raises(OrchError, match=r"^stuck at verda.* may still be billing.*\n.*`orch gc --store .*$"):
         remove(store)
     assert list(provider.left) == ["stuck"]
 
 
 def test_the_api_says_that_a_provider_was_not_searched(store, monkeypatch):
-    monkeypatch.setattr(strays, "listed_machines", lambda _, warn, *__: warn("Not searched: verda.") or [])
+    monkeypatch.setattr(orphans, "listed_machines", lambda _, warn, *__: warn("Not searched: verda.") or [])
     with pytest.warns(OrchWarning, match="Not searched: verda"):
         api.cancel("run", store=store.url)

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from orchestrator.runs.books.status import read_status
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.status import read_status
+from orchestrator.storage.open import open_store
 from orchestrator.supervisor.webhook import notify
 from tests.report.made_up import write_run
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.sweep.draft import create_sweep, prepare_sweep
+from orchestrator.experiments.sweep.prepare import create_sweep, prepare_sweep
 
 
 def create_priced(request, usd_per_hour, kills=None, **figures):

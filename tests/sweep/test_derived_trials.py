@@ -2,12 +2,12 @@
 
 import json
 
-from orchestrator.launch.draft import prepare_launch
+from orchestrator.experiments.sweep.prepare import SweepRequest, as_begun, continued, prepare_sweep
+from orchestrator.experiments.sweep.promote import winning_recipe
+from orchestrator.experiments.sweep.records import Sweep
+from orchestrator.experiments.sweep.results import TrialResult
+from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe, override
-from orchestrator.sweep.draft import SweepRequest, as_begun, continued, prepare_sweep
-from orchestrator.sweep.promote import winning_recipe
-from orchestrator.sweep.records import Sweep
-from orchestrator.sweep.results import TrialResult
 
 
 def request(model, folder, count, **sweep):

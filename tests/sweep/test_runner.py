@@ -7,23 +7,23 @@ import time
 
 import pytest
 
-from orchestrator.background import in_background
-from orchestrator.cli import sweeping as command
-from orchestrator.errors import InputError
+from orchestrator.cleanup.delete import delete_sweep
+from orchestrator.cli import sweep_view as command
+from orchestrator.experiments.sweep.prepare import SweepRequest, continued
+from orchestrator.experiments.sweep.results import load_trials, unfinished_specs
+from orchestrator.experiments.sweep.runner import cancel_sweep, run_sweep
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import Draft
-from orchestrator.manage.cleanup import delete_sweep
+from orchestrator.launch.prepare import Draft
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Launched
-from orchestrator.runs.books.journal import load_spec, load_state
+from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Pace, Presence
 from orchestrator.runs.records.messages import Heartbeat, Orders, Outcome
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter
-from orchestrator.sweep.draft import SweepRequest, continued
-from orchestrator.sweep.results import load_trials, unfinished_specs
-from orchestrator.sweep.runner import cancel_sweep, run_sweep
+from orchestrator.storage.open import open_store
+from orchestrator.system.threads import in_background
 from tests.policy.cases import SPOT, attempt
 from tests.runs.books.test_journal import write_run
 from tests.supervisor.test_damage import damage
@@ -148,7 +148,7 @@ def test_running_trials_hold_no_more_than_the_budget_and_cancel_ends_them_all(tm
     running = in_background(lambda: run_sweep(store, sweep, provider=cloud))
     wait_until(lambda: len(cloud.live) == 3, "three machines")
     assert sum(load_spec(store, f"job-trial-{number}").budget_usd for number in (1, 2, 3)) <= 10
-    monkeypatch.setattr("orchestrator.sweep.runner.this_person", lambda: "the-canceller")
+    monkeypatch.setattr("orchestrator.experiments.sweep.runner.this_person", lambda: "the-canceller")
     cancel_sweep(store, sweep)
     running.result(timeout=120)
     assert [(act.what, act.by) for act in load_state(store, "job-trial-1").acts] == [("cancelled", "the-canceller")]

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.experiments.sweep import space
+from orchestrator.experiments.sweep.results import is_losing
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe, override
 from orchestrator.recipe.schema import Recipe
-from orchestrator.sweep import space
-from orchestrator.sweep.results import is_losing
 from tests.support import orch
 
 

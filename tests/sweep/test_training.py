@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from orchestrator.defaults.training import unsettled
+from orchestrator.experiments.sweep.prepare import SweepRequest
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.journal import load_spec, load_state
+from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records import layout
-from orchestrator.sweep.draft import SweepRequest
 from tests.support import ORCH, orch, orch_json, wait_until
 from tests.sweep.priced import create_priced
 

@@ -13,7 +13,7 @@ def rig(tmp_path):
 @pytest.fixture
 def gateway(rig, s3_url, monkeypatch):
     """Moves the rig to a bucket. Workers reach it through this proxy, and the test directly."""
-    from orchestrator.runs.store.open import open_store
+    from orchestrator.storage.open import open_store
     from tests.runs.store.proxy import proxied
 
     rig.store = open_store(s3_url)

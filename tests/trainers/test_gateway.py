@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from orchestrator.ports import HOST, is_serving
-from trainers import gateway
+from orchestrator.system.ports import HOST, is_serving
+from trainers.serve import gateway
 
 KEY = "orch-a81f"
 AUTHORISED = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n".encode()

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.errors import OrchError
-from trainers import serve
+from orchestrator.messages.errors import OrchError
+from trainers.serve import __main__ as serve
 
 
 @pytest.mark.parametrize(("cuda_version", "is_enough"), [((13, 0), True), ((12, 8), False), (None, False)])

@@ -1,13 +1,13 @@
 import pytest
 
-from orchestrator.errors import OrchError
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import StoreDenied
-from orchestrator.runs.store.folder import FolderStore
-from trainers import uploader
-from trainers.uploader import Staged, Uploader
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import StoreDenied
+from orchestrator.storage.folder import FolderStore
+from trainers.runtime import uploader
+from trainers.runtime.uploader import Staged, Uploader
 
 
 class Denying(FolderStore):

@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from orchestrator import container
 from orchestrator.models.footprint import SNAPSHOT_RAM_SHARE
+from orchestrator.system import resources
 from trainers.checkpoint.planes import Bytes
 
 _TOUCH_BYTES = 16 << 20
@@ -20,7 +20,7 @@ def local_ranks() -> int:
 
 
 def cores_per_rank() -> int:
-    return container.cores() // local_ranks()
+    return resources.cores() // local_ranks()
 
 
 class Buffer:
@@ -35,7 +35,7 @@ class Buffer:
         if size <= len(self.memory):
             return
         if self._limit_bytes is None:  # Training on the CPU has yet to allocate its activations from the same memory.
-            self._limit_bytes = int(container.available_bytes() * (SNAPSHOT_RAM_SHARE if gpu else 0.5)) // local_ranks()
+            self._limit_bytes = int(resources.available_bytes() * (SNAPSHOT_RAM_SHARE if gpu else 0.5)) // local_ranks()
         size = min(size, self._limit_bytes)
         if size <= len(self.memory):
             return

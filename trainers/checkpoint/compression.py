@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 from trainers.checkpoint.spans import FILE_BYTES
 
 _DECODING = 1 / 3  # Of the time that encoding takes. A restore pays it, with training at a standstill.

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from orchestrator.background import start_thread
-from orchestrator.runs.checkpoints.manifest import Manifest, Place, commit
-from orchestrator.runs.checkpoints.ranking import Ranking
-from orchestrator.runs.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.checkpoints.manifest import Manifest, Place, commit
+from orchestrator.checkpoints.ranking import Ranking
+from orchestrator.checkpoints.retention import Retention, freeing_room, is_milestone
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
-from orchestrator.runs.store.base import Store, StoreError
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.system.threads import start_thread
 from trainers.checkpoint.buffer import Buffer, cores_per_rank
 from trainers.checkpoint.compression import Gauge
 from trainers.checkpoint.pace import SavePace
@@ -21,7 +21,7 @@ from trainers.checkpoint.snapshot import Snapshot, gpus_of
 from trainers.checkpoint.spans import own_spans
 from trainers.checkpoint.state import Restored, Saved, State
 from trainers.checkpoint.writer import THREADS, Uploaded, manifest_of, upload
-from trainers.ranks import Ranks
+from trainers.runtime.ranks import Ranks
 
 _RESTORE_PATIENCE = 5  # Times a save's. A save that fails is made up for later; a restore that fails ends the attempt.
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import xxhash
 
-from orchestrator.background import in_parallel
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.integrity import read_file, read_twice
-from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
+from orchestrator.checkpoints.integrity import read_file, read_twice
+from orchestrator.checkpoints.manifest import Damaged, Manifest
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, first_gap, index_name
 from trainers.checkpoint.planes import decode

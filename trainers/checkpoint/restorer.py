@@ -8,16 +8,16 @@ from functools import partial
 
 import torch
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.manifest import Damaged, Manifest
-from orchestrator.runs.checkpoints.recovery import Recovery
+from orchestrator.checkpoints.manifest import Damaged, Manifest
+from orchestrator.checkpoints.recovery import Recovery
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import start_thread
 from trainers.checkpoint.reader import Reader, dtype_of
 from trainers.checkpoint.spans import Span, own_spans, replicated_shares
 from trainers.checkpoint.state import Piece, Restored, Saved, State
-from trainers.ranks import Ranks
+from trainers.runtime.ranks import Ranks
 
 _PREFETCH_BYTES = 96 << 20  # With the buffers of a restore, under 0.2 GB.
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
+from orchestrator.system.threads import start_thread
 from trainers.checkpoint.buffer import Buffer
 from trainers.checkpoint.planes import Bytes
 from trainers.checkpoint.spans import Span, into_files, own_spans

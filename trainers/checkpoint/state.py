@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.manifest import Manifest
+from orchestrator.checkpoints.manifest import Manifest
+from orchestrator.messages.errors import OrchError
 from trainers.checkpoint.index import Kind, TensorInfo
 
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import xxhash
 
-from orchestrator.background import in_parallel
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.manifest import File, Manifest, Place
+from orchestrator.checkpoints.manifest import File, Manifest, Place
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Value
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
 from trainers.checkpoint.compression import Gauge
 from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
 from trainers.checkpoint.planes import Bytes, Compressor

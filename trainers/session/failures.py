@@ -4,10 +4,10 @@ import re
 import textwrap
 import traceback
 
-from orchestrator.errors import OrchError
-from orchestrator.hub import HubUnreachable
+from orchestrator.files.hub import HubUnreachable
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.messages import Cause, Outcome
-from orchestrator.runs.store.base import Missing, StoreError
+from orchestrator.storage.base import Missing, StoreError
 
 _MAX_MESSAGE_CHARS, _MAX_LINE_CHARS = 6000, 2000
 

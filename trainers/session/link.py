@@ -13,9 +13,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from orchestrator.home import replace_text
 from orchestrator.runs.records.codec import Value
-from orchestrator.runs.records.messages import AttemptSpec, Outcome, RunSpec, StopReason
+from orchestrator.runs.records.messages import AttemptSpec, Outcome, StopReason
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.system.cache import replace_text
 
 LINK_VARIABLE = "ORCH_LINK"
 _READ_BYTES, _COMPARED_BYTES = 4_000_000, 1000

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from orchestrator.checkpoints import intervals
 from orchestrator.recipe.schema import Checkpoint
-from orchestrator.runs import intervals
 from orchestrator.runs.records.messages import StopReason
-from trainers.ranks import Ranks
+from trainers.runtime.ranks import Ranks
 from trainers.session.link import Control
 
 _STOPS: tuple[StopReason | None, ...] = (None, *get_args(StopReason))

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from orchestrator.background import start_thread
-from orchestrator.runs.store.base import StoreError
+from orchestrator.storage.base import StoreError
+from orchestrator.system.threads import start_thread
 from trainers.session.failures import encodable, waiting_warning
 from trainers.session.link import Link, Report
 from trainers.session.saver import Saver

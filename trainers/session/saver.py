@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from orchestrator.runs.checkpoints.ranking import Ranking
+from orchestrator.checkpoints.ranking import Ranking
 
 
 class Saver(Protocol):

@@ -16,21 +16,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from orchestrator.errors import OrchError
-from orchestrator.runs import intervals
-from orchestrator.runs.checkpoints.catalog import choose_checkpoint, list_checkpoints
-from orchestrator.runs.checkpoints.manifest import Manifest
-from orchestrator.runs.checkpoints.ranking import Ranking
-from orchestrator.runs.outputs import put_output
+from orchestrator.checkpoints import intervals
+from orchestrator.checkpoints.catalog import choose_checkpoint, list_checkpoints
+from orchestrator.checkpoints.manifest import Manifest
+from orchestrator.checkpoints.outputs import put_output
+from orchestrator.checkpoints.ranking import Ranking
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Outcome, Phase, StopReason
-from orchestrator.runs.records.options import Shape
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.patience import PatientStore
-from trainers.copies import Copies, StoreWithCopies, download_cache
-from trainers.fence import Fence, FencedStore
-from trainers.ranks import distributed
+from orchestrator.runs.records.offers import Shape
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.open import open_store
+from orchestrator.storage.retrying import PatientStore
+from trainers.runtime.fence import Fence, FencedStore
+from trainers.runtime.ranks import distributed
+from trainers.runtime.store_cache import Copies, StoreWithCopies, download_cache
 from trainers.session import signals
 from trainers.session.failures import encodable, outcome_of
 from trainers.session.link import LINK_VARIABLE, Assignment, Control, FileLink, Link, Report

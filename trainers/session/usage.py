@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from orchestrator.runs.folders import folder_bytes
+from orchestrator.storage.folder_sync import folder_bytes
 
 _COUNT_EVERY_S = 30.0
 

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.background import start_thread
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.patience import patiently
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.streams.metrics import read_steps
+from orchestrator.storage.base import Store
+from orchestrator.storage.retrying import patiently
+from orchestrator.system.threads import start_thread
 
 _Row = tuple[int, float, dict[str, float]]
 _MAX_WAITING_ROWS = 1_000_000

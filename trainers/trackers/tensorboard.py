@@ -12,9 +12,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.runs.store.patience import patiently
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.retrying import patiently
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")
 _FIRST_S, _LONGEST_S = 5.0, 300.0  # Between files: prompt at first, then few enough for a run of weeks.

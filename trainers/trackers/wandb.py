@@ -10,9 +10,9 @@ import wandb
 
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.patience import patiently
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.retrying import patiently
 
 _PATIENCE_S = 300.0
 

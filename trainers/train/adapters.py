@@ -15,12 +15,12 @@ from torch.nn.utils.parametrize import is_parametrized
 from transformers.modeling_utils import set_quantized_state
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator.errors import OrchError
 from orchestrator.lineage.adapters import WEIGHTS as ADAPTER_WEIGHTS
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.parts import is_attention
 from orchestrator.recipe.schema import Lora, Recipe
-from trainers.train.anatomy import expert_weights, tied_modules, tower_test
 from trainers.train.base import Base
+from trainers.train.model_parts import expert_weights, tied_modules, tower_test
 from trainers.train.rows import ROWS, add_rows, rows_in_adapter
 
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"

@@ -17,15 +17,15 @@ from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_utils import set_quantized_state
 
-from orchestrator.errors import OrchError
-from orchestrator.hub import is_remote, listing
+from orchestrator.files.hub import is_remote, listing
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import read_config, text_part, token_ids, untied, without_quantisation
 from orchestrator.models.download import download_model
 from orchestrator.models.shrink import shrink
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Precision, Recipe
-from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
 from trainers.train.kernels import route_kernels
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ import torch
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.checkup import Check
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.train.base import CPU, Base
 from trainers.train.hardware import Hardware, resolve_shape
 from trainers.train.rig import Rig, random_batch

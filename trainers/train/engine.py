@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.checkpoint.state import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware

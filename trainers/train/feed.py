@@ -8,10 +8,10 @@ import numpy as np
 
 from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.reader import Packed, PackedData
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import Settings, longest_input
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
 from trainers.train.batches import unpack
 
 

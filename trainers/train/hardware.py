@@ -11,10 +11,10 @@ import torch.distributed as dist
 from accelerate.utils import check_cuda_p2p_ib_support
 from numpy.typing import NDArray
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Precision, Recipe
-from orchestrator.runs.records.messages import USUAL_SETUP, ModelSetup
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,

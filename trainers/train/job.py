@@ -8,26 +8,26 @@ from functools import partial
 import torch
 import transformers
 
+from orchestrator.checkpoints.catalog import latest_step
 from orchestrator.data.reader import PackedData
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, patiently, received_bytes
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.checkpoints.catalog import latest_step
-from orchestrator.runs.folders import folder_bytes
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.storage.folder_sync import folder_bytes
 from trainers.checkpoint.state import Piece, Saved, State
-from trainers.exports.blueprint import Blueprint, Origin
-from trainers.exports.run_folders import RunFolders
+from trainers.export.blueprint import Blueprint, Origin
+from trainers.export.run_folders import RunFolders
 from trainers.session.session import Session
 from trainers.train.base import Base, find_base
 from trainers.train.batches import Dealer
 from trainers.train.engine import WEIGHTS, Counters, DataParallel, Engine
 from trainers.train.feed import BatchFeed
+from trainers.train.gpu_check import prove, require_cuda
 from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_shape
 from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
 from trainers.train.objectives import NEXT_TOKEN, NextToken, Preference
 from trainers.train.optimizer import Schedule
-from trainers.train.proof import prove, require_cuda
 from trainers.train.reference import complete_reference, load_reference
 from trainers.train.zero import Zero, start_deepspeed
 

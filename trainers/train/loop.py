@@ -11,13 +11,13 @@ from typing import NoReturn
 import torch
 from safetensors import SafetensorError
 
-from orchestrator.background import in_background
 from orchestrator.data.reader import Packed
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs import checkup
+from orchestrator.system.threads import in_background
 from trainers.checkpoint.reader import read_tensors
 from trainers.checkpoint.state import State
-from trainers.exports.folder import write_checked
+from trainers.export.folder import write_checked
 from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
 from trainers.train.checkup import check_up

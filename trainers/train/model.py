@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from orchestrator.errors import require_extra
+from orchestrator.messages.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, can_pack, quantisation
 from orchestrator.models.parts import names_tables
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.train.adapters import add_adapters, exported_name, start_as_saved
-from trainers.train.anatomy import tower_test
 from trainers.train.attention import PACKED_ATTENTION, flash_problem
 from trainers.train.balance import LoadBalance
 from trainers.train.base import Base
@@ -19,6 +18,7 @@ from trainers.train.experts import route_sparsely
 from trainers.train.fused import use_liger
 from trainers.train.hardware import DTYPES, Hardware, uses_flash
 from trainers.train.loss import NextTokenLoss
+from trainers.train.model_parts import tower_test
 from trainers.train.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
 from trainers.train.rows import start_afresh
 

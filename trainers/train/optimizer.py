@@ -8,9 +8,9 @@ from fractions import Fraction
 import torch
 
 from orchestrator.recipe.schema import Recipe
-from trainers.train.anatomy import whole_shape
+from trainers.train.adamw8bit import NarrowMoments
+from trainers.train.model_parts import whole_shape
 from trainers.train.moments import Moments, WideMoments
-from trainers.train.narrow_moments import NarrowMoments
 
 _FORMER_WARMUP_SHARE = 0.03
 

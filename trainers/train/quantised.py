@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, quantisation_settings
 from orchestrator.models.support import is_multimodal
-from orchestrator.runs.records.messages import USUAL_SETUP
-from trainers.train.anatomy import expert_weights, path_of, tied_modules, tower_test
+from orchestrator.runs.records.spec import USUAL_SETUP
 from trainers.train.base import Base
+from trainers.train.model_parts import expert_weights, path_of, tied_modules, tower_test
 from trainers.train.stored import StoredWeights, assign, hollow
 
 _FALCONS = "FalconLinear"  # A plain linear layer under another name, which transformers leaves in 16 bits.

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from orchestrator.background import in_parallel
 from orchestrator.data.reader import Packed
 from orchestrator.data.shards import digest
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
 from trainers.session.session import Session
 from trainers.train.batches import Dealer
 from trainers.train.engine import Engine

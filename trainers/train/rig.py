@@ -7,7 +7,7 @@ import torch
 
 from orchestrator.data.reader import Packed
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.train.base import Base
 from trainers.train.batches import Dealer
 from trainers.train.engine import Counters

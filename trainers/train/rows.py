@@ -13,8 +13,8 @@ from torch.nn.functional import embedding, linear
 
 from orchestrator.models.parts import names_tables
 from orchestrator.recipe.schema import Recipe
-from trainers.train.anatomy import unwrapped
 from trainers.train.base import Base
+from trainers.train.model_parts import unwrapped
 
 ROWS = "trained_rows"
 

@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
 from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
 
-from orchestrator import hub
-from orchestrator.errors import OrchError
+from orchestrator.files import hub
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import WIDENED_FORMATS, quantisation, quantisation_settings
 from orchestrator.models.download import download_files
 from orchestrator.models.parts import layer_number

@@ -19,17 +19,17 @@ from peft.utils.integrations import gather_params_ctx
 from transformers import PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
 
-from orchestrator.errors import require_extra
+from orchestrator.messages.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from trainers.checkpoint.buffer import cores_per_rank
-from trainers.train.anatomy import whole_shape
 from trainers.train.batches import MicroBatch
 from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Counters, Engine
 from trainers.train.hardware import Hardware
 from trainers.train.loss import NextTokenLoss
 from trainers.train.model import looked_up_tables, trained_parameters
+from trainers.train.model_parts import whole_shape
 from trainers.train.moments import Share
 from trainers.train.optimizer import make_adamw
 

@@ -8,14 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Checkpoint
 from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.patience import patiently
-from trainers.fence import Fence, FencedStore
+from orchestrator.storage.open import open_store
+from orchestrator.storage.retrying import patiently
+from trainers.runtime.fence import Fence, FencedStore
 from trainers.worker import settings, store_keys
 from trainers.worker.nodes import Nodes
 from trainers.worker.preparation import Context

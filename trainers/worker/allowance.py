@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.runs.records.messages import Heartbeat, Orders
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
 
 _ASSUMED_BYTES_PER_S = 50e6  # Until a save has been timed.
 _SAVES_AHEAD = 2.5  # One in flight, the last one, and a margin.

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted, find_life, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number
 from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders, find_heartbeat
-from orchestrator.runs.store.base import WRITE_GAP_S, Store
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 from orchestrator.runs.streams.metrics import MetricsWriter
+from orchestrator.storage.base import WRITE_GAP_S, Store
+from orchestrator.system.threads import start_thread
 from trainers.worker.allowance import taken
 from trainers.worker.nodes import Nodes, Peer, heartbeat_key, logs_prefix
 

@@ -13,9 +13,10 @@ from pathlib import Path
 import psutil
 from packaging.version import Version
 
-from orchestrator import container
 from orchestrator.recipe.secrets import is_withheld, job_env, with_secrets
-from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.system import resources
 from trainers.session import startup
 from trainers.session.link import LINK_VARIABLE
 from trainers.worker.nodes import Nodes
@@ -68,7 +69,7 @@ def torch_defaults(ranks: int) -> dict[str, str]:
 
 def _threads(ranks: int) -> dict[str, str]:
     """torch would count the cores of a container's host."""
-    return {"OMP_NUM_THREADS": str(max(1, container.cores() // ranks))}
+    return {"OMP_NUM_THREADS": str(max(1, resources.cores() // ranks))}
 
 
 def shell(text: str, env: dict[str, str], workdir: Path) -> Command:

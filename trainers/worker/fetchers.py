@@ -10,7 +10,7 @@ def fetchers(worker: psutil.Process) -> list[psutil.Process]:
     found = []
     for child in worker.children():
         with suppress(psutil.Error):
-            found += [child] if "trainers.worker.ahead" in child.cmdline() else []
+            found += [child] if "trainers.worker.prefetch" in child.cmdline() else []
     return found
 
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.background import start_thread
-from orchestrator.gpus import wrong_gpus
-from orchestrator.runs.records.options import Offer
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.units import size
+from orchestrator.messages.units import size
+from orchestrator.runs.records.offers import Offer
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.system.gpus import wrong_gpus
+from orchestrator.system.threads import start_thread
 from trainers.worker import driver
 from trainers.worker.fetchers import fetchers, written_bytes
 from trainers.worker.gpus import Gpus

@@ -9,21 +9,21 @@ from dataclasses import replace
 
 import psutil
 
-from orchestrator.background import start_thread
-from orchestrator.doorway import Doorway
 from orchestrator.runs.records.messages import Outcome, StopReason
+from orchestrator.system.job_shell import Doorway
+from orchestrator.system.threads import start_thread
 from trainers.session.failures import outcome_of
 from trainers.session.link import LINK_VARIABLE, Control, FileLink, Inbox, Report, Tail
 from trainers.worker.commands import Command
 from trainers.worker.endings import Evidence, judge
 from trainers.worker.gpus import Gpus
 from trainers.worker.output import Log
-from trainers.worker.own_saves.keeper import Keeper
 from trainers.worker.preparation import Context, Ended, prepare
 from trainers.worker.processes import Tree, host_oom_kills
 from trainers.worker.progress import Progress
 from trainers.worker.ranks import NodeRanks
 from trainers.worker.reserve import Reserve
+from trainers.worker.script_checkpoints.keeper import Keeper
 from trainers.worker.standby import Standby
 
 _LAST_WORDS_S = 3.0  # For the other ranks to report, once one has ended the job.

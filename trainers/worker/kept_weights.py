@@ -5,17 +5,17 @@ from contextlib import suppress
 
 import xxhash
 
-from orchestrator import hub
-from orchestrator.background import in_parallel
-from orchestrator.errors import OrchError
-from orchestrator.home import replacing
+from orchestrator.checkpoints.integrity import pass_file
+from orchestrator.checkpoints.manifest import File
+from orchestrator.files import hub
+from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import cache_folder, download_model, download_turn
-from orchestrator.runs.checkpoints.integrity import pass_file
-from orchestrator.runs.checkpoints.manifest import File
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids
-from orchestrator.runs.records.options import Option
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.offers import Option
+from orchestrator.storage.base import Store
+from orchestrator.system.cache import replacing
+from orchestrator.system.threads import in_parallel
 
 _INDEX = "orch-index.json"
 _STREAMS = 16

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.runs.folders import folder_bytes, get_folder
+from orchestrator.runs.billing.stages import OWN_SETUP
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.messages import AttemptSpec, Outcome, RunSpec
-from orchestrator.runs.records.options import Traits
-from orchestrator.runs.records.stages import OWN_SETUP
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.patience import PatientStore
-from trainers.copies import filled_once
+from orchestrator.runs.records.messages import AttemptSpec, Outcome
+from orchestrator.runs.records.offers import Traits
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder_sync import folder_bytes, get_folder
+from orchestrator.storage.retrying import PatientStore
+from trainers.runtime.store_cache import filled_once
 from trainers.session.link import Assignment, FileLink
 from trainers.worker import commands, host
 from trainers.worker.commands import Command

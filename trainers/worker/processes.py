@@ -11,7 +11,7 @@ from typing import cast
 
 import psutil
 
-from orchestrator.background import start_thread
+from orchestrator.system.threads import start_thread
 from trainers.worker import guard
 
 _EXIT_WAIT_S = 10.0

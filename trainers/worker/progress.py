@@ -9,11 +9,28 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from orchestrator.runs.billing.stages import FIRST_STEP, INSTALLING
 from orchestrator.runs.records.messages import WARM_UP_STEPS, Heartbeat
-from orchestrator.runs.store.base import StoreError
+from orchestrator.storage.base import StoreError
 from trainers.session.failures import encodable, waiting_warning
 from trainers.session.link import Report
-from trainers.worker.stages import StageClock
+
+
+class StageClock:
+    def __init__(self, now: float, set_up_began_at: float | None) -> None:
+        self.seconds: dict[str, float] = {}
+        self.stage: str | None = INSTALLING if set_up_began_at else "starting"
+        self._since = set_up_began_at or now
+        if set_up_began_at:
+            self.enter("starting", now)
+
+    def enter(self, stage: str | None, now: float) -> None:
+        """A stage may be entered twice. None ends the start, after which nothing counts."""
+        if self.stage:
+            spent_s = round(self.seconds.get(self.stage, 0.0) + max(0.0, now - self._since), 2)
+            self.seconds = self.seconds | {self.stage: spent_s}
+            self.stage, self._since = FIRST_STEP if stage == "training" else stage, now
+
 
 _WARNINGS_KEPT = 8
 _WINDOW_STEPS, _WINDOW_S = 20, 10.0  # Speed is averaged over at least this much, once there is as much.

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.background import start_thread
+from orchestrator.system.threads import start_thread
 from trainers.worker.progress import Progress
 
 _BASE_BYTES, _STAGING_BYTES = 16_000_000, 2_000_000

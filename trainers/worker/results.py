@@ -3,10 +3,10 @@
 from concurrent.futures import wait
 from contextlib import suppress
 
-from orchestrator.background import in_background
-from orchestrator.errors import OrchError
-from orchestrator.runs.outputs import put_output
+from orchestrator.checkpoints.outputs import put_output
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.messages import Outcome
+from orchestrator.system.threads import in_background
 from trainers.session.failures import outcome_of
 from trainers.worker import kept_weights
 from trainers.worker.job import NodeJob

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.home import cache_dir
+from orchestrator.system.cache import cache_dir
 
 _ON_ANY_MACHINE = Path("/var/tmp/orch-checkpoints")  # The home folder differs between providers.
 

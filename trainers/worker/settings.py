@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.secrets import with_secrets
 
 _OWN = re.compile(r"WANDB_|ORCH_(ALLOW_CPU|SIGTERM_GRACE_S|MIN_\w+|\w+_METADATA_URL)$")

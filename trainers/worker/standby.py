@@ -3,9 +3,9 @@
 import threading
 import time
 
-from orchestrator.background import start_thread
 from orchestrator.runs.records.messages import SPARE_WAITS_S, Outcome
-from trainers.fence import Fence
+from orchestrator.system.threads import start_thread
+from trainers.runtime.fence import Fence
 from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress
 

@@ -5,14 +5,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
-from orchestrator.home import replace_text
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.minted import RENEWED_FILE_VARIABLE, held_keys
+from orchestrator.runs.records.messages import Renewal, renewal_key
+from orchestrator.storage.base import Store
+from orchestrator.storage.temporary_keys import RENEWED_FILE_VARIABLE, held_keys
+from orchestrator.system.cache import replace_text
+from orchestrator.system.threads import start_thread
 
 _LOOKS_IN_A_LIFETIME, _LONGEST_PAUSE_S, _PREPARATION_PAUSE_S = 40, 60.0, 5.0
 _LEAST_LEAD_S = 600.0  # A job that has just finished still has its result to store.

@@ -10,28 +10,28 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from orchestrator.background import start_thread
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.records.messages import Heartbeat, Orders, Outcome
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.runs.store.patience import patiently
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.retrying import patiently
+from orchestrator.system.threads import start_thread
 from trainers.session.failures import outcome_of
 from trainers.session.link import rewrite
 from trainers.trackers.feed import Trackers
-from trainers.worker import group, notices, store_keys
+from trainers.worker import group, preemption, store_keys
 from trainers.worker.allowance import Allowance, allowance, lead_s
 from trainers.worker.channel import Channel
-from trainers.worker.departure import may_train_on
 from trainers.worker.evaluation import evaluation_problem
 from trainers.worker.gpus import Gpus, IdleWatch, find_gpus
 from trainers.worker.job import NodeJob
+from trainers.worker.keep_failed import Lingering
 from trainers.worker.output import Log
+from trainers.worker.preemption import may_train_on
 from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress
 from trainers.worker.results import Results
 from trainers.worker.stall import StallWatch
-from trainers.worker.stay import Lingering
 
 _TICK_S = 0.05
 _LOOK_S = 1.0  # Between looks at the GPUs and the watchdog's file.
@@ -78,16 +78,16 @@ class Worker:
 
     def _follow(self) -> Outcome:
         context = self._context
-        self._sigterm_grace_s = notices.sigterm_grace_s(context.attempt.option.offer.provider)
+        self._sigterm_grace_s = preemption.sigterm_grace_s(context.attempt.option.offer.provider)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._terminated())
         with suppress(OrchError):
             self._channel.listen()
         start_thread(self._keep_watchdog)
         offer = context.attempt.option.offer
-        if url := notices.metadata_url(offer):
+        if url := preemption.metadata_url(offer):
             hear = self._notice, self._progress.warn, self._at_risk
-            start_thread(notices.watch, offer.provider, url, self._channel.closed, *hear)
+            start_thread(preemption.watch, offer.provider, url, self._channel.closed, *hear)
         if gpus := find_gpus():
             start_thread(self._sample, gpus)
         self._obey()

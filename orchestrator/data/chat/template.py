@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 
 from orchestrator.data.chat.meter import METER, Meter, OverLimit
 from orchestrator.data.chat.sandbox import MeteredSandbox, as_linear
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 Message = dict[str, Any]
 

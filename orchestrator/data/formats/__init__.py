@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from orchestrator.data.formats import arrow, json_rows, plain, workbook
 from orchestrator.data.formats.row import Passage, Row, column_names
-from orchestrator.home import cache_dir
+from orchestrator.system.cache import cache_dir
 from orchestrator.text import decoding, table
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import Recognises, Table

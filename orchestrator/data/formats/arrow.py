@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.data.formats.arrow_sizes import decompressed_bytes, expanded_bytes
 from orchestrator.data.formats.row import Row, check_depth
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import MAX_ROW_CHARS, too_long
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.data.formats.row import Row, check_depth, too_deep
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import MAX_ROW_CHARS, Recognises, too_long
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 
 from orchestrator.data.formats.row import Passage
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 PASSAGE_CHARS = 8192
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])(?= [^\W\d_])")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 MAX_DEPTH = 64
 MAX_COLUMNS = 20_000

@@ -15,7 +15,7 @@ from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.stylesheet import apply_stylesheet
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.text.expansion import Expansion
 
 MAX_SHEETS = 1000

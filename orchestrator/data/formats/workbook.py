@@ -8,10 +8,10 @@ from zipfile import BadZipFile, ZipFile
 
 from orchestrator.data.formats.row import Row, column_names
 from orchestrator.data.splits import doubts, split_of
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
+from orchestrator.messages.units import size, some
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import MAX_ROW_CHARS, MAX_TITLE_LINES, Recognises, header_among, too_long
-from orchestrator.units import size, some
 
 if TYPE_CHECKING:
     from orchestrator.data.formats.sheets import Line

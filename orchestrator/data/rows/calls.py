@@ -7,7 +7,7 @@ from orchestrator.data.formats.json_rows import parse_cell
 from orchestrator.data.rows.cells import as_text, is_blank, plain, structured
 from orchestrator.data.rows.turns import Call
 from orchestrator.data.tally import Remark
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _PROSE = ("description", "title", "default", "example", "examples", "pattern", "const", "format")
 _ARGUMENTS = ("arguments", "parameters", "input", "args")

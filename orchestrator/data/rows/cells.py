@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.data.formats.json_rows import parse_cell
 from orchestrator.data.formats.plain import composed
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _PYTHON = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")

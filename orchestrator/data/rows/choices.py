@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from orchestrator.data.formats import Passage, Row
 from orchestrator.data.formats.row import MultipleChoice
 from orchestrator.data.rows.cells import as_text, is_blank, structured
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 
 Counting = Literal["from 0", "from 1", "text"]  # What an answer that is a number means.

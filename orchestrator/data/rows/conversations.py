@@ -7,7 +7,7 @@ from orchestrator.data.rows.calls import read_calls
 from orchestrator.data.rows.cells import as_text, is_blank, is_flag, plain, structured, truth
 from orchestrator.data.rows.turns import Turn
 from orchestrator.data.tally import Remark
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 MAX_MESSAGES = 2000
 

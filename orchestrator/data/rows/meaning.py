@@ -16,7 +16,7 @@ from orchestrator.data.rows.token_ids import TokenRow, read_token_ids
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.splits import split_of
 from orchestrator.data.tally import Remark
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _HOLDS_MESSAGES = re.compile(r"""\s*(\[\s*['"]?)?\{.*?['"](role|from)\\?['"]\s*:""", re.DOTALL)
 _HOLDS_PARTS = re.compile(r"""\s*\[\s*\{.*?['"]type['"]\s*:\s*['"](\w+_)?text['"]""", re.DOTALL)

@@ -8,7 +8,7 @@ from orchestrator.data.rows.meaning import Skipped, answer_in, interpret
 from orchestrator.data.rows.shapes import RowShape
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tally import Remark
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 SAME = "the chosen and the rejected answer are the same"
 

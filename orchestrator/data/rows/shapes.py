@@ -10,7 +10,7 @@ from orchestrator.data.formats.row import MAX_COLUMNS
 from orchestrator.data.rows.cells import is_blank, is_flag
 from orchestrator.data.rows.choices import has_options
 from orchestrator.data.splits import split_of
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.recipe.schema import DataSource
 
 _NAMES = {

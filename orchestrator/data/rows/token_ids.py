@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.rows.cells import is_blank, structured
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 
 _IGNORED = -100
 

@@ -3,17 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.gpus import Gpu
+from orchestrator.checkpoints import intervals
+from orchestrator.messages.units import HOURS_PER_MONTH
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
 from orchestrator.planning.performance.evaluation import evaluation_s
 from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import disk_gb
 from orchestrator.planning.performance.speed import Cluster
-from orchestrator.rates.disks import with_disk
-from orchestrator.runs import intervals
-from orchestrator.runs.records.options import Fallback, Offer, Option, Shape
-from orchestrator.units import HOURS_PER_MONTH
+from orchestrator.pricing.disks import with_disk
+from orchestrator.runs.records.offers import Fallback, Offer, Option, Shape
+from orchestrator.system.gpus import Gpu
 
 BOOT_S = 300.0  # Provisioning, installing and loading, until this store's own runs show otherwise.
 SPOT_PREEMPTIONS_PER_HOUR = 0.1  # Until this store's own runs show otherwise.

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.gpus import Gpu, is_requested
 from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
 from orchestrator.planning.history.experience import Experience
 from orchestrator.planning.history.measurements import Measurement, kind_of
@@ -19,7 +18,8 @@ from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, leas
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records.options import Lodging, Offer
+from orchestrator.runs.records.offers import Lodging, Offer
+from orchestrator.system.gpus import Gpu, is_requested
 
 _MORE_NODES = (2, 3, 4, 6, 8)
 _PACKAGES_GB = 8  # With CUDA's libraries.

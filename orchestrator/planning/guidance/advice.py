@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from orchestrator.messages.units import duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
-from orchestrator.runs.records.options import Option
-from orchestrator.units import duration, size, usd
+from orchestrator.runs.records.offers import Option
 
 BENCH_FROM_HOURS = 50.0
 _RIVALS = 0.25  # Transfers over compute.

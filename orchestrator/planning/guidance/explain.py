@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import astuple, fields
 
-from orchestrator.gpus import Gpu
+from orchestrator.messages.units import count, duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, SLACK
 from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumulation
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.planning.result import Plan
-from orchestrator.rates.disks import ordered_gb
-from orchestrator.runs.records.options import Option
-from orchestrator.units import count, duration, size, usd
+from orchestrator.pricing.disks import ordered_gb
+from orchestrator.runs.records.offers import Option
+from orchestrator.system.gpus import Gpu
 
 Row = tuple[str, str, str]
 

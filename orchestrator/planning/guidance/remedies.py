@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import survey
 from orchestrator.planning.history.experience import Experience
@@ -13,7 +13,7 @@ from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import Market, in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
 from orchestrator.recipe.load import override
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 _PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
 _SHORTEST_SEQ_LEN = 256

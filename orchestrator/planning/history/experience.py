@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from orchestrator.planning.history.measurements import Kind, Measurement, load_measurements
 from orchestrator.planning.market.transfer import Site
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.books.journal import all_states
-from orchestrator.runs.records import stages
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.billing import stages
+from orchestrator.runs.journal import all_states
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import RunState
-from orchestrator.runs.store.access import describe
-from orchestrator.runs.store.base import Store, StoreError
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.site import guess_site, has_keys
+from orchestrator.storage.access import describe
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.open import open_store
+from orchestrator.storage.site import guess_site, has_keys
 
 _BOOTS_COUNTED = 9
 

@@ -10,10 +10,10 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SCRIPT, SPEED
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import MEASUREMENTS
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Shape
+from orchestrator.runs.records.offers import Offer, Shape
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
-from orchestrator.runs.store.base import Missing, Store
+from orchestrator.storage.base import Missing, Store
 
 Kind = tuple[str, int, int]  # The card, how many in a node, how many nodes.
 

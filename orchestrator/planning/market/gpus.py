@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from orchestrator.gpus import FORM_WORD, FORMS, Gpu, find_gpu, look_up, parse_name
 from orchestrator.planning.market.prices import Listing
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.system.gpus import FORM_WORD, FORMS, Gpu, find_gpu, look_up, parse_name
 
 _BF16_FROM = 8.0
 _RESERVED_GIB = 0.4  # Of what nvidia-smi counts, by the driver.

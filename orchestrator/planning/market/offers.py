@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 
-from orchestrator.background import in_background
-from orchestrator.errors import InputError, OrchError, did_you_mean, install_command, require_extra
-from orchestrator.gpus import GPUS, find_gpu, is_requested
+from orchestrator.messages.errors import InputError, OrchError, did_you_mean, install_command, require_extra
+from orchestrator.messages.units import some
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
+from orchestrator.pricing.spot import with_ceiling
 from orchestrator.providers.base import PriceList
 from orchestrator.providers.registry import Providers, all_but_hosts
-from orchestrator.rates.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records.options import HOST, RENTED, Offer
-from orchestrator.units import some
+from orchestrator.runs.records.offers import HOST, RENTED, Offer
+from orchestrator.system.gpus import GPUS, find_gpu, is_requested
+from orchestrator.system.threads import in_background
 
 _PRICED_IN_FULL = 4000  # Listings. Past this, only the cheapest of each kind of machine are priced.
 

@@ -8,10 +8,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.messages.errors import InputError, did_you_mean
+from orchestrator.messages.units import some
 from orchestrator.text.numbers import as_number, find_decimal_mark, is_blank
 from orchestrator.text.table import read_sheet
-from orchestrator.units import some
 
 REFERENCE = "reference"  # The provider of the bundled prices.
 MAX_BYTES = 64_000_000

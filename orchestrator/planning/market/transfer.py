@@ -5,8 +5,8 @@ List prices in USD, from the providers' price pages of 2026.
 
 from dataclasses import dataclass
 
-from orchestrator.runs.records.options import Offer
-from orchestrator.units import HOURS_PER_MONTH
+from orchestrator.messages.units import HOURS_PER_MONTH
+from orchestrator.runs.records.offers import Offer
 
 _BETWEEN_REGIONS_USD_PER_GB = 0.02
 # Providers that are not here count as free.

@@ -3,11 +3,11 @@
 import math
 from pathlib import Path
 
-from orchestrator.gpus import Gpu
 from orchestrator.planning.performance.memory import base_weight_bytes
 from orchestrator.planning.performance.speed import DEQUANTISE_BYTES, LAYER_OVERHEAD_S, SUSTAINED
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Eval
+from orchestrator.system.gpus import Gpu
 
 _BATCH_ROWS, _BATCH_TOKENS = 16, 16_384  # These are the limits of a batch in trainers/evaluate.py.
 _PROMPT_TOKENS = 256

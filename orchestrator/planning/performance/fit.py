@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.gpus import Gpu
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Precision, Train
-from orchestrator.runs.records.options import Fallback, Shape
+from orchestrator.runs.records.offers import Fallback, Shape
+from orchestrator.system.gpus import Gpu
 
 # Simpler settings and smaller micro-batches win unless the gain is this large: a fallback machine can then
 # keep them, and with them the run's bits.

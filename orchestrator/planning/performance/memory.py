@@ -10,7 +10,7 @@ from orchestrator.models import footprint
 from orchestrator.models.config import WIDENED_FORMATS
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 
 GIB = 2**30
 RUNTIME_GIB = 1.0  # The CUDA context, kernels' workspaces and NCCL's buffers.

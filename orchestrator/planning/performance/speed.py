@@ -6,11 +6,11 @@ The constants hold for every GPU and model. benchmarks/planner.py checks them ag
 import math
 from dataclasses import dataclass
 
-from orchestrator.gpus import Gpu
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
 from orchestrator.planning.performance.memory import base_weight_bytes
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.system.gpus import Gpu
 
 SUSTAINED = 0.9  # Of a GPU's attainable FLOPS and of its bandwidths, over a whole step.
 ATTENTION_EFFICIENCY = 0.4  # Attention kernels, against plain matrix products.

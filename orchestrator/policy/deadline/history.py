@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.policy.deadline.capacity import Beliefs
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import Attempt, RunState
 
 _SIGHTINGS_KEPT = 60

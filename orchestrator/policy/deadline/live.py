@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.messages.units import when
 from orchestrator.policy.deadline import history as past
 from orchestrator.policy.deadline import safety
 from orchestrator.policy.deadline.capacity import Beliefs
@@ -10,10 +11,9 @@ from orchestrator.policy.deadline.choose import choose
 from orchestrator.policy.deadline.margins import INTERVAL_H, SAVE_EVERY_H, picture, rental
 from orchestrator.policy.deadline.standing import Standing
 from orchestrator.policy.deadline.value import likely_usd_per_hour
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
-from orchestrator.units import when
 
 _ROUND_S = 300.0  # After this, an offer that was refused has its place in the order again.
 

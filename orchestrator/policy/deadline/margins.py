@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
+from orchestrator.checkpoints.intervals import MIN_INTERVAL_S, interval_s
 from orchestrator.policy.deadline import history as past
 from orchestrator.policy.deadline.safety import slack_h
 from orchestrator.policy.deadline.speed import forecasts
 from orchestrator.policy.deadline.standing import Rental, Standing
-from orchestrator.runs.intervals import MIN_INTERVAL_S, interval_s
-from orchestrator.runs.records.messages import STEPS_TO_MEASURE, RunSpec
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE
+from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 
 INTERVAL_H = 1 / 60  # The supervisor asks more often, but a refused launch keeps it this long.

@@ -7,8 +7,8 @@ from itertools import pairwise
 from math import sqrt
 from typing import NamedTuple
 
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Option
+from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, RunState
 
 ESTIMATED = 0.45  # An estimate that is 30% short leaves 43% more to do.

@@ -4,7 +4,7 @@
 set -euo pipefail
 root=$1
 bundle=$2
-machine_files=$bundle/code/orchestrator/providers/skypilot/machine
+machine_files=$bundle/code/orchestrator/providers/bootstrap
 source "$bundle/settings.sh"
 trap 'rm -rf "$bundle/scratch" "$TMPDIR" "$bundle/code"' EXIT
 trap : TERM INT  # A worker that is told to go saves first, and needs its folder for that.

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.gpus import find_gpu, parse_name
+from orchestrator.messages.units import some
 from orchestrator.providers.hosts.connection import HostRefuses, ask
 from orchestrator.recipe.schema import OwnHost
-from orchestrator.runs.records.options import HOST, Lodging, Offer, Traits
-from orchestrator.units import some
+from orchestrator.runs.records.offers import HOST, Lodging, Offer, Traits
+from orchestrator.system.gpus import find_gpu, parse_name
 
 
 def traits_at(host: OwnHost) -> Traits:

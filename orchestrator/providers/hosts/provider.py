@@ -13,23 +13,22 @@ from typing import Any
 
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
 
-from orchestrator import ports
-from orchestrator.background import in_background
+from orchestrator.messages.units import duration
 from orchestrator.providers import base, packages, secrets, shipping
-from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError
+from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError, as_launch_errors
 from orchestrator.providers.hosts import connection
 from orchestrator.providers.hosts.connection import HostRefuses
 from orchestrator.providers.hosts.offers import offers_at
-from orchestrator.providers.launch_errors import as_launch_errors
 from orchestrator.recipe.schema import OwnHost, Recipe
 from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Traits
+from orchestrator.runs.records.offers import Offer, Traits
 from orchestrator.runs.records.refusals import Scope
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
+from orchestrator.system import ports
+from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import Redactor
-from orchestrator.units import duration
 
 _SET_UP_LIMIT_S = 3600.0
 _LOOKS_S = (0.5, 10.0)  # Each is a login, so they thin out: a firewall may ban whoever logs in too often.

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.background import in_background
-from orchestrator.errors import OrchError, install_command, require_extra
+from orchestrator.messages.errors import OrchError, install_command, require_extra
 from orchestrator.providers.base import Accounts
+from orchestrator.providers.bootstrap.nodes import WHOLE_LISTINGS
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, checked, has_keys
-from orchestrator.providers.skypilot.machine.nodes import WHOLE_LISTINGS
+from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import plain
 
 _CHECK_LIMIT_S = 45

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import sdk
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 _LIMIT_S = 60
 Test = Callable[[Offer], bool]

@@ -7,11 +7,11 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from orchestrator.background import in_parallel
 from orchestrator.credentials.aws_roles import AwsAccount, Role, RoleDenied, error_code, is_denial, renewable
 from orchestrator.credentials.policies import Statement, allow
 from orchestrator.providers.base import ProviderError, Right
 from orchestrator.providers.skypilot.clouds import AWS_WORKER_ROLE
+from orchestrator.system.threads import in_parallel
 
 _INSTANCES, _VOLUMES = "arn:*:ec2:*:*:instance/*", "arn:*:ec2:*:*:volume/*"
 _TAG, _OURS = "ray-cluster-name", "orch-*"

@@ -13,8 +13,8 @@ from orchestrator.providers import packages, shipping
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Shape
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.offers import Shape
+from orchestrator.storage.open import open_store
 
 STATE = ".orch-machine"  # In the machine's home folder.
 IDLE_S = 120  # Time enough for a live supervisor to release the machine, or to give it a sweep's next trial.
@@ -26,7 +26,7 @@ def job_name(job: MachineJob) -> str:
 
 
 def archive(machine: Machine, job: MachineJob, secrets: Secrets, shape: Shape | None) -> bytes:
-    """The bundle, as machine/begin.sh reads it."""
+    """The bundle, as bootstrap/begin.sh reads it."""
     return shipping.packed(lambda folder: write_bundle(folder, machine, job, secrets, shape))
 
 
@@ -57,7 +57,7 @@ def write_bundle(folder: Path, machine: Machine, job: MachineJob, secrets: Secre
 
 def _clock_url(store_url: str) -> str | None:
     """Where the watchdog can read the store's clock, with no key."""
-    from orchestrator.runs.store.s3 import S3Store  # boto3 is slow to import.
+    from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
 
     store = open_store(store_url)
     return store.client.meta.endpoint_url if isinstance(store, S3Store) else None

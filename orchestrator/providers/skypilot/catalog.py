@@ -16,12 +16,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from orchestrator.background import in_background
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import PriceList
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, checked
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.system.threads import in_background
 
 Row = Mapping[str, str]
 _FRESH_HOURS = 7  # As often as they are published.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlparse
 
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.providers.base import Terms
 
 GUIDE = "https://docs.skypilot.co/en/latest/getting-started/installation.html"
@@ -46,7 +46,7 @@ CLOUDS = {
         (".runpod",),
         "create a key at https://console.runpod.io/user/settings, then run `runpod config`",
         terms=_ON_DEMAND,  # Its catalog still has spot prices, but it has stopped selling spot.
-        autodown=False,  # SkyPilot's needs the account's key. machine/pod_backstop.sh takes its place.
+        autodown=False,  # SkyPilot's needs the account's key. bootstrap/pod_backstop.sh takes its place.
         identity="RunPod gives it a key that can read and delete that one pod",
     ),
     "lambda": Cloud(

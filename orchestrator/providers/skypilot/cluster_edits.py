@@ -57,5 +57,5 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 @functools.cache
 def plugin_version() -> str:
     """Changes with any of the code that the plugin runs, so that an upgraded orch notices a server from before."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.providers.base import LaunchError, Refusal
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
 
 _EXCEPTION = re.compile(  # As a traceback ends, perhaps over several lines.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import sdk
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 _LIMIT_S = 15
 # The open driver of the usual image does not support the V100, and neither does CUDA 13.

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from orchestrator.gpus import wrong_gpus
+from orchestrator.messages.units import usd
 from orchestrator.providers.base import LaunchError
+from orchestrator.providers.bootstrap.nodes import Node
 from orchestrator.providers.skypilot.failures import may_pass
-from orchestrator.providers.skypilot.machine.nodes import Node
 from orchestrator.providers.skypilot.remote import SetUp
 from orchestrator.runs.records.machines import PRICE_MARGIN
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
-from orchestrator.units import usd
+from orchestrator.system.gpus import wrong_gpus
 
 
 def price_of(offer: Offer, nodes: Sequence[Node]) -> float | None:

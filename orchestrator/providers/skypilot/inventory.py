@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.providers.bootstrap import nodes
+from orchestrator.providers.bootstrap.nodes import CLUSTER_TAG, WHOLE_LISTINGS, cluster_of
 from orchestrator.providers.skypilot import sdk
-from orchestrator.providers.skypilot.machine import nodes
-from orchestrator.providers.skypilot.machine.nodes import CLUSTER_TAG, WHOLE_LISTINGS, cluster_of
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 
 @dataclass(frozen=True)

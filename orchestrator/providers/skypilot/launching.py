@@ -15,17 +15,16 @@ from collections import Counter
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.background import in_background, in_parallel
-from orchestrator.providers.base import Launched, LaunchError, MachineJob, ProviderError
-from orchestrator.providers.launch_errors import as_launch_errors
+from orchestrator.providers.base import Launched, LaunchError, MachineJob, ProviderError, as_launch_errors
+from orchestrator.providers.bootstrap.nodes import Node
 from orchestrator.providers.secrets import named_by
 from orchestrator.providers.shipping import planned_shape
 from orchestrator.providers.skypilot import bundle, failures, identities, inspection, listing, outbox, remote, sdk, task
-from orchestrator.providers.skypilot.machine.nodes import Node
 from orchestrator.providers.skypilot.secrets import Secrets, for_supervisor, registry_login
-from orchestrator.runs.books.clock import Clock
+from orchestrator.runs.clock import Clock
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
+from orchestrator.system.threads import in_background, in_parallel
 from orchestrator.text.cleaning import Redactor, plain
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from orchestrator.background import in_background
 from orchestrator.providers.base import ProviderError
+from orchestrator.providers.bootstrap.nodes import WHOLE_LISTINGS, Api, Node, api_of
 from orchestrator.providers.skypilot import inventory, sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, has_keys
-from orchestrator.providers.skypilot.machine.nodes import WHOLE_LISTINGS, Api, Node, api_of
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from orchestrator.rates import spot
+from orchestrator.pricing import spot
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 # AWS lets a machine with a public address have one EFA interface, so these are the Gbit/s of one network card.
 _AWS_GBIT_S = {

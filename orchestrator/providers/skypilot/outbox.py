@@ -8,8 +8,8 @@ import shutil
 import time
 from pathlib import Path
 
-from orchestrator.home import cache_dir
 from orchestrator.providers.packages import MACHINE_FILES
+from orchestrator.system.cache import cache_dir
 
 ARCHIVE = "bundle.tar.gz"
 _KEPT_S = 2 * 3600  # Longer than any launch.

@@ -26,8 +26,8 @@ def _provision_runpod_over_rest() -> None:
     import sky.clouds
     import sky.provision
 
+    from orchestrator.providers.bootstrap.runpod_rest import RunPodRest
     from orchestrator.providers.skypilot import pods
-    from orchestrator.providers.skypilot.machine.runpod_rest import RunPodRest
 
     ours = (pods.run_instances, pods.get_cluster_info, pods.query_instances, pods.terminate_instances)
     routed = {each.__name__: _for_our_clusters(each, getattr(sky.provision.runpod, each.__name__)) for each in ours}

@@ -9,10 +9,10 @@ import re
 import time
 from typing import Any
 
-from orchestrator.gpus import find_gpu
+from orchestrator.providers.bootstrap.nodes import api_of, pod_node
+from orchestrator.providers.bootstrap.runpod_rest import RunPodError, RunPodRest
 from orchestrator.providers.packages import MACHINE_FILES
-from orchestrator.providers.skypilot.machine.nodes import api_of, pod_node
-from orchestrator.providers.skypilot.machine.runpod_rest import RunPodError, RunPodRest
+from orchestrator.system.gpus import find_gpu
 
 _CREATE_LIMIT_S = 30
 _START_LIMIT_S = 3600  # A large image downloads for a long time.
@@ -116,7 +116,7 @@ def _hardware(instance_type: str) -> dict[str, Any]:
     if card := find_gpu(name):
         gpu["minRamPerGpu"] = card.sold_gb
     if not gpu["id"].startswith("AMD"):
-        # machine/install.sh needs driver 580 (CUDA 13.0) for Blackwell, and 525 (CUDA 12.0) for older cards.
+        # bootstrap/install.sh needs driver 580 (CUDA 13.0) for Blackwell, and 525 (CUDA 12.0) for older cards.
         gpu["minCudaVersion"] = "13.0" if _BLACKWELL.search(gpu["id"]) else "12.0"
     return {"gpu": gpu, "cloud": cloud}
 

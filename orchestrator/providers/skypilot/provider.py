@@ -8,7 +8,7 @@ from typing import Any
 
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
-from orchestrator.background import in_background
+from orchestrator.pricing import disks, spot
 from orchestrator.providers.base import (
     Accounts,
     Launched,
@@ -38,13 +38,13 @@ from orchestrator.providers.skypilot import (
 from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.launching import Launching, cancel_requests
-from orchestrator.rates import disks, spot
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import RENTED, Offer
+from orchestrator.runs.records.offers import RENTED, Offer
 from orchestrator.runs.records.refusals import Scope
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_background
 
 _CONFIRM_LIMIT_S = 60
 _TIDY_WAIT_S = 5

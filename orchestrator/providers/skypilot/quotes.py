@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from orchestrator.background import in_parallel
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import catalog, sdk
 from orchestrator.providers.skypilot.availability import aws_zone_names
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.system.threads import in_parallel
 
 _LIMIT_S = 75  # The first reading also loads the provider's client, on a computer that may be busy.
 _REQUEST_LIMIT_S = 15

@@ -8,12 +8,12 @@ import tempfile
 from dataclasses import dataclass
 from typing import IO, Any, Literal
 
-from orchestrator.ports import HOST
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import listing, sdk
 from orchestrator.providers.skypilot.bundle import STATE
 from orchestrator.runs.records.machines import Machine
+from orchestrator.system.ports import HOST
 
 _CONNECT_S = 3
 _COMMAND_LIMIT_S = 30

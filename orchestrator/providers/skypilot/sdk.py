@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from tenacity import retry, stop_after_attempt, wait_fixed
 
-from orchestrator.background import in_background
-from orchestrator.errors import require_extra
+from orchestrator.messages.errors import require_extra
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import overrides
+from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.secrets import named_by, present
 from orchestrator.providers.skypilot import identities
 from orchestrator.providers.skypilot.clouds import CLOUDS, gets_key_files
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
 
 if TYPE_CHECKING:
     from orchestrator.credentials.supervisor_keys import SupervisorKeys

@@ -9,15 +9,15 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from orchestrator.pricing import disks
 from orchestrator.providers.base import MachineJob, ProviderError
 from orchestrator.providers.skypilot import cluster_edits, identities, images, listing, ordering, outbox, sdk
 from orchestrator.providers.skypilot.availability import aws_zone_names
 from orchestrator.providers.skypilot.bundle import STATE, job_name
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.secrets import registry_login, rented_providers
-from orchestrator.rates import disks
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 _AUTODOWN_MINUTES = 10  # Behind the watchdog, in case that never started.
 _submitting = threading.Lock()  # SkyPilot's settings are global to the process.

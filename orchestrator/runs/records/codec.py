@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic_core import from_json
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.base import Missing, Store, TooLarge
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.base import Missing, Store, TooLarge
 
 FORMAT = 1
 MAX_RECORD_BYTES = 64_000_000
@@ -16,9 +16,14 @@ MAX_RECORD_BYTES = 64_000_000
 class Value(BaseModel):
     """A frozen part of a record. Unknown keys are ignored, so adding one needs no new format."""
 
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, ser_json_inf_nan="strings", defer_build=True, validate_by_name=True, serialize_by_alias=True
+    )
 
     def but(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed. A misspelt name raises, where pydantic would ignore it."""
+        if unknown := changes.keys() - type(self).__pydantic_fields__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")
         return self.model_copy(update=changes)
 
 
@@ -26,6 +31,11 @@ class Record(Value):
     """An object of its own in the store."""
 
     format: int = FORMAT
+
+
+def stored_as(key: str) -> Any:
+    """Returns the annotation for a field whose key in stored JSON differs from its name. A stored key never changes."""
+    return Field(alias=key)
 
 
 def or_else(fallback: object) -> WrapValidator:

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import TypeVar
 
-from orchestrator.errors import OrchError
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import relocated
-from orchestrator.runs.records.messages import RunSpec, life_at
-from orchestrator.runs.store.base import Store
+from orchestrator.runs.records.spec import RunSpec, life_at
+from orchestrator.storage.base import Store
 
 R = TypeVar("R", bound=Record)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from orchestrator.runs.store.base import Store
+from orchestrator.storage.base import Store
 
 SUMMARIES = "_summaries/"
 INDEX = "_index.json"

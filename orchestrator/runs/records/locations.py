@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.values import NAME, named_run
 from orchestrator.runs.records.layout import ATTEMPT, DATA, UPLOADS, attempt_ids
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
 
 _OF_AN_ATTEMPT = rf"(?P<run>{NAME.pattern})/(?:attempts|checkpoints)/(?P<attempt>{ATTEMPT.pattern})(?:/[\w./-]*)?"
 RESULT = re.compile(rf"{NAME.pattern}/attempts/{ATTEMPT.pattern}/output")

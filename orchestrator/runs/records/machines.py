@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Annotated, Literal
 
 from orchestrator.runs.records.codec import Value, or_else
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 PRICE_MARGIN = 1.25  # A machine that costs more than this many times its listed price is released.
 

@@ -1,7 +1,7 @@
 """A launch that a provider turned down, and which other offers would fare the same."""
 
 from orchestrator.runs.records.codec import Value
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 
 class Scope(Value):

@@ -1,14 +1,38 @@
 """A run's state, and the events that it is folded from."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from orchestrator.runs.records.codec import Record, Value, or_else
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.marks import Mark, with_mark
-from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat, RunSpec
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.spec import RunSpec
+
+_GAP_S = 300.0
+_KEPT = 16
+
+
+class Mark(NamedTuple):
+    at: float
+    step: int
+
+
+def with_mark(marks: tuple[Mark, ...], new: Mark) -> tuple[Mark, ...]:
+    """They thin out with age, and the first one stays."""
+    if marks and (new.at - marks[-1].at < _GAP_S or new.step <= marks[-1].step):
+        return marks
+    marks = (*marks, new)
+    if len(marks) <= _KEPT:
+        return marks
+
+    def gap_for_its_age(index: int) -> float:
+        return (marks[index + 1].at - marks[index - 1].at) / (new.at - marks[index].at)
+
+    dropped = min(range(1, _KEPT), key=gap_for_its_age)
+    return marks[:dropped] + marks[dropped + 1 :]
+
 
 Verdict = Literal["succeeded", "failed", "cancelled", "over_budget"]
 State = Literal["pending", "running", "recovering"] | Verdict

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import zstandard
 
-from orchestrator.background import in_parallel
 from orchestrator.runs.records.codec import DamagedRecord
-from orchestrator.runs.store.base import Missing, Store, StoreError
+from orchestrator.storage.base import Missing, Store, StoreError
+from orchestrator.system.threads import in_parallel
 from orchestrator.text.expansion import Expansion
 
 _FAN_IN = 16

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from orchestrator.runs.records.layout import RunKeys, attempt_ids
-from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.chunks import read_stream
+from orchestrator.storage.base import Store
 
 
 def read_logs(store: Store, run: str, after: str = "") -> Iterator[tuple[str, str, str]]:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids
-from orchestrator.runs.store.base import Store
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
+from orchestrator.storage.base import Store
 
 Column = NDArray[np.float64]
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from orchestrator import hub
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.shapes import shape_of
-from orchestrator.errors import InputError, OrchError
+from orchestrator.files import hub
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_settings
 from orchestrator.recipe.schema import DataSource
 

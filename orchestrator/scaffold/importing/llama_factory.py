@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.rows.shapes import is_named_for_messages
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.scaffold.importing.conversion import Conversion
 from orchestrator.text.decoding import read_text
 

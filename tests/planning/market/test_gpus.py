@@ -1,8 +1,8 @@
 import pytest
 
-from orchestrator.gpus import GPUS, find_gpu, is_requested
 from orchestrator.planning.market.gpus import identify
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.system.gpus import GPUS, find_gpu, is_requested
 
 
 @pytest.mark.parametrize(

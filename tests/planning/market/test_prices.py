@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.planning.market import prices
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices

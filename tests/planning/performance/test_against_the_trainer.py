@@ -28,8 +28,8 @@ def test_sizes_match_the_model_that_transformers_builds(name):
 
     from tests.conformance.checkpoints import full_settings
     from trainers.train.adapters import add_adapters
-    from trainers.train.anatomy import tower_test
     from trainers.train.base import Base
+    from trainers.train.model_parts import tower_test
 
     base = Base(full_settings(name))
     model, ours = base.skeleton(), read_architecture(base.settings, name)

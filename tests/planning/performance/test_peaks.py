@@ -12,7 +12,7 @@ from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, gpu_memory, host_ram_gib, offloaded_bytes
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
 from tests.planning.kit import plan, row
 
 RECIPES = [path for path in sorted((Path(__file__).parents[3] / "recipes").glob("*.yaml")) if load_recipe(path).data]

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.gpus import GPUS
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.performance.fit import find_fits
@@ -13,7 +12,8 @@ from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.system.gpus import GPUS
 from tests.planning.kit import plan, row
 
 NAMES = ["HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-3.1-70B", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-8B"]

@@ -15,11 +15,11 @@ from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.schema import Recipe
 from orchestrator.replay.market import listed_prices, narrowed
-from orchestrator.runs.books.journal import Journal, read_events
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.journal import Journal, read_events
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Option, Shape
+from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import Box, Cloud
 from tests.simulation.store import Bucket, MemoryStore, WorldClock

@@ -5,14 +5,14 @@ import time
 import pytest
 
 from orchestrator.launch.create import create_run
-from orchestrator.launch.draft import Draft, prepare_launch
+from orchestrator.launch.prepare import Draft, prepare_launch
 from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import Journal, read_events
-from orchestrator.runs.books.lease import Lease
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import Journal, read_events
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.supervisor.loop import Supervisor
 from tests.support import orch_json

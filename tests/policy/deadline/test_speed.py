@@ -5,7 +5,7 @@ from math import sin
 import pytest
 
 from orchestrator.policy.deadline.speed import forecasts
-from orchestrator.runs.records.marks import Mark, with_mark
+from orchestrator.runs.records.state import Mark, with_mark
 from tests.policy.cases import attempt, beat, option, spec, state
 
 STEPS = 100_000

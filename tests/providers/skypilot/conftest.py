@@ -10,8 +10,8 @@ import uv
 from orchestrator.providers.base import MachineJob
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
 
 OFFER = Offer(
     provider="runpod",

@@ -24,8 +24,8 @@ from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.listing import provision_log
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import RunSpec
 from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS, prepare_home
 
 # What SkyPilot would look up at a provider while it fills its template in.

@@ -61,7 +61,7 @@ def _sample(name, instance_type, region, zone="", keys=None, errors=None, gpu="A
 
 
 _LAMBDA = "sky.provision.lambda_cloud.lambda_utils.LambdaCloudError"
-_RUNPOD = "orchestrator.providers.skypilot.machine.runpod_rest.RunPodError"
+_RUNPOD = "orchestrator.providers.bootstrap.runpod_rest.RunPodError"
 _MITHRIL = json.dumps({"current_profile": "p", "profiles": {"p": {"api_key": "key", "project_id": "project"}}})
 _API_KEY = json.dumps({"api_key": "key", "apiKey": "key"})
 _SAMPLES = [

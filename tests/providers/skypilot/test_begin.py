@@ -16,7 +16,7 @@ from tests.cloud.user import until
 def bundle_with(job):
     packed, script = io.BytesIO(), job.encode()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-        file = tarfile.TarInfo("code/orchestrator/providers/skypilot/machine/job.sh")
+        file = tarfile.TarInfo("code/orchestrator/providers/bootstrap/job.sh")
         file.size = len(script)
         tar.addfile(file, io.BytesIO(script))
     return packed.getvalue()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.availability import in_stock
 from orchestrator.providers.skypilot.catalog import list_offers, shortlist, supervisor_hosts

@@ -6,7 +6,7 @@ from orchestrator.providers.base import LaunchError
 from orchestrator.providers.skypilot.failures import sort_boot_failure, sort_launch_failure, sort_setup_failure
 from orchestrator.providers.skypilot.inspection import check_reported
 from orchestrator.providers.skypilot.remote import SetUp
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Refused, Scope
 
 ASKED = Offer(

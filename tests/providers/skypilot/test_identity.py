@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 from botocore.exceptions import ClientError
 
-from orchestrator.providers.skypilot.machine import watchdog
-from orchestrator.providers.skypilot.machine.nodes import Node, api_of
+from orchestrator.providers.bootstrap import watchdog
+from orchestrator.providers.bootstrap.nodes import Node, api_of
 from tests.providers.skypilot import imitations
 
 AZ = """#!/bin/bash

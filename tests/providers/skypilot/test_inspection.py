@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.providers.base import LaunchError
+from orchestrator.providers.bootstrap.nodes import Node
 from orchestrator.providers.skypilot.inspection import check_listed
-from orchestrator.providers.skypilot.machine.nodes import Node
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 OFFER = Offer(
     provider="runpod", region="US", instance_type="1x_L40S_SECURE", gpu="L40S", gpu_count=1, usd_per_hour=0.86

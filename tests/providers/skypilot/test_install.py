@@ -1,4 +1,4 @@
-"""machine/install.sh, with scripts in place of the GPU's driver, the installers and the compiler."""
+"""bootstrap/install.sh, with scripts in place of the GPU's driver, the installers and the compiler."""
 
 import shutil
 import subprocess
@@ -13,9 +13,10 @@ from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.messages import AttemptSpec, ModelSetup, Preparation
-from orchestrator.runs.records.options import Option, Shape
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.offers import Option, Shape
+from orchestrator.runs.records.spec import ModelSetup, Preparation
+from orchestrator.storage.open import open_store
 
 # It makes a Python that has no headers until apt has brought them.
 UV = """\

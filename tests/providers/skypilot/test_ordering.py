@@ -11,10 +11,10 @@ import botocore.session
 import pytest
 from botocore.validate import validate_parameters
 
+from orchestrator.pricing import disks
 from orchestrator.providers.skypilot import cluster_edits, ordering, sdk
-from orchestrator.rates import disks
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from tests.providers.skypilot.providers import PROVIDERS
 
 pytestmark = pytest.mark.slow

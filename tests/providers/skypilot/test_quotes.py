@@ -10,7 +10,7 @@ from botocore.stub import ANY, Stubber
 from orchestrator.providers.skypilot import quotes, sdk
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 
 HEADER = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,AvailabilityZone"
 VERDA = Offer(provider="verda", region="FIN-03", instance_type="1L40S.20V", gpu="L40S", gpu_count=1, usd_per_hour=0.5)

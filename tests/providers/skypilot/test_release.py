@@ -9,7 +9,7 @@ import pytest
 from orchestrator.providers.base import LaunchError, LeftBehind
 from orchestrator.providers.skypilot import launching, listing, sdk
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
 
 HANDLE = {"name": "ours", "settings": '{"resource_group": "ours-eastus"}', "ssh": "192.0.2.1:22"}

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
+from orchestrator.providers.bootstrap import watchdog
 from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.providers.skypilot import failures, sdk
 from orchestrator.providers.skypilot.accounts import ready_providers
-from orchestrator.providers.skypilot.machine import watchdog
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from tests.cloud.catalog import Listing
 from tests.providers.skypilot import imitations
 from tests.providers.skypilot.imitations import CLUSTER, NAME
@@ -140,7 +140,7 @@ def test_least_privilege_a_pod_deletes_itself_with_its_own_key(runpod, home, mon
             monkeypatch.setenv(name, value)
     else:
         (home / "environ").write_text("".join(f"{name}={value}\0" for name, value in ours.host.settings.items()))
-        monkeypatch.setattr("orchestrator.providers.skypilot.machine.identity.FIRST_PROCESS_ENV", home / "environ")
+        monkeypatch.setattr("orchestrator.providers.bootstrap.identity.FIRST_PROCESS_ENV", home / "environ")
     assert watchdog.why_blind("runpod") is None
     api, cluster = watchdog.own_machine("runpod")
     api.delete(cluster)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.skypilot.secrets import for_supervisor, what_is_sent
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests import s3
 
 BUCKET = {"ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "ORCH_STORE_REGION", "ORCH_STORE_ENDPOINT"}

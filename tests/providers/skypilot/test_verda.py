@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.providers.bootstrap import watchdog
 from orchestrator.providers.skypilot import sdk, task
-from orchestrator.providers.skypilot.machine import watchdog
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
-from orchestrator.runs.records.options import Offer
+from orchestrator.runs.records.offers import Offer
 from tests.providers.skypilot import imitations
 from tests.providers.skypilot.imitations import CLUSTER, NAME, PREFIX
 

@@ -12,8 +12,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from orchestrator.providers.skypilot.machine import watchdog
-from orchestrator.providers.skypilot.machine.watchdog import Sight, reason_to_delete, watch
+from orchestrator.providers.bootstrap import watchdog
+from orchestrator.providers.bootstrap.watchdog import Sight, reason_to_delete, watch
 
 
 @pytest.mark.parametrize(

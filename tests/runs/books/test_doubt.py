@@ -1,7 +1,7 @@
 import pytest
 
-from orchestrator.runs.records import ledger
-from orchestrator.runs.records.doubt import bill_range
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.billing.uncertainty import bill_range
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, SPOT, attempt, beat, spec, state
 

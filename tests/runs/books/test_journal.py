@@ -5,15 +5,15 @@ from contextlib import suppress
 import pytest
 
 from orchestrator.cli.summary import activity
-from orchestrator.errors import InputError
-from orchestrator.runs.books import lease
-from orchestrator.runs.books.clock import Clock
-from orchestrator.runs.books.journal import Journal, load_spec, load_state
-from orchestrator.runs.books.lease import Lease, Supervised
-from orchestrator.runs.books.status import Status, list_statuses, read_status
+from orchestrator.messages.errors import InputError
+from orchestrator.runs import lease
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.journal import Journal, load_spec, load_state
+from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.state import Event
+from orchestrator.runs.status import Status, list_statuses, read_status
 from tests.policy.cases import NOW, SPOT, attempt, beat, spec, state
 
 KEYS = RunKeys("run")

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.runs.records import ledger
+from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, SPOT, attempt, beat, option, spec, state
 

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from orchestrator.runs.checkpoints.catalog import survey
-from orchestrator.runs.checkpoints.own_files import commit_folder
-from orchestrator.runs.checkpoints.retention import Retention
+from orchestrator.checkpoints.catalog import survey
+from orchestrator.checkpoints.retention import Retention
+from orchestrator.checkpoints.script_files import commit_folder
 from orchestrator.runs.records.layout import attempt_id, attempt_number
 
 RUN = "run"

@@ -2,17 +2,17 @@
 
 import pytest
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.integrity import verify
-from orchestrator.runs.checkpoints.manifest import MANIFEST, Damaged, File, Place, commit, read_manifest
-from orchestrator.runs.checkpoints.own_files import commit_folder, restore_folder
-from orchestrator.runs.checkpoints.recovery import NoUsableCheckpoint
-from orchestrator.runs.checkpoints.retention import Retention
+from orchestrator.checkpoints.integrity import verify
+from orchestrator.checkpoints.manifest import MANIFEST, Damaged, File, Place, commit, read_manifest
+from orchestrator.checkpoints.recovery import NoUsableCheckpoint
+from orchestrator.checkpoints.retention import Retention
+from orchestrator.checkpoints.script_files import commit_folder, restore_folder
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.store.base import StoreUnavailable
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.storage.base import StoreUnavailable
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, RUN, SECOND, content, files_in, flip, held, largest, save
 
 

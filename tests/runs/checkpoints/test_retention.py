@@ -2,13 +2,13 @@
 
 import pytest
 
-from orchestrator.runs.checkpoints.catalog import latest_step, list_checkpoints
-from orchestrator.runs.checkpoints.cleanup import leftovers, remove
-from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
-from orchestrator.runs.checkpoints.own_files import restore_folder
-from orchestrator.runs.checkpoints.retention import Retention
-from orchestrator.runs.store.base import StoreUnavailable
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.checkpoints.catalog import latest_step, list_checkpoints
+from orchestrator.checkpoints.cleanup import leftovers, remove
+from orchestrator.checkpoints.manifest import MANIFEST, Place
+from orchestrator.checkpoints.retention import Retention
+from orchestrator.checkpoints.script_files import restore_folder
+from orchestrator.storage.base import StoreUnavailable
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, THIRD, flip, held, largest, lose, save
 
 
@@ -97,7 +97,7 @@ def test_uncommitted_data_is_cleared_by_its_own_attempt_or_once_that_is_dead(sto
 
 
 def test_gc_aborts_only_the_uploads_of_dead_attempts(s3_url):
-    from orchestrator.runs.store.open import open_store
+    from orchestrator.storage.open import open_store
 
     store = open_store(s3_url)
     keys = [f"{RUN}/attempts/{FIRST}/output/a", Place.new(RUN, FIRST, 1).prefix + "a", f"{RUN}/attempts/{SECOND}/a"]

@@ -5,7 +5,7 @@ import uuid
 
 import boto3
 
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 
 
 def versioned_store(status="Enabled", **options):

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from orchestrator.runs.store.open import open_store
+from orchestrator.storage.open import open_store
 from tests import s3
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.errors import InputError
-from orchestrator.runs.store import s3
-from orchestrator.runs.store.access import address_env, describe, key_env, own_key
-from orchestrator.runs.store.base import StoreDenied
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.site import StoreSite, service_at
+from orchestrator.messages.errors import InputError
+from orchestrator.storage import s3
+from orchestrator.storage.access import address_env, describe, key_env, own_key
+from orchestrator.storage.base import StoreDenied
+from orchestrator.storage.open import open_store
+from orchestrator.storage.site import StoreSite, service_at
 from tests.runs.store.proxy import proxied, refusal
 
 

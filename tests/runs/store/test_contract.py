@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from orchestrator.errors import InputError
-from orchestrator.runs.store import s3
-from orchestrator.runs.store.base import Missing, StoreError, TooLarge
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
+from orchestrator.messages.errors import InputError
+from orchestrator.storage import s3
+from orchestrator.storage.base import Missing, StoreError, TooLarge
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
 
 DATA = random.Random(0).randbytes(700_000)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.runs.store import s3
-from orchestrator.runs.store.base import StoreDenied, StoreError, StoreFull, StoreUnavailable
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
+from orchestrator.storage import s3
+from orchestrator.storage.base import StoreDenied, StoreError, StoreFull, StoreUnavailable
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
 from tests.runs.store.proxy import proxied, refusal
 
 DATA = random.Random(0).randbytes(600_000)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.runs.store import s3
-from orchestrator.runs.store.base import StoreDenied
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.probe import probe
+from orchestrator.storage import s3
+from orchestrator.storage.base import StoreDenied
+from orchestrator.storage.open import open_store
+from orchestrator.storage.probe import probe
 from tests.runs.store.buckets import everything, key_with, key_without, set_versioning, use, versioned_store
 from tests.runs.store.proxy import proxied, refusal
 

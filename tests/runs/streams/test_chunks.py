@@ -5,9 +5,9 @@ import pytest
 
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.store.base import Entry, Missing, StoreUnavailable
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 from orchestrator.runs.streams.logs import read_logs
+from orchestrator.storage.base import Entry, Missing, StoreUnavailable
 
 
 class Memory:

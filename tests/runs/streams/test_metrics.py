@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import MetricsWriter, read_gpu_samples, read_metrics, read_steps
+from orchestrator.storage.open import open_store
 
 
 @pytest.fixture

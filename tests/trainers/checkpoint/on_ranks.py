@@ -7,9 +7,9 @@ import threading
 import torch
 import torch.distributed as dist
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.store.base import StoreFull
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.base import StoreFull
+from orchestrator.storage.folder import FolderStore
 from trainers.checkpoint import pace, spans
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import Piece, State

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from orchestrator.runs.store.base import Entry, Missing, Store
+from orchestrator.storage.base import Entry, Missing, Store
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import Piece, State
 

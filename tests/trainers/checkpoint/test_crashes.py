@@ -13,13 +13,13 @@ from contextlib import contextmanager
 import pytest
 from botocore.exceptions import ClientError
 
-from orchestrator.runs.checkpoints.catalog import list_checkpoints, survey
-from orchestrator.runs.checkpoints.cleanup import leftovers, remove
-from orchestrator.runs.checkpoints.integrity import verify
-from orchestrator.runs.checkpoints.manifest import MANIFEST, Place
-from orchestrator.runs.store.base import Store
-from orchestrator.runs.store.folder import FolderStore
-from orchestrator.runs.store.open import open_store
+from orchestrator.checkpoints.catalog import list_checkpoints, survey
+from orchestrator.checkpoints.cleanup import leftovers, remove
+from orchestrator.checkpoints.integrity import verify
+from orchestrator.checkpoints.manifest import MANIFEST, Place
+from orchestrator.storage.base import Store
+from orchestrator.storage.folder import FolderStore
+from orchestrator.storage.open import open_store
 from tests.runs.checkpoints.saves import FIRST, SECOND, THIRD
 from tests.runs.store.proxy import proxied, refusal
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, state_of

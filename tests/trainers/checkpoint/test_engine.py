@@ -13,11 +13,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.checkpoints.integrity import verify
-from orchestrator.runs.checkpoints.recovery import NoUsableCheckpoint
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.checkpoints.integrity import verify
+from orchestrator.checkpoints.recovery import NoUsableCheckpoint
+from orchestrator.messages.errors import OrchError
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import snapshot, spans

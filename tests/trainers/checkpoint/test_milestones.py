@@ -4,16 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.checkpoints.manifest import Place
+from orchestrator.checkpoints.retention import Retention
+from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.checkpoints.manifest import Place
-from orchestrator.runs.checkpoints.own_files import restore_folder
-from orchestrator.runs.checkpoints.retention import Retention
-from orchestrator.runs.records.messages import RunSpec
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, held, largest, lose, save
 from tests.trainers.checkpoint.states import state_of
 from trainers.checkpoint.engine import Checkpointer
-from trainers.uploader import Staged, Uploader
+from trainers.runtime.uploader import Staged, Uploader
 
 
 class Counting(FolderStore):

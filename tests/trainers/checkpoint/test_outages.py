@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.store.base import StoreDenied, StoreFull, StoreUnavailable
-from orchestrator.runs.store.open import open_store
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.storage.base import StoreDenied, StoreFull, StoreUnavailable
+from orchestrator.storage.open import open_store
 from tests.runs.checkpoints.saves import FIRST, SECOND
 from tests.runs.store.proxy import proxied, refusal
 from tests.support import wait_until

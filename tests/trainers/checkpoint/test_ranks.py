@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.storage.folder import FolderStore
 from tests.runs.checkpoints.saves import FIRST, SECOND, flip
 from tests.trainers.checkpoint.on_ranks import SIZE, whole
 from trainers.checkpoint.reader import read_tensors

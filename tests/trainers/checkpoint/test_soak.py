@@ -13,8 +13,8 @@ import psutil
 import pytest
 import torch
 
-from orchestrator.runs.checkpoints.catalog import latest_step, list_checkpoints
-from orchestrator.runs.store.folder import FolderStore
+from orchestrator.checkpoints.catalog import latest_step, list_checkpoints
+from orchestrator.storage.folder import FolderStore
 from tests.support import ORCH, orch, wait_until
 from trainers.checkpoint.reader import read_tensors
 

@@ -9,19 +9,19 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from orchestrator.errors import OrchError
-from orchestrator.manage.export import export_run
-from orchestrator.runs.books.journal import Journal
-from orchestrator.runs.books.lease import Lease
+from orchestrator.messages.errors import OrchError
+from orchestrator.results.export import export_run
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.messages import ModelSetup
+from orchestrator.runs.records.spec import ModelSetup
 from orchestrator.runs.records.state import Attempt, Event
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, assert_same_names, load_plainly
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, uneven_batch
-from trainers.exports import check
-from trainers.exports import folder as export_folder
-from trainers.exports.folder import write_checked
+from trainers.export import check
+from trainers.export import folder as export_folder
+from trainers.export.folder import write_checked
 from trainers.train.attention import Spans
 from trainers.train.model import stored_buffers
 from trainers.train.stored import StoredWeights

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, s
 from trl import SFTConfig, SFTTrainer
 
 from orch import InputError, OrchCallback
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.store.open import open_store
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 
 pytestmark = pytest.mark.slow
 ROWS = Dataset.from_list([{"text": f"{a} plus {a} is {2 * a}."} for a in range(16)])

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from orch import InputError, Loop, OrchError
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.store.open import open_store
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 from tests.support import orch_json
-from trainers.scripts import trees
+from trainers.integrations import trees
 
 
 class Crash(Exception):

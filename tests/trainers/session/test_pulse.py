@@ -7,7 +7,8 @@ import pytest
 from orchestrator import __version__
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.records.messages import AttemptSpec, RunSpec
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.spec import RunSpec
 from tests.trainers.worker.rig import LOCAL
 from trainers.session import pulse
 from trainers.session.link import Assignment, Link, Report

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until

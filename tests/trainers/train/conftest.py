@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 from tests.support import orch, orch_json
 
 # 5 rows are held out. The other 15, one to a sequence, make an epoch of 3 steps.

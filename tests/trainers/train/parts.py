@@ -10,8 +10,8 @@ from orchestrator.data.reader import Packed
 from orchestrator.defaults.training import settle
 from orchestrator.models.config import read_config
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.options import Shape
-from trainers.exports.blueprint import Blueprint, Origin
+from orchestrator.runs.records.offers import Shape
+from trainers.export.blueprint import Blueprint, Origin
 from trainers.train import rig
 from trainers.train.base import Base
 from trainers.train.hardware import Hardware

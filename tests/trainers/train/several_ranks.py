@@ -13,15 +13,15 @@ from deepspeed.accelerator import get_accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.records.options import Offer, Option
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.storage.open import open_store
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.session.failures import BadHost, outcome_of
 from trainers.train.engine import Counters
+from trainers.train.gpu_check import prove
 from trainers.train.hardware import join_ranks
-from trainers.train.proof import prove
 from trainers.train.step import evaluate
 
 # name: (method, shape)

@@ -10,7 +10,7 @@ from orchestrator.models.config import PACKED_ARCHITECTURES
 from orchestrator.models.shrink import shrink
 from tests.conformance.variants import VARIANTS
 from tests.trainers.train.parts import Rig, origin_of, recipe_for, sequence
-from trainers.exports.folder import write_checked
+from trainers.export.folder import write_checked
 from trainers.train.attention import PACKED_ATTENTION
 from trainers.train.base import Base
 from trainers.train.batches import trained_tokens, unpack

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.errors import InputError
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.lineage.results import find_result
+from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.checkpoints.ranking import Ranking
 from tests.support import orch, orch_json
 
 

@@ -8,18 +8,18 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.errors import OrchError
-from orchestrator.manage.export import export_run
-from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.folders import checksums_match
-from orchestrator.runs.store.open import open_store
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.messages.errors import OrchError
+from orchestrator.results.export import export_run
+from orchestrator.runs.journal import load_spec
+from orchestrator.storage.folder_sync import checksums_match
+from orchestrator.storage.open import open_store
 from tests.support import orch
 from tests.trainers.train.conftest import METHODS, STEPS
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
-from trainers.export import export_checkpoint
-from trainers.exports import folder as export_folder
-from trainers.exports.folder import write_checked
+from trainers.export.__main__ import export_checkpoint
+from trainers.export import folder as export_folder
+from trainers.export.folder import write_checked
 
 TOKENS = torch.arange(2, 30)[None]
 

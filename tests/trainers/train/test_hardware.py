@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from orchestrator.errors import OrchError
-from orchestrator.runs.records.options import Shape
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.records.offers import Shape
 from tests.trainers.train.parts import CPU, recipe_for
 from trainers.train.hardware import Hardware, resolve_shape
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from orchestrator.runs.books.journal import load_spec
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
+from orchestrator.checkpoints.catalog import list_checkpoints
+from orchestrator.runs.journal import load_spec
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.conftest import BATCH_SIZE, METHODS, STEPS, STEPS_PER_EPOCH
 

@@ -12,15 +12,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator import container
 from orchestrator.recipe.load import read_stored
-from orchestrator.runs.records.options import Offer, Option, Shape
+from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.system import resources
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.table import ROOT
 from tests.tiny import LAYERS
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
 from trainers.session.failures import BadHost, outcome_of
-from trainers.train import attention, proof, stored
+from trainers.train import attention, gpu_check, stored
 from trainers.train.hardware import Hardware, uses_flash
 from trainers.train.step import accumulate_gradients
 from trainers.worker.commands import torch_defaults
@@ -36,27 +36,27 @@ ERROR_802 = (
 def test_a_rented_gpu_machine_never_trains_on_its_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn(ERROR_802, stacklevel=1))
     with pytest.raises(BadHost, match=r"can use 0 of 8 GPUs.*Error 802") as caught:
-        proof.require_cuda(RENTED)
+        gpu_check.require_cuda(RENTED)
     assert outcome_of(caught.value).kind == "bad_host"
-    proof.require_cuda(Option(offer=Offer(provider="local")))
+    gpu_check.require_cuda(Option(offer=Offer(provider="local")))
 
 
 def test_a_kernel_that_hangs_or_computes_wrongly_is_a_bad_host(monkeypatch):
-    assert proof.prove(CPU, RENTED) is None
+    assert gpu_check.prove(CPU, RENTED) is None
     products = iter([torch.zeros(1), torch.ones(1)])
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda *_: next(products))
     with pytest.raises(BadHost, match="wrong result"):
-        proof.prove(CPU, RENTED)
+        gpu_check.prove(CPU, RENTED)
     freed = threading.Event()
-    monkeypatch.setattr(proof, "_exercise", lambda _: freed.wait(60))
-    monkeypatch.setattr(proof, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(gpu_check, "_exercise", lambda _: freed.wait(60))
+    monkeypatch.setattr(gpu_check, "PATIENCE_S", 0.05)
     with pytest.raises(BadHost, match="did not end"):
-        proof.prove(CPU, RENTED)
+        gpu_check.prove(CPU, RENTED)
     freed.set()
 
 
 def test_torch_s_own_parsers_take_the_trainer_s_environment(monkeypatch):
-    monkeypatch.setattr(container, "cores", lambda: 14)
+    monkeypatch.setattr(resources, "cores", lambda: 14)
     env = torch_defaults(ranks=4)
     assert env["OMP_NUM_THREADS"] == "3"
     assert env["PYTORCH_ALLOC_CONF"] == "expandable_segments:True,pinned_max_round_threshold_mb:64"

@@ -11,9 +11,9 @@ from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
-from trainers.train import narrow_moments
+from trainers.train import adamw8bit
+from trainers.train.adamw8bit import NarrowMoments
 from trainers.train.moments import Share
-from trainers.train.narrow_moments import NarrowMoments
 
 SIZE = 10_000
 
@@ -82,7 +82,7 @@ def test_a_parameter_too_large_for_one_kernel_call_gets_the_same_bits_from_sever
         return kernel(*args, **options)
 
     expected = trained()
-    monkeypatch.setattr(narrow_moments, "_MOST_IN_A_CALL", 4096)
+    monkeypatch.setattr(adamw8bit, "_MOST_IN_A_CALL", 4096)
     for name in ("optimizer_update_8bit_blockwise", "optimizer_update_32bit", "quantize_blockwise"):
         monkeypatch.setattr(functional, name, partial(limited, getattr(functional, name)))
     assert all(map(torch.equal, trained(), expected))

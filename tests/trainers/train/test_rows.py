@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.errors import InputError
+from orchestrator.messages.errors import InputError
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
 from trainers.train.base import find_base

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from orchestrator.planning.model_setup import basic_setup
-from orchestrator.runs.records.messages import USUAL_SETUP
-from orchestrator.runs.records.options import Shape
+from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.spec import USUAL_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.planning.kit import LLAMA, plan, row
 from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence
-from trainers.exports.folder import write_checked
+from trainers.export.folder import write_checked
 from trainers.train.hardware import resolve_shape
 
 

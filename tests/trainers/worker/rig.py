@@ -10,16 +10,17 @@ from contextlib import suppress
 import psutil
 
 from orchestrator import __version__
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.launch.workdir import files_to_upload
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
-from orchestrator.runs.folders import put_folder
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
-from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders, RunSpec
-from orchestrator.runs.records.options import Offer, Option
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.streams.logs import read_logs
+from orchestrator.storage.folder_sync import put_folder
+from orchestrator.storage.open import open_store
 from tests.support import wait_until
 from trainers.worker.guard import is_alive
 

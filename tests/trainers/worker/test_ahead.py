@@ -11,23 +11,24 @@ import psutil
 import pytest
 from huggingface_hub import constants
 
-from orchestrator import hub
+from orchestrator.checkpoints.manifest import Damaged, File, Manifest
 from orchestrator.data.preparation import prepare, upload
+from orchestrator.files import hub
 from orchestrator.recipe.load import load_recipe
-from orchestrator.runs.checkpoints.manifest import Damaged, File, Manifest
-from orchestrator.runs.folders import files_in
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
-from orchestrator.runs.records.messages import AttemptSpec, RunSpec
-from orchestrator.runs.records.options import Offer, Option
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.site import StoreSite
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.folder_sync import files_in
+from orchestrator.storage.open import open_store
+from orchestrator.storage.site import StoreSite
 from tests.data import fake_hub
 from tests.runs.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
 from tests.trainers.checkpoint.states import RUN, bits, saved, state_of
 from trainers.checkpoint.engine import Checkpointer
-from trainers.copies import Copies, StoreWithCopies, download_cache
-from trainers.worker import ahead, kept_weights
+from trainers.runtime.store_cache import Copies, StoreWithCopies, download_cache
+from trainers.worker import kept_weights, prefetch
 from trainers.worker.__main__ import read_context
 from trainers.worker.fetchers import fetchers
 
@@ -88,7 +89,7 @@ def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_mac
     scratch = new_machine(SECOND).scratch.root
     program = (
         f"import runpy, sys; sys.modules |= dict.fromkeys({NOT_INSTALLED_YET})\n"
-        "runpy.run_module('trainers.worker.ahead', run_name='__main__')"
+        "runpy.run_module('trainers.worker.prefetch', run_name='__main__')"
     )
     done = subprocess.run(
         [sys.executable, "-c", program, "--store", bucket.url, "--run", RUN, "--attempt", SECOND],
@@ -126,20 +127,20 @@ def test_a_node_fetches_only_what_it_will_read_and_has_room_for(ranks, of_ranks,
     files = {rank: File(name=f"rank{rank}-00000.bin", size=10, xxh3="") for rank in (0, 1, 10, 11)}
     facts = {"content": "tensors", "step": 1, "attempt": FIRST, "path": "p", "created_at": 0, "raw_bytes": 0}
     manifest = Manifest(ranks=12, files=tuple(files.values()), **facts)
-    assert ahead.own_files(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
+    assert prefetch.own_files(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
 
 
 def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
     saved(bucket, FIRST, 4)
     context = new_machine(SECOND)
-    ahead.fetch_all(replace(context, attempt=context.attempt.but(standby=True)))
+    prefetch.fetch_all(replace(context, attempt=context.attempt.but(standby=True)))
     assert "model.safetensors" in server.downloads
     assert not Copies(context.scratch.root).folder.exists()
 
 
 def test_a_resumed_full_fine_tune_needs_no_weights(new_machine, bucket, server):
     saved(bucket, FIRST, 4)
-    ahead.fetch_all(new_machine(SECOND, method="full"))
+    prefetch.fetch_all(new_machine(SECOND, method="full"))
     assert "config.json" in server.downloads
     assert "model.safetensors" not in server.downloads
 
@@ -147,15 +148,15 @@ def test_a_resumed_full_fine_tune_needs_no_weights(new_machine, bucket, server):
 class TestKeptWeights:
     @pytest.fixture(autouse=True)
     def on_s3(self, monkeypatch):
-        monkeypatch.setattr(ahead, "describe", lambda store: StoreSite("s3"))
+        monkeypatch.setattr(prefetch, "describe", lambda store: StoreSite("s3"))
 
     def kept(self, bucket):
         return [entry.key for entry in bucket.list(RunKeys(RUN).attempts) if entry.key.endswith(".safetensors")]
 
     def test_the_next_machine_does_without_the_hub(self, new_machine, bucket, server, tiny_model):
-        ahead.fetch_all(new_machine(FIRST))
+        prefetch.fetch_all(new_machine(FIRST))
         server.status = 503
-        ahead.fetch_all(new_machine(SECOND))
+        prefetch.fetch_all(new_machine(SECOND))
         kept_weights.download_model(MODEL, server.commit)  # As the trainer does.
         for name in ("model.safetensors", "config.json"):
             assert hub.model_file(MODEL, server.commit, name).read_bytes() == (tiny_model / name).read_bytes()
@@ -163,32 +164,32 @@ class TestKeptWeights:
         assert not self.kept(bucket)
 
     def test_damaged_ones_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
-        ahead.fetch_all(new_machine(FIRST))
+        prefetch.fetch_all(new_machine(FIRST))
         flip(bucket, *self.kept(bucket))
-        ahead.fetch_all(new_machine(SECOND))
+        prefetch.fetch_all(new_machine(SECOND))
         assert "model.safetensors" in server.downloads
         assert [bucket.get(key) for key in self.kept(bucket)] == [(tiny_model / "model.safetensors").read_bytes()]
-        ahead.fetch_all(new_machine(THIRD))
+        prefetch.fetch_all(new_machine(THIRD))
         assert not server.downloads
 
     def test_those_of_another_commit_are_not_used(self, new_machine, server):
-        ahead.fetch_all(new_machine(FIRST))
+        prefetch.fetch_all(new_machine(FIRST))
         commit = server.push(MODEL, {"config.json": json.dumps({}), "model.safetensors": "newer"})
-        ahead.fetch_all(new_machine(SECOND, revision=commit))
+        prefetch.fetch_all(new_machine(SECOND, revision=commit))
         assert hub.cached(hub.listing(MODEL, commit), "model.safetensors").read_text() == "newer"
 
     def test_a_bucket_that_charges_for_reading_is_neither_filled_nor_read(self, new_machine, bucket, server):
         far = NEAR.but(download_usd_per_gb=0.02)
-        ahead.fetch_all(new_machine(FIRST, far))
+        prefetch.fetch_all(new_machine(FIRST, far))
         assert not self.kept(bucket)
-        ahead.fetch_all(new_machine(SECOND))
-        ahead.fetch_all(new_machine(THIRD, far))
+        prefetch.fetch_all(new_machine(SECOND))
+        prefetch.fetch_all(new_machine(THIRD, far))
         assert "model.safetensors" in server.downloads
 
 
 def test_of_what_the_set_up_leaves_running_only_the_fetcher_counts_as_progress():
     waits = [sys.executable, "-c", "input()"]
-    names = ("trainers.worker.ahead", "machine.watchdog")
+    names = ("trainers.worker.prefetch", "machine.watchdog")
     fetcher, watchdog = (subprocess.Popen([*waits, name], stdin=subprocess.PIPE) for name in names)
     found = [process.pid for process in fetchers(psutil.Process())]
     for process in (fetcher, watchdog):

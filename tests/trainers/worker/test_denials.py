@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.runs.store.open import open_store
-from orchestrator.runs.store.patience import PatientStore
+from orchestrator.storage.open import open_store
+from orchestrator.storage.retrying import PatientStore
 from tests.runs.store.proxy import proxied, refusal
 from tests.support import orch_json
 from tests.trainers.loops import COUNTING_LOOP

@@ -2,10 +2,10 @@ import logging
 
 import pytest
 
-from orchestrator.errors import OrchError
-from orchestrator.hub import HubUnreachable
+from orchestrator.files.hub import HubUnreachable
+from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.messages import Outcome
-from orchestrator.runs.store.base import StoreDenied
+from orchestrator.storage.base import StoreDenied
 from trainers.session.failures import outcome_of
 from trainers.worker.endings import Evidence, judge
 

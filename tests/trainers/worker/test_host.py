@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.background import start_thread
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.streams.metrics import read_gpu_samples
+from orchestrator.system.threads import start_thread
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN
@@ -136,7 +136,7 @@ def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host
     monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "1")
     monkeypatch.setattr(host, "_TRIES", 1)
     over = threading.Event()
-    with subprocess.Popen([sys.executable, "-uc", program, "trainers.worker.ahead"], **pipes) as fetcher:
+    with subprocess.Popen([sys.executable, "-uc", program, "trainers.worker.prefetch"], **pipes) as fetcher:
         assert host._too_slow("NETWORK", "link moves", [over.wait], 100_000)
 
         def download(task):
@@ -152,7 +152,7 @@ def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host
 
 @pytest.mark.slow
 def test_a_slow_link_is_the_hosts_fault_and_an_outage_is_not(rig, gateway, monkeypatch):
-    from orchestrator.runs.store.open import open_store
+    from orchestrator.storage.open import open_store
 
     def check():
         return host.network_problem(open_store(rig.store.url, patience_s=0.5), "probes/", lambda up, down: None)

@@ -7,12 +7,12 @@ import pytest
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.options import THIS_COMPUTER, Offer, Option
+from orchestrator.runs.records.offers import THIS_COMPUTER, Offer, Option
 from tests.support import wait_until
 from tests.trainers.worker.metadata import GONE_AT, serving
 from tests.trainers.worker.rig import FOREVER
-from trainers.worker import notices
-from trainers.worker.departure import may_train_on
+from trainers.worker import preemption
+from trainers.worker.preemption import may_train_on
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_notice_is_heard_and_nothing_else_is_taken_for_one(service, provider, 
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", "")
     heard, warnings, done = [], [], Hurried()
-    threading.Thread(target=notices.watch, args=[provider, service.url, done, heard.append, warnings.append]).start()
+    threading.Thread(target=preemption.watch, args=[provider, service.url, done, heard.append, warnings.append]).start()
     try:
         wait_until(lambda: len(service.paths) > 5, "some polls")
         service.garbled = True
@@ -46,10 +46,10 @@ def test_a_notice_is_heard_and_nothing_else_is_taken_for_one(service, provider, 
 
 
 def test_a_providers_own_address_is_only_for_its_rented_spot_machines():
-    assert notices.metadata_url(Offer(provider="aws", spot=True)) == "http://169.254.169.254"
-    assert notices.metadata_url(Offer(provider="aws", spot=True, traits=THIS_COMPUTER)) is None
-    assert notices.metadata_url(Offer(provider="aws", spot=False)) is None
-    assert notices.metadata_url(Offer(provider="runpod", spot=True)) is None
+    assert preemption.metadata_url(Offer(provider="aws", spot=True)) == "http://169.254.169.254"
+    assert preemption.metadata_url(Offer(provider="aws", spot=True, traits=THIS_COMPUTER)) is None
+    assert preemption.metadata_url(Offer(provider="aws", spot=False)) is None
+    assert preemption.metadata_url(Offer(provider="runpod", spot=True)) is None
 
 
 @pytest.mark.parametrize("provider", ["azure", "runpod"])

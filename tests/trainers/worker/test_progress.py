@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from trainers.session.link import Report, Tail
 from trainers.worker.allowance import allowance
 from trainers.worker.progress import Progress

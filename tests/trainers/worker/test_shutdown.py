@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.runs.store.open import open_store
 from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.open import open_store
 from tests.data.kit import ROWS, jsonl
 from tests.support import ORCH, wait_until
 from tests.trainers.loops import COUNTING_LOOP

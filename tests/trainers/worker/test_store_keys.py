@@ -4,23 +4,25 @@ import time
 
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.renewals import Renewal, renewal_key
-from orchestrator.runs.store import minted
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import Renewal, renewal_key
+from orchestrator.storage import temporary_keys
+from orchestrator.storage.open import open_store
 from trainers.worker import store_keys
 
 
 def hour_long(minted_at):
-    return minted.Keys([minted.Key("id", "secret", "token")], minted_at, minted_at + 3600)
+    return temporary_keys.Keys([temporary_keys.Key("id", "secret", "token")], minted_at, minted_at + 3600)
 
 
 def test_least_privilege_a_worker_that_starts_late_does_not_stop_for_a_key_that_has_been_renewed(tmp_path, monkeypatch):
     store, attempt, now = open_store(str(tmp_path / "store")), AttemptKeys("job", "000001-abcdef"), time.time()
-    private_key, public_key = minted.new_key_pair()
-    renewal = Renewal(public_key=public_key, encrypted=minted.encrypt(hour_long(now), public_key), renew_at=now + 1200)
+    private_key, public_key = temporary_keys.new_key_pair()
+    renewal = Renewal(
+        public_key=public_key, encrypted=temporary_keys.encrypt(hour_long(now), public_key), renew_at=now + 1200
+    )
     codec.write(store, renewal_key(attempt.run, attempt.attempt), renewal)
-    monkeypatch.setenv(minted.KEYS_VARIABLE, minted.as_variable(hour_long(now - 3300), private_key))
-    monkeypatch.setenv(minted.RENEWED_FILE_VARIABLE, str(tmp_path / "absent"))
+    monkeypatch.setenv(temporary_keys.KEYS_VARIABLE, temporary_keys.as_variable(hour_long(now - 3300), private_key))
+    monkeypatch.setenv(temporary_keys.RENEWED_FILE_VARIABLE, str(tmp_path / "absent"))
     monkeypatch.setattr(store_keys, "start_thread", lambda *_: None)  # It may not have had a turn yet.
     assert store_keys.expires_soon(now, 0)
 

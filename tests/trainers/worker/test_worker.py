@@ -13,7 +13,7 @@ import pytest
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.options import Offer, Option
+from orchestrator.runs.records.offers import Offer, Option
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.runs.store.proxy import refusal
 from tests.support import wait_until

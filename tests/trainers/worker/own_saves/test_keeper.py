@@ -10,18 +10,19 @@ import zipfile
 import psutil
 import pytest
 
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.records.messages import AttemptSpec, RunSpec
-from orchestrator.runs.store.open import open_store
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.open import open_store
 from tests.trainers.worker.rig import LOCAL, RUN
 from trainers.worker.nodes import Nodes
-from trainers.worker.own_saves import keeper as keeper_module
-from trainers.worker.own_saves.names import number_in
 from trainers.worker.preparation import Context
 from trainers.worker.progress import Progress
 from trainers.worker.scratch import Scratch
+from trainers.worker.script_checkpoints import keeper as keeper_module
+from trainers.worker.script_checkpoints.names import number_in
 
 
 class Attempt:

@@ -1,0 +1,63 @@
+"""`orch data --remote`: ask, and see the preparation through."""
+
+import typer
+
+from orchestrator.cli import output, summary
+from orchestrator.cli.live import watching
+from orchestrator.data.preparation import Prepared
+from orchestrator.launch.create import create_run
+from orchestrator.launch.data_preparation import RemotePreparation, needs_consent
+from orchestrator.launch.prepare import Draft
+from orchestrator.launch.resume import resume_run
+from orchestrator.messages.errors import OrchError
+from orchestrator.messages.units import count, duration, size, usd
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.status import read_status
+from orchestrator.supervisor import control
+
+
+def prepare_remotely(recipe: Recipe, store: str | None, provider: str | None, *, yes: bool, as_json: bool) -> Prepared:
+    with output.working("Looking at the data") as progress:
+        job = RemotePreparation(recipe, store, provider, progress)
+        draft = None if job.has_run() else job.draft()
+    if draft:
+        _ask(draft, yes)
+        with output.working(f"Uploading to {job.store.url}"):
+            create_run(draft)
+    elif (status := read_status(job.store, job.run)).state.state != "succeeded":
+        budget_usd = recipe.limits.budget_usd
+        if needs_consent(status, provider, budget_usd):
+            output.say(f"{job.run} has done part of this for {usd(status.spent_usd)}, and would go on from there.")
+            output.confirm_renting(max(0.0, (budget_usd or status.spec.budget_usd or 0) - status.spent_usd), yes=yes)
+        sets = [f"limits.budget_usd={budget_usd}"] if budget_usd else []
+        for note in resume_run(job.store, job.run, sets, provider=provider):
+            output.say(note)
+    if read_status(job.store, job.run).state.state != "succeeded":
+        with watching(job.store, job.run) as observer:
+            control.attend(job.store, job.run, detach=False, observer=observer)
+    status = read_status(job.store, job.run)
+    if status.state.state != "succeeded":
+        summary.report(job.store, status, as_json)
+        raise typer.Exit(1)
+    if not (prepared := job.result()):
+        raise OrchError(
+            f"The data that {job.run} prepared is no longer whole in {job.store.url}. "
+            f"Run `{summary.command('delete', job.store, job.run)}`, then this command again."
+        )
+    output.say(f"{job.run} prepared the data for {usd(status.spent_usd)}. `orch launch` will find it in the store.")
+    return prepared
+
+
+def _ask(draft: Draft, yes: bool) -> None:
+    spec, work = draft.spec, draft.spec.preparation
+    if not (spec.billed and work):
+        return
+    best = next(option for option in spec.options if option.offer.traits.billed)
+    output.say(f"{spec.name}: about {count(work.tokens)} tokens, from {size(work.download_bytes)} of files.", "bold")
+    output.say(
+        f"On {best.offer}, at {usd(best.offer.usd_per_hour)}/h: about {duration(best.hours() * 3600)} "
+        f"and {usd(best.total_usd())}. Finished files survive a preemption."
+    )
+    output.say_sends(draft.sends)
+    output.say_budget(spec.budget_usd or 0, is_set=bool(spec.recipe.limits.budget_usd))
+    output.confirm_renting(spec.budget_usd or 0, yes=yes)

@@ -1,0 +1,178 @@
+"""Plan the rehearsal, see it through, and leave nothing behind."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.cleanup.delete import delete_run
+from orchestrator.doctor import canary_job
+from orchestrator.doctor.canary_job import KILL_AFTER_STEP, STEPS
+from orchestrator.launch.checks import Finding
+from orchestrator.launch.create import create_run
+from orchestrator.launch.prepare import Draft, prepare_launch
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import usd
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.recipe.schema import Recipe
+from orchestrator.results.export import export_run
+from orchestrator.runs import checkup
+from orchestrator.runs.records.state import RunState
+from orchestrator.runs.status import Status, read_status
+from orchestrator.runs.streams.logs import read_logs
+from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.storage.base import Store
+from orchestrator.supervisor import control
+from orchestrator.supervisor.loop import Observer
+from orchestrator.text.cleaning import REDACTED, Redactor, plain
+
+
+def _rented(state: RunState) -> str | None:
+    machine = next((each for each in state.machines if "ssh" in each.handle and each.role == "worker"), None)
+    if machine is None:
+        return None
+    price = usd(machine.offer.total_usd_per_hour)
+    return f"{machine.offer}, {price}/h. It is what was ordered, and its watchdog finds it at the provider."
+
+
+def _trained(state: RunState) -> str | None:
+    saved = state.checkpoint_step >= KILL_AFTER_STEP
+    return f"Trained {KILL_AFTER_STEP} steps, and saved them to the bucket." if saved else None
+
+
+def _resumed(state: RunState) -> str | None:
+    again = any(a.beat and a.beat.training_since and a.from_step >= KILL_AFTER_STEP for a in state.attempts)
+    return f"Killed after step {KILL_AFTER_STEP}, and went on from the bucket." if again else None
+
+
+def _finished(state: RunState) -> str | None:
+    return f"Reached step {STEPS}, and stored the model." if state.verdict == "succeeded" else None
+
+
+_STAGES: dict[str, Callable[[RunState], str | None]] = {
+    "rent": _rented,
+    "train": _trained,
+    "resume": _resumed,
+    "finish": _finished,
+}
+
+
+class Stages:
+    """Each has the time and the money since the one before."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._waiting = list(_STAGES)
+        self._at, self._spent_usd = time.monotonic(), 0.0
+
+    def see(self, status: Status) -> None:
+        while self._waiting and (text := _STAGES[self._waiting[0]](status.state)):
+            self.add(Finding(self._waiting.pop(0), "ok", text), status)
+        if self._waiting and status.state.verdict:
+            self.add(Finding(self._waiting[0], "failed", status.state.message), status)
+            self._waiting.clear()
+
+    def add(self, finding: Finding, status: Status) -> None:
+        now, spent_usd = time.monotonic(), max(status.spent_usd, self._spent_usd)
+        self.findings.append(finding.timed(round(now - self._at, 1), round(spent_usd - self._spent_usd, 6)))
+        self._at, self._spent_usd = now, spent_usd
+
+
+_IDENTIFYING = re.compile(r"\b\d{12}\b|\bA[KS]IA[A-Z0-9]{16}\b|(?<=:user/)\S+|[\w.+-]+@[\w-]+\.[\w.]+")
+
+
+def draft_rehearsal(
+    folder: Path,
+    like: Recipe | None,
+    store: str | None,
+    provider: str | None,
+    progress: Callable[[str], None],
+    *,
+    detach: bool = False,
+) -> Draft:
+    """With `like`, that recipe's bucket, providers, regions and image are the ones tried."""
+    recipe = canary_job.write_sample(folder)
+    if like:
+        where = {name: getattr(like.compute, name) for name in ("providers", "regions", "image")}
+        recipe = recipe.changed("compute", **where).changed("checkpoint", store=like.checkpoint.store)
+    recipe = without_hosts(with_provider(recipe, provider), "--rent")
+    if not all(traits.billed for traits in traits_of(recipe)):
+        raise InputError("--rent tries a cloud. To try this computer, run `orch launch RECIPE --smoke`.")
+    draft = prepare_launch(recipe, store=store, detach=detach, progress=progress)
+    return replace(draft, spec=draft.spec.but(preempt_at=(canary_job.KILL_AFTER_STEP,), max_faults=1))
+
+
+def rehearse(draft: Draft, observer: Observer, *, detach: bool = False) -> list[Finding]:
+    """Whatever happens, Ctrl-C included, the machine is deleted before this ends."""
+    store, run, stages = draft.store, create_run(draft).name, Stages()
+
+    def show(status: Status, news: Sequence[str]) -> None:
+        observer(status, list(map(shareable, news)))
+
+    def watch(status: Status, news: Sequence[str]) -> None:
+        show(status, news)
+        stages.see(status)
+
+    try:
+        control.attend(store, run, detach=detach, observer=watch)
+        if detach:
+            control.follow(store, run, watch)
+    finally:
+        control.cancel(store, run, save=False, observer=show)
+    status = read_status(store, run)
+    if status.state.verdict == "cancelled":  # A detached supervisor was lost before the run's end.
+        stages.see(status)
+    if paid := [machine for machine in status.state.machines if machine.billed_from]:
+        gone = f"{paid[-1].offer.provider} confirms that {paid[-1].name} is gone."
+        stages.add(Finding("delete", "ok", gone), status)
+    if status.state.verdict == "succeeded":
+        stages.add(_check_export(store, run), status)
+    findings = [*stages.findings, *checkup_findings(text for _, _, text in read_logs(store, run))]
+    said = " ".join(finding.message for finding in findings)
+    refusals = (str(each) for each in status.state.refusals if each.kind != "capacity" and each.message not in said)
+    findings = [*(Finding("rent", "warning", text) for text in dict.fromkeys(refusals)), *findings]
+    if any(finding.status == "failed" for finding in findings) and any(a.beat for a in status.state.attempts):
+        return [*findings, Finding("logs", "warning", f"`orch logs {run}` has more. `orch delete {run}` removes it.")]
+    delete_run(store, run)
+    return findings
+
+
+def checkup_findings(log: Iterable[str]) -> list[Finding]:
+    """None where the trainer never got that far."""
+    checks = checkup.in_log("".join(log).splitlines())
+    findings = [Finding("methods", "failed", f"{each.name}: {each.problem}") for each in checks if each.problem]
+    notes = dict.fromkeys(note for each in checks for note in each.notes)
+    if checks and not findings:
+        names = ", ".join(each.name for each in checks if not each.skipped)
+        findings = [
+            Finding("methods", "ok", f"These follow the CPU's results, and resume with the same bits: {names}.")
+        ]
+    return [*findings, *(Finding("methods", "warning", note) for note in notes)]
+
+
+def _check_export(store: Store, run: str) -> Finding:
+    def refuse(warning: str) -> None:
+        raise OrchError(warning)
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="orch-") as folder:
+            export_run(store, run, Path(folder), warn=refuse)
+            weights = canary_job.count_weights(Path(folder))
+        losses = read_metrics(store, run).loss
+        if not (len(losses) == canary_job.STEPS and losses[-1] < losses[0]):
+            raise OrchError(
+                f"The loss should fall over {canary_job.STEPS} steps, but it was {losses.round(2).tolist()}."
+            )
+    except (OrchError, OSError) as error:
+        return Finding("export", "failed", str(error))
+    fall = f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}."
+    return Finding("export", "ok", f"Downloaded {weights:,} weights, all finite and with their checksums. {fall}")
+
+
+def shareable(text: str) -> str:
+    """Without secrets, account numbers, users' names or the home folder."""
+    text = _IDENTIFYING.sub(REDACTED, Redactor(os.environ, ())(plain(text)))
+    return text.replace(f"{Path.home()}/", "~/")

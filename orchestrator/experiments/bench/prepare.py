@@ -1,0 +1,162 @@
+"""Check and plan every trial of a bench before anything is rented."""
+
+import math
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.experiments.group_runner import estimate_usd
+from orchestrator.experiments.request import GroupRequest
+from orchestrator.launch.prepare import Draft, check_drill, planned
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import usd
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.recipe.load import override
+from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.values import parse_gpu
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE
+from orchestrator.runs.records.offers import Option
+
+MAX_TRIALS = 64
+_GPUS_BY_DEFAULT = 3
+_BUDGET_MARGIN = 3.0  # Set-up is most of a trial, and the least certain part of any estimate.
+_STOPPING_S = 60.0
+_COMMAND_HOURS = 0.25  # For a command that does not say.
+# A trial is the job itself, cut short. It waits for no capacity and is on spot if that is cheaper.
+_BRIEFLY = (
+    *("limits.capacity_wait_hours=0.05", "compute.spot_max_hours=1e9"),
+    *("train.eval_every_steps=", "eval=", "trackers=", "notify.webhook=", "checkpoint.every_steps=auto"),
+    *("checkpoint.every_minutes=", "checkpoint.every_epoch=", "checkpoint.keep_every_steps="),
+)
+_NO_SAVES = "checkpoint.every_steps=1e9"  # Set after planning, where it would make spot look hopeless.
+
+
+@dataclass(frozen=True)
+class Request(GroupRequest):
+    recipe: Recipe
+    gpus: Sequence[str] = ()
+    counts: Sequence[int] = ()
+    seconds: float = 60.0  # Measured on each machine, after warm-up.
+    budget_usd: float | None = None
+    store: str | None = None
+    provider: str | None = None
+    prices: Path | None = None
+
+
+@dataclass(frozen=True)
+class BenchTrial:
+    gpu: str  # As it was asked for; empty on this computer.
+    count: int
+    draft: Draft | None
+    problem: str = ""  # Why there is no draft.
+
+    @property
+    def estimate_usd(self) -> float:
+        return estimate_usd(self.draft.spec) if self.draft else 0.0
+
+
+@dataclass(frozen=True)
+class Bench:
+    request: Request
+    name: str
+    base: Draft  # What all trials share: the store, the data and the uploads.
+    trials: Sequence[BenchTrial]
+
+    @property
+    def estimate_usd(self) -> float:
+        return sum(trial.estimate_usd for trial in self.trials)
+
+    @property
+    def budget_usd(self) -> float | None:
+        """None on this computer."""
+        if not self.base.spec.billed:
+            return None
+        default_usd = min(
+            math.ceil(_BUDGET_MARGIN * self.estimate_usd), self.request.recipe.limits.budget_usd or math.inf
+        )
+        return self.request.budget_usd or default_usd
+
+
+def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: None) -> Bench:
+    recipe = without_hosts(with_provider(request.recipe, request.provider), "A bench")
+    local, *others = {not traits.billed for traits in traits_of(recipe)}
+    if others:
+        raise InputError("A bench measures this computer or rented machines, not both. Choose with --provider.")
+    name = f"{recipe.name[:40]}-bench-{secrets.token_hex(2)}"
+    wanted = [] if local else _machines(request.gpus or recipe.compute.gpus, request.counts)
+    if local:
+        check_drill(recipe, (), request.counts)
+    if max(len(wanted), len(request.counts)) > MAX_TRIALS:
+        raise InputError(f"A bench may try {MAX_TRIALS} machines at most. Shorten --gpus or --counts.")
+    brief = _brief(recipe, name, wanted, local)
+    base = request.prepare(name, brief, progress, times_steps=True, whole=recipe.train)
+    total_steps = base.spec.total_steps and max(base.spec.total_steps, STEPS_TO_MEASURE)
+    base = replace(base, spec=base.spec.but(total_steps=total_steps))
+    if local:
+        trials = [_local_trial(base, count) for count in sorted(set(request.counts or [1]))]
+        return Bench(request, name, base, trials)
+    if not wanted and base.plan:
+        best = list(dict.fromkeys(option.offer.gpu for option in base.plan.options))
+        wanted = _machines(best[:_GPUS_BY_DEFAULT], request.counts)
+    trials = [_rented_trial(base, request, machine, number) for number, machine in enumerate(wanted, 1)]
+    bench = Bench(request, name, base, trials)
+    if bench.estimate_usd > (bench.budget_usd or 0):
+        raise OrchError(
+            f"The bench would cost about {usd(bench.estimate_usd)}, which is over its budget of "
+            f"{usd(bench.budget_usd or 0)}. Raise --budget, or shorten --gpus or --counts."
+        )
+    return bench
+
+
+def _machines(gpus: Sequence[str], counts: Sequence[int]) -> list[str]:
+    """As `compute.gpus` spells them."""
+    try:
+        asked = [parse_gpu(gpu) for gpu in gpus]
+    except ValueError as error:
+        raise InputError(f"Each of --gpus {error}.") from error
+    pairs = [(gpu, count) for gpu, own in asked for count in sorted(counts) or [own or 0]]
+    return list(dict.fromkeys(f"{gpu}:{count}" if count else gpu for gpu, count in pairs))
+
+
+def _brief(recipe: Recipe, name: str, machines: Sequence[str], local: bool) -> Recipe:
+    sets = [*_BRIEFLY, f"name={name}", f"compute.gpus={','.join(machines)}"]
+    if recipe.command and not local:
+        if not machines:
+            raise InputError("Name the GPUs to try the command on, like --gpus L40S,H100.")
+        sets.append(f"compute.hours={recipe.compute.hours or _COMMAND_HOURS}")
+    return override(recipe.without_limits(), sets)
+
+
+def _local_trial(base: Draft, count: int) -> BenchTrial:
+    recipe = override(base.spec.recipe, [f"name={base.spec.name}-{count}x", _NO_SAVES])
+    return BenchTrial("", count, replace(base, spec=base.spec.but(recipe=recipe, ranks=(count,))))
+
+
+def _rented_trial(base: Draft, request: Request, machine: str, number: int) -> BenchTrial:
+    gpu, count = parse_gpu(machine)
+    name = f"{base.spec.name}-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', gpu)[:16].strip('-')}"
+    recipe = override(base.spec.recipe, [f"name={name}", f"compute.gpus={machine}"])
+    try:
+        draft = planned(replace(base, spec=base.spec.but(recipe=recipe)), request.prices, detach=False)
+    except InputError:
+        raise
+    except OrchError as error:
+        return BenchTrial(gpu, count or 1, None, " ".join(str(error).split("\nWhat would")[0].splitlines()[:2]))
+    count = count or draft.spec.options[0].offer.gpu_count
+    options = [_cut_short(option, draft, request.seconds) for option in draft.spec.options]
+    options = sorted((option for option in options if option.offer.gpu_count == count), key=Option.total_usd)
+    market = recipe.compute.market
+    options = [option for option in options if market in ("auto", option.offer.market)]
+    return BenchTrial(
+        gpu, count, replace(draft, spec=draft.spec.but(recipe=override(recipe, [_NO_SAVES]), options=tuple(options)))
+    )
+
+
+def _cut_short(option: Option, draft: Draft, seconds: float) -> Option:
+    steps, whole_s = draft.spec.total_steps, option.work_hours * 3600
+    least_s = STEPS_TO_MEASURE * whole_s / steps if steps else min(whole_s, _COMMAND_HOURS * 3600)
+    hours = (least_s + seconds + _STOPPING_S) / 3600
+    option = option.but(work_hours=hours, evaluation_hours=0.0)
+    return option.but(rework_share=0.0, overhead_usd_per_hour=0.0, fixed_usd=0.0, checkpoint_gb=0.0)

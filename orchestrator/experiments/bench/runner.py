@@ -1,0 +1,117 @@
+"""Run a bench's trials one after another. Each is a run of its own, cancelled as soon as it is measured."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import replace
+
+from orchestrator.experiments.bench.prepare import Bench, BenchTrial
+from orchestrator.experiments.bench.results import Result, with_scaling
+from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
+from orchestrator.experiments.group_runner import GroupRunner
+from orchestrator.launch.prepare import Draft
+from orchestrator.messages.errors import OrchError
+from orchestrator.planning import planner
+from orchestrator.planning.history.measurements import Measurement, kind_of, save_measurement
+from orchestrator.providers.base import Provider
+from orchestrator.providers.registry import with_provider
+from orchestrator.recipe.load import override
+from orchestrator.runs.records.messages import WARM_UP_STEPS
+from orchestrator.runs.status import Status, read_status
+from orchestrator.runs.streams.metrics import read_gpu_samples, read_metrics
+from orchestrator.storage.base import StoreError
+from orchestrator.supervisor.control import request_cancel, supervise
+
+Observer = Callable[[BenchTrial, Status, Sequence[str]], None]
+
+_NO_SPEED = 'It reported no speed. Have it append lines like {"tokens_per_second": 1234} to $ORCH_METRICS_FILE.'
+
+
+def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Observer | None = None) -> list[Result]:
+    """Returns once every machine is gone. A trial that fails has a `problem`, and the others go on."""
+    runner = _BenchRunner(bench, provider, observer)
+    try:
+        if errors := runner.run():
+            raise OrchError("\n".join(errors))
+    except KeyboardInterrupt:  # Unlike a real run, a trial has nothing that is worth leaving it running for.
+        runner.abandon()
+        raise
+    results = [
+        _result(bench, trial, trial.draft)
+        if trial.draft and trial.draft.spec.name in runner.statuses
+        else Result(trial.gpu, trial.count, problem=trial.problem or "The bench's budget is spent.")
+        for trial in bench.trials
+    ]
+    # Only now: a command's hours are scaled against its first GPU, which may have been measured last.
+    return with_scaling([_projected(result, bench) for result in results])
+
+
+class _BenchRunner(GroupRunner):
+    def __init__(self, bench: Bench, provider: Provider | None, observer: Observer | None) -> None:
+        super().__init__(bench.base.store, bench.budget_usd, 1, provider)
+        self.waiting = [trial.draft for trial in bench.trials if trial.draft]
+        self._trials = {trial.draft.spec.name: trial for trial in bench.trials if trial.draft}
+        self._stopwatch, self._observer = Stopwatch(bench.request.seconds), observer
+        self._stopping: set[str] = set()
+
+    def heard(self, status: Status, news: Sequence[str]) -> None:
+        run = status.state.run
+        if run not in self._stopping and self._stopwatch.enough(status.state.active):
+            with suppress(StoreError):  # The next look tries again.
+                request_cancel(self.store, run, save=False)
+                self._stopping.add(run)
+        if self._observer:
+            self._observer(self._trials[run], status, () if run in self._stopping else news)
+
+    def abandon(self) -> None:
+        self._observer = None
+        for run in self.lanes:
+            request_cancel(self.store, run, save=False)
+        wait([lane.thread for lane in self.lanes.values()])
+        for run in self.statuses:
+            supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
+
+
+def _result(bench: Bench, trial: BenchTrial, draft: Draft) -> Result:
+    store, spec = draft.store, draft.spec
+    status, metrics = read_status(store, spec.name), read_metrics(store, spec.name)
+    state = status.state
+    result = Result(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
+    attempt = next((each for each in reversed(state.attempts) if each.beat and each.beat.tokens_per_second), None)
+    speed = steady_speed(metrics, attempt) if attempt and state.state != "failed" else None
+    if attempt is None or attempt.beat is None or speed is None:
+        return replace(result, problem=_NO_SPEED if state.state == "succeeded" else state.message)
+    warm = metrics.at[metrics.step == attempt.from_step + WARM_UP_STEPS]
+    result = replace(
+        result,
+        gpu=attempt.option.offer.gpu,
+        offer=attempt.option.offer,
+        tokens_per_second=speed.tokens_per_second,
+        samples=read_gpu_samples(store, spec.name),
+        warm_at=float(warm[0]) if len(warm) else attempt.beat.training_since or attempt.beat.started_at,
+    )
+    if not attempt.option.offer.gpu:
+        steps = bench.request.recipe.train.steps if spec.total_steps else attempt.beat.total_steps
+        steps = steps or spec.total_steps
+        return replace(result, job_hours=steps * speed.step_s / 3600 if steps and speed.step_s else None)
+    measurement = Measurement(offer=attempt.option.offer, run=spec.name, shape=attempt.beat.shape, **speed._asdict())
+    save_measurement(store, spec.recipe, measurement)
+    return result
+
+
+def _projected(result: Result, bench: Bench) -> Result:
+    """The whole job on this kind of machine, as `orch plan` will now show it."""
+    request, base, offer = bench.request, bench.base, result.offer
+    if offer is None or not offer.gpu:
+        return result
+    recipe = with_provider(request.recipe, request.provider)
+    # A command's hours hold for the first of its GPUs, so that one stays in front.
+    gpus = [*(recipe.compute.gpus or base.spec.recipe.compute.gpus)[:1], f"{offer.gpu}:{offer.gpu_count}"]
+    with suppress(OrchError):  # A command may have no `compute.hours`.
+        changed = override(recipe.without_limits(), [f"compute.gpus={','.join(gpus)}"])
+        plan = planner.plan(
+            changed, prices=request.prices, to_rent=True, store=base.store, data=base.spec.data, setup=base.spec.setup
+        )
+        if best := next((option for option in plan.options if kind_of(option.offer) == kind_of(offer)), None):
+            return replace(result, job_offer=best.offer, job_hours=best.hours(), job_usd=best.total_usd())
+    return result

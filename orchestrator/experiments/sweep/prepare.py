@@ -1,0 +1,225 @@
+"""Check and plan every trial of a sweep before anything is rented, then store the plan."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.defaults.training import settle, total_steps, unsettled
+from orchestrator.experiments.request import GroupRequest
+from orchestrator.experiments.sweep import space
+from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
+from orchestrator.experiments.sweep.results import load_sweep
+from orchestrator.experiments.sweep.runner import hold
+from orchestrator.launch.checks import check_name_is_free
+from orchestrator.launch.create import upload
+from orchestrator.launch.prepare import Draft
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import usd
+from orchestrator.planning.planner import plan
+from orchestrator.providers.registry import traits_of, with_provider
+from orchestrator.recipe.keys import affects, differences, value_of
+from orchestrator.recipe.load import load_recipe, override
+from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
+from orchestrator.recipe.values import MAX_NAME_LENGTH
+from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
+from orchestrator.runs.people import this_person
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
+
+_LIGHT = WEIGHTS | TUNING | SCRIPT  # Trials that differ in nothing else share their data and their plan.
+_BUDGET_MARGIN = 2.0
+_FORMERLY_FIXED = ("data.seq_len", "data.pack", "train.batch_size", "lora.experts")
+_LONGEST_SUFFIX = len(f"-trial-{space.MAX_TRIALS}")
+
+
+@dataclass(frozen=True)
+class SweepRequest(GroupRequest):
+    """What `orch sweep` was given."""
+
+    path: Path
+    sets: Sequence[str] = ()
+    store: str | None = None
+    provider: str | None = None
+    prices: Path | None = None
+    preempt_at: Sequence[int] = ()
+    has_former_defaults: bool = False
+
+    def recipe(self, *sets: str) -> Recipe:
+        return load_recipe(self.path, [*self.sets, *sets])
+
+
+@dataclass(frozen=True)
+class SweepDraft:
+    sweep: Sweep
+    trials: Sequence[Draft]
+    estimate_usd: float
+    notes: Sequence[str] = ()
+
+    @property
+    def store(self) -> Store:
+        return self.trials[0].store
+
+
+def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambda _: None) -> SweepDraft:
+    recipe = request.recipe()
+    section = space.section_of(recipe)
+    if len(recipe.name) + _LONGEST_SUFFIX > MAX_NAME_LENGTH:
+        raise InputError(f"A sweep's name may have {MAX_NAME_LENGTH - _LONGEST_SUFFIX} characters. Use --name.")
+    _check_size(request, recipe)
+    drawn = list(space.draw(section, recipe.train.seed))
+    width = len(str(len(drawn)))
+    trials = [Trial(run=f"{recipe.name}-trial-{n:0{width}}", values=values) for n, values in enumerate(drawn, 1)]
+    recipes = [_whole_recipe(request, trial) for trial in trials]
+
+    shared: dict[tuple[str, ...], Draft] = {}
+    drafts = []
+    for trial, whole in zip(trials, recipes, strict=True):
+        light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
+        heavy = tuple(value for key, value in trial.values.items() if key not in light)
+        if heavy not in shared:
+            shared[heavy] = _prepare_trial(request, recipe.name, whole, trial, progress)
+        spec = shared[heavy].spec
+        check_name_is_free(shared[heavy].store, trial.run)
+        threads = spec.threads and max(1, spec.threads // min(section.parallel, len(trials)))
+        as_written = unsettled(spec.recipe, spec.derived or ())
+        own, derived = settle(
+            override(as_written, [f"name={trial.run}", *space.as_sets(light)]), spec.data, whole.train
+        )
+        if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
+            raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
+        drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, derived=derived, threads=threads)))
+
+    estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan and draft.spec.billed)
+    fallback_usd = max(draft.spec.budget_usd or 0.0 for draft in drafts)
+    default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
+    sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
+    sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
+    return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd, drafts[0].spec)])
+
+
+def create_sweep(draft: SweepDraft) -> None:
+    store, keys = draft.store, SweepKeys(draft.sweep.name)
+    uploaded: dict[int, RunSpec] = {}
+    with hold(store, draft.sweep.name) as lease:
+        if load_sweep(store, draft.sweep.name):
+            raise InputError(f"A sweep named {draft.sweep.name} has just been created in {store.url}.")
+        for trial in draft.trials:
+            if id(trial.folders) not in uploaded:  # Trials that share a plan share this object.
+                uploaded[id(trial.folders)] = upload(trial, is_new=True)
+            lease.keep()
+            spec = trial.spec.but(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
+            codec.write(store, keys.planned(spec.name), spec)
+        codec.write(store, keys.record, draft.sweep)
+    remember_store(store, draft.sweep.name)
+
+
+def stated_budget_usd(recipe: Recipe) -> float | None:
+    """`limits.budget_usd` bounds all that the command rents, so the trials can have no more."""
+    stated = (recipe.limits.budget_usd, recipe.sweep.budget_usd if recipe.sweep else None)
+    return min(filter(None, stated), default=None)
+
+
+def store_of(request: SweepRequest) -> Store:
+    return open_store(store_url(request.store, request.recipe()) or DEFAULT_STORE)
+
+
+def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
+    store = store_of(request)
+    return store, load_sweep(store, request.recipe().name)
+
+
+def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
+    """A sweep from before defaults were derived goes on with the former ones, and so does its winner."""
+    if stored.derives:
+        return request
+    recipe = request.recipe()
+    unset = [key for key in _FORMERLY_FIXED if value_of(recipe, key) is None]
+    unset += [] if "dropout" in recipe.lora.model_fields_set else ["lora.dropout"]
+    sets = [f"{key}={value}" for key in unset if (value := value_of(stored.recipe, key)) is not None]
+    return replace(request, sets=[*request.sets, *sets], has_former_defaults=True)
+
+
+def continued(stored: Sweep, request: SweepRequest) -> Sweep:
+    """The stored sweep with what may change on the way, such as its budget, since no trial was planned with it."""
+    stored.check_known()
+    recipe = request.recipe()
+    if stored.local == any(traits.remote for traits in traits_of(with_provider(recipe, request.provider))):
+        how = "with" if stored.local else "without"
+        raise InputError(f"The sweep {stored.name} was started {how} --provider local. Do the same, or use --name.")
+    if any(affects(key) != LIVE | SHARED for key in differences(stored.recipe, recipe)):
+        raise InputError(
+            f"A sweep named {stored.name} exists, with other settings. To continue it, repeat its recipe and "
+            "--set options. To start another, choose a name with --name."
+        )
+    return stored.but(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
+
+
+def _whole_recipe(request: SweepRequest, trial: Trial) -> Recipe:
+    try:
+        return request.recipe(*space.as_sets(trial.values))
+    except InputError as error:
+        cause = str(error).replace("--set: ", "")
+        raise InputError(
+            f"sweep.parameters gives a trial {', '.join(space.as_sets(trial.values))}:\n{cause}"
+        ) from error
+
+
+def _trial_recipe(whole: Recipe, trial: Trial, whole_steps: int | None = None) -> Recipe:
+    sets = space.shortening(whole, space.section_of(whole), whole_steps)
+    return override(whole.without_limits(), [f"name={trial.run}", *sets])
+
+
+def _prepare_trial(
+    request: SweepRequest, sweep: str, whole: Recipe, trial: Trial, progress: Callable[[str], None]
+) -> Draft:
+    def prepared(whole_steps: int | None) -> Draft:
+        recipe = _trial_recipe(whole, trial, whole_steps)
+        return request.prepare(sweep, recipe, progress, request.preempt_at, whole=whole.train)
+
+    draft = prepared(None)
+    if (data := draft.spec.data) is None:
+        return draft
+    if not data.eval_sequences:
+        raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
+    # A trial that went on for longer than the winner will would be ranked by how it overfits.
+    as_whole = draft.spec.recipe.changed("train", steps=whole.train.steps, epochs=whole.train.epochs)
+    whole_steps = math.ceil(total_steps(settle(as_whole, data).recipe, data) / data.sampled_share)
+    return prepared(whole_steps) if whole_steps < (draft.spec.recipe.train.steps or 0) else draft
+
+
+def _check_size(request: SweepRequest, recipe: Recipe) -> None:
+    section = space.section_of(recipe)
+    trials = space.count(section)
+    if trials <= space.MAX_TRIALS:
+        return
+    trial = Trial(run="trial", values=next(space.draw(section, 0)))
+    first = _trial_recipe(_whole_recipe(request, trial), trial)
+    cost = ""
+    try:
+        if options := plan(first, prices=request.prices).options:
+            cost = f", which would cost about {usd(min(trials, 10**300) * options[0].total_usd())} on rented GPUs"
+    except OrchError as error:
+        cost = f" (their cost cannot be estimated: {error})"
+    raise InputError(
+        f"The sweep has {trials:,} trials{cost}. The limit is {space.MAX_TRIALS}. "
+        "Shorten the lists, or draw some at random with --set sweep.trials=30."
+    )
+
+
+def _notes(sweep: Sweep, estimate_usd: float, first: RunSpec) -> list[str]:
+    notes = []
+    rented_usd = [option.total_usd() for option in first.options if not option.offer.traits.owned]
+    if rented_usd and any(option.offer.lodging for option in first.options):
+        notes.append(
+            f"A trial that finds your hosts busy, also with other trials, is rented for about {usd(min(rented_usd))} "
+            "if the budget holds that. With --provider host it waits for its turn."
+        )
+    if varied := [key for key in sweep.trials[0].values if DATA in affects(key)]:
+        notes.append(f"Varying {', '.join(varied)} can change the held-out tokens, so the losses may not compare.")
+    if sweep.budget_usd and estimate_usd > sweep.budget_usd:
+        notes.append(f"The budget of {usd(sweep.budget_usd)} may run out before the last trials start.")
+    return notes

@@ -1,1 +1,0 @@
-"""Several runs under one budget: what a bench and a sweep share."""

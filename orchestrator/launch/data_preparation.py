@@ -1,0 +1,110 @@
+"""Prepare data on a rented machine. That is a run with a command, so the supervisor and the budget hold for it."""
+
+from dataclasses import replace
+
+from orchestrator import __version__
+from orchestrator.data import remote
+from orchestrator.data.building import Progress
+from orchestrator.data.files import HubFile
+from orchestrator.data.preparation import Inputs, Prepared, remember
+from orchestrator.data.sizing import estimate_size
+from orchestrator.files import hub
+from orchestrator.launch import checks
+from orchestrator.launch.prepare import Draft, placed, planned
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.providers.secrets import HUB_TOKEN
+from orchestrator.recipe.schema import Compute, Limits, Recipe
+from orchestrator.runs.journal import is_run
+from orchestrator.runs.locate import DEFAULT_STORE, store_url
+from orchestrator.runs.records.offers import LOCAL
+from orchestrator.runs.records.spec import Preparation, RunSpec
+from orchestrator.runs.status import Status
+from orchestrator.storage.open import open_store
+
+COMMAND = "python -m trainers.prepare"
+_PACKING_TOKENS_PER_MINUTE = 10**9  # Far fewer than it manages. Packing reports nothing meanwhile.
+
+
+def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
+    """Whether resuming a preparation with these could spend what has not been agreed."""
+    spec = status.spec
+    recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
+    if not ((spec.billed and not provider) or any(traits.billed for traits in traits_of(recipe))):
+        return False
+    if not spec.billed:
+        return bool(budget_usd)  # Without one, resuming refuses and says how to set it.
+    return status.state.finished or (budget_usd or 0) > (spec.budget_usd or 0)
+
+
+class RemotePreparation:
+    def __init__(self, recipe: Recipe, store: str | None, provider: str | None, progress: Progress) -> None:
+        self._recipe = hub.pin(without_hosts(with_provider(recipe, provider), "--remote"))
+        self._inputs, self._progress = Inputs.of(self._recipe, progress), progress
+        self._key = self._inputs.key()
+        self.run = remote.run_name(self._key)
+        self.store = open_store(store_url(store, recipe) or DEFAULT_STORE)
+
+    def result(self) -> Prepared | None:
+        if prepared := remote.find_remote(self.store, self.run):
+            remember(self._recipe, prepared.info)
+        return prepared
+
+    def has_run(self) -> bool:
+        """Raises what is wrong with the set-up, if that is why the store does not answer."""
+        try:
+            return is_run(self.store, self.run)
+        except OrchError:
+            checks.enforce(self._own_recipe(0), self.store.url, "launch")
+            raise
+
+    def draft(self) -> Draft:
+        """A sample is prepared here first, so that rows which cannot be read cost nothing."""
+        self._progress("Trying a sample of the rows")
+        inputs = self._inputs.settled(self._progress)
+        size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
+        if problem := size.problem or inputs.refusal(size.too_long):
+            raise InputError(problem)
+        tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
+        recipe, folders = self._own_recipe(tokens), remote.what_to_send(inputs, self._key)
+        self._progress("Checking the set-up")
+        checks.enforce(recipe, self.store.url, "launch")
+        sent_bytes = sum(file.stat().st_size for _, files in folders.values() for file in files)
+        from_hub = all(isinstance(file, HubFile) for feed in inputs.feeds for file in feed.train)
+        work = Preparation(
+            tokens=tokens,
+            core_s=size.core_s,
+            download_bytes=size.remote_bytes + sent_bytes,
+            stored_bytes=sent_bytes + (0 if from_hub else size.remote_bytes),
+        )
+        spec = RunSpec(
+            recipe=recipe,
+            created_at=self.store.now(),
+            orch_version=__version__,
+            preparation=work,
+        )
+        self._progress("Planning")
+        return planned(replace(placed(Draft(spec, self.store)), folders=folders), None, detach=False)
+
+    def _reads_closed_data(self) -> bool:
+        """Returns whether the machine downloads a data set that is gated or private."""
+        sources = self._inputs.data.sources
+        places = [(each.path, each.revision) for each in sources] + [(each.eval_path, None) for each in sources]
+        places += [(self._inputs.data.eval_path, None)]
+        return any(hub.needs_token(path, at, "dataset") for path, at in places if path and hub.is_remote(path))
+
+    def _own_recipe(self, tokens: int) -> Recipe:
+        theirs, compute = self._recipe, self._recipe.compute
+        market = "auto" if compute.market == "deadline" else compute.market
+        return Recipe(
+            name=self.run,
+            command=COMMAND,
+            secrets=(HUB_TOKEN,) if hub.token() and self._reads_closed_data() else (),
+            compute=Compute(providers=compute.providers, regions=compute.regions, market=market),
+            limits=Limits(
+                budget_usd=theirs.limits.budget_usd,
+                capacity_wait_hours=theirs.limits.capacity_wait_hours,
+                stall_minutes=theirs.limits.stall_minutes + tokens // _PACKING_TOKENS_PER_MINUTE,
+            ),
+            notify=theirs.notify,
+        )

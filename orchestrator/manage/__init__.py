@@ -1,1 +1,0 @@
-"""What a user does with stored runs: read, export and clean up."""

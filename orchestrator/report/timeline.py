@@ -1,0 +1,50 @@
+"""A run as one text: each attempt's log, between the supervisor's events."""
+
+import time
+from collections.abc import Iterator
+
+from orchestrator.runs.journal import load_any_spec, read_events
+from orchestrator.runs.records.state import Event
+from orchestrator.runs.status import read_status
+from orchestrator.runs.streams.logs import read_logs
+from orchestrator.storage.base import Store
+
+_WORKER_SILENT_S = 60.0
+
+
+class Story:
+    """Remembers how far it has read."""
+
+    def __init__(self, store: Store, run: str) -> None:
+        load_any_spec(store, run)
+        self._store, self._run = store, run
+        self._seq, self._log_key = 0, ""
+
+    def going_on(self) -> bool:
+        status = read_status(self._store, self._run)
+        return status.supervised or status.silent_s < _WORKER_SILENT_S
+
+    def read_on(self) -> Iterator[str]:
+        events = read_events(self._store, self._run, self._seq)
+        self._seq = events[-1].seq if events else self._seq
+        shown = 0
+        # An attempt's log follows the event that began it.
+        began = {
+            event.attempt.id: index
+            for index, event in reversed(list(enumerate(events)))
+            if event.attempt and not event.attempt.beat and not event.attempt.ended
+        }
+        for key, attempt, text in read_logs(self._store, self._run, self._log_key):
+            upto = max(shown, began.get(attempt, -1) + 1)
+            yield from map(_line, events[shown:upto])
+            shown, self._log_key = upto, key
+            yield text
+        yield from map(_line, events[shown:])
+
+
+def _line(event: Event) -> str:
+    if not event.text or event.checkpoint_step is not None:  # The worker's log has those, in their place.
+        return ""
+    if event.lost:
+        return f"[orch] {event.text}\n"
+    return f"[orch {time.strftime('%F %T', time.localtime(event.at))}] {event.text}\n"

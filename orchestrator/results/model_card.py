@@ -1,0 +1,115 @@
+"""An export's model card: what it is, how it was made, what it scored and cost, and how to use it."""
+
+import os
+
+import yaml
+
+from orchestrator import __version__
+from orchestrator.evaluation.records import held_out_loss, latest_evaluation
+from orchestrator.evaluation.scoring import Scored
+from orchestrator.files import hub
+from orchestrator.lineage.dependants import ancestors
+from orchestrator.messages.units import usd
+from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.secrets import redactor_for
+from orchestrator.runs.status import Status, read_status
+from orchestrator.storage.base import Store
+
+_LOAD = """\
+from transformers import pipeline
+
+generate = pipeline("text-generation", model="{name}", tokenizer="{name}")"""
+_LOAD_GROWN = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import pipeline
+
+model = AutoPeftModelForCausalLM.from_pretrained("{name}")  # It gives the base rows for the new tokens.
+generate = pipeline("text-generation", model=model, tokenizer="{name}")"""
+_USE = """\
+## Use
+
+```python
+{loading}
+print(generate([{{"role": "user", "content": "Hello!"}}])[0]["generated_text"][-1]["content"])
+```
+
+`orch serve {run}` serves it with OpenAI's API. So does {server}.
+"""
+
+
+def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str) -> str:
+    """It may be published, so it names no bucket, no variable and no folder but by its last part."""
+    status = read_status(store, run)
+    spec, recipe = status.spec, status.spec.recipe
+    assert recipe.data and spec.data
+    base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
+    about = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": base if hub.is_remote(base) and not recipe.training.from_scratch else None,
+        "datasets": [source for source in sources if hub.is_remote(source)],
+        "tags": ["orch", *recipe.training.name.split()],
+    }
+    machines = dict.fromkeys(
+        f"{each.option.offer.gpu_count}x {each.option.offer.gpu}"
+        for each in status.state.attempts
+        if each.option.offer.gpu_count
+    )
+    facts = {
+        "architecture of" if recipe.training.from_scratch else "base": _shown(base)
+        if hub.is_remote(base) or not recipe.start.parent
+        else None,
+        "goes on from": ", which goes on from ".join(ancestors(store, spec)),
+        "method": recipe.training.name + (", merged" if recipe.training.adapter and not is_adapter else ""),
+        "data": f"{', '.join(map(_shown, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
+        "step": f"{step:,} of {spec.total_steps or step:,}",
+        "machines": ", ".join(machines),
+        "cost": usd(status.spent_usd) if spec.billed else None,
+    }
+    # As an adapter, vLLM refuses DoRA, new tokens' rows and, unless told, a rank over 16.
+    server = f"`vllm serve DIR`, after `orch export {run} DIR --merge`" if is_adapter else f"`vllm serve {name}`"
+    loading = _LOAD_GROWN if is_adapter and spec.setup.vocabulary else _LOAD
+    parts = [
+        f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
+        f"# {run}\n\nTrained with orch {__version__}.\n",
+        _table(("", ""), [(key, value) for key, value in facts.items() if value]),
+        *_scores(store, status, step),
+        f"## Settings\n\n```yaml\n{_settings(recipe)}```\n",
+        _USE.format(loading=loading.format(name=name), run=run, server=server),
+    ]
+    return redactor_for(recipe)("\n".join(parts))
+
+
+def _scores(store: Store, status: Status, step: int) -> list[str]:
+    found = latest_evaluation(store, status.spec.name, step)
+    rows = Scored(found).rows() if found else []
+    if (after := held_out_loss(store, status.spec.name, step)) is not None:
+        before = "" if status.eval_loss_before is None else f"{status.eval_loss_before:.4f}"
+        rows.append(("held-out loss", before, f"{after:.4f}"))
+    verdict = [f"On {found.order.source}. {text}\n"] if found and (text := Scored(found).verdict()) else []
+    return ["## Scores\n", _table(("", "before", "after"), rows), *verdict] if rows else []
+
+
+def _settings(recipe: Recipe) -> str:
+    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter}
+    wanted = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
+    settings = recipe.model_dump(mode="json", include=wanted, exclude_none=True)  # type: ignore[arg-type]
+    if recipe.training.objective.has_reference:  # It trains without.
+        settings.get("lora", {}).pop("dropout", None)
+    return _as_yaml(settings)
+
+
+def _shown(location: str) -> str:
+    return location if hub.is_remote(location) else os.path.basename(location.rstrip("/"))
+
+
+def _as_yaml(settings: object) -> str:
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _table(head: tuple[str, ...], rows: "list[tuple[str, str]] | list[tuple[str, str, str]]") -> str:
+    def line(cells: tuple[str, ...]) -> str:
+        texts = (" ".join(cell.split()).replace("|", "\\|").replace("<", "&lt;") for cell in cells)
+        return f"| {' | '.join(texts)} |\n"
+
+    return line(head) + "|---" * len(head) + "|\n" + "".join(map(line, rows))

@@ -1,0 +1,73 @@
+"""`orch serve`: a run whose command is an inference server, and the way to it from this computer."""
+
+import secrets
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from orchestrator.launch.inference import Errand, Program, context_tokens, draft_errand
+from orchestrator.launch.prepare import Draft
+from orchestrator.lineage.results import find_result
+from orchestrator.messages.errors import OrchError, require_extra
+from orchestrator.providers.registry import Providers
+from orchestrator.runs.status import read_status
+from orchestrator.storage.base import Store
+from orchestrator.system.ports import KEY_VARIABLE, is_serving
+from orchestrator.system.threads import start_thread
+
+_HOURS = 2.0  # From which the default budget follows.
+_LOOK_S = 1.0
+
+
+def new_key() -> str:
+    return f"orch-{secrets.token_hex(24)}"
+
+
+def draft_server(
+    store: Store, run: str, step: int | None, port: int, key: str, idle_minutes: float, errand: Errand
+) -> Draft:
+    """The key reaches the server as any secret under `env` does, so it is in no record, command line or log."""
+    result = find_result(store, run, step)
+    tokens = context_tokens(store, result)
+    options = {"port": port, "idle-minutes": idle_minutes, "max-tokens": tokens}
+    program = Program("serve", _HOURS, options, context_tokens=tokens, env={KEY_VARIABLE: key})
+    draft = draft_errand(store, result, program, errand)
+    if draft.spec.local:
+        require_extra("serve", "openai", "Serving on this computer")
+    return draft
+
+
+@contextmanager
+def connected(store: Store, run: str, port: int, key: str, on_ready: Callable[[], None]) -> Iterator[None]:
+    """Keeps a tunnel to whichever machine the run has. It asks the server nothing after its first answer."""
+    over = threading.Event()
+
+    def keep() -> None:
+        tunnel, is_ready = None, False
+        while not over.wait(_LOOK_S):
+            if tunnel is None or tunnel.poll() is not None:
+                with suppress(OrchError):
+                    tunnel = _open_tunnel(store, run, port)
+            if not is_ready and (is_ready := is_serving(port, key)):
+                on_ready()
+        if tunnel:
+            tunnel.kill()
+            tunnel.wait()
+
+    thread = start_thread(keep)
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _open_tunnel(store: Store, run: str, port: int) -> "subprocess.Popen[bytes] | None":
+    state = read_status(store, run).state
+    if not (state.active and state.active.beat):
+        return None
+    machine = state.machine(state.active.machine)
+    command = Providers().of(machine.offer).tunnel(machine, port)
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) if command else None

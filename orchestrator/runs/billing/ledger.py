@@ -1,0 +1,194 @@
+"""What a run has cost, from its records. Pure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orchestrator.messages.units import HOURS_PER_MONTH
+from orchestrator.runs.records.machines import Machine, PriceSpan
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.records.state import Attempt, RunState
+
+
+def machine_hours(machine: Machine, now: float) -> float:
+    if machine.billed_from is None and not machine.may_exist:
+        return 0.0
+    return max(0.0, (machine.billed_until or now) - machine.began_at) / 3600
+
+
+def machine_usd(machine: Machine, now: float) -> float:
+    """Returns its cost at the prices that held while it ran, with its disks and addresses."""
+    return sum(hours * span.usd_per_hour for hours, span in priced_hours(machine, now)) + extras_usd(machine, now)
+
+
+def extras_usd(machine: Machine, now: float) -> float:
+    """Returns the cost of its disks and addresses. A stopped machine's disk is billed until it is deleted."""
+    hours, offer = machine_hours(machine, now), machine.offer
+    disk_hours = max(hours, (machine.disk_until - machine.began_at) / 3600) if machine.disk_until else hours
+    return hours * offer.address_usd_per_hour + disk_hours * offer.disk_usd_per_hour
+
+
+def price_doubt_usd(machine: Machine, now: float) -> float:
+    """Returns how much more than is booked it can have cost, at prices that nobody read."""
+    return sum(hours * (span.max_usd_per_hour - span.usd_per_hour) for hours, span in priced_hours(machine, now))
+
+
+def priced_hours(machine: Machine, now: float) -> Iterator[tuple[float, PriceSpan]]:
+    """Yields the hours that it was billed for in each span, and last those since the latest reading."""
+    since = machine.began_at
+    end = since + machine_hours(machine, now) * 3600
+    for span in machine.price_spans:
+        if (until := min(span.until, end)) > since:
+            yield (until - since) / 3600, span
+            since = until
+    if end > since:
+        rates = {"usd_per_hour": machine.offer.usd_per_hour, "max_usd_per_hour": machine.max_usd_per_hour}
+        yield (end - since) / 3600, PriceSpan(until=end, watched=False, **rates)
+
+
+def transfer_usd(attempt: Attempt) -> float:
+    return attempt.beat.transfer_usd(attempt.option) if attempt.beat else 0.0
+
+
+def soft_delete_usd(attempt: Attempt) -> float:
+    """Returns the part of `transfer_usd` that the store will charge as storage, once those uploads are deleted."""
+    return attempt.beat.uploaded_bytes / 1e9 * attempt.option.soft_delete_usd_per_gb if attempt.beat else 0.0
+
+
+def all_transfers_usd(state: RunState) -> float:
+    return sum((transfer_usd(each) - soft_delete_usd(each) for each in (*state.attempts, *state.spares)), 0.0)
+
+
+def storage_usd_per_hour(spec: RunSpec, state: RunState) -> float:
+    checkpoint = spec.recipe.checkpoint
+    gb = max((attempt.beat.checkpoint_bytes for attempt in state.attempts[-5:] if attempt.beat), default=0) / 1e9
+    milestones = state.checkpoint_step // checkpoint.keep_every_steps if checkpoint.keep_every_steps else 0
+    has_best = bool(spec.data and spec.data.eval_sequences and spec.recipe.train.eval_every_steps)
+    inputs_gb = max((attempt.option.inputs_gb for attempt in state.attempts[-5:]), default=0.0)
+    return (
+        (gb * (checkpoint.keep + milestones + has_best) + inputs_gb) * spec.storage_usd_per_gb_month / HOURS_PER_MONTH
+    )
+
+
+def storage_usd(spec: RunSpec, state: RunState, now: float) -> float:
+    """Returns the cost of bytes and requests up to the end of the run, and of the soft deletion of its uploads."""
+    end = state.updated_at if state.finished else now
+    worker_hours = sum(machine_hours(machine, now) for machine in state.machines if machine.role == "worker")
+    kept_usd = storage_usd_per_hour(spec, state) * max(0.0, end - spec.created_at) / 3600
+    deleted_usd = sum(map(soft_delete_usd, (*state.attempts, *state.spares)))
+    return kept_usd + deleted_usd + worker_hours * spec.requests_usd_per_hour
+
+
+def spent_usd(spec: RunSpec, state: RunState, now: float) -> float:
+    compute_usd = sum(machine_usd(machine, now) for machine in state.machines)
+    return compute_usd + all_transfers_usd(state) + storage_usd(spec, state, now)
+
+
+@dataclass(frozen=True)
+class Bill:
+    setup_usd: float  # Machine time outside training steps: boot, downloads, restore, export, teardown.
+    useful_usd: float
+    redone_usd: float
+    supervisor_usd: float
+    storage_usd: float
+    transfer_usd: float
+    steps: int
+    tokens: int  # In the steps that were kept.
+    on_demand_usd: float | None  # The same work on-demand, set up once and never interrupted.
+    disks_and_addresses_usd: float  # This is within the four parts for machines above.
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return {
+            "set-up": self.setup_usd,
+            "useful work": self.useful_usd,
+            "redone work": self.redone_usd,
+            "supervisor": self.supervisor_usd,
+            "storage": self.storage_usd,
+            "transfer": self.transfer_usd,
+        }
+
+    @property
+    def total_usd(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def usd_per_step(self) -> float | None:
+        return self.total_usd / self.steps if self.steps else None
+
+    @property
+    def usd_per_million_tokens(self) -> float | None:
+        return self.total_usd / self.tokens * 1e6 if self.tokens else None
+
+    @property
+    def saving_usd(self) -> float | None:
+        return None if self.on_demand_usd is None else self.on_demand_usd - self.total_usd
+
+
+def bill(spec: RunSpec, state: RunState, now: float) -> Bill:
+    useful = redone = tokens = 0.0
+    on_demand: float | None = 0.0
+    machines = {machine.name: machine for machine in state.machines}
+    worked = list(_worked(state))
+    for attempt, hours, kept in worked:
+        machine = machines.get(attempt.machine)
+        offer = machine.offer if machine else attempt.option.offer
+        billed_hours = machine_hours(machine, now) if machine else 0.0
+        rate = machine_usd(machine, now) / billed_hours if machine and billed_hours else offer.total_usd_per_hour
+        useful += hours * kept * rate
+        redone += hours * (1 - kept) * rate
+        tokens += kept * (attempt.beat.tokens if attempt.beat else 0)
+        setup_hours = max(0.0, billed_hours - hours)
+        twin = _on_demand_usd_per_hour(spec, offer)
+        if on_demand is None or twin is None:
+            on_demand = None
+        else:
+            on_demand += (twin + offer.extras_usd_per_hour) * (
+                hours * kept + (setup_hours if attempt is worked[0][0] else 0.0)
+            )
+    by_role = {
+        role: sum(machine_usd(machine, now) for machine in state.machines if machine.role == role)
+        for role in ("worker", "supervisor")
+    }
+    # A worker's clock may run a little ahead of the times at which its machine was billed.
+    scale = min(1.0, by_role["worker"] / (useful + redone)) if useful + redone else 1.0
+    storage, transfer = storage_usd(spec, state, now), all_transfers_usd(state)
+    return Bill(
+        setup_usd=max(0.0, by_role["worker"] - useful - redone),
+        useful_usd=useful * scale,
+        redone_usd=redone * scale,
+        supervisor_usd=by_role["supervisor"],
+        storage_usd=storage,
+        transfer_usd=transfer,
+        steps=state.step,
+        tokens=round(tokens),
+        on_demand_usd=on_demand + storage + transfer if worked and on_demand is not None else None,
+        disks_and_addresses_usd=sum((extras_usd(machine, now) for machine in state.machines), 0.0),
+    )
+
+
+def _worked(state: RunState) -> Iterator[tuple[Attempt, float, float]]:
+    """Each attempt that trained, last first, with its hours of training and the share of them that was kept."""
+    survives: float = float("inf")
+    for attempt in reversed(state.attempts):
+        beat = attempt.beat
+        if not beat or beat.training_since is None:
+            continue
+        whole = attempt.ended in (None, "succeeded")
+        if not whole:
+            survives = survives if survives != float("inf") else state.checkpoint_step
+        steps = attempt.step - attempt.from_step
+        kept = max(0.0, min(attempt.step, survives) - attempt.from_step) / steps if steps else float(whole)
+        yield attempt, max(0.0, (beat.stepped_at or beat.at) - beat.training_since) / 3600, kept
+        survives = min(survives, attempt.from_step)
+
+
+def _on_demand_usd_per_hour(spec: RunSpec, offer: Offer) -> float | None:
+    if not offer.spot:
+        return offer.usd_per_hour
+    alike = [
+        (other.provider != offer.provider, other.usd_per_hour)
+        for other in (option.offer for option in spec.options)
+        if not other.spot and (other.gpu, other.gpu_count, other.nodes) == (offer.gpu, offer.gpu_count, offer.nodes)
+    ]
+    return min(alike)[1] if alike else None

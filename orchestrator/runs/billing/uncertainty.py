@@ -1,0 +1,70 @@
+"""How far a bill can be from the invoice, where nobody saw a machine begin or end, or its price move. Pure."""
+
+from dataclasses import dataclass
+
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
+from orchestrator.runs.records.state import RunState
+
+_WORTH_SAYING = 0.02  # Of the bill.
+_READ_WITHIN_S = 900.0
+_LOWEST_SHARE = 0.1  # Of its ceiling. Spot discounts go up to about 90%.
+
+
+@dataclass(frozen=True)
+class BillRange:
+    low_usd: float
+    high_usd: float
+    reasons: tuple[str, ...]  # Empty if the range is too narrow to matter.
+
+
+def bill_range(state: RunState, total_usd: float, now: float, *, supervised: bool) -> BillRange:
+    low_usd = high_usd = total_usd
+    reasons = []
+    for machine in state.machines:
+        least_s, most_s, causes = _span(state, machine, now, supervised)
+        booked_usd, booked_s = ledger.machine_usd(machine, now), ledger.machine_hours(machine, now) * 3600
+        usd_per_s, margin = machine.offer.total_usd_per_hour / 3600, 1.0 if machine.priced else PRICE_MARGIN
+        causes += [] if machine.priced else ["its provider was not asked for its price"]
+        shortest_usd = ledger.machine_usd(machine.but(billed_until=machine.began_at + least_s), now)
+        less_usd = max(0.0, booked_usd - shortest_usd / margin)
+        more_usd = max(0.0, (booked_usd + (most_s - booked_s) * usd_per_s) * margin - booked_usd)
+        if machine.offer.max_usd_per_hour:
+            fall_usd, rise_usd = _price_range(machine, most_s, now, supervised)
+            less_usd, more_usd = min(booked_usd, less_usd + fall_usd), more_usd + rise_usd
+            if fall_usd + rise_usd > _WORTH_SAYING * booked_usd:
+                causes.append("its spot price may have moved while nobody read it")
+        low_usd, high_usd = low_usd - less_usd, high_usd + more_usd
+        if causes and less_usd + more_usd > _WORTH_SAYING * total_usd / len(state.machines):
+            reasons.append(f"{machine.name}: {'; '.join(causes)}.")
+    wide = high_usd - low_usd > _WORTH_SAYING * total_usd
+    return BillRange(max(0.0, low_usd), high_usd, tuple(reasons) if wide else ())
+
+
+def _price_range(machine: Machine, most_s: float, now: float, supervised: bool) -> tuple[float, float]:
+    """Returns how much less and how much more it can have cost, by its spot price alone."""
+    end = machine.began_at + most_s
+    if supervised and not machine.billed_until and now - machine.priced_until < _READ_WITHIN_S:
+        end = min(end, machine.priced_until)  # The next reading will settle the rest.
+    fall_usd = rise_usd = 0.0
+    for hours, span in ledger.priced_hours(machine.but(billed_from=machine.began_at, billed_until=end), now):
+        rise = span.max_usd_per_hour - span.usd_per_hour
+        fall = rise if span.watched else max(0.0, span.usd_per_hour - _LOWEST_SHARE * span.max_usd_per_hour)
+        fall_usd, rise_usd = fall_usd + hours * fall, rise_usd + hours * rise
+    return fall_usd, rise_usd
+
+
+def _span(state: RunState, machine: Machine, now: float, supervised: bool) -> tuple[float, float, list[str]]:
+    """The least and the most seconds that it can have existed for, and why they differ."""
+    if machine.billed_from is None and not machine.may_exist and machine.gone_by is None:
+        return 0.0, 0.0, []
+    beats = [each.beat for each in (*state.spares, *state.attempts) if each.machine == machine.name and each.beat]
+    latest_end = machine.gone_by or machine.billed_until or now
+    earliest_end, latest_start, causes = latest_end, machine.began_at, []
+    if machine.created_at is None and machine.billed_from in (None, machine.requested_at):
+        latest_start = beats[0].started_at if beats else latest_end
+        causes.append("its launch did not see when it was made")
+    if machine.gone_by or not (machine.billed_until or supervised):
+        earliest_end = min(latest_end, beats[-1].at) if beats else latest_start
+        causes.append("nobody saw when it went" if machine.gone_by else "no supervisor is watching whether it is gone")
+    return max(0.0, earliest_end - latest_start), max(0.0, latest_end - machine.began_at), causes

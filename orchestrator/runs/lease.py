@@ -1,0 +1,215 @@
+"""One supervisor per run.
+
+A claimant writes a key of its own and then lists the folder. Of two that race, at least one sees the
+other and backs off, so no conditional write is needed. Each new holder takes a higher epoch, which is how
+a holder that slept learns that it has been replaced. Epochs go with a deleted run, so it then checks the run's life.
+"""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import RunDeleted, check_life, find_life, may_be_same
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.storage.base import WRITE_GAP_S, Entry, Store, StoreError, StoreFull
+from orchestrator.system.processes import process_of, start_of
+
+TTL_S = 30.0
+_RENEWALS_PER_TTL = 3
+_MAX_RACES = 8
+_CLAIM = re.compile(r"([0-9]{6,})-[0-9a-f]+\.json")
+
+
+class Holder(codec.Record):
+    host: str
+    pid: int
+    process_started_at: float
+    renewed_at: float
+    ttl_s: float
+    released: bool = False
+    life: str | None = None
+    deleting: bool = False  # The holder is deleting the run, so no other run may begin to need it.
+
+    def alive(self, now: float) -> bool:
+        return not self.released and now < self.renewed_at + self.ttl_s and not self._process_ended()
+
+    def _process_ended(self) -> bool:
+        with suppress(psutil.AccessDenied):  # Another user's.
+            return self.host == socket.gethostname() and not process_of(self.pid, self.process_started_at)
+        return False
+
+
+class Supervised(OrchError):
+    """Another supervisor has the run."""
+
+    def __init__(self, run: str, claim: Holder | None = None) -> None:
+        who = f" (process {claim.pid} on {claim.host})" if claim and claim.pid else ""
+        super().__init__(
+            f"{run} has another supervisor{who}, so this one yields. "
+            f"Follow the run with `orch logs {run} -f`, or stop it with `orch cancel {run}`."
+        )
+
+
+def _claims(store: Store, run: str) -> dict[Entry, int]:
+    """With their epochs."""
+    folder = RunKeys(run).leases
+    names = ((entry, _CLAIM.fullmatch(entry.key.removeprefix(folder))) for entry in store.list(folder))
+    return {entry: int(name[1]) for entry, name in names if name}
+
+
+def _read(store: Store, entry: Entry) -> Holder | None:
+    """It was renewed when the store says, whatever its writer's clock said, and even if it is damaged."""
+    try:
+        claim = codec.read_optional(store, entry.key, Holder)
+    except codec.DamagedRecord:
+        claim = Holder(host="", pid=0, process_started_at=0, renewed_at=0, ttl_s=TTL_S)
+    return claim and claim.but(renewed_at=entry.modified_at)
+
+
+def _living(store: Store, claims: dict[Entry, int], now: float) -> Holder | None:
+    top = (_read(store, entry) for entry, epoch in claims.items() if epoch == max(claims.values()))
+    return next((claim for claim in top if claim and claim.alive(now)), None)
+
+
+def holder(store: Store, run: str, now: float) -> Holder | None:
+    """`now` is the store's."""
+    return _living(store, _claims(store, run), now)
+
+
+class Lease:
+    def __init__(
+        self, store: Store, run: str, clock: Clock | None = None, ttl_s: float = TTL_S, *, deleting: bool = False
+    ) -> None:
+        self.store, self.run, self.clock = store, run, clock or Clock(store)
+        self.epoch = 0
+        self.lapses = 0  # After each, a successor may have come and gone, and its claim been lost.
+        self.life: str | None = None  # Of the run, if there is one yet.
+        self._ttl_s, self._deleting = ttl_s, deleting
+        self._key = ""
+        self._renewed_at = 0.0
+        self._started_at = start_of(psutil.Process())
+
+    def __enter__(self) -> "Lease":
+        self.life = find_life(self.store, self.run)
+        for _ in range(_MAX_RACES):
+            self.epoch = self._await_vacancy() + 1
+            token, self._renewed_at = self.clock.token(), self.clock.now()
+            self._key = f"{RunKeys(self.run).leases}{self.epoch:06d}-{token}.json"
+            self._write()
+            claims = _claims(self.store, self.run)
+            self._check_life()
+            if [entry.key for entry, epoch in claims.items() if epoch >= self.epoch] == [self._key]:
+                self.store.delete(entry.key for entry in claims if entry.key != self._key)
+                return self
+            self.store.delete([self._key])
+            self.clock.sleep(int(token, 16) % 1000 / 1000)
+        raise Supervised(self.run)
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(StoreError, RunDeleted):  # It then expires by itself.
+            if not self._is_fresh(self._ttl_s):
+                self._check_life()
+            if self._key:
+                self._write(released=True)
+
+    def keep(self) -> None:
+        """Renew if it is time. Cheap enough to call before every write."""
+        if not self._is_fresh(self._ttl_s / _RENEWALS_PER_TTL):
+            self.recheck()
+
+    def recheck(self) -> None:
+        """Raises Supervised if another has taken over, and RunDeleted if the run is gone."""
+        for _ in range(_MAX_RACES):  # Again if this computer slept on the way.
+            now, claims = self.clock.now(), _claims(self.store, self.run)
+            lapsed, missing = not self._is_fresh(self._ttl_s), all(entry.key != self._key for entry in claims)
+            self.lapses += lapsed
+            if lapsed or missing:
+                self._check_life()
+            for entry, epoch in claims.items():
+                # A successor that found no claim, since ours was lost, has begun the epochs anew.
+                if entry.key != self._key and (epoch > self.epoch or missing or lapsed):
+                    self._check_rival(entry, is_later=epoch > self.epoch or missing)
+            if lapsed and missing:
+                raise Supervised(self.run)
+            if not missing and self._is_fresh(min(WRITE_GAP_S, self._ttl_s / 10)):
+                return
+            self._write()
+            self._renewed_at = now
+            if self._is_fresh(self._ttl_s):
+                return
+
+    def _check_rival(self, entry: Entry, *, is_later: bool) -> None:
+        rival = _read(self.store, entry)
+        alive = rival is not None and rival.alive(self.clock.now())
+        if (is_later or alive) and may_be_same(self.life, rival.life if rival else None):
+            raise Supervised(self.run, rival if alive else None)
+
+    def _is_fresh(self, within_s: float) -> bool:
+        return abs(self.clock.now() - self._renewed_at) < within_s
+
+    def _check_life(self) -> None:
+        try:
+            if not self._key:
+                raise RunDeleted(self.run)
+            check_life(self.store, self.run, self.life)
+        except RunDeleted:
+            key, self._key, self._renewed_at = self._key, "", 0.0
+            with suppress(StoreError):  # A renewal may have been on its way when this computer fell asleep.
+                self.store.delete([key] if key else [])
+            raise
+
+    def _await_vacancy(self) -> int:
+        """A fresh claim may be a dead supervisor's last. Only a renewal proves that it lives."""
+        first, since = None, math.inf
+        while True:
+            claims = _claims(self.store, self.run)
+            claim = _living(self.store, claims, self.clock.now())
+            if claim and first and claim != first:
+                raise Supervised(self.run, claim)
+            # Only one claim that is seen twice counts: this computer may have slept before its first look.
+            if claim is None or self.clock.now() - since > claim.ttl_s:
+                return max(claims.values(), default=0)
+            first, since = claim, min(since, self.clock.now())
+            self.clock.sleep(self._ttl_s / 60)
+
+    def _write(self, released: bool = False) -> None:
+        claim = Holder(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_started_at=self._started_at,
+            renewed_at=self.clock.now(),
+            ttl_s=self._ttl_s,
+            released=released,
+            life=self.life,
+            deleting=self._deleting,
+        )
+        codec.write(self.store, self._key, claim)
+
+
+@contextmanager
+def held_for_deleting(store: Store, run: str) -> Iterator[Callable[[], None]]:
+    """Holds a lease for a command that frees room, and yields the function to call before each deletion.
+
+    While the store is too full for a claim, nobody else can make one either. So the command goes on without it, and
+    claims the lease as soon as there is room.
+    """
+    held: list[Lease] = []
+    with ExitStack() as stack:
+
+        def keep() -> None:
+            with suppress(StoreFull):
+                if held:
+                    held[0].recheck()
+                else:
+                    held.append(stack.enter_context(Lease(store, run, deleting=True)))
+
+        keep()
+        yield keep

@@ -1,0 +1,203 @@
+"""How a run stands now, for any computer that can read its store."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.messages.errors import InputError
+from orchestrator.runs import lease
+from orchestrator.runs.billing import ledger
+from orchestrator.runs.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
+from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.layout import RunKeys, attempt_number
+from orchestrator.runs.records.messages import Heartbeat, find_heartbeat
+from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.records.state import Act, Attempt, RunState
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.system.threads import in_parallel
+
+
+@dataclass(frozen=True)
+class Status:
+    spec: RunSpec
+    state: RunState
+    at: float
+    supervised: bool = True
+    damage: tuple[str, ...] = ()  # What is lost of its records, and what to do.
+
+    @property
+    def beat(self) -> Heartbeat | None:
+        """The latest that has a loss or a step."""
+        beats = [attempt.beat for attempt in reversed(self.state.attempts) if attempt.beat]
+        return next((beat for beat in beats if beat.stepped_at), next(iter(beats), None))
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self._latest("eval_loss")
+
+    @property
+    def eval_loss_before(self) -> float | None:
+        """Of the starting weights."""
+        return self._latest("eval_loss_before")
+
+    def _latest(self, name: str) -> float | None:
+        values = (getattr(attempt.beat, name, None) for attempt in reversed(self.state.attempts))
+        return next((value for value in values if value is not None), None)
+
+    @property
+    def silent_s(self) -> float:
+        """Since a worker that has not ended was heard. Infinite if there is none."""
+        beat = self.state.active.beat if self.state.active else None
+        return self.at - beat.at if beat and not beat.outcome else math.inf
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.state.total_steps(self.spec)
+
+    @property
+    def checkpoint_step(self) -> int:
+        active = self.state.active
+        return (active.beat.checkpoint_step if active and active.beat else None) or self.state.checkpoint_step
+
+    @property
+    def spent_usd(self) -> float:
+        return ledger.spent_usd(self.spec, self.state, self.at)
+
+    @property
+    def eta_s(self) -> float | None:
+        """From the measured speed; from the plan until there is one."""
+        active = self.state.active
+        if not active or self.state.verdict:
+            return None
+        if self.beat and self.beat.step_s and self.total_steps:
+            return max(0, self.total_steps - active.step) * self.beat.step_s
+        remaining = 1 - active.from_step / self.total_steps if self.total_steps else 1.0
+        return max(0.0, active.option.hours(remaining) * 3600 - (self.at - active.started_at)) or None
+
+    @property
+    def may_still_be_billing(self) -> list[str]:
+        """Paid machines that the run no longer needs, and whose deletion the provider has not confirmed."""
+        return [
+            machine.name
+            for machine in self.state.live_machines
+            if machine.offer.traits.billed and (machine.releasing or self.state.verdict or not self.supervised)
+        ]
+
+    @property
+    def supervisor(self) -> str | None:
+        return None if self.state.finished else "alive" if self.supervised else "dead"
+
+    @property
+    def acts(self) -> list[Act]:
+        """The first release named nobody."""
+        by = self.spec.launched_by
+        return [*([Act(what="launched", by=by, at=self.spec.created_at)] if by else []), *self.state.acts]
+
+    def to_json(self, notes: Sequence[str] = ()) -> dict[str, Any]:
+        """`notes` are what the launch or resume that led here had to say."""
+        beat, offers = self.beat, self.state.offers
+        return {
+            "run": self.state.run,
+            "state": self.state.state,
+            "message": self.state.message,
+            "step": self.state.step,
+            "total_steps": self.total_steps,
+            "result_step": self.state.result_step,
+            "checkpoint_step": self.checkpoint_step,
+            "loss": beat.loss if beat else None,
+            "eval_loss": self.eval_loss,
+            "eval_loss_before": self.eval_loss_before,
+            "tokens_per_second": beat.tokens_per_second if beat else None,
+            "eta_s": self.eta_s,
+            "spent_usd": self.spent_usd,
+            "budget_usd": self.spec.budget_usd,
+            "created_at": self.spec.created_at,
+            "launched_by": self.spec.launched_by,
+            "history": [act.model_dump() for act in self.acts],
+            "kept_until": self.state.kept_until(self.at),
+            "supervisor": self.supervisor,
+            "may_still_be_billing": self.may_still_be_billing,
+            "attempts": [
+                _attempt_json(each, offers.get(each.machine, each.option.offer)) for each in self.state.attempts
+            ],
+            "spares": [_spare_json(each, offers.get(each.machine, each.option.offer)) for each in self.state.spares],
+        } | {key: list(lines) for key, lines in (("notes", notes), ("damage", self.damage)) if lines}
+
+
+def _attempt_json(attempt: Attempt, offer: Offer) -> dict[str, Any]:
+    return {
+        "attempt": attempt_number(attempt.id),
+        "provider": offer.provider,
+        "region": offer.region,
+        "gpu": offer.gpu,
+        "gpu_count": offer.gpu_count * offer.nodes,
+        "spot": offer.spot,
+        "usd_per_hour": offer.usd_per_hour,
+        "machine": attempt.machine,
+        "ranks": attempt.ranks * offer.nodes,
+        "from_step": attempt.from_step,
+        "to_step": attempt.step,
+        "ended": attempt.ended,
+    }
+
+
+def _spare_json(spare: Attempt, offer: Offer) -> dict[str, Any]:
+    fields = {key: value for key, value in _attempt_json(spare, offer).items() if not key.endswith("_step")}
+    return fields | {"ready": bool(spare.beat and spare.beat.ready_at), "message": spare.message}
+
+
+def read_status(store: Store, run: str) -> Status:
+    spec = load_any_spec(store, run)
+    state, now = load_state(store, run, None if spec.lost else spec.life), store.now()
+    damage = [lost_spec_advice(store, run)] if spec.lost else []
+    if state.lost_events:
+        damage.append(
+            f"{state.lost_events:,} of the events in {store.url}/{RunKeys(run).events} cannot be read, so the bill "
+            "may be off. `orch resume` and `orch cancel` find its machines without them."
+        )
+    for attempt in state.under_way:
+        if beat := find_heartbeat(store, run, attempt.id):
+            state = state.hearing(attempt.id, beat)
+    return Status(spec, state, now, not state.finished and lease.holder(store, run, now) is not None, tuple(damage))
+
+
+class _Index(codec.Record):
+    """A cache of the runs that are over, so that listing a thousand takes a few requests."""
+
+    runs: dict[str, tuple[str, dict[str, Any]]] = {}  # Name -> the version of its summary, and its status.
+
+
+def list_statuses(store: Store) -> list[dict[str, Any]]:
+    """Every run's status as JSON, oldest first. A run that cannot be read has only `run` and `error`."""
+    summaries, names = {entry.key: entry.version for entry in store.list(layout.SUMMARIES)}, run_names(store)
+    versions = {run: version for run in names if (version := summaries.get(RunKeys(run).summary))}
+    cached = _Index()
+    with suppress(codec.DamagedRecord, codec.NewerFormat):
+        cached = codec.read_optional(store, layout.INDEX, _Index) or cached
+
+    def status(run: str) -> dict[str, Any]:
+        try:
+            return read_status(store, run).to_json()
+        except (codec.DamagedRecord, codec.NewerFormat, InputError) as error:
+            return {"run": run, "error": str(error)}
+
+    known = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version}
+    # A run has no summary if that was lost, or if only the run's own folder was copied here.
+    bare = [run for run in names if run not in versions and is_run(store, run)]
+    unknown = [run for run in (*versions, *bare) if run not in known]
+    known |= zip(unknown, in_parallel(status, unknown), strict=True)
+    over = {
+        run: (versions[run], row)
+        for run, row in known.items()
+        if run in versions
+        and not row.keys() & {"error", "damage"}
+        and row["supervisor"] is None
+        and not row["may_still_be_billing"]
+    }
+    if over.keys() != cached.runs.keys() or any(run in over for run in unknown):
+        with suppress(StoreError):  # A reader may have no right to write.
+            codec.write(store, layout.INDEX, _Index(runs=over))
+    return sorted(known.values(), key=lambda row: (row.get("created_at", 0), row["run"]))

@@ -1,0 +1,341 @@
+"""A store in an S3 bucket, or in any service that speaks its protocol."""
+
+import copy
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
+
+from botocore.credentials import Credentials
+from botocore.exceptions import NoCredentialsError
+from botocore.response import StreamingBody
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_random_exponential
+
+from orchestrator.messages.errors import InputError
+from orchestrator.storage.base import (
+    Entry,
+    Missing,
+    OldVersion,
+    Store,
+    StoreDenied,
+    StoreError,
+    StoreUnavailable,
+    Unfinished,
+    check_key,
+    disk_errors,
+)
+from orchestrator.storage.s3_client import Clients
+from orchestrator.storage.s3_errors import PastTheEnd, named_errors
+from orchestrator.storage.s3_streams import Download, Overwritten, Upload
+from orchestrator.storage.s3_versions import OwnVersions, old_versions_in, translate_for_gcs, version_in
+from orchestrator.storage.site import Service, service_at
+from orchestrator.system.threads import in_parallel
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+Target = dict[str, str]  # An object's whole `Key`, and perhaps a `VersionId`.
+Part = dict[str, object]  # Of an upload: its `PartNumber` and `ETag`.
+
+PART_BYTES = 32 << 20
+_MAX_PARTS = 10_000
+_PAGE = 1000
+_SMALL_BYTES = 1 << 17  # Sent with the headers, which saves the round trip of `Expect: 100-continue`.
+_SINGLE_DELETES = 8  # As many as go at once. More are sent in batches.
+_WRITTEN_ONCE = (".bin", ".zst")  # Tensors, shards and logs. They are many, and no version lies beneath them.
+
+
+class S3Store(Store):
+    def __init__(self, url: str, patience_s: float) -> None:
+        self.bucket, *names = url[len("s3://") :].split("/")
+        if not re.fullmatch(r"[\w.-]{1,255}", self.bucket, re.ASCII) or {".", ".."} & set(names):
+            raise InputError(f"{url!r:.200} is not a store. Give s3://bucket or s3://bucket/prefix.")
+        self.prefix = "".join(f"{name}/" for name in names if name)
+        self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+        self._patience_s = patience_s
+        self._clients = Clients()
+        self._written = OwnVersions()
+
+    @property
+    def client(self) -> "S3Client":
+        client = self._clients.get(timeout_s=5.0 if self._patience_s <= 10 else 30.0)
+        if service_at(client.meta.endpoint_url) == "gcs":
+            translate_for_gcs(client)
+        return client
+
+    @property
+    def service(self) -> Service:
+        return service_at(self.client.meta.endpoint_url)
+
+    def credentials(self) -> Credentials | None:
+        return self.call("", self._clients.credentials)
+
+    def now(self) -> float:
+        if self._clients.skew.needs_asking():
+            with suppress(StoreError):  # A refusal is dated too, and so is every later answer.
+                self.with_patience(0)._ask("_clock", "head_object")
+        return time.time() + self._clients.skew.ahead_s
+
+    def with_patience(self, patience_s: float) -> "S3Store":
+        other = copy.copy(self)
+        other._patience_s = patience_s
+        return other
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        body = partial(bytes if len(view) <= _SMALL_BYTES else Upload.of_memory, view)
+        self._overwrite(key, lambda: self._send(key, "put_object", body))
+
+    def put_file(self, key: str, path: Path) -> None:
+        with disk_errors(path):
+            size = path.stat().st_size
+        if size <= PART_BYTES:
+            self._overwrite(key, lambda: self._send_file(key, "put_object", path, 0, size))
+        else:
+            self._overwrite(key, lambda: self._put_parts(key, path, size))
+
+    def _overwrite(self, key: str, write: Callable[[], Any]) -> None:
+        """Writes a key, and deletes the version that this replaces. `orch gc` frees one that cannot go now."""
+        previous = self._written.take(key)
+        if not (version := version_in(write())):
+            return
+        self._written.is_versioned = True
+        if key.endswith(_WRITTEN_ONCE):
+            return
+        self._written.note(key, version)
+        hasty = self.with_patience(0)
+        with suppress(StoreError):
+            if previous is None:  # Another process may have written it before.
+                hasty.delete_versions([each for each in hasty.old_versions(key) if each.key == key])
+            elif previous != version:
+                hasty.delete_versions([OldVersion(key, 0, previous)])
+
+    def _put_parts(self, key: str, path: Path, size: int) -> Any:
+        part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))  # R2 wants all parts but the last of one size.
+        upload = self.begin_upload(key)
+
+        def send(start: int) -> Part:
+            number, length = start // part_bytes + 1, min(part_bytes, size - start)
+            reply = self._send_file(key, "upload_part", path, start, length, UploadId=upload.upload, PartNumber=number)
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        try:
+            return self.complete_upload(upload, in_parallel(send, range(0, size, part_bytes)))
+        except BaseException:
+            with suppress(StoreError):  # `orch gc` finds what this cannot reach.
+                self.with_patience(0).abort([upload])
+            raise
+
+    def begin_upload(self, key: str) -> Unfinished:
+        return Unfinished(key, 0, self._ask(key, "create_multipart_upload")["UploadId"])
+
+    def put_part(self, upload: Unfinished, data: bytes, number: int = 1) -> Part:
+        reply = self._send(upload.key, "upload_part", lambda: data, UploadId=upload.upload, PartNumber=number)
+        return {"PartNumber": number, "ETag": reply["ETag"]}
+
+    def complete_upload(self, upload: Unfinished, parts: Sequence[Part]) -> Any:
+        key = upload.key
+        try:
+            return self._ask(key, "complete_multipart_upload", UploadId=upload.upload, MultipartUpload={"Parts": parts})
+        except Missing:  # A retry finds no upload if the first try succeeded and only its answer was lost.
+            if not (found := self._ask(key, "head_object"))["ETag"].strip('"').endswith(f"-{len(parts)}"):
+                raise
+            return found
+
+    def open(self, key: str) -> BinaryIO:
+        return self._download(key, 0, None)
+
+    def open_range(self, key: str, start: int, stop: int) -> BinaryIO:  # type: ignore[override]
+        return self._download(key, start, stop)
+
+    def get(self, key: str, max_bytes: int | None = None) -> bytes:
+        again = Retrying(retry=retry_if_exception_type(Overwritten), stop=stop_after_attempt(3), reraise=True)
+        return again(super().get, key, max_bytes)
+
+    def _download(self, key: str, start: int, stop: int | None) -> BinaryIO:
+        def request(position: int) -> tuple[StreamingBody, str] | None:
+            if stop is not None and position >= stop:
+                return None
+            span = {"Range": f"bytes={position}-{'' if stop is None else stop - 1}"} if position or stop else {}
+            with suppress(PastTheEnd), named_errors(f"{self.url}/{key}"):
+                reply = self.client.get_object(**self._at(key), **span)  # type: ignore[arg-type]
+                if position and not reply.get("ContentRange"):
+                    reply["Body"].close()
+                    raise StoreError(f"The store sent all of {self.url}/{key} when asked for a range of it.")
+                return reply["Body"], reply.get("ETag", "")
+            return None
+
+        stream = Download(request, partial(self.call, key), start)
+        stream.read(0)  # A missing key fails here, not at the first read.
+        return cast(BinaryIO, stream)
+
+    def list(self, prefix: str, after: str = "") -> Sequence[Entry]:
+        start = {"StartAfter": self.prefix + after} if after else {}
+        return [
+            Entry(item["Key"].removeprefix(self.prefix), item["Size"], item["LastModified"].timestamp(), item["ETag"])
+            for page in self._objects(prefix, **start)
+            for item in page.get("Contents", [])
+            if not item["Key"].endswith("/")  # The empty objects that web consoles make to show a folder.
+        ]
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        return _folder_names(self._objects(prefix, Delimiter="/"))
+
+    def _objects(self, prefix: str, **options: str) -> Iterator[Any]:
+        options |= {"Prefix": self.prefix + check_key(prefix, folder=True)}
+        return self._pages(prefix, "list_objects_v2", ["ContinuationToken"], MaxKeys=_PAGE, **options)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """The plain deletion comes first. It needs the fewest rights, and hides all of a key's versions at once."""
+        remaining = {check_key(key) for key in keys}
+        self._delete_all([{"Key": self.prefix + key} for key in sorted(remaining)])
+        # MinIO does not say that it has left a marker while versioning is suspended.
+        if not (self._keeps_versions() or self.service == "other"):
+            return
+        in_folder = defaultdict(list)
+        for key in remaining:
+            self._written.take(key)
+            in_folder[key.rpartition("/")[0]].append(key)
+        # A narrow key may list only within its own folders.
+        prefixes = [os.path.commonprefix(names) for names in in_folder.values()]  # noqa: RUF071
+        with suppress(StoreError):  # The probe has proved that this works, and `orch gc` frees what an outage leaves.
+            listed = chain.from_iterable(in_parallel(self.old_versions, prefixes))
+            self.delete_versions(sorted({each for each in listed if each.key in remaining}))
+
+    def _keeps_versions(self) -> bool:
+        """Every B2 bucket does, and GCS does not tell in its answer to a deletion."""
+        return self._written.is_versioned or self.service in ("b2", "gcs")
+
+    def old_versions(self, prefix: str) -> Sequence[OldVersion]:
+        return [*old_versions_in(self._version_pages(prefix), self.prefix)]
+
+    def folders_with_versions(self) -> Sequence[str]:
+        return _folder_names(self._version_pages("", Delimiter="/"))
+
+    def _version_pages(self, prefix: str, **options: str) -> Iterator[Any]:
+        if self.service == "r2":  # It has no versions.
+            return
+        markers = ["KeyMarker", "VersionIdMarker"]
+        try:
+            yield from self._pages(prefix, "list_object_versions", markers, Prefix=self.prefix + prefix, **options)
+        except StoreUnavailable:
+            raise
+        except StoreError:  # A bucket without versions needs neither the request nor the right to make it.
+            if self._keeps_versions():
+                raise
+
+    def delete_versions(self, versions: Sequence[OldVersion]) -> None:
+        for markers in (False, True):  # If the content cannot be deleted, its marker stays and goes on hiding it.
+            chosen = (each for each in versions if each.is_marker == markers)
+            self._delete_all([{"Key": self.prefix + each.key, "VersionId": each.id} for each in chosen])
+
+    def _delete_all(self, objects: Sequence[Target]) -> None:
+        if len(objects) > _SINGLE_DELETES and self.service != "gcs":  # GCS has no request for a batch.
+            objects = [each for at in range(0, len(objects), _PAGE) for each in self._batch(objects[at : at + _PAGE])]
+        in_parallel(self._delete, objects)
+
+    def _batch(self, objects: Sequence[Target]) -> Sequence[Target]:
+        """Delete with one request, and return those that must be tried singly."""
+        key, request = objects[0]["Key"].removeprefix(self.prefix), {"Objects": objects}
+        try:
+            reply = self.call(key, lambda: self.client.delete_objects(Bucket=self.bucket, Delete=request))  # type: ignore[arg-type]
+        except StoreUnavailable:
+            raise
+        except StoreError:  # Some services have no such request, and others reject the checksum that boto3 puts on it.
+            return objects
+        if any(each.get("DeleteMarker") for each in reply.get("Deleted", [])):
+            self._written.is_versioned = True
+        failed = {error["Key"] for error in reply.get("Errors", [])}
+        return [each for each in objects if each["Key"] in failed]
+
+    def _delete(self, target: Target) -> None:
+        with suppress(Missing):  # GCS answers 404 where S3 says nothing.
+            request = partial(self.client.delete_object, Bucket=self.bucket, **target)  # type: ignore[arg-type]
+            if self.call(target["Key"].removeprefix(self.prefix), request).get("DeleteMarker"):
+                self._written.is_versioned = True
+
+    def unfinished(self, prefix: str) -> Sequence[Unfinished]:
+        wanted = self.prefix + check_key(prefix, folder=True)
+        asked = "" if self.service == "other" else wanted  # MinIO takes a prefix here for a whole key.
+        found = []
+        for page in self._pages(prefix, "list_multipart_uploads", ["KeyMarker", "UploadIdMarker"], Prefix=asked):
+            for item in page.get("Uploads", []):
+                if item["Key"].startswith(wanted):
+                    key, upload = item["Key"].removeprefix(self.prefix), item["UploadId"]
+                    with suppress(Missing):
+                        found.append(Unfinished(key, self._uploaded_bytes(key, upload), upload))
+        return sorted(found)
+
+    def _uploaded_bytes(self, key: str, upload: str) -> int:
+        pages = self._pages(key, "list_parts", ["PartNumberMarker"], Key=self.prefix + key, UploadId=upload)
+        return sum(part["Size"] for page in pages for part in page.get("Parts", []))
+
+    def abort(self, uploads: Iterable[Unfinished]) -> None:
+        for upload in uploads:
+            with suppress(Missing):
+                self._ask(upload.key, "abort_multipart_upload", UploadId=upload.upload)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self.prefix + check_key(key)}
+
+    def _ask(self, key: str, operation: str, **options: object) -> Any:
+        return self.call(key, lambda: getattr(self.client, operation)(**self._at(key), **options))
+
+    def _send(self, key: str, operation: str, body: Callable[[], object], **options: object) -> Any:
+        """Each try gets a fresh body."""
+        return self.call(key, lambda: getattr(self.client, operation)(**self._at(key), Body=body(), **options))
+
+    def _send_file(self, key: str, operation: str, path: Path, start: int, size: int, **options: object) -> Any:
+        with disk_errors(path), path.open("rb") as file:
+            body = partial(Upload.of_file, path, file, start, size)
+            return self._send(key, operation, body if size > _SMALL_BYTES else lambda: body().read(), **options)
+
+    def _pages(self, key: str, operation: str, markers: Sequence[str], **options: object) -> Iterator[Any]:
+        """Each page is retried on its own, so that a long listing gets through a flaky link."""
+        while True:
+            page = self.call(key, partial(getattr(self.client, operation), Bucket=self.bucket, **options))
+            if "IsTruncated" not in page:  # boto3 reads any page that answers 200 as an empty listing.
+                raise StoreError(f"The answer for {self.url}/{key} is not a listing. Check the store's endpoint.")
+            yield page
+            if not page["IsTruncated"]:
+                return
+            following = {name: page[f"Next{name}"] for name in markers if page.get(f"Next{name}")}
+            if following.items() <= options.items():
+                raise StoreError(f"The store cut its listing of {self.url}/{key} short.")
+            options |= following
+
+    def call(self, key: str, request: Callable[[], T]) -> T:
+        """Every request goes through here: name its failure, and retry it if that may pass."""
+
+        def once() -> T:
+            try:
+                with named_errors(f"{self.url}/{key}".rstrip("/")):
+                    return request()
+            except StoreDenied as error:
+                if isinstance(error.__cause__, NoCredentialsError):  # boto3 gives a machine's role only a second.
+                    self._clients.forget()
+                raise
+
+        try:
+            return once()  # Setting up a retry costs more than reading a block does.
+        except StoreUnavailable:
+            if self._patience_s <= 0:
+                raise
+        # The patience runs from the first failure, so that a long upload that breaks is still tried again.
+        return Retrying(
+            retry=retry_if_exception_type(StoreUnavailable),
+            wait=wait_random_exponential(0.1, max=min(5.0, self._patience_s / 4)),
+            stop=stop_after_delay(self._patience_s),
+            reraise=True,
+        )(once)
+
+
+def _folder_names(pages: Iterable[Any]) -> list[str]:
+    return sorted({item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", [])})

@@ -1,0 +1,74 @@
+"""`python -m trainers.export`: turn a checkpoint into a model folder, on a CPU. `orch export` starts it."""
+
+import argparse
+import errno
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+
+from orchestrator.checkpoints.catalog import choose_checkpoint
+from orchestrator.checkpoints.manifest import Damaged, Manifest
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.journal import load_spec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
+from orchestrator.system.threads import start_thread
+from trainers.export.run_folders import RunFolders
+
+
+def export_checkpoint(store: Store, spec: RunSpec, manifest: Manifest, folder: Path, *, merge: bool) -> str:
+    """Returns what the export's check covered."""
+    # Beside the result: a base model can be larger than the system's temporary folder.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        return RunFolders(store, spec, Path(scratch)).convert(manifest, folder, merge=merge)
+
+
+def _lack_of_room(error: BaseException | None) -> int | None:
+    """Returns the errno if the export's disk is full. safetensors gives only its text, and checks wrap their causes."""
+    while error and not str(error).startswith("The disk is too full to download"):  # That is the hub's cache.
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(number) in str(error):
+                return number
+        error = error.__cause__
+    return None
+
+
+def _end_with(parent: int) -> None:
+    """If `orch export` is killed, this process must not go on writing in the folder of the next export."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--store", required=True)
+    parser.add_argument("--run", required=True)
+    parser.add_argument("--step", required=True, type=int)
+    parser.add_argument("--into", required=True, type=Path)
+    parser.add_argument("--merge", action="store_true")
+    parser.add_argument("--parent", type=int, default=os.getppid(), help="The process with which this one ends.")
+    args = parser.parse_args()
+    start_thread(_end_with, args.parent)
+    transformers.logging.disable_progress_bar()
+    try:
+        store = open_store(args.store)
+        manifest = choose_checkpoint(store, args.run, args.step)
+        print(export_checkpoint(store, load_spec(store, args.run), manifest, args.into, merge=args.merge))
+    except Damaged as error:
+        sys.exit(f"The checkpoint of step {args.step} is damaged: {error}. See: orch checkpoints {args.run} --verify")
+    except Exception as error:
+        if number := _lack_of_room(error):
+            sys.exit(number)
+        if not isinstance(error, OrchError | OSError):
+            raise
+        sys.exit(" ".join(str(error).split()))  # The last line is what `orch export` shows.
+
+
+if __name__ == "__main__":
+    main()

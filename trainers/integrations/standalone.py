@@ -1,0 +1,144 @@
+"""A session for a user's script: the worker's if it was launched, else one that speaks to a store by itself."""
+
+import os
+import shlex
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from shutil import rmtree
+
+from pydantic import ValidationError
+
+from orchestrator import __version__
+from orchestrator.checkpoints.intervals import has_interval
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.recipe.schema import Checkpoint, Recipe
+from orchestrator.runs.clock import Clock
+from orchestrator.runs.locate import StoreName, remember_store, store_url
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id, attempt_number
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.offers import LOCAL, Offer, Option
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.streams.metrics import MetricsWriter
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.storage.open import open_store
+from orchestrator.system.threads import start_thread
+from trainers.runtime.ranks import Ranks, distributed
+from trainers.session.link import LINK_VARIABLE, Assignment, FileLink, Link, Report
+from trainers.session.session import Session
+from trainers.worker.progress import Progress
+
+STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL. Not 0, or `train && publish` would go on with a half-trained model.
+_FLUSH_S = 10.0
+
+
+def script_session(store: StoreName, name: str | None, **intervals: float | None) -> Session:
+    """Collective. Under `orch launch` the recipe has the last word on all of these."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed():
+        raise InputError("The ranks have not met yet. Create the Accelerator, or call init_process_group, before this.")
+    try:
+        rules = Checkpoint.model_validate({key: value for key, value in intervals.items() if value is not None})
+        if LINK_VARIABLE not in os.environ:
+            return _alone(store, name, rules)
+    except ValidationError as error:
+        raise InputError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from error
+    link = FileLink(Path(os.environ[LINK_VARIABLE]))
+    assignment = link.assignment()
+    recipe = assignment.spec.recipe
+    given = recipe.checkpoint.model_dump(exclude_defaults=True)
+    if has_interval(recipe.checkpoint):
+        rules = Checkpoint(keep=rules.keep)
+    recipe = recipe.changed("checkpoint", **rules.model_dump(exclude_defaults=True) | given)
+    return Session(assignment.but(spec=assignment.spec.but(recipe=recipe)), link)
+
+
+def _alone(given: StoreName, name: str | None, rules: Checkpoint) -> Session:
+    url = store_url(given)
+    if not url:
+        raise InputError(
+            "Checkpoints need a store. Pass store=, set ORCH_STORE, or run this script with `orch launch`."
+        )
+    store, ranks = open_store(url), Ranks()
+    name = name or os.environ.get("ORCH_RUN") or Path(sys.argv[0]).stem
+    recipe = Recipe(name=name, command=shlex.join(["python", *sys.argv]), workdir=os.getcwd(), checkpoint=rules)
+    spec = RunSpec(recipe=recipe, created_at=time.time(), orch_version=__version__)
+    attempt = AttemptSpec(
+        id=ranks.first(lambda: _enrol(store, spec).encode()).decode(),
+        machine="",
+        option=Option(offer=Offer(provider=LOCAL)),
+        ranks=ranks.count,
+        heartbeat_s=_FLUSH_S,
+    )
+    scratch = Path(tempfile.mkdtemp(prefix="orch-"))
+    link = _DirectLink(store, AttemptKeys(name, attempt.id)) if ranks.rank == 0 else Link()
+    session = Session(Assignment(store_url=store.url, spec=spec, attempt=attempt, scratch=scratch), link)
+    weakref.finalize(session, rmtree, scratch, ignore_errors=True)
+    return session
+
+
+def _enrol(store: Store, spec: RunSpec) -> str:
+    """Returns the id of a new attempt, which outranks all before it."""
+    keys = RunKeys(spec.name)
+    if store.list(keys.events):
+        raise InputError(
+            f"Run {spec.name} in {store.url} belongs to `orch launch`. Go on with `orch resume {spec.name}`, "
+            "or pass another name=."
+        )
+    if not find_spec(store, keys.run):
+        write_spec(store, spec)
+    earlier = [
+        name for name in (*store.folders(keys.attempts), *store.folders(keys.checkpoints)) if name[:6].isdecimal()
+    ]
+    remember_store(store, spec.name)
+    return attempt_id(max(map(attempt_number, earlier), default=0) + 1, Clock().token())
+
+
+class _DirectLink(Link):
+    """Does for rank 0 what a worker would: keeps the metrics and the heartbeat in the store."""
+
+    def __init__(self, store: Store, keys: AttemptKeys) -> None:
+        self._store, self._keys = store, keys
+        self._metrics = MetricsWriter(store, keys)
+        self._progress = Progress(self._metrics.add, _say)
+        self._flushing = threading.Lock()
+        start_thread(self._keep_flushing)
+
+    def send(self, report: Report) -> None:
+        if report.sigterm:
+            return
+        self._progress.take(report)
+        if report.status.get("from_step"):
+            _say(f"Run {self._keys.run} goes on from step {report.status['from_step']}.")
+        if report.outcome:
+            beat = self._progress.beat
+            if report.outcome.kind == "stopped":
+                _say(f"Stopped at step {beat.step}, with step {beat.checkpoint_step or 0} saved. Run again to go on.")
+            self._progress.set(outcome=report.outcome.but(message=""))  # Nothing redacts it here.
+            try:
+                self._flush()
+            except OrchError as error:
+                _say(f"The last metrics were not stored. {error}")
+
+    def _keep_flushing(self) -> None:
+        while not self._progress.beat.outcome:
+            self._progress.news.clear()
+            with suppress(StoreError):
+                self._flush()
+            time.sleep(1.0)
+            self._progress.news.wait(_FLUSH_S)
+
+    def _flush(self) -> None:
+        with self._flushing:
+            self._metrics.flush()
+            self._progress.add(beat=1)
+            codec.write(self._store, self._keys.heartbeat, self._progress.beat.but(at=time.time()))
+
+
+def _say(text: str) -> None:
+    print(f"orch: {text}", file=sys.stderr)

@@ -1,0 +1,149 @@
+"""Commit the folders that a script saves, in the background and in order. For a worker and for a Trainer alike."""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.checkpoints.contents import lay_out, read_contents, tell_left_out
+from orchestrator.checkpoints.manifest import Manifest
+from orchestrator.checkpoints.ranking import Ranking
+from orchestrator.checkpoints.retention import Retention, is_milestone
+from orchestrator.checkpoints.script_files import commit_folder
+from orchestrator.evaluation.records import held_out_loss
+from orchestrator.runs.records.codec import DamagedRecord
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.base import Store, StoreError
+from orchestrator.system.threads import start_thread
+
+_RETRY_S = 5.0
+
+
+class Withdrawn(Exception):
+    """A save turned out not to be finished. That is no failure."""
+
+
+@dataclass(eq=False)
+class Staged:
+    step: int
+    folder: Path  # The uploader's from here on, which deletes it.
+    on_commit: Callable[[Manifest, float], None]  # With the seconds that it took.
+    fill: Callable[[], None] | None = None  # Called before the first try, where the folder is slow to make.
+    confirm: Callable[[], None] = lambda: None  # Called once it is uploaded. It may raise Withdrawn.
+    since: float = field(default_factory=time.monotonic)
+    ranking: Ranking | None = None
+
+
+class Uploader:
+    """A save that the store refuses is tried again. One that is not under way yields to a newer one."""
+
+    def __init__(self, store: Store, spec: RunSpec, attempt: str, warn: Callable[[str], None]) -> None:
+        self._store, self._run, self._rules = store, spec.name, spec.recipe.checkpoint
+        self._attempt, self._warn = attempt, warn
+        self._retention = Retention(store, spec.name, attempt, self._rules.keep, self._rules.keep_every_steps)
+        self._queue: list[Staged] = []  # The first is being uploaded, or has failed.
+        self._changed = threading.Condition()
+        self._tries = 0
+        self._unsaved_since: float | None = None
+        self.error: Exception | None = None  # Of the last try.
+        start_thread(self._work)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    @property
+    def unsaved_s(self) -> float:
+        since = self._unsaved_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def add(self, staged: Staged) -> None:
+        with self._changed:
+            self._queue.append(staged)
+            self._discard(self._queue[1:-1])
+            self._unsaved_since = self._unsaved_since or staged.since
+            self._changed.notify_all()
+
+    def wait(self) -> bool:
+        """Until all is committed, or one more try has failed."""
+        with self._changed:
+            tries = self._tries
+            self._changed.wait_for(lambda: not self._queue or (self.error and self._tries > tries))
+            return not self.error
+
+    def finish(self, patience_s: float) -> None:
+        """Return once all is committed. Raises what stands in the way."""
+        deadline = time.monotonic() + patience_s
+        while not self.wait():
+            if self.error and (time.monotonic() >= deadline or not self._queue):
+                raise self.error
+
+    def _discard(self, outdated: list[Staged]) -> None:
+        ranking = self._queue[-1].ranking
+        for staged in outdated:
+            is_best = ranking and ranking.best_step == staged.step
+            if not (is_best or is_milestone(staged.step, self._rules.keep_every_steps)):
+                self._remove(staged)
+
+    def _remove(self, staged: Staged) -> None:
+        self._queue.remove(staged)
+        shutil.rmtree(staged.folder, ignore_errors=True)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                self._discard(self._queue[:-1] if self.error else [])
+                staged = self._queue[0]
+            error = self._commit(staged)
+            with self._changed:
+                if not isinstance(error, StoreError):
+                    self._remove(staged)
+                if not error:
+                    self._unsaved_since = self._queue[0].since if self._queue else None
+                self.error, self._tries = error, self._tries + 1
+                self._changed.notify_all()
+            if error:
+                self._warn(f"The save of step {staged.step} failed, and will be made up for. {error}")
+                time.sleep(min(_RETRY_S, self._rules.max_unsaved_minutes * 60))
+
+    def _commit(self, staged: Staged) -> Exception | None:
+        began_at = time.monotonic()
+        try:
+            with suppress(Withdrawn):
+                fill, staged.fill = staged.fill, None
+                if fill:
+                    fill()
+                arguments = (self._store, self._run, self._attempt, staged.step, staged.folder)
+                manifest = commit_folder(*arguments, self._retention, self._warn, staged.confirm, staged.ranking)
+                staged.on_commit(manifest, time.monotonic() - began_at)
+        except Exception as error:
+            return error
+        return None
+
+
+def ranking_after(store: Store, run: str, manifest: Manifest) -> Ranking:
+    """Returns a checkpoint's ranking, with the loss of its own step if a script has reported that after saving."""
+    ranking = manifest.ranking or Ranking()
+    with suppress(DamagedRecord):
+        if ranking.evaluated_step < manifest.step and (loss := held_out_loss(store, run, manifest.step)) is not None:
+            return ranking.after(manifest.step, loss)
+    return ranking
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:  # Another file system, or one without hard links.
+        shutil.copy(source, target)
+
+
+def mirror(folder: Path, target: Path, warn: Callable[[str], None]) -> None:
+    """All of a folder that a checkpoint can hold, as hard links where possible."""
+    contents = read_contents(folder)
+    lay_out(contents.files, contents.layout, target, warn, link_or_copy)
+    tell_left_out(folder.name, contents.left_out, warn)

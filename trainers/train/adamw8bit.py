@@ -1,0 +1,152 @@
+"""AdamW with its moments in 8 bits, on bitsandbytes' kernels.
+
+Each block of a rank's share has one scale. A checkpoint holds the codes by parameter and range, like the weights, and
+each share's scales under a name with that share's range. So it loads exactly where the shares are the same. Where they
+are not, the moments are decoded and rounded once more, as every step does anyway.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from orchestrator.messages.errors import OrchError
+from orchestrator.models.footprint import MOMENT_BLOCK
+from trainers.checkpoint.index import TensorInfo
+from trainers.checkpoint.state import Piece
+from trainers.train.moments import MOMENTS, Groups, Moments, Share
+
+_SMALLEST = 4096  # Smaller parameters, such as norms, keep fp32 moments.
+_MOST_IN_A_CALL = 2**28  # In whole blocks. The kernels count elements in 32 bits, and Gemma 4 has a larger table.
+_SCALES = "_scales/"
+_EPS = 1e-8
+Range = tuple[int, int]
+
+
+@cache
+def _levels(moment: str, device: torch.device) -> torch.Tensor:
+    """What each code stands for, as a share of its block's scale."""
+    from bitsandbytes.functional import create_dynamic_map
+
+    levels: torch.Tensor = create_dynamic_map(signed=moment == MOMENTS[0])
+    return levels.to(device)
+
+
+class _State:
+    """Of one share."""
+
+    def __init__(self, share: Share, narrow: bool) -> None:
+        self.share, self.narrow, self.device = share, narrow, share.flat.device
+        self.range = (share.offset, share.offset + share.size)
+        dtype = torch.uint8 if narrow else torch.float32
+        self.values = {moment: torch.zeros(share.size, dtype=dtype, device=self.device) for moment in MOMENTS}
+        self.expect([self.range] * narrow)
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        self.scales = {
+            (moment, (start, stop)): torch.zeros(math.ceil((stop - start) / MOMENT_BLOCK), device=self.device)
+            for start, stop in ranges
+            if start < self.range[1] and self.range[0] < stop
+            for moment in MOMENTS
+        }
+
+    def pieces(self) -> list[Piece]:
+        share = self.share
+        return [share.piece(f"{moment}/", values) for moment, values in self.values.items()] + [
+            Piece(f"{moment}{_SCALES}{share.name}@{start}-{stop}", scales, kind=share.kind)
+            for (moment, (start, stop)), scales in self.scales.items()
+        ]
+
+    def adopt_scales(self) -> None:
+        """Round again what was saved in other shares' blocks."""
+        if not self.narrow or all(found == self.range for _, found in self.scales):
+            return
+        from bitsandbytes.functional import quantize_blockwise
+
+        saved, (first, last) = self.scales, self.range
+        self.expect([self.range])
+        for moment, codes in self.values.items():
+            levels = _levels(moment, self.device)
+            decoded = levels.index_select(0, codes.int())
+            for start, stop in (found for name, found in saved if name == moment):
+                low, high = max(start, first), min(stop, last)
+                scale_of_each = saved[moment, (start, stop)].repeat_interleave(MOMENT_BLOCK)
+                decoded[low - first : high - first] *= scale_of_each[low - start : high - start]
+            for part, blocks in self._parts():
+                rounded, state = quantize_blockwise(decoded[part], levels, blocksize=MOMENT_BLOCK)
+                codes[part].copy_(rounded)
+                self.scales[moment, self.range][blocks].copy_(state.absmax)
+
+    def update(self, group: Mapping[str, Any], step: int) -> None:
+        from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
+
+        share, (beta1, beta2) = self.share, group["betas"]
+        assert share.flat.grad is not None
+        gradient, weights = share.within(share.flat.grad).reshape(-1), share.within(share.flat).view(-1)
+        kernel = optimizer_update_8bit_blockwise if self.narrow else optimizer_update_32bit
+        settings = {"beta1": beta1, "beta2": beta2, "beta3": 0.0, "alpha": 0.0, "eps": _EPS, "step": step}
+        settings |= {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+        for part, blocks in self._parts():
+            for number, moment in enumerate(MOMENTS, 1):
+                settings[f"state{number}"] = self.values[moment][part]
+                if self.narrow:
+                    settings[f"qmap{number}"] = _levels(moment, self.device)
+                    settings[f"absmax{number}"] = self.scales[moment, self.range][blocks]
+            kernel("adam", gradient[part], weights[part], **settings)
+
+    def _parts(self) -> Iterator[tuple[slice, slice]]:
+        """The elements of each call to a kernel, and their blocks."""
+        for start in range(0, self.share.size, _MOST_IN_A_CALL):
+            stop = start + _MOST_IN_A_CALL
+            yield slice(start, stop), slice(start // MOMENT_BLOCK, stop // MOMENT_BLOCK)
+
+
+class _AdamW8bit(torch.optim.Optimizer):
+    """ZeRO calls `step` for one of its flat tensors at a time, so each counts its own."""
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for flat in group["params"]:
+                state = self.state[flat]
+                state["step"] += 1
+                for each in state["shares"]:
+                    each.update(group, state["step"])
+
+
+class NarrowMoments(Moments):
+    def __init__(self, groups: Groups, betas: tuple[float, float]) -> None:
+        if find_spec("bitsandbytes") is None:
+            raise OrchError("adamw8bit needs bitsandbytes, which is not installed here. Use train.optimizer: adamw.")
+        self.optimizer = _AdamW8bit(groups, {"lr": 0.0, "betas": betas})
+
+    def allocate(self, flats: Iterable[torch.Tensor], shares: Sequence[Share], tables: set[str]) -> None:
+        # A rare token's second moment would round to zero beside a common one's, and its updates would be huge.
+        self._states = [_State(s, math.prod(s.shape) >= _SMALLEST and s.name not in tables) for s in shares]
+        for flat in flats:
+            self.optimizer.state[flat] = {"step": 0, "shares": []}
+        for state in self._states:
+            self.optimizer.state[state.share.flat]["shares"].append(state)
+
+    def pieces(self) -> list[Piece]:
+        return [piece for state in self._states for piece in state.pieces()]
+
+    def expect(self, saved: Mapping[str, TensorInfo]) -> None:
+        ranges: dict[str, list[Range]] = defaultdict(list)
+        for name in (
+            name.removeprefix(MOMENTS[0] + _SCALES) for name in saved if name.startswith(MOMENTS[0] + _SCALES)
+        ):
+            parameter, _, bounds = name.rpartition("@")
+            start, stop = map(int, bounds.split("-"))
+            ranges[parameter].append((start, stop))
+        for state in self._states:
+            state.expect(ranges[state.share.name])
+
+    def restored(self, updates: int) -> None:
+        for state in self._states:
+            state.adopt_scales()
+        for of_flat in self.optimizer.state.values():
+            of_flat["step"] = updates

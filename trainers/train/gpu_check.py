@@ -1,0 +1,72 @@
+"""Prove, before anything is downloaded, that torch computes on the GPUs that are paid for, and between them."""
+
+import math
+import time
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.runs.records.offers import Option
+from orchestrator.system.threads import in_background
+from trainers.session.failures import BadHost
+from trainers.train.hardware import Hardware
+from trainers.worker.host import owes_gpus
+from trainers.worker.settings import number_setting
+
+PATIENCE_S = 300.0  # NCCL hangs for good on a host whose peer-to-peer transfers are broken.
+_SIDE = 256
+_GPU_MESSAGE_BYTES, _CPU_MESSAGE_BYTES = 256 << 20, 4 << 20  # Large enough that bandwidth counts, and not latency.
+_ROUNDS = 3  # The best counts: one slow moment must not cost a machine.
+
+
+def require_cuda(option: Option) -> None:
+    """Call before anything else asks torch, which gives its reason only once. It would train on the CPU."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    offer = option.offer
+    if found < offer.gpu_count and owes_gpus(offer) and offer.traits.remote:
+        reasons = " ".join(str(each.message) for each in said)
+        raise BadHost(f"torch {torch.__version__} can use {found} of {offer.gpu_count} GPUs. {reasons}".strip())
+
+
+def prove(hardware: Hardware, option: Option) -> float | None:
+    """Collective. Returns the GB/s between ranks, where there are several."""
+    if not option.offer.traits.remote:
+        return None
+    try:
+        gb_s = in_background(_exercise, hardware).result(PATIENCE_S)
+    except TimeoutError:
+        raise BadHost(f"A first kernel and collective did not end within {PATIENCE_S:g} s.") from None
+    planned_gb_s = option.least_link_gb_s if hardware.capability else 0.0
+    if gb_s is not None and gb_s < (least := number_setting("ORCH_MIN_LINK_GB_PER_S", planned_gb_s)):
+        raise BadHost(f"The GPUs exchange {gb_s:.3g} GB/s, and the plan needs at least {least:.3g}.", "link")
+    return gb_s
+
+
+def _exercise(hardware: Hardware) -> float | None:
+    if hardware.device.type == "cuda":
+        torch.cuda.set_device(hardware.device)  # Each thread has its own.
+    # Small whole numbers, whose products are exact in any precision and order.
+    left = (torch.arange(_SIDE * _SIDE) % 7 - 3).float().view(_SIDE, _SIDE)
+    there = left.to(hardware.device)
+    if not (there @ there.T).cpu().equal(left @ left.T):
+        raise BadHost(f"A matrix product on {hardware.device} gave a wrong result.")
+    return _link_gb_s(hardware) if hardware.ranks > 1 else None
+
+
+def _link_gb_s(hardware: Hardware) -> float:
+    """The bus bandwidth of a ring, which is what the planner counts. Every rank gets the slowest's figure."""
+    ranks, size = hardware.ranks, _GPU_MESSAGE_BYTES if hardware.capability else _CPU_MESSAGE_BYTES
+    message, best_s = torch.empty(size // 4, device=hardware.device), math.inf
+    for _ in range(1 + _ROUNDS):  # The first also connects.
+        float(message.fill_(hardware.rank + 1)[0])  # Reading waits for the GPU.
+        began_at = time.perf_counter()
+        low, high = map(float, hardware.sum(message).aminmax())
+        best_s = min(best_s, time.perf_counter() - began_at)
+        if not low == high == ranks * (ranks + 1) / 2:
+            raise BadHost("A sum across the GPUs gave a wrong result.")
+    slowest_s = torch.tensor(best_s, device=hardware.device)
+    dist.all_reduce(slowest_s, dist.ReduceOp.MAX)
+    return 2 * (ranks - 1) / ranks * size / 1e9 / float(slowest_s)

@@ -1,0 +1,172 @@
+"""Ask the machine's own provider whether it is about to take the machine back."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.messages import Heartbeat
+from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.storage.clock_skew import Skew
+from trainers.worker.allowance import expected_save_s, lead_s
+from trainers.worker.settings import number_setting
+
+_LINK_LOCAL = "http://169.254.169.254"
+_TOKEN_TTL_S = 6 * 3600
+_SIGTERM_GRACE_S = {"runpod": 5.0, "nebius": 60.0}
+_DEFAULT_GRACE_S = 30.0
+
+
+def sigterm_grace_s(provider: str) -> float:
+    """How long a machine lives after SIGTERM."""
+    return number_setting("ORCH_SIGTERM_GRACE_S", _SIGTERM_GRACE_S.get(provider, _DEFAULT_GRACE_S))
+
+
+class _Service:
+    """`ask` returns the time at which the machine goes, by the machine's own clock, or None."""
+
+    every_s = 1.0
+    timeout_s = 3.0
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        self._opener = build_opener(ProxyHandler({}))  # A proxy would answer for its own machine.
+        self._skew = Skew()
+
+    def ask(self) -> float | None:
+        raise NotImplementedError
+
+    def warns(self) -> bool:
+        """Whether the machine is likelier than usual to be taken soon. Call after `ask`."""
+        return False
+
+    def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
+        request, asked_at = Request(self._url + path, headers=headers, method=method), time.time()
+        with self._opener.open(request, timeout=self.timeout_s) as reply:
+            self._skew.saw_http_date(reply.headers["Date"], asked_at)
+            return str(reply.read(1_000_000).decode()).strip()
+
+
+class _Aws(_Service):
+    every_s = 5.0
+    _token = ""
+
+    def ask(self) -> float | None:
+        for _ in range(2):
+            if not self._token:
+                self._token = self._new_token()
+            try:
+                action = json.loads(self._fetch("/latest/meta-data/spot/instance-action", self._headers()))
+                return datetime.fromisoformat(action["time"]).replace(tzinfo=UTC).timestamp() - self._skew.ahead_s
+            except HTTPError as error:
+                if error.code == 404:
+                    return None
+                if error.code != 401:
+                    raise
+                self._token = ""
+        raise OSError("it refuses to answer without a token")
+
+    def warns(self) -> bool:
+        try:
+            self._fetch("/latest/meta-data/events/recommendations/rebalance", self._headers())
+        except HTTPError:
+            return False
+        return True
+
+    def _headers(self) -> dict[str, str]:
+        return {"X-aws-ec2-metadata-token": self._token} if self._token else {}
+
+    def _new_token(self) -> str:
+        """In a container the token's reply may not arrive; the service may still answer without one."""
+        try:
+            return self._fetch("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": str(_TOKEN_TTL_S)}, "PUT")
+        except OSError:
+            return ""
+
+
+class _Gcp(_Service):
+    def ask(self) -> float | None:
+        preempted = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        return time.time() + _DEFAULT_GRACE_S - self.every_s if preempted.upper() == "TRUE" else None
+
+
+class _Azure(_Service):
+    timeout_s = 150.0  # The first call turns the service on, which can take two minutes.
+    _name = ""
+
+    def ask(self) -> float | None:
+        headers = {"Metadata": "true"}
+        for event in json.loads(self._fetch("/metadata/scheduledevents?api-version=2019-01-01", headers))["Events"]:
+            if event["EventType"] in ("Preempt", "Terminate"):
+                name_path = "/metadata/instance/compute/name?api-version=2019-03-11&format=text"
+                self._name = self._name or self._fetch(name_path, headers)
+                if self._name in event["Resources"]:  # Siblings' events come too.
+                    starts = event.get("NotBefore")  # Empty once the event has begun.
+                    return parsedate_to_datetime(starts).timestamp() - self._skew.ahead_s if starts else time.time()
+        return None
+
+
+_SERVICES: dict[str, tuple[type[_Service], str]] = {
+    "aws": (_Aws, _LINK_LOCAL),
+    "gcp": (_Gcp, "http://metadata.google.internal"),
+    "azure": (_Azure, _LINK_LOCAL),
+}
+_FAILURES_BEFORE_WARNING = 5
+
+
+def metadata_url(offer: Offer) -> str | None:
+    """Only a rented spot machine asks its provider's own address: elsewhere that address is someone else's."""
+    if offer.provider not in _SERVICES:
+        return None
+    default = _SERVICES[offer.provider][1] if offer.spot and not offer.traits.owned else None
+    return os.environ.get(f"ORCH_{offer.provider.upper()}_METADATA_URL") or default
+
+
+def watch(
+    provider: str,
+    url: str,
+    done: threading.Event,
+    on_notice: Callable[[float], None],
+    warn: Callable[[str], None],
+    on_risk: Callable[[], None] | None = None,
+) -> None:
+    """Poll until a notice comes or `done` is set."""
+    service = _SERVICES[provider][0](url)
+    failures = 0
+    while not done.is_set():
+        try:
+            if (gone_at := service.ask()) is not None:
+                on_notice(gone_at)
+                return
+            if on_risk and service.warns():
+                on_risk()
+                on_risk = None
+            failures = 0
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            failures += 1
+            if failures == _FAILURES_BEFORE_WARNING:
+                warn(
+                    f"The {provider} metadata service gives no answer ({error}), so a preemption may come unannounced."
+                )
+        done.wait(service.every_s)
+
+
+_SLACK_S = 15.0  # A notice gives its time roughly, and the outcome must be stored too.
+_NEAR_STEPS = 3
+
+
+def may_train_on(recipe: Recipe, option: Option, beat: Heartbeat, left_s: float) -> bool:
+    """Only where all that lies ahead has been timed: a script's pauses are unknown, and so is an evaluation."""
+    if recipe.command or beat.phase != "training" or not beat.step_s or not expected_save_s(option, beat):
+        return False
+    every = recipe.train.eval_every_steps
+    if every and -beat.step % every <= _NEAR_STEPS:
+        return False
+    return left_s > lead_s(option, beat) + _SLACK_S

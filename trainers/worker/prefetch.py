@@ -1,0 +1,97 @@
+"""`python -m trainers.worker.prefetch`: fetch a job's weights, checkpoint and data while torch is still being installed.
+
+It takes the worker's arguments. It only saves time: whatever it fails to get, the worker and the trainer fetch.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+
+from orchestrator.checkpoints.catalog import latest_step
+from orchestrator.checkpoints.manifest import File, Manifest
+from orchestrator.checkpoints.recovery import Recovery
+from orchestrator.data.reader import PackedData
+from orchestrator.files import hub
+from orchestrator.messages.errors import OrchError
+from orchestrator.models.download import download_model
+from orchestrator.recipe.secrets import job_env
+from orchestrator.storage.access import describe
+from orchestrator.storage.open import open_store
+from orchestrator.system.threads import start_thread
+from trainers.runtime.store_cache import Copies, download_cache
+from trainers.worker import kept_weights
+from trainers.worker.__main__ import arguments, read_context
+from trainers.worker.preparation import Context, fetch_upload
+
+_SHARE_OF_ROOM = 0.25  # Of the free disk, and of free RAM: what the page cache cannot hold is quicker from the store.
+
+
+def fetch_all(context: Context) -> None:
+    os.environ.update({name: value for name, value in job_env(context.spec.recipe).items() if name.startswith("HF_")})
+    threads = [start_thread(fetch_upload, context.store, context, kind) for kind in context.spec.uploads]
+    threads += [start_thread(_fetch_weights, context), start_thread(_fetch_checkpoint_and_data, context)]
+    parent = os.getppid()
+    while any(thread.is_alive() for thread in threads) and os.getppid() == parent:  # The parent becomes the worker.
+        time.sleep(0.1)
+
+
+def own_files(manifest: Manifest, ranks: Sequence[int], of_ranks: int, limit_bytes: float) -> list[File]:
+    """Those that these ranks will read, as far as that is known. On as many ranks as before, each reads its own."""
+    if len(ranks) == of_ranks:
+        files = list(manifest.files)
+    else:
+        own = tuple(f"rank{rank}-" for rank in ranks if manifest.ranks == of_ranks)
+        files = [file for file in manifest.files if file.name.startswith(own)]
+    return [
+        file for file, end in zip(files, accumulate(file.size for file in files), strict=True) if end <= limit_bytes
+    ]
+
+
+def _fetch_weights(context: Context) -> None:
+    spec, store, option = context.spec, context.store, context.attempt.option
+    model, revision, training = spec.recipe.model, spec.recipe.revision, spec.recipe.training
+    if not model or "model" in spec.uploads or spec.recipe.start.weights or not hub.is_remote(model):
+        return
+    # A checkpoint of a whole model replaces every weight.
+    if spec.smoke or training.from_scratch or (not training.adapter and latest_step(store, spec.name) is not None):
+        download_model(model, revision, weights=False)
+        return
+    near = bool(training.adapter) and kept_weights.is_near(describe(open_store(store.url)).kind, option)
+    if near and kept_weights.take(store, spec.name, model, revision):
+        return
+    download_model(model, revision)
+    if near and option.offer.spot and not context.nodes.rank:
+        kept_weights.keep(store, context.keys, model, revision)
+
+
+def _fetch_checkpoint_and_data(context: Context) -> None:
+    spec, scratch, per_node = context.spec, context.scratch.root, context.attempt.ranks
+    ranks = range(context.nodes.rank * per_node, (context.nodes.rank + 1) * per_node)
+    manifest = Recovery(context.store, spec.name, None, lambda text: None).choose()
+    step = manifest.step if manifest else 0
+    data = [start_thread(_fetch_batch, context, download_cache(scratch, rank), step + 1) for rank in ranks]
+    if manifest and not context.attempt.standby:  # A spare would pay for one that is about to be replaced.
+        room_bytes = min(shutil.disk_usage(scratch).free, psutil.virtual_memory().available)
+        files = own_files(manifest, ranks, per_node * context.nodes.count, _SHARE_OF_ROOM * room_bytes)
+        with suppress(FileNotFoundError):  # The restore is over, and has removed their folder.
+            Copies(scratch).fetch(context.store, manifest, files)
+    for thread in data:
+        thread.join()
+
+
+def _fetch_batch(context: Context, cache: Path, step: int) -> None:
+    if info := context.spec.data:
+        recipe = context.spec.recipe
+        PackedData(context.store, info, cache).batch(step, recipe.batch_size, recipe.train.seed)
+
+
+if __name__ == "__main__":
+    given = arguments("Fetch what an attempt will need.")
+    with suppress(OrchError):  # The worker meets the same, and reports it.
+        fetch_all(read_context(given.store, given.run, given.attempt, Path(os.environ["ORCH_SCRATCH"])))
