@@ -129,7 +129,7 @@ class Jobs:
         if isinstance(fit, Misfit):
             self.tell(skipped=f"{name}: {fit.why}")
             return
-        rig = self.rig(base, recipe, fit.shape)
+        rig = self.rig(base, recipe, fit.execution)
         step_s = min(self.seconds(partial(rig.step, batch, step, RATE)) for step in (1, 2, 3))
         self.tell(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / step_s])
         self.tell(figure=[f"{name}: error of the planned step time, %", 100 * abs(fit.step.total_s / step_s - 1), 40])
@@ -142,13 +142,13 @@ class Jobs:
             self.tell(
                 figure=[f"{name}: held with the runtime, over what the plan allows", held_gib / fit.needed_gib, 1]
             )
-        if fit.shape.offload:
+        if fit.execution.offload:
             self.tell(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
 
     def peer(self):
         base, recipe, fit, batch = self.planned(SMALL, "lora", micro_batch_size=2, activation_checkpointing=False)
-        ours = self.rig(base, recipe, fit.shape)
-        theirs = TunedLoop(base, recipe, ours.dealer, DTYPES[fit.shape.precision])
+        ours = self.rig(base, recipe, fit.execution)
+        theirs = TunedLoop(base, recipe, ours.batcher, DTYPES[fit.execution.precision])
         self.tell(note=f"The peer attends with {theirs.attention}.")
         sides = {"orch": partial(ours.step, batch, 1, RATE), "the tuned loop": partial(theirs.step, batch)}
         rounds = [{name: self.seconds(step) for name, step in sides.items()} for _ in range(2 + 2 * ROUNDS)][2:]
@@ -160,7 +160,7 @@ class Jobs:
     def saves(self):
         """An adapter of a high rank: 2 GB of state, whose saves end soon enough to repeat them."""
         base, recipe, fit, batch = self.planned(SMALL, "lora", micro_batch_size=2)
-        rig = self.rig(base, recipe.changed("lora", rank=4 if self.toy else 256), fit.shape)
+        rig = self.rig(base, recipe.changed("lora", rank=4 if self.toy else 256), fit.execution)
         rig.step(batch, 1, RATE)
         with tempfile.TemporaryDirectory() as folder:
             sides = {

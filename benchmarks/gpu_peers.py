@@ -21,10 +21,10 @@ class TunedLoop:
     Without the flash-attn package it gets PyTorch's variable-length kernel, as our trainer calls it.
     """
 
-    def __init__(self, base, recipe, dealer, dtype):
-        self.dealer, self.dtype, lora = dealer, dtype, recipe.lora
+    def __init__(self, base, recipe, batcher, dtype):
+        self.batcher, self.dtype, lora = batcher, dtype, recipe.lora
         self.attention = "flash_attention_2" if is_flash_attn_2_available() else PACKED_ATTENTION
-        model = base.load(dtype, dealer.device, attn_implementation=self.attention)
+        model = base.load(dtype, batcher.device, attn_implementation=self.attention)
         adapters = LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha_or_usual, lora_dropout=lora.dropout, target_modules="all-linear"
         )
@@ -33,8 +33,8 @@ class TunedLoop:
         self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
 
     def step(self, batch):
-        device = self.dealer.device
-        for each in self.dealer.deal(batch):
+        device = self.batcher.device
+        for each in self.batcher.deal(batch):
             labels = torch.full_like(each.tokens, -100)
             labels.view(-1)[each.sources + 1] = each.targets
             spans = Spans(each.lengths, device, flash=device.type == "cuda")

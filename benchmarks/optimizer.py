@@ -31,8 +31,8 @@ def run(optimizer, args, folder):
     (path := folder / f"{optimizer}.yaml").write_text(json.dumps(recipe))
     draft = prepare_launch(load_recipe(path), store=str(folder / "store"), provider="local")
     # With a price on egress, both are compressed, as they would be on their way out of a cloud.
-    options = tuple(option.but(upload_usd_per_gb=0.09) for option in draft.spec.options)
-    create_run(replace(draft, spec=draft.spec.but(options=options)))
+    options = tuple(candidate.replace(upload_usd_per_gb=0.09) for candidate in draft.spec.candidates)
+    create_run(replace(draft, spec=draft.spec.replace(candidates=options)))
     if (state := supervise(store := draft.store, optimizer)).verdict != "succeeded":
         sys.exit(state.message)
     saved = folder / "store" / list_checkpoints(store, optimizer)[-1].path

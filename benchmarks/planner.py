@@ -27,7 +27,7 @@ from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, gpu_memory, offloaded_bytes
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import GPUS
 
 SMOL, TINY = "HuggingFaceTB/SmolLM2-135M", "TinyLlama/TinyLlama_v1.1"
@@ -157,7 +157,7 @@ def memory_figures(cases: tuple[Case, ...]) -> Iterator[Figure]:
         data = {"path": "none", "seq_len": case.seq_len}
         train = {"batch_size": case.micro_batch_size * case.passes * case.ranks, "optimizer": case.optimizer}
         recipe = Recipe.model_validate({"name": "x", "method": case.method, "data": data, "train": train})
-        shape = Shape(
+        shape = ExecutionConfig(
             micro_batch_size=case.micro_batch_size,
             activation_checkpointing=case.recomputes,
             precision=case.precision,

@@ -27,9 +27,9 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.data.reader import Packed
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import Base
-from trainers.train.batches import Dealer
+from trainers.train.batches import MicroBatcher
 from trainers.train.hardware import Hardware
 from trainers.train.job import build_engine
 from trainers.train.step import accumulate_gradients
@@ -71,7 +71,7 @@ class LiveBytes(TorchDispatchMode):
         self.now -= self._sizes.pop(key)
 
 
-def measure_gib(config: dict, recipe: Recipe, shape: Shape, ranks: int = 1, *, fake: bool = False) -> float:
+def measure_gib(config: dict, recipe: Recipe, shape: ExecutionConfig, ranks: int = 1, *, fake: bool = False) -> float:
     """Over the first steps. Each measurement gets processes of its own."""
     fork = multiprocessing.get_context("fork")
     players = 1 if shape.zero_stage else ranks
@@ -80,7 +80,9 @@ def measure_gib(config: dict, recipe: Recipe, shape: Shape, ranks: int = 1, *, f
         return max(peak.result() for peak in peaks) / 2**30
 
 
-def _peak_bytes(config: dict, recipe: Recipe, shape: Shape, rank: int, ranks: int, fake: bool, folder: str) -> int:
+def _peak_bytes(
+    config: dict, recipe: Recipe, shape: ExecutionConfig, rank: int, ranks: int, fake: bool, folder: str
+) -> int:
     os.dup2(2, 1)  # DeepSpeed prints.
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -98,12 +100,12 @@ def _peak_bytes(config: dict, recipe: Recipe, shape: Shape, rank: int, ranks: in
             modes.enter_context(mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))
         modes.enter_context(live)
         engine = build_engine(Base(config), recipe, shape, hardware)
-        dealer = Dealer(shape.micro_batch_size, hardware.device, rank, ranks, engine.model.packed)
+        batcher = MicroBatcher(shape.micro_batch_size, hardware.device, rank, ranks, engine.model.packed)
         batch = [_sequence(recipe.data.seq_len, engine.model.packed)] * recipe.train.batch_size
         gc.collect()
         live.peak = live.now  # A rented machine loads its weights, where this one draws them.
         for step in range(1, 3 if shape.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
-            accumulate_gradients(engine, dealer, batch, seed=0, step=step)
+            accumulate_gradients(engine, batcher, batch, seed=0, step=step)
             if fake:
                 engine.optimizer.step()  # The engine's own update reads the gradient's norm, which has no value here.
             else:

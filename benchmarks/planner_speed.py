@@ -12,7 +12,7 @@ from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import find_gpu
 
 # Width and depth from llm-foundry's training YAMLs; width, depth and feed-forward size from Qwen's configs.
@@ -115,13 +115,13 @@ def predict(run: Published) -> float:
         offload=False,
     )
     fit = find_fits(work, train, cluster).best(None)
-    fallback = Shape(
+    fallback = ExecutionConfig(
         micro_batch_size=run.micro_batch or 1,
         activation_checkpointing=run.recomputes is not False,
         precision="bf16",
         zero_stage=train.zero_stage or 0,
     )
-    step = step_time(work, fit.shape if isinstance(fit, Fit) else fallback, cluster)
+    step = step_time(work, fit.execution if isinstance(fit, Fit) else fallback, cluster)
     return work.tokens_per_step / step.total_s / run.gpu_count
 
 

@@ -21,7 +21,7 @@ if __name__ == "__main__":
     store, link = open_store(url), FileLink(Path(scratch, "link"))
     spec = codec.read(store, RunKeys(run).spec, RunSpec)
     first = codec.read(store, AttemptKeys(run, attempt_ids(store, run)[0]).spec, AttemptSpec)
-    attempt = first.but(id=attempt_id(int(time.time()), "peer"))  # Its checkpoints rank above all before it.
+    attempt = first.replace(id=attempt_id(int(time.time()), "peer"))  # Its checkpoints rank above all before it.
     link.folder.mkdir(parents=True)
     link.assign(Assignment(store_url=url, spec=spec, attempt=attempt, scratch=Path(scratch)))
     os.environ[LINK_VARIABLE] = str(link.folder)

@@ -77,7 +77,7 @@ def managed_job(cloud):
             tar.add(CHECKOUT / name, Path(name).name, filter=lambda file: None if "__pycache__" in file.name else file)
         tar.add((packages.MACHINE_FILES / "constraints.txt").resolve(), "constraints.txt")
     spec = RunSpec.model_validate_json(cloud.read(f"runs/{RUN}/run.json"))
-    wanted = shlex.join(packages.for_worker(spec, spec.options[0].shape))
+    wanted = shlex.join(packages.for_worker(spec, spec.candidates[0].execution))
     task = {
         "resources": {"infra": "runpod", "accelerators": "L40S:1"},
         "envs": cloud.bucket_settings,

@@ -105,4 +105,4 @@ def train_and_save(job: Job, network: Network) -> None:
         network.update()
         if step % SAVE_EVERY == 0 and engine.save(step, network.state()):
             report(SAVING)
-    engine.save_durably(job.last_step, network.state(), patience_s=60)
+    engine.save_durably(job.last_step, network.state(), retry_timeout_s=60)

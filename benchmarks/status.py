@@ -19,29 +19,31 @@ from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 COUNT = 1000
-OPTION = Option(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_count=1, spot=True, usd_per_hour=0.4))
+OPTION = Candidate(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_count=1, spot=True, usd_per_hour=0.4))
 
 
 def write_run(store: Store, name: str, attempts: int) -> None:
     now = time.time()
-    spec = RunSpec(recipe=Recipe(name=name), created_at=now, orch_version="0", options=(OPTION,) * 20)
+    spec = RunSpec(recipe=Recipe(name=name), created_at=now, orch_version="0", candidates=(OPTION,) * 20)
     codec.write(store, layout.RunKeys(name).spec, spec)
     with Lease(store, name) as lease:
         journal = Journal(lease)
         for number in range(1, attempts + 1):
             times = dict.fromkeys(("requested_at", "billed_from", "billed_until", "gone_at"), now)
             machine = Machine.model_validate({"name": f"m{number}", "offer": OPTION.offer} | times)
-            beat = Heartbeat(beat=1, at=now, started_at=now, step=number, checkpoint_step=number, loss=1.0)
-            attempt = Attempt(id=layout.attempt_id(number, "t"), machine=machine.name, option=OPTION, started_at=now)
-            event = Event(attempt=attempt.but(beat=beat, ended="preempted"), machine=machine, checkpoint_step=number)
-            journal.record(event.but(state="succeeded", verdict="succeeded") if number == attempts else event)
+            heartbeat = Heartbeat(count=1, at=now, started_at=now, step=number, checkpoint_step=number, loss=1.0)
+            attempt = Attempt(id=layout.attempt_id(number, "t"), machine=machine.name, candidate=OPTION, started_at=now)
+            event = Event(
+                attempt=attempt.replace(heartbeat=heartbeat, ended="preempted"), machine=machine, checkpoint_step=number
+            )
+            journal.record(event.replace(state="succeeded", verdict="succeeded") if number == attempts else event)
 
 
 def status_s(url: str, *run: str) -> float:

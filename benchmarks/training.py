@@ -32,7 +32,7 @@ from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.storage.open import open_store
-from trainers.session.link import Assignment, Control
+from trainers.session.link import Assignment, JobControl
 from trainers.session.session import Session
 from trainers.train.batches import trained_tokens, unpack
 from trainers.train.loop import train
@@ -68,7 +68,7 @@ class Stopwatch(TrainerCallback):
             self.mark()
 
     def control(self):
-        return Control()
+        return JobControl()
 
     def seconds(self):
         return dict(zip(CLOCKS, np.subtract(self._marks[-1], self._marks[0]).tolist(), strict=True))
@@ -93,7 +93,7 @@ def write_recipe(folder, args):
 def new_run(recipe, folder):
     draft = prepare_launch(recipe, store=str(folder / "store"), provider="local")
     spec = create_run(draft)
-    attempt = AttemptSpec(id=attempt_id(1, "0"), machine="here", option=spec.options[0], ranks=1, heartbeat_s=1)
+    attempt = AttemptSpec(id=attempt_id(1, "0"), machine="here", candidate=spec.candidates[0], ranks=1, heartbeat_s=1)
     return Assignment(store_url=draft.store.url, spec=spec, attempt=attempt, scratch=folder)
 
 

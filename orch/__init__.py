@@ -10,6 +10,9 @@ from orchestrator.messages.errors import InputError, OrchError, OrchWarning, req
 
 if TYPE_CHECKING:
     from orch.api import cancel, launch, plan, resume, status
+    from orchestrator.checkpoints.catalog import list_checkpoints
+    from orchestrator.storage.open import open_store
+    from trainers.checkpoint.reader import read_tensors
     from trainers.integrations.callback import OrchCallback
     from trainers.integrations.loop import Loop
 
@@ -22,23 +25,33 @@ __all__ = [
     "__version__",
     "cancel",
     "launch",
+    "list_checkpoints",
+    "open_store",
     "plan",
+    "read_tensors",
     "resume",
     "status",
 ]
 
-_TRAINING = {
+_WITHOUT_TORCH = {
+    **dict.fromkeys(("cancel", "launch", "plan", "resume", "status"), "orch.api"),
+    "list_checkpoints": "orchestrator.checkpoints.catalog",
+    "open_store": "orchestrator.storage.open",
+}
+# Each of these names has its module, and the library that must be installed for it.
+_WITH_TORCH = {
     "Loop": ("trainers.integrations.loop", "torch"),
     "OrchCallback": ("trainers.integrations.callback", "transformers"),
+    "read_tensors": ("trainers.checkpoint.reader", "torch"),
 }
 
 
 def _load(name: str) -> object:
-    if name not in __all__:
+    if name in _WITHOUT_TORCH:
+        return getattr(importlib.import_module(_WITHOUT_TORCH[name]), name)
+    if name not in _WITH_TORCH:
         raise AttributeError(f"module 'orch' has no attribute {name!r}")
-    if name not in _TRAINING:
-        return getattr(importlib.import_module("orch.api"), name)
-    module, needs = _TRAINING[name]
+    module, needs = _WITH_TORCH[name]
     require_extra("train", needs, f"orch.{name}")
     found = importlib.util.find_spec("trainers")
     if found and not (found.origin and Path(found.origin).with_name("integrations").exists()):

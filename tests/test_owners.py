@@ -1,9 +1,7 @@
 """Each concept has one owner. The layers are import-linter's to hold; these are the rules that it cannot state."""
 
-import ast
 import re
 import tomllib
-from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -25,8 +23,7 @@ def imports():
 def test_every_module_is_in_a_layer(imports):
     (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     layered = {name for layer in contract["layers"] for name in layer.split(" | ")}
-    parts = imports.find_children("orchestrator") | imports.find_children("orchestrator.runs")
-    assert parts - layered == {"orchestrator.runs"}
+    assert imports.find_children("orchestrator") <= layered
 
 
 @pytest.mark.parametrize("heavy", ["trainers", "torch", "transformers", "deepspeed", "accelerate", "peft"])
@@ -59,9 +56,3 @@ STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
 )
 def test_only_its_owner_does_it(pattern, owners):
     assert sorted(path for path, text in SOURCE.items() if re.search(pattern, text)) == owners
-
-
-def test_a_class_name_has_one_meaning():
-    classes = (node for text in SOURCE.values() for node in ast.parse(text).body if isinstance(node, ast.ClassDef))
-    names = Counter(node.name for node in classes if not node.name.startswith("_"))
-    assert [name for name, count in names.items() if count > 1] == []

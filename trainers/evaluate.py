@@ -24,7 +24,7 @@ from orchestrator.runs.journal import load_spec
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.open import open_store
-from orchestrator.storage.retrying import PatientStore
+from orchestrator.storage.retrying import RetryingStore
 from trainers.export.run_folders import RunFolders
 from trainers.session.link import report_download
 from trainers.train.adapters import adapter_weights, add_adapters
@@ -51,20 +51,20 @@ def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | No
         gc.collect()  # One model is held at a time.
         torch.cuda.empty_cache()
         model, in_4_bits = _load(spec, where, adapter)
-        found = _generate(model, tokenizer, order, stops).but(loss=_loss(model, order.prompts))
+        found = _generate(model, tokenizer, order, stops).replace(loss=_loss(model, order.prompts))
         try:
-            return found.but(tasks=_benchmarks(model, tokenizer, order))
+            return found.replace(tasks=_benchmarks(model, tokenizer, order))
         except Exception as error:  # lm-eval fails in many ways, and none should cost the answers.
             if not order.prompts:
                 raise
-            order = order.but(tasks=(), notes=(*order.notes, f"eval.tasks failed: {error!r:.300}"))
+            order = order.replace(tasks=(), notes=(*order.notes, f"eval.tasks failed: {error!r:.300}"))
             return found
 
     base = None
     if not training.from_scratch:
         base = answers("base", folders.base(), folders.first_adapter() if training.adapter else None)
     tuned = answers("result", *((folders.base(), result) if training.adapter else (str(result), None)))
-    shown = order.but(prompts=tuple(each.but(tokens=(), reference_tokens=()) for each in order.prompts))
+    shown = order.replace(prompts=tuple(each.replace(tokens=(), reference_tokens=()) for each in order.prompts))
     return Evaluation(order=shown, step=step, at=folders.store.now(), base=base, tuned=tuned, in_4_bits=in_4_bits)
 
 
@@ -176,11 +176,11 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     try:
-        store = PatientStore(open_store(args.store), _STORE_PATIENCE_S, lambda error: print(error, flush=True))
+        store = RetryingStore(open_store(args.store), _STORE_PATIENCE_S, lambda error: print(error, flush=True))
         order = codec.decode(EvalOrder, args.order.read_bytes(), str(args.order))
         folders = RunFolders(store, load_spec(store, args.run), args.scratch.resolve(), report_download)
         found = evaluate(folders, order, args.step, args.result)
-        key = evaluation_key(args.run, args.step, order.but(tasks=found.order.tasks))
+        key = evaluation_key(args.run, args.step, order.replace(tasks=found.order.tasks))
         codec.write(store.restricted(order.closed_bits or 0), key, found)  # The answers quote the prompts.
     except OrchError as error:
         sys.exit(str(error))

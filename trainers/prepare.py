@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.data.remote import carry_out, ordered_inputs
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.open import open_store
-from orchestrator.storage.retrying import PatientStore
+from orchestrator.storage.retrying import RetryingStore
 from trainers.session.failures import waiting_warning
 from trainers.session.link import LINK_VARIABLE, FileLink, Report
 
@@ -33,9 +33,9 @@ class _Reporter:
         if self._kept is None:
             print(f"{kept:,} of {self._steps - 1:,} files are finished already.")
             status = {"from_step": kept, "step": kept, "checkpoint_step": kept, "total_steps": self._steps}
-            report = report.but(status=status)
+            report = report.replace(status=status)
         elif kept > self._kept:
-            report = report.but(step=kept, at=time.time(), status={"checkpoint_step": kept})
+            report = report.replace(step=kept, at=time.time(), status={"checkpoint_step": kept})
         self._kept = kept
         self._link.send(report)
 
@@ -46,9 +46,11 @@ class _Reporter:
 def main() -> None:
     link = FileLink(Path(os.environ[LINK_VARIABLE]))
     assignment = link.assignment()
-    patience_s = assignment.spec.recipe.checkpoint.max_unsaved_minutes * 60
-    store = PatientStore(
-        open_store(assignment.store_url), patience_s, lambda error: link.send(Report(warning=waiting_warning(error)))
+    retry_timeout_s = assignment.spec.recipe.checkpoint.max_unsaved_minutes * 60
+    store = RetryingStore(
+        open_store(assignment.store_url),
+        retry_timeout_s,
+        lambda error: link.send(Report(warning=waiting_warning(error))),
     )
     try:
         inputs = ordered_inputs(assignment.uploads)

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.recipe.schema import Checkpoint
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 MIN_INTERVAL_S = 60.0
 MAX_INTERVAL_S = 6 * 3600.0
@@ -19,13 +19,13 @@ def interval_s(rules: Checkpoint, auto_s: float, *, step_s: float | None, epoch_
     return min(intervals)
 
 
-def best_interval_s(option: Option, *, stall_s: float, save_s: float, save_gb: float = 0.0) -> float:
+def best_interval_s(candidate: Candidate, *, stall_s: float, save_s: float, save_gb: float = 0.0) -> float:
     """Young's rule, in dollars: saving costs `cost / interval`, and each loss wastes half an interval.
 
     A save halts training for `stall_s`, takes `save_s` to commit, and moves `save_gb` or what was planned.
     """
-    cost_s = stall_s + option.offer.seconds_for(option.transfer_usd(up_gb=save_gb or option.checkpoint_gb))
-    best_s = math.sqrt(2 * cost_s * 3600 / (option.preemptions_per_hour or _UNRATED_LOSSES_PER_HOUR))
+    cost_s = stall_s + candidate.offer.seconds_for(candidate.transfer_usd(up_gb=save_gb or candidate.checkpoint_gb))
+    best_s = math.sqrt(2 * cost_s * 3600 / (candidate.preemptions_per_hour or _UNRATED_LOSSES_PER_HOUR))
     return max(min(best_s, MAX_INTERVAL_S), MIN_INTERVAL_S, save_s)
 
 

@@ -59,7 +59,7 @@ class Recovery:
     def _reported_step(self) -> int | None:
         """A second witness, for when the manifests themselves are lost."""
         for attempt in reversed(attempt_ids(self._store, self._run)):
-            beat = find_heartbeat(self._store, self._run, attempt)
-            if beat and beat.checkpoint_step:
-                return beat.checkpoint_step
+            heartbeat = find_heartbeat(self._store, self._run, attempt)
+            if heartbeat and heartbeat.checkpoint_step:
+                return heartbeat.checkpoint_step
         return None

@@ -53,7 +53,7 @@ def commit_folder(
         created_at=time.time(),
         milestone=is_milestone(step, retention.keep_every_steps),
         raw_bytes=sum(file.size for file in files),
-        files=tuple(file.but(name=_FILES + file.name) for file in files),
+        files=tuple(file.replace(name=_FILES + file.name) for file in files),
         layout=None if contents.layout == Layout() else contents.layout,
         ranking=ranking,
     )

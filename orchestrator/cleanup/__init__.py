@@ -1,1 +1,1 @@
-"""TODO"""
+"""Deleting runs, orphaned machines and stored bytes that nothing needs."""

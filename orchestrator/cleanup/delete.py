@@ -14,11 +14,11 @@ from orchestrator.lineage.dependants import check_unneeded
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import some
 from orchestrator.providers.registry import Providers
-from orchestrator.report.spending import keep_receipt
 from orchestrator.runs import lease, shared_folders
+from orchestrator.runs.billing.spending import keep_receipt
 from orchestrator.runs.journal import load_any_spec, may_lack_machines
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import check_life
+from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.spec import RunSpec
@@ -26,7 +26,7 @@ from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Missing, Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
 from orchestrator.storage.probe import PROBES
 from orchestrator.supervisor.control import supervise
-from orchestrator.supervisor.orphans import Census, release_unbooked, take_census
+from orchestrator.supervisor.orphans import Census, release_orphans, take_census
 
 _ROOM_FOR_BOOKS = 1 << 16  # A cancel writes no more than this many bytes.
 
@@ -73,19 +73,21 @@ def _is_full(store: Store) -> bool:
     return False
 
 
-def delete_run(store: Store, run: str, life: str | None = None, warn: Callable[[str], None] = lambda _: None) -> None:
+def delete_run(
+    store: Store, run: str, run_uid: str | None = None, warn: Callable[[str], None] = lambda _: None
+) -> None:
     """`life` is that of the run which the caller means. Another run that has taken its name since is left alone."""
     keys, spec = RunKeys(run), load_any_spec(store, run)
     with lease.held_for_deleting(store, run) as keep:
-        check_life(store, run, life)
+        check_run_uid(store, run, run_uid)
         status = read_status(store, run)
         check_unneeded(store, run)
         if machines := status.state.live_machines:
             if not _died_of_a_full_store(store, replace(status, supervised=False)):
                 raise InputError(f"{run} has been resumed meanwhile. Stop it first with `orch cancel {run}`.")
-            release_unbooked(store, [(Providers().of(machine.offer), machine) for machine in machines])
+            release_orphans(store, [(Providers().of(machine.offer), machine) for machine in machines])
         _delete_folders(store, status, keep, warn)
-        store.delete([keys.summary, keys.cancel, keys.spare_spec])
+        store.delete([keys.summary, keys.cancel, keys.backup_spec])
         store.delete([keys.spec])  # Last, so that a delete which is cut short can be repeated.
     _delete_rest(store, keys)
     remove_shared(store, spec.shared_folders)

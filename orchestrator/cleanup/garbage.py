@@ -24,7 +24,7 @@ from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.store_identity import address_prefix, own_prefixes
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.supervisor.control import cancel
-from orchestrator.supervisor.orphans import Census, find_unbooked, release_booked, release_unbooked, unclaimed_advice
+from orchestrator.supervisor.orphans import Census, find_orphans, release_orphans, release_recorded, unclaimed_advice
 
 _BEATS_AWAITED = 3
 _TAKEOVER_S = 900.0  # A detached supervisor takes the run's lease within this time of its machine's start.
@@ -64,7 +64,7 @@ def find_garbage(store: Store, only_run: str | None = None, claimed: Collection[
     """Changes nothing. `claimed` names the unclaimed machines that the user knows to be this store's."""
     garbage = Garbage()
     note = garbage.notes.append
-    unbooked, census = ([], Census([read_status(store, only_run)])) if only_run else find_unbooked(store, note)
+    unbooked, census = ([], Census([read_status(store, only_run)])) if only_run else find_orphans(store, note)
     garbage.notes += [f"Left all that {run} may use alone: {why}" for run, why in census.unsure.items()]
     for status in census.statuses:
         _search_run(store, status, garbage)
@@ -146,11 +146,11 @@ def _kept_until(store: Store, status: Status) -> float | None:
     if request:
         until = (machine.expires_at or math.inf) if request.keep_machine else None
     else:
-        until = last.beat.stays_until if last.beat else None
+        until = last.heartbeat.stays_until if last.heartbeat else None
     if not until or until <= status.at:
         return None
     # A provider may have taken a rented one back. On the user's own computer its files stay without any process.
-    return None if machine.offer.traits.billed and _probe(machine) is Presence.GONE else until
+    return None if machine.offer.capabilities.billed and _probe(machine) is Presence.GONE else until
 
 
 def _probe(machine: Machine) -> Presence:
@@ -162,11 +162,11 @@ def _worker_alive(store: Store, status: Status) -> bool:
     if (active := status.state.active) is None:
         return False
     machine = status.state.machine(active.machine)
-    if _probe(machine) not in _PRESENT or (active.beat and active.beat.outcome):
+    if _probe(machine) not in _PRESENT or (active.heartbeat and active.heartbeat.outcome):
         return False
-    if active.beat:  # If it is cut off or hangs, its own watchdog ends it.
+    if active.heartbeat:  # If it is cut off or hangs, its own watchdog ends it.
         return True
-    time.sleep(_BEATS_AWAITED * Providers().of(machine.offer).pace.heartbeat_s)
+    time.sleep(_BEATS_AWAITED * Providers().of(machine.offer).timeouts.heartbeat_s)
     return find_heartbeat(store, status.state.run, active.id) is not None
 
 
@@ -186,7 +186,7 @@ def collect(store: Store, garbage: Garbage) -> Garbage:
         with _noting(problems.append, status.state.run):
             gone.abandoned += [status] if _stop(store, status) else []
     try:
-        release_unbooked(store, garbage.strays)
+        release_orphans(store, garbage.strays)
     except OrchError as error:
         problems.append(str(error))
     for leftover in garbage.leftovers:
@@ -209,17 +209,17 @@ def _stop(store: Store, status: Status) -> bool:
 
     def is_unchanged() -> bool:
         state = load_state(store, run)
-        return (state.life, state.seq) == (status.state.life, status.state.seq)
+        return (state.run_uid, state.seq) == (status.state.run_uid, status.state.seq)
 
     with suppress(Supervised):
         try:
             with Lease(store, run):
                 if not is_unchanged():
                     return False
-            cancel(store, run, save=False, life=status.state.life)
+            cancel(store, run, save=False, run_uid=status.state.run_uid)
         except StoreError as refusal:
             if not lease.holder(store, run, store.now()) and is_unchanged():
-                release_booked(store, status.state, refusal)
+                release_recorded(store, status.state, refusal)
             raise
         return True
     return False

@@ -75,10 +75,10 @@ def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
         if trial.draft is None:
             output.warn(f"{_label(trial.gpu, trial.count)} is left out. {trial.problem}")
             continue
-        option = trial.draft.spec.options[0]
-        rate, time = f"{option.offer.usd_per_hour:,.2f}", duration(option.hours() * 3600)
-        where = option.offer.place, option.offer.market
-        rows.append((_label(trial.gpu, trial.count), *where, rate, time, usd(option.total_usd())))
+        candidate = trial.draft.spec.candidates[0]
+        rate, time = f"{candidate.offer.usd_per_hour:,.2f}", duration(candidate.hours() * 3600)
+        where = candidate.offer.place, candidate.offer.market
+        rows.append((_label(trial.gpu, trial.count), *where, rate, time, usd(candidate.total_usd())))
     output.console(stderr=True).print(output.table(("GPUs", "where", "market", ">$/h", ">time", ">cost"), rows))
     output.say_sends(prepared.base.sends)
     output.say(f"The bench should cost {usd(prepared.estimate_usd)}, and spends at most {usd(budget_usd)}.", "bold")

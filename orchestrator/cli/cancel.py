@@ -25,5 +25,5 @@ def cancel(
     spec = load_any_spec(opened, run)
     output.confirm_if_anothers(spec.launched_by, run, yes=yes)
     with live.watching(opened, run) as observer:
-        control.cancel(opened, run, save=not now, observer=observer, life=None if spec.lost else spec.life)
+        control.cancel(opened, run, save=not now, observer=observer, run_uid=None if spec.lost else spec.run_uid)
     summary.report(opened, read_status(opened, run), as_json)

@@ -25,7 +25,7 @@ def cost(
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Count up to then, that day included.")] = None,
 ) -> None:
     """Show a run's bill, or the whole store's by run, person and provider."""
-    from orchestrator.report.spending import period_of, spending
+    from orchestrator.runs.billing.spending import period_of, spending
     from orchestrator.runs.locate import find_store
     from orchestrator.runs.status import read_status
 

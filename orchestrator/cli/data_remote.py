@@ -7,7 +7,7 @@ from orchestrator.cli.live import watching
 from orchestrator.data.preparation import Prepared
 from orchestrator.launch.create import create_run
 from orchestrator.launch.data_preparation import RemotePreparation, needs_consent
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.launch.resume import resume_run
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import count, duration, size, usd
@@ -48,11 +48,11 @@ def prepare_remotely(recipe: Recipe, store: str | None, provider: str | None, *,
     return prepared
 
 
-def _ask(draft: Draft, yes: bool) -> None:
+def _ask(draft: LaunchPlan, yes: bool) -> None:
     spec, work = draft.spec, draft.spec.preparation
     if not (spec.billed and work):
         return
-    best = next(option for option in spec.options if option.offer.traits.billed)
+    best = next(candidate for candidate in spec.candidates if candidate.offer.capabilities.billed)
     output.say(f"{spec.name}: about {count(work.tokens)} tokens, from {size(work.download_bytes)} of files.", "bold")
     output.say(
         f"On {best.offer}, at {usd(best.offer.usd_per_hour)}/h: about {duration(best.hours() * 3600)} "

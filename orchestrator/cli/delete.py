@@ -38,7 +38,7 @@ def _delete_run(store: "Store", run: str, yes: bool) -> int:
     question = f"Delete {run} from {store.url} for good, with its checkpoints and model ({size(n_bytes)})?"
     _confirm(question, run, spec.launched_by, yes)
     with output.working(f"Deleting {run}"):
-        delete_run(store, run, None if spec.lost else spec.life, output.warn)
+        delete_run(store, run, None if spec.lost else spec.run_uid, output.warn)
     return n_bytes
 
 

@@ -58,7 +58,7 @@ def doctor(
     if rent:
         from orchestrator.doctor.canary import shareable
 
-        findings += [] if _failed(findings) else _rehearse(loaded, store, provider, yes=yes, detach=detach)
+        findings += [] if _failed(findings) else _run_canary(loaded, store, provider, yes=yes, detach=detach)
         findings = [replace(each, message=shareable(each.message)) for each in findings]
     if as_json:
         output.show_json({"ok": not _failed(findings), "checks": list(map(_as_json, findings))})
@@ -79,25 +79,26 @@ def _show_policy(recipe: "Recipe | None", store: str | None, provider: str | Non
         typer.echo(_OTHER_POLICIES[other], err=True)
 
 
-def _rehearse(
+def _run_canary(
     like: "Recipe | None", store: str | None, provider: str | None, *, yes: bool, detach: bool
 ) -> list["Finding"]:
     from orchestrator.cli import live
-    from orchestrator.doctor.canary import draft_rehearsal, rehearse
+    from orchestrator.doctor.canary import prepare_canary, run_canary
 
     with tempfile.TemporaryDirectory(prefix="orch-") as folder:
         with output.working("Finding the cheapest GPU") as progress:
-            draft = draft_rehearsal(Path(folder), like, store, provider, progress, detach=detach)
-        option = draft.spec.options[0]
+            draft = prepare_canary(Path(folder), like, store, provider, progress, detach=detach)
+        candidate = draft.spec.candidates[0]
         output.say(
-            f"This trains a small model on {option.offer} ({usd(option.offer.total_usd_per_hour)}/h), or on the next "
+            f"This trains a small model on {candidate.offer} ({usd(candidate.offer.total_usd_per_hour)}/h), "
+            "or on the next "
             "cheapest GPU in stock. It kills and resumes the job, checks the export and deletes the machine."
         )
         output.say_sends(draft.sends)
         output.confirm_renting(draft.spec.budget_usd or 0, yes=yes)
         output.say(f"Ctrl-C deletes the machine. So does `orch cancel {draft.spec.name}`, from any computer.")
         with live.viewing() as observer:
-            return rehearse(draft, observer, detach=detach)
+            return run_canary(draft, observer, detach=detach)
 
 
 def _failed(findings: list["Finding"]) -> list[str]:

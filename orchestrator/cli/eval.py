@@ -31,7 +31,7 @@ def eval(
 ) -> None:
     """Show a run's answers and scores beside its base's. Those that are not stored yet are generated."""
     with output.working(f"Reading {run}"):
-        from orchestrator.launch.inference import Errand
+        from orchestrator.launch.inference import InferenceOptions
         from orchestrator.results.evaluate import RunEvaluation
         from orchestrator.runs.locate import find_store
 
@@ -47,7 +47,7 @@ def eval(
         from orchestrator.evaluation.records import latest_evaluation
 
         with output.working("Planning"):
-            draft = asked.draft(Errand(provider, [each for each in given if each.strip() not in own], prices))
+            draft = asked.draft(InferenceOptions(provider, [each for each in given if each.strip() not in own], prices))
         run_errand(draft, yes)
         # Where only its benchmarks failed, the rest is stored, and says so.
         if not (found := asked.found() or latest_evaluation(asked.store, run, asked.result.step)):

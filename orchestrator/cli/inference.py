@@ -8,14 +8,14 @@ from orchestrator.cleanup.delete import delete_run
 from orchestrator.cli import output, summary
 from orchestrator.cli.launch import start
 from orchestrator.cli.live import interrupt_on_hangup
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import usd
 from orchestrator.runs.status import Status, read_status
 from orchestrator.supervisor import control
 
 
-def run_errand(draft: Draft, yes: bool) -> None:
+def run_errand(draft: LaunchPlan, yes: bool) -> None:
     """One that cost nothing and went well leaves no run behind."""
     store, run = draft.store, draft.spec.name
     start(draft, False, yes)

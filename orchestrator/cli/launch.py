@@ -8,7 +8,7 @@ from orchestrator.cli import common, output
 from orchestrator.messages.units import usd
 
 if TYPE_CHECKING:
-    from orchestrator.launch.prepare import Draft
+    from orchestrator.launch.prepare import LaunchPlan
 
 
 def launch(
@@ -55,7 +55,7 @@ def launch(
     attend(draft.store, draft.spec.name, draft.notes, detached=detach, as_json=as_json)
 
 
-def start(draft: "Draft", detach: bool, yes: bool) -> None:
+def start(draft: "LaunchPlan", detach: bool, yes: bool) -> None:
     """Warn, ask, and store the run."""
     from orchestrator.cli.plan import show_plan
     from orchestrator.defaults import shown
@@ -73,7 +73,7 @@ def start(draft: "Draft", detach: bool, yes: bool) -> None:
     output.say(f"Run {draft.spec.name} is stored in {draft.store.url}.")
 
 
-def _ask(draft: "Draft", detach: bool, yes: bool) -> None:
+def _ask(draft: "LaunchPlan", detach: bool, yes: bool) -> None:
     from orchestrator.supervisor.detach import supervisor_offers
 
     spec = draft.spec
@@ -81,7 +81,7 @@ def _ask(draft: "Draft", detach: bool, yes: bool) -> None:
     if not spec.billed:
         output.say("Nothing is rented.")
         return
-    if not all(option.offer.traits.remote for option in spec.options):
+    if not all(candidate.offer.capabilities.remote for candidate in spec.candidates):
         output.say("It starts on this computer, which must stay on, and rents only if it cannot run here.")
     elif spec.needs_this_computer:
         output.say("Only this computer can reach your hosts, so it must stay on to move the run if one is lost.")

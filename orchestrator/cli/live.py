@@ -27,11 +27,11 @@ _STYLES = (("Warning", "yellow"), ("preempted", "yellow"), ("Checkpoint", "dim")
 
 
 def _figures(status: Status) -> list[tuple[str, str]]:
-    beat, figures = status.beat, []
-    if beat and beat.loss is not None:
-        figures.append(("loss", f"{beat.loss:.4f}"))
-    if beat and beat.tokens_per_second:
-        figures.append(("speed", f"{beat.tokens_per_second:,.0f} tok/s"))
+    heartbeat, figures = status.heartbeat, []
+    if heartbeat and heartbeat.loss is not None:
+        figures.append(("loss", f"{heartbeat.loss:.4f}"))
+    if heartbeat and heartbeat.tokens_per_second:
+        figures.append(("speed", f"{heartbeat.tokens_per_second:,.0f} tok/s"))
     if status.eta_s is not None:
         figures.append(("ETA", duration(status.eta_s)))
     figures.append(("spent", usd_of(status.spent_usd, status.spec.budget_usd)))
@@ -116,7 +116,7 @@ def _say_what_is_left(store: Store, run: str) -> None:
     output.say(f"\nStopped watching {run}. That does not cancel it.", "bold")
     try:
         for machine in read_status(store, run).state.live_machines:
-            price = f", billing {usd(machine.offer.usd_per_hour)}/h" if machine.offer.traits.billed else ""
+            price = f", billing {usd(machine.offer.usd_per_hour)}/h" if machine.offer.capabilities.billed else ""
             output.say(f"Still running: {machine.name} ({machine.offer}){price}.")
     except StoreError as error:
         output.say(f"Its machines may still be running: {error}")

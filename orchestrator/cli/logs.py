@@ -17,10 +17,10 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
 ) -> None:
     """Print what a run's workers and supervisor said."""
-    from orchestrator.report.timeline import Story
+    from orchestrator.report.timeline import Timeline
     from orchestrator.runs.locate import find_store
 
-    story = Story(find_store(store, run), run)
+    story = Timeline(find_store(store, run), run)
     while True:
         going_on = story.going_on()  # Asked first, so that the last lines are not missed.
         for text in story.read_on():

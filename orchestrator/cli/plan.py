@@ -39,12 +39,12 @@ def plan(
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
     from orchestrator.lineage.resolve import resolved
     from orchestrator.planning import planner
-    from orchestrator.providers.registry import traits_of, with_provider
+    from orchestrator.providers.registry import capabilities_of, with_provider
     from orchestrator.recipe.load import load_recipe
     from orchestrator.runs.locate import store_url
 
     loaded = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
-    if not any(traits.remote for traits in traits_of(loaded)):
+    if not any(capabilities.remote for capabilities in capabilities_of(loaded)):
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
         )
@@ -121,36 +121,38 @@ def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     """The choice, its opposite, and the best on the other market, at other providers and on other GPUs."""
     ranked = plan.ranked
     start = 0 if plan.job.is_sized else 1
-    free = [each for each in ranked if not each.option.offer.traits.billed][:1]
-    cheapest = min(free or ranked, key=lambda each: each.option.total_usd() - start * each.option.total_usd(0))
-    fastest = min(ranked, key=lambda each: each.option.hours())  # Of equals, the one that ranks first.
+    free = [each for each in ranked if not each.candidate.offer.capabilities.billed][:1]
+    cheapest = min(free or ranked, key=lambda each: each.candidate.total_usd() - start * each.candidate.total_usd(0))
+    fastest = min(ranked, key=lambda each: each.candidate.hours())  # Of equals, the one that ranks first.
     ends = [("cheapest", cheapest), ("fastest", fastest)]
     ends = sorted(ends if plan.optimize == "cost" else ends[::-1], key=lambda end: end[1] is not ranked[0])
     ends = ends[: 1 if cheapest is fastest else 2]
-    shown, fallbacks = [each.option.offer for _, each in ends], set[int]()
+    shown, fallbacks = [each.candidate.offer for _, each in ends], set[int]()
     for trait in ("spot", "provider", "gpu", "key"):
         seen = {getattr(offer, trait) for offer in shown}
         for place, each in enumerate(ranked):
-            if len(fallbacks) < _FALLBACKS_SHOWN and (value := getattr(each.option.offer, trait)) not in seen:
+            if len(fallbacks) < _FALLBACKS_SHOWN and (value := getattr(each.candidate.offer, trait)) not in seen:
                 seen.add(value)
-                shown.append(each.option.offer)
+                shown.append(each.candidate.offer)
                 fallbacks.add(place)
     return [*ends, *(("fallback", ranked[place]) for place in sorted(fallbacks))]
 
 
 def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
-    option, offer = estimate.option, estimate.option.offer
-    speed = f"{'' if option.measured else '~'}{option.tokens_per_second:,.0f}" if option.tokens_per_second else "-"
+    candidate, offer = estimate.candidate, estimate.candidate.offer
+    speed = (
+        f"{'' if candidate.measured else '~'}{candidate.tokens_per_second:,.0f}" if candidate.tokens_per_second else "-"
+    )
     region = (offer.zone or offer.region).split(", ")[-2:][0]  # Of Vast's "Norway, NO, EU", the country's code.
-    totals = [duration(option.hours() * 3600), usd(option.total_usd())]
+    totals = [duration(candidate.hours() * 3600), usd(candidate.total_usd())]
     return (
         role,
         f"{f'{offer.nodes}x' if offer.nodes > 1 else ''}{offer.gpu_count}x {offer.gpu:.15}",
-        (region if offer.lodging else "/".join(filter(None, (offer.provider, region))))[:40],
-        "your own" if offer.traits.owned else offer.market,
+        (region if offer.allocation else "/".join(filter(None, (offer.provider, region))))[:40],
+        "your own" if offer.capabilities.owned else offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,
-        *(totals if plan.job.is_sized else [f"{plan.usd_per_million_tokens(option) or 0:,.3f}"]),
+        *(totals if plan.job.is_sized else [f"{plan.usd_per_million_tokens(candidate) or 0:,.3f}"]),
     )
 
 
@@ -159,24 +161,26 @@ def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
     from orchestrator.policy.market import reason
 
     best, work = plan.ranked[0], plan.job.work
-    option, (low, high) = best.option, best.spread
-    yield "Choice", str(option.offer)
+    candidate, (low, high) = best.candidate, best.spread
+    yield "Choice", str(candidate.offer)
     if plan.job.is_sized:
-        yield "Market", reason(option, plan.job.recipe.compute)
+        yield "Market", reason(candidate, plan.job.recipe.compute)
     if work:
-        yield "Fit", f"{option.peak_gib_per_gpu:,.1f} of {option.gpu_gib} GiB with {settings(work, option)}"
-    if option.evaluation_hours:
-        yield "Eval", f"{duration(option.evaluation_hours * 3600)} after the last step, which the figures include"
-    if extras_usd := option.offer.extras_usd_per_hour:
+        yield "Fit", f"{candidate.peak_gib_per_gpu:,.1f} of {candidate.gpu_gib} GiB with {settings(work, candidate)}"
+    if candidate.evaluation_hours:
+        yield "Eval", f"{duration(candidate.evaluation_hours * 3600)} after the last step, which the figures include"
+    if extras_usd := candidate.offer.extras_usd_per_hour:
         yield "Extras", f"{usd(extras_usd)}/h for disks and addresses, beside the machine's price"
-    basis = "from compute.hours" if not work else "measured speed" if option.measured else "~ marks an estimated speed"
+    basis = (
+        "from compute.hours" if not work else "measured speed" if candidate.measured else "~ marks an estimated speed"
+    )
     if not plan.job.is_sized:
-        rate = plan.usd_per_million_tokens(option) or 0
+        rate = plan.usd_per_million_tokens(candidate) or 0
         yield "Cost", f"{usd(rate * low)} to {usd(rate * high)} for a million tokens ({basis})"
         return
-    hours = " to ".join(duration(option.hours(share) * 3600) for share in (low, high))
-    yield "Range", f"{usd(option.total_usd(low))} to {usd(option.total_usd(high))} in {hours} ({basis})"
-    if per_million := plan.usd_per_million_tokens(option):
+    hours = " to ".join(duration(candidate.hours(share) * 3600) for share in (low, high))
+    yield "Range", f"{usd(candidate.total_usd(low))} to {usd(candidate.total_usd(high))} in {hours} ({basis})"
+    if per_million := plan.usd_per_million_tokens(candidate):
         yield "Tokens", f"{usd(per_million)} a million, without the start"
-    if option.offer.traits.billed:
+    if candidate.offer.capabilities.billed:
         yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"

@@ -28,13 +28,13 @@ def serve(
     """Serve a run's model on localhost, with OpenAI's API."""
     with output.working("Planning"):
         from orchestrator.cli.inference import run_errand
-        from orchestrator.launch.inference import Errand
+        from orchestrator.launch.inference import InferenceOptions
         from orchestrator.results.serve import connected, draft_server, new_key
         from orchestrator.runs.locate import find_store
         from orchestrator.system.ports import HOST, free_port
 
         opened, port, key = find_store(store, run), free_port(port or 0), new_key()
-        draft = draft_server(opened, run, step, port, key, idle_minutes, Errand(provider, sets or (), prices))
+        draft = draft_server(opened, run, step, port, key, idle_minutes, InferenceOptions(provider, sets or (), prices))
     ending = f"It ends after {idle_minutes:g} minutes without a request"
 
     def announce() -> None:

@@ -36,7 +36,7 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
         onward = ["python", "-m", "orchestrator", "ssh", run, f"--store={store.url}", f"--node={node}", "--", *command]
         if through := login(supervisor, 0, onward):
             return through
-    if not (machine.answered or state.attempts[-1].beat):
+    if not (machine.answered or state.attempts[-1].heartbeat):
         raise OrchError(f"The machine of {run} is still starting. Try again in a minute.")
     raise OrchError(f"Only the computer that started {machine.name} has a way into it. Run `orch ssh` there.")
 

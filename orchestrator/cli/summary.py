@@ -20,8 +20,8 @@ _SILENT_S = 60.0
 
 def command(name: str, store: Store, run: str, rest: str = "") -> str:
     """Ready to paste, with --store only where it is needed."""
-    option = "" if find_store(None, run).url == store.url else f"--store {shlex.quote(store.url)}"
-    return " ".join(filter(None, ("orch", name, run, rest, option)))
+    flag = "" if find_store(None, run).url == store.url else f"--store {shlex.quote(store.url)}"
+    return " ".join(filter(None, ("orch", name, run, rest, flag)))
 
 
 def steps(status: Status) -> str:
@@ -37,17 +37,23 @@ def activity(status: Status) -> str:
     if state.verdict:
         return f"{state.verdict} once its machines are confirmed gone"
     if state.active is None:
-        return f"handing over to {state.spare.option.offer}" if state.spare else f"{state.state}, with no machine"
-    beat = state.active.beat
-    silence = f", last heard {duration(status.at - beat.at)} ago" if beat and status.at - beat.at > _SILENT_S else ""
-    spare = f"; preparing {state.spare.option.offer}" if state.spare else ""
-    return f"{beat.phase if beat else 'setting up'} on {state.active.option.offer}{silence}{spare}"
+        return (
+            f"handing over to {state.standby.candidate.offer}" if state.standby else f"{state.state}, with no machine"
+        )
+    heartbeat = state.active.heartbeat
+    silence = (
+        f", last heard {duration(status.at - heartbeat.at)} ago"
+        if heartbeat and status.at - heartbeat.at > _SILENT_S
+        else ""
+    )
+    standby = f"; preparing {state.standby.candidate.offer}" if state.standby else ""
+    return f"{heartbeat.phase if heartbeat else 'setting up'} on {state.active.candidate.offer}{silence}{standby}"
 
 
 def show_status(store: Store, status: Status) -> None:
-    state, beat = status.state, status.beat
+    state, heartbeat = status.state, status.heartbeat
     parts = [f"step {steps(status)}"]
-    parts += [f"loss {beat.loss:.4f}"] if beat and beat.loss is not None else []
+    parts += [f"loss {heartbeat.loss:.4f}"] if heartbeat and heartbeat.loss is not None else []
     before, after = status.eval_loss_before, status.eval_loss
     if after is not None:
         parts.append(f"eval loss {after:.4f}" + ("" if before is None else f" (from {before:.4f})"))
@@ -67,7 +73,7 @@ def show_status(store: Store, status: Status) -> None:
         output.show_table(
             (">attempt", "machine", ">steps", "ended"),
             (
-                (attempt_number(a.id), a.option.offer, f"{a.from_step:,} to {a.step:,}", a.ended or "")
+                (attempt_number(a.id), a.candidate.offer, f"{a.from_step:,} to {a.step:,}", a.ended or "")
                 for a in state.attempts[-_ATTEMPTS_SHOWN:]
             ),
         )

@@ -216,5 +216,5 @@ _ALREADY_DONE = {
 
 
 def _command(operation: str, request: dict[str, str]) -> str:
-    options = (word for name, value in request.items() for word in (f"--{xform_name(name, '-')}", value))
-    return shlex.join(["aws", "iam", operation.replace("_", "-"), *options])
+    candidates = (word for name, value in request.items() for word in (f"--{xform_name(name, '-')}", value))
+    return shlex.join(["aws", "iam", operation.replace("_", "-"), *candidates])

@@ -44,10 +44,10 @@ def worker_scope(store: Store, spec: RunSpec, fingerprint: str | None = None) ->
     """`fingerprint` names the prepared data that a preparation has asked to store."""
     root, keys = folder_path(store.url), RunKeys(spec.name)
     # Supervisors act on these records and mint from them, so a host that could rewrite them could widen its keys.
-    protected = keys.spec, keys.spare_spec, keys.events, keys.leases, keys.dependants, renewals_prefix(spec.name)
+    protected = keys.spec, keys.backup_spec, keys.events, keys.leases, keys.dependants, renewals_prefix(spec.name)
     grants = [Grant(root + keys.root, True, tuple(root + key for key in protected))]
-    if spec.errand_of and "trainers.evaluate" in (spec.recipe.command or ""):
-        grants.append(Grant(root + RunKeys(spec.errand_of).evaluations, True))
+    if spec.source_run and "trainers.evaluate" in (spec.recipe.command or ""):
+        grants.append(Grant(root + RunKeys(spec.source_run).evaluations, True))
     if fingerprint:
         data = f"{layout.DATA}{fingerprint}/"
         grants += [Grant(root + data, True), Grant(root + layout.WANTED + data.strip("_/"), True)]
@@ -67,7 +67,7 @@ def _inputs(store: Store, spec: RunSpec, seen: set[str]) -> Iterator[str]:
     """Yields what the run starts from. Using an earlier run's checkpoint takes that run's inputs too."""
     root, recipe = folder_path(store.url), spec.recipe
     yield from (root + key for key in (RunKeys(spec.name).summary, *spec.shared_folders))
-    earlier = [spec.errand_of] if spec.errand_of else []
+    earlier = [spec.source_run] if spec.source_run else []
     for location in filter(None, (recipe.model, recipe.start.weights, recipe.start.adapter)):
         if in_bucket(location):
             yield folder_path(location)

@@ -125,7 +125,7 @@ def _lifetime_s(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> float:
 
 
 def _planned_hours(spec: RunSpec) -> float:
-    return next((option.hours() for option in spec.options if option.offer.traits.remote), 0.0)
+    return next((candidate.hours() for candidate in spec.candidates if candidate.offer.capabilities.remote), 0.0)
 
 
 def _try_narrowing(bucket: S3Store) -> None:
@@ -145,15 +145,15 @@ def _try_narrowing(bucket: S3Store) -> None:
         return True
 
     # A role that was made a moment ago can be assumed before its policy is known to S3.
-    patience_s = SPREAD_S if bucket.service == "s3" and own_key(bucket).token else 0
-    patiently = Retrying(
+    retry_timeout_s = SPREAD_S if bucket.service == "s3" and own_key(bucket).token else 0
+    with_retries = Retrying(
         retry=retry_if_result(lambda is_allowed: not is_allowed),
-        stop=stop_after_delay(patience_s),
+        stop=stop_after_delay(retry_timeout_s),
         wait=wait_fixed(2),
         retry_error_callback=lambda _: False,
     )
     try:
-        if not (patiently(may, "put_object", inside) and patiently(may, "get_object", inside)):
+        if not (with_retries(may, "put_object", inside) and with_retries(may, "get_object", inside)):
             raise CannotNarrow("The service refuses the keys that are minted for it.")
         # AWS is known to enforce policies, and a public bucket there would let anyone read.
         if bucket.service != "s3" and (may("put_object", outside) or may("get_object", outside)):

@@ -139,8 +139,8 @@ def built(inputs: Inputs, folder: Path, progress: Progress, finished: Finished |
     """Takes settled inputs."""
     given = inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective
     summary = build(*given, folder, progress, finished, inputs.evaluated.keys)
-    return summary.but(
-        info=summary.info.but(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
+    return summary.replace(
+        info=summary.info.replace(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
         notes=(*dict.fromkeys(inputs.notes), *summary.notes),
         problem=summary.problem or inputs.refusal(summary.too_long),
     )

@@ -1,1 +1,1 @@
-"""TODO"""
+"""What `orch doctor` adds to the checks of a launch: a canary run, and the least policy for an account."""

@@ -13,10 +13,10 @@ from orchestrator.doctor import canary_job
 from orchestrator.doctor.canary_job import KILL_AFTER_STEP, STEPS
 from orchestrator.launch.checks import Finding
 from orchestrator.launch.create import create_run
-from orchestrator.launch.prepare import Draft, prepare_launch
+from orchestrator.launch.prepare import LaunchPlan, prepare_launch
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
-from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.recipe.schema import Recipe
 from orchestrator.results.export import export_run
 from orchestrator.runs import checkup
@@ -44,7 +44,7 @@ def _trained(state: RunState) -> str | None:
 
 
 def _resumed(state: RunState) -> str | None:
-    again = any(a.beat and a.beat.training_since and a.from_step >= KILL_AFTER_STEP for a in state.attempts)
+    again = any(a.heartbeat and a.heartbeat.training_since and a.from_step >= KILL_AFTER_STEP for a in state.attempts)
     return f"Killed after step {KILL_AFTER_STEP}, and went on from the bucket." if again else None
 
 
@@ -84,7 +84,7 @@ class Stages:
 _IDENTIFYING = re.compile(r"\b\d{12}\b|\bA[KS]IA[A-Z0-9]{16}\b|(?<=:user/)\S+|[\w.+-]+@[\w-]+\.[\w.]+")
 
 
-def draft_rehearsal(
+def prepare_canary(
     folder: Path,
     like: Recipe | None,
     store: str | None,
@@ -92,20 +92,20 @@ def draft_rehearsal(
     progress: Callable[[str], None],
     *,
     detach: bool = False,
-) -> Draft:
+) -> LaunchPlan:
     """With `like`, that recipe's bucket, providers, regions and image are the ones tried."""
     recipe = canary_job.write_sample(folder)
     if like:
         where = {name: getattr(like.compute, name) for name in ("providers", "regions", "image")}
         recipe = recipe.changed("compute", **where).changed("checkpoint", store=like.checkpoint.store)
     recipe = without_hosts(with_provider(recipe, provider), "--rent")
-    if not all(traits.billed for traits in traits_of(recipe)):
+    if not all(capabilities.billed for capabilities in capabilities_of(recipe)):
         raise InputError("--rent tries a cloud. To try this computer, run `orch launch RECIPE --smoke`.")
     draft = prepare_launch(recipe, store=store, detach=detach, progress=progress)
-    return replace(draft, spec=draft.spec.but(preempt_at=(canary_job.KILL_AFTER_STEP,), max_faults=1))
+    return replace(draft, spec=draft.spec.replace(preempt_at=(canary_job.KILL_AFTER_STEP,), max_faults=1))
 
 
-def rehearse(draft: Draft, observer: Observer, *, detach: bool = False) -> list[Finding]:
+def run_canary(draft: LaunchPlan, observer: Observer, *, detach: bool = False) -> list[Finding]:
     """Whatever happens, Ctrl-C included, the machine is deleted before this ends."""
     store, run, stages = draft.store, create_run(draft).name, Stages()
 
@@ -134,7 +134,7 @@ def rehearse(draft: Draft, observer: Observer, *, detach: bool = False) -> list[
     said = " ".join(finding.message for finding in findings)
     refusals = (str(each) for each in status.state.refusals if each.kind != "capacity" and each.message not in said)
     findings = [*(Finding("rent", "warning", text) for text in dict.fromkeys(refusals)), *findings]
-    if any(finding.status == "failed" for finding in findings) and any(a.beat for a in status.state.attempts):
+    if any(finding.status == "failed" for finding in findings) and any(a.heartbeat for a in status.state.attempts):
         return [*findings, Finding("logs", "warning", f"`orch logs {run}` has more. `orch delete {run}` removes it.")]
     delete_run(store, run)
     return findings

@@ -38,14 +38,14 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
         try:
             prompt = _prompt(row, source.model_copy(update={"split": "all"}), encoder)
             choice = row.choice._asdict() if row.choice else {}
-            prompts.append(prompt.but(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
+            prompts.append(prompt.replace(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
         except Skipped as reason:
             skipped.append(f"{row.where}: {reason}")
     if not prompts:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
-    order = order.but(closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer))
-    return order.but(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
+    order = order.replace(closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer))
+    return order.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
 def without_trained(order: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
@@ -63,7 +63,7 @@ def without_trained(order: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
         return order
     note = f"Rows that are not evaluated, as the run has trained on them: {len(keys) - len(unseen):,}."
     note = note if unseen else "The run has trained on all of these rows, so they say nothing about new ones."
-    return order.but(prompts=unseen or order.prompts, notes=(*order.notes, note))
+    return order.replace(prompts=unseen or order.prompts, notes=(*order.notes, note))
 
 
 def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
@@ -98,7 +98,7 @@ def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:
     prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
     if last.text == _UNANSWERED:
         return prompt
-    return prompt.but(reference=last.text or None, reference_tokens=tuple(tokens[trained[0] : trained[-1] + 1]))
+    return prompt.replace(reference=last.text or None, reference_tokens=tuple(tokens[trained[0] : trained[-1] + 1]))
 
 
 def _conversation(row: Row, source: DataSource) -> Conversation:

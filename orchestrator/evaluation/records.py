@@ -45,7 +45,7 @@ class EvalOrder(Record):
     @property
     def digest(self) -> str:
         """The metric only reads the answers, so they serve any."""
-        asked = self.but(metric="exact", source="", notes=(), closed_bits=None, thought_marks=None)
+        asked = self.replace(metric="exact", source="", notes=(), closed_bits=None, thought_marks=None)
         return hashlib.sha256(codec.encode(asked)).hexdigest()[:16]
 
 

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Several runs under one budget: benches and sweeps."""

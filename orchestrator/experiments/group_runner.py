@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from orchestrator.launch.create import create_run
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.policy.budget import unread_usd, unseen_usd
 from orchestrator.policy.market import cost_usd
@@ -61,7 +61,7 @@ class GroupRunner:
 
     def __init__(self, store: Store, budget_usd: float | None, parallel: int, provider: Provider | None) -> None:
         self.store, self._budget_usd, self._parallel, self._provider = store, budget_usd, parallel, provider
-        self.waiting: list[Draft] = []
+        self.waiting: list[LaunchPlan] = []
         self.statuses: dict[str, Status] = {}
         self.deleted_usd = 0.0  # What runs that are no longer stored have cost.
         self.lanes: dict[str, _Lane] = {}
@@ -74,7 +74,7 @@ class GroupRunner:
     def settled(self, status: Status) -> None:
         """Called when a run's bill is final, or all but."""
 
-    def create(self, draft: Draft) -> None:
+    def create(self, draft: LaunchPlan) -> None:
         stored = find_spec(self.store, draft.spec.name)
         if not stored or stored.group != draft.spec.group:  # It is there if the store went down just after.
             create_run(draft)
@@ -152,7 +152,7 @@ class GroupRunner:
                     self.waiting.clear()
                 return False
         run = draft.spec.name
-        self.create(replace(draft, spec=draft.spec.but(budget_usd=budget_usd, created_at=self.store.now())))
+        self.create(replace(draft, spec=draft.spec.replace(budget_usd=budget_usd, created_at=self.store.now())))
         if giver:
             hand_over(self.store, giver, run)
             self._kept.remove(giver)
@@ -177,13 +177,17 @@ class GroupRunner:
 
 def estimate_usd(spec: RunSpec) -> float:
     """On the cheapest machine other than this computer. A run can wait for a host that costs nothing."""
-    planned = (option for option in spec.options if option.offer.traits.billed or option.offer.lodging)
-    return min((cost_usd(option, 1.0) for option in planned), default=0.0)
+    planned = (
+        candidate for candidate in spec.candidates if candidate.offer.capabilities.billed or candidate.offer.allocation
+    )
+    return min((cost_usd(candidate, 1.0) for candidate in planned), default=0.0)
 
 
 def _can_pass(giver: Status, taker: RunSpec) -> bool:
     """Whether the giver's machine is one that the taker could rent, and is set up as the taker needs."""
     fits = any(
-        o.offer.key == m.offer.key and o.disk_gb <= m.disk_gb for o in taker.options for m in giver.state.live_machines
+        o.offer.key == m.offer.key and o.disk_gb <= m.disk_gb
+        for o in taker.candidates
+        for m in giver.state.live_machines
     )
     return fits and values_affecting(giver.spec.recipe, MACHINE) == values_affecting(taker.recipe, MACHINE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from orchestrator.launch.prepare import Draft, prepare_launch
+from orchestrator.launch.prepare import LaunchPlan, prepare_launch
 from orchestrator.recipe.schema import Recipe, Train
 
 
@@ -23,7 +23,7 @@ class GroupRequest:
         *,
         times_steps: bool = False,
         whole: Train | None = None,
-    ) -> Draft:
+    ) -> LaunchPlan:
         return prepare_launch(
             recipe,
             store=self.store,

@@ -73,7 +73,7 @@ class _Case:
 
     @property
     def remote(self) -> bool:
-        return any(provider.traits.remote for provider in self.providers)
+        return any(provider.capabilities.remote for provider in self.providers)
 
 
 def examine(
@@ -169,7 +169,9 @@ def _findings(name: str, check: Callable[[_Case], Results], case: _Case) -> list
 
 
 def _providers(case: _Case) -> Results:
-    answers = [in_background(each.accounts, names) for each, names in case.providers.items() if each.traits.remote]
+    answers = [
+        in_background(each.accounts, names) for each, names in case.providers.items() if each.capabilities.remote
+    ]
     ready = [name for answer in answers for name in answer.result().ready]
     fixes = [f"{name}: {problem}" for answer in answers for name, problem in answer.result().problems.items()]
     if answers and not ready:
@@ -189,7 +191,7 @@ def _providers(case: _Case) -> Results:
 
 def _store(case: _Case) -> Results:
     store = open_store(case.store_url)
-    store = store.with_patience(_STORE_PATIENCE_S) if case.purpose == "doctor" else store
+    store = store.with_retry_timeout(_STORE_PATIENCE_S) if case.purpose == "doctor" else store
     if store.url.startswith("s3://"):
         for lack in probe(store):
             yield OrchError(lack) if case.purpose == "doctor" else ("warning", lack)
@@ -300,7 +302,7 @@ def _secrets(case: _Case) -> Results:
 
 def _limits(case: _Case) -> Results:
     if case.recipe and case.recipe.limits.deadline:
-        if len({provider.traits.remote for provider in case.providers}) > 1:
+        if len({provider.capabilities.remote for provider in case.providers}) > 1:
             yield InputError(
                 "orch cannot tell this computer's speed. Leave out limits.deadline, or the provider local."
             )
@@ -313,7 +315,7 @@ def _tools(case: _Case) -> Results:
         yield from (missing := _missing(need))
         if need.extra and not missing:
             yield "ok", f"The `{need.extra}` extra is installed."
-    if all(provider.traits.remote for provider in case.providers):
+    if all(provider.capabilities.remote for provider in case.providers):
         for need in Providers().here.needs(case.recipe and case.recipe.model_copy(update={"trackers": ()})):
             yield from (("warning", f"For --smoke: {error}") for error in _missing(need))
 

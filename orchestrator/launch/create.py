@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orchestrator.data import preparation
 from orchestrator.launch.checks import check_name_is_free
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.dependants import check_sources, note_needs
 from orchestrator.messages.errors import InputError
 from orchestrator.runs import shared_folders
@@ -25,13 +25,13 @@ from orchestrator.storage.folder_sync import content_digest, put_folder
 from orchestrator.storage.permissions import local_files
 
 
-def upload(draft: Draft, *, is_new: bool = False) -> RunSpec:
+def upload(draft: LaunchPlan, *, is_new: bool = False) -> RunSpec:
     """Returns the spec, which now says where the uploads are."""
     store, recipe = draft.store, draft.spec.recipe
     check_sources(store, draft.spec, is_new=is_new)
     # Named by content, so sent only once.
     named = {kind: f"{layout.UPLOADS}{content_digest(*folder)}/" for kind, folder in draft.folders.items()}
-    spec = draft.spec.but(uploads=draft.spec.uploads | named)
+    spec = draft.spec.replace(uploads=draft.spec.uploads | named)
 
     def send() -> None:
         if draft.prepared:
@@ -50,11 +50,11 @@ def upload(draft: Draft, *, is_new: bool = False) -> RunSpec:
     return spec
 
 
-def create_run(draft: Draft) -> RunSpec:
+def create_run(draft: LaunchPlan) -> RunSpec:
     store = draft.store
     if draft.spec.stored_at:  # A sweep planned it, perhaps before the store was moved.
         draft = replace(draft, spec=relocated(draft.spec, store.url))
-    spec = upload(draft, is_new=True).but(launched_by=this_person(), stored_at=store.url)
+    spec = upload(draft, is_new=True).replace(launched_by=this_person(), stored_at=store.url)
     check_name_is_free(store, spec.name)
     machine_prefix(store)
     with Lease(store, spec.name) as lease:
@@ -63,9 +63,9 @@ def create_run(draft: Draft) -> RunSpec:
         try:
             check_sources(store, spec, is_new=True)  # Again, now that any later deletion finds this run.
         except InputError:
-            store.delete([RunKeys(spec.name).spec, RunKeys(spec.name).spare_spec])
+            store.delete([RunKeys(spec.name).spec, RunKeys(spec.name).backup_spec])
             raise
-        lease.life = spec.life
+        lease.run_uid = spec.run_uid
         Journal(lease).record(Event(state="pending"))
     remember_store(store, spec.name)
     return spec

@@ -10,9 +10,9 @@ from orchestrator.data.preparation import Inputs, Prepared, remember
 from orchestrator.data.sizing import estimate_size
 from orchestrator.files import hub
 from orchestrator.launch import checks
-from orchestrator.launch.prepare import Draft, placed, planned
+from orchestrator.launch.prepare import LaunchPlan, placed, planned
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.schema import Compute, Limits, Recipe
 from orchestrator.runs.journal import is_run
@@ -30,7 +30,7 @@ def needs_consent(status: Status, provider: str | None, budget_usd: float | None
     """Whether resuming a preparation with these could spend what has not been agreed."""
     spec = status.spec
     recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
-    if not ((spec.billed and not provider) or any(traits.billed for traits in traits_of(recipe))):
+    if not ((spec.billed and not provider) or any(capabilities.billed for capabilities in capabilities_of(recipe))):
         return False
     if not spec.billed:
         return bool(budget_usd)  # Without one, resuming refuses and says how to set it.
@@ -58,7 +58,7 @@ class RemotePreparation:
             checks.enforce(self._own_recipe(0), self.store.url, "launch")
             raise
 
-    def draft(self) -> Draft:
+    def draft(self) -> LaunchPlan:
         """A sample is prepared here first, so that rows which cannot be read cost nothing."""
         self._progress("Trying a sample of the rows")
         inputs = self._inputs.settled(self._progress)
@@ -84,7 +84,7 @@ class RemotePreparation:
             preparation=work,
         )
         self._progress("Planning")
-        return planned(replace(placed(Draft(spec, self.store)), folders=folders), None, detach=False)
+        return planned(replace(placed(LaunchPlan(spec, self.store)), folders=folders), None, detach=False)
 
     def _reads_closed_data(self) -> bool:
         """Returns whether the machine downloads a data set that is gated or private."""

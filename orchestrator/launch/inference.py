@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator import __version__
 from orchestrator.files import hub
 from orchestrator.launch import checks
-from orchestrator.launch.prepare import Draft, placed, planned
+from orchestrator.launch.prepare import LaunchPlan, placed, planned
 from orchestrator.lineage.results import RunResult, base_location, check_usable, location_of
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
@@ -19,7 +19,7 @@ from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.providers.registry import traits_of, with_provider
+from orchestrator.providers.registry import capabilities_of, with_provider
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Compute, Recipe
@@ -40,7 +40,7 @@ _CONTEXT_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class Errand:
+class InferenceOptions:
     """What the user says of its machine."""
 
     provider: str | None = None
@@ -82,7 +82,7 @@ def cache_bytes(model: Dimensions, tokens: int) -> int:
     return 2 * width * sum(kept.get(kind, 0) for kind in kinds)
 
 
-def draft_errand(store: Store, result: RunResult, program: Program, errand: Errand) -> Draft:
+def draft_errand(store: Store, result: RunResult, program: Program, errand: InferenceOptions) -> LaunchPlan:
     spec, theirs = result.spec, result.spec.recipe
     check_usable(store, result)
     providers = (LOCAL,) if spec.local else theirs.compute.providers
@@ -97,18 +97,18 @@ def draft_errand(store: Store, result: RunResult, program: Program, errand: Erra
     argv = ["python", "-m", f"trainers.{program.module}", *(f"--{key}={value}" for key, value in options.items())]
     env = _inherited_env(result, program) | recipe.env | dict(program.env)
     recipe = withhold(recipe.model_copy(update={"env": env}))
-    if any(traits.remote for traits in traits_of(recipe)):
+    if any(capabilities.remote for capabilities in capabilities_of(recipe)):
         recipe = _for_rent(store, result, recipe, program)
     recipe = recipe.model_copy(update={"command": shlex.join(argv)})
     checks.enforce(recipe, store.url, "launch")
-    draft = Draft(
+    draft = LaunchPlan(
         RunSpec(
             recipe=recipe,
             created_at=store.now(),
             orch_version=__version__,
-            errand_of=spec.name,
-            errand_life=spec.life,
-            errand_step=result.step,
+            source_run=spec.name,
+            source_uid=spec.run_uid,
+            source_step=result.step,
         ),
         store,
     )

@@ -26,10 +26,10 @@ from orchestrator.planning.history.experience import consult
 from orchestrator.planning.model_setup import decide_setup
 from orchestrator.planning.result import Plan
 from orchestrator.providers import wandb_login
-from orchestrator.providers.registry import Providers, traits_of, with_provider
+from orchestrator.providers.registry import Providers, capabilities_of, with_provider
 from orchestrator.recipe.schema import Recipe, Train
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records.offers import LOCAL, Offer, Option, Shape
+from orchestrator.runs.records.offers import LOCAL, Candidate, ExecutionConfig, Offer
 from orchestrator.runs.records.spec import USUAL_SETUP, RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
@@ -40,7 +40,7 @@ MAX_KEPT_MINUTES = 60
 
 
 @dataclass(frozen=True)
-class Draft:
+class LaunchPlan:
     spec: RunSpec
     store: Store
     prepared: Prepared | None = None
@@ -71,7 +71,7 @@ def prepare_launch(
     group: str | None = None,
     times_steps: bool = False,
     whole: Train | None = None,
-) -> Draft:
+) -> LaunchPlan:
     """`advise` is told what the user should hear before the data is prepared, and not after.
 
     A trial gives the settings of the `whole` run that it stands for.
@@ -120,51 +120,54 @@ def prepare_launch(
     )
     warnings = ([*prepared.notes] if smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
-    return planned(placed(Draft(spec, opened, prepared, warnings=[*warnings, *about_model])), prices, detach)
+    return planned(placed(LaunchPlan(spec, opened, prepared, warnings=[*warnings, *about_model])), prices, detach)
 
 
-def placed(draft: Draft) -> Draft:
+def placed(draft: LaunchPlan) -> LaunchPlan:
     """With what its providers' machines need: uploads for those elsewhere, and a thread count for this computer."""
-    spec, recipe, traits, folders = draft.spec, draft.spec.recipe, traits_of(draft.spec.recipe), {}
+    spec, recipe, capabilities, folders = draft.spec, draft.spec.recipe, capabilities_of(draft.spec.recipe), {}
     notes = [note] if (note := wandb_login.missing_login(recipe)) else []
     if recipe.workdir and os.path.isdir(recipe.workdir):
         files, about = workdir.for_command(recipe)
         folders["workdir"], notes = (Path(recipe.workdir), files), notes + about
     if "model" not in spec.uploads and (model := _model_folder(recipe)):
-        if any(each.remote for each in traits):
+        if any(each.remote for each in capabilities):
             files, about = workdir.without_key_files(*model)
             folders["model"], notes = (model[0], files), notes + about
         elif not (spec.model_digest or recipe.command):
-            spec = spec.but(model_digest=model_digest(*model))
+            spec = spec.replace(model_digest=model_digest(*model))
     if "adapter" not in spec.uploads and os.path.isdir(adapter := recipe.start.adapter or ""):
         folders["adapter"] = Path(adapter), [Path(adapter, name) for name in (adapters.CONFIG, adapters.WEIGHTS)]
     if "eval" not in spec.uploads and recipe.wants_evaluation and not recipe.command:
-        if recipe.eval.tasks and not (spec.smoke or all(each.remote for each in traits)):
+        if recipe.eval.tasks and not (spec.smoke or all(each.remote for each in capabilities)):
             require_extra("lm-eval", "lm_eval", "eval.tasks")
         order = order_for(recipe.eval, load_tokenizer(recipe))  # Also for a smoke test, which only reads the prompts.
         folders |= {} if spec.smoke else {"eval": order_folder(order)}
-    if not (spec.threads or all(each.remote for each in traits)):
-        spec = spec.but(threads=int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1))
+    if not (spec.threads or all(each.remote for each in capabilities)):
+        spec = spec.replace(threads=int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1))
     return replace(draft, spec=spec, folders=folders, warnings=list(dict.fromkeys([*draft.warnings, *notes])))
 
 
-def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
+def planned(draft: LaunchPlan, prices: Path | None, detach: bool) -> LaunchPlan:
     """With the options, and the budget, that the supervisor will work from."""
     spec, recipe = draft.spec, draft.spec.recipe
     providers = Providers().chosen(recipe.compute)
     offers = [
-        offer for each, names in providers.items() if not each.traits.remote for offer in each.offers(names).offers
+        offer
+        for each, names in providers.items()
+        if not each.capabilities.remote
+        for offer in each.offers(names).offers
     ]
     free = [_unplanned(recipe, offer) for offer in offers]
-    if not any(each.traits.remote for each in providers):
-        return replace(draft, spec=spec.but(options=tuple(free), budget_usd=recipe.limits.budget_usd))
+    if not any(each.capabilities.remote for each in providers):
+        return replace(draft, spec=spec.replace(candidates=tuple(free), budget_usd=recipe.limits.budget_usd))
     plan = None
     if work := spec.preparation:
         site, disk_gb = consult(draft.store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
         hosts = [
             offer for each, names in providers.items() for offer in each.cpu_offers(each.accounts(names).ready, disk_gb)
         ]
-        rented: Sequence[Option] = cpu_machines.cpu_options(work, hosts, recipe.compute, site)
+        rented: Sequence[Candidate] = cpu_machines.cpu_options(work, hosts, recipe.compute, site)
         default_budget_usd = cpu_machines.default_budget_usd(rented)
     else:
         plan = planner.plan(
@@ -178,11 +181,13 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
             derived=spec.derived or (),
         )
         site, rented, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
-    if all(option.offer.traits.owned for option in rented):  # A cloud that comes to be on offer was not agreed to.
-        own = tuple(name for each, names in providers.items() if each.traits.owned for name in names)
-        spec = spec.but(recipe=recipe.changed("compute", providers=own))
-    spec = spec.but(options=(*free, *rented))
-    spec = spec.but(
+    if all(
+        candidate.offer.capabilities.owned for candidate in rented
+    ):  # A cloud that comes to be on offer was not agreed to.
+        own = tuple(name for each, names in providers.items() if each.capabilities.owned for name in names)
+        spec = spec.replace(recipe=recipe.changed("compute", providers=own))
+    spec = spec.replace(candidates=(*free, *rented))
+    spec = spec.replace(
         budget_usd=recipe.limits.budget_usd or spec.budget_usd or (default_budget_usd if spec.billed else None),
         storage_usd_per_gb_month=site.storage_usd_per_gb_month,
         requests_usd_per_hour=site.requests_usd_per_hour,
@@ -195,7 +200,7 @@ def planned(draft: Draft, prices: Path | None, detach: bool) -> Draft:
 
 
 def check_drill(recipe: Recipe, preempt_at: Sequence[int], ranks: Sequence[int]) -> None:
-    if (preempt_at or ranks) and any(each.remote for each in traits_of(recipe)):
+    if (preempt_at or ranks) and any(each.remote for each in capabilities_of(recipe)):
         raise InputError("--preempt-at and --ranks are a fire drill for this computer. Add --provider local.")
     if max(ranks, default=0) > MAX_LOCAL_RANKS:
         raise InputError(f"--ranks takes at most {MAX_LOCAL_RANKS} processes.")
@@ -213,13 +218,13 @@ def _model_folder(recipe: Recipe) -> tuple[Path, list[Path]] | None:
     return Path(recipe.model), hub.model_files(Path(recipe.model), weights=not recipe.training.from_scratch)
 
 
-def _unplanned(recipe: Recipe, offer: Offer) -> Option:
+def _unplanned(recipe: Recipe, offer: Offer) -> Candidate:
     train = recipe.train
-    shape = Shape(
+    execution = ExecutionConfig(
         micro_batch_size=train.micro_batch_size,
         activation_checkpointing=bool(train.activation_checkpointing),
         precision=train.precision,
         zero_stage=(2 if train.offload else 0) if train.zero_stage is None else train.zero_stage,
         offload=bool(train.offload),
     )
-    return Option(offer=offer, shape=shape)
+    return Candidate(offer=offer, execution=execution)

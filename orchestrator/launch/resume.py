@@ -10,15 +10,15 @@ from orchestrator.defaults.training import settle, total_steps, unsettled
 from orchestrator.launch import checks
 from orchestrator.launch import prepare as drafts
 from orchestrator.launch.create import upload
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.dependants import check_checkpoints_may_go
 from orchestrator.lineage.results import is_same_base
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
 from orchestrator.policy import budget
-from orchestrator.policy.observation import Situation
+from orchestrator.policy.observation import Observation
 from orchestrator.providers import secrets
-from orchestrator.providers.registry import Providers, traits_of, with_provider
+from orchestrator.providers.registry import Providers, capabilities_of, with_provider
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import affects, differences, value_of
 from orchestrator.recipe.load import override
@@ -34,11 +34,11 @@ from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import find_cancel
 from orchestrator.runs.records.offers import LOCAL
 from orchestrator.runs.records.spec import Derived, RunSpec
-from orchestrator.runs.records.state import Act, Event, RunState
+from orchestrator.runs.records.state import Event, RunState, UserAction
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 from orchestrator.supervisor import webhook
-from orchestrator.supervisor.reconcile import mend
+from orchestrator.supervisor.reconcile import reconcile
 
 
 def resume_run(
@@ -57,14 +57,14 @@ def resume_run(
     spec = load_spec(store, run)
     spec.check_known()
     with Lease(store, run) as held:  # Held only to find out that it can be: the work below may outlast it.
-        mend(Journal(held), Providers())
+        reconcile(Journal(held), Providers())
         status = read_status(store, run)
     new, changes = _changed_spec(status, sets, provider)
     drafts.check_drill(new.recipe, preempt_at, ranks)
     if preempt_at or ranks:
-        new = new.but(preempt_at=tuple(preempt_at), ranks=tuple(ranks or spec.ranks[-1:]), drill_since=store.now())
+        new = new.replace(preempt_at=tuple(preempt_at), ranks=tuple(ranks or spec.ranks[-1:]), drill_since=store.now())
     if keep_failed_minutes is not None:
-        new = new.but(keep_failed_s=drafts.keep_failed_s(keep_failed_minutes))
+        new = new.replace(keep_failed_s=drafts.keep_failed_s(keep_failed_minutes))
     state = status.state
     if state.verdict == "succeeded" and (new.total_steps or 0) <= state.step and not (new.recipe.command and changes):
         return [f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N"]
@@ -87,7 +87,7 @@ def resume_run(
         notes.append("The machine that is running stays as it is. That counts from the next one.")
     if spec.orch_version != __version__:
         notes.append(f"This run began under orch {spec.orch_version} and goes on under {__version__}.")
-    _store(store, new.but(orch_version=__version__), state, notes)
+    _store(store, new.replace(orch_version=__version__), state, notes)
     remember_store(store, run)
     return notes
 
@@ -117,7 +117,7 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     recipe, derived = _settled(spec, with_provider(override(old, sets), provider), sets)
     changes = differences(old, recipe)
     budget_given = recipe.limits.budget_usd and any(each.strip().startswith("limits.budget_usd") for each in sets)
-    if not (spec.billed or budget_given) and any(traits.billed for traits in traits_of(recipe)):
+    if not (spec.billed or budget_given) and any(capabilities.billed for capabilities in capabilities_of(recipe)):
         raise InputError(
             f"{run} was launched where it costs nothing, so no budget was agreed for it. "
             "To go on where it costs money, add --set limits.budget_usd=N."
@@ -135,7 +135,7 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     busy = [key for key in changes if LIVE not in affects(key)]
     # A machine's allowance only ever grows.
     if (budget_usd or 0) < (spec.budget_usd or 0) and budget.is_overdrawn(
-        Situation(spec.but(budget_usd=budget_usd), state, status.at)
+        Observation(spec.replace(budget_usd=budget_usd), state, status.at)
     ):
         busy.append("limits.budget_usd")
     if state.active and busy:
@@ -146,11 +146,11 @@ def _changed_spec(status: Status, sets: Sequence[str], provider: str | None) -> 
     steps = total_steps(recipe, spec.data) if spec.data else None
     if steps is not None and steps < status.checkpoint_step:
         raise InputError(f"{run} is at step {status.checkpoint_step:,} already, past the {steps:,} asked for.")
-    new = spec.but(recipe=recipe, derived=derived, total_steps=steps, budget_usd=budget_usd)
+    new = spec.replace(recipe=recipe, derived=derived, total_steps=steps, budget_usd=budget_usd)
     if any(key.startswith("eval.") for key in changes):
-        new = new.but(uploads={kind: prefix for kind, prefix in spec.uploads.items() if kind != "eval"})
+        new = new.replace(uploads={kind: prefix for kind, prefix in spec.uploads.items() if kind != "eval"})
     if "limits.deadline" in changes:
-        new = new.but(deadline_at=checks.deadline_at(recipe, status.at))
+        new = new.replace(deadline_at=checks.deadline_at(recipe, status.at))
     return new, changes
 
 
@@ -175,10 +175,14 @@ def _replanned(
     recipe = spec.recipe
     checks.enforce(recipe, store.url, "resume")
     # The planner would hold the whole job to the limits, and only a part is left. The supervisor holds that to them.
-    draft = drafts.planned(drafts.placed(Draft(spec.but(recipe=recipe.without_limits()), store)), prices, detach)
-    places = {option.offer.place for option in draft.spec.options}
-    away = [each for each in spec.options if keeps_hosts and each.offer.lodging and each.offer.place not in places]
-    new = draft.spec.but(recipe=recipe, budget_usd=spec.budget_usd, options=(*draft.spec.options, *away))
+    draft = drafts.planned(
+        drafts.placed(LaunchPlan(spec.replace(recipe=recipe.without_limits()), store)), prices, detach
+    )
+    places = {candidate.offer.place for candidate in draft.spec.candidates}
+    away = [
+        each for each in spec.candidates if keeps_hosts and each.offer.allocation and each.offer.place not in places
+    ]
+    new = draft.spec.replace(recipe=recipe, budget_usd=spec.budget_usd, candidates=(*draft.spec.candidates, *away))
     about_hosts = [note for note in draft.notes if any(host.address in note for host in recipe.compute.hosts)]
     notes = [f"Warning: {note}" for note in dict.fromkeys([*draft.warnings, *about_hosts])]
     return upload(replace(draft, spec=new)), notes
@@ -188,14 +192,14 @@ def _store(store: Store, spec: RunSpec, seen: RunState, notes: Sequence[str]) ->
     keys = RunKeys(spec.name)
     with Lease(store, spec.name) as held:
         journal = Journal(held)
-        if (journal.state.life, journal.state.seq) != (spec.life, seen.seq):
+        if (journal.state.run_uid, journal.state.seq) != (spec.run_uid, seen.seq):
             raise lease.Supervised(spec.name)
         if seen.finished:
             check_checkpoints_may_go(store, spec.name)
         write_spec(store, spec)
-        event = Event(text=" ".join(notes), act=Act(what="resumed", by=this_person(), at=store.now()))
+        event = Event(text=" ".join(notes), act=UserAction(what="resumed", by=this_person(), at=store.now()))
         if seen.verdict:
             store.delete([keys.cancel])
-            journal.record(event.but(resumed=True, state="recovering" if seen.attempts else "pending"))
+            journal.record(event.replace(resumed=True, state="recovering" if seen.attempts else "pending"))
         else:
             journal.record(event)

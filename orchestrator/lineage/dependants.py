@@ -16,7 +16,7 @@ from orchestrator.recipe.values import NAME, named_run
 from orchestrator.runs import lease
 from orchestrator.runs.journal import is_run, load_any_spec, load_state, run_names
 from orchestrator.runs.records import codec, layout
-from orchestrator.runs.records.identity import find_life, find_spec
+from orchestrator.runs.records.identity import find_run_uid, find_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import attempt_keys_in, key_of
 from orchestrator.runs.records.spec import RunSpec
@@ -30,7 +30,7 @@ class Dependency(NamedTuple):
     """Files of another run that a run reads."""
 
     run: str
-    life: str | None  # orch 0.1.0 noted none.
+    run_uid: str | None  # orch 0.1.0 noted none.
     step: int | None = None  # It is set if a checkpoint is needed.
     lasting: bool = True  # A base is needed for as long as the run is stored, and other input only until it is done.
     key: str | None = None  # It is set if the recipe names a place in that run's folder.
@@ -39,19 +39,19 @@ class Dependency(NamedTuple):
         """Returns whether `source` is the run that was meant, and not a later one of the same name."""
         if source.name != self.run or source.lost:
             return source.name == self.run
-        return self.life == source.life if self.life else source.created_at < dependant.created_at
+        return self.run_uid == source.run_uid if self.run_uid else source.created_at < dependant.created_at
 
 
 def needs_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
     """Yields what the run reads of other runs in its store."""
     recipe, start = spec.recipe, spec.recipe.start
-    if spec.errand_of:
-        yield Dependency(spec.errand_of, spec.errand_life, spec.errand_step, lasting=False)
+    if spec.source_run:
+        yield Dependency(spec.source_run, spec.source_uid, spec.source_step, lasting=False)
     parent, copied = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
     bases = {"model": recipe.model, "weights": start.weights, "adapter": start.adapter}
     for location in (location for kind, location in bases.items() if location and kind not in copied):
         if named := named_run(location):
-            yield Dependency(named[0], parent.life if parent and parent.run == named[0] else None, named[1])
+            yield Dependency(named[0], parent.run_uid if parent and parent.run == named[0] else None, named[1])
         else:
             yield from _need_at(store, key_of(store, location), lasting=True)
     sources = recipe.data.sources if recipe.data else ()
@@ -71,7 +71,7 @@ def _need_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[Depend
         place = Place.of(f"{key}/")
         with suppress(codec.NewerFormat):
             if place or key.startswith(RunKeys(run).attempts) or is_run(store, run):
-                yield Dependency(run, find_life(store, run), place.step if place else None, lasting, key)
+                yield Dependency(run, find_run_uid(store, run), place.step if place else None, lasting, key)
 
 
 def parent_of(spec: RunSpec) -> Dependency | None:
@@ -152,7 +152,7 @@ def check_checkpoints_may_go(store: Store, run: str) -> None:
                 wait = f"Wait for it, or stop it with `orch cancel {spec.name}`."
                 raise InputError(
                     f"{spec.name} needs the checkpoint of step {step} of {run}, which more training would remove. "
-                    + (wait if spec.errand_of else f"Go on in a new run, with `model: run:{run}@{step}`.")
+                    + (wait if spec.source_run else f"Go on in a new run, with `model: run:{run}@{step}`.")
                 )
 
 
@@ -190,8 +190,8 @@ def _dependants(store: Store, run: str, candidates: list[str]) -> list[tuple[Run
 
 def _is_done(store: Store, spec: RunSpec) -> bool:
     """A stopped evaluation or server is never resumed, but any other stopped run may be."""
-    state = load_state(store, spec.name, spec.life)
-    return state.finished and (bool(spec.errand_of) or state.verdict == "succeeded")
+    state = load_state(store, spec.name, spec.run_uid)
+    return state.finished and (bool(spec.source_run) or state.verdict == "succeeded")
 
 
 def _waiting_trials(store: Store) -> Iterator[RunSpec]:

@@ -71,7 +71,7 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
     changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None}
     if result.folder and not theirs.training.adapter:
         return recipe.model_copy(
-            update=changes | {"model": where, "start": Start(parent=reference, parent_id=spec.life)}
+            update=changes | {"model": where, "start": Start(parent=reference, parent_id=spec.run_uid)}
         )
 
     base = base_location(store, spec)
@@ -83,13 +83,15 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         # Tokens that its own base had grown by are that base's, and not its adapter's.
         grown_to = max((size - 1, *theirs.start.tokens)) + 1 if theirs.start.weights else size
         tokens = (*spec.setup.rows, *range(grown_to, spec.setup.vocabulary))
-        start = Start(adapter=where, weights=theirs.start.weights, tokens=tokens, parent=reference, parent_id=spec.life)
+        start = Start(
+            adapter=where, weights=theirs.start.weights, tokens=tokens, parent=reference, parent_id=spec.run_uid
+        )
         lora = theirs.lora.as_first_released() if spec.setup.first_release else theirs.lora
         lora = lora.model_copy(update={"experts": bool(lora.experts)})  # Or it would be derived anew.
         changes["lora"] = _lora_for(recipe, lora, str(recipe.model))
     else:
         learnt = {*theirs.start.tokens, *spec.setup.rows, *spec.data.added_tokens, *range(size, spec.setup.vocabulary)}
-        start = Start(weights=reference, tokens=tuple(sorted(learnt)), parent=reference, parent_id=spec.life)
+        start = Start(weights=reference, tokens=tuple(sorted(learnt)), parent=reference, parent_id=spec.run_uid)
     return recipe.model_copy(update=changes | {"start": start})
 
 

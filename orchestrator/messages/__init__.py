@@ -1,1 +1,1 @@
-"""TODO"""
+"""What users are told: errors, notices, and numbers written for people."""

@@ -57,5 +57,5 @@ class Dimensions:
         value = self.given.get(key)
         return value if isinstance(value, list) else None
 
-    def but(self, changes: Mapping[str, Any]) -> "Dimensions":
+    def replace(self, changes: Mapping[str, Any]) -> "Dimensions":
         return replace(self, given={**self.given, **changes})

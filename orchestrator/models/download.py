@@ -35,7 +35,7 @@ def download_model(model: str, revision: str | None, *, weights: bool = True) ->
         _download(model, revision, set(index.values()) if isinstance(index, dict) else filter(None, [index]))
 
     with download_turn(model):
-        patiently(model, fetch)
+        with_retries(model, fetch)
 
 
 def download_turn(model: str) -> AbstractContextManager[object]:
@@ -49,10 +49,10 @@ def download_turn(model: str) -> AbstractContextManager[object]:
 def download_files(model: str, revision: str | None, names: Iterable[str]) -> None:
     """Less patient, since someone may be waiting at a terminal."""
     if hub.is_remote(model):
-        patiently(model, partial(_download, model, revision, list(names)), PATIENCE_S / 6)
+        with_retries(model, partial(_download, model, revision, list(names)), PATIENCE_S / 6)
 
 
-def patiently(model: str, call: Callable[[], T], patience_s: float | None = None) -> T:
+def with_retries(model: str, call: Callable[[], T], retry_timeout_s: float | None = None) -> T:
     """Try again for as long as more of the model keeps arriving. Files that were begun are continued."""
     most_bytes, grown_s = received_bytes(model), 0.0
 
@@ -60,7 +60,7 @@ def patiently(model: str, call: Callable[[], T], patience_s: float | None = None
         nonlocal most_bytes, grown_s
         if (now_bytes := received_bytes(model)) > most_bytes:
             most_bytes, grown_s = now_bytes, state.seconds_since_start or 0.0
-        return (state.seconds_since_start or 0.0) - grown_s >= (patience_s or PATIENCE_S)
+        return (state.seconds_since_start or 0.0) - grown_s >= (retry_timeout_s or PATIENCE_S)
 
     return Retrying(
         retry=retry_if_exception_type(hub.HubUnreachable),

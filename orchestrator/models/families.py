@@ -24,8 +24,8 @@ class Family:
     learned_positions: bool = False
 
 
-def _plain(qkv: tuple[str, ...], out: str, up: str, down: str, **traits: Any) -> Family:
-    return Family(qkv, out, (up,), down, gated=False, rms_norms=0, **traits)
+def _plain(qkv: tuple[str, ...], out: str, up: str, down: str, **capabilities: Any) -> Family:
+    return Family(qkv, out, (up,), down, gated=False, rms_norms=0, **capabilities)
 
 
 _QKV = Family().qkv

@@ -67,7 +67,7 @@ def _gemma4_layer(keys: Dimensions, index: int, layer_type: str) -> Dimensions:
     if index >= keys.need("layers") - keys.find("num_kv_shared_layers"):
         wide = 1 + bool(keys.given.get("use_double_wide_mlp"))
         changes |= {"projections": 1, "intermediate_size": wide * keys.need("ffn")}
-    return keys.but({key: value for key, value in changes.items() if value})
+    return keys.replace({key: value for key, value in changes.items() if value})
 
 
 def _feed_forward(keys: Dimensions, index: int) -> tuple[int, Experts]:

@@ -54,7 +54,7 @@ def find_amount(recipe: Recipe) -> DataAmount:
         f"The data is about {count(tokens)} tokens ({count(tokens * size.low)} to {count(tokens * size.high)}), "
         f"from its files' sizes and {size.sampled_rows:,} of its rows{basis}. `orch data RECIPE` counts them."
     )
-    info = size.info.but(derived=inputs.derived if inputs else ())
+    info = size.info.replace(derived=inputs.derived if inputs else ())
     return DataAmount(info, (size.low, size.high), note, inputs.refusal(size.too_long) if inputs else "")
 
 

@@ -12,7 +12,7 @@ from orchestrator.policy.market import rank
 from orchestrator.pricing.disks import with_disk
 from orchestrator.pricing.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import Preparation
 
 _LARGE_VCPUS = 16
@@ -28,7 +28,7 @@ def disk_gb(work: Preparation) -> int:
     return _SYSTEM_GB + math.ceil((work.download_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9)
 
 
-def cpu_options(work: Preparation, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Option]:
+def cpu_options(work: Preparation, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Candidate]:
     """Best first, and on both markets. Of a provider that has no large machine, its largest."""
     places = {region.lower() for region in compute.regions}
     offers = [
@@ -37,29 +37,29 @@ def cpu_options(work: Preparation, offers: Sequence[Offer], compute: Compute, si
         if (offer.vcpus or 0) <= 2 * MOST_PROCESSES
         and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
     ]
-    options: list[Option] = []
+    options: list[Candidate] = []
     on_demand = {(o.provider, o.region, o.instance_type): o.usd_per_hour for o in offers if not o.spot}
     offers = [with_ceiling(o, on_demand.get((o.provider, o.region, o.instance_type))) for o in offers]
     for kind in dict.fromkeys((offer.provider, offer.spot) for offer in offers):
         own = [offer for offer in offers if (offer.provider, offer.spot) == kind]
         least = min(_LARGE_VCPUS, max(offer.vcpus or 0 for offer in own))
         large = (_option(work, offer, compute, site) for offer in own if (offer.vcpus or 0) >= least)
-        options += sorted(large, key=Option.total_usd)[:_OPTIONS_EACH]
+        options += sorted(large, key=Candidate.total_usd)[:_OPTIONS_EACH]
     if not (allowed := rank(options, compute)):
         raise OrchError(
             f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk, within "
             "compute.providers, compute.regions and compute.market. Widen those, or prepare the data without --remote."
         )
-    return allowed + [option for option in options if option not in allowed]
+    return allowed + [candidate for candidate in options if candidate not in allowed]
 
 
-def default_budget_usd(options: Sequence[Option]) -> float:
+def default_budget_usd(options: Sequence[Candidate]) -> float:
     """Enough to finish on-demand, even if the estimate is off."""
-    on_demand_usd = min((option.total_usd() for option in options if not option.offer.spot), default=0.0)
+    on_demand_usd = min((candidate.total_usd() for candidate in options if not candidate.offer.spot), default=0.0)
     return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(options[0].total_usd(), on_demand_usd))))
 
 
-def _option(work: Preparation, offer: Offer, compute: Compute, site: Site) -> Option:
+def _option(work: Preparation, offer: Offer, compute: Compute, site: Site) -> Candidate:
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     # Tokens go to the store twice: as each file is finished, and packed.
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
@@ -67,7 +67,7 @@ def _option(work: Preparation, offer: Offer, compute: Compute, site: Site) -> Op
     work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + up_gb / 2 / _NETWORK_GB_S + 1
     rate = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
     planned_gb = compute.disk_gb or disk_gb(work)
-    return Option(
+    return Candidate(
         offer=with_disk(offer, planned_gb, compute),
         work_hours=work_s / 3600,
         setup_hours=BOOT_S / 3600,

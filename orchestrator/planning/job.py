@@ -128,7 +128,7 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
         lora_targets=recipe.lora.targets,
         lora_experts=bool(recipe.lora.experts),
         dora=recipe.lora.use_dora,
-        narrow_moments=recipe.train.optimizer == "adamw8bit",
+        adamw8bit=recipe.train.optimizer == "adamw8bit",
         compiled=recipe.train.compile,
         headroom=recipe.compute.headroom,
         fill=min(1.0, data.tokens / data.sequences / data.seq_len) if data and data.tokens else 1.0,

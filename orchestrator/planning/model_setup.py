@@ -67,7 +67,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     tokenizer = load_tokenizer(recipe)
     added = {tokenizer.backend.token_to_id(token) for token in recipe.data.add_tokens}
     if smoke:  # Its random weights have a row for every token, and none is trained.
-        return setup.but(rows=tuple(sorted(added))), []
+        return setup.replace(rows=tuple(sorted(added))), []
     generation = read_settings(recipe.model, recipe.revision, "generation_config.json") or {}
     stops = token_ids(*(part.get("eos_token_id") for part in (generation, config, text)))
     own = {*stops, *token_ids(*(part.get("bos_token_id") for part in (generation, config, text)))}
@@ -87,7 +87,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     learnt = set(recipe.start.tokens)
     fresh -= learnt
     held = learnt if recipe.start.adapter and recipe.training.adapter else set()
-    setup = setup.but(
+    setup = setup.replace(
         vocabulary=max(
             tokenizer.size if data.highest_token >= size else 0, *(token + 1 for token in learnt if token >= size), 0
         ),
@@ -101,7 +101,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     obeyed = [token for token in obeyed if 0 <= token < min(size, tokenizer.size)]
     new_stops = tuple(token for token in data.stop_tokens if token not in obeyed)
     if new_stops and obeyed and recipe.training.adapter and not recipe.training.objective.compares:
-        setup = setup.but(closing_token=obeyed[0], new_stops=new_stops)
+        setup = setup.replace(closing_token=obeyed[0], new_stops=new_stops)
         new, known = (tokenizer.backend.id_to_token(token) for token in (new_stops[0], obeyed[0]))
         notes.append(f"{known} is trained after each example's last {new}, since the base stops only at that.")
     return setup, notes

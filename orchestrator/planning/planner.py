@@ -20,7 +20,7 @@ from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import DataInfo, Derived, ModelSetup
 from orchestrator.storage.base import Store
 
@@ -65,10 +65,10 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
     recipe, notes = result.job.recipe, list(result.notes)
     if unknown := sorted({rejection.gpu for rejection in found.rejected if rejection.why == UNKNOWN_GPU.why}):
         notes.append(f"Left out as unknown GPUs: {some(unknown, 6)}.")
-    by_option = {id(estimate.option): estimate for estimate in found.estimates}
-    options = rank((estimate.option for estimate in found.estimates), recipe.compute, optimize=result.optimize)
+    by_option = {id(estimate.candidate): estimate for estimate in found.estimates}
+    options = rank((estimate.candidate for estimate in found.estimates), recipe.compute, optimize=result.optimize)
     if not options:
-        other = found.estimates[0].option.offer.market
+        other = found.estimates[0].candidate.offer.market
         raise OrchError(
             f"The machines that fit are offered only {other}, which compute.market: {recipe.compute.market} rules "
             f"out for this job. Use --set compute.market={other}."
@@ -76,15 +76,21 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
     options = _not_busy(options, notes)
     if not result.job.is_sized:  # Then no limit can be weighed, and the start counts for nothing.
         if result.optimize == "cost":
-            options.sort(key=lambda option: option.offer.traits.billed * (option.total_usd() - option.total_usd(0)))
-        return replace(result, ranked=[by_option[id(option)] for option in options], candidates=options, notes=notes)
-    hosts = {option.offer.region for option in options if option.offer.lodging}
+            options.sort(
+                key=lambda candidate: (
+                    candidate.offer.capabilities.billed * (candidate.total_usd() - candidate.total_usd(0))
+                )
+            )
+        return replace(
+            result, ranked=[by_option[id(candidate)] for candidate in options], candidates=options, notes=notes
+        )
+    hosts = {candidate.offer.region for candidate in options if candidate.offer.allocation}
     options, late = _in_time(options, recipe, now)
-    too_slow = sorted(hosts - {option.offer.region for option in options})
+    too_slow = sorted(hosts - {candidate.offer.region for candidate in options})
     notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
     options, dear = _within_budget(options, recipe, notes, to_rent)
-    ranked = [by_option[id(option)] for option in options]
-    candidates = _candidates(options, [estimate.option for estimate in found.estimates])
+    ranked = [by_option[id(candidate)] for candidate in options]
+    candidates = _candidates(options, [estimate.candidate for estimate in found.estimates])
     return replace(
         result,
         ranked=ranked,
@@ -95,10 +101,10 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
     )
 
 
-def _not_busy(options: list[Option], notes: list[str]) -> list[Option]:
+def _not_busy(options: list[Candidate], notes: list[str]) -> list[Candidate]:
     """Busy GPUs remain among the candidates, since they may have come free when a machine is next needed."""
-    free = [option for option in options if not (option.offer.lodging and option.offer.lodging.busy)]
-    hosts = {option.offer.region for option in options if option.offer.lodging}
+    free = [candidate for candidate in options if not (candidate.offer.allocation and candidate.offer.allocation.busy)]
+    hosts = {candidate.offer.region for candidate in options if candidate.offer.allocation}
     then = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
     notes += [
         f"The GPUs of {host} are busy now.{then}" for host in sorted(hosts - {each.offer.region for each in free})
@@ -106,11 +112,11 @@ def _not_busy(options: list[Option], notes: list[str]) -> list[Option]:
     return free or options
 
 
-def _in_time(options: list[Option], recipe: Recipe, now: float) -> tuple[list[Option], list[Rejection]]:
+def _in_time(options: list[Candidate], recipe: Recipe, now: float) -> tuple[list[Candidate], list[Rejection]]:
     if recipe.limits.deadline is None:
         return options, []
     left_s = deadline_time(recipe.limits.deadline, now) - now
-    earliest_s = min(option.hours() for option in options) * 3600
+    earliest_s = min(candidate.hours() for candidate in options) * 3600
     if earliest_s > left_s:
         raise OrchError(
             f"limits.deadline {recipe.limits.deadline} cannot be met. The earliest finish is in "
@@ -118,19 +124,19 @@ def _in_time(options: list[Option], recipe: Recipe, now: float) -> tuple[list[Op
             "Move the deadline, allow more or faster GPUs, or shorten the job."
         )
     late = [
-        _rejection(option, f"takes {duration(taken_s)}: {duration(taken_s - left_s)} past limits.deadline")
-        for option in options
-        if (taken_s := option.hours() * 3600) > left_s
+        _rejection(candidate, f"takes {duration(taken_s)}: {duration(taken_s - left_s)} past limits.deadline")
+        for candidate in options
+        if (taken_s := candidate.hours() * 3600) > left_s
     ]
-    return [option for option in options if option.hours() * 3600 <= left_s], late
+    return [candidate for candidate in options if candidate.hours() * 3600 <= left_s], late
 
 
 def _within_budget(
-    options: list[Option], recipe: Recipe, notes: list[str], to_rent: bool
-) -> tuple[list[Option], list[Rejection]]:
+    options: list[Candidate], recipe: Recipe, notes: list[str], to_rent: bool
+) -> tuple[list[Candidate], list[Rejection]]:
     """A launch may go ahead on too small a budget, since the run saves when it is spent and can be resumed."""
     budget_usd = recipe.limits.budget_usd or math.inf
-    by_cost = sorted(options, key=Option.total_usd)
+    by_cost = sorted(options, key=Candidate.total_usd)
     if (least_usd := by_cost[0].total_usd()) > budget_usd:
         text = (
             f"The cheapest way to finish costs {usd(least_usd)}, on {by_cost[0].offer}: {usd(least_usd - budget_usd)} "
@@ -141,39 +147,45 @@ def _within_budget(
         notes.append(text)
         return by_cost, []
     dear = [
-        _rejection(option, f"costs {usd(total_usd)}: {usd(total_usd - budget_usd)} over limits.budget_usd")
-        for option in by_cost
-        if (total_usd := option.total_usd()) > budget_usd
+        _rejection(candidate, f"costs {usd(total_usd)}: {usd(total_usd - budget_usd)} over limits.budget_usd")
+        for candidate in by_cost
+        if (total_usd := candidate.total_usd()) > budget_usd
     ]
-    return [option for option in options if option.total_usd() <= budget_usd], dear
+    return [candidate for candidate in options if candidate.total_usd() <= budget_usd], dear
 
 
-def _rejection(option: Option, why: str) -> Rejection:
-    return Rejection(option.offer.gpu, option.offer.gpu_count, why)
+def _rejection(candidate: Candidate, why: str) -> Rejection:
+    return Rejection(candidate.offer.gpu, candidate.offer.gpu_count, why)
 
 
-def _unranked(rejections: Sequence[Rejection], options: Sequence[Option]) -> list[Rejection]:
+def _unranked(rejections: Sequence[Rejection], options: Sequence[Candidate]) -> list[Rejection]:
     """One reason for each kind of machine that the limits rule out at every price."""
-    kept = {(option.offer.gpu, option.offer.gpu_count) for option in options}
+    kept = {(candidate.offer.gpu, candidate.offer.gpu_count) for candidate in options}
     by_kind = {(each.gpu, each.gpu_count): each for each in reversed(rejections)}
     return [each for kind, each in by_kind.items() if kind not in kept][::-1]
 
 
-def _candidates(ranked: Sequence[Option], everything: Sequence[Option]) -> list[Option]:
+def _candidates(ranked: Sequence[Candidate], everything: Sequence[Candidate]) -> list[Candidate]:
     """The choice, then each provider's best machine of each size and market, then their second best, and so on."""
     best = ranked[0]
-    on_demand_usd = min((option.total_usd() for option in everything if option.offer.is_on_demand), default=0.0)
+    on_demand_usd = min(
+        (candidate.total_usd() for candidate in everything if candidate.offer.is_on_demand), default=0.0
+    )
     limit_usd = max(LEAST_BUDGET_USD, _DEAREST_CANDIDATE * max(best.total_usd(), on_demand_usd))
     seen: Counter[tuple[str, bool, float]] = Counter()
     turns = []
-    for option in sorted(everything, key=Option.total_usd):
+    for candidate in sorted(everything, key=Candidate.total_usd):
         # A run that began in bf16 cannot be trusted to go on in fp16, whose range is far narrower.
-        narrower = option.shape.precision == "fp16" != best.shape.precision
-        if (option.offer.traits.owned or option.total_usd() <= limit_usd) and option is not best and not narrower:
-            kind = option.offer.provider, option.offer.spot, option.gpu_gib
-            turns.append((seen[kind], option))
+        narrower = candidate.execution.precision == "fp16" != best.execution.precision
+        if (
+            (candidate.offer.capabilities.owned or candidate.total_usd() <= limit_usd)
+            and candidate is not best
+            and not narrower
+        ):
+            kind = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
+            turns.append((seen[kind], candidate))
             seen[kind] += 1
-    return [best, *(option for _, option in sorted(turns, key=lambda turn: turn[0])[: MAX_CANDIDATES - 1])]
+    return [best, *(candidate for _, candidate in sorted(turns, key=lambda turn: turn[0])[: MAX_CANDIDATES - 1])]
 
 
 def _nothing_fits(job: Job, market: Market, found: Survey) -> str:

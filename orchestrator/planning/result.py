@@ -11,7 +11,7 @@ from orchestrator.planning.estimates.estimator import Rejection
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
 from orchestrator.policy.market import reason
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 LEAST_BUDGET_USD = 5.0
 _BUDGET_MARGIN = 2.0
@@ -27,7 +27,7 @@ class Plan:
     reference: bool  # They are the bundled ones, at which nothing is rented.
     optimize: Literal["cost", "time"]
     ranked: Sequence[Estimate] = ()
-    candidates: Sequence[Option] = ()  # What the supervisor may fall back to.
+    candidates: Sequence[Candidate] = ()  # What the supervisor may fall back to.
     rejected: Sequence[Rejection] = ()
     notes: Sequence[str] = ()  # Warnings.
     tips: Sequence[str] = ()
@@ -35,8 +35,8 @@ class Plan:
     project_factor: float = 2.5  # A practitioners' rule for trial runs and false starts.
 
     @property
-    def options(self) -> list[Option]:
-        return [estimate.option for estimate in self.ranked]
+    def options(self) -> list[Candidate]:
+        return [estimate.candidate for estimate in self.ranked]
 
     @property
     def storage_usd_per_gb_month(self) -> float:
@@ -48,10 +48,13 @@ class Plan:
 
         It also lets the chosen machine finish with no supervisor, when its allowance counts on its highest price.
         """
-        best, rented = self.ranked[0].option, [option for option in self.candidates if not option.offer.traits.owned]
+        best, rented = (
+            self.ranked[0].candidate,
+            [candidate for candidate in self.candidates if not candidate.offer.capabilities.owned],
+        )
         fallbacks = (
-            [option.total_usd() for option in self.candidates if option.offer.is_on_demand],
-            [option.total_usd() for option in rented if option.offer.provider != best.offer.provider],
+            [candidate.total_usd() for candidate in self.candidates if candidate.offer.is_on_demand],
+            [candidate.total_usd() for candidate in rented if candidate.offer.provider != best.offer.provider],
         )
         needed_usd = max(best.total_usd(), *(min(totals, default=0.0) for totals in fallbacks))
         return float(
@@ -60,12 +63,12 @@ class Plan:
 
     @property
     def project_usd(self) -> float | None:
-        return self.project_factor * self.ranked[0].option.total_usd() if self.ranked and self.job.is_sized else None
+        return self.project_factor * self.ranked[0].candidate.total_usd() if self.ranked and self.job.is_sized else None
 
-    def usd_per_million_tokens(self, option: Option) -> float | None:
+    def usd_per_million_tokens(self, candidate: Candidate) -> float | None:
         """Without the start, which is paid once."""
         tokens = self.job.steps * self.job.work.tokens_per_step if self.job.work else 0
-        return 1e6 * (option.total_usd() - option.total_usd(0)) / tokens if tokens else None
+        return 1e6 * (candidate.total_usd() - candidate.total_usd(0)) / tokens if tokens else None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -78,18 +81,20 @@ class Plan:
         } | ({"error": self.problem} if self.problem else {})
 
     def _option_json(self, estimate: Estimate) -> dict[str, Any]:
-        option = estimate.option
-        figures = option.offer.model_dump(exclude={"vcpus", "ram_gib", "traits", "lodging", "in_catalog"}) | {
-            "hours": option.hours(),
-            "total_usd": option.total_usd(),
-            "tokens_per_second": option.tokens_per_second,
-            "peak_gib_per_gpu": option.peak_gib_per_gpu,
-            "measured": option.measured,
-            "why": reason(option, self.job.recipe.compute),
-            "range_usd": [option.total_usd(share) for share in estimate.spread],
+        candidate = estimate.candidate
+        figures = candidate.offer.model_dump(
+            exclude={"vcpus", "ram_gib", "capabilities", "allocation", "in_catalog"}
+        ) | {
+            "hours": candidate.hours(),
+            "total_usd": candidate.total_usd(),
+            "tokens_per_second": candidate.tokens_per_second,
+            "peak_gib_per_gpu": candidate.peak_gib_per_gpu,
+            "measured": candidate.measured,
+            "why": reason(candidate, self.job.recipe.compute),
+            "range_usd": [candidate.total_usd(share) for share in estimate.spread],
             "parts_usd": estimate.parts_usd,
-            "settings": option.shape.model_dump() if self.job.work else None,
-            "usd_per_million_tokens": self.usd_per_million_tokens(option),
+            "settings": candidate.execution.model_dump() if self.job.work else None,
+            "usd_per_million_tokens": self.usd_per_million_tokens(candidate),
         }
         unknown = ("hours", "total_usd", "range_usd", "parts_usd")
-        return figures if self.job.is_sized else figures | dict.fromkeys(unknown) | {"why": option.offer.market}
+        return figures if self.job.is_sized else figures | dict.fromkeys(unknown) | {"why": candidate.offer.market}

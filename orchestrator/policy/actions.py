@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import StopReason
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Ending, Verdict
 
 
@@ -16,11 +16,11 @@ class Wait:
 
 @dataclass(frozen=True)
 class Launch:
-    option: Option
+    candidate: Candidate
     expires_at: float | None
     why: str
     on: Machine | None = None  # An idle machine to use again.
-    spare: bool = False  # It prepares while the active attempt goes on.
+    standby: bool = False  # It prepares while the active attempt goes on.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Stop:
 
     reason: StopReason
     why: str
-    to: Option | None = None  # Of a move,
+    to: Candidate | None = None  # Of a move,
     save_every_s: float | None = None  # and for the orders until then.
 
 
@@ -65,7 +65,7 @@ class End:
 
     ending: Ending
     message: str = ""
-    spare: bool = False
+    standby: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,77 +2,91 @@
 
 from collections.abc import Sequence
 
-from orchestrator.runs.records.offers import Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, RunState
 
 
-def shape_used(attempt: Attempt) -> Shape:
-    return attempt.beat.shape if attempt.beat and attempt.beat.shape else attempt.option.shape
+def execution_used(attempt: Attempt) -> ExecutionConfig:
+    return (
+        attempt.heartbeat.execution
+        if attempt.heartbeat and attempt.heartbeat.execution
+        else attempt.candidate.execution
+    )
 
 
 def measured_hours(spec: RunSpec, attempt: Attempt) -> float | None:
     """How long the whole job would take at this attempt's speed."""
-    step_s, total_steps = attempt.measured_step_s, spec.total_steps or (attempt.beat and attempt.beat.total_steps)
+    step_s, total_steps = (
+        attempt.measured_step_s,
+        spec.total_steps or (attempt.heartbeat and attempt.heartbeat.total_steps),
+    )
     return step_s * total_steps / 3600 if step_s and total_steps else None
 
 
-def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Option]:
+def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Candidate]:
     """The planned options, with the last measured error of the estimate applied to all.
 
     An own host may be throttled, shared or of an unknown model, so its error is applied to that host alone.
     """
-    planned_hours, factors = {option.offer.key: option.work_hours for option in spec.options}, dict[str | None, float]()
+    planned_hours, factors = (
+        {candidate.offer.key: candidate.work_hours for candidate in spec.candidates},
+        dict[str | None, float](),
+    )
     for attempt in attempts:
-        offer = attempt.option.offer
+        offer = attempt.candidate.offer
         if (hours := measured_hours(spec, attempt)) and (planned := planned_hours.get(offer.key)):
-            factors[offer.place if offer.lodging else None] = hours / planned
+            factors[offer.place if offer.allocation else None] = hours / planned
     return [
-        _stretched(spec, option, factor) if (factor := factors.get(option.offer.place, factors.get(None))) else option
-        for option in spec.options
+        _stretched(spec, candidate, factor)
+        if (factor := factors.get(candidate.offer.place, factors.get(None)))
+        else candidate
+        for candidate in spec.candidates
     ]
 
 
-def _stretched(spec: RunSpec, option: Option, factor: float) -> Option:
+def _stretched(spec: RunSpec, candidate: Candidate, factor: float) -> Candidate:
     """Saves that go by steps cost the same egress, however long the steps take."""
-    every, overhead = spec.recipe.checkpoint.every_steps, option.overhead_usd_per_hour
-    if isinstance(every, int) and spec.total_steps and option.work_hours:
-        egress_usd = option.transfer_usd(up_gb=option.checkpoint_gb * spec.total_steps / every)
-        planned = min(overhead, egress_usd / option.work_hours)  # Some may have been skipped, for lack of time.
-        overhead += min(planned * max(1.0, 1 / factor), egress_usd / option.work_hours / factor) - planned
-    return option.but(work_hours=option.work_hours * factor, overhead_usd_per_hour=overhead)
+    every, overhead = spec.recipe.checkpoint.every_steps, candidate.overhead_usd_per_hour
+    if isinstance(every, int) and spec.total_steps and candidate.work_hours:
+        egress_usd = candidate.transfer_usd(up_gb=candidate.checkpoint_gb * spec.total_steps / every)
+        planned = min(overhead, egress_usd / candidate.work_hours)  # Some may have been skipped, for lack of time.
+        overhead += min(planned * max(1.0, 1 / factor), egress_usd / candidate.work_hours / factor) - planned
+    return candidate.replace(work_hours=candidate.work_hours * factor, overhead_usd_per_hour=overhead)
 
 
-def like_before(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> Option:
+def like_before(candidate: Candidate, spec: RunSpec, attempts: Sequence[Attempt]) -> Candidate:
     """Precision and micro-batch change the bits, so they stay as they were wherever the machine allows."""
-    before = next((shape_used(a) for a in reversed(attempts) if a.step > a.from_step), None)
+    before = next((execution_used(a) for a in reversed(attempts) if a.step > a.from_step), None)
     if before is None:
-        return option
-    shape, train = option.shape, spec.recipe.train
+        return candidate
+    execution, train = candidate.execution, spec.recipe.train
     if before.micro_batch_size and train.micro_batch_size is None:
-        shape = shape.but(micro_batch_size=min(before.micro_batch_size, shape.micro_batch_size or 10**9))
-    if before.precision == "fp16" and shape.precision == "bf16" and train.precision is None:
-        shape = shape.but(precision="fp16")
-    return option if shape == option.shape else option.but(shape=shape)
+        execution = execution.replace(
+            micro_batch_size=min(before.micro_batch_size, execution.micro_batch_size or 10**9)
+        )
+    if before.precision == "fp16" and execution.precision == "bf16" and train.precision is None:
+        execution = execution.replace(precision="fp16")
+    return candidate if execution == candidate.execution else candidate.replace(execution=execution)
 
 
-def is_narrower(option: Option, spec: RunSpec, attempts: Sequence[Attempt]) -> bool:
+def is_narrower(candidate: Candidate, spec: RunSpec, attempts: Sequence[Attempt]) -> bool:
     """A run that has trained in bf16 cannot be trusted to go on in fp16, whose range is far narrower."""
-    if option.shape.precision != "fp16" or spec.recipe.train.precision:
+    if candidate.execution.precision != "fp16" or spec.recipe.train.precision:
         return False
     last = next((attempt for attempt in reversed(attempts) if attempt.step > attempt.from_step), None)
-    return last is not None and shape_used(last).precision == "bf16"
+    return last is not None and execution_used(last).precision == "bf16"
 
 
-def forced_changes(option: Option, ranks: int, attempts: Sequence[Attempt]) -> list[str]:
+def forced_changes(candidate: Candidate, ranks: int, attempts: Sequence[Attempt]) -> list[str]:
     """What makes the next attempt's bits differ from an unbroken run's."""
     last = next((a for a in reversed(attempts) if a.step > a.from_step), None)
     if last is None:
         return []
-    old, new = shape_used(last), option.shape
+    old, new = execution_used(last), candidate.execution
     pairs = {
-        "GPU": (last.option.offer.gpu, option.offer.gpu),
-        "ranks": (last.ranks * last.option.offer.nodes, ranks * option.offer.nodes),
+        "GPU": (last.candidate.offer.gpu, candidate.offer.gpu),
+        "ranks": (last.ranks * last.candidate.offer.nodes, ranks * candidate.offer.nodes),
         "precision": (old.precision, new.precision),
         "micro-batch": (old.micro_batch_size, new.micro_batch_size),
     }

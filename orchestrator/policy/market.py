@@ -4,42 +4,45 @@ from collections.abc import Iterable
 from typing import Literal
 
 from orchestrator.recipe.schema import Compute
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 
-def allowed(option: Option, compute: Compute, remaining: float = 1.0) -> bool:
-    if option.offer.traits.owned:
+def allowed(candidate: Candidate, compute: Compute, remaining: float = 1.0) -> bool:
+    if candidate.offer.capabilities.owned:
         return True
-    if option.offer.spot and compute.market == "auto":
-        return option.hours(remaining) <= compute.spot_max_hours
-    return compute.market != ("on-demand" if option.offer.spot else "spot")
+    if candidate.offer.spot and compute.market == "auto":
+        return candidate.hours(remaining) <= compute.spot_max_hours
+    return compute.market != ("on-demand" if candidate.offer.spot else "spot")
 
 
-def cost_usd(option: Option, remaining: float) -> float:
+def cost_usd(candidate: Candidate, remaining: float) -> float:
     """What options are ranked by. A machine that costs nothing comes first, whatever the bucket charges meanwhile."""
-    return option.total_usd(remaining) if option.offer.traits.billed else 0.0
+    return candidate.total_usd(remaining) if candidate.offer.capabilities.billed else 0.0
 
 
 def rank(
-    options: Iterable[Option], compute: Compute, remaining: float = 1.0, optimize: Literal["cost", "time"] = "cost"
-) -> list[Option]:
+    candidates: Iterable[Candidate],
+    compute: Compute,
+    remaining: float = 1.0,
+    optimize: Literal["cost", "time"] = "cost",
+) -> list[Candidate]:
     """The options that the market setting allows for the remaining share of the job, best first."""
 
-    def score(option: Option) -> tuple[float, float, bool]:
-        usd, hours = cost_usd(option, remaining), option.hours(remaining)
-        return (usd, hours, option.offer.spot) if optimize == "cost" else (hours, usd, option.offer.spot)
+    def score(candidate: Candidate) -> tuple[float, float, bool]:
+        usd, hours = cost_usd(candidate, remaining), candidate.hours(remaining)
+        return (usd, hours, candidate.offer.spot) if optimize == "cost" else (hours, usd, candidate.offer.spot)
 
-    return sorted((option for option in options if allowed(option, compute, remaining)), key=score)
+    return sorted((candidate for candidate in candidates if allowed(candidate, compute, remaining)), key=score)
 
 
-def reason(option: Option, compute: Compute, remaining: float = 1.0) -> str:
+def reason(candidate: Candidate, compute: Compute, remaining: float = 1.0) -> str:
     """Why this option is on spot or on-demand."""
-    hours, line = option.hours(remaining), compute.spot_max_hours
-    if option.offer.traits.owned:
+    hours, line = candidate.hours(remaining), compute.spot_max_hours
+    if candidate.offer.capabilities.owned:
         return "your own machine"
     if compute.market != "auto":
-        return f"{option.offer.market}, under market: {compute.market}"
-    if option.offer.spot:
+        return f"{candidate.offer.market}, under market: {compute.market}"
+    if candidate.offer.spot:
         return f"spot, since {hours:.1f} h is within the {line:g}-hour rule"
     if hours > line:
         return f"on-demand, since {hours:.1f} h is over the {line:g}-hour rule"

@@ -24,7 +24,7 @@ def _met_deleted_machine(state: RunState, history: Sequence[RunState], refusal: 
         return False
     own = [machine for machine in state.machines if machine.role == "worker" or machine.releasing]
     others = [machine for other in history for machine in other.machines if machine.gone_at]
-    any_size = refusal.but(scope=(refusal.lasting_scope or Scope()).but(least_vcpus=0))
+    any_size = refusal.replace(scope=(refusal.lasting_scope or Scope()).replace(least_vcpus=0))
     return any(
         machine.billed_from is not None
         and machine.billed_from < refusal.at <= (machine.gone_at or refusal.at) + _QUOTA_FREED_S
@@ -35,7 +35,7 @@ def _met_deleted_machine(state: RunState, history: Sequence[RunState], refusal: 
 
 def _repeated(state: RunState, recent: list[Refused]) -> list[Refused]:
     """An error that nobody has recognised says nothing of its reach, or of whether it will pass. Repeats do."""
-    since = max((attempt.ended_at or 0 for attempt in state.attempts if attempt.beat), default=0.0)
+    since = max((attempt.ended_at or 0 for attempt in state.attempts if attempt.heartbeat), default=0.0)
     by_region: dict[tuple[str, str], list[Refused]] = defaultdict(list)
     for refusal in recent:
         if refusal.kind == "rejected" and not refusal.scope and refusal.at >= since:
@@ -43,9 +43,9 @@ def _repeated(state: RunState, recent: list[Refused]) -> list[Refused]:
     by_provider: dict[str, list[Refused]] = defaultdict(list)
     for (provider, region), rejections in by_region.items():
         if len(rejections) >= _REJECTIONS:
-            by_provider[provider].append(rejections[-1].but(scope=Scope(region=region)))
+            by_provider[provider].append(rejections[-1].replace(scope=Scope(region=region)))
     return [
         refusal
         for regions in by_provider.values()
-        for refusal in (regions if len(regions) < _REJECTIONS else [regions[-1].but(scope=Scope())])
+        for refusal in (regions if len(regions) < _REJECTIONS else [regions[-1].replace(scope=Scope())])
     ]

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from orchestrator.policy.carry_over import shape_used
+from orchestrator.policy.carry_over import execution_used
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Attempt
 
 _LEAST_GROWN_DISK_GB = 120
 _SLOW_LINKS_BELIEVED = 2  # After so many hosts, it is the plan that was wrong.
 
 
-def remedied(option: Option, recipe: Recipe, attempts: Sequence[Attempt]) -> Option | None:
+def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) -> Candidate | None:
     """The least change to an option that answers these attempts' shortages. None if no change would."""
     if full := [
-        attempt.option.disk_gb for attempt in attempts if attempt.cause == "disk" and not attempt.option.offer.lodging
+        attempt.candidate.disk_gb
+        for attempt in attempts
+        if attempt.cause == "disk" and not attempt.candidate.offer.allocation
     ]:
-        option = option.but(disk_gb=max(option.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
+        candidate = candidate.replace(disk_gb=max(candidate.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
     if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:
-        option = option.but(least_link_gb_s=0.0)
+        candidate = candidate.replace(least_link_gb_s=0.0)
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
-    return next((each for each in _leaner(option, recipe) if not any(_repeats(each, a) for a in overflows)), None)
+    return next((each for each in _leaner(candidate, recipe) if not any(_repeats(each, a) for a in overflows)), None)
 
 
 def advice(attempts: Sequence[Attempt]) -> list[str]:
@@ -32,30 +34,30 @@ def advice(attempts: Sequence[Attempt]) -> list[str]:
     return [f"Out of memory with the leanest settings, and no bigger GPU is allowed. {hint}"] if overflows else []
 
 
-def _leaner(option: Option, recipe: Recipe) -> Iterator[Option]:
+def _leaner(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
     """From the option itself: smaller micro-batches, then activation checkpointing, then more sharding."""
-    yield option
+    yield candidate
     if recipe.command:
         return
-    shape, size = option.shape, option.shape.micro_batch_size or recipe.train.batch_size or 1
-    for smaller in range(size - (shape.micro_batch_size is not None), 0, -1):
-        yield option.but(shape=shape.but(micro_batch_size=smaller))
+    execution, size = candidate.execution, candidate.execution.micro_batch_size or recipe.train.batch_size or 1
+    for smaller in range(size - (execution.micro_batch_size is not None), 0, -1):
+        yield candidate.replace(execution=execution.replace(micro_batch_size=smaller))
     if recipe.train.activation_checkpointing is None:
-        yield option.but(shape=shape.but(micro_batch_size=1, activation_checkpointing=True))
-    for fallback in option.fallbacks:
-        sharded = fallback.shape.but(precision=shape.precision)
-        yield option.but(shape=sharded, work_hours=option.work_hours * fallback.slowdown)
+        yield candidate.replace(execution=execution.replace(micro_batch_size=1, activation_checkpointing=True))
+    for fallback in candidate.fallbacks:
+        sharded = fallback.execution.replace(precision=execution.precision)
+        yield candidate.replace(execution=sharded, work_hours=candidate.work_hours * fallback.slowdown)
 
 
 def _was_host_ram(attempt: Attempt) -> bool:
     """Where there is no GPU, the RAM holds what a GPU's memory would."""
-    return attempt.cause == "ram" and attempt.option.offer.gpu_count > 0
+    return attempt.cause == "ram" and attempt.candidate.offer.gpu_count > 0
 
 
-def _repeats(option: Option, overflow: Attempt) -> bool:
+def _repeats(candidate: Candidate, overflow: Attempt) -> bool:
     """Whether it would overflow as that attempt did."""
-    new, old = option.shape, shape_used(overflow)
-    here, there = option.offer, overflow.option.offer
+    new, old = candidate.execution, execution_used(overflow)
+    here, there = candidate.offer, overflow.candidate.offer
     if _was_host_ram(overflow):
         if here.ram_gib and there.ram_gib:
             has_more = here.ram_gib / max(1, here.gpu_count) > there.ram_gib / there.gpu_count
@@ -63,12 +65,12 @@ def _repeats(option: Option, overflow: Attempt) -> bool:
         else:
             has_more = (here.provider, here.instance_type) != (there.provider, there.instance_type)
         return not has_more and new.offload >= old.offload
-    if (option.gpu_gib or here.ram_gib or 0) > (overflow.option.gpu_gib or there.ram_gib or 0):
+    if (candidate.gpu_gib or here.ram_gib or 0) > (overflow.candidate.gpu_gib or there.ram_gib or 0):
         return False
     more_ranks = here.gpu_count * here.nodes > there.gpu_count * there.nodes
     if new.sharding > old.sharding or (new.sharding == old.sharding and new.zero_stage and more_ranks):
         return False
-    if overflow.beat and overflow.beat.phase in ("downloading", "restoring"):  # No batch had been made yet.
+    if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):  # No batch had been made yet.
         return True
     halved = new.micro_batch_size is not None and 2 * new.micro_batch_size <= (old.micro_batch_size or 1)
     return not halved and new.activation_checkpointing <= old.activation_checkpointing

@@ -79,4 +79,4 @@ def with_disk(offer: Offer, planned_gb: int, compute: Compute | None) -> Offer:
     address_usd = offer.nodes * tariff.address_usd_per_hour
     if (disk_usd, address_usd) == (offer.disk_usd_per_hour, offer.address_usd_per_hour):
         return offer
-    return offer.but(disk_usd_per_hour=disk_usd, address_usd_per_hour=address_usd)
+    return offer.replace(disk_usd_per_hour=disk_usd, address_usd_per_hour=address_usd)

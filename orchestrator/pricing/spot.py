@@ -39,7 +39,7 @@ def with_ceiling(offer: Offer, on_demand_usd_per_hour: float | None = None) -> O
     most = offer.usd_per_hour * PRICE_MARGIN
     if not movement.capped:
         most = max(most, on_demand_usd_per_hour or offer.max_usd_per_hour or offer.usd_per_hour * _ON_DEMAND_OVER_SPOT)
-    return offer if most == offer.max_usd_per_hour else offer.but(max_usd_per_hour=most)
+    return offer if most == offer.max_usd_per_hour else offer.replace(max_usd_per_hour=most)
 
 
 def with_reading(machine: Machine, usd_per_hour: float, at: float) -> Machine:
@@ -50,7 +50,7 @@ def with_reading(machine: Machine, usd_per_hour: float, at: float) -> Machine:
     """
     offer, since = machine.offer, machine.priced_until
     if (movement := movement_of(offer)) is None:
-        return machine.but(priced=True, offer=offer.but(usd_per_hour=usd_per_hour))
+        return machine.replace(priced=True, offer=offer.replace(usd_per_hour=usd_per_hour))
     if machine.price_spans and at < since:  # A later reading was booked first.
         return machine
     ceiling = offer.max_usd_per_hour  # A machine that 0.1.0 rented has none, and keeps the terms that it began with.
@@ -64,8 +64,8 @@ def with_reading(machine: Machine, usd_per_hour: float, at: float) -> Machine:
         max_usd_per_hour=ceiling if ceiling and not watched else max(offer.usd_per_hour, usd_per_hour),
         watched=watched,
     )
-    offer = offer.but(usd_per_hour=usd_per_hour, max_usd_per_hour=ceiling)
-    return _with_span(machine, span).but(priced=True, offer=offer)
+    offer = offer.replace(usd_per_hour=usd_per_hour, max_usd_per_hour=ceiling)
+    return _with_span(machine, span).replace(priced=True, offer=offer)
 
 
 def with_history(machine: Machine, history: Sequence[tuple[float, float]], at: float) -> Machine:
@@ -74,16 +74,16 @@ def with_history(machine: Machine, history: Sequence[tuple[float, float]], at: f
         if (until := min(until, at)) > machine.priced_until:
             price = min(listed, machine.offer.max_usd_per_hour or listed)  # A capped machine never pays more.
             machine = _with_span(machine, PriceSpan(until=until, usd_per_hour=price, max_usd_per_hour=price))
-            machine = machine.but(priced=True, offer=machine.offer.but(usd_per_hour=price))
+            machine = machine.replace(priced=True, offer=machine.offer.replace(usd_per_hour=price))
     return machine
 
 
 def _with_span(machine: Machine, span: PriceSpan) -> Machine:
     spans = machine.price_spans
-    spans = (*spans[:-1], span) if spans and spans[-1].but(until=span.until) == span else (*spans, span)
+    spans = (*spans[:-1], span) if spans and spans[-1].replace(until=span.until) == span else (*spans, span)
     if len(spans) > _SPANS_KEPT:
         spans = (_merged(machine.began_at, *spans[:2]), *spans[2:])
-    return machine.but(price_spans=spans)
+    return machine.replace(price_spans=spans)
 
 
 def _merged(began_at: float, first: PriceSpan, second: PriceSpan) -> PriceSpan:

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.clock import Clock
-from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.offers import Offer, Traits
+from orchestrator.runs.records.machines import Machine, Presence, Timeouts
+from orchestrator.runs.records.offers import Capabilities, Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store, StoreUnavailable
@@ -72,7 +72,7 @@ class LaunchError(ProviderError):
         scope: Scope | None = None,
         billed_from: float | None = None,
         usd_per_hour: float | None = None,
-        in_doubt: bool = False,
+        unconfirmed: bool = False,
         never_asked: bool = False,
     ):
         super().__init__(message)
@@ -80,7 +80,7 @@ class LaunchError(ProviderError):
         self.scope = scope  # The offers that would fail alike until the user has acted.
         self.billed_from = billed_from  # Set if a machine was made.
         self.usd_per_hour = usd_per_hour
-        self.in_doubt = in_doubt  # A create went unanswered and may yet succeed.
+        self.unconfirmed = unconfirmed  # A create went unanswered and may yet succeed.
         self.never_asked = never_asked  # It failed before any create, so there is nothing to look for.
 
 
@@ -135,8 +135,8 @@ class Right(NamedTuple):
 class Provider(Protocol):
     """One kind of provider, which may stand for several names. Calls block, and come from several threads at once."""
 
-    pace: Pace
-    traits: Traits
+    timeouts: Timeouts
+    capabilities: Capabilities
 
     def needs(self, recipe: Recipe | None) -> list[Need]: ...
 

@@ -18,13 +18,13 @@ from orchestrator.providers import base, wandb_login
 from orchestrator.providers.base import Launched, LaunchError, MachineJob, Provider, ProviderError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import withheld_values
-from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import LOCAL, THIS_COMPUTER, Offer
 from orchestrator.system.cache import cache_dir
 from orchestrator.system.processes import is_alive, process_of, start_of
 
 _EXIT_WAIT_S = 10.0
-_OFFER = Offer(provider=LOCAL, traits=THIS_COMPUTER)
+_OFFER = Offer(provider=LOCAL, capabilities=THIS_COMPUTER)
 
 
 def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -50,16 +50,16 @@ def passed_on(recipe: Recipe) -> dict[str, str]:
 class LocalProvider(Provider):
     """A machine is a folder, whose `pid` file any later process on this computer can read."""
 
-    pace = Pace(
+    timeouts = Timeouts(
         tick_s=0.2,
         heartbeat_s=1.0,
         listen_after_s=0.0,
         cancel_every_s=0.0,
         probe_after_s=0.2,
         self_removal_s=0.0,
-        doubt_s=2.0,
+        unconfirmed_s=2.0,
     )
-    traits = THIS_COMPUTER
+    capabilities = THIS_COMPUTER
 
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 
 MACHINE_FILES = Path(__file__).parent / "bootstrap"
@@ -19,7 +19,7 @@ _FOR_CHARTS = {"matplotlib"}
 _FOR_RAW_DATA = {"beautifulsoup4", "openpyxl", "pyarrow"}
 
 
-def for_worker(spec: RunSpec, shape: Shape | None) -> list[str]:
+def for_worker(spec: RunSpec, execution: ExecutionConfig | None) -> list[str]:
     """Without a shape, for any. A user's command may import whatever the manual says that a machine has."""
     recipe = spec.recipe
     if spec.preparation:
@@ -33,7 +33,7 @@ def for_worker(spec: RunSpec, shape: Shape | None) -> list[str]:
     everything = pinned(*(extra for extra, needed in extras.items() if needed))
     if recipe.command:
         return everything
-    unsharded = {"deepspeed"} if shape and not shape.zero_stage else set()
+    unsharded = {"deepspeed"} if execution and not execution.zero_stage else set()
     return _without(everything, _FOR_CHARTS | _FOR_RAW_DATA | unsharded)
 
 

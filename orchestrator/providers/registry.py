@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from orchestrator.messages.errors import InputError, require_extra
 from orchestrator.providers.base import Provider
-from orchestrator.providers.hosts.offers import traits_at
+from orchestrator.providers.hosts.offers import capabilities_at
 from orchestrator.providers.hosts.provider import HostProvider
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.skypilot.accounts import is_any_cloud_set_up
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.schema import Compute, Recipe
-from orchestrator.runs.records.offers import HOST, LOCAL, Offer, Traits
+from orchestrator.runs.records.offers import HOST, LOCAL, Capabilities, Offer
 
 
 class Providers:
@@ -46,10 +46,10 @@ class Providers:
         return ({HostProvider(compute.hosts): [HOST]} if compute.hosts else {}) | kinds
 
 
-def traits_of(recipe: Recipe) -> list[Traits]:
+def capabilities_of(recipe: Recipe) -> list[Capabilities]:
     """Of every kind of machine that it may run on."""
     kinds = [each for each in Providers().chosen(recipe.compute) if not isinstance(each, HostProvider)]
-    return [*(each.traits for each in kinds), *map(traits_at, recipe.compute.hosts)]
+    return [*(each.capabilities for each in kinds), *map(capabilities_at, recipe.compute.hosts)]
 
 
 def flagged(provider: str | None) -> list[str]:

@@ -17,15 +17,15 @@ from orchestrator.providers import packages
 from orchestrator.providers.base import MachineJob
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.base import Store
 
 
-def planned_shape(job: MachineJob, store: Store) -> Shape | None:
+def planned_execution(job: MachineJob, store: Store) -> ExecutionConfig | None:
     """None if it cannot be read. The machine then installs enough for any."""
     with suppress(OrchError):
         if job.attempt:
-            return find_attempt_spec(store, AttemptKeys(job.spec.name, job.attempt)).option.shape
+            return find_attempt_spec(store, AttemptKeys(job.spec.name, job.attempt)).candidate.execution
     return None
 
 
@@ -46,8 +46,8 @@ def write_lists(folder: Path, lists: Mapping[str, Sequence[str]]) -> None:
             (folder / name).write_text("".join(f"{line}\n" for line in lines))
 
 
-def worker_lists(job: MachineJob, shape: Shape | None) -> dict[str, list[str]]:
-    return {"requirements.txt": packages.for_worker(job.spec, shape), "kernels.txt": packages.for_kernels(job.spec)}
+def worker_lists(job: MachineJob, execution: ExecutionConfig | None) -> dict[str, list[str]]:
+    return {"requirements.txt": packages.for_worker(job.spec, execution), "kernels.txt": packages.for_kernels(job.spec)}
 
 
 def copy_package(target: Path) -> None:

@@ -90,20 +90,20 @@ def loss_chart(facts: RunFacts) -> Chart | None:
 def timeline_chart(facts: RunFacts) -> Chart | None:
     """A lane for each provider and market."""
     attempts, clock = facts.status.state.attempts, _Clock.of(facts)
-    lanes = list(dict.fromkeys(_lane(attempt.option.offer) for attempt in attempts))
+    lanes = list(dict.fromkeys(_lane(attempt.candidate.offer) for attempt in attempts))
     if not lanes:
         return None
     plot, colours = Plot(clock.scale, Scale(len(lanes) - 0.5, -0.5, short)), provider_colours(facts)
     for row, lane in enumerate(lanes):
-        mine = [attempt for attempt in attempts if _lane(attempt.option.offer) == lane]
+        mine = [attempt for attempt in attempts if _lane(attempt.candidate.offer) == lane]
         start, training, trained, end = clock.place(np.array([_phases(attempt, facts.end_at) for attempt in mine])).T
-        colour = colours[mine[0].option.offer.provider]
+        colour = colours[mine[0].candidate.offer.provider]
         plot.segments(f"bar faint {colour}", (start, end), (row, row))
         plot.segments(f"bar {colour}", (training, trained), (row, row))
         lost = end[[attempt.ended == "preempted" for attempt in mine]]
         plot.segments("cut", (lost, lost), (row - 0.38, row + 0.38), "preemption")
     readout = [
-        (float(at), f"{attempt_number(a.id)}: {a.option.offer}, steps {a.from_step:,} to {a.step:,}")
+        (float(at), f"{attempt_number(a.id)}: {a.candidate.offer}, steps {a.from_step:,} to {a.step:,}")
         for a in attempts[-MAX_POINTS:]
         for at in clock.place(np.linspace(a.started_at, a.ended_at or facts.end_at, 5)[1:-1])
     ]
@@ -113,7 +113,7 @@ def timeline_chart(facts: RunFacts) -> Chart | None:
 
 
 def provider_colours(facts: RunFacts) -> dict[str, str]:
-    providers = dict.fromkeys(attempt.option.offer.provider for attempt in facts.status.state.attempts)
+    providers = dict.fromkeys(attempt.candidate.offer.provider for attempt in facts.status.state.attempts)
     return {provider: f"c{index % COLOURS}" for index, provider in enumerate(providers)}
 
 
@@ -160,7 +160,7 @@ def detail_charts(facts: RunFacts) -> Iterator[Chart]:
                 plot.series("main", series)
                 yield plot.finish(title, "step", _by_step(series, unit))
     if gpus := facts.gpus:
-        clock, capacity = _Clock.of(facts), max((a.option.gpu_gib for a in facts.status.state.attempts), default=0)
+        clock, capacity = _Clock.of(facts), max((a.candidate.gpu_gib for a in facts.status.state.attempts), default=0)
         yield from _gpu_chart("GPU use", clock, gpus.at, gpus.utilization_percent, 100, "{:.0f}%".format)
         yield from _gpu_chart("GPU memory, GiB", clock, gpus.at, gpus.memory_gib, capacity, "{:.3g}".format)
 
@@ -196,11 +196,11 @@ def _by_step(series: Series, unit: str) -> list[tuple[float, str]]:
 
 
 def _lane(offer: Offer) -> str:
-    return f"{offer.provider} {offer.market}" if offer.traits.billed else str(offer)
+    return f"{offer.provider} {offer.market}" if offer.capabilities.billed else str(offer)
 
 
 def _phases(attempt: Attempt, end_at: float) -> tuple[float, float, float, float]:
     """When it began, began training, took its last step and ended. The worker's clock is not the supervisor's."""
-    start, end, beat = attempt.started_at, attempt.ended_at or end_at, attempt.beat
-    training = min(max(beat.training_since, start), end) if beat and beat.training_since else end
-    return start, training, min(max(beat.stepped_at or end, training), end) if beat else end, end
+    start, end, heartbeat = attempt.started_at, attempt.ended_at or end_at, attempt.heartbeat
+    training = min(max(heartbeat.training_since, start), end) if heartbeat and heartbeat.training_since else end
+    return start, training, min(max(heartbeat.stepped_at or end, training), end) if heartbeat else end, end

@@ -61,7 +61,7 @@ def _results(store: Store, status: Status) -> dict[str, str]:
         "step": f"{status.state.step:,}",
         "cost": usd(status.spent_usd),
     }
-    losses = {"loss": status.beat and status.beat.loss, "held-out loss": status.eval_loss}
+    losses = {"loss": status.heartbeat and status.heartbeat.loss, "held-out loss": status.eval_loss}
     found |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
     if evaluation := latest_evaluation(store, status.spec.name, status.state.result_step or status.state.step):
         found |= {

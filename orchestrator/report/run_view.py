@@ -86,11 +86,11 @@ def _alerts(facts: RunFacts) -> Iterator[str]:
 
 
 def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
-    status, state, beat = facts.status, facts.status.state, facts.status.beat
+    status, state, heartbeat = facts.status, facts.status.state, facts.status.heartbeat
     total, budget = status.total_steps, status.spec.budget_usd
     yield Tile("Step", f"{state.step:,}", f"of {total:,}" if total else "", state.step / total if total else None)
-    if beat and beat.loss is not None:
-        yield Tile("Loss", f"{beat.loss:.4g}")
+    if heartbeat and heartbeat.loss is not None:
+        yield Tile("Loss", f"{heartbeat.loss:.4g}")
     if (held_out := status.eval_loss) is not None:
         before = status.eval_loss_before
         yield Tile("Held-out loss", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
@@ -110,7 +110,7 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     yield Tile("Preemptions", f"{lost:,}", f"{redone:,} step{'s' * (redone != 1)} redone" if lost or redone else "")
     if goodput := stages.goodput(status.spec, state, status.at):
         yield Tile("Goodput", f"{goodput:.0%}", "of machine time", goodput)
-    if bill.on_demand_usd and bill.saving_usd and any(attempt.option.offer.spot for attempt in state.attempts):
+    if bill.on_demand_usd and bill.saving_usd and any(attempt.candidate.offer.spot for attempt in state.attempts):
         label = "Saved by spot" if bill.saving_usd > 0 else "Lost by spot"
         yield Tile(label, usd(abs(bill.saving_usd)), f"on-demand: {usd(bill.on_demand_usd)}")
 
@@ -133,12 +133,12 @@ def _stages(facts: RunFacts) -> list[dict[str, Any]]:
 def _attempts(facts: RunFacts) -> Iterator[dict[str, Any]]:
     colours, offers = charts.provider_colours(facts), facts.status.state.offers
     for attempt in facts.status.state.attempts[-ROWS_SHOWN:]:
-        offer = offers.get(attempt.machine, attempt.option.offer)
+        offer = offers.get(attempt.machine, attempt.candidate.offer)
         yield {
             "number": attempt_number(attempt.id),
             "colour": colours[offer.provider],
             "machine": str(offer),
-            "price": f"{usd(offer.usd_per_hour)}/h" if offer.traits.billed else "",
+            "price": f"{usd(offer.usd_per_hour)}/h" if offer.capabilities.billed else "",
             "time": duration(max(0.0, (attempt.ended_at or facts.end_at) - attempt.started_at)),
             "steps": f"{attempt.from_step:,} to {attempt.step:,}",
             "ended": attempt.ended or "running",

@@ -12,7 +12,7 @@ from orchestrator.storage.base import Store
 _WORKER_SILENT_S = 60.0
 
 
-class Story:
+class Timeline:
     """Remembers how far it has read."""
 
     def __init__(self, store: Store, run: str) -> None:
@@ -32,7 +32,7 @@ class Story:
         began = {
             event.attempt.id: index
             for index, event in reversed(list(enumerate(events)))
-            if event.attempt and not event.attempt.beat and not event.attempt.ended
+            if event.attempt and not event.attempt.heartbeat and not event.attempt.ended
         }
         for key, attempt, text in read_logs(self._store, self._run, self._log_key):
             upto = max(shown, began.get(attempt, -1) + 1)

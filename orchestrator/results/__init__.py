@@ -1,1 +1,1 @@
-"""TODO"""
+"""What users do with a run's model: export, publish, evaluate and serve it."""

@@ -18,8 +18,8 @@ from orchestrator.evaluation.records import (
     latest_evaluation,
 )
 from orchestrator.evaluation.scoring import Scored
-from orchestrator.launch.inference import Errand, Program, draft_errand
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.inference import InferenceOptions, Program, draft_errand
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.results import find_result
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.inference import evaluation_hours
@@ -50,17 +50,17 @@ class RunEvaluation:
                 self.order.metric,
             )
             # Asking again gets 16 bits, on a machine that holds them.
-            return found.but(order=found.order.but(metric=metric)) if found and not found.in_4_bits else None
+            return found.replace(order=found.order.replace(metric=metric)) if found and not found.in_4_bits else None
         found = latest_evaluation(store, run, step)
-        return found and found.but(order=found.order.but(metric=self._metric or found.order.metric))
+        return found and found.replace(order=found.order.replace(metric=self._metric or found.order.metric))
 
-    def draft(self, errand: Errand) -> Draft:
+    def draft(self, errand: InferenceOptions) -> LaunchPlan:
         assert self.order
         needs_base = not self.result.spec.recipe.training.from_scratch
         program = Program("evaluate", evaluation_hours(self.result.spec, self.order), {"order": ORDER_FILE}, needs_base)
         draft = draft_errand(self.store, self.result, program, errand)
         recipe = draft.spec.recipe.changed("eval", tasks=self.order.tasks)  # By this its machine installs lm-eval.
-        return replace(draft, spec=draft.spec.but(recipe=recipe), folders={"workdir": order_folder(self.order)})
+        return replace(draft, spec=draft.spec.replace(recipe=recipe), folders={"workdir": order_folder(self.order)})
 
     def held_out(self) -> tuple[float | None, float | None]:
         """The loss that training measured, before and at this step."""
@@ -95,7 +95,7 @@ class RunEvaluation:
         is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval
         is_named = any(each.startswith("eval.path=") for each in sets) and Path(settings.path or "").exists()
         if stored and is_same and not is_named:  # A file that is named again may have been edited.
-            return stored.but(metric=settings.metric)
+            return stored.replace(metric=settings.metric)
         assert spec.data
         with TemporaryDirectory() as scratch:
             data = PackedData(self.store, spec.data, Path(scratch))

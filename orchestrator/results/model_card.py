@@ -51,9 +51,9 @@ def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str
         "tags": ["orch", *recipe.training.name.split()],
     }
     machines = dict.fromkeys(
-        f"{each.option.offer.gpu_count}x {each.option.offer.gpu}"
+        f"{each.candidate.offer.gpu_count}x {each.candidate.offer.gpu}"
         for each in status.state.attempts
-        if each.option.offer.gpu_count
+        if each.candidate.offer.gpu_count
     )
     facts = {
         "architecture of" if recipe.training.from_scratch else "base": _shown(base)

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from orchestrator.launch.inference import Errand, Program, context_tokens, draft_errand
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.inference import InferenceOptions, Program, context_tokens, draft_errand
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.results import find_result
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.providers.registry import Providers
@@ -25,8 +25,8 @@ def new_key() -> str:
 
 
 def draft_server(
-    store: Store, run: str, step: int | None, port: int, key: str, idle_minutes: float, errand: Errand
-) -> Draft:
+    store: Store, run: str, step: int | None, port: int, key: str, idle_minutes: float, errand: InferenceOptions
+) -> LaunchPlan:
     """The key reaches the server as any secret under `env` does, so it is in no record, command line or log."""
     result = find_result(store, run, step)
     tokens = context_tokens(store, result)
@@ -65,7 +65,7 @@ def connected(store: Store, run: str, port: int, key: str, on_ready: Callable[[]
 
 def _open_tunnel(store: Store, run: str, port: int) -> "subprocess.Popen[bytes] | None":
     state = read_status(store, run).state
-    if not (state.active and state.active.beat):
+    if not (state.active and state.active.heartbeat):
         return None
     machine = state.machine(state.active.machine)
     command = Providers().of(machine.offer).tunnel(machine, port)

@@ -9,7 +9,7 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import NAME
 from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records import codec, layout
-from orchestrator.runs.records.identity import RunDeleted, find_life, find_spec, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, find_run_uid, find_spec, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
@@ -30,11 +30,11 @@ def run_names(store: Store) -> list[str]:
 def is_run(store: Store, folder: str) -> bool:
     """Whether it holds a run's own records, whole or not."""
     try:
-        if find_life(store, folder):  # Other tools write a run.json too.
+        if find_run_uid(store, folder):  # Other tools write a run.json too.
             return True
     except codec.NewerFormat:
         return True
-    with suppress(Missing), store.open(RunKeys(folder).spare_spec):
+    with suppress(Missing), store.open(RunKeys(folder).backup_spec):
         return True
     return bool(_event_keys(store, folder, 0, None) or layout.attempt_ids(store, folder))
 
@@ -66,12 +66,12 @@ def lost_spec_advice(store: Store, run: str) -> str:
     )
 
 
-def read_events(store: Store, run: str, after_seq: int = 0, life: str | None = None) -> list[Event]:
+def read_events(store: Store, run: str, after_seq: int = 0, run_uid: str | None = None) -> list[Event]:
     """An event that says so stands in for each stretch of lost ones. Pass the run's life where it is at hand."""
-    life = life or find_life(store, run)
-    keys = _event_keys(store, run, after_seq, life)
+    run_uid = run_uid or find_run_uid(store, run)
+    keys = _event_keys(store, run, after_seq, run_uid)
     if keys and max(keys) - after_seq > len(keys):  # A listing is no snapshot.
-        keys = _event_keys(store, run, after_seq, life)
+        keys = _event_keys(store, run, after_seq, run_uid)
     found = in_parallel(lambda key: codec.read_if_whole(store, key, Event), keys.values())
     events: list[Event] = []
     for seq, event in zip(keys, found, strict=True):
@@ -83,45 +83,45 @@ def read_events(store: Store, run: str, after_seq: int = 0, life: str | None = N
     return events
 
 
-def _event_keys(store: Store, run: str, after_seq: int, life: str | None) -> dict[int, str]:
+def _event_keys(store: Store, run: str, after_seq: int, run_uid: str | None) -> dict[int, str]:
     """A replaced supervisor can get one last event in. The key of its successor's sorts later, and wins."""
     folder = RunKeys(run).events
     entries = store.list(folder, f"{folder}{after_seq + 1:08d}")
     names = ((_EVENT.fullmatch(entry.key.removeprefix(folder)), entry.key) for entry in entries)
-    return {int(name[1]): key for name, key in names if name and may_be_same(name[2], life)}
+    return {int(name[1]): key for name, key in names if name and may_be_same(name[2], run_uid)}
 
 
-def load_state(store: Store, run: str, life: str | None = None) -> RunState:
-    return _fold(store, run, life)[0]
+def load_state(store: Store, run: str, run_uid: str | None = None) -> RunState:
+    return _fold(store, run, run_uid)[0]
 
 
-def _fold(store: Store, run: str, life: str | None) -> tuple[RunState, list[Event]]:
+def _fold(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[Event]]:
     """And the events that the summary lacked."""
-    life = life or find_life(store, run)
+    run_uid = run_uid or find_run_uid(store, run)
     state = codec.read_if_whole(store, RunKeys(run).summary, RunState)
-    if state is None or not may_be_same(state.life, life):
+    if state is None or not may_be_same(state.run_uid, run_uid):
         state = RunState(run=run)
-    state = state.but(life=life or state.life)
-    events = read_events(store, run, state.seq, state.life)
+    state = state.replace(run_uid=run_uid or state.run_uid)
+    events = read_events(store, run, state.seq, state.run_uid)
     return reduce(RunState.apply, events, state), events
 
 
-def unbooked_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
+def unrecorded_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
     """Those that were launched, by their own records, but whose events are lost. Spares are among them."""
-    booked, spares = {attempt.id for attempt in state.attempts}, {spare.id for spare in state.spares}
+    machine_record, standbys = {attempt.id for attempt in state.attempts}, {standby.id for standby in state.standbys}
 
     def spec_of(keys: AttemptKeys) -> AttemptSpec | None:
         spec = codec.read_if_whole(store, keys.spec, AttemptSpec)
-        return spec if spec or keys.attempt in spares else codec.read_if_whole(store, keys.standby, AttemptSpec)
+        return spec if spec or keys.attempt in standbys else codec.read_if_whole(store, keys.standby, AttemptSpec)
 
-    unbooked = (each for each in layout.attempt_ids(store, state.run) if each not in booked)
+    unbooked = (each for each in layout.attempt_ids(store, state.run) if each not in machine_record)
     specs = (spec_of(AttemptKeys(state.run, each)) for each in unbooked)
-    return [spec for spec in specs if spec and may_be_same(spec.life, state.life)]
+    return [spec for spec in specs if spec and may_be_same(spec.run_uid, state.run_uid)]
 
 
 def may_lack_machines(store: Store, state: RunState) -> bool:
     """Whether so much is lost that the run could have a machine which is not on its books."""
-    return bool((state.lost_events and not state.finished) or unbooked_attempts(store, state))
+    return bool((state.lost_events and not state.finished) or unrecorded_attempts(store, state))
 
 
 def all_states(store: Store, limit: int = 50) -> list[RunState]:
@@ -141,7 +141,7 @@ class Journal:
 
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
-        self.state, unsummed = _fold(lease.store, lease.run, lease.life)
+        self.state, unsummed = _fold(lease.store, lease.run, lease.run_uid)
         # Its writer may have missed the store's answer, and be about to write another in its place.
         self._inherited = unsummed[-1] if unsummed and not unsummed[-1].lost else None
         self.news: list[str] = []  # The events' texts, until someone shows them.
@@ -155,7 +155,7 @@ class Journal:
         if self._inherited:
             self._write(self._inherited)
             self._inherited = None
-        self._write(event := event.but(seq=self.state.seq + 1, at=self.lease.clock.now()))
+        self._write(event := event.replace(seq=self.state.seq + 1, at=self.lease.clock.now()))
         self.state = self.state.apply(event)
         if event.text:
             self.news.append(event.text)
@@ -169,14 +169,14 @@ class Journal:
     def _check_no_successor_wrote(self) -> None:
         lease, lapses = self.lease, self.lease.lapses
         if lapses > self._lapses:
-            later = _event_keys(lease.store, lease.run, self.state.seq, self.state.life)
+            later = _event_keys(lease.store, lease.run, self.state.seq, self.state.run_uid)
             if any(key > self._key(seq) for seq, key in later.items()):
                 raise Supervised(lease.run)
             self._lapses = lapses
 
     def _key(self, seq: int) -> str:
-        life = f".{self.state.life}" if self.state.life else ""
-        return f"{RunKeys(self.lease.run).events}{seq:08d}-{self.lease.epoch:06d}{life}.json"
+        run_uid = f".{self.state.run_uid}" if self.state.run_uid else ""
+        return f"{RunKeys(self.lease.run).events}{seq:08d}-{self.lease.epoch:06d}{run_uid}.json"
 
     def _write(self, event: Event) -> None:
         store, key = self.lease.store, self._key(event.seq)

@@ -11,13 +11,15 @@ import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Annotated
 
 import psutil
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import RunDeleted, check_life, find_life, may_be_same
+from orchestrator.runs.records.codec import stored_as
+from orchestrator.runs.records.identity import RunDeleted, check_run_uid, find_run_uid, may_be_same
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import WRITE_GAP_S, Entry, Store, StoreError, StoreFull
 from orchestrator.system.processes import process_of, start_of
@@ -35,7 +37,7 @@ class Holder(codec.Record):
     renewed_at: float
     ttl_s: float
     released: bool = False
-    life: str | None = None
+    run_uid: Annotated[str | None, stored_as("life")] = None
     deleting: bool = False  # The holder is deleting the run, so no other run may begin to need it.
 
     def alive(self, now: float) -> bool:
@@ -71,7 +73,7 @@ def _read(store: Store, entry: Entry) -> Holder | None:
         claim = codec.read_optional(store, entry.key, Holder)
     except codec.DamagedRecord:
         claim = Holder(host="", pid=0, process_started_at=0, renewed_at=0, ttl_s=TTL_S)
-    return claim and claim.but(renewed_at=entry.modified_at)
+    return claim and claim.replace(renewed_at=entry.modified_at)
 
 
 def _living(store: Store, claims: dict[Entry, int], now: float) -> Holder | None:
@@ -91,21 +93,21 @@ class Lease:
         self.store, self.run, self.clock = store, run, clock or Clock(store)
         self.epoch = 0
         self.lapses = 0  # After each, a successor may have come and gone, and its claim been lost.
-        self.life: str | None = None  # Of the run, if there is one yet.
+        self.run_uid: str | None = None  # Of the run, if there is one yet.
         self._ttl_s, self._deleting = ttl_s, deleting
         self._key = ""
         self._renewed_at = 0.0
         self._started_at = start_of(psutil.Process())
 
     def __enter__(self) -> "Lease":
-        self.life = find_life(self.store, self.run)
+        self.run_uid = find_run_uid(self.store, self.run)
         for _ in range(_MAX_RACES):
             self.epoch = self._await_vacancy() + 1
             token, self._renewed_at = self.clock.token(), self.clock.now()
             self._key = f"{RunKeys(self.run).leases}{self.epoch:06d}-{token}.json"
             self._write()
             claims = _claims(self.store, self.run)
-            self._check_life()
+            self._check_run_uid()
             if [entry.key for entry, epoch in claims.items() if epoch >= self.epoch] == [self._key]:
                 self.store.delete(entry.key for entry in claims if entry.key != self._key)
                 return self
@@ -116,7 +118,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         with suppress(StoreError, RunDeleted):  # It then expires by itself.
             if not self._is_fresh(self._ttl_s):
-                self._check_life()
+                self._check_run_uid()
             if self._key:
                 self._write(released=True)
 
@@ -132,7 +134,7 @@ class Lease:
             lapsed, missing = not self._is_fresh(self._ttl_s), all(entry.key != self._key for entry in claims)
             self.lapses += lapsed
             if lapsed or missing:
-                self._check_life()
+                self._check_run_uid()
             for entry, epoch in claims.items():
                 # A successor that found no claim, since ours was lost, has begun the epochs anew.
                 if entry.key != self._key and (epoch > self.epoch or missing or lapsed):
@@ -149,17 +151,17 @@ class Lease:
     def _check_rival(self, entry: Entry, *, is_later: bool) -> None:
         rival = _read(self.store, entry)
         alive = rival is not None and rival.alive(self.clock.now())
-        if (is_later or alive) and may_be_same(self.life, rival.life if rival else None):
+        if (is_later or alive) and may_be_same(self.run_uid, rival.run_uid if rival else None):
             raise Supervised(self.run, rival if alive else None)
 
     def _is_fresh(self, within_s: float) -> bool:
         return abs(self.clock.now() - self._renewed_at) < within_s
 
-    def _check_life(self) -> None:
+    def _check_run_uid(self) -> None:
         try:
             if not self._key:
                 raise RunDeleted(self.run)
-            check_life(self.store, self.run, self.life)
+            check_run_uid(self.store, self.run, self.run_uid)
         except RunDeleted:
             key, self._key, self._renewed_at = self._key, "", 0.0
             with suppress(StoreError):  # A renewal may have been on its way when this computer fell asleep.
@@ -188,7 +190,7 @@ class Lease:
             renewed_at=self.clock.now(),
             ttl_s=self._ttl_s,
             released=released,
-            life=self.life,
+            run_uid=self.run_uid,
             deleting=self._deleting,
         )
         codec.write(self.store, self._key, claim)

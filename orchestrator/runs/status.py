@@ -15,7 +15,7 @@ from orchestrator.runs.records.layout import RunKeys, attempt_number
 from orchestrator.runs.records.messages import Heartbeat, find_heartbeat
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.state import Act, Attempt, RunState
+from orchestrator.runs.records.state import Attempt, RunState, UserAction
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.threads import in_parallel
 
@@ -29,10 +29,10 @@ class Status:
     damage: tuple[str, ...] = ()  # What is lost of its records, and what to do.
 
     @property
-    def beat(self) -> Heartbeat | None:
+    def heartbeat(self) -> Heartbeat | None:
         """The latest that has a loss or a step."""
-        beats = [attempt.beat for attempt in reversed(self.state.attempts) if attempt.beat]
-        return next((beat for beat in beats if beat.stepped_at), next(iter(beats), None))
+        heartbeats = [attempt.heartbeat for attempt in reversed(self.state.attempts) if attempt.heartbeat]
+        return next((heartbeat for heartbeat in heartbeats if heartbeat.stepped_at), next(iter(heartbeats), None))
 
     @property
     def eval_loss(self) -> float | None:
@@ -44,14 +44,14 @@ class Status:
         return self._latest("eval_loss_before")
 
     def _latest(self, name: str) -> float | None:
-        values = (getattr(attempt.beat, name, None) for attempt in reversed(self.state.attempts))
+        values = (getattr(attempt.heartbeat, name, None) for attempt in reversed(self.state.attempts))
         return next((value for value in values if value is not None), None)
 
     @property
     def silent_s(self) -> float:
         """Since a worker that has not ended was heard. Infinite if there is none."""
-        beat = self.state.active.beat if self.state.active else None
-        return self.at - beat.at if beat and not beat.outcome else math.inf
+        heartbeat = self.state.active.heartbeat if self.state.active else None
+        return self.at - heartbeat.at if heartbeat and not heartbeat.outcome else math.inf
 
     @property
     def total_steps(self) -> int | None:
@@ -60,7 +60,7 @@ class Status:
     @property
     def checkpoint_step(self) -> int:
         active = self.state.active
-        return (active.beat.checkpoint_step if active and active.beat else None) or self.state.checkpoint_step
+        return (active.heartbeat.checkpoint_step if active and active.heartbeat else None) or self.state.checkpoint_step
 
     @property
     def spent_usd(self) -> float:
@@ -72,10 +72,10 @@ class Status:
         active = self.state.active
         if not active or self.state.verdict:
             return None
-        if self.beat and self.beat.step_s and self.total_steps:
-            return max(0, self.total_steps - active.step) * self.beat.step_s
+        if self.heartbeat and self.heartbeat.step_s and self.total_steps:
+            return max(0, self.total_steps - active.step) * self.heartbeat.step_s
         remaining = 1 - active.from_step / self.total_steps if self.total_steps else 1.0
-        return max(0.0, active.option.hours(remaining) * 3600 - (self.at - active.started_at)) or None
+        return max(0.0, active.candidate.hours(remaining) * 3600 - (self.at - active.started_at)) or None
 
     @property
     def may_still_be_billing(self) -> list[str]:
@@ -83,7 +83,7 @@ class Status:
         return [
             machine.name
             for machine in self.state.live_machines
-            if machine.offer.traits.billed and (machine.releasing or self.state.verdict or not self.supervised)
+            if machine.offer.capabilities.billed and (machine.releasing or self.state.verdict or not self.supervised)
         ]
 
     @property
@@ -91,14 +91,14 @@ class Status:
         return None if self.state.finished else "alive" if self.supervised else "dead"
 
     @property
-    def acts(self) -> list[Act]:
+    def acts(self) -> list[UserAction]:
         """The first release named nobody."""
         by = self.spec.launched_by
-        return [*([Act(what="launched", by=by, at=self.spec.created_at)] if by else []), *self.state.acts]
+        return [*([UserAction(what="launched", by=by, at=self.spec.created_at)] if by else []), *self.state.acts]
 
     def to_json(self, notes: Sequence[str] = ()) -> dict[str, Any]:
         """`notes` are what the launch or resume that led here had to say."""
-        beat, offers = self.beat, self.state.offers
+        heartbeat, offers = self.heartbeat, self.state.offers
         return {
             "run": self.state.run,
             "state": self.state.state,
@@ -107,10 +107,10 @@ class Status:
             "total_steps": self.total_steps,
             "result_step": self.state.result_step,
             "checkpoint_step": self.checkpoint_step,
-            "loss": beat.loss if beat else None,
+            "loss": heartbeat.loss if heartbeat else None,
             "eval_loss": self.eval_loss,
             "eval_loss_before": self.eval_loss_before,
-            "tokens_per_second": beat.tokens_per_second if beat else None,
+            "tokens_per_second": heartbeat.tokens_per_second if heartbeat else None,
             "eta_s": self.eta_s,
             "spent_usd": self.spent_usd,
             "budget_usd": self.spec.budget_usd,
@@ -121,9 +121,11 @@ class Status:
             "supervisor": self.supervisor,
             "may_still_be_billing": self.may_still_be_billing,
             "attempts": [
-                _attempt_json(each, offers.get(each.machine, each.option.offer)) for each in self.state.attempts
+                _attempt_json(each, offers.get(each.machine, each.candidate.offer)) for each in self.state.attempts
             ],
-            "spares": [_spare_json(each, offers.get(each.machine, each.option.offer)) for each in self.state.spares],
+            "spares": [
+                _spare_json(each, offers.get(each.machine, each.candidate.offer)) for each in self.state.standbys
+            ],
         } | {key: list(lines) for key, lines in (("notes", notes), ("damage", self.damage)) if lines}
 
 
@@ -144,14 +146,14 @@ def _attempt_json(attempt: Attempt, offer: Offer) -> dict[str, Any]:
     }
 
 
-def _spare_json(spare: Attempt, offer: Offer) -> dict[str, Any]:
-    fields = {key: value for key, value in _attempt_json(spare, offer).items() if not key.endswith("_step")}
-    return fields | {"ready": bool(spare.beat and spare.beat.ready_at), "message": spare.message}
+def _spare_json(standby: Attempt, offer: Offer) -> dict[str, Any]:
+    fields = {key: value for key, value in _attempt_json(standby, offer).items() if not key.endswith("_step")}
+    return fields | {"ready": bool(standby.heartbeat and standby.heartbeat.ready_at), "message": standby.message}
 
 
 def read_status(store: Store, run: str) -> Status:
     spec = load_any_spec(store, run)
-    state, now = load_state(store, run, None if spec.lost else spec.life), store.now()
+    state, now = load_state(store, run, None if spec.lost else spec.run_uid), store.now()
     damage = [lost_spec_advice(store, run)] if spec.lost else []
     if state.lost_events:
         damage.append(
@@ -159,8 +161,8 @@ def read_status(store: Store, run: str) -> Status:
             "may be off. `orch resume` and `orch cancel` find its machines without them."
         )
     for attempt in state.under_way:
-        if beat := find_heartbeat(store, run, attempt.id):
-            state = state.hearing(attempt.id, beat)
+        if heartbeat := find_heartbeat(store, run, attempt.id):
+            state = state.with_heartbeat(attempt.id, heartbeat)
     return Status(spec, state, now, not state.finished and lease.holder(store, run, now) is not None, tuple(damage))
 
 

@@ -59,7 +59,7 @@ def _region_on_aws(bucket: "S3Store") -> str | None:
     headers: dict[str, str] = {}
     with suppress(BotoCoreError):
         try:
-            reply = bucket.with_patience(0).client.head_bucket(Bucket=bucket.bucket)
+            reply = bucket.with_retry_timeout(0).client.head_bucket(Bucket=bucket.bucket)
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
         except ClientError as error:  # A refusal names the region too.
             headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})

@@ -140,7 +140,7 @@ class Store(ABC):
         """The time by the store's clock, on which all records are kept. Never fails, and rarely makes a request."""
         return time.time()
 
-    def with_patience(self, patience_s: float) -> "Store":
+    def with_retry_timeout(self, retry_timeout_s: float) -> "Store":
         """The same store, with each operation retried for about this long."""
         return self
 

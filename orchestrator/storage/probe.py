@@ -28,7 +28,7 @@ def probe(store: Store) -> list[str]:
         lacking = _try_uploads(store, folder, key)
     except StoreError:
         with suppress(StoreError):
-            store.with_patience(0).delete([key])
+            store.with_retry_timeout(0).delete([key])
         raise
     store.delete([key])
     _check(store, not store.list(folder), "still lists what was just deleted")
@@ -55,7 +55,7 @@ def _try_uploads(store: Store, folder: str, key: str) -> list[str]:
             store.unfinished(folder)
     except StoreError:
         with suppress(StoreError):
-            store.with_patience(0).abort([upload])
+            store.with_retry_timeout(0).abort([upload])
         raise
     store.complete_upload(upload, [part])
     if not lacking:

@@ -18,7 +18,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _TICK_S = 0.5, 15.0, 0.5
 _ANY_END = 2**62
 
 
-def patiently(call: Callable[[], T], patience_s: float, on_wait: OnWait = lambda error: None) -> T:
+def with_retries(call: Callable[[], T], retry_timeout_s: float, on_wait: OnWait = lambda error: None) -> T:
     """The patience runs from the first failure, and the last try is at its end. `on_wait` is a sign of life."""
     deadline, pause_s = math.inf, _FIRST_PAUSE_S
     while True:
@@ -26,7 +26,7 @@ def patiently(call: Callable[[], T], patience_s: float, on_wait: OnWait = lambda
             return call()
         except (StoreUnavailable, StoreDenied, StoreFull) as error:  # Keys are renewed and quotas raised, too.
             now = time.monotonic()
-            deadline = min(deadline, now + patience_s)
+            deadline = min(deadline, now + retry_timeout_s)
             if now >= deadline:
                 raise
             while (left_s := min(now + pause_s, deadline) - time.monotonic()) > 0:
@@ -35,14 +35,14 @@ def patiently(call: Callable[[], T], patience_s: float, on_wait: OnWait = lambda
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
-class PatientStore(Store):
+class RetryingStore(Store):
     """Each operation is patient by itself, so a long transfer loses nothing, and ranks need not agree to try again."""
 
-    def __init__(self, store: Store, patience_s: float, on_wait: OnWait) -> None:
-        self._store, self._patience_s, self._on_wait, self.url = store, patience_s, on_wait, store.url
+    def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait) -> None:
+        self._store, self._retry_timeout_s, self._on_wait, self.url = store, retry_timeout_s, on_wait, store.url
 
     def _ask(self, call: Callable[[], T]) -> T:
-        return patiently(call, self._patience_s, self._on_wait)
+        return with_retries(call, self._retry_timeout_s, self._on_wait)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         self._ask(partial(self._store.put, key, data))
@@ -71,8 +71,8 @@ class PatientStore(Store):
     def folders(self, prefix: str) -> Sequence[str]:
         return self._ask(partial(self._store.folders, prefix))
 
-    def restricted(self, closed_bits: int) -> "PatientStore":
-        return PatientStore(self._store.restricted(closed_bits), self._patience_s, self._on_wait)
+    def restricted(self, closed_bits: int) -> "RetryingStore":
+        return RetryingStore(self._store.restricted(closed_bits), self._retry_timeout_s, self._on_wait)
 
     def now(self) -> float:
         return self._store.now()

@@ -53,19 +53,19 @@ _WRITTEN_ONCE = (".bin", ".zst")  # Tensors, shards and logs. They are many, and
 
 
 class S3Store(Store):
-    def __init__(self, url: str, patience_s: float) -> None:
+    def __init__(self, url: str, retry_timeout_s: float) -> None:
         self.bucket, *names = url[len("s3://") :].split("/")
         if not re.fullmatch(r"[\w.-]{1,255}", self.bucket, re.ASCII) or {".", ".."} & set(names):
             raise InputError(f"{url!r:.200} is not a store. Give s3://bucket or s3://bucket/prefix.")
         self.prefix = "".join(f"{name}/" for name in names if name)
         self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
-        self._patience_s = patience_s
+        self._retry_timeout_s = retry_timeout_s
         self._clients = Clients()
         self._written = OwnVersions()
 
     @property
     def client(self) -> "S3Client":
-        client = self._clients.get(timeout_s=5.0 if self._patience_s <= 10 else 30.0)
+        client = self._clients.get(timeout_s=5.0 if self._retry_timeout_s <= 10 else 30.0)
         if service_at(client.meta.endpoint_url) == "gcs":
             translate_for_gcs(client)
         return client
@@ -80,12 +80,12 @@ class S3Store(Store):
     def now(self) -> float:
         if self._clients.skew.needs_asking():
             with suppress(StoreError):  # A refusal is dated too, and so is every later answer.
-                self.with_patience(0)._ask("_clock", "head_object")
+                self.with_retry_timeout(0)._ask("_clock", "head_object")
         return time.time() + self._clients.skew.ahead_s
 
-    def with_patience(self, patience_s: float) -> "S3Store":
+    def with_retry_timeout(self, retry_timeout_s: float) -> "S3Store":
         other = copy.copy(self)
-        other._patience_s = patience_s
+        other._retry_timeout_s = retry_timeout_s
         return other
 
     def put(self, key: str, data: bytes | memoryview) -> None:
@@ -110,7 +110,7 @@ class S3Store(Store):
         if key.endswith(_WRITTEN_ONCE):
             return
         self._written.note(key, version)
-        hasty = self.with_patience(0)
+        hasty = self.with_retry_timeout(0)
         with suppress(StoreError):
             if previous is None:  # Another process may have written it before.
                 hasty.delete_versions([each for each in hasty.old_versions(key) if each.key == key])
@@ -130,7 +130,7 @@ class S3Store(Store):
             return self.complete_upload(upload, in_parallel(send, range(0, size, part_bytes)))
         except BaseException:
             with suppress(StoreError):  # `orch gc` finds what this cannot reach.
-                self.with_patience(0).abort([upload])
+                self.with_retry_timeout(0).abort([upload])
             raise
 
     def begin_upload(self, key: str) -> Unfinished:
@@ -326,13 +326,13 @@ class S3Store(Store):
         try:
             return once()  # Setting up a retry costs more than reading a block does.
         except StoreUnavailable:
-            if self._patience_s <= 0:
+            if self._retry_timeout_s <= 0:
                 raise
         # The patience runs from the first failure, so that a long upload that breaks is still tried again.
         return Retrying(
             retry=retry_if_exception_type(StoreUnavailable),
-            wait=wait_random_exponential(0.1, max=min(5.0, self._patience_s / 4)),
-            stop=stop_after_delay(self._patience_s),
+            wait=wait_random_exponential(0.1, max=min(5.0, self._retry_timeout_s / 4)),
+            stop=stop_after_delay(self._retry_timeout_s),
             reraise=True,
         )(once)
 

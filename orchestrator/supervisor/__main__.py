@@ -15,7 +15,7 @@ from orchestrator.storage.base import StoreError
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import supervise
 from orchestrator.system.cache import replace_text
-from orchestrator.system.job_shell import Doorway
+from orchestrator.system.job_shell import JobShell
 from orchestrator.system.threads import start_thread
 
 _HANDOVER_S = 300.0  # The launching side holds the lease until it has recorded this machine.
@@ -42,12 +42,12 @@ def main() -> None:
     parser.add_argument("--run", required=True)
     arguments = parser.parse_args()
     own_machine = os.environ.get("ORCH_MACHINE")
-    doorway = Doorway(own_machine or "")
+    job_shell = JobShell(own_machine or "")
     if own_machine:
         from orchestrator.credentials.supervisor_keys import keep_sessions_alive  # boto3 is slow to import.
 
         start_thread(keep_sessions_alive, _say)
-        doorway.lead_to(os.environ, Path.cwd())  # `orch ssh` reaches a worker through the computer that rented it.
+        job_shell.lead_to(os.environ, Path.cwd())  # `orch ssh` reaches a worker through the computer that rented it.
     retrying = Retrying(
         retry=retry_if_exception_type((Supervised, StoreError)),
         stop=stop_after_delay(_HANDOVER_S if own_machine else 0),

@@ -3,8 +3,8 @@
 from orchestrator.messages.units import usd
 from orchestrator.policy import actions, carry_over
 from orchestrator.runs.records.layout import attempt_id, attempt_number
-from orchestrator.runs.records.machines import Machine, Pace
-from orchestrator.runs.records.messages import AttemptSpec, Orders
+from orchestrator.runs.records.machines import Machine, Timeouts
+from orchestrator.runs.records.messages import AttemptSpec, WorkerControl
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event, RunState
 
@@ -27,20 +27,20 @@ def new_attempt(
     return Attempt(
         id=attempt_id(attempt_number(state.attempts[-1].id) + 1 if state.attempts else 1, token),
         machine=machine,
-        option=launch.option,
-        ranks=carry_over.drill_ranks(spec, state) or max(1, launch.option.offer.gpu_count),
+        candidate=launch.candidate,
+        ranks=carry_over.drill_ranks(spec, state) or max(1, launch.candidate.offer.gpu_count),
         started_at=now,
         from_step=state.checkpoint_step,
-        spare=launch.spare,
-        prepared_for=spec.digest if launch.spare else None,
+        standby=launch.standby,
+        prepared_for=spec.digest if launch.standby else None,
     )
 
 
 def begun(state: RunState, attempt: Attempt, why: str) -> Event:
-    offer, name = attempt.option.offer, "Preparing the next machine" if attempt.spare else _name(attempt)
-    price = f", {usd(offer.usd_per_hour)}/h" if offer.traits.billed else ""
+    offer, name = attempt.candidate.offer, "Preparing the next machine" if attempt.standby else _name(attempt)
+    price = f", {usd(offer.usd_per_hour)}/h" if offer.capabilities.billed else ""
     text = f"{name}: {offer}{price}" + (f" ({why.rstrip('.')})." if why else ".")
-    if not attempt.spare and (changes := carry_over.forced_changes(attempt.option, attempt.ranks, state.attempts)):
+    if not attempt.standby and (changes := carry_over.forced_changes(attempt.candidate, attempt.ranks, state.attempts)):
         text += f" It changes {', '.join(changes)}: same state and batches, but not the same last digits."
     return Event(attempt=attempt, text=text)
 
@@ -48,7 +48,7 @@ def begun(state: RunState, attempt: Attempt, why: str) -> Event:
 def ended(attempt: Attempt) -> Event:
     cause = attempt.message.strip().partition("\n")[0]
     how = _ENDINGS.get(attempt.ended or "")
-    if attempt.spare:
+    if attempt.standby:
         how = "is given up" if attempt.ended in ("cancelled", "moved") else how or "failed"
         return Event(attempt=attempt, text=f"The next machine {how}. {cause}".strip())
     if not how:
@@ -57,22 +57,22 @@ def ended(attempt: Attempt) -> Event:
     return Event(attempt=attempt, text=text, state=None if attempt.ended == "cancelled" else "recovering")
 
 
-def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, pace: Pace) -> AttemptSpec:
+def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, timeouts: Timeouts) -> AttemptSpec:
     return AttemptSpec(
         id=attempt.id,
         machine=attempt.machine,
-        option=attempt.option,
+        candidate=attempt.candidate,
         ranks=attempt.ranks,
-        heartbeat_s=pace.heartbeat_s,
+        heartbeat_s=timeouts.heartbeat_s,
         kill_after_steps=carry_over.kills_left(spec, state),
-        life=spec.life,
-        booked=state.machine(attempt.machine),
-        standby=attempt.spare,
+        run_uid=spec.run_uid,
+        machine_record=state.machine(attempt.machine),
+        standby=attempt.standby,
     )
 
 
-def orders_for(spec: RunSpec, machine: Machine, save_every_s: float | None = None) -> Orders:
-    return Orders(
+def control_for(spec: RunSpec, machine: Machine, save_every_s: float | None = None) -> WorkerControl:
+    return WorkerControl(
         expires_at=machine.cut_to or machine.expires_at,
         cuts=machine.cuts,
         stall_minutes=spec.recipe.limits.stall_minutes,

@@ -21,7 +21,7 @@ from orchestrator.runs.journal import (
 from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import check_life
+from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Cancel, find_cancel
 from orchestrator.runs.records.spec import RunSpec
@@ -33,7 +33,7 @@ from orchestrator.supervisor.detach import detach as detach_supervisor
 from orchestrator.supervisor.detach import has_work
 from orchestrator.supervisor.key_renewal import renewing_keys
 from orchestrator.supervisor.loop import Observer, Supervisor
-from orchestrator.supervisor.orphans import find_unbooked, release_booked, release_unbooked, unclaimed_advice
+from orchestrator.supervisor.orphans import find_orphans, release_orphans, release_recorded, unclaimed_advice
 from orchestrator.system.processes import staying_awake
 
 
@@ -95,40 +95,40 @@ def request_cancel(store: Store, run: str, keep_machine: bool = False, save: boo
 
 
 def cancel(
-    store: Store, run: str, *, save: bool = True, observer: Observer | None = None, life: str | None = None
+    store: Store, run: str, *, save: bool = True, observer: Observer | None = None, run_uid: str | None = None
 ) -> RunState:
     """Return once the provider confirms that every machine is gone, doing the work if no supervisor does.
 
     `life` is that of the run which the caller means. Another run that has taken its name since is left alone.
     """
-    check_life(store, run, life)
-    life, state = _life(load_any_spec(store, run)), load_state(store, run)
+    check_run_uid(store, run, run_uid)
+    run_uid, state = _run_uid(load_any_spec(store, run)), load_state(store, run)
     damaged = state.seq == 0 or may_lack_machines(store, state)
     try:
         if damaged or state.live_machines or not state.finished:
             request_cancel(store, run, save=save)
-        state = _see_stopped(store, run, life, observer)
+        state = _see_stopped(store, run, run_uid, observer)
     except StoreError as refusal:
         # No worker can save to a full store. After any other refusal it still may, unless no save is wanted.
         loses_nothing = isinstance(refusal, StoreFull) or (isinstance(refusal, StoreDenied) and not save)
         if loses_nothing and not lease.holder(store, run, store.now()):
-            release_booked(store, load_state(store, run, life), refusal)
+            release_recorded(store, load_state(store, run, run_uid), refusal)
         raise
     if damaged:
-        _release_unbooked(store, run, observer)
+        _release_orphans(store, run, observer)
     return state
 
 
-def _life(spec: RunSpec) -> str | None:
-    return None if spec.lost else spec.life
+def _run_uid(spec: RunSpec) -> str | None:
+    return None if spec.lost else spec.run_uid
 
 
-def _see_stopped(store: Store, run: str, life: str | None, observer: Observer | None) -> RunState:
+def _see_stopped(store: Store, run: str, run_uid: str | None, observer: Observer | None) -> RunState:
     while True:
         state = follow(store, run, observer).state  # Until its supervisor has finished or died.
         if state.finished and not state.live_machines and not may_lack_machines(store, state):
             return state
-        check_life(store, run, life)
+        check_run_uid(store, run, run_uid)
         if lease.holder(store, run, store.now()):
             Clock().sleep(1)
             continue
@@ -136,7 +136,7 @@ def _see_stopped(store: Store, run: str, life: str | None, observer: Observer | 
             return supervise(store, run, observer=observer)
 
 
-def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None:
+def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
     """The providers' listings are the last witness of what damaged books have lost."""
 
     def tell(line: str) -> None:
@@ -144,7 +144,7 @@ def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None
             observer(read_status(store, run), [line])
 
     problems: list[str] = []
-    unbooked, census = find_unbooked(store, problems.append)
+    unbooked, census = find_orphans(store, problems.append)
     for problem in (*problems, *(unclaimed_advice(store, machine) for _, machine in census.unclaimed)):
         tell(f"Warning: {problem}")
     if not unbooked:
@@ -156,7 +156,7 @@ def _release_unbooked(store: Store, run: str, observer: Observer | None) -> None
             f"Once {others} has ended or is cancelled too, run `orch gc`."
         )
     tell(f"Deleting {names}. If this is interrupted, run `orch gc`.")
-    release_unbooked(store, unbooked)
+    release_orphans(store, unbooked)
     for _, machine in unbooked:
         tell(f"{machine.name} was on no run's books, and is now gone.")
 
@@ -170,8 +170,8 @@ def hand_over(store: Store, from_run: str, to_run: str) -> bool:
         if not kept or not giver.state.finished:
             return False
         # The taker first: a crash in between leaves the machine with two owners, never with none.
-        taker.record(Event(machine=kept[0].but(requested_at=now, created_at=now, billed_from=now)))
-        giver.record(Event(machine=kept[0].but(billed_until=now, gone_at=now, passed_to=to_run)))
+        taker.record(Event(machine=kept[0].replace(requested_at=now, created_at=now, billed_from=now)))
+        giver.record(Event(machine=kept[0].replace(billed_until=now, gone_at=now, passed_to=to_run)))
         return True
 
 
@@ -180,7 +180,7 @@ def follow(store: Store, run: str, observer: Observer | None = None) -> Status:
     seen = load_state(store, run).seq
     while True:
         status = read_status(store, run)
-        events = read_events(store, run, seen, status.state.life)
+        events = read_events(store, run, seen, status.state.run_uid)
         seen = events[-1].seq if events else seen
         if observer:
             observer(status, [event.text for event in events if event.text])

@@ -10,7 +10,7 @@ from orchestrator.planning.market.offers import place_names
 from orchestrator.policy import budget, refusals
 from orchestrator.policy.actions import Conclude
 from orchestrator.policy.decide import decide
-from orchestrator.policy.observation import Situation
+from orchestrator.policy.observation import Observation
 from orchestrator.providers.base import LaunchError, MachineJob
 from orchestrator.providers.local import passed_on, spawn
 from orchestrator.providers.registry import Providers
@@ -34,10 +34,10 @@ _POLL_S = 0.2
 
 def supervisor_offers(spec: RunSpec) -> list[Offer]:
     """Returns machines at the run's own providers and regions, in the order in which they are tried."""
-    names = sorted({option.offer.provider for option in spec.options})
+    names = sorted({candidate.offer.provider for candidate in spec.candidates})
     regions = spec.recipe.compute.regions
     # compute.regions may name a zone, and the offers of small machines have none.
-    of_workers = {(option.offer.provider, option.offer.region) for option in spec.options}
+    of_workers = {(candidate.offer.provider, candidate.offer.region) for candidate in spec.candidates}
 
     def allowed(offer: Offer) -> bool:
         is_named = any(region.lower() in place_names(offer) for region in regions)
@@ -52,7 +52,7 @@ def supervisor_offers(spec: RunSpec) -> list[Offer]:
 
 def has_work(status: Status) -> bool:
     """Not if the run can only end, as when its budget cannot pay for a start."""
-    ends_now = status.spec.billed and isinstance(decide(Situation(status.spec, status.state, status.at)), Conclude)
+    ends_now = status.spec.billed and isinstance(decide(Observation(status.spec, status.state, status.at)), Conclude)
     return not (status.state.finished or ends_now)
 
 
@@ -89,7 +89,7 @@ def _rent_any(spec: RunSpec, journal: Journal, progress: Callable[[str], None]) 
         error = _rent(spec, journal, fleet, offer)
         if not isinstance(error, LaunchError) or error.kind in ("setup", "aborted"):
             break
-        paid_for += error.billed_from is not None or error.in_doubt
+        paid_for += error.billed_from is not None or error.unconfirmed
         if paid_for == _MACHINES_PAID_FOR:
             break
     return error
@@ -98,7 +98,7 @@ def _rent_any(spec: RunSpec, journal: Journal, progress: Callable[[str], None]) 
 def _rent(spec: RunSpec, journal: Journal, fleet: Fleet, offer: Offer) -> BaseException | None:
     """Whatever a failed launch leaves is on the books, and the next supervisor releases it."""
     store, clock = journal.lease.store, journal.lease.clock
-    allowance_s = budget.supervisor_allowance_s(Situation(spec, journal.state, clock.now()), offer)
+    allowance_s = budget.supervisor_allowance_s(Observation(spec, journal.state, clock.now()), offer)
     if allowance_s == 0:
         return LaunchError("aborted", "the budget is used up.")
     machine = fleet.new_machine(offer, role="supervisor", expires_at=allowance_s and clock.now() + allowance_s)

@@ -17,7 +17,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
-from orchestrator.runs.records.messages import Orders, find_heartbeat
+from orchestrator.runs.records.messages import WorkerControl, find_heartbeat
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Refused
 from orchestrator.runs.records.state import Attempt, Ending, Event
@@ -39,7 +39,7 @@ _LAUNCH_ENDINGS: dict[str, Ending] = {
 
 
 def _priced(machine: Machine, usd_per_hour: float | None, read_at: float) -> Event:
-    offer, machine = machine.offer, machine.but(priced=True)
+    offer, machine = machine.offer, machine.replace(priced=True)
     if not usd_per_hour:
         return Event(machine=machine)
     real, listed = usd(usd_per_hour), usd(offer.usd_per_hour)
@@ -112,19 +112,19 @@ class Fleet:
 
     def release(self, machine: Machine) -> None:
         if not machine.releasing:
-            self._journal.record(Event(machine=machine.but(releasing=True), attempt=self._last_words(machine)))
+            self._journal.record(Event(machine=machine.replace(releasing=True), attempt=self._last_words(machine)))
         self._journal.lease.recheck()
         self.release_after[machine.name] = math.inf
         self._released_at.pop(machine.name, None)
         future = self._start_release(machine)
-        in_doubt = machine.billed_from is None and self._clock.now() < (machine.doubt_until or 0)
-        self._releases[machine.name] = future, machine.answered and not in_doubt
+        unconfirmed = machine.billed_from is None and self._clock.now() < (machine.unconfirmed_until or 0)
+        self._releases[machine.name] = future, machine.answered and not unconfirmed
 
     def give_up(self, *, run_deleted: bool) -> list["Future[bool]"]:
         """Stop the launches that a successor has written off, or cannot know of. Returns their releases."""
         wanted = set()
         if self.launches and not run_deleted:
-            state = load_state(self._store, self._journal.state.run, self._journal.state.life)
+            state = load_state(self._store, self._journal.state.run, self._journal.state.run_uid)
             wanted = {machine.name for machine in state.live_machines if not machine.releasing}
         return [self._start_release(self._journal.state.machine(name)) for name in self.launches if name not in wanted]
 
@@ -156,19 +156,19 @@ class Fleet:
     def _book_sighting(self, machine: Machine, at: float, usd_per_hour: float | None, read_at: float) -> None:
         """At once, so that the bill is right if nobody sees the launch to its end."""
         if machine.created_at is None and machine.billed_from is None:
-            machine = machine.but(created_at=at)
+            machine = machine.replace(created_at=at)
             acceptable = usd_per_hour and not _is_overpriced(machine, usd_per_hour)
             self._journal.record(_priced(machine, usd_per_hour, read_at) if acceptable else Event(machine=machine))
 
     def _settle_unanswered(self, machine: Machine) -> None:
         """A create that timed out, or an earlier supervisor's. A sighting or a heartbeat proves its effect."""
         attempt = self._journal.state.last_attempt_on(machine.name)
-        if machine.created_at or (attempt and attempt.beat):
-            machine = machine.but(answered=True, billed_from=machine.began_at, doubt_until=None)
+        if machine.created_at or (attempt and attempt.heartbeat):
+            machine = machine.replace(answered=True, billed_from=machine.began_at, unconfirmed_until=None)
             self._journal.record(Event(machine=machine))
         elif not machine.answered:
-            doubt_until = self._clock.now() + self._provider(machine).pace.doubt_s
-            self._journal.record(Event(machine=machine.but(answered=True, doubt_until=doubt_until)))
+            unconfirmed_until = self._clock.now() + self._provider(machine).timeouts.unconfirmed_s
+            self._journal.record(Event(machine=machine.replace(answered=True, unconfirmed_until=unconfirmed_until)))
 
     def _ask_price(self, machine: Machine) -> None:
         """Of a machine whose launch nobody saw to its end."""
@@ -177,44 +177,44 @@ class Fleet:
             price, attempt = answer.result(), self._journal.state.under_way_on(machine.name)
             event = _priced(machine, price, asked_at)
             if attempt and price and _is_overpriced(machine, price):
-                event = event.but(attempt=attempt.but(ended="bad_host", ended_at=now, message=event.text))
+                event = event.replace(attempt=attempt.replace(ended="bad_host", ended_at=now, message=event.text))
             self._journal.record(event)
         elif (answer is None or answer.done()) and now - asked_at >= _PRICE_RETRY_S:
             self._prices[machine.name] = self._submit(lambda: self._provider(machine).price(machine)), now
 
     def _launch_ended(self, machine: Machine, launch: "Future[Launched]") -> None:
         now, error = self._clock.now(), launch.exception()
-        machine, ended_at = machine.but(answered=True), self._launched_at.pop(machine.name, now)
+        machine, ended_at = machine.replace(answered=True), self._launched_at.pop(machine.name, now)
         if error is None:
             launched, reused = launch.result(), machine.billed_from is not None
-            machine = machine.but(billed_from=launched.billed_from, handle=machine.handle | launched.handle)
+            machine = machine.replace(billed_from=launched.billed_from, handle=machine.handle | launched.handle)
             event = Event(machine=machine) if reused else _priced(machine, launched.usd_per_hour, ended_at)
             self._journal.record(event)
             return
         if not isinstance(error, LaunchError):
-            error = LaunchError("unknown", f"{type(error).__name__}: {error}", in_doubt=True)
-        machine = machine.but(billed_from=error.billed_from or machine.billed_from or machine.created_at)
+            error = LaunchError("unknown", f"{type(error).__name__}: {error}", unconfirmed=True)
+        machine = machine.replace(billed_from=error.billed_from or machine.billed_from or machine.created_at)
         if error.usd_per_hour:
             machine = _priced(machine, error.usd_per_hour, ended_at).machine or machine
         refused = Refused(offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope)
         if error.never_asked and machine.billed_from is None:
-            machine = machine.but(gone_at=now)  # Its listing may be closed to us.
-        if error.in_doubt and machine.billed_from is None:
-            machine = machine.but(doubt_until=now + self._provider(machine).pace.doubt_s)
+            machine = machine.replace(gone_at=now)  # Its listing may be closed to us.
+        if error.unconfirmed and machine.billed_from is None:
+            machine = machine.replace(unconfirmed_until=now + self._provider(machine).timeouts.unconfirmed_s)
         attempt = self._journal.state.under_way_on(machine.name)
-        if attempt is None or (attempt.beat and error.kind != "mismatch"):
+        if attempt is None or (attempt.heartbeat and error.kind != "mismatch"):
             # A supervisor's; cancelled meanwhile; or the call failed and the worker runs all the same.
             self._journal.record(Event(machine=machine, refused=refused if machine.role == "supervisor" else None))
         elif machine.may_exist or error.kind == "setup":
-            attempt = attempt.but(ended=self._ending(machine, error), ended_at=now, message=str(error))
+            attempt = attempt.replace(ended=self._ending(machine, error), ended_at=now, message=str(error))
             event = Event(machine=machine, attempt=attempt, text=f"The launch failed: {error}")
-            self._journal.record(event.but(refused=refused) if refused.scope else event)
+            self._journal.record(event.replace(refused=refused) if refused.scope else event)
         else:
             self._refused(machine, attempt, refused)
 
     def _ending(self, machine: Machine, error: LaunchError) -> Ending:
         state = self._journal.state
-        worked_before = any(each.beat and each.started_at >= state.resumed_at for each in state.attempts)
+        worked_before = any(each.heartbeat and each.started_at >= state.resumed_at for each in state.attempts)
         if error.kind == "setup" and worked_before and machine.may_exist:
             return "bad_host"  # The same set-up has succeeded elsewhere.
         return _LAUNCH_ENDINGS.get(error.kind, "launch_failed")
@@ -224,14 +224,14 @@ class Fleet:
         if refused.kind == "capacity":
             text = (
                 f"Cannot have {machine.offer} now: it is busy."
-                if machine.offer.lodging
+                if machine.offer.allocation
                 else f"No capacity for {machine.offer}."
             )
         # The next attempt takes this number again, and must not mistake this folder for a successor's.
         keys = RunKeys(self._journal.state.run).attempt(attempt.id)
-        self._store.delete([keys.spec, keys.standby, keys.orders])
+        self._store.delete([keys.spec, keys.standby, keys.control])
         event = Event(machine=machine, withdrawn=attempt.id, text=text)
-        self._journal.record(event if refused.kind == "aborted" else event.but(refused=refused))
+        self._journal.record(event if refused.kind == "aborted" else event.replace(refused=refused))
 
     def _release_ended(self, machine: Machine, release: "Future[bool]", final: bool) -> None:
         now, name = self._clock.now(), machine.name
@@ -244,7 +244,7 @@ class Fleet:
             self.release_after[name] = now + _RETRY_S
             return
         found = error.found if isinstance(error, LeftBehind) else release.result()
-        if error and machine.offer.traits.owned:
+        if error and machine.offer.capabilities.owned:
             self._dismiss_worker(machine, error)
         elif error:
             self._journal.record(Event(text=f"Warning: {error} Remove that by hand, since it may be billed."))
@@ -253,29 +253,31 @@ class Fleet:
             self._journal.record(Event(attempt=attempt))
         if found:
             released_at = self._released_at.get(name, now)
-            machine = machine.but(billed_from=machine.began_at, billed_until=released_at, gone_by=None)
+            machine = machine.replace(billed_from=machine.began_at, billed_until=released_at, gone_by=None)
             stopped_at, at_latest, seen_at = self._stopped.get(name, (0.0, 0.0, -math.inf))
             if released_at - seen_at <= _STAYS_STOPPED_S:
-                machine = machine.but(billed_until=stopped_at, gone_by=at_latest, disk_until=released_at)
+                machine = machine.replace(billed_until=stopped_at, gone_by=at_latest, disk_until=released_at)
         elif machine.billed_from is not None and machine.billed_until is None:
-            machine = self._unseen(machine, attempt).booked(now, self._provider(machine).pace)
-        elif machine.billed_from is None and machine.doubt_until:
+            machine = self._unseen(machine, attempt).booked(now, self._provider(machine).timeouts)
+        elif machine.billed_from is None and machine.unconfirmed_until:
             machine = self._missed(machine, attempt)
         if final:
-            paid = machine.billed_from is not None and not machine.offer.traits.owned
+            paid = machine.billed_from is not None and not machine.offer.capabilities.owned
             text = f"{machine.offer.provider} confirms that {name} is gone." if paid else ""
-            self._journal.record(Event(machine=machine.but(gone_at=now), text=text))
+            self._journal.record(Event(machine=machine.replace(gone_at=now), text=text))
         elif found:
             self._journal.record(Event(machine=machine))
         self.release_after[name] = now + (
-            min(_RETRY_S, self._provider(machine).pace.doubt_s) if machine.doubt_until and not found else 1
+            min(_RETRY_S, self._provider(machine).timeouts.unconfirmed_s)
+            if machine.unconfirmed_until and not found
+            else 1
         )
 
     def _dismiss_worker(self, machine: Machine, error: BaseException) -> None:
         """A host that this computer cannot reach may still reach the store."""
         if (attempt := self._journal.state.last_attempt_on(machine.name)) and machine.name not in self._failing:
-            orders = Orders(expires_at=machine.expires_at, cuts=machine.cuts, stop="cancel")
-            codec.write(self._store, RunKeys(self._journal.state.run).attempt(attempt.id).orders, orders)
+            control = WorkerControl(expires_at=machine.expires_at, cuts=machine.cuts, stop="cancel")
+            codec.write(self._store, RunKeys(self._journal.state.run).attempt(attempt.id).control, control)
             self._journal.record(Event(text=f"Warning: {error} A worker that is still there is told to stop."))
             self._failing.add(machine.name)
 
@@ -284,8 +286,8 @@ class Fleet:
         now, before = self._clock.now(), self._missed_at.get(machine.name, -math.inf)
         if now - before > _UNWATCHED_S:
             unseen = self._unseen(machine, attempt)
-            machine = machine.but(gone_by=unseen.latest_end(now, machine.requested_at))
-            machine = unseen.booked(now, self._provider(machine).pace) if unseen.has_worked else machine
+            machine = machine.replace(gone_by=unseen.latest_end(now, machine.requested_at))
+            machine = unseen.booked(now, self._provider(machine).timeouts) if unseen.has_worked else machine
             self._journal.record(Event(machine=machine))
         self._missed_at[machine.name] = now
         return machine
@@ -296,7 +298,7 @@ class Fleet:
     def _last_words(self, machine: Machine) -> Attempt | None:
         """An attempt that was given up on may have saved, and paid for the transfer, since."""
         attempt = self._journal.state.last_attempt_on(machine.name)
-        if attempt is None or (attempt.beat and attempt.beat.outcome):
+        if attempt is None or (attempt.heartbeat and attempt.heartbeat.outcome):
             return attempt
-        beat = find_heartbeat(self._store, self._journal.state.run, attempt.id)
-        return attempt.but(beat=beat or attempt.beat)
+        heartbeat = find_heartbeat(self._store, self._journal.state.run, attempt.id)
+        return attempt.replace(heartbeat=heartbeat or attempt.heartbeat)

@@ -36,7 +36,9 @@ class _Renewer:
     def run(self, over: threading.Event) -> None:
         while not over.wait(_TICK_S):
             for attempt in self._journal.state.under_way:
-                if attempt.option.offer.traits.remote and self._store.now() >= self._next_at.get(attempt.id, 0.0):
+                if attempt.candidate.offer.capabilities.remote and self._store.now() >= self._next_at.get(
+                    attempt.id, 0.0
+                ):
                     self._next_at[attempt.id] = self._attend(attempt)
 
     def _attend(self, attempt: Attempt) -> float:
@@ -55,7 +57,7 @@ class _Renewer:
         store, run = self._store, self._spec.name
         if (renewal := codec.read_if_whole(store, renewal_key(run, attempt.id), Renewal)) is None:
             # A worker that runs without this record has a key that lasts. Any other's launch has yet to write it.
-            return math.inf if attempt.beat else store.now() + _RETRY_S
+            return math.inf if attempt.heartbeat else store.now() + _RETRY_S
         wanted = codec.read_if_whole(store, wanted_data_key(run), WantedData) if self._spec.preparation else None
         fingerprint = renewal.fingerprint or (wanted.fingerprint if wanted else None)
         if store.now() >= renewal.renew_at or fingerprint != renewal.fingerprint:

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from orchestrator.policy import actions
 from orchestrator.policy.decide import decide
-from orchestrator.policy.observation import Signs, Situation
+from orchestrator.policy.observation import Liveness, Observation
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal
@@ -16,17 +16,17 @@ from orchestrator.runs.lease import Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.machines import Pace, Presence
+from orchestrator.runs.records.machines import Presence, Timeouts
 from orchestrator.runs.records.messages import Cancel, Heartbeat, find_cancel
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.state import Act, Attempt, Event, RunState
+from orchestrator.runs.records.state import Attempt, Event, RunState, UserAction
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import StoreError
 from orchestrator.supervisor import attempts
 from orchestrator.supervisor.fleet import Fleet, Submit
 from orchestrator.supervisor.outage import Outage
 from orchestrator.supervisor.prices import PriceReader
-from orchestrator.supervisor.reconcile import mend
+from orchestrator.supervisor.reconcile import reconcile
 from orchestrator.supervisor.unseen import Unseen
 from orchestrator.supervisor.watch import Watch
 from orchestrator.system.threads import in_background
@@ -60,16 +60,16 @@ class Supervisor:
         self._cancel: Cancel | None = None
         self._cancel_read_at = -math.inf
         self._said = ""
-        self._mended = False
+        self._reconciled = False
         self._outage = Outage()
         self.given_up: list[Future[bool]] = []  # The releases of what it was launching when it lost the run.
 
     @property
-    def _pace(self) -> Pace:
+    def _timeouts(self) -> Timeouts:
         """That of the latest attempt's provider."""
         made = self._journal.state.attempts
-        option = made[-1].option if made else next(iter(self._spec.options), None)
-        return (self._providers.of(option.offer) if option else self._providers.here).pace
+        candidate = made[-1].candidate if made else next(iter(self._spec.candidates), None)
+        return (self._providers.of(candidate.offer) if candidate else self._providers.here).timeouts
 
     def run(self, observer: Observer | None = None) -> RunState:
         while True:
@@ -82,7 +82,7 @@ class Supervisor:
                 observer(Status(self._spec, self._journal.state, self._clock.now()), news)
             if done:
                 return self._journal.state
-            self._clock.sleep(self._pace.tick_s)
+            self._clock.sleep(self._timeouts.tick_s)
 
     def tick(self) -> bool:
         """Returns whether the run is finished."""
@@ -93,7 +93,7 @@ class Supervisor:
                 self._act(action)
                 if isinstance(action, actions.Wait | actions.Finish):
                     break
-            self._send_orders(action.save_every_s if isinstance(action, actions.Wait) else None)
+            self._send_control(action.save_every_s if isinstance(action, actions.Wait) else None)
         except StoreError as error:
             self._ride_out(error)
             return False
@@ -105,9 +105,9 @@ class Supervisor:
         return isinstance(action, actions.Finish)
 
     def _decide(self) -> actions.Action:
-        action = decide(self._situation())
+        action = decide(self._observe())
         if self._prices.hold_up(action) and self._prices.collect():
-            action = decide(self._situation())
+            action = decide(self._observe())
         return actions.Wait() if self._prices.hold_up(action) else action
 
     def _ride_out(self, error: StoreError) -> None:
@@ -122,9 +122,9 @@ class Supervisor:
 
     def _look(self) -> None:
         self._journal.lease.keep()
-        if not self._mended:
-            mend(self._journal, self._providers)
-            self._mended = True
+        if not self._reconciled:
+            reconcile(self._journal, self._providers)
+            self._reconciled = True
         under_way = self._journal.state.under_way
         self._watches = {each.id: self._watches.get(each.id) or self._new_watch(each) for each in under_way}
         for attempt in under_way:
@@ -133,7 +133,7 @@ class Supervisor:
         self._prices.keep_up()
         now = self._clock.now()
         # Nothing is rented, and nothing concluded, on an old look.
-        if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._pace.cancel_every_s):
+        if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._timeouts.cancel_every_s):
             self._read_cancel()
 
     def _new_watch(self, attempt: Attempt) -> Watch:
@@ -147,44 +147,44 @@ class Supervisor:
             watch.excuse(self._clock.now())
         watch.collect_probe(self._clock.now())
         # In a handover every second counts.
-        watch.listen(self._clock, 0.0 if self._journal.state.spare else self._pace.listen_after_s)
-        if watch.beat and watch.beat is not attempt.beat:
-            self._heard(attempt, watch.beat)
+        watch.listen(self._clock, 0.0 if self._journal.state.standby else self._timeouts.listen_after_s)
+        if watch.heartbeat and watch.heartbeat is not attempt.heartbeat:
+            self._heard(attempt, watch.heartbeat)
 
     def _read_cancel(self) -> None:
         self._cancel, self._cancel_read_at = find_cancel(self._store, self._spec.name), self._clock.now()
 
-    def _heard(self, attempt: Attempt, beat: Heartbeat) -> None:
+    def _heard(self, attempt: Attempt, heartbeat: Heartbeat) -> None:
         """Record what is new in a heartbeat. The rest of it is only kept in memory."""
-        journal, before = self._journal, attempt.beat
-        heard = attempt.hearing(beat)
-        if beat.training_since and not (before and before.training_since):
+        journal, before = self._journal, attempt.heartbeat
+        heard = attempt.with_heartbeat(heartbeat)
+        if heartbeat.training_since and not (before and before.training_since):
             text = f"Resumed from step {heard.from_step:,}." if heard.from_step else "Started."
             step, self._said = heard.from_step, ""
             journal.record(Event(state="running", attempt=heard, checkpoint_step=step, text=text))
-        if beat.checkpoint_step not in (None, journal.state.checkpoint_step):
-            text = f"Checkpoint at step {beat.checkpoint_step:,}."
-            journal.record(Event(attempt=heard, checkpoint_step=beat.checkpoint_step, text=text))
-        for warning in beat.warnings:
+        if heartbeat.checkpoint_step not in (None, journal.state.checkpoint_step):
+            text = f"Checkpoint at step {heartbeat.checkpoint_step:,}."
+            journal.record(Event(attempt=heard, checkpoint_step=heartbeat.checkpoint_step, text=text))
+        for warning in heartbeat.warnings:
             if not before or warning not in before.warnings:
                 journal.record(Event(attempt=heard, text=f"Warning: {warning}"))
-        journal.state = journal.state.hearing(attempt.id, beat)
+        journal.state = journal.state.with_heartbeat(attempt.id, heartbeat)
 
-    def _situation(self) -> Situation:
+    def _observe(self) -> Observation:
         state, now = self._journal.state, self._clock.now()
-        watch, spare = self._watch_of(state.active), self._watch_of(state.spare)
-        fresh = Signs(heard_at=now, progressed_at=now)
-        return Situation(
+        watch, standby = self._watch_of(state.active), self._watch_of(state.standby)
+        fresh = Liveness(heard_at=now, progressed_at=now)
+        return Observation(
             spec=self._spec,
             state=state,
             now=now,
-            pace=self._pace,
-            signs=watch.signs if watch else fresh,
-            spare_signs=spare.signs if spare else fresh,
+            timeouts=self._timeouts,
+            liveness=watch.liveness if watch else fresh,
+            standby_liveness=standby.liveness if standby else fresh,
             cancel=self._cancel,
             launching=frozenset(self._fleet.launches),
             probing=bool(watch and watch.probe),
-            spare_probing=bool(spare and spare.probe),
+            standby_probing=bool(standby and standby.probe),
             release_after=self._fleet.release_after,
             own_machine=self._own_machine,
             keep_machine=self._keep_machine,
@@ -211,9 +211,9 @@ class Supervisor:
                 if watch := self._watch_of(self._journal.state.active):
                     watch.stop(reason, self._clock.now())
             case actions.Extend(machine, expires_at):
-                record(Event(machine=machine.but(expires_at=expires_at, cut_to=None)))
+                record(Event(machine=machine.replace(expires_at=expires_at, cut_to=None)))
             case actions.Cut(machine, expires_at):
-                record(Event(machine=machine.but(cut_to=expires_at, cuts=machine.cuts + 1)))
+                record(Event(machine=machine.replace(cut_to=expires_at, cuts=machine.cuts + 1)))
             case actions.End():
                 self._end(action)
                 self._read_cancel()
@@ -221,69 +221,73 @@ class Supervisor:
                 self._fleet.release(machine)
             case actions.Conclude(verdict, message):
                 by = self._cancel.by if self._cancel and verdict == "cancelled" else None
-                act = Act(what=verdict, by=by, at=self._clock.now()) if by else None
+                act = UserAction(what=verdict, by=by, at=self._clock.now()) if by else None
                 record(Event(verdict=verdict, text=message, act=act))
             case actions.Finish():
                 self._finish()
             case _:
                 assert_never(action)
 
-    def _send_orders(self, save_every_s: float | None) -> None:
+    def _send_control(self, save_every_s: float | None) -> None:
         """After the journal, so that no worker holds an allowance that the books lack."""
         state = self._journal.state
         for attempt in state.under_way:
             self._give_turn(attempt)
-            if attempt.beat and (watch := self._watch_of(attempt)):
+            if attempt.heartbeat and (watch := self._watch_of(attempt)):
                 machine = state.machine(attempt.machine)
-                orders = attempts.orders_for(self._spec, machine, None if attempt.spare else save_every_s)
+                control = attempts.control_for(self._spec, machine, None if attempt.standby else save_every_s)
                 self._journal.lease.keep()
-                watch.send_orders(orders, self._clock.now())
+                watch.send_control(control, self._clock.now())
 
     def _launch(self, launch: actions.Launch) -> None:
-        state, option = self._journal.state, launch.option
-        machine = launch.on or self._fleet.new_machine(option.offer, disk_gb=option.disk_gb)
-        machine = machine.but(expires_at=launch.expires_at, cut_to=None)
+        state, candidate = self._journal.state, launch.candidate
+        machine = launch.on or self._fleet.new_machine(candidate.offer, disk_gb=candidate.disk_gb)
+        machine = machine.replace(expires_at=launch.expires_at, cut_to=None)
         token = self._clock.token() if launch.on else machine.name[-6:]
         attempt = attempts.new_attempt(self._spec, state, launch, machine.name, token, self._clock.now())
-        self._journal.record(attempts.begun(state, attempt, launch.why).but(machine=machine))
-        keys, pace = self._keys.attempt(attempt.id), self._providers.of(option.offer).pace
+        self._journal.record(attempts.begun(state, attempt, launch.why).replace(machine=machine))
+        keys, timeouts = self._keys.attempt(attempt.id), self._providers.of(candidate.offer).timeouts
         records = {
-            keys.standby if launch.spare else keys.spec: attempts.spec_for(
-                self._spec, self._journal.state, attempt, pace
+            keys.standby if launch.standby else keys.spec: attempts.spec_for(
+                self._spec, self._journal.state, attempt, timeouts
             ),
-            keys.orders: attempts.orders_for(self._spec, machine),
+            keys.control: attempts.control_for(self._spec, machine),
         }
         self._fleet.launch(machine, MachineJob(self._store.url, self._spec, attempt.id), records)
 
     def _take_over(self) -> None:
         state = self._journal.state
-        attempt = state.spares[-1].but(spare=False, took_over_at=self._clock.now(), from_step=state.checkpoint_step)
+        attempt = state.standbys[-1].replace(
+            standby=False, took_over_at=self._clock.now(), from_step=state.checkpoint_step
+        )
         self._journal.record(attempts.begun(state, attempt, "prepared ahead"))
         self._give_turn(attempt)
 
     def _give_turn(self, attempt: Attempt) -> None:
         """A spare waits for its spec. That is written until the worker has it, in case it was lost or damaged."""
         watch, now = self._watch_of(attempt), self._clock.now()
-        waits = attempt.took_over_at and (attempt.beat is None or attempt.beat.standby)
+        waits = attempt.took_over_at and (attempt.heartbeat is None or attempt.heartbeat.standby)
         if waits and watch and now - watch.turn_given_at >= _REPEAT_TURN_S:
             self._journal.lease.keep()
             codec.write(
-                self._store, watch.keys.spec, attempts.spec_for(self._spec, self._journal.state, attempt, self._pace)
+                self._store,
+                watch.keys.spec,
+                attempts.spec_for(self._spec, self._journal.state, attempt, self._timeouts),
             )
             watch.turn_given_at = now
 
     def _end(self, end: actions.End) -> None:
         state, now = self._journal.state, self._clock.now()
-        attempt = (state.spares if end.spare else state.attempts)[-1]
-        attempt, watch = attempt.but(ended=end.ending, ended_at=now, message=end.message), self._watch_of(attempt)
+        attempt = (state.standbys if end.standby else state.attempts)[-1]
+        attempt, watch = attempt.replace(ended=end.ending, ended_at=now, message=end.message), self._watch_of(attempt)
         machine, event = state.machine(attempt.machine), attempts.ended(attempt)
         if watch and watch.alive_at and machine.billed_from is not None:
-            died_at = min(now, max(machine.billed_from, watch.alive_at) + self._pace.heartbeat_s / 2)
-            gone = watch.signs.presence is Presence.GONE
-            if gone or (watch.signs.presence is Presence.STOPPED and machine.offer.nodes == 1):
+            died_at = min(now, max(machine.billed_from, watch.alive_at) + self._timeouts.heartbeat_s / 2)
+            gone = watch.liveness.presence is Presence.GONE
+            if gone or (watch.liveness.presence is Presence.STOPPED and machine.offer.nodes == 1):
                 gone_by = max(died_at, Unseen(self._store, state.run, machine, attempt).latest_end(now, watch.alive_at))
                 if gone:
-                    event = event.but(machine=machine.but(billed_until=died_at, gone_by=gone_by))
+                    event = event.replace(machine=machine.replace(billed_until=died_at, gone_by=gone_by))
                 else:
                     self._fleet.saw_stopped(machine, died_at, gone_by)
         self._journal.record(event)
@@ -292,6 +296,6 @@ class Supervisor:
         state = self._journal.state
         own = next((machine for machine in state.live_machines if machine.name == self._own_machine), None)
         if own:  # It removes itself once this process exits, and someone else must confirm that.
-            own = own.but(releasing=True, billed_until=self._clock.now() + _OWN_REMOVAL_S)
+            own = own.replace(releasing=True, billed_until=self._clock.now() + _OWN_REMOVAL_S)
         if own or not state.finished:
             self._journal.record(Event(state=state.verdict, machine=own))

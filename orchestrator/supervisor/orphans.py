@@ -45,7 +45,7 @@ def take_census(store: Store) -> Census:
     return census
 
 
-def find_unbooked(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple[Provider, Machine]], Census]:
+def find_orphans(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple[Provider, Machine]], Census]:
     """Returns this store's machines that are on no books. They are strays only if no run's books are unsure.
 
     A machine that is named as before a copy or a move, or as orch 0.1.0 named it, may be another store's. It counts as
@@ -61,13 +61,13 @@ def find_unbooked(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple
     machines = _machines(store, census)
     booked = {machine.name for machine in machines if machine.gone_at is None}
     unbooked = [each for each in listed if each[1].name not in booked]
-    if in_doubt := [each for each in unbooked if prefix_of(each[1].name) in doubtful]:
+    if unconfirmed := [each for each in unbooked if prefix_of(each[1].name) in doubtful]:
         ended = {machine.name for machine in machines if not machine.passed_to}
         tokens = {attempt_token(each) for run in _stopped_runs(census) for each in attempt_ids(store, run)}
         passed = {machine.name for machine in machines if machine.passed_to}
         census.unclaimed = [
             (provider, machine)
-            for provider, machine in in_doubt
+            for provider, machine in unconfirmed
             if machine.name not in ended and (machine.name in passed or machine.name[-6:] not in tokens)
         ]
     return [each for each in unbooked if each not in census.unclaimed], census
@@ -95,10 +95,10 @@ def unclaimed_advice(store: Store, machine: Machine) -> str:
     )
 
 
-def release_booked(store: Store, state: RunState, refusal: StoreError) -> NoReturn:
+def release_recorded(store: Store, state: RunState, refusal: StoreError) -> NoReturn:
     """Releases a run's machines although its store takes no record of that, and raises an error that says so."""
     machines = state.live_machines
-    release_unbooked(store, [(Providers().of(machine.offer), machine) for machine in machines])
+    release_orphans(store, [(Providers().of(machine.offer), machine) for machine in machines])
     gone = f"Its machines are gone ({', '.join(each.name for each in machines)})" if machines else "It has no machine"
     raise OrchError(
         f"{gone}, but the store cannot record that {state.run} has stopped. {refusal} "
@@ -106,7 +106,7 @@ def release_booked(store: Store, state: RunState, refusal: StoreError) -> NoRetu
     ) from refusal
 
 
-def release_unbooked(store: Store, unbooked: Sequence[tuple[Provider, Machine]]) -> None:
+def release_orphans(store: Store, unbooked: Sequence[tuple[Provider, Machine]]) -> None:
     """Returns once all are confirmed gone. No books will tell of one that stays, so the error names each."""
     releases = [(machine, in_background(_release, provider, machine)) for provider, machine in unbooked]
     problems = []
@@ -136,7 +136,7 @@ def listed_machines(
     listed, shared_start = [], os.path.commonprefix(prefixes)  # noqa: RUF071
     try:
         for provider in (providers.here, providers.clouds):
-            if store.url.startswith("s3://") or not provider.traits.remote:
+            if store.url.startswith("s3://") or not provider.capabilities.remote:
                 found = provider.find(shared_start, lambda why: warn(f"Not searched for stray machines: {why}"))
                 listed += [(provider, machine) for machine in found if machine.name.startswith(tuple(prefixes))]
     except OrchError as error:

@@ -43,7 +43,7 @@ class Outage:
 
         for machine in (each for each in state.live_machines if each.may_exist):
             attempt, provider = state.last_attempt_on(machine.name), providers.of(machine.offer)
-            overdue = machine.has_expired(now) and attempt and not attempt.beat
+            overdue = machine.has_expired(now) and attempt and not attempt.heartbeat
             if (overdue or machine.releasing) and now - self._tried_at.get(machine.name, -math.inf) >= _RETRY_S:
                 self._tried_at[machine.name] = now
                 if machine.releasing:

@@ -34,7 +34,7 @@ class PriceReader:
 
     def __init__(self, spec: RunSpec, journal: Journal, providers: Providers, submit: Submit) -> None:
         self.quotes: dict[str, Offer] = {}  # The latest price of each offer, by its key.
-        self._offers = [option.offer for option in spec.options if not option.offer.traits.owned]
+        self._offers = [candidate.offer for candidate in spec.candidates if not candidate.offer.capabilities.owned]
         self._journal, self._providers, self._submit, self._clock = journal, providers, submit, journal.lease.clock
         self._answer: Future[list[Offer]] | None = None
         self._asked_at = -math.inf
@@ -43,7 +43,9 @@ class PriceReader:
 
     def hold_up(self, action: actions.Action) -> bool:
         """Returns whether the action must wait. Nothing is rented, and no run is ended, on old prices."""
-        rents = isinstance(action, actions.Launch) and action.on is None and not action.option.offer.traits.owned
+        rents = (
+            isinstance(action, actions.Launch) and action.on is None and not action.candidate.offer.capabilities.owned
+        )
         gives_up = isinstance(action, actions.Conclude) and action.verdict == "over_budget"
         now = self._clock.now()
         if rents or gives_up:
@@ -116,4 +118,4 @@ class PriceReader:
             journal.record(Event(machine=machine))
         else:
             machines = tuple(machine if each.name == machine.name else each for each in journal.state.machines)
-            journal.state = journal.state.but(machines=machines)
+            journal.state = journal.state.replace(machines=machines)

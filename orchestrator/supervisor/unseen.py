@@ -4,7 +4,7 @@ import math
 
 from orchestrator.policy.budget import SLOWEST_START_S
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.machines import Machine, Pace
+from orchestrator.runs.records.machines import Machine, Timeouts
 from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.runs.records.state import Attempt
 from orchestrator.storage.base import Store
@@ -14,7 +14,7 @@ _OUTLIVES_SIGNS_S = 7200.0  # A watchdog ends the slowest start, and a worker th
 
 class Unseen:
     def __init__(self, store: Store, run: str, machine: Machine, attempt: Attempt | None) -> None:
-        self._machine, self._beat = machine, attempt.beat if attempt else None
+        self._machine, self._beat = machine, attempt.heartbeat if attempt else None
         self._heartbeat_is_lost = attempt is not None and _has_lost_heartbeat(store, run, attempt)
 
     @property
@@ -28,17 +28,19 @@ class Unseen:
             expires_at = max(expires_at, self._machine.began_at + SLOWEST_START_S)
         return min(now, expires_at, math.inf if self._heartbeat_is_lost else alive_at + _OUTLIVES_SIGNS_S)
 
-    def booked(self, now: float, pace: Pace) -> Machine:
+    def booked(self, now: float, timeouts: Timeouts) -> Machine:
         """For as long as it can have lasted."""
-        machine, beat = self._machine, self._beat
-        end = self.latest_end(now, beat.at if beat else machine.began_at)
-        if beat and beat.outcome:
-            end = min(end, max(beat.at, beat.stays_until or 0) + pace.self_removal_s, beat.notice_at or end)
-        return machine.but(billed_from=machine.began_at, billed_until=end, gone_by=end)
+        machine, heartbeat = self._machine, self._beat
+        end = self.latest_end(now, heartbeat.at if heartbeat else machine.began_at)
+        if heartbeat and heartbeat.outcome:
+            end = min(
+                end, max(heartbeat.at, heartbeat.stays_until or 0) + timeouts.self_removal_s, heartbeat.notice_at or end
+            )
+        return machine.replace(billed_from=machine.began_at, billed_until=end, gone_by=end)
 
 
 def _has_lost_heartbeat(store: Store, run: str, attempt: Attempt) -> bool:
     """A worker that has logged anything has also beaten."""
-    if (attempt.beat and attempt.beat.outcome) or find_heartbeat(store, run, attempt.id):
+    if (attempt.heartbeat and attempt.heartbeat.outcome) or find_heartbeat(store, run, attempt.id):
         return False
-    return bool(attempt.beat or store.list(AttemptKeys(run, attempt.id).logs))
+    return bool(attempt.heartbeat or store.list(AttemptKeys(run, attempt.id).logs))

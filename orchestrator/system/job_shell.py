@@ -31,7 +31,7 @@ esac
 """
 
 
-class Doorway:
+class JobShell:
     """Its process ends with this one, however that ends."""
 
     def __init__(self, machine: str) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.checkpoints.manifest import MANIFEST
 from orchestrator.storage.folder import FolderStore
-from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, flip, largest, save, truncate
+from tests.checkpoints.saves import FIRST, RUN, SECOND, flip, largest, save, truncate
 from tests.support import orch, orch_json
 
 pytestmark = pytest.mark.slow

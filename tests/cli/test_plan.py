@@ -17,9 +17,9 @@ KEYS = {"provider", "region", "gpu", "gpu_count", "spot", "usd_per_hour", "hours
 def test_json_has_the_options_best_first_and_the_rejections(tmp_path):
     recipe, prices = write(tmp_path, ROWS)
     document = orch_json("plan", recipe, "--prices", prices, "--project-factor", 3)
-    totals = [option["total_usd"] for option in document["options"]]
+    totals = [candidate["total_usd"] for candidate in document["options"]]
     assert totals == sorted(totals)
-    assert all(KEYS | {"peak_gib_per_gpu"} <= option.keys() for option in document["options"])
+    assert all(KEYS | {"peak_gib_per_gpu"} <= candidate.keys() for candidate in document["options"])
     assert [(each["gpu"], each["gpu_count"]) for each in document["rejected"]] == [("T4", 1), ("Z9000", 1)]
     assert document["project_usd"] == 3 * totals[0]
 

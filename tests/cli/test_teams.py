@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from orchestrator.recipe.schema import Recipe
-from orchestrator.report.spending import Period, period_of, spending
+from orchestrator.runs.billing.spending import Period, period_of, spending
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
@@ -17,7 +17,7 @@ from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.state import Event
 from orchestrator.storage.open import open_store
 from tests.cli.script import ScriptRun
-from tests.policy.cases import attempt, beat, option, spec
+from tests.policy.cases import attempt, candidate, heartbeat, spec
 from tests.support import ORCH, orch, orch_json, wait_until
 
 FIRST, SECOND = {"ORCH_USER": "first"}, {"ORCH_USER": "second"}
@@ -60,15 +60,15 @@ def test_a_run_records_who_acted_and_only_a_terminal_asks_about_anothers(tmp_pat
 
 def book(store, name, by, provider, usd_per_hour, began_at, hours=None):
     """A run of one machine that trained two million tokens. Without `hours` it is still there."""
-    made = spec().but(recipe=Recipe(name=name), created_at=began_at, launched_by=by)
-    last = beat(step=1000, tokens=2_000_000, training_since=began_at, at=began_at + 3600)
-    event = attempt(1, option(provider, price=usd_per_hour), "succeeded" if hours else None, beat=last)
+    made = spec().replace(recipe=Recipe(name=name), created_at=began_at, launched_by=by)
+    last = heartbeat(step=1000, tokens=2_000_000, training_since=began_at, at=began_at + 3600)
+    event = attempt(1, candidate(provider, price=usd_per_hour), "succeeded" if hours else None, heartbeat=last)
     until = began_at + hours * 3600 if hours else None
-    machine = event.machine.but(requested_at=began_at, billed_from=began_at, billed_until=until, gone_at=until)
+    machine = event.machine.replace(requested_at=began_at, billed_from=began_at, billed_until=until, gone_at=until)
     write_spec(store, made)
     with Lease(store, name) as lease:
         journal = Journal(lease)
-        journal.record(event.but(machine=machine))
+        journal.record(event.replace(machine=machine))
         if hours:
             journal.record(Event(state="succeeded", verdict="succeeded"))
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator.runs.records.machines import Pace
+from orchestrator.runs.records.machines import Timeouts
 from tests.cloud import leaks
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID
 from tests.cloud.computers import MACHINE_HOME
@@ -58,7 +58,7 @@ def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_
     bill = other.json("cost", "own")
     assert bill["storage_usd"] > 0  # Its requests.
     # The moment of a silent death is known only to half a heartbeat, which is itself 2% of a run this short.
-    unknowable_usd = Pace().heartbeat_s / 2 / 3600 * worker.usd_per_hour
+    unknowable_usd = Timeouts().heartbeat_s / 2 / 3600 * worker.usd_per_hour
     machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
     assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
 

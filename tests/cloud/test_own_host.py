@@ -155,5 +155,7 @@ def test_a_run_resumed_while_its_own_host_is_away_goes_on_in_the_cloud_and_keeps
 
     status = user.json("resume", "own")
     assert (status["state"], status["attempts"][-1]["provider"]) == ("succeeded", "verda")
-    assert "host" in {option["offer"]["provider"] for option in json.loads(cloud.read("runs/own/run.json"))["options"]}
+    assert "host" in {
+        candidate["offer"]["provider"] for candidate in json.loads(cloud.read("runs/own/run.json"))["options"]
+    }
     assert not cloud.listed()

@@ -86,7 +86,9 @@ class Run:
         """Returns the metrics by step."""
         self._attempts += 1
         self.keys = AttemptKeys(self.spec.name, attempt_id(self._attempts, "abcdef"))
-        attempt = AttemptSpec(id=self.keys.attempt, machine="m", option=self.spec.options[0], ranks=1, heartbeat_s=1)
+        attempt = AttemptSpec(
+            id=self.keys.attempt, machine="m", candidate=self.spec.candidates[0], ranks=1, heartbeat_s=1
+        )
         scratch = self.folder / self.keys.attempt
         scratch.mkdir()
         (reports := scratch / "reports").touch()

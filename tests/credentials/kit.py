@@ -8,7 +8,7 @@ from unittest import mock
 from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Missing, StoreDenied
 from orchestrator.storage.open import open_store
@@ -17,8 +17,10 @@ ATTEMPT = "000001-abcdef"
 
 
 def stored_run(store, name, provider="runpod", recipe=None, **fields):
-    options = (Option(offer=Offer(provider=provider), work_hours=5),)
-    spec = RunSpec(recipe=Recipe(name=name, **recipe or {}), created_at=1, orch_version="0", options=options, **fields)
+    options = (Candidate(offer=Offer(provider=provider), work_hours=5),)
+    spec = RunSpec(
+        recipe=Recipe(name=name, **recipe or {}), created_at=1, orch_version="0", candidates=options, **fields
+    )
     write_spec(store, spec)
     return spec
 

@@ -85,17 +85,17 @@ def test_least_privilege_a_key_that_mints_nothing_is_refused_unless_it_was_set_a
 def test_least_privilege_a_script_that_an_expiry_could_stop_must_be_detached(aws, monkeypatch):
     store = open_store(URL)
     spec = stored_run(store, "mine", recipe={"command": "python train.py"})
-    long, short = (spec.but(options=(spec.options[0].but(work_hours=hours),)) for hours in (5, 0.2))
+    long, short = (spec.replace(candidates=(spec.candidates[0].replace(work_hours=hours),)) for hours in (5, 0.2))
     check_key_outlasts_script(store, long, detach=False)
     assert secrets.what_is_sent(long, store)
     sign_on(monkeypatch)
     with pytest.raises(OrchError, match="Add --detach"):
         check_key_outlasts_script(store := open_store(URL), long, detach=False)
     with pytest.raises(OrchError, match="Set a lasting key"):
-        check_key_outlasts_script(store, long.but(group="rates"), detach=False)
+        check_key_outlasts_script(store, long.replace(group="rates"), detach=False)
     check_key_outlasts_script(store, long, detach=True)
     check_key_outlasts_script(store, short, detach=False)
-    check_key_outlasts_script(store, long.but(times_steps=True), detach=False)
+    check_key_outlasts_script(store, long.replace(times_steps=True), detach=False)
     assert secrets.what_is_sent(long, store, detach=True) and secrets.what_is_sent(short, store)
 
 

@@ -11,7 +11,7 @@ from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.storage.open import open_store
 from tests.cli.script import ScriptRun
 from tests.providers.test_hosts import box  # noqa: F401
-from tests.runs.store.proxy import proxied, refusal
+from tests.storage.proxy import proxied, refusal
 from tests.support import orch, orch_json, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("minio_url", "box")]

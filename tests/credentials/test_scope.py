@@ -85,7 +85,7 @@ def test_least_privilege_a_long_line_of_earlier_runs_is_read_through_several_key
 def test_least_privilege_using_a_result_reads_its_run_and_at_most_adds_an_evaluation(minio_url, module, in_evaluations):
     store = open_store(minio_url)
     stored_run(store, "trained")
-    spec = stored_run(store, "errand", recipe={"command": f"python -m trainers.{module}"}, errand_of="trained")
+    spec = stored_run(store, "errand", recipe={"command": f"python -m trainers.{module}"}, source_run="trained")
     with as_worker(store, spec):
         assert rights(minio_url, "trained/checkpoints/x") == "rl"
         assert rights(minio_url, "trained/evaluations/4-a.json") == in_evaluations

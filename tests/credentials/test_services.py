@@ -24,7 +24,7 @@ from orchestrator.storage.s3 import S3Store
 from tests import s3
 from tests.cloud.servers import serve_http
 from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
-from tests.runs.store.proxy import Reply, proxied, refusal
+from tests.storage.proxy import Reply, proxied, refusal
 
 SCOPE = [Grant("b/runs/_data/aa/"), Grant("b/runs/mine/", write=True), Grant("b/runs/_summaries/mine.json")]
 

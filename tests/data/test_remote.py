@@ -129,7 +129,7 @@ def test_a_large_spot_machine_is_chosen_with_on_demand_ones_to_fall_back_on():
     offers = [offer(vcpus, spot) for vcpus in (2, 32, 192) for spot in (True, False)]
     work = Preparation(tokens=10**11, core_s=2e5, download_bytes=3 * 10**11, stored_bytes=0)
     options = cpu_options(work, offers, Compute(), Site("s3", "r"))
-    assert [str(option.offer) for option in options] == ["32 CPUs spot at aws/r", "32 CPUs on-demand at aws/r"]
+    assert [str(candidate.offer) for candidate in options] == ["32 CPUs spot at aws/r", "32 CPUs on-demand at aws/r"]
     assert options[0].disk_gb > 1000
     assert default_budget_usd(options) > 2 * options[1].total_usd() > 2 * options[0].total_usd()
     elsewhere = cpu_options(work, offers, Compute(), Site("r2"))[0]

@@ -47,7 +47,7 @@ def settled(recipe):
 def info_of(sequences, tokens_each=100, **more):
     tokens = sequences * tokens_each
     counts = {"rows": sequences, "tokens": tokens, "trained_tokens": tokens, "sequences": sequences}
-    return DataInfo(fingerprint="f", skipped=0, truncated=0, eval_sequences=0, seq_len=2048, **counts).but(**more)
+    return DataInfo(fingerprint="f", skipped=0, truncated=0, eval_sequences=0, seq_len=2048, **counts).replace(**more)
 
 
 def on_hub(model="meta-llama/Llama-2-7b-hf", *sets):

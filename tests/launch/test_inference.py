@@ -22,5 +22,5 @@ def test_the_longest_conversation_fits_beside_the_weights():
     assert cache_bytes(llama, 8192) == 2**30
     assert "L4:1" in gpus_for(2 * 8.0e9, 32, 8, cache_bytes(llama, 8192))
     assert "L4:1" not in gpus_for(2 * 8.0e9, 32, 8, cache_bytes(llama, 65_536))
-    windowed = llama.but({"layer_types": ["full_attention", "sliding_attention"] * 16, "sliding_window": 4096})
+    windowed = llama.replace({"layer_types": ["full_attention", "sliding_attention"] * 16, "sliding_window": 4096})
     assert cache_bytes(windowed, 8192) == 0.75 * 2**30

@@ -38,11 +38,11 @@ def test_a_live_worker_takes_a_new_stall_limit(tmp_path):
 
 def test_a_budget_is_not_lowered_under_what_a_live_machine_was_promised(tmp_path):
     store, now = open_store(str(tmp_path)), Clock().now()
-    codec.write(store, RunKeys("run").spec, cases.spec(command="true").but(created_at=now))
+    codec.write(store, RunKeys("run").spec, cases.spec(command="true").replace(created_at=now))
     event = cases.attempt(1, cases.SPOT)
     with Lease(store, "run", Clock()) as lease:
-        machine = event.machine.but(requested_at=now, billed_from=now, expires_at=now + 20 * 3600)  # $20.
-        Journal(lease).record(event.but(machine=machine))
+        machine = event.machine.replace(requested_at=now, billed_from=now, expires_at=now + 20 * 3600)  # $20.
+        Journal(lease).record(event.replace(machine=machine))
     with pytest.raises(InputError, match=r"with the old limits\.budget_usd"):
         resume_run(store, "run", ["limits.budget_usd=10"])
     assert resume_run(store, "run", ["limits.budget_usd=30"])[0] == "Changed limits.budget_usd from unset to 30.0."

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from orchestrator.launch import workdir
-from orchestrator.launch.prepare import Draft, placed, prepare_launch
+from orchestrator.launch.prepare import LaunchPlan, placed, prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
@@ -180,6 +180,8 @@ def test_least_privilege_a_model_folders_key_files_stay_behind(tmp_path):
     model = {"config.json": "{}", "vocab.json": '{"password": "a81f0c77d2"}', "model.safetensors": ""}
     sent(tmp_path / "model", model | {"hf_token.txt": "x", "account.json": json.dumps({"key": PRIVATE_KEY})})
     recipe = Recipe(name="job", model=str(tmp_path / "model"), compute={"providers": ["runpod"]})
-    draft = placed(Draft(RunSpec(recipe=recipe, created_at=0, orch_version="0"), open_store(str(tmp_path / "store"))))
+    draft = placed(
+        LaunchPlan(RunSpec(recipe=recipe, created_at=0, orch_version="0"), open_store(str(tmp_path / "store")))
+    )
     assert {path.name for path in draft.folders["model"][1]} == set(model)
     assert "account.json, hf_token.txt" in draft.warnings[0]

@@ -14,7 +14,7 @@ from orchestrator.runs.records.identity import find_spec, write_spec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.folder_sync import put_folder
 from orchestrator.storage.open import open_store
-from tests.manage.commands import STORES, old_store
+from tests.cleanup.commands import STORES, old_store
 
 BESIDE = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
 
@@ -50,7 +50,7 @@ def test_an_adapter_is_not_trained_further_on_a_base_that_has_changed(s3_url, ti
     put_folder(bucket, "", STORES / "format-1" / "model")
     parent = find_spec(store, "whole")
     recipe = parent.recipe.model_copy(update={"model": s3_url, "revision": bucket_models.version(s3_url)})
-    write_spec(store, parent.but(recipe=recipe, model_digest=None))
+    write_spec(store, parent.replace(recipe=recipe, model_digest=None))
     bucket.put("model.safetensors", bucket.get("model.safetensors")[:-4] + bytes(4))
     bucket_models.entries.cache_clear()
     with pytest.raises(OrchError, match="has changed since whole"):
@@ -62,7 +62,7 @@ def test_a_local_model_may_gain_other_files_but_not_change(tiny_recipe, tmp_path
     model = shutil.copytree(STORES / "format-1" / "model", tmp_path / "model")
     spec = prepare_launch(load_recipe(tiny_recipe, [f"model={model}"]), provider="local").spec
     if pinned_by == "0.1.0":
-        spec = spec.but(model_digest=find_spec(open_store(str(STORES / "0.1.0" / "store")), "whole").model_digest)
+        spec = spec.replace(model_digest=find_spec(open_store(str(STORES / "0.1.0" / "store")), "whole").model_digest)
     for name in BESIDE:
         (model / name).write_text("{}")
     check_local_base_unchanged(spec)

@@ -40,11 +40,11 @@ def stored_at(monkeypatch, site):
     ],
 )
 def test_the_total_has_the_disk_and_the_address(tmp_path, provider, disk_usd_per_month, address_usd_per_hour):
-    option = best(tmp_path, [row("L40S", 1, provider=provider, region="us-east-1")], settings=COMMAND)
+    candidate = best(tmp_path, [row("L40S", 1, provider=provider, region="us-east-1")], settings=COMMAND)
     hourly_usd = 1 + disk_usd_per_month / 730 + address_usd_per_hour
-    assert option["total_usd"] == pytest.approx(option["hours"] * hourly_usd, rel=1e-4)
-    assert sum(option["parts_usd"].values()) == pytest.approx(option["total_usd"])
-    assert option["usd_per_hour"] == 1
+    assert candidate["total_usd"] == pytest.approx(candidate["hours"] * hourly_usd, rel=1e-4)
+    assert sum(candidate["parts_usd"].values()) == pytest.approx(candidate["total_usd"])
+    assert candidate["usd_per_hour"] == 1
 
 
 def test_every_provider_has_a_tariff_and_each_that_sells_spot_a_ceiling():
@@ -95,7 +95,7 @@ def test_a_later_evaluation_is_planned_by_its_size(tmp_path):
     spec = RunSpec(recipe=load_recipe(write(tmp_path, [])[0]), created_at=0, orch_version="0")
     small = EvalOrder(tasks=("gsm8k",), max_rows=10, max_new_tokens=256, metric="exact")
     assert evaluation_hours(spec, small) == 0.5
-    assert 5 < evaluation_hours(spec, small.but(max_rows=1000)) < 15
+    assert 5 < evaluation_hours(spec, small.replace(max_rows=1000)) < 15
 
 
 def test_the_plan_shows_the_evaluation_and_the_disk(tmp_path):
@@ -108,15 +108,15 @@ def test_gcs_bills_every_deleted_checkpoint_for_a_week(tmp_path, monkeypatch):
     stored_at(monkeypatch, Site("gcs", "us-central1"))
     rows = [row("H100", 32, count=8, provider="gcp", region="us-central1")]
     (estimate,) = plan(tmp_path, rows, "method=full", "train.steps=5000", "checkpoint.every_steps=250").ranked
-    week_usd = 20 * estimate.option.checkpoint_gb * 0.02 * 7 * 24 / 730
+    week_usd = 20 * estimate.candidate.checkpoint_gb * 0.02 * 7 * 24 / 730
     assert week_usd < estimate.parts_usd["storage"] < 1.1 * week_usd
-    assert sum(estimate.parts_usd.values()) == pytest.approx(estimate.option.total_usd())
+    assert sum(estimate.parts_usd.values()) == pytest.approx(estimate.candidate.total_usd())
 
 
 def test_the_base_model_that_a_spot_machine_keeps_in_the_bucket_is_counted(tmp_path, monkeypatch):
     stored_at(monkeypatch, Site("s3", "us-east-1"))
     options = plan(tmp_path, [row("L40S", 2, 1, provider="aws", region="us-east-1")]).options
-    assert {option.offer.spot: round(option.inputs_gb) for option in options} == {True: 13, False: 0}
+    assert {candidate.offer.spot: round(candidate.inputs_gb) for candidate in options} == {True: 13, False: 0}
 
 
 def cluster(folder, provider, region, instance, *sets):

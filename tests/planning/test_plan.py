@@ -45,7 +45,7 @@ def _no_account(monkeypatch, tmp_path):
 
 
 def gpus(result):
-    return [option.offer.gpu for option in result.options]
+    return [candidate.offer.gpu for candidate in result.options]
 
 
 def set_up(monkeypatch, *providers):
@@ -66,8 +66,8 @@ class TestFit:
 
     def test_70b_in_full_fits_8x80_only_with_offload(self, tmp_path):
         rows, sets = [row("H100-SXM", 20, count=8)], [LLAMA_70B, "method=full"]
-        shape = plan(tmp_path, rows, *sets).options[0].shape
-        assert (shape.zero_stage, shape.offload) == (3, True)
+        execution = plan(tmp_path, rows, *sets).options[0].execution
+        assert (execution.zero_stage, execution.offload) == (3, True)
         refused = plan(tmp_path, rows, *sets, "train.offload=false")
         assert not refused.options
         assert "--set train.offload=null: fits 8x H100-SXM" in refused.problem
@@ -102,13 +102,13 @@ class TestFit:
 
     def test_settings_are_planned_unless_the_recipe_sets_them(self, tmp_path):
         rows = [row("RTX4090", 1), row("H200", 1)]
-        shapes = {option.offer.gpu: option.shape for option in plan(tmp_path, rows).options}
+        shapes = {candidate.offer.gpu: candidate.execution for candidate in plan(tmp_path, rows).options}
         assert shapes["RTX4090"].activation_checkpointing
         assert not shapes["H200"].activation_checkpointing
         fixed = plan(tmp_path, rows, "train.micro_batch_size=3", "train.activation_checkpointing=true").options
-        assert {(option.shape.micro_batch_size, option.shape.activation_checkpointing) for option in fixed} == {
-            (3, True)
-        }
+        assert {
+            (candidate.execution.micro_batch_size, candidate.execution.activation_checkpointing) for candidate in fixed
+        } == {(3, True)}
 
     def test_headroom_decides_a_close_fit(self, tmp_path):
         sets = ["train.micro_batch_size=1", "train.activation_checkpointing=false", "data.seq_len=3500"]
@@ -118,15 +118,18 @@ class TestFit:
 
     def test_an_old_gpu_trains_in_fp16_and_is_no_fallback_for_bf16(self, tmp_path):
         result = plan(tmp_path, [row("T4", 0.3), row("RTX4090", 0.4)], "method=qlora")
-        assert [option.shape.precision for option in result.options] == ["bf16", "fp16"]
-        assert [option.offer.gpu for option in result.candidates] == ["RTX4090"]
+        assert [candidate.execution.precision for candidate in result.options] == ["bf16", "fp16"]
+        assert [candidate.offer.gpu for candidate in result.candidates] == ["RTX4090"]
 
 
 class TestSpeed:
     def test_gpus_without_a_fast_link_do_not_count_double(self, tmp_path):
         rows = [row(gpu, 1, count=count) for gpu in ("A100-80GB-PCIe", "A100-80GB-SXM") for count in (4, 8)]
         result = plan(tmp_path, rows, "method=full", "train.zero_stage=3", "train.batch_size=8")
-        speed = {(option.offer.gpu[10:], option.offer.gpu_count): option.tokens_per_second for option in result.options}
+        speed = {
+            (candidate.offer.gpu[10:], candidate.offer.gpu_count): candidate.tokens_per_second
+            for candidate in result.options
+        }
         assert speed["PCIe", 8] < 1.5 * speed["PCIe", 4]
         assert speed["SXM", 8] > 2 * speed["PCIe", 8]
 
@@ -163,7 +166,7 @@ class TestRanking:
         store = self.measured(tmp_path, {"A100-80GB": 3000, "H100": 3000 * faster})
         result = plan(tmp_path, [row("A100-80GB", 1), row("H100", dearer)], store=store)
         assert gpus(result)[0] == winner
-        assert all(option.measured for option in result.options)
+        assert all(candidate.measured for candidate in result.options)
 
     def test_a_measurement_corrects_its_card_and_only_its_job(self, tmp_path):
         rows, store = [row("H100", 1), row("H100", 2, count=2), row("L40S", 1)], self.measured(tmp_path, {"H100": 1000})
@@ -206,7 +209,9 @@ class TestRanking:
 
     def test_spot_that_is_absent_or_no_cheaper_is_no_offer(self, tmp_path):
         rows = [row("L40S", 1, spot, region=f"r{spot}") for spot in ("0.00", "1", "1.2", "0.9")]
-        assert [option.offer.region for option in plan(tmp_path, rows).options if option.offer.spot] == ["r0.9"]
+        assert [candidate.offer.region for candidate in plan(tmp_path, rows).options if candidate.offer.spot] == [
+            "r0.9"
+        ]
 
     def test_a_huge_catalog_keeps_its_best_offer_and_its_roomiest(self, tmp_path, monkeypatch):
         monkeypatch.setattr(offers, "_PRICED_IN_FULL", 20)
@@ -222,9 +227,9 @@ class TestRanking:
         result = plan(tmp_path, rows, "train.steps=5000")
         assert len(result.candidates) == MAX_CANDIDATES
         assert result.candidates[0] == result.options[0]
-        kinds = {(option.offer.gpu, option.offer.spot) for option in result.candidates}
+        kinds = {(candidate.offer.gpu, candidate.offer.spot) for candidate in result.candidates}
         assert kinds == {("L40S", True), ("L40S", False), ("H100", False)}
-        assert result.default_budget_usd > max(option.total_usd() for option in result.candidates)
+        assert result.default_budget_usd > max(candidate.total_usd() for candidate in result.candidates)
 
 
 class TestTwelveHourRule:
@@ -248,9 +253,9 @@ class TestTwelveHourRule:
 
     def test_a_faster_machine_brings_the_job_under_the_line(self, tmp_path):
         result = plan(tmp_path, [row("L40S", 0.9, 0.3), row("H100-SXM", 3, 1.4)], "train.steps=3000")
-        assert [(option.offer.gpu, option.offer.spot) for option in result.options if option.offer.spot] == [
-            ("H100-SXM", True)
-        ]
+        assert [
+            (candidate.offer.gpu, candidate.offer.spot) for candidate in result.options if candidate.offer.spot
+        ] == [("H100-SXM", True)]
 
     def test_a_bench_is_suggested_from_50_hours(self, tmp_path):
         for steps, suggested in ((500, False), (50_000, True)):
@@ -264,8 +269,8 @@ class TestCost:
 
     def test_the_parts_add_up_to_the_total(self, tmp_path):
         for estimate in plan(tmp_path, self.ROWS, *self.FULL, store="s3://bucket").ranked:
-            assert sum(estimate.parts_usd.values()) == pytest.approx(estimate.option.total_usd())
-            assert (estimate.parts_usd["rework"] > 0) == estimate.option.offer.spot
+            assert sum(estimate.parts_usd.values()) == pytest.approx(estimate.candidate.total_usd())
+            assert (estimate.parts_usd["rework"] > 0) == estimate.candidate.offer.spot
 
     @pytest.mark.parametrize(
         ("site", "provider", "rates"),
@@ -300,8 +305,8 @@ class TestCost:
     def test_earlier_runs_lifetimes_raise_the_rework(self, tmp_path):
         rows, store = [row("L40S", 1, 0.3)], open_store(str(tmp_path / "store"))
         before = plan(tmp_path, rows, store=store).options[0]
-        beat = Heartbeat(beat=1, at=1800, started_at=0)
-        lost = Attempt(id="1", machine="m", option=before, started_at=0, ended="preempted", beat=beat)
+        heartbeat = Heartbeat(count=1, at=1800, started_at=0)
+        lost = Attempt(id="1", machine="m", candidate=before, started_at=0, ended="preempted", heartbeat=heartbeat)
         codec.write(store, RunKeys("old").summary, RunState(run="old", attempts=(lost,) * 8))
         after = plan(tmp_path, rows, store=store).options[0]
         assert after.preemptions_per_hour == pytest.approx(2, rel=0.1)
@@ -357,13 +362,13 @@ class TestWhatCanBeRented:
         store, rows = open_store(str(tmp_path / "store")), [row("L40S", 1, provider="lambda"), row("L40S", 2)]
         made_up.write_run(store)
         made = plan(tmp_path, rows, settings=COMMAND, store=store)
-        assert [each.option.setup_hours * 3600 for each in made.ranked] == pytest.approx([made_up.SETUP_S - 40, 300])
+        assert [each.candidate.setup_hours * 3600 for each in made.ranked] == pytest.approx([made_up.SETUP_S - 40, 300])
         assert made.ranked[0].boot_s == pytest.approx(made_up.SETUP_S - 40)
         assert "45 s to boot" in str(explain(made, replace(made.ranked[0], boot_s=45)))
 
         state = load_state(store, "run")
-        reused = tuple(machine.but(requested_at=machine.requested_at - 600) for machine in state.machines)
-        assert not boots([state.but(machines=reused)])
+        reused = tuple(machine.replace(requested_at=machine.requested_at - 600) for machine in state.machines)
+        assert not boots([state.replace(machines=reused)])
 
 
 class TestInputs:
@@ -380,7 +385,7 @@ class TestInputs:
     def test_a_command_gets_one_gpu_of_the_kind_that_it_names(self, tmp_path):
         rows = [row("L40S", 0.1, count=2), row("L40S", 1), row("GH200", 2)]
         options = plan(tmp_path, rows, "compute.gpus=L40S,GH200", settings=COMMAND).options
-        assert [(option.offer.usd_per_hour, option.work_hours) for option in options] == [(1, 3), (2, 3)]
+        assert [(candidate.offer.usd_per_hour, candidate.work_hours) for candidate in options] == [(1, 3), (2, 3)]
         with pytest.raises(InputError, match=r"Set compute\.hours"):
             plan(tmp_path, rows, "compute.hours=null", settings=COMMAND)
 
@@ -410,7 +415,7 @@ class TestInputs:
         counts = {"rows": 1, "tokens": 700 * 2048, "trained_tokens": 700 * 2048, "skipped": 0, "truncated": 0}
         info = DataInfo(fingerprint="f", sequences=700, eval_sequences=0, seq_len=2048, **counts)
         whole, split = (
-            plan(tmp_path, [row("L40S", 1)], data=data).options[0] for data in (info, info.but(eval_sequences=300))
+            plan(tmp_path, [row("L40S", 1)], data=data).options[0] for data in (info, info.replace(eval_sequences=300))
         )
         assert split.tokens_per_second == whole.tokens_per_second
         assert split.work_hours == pytest.approx(whole.work_hours * (1 + 11 * 300 / 32 / 3 / 500), rel=1e-3)
@@ -444,7 +449,7 @@ class TestPrices:
             planner.plan(recipe, to_rent=True)
         set_up(monkeypatch, "lambda")
         result = plan(tmp_path, [row("L40S", 0.1), row("A100", 2, provider="lambda")], to_rent=True)
-        assert [option.offer.provider for option in result.candidates] == ["lambda"]
+        assert [candidate.offer.provider for candidate in result.candidates] == ["lambda"]
 
     def test_a_stale_or_missing_catalog_is_named(self, tmp_path, monkeypatch):
         recipe, offer = (

@@ -7,10 +7,10 @@ import pytest
 from orchestrator.policy import carry_over
 from orchestrator.policy.actions import Conclude, End, Extend, Finish, Launch, Probe, Release, Stop, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.policy.observation import Signs
+from orchestrator.policy.observation import Liveness
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Cancel, Outcome
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import (
     BIG,
@@ -21,28 +21,28 @@ from tests.policy.cases import (
     SPOT_ELSEWHERE,
     SPOT_NEXT_DOOR,
     attempt,
-    beat,
-    option,
+    candidate,
+    heartbeat,
+    observation,
     refused,
-    situation,
     spec,
 )
 
 
 def launched(*events, **fields):
-    action = decide(situation(*events, **fields))
+    action = decide(observation(*events, **fields))
     assert isinstance(action, Launch), action
-    return action.option
+    return action.candidate
 
 
 @pytest.mark.parametrize(("hours", "spot"), [(11, True), (13, False)])
 def test_the_12_hour_rule(hours, spot):
-    run = spec([option(hours=hours), option(spot=False, price=2, hours=hours)])
+    run = spec([candidate(hours=hours), candidate(spot=False, price=2, hours=hours)])
     assert launched(run=run).offer.spot is spot
 
 
 def test_the_rule_counts_only_the_remaining_work():
-    run = spec([option(hours=13), option(spot=False, price=2, hours=13)])
+    run = spec([candidate(hours=13), candidate(spot=False, price=2, hours=13)])
     assert launched(Event(checkpoint_step=500), run=run).offer.spot
 
 
@@ -59,30 +59,30 @@ def test_repeated_kills_without_progress_go_on_demand_but_with_progress_stay_on_
 def test_no_capacity_tries_every_offer_then_waits_then_gives_up():
     for count, expected in enumerate(OPTIONS):
         assert launched(*map(refused, OPTIONS[:count])) == expected
-    assert isinstance(decide(situation(*map(refused, OPTIONS))), Wait)
+    assert isinstance(decide(observation(*map(refused, OPTIONS))), Wait)
     assert launched(*map(refused, OPTIONS), now=NOW + 601) == SPOT
     for every_s in (1800, 60):  # The books keep only the last hour or so of the quicker tries.
         tries = [refused(o, at=NOW + after_s) for after_s in range(0, 7 * 3600 + 1, every_s) for o in OPTIONS]
-        assert decide(situation(*tries, now=NOW + 7 * 3600)).verdict == "failed"
+        assert decide(observation(*tries, now=NOW + 7 * 3600)).verdict == "failed"
 
 
 def test_hours_in_which_the_supervisor_slept_do_not_count_as_waiting_for_capacity():
     woke = NOW + 5 * 3600
     tries = [refused(SPOT), *(refused(o, at=woke) for o in OPTIONS)]
-    assert isinstance(decide(situation(*tries, now=woke)), Wait)
-    assert isinstance(decide(situation(*tries[1:], now=woke)), Wait)
+    assert isinstance(decide(observation(*tries, now=woke)), Wait)
+    assert isinstance(decide(observation(*tries[1:], now=woke)), Wait)
     tries += [refused(o, at=woke + minutes * 60) for minutes in range(30, 400, 30) for o in OPTIONS]
-    assert decide(situation(*tries, now=woke + 390 * 60)).verdict == "failed"
+    assert decide(observation(*tries, now=woke + 390 * 60)).verdict == "failed"
 
 
 def test_a_fallback_that_cannot_finish_within_the_budget_is_not_rented():
-    assert isinstance(decide(situation(*map(refused, OPTIONS[:4]), run=spec(budget_usd=10))), Wait)
+    assert isinstance(decide(observation(*map(refused, OPTIONS[:4]), run=spec(budget_usd=10))), Wait)
 
 
 @pytest.mark.parametrize("kind", ["quota", "credentials"])
 def test_a_provider_that_refuses_us_is_skipped_and_named(kind):
     assert launched(refused(SPOT, kind)) == SPOT_ELSEWHERE
-    action = decide(situation(refused(SPOT, kind), refused(BIG, kind)))
+    action = decide(observation(refused(SPOT, kind), refused(BIG, kind)))
     assert action.verdict == "failed" and f"a: {kind}!" in action.message and f"b: {kind}!" in action.message
 
 
@@ -91,20 +91,22 @@ def test_a_bad_host_is_avoided():
 
 
 def test_out_of_memory_halves_the_micro_batch_on_the_same_machine():
-    overflow = beat(outcome=Outcome(kind="out_of_memory"))
-    action = decide(situation(attempt(1, SPOT, "out_of_memory", gone=False, beat=overflow)))
-    assert (action.on.name, action.option.shape.micro_batch_size) == ("m1", 4)
+    overflow = heartbeat(outcome=Outcome(kind="out_of_memory"))
+    action = decide(observation(attempt(1, SPOT, "out_of_memory", gone=False, heartbeat=overflow)))
+    assert (action.on.name, action.candidate.execution.micro_batch_size) == ("m1", 4)
 
 
 def test_the_micro_batch_and_precision_stay_as_they_were():
-    before = beat(step=5, shape=Shape(micro_batch_size=2, precision="fp16"))
-    assert launched(attempt(1, SPOT, "preempted", beat=before)).shape == before.shape
+    before = heartbeat(step=5, execution=ExecutionConfig(micro_batch_size=2, precision="fp16"))
+    assert launched(attempt(1, SPOT, "preempted", heartbeat=before)).execution == before.execution
 
 
 def test_the_users_error_is_not_retried_and_the_machine_is_released():
-    failed = attempt(1, SPOT, "failed", gone=False, message="Traceback", beat=beat(outcome=Outcome(kind="error")))
-    assert decide(situation(failed)) == Conclude("failed", "Traceback")
-    assert isinstance(decide(situation(failed, Event(verdict="failed"))), Release)
+    failed = attempt(
+        1, SPOT, "failed", gone=False, message="Traceback", heartbeat=heartbeat(outcome=Outcome(kind="error"))
+    )
+    assert decide(observation(failed)) == Conclude("failed", "Traceback")
+    assert isinstance(decide(observation(failed, Event(verdict="failed"))), Release)
 
 
 @pytest.mark.parametrize(
@@ -122,38 +124,41 @@ def test_the_users_error_is_not_retried_and_the_machine_is_released():
 )
 def test_silence_loses_a_machine_only_when_a_probe_agrees(silent_s, presence, expected):
     then = NOW - silent_s
-    signs = Signs(
+    liveness = Liveness(
         heard_at=then, progressed_at=then, answered_at=then, presence=presence, probed_at=NOW if presence else 0
     )
-    assert isinstance(decide(situation(attempt(1, SPOT, beat=beat()), signs=signs)), expected)
+    assert isinstance(decide(observation(attempt(1, SPOT, heartbeat=heartbeat()), liveness=liveness)), expected)
 
 
 @pytest.mark.parametrize(("stalled_s", "ending"), [(1700, None), (2000, "hung")])
 def test_heartbeats_without_progress_are_a_hang(stalled_s, ending):
-    signs = Signs(heard_at=NOW, progressed_at=NOW - stalled_s)
-    assert getattr(decide(situation(attempt(1, SPOT, beat=beat()), signs=signs)), "ending", None) == ending
+    liveness = Liveness(heard_at=NOW, progressed_at=NOW - stalled_s)
+    assert (
+        getattr(decide(observation(attempt(1, SPOT, heartbeat=heartbeat()), liveness=liveness)), "ending", None)
+        == ending
+    )
 
 
 def test_the_replacement_does_not_wait_for_the_teardown_unless_the_budget_does():
     dying, releasing = attempt(1, SPOT, "preempted", gone=False, expires_at=NOW + 6 * 3600), {"m1": math.inf}
-    assert isinstance(decide(situation(dying, release_after=releasing)), Launch)
-    assert "reserved" in decide(situation(dying, release_after=releasing, run=spec(budget_usd=6.5))).why
+    assert isinstance(decide(observation(dying, release_after=releasing)), Launch)
+    assert "reserved" in decide(observation(dying, release_after=releasing, run=spec(budget_usd=6.5))).why
 
 
 def test_an_allowance_fits_the_budget_and_grows_as_it_is_used():
     # Until its price is known it counts as $1.25/h, of which a quarter of an hour is held back.
-    assert decide(situation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 3.75 * 3600)
-    action = decide(situation(attempt(1, SPOT, beat=beat(), expires_at=NOW + 600), run=spec(budget_usd=5)))
+    assert decide(observation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 3.75 * 3600)
+    action = decide(observation(attempt(1, SPOT, heartbeat=heartbeat(), expires_at=NOW + 600), run=spec(budget_usd=5)))
     assert isinstance(action, Extend) and action.expires_at == pytest.approx(NOW - 600 + 4.75 * 3600)
-    assert decide(situation(attempt(1, SPOT, "over_budget"), run=spec(budget_usd=0.2))).verdict == "over_budget"
+    assert decide(observation(attempt(1, SPOT, "over_budget"), run=spec(budget_usd=0.2))).verdict == "over_budget"
 
 
 def test_cancel_saves_first_and_is_not_final_until_the_machine_is_gone():
-    assert isinstance(decide(situation(attempt(1, SPOT, beat=beat()), cancel=Cancel())), Stop)
-    assert decide(situation(attempt(1, SPOT), cancel=Cancel(), launching=frozenset({"m1"}))) == End("cancelled")
+    assert isinstance(decide(observation(attempt(1, SPOT, heartbeat=heartbeat()), cancel=Cancel())), Stop)
+    assert decide(observation(attempt(1, SPOT), cancel=Cancel(), launching=frozenset({"m1"}))) == End("cancelled")
     ended = (attempt(1, SPOT, "cancelled", gone=False), Event(verdict="cancelled"))
-    assert decide(situation(*ended, release_after={"m1": NOW + 5})) == Wait()
-    assert decide(situation(attempt(1, SPOT, "cancelled"), Event(verdict="cancelled"))) == Finish()
+    assert decide(observation(*ended, release_after={"m1": NOW + 5})) == Wait()
+    assert decide(observation(attempt(1, SPOT, "cancelled"), Event(verdict="cancelled"))) == Finish()
 
 
 @pytest.mark.parametrize(
@@ -161,15 +166,17 @@ def test_cancel_saves_first_and_is_not_final_until_the_machine_is_gone():
     [(True, 8, 20, True), (True, 11, 13, False), (False, 20, 6, True), (False, 8, 3, False)],
 )
 def test_the_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h, real_h, moves):
-    options = {True: option(hours=planned_h), False: option(spot=False, price=2, hours=planned_h)}
-    running = attempt(1, options[spot], beat=beat(step=20, step_s=real_h * 3.6), expires_at=NOW + 48 * 3600)
-    action = decide(situation(running, run=spec(list(options.values()), 150)))
+    candidates = {True: candidate(hours=planned_h), False: candidate(spot=False, price=2, hours=planned_h)}
+    running = attempt(
+        1, candidates[spot], heartbeat=heartbeat(step=20, step_s=real_h * 3.6), expires_at=NOW + 48 * 3600
+    )
+    action = decide(observation(running, run=spec(list(candidates.values()), 150)))
     assert isinstance(action, Launch if moves else Wait | Extend)
 
 
 @pytest.mark.parametrize(("every_steps", "slower", "usd"), [(100, 10, 10), (100, 0.5, 10), ("auto", 10, 100)])
 def test_a_corrected_speed_changes_the_egress_only_of_saves_that_go_by_time(every_steps, slower, usd):
-    planned = option(hours=1, checkpoint_gb=10, upload_usd_per_gb=0.1, overhead_usd_per_hour=10)
-    timed = attempt(1, planned, beat=beat(step=100, step_s=3.6 * slower)).attempt
+    planned = candidate(hours=1, checkpoint_gb=10, upload_usd_per_gb=0.1, overhead_usd_per_hour=10)
+    timed = attempt(1, planned, heartbeat=heartbeat(step=100, step_s=3.6 * slower)).attempt
     (corrected,) = carry_over.corrected(spec([planned], checkpoint={"every_steps": every_steps}), [timed])
     assert corrected.overhead_usd_per_hour * corrected.work_hours == pytest.approx(usd)

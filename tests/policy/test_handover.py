@@ -5,7 +5,7 @@ import pytest
 from orchestrator.policy import handover
 from orchestrator.policy.actions import Cut, End, Extend, Launch, Release, Stop, TakeOver, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.policy.observation import Signs
+from orchestrator.policy.observation import Liveness
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Cancel, Outcome
@@ -17,124 +17,124 @@ from tests.policy.cases import (
     SPOT,
     SPOT_NEXT_DOOR,
     attempt,
-    beat,
-    option,
+    candidate,
+    heartbeat,
+    observation,
     refused,
-    situation,
     spec,
     state,
 )
 
-TRAINING = beat(step=100, step_s=14.4, save_s=10, training_since=NOW - 500)
-AT_RISK = TRAINING.but(at_risk_since=NOW - 1)
-NOTICED = AT_RISK.but(notice_at=NOW + 120)
-READY = beat(training_since=None, standby=True, ready_at=NOW - 1)
-HEARD = Signs(heard_at=NOW, progressed_at=NOW, answered_at=NOW)
+TRAINING = heartbeat(step=100, step_s=14.4, save_s=10, training_since=NOW - 500)
+AT_RISK = TRAINING.replace(at_risk_since=NOW - 1)
+NOTICED = AT_RISK.replace(notice_at=NOW + 120)
+READY = heartbeat(training_since=None, standby=True, ready_at=NOW - 1)
+HEARD = Liveness(heard_at=NOW, progressed_at=NOW, answered_at=NOW)
 
 
 def old(heard, ended=None, on=SPOT, expires_at=NOW + 50 * 3600, **fields):
-    return attempt(1, on, ended, beat=heard, gone=False, expires_at=expires_at, **fields)
+    return attempt(1, on, ended, heartbeat=heard, gone=False, expires_at=expires_at, **fields)
 
 
-def spare(heard=READY, ended=None, number=2, **fields):
-    fields = {"spare": True, "prepared_for": spec().digest, "expires_at": NOW + 3600} | fields
-    return attempt(number, SPOT_NEXT_DOOR, ended, beat=heard, **fields)
+def standby(heard=READY, ended=None, number=2, **fields):
+    fields = {"standby": True, "prepared_for": spec().digest, "expires_at": NOW + 3600} | fields
+    return attempt(number, SPOT_NEXT_DOOR, ended, heartbeat=heard, **fields)
 
 
 def next_step(*events, **fields):
     """With allowances as they are."""
-    action = decide(situation(*events, **{"spare_signs": HEARD} | fields))
+    action = decide(observation(*events, **{"spare_signs": HEARD} | fields))
     return Wait() if isinstance(action, Extend) else action
 
 
 @pytest.mark.parametrize("warned", [NOTICED, AT_RISK])
 def test_a_warned_machine_gets_a_spare_in_another_zone_and_stops_only_once_that_is_ready(warned):
     launch = next_step(old(warned))
-    assert (launch.option.offer, launch.spare) == (SPOT_NEXT_DOOR.offer, True)
-    assert next_step(old(warned), spare(READY.but(ready_at=None))) == Wait()
-    assert next_step(old(warned), spare(READY.but(at=NOW - 60))) == Wait()
-    assert next_step(old(warned), spare()).reason == ("notice" if warned.notice_at else "move")
+    assert (launch.candidate.offer, launch.standby) == (SPOT_NEXT_DOOR.offer, True)
+    assert next_step(old(warned), standby(READY.replace(ready_at=None))) == Wait()
+    assert next_step(old(warned), standby(READY.replace(at=NOW - 60))) == Wait()
+    assert next_step(old(warned), standby()).reason == ("notice" if warned.notice_at else "move")
 
 
 def test_only_a_notice_is_worth_a_dearer_machine():
     run = spec([SPOT, ON_DEMAND])
     assert next_step(old(AT_RISK), run=run) == Wait()
-    assert next_step(old(NOTICED), refused(SPOT), run=run).option.offer == ON_DEMAND.offer
+    assert next_step(old(NOTICED), refused(SPOT), run=run).candidate.offer == ON_DEMAND.offer
 
 
 def test_a_machine_that_is_warned_from_its_start_first_repays_it():
-    assert next_step(old(AT_RISK.but(training_since=NOW - 100))) == Wait()
+    assert next_step(old(AT_RISK.replace(training_since=NOW - 100))) == Wait()
 
 
 def test_no_spare_is_rented_for_a_job_that_ends_first_or_on_the_same_computer():
-    assert next_step(old(NOTICED.but(step=998))) == Wait()
-    here = SPOT.but(offer=SPOT.offer.but(traits=THIS_COMPUTER))
+    assert next_step(old(NOTICED.replace(step=998))) == Wait()
+    here = SPOT.replace(offer=SPOT.offer.replace(capabilities=THIS_COMPUTER))
     assert next_step(old(NOTICED, on=here), run=spec([here])) == Wait()
 
 
 def test_a_move_that_finds_no_capacity_keeps_its_machine():
-    slow, safe = option(hours=8), option(spot=False, price=2, hours=8)
-    running, run = old(TRAINING.but(step_s=72), on=slow), spec([slow, safe], budget_usd=200)
-    assert next_step(running, run=run).spare
+    slow, safe = candidate(hours=8), candidate(spot=False, price=2, hours=8)
+    running, run = old(TRAINING.replace(step_s=72), on=slow), spec([slow, safe], budget_usd=200)
+    assert next_step(running, run=run).standby
     assert next_step(running, refused(safe), run=run) == Wait()
 
 
 def test_a_move_that_the_budget_cannot_overlap_keeps_its_machine():
-    slow, safe = option(hours=8), option(spot=False, price=2, hours=8)
-    running = old(TRAINING.but(step_s=72), on=slow, expires_at=NOW + 600)
+    slow, safe = candidate(hours=8), candidate(spot=False, price=2, hours=8)
+    running = old(TRAINING.replace(step_s=72), on=slow, expires_at=NOW + 600)
     move = Stop("move", "", safe)
-    assert handover.prepare(situation(running, run=spec([slow, safe], budget_usd=5)), running.attempt, move).spare
-    assert handover.prepare(situation(running, run=spec([slow, safe], budget_usd=0.6)), running.attempt, move) is None
+    assert handover.prepare(observation(running, run=spec([slow, safe], budget_usd=5)), running.attempt, move).standby
+    assert handover.prepare(observation(running, run=spec([slow, safe], budget_usd=0.6)), running.attempt, move) is None
 
 
 def test_a_script_is_not_stopped_for_a_mere_warning():
     assert next_step(old(AT_RISK), run=spec(command="python job.py")) == Wait()
-    assert next_step(old(NOTICED), run=spec(command="python job.py")).spare
+    assert next_step(old(NOTICED), run=spec(command="python job.py")).standby
 
 
 def test_a_machine_whose_spare_was_lost_during_its_last_save_goes_on():
-    saved, lost = AT_RISK.but(outcome=Outcome(kind="stopped", stop_reason="move")), spare(ended="preempted")
+    saved, lost = AT_RISK.replace(outcome=Outcome(kind="stopped", stop_reason="move")), standby(ended="preempted")
     assert next_step(old(saved, "moved"), lost).on.name == "m1"
-    assert isinstance(next_step(old(saved.but(at=NOW - 600), "moved"), lost), Release)
+    assert isinstance(next_step(old(saved.replace(at=NOW - 600), "moved"), lost), Release)
 
 
 def test_an_allowance_that_is_given_back_counts_only_once_the_worker_confirms_it():
     run, holds_all = spec(budget_usd=6), old(NOTICED, expires_at=NOW + 5.5 * 3600)
-    cut = decide(situation(holds_all, run=run))
+    cut = decide(observation(holds_all, run=run))
     assert isinstance(cut, Cut) and NOW + 3600 < cut.expires_at < NOW + 3 * 3600
-    asked = Event(machine=cut.machine.but(cut_to=cut.expires_at, cuts=1))
-    assert decide(situation(holds_all, asked, run=run)) == Wait()
-    confirmed = old(NOTICED.but(cuts=1))
-    assert decide(situation(confirmed, asked, run=run)) == Extend(asked.machine, cut.expires_at)
-    launch = decide(situation(old(NOTICED, expires_at=cut.expires_at), run=run))
+    asked = Event(machine=cut.machine.replace(cut_to=cut.expires_at, cuts=1))
+    assert decide(observation(holds_all, asked, run=run)) == Wait()
+    confirmed = old(NOTICED.replace(cuts=1))
+    assert decide(observation(confirmed, asked, run=run)) == Extend(asked.machine, cut.expires_at)
+    launch = decide(observation(old(NOTICED, expires_at=cut.expires_at), run=run))
     assert launch.expires_at == pytest.approx(cut.expires_at)
-    withdrawn = decide(situation(holds_all, asked, run=run, now=cut.expires_at))
+    withdrawn = decide(observation(holds_all, asked, run=run, now=cut.expires_at))
     assert withdrawn == Extend(asked.machine, cut.machine.expires_at)
 
 
 @pytest.mark.parametrize(
     ("second", "fields", "ending"),
     [
-        (spare(), {"cancel": Cancel()}, "cancelled"),
-        (spare(prepared_for="other settings"), {}, "cancelled"),
-        (spare(READY.but(ready_at=NOW - 1100)), {}, "cancelled"),
-        (spare(READY.but(ready_at=None), started_at=NOW - 2000), {}, "hung"),
-        (spare(READY.but(at_risk_since=NOW)), {}, "preempted"),
-        (spare(READY.but(outcome=Outcome(kind="bad_host"))), {}, "bad_host"),
-        (spare(), {"spare_signs": Signs(presence=Presence.GONE)}, "preempted"),
+        (standby(), {"cancel": Cancel()}, "cancelled"),
+        (standby(prepared_for="other settings"), {}, "cancelled"),
+        (standby(READY.replace(ready_at=NOW - 1100)), {}, "cancelled"),
+        (standby(READY.replace(ready_at=None), started_at=NOW - 2000), {}, "hung"),
+        (standby(READY.replace(at_risk_since=NOW)), {}, "preempted"),
+        (standby(READY.replace(outcome=Outcome(kind="bad_host"))), {}, "bad_host"),
+        (standby(), {"spare_signs": Liveness(presence=Presence.GONE)}, "preempted"),
     ],
 )
 def test_a_spare_that_will_not_do_is_given_up_and_the_attempt_goes_on(second, fields, ending):
     action = next_step(old(AT_RISK), second, **fields)
-    assert (type(action), action.ending, action.spare) == (End, ending, True)
-    assert next_step(old(AT_RISK), spare(ended=ending, gone=False)) == Release(spare().machine)
+    assert (type(action), action.ending, action.standby) == (End, ending, True)
+    assert next_step(old(AT_RISK), standby(ended=ending, gone=False)) == Release(standby().machine)
 
 
 def test_spares_that_keep_failing_are_tried_less_and_less():
-    failed = [spare(None, "bad_host", number, ended_at=NOW - 700) for number in range(2, 6)]
+    failed = [standby(None, "bad_host", number, ended_at=NOW - 700) for number in range(2, 6)]
     assert isinstance(next_step(old(NOTICED), *failed[:3]), Launch)
     assert next_step(old(NOTICED), *failed) == Wait()
-    assert next_step(old(NOTICED), *failed, run=spec([ON_DEMAND])).spare
+    assert next_step(old(NOTICED), *failed, run=spec([ON_DEMAND])).standby
 
 
 @pytest.mark.parametrize("heard", [READY, None])
@@ -143,33 +143,39 @@ def test_spares_that_keep_failing_are_tried_less_and_less():
     [("preempted", True), ("moved", True), ("succeeded", False), ("failed", False), ("out_of_memory", False)],
 )
 def test_the_spare_takes_over_only_where_the_next_attempt_runs_as_the_last_did(heard, ended, takes_over):
-    action = next_step(old(NOTICED, ended), spare(heard))
-    assert action == TakeOver() if takes_over else action.spare
+    action = next_step(old(NOTICED, ended), standby(heard))
+    assert action == TakeOver() if takes_over else action.standby
 
 
 @pytest.mark.parametrize(("cause", "takes_over"), [("machine", True), ("disk", False)])
 def test_the_spare_is_the_one_more_machine_that_a_doubtful_error_gets(cause, takes_over):
-    action = next_step(old(AT_RISK.but(outcome=Outcome(kind="error", cause=cause)), "failed"), spare())
-    assert action == TakeOver() if takes_over else action.spare
+    action = next_step(old(AT_RISK.replace(outcome=Outcome(kind="error", cause=cause)), "failed"), standby())
+    assert action == TakeOver() if takes_over else action.standby
 
 
 def test_no_spare_takes_over_from_a_job_that_has_made_its_last_step():
-    assert next_step(old(AT_RISK.but(step=1000)), spare()) == End("cancelled", "The last step is done.", spare=True)
+    assert next_step(old(AT_RISK.replace(step=1000)), standby()) == End(
+        "cancelled", "The last step is done.", standby=True
+    )
 
 
 def test_a_stop_that_is_not_obeyed_under_notice_ends_as_a_preemption():
-    ignored = Signs(heard_at=NOW, progressed_at=NOW, stop="notice", stop_at=NOW - 300)
-    assert isinstance(next_step(old(NOTICED), spare(), signs=ignored), End)
-    assert not isinstance(next_step(old(NOTICED), spare(), signs=Signs(NOW, NOW, stop="notice", stop_at=NOW)), Stop)
+    ignored = Liveness(heard_at=NOW, progressed_at=NOW, stop="notice", stop_at=NOW - 300)
+    assert isinstance(next_step(old(NOTICED), standby(), liveness=ignored), End)
+    assert not isinstance(
+        next_step(old(NOTICED), standby(), liveness=Liveness(NOW, NOW, stop="notice", stop_at=NOW)), Stop
+    )
 
 
 def test_a_spare_that_was_given_up_is_billed_as_set_up_with_its_downloads():
-    dropped = spare(READY.but(downloaded_bytes=2_000_000_000), "cancelled")
-    dropped = dropped.but(attempt=dropped.attempt.but(option=SPOT_NEXT_DOOR.but(download_usd_per_gb=0.09)))
+    dropped = standby(READY.replace(downloaded_bytes=2_000_000_000), "cancelled")
+    dropped = dropped.replace(
+        attempt=dropped.attempt.replace(candidate=SPOT_NEXT_DOOR.replace(download_usd_per_gb=0.09))
+    )
     alone, both = (ledger.bill(spec(), state(old(TRAINING), *more), NOW) for more in ([], [dropped]))
     assert (both.setup_usd - alone.setup_usd, both.transfer_usd) == pytest.approx((1.1 / 6, 0.18))
 
 
 def test_a_spares_wait_is_no_part_of_its_set_up():
-    heard = beat(ready_at=NOW - 500, training_since=NOW - 95)
-    assert attempt(2, SPOT, beat=heard, took_over_at=NOW - 100).attempt.setup_s == 105
+    heard = heartbeat(ready_at=NOW - 500, training_since=NOW - 95)
+    assert attempt(2, SPOT, heartbeat=heard, took_over_at=NOW - 100).attempt.setup_s == 105

@@ -6,18 +6,18 @@ from orchestrator.policy.actions import Conclude, Extend, Launch, Wait
 from orchestrator.policy.decide import decide
 from orchestrator.runs.records.refusals import Refused, Scope
 from orchestrator.runs.records.state import Event
-from tests.policy.cases import NOW, attempt, beat, option, refused, situation, spec, state
+from tests.policy.cases import NOW, attempt, candidate, heartbeat, observation, refused, spec, state
 
-EAST, EAST_2, EAST_3 = (option(region="east", zone=f"east-{n}", price=1 + n / 100) for n in range(3))
-WEST, EAST_ON_DEMAND = option(region="west", price=1.2), option(region="east", spot=False, price=1.1)
-ELSEWHERE = option("b", price=1.9)
+EAST, EAST_2, EAST_3 = (candidate(region="east", zone=f"east-{n}", price=1 + n / 100) for n in range(3))
+WEST, EAST_ON_DEMAND = candidate(region="west", price=1.2), candidate(region="east", spot=False, price=1.1)
+ELSEWHERE = candidate("b", price=1.9)
 RUN = spec([EAST, EAST_2, EAST_3, EAST_ON_DEMAND, WEST, ELSEWHERE])
 
 
 def next_option(*events, run=RUN, **fields):
-    action = decide(situation(*events, run=run, **fields))
+    action = decide(observation(*events, run=run, **fields))
     assert isinstance(action, Launch), action
-    return action.option
+    return action.candidate
 
 
 def test_a_quota_leaves_other_markets_and_regions_open():
@@ -54,22 +54,22 @@ def test_a_quota_that_outlasts_any_shutdown_rules_its_region_out():
 
 def test_an_unrecognised_error_is_tried_three_times_and_then_shown():
     run = spec([EAST])
-    assert isinstance(decide(situation(refused(EAST, "rejected"), run=run)), Wait)
+    assert isinstance(decide(observation(refused(EAST, "rejected"), run=run)), Wait)
     assert next_option(*[refused(EAST, "rejected")] * 2, run=run, now=NOW + 601) == EAST
-    ending = decide(situation(*[refused(EAST, "rejected")] * 3, run=run, now=NOW + 601))
+    ending = decide(observation(*[refused(EAST, "rejected")] * 3, run=run, now=NOW + 601))
     assert ending == Conclude("failed", "No way to run is left.\na/east: rejected!")
 
 
 def test_unrecognised_errors_in_three_regions_give_the_provider_up():
-    regions = [option(region=f"r{n}") for n in range(5)]
+    regions = [candidate(region=f"r{n}") for n in range(5)]
     run, rejections = spec([*regions, ELSEWHERE]), [refused(each, "rejected") for each in regions for _ in range(3)]
     assert next_option(*rejections[:6], run=run, now=NOW + 601).offer.region == "r2"
     assert next_option(*rejections[:9], run=run, now=NOW + 601) == ELSEWHERE
 
 
 def test_an_allowance_follows_the_price_that_is_paid():
-    running = attempt(1, EAST, beat=beat(), expires_at=NOW + 600)
-    dearer = running.but(machine=running.machine.but(offer=EAST.offer.but(usd_per_hour=1.2)))
-    extend = decide(situation(dearer, run=spec([EAST], budget_usd=5)))
+    running = attempt(1, EAST, heartbeat=heartbeat(), expires_at=NOW + 600)
+    dearer = running.replace(machine=running.machine.replace(offer=EAST.offer.replace(usd_per_hour=1.2)))
+    extend = decide(observation(dearer, run=spec([EAST], budget_usd=5)))
     assert isinstance(extend, Extend)
     assert round((extend.expires_at - NOW + 600) / 3600 * 1.2, 6) == 5 - 1.2 / 4

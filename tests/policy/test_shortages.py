@@ -5,40 +5,51 @@ import pytest
 from orchestrator.policy.actions import Conclude, Launch, Release
 from orchestrator.policy.decide import decide
 from orchestrator.runs.records.messages import Outcome
-from orchestrator.runs.records.offers import THIS_COMPUTER, Fallback, Shape
+from orchestrator.runs.records.offers import THIS_COMPUTER, ExecutionConfig, Fallback
 from orchestrator.runs.records.state import Event
-from tests.policy.cases import BIG, NOW, SPOT, attempt, beat, option, situation, spec
+from tests.policy.cases import BIG, NOW, SPOT, attempt, candidate, heartbeat, observation, spec
 
-ZERO2, ZERO3 = (Shape(micro_batch_size=1, activation_checkpointing=True, zero_stage=stage) for stage in (2, 3))
-SHARDABLE = option(micro=4, fallbacks=(Fallback(shape=ZERO2, slowdown=1.1), Fallback(shape=ZERO3, slowdown=1.2)))
+ZERO2, ZERO3 = (
+    ExecutionConfig(micro_batch_size=1, activation_checkpointing=True, zero_stage=stage) for stage in (2, 3)
+)
+SHARDABLE = candidate(
+    micro=4, fallbacks=(Fallback(execution=ZERO2, slowdown=1.1), Fallback(execution=ZERO3, slowdown=1.2))
+)
 
 
 def ended(number, on, kind, cause=None, *, gone=True, from_step=0, **fields):
-    last = beat(outcome=Outcome(kind=kind, cause=cause), **fields)
+    last = heartbeat(outcome=Outcome(kind=kind, cause=cause), **fields)
     ending = "failed" if kind == "error" else kind
-    return attempt(number, on, ending, beat=last, gone=gone, from_step=from_step, message="It broke.")
+    return attempt(number, on, ending, heartbeat=last, gone=gone, from_step=from_step, message="It broke.")
 
 
 def tried(run, kind, cause=None, **fields):
     """The options of attempts that all end alike, and the run's conclusion."""
     events = []
-    while isinstance(action := decide(situation(*events, run=run, now=NOW + 700)), Launch):
-        events.append(ended(len(events) + 1, action.option, kind, cause, **fields))
+    while isinstance(action := decide(observation(*events, run=run, now=NOW + 700)), Launch):
+        events.append(ended(len(events) + 1, action.candidate, kind, cause, **fields))
         assert len(events) < 20
-    return [event.attempt.option for event in events], action
+    return [event.attempt.candidate for event in events], action
 
 
 def settings(each):
-    return each.gpu_gib, each.shape.micro_batch_size, each.shape.activation_checkpointing, each.shape.zero_stage
+    return (
+        each.gpu_gib,
+        each.execution.micro_batch_size,
+        each.execution.activation_checkpointing,
+        each.execution.zero_stage,
+    )
 
 
-def with_ram(each, ram_gib, **shape):
-    return each.but(offer=each.offer.but(ram_gib=ram_gib), shape=each.shape.but(**shape))
+def with_ram(each, ram_gib, **execution):
+    return each.replace(offer=each.offer.replace(ram_gib=ram_gib), execution=each.execution.replace(**execution))
 
 
 def test_an_overflow_takes_a_smaller_micro_batch_then_checkpointing_then_sharding_then_a_bigger_gpu():
-    options, end = tried(spec([SHARDABLE, option("b", price=9, gib=80, micro=1)]), "out_of_memory", phase="training")
-    assert list(map(settings, options)) == [
+    candidates, end = tried(
+        spec([SHARDABLE, candidate("b", price=9, gib=80, micro=1)]), "out_of_memory", phase="training"
+    )
+    assert list(map(settings, candidates)) == [
         (24, 4, False, 0),
         (24, 2, False, 0),
         (24, 1, False, 0),
@@ -48,32 +59,32 @@ def test_an_overflow_takes_a_smaller_micro_batch_then_checkpointing_then_shardin
         (80, 1, False, 0),
         (80, 1, True, 0),
     ]
-    assert options[5].work_hours == pytest.approx(1.2 * SHARDABLE.work_hours)
+    assert candidates[5].work_hours == pytest.approx(1.2 * SHARDABLE.work_hours)
     assert "no bigger GPU is allowed" in end.message
 
 
 def test_an_overflow_while_loading_is_not_answered_with_smaller_batches():
-    options, _ = tried(spec([SHARDABLE, BIG]), "out_of_memory", phase="downloading")
-    assert list(map(settings, options)) == [(24, 4, False, 0), (24, 1, True, 2), (24, 1, True, 3), (80, 8, False, 0)]
+    candidates, _ = tried(spec([SHARDABLE, BIG]), "out_of_memory", phase="downloading")
+    assert list(map(settings, candidates)) == [(24, 4, False, 0), (24, 1, True, 2), (24, 1, True, 3), (80, 8, False, 0)]
 
 
 def test_checkpointing_that_the_recipe_turned_off_stays_off():
-    options, _ = tried(spec([option(micro=2)], train={"activation_checkpointing": False}), "out_of_memory")
-    assert list(map(settings, options)) == [(24, 2, False, 0), (24, 1, False, 0)]
+    candidates, _ = tried(spec([candidate(micro=2)], train={"activation_checkpointing": False}), "out_of_memory")
+    assert list(map(settings, candidates)) == [(24, 2, False, 0), (24, 1, False, 0)]
 
 
 def test_a_script_can_only_take_a_bigger_gpu():
-    options, _ = tried(
-        spec([option(micro=None), option("b", price=9, gib=80, micro=None)], command="x"), "out_of_memory"
+    candidates, _ = tried(
+        spec([candidate(micro=None), candidate("b", price=9, gib=80, micro=None)], command="x"), "out_of_memory"
     )
-    assert list(map(settings, options)) == [(24, None, False, 0), (80, None, False, 0)]
+    assert list(map(settings, candidates)) == [(24, None, False, 0), (80, None, False, 0)]
 
 
 def test_a_host_that_runs_out_of_ram_is_followed_by_more_ram_and_the_same_batches():
-    same, bigger_gpu = with_ram(option(zone="z2", price=1.1), 32), with_ram(option("b", price=1.2, gib=80), 32)
-    roomy = with_ram(option("c", price=1.3), 64)
-    options, end = tried(spec([with_ram(SPOT, 32), same, bigger_gpu, roomy]), "out_of_memory", "ram")
-    assert options == [with_ram(SPOT, 32), roomy]
+    same, bigger_gpu = with_ram(candidate(zone="z2", price=1.1), 32), with_ram(candidate("b", price=1.2, gib=80), 32)
+    roomy = with_ram(candidate("c", price=1.3), 64)
+    candidates, end = tried(spec([with_ram(SPOT, 32), same, bigger_gpu, roomy]), "out_of_memory", "ram")
+    assert candidates == [with_ram(SPOT, 32), roomy]
     assert "Out of RAM" in end.message
 
 
@@ -83,7 +94,7 @@ def test_as_little_ram_will_do_without_offload():
 
 
 def test_without_a_gpu_smaller_batches_do_save_ram():
-    here = SPOT.but(offer=SPOT.offer.but(gpu_count=0), shape=Shape(micro_batch_size=2))
+    here = SPOT.replace(offer=SPOT.offer.replace(gpu_count=0), execution=ExecutionConfig(micro_batch_size=2))
     assert [settings(each)[1:3] for each in tried(spec([here]), "out_of_memory", "ram")[0]] == [
         (2, False),
         (1, False),
@@ -92,14 +103,14 @@ def test_without_a_gpu_smaller_batches_do_save_ram():
 
 
 def test_a_full_disk_is_doubled_twice_unless_the_recipe_sets_its_size():
-    options, end = tried(spec([option(disk_gb=100)]), "error", "disk")
-    assert ([each.disk_gb for each in options], end) == ([100, 200, 400], Conclude("failed", "It broke."))
-    assert len(tried(spec([option(disk_gb=100)], compute={"disk_gb": 100}), "error", "disk")[0]) == 1
+    candidates, end = tried(spec([candidate(disk_gb=100)]), "error", "disk")
+    assert ([each.disk_gb for each in candidates], end) == ([100, 200, 400], Conclude("failed", "It broke."))
+    assert len(tried(spec([candidate(disk_gb=100)], compute={"disk_gb": 100}), "error", "disk")[0]) == 1
 
 
 def test_after_two_slow_links_the_plan_is_doubted():
-    options, _ = tried(spec([option(least_link_gb_s=90)]), "bad_host", "link")
-    assert [each.least_link_gb_s for each in options[:3]] == [90, 90, 0]
+    candidates, _ = tried(spec([candidate(least_link_gb_s=90)]), "bad_host", "link")
+    assert [each.least_link_gb_s for each in candidates[:3]] == [90, 90, 0]
 
 
 @pytest.mark.parametrize(
@@ -113,22 +124,22 @@ def test_after_two_slow_links_the_plan_is_doubted():
     ],
 )
 def test_an_error_in_doubt_gets_one_more_machine(cause, fields, machines):
-    options, end = tried(spec(), "error", cause, **fields)
-    assert (len({each.offer for each in options}), len(options)) == (machines, machines)
+    candidates, end = tried(spec(), "error", cause, **fields)
+    assert (len({each.offer for each in candidates}), len(candidates)) == (machines, machines)
     assert end == Conclude("failed", "It broke.")
 
 
 def test_the_machine_in_doubt_is_not_used_again():
-    assert isinstance(decide(situation(ended(1, SPOT, "error", "machine", gone=False))), Release)
+    assert isinstance(decide(observation(ended(1, SPOT, "error", "machine", gone=False))), Release)
 
 
 def test_each_stretch_of_saved_progress_earns_another_machine():
     first, saved = ended(1, SPOT, "error", "machine", step=120), Event(checkpoint_step=100)
     again = ended(2, BIG, "error", "machine", from_step=100, step=320)
-    assert isinstance(decide(situation(first, saved, again)), Conclude)
-    assert isinstance(decide(situation(first, saved, again, Event(checkpoint_step=300))), Launch)
+    assert isinstance(decide(observation(first, saved, again)), Conclude)
+    assert isinstance(decide(observation(first, saved, again, Event(checkpoint_step=300))), Launch)
 
 
 def test_the_users_own_computer_has_no_other_to_try():
-    here = SPOT.but(offer=SPOT.offer.but(traits=THIS_COMPUTER))
+    here = SPOT.replace(offer=SPOT.offer.replace(capabilities=THIS_COMPUTER))
     assert len(tried(spec([here]), "error", "machine")[0]) == 1

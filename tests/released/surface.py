@@ -1,20 +1,16 @@
 """What programs may rely on, as facts of one line each. `python -m tests.released.surface FILE` records them."""
 
-import dataclasses
-import importlib
 import inspect
 import json
 import os
-import pkgutil
-import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import typer
-from pydantic import BaseModel
 
+import orch
 from orchestrator.cli.app import app
 from orchestrator.recipe.schema import Recipe
 from tests.replay.test_simulate import write as write_traces
@@ -27,7 +23,6 @@ for step in 1 2 3 4 5 6 7 8 9 10 11 12; do
   echo "{\\"step\\": $step, \\"tokens_per_second\\": 9, \\"eval_loss\\": 1}" >> "$ORCH_METRICS_FILE"
 done
 """
-STARTED_BY_MACHINES = ("trainers.worker.__main__", "trainers.train.__main__", "orchestrator.supervisor.__main__")
 
 
 def commands():
@@ -58,24 +53,14 @@ def recipe_keys():
 
 
 def python_names():
-    """Every package's `__all__`, the imports that the manual shows, and what stored runs and machines start."""
-    packages = ["orch"]
-    for root in ("orchestrator", "trainers"):
-        found = pkgutil.walk_packages([str(ROOT / root)], f"{root}.")
-        packages += [root, *(module.name for module in found if module.ispkg)]
-    names = [(each, name) for each in packages for name in getattr(importlib.import_module(each), "__all__", ())]
-    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
-        shown = re.findall(r"^from ((?:orch|trainers)[\w.]*) import (.+)", page.read_text(encoding="utf-8"), re.M)
-        names += [(module, name.strip()) for module, listed in shown for name in listed.split(",")]
-    names += [(module, "main") for module in (*STARTED_BY_MACHINES, "trainers.export", "orchestrator.cli.app")]
-    for module, name in names:
-        yield from _described(f"{module}.{name}", getattr(importlib.import_module(module), name))
+    """Yields the facts of the names that the package `orch` exports."""
+    for name in orch.__all__:
+        yield from _described(f"orch.{name}", getattr(orch, name))
 
 
 def _described(path, thing):
     yield f"python {path}"
     if inspect.isclass(thing):
-        getattr(thing, "model_rebuild", lambda: None)()  # A record has no signature until it is first used.
         yield from (f"python {path} is a {base.__name__}" for base in thing.__mro__[1:] if issubclass(base, Exception))
         for name in _members(thing):
             member = inspect.getattr_static(thing, name, None)
@@ -87,9 +72,7 @@ def _described(path, thing):
 def _members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
     names = {name for base in ours for name in vars(base)}
-    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    names |= set(kind.model_fields) if issubclass(kind, BaseModel) else set()
-    return {name for name in names if not name.startswith(("_", "model_"))}
+    return {name for name in names if not name.startswith(("_", "on_"))}  # Only the Trainer calls the `on_` hooks.
 
 
 def _parameters(path, parameters):

@@ -1,10 +1,16 @@
 """Every fact that held of a release, as recorded in a file beside this one, still holds."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
 
 from tests.released import surface
+
+STARTED_BY_NAME = [
+    *(f"trainers.{name}" for name in ("worker", "train", "export", "prepare", "evaluate", "serve")),
+    "orchestrator.supervisor",
+]
 
 
 def broken(kind, facts):
@@ -27,9 +33,13 @@ def test_recipe_keys():
 
 @pytest.mark.slow
 def test_python_names_and_signatures():
-    """The manual shows neither of these: one is a hook that only the Trainer calls, and the other is internal."""
-    changed = {fact.split()[1] for fact in broken("python", surface.python_names())}
-    assert changed == {"orch.OrchCallback.on_evaluate", "orchestrator.data.total_steps"}
+    assert broken("python", surface.python_names()) == []
+
+
+@pytest.mark.parametrize("module", STARTED_BY_NAME)
+def test_the_modules_that_stored_runs_and_machines_start_are_there(module):
+    found = importlib.util.find_spec(module)
+    assert found and (found.submodule_search_locations is None or importlib.util.find_spec(f"{module}.__main__"))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.runs.streams.chunks import StreamWriter
@@ -21,7 +21,7 @@ START = 1_790_000_000.0
 SETUP_S = 360
 STAGES = {"starting": 20, "downloading": 30, "restoring": 10, "first_step": 5}
 OPTIONS = [
-    Option(offer=Offer(provider=provider, gpu="H100", gpu_count=1, spot=spot, usd_per_hour=price), gpu_gib=80)
+    Candidate(offer=Offer(provider=provider, gpu="H100", gpu_count=1, spot=spot, usd_per_hour=price), gpu_gib=80)
     for provider, spot, price in (("runpod", True, 1.5), ("aws", True, 1.8), ("lambda", False, 3.0))
 ]
 
@@ -34,7 +34,7 @@ def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="",
         created_at=START,
         orch_version="0",
         total_steps=steps,
-        options=OPTIONS,
+        candidates=OPTIONS,
         budget_usd=12,
         group=name.partition("-trial-")[0] if "-trial-" in name else None,
     )
@@ -43,28 +43,34 @@ def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="",
     spans = [(0, 3 * tenth + steps // 50), (3 * tenth, 7 * tenth + steps // 50), (7 * tenth, steps)]
     with Lease(store, name, Clock()) as lease:
         journal = Journal(lease)
-        for number, (option, (first, last)) in enumerate(zip(OPTIONS, spans, strict=True), 1):
+        for number, (candidate, (first, last)) in enumerate(zip(OPTIONS, spans, strict=True), 1):
             keys, end = AttemptKeys(name, attempt_id(number, "aaaaaa")), now + SETUP_S + (last - first) / steps * 10800
             _write_metrics(store, keys, np.arange(first + 1, last + 1), steps, now + SETUP_S, end, floor)
             logs = StreamWriter(store, keys.logs)
             logs.append(log.encode())
             logs.flush()
             live = number == 3 and verdict is None
-            beat = Heartbeat(beat=1, at=end, started_at=now, training_since=now + SETUP_S, stepped_at=end, step=last)
-            beat = beat.but(stages=STAGES | {"installing": 15 * number})
-            attempt = Attempt(id=keys.attempt, machine=f"m{number}", option=option, started_at=now, from_step=first)
-            attempt = attempt.but(beat=beat.but(loss=floor + 0.1, tokens=(last - first) * 8000))
-            machine = Machine(name=f"m{number}", offer=option.offer, requested_at=now, billed_from=now, answered=True)
+            heartbeat = Heartbeat(
+                count=1, at=end, started_at=now, training_since=now + SETUP_S, stepped_at=end, step=last
+            )
+            heartbeat = heartbeat.replace(stages=STAGES | {"installing": 15 * number})
+            attempt = Attempt(
+                id=keys.attempt, machine=f"m{number}", candidate=candidate, started_at=now, from_step=first
+            )
+            attempt = attempt.replace(heartbeat=heartbeat.replace(loss=floor + 0.1, tokens=(last - first) * 8000))
+            machine = Machine(
+                name=f"m{number}", offer=candidate.offer, requested_at=now, billed_from=now, answered=True
+            )
             if not live:
-                attempt = attempt.but(ended="preempted" if number < 3 else verdict, ended_at=end)
-                machine = machine.but(billed_until=end, gone_at=end)
+                attempt = attempt.replace(ended="preempted" if number < 3 else verdict, ended_at=end)
+                machine = machine.replace(billed_until=end, gone_at=end)
             journal.record(Event(state="running", attempt=attempt, machine=machine))
             for step in range(first + tenth, last + 1, tenth):
                 journal.record(Event(checkpoint_step=step, text=f"Checkpoint at step {step:,}."))
             now = end + 120
         if verdict:
             journal.record(Event(state=verdict, verdict=verdict, text=message))
-    codec.write(store, RunKeys(name).summary, journal.state.but(updated_at=end))
+    codec.write(store, RunKeys(name).summary, journal.state.replace(updated_at=end))
 
 
 def _write_metrics(store, keys, step, steps, start, end, floor):

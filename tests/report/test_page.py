@@ -69,9 +69,9 @@ def test_a_finished_run(store, tmp_path):
 def test_a_spares_wait_is_no_stage_of_its_start(folder):
     write_run(folder)
     attempt = load_state(folder, "run").attempts[0]
-    beat = attempt.beat.but(ready_at=START + 350, stages=attempt.beat.stages | {"restoring": 110})
-    spare = attempt.but(beat=beat.but(training_since=START + 460), took_over_at=START + 450)
-    assert stages_of(spare) == stages_of(attempt)
+    heartbeat = attempt.heartbeat.replace(ready_at=START + 350, stages=attempt.heartbeat.stages | {"restoring": 110})
+    standby = attempt.replace(heartbeat=heartbeat.replace(training_since=START + 460), took_over_at=START + 450)
+    assert stages_of(standby) == stages_of(attempt)
     assert stages_of(attempt)["provisioning"] == 285
 
 
@@ -173,8 +173,8 @@ def test_the_command(folder, tmp_path):
 def test_a_thousand_attempts_make_a_small_page(folder, tmp_path):
     write_run(folder)
     state = load_state(folder, "run")
-    attempts = [state.attempts[n % 3].but(id=attempt_id(n + 1, "aaaaaa")) for n in range(1000)]
-    codec.write(folder, RunKeys("run").summary, state.but(attempts=tuple(attempts)))
+    attempts = [state.attempts[n % 3].replace(id=attempt_id(n + 1, "aaaaaa")) for n in range(1000)]
+    codec.write(folder, RunKeys("run").summary, state.replace(attempts=tuple(attempts)))
     html = page(folder, tmp_path)
     assert len(html) < 500_000
     assert "Preemptions 667" in words(html)

@@ -6,7 +6,7 @@ from orchestrator.pricing.disks import ordered_gb
 from orchestrator.providers.base import Launched, LaunchError, ProviderError
 from orchestrator.providers.skypilot.ordering import node_config
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Pace, Presence
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Presence, Timeouts
 from tests.simulation.market import ADDRESS_USD_PER_HOUR, Market, disk_usd_per_hour
 from tests.simulation.store import MemoryStore
 from tests.simulation.worker import Worker
@@ -39,7 +39,7 @@ class Box:
 
     def __init__(self, cloud, machine, spec):
         self.cloud, self.name, self.offer, self.role = cloud, machine.name, machine.offer, machine.role
-        self.life = spec.life
+        self.run_uid = spec.run_uid
         markup = cloud.world.random.choice([1, 1, 0.9, PRICE_MARGIN])
         self._fixed_usd_per_hour, self._max_price = self.offer.usd_per_hour * markup, max_price(machine)
         gb = ordered_gb(self.offer, machine.disk_gb, spec.recipe.compute if self.role == "worker" else None)
@@ -96,7 +96,7 @@ class Box:
     def watchdog(self):
         world = self.cloud.world
         while self.exists:
-            due = min(self.expires_at, (self.idle_since or 1e18) + self.cloud.pace.self_removal_s)
+            due = min(self.expires_at, (self.idle_since or 1e18) + self.cloud.timeouts.self_removal_s)
             if world.now() >= due and not self.paused and not self.cloud.deletes_fail:
                 self.set(exists=False)
             yield 5 if world.now() >= due else min(240, due - world.now())
@@ -119,13 +119,15 @@ class Box:
 
 
 class Cloud:
-    pace = Pace(tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, doubt_s=300)
+    timeouts = Timeouts(
+        tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, unconfirmed_s=300
+    )
 
     def __init__(self, world, bucket, horizon_s, before=lambda: None, market=None):
         self.market, self.outbid = market or Market(0).stilled(), 0
         self.world, self.bucket, self.before, random = world, bucket, before, world.random
         self.store = MemoryStore(bucket)
-        self.life = None  # Of the run that has the name now.
+        self.run_uid = None  # Of the run that has the name now.
         self.slow_boots = False  # Each one, and not just a few.
         self.boxes, self._aborted, self.struck = {}, set(), dict.fromkeys(FAULTS, 0)
         self.deletes_fail = Windows(world, 0.3, DELETES_FAIL_S, horizon_s)
@@ -140,8 +142,8 @@ class Cloud:
         self.curable = None  # The cause of one error, halfway, which another machine does not repeat.
         self._overflowed, self._owed_step = set(), 0
 
-    def begin_life(self, life):
-        self.life, self.cancelled, self._owed_step = life, False, 0
+    def begin_life(self, run_uid):
+        self.run_uid, self.cancelled, self._owed_step = run_uid, False, 0
 
     def happens(self, fault):
         chance, most = FAULTS[fault]
@@ -149,8 +151,8 @@ class Cloud:
         self.struck[fault] += strikes
         return strikes
 
-    def overflows(self, option):
-        tried = (option.gpu_gib, option.shape.micro_batch_size)
+    def overflows(self, candidate):
+        tried = (candidate.gpu_gib, candidate.execution.micro_batch_size)
         if tried[1] > self.fits[tried[0]]:
             self._overflowed.add(tried)
         return tried in self._overflowed
@@ -167,12 +169,12 @@ class Cloud:
         return step
 
     def workers(self):
-        return [box.worker for box in self.boxes.values() if box.worker and box.life == self.life]
+        return [box.worker for box in self.boxes.values() if box.worker and box.run_uid == self.run_uid]
 
-    def invoice_usd(self, life):
+    def invoice_usd(self, run_uid):
         for box in self.boxes.values():
             box.bill()
-        return sum(box.compute_usd + box.transfer_usd for box in self.boxes.values() if box.life == life)
+        return sum(box.compute_usd + box.transfer_usd for box in self.boxes.values() if box.run_uid == run_uid)
 
     def handle(self, name, offer):
         return {}
@@ -186,7 +188,7 @@ class Cloud:
         if laptop and laptop.dead:
             raise LaunchError("aborted", "Its process is gone.")
         job.confirm()
-        assert job.spec.life == self.life, "launched for a deleted run"
+        assert job.spec.run_uid == self.run_uid, "launched for a deleted run"
         yield random.uniform(0, 3)
         if offer.provider in self.broken:
             raise LaunchError(self.broken[offer.provider], "Refused.")
@@ -198,7 +200,7 @@ class Cloud:
             raise LaunchError("capacity", "SpotMaxPriceTooLow")
         if self.happens("late_create"):
             self.world.spawn(self._create_late(machine, job))
-            raise LaunchError("unknown", "Timed out.", in_doubt=True)
+            raise LaunchError("unknown", "Timed out.", unconfirmed=True)
         billed_from = job.clock.now()
         if not (yield from self._boot(machine, job, set_up=not self.happens("setup_fails"))):
             raise LaunchError("unknown", "Set-up failed.", billed_from=billed_from, usd_per_hour=self._usd(machine))
@@ -230,13 +232,13 @@ class Cloud:
         if self.market.mood != "still" and self.market.random.random() < 0.3:
             yield self.market.random.uniform(0, 20)
         now = self.world.now()
-        return [offer.but(usd_per_hour=self.market.spot_usd_per_hour(offer, now)) for offer in offers if offer.spot]
+        return [offer.replace(usd_per_hour=self.market.spot_usd_per_hour(offer, now)) for offer in offers if offer.spot]
 
     def _usd(self, machine):
         return self.boxes[machine.name].price_at(self.world.now())
 
     def _create_late(self, machine, job):
-        yield self.world.random.uniform(5, self.pace.doubt_s - 30)
+        yield self.world.random.uniform(5, self.timeouts.unconfirmed_s - 30)
         yield from self._boot(machine, job, set_up=self.world.random.random() < 0.5)
 
     def _boot(self, machine, job, set_up):
@@ -286,7 +288,7 @@ class Cloud:
 
     def find(self, prefix, warn):
         listed = (box for box in self.boxes.values() if box.exists and box.name.startswith(prefix))
-        return [Machine(name=box.name, offer=box.offer.but(usd_per_hour=0), requested_at=0) for box in listed]
+        return [Machine(name=box.name, offer=box.offer.replace(usd_per_hour=0), requested_at=0) for box in listed]
 
     def release(self, machine):
         self._aborted.add(machine.name)

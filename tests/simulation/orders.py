@@ -21,11 +21,13 @@ _WORK_HOURS, _WARNED_AT_S, _NOTICE_S = 0.5, 600, 420
 _AT_LATEST_S = 240  # After the failure before it, if that has kept its moment from coming.
 
 MOMENTS = {
-    "warned": lambda s: s.old.worker.beat.at_risk_since or (s.old.worker.beat.step >= 10 and s.cause == "move"),
+    "warned": lambda s: (
+        s.old.worker.heartbeat.at_risk_since or (s.old.worker.heartbeat.step >= 10 and s.cause == "move")
+    ),
     "asked for": lambda s: any(key.endswith("/standby.json") for key in s.bucket.keys),
     "booting": lambda s: s.new,
-    "ready": lambda s: s.new and s.new.worker and s.new.worker.beat.ready_at,
-    "told to stop": lambda s: b'"stop"' in s.bucket.objects.get(s.old.worker.keys.orders, [b""])[0],
+    "ready": lambda s: s.new and s.new.worker and s.new.worker.heartbeat.ready_at,
+    "told to stop": lambda s: b'"stop"' in s.bucket.objects.get(s.old.worker.keys.control, [b""])[0],
     "saved": lambda s: s.old.worker.ended,
     "given its turn": lambda s: s.new and s.new.worker and s.new.worker.keys.spec in s.bucket.objects,
 }
@@ -146,9 +148,9 @@ class Handover(Scenario):
         spec = make_spec(self.rng, tight=False)
         compute = {"market": "auto", "spot_max_hours": 0.6 if self.cause == "move" else 12}
         self.spec, self.unguarded_usd = (
-            spec.but(
+            spec.replace(
                 recipe=spec.recipe.changed("compute", **compute),
-                options=tuple(option.but(work_hours=_WORK_HOURS) for option in spec.options),
+                candidates=tuple(candidate.replace(work_hours=_WORK_HOURS) for candidate in spec.candidates),
                 budget_usd=self.budget_usd,
                 deadline_at=None,
             ),
@@ -174,7 +176,7 @@ class Handover(Scenario):
         """The budget must hold if from now on nobody supervises, and each watchdog waits for its allowance's end."""
         guarded = [box for box in self.cloud.boxes.values() if box.exists and box.expires_at]
         ahead_usd = sum(max(0, box.expires_at - self.world.now()) / 3600 * box.max_usd_per_hour for box in guarded)
-        promised_usd = self.cloud.invoice_usd(self.spec.life) - self.unguarded_usd + ahead_usd
+        promised_usd = self.cloud.invoice_usd(self.spec.run_uid) - self.unguarded_usd + ahead_usd
         assert promised_usd <= self.budget_usd, f"promised {promised_usd:.2f}"
 
     def mishap(self, process):

@@ -16,7 +16,7 @@ LEASE_S = 180
 class Process:
     def __init__(self, scenario, own_box):
         self.scenario, self.own_box, rng = scenario, own_box, scenario.rng
-        self.awake, self.dead, self.supervisor, self.life = True, False, None, scenario.cloud.life
+        self.awake, self.dead, self.supervisor, self.run_uid = True, False, None, scenario.cloud.run_uid
         self.store = MemoryStore(scenario.bucket, self._before, lambda: rng.random() < 0.003, wrong_clock_s(rng))
         self.clock = WorldClock(self.store, scenario.world)
         self.clock.process = self
@@ -25,7 +25,7 @@ class Process:
     def _before(self):
         if self.dead:
             raise Killed
-        if self.life == self.scenario.cloud.life:
+        if self.run_uid == self.scenario.cloud.run_uid:
             self._puts_in_life = self.store.puts
         if self.awake and self.scenario.mishaps:
             self.scenario.mishap(self)
@@ -42,15 +42,17 @@ class Process:
             self._exit()
             scenario.restart_at = max(scenario.restart_at, scenario.world.now())
         # One request may have been on its way when it fell asleep.
-        assert self.life == scenario.cloud.life or self.store.puts <= self._puts_in_life + 2, "wrote to another life"
+        assert self.run_uid == scenario.cloud.run_uid or self.store.puts <= self._puts_in_life + 2, (
+            "wrote to another life"
+        )
 
     def _start(self):
         scenario = self.scenario
         try:
             held = Lease(self.store, "run", self.clock, LEASE_S).__enter__()
-            if held.life is None:
+            if held.run_uid is None:
                 raise RunDeleted("run")
-            spec, self.life = scenario.spec, held.life
+            spec, self.run_uid = scenario.spec, held.run_uid
             self.journal = Journal(held)
         except StoreError:
             return None
@@ -62,12 +64,12 @@ class Process:
 
     def _watch_over_healthy_workers(self):
         scenario, active = self.scenario, self.journal.state.active
-        box = scenario.cloud.boxes.get(active.machine) if active and active.beat else None
+        box = scenario.cloud.boxes.get(active.machine) if active and active.heartbeat else None
         try:
             finished = self.supervisor.tick()
         except StoreError as error:
             raise AssertionError(f"gave up on a short outage: {error}") from error
-        if self.life != scenario.cloud.life:
+        if self.run_uid != scenario.cloud.run_uid:
             return
         if box and box.exists and box.worker.healthy and not box.was_paused and not scenario.cloud.cancelled:
             goes_on = self.journal.state.under_way_on(active.machine)
@@ -96,4 +98,4 @@ class Process:
     def _exit(self):
         self.awake, self.dead = False, True
         if self.own_box:
-            self.own_box.idle_since = self.scenario.world.now() - self.scenario.cloud.pace.self_removal_s
+            self.own_box.idle_since = self.scenario.world.now() - self.scenario.cloud.timeouts.self_removal_s

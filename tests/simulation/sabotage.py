@@ -21,8 +21,8 @@ from tests.simulation.store import MemoryStore
 _release_ended = Fleet._release_ended
 
 
-def _lost_by_silence(situation, attempt):
-    return End("preempted") if attempt.beat and situation.now - attempt.beat.at > 25 else None
+def _lost_by_silence(observation, attempt):
+    return End("preempted") if attempt.heartbeat and observation.now - attempt.heartbeat.at > 25 else None
 
 
 # What is replaced, by what, and the complaint.

@@ -6,7 +6,7 @@ from functools import reduce
 
 from orchestrator.cleanup.delete import delete_run
 from orchestrator.policy import budget
-from orchestrator.policy.observation import Situation
+from orchestrator.policy.observation import Observation
 from orchestrator.pricing.disks import with_disk
 from orchestrator.providers.base import MachineJob
 from orchestrator.recipe.schema import Recipe
@@ -17,7 +17,7 @@ from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState
 from orchestrator.storage.base import StoreDenied, StoreUnavailable
@@ -49,7 +49,7 @@ TIGHT_BUDGET_USD = max(ON_DEMAND_USD.values()) * budget.TEARDOWN_HOURS / budget.
 def make_spec(rng, tight, created_at=START, spot_share=0.6):
     hours = rng.uniform(3, 6) if tight else rng.uniform(0.1, 0.4)
     options = [
-        Option(
+        Candidate(
             offer=Offer(
                 provider=provider,
                 region="us-east-1",
@@ -60,7 +60,7 @@ def make_spec(rng, tight, created_at=START, spot_share=0.6):
                 usd_per_hour=price * (spot_share if spot else 1),
                 max_usd_per_hour=price if spot else None,
             ),
-            shape=Shape(micro_batch_size=8, precision="bf16"),
+            execution=ExecutionConfig(micro_batch_size=8, precision="bf16"),
             work_hours=hours * (0.8 if gib == 80 else 1),
             setup_hours=0.04,
             upload_usd_per_gb=0.09 if provider == "nebius" else 0,
@@ -83,7 +83,7 @@ def make_spec(rng, tight, created_at=START, spot_share=0.6):
         created_at=created_at,
         orch_version="0",
         total_steps=STEPS,
-        options=options,
+        candidates=options,
         budget_usd=TIGHT_BUDGET_USD if tight else 25,
         deadline_at=created_at + hours * 3600 * 2.5 if market == "deadline" else None,
     )
@@ -97,13 +97,13 @@ class Scenario:
         self.store = MemoryStore(self.bucket)  # The test's own view, which never fails.
         self.money = rng.choice(["roomy"] * 23 + ["tight", "tiny"])
         self._launch()
-        horizon_s = self.spec.options[0].work_hours * 3600 + 600
+        horizon_s = self.spec.candidates[0].work_hours * 3600 + 600
         self.outage, self.refusal = (
             Windows(self.world, 0.2, 900, horizon_s),
             rng.choice([StoreUnavailable, StoreDenied]),
         )
         self.cloud = cloud = Cloud(self.world, self.bucket, horizon_s, self.fail_in_outage, self.market)
-        cloud.begin_life(self.spec.life)
+        cloud.begin_life(self.spec.run_uid)
         cloud.error_step, cloud.crashes = rng.randrange(STEPS) if rng.random() < 0.04 else None, rng.random() < 0.02
         cloud.curable = {3: "machine", 7: "disk"}.get(seed % 20)
         cloud.slow_boots = self.money != "roomy" and rng.random() < 0.4
@@ -121,9 +121,9 @@ class Scenario:
 
     def run(self):
         self._drive(until=START + GIVE_UP_S)
-        if self.cloud.life:
+        if self.cloud.run_uid:
             self._check()
-        for sleeper in [each for each in self.supervisors if each.awake and each.life != self.cloud.life]:
+        for sleeper in [each for each in self.supervisors if each.awake and each.run_uid != self.cloud.run_uid]:
             while self.outage:
                 self.world.sleep(30)
             sleeper.tick()
@@ -140,16 +140,16 @@ class Scenario:
 
     def _launch(self):
         self.spec = make_spec(self.rng, self.money != "roomy", self.world.now(), self.market.spot_share)
-        self.spec = self.spec.but(budget_usd=self.rng.uniform(0.02, 1)) if self.money == "tiny" else self.spec
+        self.spec = self.spec.replace(budget_usd=self.rng.uniform(0.02, 1)) if self.money == "tiny" else self.spec
         self.unguarded_usd = 0.0
         write_spec(self.store, self.spec)
 
     def _detach(self):
         offer = with_disk(Offer(provider="nebius", usd_per_hour=0.05), 0, None)
-        expires_at = START + budget.supervisor_allowance_s(Situation(self.spec, RunState(run="run"), START), offer)
+        expires_at = START + budget.supervisor_allowance_s(Observation(self.spec, RunState(run="run"), START), offer)
         machine = Machine(name="own", offer=offer, role="supervisor", requested_at=START, expires_at=expires_at)
         with Lease(self.store, "run", self.world) as held:
-            Journal(held).record(Event(machine=machine.but(answered=True, created_at=START, billed_from=START)))
+            Journal(held).record(Event(machine=machine.replace(answered=True, created_at=START, billed_from=START)))
         box = self.cloud.boxes["own"] = Box(self.cloud, machine, self.spec)
         self.cloud.start(machine, MachineJob("", self.spec, None))
         self.world.spawn(box.watchdog())
@@ -167,7 +167,7 @@ class Scenario:
                 self.supervisors.append(Process(self, self.own_box if self.restart_at == START else None))
             for process in [s for s in self.supervisors if s.awake]:
                 process.tick()
-            self.sleep(self.cloud.pace.tick_s)
+            self.sleep(self.cloud.timeouts.tick_s)
 
     def sleep(self, seconds):
         """A machine that never got as far as its watchdog has only the supervisor. Its time with none is excused.
@@ -220,23 +220,25 @@ class Scenario:
                 self.bucket.delete(key)
         else:
             delete_run(self.store, "run")
-        self.cloud.life, self.cancel_at = None, None
+        self.cloud.run_uid, self.cancel_at = None, None
         self.seen["runs deleted under a sleeper"] += 1
         if self.rng.random() < 0.7:
             self._launch()
-            self.cloud.begin_life(self.spec.life)
+            self.cloud.begin_life(self.spec.run_uid)
             self.done = False
 
     def _check_nothing_is_left(self):
         # Only its watchdog knows of a supervisor's own machine whose one event is lost.
-        self.world.sleep(self.cloud.pace.doubt_s + 900 + (3600 if self.own_box and self.fragile is BOOKS else 0))
+        self.world.sleep(
+            self.cloud.timeouts.unconfirmed_s + 900 + (3600 if self.own_box and self.fragile is BOOKS else 0)
+        )
         assert not [box.name for box in self.cloud.boxes.values() if box.exists], "a machine was left"
 
     def _check(self):
         cloud, state = self.cloud, self.state
         assert self.done and state.finished, f"unfinished: {state.state}"
         self._check_nothing_is_left()
-        self.invoice_usd = cloud.invoice_usd(self.spec.life)
+        self.invoice_usd = cloud.invoice_usd(self.spec.run_uid)
         assert self.invoice_usd - self.unguarded_usd <= self.spec.budget_usd, f"overspent: {self.invoice_usd:.2f}"
         allowed = {
             "succeeded": True,
@@ -248,7 +250,7 @@ class Scenario:
         assert cloud.restore("the end") == STEPS or state.state != "succeeded"
         endings = Counter(attempt.ended for attempt in state.attempts)
         self.seen.update([f"runs {state.state}", *(f"attempts {each}" for each in endings.elements())])
-        self.seen.update(f"spares {spare.ended}" for spare in state.spares)
+        self.seen.update(f"spares {standby.ended}" for standby in state.standbys)
         self.seen.update("spares that took over" for attempt in state.attempts if attempt.took_over_at)
         self.seen.update("allowances cut" for machine in state.machines if machine.cuts)
         self.seen.update("prices that moved" for machine in state.machines if len(machine.price_spans) > 1)
@@ -262,11 +264,11 @@ class Scenario:
         for error in errors:
             after = state.attempts[state.attempts.index(error) + 1]
             assert after.machine != error.machine, "went on with a machine in doubt"
-            assert error.cause != "disk" or after.option.disk_gb > error.option.disk_gb, "the disk did not grow"
+            assert error.cause != "disk" or after.candidate.disk_gb > error.candidate.disk_gb, "the disk did not grow"
         assert endings["crashed"] <= 3 + 3 * endings["preempted"], "a crash loop went on"
-        overflows = [(a.option.gpu_gib, a.option.shape) for a in state.attempts if a.ended == "out_of_memory"]
+        overflows = [(a.candidate.gpu_gib, a.candidate.execution) for a in state.attempts if a.ended == "out_of_memory"]
         assert len(overflows) == len(set(overflows)), "ran out of memory the same way twice"
-        rebuilt = reduce(RunState.apply, read_events(self.store, "run"), RunState(run="run", life=self.spec.life))
+        rebuilt = reduce(RunState.apply, read_events(self.store, "run"), RunState(run="run", run_uid=self.spec.run_uid))
         assert rebuilt == state == load_state(self.store, "run"), "the summary differs from the events"
         self._check_bill(state)
 
@@ -275,8 +277,8 @@ class Scenario:
         bounds = bill_range(
             state, ledger.spent_usd(self.spec, state, self.world.now()), self.world.now(), supervised=False
         )
-        boxes = [box for box in self.cloud.boxes.values() if box.life == self.spec.life]
-        slack_usd = sum(box.max_usd_per_hour for box in boxes) * self.cloud.pace.tick_s / 3600
+        boxes = [box for box in self.cloud.boxes.values() if box.run_uid == self.spec.run_uid]
+        slack_usd = sum(box.max_usd_per_hour for box in boxes) * self.cloud.timeouts.tick_s / 3600
         if not (self.own_box or self.cloud.deletes_fail.spans or any(box.was_paused for box in boxes)):
             self.seen["bills checked"] += 1
             low_usd, high_usd = 0.98 * bounds.low_usd - slack_usd, 1.02 * bounds.high_usd + slack_usd

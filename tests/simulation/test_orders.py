@@ -15,7 +15,7 @@ _give_turn = loop.Supervisor._give_turn
 # What is replaced and by what, the failures that it takes, and the complaint.
 CARELESS = {
     "stops before the next one is ready": (
-        (handover, "tend", lambda situation, *_: None if situation.signs.stop else Stop("move", "")),
+        (handover, "tend", lambda observation, *_: None if observation.liveness.stop else Stop("move", "")),
         (),
         "before its successor was ready",
     ),
@@ -23,13 +23,13 @@ CARELESS = {
         (
             loop.Supervisor,
             "_give_turn",
-            lambda self, it: _give_turn(self, it.but(took_over_at=it.beat and it.beat.ready_at)),
+            lambda self, it: _give_turn(self, it.replace(took_over_at=it.heartbeat and it.heartbeat.ready_at)),
         ),
         (),
         "took over while",
     ),
     "gives both the same money": (
-        (handover, "_within_budget", lambda at, _, option, why: Launch(option, at.now + 5400, why, spare=True)),
+        (handover, "_within_budget", lambda at, _, candidate, why: Launch(candidate, at.now + 5400, why, standby=True)),
         (),
         "promised",
     ),
@@ -50,8 +50,8 @@ CARELESS = {
 def test_a_handover_loses_no_step(cause, budget_usd):
     state = Handover(cause, budget_usd).run().state
     old, new = state.attempts
-    assert state.state == "succeeded" and not state.spares
-    assert new.started_at < new.beat.ready_at <= old.beat.stepped_at and old.ended_at <= new.took_over_at
+    assert state.state == "succeeded" and not state.standbys
+    assert new.started_at < new.heartbeat.ready_at <= old.heartbeat.stepped_at and old.ended_at <= new.took_over_at
     assert new.from_step == old.step > 0
     assert state.machine(old.machine).cuts == (budget_usd == TIGHT_USD)
 
@@ -60,7 +60,7 @@ def test_a_spare_that_nobody_saw_and_whose_heartbeat_is_lost_is_held_against_the
     failures = (("the supervisor is gone for hours", "booting"), ("the attempts' records are damaged", "ready"))
     scenario = Handover("move", TIGHT_USD, failures).run()
     assert scenario.seen["failures struck"] == 2
-    assert scenario.cloud.invoice_usd(scenario.spec.life) - scenario.unguarded_usd <= TIGHT_USD
+    assert scenario.cloud.invoice_usd(scenario.spec.run_uid) - scenario.unguarded_usd <= TIGHT_USD
 
 
 def test_a_later_supervisor_of_mended_books_does_not_give_back_what_was_cut():

@@ -3,7 +3,14 @@
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.messages import SPARE_WAITS_S, AttemptSpec, Heartbeat, Orders, Outcome, find_attempt_spec
+from orchestrator.runs.records.messages import (
+    STANDBY_TIMEOUT_S,
+    AttemptSpec,
+    Heartbeat,
+    Outcome,
+    WorkerControl,
+    find_attempt_spec,
+)
 from orchestrator.storage.base import Missing, StoreError
 from tests.simulation.store import MemoryStore
 from trainers.worker.allowance import taken
@@ -17,10 +24,10 @@ class Worker:
     def __init__(self, cloud, box, job):
         self.cloud, self.box, self.world = cloud, box, cloud.world
         self.store = MemoryStore(cloud.bucket, cloud.before)
-        self.orders, self.superseded = Orders(expires_at=box.expires_at), False
+        self.control, self.superseded = WorkerControl(expires_at=box.expires_at), False
         self.spec, self.keys = job.spec, RunKeys(job.spec.name).attempt(job.attempt)
-        self.beat = Heartbeat(beat=0, at=self.world.now(), started_at=self.world.now(), cuts=0)
-        self.option = None
+        self.heartbeat = Heartbeat(count=0, at=self.world.now(), started_at=self.world.now(), cuts=0)
+        self.candidate = None
         self.progress, self.hung, self.ended, self.failure = 0.0, False, False, None
 
     @property
@@ -30,10 +37,10 @@ class Worker:
 
     @property
     def trains(self):
-        return self.beat.training_since and not (self.hung or self.beat.outcome or self.box.paused)
+        return self.heartbeat.training_since and not (self.hung or self.heartbeat.outcome or self.box.paused)
 
     def run(self):
-        period_s = self.cloud.pace.heartbeat_s
+        period_s = self.cloud.timeouts.heartbeat_s
         while self.box.exists and not self.ended:
             if not self.box.paused:
                 self._live(period_s)
@@ -43,14 +50,16 @@ class Worker:
         if self.trains:
             self.progress += period_s / self.step_s
         try:
-            if not self.beat.outcome:
-                outcome = self._work() if self.beat.training_since else self._start()
-                self.beat = self.beat.but(outcome=outcome)
-            self.beat = self.beat.but(beat=self.beat.beat + 1, at=self.world.now(), notice_at=self.box.notice_at)
+            if not self.heartbeat.outcome:
+                outcome = self._work() if self.heartbeat.training_since else self._start()
+                self.heartbeat = self.heartbeat.replace(outcome=outcome)
+            self.heartbeat = self.heartbeat.replace(
+                count=self.heartbeat.count + 1, at=self.world.now(), notice_at=self.box.notice_at
+            )
             if self.box.notice_at or self.box.at_risk:
-                self.beat = self.beat.but(at_risk_since=self.beat.at_risk_since or self.world.now())
-            codec.write(self.store, self.keys.heartbeat, self.beat)
-            self.ended = self.beat.outcome is not None
+                self.heartbeat = self.heartbeat.replace(at_risk_since=self.heartbeat.at_risk_since or self.world.now())
+            codec.write(self.store, self.keys.heartbeat, self.heartbeat)
+            self.ended = self.heartbeat.outcome is not None
         except (Missing, DamagedRecord):  # It cannot read what its job is.
             self.ended = True
         except StoreError:
@@ -61,60 +70,73 @@ class Worker:
     def _start(self):
         if self.hung or self.failure:
             return self.failure
-        if self.option is None and (failure := self._prepare()):
+        if self.candidate is None and (failure := self._prepare()):
             return failure
         if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        if self.beat.standby and not codec.read_if_whole(self.store, self.keys.spec, AttemptSpec):
+        if self.heartbeat.standby and not codec.read_if_whole(self.store, self.keys.spec, AttemptSpec):
             return self._stand_by()
-        if self.beat.standby:
+        if self.heartbeat.standby:
             self._check_nobody_trains()
-        self.beat = self.beat.but(standby=False)
+        self.heartbeat = self.heartbeat.replace(standby=False)
         self.store.put(f"{self.keys.logs}first", b"")
         step = self.cloud.restore(self.keys.attempt)
-        planned = next(option for option in self.spec.options if option.offer.key == self.option.offer.key)
+        planned = next(
+            candidate for candidate in self.spec.candidates if candidate.offer.key == self.candidate.offer.key
+        )
         self.progress, self.step_s = step, planned.work_hours * 3600 / self.spec.total_steps * self.cloud.slowness
         self.hang_at = self.world.random.uniform(step, self.spec.total_steps) if self.cloud.happens("hang") else None
-        self.beat = self.beat.but(from_step=step, step=step, checkpoint_step=step or None, shape=self.option.shape)
-        self.beat = self.beat.but(training_since=self.world.now(), phase="training", step_s=self.step_s, save_s=SAVE_S)
+        self.heartbeat = self.heartbeat.replace(
+            from_step=step, step=step, checkpoint_step=step or None, execution=self.candidate.execution
+        )
+        self.heartbeat = self.heartbeat.replace(
+            training_since=self.world.now(), phase="training", step_s=self.step_s, save_s=SAVE_S
+        )
         return None
 
     def _prepare(self):
         attempt = find_attempt_spec(self.store, self.keys)
-        self.option, self.beat = attempt.option, self.beat.but(standby=attempt.standby)
+        self.candidate, self.heartbeat = attempt.candidate, self.heartbeat.replace(standby=attempt.standby)
         if self.cloud.happens("bad_host"):
             return Outcome(kind="bad_host", message="No GPU is visible.")
-        return Outcome(kind="out_of_memory") if self.cloud.overflows(self.option) else None
+        return Outcome(kind="out_of_memory") if self.cloud.overflows(self.candidate) else None
 
     def _stand_by(self):
         now = self.world.now()
-        self.beat = self.beat.but(ready_at=self.beat.ready_at or now, activity=self.beat.activity + 1)
+        self.heartbeat = self.heartbeat.replace(
+            ready_at=self.heartbeat.ready_at or now, activity=self.heartbeat.activity + 1
+        )
         if self.box.notice_at:
             return Outcome(kind="stopped", stop_reason="notice")
-        return Outcome(kind="stopped", stop_reason="move") if now - self.beat.ready_at > SPARE_WAITS_S else None
+        return (
+            Outcome(kind="stopped", stop_reason="move") if now - self.heartbeat.ready_at > STANDBY_TIMEOUT_S else None
+        )
 
     def _obey(self):
-        paid_s = self.option.offer.allowance_s_for(self.beat.transfer_usd(self.option))
-        if new := codec.read_if_whole(self.store, self.keys.orders, Orders):
-            self.orders = taken(self.orders, new, has_time=not self._is_near(new.expires_at - paid_s))
-        self.box.expires_at, self.beat = self.orders.expires_at - paid_s, self.beat.but(cuts=self.orders.cuts)
-        return self.orders
+        paid_s = self.candidate.offer.allowance_s_for(self.heartbeat.transfer_usd(self.candidate))
+        if new := codec.read_if_whole(self.store, self.keys.control, WorkerControl):
+            self.control = taken(self.control, new, has_time=not self._is_near(new.expires_at - paid_s))
+        self.box.expires_at, self.heartbeat = (
+            self.control.expires_at - paid_s,
+            self.heartbeat.replace(cuts=self.control.cuts),
+        )
+        return self.control
 
     def _is_near(self, end):
-        return end - self.world.now() < SAVE_S + 2 * self.cloud.pace.heartbeat_s
+        return end - self.world.now() < SAVE_S + 2 * self.cloud.timeouts.heartbeat_s
 
     def _work(self):
-        orders = self._obey()
+        control = self._obey()
         self.hung = self.hung or (self.hang_at is not None and self.progress >= self.hang_at)
         if self.hung:
             return None
         step = min(int(self.progress), self.spec.total_steps)
-        self.beat = self.beat.but(step=step, activity=step, stepped_at=self.world.now())
-        if orders.stop == "move":
+        self.heartbeat = self.heartbeat.replace(step=step, activity=step, stepped_at=self.world.now())
+        if control.stop == "move":
             self._check_next_was_ready()
         if self.cloud.crashes:  # It writes the same save again, which gets the next number.
-            self.cloud.commit(self.store, self.keys, step := self.beat.from_step + 1, self._superseded())
-            self.beat = self.beat.but(step=step, checkpoint_step=step, counts_saves=True)
+            self.cloud.commit(self.store, self.keys, step := self.heartbeat.from_step + 1, self._superseded())
+            self.heartbeat = self.heartbeat.replace(step=step, checkpoint_step=step, counts_saves=True)
             return Outcome(kind="crashed", message="SIGSEGV")
         if self.cloud.curable and step >= self.spec.total_steps // 2:
             self.failure, self.cloud.curable = Outcome(kind="error", cause=self.cloud.curable), None
@@ -124,15 +146,17 @@ class Worker:
             return Outcome(kind="error", message="ZeroDivisionError")
         if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        reason = "notice" if self.box.notice_at and self._is_near(self.box.notice_at) else orders.stop
+        reason = "notice" if self.box.notice_at and self._is_near(self.box.notice_at) else control.stop
         reason = reason or ("budget" if self._is_near(self.box.expires_at) else None)
-        every, saved = self.spec.recipe.checkpoint.every_steps, self.beat.checkpoint_step or 0
-        ordered = orders.save_every_s and (step - saved) * self.step_s >= orders.save_every_s
+        every, saved = self.spec.recipe.checkpoint.every_steps, self.heartbeat.checkpoint_step or 0
+        ordered = control.save_every_s and (step - saved) * self.step_s >= control.save_every_s
         if step > saved and (reason or ordered or step // every > saved // every or step == self.spec.total_steps):
             self.cloud.commit(self.store, self.keys, step, self._superseded())
-            self.box.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.option.upload_usd_per_gb
-            uploaded = self.beat.uploaded_bytes + CHECKPOINT_BYTES
-            self.beat = self.beat.but(checkpoint_step=step, checkpoint_bytes=CHECKPOINT_BYTES, uploaded_bytes=uploaded)
+            self.box.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.candidate.upload_usd_per_gb
+            uploaded = self.heartbeat.uploaded_bytes + CHECKPOINT_BYTES
+            self.heartbeat = self.heartbeat.replace(
+                checkpoint_step=step, checkpoint_bytes=CHECKPOINT_BYTES, uploaded_bytes=uploaded
+            )
         if step == self.spec.total_steps:
             return Outcome(kind="succeeded")
         return Outcome(kind="stopped", stop_reason=reason) if reason else None
@@ -144,7 +168,7 @@ class Worker:
             assert not (in_order and other.trains), f"{self.keys.attempt} took over while {other.keys.attempt} trained"
 
     def _check_next_was_ready(self):
-        ready = any(w.beat.ready_at and w.keys.attempt[:6] > self.keys.attempt[:6] for w in self.cloud.workers())
+        ready = any(w.heartbeat.ready_at and w.keys.attempt[:6] > self.keys.attempt[:6] for w in self.cloud.workers())
         assert ready, f"{self.keys.attempt} was told to move before its successor was ready"
 
     def _superseded(self):

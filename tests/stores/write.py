@@ -30,9 +30,9 @@ def train(recipe, name, *sets, kills=(), usd_per_hour=0.0):
     loaded = load_recipe(recipe, [f"name={name}", f"env.SERVICE_API_KEY={FAKE_KEY}", *sets])
     draft = prepare_launch(loaded, provider="local", preempt_at=kills)
     if usd_per_hour:
-        (free,) = draft.spec.options
-        offer = free.offer.but(usd_per_hour=usd_per_hour, traits=free.offer.traits.but(billed=True))
-        draft = replace(draft, spec=draft.spec.but(options=(free.but(offer=offer),), budget_usd=10.0))
+        (free,) = draft.spec.candidates
+        offer = free.offer.replace(usd_per_hour=usd_per_hour, capabilities=free.offer.capabilities.replace(billed=True))
+        draft = replace(draft, spec=draft.spec.replace(candidates=(free.replace(offer=offer),), budget_usd=10.0))
     create_run(draft)
 
     def cancel_after_kills(status, news):

@@ -12,8 +12,8 @@ USD_PER_S = 0.01
 def create_priced(run, seconds, start_s=0):
     """The budget pays for so many seconds, and a start is expected to take `start_s`."""
     draft = prepare_launch(load_recipe(run.recipe), provider="local")
-    (free,) = draft.spec.options
-    offer = free.offer.but(usd_per_hour=3600 * USD_PER_S, traits=free.offer.traits.but(billed=True))
-    options = (free.but(offer=offer, setup_hours=start_s / 3600),)
-    create_run(replace(draft, spec=draft.spec.but(options=options, budget_usd=seconds * USD_PER_S)))
+    (free,) = draft.spec.candidates
+    offer = free.offer.replace(usd_per_hour=3600 * USD_PER_S, capabilities=free.offer.capabilities.replace(billed=True))
+    options = (free.replace(offer=offer, setup_hours=start_s / 3600),)
+    create_run(replace(draft, spec=draft.spec.replace(candidates=options, budget_usd=seconds * USD_PER_S)))
     return draft.store

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.messages import Orders
+from orchestrator.runs.records.messages import WorkerControl
 from orchestrator.storage.open import open_store
 from tests import wrong_clock
 from tests.cli.script import ScriptRun
@@ -30,8 +30,8 @@ def test_a_wrong_laptop_gives_the_right_allowance_and_leaves_a_healthy_run_alone
         options = "--store", store.url, "--run", "job"
         supervisor = run.start(*options, program=wrong_clock.command(fast_s, "orchestrator.supervisor"))
         state = run.wait_at_gate()
-        orders = codec.read(store, AttemptKeys("job", state.active.id).orders, Orders)
-        assert began_at + 300 < orders.expires_at < time.time() + 1000
+        control = codec.read(store, AttemptKeys("job", state.active.id).control, WorkerControl)
+        assert began_at + 300 < control.expires_at < time.time() + 1000
 
         time.sleep(2 * STAMP_S)  # Each of two computers may misread the store's clock by that much.
         status = orch_json("status", "job", program=wrong_clock.command(-fast_s))

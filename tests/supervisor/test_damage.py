@@ -18,7 +18,7 @@ from orchestrator.supervisor import orphans
 from orchestrator.supervisor.control import cancel, hand_over, supervise
 from tests.cli.script import ScriptRun
 from tests.policy.cases import SPOT, attempt
-from tests.runs.books.test_journal import write_run
+from tests.runs.test_journal import write_run
 from tests.supervisor.test_processes import ended, endings, worker_of
 from tests.support import orch, orch_json, wait_until
 
@@ -168,4 +168,4 @@ def test_a_machine_that_is_handed_over_during_the_census_is_no_stray(tmp_path, m
         return [(None, kept.machine)]
 
     monkeypatch.setattr(orphans, "listed_machines", listing)
-    assert orphans.find_unbooked(store, pytest.fail)[0] == []
+    assert orphans.find_orphans(store, pytest.fail)[0] == []

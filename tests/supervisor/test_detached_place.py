@@ -5,7 +5,7 @@ import pytest
 from orchestrator.messages.errors import OrchError
 from orchestrator.providers.skypilot import availability, catalog
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.supervisor.detach import supervisor_offers
 
@@ -19,11 +19,11 @@ SMALL = [
 def places(monkeypatch, regions, *workers):
     monkeypatch.setattr(catalog, "supervisor_hosts", lambda names: [each for each in SMALL if each.provider in names])
     monkeypatch.setattr(availability, "enabled", list)
-    options = tuple(Option(offer=Offer(provider=provider, region=region)) for provider, region in workers)
+    options = tuple(Candidate(offer=Offer(provider=provider, region=region)) for provider, region in workers)
     recipe = Recipe(name="run", compute={"regions": regions})
     return [
         each.region
-        for each in supervisor_offers(RunSpec(recipe=recipe, created_at=0, orch_version="0", options=options))
+        for each in supervisor_offers(RunSpec(recipe=recipe, created_at=0, orch_version="0", candidates=options))
     ]
 
 

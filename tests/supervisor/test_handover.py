@@ -39,10 +39,14 @@ class FirstHasMetadata(LocalProvider):
 def create(recipe, name, zones=()):
     sets = [f"name={name}", f"train.steps={STEPS}", "train.batch_size=1", f"checkpoint.every_steps={STEPS}"]
     draft = prepare_launch(load_recipe(recipe, sets), provider="local")
-    (free,) = draft.spec.options
-    rented = free.offer.but(provider="aws", spot=True, usd_per_hour=1.0, traits=free.offer.traits.but(billed=True))
-    options = tuple(free.but(offer=rented.but(zone=zone), work_hours=0.5, checkpoint_gb=0.001) for zone in zones)
-    create_run(replace(draft, spec=draft.spec.but(options=options, budget_usd=BUDGET_USD)) if zones else draft)
+    (free,) = draft.spec.candidates
+    rented = free.offer.replace(
+        provider="aws", spot=True, usd_per_hour=1.0, capabilities=free.offer.capabilities.replace(billed=True)
+    )
+    options = tuple(
+        free.replace(offer=rented.replace(zone=zone), work_hours=0.5, checkpoint_gb=0.001) for zone in zones
+    )
+    create_run(replace(draft, spec=draft.spec.replace(candidates=options, budget_usd=BUDGET_USD)) if zones else draft)
     return draft.store
 
 
@@ -58,14 +62,20 @@ def test_under_notice_it_trains_on_and_hands_over_with_no_lost_step_and_the_same
         moved = in_background(lambda: supervise(store, "moved", provider=FirstHasMetadata(service.url, monkeypatch)))
         wait_until(lambda: read_status(store, "moved").state.step >= 2, "two steps")
         service.gone_at, service.preempted = time.time() + NOTICE_S, True
-        wait_until(lambda: read_status(store, "moved").state.spare, "the next machine")
+        wait_until(lambda: read_status(store, "moved").state.standby, "the next machine")
         both = read_status(store, "moved")
         state, _ = moved.result(), unbroken.result()
 
     first, second = state.attempts
-    assert (state.state, first.ended, first.beat.outcome.stop_reason) == ("succeeded", "preempted", "notice")
+    assert (state.state, first.ended, first.heartbeat.outcome.stop_reason) == ("succeeded", "preempted", "notice")
     assert both.state.step < first.step == second.from_step < STEPS
-    assert second.started_at < second.beat.ready_at < first.beat.at < second.took_over_at < second.beat.training_since
+    assert (
+        second.started_at
+        < second.heartbeat.ready_at
+        < first.heartbeat.at
+        < second.took_over_at
+        < second.heartbeat.training_since
+    )
     # The first machine had the whole budget, so it had to give some back.
     assert state.machine(first.machine).cuts == 1
     assert sum(m.expires_at - m.requested_at for m in both.state.machines) / 3600 < BUDGET_USD

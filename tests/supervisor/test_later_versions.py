@@ -21,8 +21,8 @@ def test_unknown_keys_and_values_are_set_aside_and_named():
 
 def test_a_heartbeat_with_later_choices_is_read():
     fields = {"format": 1, "beat": 1, "at": 0, "started_at": 0, "phase": "serving", "shape": {"precision": "fp4"}}
-    beat = codec.decode(Heartbeat, json.dumps(fields | {"outcome": {"kind": "idle"}}).encode(), "here")
-    assert (beat.phase, beat.shape.precision, beat.outcome.kind) == ("training", None, "error")
+    heartbeat = codec.decode(Heartbeat, json.dumps(fields | {"outcome": {"kind": "idle"}}).encode(), "here")
+    assert (heartbeat.phase, heartbeat.execution.precision, heartbeat.outcome.kind) == ("training", None, "error")
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ echo "$LAST_WORDS"; exit 1
 
 
 class Cloud(LocalProvider):
-    traits, launched = RENTED, []
+    capabilities, launched = RENTED, []
 
     def accounts(self, wanted):
         return Accounts(["lambda"], {})

@@ -42,12 +42,12 @@ class Run:
         vars(cloud).update(happens=lambda _: False, broken={}, fits={24: 8}, slowness=1, spot_life_s=1e12, full=0)
         vars(cloud).update(drought=False, deletes_fail=False, status_fails=False)
         spec = make_spec(random.Random(0), tight=True, spot_share=0.3)
-        offered = (each for each in spec.options if (each.offer.provider, each.gpu_gib) == (provider, 24))
-        options = tuple(each.but(work_hours=4, upload_usd_per_gb=0) for each in offered)
+        offered = (each for each in spec.candidates if (each.offer.provider, each.gpu_gib) == (provider, 24))
+        options = tuple(each.replace(work_hours=4, upload_usd_per_gb=0) for each in offered)
         recipe = spec.recipe.changed("compute", market="spot").changed("checkpoint", every_steps=1000)
-        self.spec = spec.but(recipe=recipe, options=options, budget_usd=budget_usd, deadline_at=None)
+        self.spec = spec.replace(recipe=recipe, candidates=options, budget_usd=budget_usd, deadline_at=None)
         self.store = MemoryStore(bucket, lambda: self.requests.update([(self.world.now() - START) // HOUR]))
-        cloud.begin_life(self.spec.life)
+        cloud.begin_life(self.spec.run_uid)
         write_spec(self.store, self.spec)
 
     def supervise(self, hours=24):
@@ -66,7 +66,7 @@ class Run:
 
     @property
     def invoice_usd(self):
-        return self.cloud.invoice_usd(self.spec.life)
+        return self.cloud.invoice_usd(self.spec.run_uid)
 
     @property
     def bill(self):
@@ -123,7 +123,7 @@ def test_the_history_of_aws_prices_the_hours_that_nobody_watched():
 
 def test_a_machine_that_is_outbid_is_replaced_in_the_zone_that_is_now_cheapest():
     run = Run("aws", lambda offer, hours: 0.9 if offer.zone == "a" and hours >= 1 else 0.3).supervise()
-    assert [(each.option.offer.zone, each.ended) for each in run.state.attempts] == [
+    assert [(each.candidate.offer.zone, each.ended) for each in run.state.attempts] == [
         ("a", "preempted"),
         ("b", "succeeded"),
     ]

@@ -13,7 +13,7 @@ from orchestrator.runs.journal import Journal, load_state
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.machines import Pace
+from orchestrator.runs.records.machines import Timeouts
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.storage.open import open_store
@@ -30,12 +30,12 @@ from tests.simulation.world import World
 def test_an_hour_of_supervising_makes_few_requests_and_still_hears_a_cancel():
     world, made = World(random.Random(0)), Counter()
     cloud = Cloud(world, objects := Bucket(world), 0)
-    vars(cloud).update(pace=Pace(), happens=lambda _: False, broken={}, fits={24: 8, 80: 8}, slowness=1)
+    vars(cloud).update(timeouts=Timeouts(), happens=lambda _: False, broken={}, fits={24: 8, 80: 8}, slowness=1)
     vars(cloud).update(drought=False, deletes_fail=False, status_fails=False)
-    run = make_spec(random.Random(0), tight=True).but(budget_usd=100, deadline_at=None)
-    run = run.but(recipe=run.recipe.changed("compute", market="on-demand").changed("checkpoint", every_steps=1000))
+    run = make_spec(random.Random(0), tight=True).replace(budget_usd=100, deadline_at=None)
+    run = run.replace(recipe=run.recipe.changed("compute", market="on-demand").changed("checkpoint", every_steps=1000))
     store = MemoryStore(objects, lambda: made.update([world.now() // 3600]))
-    cloud.begin_life(run.life)
+    cloud.begin_life(run.run_uid)
     with Lease(store, "run", world) as lease:
         supervisor = Supervisor(run, Journal(lease), Providers(cloud), submit=world.submit)
 
@@ -49,7 +49,7 @@ def test_an_hour_of_supervising_makes_few_requests_and_still_hears_a_cancel():
 
 
 class Refusing:
-    pace = Pace()
+    timeouts = Timeouts()
 
     def __init__(self, error):
         self.error, self.asked, self.released = error, [], 0

@@ -10,10 +10,10 @@ from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.machines import Pace
+from orchestrator.runs.records.machines import Timeouts
 from orchestrator.supervisor.fleet import Fleet
 from orchestrator.supervisor.watch import Watch
-from tests.policy.cases import SPOT, attempt, beat
+from tests.policy.cases import SPOT, attempt, heartbeat
 from tests.simulation.store import Bucket, MemoryStore
 from tests.simulation.world import START, World
 
@@ -25,15 +25,15 @@ def world():
 
 def test_a_heartbeat_that_it_slept_over_is_heard_on_waking(world):
     keys, bucket = AttemptKeys("run", "000001-a"), Bucket(world)
-    codec.write(MemoryStore(bucket), keys.heartbeat, beat())
+    codec.write(MemoryStore(bucket), keys.heartbeat, heartbeat())
     watch = Watch(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
     watch.listen(world, 0)
-    assert watch.signs.heard_at == watch.signs.progressed_at == world.now()
+    assert watch.liveness.heard_at == watch.liveness.progressed_at == world.now()
 
 
 @pytest.mark.parametrize(("slept_s", "billed_s"), [(10, 0), (3000, 3000)])
 def test_a_paused_machine_is_free_only_if_it_cannot_have_woken_up(world, slept_s, billed_s):
-    provider = SimpleNamespace(pace=Pace(), release=lambda _: True)
+    provider = SimpleNamespace(timeouts=Timeouts(), release=lambda _: True)
     with Lease(MemoryStore(Bucket(world)), "run", world) as lease:
         journal = Journal(lease)
         journal.record(event := attempt(1, SPOT, "preempted", gone=False))

@@ -14,7 +14,7 @@ def rig(tmp_path):
 def gateway(rig, s3_url, monkeypatch):
     """Moves the rig to a bucket. Workers reach it through this proxy, and the test directly."""
     from orchestrator.storage.open import open_store
-    from tests.runs.store.proxy import proxied
+    from tests.storage.proxy import proxied
 
     rig.store = open_store(s3_url)
     rig.store.list("")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from trainers.checkpoint.spans import FILE_BYTES
 
 _DECODING = 1 / 3  # Of the time that encoding takes. A restore pays it, with training at a standstill.
@@ -27,10 +27,10 @@ class Rates:
     saved_share: float
 
 
-def egress_s_per_gb(option: Option) -> float:
+def egress_s_per_gb(candidate: Candidate) -> float:
     """The machine's time that costs as much as saving and restoring a gigabyte. One's own time is free."""
-    usd = option.transfer_usd(up_gb=1, down_gb=1)
-    return math.inf if usd and not option.offer.usd_per_hour else option.offer.seconds_for(usd)
+    usd = candidate.transfer_usd(up_gb=1, down_gb=1)
+    return math.inf if usd and not candidate.offer.usd_per_hour else candidate.offer.seconds_for(usd)
 
 
 def repays(rates: Rates, egress_s_per_gb: float) -> bool:

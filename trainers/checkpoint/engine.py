@@ -43,7 +43,7 @@ class Checkpointer:
         keep_every_steps: int | None = None,
         on_commit: Callable[[Manifest], object] = lambda manifest: None,
         on_warning: Callable[[str], object] = lambda text: None,
-        patience_s: float = 60.0,
+        retry_timeout_s: float = 60.0,
         buffer_limit_bytes: int | None = None,
         restore_from: Store | None = None,
         egress_s_per_gb: float = 0.0,
@@ -52,12 +52,12 @@ class Checkpointer:
 
         `egress_s_per_gb` is the time of the job's machines that costs as much as saving and restoring a gigabyte.
         """
-        self._store, self._run, self._attempt = store.with_patience(patience_s), run, attempt
+        self._store, self._run, self._attempt = store.with_retry_timeout(retry_timeout_s), run, attempt
         self._keep_every_steps = keep_every_steps
         self._retention = Retention(self._store, run, attempt, keep, keep_every_steps)
         self._on_commit, self._on_warning = on_commit, on_warning
         self._ranks, self._background_ranks = Ranks(), Ranks()
-        patient = restore_from or store.with_patience(patience_s * _RESTORE_PATIENCE)
+        patient = restore_from or store.with_retry_timeout(retry_timeout_s * _RESTORE_PATIENCE)
         self._restorer = Restorer(patient, run, attempt, self._ranks, self._warn, self._moved)
         self._buffer, self._pace = Buffer(buffer_limit_bytes), SavePace()
         encoders = min(max(1, cores_per_rank() - 1), THREADS)  # A core is left to training.
@@ -163,9 +163,9 @@ class Checkpointer:
             raise self._crash
         return not self._in_flight and self.error is None
 
-    def save_durably(self, step: int, state: State, patience_s: float) -> None:
+    def save_durably(self, step: int, state: State, retry_timeout_s: float) -> None:
         """Return once this step is committed. Keeps trying for `patience_s`, then raises the store's error."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + retry_timeout_s
 
         def pause() -> bytes | None:
             if time.monotonic() >= deadline:
@@ -230,7 +230,7 @@ class Checkpointer:
         def commit_all() -> bytes:
             milestone = is_milestone(place.step, self._keep_every_steps)
             manifest = manifest_of(place, [Uploaded.model_validate_json(report) for report in reports], milestone)
-            manifest = manifest.but(ranking=ranking)
+            manifest = manifest.replace(ranking=ranking)
             commit(self._store, manifest)
             return codec.encode(manifest)
 

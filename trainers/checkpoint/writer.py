@@ -57,7 +57,7 @@ def upload(
             if compress and is_warm:  # A thread's first file also pays for its fresh memory, up to three times over.
                 gauge.encoded(sum(map(len, sources)), size, time.monotonic() - began)
         hurried = snapshot.live_files and not snapshot.released.is_set()
-        target = store.with_patience(_LIVE_PATIENCE_S) if hurried else store
+        target = store.with_retry_timeout(_LIVE_PATIENCE_S) if hurried else store
         with gauge.sending(size):
             return put(data_name(rank, number), own.out[:size].data, target), blocks
 

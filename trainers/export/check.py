@@ -168,7 +168,7 @@ def check_model(folder: Path, origin: Origin, witness: Witness) -> str:
 
 def _load_folder(folder: Path, origin: Origin, witness: Witness, part: Part, dtype: torch.dtype) -> tuple[Any, Part]:
     """Compares its tensors, and returns the part of it that is run."""
-    setup = USUAL_SETUP.but(caps_attention=origin.base.setup.caps_attention)
+    setup = USUAL_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
     exported = Base(
         read_config(str(folder), None), str(folder), setup=setup, sets_towers_apart=origin.base.sets_towers_apart
     )

@@ -143,7 +143,7 @@ class RunFolders:
         base = with_files(base_of(read_config(where, recipe.revision), recipe, self.spec.setup), where, recipe.revision)
         size, tokens = base.config().get_text_config().vocab_size, sorted(recipe.start.tokens)
         rows, vocabulary = tuple(token for token in tokens if token < size), max(tokens, default=0) + 1
-        setup = base.setup.but(rows=rows, fresh_rows=(), vocabulary=vocabulary if vocabulary > size else 0)
+        setup = base.setup.replace(rows=rows, fresh_rows=(), vocabulary=vocabulary if vocabulary > size else 0)
         base = replace(base, setup=setup)
         origin = Origin(recipe, Blueprint.of(base, base.saved_precision()), base, self.tokenizer_files())
         weights = own_tensors(load_file(adapter / adapters.WEIGHTS), base, recipe)

@@ -96,7 +96,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
 
     def _download(self, session: Session) -> Path:
         folder = session.scratch / "restored"
-        store = session.patient_store
+        store = session.retrying_store
         if manifest := restore_folder(store, session.spec.name, folder, session.attempt.id, session.warn):
             session.restored(manifest)
         return folder
@@ -179,7 +179,7 @@ def _has_own_best(args: Any) -> bool:
 
 
 def _stored_ranking(session: Session) -> bytes:
-    store, run = session.patient_store, session.spec.name
+    store, run = session.retrying_store, session.spec.name
     latest = list_checkpoints(store, run)[-1:]
     return (ranking_after(store, run, latest[0]) if latest else Ranking()).model_dump_json().encode()
 
@@ -229,9 +229,9 @@ class FolderSaver(Uploader):
             self.add(Staged(step, staging, self._committed, since=since, ranking=self.ranking))
         return True
 
-    def save_durably(self, step: int, state: Written, patience_s: float) -> None:
+    def save_durably(self, step: int, state: Written, retry_timeout_s: float) -> None:
         self.save(step, state)
-        self.finish(patience_s)
+        self.finish(retry_timeout_s)
 
     def _stage(self, folders: Sequence[Path], parent: Path) -> Path:
         staging = Path(tempfile.mkdtemp(prefix=".staged-", dir=parent))

@@ -23,7 +23,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import find_spec, write_spec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id, attempt_number
 from orchestrator.runs.records.messages import AttemptSpec
-from orchestrator.runs.records.offers import LOCAL, Offer, Option
+from orchestrator.runs.records.offers import LOCAL, Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.storage.base import Store, StoreError
@@ -55,7 +55,7 @@ def script_session(store: StoreName, name: str | None, **intervals: float | None
     if has_interval(recipe.checkpoint):
         rules = Checkpoint(keep=rules.keep)
     recipe = recipe.changed("checkpoint", **rules.model_dump(exclude_defaults=True) | given)
-    return Session(assignment.but(spec=assignment.spec.but(recipe=recipe)), link)
+    return Session(assignment.replace(spec=assignment.spec.replace(recipe=recipe)), link)
 
 
 def _alone(given: StoreName, name: str | None, rules: Checkpoint) -> Session:
@@ -71,7 +71,7 @@ def _alone(given: StoreName, name: str | None, rules: Checkpoint) -> Session:
     attempt = AttemptSpec(
         id=ranks.first(lambda: _enrol(store, spec).encode()).decode(),
         machine="",
-        option=Option(offer=Offer(provider=LOCAL)),
+        candidate=Candidate(offer=Offer(provider=LOCAL)),
         ranks=ranks.count,
         heartbeat_s=_FLUSH_S,
     )
@@ -116,17 +116,20 @@ class _DirectLink(Link):
         if report.status.get("from_step"):
             _say(f"Run {self._keys.run} goes on from step {report.status['from_step']}.")
         if report.outcome:
-            beat = self._progress.beat
+            heartbeat = self._progress.heartbeat
             if report.outcome.kind == "stopped":
-                _say(f"Stopped at step {beat.step}, with step {beat.checkpoint_step or 0} saved. Run again to go on.")
-            self._progress.set(outcome=report.outcome.but(message=""))  # Nothing redacts it here.
+                _say(
+                    f"Stopped at step {heartbeat.step}, with step {heartbeat.checkpoint_step or 0} saved. "
+                    "Run again to go on."
+                )
+            self._progress.set(outcome=report.outcome.replace(message=""))  # Nothing redacts it here.
             try:
                 self._flush()
             except OrchError as error:
                 _say(f"The last metrics were not stored. {error}")
 
     def _keep_flushing(self) -> None:
-        while not self._progress.beat.outcome:
+        while not self._progress.heartbeat.outcome:
             self._progress.news.clear()
             with suppress(StoreError):
                 self._flush()
@@ -136,8 +139,8 @@ class _DirectLink(Link):
     def _flush(self) -> None:
         with self._flushing:
             self._metrics.flush()
-            self._progress.add(beat=1)
-            codec.write(self._store, self._keys.heartbeat, self._progress.beat.but(at=time.time()))
+            self._progress.add(count=1)
+            codec.write(self._store, self._keys.heartbeat, self._progress.heartbeat.replace(at=time.time()))
 
 
 def _say(text: str) -> None:

@@ -1,1 +1,1 @@
-"""TODO"""
+"""What the worker and its training processes share on a node."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import check_life
+from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
@@ -24,7 +24,7 @@ _TURN_LOOK_S = 0.2
 
 class Fence:
     def __init__(self, spec: RunSpec, attempt: AttemptSpec) -> None:
-        self._keys, self._life = AttemptKeys(spec.name, attempt.id), spec.life
+        self._keys, self._run_uid = AttemptKeys(spec.name, attempt.id), spec.run_uid
         self._trusted_s = _TRUSTED_BEATS * attempt.heartbeat_s
         self._checked_at = -math.inf
         self._waits = attempt.standby
@@ -52,7 +52,7 @@ class Fence:
         try:
             store.get(self._keys.spec)
         except Missing:
-            check_life(store, self._keys.run, self._life)
+            check_run_uid(store, self._keys.run, self._run_uid)
         self._checked_at = now
 
 
@@ -90,5 +90,5 @@ class FencedStore(Store):
     def now(self) -> float:
         return self._store.now()
 
-    def with_patience(self, patience_s: float) -> "FencedStore":
-        return FencedStore(self._store.with_patience(patience_s), self._fence)
+    def with_retry_timeout(self, retry_timeout_s: float) -> "FencedStore":
+        return FencedStore(self._store.with_retry_timeout(retry_timeout_s), self._fence)

@@ -11,7 +11,7 @@ from filelock import FileLock
 from orchestrator.checkpoints.integrity import pass_file
 from orchestrator.checkpoints.manifest import File, Manifest
 from orchestrator.storage.base import Store
-from orchestrator.storage.retrying import OnWait, PatientStore
+from orchestrator.storage.retrying import OnWait, RetryingStore
 from orchestrator.system.cache import replacing
 from orchestrator.system.threads import in_parallel
 
@@ -61,11 +61,11 @@ class Copies:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class StoreWithCopies(PatientStore):
+class StoreWithCopies(RetryingStore):
     """A second read of the same bytes goes to the store, so a spoilt copy cannot condemn a sound checkpoint."""
 
-    def __init__(self, store: Store, patience_s: float, on_wait: OnWait, copies: Copies) -> None:
-        super().__init__(store, patience_s, on_wait)
+    def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait, copies: Copies) -> None:
+        super().__init__(store, retry_timeout_s, on_wait)
         self._folder, self._read = copies.folder, set[tuple[str, int | None]]()
 
     def open(self, key: str) -> BinaryIO:

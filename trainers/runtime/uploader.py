@@ -75,9 +75,9 @@ class Uploader:
             self._changed.wait_for(lambda: not self._queue or (self.error and self._tries > tries))
             return not self.error
 
-    def finish(self, patience_s: float) -> None:
+    def finish(self, retry_timeout_s: float) -> None:
         """Return once all is committed. Raises what stands in the way."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + retry_timeout_s
         while not self.wait():
             if self.error and (time.monotonic() >= deadline or not self._queue):
                 raise self.error

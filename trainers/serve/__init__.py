@@ -1,1 +1,1 @@
-"""TODO"""
+"""The job that serves a model behind a key."""

@@ -111,9 +111,9 @@ def serve(args: argparse.Namespace) -> None:
     if not (key := os.environ.pop(KEY_VARIABLE, "")):
         raise OrchError(f"This server has no API key. Start another with `orch serve {args.run}`.")
     store, attempt = open_store(args.store), own_attempt()
-    port = guest_port(attempt.machine) if attempt and attempt.option.offer.lodging else args.port
+    port = guest_port(attempt.machine) if attempt and attempt.candidate.offer.allocation else args.port
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
-    if uses_vllm := attempt and attempt.option.offer.traits.remote and torch.cuda.is_available():
+    if uses_vllm := attempt and attempt.candidate.offer.capabilities.remote and torch.cuda.is_available():
         check_driver()
     folder = folders.result(args.step, whole=True)
     # Only this user can enter the folder. The path is relative, since a socket's may have only about 100 bytes.

@@ -81,7 +81,7 @@ def outcome_of(error: BaseException) -> Outcome:
         return Outcome(kind="store_failed", message=last_lines(str(error)))
     beneath = sign_in(repr(error.__cause__)) if error.__cause__ else None
     if isinstance(error, OrchError):
-        return (beneath or Outcome(kind="error")).but(message=last_lines(str(error)))
+        return (beneath or Outcome(kind="error")).replace(message=last_lines(str(error)))
     if isinstance(error, KeyboardInterrupt):
         return Outcome(kind="killed", message="The training process was interrupted.")
     cause = "".join(traceback.format_exception_only(error))
@@ -89,7 +89,7 @@ def outcome_of(error: BaseException) -> Outcome:
     # Not the whole trace: it quotes source lines, and one that handles a failure names it too.
     found = sign_in(cause) or beneath or unexplained(cause)
     headline = textwrap.shorten(encodable(cause).strip().splitlines()[-1 if isinstance(error, SyntaxError) else 0], 300)
-    return found.but(message=f"{headline}\n\n{last_lines(trace)}")
+    return found.replace(message=f"{headline}\n\n{last_lines(trace)}")
 
 
 def waiting_warning(error: StoreError) -> str:

@@ -31,7 +31,7 @@ class Assignment(Value):
     uploads: dict[str, Path] = {}
 
 
-class Control(Value):
+class JobControl(Value):
     """From the worker."""
 
     stop: StopReason | None = None
@@ -67,8 +67,8 @@ class Link:
     def send(self, report: Report) -> None:
         return
 
-    def control(self) -> Control:
-        return Control()
+    def control(self) -> JobControl:
+        return JobControl()
 
 
 class FileLink(Link):
@@ -85,14 +85,14 @@ class FileLink(Link):
     def assignment(self) -> Assignment:
         return Assignment.model_validate_json(self._assignment.read_bytes())
 
-    def order(self, control: Control) -> None:
+    def order(self, control: JobControl) -> None:
         rewrite(self._control, control.model_dump_json())
 
-    def control(self) -> Control:
+    def control(self) -> JobControl:
         try:
-            return Control.model_validate_json(self._control.read_bytes())
+            return JobControl.model_validate_json(self._control.read_bytes())
         except (FileNotFoundError, ValidationError):  # It is being overwritten, and the next step looks again.
-            return Control()
+            return JobControl()
 
     def send(self, report: Report) -> None:
         # One unbuffered write in append mode, so that the ranks' lines never mix. It first ends any that was cut short.
@@ -120,7 +120,7 @@ class Inbox:
 
     def __init__(self, link: FileLink) -> None:
         link.folder.mkdir(parents=True, exist_ok=True)
-        link.order(Control())
+        link.order(JobControl())
         self._tail, self._unfinished = Tail(link.reports), b""
         self._pipe: int | None = None
         with suppress(OSError):  # Some disks have no pipes.

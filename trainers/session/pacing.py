@@ -9,7 +9,7 @@ from orchestrator.checkpoints import intervals
 from orchestrator.recipe.schema import Checkpoint
 from orchestrator.runs.records.messages import StopReason
 from trainers.runtime.ranks import Ranks
-from trainers.session.link import Control
+from trainers.session.link import JobControl
 
 _STOPS: tuple[StopReason | None, ...] = (None, *get_args(StopReason))
 _LONG_STEP_S = 1.0  # Beside such a step a vote costs nothing, while acting a step later could miss a notice.
@@ -45,7 +45,7 @@ class Pacer:
         self._saved_at = time.monotonic()
 
     def decide(
-        self, step: int, control: Control, *, interval_s: float, save_s: float, unsaved_s: float, best_step: int = 0
+        self, step: int, control: JobControl, *, interval_s: float, save_s: float, unsaved_s: float, best_step: int = 0
     ) -> AfterStep:
         """`best_step` is for a script, which may tell only one rank its held-out loss."""
         now, interval_s = time.monotonic(), min(interval_s, control.save_every_s or interval_s)

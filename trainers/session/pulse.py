@@ -19,13 +19,13 @@ class Pulse:
         self._link, self._sent_at = link, 0.0
         self._told: set[type] = set()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         if time.monotonic() - self._sent_at > _EVERY_S:
             self._sent_at = time.monotonic()
             self._link.send(Report())
 
     def waits_for_store(self, error: StoreError) -> None:
-        self.beat()
+        self.heartbeat()
         if type(error) not in self._told:
             self._told.add(type(error))
             self._link.send(Report(warning=encodable(waiting_warning(error))))
@@ -37,7 +37,7 @@ class Pulse:
         def watch() -> None:
             while not done.wait(_EVERY_S):
                 if works():
-                    self.beat()
+                    self.heartbeat()
 
         start_thread(watch)
         try:

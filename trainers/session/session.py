@@ -24,16 +24,16 @@ from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Outcome, Phase, StopReason
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.open import open_store
-from orchestrator.storage.retrying import PatientStore
+from orchestrator.storage.retrying import RetryingStore
 from trainers.runtime.fence import Fence, FencedStore
 from trainers.runtime.ranks import distributed
 from trainers.runtime.store_cache import Copies, StoreWithCopies, download_cache
 from trainers.session import signals
 from trainers.session.failures import encodable, outcome_of
-from trainers.session.link import LINK_VARIABLE, Assignment, Control, FileLink, Link, Report
+from trainers.session.link import LINK_VARIABLE, Assignment, FileLink, JobControl, Link, Report
 from trainers.session.pacing import AfterStep, Pacer
 from trainers.session.pulse import Pulse
 from trainers.session.saver import Saver
@@ -54,7 +54,7 @@ class Session:
         self.store = open_store(assignment.store_url)
         if isinstance(link, FileLink):  # Under a worker.
             self.store = FencedStore(self.store, Fence(self.spec, self.attempt))
-        self.patience_s = self.spec.recipe.checkpoint.max_unsaved_minutes * 60
+        self.retry_timeout_s = self.spec.recipe.checkpoint.max_unsaved_minutes * 60
         self.stopped: StopReason | None = None
         self._uploads, self._link, self._pulse = assignment.uploads, link, Pulse(link)
         self._terminated = self._closed = False
@@ -78,9 +78,9 @@ class Session:
         return int(dist.get_rank() if dist else os.environ.get("RANK", "0"))
 
     @property
-    def patient_store(self) -> Store:
+    def retrying_store(self) -> Store:
         """For what training cannot go on without."""
-        return PatientStore(self.store, self.patience_s, self._pulse.waits_for_store)
+        return RetryingStore(self.store, self.retry_timeout_s, self._pulse.waits_for_store)
 
     @cached_property
     def checkpointer(self) -> "Checkpointer":
@@ -96,9 +96,9 @@ class Session:
             keep_every_steps=rules.keep_every_steps,
             on_commit=self.committed,
             on_warning=self.warn,
-            patience_s=min(_SAVE_PATIENCE_S, self.patience_s),
-            restore_from=StoreWithCopies(self.store, self.patience_s, self._pulse.waits_for_store, copies),
-            egress_s_per_gb=egress_s_per_gb(self.attempt.option),
+            retry_timeout_s=min(_SAVE_PATIENCE_S, self.retry_timeout_s),
+            restore_from=StoreWithCopies(self.store, self.retry_timeout_s, self._pulse.waits_for_store, copies),
+            egress_s_per_gb=egress_s_per_gb(self.attempt.candidate),
         )
 
     @cached_property
@@ -117,15 +117,15 @@ class Session:
     def phase(self, name: Phase) -> None:
         self._status(phase=name)
 
-    def resolved(self, shape: Shape) -> None:
-        self._status(shape=shape.model_dump())
+    def resolved(self, execution: ExecutionConfig) -> None:
+        self._status(execution=execution.model_dump())
 
     def warn(self, text: str) -> None:
         self._link.send(Report(warning=encodable(text)))
 
     def alive(self) -> None:
         """Call during long work between steps, which would otherwise look like a hang."""
-        self._pulse.beat()
+        self._pulse.heartbeat()
 
     def alive_while_changing(self, measure: Callable[[], object]) -> AbstractContextManager[None]:
         """For long work inside a library, which shows its progress only in `measure`."""
@@ -185,7 +185,7 @@ class Session:
 
     def best_checkpoint(self) -> Manifest | None:
         """Returns the stored one with the lowest held-out loss. Call once no save is in flight."""
-        store, run = self.patient_store, self.spec.name
+        store, run = self.retrying_store, self.spec.name
         step = self.ranking.best_among({manifest.step for manifest in list_checkpoints(store, run)})
         return None if step is None else choose_checkpoint(store, run, step)
 
@@ -204,7 +204,7 @@ class Session:
             self._link.send(Report(downloaded_bytes=grown))
         control = self._link.control()
         if self._terminated and not control.stop:
-            control = Control(stop="notice")
+            control = JobControl(stop="notice")
         if "eval_loss" in metrics:
             self.ranking = self.ranking.after(step, metrics["eval_loss"])
         saver, best_step = self.saver, self.ranking.best_step if self.rank == 0 and self.spec.recipe.command else None
@@ -234,7 +234,7 @@ class Session:
         """Upload the run's result. For rank 0."""
         keys = AttemptKeys(self.spec.name, self.attempt.id)
         with self._pulse.as_long_as(lambda: True):  # Each request has a time limit, so this cannot hang.
-            delivery = put_output(self.patient_store, keys, folder, self.warn)
+            delivery = put_output(self.retrying_store, keys, folder, self.warn)
         self._link.send(Report(uploaded_bytes=delivery.bytes if delivery else 0))
 
     def settle(self) -> None:
@@ -311,11 +311,13 @@ class Session:
         self.phase("saving")
         try:
             with self._pulse.while_working(self.saver):
-                self.saver.save_durably(decision.step, state, 0.0 if decision.save == "overdue" else self.patience_s)
+                self.saver.save_durably(
+                    decision.step, state, 0.0 if decision.save == "overdue" else self.retry_timeout_s
+                )
         except StoreError as error:
             raise StoreError(
                 f"Stopped at step {decision.step}, since saves keep failing (checkpoint.max_unsaved_minutes is "
-                f"{self.patience_s / 60:g}). {error} Earlier checkpoints are intact. Once the store works, run: "
+                f"{self.retry_timeout_s / 60:g}). {error} Earlier checkpoints are intact. Once the store works, run: "
                 f"orch resume {self.spec.name}"
             ) from error
         if not decision.stop:
@@ -336,7 +338,7 @@ class Session:
             return 0.0
         saver = self.saver
         auto_s = intervals.best_interval_s(
-            self.attempt.option, stall_s=saver.stall_s, save_s=saver.save_s or 0.0, save_gb=self._save_bytes / 1e9
+            self.attempt.candidate, stall_s=saver.stall_s, save_s=saver.save_s or 0.0, save_gb=self._save_bytes / 1e9
         )
         return intervals.interval_s(self.spec.recipe.checkpoint, auto_s, step_s=math.inf, epoch_s=math.inf)
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.streams.metrics import read_steps
 from orchestrator.storage.base import Store
-from orchestrator.storage.retrying import patiently
+from orchestrator.storage.retrying import with_retries
 from orchestrator.system.threads import start_thread
 
 _Row = tuple[int, float, dict[str, float]]
@@ -56,11 +56,13 @@ class Trackers:
         return self._feeds[name]
 
     def _run(self, name: str, rows: "queue.Queue[_Row | None]") -> None:
-        patience_s = self._spec.recipe.checkpoint.max_unsaved_minutes * 60
+        retry_timeout_s = self._spec.recipe.checkpoint.max_unsaved_minutes * 60
         try:
             kind = getattr(importlib.import_module(f"trainers.trackers.{name}"), _CLASSES[name])
-            tracker: Tracker = patiently(lambda: kind(self._store, self._spec, self._scratch), patience_s)
-            stored = patiently(lambda: list(read_steps(self._store, self._spec.name, tracker.last_step)), patience_s)
+            tracker: Tracker = with_retries(lambda: kind(self._store, self._spec, self._scratch), retry_timeout_s)
+            stored = with_retries(
+                lambda: list(read_steps(self._store, self._spec.name, tracker.last_step)), retry_timeout_s
+            )
             for step, at, values in _once_each(_joined(stored, iter(rows.get, None)), tracker.last_step):
                 tracker.add(step, at, values)
             tracker.close()

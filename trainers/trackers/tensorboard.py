@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store, StoreError
-from orchestrator.storage.retrying import patiently
+from orchestrator.storage.retrying import with_retries
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")
 _FIRST_S, _LONGEST_S = 5.0, 300.0  # Between files: prompt at first, then few enough for a run of weeks.
@@ -41,7 +41,7 @@ class TensorBoard:
                 self._write()
 
     def close(self) -> None:
-        patiently(self._write, _LONGEST_S)
+        with_retries(self._write, _LONGEST_S)
 
     def _write(self) -> None:
         if self._events:

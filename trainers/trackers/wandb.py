@@ -12,7 +12,7 @@ from orchestrator.recipe.secrets import without_secrets
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
-from orchestrator.storage.retrying import patiently
+from orchestrator.storage.retrying import with_retries
 
 _PATIENCE_S = 300.0
 
@@ -52,4 +52,4 @@ class Wandb:
         wandb.teardown()  # The file is whole only once its service has exited.
         if self._mode == "offline":
             key = f"{self._prefix}offline-run-{self._id}/{file.name}"
-            patiently(lambda: self._store.put_file(key, file), _PATIENCE_S)
+            with_retries(lambda: self._store.put_file(key, file), _PATIENCE_S)

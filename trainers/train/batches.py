@@ -35,7 +35,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class MicroBatcher:
     micro_batch_size: int
     device: torch.device
     rank: int = 0

@@ -11,9 +11,9 @@ import torch
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.checkup import Check
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import CPU, Base
-from trainers.train.hardware import Hardware, resolve_shape
+from trainers.train.hardware import Hardware, resolve_execution
 from trainers.train.rig import Rig, random_batch
 
 _CASES = (("lora", "adamw"), ("qlora", "adamw"), ("full", "adamw"), ("pretrain", "adamw"), ("full", "adamw8bit"))
@@ -36,23 +36,23 @@ def check_up(hardware: Hardware) -> list[Check]:
         for method, optimizer in _CASES:
             check = Check(name=method if optimizer == "adamw" else optimizer)
             if check.name in ("qlora", "adamw8bit") and find_spec("bitsandbytes") is None:
-                checks.append(check.but(skipped=True, notes=(f"Skipped {check.name}, which needs bitsandbytes.",)))
+                checks.append(check.replace(skipped=True, notes=(f"Skipped {check.name}, which needs bitsandbytes.",)))
                 continue
             data, train = {"path": "none", "seq_len": _SEQ_LEN}, {"optimizer": optimizer, "batch_size": 2}
             settings = {"name": "checkup", "method": method, "data": data, "train": train, "lora": {"dropout": 0}}
             try:
                 checks.append(_run(check, base, Recipe.model_validate(settings), replace(hardware, rank=0, ranks=1)))
             except Exception as error:  # The other methods may still work, and that is worth knowing.
-                checks.append(check.but(problem=f"{type(error).__name__}: {error}"[:200]))
+                checks.append(check.replace(problem=f"{type(error).__name__}: {error}"[:200]))
     return checks
 
 
 def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
-    shape = resolve_shape(Shape(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
-    plain = Rig(base, recipe, Hardware(CPU), Shape(micro_batch_size=2, precision="fp32"))
+    shape = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
+    plain = Rig(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
     fast, resumed = (Rig(base, recipe, hardware, shape) for _ in range(2))
     fast.restore(plain.state())
-    check = check.but(notes=tuple(fast.engine.model.notes))
+    check = check.replace(notes=tuple(fast.engine.model.notes))
     for step in (1, 2, 3):
         batch = random_batch(2, _SEQ_LEN, _VOCABULARY, step, longest=40)
         if step == 3:
@@ -60,7 +60,9 @@ def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
             resumed.step(batch, step, _RATE)
         found, expected = fast.step(batch, step, _RATE), plain.step(batch, step, _RATE)
         if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(found, expected, strict=True)):
-            return check.but(problem=f"Step {step} has the loss and gradient norm {found}, and {expected} on the CPU.")
+            return check.replace(
+                problem=f"Step {step} has the loss and gradient norm {found}, and {expected} on the CPU."
+            )
     ours, theirs = fast.state()[0], resumed.state()[0]
     differing = next((name for name in ours if not ours[name].equal(theirs[name])), None)
-    return check.but(problem=f"After a restore, {differing} has other bits." if differing else "")
+    return check.replace(problem=f"After a restore, {differing} has other bits." if differing else "")

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.state import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
@@ -87,7 +87,7 @@ def scoring(engine: Engine) -> Iterator[None]:
 class DataParallel(Engine):
     """One process, or DDP."""
 
-    def __init__(self, model: NextTokenLoss, recipe: Recipe, shape: Shape, hardware: Hardware) -> None:
+    def __init__(self, model: NextTokenLoss, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> None:
         self.model = model
         self._parameters = trained_parameters(model)
         for parameter in self._parameters.values():

@@ -7,7 +7,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.system.threads import in_background
 from trainers.session.failures import BadHost
 from trainers.train.hardware import Hardware
@@ -20,26 +20,26 @@ _GPU_MESSAGE_BYTES, _CPU_MESSAGE_BYTES = 256 << 20, 4 << 20  # Large enough that
 _ROUNDS = 3  # The best counts: one slow moment must not cost a machine.
 
 
-def require_cuda(option: Option) -> None:
+def require_cuda(candidate: Candidate) -> None:
     """Call before anything else asks torch, which gives its reason only once. It would train on the CPU."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    offer = option.offer
-    if found < offer.gpu_count and owes_gpus(offer) and offer.traits.remote:
+    offer = candidate.offer
+    if found < offer.gpu_count and owes_gpus(offer) and offer.capabilities.remote:
         reasons = " ".join(str(each.message) for each in said)
         raise BadHost(f"torch {torch.__version__} can use {found} of {offer.gpu_count} GPUs. {reasons}".strip())
 
 
-def prove(hardware: Hardware, option: Option) -> float | None:
+def prove(hardware: Hardware, candidate: Candidate) -> float | None:
     """Collective. Returns the GB/s between ranks, where there are several."""
-    if not option.offer.traits.remote:
+    if not candidate.offer.capabilities.remote:
         return None
     try:
         gb_s = in_background(_exercise, hardware).result(PATIENCE_S)
     except TimeoutError:
         raise BadHost(f"A first kernel and collective did not end within {PATIENCE_S:g} s.") from None
-    planned_gb_s = option.least_link_gb_s if hardware.capability else 0.0
+    planned_gb_s = candidate.least_link_gb_s if hardware.capability else 0.0
     if gb_s is not None and gb_s < (least := number_setting("ORCH_MIN_LINK_GB_PER_S", planned_gb_s)):
         raise BadHost(f"The GPUs exchange {gb_s:.3g} GB/s, and the plan needs at least {least:.3g}.", "link")
     return gb_s

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Precision, Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
 
 DTYPES: dict[Precision, torch.dtype] = {
@@ -95,7 +95,7 @@ def held_mib() -> tuple[int, ...]:
     return tuple(each >> 20 for each in (psutil.Process().memory_info().rss, *map(torch.cuda.memory_allocated, gpus)))
 
 
-def uses_flash(recipe: Recipe, shape: Shape, hardware: Hardware) -> bool:
+def uses_flash(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> bool:
     can = (hardware.capability or (0, 0)) >= AMPERE and shape.precision != "fp32" and not hardware.amd
     return can if recipe.train.attention == "auto" else recipe.train.attention == "flash"
 
@@ -106,7 +106,9 @@ def usual_precision(capability: Capability | None, setup: ModelSetup) -> Precisi
     return "fp16" if capability and not setup.overflows_fp16 else "fp32"
 
 
-def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP) -> Shape:
+def resolve_execution(
+    shape: ExecutionConfig, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP
+) -> ExecutionConfig:
     """Fill in what the plan left open, and refuse what this hardware cannot do."""
     capability = hardware.capability
     default = usual_precision(capability, setup)
@@ -127,4 +129,4 @@ def resolve_shape(shape: Shape, recipe: Recipe, hardware: Hardware, setup: Model
         )
     unplanned = min(recipe.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
     micro_batch_size = shape.micro_batch_size or recipe.train.micro_batch_size or unplanned
-    return shape.but(precision=precision, micro_batch_size=micro_batch_size)
+    return shape.replace(precision=precision, micro_batch_size=micro_batch_size)

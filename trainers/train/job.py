@@ -11,20 +11,20 @@ import transformers
 from orchestrator.checkpoints.catalog import latest_step
 from orchestrator.data.reader import PackedData
 from orchestrator.messages.errors import OrchError
-from orchestrator.models.download import download_model, patiently, received_bytes
+from orchestrator.models.download import download_model, received_bytes, with_retries
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.folder_sync import folder_bytes
 from trainers.checkpoint.state import Piece, Saved, State
 from trainers.export.blueprint import Blueprint, Origin
 from trainers.export.run_folders import RunFolders
 from trainers.session.session import Session
 from trainers.train.base import Base, find_base
-from trainers.train.batches import Dealer
+from trainers.train.batches import MicroBatcher
 from trainers.train.engine import WEIGHTS, Counters, DataParallel, Engine
 from trainers.train.feed import BatchFeed
 from trainers.train.gpu_check import prove, require_cuda
-from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_shape
+from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_execution
 from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
 from trainers.train.objectives import NEXT_TOKEN, NextToken, Preference
 from trainers.train.optimizer import Schedule
@@ -37,7 +37,7 @@ class TrainingJob:
     recipe: Recipe
     hardware: Hardware
     engine: Engine
-    dealer: Dealer
+    batcher: MicroBatcher
     schedule: Schedule
     feed: BatchFeed
     objective: NextToken
@@ -63,20 +63,20 @@ class TrainingJob:
 
 def set_up(session: Session) -> tuple[TrainingJob, int]:
     """The job, and the steps that it has behind it."""
-    spec, shape = session.spec, session.attempt.option.shape
+    spec, shape = session.spec, session.attempt.candidate.execution
     assert spec.data and spec.total_steps
     transformers.logging.disable_progress_bar()
     recipe = spec.recipe
-    require_cuda(session.attempt.option)
+    require_cuda(session.attempt.candidate)
     hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=shape.zero_stage > 0)
-    if (link_gb_s := prove(hardware, session.attempt.option)) and hardware.rank == 0:
+    if (link_gb_s := prove(hardware, session.attempt.candidate)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
-    shape = resolve_shape(shape, recipe, hardware, spec.setup)
+    shape = resolve_execution(shape, recipe, hardware, spec.setup)
     session.resolved(shape)
     session.checkpointer.prefetch()
 
     session.phase("downloading")
-    data = PackedData(session.patient_store, spec.data, session.download_cache)
+    data = PackedData(session.retrying_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
     stops = spec.data.stop_tokens
     feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
@@ -91,13 +91,13 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
         engine = build_engine(replace(base, weights=None) if replaced else base, recipe, shape, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.warn(note)
-    dealer = dealer_for(engine, recipe, shape, hardware)
+    batcher = batcher_for(engine, recipe, shape, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
     if unscored:
         session.phase("scoring")
-        complete_reference(session, unscored, engine, dealer, hardware, feed.every_batch())
+        complete_reference(session, unscored, engine, batcher, hardware, feed.every_batch())
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
-    job = TrainingJob(recipe, hardware, engine, dealer, schedule, feed, objective, origin)
+    job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
     def to_fill(saved: Saved) -> State:
         engine.moments.expect(saved.tensors)
@@ -121,34 +121,34 @@ def _objective(session: Session, feed: BatchFeed, hardware: Hardware) -> tuple[N
         return NEXT_TOKEN, None
     if session.spec.times_steps:  # Any scores take as long.
         return Preference(feed.recipe.dpo.beta, defaultdict(float)), None
-    objective = Preference(feed.recipe.dpo.beta, load_reference(session.patient_store, session.spec.name))
+    objective = Preference(feed.recipe.dpo.beta, load_reference(session.retrying_store, session.spec.name))
     return objective, objective if hardware.any(any(map(objective.lacks, feed.every_batch()))) else None
 
 
 def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weights: bool) -> Base:
     spec, recipe = session.spec, session.spec.recipe
     assert spec.data
-    folders = RunFolders(session.patient_store, spec, session.scratch, session.downloaded)
+    folders = RunFolders(session.retrying_store, spec, session.scratch, session.downloaded)
     with session.alive_while_changing(lambda: (folder_bytes(session.scratch), received_bytes(str(recipe.model)))):
         where = str(session.upload("model") or recipe.model) if spec.smoke else folders.base()
         download_model(where, recipe.revision, weights=weights)
         find = partial(find_base, smoke=spec.smoke, setup=spec.setup, stop_tokens=spec.data.stop_tokens)
-        base = patiently(where, partial(find, recipe, where, tokenizer_files))
+        base = with_retries(where, partial(find, recipe, where, tokenizer_files))
         # A checkpoint would replace it, but a reference's scores are those of the start.
         return replace(base, adapter=folders.first_adapter()) if recipe.training.adapter else base
 
 
 def _has_checkpoint(session: Session, hardware: Hardware) -> bool:
-    return hardware.any(hardware.rank == 0 and latest_step(session.patient_store, session.spec.name) is not None)
+    return hardware.any(hardware.rank == 0 and latest_step(session.retrying_store, session.spec.name) is not None)
 
 
-def dealer_for(engine: Engine, recipe: Recipe, shape: Shape, hardware: Hardware) -> Dealer:
+def batcher_for(engine: Engine, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
     size, multiple_of = shape.micro_batch_size or 1, FP8_MULTIPLE if shape.precision == "fp8" else 1
     sides = recipe.training.objective.sides
-    return Dealer(size, hardware.device, hardware.rank, hardware.ranks, engine.model.packed, multiple_of, sides)
+    return MicroBatcher(size, hardware.device, hardware.rank, hardware.ranks, engine.model.packed, multiple_of, sides)
 
 
-def build_engine(base: Base, recipe: Recipe, shape: Shape, hardware: Hardware) -> Engine:
+def build_engine(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> Engine:
     """The model with its optimizer, ready for `step.accumulate_gradients`."""
     if not shape.zero_stage:
         return DataParallel(build_model(base, recipe, shape, hardware), recipe, shape, hardware)

@@ -39,7 +39,7 @@ def train(session: Session) -> None:
 
     step = done
     for step, batch, waited_s in _batches(job, range(done + 1, done if _has_stalled(session) else total_steps + 1)):
-        share = accumulate_gradients(engine, job.dealer, batch, seed=settings.seed, step=step, objective=job.objective)
+        share = accumulate_gradients(engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective)
         loss = float(job.hardware.sum(share))
         if not math.isfinite(loss):
             _diverged(session, f"The loss is not finite at step {step} ({loss})")
@@ -89,7 +89,7 @@ def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed]
 
 def _sound_state(session: Session, job: TrainingJob, batch: list[Packed], step: int) -> State:
     """A step's loss comes before its update, so it cannot vouch for the weights that are about to be saved."""
-    if not weights_are_sound(job.engine, job.dealer, job.hardware, batch):
+    if not weights_are_sound(job.engine, job.batcher, job.hardware, batch):
         _diverged(session, f"The weights or their loss are huge or not finite at step {step}")
     return job.state(step)
 
@@ -117,7 +117,7 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
     if not held_out or (step not in (last, job.ended_once_at) and step % (job.recipe.train.eval_every_steps or last)):
         return None
     losses = {
-        source: evaluate(job.engine, job.dealer, job.hardware, batches(source, places), job.objective)
+        source: evaluate(job.engine, job.batcher, job.hardware, batches(source, places), job.objective)
         for source, places in held_out.items()
     }
     whole = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
@@ -166,6 +166,6 @@ def _best_weights(session: Session) -> Iterator[tuple[str, torch.Tensor]]:
     if best.step != session.ranking.best_step:
         session.warn(f"Step {session.ranking.best_step} was the best, but was not stored. Step {best.step} is next.")
     session.ends_with(best.step, dict(session.ranking.lowest)[best.step])
-    for name, tensor in read_tensors(session.patient_store, best, WEIGHTS):
+    for name, tensor in read_tensors(session.retrying_store, best, WEIGHTS):
         session.downloaded(tensor.nbytes)
         yield name.removeprefix(WEIGHTS), tensor

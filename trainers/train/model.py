@@ -9,7 +9,7 @@ from orchestrator.messages.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, can_pack, quantisation
 from orchestrator.models.parts import names_tables
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.adapters import add_adapters, exported_name, start_as_saved
 from trainers.train.attention import PACKED_ATTENTION, flash_problem
 from trainers.train.balance import LoadBalance
@@ -25,7 +25,7 @@ from trainers.train.rows import start_afresh
 FP8_MULTIPLE = 16  # Of every dimension of an fp8 matrix product.
 
 
-def build_model(base: Base, recipe: Recipe, shape: Shape, hardware: Hardware) -> NextTokenLoss:
+def build_model(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
     """Trained weights are fp32 under autocast. Under ZeRO they are narrow, and DeepSpeed keeps the fp32 ones."""
     compute = DTYPES[shape.precision or "fp32"]
     lm, notes = _load(base, recipe, shape, hardware.device), []
@@ -65,7 +65,7 @@ def build_model(base: Base, recipe: Recipe, shape: Shape, hardware: Hardware) ->
     return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance).train()
 
 
-def _load(base: Base, recipe: Recipe, shape: Shape, device: torch.device) -> Any:
+def _load(base: Base, recipe: Recipe, shape: ExecutionConfig, device: torch.device) -> Any:
     compute, training = DTYPES[shape.precision or "fp32"], recipe.training
     options: dict[str, Any]
     options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()

@@ -10,7 +10,7 @@ import xxhash
 from torch.nn.functional import logsigmoid
 
 from orchestrator.data.reader import Packed
-from trainers.train.batches import Dealer, Example, MicroBatch, trained_tokens, unpack
+from trainers.train.batches import Example, MicroBatch, MicroBatcher, trained_tokens, unpack
 from trainers.train.engine import Engine, scoring
 from trainers.train.hardware import Hardware, on_device
 
@@ -23,8 +23,8 @@ class NextToken:
     def count(self, batch: Sequence[Packed]) -> int:
         return trained_tokens(batch)
 
-    def passes(self, dealer: Dealer, batch: Sequence[Packed]) -> list[MicroBatch]:
-        return dealer.deal(batch)
+    def passes(self, batcher: MicroBatcher, batch: Sequence[Packed]) -> list[MicroBatch]:
+        return batcher.deal(batch)
 
     def figures(self, hardware: Hardware) -> dict[str, float]:
         """Collective. What else is worth logging of the passes since the last call."""
@@ -44,8 +44,8 @@ class Preference(NextToken):
     def count(self, batch: Sequence[Packed]) -> int:
         return sum(int(np.count_nonzero(sequence.positions == 0)) for sequence in batch) // 2
 
-    def passes(self, dealer: Dealer, batch: Sequence[Packed]) -> list[MicroBatch]:
-        return [replace(each, score=partial(self._loss, each.examples)) for each in dealer.deal(batch)]
+    def passes(self, batcher: MicroBatcher, batch: Sequence[Packed]) -> list[MicroBatch]:
+        return [replace(each, score=partial(self._loss, each.examples)) for each in batcher.deal(batch)]
 
     def figures(self, hardware: Hardware) -> dict[str, float]:
         margins, self._margins = torch.cat(self._margins), []
@@ -56,20 +56,20 @@ class Preference(NextToken):
     def lacks(self, batch: Sequence[Packed]) -> bool:
         return any(key not in self.reference for sequence in batch for key in pair_keys(unpack(sequence)))
 
-    def measure(self, engine: Engine, dealer: Dealer, hardware: Hardware, batch: Sequence[Packed]) -> Reference:
+    def measure(self, engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> Reference:
         """Collective, and only while the engine has its starting weights. Returns what is new to the reference."""
         keys = [key for sequence in batch for key in pair_keys(unpack(sequence))]
         place = {key: at for at, key in enumerate(keys)}  # A pair may occur twice.
-        found = torch.zeros((2, len(keys)), dtype=torch.float64, device=dealer.device)
+        found = torch.zeros((2, len(keys)), dtype=torch.float64, device=batcher.device)
 
         def note(examples: Sequence[Example], losses: torch.Tensor) -> torch.Tensor:
-            places = on_device(np.array([place[key] for key in pair_keys(examples)], np.int64), dealer.device)
+            places = on_device(np.array([place[key] for key in pair_keys(examples)], np.int64), batcher.device)
             leads = _leads(examples, losses.detach())
             found.index_add_(1, places, torch.stack([leads, torch.ones_like(leads)]))
             return losses.sum()
 
         with scoring(engine):
-            for each in dealer.deal(batch):
+            for each in batcher.deal(batch):
                 engine.forward(replace(each, score=partial(note, each.examples)))
         leads = torch.div(*hardware.sum(found)).tolist()
         new = {key: leads[at] for key, at in place.items() if key not in self.reference}

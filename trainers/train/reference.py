@@ -16,7 +16,7 @@ from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 from trainers.session.session import Session
-from trainers.train.batches import Dealer
+from trainers.train.batches import MicroBatcher
 from trainers.train.engine import Engine
 from trainers.train.hardware import Hardware
 from trainers.train.objectives import Preference, Reference
@@ -37,7 +37,7 @@ def complete_reference(
     session: Session,
     objective: Preference,
     engine: Engine,
-    dealer: Dealer,
+    batcher: MicroBatcher,
     hardware: Hardware,
     batches: Iterable[Batch],
 ) -> None:
@@ -48,14 +48,14 @@ def complete_reference(
     def store() -> None:
         if unstored and hardware.rank == 0:
             content = np.array(list(unstored.items()), _ROW).tobytes()
-            session.patient_store.put(f"{RunKeys(session.spec.name).reference}{digest(content)}.bin", content)
+            session.retrying_store.put(f"{RunKeys(session.spec.name).reference}{digest(content)}.bin", content)
             print(f"The starting weights have scored {len(objective.reference):,} pairs.", flush=True)
         unstored.clear()
 
     for batch in batches:
         session.alive()
         if hardware.any(objective.lacks(batch)):
-            unstored |= (new := objective.measure(engine, dealer, hardware, batch))
+            unstored |= (new := objective.measure(engine, batcher, hardware, batch))
             if not all(map(math.isfinite, new.values())):
                 raise OrchError("The starting weights give a loss that is not finite. In fp16, try bf16.")
         if time.monotonic() - stored_at > STORE_EVERY_S:

@@ -7,12 +7,12 @@ import torch
 
 from orchestrator.data.reader import Packed
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import Base
-from trainers.train.batches import Dealer
+from trainers.train.batches import MicroBatcher
 from trainers.train.engine import Counters
 from trainers.train.hardware import Hardware
-from trainers.train.job import build_engine, dealer_for
+from trainers.train.job import batcher_for, build_engine
 from trainers.train.objectives import NEXT_TOKEN, Preference
 from trainers.train.step import accumulate_gradients
 
@@ -20,14 +20,14 @@ Copy = tuple[dict[str, torch.Tensor], Counters]
 
 
 class Rig:
-    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, shape: Shape) -> None:
+    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, shape: ExecutionConfig) -> None:
         self.hardware, self.shape = hardware, shape
         self.engine = build_engine(base, recipe, shape, hardware)
-        self.dealer: Dealer = dealer_for(self.engine, recipe, shape, hardware)
+        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, shape, hardware)
         self.objective = Preference(recipe.dpo.beta, {}) if recipe.training.objective.has_reference else NEXT_TOKEN
 
     def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
-        share = accumulate_gradients(self.engine, self.dealer, batch, seed=0, step=step, objective=self.objective)
+        share = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
         return float(self.hardware.sum(share))
 
     def step(self, batch: Sequence[Packed], step: int = 1, rate: float = 0.01) -> tuple[float, float]:

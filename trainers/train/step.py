@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from orchestrator.data.reader import Packed
-from trainers.train.batches import Dealer, Example, unpack
+from trainers.train.batches import Example, MicroBatcher, unpack
 from trainers.train.engine import WEIGHTS, Engine, scoring
 from trainers.train.hardware import Hardware
 from trainers.train.objectives import NEXT_TOKEN, NextToken
@@ -16,15 +16,21 @@ _LARGEST_WEIGHT = 65504.0  # The end of fp16's range.
 
 
 def accumulate_gradients(
-    engine: Engine, dealer: Dealer, batch: Sequence[Packed], *, seed: int, step: int, objective: NextToken = NEXT_TOKEN
+    engine: Engine,
+    batcher: MicroBatcher,
+    batch: Sequence[Packed],
+    *,
+    seed: int,
+    step: int,
+    objective: NextToken = NEXT_TOKEN,
 ) -> torch.Tensor:
     """Leaves the same gradients however the batch is dealt, and returns this rank's share of the loss."""
     count = max(1, objective.count(batch))
-    passes = objective.passes(dealer, batch)
-    loss = torch.zeros((), device=dealer.device)
+    passes = objective.passes(batcher, batch)
+    loss = torch.zeros((), device=batcher.device)
     for micro_batch in passes:
-        _seed_dropout(dealer.device, f"{seed}/{step}/{micro_batch.index}")
-        loss += engine.accumulate(micro_batch, dealer.ranks / count, last=micro_batch is passes[-1])
+        _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}")
+        loss += engine.accumulate(micro_batch, batcher.ranks / count, last=micro_batch is passes[-1])
     return loss / count
 
 
@@ -36,28 +42,28 @@ def _seed_dropout(device: torch.device, place: str) -> None:
 
 def evaluate(
     engine: Engine,
-    dealer: Dealer,
+    batcher: MicroBatcher,
     hardware: Hardware,
     batches: Iterable[Sequence[Packed]],
     objective: NextToken = NEXT_TOKEN,
 ) -> float:
-    loss, count = torch.zeros((), dtype=torch.float64, device=dealer.device), 0
+    loss, count = torch.zeros((), dtype=torch.float64, device=batcher.device), 0
     with scoring(engine):
         for batch in batches:
             count += objective.count(batch)
-            for micro_batch in objective.passes(dealer, batch):
+            for micro_batch in objective.passes(batcher, batch):
                 loss += engine.forward(micro_batch)
     return float(hardware.sum(loss)) / max(1, count)
 
 
-def weights_are_sound(engine: Engine, dealer: Dealer, hardware: Hardware, batch: Sequence[Packed]) -> bool:
+def weights_are_sound(engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> bool:
     """Whether the weights give a finite loss on a few tokens, and are of a size that any real model has.
 
     The loss alone would not do: normalisation turns activations that overflow into zeros, whose loss is finite.
     """
     tokens = unpack(batch[0])[0].tokens[:_PROBE_TOKENS]
     with scoring(engine):
-        loss = engine.forward(dealer.collate([Example(tokens, tokens >= 0)], 0))
+        loss = engine.forward(batcher.collate([Example(tokens, tokens >= 0)], 0))
     weights = [piece.tensor for piece in engine.pieces() if piece.name.startswith(WEIGHTS)]
     largest = torch.stack([torch.stack(weight.aminmax()) for weight in weights]).abs().max() if weights else 0.0
     sound = bool(loss.isfinite()) and bool(largest <= _LARGEST_WEIGHT)

@@ -22,7 +22,7 @@ from transformers.initialization import guard_torch_init_functions
 from orchestrator.messages.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.batches import MicroBatch
 from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Counters, Engine
@@ -34,7 +34,7 @@ from trainers.train.moments import Share
 from trainers.train.optimizer import make_adamw
 
 
-def deepspeed_settings(recipe: Recipe, shape: Shape, hardware: Hardware, parameters: int) -> dict[str, Any]:
+def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> dict[str, Any]:
     on_gpu = hardware.device.type == "cuda"
     bucket = min(ZERO_BUCKET, parameters)  # Buckets are allocated whole, however small the model.
     zero: dict[str, Any] = {"stage": shape.zero_stage, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
@@ -68,7 +68,7 @@ def deepspeed_settings(recipe: Recipe, shape: Shape, hardware: Hardware, paramet
     }
 
 
-def start_deepspeed(recipe: Recipe, shape: Shape, hardware: Hardware, parameters: int) -> Accelerator:
+def start_deepspeed(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
     """Call before building the model: from here on transformers shards what it builds, if the stage is 3."""
     require_extra("train", "deepspeed", "ZeRO")
     for name, value in (("RANK", hardware.rank), ("WORLD_SIZE", hardware.ranks), ("LOCAL_RANK", 0)):

@@ -14,7 +14,7 @@ from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_sam
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
 from orchestrator.storage.open import open_store
-from orchestrator.storage.retrying import patiently
+from orchestrator.storage.retrying import with_retries
 from trainers.runtime.fence import Fence, FencedStore
 from trainers.worker import settings, store_keys
 from trainers.worker.nodes import Nodes
@@ -28,9 +28,9 @@ _HEARTBEAT_PATIENCE_S = 4.0
 
 def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
     store, keys = open_store(url), AttemptKeys(run, attempt_id)
-    attempt = patiently(lambda: find_attempt_spec(store, keys), _FIRST_READ_PATIENCE_S)
-    spec = patiently(lambda: find_spec(store, run), _FIRST_READ_PATIENCE_S)
-    if spec is None or not may_be_same(attempt.life, spec.life):
+    attempt = with_retries(lambda: find_attempt_spec(store, keys), _FIRST_READ_PATIENCE_S)
+    spec = with_retries(lambda: find_spec(store, run), _FIRST_READ_PATIENCE_S)
+    if spec is None or not may_be_same(attempt.run_uid, spec.run_uid):
         raise RunDeleted(run)
     spec.check_known()
     store_keys.follow_renewals(store, keys, scratch.resolve(), prepares_data=bool(spec.preparation))
@@ -44,8 +44,8 @@ def work(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
     settings.adopt(context.spec.recipe.env)
     if context.spec.recipe.command:
         # Earlier releases named the folder after the store's address, and a run's saves hold its path.
-        identity = context.spec.life if context.spec.stored_at else context.store.url
-        context.scratch.claim_checkpoints(identity, run, owned=context.traits.owned)
+        identity = context.spec.run_uid if context.spec.stored_at else context.store.url
+        context.scratch.claim_checkpoints(identity, run, owned=context.capabilities.owned)
     fence = Fence(context.spec, context.attempt)
     return Worker(context, FencedStore(open_store(url, _HEARTBEAT_PATIENCE_S), fence)).run()
 

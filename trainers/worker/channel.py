@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import RunDeleted, find_life, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, find_run_uid, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number
-from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders, find_heartbeat
+from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, WorkerControl, find_heartbeat
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.storage.base import WRITE_GAP_S, Store
@@ -29,11 +29,11 @@ class Channel:
         self.logs = StreamWriter(store, logs_prefix(keys, nodes.rank))
         self.metrics = MetricsWriter(store, keys, nodes.rank)
         self.peers = [Peer(node) for node in nodes.watched]
-        self.orders = Orders()
+        self.control = WorkerControl()
         self.ahead_s = 0.0  # The store's clock, of this machine's. Orders and stored heartbeats are on the store's.
         self.superseded = False
         self.hurried = False  # A handover may be near, so orders are read at once.
-        self.leaves_time: Callable[[Orders], bool] = lambda orders: True
+        self.leaves_time: Callable[[WorkerControl], bool] = lambda control: True
         self.holds_logs = False  # A spare's would come between those of the attempt that is running.
         self.closed = threading.Event()
         self._down_since: float | None = None
@@ -64,14 +64,14 @@ class Channel:
             self.logs.flush()
 
     def listen(self) -> None:
-        for task in (self._read_orders, self._look_for_successor, self._hear_peers):
+        for task in (self._read_control, self._look_for_successor, self._hear_peers):
             task()
 
-    def _read_orders(self) -> None:
-        orders = codec.read_if_whole(self._store, self._keys.orders, Orders)
+    def _read_control(self) -> None:
+        control = codec.read_if_whole(self._store, self._keys.control, WorkerControl)
         self._compare_clocks()
-        if orders:
-            self.orders = taken(self.orders, orders, self.leaves_time(orders))
+        if control:
+            self.control = taken(self.control, control, self.leaves_time(control))
 
     def _keep_reading_orders(self) -> None:
         read_at = time.monotonic()
@@ -79,7 +79,7 @@ class Channel:
             if self.hurried or time.monotonic() - read_at >= _ORDERS_EVERY * self._every_s:
                 read_at = time.monotonic()
                 with suppress(OrchError):
-                    self._read_orders()
+                    self._read_control()
 
     def _compare_clocks(self) -> None:
         self.ahead_s = round(self._store.now() - time.time(), 2)
@@ -98,11 +98,11 @@ class Channel:
                     peer.could_not_look()
                 raise
 
-    def write_last(self, beat: Heartbeat) -> None:
+    def write_last(self, heartbeat: Heartbeat) -> None:
         """No later heartbeat can overwrite it. Raises StoreError, and can be called again."""
         self.closed.set()
         with self._writing:
-            self._write(beat)
+            self._write(heartbeat)
 
     def _keep_beating(
         self, current: Callable[[], Heartbeat], news: threading.Event, say: Callable[[str], None]
@@ -127,36 +127,36 @@ class Channel:
             time.sleep(self._gap_s)
             news.wait(max(0.0, self._every_s - self._gap_s))
 
-    def _write(self, beat: Heartbeat) -> None:
+    def _write(self, heartbeat: Heartbeat) -> None:
         time.sleep(max(0.0, self._written_at + self._gap_s - time.monotonic()))
         self._beats += 1
         self._compare_clocks()
-        stamped = beat.but(beat=self._beats, at=time.time()).shifted(self.ahead_s)
+        stamped = heartbeat.replace(heartbeat=self._beats, at=time.time()).shifted(self.ahead_s)
         codec.write(self._store, heartbeat_key(self._keys, self._nodes.rank), stamped)
         self._written_at = time.monotonic()
 
-    def _repeat(self, task: Callable[[], None], beats: int) -> None:
-        while not self.closed.wait(beats * self._every_s):
+    def _repeat(self, task: Callable[[], None], heartbeats: int) -> None:
+        while not self.closed.wait(heartbeats * self._every_s):
             with suppress(OrchError):  # The heartbeat's thread tells of an outage.
                 task()
 
     def _hear(self, peer: Peer) -> None:
-        beat = codec.read_if_whole(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
+        heartbeat = codec.read_if_whole(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
         if peer.node:
             label = f"[node {peer.node}] ".encode()
             for end, data in read_stream(self._store, logs_prefix(self._keys, peer.node), peer.log_offset):
                 self.logs.append(b"".join(label + line for line in data.splitlines(keepends=True)))
                 peer.log_offset = end
-        peer.saw(beat and beat.shifted(-self.ahead_s))
+        peer.saw(heartbeat and heartbeat.shifted(-self.ahead_s))
 
 
 def has_successor(store: Store, keys: AttemptKeys) -> bool:
     def succeeds(later: str) -> bool:
         # One with our own number may be a refused launch or a spare, and counts only if its worker had its turn.
         if attempt_number(later) == attempt_number(keys.attempt):
-            beat = find_heartbeat(store, keys.run, later)
-            return beat is not None and not beat.standby
+            heartbeat = find_heartbeat(store, keys.run, later)
+            return heartbeat is not None and not heartbeat.standby
         theirs = codec.read_if_whole(store, AttemptKeys(keys.run, later).spec, AttemptSpec)
-        return theirs is not None and may_be_same(theirs.life, find_life(store, keys.run))
+        return theirs is not None and may_be_same(theirs.run_uid, find_run_uid(store, keys.run))
 
     return any(succeeds(name) for name in attempt_ids(store, keys.run) if name > keys.attempt)

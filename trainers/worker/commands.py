@@ -120,7 +120,7 @@ def _environment(spec: RunSpec, attempt: AttemptSpec, nodes: Nodes, scratch: Scr
         "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGQUIT",  # Without SIGHUP, which torchrun then leaves ignored.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_DAY_S),  # Or it kills ranks that are saving, 30 s after SIGTERM.
     }
-    if spec.threads and not attempt.option.offer.traits.remote:
+    if spec.threads and not attempt.candidate.offer.capabilities.remote:
         env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, spec.threads // attempt.ranks)))
     if nodes.count > 1:
         env |= {

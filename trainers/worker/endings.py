@@ -54,7 +54,7 @@ def judge(evidence: Evidence) -> Outcome:
     if evidence.stop and not (failure and failure.kind == "store_failed"):
         return Outcome(kind="stopped", stop_reason=evidence.stop)  # What breaks in a shutdown is nobody's error.
     if failure and _CONVERSION_FAILED in failure.message and (found := sign_in(evidence.output)):
-        return found.but(message=failure.message)
+        return found.replace(message=failure.message)
     if failure and failure.kind != "killed":
         return failure
     number = _fatal_signal(evidence)
@@ -75,14 +75,14 @@ def _from_output(evidence: Evidence, number: int | None, failure: Outcome | None
         if number not in _SENT_BY_OTHERS and (not found or (found.kind == "killed" and number != signal.SIGABRT)):
             found = Outcome(kind="crashed")
         message = cause if number == signal.SIGKILL else f"{cause}\n\n{words}".strip()
-        return (found or Outcome(kind="killed")).but(message=message)
+        return (found or Outcome(kind="killed")).replace(message=message)
     if failure:
         return failure
     if evidence.vanished and evidence.exit_code is None:
         return Outcome(kind="killed", message="A training process died without a word.")
     what = "The command" if evidence.own_command else "The trainer"
     found = found or (Outcome(kind="error") if evidence.exit_code in _MISUSED else unexplained(unquoted))
-    return found.but(message=f"{what} exited with status {evidence.exit_code}.\n\n{words}".strip())
+    return found.replace(message=f"{what} exited with status {evidence.exit_code}.\n\n{words}".strip())
 
 
 def _fatal_signal(evidence: Evidence) -> int | None:

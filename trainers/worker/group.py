@@ -11,22 +11,27 @@ _LOST_BEATS, _LOST_STEPS = 20, 3
 _SETTLE_BEATS, _SETTLE_S = 5, 6.0  # Longer than a node takes to hear its ranks out and store its outcome.
 
 
-def merged(beat: Heartbeat, peers: Sequence[Peer]) -> Heartbeat:
+def merged(heartbeat: Heartbeat, peers: Sequence[Peer]) -> Heartbeat:
     """Node 0's heartbeat, speaking for all."""
-    others = [(peer.node, peer.beat) for peer in peers if peer.beat]
+    others = [(peer.node, peer.heartbeat) for peer in peers if peer.heartbeat]
     warnings = [f"Node {node}: {text}" for node, other in others for text in other.warnings[-2:]]
-    beats = [beat, *(peer.beat or beat.but(cuts=0) for peer in peers)]  # One that is unheard has confirmed no cut.
-    return beat.but(
-        cuts=min(each.cuts for each in beats),
-        at_risk_since=min(filter(None, (each.at_risk_since for each in beats)), default=None),
-        uploaded_bytes=beat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
-        downloaded_bytes=beat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),
-        warnings=(*beat.warnings, *warnings[-8:]),
+    heartbeats = [
+        heartbeat,
+        *(peer.heartbeat or heartbeat.replace(cuts=0) for peer in peers),
+    ]  # One that is unheard has confirmed no cut.
+    return heartbeat.replace(
+        cuts=min(each.cuts for each in heartbeats),
+        at_risk_since=min(filter(None, (each.at_risk_since for each in heartbeats)), default=None),
+        uploaded_bytes=heartbeat.uploaded_bytes + sum(other.uploaded_bytes for _, other in others),
+        downloaded_bytes=heartbeat.downloaded_bytes + sum(other.downloaded_bytes for _, other in others),
+        warnings=(*heartbeat.warnings, *warnings[-8:]),
     )
 
 
 def notice_at(peers: Sequence[Peer]) -> float | None:
-    return min((peer.beat.notice_at for peer in peers if peer.beat and peer.beat.notice_at), default=None)
+    return min(
+        (peer.heartbeat.notice_at for peer in peers if peer.heartbeat and peer.heartbeat.notice_at), default=None
+    )
 
 
 def stop_reason(peers: Sequence[Peer]) -> StopReason | None:
@@ -35,8 +40,11 @@ def stop_reason(peers: Sequence[Peer]) -> StopReason | None:
 
 def activity(peers: Sequence[Peer]) -> int:
     """Node 0 waits, and rightly, while another node downloads. The others see steps only through node 0."""
-    beats = [(peer.node, peer.beat) for peer in peers if peer.beat]
-    return sum(beat.step if node == 0 else beat.activity * (beat.phase != "training") for node, beat in beats)
+    heartbeats = [(peer.node, peer.heartbeat) for peer in peers if peer.heartbeat]
+    return sum(
+        heartbeat.step if node == 0 else heartbeat.activity * (heartbeat.phase != "training")
+        for node, heartbeat in heartbeats
+    )
 
 
 def ending(peers: Sequence[Peer], heartbeat_s: float, no_progress_s: float, step_s: float | None) -> Outcome | None:
@@ -47,7 +55,7 @@ def ending(peers: Sequence[Peer], heartbeat_s: float, no_progress_s: float, step
         if is_failure(outcome):
             return _named(node, outcome)
     limit_s = max(_LOST_BEATS * heartbeat_s, _LOST_STEPS * (step_s or 0.0))
-    lost = [peer for peer in peers if peer.beat and min(peer.silent_s, no_progress_s) > limit_s]
+    lost = [peer for peer in peers if peer.heartbeat and min(peer.silent_s, no_progress_s) > limit_s]
     return _lost(lost[0]) if lost else None
 
 
@@ -72,11 +80,11 @@ def settle(own: Outcome, peers: Sequence[Peer], heartbeat_s: float) -> Outcome:
 
 
 def _outcomes(peers: Sequence[Peer]) -> list[tuple[int, Outcome]]:
-    return [(peer.node, peer.beat.outcome) for peer in peers if peer.beat and peer.beat.outcome]
+    return [(peer.node, peer.heartbeat.outcome) for peer in peers if peer.heartbeat and peer.heartbeat.outcome]
 
 
 def _named(node: int, outcome: Outcome) -> Outcome:
-    return outcome.but(message=f"Node {node}: {outcome.message}")
+    return outcome.replace(message=f"Node {node}: {outcome.message}")
 
 
 def _lost(peer: Peer) -> Outcome:

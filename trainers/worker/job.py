@@ -10,10 +10,10 @@ from dataclasses import replace
 import psutil
 
 from orchestrator.runs.records.messages import Outcome, StopReason
-from orchestrator.system.job_shell import Doorway
+from orchestrator.system.job_shell import JobShell
 from orchestrator.system.threads import start_thread
 from trainers.session.failures import outcome_of
-from trainers.session.link import LINK_VARIABLE, Control, FileLink, Inbox, Report, Tail
+from trainers.session.link import LINK_VARIABLE, FileLink, Inbox, JobControl, Report, Tail
 from trainers.worker.commands import Command
 from trainers.worker.endings import Evidence, judge
 from trainers.worker.gpus import Gpus
@@ -42,7 +42,7 @@ class NodeJob:
         self._reserve = Reserve(context.scratch.root, progress, for_script=self._own_command)
         self.ranks = NodeRanks()
         self.standby = Standby(context, progress)
-        self.control = self._ordered = Control()
+        self.job_control = self._ordered = JobControl()
         self.unsaved: Outcome | None = None  # Why its last step has no checkpoint.
         self.started = False  # The job's own command, past any set-up.
         self.sigterm_reported = self.signalled = self._drill_reported = False
@@ -52,8 +52,8 @@ class NodeJob:
         self._not_started: Outcome | None = None
         self._kill_at = math.inf
         self._oom_kills = host_oom_kills()
-        self._doorway = Doorway(context.attempt.machine)
-        self._doorway.lead_to(os.environ, context.scratch.root)
+        self._job_shell = JobShell(context.attempt.machine)
+        self._job_shell.lead_to(os.environ, context.scratch.root)
 
     @property
     def saving(self) -> bool:
@@ -76,41 +76,41 @@ class NodeJob:
 
     def stop(self, reason: StopReason, gone_at: float | None = None) -> None:
         """The first reason stands, and the earliest end."""
-        gone_at = min(filter(None, (gone_at, self.control.gone_at)), default=None)
-        control = self.control.but(stop=self.control.stop or reason, gone_at=gone_at)
-        if control != self.control:
-            if not self.control.stop:
+        gone_at = min(filter(None, (gone_at, self.job_control.gone_at)), default=None)
+        job_control = self.job_control.replace(stop=self.job_control.stop or reason, gone_at=gone_at)
+        if job_control != self.job_control:
+            if not self.job_control.stop:
                 self._log.say(f"Stopping ({reason}).")
                 self._reserve.release_for_save()
-            self.control = control
-        if control != self._ordered:
+            self.job_control = job_control
+        if job_control != self._ordered:
             try:
-                self._link.order(control)
-                self._ordered = control
+                self._link.order(job_control)
+                self._ordered = job_control
             except OSError as error:
                 self._progress.warn(f"The job cannot be told to stop yet: {error.strerror}.")
 
     def save_every(self, seconds: float | None) -> None:
         """A script that saves by itself does not hear this."""
-        self.control = self.control.but(save_every_s=seconds)
-        if self.control != self._ordered:
+        self.job_control = self.job_control.replace(save_every_s=seconds)
+        if self.job_control != self._ordered:
             with suppress(OSError):  # The next look tries again.
-                self._link.order(self.control)
-                self._ordered = self.control
+                self._link.order(self.job_control)
+                self._ordered = self.job_control
 
     def poll(self) -> Outcome | None:
         """The outcome, once there is no reason to let the job's processes live any longer."""
         exit_code = self._tree.exit_code() if self._tree and self.started else None
-        if self.in_shutdown and not self.control.stop:
+        if self.in_shutdown and not self.job_control.stop:
             return None  # The worker must hear of it first, or a script that saved and exited would count as finished.
         self.ranks.look()
         self.read_reports()
         if self.own_saves and exit_code is None:
             self.own_saves.look(self.processes)
         if self._not_started:  # A shutdown also ends the programs that check the host, which is no fault of the host.
-            is_notice = self.control.stop == "notice"
+            is_notice = self.job_control.stop == "notice"
             return Outcome(kind="stopped", stop_reason="notice") if is_notice else self._not_started
-        if self.control.stop:
+        if self.job_control.stop:
             self._press_stop()
         self._follow_ranks()
         if exit_code is None and time.time() < self._kill_at:
@@ -122,7 +122,7 @@ class NodeJob:
             vanished=self.ranks.vanished,
             output=self._log.tail(),
             oom_killed=host_oom_kills() > self._oom_kills,
-            stop=self.control.stop,
+            stop=self.job_control.stop,
             signalled=self.signalled,
             own_command=self._own_command,
         )
@@ -132,8 +132,10 @@ class NodeJob:
     def drill_is_due(self) -> bool:
         if not self.own_saves:
             return self._drill_reported
-        beat = self._progress.beat
-        return any((beat.from_step or 0) < step <= beat.step for step in self._context.attempt.kill_after_steps)
+        heartbeat = self._progress.heartbeat
+        return any(
+            (heartbeat.from_step or 0) < step <= heartbeat.step for step in self._context.attempt.kill_after_steps
+        )
 
     def freeze(self) -> None:
         if self._tree:
@@ -181,9 +183,9 @@ class NodeJob:
                 self._kill_by(time.time() + _LAST_WORDS_S)
 
     def _press_stop(self) -> None:
-        beat, now = self._progress.beat, time.time()
-        if self.control.stop == "superseded":
-            self._kill_by(now + _SCRIPT_GRACE_S + 3 * (beat.save_s or 0) if self.saving else now)
+        heartbeat, now = self._progress.heartbeat, time.time()
+        if self.job_control.stop == "superseded":
+            self._kill_by(now + _SCRIPT_GRACE_S + 3 * (heartbeat.save_s or 0) if self.saving else now)
         elif self.ranks.open:
             if not self.ranks.training:
                 self._kill_by(now)  # There is nothing to save yet.
@@ -194,8 +196,8 @@ class NodeJob:
             if not self.signalled:
                 self.signalled = True
                 self._tree.terminate()
-            left_s = (self.control.gone_at or math.inf) - now  # What it saves must still be uploaded.
-            self._kill_by(now + min(_SCRIPT_GRACE_S, max(left_s / 2, left_s - 2 * (beat.save_s or math.inf) - 1)))
+            left_s = (self.job_control.gone_at or math.inf) - now  # What it saves must still be uploaded.
+            self._kill_by(now + min(_SCRIPT_GRACE_S, max(left_s / 2, left_s - 2 * (heartbeat.save_s or math.inf) - 1)))
 
     def _kill_by(self, at: float) -> None:
         self._kill_at = min(self._kill_at, at)
@@ -223,15 +225,15 @@ class NodeJob:
             time.sleep(0.1)
         tree.kill()
         if exit_code:
-            outcome = judge(Evidence(exit_code, output=self._log.tail(), own_command=True, stop=self.control.stop))
-            raise Ended(outcome.but(message=f"The recipe's {name} failed. {outcome.message}"))
+            outcome = judge(Evidence(exit_code, output=self._log.tail(), own_command=True, stop=self.job_control.stop))
+            raise Ended(outcome.replace(message=f"The recipe's {name} failed. {outcome.message}"))
         self._log.forget_tail()
 
     def _spawn(self, command: Command) -> Tree:
         with self._starting:
             if self._over:
-                raise Ended(Outcome(kind="stopped", stop_reason=self.control.stop))
+                raise Ended(Outcome(kind="stopped", stop_reason=self.job_control.stop))
             # A script that is started by hand must not report, or save, as this attempt.
-            self._doorway.lead_to({name: v for name, v in command.env.items() if name != LINK_VARIABLE}, command.cwd)
+            self._job_shell.lead_to({name: v for name, v in command.env.items() if name != LINK_VARIABLE}, command.cwd)
             self._tree = Tree(command.argv, command.env, command.cwd, self._log.write)
             return self._tree

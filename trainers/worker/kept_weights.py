@@ -12,7 +12,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import cache_folder, download_model, download_turn
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.storage.base import Store
 from orchestrator.system.cache import replacing
 from orchestrator.system.threads import in_parallel
@@ -29,9 +29,9 @@ class Index(codec.Record):
     files: tuple[File, ...]
 
 
-def is_near(store_kind: str, option: Option) -> bool:
+def is_near(store_kind: str, candidate: Candidate) -> bool:
     """S3 is free to read only from its own region, where it is several times as fast as the hub."""
-    return store_kind == "s3" and option.offer.traits.remote and not option.download_usd_per_gb
+    return store_kind == "s3" and candidate.offer.capabilities.remote and not candidate.download_usd_per_gb
 
 
 def take(store: Store, run: str, model: str, revision: str | None) -> bool:

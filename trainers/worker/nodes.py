@@ -50,16 +50,18 @@ class Peer:
 
     def __init__(self, node: int) -> None:
         self.node = node
-        self.beat: Heartbeat | None = None
+        self.heartbeat: Heartbeat | None = None
         self.silent_s = 0.0
         self.log_offset = 0
         self._looked_at: float | None = None
 
-    def saw(self, beat: Heartbeat | None) -> None:
+    def saw(self, heartbeat: Heartbeat | None) -> None:
         now = time.monotonic()
-        changed = beat is not None and (self.beat is None or beat.beat != self.beat.beat or beat.outcome is not None)
+        changed = heartbeat is not None and (
+            self.heartbeat is None or heartbeat.count != self.heartbeat.count or heartbeat.outcome is not None
+        )
         self.silent_s = 0.0 if changed else self.silent_s + now - (self._looked_at or now)
-        self.beat, self._looked_at = beat or self.beat, now
+        self.heartbeat, self._looked_at = heartbeat or self.heartbeat, now
 
     def could_not_look(self) -> None:
         self._looked_at = None

@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.storage.clock_skew import Skew
 from trainers.worker.allowance import expected_save_s, lead_s
 from trainers.worker.settings import number_setting
@@ -125,7 +125,7 @@ def metadata_url(offer: Offer) -> str | None:
     """Only a rented spot machine asks its provider's own address: elsewhere that address is someone else's."""
     if offer.provider not in _SERVICES:
         return None
-    default = _SERVICES[offer.provider][1] if offer.spot and not offer.traits.owned else None
+    default = _SERVICES[offer.provider][1] if offer.spot and not offer.capabilities.owned else None
     return os.environ.get(f"ORCH_{offer.provider.upper()}_METADATA_URL") or default
 
 
@@ -162,11 +162,16 @@ _SLACK_S = 15.0  # A notice gives its time roughly, and the outcome must be stor
 _NEAR_STEPS = 3
 
 
-def may_train_on(recipe: Recipe, option: Option, beat: Heartbeat, left_s: float) -> bool:
+def may_train_on(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, left_s: float) -> bool:
     """Only where all that lies ahead has been timed: a script's pauses are unknown, and so is an evaluation."""
-    if recipe.command or beat.phase != "training" or not beat.step_s or not expected_save_s(option, beat):
+    if (
+        recipe.command
+        or heartbeat.phase != "training"
+        or not heartbeat.step_s
+        or not expected_save_s(candidate, heartbeat)
+    ):
         return False
     every = recipe.train.eval_every_steps
-    if every and -beat.step % every <= _NEAR_STEPS:
+    if every and -heartbeat.step % every <= _NEAR_STEPS:
         return False
-    return left_s > lead_s(option, beat) + _SLACK_S
+    return left_s > lead_s(candidate, heartbeat) + _SLACK_S

@@ -1,4 +1,4 @@
-"""`python -m trainers.worker.prefetch`: fetch a job's weights, checkpoint and data while torch is still being installed.
+"""`python -m trainers.worker.prefetch`: fetch a job's weights, checkpoint and data while torch is being installed.
 
 It takes the worker's arguments. It only saves time: whatever it fails to get, the worker and the trainer fetch.
 """
@@ -54,7 +54,7 @@ def own_files(manifest: Manifest, ranks: Sequence[int], of_ranks: int, limit_byt
 
 
 def _fetch_weights(context: Context) -> None:
-    spec, store, option = context.spec, context.store, context.attempt.option
+    spec, store, candidate = context.spec, context.store, context.attempt.candidate
     model, revision, training = spec.recipe.model, spec.recipe.revision, spec.recipe.training
     if not model or "model" in spec.uploads or spec.recipe.start.weights or not hub.is_remote(model):
         return
@@ -62,11 +62,11 @@ def _fetch_weights(context: Context) -> None:
     if spec.smoke or training.from_scratch or (not training.adapter and latest_step(store, spec.name) is not None):
         download_model(model, revision, weights=False)
         return
-    near = bool(training.adapter) and kept_weights.is_near(describe(open_store(store.url)).kind, option)
+    near = bool(training.adapter) and kept_weights.is_near(describe(open_store(store.url)).kind, candidate)
     if near and kept_weights.take(store, spec.name, model, revision):
         return
     download_model(model, revision)
-    if near and option.offer.spot and not context.nodes.rank:
+    if near and candidate.offer.spot and not context.nodes.rank:
         kept_weights.keep(store, context.keys, model, revision)
 
 

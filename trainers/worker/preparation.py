@@ -10,11 +10,11 @@ from pathlib import Path
 from orchestrator.runs.billing.stages import OWN_SETUP
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import AttemptSpec, Outcome
-from orchestrator.runs.records.offers import Traits
+from orchestrator.runs.records.offers import Capabilities
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import folder_bytes, get_folder
-from orchestrator.storage.retrying import PatientStore
+from orchestrator.storage.retrying import RetryingStore
 from trainers.runtime.store_cache import filled_once
 from trainers.session.link import Assignment, FileLink
 from trainers.worker import commands, host
@@ -46,21 +46,21 @@ class Context:
         return AttemptKeys(self.spec.name, self.attempt.id)
 
     @property
-    def traits(self) -> Traits:
-        return self.attempt.option.offer.traits
+    def capabilities(self) -> Capabilities:
+        return self.attempt.candidate.offer.capabilities
 
     @property
-    def patience_s(self) -> float:
+    def retry_timeout_s(self) -> float:
         return self.spec.recipe.checkpoint.max_unsaved_minutes * 60
 
-    def patient_store(self, progress: Progress) -> Store:
-        return PatientStore(self.store, self.patience_s, progress.waits_for_store)
+    def retrying_store(self, progress: Progress) -> Store:
+        return RetryingStore(self.store, self.retry_timeout_s, progress.waits_for_store)
 
 
 def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callable[[str, Command], None]) -> Command:
     """Returns the job's command. `run` runs a named set-up command to its end."""
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
-    if context.traits.remote and (problem := _host_problem(context, progress, gpus)):
+    if context.capabilities.remote and (problem := _host_problem(context, progress, gpus)):
         raise Ended(Outcome(kind="bad_host", message=problem))
     uploads = {kind: _fetch(context, progress, kind) for kind in spec.uploads}
     progress.set(phase="starting")
@@ -77,9 +77,9 @@ def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callab
 def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> str | None:
     recipe = context.spec.recipe
     torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()  # It may bring its own.
-    offer = context.attempt.option.offer
+    offer = context.attempt.candidate.offer
     problem = host.gpu_problem(offer, gpus, torch_cuda) or host.cuda_problem(offer, gpus)
-    if problem or context.traits.owned:  # A slow disk or link is no reason to pay for another machine.
+    if problem or context.capabilities.owned:  # A slow disk or link is no reason to pay for another machine.
         return problem
     return host.disk_problem(context.scratch.root) or host.network_problem(
         context.store,
@@ -90,7 +90,7 @@ def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> st
 
 def _fetch(context: Context, progress: Progress, kind: str) -> Path:
     progress.set(phase="downloading")
-    folder = fetch_upload(context.patient_store(progress), context, kind)
+    folder = fetch_upload(context.retrying_store(progress), context, kind)
     progress.add(downloaded_bytes=folder_bytes(folder))
     return folder
 
@@ -108,14 +108,14 @@ def fetch_upload(store: Store, context: Context, kind: str) -> Path:
 def _set_up_script(context: Context, uploaded: Path | None, run: Callable[[str, Command], None]) -> Command:
     spec, recipe, scratch = context.spec, context.spec.recipe, context.scratch
     workdir = uploaded or (
-        Path(recipe.workdir) if recipe.workdir and not context.traits.remote else scratch / "workdir"
+        Path(recipe.workdir) if recipe.workdir and not context.capabilities.remote else scratch / "workdir"
     )
     for folder in (workdir, scratch.checkpoints, scratch.output):
         folder.mkdir(parents=True, exist_ok=True)
     scratch.metrics_file.touch()
     if uploaded:
         _make_programs_executable(uploaded)
-    installs = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or context.traits.remote))
+    installs = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or context.capabilities.remote))
     needs_overlay = installs or _sets_python_path(recipe.command or "", workdir)
     python = make_overlay(scratch / "venv") if needs_overlay else own_python(scratch / "bin")
     env = commands.script_environment(spec, context.attempt, context.nodes, scratch, python)

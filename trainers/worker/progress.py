@@ -61,39 +61,42 @@ class Progress:
         self._logged_at = 0.0
         self._warned: set[str] = set()
         self._stage_clock = StageClock(time.time(), float(os.environ.get("ORCH_BEGAN_AT") or 0))
-        self.beat = Heartbeat(beat=0, at=time.time(), started_at=time.time(), stages=self._stage_clock.seconds)
+        self.heartbeat = Heartbeat(count=0, at=time.time(), started_at=time.time(), stages=self._stage_clock.seconds)
         self.news = threading.Event()
         self.saving = False
         self.changes = 0  # Counts real progress.
 
     def set(self, **fields: Any) -> None:
         with self._lock:
-            before, self.beat = self.beat, self.beat.model_copy(update=fields)
-            if self.beat.phase != before.phase:
-                self.enter_stage(self.beat.phase)
-            if any(getattr(before, name) != getattr(self.beat, name) for name in ("checkpoint_step", "notice_at")):
+            before, self.heartbeat = self.heartbeat, self.heartbeat.model_copy(update=fields)
+            if self.heartbeat.phase != before.phase:
+                self.enter_stage(self.heartbeat.phase)
+            if any(getattr(before, name) != getattr(self.heartbeat, name) for name in ("checkpoint_step", "notice_at")):
                 self.news.set()
-            self.changes += (before.phase, before.checkpoint_step) != (self.beat.phase, self.beat.checkpoint_step)
-            if self.beat.checkpoint_step not in (None, before.checkpoint_step):
-                self._say(f"The latest checkpoint is of step {self.beat.checkpoint_step}.")
+            self.changes += (before.phase, before.checkpoint_step) != (
+                self.heartbeat.phase,
+                self.heartbeat.checkpoint_step,
+            )
+            if self.heartbeat.checkpoint_step not in (None, before.checkpoint_step):
+                self._say(f"The latest checkpoint is of step {self.heartbeat.checkpoint_step}.")
 
     def enter_stage(self, stage: str | None) -> None:
         with self._lock:
             self._stage_clock.enter(stage, time.time())
-            self.beat = self.beat.but(stages=self._stage_clock.seconds)
+            self.heartbeat = self.heartbeat.replace(stages=self._stage_clock.seconds)
 
     def add(self, **amounts: int) -> None:
         with self._lock:
-            self.set(**{name: getattr(self.beat, name) + amount for name, amount in amounts.items()})
+            self.set(**{name: getattr(self.heartbeat, name) + amount for name, amount in amounts.items()})
 
     def warn(self, text: str, topic: str | None = None) -> None:
         """Once for each topic; without one, once while the text is among the last few."""
         text = encodable(text)
         with self._lock:
-            if topic in self._warned or text in self.beat.warnings:
+            if topic in self._warned or text in self.heartbeat.warnings:
                 return
             self._warned |= {topic} if topic else set()
-            self.set(warnings=(*self.beat.warnings, text)[-_WARNINGS_KEPT:])
+            self.set(warnings=(*self.heartbeat.warnings, text)[-_WARNINGS_KEPT:])
         self._say(f"Warning: {text}")
 
     def waits_for_store(self, error: StoreError) -> None:
@@ -107,15 +110,17 @@ class Progress:
             self.changes += report.warning is None and report.saving is None
             self.saving = self.saving if report.saving is None else report.saving
             if report.status:
-                checked = Heartbeat.model_validate({"beat": 0, "at": 0, "started_at": 0} | report.status)
+                checked = Heartbeat.model_validate({"count": 0, "at": 0, "started_at": 0} | report.status)
                 self.set(**{name: getattr(checked, name) for name in report.status})
             if report.uploaded_bytes or report.downloaded_bytes:
                 self.add(uploaded_bytes=report.uploaded_bytes, downloaded_bytes=report.downloaded_bytes)
-            if self._evaluated and report.step is not None and report.step > self.beat.step:
+            if self._evaluated and report.step is not None and report.step > self.heartbeat.step:
                 self._evaluated[-1][2] = min(self._evaluated[-1][2], time.time())
             if "eval_loss" in report.values:
                 self._evaluated.append([report.values["eval_loss"], time.time(), math.inf])
-                self.eval_losses[self.beat.step if report.step is None else report.step] = report.values["eval_loss"]
+                self.eval_losses[self.heartbeat.step if report.step is None else report.step] = report.values[
+                    "eval_loss"
+                ]
             if report.step is not None:
                 measured = {} if report.late else self._stepped(report.step, report.at, report.values)
                 self._on_row(report.step, report.at, measured | report.values)
@@ -175,7 +180,7 @@ class Progress:
             self._marks.popleft()
         self.set(step=step, stepped_at=at, tokens=int(mark.tokens), **_speed(self._marks[0], mark))
         span_s = at - self._marks[0].at
-        if at - (self.beat.training_since or at) > _STARVED_AFTER_S and span_s > _WINDOW_S:
+        if at - (self.heartbeat.training_since or at) > _STARVED_AFTER_S and span_s > _WINDOW_S:
             share = (mark.data_wait_s - self._marks[0].data_wait_s) / span_s
             if share > _STARVED_SHARE:
                 self.warn(

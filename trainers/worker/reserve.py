@@ -49,7 +49,9 @@ class Reserve:
             self._warn_if_full()
             with suppress(OSError), self._for_save.open("r+b") as file:
                 held_bytes = os.fstat(file.fileno()).st_size
-                wanted = self._affordable(_BASE_BYTES + _SAVE_MARGIN * self._progress.beat.checkpoint_bytes, held_bytes)
+                wanted = self._affordable(
+                    _BASE_BYTES + _SAVE_MARGIN * self._progress.heartbeat.checkpoint_bytes, held_bytes
+                )
                 if wanted > held_bytes and hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, wanted)
 

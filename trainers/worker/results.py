@@ -42,13 +42,13 @@ class Results:
         context, progress = self._context, self._progress
         if context.nodes.rank or not context.spec.recipe.command:  # The built-in trainer has delivered by itself.
             self._delivered = True
-            if context.traits.remote and not context.nodes.rank:
+            if context.capabilities.remote and not context.nodes.rank:
                 with suppress(OrchError):  # Deleting the run removes them too.
                     kept_weights.discard(context.store, context.spec.name)
             return
         try:
             progress.set(phase="exporting")
-            delivery = put_output(context.patient_store(progress), context.keys, context.scratch.output, progress.warn)
+            delivery = put_output(context.retrying_store(progress), context.keys, context.scratch.output, progress.warn)
         except Exception as error:
             self._fail("The output was not stored.", error)
         else:

@@ -72,7 +72,7 @@ class StallWatch:
 
     def look(self, *, elsewhere: int, waits_for_store: bool) -> Outcome | None:
         """`elsewhere` changes when another node makes progress."""
-        now, beat, job = time.monotonic(), self._progress.beat, self._job
+        now, heartbeat, job = time.monotonic(), self._progress.heartbeat, self._job
         if now - self._looked_at < min(_LOOK_S, self.clock.limit_s / 4):
             return None
         processes = job.processes()
@@ -91,12 +91,12 @@ class StallWatch:
         self._progress.add(activity=active)
         if not self.clock.hung:
             return None
-        text = f"No progress for {self.clock.limit_s / 60:g} minutes while {beat.phase}, at step {beat.step}."
+        text = f"No progress for {self.clock.limit_s / 60:g} minutes while {heartbeat.phase}, at step {heartbeat.step}."
         return Outcome(kind="hung", message=f"{text} If it was only slow, raise limits.stall_minutes.")
 
     def _busy_grace(self) -> float:
-        beat, ranks, has_stepped = self._progress.beat, self._job.ranks, self._progress.steps_seen > 0
+        heartbeat, ranks, has_stepped = self._progress.heartbeat, self._job.ranks, self._progress.steps_seen > 0
         if self._recipe.command and not ranks.open and (ranks.joined or not has_stepped):
             return math.inf  # A script that reports no steps can show nothing but that it is busy.
-        between_steps = has_stepped and beat.phase == "training" and beat.step != beat.total_steps
+        between_steps = has_stepped and heartbeat.phase == "training" and heartbeat.step != heartbeat.total_steps
         return 1 if between_steps else BUSY_GRACE

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from orchestrator.runs.records.messages import SPARE_WAITS_S, Outcome
+from orchestrator.runs.records.messages import STANDBY_TIMEOUT_S, Outcome
 from orchestrator.system.threads import start_thread
 from trainers.runtime.fence import Fence
 from trainers.worker.preparation import Context
@@ -26,17 +26,17 @@ class Standby:
 
     @property
     def is_waiting(self) -> bool:
-        return self._progress.beat.ready_at is not None and not self.turn.is_set()
+        return self._progress.heartbeat.ready_at is not None and not self.turn.is_set()
 
     def look(self) -> Outcome | None:
         """A job that has come as far as restoring has done all that it can. It does not wait for ever."""
-        beat = self._progress.beat
+        heartbeat = self._progress.heartbeat
         if self.turn.is_set():
             return None
-        if beat.ready_at is None and beat.phase == "restoring":
+        if heartbeat.ready_at is None and heartbeat.phase == "restoring":
             self._progress.set(ready_at=time.time())
             self._progress.news.set()
-        elif beat.ready_at and time.time() - beat.ready_at > SPARE_WAITS_S:
+        elif heartbeat.ready_at and time.time() - heartbeat.ready_at > STANDBY_TIMEOUT_S:
             return Outcome(kind="stopped", stop_reason="move", message="No supervisor handed the job over to it.")
         return None
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.secrets import redactor_for
-from orchestrator.runs.records.messages import Heartbeat, Orders, Outcome
+from orchestrator.runs.records.messages import Heartbeat, Outcome, WorkerControl
 from orchestrator.storage.base import Store, StoreError
-from orchestrator.storage.retrying import patiently
+from orchestrator.storage.retrying import with_retries
 from orchestrator.system.threads import start_thread
 from trainers.session.failures import outcome_of
 from trainers.session.link import rewrite
@@ -78,20 +78,20 @@ class Worker:
 
     def _follow(self) -> Outcome:
         context = self._context
-        self._sigterm_grace_s = preemption.sigterm_grace_s(context.attempt.option.offer.provider)
+        self._sigterm_grace_s = preemption.sigterm_grace_s(context.attempt.candidate.offer.provider)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._terminated())
         with suppress(OrchError):
             self._channel.listen()
         start_thread(self._keep_watchdog)
-        offer = context.attempt.option.offer
+        offer = context.attempt.candidate.offer
         if url := preemption.metadata_url(offer):
             hear = self._notice, self._progress.warn, self._at_risk
             start_thread(preemption.watch, offer.provider, url, self._channel.closed, *hear)
         if gpus := find_gpus():
             start_thread(self._sample, gpus)
         self._obey()
-        if not self._job.control.stop:
+        if not self._job.job_control.stop:
             self._job.start(gpus)
         while True:
             outcome = self._obey() or self._job.poll() or self._job.standby.look() or self._watch()
@@ -109,18 +109,18 @@ class Worker:
         if gone_at := min(filter(None, (self._gone_at, group.notice_at(channel.peers))), default=None):
             self._depart(gone_at)
         else:
-            job.save_every(channel.orders.save_every_s)
-        if reason := channel.orders.stop or group.stop_reason(channel.peers):
+            job.save_every(channel.control.save_every_s)
+        if reason := channel.control.stop or group.stop_reason(channel.peers):
             job.stop(reason)
         if channel.superseded:
             job.stop("superseded")
-        if not job.control.stop and self._key_expires_soon():
+        if not job.job_control.stop and self._key_expires_soon():
             self._progress.warn(store_keys.NOT_RENEWED)
             job.stop("move")
         if (limit := self._allowance()) and time.time() >= limit.stop_at:
             job.stop("budget", limit.kill_at)
             if time.time() >= limit.kill_at:
-                return Outcome(kind="stopped", stop_reason=job.control.stop)
+                return Outcome(kind="stopped", stop_reason=job.job_control.stop)
         return None
 
     def _depart(self, gone_at: float) -> None:
@@ -129,8 +129,8 @@ class Worker:
         self._at_risk()
         self._progress.set(notice_at=gone_at)
         self._channel.hurried, self._noticed_at = True, min(self._noticed_at, now)
-        has_time = may_train_on(context.spec.recipe, context.attempt.option, self._first_nodes_beat(), gone_at - now)
-        if has_time and not (self._was_terminated or job.control.stop):
+        has_time = may_train_on(context.spec.recipe, context.attempt.candidate, self._first_nodes_beat(), gone_at - now)
+        if has_time and not (self._was_terminated or job.job_control.stop):
             job.save_every(math.ceil(now - self._noticed_at) + 1)  # Due only if the last save came before the notice.
         else:
             job.stop("notice", gone_at)
@@ -138,13 +138,13 @@ class Worker:
     def _watch(self) -> Outcome | None:
         """Ends a job that hangs, or that has lost a node."""
         channel, context = self._channel, self._context
-        waits_for_store = 0 < channel.down_s < context.patience_s or self._is_spare_at_rest()
-        self._stall.clock.limit_s = 60 * (channel.orders.stall_minutes or context.spec.recipe.limits.stall_minutes)
+        waits_for_store = 0 < channel.down_s < context.retry_timeout_s or self._is_spare_at_rest()
+        self._stall.clock.limit_s = 60 * (channel.control.stall_minutes or context.spec.recipe.limits.stall_minutes)
         hung = self._stall.look(elsewhere=group.activity(channel.peers), waits_for_store=waits_for_store)
         if hung and context.nodes.rank == 0:
             self._job.ranks.show_stacks()
             return hung
-        step_s = self._progress.beat.step_s
+        step_s = self._progress.heartbeat.step_s
         return group.ending(channel.peers, context.attempt.heartbeat_s, self._stall.clock.no_progress_s, step_s)
 
     def _is_spare_at_rest(self) -> bool:
@@ -179,13 +179,13 @@ class Worker:
 
     def _evaluate(self) -> None:
         def is_stopped() -> bool:
-            orders = self._channel.orders
-            is_told = self._gone_at or orders.stop or self._channel.superseded
-            return bool(is_told) or not self._leaves_time(orders) or self._key_expires_soon()
+            control = self._channel.control
+            is_told = self._gone_at or control.stop or self._channel.superseded
+            return bool(is_told) or not self._leaves_time(control) or self._key_expires_soon()
 
         self._progress.set(phase="evaluating")
         try:
-            step = self._progress.beat.result_step or self._progress.beat.step
+            step = self._progress.heartbeat.result_step or self._progress.heartbeat.step
             problem = evaluation_problem(self._context, self._log, step, is_stopped)
         except (OrchError, OSError) as error:
             problem = str(error)
@@ -217,15 +217,15 @@ class Worker:
 
     def _store_outcome(self, outcome: Outcome) -> bool:
         """Logs and metrics go first, since the supervisor deletes the machine when it sees the outcome."""
-        outcome = outcome.but(message=self._redact(outcome.message))
+        outcome = outcome.replace(message=self._redact(outcome.message))
         reason = f" ({outcome.stop_reason})" if outcome.stop_reason else ""
         self._log.say(f"Ended: {outcome.kind}{reason}. {outcome.message.partition(chr(10))[0]}".strip())
-        deadline = time.monotonic() + max(self._context.patience_s, 600)
+        deadline = time.monotonic() + max(self._context.retry_timeout_s, 600)
         while time.monotonic() < deadline:
             with suppress(StoreError):
                 self._channel.flush()
             try:
-                self._channel.write_last(self._heartbeat().but(outcome=outcome))
+                self._channel.write_last(self._heartbeat().replace(outcome=outcome))
                 with suppress(StoreError):
                     self._channel.flush()  # The store may have come back between the two.
                 return True
@@ -242,35 +242,35 @@ class Worker:
         with suppress(OrchError):
             self._job.commit_own_saves(alive=True)
         self._warn_of_nothing_saved()
-        self._log.say(f"Fire drill: SIGKILL after step {self._progress.beat.step}.")
+        self._log.say(f"Fire drill: SIGKILL after step {self._progress.heartbeat.step}.")
         self._job.kill()
-        patiently(self._channel.flush, self._context.patience_s)
-        patiently(lambda: self._channel.write_last(self._heartbeat()), self._context.patience_s)
+        with_retries(self._channel.flush, self._context.retry_timeout_s)
+        with_retries(lambda: self._channel.write_last(self._heartbeat()), self._context.retry_timeout_s)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _heartbeat(self) -> Heartbeat:
-        beat, channel = self._progress.beat, self._channel
-        uploaded_bytes = beat.uploaded_bytes + channel.logs.uploaded_bytes + channel.metrics.uploaded_bytes
-        beat = beat.but(uploaded_bytes=uploaded_bytes)
-        beat = beat if self._context.nodes.rank else group.merged(beat, channel.peers)
-        return beat.but(warnings=tuple(map(self._redact, beat.warnings)))
+        heartbeat, channel = self._progress.heartbeat, self._channel
+        uploaded_bytes = heartbeat.uploaded_bytes + channel.logs.uploaded_bytes + channel.metrics.uploaded_bytes
+        heartbeat = heartbeat.replace(uploaded_bytes=uploaded_bytes)
+        heartbeat = heartbeat if self._context.nodes.rank else group.merged(heartbeat, channel.peers)
+        return heartbeat.replace(warnings=tuple(map(self._redact, heartbeat.warnings)))
 
     def _first_nodes_beat(self) -> Heartbeat:
         """Node 0 times the steps and saves, and counts the transfers of all."""
-        return (self._channel.peers[0].beat if self._context.nodes.rank else None) or self._heartbeat()
+        return (self._channel.peers[0].heartbeat if self._context.nodes.rank else None) or self._heartbeat()
 
-    def _allowance(self, orders: Orders | None = None) -> Allowance | None:
-        expires_at = (orders or self._channel.orders).expires_at
+    def _allowance(self, control: WorkerControl | None = None) -> Allowance | None:
+        expires_at = (control or self._channel.control).expires_at
         if expires_at is None:
             return None
-        option, beat = self._context.attempt.option, self._first_nodes_beat()
-        return allowance(expires_at - self._channel.ahead_s, option, beat, saving=self._job.saving)
+        candidate, heartbeat = self._context.attempt.candidate, self._first_nodes_beat()
+        return allowance(expires_at - self._channel.ahead_s, candidate, heartbeat, saving=self._job.saving)
 
-    def _leaves_time(self, orders: Orders) -> bool:
-        return (limit := self._allowance(orders)) is None or time.time() < limit.stop_at
+    def _leaves_time(self, control: WorkerControl) -> bool:
+        return (limit := self._allowance(control)) is None or time.time() < limit.stop_at
 
     def _key_expires_soon(self) -> bool:
-        save_lead_s = lead_s(self._context.attempt.option, self._first_nodes_beat())
+        save_lead_s = lead_s(self._context.attempt.candidate, self._first_nodes_beat())
         return store_keys.expires_soon(time.time() + self._channel.ahead_s, save_lead_s)
 
     def _terminated(self) -> None:
@@ -283,12 +283,12 @@ class Worker:
         self._gone_at = min(gone_at, self._gone_at or gone_at)
 
     def _at_risk(self) -> None:
-        if self._progress.beat.at_risk_since is None:
+        if self._progress.heartbeat.at_risk_since is None:
             self._progress.set(at_risk_since=time.time())
             self._progress.news.set()
 
     def _keep_line(self, line: bytes) -> bool:
-        if self._context.traits.remote:  # For someone who logs in to the machine.
+        if self._context.capabilities.remote:  # For someone who logs in to the machine.
             with suppress(OSError):
                 os.write(1, line)
         return self._channel.logs.append(line)
@@ -302,14 +302,14 @@ class Worker:
         """A cut of the allowance is confirmed only once the watchdog has it."""
         file, written = os.environ.get("ORCH_WATCHDOG_FILE"), None
         while True:
-            orders = self._channel.orders
+            control = self._channel.control
             with suppress(OSError):
-                limit = self._allowance(orders)
+                limit = self._allowance(control)
                 if file and limit and (ends_at := int(limit.ends_at + self._channel.ahead_s)) != written:
                     rewrite(Path(file), f"{ends_at}\n")
                     written = ends_at
-                if orders.cuts != self._progress.beat.cuts:
-                    self._progress.set(cuts=orders.cuts)
+                if control.cuts != self._progress.heartbeat.cuts:
+                    self._progress.set(cuts=control.cuts)
                     self._progress.news.set()
             with suppress(OSError):
                 if file:
@@ -317,10 +317,10 @@ class Worker:
             time.sleep(min(_LOOK_S, self._context.attempt.heartbeat_s))
 
     def _sample(self, gpus: Gpus) -> None:
-        idle, in_use = IdleWatch(), self._context.attempt.option.offer.gpu_count or self._context.attempt.ranks
+        idle, in_use = IdleWatch(), self._context.attempt.candidate.offer.gpu_count or self._context.attempt.ranks
         while not self._channel.closed.wait(_LOOK_S - time.time() % _LOOK_S):
             samples = gpus.sample() if self._job.standby.turn.is_set() else []  # A spare's would dilute the run's.
             for index, sample in enumerate(samples):
                 self._channel.metrics.add_gpu(time.time(), index, sample)
-            if self._progress.beat.phase == "training" and (warning := idle.add(samples, in_use)):
+            if self._progress.heartbeat.phase == "training" and (warning := idle.add(samples, in_use)):
                 self._progress.warn(warning, "idle")

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from orchestrator.experiments.group_runner import estimate_usd
 from orchestrator.experiments.request import GroupRequest
-from orchestrator.launch.prepare import Draft, check_drill, planned
+from orchestrator.launch.prepare import LaunchPlan, check_drill, planned
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
-from orchestrator.providers.registry import traits_of, with_provider, without_hosts
+from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 MAX_TRIALS = 64
 _GPUS_BY_DEFAULT = 3
@@ -49,7 +49,7 @@ class Request(GroupRequest):
 class BenchTrial:
     gpu: str  # As it was asked for; empty on this computer.
     count: int
-    draft: Draft | None
+    draft: LaunchPlan | None
     problem: str = ""  # Why there is no draft.
 
     @property
@@ -61,7 +61,7 @@ class BenchTrial:
 class Bench:
     request: Request
     name: str
-    base: Draft  # What all trials share: the store, the data and the uploads.
+    base: LaunchPlan  # What all trials share: the store, the data and the uploads.
     trials: Sequence[BenchTrial]
 
     @property
@@ -81,7 +81,7 @@ class Bench:
 
 def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: None) -> Bench:
     recipe = without_hosts(with_provider(request.recipe, request.provider), "A bench")
-    local, *others = {not traits.billed for traits in traits_of(recipe)}
+    local, *others = {not capabilities.billed for capabilities in capabilities_of(recipe)}
     if others:
         raise InputError("A bench measures this computer or rented machines, not both. Choose with --provider.")
     name = f"{recipe.name[:40]}-bench-{secrets.token_hex(2)}"
@@ -93,12 +93,12 @@ def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: 
     brief = _brief(recipe, name, wanted, local)
     base = request.prepare(name, brief, progress, times_steps=True, whole=recipe.train)
     total_steps = base.spec.total_steps and max(base.spec.total_steps, STEPS_TO_MEASURE)
-    base = replace(base, spec=base.spec.but(total_steps=total_steps))
+    base = replace(base, spec=base.spec.replace(total_steps=total_steps))
     if local:
         trials = [_local_trial(base, count) for count in sorted(set(request.counts or [1]))]
         return Bench(request, name, base, trials)
     if not wanted and base.plan:
-        best = list(dict.fromkeys(option.offer.gpu for option in base.plan.options))
+        best = list(dict.fromkeys(candidate.offer.gpu for candidate in base.plan.options))
         wanted = _machines(best[:_GPUS_BY_DEFAULT], request.counts)
     trials = [_rented_trial(base, request, machine, number) for number, machine in enumerate(wanted, 1)]
     bench = Bench(request, name, base, trials)
@@ -129,34 +129,38 @@ def _brief(recipe: Recipe, name: str, machines: Sequence[str], local: bool) -> R
     return override(recipe.without_limits(), sets)
 
 
-def _local_trial(base: Draft, count: int) -> BenchTrial:
+def _local_trial(base: LaunchPlan, count: int) -> BenchTrial:
     recipe = override(base.spec.recipe, [f"name={base.spec.name}-{count}x", _NO_SAVES])
-    return BenchTrial("", count, replace(base, spec=base.spec.but(recipe=recipe, ranks=(count,))))
+    return BenchTrial("", count, replace(base, spec=base.spec.replace(recipe=recipe, ranks=(count,))))
 
 
-def _rented_trial(base: Draft, request: Request, machine: str, number: int) -> BenchTrial:
+def _rented_trial(base: LaunchPlan, request: Request, machine: str, number: int) -> BenchTrial:
     gpu, count = parse_gpu(machine)
     name = f"{base.spec.name}-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', gpu)[:16].strip('-')}"
     recipe = override(base.spec.recipe, [f"name={name}", f"compute.gpus={machine}"])
     try:
-        draft = planned(replace(base, spec=base.spec.but(recipe=recipe)), request.prices, detach=False)
+        draft = planned(replace(base, spec=base.spec.replace(recipe=recipe)), request.prices, detach=False)
     except InputError:
         raise
     except OrchError as error:
         return BenchTrial(gpu, count or 1, None, " ".join(str(error).split("\nWhat would")[0].splitlines()[:2]))
-    count = count or draft.spec.options[0].offer.gpu_count
-    options = [_cut_short(option, draft, request.seconds) for option in draft.spec.options]
-    options = sorted((option for option in options if option.offer.gpu_count == count), key=Option.total_usd)
+    count = count or draft.spec.candidates[0].offer.gpu_count
+    options = [_cut_short(candidate, draft, request.seconds) for candidate in draft.spec.candidates]
+    options = sorted(
+        (candidate for candidate in options if candidate.offer.gpu_count == count), key=Candidate.total_usd
+    )
     market = recipe.compute.market
-    options = [option for option in options if market in ("auto", option.offer.market)]
+    options = [candidate for candidate in options if market in ("auto", candidate.offer.market)]
     return BenchTrial(
-        gpu, count, replace(draft, spec=draft.spec.but(recipe=override(recipe, [_NO_SAVES]), options=tuple(options)))
+        gpu,
+        count,
+        replace(draft, spec=draft.spec.replace(recipe=override(recipe, [_NO_SAVES]), candidates=tuple(options))),
     )
 
 
-def _cut_short(option: Option, draft: Draft, seconds: float) -> Option:
-    steps, whole_s = draft.spec.total_steps, option.work_hours * 3600
+def _cut_short(candidate: Candidate, draft: LaunchPlan, seconds: float) -> Candidate:
+    steps, whole_s = draft.spec.total_steps, candidate.work_hours * 3600
     least_s = STEPS_TO_MEASURE * whole_s / steps if steps else min(whole_s, _COMMAND_HOURS * 3600)
     hours = (least_s + seconds + _STOPPING_S) / 3600
-    option = option.but(work_hours=hours, evaluation_hours=0.0)
-    return option.but(rework_share=0.0, overhead_usd_per_hour=0.0, fixed_usd=0.0, checkpoint_gb=0.0)
+    candidate = candidate.replace(work_hours=hours, evaluation_hours=0.0)
+    return candidate.replace(rework_share=0.0, overhead_usd_per_hour=0.0, fixed_usd=0.0, checkpoint_gb=0.0)

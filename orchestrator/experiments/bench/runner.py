@@ -9,7 +9,7 @@ from orchestrator.experiments.bench.prepare import Bench, BenchTrial
 from orchestrator.experiments.bench.results import Result, with_scaling
 from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
 from orchestrator.experiments.group_runner import GroupRunner
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.planning import planner
 from orchestrator.planning.history.measurements import Measurement, kind_of, save_measurement
@@ -72,29 +72,33 @@ class _BenchRunner(GroupRunner):
             supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
 
 
-def _result(bench: Bench, trial: BenchTrial, draft: Draft) -> Result:
+def _result(bench: Bench, trial: BenchTrial, draft: LaunchPlan) -> Result:
     store, spec = draft.store, draft.spec
     status, metrics = read_status(store, spec.name), read_metrics(store, spec.name)
     state = status.state
     result = Result(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
-    attempt = next((each for each in reversed(state.attempts) if each.beat and each.beat.tokens_per_second), None)
+    attempt = next(
+        (each for each in reversed(state.attempts) if each.heartbeat and each.heartbeat.tokens_per_second), None
+    )
     speed = steady_speed(metrics, attempt) if attempt and state.state != "failed" else None
-    if attempt is None or attempt.beat is None or speed is None:
+    if attempt is None or attempt.heartbeat is None or speed is None:
         return replace(result, problem=_NO_SPEED if state.state == "succeeded" else state.message)
     warm = metrics.at[metrics.step == attempt.from_step + WARM_UP_STEPS]
     result = replace(
         result,
-        gpu=attempt.option.offer.gpu,
-        offer=attempt.option.offer,
+        gpu=attempt.candidate.offer.gpu,
+        offer=attempt.candidate.offer,
         tokens_per_second=speed.tokens_per_second,
         samples=read_gpu_samples(store, spec.name),
-        warm_at=float(warm[0]) if len(warm) else attempt.beat.training_since or attempt.beat.started_at,
+        warm_at=float(warm[0]) if len(warm) else attempt.heartbeat.training_since or attempt.heartbeat.started_at,
     )
-    if not attempt.option.offer.gpu:
-        steps = bench.request.recipe.train.steps if spec.total_steps else attempt.beat.total_steps
+    if not attempt.candidate.offer.gpu:
+        steps = bench.request.recipe.train.steps if spec.total_steps else attempt.heartbeat.total_steps
         steps = steps or spec.total_steps
         return replace(result, job_hours=steps * speed.step_s / 3600 if steps and speed.step_s else None)
-    measurement = Measurement(offer=attempt.option.offer, run=spec.name, shape=attempt.beat.shape, **speed._asdict())
+    measurement = Measurement(
+        offer=attempt.candidate.offer, run=spec.name, execution=attempt.heartbeat.execution, **speed._asdict()
+    )
     save_measurement(store, spec.recipe, measurement)
     return result
 
@@ -112,6 +116,6 @@ def _projected(result: Result, bench: Bench) -> Result:
         plan = planner.plan(
             changed, prices=request.prices, to_rent=True, store=base.store, data=base.spec.data, setup=base.spec.setup
         )
-        if best := next((option for option in plan.options if kind_of(option.offer) == kind_of(offer)), None):
+        if best := next((candidate for candidate in plan.options if kind_of(candidate.offer) == kind_of(offer)), None):
             return replace(result, job_offer=best.offer, job_hours=best.hours(), job_usd=best.total_usd())
     return result

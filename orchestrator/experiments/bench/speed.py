@@ -22,13 +22,13 @@ class Stopwatch:
         self._warm_at: dict[str, float] = {}
 
     def enough(self, attempt: Attempt | None) -> bool:
-        if attempt is None or attempt.beat is None or not attempt.beat.tokens_per_second:
+        if attempt is None or attempt.heartbeat is None or not attempt.heartbeat.tokens_per_second:
             return False
         steps = attempt.step - attempt.from_step  # A command may report speeds and no steps.
         if 0 < steps < WARM_UP_STEPS:
             return False
-        warm_at = self._warm_at.setdefault(attempt.id, attempt.beat.at)
-        return attempt.beat.at - warm_at >= self._seconds and not 0 < steps < STEPS_TO_MEASURE
+        warm_at = self._warm_at.setdefault(attempt.id, attempt.heartbeat.at)
+        return attempt.heartbeat.at - warm_at >= self._seconds and not 0 < steps < STEPS_TO_MEASURE
 
 
 def steady_speed(metrics: Metrics, attempt: Attempt) -> Speed | None:
@@ -40,7 +40,7 @@ def steady_speed(metrics: Metrics, attempt: Attempt) -> Speed | None:
         return Speed(float(np.average(speeds, weights=step_s)), float(step_s.mean()))
     if len(speeds):
         return Speed(float(np.median(speeds)), None)
-    beat = attempt.beat
-    if beat and (beat.tokens_per_second or 0) > 0:
-        return Speed(beat.tokens_per_second or 0.0, beat.step_s)
+    heartbeat = attempt.heartbeat
+    if heartbeat and (heartbeat.tokens_per_second or 0) > 0:
+        return Speed(heartbeat.tokens_per_second or 0.0, heartbeat.step_s)
     return None

@@ -13,11 +13,11 @@ from orchestrator.experiments.sweep.results import load_sweep
 from orchestrator.experiments.sweep.runner import hold
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
 from orchestrator.planning.planner import plan
-from orchestrator.providers.registry import traits_of, with_provider
+from orchestrator.providers.registry import capabilities_of, with_provider
 from orchestrator.recipe.keys import affects, differences, value_of
 from orchestrator.recipe.load import load_recipe, override
 from orchestrator.recipe.schema import Recipe
@@ -55,7 +55,7 @@ class SweepRequest(GroupRequest):
 @dataclass(frozen=True)
 class SweepDraft:
     sweep: Sweep
-    trials: Sequence[Draft]
+    trials: Sequence[LaunchPlan]
     estimate_usd: float
     notes: Sequence[str] = ()
 
@@ -75,7 +75,7 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     trials = [Trial(run=f"{recipe.name}-trial-{n:0{width}}", values=values) for n, values in enumerate(drawn, 1)]
     recipes = [_whole_recipe(request, trial) for trial in trials]
 
-    shared: dict[tuple[str, ...], Draft] = {}
+    shared: dict[tuple[str, ...], LaunchPlan] = {}
     drafts = []
     for trial, whole in zip(trials, recipes, strict=True):
         light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
@@ -91,13 +91,13 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
         )
         if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
             raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
-        drafts.append(replace(shared[heavy], spec=spec.but(recipe=own, derived=derived, threads=threads)))
+        drafts.append(replace(shared[heavy], spec=spec.replace(recipe=own, derived=derived, threads=threads)))
 
     estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan and draft.spec.billed)
     fallback_usd = max(draft.spec.budget_usd or 0.0 for draft in drafts)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
     sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
-    sweep = sweep.but(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
+    sweep = sweep.replace(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
     return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd, drafts[0].spec)])
 
 
@@ -111,7 +111,7 @@ def create_sweep(draft: SweepDraft) -> None:
             if id(trial.folders) not in uploaded:  # Trials that share a plan share this object.
                 uploaded[id(trial.folders)] = upload(trial, is_new=True)
             lease.keep()
-            spec = trial.spec.but(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
+            spec = trial.spec.replace(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
             codec.write(store, keys.planned(spec.name), spec)
         codec.write(store, keys.record, draft.sweep)
     remember_store(store, draft.sweep.name)
@@ -147,7 +147,9 @@ def continued(stored: Sweep, request: SweepRequest) -> Sweep:
     """The stored sweep with what may change on the way, such as its budget, since no trial was planned with it."""
     stored.check_known()
     recipe = request.recipe()
-    if stored.local == any(traits.remote for traits in traits_of(with_provider(recipe, request.provider))):
+    if stored.local == any(
+        capabilities.remote for capabilities in capabilities_of(with_provider(recipe, request.provider))
+    ):
         how = "with" if stored.local else "without"
         raise InputError(f"The sweep {stored.name} was started {how} --provider local. Do the same, or use --name.")
     if any(affects(key) != LIVE | SHARED for key in differences(stored.recipe, recipe)):
@@ -155,7 +157,7 @@ def continued(stored: Sweep, request: SweepRequest) -> Sweep:
             f"A sweep named {stored.name} exists, with other settings. To continue it, repeat its recipe and "
             "--set options. To start another, choose a name with --name."
         )
-    return stored.but(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
+    return stored.replace(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
 
 
 def _whole_recipe(request: SweepRequest, trial: Trial) -> Recipe:
@@ -175,8 +177,8 @@ def _trial_recipe(whole: Recipe, trial: Trial, whole_steps: int | None = None) -
 
 def _prepare_trial(
     request: SweepRequest, sweep: str, whole: Recipe, trial: Trial, progress: Callable[[str], None]
-) -> Draft:
-    def prepared(whole_steps: int | None) -> Draft:
+) -> LaunchPlan:
+    def prepared(whole_steps: int | None) -> LaunchPlan:
         recipe = _trial_recipe(whole, trial, whole_steps)
         return request.prepare(sweep, recipe, progress, request.preempt_at, whole=whole.train)
 
@@ -212,8 +214,8 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
 
 def _notes(sweep: Sweep, estimate_usd: float, first: RunSpec) -> list[str]:
     notes = []
-    rented_usd = [option.total_usd() for option in first.options if not option.offer.traits.owned]
-    if rented_usd and any(option.offer.lodging for option in first.options):
+    rented_usd = [candidate.total_usd() for candidate in first.candidates if not candidate.offer.capabilities.owned]
+    if rented_usd and any(candidate.offer.allocation for candidate in first.candidates):
         notes.append(
             f"A trial that finds your hosts busy, also with other trials, is rented for about {usd(min(rented_usd))} "
             "if the budget holds that. With --provider host it waits for its turn."

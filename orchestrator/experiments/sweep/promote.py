@@ -8,7 +8,7 @@ from orchestrator.defaults.training import unsettled
 from orchestrator.experiments.sweep.prepare import SweepRequest
 from orchestrator.experiments.sweep.results import TrialResult
 from orchestrator.experiments.sweep.space import as_sets
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import usd
 from orchestrator.recipe.former import with_former_defaults
@@ -49,7 +49,7 @@ def write_recipe(recipe: Recipe, beside: Path) -> Path:
 
 def prepare_promotion(
     request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, progress: Callable[[str], None]
-) -> Draft | None:
+) -> LaunchPlan | None:
     """The run gets what the trials have left of `limits.budget_usd`. None if an earlier command has stored it."""
     recipe, sweep = winning_recipe(request, best), request.recipe().name
     started = find_spec(store, recipe.name)

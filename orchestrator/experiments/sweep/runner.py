@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from orchestrator.experiments.group_runner import GroupRunner
 from orchestrator.experiments.sweep.records import Charge, Sweep, SweepKeys
 from orchestrator.experiments.sweep.results import Curve, is_losing, read_curve
-from orchestrator.launch.prepare import Draft
+from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import usd_of
 from orchestrator.providers.base import Provider
@@ -54,7 +54,7 @@ def run_sweep(
         # Which trials were stopped is the last holder's to say.
         stored = codec.read(store, SweepKeys(sweep.name).record, Sweep)
         stored.check_known()
-        codec.write(store, SweepKeys(sweep.name).record, sweep := sweep.but(trials=stored.trials))
+        codec.write(store, SweepKeys(sweep.name).record, sweep := sweep.replace(trials=stored.trials))
         _SweepRunner(lease, sweep, provider).drive(observer)
 
 
@@ -118,7 +118,7 @@ class _SweepRunner(GroupRunner):
         codec.write(self.store, self._keys.charged(status.state.run), Charge(usd=status.spent_usd))
         self._curves[status.state.run] = read_curve(self.store, status.state.run)
 
-    def create(self, draft: Draft) -> None:
+    def create(self, draft: LaunchPlan) -> None:
         self._lease.recheck()
         super().create(draft)
 
@@ -143,7 +143,7 @@ class _SweepRunner(GroupRunner):
             elif charge := codec.read_optional(store, self._keys.charged(run), Charge):
                 self.deleted_usd += charge.usd
             else:
-                self.waiting.append(Draft(codec.read(store, self._keys.planned(run), RunSpec), store))
+                self.waiting.append(LaunchPlan(codec.read(store, self._keys.planned(run), RunSpec), store))
         self._obey_cancel()  # Before a supervisor can launch anything.
         for run, status in list(self.statuses.items()):
             # A kept machine may have removed itself, or have a second owner from a hand-over cut short: never reuse it.
@@ -164,8 +164,10 @@ class _SweepRunner(GroupRunner):
         for run in self._training():
             status, peers = self.statuses[run], [curve for other, curve in self._curves.items() if other != run]
             if status.state.step != status.total_steps and is_losing(self._curves[run], peers):
-                trials = (trial.but(stopped_early=True) if trial.run == run else trial for trial in self._sweep.trials)
-                self._sweep = self._sweep.but(trials=tuple(trials))
+                trials = (
+                    trial.replace(stopped_early=True) if trial.run == run else trial for trial in self._sweep.trials
+                )
+                self._sweep = self._sweep.replace(trials=tuple(trials))
                 codec.write(self.store, self._keys.record, self._sweep)
                 request_cancel(self.store, run)
                 self._cancelled.add(run)

@@ -12,7 +12,7 @@ from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import disk_gb
 from orchestrator.planning.performance.speed import Cluster
 from orchestrator.pricing.disks import with_disk
-from orchestrator.runs.records.offers import Fallback, Offer, Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Fallback, Offer
 from orchestrator.system.gpus import Gpu
 
 BOOT_S = 300.0  # Provisioning, installing and loading, until this store's own runs show otherwise.
@@ -53,7 +53,7 @@ class Saves:
 class Estimate:
     """An option, and the working behind it."""
 
-    option: Option
+    candidate: Candidate
     performance: Performance
     saves: Saves
     egress_usd: float
@@ -65,24 +65,24 @@ class Estimate:
 
     @property
     def parts_usd(self) -> dict[str, float]:
-        option, rate = self.option, self.option.offer.usd_per_hour
+        candidate, rate = self.candidate, self.candidate.offer.usd_per_hour
         return {
-            "compute": rate * option.work_hours,
-            "setup": rate * option.setup_hours,
-            "rework": rate * option.work_hours * option.rework_share,
-            "evaluation": rate * option.evaluation_hours,
-            "disks": option.offer.disk_usd_per_hour * option.hours(),
-            "addresses": option.offer.address_usd_per_hour * option.hours(),
+            "compute": rate * candidate.work_hours,
+            "setup": rate * candidate.setup_hours,
+            "rework": rate * candidate.work_hours * candidate.rework_share,
+            "evaluation": rate * candidate.evaluation_hours,
+            "disks": candidate.offer.disk_usd_per_hour * candidate.hours(),
+            "addresses": candidate.offer.address_usd_per_hour * candidate.hours(),
             "checkpoint_egress": self.egress_usd,
-            "downloads": option.fixed_usd + self.restores_usd,
+            "downloads": candidate.fixed_usd + self.restores_usd,
             "storage": self.storage_usd + self.soft_delete_usd,
         }
 
     @property
     def spread(self) -> tuple[float, float]:
         """Multiples of the work between which it should turn out, for `Option.hours` and `Option.total_usd`."""
-        low, high = _SEVERAL_NODES_RANGE if self.option.offer.nodes > 1 else _ESTIMATED_RANGE
-        if self.option.measured and self.performance.fit:  # A command's hours are still its author's guess.
+        low, high = _SEVERAL_NODES_RANGE if self.candidate.offer.nodes > 1 else _ESTIMATED_RANGE
+        if self.candidate.measured and self.performance.fit:  # A command's hours are still its author's guess.
             low, high = _MEASURED_RANGE
         return low * self.data_spread[0], high * self.data_spread[1]
 
@@ -100,9 +100,9 @@ def estimate(
     merged_bytes = work.base_bytes if work and job.recipe.merges_adapter else 0
     compute = job.recipe.compute
     planned_gb = compute.disk_gb or (disk_gb(work, job.upload_bytes + merged_bytes) if work else _COMMAND_DISK_GB)
-    option = Option(
+    candidate = Candidate(
         offer=with_disk(offer, planned_gb, compute),
-        shape=fit.shape if fit else Shape(),
+        execution=fit.execution if fit else ExecutionConfig(),
         upload_usd_per_gb=up_usd_per_gb,
         download_usd_per_gb=down_usd_per_gb,
         soft_delete_usd_per_gb=site.soft_delete_usd_per_gb,
@@ -118,17 +118,17 @@ def estimate(
         fallbacks=performance.fallbacks,
         least_link_gb_s=performance.least_link_gb_s,
     )
-    saves = _saves(job, option, performance)
+    saves = _saves(job, candidate, performance)
     hours = performance.hours + max(0.0, saves.count - 1) * saves.stall_s / 3600
     # A first start ends with a last save, and a restart begins with a restore: either moves one checkpoint.
     setup_s = boot_s + saves.each_s + (export_gb + (work.base_bytes / 1e9 if work else 0)) / _network_gb_s(offer)
-    start_usd = option.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
+    start_usd = candidate.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
     saved_gb = saves.count * checkpoint_gb
     egress_usd, soft_delete_usd = saved_gb * up_usd_per_gb, saved_gb * site.soft_delete_usd_per_gb
-    restores_usd = rate * hours * (option.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
-    stored_gb = _stored_checkpoints(job, saves.count) * checkpoint_gb + option.inputs_gb
+    restores_usd = rate * hours * (candidate.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
+    stored_gb = _stored_checkpoints(job, saves.count) * checkpoint_gb + candidate.inputs_gb
     storage_usd = (stored_gb * site.storage_usd_per_gb_month / HOURS_PER_MONTH + site.requests_usd_per_hour) * hours
-    option = option.but(
+    candidate = candidate.replace(
         work_hours=hours,
         setup_hours=setup_s / 3600,
         rework_share=_rework_share(rate, saves.interval_s, setup_s + saves.each_s) if offer.spot else 0.0,
@@ -136,7 +136,7 @@ def estimate(
         fixed_usd=start_usd + export_gb * (up_usd_per_gb + site.egress_usd_per_gb),
     )
     return Estimate(
-        option, performance, saves, egress_usd, restores_usd, storage_usd, job.data_spread, boot_s, soft_delete_usd
+        candidate, performance, saves, egress_usd, restores_usd, storage_usd, job.data_spread, boot_s, soft_delete_usd
     )
 
 
@@ -158,14 +158,14 @@ def _network_gb_s(offer: Offer) -> float:
     return max(_NETWORK_GB_S[0], _NETWORK_GB_S[1] * offer.gpu_count)
 
 
-def _saves(job: Job, option: Option, performance: Performance) -> Saves:
-    offer, gb, whole_s = option.offer, option.checkpoint_gb, performance.hours * 3600
+def _saves(job: Job, candidate: Candidate, performance: Performance) -> Saves:
+    offer, gb, whole_s = candidate.offer, candidate.checkpoint_gb, performance.hours * 3600
     each_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
     copy_s = gb / (offer.gpu_count * offer.nodes) / gpu.pcie_gb_s if gpu else 0.0
     stall_s = copy_s + each_s * (1 - performance.buffered_share)
     auto_s, step_s, epoch_s = _COMMAND_SAVES_EVERY_S, None, None
     if job.work:
-        auto_s, step_s = intervals.best_interval_s(option, stall_s=stall_s, save_s=each_s), whole_s / job.steps
+        auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=each_s), whole_s / job.steps
         epochs = job.steps * job.work.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
         epoch_s = whole_s / (epochs or 1)
     interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)

@@ -18,7 +18,7 @@ from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, leas
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records.offers import Lodging, Offer
+from orchestrator.runs.records.offers import HostAllocation, Offer
 from orchestrator.system.gpus import Gpu, is_requested
 
 _MORE_NODES = (2, 3, 4, 6, 8)
@@ -64,12 +64,12 @@ class Estimator:
         elif gpu is None:
             performance = UNKNOWN_GPU
         else:
-            key = self._cluster(gpu, offer), offer.ram_gib, offer.region if offer.lodging else ""
+            key = self._cluster(gpu, offer), offer.ram_gib, offer.region if offer.allocation else ""
             performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, key[0], offer))
         if isinstance(performance, Misfit):
             return performance
-        if offer.lodging and job.work:
-            if misfit := _lacking(job, job.work, offer.lodging):
+        if offer.allocation and job.work:
+            if misfit := _lacking(job, job.work, offer.allocation):
                 return misfit
             performance = replace(performance, least_link_gb_s=0.0)  # Its owner knows what it is.
         rate = experience.preemptions_per_hour(offer) if offer.spot else None
@@ -106,7 +106,7 @@ class Estimator:
             correction=correction,
             buffered_share=buffered_share(work, fit.ram_gib, ram_gib, cluster.nodes),
             fallbacks=self._fits[cluster].fallbacks(fit, ram_gib),
-            least_link_gb_s=least_link_gb_s(work, fit.shape, cluster),
+            least_link_gb_s=least_link_gb_s(work, fit.execution, cluster),
             cluster=cluster,
         )
 
@@ -122,11 +122,14 @@ class Estimator:
 
         nearest = min(same_card, key=distance)
         there = self._cluster(cluster.gpu, nearest.offer)
-        shape = nearest.shape or fit.shape
+        execution = nearest.execution or fit.execution
         step_s = nearest.step_s or work.tokens_per_step / nearest.tokens_per_second
-        if there == cluster and (shape.zero_stage, shape.offload) == (fit.shape.zero_stage, fit.shape.offload):
+        if there == cluster and (execution.zero_stage, execution.offload) == (
+            fit.execution.zero_stage,
+            fit.execution.offload,
+        ):
             return step_s / fit.step.total_s, True
-        return step_s / step_time(work, shape, there).total_s, False
+        return step_s / step_time(work, execution, there).total_s, False
 
     def _of_command(self, offer: Offer, gpu: Gpu | None) -> Performance:
         """`compute.hours` holds for the first of `compute.gpus`, and for any machine not measured against it."""
@@ -135,22 +138,23 @@ class Estimator:
         if here is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])
-        for first in (each for each in measurements.values() if each is here or not each.offer.lodging):
+        for first in (each for each in measurements.values() if each is here or not each.offer.allocation):
             if is_requested(name, first.offer.gpu, identify(first.offer)) and first.offer.gpu_count == (count or 1):
                 hours *= first.tokens_per_second / here.tokens_per_second
                 break
         return Performance(gpu, None, hours, here.tokens_per_second, measured=True)
 
 
-def _lacking(job: Job, work: Workload, lodging: Lodging) -> Misfit | None:
+def _lacking(job: Job, work: Workload, allocation: HostAllocation) -> Misfit | None:
     """What a rented machine would be given, and an own host must have."""
-    if (job.recipe.train.compile or work.setup.linear_attention) and not lodging.has_compiler:
+    if (job.recipe.train.compile or work.setup.linear_attention) and not allocation.has_compiler:
         return Misfit("needs g++, for its compiled kernels")
-    there_gb = work.base_bytes / 1e9 if job.recipe.model in lodging.models else 0.0
-    needed_gb = files_gb(work, job.upload_bytes) - there_gb + (0 if lodging.has_packages else _PACKAGES_GB)
-    if needed_gb > lodging.disk_gb:
+    there_gb = work.base_bytes / 1e9 if job.recipe.model in allocation.models else 0.0
+    needed_gb = files_gb(work, job.upload_bytes) - there_gb + (0 if allocation.has_packages else _PACKAGES_GB)
+    if needed_gb > allocation.disk_gb:
         return Misfit(
-            f"needs {needed_gb:,.0f} GB of disk, has {lodging.disk_gb:,.0f}", needed_gb / max(1.0, lodging.disk_gb)
+            f"needs {needed_gb:,.0f} GB of disk, has {allocation.disk_gb:,.0f}",
+            needed_gb / max(1.0, allocation.disk_gb),
         )
     return None
 

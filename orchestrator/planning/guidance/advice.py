@@ -7,7 +7,7 @@ from orchestrator.messages.units import duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import Job
 from orchestrator.planning.market.transfer import Site
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
 _RIVALS = 0.25  # Transfers over compute.
@@ -17,29 +17,30 @@ _DEADLINE_OVER_WORK = 1.5
 
 def warnings(job: Job, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
     """On the choice, or on the machine that would have been the choice but for its transfers."""
-    by_machine = min(ranked, key=lambda each: each.option.offer.usd_per_hour * each.option.hours())
+    by_machine = min(ranked, key=lambda each: each.candidate.offer.usd_per_hour * each.candidate.hours())
     for estimate in (ranked[0], by_machine):
         parts = estimate.parts_usd
         transfer_usd = parts["checkpoint_egress"] + parts["downloads"]
         if transfer_usd > max(_TRIFLE_USD, _RIVALS * parts["compute"]):
             yield (
-                f"On {estimate.option.offer}, transfers cost {usd(transfer_usd)} beside {usd(parts['compute'])} of "
+                f"On {estimate.candidate.offer}, transfers cost {usd(transfer_usd)} beside {usd(parts['compute'])} of "
                 f"compute. To cut them, {' or '.join(_transfer_fixes(job, site, estimate))}."
             )
             break
     best = ranked[0]
     if (gpu := best.performance.gpu) and gpu.model.startswith("MI") and job.work:
         yield f"The {gpu.model} trains on ROCm, where this estimate is least proven. `orch bench` measures it."
-    if best.option.work_hours > (1 + _RIVALS) * best.performance.hours:
+    if best.candidate.work_hours > (1 + _RIVALS) * best.performance.hours:
         saves = best.saves
         yield (
-            f"Saving {size(best.option.checkpoint_gb * 1e9)} halts training for {duration(saves.stall_s)} after every "
+            f"Saving {size(best.candidate.checkpoint_gb * 1e9)} halts training for "
+            f"{duration(saves.stall_s)} after every "
             f"{duration(saves.interval_s)}. Save less often, or choose a machine with the RAM to hold a checkpoint."
         )
 
 
 def _transfer_fixes(job: Job, site: Site, estimate: Estimate) -> Iterator[str]:
-    offer, parts, rules = estimate.option.offer, estimate.parts_usd, job.recipe.checkpoint
+    offer, parts, rules = estimate.candidate.offer, estimate.parts_usd, job.recipe.checkpoint
     if parts["checkpoint_egress"] < parts["downloads"] and site.egress_usd_per_gb:
         yield "keep the bucket on R2, which charges nothing for downloads"
     elif offer.provider in ("aws", "gcp"):
@@ -50,11 +51,11 @@ def _transfer_fixes(job: Job, site: Site, estimate: Estimate) -> Iterator[str]:
         yield "save less often (checkpoint.every_steps: auto)"
 
 
-def tips(job: Job, ranked: Sequence[Estimate], candidates: Sequence[Option]) -> Iterator[str]:
-    best, compute = ranked[0].option, job.recipe.compute
-    if best.offer.traits.owned:
+def tips(job: Job, ranked: Sequence[Estimate], candidates: Sequence[Candidate]) -> Iterator[str]:
+    best, compute = ranked[0].candidate, job.recipe.compute
+    if best.offer.capabilities.owned:
         return
-    candidates = [option for option in candidates if not option.offer.traits.owned]
+    candidates = [candidate for candidate in candidates if not candidate.offer.capabilities.owned]
     if compute.market == "auto" and not best.offer.spot and best.hours() > compute.spot_max_hours:
         from orchestrator.policy.deadline.live import likely_saving_usd
 
@@ -66,6 +67,6 @@ def tips(job: Job, ranked: Sequence[Estimate], candidates: Sequence[Option]) -> 
                 f"--set compute.market=deadline --set limits.deadline={hours}h"
             )
     if best.hours() > BENCH_FROM_HOURS and not best.measured:
-        gpus = ",".join(list(dict.fromkeys(each.option.offer.gpu for each in ranked))[:3])
+        gpus = ",".join(list(dict.fromkeys(each.candidate.offer.gpu for each in ranked))[:3])
         command = f"orch bench RECIPE --gpus {gpus} --counts {best.offer.gpu_count}"
         yield f"A job of over {BENCH_FROM_HOURS:g} hours is worth measuring first: {command}"

@@ -11,7 +11,7 @@ from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumula
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.planning.result import Plan
 from orchestrator.pricing.disks import ordered_gb
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.system.gpus import Gpu
 
 Row = tuple[str, str, str]
@@ -21,34 +21,34 @@ def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
     """By section."""
     work, fit, gpu, sections = plan.job.work, estimate.performance.fit, estimate.performance.gpu, {}
     if work and fit and gpu:
-        sections["Memory"] = list(_memory(work, fit, gpu, estimate.option))
+        sections["Memory"] = list(_memory(work, fit, gpu, estimate.candidate))
         sections["Time"] = list(_time(work, plan.job.steps, fit, gpu, estimate))
     return sections | {"Cost": list(_cost(plan, estimate))}
 
 
-def settings(work: Workload, option: Option) -> str:
-    shape = option.shape
-    passes = accumulation(work, shape, option.offer.gpu_count * option.offer.nodes)
+def settings(work: Workload, candidate: Candidate) -> str:
+    execution = candidate.execution
+    passes = accumulation(work, execution, candidate.offer.gpu_count * candidate.offer.nodes)
     parts = (
-        f"micro-batch {shape.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
-        shape.precision,
-        shape.activation_checkpointing and "activation checkpointing",
-        shape.zero_stage and f"ZeRO-{shape.zero_stage}",
-        shape.offload and "offload",
+        f"micro-batch {execution.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
+        execution.precision,
+        execution.activation_checkpointing and "activation checkpointing",
+        execution.zero_stage and f"ZeRO-{execution.zero_stage}",
+        execution.offload and "offload",
     )
     return ", ".join(str(part) for part in parts if part)
 
 
-def _memory(work: Workload, fit: Fit, gpu: Gpu, option: Option) -> Iterator[Row]:
-    shape, memory = fit.shape, fit.memory
-    shared = ", in host RAM" if shape.offload else ", sharded" if shape.zero_stage else ""
+def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterator[Row]:
+    execution, memory = fit.execution, fit.memory
+    shared = ", in host RAM" if execution.offload else ", sharded" if execution.zero_stage else ""
     whys = {
         "weights": f"{count(work.model.params)} parameters{', 4-bit' if work.training.quantised else ''}"
-        + (", sharded" if shape.zero_stage == 3 else ""),
+        + (", sharded" if execution.zero_stage == 3 else ""),
         "gradients": f"{count(work.trained_params)} trained{shared}",
         "optimizer": f"AdamW in fp32{shared}",
-        "activations": f"{shape.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
-        + (", recomputed" if shape.activation_checkpointing else ""),
+        "activations": f"{execution.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
+        + (", recomputed" if execution.activation_checkpointing else ""),
         "logits": f"a vocabulary of {work.model.vocabulary:,}",
         "buffers": "weights being cast or gathered, gradients in transit",
     }
@@ -57,17 +57,17 @@ def _memory(work: Workload, fit: Fit, gpu: Gpu, option: Option) -> Iterator[Row]
     yield "peak", f"{memory.total_gib:,.2f} GiB", "on each GPU"
     margins = f"+{work.headroom:.0%} on activations, +{SLACK:.0%}, +{RUNTIME_GIB:g} for the runtime"
     yield "needed", f"{fit.needed_gib:,.2f} GiB", f"{margins}; has {gpu.memory_gib}"
-    listed = f"; lists {option.offer.ram_gib:,.0f}" if option.offer.ram_gib else ""
+    listed = f"; lists {candidate.offer.ram_gib:,.0f}" if candidate.offer.ram_gib else ""
     yield (
         "host RAM",
         f"{fit.ram_gib:,.0f} GiB",
-        f"and {work.checkpoint_bytes / GIB / option.offer.nodes:,.1f} more to save without a pause{listed}",
+        f"and {work.checkpoint_bytes / GIB / candidate.offer.nodes:,.1f} more to save without a pause{listed}",
     )
-    yield "disk", f"{option.disk_gb:,} GB", "software, the base model, data and the export"
+    yield "disk", f"{candidate.disk_gb:,} GB", "software, the base model, data and the export"
 
 
 def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) -> Iterator[Row]:
-    offer, step, speed = estimate.option.offer, fit.step, estimate.performance
+    offer, step, speed = estimate.candidate.offer, fit.step, estimate.performance
     cluster = speed.cluster or Cluster(gpu, offer.gpu_count, offer.nodes)
     rate = f"{gpu.attainable * SUSTAINED:.0%} of {gpu.name}'s {gpu.peak_tflops:,.0f} TFLOP/s"
     yield "matrices", f"{step.matrices:,.2f} s", f"{work.tokens_per_step:,.0f} tokens at {rate}"
@@ -81,7 +81,7 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
             f"{step.communication:,.2f} s",
             f"over {link} at {gb_s:,.0f} GB/s, less what compute hides",
         )
-    yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.shape.offload else "on the GPU"
+    yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.execution.offload else "on the GPU"
     if speed.correction != 1:
         where = "this machine" if speed.measured else "another machine with this GPU"
         yield "measured", f"x {speed.correction:,.2f}", f"on {where}"
@@ -90,40 +90,44 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
 
 
 def _cost(plan: Plan, estimate: Estimate) -> Iterator[Row]:
-    option, site = estimate.option, plan.site
+    candidate, site = estimate.candidate, plan.site
     parts = {name: round(amount, 2) for name, amount in estimate.parts_usd.items()}
-    checkpoint, every = size(option.checkpoint_gb * 1e9), duration(estimate.saves.interval_s)
-    moving = ", the rest to move weights" if option.setup_hours * 3600 > estimate.boot_s + 30 else ""
+    checkpoint, every = size(candidate.checkpoint_gb * 1e9), duration(estimate.saves.interval_s)
+    moving = ", the rest to move weights" if candidate.setup_hours * 3600 > estimate.boot_s + 30 else ""
     boot = duration(estimate.boot_s)
     yield (
         "compute",
         usd(parts["compute"]),
-        f"{duration(option.work_hours * 3600)} at {usd(option.offer.usd_per_hour)}/h",
+        f"{duration(candidate.work_hours * 3600)} at {usd(candidate.offer.usd_per_hour)}/h",
     )
-    yield "set-up", usd(parts["setup"]), f"{duration(option.setup_hours * 3600)}: {boot} to boot{moving}"
-    if option.offer.spot:
-        life = duration(3600 / option.preemptions_per_hour)
+    yield "set-up", usd(parts["setup"]), f"{duration(candidate.setup_hours * 3600)}: {boot} to boot{moving}"
+    if candidate.offer.spot:
+        life = duration(3600 / candidate.preemptions_per_hour)
         yield (
             "rework",
             usd(parts["rework"]),
-            f"{option.rework_share:.1%}: a preemption every {life}, a save every {every}",
+            f"{candidate.rework_share:.1%}: a preemption every {life}, a save every {every}",
         )
-    if option.evaluation_hours:
-        why = f"{duration(option.evaluation_hours * 3600)} after the last step, with answers at their full length"
+    if candidate.evaluation_hours:
+        why = f"{duration(candidate.evaluation_hours * 3600)} after the last step, with answers at their full length"
         yield "evaluation", usd(parts["evaluation"]), why
-    if option.offer.disk_usd_per_hour:
-        gb = ordered_gb(option.offer, option.disk_gb, plan.job.recipe.compute)
-        yield "disks", usd(parts["disks"]), f"{gb:,} GB a node, at {usd(option.offer.disk_usd_per_hour)}/h in all"
-    if option.offer.address_usd_per_hour:
+    if candidate.offer.disk_usd_per_hour:
+        gb = ordered_gb(candidate.offer, candidate.disk_gb, plan.job.recipe.compute)
+        yield "disks", usd(parts["disks"]), f"{gb:,} GB a node, at {usd(candidate.offer.disk_usd_per_hour)}/h in all"
+    if candidate.offer.address_usd_per_hour:
         yield "addresses", usd(parts["addresses"]), "a public IPv4 address for each node"
     if plan.job.work:
-        saves = f"{estimate.saves.count:,.0f} x {checkpoint} at {usd(option.upload_usd_per_gb)}/GB"
+        saves = f"{estimate.saves.count:,.0f} x {checkpoint} at {usd(candidate.upload_usd_per_gb)}/GB"
         yield "saves", usd(parts["checkpoint_egress"]), saves
         yield (
             "downloads",
             usd(parts["downloads"]),
-            f"restores at {usd(option.download_usd_per_gb)}/GB, and the final model",
+            f"restores at {usd(candidate.download_usd_per_gb)}/GB, and the final model",
         )
         deleted = f", and for {site.soft_delete_days} days after each save's deletion" if site.soft_delete_days else ""
         yield "storage", usd(parts["storage"]), f"during the run, in {site}{deleted}"
-    yield "total", usd(option.total_usd()), "" if plan.job.work else "without the transfers of the command's own files"
+    yield (
+        "total",
+        usd(candidate.total_usd()),
+        "" if plan.job.work else "without the transfers of the command's own files",
+    )

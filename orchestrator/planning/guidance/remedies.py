@@ -47,7 +47,7 @@ def _changes(job: Job) -> Iterator[list[list[str]]]:
     if recipe.compute.gpus:
         yield [["compute.gpus=null"]]
     yield [[f"compute.nodes={(recipe.compute.nodes or 1) * times}"] for times in (2, 4)]
-    if not (work.narrow_moments or work.training.adapter):
+    if not (work.adamw8bit or work.training.adapter):
         yield [["train.optimizer=adamw8bit"]]
     if work.lora_experts:
         yield [["lora.experts=false"]]
@@ -66,12 +66,12 @@ def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing], own: S
             job, recipe=recipe, work=work and job.work and replace(work, least_ranks=job.work.least_ranks)
         )
         estimates = survey(changed, listings, Experience(), own).estimates
-        return min(estimates, key=lambda each: each.option.total_usd(), default=None)
+        return min(estimates, key=lambda each: each.candidate.total_usd(), default=None)
     return None
 
 
 def _machine(estimate: Estimate) -> str:
-    offer, fit = estimate.option.offer, estimate.performance.fit
+    offer, fit = estimate.candidate.offer, estimate.performance.fit
     nodes = f"{offer.nodes} nodes of " if offer.nodes > 1 else ""
-    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.shape.offload else ""
+    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.execution.offload else ""
     return f"{nodes}{offer.gpu_count}x {offer.gpu}{ram}"

@@ -36,7 +36,7 @@ def consult(store: Store | str | None, recipe: Recipe) -> Experience:
     if isinstance(store, str):
         if store.strip().lower().startswith("s3://") and not has_keys():
             return Experience(Site(*guess_site()[:2]))
-        store = open_store(store, patience_s=0)
+        store = open_store(store, retry_timeout_s=0)
 
     try:
         measurements, history = load_measurements(store, recipe), all_states(store)
@@ -57,8 +57,8 @@ def boots(history: Iterable[RunState]) -> dict[str, float]:
     seen = defaultdict(list)
     for state in history:
         for attempt in state.attempts:
-            if attempt.option.offer.gpu and (seconds := stages.boot_s(state, attempt)):
-                seen[attempt.option.offer.provider].append((attempt.started_at, seconds))
+            if attempt.candidate.offer.gpu and (seconds := stages.boot_s(state, attempt)):
+                seen[attempt.candidate.offer.provider].append((attempt.started_at, seconds))
     return {
         provider: statistics.median(seconds for _, seconds in sorted(starts)[-_BOOTS_COUNTED:])
         for provider, starts in seen.items()

@@ -3,14 +3,16 @@
 import hashlib
 import json
 from contextlib import suppress
+from typing import Annotated
 
 from orchestrator.planning.market.gpus import identify
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SCRIPT, SPEED
 from orchestrator.runs.records import codec
+from orchestrator.runs.records.codec import stored_as
 from orchestrator.runs.records.layout import MEASUREMENTS
-from orchestrator.runs.records.offers import Offer, Shape
+from orchestrator.runs.records.offers import ExecutionConfig, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 from orchestrator.storage.base import Missing, Store
@@ -23,13 +25,13 @@ class Measurement(codec.Record):
     run: str
     tokens_per_second: float
     step_s: float | None = None
-    shape: Shape | None = None
+    execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None
 
 
 def kind_of(offer: Offer) -> Kind:
     """An own host's card may be throttled or shared, so its speed says nothing of any other's."""
     card = gpu.name if (gpu := identify(offer)) else offer.gpu
-    return f"{card} at {offer.region}" if offer.lodging else card, offer.gpu_count, offer.nodes
+    return f"{card} at {offer.region}" if offer.allocation else card, offer.gpu_count, offer.nodes
 
 
 def _digest(value: object) -> str:
@@ -52,16 +54,16 @@ def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
     """Keep the speed of each kind of GPU machine that the run trained on for long enough."""
     found = {}
     for attempt in state.attempts:
-        beat, offer = attempt.beat, attempt.option.offer
-        if spec.smoke or spec.preempt_at or not offer.gpu or not beat or not beat.tokens_per_second:
+        heartbeat, offer = attempt.heartbeat, attempt.candidate.offer
+        if spec.smoke or spec.preempt_at or not offer.gpu or not heartbeat or not heartbeat.tokens_per_second:
             continue
         if spec.recipe.command or attempt.measured_step_s:
             found[kind_of(offer)] = Measurement(
                 offer=offer,
                 run=spec.name,
-                tokens_per_second=beat.tokens_per_second,
-                step_s=beat.step_s,
-                shape=beat.shape,
+                tokens_per_second=heartbeat.tokens_per_second,
+                step_s=heartbeat.step_s,
+                execution=heartbeat.execution,
             )
     for measurement in found.values():
         save_measurement(store, spec.recipe, measurement)

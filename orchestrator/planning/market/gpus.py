@@ -13,8 +13,8 @@ _RESERVED_GIB = 0.4  # Of what nvidia-smi counts, by the driver.
 
 def identify(offer: Offer | Listing) -> Gpu | None:
     """None for a card that is not in the table. Where a name leaves the size open, it is the smaller."""
-    if isinstance(offer, Offer) and offer.lodging:
-        return _own(offer.gpu, offer.lodging.gpu_gib, offer.lodging.capability)
+    if isinstance(offer, Offer) and offer.allocation:
+        return _own(offer.gpu, offer.allocation.gpu_gib, offer.allocation.capability)
     instance_type = (offer.instance_type or "").upper()
     hint = FORM_WORD.search(instance_type)
     return _identify(offer.provider, offer.gpu, hint[1] if hint else "", "_NC" in instance_type, offer.gpu_count >= 8)

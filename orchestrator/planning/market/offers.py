@@ -36,7 +36,7 @@ class Market:
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
     """The offers of the clouds, and of the user's hosts. There is nothing to weigh in this computer."""
     kinds = Providers().chosen(compute)
-    hosts = next((each for each in kinds if each.traits.owned and each.traits.remote), None)
+    hosts = next((each for each in kinds if each.capabilities.owned and each.capabilities.remote), None)
     if hosts is None:
         return _for_rent(compute, prices, to_rent)
     why_not = hosts.terms(HOST).why_not(compute)
@@ -44,7 +44,7 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
         lambda: PriceList([], [f"Left out compute.hosts: {why_not}"]) if why_not else hosts.offers(())
     )
     market = Market([], "compute.hosts")
-    if not all(each.traits.owned for each in kinds):
+    if not all(each.capabilities.owned for each in kinds):
         try:
             rented = _for_rent(all_but_hosts(compute), prices, to_rent)
             market = market if rented.reference else rented
@@ -83,7 +83,7 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     elif importlib.util.find_spec("sky") is None:
         return _reference(f"The catalogs need the `cloud` extra: {install_command('cloud')}")
     chosen = Providers().chosen(compute).items()
-    accounts = {provider: provider.accounts(names) for provider, names in chosen if provider.traits.billed}
+    accounts = {provider: provider.accounts(names) for provider, names in chosen if provider.capabilities.billed}
     ready = [name for found in accounts.values() for name in found.ready]
     fixes = [f"{name}: {fix}" for found in accounts.values() for name, fix in found.problems.items()]
     if not ready:
@@ -218,4 +218,4 @@ def _contenders(rows: list[tuple[float, Listing]], keep: int) -> Iterator[tuple[
 
 def _offer(row: Listing, nodes: int, spot: bool, usd_per_hour: float) -> Offer:
     machine = {name: value for name, value in row._asdict().items() if name in Offer.model_fields}
-    return Offer(**machine, nodes=nodes, spot=spot, usd_per_hour=usd_per_hour * nodes, traits=RENTED)
+    return Offer(**machine, nodes=nodes, spot=spot, usd_per_hour=usd_per_hour * nodes, capabilities=RENTED)

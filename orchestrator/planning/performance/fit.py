@@ -9,7 +9,7 @@ from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Precision, Train
-from orchestrator.runs.records.offers import Fallback, Shape
+from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
 
 # Simpler settings and smaller micro-batches win unless the gain is this large: a fallback machine can then
@@ -23,7 +23,7 @@ _SHARDINGS: tuple[_Sharding, ...] = ((0, False), (2, False), (3, False), (2, Tru
 
 @dataclass(frozen=True)
 class Fit:
-    shape: Shape
+    execution: ExecutionConfig
     memory: GpuMemory  # At its peak.
     needed_gib: float  # With headroom.
     ram_gib: float  # Per node.
@@ -52,17 +52,17 @@ class Fits:
         if best or not self.fits or ram_gib is None:
             return best or self.misfit
         least = min(self.fits, key=lambda fit: fit.ram_gib)
-        purpose = " to offload" if least.shape.offload else ""
+        purpose = " to offload" if least.execution.offload else ""
         return _short(least.ram_gib, ram_gib, f"of host RAM{purpose}")
 
     def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
         """The leanest fit of each sharding that goes further than the chosen one."""
         by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
-        leanest = {fit.shape.sharding: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        leanest = {fit.execution.sharding: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
         return tuple(
-            Fallback(shape=fit.shape, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
+            Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
             for sharding, fit in sorted(leanest.items())
-            if sharding > chosen.shape.sharding
+            if sharding > chosen.execution.sharding
         )
 
 
@@ -76,13 +76,13 @@ def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
         )
     fits, least_gib = [], math.inf
     for family in _shapes(work, train, gpu, ranks):
-        for shape in family:
-            memory, needed_gib = gpu_memory(work, shape, ranks)
+        for execution in family:
+            memory, needed_gib = gpu_memory(work, execution, ranks)
             least_gib = min(least_gib, needed_gib)
             if needed_gib > gpu.memory_gib:
                 break
-            ram_gib = host_ram_gib(work, shape, cluster.count, cluster.nodes)
-            fits.append(Fit(shape, memory, needed_gib, ram_gib, step_time(work, shape, cluster)))
+            ram_gib = host_ram_gib(work, execution, cluster.count, cluster.nodes)
+            fits.append(Fit(execution, memory, needed_gib, ram_gib, step_time(work, execution, cluster)))
     return Fits(tuple(fits), _short(least_gib, gpu.memory_gib, "of GPU memory"))
 
 
@@ -103,7 +103,7 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
     return ""
 
 
-def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iterator[Shape]]:
+def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iterator[ExecutionConfig]]:
     """For each choice of the other settings that the recipe leaves open, the micro-batches from the smallest."""
     precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
     sizes = _micro_batch_sizes(work, train, ranks)
@@ -111,7 +111,7 @@ def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iter
         for recompute in (False, True):
             if train.activation_checkpointing in (None, recompute):
                 yield (
-                    Shape(
+                    ExecutionConfig(
                         micro_batch_size=size,
                         activation_checkpointing=recompute,
                         precision=precision,
@@ -131,7 +131,7 @@ def _shardings(work: Workload, train: Train, ranks: int) -> list[_Sharding]:
     def helps(stage: int, offload: bool) -> bool:
         if work.training.adapter:  # Only the frozen weights are worth sharding.
             return not offload and (stage == 0 or (stage == 3 and ranks > 1))
-        if offload and work.narrow_moments:  # On the host, its step takes several times as long as AdamW's.
+        if offload and work.adamw8bit:  # On the host, its step takes several times as long as AdamW's.
             return False
         if work.model.experts:  # Without ZeRO, trained experts would compute in fp32.
             return stage == 2 or (stage == 3 and ranks > 1)

@@ -10,7 +10,7 @@ from orchestrator.models import footprint
 from orchestrator.models.config import WIDENED_FORMATS
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 
 GIB = 2**30
 RUNTIME_GIB = 1.0  # The CUDA context, kernels' workspaces and NCCL's buffers.
@@ -43,9 +43,9 @@ def base_weight_bytes(work: Workload, width: int = 2) -> float:
     return work.quantised_params * _NF4_BYTES + (work.model.params - work.quantised_params) * width
 
 
-def gpu_memory(work: Workload, shape: Shape, ranks: int) -> tuple[GpuMemory, float]:
+def gpu_memory(work: Workload, execution: ExecutionConfig, ranks: int) -> tuple[GpuMemory, float]:
     """The fullest moment of a step, and the GiB that a GPU must have for every moment to be safe."""
-    moments = _Step(work, shape, ranks).moments()
+    moments = _Step(work, execution, ranks).moments()
     needed_gib = max(moment.needed_gib(work.headroom) for moment in moments)
     return max(moments, key=lambda moment: moment.total_gib), needed_gib
 
@@ -53,27 +53,27 @@ def gpu_memory(work: Workload, shape: Shape, ranks: int) -> tuple[GpuMemory, flo
 class _Step:
     """All sizes here are in bytes."""
 
-    def __init__(self, work: Workload, shape: Shape, ranks: int) -> None:
-        self.work, self.model, self.shape, self.ranks = work, work.model, shape, ranks
-        self.width = 4 if shape.precision == "fp32" else 2
+    def __init__(self, work: Workload, execution: ExecutionConfig, ranks: int) -> None:
+        self.work, self.model, self.execution, self.ranks = work, work.model, execution, ranks
+        self.width = 4 if execution.precision == "fp32" else 2
         self.trains_all = not work.training.adapter
         # Without ZeRO, trained weights are fp32, and autocast makes a narrow copy of each as it is used.
-        self.casts = self.width == 2 and not shape.zero_stage
+        self.casts = self.width == 2 and not execution.zero_stage
         self.stream = 4 if self.casts and self.trains_all else self.width  # The residual stream's width.
-        self.tokens = (shape.micro_batch_size or 1) * work.seq_len
+        self.tokens = (execution.micro_batch_size or 1) * work.seq_len
 
     def moments(self) -> list[GpuMemory]:
         """At the loss, in the last layer's backward pass, in the embedding's, at the update, exporting and loading."""
-        model, shape, tokens = self.model, self.shape, self.tokens
+        model, execution, tokens = self.model, self.execution, self.tokens
         weights, optimizer, held, gradients, standing = self._state()
         kinds = [(LayerMemory(self.work, layer, self.width, self.stream), count) for layer, count in model.kinds]
-        if shape.activation_checkpointing:
+        if execution.activation_checkpointing:
             kept, decoded = float(model.layers * self.stream * model.hidden * tokens), 0.0
         else:
             kept = sum(count * each.kept for each, count in kinds) * tokens
             decoded = sum(count * each.decoded_bytes for each, count in kinds)
         kept += 10 * tokens * model.layers * sum(e.outputs for e in model.kinds[0][0].linears if e.name == _SIDE_INPUT)
-        sequences, recomputes = shape.micro_batch_size or 1, shape.activation_checkpointing
+        sequences, recomputes = execution.micro_batch_size or 1, execution.activation_checkpointing
         fullest = max(
             (each for each, _ in kinds), key=lambda each: each.in_backward(sequences) + each.kept * recomputes
         )
@@ -83,15 +83,15 @@ class _Step:
         cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
         dequantised = max(each.passing_bytes + each.decoded_bytes * recomputes for each, _ in kinds)
         # Among the layers, ZeRO-3 has buckets of weights on their way, besides those that it has unpacked.
-        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * (shape.zero_stage == 3)
-        recomputed = fullest.kept * tokens if shape.activation_checkpointing else 0
+        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * (execution.zero_stage == 3)
+        recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
             parts = weights, gradients, optimizer, activations, logits, standing + buffers
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
-        filled = gradients - table if held < gradients and recomputed and not shape.zero_stage else held
+        filled = gradients - table if held < gradients and recomputed and not execution.zero_stage else held
         return [
             moment(held, kept + ends, self._logits_bytes(), cast + decoded + self._head_bytes()),
             moment(held, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + arriving + table),
@@ -104,12 +104,12 @@ class _Step:
 
     def _loaded_bytes(self) -> float:
         """Before any sharding. A save needs nothing on the GPU: it copies from the live tensors to the host."""
-        work, shape, model = self.work, self.shape, self.model
+        work, execution, model = self.work, self.execution, self.model
         whole = base_weight_bytes(work, self.width)
         # DeepSpeed clones a rank's share on the GPU before it moves that to the host.
-        cloned = self.width * work.trained_params / self.ranks * (shape.zero_stage == 2 and shape.offload)
-        if work.training.from_scratch or (shape.zero_stage == 3 and not _loads_whole(work)):
-            return (whole + cloned) * (shape.zero_stage != 3)
+        cloned = self.width * work.trained_params / self.ranks * (execution.zero_stage == 2 and execution.offload)
+        if work.training.from_scratch or (execution.zero_stage == 3 and not _loads_whole(work)):
+            return (whole + cloned) * (execution.zero_stage != 3)
         converted = 2 * self.width * model.body_params / model.layers  # A layer as it is saved, and as it is held.
         return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
 
@@ -117,31 +117,31 @@ class _Step:
         """ZeRO gathers one weight at a time, in fp32."""
         model = self.model
         largest = max(model.head_params, *(2 * model.expert_params_in(layer) / 3 for layer, _ in model.kinds))
-        return 4 * min(largest, self.work.trained_params) * bool(self.shape.zero_stage)
+        return 4 * min(largest, self.work.trained_params) * bool(self.execution.zero_stage)
 
     def _state(self) -> tuple[float, float, float, float, float]:
         """Weights, optimizer, gradients during a forward pass and after a backward one, and ZeRO's buffers."""
-        work, shape, width = self.work, self.shape, self.width
+        work, execution, width = self.work, self.execution, self.width
         trained = work.trained_params
         frozen = (
             base_weight_bytes(work, width) if work.training.adapter else self.stream * (work.model.params - trained)
         )
-        if not shape.zero_stage:
+        if not execution.zero_stage:
             # One process frees its gradients after each step; DDP's are its buckets.
-            lasting = self.ranks > 1 or work.batch_size > (shape.micro_batch_size or 1)
+            lasting = self.ranks > 1 or work.batch_size > (execution.micro_batch_size or 1)
             return frozen + 4 * trained, work.moment_bytes, 4 * trained * lasting, 4 * trained, 0
-        share = 0 if shape.offload else trained / self.ranks
-        optimizer = 0 if shape.offload else work.checkpoint_bytes / self.ranks
+        share = 0 if execution.offload else trained / self.ranks
+        optimizer = 0 if execution.offload else work.checkpoint_bytes / self.ranks
         weights, bucket = frozen + width * trained, width * min(footprint.ZERO_BUCKET, self.model.params)
-        if shape.zero_stage == 2:
+        if execution.zero_stage == 2:
             return weights, optimizer, width * share, width * share, bucket
         gathered = min(weights, width * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
         return weights / self.ranks, optimizer, width * share, width * share, bucket + gathered
 
     def _update_bytes(self) -> float:
         """ZeRO widens gradients to fp32 for the optimizer: stage 2 a rank's whole share, stage 3 a piece at a time."""
-        share = 0 if self.shape.offload else self.work.trained_params / self.ranks
-        return {0: 0, 2: (4 + self.width) * share, 3: 4 * min(share, footprint.ZERO_BUCKET)}[self.shape.zero_stage]
+        share = 0 if self.execution.offload else self.work.trained_params / self.ranks
+        return {0: 0, 2: (4 + self.width) * share, 3: 4 * min(share, footprint.ZERO_BUCKET)}[self.execution.zero_stage]
 
     def _logits_bytes(self) -> float:
         model = self.model
@@ -163,20 +163,20 @@ def _loads_whole(work: Workload) -> bool:
     return work.quantised or work.model.saved_as in WIDENED_FORMATS
 
 
-def offloaded_bytes(work: Workload, shape: Shape) -> int:
+def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
     """Over all ranks: the state, gradients in fp32 and as they arrive, and under ZeRO-2 weights on their way back."""
-    width = 4 if shape.precision == "fp32" else 2
-    staged = 4 + width + width * (shape.zero_stage == 2)
-    return (work.checkpoint_bytes + staged * work.trained_params) * shape.offload
+    width = 4 if execution.precision == "fp32" else 2
+    staged = 4 + width + width * (execution.zero_stage == 2)
+    return (work.checkpoint_bytes + staged * work.trained_params) * execution.offload
 
 
-def host_ram_gib(work: Workload, shape: Shape, count: int, nodes: int) -> float:
+def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: int) -> float:
     """Per node: the processes, what is offloaded, and the larger of the peaks of loading and of exporting.
 
     A restore streams into the live tensors. So does a save, for whatever `buffered_share` leaves over.
     """
-    offloaded, loading = offloaded_bytes(work, shape) / nodes, 0
-    if shape.zero_stage == 3 and work.base_bytes and not _loads_whole(work):
+    offloaded, loading = offloaded_bytes(work, execution) / nodes, 0
+    if execution.zero_stage == 3 and work.base_bytes and not _loads_whole(work):
         # The ranks share the mapped files, but each joins all the experts into tensors of its own.
         loading = work.base_bytes + count * 2 * work.model.expert_params
     checked = 2 * work.model.end_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)

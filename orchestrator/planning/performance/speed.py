@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
 from orchestrator.planning.performance.memory import base_weight_bytes
 from orchestrator.planning.performance.workload import Workload
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import Gpu
 
 SUSTAINED = 0.9  # Of a GPU's attainable FLOPS and of its bandwidths, over a whole step.
@@ -65,93 +65,97 @@ class StepTime:
         )
 
 
-def accumulation(work: Workload, shape: Shape, ranks: int) -> int:
-    return math.ceil(math.ceil(work.batch_size / ranks) / (shape.micro_batch_size or 1))
+def accumulation(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
+    return math.ceil(math.ceil(work.batch_size / ranks) / (execution.micro_batch_size or 1))
 
 
-def step_time(work: Workload, shape: Shape, cluster: Cluster) -> StepTime:
+def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> StepTime:
     """The busiest rank sets the pace."""
     gpu, model = cluster.gpu, work.model
     tokens = math.ceil(work.batch_size / cluster.ranks) * work.seq_len * work.fill
-    micro_batches, recompute = accumulation(work, shape, cluster.ranks), int(shape.activation_checkpointing)
-    flops_per_s = gpu.peak_tflops * 1e12 * gpu.attainable * SUSTAINED / (8 if shape.precision == "fp32" else 1)
+    micro_batches, recompute = accumulation(work, execution, cluster.ranks), int(execution.activation_checkpointing)
+    flops_per_s = gpu.peak_tflops * 1e12 * gpu.attainable * SUSTAINED / (8 if execution.precision == "fp32" else 1)
     bytes_per_s = gpu.memory_gb_s * 1e9 * SUSTAINED
 
     products = 2 if work.training.adapter else 3  # Frozen weights need no gradient of their own.
-    body = (products + recompute) * model.active_body_params / (2 if shape.precision == "fp8" else 1)
+    body = (products + recompute) * model.active_body_params / (2 if execution.precision == "fp8" else 1)
     adapters = (3 + recompute) * work.active_trained_params
     matrices = 2 * (body + adapters + products * model.head_params * work.trained_share) * tokens / flops_per_s
     # A causal mask halves the two products of the forward pass; the backward pass has five.
     attention_flops = (3.5 + recompute) * 2 * sum(n * layer.q_width for layer, n in model.kinds) * work.attended_tokens
     attention = attention_flops * tokens / (flops_per_s * ATTENTION_EFFICIENCY)
-    traffic = (_activation_bytes(work, shape) * tokens + _weight_bytes(work, shape) * micro_batches) / bytes_per_s
+    traffic = (
+        _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
+    ) / bytes_per_s
     # Adapters about double the kernels of a layer, and ZeRO-3's hooks double the host's work again.
-    kernels = (1 + work.training.adapter) * (1 + (shape.zero_stage == 3))
+    kernels = (1 + work.training.adapter) * (1 + (execution.zero_stage == 3))
     overhead = LAYER_OVERHEAD_S * kernels * (2 + recompute) * model.layers * micro_batches
     compute_s = matrices + attention + traffic + overhead
-    communication = _communication_s(work, shape, cluster.ranks, cluster.link[1], compute_s, micro_batches)
-    return StepTime(matrices, attention, traffic, overhead, communication, _optimizer_s(work, shape, cluster))
+    communication = _communication_s(work, execution, cluster.ranks, cluster.link[1], compute_s, micro_batches)
+    return StepTime(matrices, attention, traffic, overhead, communication, _optimizer_s(work, execution, cluster))
 
 
-def least_link_gb_s(work: Workload, shape: Shape, cluster: Cluster) -> float:
+def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> float:
     """Below this a host is worth replacing: it has under half of the planned speed, and the job would feel it."""
     if cluster.ranks == 1:
         return 0.0
-    planned = step_time(work, shape, cluster)
+    planned = step_time(work, execution, cluster)
     compute_s = planned.total_s - planned.communication - planned.optimizer
-    passes, gb_s = accumulation(work, shape, cluster.ranks), cluster.link[1] / 2
+    passes, gb_s = accumulation(work, execution, cluster.ranks), cluster.link[1] / 2
     most_s = planned.communication + _FELT * planned.total_s
-    while gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, shape, cluster.ranks, gb_s, compute_s, passes) < most_s:
+    while (
+        gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, execution, cluster.ranks, gb_s, compute_s, passes) < most_s
+    ):
         gb_s /= 1.25
     return gb_s
 
 
-def _casts(work: Workload, shape: Shape) -> bool:
+def _casts(work: Workload, execution: ExecutionConfig) -> bool:
     """Without ZeRO a whole model is trained in fp32, and narrowed for each product."""
-    return not work.training.adapter and not shape.zero_stage and shape.precision != "fp32"
+    return not work.training.adapter and not execution.zero_stage and execution.precision != "fp32"
 
 
-def _activation_bytes(work: Workload, shape: Shape) -> float:
+def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Per token: norms, residuals, rotations, activations, adapters' dropout and sums, and the loss."""
-    model, width = work.model, 4 if shape.precision == "fp32" else 2
-    layers = 4 * model.hidden * model.layers * (1.5 if _casts(work, shape) else 1)
+    model, width = work.model, 4 if execution.precision == "fp32" else 2
+    layers = 4 * model.hidden * model.layers * (1.5 if _casts(work, execution) else 1)
     for layer, count in model.kinds:
         adapted = sum(linear.inputs + linear.outputs for linear in work.adapted(layer))
         mixer = layer.q_width + layer.kv_width + 2 * sum(layer.delta) + layer.recurrent
         layers += count * (mixer + (layer.active_ffn + adapted) / 2)
-    elements = (3 + shape.activation_checkpointing) * layers + 2 * model.vocabulary * work.trained_share
+    elements = (3 + execution.activation_checkpointing) * layers + 2 * model.vocabulary * work.trained_share
     # Each chunk of logits adds to the head's whole gradient.
     head = (
         0
         if work.training.adapter
         else 12 * model.head_params * work.trained_share * model.vocabulary / LOGITS_PER_CHUNK
     )
-    return elements * TOUCHES * width * (FUSED_TRAFFIC if work.compiled and shape.zero_stage != 3 else 1) + head
+    return elements * TOUCHES * width * (FUSED_TRAFFIC if work.compiled and execution.zero_stage != 3 else 1) + head
 
 
-def _weight_bytes(work: Workload, shape: Shape) -> float:
+def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Per micro-batch: each pass reads the weights, and gradients are added to those before."""
     read = 2 * work.model.params + DEQUANTISE_BYTES * work.quantised_params
     read += 4 * work.model.expert_params * (work.training.adapter and work.lora_experts)
-    added = 24 if _casts(work, shape) else 8  # Weights narrowed, gradients widened and summed in fp32.
-    return (2 + shape.activation_checkpointing) * read + added * work.trained_params
+    added = 24 if _casts(work, execution) else 8  # Weights narrowed, gradients widened and summed in fp32.
+    return (2 + execution.activation_checkpointing) * read + added * work.trained_params
 
 
 def _communication_s(
-    work: Workload, shape: Shape, ranks: int, link_gb_s: float, compute_s: float, micro_batches: int
+    work: Workload, execution: ExecutionConfig, ranks: int, link_gb_s: float, compute_s: float, micro_batches: int
 ) -> float:
     trained = work.trained_params
     s_per_byte = (ranks - 1) / ranks / (link_gb_s * 1e9)  # Of a ring's gather or scatter.
-    if shape.zero_stage == 0:  # One all-reduce, behind the last micro-batch only.
+    if execution.zero_stage == 0:  # One all-reduce, behind the last micro-batch only.
         return max(0.0, 2 * 4 * trained * s_per_byte - OVERLAP * compute_s / micro_batches)
-    gathered = 2 * base_weight_bytes(work) if shape.zero_stage == 3 else 0  # Forwards and backwards.
+    gathered = 2 * base_weight_bytes(work) if execution.zero_stage == 3 else 0  # Forwards and backwards.
     exposed_s = max(0.0, (gathered + 2 * trained) * micro_batches * s_per_byte - OVERLAP * compute_s)
-    return exposed_s + (2 * trained * s_per_byte if shape.zero_stage == 2 else 0)
+    return exposed_s + (2 * trained * s_per_byte if execution.zero_stage == 2 else 0)
 
 
-def _optimizer_s(work: Workload, shape: Shape, cluster: Cluster) -> float:
-    params = work.trained_params / (cluster.ranks if shape.zero_stage else 1)
-    if shape.offload:
-        moved = 4 * accumulation(work, shape, cluster.ranks) + 2
+def _optimizer_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> float:
+    params = work.trained_params / (cluster.ranks if execution.zero_stage else 1)
+    if execution.offload:
+        moved = 4 * accumulation(work, execution, cluster.ranks) + 2
         return params / CPU_ADAM_PARAMS_PER_S + params * moved / (cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
     return params * 40 / (cluster.gpu.memory_gb_s * 1e9 * SUSTAINED)  # Clip, then read and write four fp32 values.

@@ -25,7 +25,7 @@ class Workload:
     setup: ModelSetup = USUAL_SETUP
     new_rows: int = 0  # Of the embeddings, which learn under an adapter too.
     compiled: bool = False
-    narrow_moments: bool = False
+    adamw8bit: bool = False
     headroom: float = 0.2  # On activations and logits, for the allocator's fragmentation.
     fill: float = 1.0  # The share of `seq_len` that a sequence holds on average. Memory ignores it.
     least_ranks: int = 1  # So many ranks are allowed even if the batch leaves some of them idle.
@@ -106,7 +106,7 @@ class Workload:
         """AdamW's two. Embeddings that are only looked up keep theirs in fp32."""
         model, trained = self.model, self.trained_params
         tables = 0 if self.training.adapter else model.table_params + model.head_params * (not model.tied)
-        narrow = (trained - tables) * self.narrow_moments
+        narrow = (trained - tables) * self.adamw8bit
         return 8 * (trained - narrow) + 2 * narrow + 8 * narrow // MOMENT_BLOCK
 
     @property

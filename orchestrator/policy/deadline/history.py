@@ -33,10 +33,10 @@ def beliefs_about(offers: Sequence[Offer], states: Sequence[RunState], now: floa
         for refusal in state.refusals:
             if refusal.kind == "capacity" and refusal.offer.spot:
                 sightings[refusal.offer.key].append(_Sighting(refusal.at, up=False))
-        for attempt in (*state.attempts, *state.spares):
+        for attempt in (*state.attempts, *state.standbys):
             lost = attempt.ended in ("preempted", "launch_failed")  # The latter is a preemption during set-up.
-            if attempt.option.offer.spot and (attempt.beat or lost):
-                life_s, seen = _life_s(attempt), sightings[attempt.option.offer.key]
+            if attempt.candidate.offer.spot and (attempt.heartbeat or lost):
+                life_s, seen = _life_s(attempt), sightings[attempt.candidate.offer.key]
                 seen.append(_Sighting(attempt.started_at, up=True, held_s=life_s))
                 if lost:
                     seen.append(_Sighting(attempt.started_at + life_s, up=False))
@@ -45,7 +45,7 @@ def beliefs_about(offers: Sequence[Offer], states: Sequence[RunState], now: floa
 
 def spot_rests_until(state: RunState) -> float:
     """Spot machines that keep dying before their first save only cost money, so each further one waits longer."""
-    lost = [a for a in _since_spot_saved(state) if a.option.offer.spot and a.ended in ("preempted", "launch_failed")]
+    lost = [a for a in _since_spot_saved(state) if a.candidate.offer.spot and a.ended in ("preempted", "launch_failed")]
     if len(lost) < _LOSSES_BEFORE_A_REST:
         return 0.0
     return (lost[0].ended_at or 0.0) + _FIRST_REST_S * 2.0 ** min(len(lost) - _LOSSES_BEFORE_A_REST, 10)
@@ -62,8 +62,8 @@ def settled_at(state: RunState) -> float:
 
 def preemptions_per_hour(history: Sequence[RunState], offer: Offer) -> float | None:
     """In the offer's zone or, with too few hours there, for its GPU at its provider. None if unknown."""
-    alike = [attempt for attempt in _attempts_like(history, offer) if attempt.option.offer.spot]
-    for attempts in ([attempt for attempt in alike if attempt.option.offer.place == offer.place], alike):
+    alike = [attempt for attempt in _attempts_like(history, offer) if attempt.candidate.offer.spot]
+    for attempts in ([attempt for attempt in alike if attempt.candidate.offer.place == offer.place], alike):
         hours = sum(map(_life_s, attempts)) / 3600
         preemptions = sum(attempt.ended == "preempted" for attempt in attempts)
         if offer.spot and hours > 0 and hours + preemptions >= _HOURS_TO_TRUST:
@@ -85,7 +85,7 @@ def on_demand_refused_share(states: Sequence[RunState], providers: set[str], now
         return not offer.spot and offer.provider in providers and now - at < _REFUSALS_MATTER_S
 
     refused = sum(r.kind == "capacity" and counts(r.offer, r.at) for state in states for r in state.refusals)
-    launched = sum(counts(a.option.offer, a.started_at) for state in states for a in state.attempts)
+    launched = sum(counts(a.candidate.offer, a.started_at) for state in states for a in state.attempts)
     return refused / (refused + launched + 1)
 
 
@@ -93,7 +93,7 @@ def _since_spot_saved(state: RunState) -> list[Attempt]:
     """The attempts after the last one on spot that left a new checkpoint, latest first."""
     saved_step, attempts = state.checkpoint_step, []
     for attempt in reversed(state.attempts):
-        if attempt.option.offer.spot and attempt.from_step < saved_step:
+        if attempt.candidate.offer.spot and attempt.from_step < saved_step:
             break
         attempts.append(attempt)
         saved_step = attempt.from_step
@@ -105,13 +105,14 @@ def _attempts_like(states: Sequence[RunState], offer: Offer) -> list[Attempt]:
         attempt
         for state in states
         for attempt in state.attempts
-        if attempt.beat and (attempt.option.offer.provider, attempt.option.offer.gpu) == (offer.provider, offer.gpu)
+        if attempt.heartbeat
+        and (attempt.candidate.offer.provider, attempt.candidate.offer.gpu) == (offer.provider, offer.gpu)
     ]
 
 
 def _life_s(attempt: Attempt) -> float:
     """Up to its last heartbeat: a sleeping laptop records an ending hours late."""
-    return max(0.0, attempt.beat.at - attempt.started_at) if attempt.beat else 0.0
+    return max(0.0, attempt.heartbeat.at - attempt.started_at) if attempt.heartbeat else 0.0
 
 
 def _filtered(sightings: list[_Sighting], now: float) -> Beliefs:

@@ -11,7 +11,7 @@ from orchestrator.policy.deadline.choose import choose
 from orchestrator.policy.deadline.margins import INTERVAL_H, SAVE_EVERY_H, picture, rental
 from orchestrator.policy.deadline.standing import Standing
 from orchestrator.policy.deadline.value import likely_usd_per_hour
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 
@@ -20,7 +20,7 @@ _ROUND_S = 300.0  # After this, an offer that was refused has its place in the o
 
 @dataclass(frozen=True)
 class Advice:
-    option: Option | None
+    candidate: Candidate | None
     """The machine to be on: the present one, another, or none."""
     why: str
     slipping: str | None = None
@@ -30,28 +30,28 @@ class Advice:
 
 
 def advise(
-    spec: RunSpec, state: RunState, options: Sequence[Option], now: float, history: Sequence[RunState] = ()
+    spec: RunSpec, state: RunState, candidates: Sequence[Candidate], now: float, history: Sequence[RunState] = ()
 ) -> Advice:
     """`options` are those that can be launched now, and the running one."""
     states = [*history, state]
-    resting = past.spot_rests_until(state) > now and not all(option.offer.spot for option in options)
-    usable = {option.offer.key for option in options if not (resting and option.offer.spot)}
-    known = [*options, *_refused_spot(spec, state, options)]
+    resting = past.spot_rests_until(state) > now and not all(candidate.offer.spot for candidate in candidates)
+    usable = {candidate.offer.key for candidate in candidates if not (resting and candidate.offer.spot)}
+    known = [*candidates, *_refused_spot(spec, state, candidates)]
     seen = picture(spec, states, known, now)
-    situation, rented = seen.standing, seen.options
-    if any(each.spot and safety.is_safe(situation, each) for each in rented):
-        decision = choose(situation, past.beliefs_about([option.offer for option in known], states, now))
+    observation, rented = seen.standing, seen.candidates
+    if any(each.spot and safety.is_safe(observation, each) for each in rented):
+        decision = choose(observation, past.beliefs_about([candidate.offer for candidate in known], states, now))
     else:  # Waiting makes no spot offer safer.
-        pressed = not safety.can_wait(situation) or any(each.spot for each in rented)
-        decision = replace(safety.last_resort(situation), forced=pressed)
-    staying = rented[situation.running] if situation.running else None
+        pressed = not safety.can_wait(observation) or any(each.spot for each in rented)
+        decision = replace(safety.last_resort(observation), forced=pressed)
+    staying = rented[observation.running] if observation.running else None
     best = _next_in_turn([rented[each] for each in decision.launches if rented[each].offer.key in usable], state, now)
 
-    hopeful = replace(situation, work_left_h=seen.likely_work_h)
-    if min(safety.finish_h(hopeful, each) for each in situation.rentals) > situation.time_left_h:
+    hopeful = replace(observation, work_left_h=seen.likely_work_h)
+    if min(safety.finish_h(hopeful, each) for each in observation.rentals) > observation.time_left_h:
         # A dearer machine would no longer buy the deadline.
         slipping = (
-            f"The deadline of {when(now + situation.time_left_h * 3600)} will be missed: no machine can finish "
+            f"The deadline of {when(now + observation.time_left_h * 3600)} will be missed: no machine can finish "
             f"by then. The run goes on; `orch status {spec.name}` shows when it will end."
         )
         return Advice(staying or best, "Too late for the deadline.", slipping, seen.save_every_s)
@@ -62,41 +62,45 @@ def advise(
     return Advice(None, "Waiting for cheaper spot capacity: the deadline leaves time for that.")
 
 
-def likely_saving_usd(options: Sequence[Option], times: float) -> float | None:
+def likely_saving_usd(candidates: Sequence[Candidate], times: float) -> float | None:
     """What a deadline of so many `times` the cheapest on-demand option's hours would probably save on it."""
-    on_demand = [option for option in options if not option.offer.spot and option.work_hours]
+    on_demand = [candidate for candidate in candidates if not candidate.offer.spot and candidate.work_hours]
     if not on_demand:
         return None
-    reference = min(on_demand, key=Option.total_usd)
-    spot = [option for option in options if option.offer.spot and option.work_hours]
+    reference = min(on_demand, key=Candidate.total_usd)
+    spot = [candidate for candidate in candidates if candidate.offer.spot and candidate.work_hours]
     rentals = [rental(zone, o, reference, o.setup_hours, restores=True) for zone, o in enumerate([reference, *spot])]
     work_h, time_h = reference.work_hours, reference.hours() * times
-    situation = Standing(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
-    usd_per_hour = likely_usd_per_hour(situation, Beliefs.prior(len(rentals)).outlooks(work_h, INTERVAL_H))
+    observation = Standing(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
+    usd_per_hour = likely_usd_per_hour(observation, Beliefs.prior(len(rentals)).outlooks(work_h, INTERVAL_H))
     saving_usd = (rentals[0].usd_per_hour - usd_per_hour) * work_h
     return saving_usd if saving_usd >= 0.01 else None
 
 
-def _next_in_turn(launches: Sequence[Option], state: RunState, now: float) -> Option | None:
+def _next_in_turn(launches: Sequence[Candidate], state: RunState, now: float) -> Candidate | None:
     """A refusal takes time, so the first few are not tried over and over while the others wait."""
     round_began = now - _ROUND_S
     refused_at = {refusal.offer.key: refusal.at for refusal in state.refusals if refusal.at > round_began}
-    return min(launches, key=lambda option: refused_at.get(option.offer.key, round_began), default=None)
+    return min(launches, key=lambda candidate: refused_at.get(candidate.offer.key, round_began), default=None)
 
 
-def _refused_spot(spec: RunSpec, state: RunState, options: Sequence[Option]) -> list[Option]:
+def _refused_spot(spec: RunSpec, state: RunState, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Spot offers that cannot be tried just now. The policy may prefer to wait for them."""
-    planned = {option.offer.key: option for option in spec.options}
+    planned = {candidate.offer.key: candidate for candidate in spec.candidates}
     refused = {refusal.offer.key for refusal in state.refusals if refusal.kind == "capacity" and refusal.offer.spot}
-    refused -= {option.offer.key for option in options}
-    planned_h = planned.get(options[0].offer.key, options[0]).work_hours
-    correction = options[0].work_hours / planned_h if planned_h else 1.0
-    return [option.but(work_hours=option.work_hours * correction) for key, option in planned.items() if key in refused]
+    refused -= {candidate.offer.key for candidate in candidates}
+    planned_h = planned.get(candidates[0].offer.key, candidates[0]).work_hours
+    correction = candidates[0].work_hours / planned_h if planned_h else 1.0
+    return [
+        candidate.replace(work_hours=candidate.work_hours * correction)
+        for key, candidate in planned.items()
+        if key in refused
+    ]
 
 
-def _why(option: Option, leaving: Option | None, *, forced: bool) -> str:
-    if option.offer.spot:
-        return f"Moving to {option.offer}, which repays the move." if leaving else "spot, while the deadline allows"
+def _why(candidate: Candidate, leaving: Candidate | None, *, forced: bool) -> str:
+    if candidate.offer.spot:
+        return f"Moving to {candidate.offer}, which repays the move." if leaving else "spot, while the deadline allows"
     if leaving:
-        return f"Moving to {option.offer}, " + ("to meet the deadline." if forced else "which is cheaper.")
+        return f"Moving to {candidate.offer}, " + ("to meet the deadline." if forced else "which is cheaper.")
     return "on-demand, to meet the deadline" if forced else "on-demand, since no spot offer is worth waiting for"

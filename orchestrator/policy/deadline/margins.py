@@ -10,7 +10,7 @@ from orchestrator.policy.deadline.safety import slack_h
 from orchestrator.policy.deadline.speed import forecasts
 from orchestrator.policy.deadline.standing import Rental, Standing
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 
@@ -31,37 +31,37 @@ _TINY_H = 1e-6
 @dataclass(frozen=True)
 class Picture:
     standing: Standing
-    options: dict[Rental, Option]
+    candidates: dict[Rental, Candidate]
     likely_work_h: float
     """The work left, without a margin."""
     save_every_s: float | None
     """Set when the running machine must save more often than its recipe says."""
 
 
-def picture(spec: RunSpec, states: Sequence[RunState], options: Sequence[Option], now: float) -> Picture:
+def picture(spec: RunSpec, states: Sequence[RunState], candidates: Sequence[Candidate], now: float) -> Picture:
     """The last of `states` is the run's. Work is counted in hours of the cheapest on-demand machine that can finish."""
     state, active = states[-1], states[-1].active
-    time_left_h = ((spec.deadline_at or now) - now) / 3600 - min(option.evaluation_hours for option in options)
+    time_left_h = ((spec.deadline_at or now) - now) / 3600 - min(candidate.evaluation_hours for candidate in candidates)
     left, unsaved = _shares(spec, state, now)
-    speeds, colds_h = forecasts(spec, state, options, left), _cold_starts_h(states, options)
-    running_key = active and active.option.offer.key
-    running = next((at for at, option in enumerate(options) if option.offer.key == running_key), None)
+    speeds, colds_h = forecasts(spec, state, candidates, left), _cold_starts_h(states, candidates)
+    running_key = active and active.candidate.offer.key
+    running = next((at for at, candidate in enumerate(candidates) if candidate.offer.key == running_key), None)
     on_trial = _is_on_trial(spec, state)
     works_h = [left * (speed.seen_h if on_trial else speed.most_h) for speed in speeds]
 
     def rank(at: int) -> tuple[bool, float, float]:
-        hours, offer = works_h[at] + (0.0 if at == running else colds_h[at]), options[at].offer
+        hours, offer = works_h[at] + (0.0 if at == running else colds_h[at]), candidates[at].offer
         return offer.spot, max(0.0, hours - time_left_h), hours * offer.total_usd_per_hour
 
-    chosen = min(range(len(options)), key=rank)
-    reference, speed, work_h = options[chosen], speeds[chosen], max(works_h[chosen], _TINY_H)
+    chosen = min(range(len(candidates)), key=rank)
+    reference, speed, work_h = candidates[chosen], speeds[chosen], max(works_h[chosen], _TINY_H)
     rentals = {
-        at: rental(at, option, reference, colds_h[at], restores=state.checkpoint_step > 0)
-        for at, option in enumerate(options)
-        if at == running or _worth_considering(option, reference)
+        at: rental(at, candidate, reference, colds_h[at], restores=state.checkpoint_step > 0)
+        for at, candidate in enumerate(candidates)
+        if at == running or _worth_considering(candidate, reference)
     }
     cold_left_h = 0.0
-    if active and running is not None and not (active.beat and active.beat.training_since):
+    if active and running is not None and not (active.heartbeat and active.heartbeat.training_since):
         cold_left_h = max(0.0, colds_h[running] - (now - active.started_at) / 3600)
     span_h = max(time_left_h + (now - spec.created_at) / 3600, _TINY_H)
     slowed_h = left * max(speed.most_h, speed.likely_h * (1 + _UNFORESEEN))
@@ -72,35 +72,35 @@ def picture(spec: RunSpec, states: Sequence[RunState], options: Sequence[Option]
         rentals=tuple(rentals.values()),
         running=None if running is None else rentals[running],
         cold_left_h=cold_left_h,
-        reserve_h=_reserve_h(spec, states, options, now, span_h=span_h, cold_h=colds_h[chosen]),
+        reserve_h=_reserve_h(spec, states, candidates, now, span_h=span_h, cold_h=colds_h[chosen]),
         doubt_h=max(slowed_h - work_h, min(_CAPACITY_WAIT_H, _DROUGHT_SHARE * span_h)),
         overlaps=True,
     )
 
-    spot = [options[at] for at in rentals if options[at].offer.spot]
-    on_spot = running is not None and options[running].offer.spot
-    saver = options[running or 0] if on_spot else min(spot, key=Option.total_usd, default=reference)
+    spot = [candidates[at] for at in rentals if candidates[at].offer.spot]
+    on_spot = running is not None and candidates[running].offer.spot
+    saver = candidates[running or 0] if on_spot else min(spot, key=Candidate.total_usd, default=reference)
     usual_h, wanted_h = _usual_save_h(spec, reference), _wanted_save_h(spec, state, standing, saver, reference)
     # A script that saves by itself hears no order, so none is counted on.
     every_h = usual_h if spec.recipe.command else min(usual_h, wanted_h)
     return Picture(
         replace(standing, rework_h=max(unsaved * reference.work_hours, min(every_h, work_h))),
-        {rentals[at]: options[at] for at in rentals},
+        {rentals[at]: candidates[at] for at in rentals},
         likely_work_h=left * speed.likely_h,
         save_every_s=wanted_h * 3600 if on_spot and wanted_h < usual_h else None,
     )
 
 
-def rental(zone: int, option: Option, reference: Option, cold_h: float, *, restores: bool) -> Rental:
+def rental(zone: int, candidate: Candidate, reference: Candidate, cold_h: float, *, restores: bool) -> Rental:
     """The checkpoint lies in the store, so a move costs what any launch does."""
     return Rental(
         zone=zone,
-        region=option.offer.place,
-        spot=option.offer.spot,
-        usd_per_hour=option.offer.total_usd_per_hour + option.overhead_usd_per_hour,
+        region=candidate.offer.place,
+        spot=candidate.offer.spot,
+        usd_per_hour=candidate.offer.total_usd_per_hour + candidate.overhead_usd_per_hour,
         cold_start_h=cold_h,
-        speed=max(reference.work_hours, _TINY_H) / max(option.work_hours, _TINY_H),
-        launch_usd=option.transfer_usd(down_gb=option.checkpoint_gb) if restores else 0.0,
+        speed=max(reference.work_hours, _TINY_H) / max(candidate.work_hours, _TINY_H),
+        launch_usd=candidate.transfer_usd(down_gb=candidate.checkpoint_gb) if restores else 0.0,
     )
 
 
@@ -111,33 +111,40 @@ def _is_on_trial(spec: RunSpec, state: RunState) -> bool:
     return state.step <= max(_TRIAL_SHARE * spec.total_steps, STEPS_TO_MEASURE)
 
 
-def _cold_starts_h(states: Sequence[RunState], options: Sequence[Option]) -> list[float]:
-    offers = {(option.offer.provider, option.offer.gpu): option.offer for option in options}
+def _cold_starts_h(states: Sequence[RunState], candidates: Sequence[Candidate]) -> list[float]:
+    offers = {(candidate.offer.provider, candidate.offer.gpu): candidate.offer for candidate in candidates}
     own = {model: past.cold_start_h(states[-1:], offer) for model, offer in offers.items()}
     others = {model: past.cold_start_h(states, offer) for model, offer in offers.items() if not own[model]}
     # Another run's quick start says little of this one's, which may load a bigger model.
     return [
-        own[model := (option.offer.provider, option.offer.gpu)] or max(option.setup_hours, others[model] or 0.0)
-        for option in options
+        own[model := (candidate.offer.provider, candidate.offer.gpu)]
+        or max(candidate.setup_hours, others[model] or 0.0)
+        for candidate in candidates
     ]
 
 
 def _reserve_h(
-    spec: RunSpec, states: Sequence[RunState], options: Sequence[Option], now: float, *, span_h: float, cold_h: float
+    spec: RunSpec,
+    states: Sequence[RunState],
+    candidates: Sequence[Candidate],
+    now: float,
+    *,
+    span_h: float,
+    cold_h: float,
 ) -> float:
     """The on-demand machine may fail once, at the very end of its set-up or by hanging. And it may not be had."""
-    refused = past.on_demand_refused_share(states, {option.offer.provider for option in options}, now)
+    refused = past.on_demand_refused_share(states, {candidate.offer.provider for candidate in candidates}, now)
     hang_h = min(spec.recipe.limits.stall_minutes / 60, _HANG_SHARE * span_h)
     return _save_s(states[-1]) / 3600 + cold_h + hang_h + refused * min(_CAPACITY_WAIT_H, span_h / 4)
 
 
-def _worth_considering(option: Option, reference: Option) -> bool:
+def _worth_considering(candidate: Candidate, reference: Candidate) -> bool:
     """Faster on-demand machines stay out, so that no plan comes to depend on the dearest of them."""
     if reference.offer.spot:
         return True
-    if option.offer.spot:
-        return option.offer.usd_per_hour * option.work_hours < reference.offer.usd_per_hour * reference.work_hours
-    return option.work_hours >= reference.work_hours
+    if candidate.offer.spot:
+        return candidate.offer.usd_per_hour * candidate.work_hours < reference.offer.usd_per_hour * reference.work_hours
+    return candidate.work_hours >= reference.work_hours
 
 
 def _shares(spec: RunSpec, state: RunState, now: float) -> tuple[float, float]:
@@ -147,18 +154,18 @@ def _shares(spec: RunSpec, state: RunState, now: float) -> tuple[float, float]:
         step = active.step if active else state.checkpoint_step
         return max(0.0, 1 - step / total), max(0, step - state.checkpoint_step) / total
     # A script that reports no steps: only the running attempt's hours are known, and none as saved.
-    if active and active.beat and active.beat.training_since and active.option.work_hours:
-        done = min(1.0, max(0.0, now - active.beat.training_since) / 3600 / active.option.work_hours)
+    if active and active.heartbeat and active.heartbeat.training_since and active.candidate.work_hours:
+        done = min(1.0, max(0.0, now - active.heartbeat.training_since) / 3600 / active.candidate.work_hours)
         return 1 - done, done
     return 1.0, 0.0
 
 
-def _usual_save_h(spec: RunSpec, reference: Option) -> float:
+def _usual_save_h(spec: RunSpec, reference: Candidate) -> float:
     step_s = reference.work_hours * 3600 / spec.total_steps if spec.total_steps else None
     return interval_s(spec.recipe.checkpoint, SAVE_EVERY_H * 3600, step_s=step_s, epoch_s=None) / 3600
 
 
-def _wanted_save_h(spec: RunSpec, state: RunState, standing: Standing, spot: Option, reference: Option) -> float:
+def _wanted_save_h(spec: RunSpec, state: RunState, standing: Standing, spot: Candidate, reference: Candidate) -> float:
     """The time between saves that the slack calls for, as far as the link and the price of egress allow."""
     saving_usd_per_hour = reference.offer.usd_per_hour * reference.work_hours / max(spot.work_hours, _TINY_H)
     saving_usd_per_hour -= spot.offer.usd_per_hour
@@ -174,4 +181,4 @@ def _wanted_save_h(spec: RunSpec, state: RunState, standing: Standing, spot: Opt
 
 
 def _save_s(state: RunState) -> float:
-    return next((a.beat.save_s for a in reversed(state.attempts) if a.beat and a.beat.save_s), 0.0)
+    return next((a.heartbeat.save_s for a in reversed(state.attempts) if a.heartbeat and a.heartbeat.save_s), 0.0)

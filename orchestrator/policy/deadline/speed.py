@@ -7,7 +7,7 @@ from itertools import pairwise
 from math import sqrt
 from typing import NamedTuple
 
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, RunState
 
@@ -43,20 +43,22 @@ class _Stretch(NamedTuple):
         return self.hours / self.share
 
 
-def forecasts(spec: RunSpec, state: RunState, options: Sequence[Option], left: float) -> list[Forecast]:
+def forecasts(spec: RunSpec, state: RunState, candidates: Sequence[Candidate], left: float) -> list[Forecast]:
     """One for each option, whose hours are by the latest steps or else the plan's. `left` is a share of the job."""
     timed: defaultdict[tuple[object, ...], list[_Stretch]] = defaultdict(list)
     if total_steps := state.total_steps(spec):  # Or else a step's time says nothing of the job's.
         for attempt in state.attempts:
-            if attempt.measured_step_s and not attempt.option.offer.lodging:
-                timed[_hardware(attempt.option)] += _stretches(attempt, total_steps)
+            if attempt.measured_step_s and not attempt.candidate.offer.allocation:
+                timed[_hardware(attempt.candidate)] += _stretches(attempt, total_steps)
     measured = {kind: _measured(stretches, left) for kind, stretches in timed.items() if stretches}
 
-    def planned(option: Option) -> Forecast:
-        margin = TIMED if option.measured or _hardware(option) in timed else OTHER_GPU if timed else ESTIMATED
-        return Forecast(option.work_hours, option.work_hours * (1 + ANOTHER_HOST), option.work_hours * (1 + margin))
+    def planned(candidate: Candidate) -> Forecast:
+        margin = TIMED if candidate.measured or _hardware(candidate) in timed else OTHER_GPU if timed else ESTIMATED
+        return Forecast(
+            candidate.work_hours, candidate.work_hours * (1 + ANOTHER_HOST), candidate.work_hours * (1 + margin)
+        )
 
-    return [measured.get(_hardware(option)) or planned(option) for option in options]
+    return [measured.get(_hardware(candidate)) or planned(candidate) for candidate in candidates]
 
 
 def _measured(stretches: Sequence[_Stretch], left: float) -> Forecast:
@@ -68,9 +70,15 @@ def _measured(stretches: Sequence[_Stretch], left: float) -> Forecast:
     return Forecast(min(mean_h, latest_h), slowest_h * (1 + ANOTHER_HOST), slowest_h * (1 + ANOTHER_HOST + unseen))
 
 
-def _hardware(option: Option) -> tuple[object, ...]:
+def _hardware(candidate: Candidate) -> tuple[object, ...]:
     """Providers give one name to different cards."""
-    return option.offer.provider, option.offer.gpu, option.offer.gpu_count, option.offer.nodes, option.gpu_gib
+    return (
+        candidate.offer.provider,
+        candidate.offer.gpu,
+        candidate.offer.gpu_count,
+        candidate.offer.nodes,
+        candidate.gpu_gib,
+    )
 
 
 def _stretches(attempt: Attempt, total_steps: int) -> Iterator[_Stretch]:

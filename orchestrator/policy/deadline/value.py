@@ -29,26 +29,26 @@ class _Rung:
 
 def progress_usd_per_hour(now: Standing, outlooks: Sequence[Outlook]) -> float:
     """The value of one more hour of the job's work."""
-    rungs, spare = _ladder(now, outlooks), _spare_share(now)
+    rungs, standby = _ladder(now, outlooks), _spare_share(now)
     value, short = rungs[0].usd_per_hour, 1.0
     if len(rungs) == 1:
         return value
     for rung, above in pairwise(rungs):
-        short = min(short, _chance_above(spare, mean=rung.lost_share))
+        short = min(short, _chance_above(standby, mean=rung.lost_share))
         value += (above.usd_per_hour - rung.usd_per_hour) * short
     # The last of the slack is worth more than on-demand's price: each cold start that it pays for
     # buys a whole life on spot, and once it is gone the job cannot return to spot at all.
     restart_share = rungs[-2].restart_share
     saving = (rungs[-1].usd_per_hour - rungs[0].usd_per_hour) / max(restart_share, _TINY)
-    return value + saving * min(short, _chance_above(spare, mean=restart_share))
+    return value + saving * min(short, _chance_above(standby, mean=restart_share))
 
 
 def likely_usd_per_hour(now: Standing, outlooks: Sequence[Outlook]) -> float:
     """What an hour of the remaining work will cost on average."""
-    rungs, spare = _ladder(now, outlooks), _spare_share(now)
+    rungs, standby = _ladder(now, outlooks), _spare_share(now)
     usd, passed_up = rungs[0].usd_per_hour, 1.0
     for rung, above in pairwise(rungs):
-        passed_up = min(passed_up, rung.lost_share * _chance_above(spare, mean=rung.lost_share))
+        passed_up = min(passed_up, rung.lost_share * _chance_above(standby, mean=rung.lost_share))
         usd += (above.usd_per_hour - rung.usd_per_hour) * passed_up
     return usd
 

@@ -7,7 +7,7 @@ idle_looks=0
 while :; do
     sleep 60
     # in_use.sh runs for as long as a job does.
-    if grep -qsE 'machine[./](watchdog|in_use)' "${1:-/proc}"/[0-9]*/cmdline; then
+    if grep -qsE 'machine[.]watchdog|bootstrap/in_use' "${1:-/proc}"/[0-9]*/cmdline; then
         idle_looks=0
     elif ((++idle_looks >= 15)); then
         curl --silent --show-error --max-time 30 --request DELETE --header "Authorization: Bearer $RUNPOD_API_KEY" \

@@ -7,12 +7,12 @@ from typing import Any
 from orchestrator.messages.units import some
 from orchestrator.providers.hosts.connection import HostRefuses, ask
 from orchestrator.recipe.schema import OwnHost
-from orchestrator.runs.records.offers import HOST, Lodging, Offer, Traits
+from orchestrator.runs.records.offers import HOST, Capabilities, HostAllocation, Offer
 from orchestrator.system.gpus import find_gpu, parse_name
 
 
-def traits_at(host: OwnHost) -> Traits:
-    return Traits(billed=host.usd_per_hour > 0, owned=True)
+def capabilities_at(host: OwnHost) -> Capabilities:
+    return Capabilities(billed=host.usd_per_hour > 0, owned=True)
 
 
 def offers_at(host: OwnHost) -> list[Offer]:
@@ -41,8 +41,8 @@ def _offers(host: OwnHost, found: dict[str, Any], gpus: list[dict[str, Any]]) ->
             usd_per_hour=host.usd_per_hour,
             vcpus=found["cores"],
             ram_gib=found["ram_gib" if busy else "free_ram_gib"],
-            traits=traits_at(host),
-            lodging=Lodging(
+            capabilities=capabilities_at(host),
+            allocation=HostAllocation(
                 folder=host.folder,
                 gpu_uuids=tuple(gpu["uuid"] for gpu in gpus),
                 gpu_gib=min(gpu["gib"] for gpu in gpus) if busy else free_gib[count - 1],

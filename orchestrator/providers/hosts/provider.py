@@ -20,8 +20,8 @@ from orchestrator.providers.hosts import connection
 from orchestrator.providers.hosts.connection import HostRefuses
 from orchestrator.providers.hosts.offers import offers_at
 from orchestrator.recipe.schema import OwnHost, Recipe
-from orchestrator.runs.records.machines import Machine, Pace, Presence
-from orchestrator.runs.records.offers import Offer, Traits
+from orchestrator.runs.records.machines import Machine, Presence, Timeouts
+from orchestrator.runs.records.offers import Capabilities, Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
@@ -37,8 +37,8 @@ _LOOKS_S = (0.5, 10.0)  # Each is a login, so they thin out: a firewall may ban 
 class HostProvider(base.Provider):
     """`hosts` are needed only for planning. A machine's own record says where it is."""
 
-    pace = Pace(self_removal_s=0.0, doubt_s=20.0)
-    traits = Traits(billed=False, owned=True)  # An offer is billed where the user gives its host a price.
+    timeouts = Timeouts(self_removal_s=0.0, unconfirmed_s=20.0)
+    capabilities = Capabilities(billed=False, owned=True)  # An offer is billed where the user gives its host a price.
 
     def __init__(self, hosts: Sequence[OwnHost] = ()) -> None:
         self._hosts = hosts
@@ -69,7 +69,7 @@ class HostProvider(base.Provider):
         return base.Terms(spot=False, multi_node=False, images=False)
 
     def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
-        if not (addresses := dict.fromkeys(each.offer.region for each in spec.options if each.offer.lodging)):
+        if not (addresses := dict.fromkeys(each.offer.region for each in spec.candidates if each.offer.allocation)):
             return []
         from orchestrator.credentials import worker_keys  # boto3 is slow to import.
 
@@ -101,11 +101,11 @@ class HostProvider(base.Provider):
         keys = WorkerKeys(store, job.spec, job.attempt or "")
         with as_launch_errors():
             env = keys.env() | secrets.named_by(job.spec)
-        option = next((each for each in job.spec.options if each.offer.key == offer.key), None)
-        least_gib = (option and option.peak_gib_per_gpu) or 0.0
+        candidate = next((each for each in job.spec.candidates if each.offer.key == offer.key), None)
+        least_gib = (candidate and candidate.peak_gib_per_gpu) or 0.0
         request = {
             "wanted": {
-                "uuids": offer.lodging and offer.lodging.gpu_uuids,
+                "uuids": offer.allocation and offer.allocation.gpu_uuids,
                 "count": offer.gpu_count,
                 "least_gib": least_gib,
             },
@@ -122,7 +122,7 @@ class HostProvider(base.Provider):
                 busy = _ask(machine, "start", **request)["busy"]
             except ProviderError as error:
                 raise LaunchError(
-                    "rejected" if isinstance(error, HostRefuses) else "unknown", str(error), in_doubt=True
+                    "rejected" if isinstance(error, HostRefuses) else "unknown", str(error), unconfirmed=True
                 ) from error
         if busy:
             raise LaunchError("capacity", "Its GPUs are busy.", never_asked=True)
@@ -156,13 +156,13 @@ class HostProvider(base.Provider):
 
 
 def _ask(machine: Machine, action: str, **arguments: object) -> dict[str, Any]:
-    folder = machine.offer.lodging.folder if machine.offer.lodging else "~"
+    folder = machine.offer.allocation.folder if machine.offer.allocation else "~"
     return connection.ask(machine.offer.region, action, folder=folder, machine=machine.name, **arguments)
 
 
 def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
     shipping.copy_package(folder / "code")
-    shipping.write_lists(folder, shipping.worker_lists(job, shipping.planned_shape(job, store)))
+    shipping.write_lists(folder, shipping.worker_lists(job, shipping.planned_execution(job, store)))
     (folder / "settings.sh").write_text(
         f"needs_compiler={'1' if packages.needs_compiler(job.spec) else ''}\narguments=({shlex.join(job.arguments)})\n",
         encoding="utf-8",
@@ -171,9 +171,9 @@ def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
 
 def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None:
     """A set-up that fails here says nothing of any other machine."""
-    patiently = Retrying(
+    with_retries = Retrying(
         retry=retry_if_not_exception_type(HostRefuses),
-        stop=stop_after_delay(HostProvider.pace.lost_after_s),
+        stop=stop_after_delay(HostProvider.timeouts.lost_after_s),
         wait=wait_fixed(_LOOKS_S[1]),
         reraise=True,
     )
@@ -181,7 +181,7 @@ def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None
     while (taken_s := time.monotonic() - began_at) < _SET_UP_LIMIT_S:
         time.sleep(min(max(_LOOKS_S[0], taken_s / 3), _LOOKS_S[1]))
         try:
-            seen = patiently(_ask, machine, "look")
+            seen = with_retries(_ask, machine, "look")
         except ProviderError as error:
             raise LaunchError("unknown", str(error), billed_from=billed_from) from error
         if seen["started"]:

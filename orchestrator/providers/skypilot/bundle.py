@@ -13,7 +13,7 @@ from orchestrator.providers import packages, shipping
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.open import open_store
 
 STATE = ".orch-machine"  # In the machine's home folder.
@@ -25,15 +25,17 @@ def job_name(job: MachineJob) -> str:
     return job.attempt or "supervisor"
 
 
-def archive(machine: Machine, job: MachineJob, secrets: Secrets, shape: Shape | None) -> bytes:
+def archive(machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None) -> bytes:
     """The bundle, as bootstrap/begin.sh reads it."""
-    return shipping.packed(lambda folder: write_bundle(folder, machine, job, secrets, shape))
+    return shipping.packed(lambda folder: write_bundle(folder, machine, job, secrets, execution))
 
 
-def write_bundle(folder: Path, machine: Machine, job: MachineJob, secrets: Secrets, shape: Shape | None = None) -> None:
+def write_bundle(
+    folder: Path, machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None = None
+) -> None:
     folder.mkdir(mode=0o700)
     shipping.copy_package(folder / "code")
-    shipping.write_lists(folder, _package_lists(machine, job, shape))
+    shipping.write_lists(folder, _package_lists(machine, job, execution))
     for path, text in secrets.files.items():
         (folder / "keys" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "keys" / path).touch(mode=0o600)
@@ -64,15 +66,15 @@ def _clock_url(store_url: str) -> str | None:
 
 
 def _providers(machine: Machine, job: MachineJob) -> list[str]:
-    return sorted({option.offer.provider for option in job.spec.options} | {machine.offer.provider})
+    return sorted({candidate.offer.provider for candidate in job.spec.candidates} | {machine.offer.provider})
 
 
-def _package_lists(machine: Machine, job: MachineJob, shape: Shape | None) -> dict[str, list[str]]:
+def _package_lists(machine: Machine, job: MachineJob, execution: ExecutionConfig | None) -> dict[str, list[str]]:
     if not job.attempt:
         at = _providers(machine, job)
         return {"requirements.txt": packages.for_supervisor(at), "ranges.txt": packages.supervisor_ranges(at)}
     fetcher = [] if job.spec.recipe.command else packages.for_fetcher()  # A command's workdir is small.
-    return shipping.worker_lists(job, shape) | {"fetcher.txt": fetcher}
+    return shipping.worker_lists(job, execution) | {"fetcher.txt": fetcher}
 
 
 def _settings(machine: Machine, job: MachineJob) -> str:

@@ -159,10 +159,10 @@ def sort_launch_failure(offer: Offer, said: Sequence[str]) -> LaunchError:
                 scope, fix = _quota(offer, words)
             return LaunchError(rule.kind, f"{text} {fix}".strip(), scope=scope)
         if _UNANSWERED.search(words):
-            return LaunchError("unknown", text, in_doubt=True)
+            return LaunchError("unknown", text, unconfirmed=True)
     # An error that escaped SkyPilot's own handling may have left its create under way.
     text = " ".join(dict.fromkeys(map(_shown, own[:2])))
-    return LaunchError("rejected", text, in_doubt=not said[-1].startswith("ResourcesUnavailableError"))
+    return LaunchError("rejected", text, unconfirmed=not said[-1].startswith("ResourcesUnavailableError"))
 
 
 def _shown(words: str) -> str:
@@ -173,15 +173,15 @@ def _shown(words: str) -> str:
 def _quota(offer: Offer, words: str) -> tuple[Scope, str]:
     scope = Scope(region=offer.region, spot=offer.spot)
     if "no quota" not in words and not re.search(r"limit(?: of|:) 0\b", words, re.IGNORECASE):
-        scope = scope.but(least_vcpus=(offer.vcpus or 0) * offer.nodes)
+        scope = scope.replace(least_vcpus=(offer.vcpus or 0) * offer.nodes)
     for families, (name, spot_code, on_demand_code) in _AWS_QUOTAS.items():
         if offer.provider == "aws" and (offer.instance_type or "").startswith(families):
             quota = f"All {name} Spot Instance Requests" if offer.spot else f"Running On-Demand {name} instances"
             vcpus = (offer.vcpus or 0) * offer.nodes
             code = spot_code if offer.spot else on_demand_code
             fix = f'Raise the EC2 quota "{quota}" ({code}) in {offer.region} to leave {vcpus:g} vCPUs free.'
-            return scope.but(families=families), fix
-    return scope.but(gpu=offer.gpu), f"Ask {offer.provider} to raise this quota."
+            return scope.replace(families=families), fix
+    return scope.replace(gpu=offer.gpu), f"Ask {offer.provider} to raise this quota."
 
 
 def sort_boot_failure(said: Sequence[str]) -> LaunchError:

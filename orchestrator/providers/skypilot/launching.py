@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from orchestrator.providers.base import Launched, LaunchError, MachineJob, ProviderError, as_launch_errors
 from orchestrator.providers.bootstrap.nodes import Node
 from orchestrator.providers.secrets import named_by
-from orchestrator.providers.shipping import planned_shape
+from orchestrator.providers.shipping import planned_execution
 from orchestrator.providers.skypilot import bundle, failures, identities, inspection, listing, outbox, remote, sdk, task
 from orchestrator.providers.skypilot.secrets import Secrets, for_supervisor, registry_login
 from orchestrator.runs.clock import Clock
@@ -140,7 +140,7 @@ class Launching:
                 self._keys = self._keys or WorkerKeys(store, job.spec, job.attempt)
             secrets = Secrets(self._keys.env() | named_by(job.spec)) if self._keys else for_supervisor(job.spec, store)
             self._secrets = secrets.env
-            return bundle.archive(self._machine, job, secrets, planned_shape(job, store))
+            return bundle.archive(self._machine, job, secrets, planned_execution(job, store))
 
     def _confirm(self) -> None:
         self._job.confirm()
@@ -209,9 +209,9 @@ class Launching:
     def _keep_watch(self) -> None:
         """SkyPilot would wait ten minutes, or for ever, on a machine that is taken away while it starts."""
         if self._aborted.is_set():
-            raise LaunchError("aborted", "The launch was stopped.", in_doubt=True)
+            raise LaunchError("aborted", "The launch was stopped.", unconfirmed=True)
         if time.monotonic() - self._started_at > _LIMIT_S:
-            raise LaunchError("bad_host", "The machine was not ready after an hour.", in_doubt=True)
+            raise LaunchError("bad_host", "The machine was not ready after an hour.", unconfirmed=True)
         lost = time.monotonic() - self._looked_at > _LOOK_EVERY_S and self._is_lost()
         # SkyPilot removes what a refused launch has made, and then has more to say than the listing.
         if self._request and wait([self._request], int(lost)).done and (error := self._request.exception()):
@@ -270,7 +270,7 @@ class Launching:
             scope=failure.scope,
             billed_from=self._billed_from() if self._listed and self._log.create_at else None,
             usd_per_hour=self._usd_per_hour(),
-            in_doubt=not stopped or (failure.in_doubt and asked),
+            unconfirmed=not stopped or (failure.unconfirmed and asked),
             never_asked=self._submitted is None,
         )
 

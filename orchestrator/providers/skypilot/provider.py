@@ -39,7 +39,7 @@ from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.launching import Launching, cancel_requests
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.machines import Machine, Pace, Presence
+from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import RENTED, Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.runs.records.spec import RunSpec
@@ -51,8 +51,8 @@ _TIDY_WAIT_S = 5
 
 
 class SkyPilotProvider:
-    pace = Pace(self_removal_s=IDLE_S)
-    traits = RENTED
+    timeouts = Timeouts(self_removal_s=IDLE_S)
+    capabilities = RENTED
 
     def __init__(self) -> None:
         self._launches: dict[str, Launching] = {}

@@ -33,9 +33,9 @@ def quotes(offers: Sequence[Offer]) -> list[Offer]:
     listed = {name: catalog.current(name, offers) for name in {offer.provider for offer in offers}}
     for offer in offers:
         price = live.get(offer.key) or listed[offer.provider].usd_per_hour(offer)
-        on_demand = listed[offer.provider].usd_per_hour(offer.but(spot=False)) if offer.spot else None
+        on_demand = listed[offer.provider].usd_per_hour(offer.replace(spot=False)) if offer.spot else None
         if price:
-            found.append(offer.but(usd_per_hour=price, max_usd_per_hour=on_demand or offer.max_usd_per_hour))
+            found.append(offer.replace(usd_per_hour=price, max_usd_per_hour=on_demand or offer.max_usd_per_hour))
     return found
 
 

@@ -81,7 +81,7 @@ def _ssh(machine: Machine, rank: int, *own_options: str) -> list[str] | None:
     quiet = sdk.load().utils.command_runner.SshMode.NON_INTERACTIVE
     base = runner.ssh_base_command(ssh_mode=quiet, port_forward=None, connect_timeout=_CONNECT_S * 2)
     ssh, *options = shlex.split(" ".join(base))  # SkyPilot quotes its options for a shell.
-    return [ssh, *own_options, *(option for option in options if option != "-T")]
+    return [ssh, *own_options, *(candidate for candidate in options if candidate != "-T")]
 
 
 def _rank_of(cluster: Any, node: int) -> int:

@@ -32,7 +32,7 @@ class Secrets:
 
 
 def rented_providers(spec: RunSpec) -> list[str]:
-    return sorted({option.offer.provider for option in spec.options if not option.offer.traits.owned})
+    return sorted({candidate.offer.provider for candidate in spec.candidates if not candidate.offer.capabilities.owned})
 
 
 def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]:

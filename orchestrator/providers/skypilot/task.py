@@ -123,5 +123,5 @@ def _with_zone_name(offer: Offer) -> Offer:
     if offer.provider != "aws" or not offer.zone or not re.search(r"-az\d+$", offer.zone):
         return offer
     if name := aws_zone_names([offer.zone]).get(offer.zone):
-        return offer.but(zone=name)
+        return offer.replace(zone=name)
     raise ValueError(f"The zone {offer.zone} is not enabled for this account.")

@@ -1,1 +1,1 @@
-"""TODO"""
+"""What a run has cost, computed from its records."""

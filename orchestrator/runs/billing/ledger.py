@@ -47,24 +47,29 @@ def priced_hours(machine: Machine, now: float) -> Iterator[tuple[float, PriceSpa
 
 
 def transfer_usd(attempt: Attempt) -> float:
-    return attempt.beat.transfer_usd(attempt.option) if attempt.beat else 0.0
+    return attempt.heartbeat.transfer_usd(attempt.candidate) if attempt.heartbeat else 0.0
 
 
 def soft_delete_usd(attempt: Attempt) -> float:
     """Returns the part of `transfer_usd` that the store will charge as storage, once those uploads are deleted."""
-    return attempt.beat.uploaded_bytes / 1e9 * attempt.option.soft_delete_usd_per_gb if attempt.beat else 0.0
+    return (
+        attempt.heartbeat.uploaded_bytes / 1e9 * attempt.candidate.soft_delete_usd_per_gb if attempt.heartbeat else 0.0
+    )
 
 
 def all_transfers_usd(state: RunState) -> float:
-    return sum((transfer_usd(each) - soft_delete_usd(each) for each in (*state.attempts, *state.spares)), 0.0)
+    return sum((transfer_usd(each) - soft_delete_usd(each) for each in (*state.attempts, *state.standbys)), 0.0)
 
 
 def storage_usd_per_hour(spec: RunSpec, state: RunState) -> float:
     checkpoint = spec.recipe.checkpoint
-    gb = max((attempt.beat.checkpoint_bytes for attempt in state.attempts[-5:] if attempt.beat), default=0) / 1e9
+    gb = (
+        max((attempt.heartbeat.checkpoint_bytes for attempt in state.attempts[-5:] if attempt.heartbeat), default=0)
+        / 1e9
+    )
     milestones = state.checkpoint_step // checkpoint.keep_every_steps if checkpoint.keep_every_steps else 0
     has_best = bool(spec.data and spec.data.eval_sequences and spec.recipe.train.eval_every_steps)
-    inputs_gb = max((attempt.option.inputs_gb for attempt in state.attempts[-5:]), default=0.0)
+    inputs_gb = max((attempt.candidate.inputs_gb for attempt in state.attempts[-5:]), default=0.0)
     return (
         (gb * (checkpoint.keep + milestones + has_best) + inputs_gb) * spec.storage_usd_per_gb_month / HOURS_PER_MONTH
     )
@@ -75,7 +80,7 @@ def storage_usd(spec: RunSpec, state: RunState, now: float) -> float:
     end = state.updated_at if state.finished else now
     worker_hours = sum(machine_hours(machine, now) for machine in state.machines if machine.role == "worker")
     kept_usd = storage_usd_per_hour(spec, state) * max(0.0, end - spec.created_at) / 3600
-    deleted_usd = sum(map(soft_delete_usd, (*state.attempts, *state.spares)))
+    deleted_usd = sum(map(soft_delete_usd, (*state.attempts, *state.standbys)))
     return kept_usd + deleted_usd + worker_hours * spec.requests_usd_per_hour
 
 
@@ -132,12 +137,12 @@ def bill(spec: RunSpec, state: RunState, now: float) -> Bill:
     worked = list(_worked(state))
     for attempt, hours, kept in worked:
         machine = machines.get(attempt.machine)
-        offer = machine.offer if machine else attempt.option.offer
+        offer = machine.offer if machine else attempt.candidate.offer
         billed_hours = machine_hours(machine, now) if machine else 0.0
         rate = machine_usd(machine, now) / billed_hours if machine and billed_hours else offer.total_usd_per_hour
         useful += hours * kept * rate
         redone += hours * (1 - kept) * rate
-        tokens += kept * (attempt.beat.tokens if attempt.beat else 0)
+        tokens += kept * (attempt.heartbeat.tokens if attempt.heartbeat else 0)
         setup_hours = max(0.0, billed_hours - hours)
         twin = _on_demand_usd_per_hour(spec, offer)
         if on_demand is None or twin is None:
@@ -171,15 +176,15 @@ def _worked(state: RunState) -> Iterator[tuple[Attempt, float, float]]:
     """Each attempt that trained, last first, with its hours of training and the share of them that was kept."""
     survives: float = float("inf")
     for attempt in reversed(state.attempts):
-        beat = attempt.beat
-        if not beat or beat.training_since is None:
+        heartbeat = attempt.heartbeat
+        if not heartbeat or heartbeat.training_since is None:
             continue
         whole = attempt.ended in (None, "succeeded")
         if not whole:
             survives = survives if survives != float("inf") else state.checkpoint_step
         steps = attempt.step - attempt.from_step
         kept = max(0.0, min(attempt.step, survives) - attempt.from_step) / steps if steps else float(whole)
-        yield attempt, max(0.0, (beat.stepped_at or beat.at) - beat.training_since) / 3600, kept
+        yield attempt, max(0.0, (heartbeat.stepped_at or heartbeat.at) - heartbeat.training_since) / 3600, kept
         survives = min(survives, attempt.from_step)
 
 
@@ -188,7 +193,7 @@ def _on_demand_usd_per_hour(spec: RunSpec, offer: Offer) -> float | None:
         return offer.usd_per_hour
     alike = [
         (other.provider != offer.provider, other.usd_per_hour)
-        for other in (option.offer for option in spec.options)
+        for other in (candidate.offer for candidate in spec.candidates)
         if not other.spot and (other.gpu, other.gpu_count, other.nodes) == (offer.gpu, offer.gpu_count, offer.nodes)
     ]
     return min(alike)[1] if alike else None

@@ -12,10 +12,10 @@ _RECORDED_TOGETHER_S = 10.0
 
 def stages_of(attempt: Attempt) -> dict[str, float]:
     """Seconds, or nothing if it never trained. What came before the machine's own account is provisioning."""
-    beat = attempt.beat
-    if not (beat and beat.stages) or attempt.setup_s is None:
+    heartbeat = attempt.heartbeat
+    if not (heartbeat and heartbeat.stages) or attempt.setup_s is None:
         return {}
-    measured = dict(beat.stages)
+    measured = dict(heartbeat.stages)
     if attempt.waited_s:  # That is where a spare waits for its turn.
         measured["restoring"] = max(0.0, measured.get("restoring", 0.0) - attempt.waited_s)
     on_machine_s = sum(seconds for name, seconds in measured.items() if name != FIRST_STEP)
@@ -36,7 +36,9 @@ def goodput(spec: RunSpec, state: RunState, now: float) -> float | None:
     """The workers' time in steps that were kept, over all their time."""
     # At a dollar an hour, a bill is in hours.
     rates = {"usd_per_hour": 1.0, "disk_usd_per_hour": 0.0, "address_usd_per_hour": 0.0}
-    machines = tuple(machine.but(offer=machine.offer.but(**rates), price_spans=()) for machine in state.machines)
-    hours = bill(spec, state.but(machines=machines), now)
+    machines = tuple(
+        machine.replace(offer=machine.offer.replace(**rates), price_spans=()) for machine in state.machines
+    )
+    hours = bill(spec, state.replace(machines=machines), now)
     paid = hours.setup_usd + hours.useful_usd + hours.redone_usd
     return hours.useful_usd / paid if paid else None

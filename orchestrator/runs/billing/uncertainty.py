@@ -26,7 +26,7 @@ def bill_range(state: RunState, total_usd: float, now: float, *, supervised: boo
         booked_usd, booked_s = ledger.machine_usd(machine, now), ledger.machine_hours(machine, now) * 3600
         usd_per_s, margin = machine.offer.total_usd_per_hour / 3600, 1.0 if machine.priced else PRICE_MARGIN
         causes += [] if machine.priced else ["its provider was not asked for its price"]
-        shortest_usd = ledger.machine_usd(machine.but(billed_until=machine.began_at + least_s), now)
+        shortest_usd = ledger.machine_usd(machine.replace(billed_until=machine.began_at + least_s), now)
         less_usd = max(0.0, booked_usd - shortest_usd / margin)
         more_usd = max(0.0, (booked_usd + (most_s - booked_s) * usd_per_s) * margin - booked_usd)
         if machine.offer.max_usd_per_hour:
@@ -47,7 +47,7 @@ def _price_range(machine: Machine, most_s: float, now: float, supervised: bool) 
     if supervised and not machine.billed_until and now - machine.priced_until < _READ_WITHIN_S:
         end = min(end, machine.priced_until)  # The next reading will settle the rest.
     fall_usd = rise_usd = 0.0
-    for hours, span in ledger.priced_hours(machine.but(billed_from=machine.began_at, billed_until=end), now):
+    for hours, span in ledger.priced_hours(machine.replace(billed_from=machine.began_at, billed_until=end), now):
         rise = span.max_usd_per_hour - span.usd_per_hour
         fall = rise if span.watched else max(0.0, span.usd_per_hour - _LOWEST_SHARE * span.max_usd_per_hour)
         fall_usd, rise_usd = fall_usd + hours * fall, rise_usd + hours * rise
@@ -58,13 +58,15 @@ def _span(state: RunState, machine: Machine, now: float, supervised: bool) -> tu
     """The least and the most seconds that it can have existed for, and why they differ."""
     if machine.billed_from is None and not machine.may_exist and machine.gone_by is None:
         return 0.0, 0.0, []
-    beats = [each.beat for each in (*state.spares, *state.attempts) if each.machine == machine.name and each.beat]
+    heartbeats = [
+        each.heartbeat for each in (*state.standbys, *state.attempts) if each.machine == machine.name and each.heartbeat
+    ]
     latest_end = machine.gone_by or machine.billed_until or now
     earliest_end, latest_start, causes = latest_end, machine.began_at, []
     if machine.created_at is None and machine.billed_from in (None, machine.requested_at):
-        latest_start = beats[0].started_at if beats else latest_end
+        latest_start = heartbeats[0].started_at if heartbeats else latest_end
         causes.append("its launch did not see when it was made")
     if machine.gone_by or not (machine.billed_until or supervised):
-        earliest_end = min(latest_end, beats[-1].at) if beats else latest_start
+        earliest_end = min(latest_end, heartbeats[-1].at) if heartbeats else latest_start
         causes.append("nobody saw when it went" if machine.gone_by else "no supervisor is watching whether it is gone")
     return max(0.0, earliest_end - latest_start), max(0.0, latest_end - machine.began_at), causes

@@ -20,7 +20,7 @@ class Value(BaseModel):
         frozen=True, ser_json_inf_nan="strings", defer_build=True, validate_by_name=True, serialize_by_alias=True
     )
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """Returns a copy with these fields changed. A misspelt name raises, where pydantic would ignore it."""
         if unknown := changes.keys() - type(self).__pydantic_fields__.keys():
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")

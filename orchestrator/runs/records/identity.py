@@ -8,7 +8,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import relocated
-from orchestrator.runs.records.spec import RunSpec, life_at
+from orchestrator.runs.records.spec import RunSpec, run_uid_at
 from orchestrator.storage.base import Store
 
 R = TypeVar("R", bound=Record)
@@ -23,16 +23,16 @@ class RunDeleted(OrchError):
         )
 
 
-class _Life(Record):
+class _RunIdentity(Record):
     created_at: float
 
     @property
-    def life(self) -> str:
-        return life_at(self.created_at)
+    def run_uid(self) -> str:
+        return run_uid_at(self.created_at)
 
 
 def write_spec(store: Store, spec: RunSpec) -> None:
-    for key in (RunKeys(spec.name).spec, RunKeys(spec.name).spare_spec):
+    for key in (RunKeys(spec.name).spec, RunKeys(spec.name).backup_spec):
         codec.write(store, key, spec)
 
 
@@ -41,23 +41,23 @@ def find_spec(store: Store, run: str) -> RunSpec | None:
     return spec and relocated(spec, store.url)
 
 
-def find_life(store: Store, run: str) -> str | None:
+def find_run_uid(store: Store, run: str) -> str | None:
     """None if no spec says."""
     with suppress(DamagedRecord):
-        if found := _either_copy(store, run, _Life):
-            return found.life
+        if found := _either_copy(store, run, _RunIdentity):
+            return found.run_uid
     return None
 
 
-def may_be_same(life: str | None, other: str | None) -> bool:
+def may_be_same(run_uid: str | None, other: str | None) -> bool:
     """A record of the first release names no life."""
-    return life is None or other is None or life == other
+    return run_uid is None or other is None or run_uid == other
 
 
-def check_life(store: Store, run: str, life: str | None) -> None:
+def check_run_uid(store: Store, run: str, run_uid: str | None) -> None:
     """Raises RunDeleted unless the name still stands for the run that had this life. Damage is no deletion."""
     with suppress(DamagedRecord):
-        if life and ((found := _either_copy(store, run, _Life)) is None or found.life != life):
+        if run_uid and ((found := _either_copy(store, run, _RunIdentity)) is None or found.run_uid != run_uid):
             raise RunDeleted(run)
 
 
@@ -66,7 +66,7 @@ def _either_copy(store: Store, run: str, kind: type[R]) -> R | None:
     try:
         found = codec.read_optional(store, keys.spec, kind)
     except DamagedRecord:
-        if spare := codec.read_if_whole(store, keys.spare_spec, kind):
-            return spare
+        if standby := codec.read_if_whole(store, keys.backup_spec, kind):
+            return standby
         raise
-    return found or codec.read_optional(store, keys.spare_spec, kind)
+    return found or codec.read_optional(store, keys.backup_spec, kind)

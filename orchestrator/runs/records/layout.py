@@ -39,7 +39,7 @@ class RunKeys:
     def __init__(self, run: str) -> None:
         self.run, self.root = run, f"{run}/"
         self.spec = f"{run}/run.json"
-        self.spare_spec = f"{run}/run.spare.json"
+        self.backup_spec = f"{run}/run.spare.json"
         self.summary = f"{SUMMARIES}{run}.json"
         self.events = f"{run}/events/"
         self.leases = f"{run}/leases/"
@@ -78,7 +78,7 @@ class AttemptKeys:
         self.run, self.attempt, self.root = run, attempt, f"{run}/attempts/{attempt}/"
         self.spec = self.root + "spec.json"
         self.standby = self.root + "standby.json"  # A spare's. It gets its `spec` when its turn comes.
-        self.orders = self.root + "orders.json"
+        self.control = self.root + "orders.json"
         self.heartbeat = self.root + "heartbeat.json"
         self.logs = self.root + "logs/"
         self.metrics = self.root + "metrics/"

@@ -54,7 +54,7 @@ def relocated(spec: RunSpec, url: str) -> RunSpec:
     recipe = recipe.model_copy(update=changes)
     if recipe.start.adapter:
         recipe = recipe.changed("start", adapter=moved(recipe.start.adapter))
-    return spec.but(recipe=recipe, stored_at=spec.stored_at and url)
+    return spec.replace(recipe=recipe, stored_at=spec.stored_at and url)
 
 
 def _address_in(spec: RunSpec) -> str | None:

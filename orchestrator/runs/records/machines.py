@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Literal
 
-from orchestrator.runs.records.codec import Value, or_else
+from orchestrator.runs.records.codec import Value, or_else, stored_as
 from orchestrator.runs.records.offers import Offer
 
 PRICE_MARGIN = 1.25  # A machine that costs more than this many times its listed price is released.
@@ -36,7 +36,9 @@ class Machine(Value):
     billed_until: float | None = None
     gone_by: float | None = None  # The latest that it can have lasted, where nobody saw it go.
     answered: bool = False  # Its launch has ended, one way or the other.
-    doubt_until: float | None = None  # An unanswered create may still take effect until then.
+    unconfirmed_until: Annotated[float | None, stored_as("doubt_until")] = (
+        None  # An unanswered create may still take effect until then.
+    )
     priced: bool = True  # False until its provider has been asked. Then `offer` has the price that it named, if any.
     price_spans: tuple[PriceSpan, ...] = ()  # Of a price that moves. After the last, the price is that of `offer`.
     disk_until: float | None = None  # When its disk was deleted, if that was billed for longer than the machine.
@@ -64,7 +66,7 @@ class Machine(Value):
 
     @property
     def may_exist(self) -> bool:
-        refused = self.answered and self.billed_from is None and self.doubt_until is None
+        refused = self.answered and self.billed_from is None and self.unconfirmed_until is None
         return self.gone_at is None and not refused
 
 
@@ -77,7 +79,7 @@ class Presence(Enum):
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timeouts:
     """How often the supervisor looks, and how long it waits, with this provider."""
 
     tick_s: float = 1.0
@@ -87,4 +89,4 @@ class Pace:
     probe_after_s: float = 8.0  # Of silence; also the time between probes.
     lost_after_s: float = 90.0  # Of silence from a machine that is listed but unreachable.
     self_removal_s: float = 300.0  # From the end of its job until a machine with no supervisor is gone.
-    doubt_s: float = 300.0  # How long an unanswered create may still take effect.
+    unconfirmed_s: float = 300.0  # How long an unanswered create may still take effect.

@@ -4,10 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from orchestrator.runs.records.codec import DamagedRecord, Record, Value, or_else, read, read_if_whole, read_optional
+from orchestrator.runs.records.codec import (
+    DamagedRecord,
+    Record,
+    Value,
+    or_else,
+    read,
+    read_if_whole,
+    read_optional,
+    stored_as,
+)
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.offers import Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig
 from orchestrator.storage.base import Store
 
 
@@ -16,22 +25,24 @@ class AttemptSpec(Record):
 
     id: str
     machine: str
-    option: Option  # Its shape is the one to use.
+    candidate: Annotated[Candidate, stored_as("option")]  # Its shape is the one to use.
     ranks: int  # Processes per node.
     heartbeat_s: float
     kill_after_steps: tuple[int, ...] = ()  # The fire drill.
-    life: str | None = None  # Its run's. The first release named none.
-    booked: Machine | None = None  # Its machine, for when the events that hold it are lost.
+    run_uid: Annotated[str | None, stored_as("life")] = None  # Its run's. The first release named none.
+    machine_record: Annotated[Machine | None, stored_as("booked")] = (
+        None  # Its machine, for when the events that hold it are lost.
+    )
     standby: bool = False  # Its machine is a spare: it prepares, and waits for the attempt before it to end.
 
 
-SPARE_WAITS_S = 1200.0  # Once it is ready. Then it gives up, since its supervisor must be gone.
+STANDBY_TIMEOUT_S = 1200.0  # Once it is ready. Then it gives up, since its supervisor must be gone.
 
 
 StopReason = Literal["cancel", "budget", "move", "notice", "superseded"]
 
 
-class Orders(Record):
+class WorkerControl(Record):
     """The supervisor's word to a worker, which reads it at every other heartbeat."""
 
     # When the machine's allowance ends, if it transfers nothing. The worker brings it forward by what its
@@ -90,7 +101,7 @@ STEPS_TO_MEASURE = 10  # After so many in one attempt, its speed is trusted.
 class Heartbeat(Record):
     """A worker's whole state, overwritten every few seconds. The last one carries the outcome."""
 
-    beat: int  # Counts up. Liveness is judged by its change, never by comparing clocks.
+    count: Annotated[int, stored_as("beat")]  # Counts up. Liveness is judged by its change, never by comparing clocks.
     at: float
     started_at: float
     phase: Annotated[Phase, or_else("training")] = "starting"
@@ -109,7 +120,7 @@ class Heartbeat(Record):
     tokens_per_second: float | None = None
     tokens: int = 0  # In this attempt.
     peak_gib_per_gpu: float | None = None
-    shape: Shape | None = None  # As the worker resolved it.
+    execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None  # As the worker resolved it.
     checkpoint_step: int | None = None  # The latest that is committed, restored ones included.
     checkpoint_bytes: int = 0
     counts_saves: bool = False  # Nothing names the step of a save, so a later one need not be a further one.
@@ -129,10 +140,10 @@ class Heartbeat(Record):
         """With its times on a clock that is so far ahead. Stored ones are on the store's."""
         times = ["at", "started_at", "training_since", "stepped_at"]
         times += ["notice_at", "at_risk_since", "ready_at", "stays_until"]
-        return self.but(**{name: at + ahead_s for name in times if (at := getattr(self, name)) is not None})
+        return self.replace(**{name: at + ahead_s for name in times if (at := getattr(self, name)) is not None})
 
-    def transfer_usd(self, option: Option) -> float:
-        return option.transfer_usd(self.uploaded_bytes / 1e9, self.downloaded_bytes / 1e9)
+    def transfer_usd(self, candidate: Candidate) -> float:
+        return candidate.transfer_usd(self.uploaded_bytes / 1e9, self.downloaded_bytes / 1e9)
 
 
 def find_cancel(store: Store, run: str) -> Cancel | None:

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from orchestrator.recipe.schema import Precision
-from orchestrator.runs.records.codec import Value, or_else
+from orchestrator.runs.records.codec import Value, or_else, stored_as
 
 LOCAL, HOST = "local", "host"
 _LARGE_VCPUS = 16
 
 
-class Traits(Value):
+class Capabilities(Value):
     """What kind of provider an offer comes from. Others ask these, and never its name or whether its price is 0."""
 
     billed: bool = True  # It spends the budget, so it is planned and agreed to first.
@@ -19,10 +19,10 @@ class Traits(Value):
     remote: bool = True  # It shares no files or cores with the supervisor's computer.
 
 
-THIS_COMPUTER, RENTED = Traits(billed=False, owned=True, remote=False), Traits()
+THIS_COMPUTER, RENTED = Capabilities(billed=False, owned=True, remote=False), Capabilities()
 
 
-class Lodging(Value):
+class HostAllocation(Value):
     """Where on the user's own host a run may stay, and what was free there when it was planned."""
 
     folder: str  # In which orch keeps its own.
@@ -54,9 +54,13 @@ class Offer(Value):
     in_catalog: bool = False  # Its price came from the provider's catalog, and not from a price file.
     vcpus: float | None = None
     ram_gib: float | None = None
-    lodging: Lodging | None = None  # On an own host, whose address is the `region`.
+    allocation: Annotated[HostAllocation | None, stored_as("lodging")] = (
+        None  # On an own host, whose address is the `region`.
+    )
     # The first release stored none, and had one provider of each kind.
-    traits: Traits = Field(default_factory=lambda offer: THIS_COMPUTER if offer.get("provider") == LOCAL else RENTED)
+    capabilities: Annotated[Capabilities, stored_as("traits")] = Field(
+        default_factory=lambda offer: THIS_COMPUTER if offer.get("provider") == LOCAL else RENTED
+    )
 
     @property
     def place(self) -> str:
@@ -75,7 +79,7 @@ class Offer(Value):
     @property
     def is_on_demand(self) -> bool:
         """Rented, and not taken back: what a run falls back on in the end."""
-        return not (self.spot or self.traits.owned)
+        return not (self.spot or self.capabilities.owned)
 
     @property
     def extras_usd_per_hour(self) -> float:
@@ -99,14 +103,14 @@ class Offer(Value):
         if not self.gpu and self.vcpus and (self.spot or self.vcpus >= _LARGE_VCPUS):
             return f"{self.vcpus:g} CPUs {self.market} at {self.place}"
         if not self.gpu:
-            return f"a small machine at {self.place}" if self.traits.remote else "this computer"
-        if self.lodging:
+            return f"a small machine at {self.place}" if self.capabilities.remote else "this computer"
+        if self.allocation:
             return f"{self.gpu_count}x {self.gpu} at {self.region}"
         nodes = f"{self.nodes} nodes of " if self.nodes > 1 else ""
         return f"{nodes}{self.gpu_count}x {self.gpu} {self.market} at {self.place}"
 
 
-class Shape(Value):
+class ExecutionConfig(Value):
     """How the trainer uses a machine. The worker chooses what is None from its hardware."""
 
     micro_batch_size: int | None = None
@@ -124,15 +128,15 @@ class Shape(Value):
 class Fallback(Value):
     """A more sharded shape that the machine holds too, for when the planned one overflows its GPUs."""
 
-    shape: Shape
+    execution: Annotated[ExecutionConfig, stored_as("shape")]
     slowdown: float
 
 
-class Option(Value):
+class Candidate(Value):
     """An offer that the job fits, with enough figures to price any remaining share of the job."""
 
     offer: Offer
-    shape: Shape = Shape()
+    execution: Annotated[ExecutionConfig, stored_as("shape")] = ExecutionConfig()
     work_hours: float = 0.0  # The whole job, uninterrupted, without set-up.
     setup_hours: float = 0.0
     evaluation_hours: float = 0.0  # The `eval` section, which runs on the same machine after the last step.

@@ -1,4 +1,4 @@
-"""TODO"""
+"""A run's specification: the job as it was fixed at launch."""
 
 import hashlib
 import re
@@ -9,9 +9,9 @@ from pydantic import Field, computed_field, model_validator
 from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.load import read_stored
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.codec import NewerFormat, Record, Value, or_else
+from orchestrator.runs.records.codec import NewerFormat, Record, Value, or_else, stored_as
 from orchestrator.runs.records.layout import DATA, UPLOADS
-from orchestrator.runs.records.offers import Option
+from orchestrator.runs.records.offers import Candidate
 
 
 class Derived(Value):
@@ -99,7 +99,7 @@ class HoldsRecipe(Record):
             )
 
 
-def life_at(created_at: float) -> str:
+def run_uid_at(created_at: float) -> str:
     """What tells a run from others of the same name. Every release stores the moment, and none changes it."""
     return f"{round(created_at * 1e6):x}"
 
@@ -117,7 +117,7 @@ class RunSpec(HoldsRecipe):
     preparation: Preparation | None = None  # Of a run that prepares data for others.
     uploads: dict[str, str] = {}  # "model", "adapter", "eval", "workdir" -> the folder's prefix in the store.
     model_digest: str | None = None  # Of a model folder that a local run reads in place.
-    options: tuple[Option, ...] = ()
+    candidates: Annotated[tuple[Candidate, ...], stored_as("options")] = ()
     optimize: Annotated[Literal["cost", "time"], or_else("cost")] = "cost"
     budget_usd: float | None = None  # None only where nothing costs money.
     deadline_at: float | None = None
@@ -132,9 +132,11 @@ class RunSpec(HoldsRecipe):
     keep_failed_s: float = 0.0  # For which a worker that has failed stays, so that someone can look.
     group: str | None = None  # The sweep or bench that this run belongs to.
     times_steps: bool = False  # A bench's trial, which leaves out all work ahead of its first step that it can.
-    errand_of: str | None = None  # The run whose result this one evaluates or serves.
-    errand_life: str | None = None  # That run's life.
-    errand_step: int | None = None  # The step of that result.
+    source_run: Annotated[str | None, stored_as("errand_of")] = (
+        None  # The run whose result this one evaluates or serves.
+    )
+    source_uid: Annotated[str | None, stored_as("errand_life")] = None  # That run's life.
+    source_step: Annotated[int | None, stored_as("errand_step")] = None  # The step of that result.
     stored_at: str | None = None  # The store's address, as the recipe's places in the store spell it.
     lost: bool = Field(default=False, exclude=True)  # It only stands in for one that cannot be read.
 
@@ -147,8 +149,8 @@ class RunSpec(HoldsRecipe):
         return fields | {"recipe": with_former_defaults(fields["recipe"])}
 
     @property
-    def life(self) -> str:
-        return life_at(self.created_at)
+    def run_uid(self) -> str:
+        return run_uid_at(self.created_at)
 
     @property
     def digest(self) -> str:
@@ -164,20 +166,20 @@ class RunSpec(HoldsRecipe):
 
     @property
     def billed(self) -> bool:
-        return any(option.offer.traits.billed for option in self.options)
+        return any(candidate.offer.capabilities.billed for candidate in self.candidates)
 
     @property
     def needs_this_computer(self) -> bool:
         """Only the user's computer can start some of its workers, so the supervisor stays there."""
-        return any(option.offer.traits.owned for option in self.options)
+        return any(candidate.offer.capabilities.owned for candidate in self.candidates)
 
     @property
     def runs_users_script(self) -> bool:
         """Whether the command is the user's. Evaluations, servers and data preparations run orch's own commands."""
-        return bool(self.recipe.command) and not (self.errand_of or self.preparation)
+        return bool(self.recipe.command) and not (self.source_run or self.preparation)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def local(self) -> bool:
         """All of its workers run on the user's computer."""
-        return not any(option.offer.traits.remote for option in self.options)
+        return not any(candidate.offer.capabilities.remote for candidate in self.candidates)

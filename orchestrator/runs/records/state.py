@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from orchestrator.runs.records.codec import Record, Value, or_else
+from orchestrator.runs.records.codec import Record, Value, or_else, stored_as
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.refusals import Refused
 from orchestrator.runs.records.spec import RunSpec
 
@@ -56,56 +56,58 @@ REFUSALS_KEPT = 400
 class Attempt(Value):
     id: str
     machine: str
-    option: Option
+    candidate: Annotated[Candidate, stored_as("option")]
     ranks: int = 1
     started_at: float  # When it was asked for; set-up comes first.
     from_step: int = 0  # As expected at launch, then as the worker reports it.
     ended: Annotated[Ending | None, or_else("failed")] = None
     ended_at: float | None = None
     message: str = ""
-    beat: Heartbeat | None = None  # The last one that was recorded.
+    heartbeat: Annotated[Heartbeat | None, stored_as("beat")] = None  # The last one that was recorded.
     marks: tuple[Mark, ...] = ()  # From the end of its warm-up.
-    spare: bool = False  # It is no attempt yet, or never became one: its machine prepares while another trains.
+    standby: Annotated[bool, stored_as("spare")] = (
+        False  # It is no attempt yet, or never became one: its machine prepares while another trains.
+    )
     prepared_for: str | None = None  # A spare's: the digest of the run's spec.
     took_over_at: float | None = None  # When it ceased to be a spare.
 
     @property
     def step(self) -> int:
-        return max(self.from_step, self.beat.step) if self.beat else self.from_step
+        return max(self.from_step, self.heartbeat.step) if self.heartbeat else self.from_step
 
     @property
     def result_step(self) -> int:
         """Of what it delivered, if it succeeded."""
-        return (self.beat and self.beat.result_step) or self.step
+        return (self.heartbeat and self.heartbeat.result_step) or self.step
 
     @property
     def cause(self) -> Cause | None:
-        return self.beat.outcome.cause if self.beat and self.beat.outcome else None
+        return self.heartbeat.outcome.cause if self.heartbeat and self.heartbeat.outcome else None
 
     @property
     def setup_s(self) -> float | None:
         """From the request for its machine to its first step, without a spare's wait."""
-        since = self.beat.training_since if self.beat else None
+        since = self.heartbeat.training_since if self.heartbeat else None
         return None if since is None else max(0.0, since - self.started_at - self.waited_s)
 
     @property
     def waited_s(self) -> float:
         """As a spare that was ready."""
-        ready_at = self.beat.ready_at if self.beat else None
+        ready_at = self.heartbeat.ready_at if self.heartbeat else None
         return max(0.0, self.took_over_at - ready_at) if ready_at and self.took_over_at else 0.0
 
     @property
     def measured_step_s(self) -> float | None:
-        return self.beat.step_s if self.beat and self.step - self.from_step >= STEPS_TO_MEASURE else None
+        return self.heartbeat.step_s if self.heartbeat and self.step - self.from_step >= STEPS_TO_MEASURE else None
 
-    def hearing(self, beat: Heartbeat) -> "Attempt":
-        from_step, marks = self.from_step if beat.from_step is None else beat.from_step, self.marks
-        if beat.stepped_at and beat.step - from_step >= WARM_UP_STEPS:
-            marks = with_mark(marks, Mark(beat.stepped_at, beat.step))
-        return self.but(beat=beat, from_step=from_step, marks=marks)
+    def with_heartbeat(self, heartbeat: Heartbeat) -> "Attempt":
+        from_step, marks = self.from_step if heartbeat.from_step is None else heartbeat.from_step, self.marks
+        if heartbeat.stepped_at and heartbeat.step - from_step >= WARM_UP_STEPS:
+            marks = with_mark(marks, Mark(heartbeat.stepped_at, heartbeat.step))
+        return self.replace(heartbeat=heartbeat, from_step=from_step, marks=marks)
 
 
-class Act(Value):
+class UserAction(Value):
     """What a person did to a run."""
 
     what: str  # launched, resumed or cancelled.
@@ -122,7 +124,7 @@ class Event(Record):
     state: State | None = None
     verdict: Verdict | None = None
     resumed: bool = False
-    act: Act | None = None
+    act: UserAction | None = None
     attempt: Attempt | None = None
     machine: Machine | None = None
     refused: Refused | None = None
@@ -133,7 +135,7 @@ class Event(Record):
 
 class RunState(Record):
     run: str
-    life: str | None = None
+    run_uid: Annotated[str | None, stored_as("life")] = None
     seq: int = 0  # Of the last event in it.
     lost_events: int = 0
     state: State = "pending"
@@ -143,10 +145,10 @@ class RunState(Record):
     updated_at: float = 0.0
     checkpoint_step: int = 0
     attempts: tuple[Attempt, ...] = ()
-    spares: tuple[Attempt, ...] = ()  # Those that were given up, and the present one.
+    standbys: Annotated[tuple[Attempt, ...], stored_as("spares")] = ()  # Those that were given up, and the present one.
     machines: tuple[Machine, ...] = ()
     refusals: tuple[Refused, ...] = ()
-    acts: tuple[Act, ...] = ()  # Since the launch.
+    acts: tuple[UserAction, ...] = ()  # Since the launch.
 
     @property
     def finished(self) -> bool:
@@ -157,12 +159,12 @@ class RunState(Record):
         return self.attempts[-1] if self.attempts and self.attempts[-1].ended is None else None
 
     @property
-    def spare(self) -> Attempt | None:
-        return self.spares[-1] if self.spares and self.spares[-1].ended is None else None
+    def standby(self) -> Attempt | None:
+        return self.standbys[-1] if self.standbys and self.standbys[-1].ended is None else None
 
     @property
     def under_way(self) -> list[Attempt]:
-        return [each for each in (self.active, self.spare) if each]
+        return [each for each in (self.active, self.standby) if each]
 
     @property
     def step(self) -> int:
@@ -186,36 +188,38 @@ class RunState(Record):
     def kept_until(self, now: float) -> float | None:
         """While the last attempt's worker has failed, and stays on a machine that the run still has."""
         last = self.attempts[-1] if self.attempts else None
-        if not (last and last.beat and last.beat.stays_until and (last.ended_at or 0) > self.resumed_at):
+        if not (last and last.heartbeat and last.heartbeat.stays_until and (last.ended_at or 0) > self.resumed_at):
             return None
         machine = next((each for each in self.live_machines if each.name == last.machine and not each.releasing), None)
-        until = min(last.beat.stays_until, machine.expires_at or last.beat.stays_until) if machine else now
+        until = min(last.heartbeat.stays_until, machine.expires_at or last.heartbeat.stays_until) if machine else now
         return until if now < until else None
 
     def total_steps(self, spec: RunSpec) -> int | None:
         """As planned, or as a command last reported."""
-        reported = (attempt.beat.total_steps for attempt in reversed(self.attempts) if attempt.beat)
+        reported = (attempt.heartbeat.total_steps for attempt in reversed(self.attempts) if attempt.heartbeat)
         return spec.total_steps or next(filter(None, reported), None)
 
     def machine(self, name: str) -> Machine:
         return next(machine for machine in reversed(self.machines) if machine.name == name)
 
-    def hearing(self, attempt: str, beat: Heartbeat) -> "RunState":
+    def with_heartbeat(self, attempt: str, heartbeat: Heartbeat) -> "RunState":
         """With a newer heartbeat than the recorded one. Heartbeats are too many to be events."""
-        if self.spare and self.spare.id == attempt:
-            return self.but(spares=(*self.spares[:-1], self.spare.hearing(beat)))
-        return self.but(attempts=tuple(a.hearing(beat) if a.id == attempt else a for a in self.attempts))
+        if self.standby and self.standby.id == attempt:
+            return self.replace(standbys=(*self.standbys[:-1], self.standby.with_heartbeat(heartbeat)))
+        return self.replace(
+            attempts=tuple(a.with_heartbeat(heartbeat) if a.id == attempt else a for a in self.attempts)
+        )
 
     def last_attempt_on(self, machine: str) -> Attempt | None:
         """Or the spare that it is, or was."""
-        return next((each for each in reversed((*self.spares, *self.attempts)) if each.machine == machine), None)
+        return next((each for each in reversed((*self.standbys, *self.attempts)) if each.machine == machine), None)
 
     def under_way_on(self, machine: str) -> Attempt | None:
         return next((each for each in self.under_way if each.machine == machine), None)
 
     def apply(self, event: Event) -> "RunState":
         if event.lost:
-            return self.but(seq=event.seq, lost_events=self.lost_events + event.lost)
+            return self.replace(seq=event.seq, lost_events=self.lost_events + event.lost)
         event = self._completed(event) if self.lost_events else event
         changes: dict[str, object] = {"seq": event.seq, "updated_at": event.at}
         if event.resumed:
@@ -228,17 +232,17 @@ class RunState(Record):
             changes["acts"] = (*self.acts, event.act)
         if event.checkpoint_step is not None:
             changes["checkpoint_step"] = event.checkpoint_step
-        if event.attempt and event.attempt.spare:
-            changes["spares"] = tuple(({s.id: s for s in self.spares} | {event.attempt.id: event.attempt}).values())
+        if event.attempt and event.attempt.standby:
+            changes["standbys"] = tuple(({s.id: s for s in self.standbys} | {event.attempt.id: event.attempt}).values())
         elif event.attempt:
-            changes["spares"] = tuple(spare for spare in self.spares if spare.id != event.attempt.id)
+            changes["standbys"] = tuple(standby for standby in self.standbys if standby.id != event.attempt.id)
             by_id = {attempt.id: attempt for attempt in self.attempts} | {event.attempt.id: event.attempt}
             # One whose events were lost may be booked after its successors.
             ids = sorted(by_id, key=attempt_number) if self.lost_events else by_id
             changes["attempts"] = tuple(by_id[each] for each in ids)
         if event.machine:
             by_name = {machine.name: machine for machine in self.machines} | {event.machine.name: event.machine}
-            used = {each.machine for each in (*self.attempts, *self.spares) if each.id != event.withdrawn}
+            used = {each.machine for each in (*self.attempts, *self.standbys) if each.id != event.withdrawn}
             changes["machines"] = tuple(  # Refused launches would otherwise pile up.
                 m for m in by_name.values() if m.gone_at is None or m.billed_from is not None or m.name in used
             )
@@ -247,17 +251,17 @@ class RunState(Record):
             changes["refusals"] = (*(old for old in older if old.lasting_scope), *recent, event.refused)
         if event.withdrawn:
             changes["attempts"] = tuple(attempt for attempt in self.attempts if attempt.id != event.withdrawn)
-            changes["spares"] = tuple(spare for spare in self.spares if spare.id != event.withdrawn)
+            changes["standbys"] = tuple(standby for standby in self.standbys if standby.id != event.withdrawn)
         return self.model_copy(update=changes)
 
     def _completed(self, event: Event) -> Event:
         """With what it shows that the lost events before it must have said."""
         attempt = event.attempt
         if attempt and not event.machine and attempt.machine not in self.offers:
-            machine = Machine(name=attempt.machine, offer=attempt.option.offer, requested_at=attempt.started_at)
-            event = event.but(machine=machine.but(priced=False))
+            machine = Machine(name=attempt.machine, offer=attempt.candidate.offer, requested_at=attempt.started_at)
+            event = event.replace(machine=machine.replace(priced=False))
         if attempt and not attempt.ended and self.verdict:
-            event = event.but(resumed=True, state=event.state or "recovering", at=min(event.at, attempt.started_at))
+            event = event.replace(resumed=True, state=event.state or "recovering", at=min(event.at, attempt.started_at))
         if event.state in get_args(Verdict) and event.state != self.verdict:
-            event = event.but(verdict=event.state)
+            event = event.replace(verdict=event.state)
         return event

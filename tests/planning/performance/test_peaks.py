@@ -12,11 +12,11 @@ from orchestrator.planning.job import workload
 from orchestrator.planning.performance.memory import GIB, gpu_memory, host_ram_gib, offloaded_bytes
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from tests.planning.kit import plan, row
 
 RECIPES = [path for path in sorted((Path(__file__).parents[3] / "recipes").glob("*.yaml")) if load_recipe(path).data]
-LEAN = Shape(micro_batch_size=1, activation_checkpointing=True, precision="bf16")
+LEAN = ExecutionConfig(micro_batch_size=1, activation_checkpointing=True, precision="bf16")
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +32,22 @@ def work_of(model, method):
 
 
 def test_a_4_bit_base_is_loaded_whole_on_each_gpu_even_under_zero3():
-    assert 33.9 < gpu_memory(work_of("meta-llama/Llama-2-70b-hf", "qlora"), LEAN.but(zero_stage=3), 8)[0].total_gib < 38
+    assert (
+        33.9
+        < gpu_memory(work_of("meta-llama/Llama-2-70b-hf", "qlora"), LEAN.replace(zero_stage=3), 8)[0].total_gib
+        < 38
+    )
 
 
 def test_zero2_clones_its_share_on_the_gpu_and_keeps_20_bytes_a_parameter_on_the_host():
-    work, shape = work_of("meta-llama/Llama-2-7b-hf", "full"), LEAN.but(zero_stage=2, offload=True)
-    assert gpu_memory(work, shape, 1)[0].total_gib == pytest.approx(25.1, abs=0.05)
-    assert offloaded_bytes(work, shape) == 20 * work.model.params
+    work, execution = work_of("meta-llama/Llama-2-7b-hf", "full"), LEAN.replace(zero_stage=2, offload=True)
+    assert gpu_memory(work, execution, 1)[0].total_gib == pytest.approx(25.1, abs=0.05)
+    assert offloaded_bytes(work, execution) == 20 * work.model.params
 
 
 def test_under_zero3_every_rank_joins_all_the_experts_in_ram():
     work = work_of("mistralai/Mixtral-8x7B-v0.1", "lora")
-    assert 670 < host_ram_gib(work, LEAN.but(zero_stage=3), 8, 1) < 800
+    assert 670 < host_ram_gib(work, LEAN.replace(zero_stage=3), 8, 1) < 800
 
 
 @pytest.mark.parametrize("path", [path for path in RECIPES if path.stem != "quickstart"], ids=lambda path: path.stem)
@@ -55,18 +59,20 @@ def test_every_machine_planned_for_a_shipped_recipe_holds_its_load_step_save_and
     )
     training, params = recipe.training, model.params
     assert options
-    for option in options:
-        shape, offer = option.shape, option.offer
-        ranks, sharded = offer.gpu_count * offer.nodes, shape.zero_stage == 3
+    for candidate in options:
+        execution, offer = candidate.execution, candidate.offer
+        ranks, sharded = offer.gpu_count * offer.nodes, execution.zero_stage == 3
         loaded = 0.516 * params if training.quantised else 2 * params / (ranks if sharded else 1)
-        cloned = 2 * params / ranks * (shape.zero_stage == 2 and shape.offload)
-        assert 0.999 * (loaded + cloned) / GIB < option.peak_gib_per_gpu < option.gpu_gib
-        offloaded = (20 - 2 * sharded) * params / offer.nodes * (shape.offload and not training.adapter)
+        cloned = 2 * params / ranks * (execution.zero_stage == 2 and execution.offload)
+        assert 0.999 * (loaded + cloned) / GIB < candidate.peak_gib_per_gpu < candidate.gpu_gib
+        offloaded = (20 - 2 * sharded) * params / offer.nodes * (execution.offload and not training.adapter)
         joined = offer.gpu_count * 2 * model.expert_params * (sharded and not training.quantised)
         shard = 0 if training.adapter else min(2 * params, 4e9)
         # A save needs no more: what RAM cannot hold is read from the live tensors.
         assert max(joined, offloaded + shard) / GIB + 2 * offer.gpu_count < (offer.ram_gib or 10**6)
-        assert 2 * params * (not training.from_scratch) * (1 - training.quantised / 1.3) + shard < option.disk_gb * 1e9
+        assert (
+            2 * params * (not training.from_scratch) * (1 - training.quantised / 1.3) + shard < candidate.disk_gb * 1e9
+        )
 
 
 def test_8_bit_moments_are_suggested_where_they_would_make_a_job_fit(tmp_path):
@@ -74,5 +80,5 @@ def test_8_bit_moments_are_suggested_where_they_would_make_a_job_fit(tmp_path):
     result = plan(tmp_path, rows, *sets)
     assert not result.options
     assert "--set train.optimizer=adamw8bit: fits 1x L40S" in result.problem
-    (option,) = plan(tmp_path, rows, *sets, "train.optimizer=adamw8bit").options
-    assert option.checkpoint_gb < 0.51 * 12 * 3.21
+    (candidate,) = plan(tmp_path, rows, *sets, "train.optimizer=adamw8bit").options
+    assert candidate.checkpoint_gb < 0.51 * 12 * 3.21

@@ -12,7 +12,7 @@ from orchestrator.planning.performance.speed import Cluster, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import GPUS
 from tests.planning.kit import plan, row
 
@@ -21,7 +21,7 @@ models = st.sampled_from([read_architecture(builtin_config(name), name) for name
 methods = st.sampled_from(["lora", "qlora", "full", "pretrain"])
 lengths, ranks = st.integers(2, 2**17), st.integers(1, 64)
 shapes = st.builds(
-    lambda size, recompute, precision, sharding: Shape(
+    lambda size, recompute, precision, sharding: ExecutionConfig(
         micro_batch_size=size,
         activation_checkpointing=recompute,
         precision=precision,
@@ -36,26 +36,29 @@ shapes = st.builds(
 
 
 @given(models, methods, lengths, shapes, ranks, ranks)
-def test_more_gpus_never_need_more_memory_each(model, method, seq_len, shape, some, more):
+def test_more_gpus_never_need_more_memory_each(model, method, seq_len, execution, some, more):
     work = Workload(model, METHODS[method], seq_len, batch_size=1024)
-    (few, few_needed), (many, many_needed) = (gpu_memory(work, shape, count) for count in (some, some + more))
+    (few, few_needed), (many, many_needed) = (gpu_memory(work, execution, count) for count in (some, some + more))
     assert many.total_gib <= few.total_gib
     assert many_needed <= few_needed
 
 
 @given(models, methods, lengths, lengths, shapes, ranks)
-def test_a_longer_sequence_never_needs_less_memory(model, method, seq_len, more, shape, count):
+def test_a_longer_sequence_never_needs_less_memory(model, method, seq_len, more, execution, count):
     (short, short_needed), (long, long_needed) = (
-        gpu_memory(Workload(model, METHODS[method], length, 64), shape, count) for length in (seq_len, seq_len + more)
+        gpu_memory(Workload(model, METHODS[method], length, 64), execution, count)
+        for length in (seq_len, seq_len + more)
     )
     assert short.total_gib <= long.total_gib
     assert short.total_gib < short_needed <= long_needed
 
 
 @given(models, methods, lengths, shapes, st.sampled_from(GPUS), st.sampled_from([1, 2, 4]))
-def test_twice_the_gpus_are_never_over_twice_as_fast(model, method, seq_len, shape, gpu, count):
+def test_twice_the_gpus_are_never_over_twice_as_fast(model, method, seq_len, execution, gpu, count):
     work = Workload(model, METHODS[method], seq_len, batch_size=8 * 840)
-    few, many = (step_time(work, shape.but(offload=False), Cluster(gpu, gpus)).total_s for gpus in (count, 2 * count))
+    few, many = (
+        step_time(work, execution.replace(offload=False), Cluster(gpu, gpus)).total_s for gpus in (count, 2 * count)
+    )
     assert few <= 2 * many * (1 + 1e-9)
 
 
@@ -65,7 +68,7 @@ def test_what_is_said_to_fit_has_its_headroom(model, method, seq_len, batch_size
     assert found.fits or found.misfit.excess > 1
     for fit in found.fits:
         assert fit.memory.total_gib + 0.2 * fit.memory.activations < gpu.memory_gib
-        assert fit.shape.micro_batch_size <= math.ceil(batch_size / count)
+        assert fit.execution.micro_batch_size <= math.ceil(batch_size / count)
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +87,8 @@ def test_a_cheaper_price_never_ranks_an_offer_lower(folder, listed, cut, market)
             row(gpu, *((99, usd) if market == "spot" else (usd, "")), provider=provider, region=f"r{number}")
             for number, ((gpu, provider, _), usd) in enumerate(zip(listed, prices, strict=True))
         ]
-        return [option.offer.region for option in plan(folder, rows, f"compute.market={market}").options].index("r0")
+        return [candidate.offer.region for candidate in plan(folder, rows, f"compute.market={market}").options].index(
+            "r0"
+        )
 
     assert place(cut) <= place(1)

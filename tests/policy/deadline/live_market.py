@@ -18,7 +18,7 @@ from orchestrator.replay.market import listed_prices, narrowed
 from orchestrator.runs.journal import Journal, read_events
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.supervisor.loop import Supervisor
 from tests.simulation.cloud import Box, Cloud
@@ -68,22 +68,25 @@ class TracedCloud(Cloud):
     def happens(self, fault):
         return False
 
-    def overflows(self, option):
+    def overflows(self, candidate):
         return False
 
     def quotes(self, offers):
         return []
 
-    def options(self):
+    def candidates(self):
         """At the prices of the launch. A zone that has listed none yet has its first."""
         found = []
         for zone, prices in zip(self.trace.zones, self.listed[self.first_tick :].T, strict=True):
             offer = Offer(provider="cloud", region=zone.region, zone=zone.name, gpu="G", gpu_count=1)
-            found.append(offer.but(usd_per_hour=zone.on_demand_usd_per_hour))
-            found += [offer.but(spot=True, usd_per_hour=price) for price in prices[~np.isnan(prices)][:1].tolist()]
+            found.append(offer.replace(usd_per_hour=zone.on_demand_usd_per_hour))
+            found += [offer.replace(spot=True, usd_per_hour=price) for price in prices[~np.isnan(prices)][:1].tolist()]
         planned = {"work_hours": self.case.work_h * self.conditions.estimate, "measured": self.conditions.benched}
-        shape = Shape(micro_batch_size=1, precision="bf16")
-        return [Option(offer=offer, shape=shape, setup_hours=self.case.cold_start_h, **planned) for offer in found]
+        execution = ExecutionConfig(micro_batch_size=1, precision="bf16")
+        return [
+            Candidate(offer=offer, execution=execution, setup_hours=self.case.cold_start_h, **planned)
+            for offer in found
+        ]
 
     def launch(self, machine, job):
         job.confirm()
@@ -95,7 +98,7 @@ class TracedCloud(Cloud):
         self.world.spawn(self._follow_market(box))
         ready_at = self.world.now() + self.case.cold_start_h * 3600
         while box.exists and self.world.now() < ready_at - 1e-3:
-            yield min(self.pace.tick_s, ready_at - self.world.now())
+            yield min(self.timeouts.tick_s, ready_at - self.world.now())
         if not box.exists:
             raise LaunchError("unknown", "It went during its set-up.", billed_from=billed_from)
         self.start(machine, job)
@@ -119,16 +122,16 @@ class TracedCloud(Cloud):
     def _follow_market(self, box):
         while box.exists and box.offer.spot:
             price = self._spot_price(box.offer)
-            box.set(exists=False) if isnan(price) else box.set(offer=box.offer.but(usd_per_hour=price))
+            box.set(exists=False) if isnan(price) else box.set(offer=box.offer.replace(usd_per_hour=price))
             yield START + (self._tick() + 1 - self.first_tick) * self.trace.tick_h * 3600 - self.world.now()
 
     def _set_speed(self, box):
         while box.exists:
             if box.worker:
                 step_s = box.worker.step_s = self.step_s[min(int(box.worker.progress), self.steps - 1)]
-                if box.worker.beat.step_s != step_s:
-                    box.worker.beat = box.worker.beat.but(step_s=step_s)
-            yield self.pace.heartbeat_s
+                if box.worker.heartbeat.step_s != step_s:
+                    box.worker.heartbeat = box.worker.heartbeat.replace(step_s=step_s)
+            yield self.timeouts.heartbeat_s
 
 
 class LiveRun:
@@ -148,7 +151,7 @@ class LiveRun:
             created_at=START,
             orch_version="0",
             total_steps=cloud.steps,
-            options=cloud.options(),
+            candidates=cloud.candidates(),
             budget_usd=10 * case.on_demand_usd(trace),
             deadline_at=START + case.deadline_h * 3600,
         )
@@ -164,14 +167,14 @@ class LiveRun:
             while not supervisor.tick():
                 assert world.now() < START + 3 * self.case.deadline_h * 3600 + 86400, "the run does not end"
                 look_at = world.now() + min(quiet_s, self._slack_s(journal.state) / 20)
-                world.sleep(self.cloud.pace.tick_s)
+                world.sleep(self.cloud.timeouts.tick_s)
                 while world.now() < look_at and self._is_quiet(journal.state):
-                    world.sleep(self.cloud.pace.tick_s)
+                    world.sleep(self.cloud.timeouts.tick_s)
         self.state = journal.state
         assert self.state.state == "succeeded", self.story()
         assert self.cloud.restore("the end") == self.cloud.steps
         self.usd = self.cloud.invoice_usd(self.spec.life)
-        self.spare_h = (self.spec.deadline_at - self.state.attempts[-1].beat.at) / 3600
+        self.spare_h = (self.spec.deadline_at - self.state.attempts[-1].heartbeat.at) / 3600
         return self
 
     def _slack_s(self, state):

@@ -18,13 +18,13 @@ def run(work_h, deadline_h, *outages_h, **conditions):
 
 
 def markets(done):
-    return [attempt.option.offer.market for attempt in done.state.attempts]
+    return [attempt.candidate.offer.market for attempt in done.state.attempts]
 
 
 def test_a_tight_deadline_stays_on_spot_and_loses_little_to_a_preemption():
     done = run(20, 21.6, (9.9, 10.1))
     first, second = done.state.attempts[:2]
-    assert first.option.offer.spot and first.ended == "preempted"
+    assert first.candidate.offer.spot and first.ended == "preempted"
     assert (first.step - second.from_step) * 10 <= 150, "the recipe saves every 600 s"
     assert markets(done)[-1] == "spot" and done.spare_h > 0
     assert done.usd < 1.25 * SPOT_USD * 20

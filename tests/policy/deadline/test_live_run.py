@@ -5,7 +5,7 @@ import time
 import pytest
 
 from orchestrator.launch.create import create_run
-from orchestrator.launch.prepare import Draft, prepare_launch
+from orchestrator.launch.prepare import LaunchPlan, prepare_launch
 from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.registry import Providers
@@ -59,20 +59,22 @@ def weights(store, run, attempt):
 def test_a_run_goes_from_spot_to_on_demand_in_time_and_ends_with_the_unbroken_weights(tiny_recipe):
     recipe = load_recipe(tiny_recipe, ["compute.market=deadline", f"limits.deadline={DEADLINE_H}h"])
     draft = prepare_launch(recipe, provider="local", preempt_at=[7])
-    store, (free,) = draft.store, draft.spec.options
-    options = [
-        free.but(offer=free.offer.but(spot=spot, usd_per_hour=price), work_hours=WORK_H, setup_hours=SETUP_H)
+    store, (free,) = draft.store, draft.spec.candidates
+    candidates = [
+        free.replace(offer=free.offer.replace(spot=spot, usd_per_hour=price), work_hours=WORK_H, setup_hours=SETUP_H)
         for spot, price in ((True, 1.0), (False, 3.0))
     ]
-    spec = create_run(Draft(draft.spec.but(options=tuple(options), budget_usd=50.0), store, draft.prepared))
+    spec = create_run(
+        LaunchPlan(draft.spec.replace(candidates=tuple(candidates), budget_usd=50.0), store, draft.prepared)
+    )
     clock = SkippingClock()
     with Lease(store, "tiny", clock) as lease:
         clock.journal = Journal(lease)
         state = Supervisor(spec, clock.journal, Providers(OneSpotMachine(clock))).run()
 
     spot, rescue = state.attempts
-    assert (spot.option.offer.spot, spot.step, spot.ended) == (True, 7, "preempted")
-    assert (rescue.option.offer.spot, rescue.from_step, rescue.ended) == (False, 4, "succeeded")
+    assert (spot.candidate.offer.spot, spot.step, spot.ended) == (True, 7, "preempted")
+    assert (rescue.candidate.offer.spot, rescue.from_step, rescue.ended) == (False, 4, "succeeded")
     assert any("Waiting for cheaper spot" in event.text for event in read_events(store, "tiny"))
     # Early enough even if the remaining steps had taken as long as planned.
     assert rescue.started_at + (SETUP_H + WORK_H * 8 / 12) * 3600 < spec.deadline_at

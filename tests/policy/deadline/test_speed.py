@@ -6,10 +6,10 @@ import pytest
 
 from orchestrator.policy.deadline.speed import forecasts
 from orchestrator.runs.records.state import Mark, with_mark
-from tests.policy.cases import attempt, beat, option, spec, state
+from tests.policy.cases import attempt, candidate, heartbeat, spec, state
 
 STEPS = 100_000
-PLANNED, OTHER = option(hours=50), option(hours=25, gib=80)
+PLANNED, OTHER = candidate(hours=50), candidate(hours=25, gib=80)
 
 
 def after(hours, slowness=lambda hour: 1.0, asked=PLANNED):
@@ -18,20 +18,20 @@ def after(hours, slowness=lambda hour: 1.0, asked=PLANNED):
     for minute in range(round(hours * 60) + 1):
         marks = with_mark(marks, Mark(minute * 60.0, int(step)))
         step += STEPS / (50 * 60) / slowness(minute / 60)
-    events = [attempt(1, PLANNED, beat=beat(step=int(step), step_s=1.8), marks=marks)] if hours else []
-    (found,) = forecasts(spec().but(total_steps=STEPS), state(*events), [asked], 1 - step / STEPS)
+    events = [attempt(1, PLANNED, heartbeat=heartbeat(step=int(step), step_s=1.8), marks=marks)] if hours else []
+    (found,) = forecasts(spec().replace(total_steps=STEPS), state(*events), [asked], 1 - step / STEPS)
     return found.most_h / asked.work_hours
 
 
 def test_the_margin_shrinks_with_the_time_measured():
     margins = [after(hours) - 1 for hours in (0, 0.1, 1.1, 4, 30)]
     assert margins == pytest.approx([0.45, 0.05, 0.023, 0.015, 0.011], abs=0.002)
-    assert after(0, asked=PLANNED.but(measured=True)) == pytest.approx(1.05)
+    assert after(0, asked=PLANNED.replace(measured=True)) == pytest.approx(1.05)
 
 
 def test_timed_steps_say_nothing_of_a_script_that_does_not_tell_how_many_it_has():
-    timed = state(attempt(1, PLANNED, beat=beat(step=500, step_s=1.8)))
-    (found,) = forecasts(spec().but(total_steps=None), timed, [PLANNED], 0.5)
+    timed = state(attempt(1, PLANNED, heartbeat=heartbeat(step=500, step_s=1.8)))
+    (found,) = forecasts(spec().replace(total_steps=None), timed, [PLANNED], 0.5)
     assert found.most_h / PLANNED.work_hours == pytest.approx(1.45)
 
 

@@ -10,7 +10,7 @@ import uv
 from orchestrator.providers.base import MachineJob
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 
 OFFER = Offer(
@@ -42,8 +42,8 @@ def machine():
 @pytest.fixture
 def make_job():
     def make(store_url="s3://bucket/runs", attempt="000001-bbbbbb", **recipe):
-        options = (Option(offer=OFFER, work_hours=5),)
-        spec = RunSpec(recipe=Recipe(name="run", **recipe), created_at=0, orch_version="0", options=options)
+        options = (Candidate(offer=OFFER, work_hours=5),)
+        spec = RunSpec(recipe=Recipe(name="run", **recipe), created_at=0, orch_version="0", candidates=options)
         return MachineJob(store_url, spec, attempt)
 
     return make

@@ -59,7 +59,7 @@ def launch(sky, name, error, *, spot=False, nodes=1, image=None, **changes):
     row = PROVIDERS[name].listing
     zone = row.zone if row.zone and (spot or name == "gcp") and name != "aws" else None
     offer = Offer(provider=name, region=row.region, zone=zone, instance_type=row.instance_type, gpu=row.gpu)
-    offer = offer.but(gpu_count=1, spot=spot, nodes=nodes, vcpus=row.vcpus).but(**changes)
+    offer = offer.replace(gpu_count=1, spot=spot, nodes=nodes, vcpus=row.vcpus).replace(**changes)
     machine = Machine(name=f"orch-aaaaaa-{next(_numbers):06d}", offer=offer, disk_gb=10, requested_at=0)
     spec = RunSpec(recipe=Recipe(name="run", compute={"image": image}), created_at=0, orch_version="0")
     job, log, cloud = MachineJob("s3://bucket", spec, "000001-a"), io.StringIO(), sdk.cloud(name)
@@ -111,7 +111,7 @@ def keys_read(sky, name):
 
 def lists_during_an_outage(machine, settings):
     try:
-        return listing.list_nodes(machine.but(handle={"name": "ours", "settings": listing.locating(settings)}))
+        return listing.list_nodes(machine.replace(handle={"name": "ours", "settings": listing.locating(settings)}))
     except ProviderError:
         return None
 

@@ -83,7 +83,10 @@ def test_set_up_from_an_empty_environment(tmp_path, machine, make_job, clean_env
 @pytest.mark.long
 def test_a_supervisor_for_aws_installs_in_an_empty_environment(tmp_path, machine, make_job, clean_env):
     write_bundle(
-        tmp_path / "bundle", machine.but(offer=machine.offer.but(provider="aws")), make_job(attempt=None), Secrets()
+        tmp_path / "bundle",
+        machine.replace(offer=machine.offer.replace(provider="aws")),
+        make_job(attempt=None),
+        Secrets(),
     )
     files = [tmp_path / "bundle/requirements.txt", tmp_path / "env", tmp_path / "bundle/ranges.txt"]
     python = subprocess.check_output(["bash", MACHINE_FILES / "install.sh", *files], env=clean_env, text=True).strip()

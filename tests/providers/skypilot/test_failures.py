@@ -13,12 +13,12 @@ ASKED = Offer(
     provider="aws", region="us-east-1", zone="use1-az1", instance_type="g6e.4xlarge", gpu="L40S", spot=True, vcpus=16
 )
 OTHERS = {
-    "smaller": ASKED.but(instance_type="g5.xlarge", gpu="A10G", vcpus=4),
-    "zone": ASKED.but(zone="use1-az2"),
-    "family": ASKED.but(instance_type="p5.4xlarge", gpu="H100"),
-    "market": ASKED.but(spot=False, zone=None),
-    "region": ASKED.but(region="us-west-2", zone="usw2-az1"),
-    "provider": ASKED.but(provider="verda"),
+    "smaller": ASKED.replace(instance_type="g5.xlarge", gpu="A10G", vcpus=4),
+    "zone": ASKED.replace(zone="use1-az2"),
+    "family": ASKED.replace(instance_type="p5.4xlarge", gpu="H100"),
+    "market": ASKED.replace(spot=False, zone=None),
+    "region": ASKED.replace(region="us-west-2", zone="usw2-az1"),
+    "provider": ASKED.replace(provider="verda"),
 }
 REGION, ACCOUNT = "smaller zone family market", "smaller zone family market region"
 GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a. Try changing resource requirements."
@@ -57,7 +57,7 @@ GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a.
 def test_the_providers_own_words_decide_and_are_shown(said, kind, also_out, fix):
     error = sort_launch_failure(ASKED, [f"ClientError: {said}", GAVE_UP])
     refused = Refused(offer=ASKED, kind=error.kind, at=0, scope=error.scope)
-    assert (error.kind, error.in_doubt) == (kind, False)
+    assert (error.kind, error.unconfirmed) == (kind, False)
     assert [name for name, offer in OTHERS.items() if refused.rules_out(offer)] == also_out.split()
     assert said in str(error)
     assert fix in str(error).removeprefix(said)
@@ -70,7 +70,7 @@ def test_skypilots_own_giving_up_is_not_taken_for_a_lack_of_capacity():
 @pytest.mark.parametrize("said", ["ReadTimeout: Read timed out.", "Error: Response cannot be parsed. Status code: 502"])
 def test_an_unanswered_create_may_yet_succeed(said):
     error = sort_launch_failure(ASKED, [said, GAVE_UP])
-    assert (error.kind, error.in_doubt) == ("unknown", True)
+    assert (error.kind, error.unconfirmed) == ("unknown", True)
 
 
 def test_a_failure_that_any_machine_would_repeat_is_not_blamed_on_the_host():

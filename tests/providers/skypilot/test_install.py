@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from orchestrator.providers.packages import MACHINE_FILES
-from orchestrator.providers.shipping import planned_shape
+from orchestrator.providers.shipping import planned_execution
 from orchestrator.providers.skypilot import failures
 from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import AttemptSpec
-from orchestrator.runs.records.offers import Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig
 from orchestrator.runs.records.spec import ModelSetup, Preparation
 from orchestrator.storage.open import open_store
 
@@ -125,10 +125,14 @@ def test_a_machine_without_a_gpu_gets_no_kernels(host):
 class TestWhatAJobAsksFor:
     @pytest.fixture
     def asked(self, tmp_path_factory, machine, make_job):
-        def ask(shape=None, spec=None, **recipe):
+        def ask(execution=None, spec=None, **recipe):
             job, folder = make_job(**recipe), tmp_path_factory.mktemp("job") / "bundle"
             write_bundle(
-                folder, machine, type(job)(job.store_url, job.spec.but(**spec or {}), job.attempt), Secrets(), shape
+                folder,
+                machine,
+                type(job)(job.store_url, job.spec.replace(**spec or {}), job.attempt),
+                Secrets(),
+                execution,
             )
             names = {line.split("==")[0] for path in folder.glob("*.txt") for line in path.read_text().split()}
             return names | ({"compiler"} if "needs_compiler=1" in (folder / "settings.sh").read_text() else set())
@@ -138,24 +142,28 @@ class TestWhatAJobAsksFor:
     def test_by_its_features(self, asked):
         optional = {"torch", "deepspeed", "pyarrow", "liger-kernel", "flash-linear-attention", "compiler"}
         plain, preparation = {"fused_kernels": False}, Preparation(tokens=1, core_s=1, download_bytes=1, stored_bytes=0)
-        assert asked(Shape()) & optional == {"torch", "liger-kernel"}
-        assert asked(Shape(zero_stage=2), train=plain) & optional == {"torch", "deepspeed"}
-        assert asked(Shape(), train={"compile": True}) & optional == {"torch", "compiler"}
+        assert asked(ExecutionConfig()) & optional == {"torch", "liger-kernel"}
+        assert asked(ExecutionConfig(zero_stage=2), train=plain) & optional == {"torch", "deepspeed"}
+        assert asked(ExecutionConfig(), train={"compile": True}) & optional == {"torch", "compiler"}
         linear = {"setup": ModelSetup(linear_attention=True)}
-        assert asked(Shape(), linear, train=plain) & optional == {"torch", "flash-linear-attention", "compiler"}
-        assert asked(Shape(), {"preparation": preparation}, command="prepare") & optional == {"pyarrow"}
-        assert "bitsandbytes" in asked(Shape(), train={"optimizer": "adamw8bit"})
+        assert asked(ExecutionConfig(), linear, train=plain) & optional == {
+            "torch",
+            "flash-linear-attention",
+            "compiler",
+        }
+        assert asked(ExecutionConfig(), {"preparation": preparation}, command="prepare") & optional == {"pyarrow"}
+        assert "bitsandbytes" in asked(ExecutionConfig(), train={"optimizer": "adamw8bit"})
 
     def test_a_spare_goes_by_its_plan_too(self, tmp_path, machine, make_job):
-        job, store, option = make_job(), open_store(str(tmp_path)), Option(offer=machine.offer)
-        assert planned_shape(job, store) is None
-        spare = AttemptSpec(id=job.attempt, machine="m", option=option, ranks=1, heartbeat_s=1, standby=True)
+        job, store, candidate = make_job(), open_store(str(tmp_path)), Candidate(offer=machine.offer)
+        assert planned_execution(job, store) is None
+        spare = AttemptSpec(id=job.attempt, machine="m", candidate=candidate, ranks=1, heartbeat_s=1, standby=True)
         codec.write(store, AttemptKeys("run", job.attempt).standby, spare)
-        assert planned_shape(job, store) == option.shape
+        assert planned_execution(job, store) == candidate.execution
 
     @pytest.mark.slow
     def test_the_trainer_imports_nothing_that_it_leaves_out(self, asked):
-        left_out = asked(command="true") - asked(Shape())
+        left_out = asked(command="true") - asked(ExecutionConfig())
         assert left_out == {"beautifulsoup4", "deepspeed", "matplotlib", "openpyxl", "pyarrow"}
         hide = f"import sys; sys.modules |= dict.fromkeys({[*left_out, 'bs4']})"
         subprocess.run(

@@ -78,7 +78,7 @@ def test_each_spot_node_at_aws_is_capped_a_quarter_above_its_price(ordered):
     assert (market["MarketType"], float(market["SpotOptions"]["MaxPrice"])) == ("spot", 0.5)
     create = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances")
     validate_parameters({"MinCount": 2, "MaxCount": 2, "InstanceMarketOptions": market}, create.input_shape)
-    assert ordering.node_config(machine.but(offer=Offer(**OFFERS["aws"]))) == {}
+    assert ordering.node_config(machine.replace(offer=Offer(**OFFERS["aws"]))) == {}
 
 
 @pytest.mark.parametrize(("kind", "nodes", "newer"), [("p6-b200", 2, True), ("p6-b200", 1, False), ("p5", 2, False)])

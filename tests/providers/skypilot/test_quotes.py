@@ -14,7 +14,7 @@ from orchestrator.runs.records.offers import Offer
 
 HEADER = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,AvailabilityZone"
 VERDA = Offer(provider="verda", region="FIN-03", instance_type="1L40S.20V", gpu="L40S", gpu_count=1, usd_per_hour=0.5)
-AWS = VERDA.but(provider="aws", region="us-east-1", zone="use1-az6", instance_type="g6e.xlarge", spot=True)
+AWS = VERDA.replace(provider="aws", region="us-east-1", zone="use1-az6", instance_type="g6e.xlarge", spot=True)
 
 
 @pytest.fixture
@@ -57,28 +57,28 @@ def prices(*offers):
 def test_a_newer_catalog_prices_spot_and_its_ceiling(publish):
     for on_demand, spot in ((0.9, 0.3), (1.1, 0.75)):
         publish("verda", f"1L40S.20V,L40S,1,20,60,x,{on_demand},{spot},FIN-03,")
-        assert prices(VERDA.but(spot=True)) == [(spot, on_demand)]
-    gone = Machine(name="m", offer=VERDA.but(spot=True), requested_at=0, gone_at=1)
+        assert prices(VERDA.replace(spot=True)) == [(spot, on_demand)]
+    gone = Machine(name="m", offer=VERDA.replace(spot=True), requested_at=0, gone_at=1)
     assert SkyPilotProvider().price(gone) == 0.75
 
 
 def test_an_on_demand_price_from_the_users_own_file_stands(publish):
     publish("verda", "1L40S.20V,L40S,1,20,60,x,0.9,0.3,FIN-03,")
     assert prices(VERDA) == []
-    assert prices(VERDA.but(in_catalog=True, nodes=2)) == [(1.8, None)]
+    assert prices(VERDA.replace(in_catalog=True, nodes=2)) == [(1.8, None)]
 
 
 def test_an_offer_that_has_left_the_catalog_or_a_damaged_catalog_gives_no_price(publish):
     for row in ("8B200,B200,8,20,60,x,30,9,FIN-03,", "1L40S.20V,L40S,1,20,60,x,dear,,FIN-03,"):
         publish("verda", row)
-        assert prices(VERDA.but(spot=True)) == []
+        assert prices(VERDA.replace(spot=True)) == []
 
 
 @pytest.mark.slow
 def test_aws_names_the_latest_price_of_the_offers_own_zone_and_its_history(ec2):
     rows = [("us-east-1b", 2000, "0.61"), ("us-east-1a", 1500, "0.9"), ("us-east-1b", 1000, "0.4")]
     answer(ec2, *rows)
-    assert prices(AWS, AWS.but(zone=None, nodes=2)) == [(0.61, None), (1.8, None)]
+    assert prices(AWS, AWS.replace(zone=None, nodes=2)) == [(0.61, None), (1.8, None)]
     answer(ec2, *rows)
     machine = Machine(name="m", offer=AWS, requested_at=0)
     assert SkyPilotProvider().price_history(machine, 1200) == [(1000, 0.4), (2000, 0.61)]

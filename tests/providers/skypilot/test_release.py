@@ -24,7 +24,7 @@ def _no_skypilot(monkeypatch):
 def test_azures_resource_group_goes_even_if_no_machine_is_listed(machine, monkeypatch):
     provision = Mock(query_instances=Mock(return_value={}))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
-    assert not SkyPilotProvider().release(machine.but(offer=Offer(provider="azure"), handle=HANDLE))
+    assert not SkyPilotProvider().release(machine.replace(offer=Offer(provider="azure"), handle=HANDLE))
     provision.terminate_instances.assert_called_once_with("azure", "ours", {"resource_group": "ours-eastus"})
 
 
@@ -34,13 +34,13 @@ def test_a_pod_that_yotta_lists_as_terminated_is_gone(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "sky.provision.yotta.yotta_utils", SimpleNamespace(yotta_client=client))
     provision = SimpleNamespace(terminate_instances=lambda *_: pod.update(status="TERMINATED"))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
-    assert SkyPilotProvider().release(machine.but(offer=Offer(provider="yotta"), handle=HANDLE))
+    assert SkyPilotProvider().release(machine.replace(offer=Offer(provider="yotta"), handle=HANDLE))
 
 
 def test_a_machine_in_a_state_that_skypilot_does_not_know_is_deleted_all_the_same(machine, monkeypatch):
     provision = Mock(query_instances=Mock(side_effect=[KeyError("fail"), {}]))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
-    assert SkyPilotProvider().release(machine.but(offer=Offer(provider="cudo"), handle=HANDLE))
+    assert SkyPilotProvider().release(machine.replace(offer=Offer(provider="cudo"), handle=HANDLE))
     provision.terminate_instances.assert_called_once()
 
 
@@ -49,12 +49,12 @@ def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, 
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
     monkeypatch.setattr("orchestrator.providers.skypilot.provider._TIDY_WAIT_S", 0)
     with pytest.raises(LeftBehind, match="Locked"):
-        SkyPilotProvider().release(machine.but(offer=Offer(provider="azure"), handle=HANDLE))
+        SkyPilotProvider().release(machine.replace(offer=Offer(provider="azure"), handle=HANDLE))
 
 
 def test_a_stored_run_rents_nothing_more_at_a_provider_that_is_left_out(machine, make_job):
     with pytest.raises(LaunchError, match="arbitrary machine") as raised:
-        SkyPilotProvider().launch(machine.but(offer=Offer(provider="vast")), make_job())
+        SkyPilotProvider().launch(machine.replace(offer=Offer(provider="vast")), make_job())
     assert (raised.value.scope, raised.value.never_asked) == (Scope(), True)
 
 
@@ -64,5 +64,9 @@ def test_nothing_is_created_where_nothing_can_be_listed(machine, make_job, monke
     monkeypatch.setattr(launching.task, "prepare_server", lambda _: None)
     monkeypatch.setattr(launching.task, "submit_launch", pytest.fail)
     with pytest.raises(LaunchError, match="AuthFailure") as raised:
-        SkyPilotProvider().launch(machine.but(offer=Offer(provider="oci", region="far"), handle=HANDLE), make_job())
-    assert (raised.value.scope, raised.value.never_asked, raised.value.in_doubt) == (Scope(region="far"), True, False)
+        SkyPilotProvider().launch(machine.replace(offer=Offer(provider="oci", region="far"), handle=HANDLE), make_job())
+    assert (raised.value.scope, raised.value.never_asked, raised.value.unconfirmed) == (
+        Scope(region="far"),
+        True,
+        False,
+    )

@@ -98,7 +98,7 @@ def test_a_host_whose_driver_is_too_old_for_the_gpu_is_not_rented(runpod, monkey
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind", "in_doubt"),
+    ("fault", "kind", "unconfirmed"),
     [
         ({"capacity": False}, "capacity", False),
         ({"refusal": "Your account balance is too low to rent a pod."}, "quota", False),
@@ -106,10 +106,10 @@ def test_a_host_whose_driver_is_too_old_for_the_gpu_is_not_rented(runpod, monkey
         ({"refusal": "Something broke."}, "unknown", True),
     ],
 )
-def test_refusals_of_the_rest_api_are_sorted(runpod, fault, kind, in_doubt):
+def test_refusals_of_the_rest_api_are_sorted(runpod, fault, kind, unconfirmed):
     vars(runpod).update(fault)
     error = refusal(runpod)
-    assert (error.kind, error.in_doubt) == (kind, in_doubt)
+    assert (error.kind, error.unconfirmed) == (kind, unconfirmed)
 
 
 @pytest.mark.parametrize("vanish", [True, False])
@@ -154,7 +154,7 @@ def stub(folder, name, script):
 
 @pytest.mark.parametrize(
     ("process", "stays"),
-    [("sshd\0-D", False), ("python\0-m\0machine.watchdog", True), ("bash\0/code/machine/in_use.sh\0007", True)],
+    [("sshd\0-D", False), ("python\0-m\0machine.watchdog", True), ("bash\0/code/bootstrap/in_use.sh\0007", True)],
 )
 def test_least_privilege_a_pod_with_no_watchdog_and_no_job_still_ends(runpod, tmp_path, process, stays):
     pod = runpod.create(f"{CLUSTER}-head", runpod.listings[0])

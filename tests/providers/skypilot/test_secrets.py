@@ -21,8 +21,10 @@ def bucket(s3_url, monkeypatch):
 
 
 def at(spec, *providers):
-    (option,) = spec.options
-    return spec.but(options=tuple(option.but(offer=option.offer.but(provider=name)) for name in providers))
+    (candidate,) = spec.candidates
+    return spec.replace(
+        candidates=tuple(candidate.replace(offer=candidate.offer.replace(provider=name)) for name in providers)
+    )
 
 
 def test_least_privilege_a_supervisor_gets_what_the_run_needs_and_the_plan_names_it(bucket, make_job):

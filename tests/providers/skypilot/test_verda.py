@@ -36,23 +36,23 @@ def disks(verda):
     ("offer", "sold", "image"),
     [
         (OFFER, None, "24.04.cuda13.0.docker"),
-        (OFFER.but(instance_type="1V100.6V", gpu="V100"), None, "24.04.cuda12.9-v100.docker"),
+        (OFFER.replace(instance_type="1V100.6V", gpu="V100"), None, "24.04.cuda12.9-v100.docker"),
         (
             OFFER,
             ["26.04.base", "26.04.cuda13.4.docker", "26.04.cuda14.0.cc", "26.04.cuda13.4"],
             "26.04.cuda13.4.docker",
         ),
-        (OFFER.but(instance_type="CPU.4V.16G", gpu="", gpu_count=0), ["24.04.base"], "24.04.base"),
+        (OFFER.replace(instance_type="CPU.4V.16G", gpu="", gpu_count=0), ["24.04.base"], "24.04.base"),
     ],
 )
 def test_a_launch_names_an_image_that_verda_offers_for_that_machine(verda, machine, make_job, offer, sold, image):
     verda.images = sold or verda.images
-    assert task.task_config(machine.but(offer=offer), make_job(), Path())["resources"].get("image_id") == image
+    assert task.task_config(machine.replace(offer=offer), make_job(), Path())["resources"].get("image_id") == image
 
 
 def test_the_users_own_choice_of_image_stands(verda, machine, make_job, monkeypatch):
     monkeypatch.setenv("SKYPILOT_VERDA_IMAGE_ID", "mine")
-    assert "image_id" not in task.task_config(machine.but(offer=OFFER), make_job(), Path())["resources"]
+    assert "image_id" not in task.task_config(machine.replace(offer=OFFER), make_job(), Path())["resources"]
 
 
 def test_the_watchdog_deletes_the_disk_for_good(verda, home):
@@ -70,7 +70,9 @@ def test_a_release_leaves_no_disk_in_the_account_or_its_trash(verda, machine, fa
         sdk.load().provision.terminate_instances("verda", CLUSTER, {})
     elif fate != "running":
         verda.preempt(ours, vanish=fate == "discontinued")
-    was_listed = SkyPilotProvider().release(machine.but(offer=OFFER, handle={"name": CLUSTER, "ssh": "192.0.2.1:22"}))
+    was_listed = SkyPilotProvider().release(
+        machine.replace(offer=OFFER, handle={"name": CLUSTER, "ssh": "192.0.2.1:22"})
+    )
     assert was_listed == (fate in ("running", "off"))
     assert [each.name for each in verda.listed()] == disks(verda) == ["theirs-head"]
 

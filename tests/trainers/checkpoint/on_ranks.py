@@ -82,7 +82,7 @@ def troubled(folder, attempt):
     told = [engine.save(1, state), engine.save(2, state)]
     gate.set()
     told += [engine.wait(), type(engine.error).__name__]
-    engine.save_durably(3, state, patience_s=0)
+    engine.save_durably(3, state, retry_timeout_s=0)
     return [*told, engine.committed_step]
 
 

@@ -32,7 +32,7 @@ def saved(store, attempt, *steps, size=3000, keep=9, **options):
     manifests = []
     engine = Checkpointer(store, RUN, attempt, keep=keep, on_commit=manifests.append, **options)
     for step in steps:
-        engine.save_durably(step, state_of(step, size), patience_s=0)
+        engine.save_durably(step, state_of(step, size), retry_timeout_s=0)
     return manifests
 
 

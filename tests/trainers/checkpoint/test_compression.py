@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.policy.cases import option
-from tests.runs.checkpoints.saves import FIRST, SECOND
+from tests.checkpoints.saves import FIRST, SECOND
+from tests.policy.cases import candidate
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import compression, spans, writer
 from trainers.checkpoint.compression import Gauge, Rates, egress_s_per_gb, repays
@@ -31,7 +31,7 @@ ONE_CORE, SEVEN_CORES = 2.8, 0.4
     ],
 )
 def test_it_compresses_if_the_link_hides_it_or_egress_pays_for_it(link, encoding, usd_per_gb, usd_per_hour, expected):
-    machine = option(price=usd_per_hour, upload_usd_per_gb=usd_per_gb)
+    machine = candidate(price=usd_per_hour, upload_usd_per_gb=usd_per_gb)
     assert repays(Rates(link, encoding, saved_share=1 / 6), egress_s_per_gb(machine)) is expected
 
 

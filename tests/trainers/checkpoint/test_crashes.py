@@ -20,8 +20,8 @@ from orchestrator.checkpoints.manifest import MANIFEST, Place
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder import FolderStore
 from orchestrator.storage.open import open_store
-from tests.runs.checkpoints.saves import FIRST, SECOND, THIRD
-from tests.runs.store.proxy import proxied, refusal
+from tests.checkpoints.saves import FIRST, SECOND, THIRD
+from tests.storage.proxy import proxied, refusal
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, state_of
 from trainers.checkpoint import reader, writer
 from trainers.checkpoint.engine import Checkpointer
@@ -237,7 +237,7 @@ def treating_conditions(monkeypatch, treatment):
 )
 def test_on_a_bucket_whatever_it_does_with_conditional_writes(s3_url, monkeypatch, treatment, status, seed):
     def new_store():
-        store = bucket.with_patience(60)  # A copy that shares the client, which is slow to make.
+        store = bucket.with_retry_timeout(60)  # A copy that shares the client, which is slow to make.
         store.prefix = f"{bucket.prefix}{uuid.uuid4().hex}/"
         return store
 

@@ -18,7 +18,7 @@ from orchestrator.checkpoints.integrity import verify
 from orchestrator.checkpoints.recovery import NoUsableCheckpoint
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.folder import FolderStore
-from tests.runs.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
+from tests.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import snapshot, spans
 from trainers.checkpoint.buffer import Buffer

@@ -10,7 +10,7 @@ from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.folder import FolderStore
-from tests.runs.checkpoints.saves import FIRST, RUN, SECOND, held, largest, lose, save
+from tests.checkpoints.saves import FIRST, RUN, SECOND, held, largest, lose, save
 from tests.trainers.checkpoint.states import state_of
 from trainers.checkpoint.engine import Checkpointer
 from trainers.runtime.uploader import Staged, Uploader

@@ -7,8 +7,8 @@ import pytest
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.storage.base import StoreDenied, StoreFull, StoreUnavailable
 from orchestrator.storage.open import open_store
-from tests.runs.checkpoints.saves import FIRST, SECOND
-from tests.runs.store.proxy import proxied, refusal
+from tests.checkpoints.saves import FIRST, SECOND
+from tests.storage.proxy import proxied, refusal
 from tests.support import wait_until
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import pace
@@ -72,7 +72,7 @@ def test_an_outage_of_the_bucket_costs_a_save_and_nothing_else(s3_url, monkeypat
     with proxied(monkeypatch) as proxy:
         store, warnings = open_store(s3_url), []
         saved(store, FIRST, 1)
-        options = {"on_warning": warnings.append, "patience_s": 0.1, "buffer_limit_bytes": limit}
+        options = {"on_warning": warnings.append, "retry_timeout_s": 0.1, "buffer_limit_bytes": limit}
         engine = Checkpointer(store, RUN, FIRST, keep=2, **options)
         proxy.fail(10**6, lambda request: refusal(503, "SlowDown"), when=lambda request: "extra" in request.path)
         engine.save(2, state_of(2))
@@ -82,7 +82,7 @@ def test_an_outage_of_the_bucket_costs_a_save_and_nothing_else(s3_url, monkeypat
         assert "The save of step 2 failed" in warnings[0] and "503" in warnings[0]
         wait_until(lambda: engine.retry_due, "the retry")
         proxy.fail(5, lambda request: None)
-        engine.save_durably(3, state_of(3), patience_s=120)
+        engine.save_durably(3, state_of(3), retry_timeout_s=120)
         assert (engine.error, engine.unsaved_s, engine.retry_due) == (None, 0, False)
         assert steps(store) == [1, 3]
         assert len(store.folders(f"{RUN}/checkpoints/{FIRST}/")) == 2
@@ -97,7 +97,7 @@ def test_the_last_save_gives_up_with_the_cause(brisk, error):
     store = Troubled()
     store.before_put = refuse
     with pytest.raises(type(error), match=str(error)):
-        Checkpointer(store, RUN, FIRST, keep=2).save_durably(1, state_of(1), patience_s=0.05)
+        Checkpointer(store, RUN, FIRST, keep=2).save_durably(1, state_of(1), retry_timeout_s=0.05)
     assert steps(store) == []
     assert bool(store.objects) != isinstance(error, StoreFull)  # A full disk gets its room back.
 

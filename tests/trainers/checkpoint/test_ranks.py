@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.storage.folder import FolderStore
-from tests.runs.checkpoints.saves import FIRST, SECOND, flip
+from tests.checkpoints.saves import FIRST, SECOND, flip
 from tests.trainers.checkpoint.on_ranks import SIZE, whole
 from trainers.checkpoint.reader import read_tensors
 

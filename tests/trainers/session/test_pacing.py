@@ -2,12 +2,12 @@ import math
 import time
 
 from orchestrator.recipe.schema import Checkpoint
-from trainers.session.link import Control
+from trainers.session.link import JobControl
 from trainers.session.pacing import AfterStep, Pacer
 
 
 def decide(step=5, stop=None, warning_s=None, pacer=None, **measured):
-    control = Control(stop=stop, gone_at=None if warning_s is None else time.time() + warning_s)
+    control = JobControl(stop=stop, gone_at=None if warning_s is None else time.time() + warning_s)
     pacer = pacer or Pacer(Checkpoint(every_steps=4), 10, None)
     return pacer.decide(step, control, **{"interval_s": math.inf, "save_s": 0.0, "unsaved_s": 0.0} | measured)
 

@@ -51,7 +51,7 @@ def test_waiting_for_a_save(tmp_path, monkeypatch, wait, bytes_per_look):
     monkeypatch.setattr(pulse, "_EVERY_S", 0.005)
     recipe, link = Recipe.model_validate({"name": "job", "command": "true"}), Heard()
     spec = RunSpec(recipe=recipe, created_at=0, orch_version=__version__)
-    attempt = AttemptSpec(id=attempt_id(1, "0"), machine="m", option=LOCAL, ranks=1, heartbeat_s=1)
+    attempt = AttemptSpec(id=attempt_id(1, "0"), machine="m", candidate=LOCAL, ranks=1, heartbeat_s=1)
     session = Session(Assignment(store_url=str(tmp_path), spec=spec, attempt=attempt, scratch=tmp_path), link)
     session.checkpointer = SlowSave(link, bytes_per_look)
     wait(session)

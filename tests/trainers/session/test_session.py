@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.streams.metrics import read_metrics
-from tests.runs.store.proxy import refusal
+from tests.storage.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.loops import COUNTING_LOOP
 from tests.trainers.worker.rig import RUN
@@ -37,9 +37,9 @@ def stop_and_resume(rig, stops, **attempt):
         assert worker.wait_for_step(step + 3).from_step == step
         stop(worker, step)
         assert worker.ending() == reason, rig.log()
-        step = worker.beat.step
-        assert rig.saved_steps()[-1] == worker.beat.checkpoint_step == step
-        assert (worker.beat.notice_at is not None) == (reason == "notice")
+        step = worker.heartbeat.step
+        assert rig.saved_steps()[-1] == worker.heartbeat.checkpoint_step == step
+        assert (worker.heartbeat.notice_at is not None) == (reason == "notice")
     assert read_metrics(rig.store, RUN).step.tolist() == list(range(1, step + 1))
     assert "the loop is over" not in rig.log()
 
@@ -52,16 +52,16 @@ def test_one_rank_saves_before_every_kind_of_stop(rig):
         # The machine's 1,000 s are worth less than the 2 GB that a save is expected to send.
         ("budget", lambda worker, step: worker.order(expires_at=time.time() + 1000)),
     ]
-    option = Option(offer=Offer(provider="local", usd_per_hour=1), upload_usd_per_gb=1, checkpoint_gb=2)
-    stop_and_resume(rig.create(checkpoint=NEVER), stops[3:] + stops[:3], option=option)
+    candidate = Candidate(offer=Offer(provider="local", usd_per_hour=1), upload_usd_per_gb=1, checkpoint_gb=2)
+    stop_and_resume(rig.create(checkpoint=NEVER), stops[3:] + stops[:3], candidate=candidate)
 
 
 def test_an_order_makes_it_save_more_often_than_its_recipe_says(rig):
     worker = rig.create(checkpoint=NEVER).start()
     assert worker.wait_for_step(3).checkpoint_step is None
     worker.order(save_every_s=0.1)
-    first = worker.wait_for(lambda beat: beat.checkpoint_step, "a save").checkpoint_step
-    worker.wait_for(lambda beat: beat.checkpoint_step > first, "another save")
+    first = worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step, "a save").checkpoint_step
+    worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step > first, "another save")
 
 
 def test_two_ranks_agree_on_a_step_whoever_gets_the_signal(rig):
@@ -81,13 +81,13 @@ def test_a_rank_that_is_sigkilled_is_neither_an_error_nor_a_notice(rig):
     worker = rig.create("torchrun job.py").start(ranks=2)
     worker.wait_for_step(3)
     os.kill(pid_of(rig, 1, 0), signal.SIGKILL)
-    assert (worker.ending(), worker.beat.notice_at) == ("killed", None)
+    assert (worker.ending(), worker.heartbeat.notice_at) == ("killed", None)
 
 
 def test_one_ranks_error_is_told_and_not_its_echo_on_the_other(rig):
     worker = rig.create("torchrun job.py", env={"FAIL_AT": "1:4", "FAIL_WITH": "KeyError('mine')"}).start(ranks=2)
     outcome = worker.outcome()
-    assert (outcome.kind, worker.beat.notice_at) == ("error", None)
+    assert (outcome.kind, worker.heartbeat.notice_at) == ("error", None)
     assert outcome.message.startswith("KeyError: 'mine'") and 'job.py", line' in outcome.message
 
 
@@ -97,22 +97,24 @@ def test_intervals_add_up_and_running_out_of_gpu_memory_is_named(rig):
     worker = rig.create(checkpoint=rules, env=env).start()
     assert worker.ending() == "out_of_memory"
     assert rig.saved_steps() == [4, 7, 8, 10, 12, 13]
-    assert worker.beat.tokens == 140 and worker.beat.tokens_per_second == pytest.approx(10 / worker.beat.step_s)
+    assert worker.heartbeat.tokens == 140 and worker.heartbeat.tokens_per_second == pytest.approx(
+        10 / worker.heartbeat.step_s
+    )
 
 
 def test_a_job_that_hangs_shows_where(rig):
     env = {"FAIL_AT": "0:3", "FAIL_WITH": "time.sleep(900)"}
     worker = rig.create(limits={"stall_minutes": 0.2}, env=env).start()
-    assert (worker.ending(), worker.beat.step) == ("hung", 2)
+    assert (worker.ending(), worker.heartbeat.step) == ("hung", 2)
     assert 'job.py", line' in rig.log()
 
 
 def test_saves_that_keep_failing_stop_the_run_cleanly(rig, gateway):
     worker = rig.create(checkpoint={"every_minutes": 0.005, "max_unsaved_minutes": 0.05}).start()
-    worker.wait_for(lambda beat: beat.checkpoint_step, "a save by the clock")
+    worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step, "a save by the clock")
     gateway.fail(10**9, lambda request: refusal(503, "SlowDown"), lambda request: "/checkpoints/" in request.path)
 
     outcome = worker.outcome()
     assert outcome.kind == "store_failed"
     assert "max_unsaved_minutes" in outcome.message and "orch resume job" in outcome.message
-    assert worker.beat.step > rig.saved_steps()[-1]
+    assert worker.heartbeat.step > rig.saved_steps()[-1]

@@ -10,7 +10,7 @@ from orchestrator.data.reader import Packed
 from orchestrator.defaults.training import settle
 from orchestrator.models.config import read_config
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.export.blueprint import Blueprint, Origin
 from trainers.train import rig
 from trainers.train.base import Base
@@ -58,7 +58,9 @@ def uneven_batch(seed=0):
 
 class Rig(rig.Rig):
     def __init__(self, base, recipe, hardware=CPU, **shape):
-        super().__init__(base, recipe, hardware, Shape(**{"precision": "fp32", "micro_batch_size": 2} | shape))
+        super().__init__(
+            base, recipe, hardware, ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | shape)
+        )
 
     def whole(self, prefix):
         """Tensors put together from every rank's pieces, as a checkpoint does it."""

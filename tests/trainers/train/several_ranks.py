@@ -13,7 +13,7 @@ from deepspeed.accelerator import get_accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.layout import attempt_id
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.storage.open import open_store
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
@@ -51,7 +51,7 @@ RESUMES = {
 def first_step(rig):
     """AdamW's first moment after one step is a tenth of the clipped gradient."""
     loss, norm = rig.step(uneven_batch(), rate=0.0)
-    eval_loss = evaluate(rig.engine, rig.dealer, rig.hardware, [uneven_batch(), uneven_batch(1)[:1]])
+    eval_loss = evaluate(rig.engine, rig.batcher, rig.hardware, [uneven_batch(), uneven_batch(1)[:1]])
     return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": rig.whole("exp_avg/")}
 
 
@@ -73,10 +73,10 @@ def through_a_store(rig, model, folder):
 
 
 def proofs(hardware):
-    option = Option(offer=Offer(provider="aws"))
-    gb_s = prove(hardware, option)
+    candidate = Candidate(offer=Offer(provider="aws"))
+    gb_s = prove(hardware, candidate)
     with mock.patch.dict(os.environ, ORCH_MIN_LINK_GB_PER_S="1e6"), pytest.raises(BadHost) as slow:
-        prove(hardware, option)
+        prove(hardware, candidate)
     waits_s = dist.new_group()._get_backend(hardware.device).options._timeout.total_seconds()  # As DeepSpeed makes one.
     return {"gb_s": gb_s, "slow": outcome_of(slow.value).model_dump(), "waits_s": waits_s}
 

@@ -25,7 +25,7 @@ def moved_rig(model, method, **shape):
     """It has scored the batch, and then taken two steps."""
     recipe = recipe_for(method, lora={"dropout": 0.5}).model_copy(update={"objective": "dpo"}).changed("dpo", beta=BETA)
     rig = Rig(base_in(model), recipe, **shape)
-    rig.objective.measure(rig.engine, rig.dealer, rig.hardware, BATCH)
+    rig.objective.measure(rig.engine, rig.batcher, rig.hardware, BATCH)
     assert rig.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
     rig.step(BATCH, 2, 1e-3)
     rig.objective.figures(rig.hardware)
@@ -64,7 +64,7 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
         monkeypatch.setattr("trainers.train.loss.can_pack", lambda _: False)
         monkeypatch.setattr("trainers.train.model.can_pack", lambda _: False)
     rig = moved_rig(tiny_model, method, micro_batch_size=1)
-    assert rig.dealer.packed == packed
+    assert rig.batcher.packed == packed
     policy = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
     if method == "lora":
         from peft import LoraConfig, get_peft_model
@@ -87,7 +87,7 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
 
 def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):
     rig = moved_rig(tiny_model, "full")
-    rig.dealer = replace(rig.dealer, rank=2, ranks=3)
+    rig.batcher = replace(rig.batcher, rank=2, ranks=3)
     assert rig.accumulate(BATCH, 3) == 0
     assert not any(each.grad.any() for each in rig.engine.model.parameters())
 

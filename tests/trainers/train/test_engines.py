@@ -58,7 +58,7 @@ def test_fp16_skips_an_overflowing_step_and_its_scale_survives_a_restore(tiny_mo
 def test_an_update_that_wrecks_the_weights_is_noticed(tiny_model, method, rate, sound):
     rig = Rig(base_in(tiny_model), recipe_for(method))
     assert all(map(math.isfinite, rig.step(uneven_batch(), rate=rate)))
-    assert weights_are_sound(rig.engine, rig.dealer, rig.hardware, uneven_batch()) == sound
+    assert weights_are_sound(rig.engine, rig.batcher, rig.hardware, uneven_batch()) == sound
 
 
 def test_dropout_differs_between_steps_and_repeats_for_the_same_step(tiny_model):

@@ -17,8 +17,8 @@ from orchestrator.storage.open import open_store
 from tests.support import orch
 from tests.trainers.train.conftest import METHODS, STEPS
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
-from trainers.export.__main__ import export_checkpoint
 from trainers.export import folder as export_folder
+from trainers.export.__main__ import export_checkpoint
 from trainers.export.folder import write_checked
 
 TOKENS = torch.arange(2, 30)[None]
@@ -115,7 +115,7 @@ def test_an_adapter_is_not_merged_into_a_base_that_has_changed(runs, tmp_path):
     spec = load_spec(runs.store, runs.unbroken("lora"))
     moved = shutil.copytree(runs.model, tmp_path / "base")
     flip_a_bit(moved / "model.safetensors")
-    spec = spec.but(recipe=spec.recipe.model_copy(update={"model": str(moved)}))
+    spec = spec.replace(recipe=spec.recipe.model_copy(update={"model": str(moved)}))
     with pytest.raises(OrchError, match="has changed"):
         export_checkpoint(runs.store, spec, list_checkpoints(runs.store, "lora")[-1], tmp_path / "out", merge=True)
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from orchestrator.messages.errors import OrchError
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from tests.trainers.train.parts import CPU, recipe_for
-from trainers.train.hardware import Hardware, resolve_shape
+from trainers.train.hardware import Hardware, resolve_execution
 
 GPU = torch.device("cuda", 0)
 T4, A100, L40S, H100, B200 = (Hardware(GPU, capability=c) for c in [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0)])
@@ -13,13 +13,15 @@ MI250 = Hardware(GPU, capability=(9, 0), amd=True)
 
 @pytest.mark.parametrize(("hardware", "precision"), [(CPU, "fp32"), (T4, "fp16"), (A100, "bf16"), (MI250, "bf16")])
 def test_the_default_precision_is_the_best_that_the_hardware_has(hardware, precision):
-    assert resolve_shape(Shape(), recipe_for("lora"), hardware) == Shape(precision=precision, micro_batch_size=1)
+    assert resolve_execution(ExecutionConfig(), recipe_for("lora"), hardware) == ExecutionConfig(
+        precision=precision, micro_batch_size=1
+    )
 
 
 @pytest.mark.parametrize("hardware", [H100, B200])
 def test_the_plan_stands_where_the_hardware_allows_it(hardware):
-    shape = Shape(precision="fp8", micro_batch_size=4, zero_stage=3)
-    assert resolve_shape(shape, recipe_for("full", attention="flash", micro_batch_size=8), hardware) == shape
+    shape = ExecutionConfig(precision="fp8", micro_batch_size=4, zero_stage=3)
+    assert resolve_execution(shape, recipe_for("full", attention="flash", micro_batch_size=8), hardware) == shape
 
 
 @pytest.mark.parametrize(
@@ -38,4 +40,4 @@ def test_the_plan_stands_where_the_hardware_allows_it(hardware):
 )
 def test_what_the_hardware_cannot_do_is_refused_with_the_fix(hardware, method, train, advice):
     with pytest.raises(OrchError, match=advice):
-        resolve_shape(Shape(zero_stage=train.get("zero_stage", 0)), recipe_for(method, **train), hardware)
+        resolve_execution(ExecutionConfig(zero_stage=train.get("zero_stage", 0)), recipe_for(method, **train), hardware)

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.recipe.load import read_stored
-from orchestrator.runs.records.offers import Offer, Option, Shape
+from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Offer
 from orchestrator.system import resources
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.table import ROOT
@@ -25,7 +25,7 @@ from trainers.train.hardware import Hardware, uses_flash
 from trainers.train.step import accumulate_gradients
 from trainers.worker.commands import torch_defaults
 
-RENTED = Option(offer=Offer(provider="aws", gpu="H100", gpu_count=8))
+RENTED = Candidate(offer=Offer(provider="aws", gpu="H100", gpu_count=8))
 AMPERE_HERE = Hardware(torch.device("cpu"), capability=(8, 0))
 ERROR_802 = (
     "CUDA initialization: Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before calling "
@@ -38,7 +38,7 @@ def test_a_rented_gpu_machine_never_trains_on_its_cpu(monkeypatch):
     with pytest.raises(BadHost, match=r"can use 0 of 8 GPUs.*Error 802") as caught:
         gpu_check.require_cuda(RENTED)
     assert outcome_of(caught.value).kind == "bad_host"
-    gpu_check.require_cuda(Option(offer=Offer(provider="local")))
+    gpu_check.require_cuda(Candidate(offer=Offer(provider="local")))
 
 
 def test_a_kernel_that_hangs_or_computes_wrongly_is_a_bad_host(monkeypatch):
@@ -90,7 +90,7 @@ def test_an_overflow_while_converting_weights_is_not_blamed_on_the_files(tmp_pat
     ],
 )
 def test_flash_attention_is_the_default_where_the_gpu_has_it(asked, precision, hardware, flash):
-    assert uses_flash(recipe_for("lora", attention=asked), Shape(precision=precision), hardware) == flash
+    assert uses_flash(recipe_for("lora", attention=asked), ExecutionConfig(precision=precision), hardware) == flash
 
 
 def test_a_stored_run_keeps_its_kernels():
@@ -173,7 +173,7 @@ class Waits(TorchDispatchMode):
 def test_no_micro_batch_waits_for_the_device(tmp_path, flash_calls, family, method):
     rig = on_ampere(write_checkpoint(family, tmp_path / "model"), method, activation_checkpointing=True)
     with Waits() as waits:
-        loss = accumulate_gradients(rig.engine, rig.dealer, uneven_batch()[2:6], seed=0, step=1)
+        loss = accumulate_gradients(rig.engine, rig.batcher, uneven_batch()[2:6], seed=0, step=1)
         assert not waits.seen
         float(loss)
     assert waits.seen.total() == 1

@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from orchestrator.planning.model_setup import basic_setup
-from orchestrator.runs.records.offers import Shape
+from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import USUAL_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.planning.kit import LLAMA, plan, row
 from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
-from trainers.train.hardware import resolve_shape
+from trainers.train.hardware import resolve_execution
 
 
 def with_setup(folder, recipe):
@@ -42,9 +42,11 @@ def test_gemma_2_trains_and_exports_with_the_cap_on_its_attention(tmp_path):
 )
 def test_a_model_that_overflows_fp16_gets_fp32_on_an_old_gpu(kind, precision, tmp_path):
     folder, recipe = write_checkpoint(kind, tmp_path / "model"), recipe_for("lora")
-    (option,) = plan(tmp_path, [row("T4", 0.3)], settings=LLAMA | {"model": str(folder)}).options
-    here = resolve_shape(Shape(), recipe, replace(CPU, capability=(7, 5)), with_setup(folder, recipe).setup)
-    assert option.shape.precision == here.precision == precision
+    (candidate,) = plan(tmp_path, [row("T4", 0.3)], settings=LLAMA | {"model": str(folder)}).options
+    here = resolve_execution(
+        ExecutionConfig(), recipe, replace(CPU, capability=(7, 5)), with_setup(folder, recipe).setup
+    )
+    assert candidate.execution.precision == here.precision == precision
 
 
 def router_gradients(base, recipe, batch, state=None, **shape):

@@ -15,8 +15,8 @@ from orchestrator.launch.workdir import files_to_upload
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
-from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, Orders
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, WorkerControl
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.streams.logs import read_logs
 from orchestrator.storage.folder_sync import put_folder
@@ -25,7 +25,7 @@ from tests.support import wait_until
 from trainers.worker.guard import is_alive
 
 RUN = "job"
-LOCAL = Option(offer=Offer(provider="local"))
+LOCAL = Candidate(offer=Offer(provider="local"))
 FOREVER = 'echo \'{"step": 1}\' >> "$ORCH_METRICS_FILE"; sleep 600'
 
 
@@ -47,13 +47,13 @@ class Rig:
         codec.write(self.store, RunKeys(RUN).spec, spec)
         return self
 
-    def attempt(self, option=LOCAL, ranks=1, kill_after=(), heartbeat_s=0.25, standby=False, **orders):
+    def attempt(self, candidate=LOCAL, ranks=1, kill_after=(), heartbeat_s=0.25, standby=False, **control):
         self._attempts += 1
         keys = AttemptKeys(RUN, attempt_id(self._attempts, "a1b2c3"))
-        settings = {"option": option, "ranks": ranks, "heartbeat_s": heartbeat_s, "kill_after_steps": kill_after}
+        settings = {"candidate": candidate, "ranks": ranks, "heartbeat_s": heartbeat_s, "kill_after_steps": kill_after}
         spec = AttemptSpec(id=keys.attempt, machine="m", standby=standby, **settings)
         codec.write(self.store, keys.standby if standby else keys.spec, spec)
-        codec.write(self.store, keys.orders, Orders(**orders))
+        codec.write(self.store, keys.control, WorkerControl(**control))
         return keys
 
     def start(self, keys=None, env=None, **attempt):
@@ -85,32 +85,32 @@ class Worker:
         )
 
     @property
-    def beat(self):
+    def heartbeat(self):
         return codec.read_optional(self.store, self.keys.heartbeat, Heartbeat)
 
     def wait_for(self, condition, what):
         def met():
-            ended, beat = self.process.poll() is not None, self.beat
-            if beat and condition(beat):
-                return beat
-            assert not ended, f"The worker ended before {what}: {beat}"
+            ended, heartbeat = self.process.poll() is not None, self.heartbeat
+            if heartbeat and condition(heartbeat):
+                return heartbeat
+            assert not ended, f"The worker ended before {what}: {heartbeat}"
             return None
 
         return wait_until(met, what)
 
     def wait_for_step(self, step):
-        return self.wait_for(lambda beat: beat.step >= step, f"step {step}")
+        return self.wait_for(lambda heartbeat: heartbeat.step >= step, f"step {step}")
 
-    def order(self, **orders):
-        codec.write(self.store, self.keys.orders, Orders(**orders))
+    def order(self, **control):
+        codec.write(self.store, self.keys.control, WorkerControl(**control))
 
     def give_turn(self):
         spec = codec.read(self.store, self.keys.standby, AttemptSpec)
-        codec.write(self.store, self.keys.spec, spec.but(standby=False))
+        codec.write(self.store, self.keys.spec, spec.replace(standby=False))
 
     def outcome(self):
         assert self.process.wait(timeout=400) == 0
-        return self.beat.outcome
+        return self.heartbeat.outcome
 
     def ending(self):
         outcome = self.outcome()

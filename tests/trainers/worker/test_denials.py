@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from orchestrator.storage.open import open_store
-from orchestrator.storage.retrying import PatientStore
-from tests.runs.store.proxy import proxied, refusal
+from orchestrator.storage.retrying import RetryingStore
+from tests.storage.proxy import proxied, refusal
 from tests.support import orch_json
 from tests.trainers.loops import COUNTING_LOOP
 
@@ -56,7 +56,7 @@ def test_the_last_save_and_the_output_do_not_fall_together(rig, gateway, command
     worker = rig.create(command, checkpoint=BRIEF).start()
     assert (worker.ending(), rig.saved_steps()) == (ending, steps)
     assert ending != "succeeded" or worker.output("result") == b"done\n"
-    assert "Access denied" in worker.beat.warnings[-1]
+    assert "Access denied" in worker.heartbeat.warnings[-1]
 
 
 def test_a_loop_outlasts_a_denied_restore_and_writes_its_output_without_its_last_save(rig, gateway):
@@ -71,7 +71,7 @@ def test_a_loop_outlasts_a_denied_restore_and_writes_its_output_without_its_last
     worker = rig.create(f"python job.py; {RESULT}", env={"STEPS": "2"}, checkpoint=BRIEF).start()
     assert worker.ending() == "succeeded", rig.log()
     assert (worker.output("result"), len(met)) == (b"done\n", 3)
-    assert any("The last step, 2, has no checkpoint" in text for text in worker.beat.warnings)
+    assert any("The last step, 2, has no checkpoint" in text for text in worker.heartbeat.warnings)
 
 
 def test_a_download_that_breaks_and_is_then_denied_goes_on_from_the_same_byte(rig, gateway):
@@ -84,7 +84,7 @@ def test_a_download_that_breaks_and_is_then_denied_goes_on_from_the_same_byte(ri
 
     rig.store.put("shard", data := bytes(range(250)) * 20)
     met, waits = gateway.fail(2, fault), []
-    with PatientStore(open_store(rig.store.url), 60, waits.append).open("shard") as stream:
+    with RetryingStore(open_store(rig.store.url), 60, waits.append).open("shard") as stream:
         assert b"".join(iter(lambda: stream.read(1000), b"")) == data
     assert waits
 

@@ -55,7 +55,7 @@ def test_a_script_saves_and_the_watchdog_stays_informed(rig, disk):
     worker.order(stop="cancel")
 
     assert (worker.ending(), rig.saved_steps()) == ("cancel", [7]), rig.log()
-    assert any("is full" in text for text in worker.beat.warnings)
+    assert any("is full" in text for text in worker.heartbeat.warnings)
 
 
 def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(rig, disk):
@@ -65,8 +65,8 @@ def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(rig, disk):
     for reserve in disk.glob("reserve-*"):  # The built-in trainer has none.
         reserve.unlink()
     fill(disk)
-    worker.wait_for_step(worker.beat.step + 80)  # Its reports have outgrown their last block by then.
+    worker.wait_for_step(worker.heartbeat.step + 80)  # Its reports have outgrown their last block by then.
     worker.order(stop="cancel")
 
     assert worker.ending() == "cancel", rig.log()
-    assert rig.saved_steps() == [worker.beat.step] == [worker.beat.checkpoint_step]
+    assert rig.saved_steps() == [worker.heartbeat.step] == [worker.heartbeat.checkpoint_step]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.streams.metrics import read_gpu_samples
 from orchestrator.system.threads import start_thread
-from tests.runs.store.proxy import refusal
+from tests.storage.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN
 from trainers.worker import host
@@ -40,7 +40,7 @@ NVML = """
 
 
 def rented(gpu_count):
-    return Option(offer=Offer(provider="runpod", gpu="L40S", gpu_count=gpu_count))
+    return Candidate(offer=Offer(provider="runpod", gpu="L40S", gpu_count=gpu_count))
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def nvml(tmp_path):
 
 
 def test_a_machine_whose_cuda_does_not_start_is_a_bad_host_though_nvml_answers(rig, nvml):
-    worker = rig.create("echo started").start(option=rented(2), env=nvml | {"FAULT": "fabric"})
+    worker = rig.create("echo started").start(candidate=rented(2), env=nvml | {"FAULT": "fabric"})
     outcome = worker.outcome()
     assert outcome.kind == "bad_host"
     assert outcome.message == "CUDA does not start on the machine (cuInit gave error 802: system not yet initialized)."
@@ -80,15 +80,15 @@ def test_each_gpu_must_work(nvml, monkeypatch, fault, problem):
 
 
 def test_a_missing_gpu_is_found_before_anything_is_fetched(rig, nvml):
-    worker = rig.create("echo started").start(option=rented(3), env=nvml)
+    worker = rig.create("echo started").start(candidate=rented(3), env=nvml)
     outcome = worker.outcome()
     assert (outcome.kind, outcome.message) == ("bad_host", "The machine should have 3x L40S, but 2 GPUs answer.")
     assert not (worker.scratch / "uploads").exists()
-    assert rig.start(option=rented(3), env=nvml | {"ORCH_ALLOW_CPU": "1"}).ending() == "succeeded"
+    assert rig.start(candidate=rented(3), env=nvml | {"ORCH_ALLOW_CPU": "1"}).ending() == "succeeded"
 
 
 def test_each_gpu_is_sampled(rig, nvml):
-    rig.create(FOREVER).start(option=rented(2), env=nvml)
+    rig.create(FOREVER).start(candidate=rented(2), env=nvml)
     wait_until(lambda: len(read_gpu_samples(rig.store, RUN)) >= 4, "two samples of each")
     samples = read_gpu_samples(rig.store, RUN)
     assert samples.utilization_percent[:4].tolist() == [90, 91, 90, 91]
@@ -155,7 +155,7 @@ def test_a_slow_link_is_the_hosts_fault_and_an_outage_is_not(rig, gateway, monke
     from orchestrator.storage.open import open_store
 
     def check():
-        return host.network_problem(open_store(rig.store.url, patience_s=0.5), "probes/", lambda up, down: None)
+        return host.network_problem(open_store(rig.store.url, retry_timeout_s=0.5), "probes/", lambda up, down: None)
 
     monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "0.2")
     assert check() is None

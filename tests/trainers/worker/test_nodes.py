@@ -26,7 +26,7 @@ def test_a_notice_on_one_node_saves_all_and_losing_one_is_nobodys_error(rig):
     first.wait_for_step(3)
     second.process.terminate()
     assert first.ending() == "notice"
-    assert rig.saved_steps() == [stopped_at := first.beat.step]
+    assert rig.saved_steps() == [stopped_at := first.heartbeat.step]
     assert second.process.wait(timeout=180) == 0
     assert "[node 1] rank 1 of 2 starts at 0" in rig.log()
 
@@ -48,7 +48,7 @@ def test_any_error_that_follows_the_loss_of_a_node_is_its_echo(rig, tmp_path):
     wait_until(lambda: "[node 1] up" in rig.log(), "both nodes")
     second.kill_tree()
     (tmp_path / "lost").touch()
-    assert (first.ending(), first.beat.outcome.message) == ("killed", "Node 1 was lost.")
+    assert (first.ending(), first.heartbeat.outcome.message) == ("killed", "Node 1 was lost.")
 
 
 def test_a_node_that_waits_for_a_lost_one_ends_by_itself(rig):

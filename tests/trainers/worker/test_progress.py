@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from trainers.session.link import Report, Tail
 from trainers.worker.allowance import allowance
 from trainers.worker.progress import Progress
@@ -18,7 +18,11 @@ def progress():
 def test_speed_leaves_out_the_warm_up(progress):
     for step, at in enumerate([100, 190, 192, 194, 196], 1):
         progress.take(Report(step=step, at=at, values={"tokens": 1000}))
-    assert (progress.beat.step_s, progress.beat.tokens_per_second, progress.beat.tokens) == (2, 500, 5000)
+    assert (progress.heartbeat.step_s, progress.heartbeat.tokens_per_second, progress.heartbeat.tokens) == (
+        2,
+        500,
+        5000,
+    )
 
 
 @pytest.mark.parametrize(("wait_s", "warnings"), [(0.8, 1), (0.1, 0)])
@@ -26,7 +30,7 @@ def test_a_job_that_mostly_waits_for_data_is_warned_once(progress, wait_s, warni
     progress.set(training_since=1.0)
     for step in range(1, 200):
         progress.take(Report(step=step, at=step, values={"data_wait_s": wait_s + step / 2000}))
-    assert len(progress.beat.warnings) == warnings
+    assert len(progress.heartbeat.warnings) == warnings
 
 
 @pytest.mark.parametrize(
@@ -35,7 +39,7 @@ def test_a_job_that_mostly_waits_for_data_is_warned_once(progress, wait_s, warni
 def test_a_bad_metrics_line_is_skipped_with_one_warning(progress, line):
     for text in (line, b'\xef\xbb\xbf{"step": 2.0, "loss": 3, "note": "x", "tokens": NaN}\r', line, b""):
         progress.take_line(text)
-    assert (progress.beat.step, progress.beat.loss, len(progress.beat.warnings)) == (2, 3, 1)
+    assert (progress.heartbeat.step, progress.heartbeat.loss, len(progress.heartbeat.warnings)) == (2, 3, 1)
 
 
 def test_a_tail_waits_for_the_end_of_a_line_and_survives_a_rewrite(tmp_path):
@@ -48,9 +52,11 @@ def test_a_tail_waits_for_the_end_of_a_line_and_survives_a_rewrite(tmp_path):
 
 
 def test_the_stop_leaves_time_and_money_for_the_last_save():
-    option = Option(offer=Offer(provider="aws", usd_per_hour=36), upload_usd_per_gb=0.1, download_usd_per_gb=0.2)
+    candidate = Candidate(offer=Offer(provider="aws", usd_per_hour=36), upload_usd_per_gb=0.1, download_usd_per_gb=0.2)
     sizes = {"uploaded_bytes": 10**10, "downloaded_bytes": 10**10, "checkpoint_bytes": 5 * 10**9}
-    limit = allowance(10_000, option, Heartbeat(beat=1, at=0, started_at=0, save_s=40, step_s=5, **sizes), saving=True)
+    limit = allowance(
+        10_000, candidate, Heartbeat(count=1, at=0, started_at=0, save_s=40, step_s=5, **sizes), saving=True
+    )
     assert limit.ends_at == pytest.approx(10_000 - 100 - 200)
     # The save in flight, two steps, the last save, and what sending both costs.
     assert 40 + 10 + 40 + 100 < limit.kill_at - limit.stop_at < 240
@@ -80,4 +86,10 @@ def test_the_stages_of_a_start_end_with_its_first_step(monkeypatch):
     for at, report in (reports | {160: Report(step=1, at=160), 170: Report(status={"phase": "saving"})}).items():
         clock.time = lambda at=at: at
         progress.take(report)
-    assert progress.beat.stages == {"installing": 30, "starting": 11, "downloading": 9, "restoring": 7, "first_step": 3}
+    assert progress.heartbeat.stages == {
+        "installing": 30,
+        "starting": 11,
+        "downloading": 9,
+        "restoring": 7,
+        "first_step": 3,
+    }

@@ -76,8 +76,8 @@ def shut_down(worker, signals, *, children_first=False):
 
 def assert_saved_its_last_step(rig, worker):
     assert worker.ending() == "notice", rig.log()
-    assert worker.beat.notice_at
-    assert rig.saved_steps()[-1:] == [worker.beat.step], rig.log()
+    assert worker.heartbeat.notice_at
+    assert rig.saved_steps()[-1:] == [worker.heartbeat.step], rig.log()
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,9 @@ def test_a_script_that_saves_and_exits_before_the_worker_hears_has_not_succeeded
 def test_a_hang_up_alone_stops_nothing(rig):
     rig.script(SAVES_IN_ITS_HANDLER)
     worker = rig.create().start()
-    beat = worker.wait_for_step(7).beat
+    heartbeat = worker.wait_for_step(7).count
     shut_down(worker, [signal.SIGHUP])
-    assert worker.wait_for(lambda later: later.beat > beat + 3, "more heartbeats").outcome is None
+    assert worker.wait_for(lambda later: later.heartbeat > heartbeat + 3, "more heartbeats").outcome is None
 
 
 def test_a_shutdown_during_a_stop_brings_its_end_forward(rig):
@@ -121,7 +121,7 @@ def test_a_shutdown_during_a_stop_brings_its_end_forward(rig):
     worker.order(stop="move")
     wait_until(lambda: "told" in rig.log(), "the first SIGTERM")
     shut_down(worker, TERM_FIRST)
-    assert worker.ending() == "move" and worker.beat.notice_at
+    assert worker.ending() == "move" and worker.heartbeat.notice_at
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ import pytest
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Heartbeat
-from orchestrator.runs.records.offers import Offer, Option
+from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.streams.metrics import read_metrics
-from tests.runs.store.proxy import refusal
+from tests.storage.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN, all_gone
 
@@ -50,10 +50,10 @@ def test_a_command_runs_in_its_workdir_and_its_output_is_delivered(rig):
     assert worker.ending() == "succeeded"
     assert worker.output("a b.txt") == b"$(hello) 'you' set-up job\n"
     assert f"\n{sys.prefix}\n" in rig.log()
-    beat = worker.beat
-    assert (beat.step, beat.total_steps, beat.loss, beat.tokens_per_second) == (3, 3, 1.5, 900)
+    heartbeat = worker.heartbeat
+    assert (heartbeat.step, heartbeat.total_steps, heartbeat.loss, heartbeat.tokens_per_second) == (3, 3, 1.5, 900)
     assert read_metrics(rig.store, RUN).loss.tolist() == [1.5]
-    assert "a preemption will lose everything" in beat.warnings[0]
+    assert "a preemption will lose everything" in heartbeat.warnings[0]
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_the_drill_kills_even_a_script_that_is_over_before_the_first_look(rig):
     rig.create("cd $ORCH_CHECKPOINT_DIR; [ -e step-9 ] || { mkdir tmp; touch tmp/state; mv tmp step-9; }")
     killed = rig.start(kill_after=[7])
     assert killed.process.wait(timeout=180) == -signal.SIGKILL
-    assert (killed.beat.step, killed.beat.outcome, rig.saved_steps()) == (9, None, [9])
+    assert (killed.heartbeat.step, killed.heartbeat.outcome, rig.saved_steps()) == (9, None, [9])
     assert rig.start(kill_after=[7]).ending() == "succeeded"
 
 
@@ -121,7 +121,7 @@ def test_no_secret_reaches_the_store(rig):
 
     assert "ValueError: [redacted][redacted]" in worker.outcome().message
     assert "\n[redacted]\n" in rig.log()
-    assert not any(value in rig.log() + worker.beat.model_dump_json() for value in secrets.values())
+    assert not any(value in rig.log() + worker.heartbeat.model_dump_json() for value in secrets.values())
 
 
 @pytest.mark.parametrize("group", [False, True])
@@ -144,7 +144,7 @@ def test_an_order_to_stop_lets_the_script_save_first(rig, reason):
     worker.order(stop=reason)
 
     assert worker.ending() == reason
-    assert (rig.saved_steps(), worker.beat.notice_at) == ([7], None)
+    assert (rig.saved_steps(), worker.heartbeat.notice_at) == ([7], None)
     assert not (worker.scratch / "output" / "went-on").exists()
 
 
@@ -167,7 +167,7 @@ def test_sigterm_is_a_notice(rig, whole_tree):
 
     assert worker.ending() == "notice"
     assert rig.saved_steps() == [7]
-    assert sent_at + 200 <= worker.beat.notice_at <= time.time() + 200
+    assert sent_at + 200 <= worker.heartbeat.notice_at <= time.time() + 200
 
 
 def test_transfers_bring_the_end_of_the_allowance_forward(rig, tmp_path):
@@ -180,9 +180,9 @@ def test_transfers_bring_the_end_of_the_allowance_forward(rig, tmp_path):
         (folder / "tmp").rename(folder / "step-1")
         time.sleep(600)
     """)
-    option = Option(offer=Offer(provider="local", usd_per_hour=3.6), upload_usd_per_gb=1000)
+    candidate = Candidate(offer=Offer(provider="local", usd_per_hour=3.6), upload_usd_per_gb=1000)
     watchdog, expires_at = tmp_path / "watchdog", time.time() + 5000
-    worker = rig.create().start(option=option, expires_at=expires_at, env={"ORCH_WATCHDOG_FILE": str(watchdog)})
+    worker = rig.create().start(candidate=candidate, expires_at=expires_at, env={"ORCH_WATCHDOG_FILE": str(watchdog)})
     wait_until(
         lambda: watchdog.exists() and 1000 <= expires_at - int(watchdog.read_text()) < 1010, "the watchdog's time"
     )
@@ -216,8 +216,8 @@ def test_a_refused_launch_of_the_same_number_is_no_successor(rig):
     rival = AttemptKeys(RUN, "000001-ffffff")
     rig.store.put(rival.spec, b"{}")
     worker = rig.create(FOREVER).start()
-    worker.wait_for(lambda beat: beat.step == 1 and beat.beat > 4, "a few heartbeats")
-    codec.write(rig.store, rival.heartbeat, Heartbeat(beat=1, at=0, started_at=0))
+    worker.wait_for(lambda heartbeat: heartbeat.step == 1 and heartbeat.count > 4, "a few heartbeats")
+    codec.write(rig.store, rival.heartbeat, Heartbeat(count=1, at=0, started_at=0))
     assert worker.ending() == "superseded"
 
 

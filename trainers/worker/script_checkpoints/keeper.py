@@ -54,7 +54,7 @@ class Keeper:
     def restore(self) -> None:
         """A checkpoint of tensors is left to the script, which restores it through the API."""
         context, run = self._context, self._context.spec.name
-        store = context.patient_store(self._progress)
+        store = context.retrying_store(self._progress)
         found = list_checkpoints(store, run)
         # A preparation reports its finished files as checkpoints, and keeps them itself.
         if not (context.spec.preparation or (found and found[-1].content == "tensors")):
@@ -82,7 +82,7 @@ class Keeper:
         if now - self._started_at > _WARN_AFTER_S:
             self.warn_if_nothing_saved()
         uploader, chosen = self._uploader, self._chosen
-        if uploader.error and uploader.unsaved_s > self._context.patience_s:
+        if uploader.error and uploader.unsaved_s > self._context.retry_timeout_s:
             raise StoreError(
                 f"Stopped, since saves have failed for {self._rules.max_unsaved_minutes:g} minutes. {uploader.error}"
             )
@@ -101,12 +101,12 @@ class Keeper:
         if self._chosen and self._is_new(self._chosen, settled=clean_exit):
             self._progress.set(phase="saving")
             self._hand_over(self._chosen)
-            self._uploader.finish(self._context.patience_s if patient else 0.0)
+            self._uploader.finish(self._context.retry_timeout_s if patient else 0.0)
 
     def warn_if_nothing_saved(self) -> None:
-        if self._context.spec.errand_of:  # It has nothing to lose.
+        if self._context.spec.source_run:  # It has nothing to lose.
             return
-        if self._progress.beat.checkpoint_step is None and not self.saving:
+        if self._progress.heartbeat.checkpoint_step is None and not self.saving:
             self._progress.warn(
                 "The command has committed no checkpoint, so a preemption will lose everything. Have it save to "
                 "$ORCH_CHECKPOINT_DIR and resume from there, or use orch.Loop or orch.OrchCallback.",
@@ -145,15 +145,15 @@ class Keeper:
 
     def _step_of(self, choice: Choice) -> int:
         """From its name, else as the script reported it, else by counting."""
-        beat, reported = self._progress.beat, self._progress.steps_seen > 0
-        last = beat.checkpoint_step or 0
+        heartbeat, reported = self._progress.heartbeat, self._progress.steps_seen > 0
+        last = heartbeat.checkpoint_step or 0
         if choice.number and not (choice.number.is_epoch and reported):
             return max(last, choice.number.value)
-        return max(last, beat.step) if reported else last + 1
+        return max(last, heartbeat.step) if reported else last + 1
 
     def _hand_over(self, choice: Choice) -> None:
         def committed(manifest: Manifest, took_s: float) -> None:
-            self._committed, step = choice, max(manifest.step, self._progress.beat.step)
+            self._committed, step = choice, max(manifest.step, self._progress.heartbeat.step)
             self._progress.add(uploaded_bytes=manifest.bytes)
             self._progress.set(step=step, checkpoint_step=manifest.step, checkpoint_bytes=manifest.bytes, save_s=took_s)
 

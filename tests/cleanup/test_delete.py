@@ -1,0 +1,168 @@
+"""Runs are known by identity, and nothing is deleted that another run needs."""
+
+import json
+import shutil
+
+import pytest
+
+from orchestrator.cleanup.delete import delete_run, delete_sweep
+from orchestrator.experiments.sweep.records import SweepKeys
+from orchestrator.launch.create import create_run
+from orchestrator.launch.inference import InferenceOptions
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.launch.resume import resume_run
+from orchestrator.lineage import dependants
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.recipe.load import load_recipe
+from orchestrator.results.evaluate import RunEvaluation
+from orchestrator.runs.journal import is_run
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.storage.open import open_store
+from orchestrator.supervisor.control import cancel
+from tests.cleanup.commands import STORES, answering, old_store, small_disk
+from tests.support import orch, orch_json
+from tests.tiny import write_tiny_recipe
+
+MODEL = STORES / "format-1" / "model"
+
+
+@pytest.fixture
+def store(tmp_path):
+    """It holds `whole` and `half`, whose model is where they expect it."""
+    store = open_store(str(old_store(tmp_path / "store")))
+    for run in ("next", "branch"):
+        shutil.rmtree(tmp_path / "store" / run)
+    for run in ("whole", "half"):
+        spec = find_spec(store, run)
+        write_spec(store, spec.replace(recipe=spec.recipe.model_copy(update={"model": str(MODEL)})))
+    return store
+
+
+def draft_of(folder, *sets, store=None):
+    return prepare_launch(
+        load_recipe(write_tiny_recipe(folder, MODEL), ["name=child", *sets]), provider="local", store=store
+    )
+
+
+def replace_by_a_namesake(store, run):
+    spec = find_spec(store, run)
+    write_spec(store, spec.replace(created_at=spec.created_at + 1))
+
+
+@pytest.mark.parametrize("model", ["run:whole", "run:whole@8"])
+@pytest.mark.parametrize("change", [delete_run, replace_by_a_namesake])
+def test_a_parent_that_goes_while_its_child_is_planned_stops_the_launch(store, tmp_path, model, change):
+    draft = draft_of(tmp_path, f"model={model}")
+    change(store, "whole")
+    with pytest.raises(InputError, match=r"child starts from whole, .* has been deleted"):
+        create_run(draft)
+    assert not is_run(store, "child")
+
+
+def test_a_child_that_is_stored_during_its_parents_deletion_withdraws(store, tmp_path, monkeypatch):
+    draft = draft_of(tmp_path, "model=run:whole@8")
+
+    def delete_first(store, spec):
+        delete_run(store, "whole")
+        write_spec(store, spec)
+
+    monkeypatch.setattr("orchestrator.launch.create.write_spec", delete_first)
+    with pytest.raises(InputError, match="has been deleted"):
+        create_run(draft)
+    assert not is_run(store, "child")
+
+
+def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_path, monkeypatch):
+    draft = draft_of(tmp_path, "model=run:whole@8")
+
+    def then_launch(store, run):
+        dependants.check_unneeded(store, run)
+        with pytest.raises(InputError, match="is being deleted"):
+            create_run(draft)
+
+    monkeypatch.setattr("orchestrator.cleanup.delete.check_unneeded", then_launch)
+    delete_run(store, "whole")
+    assert not is_run(store, "child")
+
+
+def test_a_running_evaluation_keeps_its_run_from_deletion_and_more_training(store, tmp_path):
+    (tmp_path / "prompts.txt").write_text("What is 1 plus 1?\n")
+    asked = RunEvaluation(store, "half", 4, [f"eval.path={tmp_path / 'prompts.txt'}"])
+    errand = create_run(asked.draft(InferenceOptions())).name
+    with pytest.raises(InputError, match=f"half is in use by {errand}"):
+        delete_run(store, "half")
+    with pytest.raises(InputError, match=f"{errand} needs the checkpoint of step 4"):
+        resume_run(store, "half")
+    cancel(store, errand)
+    delete_run(store, "half")
+
+
+@pytest.mark.parametrize("key", ["model", "data.path", "env.INPUT"])
+def test_files_in_a_runs_folder_are_honoured_however_the_store_is_spelled(store, tmp_path, key):
+    (output,) = (tmp_path / "store").glob("whole/attempts/*/output")
+    shutil.copytree(MODEL, output / "model")
+    (output / "rows.jsonl").write_text((json.dumps({"prompt": "One?", "completion": "Two."}) + "\n") * 64)
+    (tmp_path / "link").symlink_to(tmp_path / "store")
+    place = tmp_path / "link" / output.relative_to(store.url) / ("model" if key == "model" else "rows.jsonl")
+    create_run(draft_of(tmp_path, f"{key}={place}"))
+    (tmp_path / "store").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="by child"):
+        delete_run(open_store(str(tmp_path / "moved")), "whole")
+
+
+def test_in_a_moved_store_a_child_finds_its_parents_files(store, tmp_path):
+    shutil.copytree(STORES / "0.1.0" / "store" / "next", tmp_path / "store" / "next")
+    create_run(draft_of(tmp_path, "model=run:whole"))
+    moved = (tmp_path / "store").rename(tmp_path / "moved")
+    (output,) = moved.glob("whole/attempts/*/output")
+    (tokenizer,) = moved.glob(f"_data/{find_spec(open_store(str(moved)), 'whole').data.fingerprint}/tokenizer")
+    for run in ("next", "child"):
+        recipe = find_spec(open_store(str(moved)), run).recipe
+        assert (recipe.start.adapter, recipe.tokenizer) == (str(output), str(tokenizer))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("run", ["next", "branch"])
+def test_a_child_of_0_1_0_resumes_in_a_moved_store(tmp_path, run):
+    store = old_store(tmp_path / "store")
+    status = orch_json("resume", run, "--set", f"model={MODEL}", "--store", store)
+    assert (status["state"], status["attempts"][-1]["from_step"]) == ("succeeded", 4)
+
+
+def test_a_run_that_takes_the_name_during_the_question_is_not_deleted(store):
+    code, said = answering(
+        "delete", "half", "--store", store.url, answer="y", meanwhile=lambda: replace_by_a_namesake(store, "half")
+    )
+    assert (code, is_run(store, "half")) == (1, True) and "is another" in said
+
+
+def test_a_cancel_leaves_a_run_alone_that_has_taken_the_name(store):
+    run_uid = find_spec(store, "half").run_uid
+    replace_by_a_namesake(store, "half")
+    with pytest.raises(OrchError, match="is another"):
+        cancel(store, "half", run_uid=run_uid)
+
+
+@pytest.mark.parametrize("parent", ["whole@8", "whole"])
+def test_a_stopped_sweep_keeps_the_parent_of_trials_that_have_not_started(store, tmp_path, parent):
+    spec = draft_of(tmp_path, f"model=run:{parent}").spec
+    spec = spec if "@" in parent else spec.replace(uploads={"adapter": "_uploads/copy/"})
+    codec.write(store, SweepKeys("rates").planned("child"), spec.replace(group="rates"))
+    with pytest.raises(InputError, match="orch delete rates --sweep"):
+        delete_run(store, "whole")
+    delete_sweep(store, "rates")
+    delete_run(store, "whole")
+    assert not is_run(store, "whole")
+
+
+@pytest.mark.slow
+def test_on_a_full_disk_eval_names_the_cause_and_delete_makes_room(tmp_path):
+    (tmp_path / "prompts.txt").write_text("What is 1 plus 1?\n")
+    with small_disk(tmp_path / "disk") as fill:
+        store, env = old_store(tmp_path / "disk" / "store"), {"ORCH_CACHE": str(tmp_path / "disk" / "cache")}
+        fill()
+        said = orch("eval", "half", "--path", tmp_path / "prompts.txt", "--store", store, env=env, code=1).stderr
+        assert "disk is full" in said and "Traceback" not in said
+        orch("delete", "half", "--yes", "--store", store, env=env)
+        assert not (store / "half").exists() and (store / "whole" / "run.json").exists()

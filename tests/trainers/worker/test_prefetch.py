@@ -1,0 +1,197 @@
+"""What a machine fetches while it installs, from a real store and a hub on loopback."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+from huggingface_hub import constants
+
+from orchestrator.checkpoints.manifest import Damaged, File, Manifest
+from orchestrator.data.preparation import prepare, upload
+from orchestrator.files import hub
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys
+from orchestrator.runs.records.messages import AttemptSpec
+from orchestrator.runs.records.offers import Candidate, Offer
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.folder_sync import files_in
+from orchestrator.storage.open import open_store
+from orchestrator.storage.site import StoreSite
+from tests.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
+from tests.data import fake_hub
+from tests.trainers.checkpoint.states import RUN, bits, saved, state_of
+from trainers.checkpoint.engine import Checkpointer
+from trainers.runtime.store_cache import Copies, StoreWithCopies, download_cache
+from trainers.worker import kept_weights, prefetch
+from trainers.worker.__main__ import read_context
+from trainers.worker.fetchers import fetchers
+
+MODEL = "org/tiny"
+NEAR = Candidate(offer=Offer(provider="aws", spot=True))
+NOT_INSTALLED_YET = ["torch", "transformers", "matplotlib", "pyarrow", "bs4", "openpyxl"]
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path, tiny_model):
+    with fake_hub.serving(monkeypatch, tmp_path) as server:
+        server.commit = server.push(MODEL, {path.name: path.read_bytes() for path in tiny_model.iterdir()})
+        yield server
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return open_store(str(tmp_path / "bucket"))
+
+
+@pytest.fixture
+def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
+    """Gives an attempt's context, on a machine that has downloaded nothing."""
+
+    def make(attempt, candidate=NEAR, **changes):
+        recipe = load_recipe(tiny_recipe)
+        upload(prepared := prepare(recipe), bucket)
+        recipe = recipe.model_copy(update={"name": RUN, "model": MODEL, "revision": server.commit} | changes)
+        codec.write(
+            bucket, RunKeys(RUN).spec, RunSpec(recipe=recipe, created_at=0, orch_version="0", data=prepared.info)
+        )
+        spec = AttemptSpec(id=attempt, machine="m", candidate=candidate, ranks=1, heartbeat_s=1)
+        codec.write(bucket, AttemptKeys(RUN, attempt).spec, spec)
+        (tmp_path / attempt).mkdir()
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / attempt / "hub"))
+        monkeypatch.setenv("ORCH_CACHE", str(tmp_path / attempt / "orch"))
+        fake_hub.forget_answers()
+        server.downloads.clear()
+        return read_context(bucket.url, RUN, attempt, tmp_path / attempt)
+
+    return make
+
+
+def restored(bucket, scratch):
+    state, copies, warnings = state_of(0), Copies(scratch), []
+    source = StoreWithCopies(bucket, 0, print, copies)
+    with copies.used_up():
+        found = Checkpointer(bucket, RUN, SECOND, keep=9, restore_from=source, on_warning=warnings.append).restore(
+            state
+        )
+    assert not warnings
+    assert not copies.folder.exists()
+    return found.step, bits(state)
+
+
+def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_machine, bucket, server):
+    _, latest = saved(bucket, FIRST, 4, 8)
+    scratch = new_machine(SECOND).scratch.root
+    program = (
+        f"import runpy, sys; sys.modules |= dict.fromkeys({NOT_INSTALLED_YET})\n"
+        "runpy.run_module('trainers.worker.prefetch', run_name='__main__')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, "--store", bucket.url, "--run", RUN, "--attempt", SECOND],
+        env=os.environ | {"ORCH_SCRATCH": str(scratch), "HF_HUB_CACHE": constants.HF_HUB_CACHE},
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in done.stderr
+    assert hub.cached(hub.listing(MODEL, server.commit), "model.safetensors")
+    assert files_in(download_cache(scratch, 0))
+    flip(bucket, largest(latest))  # So only the copy can give this step.
+    assert restored(bucket, scratch) == (8, bits(state_of(8)))
+
+
+def test_a_spoilt_copy_costs_no_checkpoint_and_a_spoilt_download_makes_no_copy(bucket, tmp_path):
+    (manifest,), copies = saved(bucket, FIRST, 8), Copies(tmp_path)
+    copies.fetch(bucket, manifest, manifest.files)
+    for file in manifest.files:
+        flip(open_store(str(copies.folder)), manifest.key(file.name))
+    assert restored(bucket, tmp_path) == (8, bits(state_of(8)))
+    copies.fetch(bucket, manifest, manifest.files)
+    assert not copies.folder.exists()  # It is too late for them.
+
+    flip(bucket, largest(manifest))
+    with pytest.raises(Damaged):
+        Copies(tmp_path / "next").fetch(bucket, manifest, manifest.files)
+    assert not (Copies(tmp_path / "next").folder / largest(manifest)).exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "of_ranks", "limit_bytes", "expected"),
+    [([0], 1, math.inf, [0, 1, 10, 11]), ([1], 12, math.inf, [1]), ([0], 2, math.inf, []), ([0], 1, 25, [0, 1])],
+)
+def test_a_node_fetches_only_what_it_will_read_and_has_room_for(ranks, of_ranks, limit_bytes, expected):
+    files = {rank: File(name=f"rank{rank}-00000.bin", size=10, xxh3="") for rank in (0, 1, 10, 11)}
+    facts = {"content": "tensors", "step": 1, "attempt": FIRST, "path": "p", "created_at": 0, "raw_bytes": 0}
+    manifest = Manifest(ranks=12, files=tuple(files.values()), **facts)
+    assert prefetch.own_files(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
+
+
+def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
+    saved(bucket, FIRST, 4)
+    context = new_machine(SECOND)
+    prefetch.fetch_all(replace(context, attempt=context.attempt.replace(standby=True)))
+    assert "model.safetensors" in server.downloads
+    assert not Copies(context.scratch.root).folder.exists()
+
+
+def test_a_resumed_full_fine_tune_needs_no_weights(new_machine, bucket, server):
+    saved(bucket, FIRST, 4)
+    prefetch.fetch_all(new_machine(SECOND, method="full"))
+    assert "config.json" in server.downloads
+    assert "model.safetensors" not in server.downloads
+
+
+class TestKeptWeights:
+    @pytest.fixture(autouse=True)
+    def on_s3(self, monkeypatch):
+        monkeypatch.setattr(prefetch, "describe", lambda store: StoreSite("s3"))
+
+    def kept(self, bucket):
+        return [entry.key for entry in bucket.list(RunKeys(RUN).attempts) if entry.key.endswith(".safetensors")]
+
+    def test_the_next_machine_does_without_the_hub(self, new_machine, bucket, server, tiny_model):
+        prefetch.fetch_all(new_machine(FIRST))
+        server.status = 503
+        prefetch.fetch_all(new_machine(SECOND))
+        kept_weights.download_model(MODEL, server.commit)  # As the trainer does.
+        for name in ("model.safetensors", "config.json"):
+            assert hub.model_file(MODEL, server.commit, name).read_bytes() == (tiny_model / name).read_bytes()
+        kept_weights.discard(bucket, RUN)
+        assert not self.kept(bucket)
+
+    def test_damaged_ones_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
+        prefetch.fetch_all(new_machine(FIRST))
+        flip(bucket, *self.kept(bucket))
+        prefetch.fetch_all(new_machine(SECOND))
+        assert "model.safetensors" in server.downloads
+        assert [bucket.get(key) for key in self.kept(bucket)] == [(tiny_model / "model.safetensors").read_bytes()]
+        prefetch.fetch_all(new_machine(THIRD))
+        assert not server.downloads
+
+    def test_those_of_another_commit_are_not_used(self, new_machine, server):
+        prefetch.fetch_all(new_machine(FIRST))
+        commit = server.push(MODEL, {"config.json": json.dumps({}), "model.safetensors": "newer"})
+        prefetch.fetch_all(new_machine(SECOND, revision=commit))
+        assert hub.cached(hub.listing(MODEL, commit), "model.safetensors").read_text() == "newer"
+
+    def test_a_bucket_that_charges_for_reading_is_neither_filled_nor_read(self, new_machine, bucket, server):
+        far = NEAR.replace(download_usd_per_gb=0.02)
+        prefetch.fetch_all(new_machine(FIRST, far))
+        assert not self.kept(bucket)
+        prefetch.fetch_all(new_machine(SECOND))
+        prefetch.fetch_all(new_machine(THIRD, far))
+        assert "model.safetensors" in server.downloads
+
+
+def test_of_what_the_set_up_leaves_running_only_the_fetcher_counts_as_progress():
+    waits = [sys.executable, "-c", "input()"]
+    names = ("trainers.worker.prefetch", "machine.watchdog")
+    fetcher, watchdog = (subprocess.Popen([*waits, name], stdin=subprocess.PIPE) for name in names)
+    found = [process.pid for process in fetchers(psutil.Process())]
+    for process in (fetcher, watchdog):
+        process.communicate(b"\n")
+    assert found == [fetcher.pid]
