@@ -14,6 +14,7 @@ from harness import Figure, arguments, report
 
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.streams.metrics import read_metrics
@@ -29,11 +30,11 @@ def run(optimizer, args, folder):
         "checkpoint": {"every_steps": args.steps},
     }
     (path := folder / f"{optimizer}.yaml").write_text(json.dumps(recipe))
-    draft = prepare_launch(load_recipe(path), store=str(folder / "store"), provider="local")
+    launch_plan = prepare_launch(load_recipe(path), LaunchOptions(store=str(folder / "store"), provider="local"))
     # With a price on egress, both are compressed, as they would be on their way out of a cloud.
-    options = tuple(candidate.replace(upload_usd_per_gb=0.09) for candidate in draft.spec.candidates)
-    create_run(replace(draft, spec=draft.spec.replace(candidates=options)))
-    if (state := supervise(store := draft.store, optimizer)).verdict != "succeeded":
+    options = tuple(candidate.replace(upload_usd_per_gb=0.09) for candidate in launch_plan.spec.candidates)
+    create_run(replace(launch_plan, spec=launch_plan.spec.replace(candidates=options)))
+    if (state := supervise(store := launch_plan.store, optimizer)).verdict != "succeeded":
         sys.exit(state.message)
     saved = folder / "store" / list_checkpoints(store, optimizer)[-1].path
     return read_metrics(store, optimizer).loss, sum(file.stat().st_size for file in saved.iterdir())

@@ -27,6 +27,7 @@ from trl import SFTConfig, SFTTrainer
 
 from orchestrator.data.reader import PackedData
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.layout import attempt_id
@@ -91,10 +92,10 @@ def write_recipe(folder, args):
 
 
 def new_run(recipe, folder):
-    draft = prepare_launch(recipe, store=str(folder / "store"), provider="local")
-    spec = create_run(draft)
+    launch_plan = prepare_launch(recipe, LaunchOptions(store=str(folder / "store"), provider="local"))
+    spec = create_run(launch_plan)
     attempt = AttemptSpec(id=attempt_id(1, "0"), machine="here", candidate=spec.candidates[0], ranks=1, heartbeat_s=1)
-    return Assignment(store_url=draft.store.url, spec=spec, attempt=attempt, scratch=folder)
+    return Assignment(store_url=launch_plan.store.url, spec=spec, attempt=attempt, scratch=folder)
 
 
 def one_epoch(run):

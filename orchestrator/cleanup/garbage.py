@@ -124,7 +124,7 @@ def _why_machines_stay(store: Store, status: Status) -> str | None:
         return f"{run} seems to be training with no supervisor: `orch resume {run}` or `orch cancel {run}`."
     ours = (*own_prefixes(store), address_prefix(store))
     for machine in state.live_machines:
-        if state.verdict or machine.releasing:
+        if state.verdict or machine.is_ending:
             continue
         if machine.role == "supervisor" and status.at - state.updated_at < _TAKEOVER_S and _probe(machine) in _PRESENT:
             return f"The supervisor of {run} is starting on {machine.name}. `orch cancel {run}` stops it."
@@ -141,7 +141,7 @@ def _kept_until(store: Store, status: Status) -> float | None:
     state = status.state
     request, last = find_cancel(store, state.run), state.attempts[-1] if state.attempts else None
     machine = next((each for each in state.live_machines if last and each.name == last.machine), None)
-    if not (last and machine) or machine.releasing or machine.has_expired(status.at):
+    if not (last and machine) or machine.is_ending or machine.has_expired(status.at):
         return None
     if request:
         until = (machine.expires_at or math.inf) if request.keep_machine else None

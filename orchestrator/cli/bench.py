@@ -9,6 +9,7 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import count, duration, usd
 
 if TYPE_CHECKING:
@@ -43,10 +44,12 @@ def bench(
     if csv and (csv.is_dir() or not os.access(csv if csv.exists() else csv.parent, os.W_OK)):
         raise InputError(f"--csv: cannot write {csv}. Name a file in a folder that exists.")
     with output.working("Starting") as progress:
-        from orchestrator.experiments.bench.prepare import Request, prepare_bench
+        from orchestrator.experiments.bench.prepare import BenchRequest, prepare_bench
         from orchestrator.experiments.bench.results import write_samples
+        from orchestrator.launch.options import LaunchOptions
 
-        prepared = prepare_bench(Request(loaded, names, numbers, seconds, budget, store, provider, prices), progress)
+        options = LaunchOptions(store=store, provider=provider, prices=prices)
+        prepared = prepare_bench(BenchRequest(loaded, names, numbers, seconds, budget, options), progress)
     for warning in prepared.base.warnings:
         output.warn(warning)
     if prepared.budget_usd is not None:
@@ -72,10 +75,10 @@ def bench(
 def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
     rows = []
     for trial in prepared.trials:
-        if trial.draft is None:
+        if trial.launch_plan is None:
             output.warn(f"{_label(trial.gpu, trial.count)} is left out. {trial.problem}")
             continue
-        candidate = trial.draft.spec.candidates[0]
+        candidate = trial.launch_plan.spec.candidates[0]
         rate, time = f"{candidate.offer.usd_per_hour:,.2f}", duration(candidate.hours() * 3600)
         where = candidate.offer.place, candidate.offer.market
         rows.append((_label(trial.gpu, trial.count), *where, rate, time, usd(candidate.total_usd())))
@@ -95,7 +98,7 @@ def _run(prepared: "Bench") -> list["Result"]:
     interrupt_on_hangup()
     with output.working("Starting the first machine") as progress:
 
-        def observe(trial: BenchTrial, status: Status, news: Sequence[str]) -> None:
+        def observe(trial: BenchTrial, status: Status, news: Sequence[Notice]) -> None:
             label = _label(trial.gpu, trial.count)
             for line in news:
                 output.say(f"{label}: {line}")

@@ -7,6 +7,7 @@ from orchestrator.cli.live import watching
 from orchestrator.data.preparation import Prepared
 from orchestrator.launch.create import create_run
 from orchestrator.launch.data_preparation import RemotePreparation, needs_consent
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.launch.resume import resume_run
 from orchestrator.messages.errors import OrchError
@@ -19,19 +20,19 @@ from orchestrator.supervisor import control
 def prepare_remotely(recipe: Recipe, store: str | None, provider: str | None, *, yes: bool, as_json: bool) -> Prepared:
     with output.working("Looking at the data") as progress:
         job = RemotePreparation(recipe, store, provider, progress)
-        draft = None if job.has_run() else job.draft()
-    if draft:
-        _ask(draft, yes)
+        launch_plan = None if job.has_run() else job.plan()
+    if launch_plan:
+        _ask(launch_plan, yes)
         with output.working(f"Uploading to {job.store.url}"):
-            create_run(draft)
+            create_run(launch_plan)
     elif (status := read_status(job.store, job.run)).state.state != "succeeded":
         budget_usd = recipe.limits.budget_usd
         if needs_consent(status, provider, budget_usd):
             output.say(f"{job.run} has done part of this for {usd(status.spent_usd)}, and would go on from there.")
             output.confirm_renting(max(0.0, (budget_usd or status.spec.budget_usd or 0) - status.spent_usd), yes=yes)
         sets = [f"limits.budget_usd={budget_usd}"] if budget_usd else []
-        for note in resume_run(job.store, job.run, sets, provider=provider):
-            output.say(note)
+        for note in resume_run(job.store, job.run, sets, LaunchOptions(provider=provider)):
+            output.show_notice(note)
     if read_status(job.store, job.run).state.state != "succeeded":
         with watching(job.store, job.run) as observer:
             control.attend(job.store, job.run, detach=False, observer=observer)
@@ -48,8 +49,8 @@ def prepare_remotely(recipe: Recipe, store: str | None, provider: str | None, *,
     return prepared
 
 
-def _ask(draft: LaunchPlan, yes: bool) -> None:
-    spec, work = draft.spec, draft.spec.preparation
+def _ask(launch_plan: LaunchPlan, yes: bool) -> None:
+    spec, work = launch_plan.spec, launch_plan.spec.job.cpu_work
     if not (spec.billed and work):
         return
     best = next(candidate for candidate in spec.candidates if candidate.offer.capabilities.billed)
@@ -58,6 +59,6 @@ def _ask(draft: LaunchPlan, yes: bool) -> None:
         f"On {best.offer}, at {usd(best.offer.usd_per_hour)}/h: about {duration(best.hours() * 3600)} "
         f"and {usd(best.total_usd())}. Finished files survive a preemption."
     )
-    output.say_sends(draft.sends)
+    output.say_sends(launch_plan.sends)
     output.say_budget(spec.budget_usd or 0, is_set=bool(spec.recipe.limits.budget_usd))
     output.confirm_renting(spec.budget_usd or 0, yes=yes)

@@ -87,18 +87,18 @@ def _run_canary(
 
     with tempfile.TemporaryDirectory(prefix="orch-") as folder:
         with output.working("Finding the cheapest GPU") as progress:
-            draft = prepare_canary(Path(folder), like, store, provider, progress, detach=detach)
-        candidate = draft.spec.candidates[0]
+            launch_plan = prepare_canary(Path(folder), like, store, provider, progress, detach=detach)
+        candidate = launch_plan.spec.candidates[0]
         output.say(
             f"This trains a small model on {candidate.offer} ({usd(candidate.offer.total_usd_per_hour)}/h), "
             "or on the next "
             "cheapest GPU in stock. It kills and resumes the job, checks the export and deletes the machine."
         )
-        output.say_sends(draft.sends)
-        output.confirm_renting(draft.spec.budget_usd or 0, yes=yes)
-        output.say(f"Ctrl-C deletes the machine. So does `orch cancel {draft.spec.name}`, from any computer.")
+        output.say_sends(launch_plan.sends)
+        output.confirm_renting(launch_plan.spec.budget_usd or 0, yes=yes)
+        output.say(f"Ctrl-C deletes the machine. So does `orch cancel {launch_plan.spec.name}`, from any computer.")
         with live.viewing() as observer:
-            return run_canary(draft, observer, detach=detach)
+            return run_canary(launch_plan, observer, detach=detach)
 
 
 def _failed(findings: list["Finding"]) -> list[str]:

@@ -31,7 +31,7 @@ def eval(
 ) -> None:
     """Show a run's answers and scores beside its base's. Those that are not stored yet are generated."""
     with output.working(f"Reading {run}"):
-        from orchestrator.launch.inference import InferenceOptions
+        from orchestrator.launch.options import LaunchOptions
         from orchestrator.results.evaluate import RunEvaluation
         from orchestrator.runs.locate import find_store
 
@@ -43,12 +43,14 @@ def eval(
         asked = RunEvaluation(find_store(store, run), run, step, own)
         found = asked.found()
     if asked.order and not found:
-        from orchestrator.cli.inference import run_errand
+        from orchestrator.cli.inference import run_inference
         from orchestrator.evaluation.records import latest_evaluation
 
         with output.working("Planning"):
-            draft = asked.draft(InferenceOptions(provider, [each for each in given if each.strip() not in own], prices))
-        run_errand(draft, yes)
+            launch_plan = asked.plan(
+                LaunchOptions(provider=provider, prices=prices), [each for each in given if each.strip() not in own]
+            )
+        run_inference(launch_plan, yes)
         # Where only its benchmarks failed, the rest is stored, and says so.
         if not (found := asked.found() or latest_evaluation(asked.store, run, asked.result.step)):
             raise OrchError(f"The answers of {run} are missing from the store. Run this again.")

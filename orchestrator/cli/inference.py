@@ -10,15 +10,16 @@ from orchestrator.cli.launch import start
 from orchestrator.cli.live import interrupt_on_hangup
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import usd
 from orchestrator.runs.status import Status, read_status
 from orchestrator.supervisor import control
 
 
-def run_errand(draft: LaunchPlan, yes: bool) -> None:
+def run_inference(launch_plan: LaunchPlan, yes: bool) -> None:
     """One that cost nothing and went well leaves no run behind."""
-    store, run = draft.store, draft.spec.name
-    start(draft, False, yes)
+    store, run = launch_plan.store, launch_plan.spec.name
+    start(launch_plan, False, yes)
     interrupt_on_hangup()
     interrupted = False
     try:
@@ -38,6 +39,6 @@ def run_errand(draft: LaunchPlan, yes: bool) -> None:
         raise typer.Exit(130)
 
 
-def _say(status: Status, news: Sequence[str]) -> None:
-    for line in news:
-        output.say(line)
+def _say(status: Status, news: Sequence[Notice]) -> None:
+    for notice in news:
+        output.show_notice(notice)

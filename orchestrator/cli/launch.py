@@ -34,50 +34,51 @@ def launch(
     kills, rank_counts = common.numbers(preempt_at, "--preempt-at"), common.numbers(ranks, "--ranks")
     with output.working("Starting") as progress:
         from orchestrator.cli.live import attend
+        from orchestrator.launch.options import LaunchOptions
         from orchestrator.launch.prepare import prepare_launch
         from orchestrator.launch.smoke import smoke_name
 
-        draft = prepare_launch(
-            override(loaded, [f"name={smoke_name(loaded)}"]) if smoke and not name else loaded,
+        options = LaunchOptions(
             store=store,
             provider=provider,
             prices=prices,
             optimize=optimize,
             smoke=smoke,
+            detach=detach,
             preempt_at=kills,
             ranks=rank_counts,
-            detach=detach,
-            progress=progress,
-            advise=output.warn,
-            keep_failed_minutes=keep_failed or 0.0,
+            keep_failed_minutes=keep_failed,
         )
-    start(draft, detach, yes)
-    attend(draft.store, draft.spec.name, draft.notes, detached=detach, as_json=as_json)
+        if smoke and not name:
+            loaded = override(loaded, [f"name={smoke_name(loaded)}"])
+        launch_plan = prepare_launch(loaded, options, progress=progress, advise=output.warn)
+    start(launch_plan, detach, yes)
+    attend(launch_plan.store, launch_plan.spec.name, launch_plan.notes, detached=detach, as_json=as_json)
 
 
-def start(draft: "LaunchPlan", detach: bool, yes: bool) -> None:
+def start(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
     """Warn, ask, and store the run."""
     from orchestrator.cli.plan import show_plan
     from orchestrator.defaults import shown
     from orchestrator.launch.create import create_run
 
-    for warning in draft.warnings:
+    for warning in launch_plan.warnings:
         output.warn(warning)
-    if draft.plan:
-        show_plan(draft.plan, stderr=True)
-        _ask(draft, detach, yes)
-    elif draft.spec.derived:
-        output.console(stderr=True).print(output.table(shown.HEADERS, shown.as_rows(draft.spec.derived)))
-    with output.working(f"Uploading to {draft.store.url}"):
-        create_run(draft)
-    output.say(f"Run {draft.spec.name} is stored in {draft.store.url}.")
+    if launch_plan.plan:
+        show_plan(launch_plan.plan, stderr=True)
+        _ask(launch_plan, detach, yes)
+    elif launch_plan.spec.derived:
+        output.console(stderr=True).print(output.table(shown.HEADERS, shown.as_rows(launch_plan.spec.derived)))
+    with output.working(f"Uploading to {launch_plan.store.url}"):
+        create_run(launch_plan)
+    output.say(f"Run {launch_plan.spec.name} is stored in {launch_plan.store.url}.")
 
 
-def _ask(draft: "LaunchPlan", detach: bool, yes: bool) -> None:
+def _ask(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
     from orchestrator.supervisor.detach import supervisor_offers
 
-    spec = draft.spec
-    output.say_sends(draft.sends)
+    spec = launch_plan.spec
+    output.say_sends(launch_plan.sends)
     if not spec.billed:
         output.say("Nothing is rented.")
         return

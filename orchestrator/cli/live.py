@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli import output, summary
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import duration, usd, usd_of
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store, StoreError
@@ -23,7 +24,6 @@ from orchestrator.text.cleaning import plain
 
 _PIPED_EVERY_S = (5.0, 60.0)  # Progress lines thin out as a run goes on.
 _SAME_EVENT_S = 2.0
-_STYLES = (("Warning", "yellow"), ("preempted", "yellow"), ("Checkpoint", "dim"), ("Finished", "green"))
 
 
 def _figures(status: Status) -> list[tuple[str, str]]:
@@ -54,10 +54,9 @@ class _View:
         self._live = live
         self._started_at = self._shown_at = time.monotonic()
 
-    def __call__(self, status: Status, news: Sequence[str]) -> None:
-        for line in news:
-            style = next((style for word, style in _STYLES if word in line), None)
-            output.say(f"{time.strftime('%H:%M:%S')}  {line}", style)
+    def __call__(self, status: Status, news: Sequence[Notice]) -> None:
+        for notice in news:
+            output.show_notice(notice, prefix=f"{time.strftime('%H:%M:%S')}  ")
         now = time.monotonic()
         pause_s = min(max(_PIPED_EVERY_S[0], (now - self._started_at) / 10), _PIPED_EVERY_S[1])
         if self._live:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.notices import Notice, warning
 from orchestrator.messages.units import usd
 from orchestrator.runs.people import this_person
 from orchestrator.system.threads import start_thread
@@ -18,6 +19,8 @@ from orchestrator.text.cleaning import plain
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
+
+_NOTICE_STYLES = {"warning": "yellow", "preemption": "yellow", "checkpoint": "dim", "success": "green"}
 
 
 @cache
@@ -35,8 +38,12 @@ def say(text: str, style: str | None = None) -> None:
     console(stderr=True).print(plain(text), style=style, soft_wrap=True)
 
 
+def show_notice(notice: Notice, prefix: str = "") -> None:
+    say(f"{prefix}{notice}", _NOTICE_STYLES.get(notice.kind))
+
+
 def warn(text: str) -> None:
-    say(f"Warning: {text}", "yellow")
+    show_notice(warning(text))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":

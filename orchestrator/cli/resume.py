@@ -21,15 +21,13 @@ def resume(
     It never asks: it spends only the budget that was agreed at launch, or the one that you set here.
     """
     from orchestrator.cli.live import attend
+    from orchestrator.launch.options import LaunchOptions
     from orchestrator.launch.resume import resume_run
     from orchestrator.runs.locate import find_store
 
     opened = find_store(store, run)
     with output.working(f"Taking over {run}"):
-        notes = resume_run(
-            opened,
-            run,
-            sets or (),
+        options = LaunchOptions(
             provider=provider,
             prices=prices,
             preempt_at=common.numbers(preempt_at, "--preempt-at"),
@@ -37,6 +35,7 @@ def resume(
             detach=detach,
             keep_failed_minutes=keep_failed,
         )
-    for note in notes:
-        output.say(note)
-    attend(opened, run, notes, detached=detach, as_json=as_json)
+        notices = resume_run(opened, run, sets or (), options)
+    for notice in notices:
+        output.show_notice(notice)
+    attend(opened, run, list(map(str, notices)), detached=detach, as_json=as_json)

@@ -27,26 +27,30 @@ def serve(
 ) -> None:
     """Serve a run's model on localhost, with OpenAI's API."""
     with output.working("Planning"):
-        from orchestrator.cli.inference import run_errand
-        from orchestrator.launch.inference import InferenceOptions
-        from orchestrator.results.serve import connected, draft_server, new_key
+        from orchestrator.cli.inference import run_inference
+        from orchestrator.launch.options import LaunchOptions
+        from orchestrator.results.serve import connected, new_key, plan_server
         from orchestrator.runs.locate import find_store
         from orchestrator.system.ports import HOST, free_port
 
         opened, port, key = find_store(store, run), free_port(port or 0), new_key()
-        draft = draft_server(opened, run, step, port, key, idle_minutes, InferenceOptions(provider, sets or (), prices))
+        launch_plan = plan_server(
+            opened, run, step, port, key, idle_minutes, LaunchOptions(provider=provider, prices=prices), sets or ()
+        )
     ending = f"It ends after {idle_minutes:g} minutes without a request"
 
     def announce() -> None:
         url = f"http://{HOST}:{port}/v1"
         if as_json:
-            output.show_json({"url": url, "model": run, "api_key": key, "run": draft.spec.name})
+            output.show_json({"url": url, "model": run, "api_key": key, "run": launch_plan.spec.name})
         else:
             output.show(f"Serving the model {run} at {url}. {ending}, or at Ctrl-C.", "bold green")
             output.show(f"Its API key is {key}")
         sys.stdout.flush()
 
-    if draft.plan:
-        output.say(f"The plan is for {draft.spec.recipe.compute.hours:g} hours. {ending}, also with this computer off.")
-    with connected(opened, draft.spec.name, port, key, announce):
-        run_errand(draft, yes)
+    if launch_plan.plan:
+        output.say(
+            f"The plan is for {launch_plan.spec.recipe.compute.hours:g} hours. {ending}, also with this computer off."
+        )
+    with connected(opened, launch_plan.spec.name, port, key, announce):
+        run_inference(launch_plan, yes)

@@ -31,7 +31,7 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
         raise InputError(f"{run} has {machine.offer.nodes} node(s), which --node counts from 0.")
     if direct := login(machine, node, command):
         return direct
-    for supervisor in (each for each in state.live_machines if each.role == "supervisor" and not each.releasing):
+    for supervisor in (each for each in state.live_machines if each.role == "supervisor" and not each.is_ending):
         # It rented the machine, and so it has the key.
         onward = ["python", "-m", "orchestrator", "ssh", run, f"--store={store.url}", f"--node={node}", "--", *command]
         if through := login(supervisor, 0, onward):

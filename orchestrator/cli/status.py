@@ -34,6 +34,8 @@ def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json:
 
 
 def _show_all(rows: list[dict[str, Any]], url: str) -> None:
+    from orchestrator.runs.jobs.base import Job
+    from orchestrator.runs.jobs.kinds import JOB_KINDS
 
     def note(row: dict[str, Any]) -> str:
         notes = ["supervisor dead"] if row["supervisor"] == "dead" else []
@@ -42,8 +44,18 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
     def owner(row: dict[str, Any]) -> str:
         return "" if (by := row.get("launched_by")) in (None, this_person()) else f"by {by}"
 
+    def purpose(row: dict[str, Any]) -> str:
+        """Training is what a run is taken to be, so only the other kinds of job are named."""
+        kind = JOB_KINDS.get(row["job"])
+        if kind and not kind.module:
+            return ""
+        return " ".join(filter(None, (kind.activity if kind else row["job"], row["source_run"])))
+
+    def step(row: dict[str, Any]) -> str:
+        return f"{row['step']:,}" if JOB_KINDS.get(row["job"], Job).counts_steps else ""
+
     def remarks(row: dict[str, Any]) -> str:
-        return ", ".join(filter(None, (owner(row), note(row))))
+        return ", ".join(filter(None, (purpose(row), owner(row), note(row))))
 
     def loss(row: dict[str, Any]) -> str:
         return "" if row["loss"] is None else f"{row['loss']:.4f}"
@@ -56,7 +68,7 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         output.show_table(
             ("run", "state", ">step", ">loss", ">spent", ">attempts", ""),
             (
-                (r["run"], r["state"], f"{r['step']:,}", loss(r), usd(r["spent_usd"]), len(r["attempts"]), remarks(r))
+                (r["run"], r["state"], step(r), loss(r), usd(r["spent_usd"]), len(r["attempts"]), remarks(r))
                 for r in shown
             ),
         )

@@ -7,9 +7,12 @@ import typer
 
 from orchestrator.cli import output
 from orchestrator.messages.units import duration, usd_of, when
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.locate import find_store
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records.layout import attempt_number
+from orchestrator.runs.records.machines import MachinePhase
+from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
 
@@ -47,12 +50,21 @@ def activity(status: Status) -> str:
         else ""
     )
     standby = f"; preparing {state.standby.candidate.offer}" if state.standby else ""
-    return f"{heartbeat.phase if heartbeat else 'setting up'} on {state.active.candidate.offer}{silence}{standby}"
+    return f"{_doing(status, state.active)} on {state.active.candidate.offer}{silence}{standby}"
+
+
+def _doing(status: Status, attempt: Attempt) -> str:
+    if attempt.heartbeat is None:
+        is_queued = status.state.machine(attempt.machine).phase is MachinePhase.QUEUED
+        return "waiting in the queue" if is_queued else "setting up"
+    # A worker reports the phase "training" while any job runs.
+    return status.spec.job.activity if attempt.heartbeat.phase == "training" else attempt.heartbeat.phase
 
 
 def show_status(store: Store, status: Status) -> None:
-    state, heartbeat = status.state, status.heartbeat
-    parts = [f"step {steps(status)}"]
+    state, heartbeat, job = status.state, status.heartbeat, status.spec.job
+    parts = [job.describe()] if job.describe() else []
+    parts += [f"step {steps(status)}"] if job.counts_steps else []
     parts += [f"loss {heartbeat.loss:.4f}"] if heartbeat and heartbeat.loss is not None else []
     before, after = status.eval_loss_before, status.eval_loss
     if after is not None:
@@ -71,10 +83,15 @@ def show_status(store: Store, status: Status) -> None:
         earlier = len(state.attempts) - _ATTEMPTS_SHOWN
         output.show(f"\n({earlier:,} earlier attempts are in --json.)" if earlier > 0 else "")
         output.show_table(
-            (">attempt", "machine", ">steps", "ended"),
+            (">attempt", "machine", ">steps" if job.counts_steps else "", "ended"),
             (
-                (attempt_number(a.id), a.candidate.offer, f"{a.from_step:,} to {a.step:,}", a.ended or "")
-                for a in state.attempts[-_ATTEMPTS_SHOWN:]
+                (
+                    attempt_number(attempt.id),
+                    attempt.candidate.offer,
+                    f"{attempt.from_step:,} to {attempt.step:,}" if job.counts_steps else "",
+                    attempt.ended or "",
+                )
+                for attempt in state.attempts[-_ATTEMPTS_SHOWN:]
             ),
         )
         output.show()
@@ -93,14 +110,14 @@ def _advice(store: Store, status: Status) -> list[str]:
         lines.append(f"Its supervisor is dead. Take over with `{command('resume', store, run)}`.")
     if lines and not status.supervised:
         lines.append(f"To stop all of it: {command('cancel', store, run)}")
-    if verdict == "succeeded" and status.spec.preparation:
+    if verdict == "succeeded" and status.spec.job.result is ResultKind.PREPARED_DATA:
         lines.append("The data is in the store, where `orch launch RECIPE` finds it.")
-    elif verdict == "succeeded":
+    elif verdict == "succeeded" and status.spec.job.result is not ResultKind.NOTHING:
         lines.append(f"Get the result:  {command('export', store, run, 'DIR')}")
         lines.append(f"See the run:     {command('report', store, run)}")
     elif verdict == "over_budget":
         lines.append(f"Go on with more: {command('resume', store, run, '--set limits.budget_usd=N')}")
-    elif verdict and not status.spec.lost:
+    elif verdict in ("failed", "cancelled") and not status.spec.lost:
         lines += [f"The whole log: {command('logs', store, run)}"] if verdict == "failed" else []
         lines.append(
             f"Go on from {'its checkpoint' if status.checkpoint_step else 'the start'}: {command('resume', store, run)}"

@@ -23,9 +23,11 @@ def sweep(
     """Try settings in short trials under one budget. Repeat the command to continue a sweep."""
     from orchestrator.cli import sweep_view
     from orchestrator.experiments.sweep.prepare import SweepRequest
+    from orchestrator.launch.options import LaunchOptions
 
     sets = [*(sets or ()), *([f"name={name}"] if name else [])]
-    request = SweepRequest(recipe, sets, store, provider, prices, common.numbers(preempt_at, "--preempt-at"))
+    kills = common.numbers(preempt_at, "--preempt-at")
+    request = SweepRequest(recipe, sets, LaunchOptions(store=store, provider=provider, prices=prices, preempt_at=kills))
     if cancel:
         sweep_view.cancel(request, as_json=as_json, yes=yes)
     else:

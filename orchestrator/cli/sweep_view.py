@@ -25,6 +25,7 @@ from orchestrator.experiments.sweep.results import TrialResult, load_trials, swe
 from orchestrator.experiments.sweep.runner import Observer, cancel_by_runs, cancel_sweep, run_sweep
 from orchestrator.experiments.sweep.space import as_sets
 from orchestrator.messages.errors import InputError
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import usd, usd_of
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.codec import DamagedRecord
@@ -101,18 +102,18 @@ def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
 
 def _create(request: SweepRequest, yes: bool) -> Sweep:
     with output.working("Starting") as progress:
-        draft = prepare_sweep(request, progress)
-    sweep, first = draft.sweep, draft.trials[0]
+        launch_plan = prepare_sweep(request, progress)
+    sweep, first = launch_plan.sweep, launch_plan.trials[0]
     if first.plan:
         show_plan(first.plan, stderr=True)
         output.say_sends(first.sends)
-        output.say(f"That is one trial. All {len(sweep.trials)} cost about {usd(draft.estimate_usd)}.")
-    for note in draft.notes:
+        output.say(f"That is one trial. All {len(sweep.trials)} cost about {usd(launch_plan.estimate_usd)}.")
+    for note in launch_plan.notes:
         output.warn(note)
     _confirm(sweep, yes)
-    with output.working(f"Uploading to {draft.store.url}"):
-        create_sweep(draft)
-    output.say(f"Sweep {sweep.name} has {len(sweep.trials)} trials, and is stored in {draft.store.url}.")
+    with output.working(f"Uploading to {launch_plan.store.url}"):
+        create_sweep(launch_plan)
+    output.say(f"Sweep {sweep.name} has {len(sweep.trials)} trials, and is stored in {launch_plan.store.url}.")
     return sweep
 
 
@@ -125,9 +126,9 @@ def _confirm(sweep: Sweep, yes: bool) -> None:
 
 def _promote(request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, yes: bool) -> Status:
     with output.working("Planning the full run") as progress:
-        draft = prepare_promotion(request, store, best, spent_usd, progress)
-    if draft:
-        start(draft, detach=False, yes=yes)
+        launch_plan = prepare_promotion(request, store, best, spent_usd, progress)
+    if launch_plan:
+        start(launch_plan, detach=False, yes=yes)
     run = winning_recipe(request, best).name
     with live.watching(store, run) as observer:
         return control.attend(store, run, detach=False, observer=observer)
@@ -139,9 +140,9 @@ def _watching(sweep: Sweep) -> Iterator[Observer]:
     try:
         with output.working("Starting the trials") as update:
 
-            def observe(standing: str, news: Sequence[str]) -> None:
-                for line in news:
-                    output.say(f"{time.strftime('%H:%M:%S')}  {line}")
+            def observe(standing: str, news: Sequence[Notice]) -> None:
+                for notice in news:
+                    output.show_notice(notice, prefix=f"{time.strftime('%H:%M:%S')}  ")
                 update(standing)
 
             yield observe

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from orchestrator.files.bucket_models import in_bucket
 from orchestrator.recipe.values import named_run
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import find_spec
 from orchestrator.runs.records.layout import RunKeys
@@ -46,8 +47,7 @@ def worker_scope(store: Store, spec: RunSpec, fingerprint: str | None = None) ->
     # Supervisors act on these records and mint from them, so a host that could rewrite them could widen its keys.
     protected = keys.spec, keys.backup_spec, keys.events, keys.leases, keys.dependants, renewals_prefix(spec.name)
     grants = [Grant(root + keys.root, True, tuple(root + key for key in protected))]
-    if spec.source_run and "trainers.evaluate" in (spec.recipe.command or ""):
-        grants.append(Grant(root + RunKeys(spec.source_run).evaluations, True))
+    grants += [Grant(root + folder, True) for folder in spec.job.writable_folders()]
     if fingerprint:
         data = f"{layout.DATA}{fingerprint}/"
         grants += [Grant(root + data, True), Grant(root + layout.WANTED + data.strip("_/"), True)]
@@ -67,7 +67,7 @@ def _inputs(store: Store, spec: RunSpec, seen: set[str]) -> Iterator[str]:
     """Yields what the run starts from. Using an earlier run's checkpoint takes that run's inputs too."""
     root, recipe = folder_path(store.url), spec.recipe
     yield from (root + key for key in (RunKeys(spec.name).summary, *spec.shared_folders))
-    earlier = [spec.source_run] if spec.source_run else []
+    earlier = [spec.job.source.run] if spec.job.source else []
     for location in filter(None, (recipe.model, recipe.start.weights, recipe.start.adapter)):
         if in_bucket(location):
             yield folder_path(location)
@@ -82,7 +82,7 @@ def _inputs(store: Store, spec: RunSpec, seen: set[str]) -> Iterator[str]:
 
 def _raw_data(store: Store, spec: RunSpec) -> Iterator[str]:
     """Yields the files and folders in buckets that a preparation reads."""
-    if not (spec.preparation and "workdir" in spec.uploads):
+    if not (spec.job.result is ResultKind.PREPARED_DATA and "workdir" in spec.uploads):
         return
     from orchestrator.data.remote import ORDER_FILE, PreparationOrder  # The data package is slow to import.
 

@@ -66,7 +66,7 @@ def describe(store: Store, spec: RunSpec) -> str:
         return f"the key that you set aside for the bucket, which opens every run there. {whole.why.splitlines()[0]}"
     scope = worker_scope(bucket, spec)
     lifetime = duration(_lifetime_s(bucket, spec, scope))
-    ending = "is told to stop" if spec.runs_users_script else "saves and stops"
+    ending = "is told to stop" if spec.job.runs_users_script else "saves and stops"
     outside = "".join(f", also in {name}" for name in other_buckets(bucket, scope))
     return (
         f"a key that writes only its run's part of the bucket and reads what the run starts from{outside}. It lasts "

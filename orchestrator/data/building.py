@@ -28,7 +28,7 @@ from orchestrator.messages.units import some
 from orchestrator.recipe.schema import Data
 from orchestrator.recipe.training import Objective
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 
 Progress = Callable[[str], None]
 

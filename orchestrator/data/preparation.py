@@ -28,7 +28,7 @@ from orchestrator.models.config import longest_input, model_config, positions
 from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo, Derived
+from orchestrator.runs.records.training_inputs import DataInfo, Derived
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in, put_folder
 from orchestrator.storage.open import open_store

@@ -18,7 +18,7 @@ from orchestrator.data.mixing import Interleaving
 from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Words
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.folder import FolderStore
 from orchestrator.system.threads import start_thread

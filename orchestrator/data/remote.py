@@ -19,10 +19,12 @@ from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
 from orchestrator.runs import shared_folders
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import WantedData, wanted_data_key
-from orchestrator.runs.records.spec import Derived, RunSpec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.records.training_inputs import Derived
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in
 from orchestrator.system.cache import cache_dir, replace_text
@@ -145,7 +147,11 @@ def find_remote(store: Store, run: str) -> Prepared | None:
 
 def folders_made(store: Store, spec: RunSpec) -> set[str]:
     """What a run has prepared was paid for, and stays for as long as the run does."""
-    summary = codec.read_optional(store, _summary_key(spec.name), Summary) if spec.preparation else None
+    summary = (
+        codec.read_optional(store, _summary_key(spec.name), Summary)
+        if spec.job.result is ResultKind.PREPARED_DATA
+        else None
+    )
     return {shards.prefix(summary.info.fingerprint)} if summary else set()
 
 

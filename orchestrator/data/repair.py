@@ -5,7 +5,7 @@ from contextlib import suppress
 from orchestrator.data import shards
 from orchestrator.data.shards import ShardIndex
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.storage.base import Missing, Store
 from orchestrator.system.threads import in_parallel
 

@@ -28,7 +28,7 @@ from orchestrator.defaults.sequences import Lengths, loses_too_much
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import SFT, Objective
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.system.threads import in_parallel
 
 TOKENS_PER_CORE_S = 500_000  # See docs/benchmarks.md.

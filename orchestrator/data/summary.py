@@ -8,7 +8,7 @@ from orchestrator.data import shards
 from orchestrator.data.shards import Words
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 
 Runs = tuple[tuple[str, bool], ...]  # An example as runs of text, and whether each is trained.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.defaults.batch import MOST_FOR_TUNING, examples_per_step
 from orchestrator.recipe.schema import Data, Recipe
-from orchestrator.runs.records.spec import Derived
+from orchestrator.runs.records.training_inputs import Derived
 
 USUAL_TOKENS = 2048  # A sequence of this length costs little more memory than a shorter one.
 OUTLIER_SHARE = 0.01  # At most so many of a source's examples are outliers.

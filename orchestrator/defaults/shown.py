@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from orchestrator.runs.records.spec import Derived
+from orchestrator.runs.records.training_inputs import Derived
 
 HEADERS = ("Derived", "", "")
 

@@ -10,7 +10,7 @@ from orchestrator.defaults.model import ModelFacts, facts_of
 from orchestrator.defaults.sequences import USUAL_TOKENS
 from orchestrator.recipe.schema import USUAL_ALPHA, Recipe, Train
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records.spec import DataInfo, Derived
+from orchestrator.runs.records.training_inputs import DataInfo, Derived
 
 USUAL_BATCH = 8  # Also the GPUs of a usual node.
 

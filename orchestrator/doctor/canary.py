@@ -13,8 +13,10 @@ from orchestrator.doctor import canary_job
 from orchestrator.doctor.canary_job import KILL_AFTER_STEP, STEPS
 from orchestrator.launch.checks import Finding
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan, prepare_launch
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import usd
 from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.recipe.schema import Recipe
@@ -101,18 +103,18 @@ def prepare_canary(
     recipe = without_hosts(with_provider(recipe, provider), "--rent")
     if not all(capabilities.billed for capabilities in capabilities_of(recipe)):
         raise InputError("--rent tries a cloud. To try this computer, run `orch launch RECIPE --smoke`.")
-    draft = prepare_launch(recipe, store=store, detach=detach, progress=progress)
-    return replace(draft, spec=draft.spec.replace(preempt_at=(canary_job.KILL_AFTER_STEP,), max_faults=1))
+    launch_plan = prepare_launch(recipe, LaunchOptions(store=store, detach=detach), progress=progress)
+    return replace(launch_plan, spec=launch_plan.spec.replace(preempt_at=(canary_job.KILL_AFTER_STEP,), max_faults=1))
 
 
-def run_canary(draft: LaunchPlan, observer: Observer, *, detach: bool = False) -> list[Finding]:
+def run_canary(launch_plan: LaunchPlan, observer: Observer, *, detach: bool = False) -> list[Finding]:
     """Whatever happens, Ctrl-C included, the machine is deleted before this ends."""
-    store, run, stages = draft.store, create_run(draft).name, Stages()
+    store, run, stages = launch_plan.store, create_run(launch_plan).name, Stages()
 
-    def show(status: Status, news: Sequence[str]) -> None:
-        observer(status, list(map(shareable, news)))
+    def show(status: Status, news: Sequence[Notice]) -> None:
+        observer(status, [notice.with_text(shareable(notice.text)) for notice in news])
 
-    def watch(status: Status, news: Sequence[str]) -> None:
+    def watch(status: Status, news: Sequence[Notice]) -> None:
         show(status, news)
         stages.see(status)
 

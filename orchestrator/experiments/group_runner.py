@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from orchestrator.launch.create import create_run
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.notices import Notice
 from orchestrator.policy.budget import unread_usd, unseen_usd
 from orchestrator.policy.market import cost_usd
 from orchestrator.providers.base import Provider
@@ -68,16 +69,16 @@ class GroupRunner:
         self._kept: list[str] = []  # Finished runs whose machine is idle.
         self._errors: list[str] = []
 
-    def heard(self, status: Status, news: Sequence[str]) -> None:
+    def heard(self, status: Status, news: Sequence[Notice]) -> None:
         """Called in a run's own thread, each time that its supervisor has looked."""
 
     def settled(self, status: Status) -> None:
         """Called when a run's bill is final, or all but."""
 
-    def create(self, draft: LaunchPlan) -> None:
-        stored = find_spec(self.store, draft.spec.name)
-        if not stored or stored.group != draft.spec.group:  # It is there if the store went down just after.
-            create_run(draft)
+    def create(self, launch_plan: LaunchPlan) -> None:
+        stored = find_spec(self.store, launch_plan.spec.name)
+        if not stored or stored.group != launch_plan.spec.group:  # It is there if the store went down just after.
+            create_run(launch_plan)
 
     def unaffordable(self, runs: Sequence[str]) -> None:
         """Called with the runs that will not start."""
@@ -110,7 +111,7 @@ class GroupRunner:
             self.supervise(self._kept.pop(), releasing=True)
 
     def supervise(self, run: str, *, releasing: bool) -> None:
-        def observe(status: Status, news: Sequence[str]) -> None:
+        def observe(status: Status, news: Sequence[Notice]) -> None:
             self.statuses[run] = status
             self.heard(status, news)
 
@@ -140,8 +141,8 @@ class GroupRunner:
     def _start_next(self) -> bool:
         if (open_lanes := self._parallel - len(self.lanes)) <= 0:
             return False
-        draft, budget_usd = self.waiting[0], None
-        giver = next((other for other in self._kept if _can_pass(self.statuses[other], draft.spec)), None)
+        launch_plan, budget_usd = self.waiting[0], None
+        giver = next((other for other in self._kept if _can_pass(self.statuses[other], launch_plan.spec)), None)
         if self._budget_usd is not None:
             estimates_usd = [estimate_usd(each.spec) for each in self.waiting]
             if (
@@ -151,8 +152,10 @@ class GroupRunner:
                     self.unaffordable([each.spec.name for each in self.waiting])
                     self.waiting.clear()
                 return False
-        run = draft.spec.name
-        self.create(replace(draft, spec=draft.spec.replace(budget_usd=budget_usd, created_at=self.store.now())))
+        run = launch_plan.spec.name
+        self.create(
+            replace(launch_plan, spec=launch_plan.spec.replace(budget_usd=budget_usd, created_at=self.store.now()))
+        )
         if giver:
             hand_over(self.store, giver, run)
             self._kept.remove(giver)
@@ -178,7 +181,9 @@ class GroupRunner:
 def estimate_usd(spec: RunSpec) -> float:
     """On the cheapest machine other than this computer. A run can wait for a host that costs nothing."""
     planned = (
-        candidate for candidate in spec.candidates if candidate.offer.capabilities.billed or candidate.offer.allocation
+        candidate
+        for candidate in spec.candidates
+        if candidate.offer.capabilities.billed or candidate.offer.capabilities.shared
     )
     return min((cost_usd(candidate, 1.0) for candidate in planned), default=0.0)
 

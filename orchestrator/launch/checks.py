@@ -133,7 +133,7 @@ def check_key_outlasts_script(store: Store, spec: RunSpec, *, detach: bool) -> N
     orch's own jobs save before their key expires. A script can only be told to stop, and may lose its work.
     """
     is_renewed_elsewhere = detach and not spec.needs_this_computer
-    if not spec.runs_users_script or is_renewed_elsewhere or spec.times_steps:  # A bench has no work to lose.
+    if not spec.job.runs_users_script or is_renewed_elsewhere or spec.is_bench_trial:  # A bench has no work to lose.
         return
     from orchestrator.credentials.worker_keys import short_lifetime_s  # boto3 is slow to import.
 

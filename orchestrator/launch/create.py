@@ -25,21 +25,21 @@ from orchestrator.storage.folder_sync import content_digest, put_folder
 from orchestrator.storage.permissions import local_files
 
 
-def upload(draft: LaunchPlan, *, is_new: bool = False) -> RunSpec:
+def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
     """Returns the spec, which now says where the uploads are."""
-    store, recipe = draft.store, draft.spec.recipe
-    check_sources(store, draft.spec, is_new=is_new)
+    store, recipe = launch_plan.store, launch_plan.spec.recipe
+    check_sources(store, launch_plan.spec, is_new=is_new)
     # Named by content, so sent only once.
-    named = {kind: f"{layout.UPLOADS}{content_digest(*folder)}/" for kind, folder in draft.folders.items()}
-    spec = draft.spec.replace(uploads=draft.spec.uploads | named)
+    named = {kind: f"{layout.UPLOADS}{content_digest(*folder)}/" for kind, folder in launch_plan.folders.items()}
+    spec = launch_plan.spec.replace(uploads=launch_plan.spec.uploads | named)
 
     def send() -> None:
-        if draft.prepared:
+        if launch_plan.prepared:
             paths = (
                 [path for each in recipe.data.sources for path in (each.path, each.eval_path)] if recipe.data else []
             )
-            preparation.upload(draft.prepared, _as_private_as(store, paths))
-        for kind, (folder, files) in draft.folders.items():
+            preparation.upload(launch_plan.prepared, _as_private_as(store, paths))
+        for kind, (folder, files) in launch_plan.folders.items():
             if kind == "eval":  # orch wrote it from the user's prompts.
                 put_folder(_as_private_as(store, [recipe.eval.path]), named[kind], folder, files)
             else:
@@ -50,11 +50,11 @@ def upload(draft: LaunchPlan, *, is_new: bool = False) -> RunSpec:
     return spec
 
 
-def create_run(draft: LaunchPlan) -> RunSpec:
-    store = draft.store
-    if draft.spec.stored_at:  # A sweep planned it, perhaps before the store was moved.
-        draft = replace(draft, spec=relocated(draft.spec, store.url))
-    spec = upload(draft, is_new=True).replace(launched_by=this_person(), stored_at=store.url)
+def create_run(launch_plan: LaunchPlan) -> RunSpec:
+    store = launch_plan.store
+    if launch_plan.spec.stored_at:  # A sweep planned it, perhaps before the store was moved.
+        launch_plan = replace(launch_plan, spec=relocated(launch_plan.spec, store.url))
+    spec = upload(launch_plan, is_new=True).replace(launched_by=this_person(), stored_at=store.url)
     check_name_is_free(store, spec.name)
     machine_prefix(store)
     with Lease(store, spec.name) as lease:

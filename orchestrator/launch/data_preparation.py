@@ -1,8 +1,5 @@
 """Prepare data on a rented machine. That is a run with a command, so the supervisor and the budget hold for it."""
 
-from dataclasses import replace
-
-from orchestrator import __version__
 from orchestrator.data import remote
 from orchestrator.data.building import Progress
 from orchestrator.data.files import HubFile
@@ -10,19 +7,21 @@ from orchestrator.data.preparation import Inputs, Prepared, remember
 from orchestrator.data.sizing import estimate_size
 from orchestrator.files import hub
 from orchestrator.launch import checks
-from orchestrator.launch.prepare import LaunchPlan, placed, planned
+from orchestrator.launch.options import LaunchOptions
+from orchestrator.launch.placement import JobDefinition
+from orchestrator.launch.prepare import LaunchPlan, plan_job
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.schema import Compute, Limits, Recipe
+from orchestrator.runs.jobs.base import CpuWork
+from orchestrator.runs.jobs.prepare import PrepareJob
 from orchestrator.runs.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
 from orchestrator.runs.records.offers import LOCAL
-from orchestrator.runs.records.spec import Preparation, RunSpec
 from orchestrator.runs.status import Status
 from orchestrator.storage.open import open_store
 
-COMMAND = "python -m trainers.prepare"
 _PACKING_TOKENS_PER_MINUTE = 10**9  # Far fewer than it manages. Packing reports nothing meanwhile.
 
 
@@ -58,7 +57,7 @@ class RemotePreparation:
             checks.enforce(self._own_recipe(0), self.store.url, "launch")
             raise
 
-    def draft(self) -> LaunchPlan:
+    def plan(self) -> LaunchPlan:
         """A sample is prepared here first, so that rows which cannot be read cost nothing."""
         self._progress("Trying a sample of the rows")
         inputs = self._inputs.settled(self._progress)
@@ -71,20 +70,14 @@ class RemotePreparation:
         checks.enforce(recipe, self.store.url, "launch")
         sent_bytes = sum(file.stat().st_size for _, files in folders.values() for file in files)
         from_hub = all(isinstance(file, HubFile) for feed in inputs.feeds for file in feed.train)
-        work = Preparation(
+        work = CpuWork(
             tokens=tokens,
             core_s=size.core_s,
             download_bytes=size.remote_bytes + sent_bytes,
             stored_bytes=sent_bytes + (0 if from_hub else size.remote_bytes),
         )
-        spec = RunSpec(
-            recipe=recipe,
-            created_at=self.store.now(),
-            orch_version=__version__,
-            preparation=work,
-        )
         self._progress("Planning")
-        return planned(replace(placed(LaunchPlan(spec, self.store)), folders=folders), None, detach=False)
+        return plan_job(JobDefinition(recipe, PrepareJob(work=work)), self.store, LaunchOptions(), folders=folders)
 
     def _reads_closed_data(self) -> bool:
         """Returns whether the machine downloads a data set that is gated or private."""
@@ -98,7 +91,7 @@ class RemotePreparation:
         market = "auto" if compute.market == "deadline" else compute.market
         return Recipe(
             name=self.run,
-            command=COMMAND,
+            command=PrepareJob.command(),
             secrets=(HUB_TOKEN,) if hub.token() and self._reads_closed_data() else (),
             compute=Compute(providers=compute.providers, regions=compute.regions, market=market),
             limits=Limits(

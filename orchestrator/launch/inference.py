@@ -1,15 +1,16 @@
 """Put a run's result to work on a machine that can hold it. That is a run too, under the supervisor and a budget."""
 
 import secrets
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator import __version__
 from orchestrator.files import hub
 from orchestrator.launch import checks
-from orchestrator.launch.prepare import LaunchPlan, placed, planned
+from orchestrator.launch.options import LaunchOptions
+from orchestrator.launch.placement import JobDefinition
+from orchestrator.launch.prepare import LaunchPlan, plan_job
+from orchestrator.launch.uploads import Folders
 from orchestrator.lineage.results import RunResult, base_location, check_usable, location_of
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
@@ -24,9 +25,10 @@ from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
+from orchestrator.runs.jobs.base import SourceResult
+from orchestrator.runs.jobs.inference import InferenceJob
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.offers import HOST, LOCAL
-from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.system.gpus import GPUS
 from orchestrator.text.secrets import is_secret
@@ -40,22 +42,20 @@ _CONTEXT_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class InferenceOptions:
-    """What the user says of its machine."""
+class InferenceRequest:
+    """An evaluation or a server that is to be launched, and what its machine must hold."""
 
-    provider: str | None = None
-    sets: Sequence[str] = ()
-    prices: Path | None = None
-
-
-@dataclass(frozen=True)
-class Program:
-    module: str  # Of `trainers`.
+    job: InferenceJob
     hours: float
-    options: Mapping[str, object] = field(default_factory=dict)
-    needs_base: bool = False  # Even of a whole model.
-    context_tokens: int = 0  # Of a conversation that must fit.
+    arguments: Mapping[str, object] = field(default_factory=dict)  # These join the job's command line.
+    needs_base: bool = False  # The base model is read too, even if the result is a whole model.
+    context_tokens: int = 0  # A conversation of this length must fit.
     env: Mapping[str, str] = field(default_factory=dict)
+    folders: Folders = field(default_factory=dict)
+
+
+def source_of(result: RunResult) -> SourceResult:
+    return SourceResult(run=result.spec.name, run_uid=result.spec.run_uid, step=result.step)
 
 
 def gpus_for(weight_bytes: float, heads: int, kv_heads: int = 1, cache_bytes: float = 0) -> tuple[str, ...]:
@@ -82,53 +82,47 @@ def cache_bytes(model: Dimensions, tokens: int) -> int:
     return 2 * width * sum(kept.get(kind, 0) for kind in kinds)
 
 
-def draft_errand(store: Store, result: RunResult, program: Program, errand: InferenceOptions) -> LaunchPlan:
+def plan_inference(
+    store: Store, result: RunResult, request: InferenceRequest, options: LaunchOptions, sets: Sequence[str] = ()
+) -> LaunchPlan:
+    """Plans the job where its source was trained, unless the options or the `--set` values in `sets` say otherwise."""
     spec, theirs = result.spec, result.spec.recipe
     check_usable(store, result)
     providers = (LOCAL,) if spec.local else theirs.compute.providers
     where = {"providers": providers, "regions": theirs.compute.regions, "hosts": theirs.compute.hosts}
-    compute = Compute(market="on-demand", hours=program.hours).model_copy(update=where)
-    name = f"{spec.name[:50]}-{program.module}-{secrets.token_hex(2)}"
-    recipe = override(Recipe(name=name, command="true", compute=compute), errand.sets)
+    compute = Compute(market="on-demand", hours=request.hours).model_copy(update=where)
+    name = f"{spec.name[:50]}-{request.job.kind}-{secrets.token_hex(2)}"
+    command = request.job.command({"store": store.url, "run": spec.name, "step": result.step, **request.arguments})
+    recipe = override(Recipe(name=name, command=command, compute=compute), sets)
     if spec.local and recipe.compute.hosts and recipe.compute.providers == providers:
         recipe = with_provider(recipe, HOST)  # Whoever names a host does not mean this computer.
-    recipe = with_provider(recipe, errand.provider)
-    options = {"store": store.url, "run": spec.name, "step": result.step, **program.options}
-    argv = ["python", "-m", f"trainers.{program.module}", *(f"--{key}={value}" for key, value in options.items())]
-    env = _inherited_env(result, program) | recipe.env | dict(program.env)
+    recipe = with_provider(recipe, options.provider)
+    env = _inherited_env(result, request) | recipe.env | dict(request.env)
     recipe = withhold(recipe.model_copy(update={"env": env}))
     if any(capabilities.remote for capabilities in capabilities_of(recipe)):
-        recipe = _for_rent(store, result, recipe, program)
-    recipe = recipe.model_copy(update={"command": shlex.join(argv)})
+        recipe = _for_rent(store, result, recipe, request)
+    # `--set` must not change the command, and nothing in it is a secret to be withheld.
+    recipe = recipe.model_copy(update={"command": command})
     checks.enforce(recipe, store.url, "launch")
-    draft = LaunchPlan(
-        RunSpec(
-            recipe=recipe,
-            created_at=store.now(),
-            orch_version=__version__,
-            source_run=spec.name,
-            source_uid=spec.run_uid,
-            source_step=result.step,
-        ),
-        store,
-    )
+    launch_plan = plan_job(JobDefinition(recipe, request.job), store, options, folders=request.folders)
     if result.step < (spec.total_steps or 0) and result.step != load_state(store, spec.name).result_step:
-        draft = replace(draft, warnings=[f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."])
-    return planned(placed(draft), errand.prices, detach=False)
+        unfinished = f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."
+        return replace(launch_plan, warnings=[unfinished, *launch_plan.warnings])
+    return launch_plan
 
 
-def _inherited_env(result: RunResult, program: Program) -> dict[str, str]:
+def _inherited_env(result: RunResult, request: InferenceRequest) -> dict[str, str]:
     """Of the run's secrets, only a hub token for its base is of use here."""
     theirs = result.spec.recipe
     env = {name: each for name, each in theirs.env.items() if not (is_withheld(each) or is_secret(name, each))}
     token = with_secrets(theirs.env.get(HUB_TOKEN, ""))
-    return env | ({HUB_TOKEN: token} if token and not is_withheld(token) and _needs_token(result, program) else {})
+    return env | ({HUB_TOKEN: token} if token and not is_withheld(token) and _needs_token(result, request) else {})
 
 
-def _needs_token(result: RunResult, program: Program) -> bool:
-    """Returns whether the program downloads a base model that is gated or private."""
+def _needs_token(result: RunResult, request: InferenceRequest) -> bool:
+    """Returns whether the job downloads a base model that is gated or private."""
     spec, model = result.spec, str(result.spec.recipe.model)
-    reads_base = program.needs_base or spec.recipe.training.adapter or not result.folder
+    reads_base = request.needs_base or spec.recipe.training.adapter or not result.folder
     is_on_hub = "model" not in spec.uploads and hub.is_remote(model)
     return bool(reads_base and is_on_hub and hub.needs_token(model, spec.recipe.revision))
 
@@ -147,19 +141,19 @@ def _readable(store: Store, result: RunResult) -> str:
     return location_of(store, result.folder or "") if is_whole else base_location(store, result.spec)
 
 
-def _for_rent(store: Store, result: RunResult, recipe: Recipe, program: Program) -> Recipe:
+def _for_rent(store: Store, result: RunResult, recipe: Recipe, request: InferenceRequest) -> Recipe:
     spec, where = result.spec, _readable(store, result)
-    if Path(base := base_location(store, spec) if program.needs_base else where).is_absolute():
+    if Path(base := base_location(store, spec) if request.needs_base else where).is_absolute():
         raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
     config = builtin_config(where) or read_config(where, spec.recipe.revision)
     weight_bytes = 2 * measure_architecture(config, WeightFiles(where, spec.recipe.revision)).params
     model = Dimensions(text_settings(config), where)
     heads, kv_heads = model.find("heads"), model.find("kv_heads") or 1
-    fitting = gpus_for(weight_bytes, heads, kv_heads, cache_bytes(model, program.context_tokens))
+    fitting = gpus_for(weight_bytes, heads, kv_heads, cache_bytes(model, request.context_tokens))
     if not (gpus := recipe.compute.gpus or fitting):
         raise OrchError(f"No single machine holds the {size(weight_bytes)} of {spec.name} in 16 bits.")
     disk_gb = recipe.compute.disk_gb or round(_DISK_GB + 3 * weight_bytes / 1e9)  # The base, a merge, and fp32.
-    is_for_tasks = program.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
-    needs_token = HUB_TOKEN not in recipe.env and hub.token() and (is_for_tasks or _needs_token(result, program))
+    is_for_tasks = request.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
+    needs_token = HUB_TOKEN not in recipe.env and hub.token() and (is_for_tasks or _needs_token(result, request))
     recipe = recipe.changed("compute", gpus=gpus, disk_gb=disk_gb)
     return recipe.model_copy(update={"secrets": (*recipe.secrets, *([HUB_TOKEN] if needs_token else []))})

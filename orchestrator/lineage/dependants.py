@@ -45,8 +45,8 @@ class Dependency(NamedTuple):
 def needs_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
     """Yields what the run reads of other runs in its store."""
     recipe, start = spec.recipe, spec.recipe.start
-    if spec.source_run:
-        yield Dependency(spec.source_run, spec.source_uid, spec.source_step, lasting=False)
+    if source := spec.job.source:
+        yield Dependency(source.run, source.run_uid, source.step, lasting=False)
     parent, copied = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
     bases = {"model": recipe.model, "weights": start.weights, "adapter": start.adapter}
     for location in (location for kind, location in bases.items() if location and kind not in copied):
@@ -95,7 +95,7 @@ def check_sources(store: Store, spec: RunSpec, *, is_new: bool) -> None:
     if is_new and (parent := parent_of(spec)):
         needs.append(parent)
     for need in needs:
-        if need.key and not need.lasting and spec.recipe.command is None:
+        if need.key and not need.lasting and not spec.job.runs_command:
             continue  # The data has been prepared, and only a repair reads it again.
         if problem := _what_is_gone(store, need, spec):
             advice = "Nothing was rented. Launch it again." if is_new else "Launch a new run with --name."
@@ -152,7 +152,7 @@ def check_checkpoints_may_go(store: Store, run: str) -> None:
                 wait = f"Wait for it, or stop it with `orch cancel {spec.name}`."
                 raise InputError(
                     f"{spec.name} needs the checkpoint of step {step} of {run}, which more training would remove. "
-                    + (wait if spec.source_run else f"Go on in a new run, with `model: run:{run}@{step}`.")
+                    + (wait if spec.job.source else f"Go on in a new run, with `model: run:{run}@{step}`.")
                 )
 
 
@@ -191,7 +191,7 @@ def _dependants(store: Store, run: str, candidates: list[str]) -> list[tuple[Run
 def _is_done(store: Store, spec: RunSpec) -> bool:
     """A stopped evaluation or server is never resumed, but any other stopped run may be."""
     state = load_state(store, spec.name, spec.run_uid)
-    return state.finished and (bool(spec.source_run) or state.verdict == "succeeded")
+    return state.finished and (bool(spec.job.source) or state.verdict == "succeeded")
 
 
 def _waiting_trials(store: Store) -> Iterator[RunSpec]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from orchestrator.checkpoints.catalog import choose_checkpoint
 from orchestrator.files import bucket_models, hub
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.locations import RESULT, key_of
@@ -27,7 +28,7 @@ def find_result(store: Store, run: str, step: int | None = None) -> RunResult:
     spec, state = load_spec(store, run), load_state(store, run)
     attempts = state.attempts
     spec.check_known()
-    if spec.recipe.command:
+    if spec.job.result is not ResultKind.MODEL:
         raise InputError(f"{run} ran a command of your own, so orch does not know its model. Use `orch export {run}`.")
     for attempt in reversed(attempts if step is not None else attempts[-1:]):
         prefix = RunKeys(run).attempt(attempt.id).output

@@ -13,7 +13,7 @@ from orchestrator.files.hub import is_remote
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import count
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 
 COUNT_UP_TO_BYTES = 30_000_000  # Of data on this computer, which a plan prepares.
 

@@ -12,8 +12,8 @@ from orchestrator.policy.market import rank
 from orchestrator.pricing.disks import with_disk
 from orchestrator.pricing.spot import with_ceiling
 from orchestrator.recipe.schema import Compute
+from orchestrator.runs.jobs.base import CpuWork
 from orchestrator.runs.records.offers import Candidate, Offer
-from orchestrator.runs.records.spec import Preparation
 
 _LARGE_VCPUS = 16
 _CORES_PER_VCPU = 0.6  # Most are hyperthreads.
@@ -24,11 +24,11 @@ _OPTIONS_EACH = 10  # For a provider and market.
 _BUDGET_MARGIN = 2.0
 
 
-def disk_gb(work: Preparation) -> int:
+def disk_gb(work: CpuWork) -> int:
     return _SYSTEM_GB + math.ceil((work.download_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9)
 
 
-def cpu_options(work: Preparation, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Candidate]:
+def cpu_options(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Candidate]:
     """Best first, and on both markets. Of a provider that has no large machine, its largest."""
     places = {region.lower() for region in compute.regions}
     offers = [
@@ -59,7 +59,7 @@ def default_budget_usd(options: Sequence[Candidate]) -> float:
     return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(options[0].total_usd(), on_demand_usd))))
 
 
-def _option(work: Preparation, offer: Offer, compute: Compute, site: Site) -> Candidate:
+def _option(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candidate:
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     # Tokens go to the store twice: as each file is finished, and packed.
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9

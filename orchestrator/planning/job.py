@@ -20,7 +20,7 @@ from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
 _BYTES_PER_TOKEN = 4  # Of English text, and also of a token in the prepared shards.
@@ -28,7 +28,7 @@ _NOMINAL_TOKENS = 20_000_000  # An epoch of unknown size is ranked as if it had 
 
 
 @dataclass(frozen=True)
-class Job:
+class JobProfile:
     recipe: Recipe
     work: Workload | None = None  # None for a `command`.
     steps: int = 0
@@ -64,7 +64,7 @@ class Job:
 
 def describe_job(
     recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None, derived: Sequence[Derived] = ()
-) -> Job:
+) -> JobProfile:
     """`setup` is a launch's, which has checked the model and told the user about it."""
     if recipe.command or recipe.model is None or recipe.data is None:
         given = {"compute.gpus": recipe.compute.gpus, "compute.hours": recipe.compute.hours}
@@ -75,7 +75,7 @@ def describe_job(
             )
         if (recipe.compute.hours or 0) > _MAX_HOURS:
             raise InputError(f"compute.hours may be {_MAX_HOURS:,} at most.")
-        return Job(recipe)
+        return JobProfile(recipe)
     known = builtin_config(recipe.model)
     config = known or read_config(recipe.model, recipe.revision)
     if setup is None:
@@ -110,7 +110,7 @@ def describe_job(
     upload_bytes = work.base_bytes if is_uploaded else 0
     upload_bytes += _BYTES_PER_TOKEN * min(data.tokens, round(steps * work.tokens_per_step)) if data else 0
     prompts = count_prompts(recipe.eval)
-    return Job(recipe, work, steps, data, upload_bytes, tuple(notes), spread, is_sized, prompts, derived)
+    return JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, is_sized, prompts, derived)
 
 
 def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = USUAL_SETUP) -> Workload:

@@ -23,7 +23,7 @@ from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import DataInfo, ModelSetup
+from orchestrator.runs.records.training_inputs import DataInfo, ModelSetup
 
 # Chat tuning moves a row very little: SmolLM2's end-of-turn row goes from a cosine of 1.000 with the unused rows
 # to 0.991. So where the base claims to know a token, only an exact twin counts.

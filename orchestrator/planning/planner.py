@@ -14,18 +14,26 @@ from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Su
 from orchestrator.planning.guidance import advice
 from orchestrator.planning.guidance.remedies import what_would_fit
 from orchestrator.planning.history.experience import consult
-from orchestrator.planning.job import Job, describe_job
+from orchestrator.planning.job import JobProfile, describe_job
 from orchestrator.planning.market.offers import Market, in_places, open_market
 from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.records.offers import Candidate
-from orchestrator.runs.records.spec import DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import DataInfo, Derived, ModelSetup
 from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
 _DEAREST_CANDIDATE = 4.0  # Times the cheapest way to finish on-demand.
+
+
+class NothingFits(OrchError):
+    """No machine on offer can run the job."""
+
+    def __init__(self, reasons: Sequence[str], advice: Sequence[str]) -> None:
+        super().__init__("\n".join([*reasons, *advice]))
+        self.summary = " ".join(reasons[:2])  # This one line suits a table.
 
 
 def plan(
@@ -53,7 +61,7 @@ def plan(
         unfit = [f"Left out {address}: {why}." for address, why in found.unfit_hosts.items()]
         result = replace(result, rejected=found.rejected, notes=[*notes, *unfit])
         if not found.estimates:
-            raise OrchError(_nothing_fits(job, market, found))
+            raise _nothing_fits(job, market, found)
         return _choose(result, found, to_rent, store.now() if isinstance(store, Store) else time.time())
     except OrchError as error:
         if to_rent or error.exit_code != 1:
@@ -84,7 +92,7 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
         return replace(
             result, ranked=[by_option[id(candidate)] for candidate in options], candidates=options, notes=notes
         )
-    hosts = {candidate.offer.region for candidate in options if candidate.offer.allocation}
+    hosts = {candidate.offer.region for candidate in options if candidate.offer.capabilities.shared}
     options, late = _in_time(options, recipe, now)
     too_slow = sorted(hosts - {candidate.offer.region for candidate in options})
     notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
@@ -104,7 +112,7 @@ def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
 def _not_busy(options: list[Candidate], notes: list[str]) -> list[Candidate]:
     """Busy GPUs remain among the candidates, since they may have come free when a machine is next needed."""
     free = [candidate for candidate in options if not (candidate.offer.allocation and candidate.offer.allocation.busy)]
-    hosts = {candidate.offer.region for candidate in options if candidate.offer.allocation}
+    hosts = {candidate.offer.region for candidate in options if candidate.offer.capabilities.shared}
     then = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
     notes += [
         f"The GPUs of {host} are busy now.{then}" for host in sorted(hosts - {each.offer.region for each in free})
@@ -188,7 +196,7 @@ def _candidates(ranked: Sequence[Candidate], everything: Sequence[Candidate]) ->
     return [best, *(candidate for _, candidate in sorted(turns, key=lambda turn: turn[0])[: MAX_CANDIDATES - 1])]
 
 
-def _nothing_fits(job: Job, market: Market, found: Survey) -> str:
+def _nothing_fits(job: JobProfile, market: Market, found: Survey) -> NothingFits:
     wanted = ", ".join(job.recipe.compute.gpus)
     if found.unfit_hosts and not market.listings:
         unfit = (f"{address}: {why}." for address, why in found.unfit_hosts.items())
@@ -203,7 +211,5 @@ def _nothing_fits(job: Job, market: Market, found: Survey) -> str:
         lines = [f"No machine in {market.source} has a price{f' and compute.gpus: {wanted}' if wanted else ''}."]
         lines += [f"There are {on_offer}."] if wanted and kinds else []
     if remedies := what_would_fit(job, market):
-        lines += ["What would work:", *(f"  {remedy}" for remedy in remedies)]
-    elif job.work:
-        lines.append("Use a smaller model, or more nodes with compute.nodes.")
-    return "\n".join(lines)
+        return NothingFits(lines, ["What would work:", *(f"  {remedy}" for remedy in remedies)])
+    return NothingFits(lines, ["Use a smaller model, or more nodes with compute.nodes."] if job.work else [])

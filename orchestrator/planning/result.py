@@ -8,7 +8,7 @@ from typing import Any, Literal
 from orchestrator.defaults.shown import as_json
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import Rejection
-from orchestrator.planning.job import Job
+from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.transfer import Site
 from orchestrator.policy.market import reason
 from orchestrator.runs.records.offers import Candidate
@@ -21,7 +21,7 @@ _MAX_JSON_OPTIONS = 1000
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    job: JobProfile
     site: Site
     source: str  # Of the prices, for people.
     reference: bool  # They are the bundled ones, at which nothing is rented.

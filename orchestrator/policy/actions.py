@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from orchestrator.messages.notices import NoticeKind
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import StopReason
 from orchestrator.runs.records.offers import Candidate
@@ -12,6 +13,7 @@ from orchestrator.runs.records.state import Ending, Verdict
 class Wait:
     why: str = ""  # Announced when it changes.
     save_every_s: float | None = None  # For the active attempt's orders.
+    kind: NoticeKind = "info"
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Candidate]
     for attempt in attempts:
         offer = attempt.candidate.offer
         if (hours := measured_hours(spec, attempt)) and (planned := planned_hours.get(offer.key)):
-            factors[offer.place if offer.allocation else None] = hours / planned
+            factors[offer.place if offer.capabilities.shared else None] = hours / planned
     return [
         _stretched(spec, candidate, factor)
         if (factor := factors.get(candidate.offer.place, factors.get(None)))

@@ -129,7 +129,7 @@ def _would_leave_at_once(observation: Observation, candidate: Candidate) -> bool
 
 def reconsider(observation: Observation, attempt: Attempt) -> Stop | Wait:
     """Whether a healthy attempt should save and move."""
-    if attempt.candidate.offer.allocation:
+    if attempt.candidate.offer.capabilities.shared:
         return _on_own_host(observation, attempt)
     if observation.spec.recipe.compute.market == "deadline":
         return _for_the_deadline(observation, attempt)
@@ -160,7 +160,9 @@ def _for_the_deadline(observation: Observation, attempt: Attempt) -> Stop | Wait
     if advice.candidate is None or advice.candidate.offer.key != offer.key:
         return Stop("move", advice.why, advice.candidate, advice.save_every_s)
     if all(candidate.offer.spot for candidate in (attempt.candidate, *affordable)) and not advice.slipping:
-        return Wait("Warning: no on-demand machine is within the budget, so the deadline rests on spot capacity.")
+        return Wait(
+            "no on-demand machine is within the budget, so the deadline rests on spot capacity.", kind="warning"
+        )
     return Wait(advice.slipping or "", advice.save_every_s)
 
 
@@ -218,7 +220,7 @@ def _affordable(observation: Observation, candidates: Sequence[Candidate], remai
 def _searching_since(observation: Observation) -> float:
     state = observation.state
     since = max([observation.spec.created_at, state.resumed_at, *(a.ended_at or 0 for a in state.attempts[-1:])])
-    tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.lasting_scope]
+    tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.scope]
     tries = tries if len(state.refusals) > REFUSALS_KEPT else [since, *tries]  # Or the first ones are forgotten.
     return max([since, *(after for before, after in pairwise(tries) if after - before > _ASLEEP_S)])
 

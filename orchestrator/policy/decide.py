@@ -4,7 +4,7 @@ from orchestrator.messages.units import when
 from orchestrator.policy import budget, choice, handover, health
 from orchestrator.policy.actions import Action, Conclude, End, Extend, Finish, Release, Stop, Wait
 from orchestrator.policy.observation import Observation
-from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.machines import Machine, MachinePhase
 from orchestrator.runs.records.state import Attempt
 
 # Attempts in a row that may leave no new checkpoint before the run fails.
@@ -76,7 +76,7 @@ def _idle_machine(observation: Observation) -> Machine | None:
     for machine in state.live_machines:
         attempt = observation.state.last_attempt_on(machine.name)
         outcome = attempt.heartbeat.outcome if attempt and attempt.heartbeat else None
-        if machine.role != "worker" or machine.releasing or machine.billed_from is None or not machine.answered:
+        if machine.role != "worker" or machine.phase is not MachinePhase.RUNNING:
             continue
         if attempt and attempt.heartbeat and attempt.heartbeat.stays_until:
             continue

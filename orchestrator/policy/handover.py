@@ -10,6 +10,7 @@ from orchestrator.policy import budget, choice, health
 from orchestrator.policy.actions import Action, Cut, End, Launch, Stop, TakeOver, Wait
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.billing import ledger
+from orchestrator.runs.jobs.base import Checkpointing
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.messages import STANDBY_TIMEOUT_S, StopReason
 from orchestrator.runs.records.offers import Candidate
@@ -35,7 +36,7 @@ def prepare(observation: Observation, attempt: Attempt, move: Stop | None) -> Ac
         candidate, why = _replacement(observation, attempt), "the provider has given notice"
     elif move and move.to:
         candidate, why = move.to, move.why
-    elif heartbeat.at_risk_since and not observation.spec.recipe.command:  # A script may have no save to hand over.
+    elif heartbeat.at_risk_since and observation.spec.job.checkpointing is Checkpointing.ON_REQUEST:
         candidate, why = _safer_spot(observation, attempt), "the provider warns that it may soon take this one"
     if candidate is None or _ends_first(observation, attempt, candidate):
         return None
@@ -96,7 +97,7 @@ def _unfit(observation: Observation, standby: Attempt, before: Attempt | None) -
     if standby.prepared_for != observation.spec.digest:
         return "The run's settings have changed."
     follows = before and attempt_number(standby.id) == attempt_number(before.id) + 1
-    return "Its records were lost." if not follows or machine.releasing or machine.gone_at else None
+    return "Its records were lost." if not follows or machine.is_ending else None
 
 
 def _rests_until(state: RunState, attempt: Attempt, *, spot: bool) -> float:
@@ -133,7 +134,7 @@ def _safer_spot(observation: Observation, attempt: Attempt) -> Candidate | None:
     others = tuple(
         candidate
         for candidate in spec.candidates
-        if candidate.offer.key != offer.key and not candidate.offer.allocation
+        if candidate.offer.key != offer.key and not candidate.offer.capabilities.shared
     )
     candidate = _replacement(replace(observation, spec=spec.replace(candidates=others)), attempt) if others else None
     planned = {each.offer.key: observation.priced(each).total_usd(remaining) for each in spec.candidates}

@@ -12,17 +12,17 @@ _MARGIN = 1.05  # On the time that is left, for saves and evaluations that a ste
 
 
 def elsewhere(candidates: Iterable[Candidate]) -> list[Candidate]:
-    return [candidate for candidate in candidates if not candidate.offer.allocation]
+    return [candidate for candidate in candidates if not candidate.offer.capabilities.shared]
 
 
 def is_free(candidate: Candidate) -> bool:
     """Then the run can wait for it, however little is left of the budget."""
-    return bool(candidate.offer.allocation) and not candidate.offer.capabilities.billed
+    return candidate.offer.capabilities.shared and not candidate.offer.capabilities.billed
 
 
 def will_do(observation: Observation, best: Candidate, ready: Sequence[Candidate], remaining: float) -> bool:
     """Whether the best option is a host that is in time, or is late with nothing else to be had."""
-    return bool(best.offer.allocation) and (_is_in_time(observation, best, remaining) or not elsewhere(ready))
+    return best.offer.capabilities.shared and (_is_in_time(observation, best, remaining) or not elsewhere(ready))
 
 
 def _is_in_time(observation: Observation, candidate: Candidate, remaining: float) -> bool:
@@ -41,13 +41,13 @@ def stay_or_leave(
     away = (candidate for candidate in others if candidate.offer.place != here.offer.place)
     if faster := next((candidate for candidate in away if _is_in_time(observation, candidate, remaining)), None):
         return Stop("move", f"{here.offer} is too slow for the deadline: it would need {duration(needed_s)}.", faster)
-    return Wait(f"Warning: {here.offer} may miss the deadline, and no machine within the budget would meet it.")
+    return Wait(f"{here.offer} may miss the deadline, and no machine within the budget would meet it.", kind="warning")
 
 
 def has_failed(attempt: Attempt, since: float) -> bool:
     """Its disk, which cannot be made larger, was full. Or it has just turned the run out, or gone away."""
     turned_out = attempt.ended == "preempted" and (attempt.ended_at or 0) >= since
-    return bool(attempt.candidate.offer.allocation) and (turned_out or attempt.cause == "disk")
+    return attempt.candidate.offer.capabilities.shared and (turned_out or attempt.cause == "disk")
 
 
 def keys_sharing(observation: Observation, offer: Offer) -> list[str]:
@@ -55,7 +55,7 @@ def keys_sharing(observation: Observation, offer: Offer) -> list[str]:
     alike = (
         candidate.offer
         for candidate in observation.spec.candidates
-        if offer.allocation and candidate.offer.place == offer.place
+        if offer.capabilities.shared and candidate.offer.place == offer.place
     )
     return [offer.key, *(each.key for each in alike)]
 
@@ -63,4 +63,6 @@ def keys_sharing(observation: Observation, offer: Offer) -> list[str]:
 def is_being_cleared(observation: Observation, candidate: Candidate) -> bool:
     """The run's last stay there still holds its GPUs, and would make the host look busy."""
     stays = (machine for machine in observation.state.live_machines if machine.billed_from is not None)
-    return bool(candidate.offer.allocation) and any(machine.offer.place == candidate.offer.place for machine in stays)
+    return candidate.offer.capabilities.shared and any(
+        machine.offer.place == candidate.offer.place for machine in stays
+    )

@@ -14,7 +14,7 @@ _QUOTA_FREED_S = 3600.0
 def in_force(state: RunState, history: Sequence[RunState] = ()) -> list[Refused]:
     """The refusals that rule offers out. A `resume` lifts them all. `history` holds the store's other runs."""
     recent = [refusal for refusal in state.refusals if refusal.at >= state.resumed_at]
-    lasting = [each for each in recent if each.lasting_scope and not _met_deleted_machine(state, history, each)]
+    lasting = [each for each in recent if each.scope and not _met_deleted_machine(state, history, each)]
     return lasting + _repeated(state, recent)
 
 
@@ -24,7 +24,7 @@ def _met_deleted_machine(state: RunState, history: Sequence[RunState], refusal: 
         return False
     own = [machine for machine in state.machines if machine.role == "worker" or machine.releasing]
     others = [machine for other in history for machine in other.machines if machine.gone_at]
-    any_size = refusal.replace(scope=(refusal.lasting_scope or Scope()).replace(least_vcpus=0))
+    any_size = refusal.replace(scope=(refusal.scope or Scope()).replace(least_vcpus=0))
     return any(
         machine.billed_from is not None
         and machine.billed_from < refusal.at <= (machine.gone_at or refusal.at) + _QUOTA_FREED_S

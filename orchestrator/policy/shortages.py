@@ -16,7 +16,7 @@ def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) 
     if full := [
         attempt.candidate.disk_gb
         for attempt in attempts
-        if attempt.cause == "disk" and not attempt.candidate.offer.allocation
+        if attempt.cause == "disk" and not attempt.candidate.offer.capabilities.shared
     ]:
         candidate = candidate.replace(disk_gb=max(candidate.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
     if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:

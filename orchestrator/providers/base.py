@@ -138,7 +138,24 @@ class Provider(Protocol):
     timeouts: Timeouts
     capabilities: Capabilities
 
-    def needs(self, recipe: Recipe | None) -> list[Need]: ...
+    def for_recipe(self, compute: Compute, *, is_named: bool) -> "Provider | None":
+        """Returns the provider as it serves this `compute` section, or None if the recipe does not use it.
+
+        `is_named` says whether `compute.providers` has one of its names.
+        """
+        return self if is_named else None
+
+    def offered_capabilities(self) -> list[Capabilities]:
+        """Returns the capabilities that its offers can have, without asking it for any."""
+        return [self.capabilities]
+
+    def needs(self, recipe: Recipe | None) -> list[Need]:
+        """Returns what must be installed on this computer to launch the recipe with this provider."""
+        return []
+
+    def require_installed(self) -> None:
+        """Raises OrchError if this computer lacks a library without which its machines cannot be probed or released."""
+        return
 
     def accounts(self, wanted: Sequence[str]) -> Accounts:
         """Which of these names, or of all that it has, can be used from this computer."""

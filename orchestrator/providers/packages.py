@@ -9,47 +9,34 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from orchestrator.runs.jobs.base import CHART_PACKAGES, RAW_DATA_PACKAGES
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 
 MACHINE_FILES = Path(__file__).parent / "bootstrap"
 PACKAGES = Path(__file__).parents[2]  # The checkout, or site-packages.
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
-_FOR_CHARTS = {"matplotlib"}
-_FOR_RAW_DATA = {"beautifulsoup4", "openpyxl", "pyarrow"}
 
 
 def for_worker(spec: RunSpec, execution: ExecutionConfig | None) -> list[str]:
-    """Without a shape, for any. A user's command may import whatever the manual says that a machine has."""
-    recipe = spec.recipe
-    if spec.preparation:
-        return _without(pinned(), _FOR_CHARTS)
-    extras = {
-        "train": True,
-        "trackers": bool(recipe.trackers),
-        "fp8": recipe.train.precision == "fp8",
-        "linear-attention": spec.setup.linear_attention,
-    }
-    everything = pinned(*(extra for extra, needed in extras.items() if needed))
-    if recipe.command:
-        return everything
-    unsharded = {"deepspeed"} if execution and not execution.zero_stage else set()
-    return _without(everything, _FOR_CHARTS | _FOR_RAW_DATA | unsharded)
+    """Returns what a worker's machine installs. Without an execution config, that suffices for any."""
+    wanted = spec.job.packages(spec.recipe, spec.setup, sharded=execution is None or bool(execution.zero_stage))
+    return _without(pinned(*wanted.extras), wanted.omitted)
 
 
-def for_fetcher() -> list[str]:
-    """Enough for `trainers.worker.prefetch`."""
-    return _without(pinned(), _FOR_CHARTS | _FOR_RAW_DATA)
+def for_prefetch(spec: RunSpec) -> list[str]:
+    """Returns what `trainers.worker.prefetch` needs. A command has nothing large to fetch ahead, and needs nothing."""
+    return [] if spec.job.runs_command else _without(pinned(), CHART_PACKAGES | RAW_DATA_PACKAGES)
 
 
 def for_kernels(spec: RunSpec) -> list[str]:
-    """What a machine adds if it finds a GPU, and can do without."""
-    extras = {"fused": spec.recipe.wants_fused_kernels and not spec.preparation, "lm-eval": spec.recipe.eval.tasks}
-    return sorted(set(pinned(*(extra for extra, wanted in extras.items() if wanted))) - set(pinned()))
+    """Returns what a machine adds if it finds a GPU, and can do without."""
+    wanted = spec.job.packages(spec.recipe, spec.setup, sharded=True)
+    return sorted(set(pinned(*wanted.gpu_extras)) - set(pinned()))
 
 
 def needs_compiler(spec: RunSpec) -> bool:
-    return not spec.recipe.command and (spec.recipe.train.compile or spec.setup.linear_attention)
+    return spec.job.packages(spec.recipe, spec.setup, sharded=True).needs_compiler
 
 
 def for_supervisor(providers: Sequence[str]) -> list[str]:

@@ -1,55 +1,67 @@
-"""Which kind of provider answers to a name."""
+"""The table of provider kinds, and which of them a name or a recipe means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from orchestrator.messages.errors import InputError, require_extra
+from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Provider
-from orchestrator.providers.hosts.offers import capabilities_at
 from orchestrator.providers.hosts.provider import HostProvider
 from orchestrator.providers.local import LocalProvider
-from orchestrator.providers.skypilot.accounts import is_any_cloud_set_up
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.records.offers import HOST, LOCAL, Capabilities, Offer
 
+# A name in `compute.providers` or `--provider` picks its kind here. Every other name is one of SkyPilot's clouds.
+CLOUDS = "*"
+PROVIDER_KINDS: dict[str, type[Provider]] = {
+    HOST: HostProvider,
+    LOCAL: LocalProvider,
+    CLOUDS: SkyPilotProvider,
+}
+
 
 class Providers:
-    """One of each kind, since a provider remembers its launches. `only` stands in for them all."""
+    """One provider of each kind, since a provider remembers its launches. `only` stands in for them all."""
 
     def __init__(self, only: Provider | None = None) -> None:
-        self.here: Provider = only or LocalProvider()
-        self.hosts: Provider = only or HostProvider()
-        self.clouds: Provider = only or SkyPilotProvider()
+        self._by_name = {name: only or kind() for name, kind in PROVIDER_KINDS.items()}
+        self._only = only
+
+    def __iter__(self) -> Iterator[Provider]:
+        return iter(dict.fromkeys(self._by_name.values()))
+
+    @property
+    def here(self) -> Provider:
+        return self._by_name[LOCAL]
 
     def named(self, name: str) -> Provider:
-        return self.here if name == LOCAL else self.hosts if name == HOST else self.clouds
+        return self._by_name.get(name, self._by_name[CLOUDS])
 
     def of(self, offer: Offer) -> Provider:
-        if isinstance(provider := self.named(offer.provider), SkyPilotProvider):
-            require_extra("cloud", "sky", "Managing rented machines")  # Or a deletion would be retried for ever.
+        provider = self.named(offer.provider)
+        if not self._only:
+            provider.require_installed()  # Otherwise a deletion would be retried for ever.
         return provider
 
     def kinds(self, names: Iterable[str]) -> dict[Provider, list[str]]:
-        """Each with its own names."""
+        """Returns the providers that these names mean, each with its own names."""
         kinds: dict[Provider, list[str]] = {}
         for name in dict.fromkeys(names):
             kinds.setdefault(self.named(name), []).append(name)
         return kinds
 
     def chosen(self, compute: Compute) -> dict[Provider, list[str]]:
-        """No name means every cloud. Beside hosts, it means every cloud that is set up, which may be none."""
-        kinds = self.kinds(compute.providers)
-        if kinds.pop(self.hosts, None) and not compute.hosts:
-            raise InputError("The provider `host` stands for compute.hosts, and that names none. Add [me@box] there.")
-        if not compute.providers and (not compute.hosts or is_any_cloud_set_up()):
-            kinds[self.clouds] = []
-        return ({HostProvider(compute.hosts): [HOST]} if compute.hosts else {}) | kinds
+        """Returns the providers that a recipe may run on, each with the names that the recipe gives for it."""
+        named = self.kinds(compute.providers)
+        return {
+            chosen: named.get(provider, [])
+            for provider in self
+            if (chosen := provider.for_recipe(compute, is_named=provider in named))
+        }
 
 
 def capabilities_of(recipe: Recipe) -> list[Capabilities]:
-    """Of every kind of machine that it may run on."""
-    kinds = [each for each in Providers().chosen(recipe.compute) if not isinstance(each, HostProvider)]
-    return [*(each.capabilities for each in kinds), *map(capabilities_at, recipe.compute.hosts)]
+    """Returns the capabilities of every kind of machine that the recipe may run on."""
+    return [each for provider in Providers().chosen(recipe.compute) for each in provider.offered_capabilities()]
 
 
 def flagged(provider: str | None) -> list[str]:
@@ -69,7 +81,7 @@ def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
 
 
 def all_but_hosts(compute: Compute) -> Compute:
-    others = tuple(name for name in compute.providers if name != HOST)
+    others = tuple(name for name in compute.providers if not Providers().named(name).capabilities.shared)
     return compute.model_copy(update={"providers": others, "hosts": ()})
 
 

@@ -58,7 +58,7 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "stages": _stages(facts),
         "attempts": list(_attempts(facts)),
         "attempt_count": len(status.state.attempts),
-        "events": [(when(event.at), event.text) for event in facts.events if event.text][-ROWS_SHOWN:],
+        "events": [(when(event.at), str(event.notice)) for event in facts.events if event.text][-ROWS_SHOWN:],
         "log": "\n".join(facts.log_tail),
         "recipe": shareable(recipe),
         "recipes": [recipe],

@@ -46,5 +46,5 @@ def _line(event: Event) -> str:
     if not event.text or event.checkpoint_step is not None:  # The worker's log has those, in their place.
         return ""
     if event.lost:
-        return f"[orch] {event.text}\n"
-    return f"[orch {time.strftime('%F %T', time.localtime(event.at))}] {event.text}\n"
+        return f"[orch] {event.notice}\n"
+    return f"[orch {time.strftime('%F %T', time.localtime(event.at))}] {event.notice}\n"

@@ -1,7 +1,6 @@
 """`orch eval`: find a run's evaluation, or draft the run that makes it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,12 +17,14 @@ from orchestrator.evaluation.records import (
     latest_evaluation,
 )
 from orchestrator.evaluation.scoring import Scored
-from orchestrator.launch.inference import InferenceOptions, Program, draft_errand
+from orchestrator.launch.inference import InferenceRequest, plan_inference, source_of
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.results import find_result
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.inference import evaluation_hours
 from orchestrator.recipe.load import override
+from orchestrator.runs.jobs.inference import EvaluateJob
 from orchestrator.runs.records import codec
 from orchestrator.runs.status import read_status
 from orchestrator.storage.base import Store
@@ -54,13 +55,17 @@ class RunEvaluation:
         found = latest_evaluation(store, run, step)
         return found and found.replace(order=found.order.replace(metric=self._metric or found.order.metric))
 
-    def draft(self, errand: InferenceOptions) -> LaunchPlan:
+    def plan(self, options: LaunchOptions, sets: Sequence[str] = ()) -> LaunchPlan:
+        """Plans the run that generates the answers. These `sets` change that run's recipe, such as its GPUs."""
         assert self.order
-        needs_base = not self.result.spec.recipe.training.from_scratch
-        program = Program("evaluate", evaluation_hours(self.result.spec, self.order), {"order": ORDER_FILE}, needs_base)
-        draft = draft_errand(self.store, self.result, program, errand)
-        recipe = draft.spec.recipe.changed("eval", tasks=self.order.tasks)  # By this its machine installs lm-eval.
-        return replace(draft, spec=draft.spec.replace(recipe=recipe), folders={"workdir": order_folder(self.order)})
+        request = InferenceRequest(
+            EvaluateJob(model=source_of(self.result), runs_benchmarks=bool(self.order.tasks)),
+            evaluation_hours(self.result.spec, self.order),
+            {"order": ORDER_FILE},
+            needs_base=not self.result.spec.recipe.training.from_scratch,
+            folders={"workdir": order_folder(self.order)},
+        )
+        return plan_inference(self.store, self.result, request, options, sets)
 
     def held_out(self) -> tuple[float | None, float | None]:
         """The loss that training measured, before and at this step."""

@@ -22,6 +22,7 @@ from orchestrator.models.config import quantisation
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.results.model_card import model_card
 from orchestrator.results.staging import NO_ROOM, staged
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.spec import RunSpec
@@ -56,7 +57,7 @@ def export_run(
     By default an adapter is merged only where nobody else could load its base. `name` is what the card loads it by.
     """
     spec = load_spec(store, run)
-    if merge and spec.recipe.command:
+    if merge and spec.job.result is not ResultKind.MODEL:
         raise InputError(f"{run} ran a command of your own, so orch knows of no adapter to merge. Leave out --merge.")
     if merge is None and spec.recipe.training.adapter and (merge := stands_on_stored_base(store, spec)):
         warn(f"The base of {run} is only in a store, so its adapter is merged into it. --no-merge keeps them apart.")
@@ -64,7 +65,7 @@ def export_run(
         spec.check_known()
     merge = bool(merge) and spec.recipe.training.adapter
     exported = _export(store, spec, folder, step, merge, progress, warn)
-    if not spec.recipe.command and spec.data and spec.recipe.data:
+    if spec.job.result is ResultKind.MODEL and spec.data and spec.recipe.data:
         is_adapter = spec.recipe.training.adapter and not merge
         try:
             card = model_card(store, run, exported.step, is_adapter=is_adapter, name=name or folder.name or ".")
@@ -126,7 +127,7 @@ def _export(
 
 def _fault_of_first_release(store: Store, spec: RunSpec) -> str:
     """The base's config is taken from the last checkpoint, since the base itself may be out of reach."""
-    if not spec.setup.first_release or spec.recipe.command:
+    if not spec.setup.first_release or spec.job.result is not ResultKind.MODEL:
         return ""
     try:
         manifest = choose_checkpoint(store, spec.name, spec.total_steps)
@@ -145,7 +146,7 @@ def _export_output(
     store: Store, spec: RunSpec, attempt: Attempt, folder: Path, warn: Callable[[str], None], *, whole: bool
 ) -> Exported | None:
     """None where a checkpoint must stand in."""
-    run, own = spec.name, bool(spec.recipe.command)
+    run, own = spec.name, spec.job.result is not ResultKind.MODEL
     with staged(folder) as staging:
         arrival = get_output(store, RunKeys(run).attempt(attempt.id), staging, warn)
         names = some(arrival.damaged, 20)
@@ -176,7 +177,7 @@ def _convert(
             raise OrchError(f"{run}'s checkpoint of step {manifest.step} is damaged: {error}.") from error
         return None
     spec.check_known()
-    if spec.recipe.command:
+    if spec.job.result is not ResultKind.MODEL:
         raise OrchError(
             f"{run}'s checkpoints hold your script's training state, which only the script can turn into a model. "
             f"What it writes to its output folder is exported once it has succeeded: orch resume {run}"

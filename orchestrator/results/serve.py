@@ -3,14 +3,16 @@
 import secrets
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from orchestrator.launch.inference import InferenceOptions, Program, context_tokens, draft_errand
+from orchestrator.launch.inference import InferenceRequest, context_tokens, plan_inference, source_of
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.results import find_result
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.providers.registry import Providers
+from orchestrator.runs.jobs.inference import ServeJob
 from orchestrator.runs.status import read_status
 from orchestrator.storage.base import Store
 from orchestrator.system.ports import KEY_VARIABLE, is_serving
@@ -24,18 +26,26 @@ def new_key() -> str:
     return f"orch-{secrets.token_hex(24)}"
 
 
-def draft_server(
-    store: Store, run: str, step: int | None, port: int, key: str, idle_minutes: float, errand: InferenceOptions
+def plan_server(
+    store: Store,
+    run: str,
+    step: int | None,
+    port: int,
+    key: str,
+    idle_minutes: float,
+    options: LaunchOptions,
+    sets: Sequence[str] = (),
 ) -> LaunchPlan:
     """The key reaches the server as any secret under `env` does, so it is in no record, command line or log."""
     result = find_result(store, run, step)
     tokens = context_tokens(store, result)
-    options = {"port": port, "idle-minutes": idle_minutes, "max-tokens": tokens}
-    program = Program("serve", _HOURS, options, context_tokens=tokens, env={KEY_VARIABLE: key})
-    draft = draft_errand(store, result, program, errand)
-    if draft.spec.local:
+    arguments = {"port": port, "idle-minutes": idle_minutes, "max-tokens": tokens}
+    job = ServeJob(model=source_of(result))
+    request = InferenceRequest(job, _HOURS, arguments, context_tokens=tokens, env={KEY_VARIABLE: key})
+    launch_plan = plan_inference(store, result, request, options, sets)
+    if launch_plan.spec.local:
         require_extra("serve", "openai", "Serving on this computer")
-    return draft
+    return launch_plan
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from contextlib import suppress
 from functools import reduce
 
 from orchestrator.messages.errors import InputError, did_you_mean
+from orchestrator.messages.notices import Notice
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import NAME
 from orchestrator.runs.lease import Lease, Supervised
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import RunDeleted, find_run_uid, find_spec, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
+from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState
@@ -77,8 +79,8 @@ def read_events(store: Store, run: str, after_seq: int = 0, run_uid: str | None 
     for seq, event in zip(keys, found, strict=True):
         last = events[-1].seq if events else after_seq
         if lost := seq - last - bool(event):
-            text = f"Warning: event {last + 1} in {store.url}/{RunKeys(run).events} is missing or damaged."
-            events.append(Event(seq=last + lost, lost=lost, text=text))
+            text = f"event {last + 1} in {store.url}/{RunKeys(run).events} is missing or damaged."
+            events.append(Event(seq=last + lost, lost=lost, text=text, kind="warning"))
         events += [event] if event else []
     return events
 
@@ -144,7 +146,7 @@ class Journal:
         self.state, unsummed = _fold(lease.store, lease.run, lease.run_uid)
         # Its writer may have missed the store's answer, and be about to write another in its place.
         self._inherited = unsummed[-1] if unsummed and not unsummed[-1].lost else None
-        self.news: list[str] = []  # The events' texts, until someone shows them.
+        self.news: list[Notice] = []  # These wait here until someone shows them.
         self._summary_seq, self._lapses = 0, lease.lapses
 
     def record(self, event: Event) -> None:
@@ -158,13 +160,21 @@ class Journal:
         self._write(event := event.replace(seq=self.state.seq + 1, at=self.lease.clock.now()))
         self.state = self.state.apply(event)
         if event.text:
-            self.news.append(event.text)
+            self.news.append(event.notice)
         due = self.state.seq - self._summary_seq > len(self.state.attempts) // _ATTEMPTS_PER_SKIPPED_SUMMARY
         if due or self.state.finished or event.resumed:
             with suppress(StoreError):  # Readers fold whatever the summary lacks.
                 self.lease.keep()
                 codec.write(store, keys.summary, self.state)
                 self._summary_seq = self.state.seq
+
+    def update(self, machine: Machine, text: str = "") -> None:
+        """Records a machine as it is after a transition."""
+        self.record(Event(machine=machine, text=text))
+
+    def tell(self, notice: Notice) -> None:
+        """Records a notice that changes nothing in the run's state."""
+        self.record(Event(text=notice.text, kind=notice.kind))
 
     def _check_no_successor_wrote(self) -> None:
         lease, lapses = self.lease, self.lease.lapses

@@ -101,6 +101,8 @@ class Status:
         heartbeat, offers = self.heartbeat, self.state.offers
         return {
             "run": self.state.run,
+            "job": self.spec.job.kind,
+            "source_run": self.spec.job.source.run if self.spec.job.source else None,
             "state": self.state.state,
             "message": self.state.message,
             "step": self.state.step,
@@ -186,7 +188,7 @@ def list_statuses(store: Store) -> list[dict[str, Any]]:
         except (codec.DamagedRecord, codec.NewerFormat, InputError) as error:
             return {"run": run, "error": str(error)}
 
-    known = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version}
+    known = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "job" in row}
     # A run has no summary if that was lost, or if only the run's own folder was copied here.
     bare = [run for run in names if run not in versions and is_run(store, run)]
     unknown = [run for run in (*versions, *bare) if run not in known]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from orchestrator.messages.notices import Notice
 from orchestrator.runs.lease import Supervised
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import StoreError
@@ -25,9 +26,9 @@ def _say(line: str) -> None:
     print(time.strftime("%F %T"), line, flush=True)
 
 
-def _observe(status: Status, news: Sequence[str]) -> None:
+def _observe(status: Status, news: Sequence[Notice]) -> None:
     for line in news:
-        _say(line)
+        _say(str(line))
     own_machine, watchdog = os.environ.get("ORCH_MACHINE"), os.environ.get("ORCH_WATCHDOG_FILE")
     if own_machine and watchdog:
         Path(f"{watchdog}.alive").touch()

@@ -1,5 +1,6 @@
 """What the books, the worker and the user are told when an attempt or a spare begins and ends. Pure."""
 
+from orchestrator.messages.notices import NoticeKind
 from orchestrator.messages.units import usd
 from orchestrator.policy import actions, carry_over
 from orchestrator.runs.records.layout import attempt_id, attempt_number
@@ -54,7 +55,8 @@ def ended(attempt: Attempt) -> Event:
     if not how:
         return Event(attempt=attempt)
     text = f"{_name(attempt)} {how} at step {attempt.step:,}. {cause}".strip()
-    return Event(attempt=attempt, text=text, state=None if attempt.ended == "cancelled" else "recovering")
+    kind: NoticeKind = "preemption" if attempt.ended == "preempted" else "info"
+    return Event(attempt=attempt, text=text, kind=kind, state=None if attempt.ended == "cancelled" else "recovering")
 
 
 def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, timeouts: Timeouts) -> AttemptSpec:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 from orchestrator.messages.errors import OrchError
+from orchestrator.messages.notices import Notice, warning
 from orchestrator.planning.history.measurements import record_run
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
@@ -25,7 +26,7 @@ from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Cancel, find_cancel
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.state import Event, RunState
+from orchestrator.runs.records.state import RunState
 from orchestrator.runs.status import Status, list_statuses, read_status
 from orchestrator.storage.base import Store, StoreDenied, StoreError, StoreFull
 from orchestrator.supervisor import webhook
@@ -83,7 +84,7 @@ def attend(
 
 def _after_finish(store: Store, status: Status, observer: Observer | None) -> None:
     if (problem := webhook.notify(status)) and observer:
-        observer(status, [f"Warning: {problem}"])
+        observer(status, [warning(problem)])
     with suppress(StoreError):
         list_statuses(store)  # Brings the index up to date, so that `status` never has many runs to read.
         if (status.spec.billed or not status.spec.local) and not status.spec.unknown_settings:
@@ -139,14 +140,14 @@ def _see_stopped(store: Store, run: str, run_uid: str | None, observer: Observer
 def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
     """The providers' listings are the last witness of what damaged books have lost."""
 
-    def tell(line: str) -> None:
+    def tell(notice: Notice) -> None:
         if observer:
-            observer(read_status(store, run), [line])
+            observer(read_status(store, run), [notice])
 
     problems: list[str] = []
     unbooked, census = find_orphans(store, problems.append)
     for problem in (*problems, *(unclaimed_advice(store, machine) for _, machine in census.unclaimed)):
-        tell(f"Warning: {problem}")
+        tell(warning(problem))
     if not unbooked:
         return
     names, others = ", ".join(machine.name for _, machine in unbooked), ", ".join(census.unsure)
@@ -155,10 +156,10 @@ def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
             f"{names} may still be billing. The damaged records of {run} and {others} do not say whose that is. "
             f"Once {others} has ended or is cancelled too, run `orch gc`."
         )
-    tell(f"Deleting {names}. If this is interrupted, run `orch gc`.")
+    tell(Notice(f"Deleting {names}. If this is interrupted, run `orch gc`."))
     release_orphans(store, unbooked)
     for _, machine in unbooked:
-        tell(f"{machine.name} was on no run's books, and is now gone.")
+        tell(Notice(f"{machine.name} was on no run's books, and is now gone."))
 
 
 def hand_over(store: Store, from_run: str, to_run: str) -> bool:
@@ -166,12 +167,12 @@ def hand_over(store: Store, from_run: str, to_run: str) -> bool:
     clock = Clock(store)
     with Lease(store, from_run, clock) as giving, Lease(store, to_run, clock) as taking:
         giver, taker, now = Journal(giving), Journal(taking), clock.now()
-        kept = [m for m in giver.state.live_machines if m.role == "worker" and not m.releasing]
+        kept = [m for m in giver.state.live_machines if m.role == "worker" and not m.is_ending]
         if not kept or not giver.state.finished:
             return False
         # The taker first: a crash in between leaves the machine with two owners, never with none.
-        taker.record(Event(machine=kept[0].replace(requested_at=now, created_at=now, billed_from=now)))
-        giver.record(Event(machine=kept[0].replace(billed_until=now, gone_at=now, passed_to=to_run)))
+        taker.update(kept[0].taken_over(now))
+        giver.update(kept[0].transferred_to(to_run, now))
         return True
 
 
@@ -183,7 +184,7 @@ def follow(store: Store, run: str, observer: Observer | None = None) -> Status:
         events = read_events(store, run, seen, status.state.run_uid)
         seen = events[-1].seq if events else seen
         if observer:
-            observer(status, [event.text for event in events if event.text])
+            observer(status, [event.notice for event in events if event.text])
         if not status.supervised:
             return status
         Clock().sleep(1)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.messages.notices import Notice, warning
 from orchestrator.messages.units import usd
 from orchestrator.pricing import spot
 from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, Provider
@@ -16,7 +17,7 @@ from orchestrator.runs.lease import Supervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, MachinePhase
 from orchestrator.runs.records.messages import WorkerControl, find_heartbeat
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Refused
@@ -112,7 +113,7 @@ class Fleet:
 
     def release(self, machine: Machine) -> None:
         if not machine.releasing:
-            self._journal.record(Event(machine=machine.replace(releasing=True), attempt=self._last_words(machine)))
+            self._journal.record(Event(machine=machine.release_begun(), attempt=self._last_words(machine)))
         self._journal.lease.recheck()
         self.release_after[machine.name] = math.inf
         self._released_at.pop(machine.name, None)
@@ -144,7 +145,7 @@ class Fleet:
                 self._launch_ended(self._journal.state.machine(name), launch)
                 del self.launches[name]
         for machine in self._journal.state.live_machines:
-            if (machine.billed_from is None or not machine.answered) and machine.name not in self.launches:
+            if machine.launch_phase is not MachinePhase.RUNNING and machine.name not in self.launches:
                 self._settle_unanswered(machine)
             elif not (machine.priced or machine.releasing or machine.name in self.launches):
                 self._ask_price(machine)
@@ -156,7 +157,7 @@ class Fleet:
     def _book_sighting(self, machine: Machine, at: float, usd_per_hour: float | None, read_at: float) -> None:
         """At once, so that the bill is right if nobody sees the launch to its end."""
         if machine.created_at is None and machine.billed_from is None:
-            machine = machine.replace(created_at=at)
+            machine = machine.created(at)
             acceptable = usd_per_hour and not _is_overpriced(machine, usd_per_hour)
             self._journal.record(_priced(machine, usd_per_hour, read_at) if acceptable else Event(machine=machine))
 
@@ -164,11 +165,10 @@ class Fleet:
         """A create that timed out, or an earlier supervisor's. A sighting or a heartbeat proves its effect."""
         attempt = self._journal.state.last_attempt_on(machine.name)
         if machine.created_at or (attempt and attempt.heartbeat):
-            machine = machine.replace(answered=True, billed_from=machine.began_at, unconfirmed_until=None)
-            self._journal.record(Event(machine=machine))
+            self._journal.update(machine.launched(machine.began_at))
         elif not machine.answered:
             unconfirmed_until = self._clock.now() + self._provider(machine).timeouts.unconfirmed_s
-            self._journal.record(Event(machine=machine.replace(answered=True, unconfirmed_until=unconfirmed_until)))
+            self._journal.update(machine.left_unconfirmed(unconfirmed_until))
 
     def _ask_price(self, machine: Machine) -> None:
         """Of a machine whose launch nobody saw to its end."""
@@ -184,23 +184,23 @@ class Fleet:
 
     def _launch_ended(self, machine: Machine, launch: "Future[Launched]") -> None:
         now, error = self._clock.now(), launch.exception()
-        machine, ended_at = machine.replace(answered=True), self._launched_at.pop(machine.name, now)
+        ended_at = self._launched_at.pop(machine.name, now)
         if error is None:
             launched, reused = launch.result(), machine.billed_from is not None
-            machine = machine.replace(billed_from=launched.billed_from, handle=machine.handle | launched.handle)
+            machine = machine.launched(launched.billed_from, launched.handle)
             event = Event(machine=machine) if reused else _priced(machine, launched.usd_per_hour, ended_at)
             self._journal.record(event)
             return
         if not isinstance(error, LaunchError):
             error = LaunchError("unknown", f"{type(error).__name__}: {error}", unconfirmed=True)
-        machine = machine.replace(billed_from=error.billed_from or machine.billed_from or machine.created_at)
+        machine = machine.launch_failed(error.billed_from)
         if error.usd_per_hour:
             machine = _priced(machine, error.usd_per_hour, ended_at).machine or machine
         refused = Refused(offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope)
         if error.never_asked and machine.billed_from is None:
-            machine = machine.replace(gone_at=now)  # Its listing may be closed to us.
+            machine = machine.confirmed_gone(now)  # Its listing may be closed to us.
         if error.unconfirmed and machine.billed_from is None:
-            machine = machine.replace(unconfirmed_until=now + self._provider(machine).timeouts.unconfirmed_s)
+            machine = machine.left_unconfirmed(now + self._provider(machine).timeouts.unconfirmed_s)
         attempt = self._journal.state.under_way_on(machine.name)
         if attempt is None or (attempt.heartbeat and error.kind != "mismatch"):
             # A supervisor's; cancelled meanwhile; or the call failed and the worker runs all the same.
@@ -220,11 +220,11 @@ class Fleet:
         return _LAUNCH_ENDINGS.get(error.kind, "launch_failed")
 
     def _refused(self, machine: Machine, attempt: Attempt, refused: Refused) -> None:
-        text = f"Skipping {refused}" if refused.lasting_scope else f"Could not launch {refused}"
+        text = f"Skipping {refused}" if refused.scope else f"Could not launch {refused}"
         if refused.kind == "capacity":
             text = (
                 f"Cannot have {machine.offer} now: it is busy."
-                if machine.offer.allocation
+                if machine.offer.capabilities.shared
                 else f"No capacity for {machine.offer}."
             )
         # The next attempt takes this number again, and must not mistake this folder for a successor's.
@@ -239,7 +239,7 @@ class Fleet:
         if error and not isinstance(error, LeftBehind):
             if name not in self._failing:
                 text = f"{name} at {machine.offer.place} may still be billing, and deletion is being retried: {error}"
-                self._journal.record(Event(text=text))
+                self._journal.tell(Notice(text))
                 self._failing.add(name)
             self.release_after[name] = now + _RETRY_S
             return
@@ -247,16 +247,16 @@ class Fleet:
         if error and machine.offer.capabilities.owned:
             self._dismiss_worker(machine, error)
         elif error:
-            self._journal.record(Event(text=f"Warning: {error} Remove that by hand, since it may be billed."))
+            self._journal.tell(warning(f"{error} Remove that by hand, since it may be billed."))
         attempt = self._last_words(machine)  # It may have worked on since its release was first asked for.
         if attempt != self._journal.state.last_attempt_on(name):
             self._journal.record(Event(attempt=attempt))
         if found:
             released_at = self._released_at.get(name, now)
-            machine = machine.replace(billed_from=machine.began_at, billed_until=released_at, gone_by=None)
+            machine = machine.billing_ended(released_at)
             stopped_at, at_latest, seen_at = self._stopped.get(name, (0.0, 0.0, -math.inf))
             if released_at - seen_at <= _STAYS_STOPPED_S:
-                machine = machine.replace(billed_until=stopped_at, gone_by=at_latest, disk_until=released_at)
+                machine = machine.billing_ended(stopped_at, at_latest=at_latest).replace(disk_until=released_at)
         elif machine.billed_from is not None and machine.billed_until is None:
             machine = self._unseen(machine, attempt).booked(now, self._provider(machine).timeouts)
         elif machine.billed_from is None and machine.unconfirmed_until:
@@ -264,9 +264,9 @@ class Fleet:
         if final:
             paid = machine.billed_from is not None and not machine.offer.capabilities.owned
             text = f"{machine.offer.provider} confirms that {name} is gone." if paid else ""
-            self._journal.record(Event(machine=machine.replace(gone_at=now), text=text))
+            self._journal.update(machine.confirmed_gone(now), text)
         elif found:
-            self._journal.record(Event(machine=machine))
+            self._journal.update(machine)
         self.release_after[name] = now + (
             min(_RETRY_S, self._provider(machine).timeouts.unconfirmed_s)
             if machine.unconfirmed_until and not found
@@ -278,7 +278,7 @@ class Fleet:
         if (attempt := self._journal.state.last_attempt_on(machine.name)) and machine.name not in self._failing:
             control = WorkerControl(expires_at=machine.expires_at, cuts=machine.cuts, stop="cancel")
             codec.write(self._store, RunKeys(self._journal.state.run).attempt(attempt.id).control, control)
-            self._journal.record(Event(text=f"Warning: {error} A worker that is still there is told to stop."))
+            self._journal.tell(warning(f"{error} A worker that is still there is told to stop."))
             self._failing.add(machine.name)
 
     def _missed(self, machine: Machine, attempt: Attempt | None) -> Machine:
@@ -288,7 +288,7 @@ class Fleet:
             unseen = self._unseen(machine, attempt)
             machine = machine.replace(gone_by=unseen.latest_end(now, machine.requested_at))
             machine = unseen.booked(now, self._provider(machine).timeouts) if unseen.has_worked else machine
-            self._journal.record(Event(machine=machine))
+            self._journal.update(machine)
         self._missed_at[machine.name] = now
         return machine
 

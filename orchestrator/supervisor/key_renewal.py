@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestrator.messages.errors import OrchError
+from orchestrator.messages.notices import warning
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.messages import Renewal, WantedData, renewal_key, wanted_data_key
@@ -47,7 +49,7 @@ class _Renewer:
             next_at, self._warned = self._renew_if_due(attempt), False
         except OrchError as error:
             if not self._warned:
-                self._journal.news.append(f"Warning: the worker's key to the bucket is not renewed yet. {error}")
+                self._journal.news.append(warning(f"the worker's key to the bucket is not renewed yet. {error}"))
             next_at, self._warned = self._store.now() + _RETRY_S, True
         return next_at
 
@@ -58,11 +60,15 @@ class _Renewer:
         if (renewal := codec.read_if_whole(store, renewal_key(run, attempt.id), Renewal)) is None:
             # A worker that runs without this record has a key that lasts. Any other's launch has yet to write it.
             return math.inf if attempt.heartbeat else store.now() + _RETRY_S
-        wanted = codec.read_if_whole(store, wanted_data_key(run), WantedData) if self._spec.preparation else None
+        wanted = (
+            codec.read_if_whole(store, wanted_data_key(run), WantedData)
+            if self._spec.job.result is ResultKind.PREPARED_DATA
+            else None
+        )
         fingerprint = renewal.fingerprint or (wanted.fingerprint if wanted else None)
         if store.now() >= renewal.renew_at or fingerprint != renewal.fingerprint:
             _, renewal = renew(store, self._spec, renewal.public_key, fingerprint)
             self._journal.lease.recheck()
             codec.write(store, renewal_key(run, attempt.id), renewal)
-        may_ask = self._spec.preparation and not fingerprint
+        may_ask = self._spec.job.result is ResultKind.PREPARED_DATA and not fingerprint
         return min(renewal.renew_at, store.now() + _RETRY_S) if may_ask else renewal.renew_at

@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import assert_never
 
+from orchestrator.messages.notices import Notice, NoticeKind, warning
 from orchestrator.policy import actions
 from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Liveness, Observation
@@ -31,7 +32,7 @@ from orchestrator.supervisor.unseen import Unseen
 from orchestrator.supervisor.watch import Watch
 from orchestrator.system.threads import in_background
 
-Observer = Callable[[Status, Sequence[str]], None]
+Observer = Callable[[Status, Sequence[Notice]], None]
 
 _MAX_ACTIONS_PER_TICK = 20
 _GIVE_UP_WAIT_S = 300
@@ -114,7 +115,7 @@ class Supervisor:
         """With the store down nothing is known and nothing is begun. The worker minds its own allowance."""
         now = self._clock.now()
         if not self._outage.has_begun:
-            self._journal.news.append(f"Warning: {error} The job is left alone until the store is back.")
+            self._journal.news.append(warning(f"{error} The job is left alone until the store is back."))
         self._outage.release_overdue(self._journal.state, now, self._providers, self._submit)
         self._outage.bear(error, now, self._spec)
         for watch in self._watches.values():
@@ -164,10 +165,12 @@ class Supervisor:
             journal.record(Event(state="running", attempt=heard, checkpoint_step=step, text=text))
         if heartbeat.checkpoint_step not in (None, journal.state.checkpoint_step):
             text = f"Checkpoint at step {heartbeat.checkpoint_step:,}."
-            journal.record(Event(attempt=heard, checkpoint_step=heartbeat.checkpoint_step, text=text))
-        for warning in heartbeat.warnings:
-            if not before or warning not in before.warnings:
-                journal.record(Event(attempt=heard, text=f"Warning: {warning}"))
+            journal.record(
+                Event(attempt=heard, checkpoint_step=heartbeat.checkpoint_step, text=text, kind="checkpoint")
+            )
+        for text in heartbeat.warnings:
+            if not before or text not in before.warnings:
+                journal.record(Event(attempt=heard, text=text, kind="warning"))
         journal.state = journal.state.with_heartbeat(attempt.id, heartbeat)
 
     def _observe(self) -> Observation:
@@ -193,11 +196,10 @@ class Supervisor:
         )
 
     def _act(self, action: actions.Action) -> None:
-        record = self._journal.record
         match action:
             case actions.Wait(why):
                 if why and why != self._said:
-                    record(Event(text=why))
+                    self._journal.tell(Notice(why, action.kind))
                     self._said = why
             case actions.Launch():
                 self._launch(action)
@@ -207,13 +209,13 @@ class Supervisor:
                 if watch := self._watch_of(self._journal.state.under_way_on(machine.name)):
                     watch.probe = self._submit(lambda: self._providers.of(machine.offer).probe(machine))
             case actions.Stop(reason, why):
-                record(Event(text=why))
+                self._journal.tell(Notice(why))
                 if watch := self._watch_of(self._journal.state.active):
                     watch.stop(reason, self._clock.now())
             case actions.Extend(machine, expires_at):
-                record(Event(machine=machine.replace(expires_at=expires_at, cut_to=None)))
+                self._journal.update(machine.with_allowance(expires_at))
             case actions.Cut(machine, expires_at):
-                record(Event(machine=machine.replace(cut_to=expires_at, cuts=machine.cuts + 1)))
+                self._journal.update(machine.cut_requested(expires_at))
             case actions.End():
                 self._end(action)
                 self._read_cancel()
@@ -222,7 +224,8 @@ class Supervisor:
             case actions.Conclude(verdict, message):
                 by = self._cancel.by if self._cancel and verdict == "cancelled" else None
                 act = UserAction(what=verdict, by=by, at=self._clock.now()) if by else None
-                record(Event(verdict=verdict, text=message, act=act))
+                kind: NoticeKind = "success" if verdict == "succeeded" else "info"
+                self._journal.record(Event(verdict=verdict, text=message, kind=kind, act=act))
             case actions.Finish():
                 self._finish()
             case _:
@@ -242,7 +245,7 @@ class Supervisor:
     def _launch(self, launch: actions.Launch) -> None:
         state, candidate = self._journal.state, launch.candidate
         machine = launch.on or self._fleet.new_machine(candidate.offer, disk_gb=candidate.disk_gb)
-        machine = machine.replace(expires_at=launch.expires_at, cut_to=None)
+        machine = machine.with_allowance(launch.expires_at)
         token = self._clock.token() if launch.on else machine.name[-6:]
         attempt = attempts.new_attempt(self._spec, state, launch, machine.name, token, self._clock.now())
         self._journal.record(attempts.begun(state, attempt, launch.why).replace(machine=machine))
@@ -287,7 +290,7 @@ class Supervisor:
             if gone or (watch.liveness.presence is Presence.STOPPED and machine.offer.nodes == 1):
                 gone_by = max(died_at, Unseen(self._store, state.run, machine, attempt).latest_end(now, watch.alive_at))
                 if gone:
-                    event = event.replace(machine=machine.replace(billed_until=died_at, gone_by=gone_by))
+                    event = event.replace(machine=machine.billing_ended(died_at, at_latest=gone_by))
                 else:
                     self._fleet.saw_stopped(machine, died_at, gone_by)
         self._journal.record(event)
@@ -296,6 +299,6 @@ class Supervisor:
         state = self._journal.state
         own = next((machine for machine in state.live_machines if machine.name == self._own_machine), None)
         if own:  # It removes itself once this process exits, and someone else must confirm that.
-            own = own.replace(releasing=True, billed_until=self._clock.now() + _OWN_REMOVAL_S)
+            own = own.release_begun().replace(billed_until=self._clock.now() + _OWN_REMOVAL_S)
         if own or not state.finished:
             self._journal.record(Event(state=state.verdict, machine=own))

@@ -135,7 +135,7 @@ def listed_machines(
     # One search of an account finds the machines of every prefix.
     listed, shared_start = [], os.path.commonprefix(prefixes)  # noqa: RUF071
     try:
-        for provider in (providers.here, providers.clouds):
+        for provider in providers:
             if store.url.startswith("s3://") or not provider.capabilities.remote:
                 found = provider.find(shared_start, lambda why: warn(f"Not searched for stray machines: {why}"))
                 listed += [(provider, machine) for machine in found if machine.name.startswith(tuple(prefixes))]

@@ -1,5 +1,6 @@
 """Put back on a run's books what its lost events held, from the attempts' own records."""
 
+from orchestrator.messages.notices import warning
 from orchestrator.policy.health import ending_of
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal, load_any_spec, unrecorded_attempts
@@ -17,7 +18,7 @@ def reconcile(journal: Journal, providers: Providers) -> None:
     store, known_until = journal.lease.store, journal.state.updated_at
     unbooked, unreadable = unrecorded_attempts(store, journal.state), _unreadable_attempts(journal)
     if (unbooked or unreadable) and not journal.state.lost_events:  # The last ones leave no gap to be noticed by.
-        journal.record(Event(lost=1, text="Warning: the run's last events are missing."))
+        journal.record(Event(lost=1, text="the run's last events are missing.", kind="warning"))
     for spec in unbooked:
         _book(journal, spec)
     for attempt_id in unreadable:
@@ -29,7 +30,7 @@ def reconcile(journal: Journal, providers: Providers) -> None:
             journal.record(Event(attempt=_closed(journal, attempt)))
     for machine in journal.state.live_machines:
         if (completed := _completed(journal, providers, machine)) != machine:
-            journal.record(Event(machine=completed))
+            journal.update(completed)
 
 
 def _unreadable_attempts(journal: Journal) -> list[str]:
@@ -51,7 +52,7 @@ def _book_listed(journal: Journal, providers: Providers, attempt: str, known_unt
     names = sorted(prefix + attempt_token(attempt) for prefix in prefixes)
     if any(name in journal.state.offers for name in names):
         return
-    listed = listed_machines(store, lambda why: journal.news.append(f"Warning: {why}"), providers, names)
+    listed = listed_machines(store, lambda why: journal.news.append(warning(why)), providers, names)
     # A disk that has outlived its machine does not bill as one, and `orch gc` removes it.
     for machine in [machine for _, machine in listed if "leftover" not in machine.handle][:1]:
         spec, offer = load_any_spec(store, journal.state.run), machine.offer

@@ -36,7 +36,7 @@ class Unseen:
             end = min(
                 end, max(heartbeat.at, heartbeat.stays_until or 0) + timeouts.self_removal_s, heartbeat.notice_at or end
             )
-        return machine.replace(billed_from=machine.began_at, billed_until=end, gone_by=end)
+        return machine.billing_ended(end, at_latest=end)
 
 
 def _has_lost_heartbeat(store: Store, run: str, attempt: Attempt) -> bool:

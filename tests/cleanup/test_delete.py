@@ -8,7 +8,7 @@ import pytest
 from orchestrator.cleanup.delete import delete_run, delete_sweep
 from orchestrator.experiments.sweep.records import SweepKeys
 from orchestrator.launch.create import create_run
-from orchestrator.launch.inference import InferenceOptions
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
 from orchestrator.lineage import dependants
@@ -41,7 +41,8 @@ def store(tmp_path):
 
 def draft_of(folder, *sets, store=None):
     return prepare_launch(
-        load_recipe(write_tiny_recipe(folder, MODEL), ["name=child", *sets]), provider="local", store=store
+        load_recipe(write_tiny_recipe(folder, MODEL), ["name=child", *sets]),
+        LaunchOptions(provider="local", store=store),
     )
 
 
@@ -53,15 +54,15 @@ def replace_by_a_namesake(store, run):
 @pytest.mark.parametrize("model", ["run:whole", "run:whole@8"])
 @pytest.mark.parametrize("change", [delete_run, replace_by_a_namesake])
 def test_a_parent_that_goes_while_its_child_is_planned_stops_the_launch(store, tmp_path, model, change):
-    draft = draft_of(tmp_path, f"model={model}")
+    launch_plan = draft_of(tmp_path, f"model={model}")
     change(store, "whole")
     with pytest.raises(InputError, match=r"child starts from whole, .* has been deleted"):
-        create_run(draft)
+        create_run(launch_plan)
     assert not is_run(store, "child")
 
 
 def test_a_child_that_is_stored_during_its_parents_deletion_withdraws(store, tmp_path, monkeypatch):
-    draft = draft_of(tmp_path, "model=run:whole@8")
+    launch_plan = draft_of(tmp_path, "model=run:whole@8")
 
     def delete_first(store, spec):
         delete_run(store, "whole")
@@ -69,17 +70,17 @@ def test_a_child_that_is_stored_during_its_parents_deletion_withdraws(store, tmp
 
     monkeypatch.setattr("orchestrator.launch.create.write_spec", delete_first)
     with pytest.raises(InputError, match="has been deleted"):
-        create_run(draft)
+        create_run(launch_plan)
     assert not is_run(store, "child")
 
 
 def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_path, monkeypatch):
-    draft = draft_of(tmp_path, "model=run:whole@8")
+    launch_plan = draft_of(tmp_path, "model=run:whole@8")
 
     def then_launch(store, run):
         dependants.check_unneeded(store, run)
         with pytest.raises(InputError, match="is being deleted"):
-            create_run(draft)
+            create_run(launch_plan)
 
     monkeypatch.setattr("orchestrator.cleanup.delete.check_unneeded", then_launch)
     delete_run(store, "whole")
@@ -89,7 +90,7 @@ def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_p
 def test_a_running_evaluation_keeps_its_run_from_deletion_and_more_training(store, tmp_path):
     (tmp_path / "prompts.txt").write_text("What is 1 plus 1?\n")
     asked = RunEvaluation(store, "half", 4, [f"eval.path={tmp_path / 'prompts.txt'}"])
-    errand = create_run(asked.draft(InferenceOptions())).name
+    errand = create_run(asked.plan(LaunchOptions())).name
     with pytest.raises(InputError, match=f"half is in use by {errand}"):
         delete_run(store, "half")
     with pytest.raises(InputError, match=f"{errand} needs the checkpoint of step 4"):

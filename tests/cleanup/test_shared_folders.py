@@ -12,6 +12,7 @@ from orchestrator.cleanup.delete import delete_run
 from orchestrator.cleanup.garbage import collect, find_garbage
 from orchestrator.data import repair
 from orchestrator.launch.create import create_run, upload
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
 from orchestrator.messages.errors import OrchError
@@ -33,29 +34,29 @@ def age(folder):
 @pytest.fixture
 def old_upload(tmp_path):
     run = ScriptRun(tmp_path, tmp_path / "store")
-    draft = prepare_launch(load_recipe(run.recipe), provider="local")
-    prefix = upload(draft).uploads["workdir"]
+    launch_plan = prepare_launch(load_recipe(run.recipe), LaunchOptions(provider="local"))
+    prefix = upload(launch_plan).uploads["workdir"]
     age(run.store)
     run.gate.touch()
-    yield run, draft, prefix
+    yield run, launch_plan, prefix
     run.close()
 
 
 def test_gc_spares_an_upload_that_a_launch_has_reused_since_it_was_found(old_upload):
-    run, draft, prefix = old_upload
-    garbage = find_garbage(draft.store)
+    run, launch_plan, prefix = old_upload
+    garbage = find_garbage(launch_plan.store)
     assert list(garbage.unused) == [prefix]
-    upload(draft)  # Its run is not stored yet.
-    assert not collect(draft.store, garbage).unused
-    assert draft.store.list(prefix)
+    upload(launch_plan)  # Its run is not stored yet.
+    assert not collect(launch_plan.store, garbage).unused
+    assert launch_plan.store.list(prefix)
     age(run.store)
     assert f"0 machines and {size(garbage.unused[prefix])}." in orch("gc", "--store", run.store).stdout
-    assert not draft.store.list(prefix)
+    assert not launch_plan.store.list(prefix)
 
 
 @pytest.mark.slow
 def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(old_upload):
-    run, draft, prefix = old_upload
+    run, launch_plan, prefix = old_upload
     deleting, go_on = threading.Event(), threading.Event()
 
     class Slow(FolderStore):
@@ -66,11 +67,13 @@ def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(
                 go_on.wait(200)
             super().delete(keys)
 
-    collector = threading.Thread(target=collect, args=(Slow(run.store), find_garbage(draft.store)), daemon=True)
+    collector = threading.Thread(target=collect, args=(Slow(run.store), find_garbage(launch_plan.store)), daemon=True)
     collector.start()
     assert deleting.wait(200)
     launch = run.start(*run.launch)
-    wait_until(lambda: any(each.modified_at > time.time() - 600 for each in draft.store.list("_wanted/")), "its mark")
+    wait_until(
+        lambda: any(each.modified_at > time.time() - 600 for each in launch_plan.store.list("_wanted/")), "its mark"
+    )
     time.sleep(0.5)
     go_on.set()
     collector.join()
@@ -84,9 +87,9 @@ def flip(path):
 
 @pytest.fixture
 def stored(tiny_recipe):
-    draft = prepare_launch(load_recipe(tiny_recipe), provider="local")
-    create_run(draft)
-    return draft, Path(draft.store.url, "_data", draft.spec.data.fingerprint)
+    launch_plan = prepare_launch(load_recipe(tiny_recipe), LaunchOptions(provider="local"))
+    create_run(launch_plan)
+    return launch_plan, Path(launch_plan.store.url, "_data", launch_plan.spec.data.fingerprint)
 
 
 @pytest.mark.slow
@@ -102,30 +105,30 @@ def test_resume_repairs_prepared_data_before_it_starts_a_worker(stored):
 @pytest.mark.parametrize("read_all_bytes", [0, 10**9])
 def test_each_file_is_repaired_from_the_cache_or_made_again_or_else_named(stored, monkeypatch, read_all_bytes):
     monkeypatch.setattr(repair, "_READ_ALL_BYTES", read_all_bytes)
-    draft, folder = stored
+    launch_plan, folder = stored
     age(folder)
     whole = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "info.json"}
     for path, content in whole.items():
         for damage in (Path.unlink, lambda path: path.write_bytes(b""), flip):
             damage(path)
-            assert "Repaired" in resume_run(draft.store, "tiny")[0]
+            assert "Repaired" in resume_run(launch_plan.store, "tiny")[0].text
             assert path.read_bytes() == content
 
     for copy in (folder, cache_dir("data") / folder.name):
         flip(copy / "train-00000.zst")
-    resume_run(draft.store, "tiny")
+    resume_run(launch_plan.store, "tiny")
     assert {path: path.read_bytes() for path in whole} == whole
 
-    Path(draft.spec.recipe.data.path).unlink()
+    Path(launch_plan.spec.recipe.data.path).unlink()
     flip(folder / "train-00000.zst")
     (cache_dir("data") / folder.name / "index.json").unlink()
-    assert "Repaired" in resume_run(draft.store, "tiny")[0]
+    assert "Repaired" in resume_run(launch_plan.store, "tiny")[0].text
 
     flip(folder / "train-00000.zst")
     shutil.rmtree(cache_dir("data") / folder.name)
     with pytest.raises(OrchError, match=r"train-00000\.zst is missing or damaged.*Nothing was rented"):
-        resume_run(draft.store, "tiny")
-    assert not load_state(draft.store, "tiny").attempts
+        resume_run(launch_plan.store, "tiny")
+    assert not load_state(launch_plan.store, "tiny").attempts
 
 
 def test_another_tools_folder_with_a_run_json_is_no_run(tmp_path):

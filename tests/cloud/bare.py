@@ -28,11 +28,21 @@ def wheelhouse():
     folder = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-wheels-{key}"
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
-            draft = folder.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)
-            pip = [sys.executable, "-m", "pip", "--quiet", "wheel", "--constraint", constraints, "--wheel-dir", draft]
+            launch_plan = folder.with_suffix(".draft")
+            shutil.rmtree(launch_plan, ignore_errors=True)
+            pip = [
+                sys.executable,
+                "-m",
+                "pip",
+                "--quiet",
+                "wheel",
+                "--constraint",
+                constraints,
+                "--wheel-dir",
+                launch_plan,
+            ]
             subprocess.run([*pip, *wanted], check=True, stdout=sys.stderr)
-            draft.rename(folder)
+            launch_plan.rename(folder)
     return folder
 
 

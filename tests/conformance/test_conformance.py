@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
@@ -67,4 +68,4 @@ def test_what_does_not_pass_is_refused_before_renting(kind, tiny_recipe, tmp_pat
         with pytest.raises(InputError, match="cannot be trained"):
             plan(tmp_path, [row("L40S", 1)], *sets)
         with pytest.raises(InputError, match="cannot be trained"):
-            prepare_launch(load_recipe(tiny_recipe, sets), provider="local")
+            prepare_launch(load_recipe(tiny_recipe, sets), LaunchOptions(provider="local"))

@@ -23,6 +23,7 @@ from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.data.reader import PackedData
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.models.weights import WeightFiles
 from orchestrator.planning import planner
@@ -79,8 +80,10 @@ class Run:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.model, self._attempts = folder, model, 0
         recipe = load_recipe(write_tiny_recipe(folder, model), [*SETTINGS, *sets])
-        self.draft = prepare_launch(recipe, store=str(folder / "store"), provider="local", smoke=smoke)
-        self.spec, self.store = create_run(self.draft), self.draft.store
+        self.launch_plan = prepare_launch(
+            recipe, LaunchOptions(store=str(folder / "store"), provider="local", smoke=smoke)
+        )
+        self.spec, self.store = create_run(self.launch_plan), self.launch_plan.store
 
     def attempt(self, kill_at=None):
         """Returns the metrics by step."""

@@ -95,7 +95,7 @@ def test_least_privilege_a_script_that_an_expiry_could_stop_must_be_detached(aws
         check_key_outlasts_script(store, long.replace(group="rates"), detach=False)
     check_key_outlasts_script(store, long, detach=True)
     check_key_outlasts_script(store, short, detach=False)
-    check_key_outlasts_script(store, long.replace(times_steps=True), detach=False)
+    check_key_outlasts_script(store, long.replace(is_bench_trial=True), detach=False)
     assert secrets.what_is_sent(long, store, detach=True) and secrets.what_is_sent(short, store)
 
 

@@ -9,8 +9,10 @@ from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.data.remote import ORDER_FILE, PreparationOrder
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs import shared_folders
+from orchestrator.runs.jobs.base import CpuWork, SourceResult
+from orchestrator.runs.jobs.kinds import JOB_KINDS
+from orchestrator.runs.jobs.prepare import PrepareJob
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import Preparation
 from orchestrator.storage import s3, temporary_keys
 from orchestrator.storage.access import key_env
 from orchestrator.storage.base import Missing, StoreDenied
@@ -85,7 +87,7 @@ def test_least_privilege_a_long_line_of_earlier_runs_is_read_through_several_key
 def test_least_privilege_using_a_result_reads_its_run_and_at_most_adds_an_evaluation(minio_url, module, in_evaluations):
     store = open_store(minio_url)
     stored_run(store, "trained")
-    spec = stored_run(store, "errand", recipe={"command": f"python -m trainers.{module}"}, source_run="trained")
+    spec = stored_run(store, "errand", job=JOB_KINDS[module](model=SourceResult(run="trained")))
     with as_worker(store, spec):
         assert rights(minio_url, "trained/checkpoints/x") == "rl"
         assert rights(minio_url, "trained/evaluations/4-a.json") == in_evaluations
@@ -107,8 +109,8 @@ def test_least_privilege_a_preparation_reads_its_sources_and_writes_only_the_dat
     codec.write(
         store, f"_uploads/aa/{ORDER_FILE}", PreparationOrder(data=data, uploaded={}, elsewhere="", tokenizer="")
     )
-    work = Preparation(tokens=1, core_s=1, download_bytes=1, stored_bytes=1)
-    spec = stored_run(store, "data-1", preparation=work, uploads={"workdir": "_uploads/aa/"})
+    work = CpuWork(tokens=1, core_s=1, download_bytes=1, stored_bytes=1)
+    spec = stored_run(store, "data-1", job=PrepareJob(work=work), uploads={"workdir": "_uploads/aa/"})
     with as_worker(store, spec):
         assert {key: rights(sources.url, key) for key in expected} == expected
         assert rights(minio_url, "_data/cafe/shard") == ""

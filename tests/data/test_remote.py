@@ -9,14 +9,15 @@ from orchestrator.cleanup.garbage import find_garbage
 from orchestrator.data import remote
 from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.launch.data_preparation import RemotePreparation
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.planning.cpu_machines import cpu_options, default_budget_usd
 from orchestrator.planning.market.transfer import Site
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Compute
 from orchestrator.runs import shared_folders
+from orchestrator.runs.jobs.base import CpuWork
 from orchestrator.runs.records.offers import Offer
-from orchestrator.runs.records.spec import Preparation
 from orchestrator.storage.open import open_store
 from tests.data.kit import ROWS, jsonl, turns
 from tests.support import orch_json
@@ -106,16 +107,16 @@ def test_the_command_prepares_once_and_a_launch_finds_the_result(kit, recipe_fil
     monkeypatch.undo()
 
     monkeypatch.setenv("ORCH_CACHE", str(kit.folder / "third-cache"))
-    draft = prepare_launch(load_recipe(recipe_file), provider="local")
-    assert create_run(draft).data.fingerprint == local["fingerprint"]
-    assert not list(draft.prepared.folder.glob("*.zst"))
+    launch_plan = prepare_launch(load_recipe(recipe_file), LaunchOptions(provider="local"))
+    assert create_run(launch_plan).data.fingerprint == local["fingerprint"]
+    assert not list(launch_plan.prepared.folder.glob("*.zst"))
 
 
 def test_rows_that_cannot_be_read_are_refused_before_anything_is_stored(kit, recipe_file):
     kit.write('{"odd": 1}\n', "data.jsonl")
     job = RemotePreparation(load_recipe(recipe_file), None, "local", print)
     with pytest.raises(InputError, match=r"data\.jsonl:1: cannot find"):
-        job.draft()
+        job.plan()
     assert not job.has_run()
 
 
@@ -127,7 +128,7 @@ def test_a_large_spot_machine_is_chosen_with_on_demand_ones_to_fall_back_on():
         )
 
     offers = [offer(vcpus, spot) for vcpus in (2, 32, 192) for spot in (True, False)]
-    work = Preparation(tokens=10**11, core_s=2e5, download_bytes=3 * 10**11, stored_bytes=0)
+    work = CpuWork(tokens=10**11, core_s=2e5, download_bytes=3 * 10**11, stored_bytes=0)
     options = cpu_options(work, offers, Compute(), Site("s3", "r"))
     assert [str(candidate.offer) for candidate in options] == ["32 CPUs spot at aws/r", "32 CPUs on-demand at aws/r"]
     assert options[0].disk_gb > 1000

@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from orchestrator.data import survey
 from orchestrator.data.preparation import prepare
 from orchestrator.defaults.training import settle, total_steps
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.planning import planner
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import DataInfo, RunSpec
+from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.records.training_inputs import DataInfo
 from tests.data.kit import Kit
 from tests.planning.kit import plan, row
 from tests.support import orch, orch_json
@@ -124,8 +126,10 @@ def test_long_rows_that_a_sample_misses_are_found(kit, monkeypatch):
 def test_nothing_is_launched_on_many_lost_rows_until_the_user_chooses(kit, long):
     recipe, store = bare(kit, rows(48) + [long] * 2), str(kit.folder / "store")
     with pytest.raises(InputError, match=r"2 of the 50 rows would be cut.*room for 16,384 tokens") as refusal:
-        prepare_launch(recipe, store=store, provider="local")
-    data = prepare_launch(override(recipe, str(refusal.value).split()[-1:]), store=store, provider="local").spec.data
+        prepare_launch(recipe, LaunchOptions(store=store, provider="local"))
+    data = prepare_launch(
+        override(recipe, str(refusal.value).split()[-1:]), LaunchOptions(store=store, provider="local")
+    ).spec.data
     assert data.skipped + data.truncated == 2
 
 

@@ -7,11 +7,12 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from orchestrator.experiments.bench.prepare import Request, prepare_bench
+from orchestrator.experiments.bench.prepare import BenchRequest, prepare_bench
 from orchestrator.experiments.bench.results import Result, write_samples
 from orchestrator.experiments.bench.runner import run_bench
 from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
 from orchestrator.launch import checks
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.planning.planner import plan
 from orchestrator.providers.local import LocalProvider
@@ -60,7 +61,9 @@ def account(monkeypatch):
 @pytest.mark.slow
 def test_a_bench_measures_each_machine_and_later_plans_use_it(engine, account):
     recipe, prices = load_recipe(engine[0]), engine[1]
-    bench = prepare_bench(Request(recipe, counts=[1, 2, 4], seconds=1, budget_usd=3, prices=prices))
+    bench = prepare_bench(
+        BenchRequest(recipe, options=LaunchOptions(prices=prices), counts=[1, 2, 4], seconds=1, budget_usd=3)
+    )
     one, two, four = run_bench(bench, provider=LocalProvider())
 
     assert (one.tokens_per_second, two.tokens_per_second) == pytest.approx((1000, 1500))
@@ -78,7 +81,9 @@ def test_a_bench_measures_each_machine_and_later_plans_use_it(engine, account):
 
 
 def test_a_bench_that_would_pass_its_budget_is_refused(engine, account):
-    request = Request(load_recipe(engine[0]), counts=[1, 2], budget_usd=0.1, prices=engine[1])
+    request = BenchRequest(
+        load_recipe(engine[0]), options=LaunchOptions(prices=engine[1]), counts=[1, 2], budget_usd=0.1
+    )
     with pytest.raises(OrchError, match=r"over its budget of \$0.10"):
         prepare_bench(request)
     with pytest.raises(InputError, match="Each of --gpus must be a GPU name"):
@@ -88,8 +93,8 @@ def test_a_bench_that_would_pass_its_budget_is_refused(engine, account):
 def test_a_trial_of_the_trainer_is_brief_on_spot_and_saves_nothing(tiny_recipe, tmp_path, account):
     prices = write(tmp_path, [row("L40S", 1, 0.3), row("H100", 3), row("L4", 0.5)])[1]
     recipe = load_recipe(tiny_recipe, ["train.steps=1e8", "limits.budget_usd=50"])
-    bench = prepare_bench(Request(recipe, gpus=["L40S", "H100"], prices=prices))
-    specs = [trial.draft.spec for trial in bench.trials]
+    bench = prepare_bench(BenchRequest(recipe, options=LaunchOptions(prices=prices), gpus=["L40S", "H100"]))
+    specs = [trial.launch_plan.spec for trial in bench.trials]
     assert [(spec.candidates[0].offer.gpu, spec.candidates[0].offer.spot) for spec in specs] == [
         ("L40S", True),
         ("H100", False),

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.launch import checks
 from orchestrator.launch.checks import examine
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Accounts
@@ -125,6 +126,6 @@ def test_a_launch_refuses_what_doctor_fails_in_the_same_words(tmp_path, settings
     recipe, where = load_recipe(tmp_path / "own.yaml"), {"provider": "local", "store": str(tmp_path / "store")}
     (failure,) = failures(examine(recipe, **where)).values()
     with pytest.raises(InputError, match=cause) as refusal:
-        prepare_launch(recipe, **where)
+        prepare_launch(recipe, LaunchOptions(**where))
     assert str(refusal.value) == failure
     assert not (tmp_path / "store").exists()

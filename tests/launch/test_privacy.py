@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.system.cache import cache_dir
@@ -25,7 +26,7 @@ def mode(path):
 
 
 def uploaded_modes(run):
-    spec = create_run(prepare_launch(load_recipe(run.recipe), provider="local"))
+    spec = create_run(prepare_launch(load_recipe(run.recipe), LaunchOptions(provider="local")))
     return {path.name: mode(path) for path in Path(run.store, spec.uploads["workdir"]).rglob("*.*")}
 
 
@@ -56,7 +57,7 @@ def test_what_lies_in_a_private_home_is_shared_only_with_the_team_that_shares_th
 def test_prepared_data_and_prompts_are_as_private_as_their_file(tiny_recipe, tmp_path, source_mode):
     (tmp_path / "sums.jsonl").chmod(source_mode)
     sets = [f"eval.path={tmp_path / 'sums.jsonl'}", "eval.max_rows=4"]
-    spec = create_run(prepare_launch(load_recipe(tiny_recipe, sets), provider="local"))
+    spec = create_run(prepare_launch(load_recipe(tiny_recipe, sets), LaunchOptions(provider="local")))
     copies = [*(tmp_path / "store").glob("_data/*/*.zst"), tmp_path / "store" / spec.uploads["eval"] / "order.json"]
     assert len(copies) > 1 and {mode(path) for path in copies} == {source_mode}
 

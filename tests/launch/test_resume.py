@@ -45,5 +45,5 @@ def test_a_budget_is_not_lowered_under_what_a_live_machine_was_promised(tmp_path
         Journal(lease).record(event.replace(machine=machine))
     with pytest.raises(InputError, match=r"with the old limits\.budget_usd"):
         resume_run(store, "run", ["limits.budget_usd=10"])
-    assert resume_run(store, "run", ["limits.budget_usd=30"])[0] == "Changed limits.budget_usd from unset to 30.0."
+    assert resume_run(store, "run", ["limits.budget_usd=30"])[0].text == "Changed limits.budget_usd from unset to 30.0."
     assert load_spec(store, "run").budget_usd == 30

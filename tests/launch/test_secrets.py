@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from orchestrator.experiments.sweep.prepare import SweepRequest, prepare_sweep
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError
 from orchestrator.providers.secrets import named_by
 from orchestrator.recipe.keys import differences
@@ -87,9 +88,13 @@ def test_least_privilege_a_jobs_own_aws_key_is_never_swapped_with_the_users(tmp_
 
 def test_least_privilege_each_trial_gets_its_own_secret_and_the_sweep_stores_none(tmp_path):
     sweep = {"parameters": {"env.MY_API_KEY": ["tulip-bed-5", "tulip-bed-6"]}}
-    draft = prepare_sweep(SweepRequest(write(tmp_path, command="true", env=ENV, sweep=sweep), provider="local"))
-    assert b"tulip-bed" not in b"".join(map(codec.encode, [draft.sweep, *(each.spec for each in draft.trials)]))
-    assert [job_env(each.spec.recipe)["MY_API_KEY"] for each in draft.trials] == ["tulip-bed-5", "tulip-bed-6"]
+    launch_plan = prepare_sweep(
+        SweepRequest(write(tmp_path, command="true", env=ENV, sweep=sweep), options=LaunchOptions(provider="local"))
+    )
+    assert b"tulip-bed" not in b"".join(
+        map(codec.encode, [launch_plan.sweep, *(each.spec for each in launch_plan.trials)])
+    )
+    assert [job_env(each.spec.recipe)["MY_API_KEY"] for each in launch_plan.trials] == ["tulip-bed-5", "tulip-bed-6"]
 
 
 def test_a_stored_secret_stays_where_it_is_and_no_change_shows_it(tmp_path):

@@ -4,12 +4,12 @@ import subprocess
 import pytest
 
 from orchestrator.launch import workdir
-from orchestrator.launch.prepare import LaunchPlan, placed, prepare_launch
+from orchestrator.launch.options import LaunchOptions
+from orchestrator.launch.prepare import prepare_launch
+from orchestrator.launch.uploads import find_uploads
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import RunSpec
-from orchestrator.storage.open import open_store
 from tests.samples import HUB_TOKEN, PRIVATE_KEY
 
 
@@ -111,7 +111,9 @@ def test_least_privilege_a_link_does_not_carry_off_what_would_stay(repository):
 
 def drafted(folder, command):
     (folder / "job.yaml").write_text(json.dumps({"command": command}))
-    return prepare_launch(load_recipe(folder / "job.yaml"), store=str(folder.parent / "store"), provider="local")
+    return prepare_launch(
+        load_recipe(folder / "job.yaml"), LaunchOptions(store=str(folder.parent / "store"), provider="local")
+    )
 
 
 def test_least_privilege_key_files_stay_behind_and_are_named(tmp_path):
@@ -180,8 +182,6 @@ def test_least_privilege_a_model_folders_key_files_stay_behind(tmp_path):
     model = {"config.json": "{}", "vocab.json": '{"password": "a81f0c77d2"}', "model.safetensors": ""}
     sent(tmp_path / "model", model | {"hf_token.txt": "x", "account.json": json.dumps({"key": PRIVATE_KEY})})
     recipe = Recipe(name="job", model=str(tmp_path / "model"), compute={"providers": ["runpod"]})
-    draft = placed(
-        LaunchPlan(RunSpec(recipe=recipe, created_at=0, orch_version="0"), open_store(str(tmp_path / "store")))
-    )
-    assert {path.name for path in draft.folders["model"][1]} == set(model)
-    assert "account.json, hf_token.txt" in draft.warnings[0]
+    launch_plan = find_uploads(recipe)
+    assert {path.name for path in launch_plan.folders["model"][1]} == set(model)
+    assert "account.json, hf_token.txt" in launch_plan.warnings[0]

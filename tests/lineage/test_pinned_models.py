@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from orchestrator.files import bucket_models, hub
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.lineage.results import check_local_base_unchanged
 from orchestrator.messages.errors import OrchError
@@ -54,13 +55,13 @@ def test_an_adapter_is_not_trained_further_on_a_base_that_has_changed(s3_url, ti
     bucket.put("model.safetensors", bucket.get("model.safetensors")[:-4] + bytes(4))
     bucket_models.entries.cache_clear()
     with pytest.raises(OrchError, match="has changed since whole"):
-        prepare_launch(load_recipe(tiny_recipe, ["model=run:whole"]), store=store.url, provider="local")
+        prepare_launch(load_recipe(tiny_recipe, ["model=run:whole"]), LaunchOptions(store=store.url, provider="local"))
 
 
 @pytest.mark.parametrize("pinned_by", ["this version", "0.1.0"])
 def test_a_local_model_may_gain_other_files_but_not_change(tiny_recipe, tmp_path, pinned_by):
     model = shutil.copytree(STORES / "format-1" / "model", tmp_path / "model")
-    spec = prepare_launch(load_recipe(tiny_recipe, [f"model={model}"]), provider="local").spec
+    spec = prepare_launch(load_recipe(tiny_recipe, [f"model={model}"]), LaunchOptions(provider="local")).spec
     if pinned_by == "0.1.0":
         spec = spec.replace(model_digest=find_spec(open_store(str(STORES / "0.1.0" / "store")), "whole").model_digest)
     for name in BESIDE:

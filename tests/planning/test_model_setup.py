@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.models.families import FAMILIES
@@ -10,9 +11,9 @@ from tests.conformance.checkpoints import write_checkpoint
 from tests.tiny import write_tiny_recipe
 
 
-def draft(model, folder, targets):
+def launch_plan(model, folder, targets):
     recipe = load_recipe(write_tiny_recipe(folder, model), [f"lora.targets={targets}"])
-    return prepare_launch(recipe, provider="local")
+    return prepare_launch(recipe, LaunchOptions(provider="local"))
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ def draft(model, folder, targets):
 )
 def test_a_target_that_the_model_lacks_is_refused_before_renting(kind, target, hint, tmp_path):
     with pytest.raises(InputError, match=f"has no module {target}.*{hint}"):
-        draft(write_checkpoint(kind, tmp_path / "model"), tmp_path, ["q_proj", target])
+        launch_plan(write_checkpoint(kind, tmp_path / "model"), tmp_path, ["q_proj", target])
 
 
 @pytest.mark.long
@@ -29,4 +30,4 @@ def test_every_module_that_transformers_loads_with_a_weight_may_be_named(kind, t
     model = write_checkpoint(kind, tmp_path / "model")
     loaded = AutoModelForCausalLM.from_pretrained(model).named_modules()
     names = sorted({path.rpartition(".")[2] for path, module in loaded if hasattr(module, "weight")})
-    assert draft(model, tmp_path, names).spec.recipe.lora.targets == tuple(names)
+    assert launch_plan(model, tmp_path, names).spec.recipe.lora.targets == tuple(names)

@@ -26,8 +26,8 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Offer
-from orchestrator.runs.records.spec import DataInfo
 from orchestrator.runs.records.state import Attempt, RunState
+from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.storage.open import open_store
 from tests.planning.kit import COMMAND, LLAMA, plan, row, write
 from tests.report import made_up

@@ -1,10 +1,10 @@
 import pytest
 
 from orchestrator.planning.history.measurements import _folder
-from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import SETTINGS, affects, differences, values_affecting
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, SPEED, WEIGHTS, Affects
+from orchestrator.runs.records.migrations import with_former_defaults
 
 
 @pytest.mark.parametrize("key", SETTINGS)

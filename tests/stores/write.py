@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.supervisor.control import request_cancel, supervise
@@ -28,18 +29,20 @@ FAKE_KEY = "not-a-real-key-0000"
 def train(recipe, name, *sets, kills=(), usd_per_hour=0.0):
     """A run with kills is cancelled after the last one."""
     loaded = load_recipe(recipe, [f"name={name}", f"env.SERVICE_API_KEY={FAKE_KEY}", *sets])
-    draft = prepare_launch(loaded, provider="local", preempt_at=kills)
+    launch_plan = prepare_launch(loaded, LaunchOptions(provider="local", preempt_at=kills))
     if usd_per_hour:
-        (free,) = draft.spec.candidates
+        (free,) = launch_plan.spec.candidates
         offer = free.offer.replace(usd_per_hour=usd_per_hour, capabilities=free.offer.capabilities.replace(billed=True))
-        draft = replace(draft, spec=draft.spec.replace(candidates=(free.replace(offer=offer),), budget_usd=10.0))
-    create_run(draft)
+        launch_plan = replace(
+            launch_plan, spec=launch_plan.spec.replace(candidates=(free.replace(offer=offer),), budget_usd=10.0)
+        )
+    create_run(launch_plan)
 
     def cancel_after_kills(status, news):
         if kills and len(status.state.attempts) > len(kills) and not status.state.verdict:
-            request_cancel(draft.store, name, save=False)
+            request_cancel(launch_plan.store, name, save=False)
 
-    supervise(draft.store, name, observer=cancel_after_kills)
+    supervise(launch_plan.store, name, observer=cancel_after_kills)
 
 
 def write(target, scratch):

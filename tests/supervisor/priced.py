@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 
@@ -11,9 +12,9 @@ USD_PER_S = 0.01
 
 def create_priced(run, seconds, start_s=0):
     """The budget pays for so many seconds, and a start is expected to take `start_s`."""
-    draft = prepare_launch(load_recipe(run.recipe), provider="local")
-    (free,) = draft.spec.candidates
+    launch_plan = prepare_launch(load_recipe(run.recipe), LaunchOptions(provider="local"))
+    (free,) = launch_plan.spec.candidates
     offer = free.offer.replace(usd_per_hour=3600 * USD_PER_S, capabilities=free.offer.capabilities.replace(billed=True))
     options = (free.replace(offer=offer, setup_hours=start_s / 3600),)
-    create_run(replace(draft, spec=draft.spec.replace(candidates=options, budget_usd=seconds * USD_PER_S)))
-    return draft.store
+    create_run(replace(launch_plan, spec=launch_plan.spec.replace(candidates=options, budget_usd=seconds * USD_PER_S)))
+    return launch_plan.store

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.providers.local import LocalProvider
 from orchestrator.recipe.load import load_recipe
@@ -38,16 +39,20 @@ class FirstHasMetadata(LocalProvider):
 
 def create(recipe, name, zones=()):
     sets = [f"name={name}", f"train.steps={STEPS}", "train.batch_size=1", f"checkpoint.every_steps={STEPS}"]
-    draft = prepare_launch(load_recipe(recipe, sets), provider="local")
-    (free,) = draft.spec.candidates
+    launch_plan = prepare_launch(load_recipe(recipe, sets), LaunchOptions(provider="local"))
+    (free,) = launch_plan.spec.candidates
     rented = free.offer.replace(
         provider="aws", spot=True, usd_per_hour=1.0, capabilities=free.offer.capabilities.replace(billed=True)
     )
     options = tuple(
         free.replace(offer=rented.replace(zone=zone), work_hours=0.5, checkpoint_gb=0.001) for zone in zones
     )
-    create_run(replace(draft, spec=draft.spec.replace(candidates=options, budget_usd=BUDGET_USD)) if zones else draft)
-    return draft.store
+    create_run(
+        replace(launch_plan, spec=launch_plan.spec.replace(candidates=options, budget_usd=BUDGET_USD))
+        if zones
+        else launch_plan
+    )
+    return launch_plan.store
 
 
 def test_under_notice_it_trains_on_and_hands_over_with_no_lost_step_and_the_same_bits(

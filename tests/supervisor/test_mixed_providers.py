@@ -5,6 +5,7 @@ import json
 import pytest
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
 from orchestrator.messages.errors import InputError
@@ -45,15 +46,15 @@ class Cloud(LocalProvider):
 def launch(tmp_path, s3_url, monkeypatch):
     s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setenv("ORCH_ALLOW_CPU", "1")
-    monkeypatch.setattr(registry, "SkyPilotProvider", Cloud)
+    monkeypatch.setitem(registry.PROVIDER_KINDS, "lambda", Cloud)
     monkeypatch.setattr(Cloud, "launched", [])
     (tmp_path / "job.yaml").write_text(json.dumps({"command": SCRIPT, "compute": {"gpus": "L40S", "hours": 1}}))
 
     def launch(*sets):
-        draft = prepare_launch(load_recipe(tmp_path / "job.yaml", sets), store=s3_url)
-        create_run(draft)
-        supervise(draft.store, "job")
-        return draft.store
+        launch_plan = prepare_launch(load_recipe(tmp_path / "job.yaml", sets), LaunchOptions(store=s3_url))
+        create_run(launch_plan)
+        supervise(launch_plan.store, "job")
+        return launch_plan.store
 
     return launch
 
@@ -75,8 +76,8 @@ def test_a_run_that_this_computer_cannot_hold_goes_on_in_the_cloud(launch):
 def test_a_local_run_resumes_in_the_cloud_only_with_a_budget(launch):
     store = launch("compute.providers=local", "env.LAST_WORDS=no")
     with pytest.raises(InputError, match=r"--set limits\.budget_usd=N"):
-        resume_run(store, "job", provider="lambda")
-    resume_run(store, "job", ["limits.budget_usd=9"], provider="lambda")
+        resume_run(store, "job", options=LaunchOptions(provider="lambda"))
+    resume_run(store, "job", ["limits.budget_usd=9"], options=LaunchOptions(provider="lambda"))
     supervise(store, "job")
     assert attempts(store) == [("local", 0, "failed"), ("lambda", 1, "succeeded")]
 

@@ -20,7 +20,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import quantisation, read_config
 from orchestrator.models.footprint import CHECKED_BYTES
 from orchestrator.models.parts import layer_number
-from orchestrator.runs.records.spec import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import USUAL_SETUP
 from trainers.export.blueprint import Origin
 from trainers.export.merge import give_adapter, grown_to
 from trainers.export.rounding import Rounding

@@ -207,7 +207,7 @@ class Session:
             control = JobControl(stop="notice")
         if "eval_loss" in metrics:
             self.ranking = self.ranking.after(step, metrics["eval_loss"])
-        saver, best_step = self.saver, self.ranking.best_step if self.rank == 0 and self.spec.recipe.command else None
+        saver, best_step = self.saver, self.ranking.best_step if self.rank == 0 and self.spec.job.runs_command else None
         times = {"interval_s": self._interval_s(), "save_s": saver.save_s or 0.0, "unsaved_s": saver.unsaved_s}
         return self._pacer.decide(step, control, best_step=best_step or 0, **times)
 

@@ -25,7 +25,7 @@ from orchestrator.models.shrink import shrink
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Precision, Recipe
-from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
 from trainers.train.kernels import route_kernels
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from orchestrator.data.reader import Packed, PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import Settings, longest_input
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
 from trainers.train.batches import unpack
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Precision, Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
-from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,

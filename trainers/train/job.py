@@ -119,7 +119,7 @@ def _objective(session: Session, feed: BatchFeed, hardware: Hardware) -> tuple[N
     """And the same again if the starting weights have yet to score some of its pairs."""
     if not feed.recipe.training.objective.has_reference:
         return NEXT_TOKEN, None
-    if session.spec.times_steps:  # Any scores take as long.
+    if session.spec.is_bench_trial:  # Any scores take as long.
         return Preference(feed.recipe.dpo.beta, defaultdict(float)), None
     objective = Preference(feed.recipe.dpo.beta, load_reference(session.retrying_store, session.spec.name))
     return objective, objective if hardware.any(any(map(objective.lacks, feed.every_batch()))) else None

@@ -34,7 +34,7 @@ def train(session: Session) -> None:
         print(checkup.as_line(check_up(job.hardware)), flush=True)
     session.begin(done, total_steps, job.feed.steps_per_epoch)
     # An attempt may have died between this step's save and its evaluation.
-    if not session.spec.times_steps and (eval_loss := _evaluate_if_due(session, job, done)) is not None:
+    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, done)) is not None:
         session.is_best(done, eval_loss)
 
     step = done

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, quantisation_settings
 from orchestrator.models.support import is_multimodal
-from orchestrator.runs.records.spec import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import USUAL_SETUP
 from trainers.train.base import Base
 from trainers.train.model_parts import expert_weights, path_of, tied_modules, tower_test
 from trainers.train.stored import StoredWeights, assign, hollow

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Checkpoint
+from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_same
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
@@ -33,7 +34,9 @@ def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
     if spec is None or not may_be_same(attempt.run_uid, spec.run_uid):
         raise RunDeleted(run)
     spec.check_known()
-    store_keys.follow_renewals(store, keys, scratch.resolve(), prepares_data=bool(spec.preparation))
+    store_keys.follow_renewals(
+        store, keys, scratch.resolve(), prepares_data=spec.job.result is ResultKind.PREPARED_DATA
+    )
     return Context(
         FencedStore(store, Fence(spec, attempt)), spec, attempt, Nodes.from_env(), Scratch(scratch.resolve())
     )
@@ -42,7 +45,7 @@ def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
 def work(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
     context = read_context(url, run, attempt_id, scratch)
     settings.adopt(context.spec.recipe.env)
-    if context.spec.recipe.command:
+    if context.spec.job.runs_command:
         # Earlier releases named the folder after the store's address, and a run's saves hold its path.
         identity = context.spec.run_uid if context.spec.stored_at else context.store.url
         context.scratch.claim_checkpoints(identity, run, owned=context.capabilities.owned)

@@ -37,7 +37,7 @@ class NodeJob:
         self._context, self._progress, self._log = context, progress, log
         self._link = FileLink(context.scratch.link)
         self._inbox, self._lines = Inbox(self._link), Tail(context.scratch.metrics_file)
-        self._own_command = bool(context.spec.recipe.command)
+        self._own_command = context.spec.job.runs_command
         self.keeper = Keeper(context, progress) if self._own_command else None
         self._reserve = Reserve(context.scratch.root, progress, for_script=self._own_command)
         self.ranks = NodeRanks()

@@ -68,7 +68,7 @@ def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callab
         store_url=context.store.url, spec=spec, attempt=attempt, scratch=scratch.root, uploads=uploads
     )
     FileLink(scratch.link).assign(assignment)
-    if not spec.recipe.command:
+    if not spec.job.runs_command:
         return commands.trainer(spec, attempt, nodes, scratch)
     progress.enter_stage(OWN_SETUP)
     return _set_up_script(context, uploads.get("workdir"), run)

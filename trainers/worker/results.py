@@ -40,7 +40,7 @@ class Results:
 
     def deliver(self) -> None:
         context, progress = self._context, self._progress
-        if context.nodes.rank or not context.spec.recipe.command:  # The built-in trainer has delivered by itself.
+        if context.nodes.rank or not context.spec.job.runs_command:  # The built-in trainer has delivered by itself.
             self._delivered = True
             if context.capabilities.remote and not context.nodes.rank:
                 with suppress(OrchError):  # Deleting the run removes them too.

@@ -4,14 +4,14 @@ import math
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from orchestrator.experiments.group_runner import estimate_usd
-from orchestrator.experiments.request import GroupRequest
-from orchestrator.launch.prepare import LaunchPlan, check_drill, planned
+from orchestrator.launch.options import LaunchOptions
+from orchestrator.launch.prepare import GroupMembership, LaunchPlan, prepare_launch, replan
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
+from orchestrator.planning.planner import NothingFits
 from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
@@ -34,32 +34,30 @@ _NO_SAVES = "checkpoint.every_steps=1e9"  # Set after planning, where it would m
 
 
 @dataclass(frozen=True)
-class Request(GroupRequest):
+class BenchRequest:
     recipe: Recipe
     gpus: Sequence[str] = ()
     counts: Sequence[int] = ()
     seconds: float = 60.0  # Measured on each machine, after warm-up.
     budget_usd: float | None = None
-    store: str | None = None
-    provider: str | None = None
-    prices: Path | None = None
+    options: LaunchOptions = field(default_factory=LaunchOptions)
 
 
 @dataclass(frozen=True)
 class BenchTrial:
     gpu: str  # As it was asked for; empty on this computer.
     count: int
-    draft: LaunchPlan | None
+    launch_plan: LaunchPlan | None
     problem: str = ""  # Why there is no draft.
 
     @property
     def estimate_usd(self) -> float:
-        return estimate_usd(self.draft.spec) if self.draft else 0.0
+        return estimate_usd(self.launch_plan.spec) if self.launch_plan else 0.0
 
 
 @dataclass(frozen=True)
 class Bench:
-    request: Request
+    request: BenchRequest
     name: str
     base: LaunchPlan  # What all trials share: the store, the data and the uploads.
     trials: Sequence[BenchTrial]
@@ -79,19 +77,20 @@ class Bench:
         return self.request.budget_usd or default_usd
 
 
-def prepare_bench(request: Request, progress: Callable[[str], None] = lambda _: None) -> Bench:
-    recipe = without_hosts(with_provider(request.recipe, request.provider), "A bench")
+def prepare_bench(request: BenchRequest, progress: Callable[[str], None] = lambda _: None) -> Bench:
+    recipe = without_hosts(with_provider(request.recipe, request.options.provider), "A bench")
     local, *others = {not capabilities.billed for capabilities in capabilities_of(recipe)}
     if others:
         raise InputError("A bench measures this computer or rented machines, not both. Choose with --provider.")
     name = f"{recipe.name[:40]}-bench-{secrets.token_hex(2)}"
     wanted = [] if local else _machines(request.gpus or recipe.compute.gpus, request.counts)
     if local:
-        check_drill(recipe, (), request.counts)
+        LaunchOptions(ranks=request.counts).check(recipe)
     if max(len(wanted), len(request.counts)) > MAX_TRIALS:
         raise InputError(f"A bench may try {MAX_TRIALS} machines at most. Shorten --gpus or --counts.")
     brief = _brief(recipe, name, wanted, local)
-    base = request.prepare(name, brief, progress, times_steps=True, whole=recipe.train)
+    group = GroupMembership(name, full_run=recipe.train, is_bench_trial=True)
+    base = prepare_launch(brief, request.options, group=group, progress=progress)
     total_steps = base.spec.total_steps and max(base.spec.total_steps, STEPS_TO_MEASURE)
     base = replace(base, spec=base.spec.replace(total_steps=total_steps))
     if local:
@@ -134,18 +133,18 @@ def _local_trial(base: LaunchPlan, count: int) -> BenchTrial:
     return BenchTrial("", count, replace(base, spec=base.spec.replace(recipe=recipe, ranks=(count,))))
 
 
-def _rented_trial(base: LaunchPlan, request: Request, machine: str, number: int) -> BenchTrial:
+def _rented_trial(base: LaunchPlan, request: BenchRequest, machine: str, number: int) -> BenchTrial:
     gpu, count = parse_gpu(machine)
     name = f"{base.spec.name}-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', gpu)[:16].strip('-')}"
     recipe = override(base.spec.recipe, [f"name={name}", f"compute.gpus={machine}"])
     try:
-        draft = planned(replace(base, spec=base.spec.replace(recipe=recipe)), request.prices, detach=False)
+        launch_plan = replan(base, recipe, request.options)
     except InputError:
         raise
     except OrchError as error:
-        return BenchTrial(gpu, count or 1, None, " ".join(str(error).split("\nWhat would")[0].splitlines()[:2]))
-    count = count or draft.spec.candidates[0].offer.gpu_count
-    options = [_cut_short(candidate, draft, request.seconds) for candidate in draft.spec.candidates]
+        return BenchTrial(gpu, count or 1, None, error.summary if isinstance(error, NothingFits) else str(error))
+    count = count or launch_plan.spec.candidates[0].offer.gpu_count
+    options = [_cut_short(candidate, launch_plan, request.seconds) for candidate in launch_plan.spec.candidates]
     options = sorted(
         (candidate for candidate in options if candidate.offer.gpu_count == count), key=Candidate.total_usd
     )
@@ -154,12 +153,14 @@ def _rented_trial(base: LaunchPlan, request: Request, machine: str, number: int)
     return BenchTrial(
         gpu,
         count,
-        replace(draft, spec=draft.spec.replace(recipe=override(recipe, [_NO_SAVES]), candidates=tuple(options))),
+        replace(
+            launch_plan, spec=launch_plan.spec.replace(recipe=override(recipe, [_NO_SAVES]), candidates=tuple(options))
+        ),
     )
 
 
-def _cut_short(candidate: Candidate, draft: LaunchPlan, seconds: float) -> Candidate:
-    steps, whole_s = draft.spec.total_steps, candidate.work_hours * 3600
+def _cut_short(candidate: Candidate, launch_plan: LaunchPlan, seconds: float) -> Candidate:
+    steps, whole_s = launch_plan.spec.total_steps, candidate.work_hours * 3600
     least_s = STEPS_TO_MEASURE * whole_s / steps if steps else min(whole_s, _COMMAND_HOURS * 3600)
     hours = (least_s + seconds + _STOPPING_S) / 3600
     candidate = candidate.replace(work_hours=hours, evaluation_hours=0.0)

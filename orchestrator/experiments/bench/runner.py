@@ -11,6 +11,7 @@ from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
 from orchestrator.experiments.group_runner import GroupRunner
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
+from orchestrator.messages.notices import Notice
 from orchestrator.planning import planner
 from orchestrator.planning.history.measurements import Measurement, kind_of, save_measurement
 from orchestrator.providers.base import Provider
@@ -22,7 +23,7 @@ from orchestrator.runs.streams.metrics import read_gpu_samples, read_metrics
 from orchestrator.storage.base import StoreError
 from orchestrator.supervisor.control import request_cancel, supervise
 
-Observer = Callable[[BenchTrial, Status, Sequence[str]], None]
+Observer = Callable[[BenchTrial, Status, Sequence[Notice]], None]
 
 _NO_SPEED = 'It reported no speed. Have it append lines like {"tokens_per_second": 1234} to $ORCH_METRICS_FILE.'
 
@@ -37,8 +38,8 @@ def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Obser
         runner.abandon()
         raise
     results = [
-        _result(bench, trial, trial.draft)
-        if trial.draft and trial.draft.spec.name in runner.statuses
+        _result(bench, trial, trial.launch_plan)
+        if trial.launch_plan and trial.launch_plan.spec.name in runner.statuses
         else Result(trial.gpu, trial.count, problem=trial.problem or "The bench's budget is spent.")
         for trial in bench.trials
     ]
@@ -49,12 +50,12 @@ def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Obser
 class _BenchRunner(GroupRunner):
     def __init__(self, bench: Bench, provider: Provider | None, observer: Observer | None) -> None:
         super().__init__(bench.base.store, bench.budget_usd, 1, provider)
-        self.waiting = [trial.draft for trial in bench.trials if trial.draft]
-        self._trials = {trial.draft.spec.name: trial for trial in bench.trials if trial.draft}
+        self.waiting = [trial.launch_plan for trial in bench.trials if trial.launch_plan]
+        self._trials = {trial.launch_plan.spec.name: trial for trial in bench.trials if trial.launch_plan}
         self._stopwatch, self._observer = Stopwatch(bench.request.seconds), observer
         self._stopping: set[str] = set()
 
-    def heard(self, status: Status, news: Sequence[str]) -> None:
+    def heard(self, status: Status, news: Sequence[Notice]) -> None:
         run = status.state.run
         if run not in self._stopping and self._stopwatch.enough(status.state.active):
             with suppress(StoreError):  # The next look tries again.
@@ -72,8 +73,8 @@ class _BenchRunner(GroupRunner):
             supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
 
 
-def _result(bench: Bench, trial: BenchTrial, draft: LaunchPlan) -> Result:
-    store, spec = draft.store, draft.spec
+def _result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Result:
+    store, spec = launch_plan.store, launch_plan.spec
     status, metrics = read_status(store, spec.name), read_metrics(store, spec.name)
     state = status.state
     result = Result(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
@@ -108,13 +109,18 @@ def _projected(result: Result, bench: Bench) -> Result:
     request, base, offer = bench.request, bench.base, result.offer
     if offer is None or not offer.gpu:
         return result
-    recipe = with_provider(request.recipe, request.provider)
+    recipe = with_provider(request.recipe, request.options.provider)
     # A command's hours hold for the first of its GPUs, so that one stays in front.
     gpus = [*(recipe.compute.gpus or base.spec.recipe.compute.gpus)[:1], f"{offer.gpu}:{offer.gpu_count}"]
     with suppress(OrchError):  # A command may have no `compute.hours`.
         changed = override(recipe.without_limits(), [f"compute.gpus={','.join(gpus)}"])
         plan = planner.plan(
-            changed, prices=request.prices, to_rent=True, store=base.store, data=base.spec.data, setup=base.spec.setup
+            changed,
+            prices=request.options.prices,
+            to_rent=True,
+            store=base.store,
+            data=base.spec.data,
+            setup=base.spec.setup,
         )
         if best := next((candidate for candidate in plan.options if kind_of(candidate.offer) == kind_of(offer)), None):
             return replace(result, job_offer=best.offer, job_hours=best.hours(), job_usd=best.total_usd())

@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.defaults.training import settle, total_steps, unsettled
-from orchestrator.experiments.request import GroupRequest
 from orchestrator.experiments.sweep import space
 from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
 from orchestrator.experiments.sweep.results import load_sweep
 from orchestrator.experiments.sweep.runner import hold
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
-from orchestrator.launch.prepare import LaunchPlan
+from orchestrator.launch.options import LaunchOptions
+from orchestrator.launch.prepare import GroupMembership, LaunchPlan, prepare_launch
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
 from orchestrator.planning.planner import plan
 from orchestrator.providers.registry import capabilities_of, with_provider
-from orchestrator.recipe.keys import affects, differences, value_of
+from orchestrator.recipe.keys import affects, differences
 from orchestrator.recipe.load import load_recipe, override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
@@ -26,26 +26,23 @@ from orchestrator.recipe.values import MAX_NAME_LENGTH
 from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
 from orchestrator.runs.people import this_person
 from orchestrator.runs.records import codec
+from orchestrator.runs.records.migrations import former_sweep_sets
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 _LIGHT = WEIGHTS | TUNING | SCRIPT  # Trials that differ in nothing else share their data and their plan.
 _BUDGET_MARGIN = 2.0
-_FORMERLY_FIXED = ("data.seq_len", "data.pack", "train.batch_size", "lora.experts")
 _LONGEST_SUFFIX = len(f"-trial-{space.MAX_TRIALS}")
 
 
 @dataclass(frozen=True)
-class SweepRequest(GroupRequest):
+class SweepRequest:
     """What `orch sweep` was given."""
 
     path: Path
     sets: Sequence[str] = ()
-    store: str | None = None
-    provider: str | None = None
-    prices: Path | None = None
-    preempt_at: Sequence[int] = ()
+    options: LaunchOptions = field(default_factory=LaunchOptions)
     has_former_defaults: bool = False
 
     def recipe(self, *sets: str) -> Recipe:
@@ -53,7 +50,7 @@ class SweepRequest(GroupRequest):
 
 
 @dataclass(frozen=True)
-class SweepDraft:
+class SweepPlan:
     sweep: Sweep
     trials: Sequence[LaunchPlan]
     estimate_usd: float
@@ -64,7 +61,7 @@ class SweepDraft:
         return self.trials[0].store
 
 
-def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambda _: None) -> SweepDraft:
+def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambda _: None) -> SweepPlan:
     recipe = request.recipe()
     section = space.section_of(recipe)
     if len(recipe.name) + _LONGEST_SUFFIX > MAX_NAME_LENGTH:
@@ -76,7 +73,7 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     recipes = [_whole_recipe(request, trial) for trial in trials]
 
     shared: dict[tuple[str, ...], LaunchPlan] = {}
-    drafts = []
+    launch_plans = []
     for trial, whole in zip(trials, recipes, strict=True):
         light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
         heavy = tuple(value for key, value in trial.values.items() if key not in light)
@@ -91,30 +88,39 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
         )
         if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
             raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
-        drafts.append(replace(shared[heavy], spec=spec.replace(recipe=own, derived=derived, threads=threads)))
+        launch_plans.append(replace(shared[heavy], spec=spec.replace(recipe=own, derived=derived, threads=threads)))
 
-    estimate_usd = sum(draft.plan.options[0].total_usd() for draft in drafts if draft.plan and draft.spec.billed)
-    fallback_usd = max(draft.spec.budget_usd or 0.0 for draft in drafts)
+    estimate_usd = sum(
+        launch_plan.plan.options[0].total_usd()
+        for launch_plan in launch_plans
+        if launch_plan.plan and launch_plan.spec.billed
+    )
+    fallback_usd = max(launch_plan.spec.budget_usd or 0.0 for launch_plan in launch_plans)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
-    sweep = Sweep(recipe=recipe, local=drafts[0].spec.local, trials=tuple(trials), launched_by=this_person())
+    sweep = Sweep(recipe=recipe, local=launch_plans[0].spec.local, trials=tuple(trials), launched_by=this_person())
     sweep = sweep.replace(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
-    return SweepDraft(sweep, drafts, estimate_usd, [*drafts[0].warnings, *_notes(sweep, estimate_usd, drafts[0].spec)])
+    return SweepPlan(
+        sweep,
+        launch_plans,
+        estimate_usd,
+        [*launch_plans[0].warnings, *_notes(sweep, estimate_usd, launch_plans[0].spec)],
+    )
 
 
-def create_sweep(draft: SweepDraft) -> None:
-    store, keys = draft.store, SweepKeys(draft.sweep.name)
+def create_sweep(launch_plan: SweepPlan) -> None:
+    store, keys = launch_plan.store, SweepKeys(launch_plan.sweep.name)
     uploaded: dict[int, RunSpec] = {}
-    with hold(store, draft.sweep.name) as lease:
-        if load_sweep(store, draft.sweep.name):
-            raise InputError(f"A sweep named {draft.sweep.name} has just been created in {store.url}.")
-        for trial in draft.trials:
+    with hold(store, launch_plan.sweep.name) as lease:
+        if load_sweep(store, launch_plan.sweep.name):
+            raise InputError(f"A sweep named {launch_plan.sweep.name} has just been created in {store.url}.")
+        for trial in launch_plan.trials:
             if id(trial.folders) not in uploaded:  # Trials that share a plan share this object.
                 uploaded[id(trial.folders)] = upload(trial, is_new=True)
             lease.keep()
             spec = trial.spec.replace(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
             codec.write(store, keys.planned(spec.name), spec)
-        codec.write(store, keys.record, draft.sweep)
-    remember_store(store, draft.sweep.name)
+        codec.write(store, keys.record, launch_plan.sweep)
+    remember_store(store, launch_plan.sweep.name)
 
 
 def stated_budget_usd(recipe: Recipe) -> float | None:
@@ -124,7 +130,7 @@ def stated_budget_usd(recipe: Recipe) -> float | None:
 
 
 def store_of(request: SweepRequest) -> Store:
-    return open_store(store_url(request.store, request.recipe()) or DEFAULT_STORE)
+    return open_store(store_url(request.options.store, request.recipe()) or DEFAULT_STORE)
 
 
 def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
@@ -136,10 +142,7 @@ def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
     """A sweep from before defaults were derived goes on with the former ones, and so does its winner."""
     if stored.derives:
         return request
-    recipe = request.recipe()
-    unset = [key for key in _FORMERLY_FIXED if value_of(recipe, key) is None]
-    unset += [] if "dropout" in recipe.lora.model_fields_set else ["lora.dropout"]
-    sets = [f"{key}={value}" for key in unset if (value := value_of(stored.recipe, key)) is not None]
+    sets = former_sweep_sets(request.recipe(), stored.recipe)
     return replace(request, sets=[*request.sets, *sets], has_former_defaults=True)
 
 
@@ -148,7 +151,7 @@ def continued(stored: Sweep, request: SweepRequest) -> Sweep:
     stored.check_known()
     recipe = request.recipe()
     if stored.local == any(
-        capabilities.remote for capabilities in capabilities_of(with_provider(recipe, request.provider))
+        capabilities.remote for capabilities in capabilities_of(with_provider(recipe, request.options.provider))
     ):
         how = "with" if stored.local else "without"
         raise InputError(f"The sweep {stored.name} was started {how} --provider local. Do the same, or use --name.")
@@ -180,17 +183,17 @@ def _prepare_trial(
 ) -> LaunchPlan:
     def prepared(whole_steps: int | None) -> LaunchPlan:
         recipe = _trial_recipe(whole, trial, whole_steps)
-        return request.prepare(sweep, recipe, progress, request.preempt_at, whole=whole.train)
+        return prepare_launch(recipe, request.options, group=GroupMembership(sweep, whole.train), progress=progress)
 
-    draft = prepared(None)
-    if (data := draft.spec.data) is None:
-        return draft
+    launch_plan = prepared(None)
+    if (data := launch_plan.spec.data) is None:
+        return launch_plan
     if not data.eval_sequences:
         raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
     # A trial that went on for longer than the winner will would be ranked by how it overfits.
-    as_whole = draft.spec.recipe.changed("train", steps=whole.train.steps, epochs=whole.train.epochs)
+    as_whole = launch_plan.spec.recipe.changed("train", steps=whole.train.steps, epochs=whole.train.epochs)
     whole_steps = math.ceil(total_steps(settle(as_whole, data).recipe, data) / data.sampled_share)
-    return prepared(whole_steps) if whole_steps < (draft.spec.recipe.train.steps or 0) else draft
+    return prepared(whole_steps) if whole_steps < (launch_plan.spec.recipe.train.steps or 0) else launch_plan
 
 
 def _check_size(request: SweepRequest, recipe: Recipe) -> None:
@@ -202,7 +205,7 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     first = _trial_recipe(_whole_recipe(request, trial), trial)
     cost = ""
     try:
-        if options := plan(first, prices=request.prices).options:
+        if options := plan(first, prices=request.options.prices).options:
             cost = f", which would cost about {usd(min(trials, 10**300) * options[0].total_usd())} on rented GPUs"
     except OrchError as error:
         cost = f" (their cost cannot be estimated: {error})"
@@ -215,7 +218,7 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
 def _notes(sweep: Sweep, estimate_usd: float, first: RunSpec) -> list[str]:
     notes = []
     rented_usd = [candidate.total_usd() for candidate in first.candidates if not candidate.offer.capabilities.owned]
-    if rented_usd and any(candidate.offer.allocation for candidate in first.candidates):
+    if rented_usd and any(candidate.offer.capabilities.shared for candidate in first.candidates):
         notes.append(
             f"A trial that finds your hosts busy, also with other trials, is rented for about {usd(min(rented_usd))} "
             "if the budget holds that. With --provider host it waits for its turn."

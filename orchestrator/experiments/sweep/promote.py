@@ -2,20 +2,21 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.defaults.training import unsettled
 from orchestrator.experiments.sweep.prepare import SweepRequest
 from orchestrator.experiments.sweep.results import TrialResult
 from orchestrator.experiments.sweep.space import as_sets
-from orchestrator.launch.prepare import LaunchPlan
+from orchestrator.launch.prepare import GroupMembership, LaunchPlan, prepare_launch
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import usd
-from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.keys import differences, setting_of
 from orchestrator.recipe.load import dump_recipe, override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.migrations import with_former_defaults
 from orchestrator.storage.base import Store
 from orchestrator.system.cache import replacing
 
@@ -64,4 +65,6 @@ def prepare_promotion(
         if spent_usd >= limit_usd:
             raise OrchError(f"The trials spent all of limits.budget_usd ({usd(limit_usd)}). Raise it, and repeat.")
         recipe = override(recipe, [f"limits.budget_usd={limit_usd - spent_usd!r}"])
-    return request.prepare(sweep, recipe, progress)
+    return prepare_launch(
+        recipe, replace(request.options, preempt_at=()), group=GroupMembership(sweep), progress=progress
+    )

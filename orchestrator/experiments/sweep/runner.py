@@ -10,6 +10,7 @@ from orchestrator.experiments.sweep.records import Charge, Sweep, SweepKeys
 from orchestrator.experiments.sweep.results import Curve, is_losing, read_curve
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
+from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import usd_of
 from orchestrator.providers.base import Provider
 from orchestrator.runs.lease import Lease, Supervised
@@ -25,7 +26,7 @@ from orchestrator.supervisor.control import cancel, request_cancel
 from orchestrator.supervisor.orphans import take_census
 from orchestrator.system.threads import in_parallel
 
-Observer = Callable[[str, Sequence[str]], None]
+Observer = Callable[[str, Sequence[Notice]], None]
 """Is given one line on how the sweep stands, and the news since the last call."""
 
 
@@ -90,7 +91,7 @@ class _SweepRunner(GroupRunner):
         self._curves: dict[str, Curve] = {}
         self._looked_at = -math.inf
         self._cancelled: set[str] = set()
-        self._news: list[str] = []
+        self._news: list[Notice] = []
 
     def drive(self, observer: Observer | None) -> None:
         def show() -> None:
@@ -111,19 +112,21 @@ class _SweepRunner(GroupRunner):
             self._looked_at = time.monotonic()
         super().tick()
 
-    def heard(self, status: Status, news: Sequence[str]) -> None:
-        self._news.extend(f"{status.state.run}: {line}" for line in news if not line.startswith("Checkpoint"))
+    def heard(self, status: Status, news: Sequence[Notice]) -> None:
+        self._news.extend(
+            notice.with_text(f"{status.state.run}: {notice.text}") for notice in news if notice.kind != "checkpoint"
+        )
 
     def settled(self, status: Status) -> None:
         codec.write(self.store, self._keys.charged(status.state.run), Charge(usd=status.spent_usd))
         self._curves[status.state.run] = read_curve(self.store, status.state.run)
 
-    def create(self, draft: LaunchPlan) -> None:
+    def create(self, launch_plan: LaunchPlan) -> None:
         self._lease.recheck()
-        super().create(draft)
+        super().create(launch_plan)
 
     def unaffordable(self, runs: Sequence[str]) -> None:
-        self._news.append(f"The budget allows no more trials: {len(runs)} are left unstarted.")
+        self._news.append(Notice(f"The budget allows no more trials: {len(runs)} are left unstarted."))
 
     def _summary(self) -> str:
         statuses = list(self.statuses.values())
@@ -171,7 +174,7 @@ class _SweepRunner(GroupRunner):
                 codec.write(self.store, self._keys.record, self._sweep)
                 request_cancel(self.store, run)
                 self._cancelled.add(run)
-                self._news.append(f"{run}: clearly behind at step {max(self._curves[run])}, so it stops early.")
+                self._news.append(Notice(f"{run}: clearly behind at step {max(self._curves[run])}, so it stops early."))
 
     def _training(self) -> list[str]:
         unfinished = (run for run, status in list(self.statuses.items()) if not status.state.finished)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.checkpoints import intervals
 from orchestrator.messages.units import HOURS_PER_MONTH
-from orchestrator.planning.job import Job
+from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.transfer import Site
 from orchestrator.planning.performance.evaluation import evaluation_s
 from orchestrator.planning.performance.fit import Fit
@@ -88,7 +88,12 @@ class Estimate:
 
 
 def estimate(
-    job: Job, offer: Offer, performance: Performance, site: Site, observed_rate: float | None, boot_s: float = BOOT_S
+    job: JobProfile,
+    offer: Offer,
+    performance: Performance,
+    site: Site,
+    observed_rate: float | None,
+    boot_s: float = BOOT_S,
 ) -> Estimate:
     """`observed_rate` is the preemptions per hour that earlier runs met on such a machine."""
     work, gpu, fit = job.work, performance.gpu, performance.fit
@@ -140,14 +145,14 @@ def estimate(
     )
 
 
-def _evaluation_hours(job: Job, offer: Offer, gpu: Gpu | None) -> float:
+def _evaluation_hours(job: JobProfile, offer: Offer, gpu: Gpu | None) -> float:
     """A cluster leaves the evaluation out, since its other nodes would wait."""
     if not (job.work and gpu and job.recipe.wants_evaluation and offer.nodes == 1):
         return 0.0
     return evaluation_s(job.recipe.eval, job.evaluation_prompts, job.work, gpu) / 3600
 
 
-def _inputs_gb(job: Job, offer: Offer, site: Site) -> float:
+def _inputs_gb(job: JobProfile, offer: Offer, site: Site) -> float:
     """A spot machine beside an S3 bucket also keeps an adapter's base model there, for its replacements."""
     work, is_near = job.work, site.kind == "s3" and not site.rates(offer)[1]
     keeps_base = work and work.training.adapter and offer.spot and is_near and job.upload_bytes < work.base_bytes
@@ -158,7 +163,7 @@ def _network_gb_s(offer: Offer) -> float:
     return max(_NETWORK_GB_S[0], _NETWORK_GB_S[1] * offer.gpu_count)
 
 
-def _saves(job: Job, candidate: Candidate, performance: Performance) -> Saves:
+def _saves(job: JobProfile, candidate: Candidate, performance: Performance) -> Saves:
     offer, gb, whole_s = candidate.offer, candidate.checkpoint_gb, performance.hours * 3600
     each_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
     copy_s = gb / (offer.gpu_count * offer.nodes) / gpu.pcie_gb_s if gpu else 0.0
@@ -174,7 +179,7 @@ def _saves(job: Job, candidate: Candidate, performance: Performance) -> Saves:
     return Saves(min(whole_s / interval_s + job.saves_of_best, job.steps or math.inf), each_s, stall_s, interval_s)
 
 
-def _stored_checkpoints(job: Job, saves: float) -> float:
+def _stored_checkpoints(job: JobProfile, saves: float) -> float:
     """On average over the run."""
     rules = job.recipe.checkpoint
     milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0

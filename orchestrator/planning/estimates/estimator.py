@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
 from orchestrator.planning.history.experience import Experience
 from orchestrator.planning.history.measurements import Measurement, kind_of
-from orchestrator.planning.job import Job
+from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import requested, to_offers
 from orchestrator.planning.market.prices import REFERENCE, Listing
@@ -37,7 +37,7 @@ class Rejection:
 class Estimator:
     """Works out each kind of machine once, however many offers there are of it."""
 
-    def __init__(self, job: Job, experience: Experience) -> None:
+    def __init__(self, job: JobProfile, experience: Experience) -> None:
         self._job, self._experience = job, experience
         self._fits: dict[Cluster, Fits] = {}
         self._solved: dict[tuple[Cluster, float | None, str], Performance | Misfit] = {}
@@ -64,7 +64,7 @@ class Estimator:
         elif gpu is None:
             performance = UNKNOWN_GPU
         else:
-            key = self._cluster(gpu, offer), offer.ram_gib, offer.region if offer.allocation else ""
+            key = self._cluster(gpu, offer), offer.ram_gib, offer.region if offer.capabilities.shared else ""
             performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, key[0], offer))
         if isinstance(performance, Misfit):
             return performance
@@ -138,14 +138,14 @@ class Estimator:
         if here is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])
-        for first in (each for each in measurements.values() if each is here or not each.offer.allocation):
+        for first in (each for each in measurements.values() if each is here or not each.offer.capabilities.shared):
             if is_requested(name, first.offer.gpu, identify(first.offer)) and first.offer.gpu_count == (count or 1):
                 hours *= first.tokens_per_second / here.tokens_per_second
                 break
         return Performance(gpu, None, hours, here.tokens_per_second, measured=True)
 
 
-def _lacking(job: Job, work: Workload, allocation: HostAllocation) -> Misfit | None:
+def _lacking(job: JobProfile, work: Workload, allocation: HostAllocation) -> Misfit | None:
     """What a rented machine would be given, and an own host must have."""
     if (job.recipe.train.compile or work.setup.linear_attention) and not allocation.has_compiler:
         return Misfit("needs g++, for its compiled kernels")
@@ -166,7 +166,7 @@ class Survey:
     unfit_hosts: dict[str, str]  # By address: why the job fits nothing there.
 
 
-def survey(job: Job, listings: Sequence[Listing], experience: Experience, own: Sequence[Offer] = ()) -> Survey:
+def survey(job: JobProfile, listings: Sequence[Listing], experience: Experience, own: Sequence[Offer] = ()) -> Survey:
     """Several nodes count only if the recipe asks for them, or if it leaves the size open and no single one fits."""
     compute, estimator = job.recipe.compute, Estimator(job, experience)
     # A script may use every GPU that it finds, and so must not land on more than it was written for.
@@ -190,7 +190,7 @@ def survey(job: Job, listings: Sequence[Listing], experience: Experience, own: S
 
 
 def _at_hosts(
-    job: Job, estimator: Estimator, own: Sequence[Offer], wanted: Sequence[Offer]
+    job: JobProfile, estimator: Estimator, own: Sequence[Offer], wanted: Sequence[Offer]
 ) -> tuple[list[Estimate], list[Rejection], dict[str, str]]:
     if (job.recipe.compute.nodes or 1) > 1:
         return [], [], {offer.region: "it is one machine, and compute.nodes asks for more" for offer in own}

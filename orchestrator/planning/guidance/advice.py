@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.messages.units import duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
-from orchestrator.planning.job import Job
+from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.transfer import Site
 from orchestrator.runs.records.offers import Candidate
 
@@ -15,7 +15,7 @@ _TRIFLE_USD = 0.25
 _DEADLINE_OVER_WORK = 1.5
 
 
-def warnings(job: Job, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
+def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
     """On the choice, or on the machine that would have been the choice but for its transfers."""
     by_machine = min(ranked, key=lambda each: each.candidate.offer.usd_per_hour * each.candidate.hours())
     for estimate in (ranked[0], by_machine):
@@ -39,7 +39,7 @@ def warnings(job: Job, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
         )
 
 
-def _transfer_fixes(job: Job, site: Site, estimate: Estimate) -> Iterator[str]:
+def _transfer_fixes(job: JobProfile, site: Site, estimate: Estimate) -> Iterator[str]:
     offer, parts, rules = estimate.candidate.offer, estimate.parts_usd, job.recipe.checkpoint
     if parts["checkpoint_egress"] < parts["downloads"] and site.egress_usd_per_gb:
         yield "keep the bucket on R2, which charges nothing for downloads"
@@ -51,7 +51,7 @@ def _transfer_fixes(job: Job, site: Site, estimate: Estimate) -> Iterator[str]:
         yield "save less often (checkpoint.every_steps: auto)"
 
 
-def tips(job: Job, ranked: Sequence[Estimate], candidates: Sequence[Candidate]) -> Iterator[str]:
+def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candidate]) -> Iterator[str]:
     best, compute = ranked[0].candidate, job.recipe.compute
     if best.offer.capabilities.owned:
         return

@@ -8,7 +8,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import survey
 from orchestrator.planning.history.experience import Experience
-from orchestrator.planning.job import Job, workload
+from orchestrator.planning.job import JobProfile, workload
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.offers import Market, in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
@@ -19,7 +19,7 @@ _PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_sta
 _SHORTEST_SEQ_LEN = 256
 
 
-def what_would_fit(job: Job, market: Market) -> list[str]:
+def what_would_fit(job: JobProfile, market: Market) -> list[str]:
     """Each line was tried. Of changes that go in steps, only the smallest that works is named."""
     by_ram = sorted(in_places(market, job.recipe.compute), key=lambda row: row.ram_gib or 0)
     listings = list({(row.provider, row.gpu, identify(row), row.gpu_count): row for row in by_ram}.values())
@@ -36,7 +36,7 @@ def what_would_fit(job: Job, market: Market) -> list[str]:
     return found
 
 
-def _changes(job: Job) -> Iterator[list[list[str]]]:
+def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
     recipe, work = job.recipe, job.work
     if work is None:
         return
@@ -58,7 +58,9 @@ def _changes(job: Job) -> Iterator[list[list[str]]]:
     yield [[f"train.batch_size={size}"] for size in (8, 16, 32, 64) if size > work.batch_size]
 
 
-def _cheapest(job: Job, sets: Sequence[str], listings: Sequence[Listing], own: Sequence[Offer] = ()) -> Estimate | None:
+def _cheapest(
+    job: JobProfile, sets: Sequence[str], listings: Sequence[Listing], own: Sequence[Offer] = ()
+) -> Estimate | None:
     with suppress(InputError):  # The change clashes with another key.
         recipe = override(job.recipe, sets)
         work = job.work and workload(recipe, job.work.model, None, job.work.setup)

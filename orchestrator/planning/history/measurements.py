@@ -31,7 +31,7 @@ class Measurement(codec.Record):
 def kind_of(offer: Offer) -> Kind:
     """An own host's card may be throttled or shared, so its speed says nothing of any other's."""
     card = gpu.name if (gpu := identify(offer)) else offer.gpu
-    return f"{card} at {offer.region}" if offer.allocation else card, offer.gpu_count, offer.nodes
+    return f"{card} at {offer.region}" if offer.capabilities.shared else card, offer.gpu_count, offer.nodes
 
 
 def _digest(value: object) -> str:
@@ -57,7 +57,7 @@ def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
         heartbeat, offer = attempt.heartbeat, attempt.candidate.offer
         if spec.smoke or spec.preempt_at or not offer.gpu or not heartbeat or not heartbeat.tokens_per_second:
             continue
-        if spec.recipe.command or attempt.measured_step_s:
+        if spec.job.runs_command or attempt.measured_step_s:
             found[kind_of(offer)] = Measurement(
                 offer=offer,
                 run=spec.name,

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
@@ -13,7 +13,7 @@ from orchestrator.messages.units import some
 from orchestrator.planning.market.gpus import identify
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
 from orchestrator.pricing.spot import with_ceiling
-from orchestrator.providers.base import PriceList
+from orchestrator.providers.base import PriceList, Provider
 from orchestrator.providers.registry import Providers, all_but_hosts
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
@@ -36,13 +36,10 @@ class Market:
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
     """The offers of the clouds, and of the user's hosts. There is nothing to weigh in this computer."""
     kinds = Providers().chosen(compute)
-    hosts = next((each for each in kinds if each.capabilities.owned and each.capabilities.remote), None)
-    if hosts is None:
+    shared = {provider: names for provider, names in kinds.items() if provider.capabilities.shared}
+    if not shared:
         return _for_rent(compute, prices, to_rent)
-    why_not = hosts.terms(HOST).why_not(compute)
-    asked = in_background(
-        lambda: PriceList([], [f"Left out compute.hosts: {why_not}"]) if why_not else hosts.offers(())
-    )
+    asked = in_background(_shared_offers, shared, compute)
     market = Market([], "compute.hosts")
     if not all(each.capabilities.owned for each in kinds):
         try:
@@ -56,6 +53,17 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
     if not (own.offers or market.listings):
         raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *own.problems]))
     return replace(market, own=own.offers, notes=(*own.problems, *market.notes))
+
+
+def _shared_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:
+    """Returns what the user's own machines offer now. Unlike a catalog's rows, these offers are used as they are."""
+    lists = [
+        PriceList([], [f"Left out compute.hosts: {why_not}"])
+        if (why_not := provider.terms(next(iter(names), HOST)).why_not(compute))
+        else provider.offers(names)
+        for provider, names in providers.items()
+    ]
+    return PriceList([offer for one in lists for offer in one.offers], [text for one in lists for text in one.problems])
 
 
 def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
@@ -78,12 +86,16 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     listings = None if prices is None else read_prices(prices)
     if prices and listings and not to_rent:
         return Market(listings, prices.name)
-    if to_rent:
-        require_extra("cloud", "sky", "Renting")
-    elif importlib.util.find_spec("sky") is None:
-        return _reference(f"The catalogs need the `cloud` extra: {install_command('cloud')}")
-    chosen = Providers().chosen(compute).items()
-    accounts = {provider: provider.accounts(names) for provider, names in chosen if provider.capabilities.billed}
+    billed = {
+        provider: names for provider, names in Providers().chosen(compute).items() if provider.capabilities.billed
+    }
+    for need in (need for provider in billed for need in provider.needs(None)):
+        for module in need.modules:
+            if to_rent:
+                require_extra(need.extra, module, "Renting")
+            elif importlib.util.find_spec(module) is None:
+                return _reference(f"The catalogs need the `{need.extra}` extra: {install_command(need.extra)}")
+    accounts = {provider: provider.accounts(names) for provider, names in billed.items()}
     ready = [name for found in accounts.values() for name in found.ready]
     fixes = [f"{name}: {fix}" for found in accounts.values() for name, fix in found.problems.items()]
     if not ready:

@@ -8,7 +8,7 @@ from orchestrator.models.architecture import Architecture, Layer, Linear
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS
 from orchestrator.models.footprint import MOMENT_BLOCK
 from orchestrator.recipe.training import Training
-from orchestrator.runs.records.spec import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
 
 
 @dataclass(frozen=True)

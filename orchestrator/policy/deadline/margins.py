@@ -9,6 +9,7 @@ from orchestrator.policy.deadline import history as past
 from orchestrator.policy.deadline.safety import slack_h
 from orchestrator.policy.deadline.speed import forecasts
 from orchestrator.policy.deadline.standing import Rental, Standing
+from orchestrator.runs.jobs.base import Checkpointing
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
@@ -82,7 +83,7 @@ def picture(spec: RunSpec, states: Sequence[RunState], candidates: Sequence[Cand
     saver = candidates[running or 0] if on_spot else min(spot, key=Candidate.total_usd, default=reference)
     usual_h, wanted_h = _usual_save_h(spec, reference), _wanted_save_h(spec, state, standing, saver, reference)
     # A script that saves by itself hears no order, so none is counted on.
-    every_h = usual_h if spec.recipe.command else min(usual_h, wanted_h)
+    every_h = min(usual_h, wanted_h) if spec.job.checkpointing is Checkpointing.ON_REQUEST else usual_h
     return Picture(
         replace(standing, rework_h=max(unsaved * reference.work_hours, min(every_h, work_h))),
         {rentals[at]: candidates[at] for at in rentals},
@@ -173,7 +174,7 @@ def _wanted_save_h(spec: RunSpec, state: RunState, standing: Standing, spot: Can
         return inf
     seconds = max(
         slack * _UNDONE_SHARE * 3600,
-        _save_s(state) * (_SCRIPT_SAVES_APART if spec.recipe.command else _SAVES_APART),
+        _save_s(state) * (_SAVES_APART if spec.job.checkpointing is Checkpointing.ON_REQUEST else _SCRIPT_SAVES_APART),
         spot.transfer_usd(up_gb=spot.checkpoint_gb) / (_EGRESS_SHARE * saving_usd_per_hour) * 3600,
         spot.work_hours * 3600 / (state.total_steps(spec) or inf),
     )

@@ -48,7 +48,7 @@ def forecasts(spec: RunSpec, state: RunState, candidates: Sequence[Candidate], l
     timed: defaultdict[tuple[object, ...], list[_Stretch]] = defaultdict(list)
     if total_steps := state.total_steps(spec):  # Or else a step's time says nothing of the job's.
         for attempt in state.attempts:
-            if attempt.measured_step_s and not attempt.candidate.offer.allocation:
+            if attempt.measured_step_s and not attempt.candidate.offer.capabilities.shared:
                 timed[_hardware(attempt.candidate)] += _stretches(attempt, total_steps)
     measured = {kind: _measured(stretches, left) for kind, stretches in timed.items() if stretches}
 

@@ -13,13 +13,14 @@ from typing import Any
 
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
 
+from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import duration
 from orchestrator.providers import base, packages, secrets, shipping
 from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError, as_launch_errors
 from orchestrator.providers.hosts import connection
 from orchestrator.providers.hosts.connection import HostRefuses
-from orchestrator.providers.hosts.offers import offers_at
-from orchestrator.recipe.schema import OwnHost, Recipe
+from orchestrator.providers.hosts.offers import capabilities_at, offers_at
+from orchestrator.recipe.schema import Compute, OwnHost, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import Capabilities, Offer
 from orchestrator.runs.records.refusals import Scope
@@ -44,6 +45,14 @@ class HostProvider(base.Provider):
         self._hosts = hosts
         self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._released: set[str] = set()
+
+    def for_recipe(self, compute: Compute, *, is_named: bool) -> "HostProvider | None":
+        if is_named and not compute.hosts:
+            raise InputError("The provider `host` stands for compute.hosts, and that names none. Add [me@box] there.")
+        return HostProvider(compute.hosts) if compute.hosts else None
+
+    def offered_capabilities(self) -> list[Capabilities]:
+        return [capabilities_at(host) for host in self._hosts]
 
     def needs(self, recipe: Recipe | None) -> list[base.Need]:
         return [base.Need("Using compute.hosts", "", (), programs=["ssh"])]

@@ -73,7 +73,7 @@ def _package_lists(machine: Machine, job: MachineJob, execution: ExecutionConfig
     if not job.attempt:
         at = _providers(machine, job)
         return {"requirements.txt": packages.for_supervisor(at), "ranges.txt": packages.supervisor_ranges(at)}
-    fetcher = [] if job.spec.recipe.command else packages.for_fetcher()  # A command's workdir is small.
+    fetcher = packages.for_prefetch(job.spec)
     return shipping.worker_lists(job, execution) | {"fetcher.txt": fetcher}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
+from orchestrator.messages.errors import require_extra
 from orchestrator.pricing import disks, spot
 from orchestrator.providers.base import (
     Accounts,
@@ -17,6 +18,7 @@ from orchestrator.providers.base import (
     MachineJob,
     Need,
     PriceList,
+    Provider,
     ProviderError,
     Right,
     Terms,
@@ -38,7 +40,7 @@ from orchestrator.providers.skypilot import (
 from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.launching import Launching, cancel_requests
-from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import RENTED, Offer
 from orchestrator.runs.records.refusals import Scope
@@ -50,12 +52,20 @@ _CONFIRM_LIMIT_S = 60
 _TIDY_WAIT_S = 5
 
 
-class SkyPilotProvider:
+class SkyPilotProvider(Provider):
     timeouts = Timeouts(self_removal_s=IDLE_S)
     capabilities = RENTED
 
     def __init__(self) -> None:
         self._launches: dict[str, Launching] = {}
+
+    def for_recipe(self, compute: Compute, *, is_named: bool) -> "SkyPilotProvider | None":
+        """A recipe that names no provider means every cloud. Beside hosts, it means them only if one is set up."""
+        is_implied = not compute.providers and (not compute.hosts or accounts.is_any_cloud_set_up())
+        return self if is_named or is_implied else None
+
+    def require_installed(self) -> None:
+        require_extra("cloud", "sky", "Managing rented machines")
 
     def needs(self, recipe: Recipe | None) -> list[Need]:
         return [Need("Renting machines", "cloud", ["sky"], programs=["ssh", "rsync"])]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from orchestrator.messages.errors import InputError
-from orchestrator.recipe.values import NAME, named_run
+from orchestrator.recipe.values import NAME
 from orchestrator.runs.records.layout import ATTEMPT, DATA, UPLOADS, attempt_ids
+from orchestrator.runs.records.migrations import store_address_in
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
@@ -42,7 +43,7 @@ def attempt_keys_in(store: Store, text: str) -> Iterator[str]:
 
 def relocated(spec: RunSpec, url: str) -> RunSpec:
     """Returns the spec with the places that lay in its own store under that store's present address."""
-    if (before := spec.stored_at or _address_in(spec)) in (None, url):
+    if (before := spec.stored_at or store_address_in(spec.recipe)) in (None, url):
         return spec
 
     def moved(location: str | None) -> str | None:
@@ -55,13 +56,3 @@ def relocated(spec: RunSpec, url: str) -> RunSpec:
     if recipe.start.adapter:
         recipe = recipe.changed("start", adapter=moved(recipe.start.adapter))
     return spec.replace(recipe=recipe, stored_at=spec.stored_at and url)
-
-
-def _address_in(spec: RunSpec) -> str | None:
-    """orch 0.1.0 did not note the store's address, but wrote it before the parent's result and tokenizer."""
-    recipe = spec.recipe
-    if not (parent := named_run(recipe.start.parent)):
-        return None
-    result = rf"(.+)/{re.escape(parent[0])}/attempts/{ATTEMPT.pattern}/output"
-    places = ((result, recipe.start.adapter), (result, recipe.model), (rf"(.+)/{DATA}\w+/tokenizer", recipe.tokenizer))
-    return next((found[1] for pattern, place in places if (found := re.fullmatch(pattern, place or ""))), None)

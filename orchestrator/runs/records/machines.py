@@ -1,8 +1,9 @@
 """A machine on a run's books, and what its provider can say of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from orchestrator.runs.records.codec import Value, or_else, stored_as
 from orchestrator.runs.records.offers import Offer
@@ -17,6 +18,20 @@ class PriceSpan(Value):
     usd_per_hour: float  # The best guess.
     max_usd_per_hour: float  # The most that it can have been.
     watched: bool = True  # The readings were close enough together to have seen every price.
+
+
+class MachinePhase(Enum):
+    """Where a machine stands between its request and its end. docs/architecture/supervisor.md draws the transitions."""
+
+    REQUESTED = auto()  # It is in the journal, and its launch is under way.
+    QUEUED = auto()  # The same, at a provider that makes it wait in a queue. It costs nothing yet.
+    STARTING = auto()  # The provider has created it, and it is being set up.
+    RUNNING = auto()  # Its launch is over, and it exists.
+    UNCONFIRMED = auto()  # Its launch got no answer, so it may exist or come to.
+    REFUSED = auto()  # The provider made nothing. Its listing is still checked once.
+    RELEASING = auto()  # Its deletion is retried until the provider's listing confirms it.
+    GONE = auto()
+    TRANSFERRED = auto()  # Another run has taken it over.
 
 
 class Machine(Value):
@@ -65,9 +80,76 @@ class Machine(Value):
         return self.expires_at is not None and now >= self.expires_at
 
     @property
+    def phase(self) -> MachinePhase:
+        """The phase follows from the stored fields, so the records of every version have one."""
+        if self.gone_at is not None:
+            return MachinePhase.TRANSFERRED if self.passed_to else MachinePhase.GONE
+        return MachinePhase.RELEASING if self.releasing else self.launch_phase
+
+    @property
+    def launch_phase(self) -> MachinePhase:
+        """The phase that its launch has reached. A release does not end a launch, which may still create it."""
+        if not self.answered:
+            if self.created_at is not None or self.billed_from is not None:
+                return MachinePhase.STARTING
+            return MachinePhase.QUEUED if self.offer.capabilities.queued else MachinePhase.REQUESTED
+        if self.billed_from is not None:
+            return MachinePhase.RUNNING
+        return MachinePhase.REFUSED if self.unconfirmed_until is None else MachinePhase.UNCONFIRMED
+
+    @property
     def may_exist(self) -> bool:
-        refused = self.answered and self.billed_from is None and self.unconfirmed_until is None
-        return self.gone_at is None and not refused
+        return self.gone_at is None and self.launch_phase is not MachinePhase.REFUSED
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the run has let go of it, so that no attempt can use it again."""
+        return self.phase in (MachinePhase.RELEASING, MachinePhase.GONE, MachinePhase.TRANSFERRED)
+
+    # Each of the following is one transition, and returns the machine as it is afterwards.
+
+    def created(self, at: float) -> Self:
+        """Its launch has seen it at the provider."""
+        return self.replace(created_at=at)
+
+    def launched(self, billed_from: float, handle: Mapping[str, str] = {}) -> Self:
+        """Its launch has succeeded, or a heartbeat has proved that an unanswered one took effect."""
+        return self.replace(
+            answered=True, billed_from=billed_from, handle={**self.handle, **handle}, unconfirmed_until=None
+        )
+
+    def launch_failed(self, billed_from: float | None) -> Self:
+        """Its launch has ended in an error. `billed_from` is set if the error says that a machine was made."""
+        return self.replace(answered=True, billed_from=billed_from or self.billed_from or self.created_at)
+
+    def left_unconfirmed(self, until: float) -> Self:
+        """Nobody will hear the end of its launch, which may take effect until that time."""
+        return self.replace(answered=True, unconfirmed_until=until)
+
+    def release_begun(self) -> Self:
+        return self.replace(releasing=True)
+
+    def billing_ended(self, at: float, *, at_latest: float | None = None) -> Self:
+        """It has stopped costing money. `at_latest` is given where nobody saw that happen, and `at` is a guess."""
+        return self.replace(billed_from=self.began_at, billed_until=at, gone_by=at_latest)
+
+    def confirmed_gone(self, at: float) -> Self:
+        return self.replace(gone_at=at)
+
+    def transferred_to(self, run: str, at: float) -> Self:
+        """Another run pays for it from now on. `taken_over` is the same moment in that run's journal."""
+        return self.replace(billed_until=at, gone_at=at, passed_to=run)
+
+    def taken_over(self, at: float) -> Self:
+        return self.replace(requested_at=at, created_at=at, billed_from=at)
+
+    def with_allowance(self, expires_at: float | None) -> Self:
+        """Its allowance is set, extended, or settled after a cut."""
+        return self.replace(expires_at=expires_at, cut_to=None)
+
+    def cut_requested(self, expires_at: float) -> Self:
+        """Its worker is asked to give up the end of its allowance. The old end counts until the worker confirms."""
+        return self.replace(cut_to=expires_at, cuts=self.cuts + 1)
 
 
 class Presence(Enum):

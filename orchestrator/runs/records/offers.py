@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import model_validator
 
 from orchestrator.recipe.schema import Precision
+from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Value, or_else, stored_as
 
 LOCAL, HOST = "local", "host"
@@ -12,11 +13,17 @@ _LARGE_VCPUS = 16
 
 
 class Capabilities(Value):
-    """What kind of provider an offer comes from. Others ask these, and never its name or whether its price is 0."""
+    """What an offer's provider is like. The rest of orch asks these, and never its name or whether its price is 0."""
 
     billed: bool = True  # It spends the budget, so it is planned and agreed to first.
-    owned: bool = False  # The user's own: it is never deleted, and has no metadata service.
+    owned: bool = False  # It is the user's own, so it is never deleted and has no metadata service.
     remote: bool = True  # It shares no files or cores with the supervisor's computer.
+    queued: bool = False  # A request waits in a queue, at no cost, until the provider reports the machine as created.
+
+    @property
+    def shared(self) -> bool:
+        """Whether other jobs use the same machines, so that a run gets an allocation there and may find it busy."""
+        return self.owned and self.remote
 
 
 THIS_COMPUTER, RENTED = Capabilities(billed=False, owned=True, remote=False), Capabilities()
@@ -57,10 +64,9 @@ class Offer(Value):
     allocation: Annotated[HostAllocation | None, stored_as("lodging")] = (
         None  # On an own host, whose address is the `region`.
     )
-    # The first release stored none, and had one provider of each kind.
-    capabilities: Annotated[Capabilities, stored_as("traits")] = Field(
-        default_factory=lambda offer: THIS_COMPUTER if offer.get("provider") == LOCAL else RENTED
-    )
+    capabilities: Annotated[Capabilities, stored_as("traits")] = RENTED
+
+    _migrate = model_validator(mode="before")(migrations.migrate_offer)
 
     @property
     def place(self) -> str:

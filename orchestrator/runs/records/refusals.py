@@ -1,5 +1,8 @@
 """A launch that a provider turned down, and which other offers would fare the same."""
 
+from pydantic import model_validator
+
+from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Value
 from orchestrator.runs.records.offers import Offer
 
@@ -40,15 +43,10 @@ class Refused(Value):
     message: str = ""
     scope: Scope | None = None  # Where trying again is of no use until the user has acted.
 
-    @property
-    def lasting_scope(self) -> Scope | None:
-        """The first release stored none."""
-        return self.scope or (Scope() if self.kind in ("quota", "credentials") else None)
+    _migrate = model_validator(mode="before")(migrations.migrate_refusal)
 
     def rules_out(self, offer: Offer) -> bool:
-        scope = self.lasting_scope
-        return scope is not None and offer.provider == self.offer.provider and scope.holds(offer)
+        return self.scope is not None and offer.provider == self.offer.provider and self.scope.holds(offer)
 
     def __str__(self) -> str:
-        scope = self.lasting_scope
-        return f"{scope.describe(self.offer.provider) if scope else self.offer}: {self.message}"
+        return f"{self.scope.describe(self.offer.provider) if self.scope else self.offer}: {self.message}"

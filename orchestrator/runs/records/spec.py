@@ -4,72 +4,17 @@ import hashlib
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, computed_field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, computed_field, model_validator
 
-from orchestrator.recipe.former import with_former_defaults
 from orchestrator.recipe.load import read_stored
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.codec import NewerFormat, Record, Value, or_else, stored_as
+from orchestrator.runs.jobs.base import Job
+from orchestrator.runs.jobs.kinds import UnknownJob, job_of, read_job
+from orchestrator.runs.records import migrations
+from orchestrator.runs.records.codec import NewerFormat, Record, or_else, stored_as
 from orchestrator.runs.records.layout import DATA, UPLOADS
 from orchestrator.runs.records.offers import Candidate
-
-
-class Derived(Value):
-    """A value that the recipe left unset."""
-
-    key: str
-    value: bool | int | float
-    why: str
-
-
-class DataInfo(Record):
-    """Prepared data. Written last under `_data/<fingerprint>/`, where it commits the shards."""
-
-    fingerprint: str
-    rows: int  # Input rows.
-    tokens: int
-    trained_tokens: int
-    skipped: int  # Rows with nothing to train.
-    truncated: int
-    sequences: int  # For training, after packing.
-    eval_sequences: int
-    seq_len: int
-    stop_tokens: tuple[int, ...] = ()  # Those that the model is trained to hand the turn back with.
-    added_tokens: tuple[int, ...] = ()  # Of the tokenizer's added ones: those in the data, and `data.add_tokens`.
-    highest_token: int = 0
-    examples: int = 0  # For training, before packing. A pair counts once.
-    removed: int = 0  # Rows that are not trained, since they are evaluated or are copies of rows that are.
-    sampled_share: float = 1.0  # Of the sources' rows, under `data.sample_rows`.
-    derived: tuple[Derived, ...] = ()
-
-
-class ModelSetup(Value):
-    """What the laptop found out about the model, so that every attempt and every export builds the same one."""
-
-    first_release: bool = False  # It trained a multimodal checkpoint's causal class, and did not set towers apart.
-    vocabulary: int = 0  # Where it grows to hold the tokenizer. The new rows start afresh, and learn.
-    rows: tuple[int, ...] = ()  # Other tokens whose rows learn, under any method.
-    fresh_rows: tuple[int, ...] = ()  # Those of them that the base never trained, and that start afresh.
-    quantises_experts: bool = False  # If the method has 4-bit weights at all.
-    linear_attention: bool = False  # Machines install its kernels.
-    # Runs from before version 0.3 have none of the following, and go on without.
-    caps_attention: bool = False  # Its attention's scores are capped, as its config says.
-    overflows_fp16: bool = False
-    balances_experts: bool = False  # Its routers learn a load-balancing loss too.
-    closing_token: int | None = None  # It is trained after a stop token that an adapter's base does not know.
-    new_stops: tuple[int, ...] = ()  # Those stop tokens.
-
-
-USUAL_SETUP = ModelSetup()
-
-
-class Preparation(Value):
-    """The estimated work of a run that prepares data, from which its machines are chosen."""
-
-    tokens: int
-    core_s: float
-    download_bytes: int
-    stored_bytes: int  # Those of them that come from a bucket.
+from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 
 class HoldsRecipe(Record):
@@ -107,46 +52,50 @@ def run_uid_at(created_at: float) -> str:
 class RunSpec(HoldsRecipe):
     """The job, as fixed at launch. Only `resume` rewrites it. Its recipe's revisions are pinned."""
 
+    job: Annotated[SerializeAsAny[Job], BeforeValidator(read_job)] = Field(
+        default_factory=lambda spec: job_of(spec["recipe"])
+    )
     created_at: float
     orch_version: str
     launched_by: str | None = None
-    total_steps: int | None = None  # Unknown for a `command`.
+    total_steps: int | None = None  # Only the built-in trainer's steps are known ahead.
     data: DataInfo | None = None
-    derived: tuple[Derived, ...] | None = None  # Its recipe holds their values. None until version 0.3.
-    setup: ModelSetup = ModelSetup(first_release=True)
-    preparation: Preparation | None = None  # Of a run that prepares data for others.
-    uploads: dict[str, str] = {}  # "model", "adapter", "eval", "workdir" -> the folder's prefix in the store.
-    model_digest: str | None = None  # Of a model folder that a local run reads in place.
+    derived: tuple[Derived, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
+    setup: ModelSetup = USUAL_SETUP
+    uploads: dict[str, str] = {}  # This maps "model", "adapter", "eval" and "workdir" to prefixes in the store.
+    model_digest: str | None = None  # It is set for a model folder that a local run reads in place.
     candidates: Annotated[tuple[Candidate, ...], stored_as("options")] = ()
     optimize: Annotated[Literal["cost", "time"], or_else("cost")] = "cost"
-    budget_usd: float | None = None  # None only where nothing costs money.
+    budget_usd: float | None = None  # It is None only where nothing costs money.
     deadline_at: float | None = None
     storage_usd_per_gb_month: float = 0.0
-    requests_usd_per_hour: float = 0.0  # What the store charges for heartbeats and orders while a worker runs.
-    threads: int | None = None  # CPU threads over all ranks; sums depend on it.
-    smoke: bool = False  # Train a shrunken model of the same architecture.
+    requests_usd_per_hour: float = 0.0  # The store charges this for a worker's heartbeats and polling.
+    threads: int | None = None  # The CPU threads of all ranks are fixed, since the order of sums depends on them.
+    smoke: bool = False  # A shrunken model of the same architecture is trained.
     preempt_at: tuple[int, ...] = ()
     ranks: tuple[int, ...] = ()
-    drill_since: float = 0.0  # `preempt_at` and `ranks` apply to the attempts after this.
-    max_faults: int | None = None  # Paid attempts in a row that may fail, where fewer than usual should.
-    keep_failed_s: float = 0.0  # For which a worker that has failed stays, so that someone can look.
-    group: str | None = None  # The sweep or bench that this run belongs to.
-    times_steps: bool = False  # A bench's trial, which leaves out all work ahead of its first step that it can.
-    source_run: Annotated[str | None, stored_as("errand_of")] = (
-        None  # The run whose result this one evaluates or serves.
-    )
-    source_uid: Annotated[str | None, stored_as("errand_life")] = None  # That run's life.
-    source_step: Annotated[int | None, stored_as("errand_step")] = None  # The step of that result.
-    stored_at: str | None = None  # The store's address, as the recipe's places in the store spell it.
-    lost: bool = Field(default=False, exclude=True)  # It only stands in for one that cannot be read.
+    drill_since: float = 0.0  # `preempt_at` and `ranks` apply to the attempts after this time.
+    max_faults: int | None = None  # This lowers the usual limit on paid attempts that may fail in a row.
+    keep_failed_s: float = 0.0  # A worker that has failed stays this long, so that someone can look at it.
+    group: str | None = None  # This names the sweep or bench that the run belongs to.
+    # A bench's trial only times steps, and so skips all the work before its first step that it can.
+    is_bench_trial: Annotated[bool, stored_as("times_steps")] = False
+    stored_at: str | None = None  # This is the store's address, as the recipe's places in the store spell it.
+    lost: bool = Field(default=False, exclude=True)  # This spec only stands in for one that cannot be read.
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_former_defaults(cls, fields: Any) -> Any:
-        if not (isinstance(fields, dict) and isinstance(fields.get("recipe"), dict) and fields.get("derived") is None):
-            return fields
-        fields = cls._read_recipe(fields)  # type: ignore[operator]
-        return fields | {"recipe": with_former_defaults(fields["recipe"])}
+    def _migrate(cls, fields: Any) -> Any:
+        is_stored = isinstance(fields, dict) and isinstance(fields.get("recipe"), dict)
+        return migrations.migrate_spec(cls._read_recipe(fields)) if is_stored else fields  # type: ignore[operator]
+
+    def check_known(self) -> None:
+        super().check_known()
+        if isinstance(self.job, UnknownJob):
+            raise NewerFormat(
+                f"{self.name} is {self.job.describe()}, which this orch does not know. "
+                "It can be shown and cancelled here. For more, upgrade orch."
+            )
 
     @property
     def run_uid(self) -> str:
@@ -172,11 +121,6 @@ class RunSpec(HoldsRecipe):
     def needs_this_computer(self) -> bool:
         """Only the user's computer can start some of its workers, so the supervisor stays there."""
         return any(candidate.offer.capabilities.owned for candidate in self.candidates)
-
-    @property
-    def runs_users_script(self) -> bool:
-        """Whether the command is the user's. Evaluations, servers and data preparations run orch's own commands."""
-        return bool(self.recipe.command) and not (self.source_run or self.preparation)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -2,6 +2,10 @@
 
 from typing import Annotated, Literal, NamedTuple, get_args
 
+from pydantic import model_validator
+
+from orchestrator.messages.notices import Notice, NoticeKind
+from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Record, Value, or_else, stored_as
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
@@ -121,6 +125,7 @@ class Event(Record):
     seq: int = 0
     at: float = 0.0
     text: str = ""  # For people; empty for bookkeeping.
+    kind: Annotated[NoticeKind, or_else("info")] = "info"  # This says how the text is shown.
     state: State | None = None
     verdict: Verdict | None = None
     resumed: bool = False
@@ -131,6 +136,12 @@ class Event(Record):
     withdrawn: str | None = None  # An attempt whose machine never came to exist.
     checkpoint_step: int | None = None
     lost: int = 0  # It stands in for so many events that cannot be read.
+
+    _migrate = model_validator(mode="before")(migrations.migrate_event)
+
+    @property
+    def notice(self) -> Notice:
+        return Notice(self.text, self.kind)
 
 
 class RunState(Record):
@@ -190,7 +201,7 @@ class RunState(Record):
         last = self.attempts[-1] if self.attempts else None
         if not (last and last.heartbeat and last.heartbeat.stays_until and (last.ended_at or 0) > self.resumed_at):
             return None
-        machine = next((each for each in self.live_machines if each.name == last.machine and not each.releasing), None)
+        machine = next((each for each in self.live_machines if each.name == last.machine and not each.is_ending), None)
         until = min(last.heartbeat.stays_until, machine.expires_at or last.heartbeat.stays_until) if machine else now
         return until if now < until else None
 
@@ -248,7 +259,7 @@ class RunState(Record):
             )
         if event.refused:
             older, recent = self.refusals[:-REFUSALS_KEPT], self.refusals[-REFUSALS_KEPT:]
-            changes["refusals"] = (*(old for old in older if old.lasting_scope), *recent, event.refused)
+            changes["refusals"] = (*(old for old in older if old.scope), *recent, event.refused)
         if event.withdrawn:
             changes["attempts"] = tuple(attempt for attempt in self.attempts if attempt.id != event.withdrawn)
             changes["standbys"] = tuple(standby for standby in self.standbys if standby.id != event.withdrawn)

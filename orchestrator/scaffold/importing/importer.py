@@ -13,7 +13,7 @@ from orchestrator.recipe import document
 from orchestrator.recipe.foreign import Tool, tool_of
 from orchestrator.recipe.load import name_for, parse_recipe
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.scaffold.files import check_is_free, write_recipe
 from orchestrator.scaffold.importing import axolotl, llama_factory, skypilot
 from orchestrator.scaffold.importing.conversion import Conversion

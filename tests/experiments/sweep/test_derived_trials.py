@@ -6,6 +6,7 @@ from orchestrator.experiments.sweep.prepare import SweepRequest, as_begun, conti
 from orchestrator.experiments.sweep.promote import winning_recipe
 from orchestrator.experiments.sweep.records import Sweep
 from orchestrator.experiments.sweep.results import TrialResult
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe, override
 
@@ -14,13 +15,13 @@ def request(model, folder, count, **sweep):
     (folder / "rows.json").write_text(json.dumps([{"text": f"Row {n}."} for n in range(count)]))
     section = {"parameters": {"train.learning_rate": [1e-3, None]}} | sweep
     (folder / "job.yaml").write_text(json.dumps({"model": str(model), "data": {"path": "rows.json"}, "sweep": section}))
-    return SweepRequest(folder / "job.yaml", store=str(folder / "store"), provider="local")
+    return SweepRequest(folder / "job.yaml", options=LaunchOptions(store=str(folder / "store"), provider="local"))
 
 
 def test_a_trial_on_a_sample_has_the_batch_of_the_full_run(tiny_model, tmp_path):
     asked = request(tiny_model, tmp_path, 6000, rows=200, steps=5)
-    whole = prepare_launch(asked.recipe(), store=asked.store, provider="local").spec
-    first, second = (draft.spec for draft in prepare_sweep(asked).trials)
+    whole = prepare_launch(asked.recipe(), asked.options).spec
+    first, second = (launch_plan.spec for launch_plan in prepare_sweep(asked).trials)
     assert abs(first.data.rows - 200) < 3 and first.total_steps == 5
     assert (first.recipe.data.seq_len, first.recipe.data.pack) == (whole.recipe.data.seq_len, whole.recipe.data.pack)
     assert first.recipe.batch_size == whole.recipe.batch_size > 1

@@ -13,6 +13,7 @@ from orchestrator.experiments.sweep.prepare import SweepRequest, continued
 from orchestrator.experiments.sweep.results import load_trials, unfinished_specs
 from orchestrator.experiments.sweep.runner import cancel_sweep, run_sweep
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Launched
@@ -86,7 +87,12 @@ def sweep_of(folder, losses, **section):
     path = folder / "work" / "job.yaml"
     section["parameters"] = {"env.LOSS": losses}
     path.write_text(json.dumps({"command": "true", "checkpoint": {"store": str(folder / "store")}, "sweep": section}))
-    return create_priced(SweepRequest(path, provider="local"), usd_per_hour=0.01, upload_usd_per_gb=1.0, fixed_usd=1.0)
+    return create_priced(
+        SweepRequest(path, options=LaunchOptions(provider="local")),
+        usd_per_hour=0.01,
+        upload_usd_per_gb=1.0,
+        fixed_usd=1.0,
+    )
 
 
 def test_one_machine_serves_every_trial_past_a_failure_and_an_early_stop(tmp_path):
@@ -116,10 +122,14 @@ def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
     # Deleting a trial neither frees its money nor runs it again.
     store.delete([entry.key for entry in store.list(RunKeys("job-trial-1").root)])
     path = tmp_path / "work" / "job.yaml"
-    run_sweep(store, continued(sweep, SweepRequest(path, ["sweep.budget_usd=4.5"], provider="local")), provider=cloud)
+    run_sweep(
+        store,
+        continued(sweep, SweepRequest(path, ["sweep.budget_usd=4.5"], options=LaunchOptions(provider="local"))),
+        provider=cloud,
+    )
     assert [trial.state for trial in load_trials(store, "job")] == ["succeeded"] * 3 + ["deleted", "not_started"]
     with pytest.raises(InputError, match="other settings"):
-        continued(sweep, SweepRequest(path, ["env.OTHER=1"], provider="local"))
+        continued(sweep, SweepRequest(path, ["env.OTHER=1"], options=LaunchOptions(provider="local")))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.defaults.training import unsettled
 from orchestrator.experiments.sweep.prepare import SweepRequest
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.journal import load_spec, load_state
@@ -21,7 +22,9 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
     parameters = {"train.learning_rate": [1e-6, 1e-3, 2e-2], "lora.rank": [2, 4]}
     settings["sweep"] = {"parameters": parameters, "steps": 8, "rows": 40, "budget_usd": 12}
     tiny_recipe.write_text(json.dumps(settings))
-    store, _ = create_priced(SweepRequest(tiny_recipe, provider="local"), usd_per_hour=6, kills={1: (5,), 5: (6,)})
+    store, _ = create_priced(
+        SweepRequest(tiny_recipe, options=LaunchOptions(provider="local")), usd_per_hour=6, kills={1: (5,), 5: (6,)}
+    )
     command = ["sweep", str(tiny_recipe), "--provider", "local"]
 
     first = subprocess.Popen([*ORCH, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from orchestrator.launch.create import create_run
+from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan, prepare_launch
 from orchestrator.providers.base import Launched, LaunchError
 from orchestrator.providers.local import LocalProvider
@@ -58,14 +59,14 @@ def weights(store, run, attempt):
 @pytest.mark.slow
 def test_a_run_goes_from_spot_to_on_demand_in_time_and_ends_with_the_unbroken_weights(tiny_recipe):
     recipe = load_recipe(tiny_recipe, ["compute.market=deadline", f"limits.deadline={DEADLINE_H}h"])
-    draft = prepare_launch(recipe, provider="local", preempt_at=[7])
-    store, (free,) = draft.store, draft.spec.candidates
+    launch_plan = prepare_launch(recipe, LaunchOptions(provider="local", preempt_at=[7]))
+    store, (free,) = launch_plan.store, launch_plan.spec.candidates
     candidates = [
         free.replace(offer=free.offer.replace(spot=spot, usd_per_hour=price), work_hours=WORK_H, setup_hours=SETUP_H)
         for spot, price in ((True, 1.0), (False, 3.0))
     ]
     spec = create_run(
-        LaunchPlan(draft.spec.replace(candidates=tuple(candidates), budget_usd=50.0), store, draft.prepared)
+        LaunchPlan(launch_plan.spec.replace(candidates=tuple(candidates), budget_usd=50.0), store, launch_plan.prepared)
     )
     clock = SkippingClock()
     with Lease(store, "tiny", clock) as lease:

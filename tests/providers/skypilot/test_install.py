@@ -11,11 +11,13 @@ from orchestrator.providers.shipping import planned_execution
 from orchestrator.providers.skypilot import failures
 from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
+from orchestrator.runs.jobs.base import CpuWork
+from orchestrator.runs.jobs.prepare import PrepareJob
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig
-from orchestrator.runs.records.spec import ModelSetup, Preparation
+from orchestrator.runs.records.training_inputs import ModelSetup
 from orchestrator.storage.open import open_store
 
 # It makes a Python that has no headers until apt has brought them.
@@ -141,7 +143,7 @@ class TestWhatAJobAsksFor:
 
     def test_by_its_features(self, asked):
         optional = {"torch", "deepspeed", "pyarrow", "liger-kernel", "flash-linear-attention", "compiler"}
-        plain, preparation = {"fused_kernels": False}, Preparation(tokens=1, core_s=1, download_bytes=1, stored_bytes=0)
+        plain, preparation = {"fused_kernels": False}, CpuWork(tokens=1, core_s=1, download_bytes=1, stored_bytes=0)
         assert asked(ExecutionConfig()) & optional == {"torch", "liger-kernel"}
         assert asked(ExecutionConfig(zero_stage=2), train=plain) & optional == {"torch", "deepspeed"}
         assert asked(ExecutionConfig(), train={"compile": True}) & optional == {"torch", "compiler"}
@@ -151,7 +153,9 @@ class TestWhatAJobAsksFor:
             "flash-linear-attention",
             "compiler",
         }
-        assert asked(ExecutionConfig(), {"preparation": preparation}, command="prepare") & optional == {"pyarrow"}
+        assert asked(ExecutionConfig(), {"job": PrepareJob(work=preparation)}, command="prepare") & optional == {
+            "pyarrow"
+        }
         assert "bitsandbytes" in asked(ExecutionConfig(), train={"optimizer": "adamw8bit"})
 
     def test_a_spare_goes_by_its_plan_too(self, tmp_path, machine, make_job):

@@ -14,8 +14,8 @@ from orchestrator.results.export import export_run
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
-from orchestrator.runs.records.spec import ModelSetup
 from orchestrator.runs.records.state import Attempt, Event
+from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, assert_same_names, load_plainly
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, uneven_batch

@@ -9,7 +9,7 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from orchestrator.runs.records.spec import ModelSetup
+from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
 from trainers.train import zero
 from trainers.train.hardware import join_ranks

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from orchestrator.runs.records.spec import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import USUAL_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
 from tests.trainers.train.test_loop import assert_same_run

@@ -11,7 +11,7 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.sizing import read_architecture
 from orchestrator.models.support import check_trainable
 from orchestrator.planning.job import workload
-from orchestrator.runs.records.spec import ModelSetup
+from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence, uneven_batch
 from trainers.train.base import Base, find_base

@@ -13,7 +13,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwe
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.job import describe_job
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.spec import ModelSetup
+from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import mxfp4, rewrite, write_checkpoint
 from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch

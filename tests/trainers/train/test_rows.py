@@ -37,7 +37,7 @@ def test_a_tokenizer_larger_than_the_model_works(name, tied, method, tmp_path):
     delivered = run.delivered()
 
     assert AutoTokenizer.from_pretrained(delivered).encode("It is<unused>") == [258, 259]
-    assert method == "pretrain" or "grows from 258 to 260 tokens" in " ".join(run.draft.notes)
+    assert method == "pretrain" or "grows from 258 to 260 tokens" in " ".join(run.launch_plan.notes)
     if "lora" not in method:
         assert run.held_out_loss(load_plainly(delivered)) == loss
         return
@@ -85,7 +85,7 @@ def test_rows_that_the_base_never_trained_are_found_and_announced(fill, tied, tm
     delivered, untrained = run.delivered(), fill != "trained"
 
     assert run.spec.setup.fresh_rows == (258,) * untrained
-    assert ("never trained the rows of <|end|>" in " ".join(run.draft.notes)) == untrained
+    assert ("never trained the rows of <|end|>" in " ".join(run.launch_plan.notes)) == untrained
     for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM):
         assert run.held_out_loss(loader.from_pretrained(delivered)) == pytest.approx(loss, rel=1e-5)
     assert json.loads((delivered / "generation_config.json").read_text())["eos_token_id"] == [1, 258]
@@ -101,7 +101,7 @@ def test_a_stop_token_starts_as_the_bases_own_and_another_as_its_pieces(tiny_mod
     run = Run(
         tiny_model, tmp_path, f"tokenizer={chat_tokenizer(tiny_model, tmp_path / 'chat')}", "data.add_tokens=[It]"
     )
-    files = {path.name: path.read_bytes() for path in (run.draft.prepared.folder / "tokenizer").iterdir()}
+    files = {path.name: path.read_bytes() for path in (run.launch_plan.prepared.folder / "tokenizer").iterdir()}
     options = {"smoke": False, "setup": run.spec.setup, "stop_tokens": run.spec.data.stop_tokens}
     base = find_base(run.spec.recipe, None, files, **options)
     start_afresh(model := base.load(torch.float32, torch.device("cpu")), base)

@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from orchestrator.planning.model_setup import basic_setup
 from orchestrator.runs.records.offers import ExecutionConfig
-from orchestrator.runs.records.spec import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import USUAL_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.planning.kit import LLAMA, plan, row
 from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence

@@ -12,6 +12,7 @@ from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.script_files import restore_folder
+from orchestrator.runs.jobs.base import Checkpointing
 from orchestrator.storage.base import StoreError
 from trainers.runtime.uploader import Staged, Uploader, ranking_after
 from trainers.worker.preparation import Context
@@ -56,8 +57,7 @@ class Keeper:
         context, run = self._context, self._context.spec.name
         store = context.retrying_store(self._progress)
         found = list_checkpoints(store, run)
-        # A preparation reports its finished files as checkpoints, and keeps them itself.
-        if not (context.spec.preparation or (found and found[-1].content == "tensors")):
+        if not (context.spec.job.checkpointing is Checkpointing.OWN or (found and found[-1].content == "tensors")):
             self._progress.set(phase="restoring")
             attempt = None if context.nodes.rank else context.attempt.id
             step = 0
@@ -104,7 +104,7 @@ class Keeper:
             self._uploader.finish(self._context.retry_timeout_s if patient else 0.0)
 
     def warn_if_nothing_saved(self) -> None:
-        if self._context.spec.source_run:  # It has nothing to lose.
+        if self._context.spec.job.checkpointing is Checkpointing.NONE:
             return
         if self._progress.heartbeat.checkpoint_step is None and not self.saving:
             self._progress.warn(
