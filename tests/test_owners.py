@@ -50,9 +50,8 @@ STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
         (r"csv\.reader", ["orchestrator/text/table.py"]),
         (r"utf-16|TextIOWrapper", ["orchestrator/text/decoding.py"]),
         (r"new_group\(", ["trainers/runtime/ranks.py"]),
-        (r"== HOST\b", ["orchestrator/providers/registry.py"]),
-        (r"== LOCAL\b", ["orchestrator/providers/registry.py", "orchestrator/runs/records/offers.py"]),
+        (r"[=!]= (LOCAL|HOST)\b", []),
     ],
 )
 def test_only_its_owner_does_it(pattern, owners):
-    assert sorted(path for path, text in SOURCE.items() if re.search(pattern, text)) == owners
+    assert sorted(path for path, text in SOURCE.items() if re.search(pattern, text)) == sorted(owners)

@@ -2,43 +2,11 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from orchestrator.cli import common
-from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.providers.registry import Providers
-from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.status import read_status
-from orchestrator.storage.base import Store
-from orchestrator.system.job_shell import entering
-
-
-def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, terminal: bool) -> list[str]:
-    def login(machine: Machine, node: int, command: Sequence[str]) -> list[str] | None:
-        prefix = Providers().of(machine.offer).login(machine, node, terminal=terminal)
-        return prefix and [*prefix, entering(machine.name, run, command)]
-
-    status = read_status(store, run)
-    state = status.state
-    if not (state.active or state.kept_until(status.at)):
-        hint = f" To keep one that fails: orch resume {run} --keep-failed 15" if state.verdict == "failed" else ""
-        raise OrchError(f"{run} has no machine now ({state.verdict or state.state}).{hint}")
-    machine = state.machine(state.attempts[-1].machine)
-    if node >= machine.offer.nodes:
-        raise InputError(f"{run} has {machine.offer.nodes} node(s), which --node counts from 0.")
-    if direct := login(machine, node, command):
-        return direct
-    for supervisor in (each for each in state.live_machines if each.role == "supervisor" and not each.is_ending):
-        # It rented the machine, and so it has the key.
-        onward = ["python", "-m", "orchestrator", "ssh", run, f"--store={store.url}", f"--node={node}", "--", *command]
-        if through := login(supervisor, 0, onward):
-            return through
-    if not (machine.answered or state.attempts[-1].heartbeat):
-        raise OrchError(f"The machine of {run} is still starting. Try again in a minute.")
-    raise OrchError(f"Only the computer that started {machine.name} has a way into it. Run `orch ssh` there.")
 
 
 def ssh(
@@ -50,6 +18,7 @@ def ssh(
     node: Annotated[int, typer.Option(min=0, metavar="N", help="Which node of several, from 0.")] = 0,
 ) -> None:
     """Open a shell on a run's machine, in the job's folder and environment."""
+    from orchestrator.providers.login import shell_command
     from orchestrator.runs.locate import find_store
 
     terminal = sys.stdin.isatty() and sys.stdout.isatty()

@@ -45,7 +45,7 @@ def test_the_second_signal_of_a_shutdown_does_not_abort_the_clean_up(tmp_path, s
 
 def test_a_bench_takes_a_kill_for_ctrl_c():
     script = (
-        "import signal, orchestrator.experiments.bench, orchestrator.cli.bench\n"
+        "import signal, orchestrator.experiments.bench.runner, orchestrator.cli.bench\n"
         "orchestrator.experiments.bench.runner.run_bench = lambda *_, **__: signal.raise_signal(signal.SIGTERM)\n"
         "orchestrator.cli.bench._run(None)"
     )

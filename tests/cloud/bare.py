@@ -28,8 +28,8 @@ def wheelhouse():
     folder = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-wheels-{key}"
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
-            launch_plan = folder.with_suffix(".draft")
-            shutil.rmtree(launch_plan, ignore_errors=True)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
             pip = [
                 sys.executable,
                 "-m",
@@ -39,10 +39,10 @@ def wheelhouse():
                 "--constraint",
                 constraints,
                 "--wheel-dir",
-                launch_plan,
+                partial,
             ]
             subprocess.run([*pip, *wanted], check=True, stdout=sys.stderr)
-            launch_plan.rename(folder)
+            partial.rename(folder)
     return folder
 
 

@@ -28,10 +28,10 @@ def home_image():
     image = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-{key}"
     with filelock.FileLock(f"{image}.lock"):
         if not image.exists():
-            launch_plan = image.with_suffix(".draft")
-            shutil.rmtree(launch_plan, ignore_errors=True)
-            _build(launch_plan)
-            launch_plan.rename(image)
+            partial = image.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            _build(partial)
+            partial.rename(image)
     return image
 
 

@@ -72,5 +72,5 @@ def state(*events):
 
 
 def observation(*events, run=None, now=NOW, **fields):
-    fields.setdefault("signs", Liveness(heard_at=now, progressed_at=now, answered_at=now))
+    fields.setdefault("liveness", Liveness(heard_at=now, progressed_at=now, answered_at=now))
     return Observation(spec=run or spec(), state=state(*events), now=now, **fields)

@@ -43,7 +43,7 @@ def standby(heard=READY, ended=None, number=2, **fields):
 
 def next_step(*events, **fields):
     """With allowances as they are."""
-    action = decide(observation(*events, **{"spare_signs": HEARD} | fields))
+    action = decide(observation(*events, **{"standby_liveness": HEARD} | fields))
     return Wait() if isinstance(action, Extend) else action
 
 
@@ -121,7 +121,7 @@ def test_an_allowance_that_is_given_back_counts_only_once_the_worker_confirms_it
         (standby(READY.replace(ready_at=None), started_at=NOW - 2000), {}, "hung"),
         (standby(READY.replace(at_risk_since=NOW)), {}, "preempted"),
         (standby(READY.replace(outcome=Outcome(kind="bad_host"))), {}, "bad_host"),
-        (standby(), {"spare_signs": Liveness(presence=Presence.GONE)}, "preempted"),
+        (standby(), {"standby_liveness": Liveness(presence=Presence.GONE)}, "preempted"),
     ],
 )
 def test_a_spare_that_will_not_do_is_given_up_and_the_attempt_goes_on(second, fields, ending):

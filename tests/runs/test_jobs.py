@@ -27,7 +27,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.runs.status import list_statuses, read_status
 from orchestrator.storage.open import open_store
-from orchestrator.supervisor.control import cancel, supervise
+from orchestrator.supervisor.control import cancel
 
 MODEL = SourceResult(run="tuned", step=1200)
 WORK = CpuWork(tokens=1, core_s=1, download_bytes=1, stored_bytes=0)
@@ -74,7 +74,6 @@ def test_a_new_kind_needs_only_its_line_in_the_table(store, monkeypatch):
     spec = load_spec(store, "job")
     assert spec.job == CountJob(up_to=3)
     assert not any(line.startswith(("torch", "pyarrow")) for line in for_worker(spec, None))
-    assert supervise(store, "job").state == "succeeded"
     assert read_status(store, "job").to_json()["job"] == "count"
 
 

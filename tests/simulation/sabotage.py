@@ -40,7 +40,7 @@ FAULTS = {
     "trusts its own clock": (MemoryStore, "now", MemoryStore.own_time, "overspent"),
     "wakes up and goes on": (Lease, "recheck", Lease._write, "deleted run|another life"),
     "fails at a damaged record": (codec, "read_if_whole", codec.read_optional, "is damaged"),
-    "trusts books that have lost events": (loop, "mend", lambda *_: None, "left|still existed"),
+    "trusts books that have lost events": (loop, "reconcile", lambda *_: None, "left|still existed"),
     "takes a rewrite for progress": (choice, "may_have_rewritten", lambda _: False, "crash loop|unfinished"),
     "gives up on a short denial": (outage, "_LAST_WORDS_S", 120 - 3600, "short outage"),
     "counts on the listed price": (budget, "PRICE_MARGIN", 1, "overspent"),

@@ -39,7 +39,7 @@ CARELESS = {
         "holds more than the books say",
     ),
     "forgets a spare whose events are lost": (
-        (loop, "mend", lambda *_: None),
+        (loop, "reconcile", lambda *_: None),
         (("the last events are lost", "booting"), ("it is cancelled", "booting")),
         "still existed",
     ),

@@ -4,28 +4,18 @@ import argparse
 import errno
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import transformers
 
 from orchestrator.checkpoints.catalog import choose_checkpoint
-from orchestrator.checkpoints.manifest import Damaged, Manifest
+from orchestrator.checkpoints.manifest import Damaged
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.journal import load_spec
-from orchestrator.runs.records.spec import RunSpec
-from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 from orchestrator.system.threads import start_thread
-from trainers.export.run_folders import RunFolders
-
-
-def export_checkpoint(store: Store, spec: RunSpec, manifest: Manifest, folder: Path, *, merge: bool) -> str:
-    """Returns what the export's check covered."""
-    # Beside the result: a base model can be larger than the system's temporary folder.
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        return RunFolders(store, spec, Path(scratch)).convert(manifest, folder, merge=merge)
+from trainers.export.convert import export_checkpoint
 
 
 def _lack_of_room(error: BaseException | None) -> int | None:

@@ -131,7 +131,7 @@ class Channel:
         time.sleep(max(0.0, self._written_at + self._gap_s - time.monotonic()))
         self._beats += 1
         self._compare_clocks()
-        stamped = heartbeat.replace(heartbeat=self._beats, at=time.time()).shifted(self.ahead_s)
+        stamped = heartbeat.replace(count=self._beats, at=time.time()).shifted(self.ahead_s)
         codec.write(self._store, heartbeat_key(self._keys, self._nodes.rank), stamped)
         self._written_at = time.monotonic()
 

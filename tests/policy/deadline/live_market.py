@@ -155,7 +155,7 @@ class LiveRun:
             budget_usd=10 * case.on_demand_usd(trace),
             deadline_at=START + case.deadline_h * 3600,
         )
-        cloud.begin_life(self.spec.life)
+        cloud.begin_life(self.spec.run_uid)
         write_spec(self.store, self.spec)
 
     def run(self, quiet_s=0.0):
@@ -173,7 +173,7 @@ class LiveRun:
         self.state = journal.state
         assert self.state.state == "succeeded", self.story()
         assert self.cloud.restore("the end") == self.cloud.steps
-        self.usd = self.cloud.invoice_usd(self.spec.life)
+        self.usd = self.cloud.invoice_usd(self.spec.run_uid)
         self.spare_h = (self.spec.deadline_at - self.state.attempts[-1].heartbeat.at) / 3600
         return self
 

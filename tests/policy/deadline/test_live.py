@@ -129,7 +129,7 @@ def test_a_free_local_machine_starts_at_once():
 
 def short_lives(on, count):
     starts = [NOW - 1200 * n for n in range(count, 0, -1)]
-    lives = [{"started_at": at, "beat": heartbeat(at=at + 900, training_since=at + 300)} for at in starts]
+    lives = [{"started_at": at, "heartbeat": heartbeat(at=at + 900, training_since=at + 300)} for at in starts]
     return state(*(attempt(n, on, "preempted", **life) for n, life in enumerate(lives, 1)))
 
 
