@@ -34,7 +34,8 @@ from orchestrator.runs.records.messages import AttemptSpec
 from tests.planning.kit import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.parts import base_in
-from trainers.export import check, export_checkpoint
+from trainers.export import check
+from trainers.export.convert import export_checkpoint
 from trainers.session.link import Assignment, Link
 from trainers.session.session import Session
 from trainers.train.batches import unpack

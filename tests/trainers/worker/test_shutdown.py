@@ -109,9 +109,9 @@ def test_a_script_that_saves_and_exits_before_the_worker_hears_has_not_succeeded
 def test_a_hang_up_alone_stops_nothing(rig):
     rig.script(SAVES_IN_ITS_HANDLER)
     worker = rig.create().start()
-    heartbeat = worker.wait_for_step(7).count
+    count = worker.wait_for_step(7).count
     shut_down(worker, [signal.SIGHUP])
-    assert worker.wait_for(lambda later: later.heartbeat > heartbeat + 3, "more heartbeats").outcome is None
+    assert worker.wait_for(lambda later: later.count > count + 3, "more heartbeats").outcome is None
 
 
 def test_a_shutdown_during_a_stop_brings_its_end_forward(rig):
