@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 from tests import s3
+from tests.forkserver.launcher import SERVERS_VARIABLE, fork_servers
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "ORCH_", "WANDB_")) and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
@@ -35,6 +37,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ORCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """Has each process that the test starts import its modules itself, as a child of whatever started it."""
+    monkeypatch.delenv(SERVERS_VARIABLE, raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +81,15 @@ def tiny_recipe(tiny_model, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="Fail any test that skips, unless it needs a GPU.")
+    parser.addoption("--no-fork-server", action="store_true", help="Have every process import its modules afresh.")
+
+
+def pytest_configure(config):
+    """The workers of xdist inherit the fork servers of the process that starts them."""
+    if sys.platform == "linux" and not (config.getoption("--no-fork-server") or SERVERS_VARIABLE in os.environ):
+        stack = ExitStack()
+        stack.enter_context(fork_servers())
+        config.add_cleanup(stack.close)
 
 
 @pytest.hookimpl(wrapper=True)

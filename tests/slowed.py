@@ -10,8 +10,8 @@ if "trainers.train" in sys.orig_argv:
 
     def _slowly(link, control=FileLink.control):
         attempt = link.assignment().attempt
-        offer = attempt.option.offer
-        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * bool(offer.spot or offer.lodging))
+        offer = attempt.candidate.offer
+        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * bool(offer.spot or offer.allocation))
         return control(link)
 
     FileLink.control = _slowly

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 
 ORCH = [sys.executable, "-m", "orchestrator"]
+# A failed job's traceback is shown on purpose. One that passes through the command line is a crash of `orch` itself.
+_OWN_TRACEBACK = re.compile(r'File ".*orchestrator/(?:cli/app|system/threads)\.py"|^Exception in thread', re.MULTILINE)
 
 
 def orch(*args, code=0, env=None, cwd=None, timeout_s=800, program=ORCH):
@@ -14,7 +17,7 @@ def orch(*args, code=0, env=None, cwd=None, timeout_s=800, program=ORCH):
     command = [*program, *map(str, args)]
     result = subprocess.run(
         command,
-        env=os.environ | (env or {}),
+        env=os.environ | ({"TESTS_FORK_THE_COMMAND": "1"} if program is ORCH else {}) | (env or {}),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -22,7 +25,7 @@ def orch(*args, code=0, env=None, cwd=None, timeout_s=800, program=ORCH):
         timeout=timeout_s,
     )
     assert result.returncode == code, f"{command} exited {result.returncode}:\n{result.stdout}\n{result.stderr}"
-    assert code != 2 or "Traceback" not in result.stderr
+    assert not _OWN_TRACEBACK.search(result.stderr), f"{command} crashed:\n{result.stderr}"
     return result
 
 

@@ -1,0 +1,31 @@
+"""Which modules are started from a fork server, and what that server imports for each."""
+
+import importlib
+import pkgutil
+
+_COMMAND_LINE = (
+    *("orchestrator.cli.", "orchestrator.cleanup.", "orchestrator.launch.", "orchestrator.results."),
+    *("orchestrator.supervisor.", "orchestrator.storage.s3", "rich.live", "rich.status", "rich.table", "tokenizers"),
+)
+_TRAINING = ("trainers.train.loop", "trainers.export.convert", "transformers.models.llama.modeling_llama")
+
+# The hook asks for one of these groups by name.
+GROUPS = {"cli": _COMMAND_LINE, "training": _TRAINING, "distributed": (*_TRAINING, "deepspeed")}
+
+
+def preload(group):
+    """Imports a group's modules. A name that ends in a dot stands for every module of that package."""
+    for name in GROUPS[group]:
+        module = importlib.import_module(name.removesuffix("."))
+        for child in pkgutil.iter_modules(module.__path__, name) if name.endswith(".") else ():
+            if not child.name.endswith("__main__"):
+                importlib.import_module(child.name)
+    _build_validators(importlib.import_module("pydantic").BaseModel)
+
+
+def _build_validators(model):
+    """Records build theirs on first use, which every fork would otherwise repeat."""
+    for subclass in model.__subclasses__():
+        if subclass.__module__.startswith(("orchestrator.", "trainers.")):
+            subclass.model_rebuild()
+        _build_validators(subclass)
