@@ -80,6 +80,7 @@ def follow_the_readme(stranger):
 
 
 @pytest.mark.long
+@pytest.mark.end_to_end
 def test_a_wheel_plans_without_torch_and_follows_the_readme_with_it(tmp_path):
     stranger = Stranger(tmp_path)
     stranger.install(stranger.wheel())

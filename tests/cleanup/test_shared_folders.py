@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,12 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import size
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.journal import load_state
+from orchestrator.runs.records.layout import COLLECTOR
 from orchestrator.runs.status import list_statuses
 from orchestrator.storage.folder import FolderStore
+from orchestrator.supervisor.control import supervise
 from orchestrator.system.cache import cache_dir
+from orchestrator.system.threads import in_background
 from tests.cli.script import ScriptRun
 from tests.support import orch, orch_json, wait_until
 
@@ -70,14 +74,23 @@ def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(
     collector = threading.Thread(target=collect, args=(Slow(run.store), find_garbage(launch_plan.store)), daemon=True)
     collector.start()
     assert deleting.wait(200)
-    launch = run.start(*run.launch)
-    wait_until(
-        lambda: any(each.modified_at > time.time() - 600 for each in launch_plan.store.list("_wanted/")), "its mark"
-    )
-    time.sleep(0.5)
+
+    class Watched(FolderStore):
+        looks_for_a_collector = 0
+
+        def list(self, prefix, after=""):
+            self.looks_for_a_collector += prefix.startswith(COLLECTOR)
+            return super().list(prefix, after)
+
+    watched = Watched(run.store)
+    launch = in_background(create_run, replace(launch_plan, store=watched))
+    wait_until(lambda: watched.looks_for_a_collector > 1 or launch.done(), "the launch to wait for the collector")
+    assert not launch.done()
     go_on.set()
     collector.join()
-    assert launch.wait() == 0
+    launch.result(timeout=200)
+    assert launch_plan.store.list(prefix)
+    assert supervise(launch_plan.store, "job").state == "succeeded"
 
 
 def flip(path):

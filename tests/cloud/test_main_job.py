@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.runs.records.machines import Timeouts
 from orchestrator.storage import temporary_keys
 from tests.cloud import leaks
 from tests.cloud.aws_iam import USER_KEY_ID
@@ -150,7 +151,9 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
     bill = user.json("cost", "tiny")
     machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
     print(f"bill {machines_usd:.5f}, invoice {cloud.invoice_usd():.5f}")
-    assert machines_usd == pytest.approx(cloud.invoice_usd(), rel=0.02)
+    # A machine that dies in silence is billed to half a heartbeat after its last, and may have died at either end.
+    unknowable_usd = Timeouts().heartbeat_s / 2 / 3600 * third.usd_per_hour
+    assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
 
     assert "MY_TOKEN" in said_at_launch  # The plan says what is sent.
     assert environment["MY_TOKEN"] == TOKEN

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIE
 
 
 @pytest.mark.long
+@pytest.mark.end_to_end
 def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_and_gc_finds_a_stray(
     cloud, new_user, tmp_path
 ):
@@ -153,6 +154,7 @@ def test_another_computer_cancels_a_run_that_fell_back_for_lack_of_funds(cloud, 
 
 
 @pytest.mark.long
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("stuck", ["booting", "frozen with its laptop off"])
 def test_the_invoice_stays_within_a_budget_that_pays_for_little_more_than_a_start(cloud, user, tmp_path, stuck):
     budget_usd, cloud.runpod.boot_s = 0.13, 10 * PATIENCE_S * (stuck == "booting")
