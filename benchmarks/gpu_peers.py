@@ -34,7 +34,7 @@ class TunedLoop:
 
     def step(self, batch):
         device = self.batcher.device
-        for each in self.batcher.deal(batch):
+        for each in self.batcher.split(batch):
             labels = torch.full_like(each.tokens, -100)
             labels.view(-1)[each.sources + 1] = each.targets
             spans = Spans(each.lengths, device, flash=device.type == "cuda")

@@ -32,6 +32,7 @@ from trainers.train.base import Base
 from trainers.train.batches import MicroBatcher
 from trainers.train.hardware import Hardware
 from trainers.train.job import build_engine
+from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.out)
@@ -105,7 +106,7 @@ def _peak_bytes(
         gc.collect()
         live.peak = live.now  # A rented machine loads its weights, where this one draws them.
         for step in range(1, 3 if shape.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
-            accumulate_gradients(engine, batcher, batch, seed=0, step=step)
+            accumulate_gradients(engine, batcher, batch, seed=0, step=step, objective=create_objective(recipe))
             if fake:
                 engine.optimizer.step()  # The engine's own update reads the gradient's norm, which has no value here.
             else:

@@ -6,6 +6,8 @@ They read the raw settings, so that their findings join the report even when a v
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.recipe.training import OBJECTIVES, SFT
+
 KeyPath = tuple[str | int, ...]
 Problem = tuple[KeyPath, str]
 
@@ -20,7 +22,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     if get("command"):
         if get("method"):
             yield ("method",), "method and command exclude each other. Keep one."
-        if get("objective") and str(get("objective")).lower() != "sft":
+        if get("objective") and str(get("objective")).lower() != SFT.name:
             yield ("objective",), "objective is for the built-in trainer, and a command has its own. Leave it out."
         for section in ("start", "eval"):
             if get(section):
@@ -35,9 +37,11 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
         yield ("data",), "data.path is missing. Give a file, a folder, an s3:// address or a hub id."
     if isinstance(get("data"), Mapping):
         yield from _sources(get("data"))
-    for dotted in ("dpo.beta", "data.rejected") if str(get("objective")).lower() != "dpo" else ():
-        if get(dotted):
-            yield tuple(dotted.split(".")), f"{dotted} applies only with `objective: dpo`."
+    for dotted in dict.fromkeys(key for objective in OBJECTIVES.values() for key in objective.recipe_keys):
+        names = [name for name, objective in OBJECTIVES.items() if dotted in objective.recipe_keys]
+        if get(dotted) and str(get("objective") or SFT.name).lower() not in names:
+            choices = " or ".join(f"`objective: {name}`" for name in names)
+            yield tuple(dotted.split(".")), f"{dotted} applies only with {choices}."
     if get("eval") and not (get("eval.path") or get("eval.tasks")):
         yield ("eval",), "eval needs eval.path, a file of prompts, or eval.tasks."
     if get("train.steps") and get("train.epochs"):

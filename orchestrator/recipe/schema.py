@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from orchestrator.recipe.choices import Choices
 from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
-from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, Method, ObjectiveName, Training
+from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, SFT, Method, ObjectiveName, Training
 from orchestrator.recipe.values import (
     Address,
     Count,
@@ -338,8 +338,10 @@ class Recipe(Section):
     """A hub id or a folder. Default: the model's."""
     method: Annotated[Method | None, Lowered, WEIGHTS | SPEED] = None
     """What to train; `pretrain` starts from random weights. Default: `lora`."""
-    objective: Annotated[ObjectiveName, Lowered, WEIGHTS | DATA | SPEED | IF_SET] = "sft"
-    """`sft` learns the answers. `dpo` learns to prefer a chosen answer to a rejected one."""
+    objective: Annotated[ObjectiveName, Lowered, WEIGHTS | DATA | SPEED | IF_SET] = Field(
+        default=SFT.name,
+        description=" ".join(f"`{name}` {objective.summary}." for name, objective in OBJECTIVES.items()),
+    )
     command: Annotated[Text | None, SCRIPT | WORK] = None
     """Your own shell command, in place of `method`."""
     workdir: Annotated[Text | None, SCRIPT | WORK] = None
@@ -368,7 +370,7 @@ class Recipe(Section):
 
     @property
     def training(self) -> Training:
-        return OWN_SCRIPT if self.command else METHODS[self.method or "lora"].towards(OBJECTIVES[self.objective])
+        return OWN_SCRIPT if self.command else METHODS[self.method or "lora"].with_objective(OBJECTIVES[self.objective])
 
     @property
     def sequence_tokens(self) -> int:

@@ -1,41 +1,66 @@
-"""What a `method` trains, and towards what `objective`. Everything else asks these traits, and never their names."""
+"""The traits of each `method` and each `objective` of a recipe. Other code asks these traits, and never the names."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 Method = Literal["lora", "qlora", "full", "pretrain"]
-ObjectiveName = Literal["sft", "dpo"]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """Its loss is in trainers/train/objectives.py."""
+    """What the recipe, the data and the planner know about a loss. They cannot import the loss, which needs torch."""
 
-    name: ObjectiveName
-    sides: int = 1  # The examples of a row that are scored together, and so share a sequence.
+    name: str
+    implementation: str  # This names the trainer's subclass of `TrainingObjective`, as `module:Class`.
+    summary: str  # This completes a sentence in the manual that begins with the name.
+    recipe_keys: tuple[str, ...] = ()  # A recipe may set these keys only with an objective that lists them.
+    sides: int = 1  # A row of data gives this many examples, which are scored together and so share a sequence.
     has_reference: bool = False  # The starting weights score each row once, before the first step.
-    rate_factor: float = 1.0  # On the method's default rate.
+    rate_factor: float = 1.0  # The method's default learning rate is multiplied by this.
 
     @property
     def compares(self) -> bool:
+        """Whether the loss compares several answers to one prompt."""
         return self.sides > 1
 
 
-SFT, DPO = Objective("sft"), Objective("dpo", sides=2, has_reference=True, rate_factor=1 / 40)
-OBJECTIVES: dict[ObjectiveName, Objective] = {"sft": SFT, "dpo": DPO}
+# A new loss needs a module in trainers/train/objectives/ and a row here. The recipe's schema follows from this table.
+OBJECTIVES = {
+    objective.name: objective
+    for objective in (
+        Objective("sft", "trainers.train.objectives.sft:Sft", "learns the answers"),
+        Objective(
+            "dpo",
+            "trainers.train.objectives.dpo:Dpo",
+            "learns to prefer a chosen answer to a rejected one",
+            recipe_keys=("dpo.beta", "data.rejected"),
+            sides=2,
+            has_reference=True,
+            rate_factor=1 / 40,
+        ),
+    )
+}
+SFT, DPO = OBJECTIVES["sft"], OBJECTIVES["dpo"]
+
+if TYPE_CHECKING:  # A type checker cannot follow a computed `Literal`.
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[*OBJECTIVES]
 
 
 @dataclass(frozen=True)
 class Training:
-    name: str  # For people.
-    learning_rate: float = 0.0  # For a model of width 4,096, where the recipe sets none.
+    """The traits of a method, together with the objective that it trains on."""
+
+    name: str  # This is shown to users.
+    learning_rate: float = 0.0  # This is the default for a model of width 4,096.
     adapter: bool = False  # Only adapters learn, on frozen weights.
     quantised: bool = False  # The frozen weights have 4 bits.
-    from_scratch: bool = False  # The weights start random, so the model's own are never read.
-    lighter: tuple[Method, ...] = ()  # Methods for the same purpose that need less memory, heaviest first.
+    from_scratch: bool = False  # The weights start random, so the model's saved weights are never read.
+    lighter: tuple[Method, ...] = ()  # These methods serve the same purpose in less memory. The heaviest comes first.
     objective: Objective = SFT
 
-    def towards(self, objective: Objective) -> "Training":
+    def with_objective(self, objective: Objective) -> "Training":
         if objective == self.objective:
             return self
         rate = self.learning_rate * objective.rate_factor

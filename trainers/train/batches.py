@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from orchestrator.data.reader import Packed
 from trainers.train.hardware import on_device
 
-Score = Callable[[torch.Tensor], torch.Tensor]  # From each trained token's loss to the summed loss of a pass.
+LossFunction = Callable[[torch.Tensor], torch.Tensor]  # From each trained token's loss to the summed loss of a pass.
 
 
 class Example(NamedTuple):
@@ -31,7 +31,7 @@ class MicroBatch:
     targets: torch.Tensor  # Those tokens.
     index: int  # Of its first example in the global batch. It seeds dropout, whichever rank runs it.
     examples: Sequence[Example] = ()  # In the order of `targets`, without fillers.
-    score: Score | None = None  # Without one, the loss is the sum of the trained tokens'.
+    loss_function: LossFunction | None = None  # Without one, the loss is the sum of the trained tokens'.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class MicroBatcher:
     multiple_of: int = 1  # Pad each pass to a multiple of this many tokens.
     sides: int = 1  # So many neighbouring examples are scored together, and so share a pass.
 
-    def deal(self, batch: Sequence[Packed]) -> list[MicroBatch]:
+    def split(self, batch: Sequence[Packed]) -> list[MicroBatch]:
         """This rank's passes. All ranks make equally many, since each pass may be a collective."""
         groups = list(self._groups(batch))
         passes = max(sum(rank == owner for owner, _, _ in groups) for rank in range(self.ranks))

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import linear
 
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
-from trainers.train.batches import Score
+from trainers.train.batches import LossFunction
 
 
 def chunked_loss(
@@ -19,13 +19,13 @@ def chunked_loss(
     cap: float | None = None,
     columns: torch.Tensor | None = None,
     added: torch.Tensor | None = None,
-    score: Score | None = None,
+    loss_function: LossFunction | None = None,
 ) -> torch.Tensor:
     """The sum, or `score`, of `cross_entropy(hidden @ weight.T, targets)`, with products in `hidden`'s precision.
 
     First `added` goes onto the logits' `columns`, and then they become `cap * tanh(logits / cap)`.
     """
-    task = _Task(targets, cap, columns, score, torch.is_grad_enabled())
+    task = _Task(targets, cap, columns, loss_function, torch.is_grad_enabled())
     with torch.autocast(hidden.device.type, enabled=False):
         loss: torch.Tensor = _ChunkedLoss.apply(hidden, weight, added, task)  # type: ignore[no-untyped-call]
     return loss
@@ -35,7 +35,7 @@ class _Task(NamedTuple):
     targets: torch.Tensor
     cap: float | None
     columns: Any
-    score: Score | None
+    loss_function: LossFunction | None
     learn: bool
 
 
@@ -58,14 +58,14 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         ctx.weight_dtype, ctx.factors = weight.dtype, 1.0
         # A token's factor is known only once all are scored, and the matrix's gradient mixes the tokens.
-        twice = task.score is not None and to.weight is not None
+        twice = task.loss_function is not None and to.weight is not None
         losses = _through_chunks(hidden, matrix, added, task, _Gradients() if twice else to)
-        if task.score is None:
+        if task.loss_function is None:
             loss = sum((each.sum() for each in losses), hidden.new_zeros((), dtype=torch.float32))
         else:
             with torch.enable_grad():
                 of_tokens = torch.cat([hidden.new_zeros(0, 1, dtype=torch.float32), *losses]).requires_grad_()
-                loss = task.score(of_tokens.squeeze(1))
+                loss = task.loss_function(of_tokens.squeeze(1))
                 (factors,) = torch.autograd.grad(loss, of_tokens)
             if twice:
                 _through_chunks(hidden, matrix, added, task, to, factors)

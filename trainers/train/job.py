@@ -1,6 +1,5 @@
 """Everything that a rank trains with, built from the run's spec and brought to its latest checkpoint."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -26,9 +25,8 @@ from trainers.train.feed import BatchFeed
 from trainers.train.gpu_check import prove, require_cuda
 from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_execution
 from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
-from trainers.train.objectives import NEXT_TOKEN, NextToken, Preference
+from trainers.train.objectives.base import TrainingObjective, create_objective
 from trainers.train.optimizer import Schedule
-from trainers.train.reference import complete_reference, load_reference
 from trainers.train.zero import Zero, start_deepspeed
 
 
@@ -40,7 +38,7 @@ class TrainingJob:
     batcher: MicroBatcher
     schedule: Schedule
     feed: BatchFeed
-    objective: NextToken
+    objective: TrainingObjective
     origin: Origin
     ended_once_at: int | None = None  # The restored step, if it was the last before the run was given more.
 
@@ -80,9 +78,10 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     tokenizer_files = data.tokenizer_files()
     stops = spec.data.stop_tokens
     feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
-    objective, unscored = _objective(session, feed, hardware)
+    objective = create_objective(recipe)
+    objective.load(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
-    replaced = not (recipe.training.adapter or unscored) and _has_checkpoint(session, hardware)
+    replaced = not (recipe.training.adapter or objective.needs_starting_weights) and _has_checkpoint(session, hardware)
     base = _fetch_base(session, tokenizer_files, weights=not (replaced or spec.smoke or recipe.training.from_scratch))
     origin = Origin(
         recipe, Blueprint.of(base, shape.precision or "fp32"), base, tokenizer_files, stops, not base.weights
@@ -93,9 +92,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
         session.warn(note)
     batcher = batcher_for(engine, recipe, shape, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
-    if unscored:
-        session.phase("scoring")
-        complete_reference(session, unscored, engine, batcher, hardware, feed.every_batch())
+    objective.prepare(session, feed, hardware, engine, batcher)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
@@ -113,16 +110,6 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
     session.checkpointer.warm(job.state(0))
     return job, restored.step if restored else 0
-
-
-def _objective(session: Session, feed: BatchFeed, hardware: Hardware) -> tuple[NextToken, Preference | None]:
-    """And the same again if the starting weights have yet to score some of its pairs."""
-    if not feed.recipe.training.objective.has_reference:
-        return NEXT_TOKEN, None
-    if session.spec.is_bench_trial:  # Any scores take as long.
-        return Preference(feed.recipe.dpo.beta, defaultdict(float)), None
-    objective = Preference(feed.recipe.dpo.beta, load_reference(session.retrying_store, session.spec.name))
-    return objective, objective if hardware.any(any(map(objective.lacks, feed.every_batch()))) else None
 
 
 def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weights: bool) -> Base:

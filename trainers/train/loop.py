@@ -57,7 +57,7 @@ def train(session: Session) -> None:
             "grad_norm": grad_norm,
             "tokens": sum(len(sequence.tokens) for sequence in batch),
             "data_wait_s": waited_s,
-            **job.objective.figures(job.hardware),
+            **job.objective.take_metrics(job.hardware),
         }
         state = partial(_sound_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
@@ -121,7 +121,7 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
         for source, places in held_out.items()
     }
     whole = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
-    more = {f"eval_{name}": value for name, value in job.objective.figures(job.hardware).items()}
+    more = {f"eval_{name}": value for name, value in job.objective.take_metrics(job.hardware).items()}
     if job.recipe.data and job.recipe.data.mix:
         more |= {f"eval_loss/{source}": loss for source, loss in losses.items()}
     if step:

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 from orchestrator.models.config import can_pack
 from trainers.train.attention import Spans, rotate_by_example
 from trainers.train.balance import LoadBalance
-from trainers.train.batches import MicroBatch, Score
+from trainers.train.batches import LossFunction, MicroBatch
 from trainers.train.chunked import chunked_loss
 from trainers.train.model_parts import text_body
 from trainers.train.rows import ROWS, row_logits
@@ -66,22 +66,26 @@ class NextTokenLoss(nn.Module):
                 head = self.lm.get_output_embeddings()
                 if self.fused:
                     loss: torch.Tensor = head(
-                        hidden.to(self.autocast or hidden.dtype), batch.targets, score=batch.score
+                        hidden.to(self.autocast or hidden.dtype), batch.targets, loss_function=batch.loss_function
                     )
                     return loss
                 logits = self.cap * torch.tanh(head(hidden) / self.cap) if self.cap else head(hidden)
             else:  # Padding lies to the right, where a causal model does not look.
                 logits = self.lm(input_ids=batch.tokens, use_cache=False).logits
                 logits = logits.flatten(0, 1).index_select(0, batch.sources)
-        if batch.score:
-            return batch.score(cross_entropy(logits.float(), batch.targets, reduction="none"))
+        if batch.loss_function:
+            return batch.loss_function(cross_entropy(logits.float(), batch.targets, reduction="none"))
         return cross_entropy(logits.float(), batch.targets, reduction="sum")
 
 
 def _head_forward(
-    head: Any, cap: float | None, hidden: torch.Tensor, targets: torch.Tensor | None = None, score: Score | None = None
+    head: Any,
+    cap: float | None,
+    hidden: torch.Tensor,
+    targets: torch.Tensor | None = None,
+    loss_function: LossFunction | None = None,
 ) -> torch.Tensor:
     if targets is None:
         return linear(hidden, head.weight)
     columns, added = (head.row_ids, row_logits(head, hidden)) if hasattr(head, ROWS) else (None, None)
-    return chunked_loss(hidden, head.weight, targets, cap, columns, added, score)
+    return chunked_loss(hidden, head.weight, targets, cap, columns, added, loss_function)

@@ -13,7 +13,7 @@ from trainers.train.batches import MicroBatcher
 from trainers.train.engine import Counters
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
-from trainers.train.objectives import NEXT_TOKEN, Preference
+from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
 Copy = tuple[dict[str, torch.Tensor], Counters]
@@ -24,7 +24,7 @@ class Rig:
         self.hardware, self.shape = hardware, shape
         self.engine = build_engine(base, recipe, shape, hardware)
         self.batcher: MicroBatcher = batcher_for(self.engine, recipe, shape, hardware)
-        self.objective = Preference(recipe.dpo.beta, {}) if recipe.training.objective.has_reference else NEXT_TOKEN
+        self.objective = create_objective(recipe)
 
     def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
         share = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from orchestrator.data.reader import Packed
-from trainers.train.batches import Example, MicroBatcher, unpack
+from trainers.train.batches import Example, MicroBatch, MicroBatcher, unpack
 from trainers.train.engine import WEIGHTS, Engine, scoring
 from trainers.train.hardware import Hardware
-from trainers.train.objectives import NEXT_TOKEN, NextToken
+from trainers.train.objectives.base import TrainingObjective
 
 _PROBE_TOKENS = 32
 _LARGEST_WEIGHT = 65504.0  # The end of fp16's range.
@@ -22,16 +23,21 @@ def accumulate_gradients(
     *,
     seed: int,
     step: int,
-    objective: NextToken = NEXT_TOKEN,
+    objective: TrainingObjective,
 ) -> torch.Tensor:
     """Leaves the same gradients however the batch is dealt, and returns this rank's share of the loss."""
     count = max(1, objective.count(batch))
-    passes = objective.passes(batcher, batch)
+    passes = _micro_batches(objective, batcher, batch)
     loss = torch.zeros((), device=batcher.device)
     for micro_batch in passes:
         _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}")
         loss += engine.accumulate(micro_batch, batcher.ranks / count, last=micro_batch is passes[-1])
     return loss / count
+
+
+def _micro_batches(objective: TrainingObjective, batcher: MicroBatcher, batch: Sequence[Packed]) -> list[MicroBatch]:
+    """Returns this rank's micro-batches, each with the objective's loss function."""
+    return [replace(part, loss_function=objective.loss_function(part.examples)) for part in batcher.split(batch)]
 
 
 def _seed_dropout(device: torch.device, place: str) -> None:
@@ -45,13 +51,13 @@ def evaluate(
     batcher: MicroBatcher,
     hardware: Hardware,
     batches: Iterable[Sequence[Packed]],
-    objective: NextToken = NEXT_TOKEN,
+    objective: TrainingObjective,
 ) -> float:
     loss, count = torch.zeros((), dtype=torch.float64, device=batcher.device), 0
     with scoring(engine):
         for batch in batches:
             count += objective.count(batch)
-            for micro_batch in objective.passes(batcher, batch):
+            for micro_batch in _micro_batches(objective, batcher, batch):
                 loss += engine.forward(micro_batch)
     return float(hardware.sum(loss)) / max(1, count)
 

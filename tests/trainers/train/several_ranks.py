@@ -51,7 +51,7 @@ RESUMES = {
 def first_step(rig):
     """AdamW's first moment after one step is a tenth of the clipped gradient."""
     loss, norm = rig.step(uneven_batch(), rate=0.0)
-    eval_loss = evaluate(rig.engine, rig.batcher, rig.hardware, [uneven_batch(), uneven_batch(1)[:1]])
+    eval_loss = evaluate(rig.engine, rig.batcher, rig.hardware, [uneven_batch(), uneven_batch(1)[:1]], rig.objective)
     return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": rig.whole("exp_avg/")}
 
 

@@ -25,10 +25,10 @@ def moved_rig(model, method, **shape):
     """It has scored the batch, and then taken two steps."""
     recipe = recipe_for(method, lora={"dropout": 0.5}).model_copy(update={"objective": "dpo"}).changed("dpo", beta=BETA)
     rig = Rig(base_in(model), recipe, **shape)
-    rig.objective.measure(rig.engine, rig.batcher, rig.hardware, BATCH)
+    rig.objective.reference.score_batch(rig.engine, rig.batcher, rig.hardware, BATCH)
     assert rig.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
     rig.step(BATCH, 2, 1e-3)
-    rig.objective.figures(rig.hardware)
+    rig.objective.take_metrics(rig.hardware)
     return rig
 
 
@@ -82,7 +82,7 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
     for mine, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(mine.grad, other.grad, rtol=1e-3, atol=1e-4 * other.grad.abs().max())
     figures = {"margin": logged["rewards/margins"], "accuracy": logged["rewards/accuracies"]}
-    assert rig.objective.figures(rig.hardware) == pytest.approx(figures, rel=1e-3)
+    assert rig.objective.take_metrics(rig.hardware) == pytest.approx(figures, rel=1e-3)
 
 
 def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):

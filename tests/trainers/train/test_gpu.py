@@ -63,7 +63,7 @@ def test_a_micro_batch_never_waits_for_the_gpu(tiny_model):
     rig.step(uneven_batch())
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = accumulate_gradients(rig.engine, rig.batcher, uneven_batch(), seed=0, step=2)
+        loss = accumulate_gradients(rig.engine, rig.batcher, uneven_batch(), seed=0, step=2, objective=rig.objective)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss > 0

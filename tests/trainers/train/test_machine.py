@@ -173,7 +173,9 @@ class Waits(TorchDispatchMode):
 def test_no_micro_batch_waits_for_the_device(tmp_path, flash_calls, family, method):
     rig = on_ampere(write_checkpoint(family, tmp_path / "model"), method, activation_checkpointing=True)
     with Waits() as waits:
-        loss = accumulate_gradients(rig.engine, rig.batcher, uneven_batch()[2:6], seed=0, step=1)
+        loss = accumulate_gradients(
+            rig.engine, rig.batcher, uneven_batch()[2:6], seed=0, step=1, objective=rig.objective
+        )
         assert not waits.seen
         float(loss)
     assert waits.seen.total() == 1

@@ -1,0 +1,135 @@
+"""Scores preference pairs, both with the weights in training and with the weights that the run began with.
+
+A pair is two neighbouring examples: the chosen answer, then the rejected one. Its score is its log-ratio, which is the
+log-probability of the chosen answer minus that of the rejected one.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+import xxhash
+
+from orchestrator.data.reader import Packed
+from orchestrator.data.shards import digest
+from orchestrator.messages.errors import OrchError
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.storage.base import Store
+from orchestrator.system.threads import in_parallel
+from trainers.session.session import Session
+from trainers.train.batches import Example, MicroBatcher, unpack
+from trainers.train.engine import Engine, scoring
+from trainers.train.feed import BatchFeed
+from trainers.train.hardware import Hardware, on_device
+
+Scores = dict[int, float]  # This maps the key of a pair to its log-ratio.
+_FILE_ROW = np.dtype([("key", "<u8"), ("log_ratio", "<f8")])
+_STORE_EVERY_S = 30.0
+
+
+def count_pairs(batch: Sequence[Packed]) -> int:
+    return sum(int(np.count_nonzero(sequence.positions == 0)) for sequence in batch) // 2
+
+
+def log_ratios(examples: Sequence[Example], token_losses: torch.Tensor) -> torch.Tensor:
+    """Returns the log-ratio of each pair. It is computed in fp64, because it is the difference of two long sums."""
+    counts = np.array([np.count_nonzero(example.trained[1:]) for example in examples], np.int64)
+    example_of_token = on_device(np.repeat(np.arange(len(examples)), counts), token_losses.device)
+    zeros = token_losses.new_zeros(len(examples), dtype=torch.float64)
+    example_losses = zeros.index_add(0, example_of_token, token_losses.double())
+    return example_losses[1::2] - example_losses[::2]
+
+
+class ReferenceScores:
+    """The log-ratios that the starting weights give to a run's pairs.
+
+    They are computed once and kept in the store, so no second model is ever held in memory. Each stored file is named
+    by the hash of its content. A damaged file is ignored, and its pairs are scored again.
+    """
+
+    def __init__(self) -> None:
+        self._scores: Scores = {}
+
+    def look_up(self, examples: Sequence[Example], device: torch.device) -> torch.Tensor:
+        return on_device(np.array([self._scores[key] for key in _pair_keys(examples)], np.float64), device)
+
+    def load(self, session: Session, feed: BatchFeed, hardware: Hardware) -> bool:
+        """Reads the stored scores, and returns whether they cover all of the run's pairs. This is collective."""
+        if session.spec.is_bench_trial:  # A bench measures only speed, which is the same for any scores.
+            self._scores = defaultdict(float)
+            return True
+        self._scores = _read_scores(session.retrying_store, session.spec.name)
+        return not hardware.any(any(map(self._has_unscored_pair, feed.every_batch())))
+
+    def score_missing(
+        self, session: Session, feed: BatchFeed, hardware: Hardware, engine: Engine, batcher: MicroBatcher
+    ) -> None:
+        """Scores and stores the pairs that have no score yet. This is collective, and must come before a restore.
+
+        Whole batches are scored, so that no bit of a score depends on where an earlier attempt was interrupted.
+        """
+        session.phase("scoring")
+        unstored: Scores = {}
+        stored_at = time.monotonic()
+
+        def store() -> None:
+            if unstored and hardware.rank == 0:
+                content = np.array(list(unstored.items()), _FILE_ROW).tobytes()
+                session.retrying_store.put(f"{RunKeys(session.spec.name).reference}{digest(content)}.bin", content)
+                print(f"The starting weights have scored {len(self._scores):,} pairs.", flush=True)
+            unstored.clear()
+
+        for batch in feed.every_batch():
+            session.alive()
+            if hardware.any(self._has_unscored_pair(batch)):
+                unstored |= (new_scores := self.score_batch(engine, batcher, hardware, batch))
+                if not all(map(math.isfinite, new_scores.values())):
+                    raise OrchError("The starting weights give a loss that is not finite. In fp16, try bf16.")
+            if time.monotonic() - stored_at > _STORE_EVERY_S:
+                store()
+                stored_at = time.monotonic()
+        store()
+
+    def score_batch(self, engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> Scores:
+        """Adds the scores of a global batch, and returns those that are new.
+
+        This is collective, and the engine must still have its starting weights.
+        """
+        keys = [key for sequence in batch for key in _pair_keys(unpack(sequence))]
+        index_of = {key: index for index, key in enumerate(keys)}  # A pair that occurs twice gets its mean score.
+        sums_and_counts = torch.zeros((2, len(keys)), dtype=torch.float64, device=batcher.device)
+
+        def record(examples: Sequence[Example], token_losses: torch.Tensor) -> torch.Tensor:
+            indices = on_device(np.array([index_of[key] for key in _pair_keys(examples)], np.int64), batcher.device)
+            ratios = log_ratios(examples, token_losses.detach())
+            sums_and_counts.index_add_(1, indices, torch.stack([ratios, torch.ones_like(ratios)]))
+            return token_losses.sum()
+
+        with scoring(engine):
+            for micro_batch in batcher.split(batch):
+                engine.forward(replace(micro_batch, loss_function=partial(record, micro_batch.examples)))
+        means = torch.div(*hardware.sum(sums_and_counts)).tolist()
+        new_scores = {key: means[index] for key, index in index_of.items() if key not in self._scores}
+        self._scores |= new_scores
+        return new_scores
+
+    def _has_unscored_pair(self, batch: Sequence[Packed]) -> bool:
+        return any(key not in self._scores for sequence in batch for key in _pair_keys(unpack(sequence)))
+
+
+def _pair_keys(examples: Sequence[Example]) -> list[int]:
+    """Returns a hash of each pair's content, which identifies the pair under any order, packing and number of ranks."""
+    sides = [example.tokens.astype("<i8").tobytes() + example.trained.tobytes() for example in examples]
+    return [xxhash.xxh3_64_intdigest(b"|".join(pair)) for pair in zip(sides[::2], sides[1::2], strict=True)]
+
+
+def _read_scores(store: Store, run: str) -> Scores:
+    paths = [entry.key for entry in store.list(RunKeys(run).reference) if entry.key.endswith(".bin")]
+    files = zip(paths, in_parallel(store.get, paths), strict=True)
+    undamaged = (content for path, content in files if path.endswith(f"/{digest(content)}.bin"))
+    return {key: log_ratio for content in undamaged for key, log_ratio in np.frombuffer(content, _FILE_ROW).tolist()}
