@@ -29,9 +29,8 @@ from orchestrator.data.reader import Packed
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import Base
-from trainers.train.batches import MicroBatcher
 from trainers.train.hardware import Hardware
-from trainers.train.job import build_engine
+from trainers.train.job import batcher_for, build_engine
 from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
@@ -101,7 +100,7 @@ def _peak_bytes(
             modes.enter_context(mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))
         modes.enter_context(live)
         engine = build_engine(Base(config), recipe, shape, hardware)
-        batcher = MicroBatcher(shape.micro_batch_size, hardware.device, rank, ranks, engine.model.packed)
+        batcher = batcher_for(engine, recipe, shape, hardware)
         batch = [_sequence(recipe.data.seq_len, engine.model.packed)] * recipe.train.batch_size
         gc.collect()
         live.peak = live.now  # A rented machine loads its weights, where this one draws them.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.policy.carry_over import execution_used
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Attempt
 
@@ -58,17 +59,18 @@ def _repeats(candidate: Candidate, overflow: Attempt) -> bool:
     """Whether it would overflow as that attempt did."""
     new, old = candidate.execution, execution_used(overflow)
     here, there = candidate.offer, overflow.candidate.offer
+    new_layout, old_layout = ParallelLayout.of(new, here.total_gpus), ParallelLayout.of(old, there.total_gpus)
     if _was_host_ram(overflow):
         if here.ram_gib and there.ram_gib:
             has_more = here.ram_gib / max(1, here.gpu_count) > there.ram_gib / there.gpu_count
-            has_more |= here.ram_gib > there.ram_gib and new.offload  # That is shared out among a node's GPUs.
+            # Offloaded state is divided among a node's GPUs, so the node's total RAM counts too.
+            has_more |= here.ram_gib > there.ram_gib and new_layout.offloads_optimizer
         else:
             has_more = (here.provider, here.instance_type) != (there.provider, there.instance_type)
-        return not has_more and new.offload >= old.offload
+        return not has_more and new_layout.offloads_optimizer >= old_layout.offloads_optimizer
     if (candidate.gpu_gib or here.ram_gib or 0) > (overflow.candidate.gpu_gib or there.ram_gib or 0):
         return False
-    more_ranks = here.gpu_count * here.nodes > there.gpu_count * there.nodes
-    if new.sharding > old.sharding or (new.sharding == old.sharding and new.zero_stage and more_ranks):
+    if (new_layout.sharding_order, new_layout.shard_count) > (old_layout.sharding_order, old_layout.shard_count):
         return False
     if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):  # No batch had been made yet.
         return True

@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from orchestrator.runs.jobs.base import CHART_PACKAGES, RAW_DATA_PACKAGES
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 
@@ -20,7 +21,8 @@ _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix
 
 def for_worker(spec: RunSpec, execution: ExecutionConfig | None) -> list[str]:
     """Returns what a worker's machine installs. Without an execution config, that suffices for any."""
-    wanted = spec.job.packages(spec.recipe, spec.setup, sharded=execution is None or bool(execution.zero_stage))
+    needs_deepspeed = execution is None or ParallelLayout.of(execution).uses_deepspeed
+    wanted = spec.job.packages(spec.recipe, spec.setup, sharded=needs_deepspeed)
     return _without(pinned(*wanted.extras), wanted.omitted)
 
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from orchestrator.data.reader import Packed
+from orchestrator.runs.parallel_layout import ParallelLayout
 from trainers.train.hardware import on_device
 
 LossFunction = Callable[[torch.Tensor], torch.Tensor]  # From each trained token's loss to the summed loss of a pass.
@@ -38,8 +39,8 @@ class MicroBatch:
 class MicroBatcher:
     micro_batch_size: int
     device: torch.device
-    rank: int = 0
-    ranks: int = 1
+    layout: ParallelLayout
+    rank: int  # This is the process's global rank.
     packed: bool = True  # Whether the model can keep the examples of one row apart.
     multiple_of: int = 1  # Pad each pass to a multiple of this many tokens.
     sides: int = 1  # So many neighbouring examples are scored together, and so share a pass.
@@ -47,19 +48,21 @@ class MicroBatcher:
     def split(self, batch: Sequence[Packed]) -> list[MicroBatch]:
         """This rank's passes. All ranks make equally many, since each pass may be a collective."""
         groups = list(self._groups(batch))
-        passes = max(sum(rank == owner for owner, _, _ in groups) for rank in range(self.ranks))
-        mine = [self.collate(examples, index) for owner, index, examples in groups if owner == self.rank]
+        shares, own_share = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
+        passes = max(sum(share == owner for owner, _, _ in groups) for share in shares)
+        mine = [self.collate(examples, index) for owner, index, examples in groups if owner == own_share]
         return mine + [replace(self.collate([_filler(2)], 0), examples=()) for _ in range(passes - len(mine))]
 
     def _groups(self, batch: Sequence[Packed]) -> Iterator[tuple[int, int, list[Example]]]:
-        bounds = [-(-len(batch) * rank // self.ranks) for rank in range(self.ranks + 1)]
+        shares = self.layout.data_parallel_size
+        bounds = [-(-len(batch) * share // shares) for share in range(shares + 1)]
         index = 0
-        for rank, (start, end) in enumerate(pairwise(bounds)):
+        for share, (start, end) in enumerate(pairwise(bounds)):
             for first in range(start, end, self.micro_batch_size):
                 sequences = batch[first : min(first + self.micro_batch_size, end)]
                 examples = [example for sequence in sequences for example in unpack(sequence)]
                 for group in [examples] if self.packed else _rectangles(examples, self.sides):
-                    yield rank, index, group
+                    yield share, index, group
                     index += len(group)
 
     def collate(self, examples: Sequence[Example], index: int) -> MicroBatch:

@@ -48,9 +48,9 @@ def check_up(hardware: Hardware) -> list[Check]:
 
 
 def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
-    shape = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
+    execution = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
     plain = Rig(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
-    fast, resumed = (Rig(base, recipe, hardware, shape) for _ in range(2))
+    fast, resumed = (Rig(base, recipe, hardware, execution) for _ in range(2))
     fast.restore(plain.state())
     check = check.replace(notes=tuple(fast.engine.model.notes))
     for step in (1, 2, 3):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Precision, Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
 
@@ -95,8 +96,8 @@ def held_mib() -> tuple[int, ...]:
     return tuple(each >> 20 for each in (psutil.Process().memory_info().rss, *map(torch.cuda.memory_allocated, gpus)))
 
 
-def uses_flash(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> bool:
-    can = (hardware.capability or (0, 0)) >= AMPERE and shape.precision != "fp32" and not hardware.amd
+def uses_flash(recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> bool:
+    can = (hardware.capability or (0, 0)) >= AMPERE and execution.precision != "fp32" and not hardware.amd
     return can if recipe.train.attention == "auto" else recipe.train.attention == "flash"
 
 
@@ -107,12 +108,12 @@ def usual_precision(capability: Capability | None, setup: ModelSetup) -> Precisi
 
 
 def resolve_execution(
-    shape: ExecutionConfig, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP
+    execution: ExecutionConfig, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP
 ) -> ExecutionConfig:
     """Fill in what the plan left open, and refuse what this hardware cannot do."""
     capability = hardware.capability
     default = usual_precision(capability, setup)
-    precision = shape.precision or recipe.train.precision or default
+    precision = execution.precision or recipe.train.precision or default
     here = "a CPU" if capability is None else "this GPU"
     if precision == "fp8" and recipe.training.quantised:
         raise OrchError("QLoRA's 4-bit layers cannot compute in fp8. Use --set train.precision=bf16.")
@@ -120,7 +121,7 @@ def resolve_execution(
         raise OrchError(f"fp8 needs an NVIDIA H100 or later, not {here}. Use --set train.precision={default}.")
     if precision == "bf16" and capability and capability < AMPERE:
         raise OrchError(f"This GPU is too old for bf16. Use --set train.precision={default}.")
-    if precision == "fp16" and shape.zero_stage and capability is None:
+    if precision == "fp16" and ParallelLayout.of(execution).uses_deepspeed and capability is None:
         raise OrchError("ZeRO in fp16 needs a GPU. Use --set train.precision=fp32.")
     if recipe.train.attention == "flash" and (default != "bf16" or precision == "fp32"):
         raise OrchError(
@@ -128,5 +129,5 @@ def resolve_execution(
             "Use --set train.attention=sdpa."
         )
     unplanned = min(recipe.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
-    micro_batch_size = shape.micro_batch_size or recipe.train.micro_batch_size or unplanned
-    return shape.replace(precision=precision, micro_batch_size=micro_batch_size)
+    micro_batch_size = execution.micro_batch_size or recipe.train.micro_batch_size or unplanned
+    return execution.replace(precision=precision, micro_batch_size=micro_batch_size)

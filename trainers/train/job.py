@@ -12,6 +12,7 @@ from orchestrator.data.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, received_bytes, with_retries
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.folder_sync import folder_bytes
 from trainers.checkpoint.state import Piece, Saved, State
@@ -61,16 +62,17 @@ class TrainingJob:
 
 def set_up(session: Session) -> tuple[TrainingJob, int]:
     """The job, and the steps that it has behind it."""
-    spec, shape = session.spec, session.attempt.candidate.execution
+    spec, execution = session.spec, session.attempt.candidate.execution
     assert spec.data and spec.total_steps
     transformers.logging.disable_progress_bar()
     recipe = spec.recipe
     require_cuda(session.attempt.candidate)
-    hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=shape.zero_stage > 0)
+    uses_deepspeed = ParallelLayout.of(execution).uses_deepspeed
+    hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=uses_deepspeed)
     if (link_gb_s := prove(hardware, session.attempt.candidate)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
-    shape = resolve_execution(shape, recipe, hardware, spec.setup)
-    session.resolved(shape)
+    execution = resolve_execution(execution, recipe, hardware, spec.setup)
+    session.resolved(execution)
     session.checkpointer.prefetch()
 
     session.phase("downloading")
@@ -84,13 +86,13 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     replaced = not (recipe.training.adapter or objective.needs_starting_weights) and _has_checkpoint(session, hardware)
     base = _fetch_base(session, tokenizer_files, weights=not (replaced or spec.smoke or recipe.training.from_scratch))
     origin = Origin(
-        recipe, Blueprint.of(base, shape.precision or "fp32"), base, tokenizer_files, stops, not base.weights
+        recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stops, not base.weights
     )
     with session.alive_while_changing(held_mib):
-        engine = build_engine(replace(base, weights=None) if replaced else base, recipe, shape, hardware)
+        engine = build_engine(replace(base, weights=None) if replaced else base, recipe, execution, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.warn(note)
-    batcher = batcher_for(engine, recipe, shape, hardware)
+    batcher = batcher_for(engine, recipe, execution, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
     objective.prepare(session, feed, hardware, engine, batcher)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
@@ -129,15 +131,16 @@ def _has_checkpoint(session: Session, hardware: Hardware) -> bool:
     return hardware.any(hardware.rank == 0 and latest_step(session.retrying_store, session.spec.name) is not None)
 
 
-def batcher_for(engine: Engine, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
-    size, multiple_of = shape.micro_batch_size or 1, FP8_MULTIPLE if shape.precision == "fp8" else 1
-    sides = recipe.training.objective.sides
-    return MicroBatcher(size, hardware.device, hardware.rank, hardware.ranks, engine.model.packed, multiple_of, sides)
+def batcher_for(engine: Engine, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
+    size, multiple_of = execution.micro_batch_size or 1, FP8_MULTIPLE if execution.precision == "fp8" else 1
+    layout, sides = ParallelLayout.of(execution, hardware.ranks), recipe.training.objective.sides
+    return MicroBatcher(size, hardware.device, layout, hardware.rank, engine.model.packed, multiple_of, sides)
 
 
-def build_engine(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> Engine:
+def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> Engine:
     """The model with its optimizer, ready for `step.accumulate_gradients`."""
-    if not shape.zero_stage:
-        return DataParallel(build_model(base, recipe, shape, hardware), recipe, shape, hardware)
-    accelerator = start_deepspeed(recipe, shape, hardware, base.skeleton().num_parameters())
-    return Zero(build_model(base, recipe, shape, hardware), recipe, accelerator, hardware)
+    layout = ParallelLayout.of(execution, hardware.ranks)
+    if not layout.uses_deepspeed:
+        return DataParallel(build_model(base, recipe, execution, hardware), recipe, execution, hardware)
+    accelerator = start_deepspeed(recipe, execution, hardware, base.skeleton().num_parameters())
+    return Zero(build_model(base, recipe, execution, hardware), recipe, accelerator, layout, hardware)

@@ -9,6 +9,7 @@ from orchestrator.messages.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, can_pack, quantisation
 from orchestrator.models.parts import names_tables
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.adapters import add_adapters, exported_name, start_as_saved
 from trainers.train.attention import PACKED_ATTENTION, flash_problem
@@ -25,10 +26,10 @@ from trainers.train.rows import start_afresh
 FP8_MULTIPLE = 16  # Of every dimension of an fp8 matrix product.
 
 
-def build_model(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
+def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
     """Trained weights are fp32 under autocast. Under ZeRO they are narrow, and DeepSpeed keeps the fp32 ones."""
-    compute = DTYPES[shape.precision or "fp32"]
-    lm, notes = _load(base, recipe, shape, hardware.device), []
+    compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
+    lm, notes = _load(base, recipe, layout, compute, hardware.device), []
     if base.row_sources and not (recipe.training.adapter and names_tables(recipe.lora.targets)):
         start_afresh(lm, base)
     if not recipe.training.adapter:
@@ -37,19 +38,19 @@ def build_model(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Ha
         for name, parameter in lm.named_parameters():
             parameter.requires_grad_(parameter.is_floating_point() and not (base.sets_towers_apart and is_frozen(name)))
     route_sparsely(lm)
-    if shape.precision == "fp8":
+    if execution.precision == "fp8":
         _use_fp8(lm)
-    if shape.activation_checkpointing and lm.supports_gradient_checkpointing:
+    if execution.activation_checkpointing and lm.supports_gradient_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
         lm.disable_input_require_grads()  # Only the reentrant kind needs gradients of the embeddings.
     if recipe.training.adapter:
         torch.manual_seed(recipe.train.seed)
-        lm = add_adapters(lm, base, recipe, fp32=not shape.zero_stage)
+        lm = add_adapters(lm, base, recipe, fp32=not layout.uses_deepspeed)
         if base.adapter:
             start_as_saved(lm, base, recipe)
     if recipe.wants_fused_kernels and hardware.capability and compute != torch.float32:
         notes += use_liger(lm, hardware.device, compute)
-    if recipe.train.compile and shape.zero_stage == 3:
+    if recipe.train.compile and layout.shards_parameters:
         notes.append("train.compile has no effect under ZeRO-3, whose hooks break up every layer's graph.")
     elif recipe.train.compile:
         for layer in lm.modules():
@@ -57,25 +58,25 @@ def build_model(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Ha
                 layer.compile(dynamic=True)  # The layers are alike, so one compilation serves them all.
     if recipe.training.objective.has_reference:
         _without_dropout(lm)
-    autocast = None if compute == torch.float32 or shape.zero_stage else compute
-    flash = uses_flash(recipe, shape, hardware)
+    autocast = None if compute == torch.float32 or layout.uses_deepspeed else compute
+    flash = uses_flash(recipe, execution, hardware)
     if flash and recipe.train.attention == "auto" and (problem := flash_problem(hardware.device, compute)):
         flash, notes = False, [*notes, f"Training with SDPA, since FlashAttention does not work here: {problem}"]
     balance = LoadBalance(lm) if base.setup.balances_experts else None
     return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance).train()
 
 
-def _load(base: Base, recipe: Recipe, shape: ExecutionConfig, device: torch.device) -> Any:
-    compute, training = DTYPES[shape.precision or "fp32"], recipe.training
+def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dtype, device: torch.device) -> Any:
+    training = recipe.training
     options: dict[str, Any]
     options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()
     saved_as = quantisation(base.settings) if base.weights else None
     if training.quantised or saved_as == BNB_4BIT:
-        return load_in_4_bits(base, compute, device, options, shardable=shape.zero_stage == 3)
-    dtype = compute if training.adapter or shape.zero_stage else torch.float32
+        return load_in_4_bits(base, compute, device, options, shardable=layout.shards_parameters)
+    dtype = compute if training.adapter or layout.uses_deepspeed else torch.float32
     if saved_as in WIDENED_FORMATS:
         return load_decoded(base, dtype, device, options)
-    if base.weights and device.type == "cuda" and shape.zero_stage != 3:
+    if base.weights and device.type == "cuda" and not layout.shards_parameters:
         options["device_map"] = {"": device}  # Straight to the GPU, with no copy in host RAM.
     return base.load(dtype, device, **options)
 

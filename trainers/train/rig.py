@@ -20,10 +20,10 @@ Copy = tuple[dict[str, torch.Tensor], Counters]
 
 
 class Rig:
-    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, shape: ExecutionConfig) -> None:
-        self.hardware, self.shape = hardware, shape
-        self.engine = build_engine(base, recipe, shape, hardware)
-        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, shape, hardware)
+    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, execution: ExecutionConfig) -> None:
+        self.hardware, self.execution = hardware, execution
+        self.engine = build_engine(base, recipe, execution, hardware)
+        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware)
         self.objective = create_objective(recipe)
 
     def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:

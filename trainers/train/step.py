@@ -27,11 +27,12 @@ def accumulate_gradients(
 ) -> torch.Tensor:
     """Leaves the same gradients however the batch is dealt, and returns this rank's share of the loss."""
     count = max(1, objective.count(batch))
+    weight = batcher.layout.data_parallel_size / count  # The engine averages the ranks' gradients.
     passes = _micro_batches(objective, batcher, batch)
     loss = torch.zeros((), device=batcher.device)
     for micro_batch in passes:
         _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}")
-        loss += engine.accumulate(micro_batch, batcher.ranks / count, last=micro_batch is passes[-1])
+        loss += engine.accumulate(micro_batch, weight, last=micro_batch is passes[-1])
     return loss / count
 
 

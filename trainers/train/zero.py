@@ -22,6 +22,7 @@ from transformers.initialization import guard_torch_init_functions
 from orchestrator.messages.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.batches import MicroBatch
@@ -34,18 +35,20 @@ from trainers.train.moments import Share
 from trainers.train.optimizer import make_adamw
 
 
-def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> dict[str, Any]:
-    on_gpu = hardware.device.type == "cuda"
+def deepspeed_settings(
+    recipe: Recipe, execution: ExecutionConfig, hardware: Hardware, parameters: int
+) -> dict[str, Any]:
+    layout, on_gpu = ParallelLayout.of(execution, hardware.ranks), hardware.device.type == "cuda"
     bucket = min(ZERO_BUCKET, parameters)  # Buckets are allocated whole, however small the model.
-    zero: dict[str, Any] = {"stage": shape.zero_stage, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
-    if shape.zero_stage == 3:
+    zero: dict[str, Any] = {"stage": layout.zero_stage, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
+    if layout.shards_parameters:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,
             "stage3_max_live_parameters": ZERO_LIVE,
             "stage3_max_reuse_distance": ZERO_LIVE,
             "sub_group_size": ZERO_BUCKET,  # Bounds the fp32 copy of the gradients during a step.
         }
-    if shape.offload:
+    if layout.offloads_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
         "zero_optimization": zero,
@@ -56,11 +59,11 @@ def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardwar
         "managed_gradient_accumulation": False,
         "gradient_accumulation_steps": 1,
         "train_micro_batch_size_per_gpu": 1,
-        "train_batch_size": hardware.ranks,
+        "train_batch_size": layout.data_parallel_size,
         "gradient_clipping": recipe.train.max_grad_norm,
-        "bf16": {"enabled": shape.precision in ("bf16", "fp8")},
+        "bf16": {"enabled": execution.precision in ("bf16", "fp8")},
         "fp16": {
-            "enabled": shape.precision == "fp16",
+            "enabled": execution.precision == "fp16",
             "initial_scale_power": FIRST_LOSS_SCALE_POWER,
             "loss_scale_window": LOSS_SCALE_WINDOW,
             "hysteresis": 1,
@@ -68,13 +71,16 @@ def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardwar
     }
 
 
-def start_deepspeed(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
+def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
     """Call before building the model: from here on transformers shards what it builds, if the stage is 3."""
     require_extra("train", "deepspeed", "ZeRO")
+    layout = ParallelLayout.of(execution, hardware.ranks)
     for name, value in (("RANK", hardware.rank), ("WORLD_SIZE", hardware.ranks), ("LOCAL_RANK", 0)):
         os.environ.setdefault(name, str(value))
     os.environ.setdefault("DS_ACCELERATOR", hardware.device.type)
-    if shape.offload and hardware.device.type == "cuda":  # torchrun's one thread would make the CPU's step crawl.
+    if (
+        layout.offloads_optimizer and hardware.device.type == "cuda"
+    ):  # torchrun's one thread would make the CPU's step crawl.
         torch.set_num_threads(max(1, cores_per_rank()))
     import deepspeed
 
@@ -83,8 +89,10 @@ def start_deepspeed(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, 
     backend: Any = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that name is torch itself.
     backend.build_shm_op = lambda: None
     vars(transformers.integrations.deepspeed).update(initialize_weights_zero3=_initialise)
-    settings = deepspeed_settings(recipe, shape, hardware, parameters)
-    return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=shape.zero_stage == 3))
+    settings = deepspeed_settings(recipe, execution, hardware, parameters)
+    return Accelerator(
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=layout.shards_parameters)
+    )
 
 
 def _initialise(module: Any, rule: Any = None) -> None:
@@ -109,17 +117,20 @@ def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
 
 
 class Zero(Engine):
-    def __init__(self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, hardware: Hardware) -> None:
+    def __init__(
+        self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, layout: ParallelLayout, hardware: Hardware
+    ) -> None:
         self.model = model
-        self._hardware = hardware
+        self._layout, self._hardware = layout, hardware
         self._parameters = trained_parameters(model)
         self.moments = make_adamw(self._parameters.values(), recipe)
         _gather_expert_adapters_whole(model)
         self._engine, _ = accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
-        self._stage = self._engine.zero_optimization_stage()
         flats = (
-            self._zero.fp32_partitioned_groups_flat if self._stage == 3 else self._zero.single_partition_of_fp32_groups
+            self._zero.fp32_partitioned_groups_flat
+            if layout.shards_parameters
+            else self._zero.single_partition_of_fp32_groups
         )
         self._shares = list(filter(None, map(self._find_share, self._parameters)))
         self.moments.allocate(flats, self._shares, looked_up_tables(model))
@@ -127,9 +138,10 @@ class Zero(Engine):
 
     def _find_share(self, name: str) -> Share | None:
         parameter: Any = self._parameters[name]
-        if self._stage == 3:
+        if self._layout.shards_parameters:
             group, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            flat, offset = self._zero.fp32_partitioned_groups_flat[group], size * self._hardware.rank
+            flat = self._zero.fp32_partitioned_groups_flat[group]
+            offset = size * self._layout.data_parallel_rank(self._hardware.rank)
             size = min(size, parameter.ds_numel - offset)  # The last ranks' shares end in padding.
         elif mapping := parameter._hp_mapping:
             flat, place = (
@@ -172,7 +184,7 @@ class Zero(Engine):
             scaler.cur_iter, scaler.last_overflow_iter = counters.steps_since_overflow, -1
         # The forward pass reads narrow copies of the weights. Without this they would stay as they were built,
         # and the run would diverge with no sign of it in the restored state.
-        if self._stage == 2:
+        if not self._layout.shards_parameters:
             self._zero.update_lp_params()
             return
         self._zero.checkpoint_event_prologue()

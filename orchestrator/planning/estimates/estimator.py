@@ -18,6 +18,7 @@ from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, leas
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import HostAllocation, Offer
 from orchestrator.system.gpus import Gpu, is_requested
 
@@ -124,10 +125,7 @@ class Estimator:
         there = self._cluster(cluster.gpu, nearest.offer)
         execution = nearest.execution or fit.execution
         step_s = nearest.step_s or work.tokens_per_step / nearest.tokens_per_second
-        if there == cluster and (execution.zero_stage, execution.offload) == (
-            fit.execution.zero_stage,
-            fit.execution.offload,
-        ):
+        if there == cluster and ParallelLayout.of(execution, there.ranks) == fit.layout:
             return step_s / fit.step.total_s, True
         return step_s / step_time(work, execution, there).total_s, False
 

@@ -11,6 +11,7 @@ from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumula
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.planning.result import Plan
 from orchestrator.pricing.disks import ordered_gb
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.system.gpus import Gpu
 
@@ -28,23 +29,23 @@ def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
 
 def settings(work: Workload, candidate: Candidate) -> str:
     execution = candidate.execution
-    passes = accumulation(work, execution, candidate.offer.gpu_count * candidate.offer.nodes)
+    layout = ParallelLayout.of(execution, candidate.offer.total_gpus)
+    passes = accumulation(work, execution, layout.ranks)
     parts = (
         f"micro-batch {execution.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
         execution.precision,
         execution.activation_checkpointing and "activation checkpointing",
-        execution.zero_stage and f"ZeRO-{execution.zero_stage}",
-        execution.offload and "offload",
+        layout.description,
     )
     return ", ".join(str(part) for part in parts if part)
 
 
 def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterator[Row]:
-    execution, memory = fit.execution, fit.memory
-    shared = ", in host RAM" if execution.offload else ", sharded" if execution.zero_stage else ""
+    execution, layout, memory = fit.execution, fit.layout, fit.memory
+    shared = ", in host RAM" if layout.offloads_optimizer else ", sharded" if layout.shards_optimizer else ""
     whys = {
         "weights": f"{count(work.model.params)} parameters{', 4-bit' if work.training.quantised else ''}"
-        + (", sharded" if execution.zero_stage == 3 else ""),
+        + (", sharded" if layout.shards_parameters else ""),
         "gradients": f"{count(work.trained_params)} trained{shared}",
         "optimizer": f"AdamW in fp32{shared}",
         "activations": f"{execution.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
@@ -81,7 +82,7 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
             f"{step.communication:,.2f} s",
             f"over {link} at {gb_s:,.0f} GB/s, less what compute hides",
         )
-    yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.execution.offload else "on the GPU"
+    yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.layout.offloads_optimizer else "on the GPU"
     if speed.correction != 1:
         where = "this machine" if speed.measured else "another machine with this GPU"
         yield "measured", f"x {speed.correction:,.2f}", f"on {where}"

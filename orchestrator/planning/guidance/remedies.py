@@ -75,5 +75,5 @@ def _cheapest(
 def _machine(estimate: Estimate) -> str:
     offer, fit = estimate.candidate.offer, estimate.performance.fit
     nodes = f"{offer.nodes} nodes of " if offer.nodes > 1 else ""
-    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.execution.offload else ""
+    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.layout.offloads_optimizer else ""
     return f"{nodes}{offer.gpu_count}x {offer.gpu}{ram}"

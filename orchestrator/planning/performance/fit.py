@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Precision, Train
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
 
@@ -17,13 +17,11 @@ from orchestrator.system.gpus import Gpu
 _WORTHWHILE = 0.97
 _MAX_MICRO_BATCH_TOKENS = 65536
 
-_Sharding = tuple[Literal[0, 2, 3], bool]
-_SHARDINGS: tuple[_Sharding, ...] = ((0, False), (2, False), (3, False), (2, True), (3, True))
-
 
 @dataclass(frozen=True)
 class Fit:
     execution: ExecutionConfig
+    layout: ParallelLayout
     memory: GpuMemory  # At its peak.
     needed_gib: float  # With headroom.
     ram_gib: float  # Per node.
@@ -52,17 +50,17 @@ class Fits:
         if best or not self.fits or ram_gib is None:
             return best or self.misfit
         least = min(self.fits, key=lambda fit: fit.ram_gib)
-        purpose = " to offload" if least.execution.offload else ""
+        purpose = " to offload" if least.layout.offloads_optimizer else ""
         return _short(least.ram_gib, ram_gib, f"of host RAM{purpose}")
 
     def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
         """The leanest fit of each sharding that goes further than the chosen one."""
         by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
-        leanest = {fit.execution.sharding: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        leanest = {fit.layout.sharding_order: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
         return tuple(
             Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
             for sharding, fit in sorted(leanest.items())
-            if sharding > chosen.execution.sharding
+            if sharding > chosen.layout.sharding_order
         )
 
 
@@ -75,14 +73,15 @@ def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
             (), Misfit(f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle")
         )
     fits, least_gib = [], math.inf
-    for family in _shapes(work, train, gpu, ranks):
-        for execution in family:
-            memory, needed_gib = gpu_memory(work, execution, ranks)
-            least_gib = min(least_gib, needed_gib)
-            if needed_gib > gpu.memory_gib:
-                break
-            ram_gib = host_ram_gib(work, execution, cluster.count, cluster.nodes)
-            fits.append(Fit(execution, memory, needed_gib, ram_gib, step_time(work, execution, cluster)))
+    for layout in _layouts(work, train, ranks):
+        for series in _executions(work, train, gpu, layout):
+            for execution in series:
+                memory, needed_gib = gpu_memory(work, execution, ranks)
+                least_gib = min(least_gib, needed_gib)
+                if needed_gib > gpu.memory_gib:
+                    break
+                ram_gib = host_ram_gib(work, execution, cluster.count, cluster.nodes)
+                fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step_time(work, execution, cluster)))
     return Fits(tuple(fits), _short(least_gib, gpu.memory_gib, "of GPU memory"))
 
 
@@ -103,45 +102,41 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
     return ""
 
 
-def _shapes(work: Workload, train: Train, gpu: Gpu, ranks: int) -> Iterator[Iterator[ExecutionConfig]]:
-    """For each choice of the other settings that the recipe leaves open, the micro-batches from the smallest."""
+def _executions(work: Workload, train: Train, gpu: Gpu, layout: ParallelLayout) -> Iterator[Iterator[ExecutionConfig]]:
+    """Yields a series of growing micro-batches for each allowed setting of activation checkpointing."""
     precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
-    sizes = _micro_batch_sizes(work, train, ranks)
-    for stage, offload in _shardings(work, train, ranks):
-        for recompute in (False, True):
-            if train.activation_checkpointing in (None, recompute):
-                yield (
-                    ExecutionConfig(
-                        micro_batch_size=size,
-                        activation_checkpointing=recompute,
-                        precision=precision,
-                        zero_stage=stage,
-                        offload=offload,
-                    )
-                    for size in sizes
-                )
+    sizes = _micro_batch_sizes(work, train, layout)
+    for recompute in (False, True):
+        if train.activation_checkpointing in (None, recompute):
+            execution = layout.applied_to(ExecutionConfig(activation_checkpointing=recompute, precision=precision))
+            yield (execution.replace(micro_batch_size=size) for size in sizes)
 
 
-def _shardings(work: Workload, train: Train, ranks: int) -> list[_Sharding]:
-    allowed = [(s, off) for s, off in _SHARDINGS if train.zero_stage in (None, s) and train.offload in (None, off)]
-
-    if work.quantised_experts:  # ZeRO-3 cannot shard them.
-        allowed = [sharding for sharding in allowed if sharding[0] != 3]
-
-    def helps(stage: int, offload: bool) -> bool:
-        if work.training.adapter:  # Only the frozen weights are worth sharding.
-            return not offload and (stage == 0 or (stage == 3 and ranks > 1))
-        if offload and work.adamw8bit:  # On the host, its step takes several times as long as AdamW's.
-            return False
-        if work.model.experts:  # Without ZeRO, trained experts would compute in fp32.
-            return stage == 2 or (stage == 3 and ranks > 1)
-        return stage == 0 or ranks > 1 or (stage == 2 and offload)
-
-    return [sharding for sharding in allowed if helps(*sharding)] or allowed[:1]
+def _layouts(work: Workload, train: Train, ranks: int) -> list[ParallelLayout]:
+    """Returns the layouts that the recipe allows and that can help. If none can, it returns the simplest allowed."""
+    allowed = [
+        layout
+        for layout in ParallelLayout.choices(ranks)
+        if train.zero_stage in (None, layout.zero_stage) and train.offload in (None, layout.offloads_optimizer)
+        if not (work.quantised_experts and layout.shards_parameters)  # ZeRO-3 cannot shard 4-bit experts.
+    ]
+    return [layout for layout in allowed if _can_help(work, layout)] or allowed[:1]
 
 
-def _micro_batch_sizes(work: Workload, train: Train, ranks: int) -> list[int]:
-    share = math.ceil(work.batch_size / ranks)
+def _can_help(work: Workload, layout: ParallelLayout) -> bool:
+    if layout.shards_parameters and layout.shard_count == 1:
+        return False
+    if work.training.adapter:  # Only the frozen weights are worth sharding.
+        return not layout.offloads_optimizer and (layout.shards_parameters or not layout.uses_deepspeed)
+    if layout.offloads_optimizer and work.adamw8bit:  # On the host, 8-bit AdamW takes several times as long as AdamW.
+        return False
+    if work.model.experts:  # Without DeepSpeed, trained experts would compute in fp32.
+        return layout.uses_deepspeed
+    return not layout.uses_deepspeed or layout.shard_count > 1 or layout.offloads_optimizer
+
+
+def _micro_batch_sizes(work: Workload, train: Train, layout: ParallelLayout) -> list[int]:
+    share = math.ceil(work.batch_size / layout.data_parallel_size)
     if train.micro_batch_size:
         return [min(train.micro_batch_size, share)]
     most = max(1, min(share, _MAX_MICRO_BATCH_TOKENS // work.seq_len))

@@ -10,6 +10,7 @@ from orchestrator.models import footprint
 from orchestrator.models.config import WIDENED_FORMATS
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.planning.performance.workload import Workload
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 
 GIB = 2**30
@@ -54,17 +55,18 @@ class _Step:
     """All sizes here are in bytes."""
 
     def __init__(self, work: Workload, execution: ExecutionConfig, ranks: int) -> None:
-        self.work, self.model, self.execution, self.ranks = work, work.model, execution, ranks
+        self.work, self.model, self.execution = work, work.model, execution
+        self.layout = ParallelLayout.of(execution, ranks)
         self.width = 4 if execution.precision == "fp32" else 2
         self.trains_all = not work.training.adapter
         # Without ZeRO, trained weights are fp32, and autocast makes a narrow copy of each as it is used.
-        self.casts = self.width == 2 and not execution.zero_stage
+        self.casts = self.width == 2 and not self.layout.uses_deepspeed
         self.stream = 4 if self.casts and self.trains_all else self.width  # The residual stream's width.
         self.tokens = (execution.micro_batch_size or 1) * work.seq_len
 
     def moments(self) -> list[GpuMemory]:
         """At the loss, in the last layer's backward pass, in the embedding's, at the update, exporting and loading."""
-        model, execution, tokens = self.model, self.execution, self.tokens
+        model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, held, gradients, standing = self._state()
         kinds = [(LayerMemory(self.work, layer, self.width, self.stream), count) for layer, count in model.kinds]
         if execution.activation_checkpointing:
@@ -83,7 +85,7 @@ class _Step:
         cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
         dequantised = max(each.passing_bytes + each.decoded_bytes * recomputes for each, _ in kinds)
         # Among the layers, ZeRO-3 has buckets of weights on their way, besides those that it has unpacked.
-        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * (execution.zero_stage == 3)
+        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
@@ -91,7 +93,7 @@ class _Step:
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
-        filled = gradients - table if held < gradients and recomputed and not execution.zero_stage else held
+        filled = gradients - table if held < gradients and recomputed and not layout.shards_gradients else held
         return [
             moment(held, kept + ends, self._logits_bytes(), cast + decoded + self._head_bytes()),
             moment(held, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + arriving + table),
@@ -104,12 +106,13 @@ class _Step:
 
     def _loaded_bytes(self) -> float:
         """Before any sharding. A save needs nothing on the GPU: it copies from the live tensors to the host."""
-        work, execution, model = self.work, self.execution, self.model
+        work, layout, model = self.work, self.layout, self.model
         whole = base_weight_bytes(work, self.width)
         # DeepSpeed clones a rank's share on the GPU before it moves that to the host.
-        cloned = self.width * work.trained_params / self.ranks * (execution.zero_stage == 2 and execution.offload)
-        if work.training.from_scratch or (execution.zero_stage == 3 and not _loads_whole(work)):
-            return (whole + cloned) * (execution.zero_stage != 3)
+        is_cloned = layout.offloads_optimizer and layout.uses_deepspeed and not layout.shards_parameters
+        cloned = self.width * work.trained_params / layout.shard_count * is_cloned
+        if work.training.from_scratch or (layout.shards_parameters and not _loads_whole(work)):
+            return (whole + cloned) * (not layout.shards_parameters)
         converted = 2 * self.width * model.body_params / model.layers  # A layer as it is saved, and as it is held.
         return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
 
@@ -117,31 +120,34 @@ class _Step:
         """ZeRO gathers one weight at a time, in fp32."""
         model = self.model
         largest = max(model.head_params, *(2 * model.expert_params_in(layer) / 3 for layer, _ in model.kinds))
-        return 4 * min(largest, self.work.trained_params) * bool(self.execution.zero_stage)
+        return 4 * min(largest, self.work.trained_params) * self.layout.shards_optimizer
 
     def _state(self) -> tuple[float, float, float, float, float]:
         """Weights, optimizer, gradients during a forward pass and after a backward one, and ZeRO's buffers."""
-        work, execution, width = self.work, self.execution, self.width
+        work, execution, layout, width = self.work, self.execution, self.layout, self.width
         trained = work.trained_params
         frozen = (
             base_weight_bytes(work, width) if work.training.adapter else self.stream * (work.model.params - trained)
         )
-        if not execution.zero_stage:
+        if not layout.uses_deepspeed:
             # One process frees its gradients after each step; DDP's are its buckets.
-            lasting = self.ranks > 1 or work.batch_size > (execution.micro_batch_size or 1)
+            lasting = layout.data_parallel_size > 1 or work.batch_size > (execution.micro_batch_size or 1)
             return frozen + 4 * trained, work.moment_bytes, 4 * trained * lasting, 4 * trained, 0
-        share = 0 if execution.offload else trained / self.ranks
-        optimizer = 0 if execution.offload else work.checkpoint_bytes / self.ranks
+        share = 0 if layout.offloads_optimizer else trained / layout.shard_count
+        optimizer = 0 if layout.offloads_optimizer else work.checkpoint_bytes / layout.shard_count
         weights, bucket = frozen + width * trained, width * min(footprint.ZERO_BUCKET, self.model.params)
-        if execution.zero_stage == 2:
+        if not layout.shards_parameters:
             return weights, optimizer, width * share, width * share, bucket
         gathered = min(weights, width * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
-        return weights / self.ranks, optimizer, width * share, width * share, bucket + gathered
+        return weights / layout.shard_count, optimizer, width * share, width * share, bucket + gathered
 
     def _update_bytes(self) -> float:
         """ZeRO widens gradients to fp32 for the optimizer: stage 2 a rank's whole share, stage 3 a piece at a time."""
-        share = 0 if self.execution.offload else self.work.trained_params / self.ranks
-        return {0: 0, 2: (4 + self.width) * share, 3: 4 * min(share, footprint.ZERO_BUCKET)}[self.execution.zero_stage]
+        layout = self.layout
+        if layout.offloads_optimizer or not layout.uses_deepspeed:
+            return 0
+        share = self.work.trained_params / layout.shard_count
+        return 4 * min(share, footprint.ZERO_BUCKET) if layout.shards_parameters else (4 + self.width) * share
 
     def _logits_bytes(self) -> float:
         model = self.model
@@ -165,9 +171,9 @@ def _loads_whole(work: Workload) -> bool:
 
 def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
     """Over all ranks: the state, gradients in fp32 and as they arrive, and under ZeRO-2 weights on their way back."""
-    width = 4 if execution.precision == "fp32" else 2
-    staged = 4 + width + width * (execution.zero_stage == 2)
-    return (work.checkpoint_bytes + staged * work.trained_params) * execution.offload
+    layout, width = ParallelLayout.of(execution), 4 if execution.precision == "fp32" else 2
+    staged = 4 + width + width * (layout.uses_deepspeed and not layout.shards_parameters)
+    return (work.checkpoint_bytes + staged * work.trained_params) * layout.offloads_optimizer
 
 
 def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: int) -> float:
@@ -176,7 +182,7 @@ def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: 
     A restore streams into the live tensors. So does a save, for whatever `buffered_share` leaves over.
     """
     offloaded, loading = offloaded_bytes(work, execution) / nodes, 0
-    if execution.zero_stage == 3 and work.base_bytes and not _loads_whole(work):
+    if ParallelLayout.of(execution, count * nodes).shards_parameters and work.base_bytes and not _loads_whole(work):
         # The ranks share the mapped files, but each joins all the experts into tensors of its own.
         loading = work.base_bytes + count * 2 * work.model.expert_params
     checked = 2 * work.model.end_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)

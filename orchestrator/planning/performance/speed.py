@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
 from orchestrator.planning.performance.memory import base_weight_bytes
 from orchestrator.planning.performance.workload import Workload
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import Gpu
 
@@ -66,13 +67,14 @@ class StepTime:
 
 
 def accumulation(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
-    return math.ceil(math.ceil(work.batch_size / ranks) / (execution.micro_batch_size or 1))
+    sequences = math.ceil(work.batch_size / ParallelLayout.of(execution, ranks).data_parallel_size)
+    return math.ceil(sequences / (execution.micro_batch_size or 1))
 
 
 def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> StepTime:
     """The busiest rank sets the pace."""
-    gpu, model = cluster.gpu, work.model
-    tokens = math.ceil(work.batch_size / cluster.ranks) * work.seq_len * work.fill
+    gpu, model, layout = cluster.gpu, work.model, ParallelLayout.of(execution, cluster.ranks)
+    tokens = math.ceil(work.batch_size / layout.data_parallel_size) * work.seq_len * work.fill
     micro_batches, recompute = accumulation(work, execution, cluster.ranks), int(execution.activation_checkpointing)
     flops_per_s = gpu.peak_tflops * 1e12 * gpu.attainable * SUSTAINED / (8 if execution.precision == "fp32" else 1)
     bytes_per_s = gpu.memory_gb_s * 1e9 * SUSTAINED
@@ -88,10 +90,10 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
         _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
     ) / bytes_per_s
     # Adapters about double the kernels of a layer, and ZeRO-3's hooks double the host's work again.
-    kernels = (1 + work.training.adapter) * (1 + (execution.zero_stage == 3))
+    kernels = (1 + work.training.adapter) * (1 + layout.shards_parameters)
     overhead = LAYER_OVERHEAD_S * kernels * (2 + recompute) * model.layers * micro_batches
     compute_s = matrices + attention + traffic + overhead
-    communication = _communication_s(work, execution, cluster.ranks, cluster.link[1], compute_s, micro_batches)
+    communication = _communication_s(work, layout, cluster.link[1], compute_s, micro_batches)
     return StepTime(matrices, attention, traffic, overhead, communication, _optimizer_s(work, execution, cluster))
 
 
@@ -99,20 +101,20 @@ def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster
     """Below this a host is worth replacing: it has under half of the planned speed, and the job would feel it."""
     if cluster.ranks == 1:
         return 0.0
-    planned = step_time(work, execution, cluster)
+    planned, layout = step_time(work, execution, cluster), ParallelLayout.of(execution, cluster.ranks)
     compute_s = planned.total_s - planned.communication - planned.optimizer
     passes, gb_s = accumulation(work, execution, cluster.ranks), cluster.link[1] / 2
     most_s = planned.communication + _FELT * planned.total_s
-    while (
-        gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, execution, cluster.ranks, gb_s, compute_s, passes) < most_s
-    ):
+    while gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, layout, gb_s, compute_s, passes) < most_s:
         gb_s /= 1.25
     return gb_s
 
 
 def _casts(work: Workload, execution: ExecutionConfig) -> bool:
     """Without ZeRO a whole model is trained in fp32, and narrowed for each product."""
-    return not work.training.adapter and not execution.zero_stage and execution.precision != "fp32"
+    return (
+        not work.training.adapter and not ParallelLayout.of(execution).uses_deepspeed and execution.precision != "fp32"
+    )
 
 
 def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
@@ -130,7 +132,8 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
         if work.training.adapter
         else 12 * model.head_params * work.trained_share * model.vocabulary / LOGITS_PER_CHUNK
     )
-    return elements * TOUCHES * width * (FUSED_TRAFFIC if work.compiled and execution.zero_stage != 3 else 1) + head
+    is_compiled = work.compiled and not ParallelLayout.of(execution).shards_parameters
+    return elements * TOUCHES * width * (FUSED_TRAFFIC if is_compiled else 1) + head
 
 
 def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
@@ -142,20 +145,21 @@ def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
 
 
 def _communication_s(
-    work: Workload, execution: ExecutionConfig, ranks: int, link_gb_s: float, compute_s: float, micro_batches: int
+    work: Workload, layout: ParallelLayout, link_gb_s: float, compute_s: float, micro_batches: int
 ) -> float:
-    trained = work.trained_params
+    trained, ranks = work.trained_params, layout.data_parallel_size
     s_per_byte = (ranks - 1) / ranks / (link_gb_s * 1e9)  # Of a ring's gather or scatter.
-    if execution.zero_stage == 0:  # One all-reduce, behind the last micro-batch only.
+    if not layout.shards_gradients:  # One all-reduce, behind the last micro-batch only.
         return max(0.0, 2 * 4 * trained * s_per_byte - OVERLAP * compute_s / micro_batches)
-    gathered = 2 * base_weight_bytes(work) if execution.zero_stage == 3 else 0  # Forwards and backwards.
+    gathered = 2 * base_weight_bytes(work) if layout.shards_parameters else 0  # Forwards and backwards.
     exposed_s = max(0.0, (gathered + 2 * trained) * micro_batches * s_per_byte - OVERLAP * compute_s)
-    return exposed_s + (2 * trained * s_per_byte if execution.zero_stage == 2 else 0)
+    return exposed_s + (0 if layout.shards_parameters else 2 * trained * s_per_byte)
 
 
 def _optimizer_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> float:
-    params = work.trained_params / (cluster.ranks if execution.zero_stage else 1)
-    if execution.offload:
+    layout = ParallelLayout.of(execution, cluster.ranks)
+    params = work.trained_params / layout.shard_count
+    if layout.offloads_optimizer:
         moved = 4 * accumulation(work, execution, cluster.ranks) + 2
         return params / CPU_ADAM_PARAMS_PER_S + params * moved / (cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
     return params * 40 / (cluster.gpu.memory_gb_s * 1e9 * SUSTAINED)  # Clip, then read and write four fp32 values.

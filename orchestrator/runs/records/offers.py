@@ -79,6 +79,10 @@ class Offer(Value):
         return f"{self.place}/{self.instance_type}/{self.gpu}:{self.gpu_count}x{self.nodes}/{self.market}"
 
     @property
+    def total_gpus(self) -> int:
+        return self.gpu_count * self.nodes
+
+    @property
     def market(self) -> str:
         return "spot" if self.spot else "on-demand"
 
@@ -124,11 +128,6 @@ class ExecutionConfig(Value):
     precision: Annotated[Precision | None, or_else(None)] = None
     zero_stage: Annotated[Literal[0, 2, 3], or_else(0)] = 0
     offload: bool = False
-
-    @property
-    def sharding(self) -> tuple[bool, int]:
-        """The greater leaves less on each GPU."""
-        return self.offload, self.zero_stage
 
 
 class Fallback(Value):

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.runs.parallel_layout import ParallelLayout
 from tests.trainers.train.parts import sequence
 from trainers.train.batches import MicroBatcher
 
@@ -16,7 +17,9 @@ batches = st.lists(st.lists(examples, min_size=1, max_size=5), min_size=1, max_s
 @given(batches, st.integers(1, 5), st.integers(1, 4), st.booleans(), st.sampled_from([1, 16]))
 def test_every_trained_token_is_dealt_once_and_all_ranks_make_equally_many_passes(rows, ranks, size, packed, multiple):
     batch = [sequence(*row, seed=index) for index, row in enumerate(rows)]
-    dealt = [MicroBatcher(size, CPU, rank, ranks, packed, multiple).split(batch) for rank in range(ranks)]
+    dealt = [
+        MicroBatcher(size, CPU, ParallelLayout(ranks), rank, packed, multiple).split(batch) for rank in range(ranks)
+    ]
 
     assert len({len(passes) for passes in dealt}) == 1
     seen = Counter()
@@ -33,5 +36,5 @@ def test_every_trained_token_is_dealt_once_and_all_ranks_make_equally_many_passe
 @pytest.mark.parametrize(("ranks", "shares"), [(3, [3, 3, 2]), (5, [2, 2, 1, 2, 1]), (9, [1] * 8 + [0])])
 def test_a_batch_of_eight_is_shared_as_evenly_as_it_can_be(ranks, shares):
     batch = [sequence((1, 1), seed=index) for index in range(8)]
-    dealt = [MicroBatcher(8, CPU, rank, ranks).split(batch) for rank in range(ranks)]
+    dealt = [MicroBatcher(8, CPU, ParallelLayout(ranks), rank).split(batch) for rank in range(ranks)]
     assert [len(only.targets) for (only,) in dealt] == shares

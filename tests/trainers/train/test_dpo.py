@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.layout import RunKeys
 from tests.support import orch
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence
@@ -87,7 +88,7 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
 
 def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):
     rig = moved_rig(tiny_model, "full")
-    rig.batcher = replace(rig.batcher, rank=2, ranks=3)
+    rig.batcher = replace(rig.batcher, layout=ParallelLayout(3), rank=2)
     assert rig.accumulate(BATCH, 3) == 0
     assert not any(each.grad.any() for each in rig.engine.model.parameters())
 
