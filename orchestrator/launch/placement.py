@@ -42,16 +42,17 @@ class Placement:
 
 
 def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Placement:
+    """Plans the job, and returns its candidates and its budget. Candidates on this computer come first."""
     recipe = definition.recipe
     providers = Providers().chosen(recipe.compute)
-    here = tuple(
+    local = tuple(
         _unplanned(recipe, offer)
         for provider, names in providers.items()
         if not provider.capabilities.remote
         for offer in provider.offers(names).offers
     )
     if not any(provider.capabilities.remote for provider in providers):
-        return Placement(recipe, here, recipe.limits.budget_usd)
+        return Placement(recipe, local, recipe.limits.budget_usd)
     plan = None
     if work := definition.job.cpu_work:
         site, disk_gb = consult(store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
@@ -76,12 +77,12 @@ def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Pl
         site, remote, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
     # The user has then agreed to no cloud, so one that comes to be on offer later must not be used.
     if all(candidate.offer.capabilities.owned for candidate in remote):
-        own = tuple(dict.fromkeys(candidate.offer.provider for candidate in (*remote, *here)))
-        recipe = recipe.changed("compute", providers=own)
-    is_billed = any(candidate.offer.capabilities.billed for candidate in (*here, *remote))
+        owned_providers = tuple(dict.fromkeys(candidate.offer.provider for candidate in (*remote, *local)))
+        recipe = recipe.changed("compute", providers=owned_providers)
+    is_billed = any(candidate.offer.capabilities.billed for candidate in (*local, *remote))
     budget_usd = recipe.limits.budget_usd or (default_budget_usd if is_billed else None)
     return Placement(
-        recipe, (*here, *remote), budget_usd, plan, site.storage_usd_per_gb_month, site.requests_usd_per_hour
+        recipe, (*local, *remote), budget_usd, plan, site.storage_usd_per_gb_month, site.requests_usd_per_hour
     )
 
 

@@ -1,4 +1,4 @@
-"""How much data a plan is for: counted where that is quick or done, estimated where it can be read, else unknown."""
+"""Finds how much data a plan is for. It is counted if that is quick or already done, and otherwise estimated."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,22 +15,22 @@ from orchestrator.messages.units import count
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import DataInfo
 
-COUNT_UP_TO_BYTES = 30_000_000  # Of data on this computer, which a plan prepares.
+COUNT_UP_TO_BYTES = 30_000_000  # A plan prepares local data up to this size, in order to count it exactly.
 
 
 class DataAmount(NamedTuple):
-    info: DataInfo | None
-    spread: tuple[float, float] = (1.0, 1.0)  # The multiples of it between which the real amount should lie.
+    info: DataInfo | None  # This is None if the data cannot be read from here.
+    spread: tuple[float, float] = (1.0, 1.0)  # The real amount should lie between these multiples of `info`.
     note: str = ""
-    problem: str = ""  # Why a launch would refuse it.
+    problem: str = ""  # This says why a launch would refuse the data.
 
 
 def find_amount(recipe: Recipe) -> DataAmount:
-    """Nothing remote is downloaded but a sample."""
+    """Returns the size of the recipe's data. Of remote data, only a sample is downloaded."""
     assert recipe.data
-    paths = (path for each in recipe.data.sources for path in (each.path, each.eval_path) if path)
-    is_here = not any("://" in path or is_remote(path) for path in paths)
-    if not is_here and (info := last_prepared(recipe)):
+    paths = (path for source in recipe.data.sources for path in (source.path, source.eval_path) if path)
+    is_local = not any("://" in path or is_remote(path) for path in paths)
+    if not is_local and (info := last_prepared(recipe)):
         return DataAmount(info)
     try:
         feeds, tokenizer = find_feeds(recipe.data, lambda note: None), None

@@ -1,4 +1,4 @@
-"""The ways to prepare data on one machine without GPUs, and what each would cost."""
+"""Finds the machines without GPUs that can prepare data, and estimates what each would cost."""
 
 import math
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from orchestrator.runs.jobs.base import CpuWork
 from orchestrator.runs.records.offers import Candidate, Offer
 
 _LARGE_VCPUS = 16
-_CORES_PER_VCPU = 0.6  # Most are hyperthreads.
+_CORES_PER_VCPU = 0.6  # Most vCPUs are hyperthreads.
 _NETWORK_GB_S = 0.1
 _STORED_BYTES_PER_TOKEN = 2.2
 _DISK_BYTES_PER_TOKEN, _SYSTEM_GB = 10, 40
-_OPTIONS_EACH = 10  # For a provider and market.
+_OPTIONS_EACH = 10  # This many are kept for each provider and market.
 _BUDGET_MARGIN = 2.0
 
 
@@ -29,7 +29,7 @@ def disk_gb(work: CpuWork) -> int:
 
 
 def cpu_options(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Candidate]:
-    """Best first, and on both markets. Of a provider that has no large machine, its largest."""
+    """Returns the candidates on both markets, best first. Only large machines count, or a provider's largest."""
     places = {region.lower() for region in compute.regions}
     offers = [
         offer
@@ -37,26 +37,26 @@ def cpu_options(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: 
         if (offer.vcpus or 0) <= 2 * MOST_PROCESSES
         and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
     ]
-    options: list[Candidate] = []
-    on_demand = {(o.provider, o.region, o.instance_type): o.usd_per_hour for o in offers if not o.spot}
-    offers = [with_ceiling(o, on_demand.get((o.provider, o.region, o.instance_type))) for o in offers]
+    candidates: list[Candidate] = []
+    on_demand = {(offer.provider, offer.region, offer.instance_type): offer.usd_per_hour for offer in offers if not offer.spot}
+    offers = [with_ceiling(offer, on_demand.get((offer.provider, offer.region, offer.instance_type))) for offer in offers]
     for kind in dict.fromkeys((offer.provider, offer.spot) for offer in offers):
-        own = [offer for offer in offers if (offer.provider, offer.spot) == kind]
-        least = min(_LARGE_VCPUS, max(offer.vcpus or 0 for offer in own))
-        large = (_option(work, offer, compute, site) for offer in own if (offer.vcpus or 0) >= least)
-        options += sorted(large, key=Candidate.total_usd)[:_OPTIONS_EACH]
-    if not (allowed := rank(options, compute)):
+        of_kind = [offer for offer in offers if (offer.provider, offer.spot) == kind]
+        least_vcpus = min(_LARGE_VCPUS, max(offer.vcpus or 0 for offer in of_kind))
+        large = (_option(work, offer, compute, site) for offer in of_kind if (offer.vcpus or 0) >= least_vcpus)
+        candidates += sorted(large, key=Candidate.total_usd)[:_OPTIONS_EACH]
+    if not (allowed := rank(candidates, compute)):
         raise OrchError(
             f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk, within "
             "compute.providers, compute.regions and compute.market. Widen those, or prepare the data without --remote."
         )
-    return allowed + [candidate for candidate in options if candidate not in allowed]
+    return allowed + [candidate for candidate in candidates if candidate not in allowed]
 
 
-def default_budget_usd(options: Sequence[Candidate]) -> float:
-    """Enough to finish on-demand, even if the estimate is off."""
-    on_demand_usd = min((candidate.total_usd() for candidate in options if not candidate.offer.spot), default=0.0)
-    return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(options[0].total_usd(), on_demand_usd))))
+def default_budget_usd(candidates: Sequence[Candidate]) -> float:
+    """Returns a budget that is enough to finish on-demand, even if the estimate is off."""
+    on_demand_usd = min((candidate.total_usd() for candidate in candidates if not candidate.offer.spot), default=0.0)
+    return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(candidates[0].total_usd(), on_demand_usd))))
 
 
 def _option(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candidate:
@@ -65,18 +65,18 @@ def _option(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candid
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
     cores = max(1.0, min(offer.vcpus or 1, MOST_PROCESSES) * _CORES_PER_VCPU)
     work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + up_gb / 2 / _NETWORK_GB_S + 1
-    rate = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
+    preemptions_per_hour = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
     planned_gb = compute.disk_gb or disk_gb(work)
     return Candidate(
         offer=with_disk(offer, planned_gb, compute),
         work_hours=work_s / 3600,
         setup_hours=BOOT_S / 3600,
-        rework_share=rate * (BOOT_S + up_gb / 4 / _NETWORK_GB_S) / 3600,  # A new machine fetches the finished files.
+        rework_share=preemptions_per_hour * (BOOT_S + up_gb / 4 / _NETWORK_GB_S) / 3600,  # A new machine fetches the finished files.
         fixed_usd=up_gb * up_usd_per_gb
         + up_gb / 2 * site.soft_delete_usd_per_gb
         + work.stored_bytes / 1e9 * down_usd_per_gb,
         upload_usd_per_gb=up_usd_per_gb,
         download_usd_per_gb=down_usd_per_gb,
-        preemptions_per_hour=rate,
+        preemptions_per_hour=preemptions_per_hour,
         disk_gb=planned_gb,
     )

@@ -1,4 +1,4 @@
-"""Turn a recipe into the facts that planning needs: the model's dimensions and the amount of work."""
+"""Turns a recipe into the facts that planning needs: the model's dimensions and the amount of work."""
 
 import math
 import os
@@ -23,26 +23,30 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
-_BYTES_PER_TOKEN = 4  # Of English text, and also of a token in the prepared shards.
-_NOMINAL_TOKENS = 20_000_000  # An epoch of unknown size is ranked as if it had these. No total comes of them.
+_BYTES_PER_TOKEN = 4  # This holds for English text, and also for a token in the prepared shards.
+# Data of unknown size is ranked as if an epoch had this many tokens. No total cost is shown for it.
+_NOMINAL_TOKENS = 20_000_000
 
 
 @dataclass(frozen=True)
 class JobProfile:
+    """What the planner knows about a job, whatever machine it runs on."""
+
     recipe: Recipe
-    work: Workload | None = None  # None for a `command`.
+    work: Workload | None = None  # This is None for a `command`.
     steps: int = 0
     data: DataInfo | None = None
-    upload_bytes: int = 0  # What each machine reads from the store before it starts.
+    upload_bytes: int = 0  # Each machine reads this much from the store before it starts.
     notes: tuple[str, ...] = ()
-    data_spread: tuple[float, float] = (1.0, 1.0)  # Where the data's size is estimated: the multiples that it may be.
-    is_sized: bool = True  # If not, `steps` only stands in, and only the cost of a token can be told.
+    # If the data's size is an estimate, the real size should lie between these multiples of it.
+    data_spread: tuple[float, float] = (1.0, 1.0)
+    is_sized: bool = True  # If false, `steps` is a placeholder, and only the cost per token is known.
     evaluation_prompts: int = 0
-    derived: tuple[Derived, ...] = ()  # `recipe` holds their values.
+    derived: tuple[Derived, ...] = ()  # `recipe` already holds the values of these derived settings.
 
     @property
     def saves_of_best(self) -> int:
-        """Returns the saves that evaluations add, if each finds a lower loss than the last."""
+        """The number of saves that evaluations add, if each finds a lower loss than the one before."""
         every, saved_every = self.recipe.train.eval_every_steps, self.recipe.checkpoint.every_steps
         if not (every and self.data and self.data.eval_sequences):
             return 0
@@ -50,22 +54,22 @@ class JobProfile:
 
     @property
     def evaluation_steps(self) -> float:
-        """Evaluations and a reference's scores, as the training steps that take as long.
+        """The number of training steps that would take as long as the evaluations and any reference scores.
 
-        They make one pass, where a step makes three.
+        Those need only a forward pass, which is about a third of a training step.
         """
         train, held_out = self.recipe.train, self.data.eval_sequences if self.data else 0
         sequences = held_out * (1 + math.ceil(self.steps / (train.eval_every_steps or self.steps)))
         if self.recipe.training.objective.has_reference:
-            read = self.steps * self.recipe.batch_size
-            sequences += held_out + min(read, self.data.sequences if self.data else read)
+            trained_sequences = self.steps * self.recipe.batch_size
+            sequences += held_out + min(trained_sequences, self.data.sequences if self.data else trained_sequences)
         return sequences / self.recipe.batch_size / 3
 
 
 def describe_job(
     recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None, derived: Sequence[Derived] = ()
 ) -> JobProfile:
-    """`setup` is a launch's, which has checked the model and told the user about it."""
+    """Returns the job's profile. A launch passes `setup`, having already checked the model and shown its notes."""
     if recipe.command or recipe.model is None or recipe.data is None:
         given = {"compute.gpus": recipe.compute.gpus, "compute.hours": recipe.compute.hours}
         if missing := [key for key, value in given.items() if not value]:
@@ -76,34 +80,37 @@ def describe_job(
         if (recipe.compute.hours or 0) > _MAX_HOURS:
             raise InputError(f"compute.hours may be {_MAX_HOURS:,} at most.")
         return JobProfile(recipe)
-    known = builtin_config(recipe.model)
-    config = known or read_config(recipe.model, recipe.revision)
+    builtin = builtin_config(recipe.model)
+    config = builtin or read_config(recipe.model, recipe.revision)
     if setup is None:
         check_trainable(recipe, config)
     files = WeightFiles(recipe.model, recipe.revision)
-    model = read_architecture(config, recipe.model) if known else measure_architecture(config, files)
-    paths = (Path(source.path) for source in recipe.data.sources)  # A plan can do without them; a launch cannot.
+    model = read_architecture(config, recipe.model) if builtin else measure_architecture(config, files)
+    # A plan can do without the data's files, but a launch cannot.
+    paths = (Path(source.path) for source in recipe.data.sources)
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
     spread, has_steps = (1.0, 1.0), bool(recipe.train.steps)
     if data is None and _depends_on_data(recipe):
-        from orchestrator.planning.amount import find_amount  # Slow to import.
+        from orchestrator.planning.amount import find_amount  # This module is slow to import.
 
-        data, found_spread, note, problem = find_amount(recipe)
-        spread, notes = (spread, notes) if has_steps else (found_spread, [note] if note else notes)
+        data, amount_spread, note, problem = find_amount(recipe)
+        spread, notes = (spread, notes) if has_steps else (amount_spread, [note] if note else notes)
         notes += [problem] if problem else []
-    recipe, more = settle(recipe, data)
-    derived, is_sized = (*derived, *more), has_steps or data is not None
+    recipe, newly_derived = settle(recipe, data)
+    derived, is_sized = (*derived, *newly_derived), has_steps or data is not None
     steps = total_steps(recipe, data) if is_sized else _nominal_steps(recipe)
     if steps > _MAX_STEPS and not has_steps:
         raise InputError(f"train.epochs comes to over {_MAX_STEPS:,} steps. Lower it.")
     if has_steps and data is None and recipe.data and not recipe.data.pack:
         notes.append("Every example counts as data.seq_len long. With shorter ones the job ends sooner.")
-    if setup is None and data and data.fingerprint:  # An estimate has none, and does not know the tokens.
+    # An estimate has no fingerprint, and does not know which tokens occur.
+    if setup is None and data and data.fingerprint:
         with suppress(OrchError):  # A plan needs neither the tokenizer nor the weights.
-            setup, said = decide_setup(recipe, data)
-            notes += said
+            setup, setup_notes = decide_setup(recipe, data)
+            notes += setup_notes
     work = workload(recipe, model, data, setup or basic_setup(recipe, config))
-    if any(each.key == "train.batch_size" for each in derived):  # It must not rule out the GPUs that the model needs.
+    # A derived batch size must not rule out the number of GPUs that the model needs.
+    if any(setting.key == "train.batch_size" for setting in derived):
         work = replace(work, least_ranks=USUAL_BATCH)
     notes += work.caveats()
     is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
@@ -114,7 +121,7 @@ def describe_job(
 
 
 def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = USUAL_SETUP) -> Workload:
-    """Without prepared data, every sequence counts as full and every token as trained."""
+    """Returns the work of one step. Without prepared data, every sequence counts as full and every token as trained."""
     assert recipe.data
     return Workload(
         model=replace(model, vocabulary=max(model.vocabulary, setup.vocabulary)),
@@ -137,7 +144,7 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
 
 
 def _depends_on_data(recipe: Recipe) -> bool:
-    """Where only the packing is open, full sequences bound the cost."""
+    """Returns whether the plan needs the data's size. If only packing is unset, full sequences bound the cost."""
     assert recipe.data
     return None in (recipe.train.steps, recipe.train.batch_size, recipe.data.seq_len)
 

@@ -1,4 +1,4 @@
-"""Decide how a run treats its base: which tokens' rows learn, and what its machines need."""
+"""Decides how a run treats its base model: which tokens' embedding rows learn, and what its machines need."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -25,13 +25,14 @@ from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import DataInfo, ModelSetup
 
-# Chat tuning moves a row very little: SmolLM2's end-of-turn row goes from a cosine of 1.000 with the unused rows
-# to 0.991. So where the base claims to know a token, only an exact twin counts.
+# An embedding row counts as untrained if its cosine with an unused row reaches a threshold. Chat tuning moves a row
+# very little: SmolLM2's end-of-turn row goes from 1.000 to 0.991. So where the base claims to know a token, the
+# stricter threshold applies.
 _TWIN, _EXACT_TWIN = 0.98, 0.9995
 
 
 def basic_setup(recipe: Recipe, config: Mapping[str, Any]) -> ModelSetup:
-    """All that does not depend on the data."""
+    """Returns the part of the set-up that does not depend on the data."""
     text = text_settings(config)
     return ModelSetup(
         quantises_experts=recipe.train.zero_stage != 3 and not _has_too_many_experts(recipe, config),
@@ -43,72 +44,77 @@ def basic_setup(recipe: Recipe, config: Mapping[str, Any]) -> ModelSetup:
 
 
 def _has_too_many_experts(recipe: Recipe, config: Mapping[str, Any]) -> bool:
-    """For 4 bits. One tensor holds two of the three matrices of all a layer's experts."""
-    keys = Dimensions(text_settings(config), model := str(recipe.model))
-    at_most = 2 * keys.find("experts") * keys.find("hidden") * (keys.find("expert_ffn") or keys.find("ffn"))
+    """Returns whether a layer's experts are too large for bitsandbytes to quantise to 4 bits.
+
+    The largest tensor holds two of the three matrices of all the layer's experts.
+    """
+    dimensions = Dimensions(text_settings(config), model := str(recipe.model))
+    at_most = 2 * dimensions.find("experts") * dimensions.find("hidden") * (dimensions.find("expert_ffn") or dimensions.find("ffn"))
     if at_most <= BNB_MOST_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
         return False
-    found = measure_architecture(config, WeightFiles(model, recipe.revision))
-    return any(2 * found.expert_params_in(layer) // 3 > BNB_MOST_ELEMENTS for layer, _ in found.kinds)
+    architecture = measure_architecture(config, WeightFiles(model, recipe.revision))
+    return any(2 * architecture.expert_params_in(layer) // 3 > BNB_MOST_ELEMENTS for layer, _ in architecture.kinds)
 
 
 def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tuple[ModelSetup, list[str]]:
-    """With what to tell the user."""
-    from orchestrator.data.tokenizer import load_tokenizer  # Both are slow to import.
+    """Returns the whole set-up, and the notes to show to the user."""
+    from orchestrator.data.tokenizer import load_tokenizer  # Both modules are slow to import.
     from orchestrator.models.rows import untrained_rows
 
     assert recipe.model and recipe.data
     config = read_config(recipe.model, recipe.revision)
-    setup, text = basic_setup(recipe, config), text_settings(config)
+    setup, text_config = basic_setup(recipe, config), text_settings(config)
     if recipe.training.from_scratch:
         return setup, []
     _check_targets(recipe, config)
-    size = Dimensions(text, recipe.model).need("vocabulary")
+    vocabulary = Dimensions(text_config, recipe.model).need("vocabulary")
     tokenizer = load_tokenizer(recipe)
     added = {tokenizer.backend.token_to_id(token) for token in recipe.data.add_tokens}
-    if smoke:  # Its random weights have a row for every token, and none is trained.
+    if smoke:  # A smoke test's random weights have a row for every token, so no row needs resetting.
         return setup.replace(rows=tuple(sorted(added))), []
     generation = read_settings(recipe.model, recipe.revision, "generation_config.json") or {}
-    stops = token_ids(*(part.get("eos_token_id") for part in (generation, config, text)))
-    own = {*stops, *token_ids(*(part.get("bos_token_id") for part in (generation, config, text)))}
+    stops = token_ids(*(part.get("eos_token_id") for part in (generation, config, text_config)))
+    base_tokens = {*stops, *token_ids(*(part.get("bos_token_id") for part in (generation, config, text_config)))}
     is_chat_model = set(data.stop_tokens) <= set(stops)
-    marks = {token for token in _marks(tokenizer, data) if token < size}
-    likeness = {token: _EXACT_TWIN if is_chat_model or token in own else _TWIN for token in marks}
+    markers = {token for token in _marks(tokenizer, data) if token < vocabulary}
+    cosine_thresholds = {token: _EXACT_TWIN if is_chat_model or token in base_tokens else _TWIN for token in markers}
     fresh: set[int] | None = set()
-    if marks - own:
+    if markers - base_tokens:
         fresh = None
         with suppress(HubUnreachable):
             fresh = untrained_rows(
-                WeightFiles(recipe.model, recipe.revision), size, likeness, {*data.stop_tokens, *added}, stops
+                WeightFiles(recipe.model, recipe.revision), vocabulary, cosine_thresholds, {*data.stop_tokens, *added}, stops
             )
-    doubtful = set() if is_chat_model or fresh is not None else marks - own  # Learning harms no row. Resetting would.
-    first_added = load_tokenizer(recipe.changed("data", add_tokens=())).size if added else size
-    fresh = (fresh or set()) | {token for token in added if first_added <= token < size}
+    # If the weights could not be read, these rows are trained but not reset, since only resetting can do harm.
+    maybe_untrained = set() if is_chat_model or fresh is not None else markers - base_tokens
+    first_added = load_tokenizer(recipe.changed("data", add_tokens=())).size if added else vocabulary
+    fresh = (fresh or set()) | {token for token in added if first_added <= token < vocabulary}
     learnt = set(recipe.start.tokens)
     fresh -= learnt
-    held = learnt if recipe.start.adapter and recipe.training.adapter else set()
+    adapter_rows = learnt if recipe.start.adapter and recipe.training.adapter else set()
     setup = setup.replace(
         vocabulary=max(
-            tokenizer.size if data.highest_token >= size else 0, *(token + 1 for token in learnt if token >= size), 0
+            tokenizer.size if data.highest_token >= vocabulary else 0, *(token + 1 for token in learnt if token >= vocabulary), 0
         ),
-        rows=tuple(sorted(fresh | doubtful | {token for token in added | held if token < size})),
+        rows=tuple(sorted(fresh | maybe_untrained | {token for token in added | adapter_rows if token < vocabulary})),
         fresh_rows=tuple(sorted(fresh)),
     )
     if setup.vocabulary and recipe.training.adapter:
-        _check_growth(recipe, text, size)
-    notes = list(_notes(recipe, setup, size, [tokenizer.backend.id_to_token(token) for token in setup.rows]))
-    obeyed = token_ids(generation.get("eos_token_id")) or stops  # By whatever loads an adapter.
-    obeyed = [token for token in obeyed if 0 <= token < min(size, tokenizer.size)]
-    new_stops = tuple(token for token in data.stop_tokens if token not in obeyed)
-    if new_stops and obeyed and recipe.training.adapter and not recipe.training.objective.compares:
-        setup = setup.replace(closing_token=obeyed[0], new_stops=new_stops)
-        new, known = (tokenizer.backend.id_to_token(token) for token in (new_stops[0], obeyed[0]))
+        _check_growth(recipe, text_config, vocabulary)
+    notes = list(_notes(recipe, setup, vocabulary, [tokenizer.backend.id_to_token(token) for token in setup.rows]))
+    # Programs that load an adapter stop generating at these tokens.
+    base_stops = token_ids(generation.get("eos_token_id")) or stops
+    base_stops = [token for token in base_stops if 0 <= token < min(vocabulary, tokenizer.size)]
+    new_stops = tuple(token for token in data.stop_tokens if token not in base_stops)
+    if new_stops and base_stops and recipe.training.adapter and not recipe.training.objective.compares:
+        setup = setup.replace(closing_token=base_stops[0], new_stops=new_stops)
+        new, known = (tokenizer.backend.id_to_token(token) for token in (new_stops[0], base_stops[0]))
         notes.append(f"{known} is trained after each example's last {new}, since the base stops only at that.")
     return setup, notes
 
 
 def _marks(tokenizer: Any, data: DataInfo) -> Iterator[int]:
-    """The data's tokens that mark something. Some tokenizers also add runs of spaces, or tags of HTML."""
+    """Yields the data's added tokens that mark structure. Some tokenizers also add runs of spaces or HTML tags."""
     declared, templates = tokenizer.backend.get_added_tokens_decoder(), "".join(tokenizer.own_templates.values())
     for token in data.added_tokens:
         text = declared[token].content
@@ -117,7 +123,10 @@ def _marks(tokenizer: Any, data: DataInfo) -> Iterator[int]:
 
 
 def _check_targets(recipe: Recipe, config: Mapping[str, Any]) -> None:
-    """Only for a model with a formula. transformers renames some modules of the others as it loads them."""
+    """Raises if `lora.targets` names a module that the model lacks.
+
+    Only models of a known family are checked, since transformers renames some modules of the others as it loads them.
+    """
     named = {target.rpartition(".")[2] for target in recipe.lora.targets if not names_tables([target])} - {"all-linear"}
     if not (named and recipe.training.adapter and (model := read_architecture(config, str(recipe.model))).family):
         return
@@ -135,6 +144,7 @@ def _check_targets(recipe: Recipe, config: Mapping[str, Any]) -> None:
 
 
 def _check_growth(recipe: Recipe, text: Mapping[str, Any], size: int) -> None:
+    """Raises if an adapter cannot hold the new rows that a grown vocabulary needs."""
     problem = f"The data has tokens beyond the {size:,} of {recipe.model}, so its embeddings must grow."
     if names_tables(recipe.lora.targets):
         raise InputError(

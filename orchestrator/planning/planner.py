@@ -1,4 +1,4 @@
-"""Make a plan: rank the ways to run a recipe by the cost of finishing it, within its limits."""
+"""Makes a plan, which ranks the ways to run a recipe by the cost of finishing it within its limits."""
 
 import math
 import time
@@ -25,7 +25,7 @@ from orchestrator.runs.records.training_inputs import DataInfo, Derived, ModelSe
 from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
-_DEAREST_CANDIDATE = 4.0  # Times the cheapest way to finish on-demand.
+_DEAREST_CANDIDATE = 4.0  # A fallback may cost at most this many times the cheapest way to finish on-demand.
 
 
 class NothingFits(OrchError):
@@ -47,7 +47,7 @@ def plan(
     setup: ModelSetup | None = None,
     derived: Sequence[Derived] = (),
 ) -> Plan:
-    """With no way to run the recipe, the plan has a `problem`; with `to_rent` that is raised instead.
+    """Returns the plan. If nothing can run the recipe, the plan has a `problem`, which `to_rent` raises instead.
 
     `derived` says which of the recipe's values a launch has filled in.
     """
@@ -57,74 +57,78 @@ def plan(
     notes = [*market.notes, *experience.notes, *job.notes]
     result = Plan(job, experience.site, market.source, market.reference, optimize, notes=notes)
     try:
-        found = survey(job, in_places(market, recipe.compute), experience, market.own)
-        unfit = [f"Left out {address}: {why}." for address, why in found.unfit_hosts.items()]
-        result = replace(result, rejected=found.rejected, notes=[*notes, *unfit])
-        if not found.estimates:
-            raise _nothing_fits(job, market, found)
-        return _choose(result, found, to_rent, store.now() if isinstance(store, Store) else time.time())
+        surveyed = survey(job, in_places(market, recipe.compute), experience, market.own)
+        unfit = [f"Left out {address}: {why}." for address, why in surveyed.unfit_hosts.items()]
+        result = replace(result, rejected=surveyed.rejected, notes=[*notes, *unfit])
+        if not surveyed.estimates:
+            raise _nothing_fits(job, market, surveyed)
+        return _choose(result, surveyed, to_rent, store.now() if isinstance(store, Store) else time.time())
     except OrchError as error:
         if to_rent or error.exit_code != 1:
             raise
         return replace(result, problem=str(error))
 
 
-def _choose(result: Plan, found: Survey, to_rent: bool, now: float) -> Plan:
+def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     recipe, notes = result.job.recipe, list(result.notes)
-    if unknown := sorted({rejection.gpu for rejection in found.rejected if rejection.why == UNKNOWN_GPU.why}):
+    if unknown := sorted({rejection.gpu for rejection in surveyed.rejected if rejection.why == UNKNOWN_GPU.why}):
         notes.append(f"Left out as unknown GPUs: {some(unknown, 6)}.")
-    by_option = {id(estimate.candidate): estimate for estimate in found.estimates}
-    options = rank((estimate.candidate for estimate in found.estimates), recipe.compute, optimize=result.optimize)
-    if not options:
-        other = found.estimates[0].candidate.offer.market
+    estimate_of = {id(estimate.candidate): estimate for estimate in surveyed.estimates}
+    candidates = rank((estimate.candidate for estimate in surveyed.estimates), recipe.compute, optimize=result.optimize)
+    if not candidates:
+        other_market = surveyed.estimates[0].candidate.offer.market
         raise OrchError(
-            f"The machines that fit are offered only {other}, which compute.market: {recipe.compute.market} rules "
-            f"out for this job. Use --set compute.market={other}."
+            f"The machines that fit are offered only {other_market}, which compute.market: {recipe.compute.market} rules "
+            f"out for this job. Use --set compute.market={other_market}."
         )
-    options = _not_busy(options, notes)
-    if not result.job.is_sized:  # Then no limit can be weighed, and the start counts for nothing.
+    candidates = _not_busy(candidates, notes)
+    if not result.job.is_sized:  # With no size, the limits cannot be checked, and the cost of starting is left out.
         if result.optimize == "cost":
-            options.sort(
+            candidates.sort(
                 key=lambda candidate: (
                     candidate.offer.capabilities.billed * (candidate.total_usd() - candidate.total_usd(0))
                 )
             )
         return replace(
-            result, ranked=[by_option[id(candidate)] for candidate in options], candidates=options, notes=notes
+            result, ranked=[estimate_of[id(candidate)] for candidate in candidates], candidates=candidates, notes=notes
         )
-    hosts = {candidate.offer.region for candidate in options if candidate.offer.capabilities.shared}
-    options, late = _in_time(options, recipe, now)
-    too_slow = sorted(hosts - {candidate.offer.region for candidate in options})
+    hosts = {candidate.offer.region for candidate in candidates if candidate.offer.capabilities.shared}
+    candidates, late = _in_time(candidates, recipe, now)
+    too_slow = sorted(hosts - {candidate.offer.region for candidate in candidates})
     notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
-    options, dear = _within_budget(options, recipe, notes, to_rent)
-    ranked = [by_option[id(candidate)] for candidate in options]
-    candidates = _candidates(options, [estimate.candidate for estimate in found.estimates])
+    candidates, over_budget = _within_budget(candidates, recipe, notes, to_rent)
+    ranked = [estimate_of[id(candidate)] for candidate in candidates]
+    fallbacks = _candidates(candidates, [estimate.candidate for estimate in surveyed.estimates])
     return replace(
         result,
         ranked=ranked,
-        candidates=candidates,
-        rejected=[*found.rejected, *_unranked([*late, *dear], options)],
+        candidates=fallbacks,
+        rejected=[*surveyed.rejected, *_unranked([*late, *over_budget], candidates)],
         notes=[*notes, *advice.warnings(result.job, result.site, ranked)],
-        tips=list(advice.tips(result.job, ranked, candidates)),
+        tips=list(advice.tips(result.job, ranked, fallbacks)),
     )
 
 
-def _not_busy(options: list[Candidate], notes: list[str]) -> list[Candidate]:
-    """Busy GPUs remain among the candidates, since they may have come free when a machine is next needed."""
-    free = [candidate for candidate in options if not (candidate.offer.allocation and candidate.offer.allocation.busy)]
-    hosts = {candidate.offer.region for candidate in options if candidate.offer.capabilities.shared}
-    then = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
+def _not_busy(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:
+    """Returns the candidates whose GPUs are free, or all of them if none is. It adds a note for each busy host.
+
+    Busy GPUs remain among the plan's fallbacks, since they may be free when a machine is next needed.
+    """
+    free = [candidate for candidate in candidates if not (candidate.offer.allocation and candidate.offer.allocation.busy)]
+    hosts = {candidate.offer.region for candidate in candidates if candidate.offer.capabilities.shared}
+    waiting_note = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
     notes += [
-        f"The GPUs of {host} are busy now.{then}" for host in sorted(hosts - {each.offer.region for each in free})
+        f"The GPUs of {host} are busy now.{waiting_note}" for host in sorted(hosts - {candidate.offer.region for candidate in free})
     ]
-    return free or options
+    return free or candidates
 
 
-def _in_time(options: list[Candidate], recipe: Recipe, now: float) -> tuple[list[Candidate], list[Rejection]]:
+def _in_time(candidates: list[Candidate], recipe: Recipe, now: float) -> tuple[list[Candidate], list[Rejection]]:
+    """Returns the candidates that can meet the deadline, and rejections of the others. It raises if none can."""
     if recipe.limits.deadline is None:
-        return options, []
+        return candidates, []
     left_s = deadline_time(recipe.limits.deadline, now) - now
-    earliest_s = min(candidate.hours() for candidate in options) * 3600
+    earliest_s = min(candidate.hours() for candidate in candidates) * 3600
     if earliest_s > left_s:
         raise OrchError(
             f"limits.deadline {recipe.limits.deadline} cannot be met. The earliest finish is in "
@@ -133,18 +137,21 @@ def _in_time(options: list[Candidate], recipe: Recipe, now: float) -> tuple[list
         )
     late = [
         _rejection(candidate, f"takes {duration(taken_s)}: {duration(taken_s - left_s)} past limits.deadline")
-        for candidate in options
+        for candidate in candidates
         if (taken_s := candidate.hours() * 3600) > left_s
     ]
-    return [candidate for candidate in options if candidate.hours() * 3600 <= left_s], late
+    return [candidate for candidate in candidates if candidate.hours() * 3600 <= left_s], late
 
 
 def _within_budget(
-    options: list[Candidate], recipe: Recipe, notes: list[str], to_rent: bool
+    candidates: list[Candidate], recipe: Recipe, notes: list[str], to_rent: bool
 ) -> tuple[list[Candidate], list[Rejection]]:
-    """A launch may go ahead on too small a budget, since the run saves when it is spent and can be resumed."""
+    """Returns the candidates that can finish within the budget, and rejections of the others.
+
+    If none can, a launch still goes ahead, since the run saves when the budget is spent and can be resumed.
+    """
     budget_usd = recipe.limits.budget_usd or math.inf
-    by_cost = sorted(options, key=Candidate.total_usd)
+    by_cost = sorted(candidates, key=Candidate.total_usd)
     if (least_usd := by_cost[0].total_usd()) > budget_usd:
         text = (
             f"The cheapest way to finish costs {usd(least_usd)}, on {by_cost[0].offer}: {usd(least_usd - budget_usd)} "
@@ -154,56 +161,59 @@ def _within_budget(
             raise OrchError(f"{text} Raise the budget, or shorten the job.")
         notes.append(text)
         return by_cost, []
-    dear = [
+    over_budget = [
         _rejection(candidate, f"costs {usd(total_usd)}: {usd(total_usd - budget_usd)} over limits.budget_usd")
         for candidate in by_cost
         if (total_usd := candidate.total_usd()) > budget_usd
     ]
-    return [candidate for candidate in options if candidate.total_usd() <= budget_usd], dear
+    return [candidate for candidate in candidates if candidate.total_usd() <= budget_usd], over_budget
 
 
 def _rejection(candidate: Candidate, why: str) -> Rejection:
     return Rejection(candidate.offer.gpu, candidate.offer.gpu_count, why)
 
 
-def _unranked(rejections: Sequence[Rejection], options: Sequence[Candidate]) -> list[Rejection]:
-    """One reason for each kind of machine that the limits rule out at every price."""
-    kept = {(candidate.offer.gpu, candidate.offer.gpu_count) for candidate in options}
-    by_kind = {(each.gpu, each.gpu_count): each for each in reversed(rejections)}
-    return [each for kind, each in by_kind.items() if kind not in kept][::-1]
+def _unranked(rejections: Sequence[Rejection], candidates: Sequence[Candidate]) -> list[Rejection]:
+    """Returns one rejection for each kind of machine that the limits rule out at every price."""
+    kept = {(candidate.offer.gpu, candidate.offer.gpu_count) for candidate in candidates}
+    by_kind = {(rejection.gpu, rejection.gpu_count): rejection for rejection in reversed(rejections)}
+    return [rejection for kind, rejection in by_kind.items() if kind not in kept][::-1]
 
 
-def _candidates(ranked: Sequence[Candidate], everything: Sequence[Candidate]) -> list[Candidate]:
-    """The choice, then each provider's best machine of each size and market, then their second best, and so on."""
+def _candidates(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Returns what the supervisor may rent, beginning with the best candidate.
+
+    Then comes each provider's cheapest machine of each GPU size and market, then their second cheapest, and so on.
+    """
     best = ranked[0]
     on_demand_usd = min(
-        (candidate.total_usd() for candidate in everything if candidate.offer.is_on_demand), default=0.0
+        (candidate.total_usd() for candidate in all_candidates if candidate.offer.is_on_demand), default=0.0
     )
     limit_usd = max(LEAST_BUDGET_USD, _DEAREST_CANDIDATE * max(best.total_usd(), on_demand_usd))
     seen: Counter[tuple[str, bool, float]] = Counter()
-    turns = []
-    for candidate in sorted(everything, key=Candidate.total_usd):
+    by_position = []
+    for candidate in sorted(all_candidates, key=Candidate.total_usd):
         # A run that began in bf16 cannot be trusted to go on in fp16, whose range is far narrower.
-        narrower = candidate.execution.precision == "fp16" != best.execution.precision
+        drops_to_fp16 = candidate.execution.precision == "fp16" != best.execution.precision
         if (
             (candidate.offer.capabilities.owned or candidate.total_usd() <= limit_usd)
             and candidate is not best
-            and not narrower
+            and not drops_to_fp16
         ):
             kind = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
-            turns.append((seen[kind], candidate))
+            by_position.append((seen[kind], candidate))
             seen[kind] += 1
-    return [best, *(candidate for _, candidate in sorted(turns, key=lambda turn: turn[0])[: MAX_CANDIDATES - 1])]
+    return [best, *(candidate for _, candidate in sorted(by_position, key=lambda entry: entry[0])[: MAX_CANDIDATES - 1])]
 
 
-def _nothing_fits(job: JobProfile, market: Market, found: Survey) -> NothingFits:
+def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingFits:
     wanted = ", ".join(job.recipe.compute.gpus)
-    if found.unfit_hosts and not market.listings:
-        unfit = (f"{address}: {why}." for address, why in found.unfit_hosts.items())
+    if surveyed.unfit_hosts and not market.listings:
+        unfit = (f"{address}: {why}." for address, why in surveyed.unfit_hosts.items())
         lines = ["The job fits none of compute.hosts, and no cloud is on offer.", *unfit]
-    elif found.rejected:
+    elif surveyed.rejected:
         lines = [f"The job fits no machine in {market.source}{f' among {wanted}' if wanted else ''}."]
-        nearest = min(found.rejected, key=lambda rejection: rejection.excess)
+        nearest = min(surveyed.rejected, key=lambda rejection: rejection.excess)
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")
     else:
         kinds = sorted({(row.gpu, row.gpu_count) for row in in_places(market, job.recipe.compute)})

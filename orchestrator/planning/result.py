@@ -21,21 +21,25 @@ _MAX_JSON_OPTIONS = 1000
 
 @dataclass(frozen=True)
 class Plan:
+    """The ways to run a job, ranked, with the reasons why other machines were rejected."""
+
     job: JobProfile
     site: Site
-    source: str  # Of the prices, for people.
-    reference: bool  # They are the bundled ones, at which nothing is rented.
+    source: str  # This tells the user where the prices came from.
+    reference: bool  # The prices are the bundled reference prices, at which nothing is rented.
     optimize: Literal["cost", "time"]
     ranked: Sequence[Estimate] = ()
-    candidates: Sequence[Candidate] = ()  # What the supervisor may fall back to.
+    candidates: Sequence[Candidate] = ()  # The supervisor may rent any of these, of which the first is the best.
     rejected: Sequence[Rejection] = ()
-    notes: Sequence[str] = ()  # Warnings.
+    notes: Sequence[str] = ()  # These are shown as warnings.
     tips: Sequence[str] = ()
-    problem: str | None = None  # Why there is no option, and what would help.
-    project_factor: float = 2.5  # A practitioners' rule for trial runs and false starts.
+    problem: str | None = None  # This says why there is no candidate, and what would help.
+    # As a rule of thumb, a project with its trials and false starts costs this many times one run.
+    project_factor: float = 2.5
 
     @property
     def options(self) -> list[Candidate]:
+        """The ranked candidates, best first."""
         return [estimate.candidate for estimate in self.ranked]
 
     @property
@@ -44,9 +48,9 @@ class Plan:
 
     @property
     def default_budget_usd(self) -> float:
-        """Enough to finish on-demand, or at a second provider, even if the estimate is off.
+        """A budget that is enough to finish on-demand, or at a second provider, even if the estimate is off.
 
-        It also lets the chosen machine finish with no supervisor, when its allowance counts on its highest price.
+        It also lets the chosen machine finish with no supervisor, when its allowance assumes the highest spot price.
         """
         best, rented = (
             self.ranked[0].candidate,
@@ -66,14 +70,14 @@ class Plan:
         return self.project_factor * self.ranked[0].candidate.total_usd() if self.ranked and self.job.is_sized else None
 
     def usd_per_million_tokens(self, candidate: Candidate) -> float | None:
-        """Without the start, which is paid once."""
+        """Returns the cost per million tokens, without the cost of starting, which is paid only once."""
         tokens = self.job.steps * self.job.work.tokens_per_step if self.job.work else 0
         return 1e6 * (candidate.total_usd() - candidate.total_usd(0)) / tokens if tokens else None
 
     def to_json(self) -> dict[str, Any]:
         return {
             "options": [self._option_json(estimate) for estimate in self.ranked[:_MAX_JSON_OPTIONS]],
-            "rejected": [{"gpu": each.gpu, "gpu_count": each.gpu_count, "why": each.why} for each in self.rejected],
+            "rejected": [{"gpu": rejection.gpu, "gpu_count": rejection.gpu_count, "why": rejection.why} for rejection in self.rejected],
             "reference_prices": self.reference,
             "project_usd": self.project_usd,
             "derived": as_json(self.job.derived),

@@ -1,4 +1,4 @@
-"""Answer what an earlier machine was short of, by its cause: GPU memory, RAM, disk or a fast link."""
+"""Adjusts candidates for what earlier attempts ran short of: GPU memory, RAM, disk or link speed."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,25 +9,25 @@ from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Attempt
 
 _LEAST_GROWN_DISK_GB = 120
-_SLOW_LINKS_BELIEVED = 2  # After so many hosts, it is the plan that was wrong.
+_SLOW_LINKS_BELIEVED = 2  # Once this many hosts have had slow links, the plan's expectation is taken to be wrong.
 
 
 def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) -> Candidate | None:
-    """The least change to an option that answers these attempts' shortages. None if no change would."""
-    if full := [
+    """Returns the candidate with the least change that avoids these attempts' shortages, or None if no change would."""
+    if full_disks_gb := [
         attempt.candidate.disk_gb
         for attempt in attempts
         if attempt.cause == "disk" and not attempt.candidate.offer.capabilities.shared
     ]:
-        candidate = candidate.replace(disk_gb=max(candidate.disk_gb, 2 * max(full), _LEAST_GROWN_DISK_GB))
+        candidate = candidate.replace(disk_gb=max(candidate.disk_gb, 2 * max(full_disks_gb), _LEAST_GROWN_DISK_GB))
     if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:
         candidate = candidate.replace(least_link_gb_s=0.0)
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
-    return next((each for each in _leaner(candidate, recipe) if not any(_repeats(each, a) for a in overflows)), None)
+    return next((variant for variant in _leaner(candidate, recipe) if not any(_repeats(variant, overflow) for overflow in overflows)), None)
 
 
 def advice(attempts: Sequence[Attempt]) -> list[str]:
-    """For when no option is left."""
+    """Returns what to tell the user when running out of memory has ruled out every candidate."""
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
     if overflows and _was_host_ram(overflows[-1]):
         return ["Out of RAM, and no machine with more is allowed. Widen compute.gpus, or set train.offload=false."]
@@ -36,7 +36,7 @@ def advice(attempts: Sequence[Attempt]) -> list[str]:
 
 
 def _leaner(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
-    """From the option itself: smaller micro-batches, then activation checkpointing, then more sharding."""
+    """Yields the candidate, then variants with smaller micro-batches, activation checkpointing and more sharding."""
     yield candidate
     if recipe.command:
         return
@@ -51,28 +51,29 @@ def _leaner(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
 
 
 def _was_host_ram(attempt: Attempt) -> bool:
-    """Where there is no GPU, the RAM holds what a GPU's memory would."""
+    """Returns whether the attempt ran out of RAM beside a GPU. With no GPU, the RAM counts as GPU memory."""
     return attempt.cause == "ram" and attempt.candidate.offer.gpu_count > 0
 
 
 def _repeats(candidate: Candidate, overflow: Attempt) -> bool:
-    """Whether it would overflow as that attempt did."""
+    """Returns whether the candidate would run out of memory as that attempt did."""
     new, old = candidate.execution, execution_used(overflow)
-    here, there = candidate.offer, overflow.candidate.offer
-    new_layout, old_layout = ParallelLayout.of(new, here.total_gpus), ParallelLayout.of(old, there.total_gpus)
+    new_offer, old_offer = candidate.offer, overflow.candidate.offer
+    new_layout, old_layout = ParallelLayout.of(new, new_offer.total_gpus), ParallelLayout.of(old, old_offer.total_gpus)
     if _was_host_ram(overflow):
-        if here.ram_gib and there.ram_gib:
-            has_more = here.ram_gib / max(1, here.gpu_count) > there.ram_gib / there.gpu_count
+        if new_offer.ram_gib and old_offer.ram_gib:
+            has_more_ram = new_offer.ram_gib / max(1, new_offer.gpu_count) > old_offer.ram_gib / old_offer.gpu_count
             # Offloaded state is divided among a node's GPUs, so the node's total RAM counts too.
-            has_more |= here.ram_gib > there.ram_gib and new_layout.offloads_optimizer
+            has_more_ram |= new_offer.ram_gib > old_offer.ram_gib and new_layout.offloads_optimizer
         else:
-            has_more = (here.provider, here.instance_type) != (there.provider, there.instance_type)
-        return not has_more and new_layout.offloads_optimizer >= old_layout.offloads_optimizer
-    if (candidate.gpu_gib or here.ram_gib or 0) > (overflow.candidate.gpu_gib or there.ram_gib or 0):
+            has_more_ram = (new_offer.provider, new_offer.instance_type) != (old_offer.provider, old_offer.instance_type)
+        return not has_more_ram and new_layout.offloads_optimizer >= old_layout.offloads_optimizer
+    if (candidate.gpu_gib or new_offer.ram_gib or 0) > (overflow.candidate.gpu_gib or old_offer.ram_gib or 0):
         return False
     if (new_layout.sharding_order, new_layout.shard_count) > (old_layout.sharding_order, old_layout.shard_count):
         return False
-    if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):  # No batch had been made yet.
+    # The attempt failed before its first batch, so a smaller batch cannot help.
+    if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):
         return True
     halved = new.micro_batch_size is not None and 2 * new.micro_batch_size <= (old.micro_batch_size or 1)
     return not halved and new.activation_checkpointing <= old.activation_checkpointing

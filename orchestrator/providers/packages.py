@@ -1,4 +1,4 @@
-"""What a machine installs for one job: what that job needs, at the pinned versions."""
+"""Lists the Python packages that a machine installs for one job, at their pinned versions."""
 
 import contextlib
 import importlib.metadata
@@ -15,24 +15,24 @@ from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 
 MACHINE_FILES = Path(__file__).parent / "bootstrap"
-PACKAGES = Path(__file__).parents[2]  # The checkout, or site-packages.
+PACKAGES = Path(__file__).parents[2]  # This is the checkout's root, or site-packages.
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 
 
 def for_worker(spec: RunSpec, execution: ExecutionConfig | None) -> list[str]:
-    """Returns what a worker's machine installs. Without an execution config, that suffices for any."""
+    """Returns what a worker's machine installs. With no execution config, it returns enough for any config."""
     needs_deepspeed = execution is None or ParallelLayout.of(execution).uses_deepspeed
     wanted = spec.job.packages(spec.recipe, spec.setup, sharded=needs_deepspeed)
     return _without(pinned(*wanted.extras), wanted.omitted)
 
 
 def for_prefetch(spec: RunSpec) -> list[str]:
-    """Returns what `trainers.worker.prefetch` needs. A command has nothing large to fetch ahead, and needs nothing."""
+    """Returns what `trainers.worker.prefetch` needs. A command has nothing large to prefetch, and needs nothing."""
     return [] if spec.job.runs_command else _without(pinned(), CHART_PACKAGES | RAW_DATA_PACKAGES)
 
 
 def for_kernels(spec: RunSpec) -> list[str]:
-    """Returns what a machine adds if it finds a GPU, and can do without."""
+    """Returns the optional kernel packages, which a machine installs only if it finds a GPU."""
     wanted = spec.job.packages(spec.recipe, spec.setup, sharded=True)
     return sorted(set(pinned(*wanted.gpu_extras)) - set(pinned()))
 
@@ -50,26 +50,26 @@ def _without(lines: Sequence[str], names: Collection[str]) -> list[str]:
 
 
 def pinned(*extras: str) -> list[str]:
-    """What orch needs on Linux with these extras, at the versions of its constraints file."""
+    """Returns what orch needs on Linux with these extras, at the versions of its constraints file."""
     lines = (MACHINE_FILES / "constraints.txt").read_text().splitlines()
     pins = dict(line.partition("#")[0].strip().split("==") for line in lines if "==" in line.partition("#")[0])
     versions = {canonicalize_name(name): version for name, version in pins.items()}
     return [
-        f"{each.name}=={version}" if (version := versions.get(canonicalize_name(each.name))) else _range(each)
-        for each in _needed(*extras)
+        f"{requirement.name}=={version}" if (version := versions.get(canonicalize_name(requirement.name))) else _range(requirement)
+        for requirement in _needed(*extras)
     ]
 
 
 def supervisor_ranges(providers: Sequence[str]) -> list[str]:
-    """Providers' clients have demands of their own, which no one set of pins meets."""
+    """Returns the supervisor's packages as version ranges, since no one set of pins suits all providers' clients."""
     return [*map(_range, _needed()), _skypilot(providers)]
 
 
 def _needed(*extras: str) -> list[Requirement]:
     return [
-        each
-        for each in map(Requirement, declared())
-        if not each.marker or any(each.marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras))
+        requirement
+        for requirement in map(Requirement, declared())
+        if not requirement.marker or any(requirement.marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras))
     ]
 
 
@@ -82,7 +82,10 @@ def _skypilot(providers: Sequence[str]) -> str:
 
 
 def declared() -> list[str]:
-    """An editable install's metadata stays as it was installed, so a checkout speaks for itself."""
+    """Returns orch's requirements.
+
+    In a checkout it reads pyproject.toml, as an editable install's metadata goes stale.
+    """
     with contextlib.suppress(FileNotFoundError):
         project = tomllib.loads((PACKAGES / "pyproject.toml").read_text(encoding="utf-8")).get("project", {})
         if project.get("name") == "orch":

@@ -13,6 +13,7 @@ Problem = tuple[KeyPath, str]
 
 
 def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
+    """Yields the key and the message of each rule that the settings break."""
     def get(dotted: str) -> Any:
         value: Any = settings
         for key in dotted.split("."):
@@ -63,7 +64,7 @@ def _holds_rows_out(data: Any) -> bool:
         return False
     entries = data["mix"] if isinstance(data.get("mix"), list) else []
     has_fraction = str(data.get("eval_fraction") or "").strip("0.") != ""
-    return has_fraction or any(isinstance(each, Mapping) and each.get("eval_path") for each in (data, *entries))
+    return has_fraction or any(isinstance(source, Mapping) and source.get("eval_path") for source in (data, *entries))
 
 
 def _sources(data: Mapping[str, Any]) -> Iterator[Problem]:
@@ -73,7 +74,7 @@ def _sources(data: Mapping[str, Any]) -> Iterator[Problem]:
     for key in ("prompt", "completion", "rejected", "text", "subset", "split", "revision") if entries else ():
         if data.get(key) and (key, data[key]) != ("split", "train"):
             yield ("data", key), f"data.{key} describes one source. Move it into an entry of data.mix."
-    sections: list[tuple[KeyPath, Any]] = [(("data", "mix", at), entry) for at, entry in enumerate(entries)]
+    sections: list[tuple[KeyPath, Any]] = [(("data", "mix", index), entry) for index, entry in enumerate(entries)]
     for path, source in [(("data",), data), *sections]:
         if isinstance(source, Mapping) and source.get("prompt") and not source.get("completion"):
             yield path, "data.prompt and data.completion go together. Name both columns."

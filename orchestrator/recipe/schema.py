@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, what it affects, its default and its meaning. The reference comes from here."""
+"""Every recipe key, with its type, effect, default and meaning. The manual's reference is generated from these."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
@@ -101,21 +101,21 @@ class Data(Section):
 
     @property
     def sources(self) -> tuple[DataSource, ...]:
-        """The entries of `mix`, or the one that `path` and its companions make, each with its limit on rows."""
+        """The entries of `mix`, or the single source that `path` describes, each with its limits on rows."""
         if not self.mix:
-            own = self.model_dump(include=set(DataSource.model_fields))
-            return (DataSource.model_construct(**own),) if self.path else ()
+            settings = self.model_dump(include=set(DataSource.model_fields))
+            return (DataSource.model_construct(**settings),) if self.path else ()
 
-        def least(each: DataSource, limit: str) -> int | None:
-            return min(filter(None, (getattr(each, limit), getattr(self, limit))), default=None)
+        def lower_limit(source: DataSource, limit: str) -> int | None:
+            return min(filter(None, (getattr(source, limit), getattr(self, limit))), default=None)
 
         limits = "max_rows", "sample_rows"
-        return tuple(each.model_copy(update={limit: least(each, limit) for limit in limits}) for each in self.mix)
+        return tuple(source.model_copy(update={limit: lower_limit(source, limit) for limit in limits}) for source in self.mix)
 
     def with_sources(self, change: Callable[[DataSource], dict[str, object]]) -> Self:
-        """With the settings that `change` gives for each source, wherever that is written."""
+        """Returns a copy in which each source has the settings that `change` returns for it."""
         if self.mix:
-            return self.model_copy(update={"mix": tuple(each.model_copy(update=change(each)) for each in self.mix)})
+            return self.model_copy(update={"mix": tuple(source.model_copy(update=change(source)) for source in self.mix)})
         return self.model_copy(update=change(self.sources[0]))
 
 
@@ -188,11 +188,11 @@ class Lora(Section):
 
     @property
     def alpha_or_usual(self) -> float:
-        """The two usual values give the same scale at rank 16."""
+        """`alpha`, or its default. The defaults of LoRA and rsLoRA give the same scale at rank 16."""
         return self.alpha or (USUAL_ALPHA / 4 if self.use_rslora else USUAL_ALPHA)
 
     def as_first_released(self) -> "Lora":
-        """Then `all-linear` counted only by itself."""
+        """Returns the settings as the first release read them, which ignored `all-linear` beside other targets."""
         named = tuple(name for name in self.targets if name != "all-linear")
         return self.model_copy(update={"targets": named or self.targets})
 
@@ -374,19 +374,19 @@ class Recipe(Section):
 
     @property
     def sequence_tokens(self) -> int:
-        """The most that a sequence holds. The recipe must be settled."""
+        """The most tokens that a sequence holds. The derived settings must have been filled in."""
         assert self.data and self.data.seq_len
         return self.data.seq_len * self.training.objective.sides
 
     @property
     def batch_size(self) -> int:
-        """The recipe must be settled."""
+        """`train.batch_size`, once the derived settings have been filled in."""
         assert self.train.batch_size
         return self.train.batch_size
 
     @property
     def merges_adapter(self) -> bool:
-        """Into its base, before the first step."""
+        """Whether the starting adapter is merged into its base before the first step."""
         return bool(self.start.adapter) and not self.training.adapter
 
     @property
@@ -398,10 +398,10 @@ class Recipe(Section):
         return self.train.fused_kernels and not (self.command or self.train.compile)
 
     def changed(self, section: str, **settings: object) -> Self:
-        """With settings of one section replaced, unchecked. `override` is for what users type."""
+        """Returns a copy with some settings of one section replaced, unchecked. Use `override` for what users type."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=settings)})
 
     def without_limits(self) -> Self:
-        """With no budget and no deadline, for planning something other than the whole run that they were set for."""
+        """Returns a copy with no budget or deadline, to plan something other than the run that they were set for."""
         market = "auto" if self.compute.market == "deadline" else self.compute.market
         return self.changed("limits", budget_usd=None, deadline=None).changed("compute", market=market)

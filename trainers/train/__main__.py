@@ -1,4 +1,4 @@
-"""`python -m trainers.train`: one rank of a run, as the worker starts it."""
+"""The entry point `python -m trainers.train`, which the worker starts once for each rank of a run."""
 
 import gc
 import warnings
@@ -7,10 +7,12 @@ from trainers.session.session import Session
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", FutureWarning)  # From one pinned library to another: a user cannot act on it.
+    # These warnings pass between pinned libraries, so a user cannot act on them.
+    warnings.simplefilter("ignore", FutureWarning)
     with Session.from_env() as session:
-        # Imported inside the session, so that a broken installation becomes the run's outcome. The libraries make
-        # millions of objects that never die, and collecting among them would add half to the time that this takes.
+        # The loop is imported inside the session, so that a broken installation becomes the run's outcome. The
+        # libraries create millions of objects that are never freed, and garbage collection would make the import half
+        # as slow again.
         gc.disable()
         from trainers.train.loop import train
 

@@ -1,8 +1,9 @@
 """AdamW with its moments in 8 bits, on bitsandbytes' kernels.
 
-Each block of a rank's share has one scale. A checkpoint holds the codes by parameter and range, like the weights, and
-each share's scales under a name with that share's range. So it loads exactly where the shares are the same. Where they
-are not, the moments are decoded and rounded once more, as every step does anyway.
+A moment is held as 8-bit codes, with one scale for each block of a rank's shard. A checkpoint holds the codes by
+parameter and range, like the weights, and each shard's scales under a name that includes the shard's range. So a
+checkpoint loads exactly if the shards are the same. If they differ, the moments are decoded and rounded once more, as
+happens in every step anyway.
 """
 
 import math
@@ -21,7 +22,8 @@ from trainers.checkpoint.state import Piece
 from trainers.train.moments import MOMENTS, Groups, Moments, Share
 
 _SMALLEST = 4096  # Smaller parameters, such as norms, keep fp32 moments.
-_MOST_IN_A_CALL = 2**28  # In whole blocks. The kernels count elements in 32 bits, and Gemma 4 has a larger table.
+# This is a whole number of blocks. The kernels count elements in 32 bits, which one of Gemma 4's tables exceeds.
+_MOST_IN_A_CALL = 2**28
 _SCALES = "_scales/"
 _EPS = 1e-8
 Range = tuple[int, int]
@@ -29,7 +31,7 @@ Range = tuple[int, int]
 
 @cache
 def _levels(moment: str, device: torch.device) -> torch.Tensor:
-    """What each code stands for, as a share of its block's scale."""
+    """Returns the value that each 8-bit code stands for, as a fraction of its block's scale."""
     from bitsandbytes.functional import create_dynamic_map
 
     levels: torch.Tensor = create_dynamic_map(signed=moment == MOMENTS[0])
@@ -37,7 +39,7 @@ def _levels(moment: str, device: torch.device) -> torch.Tensor:
 
 
 class _State:
-    """Of one share."""
+    """The two moments of one parameter shard, in 8 bits if `quantised` and otherwise in fp32."""
 
     def __init__(self, share: Share, narrow: bool) -> None:
         self.share, self.narrow, self.device = share, narrow, share.flat.device
@@ -47,6 +49,7 @@ class _State:
         self.expect([self.range] * narrow)
 
     def expect(self, ranges: Iterable[Range]) -> None:
+        """Allocates scales for each of these element ranges that overlaps this shard."""
         self.scales = {
             (moment, (start, stop)): torch.zeros(math.ceil((stop - start) / MOMENT_BLOCK), device=self.device)
             for start, stop in ranges
@@ -62,20 +65,20 @@ class _State:
         ]
 
     def adopt_scales(self) -> None:
-        """Round again what was saved in other shares' blocks."""
-        if not self.narrow or all(found == self.range for _, found in self.scales):
+        """Quantises the moments again in this shard's blocks, if they were saved with other shard boundaries."""
+        if not self.narrow or all(saved_range == self.range for _, saved_range in self.scales):
             return
         from bitsandbytes.functional import quantize_blockwise
 
-        saved, (first, last) = self.scales, self.range
+        saved_scales, (first, last) = self.scales, self.range
         self.expect([self.range])
         for moment, codes in self.values.items():
             levels = _levels(moment, self.device)
             decoded = levels.index_select(0, codes.int())
-            for start, stop in (found for name, found in saved if name == moment):
+            for start, stop in (saved_range for name, saved_range in saved_scales if name == moment):
                 low, high = max(start, first), min(stop, last)
-                scale_of_each = saved[moment, (start, stop)].repeat_interleave(MOMENT_BLOCK)
-                decoded[low - first : high - first] *= scale_of_each[low - start : high - start]
+                element_scales = saved_scales[moment, (start, stop)].repeat_interleave(MOMENT_BLOCK)
+                decoded[low - first : high - first] *= element_scales[low - start : high - start]
             for part, blocks in self._parts():
                 rounded, state = quantize_blockwise(decoded[part], levels, blocksize=MOMENT_BLOCK)
                 codes[part].copy_(rounded)
@@ -99,33 +102,35 @@ class _State:
             kernel("adam", gradient[part], weights[part], **settings)
 
     def _parts(self) -> Iterator[tuple[slice, slice]]:
-        """The elements of each call to a kernel, and their blocks."""
+        """Yields a slice of the elements and a slice of their blocks for each call to a kernel."""
         for start in range(0, self.share.size, _MOST_IN_A_CALL):
             stop = start + _MOST_IN_A_CALL
             yield slice(start, stop), slice(start // MOMENT_BLOCK, stop // MOMENT_BLOCK)
 
 
 class _AdamW8bit(torch.optim.Optimizer):
-    """ZeRO calls `step` for one of its flat tensors at a time, so each counts its own."""
+    """Keeps a step count for each flat tensor, since ZeRO calls `step` for one of them at a time."""
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for flat in group["params"]:
                 state = self.state[flat]
                 state["step"] += 1
-                for each in state["shares"]:
-                    each.update(group, state["step"])
+                for shard_state in state["shares"]:
+                    shard_state.update(group, state["step"])
 
 
 class NarrowMoments(Moments):
+    """AdamW's state with 8-bit moments. Small parameters and embedding tables keep fp32 moments."""
+
     def __init__(self, groups: Groups, betas: tuple[float, float]) -> None:
         if find_spec("bitsandbytes") is None:
             raise OrchError("adamw8bit needs bitsandbytes, which is not installed here. Use train.optimizer: adamw.")
         self.optimizer = _AdamW8bit(groups, {"lr": 0.0, "betas": betas})
 
     def allocate(self, flats: Iterable[torch.Tensor], shares: Sequence[Share], tables: set[str]) -> None:
-        # A rare token's second moment would round to zero beside a common one's, and its updates would be huge.
-        self._states = [_State(s, math.prod(s.shape) >= _SMALLEST and s.name not in tables) for s in shares]
+        # In a table, a rare token's second moment would round to zero beside a common token's, giving huge updates.
+        self._states = [_State(share, math.prod(share.shape) >= _SMALLEST and share.name not in tables) for share in shares]
         for flat in flats:
             self.optimizer.state[flat] = {"step": 0, "shares": []}
         for state in self._states:
@@ -148,5 +153,5 @@ class NarrowMoments(Moments):
     def restored(self, updates: int) -> None:
         for state in self._states:
             state.adopt_scales()
-        for of_flat in self.optimizer.state.values():
-            of_flat["step"] = updates
+        for flat_state in self.optimizer.state.values():
+            flat_state["step"] = updates

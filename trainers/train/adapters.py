@@ -1,4 +1,4 @@
-"""Add a recipe's adapters to the text part of a model."""
+"""Adds a recipe's LoRA adapters to the text part of a model."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,14 +24,16 @@ from trainers.train.model_parts import expert_weights, tied_modules, tower_test
 from trainers.train.rows import ROWS, add_rows, rows_in_adapter
 
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"
-# The kernels of these read the output projection's weight themselves, so PEFT refuses to adapt it.
+# The kernels of these model types read the output projection's weight directly, so PEFT refuses to adapt it.
 _FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> Any:
+    """Returns a PEFT model around `lm`. With `fp32` the adapters are fp32, whatever the precision of the base."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2 by itself, and says so.
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # A merge unties them.
+        # PEFT sets this option for GPT-2 by itself, and warns of it.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # Merging the adapter unties the embeddings.
         try:
             adapted = get_peft_model(lm, lora_config(base, recipe), autocast_adapter_dtype=fp32)
         except ValueError as error:
@@ -40,7 +42,8 @@ def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> A
         _nest_as_usual(adapted, expert_weights(base.skeleton()))
     for module in adapted.modules():
         if hasattr(module, "lora_A"):
-            module.cast_input_dtype_enabled = False  # Autocast would only narrow PEFT's fp32 copy again.
+            # PEFT would copy the input to fp32, only for autocast to cast it back.
+            module.cast_input_dtype_enabled = False
         if isinstance(module, ParamWrapper) and is_parametrized(module.get_base_layer(), module.parameter_name):
             module._activate_lora = partial(_added_to_4_bits, module)
     if tokens := rows_in_adapter(base, recipe):
@@ -49,7 +52,10 @@ def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> A
 
 
 def _nest_as_usual(adapted: Any, names: list[str]) -> None:
-    """Two adapters on one module are told apart by which wraps the other, and on 4-bit weights PEFT swaps them."""
+    """Nests the adapters of a module's expert weights in the order of `names`.
+
+    Two adapters on one module are told apart by which wraps the other, and on 4-bit weights PEFT swaps them.
+    """
     lm = adapted.get_base_model()
     for path in {name.rpartition(".")[0] for name in names}:
         wrappers, module = {}, lm.get_submodule(path)
@@ -62,14 +68,17 @@ def _nest_as_usual(adapted: Any, names: list[str]) -> None:
 
 @contextmanager
 def _added_to_4_bits(wrapper: Any, adapters: list[str]) -> Iterator[None]:
-    """On a weight that is decoded as it is read, PEFT misses one of a layer's two adapters, and adds the other anew in
-    each pass."""
-    steps = wrapper.get_base_layer().parametrizations[wrapper.parameter_name]
-    steps.append(_LoraFactorsProxy(*wrapper.get_delta_factors(adapters[0])))
+    """Adds an adapter to a 4-bit expert weight for one pass, in place of PEFT's `_activate_lora`.
+
+    On a weight that is decoded as it is read, PEFT misses one of a layer's two adapters, and adds the other again in
+    each pass.
+    """
+    parametrizations = wrapper.get_base_layer().parametrizations[wrapper.parameter_name]
+    parametrizations.append(_LoraFactorsProxy(*wrapper.get_delta_factors(adapters[0])))
     try:
         yield
     finally:
-        del steps[-1]
+        del parametrizations[-1]
 
 
 def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
@@ -88,28 +97,35 @@ def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
 
 
 def _targets(lm: Any, lora: Lora, is_frozen: Callable[[str], bool]) -> list[str]:
-    """Short names where they say the same. Beside a tower they never do: they would fit the text-only class too."""
-    everything = dict(lm.named_modules())
-    modules = {path: module for path, module in everything.items() if not is_frozen(path)}
+    """Returns PEFT's `target_modules`: short names if they select the same modules, and otherwise whole paths.
+
+    A model with a vision or audio tower always gets whole paths, since short names would also fit its text-only class.
+    """
+    all_modules = dict(lm.named_modules())
+    modules = {path: module for path, module in all_modules.items() if not is_frozen(path)}
     has_tower = any(is_frozen(name) for name, _ in lm.named_parameters())
-    named = [target for target in lora.targets if target != "all-linear"]  # In a list, PEFT would pass over that.
-    found = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in named}
-    # PEFT complains only when none of them exists.
-    if unknown := next((target for target, paths in found.items() if not paths), None):
+    named = [target for target in lora.targets if target != "all-linear"]  # PEFT ignores "all-linear" inside a list.
+    paths_by_target = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in named}
+    # PEFT itself complains only if none of the targets exists.
+    if unknown := next((target for target, paths in paths_by_target.items() if not paths), None):
         known = sorted({path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")})
         hint = " For its experts, set lora.experts." if expert_weights(lm) else ""
         raise OrchError(f"lora.targets: the model has no module {unknown}. It has {', '.join(known)}.{hint}")
-    targets = {path for paths in found.values() for path in paths} if has_tower else set(named)
+    targets = {path for paths in paths_by_target.values() for path in paths} if has_tower else set(named)
     if not named or "all-linear" in lora.targets:
         paths = _linear_layers(lm, modules)
         names = {path.rpartition(".")[2] for path in paths}
-        names_suffice = sum(path.rpartition(".")[2] in names for path in everything) == len(paths)
+        names_suffice = sum(path.rpartition(".")[2] in names for path in all_modules) == len(paths)
         targets.update(names if names_suffice and not has_tower else paths)
     return sorted(targets)
 
 
 def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:
-    """All but the output. Of a mixture of experts only the attention: PEFT takes the others' names for the experts'."""
+    """Returns the paths that "all-linear" stands for, which are those of all linear layers but the output.
+
+    In a mixture of experts only the attention counts, since PEFT would mistake the other names for the experts'
+    weights.
+    """
     tied = tied_modules(lm)
     head, is_fused = lm.get_output_embeddings(), lm.config.model_type in _FUSED_OUTPUT
     paths = [
@@ -117,7 +133,7 @@ def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:
         for path, module in modules.items()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and path not in tied
         if not (is_fused and path.endswith(".out_proj")) and ".router" not in path
-        if not hasattr(module, "n_groups")  # Several matrices side by side.
+        if not hasattr(module, "n_groups")  # Such a module holds several matrices side by side.
     ]
     if not any(path.endswith(".experts") for path in modules):
         return paths
@@ -127,26 +143,32 @@ def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:
 
 
 def _experts(lm: Any) -> list[str]:
-    """By whole paths: PEFT passes over a 4-bit weight that is named otherwise, and says nothing."""
+    """Returns the whole paths of the experts' weights. PEFT silently skips a 4-bit weight that is named otherwise."""
     if not (names := sorted(expert_weights(lm))):
         raise OrchError("lora.experts: the model has no experts. Leave it out.")
     return names
 
 
 def own_tensors(saved: dict[str, torch.Tensor], base: Base, recipe: Recipe) -> dict[str, torch.Tensor]:
-    """Those of the adapter that a run goes on from, without copies, and with its rows in the order of their tokens."""
+    """Returns the tensors of the saved adapter that a run starts from, and checks that they fit the model.
+
+    Redundant copies are left out, and the trained token rows are sorted by token id.
+    """
     with torch.device("meta"), set_quantized_state():
         names = adapter_weights(add_adapters(base.skeleton(), base, recipe)).keys()
     wanted = {name for name in names if recipe.start.tokens or not name.endswith(PEFT_ROWS)}
-    if odd := wanted - saved.keys() or {name for name in saved if ".lora_A" in name} - wanted:
-        raise OrchError(f"The adapter {recipe.start.adapter} does not fit {recipe.model}, as {min(odd)} shows.")
+    if mismatched := wanted - saved.keys() or {name for name in saved if ".lora_A" in name} - wanted:
+        raise OrchError(f"The adapter {recipe.start.adapter} does not fit {recipe.model}, as {min(mismatched)} shows.")
     order = torch.tensor(recipe.start.tokens).argsort()
     return {name: saved[name][order] if name.endswith(PEFT_ROWS) else saved[name] for name in sorted(wanted)}
 
 
 @torch.no_grad()
 def start_as_saved(adapted: Any, base: Base, recipe: Recipe) -> None:
-    """The run may train more rows than that adapter has."""
+    """Copies the adapter in `base.adapter` into the model's.
+
+    The run may train more token rows than that adapter has.
+    """
     assert base.adapter
     weights, tokens = adapter_weights(adapted), rows_in_adapter(base, recipe)
     rows = [tokens.index(token) for token in sorted(recipe.start.tokens) if tokens]
@@ -157,10 +179,10 @@ def start_as_saved(adapted: Any, base: Base, recipe: Recipe) -> None:
 
 
 def exported_name(name: str) -> str:
-    """PEFT's files leave out the adapter's name, and have names of their own for DoRA's lengths and for rows."""
+    """Returns a parameter's name in PEFT's files, which omit "default" and rename DoRA's magnitudes and token rows."""
     return name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector").replace(ROWS, PEFT_ROWS)
 
 
 def adapter_weights(lm: Any) -> dict[str, torch.nn.Parameter]:
-    """By the names that they have in an export."""
+    """Returns the trained parameters, by the names that they have in an export."""
     return {exported_name(name): weight for name, weight in lm.named_parameters() if weight.requires_grad}

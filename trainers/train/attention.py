@@ -1,6 +1,6 @@
-"""Attention over examples laid end to end, each attending only to itself.
+"""Attention over examples that are packed end to end in one row, where each example attends only to itself.
 
-No mask is built: its memory, and the work that it wastes, grow with the square of the row's length.
+No mask is built, since a mask's memory and wasted work grow with the square of the row's length.
 """
 
 import inspect
@@ -22,12 +22,13 @@ from trainers.train.hardware import AMPERE, on_device
 
 PACKED_ATTENTION = "orch_packed"
 _WIDEST_FLASH_HEAD = 256
-_FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in every version of torch.
+# Some versions of torch lack this argument.
+_FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 @dataclass(frozen=True)
 class Spans:
-    """The examples of a row. The model hands this down to every layer."""
+    """The lengths of the examples in a packed row. The model passes this down to every layer."""
 
     lengths: tuple[int, ...]
     device: torch.device
@@ -35,11 +36,12 @@ class Spans:
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
-        """(count, length) of neighbours that are equally long, and so can share a kernel call."""
+        """The (count, length) of each run of equally long neighbours. A run can share one kernel call."""
         return [(len(list(equals)), length) for length, equals in groupby(self.lengths)]
 
     @cached_property
     def bounds(self) -> torch.Tensor:
+        """The cumulative lengths from 0, which FlashAttention calls `cu_seqlens`."""
         return on_device(np.array([0, *accumulate(self.lengths)], np.int32), self.device)
 
     @cached_property
@@ -47,30 +49,34 @@ class Spans:
         return on_device(np.repeat(np.arange(len(self.lengths)), self.lengths), self.device)
 
     def by_run(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-        """From [tokens, ...] to [examples, length, ...] for each of `runs`."""
+        """Yields each of `runs`' part of every tensor, reshaped from [tokens, ...] to [examples, length, ...]."""
         sizes = [count * length for count, length in self.runs]
         for run, *parts in zip(self.runs, *(torch.split(tensor, sizes) for tensor in tensors), strict=True):
             yield [part.unflatten(0, run) for part in parts]
 
     def in_chunks(self, size: int) -> "Spans":
+        """Returns these spans with every example cut into chunks of at most `size` tokens."""
         chunks = (min(size, length - start) for length in self.lengths for start in range(0, length, size))
         return replace(self, lengths=tuple(chunks)) if max(self.lengths) > size else self
 
 
 def rotate_by_example(body: torch.nn.Module) -> None:
-    """Some rotary embeddings, like Phi's, choose their frequencies by the longest input that they have met."""
+    """Makes length-dependent rotary embeddings treat each example of a row separately.
+
+    Some, like Phi's, choose their frequencies by the longest input that they have seen.
+    """
     for module in body.modules():
         if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
             module.forward = partial(_rotation_of_each, module)
 
 
 def _rotation_of_each(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    plain, found = partial(type(rotary).forward, rotary, hidden), []
+    plain, rotations = partial(type(rotary).forward, rotary, hidden), []
     starts = (position_ids.flatten(0, -2)[0] == 0).nonzero().flatten().tolist()
     for positions in position_ids.tensor_split(starts[1:], -1):
-        plain(positions[..., :1])  # A short input makes it forget the longer ones.
-        found.append(plain(positions))
-    return tuple(torch.cat(parts, -2) for parts in zip(*found, strict=True))
+        plain(positions[..., :1])  # A short input resets the frequencies that longer inputs chose.
+        rotations.append(plain(positions))
+    return tuple(torch.cat(parts, -2) for parts in zip(*rotations, strict=True))
 
 
 def packed_attention(
@@ -88,13 +94,13 @@ def packed_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, tokens, head_dim] and returns [1, tokens, heads, head_dim], as transformers expects."""
-    # Rotary embeddings and 4-bit layers can leave these in fp32, and autocast does not know the variable-length kernel.
-    kind = value.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    # Rotary embeddings and 4-bit layers can leave the inputs in fp32, and autocast skips the variable-length kernel.
+    device_type = value.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     if hasattr(module, "floor_scale"):
         query, spans = _as_llama4(module, query, spans)
-    # PyTorch's variable-length kernel has neither dropout nor sinks.
+    # PyTorch's variable-length kernel supports neither dropout nor attention sinks, which `s_aux` holds.
     if spans.flash and not dropout and s_aux is None and _flash_takes(query.shape[-1], value.shape[-1]):
         return _flash(query, key, value, spans, scaling, sliding_window).unsqueeze(0), None
     attend = _sdpa if s_aux is None else partial(_with_sinks, s_aux)
@@ -103,24 +109,28 @@ def packed_attention(
 
 
 def _as_llama4(module: Any, query: torch.Tensor, spans: Spans) -> tuple[torch.Tensor, Spans]:
-    """Its local layers attend within chunks. Its global ones sharpen late queries, but count from the row's start."""
+    """Adapts the query and the spans to Llama 4, whose local layers attend only within chunks.
+
+    Its global layers scale each query by its position, but count from the row's start and not from the example's.
+    """
     config = module.config
     if config.layer_types[module.layer_idx] == "chunked_attention":
         spans = spans.in_chunks(config.attention_chunk_size)
     if module.attn_temperature_tuning and not module.use_rope and len(query) >= module.floor_scale:
-        in_row = torch.arange(len(query), device=query.device)
-        places = torch.stack([in_row - spans.bounds[spans.example_of_token], in_row])
-        right, applied = ((places + 1) // module.floor_scale).log1p() * module.attn_scale + 1
-        query = (query * (right / applied)[:, None, None]).to(query.dtype)
+        row_positions = torch.arange(len(query), device=query.device)
+        positions = torch.stack([row_positions - spans.bounds[spans.example_of_token], row_positions])
+        correct_scale, applied_scale = ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+        query = (query * (correct_scale / applied_scale)[:, None, None]).to(query.dtype)
     return query, spans
 
 
 def _with_sinks(
     sinks: torch.Tensor, tensors: list[torch.Tensor], dropout: float, scale: float | None, window: int | None
 ) -> torch.Tensor:
-    """A sink is a score that takes part in the softmax and has no value, for which fused kernels have no argument.
+    """Computes attention with sinks. A sink is a score that takes part in the softmax and has no value.
 
-    So it becomes a token before each example. Its key is 1 in an added dimension, where each query holds the score.
+    Fused kernels have no argument for sinks, so the sink becomes a token before each example. That token's key is 1 in
+    an added dimension, in which each query holds the sink's score.
     """
     head_dim = tensors[0].shape[-1]
     scale = scale or head_dim**-0.5
@@ -133,7 +143,7 @@ def _with_sinks(
 def _sdpa(
     tensors: list[torch.Tensor], dropout: float, scale: float | None, window: int | None, *, sees_first: bool = False
 ) -> torch.Tensor:
-    """On [examples, length, heads, head_dim]."""
+    """Attends over [examples, length, heads, head_dim]. With `sees_first`, every window includes the first token."""
     query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
     length, mask = query.shape[2], None
     if window and length > window:
@@ -141,7 +151,7 @@ def _sdpa(
         mask[:, 0] |= sees_first
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.is_cuda and (mask is not None or not _has_flash(query)):
-        # Of the GPU's fused kernels only the flash one shares key heads, and the unfused one is quadratic.
+        # Only the FlashAttention kernel shares key heads on a GPU. SDPA's fallback would need quadratic memory.
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     output = scaled_dot_product_attention(
         query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=groups > 1
@@ -155,19 +165,18 @@ def _has_flash(query: torch.Tensor) -> bool:
 
 
 def _flash_takes(head_dim: int, value_dim: int) -> bool:
-    """Between 192 and 256 some GPUs have no backward pass."""
+    """Returns whether FlashAttention supports these head sizes. Between 192 and 256 some GPUs have no backward pass."""
     return head_dim == value_dim and head_dim % 8 == 0 and (head_dim <= 192 or head_dim == _WIDEST_FLASH_HEAD)
 
 
 def flash_problem(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Tries it beside SDPA, with shared key heads and a window."""
+    """Returns why FlashAttention does not work here, or None. It is compared with SDPA, with GQA and a window."""
     lengths, module = (5, 1, 26), torch.nn.Module()
 
     def attend(flash: bool, *tensors: Any) -> torch.Tensor:
         query, key, value = tensors
-        return packed_attention(module, query, key, value, None, spans=Spans(lengths, device, flash), sliding_window=9)[
-            0
-        ]
+        spans = Spans(lengths, device, flash)
+        return packed_attention(module, query, key, value, None, spans=spans, sliding_window=9)[0]
 
     inputs = drawn(device, dtype, *((1, heads, sum(lengths), 64) for heads in (4, 2, 2)))
     try:
@@ -190,5 +199,5 @@ def _flash(
     return output
 
 
-# Kept out of compiled graphs, which would be rebuilt for every new set of lengths.
+# The function is kept out of compiled graphs, which would be rebuilt for every new set of lengths.
 AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(packed_attention))  # type: ignore[no-untyped-call]

@@ -1,7 +1,4 @@
-"""The load-balancing loss of a mixture of experts. From random weights, a router without one starves most experts.
-
-It is Switch Transformer's, taken over each example by itself, so that it does not depend on the micro-batch.
-"""
+"""Routing in a mixture of experts: the load-balancing loss, and sparse routing for Llama 4."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,14 +12,20 @@ from orchestrator.models.support import text_settings
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import on_device
 
-_USUAL_WEIGHT, _MOST_WEIGHT = 0.01, 0.1  # gpt-oss's config has 0.9, which would drown the next-token loss.
+# gpt-oss's config has a weight of 0.9, which would outweigh the next-token loss.
+_USUAL_WEIGHT, _MOST_WEIGHT = 0.01, 0.1
 
 
 class LoadBalance:
+    """Switch Transformer's load-balancing loss. From random weights, a router without it starves most experts.
+
+    It is computed for each example separately, so that it does not depend on the micro-batch.
+    """
+
     def __init__(self, lm: Any) -> None:
         settings = text_settings(lm.config.to_dict())
-        keys, weight = Dimensions(settings, lm.config.model_type), settings.get("router_aux_loss_coef") or 0
-        self._experts, self._per_token = keys.find("experts"), keys.find("per_token") or 1
+        dimensions, weight = Dimensions(settings, lm.config.model_type), settings.get("router_aux_loss_coef") or 0
+        self._experts, self._per_token = dimensions.find("experts"), dimensions.find("per_token") or 1
         self._weight = weight if 0 < weight <= _MOST_WEIGHT else _USUAL_WEIGHT
         self._scores: list[torch.Tensor] | None = None
         for path, module in lm.named_modules():
@@ -31,7 +34,10 @@ class LoadBalance:
 
     @contextmanager
     def recording(self) -> Iterator[list[torch.Tensor]]:
-        """Around a forward pass. What activation checkpointing runs again is not recorded."""
+        """Collects the routers' scores during a forward pass.
+
+        Activation checkpointing's second pass is not recorded.
+        """
         self._scores = []
         try:
             yield self._scores
@@ -40,31 +46,32 @@ class LoadBalance:
 
     def loss(self, scores: list[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
         """Returns the mean over the layers, summed over the trained tokens as the next-token loss is."""
-        owners, count = on_device(_owners(batch), batch.tokens.device), len(batch.lengths)
+        example_ids, count = on_device(_owners(batch), batch.tokens.device), len(batch.lengths)
 
         def by_example(values: torch.Tensor) -> torch.Tensor:
-            return values.new_zeros(count + 1, *values.shape[1:]).index_add(0, owners, values)[:count]
+            return values.new_zeros(count + 1, *values.shape[1:]).index_add(0, example_ids, values)[:count]
 
-        ones = torch.ones(len(owners), device=owners.device)
+        ones = torch.ones(len(example_ids), device=example_ids.device)
         weights = by_example(torch.zeros_like(ones).index_fill(0, batch.sources, 1)) / by_example(ones) ** 2
-        total, layers = ones.new_zeros(()), [each.float() for each in scores if len(each) == len(owners)]
+        total, layers = ones.new_zeros(()), [layer.float() for layer in scores if len(layer) == len(example_ids)]
         for layer in layers:
+            # Some routers have already applied the softmax.
             is_normalised = (layer.amin(1, keepdim=True) >= 0) & ((layer.sum(1, keepdim=True) - 1).abs() < 0.02)
-            chances = torch.where(is_normalised, layer, layer.softmax(1))  # Some routers have applied the softmax.
-            chosen = torch.zeros_like(chances).scatter(1, chances.topk(self._per_token).indices, 1)
-            total = total + (weights * (by_example(chosen) * by_example(chances)).sum(1)).sum()
+            probabilities = torch.where(is_normalised, layer, layer.softmax(1))
+            chosen = torch.zeros_like(probabilities).scatter(1, probabilities.topk(self._per_token).indices, 1)
+            total = total + (weights * (by_example(chosen) * by_example(probabilities)).sum(1)).sum()
         return self._weight * self._experts * total / max(1, len(layers))
 
     def _note(self, router: Any, inputs: Any, output: Any) -> None:
         outputs = output if isinstance(output, tuple) else (output,)
-        tensors = [each for each in outputs if isinstance(each, torch.Tensor) and each.is_floating_point()]
-        scores = [each for each in tensors if each.ndim > 1 and each.shape[-1] == self._experts]
+        tensors = [tensor for tensor in outputs if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()]
+        scores = [tensor for tensor in tensors if tensor.ndim > 1 and tensor.shape[-1] == self._experts]
         if scores and self._scores is not None:
             self._scores.append(scores[-1].reshape(-1, self._experts))  # Llama 4 gives its masked scores first.
 
 
 def _owners(batch: MicroBatch) -> np.ndarray:
-    """Returns the example of each place in the flattened rows. Padding belongs to one past the last."""
+    """Returns the example's index for each position of the flattened rows. Padding gets the index after the last."""
     lengths, (rows, width) = np.array(batch.lengths), batch.tokens.shape
     if rows != len(lengths):
         return np.repeat(np.arange(len(lengths)), lengths)

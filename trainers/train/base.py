@@ -1,4 +1,4 @@
-"""The model that a run starts from: where it is, its configuration and class, and loading it."""
+"""The base model that a run starts from: where it is, its configuration and class, and how to load it."""
 
 import copy
 import json
@@ -33,34 +33,41 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Base:
-    settings: dict[str, Any]  # As in a config.json.
-    weights: str | None = None  # A folder or a hub id. None means random weights, drawn from `seed`.
+    """Describes a base model, so that training, export and evaluation all build the same one."""
+
+    settings: dict[str, Any]  # This is the content of a config.json.
+    weights: str | None = None  # This is a folder or a hub id. None means random weights, drawn from `seed`.
     revision: str | None = None
     seed: int = 0
     setup: ModelSetup = USUAL_SETUP
-    # False trains a checkpoint's causal class, if it has one, and all of it: from scratch no tower is worth keeping.
+    # If true, a multimodal model's vision and audio towers are loaded but frozen. If false, the model's text-only class
+    # is used where it has one, and all of it is trained. That suits random weights, which have no tower worth keeping.
     sets_towers_apart: bool = True
-    adapter: Path | None = None  # A PEFT folder, which the run's adapter starts as.
-    row_sources: Mapping[int, list[int]] = field(default_factory=dict)  # A fresh row starts as the mean of these.
+    adapter: Path | None = None  # The run's adapter starts as a copy of this PEFT folder.
+    # This maps each token whose embedding row is initialised afresh to the tokens whose mean row it starts as.
+    row_sources: Mapping[int, list[int]] = field(default_factory=dict)
 
     @property
     def auto_class(self) -> Any:
-        whole = is_multimodal(self.settings) and (self.sets_towers_apart or not support_of(self.settings).causal)
-        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+        with_towers = is_multimodal(self.settings) and (self.sets_towers_apart or not support_of(self.settings).causal)
+        return AutoModelForImageTextToText if with_towers else AutoModelForCausalLM
 
     def config(self, *, as_saved: bool = False) -> Any:
-        """A fresh one each time, since building a model changes it."""
-        kind, support = self.settings.get("model_type"), support_of(self.settings)
+        """Returns a new config object each time, since building a model changes it.
+
+        `as_saved` keeps its quantisation.
+        """
+        model_type, support = self.settings.get("model_type"), support_of(self.settings)
         if not (support.causal or support.multimodal):
             raise OrchError(
-                f"transformers has no causal language model of the type {kind!r}, and orch runs no code from a "
+                f"transformers has no causal language model of the type {model_type!r}, and orch runs no code from a "
                 "model's repository. Choose another model, or train this one with a `command` of your own."
             )
         settings = self.settings if as_saved else without_quantisation(self.settings)
-        return CONFIG_MAPPING[str(kind)].from_dict(copy.deepcopy(settings))
+        return CONFIG_MAPPING[str(model_type)].from_dict(copy.deepcopy(settings))
 
     def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
-        """Under ZeRO-3, transformers shards the model as it builds it."""
+        """Returns the model with its weights. Under ZeRO-3, transformers shards the model as it builds it."""
         if self.weights is None:
             torch.manual_seed(self.seed)
             with device:
@@ -71,7 +78,8 @@ class Base:
                 if hasattr(module, "original_inv_freq"):
                     model._init_weights(module)
             return self.grown(model)
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or transformers asks the hub to open a PR.
+        # Without this, transformers would ask the hub to open a pull request that converts the files.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         download_model(self.weights, self.revision)
         with loading(self.weights):
             model, report = self.auto_class.from_pretrained(
@@ -96,7 +104,7 @@ class Base:
         return "fp32" if dtype in (None, torch.float32) else "fp16" if dtype == torch.float16 else "bf16"
 
     def refuse_missing(self, names: set[str]) -> None:
-        """transformers would carry on with random ones."""
+        """Raises if any weights are missing from the files. transformers would carry on with random weights."""
         if missing := sorted(names):
             raise OrchError(
                 f"{self.weights} lacks {len(missing)} of the weights that its config.json describes, such as "
@@ -104,14 +112,14 @@ class Base:
             )
 
     def skeleton(self, dtype: torch.dtype = torch.float32, *, grown: bool = True, **options: Any) -> Any:
-        """The model's structure, with no memory behind it."""
-        with torch.device("meta"), set_quantized_state():  # That state keeps ZeRO-3 from sharding it.
+        """Returns the model on the meta device, which has its structure and no memory."""
+        with torch.device("meta"), set_quantized_state():  # The quantised state keeps ZeRO-3 from sharding the model.
             model = self.auto_class.from_config(self.config(), dtype=dtype, **options)
             route_kernels(model)
             return self.grown(model) if grown else model
 
     def grown(self, model: Any) -> Any:
-        """With rows for the tokenizer's new tokens."""
+        """Returns the model with embedding rows for new tokens, and with its optional kernels routed."""
         route_kernels(model)
         if self.setup.vocabulary:
             torch.manual_seed(self.seed)
@@ -120,7 +128,7 @@ class Base:
 
     @contextmanager
     def on_disk(self, dtype: torch.dtype) -> Iterator["Base"]:
-        """The same weights in files, for what only reads those."""
+        """Yields a base whose weights are in files. Random weights are written to a temporary folder."""
         if self.weights:
             yield self
             return
@@ -132,6 +140,7 @@ class Base:
 
 @contextmanager
 def loading(where: str) -> Iterator[None]:
+    """Turns a failure to read the weights at `where` into an error for the user."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -139,13 +148,16 @@ def loading(where: str) -> Iterator[None]:
 
 
 def base_of(settings: dict[str, Any], recipe: Recipe, setup: ModelSetup) -> Base:
-    """With random weights."""
-    apart = not (setup.first_release or recipe.training.from_scratch)
-    return Base(settings, seed=recipe.train.seed, setup=setup, sets_towers_apart=apart)
+    """Returns a base with random weights. `with_files` gives it saved weights."""
+    freezes_towers = not (setup.first_release or recipe.training.from_scratch)
+    return Base(settings, seed=recipe.train.seed, setup=setup, sets_towers_apart=freezes_towers)
 
 
 def with_files(base: Base, where: str, revision: str | None) -> Base:
-    """Merged models and Mistral 3 pass for tied when they are not. transformers believes the weights."""
+    """Returns the base with the weights at `where`. Its embeddings are untied if the files hold a separate output.
+
+    The configs of merged models and of Mistral 3 wrongly claim tied embeddings, and transformers goes by the weights.
+    """
     model, files = base.skeleton(), WeightFiles(where, revision, may_download=True)
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     settings = untied(base.settings) if is_tied and files.has_own_head() else base.settings
@@ -161,7 +173,7 @@ def find_base(
     setup: ModelSetup = USUAL_SETUP,
     stop_tokens: tuple[int, ...] = (),
 ) -> Base:
-    """`folder` is where this machine has the model, if not where the recipe says."""
+    """Returns the recipe's base. `folder` is where this machine has the model, if not where the recipe says."""
     where = str(folder or recipe.model)
     base = base_of(read_config(where, recipe.revision), recipe, setup)
     if not smoke and not recipe.training.from_scratch:
@@ -175,25 +187,28 @@ def find_base(
 
 
 def _row_sources(base: Base, files: Mapping[str, bytes], stop_tokens: tuple[int, ...]) -> dict[int, list[int]]:
-    """A new stop token starts as the base's own, and any other as the pieces that its text was made of."""
+    """Returns `Base.row_sources`. A new stop token starts as the base's stop token, and any other as its subwords."""
     definition, config = json.loads(files["tokenizer.json"]), base.config().get_text_config()
-    plain = Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
+    plain_tokenizer = Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
     texts = {token["id"]: token["content"] for token in definition["added_tokens"]}
     fresh = {*base.setup.fresh_rows, *range(config.vocab_size, base.setup.vocabulary)}
 
     def trained(tokens: list[int]) -> list[int]:
         return [token for token in tokens if 0 <= token < config.vocab_size and token not in fresh]
 
-    own_stop = trained(token_ids(text_part(base.settings).get("eos_token_id"), base.settings.get("eos_token_id")))[:1]
+    base_stop = trained(token_ids(text_part(base.settings).get("eos_token_id"), base.settings.get("eos_token_id")))[:1]
     return {
-        token: (own_stop if token in stop_tokens else [])
-        or trained(plain.encode(texts.get(token, ""), add_special_tokens=False).ids)
+        token: (base_stop if token in stop_tokens else [])
+        or trained(plain_tokenizer.encode(texts.get(token, ""), add_special_tokens=False).ids)
         for token in fresh
     }
 
 
 def fit_tokenizer(settings: dict[str, Any], files: Mapping[str, bytes], *, exactly: bool) -> dict[str, Any]:
-    """Random weights can take any tokenizer: give them its vocabulary and its special tokens."""
+    """Returns the settings of a model with random weights, given the tokenizer's vocabulary and special tokens.
+
+    Unless `exactly` is set, a larger vocabulary is kept. A padding token is set only if the architecture needs one.
+    """
     with suppress(StrictDataclassError):
         Base(fitted := _fitted(settings, files, exactly, pads=False)).config()
         return fitted

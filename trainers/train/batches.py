@@ -1,4 +1,4 @@
-"""Deal a global batch to the ranks as micro-batches. Every rank sees the whole batch, so none has to ask."""
+"""Splits a global batch into each rank's micro-batches. Every rank sees the whole batch, so none communicates."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,26 +13,32 @@ from orchestrator.data.reader import Packed
 from orchestrator.runs.parallel_layout import ParallelLayout
 from trainers.train.hardware import on_device
 
-LossFunction = Callable[[torch.Tensor], torch.Tensor]  # From each trained token's loss to the summed loss of a pass.
+# This takes the cross-entropy of each trained token, and returns the summed loss of a micro-batch.
+LossFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Example(NamedTuple):
+    """The tokens of one example, with a mask of those that the loss counts."""
+
     tokens: NDArray[np.integer]
     trained: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One forward pass: examples end to end in one row or, unpacked, one to a row and padded on the right."""
+    """The input of one forward pass.
 
-    tokens: torch.Tensor  # [rows, length]
-    positions: torch.Tensor  # [rows, length]
-    lengths: tuple[int, ...]  # Of the examples.
-    sources: torch.Tensor  # Where, in the flattened rows, a trained token is predicted.
-    targets: torch.Tensor  # Those tokens.
-    index: int  # Of its first example in the global batch. It seeds dropout, whichever rank runs it.
-    examples: Sequence[Example] = ()  # In the order of `targets`, without fillers.
-    loss_function: LossFunction | None = None  # Without one, the loss is the sum of the trained tokens'.
+    Packed examples lie end to end in one row. Otherwise each has its own row, which is padded on the right.
+    """
+
+    tokens: torch.Tensor  # The shape of this and of `positions` is [rows, length].
+    positions: torch.Tensor
+    lengths: tuple[int, ...]  # These are the examples' lengths.
+    sources: torch.Tensor  # These positions in the flattened rows each predict a trained token.
+    targets: torch.Tensor  # These are the tokens that `sources` predict.
+    index: int  # This is the first example's index in the global batch. It seeds dropout, on whichever rank.
+    examples: Sequence[Example] = ()  # They are in the order of `targets`, and padding examples are left out.
+    loss_function: LossFunction | None = None  # None means the sum of the trained tokens' cross-entropy.
 
 
 @dataclass(frozen=True)
@@ -41,35 +47,36 @@ class MicroBatcher:
     device: torch.device
     layout: ParallelLayout
     rank: int  # This is the process's global rank.
-    packed: bool = True  # Whether the model can keep the examples of one row apart.
-    multiple_of: int = 1  # Pad each pass to a multiple of this many tokens.
-    sides: int = 1  # So many neighbouring examples are scored together, and so share a pass.
+    packed: bool = True  # The model can keep the examples of one row apart.
+    multiple_of: int = 1  # Each micro-batch is padded to a multiple of this many tokens.
+    sides: int = 1  # This many neighbouring examples are scored together, and so share a micro-batch.
 
     def split(self, batch: Sequence[Packed]) -> list[MicroBatch]:
-        """This rank's passes. All ranks make equally many, since each pass may be a collective."""
+        """Returns this rank's micro-batches. Empty ones give all ranks equally many, since a pass may be collective."""
         groups = list(self._groups(batch))
-        shares, own_share = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
-        passes = max(sum(share == owner for owner, _, _ in groups) for share in shares)
-        mine = [self.collate(examples, index) for owner, index, examples in groups if owner == own_share]
-        return mine + [replace(self.collate([_filler(2)], 0), examples=()) for _ in range(passes - len(mine))]
+        data_ranks, own_data_rank = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
+        passes = max(sum(data_rank == owner for owner, _, _ in groups) for data_rank in data_ranks)
+        micro_batches = [self.collate(examples, index) for owner, index, examples in groups if owner == own_data_rank]
+        return micro_batches + [replace(self.collate([_filler(2)], 0), examples=()) for _ in range(passes - len(micro_batches))]
 
     def _groups(self, batch: Sequence[Packed]) -> Iterator[tuple[int, int, list[Example]]]:
-        shares = self.layout.data_parallel_size
-        bounds = [-(-len(batch) * share // shares) for share in range(shares + 1)]
+        """Yields each micro-batch of every rank as (data-parallel rank, index of its first example, examples)."""
+        data_ranks = self.layout.data_parallel_size
+        bounds = [-(-len(batch) * data_rank // data_ranks) for data_rank in range(data_ranks + 1)]
         index = 0
-        for share, (start, end) in enumerate(pairwise(bounds)):
+        for data_rank, (start, end) in enumerate(pairwise(bounds)):
             for first in range(start, end, self.micro_batch_size):
                 sequences = batch[first : min(first + self.micro_batch_size, end)]
                 examples = [example for sequence in sequences for example in unpack(sequence)]
                 for group in [examples] if self.packed else _rectangles(examples, self.sides):
-                    yield share, index, group
+                    yield data_rank, index, group
                     index += len(group)
 
     def collate(self, examples: Sequence[Example], index: int) -> MicroBatch:
-        lengths, given = [len(example.tokens) for example in examples], examples
+        lengths, real_examples = [len(example.tokens) for example in examples], examples
         if self.packed:
-            if short := -sum(lengths) % self.multiple_of:
-                examples, lengths = [*examples, _filler(short)], [*lengths, short]
+            if padding := -sum(lengths) % self.multiple_of:
+                examples, lengths = [*examples, _filler(padding)], [*lengths, padding]
             rows, width = 1, sum(lengths)
             starts = np.cumsum([0, *lengths[:-1]])
         else:
@@ -89,7 +96,7 @@ class MicroBatcher:
             sources=self._tensor(np.flatnonzero(trained) - 1),
             targets=self._tensor(tokens[trained]),
             index=index,
-            examples=given,
+            examples=real_examples,
         )
 
     def _tensor(self, array: NDArray[np.int64]) -> torch.Tensor:
@@ -97,6 +104,7 @@ class MicroBatcher:
 
 
 def unpack(sequence: Packed) -> list[Example]:
+    """Splits a packed sequence into its examples."""
     starts = np.flatnonzero(sequence.positions[1:] == 0) + 1
     return list(map(Example, np.split(sequence.tokens, starts), np.split(sequence.trained, starts)))
 
@@ -106,15 +114,19 @@ def trained_tokens(batch: Sequence[Packed]) -> int:
 
 
 def _filler(length: int) -> Example:
+    """Returns a padding example, none of whose tokens are trained."""
     return Example(np.zeros(length, np.int64), np.zeros(length, np.bool_))
 
 
 def _rectangles(examples: list[Example], sides: int) -> Iterator[list[Example]]:
-    """Groups of similar length that, once padded, take no more memory than the examples did packed."""
-    budget = sum(len(example.tokens) for example in examples)
+    """Yields groups of examples of similar length.
+
+    Once padded, no group is larger than all the examples were packed.
+    """
+    token_budget = sum(len(example.tokens) for example in examples)
     units = [examples[start : start + sides] for start in range(0, len(examples), sides)]
-    left = sorted(((max(len(each.tokens) for each in unit), unit) for unit in units), key=lambda found: -found[0])
-    while left:
-        count = max(1, budget // (sides * left[0][0]))
-        yield [example for _, unit in left[:count] for example in unit]
-        left = left[count:]
+    remaining = sorted(((max(len(side.tokens) for side in unit), unit) for unit in units), key=lambda entry: -entry[0])
+    while remaining:
+        count = max(1, token_budget // (sides * remaining[0][0]))
+        yield [example for _, unit in remaining[:count] for example in unit]
+        remaining = remaining[count:]

@@ -1,6 +1,6 @@
-"""The quick part of `make gpu`, which `orch doctor --rent` runs too: each method on this machine's fast paths.
+"""Tries each method on this machine's fast kernels, for `make gpu` and `orch doctor --rent`.
 
-A few steps must follow the same ones in fp32 on the CPU, and must end with the same bits after a restore.
+A few steps must match the same steps in fp32 on the CPU, and must end with the same bits after a restore.
 """
 
 import math
@@ -30,7 +30,7 @@ _SETTINGS = {
 
 
 def check_up(hardware: Hardware) -> list[Check]:
-    """On a GPU, deterministic kernels must be on. The other ranks take no part."""
+    """Returns one check for each method. On a GPU, deterministic kernels must be on. The other ranks take no part."""
     checks = []
     with Base(_SETTINGS).on_disk(torch.float32) as base:
         for method, optimizer in _CASES:
@@ -58,11 +58,11 @@ def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
         if step == 3:
             resumed.restore(fast.state())
             resumed.step(batch, step, _RATE)
-        found, expected = fast.step(batch, step, _RATE), plain.step(batch, step, _RATE)
-        if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(found, expected, strict=True)):
+        actual, expected = fast.step(batch, step, _RATE), plain.step(batch, step, _RATE)
+        if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(actual, expected, strict=True)):
             return check.replace(
-                problem=f"Step {step} has the loss and gradient norm {found}, and {expected} on the CPU."
+                problem=f"Step {step} has the loss and gradient norm {actual}, and {expected} on the CPU."
             )
-    ours, theirs = fast.state()[0], resumed.state()[0]
-    differing = next((name for name in ours if not ours[name].equal(theirs[name])), None)
+    unbroken_tensors, resumed_tensors = fast.state()[0], resumed.state()[0]
+    differing = next((name for name in unbroken_tensors if not unbroken_tensors[name].equal(resumed_tensors[name])), None)
     return check.replace(problem=f"After a restore, {differing} has other bits." if differing else "")

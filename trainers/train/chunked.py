@@ -1,6 +1,6 @@
-"""Cross-entropy without the logits, which are the largest tensor in training: tokens x vocabulary.
+"""Cross-entropy that never holds all the logits, which would be training's largest tensor: tokens x vocabulary.
 
-Here they exist one chunk at a time, and are turned into their gradient on the spot.
+The logits exist one chunk of tokens at a time, and each chunk is turned into its gradient at once.
 """
 
 from typing import Any, NamedTuple
@@ -21,9 +21,10 @@ def chunked_loss(
     added: torch.Tensor | None = None,
     loss_function: LossFunction | None = None,
 ) -> torch.Tensor:
-    """The sum, or `score`, of `cross_entropy(hidden @ weight.T, targets)`, with products in `hidden`'s precision.
+    """Returns the sum, or the `loss_function`, of the tokens' `cross_entropy(hidden @ weight.T, targets)`.
 
-    First `added` goes onto the logits' `columns`, and then they become `cap * tanh(logits / cap)`.
+    The products are in `hidden`'s precision. First `added` is added to the logits' `columns`, and then the logits
+    become `cap * tanh(logits / cap)`.
     """
     task = _Task(targets, cap, columns, loss_function, torch.is_grad_enabled())
     with torch.autocast(hidden.device.type, enabled=False):
@@ -32,6 +33,8 @@ def chunked_loss(
 
 
 class _Task(NamedTuple):
+    """The arguments of `chunked_loss` that need no gradient."""
+
     targets: torch.Tensor
     cap: float | None
     columns: Any
@@ -40,7 +43,7 @@ class _Task(NamedTuple):
 
 
 class _Gradients(NamedTuple):
-    """Those that are there are filled."""
+    """Buffers into which the inputs' gradients are written. None means that the gradient is not needed."""
 
     hidden: torch.Tensor | None = None
     weight: torch.Tensor | None = None
@@ -51,37 +54,38 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, added: torch.Tensor | None, task: _Task) -> Any:
         matrix = weight.to(hidden.dtype)
-        to = _Gradients(
+        gradients = _Gradients(
             torch.empty_like(hidden) if task.learn and ctx.needs_input_grad[0] else None,
             torch.zeros_like(weight, dtype=torch.float32) if task.learn and ctx.needs_input_grad[1] else None,
             torch.empty_like(added) if task.learn and added is not None else None,
         )
         ctx.weight_dtype, ctx.factors = weight.dtype, 1.0
-        # A token's factor is known only once all are scored, and the matrix's gradient mixes the tokens.
-        twice = task.loss_function is not None and to.weight is not None
-        losses = _through_chunks(hidden, matrix, added, task, _Gradients() if twice else to)
+        # A token's factor is the derivative of the loss function by that token's loss, and is known only once all
+        # tokens are scored. The matrix's gradient mixes the tokens, so it cannot be scaled afterwards.
+        needs_two_passes = task.loss_function is not None and gradients.weight is not None
+        losses = _through_chunks(hidden, matrix, added, task, _Gradients() if needs_two_passes else gradients)
         if task.loss_function is None:
-            loss = sum((each.sum() for each in losses), hidden.new_zeros((), dtype=torch.float32))
+            loss = sum((chunk_losses.sum() for chunk_losses in losses), hidden.new_zeros((), dtype=torch.float32))
         else:
             with torch.enable_grad():
-                of_tokens = torch.cat([hidden.new_zeros(0, 1, dtype=torch.float32), *losses]).requires_grad_()
-                loss = task.loss_function(of_tokens.squeeze(1))
-                (factors,) = torch.autograd.grad(loss, of_tokens)
-            if twice:
-                _through_chunks(hidden, matrix, added, task, to, factors)
+                token_losses = torch.cat([hidden.new_zeros(0, 1, dtype=torch.float32), *losses]).requires_grad_()
+                loss = task.loss_function(token_losses.squeeze(1))
+                (factors,) = torch.autograd.grad(loss, token_losses)
+            if needs_two_passes:
+                _through_chunks(hidden, matrix, added, task, gradients, factors)
             else:
                 ctx.factors = factors
-        ctx.save_for_backward(*to)
+        ctx.save_for_backward(*gradients)
         return loss.detach()
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
-        to, of_rows = _Gradients(*ctx.saved_tensors), scale * ctx.factors
+        gradients, row_scales = _Gradients(*ctx.saved_tensors), scale * ctx.factors
         return (
-            # In fp32, since fp16's loss scale alone can be too large for fp16.
-            None if to.hidden is None else (to.hidden.float() * of_rows).to(to.hidden.dtype),
-            None if to.weight is None else to.weight.mul_(scale).to(ctx.weight_dtype),
-            None if to.added is None else (to.added.float() * of_rows).to(to.added.dtype),
+            # The products are in fp32, since fp16's loss scale alone can be too large for fp16.
+            None if gradients.hidden is None else (gradients.hidden.float() * row_scales).to(gradients.hidden.dtype),
+            None if gradients.weight is None else gradients.weight.mul_(scale).to(ctx.weight_dtype),
+            None if gradients.added is None else (gradients.added.float() * row_scales).to(gradients.added.dtype),
             None,
         )
 
@@ -91,36 +95,37 @@ def _through_chunks(
     matrix: torch.Tensor,
     added: torch.Tensor | None,
     task: _Task,
-    to: _Gradients,
+    gradients: _Gradients,
     factors: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """Returns each chunk's losses, as a column. `to` gets the gradients of their sum, each times its factor."""
-    step, cap, losses = max(1, LOGITS_PER_CHUNK // len(matrix)), task.cap, []
-    for chunk in (slice(start, start + step) for start in range(0, len(hidden), step)):
-        rows, wanted = hidden[chunk], task.targets[chunk, None]
-        scores = linear(rows, matrix).float()
+    """Returns each chunk's token losses as a column. `gradients` gets those of their sum, weighted by `factors`."""
+    chunk_tokens, cap, losses = max(1, LOGITS_PER_CHUNK // len(matrix)), task.cap, []
+    for chunk in (slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)):
+        rows, targets = hidden[chunk], task.targets[chunk, None]
+        logits = linear(rows, matrix).float()
         if added is not None:
-            scores.index_add_(1, task.columns, added[chunk].float())
-        slope = None
+            logits.index_add_(1, task.columns, added[chunk].float())
+        cap_derivative = None
         if cap:
-            slope = scores.div_(cap).tanh_().square().neg_().add_(1)
-            scores.mul_(cap)
-        right = scores.gather(1, wanted)
-        top = scores.amax(1, keepdim=True)
-        total = scores.sub_(top).exp_().sum(1, keepdim=True)
-        losses.append(total.log() + (top - right))
-        if any(each is not None for each in to):  # The gradient of the loss by the logits is softmax minus one-hot.
-            scores.div_(total)
-            scores.scatter_(1, wanted, scores.gather(1, wanted) - 1)
-            scores = scores if factors is None else scores.mul_(factors[chunk])
-            scores = (scores if slope is None else scores.mul_(slope)).to(hidden.dtype)
-        if to.added is not None:
-            to.added[chunk] = scores[:, task.columns]
-        if to.hidden is not None:
-            torch.mm(scores, matrix, out=to.hidden[chunk])
-        if to.weight is not None and hidden.dtype == torch.float32:
-            to.weight.addmm_(scores.T, rows)
-        elif to.weight is not None:
-            to.weight.add_(scores.T @ rows)
-        del scores, slope  # Before the next chunk's are made.
+            cap_derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
+            logits.mul_(cap)
+        target_logits = logits.gather(1, targets)
+        max_logits = logits.amax(1, keepdim=True)
+        exp_sums = logits.sub_(max_logits).exp_().sum(1, keepdim=True)
+        losses.append(exp_sums.log() + (max_logits - target_logits))
+        # The gradient of the loss with respect to the logits is softmax minus one-hot.
+        if any(gradient is not None for gradient in gradients):
+            logits.div_(exp_sums)
+            logits.scatter_(1, targets, logits.gather(1, targets) - 1)
+            logits = logits if factors is None else logits.mul_(factors[chunk])
+            logits = (logits if cap_derivative is None else logits.mul_(cap_derivative)).to(hidden.dtype)
+        if gradients.added is not None:
+            gradients.added[chunk] = logits[:, task.columns]
+        if gradients.hidden is not None:
+            torch.mm(logits, matrix, out=gradients.hidden[chunk])
+        if gradients.weight is not None and hidden.dtype == torch.float32:
+            gradients.weight.addmm_(logits.T, rows)
+        elif gradients.weight is not None:
+            gradients.weight.add_(logits.T @ rows)
+        del logits, cap_derivative  # This frees them before the next chunk's are allocated.
     return losses

@@ -1,4 +1,4 @@
-"""What the loop needs of a way to train on several ranks, and the plain one: every rank holds everything."""
+"""The interface through which the loop trains on any parallel layout, and its implementation without sharding."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from trainers.train.model import looked_up_tables, trained_parameters
 from trainers.train.moments import Moments, Share
 from trainers.train.optimizer import make_adamw
 
-WEIGHTS = "weights/"  # Before a weight's name in a checkpoint. Its moments go under their own names.
+WEIGHTS = "weights/"  # This prefixes a weight's name in a checkpoint. Each moment has its own name as a prefix.
 FIRST_LOSS_SCALE_POWER = 16
 LOSS_SCALE_WINDOW = 1000  # The scale doubles after this many steps without an overflow.
 
@@ -27,47 +27,53 @@ LOSS_SCALE_WINDOW = 1000  # The scale doubles after this many steps without an o
 class Counters(NamedTuple):
     """The optimizer's state beyond its tensors."""
 
-    updates: int = 0  # Fewer than the steps, where fp16 overflowed.
+    updates: int = 0  # This is lower than the step count if fp16 overflowed.
     loss_scale: float | None = None
     steps_since_overflow: int = 0
 
 
 class Engine(ABC):
-    """All methods but `pieces` and `counters` are collective. Every engine stores the same tensors."""
+    """A model with its optimizer. All methods but `pieces` and `counters` are collective.
+
+    Every engine stores the same tensors, so a checkpoint of one can be restored by another.
+    """
 
     model: NextTokenLoss
     moments: Moments
-    _shares: list[Share]  # This rank's.
+    _shares: list[Share]  # These are the parts of the parameters that this rank updates.
 
     @abstractmethod
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """The summed loss."""
+        """Returns the micro-batch's summed loss."""
 
     @abstractmethod
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        """Add the gradient of `weight` times the summed loss, which is returned. Ranks' gradients are averaged."""
+        """Adds the gradient of `weight` times the summed loss, and returns that loss. Ranks' gradients are averaged."""
 
     @abstractmethod
     def update(self) -> float:
-        """Clip, step and clear the gradients. Returns their norm; if that is not finite, no weight has changed."""
+        """Clips, applies and clears the gradients, and returns their norm.
+
+        If it is not finite, no weight has changed.
+        """
 
     @abstractmethod
     def counters(self) -> Counters: ...
 
     @abstractmethod
     def restored(self, counters: Counters) -> None:
-        """Take up the counters, and what was just written into `pieces`."""
+        """Resumes from these counters, and from the tensors that were just written into `pieces`."""
 
     @abstractmethod
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The trained weights in fp32, one at a time."""
+        """Yields the trained weights in fp32, one at a time."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self.moments.optimizer
 
     def pieces(self) -> list[Piece]:
-        """This rank's live weights and moments."""
+        """Returns this rank's weights and moments as views, which a checkpoint reads from or writes into."""
         return [share.piece(WEIGHTS, share.within(share.flat.data)) for share in self._shares] + self.moments.pieces()
 
     def set_rate(self, learning_rate: float) -> None:
@@ -77,7 +83,7 @@ class Engine(ABC):
 
 @contextmanager
 def scoring(engine: Engine) -> Iterator[None]:
-    """For passes that learn nothing."""
+    """Puts the model in evaluation mode, with no gradients."""
     engine.model.eval()
     with torch.no_grad():
         yield
@@ -85,9 +91,9 @@ def scoring(engine: Engine) -> Iterator[None]:
 
 
 class DataParallel(Engine):
-    """One process, or DDP."""
+    """Trains in one process, or with PyTorch's DistributedDataParallel (DDP). Every rank holds everything."""
 
-    def __init__(self, model: NextTokenLoss, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> None:
+    def __init__(self, model: NextTokenLoss, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> None:
         self.model = model
         self._parameters = trained_parameters(model)
         for parameter in self._parameters.values():
@@ -101,7 +107,7 @@ class DataParallel(Engine):
             hardware.device.type,
             init_scale=2.0**FIRST_LOSS_SCALE_POWER,
             growth_interval=LOSS_SCALE_WINDOW,
-            enabled=shape.precision == "fp16",
+            enabled=execution.precision == "fp16",
         )
         self._max_norm = recipe.train.max_grad_norm or math.inf
         self._updates = 0
@@ -118,7 +124,8 @@ class DataParallel(Engine):
 
     def update(self) -> float:
         for parameter in self._parameters.values():
-            if parameter.grad is None:  # AdamW would skip it, and its step count would fall behind the stored one.
+            # AdamW would skip the parameter, whose step count would then fall behind the stored count.
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self._scaler.unscale_(self.optimizer)
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm, foreach=True))

@@ -8,6 +8,7 @@ from transformers.integrations.moe import _grouped_mm
 
 
 def route_sparsely(lm: Any) -> None:
+    """Sends each token of Llama 4 only to its chosen experts. transformers sends it to all, and zeroes most results."""
     for module in lm.modules():
         if type(module).__name__ == "Llama4TextMoe":
             module.forward = MethodType(_mixture, module)
@@ -15,6 +16,10 @@ def route_sparsely(lm: Any) -> None:
 
 
 def _mixture(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Replaces the forward pass of Llama 4's mixture block.
+
+    It sorts the tokens by expert, and then restores their order.
+    """
     hidden = hidden.reshape(-1, block.hidden_dim)
     scores, logits = block.router(hidden)
     chosen = logits.topk(block.top_k).indices
@@ -27,6 +32,7 @@ def _mixture(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
 
 
 def _experts(experts: Any, hidden: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Runs the experts on tokens that are sorted by expert. `ends` says where each expert's tokens end."""
     gate, up = _grouped_mm(hidden, experts.gate_up_proj, ends).chunk(2, dim=-1)
     output: torch.Tensor = _grouped_mm(up * experts.act_fn(gate), experts.down_proj, ends)
     return output.to(hidden.dtype)

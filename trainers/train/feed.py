@@ -1,4 +1,4 @@
-"""A run's global batches, for training and for evaluation, checked against what the model can read."""
+"""Supplies a run's global batches for training and evaluation, and checks that the model can read them."""
 
 import math
 from collections.abc import Iterator
@@ -33,35 +33,36 @@ class BatchFeed:
         return batch if token is None else [self._closed(sequence, token) for sequence in batch]
 
     def held_out(self) -> dict[str, range]:
-        """Of each source that has held-out sequences."""
+        """Returns the indices of each data source's held-out sequences. Sources that have none are left out."""
         assert self.recipe.data
         names = [*source_names(self.recipe.data), EVAL_PATH]
-        return {name: places for name, places in zip(names, self.data.eval_ranges(), strict=False) if places}
+        return {name: indices for name, indices in zip(names, self.data.eval_ranges(), strict=False) if indices}
 
-    def eval_batches(self, places: range) -> Iterator[list[Packed]]:
+    def eval_batches(self, indices: range) -> Iterator[list[Packed]]:
         size = self.recipe.batch_size
-        return (self._checked(self.data.eval(start, min(size, places.stop - start))) for start in places[::size])
+        return (self._checked(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size])
 
     def every_batch(self) -> Iterator[list[Packed]]:
-        for places in self.held_out().values():
-            yield from self.eval_batches(places)
+        """Yields all the batches that the run will ever read: the held-out batches, then those of each step."""
+        for indices in self.held_out().values():
+            yield from self.eval_batches(indices)
         yield from map(self.batch, range(1, self.total_steps + 1))
 
     def _closed(self, sequence: Packed, closing_token: int) -> Packed:
-        """Ends each example with the base's own stop token, where its last answer ends with a new one.
+        """Ends each example with the base's stop token, if its last answer ends with a new stop token.
 
-        What loads an adapter takes the base's settings for generation, and would run past the new token.
+        Programs that load an adapter use the base's generation settings, and would run past the new token.
         """
-        most, examples = longest_input(self.text_config or {}) or math.inf, []
+        max_length, examples = longest_input(self.text_config or {}) or math.inf, []
         for tokens, trained in unpack(sequence):
             end = int(np.flatnonzero(trained).max(initial=0)) + 1
-            if tokens[end - 1] in self.setup.new_stops and end < most:
+            if tokens[end - 1] in self.setup.new_stops and end < max_length:
                 tokens, trained = np.append(tokens[:end], closing_token), np.append(trained[:end], True)
             examples.append((tokens, trained, np.arange(len(tokens))))
         return Packed(*map(np.concatenate, zip(*examples, strict=True)))
 
     def _checked(self, batch: list[Packed]) -> list[Packed]:
-        """On a GPU, an index past an embedding table ends in an assertion that names no cause."""
+        """Returns the batch if the model can read it. On a GPU, a bad index would fail with no hint of the cause."""
         if self.text_config is None:
             return batch
         vocabulary = self.text_config["vocab_size"]

@@ -1,7 +1,7 @@
-"""Put Liger's fused kernels in place of a model's norms, gated activations and rotary embeddings.
+"""Puts Liger's fused kernels in place of a model's norms, gated activations and rotary embeddings.
 
-No list says where they apply. Each kind of module is run beside each kernel, forwards and backwards, and gets the one
-that agrees with it. So an unusual architecture, or a machine on which Triton fails, keeps the plain code.
+There is no list of supported models. Each kind of module is compared with each kernel, forwards and backwards, and gets
+the kernel that agrees with it. So an unusual architecture, or a machine on which Triton fails, keeps the plain code.
 """
 
 import copy
@@ -25,10 +25,10 @@ _TOKENS, _WIDTH = 5, 64
 
 
 class Kernels(NamedTuple):
-    """With the arguments of Liger's functions."""
+    """The fused kernels to choose from. Each takes the arguments of Liger's function for the same job."""
 
     norm: Kernel
-    products: tuple[Kernel, ...]  # An activation of the first argument, times the second.
+    products: tuple[Kernel, ...]  # Each multiplies an activation of its first argument by its second.
     rotary: Kernel
 
 
@@ -40,7 +40,7 @@ def liger_kernels() -> Kernels:
 
 
 def use_liger(lm: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Returns what to tell the user."""
+    """Uses Liger's kernels where they apply. If they fail on this machine, it returns a warning for the user."""
     try:
         fuse(lm, liger_kernels(), device, dtype)
     except Exception as error:  # Triton and its compiler fail in many ways, and none need stop training.
@@ -50,7 +50,7 @@ def use_liger(lm: nn.Module, device: torch.device, dtype: torch.dtype) -> list[s
 
 
 def fuse(lm: nn.Module, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Counter[str]:
-    """Counts what it changed. If a kernel raises, nothing has been."""
+    """Returns how many replacements of each kind it made. If a kernel raises, the model is left unchanged."""
     draw = partial(drawn, device, dtype)
     chosen: dict[object, Kernel | None] = {}
     changes: list[tuple[str, object, str, Kernel]] = []
@@ -71,25 +71,26 @@ def fuse(lm: nn.Module, kernels: Kernels, device: torch.device, dtype: torch.dty
 
 @contextmanager
 def plain_rotary(lm: nn.Module) -> Iterator[None]:
-    """For a model that is to be compared with a fused one of its architecture."""
-    found = {source: fused for source in _sources(lm) if isinstance(fused := getattr(source, _ROTARY, None), _Rotary)}
-    for source, fused in found.items():
+    """Restores the plain rotary function for a while, so that a model can be compared with a fused copy."""
+    replaced = {source: fused for source in _sources(lm) if isinstance(fused := getattr(source, _ROTARY, None), _Rotary)}
+    for source, fused in replaced.items():
         setattr(source, _ROTARY, fused.plain)
     try:
         yield
     finally:
-        for source, fused in found.items():
+        for source, fused in replaced.items():
             setattr(source, _ROTARY, fused)
 
 
 def _sources(lm: nn.Module) -> set[ModuleType]:
+    """Returns the Python modules that define the classes of the model's layers."""
     return {sys.modules[type(module).__module__] for module in lm.modules()}
 
 
 def _settings(module: nn.Module) -> tuple[object, ...]:
-    """Modules that are equal in these behave alike."""
-    plain = [(name, value) for name, value in vars(module).items() if isinstance(value, bool | float | str | None)]
-    return type(module), type(getattr(module, "act_fn", None)), getattr(_weight(module), "dtype", None), *plain
+    """Returns a key that is equal for modules that behave alike."""
+    scalars = [(name, value) for name, value in vars(module).items() if isinstance(value, bool | float | str | None)]
+    return type(module), type(getattr(module, "act_fn", None)), getattr(_weight(module), "dtype", None), *scalars
 
 
 def _weight(module: nn.Module) -> Any:
@@ -101,10 +102,10 @@ def _takes_one_tensor(module: nn.Module) -> bool:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    # Nothing else may set it apart, such as groups, which would look like a plain norm at the trial's width.
-    own = vars(module).keys() - vars(nn.Module()).keys() - {"eps", "variance_epsilon", "with_scale"}
+    # The module must have no further settings, such as groups, which the small trial inputs would not reveal.
+    extra_attributes = vars(module).keys() - vars(nn.Module()).keys() - {"eps", "variance_epsilon", "with_scale"}
     is_simple = list(module._parameters) == ["weight"] and not any(
-        name[0] != "_" and not name.startswith("ds_") for name in own
+        name[0] != "_" and not name.startswith("ds_") for name in extra_attributes
     )
     return type(module).__name__.endswith("RMSNorm") and is_simple and _takes_one_tensor(module)
 
@@ -112,8 +113,8 @@ def _is_norm(module: nn.Module) -> bool:
 def _is_gated(module: nn.Module) -> bool:
     # A limit on the activation would not show in a trial with small values.
     has_numbers = any(isinstance(value, float) and value for value in vars(module).values())
-    parts = set(module._modules) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-    return parts and not (has_numbers or module._parameters) and _takes_one_tensor(module)
+    has_gated_parts = set(module._modules) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    return has_gated_parts and not (has_numbers or module._parameters) and _takes_one_tensor(module)
 
 
 def _norm(kernel: Kernel, offset: float, casting: str, module: Any, hidden: torch.Tensor) -> Any:
@@ -122,7 +123,8 @@ def _norm(kernel: Kernel, offset: float, casting: str, module: Any, hidden: torc
     if hidden.dtype != weight.dtype or weight.shape != (width,) or not hidden.numel():
         return type(module).forward(module, hidden)
     eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    return kernel(hidden, weight, eps, offset, casting, False)  # In place, it would spoil the residual's gradient.
+    # False turns off Liger's in-place mode, which would corrupt the residual's gradient.
+    return kernel(hidden, weight, eps, offset, casting, False)
 
 
 def _gated(kernel: Kernel, module: Any, hidden: torch.Tensor) -> Any:
@@ -135,8 +137,8 @@ def _choose_norm(module: nn.Module, kernels: Kernels, draw: Kernel) -> Kernel | 
     def run(forward: Kernel, hidden: torch.Tensor, weight: torch.Tensor) -> Any:
         return forward(_stand_in(module, _parameters={"weight": weight}), hidden)
 
-    ways = (partial(_norm, kernels.norm, *way) for way in ((0.0, "llama"), (1.0, "gemma")))
-    return _agreeing(module, ways, run, draw((1, _TOKENS, _WIDTH), (_WIDTH,)))
+    variants = (partial(_norm, kernels.norm, *variant) for variant in ((0.0, "llama"), (1.0, "gemma")))
+    return _agreeing(module, variants, run, draw((1, _TOKENS, _WIDTH), (_WIDTH,)))
 
 
 def _choose_product(module: Any, kernels: Kernels, draw: Kernel) -> Kernel | None:
@@ -145,23 +147,27 @@ def _choose_product(module: Any, kernels: Kernels, draw: Kernel) -> Kernel | Non
         parts = {"gate_proj": lambda _: gate - 2, "up_proj": lambda _: up + 0, "down_proj": torch.clone}
         return forward(_stand_in(module, _modules=parts | {"act_fn": module.act_fn.forward}), gate)
 
-    ways = (partial(_gated, product) for product in kernels.products)
-    return _agreeing(module, ways, run, draw(*[(1, _TOKENS, _WIDTH)] * 2))
+    variants = (partial(_gated, product) for product in kernels.products)
+    return _agreeing(module, variants, run, draw(*[(1, _TOKENS, _WIDTH)] * 2))
 
 
 def _stand_in(module: nn.Module, **parts: object) -> nn.Module:
-    """Of its class and settings, but with small parts of its own: ZeRO-3 has sharded the real ones."""
+    """Returns a shallow copy of the module with small trial parts, since ZeRO-3 may have sharded the real parts."""
     other = copy.copy(module)
     vars(other).update(parts)
     return other
 
 
-def _agreeing(module: nn.Module, ways: Iterable[Kernel], run: Kernel, inputs: list[torch.Tensor]) -> Kernel | None:
-    return next((way for way in ways if agree(partial(run, type(module).forward), partial(run, way), inputs)), None)
+def _agreeing(module: nn.Module, variants: Iterable[Kernel], run: Kernel, inputs: list[torch.Tensor]) -> Kernel | None:
+    """Returns the first variant that agrees with the module's own forward pass, or None."""
+    return next((variant for variant in variants if agree(partial(run, type(module).forward), partial(run, variant), inputs)), None)
 
 
 class _Rotary:
-    """In place of a function that all models of an architecture share, an export's check on the CPU too."""
+    """Replaces the rotary function that all models of an architecture share.
+
+    It falls back to the plain function where the kernel does not apply, as when an export is checked on the CPU.
+    """
 
     def __init__(self, plain: Kernel, kernel: Kernel, device: torch.device) -> None:
         self.plain, self._kernel, self._device = plain, kernel, device
@@ -170,7 +176,8 @@ class _Rotary:
         if options or len(tensors) != 4 or not self._fits(*tensors):
             return self.plain(*tensors, **options)
         query, key, cos, sin = tensors
-        return self._kernel(query.clone(), key.clone(), cos, sin)  # It overwrites them, unknown to autograd.
+        # The kernel overwrites its inputs without telling autograd.
+        return self._kernel(query.clone(), key.clone(), cos, sin)
 
     def _fits(self, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, _: torch.Tensor) -> bool:
         whole_heads = query.ndim == 4 and cos.shape == (len(query), *query.shape[2:]) == (len(key), *key.shape[2:])
@@ -178,5 +185,5 @@ class _Rotary:
 
     def agrees(self, draw: Kernel) -> bool:
         angles, *inputs = draw((1, _TOKENS, _WIDTH // 2), (1, 4, _TOKENS, _WIDTH), (1, 2, _TOKENS, _WIDTH))
-        turns = angles.repeat(1, 1, 2).cos(), angles.repeat(1, 1, 2).sin()
-        return agree(lambda *both: self.plain(*both, *turns), lambda *both: self(*both, *turns), inputs)
+        cos_sin = angles.repeat(1, 1, 2).cos(), angles.repeat(1, 1, 2).sin()
+        return agree(lambda *query_key: self.plain(*query_key, *cos_sin), lambda *query_key: self(*query_key, *cos_sin), inputs)

@@ -1,4 +1,4 @@
-"""Prove, before anything is downloaded, that torch computes on the GPUs that are paid for, and between them."""
+"""Checks, before anything is downloaded, that torch can compute on the rented GPUs and communicate between them."""
 
 import math
 import time
@@ -16,23 +16,27 @@ from trainers.worker.settings import number_setting
 
 PATIENCE_S = 300.0  # NCCL hangs for good on a host whose peer-to-peer transfers are broken.
 _SIDE = 256
-_GPU_MESSAGE_BYTES, _CPU_MESSAGE_BYTES = 256 << 20, 4 << 20  # Large enough that bandwidth counts, and not latency.
-_ROUNDS = 3  # The best counts: one slow moment must not cost a machine.
+# The messages are large enough to measure bandwidth, and not latency.
+_GPU_MESSAGE_BYTES, _CPU_MESSAGE_BYTES = 256 << 20, 4 << 20
+_ROUNDS = 3  # The fastest round counts, so that one slow moment does not reject a machine.
 
 
 def require_cuda(candidate: Candidate) -> None:
-    """Call before anything else asks torch, which gives its reason only once. It would train on the CPU."""
-    with warnings.catch_warnings(record=True) as said:
+    """Raises if torch cannot use all of the offer's GPUs, since it would otherwise train on the CPU.
+
+    Call this before anything else asks torch about CUDA, since torch gives its reason only once.
+    """
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
     offer = candidate.offer
-    if found < offer.gpu_count and owes_gpus(offer) and offer.capabilities.remote:
-        reasons = " ".join(str(each.message) for each in said)
-        raise BadHost(f"torch {torch.__version__} can use {found} of {offer.gpu_count} GPUs. {reasons}".strip())
+    if usable < offer.gpu_count and owes_gpus(offer) and offer.capabilities.remote:
+        reasons = " ".join(str(warning.message) for warning in caught)
+        raise BadHost(f"torch {torch.__version__} can use {usable} of {offer.gpu_count} GPUs. {reasons}".strip())
 
 
 def prove(hardware: Hardware, candidate: Candidate) -> float | None:
-    """Collective. Returns the GB/s between ranks, where there are several."""
+    """Raises if a GPU or a link is faulty. Returns the GB/s between ranks, if there are several. This is collective."""
     if not candidate.offer.capabilities.remote:
         return None
     try:
@@ -47,21 +51,21 @@ def prove(hardware: Hardware, candidate: Candidate) -> float | None:
 
 def _exercise(hardware: Hardware) -> float | None:
     if hardware.device.type == "cuda":
-        torch.cuda.set_device(hardware.device)  # Each thread has its own.
-    # Small whole numbers, whose products are exact in any precision and order.
-    left = (torch.arange(_SIDE * _SIDE) % 7 - 3).float().view(_SIDE, _SIDE)
-    there = left.to(hardware.device)
-    if not (there @ there.T).cpu().equal(left @ left.T):
+        torch.cuda.set_device(hardware.device)  # The current device is set for each thread separately.
+    # The matrix holds small whole numbers, whose products are exact in any precision and order.
+    matrix = (torch.arange(_SIDE * _SIDE) % 7 - 3).float().view(_SIDE, _SIDE)
+    on_gpu = matrix.to(hardware.device)
+    if not (on_gpu @ on_gpu.T).cpu().equal(matrix @ matrix.T):
         raise BadHost(f"A matrix product on {hardware.device} gave a wrong result.")
     return _link_gb_s(hardware) if hardware.ranks > 1 else None
 
 
 def _link_gb_s(hardware: Hardware) -> float:
-    """The bus bandwidth of a ring, which is what the planner counts. Every rank gets the slowest's figure."""
+    """Returns the bus bandwidth of a ring all-reduce, as the planner counts it. All ranks get the slowest's figure."""
     ranks, size = hardware.ranks, _GPU_MESSAGE_BYTES if hardware.capability else _CPU_MESSAGE_BYTES
     message, best_s = torch.empty(size // 4, device=hardware.device), math.inf
-    for _ in range(1 + _ROUNDS):  # The first also connects.
-        float(message.fill_(hardware.rank + 1)[0])  # Reading waits for the GPU.
+    for _ in range(1 + _ROUNDS):  # The extra first round also sets up the connections.
+        float(message.fill_(hardware.rank + 1)[0])  # Reading a value waits for the GPU to finish.
         began_at = time.perf_counter()
         low, high = map(float, hardware.sum(message).aminmax())
         best_s = min(best_s, time.perf_counter() - began_at)

@@ -1,4 +1,4 @@
-"""Everything that a rank trains with, built from the run's spec and brought to its latest checkpoint."""
+"""Builds everything that a rank trains with from the run's spec, and restores the latest checkpoint."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -41,10 +41,11 @@ class TrainingJob:
     feed: BatchFeed
     objective: TrainingObjective
     origin: Origin
-    ended_once_at: int | None = None  # The restored step, if it was the last before the run was given more.
+    # This is the restored step, if the run had ended there before it was extended with more steps.
+    ended_once_at: int | None = None
 
     def state(self, step: int) -> State:
-        """The schedule, dropout and the order of the data are functions of the step and of what is noted here."""
+        """Returns what a checkpoint holds. The schedule, dropout and data order follow from the step and `extra`."""
         extra = {
             "optimizer": self.engine.counters()._asdict(),
             "schedule": asdict(self.schedule),
@@ -61,7 +62,7 @@ class TrainingJob:
 
 
 def set_up(session: Session) -> tuple[TrainingJob, int]:
-    """The job, and the steps that it has behind it."""
+    """Returns the job, and the number of steps that it has already done."""
     spec, execution = session.spec, session.attempt.candidate.execution
     assert spec.data and spec.total_steps
     transformers.logging.disable_progress_bar()
@@ -78,18 +79,18 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     session.phase("downloading")
     data = PackedData(session.retrying_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
-    stops = spec.data.stop_tokens
+    stop_tokens = spec.data.stop_tokens
     feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
     objective = create_objective(recipe)
     objective.load(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
-    replaced = not (recipe.training.adapter or objective.needs_starting_weights) and _has_checkpoint(session, hardware)
-    base = _fetch_base(session, tokenizer_files, weights=not (replaced or spec.smoke or recipe.training.from_scratch))
+    skips_base_weights = not (recipe.training.adapter or objective.needs_starting_weights) and _has_checkpoint(session, hardware)
+    base = _fetch_base(session, tokenizer_files, weights=not (skips_base_weights or spec.smoke or recipe.training.from_scratch))
     origin = Origin(
-        recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stops, not base.weights
+        recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stop_tokens, not base.weights
     )
     with session.alive_while_changing(held_mib):
-        engine = build_engine(replace(base, weights=None) if replaced else base, recipe, execution, hardware)
+        engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.warn(note)
     batcher = batcher_for(engine, recipe, execution, hardware)
@@ -98,17 +99,17 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
-    def to_fill(saved: Saved) -> State:
+    def restore_target(saved: Saved) -> State:
         engine.moments.expect(saved.tensors)
         return job.state(0)
 
-    restored = session.restore(to_fill)
+    restored = session.restore(restore_target)
     if restored:
         engine.restored(Counters(**restored.extra["optimizer"]))
         job = replace(
             job, ended_once_at=restored.step if restored.step == restored.extra["schedule"]["total_steps"] else None
         )
-    elif replaced:
+    elif skips_base_weights:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
     session.checkpointer.warm(job.state(0))
     return job, restored.step if restored else 0
@@ -123,7 +124,7 @@ def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weigh
         download_model(where, recipe.revision, weights=weights)
         find = partial(find_base, smoke=spec.smoke, setup=spec.setup, stop_tokens=spec.data.stop_tokens)
         base = with_retries(where, partial(find, recipe, where, tokenizer_files))
-        # A checkpoint would replace it, but a reference's scores are those of the start.
+        # The starting adapter is fetched even if a checkpoint will replace it, since reference scores need it.
         return replace(base, adapter=folders.first_adapter()) if recipe.training.adapter else base
 
 
@@ -138,7 +139,7 @@ def batcher_for(engine: Engine, recipe: Recipe, execution: ExecutionConfig, hard
 
 
 def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> Engine:
-    """The model with its optimizer, ready for `step.accumulate_gradients`."""
+    """Returns the model with its optimizer, ready for `step.accumulate_gradients`."""
     layout = ParallelLayout.of(execution, hardware.ranks)
     if not layout.uses_deepspeed:
         return DataParallel(build_model(base, recipe, execution, hardware), recipe, execution, hardware)

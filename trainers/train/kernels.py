@@ -1,6 +1,6 @@
-"""The optional kernels of recurrent layers: used only on a GPU, and kept within each example of a packed row.
+"""Uses the optional kernels of recurrent layers only on a GPU, and keeps them within each example of a packed row.
 
-transformers takes such a kernel wherever its package is installed, and an export is checked on the CPU.
+transformers would use such a kernel wherever its package is installed, even when an export is checked on the CPU.
 """
 
 import inspect
@@ -19,7 +19,7 @@ Kernel = Callable[..., Any]
 
 
 def route_kernels(model: nn.Module) -> None:
-    """They are functions of the modules that define the model's classes."""
+    """Wraps each optional kernel in `_Routed`. They are functions in the Python modules that define the layers."""
     for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
         for name, value in list(vars(module).items()):
             is_wrapper = inspect.isfunction(value) and "is_new_implementation" in value.__code__.co_freevars
@@ -28,13 +28,15 @@ def route_kernels(model: nn.Module) -> None:
 
 
 class _Routed:
+    """Calls the fast kernel for 16-bit tensors on a GPU, and the plain PyTorch function otherwise."""
+
     def __init__(self, wrapper: Kernel, within_examples: Kernel | None) -> None:
         self._fast = wrapper if inspect.getclosurevars(wrapper).nonlocals["is_new_implementation"] else None
         self._plain, self._within_examples = inspect.unwrap(wrapper), within_examples
         self._plain_takes = inspect.signature(self._plain).parameters
 
     def __call__(self, *tensors: Any, spans: Spans | None = None, **options: Any) -> Any:
-        first = next(each for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor))
+        first = next(argument for argument in (*tensors, *options.values()) if isinstance(argument, torch.Tensor))
         fast = self._fast if first.is_cuda and first.dtype != torch.float32 else None
         if not fast:
             options = {name: value for name, value in options.items() if name in self._plain_takes}
@@ -47,12 +49,12 @@ class _Routed:
 def _convolve(
     kernel: Kernel, _: bool, spans: Spans, values: torch.Tensor, weight: torch.Tensor, *rest: Any, **options: Any
 ) -> Any:
-    """On [1, channels, tokens]. Zeros between the examples keep each filter from reaching back."""
+    """Runs a causal convolution on [1, channels, tokens]. Zeros between the examples keep a filter within each."""
     gap, tokens = weight.shape[-1] - 1, values.shape[-1]
-    places = torch.arange(tokens, device=values.device) + gap * spans.example_of_token
-    spread = values.new_zeros(1, values.shape[1], tokens + gap * (len(spans.lengths) - 1))
-    spread[..., places] = values
-    return kernel(spread, weight, *rest, **options)[..., places]
+    positions = torch.arange(tokens, device=values.device) + gap * spans.example_of_token
+    padded = values.new_zeros(1, values.shape[1], tokens + gap * (len(spans.lengths) - 1))
+    padded[..., positions] = values
+    return kernel(padded, weight, *rest, **options)[..., positions]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -65,12 +67,12 @@ def _delta_rule(
     beta: torch.Tensor,
     **options: Any,
 ) -> Any:
-    """On [1, tokens, heads, ...]."""
+    """Runs the gated delta rule of linear attention on [1, tokens, heads, ...], for each example separately."""
     if fast:
         return kernel(*tensors, g=g, beta=beta, **options | {"cu_seqlens": spans.bounds.long()})
-    # In plain PyTorch it would keep some twenty times what the kernel does.
+    # The plain function is checkpointed, since it would keep some twenty times the activations of the kernel.
     run = partial(checkpoint, partial(kernel, **options), use_reentrant=False)
-    examples = zip(*(torch.split(each, list(spans.lengths), 1) for each in (*tensors, g, beta)), strict=True)
+    examples = zip(*(torch.split(tensor, list(spans.lengths), 1) for tensor in (*tensors, g, beta)), strict=True)
     return torch.cat([run(*example)[0] for example in examples], 1), None
 
 

@@ -28,19 +28,19 @@ from trainers.train.step import accumulate_gradients, evaluate, weights_are_soun
 
 
 def train(session: Session) -> None:
-    job, done = set_up(session)
+    job, steps_done = set_up(session)
     engine, settings, total_steps = job.engine, job.recipe.train, job.schedule.total_steps
-    if os.environ.get(checkup.VARIABLE) and not done and job.hardware.rank == 0:
+    if os.environ.get(checkup.VARIABLE) and not steps_done and job.hardware.rank == 0:
         print(checkup.as_line(check_up(job.hardware)), flush=True)
-    session.begin(done, total_steps, job.feed.steps_per_epoch)
+    session.begin(steps_done, total_steps, job.feed.steps_per_epoch)
     # An attempt may have died between this step's save and its evaluation.
-    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, done)) is not None:
-        session.is_best(done, eval_loss)
+    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, steps_done)) is not None:
+        session.is_best(steps_done, eval_loss)
 
-    step = done
-    for step, batch, waited_s in _batches(job, range(done + 1, done if _has_stalled(session) else total_steps + 1)):
-        share = accumulate_gradients(engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective)
-        loss = float(job.hardware.sum(share))
+    step = steps_done
+    for step, batch, waited_s in _batches(job, range(steps_done + 1, steps_done if _has_stalled(session) else total_steps + 1)):
+        rank_loss = accumulate_gradients(engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective)
+        loss = float(job.hardware.sum(rank_loss))
         if not math.isfinite(loss):
             _diverged(session, f"The loss is not finite at step {step} ({loss})")
 
@@ -65,7 +65,7 @@ def train(session: Session) -> None:
         if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.is_best(step, eval_loss):
             session.save_now(AfterStep(step, save="best"), state)
         if settings.early_stop and session.ranking.best_step == step:
-            session.secure(step, state)  # It may be the run's result.
+            session.secure(step, state)  # Early stopping may make this step the run's result.
         if _has_stalled(session):
             session.save_now(AfterStep(step, save="last"), state)
             break
@@ -74,31 +74,32 @@ def train(session: Session) -> None:
 
 
 def _has_stalled(session: Session) -> bool:
+    """Returns whether early stopping should end the run."""
     return session.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
 
 
 def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed], float]]:
-    """Each step's global batch and the wait for it. The next one is read meanwhile."""
-    coming = None
+    """Yields each step, its global batch and the seconds spent waiting for it. The next batch is read meanwhile."""
+    next_batch = None
     for step in steps:
         asked_at = time.monotonic()
-        batch = coming.result() if coming else job.feed.batch(step)
-        coming = in_background(job.feed.batch, step + 1) if step + 1 in steps else None
+        batch = next_batch.result() if next_batch else job.feed.batch(step)
+        next_batch = in_background(job.feed.batch, step + 1) if step + 1 in steps else None
         yield step, batch, time.monotonic() - asked_at
 
 
 def _sound_state(session: Session, job: TrainingJob, batch: list[Packed], step: int) -> State:
-    """A step's loss comes before its update, so it cannot vouch for the weights that are about to be saved."""
+    """Checks the weights and returns the state to save. The step's loss is no check, as it precedes the update."""
     if not weights_are_sound(job.engine, job.batcher, job.hardware, batch):
         _diverged(session, f"The weights or their loss are huge or not finite at step {step}")
     return job.state(step)
 
 
-def _diverged(session: Session, what: str) -> NoReturn:
-    """Every rank sees the same values, so they stop together."""
-    session.wait_for_save()  # For a sound checkpoint that is still in flight.
+def _diverged(session: Session, problem: str) -> NoReturn:
+    """Ends the run with an error. Every rank sees the same values, so they all stop together."""
+    session.wait_for_save()  # An earlier, healthy checkpoint may still be uploading.
     raise OrchError(
-        f"{what}. That step was not saved, and earlier checkpoints are untouched. "
+        f"{problem}. That step was not saved, and earlier checkpoints are untouched. "
         "Lower train.learning_rate or raise train.warmup_steps; in fp16, try bf16."
     )
 
@@ -107,53 +108,53 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
     """Returns the held-out loss, which is the same on every rank."""
     counts: Counter[str] = Counter()
 
-    def batches(source: str, places: range) -> Iterator[list[Packed]]:
-        for batch in job.feed.eval_batches(places):
+    def batches(source: str, indices: range) -> Iterator[list[Packed]]:
+        for batch in job.feed.eval_batches(indices):
             session.alive()
             counts[source] += job.objective.count(batch)
             yield batch
 
-    last, held_out = job.schedule.total_steps, job.feed.held_out()
-    if not held_out or (step not in (last, job.ended_once_at) and step % (job.recipe.train.eval_every_steps or last)):
+    last_step, held_out = job.schedule.total_steps, job.feed.held_out()
+    if not held_out or (step not in (last_step, job.ended_once_at) and step % (job.recipe.train.eval_every_steps or last_step)):
         return None
     losses = {
-        source: evaluate(job.engine, job.batcher, job.hardware, batches(source, places), job.objective)
-        for source, places in held_out.items()
+        source: evaluate(job.engine, job.batcher, job.hardware, batches(source, indices), job.objective)
+        for source, indices in held_out.items()
     }
-    whole = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
-    more = {f"eval_{name}": value for name, value in job.objective.take_metrics(job.hardware).items()}
+    eval_loss = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
+    metrics = {f"eval_{name}": value for name, value in job.objective.take_metrics(job.hardware).items()}
     if job.recipe.data and job.recipe.data.mix:
-        more |= {f"eval_loss/{source}": loss for source, loss in losses.items()}
+        metrics |= {f"eval_loss/{source}": loss for source, loss in losses.items()}
     if step:
-        session.log(step, {"eval_loss": whole, **more})
-    elif math.isfinite(whole):
-        session.began_with(whole)
-    return whole
+        session.log(step, {"eval_loss": eval_loss, **metrics})
+    elif math.isfinite(eval_loss):
+        session.began_with(eval_loss)
+    return eval_loss
 
 
 def _deliver(session: Session, job: TrainingJob, step: int) -> None:
-    """From the live weights, which saves downloading the last checkpoint again, unless an earlier step was better."""
+    """Exports the weights in memory, or the best checkpoint if early stopping chose an earlier step."""
 
-    def alive(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for named in weights:
+    def reporting_progress(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name_and_weight in weights:
             session.alive()
-            yield named
+            yield name_and_weight
 
     session.phase("exporting")
-    takes_earlier = bool(job.recipe.train.early_stop) and session.ranking.best_step not in (None, step)
-    if takes_earlier:
+    uses_earlier_step = bool(job.recipe.train.early_stop) and session.ranking.best_step not in (None, step)
+    if uses_earlier_step:
         session.wait_for_save()
-    gathered, failure = alive(iter(()) if takes_earlier else job.whole_weights()), None
+    gathered, failure = reporting_progress(iter(()) if uses_earlier_step else job.whole_weights()), None
     if job.hardware.rank == 0:
         folder = session.scratch / "export"
         try:
-            with session.alive_while_changing(held_mib):  # Checking it loads layers again.
-                weights = alive(_best_weights(session)) if takes_earlier else gathered
+            with session.alive_while_changing(held_mib):  # Checking the export loads layers again.
+                weights = reporting_progress(_best_weights(session)) if uses_earlier_step else gathered
                 print(write_checked(folder, job.origin, weights), flush=True)
             session.deliver(folder)
         except (OrchError, OSError, SafetensorError) as error:
             failure = error
-    for _ in gathered:  # Gathering them takes every rank.
+    for _ in gathered:  # Every rank must take part in gathering the weights.
         pass
     session.settle()  # Without an export, the last checkpoint is all that the run has to show.
     if failure:

@@ -1,4 +1,4 @@
-"""The loss of a micro-batch: the sum of its trained tokens' next-token losses, or an objective's score of them."""
+"""Computes a micro-batch's loss: its trained tokens' summed cross-entropy, or an objective's function of it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from trainers.train.rows import ROWS, row_logits
 
 
 class NextTokenLoss(nn.Module):
-    """`lm` is a causal language model of transformers, or a PEFT model around one."""
+    """Wraps `lm`, a causal language model of transformers or a PEFT model around one, to return a loss."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class NextTokenLoss(nn.Module):
         balance: LoadBalance | None = None,
     ) -> None:
         super().__init__()
-        self.notes = notes  # For the user: what runs more slowly than was asked for.
+        self.notes = notes  # These warnings tell the user what runs more slowly than was asked for.
         self.lm = lm
         self.autocast = autocast
         self.flash = flash
@@ -40,9 +40,9 @@ class NextTokenLoss(nn.Module):
         self.cap: float | None = cap
         self.fused = self.packed and type(head) is nn.Linear and head.bias is None
         if self.fused:
-            # Inside the head's own forward, since that is when ZeRO-3 has gathered its weight.
+            # The loss is computed inside the head's forward pass, since that is when ZeRO-3 has gathered its weight.
             head.forward = partial(_head_forward, head, cap)
-        self._body = [text_body(lm)[1]]  # In a list, or it would count as a second module.
+        self._body = [text_body(lm)[1]]  # The list keeps torch from registering the body as a second submodule.
         if self.packed:
             rotate_by_example(self._body[0])
 
@@ -52,7 +52,8 @@ class NextTokenLoss(nn.Module):
         with self._balance.recording() as scores:
             loss = self._loss(batch)
         imbalance = self._balance.loss(scores, batch)
-        return loss + (imbalance - imbalance.detach())  # Only its gradient counts, so that losses stay comparable.
+        # Only the gradient of the load-balancing loss is added, so that the logged losses stay comparable.
+        return loss + (imbalance - imbalance.detach())
 
     def _loss(self, batch: MicroBatch) -> torch.Tensor:
         device = batch.tokens.device
@@ -85,6 +86,7 @@ def _head_forward(
     targets: torch.Tensor | None = None,
     loss_function: LossFunction | None = None,
 ) -> torch.Tensor:
+    """Returns the loss if there are targets, and otherwise the logits."""
     if targets is None:
         return linear(hidden, head.weight)
     columns, added = (head.row_ids, row_logits(head, hidden)) if hasattr(head, ROWS) else (None, None)

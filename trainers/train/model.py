@@ -1,4 +1,4 @@
-"""Build the model that a method trains: load, quantise, add adapters, and set it up for the plan's shape."""
+"""Builds the model that a method trains: it loads, quantises, adds adapters and applies the execution config."""
 
 from typing import Any
 
@@ -23,17 +23,21 @@ from trainers.train.model_parts import tower_test
 from trainers.train.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
 from trainers.train.rows import start_afresh
 
-FP8_MULTIPLE = 16  # Of every dimension of an fp8 matrix product.
+FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
 
 
 def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
-    """Trained weights are fp32 under autocast. Under ZeRO they are narrow, and DeepSpeed keeps the fp32 ones."""
+    """Returns the model with fp32 trained weights under autocast.
+
+    Under DeepSpeed the weights are in the compute precision instead, and DeepSpeed keeps the fp32 copies.
+    """
     compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
     lm, notes = _load(base, recipe, layout, compute, hardware.device), []
     if base.row_sources and not (recipe.training.adapter and names_tables(recipe.lora.targets)):
         start_afresh(lm, base)
     if not recipe.training.adapter:
-        # Also those that its class freezes: a checkpoint holds only what learns, and must replace the whole base.
+        # Even weights that the model's class freezes are trained, since a checkpoint holds only trained weights and
+        # must replace the whole base.
         is_frozen = tower_test(lm)
         for name, parameter in lm.named_parameters():
             parameter.requires_grad_(parameter.is_floating_point() and not (base.sets_towers_apart and is_frozen(name)))
@@ -77,12 +81,12 @@ def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dty
     if saved_as in WIDENED_FORMATS:
         return load_decoded(base, dtype, device, options)
     if base.weights and device.type == "cuda" and not layout.shards_parameters:
-        options["device_map"] = {"": device}  # Straight to the GPU, with no copy in host RAM.
+        options["device_map"] = {"": device}  # This loads straight to the GPU, with no copy in host RAM.
     return base.load(dtype, device, **options)
 
 
 def _without_dropout(lm: Any) -> None:
-    """Its noise would count as a difference from the reference."""
+    """Turns all dropout off, since its noise would count as a difference from the reference scores."""
     for module in lm.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -106,21 +110,21 @@ def _use_fp8(lm: Any) -> None:
 
 
 def trained_parameters(model: NextTokenLoss) -> dict[str, torch.nn.Parameter]:
-    """By the names that they have in an export. A tied weight appears once."""
+    """Returns the trained parameters by the names that they have in an export. A tied weight appears once."""
     return {exported_name(name): p for name, p in model.lm.named_parameters() if p.requires_grad}
 
 
 def looked_up_tables(model: NextTokenLoss) -> set[str]:
-    """The trained embeddings that are not also the output's weights."""
+    """Returns the names of the trained embedding tables that are not tied to the output layer."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     tables.discard(id(model.lm.get_output_embeddings().weight))
     return {name for name, parameter in trained_parameters(model).items() if id(parameter) in tables}
 
 
 def stored_buffers(model: NextTokenLoss) -> dict[str, torch.Tensor]:
-    """The buffers that belong to a whole model's weights. An adapter has none."""
+    """Returns the buffers that are saved with a whole model's weights. An adapter has none."""
     if hasattr(model.lm, "peft_config"):
         return {}
-    stored, is_frozen = model.lm.state_dict().keys(), tower_test(model.lm)
-    all_learn = all(parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name))
-    return {name: b for name, b in model.lm.named_buffers() if name in stored and (all_learn or not is_frozen(name))}
+    stored_names, is_frozen = model.lm.state_dict().keys(), tower_test(model.lm)
+    towers_are_trained = all(parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name))
+    return {name: buffer for name, buffer in model.lm.named_buffers() if name in stored_names and (towers_are_trained or not is_frozen(name))}

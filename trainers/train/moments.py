@@ -1,4 +1,4 @@
-"""AdamW's state, by parameter name and range, however an engine has laid the weights out."""
+"""Exposes AdamW's moments by parameter name and element range, however an engine has laid the weights out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,10 @@ Groups = list[dict[str, Any]]
 
 @dataclass(frozen=True, eq=False)
 class Share:
-    """Elements [offset, offset + size) of a parameter, which lie at `start` in one of the optimizer's tensors."""
+    """The elements [offset, offset + size) of a parameter.
+
+    They lie at `start` in `flat`, which the optimizer updates.
+    """
 
     name: str
     shape: Sequence[int]
@@ -27,6 +30,7 @@ class Share:
     kind: Kind
 
     def within(self, like_flat: torch.Tensor) -> torch.Tensor:
+        """Returns a view of this shard's elements in a tensor that is laid out like `flat`."""
         return like_flat.detach() if self.kind == "replicated" else like_flat.detach().narrow(0, self.start, self.size)
 
     def piece(self, prefix: str, tensor: torch.Tensor) -> Piece:
@@ -34,24 +38,30 @@ class Share:
 
 
 class Moments(ABC):
+    """An AdamW optimizer whose state can be saved and restored as pieces of a checkpoint."""
+
     optimizer: torch.optim.Optimizer
 
     @abstractmethod
     def allocate(self, flats: Iterable[torch.Tensor], shares: Sequence[Share], tables: set[str]) -> None:
-        """An optimizer would do so at its first step, too late to restore into. `tables` get gradients in few rows."""
+        """Allocates the state now, since an optimizer would do so at its first step, too late for a restore.
+
+        `tables` names the embedding tables, which get gradients in only a few rows.
+        """
 
     @abstractmethod
     def pieces(self) -> list[Piece]: ...
 
     def expect(self, saved: Mapping[str, TensorInfo]) -> None:  # noqa: B027
-        """Until `restored`, `pieces` are those that a checkpoint with these tensors can fill."""
+        """Until `restored` is called, makes `pieces` match what a checkpoint with these tensors can fill."""
 
     @abstractmethod
-    def restored(self, updates: int) -> None: ...
+    def restored(self, updates: int) -> None:
+        """Resumes from what was written into `pieces`, after this many updates."""
 
 
 class WideMoments(Moments):
-    """In fp32, for PyTorch's fused AdamW."""
+    """AdamW's state with fp32 moments, on PyTorch's fused kernel."""
 
     def __init__(self, groups: Groups, betas: tuple[float, float]) -> None:
         self.optimizer = torch.optim.AdamW(groups, lr=0.0, betas=betas, fused=True)
@@ -64,7 +74,7 @@ class WideMoments(Moments):
 
     def pieces(self) -> list[Piece]:
         state = self.optimizer.state
-        return [s.piece(f"{moment}/", s.within(state[s.flat][moment])) for moment in MOMENTS for s in self._shares]
+        return [share.piece(f"{moment}/", share.within(state[share.flat][moment])) for moment in MOMENTS for share in self._shares]
 
     def restored(self, updates: int) -> None:
         for state in self.optimizer.state.values():

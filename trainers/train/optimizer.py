@@ -1,4 +1,4 @@
-"""AdamW and its learning rate. The rate is a function of the step, so a schedule has no state to lose."""
+"""Builds AdamW and its learning-rate schedule. The rate is a function of the step, so there is no state to save."""
 
 import math
 from collections.abc import Iterable
@@ -17,18 +17,18 @@ _FORMER_WARMUP_SHARE = 0.03
 
 @dataclass(frozen=True)
 class Schedule:
-    """The curves of transformers' schedules of the same names, but with a warm-up whose first step already learns."""
+    """The curves of transformers' schedules of the same names, except that warm-up starts above zero."""
 
     kind: str
     peak: float
     warmup_steps: int
     total_steps: int
     floor: float = 0.0
-    from_zero: bool = False  # The first step has a rate of zero, as it had until version 0.3.
+    from_zero: bool = False  # The first step has a rate of zero, as in runs that were launched before version 0.3.
 
     @classmethod
     def of(cls, recipe: Recipe, total_steps: int, *, from_zero: bool = False) -> "Schedule":
-        """Takes a settled recipe. Only those of earlier versions may leave the warm-up unset."""
+        """Takes a recipe with its derived settings. Only runs of earlier versions may leave the warm-up unset."""
         train = recipe.train
         assert train.learning_rate
         warmup_steps = int(_FORMER_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
@@ -38,13 +38,13 @@ class Schedule:
         return cls(train.schedule, train.learning_rate, warmup_steps, total_steps, floor, from_zero)
 
     def rate(self, step: int) -> float:
-        """Steps count from 1."""
+        """Returns the learning rate of a step. Steps count from 1."""
         done = step - 1
         if done < self.warmup_steps:
             return self.peak * (done if self.from_zero else step) / self.warmup_steps
         progress = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
-        shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.floor + (self.peak - self.floor) * shares[self.kind]
+        fractions = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.floor + (self.peak - self.floor) * fractions[self.kind]
 
 
 def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Moments:
@@ -53,6 +53,6 @@ def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Mome
         is_matrix = len(whole_shape(parameter)) > 1
         by_decay.setdefault(recipe.train.weight_decay if is_matrix else 0.0, []).append(parameter)
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
-    # From random weights, gradients change quickly; the shorter memory is the usual guard against loss spikes.
+    # From random weights, gradients change quickly. The lower second beta is the usual guard against loss spikes.
     betas = (0.9, 0.95 if recipe.training.from_scratch else 0.999)
     return (NarrowMoments if recipe.train.optimizer == "adamw8bit" else WideMoments)(groups, betas)

@@ -1,4 +1,4 @@
-"""Load a base whose weights are, or are to become, narrower than the 16 bits that training computes in."""
+"""Loads a base whose weights are saved quantised, or are to be quantised to 4 bits for QLoRA."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,12 +16,12 @@ from trainers.train.base import Base
 from trainers.train.model_parts import expert_weights, path_of, tied_modules, tower_test
 from trainers.train.stored import StoredWeights, assign, hollow
 
-_FALCONS = "FalconLinear"  # A plain linear layer under another name, which transformers leaves in 16 bits.
+_FALCONS = "FalconLinear"  # This is a plain linear layer under another name, which transformers leaves in 16 bits.
 PLAIN_LINEARS = ("Linear", _FALCONS)
 
 
 def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
-    """From MXFP4 or FP8."""
+    """Loads a model that was saved in MXFP4 or FP8, and decodes its weights to `dtype`."""
     return _by_layer(base, dtype, device, options, None)
 
 
@@ -34,7 +34,10 @@ def load_in_4_bits(
     shardable: bool,
     spread: bool = False,
 ) -> Any:
-    """`spread` lays the model over all GPUs, where transformers does the loading."""
+    """Loads the model in NF4, in a form that ZeRO-3 can shard if `shardable` is set.
+
+    `spread` places the layers over all GPUs, but only where transformers does the loading.
+    """
     if find_spec("bitsandbytes") is None:
         raise OrchError("QLoRA needs bitsandbytes, which is not installed here. Use --set method=lora.")
     nf4 = BitsAndBytesConfig(
@@ -44,23 +47,23 @@ def load_in_4_bits(
         bnb_4bit_compute_dtype=compute,
         bnb_4bit_quant_storage=compute if shardable else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
     )
-    # Left to itself, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
-    placed = options if shardable else options | {"device_map": "auto" if spread else {"": device}}
+    # With no device map, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
+    load_options = options if shardable else options | {"device_map": "auto" if spread else {"": device}}
     with base.on_disk(compute) as saved:
         skeleton, saved_as = saved.skeleton(), quantisation(saved.settings)
         with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))
         if with_experts and shardable:
             raise OrchError("ZeRO-3 cannot shard the 4-bit experts that this run began with. Use train.zero_stage=0.")
-        passed_over = base.sets_towers_apart and any(type(each).__name__ == _FALCONS for each in skeleton.modules())
+        has_falcon_linears = base.sets_towers_apart and any(type(layer).__name__ == _FALCONS for layer in skeleton.modules())
         # transformers reads neither experts that bitsandbytes saved, nor older names of the modules that it left out.
         unreadable = saved_as == BNB_4BIT and (shardable or expert_weights(skeleton) or is_multimodal(saved.settings))
-        if saved_as in WIDENED_FORMATS or with_experts or passed_over or unreadable:
+        if saved_as in WIDENED_FORMATS or with_experts or has_falcon_linears or unreadable:
             lm = _by_layer(saved, compute, device, options, nf4)
         elif saved_as == BNB_4BIT:
-            lm = _computing_in(saved, compute).load(compute, device, **placed)
+            lm = _computing_in(saved, compute).load(compute, device, **load_options)
         else:
             nf4.llm_int8_skip_modules = _kept_wide(skeleton) if base.sets_towers_apart else None
-            lm = saved.load(compute, device, quantization_config=nf4, **placed)
+            lm = saved.load(compute, device, quantization_config=nf4, **load_options)
     for module in lm.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # An evaluation would repack the weights for inference only.
@@ -68,13 +71,17 @@ def load_in_4_bits(
 
 
 def _computing_in(base: Base, compute: torch.dtype) -> Base:
+    """Returns a base that was saved in 4 bits with its compute dtype replaced."""
     saved = quantisation_settings(base.settings)
     saved = saved | {"bnb_4bit_compute_dtype": str(compute).removeprefix("torch.")}
     return replace(base, settings=base.settings | {"quantization_config": saved})
 
 
 def _kept_wide(lm: Any) -> list[str]:
-    """The output, towers, routers, tied layers, and those whose weight the model reads without calling them."""
+    """Returns the paths of the linear layers that must not be quantised.
+
+    They are the output, towers, routers, tied layers, and layers whose weight the model reads without calling them.
+    """
     is_frozen, head = tower_test(lm), path_of(lm, lm.get_output_embeddings())
     tied = tied_modules(lm)
     mixers = tuple(name.removesuffix("A_log") for name, _ in lm.named_parameters() if name.endswith("A_log"))
@@ -92,12 +99,15 @@ def _kept_wide(lm: Any) -> list[str]:
 
 
 def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
-    """transformers can neither decode one format into another, nor quantise experts. One layer is wide at a time."""
+    """Loads the model a layer at a time, so that only one layer is ever held in 16 bits before it is quantised.
+
+    This is needed because transformers can neither decode one format into another, nor quantise experts.
+    """
     lm = hollow(replace(base, setup=USUAL_SETUP), dtype, device, **options)
-    wide, experts = set(_kept_wide(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
+    unquantised, experts = set(_kept_wide(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
     stored = StoredWeights(base, dtype, device)
-    if packed := stored.packed:  # What was saved in 16 bits beside them was left so on purpose.
-        wide |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
+    if packed := stored.packed:  # Layers that were saved in 16 bits beside 4-bit layers were left so on purpose.
+        unquantised |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
     for tensors in stored.layers():
         assign(lm, tensors)
         for name in list(tensors) if nf4 else ():
@@ -109,10 +119,10 @@ def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dic
 
                 module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
                 replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
-            elif type(module).__name__ in PLAIN_LINEARS and leaf == "weight" and path not in wide:
+            elif type(module).__name__ in PLAIN_LINEARS and leaf == "weight" and path not in unquantised:
                 lm.set_submodule(path, _linear_in_4_bits(module, nf4))
     lm.tie_weights()
-    lm.is_loaded_in_4bit = bool(nf4)  # PEFT chooses its layers by this.
+    lm.is_loaded_in_4bit = bool(nf4)  # PEFT reads this flag to choose its kind of adapter layer.
     return base.grown(lm)
 
 
@@ -120,11 +130,11 @@ def _linear_in_4_bits(linear: nn.Linear, nf4: Any) -> nn.Module:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     settings = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": nf4.bnb_4bit_quant_storage}
-    narrow = Linear4bit(
+    quantised = Linear4bit(
         linear.in_features, linear.out_features, False, nf4.bnb_4bit_compute_dtype, device="meta", **settings
     )
-    narrow.weight = Params4bit(linear.weight.data.contiguous(), False, module=narrow, **settings).to(
+    quantised.weight = Params4bit(linear.weight.data.contiguous(), False, module=quantised, **settings).to(
         linear.weight.device
     )
-    narrow.bias = linear.bias
-    return narrow  # type: ignore[no-any-return]
+    quantised.bias = linear.bias
+    return quantised  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""An engine that takes steps without a run around it, for checks and measurements."""
+"""Trains without a run, a store or a session, for checks, tests and benchmarks."""
 
 from collections.abc import Sequence
 
@@ -20,6 +20,8 @@ Copy = tuple[dict[str, torch.Tensor], Counters]
 
 
 class Rig:
+    """An engine with its micro-batcher and objective, which takes steps on the batches that it is given."""
+
     def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, execution: ExecutionConfig) -> None:
         self.hardware, self.execution = hardware, execution
         self.engine = build_engine(base, recipe, execution, hardware)
@@ -27,11 +29,12 @@ class Rig:
         self.objective = create_objective(recipe)
 
     def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
-        share = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
-        return float(self.hardware.sum(share))
+        """Accumulates the batch's gradients, and returns its loss."""
+        rank_loss = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
+        return float(self.hardware.sum(rank_loss))
 
     def step(self, batch: Sequence[Packed], step: int = 1, rate: float = 0.01) -> tuple[float, float]:
-        """Returns the loss and the gradient's norm."""
+        """Takes one optimizer step, and returns the loss and the gradient's norm."""
         loss = self.accumulate(batch, step)
         self.engine.set_rate(rate)
         return loss, self.engine.update()
@@ -47,7 +50,7 @@ class Rig:
 
 
 def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600) -> list[Packed]:
-    """Full sequences of examples of uneven length, each trained from its middle on."""
+    """Returns full sequences of random examples of uneven length. The second half of each example is trained."""
     random, batch = np.random.default_rng(seed), []
     for _ in range(sequences):
         lengths = random.integers(max(2, longest // 10), longest + 1, seq_len)

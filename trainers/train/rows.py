@@ -1,7 +1,7 @@
-"""The rows of tokens that the base never trained: give them a start, and let them learn beside an adapter.
+"""Initialises the embedding rows of tokens that the base never trained, and lets them learn beside an adapter.
 
-PEFT's own layer for that copies the whole table in each pass, and takes the gradient of all of it. Here the frozen rows
-are zeroed and trained ones are added, which is the same function. They are exported in PEFT's format.
+PEFT's layer for this copies the whole table in each pass, and takes the gradient of all of it. Here the frozen rows are
+zeroed and separate trained rows are added, which computes the same. They are exported in PEFT's format.
 """
 
 from typing import Any
@@ -16,17 +16,17 @@ from orchestrator.recipe.schema import Recipe
 from trainers.train.base import Base
 from trainers.train.model_parts import unwrapped
 
-ROWS = "trained_rows"
+ROWS = "trained_rows"  # This is the name of the parameter that holds a table's trained rows.
 
 
 def tables_of(lm: Any) -> list[Any]:
-    """The embeddings, and the output if it has a weight of its own."""
+    """Returns the input embeddings, and also the output layer if its weight is not tied to them."""
     table, head = unwrapped(lm).get_input_embeddings(), unwrapped(lm).get_output_embeddings()
     return [table] if head is None or head.weight is table.weight else [table, head]
 
 
 def rows_in_adapter(base: Base, recipe: Recipe) -> list[int]:
-    """PEFT takes either an adapter on a table, or single rows of it."""
+    """Returns the tokens whose rows the adapter trains. PEFT cannot do that if the tables themselves have adapters."""
     if not recipe.training.adapter or names_tables(recipe.lora.targets):
         return []
     size = base.config().get_text_config().vocab_size if base.setup.vocabulary else 0
@@ -35,6 +35,7 @@ def rows_in_adapter(base: Base, recipe: Recipe) -> list[int]:
 
 @torch.no_grad()
 def start_afresh(lm: Any, base: Base) -> None:
+    """Sets each row in `base.row_sources` to the mean of its sources, or of all rows if it has none."""
     for table in tables_of(lm):
         with gather_params_ctx(table.weight):
             weight = table.weight.data
@@ -45,7 +46,7 @@ def start_afresh(lm: Any, base: Base) -> None:
 
 @torch.no_grad()
 def add_rows(lm: Any, tokens: list[int], *, fp32: bool) -> None:
-    """After the adapters, which freeze all that is there."""
+    """Makes these tokens' rows trainable. Call it after adding the adapters, which freezes every existing parameter."""
     lm = unwrapped(lm)
     table, head, tables = lm.get_input_embeddings(), lm.get_output_embeddings(), tables_of(lm)
     for module in tables:
@@ -62,6 +63,7 @@ def add_rows(lm: Any, tokens: list[int], *, fp32: bool) -> None:
 
 
 def _look_up(table: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    """A forward hook that adds the trained rows to the embeddings' output."""
     tokens, ids = inputs[0].contiguous(), table.row_ids
     slots = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
     rows: torch.Tensor = embedding(slots, getattr(table, ROWS)).to(output.dtype) * (ids[slots] == tokens).unsqueeze(-1)
@@ -69,7 +71,8 @@ def _look_up(table: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> t
 
 
 def _add_logits(head: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-    if len(inputs) > 1:  # With targets it has given the loss, which counts the rows itself.
+    """A forward hook that adds the trained rows' logits to the output layer's."""
+    if len(inputs) > 1:  # Given targets, the head returned the loss, which already includes the trained rows.
         return output
     return output.index_add(-1, head.row_ids, row_logits(head, inputs[0]).to(output.dtype))
 

@@ -1,4 +1,4 @@
-"""One optimizer step, and evaluation. The loss is the mean over whatever the objective counts in the global batch."""
+"""Runs the passes of a training step or an evaluation. The loss is the mean over what the objective counts."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from trainers.train.hardware import Hardware
 from trainers.train.objectives.base import TrainingObjective
 
 _PROBE_TOKENS = 32
-_LARGEST_WEIGHT = 65504.0  # The end of fp16's range.
+_LARGEST_WEIGHT = 65504.0  # This is the largest value in fp16.
 
 
 def accumulate_gradients(
@@ -25,14 +25,14 @@ def accumulate_gradients(
     step: int,
     objective: TrainingObjective,
 ) -> torch.Tensor:
-    """Leaves the same gradients however the batch is dealt, and returns this rank's share of the loss."""
+    """Returns this rank's share of the loss. The gradients are the same however the batch is split."""
     count = max(1, objective.count(batch))
     weight = batcher.layout.data_parallel_size / count  # The engine averages the ranks' gradients.
-    passes = _micro_batches(objective, batcher, batch)
+    micro_batches = _micro_batches(objective, batcher, batch)
     loss = torch.zeros((), device=batcher.device)
-    for micro_batch in passes:
+    for micro_batch in micro_batches:
         _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}")
-        loss += engine.accumulate(micro_batch, weight, last=micro_batch is passes[-1])
+        loss += engine.accumulate(micro_batch, weight, last=micro_batch is micro_batches[-1])
     return loss / count
 
 
@@ -41,10 +41,10 @@ def _micro_batches(objective: TrainingObjective, batcher: MicroBatcher, batch: S
     return [replace(part, loss_function=objective.loss_function(part.examples)) for part in batcher.split(batch)]
 
 
-def _seed_dropout(device: torch.device, place: str) -> None:
-    """Random state follows from the place in the run, so it is right after a restore on any number of ranks."""
+def _seed_dropout(device: torch.device, position: str) -> None:
+    """Seeds dropout from the position in the run, so that it is the same after a restore on any number of ranks."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(int.from_bytes(hashlib.sha256(place.encode()).digest()[:8]))
+    generator.manual_seed(int.from_bytes(hashlib.sha256(position.encode()).digest()[:8]))
 
 
 def evaluate(
@@ -54,6 +54,7 @@ def evaluate(
     batches: Iterable[Sequence[Packed]],
     objective: TrainingObjective,
 ) -> float:
+    """Returns the mean loss of the batches, over all ranks."""
     loss, count = torch.zeros((), dtype=torch.float64, device=batcher.device), 0
     with scoring(engine):
         for batch in batches:
@@ -64,7 +65,7 @@ def evaluate(
 
 
 def weights_are_sound(engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> bool:
-    """Whether the weights give a finite loss on a few tokens, and are of a size that any real model has.
+    """Returns whether the weights give a finite loss on a few tokens, and are no larger than any real model's.
 
     The loss alone would not do: normalisation turns activations that overflow into zeros, whose loss is finite.
     """

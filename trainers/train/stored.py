@@ -1,4 +1,4 @@
-"""Read a model's files one layer at a time, as transformers would load them, decoding what was saved quantised."""
+"""Reads a model's files one layer at a time, as transformers would load them, and decodes quantised weights."""
 
 import re
 import warnings
@@ -34,17 +34,17 @@ _BNB_STATE = ".quant_state.bitsandbytes__"
 
 
 class Naming:
-    """How transformers turns the names in files into those of a model."""
+    """Maps the tensor names in a model's files to its parameter names, as transformers does."""
 
     def __init__(self, model: Any, quantizer: Any = None) -> None:
         self.transforms = get_model_conversion_mapping(model, None, quantizer)
         self._prefix, self.expected = model.base_model_prefix, model.state_dict()
         self._kinds = [
-            [each for each in self.transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+            [transform for transform in self.transforms if isinstance(transform, kind)] for kind in (WeightRenaming, WeightConverter)
         ]
 
     def in_model(self, stored: str) -> str | None:
-        """None for a tensor that the model has no place for."""
+        """Returns the model's name for a stored tensor, or None if the model has no such tensor."""
         for renamings, converters in (self._kinds, ([], [])):
             name, _ = rename_source_key(stored, renamings, converters, self._prefix, self.expected)
             if name in self.expected:
@@ -53,7 +53,10 @@ class Naming:
 
 
 class StoredWeights:
-    """A layer is all the tensors whose names have the same first number. Those with none are the layer `None`."""
+    """The weights in a base's files, which are read a layer at a time.
+
+    A layer is all the tensors whose names have the same first number. Tensors with no number form the layer `None`.
+    """
 
     def __init__(self, base: Base, dtype: torch.dtype, device: torch.device = CPU) -> None:
         assert base.weights
@@ -71,6 +74,7 @@ class StoredWeights:
 
     @cached_property
     def _files(self) -> dict[str, str]:
+        """Maps each stored tensor's name to the file that holds it."""
         index = WeightFiles(self._where, self._base.revision).index()
         if index is None:
             raise OrchError(f"{self._where} holds no weights (model.safetensors).")
@@ -78,7 +82,7 @@ class StoredWeights:
 
     @cached_property
     def _places(self) -> dict[str, str | None]:
-        """bitsandbytes' scales go where their weight does."""
+        """Maps each stored name to the model's name. bitsandbytes' scales map to the name of their weight."""
         packed = {name.partition(_BNB_STATE)[0] for name in self._files if _BNB_STATE in name}
         owners = {name: name[: name.find(".weight.") + 7] for name in self._files if ".weight." in name}
         return {
@@ -87,23 +91,27 @@ class StoredWeights:
 
     @property
     def packed(self) -> set[str | None]:
-        """The weights that bitsandbytes saved in 4 bits."""
-        return {place for name, place in self._places.items() if _BNB_STATE in name}
+        """The model's names for the weights that bitsandbytes saved in 4 bits."""
+        return {model_name for name, model_name in self._places.items() if _BNB_STATE in name}
 
     @property
     def strangers(self) -> list[str]:
-        """What the files hold that transformers does not load, like a layer that predicts several tokens."""
-        return [name for name, place in self._places.items() if place is None]
+        """The stored tensors that transformers does not load, such as a layer for multi-token prediction."""
+        return [name for name, model_name in self._places.items() if model_name is None]
 
     def raw(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields these tensors exactly as they are stored."""
         return ((name, tensor[...]) for name, tensor in self._slices(names).items())
 
     def layers(self, wanted: Collection[str] | None = None) -> Iterator[Tensors]:
-        """By the model's names, ends first. Of tied weights, only the one that the others take after."""
+        """Yields each layer's tensors by the model's names, beginning with the layer `None`.
+
+        A tied weight appears only under the name that the others are tied to.
+        """
         by_layer: dict[int | None, list[str]] = defaultdict(list)
-        for name, place in self._places.items():
-            if place and (wanted is None or place in wanted):
-                by_layer[layer_number(place)].append(name)
+        for name, model_name in self._places.items():
+            if model_name and (wanted is None or model_name in wanted):
+                by_layer[layer_number(model_name)].append(name)
         missing = set(distinct_tensors(self._model) if wanted is None else wanted)
         for number in sorted(by_layer, key=lambda number: -1 if number is None else number):
             tensors = self._convert(by_layer[number])
@@ -118,8 +126,9 @@ class StoredWeights:
             slices = _ragged_blocks_decoded(slices, block)
         with loading(self._where), warnings.catch_warnings(action="ignore"):
             report, _ = convert_and_load_state_dict_in_model(model, slices, self._config)
-        if shortage := next(filter(sign_in, map(str, report.conversion_errors.values())), None):
-            raise RuntimeError(shortage)  # The machine's, not the files'.
+        if machine_error := next(filter(sign_in, map(str, report.conversion_errors.values())), None):
+            # The machine has failed, such as by running out of memory. The files are not at fault.
+            raise RuntimeError(machine_error)
         if faults := [*report.conversion_errors, *(name for name, *_ in report.mismatched_keys)]:
             raise OrchError(f"{faults[0]} in {self._where} does not fit the model that its config.json describes.")
         tensors: Tensors = {}
@@ -151,6 +160,7 @@ class StoredWeights:
 
 
 def _decoder(settings: Mapping[str, Any]) -> Any:
+    """Returns transformers' quantizer, set to decode, if the weights are saved in MXFP4 or FP8."""
     if quantisation(settings) not in WIDENED_FORMATS:
         return None
     saved = quantisation_settings(settings)
@@ -160,7 +170,7 @@ def _decoder(settings: Mapping[str, Any]) -> Any:
 
 
 def _unpacked(slices: dict[str, Any]) -> dict[str, Any]:
-    """With bitsandbytes' 4-bit matrices decoded, which transformers does only to a whole model."""
+    """Returns the tensors with bitsandbytes' 4-bit matrices decoded, which transformers does only to a whole model."""
     for name in [name.partition(_BNB_STATE)[0] for name in slices if _BNB_STATE in name]:
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
@@ -171,7 +181,7 @@ def _unpacked(slices: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ragged_blocks_decoded(slices: dict[str, Any], block: tuple[int, int]) -> dict[str, Any]:
-    """transformers cannot decode an FP8 matrix whose last blocks are partial, as one of DeepSeek's is."""
+    """Decodes FP8 matrices whose last blocks are partial, as in DeepSeek, since transformers cannot."""
     for name in [name for name in slices if f"{name}_scale_inv" in slices]:
         weight = slices[name][...]
         if weight.ndim == 2 and (weight.shape[0] % block[0] or weight.shape[1] % block[1]):
@@ -182,20 +192,20 @@ def _ragged_blocks_decoded(slices: dict[str, Any], block: tuple[int, int]) -> di
 
 
 def as_held(model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """In the precision that this skeleton would load it in. Some classes keep a few weights in fp32."""
+    """Returns the tensor in the precision that this model would load it in. Some classes keep a few weights in fp32."""
     path, _, leaf = name.rpartition(".")
-    own = getattr(model.get_submodule(path), leaf).dtype
-    is_wide = any(re.search(pattern, name) for pattern in model._get_dtype_plan(model.config.dtype))
-    return tensor.to(torch.float32 if is_wide else own) if tensor.is_floating_point() else tensor
+    model_dtype = getattr(model.get_submodule(path), leaf).dtype
+    stays_fp32 = any(re.search(pattern, name) for pattern in model._get_dtype_plan(model.config.dtype))
+    return tensor.to(torch.float32 if stays_fp32 else model_dtype) if tensor.is_floating_point() else tensor
 
 
 def distinct_tensors(model: Any) -> Tensors:
-    """Its weights and stored buffers. Of tied ones, only the one that the others take after."""
+    """Returns the model's weights and stored buffers. A tied weight appears only under the name that it is tied to."""
     return {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
 
 
 def assign(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
-    """In place of what it has under those names, with no copy."""
+    """Replaces the model's tensors of these names, without copying them."""
     for name, tensor in tensors.items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
@@ -206,13 +216,13 @@ def assign(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
 def hollow(
     base: Base, dtype: torch.dtype, device: torch.device = CPU, drawn: Collection[str] = (), **options: Any
 ) -> Any:
-    """A skeleton that runs once it is given weights: the buffers that no file holds are computed.
+    """Returns a meta-device model that can run once it is assigned weights.
 
-    Those in `drawn` get random values.
+    The buffers that no file holds are computed. The tensors that `random_weights` names are given random values.
     """
     model = base.skeleton(dtype, **options)
     wanted = dict(model.named_non_persistent_buffers()) | {
-        name: t for name, t in model.state_dict().items() if name in drawn
+        name: tensor for name, tensor in model.state_dict().items() if name in drawn
     }
     assign(model, {name: torch.zeros_like(tensor, device=device) for name, tensor in wanted.items()})
     torch.manual_seed(base.seed)

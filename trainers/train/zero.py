@@ -1,6 +1,6 @@
-"""DeepSpeed ZeRO-2 and ZeRO-3, with each rank's state exposed by parameter name and range.
+"""The engine for DeepSpeed's ZeRO-2 and ZeRO-3, which exposes each rank's state by parameter name and range.
 
-DeepSpeed's own checkpoints load only on the rank count that wrote them. Ranges load on any, and on any stage.
+DeepSpeed's own checkpoints load only on the rank count that wrote them. Ranges load on any count and any stage.
 """
 
 import importlib
@@ -46,7 +46,7 @@ def deepspeed_settings(
             "stage3_prefetch_bucket_size": bucket,
             "stage3_max_live_parameters": ZERO_LIVE,
             "stage3_max_reuse_distance": ZERO_LIVE,
-            "sub_group_size": ZERO_BUCKET,  # Bounds the fp32 copy of the gradients during a step.
+            "sub_group_size": ZERO_BUCKET,  # This bounds the fp32 copy of the gradients during a step.
         }
     if layout.offloads_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
@@ -72,7 +72,7 @@ def deepspeed_settings(
 
 
 def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
-    """Call before building the model: from here on transformers shards what it builds, if the stage is 3."""
+    """Sets DeepSpeed up. Call it before building the model, which transformers then shards under ZeRO-3."""
     require_extra("train", "deepspeed", "ZeRO")
     layout = ParallelLayout.of(execution, hardware.ranks)
     for name, value in (("RANK", hardware.rank), ("WORLD_SIZE", hardware.ranks), ("LOCAL_RANK", 0)):
@@ -80,13 +80,15 @@ def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardwa
     os.environ.setdefault("DS_ACCELERATOR", hardware.device.type)
     if (
         layout.offloads_optimizer and hardware.device.type == "cuda"
-    ):  # torchrun's one thread would make the CPU's step crawl.
+    ):  # torchrun's default of one thread would make the optimizer step on the CPU very slow.
         torch.set_num_threads(max(1, cores_per_rank()))
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On a CPU it would compile a shared-memory all-reduce for over a minute, and a kill leaves that build locked.
-    backend: Any = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that name is torch itself.
+    # On a CPU, DeepSpeed would compile a shared-memory all-reduce for over a minute, and a kill leaves that build
+    # locked.
+    # As an attribute, this name would give torch itself.
+    backend: Any = importlib.import_module("deepspeed.comm.torch")
     backend.build_shm_op = lambda: None
     vars(transformers.integrations.deepspeed).update(initialize_weights_zero3=_initialise)
     settings = deepspeed_settings(recipe, execution, hardware, parameters)
@@ -95,22 +97,26 @@ def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardwa
     )
 
 
-def _initialise(module: Any, rule: Any = None) -> None:
-    """Draw a sharded model's weights, a layer at a time.
+def _initialise(module: Any, initialiser: Any = None) -> None:
+    """Initialises a sharded model's random weights, a layer at a time.
 
-    transformers gathers no module's children, so a rule that sets their weights fails (SigLIP) or is lost (GPT-2).
+    transformers does not gather a module's children, so an initialiser that sets their weights fails (SigLIP) or has no
+    effect (GPT-2).
     """
-    rule = module._initialize_weights if isinstance(module, PreTrainedModel) else rule
+    initialiser = module._initialize_weights if isinstance(module, PreTrainedModel) else initialiser
     has_layers = any(isinstance(part, PreTrainedModel | torch.nn.ModuleList) for part in module.modules())
     for child in module.children() if has_layers else ():
-        _initialise(child, rule)
+        _initialise(child, initialiser)
     gathered = gather_params_ctx(list(module.parameters(recurse=not has_layers)))
     with torch.no_grad(), guard_torch_init_functions(), gathered:
-        rule(module) if has_layers else module.apply(rule)
+        initialiser(module) if has_layers else module.apply(initialiser)
 
 
 def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
-    """PEFT moves an adapted weight to another module during each pass, which derails ZeRO-3's prefetching."""
+    """Makes ZeRO-3 gather each adapted expert module as one unit.
+
+    PEFT moves an adapted weight to another module during each pass, which breaks ZeRO-3's prefetching.
+    """
     from deepspeed.utils import set_z3_leaf_modules
 
     set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
@@ -137,18 +143,19 @@ class Zero(Engine):
         self._updates = 0
 
     def _find_share(self, name: str) -> Share | None:
+        """Returns this rank's shard of a parameter, or None if it holds no part of it."""
         parameter: Any = self._parameters[name]
         if self._layout.shards_parameters:
             group, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
             flat = self._zero.fp32_partitioned_groups_flat[group]
             offset = size * self._layout.data_parallel_rank(self._hardware.rank)
-            size = min(size, parameter.ds_numel - offset)  # The last ranks' shares end in padding.
+            size = min(size, parameter.ds_numel - offset)  # The last ranks' shards end in padding.
         elif mapping := parameter._hp_mapping:
-            flat, place = (
+            flat, fragment = (
                 self._zero.single_partition_of_fp32_groups[mapping.param_group_index],
                 mapping.hp_fragment_address,
             )
-            start, size, offset = place.start, place.numel, mapping.lp_fragment_address.start
+            start, size, offset = fragment.start, fragment.numel, mapping.lp_fragment_address.start
         else:
             return None
         return Share(name, whole_shape(parameter), flat, start, size, offset, "sharded") if size > 0 else None
@@ -158,7 +165,7 @@ class Zero(Engine):
         return loss
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        # Not `accelerator.backward`: it also steps, and a checkpoint's copy must be awaited in between.
+        # `accelerator.backward` would also update the weights, before a checkpoint has finished copying them.
         loss = self.forward(batch)
         self._engine.backward(loss * weight)
         return loss.detach()
@@ -182,8 +189,8 @@ class Zero(Engine):
         if counters.loss_scale and (scaler := self._zero.loss_scaler).dynamic:
             scaler.cur_scale = counters.loss_scale
             scaler.cur_iter, scaler.last_overflow_iter = counters.steps_since_overflow, -1
-        # The forward pass reads narrow copies of the weights. Without this they would stay as they were built,
-        # and the run would diverge with no sign of it in the restored state.
+        # The forward pass reads low-precision copies of the weights. Unless they are refreshed here they stay as they
+        # were built, and the run diverges with no sign of it in the restored state.
         if not self._layout.shards_parameters:
             self._zero.update_lp_params()
             return

@@ -1,1 +1,1 @@
-"""What finishing the job costs on each offer."""
+"""Estimates what finishing the job costs on each offer."""

@@ -1,4 +1,4 @@
-"""What finishing the job on one offer costs: compute, set-up, rework, evaluation, disks, transfers and storage."""
+"""Estimates the job's cost on one offer: compute, set-up, rework, evaluation, disks, transfers and storage."""
 
 import math
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from orchestrator.pricing.disks import with_disk
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Fallback, Offer
 from orchestrator.system.gpus import Gpu
 
-BOOT_S = 300.0  # Provisioning, installing and loading, until this store's own runs show otherwise.
-SPOT_PREEMPTIONS_PER_HOUR = 0.1  # Until this store's own runs show otherwise.
+BOOT_S = 300.0  # Provisioning, installing and loading take this long, unless the store's earlier runs show otherwise.
+SPOT_PREEMPTIONS_PER_HOUR = 0.1  # This is assumed unless the store's earlier runs show otherwise.
 _FAILURES_PER_HOUR = 0.005  # On-demand machines break too, which is the reason to save there.
-_NETWORK_GB_S = (0.2, 0.1)  # To and from the store: at least the first, else the second for each GPU.
+_LEAST_NETWORK_GB_S, _NETWORK_GB_S_PER_GPU = 0.2, 0.1  # These are speeds between a machine and the store.
 _COMMAND_SAVES_EVERY_S = 900.0
 _COMMAND_DISK_GB = 100
-# The share by which the time of the work may be off, down and up.
+# The real time of the work should lie between these multiples of the estimate.
 _ESTIMATED_RANGE, _MEASURED_RANGE, _SEVERAL_NODES_RANGE = (0.8, 1.4), (0.95, 1.1), (0.8, 2.0)
 
 
@@ -30,12 +30,12 @@ class Performance:
     """How one kind of machine does the job, at whatever price."""
 
     gpu: Gpu | None
-    fit: Fit | None  # None for a `command`.
-    hours: float  # Of steps and of the held-out loss.
+    fit: Fit | None  # This is None for a `command`.
+    hours: float  # This covers the training steps and the held-out evaluations.
     tokens_per_second: float | None = None
     measured: bool = False
-    correction: float = 1.0  # Measured over modelled time, on this machine or one with the same card.
-    buffered_share: float = 1.0
+    correction: float = 1.0  # This is the measured time over the modelled time, on a machine with the same GPU.
+    buffered_share: float = 1.0  # This share of a checkpoint fits in spare RAM, and so uploads in the background.
     fallbacks: tuple[Fallback, ...] = ()
     least_link_gb_s: float = 0.0
     cluster: Cluster | None = None
@@ -43,15 +43,17 @@ class Performance:
 
 @dataclass(frozen=True)
 class Saves:
+    """The checkpoints that a run is expected to save."""
+
     count: float
-    each_s: float  # To upload one.
-    stall_s: float  # How long each holds training up.
+    each_s: float  # Uploading one checkpoint takes this long.
+    stall_s: float  # Each save pauses training for this long.
     interval_s: float
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """An option, and the working behind it."""
+    """A candidate, and the figures from which its cost was worked out."""
 
     candidate: Candidate
     performance: Performance
@@ -80,7 +82,7 @@ class Estimate:
 
     @property
     def spread(self) -> tuple[float, float]:
-        """Multiples of the work between which it should turn out, for `Option.hours` and `Option.total_usd`."""
+        """The multiples between which the real work should lie, to pass to `Candidate.hours` and `total_usd`."""
         low, high = _SEVERAL_NODES_RANGE if self.candidate.offer.nodes > 1 else _ESTIMATED_RANGE
         if self.candidate.measured and self.performance.fit:  # A command's hours are still its author's guess.
             low, high = _MEASURED_RANGE
@@ -95,13 +97,13 @@ def estimate(
     observed_rate: float | None,
     boot_s: float = BOOT_S,
 ) -> Estimate:
-    """`observed_rate` is the preemptions per hour that earlier runs met on such a machine."""
+    """Prices the job on one offer. `observed_rate` is the preemptions per hour of earlier runs on such a machine."""
     work, gpu, fit = job.work, performance.gpu, performance.fit
     checkpoint_gb, export_gb = (work.checkpoint_bytes / 1e9, work.export_bytes / 1e9) if work else (0.0, 0.0)
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
-    rate = _FAILURES_PER_HOUR * offer.nodes
+    interruptions_per_hour = _FAILURES_PER_HOUR * offer.nodes
     if offer.spot:
-        rate = max(rate, SPOT_PREEMPTIONS_PER_HOUR * offer.nodes if observed_rate is None else observed_rate)
+        interruptions_per_hour = max(interruptions_per_hour, SPOT_PREEMPTIONS_PER_HOUR * offer.nodes if observed_rate is None else observed_rate)
     merged_bytes = work.base_bytes if work and job.recipe.merges_adapter else 0
     compute = job.recipe.compute
     planned_gb = compute.disk_gb or (disk_gb(work, job.upload_bytes + merged_bytes) if work else _COMMAND_DISK_GB)
@@ -114,7 +116,7 @@ def estimate(
         checkpoint_gb=checkpoint_gb,
         inputs_gb=_inputs_gb(job, offer, site),
         evaluation_hours=_evaluation_hours(job, offer, gpu),
-        preemptions_per_hour=rate,
+        preemptions_per_hour=interruptions_per_hour,
         tokens_per_second=performance.tokens_per_second,
         peak_gib_per_gpu=fit.memory.total_gib if fit else None,
         gpu_gib=gpu.memory_gib if gpu else 0.0,
@@ -130,13 +132,13 @@ def estimate(
     start_usd = candidate.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
     saved_gb = saves.count * checkpoint_gb
     egress_usd, soft_delete_usd = saved_gb * up_usd_per_gb, saved_gb * site.soft_delete_usd_per_gb
-    restores_usd = rate * hours * (candidate.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
+    restores_usd = interruptions_per_hour * hours * (candidate.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
     stored_gb = _stored_checkpoints(job, saves.count) * checkpoint_gb + candidate.inputs_gb
     storage_usd = (stored_gb * site.storage_usd_per_gb_month / HOURS_PER_MONTH + site.requests_usd_per_hour) * hours
     candidate = candidate.replace(
         work_hours=hours,
         setup_hours=setup_s / 3600,
-        rework_share=_rework_share(rate, saves.interval_s, setup_s + saves.each_s) if offer.spot else 0.0,
+        rework_share=_rework_share(interruptions_per_hour, saves.interval_s, setup_s + saves.each_s) if offer.spot else 0.0,
         overhead_usd_per_hour=(egress_usd + restores_usd + storage_usd + soft_delete_usd) / hours,
         fixed_usd=start_usd + export_gb * (up_usd_per_gb + site.egress_usd_per_gb),
     )
@@ -146,48 +148,55 @@ def estimate(
 
 
 def _evaluation_hours(job: JobProfile, offer: Offer, gpu: Gpu | None) -> float:
-    """A cluster leaves the evaluation out, since its other nodes would wait."""
+    """Returns the time of the `eval` section. A run on several nodes skips it, since the other nodes would sit idle."""
     if not (job.work and gpu and job.recipe.wants_evaluation and offer.nodes == 1):
         return 0.0
     return evaluation_s(job.recipe.eval, job.evaluation_prompts, job.work, gpu) / 3600
 
 
 def _inputs_gb(job: JobProfile, offer: Offer, site: Site) -> float:
-    """A spot machine beside an S3 bucket also keeps an adapter's base model there, for its replacements."""
+    """Returns the GB that the store holds for the run beside checkpoints.
+
+    A spot machine near an S3 bucket also keeps an adapter's base model there, for the machines that replace it.
+    """
     work, is_near = job.work, site.kind == "s3" and not site.rates(offer)[1]
     keeps_base = work and work.training.adapter and offer.spot and is_near and job.upload_bytes < work.base_bytes
     return (job.upload_bytes + (work.base_bytes if work and keeps_base else 0)) / 1e9
 
 
 def _network_gb_s(offer: Offer) -> float:
-    return max(_NETWORK_GB_S[0], _NETWORK_GB_S[1] * offer.gpu_count)
+    return max(_LEAST_NETWORK_GB_S, _NETWORK_GB_S_PER_GPU * offer.gpu_count)
 
 
 def _saves(job: JobProfile, candidate: Candidate, performance: Performance) -> Saves:
-    offer, gb, whole_s = candidate.offer, candidate.checkpoint_gb, performance.hours * 3600
+    offer, gb, run_s = candidate.offer, candidate.checkpoint_gb, performance.hours * 3600
     each_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
     copy_s = gb / (offer.gpu_count * offer.nodes) / gpu.pcie_gb_s if gpu else 0.0
     stall_s = copy_s + each_s * (1 - performance.buffered_share)
     auto_s, step_s, epoch_s = _COMMAND_SAVES_EVERY_S, None, None
     if job.work:
-        auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=each_s), whole_s / job.steps
+        auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=each_s), run_s / job.steps
         epochs = job.steps * job.work.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
-        epoch_s = whole_s / (epochs or 1)
+        epoch_s = run_s / (epochs or 1)
     interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)
     # The trainer skips a save while the last one is still on its way.
-    interval_s = min(max(interval_s, step_s or 0.0, each_s - stall_s), whole_s)
-    return Saves(min(whole_s / interval_s + job.saves_of_best, job.steps or math.inf), each_s, stall_s, interval_s)
+    interval_s = min(max(interval_s, step_s or 0.0, each_s - stall_s), run_s)
+    return Saves(min(run_s / interval_s + job.saves_of_best, job.steps or math.inf), each_s, stall_s, interval_s)
 
 
 def _stored_checkpoints(job: JobProfile, saves: float) -> float:
-    """On average over the run."""
+    """Returns how many checkpoints the store holds, on average over the run."""
     rules = job.recipe.checkpoint
     milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0
     return min(rules.keep + bool(job.saves_of_best), saves) + milestones
 
 
 def _rework_share(preemptions_per_hour: float, interval_s: float, restart_s: float) -> float:
-    """With preemptions at random, each of which loses the work since the last save and costs a restart."""
-    per_s = preemptions_per_hour / 3600
-    exposure = min(max(per_s * interval_s, 1e-9), 20.0)  # Past 20 the job never ends anyway.
-    return math.expm1(exposure) / exposure * (1 + per_s * restart_s) - 1
+    """Returns the expected extra time on spot, as a share of the work.
+
+    Preemptions come at random, and each loses the work since the last save and costs a restart.
+    """
+    preemptions_per_s = preemptions_per_hour / 3600
+    # With over 20 preemptions between two saves, the job never ends anyway.
+    per_interval = min(max(preemptions_per_s * interval_s, 1e-9), 20.0)
+    return math.expm1(per_interval) / per_interval * (1 + preemptions_per_s * restart_s) - 1

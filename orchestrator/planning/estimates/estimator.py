@@ -1,4 +1,4 @@
-"""Estimate the job on each offer, or say why it cannot run there."""
+"""Estimates the job on each offer, or says why it cannot run there."""
 
 import math
 import re
@@ -23,20 +23,22 @@ from orchestrator.runs.records.offers import HostAllocation, Offer
 from orchestrator.system.gpus import Gpu, is_requested
 
 _MORE_NODES = (2, 3, 4, 6, 8)
-_PACKAGES_GB = 8  # With CUDA's libraries.
+_PACKAGES_GB = 8  # This includes CUDA's libraries.
 UNKNOWN_GPU = Misfit("unknown GPU: orch has no facts on its speed or memory")
 
 
 @dataclass(frozen=True)
 class Rejection:
+    """Why the job cannot run on one kind of machine."""
+
     gpu: str
     gpu_count: int
     why: str
-    excess: float = math.inf
+    excess: float = math.inf  # If the machine is too small, this is what the job needs over what the machine has.
 
 
 class Estimator:
-    """Works out each kind of machine once, however many offers there are of it."""
+    """Estimates offers. It works out each kind of machine only once, however many offers there are of it."""
 
     def __init__(self, job: JobProfile, experience: Experience) -> None:
         self._job, self._experience = job, experience
@@ -44,7 +46,10 @@ class Estimator:
         self._solved: dict[tuple[Cluster, float | None, str], Performance | Misfit] = {}
 
     def survey(self, offers: Iterable[Offer]) -> tuple[list[Estimate], list[Rejection]]:
-        """Of like rejections of one kind of machine, only the nearest miss is kept."""
+        """Returns the estimates and the rejections.
+
+        Of similar rejections of a machine, only the nearest miss is kept.
+        """
         estimates, misfits = [], dict[Rejection, None]()
         for offer in offers:
             result = self.estimate(offer)
@@ -53,8 +58,8 @@ class Estimator:
             else:
                 estimates.append(result)
         nearest: dict[tuple[str, int, str], Rejection] = {}
-        for each in sorted(misfits, key=lambda each: each.excess):
-            nearest.setdefault((each.gpu, each.gpu_count, re.sub(r"[\d,.]", "", each.why)), each)
+        for rejection in sorted(misfits, key=lambda rejection: rejection.excess):
+            nearest.setdefault((rejection.gpu, rejection.gpu_count, re.sub(r"[\d,.]", "", rejection.why)), rejection)
         return estimates, list(nearest.values())
 
     def estimate(self, offer: Offer) -> Estimate | Misfit:
@@ -72,12 +77,13 @@ class Estimator:
         if offer.allocation and job.work:
             if misfit := _lacking(job, job.work, offer.allocation):
                 return misfit
-            performance = replace(performance, least_link_gb_s=0.0)  # Its owner knows what it is.
+            # The user's own host is never replaced for having a slow link.
+            performance = replace(performance, least_link_gb_s=0.0)
         rate = experience.preemptions_per_hour(offer) if offer.spot else None
         return estimate(job, offer, performance, experience.site, rate, experience.boot_s.get(offer.provider, BOOT_S))
 
     def _cluster(self, gpu: Gpu, offer: Offer) -> Cluster:
-        """Several nodes are planned with the network that renting this offer would give them."""
+        """Returns the offer's GPUs, with the network that renting several such nodes would give them."""
         if offer.nodes == 1 or offer.provider == REFERENCE:
             return Cluster(gpu, max(1, offer.gpu_count), offer.nodes)
         fast_gb_s = Providers().named(offer.provider).fast_network_gb_s(offer)
@@ -112,8 +118,11 @@ class Estimator:
         )
 
     def _correction(self, work: Workload, cluster: Cluster, fit: Fit, card: str) -> tuple[float, bool]:
-        """Measured over modelled time on the nearest count of this card, and whether that is this very machine."""
-        same_card = [m for (name, _, _), m in self._experience.measurements.items() if name == card]
+        """Returns the measured time over the modelled time, and whether it was measured on this very set-up.
+
+        It uses the measurement of the same GPU model whose node and GPU counts are nearest.
+        """
+        same_card = [measured for (name, _, _), measured in self._experience.measurements.items() if name == card]
         if not same_card:
             return 1.0, False
 
@@ -122,33 +131,36 @@ class Estimator:
             return offer.nodes != cluster.nodes, abs(math.log(max(1, offer.gpu_count) / cluster.count))
 
         nearest = min(same_card, key=distance)
-        there = self._cluster(cluster.gpu, nearest.offer)
+        measured_cluster = self._cluster(cluster.gpu, nearest.offer)
         execution = nearest.execution or fit.execution
         step_s = nearest.step_s or work.tokens_per_step / nearest.tokens_per_second
-        if there == cluster and ParallelLayout.of(execution, there.ranks) == fit.layout:
+        if measured_cluster == cluster and ParallelLayout.of(execution, measured_cluster.ranks) == fit.layout:
             return step_s / fit.step.total_s, True
-        return step_s / step_time(work, execution, there).total_s, False
+        return step_s / step_time(work, execution, measured_cluster).total_s, False
 
     def _of_command(self, offer: Offer, gpu: Gpu | None) -> Performance:
-        """`compute.hours` holds for the first of `compute.gpus`, and for any machine not measured against it."""
+        """Returns a command's performance. `compute.hours` is taken to be its time on the first of `compute.gpus`.
+
+        That time is scaled to another machine only if both machines have been measured.
+        """
         compute, measurements = self._job.recipe.compute, self._experience.measurements
-        hours, here = compute.hours or 0.0, measurements.get(kind_of(offer))
-        if here is None:
+        hours, measurement = compute.hours or 0.0, measurements.get(kind_of(offer))
+        if measurement is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])
-        for first in (each for each in measurements.values() if each is here or not each.offer.capabilities.shared):
-            if is_requested(name, first.offer.gpu, identify(first.offer)) and first.offer.gpu_count == (count or 1):
-                hours *= first.tokens_per_second / here.tokens_per_second
+        for baseline in (other for other in measurements.values() if other is measurement or not other.offer.capabilities.shared):
+            if is_requested(name, baseline.offer.gpu, identify(baseline.offer)) and baseline.offer.gpu_count == (count or 1):
+                hours *= baseline.tokens_per_second / measurement.tokens_per_second
                 break
-        return Performance(gpu, None, hours, here.tokens_per_second, measured=True)
+        return Performance(gpu, None, hours, measurement.tokens_per_second, measured=True)
 
 
 def _lacking(job: JobProfile, work: Workload, allocation: HostAllocation) -> Misfit | None:
-    """What a rented machine would be given, and an own host must have."""
+    """Returns why one of the user's hosts lacks the compiler or disk space that a rented machine would be given."""
     if (job.recipe.train.compile or work.setup.linear_attention) and not allocation.has_compiler:
         return Misfit("needs g++, for its compiled kernels")
-    there_gb = work.base_bytes / 1e9 if job.recipe.model in allocation.models else 0.0
-    needed_gb = files_gb(work, job.upload_bytes) - there_gb + (0 if allocation.has_packages else _PACKAGES_GB)
+    cached_gb = work.base_bytes / 1e9 if job.recipe.model in allocation.models else 0.0
+    needed_gb = files_gb(work, job.upload_bytes) - cached_gb + (0 if allocation.has_packages else _PACKAGES_GB)
     if needed_gb > allocation.disk_gb:
         return Misfit(
             f"needs {needed_gb:,.0f} GB of disk, has {allocation.disk_gb:,.0f}",
@@ -159,47 +171,53 @@ def _lacking(job: JobProfile, work: Workload, allocation: HostAllocation) -> Mis
 
 @dataclass(frozen=True)
 class Survey:
-    estimates: list[Estimate]  # On both markets, in no order.
+    """The estimates for every offer that the job fits, and the reasons against the rest."""
+
+    estimates: list[Estimate]  # They cover both markets, and are in no order.
     rejected: list[Rejection]
-    unfit_hosts: dict[str, str]  # By address: why the job fits nothing there.
+    unfit_hosts: dict[str, str]  # This maps a host's address to why the job fits nothing there.
 
 
-def survey(job: JobProfile, listings: Sequence[Listing], experience: Experience, own: Sequence[Offer] = ()) -> Survey:
-    """Several nodes count only if the recipe asks for them, or if it leaves the size open and no single one fits."""
+def survey(job: JobProfile, listings: Sequence[Listing], experience: Experience, host_offers: Sequence[Offer] = ()) -> Survey:
+    """Estimates the job on the listings and on the user's own hosts.
+
+    Several nodes count only if the recipe asks for them, or if it leaves the size open and no single node fits.
+    """
     compute, estimator = job.recipe.compute, Estimator(job, experience)
     # A script may use every GPU that it finds, and so must not land on more than it was written for.
-    wanted = requested([*listings, *own], compute, default_count=1 if job.work is None else None)
+    wanted = requested([*listings, *host_offers], compute, default_count=1 if job.work is None else None)
     machines = [row for row in wanted if isinstance(row, Listing)]
-    at_hosts, misfits, unfit_hosts = _at_hosts(job, estimator, own, [row for row in wanted if isinstance(row, Offer)])
+    at_hosts, misfits, unfit_hosts = _at_hosts(job, estimator, host_offers, [row for row in wanted if isinstance(row, Offer)])
     nodes, rejected = compute.nodes or 1, []
     if nodes > 1:
-        lonely = {(row.gpu, row.gpu_count, row.provider): None for row in machines if not _joins_nodes(row)}
-        rejected = [Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in lonely]
+        single_node_only = {(row.gpu, row.gpu_count, row.provider): None for row in machines if not _joins_nodes(row)}
+        rejected = [Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in single_node_only]
         machines = list(filter(_joins_nodes, machines))
     estimates, unfit = estimator.survey(to_offers(machines, nodes, experience.site.region))
-    sized = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
-    if not estimates and not sized and job.work:
-        whole = [row for row in machines if row.gpu_count >= 8 and (gpu := identify(row)) and gpu.link_gb_s]
-        whole = list(filter(_joins_nodes, whole))
+    is_size_fixed = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
+    if not estimates and not is_size_fixed and job.work:
+        nvlink_nodes = [row for row in machines if row.gpu_count >= 8 and (gpu := identify(row)) and gpu.link_gb_s]
+        nvlink_nodes = list(filter(_joins_nodes, nvlink_nodes))
         for nodes in _MORE_NODES:
-            if estimates := estimator.survey(to_offers(whole, nodes, experience.site.region))[0]:
+            if estimates := estimator.survey(to_offers(nvlink_nodes, nodes, experience.site.region))[0]:
                 break
     return Survey(estimates + at_hosts, unfit + rejected + misfits, unfit_hosts)
 
 
 def _at_hosts(
-    job: JobProfile, estimator: Estimator, own: Sequence[Offer], wanted: Sequence[Offer]
+    job: JobProfile, estimator: Estimator, host_offers: Sequence[Offer], wanted: Sequence[Offer]
 ) -> tuple[list[Estimate], list[Rejection], dict[str, str]]:
+    """Returns the estimates and rejections on the user's own hosts, and why the job fits nothing on some of them."""
     if (job.recipe.compute.nodes or 1) > 1:
-        return [], [], {offer.region: "it is one machine, and compute.nodes asks for more" for offer in own}
+        return [], [], {offer.region: "it is one machine, and compute.nodes asks for more" for offer in host_offers}
     estimates, rejected, unfit = list[Estimate](), list[Rejection](), {}
-    for address, largest in {offer.region: offer for offer in own}.items():
-        found, misfits = estimator.survey(offer for offer in wanted if offer.region == address)
-        estimates += found
-        if misfits and not found:
-            rejected.append(nearest := min(misfits, key=lambda each: each.excess))
+    for address, largest in {offer.region: offer for offer in host_offers}.items():
+        host_estimates, misfits = estimator.survey(offer for offer in wanted if offer.region == address)
+        estimates += host_estimates
+        if misfits and not host_estimates:
+            rejected.append(nearest := min(misfits, key=lambda rejection: rejection.excess))
             unfit[address] = f"on {nearest.gpu_count}x {nearest.gpu} the job {nearest.why}"
-        elif not found:
+        elif not host_estimates:
             unfit[address] = f"compute.gpus does not name its GPUs. To use them, add {largest.gpu} there"
     return estimates, rejected, unfit
 

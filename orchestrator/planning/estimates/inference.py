@@ -1,4 +1,4 @@
-"""How long `orch eval` will take, before a machine has been chosen for it."""
+"""Estimates how long `orch eval` will take, before a machine has been chosen for it."""
 
 from orchestrator.evaluation.records import EvalOrder
 from orchestrator.messages.errors import OrchError
@@ -12,7 +12,7 @@ _TYPICAL_GPU = next(gpu for gpu in GPUS if gpu.name == "L40S")
 
 
 def evaluation_hours(spec: RunSpec, order: EvalOrder) -> float:
-    """Returns the hours to plan and budget for. A model that cannot be read from here gets the least."""
+    """Returns the hours to plan and budget for. A model that cannot be read from this computer gets the minimum."""
     try:
         work = describe_job(spec.recipe, spec.data, spec.setup).work
     except OrchError:

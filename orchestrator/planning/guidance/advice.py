@@ -1,4 +1,4 @@
-"""What a user should hear before renting: transfers that rival compute, and ways to pay less."""
+"""Tells a user, before anything is rented, about costly transfers and about ways to pay less."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,15 @@ from orchestrator.planning.market.transfer import Site
 from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
-_RIVALS = 0.25  # Transfers over compute.
+_RIVALS = 0.25  # Transfers or pauses for saving earn a warning when they exceed this share of the compute.
 _TRIFLE_USD = 0.25
-_DEADLINE_OVER_WORK = 1.5
+_DEADLINE_OVER_WORK = 1.5  # A suggested deadline is this many times the job's duration.
 
 
 def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
-    """On the choice, or on the machine that would have been the choice but for its transfers."""
-    by_machine = min(ranked, key=lambda each: each.candidate.offer.usd_per_hour * each.candidate.hours())
-    for estimate in (ranked[0], by_machine):
+    """Yields warnings about the best candidate, or about one that would be the best but for its transfers."""
+    cheapest_compute = min(ranked, key=lambda entry: entry.candidate.offer.usd_per_hour * entry.candidate.hours())
+    for estimate in (ranked[0], cheapest_compute):
         parts = estimate.parts_usd
         transfer_usd = parts["checkpoint_egress"] + parts["downloads"]
         if transfer_usd > max(_TRIFLE_USD, _RIVALS * parts["compute"]):
@@ -52,6 +52,7 @@ def _transfer_fixes(job: JobProfile, site: Site, estimate: Estimate) -> Iterator
 
 
 def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candidate]) -> Iterator[str]:
+    """Yields suggestions for paying less, or for measuring a long job first."""
     best, compute = ranked[0].candidate, job.recipe.compute
     if best.offer.capabilities.owned:
         return
@@ -67,6 +68,6 @@ def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candi
                 f"--set compute.market=deadline --set limits.deadline={hours}h"
             )
     if best.hours() > BENCH_FROM_HOURS and not best.measured:
-        gpus = ",".join(list(dict.fromkeys(each.candidate.offer.gpu for each in ranked))[:3])
+        gpus = ",".join(list(dict.fromkeys(estimate.candidate.offer.gpu for estimate in ranked))[:3])
         command = f"orch bench RECIPE --gpus {gpus} --counts {best.offer.gpu_count}"
         yield f"A job of over {BENCH_FROM_HOURS:g} hours is worth measuring first: {command}"

@@ -1,4 +1,4 @@
-"""The arithmetic behind an estimate, as rows of what, how much and why."""
+"""Lays out the arithmetic behind an estimate, as rows of a label, an amount and a reason."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, fields
@@ -19,7 +19,7 @@ Row = tuple[str, str, str]
 
 
 def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
-    """By section."""
+    """Returns the rows of each section: memory, time and cost."""
     work, fit, gpu, sections = plan.job.work, estimate.performance.fit, estimate.performance.gpu, {}
     if work and fit and gpu:
         sections["Memory"] = list(_memory(work, fit, gpu, estimate.candidate))
@@ -28,6 +28,7 @@ def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
 
 
 def settings(work: Workload, candidate: Candidate) -> str:
+    """Returns the candidate's execution config as one line for the user."""
     execution = candidate.execution
     layout = ParallelLayout.of(execution, candidate.offer.total_gpus)
     passes = accumulation(work, execution, layout.ranks)
@@ -42,19 +43,19 @@ def settings(work: Workload, candidate: Candidate) -> str:
 
 def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterator[Row]:
     execution, layout, memory = fit.execution, fit.layout, fit.memory
-    shared = ", in host RAM" if layout.offloads_optimizer else ", sharded" if layout.shards_optimizer else ""
-    whys = {
+    location = ", in host RAM" if layout.offloads_optimizer else ", sharded" if layout.shards_optimizer else ""
+    reasons = {
         "weights": f"{count(work.model.params)} parameters{', 4-bit' if work.training.quantised else ''}"
         + (", sharded" if layout.shards_parameters else ""),
-        "gradients": f"{count(work.trained_params)} trained{shared}",
-        "optimizer": f"AdamW in fp32{shared}",
+        "gradients": f"{count(work.trained_params)} trained{location}",
+        "optimizer": f"AdamW in fp32{location}",
         "activations": f"{execution.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
         + (", recomputed" if execution.activation_checkpointing else ""),
         "logits": f"a vocabulary of {work.model.vocabulary:,}",
         "buffers": "weights being cast or gathered, gradients in transit",
     }
     for part, gib in zip(fields(memory), astuple(memory), strict=True):
-        yield part.name, f"{gib:,.2f} GiB", whys[part.name]
+        yield part.name, f"{gib:,.2f} GiB", reasons[part.name]
     yield "peak", f"{memory.total_gib:,.2f} GiB", "on each GPU"
     margins = f"+{work.headroom:.0%} on activations, +{SLACK:.0%}, +{RUNTIME_GIB:g} for the runtime"
     yield "needed", f"{fit.needed_gib:,.2f} GiB", f"{margins}; has {gpu.memory_gib}"
@@ -86,8 +87,8 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
     if speed.correction != 1:
         where = "this machine" if speed.measured else "another machine with this GPU"
         yield "measured", f"x {speed.correction:,.2f}", f"on {where}"
-    whole = f"x {steps:,} steps = {duration(speed.hours * 3600)}"
-    yield "one step", f"{step.total_s * speed.correction:,.2f} s", whole
+    total = f"x {steps:,} steps = {duration(speed.hours * 3600)}"
+    yield "one step", f"{step.total_s * speed.correction:,.2f} s", total
 
 
 def _cost(plan: Plan, estimate: Estimate) -> Iterator[Row]:
@@ -103,11 +104,11 @@ def _cost(plan: Plan, estimate: Estimate) -> Iterator[Row]:
     )
     yield "set-up", usd(parts["setup"]), f"{duration(candidate.setup_hours * 3600)}: {boot} to boot{moving}"
     if candidate.offer.spot:
-        life = duration(3600 / candidate.preemptions_per_hour)
+        uptime = duration(3600 / candidate.preemptions_per_hour)
         yield (
             "rework",
             usd(parts["rework"]),
-            f"{candidate.rework_share:.1%}: a preemption every {life}, a save every {every}",
+            f"{candidate.rework_share:.1%}: a preemption every {uptime}, a save every {every}",
         )
     if candidate.evaluation_hours:
         why = f"{duration(candidate.evaluation_hours * 3600)} after the last step, with answers at their full length"

@@ -1,4 +1,4 @@
-"""When nothing fits: which changes to the recipe would."""
+"""Finds the changes to a recipe that would help when it fits no machine."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,23 +20,27 @@ _SHORTEST_SEQ_LEN = 256
 
 
 def what_would_fit(job: JobProfile, market: Market) -> list[str]:
-    """Each line was tried. Of changes that go in steps, only the smallest that works is named."""
+    """Returns one line for each change that was tried and fits.
+
+    Of a series of changes, it names the first that fits.
+    """
     by_ram = sorted(in_places(market, job.recipe.compute), key=lambda row: row.ram_gib or 0)
     listings = list({(row.provider, row.gpu, identify(row), row.gpu_count): row for row in by_ram}.values())
-    found = []
-    for steps in _changes(job):
-        for sets in steps:
-            if best := _cheapest(job, sets, listings, market.own):
-                found.append(f"{' '.join(f'--set {each}' for each in sets)}: fits {_machine(best)}")
+    remedies = []
+    for series in _changes(job):
+        for overrides in series:
+            if best := _cheapest(job, overrides, listings, market.own):
+                remedies.append(f"{' '.join(f'--set {setting}' for setting in overrides)}: fits {_machine(best)}")
                 break
-    if job.work and not any("compute.gpus" in line for line in found) and not market.reference:
-        anywhere = ["compute.gpus=", "compute.nodes="]
-        if best := _cheapest(job, anywhere, reference_prices()):
-            found.append(f"a machine that is not on offer here, such as {_machine(best)}")
-    return found
+    if job.work and not any("compute.gpus" in line for line in remedies) and not market.reference:
+        any_machine = ["compute.gpus=", "compute.nodes="]
+        if best := _cheapest(job, any_machine, reference_prices()):
+            remedies.append(f"a machine that is not on offer here, such as {_machine(best)}")
+    return remedies
 
 
 def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
+    """Yields series of changes, each from the smallest to the largest. A change is a list of `--set` values."""
     recipe, work = job.recipe, job.work
     if work is None:
         return
@@ -59,16 +63,17 @@ def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
 
 
 def _cheapest(
-    job: JobProfile, sets: Sequence[str], listings: Sequence[Listing], own: Sequence[Offer] = ()
+    job: JobProfile, overrides: Sequence[str], listings: Sequence[Listing], host_offers: Sequence[Offer] = ()
 ) -> Estimate | None:
+    """Returns the cheapest estimate for the job with these overrides, or None if it still fits nothing."""
     with suppress(InputError):  # The change clashes with another key.
-        recipe = override(job.recipe, sets)
+        recipe = override(job.recipe, overrides)
         work = job.work and workload(recipe, job.work.model, None, job.work.setup)
         changed = replace(
             job, recipe=recipe, work=work and job.work and replace(work, least_ranks=job.work.least_ranks)
         )
-        estimates = survey(changed, listings, Experience(), own).estimates
-        return min(estimates, key=lambda each: each.candidate.total_usd(), default=None)
+        estimates = survey(changed, listings, Experience(), host_offers).estimates
+        return min(estimates, key=lambda estimate: estimate.candidate.total_usd(), default=None)
     return None
 
 

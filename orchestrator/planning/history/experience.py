@@ -1,4 +1,4 @@
-"""What the store can tell a plan: where it is, the speeds measured, and how machines started and lasted."""
+"""Reads what a plan can learn from the store: its location, measured speeds, boot times and preemption rates."""
 
 import statistics
 from collections import defaultdict
@@ -22,15 +22,17 @@ _BOOTS_COUNTED = 9
 
 @dataclass(frozen=True)
 class Experience:
+    """What the store and its earlier runs tell a plan. The defaults stand for having no store."""
+
     site: Site = field(default_factory=Site)
     measurements: Mapping[Kind, Measurement] = field(default_factory=dict)
     preemptions_per_hour: Callable[[Offer], float | None] = lambda offer: None
     notes: tuple[str, ...] = ()
-    boot_s: Mapping[str, float] = field(default_factory=dict)  # By provider.
+    boot_s: Mapping[str, float] = field(default_factory=dict)  # This maps a provider to its usual boot time.
 
 
 def consult(store: Store | str | None, recipe: Recipe) -> Experience:
-    """A plan never fails for want of its store. One given by address is asked only where there are keys for it."""
+    """Returns what the store can tell, and never fails for want of it. An S3 address is read only if there are keys."""
     if store is None:
         return Experience()
     if isinstance(store, str):
@@ -39,21 +41,21 @@ def consult(store: Store | str | None, recipe: Recipe) -> Experience:
         store = open_store(store, retry_timeout_s=0)
 
     try:
-        measurements, history = load_measurements(store, recipe), all_states(store)
+        measurements, states = load_measurements(store, recipe), all_states(store)
     except StoreError as error:
         site = Site(*guess_site()[:2]) if store.url.startswith("s3://") else Site()
         return Experience(site, notes=(f"Earlier runs are left out, since the store cannot be read: {error}",))
-    found = describe(store)
-    site = Site(found.kind, found.region or (guess_site().region if found.kind == "s3" else None))
-    if not history:
+    location = describe(store)
+    site = Site(location.kind, location.region or (guess_site().region if location.kind == "s3" else None))
+    if not states:
         return Experience(site, measurements)
-    from orchestrator.policy.deadline.history import preemptions_per_hour  # Imports numpy, which is slow.
+    from orchestrator.policy.deadline.history import preemptions_per_hour  # This imports numpy, which is slow.
 
-    return Experience(site, measurements, lambda offer: preemptions_per_hour(history, offer), boot_s=boots(history))
+    return Experience(site, measurements, lambda offer: preemptions_per_hour(states, offer), boot_s=boots(states))
 
 
 def boots(history: Iterable[RunState]) -> dict[str, float]:
-    """The median of each provider's latest. Machines without GPUs install far less, and do not count."""
+    """Returns the median of each provider's latest boot times. CPU machines install far less, and are left out."""
     seen = defaultdict(list)
     for state in history:
         for attempt in state.attempts:

@@ -1,4 +1,4 @@
-"""Speeds that benches and real runs measured, kept in the store for later plans."""
+"""Keeps the speeds that benches and real runs measured in the store, for later plans."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 from orchestrator.storage.base import Missing, Store
 
-Kind = tuple[str, int, int]  # The card, how many in a node, how many nodes.
+Kind = tuple[str, int, int]  # This is the GPU model, the GPUs in a node, and the number of nodes.
 
 
 class Measurement(codec.Record):
@@ -29,7 +29,10 @@ class Measurement(codec.Record):
 
 
 def kind_of(offer: Offer) -> Kind:
-    """An own host's card may be throttled or shared, so its speed says nothing of any other's."""
+    """Returns the key under which a machine's speed is kept.
+
+    An own host's GPU may be throttled or shared, so its key includes the host's address.
+    """
     card = gpu.name if (gpu := identify(offer)) else offer.gpu
     return f"{card} at {offer.region}" if offer.capabilities.shared else card, offer.gpu_count, offer.nodes
 
@@ -39,42 +42,44 @@ def _digest(value: object) -> str:
 
 
 def _folder(recipe: Recipe) -> str:
-    if recipe.train.attention == "auto":  # What was measured under the earlier default is on the safe side.
+    """Returns the store's folder for the measurements of all recipes that should run at the same speed."""
+    # Earlier versions defaulted to SDPA, and their measurements are a safe estimate for `auto`.
+    if recipe.train.attention == "auto":
         recipe = recipe.changed("train", attention="sdpa")
     settings = values_affecting(recipe, SCRIPT if recipe.command else SPEED)
     return f"{MEASUREMENTS}{_digest(settings)}/"
 
 
 def save_measurement(store: Store, recipe: Recipe, measurement: Measurement) -> None:
-    """It replaces the last one of this job on this kind of machine."""
+    """Stores a measurement in place of the previous one of this job on this kind of machine."""
     codec.write(store, f"{_folder(recipe)}{_digest(kind_of(measurement.offer))}.json", measurement)
 
 
 def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
-    """Keep the speed of each kind of GPU machine that the run trained on for long enough."""
-    found = {}
+    """Stores the speed of each kind of GPU machine that the run trained on for long enough."""
+    by_kind = {}
     for attempt in state.attempts:
         heartbeat, offer = attempt.heartbeat, attempt.candidate.offer
         if spec.smoke or spec.preempt_at or not offer.gpu or not heartbeat or not heartbeat.tokens_per_second:
             continue
         if spec.job.runs_command or attempt.measured_step_s:
-            found[kind_of(offer)] = Measurement(
+            by_kind[kind_of(offer)] = Measurement(
                 offer=offer,
                 run=spec.name,
                 tokens_per_second=heartbeat.tokens_per_second,
                 step_s=heartbeat.step_s,
                 execution=heartbeat.execution,
             )
-    for measurement in found.values():
+    for measurement in by_kind.values():
         save_measurement(store, spec.recipe, measurement)
 
 
 def load_measurements(store: Store, recipe: Recipe) -> dict[Kind, Measurement]:
-    """One that cannot be read is passed over: the model's estimate stands in for it."""
-    found = {}
+    """Returns the recipe's measurements. An unreadable one is skipped, so that the modelled speed is used."""
+    by_kind = {}
     for entry in store.list(_folder(recipe)):
         with suppress(Missing, codec.DamagedRecord, codec.NewerFormat):
             measurement = codec.read(store, entry.key, Measurement)
             if 0 < measurement.tokens_per_second < float("inf"):
-                found[kind_of(measurement.offer)] = measurement
-    return found
+                by_kind[kind_of(measurement.offer)] = measurement
+    return by_kind

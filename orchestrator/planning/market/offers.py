@@ -1,4 +1,4 @@
-"""The machines on offer: from a price file, SkyPilot's catalogs or, failing both, the reference prices."""
+"""Finds the machines on offer, from a price file, from SkyPilot's catalogs or else from the reference prices."""
 
 import importlib.util
 import math
@@ -21,38 +21,43 @@ from orchestrator.runs.records.offers import HOST, RENTED, Offer
 from orchestrator.system.gpus import GPUS, find_gpu, is_requested
 from orchestrator.system.threads import in_background
 
-_PRICED_IN_FULL = 4000  # Listings. Past this, only the cheapest of each kind of machine are priced.
+_PRICED_IN_FULL = 4000  # With more listings than this, only the cheapest of each kind of machine are priced.
 
 
 @dataclass(frozen=True)
 class Market:
+    """The machines that a plan can choose from."""
+
     listings: Sequence[Listing]
-    source: str  # For people.
-    reference: bool = False
+    source: str  # This tells the user where the prices came from.
+    reference: bool = False  # The prices are the bundled reference prices, at which nothing is rented.
     notes: tuple[str, ...] = ()
-    own: Sequence[Offer] = ()  # At the user's hosts.
+    own: Sequence[Offer] = ()  # These are the offers of the user's own hosts.
 
 
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
-    """The offers of the clouds, and of the user's hosts. There is nothing to weigh in this computer."""
-    kinds = Providers().chosen(compute)
-    shared = {provider: names for provider, names in kinds.items() if provider.capabilities.shared}
+    """Returns the offers of the clouds and of the user's hosts.
+
+    This computer is left out, as it is never planned for.
+    """
+    providers = Providers().chosen(compute)
+    shared = {provider: names for provider, names in providers.items() if provider.capabilities.shared}
     if not shared:
         return _for_rent(compute, prices, to_rent)
-    asked = in_background(_shared_offers, shared, compute)
+    host_lookup = in_background(_shared_offers, shared, compute)
     market = Market([], "compute.hosts")
-    if not all(each.capabilities.owned for each in kinds):
+    if not all(provider.capabilities.owned for provider in providers):
         try:
             rented = _for_rent(all_but_hosts(compute), prices, to_rent)
             market = market if rented.reference else rented
         except OrchError as error:
-            if error.exit_code != 1 or not asked.result().offers:
+            if error.exit_code != 1 or not host_lookup.result().offers:
                 raise
             market = replace(market, notes=(f"There is no cloud to move to. {error}",))
-    own = asked.result()
-    if not (own.offers or market.listings):
-        raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *own.problems]))
-    return replace(market, own=own.offers, notes=(*own.problems, *market.notes))
+    host_prices = host_lookup.result()
+    if not (host_prices.offers or market.listings):
+        raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *host_prices.problems]))
+    return replace(market, own=host_prices.offers, notes=(*host_prices.problems, *market.notes))
 
 
 def _shared_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:
@@ -63,26 +68,31 @@ def _shared_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute
         else provider.offers(names)
         for provider, names in providers.items()
     ]
-    return PriceList([offer for one in lists for offer in one.offers], [text for one in lists for text in one.problems])
+    return PriceList([offer for prices in lists for offer in prices.offers], [text for prices in lists for text in prices.problems])
 
 
 def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
+    """Returns the clouds' listings, without providers that cannot run the job and spot prices that are not on sale."""
     barred = {name: why for name in compute.providers if (why := Providers().named(name).terms(name).why_not(compute))}
     reasons = [f"{name}: {why}" for name, why in barred.items()]
     if barred and barred.keys() == set(compute.providers):
         raise OrchError("\n".join(["compute.providers names no provider that can run this.", *reasons]))
     market = _listed(compute, prices, to_rent)
     terms = {name: Providers().named(name).terms(name) for name in {row.provider for row in market.listings}}
-    out = {name: why for name, own in sorted(terms.items()) if (why := own.why_not(compute))}
-    listings = [row for row in market.listings if row.provider not in out]
+    excluded = {name: why for name, provider_terms in sorted(terms.items()) if (why := provider_terms.why_not(compute))}
+    listings = [row for row in market.listings if row.provider not in excluded]
     no_spot = {row.provider for row in listings if row.spot_usd_h and not terms[row.provider].spot}
-    notes = [f"Left out {name}: {why}" for name, why in out.items()]
+    notes = [f"Left out {name}: {why}" for name, why in excluded.items()]
     notes += [f"Left out the spot prices of {name}, which sells no spot machines." for name in sorted(no_spot)]
     listings = [row._replace(spot_usd_h=None) if row.provider in no_spot else row for row in listings]
     return replace(market, listings=listings, notes=(*market.notes, *notes))
 
 
 def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
+    """Returns the listings of the price file or of the catalogs.
+
+    Unless `to_rent`, it falls back on reference prices.
+    """
     listings = None if prices is None else read_prices(prices)
     if prices and listings and not to_rent:
         return Market(listings, prices.name)
@@ -96,8 +106,8 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
             elif importlib.util.find_spec(module) is None:
                 return _reference(f"The catalogs need the `{need.extra}` extra: {install_command(need.extra)}")
     accounts = {provider: provider.accounts(names) for provider, names in billed.items()}
-    ready = [name for found in accounts.values() for name in found.ready]
-    fixes = [f"{name}: {fix}" for found in accounts.values() for name, fix in found.problems.items()]
+    ready = [name for account in accounts.values() for name in account.ready]
+    fixes = [f"{name}: {fix}" for account in accounts.values() for name, fix in account.problems.items()]
     if not ready:
         if to_rent:
             raise OrchError("\n".join(["No cloud provider is set up, so nothing can be rented.", *fixes]))
@@ -105,7 +115,7 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     notes = tuple(fixes if compute.providers else ())
     if prices and listings:
         return Market([row for row in listings if row.provider in ready], prices.name, notes=notes)
-    catalogs = [provider.offers(found.ready) for provider, found in accounts.items() if found.ready]
+    catalogs = [provider.offers(account.ready) for provider, account in accounts.items() if account.ready]
     notes += tuple(problem for catalog in catalogs for problem in catalog.problems)
     if listings := _listings(offer for catalog in catalogs for offer in catalog.offers):
         return Market(listings, f"the catalogs of {', '.join(ready)}", notes=notes)
@@ -133,26 +143,29 @@ def _listings(offers: Iterable[Offer]) -> list[Listing]:
 
 
 def in_places(market: Market, compute: Compute) -> list[Listing]:
-    """The listings at the recipe's providers and regions. Reference prices have neither."""
+    """Returns the listings at the recipe's providers and regions. Reference prices have neither, so all are kept."""
     listings = list(market.listings)
     if market.reference or not listings:
         return listings
     if compute.providers:
-        found = [row for row in listings if row.provider in compute.providers]
-        if not found:
+        matching = [row for row in listings if row.provider in compute.providers]
+        if not matching:
             raise _nothing("compute.providers", compute.providers, {row.provider for row in listings}, market)
-        listings = found
+        listings = matching
     if compute.regions:
         wanted = {region.lower() for region in compute.regions}
-        found = [row for row in listings if not wanted.isdisjoint(place_names(row))]
-        if not found:
+        matching = [row for row in listings if not wanted.isdisjoint(place_names(row))]
+        if not matching:
             raise _nothing("compute.regions", compute.regions, {row.region for row in listings}, market)
-        listings = found
+        listings = matching
     return listings
 
 
 def place_names(row: Listing | Offer) -> list[str]:
-    """Some regions read "Norway, NO, EU", and each part names it."""
+    """Returns the lower-case names of a row's region and zone.
+
+    In a region like "Norway, NO, EU", each part is a name.
+    """
     region = row.region.lower()
     return [region, (row.zone or "").lower(), *region.split(", ")]
 
@@ -166,7 +179,7 @@ def _nothing(key: str, wanted: Sequence[str], present: set[str], market: Market)
 def requested(
     listings: Sequence[Listing | Offer], compute: Compute, default_count: int | None
 ) -> list[Listing | Offer]:
-    """The listings with the recipe's GPUs."""
+    """Returns the listings that have the recipe's GPUs. `default_count` applies where the recipe gives no count."""
     if not compute.gpus:
         return list(listings)
     cards = {(row.gpu, identify(row)) for row in listings}
@@ -182,7 +195,10 @@ def requested(
 
 
 def to_offers(listings: Sequence[Listing], nodes: int, home_region: str | None) -> list[Offer]:
-    """One offer for each market. Spot counts only where it is cheaper than the same machine on-demand."""
+    """Returns a listing's offer on each market.
+
+    Spot counts only where it is cheaper than the same machine on-demand.
+    """
     on_demand, spot = _cheapest(listings, spot=False), _cheapest(listings, spot=True)
     # Catalogs price spot by zone, and on-demand mostly by region.
     in_region = {_without_zone(row): price for price, row in sorted(on_demand.values(), key=itemgetter(0))[::-1]}
@@ -209,21 +225,21 @@ def _without_zone(row: Listing) -> tuple[object, ...]:
 
 
 def _cheapest(listings: Sequence[Listing], *, spot: bool) -> dict[tuple[object, ...], tuple[float, Listing]]:
-    """By machine and place, where one is listed twice."""
-    found: dict[tuple[object, ...], tuple[float, Listing]] = {}
+    """Returns the lowest price of each machine in each place, with its listing, since a machine may be listed twice."""
+    cheapest: dict[tuple[object, ...], tuple[float, Listing]] = {}
     for row in listings:
         if usd_per_hour := row.spot_usd_h if spot else row.on_demand_usd_h:
             machine = row[:6]
-            if machine not in found or usd_per_hour < found[machine][0]:
-                found[machine] = usd_per_hour, row
-    return found
+            if machine not in cheapest or usd_per_hour < cheapest[machine][0]:
+                cheapest[machine] = usd_per_hour, row
+    return cheapest
 
 
 def _contenders(rows: list[tuple[float, Listing]], keep: int) -> Iterator[tuple[float, Listing]]:
-    """The cheapest of one kind of machine, and any with more RAM than all that cost less."""
+    """Yields the `keep` cheapest rows of one kind of machine, and any row with more RAM than all cheaper rows."""
     most_gib = 0.0
-    for place, (usd_per_hour, row) in enumerate(sorted(rows, key=itemgetter(0))):
-        if place < keep or (row.ram_gib or math.inf) > most_gib:
+    for position, (usd_per_hour, row) in enumerate(sorted(rows, key=itemgetter(0))):
+        if position < keep or (row.ram_gib or math.inf) > most_gib:
             yield usd_per_hour, row
         most_gib = max(most_gib, row.ram_gib or math.inf)
 

@@ -1,4 +1,4 @@
-"""Read a price file, as a spreadsheet or a person may have saved it, into offers."""
+"""Reads a price file, as a spreadsheet or a person may have saved it, into listings."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from orchestrator.messages.units import some
 from orchestrator.text.numbers import as_number, find_decimal_mark, is_blank
 from orchestrator.text.table import read_sheet
 
-REFERENCE = "reference"  # The provider of the bundled prices.
+REFERENCE = "reference"  # This is the provider's name in the bundled prices.
 MAX_BYTES = 64_000_000
 _REQUIRED = ("provider", "gpu", "gpu_count", "on_demand_usd_h")
 _TEXTS = ("provider", "region", "zone", "instance_type", "gpu")
@@ -61,7 +61,7 @@ def read_prices(path: Path) -> list[Listing]:
 
 
 def reference_prices() -> list[Listing]:
-    """The bundled price of each GPU, as machines of every usual size."""
+    """Returns the bundled price of each GPU, as listings of machines with 1, 2, 4 and 8 of them."""
     return [
         row._replace(
             gpu_count=count,
@@ -79,7 +79,7 @@ def _column(cell: str) -> str:
 
 
 def _positions(names: list[str], where: str) -> list[int]:
-    """Where each known column is; -1, the padding cell, for one that is absent."""
+    """Returns the index of each known column. An absent column gets -1, where `_rows` appends an empty cell."""
     known = _TEXTS + _NUMBERS
     absent = [name for name in known if name not in names and name != "zone"]
     for name in names:
@@ -91,19 +91,19 @@ def _positions(names: list[str], where: str) -> list[int]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each row's line and its cells, in the order of `_TEXTS` and `_NUMBERS`."""
+    """Yields each row's line number and its cells, in the order of `_TEXTS` and `_NUMBERS`."""
     table = read_sheet(path, "the prices", MAX_BYTES, _REQUIRED, _column, comments=True)
     positions = _positions(table.columns, f"{path}:{table.header_line}")
     # Some programs leave out the empty cells at the end of a row, which here is the spot price.
-    least, pick = max(positions) + (positions[-1] != max(positions)), itemgetter(*positions)
+    least_cells, pick = max(positions) + (positions[-1] != max(positions)), itemgetter(*positions)
     for line, cells in table:
-        if len(cells) < least:
+        if len(cells) < least_cells:
             raise table.misfit(line, cells)
         yield line, pick([*map(str.strip, cells), "", ""])
 
 
 def _number(decimal_mark: str | None, column: str, cell: str) -> float | None:
-    """None for an empty cell and for 0, which catalogs write for "none"."""
+    """Parses a cell. It returns None for an empty cell and for 0, which catalogs write for "none"."""
     value = 0.0 if is_blank(cell) else as_number(decimal_mark, column, cell)
     if not 0 <= value < math.inf:
         raise ValueError(f"{column} must be a number that is not negative, not {cell!r:.40}")

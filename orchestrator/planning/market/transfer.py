@@ -1,6 +1,6 @@
 """What it costs to keep bytes in the store, and to move them between it and a machine.
 
-List prices in USD, from the providers' price pages of 2026.
+These are list prices in USD, from the providers' price pages of 2026.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ _BETWEEN_REGIONS_USD_PER_GB = 0.02
 # Providers that are not here count as free.
 _EGRESS_USD_PER_GB = {"aws": 0.09, "gcp": 0.12, "azure": 0.087}
 _STORAGE_USD_PER_GB_MONTH = {"s3": 0.023, "gcs": 0.020, "r2": 0.015, "b2": 0.006}
-# Per million writes or listings, and per million reads. B2 charges for listings and reads only; both count here.
+# Each pair is the price of a million writes or listings, then of a million reads. B2 charges only for listings and
+# reads, but its writes are counted as listings here.
 _REQUESTS_USD = {"s3": (5.0, 0.4), "gcs": (5.0, 0.4), "r2": (4.5, 0.36), "b2": (4.0, 0.4)}
-# Of a worker that trains and logs, and its supervisor. Listings are writes.
+# A training worker and its supervisor make about this many requests together. Listings count as writes.
 WRITES_PER_HOUR, READS_PER_HOUR = 2300, 1900
 # GCS goes on billing a deleted object for as long as it can be restored, and its S3 interface cannot shorten that.
 _SOFT_DELETE_DAYS = {"gcs": 7}
@@ -23,7 +24,7 @@ _HOSTS = {"s3": "aws", "gcs": "gcp"}
 
 @dataclass(frozen=True)
 class Site:
-    """Where the store is. Any kind without known prices counts as a free bucket away from every machine."""
+    """Where the store is. A kind of store without known prices counts as a free bucket away from every machine."""
 
     kind: str = "none"
     region: str | None = None
@@ -50,7 +51,7 @@ class Site:
         return _EGRESS_USD_PER_GB.get(_HOSTS.get(self.kind, ""), 0.0)
 
     def rates(self, offer: Offer) -> tuple[float, float]:
-        """USD per GB from the machine to the store, and back."""
+        """Returns the USD per GB from the machine to the store, and from the store to the machine."""
         if offer.provider == _HOSTS.get(self.kind):
             rate = 0.0 if offer.region == self.region else _BETWEEN_REGIONS_USD_PER_GB
             return rate, rate

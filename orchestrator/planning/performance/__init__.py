@@ -1,1 +1,1 @@
-"""How the trainer does on a machine: its memory, its speed and the settings that fit."""
+"""Models the trainer on a machine: its memory, its speed and the settings that fit."""

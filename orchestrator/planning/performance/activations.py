@@ -1,4 +1,7 @@
-"""What one layer holds in a step, beyond its weights. Sizes are in bytes, and per token unless they say otherwise."""
+"""Estimates the memory that one layer holds in a step, beyond its weights.
+
+Sizes are in bytes per token, except in the properties whose names end in `_bytes`.
+"""
 
 from dataclasses import dataclass
 
@@ -6,17 +9,19 @@ from orchestrator.models.architecture import Layer
 from orchestrator.models.footprint import SINK_WIDTH
 from orchestrator.planning.performance.workload import Workload
 
-_DELTA_CHUNK = 64
-_ESTIMATED_COPIES = 6  # Of each matrix's inputs and outputs, at the stream's width.
-_ESTIMATED_STATES = 6  # Of a recurrence's state, in fp32.
+_DELTA_CHUNK = 64  # Linear attention's delta rule works on chunks of this many tokens.
+# A layer of an unknown model family is assumed to keep this many copies of each matrix's inputs and outputs, and this
+# many fp32 copies of a recurrence's state.
+_ESTIMATED_COPIES = 6
+_ESTIMATED_STATES = 6
 
 
 @dataclass(frozen=True)
 class LayerMemory:
     work: Workload
     layer: Layer
-    width: int  # Of a value in a matrix product.
-    stream: int  # And in the residual stream.
+    width: int  # A value in a matrix product takes this many bytes.
+    stream: int  # A value in the residual stream takes this many bytes.
 
     @property
     def learns(self) -> bool:
@@ -24,51 +29,52 @@ class LayerMemory:
 
     @property
     def kept(self) -> float:
-        """For the backward pass."""
+        """The activations that the forward pass keeps for the backward pass."""
         model, layer, family = self.work.model, self.layer, self.work.model.family
-        # Autocast does not reach the experts, which therefore work at the stream's width.
+        # Autocast does not reach the experts, which therefore work in the residual stream's precision.
         terms = (family.expert_terms if family else 8) + self.learns
         experts = layer.experts.per_token * self.stream * ((1 + self.learns) * model.hidden + terms * layer.experts.ffn)
         if family is None:
             touched = sum(linear.inputs + linear.outputs for linear in layer.linears) + 4 * model.hidden
             recurrence = 4 * _ESTIMATED_STATES * layer.recurrent
             return _ESTIMATED_COPIES * self.stream * touched + 2 * experts + recurrence + self._scores
-        # RMSNorm keeps its input in fp32, and its output if it learns.
+        # RMSNorm keeps its input in fp32, and also its output if its weight is trained.
         norm = 4 + (4 if family.wide_norms else self.stream) * self.learns
         in_parallel = bool(layer.experts.number) and family.rms_norms > 2  # Gemma's experts have norms of their own.
         norms = (family.rms_norms + 4 * in_parallel) * norm * model.hidden or 2 * self.stream * model.hidden
-        side = sum(each.outputs for each in layer.feed_forward if each.name == "per_layer_input_gate")
-        norms += norm * model.hidden * bool(side) + 2 * self.width * side
+        per_layer_input = sum(linear.outputs for linear in layer.feed_forward if linear.name == "per_layer_input_gate")
+        norms += norm * model.hidden * bool(per_layer_input) + 2 * self.width * per_layer_input
         feed_forward = self.width * layer.ffn * (family.gelu_terms + 2 * family.gated)
         masks = 2 * self.width * model.hidden * family.drops_residuals
         mixer = self._attention if layer.heads else self._delta
         return norms + mixer + feed_forward + experts + masks + self._inputs + self._dora
 
     def in_backward(self, sequences: int) -> float:
-        """The gradients that exist at once."""
+        """Returns the size of the activations' gradients that exist at once in the backward pass."""
         layer, hidden, family = self.layer, self.work.model.hidden, self.work.model.family
         _, values, heads = layer.delta
-        # Linear attention's kernel, or else one example's rule, recomputed in fp32.
+        # Linear attention needs its kernel's buffers or, without the kernel, one example recomputed in fp32.
         state = heads and values * values / heads / _DELTA_CHUNK
         delta = max(14 * self.width * values, 4 * (15 * values + 6 * heads * _DELTA_CHUNK + 3 * state) / sequences)
         gate = (family.expert_terms - 3) * layer.experts.ffn if family else 0
         experts = self.stream * layer.experts.per_token * (3 * hidden + gate)
         head_norms = 16 * layer.q_width * bool(family and family.head_norms) - self.width * 4 * layer.active_ffn
         dense = 2 * self.width * (layer.active_ffn + hidden) + self._scores
-        if family and family.head_norms == 3:  # As measured for Gemma 4, whose experts lie beside its dense block.
+        # This was measured for Gemma 4, whose experts run beside its dense block.
+        if family and family.head_norms == 3:
             return max(head_norms, dense + experts) + 24 * hidden
         return max(delta, experts, head_norms, dense)
 
     @property
     def decoded_bytes(self) -> float:
-        """In all: weights that are made for the forward pass, and kept for the backward one."""
+        """The expert weights that are dequantised or adapted in the forward pass, and kept for the backward pass."""
         work = self.work
-        made = work.quantised_experts or (work.training.adapter and work.lora_experts)
-        return self.width * work.model.expert_params_in(self.layer) * made
+        is_materialised = work.quantised_experts or (work.training.adapter and work.lora_experts)
+        return self.width * work.model.expert_params_in(self.layer) * is_materialised
 
     @property
     def passing_bytes(self) -> float:
-        """In all: a weight that is decoded for a moment, or the gradient of the experts that adapters were added to."""
+        """The largest short-lived tensor: a dequantised weight, or the gradient of experts that have adapters."""
         work = self.work
         largest = max((linear.params for linear in self.layer.linears), default=0)
         experts = 2 / 3 * self.decoded_bytes * work.lora_experts
@@ -78,34 +84,36 @@ class LayerMemory:
     def _attention(self) -> float:
         layer, family, width = self.layer, self.work.model.family, self.width
         assert family
-        both = layer.q_width + layer.kv_width
+        qk_width = layer.q_width + layer.kv_width
         padding = 1 + family.sinks * SINK_WIDTH * layer.heads / layer.q_width
-        kept = 2 * width * both * padding + self._scores + 2 * width * layer.q_width * family.gated_attention
-        if len(family.qkv) == 1 and not family.learned_positions:  # The values hold on to the unrotated rest.
-            kept += width * both
+        kept = 2 * width * qk_width * padding + self._scores + 2 * width * layer.q_width * family.gated_attention
+        # The values are a view of the fused projection, which keeps its queries and keys alive too.
+        if len(family.qkv) == 1 and not family.learned_positions:
+            kept += width * qk_width
         if family.head_norms:
-            kept += (4 + (4 if family.wide_norms else width) * self.learns) * both
+            kept += (4 + (4 if family.wide_norms else width) * self.learns) * qk_width
         return kept + 4 * layer.kv_width * (family.head_norms == 3)
 
     @property
     def _delta(self) -> float:
+        """The activations that linear attention keeps."""
         key_width, values, _ = self.layer.delta
         convolved = 3 * self.width * (2 * key_width + values)
-        spread = 2 * self.width * values * (key_width < values)  # Queries and keys, repeated for each value head.
-        return convolved + spread + (12 + self.stream + self.width * self.learns) * values
+        repeated = 2 * self.width * values * (key_width < values)  # Queries and keys are repeated for each value head.
+        return convolved + repeated + (12 + self.stream + self.width * self.learns) * values
 
     @property
     def _inputs(self) -> float:
-        """Each trained matrix keeps its input. Projections share one, unless a cast or dropout copies it."""
+        """The inputs that trained matrices keep. Projections share one input, unless a cast or dropout copies it."""
         work, layer, width = self.work, self.layer, self.width
         adapted = work.adapted(layer)
         linears = adapted if work.training.adapter else layer.linears
-        each = sum(linear.inputs for linear in linears)
+        separate = sum(linear.inputs for linear in linears)
         if work.training.adapter and work.lora_dropout:
-            # A mask too. A GPU's takes one byte and a CPU's two; we count what we can measure.
-            return width * (2 * each + work.lora_rank * len(linears))
-        shared = min(each, 2 * work.model.hidden + layer.q_width + layer.delta[1] + layer.ffn)
-        return width * ((each if self.stream > width else shared) + work.lora_rank * len(adapted))
+            # Dropout keeps a mask too. It takes one byte on a GPU, but two are counted, as measured on a CPU.
+            return width * (2 * separate + work.lora_rank * len(linears))
+        shared = min(separate, 2 * work.model.hidden + layer.q_width + layer.delta[1] + layer.ffn)
+        return width * ((separate if self.stream > width else shared) + work.lora_rank * len(adapted))
 
     @property
     def _dora(self) -> float:
@@ -113,4 +121,5 @@ class LayerMemory:
 
     @property
     def _scores(self) -> float:
+        """The attention matrix, which only eager attention keeps."""
         return (4 + self.width) * self.layer.heads * self.work.seq_len * self.work.model.eager_attention

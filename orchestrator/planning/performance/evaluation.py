@@ -1,4 +1,4 @@
-"""How long the `eval` section takes: loading the base and the result, answering the prompts, and any benchmarks."""
+"""Estimates how long the `eval` section takes: loading the base and the result, answering, and any benchmarks."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,8 @@ _PROMPT_TOKENS = 256
 _START_S = 20.0
 _LOAD_GB_S = 1.0
 _CHOICES = 4
-# These benchmarks of lm-eval score given choices and write nothing. Each has so many subtasks of `max_rows` rows.
+# These lm-eval benchmarks score given choices and generate no text. Each maps to its number of subtasks, and a subtask
+# has `max_rows` rows.
 _SCORED_TASKS = {
     **dict.fromkeys(("arc_easy", "arc_challenge", "boolq", "hellaswag", "lambada_openai", "openbookqa"), 1),
     **dict.fromkeys(("piqa", "sciq", "truthfulqa_mc1", "truthfulqa_mc2", "winogrande"), 1),
@@ -43,9 +44,10 @@ def count_prompts(settings: Eval) -> int:
 
 
 def evaluation_s(settings: Eval, prompts: int, work: Workload, gpu: Gpu) -> float:
-    """Counts every answer at its full length, since a batch lasts as long as its longest and a base seldom stops.
+    """Returns the seconds that the evaluation takes.
 
-    Layers that are spread over several GPUs run one after another, so more GPUs are no quicker than one.
+    Every answer counts at its full length, since a batch lasts as long as its longest answer and a base model seldom
+    stops. Layers that are spread over several GPUs run one after another, so more GPUs are no quicker than one.
     """
     model, weight_bytes = work.model, base_weight_bytes(work)
     read_s = (weight_bytes + DEQUANTISE_BYTES * work.quantised_params) / (gpu.memory_gb_s * 1e9 * SUSTAINED)

@@ -1,4 +1,4 @@
-"""Choose the quickest settings that fit a machine, or say what is short."""
+"""Chooses the quickest execution config that fits a machine, or says what the machine is short of."""
 
 import math
 from collections.abc import Iterator
@@ -12,26 +12,30 @@ from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
 
-# Simpler settings and smaller micro-batches win unless the gain is this large: a fallback machine can then
-# keep them, and with them the run's bits.
+# A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A fallback machine
+# is then more likely to fit the same config, and so to compute the same bits.
 _WORTHWHILE = 0.97
 _MAX_MICRO_BATCH_TOKENS = 65536
 
 
 @dataclass(frozen=True)
 class Fit:
+    """An execution config that fits the GPUs, with its memory and speed."""
+
     execution: ExecutionConfig
     layout: ParallelLayout
-    memory: GpuMemory  # At its peak.
-    needed_gib: float  # With headroom.
-    ram_gib: float  # Per node.
+    memory: GpuMemory  # This is the memory at the step's peak.
+    needed_gib: float  # This is the peak with its safety margins.
+    ram_gib: float  # Each node needs this much host RAM.
     step: StepTime
 
 
 @dataclass(frozen=True)
 class Misfit:
+    """Why the job does not fit a machine."""
+
     why: str
-    excess: float = math.inf  # What is needed over what there is, where it is a matter of size.
+    excess: float = math.inf  # If the machine is too small, this is what the job needs over what the machine has.
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,10 @@ class Fits:
     """Every way to fit a cluster's GPUs, simplest first. Machines with these GPUs differ in their RAM."""
 
     fits: tuple[Fit, ...]
-    misfit: Misfit  # Where there is none.
+    misfit: Misfit  # This is the reason to give if `fits` is empty.
 
     def best(self, ram_gib: float | None) -> Fit | Misfit:
+        """Returns the quickest fit for a machine with this much RAM. None means that its RAM is unknown."""
         best = None
         for fit in self.fits:
             quicker = best is None or fit.step.total_s < _WORTHWHILE * best.step.total_s
@@ -54,13 +59,13 @@ class Fits:
         return _short(least.ram_gib, ram_gib, f"of host RAM{purpose}")
 
     def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
-        """The leanest fit of each sharding that goes further than the chosen one."""
+        """Returns, for each layout that is more sharded than the chosen one, the fit that needs least GPU memory."""
         by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
         leanest = {fit.layout.sharding_order: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
         return tuple(
             Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
-            for sharding, fit in sorted(leanest.items())
-            if sharding > chosen.layout.sharding_order
+            for order, fit in sorted(leanest.items())
+            if order > chosen.layout.sharding_order
         )
 
 
@@ -91,6 +96,7 @@ def _short(needed_gib: float, present_gib: float, what: str) -> Misfit:
 
 
 def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
+    """Returns why this GPU or model cannot run the recipe's settings, or an empty string."""
     if (train.precision == "bf16" and not gpu.bf16) or (train.precision == "fp8" and not gpu.fp8):
         return f"has no {train.precision}, which train.precision asks for"
     if train.precision == "fp8" and work.training.quantised:
@@ -136,6 +142,7 @@ def _can_help(work: Workload, layout: ParallelLayout) -> bool:
 
 
 def _micro_batch_sizes(work: Workload, train: Train, layout: ParallelLayout) -> list[int]:
+    """Returns the sizes to try: powers of two, each reduced so that it splits a rank's sequences evenly."""
     share = math.ceil(work.batch_size / layout.data_parallel_size)
     if train.micro_batch_size:
         return [min(train.micro_batch_size, share)]

@@ -1,4 +1,4 @@
-"""The memory that the trainer needs: on each GPU, in the host's RAM and on its disk.
+"""Estimates the memory that the trainer needs on each GPU, in the host's RAM and on its disk.
 
 The formulas count the tensors that trainers/train really holds. benchmarks/planner.py measures them against it.
 """
@@ -14,23 +14,24 @@ from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 
 GIB = 2**30
-RUNTIME_GIB = 1.0  # The CUDA context, kernels' workspaces and NCCL's buffers.
-SLACK = 0.01  # On every tensor, since a peak with no activations in it would otherwise have no margin at all.
-_NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # Four bits, a scale per 64 weights and a scale per 256 scales.
+RUNTIME_GIB = 1.0  # This covers the CUDA context, kernels' workspaces and NCCL's buffers.
+SLACK = 0.01  # This margin is on all tensors, since a peak without activations would otherwise have none.
+# A weight takes 4 bits, plus a scale per 64 weights and a second scale per 256 scales.
+_NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 _PROCESS_GIB = 2.0
-_SIDE_INPUT = "per_layer_input_gate"  # What it is given is made for all layers at once.
+_SIDE_INPUT = "per_layer_input_gate"  # The inputs of these modules are computed for all layers at once.
 
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """GiB on one GPU at one moment of a step."""
+    """The GiB on one GPU at one moment of a step."""
 
     weights: float = 0.0
     gradients: float = 0.0
     optimizer: float = 0.0
     activations: float = 0.0
     logits: float = 0.0
-    buffers: float = 0.0  # Gathered, cast or dequantised weights, and gradients on their way to their place.
+    buffers: float = 0.0  # These are gathered, cast or dequantised weights, and gradients that are being reduced.
 
     @property
     def total_gib(self) -> float:
@@ -41,71 +42,80 @@ class GpuMemory:
 
 
 def base_weight_bytes(work: Workload, width: int = 2) -> float:
+    """Returns the size of the base's weights in memory, where an unquantised weight takes `width` bytes."""
     return work.quantised_params * _NF4_BYTES + (work.model.params - work.quantised_params) * width
 
 
 def gpu_memory(work: Workload, execution: ExecutionConfig, ranks: int) -> tuple[GpuMemory, float]:
-    """The fullest moment of a step, and the GiB that a GPU must have for every moment to be safe."""
+    """Returns the fullest moment of a step, and the GiB that a GPU must have for every moment to be safe."""
     moments = _Step(work, execution, ranks).moments()
     needed_gib = max(moment.needed_gib(work.headroom) for moment in moments)
     return max(moments, key=lambda moment: moment.total_gib), needed_gib
 
 
 class _Step:
-    """All sizes here are in bytes."""
+    """Works out one GPU's memory through a training step. Sizes are in bytes until they become a `GpuMemory`."""
 
     def __init__(self, work: Workload, execution: ExecutionConfig, ranks: int) -> None:
         self.work, self.model, self.execution = work, work.model, execution
         self.layout = ParallelLayout.of(execution, ranks)
         self.width = 4 if execution.precision == "fp32" else 2
         self.trains_all = not work.training.adapter
-        # Without ZeRO, trained weights are fp32, and autocast makes a narrow copy of each as it is used.
+        # Without DeepSpeed, trained weights are fp32, and autocast makes a 16-bit copy of each as it is used.
         self.casts = self.width == 2 and not self.layout.uses_deepspeed
-        self.stream = 4 if self.casts and self.trains_all else self.width  # The residual stream's width.
+        self.stream = 4 if self.casts and self.trains_all else self.width
         self.tokens = (execution.micro_batch_size or 1) * work.seq_len
 
     def moments(self) -> list[GpuMemory]:
-        """At the loss, in the last layer's backward pass, in the embedding's, at the update, exporting and loading."""
+        """Returns the memory at each moment that may be the peak.
+
+        In order, they are the loss, the backward passes of the last layer, the first layer and the embeddings, the
+        update, the export, and loading.
+        """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
-        weights, optimizer, held, gradients, standing = self._state()
+        weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
         kinds = [(LayerMemory(self.work, layer, self.width, self.stream), count) for layer, count in model.kinds]
         if execution.activation_checkpointing:
             kept, decoded = float(model.layers * self.stream * model.hidden * tokens), 0.0
         else:
-            kept = sum(count * each.kept for each, count in kinds) * tokens
-            decoded = sum(count * each.decoded_bytes for each, count in kinds)
-        kept += 10 * tokens * model.layers * sum(e.outputs for e in model.kinds[0][0].linears if e.name == _SIDE_INPUT)
+            kept = sum(count * layer_memory.kept for layer_memory, count in kinds) * tokens
+            decoded = sum(count * layer_memory.decoded_bytes for layer_memory, count in kinds)
+        kept += 10 * tokens * model.layers * sum(linear.outputs for linear in model.kinds[0][0].linears if linear.name == _SIDE_INPUT)
         sequences, recomputes = execution.micro_batch_size or 1, execution.activation_checkpointing
         fullest = max(
-            (each for each, _ in kinds), key=lambda each: each.in_backward(sequences) + each.kept * recomputes
+            (layer_memory for layer_memory, _ in kinds), key=lambda layer_memory: layer_memory.in_backward(sequences) + layer_memory.kept * recomputes
         )
-        ends = (4 + self.stream * (1 + self.trains_all)) * model.hidden * tokens  # The embeddings and the last norm.
+        # The embeddings and the last norm keep these activations.
+        outside_layers = (4 + self.stream * (1 + self.trains_all)) * model.hidden * tokens
         in_backward = fullest.in_backward(sequences) * tokens
-        table = self.stream * model.head_params * self.trains_all  # A gradient of the embedding or of the head.
+        table_gradient = self.stream * model.head_params * self.trains_all  # A gradient of the embedding or of the head.
         cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
-        dequantised = max(each.passing_bytes + each.decoded_bytes * recomputes for each, _ in kinds)
-        # Among the layers, ZeRO-3 has buckets of weights on their way, besides those that it has unpacked.
-        arriving = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
+        dequantised = max(layer_memory.passing_bytes + layer_memory.decoded_bytes * recomputes for layer_memory, _ in kinds)
+        # While the layers run, ZeRO-3 holds buckets of prefetched weights besides those in use.
+        prefetched = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
-            parts = weights, gradients, optimizer, activations, logits, standing + buffers
+            parts = weights, gradients, optimizer, activations, logits, zero_buffers + buffers
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
-        filled = gradients - table if held < gradients and recomputed and not layout.shards_gradients else held
+        first_layer_gradients = gradients - table_gradient if forward_gradients < gradients and recomputed and not layout.shards_gradients else forward_gradients
         return [
-            moment(held, kept + ends, self._logits_bytes(), cast + decoded + self._head_bytes()),
-            moment(held, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + arriving + table),
-            moment(filled, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table),
-            moment(gradients, 0, 0, table * (bool(held) + 2 * model.tied)),
+            moment(forward_gradients, kept + outside_layers, self._logits_bytes(), cast + decoded + self._head_bytes()),
+            moment(forward_gradients, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + prefetched + table_gradient),
+            moment(first_layer_gradients, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table_gradient),
+            moment(gradients, 0, 0, table_gradient * (bool(forward_gradients) + 2 * model.tied)),
             moment(gradients, 0, 0, self._update_bytes()),
             moment(gradients, 0, 0, self._export_bytes()),
             GpuMemory(weights=self._loaded_bytes() / GIB),
         ]
 
     def _loaded_bytes(self) -> float:
-        """Before any sharding. A save needs nothing on the GPU: it copies from the live tensors to the host."""
+        """Returns the peak while the model loads, before it is sharded.
+
+        Saving has no such peak, since it copies from the tensors in use straight to the host.
+        """
         work, layout, model = self.work, self.layout, self.model
         whole = base_weight_bytes(work, self.width)
         # DeepSpeed clones a rank's share on the GPU before it moves that to the host.
@@ -113,24 +123,25 @@ class _Step:
         cloned = self.width * work.trained_params / layout.shard_count * is_cloned
         if work.training.from_scratch or (layout.shards_parameters and not _loads_whole(work)):
             return (whole + cloned) * (not layout.shards_parameters)
-        converted = 2 * self.width * model.body_params / model.layers  # A layer as it is saved, and as it is held.
+        # One layer exists twice while it is converted from its saved form.
+        converted = 2 * self.width * model.body_params / model.layers
         return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
 
     def _export_bytes(self) -> float:
-        """ZeRO gathers one weight at a time, in fp32."""
+        """Returns the buffer for exporting, in which ZeRO gathers one weight at a time in fp32."""
         model = self.model
         largest = max(model.head_params, *(2 * model.expert_params_in(layer) / 3 for layer, _ in model.kinds))
         return 4 * min(largest, self.work.trained_params) * self.layout.shards_optimizer
 
     def _state(self) -> tuple[float, float, float, float, float]:
-        """Weights, optimizer, gradients during a forward pass and after a backward one, and ZeRO's buffers."""
+        """Returns the weights, the optimizer, the gradients before and after a backward pass, and ZeRO's buffers."""
         work, execution, layout, width = self.work, self.execution, self.layout, self.width
         trained = work.trained_params
         frozen = (
             base_weight_bytes(work, width) if work.training.adapter else self.stream * (work.model.params - trained)
         )
         if not layout.uses_deepspeed:
-            # One process frees its gradients after each step; DDP's are its buckets.
+            # A single process frees its gradients after each step. DDP keeps them, since they are its buckets.
             lasting = layout.data_parallel_size > 1 or work.batch_size > (execution.micro_batch_size or 1)
             return frozen + 4 * trained, work.moment_bytes, 4 * trained * lasting, 4 * trained, 0
         share = 0 if layout.offloads_optimizer else trained / layout.shard_count
@@ -142,7 +153,7 @@ class _Step:
         return weights / layout.shard_count, optimizer, width * share, width * share, bucket + gathered
 
     def _update_bytes(self) -> float:
-        """ZeRO widens gradients to fp32 for the optimizer: stage 2 a rank's whole share, stage 3 a piece at a time."""
+        """Returns the fp32 gradients for the optimizer. ZeRO-2 converts a rank's whole shard, and ZeRO-3 one bucket."""
         layout = self.layout
         if layout.offloads_optimizer or not layout.uses_deepspeed:
             return 0
@@ -159,27 +170,31 @@ class _Step:
         ) * chunk + 2 * self.width * model.hidden * self.tokens
 
     def _head_bytes(self) -> float:
-        """The loss gathers a trained head's gradient in fp32, from narrow products with a narrow copy of it."""
+        """Returns what the loss needs for a trained output layer: its fp32 gradient, and 16-bit copies on the way."""
         copies = 4 + 2 * self.casts + 2 * (self.width == 2) if self.model.packed else 2 * self.casts
         return copies * self.model.head_params * self.trains_all
 
 
 def _loads_whole(work: Workload) -> bool:
-    """A base that is decoded or quantised is loaded whole on each GPU, a layer at a time, even under ZeRO-3."""
+    """Returns whether each GPU loads the whole base even under ZeRO-3, as it does to decode or quantise it."""
     return work.quantised or work.model.saved_as in WIDENED_FORMATS
 
 
 def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
-    """Over all ranks: the state, gradients in fp32 and as they arrive, and under ZeRO-2 weights on their way back."""
+    """Returns the host RAM that offloading takes over all ranks.
+
+    It holds the optimizer's state, the gradients both in fp32 and as they arrive, and under ZeRO-2 the updated weights
+    on their way back.
+    """
     layout, width = ParallelLayout.of(execution), 4 if execution.precision == "fp32" else 2
     staged = 4 + width + width * (layout.uses_deepspeed and not layout.shards_parameters)
     return (work.checkpoint_bytes + staged * work.trained_params) * layout.offloads_optimizer
 
 
 def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: int) -> float:
-    """Per node: the processes, what is offloaded, and the larger of the peaks of loading and of exporting.
+    """Returns the RAM that a node needs for its processes, what is offloaded, and the peak of loading or exporting.
 
-    A restore streams into the live tensors. So does a save, for whatever `buffered_share` leaves over.
+    A restore needs none, since it streams into the tensors in use. A save uses only spare RAM: see `buffered_share`.
     """
     offloaded, loading = offloaded_bytes(work, execution) / nodes, 0
     if ParallelLayout.of(execution, count * nodes).shards_parameters and work.base_bytes and not _loads_whole(work):
@@ -191,7 +206,7 @@ def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: 
 
 
 def buffered_share(work: Workload, needed_gib: float, ram_gib: float | None, nodes: int) -> float:
-    """How much of a checkpoint is copied to spare RAM. Training waits while the rest is uploaded."""
+    """Returns the share of a checkpoint that is copied to spare RAM. Training waits while the rest is uploaded."""
     if ram_gib is None:
         return 1.0
     return min(1.0, footprint.SNAPSHOT_RAM_SHARE * max(0.0, ram_gib - needed_gib) * GIB * nodes / work.checkpoint_bytes)
@@ -202,4 +217,5 @@ def files_gb(work: Workload, data_bytes: float) -> float:
 
 
 def disk_gb(work: Workload, data_bytes: float) -> int:
+    """Returns the disk to rent: the job's files and 40 GB for software, rounded up to 10 GB."""
     return 10 * math.ceil((40 + files_gb(work, data_bytes)) / 10)

@@ -1,4 +1,4 @@
-"""How long an optimizer step takes: arithmetic, memory traffic, fixed costs and communication.
+"""Estimates how long an optimizer step takes: arithmetic, memory traffic, fixed costs and communication.
 
 The constants hold for every GPU and model. benchmarks/planner.py checks them against published runs.
 """
@@ -13,26 +13,29 @@ from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import Gpu
 
-SUSTAINED = 0.9  # Of a GPU's attainable FLOPS and of its bandwidths, over a whole step.
-ATTENTION_EFFICIENCY = 0.4  # Attention kernels, against plain matrix products.
-TOUCHES = 10  # Times that unfused kernels read or write each activation in one pass.
-LAYER_OVERHEAD_S = 0.00075  # Per layer and pass, whatever the batch: launching some 50 kernels, and their tails.
-OVERLAP = 0.5  # The share of a pass's compute behind which transfers can hide.
+SUSTAINED = 0.9  # A whole step reaches this share of a GPU's attainable FLOPS and bandwidths.
+ATTENTION_EFFICIENCY = 0.4  # Attention kernels reach this share of the speed of plain matrix products.
+TOUCHES = 10  # Unfused kernels read or write each activation this many times in one pass.
+# Each pass through a layer takes this long to launch some 50 kernels and wait for them, whatever the batch size.
+LAYER_OVERHEAD_S = 0.00075
+OVERLAP = 0.5  # Transfers can overlap with this share of a pass's compute.
 DEQUANTISE_BYTES = 20  # Unpacking a 4-bit weight takes as long as moving this many bytes.
-FUSED_TRAFFIC = 0.25  # What `torch.compile` leaves of the memory traffic.
-PCIE_SHARE = 0.4  # Of one link's bandwidth, for collectives that cross the host.
+FUSED_TRAFFIC = 0.25  # `torch.compile` leaves this share of the memory traffic.
+PCIE_SHARE = 0.4  # Collectives that cross the host reach this share of one PCIe link's bandwidth.
 ETHERNET_GB_S = 3.0
-CPU_ADAM_PARAMS_PER_S = 5e8  # Per rank.
-_FELT = 0.25  # Of a step's time.
+CPU_ADAM_PARAMS_PER_S = 5e8  # Each rank updates this many offloaded parameters in a second.
+_FELT = 0.25  # A slow link matters once it adds this share to a step's time.
 _SLOWEST_LINK_GB_S = 0.1
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The GPUs that train together, and the network between their nodes."""
+
     gpu: Gpu
-    count: int  # Per node.
+    count: int  # Each node has this many GPUs.
     nodes: int = 1
-    network_gb_s: float | None = None  # Each node's. None stands for what is usual on such machines.
+    network_gb_s: float | None = None  # This is each node's bandwidth. None means what is usual on such machines.
 
     @property
     def ranks(self) -> int:
@@ -40,7 +43,7 @@ class Cluster:
 
     @property
     def link(self) -> tuple[str, float]:
-        """The slowest hop between ranks, and its GB/s. Whole NVLink machines usually have a fast network."""
+        """The slowest hop between ranks, and its GB/s. Nodes of 8 GPUs with NVLink usually have a fast network."""
         gpu = self.gpu
         if self.nodes > 1:
             usual_gb_s = math.inf if gpu.link_gb_s and self.count >= 8 else ETHERNET_GB_S
@@ -50,13 +53,13 @@ class Cluster:
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds of one optimizer step."""
+    """The seconds of one optimizer step, by what they are spent on."""
 
     matrices: float
     attention: float
     memory_traffic: float
     overhead: float
-    communication: float  # What compute does not hide.
+    communication: float  # This is only the part that does not overlap with compute.
     optimizer: float
 
     @property
@@ -67,12 +70,13 @@ class StepTime:
 
 
 def accumulation(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
+    """Returns the number of micro-batches that the busiest rank runs in a step."""
     sequences = math.ceil(work.batch_size / ParallelLayout.of(execution, ranks).data_parallel_size)
     return math.ceil(sequences / (execution.micro_batch_size or 1))
 
 
 def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> StepTime:
-    """The busiest rank sets the pace."""
+    """Returns the time of a step, which is that of the busiest rank."""
     gpu, model, layout = cluster.gpu, work.model, ParallelLayout.of(execution, cluster.ranks)
     tokens = math.ceil(work.batch_size / layout.data_parallel_size) * work.seq_len * work.fill
     micro_batches, recompute = accumulation(work, execution, cluster.ranks), int(execution.activation_checkpointing)
@@ -84,7 +88,7 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     adapters = (3 + recompute) * work.active_trained_params
     matrices = 2 * (body + adapters + products * model.head_params * work.trained_share) * tokens / flops_per_s
     # A causal mask halves the two products of the forward pass; the backward pass has five.
-    attention_flops = (3.5 + recompute) * 2 * sum(n * layer.q_width for layer, n in model.kinds) * work.attended_tokens
+    attention_flops = (3.5 + recompute) * 2 * sum(count * layer.q_width for layer, count in model.kinds) * work.attended_tokens
     attention = attention_flops * tokens / (flops_per_s * ATTENTION_EFFICIENCY)
     traffic = (
         _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
@@ -98,7 +102,10 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
 
 
 def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> float:
-    """Below this a host is worth replacing: it has under half of the planned speed, and the job would feel it."""
+    """Returns the link speed below which a host is worth replacing.
+
+    Such a host has under half of the planned speed, and is slow enough to lengthen a step noticeably.
+    """
     if cluster.ranks == 1:
         return 0.0
     planned, layout = step_time(work, execution, cluster), ParallelLayout.of(execution, cluster.ranks)
@@ -111,14 +118,14 @@ def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster
 
 
 def _casts(work: Workload, execution: ExecutionConfig) -> bool:
-    """Without ZeRO a whole model is trained in fp32, and narrowed for each product."""
+    """Returns whether all weights are held in fp32 and cast to 16 bits for each product, as without DeepSpeed."""
     return (
         not work.training.adapter and not ParallelLayout.of(execution).uses_deepspeed and execution.precision != "fp32"
     )
 
 
 def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
-    """Per token: norms, residuals, rotations, activations, adapters' dropout and sums, and the loss."""
+    """Returns the memory traffic per token of norms, residuals, rotations, activations, adapters and the loss."""
     model, width = work.model, 4 if execution.precision == "fp32" else 2
     layers = 4 * model.hidden * model.layers * (1.5 if _casts(work, execution) else 1)
     for layer, count in model.kinds:
@@ -137,21 +144,24 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
 
 
 def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
-    """Per micro-batch: each pass reads the weights, and gradients are added to those before."""
+    """Returns the memory traffic per micro-batch of reading the weights in each pass and accumulating gradients."""
     read = 2 * work.model.params + DEQUANTISE_BYTES * work.quantised_params
     read += 4 * work.model.expert_params * (work.training.adapter and work.lora_experts)
-    added = 24 if _casts(work, execution) else 8  # Weights narrowed, gradients widened and summed in fp32.
+    # With autocast, weights are also cast to 16 bits, and gradients are summed in fp32.
+    added = 24 if _casts(work, execution) else 8
     return (2 + execution.activation_checkpointing) * read + added * work.trained_params
 
 
 def _communication_s(
     work: Workload, layout: ParallelLayout, link_gb_s: float, compute_s: float, micro_batches: int
 ) -> float:
+    """Returns the seconds of a step's communication that do not overlap with compute."""
     trained, ranks = work.trained_params, layout.data_parallel_size
-    s_per_byte = (ranks - 1) / ranks / (link_gb_s * 1e9)  # Of a ring's gather or scatter.
-    if not layout.shards_gradients:  # One all-reduce, behind the last micro-batch only.
+    s_per_byte = (ranks - 1) / ranks / (link_gb_s * 1e9)  # This is the cost of a ring all-gather or reduce-scatter.
+    if not layout.shards_gradients:  # There is one all-reduce, which overlaps only with the last micro-batch.
         return max(0.0, 2 * 4 * trained * s_per_byte - OVERLAP * compute_s / micro_batches)
-    gathered = 2 * base_weight_bytes(work) if layout.shards_parameters else 0  # Forwards and backwards.
+    # The weights are gathered for both the forward and the backward pass.
+    gathered = 2 * base_weight_bytes(work) if layout.shards_parameters else 0
     exposed_s = max(0.0, (gathered + 2 * trained) * micro_batches * s_per_byte - OVERLAP * compute_s)
     return exposed_s + (0 if layout.shards_parameters else 2 * trained * s_per_byte)
 
@@ -160,6 +170,7 @@ def _optimizer_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -
     layout = ParallelLayout.of(execution, cluster.ranks)
     params = work.trained_params / layout.shard_count
     if layout.offloads_optimizer:
-        moved = 4 * accumulation(work, execution, cluster.ranks) + 2
-        return params / CPU_ADAM_PARAMS_PER_S + params * moved / (cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
-    return params * 40 / (cluster.gpu.memory_gb_s * 1e9 * SUSTAINED)  # Clip, then read and write four fp32 values.
+        moved_bytes_per_param = 4 * accumulation(work, execution, cluster.ranks) + 2
+        return params / CPU_ADAM_PARAMS_PER_S + params * moved_bytes_per_param / (cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
+    # The 40 bytes are for clipping the gradient, and then reading and writing four fp32 values.
+    return params * 40 / (cluster.gpu.memory_gb_s * 1e9 * SUSTAINED)

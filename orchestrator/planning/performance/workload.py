@@ -1,4 +1,4 @@
-"""What one optimizer step has to compute, apart from the machine that does it."""
+"""Describes what one optimizer step has to compute, whatever machine runs it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,13 +23,14 @@ class Workload:
     lora_experts: bool = False
     dora: bool = False
     setup: ModelSetup = USUAL_SETUP
-    new_rows: int = 0  # Of the embeddings, which learn under an adapter too.
+    new_rows: int = 0  # This many embedding rows are trained even under an adapter.
     compiled: bool = False
     adamw8bit: bool = False
-    headroom: float = 0.2  # On activations and logits, for the allocator's fragmentation.
-    fill: float = 1.0  # The share of `seq_len` that a sequence holds on average. Memory ignores it.
-    least_ranks: int = 1  # So many ranks are allowed even if the batch leaves some of them idle.
-    trained_share: float = 1.0  # Of the tokens. Memory ignores it too: some batch may be all answers.
+    headroom: float = 0.2  # This margin on activations and logits covers the allocator's fragmentation.
+    fill: float = 1.0  # A sequence holds this share of `seq_len` on average. Memory is planned for full sequences.
+    least_ranks: int = 1  # This many ranks are allowed even if the batch leaves some of them idle.
+    # This share of the tokens is trained. Memory is planned for all, since a batch may be all answers.
+    trained_share: float = 1.0
 
     @property
     def tokens_per_step(self) -> float:
@@ -37,7 +38,7 @@ class Workload:
 
     @property
     def attended_tokens(self) -> float:
-        """At most: an example attends only to itself."""
+        """An upper bound on an example's length, and so on how many tokens a token attends to."""
         return self.seq_len * self.fill / self.training.objective.sides
 
     @property
@@ -54,12 +55,12 @@ class Workload:
 
     @cached_property
     def _targets(self) -> set[str]:
-        """Names that match no module count as all, the dearer case."""
+        """The names in `lora.targets` that the model has. If it has none of them, all modules count as adapted."""
         names = {target.rpartition(".")[2] for target in self.lora_targets}
         return names & {linear.name for layer, _ in self.model.kinds for linear in layer.linears}
 
     def adapted(self, layer: Layer) -> tuple[Linear, ...]:
-        """Its linear modules that get adapters."""
+        """Returns the layer's linear modules that get adapters."""
         if not self.training.adapter:
             return ()
         usual = layer.mixer if self.model.experts and self.model.family else layer.linears
@@ -76,18 +77,22 @@ class Workload:
         for layer, count in model.kinds:
             widths = sum(linear.inputs + linear.outputs for linear in self.adapted(layer))
             widths += layer.experts.number * (2 * model.hidden + 3 * layer.experts.ffn) * self.lora_experts
-            total += count * (self.lora_rank * widths + self.dora * sum(each.outputs for each in self.adapted(layer)))
+            total += count * (self.lora_rank * widths + self.dora * sum(linear.outputs for linear in self.adapted(layer)))
         return total
 
     @cached_property
     def active_trained_params(self) -> int:
-        """Those of an adapter that one token is multiplied by. The experts' are added to their weights first."""
+        """The adapter parameters that a token is multiplied by.
+
+        Experts' adapters are added to their weights instead.
+        """
         layers = self.model.kinds
         return self.lora_rank * sum(
-            n * (each.inputs + each.outputs) for layer, n in layers for each in self.adapted(layer)
+            count * (linear.inputs + linear.outputs) for layer, count in layers for linear in self.adapted(layer)
         )
 
     def caveats(self) -> Iterator[str]:
+        """Yields notes for the user on how this model is estimated or loaded."""
         model = self.model
         if not model.family:
             source = "its config" if model.file_bytes is None else "its weights' headers"
@@ -96,22 +101,22 @@ class Workload:
                 "is a safe estimate, so a smaller GPU may do. `orch bench` measures it."
             )
         if model.saved_as in WIDENED_FORMATS and not self.training.from_scratch:
-            then = ", and quantised again in nf4" if self.quantised else ""
-            yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{then}."
+            requantised = ", and quantised again in nf4" if self.quantised else ""
+            yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{requantised}."
         if self.quantised and model.experts and not self.quantised_experts:
             yield "The experts stay in 16 bits, as they do under ZeRO-3 and where a layer's are too large for 4."
 
     @property
     def moment_bytes(self) -> int:
-        """AdamW's two. Embeddings that are only looked up keep theirs in fp32."""
+        """The size of AdamW's two moments. Embedding tables that are only looked up keep fp32 moments."""
         model, trained = self.model, self.trained_params
         tables = 0 if self.training.adapter else model.table_params + model.head_params * (not model.tied)
-        narrow = (trained - tables) * self.adamw8bit
-        return 8 * (trained - narrow) + 2 * narrow + 8 * narrow // MOMENT_BLOCK
+        in_8_bits = (trained - tables) * self.adamw8bit
+        return 8 * (trained - in_8_bits) + 2 * in_8_bits + 8 * in_8_bits // MOMENT_BLOCK
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The trained weights in fp32 and their moments; never the frozen base."""
+        """The size of the trained weights in fp32 and their moments. The frozen base is never saved."""
         return 4 * self.trained_params + self.moment_bytes
 
     @property
@@ -120,5 +125,5 @@ class Workload:
 
     @property
     def base_bytes(self) -> int:
-        """The pretrained weights, as downloaded."""
+        """The size of the pretrained weights, as downloaded."""
         return 0 if self.training.from_scratch else self.model.file_bytes or 2 * self.model.params

@@ -13,11 +13,11 @@ _LARGE_VCPUS = 16
 
 
 class Capabilities(Value):
-    """What an offer's provider is like. The rest of orch asks these, and never its name or whether its price is 0."""
+    """What an offer's provider is like. Other code asks these, and never the provider's name or whether it is free."""
 
-    billed: bool = True  # It spends the budget, so it is planned and agreed to first.
-    owned: bool = False  # It is the user's own, so it is never deleted and has no metadata service.
-    remote: bool = True  # It shares no files or cores with the supervisor's computer.
+    billed: bool = True  # The machine spends the budget, so it is planned and agreed to first.
+    owned: bool = False  # The machine is the user's own, so it is never deleted and has no metadata service.
+    remote: bool = True  # The machine shares no files or cores with the supervisor's computer.
     queued: bool = False  # A request waits in a queue, at no cost, until the provider reports the machine as created.
 
     @property
@@ -30,17 +30,17 @@ THIS_COMPUTER, RENTED = Capabilities(billed=False, owned=True, remote=False), Ca
 
 
 class HostAllocation(Value):
-    """Where on the user's own host a run may stay, and what was free there when it was planned."""
+    """The part of the user's own host that a run may use, and what was free there when the run was planned."""
 
-    folder: str  # In which orch keeps its own.
-    gpu_uuids: tuple[str, ...]  # The GPUs that may be taken.
-    gpu_gib: float  # On each.
-    capability: float  # CUDA's.
+    folder: str  # orch keeps its own folder inside this one.
+    gpu_uuids: tuple[str, ...]  # The run may take any of these GPUs.
+    gpu_gib: float  # Each GPU had this much free memory.
+    capability: float  # This is the GPUs' CUDA compute capability.
     disk_gb: float
-    models: tuple[str, ...] = ()  # Those of the hub that earlier runs have left there.
+    models: tuple[str, ...] = ()  # Earlier runs have left these hub models on the host.
     has_packages: bool = False
     has_compiler: bool = True
-    busy: bool = False  # Too few of them were free.
+    busy: bool = False  # Too few of the GPUs were free.
 
 
 class Offer(Value):
@@ -50,27 +50,26 @@ class Offer(Value):
     region: str = ""
     zone: str | None = None
     instance_type: str | None = None
-    gpu: str = ""  # As the provider's catalog names it.
-    gpu_count: int = 0  # Per node.
+    gpu: str = ""  # This is the GPU's name in the provider's catalog.
+    gpu_count: int = 0  # Each node has this many GPUs.
     nodes: int = 1
     spot: bool = False
-    usd_per_hour: float = 0.0  # The machine's own price. This and the three rates below are for all nodes.
+    usd_per_hour: float = 0.0  # This is the price of the machine alone. It and the three rates below are for all nodes.
     disk_usd_per_hour: float = 0.0
     address_usd_per_hour: float = 0.0
-    max_usd_per_hour: float | None = None  # The most that a moving spot price can reach. None if it is fixed.
+    max_usd_per_hour: float | None = None  # A moving spot price can reach this much. It is None for a fixed price.
     in_catalog: bool = False  # Its price came from the provider's catalog, and not from a price file.
     vcpus: float | None = None
     ram_gib: float | None = None
-    allocation: Annotated[HostAllocation | None, stored_as("lodging")] = (
-        None  # On an own host, whose address is the `region`.
-    )
+    # Only an offer of the user's own host has an allocation. Its `region` is then the host's address.
+    allocation: Annotated[HostAllocation | None, stored_as("lodging")] = None
     capabilities: Annotated[Capabilities, stored_as("traits")] = RENTED
 
     _migrate = model_validator(mode="before")(migrations.migrate_offer)
 
     @property
     def place(self) -> str:
-        """Most zones' names hold their region's. AWS's ids, such as use1-az6, do not."""
+        """The provider, region and zone. The region is left out if the zone's name contains it, as most do."""
         region = "" if self.region.lower() in (self.zone or "").lower() else self.region
         return "/".join(filter(None, (self.provider, region, self.zone)))
 
@@ -88,12 +87,12 @@ class Offer(Value):
 
     @property
     def is_on_demand(self) -> bool:
-        """Rented, and not taken back: what a run falls back on in the end."""
+        """Whether the machine is rented and cannot be preempted, which makes it a run's last resort."""
         return not (self.spot or self.capabilities.owned)
 
     @property
     def extras_usd_per_hour(self) -> float:
-        """Its disks and public addresses, which are billed beside the machine."""
+        """The price of the disks and public addresses, which are billed beside the machine."""
         return self.disk_usd_per_hour + self.address_usd_per_hour
 
     @property
@@ -101,11 +100,11 @@ class Offer(Value):
         return self.usd_per_hour + self.extras_usd_per_hour
 
     def seconds_for(self, usd: float) -> float:
-        """The machine time that costs as much."""
+        """Returns the seconds of machine time that this many dollars buy, or 0 on a free machine."""
         return usd / self.total_usd_per_hour * 3600 if self.usd_per_hour else 0.0
 
     def allowance_s_for(self, usd: float) -> float:
-        """Returns the part of an allowance that is worth as much. Allowances count on the highest possible price."""
+        """Returns the seconds of allowance that this many dollars buy. Allowances assume the highest possible price."""
         rate = (self.max_usd_per_hour or self.usd_per_hour) + self.extras_usd_per_hour
         return usd / rate * 3600 if rate else 0.0
 
@@ -121,7 +120,10 @@ class Offer(Value):
 
 
 class ExecutionConfig(Value):
-    """How the trainer uses a machine. The worker chooses what is None from its hardware."""
+    """How the trainer uses a machine. The worker fills in any None from its hardware.
+
+    Ask a `ParallelLayout` what `zero_stage` and `offload` imply.
+    """
 
     micro_batch_size: int | None = None
     activation_checkpointing: bool = False
@@ -131,10 +133,10 @@ class ExecutionConfig(Value):
 
 
 class Fallback(Value):
-    """A more sharded shape that the machine holds too, for when the planned one overflows its GPUs."""
+    """A more sharded execution config that also fits the machine, for when the planned one runs out of GPU memory."""
 
     execution: Annotated[ExecutionConfig, stored_as("shape")]
-    slowdown: float
+    slowdown: float  # A step takes this many times as long as planned.
 
 
 class Candidate(Value):
@@ -142,31 +144,32 @@ class Candidate(Value):
 
     offer: Offer
     execution: Annotated[ExecutionConfig, stored_as("shape")] = ExecutionConfig()
-    work_hours: float = 0.0  # The whole job, uninterrupted, without set-up.
+    work_hours: float = 0.0  # This is the time of the whole job, without interruptions or set-up.
     setup_hours: float = 0.0
-    evaluation_hours: float = 0.0  # The `eval` section, which runs on the same machine after the last step.
-    rework_share: float = 0.0  # Expected extra machine time on spot, as a share of the work.
-    overhead_usd_per_hour: float = 0.0  # Checkpoint egress and storage.
-    fixed_usd: float = 0.0  # Downloads: a restore, the final model.
-    upload_usd_per_gb: float = 0.0  # From this machine to the store.
+    evaluation_hours: float = 0.0  # The `eval` section runs on the same machine after the last step.
+    rework_share: float = 0.0  # Preemptions are expected to add this share of the work to the machine's time.
+    overhead_usd_per_hour: float = 0.0  # This pays for checkpoint egress and storage.
+    fixed_usd: float = 0.0  # This pays for one-off transfers, such as the inputs and the final model.
+    upload_usd_per_gb: float = 0.0  # This is the price of sending from this machine to the store.
     download_usd_per_gb: float = 0.0
-    soft_delete_usd_per_gb: float = 0.0  # What the store goes on charging for an uploaded GB after its deletion.
+    soft_delete_usd_per_gb: float = 0.0  # The store goes on charging this much for a GB after its deletion.
     checkpoint_gb: float = 0.0
-    inputs_gb: float = 0.0  # What the store holds for the run beside checkpoints: data, uploads and kept weights.
+    inputs_gb: float = 0.0  # The store holds this much beside checkpoints: data, uploads and cached base weights.
     preemptions_per_hour: float = 0.0
-    tokens_per_second: float | None = None  # Over all GPUs.
+    tokens_per_second: float | None = None  # This is the total over all GPUs.
     peak_gib_per_gpu: float | None = None
     gpu_gib: float = 0.0
     disk_gb: int = 0
     measured: bool = False  # The speed comes from a bench or an earlier run.
-    fallbacks: tuple[Fallback, ...] = ()  # From the least sharded.
-    least_link_gb_s: float = 0.0  # Between its GPUs. A host that has less is a bad one.
+    fallbacks: tuple[Fallback, ...] = ()  # They are in order from the least sharded to the most.
+    least_link_gb_s: float = 0.0  # A host whose GPUs communicate more slowly than this is replaced.
 
     def transfer_usd(self, up_gb: float = 0.0, down_gb: float = 0.0) -> float:
         """Returns what moving these bytes commits the run to, which includes their soft deletion."""
         return up_gb * (self.upload_usd_per_gb + self.soft_delete_usd_per_gb) + down_gb * self.download_usd_per_gb
 
     def hours(self, remaining: float = 1.0) -> float:
+        """Returns the machine time, with set-up, to finish the `remaining` share of the job."""
         return self.setup_hours + self.work_hours * remaining * (1 + self.rework_share) + self.evaluation_hours
 
     def max_total_usd(self) -> float:
@@ -175,5 +178,6 @@ class Candidate(Value):
         return self.total_usd() + rise_usd_per_hour * self.hours()
 
     def total_usd(self, remaining: float = 1.0) -> float:
+        """Returns the cost, with set-up, of finishing the `remaining` share of the job."""
         overhead_usd = self.overhead_usd_per_hour * self.work_hours * remaining
         return self.offer.total_usd_per_hour * self.hours(remaining) + overhead_usd + self.fixed_usd
