@@ -29,7 +29,7 @@ from orchestrator.system.gpus import find_gpu
 from trainers.train.base import Base
 from trainers.train.checkup import check_up
 from trainers.train.hardware import DTYPES, join_ranks
-from trainers.train.rig import Rig, random_batch
+from trainers.train.standalone import StandaloneTrainer, random_batch
 
 SMALL, MIDDLE, LARGE = "meta-llama/Llama-3.2-1B", "Qwen/Qwen3-4B", "Qwen/Qwen3-8B"
 PLANS = (
@@ -99,7 +99,7 @@ class Jobs:
                 gc.collect()
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
-            rig = Rig(base, recipe, self.hardware, shape)
+            rig = StandaloneTrainer(base, recipe, self.hardware, shape)
         for note in rig.engine.model.notes:
             self.tell(note=note)
         return rig

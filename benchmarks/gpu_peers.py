@@ -12,7 +12,7 @@ from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.train.attention import PACKED_ATTENTION, Spans
 from trainers.train.batches import trained_tokens
-from trainers.train.fused import plain_rotary
+from trainers.train.kernels.liger import plain_rotary
 
 
 class TunedLoop:

@@ -8,7 +8,7 @@ import psutil
 
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.planning import cpu_machines, planner
-from orchestrator.planning.history.experience import consult
+from orchestrator.planning.history.store_history import read_history
 from orchestrator.planning.result import Plan
 from orchestrator.providers.registry import Providers, capabilities_of
 from orchestrator.recipe.schema import Recipe
@@ -46,7 +46,7 @@ def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Pl
     recipe = definition.recipe
     providers = Providers().chosen(recipe.compute)
     local = tuple(
-        _unplanned(recipe, offer)
+        _unplanned_candidate(recipe, offer)
         for provider, names in providers.items()
         if not provider.capabilities.remote
         for offer in provider.offers(names).offers
@@ -55,7 +55,7 @@ def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Pl
         return Placement(recipe, local, recipe.limits.budget_usd)
     plan = None
     if work := definition.job.cpu_work:
-        site, disk_gb = consult(store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
+        site, disk_gb = read_history(store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
         offers = [
             offer
             for provider, names in providers.items()
@@ -93,7 +93,7 @@ def local_threads(recipe: Recipe) -> int | None:
     return int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1)
 
 
-def _unplanned(recipe: Recipe, offer: Offer) -> Candidate:
+def _unplanned_candidate(recipe: Recipe, offer: Offer) -> Candidate:
     """Returns a candidate with only the recipe's own settings. The worker chooses the rest from its hardware."""
     train = recipe.train
     execution = ExecutionConfig(

@@ -20,7 +20,7 @@ _CORES_PER_VCPU = 0.6  # Most vCPUs are hyperthreads.
 _NETWORK_GB_S = 0.1
 _STORED_BYTES_PER_TOKEN = 2.2
 _DISK_BYTES_PER_TOKEN, _SYSTEM_GB = 10, 40
-_OPTIONS_EACH = 10  # This many are kept for each provider and market.
+_MAX_CANDIDATES_PER_MARKET = 10  # This many are kept for each provider and market.
 _BUDGET_MARGIN = 2.0
 
 
@@ -38,13 +38,17 @@ def cpu_options(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: 
         and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
     ]
     candidates: list[Candidate] = []
-    on_demand = {(offer.provider, offer.region, offer.instance_type): offer.usd_per_hour for offer in offers if not offer.spot}
-    offers = [with_ceiling(offer, on_demand.get((offer.provider, offer.region, offer.instance_type))) for offer in offers]
+    on_demand = {
+        (offer.provider, offer.region, offer.instance_type): offer.usd_per_hour for offer in offers if not offer.spot
+    }
+    offers = [
+        with_ceiling(offer, on_demand.get((offer.provider, offer.region, offer.instance_type))) for offer in offers
+    ]
     for kind in dict.fromkeys((offer.provider, offer.spot) for offer in offers):
         of_kind = [offer for offer in offers if (offer.provider, offer.spot) == kind]
         least_vcpus = min(_LARGE_VCPUS, max(offer.vcpus or 0 for offer in of_kind))
-        large = (_option(work, offer, compute, site) for offer in of_kind if (offer.vcpus or 0) >= least_vcpus)
-        candidates += sorted(large, key=Candidate.total_usd)[:_OPTIONS_EACH]
+        large = (_candidate(work, offer, compute, site) for offer in of_kind if (offer.vcpus or 0) >= least_vcpus)
+        candidates += sorted(large, key=Candidate.total_usd)[:_MAX_CANDIDATES_PER_MARKET]
     if not (allowed := rank(candidates, compute)):
         raise OrchError(
             f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk, within "
@@ -59,7 +63,7 @@ def default_budget_usd(candidates: Sequence[Candidate]) -> float:
     return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(candidates[0].total_usd(), on_demand_usd))))
 
 
-def _option(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candidate:
+def _candidate(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candidate:
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     # Tokens go to the store twice: as each file is finished, and packed.
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
@@ -71,7 +75,9 @@ def _option(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candid
         offer=with_disk(offer, planned_gb, compute),
         work_hours=work_s / 3600,
         setup_hours=BOOT_S / 3600,
-        rework_share=preemptions_per_hour * (BOOT_S + up_gb / 4 / _NETWORK_GB_S) / 3600,  # A new machine fetches the finished files.
+        rework_share=preemptions_per_hour
+        * (BOOT_S + up_gb / 4 / _NETWORK_GB_S)
+        / 3600,  # A new machine fetches the finished files.
         fixed_usd=up_gb * up_usd_per_gb
         + up_gb / 2 * site.soft_delete_usd_per_gb
         + work.stored_bytes / 1e9 * down_usd_per_gb,

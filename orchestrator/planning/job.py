@@ -45,7 +45,7 @@ class JobProfile:
     derived: tuple[Derived, ...] = ()  # `recipe` already holds the values of these derived settings.
 
     @property
-    def saves_of_best(self) -> int:
+    def best_step_saves(self) -> int:
         """The number of saves that evaluations add, if each finds a lower loss than the one before."""
         every, saved_every = self.recipe.train.eval_every_steps, self.recipe.checkpoint.every_steps
         if not (every and self.data and self.data.eval_sequences):

@@ -28,7 +28,7 @@ from orchestrator.runs.records.training_inputs import DataInfo, ModelSetup
 # An embedding row counts as untrained if its cosine with an unused row reaches a threshold. Chat tuning moves a row
 # very little: SmolLM2's end-of-turn row goes from 1.000 to 0.991. So where the base claims to know a token, the
 # stricter threshold applies.
-_TWIN, _EXACT_TWIN = 0.98, 0.9995
+_UNTRAINED_COSINE, _STRICT_UNTRAINED_COSINE = 0.98, 0.9995
 
 
 def basic_setup(recipe: Recipe, config: Mapping[str, Any]) -> ModelSetup:
@@ -49,7 +49,12 @@ def _has_too_many_experts(recipe: Recipe, config: Mapping[str, Any]) -> bool:
     The largest tensor holds two of the three matrices of all the layer's experts.
     """
     dimensions = Dimensions(text_settings(config), model := str(recipe.model))
-    at_most = 2 * dimensions.find("experts") * dimensions.find("hidden") * (dimensions.find("expert_ffn") or dimensions.find("ffn"))
+    at_most = (
+        2
+        * dimensions.find("experts")
+        * dimensions.find("hidden")
+        * (dimensions.find("expert_ffn") or dimensions.find("ffn"))
+    )
     if at_most <= BNB_MOST_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
         return False
     architecture = measure_architecture(config, WeightFiles(model, recipe.revision))
@@ -76,14 +81,21 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     stops = token_ids(*(part.get("eos_token_id") for part in (generation, config, text_config)))
     base_tokens = {*stops, *token_ids(*(part.get("bos_token_id") for part in (generation, config, text_config)))}
     is_chat_model = set(data.stop_tokens) <= set(stops)
-    markers = {token for token in _marks(tokenizer, data) if token < vocabulary}
-    cosine_thresholds = {token: _EXACT_TWIN if is_chat_model or token in base_tokens else _TWIN for token in markers}
+    markers = {token for token in _marker_tokens(tokenizer, data) if token < vocabulary}
+    cosine_thresholds = {
+        token: _STRICT_UNTRAINED_COSINE if is_chat_model or token in base_tokens else _UNTRAINED_COSINE
+        for token in markers
+    }
     fresh: set[int] | None = set()
     if markers - base_tokens:
         fresh = None
         with suppress(HubUnreachable):
             fresh = untrained_rows(
-                WeightFiles(recipe.model, recipe.revision), vocabulary, cosine_thresholds, {*data.stop_tokens, *added}, stops
+                WeightFiles(recipe.model, recipe.revision),
+                vocabulary,
+                cosine_thresholds,
+                {*data.stop_tokens, *added},
+                stops,
             )
     # If the weights could not be read, these rows are trained but not reset, since only resetting can do harm.
     maybe_untrained = set() if is_chat_model or fresh is not None else markers - base_tokens
@@ -94,7 +106,9 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     adapter_rows = learnt if recipe.start.adapter and recipe.training.adapter else set()
     setup = setup.replace(
         vocabulary=max(
-            tokenizer.size if data.highest_token >= vocabulary else 0, *(token + 1 for token in learnt if token >= vocabulary), 0
+            tokenizer.size if data.highest_token >= vocabulary else 0,
+            *(token + 1 for token in learnt if token >= vocabulary),
+            0,
         ),
         rows=tuple(sorted(fresh | maybe_untrained | {token for token in added | adapter_rows if token < vocabulary})),
         fresh_rows=tuple(sorted(fresh)),
@@ -113,7 +127,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     return setup, notes
 
 
-def _marks(tokenizer: Any, data: DataInfo) -> Iterator[int]:
+def _marker_tokens(tokenizer: Any, data: DataInfo) -> Iterator[int]:
     """Yields the data's added tokens that mark structure. Some tokenizers also add runs of spaces or HTML tags."""
     declared, templates = tokenizer.backend.get_added_tokens_decoder(), "".join(tokenizer.own_templates.values())
     for token in data.added_tokens:

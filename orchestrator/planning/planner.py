@@ -13,9 +13,9 @@ from orchestrator.messages.units import duration, some, usd, when
 from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Survey, survey
 from orchestrator.planning.guidance import advice
 from orchestrator.planning.guidance.remedies import what_would_fit
-from orchestrator.planning.history.experience import consult
+from orchestrator.planning.history.store_history import read_history
 from orchestrator.planning.job import JobProfile, describe_job
-from orchestrator.planning.market.offers import Market, in_places, open_market
+from orchestrator.planning.market.offers import Market, listings_in_places, open_market
 from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
 from orchestrator.policy.market import rank
 from orchestrator.recipe.schema import Recipe
@@ -25,7 +25,7 @@ from orchestrator.runs.records.training_inputs import DataInfo, Derived, ModelSe
 from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
-_DEAREST_CANDIDATE = 4.0  # A fallback may cost at most this many times the cheapest way to finish on-demand.
+_MAX_FALLBACK_COST_RATIO = 4.0  # A fallback may cost at most this many times the cheapest way to finish on-demand.
 
 
 class NothingFits(OrchError):
@@ -33,7 +33,7 @@ class NothingFits(OrchError):
 
     def __init__(self, reasons: Sequence[str], advice: Sequence[str]) -> None:
         super().__init__("\n".join([*reasons, *advice]))
-        self.summary = " ".join(reasons[:2])  # This one line suits a table.
+        self.summary = " ".join(reasons[:2])  # This is short enough for a table's cell.
 
 
 def plan(
@@ -53,11 +53,11 @@ def plan(
     """
     job = describe_job(recipe, data, setup, derived)
     recipe = job.recipe
-    market, experience = open_market(recipe.compute, prices, to_rent=to_rent), consult(store, recipe)
-    notes = [*market.notes, *experience.notes, *job.notes]
-    result = Plan(job, experience.site, market.source, market.reference, optimize, notes=notes)
+    market, history = open_market(recipe.compute, prices, to_rent=to_rent), read_history(store, recipe)
+    notes = [*market.notes, *history.notes, *job.notes]
+    result = Plan(job, history.site, market.source, market.reference, optimize, notes=notes)
     try:
-        surveyed = survey(job, in_places(market, recipe.compute), experience, market.own)
+        surveyed = survey(job, listings_in_places(market, recipe.compute), history, market.host_offers)
         unfit = [f"Left out {address}: {why}." for address, why in surveyed.unfit_hosts.items()]
         result = replace(result, rejected=surveyed.rejected, notes=[*notes, *unfit])
         if not surveyed.estimates:
@@ -78,8 +78,8 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     if not candidates:
         other_market = surveyed.estimates[0].candidate.offer.market
         raise OrchError(
-            f"The machines that fit are offered only {other_market}, which compute.market: {recipe.compute.market} rules "
-            f"out for this job. Use --set compute.market={other_market}."
+            f"The machines that fit are offered only {other_market}, which compute.market: {recipe.compute.market} "
+            f"rules out for this job. Use --set compute.market={other_market}."
         )
     candidates = _not_busy(candidates, notes)
     if not result.job.is_sized:  # With no size, the limits cannot be checked, and the cost of starting is left out.
@@ -98,12 +98,12 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
     candidates, over_budget = _within_budget(candidates, recipe, notes, to_rent)
     ranked = [estimate_of[id(candidate)] for candidate in candidates]
-    fallbacks = _candidates(candidates, [estimate.candidate for estimate in surveyed.estimates])
+    fallbacks = _best_and_fallbacks(candidates, [estimate.candidate for estimate in surveyed.estimates])
     return replace(
         result,
         ranked=ranked,
         candidates=fallbacks,
-        rejected=[*surveyed.rejected, *_unranked([*late, *over_budget], candidates)],
+        rejected=[*surveyed.rejected, *_excluded_kinds([*late, *over_budget], candidates)],
         notes=[*notes, *advice.warnings(result.job, result.site, ranked)],
         tips=list(advice.tips(result.job, ranked, fallbacks)),
     )
@@ -114,11 +114,14 @@ def _not_busy(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:
 
     Busy GPUs remain among the plan's fallbacks, since they may be free when a machine is next needed.
     """
-    free = [candidate for candidate in candidates if not (candidate.offer.allocation and candidate.offer.allocation.busy)]
+    free = [
+        candidate for candidate in candidates if not (candidate.offer.allocation and candidate.offer.allocation.busy)
+    ]
     hosts = {candidate.offer.region for candidate in candidates if candidate.offer.capabilities.shared}
     waiting_note = "" if free else " The run waits for them, for up to limits.capacity_wait_hours."
     notes += [
-        f"The GPUs of {host} are busy now.{waiting_note}" for host in sorted(hosts - {candidate.offer.region for candidate in free})
+        f"The GPUs of {host} are busy now.{waiting_note}"
+        for host in sorted(hosts - {candidate.offer.region for candidate in free})
     ]
     return free or candidates
 
@@ -173,14 +176,14 @@ def _rejection(candidate: Candidate, why: str) -> Rejection:
     return Rejection(candidate.offer.gpu, candidate.offer.gpu_count, why)
 
 
-def _unranked(rejections: Sequence[Rejection], candidates: Sequence[Candidate]) -> list[Rejection]:
+def _excluded_kinds(rejections: Sequence[Rejection], candidates: Sequence[Candidate]) -> list[Rejection]:
     """Returns one rejection for each kind of machine that the limits rule out at every price."""
     kept = {(candidate.offer.gpu, candidate.offer.gpu_count) for candidate in candidates}
     by_kind = {(rejection.gpu, rejection.gpu_count): rejection for rejection in reversed(rejections)}
     return [rejection for kind, rejection in by_kind.items() if kind not in kept][::-1]
 
 
-def _candidates(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
+def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
     """Returns what the supervisor may rent, beginning with the best candidate.
 
     Then comes each provider's cheapest machine of each GPU size and market, then their second cheapest, and so on.
@@ -189,7 +192,7 @@ def _candidates(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]
     on_demand_usd = min(
         (candidate.total_usd() for candidate in all_candidates if candidate.offer.is_on_demand), default=0.0
     )
-    limit_usd = max(LEAST_BUDGET_USD, _DEAREST_CANDIDATE * max(best.total_usd(), on_demand_usd))
+    limit_usd = max(LEAST_BUDGET_USD, _MAX_FALLBACK_COST_RATIO * max(best.total_usd(), on_demand_usd))
     seen: Counter[tuple[str, bool, float]] = Counter()
     by_position = []
     for candidate in sorted(all_candidates, key=Candidate.total_usd):
@@ -203,7 +206,10 @@ def _candidates(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]
             kind = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
             by_position.append((seen[kind], candidate))
             seen[kind] += 1
-    return [best, *(candidate for _, candidate in sorted(by_position, key=lambda entry: entry[0])[: MAX_CANDIDATES - 1])]
+    return [
+        best,
+        *(candidate for _, candidate in sorted(by_position, key=lambda entry: entry[0])[: MAX_CANDIDATES - 1]),
+    ]
 
 
 def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingFits:
@@ -216,7 +222,7 @@ def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingF
         nearest = min(surveyed.rejected, key=lambda rejection: rejection.excess)
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")
     else:
-        kinds = sorted({(row.gpu, row.gpu_count) for row in in_places(market, job.recipe.compute)})
+        kinds = sorted({(row.gpu, row.gpu_count) for row in listings_in_places(market, job.recipe.compute)})
         on_offer = some([f"{gpu}:{count}" for gpu, count in kinds], 40)
         lines = [f"No machine in {market.source} has a price{f' and compute.gpus: {wanted}' if wanted else ''}."]
         lines += [f"There are {on_offer}."] if wanted and kinds else []

@@ -16,7 +16,7 @@ from orchestrator.runs.records.offers import Candidate
 LEAST_BUDGET_USD = 5.0
 _BUDGET_MARGIN = 2.0
 _CEILING_MARGIN = 1.25
-_MAX_JSON_OPTIONS = 1000
+_MAX_JSON_CANDIDATES = 1000
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,18 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "options": [self._option_json(estimate) for estimate in self.ranked[:_MAX_JSON_OPTIONS]],
-            "rejected": [{"gpu": rejection.gpu, "gpu_count": rejection.gpu_count, "why": rejection.why} for rejection in self.rejected],
+            "options": [self._candidate_json(estimate) for estimate in self.ranked[:_MAX_JSON_CANDIDATES]],
+            "rejected": [
+                {"gpu": rejection.gpu, "gpu_count": rejection.gpu_count, "why": rejection.why}
+                for rejection in self.rejected
+            ],
             "reference_prices": self.reference,
             "project_usd": self.project_usd,
             "derived": as_json(self.job.derived),
             "notes": [*self.notes, *self.tips],
         } | ({"error": self.problem} if self.problem else {})
 
-    def _option_json(self, estimate: Estimate) -> dict[str, Any]:
+    def _candidate_json(self, estimate: Estimate) -> dict[str, Any]:
         candidate = estimate.candidate
         figures = candidate.offer.model_dump(
             exclude={"vcpus", "ram_gib", "capabilities", "allocation", "in_catalog"}

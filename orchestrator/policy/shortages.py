@@ -9,7 +9,7 @@ from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Attempt
 
 _LEAST_GROWN_DISK_GB = 120
-_SLOW_LINKS_BELIEVED = 2  # Once this many hosts have had slow links, the plan's expectation is taken to be wrong.
+_MAX_SLOW_LINKS = 2  # Once this many hosts have had slow links, the plan's expectation is taken to be wrong.
 
 
 def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) -> Candidate | None:
@@ -20,10 +20,17 @@ def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) 
         if attempt.cause == "disk" and not attempt.candidate.offer.capabilities.shared
     ]:
         candidate = candidate.replace(disk_gb=max(candidate.disk_gb, 2 * max(full_disks_gb), _LEAST_GROWN_DISK_GB))
-    if sum(attempt.cause == "link" for attempt in attempts) >= _SLOW_LINKS_BELIEVED:
+    if sum(attempt.cause == "link" for attempt in attempts) >= _MAX_SLOW_LINKS:
         candidate = candidate.replace(least_link_gb_s=0.0)
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
-    return next((variant for variant in _leaner(candidate, recipe) if not any(_repeats(variant, overflow) for overflow in overflows)), None)
+    return next(
+        (
+            variant
+            for variant in _leaner_variants(candidate, recipe)
+            if not any(_would_overflow_again(variant, overflow) for overflow in overflows)
+        ),
+        None,
+    )
 
 
 def advice(attempts: Sequence[Attempt]) -> list[str]:
@@ -35,7 +42,7 @@ def advice(attempts: Sequence[Attempt]) -> list[str]:
     return [f"Out of memory with the leanest settings, and no bigger GPU is allowed. {hint}"] if overflows else []
 
 
-def _leaner(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
+def _leaner_variants(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
     """Yields the candidate, then variants with smaller micro-batches, activation checkpointing and more sharding."""
     yield candidate
     if recipe.command:
@@ -55,7 +62,7 @@ def _was_host_ram(attempt: Attempt) -> bool:
     return attempt.cause == "ram" and attempt.candidate.offer.gpu_count > 0
 
 
-def _repeats(candidate: Candidate, overflow: Attempt) -> bool:
+def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
     """Returns whether the candidate would run out of memory as that attempt did."""
     new, old = candidate.execution, execution_used(overflow)
     new_offer, old_offer = candidate.offer, overflow.candidate.offer
@@ -66,7 +73,10 @@ def _repeats(candidate: Candidate, overflow: Attempt) -> bool:
             # Offloaded state is divided among a node's GPUs, so the node's total RAM counts too.
             has_more_ram |= new_offer.ram_gib > old_offer.ram_gib and new_layout.offloads_optimizer
         else:
-            has_more_ram = (new_offer.provider, new_offer.instance_type) != (old_offer.provider, old_offer.instance_type)
+            has_more_ram = (new_offer.provider, new_offer.instance_type) != (
+                old_offer.provider,
+                old_offer.instance_type,
+            )
         return not has_more_ram and new_layout.offloads_optimizer >= old_layout.offloads_optimizer
     if (candidate.gpu_gib or new_offer.ram_gib or 0) > (overflow.candidate.gpu_gib or old_offer.ram_gib or 0):
         return False

@@ -55,7 +55,9 @@ def pinned(*extras: str) -> list[str]:
     pins = dict(line.partition("#")[0].strip().split("==") for line in lines if "==" in line.partition("#")[0])
     versions = {canonicalize_name(name): version for name, version in pins.items()}
     return [
-        f"{requirement.name}=={version}" if (version := versions.get(canonicalize_name(requirement.name))) else _range(requirement)
+        f"{requirement.name}=={version}"
+        if (version := versions.get(canonicalize_name(requirement.name)))
+        else _range(requirement)
         for requirement in _needed(*extras)
     ]
 
@@ -69,7 +71,8 @@ def _needed(*extras: str) -> list[Requirement]:
     return [
         requirement
         for requirement in map(Requirement, declared())
-        if not requirement.marker or any(requirement.marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras))
+        if not requirement.marker
+        or any(requirement.marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras))
     ]
 
 

@@ -14,6 +14,7 @@ Problem = tuple[KeyPath, str]
 
 def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     """Yields the key and the message of each rule that the settings break."""
+
     def get(dotted: str) -> Any:
         value: Any = settings
         for key in dotted.split("."):
@@ -37,7 +38,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     if (get("data") or not get("command")) and not (get("data.path") or get("data.mix")):
         yield ("data",), "data.path is missing. Give a file, a folder, an s3:// address or a hub id."
     if isinstance(get("data"), Mapping):
-        yield from _sources(get("data"))
+        yield from _check_sources(get("data"))
     for dotted in dict.fromkeys(key for objective in OBJECTIVES.values() for key in objective.recipe_keys):
         names = [name for name, objective in OBJECTIVES.items() if dotted in objective.recipe_keys]
         if get(dotted) and str(get("objective") or SFT.name).lower() not in names:
@@ -67,7 +68,7 @@ def _holds_rows_out(data: Any) -> bool:
     return has_fraction or any(isinstance(source, Mapping) and source.get("eval_path") for source in (data, *entries))
 
 
-def _sources(data: Mapping[str, Any]) -> Iterator[Problem]:
+def _check_sources(data: Mapping[str, Any]) -> Iterator[Problem]:
     entries = data["mix"] if isinstance(data.get("mix"), list) else []
     if entries and data.get("path"):
         yield ("data", "mix"), "data.path and data.mix exclude each other. Make the path an entry of the mix."

@@ -110,12 +110,16 @@ class Data(Section):
             return min(filter(None, (getattr(source, limit), getattr(self, limit))), default=None)
 
         limits = "max_rows", "sample_rows"
-        return tuple(source.model_copy(update={limit: lower_limit(source, limit) for limit in limits}) for source in self.mix)
+        return tuple(
+            source.model_copy(update={limit: lower_limit(source, limit) for limit in limits}) for source in self.mix
+        )
 
     def with_sources(self, change: Callable[[DataSource], dict[str, object]]) -> Self:
         """Returns a copy in which each source has the settings that `change` returns for it."""
         if self.mix:
-            return self.model_copy(update={"mix": tuple(source.model_copy(update=change(source)) for source in self.mix)})
+            return self.model_copy(
+                update={"mix": tuple(source.model_copy(update=change(source)) for source in self.mix)}
+            )
         return self.model_copy(update=change(self.sources[0]))
 
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.evaluation.records import EvalOrder
 from orchestrator.planning import planner
 from orchestrator.planning.estimates.inference import evaluation_hours
-from orchestrator.planning.history.experience import Experience
+from orchestrator.planning.history.store_history import StoreHistory
 from orchestrator.planning.market.transfer import Site
 from orchestrator.pricing import disks, spot
 from orchestrator.providers.skypilot.clouds import CLOUDS
@@ -24,7 +24,7 @@ def best(folder, rows, *sets, **options):
 
 
 def stored_at(monkeypatch, site):
-    monkeypatch.setattr(planner, "consult", lambda *_: Experience(site))
+    monkeypatch.setattr(planner, "read_history", lambda *_: StoreHistory(site))
 
 
 @pytest.mark.parametrize(

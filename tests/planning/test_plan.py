@@ -10,8 +10,8 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.planning import planner
 from orchestrator.planning.guidance.explain import explain
-from orchestrator.planning.history.experience import Experience, boots
 from orchestrator.planning.history.measurements import Measurement, save_measurement
+from orchestrator.planning.history.store_history import StoreHistory, median_boot_s
 from orchestrator.planning.market import offers
 from orchestrator.planning.market.offers import to_offers
 from orchestrator.planning.market.prices import Listing
@@ -353,7 +353,7 @@ class TestWhatCanBeRented:
 
     def test_the_stores_requests_are_in_the_cost(self, tmp_path, monkeypatch):
         def storage_usd(site):
-            monkeypatch.setattr("orchestrator.planning.planner.consult", lambda *_: Experience(site))
+            monkeypatch.setattr("orchestrator.planning.planner.read_history", lambda *_: StoreHistory(site))
             return plan(tmp_path, [row("L40S", 1)], settings=COMMAND).ranked[0].parts_usd["storage"]
 
         assert (storage_usd(Site("other")), storage_usd(Site("s3"))) == (0, pytest.approx(3 * 0.012, rel=0.1))
@@ -368,7 +368,7 @@ class TestWhatCanBeRented:
 
         state = load_state(store, "run")
         reused = tuple(machine.replace(requested_at=machine.requested_at - 600) for machine in state.machines)
-        assert not boots([state.replace(machines=reused)])
+        assert not median_boot_s([state.replace(machines=reused)])
 
 
 class TestInputs:

@@ -25,7 +25,7 @@ from trainers.train.rows import ROWS, add_rows, rows_in_adapter
 
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 # The kernels of these model types read the output projection's weight directly, so PEFT refuses to adapt it.
-_FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_FUSED_OUTPUT_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> Any:
@@ -39,19 +39,19 @@ def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> A
         except ValueError as error:
             raise OrchError(f"PEFT cannot add these adapters, so change the recipe's `lora`: {error}") from error
     if recipe.lora.experts:
-        _nest_as_usual(adapted, expert_weights(base.skeleton()))
+        _restore_nesting_order(adapted, expert_weights(base.skeleton()))
     for module in adapted.modules():
         if hasattr(module, "lora_A"):
             # PEFT would copy the input to fp32, only for autocast to cast it back.
             module.cast_input_dtype_enabled = False
         if isinstance(module, ParamWrapper) and is_parametrized(module.get_base_layer(), module.parameter_name):
-            module._activate_lora = partial(_added_to_4_bits, module)
+            module._activate_lora = partial(_activate_on_4_bit_weight, module)
     if tokens := rows_in_adapter(base, recipe):
         add_rows(adapted, tokens, fp32=fp32)
     return adapted
 
 
-def _nest_as_usual(adapted: Any, names: list[str]) -> None:
+def _restore_nesting_order(adapted: Any, names: list[str]) -> None:
     """Nests the adapters of a module's expert weights in the order of `names`.
 
     Two adapters on one module are told apart by which wraps the other, and on 4-bit weights PEFT swaps them.
@@ -67,7 +67,7 @@ def _nest_as_usual(adapted: Any, names: list[str]) -> None:
 
 
 @contextmanager
-def _added_to_4_bits(wrapper: Any, adapters: list[str]) -> Iterator[None]:
+def _activate_on_4_bit_weight(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     """Adds an adapter to a 4-bit expert weight for one pass, in place of PEFT's `_activate_lora`.
 
     On a weight that is decoded as it is read, PEFT misses one of a layer's two adapters, and adds the other again in
@@ -127,7 +127,7 @@ def _linear_layers(lm: Any, modules: dict[str, Any]) -> list[str]:
     weights.
     """
     tied = tied_modules(lm)
-    head, is_fused = lm.get_output_embeddings(), lm.config.model_type in _FUSED_OUTPUT
+    head, is_fused = lm.get_output_embeddings(), lm.config.model_type in _FUSED_OUTPUT_MODELS
     paths = [
         path
         for path, module in modules.items()
@@ -164,7 +164,7 @@ def own_tensors(saved: dict[str, torch.Tensor], base: Base, recipe: Recipe) -> d
 
 
 @torch.no_grad()
-def start_as_saved(adapted: Any, base: Base, recipe: Recipe) -> None:
+def load_starting_adapter(adapted: Any, base: Base, recipe: Recipe) -> None:
     """Copies the adapter in `base.adapter` into the model's.
 
     The run may train more token rows than that adapter has.

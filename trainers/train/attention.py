@@ -17,8 +17,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from orchestrator.models.footprint import SINK_WIDTH
-from trainers.train.agreement import agree, drawn
 from trainers.train.hardware import AMPERE, on_device
+from trainers.train.kernels.agreement import kernels_agree, seeded_tensors
 
 PACKED_ATTENTION = "orch_packed"
 _WIDEST_FLASH_HEAD = 256
@@ -67,10 +67,10 @@ def rotate_by_example(body: torch.nn.Module) -> None:
     """
     for module in body.modules():
         if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
-            module.forward = partial(_rotation_of_each, module)
+            module.forward = partial(_rotation_per_example, module)
 
 
-def _rotation_of_each(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _rotation_per_example(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
     plain, rotations = partial(type(rotary).forward, rotary, hidden), []
     starts = (position_ids.flatten(0, -2)[0] == 0).nonzero().flatten().tolist()
     for positions in position_ids.tensor_split(starts[1:], -1):
@@ -99,16 +99,16 @@ def packed_attention(
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     if hasattr(module, "floor_scale"):
-        query, spans = _as_llama4(module, query, spans)
+        query, spans = _adapt_to_llama4(module, query, spans)
     # PyTorch's variable-length kernel supports neither dropout nor attention sinks, which `s_aux` holds.
-    if spans.flash and not dropout and s_aux is None and _flash_takes(query.shape[-1], value.shape[-1]):
+    if spans.flash and not dropout and s_aux is None and _flash_supports(query.shape[-1], value.shape[-1]):
         return _flash(query, key, value, spans, scaling, sliding_window).unsqueeze(0), None
     attend = _sdpa if s_aux is None else partial(_with_sinks, s_aux)
     outputs = [attend(run, dropout, scaling, sliding_window).flatten(0, 1) for run in spans.by_run(query, key, value)]
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
 
 
-def _as_llama4(module: Any, query: torch.Tensor, spans: Spans) -> tuple[torch.Tensor, Spans]:
+def _adapt_to_llama4(module: Any, query: torch.Tensor, spans: Spans) -> tuple[torch.Tensor, Spans]:
     """Adapts the query and the spans to Llama 4, whose local layers attend only within chunks.
 
     Its global layers scale each query by its position, but count from the row's start and not from the example's.
@@ -164,7 +164,7 @@ def _has_flash(query: torch.Tensor) -> bool:
     return fits and torch.cuda.get_device_capability(query.device) >= AMPERE
 
 
-def _flash_takes(head_dim: int, value_dim: int) -> bool:
+def _flash_supports(head_dim: int, value_dim: int) -> bool:
     """Returns whether FlashAttention supports these head sizes. Between 192 and 256 some GPUs have no backward pass."""
     return head_dim == value_dim and head_dim % 8 == 0 and (head_dim <= 192 or head_dim == _WIDEST_FLASH_HEAD)
 
@@ -178,9 +178,9 @@ def flash_problem(device: torch.device, dtype: torch.dtype) -> str | None:
         spans = Spans(lengths, device, flash)
         return packed_attention(module, query, key, value, None, spans=spans, sliding_window=9)[0]
 
-    inputs = drawn(device, dtype, *((1, heads, sum(lengths), 64) for heads in (4, 2, 2)))
+    inputs = seeded_tensors(device, dtype, *((1, heads, sum(lengths), 64) for heads in (4, 2, 2)))
     try:
-        return None if agree(partial(attend, False), partial(attend, True), inputs) else "its result differs."
+        return None if kernels_agree(partial(attend, False), partial(attend, True), inputs) else "its result differs."
     except (RuntimeError, TypeError) as error:
         return str(error).splitlines()[0]
 

@@ -26,7 +26,7 @@ from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Precision, Recipe
 from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
-from trainers.train.kernels import route_kernels
+from trainers.train.kernels.recurrent import route_kernels
 
 CPU = torch.device("cpu")
 
@@ -77,11 +77,11 @@ class Base:
             for module in model.modules():
                 if hasattr(module, "original_inv_freq"):
                     model._init_weights(module)
-            return self.grown(model)
+            return self.with_new_tokens(model)
         # Without this, transformers would ask the hub to open a pull request that converts the files.
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         download_model(self.weights, self.revision)
-        with loading(self.weights):
+        with reporting_load_errors(self.weights):
             model, report = self.auto_class.from_pretrained(
                 self.weights,
                 config=self.config(as_saved=True),
@@ -92,7 +92,7 @@ class Base:
                 **options,
             )
         self.refuse_missing(report["missing_keys"])
-        return self.grown(model)
+        return self.with_new_tokens(model)
 
     def exact_attention(self) -> dict[str, Any]:
         """Returns options for `load`. transformers would choose SDPA, which leaves out a cap on attention's scores."""
@@ -111,14 +111,14 @@ class Base:
                 f"{missing[0]}. Check the model's files, or use `method: pretrain` to start from random weights."
             )
 
-    def skeleton(self, dtype: torch.dtype = torch.float32, *, grown: bool = True, **options: Any) -> Any:
+    def skeleton(self, dtype: torch.dtype = torch.float32, *, with_new_tokens: bool = True, **options: Any) -> Any:
         """Returns the model on the meta device, which has its structure and no memory."""
         with torch.device("meta"), set_quantized_state():  # The quantised state keeps ZeRO-3 from sharding the model.
             model = self.auto_class.from_config(self.config(), dtype=dtype, **options)
             route_kernels(model)
-            return self.grown(model) if grown else model
+            return self.with_new_tokens(model) if with_new_tokens else model
 
-    def grown(self, model: Any) -> Any:
+    def with_new_tokens(self, model: Any) -> Any:
         """Returns the model with embedding rows for new tokens, and with its optional kernels routed."""
         route_kernels(model)
         if self.setup.vocabulary:
@@ -139,7 +139,7 @@ class Base:
 
 
 @contextmanager
-def loading(where: str) -> Iterator[None]:
+def reporting_load_errors(where: str) -> Iterator[None]:
     """Turns a failure to read the weights at `where` into an error for the user."""
     try:
         yield
@@ -148,7 +148,7 @@ def loading(where: str) -> Iterator[None]:
 
 
 def base_of(settings: dict[str, Any], recipe: Recipe, setup: ModelSetup) -> Base:
-    """Returns a base with random weights. `with_files` gives it saved weights."""
+    """Returns a base with random weights. `with_saved_weights` gives it saved weights."""
     freezes_towers = not (setup.first_release or recipe.training.from_scratch)
     return Base(settings, seed=recipe.train.seed, setup=setup, sets_towers_apart=freezes_towers)
 
@@ -210,14 +210,16 @@ def fit_tokenizer(settings: dict[str, Any], files: Mapping[str, bytes], *, exact
     Unless `exactly` is set, a larger vocabulary is kept. A padding token is set only if the architecture needs one.
     """
     with suppress(StrictDataclassError):
-        Base(fitted := _fitted(settings, files, exactly, pads=False)).config()
+        Base(fitted := _with_tokenizer(settings, files, exactly, pads=False)).config()
         return fitted
-    return _fitted(settings, files, exactly, pads=True)
+    return _with_tokenizer(settings, files, exactly, pads=True)
 
 
-def _fitted(settings: dict[str, Any], files: Mapping[str, bytes], exactly: bool, *, pads: bool) -> dict[str, Any]:
+def _with_tokenizer(
+    settings: dict[str, Any], files: Mapping[str, bytes], exactly: bool, *, pads: bool
+) -> dict[str, Any]:
     if isinstance(settings.get("text_config"), dict):
-        return settings | {"text_config": _fitted(settings["text_config"], files, exactly, pads=pads)}
+        return settings | {"text_config": _with_tokenizer(settings["text_config"], files, exactly, pads=pads)}
     tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
     names = json.loads(files.get("tokenizer_config.json", b"{}"))
     size = max([*tokenizer.get_vocab().values(), *map(int, names.get("added_tokens_decoder") or ())]) + 1

@@ -57,18 +57,20 @@ class MicroBatcher:
         data_ranks, own_data_rank = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
         passes = max(sum(data_rank == owner for owner, _, _ in groups) for data_rank in data_ranks)
         micro_batches = [self.collate(examples, index) for owner, index, examples in groups if owner == own_data_rank]
-        return micro_batches + [replace(self.collate([_filler(2)], 0), examples=()) for _ in range(passes - len(micro_batches))]
+        return micro_batches + [
+            replace(self.collate([_padding_example(2)], 0), examples=()) for _ in range(passes - len(micro_batches))
+        ]
 
     def _groups(self, batch: Sequence[Packed]) -> Iterator[tuple[int, int, list[Example]]]:
         """Yields each micro-batch of every rank as (data-parallel rank, index of its first example, examples)."""
-        data_ranks = self.layout.data_parallel_size
-        bounds = [-(-len(batch) * data_rank // data_ranks) for data_rank in range(data_ranks + 1)]
+        size = self.layout.data_parallel_size
+        bounds = [-(-len(batch) * data_rank // size) for data_rank in range(size + 1)]
         index = 0
         for data_rank, (start, end) in enumerate(pairwise(bounds)):
             for first in range(start, end, self.micro_batch_size):
                 sequences = batch[first : min(first + self.micro_batch_size, end)]
                 examples = [example for sequence in sequences for example in unpack(sequence)]
-                for group in [examples] if self.packed else _rectangles(examples, self.sides):
+                for group in [examples] if self.packed else _group_by_length(examples, self.sides):
                     yield data_rank, index, group
                     index += len(group)
 
@@ -76,7 +78,7 @@ class MicroBatcher:
         lengths, real_examples = [len(example.tokens) for example in examples], examples
         if self.packed:
             if padding := -sum(lengths) % self.multiple_of:
-                examples, lengths = [*examples, _filler(padding)], [*lengths, padding]
+                examples, lengths = [*examples, _padding_example(padding)], [*lengths, padding]
             rows, width = 1, sum(lengths)
             starts = np.cumsum([0, *lengths[:-1]])
         else:
@@ -113,12 +115,12 @@ def trained_tokens(batch: Sequence[Packed]) -> int:
     return sum(int(sequence.trained.sum()) for sequence in batch)
 
 
-def _filler(length: int) -> Example:
+def _padding_example(length: int) -> Example:
     """Returns a padding example, none of whose tokens are trained."""
     return Example(np.zeros(length, np.int64), np.zeros(length, np.bool_))
 
 
-def _rectangles(examples: list[Example], sides: int) -> Iterator[list[Example]]:
+def _group_by_length(examples: list[Example], sides: int) -> Iterator[list[Example]]:
     """Yields groups of examples of similar length.
 
     Once padded, no group is larger than all the examples were packed.

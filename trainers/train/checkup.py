@@ -14,7 +14,7 @@ from orchestrator.runs.checkup import Check
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import CPU, Base
 from trainers.train.hardware import Hardware, resolve_execution
-from trainers.train.rig import Rig, random_batch
+from trainers.train.standalone import StandaloneTrainer, random_batch
 
 _CASES = (("lora", "adamw"), ("qlora", "adamw"), ("full", "adamw"), ("pretrain", "adamw"), ("full", "adamw8bit"))
 _VOCABULARY, _SEQ_LEN, _RATE, _TOLERANCE = 256, 64, 1e-3, 0.05
@@ -49,8 +49,8 @@ def check_up(hardware: Hardware) -> list[Check]:
 
 def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
     execution = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
-    plain = Rig(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
-    fast, resumed = (Rig(base, recipe, hardware, execution) for _ in range(2))
+    plain = StandaloneTrainer(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
+    fast, resumed = (StandaloneTrainer(base, recipe, hardware, execution) for _ in range(2))
     fast.restore(plain.state())
     check = check.replace(notes=tuple(fast.engine.model.notes))
     for step in (1, 2, 3):
@@ -64,5 +64,7 @@ def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
                 problem=f"Step {step} has the loss and gradient norm {actual}, and {expected} on the CPU."
             )
     unbroken_tensors, resumed_tensors = fast.state()[0], resumed.state()[0]
-    differing = next((name for name in unbroken_tensors if not unbroken_tensors[name].equal(resumed_tensors[name])), None)
+    differing = next(
+        (name for name in unbroken_tensors if not unbroken_tensors[name].equal(resumed_tensors[name])), None
+    )
     return check.replace(problem=f"After a restore, {differing} has other bits." if differing else "")

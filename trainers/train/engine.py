@@ -14,17 +14,17 @@ from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.state import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
-from trainers.train.loss import NextTokenLoss
-from trainers.train.model import looked_up_tables, trained_parameters
-from trainers.train.moments import Moments, Share
-from trainers.train.optimizer import make_adamw
+from trainers.train.model import trained_parameters, untied_embeddings
+from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.optimizer.adamw import make_adamw
+from trainers.train.optimizer.state import AdamWState, Shard
 
 WEIGHTS = "weights/"  # This prefixes a weight's name in a checkpoint. Each moment has its own name as a prefix.
 FIRST_LOSS_SCALE_POWER = 16
 LOSS_SCALE_WINDOW = 1000  # The scale doubles after this many steps without an overflow.
 
 
-class Counters(NamedTuple):
+class OptimizerCounters(NamedTuple):
     """The optimizer's state beyond its tensors."""
 
     updates: int = 0  # This is lower than the step count if fp16 overflowed.
@@ -39,8 +39,8 @@ class Engine(ABC):
     """
 
     model: NextTokenLoss
-    moments: Moments
-    _shares: list[Share]  # These are the parts of the parameters that this rank updates.
+    optimizer_state: AdamWState
+    _shards: list[Shard]  # These are the parts of the parameters that this rank updates.
 
     @abstractmethod
     def forward(self, batch: MicroBatch) -> torch.Tensor:
@@ -58,10 +58,10 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def counters(self) -> Counters: ...
+    def counters(self) -> OptimizerCounters: ...
 
     @abstractmethod
-    def restored(self, counters: Counters) -> None:
+    def after_restore(self, counters: OptimizerCounters) -> None:
         """Resumes from these counters, and from the tensors that were just written into `pieces`."""
 
     @abstractmethod
@@ -70,11 +70,13 @@ class Engine(ABC):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self.moments.optimizer
+        return self.optimizer_state.optimizer
 
     def pieces(self) -> list[Piece]:
         """Returns this rank's weights and moments as views, which a checkpoint reads from or writes into."""
-        return [share.piece(WEIGHTS, share.within(share.flat.data)) for share in self._shares] + self.moments.pieces()
+        return [
+            shard.piece(WEIGHTS, shard.view_in(shard.flat.data)) for shard in self._shards
+        ] + self.optimizer_state.pieces()
 
     def set_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -82,7 +84,7 @@ class Engine(ABC):
 
 
 @contextmanager
-def scoring(engine: Engine) -> Iterator[None]:
+def evaluation_mode(engine: Engine) -> Iterator[None]:
     """Puts the model in evaluation mode, with no gradients."""
     engine.model.eval()
     with torch.no_grad():
@@ -90,7 +92,7 @@ def scoring(engine: Engine) -> Iterator[None]:
     engine.model.train()
 
 
-class DataParallel(Engine):
+class DataParallelEngine(Engine):
     """Trains in one process, or with PyTorch's DistributedDataParallel (DDP). Every rank holds everything."""
 
     def __init__(self, model: NextTokenLoss, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> None:
@@ -100,9 +102,9 @@ class DataParallel(Engine):
             # A loaded weight can be a transposed view, or lie in its file at an alignment that changes BLAS's sums.
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self._wrapped: Any = _distribute(model, hardware) if hardware.ranks > 1 else model
-        self.moments = make_adamw(self._parameters.values(), recipe)
-        self._shares = [Share(name, p.shape, p, 0, p.numel(), 0, "replicated") for name, p in self._parameters.items()]
-        self.moments.allocate(self._parameters.values(), self._shares, looked_up_tables(model))
+        self.optimizer_state = make_adamw(self._parameters.values(), recipe)
+        self._shards = [Shard(name, p.shape, p, 0, p.numel(), 0, "replicated") for name, p in self._parameters.items()]
+        self.optimizer_state.allocate(self._parameters.values(), self._shards, untied_embeddings(model))
         self._scaler = torch.amp.GradScaler(
             hardware.device.type,
             init_scale=2.0**FIRST_LOSS_SCALE_POWER,
@@ -137,13 +139,13 @@ class DataParallel(Engine):
         self.optimizer.zero_grad(set_to_none=self._wrapped is self.model)
         return norm
 
-    def counters(self) -> Counters:
+    def counters(self) -> OptimizerCounters:
         scaler = self._scaler.state_dict()
-        return Counters(self._updates, scaler.get("scale"), scaler.get("_growth_tracker", 0))
+        return OptimizerCounters(self._updates, scaler.get("scale"), scaler.get("_growth_tracker", 0))
 
-    def restored(self, counters: Counters) -> None:
+    def after_restore(self, counters: OptimizerCounters) -> None:
         self._updates = counters.updates
-        self.moments.restored(counters.updates)
+        self.optimizer_state.after_restore(counters.updates)
         if counters.loss_scale:
             saved = {"scale": counters.loss_scale, "_growth_tracker": counters.steps_since_overflow}
             self._scaler.load_state_dict(self._scaler.state_dict() | saved)

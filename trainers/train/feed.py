@@ -28,9 +28,9 @@ class BatchFeed:
         return self.data.info.sequences / self.recipe.batch_size
 
     def batch(self, step: int) -> list[Packed]:
-        batch = self._checked(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
+        batch = self._check_readable(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
         token = self.setup.closing_token
-        return batch if token is None else [self._closed(sequence, token) for sequence in batch]
+        return batch if token is None else [self._with_closing_token(sequence, token) for sequence in batch]
 
     def held_out(self) -> dict[str, range]:
         """Returns the indices of each data source's held-out sequences. Sources that have none are left out."""
@@ -40,7 +40,9 @@ class BatchFeed:
 
     def eval_batches(self, indices: range) -> Iterator[list[Packed]]:
         size = self.recipe.batch_size
-        return (self._checked(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size])
+        return (
+            self._check_readable(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size]
+        )
 
     def every_batch(self) -> Iterator[list[Packed]]:
         """Yields all the batches that the run will ever read: the held-out batches, then those of each step."""
@@ -48,7 +50,7 @@ class BatchFeed:
             yield from self.eval_batches(indices)
         yield from map(self.batch, range(1, self.total_steps + 1))
 
-    def _closed(self, sequence: Packed, closing_token: int) -> Packed:
+    def _with_closing_token(self, sequence: Packed, closing_token: int) -> Packed:
         """Ends each example with the base's stop token, if its last answer ends with a new stop token.
 
         Programs that load an adapter use the base's generation settings, and would run past the new token.
@@ -61,7 +63,7 @@ class BatchFeed:
             examples.append((tokens, trained, np.arange(len(tokens))))
         return Packed(*map(np.concatenate, zip(*examples, strict=True)))
 
-    def _checked(self, batch: list[Packed]) -> list[Packed]:
+    def _check_readable(self, batch: list[Packed]) -> list[Packed]:
         """Returns the batch if the model can read it. On a GPU, a bad index would fail with no hint of the cause."""
         if self.text_config is None:
             return batch

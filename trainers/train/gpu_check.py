@@ -14,8 +14,8 @@ from trainers.train.hardware import Hardware
 from trainers.worker.host import owes_gpus
 from trainers.worker.settings import number_setting
 
-PATIENCE_S = 300.0  # NCCL hangs for good on a host whose peer-to-peer transfers are broken.
-_SIDE = 256
+TIMEOUT_S = 300.0  # NCCL hangs for good on a host whose peer-to-peer transfers are broken.
+_MATRIX_SIZE = 256
 # The messages are large enough to measure bandwidth, and not latency.
 _GPU_MESSAGE_BYTES, _CPU_MESSAGE_BYTES = 256 << 20, 4 << 20
 _ROUNDS = 3  # The fastest round counts, so that one slow moment does not reject a machine.
@@ -35,14 +35,14 @@ def require_cuda(candidate: Candidate) -> None:
         raise BadHost(f"torch {torch.__version__} can use {usable} of {offer.gpu_count} GPUs. {reasons}".strip())
 
 
-def prove(hardware: Hardware, candidate: Candidate) -> float | None:
+def check_gpus(hardware: Hardware, candidate: Candidate) -> float | None:
     """Raises if a GPU or a link is faulty. Returns the GB/s between ranks, if there are several. This is collective."""
     if not candidate.offer.capabilities.remote:
         return None
     try:
-        gb_s = in_background(_exercise, hardware).result(PATIENCE_S)
+        gb_s = in_background(_exercise, hardware).result(TIMEOUT_S)
     except TimeoutError:
-        raise BadHost(f"A first kernel and collective did not end within {PATIENCE_S:g} s.") from None
+        raise BadHost(f"A first kernel and collective did not end within {TIMEOUT_S:g} s.") from None
     planned_gb_s = candidate.least_link_gb_s if hardware.capability else 0.0
     if gb_s is not None and gb_s < (least := number_setting("ORCH_MIN_LINK_GB_PER_S", planned_gb_s)):
         raise BadHost(f"The GPUs exchange {gb_s:.3g} GB/s, and the plan needs at least {least:.3g}.", "link")
@@ -53,7 +53,7 @@ def _exercise(hardware: Hardware) -> float | None:
     if hardware.device.type == "cuda":
         torch.cuda.set_device(hardware.device)  # The current device is set for each thread separately.
     # The matrix holds small whole numbers, whose products are exact in any precision and order.
-    matrix = (torch.arange(_SIDE * _SIDE) % 7 - 3).float().view(_SIDE, _SIDE)
+    matrix = (torch.arange(_MATRIX_SIZE * _MATRIX_SIZE) % 7 - 3).float().view(_MATRIX_SIZE, _MATRIX_SIZE)
     on_gpu = matrix.to(hardware.device)
     if not (on_gpu @ on_gpu.T).cpu().equal(matrix @ matrix.T):
         raise BadHost(f"A matrix product on {hardware.device} gave a wrong result.")

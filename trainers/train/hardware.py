@@ -28,7 +28,7 @@ AMPERE: Capability = (8, 0)
 HOPPER: Capability = (9, 0)
 _UNPLANNED_TOKENS_PER_PASS = 1024
 # Ranks wait for each other through downloads and exports. It is the worker that detects a hang, and not this limit.
-_PATIENCE = timedelta(hours=6)
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,15 @@ def join_ranks(*, deterministic: bool, needs_group: bool) -> Hardware:
         hardware = Hardware(torch.device("cpu"), rank, ranks)
     if (ranks > 1 or needs_group) and not dist.is_initialized():
         # These defaults apply to the groups that DeepSpeed makes, which would otherwise time out after ten minutes.
-        vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
+        vars(dist.distributed_c10d).update(
+            default_pg_timeout=_COLLECTIVE_TIMEOUT, default_pg_nccl_timeout=_COLLECTIVE_TIMEOUT
+        )
         dist.init_process_group(
             "nccl" if hardware.capability else "gloo",
             store=dist.HashStore() if ranks == 1 else None,  # type: ignore[attr-defined]
             rank=rank,
             world_size=ranks,
-            timeout=_PATIENCE,
+            timeout=_COLLECTIVE_TIMEOUT,
         )
     return hardware
 
@@ -91,7 +93,7 @@ def on_device(array: NDArray[np.number], device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def held_mib() -> tuple[int, ...]:
+def used_memory_mib() -> tuple[int, ...]:
     """Returns the MiB that this process holds in RAM and on each GPU.
 
     A change shows that loading is making progress.

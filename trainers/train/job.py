@@ -21,14 +21,14 @@ from trainers.export.run_folders import RunFolders
 from trainers.session.session import Session
 from trainers.train.base import Base, find_base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import WEIGHTS, Counters, DataParallel, Engine
+from trainers.train.engine import WEIGHTS, DataParallelEngine, Engine, OptimizerCounters
 from trainers.train.feed import BatchFeed
-from trainers.train.gpu_check import prove, require_cuda
-from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_execution
+from trainers.train.gpu_check import check_gpus, require_cuda
+from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
 from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
 from trainers.train.objectives.base import TrainingObjective, create_objective
-from trainers.train.optimizer import Schedule
-from trainers.train.zero import Zero, start_deepspeed
+from trainers.train.optimizer.adamw import Schedule
+from trainers.train.parallel.zero import ZeroEngine, start_deepspeed
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class TrainingJob:
     objective: TrainingObjective
     origin: Origin
     # This is the restored step, if the run had ended there before it was extended with more steps.
-    ended_once_at: int | None = None
+    previous_last_step: int | None = None
 
     def state(self, step: int) -> State:
         """Returns what a checkpoint holds. The schedule, dropout and data order follow from the step and `extra`."""
@@ -70,7 +70,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     require_cuda(session.attempt.candidate)
     uses_deepspeed = ParallelLayout.of(execution).uses_deepspeed
     hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=uses_deepspeed)
-    if (link_gb_s := prove(hardware, session.attempt.candidate)) and hardware.rank == 0:
+    if (link_gb_s := check_gpus(hardware, session.attempt.candidate)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
     execution = resolve_execution(execution, recipe, hardware, spec.setup)
     session.resolved(execution)
@@ -84,12 +84,14 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     objective = create_objective(recipe)
     objective.load(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
-    skips_base_weights = not (recipe.training.adapter or objective.needs_starting_weights) and _has_checkpoint(session, hardware)
-    base = _fetch_base(session, tokenizer_files, weights=not (skips_base_weights or spec.smoke or recipe.training.from_scratch))
+    may_skip = not (recipe.training.adapter or objective.needs_starting_weights)
+    skips_base_weights = may_skip and _has_checkpoint(session, hardware)
+    downloads_weights = not (skips_base_weights or spec.smoke or recipe.training.from_scratch)
+    base = _fetch_base(session, tokenizer_files, weights=downloads_weights)
     origin = Origin(
         recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stop_tokens, not base.weights
     )
-    with session.alive_while_changing(held_mib):
+    with session.alive_while_changing(used_memory_mib):
         engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.warn(note)
@@ -100,15 +102,14 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
     def restore_target(saved: Saved) -> State:
-        engine.moments.expect(saved.tensors)
+        engine.optimizer_state.expect(saved.tensors)
         return job.state(0)
 
     restored = session.restore(restore_target)
     if restored:
-        engine.restored(Counters(**restored.extra["optimizer"]))
-        job = replace(
-            job, ended_once_at=restored.step if restored.step == restored.extra["schedule"]["total_steps"] else None
-        )
+        engine.after_restore(OptimizerCounters(**restored.extra["optimizer"]))
+        if restored.step == restored.extra["schedule"]["total_steps"]:
+            job = replace(job, previous_last_step=restored.step)
     elif skips_base_weights:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
     session.checkpointer.warm(job.state(0))
@@ -142,6 +143,6 @@ def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardwar
     """Returns the model with its optimizer, ready for `step.accumulate_gradients`."""
     layout = ParallelLayout.of(execution, hardware.ranks)
     if not layout.uses_deepspeed:
-        return DataParallel(build_model(base, recipe, execution, hardware), recipe, execution, hardware)
+        return DataParallelEngine(build_model(base, recipe, execution, hardware), recipe, execution, hardware)
     accelerator = start_deepspeed(recipe, execution, hardware, base.skeleton().num_parameters())
-    return Zero(build_model(base, recipe, execution, hardware), recipe, accelerator, layout, hardware)
+    return ZeroEngine(build_model(base, recipe, execution, hardware), recipe, accelerator, layout, hardware)

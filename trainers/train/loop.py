@@ -22,9 +22,9 @@ from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
 from trainers.train.checkup import check_up
 from trainers.train.engine import WEIGHTS
-from trainers.train.hardware import held_mib
+from trainers.train.hardware import used_memory_mib
 from trainers.train.job import TrainingJob, set_up
-from trainers.train.step import accumulate_gradients, evaluate, weights_are_sound
+from trainers.train.step import accumulate_gradients, evaluate, weights_are_healthy
 
 
 def train(session: Session) -> None:
@@ -38,18 +38,22 @@ def train(session: Session) -> None:
         session.is_best(steps_done, eval_loss)
 
     step = steps_done
-    for step, batch, waited_s in _batches(job, range(steps_done + 1, steps_done if _has_stalled(session) else total_steps + 1)):
-        rank_loss = accumulate_gradients(engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective)
+    for step, batch, waited_s in _batches(
+        job, range(steps_done + 1, steps_done if _should_stop_early(session) else total_steps + 1)
+    ):
+        rank_loss = accumulate_gradients(
+            engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective
+        )
         loss = float(job.hardware.sum(rank_loss))
         if not math.isfinite(loss):
-            _diverged(session, f"The loss is not finite at step {step} ({loss})")
+            _raise_diverged(session, f"The loss is not finite at step {step} ({loss})")
 
         engine.set_rate(job.schedule.rate(step))
         session.before_update()
         grad_norm = engine.update()
         # fp16 answers an overflow by skipping the update and halving its scale, for as long as it can.
         if not math.isfinite(grad_norm) and (engine.counters().loss_scale or 0) <= 1:
-            _diverged(session, f"The gradient is not finite at step {step}")
+            _raise_diverged(session, f"The gradient is not finite at step {step}")
 
         metrics = {
             "loss": loss,
@@ -59,21 +63,21 @@ def train(session: Session) -> None:
             "data_wait_s": waited_s,
             **job.objective.take_metrics(job.hardware),
         }
-        state = partial(_sound_state, session, job, batch, step)
+        state = partial(_checked_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
             return
         if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.is_best(step, eval_loss):
             session.save_now(AfterStep(step, save="best"), state)
         if settings.early_stop and session.ranking.best_step == step:
             session.secure(step, state)  # Early stopping may make this step the run's result.
-        if _has_stalled(session):
+        if _should_stop_early(session):
             session.save_now(AfterStep(step, save="last"), state)
             break
 
-    _deliver(session, job, step)
+    _export_result(session, job, step)
 
 
-def _has_stalled(session: Session) -> bool:
+def _should_stop_early(session: Session) -> bool:
     """Returns whether early stopping should end the run."""
     return session.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
 
@@ -88,14 +92,14 @@ def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed]
         yield step, batch, time.monotonic() - asked_at
 
 
-def _sound_state(session: Session, job: TrainingJob, batch: list[Packed], step: int) -> State:
+def _checked_state(session: Session, job: TrainingJob, batch: list[Packed], step: int) -> State:
     """Checks the weights and returns the state to save. The step's loss is no check, as it precedes the update."""
-    if not weights_are_sound(job.engine, job.batcher, job.hardware, batch):
-        _diverged(session, f"The weights or their loss are huge or not finite at step {step}")
+    if not weights_are_healthy(job.engine, job.batcher, job.hardware, batch):
+        _raise_diverged(session, f"The weights or their loss are huge or not finite at step {step}")
     return job.state(step)
 
 
-def _diverged(session: Session, problem: str) -> NoReturn:
+def _raise_diverged(session: Session, problem: str) -> NoReturn:
     """Ends the run with an error. Every rank sees the same values, so they all stop together."""
     session.wait_for_save()  # An earlier, healthy checkpoint may still be uploading.
     raise OrchError(
@@ -115,7 +119,9 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
             yield batch
 
     last_step, held_out = job.schedule.total_steps, job.feed.held_out()
-    if not held_out or (step not in (last_step, job.ended_once_at) and step % (job.recipe.train.eval_every_steps or last_step)):
+    if not held_out or (
+        step not in (last_step, job.previous_last_step) and step % (job.recipe.train.eval_every_steps or last_step)
+    ):
         return None
     losses = {
         source: evaluate(job.engine, job.batcher, job.hardware, batches(source, indices), job.objective)
@@ -132,7 +138,7 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
     return eval_loss
 
 
-def _deliver(session: Session, job: TrainingJob, step: int) -> None:
+def _export_result(session: Session, job: TrainingJob, step: int) -> None:
     """Exports the weights in memory, or the best checkpoint if early stopping chose an earlier step."""
 
     def reporting_progress(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -148,7 +154,7 @@ def _deliver(session: Session, job: TrainingJob, step: int) -> None:
     if job.hardware.rank == 0:
         folder = session.scratch / "export"
         try:
-            with session.alive_while_changing(held_mib):  # Checking the export loads layers again.
+            with session.alive_while_changing(used_memory_mib):  # Checking the export loads layers again.
                 weights = reporting_progress(_best_weights(session)) if uses_earlier_step else gathered
                 print(write_checked(folder, job.origin, weights), flush=True)
             session.deliver(folder)

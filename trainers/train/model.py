@@ -11,17 +11,16 @@ from orchestrator.models.parts import names_tables
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
-from trainers.train.adapters import add_adapters, exported_name, start_as_saved
+from trainers.train.adapters import add_adapters, exported_name, load_starting_adapter
 from trainers.train.attention import PACKED_ATTENTION, flash_problem
-from trainers.train.balance import LoadBalance
 from trainers.train.base import Base
-from trainers.train.experts import route_sparsely
-from trainers.train.fused import use_liger
 from trainers.train.hardware import DTYPES, Hardware, uses_flash
-from trainers.train.loss import NextTokenLoss
+from trainers.train.kernels.liger import use_liger
 from trainers.train.model_parts import tower_test
+from trainers.train.modeling.experts import LoadBalance, route_sparsely
+from trainers.train.modeling.loss import NextTokenLoss
 from trainers.train.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
-from trainers.train.rows import start_afresh
+from trainers.train.rows import initialise_fresh_rows
 
 FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
 
@@ -34,7 +33,7 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
     compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
     lm, notes = _load(base, recipe, layout, compute, hardware.device), []
     if base.row_sources and not (recipe.training.adapter and names_tables(recipe.lora.targets)):
-        start_afresh(lm, base)
+        initialise_fresh_rows(lm, base)
     if not recipe.training.adapter:
         # Even weights that the model's class freezes are trained, since a checkpoint holds only trained weights and
         # must replace the whole base.
@@ -51,7 +50,7 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
         torch.manual_seed(recipe.train.seed)
         lm = add_adapters(lm, base, recipe, fp32=not layout.uses_deepspeed)
         if base.adapter:
-            start_as_saved(lm, base, recipe)
+            load_starting_adapter(lm, base, recipe)
     if recipe.wants_fused_kernels and hardware.capability and compute != torch.float32:
         notes += use_liger(lm, hardware.device, compute)
     if recipe.train.compile and layout.shards_parameters:
@@ -61,7 +60,7 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.compile(dynamic=True)  # The layers are alike, so one compilation serves them all.
     if recipe.training.objective.has_reference:
-        _without_dropout(lm)
+        _disable_dropout(lm)
     autocast = None if compute == torch.float32 or layout.uses_deepspeed else compute
     flash = uses_flash(recipe, execution, hardware)
     if flash and recipe.train.attention == "auto" and (problem := flash_problem(hardware.device, compute)):
@@ -85,7 +84,7 @@ def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dty
     return base.load(dtype, device, **options)
 
 
-def _without_dropout(lm: Any) -> None:
+def _disable_dropout(lm: Any) -> None:
     """Turns all dropout off, since its noise would count as a difference from the reference scores."""
     for module in lm.modules():
         if isinstance(module, torch.nn.Dropout):
@@ -114,7 +113,7 @@ def trained_parameters(model: NextTokenLoss) -> dict[str, torch.nn.Parameter]:
     return {exported_name(name): p for name, p in model.lm.named_parameters() if p.requires_grad}
 
 
-def looked_up_tables(model: NextTokenLoss) -> set[str]:
+def untied_embeddings(model: NextTokenLoss) -> set[str]:
     """Returns the names of the trained embedding tables that are not tied to the output layer."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     tables.discard(id(model.lm.get_output_embeddings().weight))
@@ -126,5 +125,11 @@ def stored_buffers(model: NextTokenLoss) -> dict[str, torch.Tensor]:
     if hasattr(model.lm, "peft_config"):
         return {}
     stored_names, is_frozen = model.lm.state_dict().keys(), tower_test(model.lm)
-    towers_are_trained = all(parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name))
-    return {name: buffer for name, buffer in model.lm.named_buffers() if name in stored_names and (towers_are_trained or not is_frozen(name))}
+    towers_are_trained = all(
+        parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name)
+    )
+    return {
+        name: buffer
+        for name, buffer in model.lm.named_buffers()
+        if name in stored_names and (towers_are_trained or not is_frozen(name))
+    }

@@ -26,7 +26,9 @@ def text_body(lm: Any) -> tuple[str, Any]:
     lm = unwrapped(lm)
     table = path_of(lm, lm.get_input_embeddings())
     holders = [
-        (path, module) for path, module in lm.named_modules() if isinstance(module, PreTrainedModel) and table.startswith(f"{path}.")
+        (path, module)
+        for path, module in lm.named_modules()
+        if isinstance(module, PreTrainedModel) and table.startswith(f"{path}.")
     ]
     return holders[-1] if holders else ("", lm)
 
@@ -34,7 +36,11 @@ def text_body(lm: Any) -> tuple[str, Any]:
 def tower_test(lm: Any) -> Callable[[str], bool]:
     """Returns a function that tells whether a module or weight, given by its path, is one that text never passes."""
     text_config = lm.config.get_text_config()
-    roots = (path for path, module in lm.named_modules() if isinstance(module, PreTrainedModel) and module.config is text_config)
+    roots = (
+        path
+        for path, module in lm.named_modules()
+        if isinstance(module, PreTrainedModel) and module.config is text_config
+    )
     if not (root := next(roots, "")):
         return is_tower
     ends = (lm.get_input_embeddings(), lm.get_output_embeddings())

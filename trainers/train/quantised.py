@@ -16,13 +16,15 @@ from trainers.train.base import Base
 from trainers.train.model_parts import expert_weights, path_of, tied_modules, tower_test
 from trainers.train.stored import StoredWeights, assign, hollow
 
-_FALCONS = "FalconLinear"  # This is a plain linear layer under another name, which transformers leaves in 16 bits.
-PLAIN_LINEARS = ("Linear", _FALCONS)
+_FALCON_LINEAR = (
+    "FalconLinear"  # This is a plain linear layer under another name, which transformers leaves in 16 bits.
+)
+PLAIN_LINEARS = ("Linear", _FALCON_LINEAR)
 
 
 def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
     """Loads a model that was saved in MXFP4 or FP8, and decodes its weights to `dtype`."""
-    return _by_layer(base, dtype, device, options, None)
+    return _load_by_layer(base, dtype, device, options, None)
 
 
 def load_in_4_bits(
@@ -54,15 +56,17 @@ def load_in_4_bits(
         with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))
         if with_experts and shardable:
             raise OrchError("ZeRO-3 cannot shard the 4-bit experts that this run began with. Use train.zero_stage=0.")
-        has_falcon_linears = base.sets_towers_apart and any(type(layer).__name__ == _FALCONS for layer in skeleton.modules())
+        has_falcon_linears = base.sets_towers_apart and any(
+            type(layer).__name__ == _FALCON_LINEAR for layer in skeleton.modules()
+        )
         # transformers reads neither experts that bitsandbytes saved, nor older names of the modules that it left out.
         unreadable = saved_as == BNB_4BIT and (shardable or expert_weights(skeleton) or is_multimodal(saved.settings))
         if saved_as in WIDENED_FORMATS or with_experts or has_falcon_linears or unreadable:
-            lm = _by_layer(saved, compute, device, options, nf4)
+            lm = _load_by_layer(saved, compute, device, options, nf4)
         elif saved_as == BNB_4BIT:
-            lm = _computing_in(saved, compute).load(compute, device, **load_options)
+            lm = _with_compute_dtype(saved, compute).load(compute, device, **load_options)
         else:
-            nf4.llm_int8_skip_modules = _kept_wide(skeleton) if base.sets_towers_apart else None
+            nf4.llm_int8_skip_modules = _unquantised_layers(skeleton) if base.sets_towers_apart else None
             lm = saved.load(compute, device, quantization_config=nf4, **load_options)
     for module in lm.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -70,14 +74,14 @@ def load_in_4_bits(
     return lm
 
 
-def _computing_in(base: Base, compute: torch.dtype) -> Base:
+def _with_compute_dtype(base: Base, compute: torch.dtype) -> Base:
     """Returns a base that was saved in 4 bits with its compute dtype replaced."""
     saved = quantisation_settings(base.settings)
     saved = saved | {"bnb_4bit_compute_dtype": str(compute).removeprefix("torch.")}
     return replace(base, settings=base.settings | {"quantization_config": saved})
 
 
-def _kept_wide(lm: Any) -> list[str]:
+def _unquantised_layers(lm: Any) -> list[str]:
     """Returns the paths of the linear layers that must not be quantised.
 
     They are the output, towers, routers, tied layers, and layers whose weight the model reads without calling them.
@@ -98,13 +102,13 @@ def _kept_wide(lm: Any) -> list[str]:
     ]
 
 
-def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
+def _load_by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
     """Loads the model a layer at a time, so that only one layer is ever held in 16 bits before it is quantised.
 
     This is needed because transformers can neither decode one format into another, nor quantise experts.
     """
     lm = hollow(replace(base, setup=USUAL_SETUP), dtype, device, **options)
-    unquantised, experts = set(_kept_wide(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
+    unquantised, experts = set(_unquantised_layers(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
     stored = StoredWeights(base, dtype, device)
     if packed := stored.packed:  # Layers that were saved in 16 bits beside 4-bit layers were left so on purpose.
         unquantised |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
@@ -123,7 +127,7 @@ def _by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dic
                 lm.set_submodule(path, _linear_in_4_bits(module, nf4))
     lm.tie_weights()
     lm.is_loaded_in_4bit = bool(nf4)  # PEFT reads this flag to choose its kind of adapter layer.
-    return base.grown(lm)
+    return base.with_new_tokens(lm)
 
 
 def _linear_in_4_bits(linear: nn.Linear, nf4: Any) -> nn.Module:

@@ -34,7 +34,7 @@ def rows_in_adapter(base: Base, recipe: Recipe) -> list[int]:
 
 
 @torch.no_grad()
-def start_afresh(lm: Any, base: Base) -> None:
+def initialise_fresh_rows(lm: Any, base: Base) -> None:
     """Sets each row in `base.row_sources` to the mean of its sources, or of all rows if it has none."""
     for table in tables_of(lm):
         with gather_params_ctx(table.weight):

@@ -8,7 +8,7 @@ import torch
 
 from orchestrator.data.reader import Packed
 from trainers.train.batches import Example, MicroBatch, MicroBatcher, unpack
-from trainers.train.engine import WEIGHTS, Engine, scoring
+from trainers.train.engine import WEIGHTS, Engine, evaluation_mode
 from trainers.train.hardware import Hardware
 from trainers.train.objectives.base import TrainingObjective
 
@@ -56,7 +56,7 @@ def evaluate(
 ) -> float:
     """Returns the mean loss of the batches, over all ranks."""
     loss, count = torch.zeros((), dtype=torch.float64, device=batcher.device), 0
-    with scoring(engine):
+    with evaluation_mode(engine):
         for batch in batches:
             count += objective.count(batch)
             for micro_batch in _micro_batches(objective, batcher, batch):
@@ -64,15 +64,15 @@ def evaluate(
     return float(hardware.sum(loss)) / max(1, count)
 
 
-def weights_are_sound(engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> bool:
+def weights_are_healthy(engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> bool:
     """Returns whether the weights give a finite loss on a few tokens, and are no larger than any real model's.
 
     The loss alone would not do: normalisation turns activations that overflow into zeros, whose loss is finite.
     """
     tokens = unpack(batch[0])[0].tokens[:_PROBE_TOKENS]
-    with scoring(engine):
+    with evaluation_mode(engine):
         loss = engine.forward(batcher.collate([Example(tokens, tokens >= 0)], 0))
     weights = [piece.tensor for piece in engine.pieces() if piece.name.startswith(WEIGHTS)]
     largest = torch.stack([torch.stack(weight.aminmax()) for weight in weights]).abs().max() if weights else 0.0
-    sound = bool(loss.isfinite()) and bool(largest <= _LARGEST_WEIGHT)
-    return not hardware.any(not sound)
+    is_healthy = bool(loss.isfinite()) and bool(largest <= _LARGEST_WEIGHT)
+    return not hardware.any(not is_healthy)

@@ -27,7 +27,7 @@ from orchestrator.models.download import download_files
 from orchestrator.models.parts import layer_number
 from orchestrator.models.weights import WeightFiles
 from trainers.session.failures import sign_in
-from trainers.train.base import CPU, Base, loading
+from trainers.train.base import CPU, Base, reporting_load_errors
 
 Tensors = dict[str, torch.Tensor]
 _BNB_STATE = ".quant_state.bitsandbytes__"
@@ -40,7 +40,8 @@ class Naming:
         self.transforms = get_model_conversion_mapping(model, None, quantizer)
         self._prefix, self.expected = model.base_model_prefix, model.state_dict()
         self._kinds = [
-            [transform for transform in self.transforms if isinstance(transform, kind)] for kind in (WeightRenaming, WeightConverter)
+            [transform for transform in self.transforms if isinstance(transform, kind)]
+            for kind in (WeightRenaming, WeightConverter)
         ]
 
     def in_model(self, stored: str) -> str | None:
@@ -61,7 +62,7 @@ class StoredWeights:
     def __init__(self, base: Base, dtype: torch.dtype, device: torch.device = CPU) -> None:
         assert base.weights
         self._base, self._where, self._device = base, base.weights, device
-        self._model = model = base.skeleton(dtype, grown=False)
+        self._model = model = base.skeleton(dtype, with_new_tokens=False)
         quantizer = _decoder(base.settings)
         self._naming, self._quantisation = Naming(model, quantizer), quantizer and quantizer.quantization_config
         self._config = LoadStateDictConfig(
@@ -81,7 +82,7 @@ class StoredWeights:
         return index if isinstance(index, dict) else dict.fromkeys(self._open(index), index)
 
     @cached_property
-    def _places(self) -> dict[str, str | None]:
+    def _model_names(self) -> dict[str, str | None]:
         """Maps each stored name to the model's name. bitsandbytes' scales map to the name of their weight."""
         packed = {name.partition(_BNB_STATE)[0] for name in self._files if _BNB_STATE in name}
         owners = {name: name[: name.find(".weight.") + 7] for name in self._files if ".weight." in name}
@@ -92,12 +93,12 @@ class StoredWeights:
     @property
     def packed(self) -> set[str | None]:
         """The model's names for the weights that bitsandbytes saved in 4 bits."""
-        return {model_name for name, model_name in self._places.items() if _BNB_STATE in name}
+        return {model_name for name, model_name in self._model_names.items() if _BNB_STATE in name}
 
     @property
     def strangers(self) -> list[str]:
         """The stored tensors that transformers does not load, such as a layer for multi-token prediction."""
-        return [name for name, model_name in self._places.items() if model_name is None]
+        return [name for name, model_name in self._model_names.items() if model_name is None]
 
     def raw(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields these tensors exactly as they are stored."""
@@ -109,7 +110,7 @@ class StoredWeights:
         A tied weight appears only under the name that the others are tied to.
         """
         by_layer: dict[int | None, list[str]] = defaultdict(list)
-        for name, model_name in self._places.items():
+        for name, model_name in self._model_names.items():
             if model_name and (wanted is None or model_name in wanted):
                 by_layer[layer_number(model_name)].append(name)
         missing = set(distinct_tensors(self._model) if wanted is None else wanted)
@@ -121,10 +122,10 @@ class StoredWeights:
 
     def _convert(self, names: list[str]) -> Tensors:
         model, tied = self._model, self._model.all_tied_weights_keys
-        slices = _unpacked(self._slices(names))
+        slices = _decode_4_bit(self._slices(names))
         if block := getattr(self._quantisation, "weight_block_size", None):
-            slices = _ragged_blocks_decoded(slices, block)
-        with loading(self._where), warnings.catch_warnings(action="ignore"):
+            slices = _decode_partial_blocks(slices, block)
+        with reporting_load_errors(self._where), warnings.catch_warnings(action="ignore"):
             report, _ = convert_and_load_state_dict_in_model(model, slices, self._config)
         if machine_error := next(filter(sign_in, map(str, report.conversion_errors.values())), None):
             # The machine has failed, such as by running out of memory. The files are not at fault.
@@ -152,7 +153,7 @@ class StoredWeights:
 
     def _open(self, file: str) -> dict[str, Any]:
         path = hub.model_file(self._where, self._base.revision, file)
-        with loading(self._where):
+        with reporting_load_errors(self._where):
             if not file.endswith(".safetensors"):
                 return dict(load_state_dict(str(path)))
             opened: Any = safe_open(path, "pt")
@@ -169,7 +170,7 @@ def _decoder(settings: Mapping[str, Any]) -> Any:
     )
 
 
-def _unpacked(slices: dict[str, Any]) -> dict[str, Any]:
+def _decode_4_bit(slices: dict[str, Any]) -> dict[str, Any]:
     """Returns the tensors with bitsandbytes' 4-bit matrices decoded, which transformers does only to a whole model."""
     for name in [name.partition(_BNB_STATE)[0] for name in slices if _BNB_STATE in name]:
         from bitsandbytes.functional import QuantState, dequantize_4bit
@@ -180,7 +181,7 @@ def _unpacked(slices: dict[str, Any]) -> dict[str, Any]:
     return slices
 
 
-def _ragged_blocks_decoded(slices: dict[str, Any], block: tuple[int, int]) -> dict[str, Any]:
+def _decode_partial_blocks(slices: dict[str, Any], block: tuple[int, int]) -> dict[str, Any]:
     """Decodes FP8 matrices whose last blocks are partial, as in DeepSeek, since transformers cannot."""
     for name in [name for name in slices if f"{name}_scale_inv" in slices]:
         weight = slices[name][...]

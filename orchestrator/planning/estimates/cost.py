@@ -46,7 +46,7 @@ class Saves:
     """The checkpoints that a run is expected to save."""
 
     count: float
-    each_s: float  # Uploading one checkpoint takes this long.
+    upload_s: float  # Uploading one checkpoint takes this long.
     stall_s: float  # Each save pauses training for this long.
     interval_s: float
 
@@ -103,7 +103,9 @@ def estimate(
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     interruptions_per_hour = _FAILURES_PER_HOUR * offer.nodes
     if offer.spot:
-        interruptions_per_hour = max(interruptions_per_hour, SPOT_PREEMPTIONS_PER_HOUR * offer.nodes if observed_rate is None else observed_rate)
+        interruptions_per_hour = max(
+            interruptions_per_hour, SPOT_PREEMPTIONS_PER_HOUR * offer.nodes if observed_rate is None else observed_rate
+        )
     merged_bytes = work.base_bytes if work and job.recipe.merges_adapter else 0
     compute = job.recipe.compute
     planned_gb = compute.disk_gb or (disk_gb(work, job.upload_bytes + merged_bytes) if work else _COMMAND_DISK_GB)
@@ -128,17 +130,23 @@ def estimate(
     saves = _saves(job, candidate, performance)
     hours = performance.hours + max(0.0, saves.count - 1) * saves.stall_s / 3600
     # A first start ends with a last save, and a restart begins with a restore: either moves one checkpoint.
-    setup_s = boot_s + saves.each_s + (export_gb + (work.base_bytes / 1e9 if work else 0)) / _network_gb_s(offer)
+    setup_s = boot_s + saves.upload_s + (export_gb + (work.base_bytes / 1e9 if work else 0)) / _network_gb_s(offer)
     start_usd = candidate.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
     saved_gb = saves.count * checkpoint_gb
     egress_usd, soft_delete_usd = saved_gb * up_usd_per_gb, saved_gb * site.soft_delete_usd_per_gb
-    restores_usd = interruptions_per_hour * hours * (candidate.transfer_usd(down_gb=checkpoint_gb) + start_usd) if offer.spot else 0.0
+    restores_usd = (
+        interruptions_per_hour * hours * (candidate.transfer_usd(down_gb=checkpoint_gb) + start_usd)
+        if offer.spot
+        else 0.0
+    )
     stored_gb = _stored_checkpoints(job, saves.count) * checkpoint_gb + candidate.inputs_gb
     storage_usd = (stored_gb * site.storage_usd_per_gb_month / HOURS_PER_MONTH + site.requests_usd_per_hour) * hours
     candidate = candidate.replace(
         work_hours=hours,
         setup_hours=setup_s / 3600,
-        rework_share=_rework_share(interruptions_per_hour, saves.interval_s, setup_s + saves.each_s) if offer.spot else 0.0,
+        rework_share=_rework_share(interruptions_per_hour, saves.interval_s, setup_s + saves.upload_s)
+        if offer.spot
+        else 0.0,
         overhead_usd_per_hour=(egress_usd + restores_usd + storage_usd + soft_delete_usd) / hours,
         fixed_usd=start_usd + export_gb * (up_usd_per_gb + site.egress_usd_per_gb),
     )
@@ -170,25 +178,25 @@ def _network_gb_s(offer: Offer) -> float:
 
 def _saves(job: JobProfile, candidate: Candidate, performance: Performance) -> Saves:
     offer, gb, run_s = candidate.offer, candidate.checkpoint_gb, performance.hours * 3600
-    each_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
+    upload_s, gpu = gb / offer.nodes / _network_gb_s(offer), performance.gpu
     copy_s = gb / (offer.gpu_count * offer.nodes) / gpu.pcie_gb_s if gpu else 0.0
-    stall_s = copy_s + each_s * (1 - performance.buffered_share)
+    stall_s = copy_s + upload_s * (1 - performance.buffered_share)
     auto_s, step_s, epoch_s = _COMMAND_SAVES_EVERY_S, None, None
     if job.work:
-        auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=each_s), run_s / job.steps
+        auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=upload_s), run_s / job.steps
         epochs = job.steps * job.work.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
         epoch_s = run_s / (epochs or 1)
     interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)
     # The trainer skips a save while the last one is still on its way.
-    interval_s = min(max(interval_s, step_s or 0.0, each_s - stall_s), run_s)
-    return Saves(min(run_s / interval_s + job.saves_of_best, job.steps or math.inf), each_s, stall_s, interval_s)
+    interval_s = min(max(interval_s, step_s or 0.0, upload_s - stall_s), run_s)
+    return Saves(min(run_s / interval_s + job.best_step_saves, job.steps or math.inf), upload_s, stall_s, interval_s)
 
 
 def _stored_checkpoints(job: JobProfile, saves: float) -> float:
     """Returns how many checkpoints the store holds, on average over the run."""
     rules = job.recipe.checkpoint
     milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0
-    return min(rules.keep + bool(job.saves_of_best), saves) + milestones
+    return min(rules.keep + bool(job.best_step_saves), saves) + milestones
 
 
 def _rework_share(preemptions_per_hour: float, interval_s: float, restart_s: float) -> float:

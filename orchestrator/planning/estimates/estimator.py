@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
-from orchestrator.planning.history.experience import Experience
 from orchestrator.planning.history.measurements import Measurement, kind_of
+from orchestrator.planning.history.store_history import StoreHistory
 from orchestrator.planning.job import JobProfile
-from orchestrator.planning.market.gpus import identify
-from orchestrator.planning.market.offers import requested, to_offers
+from orchestrator.planning.market.gpus import identify_gpu
+from orchestrator.planning.market.offers import to_offers, with_requested_gpus
 from orchestrator.planning.market.prices import REFERENCE, Listing
 from orchestrator.planning.performance.fit import Fit, Fits, Misfit, find_fits
 from orchestrator.planning.performance.memory import buffered_share, disk_gb, files_gb
@@ -40,8 +40,8 @@ class Rejection:
 class Estimator:
     """Estimates offers. It works out each kind of machine only once, however many offers there are of it."""
 
-    def __init__(self, job: JobProfile, experience: Experience) -> None:
-        self._job, self._experience = job, experience
+    def __init__(self, job: JobProfile, history: StoreHistory) -> None:
+        self._job, self._history = job, history
         self._fits: dict[Cluster, Fits] = {}
         self._solved: dict[tuple[Cluster, float | None, str], Performance | Misfit] = {}
 
@@ -63,10 +63,10 @@ class Estimator:
         return estimates, list(nearest.values())
 
     def estimate(self, offer: Offer) -> Estimate | Misfit:
-        job, gpu, experience = self._job, identify(offer), self._experience
+        job, gpu, history = self._job, identify_gpu(offer), self._history
         performance: Performance | Misfit
         if job.work is None:
-            performance = self._of_command(offer, gpu)
+            performance = self._command_performance(offer, gpu)
         elif gpu is None:
             performance = UNKNOWN_GPU
         else:
@@ -75,12 +75,12 @@ class Estimator:
         if isinstance(performance, Misfit):
             return performance
         if offer.allocation and job.work:
-            if misfit := _lacking(job, job.work, offer.allocation):
+            if misfit := _host_misfit(job, job.work, offer.allocation):
                 return misfit
             # The user's own host is never replaced for having a slow link.
             performance = replace(performance, least_link_gb_s=0.0)
-        rate = experience.preemptions_per_hour(offer) if offer.spot else None
-        return estimate(job, offer, performance, experience.site, rate, experience.boot_s.get(offer.provider, BOOT_S))
+        rate = history.preemptions_per_hour(offer) if offer.spot else None
+        return estimate(job, offer, performance, history.site, rate, history.boot_s.get(offer.provider, BOOT_S))
 
     def _cluster(self, gpu: Gpu, offer: Offer) -> Cluster:
         """Returns the offer's GPUs, with the network that renting several such nodes would give them."""
@@ -122,7 +122,7 @@ class Estimator:
 
         It uses the measurement of the same GPU model whose node and GPU counts are nearest.
         """
-        same_card = [measured for (name, _, _), measured in self._experience.measurements.items() if name == card]
+        same_card = [measured for (name, _, _), measured in self._history.measurements.items() if name == card]
         if not same_card:
             return 1.0, False
 
@@ -138,24 +138,28 @@ class Estimator:
             return step_s / fit.step.total_s, True
         return step_s / step_time(work, execution, measured_cluster).total_s, False
 
-    def _of_command(self, offer: Offer, gpu: Gpu | None) -> Performance:
+    def _command_performance(self, offer: Offer, gpu: Gpu | None) -> Performance:
         """Returns a command's performance. `compute.hours` is taken to be its time on the first of `compute.gpus`.
 
         That time is scaled to another machine only if both machines have been measured.
         """
-        compute, measurements = self._job.recipe.compute, self._experience.measurements
+        compute, measurements = self._job.recipe.compute, self._history.measurements
         hours, measurement = compute.hours or 0.0, measurements.get(kind_of(offer))
         if measurement is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])
-        for baseline in (other for other in measurements.values() if other is measurement or not other.offer.capabilities.shared):
-            if is_requested(name, baseline.offer.gpu, identify(baseline.offer)) and baseline.offer.gpu_count == (count or 1):
+        for baseline in (
+            other for other in measurements.values() if other is measurement or not other.offer.capabilities.shared
+        ):
+            if is_requested(name, baseline.offer.gpu, identify_gpu(baseline.offer)) and baseline.offer.gpu_count == (
+                count or 1
+            ):
                 hours *= baseline.tokens_per_second / measurement.tokens_per_second
                 break
         return Performance(gpu, None, hours, measurement.tokens_per_second, measured=True)
 
 
-def _lacking(job: JobProfile, work: Workload, allocation: HostAllocation) -> Misfit | None:
+def _host_misfit(job: JobProfile, work: Workload, allocation: HostAllocation) -> Misfit | None:
     """Returns why one of the user's hosts lacks the compiler or disk space that a rented machine would be given."""
     if (job.recipe.train.compile or work.setup.linear_attention) and not allocation.has_compiler:
         return Misfit("needs g++, for its compiled kernels")
@@ -178,33 +182,41 @@ class Survey:
     unfit_hosts: dict[str, str]  # This maps a host's address to why the job fits nothing there.
 
 
-def survey(job: JobProfile, listings: Sequence[Listing], experience: Experience, host_offers: Sequence[Offer] = ()) -> Survey:
+def survey(
+    job: JobProfile, listings: Sequence[Listing], history: StoreHistory, host_offers: Sequence[Offer] = ()
+) -> Survey:
     """Estimates the job on the listings and on the user's own hosts.
 
     Several nodes count only if the recipe asks for them, or if it leaves the size open and no single node fits.
     """
-    compute, estimator = job.recipe.compute, Estimator(job, experience)
+    compute, estimator = job.recipe.compute, Estimator(job, history)
     # A script may use every GPU that it finds, and so must not land on more than it was written for.
-    wanted = requested([*listings, *host_offers], compute, default_count=1 if job.work is None else None)
+    wanted = with_requested_gpus([*listings, *host_offers], compute, default_count=1 if job.work is None else None)
     machines = [row for row in wanted if isinstance(row, Listing)]
-    at_hosts, misfits, unfit_hosts = _at_hosts(job, estimator, host_offers, [row for row in wanted if isinstance(row, Offer)])
+    at_hosts, misfits, unfit_hosts = _survey_hosts(
+        job, estimator, host_offers, [row for row in wanted if isinstance(row, Offer)]
+    )
     nodes, rejected = compute.nodes or 1, []
     if nodes > 1:
-        single_node_only = {(row.gpu, row.gpu_count, row.provider): None for row in machines if not _joins_nodes(row)}
-        rejected = [Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in single_node_only]
-        machines = list(filter(_joins_nodes, machines))
-    estimates, unfit = estimator.survey(to_offers(machines, nodes, experience.site.region))
+        single_node_only = {
+            (row.gpu, row.gpu_count, row.provider): None for row in machines if not _supports_multi_node(row)
+        }
+        rejected = [
+            Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in single_node_only
+        ]
+        machines = list(filter(_supports_multi_node, machines))
+    estimates, unfit = estimator.survey(to_offers(machines, nodes, history.site.region))
     is_size_fixed = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
     if not estimates and not is_size_fixed and job.work:
-        nvlink_nodes = [row for row in machines if row.gpu_count >= 8 and (gpu := identify(row)) and gpu.link_gb_s]
-        nvlink_nodes = list(filter(_joins_nodes, nvlink_nodes))
+        nvlink_nodes = [row for row in machines if row.gpu_count >= 8 and (gpu := identify_gpu(row)) and gpu.link_gb_s]
+        nvlink_nodes = list(filter(_supports_multi_node, nvlink_nodes))
         for nodes in _MORE_NODES:
-            if estimates := estimator.survey(to_offers(nvlink_nodes, nodes, experience.site.region))[0]:
+            if estimates := estimator.survey(to_offers(nvlink_nodes, nodes, history.site.region))[0]:
                 break
     return Survey(estimates + at_hosts, unfit + rejected + misfits, unfit_hosts)
 
 
-def _at_hosts(
+def _survey_hosts(
     job: JobProfile, estimator: Estimator, host_offers: Sequence[Offer], wanted: Sequence[Offer]
 ) -> tuple[list[Estimate], list[Rejection], dict[str, str]]:
     """Returns the estimates and rejections on the user's own hosts, and why the job fits nothing on some of them."""
@@ -222,5 +234,5 @@ def _at_hosts(
     return estimates, rejected, unfit
 
 
-def _joins_nodes(row: Listing) -> bool:
+def _supports_multi_node(row: Listing) -> bool:
     return Providers().named(row.provider).terms(row.provider).multi_node

@@ -10,8 +10,8 @@ from orchestrator.planning.market.transfer import Site
 from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
-_RIVALS = 0.25  # Transfers or pauses for saving earn a warning when they exceed this share of the compute.
-_TRIFLE_USD = 0.25
+_NOTABLE_SHARE = 0.25  # Transfers or pauses for saving earn a warning when they exceed this share of the compute.
+_NEGLIGIBLE_USD = 0.25
 _DEADLINE_OVER_WORK = 1.5  # A suggested deadline is this many times the job's duration.
 
 
@@ -21,7 +21,7 @@ def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterato
     for estimate in (ranked[0], cheapest_compute):
         parts = estimate.parts_usd
         transfer_usd = parts["checkpoint_egress"] + parts["downloads"]
-        if transfer_usd > max(_TRIFLE_USD, _RIVALS * parts["compute"]):
+        if transfer_usd > max(_NEGLIGIBLE_USD, _NOTABLE_SHARE * parts["compute"]):
             yield (
                 f"On {estimate.candidate.offer}, transfers cost {usd(transfer_usd)} beside {usd(parts['compute'])} of "
                 f"compute. To cut them, {' or '.join(_transfer_fixes(job, site, estimate))}."
@@ -30,7 +30,7 @@ def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterato
     best = ranked[0]
     if (gpu := best.performance.gpu) and gpu.model.startswith("MI") and job.work:
         yield f"The {gpu.model} trains on ROCm, where this estimate is least proven. `orch bench` measures it."
-    if best.candidate.work_hours > (1 + _RIVALS) * best.performance.hours:
+    if best.candidate.work_hours > (1 + _NOTABLE_SHARE) * best.performance.hours:
         saves = best.saves
         yield (
             f"Saving {size(best.candidate.checkpoint_gb * 1e9)} halts training for "

@@ -7,7 +7,7 @@ from orchestrator.messages.units import count, duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, SLACK
-from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumulation
+from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumulation_steps
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.planning.result import Plan
 from orchestrator.pricing.disks import ordered_gb
@@ -31,7 +31,7 @@ def settings(work: Workload, candidate: Candidate) -> str:
     """Returns the candidate's execution config as one line for the user."""
     execution = candidate.execution
     layout = ParallelLayout.of(execution, candidate.offer.total_gpus)
-    passes = accumulation(work, execution, layout.ranks)
+    passes = accumulation_steps(work, execution, layout.ranks)
     parts = (
         f"micro-batch {execution.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
         execution.precision,

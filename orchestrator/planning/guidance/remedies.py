@@ -7,10 +7,10 @@ from dataclasses import replace
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import survey
-from orchestrator.planning.history.experience import Experience
+from orchestrator.planning.history.store_history import StoreHistory
 from orchestrator.planning.job import JobProfile, workload
-from orchestrator.planning.market.gpus import identify
-from orchestrator.planning.market.offers import Market, in_places
+from orchestrator.planning.market.gpus import identify_gpu
+from orchestrator.planning.market.offers import Market, listings_in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
 from orchestrator.recipe.load import override
 from orchestrator.runs.records.offers import Offer
@@ -24,12 +24,12 @@ def what_would_fit(job: JobProfile, market: Market) -> list[str]:
 
     Of a series of changes, it names the first that fits.
     """
-    by_ram = sorted(in_places(market, job.recipe.compute), key=lambda row: row.ram_gib or 0)
-    listings = list({(row.provider, row.gpu, identify(row), row.gpu_count): row for row in by_ram}.values())
+    by_ram = sorted(listings_in_places(market, job.recipe.compute), key=lambda row: row.ram_gib or 0)
+    listings = list({(row.provider, row.gpu, identify_gpu(row), row.gpu_count): row for row in by_ram}.values())
     remedies = []
     for series in _changes(job):
         for overrides in series:
-            if best := _cheapest(job, overrides, listings, market.own):
+            if best := _cheapest(job, overrides, listings, market.host_offers):
                 remedies.append(f"{' '.join(f'--set {setting}' for setting in overrides)}: fits {_machine(best)}")
                 break
     if job.work and not any("compute.gpus" in line for line in remedies) and not market.reference:
@@ -72,7 +72,7 @@ def _cheapest(
         changed = replace(
             job, recipe=recipe, work=work and job.work and replace(work, least_ranks=job.work.least_ranks)
         )
-        estimates = survey(changed, listings, Experience(), host_offers).estimates
+        estimates = survey(changed, listings, StoreHistory(), host_offers).estimates
         return min(estimates, key=lambda estimate: estimate.candidate.total_usd(), default=None)
     return None
 

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Annotated
 
-from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SCRIPT, SPEED
@@ -17,7 +17,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 from orchestrator.storage.base import Missing, Store
 
-Kind = tuple[str, int, int]  # This is the GPU model, the GPUs in a node, and the number of nodes.
+MachineKind = tuple[str, int, int]  # This is the GPU model, the GPUs in a node, and the number of nodes.
 
 
 class Measurement(codec.Record):
@@ -28,12 +28,12 @@ class Measurement(codec.Record):
     execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None
 
 
-def kind_of(offer: Offer) -> Kind:
+def kind_of(offer: Offer) -> MachineKind:
     """Returns the key under which a machine's speed is kept.
 
     An own host's GPU may be throttled or shared, so its key includes the host's address.
     """
-    card = gpu.name if (gpu := identify(offer)) else offer.gpu
+    card = gpu.name if (gpu := identify_gpu(offer)) else offer.gpu
     return f"{card} at {offer.region}" if offer.capabilities.shared else card, offer.gpu_count, offer.nodes
 
 
@@ -74,7 +74,7 @@ def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
         save_measurement(store, spec.recipe, measurement)
 
 
-def load_measurements(store: Store, recipe: Recipe) -> dict[Kind, Measurement]:
+def load_measurements(store: Store, recipe: Recipe) -> dict[MachineKind, Measurement]:
     """Returns the recipe's measurements. An unreadable one is skipped, so that the modelled speed is used."""
     by_kind = {}
     for entry in store.list(_folder(recipe)):

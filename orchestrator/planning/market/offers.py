@@ -10,7 +10,7 @@ from pathlib import Path
 
 from orchestrator.messages.errors import InputError, OrchError, did_you_mean, install_command, require_extra
 from orchestrator.messages.units import some
-from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
 from orchestrator.pricing.spot import with_ceiling
 from orchestrator.providers.base import PriceList, Provider
@@ -32,7 +32,7 @@ class Market:
     source: str  # This tells the user where the prices came from.
     reference: bool = False  # The prices are the bundled reference prices, at which nothing is rented.
     notes: tuple[str, ...] = ()
-    own: Sequence[Offer] = ()  # These are the offers of the user's own hosts.
+    host_offers: Sequence[Offer] = ()  # These are the offers of the user's own hosts.
 
 
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
@@ -43,12 +43,12 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
     providers = Providers().chosen(compute)
     shared = {provider: names for provider, names in providers.items() if provider.capabilities.shared}
     if not shared:
-        return _for_rent(compute, prices, to_rent)
-    host_lookup = in_background(_shared_offers, shared, compute)
+        return _cloud_market(compute, prices, to_rent)
+    host_lookup = in_background(_host_offers, shared, compute)
     market = Market([], "compute.hosts")
     if not all(provider.capabilities.owned for provider in providers):
         try:
-            rented = _for_rent(all_but_hosts(compute), prices, to_rent)
+            rented = _cloud_market(all_but_hosts(compute), prices, to_rent)
             market = market if rented.reference else rented
         except OrchError as error:
             if error.exit_code != 1 or not host_lookup.result().offers:
@@ -56,11 +56,13 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
             market = replace(market, notes=(f"There is no cloud to move to. {error}",))
     host_prices = host_lookup.result()
     if not (host_prices.offers or market.listings):
-        raise OrchError("\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *host_prices.problems]))
-    return replace(market, own=host_prices.offers, notes=(*host_prices.problems, *market.notes))
+        raise OrchError(
+            "\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *host_prices.problems])
+        )
+    return replace(market, host_offers=host_prices.offers, notes=(*host_prices.problems, *market.notes))
 
 
-def _shared_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:
+def _host_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:
     """Returns what the user's own machines offer now. Unlike a catalog's rows, these offers are used as they are."""
     lists = [
         PriceList([], [f"Left out compute.hosts: {why_not}"])
@@ -68,16 +70,18 @@ def _shared_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute
         else provider.offers(names)
         for provider, names in providers.items()
     ]
-    return PriceList([offer for prices in lists for offer in prices.offers], [text for prices in lists for text in prices.problems])
+    return PriceList(
+        [offer for prices in lists for offer in prices.offers], [text for prices in lists for text in prices.problems]
+    )
 
 
-def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
+def _cloud_market(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     """Returns the clouds' listings, without providers that cannot run the job and spot prices that are not on sale."""
     barred = {name: why for name in compute.providers if (why := Providers().named(name).terms(name).why_not(compute))}
     reasons = [f"{name}: {why}" for name, why in barred.items()]
     if barred and barred.keys() == set(compute.providers):
         raise OrchError("\n".join(["compute.providers names no provider that can run this.", *reasons]))
-    market = _listed(compute, prices, to_rent)
+    market = _listed_market(compute, prices, to_rent)
     terms = {name: Providers().named(name).terms(name) for name in {row.provider for row in market.listings}}
     excluded = {name: why for name, provider_terms in sorted(terms.items()) if (why := provider_terms.why_not(compute))}
     listings = [row for row in market.listings if row.provider not in excluded]
@@ -88,7 +92,7 @@ def _for_rent(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     return replace(market, listings=listings, notes=(*market.notes, *notes))
 
 
-def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
+def _listed_market(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
     """Returns the listings of the price file or of the catalogs.
 
     Unless `to_rent`, it falls back on reference prices.
@@ -104,14 +108,14 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
             if to_rent:
                 require_extra(need.extra, module, "Renting")
             elif importlib.util.find_spec(module) is None:
-                return _reference(f"The catalogs need the `{need.extra}` extra: {install_command(need.extra)}")
+                return _reference_market(f"The catalogs need the `{need.extra}` extra: {install_command(need.extra)}")
     accounts = {provider: provider.accounts(names) for provider, names in billed.items()}
     ready = [name for account in accounts.values() for name in account.ready]
     fixes = [f"{name}: {fix}" for account in accounts.values() for name, fix in account.problems.items()]
     if not ready:
         if to_rent:
             raise OrchError("\n".join(["No cloud provider is set up, so nothing can be rented.", *fixes]))
-        return _reference("No cloud provider is set up; `orch doctor` says how")
+        return _reference_market("No cloud provider is set up; `orch doctor` says how")
     notes = tuple(fixes if compute.providers else ())
     if prices and listings:
         return Market([row for row in listings if row.provider in ready], prices.name, notes=notes)
@@ -121,10 +125,10 @@ def _listed(compute: Compute, prices: Path | None, to_rent: bool) -> Market:
         return Market(listings, f"the catalogs of {', '.join(ready)}", notes=notes)
     if to_rent:
         raise OrchError("\n".join([f"There are no prices for {', '.join(ready)}.", *notes, "Or give --prices CSV."]))
-    return _reference("No catalog could be read", notes)
+    return _reference_market("No catalog could be read", notes)
 
 
-def _reference(why: str, notes: Iterable[str] = ()) -> Market:
+def _reference_market(why: str, notes: Iterable[str] = ()) -> Market:
     note = f"These are typical prices, not offers, and nothing is rented at them. {why}."
     return Market(reference_prices(), "reference prices", reference=True, notes=(*notes, note))
 
@@ -142,7 +146,7 @@ def _listings(offers: Iterable[Offer]) -> list[Listing]:
     ]
 
 
-def in_places(market: Market, compute: Compute) -> list[Listing]:
+def listings_in_places(market: Market, compute: Compute) -> list[Listing]:
     """Returns the listings at the recipe's providers and regions. Reference prices have neither, so all are kept."""
     listings = list(market.listings)
     if market.reference or not listings:
@@ -150,13 +154,13 @@ def in_places(market: Market, compute: Compute) -> list[Listing]:
     if compute.providers:
         matching = [row for row in listings if row.provider in compute.providers]
         if not matching:
-            raise _nothing("compute.providers", compute.providers, {row.provider for row in listings}, market)
+            raise _no_match_error("compute.providers", compute.providers, {row.provider for row in listings}, market)
         listings = matching
     if compute.regions:
         wanted = {region.lower() for region in compute.regions}
         matching = [row for row in listings if not wanted.isdisjoint(place_names(row))]
         if not matching:
-            raise _nothing("compute.regions", compute.regions, {row.region for row in listings}, market)
+            raise _no_match_error("compute.regions", compute.regions, {row.region for row in listings}, market)
         listings = matching
     return listings
 
@@ -170,19 +174,19 @@ def place_names(row: Listing | Offer) -> list[str]:
     return [region, (row.zone or "").lower(), *region.split(", ")]
 
 
-def _nothing(key: str, wanted: Sequence[str], present: set[str], market: Market) -> OrchError:
+def _no_match_error(key: str, wanted: Sequence[str], present: set[str], market: Market) -> OrchError:
     names = sorted(filter(None, present))
     known = f" There are {some(names, 12)}." if names else ""
     return OrchError(f"Nothing in {market.source} matches {key}: {', '.join(wanted)}.{known}")
 
 
-def requested(
+def with_requested_gpus(
     listings: Sequence[Listing | Offer], compute: Compute, default_count: int | None
 ) -> list[Listing | Offer]:
     """Returns the listings that have the recipe's GPUs. `default_count` applies where the recipe gives no count."""
     if not compute.gpus:
         return list(listings)
-    cards = {(row.gpu, identify(row)) for row in listings}
+    cards = {(row.gpu, identify_gpu(row)) for row in listings}
     counts = defaultdict(set)
     for name, count in map(parse_gpu, compute.gpus):
         matching = [card for card in cards if is_requested(name, *card)]
@@ -191,7 +195,7 @@ def requested(
             raise InputError(f"compute.gpus: {name:.40} is not a GPU that orch knows or that is on offer.{hint}")
         for card in matching:
             counts[card].add(count or default_count)
-    return [row for row in listings if counts.get((row.gpu, identify(row)), set()) & {None, row.gpu_count}]
+    return [row for row in listings if counts.get((row.gpu, identify_gpu(row)), set()) & {None, row.gpu_count}]
 
 
 def to_offers(listings: Sequence[Listing], nodes: int, home_region: str | None) -> list[Offer]:
@@ -210,7 +214,7 @@ def to_offers(listings: Sequence[Listing], nodes: int, home_region: str | None) 
     for is_spot, priced in ((False, on_demand), (True, spot)):
         for usd_per_hour, row in priced.values():
             if not is_spot or usd_per_hour < (on_demand_usd(row) or math.inf):
-                kind = is_spot, row.provider, identify(row) or row.gpu, row.gpu_count, row.region == home_region
+                kind = is_spot, row.provider, identify_gpu(row) or row.gpu, row.gpu_count, row.region == home_region
                 kinds[kind].append((usd_per_hour, row))
     keep = len(listings) if len(listings) <= _PRICED_IN_FULL else _PRICED_IN_FULL // max(1, len(kinds))
     return [

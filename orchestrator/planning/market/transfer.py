@@ -19,7 +19,7 @@ _REQUESTS_USD = {"s3": (5.0, 0.4), "gcs": (5.0, 0.4), "r2": (4.5, 0.36), "b2": (
 WRITES_PER_HOUR, READS_PER_HOUR = 2300, 1900
 # GCS goes on billing a deleted object for as long as it can be restored, and its S3 interface cannot shorten that.
 _SOFT_DELETE_DAYS = {"gcs": 7}
-_HOSTS = {"s3": "aws", "gcs": "gcp"}
+_CLOUD_OF_STORE = {"s3": "aws", "gcs": "gcp"}
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class Site:
 
     @property
     def egress_usd_per_gb(self) -> float:
-        return _EGRESS_USD_PER_GB.get(_HOSTS.get(self.kind, ""), 0.0)
+        return _EGRESS_USD_PER_GB.get(_CLOUD_OF_STORE.get(self.kind, ""), 0.0)
 
     def rates(self, offer: Offer) -> tuple[float, float]:
         """Returns the USD per GB from the machine to the store, and from the store to the machine."""
-        if offer.provider == _HOSTS.get(self.kind):
+        if offer.provider == _CLOUD_OF_STORE.get(self.kind):
             rate = 0.0 if offer.region == self.region else _BETWEEN_REGIONS_USD_PER_GB
             return rate, rate
         return _EGRESS_USD_PER_GB.get(offer.provider, 0.0), self.egress_usd_per_gb

@@ -20,11 +20,11 @@ _ESTIMATED_STATES = 6
 class LayerMemory:
     work: Workload
     layer: Layer
-    width: int  # A value in a matrix product takes this many bytes.
-    stream: int  # A value in the residual stream takes this many bytes.
+    value_bytes: int  # A value in a matrix product takes this many bytes.
+    residual_bytes: int  # A value in the residual stream takes this many bytes.
 
     @property
-    def learns(self) -> bool:
+    def trains_all(self) -> bool:
         return not self.work.training.adapter
 
     @property
@@ -32,21 +32,25 @@ class LayerMemory:
         """The activations that the forward pass keeps for the backward pass."""
         model, layer, family = self.work.model, self.layer, self.work.model.family
         # Autocast does not reach the experts, which therefore work in the residual stream's precision.
-        terms = (family.expert_terms if family else 8) + self.learns
-        experts = layer.experts.per_token * self.stream * ((1 + self.learns) * model.hidden + terms * layer.experts.ffn)
+        terms = (family.expert_terms if family else 8) + self.trains_all
+        experts = (
+            layer.experts.per_token
+            * self.residual_bytes
+            * ((1 + self.trains_all) * model.hidden + terms * layer.experts.ffn)
+        )
         if family is None:
             touched = sum(linear.inputs + linear.outputs for linear in layer.linears) + 4 * model.hidden
             recurrence = 4 * _ESTIMATED_STATES * layer.recurrent
-            return _ESTIMATED_COPIES * self.stream * touched + 2 * experts + recurrence + self._scores
+            return _ESTIMATED_COPIES * self.residual_bytes * touched + 2 * experts + recurrence + self._scores
         # RMSNorm keeps its input in fp32, and also its output if its weight is trained.
-        norm = 4 + (4 if family.wide_norms else self.stream) * self.learns
+        norm = 4 + (4 if family.wide_norms else self.residual_bytes) * self.trains_all
         in_parallel = bool(layer.experts.number) and family.rms_norms > 2  # Gemma's experts have norms of their own.
-        norms = (family.rms_norms + 4 * in_parallel) * norm * model.hidden or 2 * self.stream * model.hidden
+        norms = (family.rms_norms + 4 * in_parallel) * norm * model.hidden or 2 * self.residual_bytes * model.hidden
         per_layer_input = sum(linear.outputs for linear in layer.feed_forward if linear.name == "per_layer_input_gate")
-        norms += norm * model.hidden * bool(per_layer_input) + 2 * self.width * per_layer_input
-        feed_forward = self.width * layer.ffn * (family.gelu_terms + 2 * family.gated)
-        masks = 2 * self.width * model.hidden * family.drops_residuals
-        mixer = self._attention if layer.heads else self._delta
+        norms += norm * model.hidden * bool(per_layer_input) + 2 * self.value_bytes * per_layer_input
+        feed_forward = self.value_bytes * layer.ffn * (family.gelu_terms + 2 * family.gated)
+        masks = 2 * self.value_bytes * model.hidden * family.drops_residuals
+        mixer = self._attention if layer.heads else self._linear_attention
         return norms + mixer + feed_forward + experts + masks + self._inputs + self._dora
 
     def in_backward(self, sequences: int) -> float:
@@ -55,11 +59,13 @@ class LayerMemory:
         _, values, heads = layer.delta
         # Linear attention needs its kernel's buffers or, without the kernel, one example recomputed in fp32.
         state = heads and values * values / heads / _DELTA_CHUNK
-        delta = max(14 * self.width * values, 4 * (15 * values + 6 * heads * _DELTA_CHUNK + 3 * state) / sequences)
+        delta = max(
+            14 * self.value_bytes * values, 4 * (15 * values + 6 * heads * _DELTA_CHUNK + 3 * state) / sequences
+        )
         gate = (family.expert_terms - 3) * layer.experts.ffn if family else 0
-        experts = self.stream * layer.experts.per_token * (3 * hidden + gate)
-        head_norms = 16 * layer.q_width * bool(family and family.head_norms) - self.width * 4 * layer.active_ffn
-        dense = 2 * self.width * (layer.active_ffn + hidden) + self._scores
+        experts = self.residual_bytes * layer.experts.per_token * (3 * hidden + gate)
+        head_norms = 16 * layer.q_width * bool(family and family.head_norms) - self.value_bytes * 4 * layer.active_ffn
+        dense = 2 * self.value_bytes * (layer.active_ffn + hidden) + self._scores
         # This was measured for Gemma 4, whose experts run beside its dense block.
         if family and family.head_norms == 3:
             return max(head_norms, dense + experts) + 24 * hidden
@@ -70,56 +76,63 @@ class LayerMemory:
         """The expert weights that are dequantised or adapted in the forward pass, and kept for the backward pass."""
         work = self.work
         is_materialised = work.quantised_experts or (work.training.adapter and work.lora_experts)
-        return self.width * work.model.expert_params_in(self.layer) * is_materialised
+        return self.value_bytes * work.model.expert_params_in(self.layer) * is_materialised
 
     @property
-    def passing_bytes(self) -> float:
+    def temporary_bytes(self) -> float:
         """The largest short-lived tensor: a dequantised weight, or the gradient of experts that have adapters."""
         work = self.work
         largest = max((linear.params for linear in self.layer.linears), default=0)
         experts = 2 / 3 * self.decoded_bytes * work.lora_experts
-        return max(self.width * largest * work.quantised + 8 * largest * work.dora, experts)
+        return max(self.value_bytes * largest * work.quantised + 8 * largest * work.dora, experts)
 
     @property
     def _attention(self) -> float:
-        layer, family, width = self.layer, self.work.model.family, self.width
+        layer, family, value_bytes = self.layer, self.work.model.family, self.value_bytes
         assert family
         qk_width = layer.q_width + layer.kv_width
         padding = 1 + family.sinks * SINK_WIDTH * layer.heads / layer.q_width
-        kept = 2 * width * qk_width * padding + self._scores + 2 * width * layer.q_width * family.gated_attention
+        kept = (
+            2 * value_bytes * qk_width * padding
+            + self._scores
+            + 2 * value_bytes * layer.q_width * family.gated_attention
+        )
         # The values are a view of the fused projection, which keeps its queries and keys alive too.
         if len(family.qkv) == 1 and not family.learned_positions:
-            kept += width * qk_width
+            kept += value_bytes * qk_width
         if family.head_norms:
-            kept += (4 + (4 if family.wide_norms else width) * self.learns) * qk_width
+            kept += (4 + (4 if family.wide_norms else value_bytes) * self.trains_all) * qk_width
         return kept + 4 * layer.kv_width * (family.head_norms == 3)
 
     @property
-    def _delta(self) -> float:
+    def _linear_attention(self) -> float:
         """The activations that linear attention keeps."""
         key_width, values, _ = self.layer.delta
-        convolved = 3 * self.width * (2 * key_width + values)
-        repeated = 2 * self.width * values * (key_width < values)  # Queries and keys are repeated for each value head.
-        return convolved + repeated + (12 + self.stream + self.width * self.learns) * values
+        convolved = 3 * self.value_bytes * (2 * key_width + values)
+        # Queries and keys are repeated for each value head.
+        repeated = 2 * self.value_bytes * values * (key_width < values)
+        return convolved + repeated + (12 + self.residual_bytes + self.value_bytes * self.trains_all) * values
 
     @property
     def _inputs(self) -> float:
         """The inputs that trained matrices keep. Projections share one input, unless a cast or dropout copies it."""
-        work, layer, width = self.work, self.layer, self.width
+        work, layer, value_bytes = self.work, self.layer, self.value_bytes
         adapted = work.adapted(layer)
         linears = adapted if work.training.adapter else layer.linears
         separate = sum(linear.inputs for linear in linears)
         if work.training.adapter and work.lora_dropout:
             # Dropout keeps a mask too. It takes one byte on a GPU, but two are counted, as measured on a CPU.
-            return width * (2 * separate + work.lora_rank * len(linears))
+            return value_bytes * (2 * separate + work.lora_rank * len(linears))
         shared = min(separate, 2 * work.model.hidden + layer.q_width + layer.delta[1] + layer.ffn)
-        return width * ((separate if self.stream > width else shared) + work.lora_rank * len(adapted))
+        return value_bytes * (
+            (separate if self.residual_bytes > value_bytes else shared) + work.lora_rank * len(adapted)
+        )
 
     @property
     def _dora(self) -> float:
-        return 2 * self.width * sum(linear.outputs for linear in self.work.adapted(self.layer)) * self.work.dora
+        return 2 * self.value_bytes * sum(linear.outputs for linear in self.work.adapted(self.layer)) * self.work.dora
 
     @property
     def _scores(self) -> float:
         """The attention matrix, which only eager attention keeps."""
-        return (4 + self.width) * self.layer.heads * self.work.seq_len * self.work.model.eager_attention
+        return (4 + self.value_bytes) * self.layer.heads * self.work.seq_len * self.work.model.eager_attention

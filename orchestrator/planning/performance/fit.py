@@ -14,7 +14,7 @@ from orchestrator.system.gpus import Gpu
 
 # A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A fallback machine
 # is then more likely to fit the same config, and so to compute the same bits.
-_WORTHWHILE = 0.97
+_WORTHWHILE_TIME_RATIO = 0.97
 _MAX_MICRO_BATCH_TOKENS = 65536
 
 
@@ -49,14 +49,14 @@ class Fits:
         """Returns the quickest fit for a machine with this much RAM. None means that its RAM is unknown."""
         best = None
         for fit in self.fits:
-            quicker = best is None or fit.step.total_s < _WORTHWHILE * best.step.total_s
+            quicker = best is None or fit.step.total_s < _WORTHWHILE_TIME_RATIO * best.step.total_s
             if quicker and (ram_gib is None or fit.ram_gib <= ram_gib):
                 best = fit
         if best or not self.fits or ram_gib is None:
             return best or self.misfit
         least = min(self.fits, key=lambda fit: fit.ram_gib)
         purpose = " to offload" if least.layout.offloads_optimizer else ""
-        return _short(least.ram_gib, ram_gib, f"of host RAM{purpose}")
+        return _shortfall(least.ram_gib, ram_gib, f"of host RAM{purpose}")
 
     def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
         """Returns, for each layout that is more sharded than the chosen one, the fit that needs least GPU memory."""
@@ -87,10 +87,10 @@ def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
                     break
                 ram_gib = host_ram_gib(work, execution, cluster.count, cluster.nodes)
                 fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step_time(work, execution, cluster)))
-    return Fits(tuple(fits), _short(least_gib, gpu.memory_gib, "of GPU memory"))
+    return Fits(tuple(fits), _shortfall(least_gib, gpu.memory_gib, "of GPU memory"))
 
 
-def _short(needed_gib: float, present_gib: float, what: str) -> Misfit:
+def _shortfall(needed_gib: float, present_gib: float, what: str) -> Misfit:
     why = f"needs {needed_gib:,.1f} GiB {what}, has {present_gib:,.1f}: {needed_gib - present_gib:,.1f} GiB short"
     return Misfit(why, needed_gib / present_gib)
 

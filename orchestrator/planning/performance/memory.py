@@ -19,7 +19,7 @@ SLACK = 0.01  # This margin is on all tensors, since a peak without activations 
 # A weight takes 4 bits, plus a scale per 64 weights and a second scale per 256 scales.
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 _PROCESS_GIB = 2.0
-_SIDE_INPUT = "per_layer_input_gate"  # The inputs of these modules are computed for all layers at once.
+_PER_LAYER_INPUT = "per_layer_input_gate"  # The inputs of these modules are computed for all layers at once.
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,29 @@ class GpuMemory:
         return (1 + SLACK) * self.total_gib + headroom * (self.activations + self.logits) + RUNTIME_GIB
 
 
-def base_weight_bytes(work: Workload, width: int = 2) -> float:
-    """Returns the size of the base's weights in memory, where an unquantised weight takes `width` bytes."""
-    return work.quantised_params * _NF4_BYTES + (work.model.params - work.quantised_params) * width
+def base_weight_bytes(work: Workload, value_bytes: int = 2) -> float:
+    """Returns the size of the base's weights in memory, where an unquantised weight takes `value_bytes`."""
+    return work.quantised_params * _NF4_BYTES + (work.model.params - work.quantised_params) * value_bytes
 
 
 def gpu_memory(work: Workload, execution: ExecutionConfig, ranks: int) -> tuple[GpuMemory, float]:
     """Returns the fullest moment of a step, and the GiB that a GPU must have for every moment to be safe."""
-    moments = _Step(work, execution, ranks).moments()
+    moments = _StepMemory(work, execution, ranks).moments()
     needed_gib = max(moment.needed_gib(work.headroom) for moment in moments)
     return max(moments, key=lambda moment: moment.total_gib), needed_gib
 
 
-class _Step:
+class _StepMemory:
     """Works out one GPU's memory through a training step. Sizes are in bytes until they become a `GpuMemory`."""
 
     def __init__(self, work: Workload, execution: ExecutionConfig, ranks: int) -> None:
         self.work, self.model, self.execution = work, work.model, execution
         self.layout = ParallelLayout.of(execution, ranks)
-        self.width = 4 if execution.precision == "fp32" else 2
+        self.value_bytes = 4 if execution.precision == "fp32" else 2
         self.trains_all = not work.training.adapter
         # Without DeepSpeed, trained weights are fp32, and autocast makes a 16-bit copy of each as it is used.
-        self.casts = self.width == 2 and not self.layout.uses_deepspeed
-        self.stream = 4 if self.casts and self.trains_all else self.width
+        self.casts = self.value_bytes == 2 and not self.layout.uses_deepspeed
+        self.residual_bytes = 4 if self.casts and self.trains_all else self.value_bytes
         self.tokens = (execution.micro_batch_size or 1) * work.seq_len
 
     def moments(self) -> list[GpuMemory]:
@@ -74,25 +74,33 @@ class _Step:
         """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
-        kinds = [(LayerMemory(self.work, layer, self.width, self.stream), count) for layer, count in model.kinds]
+        kinds = [
+            (LayerMemory(self.work, layer, self.value_bytes, self.residual_bytes), count)
+            for layer, count in model.kinds
+        ]
         if execution.activation_checkpointing:
-            kept, decoded = float(model.layers * self.stream * model.hidden * tokens), 0.0
+            kept, decoded = float(model.layers * self.residual_bytes * model.hidden * tokens), 0.0
         else:
             kept = sum(count * layer_memory.kept for layer_memory, count in kinds) * tokens
             decoded = sum(count * layer_memory.decoded_bytes for layer_memory, count in kinds)
-        kept += 10 * tokens * model.layers * sum(linear.outputs for linear in model.kinds[0][0].linears if linear.name == _SIDE_INPUT)
+        inputs_width = sum(linear.outputs for linear in model.kinds[0][0].linears if linear.name == _PER_LAYER_INPUT)
+        kept += 10 * tokens * model.layers * inputs_width
         sequences, recomputes = execution.micro_batch_size or 1, execution.activation_checkpointing
         fullest = max(
-            (layer_memory for layer_memory, _ in kinds), key=lambda layer_memory: layer_memory.in_backward(sequences) + layer_memory.kept * recomputes
+            (layer_memory for layer_memory, _ in kinds),
+            key=lambda layer_memory: layer_memory.in_backward(sequences) + layer_memory.kept * recomputes,
         )
         # The embeddings and the last norm keep these activations.
-        outside_layers = (4 + self.stream * (1 + self.trains_all)) * model.hidden * tokens
+        outside_layers = (4 + self.residual_bytes * (1 + self.trains_all)) * model.hidden * tokens
         in_backward = fullest.in_backward(sequences) * tokens
-        table_gradient = self.stream * model.head_params * self.trains_all  # A gradient of the embedding or of the head.
+        # The embeddings and the output layer each have a gradient of this size.
+        table_gradient = self.residual_bytes * model.head_params * self.trains_all
         cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
-        dequantised = max(layer_memory.passing_bytes + layer_memory.decoded_bytes * recomputes for layer_memory, _ in kinds)
+        dequantised = max(
+            layer_memory.temporary_bytes + layer_memory.decoded_bytes * recomputes for layer_memory, _ in kinds
+        )
         # While the layers run, ZeRO-3 holds buckets of prefetched weights besides those in use.
-        prefetched = 2 * self.width * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
+        prefetched = 2 * self.value_bytes * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
@@ -100,10 +108,19 @@ class _Step:
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
-        first_layer_gradients = gradients - table_gradient if forward_gradients < gradients and recomputed and not layout.shards_gradients else forward_gradients
+        first_layer_gradients = (
+            gradients - table_gradient
+            if forward_gradients < gradients and recomputed and not layout.shards_gradients
+            else forward_gradients
+        )
         return [
             moment(forward_gradients, kept + outside_layers, self._logits_bytes(), cast + decoded + self._head_bytes()),
-            moment(forward_gradients, kept + recomputed + in_backward, 0, layer_cast + decoded + dequantised + prefetched + table_gradient),
+            moment(
+                forward_gradients,
+                kept + recomputed + in_backward,
+                0,
+                layer_cast + decoded + dequantised + prefetched + table_gradient,
+            ),
             moment(first_layer_gradients, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table_gradient),
             moment(gradients, 0, 0, table_gradient * (bool(forward_gradients) + 2 * model.tied)),
             moment(gradients, 0, 0, self._update_bytes()),
@@ -117,14 +134,14 @@ class _Step:
         Saving has no such peak, since it copies from the tensors in use straight to the host.
         """
         work, layout, model = self.work, self.layout, self.model
-        whole = base_weight_bytes(work, self.width)
-        # DeepSpeed clones a rank's share on the GPU before it moves that to the host.
+        whole = base_weight_bytes(work, self.value_bytes)
+        # DeepSpeed clones a rank's shard on the GPU before it moves the shard to the host.
         is_cloned = layout.offloads_optimizer and layout.uses_deepspeed and not layout.shards_parameters
-        cloned = self.width * work.trained_params / layout.shard_count * is_cloned
+        cloned = self.value_bytes * work.trained_params / layout.shard_count * is_cloned
         if work.training.from_scratch or (layout.shards_parameters and not _loads_whole(work)):
             return (whole + cloned) * (not layout.shards_parameters)
         # One layer exists twice while it is converted from its saved form.
-        converted = 2 * self.width * model.body_params / model.layers
+        converted = 2 * self.value_bytes * model.body_params / model.layers
         return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
 
     def _export_bytes(self) -> float:
@@ -135,43 +152,44 @@ class _Step:
 
     def _state(self) -> tuple[float, float, float, float, float]:
         """Returns the weights, the optimizer, the gradients before and after a backward pass, and ZeRO's buffers."""
-        work, execution, layout, width = self.work, self.execution, self.layout, self.width
+        work, execution, layout, value_bytes = self.work, self.execution, self.layout, self.value_bytes
         trained = work.trained_params
         frozen = (
-            base_weight_bytes(work, width) if work.training.adapter else self.stream * (work.model.params - trained)
+            base_weight_bytes(work, value_bytes)
+            if work.training.adapter
+            else self.residual_bytes * (work.model.params - trained)
         )
         if not layout.uses_deepspeed:
             # A single process frees its gradients after each step. DDP keeps them, since they are its buckets.
-            lasting = layout.data_parallel_size > 1 or work.batch_size > (execution.micro_batch_size or 1)
-            return frozen + 4 * trained, work.moment_bytes, 4 * trained * lasting, 4 * trained, 0
-        share = 0 if layout.offloads_optimizer else trained / layout.shard_count
+            keeps_gradients = layout.data_parallel_size > 1 or work.batch_size > (execution.micro_batch_size or 1)
+            return frozen + 4 * trained, work.moment_bytes, 4 * trained * keeps_gradients, 4 * trained, 0
+        shard = 0 if layout.offloads_optimizer else trained / layout.shard_count
         optimizer = 0 if layout.offloads_optimizer else work.checkpoint_bytes / layout.shard_count
-        weights, bucket = frozen + width * trained, width * min(footprint.ZERO_BUCKET, self.model.params)
+        weights, bucket = frozen + value_bytes * trained, value_bytes * min(footprint.ZERO_BUCKET, self.model.params)
         if not layout.shards_parameters:
-            return weights, optimizer, width * share, width * share, bucket
-        gathered = min(weights, width * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
-        return weights / layout.shard_count, optimizer, width * share, width * share, bucket + gathered
+            return weights, optimizer, value_bytes * shard, value_bytes * shard, bucket
+        gathered = min(weights, value_bytes * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
+        return weights / layout.shard_count, optimizer, value_bytes * shard, value_bytes * shard, bucket + gathered
 
     def _update_bytes(self) -> float:
         """Returns the fp32 gradients for the optimizer. ZeRO-2 converts a rank's whole shard, and ZeRO-3 one bucket."""
         layout = self.layout
         if layout.offloads_optimizer or not layout.uses_deepspeed:
             return 0
-        share = self.work.trained_params / layout.shard_count
-        return 4 * min(share, footprint.ZERO_BUCKET) if layout.shards_parameters else (4 + self.width) * share
+        shard = self.work.trained_params / layout.shard_count
+        return 4 * min(shard, footprint.ZERO_BUCKET) if layout.shards_parameters else (4 + self.value_bytes) * shard
 
     def _logits_bytes(self) -> float:
         model = self.model
         if not model.packed:
             return (14 + 4 * model.caps_logits) * model.vocabulary * self.tokens
         chunk = min(self.tokens * model.vocabulary, footprint.LOGITS_PER_CHUNK)
-        return (
-            (4 if self.width == 4 else 6) + 4 * model.caps_logits
-        ) * chunk + 2 * self.width * model.hidden * self.tokens
+        bytes_per_logit = (4 if self.value_bytes == 4 else 6) + 4 * model.caps_logits
+        return bytes_per_logit * chunk + 2 * self.value_bytes * model.hidden * self.tokens
 
     def _head_bytes(self) -> float:
         """Returns what the loss needs for a trained output layer: its fp32 gradient, and 16-bit copies on the way."""
-        copies = 4 + 2 * self.casts + 2 * (self.width == 2) if self.model.packed else 2 * self.casts
+        copies = 4 + 2 * self.casts + 2 * (self.value_bytes == 2) if self.model.packed else 2 * self.casts
         return copies * self.model.head_params * self.trains_all
 
 
@@ -186,8 +204,8 @@ def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
     It holds the optimizer's state, the gradients both in fp32 and as they arrive, and under ZeRO-2 the updated weights
     on their way back.
     """
-    layout, width = ParallelLayout.of(execution), 4 if execution.precision == "fp32" else 2
-    staged = 4 + width + width * (layout.uses_deepspeed and not layout.shards_parameters)
+    layout, value_bytes = ParallelLayout.of(execution), 4 if execution.precision == "fp32" else 2
+    staged = 4 + value_bytes + value_bytes * (layout.uses_deepspeed and not layout.shards_parameters)
     return (work.checkpoint_bytes + staged * work.trained_params) * layout.offloads_optimizer
 
 

@@ -15,7 +15,7 @@ from orchestrator.system.gpus import Gpu
 
 SUSTAINED = 0.9  # A whole step reaches this share of a GPU's attainable FLOPS and bandwidths.
 ATTENTION_EFFICIENCY = 0.4  # Attention kernels reach this share of the speed of plain matrix products.
-TOUCHES = 10  # Unfused kernels read or write each activation this many times in one pass.
+ACCESSES_PER_ACTIVATION = 10  # Unfused kernels read or write each activation this many times in one pass.
 # Each pass through a layer takes this long to launch some 50 kernels and wait for them, whatever the batch size.
 LAYER_OVERHEAD_S = 0.00075
 OVERLAP = 0.5  # Transfers can overlap with this share of a pass's compute.
@@ -24,7 +24,7 @@ FUSED_TRAFFIC = 0.25  # `torch.compile` leaves this share of the memory traffic.
 PCIE_SHARE = 0.4  # Collectives that cross the host reach this share of one PCIe link's bandwidth.
 ETHERNET_GB_S = 3.0
 CPU_ADAM_PARAMS_PER_S = 5e8  # Each rank updates this many offloaded parameters in a second.
-_FELT = 0.25  # A slow link matters once it adds this share to a step's time.
+_NOTICEABLE_SHARE = 0.25  # A slow link matters once it adds this share to a step's time.
 _SLOWEST_LINK_GB_S = 0.1
 
 
@@ -69,7 +69,7 @@ class StepTime:
         )
 
 
-def accumulation(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
+def accumulation_steps(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
     """Returns the number of micro-batches that the busiest rank runs in a step."""
     sequences = math.ceil(work.batch_size / ParallelLayout.of(execution, ranks).data_parallel_size)
     return math.ceil(sequences / (execution.micro_batch_size or 1))
@@ -79,7 +79,10 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     """Returns the time of a step, which is that of the busiest rank."""
     gpu, model, layout = cluster.gpu, work.model, ParallelLayout.of(execution, cluster.ranks)
     tokens = math.ceil(work.batch_size / layout.data_parallel_size) * work.seq_len * work.fill
-    micro_batches, recompute = accumulation(work, execution, cluster.ranks), int(execution.activation_checkpointing)
+    micro_batches, recompute = (
+        accumulation_steps(work, execution, cluster.ranks),
+        int(execution.activation_checkpointing),
+    )
     flops_per_s = gpu.peak_tflops * 1e12 * gpu.attainable * SUSTAINED / (8 if execution.precision == "fp32" else 1)
     bytes_per_s = gpu.memory_gb_s * 1e9 * SUSTAINED
 
@@ -88,7 +91,9 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     adapters = (3 + recompute) * work.active_trained_params
     matrices = 2 * (body + adapters + products * model.head_params * work.trained_share) * tokens / flops_per_s
     # A causal mask halves the two products of the forward pass; the backward pass has five.
-    attention_flops = (3.5 + recompute) * 2 * sum(count * layer.q_width for layer, count in model.kinds) * work.attended_tokens
+    attention_flops = (
+        (3.5 + recompute) * 2 * sum(count * layer.q_width for layer, count in model.kinds) * work.attended_tokens
+    )
     attention = attention_flops * tokens / (flops_per_s * ATTENTION_EFFICIENCY)
     traffic = (
         _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
@@ -110,8 +115,8 @@ def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster
         return 0.0
     planned, layout = step_time(work, execution, cluster), ParallelLayout.of(execution, cluster.ranks)
     compute_s = planned.total_s - planned.communication - planned.optimizer
-    passes, gb_s = accumulation(work, execution, cluster.ranks), cluster.link[1] / 2
-    most_s = planned.communication + _FELT * planned.total_s
+    passes, gb_s = accumulation_steps(work, execution, cluster.ranks), cluster.link[1] / 2
+    most_s = planned.communication + _NOTICEABLE_SHARE * planned.total_s
     while gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, layout, gb_s, compute_s, passes) < most_s:
         gb_s /= 1.25
     return gb_s
@@ -126,7 +131,7 @@ def _casts(work: Workload, execution: ExecutionConfig) -> bool:
 
 def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Returns the memory traffic per token of norms, residuals, rotations, activations, adapters and the loss."""
-    model, width = work.model, 4 if execution.precision == "fp32" else 2
+    model, value_bytes = work.model, 4 if execution.precision == "fp32" else 2
     layers = 4 * model.hidden * model.layers * (1.5 if _casts(work, execution) else 1)
     for layer, count in model.kinds:
         adapted = sum(linear.inputs + linear.outputs for linear in work.adapted(layer))
@@ -140,7 +145,7 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
         else 12 * model.head_params * work.trained_share * model.vocabulary / LOGITS_PER_CHUNK
     )
     is_compiled = work.compiled and not ParallelLayout.of(execution).shards_parameters
-    return elements * TOUCHES * width * (FUSED_TRAFFIC if is_compiled else 1) + head
+    return elements * ACCESSES_PER_ACTIVATION * value_bytes * (FUSED_TRAFFIC if is_compiled else 1) + head
 
 
 def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
@@ -170,7 +175,9 @@ def _optimizer_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -
     layout = ParallelLayout.of(execution, cluster.ranks)
     params = work.trained_params / layout.shard_count
     if layout.offloads_optimizer:
-        moved_bytes_per_param = 4 * accumulation(work, execution, cluster.ranks) + 2
-        return params / CPU_ADAM_PARAMS_PER_S + params * moved_bytes_per_param / (cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
+        moved_bytes_per_param = 4 * accumulation_steps(work, execution, cluster.ranks) + 2
+        return params / CPU_ADAM_PARAMS_PER_S + params * moved_bytes_per_param / (
+            cluster.gpu.pcie_gb_s * 1e9 * PCIE_SHARE
+        )
     # The 40 bytes are for clipping the gradient, and then reading and writing four fp32 values.
     return params * 40 / (cluster.gpu.memory_gb_s * 1e9 * SUSTAINED)

@@ -77,7 +77,9 @@ class Workload:
         for layer, count in model.kinds:
             widths = sum(linear.inputs + linear.outputs for linear in self.adapted(layer))
             widths += layer.experts.number * (2 * model.hidden + 3 * layer.experts.ffn) * self.lora_experts
-            total += count * (self.lora_rank * widths + self.dora * sum(linear.outputs for linear in self.adapted(layer)))
+            total += count * (
+                self.lora_rank * widths + self.dora * sum(linear.outputs for linear in self.adapted(layer))
+            )
         return total
 
     @cached_property
@@ -101,8 +103,8 @@ class Workload:
                 "is a safe estimate, so a smaller GPU may do. `orch bench` measures it."
             )
         if model.saved_as in WIDENED_FORMATS and not self.training.from_scratch:
-            requantised = ", and quantised again in nf4" if self.quantised else ""
-            yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{requantised}."
+            more = ", and quantised again in nf4" if self.quantised else ""
+            yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{more}."
         if self.quantised and model.experts and not self.quantised_experts:
             yield "The experts stay in 16 bits, as they do under ZeRO-3 and where a layer's are too large for 4."
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.runs.records.offers import Offer
 from orchestrator.system.gpus import GPUS, find_gpu, is_requested
 
@@ -32,7 +32,7 @@ from orchestrator.system.gpus import GPUS, find_gpu, is_requested
     ],
 )
 def test_each_providers_name_leads_to_its_card(provider, gpu, instance_type, card):
-    assert identify(Offer(provider=provider, gpu=gpu, instance_type=instance_type, gpu_count=2)).name == card
+    assert identify_gpu(Offer(provider=provider, gpu=gpu, instance_type=instance_type, gpu_count=2)).name == card
 
 
 @pytest.mark.parametrize("name", ["RTX6000", "GH200", "A100-20GB", "L400", "H1000", "T4G", "RTX4090D"])

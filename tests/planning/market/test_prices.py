@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.market import prices
-from orchestrator.planning.market.gpus import identify
+from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
 from tests.planning.kit import HEADER
 
@@ -80,4 +80,4 @@ def test_a_missing_or_huge_file_is_refused(tmp_path, monkeypatch):
 
 
 def test_reference_prices_name_known_gpus_and_no_real_provider():
-    assert all(identify(row) and row.provider == "reference" for row in reference_prices())
+    assert all(identify_gpu(row) and row.provider == "reference" for row in reference_prices())

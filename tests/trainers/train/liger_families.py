@@ -10,7 +10,7 @@ import torch
 
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
-from trainers.train.fused import fuse, liger_kernels
+from trainers.train.kernels.liger import fuse, liger_kernels
 
 
 def gradient(rig):

@@ -12,7 +12,7 @@ from orchestrator.models.config import read_config
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.export.blueprint import Blueprint, Origin
-from trainers.train import rig
+from trainers.train import standalone
 from trainers.train.base import Base
 from trainers.train.hardware import Hardware
 
@@ -56,7 +56,7 @@ def uneven_batch(seed=0):
     return [sequence(*row, seed=100 * seed + index) for index, row in enumerate(rows)]
 
 
-class Rig(rig.Rig):
+class Rig(standalone.StandaloneTrainer):
     def __init__(self, base, recipe, hardware=CPU, **shape):
         super().__init__(
             base, recipe, hardware, ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | shape)

@@ -19,8 +19,8 @@ from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.session.failures import BadHost, outcome_of
-from trainers.train.engine import Counters
-from trainers.train.gpu_check import prove
+from trainers.train.engine import OptimizerCounters
+from trainers.train.gpu_check import check_gpus
 from trainers.train.hardware import join_ranks
 from trainers.train.step import evaluate
 
@@ -66,17 +66,17 @@ def through_a_store(rig, model, folder):
                 one.step(uneven_batch()[2:5], step, 1e-3)
             saver.save_durably(2, State(engine.pieces()), 0)
         else:
-            saver.restore(lambda saved, e=engine: e.moments.expect(saved.tensors) or State(e.pieces()))
-            engine.restored(Counters(2))
+            saver.restore(lambda saved, e=engine: e.optimizer_state.expect(saved.tensors) or State(e.pieces()))
+            engine.after_restore(OptimizerCounters(2))
         losses[name] = [one.step(uneven_batch()[2:5], step, 1e-3)[0] for step in (3, 4, 5)]
     return losses
 
 
 def proofs(hardware):
     candidate = Candidate(offer=Offer(provider="aws"))
-    gb_s = prove(hardware, candidate)
+    gb_s = check_gpus(hardware, candidate)
     with mock.patch.dict(os.environ, ORCH_MIN_LINK_GB_PER_S="1e6"), pytest.raises(BadHost) as slow:
-        prove(hardware, candidate)
+        check_gpus(hardware, candidate)
     waits_s = dist.new_group()._get_backend(hardware.device).options._timeout.total_seconds()  # As DeepSpeed makes one.
     return {"gb_s": gb_s, "slow": outcome_of(slow.value).model_dump(), "waits_s": waits_s}
 
@@ -103,10 +103,10 @@ def main(model, wider_model, out):
     for name, case in RESUMES.items():
         unbroken = rig(*case, dropout=0.1)
         if (counters := unbroken.engine.counters()).loss_scale:  # So high that the first step overflows.
-            unbroken.engine.restored(counters._replace(loss_scale=2.0**40))
+            unbroken.engine.after_restore(counters._replace(loss_scale=2.0**40))
         unbroken.step(uneven_batch(1)[2:], 1)
         if (counters := unbroken.engine.counters()).loss_scale:
-            unbroken.engine.restored(counters._replace(loss_scale=counters.loss_scale / 2**30))
+            unbroken.engine.after_restore(counters._replace(loss_scale=counters.loss_scale / 2**30))
         unbroken.step(uneven_batch(2)[2:], 2)
         saved = unbroken.state()
         seen[f"{name} unbroken"] = finish(unbroken)

@@ -11,9 +11,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
-from trainers.train import zero
 from trainers.train.hardware import join_ranks
-from trainers.train.zero import deepspeed_settings
+from trainers.train.parallel import zero
+from trainers.train.parallel.zero import deepspeed_settings
 
 ROWS = {"setup": ModelSetup(vocabulary=260, rows=(5,), fresh_rows=(5,)), "row_sources": {5: [1], 258: [7, 8], 259: []}}
 # name: (model, method, ZeRO stage, lora, changes to the base)

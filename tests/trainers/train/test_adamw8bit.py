@@ -11,19 +11,19 @@ from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
-from trainers.train import adamw8bit
-from trainers.train.adamw8bit import NarrowMoments
-from trainers.train.moments import Share
+from trainers.train.optimizer import adamw8bit
+from trainers.train.optimizer.adamw8bit import AdamWState8bit
+from trainers.train.optimizer.state import Shard
 
 SIZE = 10_000
 
 
 def moments_over(weights, *bounds, tables=frozenset()):
     """As ranks would hold them that split the parameter at `bounds`."""
-    moments = NarrowMoments([{"params": [weights], "weight_decay": 0.1}], (0.9, 0.999))
+    moments = AdamWState8bit([{"params": [weights], "weight_decay": 0.1}], (0.9, 0.999))
     moments.optimizer.param_groups[0]["lr"] = 0.01
     ranges = zip((0, *bounds), (*bounds, SIZE), strict=True)
-    moments.allocate([weights], [Share("w", (SIZE,), weights, a, b - a, a, "sharded") for a, b in ranges], tables)
+    moments.allocate([weights], [Shard("w", (SIZE,), weights, a, b - a, a, "sharded") for a, b in ranges], tables)
     return moments
 
 
@@ -39,7 +39,7 @@ def take_over(second, first, updates):
     for piece in second.pieces():
         whole = torch.cat([each.tensor for each in first.pieces() if each.name == piece.name])
         piece.tensor.copy_(whole[piece.offset : piece.stop])
-    second.restored(updates)
+    second.after_restore(updates)
 
 
 def test_it_is_bitsandbytes_optimizer_to_the_bit():
@@ -82,7 +82,7 @@ def test_a_parameter_too_large_for_one_kernel_call_gets_the_same_bits_from_sever
         return kernel(*args, **options)
 
     expected = trained()
-    monkeypatch.setattr(adamw8bit, "_MOST_IN_A_CALL", 4096)
+    monkeypatch.setattr(adamw8bit, "_MAX_ELEMENTS_PER_CALL", 4096)
     for name in ("optimizer_update_8bit_blockwise", "optimizer_update_32bit", "quantize_blockwise"):
         monkeypatch.setattr(functional, name, partial(limited, getattr(functional, name)))
     assert all(map(torch.equal, trained(), expected))

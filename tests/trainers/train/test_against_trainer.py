@@ -14,7 +14,7 @@ from orchestrator.runs.journal import load_spec
 from tests.trainers.train.conftest import STEPS, WARMUP_STEPS
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.train.batches import unpack
-from trainers.train.optimizer import Schedule
+from trainers.train.optimizer.adamw import Schedule
 
 
 def padded(batches):

@@ -15,8 +15,8 @@ from orchestrator.runs.records.layout import RunKeys
 from tests.support import orch
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence
 from tests.trainers.train.test_loop import assert_same_run
-from trainers.train import chunked
 from trainers.train.batches import unpack
+from trainers.train.kernels import chunked_cross_entropy
 
 BETA = 0.3
 BATCH = [sequence((4, 9), (4, 3), (7, 1), (7, 30), seed=1), sequence((20, 40), (20, 11), seed=2)]
@@ -60,9 +60,9 @@ def by_trl(model, policy, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "packed"), [("full", True), ("full", False), ("lora", True)])
 def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunked, "LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr(chunked_cross_entropy, "LOGITS_PER_CHUNK", 5000)
     if not packed:
-        monkeypatch.setattr("trainers.train.loss.can_pack", lambda _: False)
+        monkeypatch.setattr("trainers.train.modeling.loss.can_pack", lambda _: False)
         monkeypatch.setattr("trainers.train.model.can_pack", lambda _: False)
     rig = moved_rig(tiny_model, method, micro_batch_size=1)
     assert rig.batcher.packed == packed

@@ -9,8 +9,8 @@ from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train import several_ranks
 from tests.trainers.train.parts import Rig, base_in, recipe_for, torchrun, uneven_batch
 from tests.trainers.train.several_ranks import GRADIENTS, RESUMES, first_step
-from trainers.train.engine import Counters
-from trainers.train.step import weights_are_sound
+from trainers.train.engine import OptimizerCounters
+from trainers.train.step import weights_are_healthy
 
 
 def assert_same_step(seen, expected):
@@ -43,14 +43,14 @@ def test_narrow_precision_follows_fp32_and_keeps_fp32_state(tiny_model, method, 
 
 def test_fp16_skips_an_overflowing_step_and_its_scale_survives_a_restore(tiny_model):
     rig, resumed = (Rig(base_in(tiny_model), recipe_for("full"), precision="fp16") for _ in range(2))
-    rig.engine.restored(Counters(0, 2.0**40, 5))
+    rig.engine.after_restore(OptimizerCounters(0, 2.0**40, 5))
     before, _ = rig.state()
 
     assert not math.isfinite(rig.step(uneven_batch()[2:])[1])
 
     torch.testing.assert_close(rig.state()[0], before, atol=0, rtol=0)
     resumed.restore(rig.state())
-    assert resumed.engine.counters() == Counters(0, 2.0**39, 0)
+    assert resumed.engine.counters() == OptimizerCounters(0, 2.0**39, 0)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -58,7 +58,7 @@ def test_fp16_skips_an_overflowing_step_and_its_scale_survives_a_restore(tiny_mo
 def test_an_update_that_wrecks_the_weights_is_noticed(tiny_model, method, rate, sound):
     rig = Rig(base_in(tiny_model), recipe_for(method))
     assert all(map(math.isfinite, rig.step(uneven_batch(), rate=rate)))
-    assert weights_are_sound(rig.engine, rig.batcher, rig.hardware, uneven_batch()) == sound
+    assert weights_are_healthy(rig.engine, rig.batcher, rig.hardware, uneven_batch()) == sound
 
 
 def test_dropout_differs_between_steps_and_repeats_for_the_same_step(tiny_model):

@@ -12,7 +12,7 @@ from torch.nn.functional import silu
 
 from tests.conformance import table
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for
-from trainers.train.fused import Kernels, fuse
+from trainers.train.kernels.liger import Kernels, fuse
 
 ALL = ["activation", "norm", "rotary"]
 EXPECTED = {"llama": ALL, "qwen3": ALL, "gemma3_text": ALL, "cohere": ["activation"], "gpt_oss": ["norm"]}

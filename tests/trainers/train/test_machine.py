@@ -42,16 +42,16 @@ def test_a_rented_gpu_machine_never_trains_on_its_cpu(monkeypatch):
 
 
 def test_a_kernel_that_hangs_or_computes_wrongly_is_a_bad_host(monkeypatch):
-    assert gpu_check.prove(CPU, RENTED) is None
+    assert gpu_check.check_gpus(CPU, RENTED) is None
     products = iter([torch.zeros(1), torch.ones(1)])
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda *_: next(products))
     with pytest.raises(BadHost, match="wrong result"):
-        gpu_check.prove(CPU, RENTED)
+        gpu_check.check_gpus(CPU, RENTED)
     freed = threading.Event()
     monkeypatch.setattr(gpu_check, "_exercise", lambda _: freed.wait(60))
-    monkeypatch.setattr(gpu_check, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(gpu_check, "TIMEOUT_S", 0.05)
     with pytest.raises(BadHost, match="did not end"):
-        gpu_check.prove(CPU, RENTED)
+        gpu_check.check_gpus(CPU, RENTED)
     freed.set()
 
 

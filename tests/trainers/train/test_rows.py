@@ -13,7 +13,7 @@ from orchestrator.messages.errors import InputError
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
 from trainers.train.base import find_base
-from trainers.train.rows import start_afresh
+from trainers.train.rows import initialise_fresh_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -104,7 +104,7 @@ def test_a_stop_token_starts_as_the_bases_own_and_another_as_its_pieces(tiny_mod
     files = {path.name: path.read_bytes() for path in (run.launch_plan.prepared.folder / "tokenizer").iterdir()}
     options = {"smoke": False, "setup": run.spec.setup, "stop_tokens": run.spec.data.stop_tokens}
     base = find_base(run.spec.recipe, None, files, **options)
-    start_afresh(model := base.load(torch.float32, torch.device("cpu")), base)
+    initialise_fresh_rows(model := base.load(torch.float32, torch.device("cpu")), base)
 
     pieces = AutoTokenizer.from_pretrained(tiny_model).encode("It")
     for table in (model.model.embed_tokens.weight, model.lm_head.weight):

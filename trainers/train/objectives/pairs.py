@@ -23,7 +23,7 @@ from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 from trainers.session.session import Session
 from trainers.train.batches import Example, MicroBatcher, unpack
-from trainers.train.engine import Engine, scoring
+from trainers.train.engine import Engine, evaluation_mode
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware, on_device
 
@@ -110,7 +110,7 @@ class ReferenceScores:
             sums_and_counts.index_add_(1, indices, torch.stack([ratios, torch.ones_like(ratios)]))
             return token_losses.sum()
 
-        with scoring(engine):
+        with evaluation_mode(engine):
             for micro_batch in batcher.split(batch):
                 engine.forward(replace(micro_batch, loss_function=partial(record, micro_batch.examples)))
         means = torch.div(*hardware.sum(sums_and_counts)).tolist()

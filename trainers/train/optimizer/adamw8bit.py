@@ -19,11 +19,11 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.footprint import MOMENT_BLOCK
 from trainers.checkpoint.index import TensorInfo
 from trainers.checkpoint.state import Piece
-from trainers.train.moments import MOMENTS, Groups, Moments, Share
+from trainers.train.optimizer.state import MOMENTS, AdamWState, ParamGroups, Shard
 
-_SMALLEST = 4096  # Smaller parameters, such as norms, keep fp32 moments.
+_MIN_QUANTISED_ELEMENTS = 4096  # Smaller parameters, such as norms, keep fp32 moments.
 # This is a whole number of blocks. The kernels count elements in 32 bits, which one of Gemma 4's tables exceeds.
-_MOST_IN_A_CALL = 2**28
+_MAX_ELEMENTS_PER_CALL = 2**28
 _SCALES = "_scales/"
 _EPS = 1e-8
 Range = tuple[int, int]
@@ -38,15 +38,15 @@ def _levels(moment: str, device: torch.device) -> torch.Tensor:
     return levels.to(device)
 
 
-class _State:
+class _ShardMoments:
     """The two moments of one parameter shard, in 8 bits if `quantised` and otherwise in fp32."""
 
-    def __init__(self, share: Share, narrow: bool) -> None:
-        self.share, self.narrow, self.device = share, narrow, share.flat.device
-        self.range = (share.offset, share.offset + share.size)
-        dtype = torch.uint8 if narrow else torch.float32
-        self.values = {moment: torch.zeros(share.size, dtype=dtype, device=self.device) for moment in MOMENTS}
-        self.expect([self.range] * narrow)
+    def __init__(self, shard: Shard, quantised: bool) -> None:
+        self.shard, self.quantised, self.device = shard, quantised, shard.flat.device
+        self.range = (shard.offset, shard.offset + shard.size)
+        dtype = torch.uint8 if quantised else torch.float32
+        self.values = {moment: torch.zeros(shard.size, dtype=dtype, device=self.device) for moment in MOMENTS}
+        self.expect([self.range] * quantised)
 
     def expect(self, ranges: Iterable[Range]) -> None:
         """Allocates scales for each of these element ranges that overlaps this shard."""
@@ -58,15 +58,15 @@ class _State:
         }
 
     def pieces(self) -> list[Piece]:
-        share = self.share
-        return [share.piece(f"{moment}/", values) for moment, values in self.values.items()] + [
-            Piece(f"{moment}{_SCALES}{share.name}@{start}-{stop}", scales, kind=share.kind)
+        shard = self.shard
+        return [shard.piece(f"{moment}/", values) for moment, values in self.values.items()] + [
+            Piece(f"{moment}{_SCALES}{shard.name}@{start}-{stop}", scales, kind=shard.kind)
             for (moment, (start, stop)), scales in self.scales.items()
         ]
 
-    def adopt_scales(self) -> None:
+    def requantise(self) -> None:
         """Quantises the moments again in this shard's blocks, if they were saved with other shard boundaries."""
-        if not self.narrow or all(saved_range == self.range for _, saved_range in self.scales):
+        if not self.quantised or all(saved_range == self.range for _, saved_range in self.scales):
             return
         from bitsandbytes.functional import quantize_blockwise
 
@@ -87,24 +87,24 @@ class _State:
     def update(self, group: Mapping[str, Any], step: int) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
-        share, (beta1, beta2) = self.share, group["betas"]
-        assert share.flat.grad is not None
-        gradient, weights = share.within(share.flat.grad).reshape(-1), share.within(share.flat).view(-1)
-        kernel = optimizer_update_8bit_blockwise if self.narrow else optimizer_update_32bit
+        shard, (beta1, beta2) = self.shard, group["betas"]
+        assert shard.flat.grad is not None
+        gradient, weights = shard.view_in(shard.flat.grad).reshape(-1), shard.view_in(shard.flat).view(-1)
+        kernel = optimizer_update_8bit_blockwise if self.quantised else optimizer_update_32bit
         settings = {"beta1": beta1, "beta2": beta2, "beta3": 0.0, "alpha": 0.0, "eps": _EPS, "step": step}
         settings |= {"lr": group["lr"], "weight_decay": group["weight_decay"]}
         for part, blocks in self._parts():
             for number, moment in enumerate(MOMENTS, 1):
                 settings[f"state{number}"] = self.values[moment][part]
-                if self.narrow:
+                if self.quantised:
                     settings[f"qmap{number}"] = _levels(moment, self.device)
                     settings[f"absmax{number}"] = self.scales[moment, self.range][blocks]
             kernel("adam", gradient[part], weights[part], **settings)
 
     def _parts(self) -> Iterator[tuple[slice, slice]]:
         """Yields a slice of the elements and a slice of their blocks for each call to a kernel."""
-        for start in range(0, self.share.size, _MOST_IN_A_CALL):
-            stop = start + _MOST_IN_A_CALL
+        for start in range(0, self.shard.size, _MAX_ELEMENTS_PER_CALL):
+            stop = start + _MAX_ELEMENTS_PER_CALL
             yield slice(start, stop), slice(start // MOMENT_BLOCK, stop // MOMENT_BLOCK)
 
 
@@ -116,25 +116,28 @@ class _AdamW8bit(torch.optim.Optimizer):
             for flat in group["params"]:
                 state = self.state[flat]
                 state["step"] += 1
-                for shard_state in state["shares"]:
+                for shard_state in state["shards"]:
                     shard_state.update(group, state["step"])
 
 
-class NarrowMoments(Moments):
+class AdamWState8bit(AdamWState):
     """AdamW's state with 8-bit moments. Small parameters and embedding tables keep fp32 moments."""
 
-    def __init__(self, groups: Groups, betas: tuple[float, float]) -> None:
+    def __init__(self, groups: ParamGroups, betas: tuple[float, float]) -> None:
         if find_spec("bitsandbytes") is None:
             raise OrchError("adamw8bit needs bitsandbytes, which is not installed here. Use train.optimizer: adamw.")
         self.optimizer = _AdamW8bit(groups, {"lr": 0.0, "betas": betas})
 
-    def allocate(self, flats: Iterable[torch.Tensor], shares: Sequence[Share], tables: set[str]) -> None:
+    def allocate(self, flat_tensors: Iterable[torch.Tensor], shards: Sequence[Shard], tables: set[str]) -> None:
         # In a table, a rare token's second moment would round to zero beside a common token's, giving huge updates.
-        self._states = [_State(share, math.prod(share.shape) >= _SMALLEST and share.name not in tables) for share in shares]
-        for flat in flats:
-            self.optimizer.state[flat] = {"step": 0, "shares": []}
+        self._states = [
+            _ShardMoments(shard, math.prod(shard.shape) >= _MIN_QUANTISED_ELEMENTS and shard.name not in tables)
+            for shard in shards
+        ]
+        for flat in flat_tensors:
+            self.optimizer.state[flat] = {"step": 0, "shards": []}
         for state in self._states:
-            self.optimizer.state[state.share.flat]["shares"].append(state)
+            self.optimizer.state[state.shard.flat]["shards"].append(state)
 
     def pieces(self) -> list[Piece]:
         return [piece for state in self._states for piece in state.pieces()]
@@ -148,10 +151,10 @@ class NarrowMoments(Moments):
             start, stop = map(int, bounds.split("-"))
             ranges[parameter].append((start, stop))
         for state in self._states:
-            state.expect(ranges[state.share.name])
+            state.expect(ranges[state.shard.name])
 
-    def restored(self, updates: int) -> None:
+    def after_restore(self, updates: int) -> None:
         for state in self._states:
-            state.adopt_scales()
+            state.requantise()
         for flat_state in self.optimizer.state.values():
             flat_state["step"] = updates

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from trainers.train.agreement import agree, drawn
+from trainers.train.kernels.agreement import kernels_agree, seeded_tensors
 
 Kernel = Callable[..., Any]
 _ROTARY = "apply_rotary_pos_emb"
@@ -51,16 +51,16 @@ def use_liger(lm: nn.Module, device: torch.device, dtype: torch.dtype) -> list[s
 
 def fuse(lm: nn.Module, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Counter[str]:
     """Returns how many replacements of each kind it made. If a kernel raises, the model is left unchanged."""
-    draw = partial(drawn, device, dtype)
+    draw = partial(seeded_tensors, device, dtype)
     chosen: dict[object, Kernel | None] = {}
     changes: list[tuple[str, object, str, Kernel]] = []
     for module in lm.modules():
         if kind := "norm" if _is_norm(module) else "activation" if _is_gated(module) else None:
-            if (key := _settings(module)) not in chosen:
+            if (key := _behaviour_key(module)) not in chosen:
                 chosen[key] = (_choose_norm if kind == "norm" else _choose_product)(module, kernels, draw)
             if forward := chosen[key]:
                 changes.append((kind, module, "forward", MethodType(forward, module)))
-    for source in _sources(lm):
+    for source in _defining_modules(lm):
         if plain := getattr(source, _ROTARY, None):
             fused = _Rotary(plain.plain if isinstance(plain, _Rotary) else plain, kernels.rotary, device)
             changes += [("rotary", source, _ROTARY, fused)] if fused.agrees(draw) else []
@@ -72,7 +72,11 @@ def fuse(lm: nn.Module, kernels: Kernels, device: torch.device, dtype: torch.dty
 @contextmanager
 def plain_rotary(lm: nn.Module) -> Iterator[None]:
     """Restores the plain rotary function for a while, so that a model can be compared with a fused copy."""
-    replaced = {source: fused for source in _sources(lm) if isinstance(fused := getattr(source, _ROTARY, None), _Rotary)}
+    replaced = {
+        source: fused
+        for source in _defining_modules(lm)
+        if isinstance(fused := getattr(source, _ROTARY, None), _Rotary)
+    }
     for source, fused in replaced.items():
         setattr(source, _ROTARY, fused.plain)
     try:
@@ -82,12 +86,12 @@ def plain_rotary(lm: nn.Module) -> Iterator[None]:
             setattr(source, _ROTARY, fused)
 
 
-def _sources(lm: nn.Module) -> set[ModuleType]:
+def _defining_modules(lm: nn.Module) -> set[ModuleType]:
     """Returns the Python modules that define the classes of the model's layers."""
     return {sys.modules[type(module).__module__] for module in lm.modules()}
 
 
-def _settings(module: nn.Module) -> tuple[object, ...]:
+def _behaviour_key(module: nn.Module) -> tuple[object, ...]:
     """Returns a key that is equal for modules that behave alike."""
     scalars = [(name, value) for name, value in vars(module).items() if isinstance(value, bool | float | str | None)]
     return type(module), type(getattr(module, "act_fn", None)), getattr(_weight(module), "dtype", None), *scalars
@@ -138,7 +142,7 @@ def _choose_norm(module: nn.Module, kernels: Kernels, draw: Kernel) -> Kernel | 
         return forward(_stand_in(module, _parameters={"weight": weight}), hidden)
 
     variants = (partial(_norm, kernels.norm, *variant) for variant in ((0.0, "llama"), (1.0, "gemma")))
-    return _agreeing(module, variants, run, draw((1, _TOKENS, _WIDTH), (_WIDTH,)))
+    return _first_agreeing(module, variants, run, draw((1, _TOKENS, _WIDTH), (_WIDTH,)))
 
 
 def _choose_product(module: Any, kernels: Kernels, draw: Kernel) -> Kernel | None:
@@ -148,7 +152,7 @@ def _choose_product(module: Any, kernels: Kernels, draw: Kernel) -> Kernel | Non
         return forward(_stand_in(module, _modules=parts | {"act_fn": module.act_fn.forward}), gate)
 
     variants = (partial(_gated, product) for product in kernels.products)
-    return _agreeing(module, variants, run, draw(*[(1, _TOKENS, _WIDTH)] * 2))
+    return _first_agreeing(module, variants, run, draw(*[(1, _TOKENS, _WIDTH)] * 2))
 
 
 def _stand_in(module: nn.Module, **parts: object) -> nn.Module:
@@ -158,9 +162,18 @@ def _stand_in(module: nn.Module, **parts: object) -> nn.Module:
     return other
 
 
-def _agreeing(module: nn.Module, variants: Iterable[Kernel], run: Kernel, inputs: list[torch.Tensor]) -> Kernel | None:
+def _first_agreeing(
+    module: nn.Module, variants: Iterable[Kernel], run: Kernel, inputs: list[torch.Tensor]
+) -> Kernel | None:
     """Returns the first variant that agrees with the module's own forward pass, or None."""
-    return next((variant for variant in variants if agree(partial(run, type(module).forward), partial(run, variant), inputs)), None)
+    return next(
+        (
+            variant
+            for variant in variants
+            if kernels_agree(partial(run, type(module).forward), partial(run, variant), inputs)
+        ),
+        None,
+    )
 
 
 class _Rotary:
@@ -186,4 +199,6 @@ class _Rotary:
     def agrees(self, draw: Kernel) -> bool:
         angles, *inputs = draw((1, _TOKENS, _WIDTH // 2), (1, 4, _TOKENS, _WIDTH), (1, 2, _TOKENS, _WIDTH))
         cos_sin = angles.repeat(1, 1, 2).cos(), angles.repeat(1, 1, 2).sin()
-        return agree(lambda *query_key: self.plain(*query_key, *cos_sin), lambda *query_key: self(*query_key, *cos_sin), inputs)
+        return kernels_agree(
+            lambda *query_key: self.plain(*query_key, *cos_sin), lambda *query_key: self(*query_key, *cos_sin), inputs
+        )

@@ -8,13 +8,13 @@ import torch
 _TOLERANCE = 0.03  # This is relative to the norm. Rounding to bf16 gives under 0.01, and a wrong formula far more.
 
 
-def drawn(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
+def seeded_tensors(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
     """Returns random tensors that are the same on every machine, without touching the run's random state."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
-def agree(plain: Callable[..., Any], fast: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
+def kernels_agree(plain: Callable[..., Any], fast: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
     """Returns whether the two functions give nearly the same results and gradients.
 
     An exception from `fast` is passed on. Inputs that `plain` refuses give False.
@@ -34,7 +34,9 @@ def _results(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> li
         outputs = [result] if isinstance(result, torch.Tensor) else list(result)
         # The outputs are cloned, since some kernels overwrite them in the backward pass.
         values = [tensor.detach().clone() for tensor in outputs]
-        output_gradients = drawn(values[0].device, values[0].dtype, *(tuple(tensor.shape) for tensor in values))
+        output_gradients = seeded_tensors(
+            values[0].device, values[0].dtype, *(tuple(tensor.shape) for tensor in values)
+        )
         return [*values, *torch.autograd.grad(outputs, leaves, output_gradients)]
 
 

@@ -8,11 +8,11 @@ from fractions import Fraction
 import torch
 
 from orchestrator.recipe.schema import Recipe
-from trainers.train.adamw8bit import NarrowMoments
 from trainers.train.model_parts import whole_shape
-from trainers.train.moments import Moments, WideMoments
+from trainers.train.optimizer.adamw8bit import AdamWState8bit
+from trainers.train.optimizer.state import AdamWState, AdamWState32bit
 
-_FORMER_WARMUP_SHARE = 0.03
+_LEGACY_WARMUP_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Schedule:
         """Takes a recipe with its derived settings. Only runs of earlier versions may leave the warm-up unset."""
         train = recipe.train
         assert train.learning_rate
-        warmup_steps = int(_FORMER_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
+        warmup_steps = int(_LEGACY_WARMUP_SHARE * total_steps) if train.warmup_steps is None else train.warmup_steps
         if train.warmup_ratio is not None:  # As a float, 0.07 of 100 steps would round up to 8.
             warmup_steps = math.ceil(Fraction(str(train.warmup_ratio)) * total_steps)
         floor = min(train.min_learning_rate, train.learning_rate)
@@ -47,7 +47,7 @@ class Schedule:
         return self.floor + (self.peak - self.floor) * fractions[self.kind]
 
 
-def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Moments:
+def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> AdamWState:
     by_decay: dict[float, list[torch.nn.Parameter]] = {}
     for parameter in parameters:
         is_matrix = len(whole_shape(parameter)) > 1
@@ -55,4 +55,4 @@ def make_adamw(parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> Mome
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     # From random weights, gradients change quickly. The lower second beta is the usual guard against loss spikes.
     betas = (0.9, 0.95 if recipe.training.from_scratch else 0.999)
-    return (NarrowMoments if recipe.train.optimizer == "adamw8bit" else WideMoments)(groups, betas)
+    return (AdamWState8bit if recipe.train.optimizer == "adamw8bit" else AdamWState32bit)(groups, betas)

@@ -10,10 +10,10 @@ from torch.nn.functional import cross_entropy, linear
 
 from orchestrator.models.config import can_pack
 from trainers.train.attention import Spans, rotate_by_example
-from trainers.train.balance import LoadBalance
 from trainers.train.batches import LossFunction, MicroBatch
-from trainers.train.chunked import chunked_loss
+from trainers.train.kernels.chunked_cross_entropy import chunked_loss
 from trainers.train.model_parts import text_body
+from trainers.train.modeling.experts import LoadBalance
 from trainers.train.rows import ROWS, row_logits
 
 

@@ -10,16 +10,16 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import Base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import Counters
+from trainers.train.engine import OptimizerCounters
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
 from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
-Copy = tuple[dict[str, torch.Tensor], Counters]
+StateCopy = tuple[dict[str, torch.Tensor], OptimizerCounters]
 
 
-class Rig:
+class StandaloneTrainer:
     """An engine with its micro-batcher and objective, which takes steps on the batches that it is given."""
 
     def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, execution: ExecutionConfig) -> None:
@@ -39,14 +39,14 @@ class Rig:
         self.engine.set_rate(rate)
         return loss, self.engine.update()
 
-    def state(self) -> Copy:
+    def state(self) -> StateCopy:
         return {piece.name: piece.tensor.clone() for piece in self.engine.pieces()}, self.engine.counters()
 
-    def restore(self, state: Copy) -> None:
+    def restore(self, state: StateCopy) -> None:
         tensors, counters = state
         for piece in self.engine.pieces():
             piece.tensor.copy_(tensors[piece.name])
-        self.engine.restored(counters)
+        self.engine.after_restore(counters)
 
 
 def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600) -> list[Packed]:

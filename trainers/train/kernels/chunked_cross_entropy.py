@@ -26,20 +26,20 @@ def chunked_loss(
     The products are in `hidden`'s precision. First `added` is added to the logits' `columns`, and then the logits
     become `cap * tanh(logits / cap)`.
     """
-    task = _Task(targets, cap, columns, loss_function, torch.is_grad_enabled())
+    arguments = _LossArguments(targets, cap, columns, loss_function, torch.is_grad_enabled())
     with torch.autocast(hidden.device.type, enabled=False):
-        loss: torch.Tensor = _ChunkedLoss.apply(hidden, weight, added, task)  # type: ignore[no-untyped-call]
+        loss: torch.Tensor = _ChunkedLoss.apply(hidden, weight, added, arguments)  # type: ignore[no-untyped-call]
     return loss
 
 
-class _Task(NamedTuple):
+class _LossArguments(NamedTuple):
     """The arguments of `chunked_loss` that need no gradient."""
 
     targets: torch.Tensor
     cap: float | None
     columns: Any
     loss_function: LossFunction | None
-    learn: bool
+    needs_gradients: bool
 
 
 class _Gradients(NamedTuple):
@@ -52,27 +52,31 @@ class _Gradients(NamedTuple):
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, added: torch.Tensor | None, task: _Task) -> Any:
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, added: torch.Tensor | None, arguments: _LossArguments
+    ) -> Any:
         matrix = weight.to(hidden.dtype)
         gradients = _Gradients(
-            torch.empty_like(hidden) if task.learn and ctx.needs_input_grad[0] else None,
-            torch.zeros_like(weight, dtype=torch.float32) if task.learn and ctx.needs_input_grad[1] else None,
-            torch.empty_like(added) if task.learn and added is not None else None,
+            torch.empty_like(hidden) if arguments.needs_gradients and ctx.needs_input_grad[0] else None,
+            torch.zeros_like(weight, dtype=torch.float32)
+            if arguments.needs_gradients and ctx.needs_input_grad[1]
+            else None,
+            torch.empty_like(added) if arguments.needs_gradients and added is not None else None,
         )
         ctx.weight_dtype, ctx.factors = weight.dtype, 1.0
         # A token's factor is the derivative of the loss function by that token's loss, and is known only once all
         # tokens are scored. The matrix's gradient mixes the tokens, so it cannot be scaled afterwards.
-        needs_two_passes = task.loss_function is not None and gradients.weight is not None
-        losses = _through_chunks(hidden, matrix, added, task, _Gradients() if needs_two_passes else gradients)
-        if task.loss_function is None:
+        needs_two_passes = arguments.loss_function is not None and gradients.weight is not None
+        losses = _run_chunks(hidden, matrix, added, arguments, _Gradients() if needs_two_passes else gradients)
+        if arguments.loss_function is None:
             loss = sum((chunk_losses.sum() for chunk_losses in losses), hidden.new_zeros((), dtype=torch.float32))
         else:
             with torch.enable_grad():
                 token_losses = torch.cat([hidden.new_zeros(0, 1, dtype=torch.float32), *losses]).requires_grad_()
-                loss = task.loss_function(token_losses.squeeze(1))
+                loss = arguments.loss_function(token_losses.squeeze(1))
                 (factors,) = torch.autograd.grad(loss, token_losses)
             if needs_two_passes:
-                _through_chunks(hidden, matrix, added, task, gradients, factors)
+                _run_chunks(hidden, matrix, added, arguments, gradients, factors)
             else:
                 ctx.factors = factors
         ctx.save_for_backward(*gradients)
@@ -90,21 +94,21 @@ class _ChunkedLoss(torch.autograd.Function):
         )
 
 
-def _through_chunks(
+def _run_chunks(
     hidden: torch.Tensor,
     matrix: torch.Tensor,
     added: torch.Tensor | None,
-    task: _Task,
+    arguments: _LossArguments,
     gradients: _Gradients,
     factors: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
     """Returns each chunk's token losses as a column. `gradients` gets those of their sum, weighted by `factors`."""
-    chunk_tokens, cap, losses = max(1, LOGITS_PER_CHUNK // len(matrix)), task.cap, []
+    chunk_tokens, cap, losses = max(1, LOGITS_PER_CHUNK // len(matrix)), arguments.cap, []
     for chunk in (slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)):
-        rows, targets = hidden[chunk], task.targets[chunk, None]
+        rows, targets = hidden[chunk], arguments.targets[chunk, None]
         logits = linear(rows, matrix).float()
         if added is not None:
-            logits.index_add_(1, task.columns, added[chunk].float())
+            logits.index_add_(1, arguments.columns, added[chunk].float())
         cap_derivative = None
         if cap:
             cap_derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
@@ -120,7 +124,7 @@ def _through_chunks(
             logits = logits if factors is None else logits.mul_(factors[chunk])
             logits = (logits if cap_derivative is None else logits.mul_(cap_derivative)).to(hidden.dtype)
         if gradients.added is not None:
-            gradients.added[chunk] = logits[:, task.columns]
+            gradients.added[chunk] = logits[:, arguments.columns]
         if gradients.hidden is not None:
             torch.mm(logits, matrix, out=gradients.hidden[chunk])
         if gradients.weight is not None and hidden.dtype == torch.float32:

@@ -26,13 +26,13 @@ from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.batches import MicroBatch
-from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Counters, Engine
+from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Engine, OptimizerCounters
 from trainers.train.hardware import Hardware
-from trainers.train.loss import NextTokenLoss
-from trainers.train.model import looked_up_tables, trained_parameters
+from trainers.train.model import trained_parameters, untied_embeddings
 from trainers.train.model_parts import whole_shape
-from trainers.train.moments import Share
-from trainers.train.optimizer import make_adamw
+from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.optimizer.adamw import make_adamw
+from trainers.train.optimizer.state import Shard
 
 
 def deepspeed_settings(
@@ -122,27 +122,27 @@ def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
     set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
 
 
-class Zero(Engine):
+class ZeroEngine(Engine):
     def __init__(
         self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, layout: ParallelLayout, hardware: Hardware
     ) -> None:
         self.model = model
         self._layout, self._hardware = layout, hardware
         self._parameters = trained_parameters(model)
-        self.moments = make_adamw(self._parameters.values(), recipe)
+        self.optimizer_state = make_adamw(self._parameters.values(), recipe)
         _gather_expert_adapters_whole(model)
         self._engine, _ = accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
-        flats = (
+        flat_tensors = (
             self._zero.fp32_partitioned_groups_flat
             if layout.shards_parameters
             else self._zero.single_partition_of_fp32_groups
         )
-        self._shares = list(filter(None, map(self._find_share, self._parameters)))
-        self.moments.allocate(flats, self._shares, looked_up_tables(model))
+        self._shards = list(filter(None, map(self._find_shard, self._parameters)))
+        self.optimizer_state.allocate(flat_tensors, self._shards, untied_embeddings(model))
         self._updates = 0
 
-    def _find_share(self, name: str) -> Share | None:
+    def _find_shard(self, name: str) -> Shard | None:
         """Returns this rank's shard of a parameter, or None if it holds no part of it."""
         parameter: Any = self._parameters[name]
         if self._layout.shards_parameters:
@@ -158,7 +158,7 @@ class Zero(Engine):
             start, size, offset = fragment.start, fragment.numel, mapping.lp_fragment_address.start
         else:
             return None
-        return Share(name, whole_shape(parameter), flat, start, size, offset, "sharded") if size > 0 else None
+        return Shard(name, whole_shape(parameter), flat, start, size, offset, "sharded") if size > 0 else None
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         loss: torch.Tensor = self._engine(batch)
@@ -177,15 +177,17 @@ class Zero(Engine):
         self._updates += 1
         return float(self._engine.get_global_grad_norm())
 
-    def counters(self) -> Counters:
+    def counters(self) -> OptimizerCounters:
         scaler = self._zero.loss_scaler
         if not scaler.dynamic:
-            return Counters(self._updates)
-        return Counters(self._updates, float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1)
+            return OptimizerCounters(self._updates)
+        return OptimizerCounters(
+            self._updates, float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1
+        )
 
-    def restored(self, counters: Counters) -> None:
+    def after_restore(self, counters: OptimizerCounters) -> None:
         self._updates = counters.updates
-        self.moments.restored(counters.updates)
+        self.optimizer_state.after_restore(counters.updates)
         if counters.loss_scale and (scaler := self._zero.loss_scaler).dynamic:
             scaler.cur_scale = counters.loss_scale
             scaler.cur_iter, scaler.last_overflow_iter = counters.steps_since_overflow, -1
@@ -200,10 +202,10 @@ class Zero(Engine):
         self._zero.checkpoint_event_epilogue()
 
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        shares = {share.name: share for share in self._shares}
+        shards = {shard.name: shard for shard in self._shards}
         for name, parameter in self._parameters.items():
             whole = torch.zeros(whole_shape(parameter), dtype=torch.float32, device=self._hardware.device)
-            if share := shares.get(name):
-                whole.view(-1).narrow(0, share.offset, share.size).copy_(share.within(share.flat))
+            if shard := shards.get(name):
+                whole.view(-1).narrow(0, shard.offset, shard.size).copy_(shard.view_in(shard.flat))
             dist.all_reduce(whole.view(torch.int32))  # The ranges are disjoint, and integer sums keep every bit.
             yield name, whole

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.planning.history.measurements import Kind, Measurement, load_measurements
+from orchestrator.planning.history.measurements import MachineKind, Measurement, load_measurements
 from orchestrator.planning.market.transfer import Site
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.billing import stages
@@ -21,40 +21,42 @@ _BOOTS_COUNTED = 9
 
 
 @dataclass(frozen=True)
-class Experience:
+class StoreHistory:
     """What the store and its earlier runs tell a plan. The defaults stand for having no store."""
 
     site: Site = field(default_factory=Site)
-    measurements: Mapping[Kind, Measurement] = field(default_factory=dict)
+    measurements: Mapping[MachineKind, Measurement] = field(default_factory=dict)
     preemptions_per_hour: Callable[[Offer], float | None] = lambda offer: None
     notes: tuple[str, ...] = ()
     boot_s: Mapping[str, float] = field(default_factory=dict)  # This maps a provider to its usual boot time.
 
 
-def consult(store: Store | str | None, recipe: Recipe) -> Experience:
+def read_history(store: Store | str | None, recipe: Recipe) -> StoreHistory:
     """Returns what the store can tell, and never fails for want of it. An S3 address is read only if there are keys."""
     if store is None:
-        return Experience()
+        return StoreHistory()
     if isinstance(store, str):
         if store.strip().lower().startswith("s3://") and not has_keys():
-            return Experience(Site(*guess_site()[:2]))
+            return StoreHistory(Site(*guess_site()[:2]))
         store = open_store(store, retry_timeout_s=0)
 
     try:
         measurements, states = load_measurements(store, recipe), all_states(store)
     except StoreError as error:
         site = Site(*guess_site()[:2]) if store.url.startswith("s3://") else Site()
-        return Experience(site, notes=(f"Earlier runs are left out, since the store cannot be read: {error}",))
+        return StoreHistory(site, notes=(f"Earlier runs are left out, since the store cannot be read: {error}",))
     location = describe(store)
     site = Site(location.kind, location.region or (guess_site().region if location.kind == "s3" else None))
     if not states:
-        return Experience(site, measurements)
+        return StoreHistory(site, measurements)
     from orchestrator.policy.deadline.history import preemptions_per_hour  # This imports numpy, which is slow.
 
-    return Experience(site, measurements, lambda offer: preemptions_per_hour(states, offer), boot_s=boots(states))
+    return StoreHistory(
+        site, measurements, lambda offer: preemptions_per_hour(states, offer), boot_s=median_boot_s(states)
+    )
 
 
-def boots(history: Iterable[RunState]) -> dict[str, float]:
+def median_boot_s(history: Iterable[RunState]) -> dict[str, float]:
     """Returns the median of each provider's latest boot times. CPU machines install far less, and are left out."""
     seen = defaultdict(list)
     for state in history:

@@ -1,0 +1,1 @@
+"""Faster or leaner replacements for parts of a model, and the check that they compute the same."""

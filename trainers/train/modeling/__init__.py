@@ -1,0 +1,1 @@
+"""Builds the model that is trained: its base, quantisation, adapters and loss."""
