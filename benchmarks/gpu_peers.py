@@ -12,7 +12,7 @@ from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.train.attention import PACKED_ATTENTION, Spans
 from trainers.train.batches import trained_tokens
-from trainers.train.fused import plain_rotary
+from trainers.train.kernels.liger import plain_rotary
 
 
 class TunedLoop:
@@ -34,7 +34,7 @@ class TunedLoop:
 
     def step(self, batch):
         device = self.batcher.device
-        for each in self.batcher.deal(batch):
+        for each in self.batcher.split(batch):
             labels = torch.full_like(each.tokens, -100)
             labels.view(-1)[each.sources + 1] = each.targets
             spans = Spans(each.lengths, device, flash=device.type == "cuda")

@@ -6,11 +6,15 @@ They read the raw settings, so that their findings join the report even when a v
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.recipe.training import OBJECTIVES, SFT
+
 KeyPath = tuple[str | int, ...]
 Problem = tuple[KeyPath, str]
 
 
 def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
+    """Yields the key and the message of each rule that the settings break."""
+
     def get(dotted: str) -> Any:
         value: Any = settings
         for key in dotted.split("."):
@@ -20,7 +24,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     if get("command"):
         if get("method"):
             yield ("method",), "method and command exclude each other. Keep one."
-        if get("objective") and str(get("objective")).lower() != "sft":
+        if get("objective") and str(get("objective")).lower() != SFT.name:
             yield ("objective",), "objective is for the built-in trainer, and a command has its own. Leave it out."
         for section in ("start", "eval"):
             if get(section):
@@ -34,10 +38,12 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     if (get("data") or not get("command")) and not (get("data.path") or get("data.mix")):
         yield ("data",), "data.path is missing. Give a file, a folder, an s3:// address or a hub id."
     if isinstance(get("data"), Mapping):
-        yield from _sources(get("data"))
-    for dotted in ("dpo.beta", "data.rejected") if str(get("objective")).lower() != "dpo" else ():
-        if get(dotted):
-            yield tuple(dotted.split(".")), f"{dotted} applies only with `objective: dpo`."
+        yield from _check_sources(get("data"))
+    for dotted in dict.fromkeys(key for objective in OBJECTIVES.values() for key in objective.recipe_keys):
+        names = [name for name, objective in OBJECTIVES.items() if dotted in objective.recipe_keys]
+        if get(dotted) and str(get("objective") or SFT.name).lower() not in names:
+            choices = " or ".join(f"`objective: {name}`" for name in names)
+            yield tuple(dotted.split(".")), f"{dotted} applies only with {choices}."
     if get("eval") and not (get("eval.path") or get("eval.tasks")):
         yield ("eval",), "eval needs eval.path, a file of prompts, or eval.tasks."
     if get("train.steps") and get("train.epochs"):
@@ -59,17 +65,17 @@ def _holds_rows_out(data: Any) -> bool:
         return False
     entries = data["mix"] if isinstance(data.get("mix"), list) else []
     has_fraction = str(data.get("eval_fraction") or "").strip("0.") != ""
-    return has_fraction or any(isinstance(each, Mapping) and each.get("eval_path") for each in (data, *entries))
+    return has_fraction or any(isinstance(source, Mapping) and source.get("eval_path") for source in (data, *entries))
 
 
-def _sources(data: Mapping[str, Any]) -> Iterator[Problem]:
+def _check_sources(data: Mapping[str, Any]) -> Iterator[Problem]:
     entries = data["mix"] if isinstance(data.get("mix"), list) else []
     if entries and data.get("path"):
         yield ("data", "mix"), "data.path and data.mix exclude each other. Make the path an entry of the mix."
     for key in ("prompt", "completion", "rejected", "text", "subset", "split", "revision") if entries else ():
         if data.get(key) and (key, data[key]) != ("split", "train"):
             yield ("data", key), f"data.{key} describes one source. Move it into an entry of data.mix."
-    sections: list[tuple[KeyPath, Any]] = [(("data", "mix", at), entry) for at, entry in enumerate(entries)]
+    sections: list[tuple[KeyPath, Any]] = [(("data", "mix", index), entry) for index, entry in enumerate(entries)]
     for path, source in [(("data",), data), *sections]:
         if isinstance(source, Mapping) and source.get("prompt") and not source.get("completion"):
             yield path, "data.prompt and data.completion go together. Name both columns."

@@ -1,6 +1,6 @@
-"""The quick part of `make gpu`, which `orch doctor --rent` runs too: each method on this machine's fast paths.
+"""Tries each method on this machine's fast kernels, for `make gpu` and `orch doctor --rent`.
 
-A few steps must follow the same ones in fp32 on the CPU, and must end with the same bits after a restore.
+A few steps must match the same steps in fp32 on the CPU, and must end with the same bits after a restore.
 """
 
 import math
@@ -14,7 +14,7 @@ from orchestrator.runs.checkup import Check
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import CPU, Base
 from trainers.train.hardware import Hardware, resolve_execution
-from trainers.train.rig import Rig, random_batch
+from trainers.train.standalone import StandaloneTrainer, random_batch
 
 _CASES = (("lora", "adamw"), ("qlora", "adamw"), ("full", "adamw"), ("pretrain", "adamw"), ("full", "adamw8bit"))
 _VOCABULARY, _SEQ_LEN, _RATE, _TOLERANCE = 256, 64, 1e-3, 0.05
@@ -30,7 +30,7 @@ _SETTINGS = {
 
 
 def check_up(hardware: Hardware) -> list[Check]:
-    """On a GPU, deterministic kernels must be on. The other ranks take no part."""
+    """Returns one check for each method. On a GPU, deterministic kernels must be on. The other ranks take no part."""
     checks = []
     with Base(_SETTINGS).on_disk(torch.float32) as base:
         for method, optimizer in _CASES:
@@ -48,9 +48,9 @@ def check_up(hardware: Hardware) -> list[Check]:
 
 
 def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
-    shape = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
-    plain = Rig(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
-    fast, resumed = (Rig(base, recipe, hardware, shape) for _ in range(2))
+    execution = resolve_execution(ExecutionConfig(micro_batch_size=1, activation_checkpointing=True), recipe, hardware)
+    plain = StandaloneTrainer(base, recipe, Hardware(CPU), ExecutionConfig(micro_batch_size=2, precision="fp32"))
+    fast, resumed = (StandaloneTrainer(base, recipe, hardware, execution) for _ in range(2))
     fast.restore(plain.state())
     check = check.replace(notes=tuple(fast.engine.model.notes))
     for step in (1, 2, 3):
@@ -58,11 +58,13 @@ def _run(check: Check, base: Base, recipe: Recipe, hardware: Hardware) -> Check:
         if step == 3:
             resumed.restore(fast.state())
             resumed.step(batch, step, _RATE)
-        found, expected = fast.step(batch, step, _RATE), plain.step(batch, step, _RATE)
-        if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(found, expected, strict=True)):
+        actual, expected = fast.step(batch, step, _RATE), plain.step(batch, step, _RATE)
+        if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(actual, expected, strict=True)):
             return check.replace(
-                problem=f"Step {step} has the loss and gradient norm {found}, and {expected} on the CPU."
+                problem=f"Step {step} has the loss and gradient norm {actual}, and {expected} on the CPU."
             )
-    ours, theirs = fast.state()[0], resumed.state()[0]
-    differing = next((name for name in ours if not ours[name].equal(theirs[name])), None)
+    unbroken_tensors, resumed_tensors = fast.state()[0], resumed.state()[0]
+    differing = next(
+        (name for name in unbroken_tensors if not unbroken_tensors[name].equal(resumed_tensors[name])), None
+    )
     return check.replace(problem=f"After a restore, {differing} has other bits." if differing else "")

@@ -1,4 +1,4 @@
-"""What the loop needs of a way to train on several ranks, and the plain one: every rank holds everything."""
+"""The interface through which the loop trains on any parallel layout, and its implementation without sharding."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,61 +14,69 @@ from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.state import Piece
 from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
-from trainers.train.loss import NextTokenLoss
-from trainers.train.model import looked_up_tables, trained_parameters
-from trainers.train.moments import Moments, Share
-from trainers.train.optimizer import make_adamw
+from trainers.train.model import trained_parameters, untied_embeddings
+from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.optimizer.adamw import make_adamw
+from trainers.train.optimizer.state import AdamWState, Shard
 
-WEIGHTS = "weights/"  # Before a weight's name in a checkpoint. Its moments go under their own names.
+WEIGHTS = "weights/"  # This prefixes a weight's name in a checkpoint. Each moment has its own name as a prefix.
 FIRST_LOSS_SCALE_POWER = 16
 LOSS_SCALE_WINDOW = 1000  # The scale doubles after this many steps without an overflow.
 
 
-class Counters(NamedTuple):
+class OptimizerCounters(NamedTuple):
     """The optimizer's state beyond its tensors."""
 
-    updates: int = 0  # Fewer than the steps, where fp16 overflowed.
+    updates: int = 0  # This is lower than the step count if fp16 overflowed.
     loss_scale: float | None = None
     steps_since_overflow: int = 0
 
 
 class Engine(ABC):
-    """All methods but `pieces` and `counters` are collective. Every engine stores the same tensors."""
+    """A model with its optimizer. All methods but `pieces` and `counters` are collective.
+
+    Every engine stores the same tensors, so a checkpoint of one can be restored by another.
+    """
 
     model: NextTokenLoss
-    moments: Moments
-    _shares: list[Share]  # This rank's.
+    optimizer_state: AdamWState
+    _shards: list[Shard]  # These are the parts of the parameters that this rank updates.
 
     @abstractmethod
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """The summed loss."""
+        """Returns the micro-batch's summed loss."""
 
     @abstractmethod
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        """Add the gradient of `weight` times the summed loss, which is returned. Ranks' gradients are averaged."""
+        """Adds the gradient of `weight` times the summed loss, and returns that loss. Ranks' gradients are averaged."""
 
     @abstractmethod
     def update(self) -> float:
-        """Clip, step and clear the gradients. Returns their norm; if that is not finite, no weight has changed."""
+        """Clips, applies and clears the gradients, and returns their norm.
+
+        If it is not finite, no weight has changed.
+        """
 
     @abstractmethod
-    def counters(self) -> Counters: ...
+    def counters(self) -> OptimizerCounters: ...
 
     @abstractmethod
-    def restored(self, counters: Counters) -> None:
-        """Take up the counters, and what was just written into `pieces`."""
+    def after_restore(self, counters: OptimizerCounters) -> None:
+        """Resumes from these counters, and from the tensors that were just written into `pieces`."""
 
     @abstractmethod
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The trained weights in fp32, one at a time."""
+        """Yields the trained weights in fp32, one at a time."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self.moments.optimizer
+        return self.optimizer_state.optimizer
 
     def pieces(self) -> list[Piece]:
-        """This rank's live weights and moments."""
-        return [share.piece(WEIGHTS, share.within(share.flat.data)) for share in self._shares] + self.moments.pieces()
+        """Returns this rank's weights and moments as views, which a checkpoint reads from or writes into."""
+        return [
+            shard.piece(WEIGHTS, shard.view_in(shard.flat.data)) for shard in self._shards
+        ] + self.optimizer_state.pieces()
 
     def set_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -76,32 +84,32 @@ class Engine(ABC):
 
 
 @contextmanager
-def scoring(engine: Engine) -> Iterator[None]:
-    """For passes that learn nothing."""
+def evaluation_mode(engine: Engine) -> Iterator[None]:
+    """Puts the model in evaluation mode, with no gradients."""
     engine.model.eval()
     with torch.no_grad():
         yield
     engine.model.train()
 
 
-class DataParallel(Engine):
-    """One process, or DDP."""
+class DataParallelEngine(Engine):
+    """Trains in one process, or with PyTorch's DistributedDataParallel (DDP). Every rank holds everything."""
 
-    def __init__(self, model: NextTokenLoss, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> None:
+    def __init__(self, model: NextTokenLoss, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> None:
         self.model = model
         self._parameters = trained_parameters(model)
         for parameter in self._parameters.values():
             # A loaded weight can be a transposed view, or lie in its file at an alignment that changes BLAS's sums.
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self._wrapped: Any = _distribute(model, hardware) if hardware.ranks > 1 else model
-        self.moments = make_adamw(self._parameters.values(), recipe)
-        self._shares = [Share(name, p.shape, p, 0, p.numel(), 0, "replicated") for name, p in self._parameters.items()]
-        self.moments.allocate(self._parameters.values(), self._shares, looked_up_tables(model))
+        self.optimizer_state = make_adamw(self._parameters.values(), recipe)
+        self._shards = [Shard(name, p.shape, p, 0, p.numel(), 0, "replicated") for name, p in self._parameters.items()]
+        self.optimizer_state.allocate(self._parameters.values(), self._shards, untied_embeddings(model))
         self._scaler = torch.amp.GradScaler(
             hardware.device.type,
             init_scale=2.0**FIRST_LOSS_SCALE_POWER,
             growth_interval=LOSS_SCALE_WINDOW,
-            enabled=shape.precision == "fp16",
+            enabled=execution.precision == "fp16",
         )
         self._max_norm = recipe.train.max_grad_norm or math.inf
         self._updates = 0
@@ -118,7 +126,8 @@ class DataParallel(Engine):
 
     def update(self) -> float:
         for parameter in self._parameters.values():
-            if parameter.grad is None:  # AdamW would skip it, and its step count would fall behind the stored one.
+            # AdamW would skip the parameter, whose step count would then fall behind the stored count.
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self._scaler.unscale_(self.optimizer)
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm, foreach=True))
@@ -130,13 +139,13 @@ class DataParallel(Engine):
         self.optimizer.zero_grad(set_to_none=self._wrapped is self.model)
         return norm
 
-    def counters(self) -> Counters:
+    def counters(self) -> OptimizerCounters:
         scaler = self._scaler.state_dict()
-        return Counters(self._updates, scaler.get("scale"), scaler.get("_growth_tracker", 0))
+        return OptimizerCounters(self._updates, scaler.get("scale"), scaler.get("_growth_tracker", 0))
 
-    def restored(self, counters: Counters) -> None:
+    def after_restore(self, counters: OptimizerCounters) -> None:
         self._updates = counters.updates
-        self.moments.restored(counters.updates)
+        self.optimizer_state.after_restore(counters.updates)
         if counters.loss_scale:
             saved = {"scale": counters.loss_scale, "_growth_tracker": counters.steps_since_overflow}
             self._scaler.load_state_dict(self._scaler.state_dict() | saved)

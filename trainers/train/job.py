@@ -1,6 +1,5 @@
-"""Everything that a rank trains with, built from the run's spec and brought to its latest checkpoint."""
+"""Builds everything that a rank trains with from the run's spec, and restores the latest checkpoint."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,6 +12,7 @@ from orchestrator.data.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, received_bytes, with_retries
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.folder_sync import folder_bytes
 from trainers.checkpoint.state import Piece, Saved, State
@@ -21,15 +21,14 @@ from trainers.export.run_folders import RunFolders
 from trainers.session.session import Session
 from trainers.train.base import Base, find_base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import WEIGHTS, Counters, DataParallel, Engine
+from trainers.train.engine import WEIGHTS, DataParallelEngine, Engine, OptimizerCounters
 from trainers.train.feed import BatchFeed
-from trainers.train.gpu_check import prove, require_cuda
-from trainers.train.hardware import Hardware, held_mib, join_ranks, resolve_execution
+from trainers.train.gpu_check import check_gpus, require_cuda
+from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
 from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
-from trainers.train.objectives import NEXT_TOKEN, NextToken, Preference
-from trainers.train.optimizer import Schedule
-from trainers.train.reference import complete_reference, load_reference
-from trainers.train.zero import Zero, start_deepspeed
+from trainers.train.objectives.base import TrainingObjective, create_objective
+from trainers.train.optimizer.adamw import Schedule
+from trainers.train.parallel.zero import ZeroEngine, start_deepspeed
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,13 @@ class TrainingJob:
     batcher: MicroBatcher
     schedule: Schedule
     feed: BatchFeed
-    objective: NextToken
+    objective: TrainingObjective
     origin: Origin
-    ended_once_at: int | None = None  # The restored step, if it was the last before the run was given more.
+    # This is the restored step, if the run had ended there before it was extended with more steps.
+    previous_last_step: int | None = None
 
     def state(self, step: int) -> State:
-        """The schedule, dropout and the order of the data are functions of the step and of what is noted here."""
+        """Returns what a checkpoint holds. The schedule, dropout and data order follow from the step and `extra`."""
         extra = {
             "optimizer": self.engine.counters()._asdict(),
             "schedule": asdict(self.schedule),
@@ -62,67 +62,58 @@ class TrainingJob:
 
 
 def set_up(session: Session) -> tuple[TrainingJob, int]:
-    """The job, and the steps that it has behind it."""
-    spec, shape = session.spec, session.attempt.candidate.execution
+    """Returns the job, and the number of steps that it has already done."""
+    spec, execution = session.spec, session.attempt.candidate.execution
     assert spec.data and spec.total_steps
     transformers.logging.disable_progress_bar()
     recipe = spec.recipe
     require_cuda(session.attempt.candidate)
-    hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=shape.zero_stage > 0)
-    if (link_gb_s := prove(hardware, session.attempt.candidate)) and hardware.rank == 0:
+    uses_deepspeed = ParallelLayout.of(execution).uses_deepspeed
+    hardware = join_ranks(deterministic=recipe.train.deterministic, needs_group=uses_deepspeed)
+    if (link_gb_s := check_gpus(hardware, session.attempt.candidate)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
-    shape = resolve_execution(shape, recipe, hardware, spec.setup)
-    session.resolved(shape)
+    execution = resolve_execution(execution, recipe, hardware, spec.setup)
+    session.resolved(execution)
     session.checkpointer.prefetch()
 
     session.phase("downloading")
     data = PackedData(session.retrying_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
-    stops = spec.data.stop_tokens
+    stop_tokens = spec.data.stop_tokens
     feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
-    objective, unscored = _objective(session, feed, hardware)
+    objective = create_objective(recipe)
+    objective.load(session, feed, hardware)
     # A checkpoint of a whole model replaces every weight, so the original ones need not be downloaded.
-    replaced = not (recipe.training.adapter or unscored) and _has_checkpoint(session, hardware)
-    base = _fetch_base(session, tokenizer_files, weights=not (replaced or spec.smoke or recipe.training.from_scratch))
+    may_skip = not (recipe.training.adapter or objective.needs_starting_weights)
+    skips_base_weights = may_skip and _has_checkpoint(session, hardware)
+    downloads_weights = not (skips_base_weights or spec.smoke or recipe.training.from_scratch)
+    base = _fetch_base(session, tokenizer_files, weights=downloads_weights)
     origin = Origin(
-        recipe, Blueprint.of(base, shape.precision or "fp32"), base, tokenizer_files, stops, not base.weights
+        recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stop_tokens, not base.weights
     )
-    with session.alive_while_changing(held_mib):
-        engine = build_engine(replace(base, weights=None) if replaced else base, recipe, shape, hardware)
+    with session.alive_while_changing(used_memory_mib):
+        engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.warn(note)
-    batcher = batcher_for(engine, recipe, shape, hardware)
+    batcher = batcher_for(engine, recipe, execution, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
-    if unscored:
-        session.phase("scoring")
-        complete_reference(session, unscored, engine, batcher, hardware, feed.every_batch())
+    objective.prepare(session, feed, hardware, engine, batcher)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
-    def to_fill(saved: Saved) -> State:
-        engine.moments.expect(saved.tensors)
+    def restore_target(saved: Saved) -> State:
+        engine.optimizer_state.expect(saved.tensors)
         return job.state(0)
 
-    restored = session.restore(to_fill)
+    restored = session.restore(restore_target)
     if restored:
-        engine.restored(Counters(**restored.extra["optimizer"]))
-        job = replace(
-            job, ended_once_at=restored.step if restored.step == restored.extra["schedule"]["total_steps"] else None
-        )
-    elif replaced:
+        engine.after_restore(OptimizerCounters(**restored.extra["optimizer"]))
+        if restored.step == restored.extra["schedule"]["total_steps"]:
+            job = replace(job, previous_last_step=restored.step)
+    elif skips_base_weights:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
     session.checkpointer.warm(job.state(0))
     return job, restored.step if restored else 0
-
-
-def _objective(session: Session, feed: BatchFeed, hardware: Hardware) -> tuple[NextToken, Preference | None]:
-    """And the same again if the starting weights have yet to score some of its pairs."""
-    if not feed.recipe.training.objective.has_reference:
-        return NEXT_TOKEN, None
-    if session.spec.is_bench_trial:  # Any scores take as long.
-        return Preference(feed.recipe.dpo.beta, defaultdict(float)), None
-    objective = Preference(feed.recipe.dpo.beta, load_reference(session.retrying_store, session.spec.name))
-    return objective, objective if hardware.any(any(map(objective.lacks, feed.every_batch()))) else None
 
 
 def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weights: bool) -> Base:
@@ -134,7 +125,7 @@ def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weigh
         download_model(where, recipe.revision, weights=weights)
         find = partial(find_base, smoke=spec.smoke, setup=spec.setup, stop_tokens=spec.data.stop_tokens)
         base = with_retries(where, partial(find, recipe, where, tokenizer_files))
-        # A checkpoint would replace it, but a reference's scores are those of the start.
+        # The starting adapter is fetched even if a checkpoint will replace it, since reference scores need it.
         return replace(base, adapter=folders.first_adapter()) if recipe.training.adapter else base
 
 
@@ -142,15 +133,16 @@ def _has_checkpoint(session: Session, hardware: Hardware) -> bool:
     return hardware.any(hardware.rank == 0 and latest_step(session.retrying_store, session.spec.name) is not None)
 
 
-def batcher_for(engine: Engine, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
-    size, multiple_of = shape.micro_batch_size or 1, FP8_MULTIPLE if shape.precision == "fp8" else 1
-    sides = recipe.training.objective.sides
-    return MicroBatcher(size, hardware.device, hardware.rank, hardware.ranks, engine.model.packed, multiple_of, sides)
+def batcher_for(engine: Engine, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
+    size, multiple_of = execution.micro_batch_size or 1, FP8_MULTIPLE if execution.precision == "fp8" else 1
+    layout, sides = ParallelLayout.of(execution, hardware.ranks), recipe.training.objective.sides
+    return MicroBatcher(size, hardware.device, layout, hardware.rank, engine.model.packed, multiple_of, sides)
 
 
-def build_engine(base: Base, recipe: Recipe, shape: ExecutionConfig, hardware: Hardware) -> Engine:
-    """The model with its optimizer, ready for `step.accumulate_gradients`."""
-    if not shape.zero_stage:
-        return DataParallel(build_model(base, recipe, shape, hardware), recipe, shape, hardware)
-    accelerator = start_deepspeed(recipe, shape, hardware, base.skeleton().num_parameters())
-    return Zero(build_model(base, recipe, shape, hardware), recipe, accelerator, hardware)
+def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> Engine:
+    """Returns the model with its optimizer, ready for `step.accumulate_gradients`."""
+    layout = ParallelLayout.of(execution, hardware.ranks)
+    if not layout.uses_deepspeed:
+        return DataParallelEngine(build_model(base, recipe, execution, hardware), recipe, execution, hardware)
+    accelerator = start_deepspeed(recipe, execution, hardware, base.skeleton().num_parameters())
+    return ZeroEngine(build_model(base, recipe, execution, hardware), recipe, accelerator, layout, hardware)

@@ -10,12 +10,13 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.layout import RunKeys
 from tests.support import orch
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence
 from tests.trainers.train.test_loop import assert_same_run
-from trainers.train import chunked
 from trainers.train.batches import unpack
+from trainers.train.kernels import chunked_cross_entropy
 
 BETA = 0.3
 BATCH = [sequence((4, 9), (4, 3), (7, 1), (7, 30), seed=1), sequence((20, 40), (20, 11), seed=2)]
@@ -25,10 +26,10 @@ def moved_rig(model, method, **shape):
     """It has scored the batch, and then taken two steps."""
     recipe = recipe_for(method, lora={"dropout": 0.5}).model_copy(update={"objective": "dpo"}).changed("dpo", beta=BETA)
     rig = Rig(base_in(model), recipe, **shape)
-    rig.objective.measure(rig.engine, rig.batcher, rig.hardware, BATCH)
+    rig.objective.reference.score_batch(rig.engine, rig.batcher, rig.hardware, BATCH)
     assert rig.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
     rig.step(BATCH, 2, 1e-3)
-    rig.objective.figures(rig.hardware)
+    rig.objective.take_metrics(rig.hardware)
     return rig
 
 
@@ -59,9 +60,9 @@ def by_trl(model, policy, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "packed"), [("full", True), ("full", False), ("lora", True)])
 def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunked, "LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr(chunked_cross_entropy, "LOGITS_PER_CHUNK", 5000)
     if not packed:
-        monkeypatch.setattr("trainers.train.loss.can_pack", lambda _: False)
+        monkeypatch.setattr("trainers.train.modeling.loss.can_pack", lambda _: False)
         monkeypatch.setattr("trainers.train.model.can_pack", lambda _: False)
     rig = moved_rig(tiny_model, method, micro_batch_size=1)
     assert rig.batcher.packed == packed
@@ -82,12 +83,12 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
     for mine, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(mine.grad, other.grad, rtol=1e-3, atol=1e-4 * other.grad.abs().max())
     figures = {"margin": logged["rewards/margins"], "accuracy": logged["rewards/accuracies"]}
-    assert rig.objective.figures(rig.hardware) == pytest.approx(figures, rel=1e-3)
+    assert rig.objective.take_metrics(rig.hardware) == pytest.approx(figures, rel=1e-3)
 
 
 def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):
     rig = moved_rig(tiny_model, "full")
-    rig.batcher = replace(rig.batcher, rank=2, ranks=3)
+    rig.batcher = replace(rig.batcher, layout=ParallelLayout(3), rank=2)
     assert rig.accumulate(BATCH, 3) == 0
     assert not any(each.grad.any() for each in rig.engine.model.parameters())
 

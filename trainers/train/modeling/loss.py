@@ -1,4 +1,4 @@
-"""The loss of a micro-batch: the sum of its trained tokens' next-token losses, or an objective's score of them."""
+"""Computes a micro-batch's loss: its trained tokens' summed cross-entropy, or an objective's function of it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,15 +10,15 @@ from torch.nn.functional import cross_entropy, linear
 
 from orchestrator.models.config import can_pack
 from trainers.train.attention import Spans, rotate_by_example
-from trainers.train.balance import LoadBalance
-from trainers.train.batches import MicroBatch, Score
-from trainers.train.chunked import chunked_loss
+from trainers.train.batches import LossFunction, MicroBatch
+from trainers.train.kernels.chunked_cross_entropy import chunked_loss
 from trainers.train.model_parts import text_body
+from trainers.train.modeling.experts import LoadBalance
 from trainers.train.rows import ROWS, row_logits
 
 
 class NextTokenLoss(nn.Module):
-    """`lm` is a causal language model of transformers, or a PEFT model around one."""
+    """Wraps `lm`, a causal language model of transformers or a PEFT model around one, to return a loss."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class NextTokenLoss(nn.Module):
         balance: LoadBalance | None = None,
     ) -> None:
         super().__init__()
-        self.notes = notes  # For the user: what runs more slowly than was asked for.
+        self.notes = notes  # These warnings tell the user what runs more slowly than was asked for.
         self.lm = lm
         self.autocast = autocast
         self.flash = flash
@@ -40,9 +40,9 @@ class NextTokenLoss(nn.Module):
         self.cap: float | None = cap
         self.fused = self.packed and type(head) is nn.Linear and head.bias is None
         if self.fused:
-            # Inside the head's own forward, since that is when ZeRO-3 has gathered its weight.
+            # The loss is computed inside the head's forward pass, since that is when ZeRO-3 has gathered its weight.
             head.forward = partial(_head_forward, head, cap)
-        self._body = [text_body(lm)[1]]  # In a list, or it would count as a second module.
+        self._body = [text_body(lm)[1]]  # The list keeps torch from registering the body as a second submodule.
         if self.packed:
             rotate_by_example(self._body[0])
 
@@ -52,7 +52,8 @@ class NextTokenLoss(nn.Module):
         with self._balance.recording() as scores:
             loss = self._loss(batch)
         imbalance = self._balance.loss(scores, batch)
-        return loss + (imbalance - imbalance.detach())  # Only its gradient counts, so that losses stay comparable.
+        # Only the gradient of the load-balancing loss is added, so that the logged losses stay comparable.
+        return loss + (imbalance - imbalance.detach())
 
     def _loss(self, batch: MicroBatch) -> torch.Tensor:
         device = batch.tokens.device
@@ -66,22 +67,27 @@ class NextTokenLoss(nn.Module):
                 head = self.lm.get_output_embeddings()
                 if self.fused:
                     loss: torch.Tensor = head(
-                        hidden.to(self.autocast or hidden.dtype), batch.targets, score=batch.score
+                        hidden.to(self.autocast or hidden.dtype), batch.targets, loss_function=batch.loss_function
                     )
                     return loss
                 logits = self.cap * torch.tanh(head(hidden) / self.cap) if self.cap else head(hidden)
             else:  # Padding lies to the right, where a causal model does not look.
                 logits = self.lm(input_ids=batch.tokens, use_cache=False).logits
                 logits = logits.flatten(0, 1).index_select(0, batch.sources)
-        if batch.score:
-            return batch.score(cross_entropy(logits.float(), batch.targets, reduction="none"))
+        if batch.loss_function:
+            return batch.loss_function(cross_entropy(logits.float(), batch.targets, reduction="none"))
         return cross_entropy(logits.float(), batch.targets, reduction="sum")
 
 
 def _head_forward(
-    head: Any, cap: float | None, hidden: torch.Tensor, targets: torch.Tensor | None = None, score: Score | None = None
+    head: Any,
+    cap: float | None,
+    hidden: torch.Tensor,
+    targets: torch.Tensor | None = None,
+    loss_function: LossFunction | None = None,
 ) -> torch.Tensor:
+    """Returns the loss if there are targets, and otherwise the logits."""
     if targets is None:
         return linear(hidden, head.weight)
     columns, added = (head.row_ids, row_logits(head, hidden)) if hasattr(head, ROWS) else (None, None)
-    return chunked_loss(hidden, head.weight, targets, cap, columns, added, score)
+    return chunked_loss(hidden, head.weight, targets, cap, columns, added, loss_function)

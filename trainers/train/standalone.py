@@ -1,4 +1,4 @@
-"""An engine that takes steps without a run around it, for checks and measurements."""
+"""Trains without a run, a store or a session, for checks, tests and benchmarks."""
 
 from collections.abc import Sequence
 
@@ -10,44 +10,47 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.base import Base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import Counters
+from trainers.train.engine import OptimizerCounters
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
-from trainers.train.objectives import NEXT_TOKEN, Preference
+from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
-Copy = tuple[dict[str, torch.Tensor], Counters]
+StateCopy = tuple[dict[str, torch.Tensor], OptimizerCounters]
 
 
-class Rig:
-    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, shape: ExecutionConfig) -> None:
-        self.hardware, self.shape = hardware, shape
-        self.engine = build_engine(base, recipe, shape, hardware)
-        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, shape, hardware)
-        self.objective = Preference(recipe.dpo.beta, {}) if recipe.training.objective.has_reference else NEXT_TOKEN
+class StandaloneTrainer:
+    """An engine with its micro-batcher and objective, which takes steps on the batches that it is given."""
+
+    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, execution: ExecutionConfig) -> None:
+        self.hardware, self.execution = hardware, execution
+        self.engine = build_engine(base, recipe, execution, hardware)
+        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware)
+        self.objective = create_objective(recipe)
 
     def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
-        share = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
-        return float(self.hardware.sum(share))
+        """Accumulates the batch's gradients, and returns its loss."""
+        rank_loss = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
+        return float(self.hardware.sum(rank_loss))
 
     def step(self, batch: Sequence[Packed], step: int = 1, rate: float = 0.01) -> tuple[float, float]:
-        """Returns the loss and the gradient's norm."""
+        """Takes one optimizer step, and returns the loss and the gradient's norm."""
         loss = self.accumulate(batch, step)
         self.engine.set_rate(rate)
         return loss, self.engine.update()
 
-    def state(self) -> Copy:
+    def state(self) -> StateCopy:
         return {piece.name: piece.tensor.clone() for piece in self.engine.pieces()}, self.engine.counters()
 
-    def restore(self, state: Copy) -> None:
+    def restore(self, state: StateCopy) -> None:
         tensors, counters = state
         for piece in self.engine.pieces():
             piece.tensor.copy_(tensors[piece.name])
-        self.engine.restored(counters)
+        self.engine.after_restore(counters)
 
 
 def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600) -> list[Packed]:
-    """Full sequences of examples of uneven length, each trained from its middle on."""
+    """Returns full sequences of random examples of uneven length. The second half of each example is trained."""
     random, batch = np.random.default_rng(seed), []
     for _ in range(sequences):
         lengths = random.integers(max(2, longest // 10), longest + 1, seq_len)

@@ -1,6 +1,6 @@
-"""DeepSpeed ZeRO-2 and ZeRO-3, with each rank's state exposed by parameter name and range.
+"""The engine for DeepSpeed's ZeRO-2 and ZeRO-3, which exposes each rank's state by parameter name and range.
 
-DeepSpeed's own checkpoints load only on the rank count that wrote them. Ranges load on any, and on any stage.
+DeepSpeed's own checkpoints load only on the rank count that wrote them. Ranges load on any count and any stage.
 """
 
 import importlib
@@ -22,30 +22,33 @@ from transformers.initialization import guard_torch_init_functions
 from orchestrator.messages.errors import require_extra
 from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.batches import MicroBatch
-from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Counters, Engine
+from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Engine, OptimizerCounters
 from trainers.train.hardware import Hardware
-from trainers.train.loss import NextTokenLoss
-from trainers.train.model import looked_up_tables, trained_parameters
+from trainers.train.model import trained_parameters, untied_embeddings
 from trainers.train.model_parts import whole_shape
-from trainers.train.moments import Share
-from trainers.train.optimizer import make_adamw
+from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.optimizer.adamw import make_adamw
+from trainers.train.optimizer.state import Shard
 
 
-def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> dict[str, Any]:
-    on_gpu = hardware.device.type == "cuda"
+def deepspeed_settings(
+    recipe: Recipe, execution: ExecutionConfig, hardware: Hardware, parameters: int
+) -> dict[str, Any]:
+    layout, on_gpu = ParallelLayout.of(execution, hardware.ranks), hardware.device.type == "cuda"
     bucket = min(ZERO_BUCKET, parameters)  # Buckets are allocated whole, however small the model.
-    zero: dict[str, Any] = {"stage": shape.zero_stage, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
-    if shape.zero_stage == 3:
+    zero: dict[str, Any] = {"stage": layout.zero_stage, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
+    if layout.shards_parameters:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,
             "stage3_max_live_parameters": ZERO_LIVE,
             "stage3_max_reuse_distance": ZERO_LIVE,
-            "sub_group_size": ZERO_BUCKET,  # Bounds the fp32 copy of the gradients during a step.
+            "sub_group_size": ZERO_BUCKET,  # This bounds the fp32 copy of the gradients during a step.
         }
-    if shape.offload:
+    if layout.offloads_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
         "zero_optimization": zero,
@@ -56,11 +59,11 @@ def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardwar
         "managed_gradient_accumulation": False,
         "gradient_accumulation_steps": 1,
         "train_micro_batch_size_per_gpu": 1,
-        "train_batch_size": hardware.ranks,
+        "train_batch_size": layout.data_parallel_size,
         "gradient_clipping": recipe.train.max_grad_norm,
-        "bf16": {"enabled": shape.precision in ("bf16", "fp8")},
+        "bf16": {"enabled": execution.precision in ("bf16", "fp8")},
         "fp16": {
-            "enabled": shape.precision == "fp16",
+            "enabled": execution.precision == "fp16",
             "initial_scale_power": FIRST_LOSS_SCALE_POWER,
             "loss_scale_window": LOSS_SCALE_WINDOW,
             "hysteresis": 1,
@@ -68,85 +71,101 @@ def deepspeed_settings(recipe: Recipe, shape: ExecutionConfig, hardware: Hardwar
     }
 
 
-def start_deepspeed(recipe: Recipe, shape: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
-    """Call before building the model: from here on transformers shards what it builds, if the stage is 3."""
+def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardware, parameters: int) -> Accelerator:
+    """Sets DeepSpeed up. Call it before building the model, which transformers then shards under ZeRO-3."""
     require_extra("train", "deepspeed", "ZeRO")
+    layout = ParallelLayout.of(execution, hardware.ranks)
     for name, value in (("RANK", hardware.rank), ("WORLD_SIZE", hardware.ranks), ("LOCAL_RANK", 0)):
         os.environ.setdefault(name, str(value))
     os.environ.setdefault("DS_ACCELERATOR", hardware.device.type)
-    if shape.offload and hardware.device.type == "cuda":  # torchrun's one thread would make the CPU's step crawl.
+    if (
+        layout.offloads_optimizer and hardware.device.type == "cuda"
+    ):  # torchrun's default of one thread would make the optimizer step on the CPU very slow.
         torch.set_num_threads(max(1, cores_per_rank()))
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On a CPU it would compile a shared-memory all-reduce for over a minute, and a kill leaves that build locked.
-    backend: Any = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that name is torch itself.
+    # On a CPU, DeepSpeed would compile a shared-memory all-reduce for over a minute, and a kill leaves that build
+    # locked.
+    # As an attribute, this name would give torch itself.
+    backend: Any = importlib.import_module("deepspeed.comm.torch")
     backend.build_shm_op = lambda: None
     vars(transformers.integrations.deepspeed).update(initialize_weights_zero3=_initialise)
-    settings = deepspeed_settings(recipe, shape, hardware, parameters)
-    return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=shape.zero_stage == 3))
+    settings = deepspeed_settings(recipe, execution, hardware, parameters)
+    return Accelerator(
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=layout.shards_parameters)
+    )
 
 
-def _initialise(module: Any, rule: Any = None) -> None:
-    """Draw a sharded model's weights, a layer at a time.
+def _initialise(module: Any, initialiser: Any = None) -> None:
+    """Initialises a sharded model's random weights, a layer at a time.
 
-    transformers gathers no module's children, so a rule that sets their weights fails (SigLIP) or is lost (GPT-2).
+    transformers does not gather a module's children, so an initialiser that sets their weights fails (SigLIP) or has no
+    effect (GPT-2).
     """
-    rule = module._initialize_weights if isinstance(module, PreTrainedModel) else rule
+    initialiser = module._initialize_weights if isinstance(module, PreTrainedModel) else initialiser
     has_layers = any(isinstance(part, PreTrainedModel | torch.nn.ModuleList) for part in module.modules())
     for child in module.children() if has_layers else ():
-        _initialise(child, rule)
+        _initialise(child, initialiser)
     gathered = gather_params_ctx(list(module.parameters(recurse=not has_layers)))
     with torch.no_grad(), guard_torch_init_functions(), gathered:
-        rule(module) if has_layers else module.apply(rule)
+        initialiser(module) if has_layers else module.apply(initialiser)
 
 
 def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
-    """PEFT moves an adapted weight to another module during each pass, which derails ZeRO-3's prefetching."""
+    """Makes ZeRO-3 gather each adapted expert module as one unit.
+
+    PEFT moves an adapted weight to another module during each pass, which breaks ZeRO-3's prefetching.
+    """
     from deepspeed.utils import set_z3_leaf_modules
 
     set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
 
 
-class Zero(Engine):
-    def __init__(self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, hardware: Hardware) -> None:
+class ZeroEngine(Engine):
+    def __init__(
+        self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, layout: ParallelLayout, hardware: Hardware
+    ) -> None:
         self.model = model
-        self._hardware = hardware
+        self._layout, self._hardware = layout, hardware
         self._parameters = trained_parameters(model)
-        self.moments = make_adamw(self._parameters.values(), recipe)
+        self.optimizer_state = make_adamw(self._parameters.values(), recipe)
         _gather_expert_adapters_whole(model)
         self._engine, _ = accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
-        self._stage = self._engine.zero_optimization_stage()
-        flats = (
-            self._zero.fp32_partitioned_groups_flat if self._stage == 3 else self._zero.single_partition_of_fp32_groups
+        flat_tensors = (
+            self._zero.fp32_partitioned_groups_flat
+            if layout.shards_parameters
+            else self._zero.single_partition_of_fp32_groups
         )
-        self._shares = list(filter(None, map(self._find_share, self._parameters)))
-        self.moments.allocate(flats, self._shares, looked_up_tables(model))
+        self._shards = list(filter(None, map(self._find_shard, self._parameters)))
+        self.optimizer_state.allocate(flat_tensors, self._shards, untied_embeddings(model))
         self._updates = 0
 
-    def _find_share(self, name: str) -> Share | None:
+    def _find_shard(self, name: str) -> Shard | None:
+        """Returns this rank's shard of a parameter, or None if it holds no part of it."""
         parameter: Any = self._parameters[name]
-        if self._stage == 3:
+        if self._layout.shards_parameters:
             group, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            flat, offset = self._zero.fp32_partitioned_groups_flat[group], size * self._hardware.rank
-            size = min(size, parameter.ds_numel - offset)  # The last ranks' shares end in padding.
+            flat = self._zero.fp32_partitioned_groups_flat[group]
+            offset = size * self._layout.data_parallel_rank(self._hardware.rank)
+            size = min(size, parameter.ds_numel - offset)  # The last ranks' shards end in padding.
         elif mapping := parameter._hp_mapping:
-            flat, place = (
+            flat, fragment = (
                 self._zero.single_partition_of_fp32_groups[mapping.param_group_index],
                 mapping.hp_fragment_address,
             )
-            start, size, offset = place.start, place.numel, mapping.lp_fragment_address.start
+            start, size, offset = fragment.start, fragment.numel, mapping.lp_fragment_address.start
         else:
             return None
-        return Share(name, whole_shape(parameter), flat, start, size, offset, "sharded") if size > 0 else None
+        return Shard(name, whole_shape(parameter), flat, start, size, offset, "sharded") if size > 0 else None
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         loss: torch.Tensor = self._engine(batch)
         return loss
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        # Not `accelerator.backward`: it also steps, and a checkpoint's copy must be awaited in between.
+        # `accelerator.backward` would also update the weights, before a checkpoint has finished copying them.
         loss = self.forward(batch)
         self._engine.backward(loss * weight)
         return loss.detach()
@@ -158,21 +177,23 @@ class Zero(Engine):
         self._updates += 1
         return float(self._engine.get_global_grad_norm())
 
-    def counters(self) -> Counters:
+    def counters(self) -> OptimizerCounters:
         scaler = self._zero.loss_scaler
         if not scaler.dynamic:
-            return Counters(self._updates)
-        return Counters(self._updates, float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1)
+            return OptimizerCounters(self._updates)
+        return OptimizerCounters(
+            self._updates, float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1
+        )
 
-    def restored(self, counters: Counters) -> None:
+    def after_restore(self, counters: OptimizerCounters) -> None:
         self._updates = counters.updates
-        self.moments.restored(counters.updates)
+        self.optimizer_state.after_restore(counters.updates)
         if counters.loss_scale and (scaler := self._zero.loss_scaler).dynamic:
             scaler.cur_scale = counters.loss_scale
             scaler.cur_iter, scaler.last_overflow_iter = counters.steps_since_overflow, -1
-        # The forward pass reads narrow copies of the weights. Without this they would stay as they were built,
-        # and the run would diverge with no sign of it in the restored state.
-        if self._stage == 2:
+        # The forward pass reads low-precision copies of the weights. Unless they are refreshed here they stay as they
+        # were built, and the run diverges with no sign of it in the restored state.
+        if not self._layout.shards_parameters:
             self._zero.update_lp_params()
             return
         self._zero.checkpoint_event_prologue()
@@ -181,10 +202,10 @@ class Zero(Engine):
         self._zero.checkpoint_event_epilogue()
 
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        shares = {share.name: share for share in self._shares}
+        shards = {shard.name: shard for shard in self._shards}
         for name, parameter in self._parameters.items():
             whole = torch.zeros(whole_shape(parameter), dtype=torch.float32, device=self._hardware.device)
-            if share := shares.get(name):
-                whole.view(-1).narrow(0, share.offset, share.size).copy_(share.within(share.flat))
+            if shard := shards.get(name):
+                whole.view(-1).narrow(0, shard.offset, shard.size).copy_(shard.view_in(shard.flat))
             dist.all_reduce(whole.view(torch.int32))  # The ranges are disjoint, and integer sums keep every bit.
             yield name, whole
