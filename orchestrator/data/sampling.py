@@ -14,7 +14,7 @@ from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.stream import counted
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
-from orchestrator.text.decoding import unpacked_start
+from orchestrator.text.decoding import unpacked_start, without_partial_character
 from orchestrator.text.expansion import Expansion
 
 _SAMPLE_BYTES = 1 << 18
@@ -65,8 +65,8 @@ def _of_start(stream: Any, name: str, source: DataSource, size: int) -> RowSampl
     while True:
         whole = len(head) >= size
         content = head if whole else unpacked_start(head, name)
-        if not whole and not arrow.starts_as_arrow(content) and b"\0" not in content[:64]:
-            content = content.decode(errors="ignore").encode()  # Without half a character at its end.
+        if not whole and not arrow.starts_as_arrow(content):
+            content = without_partial_character(content)
         sample = _parsed(content, len(head), name, source, whole=whole)
         if whole or sample.rows >= _ENOUGH_ROWS or (sample.items and len(head) >= 16 * _SAMPLE_BYTES):
             return sample

@@ -1,9 +1,9 @@
 """Bytes to text: compression, encodings and line ends."""
 
+import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,10 +16,10 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
 from orchestrator.text.expansion import ALWAYS_ALLOWED_BYTES, Expansion, read_up_to
 
-BLOCK_CHARS = 1 << 18
+BLOCK_BYTES = 1 << 18
 _UNPACKED_BLOCK_BYTES = 1 << 16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_LINE_ENDS_AS_SPACES = bytes.maketrans(b"\r\n", b"  ")
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV UTF-8 or plain text",
@@ -95,35 +95,63 @@ def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
 
 
 def read_text(path: Path, what: str, max_bytes: int, *, windows: bool = False) -> str:
-    """A small file, whole. With `windows` it may also be in Windows-1252, as Excel and Notepad write."""
-    raw, encoding = read_bytes(path, what, max_bytes), None
-    if windows:
-        from bs4 import UnicodeDammit  # It follows a byte-order mark, or else takes the first of these that fits.
+    """Returns the whole text of a small file. `what` names the file's purpose in error messages.
 
-        encoding = UnicodeDammit(raw, user_encodings=("utf-8", "cp1252")).original_encoding
-    text = "".join(read_blocks(io.BufferedReader(io.BytesIO(raw)), str(path), encoding))
-    return text.rstrip("\x1a")  # The end-of-file mark of old Windows programs.
+    With `windows`, the file is one that Excel or Notepad wrote: it is in UTF-8, UTF-16 or Windows-1252.
+    """
+    raw = read_bytes(path, what, max_bytes)
+    text = "".join(read_blocks(io.BufferedReader(io.BytesIO(raw)), str(path), windows=windows))
+    return text.rstrip("\x1a")  # Old Windows programs end a file with this mark.
 
 
-def read_blocks(stream: "io.BufferedReader[Any]", name: str, encoding: str | None = None) -> Iterator[str]:
-    """The text in blocks, with no byte-order mark and with '\\n' ending every line."""
-    start = stream.peek(512)[:512]
+def read_blocks(stream: "io.BufferedReader[Any]", name: str, *, windows: bool = False) -> Iterator[str]:
+    """Yields the text in blocks, with no byte-order mark and with '\\n' ending every line.
+
+    The text is in UTF-8, UTF-16 or UTF-32. `windows` is as for `read_text`, and reads the stream as a single block.
+    """
+    raw = stream.read(-1 if windows else BLOCK_BYTES)
     for magic, what in _OTHER_FILES.items():
-        if start.startswith(magic):
+        if raw.startswith(magic):
             raise InputError(f"{name}: this is {what}.")
-    # Bad bytes in Unicode are let through as surrogates, so that their line can be named.
-    errors = "replace" if encoding else "surrogateescape"
-    encoding = encoding or json.detect_encoding(start)
-    text, line, label = io.TextIOWrapper(stream, encoding, errors), 1, encoding.upper().removesuffix("-SIG")
+    newlines, line, is_first = io.IncrementalNewlineDecoder(None, translate=True), 1, True
     try:
-        block = text.read(BLOCK_CHARS).lstrip("\ufeff")
-        while block:
-            if bad := _NOT_TEXT.search(block):
-                line += block.count("\n", 0, bad.start())
-                cause = "has a zero byte, so it is not text" if bad[0] == "\0" else f"is not {label} text"
-                raise InputError(f"{name}:{line}: this line {cause}. Save the file as UTF-8 (in Excel, CSV UTF-8).")
+        decoder = codecs.getincrementaldecoder(_encoding_of(raw, windows=windows))("replace" if windows else "strict")
+        while True:
+            block = newlines.decode(decoder.decode(raw, final=not raw), final=not raw)
+            if (zero_at := block.find("\0")) >= 0:
+                raise _bad_line(name, line + block.count("\n", 0, zero_at), "has a zero byte, so it is not text")
             line += block.count("\n")
-            yield block
-            block = text.read(BLOCK_CHARS)
+            if block := block.lstrip("\ufeff") if is_first else block:
+                yield block
+            if not raw:
+                return
+            raw, is_first = stream.read(BLOCK_BYTES), False
     except UnicodeDecodeError as error:
-        raise InputError(f"{name}: this {label} file is damaged or cut short: {error.reason}.") from error
+        if error.encoding != "utf-8":
+            label = error.encoding.upper().removesuffix("-LE").removesuffix("-BE")
+            raise InputError(f"{name}: this {label} file is damaged or cut short: {error.reason}.") from error
+        valid_part = newlines.decode(error.object[: error.start].decode(), final=True)
+        raise _bad_line(name, line + valid_part.count("\n"), "is not UTF-8 text") from error
+
+
+def without_partial_character(start: bytes) -> bytes:
+    """Returns the first bytes of a text file without the incomplete character that they may end in."""
+    decoder = codecs.getincrementaldecoder(_encoding_of(start))("ignore")
+    decoder.decode(start)
+    undecoded, _ = decoder.getstate()
+    return start.removesuffix(undecoded)
+
+
+def _encoding_of(raw: bytes, *, windows: bool = False) -> str:
+    """Returns a library's choice of encoding. Both go by fixed rules, since statistical guesses misread short files."""
+    if not windows:
+        return json.detect_encoding(raw)
+    from ftfy import guess_bytes  # It is slow to import, and few files need it.
+
+    # ftfy is shown no line ends, since it would take a file whose lines end in '\r' for Mac Roman.
+    _, encoding = guess_bytes(raw.translate(_LINE_ENDS_AS_SPACES))
+    return encoding.removeprefix("sloppy-")  # ftfy's own codec for Windows-1252 garbles the end-of-file mark.
+
+
+def _bad_line(name: str, line: int, cause: str) -> InputError:
+    return InputError(f"{name}:{line}: this line {cause}. Save the file as UTF-8 (in Excel, CSV UTF-8).")

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.messages.errors import InputError
-from orchestrator.text.decoding import BLOCK_CHARS, read_text
+from orchestrator.text.decoding import read_text
 
 Recognises = Callable[[Iterable[str]], bool]  # Whether these column names are the ones that the reader wants.
 
 MAX_ROW_CHARS = 16_000_000
 MAX_TITLE_LINES = 50
+_BLOCK_CHARS = 1 << 18
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # A delimiter that text never holds.
 
@@ -66,7 +67,7 @@ def read_sheet(
     text = read_text(path, what, max_bytes, windows=True)
 
     def table_where(enough: Callable[[Iterable[str]], object]) -> Table:
-        blocks = (text[at : at + BLOCK_CHARS] for at in range(0, len(text), BLOCK_CHARS))
+        blocks = (text[at : at + _BLOCK_CHARS] for at in range(0, len(text), _BLOCK_CHARS))
         table = Table(blocks, str(path), lambda names: bool(enough(map(spell, names))), padded=True, comments=comments)
         table.columns = list(map(spell, table.columns))
         return table

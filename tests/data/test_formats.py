@@ -180,8 +180,8 @@ CELLS = st.text(st.sampled_from('ab ,;"\\\n\t{}[]\u00e9\u2028'), min_size=1, max
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.builds(lambda a, b: {"prompt": a, "completion": b}, CELLS, CELLS), min_size=1), st.integers(24, 70))
-def test_rows_survive_any_place_where_a_block_ends(kit, monkeypatch, rows, block_chars):
-    monkeypatch.setattr(decoding, "BLOCK_CHARS", block_chars)
+def test_rows_survive_any_place_where_a_block_ends(kit, monkeypatch, rows, block_bytes):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", block_bytes)
     for name, content in (
         ("a.jsonl", jsonl(rows)),
         ("a.json", json.dumps(rows, indent=1)),
