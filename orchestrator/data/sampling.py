@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.data.files import Source
 from orchestrator.data.formats import Passage, Row, arrow, format_by_name, read_rows
 from orchestrator.data.rows.shapes import recognises
 from orchestrator.data.stream import counted
+from orchestrator.files.base import Source
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 from orchestrator.text.decoding import unpacked_start, without_partial_character

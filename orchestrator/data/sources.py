@@ -1,31 +1,28 @@
 """Which files a recipe's data means: a file, a folder, an S3 prefix or a data set on the hub, for each source."""
 
-import os
 import re
-import stat
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from orchestrator.data.files import BucketFile, HubFile, LocalFile, Source, disk_errors
 from orchestrator.data.formats import format_by_name
 from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.splits import doubts, split_of, words_of
-from orchestrator.files import hub
+from orchestrator.files.base import Source
+from orchestrator.files.bucket_models import in_bucket
+from orchestrator.files.hub import HubLocation, Repository
+from orchestrator.files.locations import open_location
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import some
 from orchestrator.recipe.schema import Data, DataSource
-from orchestrator.storage.base import Missing, StoreDenied
 
 # With what `datasets` keeps beside its rows.
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|dataset_infos?|dataset_dict)(\.\w+)?|cache-\w+\.arrow", re.IGNORECASE
 )
 _FOR_EVALUATION = ""  # As a split: whichever is meant for it.
-_PATIENCE_S = 15.0
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet, Arrow, Excel or text"
 
 Note = Callable[[str], None]
@@ -69,11 +66,16 @@ def find_feeds(data: Data, note: Note) -> list[Feed]:
 
 
 def find_sources(data: DataSource, note: Note) -> list[Source]:
-    if data.path.lower().startswith("s3://"):
-        return _in_bucket(data, note)
-    if "://" in data.path:
+    if "://" in data.path and not in_bucket(data.path):
         raise InputError(f"data.path: cannot read {data.path}. Give a file, a folder, an s3:// address or a hub id.")
-    return _on_hub(data, note) if hub.is_remote(data.path) else _on_disk(data, note)
+    location = open_location(data.path, data.revision, "dataset")
+    if file := location.single_file():
+        return [file]
+    if isinstance(location, HubLocation):  # Only there can a data set's card say which files make up each split.
+        names = _choose_on_hub(location.repository, data, note)
+    else:
+        names = _choose(location.file_names(), data, note)
+    return [location.file(name) for name in names]
 
 
 def held_out_files(source: DataSource, note: Note) -> list[Source]:
@@ -85,57 +87,15 @@ def held_out_files(source: DataSource, note: Note) -> list[Source]:
     return find_sources(source.model_copy(update=changes | {"subset": None, "revision": None}), note)
 
 
-def _on_disk(data: DataSource, note: Note) -> list[Source]:
-    root = Path(data.path)
-    with disk_errors(root):
-        files = [root / name for name in _choose(list(_walk(root)), data, note)] if root.is_dir() else [root]
-        for file in files:
-            if not stat.S_ISREG(file.stat().st_mode):
-                raise InputError(f"{file} is a pipe or a device. Save the data as a file.")
-    return [LocalFile(file) for file in files]
-
-
-def _walk(root: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    seen = {root.resolve()}
-    for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        real = {Path(folder, name).resolve(): name for name in sorted(folders) if not name.startswith(".")}
-        folders[:] = [name for path, name in real.items() if path not in seen]
-        seen.update(real)
-        yield from (Path(folder, name).relative_to(root).as_posix() for name in files)
-
-
-def _in_bucket(data: DataSource, note: Note) -> list[Source]:
-    from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
-
-    bucket, _, path = data.path[len("s3://") :].partition("/")
-    store = S3Store(f"s3://{bucket}", _PATIENCE_S)
-    if path and not path.endswith("/"):
-        with suppress(Missing, StoreDenied):  # Then it may be a folder, whose listing says what else is wrong.
-            reply = store.call(path, lambda: store.client.head_object(Bucket=bucket, Key=path))
-            return [BucketFile(store, path, reply["ETag"], reply["ContentLength"])]
-    folder = path.rstrip("/") + "/" if path else ""
-    entries = {entry.key.removeprefix(folder): entry for entry in store.list(folder)}
-    if not entries:
-        raise InputError(f"{data.path}: the bucket has no such object or folder that you may read.")
-    chosen = (entries[name] for name in _choose(list(entries), data, note))
-    return [BucketFile(store, entry.key, entry.version, entry.size) for entry in chosen]
-
-
-def _on_hub(data: DataSource, note: Note) -> list[Source]:
-    found = hub.listing(data.path, data.revision, "dataset")
+def _choose_on_hub(found: Repository, data: DataSource, note: Note) -> list[str]:
     config = _subset_in_card(found, data)
     folder = "".join(f"{part}/" for part in PurePosixPath(str(config.get("data_dir") or "")).parts if part != "/")
     names = _readable([name.removeprefix(folder) for name in found.files if name.startswith(folder)])
     inside = data.model_copy(update={"subset": None}) if folder else data
-    return [
-        HubFile(found, folder + name) for name in _declared(names, config, data) or _undeclared(names, inside, note)
-    ]
+    return [folder + name for name in _declared(names, config, data) or _undeclared(names, inside, note)]
 
 
-def _subset_in_card(found: hub.Repository, data: DataSource) -> dict[str, Any]:
+def _subset_in_card(found: Repository, data: DataSource) -> dict[str, Any]:
     configs = {str(config.get("config_name", "default")): config for config in found.configs}
     if not configs:
         return {}

@@ -1,1 +1,1 @@
-"""Files of models and data sets, in a folder, in a bucket or on the Hugging Face hub."""
+"""The files of models and data sets, read through one interface from a folder, a bucket or the Hugging Face hub."""

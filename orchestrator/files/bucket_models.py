@@ -1,76 +1,165 @@
-"""A model's folder in a bucket, read without downloading its weights."""
+"""The files of a model or a data set in an S3 bucket."""
 
 import hashlib
+import io
 import re
+import tempfile
+import threading
 from collections.abc import Iterable
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.files import hub
+from orchestrator.files.base import FileFilter, Kind, Location, Source
 from orchestrator.messages.errors import InputError
-from orchestrator.storage.base import Entry
+from orchestrator.storage.base import Entry, Missing, Store, StoreDenied
 from orchestrator.storage.open import open_store
 from orchestrator.system.cache import cache_dir
 
-_SAFETENSORS = re.compile(r"(?!adapter_|consolidated).+\.safetensors")
-_PICKLED = re.compile(r"pytorch_model.*\.bin")
-_SETTINGS = re.compile(
-    r"(.*_)?config\.json|.*\.index\.json|.*(tokenizer|vocab|chat_template).*\.(json|txt)|merges\.txt|tekken\.json"
-    r"|special_tokens_map\.json|added_tokens\.json|.*\.(jinja|model|tiktoken)"
-)
-_BESIDE_A_MODEL = re.compile(r"(train|training|trainer|eval|run|wandb|deepspeed|ds|axolotl)_.*")
+if TYPE_CHECKING:
+    from orchestrator.storage.s3 import S3Store
 
-
-def defining_files(names: Iterable[str]) -> list[str]:
-    """Returns the files of a folder that decide how its model behaves, without notes, results or training state."""
-    names = sorted(names)
-    weights = [*filter(_SAFETENSORS.fullmatch, names)] or [*filter(_PICKLED.fullmatch, names)]
-    return [
-        name for name in names if name in weights or (_SETTINGS.fullmatch(name) and not _BESIDE_A_MODEL.match(name))
-    ]
+_RETRY_TIMEOUT_S = 15.0
 
 
 def in_bucket(location: str) -> bool:
     return location.lower().startswith("s3://")
 
 
+class BucketFile(Source):
+    """A download stays in the cache under `cache_topic`. Without one, it is deleted once it has been read."""
+
+    def __init__(self, store: Store, key: str, version: str, size: int, cache_topic: str | None = None) -> None:
+        self.name = f"{store.url}/{key}"
+        self._store, self._key, self._version, self._size, self._cache_topic = store, key, version, size, cache_topic
+        self._temporary_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._fetch_lock = threading.Lock()
+
+    def version(self) -> str:
+        return self._version
+
+    def size(self) -> int:
+        return self._size
+
+    def fetch(self) -> Path:
+        if self._cache_topic:
+            if not (path := cache_dir(self._cache_topic) / self._key).is_file():
+                self._store.get_file(self._key, path)
+            return path
+        with self._fetch_lock:
+            if self._temporary_folder is None:
+                folder = tempfile.TemporaryDirectory(dir=cache_dir("data"), prefix="partial-")
+                self._store.get_file(self._key, Path(folder.name, "download"))
+                self._temporary_folder = folder
+            return Path(self._temporary_folder.name, "download")
+
+    def read_range(self, start: int, count: int) -> bytes:
+        stop = min(start + count, self._size)
+        if stop <= start:
+            return b""
+        with self._store.open_range(self._key, start, stop) as stream:
+            return stream.read(stop - start)
+
+    def _open_partly(self) -> "io.BufferedReader[Any]":
+        from orchestrator.files.ranged import open_ranged
+
+        return open_ranged(self._size, self.read_range)
+
+    def _delete_temporary_copy(self) -> None:
+        if self._temporary_folder:
+            self._temporary_folder.cleanup()
+            self._temporary_folder = None
+
+
+class BucketLocation(Location):
+    """A model is listed once in a process, and its downloads are cached. Neither holds for a data set."""
+
+    def __init__(self, url: str, kind: Kind) -> None:
+        self._url, self._kind = url, kind
+        self._bucket, _, self._path = url[len("s3://") :].partition("/")
+
+    def file_names(self) -> list[str]:
+        return list(self._entries)
+
+    def file(self, name: str) -> BucketFile:
+        entry = self._entries[name]
+        if self._kind == "dataset":
+            return BucketFile(self._whole_bucket, entry.key, entry.version, entry.size)
+        cache_topic = f"models/{listing_digest(self._entries.values())}"
+        return BucketFile(open_store(self._url), entry.key, entry.version, entry.size, cache_topic)
+
+    def single_file(self) -> BucketFile | None:
+        store, key = self._whole_bucket, self._path
+        if key and not key.endswith("/"):
+            with suppress(Missing, StoreDenied):  # The key may be a folder, whose listing says what else is wrong.
+                reply = store.call(key, lambda: store.client.head_object(Bucket=self._bucket, Key=key))
+                return BucketFile(store, key, reply["ETag"], reply["ContentLength"])
+        return None
+
+    def pin(self, select: FileFilter) -> str:
+        return listing_digest(self._entries[name] for name in select(self.file_names()))
+
+    @cached_property
+    def _whole_bucket(self) -> "S3Store":
+        from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
+
+        return S3Store(f"s3://{self._bucket}", _RETRY_TIMEOUT_S)
+
+    @cached_property
+    def _entries(self) -> dict[str, Entry]:
+        if self._kind == "model":
+            return entries(self._url)
+        folder = self._path.rstrip("/") + "/" if self._path else ""
+        by_name = {entry.key.removeprefix(folder): entry for entry in self._whole_bucket.list(folder)}
+        if not by_name:
+            raise InputError(f"{self._url}: the bucket has no such object or folder that you may read.")
+        return by_name
+
+
 @cache
-def entries(location: str) -> dict[str, Entry]:
-    """Asks once in a process."""
-    found = {entry.key: entry for entry in open_store(location).list("") if "/" not in entry.key}
-    if not found:
-        raise InputError(f"{location} holds no files. Give the folder that has the model's config.json.")
-    return found
+def entries(url: str) -> dict[str, Entry]:
+    """Returns the objects at the top of a model's folder, by name. The bucket is asked once in a process."""
+    by_name = {entry.key: entry for entry in open_store(url).list("") if "/" not in entry.key}
+    if not by_name:
+        raise InputError(f"{url} holds no files. Give the folder that has the model's config.json.")
+    return by_name
 
 
-def version(location: str) -> str:
-    """Returns a digest that changes with any file that defines the model, and with no other."""
-    return _digest(entries(location)[name] for name in defining_files(entries(location)))
-
-
-def has_version(location: str, pinned: str, pinned_at: float) -> bool:
-    """orch 0.1.0 pinned every file of the folder. Its digest still holds if only other files were added since."""
-    found = entries(location)
-    defining = defining_files(found)
-    earlier = (entry for name, entry in found.items() if name in defining or entry.modified_at <= pinned_at)
-    return pinned in (version(location), _digest(earlier), _digest(found.values()))
-
-
-def _digest(chosen: Iterable[Entry]) -> str:
-    files = sorted((entry.key, entry.size, entry.version) for entry in chosen)
+def listing_digest(objects: Iterable[Entry]) -> str:
+    """Returns a digest of the objects' names, sizes and versions. Stored runs hold it, so it must never change."""
+    files = sorted((entry.key, entry.size, entry.version) for entry in objects)
     return hashlib.sha256(ascii(files).encode()).hexdigest()[:24]
 
 
-def cached_copy(location: str, name: str) -> Path | None:
-    if name not in entries(location):
-        return None
-    if not (path := cache_dir(f"models/{_digest(entries(location).values())}") / name).is_file():
-        open_store(location).get_file(name, path)
-    return path
+_SETTINGS_FILE = re.compile(
+    r"(.*_)?config\.json|.*\.index\.json|.*(tokenizer|vocab|chat_template).*\.(json|txt)|merges\.txt|tekken\.json"
+    r"|special_tokens_map\.json|added_tokens\.json|.*\.(jinja|model|tiktoken)"
+)
+_TRAINING_FILE = re.compile(r"(train|training|trainer|eval|run|wandb|deepspeed|ds|axolotl)_.*")
 
 
-def read_range(location: str, name: str, start: int, count: int) -> bytes:
-    stop = min(start + count, entries(location)[name].size)
-    if stop <= start:
-        return b""
-    with open_store(location).open_range(name, start, stop) as stream:
-        return stream.read(stop - start)
+def defining_files(names: Iterable[str]) -> list[str]:
+    """Returns the files of a folder that decide how its model behaves, without notes, results or training state."""
+    names = sorted(names)
+    weights = hub.weight_file_names(names)
+    return [
+        name for name in names if name in weights or (_SETTINGS_FILE.fullmatch(name) and not _TRAINING_FILE.match(name))
+    ]
+
+
+def version(url: str) -> str:
+    """Returns a digest that changes with any file that defines a model in a bucket, and with no other file."""
+    return BucketLocation(url, "model").pin(defining_files)
+
+
+def has_version(url: str, pinned: str, pinned_at: float) -> bool:
+    """Returns whether a model in a bucket is still the one that was pinned.
+
+    The first release pinned every file of the folder. Its digest still holds if only other files were added since.
+    """
+    by_name = entries(url)
+    defining = defining_files(by_name)
+    earlier = (entry for name, entry in by_name.items() if name in defining or entry.modified_at <= pinned_at)
+    return pinned in (version(url), listing_digest(earlier), listing_digest(by_name.values()))

@@ -10,6 +10,7 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, before_sleep_log, retry_if_exception_type, wait_random_exponential
 
 from orchestrator.files import hub
+from orchestrator.files.locations import open_location
 from orchestrator.models.weights import WeightFiles
 from orchestrator.storage.folder_sync import folder_bytes
 from orchestrator.system.threads import in_parallel
@@ -77,22 +78,7 @@ def received_bytes(model: str) -> int:
 
 
 def _download(model: str, revision: str | None, names: Iterable[str]) -> None:
-    try:
-        in_parallel(partial(hub.download, hub.listing(model, revision)), sorted(names))
-    except hub.HubUnreachable as error:
-        if isinstance(error.__cause__, RuntimeError):  # As the Xet downloader fails.
-            _do_without_xet(model)
-        raise
-
-
-def _do_without_xet(model: str) -> None:
-    """It begins a file anew at each try, while plain HTTP continues. Its partial files have holes, so they go."""
-    from huggingface_hub import constants
-
-    if not constants.HF_HUB_DISABLE_XET:
-        constants.HF_HUB_DISABLE_XET = True
-        for begun in (cache_folder(model) / "blobs").glob("*.incomplete"):
-            begun.unlink(missing_ok=True)
+    in_parallel(lambda file: file.fetch(), map(open_location(model, revision).file, sorted(names)))
 
 
 def cache_folder(model: str) -> Path:

@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.files import hub
+from orchestrator.files.base import Location
+from orchestrator.files.hub import NoRanges
+from orchestrator.files.locations import open_location
 from orchestrator.messages.errors import InputError
 from orchestrator.models.config import read_settings
 from orchestrator.models.parts import EMBEDDING, HEAD, is_tower
@@ -49,9 +51,13 @@ class WeightFiles:
     revision: str | None
     may_download: bool = False  # Whole files, from a mirror that serves no parts of them.
 
+    @property
+    def _location(self) -> Location:
+        return open_location(self.model, self.revision)
+
     def index(self) -> dict[str, str] | str | None:
         """The files that transformers would load: each tensor's file, or else the only one."""
-        names = hub.file_names(self.model, self.revision)
+        names = self._location.file_names()
         for whole in _WHOLE_FILES:
             if whole in names:
                 return whole
@@ -85,7 +91,7 @@ class WeightFiles:
         width = table.bytes // table.shape[0] if table.shape and table.shape[0] else 0
         if not 0 < width <= _MAX_ROW_BYTES:
             raise self._damaged(table.file)
-        content = hub.read_range(self.model, self.revision, table.file, table.start + first * width, count * width)
+        content = self._location.file(table.file).read_range(table.start + first * width, count * width)
         if len(content) != count * width:
             raise self._damaged(table.file)
         values = np.frombuffer(content, _FLOATS[table.dtype]).reshape(count, -1)
@@ -101,22 +107,23 @@ class WeightFiles:
         if not (head and table):
             return False
         one, other = (
-            np.memmap(str(hub.model_file(self.model, self.revision, each.file)), np.uint8, "r", each.start, each.bytes)
+            np.memmap(self._location.file(each.file).fetch(), np.uint8, "r", each.start, each.bytes)
             for each in (head, table)
         )
         return head.dtype == table.dtype and not np.array_equal(one, other)
 
     def header(self, file: str) -> dict[str, StoredTensor]:
+        stored = self._location.file(file)
         try:
-            content = hub.read_range(self.model, self.revision, file, 0, _FIRST_READ_BYTES)
-        except hub.NoRanges:
+            content = stored.read_range(0, _FIRST_READ_BYTES)
+        except NoRanges:
             if not self.may_download:
                 raise
-            hub.model_file(self.model, self.revision, file)
-            content = hub.read_range(self.model, self.revision, file, 0, _FIRST_READ_BYTES)
+            stored.fetch()
+            content = stored.read_range(0, _FIRST_READ_BYTES)
         end = 8 + int.from_bytes(content[:8], "little")
         if len(content) < end <= _MAX_HEADER_BYTES:
-            content = hub.read_range(self.model, self.revision, file, 0, end)
+            content = stored.read_range(0, end)
         try:
             entries = {name: each for name, each in json.loads(content[8:end]).items() if name != "__metadata__"}
             tensors = {

@@ -79,4 +79,4 @@ def test_a_list_of_files_that_the_hub_cuts_short_is_paged(server):
     files = {f"data/part-{number:05}.jsonl": "{}" * (number + 1) for number in range(2500)}
     server.push("datasets/owner/large", files)
     found = hub.listing("owner/large", None, "dataset")
-    assert found.files == tuple(files) and hub.file_size(found, found.files[-1]) == 5000
+    assert found.files == tuple(files) and hub.HubFile(found, found.files[-1]).size() == 5000

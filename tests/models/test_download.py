@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from orchestrator.files import hub
-from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError
 from orchestrator.models import download
 from tests.data import fake_hub
 from trainers.session.failures import outcome_of
@@ -82,21 +82,7 @@ def test_the_errors_that_the_client_lets_through_are_retried(server, monkeypatch
     xet = RuntimeError("Data processing error: CAS service error : ReqwestMiddleware Error: Request failed")
     failing(monkeypatch, errors := [httpx.ReadTimeout("The read operation timed out"), xet, httpx.ReadError("")] * 2)
     download.download_model(MODEL, None)
-    assert not errors
-    assert_whole()
-
-
-def test_what_xet_left_with_holes_is_not_continued(server, monkeypatch):
-    real = file_download.http_get
-
-    def transfer(url, file, **options):
-        if url.endswith(SHARDS[0]) and not constants.HF_HUB_DISABLE_XET:
-            file.write(bytes(10_000))
-            raise RuntimeError("Data processing error: CAS service error")
-        return real(url, file, **options)
-
-    monkeypatch.setattr(file_download, "http_get", transfer)
-    download.download_model(MODEL, None)
+    assert not errors and not constants.HF_HUB_DISABLE_XET
     assert_whole()
 
 
@@ -113,7 +99,7 @@ def test_a_hub_that_stays_away_is_not_the_users_error(server, monkeypatch):
 )
 def test_a_full_disk_is_no_outage(server, monkeypatch, error):
     failing(monkeypatch, [error])
-    with pytest.raises(OrchError, match="disk is too full") as caught:
+    with pytest.raises(hub.DownloadDiskFull, match="disk is too full") as caught:
         download.download_model(MODEL, None)
     assert outcome_of(caught.value).cause == "disk"
 

@@ -1,0 +1,1 @@
+"""Which files a model has, and which of them a worker needs, wherever the model is stored."""
