@@ -1,4 +1,4 @@
-"""All that users import. Each name loads on first use, so `import orch` is quick and needs no torch."""
+"""The public API of orch. Each name is loaded on first use, so `import orch` is quick and needs no torch."""
 
 import importlib
 import importlib.util
@@ -38,7 +38,7 @@ _WITHOUT_TORCH = {
     "list_checkpoints": "orchestrator.checkpoints.catalog",
     "open_store": "orchestrator.storage.open",
 }
-# Each of these names has its module, and the library that must be installed for it.
+# Each name maps to its module, and to the library that must be installed for that module.
 _WITH_TORCH = {
     "Loop": ("trainers.integrations.loop", "torch"),
     "OrchCallback": ("trainers.integrations.callback", "transformers"),
@@ -47,20 +47,21 @@ _WITH_TORCH = {
 
 
 def _load(name: str) -> object:
+    """Imports a public name. This is the module's `__getattr__`."""
     if name in _WITHOUT_TORCH:
         return getattr(importlib.import_module(_WITHOUT_TORCH[name]), name)
     if name not in _WITH_TORCH:
         raise AttributeError(f"module 'orch' has no attribute {name!r}")
-    module, needs = _WITH_TORCH[name]
-    require_extra("train", needs, f"orch.{name}")
-    found = importlib.util.find_spec("trainers")
-    if found and not (found.origin and Path(found.origin).with_name("integrations").exists()):
-        where = found.origin or next(iter(found.submodule_search_locations or ()), "")
+    module, library = _WITH_TORCH[name]
+    require_extra("train", library, f"orch.{name}")
+    trainers_spec = importlib.util.find_spec("trainers")
+    if trainers_spec and not (trainers_spec.origin and Path(trainers_spec.origin).with_name("integrations").exists()):
+        where = trainers_spec.origin or next(iter(trainers_spec.submodule_search_locations or ()), "")
         raise InputError(
             f"Your own `trainers` ({where}) hides orch's package of that name. Rename it to use orch.{name}."
         )
     return getattr(importlib.import_module(module), name)
 
 
-if not TYPE_CHECKING:  # So that a type checker still reports a misspelt name.
+if not TYPE_CHECKING:  # Type checkers must not see `__getattr__`, or they would accept a misspelt name.
     __getattr__ = _load

@@ -1,4 +1,4 @@
-"""The Python API. Each function returns what its command prints with `--json`, and raises OrchError as it fails."""
+"""The Python API. Each function returns what its command prints with `--json`, and raises OrchError on failure."""
 
 import os
 import warnings
@@ -35,7 +35,7 @@ def plan(
     provider: str | None = None,
     optimize: Literal["cost", "time"] = "cost",
 ) -> Json:
-    """Rank the ways to run a recipe. Where none fits, `options` is empty and `error` says why."""
+    """Ranks the ways to run a recipe. If none fits, `options` is empty and `error` says why."""
     loaded = with_provider(resolved(load_recipe(recipe, sets), store), provider)
     url = store_url(store, loaded)
     return planner.plan(loaded, prices=Path(prices) if prices else None, store=url, optimize=optimize).to_json()
@@ -52,7 +52,7 @@ def launch(
     detach: bool = False,
     yes: bool = False,
 ) -> Json:
-    """Run a recipe to its end, or until it is detached. Renting needs `yes=True`. Check the result's `state`."""
+    """Runs a recipe to its end, or until it is detached. Renting needs `yes=True`. Check the result's `state`."""
     loaded = load_recipe(recipe, [*sets, *([f"name={name}"] if name else [])])
     launch_plan = prepare_launch(
         loaded, LaunchOptions(store=store_url(store), provider=provider, optimize=optimize, detach=detach)
@@ -64,22 +64,28 @@ def launch(
 
 
 def resume(run: str, *, sets: Sequence[str] = (), store: File | None = None, detach: bool = False) -> Json:
-    opened = find_store(store, run)
-    notes = _warn([str(notice) for notice in resume_run(opened, run, sets, LaunchOptions(detach=detach))])
-    return attend(opened, run, detach=detach).to_json(notes)
+    """Continues a run that has stopped, to its end or until it is detached. Check the result's `state`."""
+    run_store = find_store(store, run)
+    notes = _warn([str(notice) for notice in resume_run(run_store, run, sets, LaunchOptions(detach=detach))])
+    return attend(run_store, run, detach=detach).to_json(notes)
 
 
 def cancel(run: str, *, store: File | None = None) -> Json:
-    """Returns once the provider confirms that no machine is left."""
-    opened, news = find_store(store, run), list[Notice]()
-    control.cancel(opened, run, observer=lambda _, notices: news.extend(notices))
-    _warn([notice.text for notice in news if notice.kind == "warning"])
-    return read_status(opened, run).to_json()
+    """Cancels a run, and returns once the provider confirms that no machine is left."""
+    run_store, received = find_store(store, run), list[Notice]()
+    control.cancel(run_store, run, observer=lambda _, notices: received.extend(notices))
+    _warn([notice.text for notice in received if notice.kind == "warning"])
+    return read_status(run_store, run).to_json()
 
 
 def status(run: str | None = None, *, store: File | None = None) -> Json:
-    opened = find_store(store, run)
-    return {"store": opened.url, "runs": list_statuses(opened)} if run is None else read_status(opened, run).to_json()
+    """Returns the status of one run or, without `run`, of every run in the store."""
+    run_store = find_store(store, run)
+    return (
+        {"store": run_store.url, "runs": list_statuses(run_store)}
+        if run is None
+        else read_status(run_store, run).to_json()
+    )
 
 
 def _warn(notes: list[str]) -> list[str]:

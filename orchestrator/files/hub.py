@@ -192,20 +192,24 @@ def _listing(address: str, repo: str, revision: str, kind: Kind) -> Repository:
     from huggingface_hub import HfApi
 
     key = partial(_cache_key, address, kind, repo)
-    cache_store, known = open_store(str(cache_dir("hub"))), None
+    cache_store, cached_listing = open_store(str(cache_dir("hub"))), None
     with suppress(OrchError):
-        known = codec.read_optional(cache_store, key(revision), Repository)
-    if known and len(known.files) >= _PAGED_FROM_FILES and not known.is_paged:
-        known = None  # An earlier release cached this listing, which may be incomplete.
-    if known and _COMMIT.fullmatch(revision):
-        return known
+        cached_listing = codec.read_optional(cache_store, key(revision), Repository)
+    if cached_listing and len(cached_listing.files) >= _PAGED_FROM_FILES and not cached_listing.is_paged:
+        cached_listing = None  # An earlier release cached this listing, which may be incomplete.
+    if cached_listing and _COMMIT.fullmatch(revision):
+        return cached_listing
     try:
         with _named_errors(repo, revision, kind):
             info = HfApi(address).repo_info(repo, revision=revision, repo_type=kind, timeout=TIMEOUT_S)
-            files = known.files if known and known.commit == info.sha else _list_all_files(address, info, repo, kind)
+            files = (
+                cached_listing.files
+                if cached_listing and cached_listing.commit == info.sha
+                else _list_all_files(address, info, repo, kind)
+            )
     except HubUnreachable:
-        if known := known or _listing_from_hub_cache(repo, revision, kind):
-            return known
+        if cached_listing := cached_listing or _listing_from_hub_cache(repo, revision, kind):
+            return cached_listing
         raise
     configs = getattr(getattr(info, "card_data", None), "configs", None)
     repository = Repository(

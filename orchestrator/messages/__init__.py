@@ -1,1 +1,1 @@
-"""What users are told: errors, notices, and numbers written for people."""
+"""The text that users read: errors, notices, and formatted numbers."""

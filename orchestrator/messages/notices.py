@@ -1,13 +1,13 @@
-"""What a run tells its user while it goes on. A notice carries its kind, so that nothing has to parse its text."""
+"""The messages that a run gives its user as it goes. Each has a kind, so that nothing has to parse its text."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 NoticeKind = Literal[
     "info",
-    "warning",  # The user may have to act. The Python API raises these as OrchWarning.
+    "warning",  # The user may have to act. The Python API issues these notices as OrchWarning.
     "preemption",
-    "checkpoint",  # These are frequent, so views that show several runs leave them out.
+    "checkpoint",  # Checkpoint notices are frequent, so views that show several runs leave them out.
     "success",
 ]
 

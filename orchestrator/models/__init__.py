@@ -1,1 +1,1 @@
-"""A model's facts, without torch, for the planner, the data and the trainer."""
+"""Finds a model's facts and files without torch, for the planner, the data preparation and the trainer."""

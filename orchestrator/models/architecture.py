@@ -1,4 +1,4 @@
-"""A decoder's dimensions, as the planner needs them."""
+"""The dimensions of a decoder model, in the form that the planner needs."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,8 @@ from orchestrator.models.families import Family
 
 
 class Linear(NamedTuple):
+    """The name and the shape of one linear module."""
+
     name: str
     inputs: int
     outputs: int
@@ -19,25 +21,28 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class Experts:
-    """transformers keeps them as plain tensors, not as linear modules."""
+    """The routed experts of one layer. transformers keeps them as plain tensors, not as linear modules."""
 
     number: int = 0
     per_token: int = 0
-    ffn: int = 0
+    ffn: int = 0  # This is the width of one expert's feed-forward block.
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: tuple[Linear, ...]  # Of the attention, or of what stands in for it.
+    """The dimensions of one decoder layer."""
+
+    mixer: tuple[Linear, ...]  # These are the projections of the attention, or of what takes its place.
     feed_forward: tuple[Linear, ...] = ()
-    heads: int = 0  # Of softmax attention.
+    heads: int = 0  # This counts only the heads of softmax attention.
     q_width: int = 0
     kv_width: int = 0
-    ffn: int = 0  # The width of the feed-forward block that every token passes.
+    ffn: int = 0  # This is the width of the feed-forward block that every token passes through.
     experts: Experts = Experts()
-    delta: tuple[int, int, int] = (0, 0, 0)  # Linear attention: its keys' width, its values' width, and its heads.
+    # For linear attention (DeltaNet), these are the width of the keys, the width of the values, and the heads.
+    delta: tuple[int, int, int] = (0, 0, 0)
     other_params: int = 0
-    recurrent: int = 0  # In an estimate: the values in a recurrence's state.
+    recurrent: int = 0  # An estimated recurrent layer has this many values in its state.
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -45,24 +50,25 @@ class Layer:
 
     @property
     def active_ffn(self) -> int:
+        """Returns the feed-forward width that one token passes through, including its experts."""
         return self.ffn + self.experts.per_token * self.experts.ffn
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    family: Family | None  # None where there is no formula for it, and its memory is a safe estimate.
+    family: Family | None  # This is None if there is no formula for the model. Its memory is then a safe estimate.
     hidden: int
-    kinds: tuple[tuple[Layer, int], ...]  # Each kind of layer, and how many there are.
+    kinds: tuple[tuple[Layer, int], ...]  # This pairs each distinct kind of layer with how many the model has.
     vocabulary: int
-    tied: bool
-    table_params: int = 0  # Embeddings of positions, or for each layer: looked up, and never multiplied.
-    tower_params: int = 0  # Loaded and frozen, but never run.
-    packed: bool = True
+    tied: bool  # The output matrix shares its weights with the embeddings.
+    table_params: int = 0  # This counts position and per-layer embeddings, which are looked up and never multiplied.
+    tower_params: int = 0  # Towers, such as a vision encoder, are loaded and frozen but never run.
+    packed: bool = True  # The trainer can pack several examples into one sequence.
     caps_logits: bool = False
     eager_attention: bool = False
-    saved_as: str | None = None  # The format of quantised weights.
-    file_bytes: int | None = None  # Where the weights' headers were read.
+    saved_as: str | None = None  # If the weights were saved quantised, this names their format.
+    file_bytes: int | None = None  # This is the size of the stored weights, if their headers were read.
 
     @cached_property
     def layers(self) -> int:
@@ -89,17 +95,20 @@ class Architecture:
 
     @cached_property
     def body_params(self) -> int:
+        """Returns the number of parameters in the decoder layers."""
         return self.linear_params + self.expert_params + sum(count * layer.other_params for layer, count in self.kinds)
 
     @cached_property
     def active_body_params(self) -> int:
-        """Those that one token is multiplied by."""
-        chosen = sum(count * 3 * self.hidden * each.experts.ffn * each.experts.per_token for each, count in self.kinds)
+        """Returns the number of the layers' parameters that one token is multiplied by."""
+        chosen = sum(
+            count * 3 * self.hidden * layer.experts.ffn * layer.experts.per_token for layer, count in self.kinds
+        )
         return self.body_params - self.expert_params + chosen
 
     @cached_property
     def end_params(self) -> int:
-        """All but the layers."""
+        """Returns the number of parameters outside the decoder layers: embeddings, output, final norm and towers."""
         return self.head_params * (1 if self.tied else 2) + self.hidden + self.table_params + self.tower_params
 
     @property

@@ -1,4 +1,4 @@
-"""Configs of popular models, so that they plan offline. The figures are from each model's published config.json."""
+"""The configs of popular models, so that they can be planned offline. The figures are from each config.json."""
 
 import re
 from typing import Any
@@ -104,13 +104,14 @@ _MODELS = {
         "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27} | _GEMMA4_TOWER,
     },
 }
-_SAME_OWNER = {"nousresearch/": "meta-llama/", "/meta-llama-": "/llama-", "tinyllama_v1.1": "tinyllama-1.1b"}
-_SAME_SHAPE = re.compile(r"-(hf|chat(-v1\.0)?|instruct|it|2507|base|intermediate-step-\w+-[\w.]+)(?=-|$)")
+# These spellings and suffixes name copies and fine-tunes, which have the dimensions of a model in the table.
+_NAME_ALIASES = {"nousresearch/": "meta-llama/", "/meta-llama-": "/llama-", "tinyllama_v1.1": "tinyllama-1.1b"}
+_VARIANT_SUFFIX = re.compile(r"-(hf|chat(-v1\.0)?|instruct|it|2507|base|intermediate-step-\w+-[\w.]+)(?=-|$)")
 
 
 def builtin_config(model_id: str) -> dict[str, Any] | None:
-    """Enough of the model's config.json to plan with, and for transformers to build the architecture."""
-    name = _SAME_SHAPE.sub("", model_id.lower())
-    for spelling, usual in _SAME_OWNER.items():
+    """Returns enough of the model's config.json to plan with and to build it in transformers, or None if unknown."""
+    name = _VARIANT_SUFFIX.sub("", model_id.lower())
+    for spelling, usual in _NAME_ALIASES.items():
         name = name.replace(spelling, usual)
     return dict(_MODELS[name]) if name in _MODELS else None

@@ -1,4 +1,4 @@
-"""A model's config.json: the one place that reads it, and the facts that need no more than a key or two."""
+"""Reads a model's config.json, and gives the facts that follow from one or two of its keys."""
 
 import json
 from collections.abc import Mapping
@@ -11,25 +11,25 @@ from orchestrator.recipe.schema import Recipe
 Settings = dict[str, Any]
 
 BNB_4BIT = "4-bit bitsandbytes"
-WIDENED_FORMATS = ("mxfp4", "fp8")  # They have no backward pass, and so are decoded as they are loaded.
+WIDENED_FORMATS = ("mxfp4", "fp8")  # These formats have no backward pass, so they are dequantised on loading.
 _MAX_BYTES = 4_000_000
-# Architectures whose examples the trainer can keep apart within a row, and whose logits are a plain product with the
-# output matrix. The tests compare each with its own implementation. Others train unpacked.
+# In these architectures the trainer can keep packed examples apart, and the logits are a plain product with the output
+# matrix. The tests compare each with its implementation in transformers. Other architectures train unpacked.
 PACKED_ARCHITECTURES = frozenset(
     {"gemma", "gpt2", "gpt_neox", "gpt_oss", "llama", "mixtral", "olmo2", "phi3", "qwen2", "smollm3"}
     | {"gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
     | {"llama4", "llama4_text", "mistral", "mistral3", "ministral3"}
     | {"qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 )
-_CAPPED_UNLESS_UNSET = ("gemma2", "vaultgemma")
+_CAPS_ATTENTION_BY_DEFAULT = ("gemma2", "vaultgemma")
 _OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
-_POSITIONS_IN_A_TABLE = ("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt")
+_FIXED_POSITION_TABLE = ("gpt2", "gpt_neo", "gpt_bigcode", "gptj", "codegen", "opt", "biogpt")
 
 
 def read_settings(
     model: str, revision: str | None, filename: str = "config.json", max_bytes: int = _MAX_BYTES
 ) -> Settings | None:
-    """None where the model has no such file."""
+    """Returns the object in one of the model's JSON files, or None if the model has no such file."""
     if (path := hub.model_file(model, revision, filename)) is None:
         return None
     if path.stat().st_size > max_bytes:
@@ -47,7 +47,7 @@ def read_config(model: str, revision: str | None) -> Settings:
 
 
 def model_config(recipe: Recipe) -> Settings:
-    """The settings of the model's text part; empty where it has no config.json."""
+    """Returns the model's config with its text part at the top level, or an empty one if there is no config.json."""
     config = (read_settings(recipe.model, recipe.revision) if recipe.model else None) or {}
     return config | text_part(config)
 
@@ -63,33 +63,40 @@ def parse_settings(content: bytes, where: str) -> Settings:
 
 
 def _special_float(value: Settings) -> object:
-    """transformers writes infinity as {"__float__": "Infinity"}."""
+    """Decodes the form in which transformers writes infinity: {"__float__": "Infinity"}."""
     return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
 def text_part(config: Mapping[str, Any]) -> Settings:
+    """Returns the settings of the text model, which a multimodal config nests under `text_config`."""
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else dict(config)
 
 
 def can_pack(config: Mapping[str, Any]) -> bool:
-    """Whether the trainer lays examples end to end, and makes their logits a chunk at a time."""
+    """Returns whether the trainer can lay this model's examples end to end, and compute their logits in chunks."""
     text, kind = text_part(config), str(config.get("model_type"))
     capped = text.get("attn_logit_softcapping") or (text.get("final_logit_softcapping") and "gemma4" not in kind)
-    return {kind, str(text.get("model_type") or kind)} <= PACKED_ARCHITECTURES and not (capped or looks_ahead(config))
+    return {kind, str(text.get("model_type") or kind)} <= PACKED_ARCHITECTURES and not (
+        capped or is_bidirectional(config)
+    )
 
 
 def caps_attention(text: Mapping[str, Any]) -> bool:
-    return bool(text.get("attn_logit_softcapping", text.get("model_type") in _CAPPED_UNLESS_UNSET))
+    """Returns whether the text model soft-caps its attention scores."""
+    return bool(text.get("attn_logit_softcapping", text.get("model_type") in _CAPS_ATTENTION_BY_DEFAULT))
 
 
 def overflows_fp16(text: Mapping[str, Any]) -> bool:
-    """Returns whether the published weights have activations beyond 65,504, by the lists of vLLM and Unsloth."""
+    """Returns whether the published weights give activations beyond fp16's range, as vLLM and Unsloth list them."""
     return str(text.get("model_type")).startswith(_OVERFLOW_FP16)
 
 
-def looks_ahead(config: Mapping[str, Any]) -> bool:
-    """As Gemma's embedding models do, and most of XLM's. `vision` means among an image's tokens only."""
+def is_bidirectional(config: Mapping[str, Any]) -> bool:
+    """Returns whether text tokens attend to later ones, as in Gemma's embedding models and most of XLM's.
+
+    The setting `vision` does not count, since it applies only among an image's tokens.
+    """
     is_masked = config.get("model_type") == "xlm" and not config.get("causal")
     return is_masked or text_part(config).get("use_bidirectional_attention") in (True, "all")
 
@@ -99,13 +106,13 @@ def quantisation_settings(config: Mapping[str, Any]) -> Any:
 
 
 def quantisation(config: Mapping[str, Any]) -> str | None:
-    """The format of weights that were saved quantised."""
-    found = quantisation_settings(config)
-    if not isinstance(found, dict):
+    """Returns the format in which the weights were saved quantised, or None if they were not."""
+    settings = quantisation_settings(config)
+    if not isinstance(settings, dict):
         return None
-    if found.get("load_in_4bit") or found.get("load_in_8bit"):
-        return BNB_4BIT if found.get("load_in_4bit") else "8-bit bitsandbytes"
-    return str(found.get("quant_method") or "an unnamed format")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return BNB_4BIT if settings.get("load_in_4bit") else "8-bit bitsandbytes"
+    return str(settings.get("quant_method") or "an unnamed format")
 
 
 def without_quantisation(config: Mapping[str, Any]) -> Settings:
@@ -117,22 +124,23 @@ def without_quantisation(config: Mapping[str, Any]) -> Settings:
 
 
 def untied(config: Mapping[str, Any]) -> Settings:
+    """Returns the config with separate weights for the embeddings and the output."""
     nested = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
     return {**config, **nested, "tie_word_embeddings": False}
 
 
 def token_ids(*values: object) -> list[int]:
-    """Of settings like `eos_token_id`, each of which may be an id, a list of them or null. Each appears once."""
-    listed = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
-    return list(dict.fromkeys(each for each in listed if isinstance(each, int)))
+    """Returns the distinct ids in settings like `eos_token_id`, each of which may be an id, a list of ids or null."""
+    listed = (token_id for value in values for token_id in (value if isinstance(value, list | tuple) else [value]))
+    return list(dict.fromkeys(token_id for token_id in listed if isinstance(token_id, int)))
 
 
 def positions(config: Mapping[str, Any]) -> int | None:
-    """The length that the model was built for."""
-    found = config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
-    return found if isinstance(found, int) and found > 1 else None
+    """Returns the sequence length that the model was built for, if its config gives one."""
+    length = config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
+    return length if isinstance(length, int) and length > 1 else None
 
 
 def longest_input(config: Mapping[str, Any]) -> int | None:
-    """The length past which the model fails, where others would only do badly."""
-    return positions(config) if config.get("model_type") in _POSITIONS_IN_A_TABLE else None
+    """Returns the length past which the model fails outright, or None if longer inputs only make it do badly."""
+    return positions(config) if config.get("model_type") in _FIXED_POSITION_TABLE else None

@@ -1,4 +1,4 @@
-"""Read the numbers of a config's text part, however that architecture spells them."""
+"""Reads the numbers in a config's text part, whichever keys the architecture uses for them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ SPELLINGS = {
     "expert_ffn": ("moe_intermediate_size", "expert_ffn_hidden_size"),
     "state": ("state_size", "ssm_state_size", "mamba_d_state"),
 }
-# The other keys that the planner reads, and so whose defaults support.json holds.
+# The planner reads these keys too, so support.json holds their defaults.
 OTHER_KEYS = (
     *("tie_word_embeddings", "is_encoder_decoder", "is_decoder", "multi_query", "expansion_ratio"),
     *("shared_expert_intermediate_size", "intermediate_size_mlp", "interleave_moe_layer_step"),
@@ -33,27 +33,32 @@ OTHER_KEYS = (
 
 @dataclass(frozen=True)
 class Dimensions:
+    """A config's settings, with checked access to its numbers. `source` names the model in error messages."""
+
     given: Mapping[str, Any]
     source: str
 
     def find(self, *names: str) -> int:
-        """The value under the first of these keys that is there, or 0. A name in SPELLINGS stands for all of its."""
+        """Returns the value of the first key that is set, or 0. A name in SPELLINGS stands for all its spellings."""
         keys = (key for name in names for key in SPELLINGS.get(name, (name,)))
         key = next((key for key in keys if self.given.get(key) is not None), None)
         value = self.given[key] if key else 0
-        if isinstance(value, list) and all(type(each) is int for each in value):  # One for each layer.
+        # Some configs give a value for each layer.
+        if isinstance(value, list) and all(type(item) is int for item in value):
             value = max(value, default=0)
-        most = _MAX_LAYERS if key in SPELLINGS["layers"] else _MAX_DIMENSION
-        if type(value) not in (int, float) or not 0 <= value <= most or value != int(value):
+        maximum = _MAX_LAYERS if key in SPELLINGS["layers"] else _MAX_DIMENSION
+        if type(value) not in (int, float) or not 0 <= value <= maximum or value != int(value):
             raise InputError(f"{self.source}: {key} must be a whole number of a plausible size, not {value!r:.40}.")
         return int(value)
 
     def need(self, name: str) -> int:
+        """Returns the value as `find` does, but raises InputError if it is missing or 0."""
         if value := self.find(name):
             return value
         raise InputError(f"{self.source}: its config.json gives no {' or '.join(SPELLINGS.get(name, (name,))[:2])}.")
 
     def listed(self, key: str) -> list[Any] | None:
+        """Returns the key's value if that is a list, and otherwise None."""
         value = self.given.get(key)
         return value if isinstance(value, list) else None
 

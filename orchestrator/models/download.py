@@ -1,4 +1,4 @@
-"""Bring a model's files from the hub to this machine: once, in parallel, and through a network that fails."""
+"""Downloads a model's files from the hub to this machine: once, in parallel, and with retries."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -17,15 +17,16 @@ from orchestrator.system.threads import in_parallel
 
 T = TypeVar("T")
 
-PATIENCE_S = 360.0  # With nothing received. The hub's rate limits last five minutes.
-LONGEST_PAUSE_S = 30.0
+RETRY_TIMEOUT_S = 360.0  # Retries end after this long with nothing received. The hub's rate limits last five minutes.
+MAX_RETRY_PAUSE_S = 30.0
 _LOG = logging.getLogger(__name__)
 
 
 def download_model(model: str, revision: str | None, *, weights: bool = True) -> None:
-    """Its small files and, with `weights`, those that transformers would load. A folder needs nothing.
+    """Downloads a hub model's small files and, with `weights`, the weights that transformers would load.
 
-    Of the processes that call this on one machine, one downloads and the others wait for it.
+    Of the processes that call this on one machine, one downloads and the others wait for it. A model that is not on
+    the hub needs nothing.
     """
     if not hub.is_remote(model):
         return
@@ -40,7 +41,7 @@ def download_model(model: str, revision: str | None, *, weights: bool = True) ->
 
 
 def download_turn(model: str) -> AbstractContextManager[object]:
-    """Held by the one process of this machine that is filling the model's cache."""
+    """Returns the lock that a process of this machine holds while it fills the model's cache."""
     from filelock import FileLock
 
     cache_folder(model).parent.mkdir(parents=True, exist_ok=True)
@@ -48,32 +49,32 @@ def download_turn(model: str) -> AbstractContextManager[object]:
 
 
 def download_files(model: str, revision: str | None, names: Iterable[str]) -> None:
-    """Less patient, since someone may be waiting at a terminal."""
+    """Downloads some of a hub model's files. It gives up sooner, since someone may be waiting at a terminal."""
     if hub.is_remote(model):
-        with_retries(model, partial(_download, model, revision, list(names)), PATIENCE_S / 6)
+        with_retries(model, partial(_download, model, revision, list(names)), RETRY_TIMEOUT_S / 6)
 
 
 def with_retries(model: str, call: Callable[[], T], retry_timeout_s: float | None = None) -> T:
-    """Try again for as long as more of the model keeps arriving. Files that were begun are continued."""
-    most_bytes, grown_s = received_bytes(model), 0.0
+    """Retries the call for as long as more of the model keeps arriving."""
+    peak_bytes, last_growth_s = received_bytes(model), 0.0
 
     def gives_up(state: RetryCallState) -> bool:
-        nonlocal most_bytes, grown_s
-        if (now_bytes := received_bytes(model)) > most_bytes:
-            most_bytes, grown_s = now_bytes, state.seconds_since_start or 0.0
-        return (state.seconds_since_start or 0.0) - grown_s >= (retry_timeout_s or PATIENCE_S)
+        nonlocal peak_bytes, last_growth_s
+        if (current_bytes := received_bytes(model)) > peak_bytes:
+            peak_bytes, last_growth_s = current_bytes, state.seconds_since_start or 0.0
+        return (state.seconds_since_start or 0.0) - last_growth_s >= (retry_timeout_s or RETRY_TIMEOUT_S)
 
     return Retrying(
         retry=retry_if_exception_type(hub.HubUnreachable),
         stop=gives_up,
-        wait=wait_random_exponential(max=LONGEST_PAUSE_S),
+        wait=wait_random_exponential(max=MAX_RETRY_PAUSE_S),
         before_sleep=before_sleep_log(_LOG, logging.WARNING),
         reraise=True,
     )(call)
 
 
 def received_bytes(model: str) -> int:
-    """Also of files that are still arriving."""
+    """Returns how much of the model is in the hub's cache, including files that are still arriving."""
     return folder_bytes(cache_folder(model) / "blobs") if hub.is_remote(model) else 0
 
 
@@ -82,6 +83,7 @@ def _download(model: str, revision: str | None, names: Iterable[str]) -> None:
 
 
 def cache_folder(model: str) -> Path:
+    """Returns the model's folder in the hub's cache."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 

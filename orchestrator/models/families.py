@@ -1,4 +1,4 @@
-"""The architectures that the planner has exact formulas for, and what their configs do not say."""
+"""The architectures that the planner has exact formulas for, and the facts about them that no config holds."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,25 +6,26 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
-    """One name for several projections means that they are fused."""
+    """How an architecture builds a layer. If `qkv` or `up` has one name for several projections, they are fused."""
 
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     out: str = "o_proj"
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
     gated: bool = True
-    rms_norms: int = 2  # Per layer. The others use LayerNorm, which is one kernel.
-    wide_norms: bool = False  # They apply their weight in fp32.
-    head_norms: int = 0  # Queries and keys are normalised too (2), or values as well (3).
-    gelu_terms: int = 1  # Tensors that the activation function keeps: some spell GELU out in several steps.
-    expert_terms: int = 3  # The same, for an expert and its gate.
+    rms_norms: int = 2  # A layer has this many RMS norms. Families with none use LayerNorm, which is one kernel.
+    wide_norms: bool = False  # The norms apply their weight in fp32.
+    head_norms: int = 0  # This is 2 if queries and keys are normalised, and 3 if values are too.
+    gelu_terms: int = 1  # The activation function keeps this many tensors. Some compute GELU in several steps.
+    expert_terms: int = 3  # An expert's activation function and its gate keep this many tensors.
     gated_attention: bool = False
-    sinks: bool = False
-    drops_residuals: bool = False
+    sinks: bool = False  # Each head has a learned attention sink.
+    drops_residuals: bool = False  # Dropout is applied to each block's output before the residual is added.
     learned_positions: bool = False
 
 
-def _plain(qkv: tuple[str, ...], out: str, up: str, down: str, **capabilities: Any) -> Family:
+def _ungated_family(qkv: tuple[str, ...], out: str, up: str, down: str, **capabilities: Any) -> Family:
+    """Returns a family with LayerNorm and a feed-forward block without a gate, as in GPT-2."""
     return Family(qkv, out, (up,), down, gated=False, rms_norms=0, **capabilities)
 
 
@@ -44,14 +45,14 @@ FAMILIES = {
     "gemma3_text": _GEMMA3,
     "gpt_oss": Family(wide_norms=True, expert_terms=6, sinks=True),
     "phi3": Family(qkv=("qkv_proj",), up=("gate_up_proj",)),
-    "phi": _plain(_QKV, "dense", "fc1", "fc2", gelu_terms=4),
-    "starcoder2": _plain(_QKV, "o_proj", "c_fc", "c_proj"),
-    "opt": _plain(_QKV, "out_proj", "fc1", "fc2", learned_positions=True),
-    "gptj": _plain(_QKV, "out_proj", "fc_in", "fc_out", gelu_terms=4),
-    "mpt": _plain(("Wqkv",), "out_proj", "up_proj", "down_proj"),
-    "gpt2": _plain(*_GPT2, learned_positions=True, gelu_terms=4, drops_residuals=True),
-    "gpt_bigcode": _plain(*_GPT2, learned_positions=True),
-    "gpt_neox": _plain(*_NEOX),
-    "falcon": _plain(*_NEOX),
-    "bloom": _plain(*_NEOX),
+    "phi": _ungated_family(_QKV, "dense", "fc1", "fc2", gelu_terms=4),
+    "starcoder2": _ungated_family(_QKV, "o_proj", "c_fc", "c_proj"),
+    "opt": _ungated_family(_QKV, "out_proj", "fc1", "fc2", learned_positions=True),
+    "gptj": _ungated_family(_QKV, "out_proj", "fc_in", "fc_out", gelu_terms=4),
+    "mpt": _ungated_family(("Wqkv",), "out_proj", "up_proj", "down_proj"),
+    "gpt2": _ungated_family(*_GPT2, learned_positions=True, gelu_terms=4, drops_residuals=True),
+    "gpt_bigcode": _ungated_family(*_GPT2, learned_positions=True),
+    "gpt_neox": _ungated_family(*_NEOX),
+    "falcon": _ungated_family(*_NEOX),
+    "bloom": _ungated_family(*_NEOX),
 }

@@ -1,4 +1,4 @@
-"""Tell a model's parts by their names, alike in its files and in memory."""
+"""Recognises a model's parts by their names, which are alike in its files and in memory."""
 
 import re
 from collections.abc import Iterable
@@ -12,17 +12,20 @@ _NUMBERED = re.compile(r"(?:^|\.)(\d+)\.")
 
 
 def layer_number(name: str) -> int | None:
-    """The first number in a tensor's or a module's name."""
+    """Returns the first number in a tensor's or a module's name, or None for a name outside the layers."""
     return int(match[1]) if (match := _NUMBERED.search(name + ".")) else None
 
 
 def is_scale(name: str) -> bool:
-    """It only says how to decode a quantised weight."""
+    """Returns whether a tensor is no weight, and only says how to decode a quantised one."""
     return bool(_SCALES.search(name))
 
 
 def is_tower(name: str) -> bool:
-    """No text passes through it. What lies within a layer of the text model counts as that layer."""
+    """Returns whether the name is in a part that no text passes through, such as a vision encoder.
+
+    Only the name up to the layer number counts, so anything within a layer of the text model belongs to that layer.
+    """
     return bool(_TOWER.search(_NUMBERED.split(name, 1)[0]))
 
 
@@ -35,5 +38,5 @@ def is_attention(name: str) -> bool:
 
 
 def names_tables(modules: Iterable[str]) -> bool:
-    """Whether the embeddings or the output are among them."""
+    """Returns whether the modules include the embeddings or the output matrix."""
     return any(re.search(f"{EMBEDDING}|{HEAD}", f"{name}.weight") for name in modules)

@@ -1,4 +1,4 @@
-"""What the pinned transformers has for each kind of model, and whether a recipe can train this one.
+"""Tells what the pinned transformers supports for each model type, and whether a recipe can train its model.
 
 support.json is generated from transformers, and from training each architecture: `python -m tests.conformance`.
 """
@@ -11,26 +11,30 @@ from importlib.resources import files
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, looks_ahead, quantisation, text_part
+from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, is_bidirectional, quantisation, text_part
 from orchestrator.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
 class Support:
-    causal: str = ""  # The class that AutoModelForCausalLM gives,
-    multimodal: str = ""  # and AutoModelForImageTextToText.
-    text_type: str = ""  # Of a nested text_config that names none.
-    encoder: bool = False  # It looks ahead unless its config says `is_decoder`.
-    eager: bool = False  # transformers has no SDPA for it, so the scores are held in memory.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Of the text part's settings that the planner reads.
-    spellings: Mapping[str, str] = field(default_factory=dict)  # The usual key -> this model's.
-    scale: float = 1.0  # Its default model's size over what Llama's formula makes of that.
-    refused: str = ""  # Why it cannot be trained at all.
-    fails: Sequence[str] = ()  # The stages of the conformance test that it does not pass.
+    """What support.json says about one model type."""
+
+    causal: str = ""  # This names the class that AutoModelForCausalLM gives.
+    multimodal: str = ""  # This names the class that AutoModelForImageTextToText gives.
+    text_type: str = ""  # This is the model type of a nested text_config that names none.
+    encoder: bool = False  # Tokens attend to later ones, unless the config sets `is_decoder`.
+    eager: bool = False  # transformers has no SDPA for this type, so attention scores are held in memory.
+    # These are the defaults of the text model's settings that the planner reads.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)  # This maps a usual key to this type's key for it.
+    scale: float = 1.0  # This is the size of the type's default model, divided by what Llama's formula gives for it.
+    refused: str = ""  # If the type cannot be trained at all, this is the reason.
+    fails: Sequence[str] = ()  # The type fails these stages of the conformance test.
 
 
 @cache
 def supported() -> dict[str, Support]:
+    """Returns the entries of support.json by model type."""
     entries = json.loads(files("orchestrator.models").joinpath("support.json").read_bytes())
     return {kind: Support(**entry) for kind, entry in entries.items()}
 
@@ -40,7 +44,7 @@ def support_of(config: Mapping[str, Any]) -> Support:
 
 
 def text_support(config: Mapping[str, Any]) -> tuple[str, Support]:
-    """A wrapper like LLaVA can hold any kind of text model."""
+    """Returns the type of the text model and its support. A wrapper like LLaVA can hold a text model of any type."""
     whole, text = support_of(config), text_part(config)
     kind = str(
         (text.get("model_type") or whole.text_type) if text != config else whole.text_type or text.get("model_type")
@@ -49,37 +53,37 @@ def text_support(config: Mapping[str, Any]) -> tuple[str, Support]:
 
 
 def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The text part as transformers reads it: with its defaults, and under the usual keys too."""
+    """Returns the text part as transformers reads it: with its defaults, and each value under its usual key too."""
     kind, support = text_support(config)
     shared = {"tie_word_embeddings": config.get("tie_word_embeddings")}
     parts = support.defaults, text_part(config), shared
     given = {key: value for part in parts for key, value in part.items() if value is not None}
-    usual = {name: given[own] for name, own in support.spellings.items() if own in given}
+    usual = {name: given[spelling] for name, spelling in support.spellings.items() if spelling in given}
     return usual | given | {"model_type": kind}
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
-    """Whether the class that the config names is one for images and text."""
+    """Returns whether the class that the config names is one for images and text."""
     support = support_of(config)
     names_text_only = support.causal != support.multimodal and config.get("architectures") == [support.causal]
     return bool(support.multimodal) and not names_text_only
 
 
-def refusal(config: Mapping[str, Any]) -> str:
-    """Why no method can train it, if so."""
+def untrainable_reason(config: Mapping[str, Any]) -> str:
+    """Returns why no method can train the model, or an empty string if one can."""
     support, text = support_of(config), text_settings(config)
     if not (support.causal or support.multimodal):
         kind = str(config.get("model_type"))
         return f"transformers has no causal language model of the type {kind:.40}, and orch runs no model's own code"
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):
         return "it has an encoder, and orch trains decoders"
-    if looks_ahead(config) or (text_support(config)[1].encoder and not text.get("is_decoder")):
+    if is_bidirectional(config) or (text_support(config)[1].encoder and not text.get("is_decoder")):
         return "its tokens attend to later ones, so it would read the answers that it should predict"
     return support.refused
 
 
 def check_supported(model: str, config: Mapping[str, Any]) -> None:
-    if why := refusal(config):
+    if why := untrainable_reason(config):
         raise InputError(
             f"{model} cannot be trained, since {why}. "
             "Choose another model, or train this one with a `command` of your own."
@@ -87,7 +91,7 @@ def check_supported(model: str, config: Mapping[str, Any]) -> None:
 
 
 def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
-    """Raises what would otherwise fail on a rented machine."""
+    """Raises InputError if the recipe's way of training this model would fail on a rented machine."""
     training, model = recipe.training, str(recipe.model)
     check_supported(model, config)
     saved_as = None if training.from_scratch else quantisation(config)
@@ -111,7 +115,7 @@ def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
     stage = "qlora" if training.quantised or saved_as == BNB_4BIT else "lora" if training.adapter else "full"
     fails = support_of(config).fails
     if stage in fails:
-        others = " or ".join(each for each in ("lora", "qlora", "full") if each not in fails)
+        others = " or ".join(method for method in ("lora", "qlora", "full") if method not in fails)
         raise InputError(
             f"{model} cannot be trained this way: with {stage}, {config['model_type']} fails orch's conformance test. "
             f"Use {f'`method: {others}`' if others else 'another model'}."

@@ -1,4 +1,4 @@
-"""Files on this computer: where orch keeps what it can make again, and how it replaces one."""
+"""The cache folder on this computer, and atomic replacement of local files."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ def cache_dir(topic: str) -> Path:
     root = Path(os.environ.get("ORCH_CACHE") or user_cache_path("orch"))
     top = root / topic.partition("/")[0]
     top.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with suppress(OSError):  # It may be another user's, or on a disk without permissions.
+    with suppress(OSError):  # The folder may be another user's, or on a disk without permissions.
         if top.stat().st_mode & 0o077:
             top.chmod(0o700)
     (root / topic).mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def cache_dir(topic: str) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path`. So that appears whole or not at all."""
+    """Yields a temporary path to write, which then replaces `path`. So the file appears whole or not at all."""
     partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL}")
     try:
         yield partial
@@ -36,5 +36,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def replace_text(path: Path, text: str) -> None:
+    """Writes a text file atomically."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")

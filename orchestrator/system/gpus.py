@@ -1,4 +1,4 @@
-"""Facts about GPUs, and which card a name means.
+"""A table of facts about GPUs, and the rules that match a GPU's name to a card in the table.
 
 Peaks (dense, 16-bit, accumulating in fp32), memory and bandwidths follow NVIDIA's and AMD's data sheets; only
 the large cards' peaks have been checked against a published table.
@@ -12,22 +12,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-_PCIE3, _PCIE4, _PCIE5 = 12.0, 25.0, 50.0  # GB/s each way, as measured over 16 lanes.
+_PCIE3, _PCIE4, _PCIE5 = 12.0, 25.0, 50.0  # These are GB/s in each direction, as measured over 16 lanes.
 
 
 @dataclass(frozen=True, eq=False)
 class Gpu:
     model: str
-    form: str  # SXM, PCIe or NVL, where the model comes in several.
+    form: str  # This is SXM, PCIe or NVL, or empty if the model comes in only one form.
     sold_gb: int
-    memory_gib: float  # As the driver reports it, with ECC on where that is the default.
+    memory_gib: float  # This is what the driver reports, with ECC on where that is the default.
     peak_tflops: float
     attainable: float
     memory_gb_s: float
     pcie_gb_s: float
-    link_gb_s: float = 0.0  # NVLink or Infinity Fabric, each way.
+    link_gb_s: float = 0.0  # This is the bandwidth of NVLink or Infinity Fabric in each direction.
     bf16: bool = True
-    fp8: bool = False  # As the trainer uses it: on Hopper and later data-centre cards.
+    fp8: bool = False  # The trainer uses fp8 only on Hopper and later data-centre cards.
 
     @property
     def name(self) -> str:
@@ -35,7 +35,7 @@ class Gpu:
         return "-".join(filter(None, (self.model, f"{self.sold_gb}GB" if len(sizes) > 1 else "", self.form)))
 
 
-# The first of a model is what its bare name means, as in SkyPilot's catalog.
+# A model's bare name, such as `A100`, means its first entry here, as in SkyPilot's catalog.
 GPUS = (
     Gpu("T4", "", 16, 14.7, 65, 0.45, 320, _PCIE3, bf16=False),
     Gpu("V100", "", 16, 15.8, 125, 0.75, 900, _PCIE3, bf16=False),
@@ -77,7 +77,7 @@ _SYNONYMS = {
     "RTX6000ADA": "RTX6000-Ada",
     "H100MEGA": "H100",
 }
-_NOISE = re.compile(
+_IGNORED_WORDS = re.compile(
     r"NVIDIA|TESLA|GEFORCE|AMD|INSTINCT|GENERATION|HBM\dE?|OAM|BLACKWELL|WORKSTATION|SERVER|EDITION|MAX-Q"
 )
 _SIZE = re.compile(r"(?<![A-Z0-9])(\d{2,4})\s?GI?B?(?![A-Z0-9])")
@@ -86,22 +86,26 @@ FORMS = {"SXM": "SXM", "NVLINK": "SXM", "PCIE": "PCIe", "NVL": "NVL"}
 
 
 @dataclass(frozen=True)
-class _Name:
+class _ParsedName:
     model: str
     sold_gb: int | None
     form: str | None
 
 
 @lru_cache(maxsize=4096)
-def parse_name(name: str) -> _Name:
-    """`A100-80GB-640GB` is an 80 GB card: a second size is the whole machine's."""
-    text = _NOISE.sub("", name.upper())
+def parse_name(name: str) -> _ParsedName:
+    """Splits a GPU's name into its model, memory size and form.
+
+    `A100-80GB-640GB` is an 80 GB card, since a second size is the whole machine's.
+    """
+    text = _IGNORED_WORDS.sub("", name.upper())
     size, form = _SIZE.search(text), FORM_WORD.search(text)
     model = re.sub(r"[^A-Z0-9]", "", FORM_WORD.sub("", _SIZE.sub("", text)))
-    return _Name(_SYNONYMS.get(model, model), int(size[1]) if size else None, FORMS[form[1]] if form else None)
+    return _ParsedName(_SYNONYMS.get(model, model), int(size[1]) if size else None, FORMS[form[1]] if form else None)
 
 
-def look_up(name: _Name, form: str | None) -> Gpu | None:
+def look_up(name: _ParsedName, form: str | None) -> Gpu | None:
+    """Returns the card of this model and size, in `form` if the table has that, or None for an unknown card."""
     cards = [gpu for gpu in GPUS if gpu.model == name.model and name.sold_gb in (None, gpu.sold_gb)]
     return next((gpu for gpu in cards if gpu.form == form), cards[0] if cards else None)
 
@@ -111,7 +115,10 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def is_requested(wanted: str, listed: str, gpu: Gpu | None) -> bool:
-    """`H100` asks for any H100, `H100-SXM` for that form; `A100` is the 40 GB card."""
+    """Returns whether the GPU that a provider lists is one that the user asked for. `gpu` is the listed card, if known.
+
+    `H100` asks for any H100, and `H100-SXM` for that form only. `A100` means the 40 GB card.
+    """
     name = parse_name(wanted)
     asked = look_up(name, name.form)
     if asked is None or gpu is None:
@@ -121,19 +128,24 @@ def is_requested(wanted: str, listed: str, gpu: Gpu | None) -> bool:
 
 
 def wrong_gpus(ordered: str, count: int, seen: Sequence[str]) -> str | None:
-    """How the GPUs that a driver or a provider names fall short of an order. A name in doubt passes."""
+    """Returns a message if the GPUs that a driver or a provider reports are not those ordered, and otherwise None.
+
+    A name that cannot be judged is accepted.
+    """
     if count and (len(seen) < count or any(_is_another_card(ordered, name) for name in seen)):
         return f"The machine should have {count}x {ordered}, but it has {len(seen)}x {' and '.join(sorted(set(seen)))}."
     return None
 
 
 def _is_another_card(ordered: str, seen: str) -> bool:
-    wanted, got = parse_name(ordered), parse_name(seen)
+    wanted, actual = parse_name(ordered), parse_name(seen)
     if find_gpu(ordered) is None:
         return False
-    if all(gpu.model != got.model for gpu in GPUS):  # Such as a virtual A10-24Q, or a card that the table lacks.
+    # The table lacks this card, as it does a virtual one such as A10-24Q.
+    if all(gpu.model != actual.model for gpu in GPUS):
         return not all(
-            part in got.model for part in re.findall(r"[A-Z]?\d+", wanted.model.removeprefix("RTX").removeprefix("PRO"))
+            part in actual.model
+            for part in re.findall(r"[A-Z]?\d+", wanted.model.removeprefix("RTX").removeprefix("PRO"))
         )
-    smaller = bool(wanted.sold_gb and got.sold_gb and got.sold_gb < wanted.sold_gb)
-    return got.model != wanted.model or smaller or (wanted.form, got.form) == ("SXM", "PCIe")
+    smaller = bool(wanted.sold_gb and actual.sold_gb and actual.sold_gb < wanted.sold_gb)
+    return actual.model != wanted.model or smaller or (wanted.form, actual.form) == ("SXM", "PCIe")

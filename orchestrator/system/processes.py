@@ -1,4 +1,4 @@
-"""Whether a process on this computer still runs, and keeping this one running."""
+"""Tells whether a process on this computer still runs, and keeps the computer awake."""
 
 import os
 import shutil
@@ -17,12 +17,12 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def start_of(process: psutil.Process) -> float:
-    """Linux counts it from the boot, whose date moves when the clock is set. So there it is left relative."""
+    """Returns when the process started. On Linux this counts from the boot, whose date moves if the clock is set."""
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
 def process_of(pid: int, started_at: float) -> psutil.Process | None:
-    """None once it has ended. The start time guards against a process id that has been given out again."""
+    """Returns the process, or None if it has ended. The start time guards against a reused process id."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         return process if abs(start_of(process) - started_at) < 2 and is_alive(process) else None
@@ -31,12 +31,12 @@ def process_of(pid: int, started_at: float) -> psutil.Process | None:
 
 @contextmanager
 def staying_awake() -> Iterator[None]:
-    """Keep a Mac from idle sleep. Closing its lid still puts it to sleep."""
+    """Keeps a Mac from idle sleep. Closing its lid still puts it to sleep."""
     if not shutil.which("caffeinate"):
         yield
         return
-    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as holder:
+    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as caffeinate:
         try:
             yield
         finally:
-            holder.terminate()
+            caffeinate.terminate()

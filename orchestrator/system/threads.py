@@ -1,4 +1,4 @@
-"""The one way to start threads. None keeps the process alive, as a pool's would after Ctrl-C."""
+"""Starts all of orch's threads. They are daemons, so none keeps the process alive after Ctrl-C, as a pool's would."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -11,13 +11,14 @@ Arguments = TypeVarTuple("Arguments")
 
 
 def start_thread(task: Callable[[*Arguments], object], *arguments: *Arguments) -> threading.Thread:
-    """For a task whose result nobody asks for. If it raises, its traceback is printed."""
+    """Starts a task whose result is not needed. If the task raises, its traceback is printed."""
     thread = threading.Thread(target=task, args=arguments, daemon=True)
     thread.start()
     return thread
 
 
 def in_background(call: Callable[[*Arguments], R], *arguments: *Arguments) -> Future[R]:
+    """Starts the call in a thread, and returns a future of its result."""
     future: Future[R] = Future()
 
     def run() -> None:
@@ -31,9 +32,10 @@ def in_background(call: Callable[[*Arguments], R], *arguments: *Arguments) -> Fu
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
-    """The results, in order. After a failure nothing more is started, and what has started is waited for.
+    """Returns the result of `work` for each item, in order.
 
-    An executor would retry every queued item against a store that is down, and keep the process from exiting.
+    After a failure no more items are started, the running ones are waited for, and the first error is raised. An
+    executor would retry every queued item against a store that is down, and keep the process from exiting.
     """
     queue = list(enumerate(items))[::-1]
     results: dict[int, R] = {}
@@ -50,9 +52,9 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) ->
             except BaseException as error:
                 failures.append(error)
 
-    others = [start_thread(drain) for _ in range(min(threads, len(queue)) - 1)]
+    helpers = [start_thread(drain) for _ in range(min(threads, len(queue)) - 1)]
     drain()
-    for thread in others:
+    for thread in helpers:
         thread.join()
     if failures:
         raise failures[0]

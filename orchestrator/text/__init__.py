@@ -1,1 +1,1 @@
-"""Text from files that people saved, and text for terminals."""
+"""Reads text from the files that people save, and cleans text of secrets and terminal codes."""

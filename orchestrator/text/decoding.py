@@ -1,4 +1,4 @@
-"""Bytes to text: compression, encodings and line ends."""
+"""Turns the bytes of a user's file into text: it undoes compression, decodes, and normalises line ends."""
 
 import codecs
 import gzip
@@ -20,7 +20,7 @@ BLOCK_BYTES = 1 << 18
 _UNPACKED_BLOCK_BYTES = 1 << 16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _LINE_ENDS_AS_SPACES = bytes.maketrans(b"\r\n", b"  ")
-_OTHER_FILES = {
+_NON_TEXT_SIGNATURES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV UTF-8 or plain text",
     b"%PDF-": "a PDF. Extract its text first",
@@ -33,14 +33,14 @@ _OTHER_FILES = {
 
 @contextmanager
 def open_bytes(source: "Path | io.BufferedReader[Any]", name: str) -> Iterator[tuple["io.BufferedReader[Any]", int]]:
-    """Gives the file's content and the size that it is stored in. A compressed file's content cannot seek."""
+    """Yields a stream of the file's content, and the file's stored size. A compressed file's stream cannot seek."""
     try:
         with source.open("rb") if isinstance(source, Path) else source as file:
             stored_bytes = file.seek(0, io.SEEK_END)
             file.seek(0)
             if file.peek(4).startswith((_GZIP, _ZSTD)):
-                blocks = Expansion(name, stored_bytes).counted(lambda: _unpacked(file), len, file)
-                yield io.BufferedReader(_Blocks(blocks), _UNPACKED_BLOCK_BYTES), stored_bytes
+                blocks = Expansion(name, stored_bytes).counted(lambda: _unpack_blocks(file), len, file)
+                yield io.BufferedReader(_BlockStream(blocks), _UNPACKED_BLOCK_BYTES), stored_bytes
             else:
                 yield file, stored_bytes
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
@@ -49,14 +49,16 @@ def open_bytes(source: "Path | io.BufferedReader[Any]", name: str) -> Iterator[t
         raise InputError(f"{name}: cannot read the data: {error.strerror or error}.") from error
 
 
-def _unpacked(file: "io.BufferedReader[Any]") -> Iterator[bytes]:
+def _unpack_blocks(file: "io.BufferedReader[Any]") -> Iterator[bytes]:
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if file.peek(4).startswith(_GZIP) else zstd.ZstdFile(file)
     while block := stream.read1(_UNPACKED_BLOCK_BYTES):
         yield block
 
 
-class _Blocks(io.RawIOBase):
+class _BlockStream(io.RawIOBase):
+    """A readable stream over an iterator of blocks of bytes."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._rest = blocks, memoryview(b"")
 
@@ -70,20 +72,20 @@ class _Blocks(io.RawIOBase):
         return len(part)
 
 
-def unpacked_start(start: bytes, name: str) -> bytes:
-    """All that the first bytes of a file hold, if it is compressed; and otherwise those bytes."""
+def unpack_start(start: bytes, name: str) -> bytes:
+    """Returns as much as can be unpacked from the first bytes of a file, or those bytes if it is not compressed."""
     if not start.startswith((_GZIP, _ZSTD)):
         return start
     content = io.BytesIO()
     with suppress(EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
-        for block in _unpacked(io.BufferedReader(io.BytesIO(start))):
+        for block in _unpack_blocks(io.BufferedReader(io.BytesIO(start))):
             if content.tell() + content.write(block) > ALWAYS_ALLOWED_BYTES:
                 raise OrchError(f"{name} unpacks to too much for a sample of it to tell its size.")
     return content.getvalue()
 
 
 def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
-    """Returns a small file, whole. A pipe or a device has no size, so the limit is on what is read."""
+    """Returns the whole of a small file. A pipe or a device has no size, so the limit applies to what is read."""
     try:
         with path.open("rb") as file:
             raw = read_up_to(file, max_bytes + 1)
@@ -110,7 +112,7 @@ def read_blocks(stream: "io.BufferedReader[Any]", name: str, *, windows: bool = 
     The text is in UTF-8, UTF-16 or UTF-32. `windows` is as for `read_text`, and reads the stream as a single block.
     """
     raw = stream.read(-1 if windows else BLOCK_BYTES)
-    for magic, what in _OTHER_FILES.items():
+    for magic, what in _NON_TEXT_SIGNATURES.items():
         if raw.startswith(magic):
             raise InputError(f"{name}: this is {what}.")
     newlines, line, is_first = io.IncrementalNewlineDecoder(None, translate=True), 1, True

@@ -1,4 +1,4 @@
-"""The limit on how much a file may grow as it is read, whether by compression, dictionaries or shared text."""
+"""Limits how much a file may grow as it is read, whether by compression, dictionaries or shared text."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TypeVar
@@ -22,6 +22,7 @@ class Expansion:
         self._total = 0
 
     def check(self, n_bytes: int) -> None:
+        """Raises InputError if `n_bytes` is over the limit, without adding them to the count."""
         if n_bytes > self.limit:
             raise InputError(
                 f"{self.name}: this file of {size(self.stored_bytes)} unpacks to over {size(self.limit)}. The limit is "
@@ -34,19 +35,19 @@ class Expansion:
         self.check(self._total)
 
     def counted(self, pieces: Callable[[], Iterable[T]], size_of: Callable[[T], int], file: IO[bytes]) -> Iterator[T]:
-        """Yields the pieces, which `pieces` reads from the start of `file` each time it is called.
+        """Yields and counts the pieces, which `pieces` reads from the start of `file` each time it is called.
 
-        If the first of them expand too much, all are measured before any more are yielded. Measuring is many times
+        If the first pieces expand too much, all are measured before any more are yielded. Measuring is many times
         quicker than tokenizing, so the refusal comes early.
         """
         before, is_measured = self._total, False
         for piece in pieces():
             self.add(size_of(piece))
-            own = self._total - before
-            if not is_measured and own > _LOOK_AHEAD_FROM_BYTES and own > self._ratio * file.tell():
+            yielded_bytes = self._total - before
+            if not is_measured and yielded_bytes > _LOOK_AHEAD_FROM_BYTES and yielded_bytes > self._ratio * file.tell():
                 position, total, is_measured = file.tell(), before, True
-                for each in pieces():
-                    self.check(total := total + size_of(each))
+                for measured_piece in pieces():
+                    self.check(total := total + size_of(measured_piece))
                 file.seek(position)
             yield piece
 

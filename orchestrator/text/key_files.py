@@ -1,4 +1,4 @@
-"""Tell the files that hold secrets, by their names and by what is in them."""
+"""Recognises the files that hold secrets, by their names and by their contents."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from orchestrator.text.secrets import PRIVATE_KEY, WITHHELD_PREFIX, find_secrets
 
 MAX_READ_BYTES = 1_000_000  # A larger file is judged by its name alone.
 _MAX_RECIPE_CHARS = 50_000
-_MIN_KNOWN_CHARS = 16  # A shorter value of the shell's may be an ordinary word.
+_MIN_KNOWN_CHARS = 16  # A shorter value in the environment may be an ordinary word.
 _KEY_FOLDERS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".oci", ".config/gcloud", ".config/gh", ".huggingface"),
     *(".runpod", ".lambda_cloud", ".verda", ".nebius", ".sky", ".cloudflare", ".kaggle", ".secrets"),
@@ -37,7 +37,8 @@ _KEY_FILES = (
 _PUBLIC_BLOCK = re.compile(r"-----BEGIN (CERTIFICATE|(RSA )?PUBLIC KEY)-----")
 _KEY_FORMATS = re.compile(r"\APuTTY-User-Key-File-\d|\A.{0,80}Access key ID,Secret access key")
 _WEBHOOK_SETTING = re.compile(r"\bwebhook[\"']?: *[\"']?https?://")
-# Rows may quote anything, and a tokenizer's vocabulary has every word. Leaving either out would change the result.
+# These files are not searched, since data rows may quote anything and a tokenizer's vocabulary has every word.
+# Leaving either out of an upload would change what is trained.
 _NEVER_READ = re.compile(
     r".*\.(jsonl|ndjson|tsv|jinja|model|tiktoken|safetensors)|(vocab|merges)\.txt"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
@@ -55,8 +56,8 @@ def is_key_folder(path: Path) -> bool:
 def is_key_file(path: Path) -> bool:
     """Returns whether the file exists to hold keys. A link counts by its own name and by its target's."""
     real = Path(os.path.realpath(path))
-    text = _text_of(path)
-    if _KEY_FORMATS.search(text) or any(len(found[0]) > 64 for found in PRIVATE_KEY.finditer(text)):
+    text = _searchable_text(path)
+    if _KEY_FORMATS.search(text) or any(len(match[0]) > 64 for match in PRIVATE_KEY.finditer(text)):
         return True
     if _PUBLIC_BLOCK.search(text) and path.suffix in (".pem", ".key") and "PRIVATE" not in text:
         return False
@@ -79,34 +80,36 @@ def known_secrets() -> list[str]:
 
 def line_with_secret(path: Path, known: list[str]) -> int | None:
     """Returns the number of a line that holds a secret, in a file that has some other purpose."""
-    text, suffix = "" if path.suffix == ".csv" else _text_of(path), path.suffix.lower()
-    if suffix == ".ipynb":  # Its code lies in JSON's strings.
+    text, suffix = "" if path.suffix == ".csv" else _searchable_text(path), path.suffix.lower()
+    if suffix == ".ipynb":  # A notebook's code lies in JSON strings, where quotes are escaped.
         text = text.replace('\\"', '"')
     spans = find_secrets(text, source_code=suffix not in _SETTINGS_SUFFIXES, skip_examples=True)
     starts = [start for start, _ in spans]
     starts += [start for value in known if (start := text.find(value)) >= 0]
     if suffix in (".yaml", ".yml", ".json"):
-        starts += [found.start() for found in _WEBHOOK_SETTING.finditer(text)]
+        starts += [match.start() for match in _WEBHOOK_SETTING.finditer(text)]
         starts += _secret_variables(text) if "env" in text and len(text) < _MAX_RECIPE_CHARS else []
     return text.count("\n", 0, min(starts)) + 1 if starts else None
 
 
 def _secret_variables(text: str) -> list[int]:
-    """Returns where a recipe or a task sets a secret variable, by the rule that a recipe is loaded with."""
+    """Returns the offsets at which a recipe or a SkyPilot task sets a variable that `is_secret` accepts."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)  # This expands no alias.
+        root = yaml.compose(text, yaml.SafeLoader)  # Composing expands no YAML aliases.
     except (yaml.YAMLError, RecursionError):
         return []
-    sections = (
-        [each for key, each in root.value if key.value in ("env", "envs")] if isinstance(root, yaml.MappingNode) else []
-    )
+    top_level = root.value if isinstance(root, yaml.MappingNode) else []
+    sections = [section for key, section in top_level if key.value in ("env", "envs")]
     pairs = [pair for section in sections if isinstance(section, yaml.MappingNode) for pair in section.value]
     texts = [(name, value) for name, value in pairs if isinstance(name.value, str) and isinstance(value.value, str)]
     return [name.start_mark.index for name, value in texts if is_secret(name.value, value.value)]
 
 
-def _text_of(path: Path) -> str:
-    """Returns nothing for a file that is large, binary or unreadable. Dropping NULs makes UTF-16 searchable."""
+def _searchable_text(path: Path) -> str:
+    """Returns the file's text, or an empty string if the file is large, binary or unreadable.
+
+    Secrets are ASCII, so dropping the zero bytes makes UTF-16 searchable, even in a file that mixes it with UTF-8.
+    """
     try:
         if _NEVER_READ.fullmatch(path.name) or path.stat().st_size > MAX_READ_BYTES:
             return ""

@@ -1,13 +1,13 @@
-"""The one rule for what is secret, by a variable's name and by a value's shape.
+"""Decides what is a secret, by a variable's name and by the form of a value.
 
-Recipes, uploads, logs, pages, webhooks, cards and imports all ask here. Every pattern is bounded, since a job's
-output passes through them.
+Recipes, uploads, logs, reports, webhooks, model cards and imports all use these rules. Every pattern has a bounded
+length, since a job's whole output passes through them.
 """
 
 import re
 from collections.abc import Iterator
 
-WITHHELD_PREFIX = "ORCH_SECRET_"  # The variables that carry the secrets which were taken out of a recipe.
+WITHHELD_PREFIX = "ORCH_SECRET_"  # Variables with this prefix carry the secrets that were taken out of a recipe.
 
 _CERTAIN_NAME = re.compile(
     r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|SECRET|ACCESS)_?KEY|(AUTH|API|HF|GH)TOKEN)$"
@@ -22,13 +22,14 @@ _HARMLESS_NAME = re.compile(
     r"|(?<!ACCESS_KEY)_(FILE|PATH|DIR|IDS?|NAME|URL|URI|ENV|VAR|TYPE|MODE|METHOD|SOCK|LEN|LENGTH|LIMIT|COUNT|COLUMN"
     r"|FIELD|BUDGET|PATTERN|HEADER|ENDPOINT|HOST|USER|USERNAME)$|^KEY_VALUE"
 )
-# These are a model's tokens in most jobs, and so they count only if their value looks generated.
-_WORD_NAME = re.compile(
+# In most jobs these names hold a tokenizer's tokens, so they count as secret only if the value looks generated.
+_MODEL_TOKEN_NAME = re.compile(
     r"(^|_)(RESPONSE|ASSISTANT|PLACEHOLDER|INITIALIZER|TRIGGER|CLASS|NEW|SPLIT|STEP|YES|NO|GOOD|BAD|TARGET|LABEL)_TOKEN$"
 )
+# A variable with one of these names is secret even if its value looks like a number or a path.
 _ANY_VALUE_NAME = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|(ACCESS|SECRET)_?KEY|_PASS|_PWD|_PW)$")
 _SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|auto|empty|required|optional|str|[01]?", re.IGNORECASE)
-_STAND_IN = re.compile(
+_PLACEHOLDER = re.compile(
     r"(?-i:\$[A-Z_]+)|\$[({].*|<.*>|\[.*\]|\{\{.*|\{\w*\}|%s|%\(.*|\(hidden\)|[*.]+|(\w{1,6}[_-])?x{3,}|\S*\.{3}"
     r"|(your|insert|replace)[_-]\D*",
     re.IGNORECASE,
@@ -45,19 +46,19 @@ _TOKENS = re.compile(
     r"|sk-(?:(?:proj|ant|or|svcacct|admin)-[\w-]{20,255}|[A-Za-z0-9]{20,255})|gsk_[A-Za-z0-9]{40,255}"  # Model APIs
     r"|xox[abeprs]-[\w-]{16,255}|[sr]k_live_[A-Za-z0-9]{16,255}|pypi-Ag[\w-]{50,512}|npm_[A-Za-z0-9]{36}"
     r"|wandb_v1_\w{30,255}|local-[0-9a-f]{40}|rpa_[A-Za-z0-9]{30,255}|dckr_pat_[\w-]{20,255}|nvapi-[\w-]{40,255}"
-    r"|eyJ[\w-]{8,2048}\.eyJ[\w-]{8,8192}\.[\w-]{8,2048})"  # A JSON web token.
+    r"|eyJ[\w-]{8,2048}\.eyJ[\w-]{8,8192}\.[\w-]{8,2048})"  # JSON web tokens
 )
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
     r"(?:[\w\s+/=:,\\]|-(?!-)){0,16384}+(?:-----END [A-Z0-9 ]{1,50}-----)?"
 )
 _URL_PART = r"[^\s\"'`<>|;)\\]"
-# In each of these, the group is the secret and the rest is what gives it away.
-_IN_CONTEXT = [
+# In each of these patterns, the group is the secret, and the rest is the context that marks it as one.
+_SECRETS_IN_CONTEXT = [
     re.compile(pattern)
     for pattern in (
         r"://[^\s/:\"']{0,256}:(?!\d{1,5}/)([^\s/\"']{1,1024}|[\w+/=]{40})@[\w\[$]",
-        r"://[\w.%-]{1,256}:(?!\d{1,5}/)([^\s\"'@]{1,256})@[\w\[$]",  # This password has a slash.
+        r"://[\w.%-]{1,256}:(?!\d{1,5}/)([^\s\"'@]{1,256})@[\w\[$]",  # This matches a password that holds a slash.
         r"[?&](?i:(?:access_|private_|auth_)?token|(?:api_?)?key)=(?=[\w-]{0,200}\d)([\w-]{24,512})(?![\w./-])",
         r"\b[Bb]earer (?=[\w+/=.~-]{0,200}\d)([\w+/=.~-]{20,4096})",
         r"\b(?:secret_access_key|aws_secret_access_key|aws_session_token) {1,4}[\"']?([\w+/=]{20,4096})",
@@ -94,12 +95,12 @@ def is_secret(name: str, value: str) -> bool:
 
 def is_secret_by_name(name: str, value: str) -> bool:
     """Returns whether the name marks the whole value as secret. A switch, a number or a path is a setting."""
-    words, value = _words(name), value.strip()
-    if _SWITCH.fullmatch(value) or _STAND_IN.fullmatch(value):
+    words, value = _upper_snake_case(name), value.strip()
+    if _SWITCH.fullmatch(value) or _PLACEHOLDER.fullmatch(value):
         return False
     if re.search(r"WEBHOOK|(^|_)HOOK(_|$)", words) and "://" in value:
         return True
-    if _WORD_NAME.search(words) or (words.endswith("AUTH_HEADER") and " " in value):
+    if _MODEL_TOKEN_NAME.search(words) or (words.endswith("AUTH_HEADER") and " " in value):
         return _looks_generated(value)
     if _HARMLESS_NAME.search(words) or (_NUMBER_OR_PATH.fullmatch(value) and not _ANY_VALUE_NAME.search(words)):
         return False
@@ -112,7 +113,7 @@ def find_secrets(text: str, *, source_code: bool = False, skip_examples: bool = 
     In source code and prose, a value that is assigned to a name counts only if it looks generated. Comments, manuals
     and data spell out what a key or a URL with a password looks like, which `skip_examples` lets pass.
     """
-    spans = [*find_credentials(text), *(_assigned(text, source_code) if _KEYWORD.search(text) else ())]
+    spans = [*find_credentials(text), *(_assigned_secrets(text, source_code) if _KEYWORD.search(text) else ())]
     if skip_examples:
         spans = [(start, end) for start, end in spans if not _EXAMPLE.fullmatch(text, start, end)]
     merged: list[Span] = []
@@ -125,61 +126,70 @@ def find_secrets(text: str, *, source_code: bool = False, skip_examples: bool = 
 
 
 def find_credentials(text: str) -> Iterator[Span]:
-    """Yields the secrets that are known by their shape alone: tokens, private keys, and passwords in URLs."""
+    """Yields the secrets that are known by their form alone: tokens, private keys, and passwords in URLs."""
     for pattern in (_TOKENS, PRIVATE_KEY):
-        yield from (found.span() for found in pattern.finditer(text) if not _STAND_IN.fullmatch(found[0]))
-    for pattern in _IN_CONTEXT:
-        yield from (found.span(1) for found in pattern.finditer(text) if not _is_reference(found[1]))
+        yield from (match.span() for match in pattern.finditer(text) if not _PLACEHOLDER.fullmatch(match[0]))
+    for pattern in _SECRETS_IN_CONTEXT:
+        yield from (match.span(1) for match in pattern.finditer(text) if not _is_reference(match[1]))
 
 
-def _assigned(text: str, source_code: bool) -> Iterator[Span]:
+def _assigned_secrets(text: str, source_code: bool) -> Iterator[Span]:
     """Yields the values in `NAME=value`, `name: value` and `--name value` whose names mark them as secret."""
     position = 0
-    while named := _NAME.search(text, position):
-        name, position = named[1] or named[2], named.end()
-        if not (_KEYWORD.search(name) and (found := _VALUE.match(text, position))):
+    while name_match := _NAME.search(text, position):
+        name, position = name_match[1] or name_match[2], name_match.end()
+        if not (_KEYWORD.search(name) and (value_match := _VALUE.match(text, position))):
             continue
-        group = found.lastindex or 0
-        value, is_quoted = found[group], group < 3
+        group = value_match.lastindex or 0
+        value, is_quoted = value_match[group], group < 3
         if len(value) > _MAX_SEARCHED_VALUE_CHARS:
-            position = found.end()
+            position = value_match.end()
         if _is_reference(value) or _IDENTIFIER.fullmatch(value) or not is_secret_by_name(name, value):
             continue
         is_literal = is_quoted or not source_code or (name.isupper() and _has_long_random_run(value))
         if is_literal and _is_convincing(name, value, source_code):
-            yield found.span(group)
+            yield value_match.span(group)
 
 
 def _is_convincing(name: str, value: str, source_code: bool) -> bool:
-    """A name in a text may be a column of data, a constant, or a word of a sentence like "Wrong password: retry"."""
+    """Returns whether an assignment that was found in a text is likely to hold a real secret.
+
+    The name alone is not enough: it may be a data column, a constant, or a word as in "Wrong password: retry".
+    """
     if not source_code and (name.isupper() or name.startswith("--")):
         return True
-    if name.lower() != "token" and _CERTAIN_NAME.search(_words(name)):
+    if name.lower() != "token" and _CERTAIN_NAME.search(_upper_snake_case(name)):
         return _is_mixed(value, 6) or (not source_code and _looks_generated(value))
     return name != "key" and _has_long_random_run(value)
 
 
-def _words(name: str) -> str:
+def _upper_snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).upper().strip("_")
 
 
 def _is_reference(value: str) -> bool:
-    return value.startswith(("$", "{")) or "${" in value or bool(_STAND_IN.fullmatch(value))
+    """Returns whether the value is a variable or a placeholder that stands for a secret."""
+    return value.startswith(("$", "{")) or "${" in value or bool(_PLACEHOLDER.fullmatch(value))
 
 
 def _looks_generated(value: str) -> bool:
-    """Names like `gpt4_answer` or `data/fineweb10B` have a number in them too, but seldom several in one word."""
-    if "://" in value:  # A URL is judged by its shape.
+    """Returns whether the value looks like a random key rather than a name.
+
+    Names like `gpt4_answer` or `data/fineweb10B` hold a number too, but seldom several in one word.
+    """
+    if "://" in value:  # The secrets in a URL are left to `find_credentials`.
         return False
     is_one_word = len(value) >= 16 and not re.search(r"[ _./]", value)
     numbers = (re.findall(r"\d+", word) for word in re.split(r"[ _./-]", value) if _is_mixed(word, 8))
-    return is_one_word or _has_long_random_run(value) or any(len(found) > 1 for found in numbers)
+    return is_one_word or _has_long_random_run(value) or any(len(digit_runs) > 1 for digit_runs in numbers)
 
 
 def _has_long_random_run(value: str) -> bool:
     return any(_is_mixed(run, 16) for run in re.findall(r"[A-Za-z0-9]+", value))
 
 
-def _is_mixed(value: str, least: int) -> bool:
-    """Returns whether it is one word of at least this length, with both letters and digits."""
-    return len(value) >= least and " " not in value and bool(re.search(r"\d", value) and re.search("[A-Za-z]", value))
+def _is_mixed(value: str, min_chars: int) -> bool:
+    """Returns whether the value is one word of at least `min_chars` characters, with both letters and digits."""
+    return (
+        len(value) >= min_chars and " " not in value and bool(re.search(r"\d", value) and re.search("[A-Za-z]", value))
+    )

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them: any common delimiter, titles above the header, empty rows."""
+"""Reads CSV and TSV as spreadsheets save them: with any common delimiter, titles, empty rows and typed numbers."""
 
 import csv
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,29 +9,30 @@ from typing import NamedTuple
 from orchestrator.messages.errors import InputError
 from orchestrator.text.decoding import read_text
 
-Recognises = Callable[[Iterable[str]], bool]  # Whether these column names are the ones that the reader wants.
+# Such a function returns whether a list of column names holds those that the reader wants.
+HeaderTest = Callable[[Iterable[str]], bool]
 
 MAX_ROW_CHARS = 16_000_000
 MAX_TITLE_LINES = 50
 _BLOCK_CHARS = 1 << 18
 _DELIMITERS = ",\t;|"
-_ONE_COLUMN = "\x1f"  # A delimiter that text never holds.
+_ONE_COLUMN = "\x1f"  # Text never holds this delimiter, so each line is read as one cell.
 
 
 class _Header(NamedTuple):
     lines_above: int
     delimiter: str
     columns: list[str]
-    padded: bool  # Typed as `a, b`: the spaces around cells are layout.
+    padded: bool  # The header is typed as `a, b`, so the spaces around cells are not part of them.
 
 
 class Table:
-    """Iterating gives each row's line and cells. Empty rows and copies of the header are passed over."""
+    """Iterating yields each row's line number and cells. Empty rows and copies of the header are skipped."""
 
     def __init__(
-        self, blocks: Iterator[str], name: str, recognises: Recognises, *, padded: bool = False, comments: bool = False
+        self, blocks: Iterator[str], name: str, recognises: HeaderTest, *, padded: bool = False, comments: bool = False
     ) -> None:
-        """With `padded`, spaces around cells are layout. With `comments`, so is a row that starts with '#'."""
+        """With `padded`, spaces around cells are stripped. With `comments`, rows that start with '#' are skipped."""
         head = next(blocks, "")
         top = head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
         header = _find_header(top, recognises) or _Header(0, _ONE_COLUMN, [], padded)
@@ -43,7 +44,7 @@ class Table:
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         header, width = self._header, len(self.columns)
-        for line, cells in _records(self._blocks, self._name, header):
+        for line, cells in _read_records(self._blocks, self._name, header):
             if [cell.strip("\ufeff \t") for cell in cells] == header.columns:
                 self.header_copies += 1
             elif self._comments and cells and cells[0].startswith("#"):
@@ -54,6 +55,7 @@ class Table:
                 yield line, [cell.strip(" ") for cell in cells] if header.padded else cells
 
     def misfit(self, line: int, cells: list[str]) -> InputError:
+        """Returns the error for a row whose number of cells does not match the header."""
         return InputError(
             f"{self._name}:{line}: this row has {len(cells)} cells, but the header has {len(self.columns)}. "
             f"Put double quotes around text that holds {self._header.delimiter!r}."
@@ -61,50 +63,62 @@ class Table:
 
 
 def read_sheet(
-    path: Path, what: str, max_bytes: int, required: Sequence[str], spell: Callable[[str], str], comments: bool = False
+    path: Path,
+    what: str,
+    max_bytes: int,
+    required: Sequence[str],
+    normalise_name: Callable[[str], str],
+    comments: bool = False,
 ) -> Table:
-    """A small table of figures that has the `required` columns, once `spell` has been applied to their names."""
+    """Reads a small table that must have the `required` columns, after `normalise_name` is applied to their names."""
     text = read_text(path, what, max_bytes, windows=True)
 
-    def table_where(enough: Callable[[Iterable[str]], object]) -> Table:
+    def table_where(is_header: Callable[[Iterable[str]], object]) -> Table:
         blocks = (text[at : at + _BLOCK_CHARS] for at in range(0, len(text), _BLOCK_CHARS))
-        table = Table(blocks, str(path), lambda names: bool(enough(map(spell, names))), padded=True, comments=comments)
-        table.columns = list(map(spell, table.columns))
+        table = Table(
+            blocks, str(path), lambda names: bool(is_header(map(normalise_name, names))), padded=True, comments=comments
+        )
+        table.columns = list(map(normalise_name, table.columns))
         return table
 
     if set(required).issubset((table := table_where(set(required).issubset)).columns):
         return table
-    table = table_where(set(required).intersection)  # The line that was meant as the header.
+    table = table_where(set(required).intersection)  # This finds the line that was meant as the header.
     missing = ", ".join(name for name in required if name not in table.columns)
     raise InputError(f"{path}:{table.header_line}: the header has no column {missing}. It needs {', '.join(required)}.")
 
 
-def too_long(where: str) -> InputError:
+def too_long_error(where: str) -> InputError:
+    """Returns the error for a row of more than MAX_ROW_CHARS characters."""
     return InputError(
         f"{where}: this row has over {MAX_ROW_CHARS:,} characters, which is the limit. "
         "Look for a quote that is never closed, or split the row."
     )
 
 
-def starts_with_header(head: str, recognises: Recognises) -> bool:
-    """For a file that is not named as a table. Prose may start "Content, happy", but hardly with tabs or two names."""
+def starts_with_header(head: str, recognises: HeaderTest) -> bool:
+    """Returns whether a file that is not named as a table starts with a table's header.
+
+    Prose may start "Content, happy", so one known column name is enough only if the delimiter is a tab.
+    """
     return any(
         recognises(header.columns) and (header.delimiter == "\t" or not _known_by_one_name(header, recognises))
-        for header in _candidates(head.lstrip().split("\n", 1)[:1])
+        for header in _possible_headers(head.lstrip().split("\n", 1)[:1])
     )
 
 
-def header_among(rows: Sequence[Sequence[str]], recognises: Recognises) -> int | None:
-    """Of a sheet's first rows, the one that a table with the same cells would have as its header."""
+def find_header_row(rows: Sequence[Sequence[str]], recognises: HeaderTest) -> int | None:
+    """Returns the index of the header among a sheet's first rows, by the same rule as for CSV."""
     header = _find_header(["\t".join(" ".join(cell.split()) for cell in row).rstrip("\t") for row in rows], recognises)
     return header.lines_above if header else None
 
 
-def _known_by_one_name(header: _Header, recognises: Recognises) -> bool:
+def _known_by_one_name(header: _Header, recognises: HeaderTest) -> bool:
     return any(recognises([column]) for column in header.columns)
 
 
-def _candidates(lines: list[str]) -> Iterator[_Header]:
+def _possible_headers(lines: list[str]) -> Iterator[_Header]:
+    """Yields each line as a header, once for each delimiter that it holds."""
     for index, line in enumerate(lines):
         for delimiter in [mark for mark in _DELIMITERS if mark in line] or [_ONE_COLUMN]:
             cells = next(csv.reader([line[:50_000]], delimiter=delimiter, skipinitialspace=True), [])
@@ -113,18 +127,18 @@ def _candidates(lines: list[str]) -> Iterator[_Header]:
                 yield _Header(index, delimiter, [cell.strip() for cell in cells], padded)
 
 
-def _find_header(lines: list[str], recognises: Recognises) -> _Header | None:
-    """The first line with known column names; failing that the widest, whose names the error will list."""
+def _find_header(lines: list[str], recognises: HeaderTest) -> _Header | None:
+    """Returns the first line with known column names, or else the widest line, whose names an error will list."""
 
     def width(header: _Header) -> int:
         return sum(0 < len(column) < 40 and not column.startswith("sep=") for column in header.columns)
 
-    candidates = list(_candidates(lines))
+    candidates = list(_possible_headers(lines))
     guess = max(candidates[:8], key=width, default=None)
     for header in (header for header in candidates if recognises(header.columns)):
-        if width(header) == 1:  # A title may be the word "Text". Then a wider header follows.
+        if width(header) == 1:  # A title may be a column's name, such as "Text". Then a wider header follows.
             return next((other for other in candidates[:8] if width(other) > 1 and recognises(other.columns)), header)
-        # So may a cell be, in a table whose columns are unknown. Then a header of its width came before.
+        # A cell may be a known name too, in a table of unknown columns. Then a header of the same width came before.
         above = [other for other in candidates if other.lines_above < header.lines_above and width(other) > 1]
         is_a_row = any(len(other.columns) == len(header.columns) for other in above)
         if not (is_a_row and _known_by_one_name(header, recognises)):
@@ -132,8 +146,8 @@ def _find_header(lines: list[str], recognises: Recognises) -> _Header | None:
     return guess
 
 
-def _records(blocks: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """From the header on, each with the line that it starts on."""
+def _read_records(blocks: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Yields the records from the header on, each with the number of the line on which it starts."""
     first, record, chars = header.lines_above + 1, list[str](), 0
 
     def lines() -> Iterator[str]:
@@ -141,7 +155,7 @@ def _records(blocks: Iterable[str], name: str, header: _Header) -> Iterator[tupl
         for line in islice(_lines(blocks), header.lines_above, None):
             record.append(line)
             if (chars := chars + len(line)) > MAX_ROW_CHARS:
-                raise too_long(f"{name}:{first}")
+                raise too_long_error(f"{name}:{first}")
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -167,7 +181,7 @@ def _lines(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _read_loosely(record: list[str], header: _Header, error: csv.Error, where: str) -> list[str]:
-    """Two habits that strict CSV forbids and that have one meaning: TSV without quoting, and padding after a quote."""
+    """Reads two unambiguous forms that strict CSV forbids: TSV without quoting, and spaces after a closing quote."""
     if len(record) == 1 and "end of data" not in str(error):
         line = record[0].removesuffix("\n")
         if header.delimiter in ("\t", _ONE_COLUMN):

@@ -24,7 +24,7 @@ UNWANTED = ["pytorch_model.bin", "consolidated.safetensors", "model-old.safetens
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    monkeypatch.setattr(download, "LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(download, "MAX_RETRY_PAUSE_S", 0.01)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     with fake_hub.serving(monkeypatch, tmp_path) as server:
         server.push(MODEL, NEEDED | {name: name for name in UNWANTED})
@@ -87,7 +87,7 @@ def test_the_errors_that_the_client_lets_through_are_retried(server, monkeypatch
 
 
 def test_a_hub_that_stays_away_is_not_the_users_error(server, monkeypatch):
-    monkeypatch.setattr(download, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(download, "RETRY_TIMEOUT_S", 0.05)
     server.status = 503
     with pytest.raises(hub.HubUnreachable) as caught:
         download.download_model(MODEL, None)

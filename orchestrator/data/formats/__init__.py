@@ -1,4 +1,4 @@
-"""Files as rows, whatever their format and however they were saved."""
+"""Reads a data file as rows, whatever its format and however it was saved."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from orchestrator.data.formats.row import Passage, Row, column_names
 from orchestrator.system.cache import cache_dir
 from orchestrator.text import decoding, table
 from orchestrator.text.expansion import Expansion
-from orchestrator.text.table import Recognises, Table
+from orchestrator.text.table import HeaderTest, Table
 
 __all__ = ["Passage", "Row", "format_by_name", "read_rows"]
 
@@ -32,13 +32,14 @@ _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def format_by_name(name: str) -> str | None:
+    """Returns the format that a file's extension names, ignoring any suffix for compression, or None."""
     return _FORMATS.get(re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2])
 
 
 def read_rows(
-    path: "Path | io.BufferedReader[Any]", name: str, recognises: Recognises, note: Callable[[str], None]
+    path: "Path | io.BufferedReader[Any]", name: str, recognises: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row | Passage]:
-    """Stream a file. Its content decides the format before its name does: Excel saves tables as .txt."""
+    """Yields a file's rows. The content decides the format before the name does, since Excel saves tables as .txt."""
     named = format_by_name(name)
     with decoding.open_bytes(path, name) as (stream, stored_bytes), ExitStack() as stack:
         start, expansion = stream.peek(8), Expansion(name, stored_bytes)
@@ -53,7 +54,7 @@ def read_rows(
 
 
 def _seekable(stream: BinaryIO, stack: ExitStack) -> BinaryIO:
-    """A compressed file is unpacked to the disk, since each seek backwards would unpack it again from its start."""
+    """Returns a stream that can seek. A compressed file is unpacked to the disk, so that it is unpacked only once."""
     if stream.seekable():
         return stream
     unpacked = stack.enter_context(tempfile.TemporaryFile(dir=cache_dir("data")))  # noqa: SIM115
@@ -63,7 +64,7 @@ def _seekable(stream: BinaryIO, stack: ExitStack) -> BinaryIO:
 
 
 def _text_rows(
-    blocks: Iterator[str], expansion: Expansion, recognises: Recognises, note: Callable[[str], None]
+    blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row | Passage]:
     name = expansion.name
     named, head = format_by_name(name), next(blocks, "")
@@ -78,7 +79,7 @@ def _text_rows(
 
 
 def _table_rows(
-    blocks: Iterator[str], expansion: Expansion, recognises: Recognises, note: Callable[[str], None]
+    blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row]:
     name = expansion.name
     table = Table(blocks, name, recognises)

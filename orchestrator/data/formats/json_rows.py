@@ -1,22 +1,24 @@
-"""JSON and JSON Lines, a row at a time: a series of objects, an array of them, or `{"data": [...]}`."""
+"""Reads JSON and JSON Lines a row at a time: a series of objects, an array of them, or `{"data": [...]}`."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.data.formats.row import Row, check_depth, too_deep
+from orchestrator.data.formats.row import Row, check_depth, too_deep_error
 from orchestrator.messages.errors import InputError
 from orchestrator.text.expansion import Expansion
-from orchestrator.text.table import MAX_ROW_CHARS, Recognises, too_long
+from orchestrator.text.table import MAX_ROW_CHARS, HeaderTest, too_long_error
 
-# Before Python 3.11.5, `*+` keeps part of a repetition that failed, unless the group is atomic.
-_GAP = re.compile(r"(?>[\s\ufeff\x1a\x1e]+|```\w*)*+")  # With the marks of files that were joined or pasted.
+# The groups below are atomic, since before Python 3.11.5 `*+` keeps part of a repetition that failed.
+# A gap between rows may also hold the marks that are left when files are joined or pasted.
+_GAP = re.compile(r"(?>[\s\ufeff\x1a\x1e]+|```\w*)*+")
 _STRING = r'"(?>[^"\\]|\\.)*+"'
-_FLAT = rf'(?:{_STRING}|[-+.\w]++|\{{(?>{_STRING}|[^{{}}"])*+\}})'
-_WRAPPER = re.compile(rf"\{{\s*(?>{_STRING}\s*:\s*{_FLAT}\s*,\s*)*+({_STRING})\s*:\s*(?=\[\s*\{{)")
+_FLAT_VALUE = rf'(?:{_STRING}|[-+.\w]++|\{{(?>{_STRING}|[^{{}}"])*+\}})'
+# This matches the start of an object, up to the first key whose value is a list of objects.
+_WRAPPER = re.compile(rf"\{{\s*(?>{_STRING}\s*:\s*{_FLAT_VALUE}\s*,\s*)*+({_STRING})\s*:\s*(?=\[\s*\{{)")
 _KEY = re.compile(rf"({_STRING})\s*:")
-_PARTS_OF_A_ROW = ("tools", "functions")
+_PARTS_OF_A_ROW = ("tools", "functions")  # A list of objects under these keys belongs to one row.
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,41 +33,43 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 
 def parse_cell(text: str, where: str, what: str) -> Any:
-    """JSON inside a cell or a string, as tables hold conversations and OpenAI holds arguments."""
+    """Parses JSON inside a cell or a string, such as a table's conversations or a tool call's arguments."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
-        raise too_deep(where) from None
+        raise too_deep_error(where) from None
     except ValueError as error:
         raise InputError(f"{where}: {what} is not valid JSON: {getattr(error, 'msg', error)}.") from error
     check_depth(value, where)
     return value
 
 
-def starts_with_row(head: str, recognises: Recognises) -> bool:
+def starts_with_row(head: str, recognises: HeaderTest) -> bool:
+    """Returns whether the first object in `head` has the keys of a row, even if the object is cut short."""
     try:
         return recognises(_DECODER.raw_decode(head, head.index("{"))[0])
     except (ValueError, RecursionError):
         return recognises(key[1:-1] for key in _KEY.findall(head[:2000]))
 
 
-def read(blocks: Iterator[str], expansion: Expansion, recognises: Recognises, *, may_wrap: bool) -> Iterator[Row]:
+def read(blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, *, may_wrap: bool) -> Iterator[Row]:
+    """Yields the rows. With `may_wrap`, the file may also be a single object that holds all of them."""
     cursor = _Cursor(blocks, expansion.name)
     if may_wrap and cursor.enter_wrapper(recognises):
-        yield from _array(cursor)
+        yield from _read_array(cursor)
         cursor.leave_wrapper()
     elif may_wrap and cursor.peek() == "{":
-        first = _row(cursor)
-        yield from [first] if cursor.peek() else _unfolded(first, expansion, recognises)
+        first = _read_row(cursor)
+        yield from [first] if cursor.peek() else _rows_of_object(first, expansion, recognises)
     while char := cursor.peek():
         if char == "[":
-            yield from _array(cursor)
+            yield from _read_array(cursor)
         elif not cursor.take(","):
-            yield _row(cursor)
+            yield _read_row(cursor)
 
 
-def _unfolded(whole: Row, expansion: Expansion, recognises: Recognises) -> list[Row]:
-    """The rows of a file that is one object: a row, or a table in one of the layouts that pandas writes."""
+def _rows_of_object(whole: Row, expansion: Expansion, recognises: HeaderTest) -> list[Row]:
+    """Returns the rows of a file that is one object: either a single row, or a table in one of pandas' layouts."""
     fields, values = whole.fields, list(whole.fields.values())
     rows: list[Any] = []
     if isinstance(fields.get("data"), list) and isinstance(fields.get("columns"), list):
@@ -87,21 +91,21 @@ def _unfolded(whole: Row, expansion: Expansion, recognises: Recognises) -> list[
 
 
 def _are_columns(values: list[Any]) -> bool:
-    """Lists of messages, or of token ids, belong to one row."""
+    """Returns whether the values are a table's columns. Lists of messages or of token ids belong to a single row."""
     alike = all(isinstance(value, list) and value and len(value) == len(values[0]) for value in values)
     return alike and any(isinstance(value[0], str | list) for value in values)
 
 
-def _array(cursor: "_Cursor") -> Iterator[Row]:
+def _read_array(cursor: "_Cursor") -> Iterator[Row]:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
             raise InputError(f"{cursor.where}: the file ends before its closing ']'. Was it cut short?")
         if not cursor.take(","):
-            yield _row(cursor)
+            yield _read_row(cursor)
 
 
-def _row(cursor: "_Cursor") -> Row:
+def _read_row(cursor: "_Cursor") -> Row:
     where, value = cursor.where, cursor.value()
     if isinstance(value, str) and cursor.peek() != ":":
         return Row(where, {"text": value})
@@ -125,7 +129,7 @@ class _Cursor:
         return f"{self._name}:{self._line}"
 
     def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
+        """Skips any gap and returns the next character, or an empty string at the end of the file."""
         while True:
             gap = _GAP.match(self._text, self._at)
             self._move(gap.end() if gap else self._at)
@@ -133,33 +137,35 @@ class _Cursor:
                 return self._text[self._at : self._at + 1]
 
     def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self._at += found
-        return found
+        """Steps past the next character if it is `char`, and returns whether it was."""
+        is_next = self.peek() == char
+        self._at += is_next
+        return is_next
 
     def value(self) -> Any:
+        """Parses the next JSON value and steps past it."""
         self.peek()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except RecursionError:
-                raise too_deep(self.where) from None
+                raise too_deep_error(self.where) from None
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if may_go_on and len(self._text) - self._at > MAX_ROW_CHARS:
-                    raise too_long(self.where) from None
+                    raise too_long_error(self.where) from None
                 if not (may_go_on and self._read_more()):
                     raise self._explain(error) from error
             except ValueError as error:
                 raise InputError(f"{self.where}: cannot read this row: {str(error).partition(';')[0]}.") from error
             else:
                 if end - self._at > MAX_ROW_CHARS:
-                    raise too_long(self.where)
+                    raise too_long_error(self.where)
                 self._move(end)
                 return value
 
-    def enter_wrapper(self, recognises: Recognises) -> bool:
-        """Step to the list of rows, if the file is one object that holds them and is not itself a row."""
+    def enter_wrapper(self, recognises: HeaderTest) -> bool:
+        """Steps to the list of rows and returns True, if the file is one object that holds rows and is not a row."""
         match = _WRAPPER.match(self._text, self._at) if self.peek() == "{" else None
         if not match or match[1][1:-1] in _PARTS_OF_A_ROW or starts_with_row(match[0] + "0}", recognises):
             return False
@@ -169,6 +175,7 @@ class _Cursor:
         return True
 
     def leave_wrapper(self) -> None:
+        """Reads the rest of the object that held the rows, and refuses a second list of rows."""
         while self.take(","):
             key = self.value()
             if self.take(":") and isinstance(value := self.value(), list) and any(isinstance(v, dict) for v in value):
@@ -181,7 +188,10 @@ class _Cursor:
         self._at = to
 
     def _read_more(self) -> bool:
-        """At least doubles what is held, so that parsing a long row again and again stays linear."""
+        """Reads more text, and returns whether there was any.
+
+        The text held at least doubles, so that parsing a long row again and again takes linear time.
+        """
         parts, added = [self._text[self._at :]], 0
         while added <= len(parts[0]) and (block := next(self._blocks, "")):
             parts.append(block)

@@ -1,4 +1,4 @@
-"""Plain text of any length, cut into passages at places where tokenizers split anyway."""
+"""Reads plain text of any length, cut into passages at places where tokenizers split anyway."""
 
 import re
 import unicodedata
@@ -9,30 +9,30 @@ from orchestrator.messages.errors import InputError
 
 PASSAGE_CHARS = 8192
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])(?= [^\W\d_])")
-_AFTER_A_WORD = re.compile(r"(?<=[^\W\d_])(?=[^\w'])")  # For scripts that have no spaces.
+_AFTER_A_WORD = re.compile(r"(?<=[^\W\d_])(?=[^\w'])")  # This serves writing systems that have no spaces.
 MAX_ACCENTS = 1000
 _LONG_RUN_OF_MARKS = re.compile(rf"(?<![^\w\s\0-\x7f])[^\w\s\0-\x7f]{{{MAX_ACCENTS},}}")
 _BLANK_LINES = re.compile(r"\s*\n")
 
 
 def read(blocks: Iterable[str], name: str) -> Iterator[Passage]:
-    """The file without the blank lines around it, which editors add and remove unasked."""
-    held, line, started = "", 1, False
+    """Yields the file's passages, without the blank lines at its start and end, which editors add and remove."""
+    pending, line, started = "", 1, False
     for block in blocks:
-        held = composed(held + block, f"{name}:{line}")
-        if not started and (blank := _BLANK_LINES.match(held)):
-            line, held = line + blank[0].count("\n"), held[blank.end() :]
-        *passages, held = cut(held)
-        started = started or bool(passages or held.strip())
+        pending = composed(pending + block, f"{name}:{line}")
+        if not started and (blank := _BLANK_LINES.match(pending)):
+            line, pending = line + blank[0].count("\n"), pending[blank.end() :]
+        *passages, pending = cut(pending)
+        started = started or bool(passages or pending.strip())
         for text in passages:
             yield Passage(f"{name}:{line}", text, last=False)
             line += text.count("\n")
     if started:
-        yield Passage(f"{name}:{line}", held.rstrip(" \t\n\x1a"), last=True)
+        yield Passage(f"{name}:{line}", pending.rstrip(" \t\n\x1a"), last=True)
 
 
 def composed(text: str, where: str) -> str:
-    """Returns the text in Unicode's form NFC. Sorting a run of accents for that takes quadratic time."""
+    """Returns the text in Unicode's form NFC. It refuses a long run of accents, which takes quadratic time to sort."""
     if unicodedata.is_normalized("NFC", text):
         return text
     for run in _LONG_RUN_OF_MARKS.findall(text):
@@ -43,7 +43,7 @@ def composed(text: str, where: str) -> str:
 
 
 def cut(text: str) -> list[str]:
-    """Cuts depend on the text alone, not on how much of it has been read so far."""
+    """Splits the text into passages. The cuts depend on the text alone, not on how much of it has been read so far."""
     passages, start = [], 0
     while len(text) - start > 3 * PASSAGE_CHARS:
         low, high = start + PASSAGE_CHARS, start + 2 * PASSAGE_CHARS

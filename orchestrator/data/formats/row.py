@@ -1,4 +1,4 @@
-"""What every format yields, and the limits on it."""
+"""The rows and passages that every format yields, and the limits on them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from orchestrator.messages.errors import InputError
 
 MAX_DEPTH = 64
 MAX_COLUMNS = 20_000
-_AS_SPACES = str.maketrans("01", "\t ")  # A number in binary, as a suffix that `strip` removes.
+_AS_SPACES = str.maketrans("01", "\t ")  # This writes a binary number as whitespace, which `strip` removes.
 _NESTED = (dict, list)
 
 
@@ -18,10 +18,10 @@ class MultipleChoice(NamedTuple):
 
 
 class Row(NamedTuple):
-    where: str  # file:line
+    where: str  # This is the row's place as messages show it, such as `file:line`.
     fields: dict[str, Any]
-    is_table: bool = False  # Of CSV or a workbook, whose cells can hold a list only as text.
-    choice: MultipleChoice | None = None  # Set once the options are in its prompt.
+    is_table: bool = False  # The row is from CSV or a workbook, whose cells can hold a list only as text.
+    choice: MultipleChoice | None = None  # This is set once the options have been written into the row's prompt.
 
 
 class Passage(NamedTuple):
@@ -32,7 +32,8 @@ class Passage(NamedTuple):
     last: bool
 
 
-def too_deep(where: str) -> InputError:
+def too_deep_error(where: str) -> InputError:
+    """Returns the error for a row that is nested more than MAX_DEPTH levels deep."""
     return InputError(f"{where}: this row is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
@@ -47,15 +48,17 @@ def check_depth(value: Any, where: str) -> None:
         ]
         if not level:
             return
-    raise too_deep(where)
+    raise too_deep_error(where)
 
 
 def column_names(header: Iterable[str]) -> list[str]:
+    """Returns a distinct name for each cell of a header, including the empty ones."""
     columns: dict[str, None] = {}
     copies: Counter[str] = Counter()
     for index, given in enumerate(header):
         column = name = given or f"column {index + 1}"
-        while column in columns:  # Kept apart, so that a column that is both doubled and used is refused.
+        # A repeated name gets a whitespace suffix, so that it can be refused later if the column is used.
+        while column in columns:
             copies[name] += 1
             column = name + f"{copies[name]:b}".translate(_AS_SPACES)
         columns[column] = None

@@ -1,6 +1,6 @@
-"""The filled cells of a workbook's sheets, in time and memory that grow with the file and not with the grid.
+"""Reads the filled cells of a workbook's sheets, in time and memory that grow with the file and not with the grid.
 
-openpyxl's own worksheets make up every empty cell and row before a far one, so only its parser is used.
+openpyxl's own worksheets create every empty cell and row before a distant one, so only its parser is used.
 """
 
 import copy
@@ -19,23 +19,24 @@ from orchestrator.messages.errors import InputError
 from orchestrator.text.expansion import Expansion
 
 MAX_SHEETS = 1000
-MAX_ROW_NUMBER, MAX_COLUMN_NUMBER = 1_048_576, 16_384  # These are Excel's own.
-BASE_TAGS, TAGS_PER_BYTE = 1_000_000, 4  # Each tag stays in memory as an object. Real files have under 2 a byte.
+MAX_ROW_NUMBER, MAX_COLUMN_NUMBER = 1_048_576, 16_384  # These are Excel's own limits.
+# The number of XML tags is limited, since each stays in memory. Real files have under 2 for each stored byte.
+BASE_TAGS, TAGS_PER_BYTE = 1_000_000, 4
 _BLOCK_BYTES = 1 << 20
-_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # Of a control character.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # Excel escapes a control character in this way.
 _XML_START = re.compile(rb"[\xef\xbb\xbf\xff\xfe\s]*+<")
 
 
 class Line(NamedTuple):
     number: int
-    cells: dict[int, Any]  # The filled ones, by their column from 0.
+    cells: dict[int, Any]  # This holds only the filled cells, by their column counted from 0.
 
 
-def sheets_of(stream: BinaryIO, expansion: Expansion) -> dict[str, Callable[[], Iterator[Line]]]:
+def open_sheets(stream: BinaryIO, expansion: Expansion) -> dict[str, Callable[[], Iterator[Line]]]:
     """Returns, by each sheet's title, a function that reads the sheet from its top."""
     reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
     _check_parts(reader.archive, expansion)
-    with warnings.catch_warnings(action="ignore"):  # About styles and other things that are not cells.
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and other things that are not cells.
         reader.read_manifest()
         reader.read_strings()
         reader.read_workbook()
@@ -49,8 +50,8 @@ def sheets_of(stream: BinaryIO, expansion: Expansion) -> dict[str, Callable[[], 
 
 
 def _check_parts(archive: ZipFile, expansion: Expansion) -> None:
-    """Unpacks every part once without keeping it, before openpyxl reads any whole."""
-    name, most_tags, tags = expansion.name, BASE_TAGS + TAGS_PER_BYTE * expansion.stored_bytes, 0
+    """Refuses a workbook that unpacks to too much. It streams each part, before openpyxl reads any into memory."""
+    name, max_tags, tags = expansion.name, BASE_TAGS + TAGS_PER_BYTE * expansion.stored_bytes, 0
     expansion.check(sum(part.file_size for part in archive.infolist()))
     for part in archive.infolist():
         is_xml, tail = None, b""
@@ -59,9 +60,9 @@ def _check_parts(archive: ZipFile, expansion: Expansion) -> None:
             is_xml = bool(_XML_START.match(text) or text.isspace()) if is_xml is None else is_xml
             if is_xml and b"<!ENTITY" in text:
                 raise InputError(f"{name}: this workbook defines XML entities, which Excel never does. Save it again.")
-            if (tags := tags + is_xml * block.count(b"<")) > most_tags:
+            if (tags := tags + is_xml * block.count(b"<")) > max_tags:
                 raise InputError(
-                    f"{name}: this workbook unpacks to over {most_tags:,} XML tags, which is the limit for its size. "
+                    f"{name}: this workbook unpacks to over {max_tags:,} XML tags, which is the limit for its size. "
                     "Save it as CSV UTF-8."
                 )
             tail = text[-8:]
@@ -80,7 +81,7 @@ def _blocks(archive: ZipFile, part: ZipInfo) -> Iterator[bytes]:
 
 class _Parser(WorkSheetParser):  # type: ignore[misc]
     def parse_cell(self, element: Any) -> Any:
-        """A program that writes text starting with '=' makes it a formula, which then has no result."""
+        """Returns a formula without a result as its text, since programs save text that starts with '=' as one."""
         cell, formula = super().parse_cell(element), element.find(FORMULA_TAG)
         if formula is not None and (cell["value"] is None or (formula.text and formula.get("t") == "shared")):
             typed = self.parse_formula(element)  # This also remembers a shared formula for the cells that follow.
@@ -105,4 +106,4 @@ def _lines(reader: Any, part: str, name: str) -> Iterator[Line]:
 
 
 def _unescaped(cell: Any) -> Any:
-    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), cell) if isinstance(cell, str) else cell
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell) if isinstance(cell, str) else cell

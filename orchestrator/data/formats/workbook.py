@@ -1,4 +1,4 @@
-"""Excel workbooks: each sheet that has a known header, as the table that it would be saved as."""
+"""Reads Excel workbooks. Each sheet that has a known header gives the same rows as it would if saved as CSV."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from orchestrator.data.formats.row import Row, column_names
-from orchestrator.data.splits import doubts, split_of
+from orchestrator.data.splits import ambiguity_warnings, split_of
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import size, some
 from orchestrator.text.expansion import Expansion
-from orchestrator.text.table import MAX_ROW_CHARS, MAX_TITLE_LINES, Recognises, header_among, too_long
+from orchestrator.text.table import MAX_ROW_CHARS, MAX_TITLE_LINES, HeaderTest, find_header_row, too_long_error
 
 if TYPE_CHECKING:
     from orchestrator.data.formats.sheets import Line
 
 MAGIC = b"PK\x03\x04"
-MAX_UNPACKED_BYTES = 2_000_000_000  # A workbook's text is all in memory.
+MAX_UNPACKED_BYTES = 2_000_000_000  # All of a workbook's text is held in memory.
 _MAX_CELL_CHARS = 32_767
-_CELL_BYTES = 50  # A cell counts for this much beside its text, since making one is far slower than copying text.
+_CELL_BYTES = 50  # A cell counts for this much beside its text, since making a cell is far slower than copying text.
 _UNREADABLE = (BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, SyntaxError, RuntimeError)
 
 Lines = Callable[[], Iterator["Line"]]
@@ -28,52 +28,56 @@ Lines = Callable[[], Iterator["Line"]]
 class _Header(NamedTuple):
     line: int
     texts: dict[int, str]
-    title: str  # The first text above it.
+    title: str  # This is the first text above the header, if there is any.
 
 
-def read(stream: BinaryIO, expansion: Expansion, recognises: Recognises, note: Callable[[str], None]) -> Iterator[Row]:
+def read(stream: BinaryIO, expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]) -> Iterator[Row]:
     from openpyxl.formula.tokenizer import TokenizerError  # openpyxl is slow to import.
     from openpyxl.formula.translate import TranslatorError
 
-    from orchestrator.data.formats.sheets import sheets_of
+    from orchestrator.data.formats.sheets import open_sheets
 
     name = expansion.name
     try:
         if sum(member.file_size for member in ZipFile(stream).infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"{name}: a workbook may unpack to {size(MAX_UNPACKED_BYTES)}. Save it as CSV UTF-8.")
-        sheets = sheets_of(stream, expansion)
-        filled = {title: found for title, lines in sheets.items() if (found := _header(lines, expansion, recognises))}
-        known = [title for title, header in filled.items() if recognises(header.texts.values())] or list(filled)[:1]
+        sheets = open_sheets(stream, expansion)
+        headers = {
+            title: sheet_header
+            for title, lines in sheets.items()
+            if (sheet_header := _find_header(lines, expansion, recognises))
+        }
+        known = [title for title, header in headers.items() if recognises(header.texts.values())] or list(headers)[:1]
         chosen = [title for title in known if split_of(title) in (None, "train")] or known
-        for doubt in doubts(known) if len(known) > 1 else ():
-            note(f"{name}: {doubt}")
-        if others := [title for title in filled if title not in chosen]:
+        for warning in ambiguity_warnings(known) if len(known) > 1 else ():
+            note(f"{name}: {warning}")
+        if others := [title for title in headers if title not in chosen]:
             note(f"{name}: left out the sheets that hold no training rows: {some(others)}.")
         for title in chosen:
             place = f"{name}, sheet {title.replace('/', ' ')}" if len(chosen) > 1 else name
-            yield from _rows(sheets[title], filled[title], stream, expansion, place, note)
+            yield from _rows(sheets[title], headers[title], stream, expansion, place, note)
     except (*_UNREADABLE, TokenizerError, TranslatorError) as error:
         raise InputError(f"{name}: cannot read this as an Excel workbook ({error!s:.200}). Save it again.") from error
 
 
-def _chars(line: "Line", name: str) -> int:
-    """Many cells can share one text, so a row can be far longer than its file."""
+def _count_chars(line: "Line", name: str) -> int:
+    """Counts a row's characters, and refuses too many. Cells can share one text, so a row may outgrow its file."""
     if (chars := sum(len(cell) for cell in line.cells.values() if isinstance(cell, str))) > MAX_ROW_CHARS:
-        raise too_long(f"{name}:{line.number}")
+        raise too_long_error(f"{name}:{line.number}")
     return chars
 
 
-def _texts(line: "Line") -> dict[int, str]:
+def _cell_texts(line: "Line") -> dict[int, str]:
     return {column: text for column, cell in sorted(line.cells.items()) if (text := str(cell).strip())}
 
 
-def _header(lines: Lines, expansion: Expansion, recognises: Recognises) -> _Header | None:
+def _find_header(lines: Lines, expansion: Expansion, recognises: HeaderTest) -> _Header | None:
     top: dict[int, dict[int, str]] = {}
     for line in takewhile(lambda line: line.number <= MAX_TITLE_LINES + 1, lines()):
-        expansion.add(_chars(line, expansion.name) + _CELL_BYTES * max(line.cells))
-        top[line.number] = _texts(line)
+        expansion.add(_count_chars(line, expansion.name) + _CELL_BYTES * max(line.cells))
+        top[line.number] = _cell_texts(line)
     rows = [top.get(number, {}) for number in range(1, MAX_TITLE_LINES + 2)]
-    at = header_among([[row.get(at, "") for at in range(max(row, default=-1) + 1)] for row in rows], recognises)
+    at = find_header_row([[row.get(at, "") for at in range(max(row, default=-1) + 1)] for row in rows], recognises)
     if at is None:
         return None
     return _Header(at + 1, rows[at], next((text for row in rows[:at] for text in row.values()), ""))
@@ -82,17 +86,17 @@ def _header(lines: Lines, expansion: Expansion, recognises: Recognises) -> _Head
 def _rows(
     lines: Lines, header: _Header, stream: BinaryIO, expansion: Expansion, name: str, note: Callable[[str], None]
 ) -> Iterator[Row]:
-    """A row has every column that the header names, and those of its own filled cells that it does not name."""
+    """Yields a sheet's rows. Each has every column that the header names, and any filled cells outside those."""
     if header.title:
         note(f"{name}: the header is on line {header.line}; left out above it: {header.title!r:.60}.")
     columns = column_names(header.texts.get(at, "") for at in range(max(header.texts) + 1))
     named = {columns[at]: at for at in header.texts}
 
     def size_of(line: "Line") -> int:
-        return _chars(line, name) + _CELL_BYTES * max(len(named), len(line.cells))
+        return _count_chars(line, name) + _CELL_BYTES * max(len(named), len(line.cells))
 
     for line in dropwhile(lambda line: line.number <= header.line, expansion.counted(lines, size_of, stream)):
-        if (texts := _texts(line)) == header.texts:
+        if (texts := _cell_texts(line)) == header.texts:
             note(f"{name}: left out more copies of the header.")
         elif texts:
             if any(isinstance(cell, str) and len(cell) == _MAX_CELL_CHARS for cell in line.cells.values()):
