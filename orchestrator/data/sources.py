@@ -171,8 +171,9 @@ def _choose_by_name(names: Sequence[str], data: DataSource, note: Note) -> list[
         in_split = in_split or (chosen if data.split == "all" else [])
     if not in_split:
         wanted = f"the split {data.split}" if data.split else "a split for evaluation"
+        available = some(chosen)
         raise InputError(
-            f"{data.path}: no file is named after {wanted}. It has {some(chosen)}. Set data.split, which may be `all`."
+            f"{data.path}: no file is named after {wanted}. It has {available}. Set data.split, which may be `all`."
         )
     for warning in ambiguity_warnings(chosen) if data.split != "all" else ():
         note(warning)
