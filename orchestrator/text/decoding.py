@@ -1,9 +1,9 @@
-"""Bytes to text: compression, encodings and line ends."""
+"""Turns the bytes of a user's file into text: it undoes compression, decodes, and normalises line ends."""
 
+import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +16,11 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
 from orchestrator.text.expansion import ALWAYS_ALLOWED_BYTES, Expansion, read_up_to
 
-BLOCK_CHARS = 1 << 18
+BLOCK_BYTES = 1 << 18
 _UNPACKED_BLOCK_BYTES = 1 << 16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_OTHER_FILES = {
+_LINE_ENDS_AS_SPACES = bytes.maketrans(b"\r\n", b"  ")
+_NON_TEXT_SIGNATURES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV UTF-8 or plain text",
     b"%PDF-": "a PDF. Extract its text first",
@@ -33,14 +33,14 @@ _OTHER_FILES = {
 
 @contextmanager
 def open_bytes(source: "Path | io.BufferedReader[Any]", name: str) -> Iterator[tuple["io.BufferedReader[Any]", int]]:
-    """Gives the file's content and the size that it is stored in. A compressed file's content cannot seek."""
+    """Yields a stream of the file's content, and the file's stored size. A compressed file's stream cannot seek."""
     try:
         with source.open("rb") if isinstance(source, Path) else source as file:
             stored_bytes = file.seek(0, io.SEEK_END)
             file.seek(0)
             if file.peek(4).startswith((_GZIP, _ZSTD)):
-                blocks = Expansion(name, stored_bytes).counted(lambda: _unpacked(file), len, file)
-                yield io.BufferedReader(_Blocks(blocks), _UNPACKED_BLOCK_BYTES), stored_bytes
+                blocks = Expansion(name, stored_bytes).counted(lambda: _unpack_blocks(file), len, file)
+                yield io.BufferedReader(_BlockStream(blocks), _UNPACKED_BLOCK_BYTES), stored_bytes
             else:
                 yield file, stored_bytes
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
@@ -49,14 +49,16 @@ def open_bytes(source: "Path | io.BufferedReader[Any]", name: str) -> Iterator[t
         raise InputError(f"{name}: cannot read the data: {error.strerror or error}.") from error
 
 
-def _unpacked(file: "io.BufferedReader[Any]") -> Iterator[bytes]:
+def _unpack_blocks(file: "io.BufferedReader[Any]") -> Iterator[bytes]:
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if file.peek(4).startswith(_GZIP) else zstd.ZstdFile(file)
     while block := stream.read1(_UNPACKED_BLOCK_BYTES):
         yield block
 
 
-class _Blocks(io.RawIOBase):
+class _BlockStream(io.RawIOBase):
+    """A readable stream over an iterator of blocks of bytes."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._rest = blocks, memoryview(b"")
 
@@ -70,20 +72,20 @@ class _Blocks(io.RawIOBase):
         return len(part)
 
 
-def unpacked_start(start: bytes, name: str) -> bytes:
-    """All that the first bytes of a file hold, if it is compressed; and otherwise those bytes."""
+def unpack_start(start: bytes, name: str) -> bytes:
+    """Returns as much as can be unpacked from the first bytes of a file, or those bytes if it is not compressed."""
     if not start.startswith((_GZIP, _ZSTD)):
         return start
     content = io.BytesIO()
     with suppress(EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
-        for block in _unpacked(io.BufferedReader(io.BytesIO(start))):
+        for block in _unpack_blocks(io.BufferedReader(io.BytesIO(start))):
             if content.tell() + content.write(block) > ALWAYS_ALLOWED_BYTES:
                 raise OrchError(f"{name} unpacks to too much for a sample of it to tell its size.")
     return content.getvalue()
 
 
 def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
-    """Returns a small file, whole. A pipe or a device has no size, so the limit is on what is read."""
+    """Returns the whole of a small file. A pipe or a device has no size, so the limit applies to what is read."""
     try:
         with path.open("rb") as file:
             raw = read_up_to(file, max_bytes + 1)
@@ -95,35 +97,63 @@ def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
 
 
 def read_text(path: Path, what: str, max_bytes: int, *, windows: bool = False) -> str:
-    """A small file, whole. With `windows` it may also be in Windows-1252, as Excel and Notepad write."""
-    raw, encoding = read_bytes(path, what, max_bytes), None
-    if windows:
-        from bs4 import UnicodeDammit  # It follows a byte-order mark, or else takes the first of these that fits.
+    """Returns the whole text of a small file. `what` names the file's purpose in error messages.
 
-        encoding = UnicodeDammit(raw, user_encodings=("utf-8", "cp1252")).original_encoding
-    text = "".join(read_blocks(io.BufferedReader(io.BytesIO(raw)), str(path), encoding))
-    return text.rstrip("\x1a")  # The end-of-file mark of old Windows programs.
+    With `windows`, the file is one that Excel or Notepad wrote: it is in UTF-8, UTF-16 or Windows-1252.
+    """
+    raw = read_bytes(path, what, max_bytes)
+    text = "".join(read_blocks(io.BufferedReader(io.BytesIO(raw)), str(path), windows=windows))
+    return text.rstrip("\x1a")  # Old Windows programs end a file with this mark.
 
 
-def read_blocks(stream: "io.BufferedReader[Any]", name: str, encoding: str | None = None) -> Iterator[str]:
-    """The text in blocks, with no byte-order mark and with '\\n' ending every line."""
-    start = stream.peek(512)[:512]
-    for magic, what in _OTHER_FILES.items():
-        if start.startswith(magic):
+def read_blocks(stream: "io.BufferedReader[Any]", name: str, *, windows: bool = False) -> Iterator[str]:
+    """Yields the text in blocks, with no byte-order mark and with '\\n' ending every line.
+
+    The text is in UTF-8, UTF-16 or UTF-32. `windows` is as for `read_text`, and reads the stream as a single block.
+    """
+    raw = stream.read(-1 if windows else BLOCK_BYTES)
+    for magic, what in _NON_TEXT_SIGNATURES.items():
+        if raw.startswith(magic):
             raise InputError(f"{name}: this is {what}.")
-    # Bad bytes in Unicode are let through as surrogates, so that their line can be named.
-    errors = "replace" if encoding else "surrogateescape"
-    encoding = encoding or json.detect_encoding(start)
-    text, line, label = io.TextIOWrapper(stream, encoding, errors), 1, encoding.upper().removesuffix("-SIG")
+    newlines, line, is_first = io.IncrementalNewlineDecoder(None, translate=True), 1, True
     try:
-        block = text.read(BLOCK_CHARS).lstrip("\ufeff")
-        while block:
-            if bad := _NOT_TEXT.search(block):
-                line += block.count("\n", 0, bad.start())
-                cause = "has a zero byte, so it is not text" if bad[0] == "\0" else f"is not {label} text"
-                raise InputError(f"{name}:{line}: this line {cause}. Save the file as UTF-8 (in Excel, CSV UTF-8).")
+        decoder = codecs.getincrementaldecoder(_encoding_of(raw, windows=windows))("replace" if windows else "strict")
+        while True:
+            block = newlines.decode(decoder.decode(raw, final=not raw), final=not raw)
+            if (zero_at := block.find("\0")) >= 0:
+                raise _bad_line(name, line + block.count("\n", 0, zero_at), "has a zero byte, so it is not text")
             line += block.count("\n")
-            yield block
-            block = text.read(BLOCK_CHARS)
+            if block := block.lstrip("\ufeff") if is_first else block:
+                yield block
+            if not raw:
+                return
+            raw, is_first = stream.read(BLOCK_BYTES), False
     except UnicodeDecodeError as error:
-        raise InputError(f"{name}: this {label} file is damaged or cut short: {error.reason}.") from error
+        if error.encoding != "utf-8":
+            label = error.encoding.upper().removesuffix("-LE").removesuffix("-BE")
+            raise InputError(f"{name}: this {label} file is damaged or cut short: {error.reason}.") from error
+        valid_part = newlines.decode(error.object[: error.start].decode(), final=True)
+        raise _bad_line(name, line + valid_part.count("\n"), "is not UTF-8 text") from error
+
+
+def without_partial_character(start: bytes) -> bytes:
+    """Returns the first bytes of a text file without the incomplete character that they may end in."""
+    decoder = codecs.getincrementaldecoder(_encoding_of(start))("ignore")
+    decoder.decode(start)
+    undecoded, _ = decoder.getstate()
+    return start.removesuffix(undecoded)
+
+
+def _encoding_of(raw: bytes, *, windows: bool = False) -> str:
+    """Returns a library's choice of encoding. Both go by fixed rules, since statistical guesses misread short files."""
+    if not windows:
+        return json.detect_encoding(raw)
+    from ftfy import guess_bytes  # It is slow to import, and few files need it.
+
+    # ftfy is shown no line ends, since it would take a file whose lines end in '\r' for Mac Roman.
+    _, encoding = guess_bytes(raw.translate(_LINE_ENDS_AS_SPACES))
+    return encoding.removeprefix("sloppy-")  # ftfy's own codec for Windows-1252 garbles the end-of-file mark.
+
+
+def _bad_line(name: str, line: int, cause: str) -> InputError:
+    return InputError(f"{name}:{line}: this line {cause}. Save the file as UTF-8 (in Excel, CSV UTF-8).")
