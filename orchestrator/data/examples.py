@@ -1,4 +1,7 @@
-"""Rows to examples: tokens, and which of them are trained. A batch of rows needs nothing of any other."""
+"""Encode rows as examples: token ids, and which of them are trained.
+
+A batch of rows is encoded independently of all others, so batches can be spread over processes.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -7,47 +10,58 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.data.chat.answers import Lost, Rendered
+from orchestrator.data import shards
+from orchestrator.data.chat.answers import ContentLost, Rendered
 from orchestrator.data.chat.template import TemplateRefused
 from orchestrator.data.chunks import Chunk, ChunkBuilder
-from orchestrator.data.continuing import Continuer
+from orchestrator.data.continuing import ContinuationTokenizer
 from orchestrator.data.formats import Passage, Row
 from orchestrator.data.formats.plain import cut
-from orchestrator.data.rows.meaning import Skipped, TooLong, interpret, row_key
-from orchestrator.data.rows.shapes import RowShape, shape_of
+from orchestrator.data.rows.meaning import Skipped, TooLong, parse_row, row_key
+from orchestrator.data.rows.pairs import SAME_ANSWERS, combined_shape, parse_pair
+from orchestrator.data.rows.shapes import RowShape, pair_shapes, shape_of
 from orchestrator.data.rows.token_ids import TokenRow
 from orchestrator.data.rows.turns import Conversation
-from orchestrator.data.shards import Words
+from orchestrator.data.shards import FlaggedTokens
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
+from orchestrator.recipe.training import DPO, Objective
 
-Piece = tuple[str, str]  # The text before, and the text to tokenize.
+Piece = tuple[str, str]  # A piece is the preceding text and the text to tokenize.
 
-_MAX_TOKEN_CHARS = 64  # On average over a sequence; bounds what is tokenized of a row that will be truncated.
-_MAX_WAITING_CHARS = 32_000_000  # A template may write far more than its rows hold.
-_USUAL_TOKEN_CHARS = 8  # A prompt with more characters than this for each token is worth counting.
+# Tokens are assumed to average at most this many characters. That bounds how much is tokenized of a row that will be
+# truncated anyway.
+_MAX_TOKEN_CHARS = 64
+# Pending rows are tokenized at this size, since a template may write far more than its rows hold.
+_MAX_PENDING_CHARS = 32_000_000
+# A prompt with at most this many characters for each token of `seq_len` is not checked for length while it is rendered.
+_USUAL_TOKEN_CHARS = 8
 
 
-class Unencoded(NamedTuple):
-    where: str
-    meaning: str | Rendered | TokenRow
+class _PendingSide(NamedTuple):
+    """A row, or one side of a pair, that is parsed and rendered but not yet tokenized."""
+
+    where: str  # This is the row's file and line.
+    content: str | Rendered | TokenRow
     pieces: list[Piece]
-    remarks: dict[str, None]
-    key: int
+    remarks: dict[str, None]  # The dict serves as an ordered set of the row's warnings.
+    key: int  # This is the `row_key`.
 
     @property
     def rendered_chars(self) -> int:
-        examples = self.meaning.examples if isinstance(self.meaning, Rendered) else ()
+        examples = self.content.examples if isinstance(self.content, Rendered) else ()
         return sum(len(text) for example in examples for text in example)
 
 
 class Encoder:
-    sides = 1  # The examples that share a sequence.
+    """Encodes rows for next-token prediction. `PairEncoder` overrides some of its steps for preference pairs."""
+
+    sides = 1  # This many consecutive examples must share a sequence.
 
     def __init__(self, tokenizer: ModelTokenizer, seq_len: int, text_len: int | None = None) -> None:
-        """Rows of plain text are split at `text_len`, if they are to be shorter than other examples."""
+        """Rows of plain text are split at `text_len` tokens, which defaults to `seq_len`."""
         self._tokenizer, self._seq_len, self._text_len = tokenizer, seq_len, text_len or seq_len
 
     @property
@@ -55,107 +69,117 @@ class Encoder:
         return self._tokenizer.eos_id
 
     def rows(self, rows: Iterable[Row], source: DataSource) -> Chunk:
-        tally, built, waiting = Tally(), ChunkBuilder(), list[list[Unencoded]]()
-        last: RowShape | None = None
-        waiting_chars = 0
+        """Encodes a batch of rows. A row that cannot be trained is skipped, and counted in the chunk's tally."""
+        tally, builder, pending = Tally(), ChunkBuilder(), list[list[_PendingSide]]()
+        last_shape: RowShape | None = None
+        pending_chars = 0
         for row in rows:
             tally.rows += 1
             if row.choice:
                 tally.remark(row.where, "the options are listed after the question, and a numbered answer is a letter")
-            if (shape := self._shape(row, source)) is not last:
-                last, tally.shapes[shape.name] = shape, None
+            if (shape := self._shape(row, source)) is not last_shape:
+                last_shape, tally.shapes[shape.name] = shape, None
                 tally.unused_columns |= dict.fromkeys(shape.unused)
                 tally.ignored_columns |= dict.fromkeys(shape.ignored)
             remarks: dict[str, None] = {}
             try:
-                waiting.append(self._jobs(row, shape, remarks, tally))
-                waiting_chars += sum(job.rendered_chars for job in waiting[-1])
+                pending.append(self._pending_sides(row, shape, remarks, tally))
+                pending_chars += sum(side.rendered_chars for side in pending[-1])
             except Skipped as reason:
                 tally.skip(row.where, str(reason))
-                for remark in remarks:  # One of them may be the cause.
+                # A remark may explain why the row was skipped.
+                for remark in remarks:
                     tally.remark(row.where, remark)
-            if waiting_chars > _MAX_WAITING_CHARS:
-                self._add_rows(waiting, built, tally)
-                waiting, waiting_chars = [], 0
-        self._add_rows(waiting, built, tally)
-        return built.finish(tally)
+            if pending_chars > _MAX_PENDING_CHARS:
+                self._add_rows(pending, builder, tally)
+                pending, pending_chars = [], 0
+        self._add_rows(pending, builder, tally)
+        return builder.finish(tally)
 
-    def _add_rows(self, waiting: list[list[Unencoded]], built: ChunkBuilder, tally: Tally) -> None:
-        encoded = iter(self._continuer.encode([piece for jobs in waiting for job in jobs for piece in job.pieces]))
-        for jobs in waiting:
-            built.key = jobs[0].key  # A pair is known by its chosen side.
+    def _add_rows(self, pending: list[list[_PendingSide]], builder: ChunkBuilder, tally: Tally) -> None:
+        """Tokenizes the pending rows in one batch, and adds their examples to `builder`."""
+        encoded = iter(
+            self._continuation.encode([piece for sides in pending for side in sides for piece in side.pieces])
+        )
+        for sides in pending:
+            builder.key = sides[0].key  # A pair takes the key of its chosen side.
             try:
-                self._add_row(jobs, [list(islice(encoded, len(job.pieces))) for job in jobs], built, tally)
+                self._add_row(sides, [list(islice(encoded, len(side.pieces))) for side in sides], builder, tally)
             except Skipped as reason:
-                tally.skip(jobs[0].where, str(reason))
+                tally.skip(sides[0].where, str(reason))
                 tally.too_long += isinstance(reason, TooLong)
-            for remark in jobs[0].remarks:
-                tally.remark(jobs[0].where, remark)
+            for remark in sides[0].remarks:
+                tally.remark(sides[0].where, remark)
 
-    def whole_example(self, where: str, conversation: Conversation) -> Words:
-        """The last one of a conversation. Raises Skipped."""
-        tally, built = Tally(), ChunkBuilder()
-        job = self._job(where, conversation, {}, tally)
-        self._add(job, self._continuer.encode(job.pieces), built, tally)
+    def whole_example(self, where: str, conversation: Conversation) -> FlaggedTokens:
+        """Returns the last example of a conversation. Raises Skipped if it would be truncated, or has no answer."""
+        tally, builder = Tally(), ChunkBuilder()
+        side = self._pending_side(where, conversation, {}, tally)
+        self._add_side(side, self._continuation.encode(side.pieces), builder, tally)
         if tally.truncated:
             raise Skipped(f"it has over {self._seq_len:,} tokens")
-        return list(built.finish(tally).examples())[-1]
+        return list(builder.finish(tally).examples())[-1]
 
-    def passages(self, passages: list[Passage], *, first: bool) -> Words:
-        """Of a text file, which is one document."""
-        pieces = [("" if first and not at else "a", passage.text) for at, passage in enumerate(passages)]
-        return np.array(self._document(self._continuer.encode(pieces), first, passages[-1].last), np.uint32)
+    def passages(self, passages: list[Passage], *, first: bool) -> FlaggedTokens:
+        """Returns the tokens of consecutive passages of a text file, which is one document.
+
+        `first` says that they begin the file. Any other passage is tokenized as if it followed a letter.
+        """
+        pieces = [("" if first and not index else "a", passage.text) for index, passage in enumerate(passages)]
+        return np.array(self._document(self._continuation.encode(pieces), first, passages[-1].last), np.uint32)
 
     @cached_property
-    def _continuer(self) -> Continuer:
-        return Continuer(self._tokenizer)
+    def _continuation(self) -> ContinuationTokenizer:
+        return ContinuationTokenizer(self._tokenizer)
 
     def _shape(self, row: Row, source: DataSource) -> RowShape:
         return shape_of(row, source)
 
-    def _jobs(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[Unencoded]:
-        """They share `remarks`."""
-        return [self._job(row.where, interpret(row, shape, remarks.setdefault), remarks, tally)]
+    def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[_PendingSide]:
+        """Parses and renders a row. Returns one item for each of the row's sides, and all of them share `remarks`."""
+        return [self._pending_side(row.where, parse_row(row, shape, remarks.setdefault), remarks, tally)]
 
-    def _job(
-        self, where: str, meaning: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
-    ) -> Unencoded:
-        key = row_key(meaning)
-        if isinstance(meaning, TokenRow):
-            return Unencoded(where, meaning, [], remarks, key)
-        if isinstance(meaning, str):
-            parts = cut(_checked(meaning, where))
-            pieces = [("a" if at else "", part) for at, part in enumerate(parts)]
-            return Unencoded(where, meaning, pieces, remarks, key)
-        placed: dict[str, None] = {}  # How the template's parts are trained, which is untrue of a row that it skips.
-        rendered = self._rendered(where, meaning, placed, tally)
-        remarks |= placed
-        most = self._seq_len * _MAX_TOKEN_CHARS
+    def _pending_side(
+        self, where: str, content: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
+    ) -> _PendingSide:
+        key = row_key(content)
+        if isinstance(content, TokenRow):
+            return _PendingSide(where, content, [], remarks, key)
+        if isinstance(content, str):
+            parts = cut(_check_encodable(content, where))
+            pieces = [("a" if index else "", part) for index, part in enumerate(parts)]
+            return _PendingSide(where, content, pieces, remarks, key)
+        # These remarks say how the row is trained, so they are kept only if rendering does not skip the row.
+        render_remarks: dict[str, None] = {}
+        rendered = self._render(where, content, render_remarks, tally)
+        remarks |= render_remarks
+        max_chars = self._seq_len * _MAX_TOKEN_CHARS
         pieces = [
-            (before, _checked(text[:most], where))
+            (before, _check_encodable(text[:max_chars], where))
             for example in rendered.examples
             for before, text in pairwise(["", *example])
         ]
-        return Unencoded(where, rendered, pieces, remarks, key)
+        return _PendingSide(where, rendered, pieces, remarks, key)
 
-    def _rendered(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
+    def _render(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
+        """Renders a conversation with the chat template. Raises Skipped if the template cannot hold it."""
         tally.chat, fits_chars = True, self._seq_len * _USUAL_TOKEN_CHARS
 
         def too_long(prompt: str) -> bool:
-            """Each answer takes a render of all before it, so a long conversation is worth stopping early."""
+            """Each answer needs a render of all that precedes it, so a long conversation is worth stopping early."""
             nonlocal fits_chars
             if len(prompt) <= fits_chars:
                 return False
             fits_chars = 2 * len(prompt)
-            counted = _checked(prompt[: self._seq_len * _MAX_TOKEN_CHARS], where)
-            return len(counted) < len(prompt) or len(self._continuer.ids(counted)) >= self._seq_len
+            head = _check_encodable(prompt[: self._seq_len * _MAX_TOKEN_CHARS], where)
+            return len(head) < len(prompt) or len(self._continuation.ids(head)) >= self._seq_len
 
         try:
             renderer = self._tokenizer.renderer(tools=bool(conversation.tools))
             return renderer.render(conversation, remarks.setdefault, too_long)
-        except Lost as lost:
-            cause = f"leaves out {lost}"
-            is_refusal = str(lost) == "the text of answers"
+        except ContentLost as omission:
+            cause = f"leaves out {omission}"
+            is_refusal = str(omission) == "the text of answers"
         except TemplateRefused as error:
             cause, is_refusal = f"refuses this conversation: {str(error).rstrip('.'):.300}", True
         tally.unplaced += 1
@@ -165,23 +189,24 @@ class Encoder:
         raise Skipped(f"the chat template {cause}")
 
     def _add_row(
-        self, jobs: list[Unencoded], encoded: list[list[list[int]]], built: ChunkBuilder, tally: Tally
+        self, sides: list[_PendingSide], encoded: list[list[list[int]]], builder: ChunkBuilder, tally: Tally
     ) -> None:
-        for job, pieces in zip(jobs, encoded, strict=True):
-            self._add(job, pieces, built, tally)
+        for side, pieces in zip(sides, encoded, strict=True):
+            self._add_side(side, pieces, builder, tally)
 
-    def _add(self, job: Unencoded, encoded: list[list[int]], built: ChunkBuilder, tally: Tally) -> None:
-        if isinstance(job.meaning, Rendered):
-            self._add_chat(job.where, job.meaning, iter(encoded), built, tally)
-        elif isinstance(job.meaning, TokenRow):
-            self._add_tokens(job.where, job.meaning, built, tally)
+    def _add_side(self, side: _PendingSide, encoded: list[list[int]], builder: ChunkBuilder, tally: Tally) -> None:
+        if isinstance(side.content, Rendered):
+            self._add_chat(side.where, side.content, iter(encoded), builder, tally)
+        elif isinstance(side.content, TokenRow):
+            self._add_tokens(side.where, side.content, builder, tally)
         elif len(ids := self._document(encoded, first=True, last=True)) < 2:
             raise Skipped("the text is a single token")
         else:
             tally.stop_tokens.add(self._tokenizer.eos_id)
-            built.add_text(ids, self._text_len, starts_row=True)
+            builder.add_text(ids, self._text_len, starts_row=True)
 
     def _document(self, encoded: list[list[int]], first: bool, last: bool) -> list[int]:
+        """Joins the tokens of a text's pieces. `first` adds the beginning-of-text token, and `last` the end token."""
         ids, prefix, eos = encoded[0], self._tokenizer.text_prefix, self._tokenizer.eos_id
         for more in encoded[1:]:
             ids += more
@@ -192,47 +217,48 @@ class Encoder:
         return ids
 
     def _add_chat(
-        self, where: str, rendered: Rendered, encoded: Iterator[list[int]], built: ChunkBuilder, tally: Tally
+        self, where: str, rendered: Rendered, encoded: Iterator[list[int]], builder: ChunkBuilder, tally: Tally
     ) -> None:
-        kept, truncated, most = 0, rendered.cut_short, self._seq_len * _MAX_TOKEN_CHARS
+        added, truncated, max_chars = 0, rendered.cut_short, self._seq_len * _MAX_TOKEN_CHARS
         for example in rendered.examples:
-            ids, runs = list[int](), list[int]()
-            for at, (text, piece) in enumerate(zip(example, encoded, strict=False)):
+            ids, span_lengths = list[int](), list[int]()
+            for index, (text, piece) in enumerate(zip(example, encoded, strict=False)):
                 room = self._seq_len - len(ids)
-                truncated |= len(text) > most or (len(piece) > room and at % 2 == 1)
+                truncated |= len(text) > max_chars or (len(piece) > room and index % 2 == 1)
                 ids += piece[:room]
-                runs.append(min(len(piece), room))
-            if sum(runs[1::2]) > (runs[0] == 0):  # An example's first token is no target.
-                built.add(ids, runs + [0] * (len(runs) % 2), starts_row=not kept)
-                kept += 1
-        if not kept:
+                span_lengths.append(min(len(piece), room))
+            # An example's first token is never a target, so the example needs another trained token.
+            if sum(span_lengths[1::2]) > (span_lengths[0] == 0):
+                builder.add(ids, span_lengths + [0] * (len(span_lengths) % 2), starts_row=not added)
+                added += 1
+        if not added:
             raise TooLong(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens)")
-        tally.split += kept > 1
+        tally.split += added > 1
         tally.stop_tokens.update(self._tokenizer.backend.token_to_id(stop) for stop in rendered.stops if stop)
         if truncated:
             tally.truncate(where)
 
-    def _add_tokens(self, where: str, row: TokenRow, built: ChunkBuilder, tally: Tally) -> None:
+    def _add_tokens(self, where: str, row: TokenRow, builder: ChunkBuilder, tally: Tally) -> None:
         tokenizer, seq_len = self._tokenizer, self._seq_len
         if len(row.ids) and not 0 <= row.ids.min() <= row.ids.max() < tokenizer.size:
-            wrong = row.ids.min() if row.ids.min() < 0 else row.ids.max()
+            bad_id = row.ids.min() if row.ids.min() < 0 else row.ids.max()
             raise InputError(
-                f"{where}: token {wrong} is not among the {tokenizer.size:,} of {tokenizer.name}. "
+                f"{where}: token {bad_id} is not among the {tokenizer.size:,} of {tokenizer.name}. "
                 "Set `tokenizer` to the one that made these rows."
             )
-        ids, kept, truncated = row.ids.astype(np.uint32), 0, False
+        ids, added, truncated = row.ids.astype(np.uint32), 0, False
         for start, end in pairwise([0, *row.starts, len(ids)]):
             if row.trained is None:
-                built.add_text(ids[start:end], self._text_len, starts_row=not kept)
-                tally.stop_tokens.update(_ending(ids[start:end], tokenizer.template_stops))
-                kept += end - start > 1
+                builder.add_text(ids[start:end], self._text_len, starts_row=not added)
+                tally.stop_tokens.update(_final_stop_token(ids[start:end], tokenizer.template_stops))
+                added += end - start > 1
             elif (trained := row.trained[start:end][:seq_len])[1:].any():
-                built.add_marked(ids[start:end][:seq_len], trained, starts_row=not kept)
+                builder.add_marked(ids[start:end][:seq_len], trained, starts_row=not added)
                 if end - start <= seq_len:
-                    tally.stop_tokens.update(_ending(ids[start:end][trained], tokenizer.possible_stops))
-                kept += 1
+                    tally.stop_tokens.update(_final_stop_token(ids[start:end][trained], tokenizer.possible_stops))
+                added += 1
             truncated |= row.trained is not None and bool(row.trained[start + seq_len : end].any())
-        if not kept:
+        if not added:
             raise (TooLong if truncated else Skipped)(
                 f"no token within data.seq_len ({seq_len:,} tokens) is to be trained"
             )
@@ -242,15 +268,79 @@ class Encoder:
             tally.truncate(where)
 
 
-def _ending(trained: Words, stops: set[int]) -> list[int]:
-    """A line's end may follow the token that stops an answer, and a row that was cut short has none."""
+def _final_stop_token(trained: FlaggedTokens, stops: set[int]) -> list[int]:
+    """Returns the stop token that ends these tokens, as a list of at most one.
+
+    A newline may follow the stop token, and a row that was cut short has no stop token.
+    """
     return [token for token in trained[-2:].tolist() if token in stops][-1:]
 
 
-def _checked(text: str, where: str) -> str:
+def _check_encodable(text: str, where: str) -> str:
+    """Returns the text. Raises InputError if it has a lone surrogate, which no tokenizer takes."""
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         half = f"\\u{ord(text[error.start]):04x}"
         raise InputError(f"{where}: {half} is half of a character, probably of a cut emoji. Remove it.") from error
     return text
+
+
+def encoder_for(tokenizer: ModelTokenizer, seq_len: int, objective: Objective, text_len: int | None = None) -> Encoder:
+    return (PairEncoder if objective.compares else Encoder)(tokenizer, seq_len, text_len)
+
+
+class PairEncoder(Encoder):
+    """Encodes a row of preference data as two examples, the chosen side first. If either fails, both are skipped."""
+
+    sides = DPO.sides
+
+    def passages(self, passages: list[Passage], *, first: bool) -> FlaggedTokens:
+        raise InputError(f"{passages[0].where}: plain text has no chosen and rejected answers for `objective: dpo`.")
+
+    def _shape(self, row: Row, source: DataSource) -> RowShape:
+        self._shapes = pair_shapes(row, source)
+        return combined_shape(*self._shapes)
+
+    def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[_PendingSide]:
+        contents = parse_pair(row, *self._shapes, remarks.setdefault)
+        return [self._pending_side(row.where, content, remarks, tally) for content in contents]
+
+    def _add_row(
+        self, sides: list[_PendingSide], encoded: list[list[list[int]]], builder: ChunkBuilder, tally: Tally
+    ) -> None:
+        pair_builder, pair_tally = ChunkBuilder(), Tally()
+        if isinstance(sides[0].content, str):
+            self._add_texts(sides[0], iter(encoded), pair_builder, pair_tally)
+        else:
+            super()._add_row(sides, encoded, pair_builder, pair_tally)
+        examples = list(pair_builder.finish(pair_tally).examples())
+        if len(examples) != len(sides):
+            raise Skipped("the chat template rewrites earlier answers, so a pair can differ only in its last one")
+        if np.array_equal(examples[0], examples[1]):
+            reason = f"{SAME_ANSWERS} within data.seq_len ({self._seq_len:,} tokens)"
+            raise TooLong(reason) if pair_tally.truncated else Skipped(SAME_ANSWERS)
+        for index, example in enumerate(examples):
+            builder.add_marked(example & shards.TOKEN_MASK, example >= shards.TRAINED_FLAG, starts_row=not index)
+        tally.stop_tokens |= pair_tally.stop_tokens
+        if pair_tally.truncated:
+            tally.truncate(sides[0].where)
+
+    def _add_texts(
+        self, chosen: _PendingSide, encoded: Iterator[list[list[int]]], builder: ChunkBuilder, tally: Tally
+    ) -> None:
+        """Adds a pair of plain texts, with no chat template. Their prompt is the tokens that both begin with."""
+        token_lists = [self._document(pieces, first=True, last=True) for pieces in encoded]
+        shared_len = next(
+            (index for index, (a, b) in enumerate(zip(*token_lists, strict=False)) if a != b),
+            min(map(len, token_lists)),
+        )
+        if shared_len <= len(self._tokenizer.text_prefix):
+            chosen.remarks["the two texts begin differently and the row has no prompt, so they are compared whole"] = (
+                None
+            )
+        for ids in (ids[: self._seq_len] for ids in token_lists):
+            prompt_len = min(shared_len, len(ids))
+            builder.add(ids, (prompt_len, len(ids) - prompt_len), starts_row=True)
+        tally.stop_tokens.add(self._tokenizer.eos_id)
+        tally.truncated = max(map(len, token_lists)) > self._seq_len

@@ -1,4 +1,4 @@
-"""A recipe's data: from the cache, from a preparation on a rented machine, or prepared here and now."""
+"""Find a recipe's prepared data in the cache or in the store, or else prepare it on this computer."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,13 @@ from orchestrator.messages.units import count, duration, size
 from orchestrator.recipe.schema import Recipe
 from orchestrator.storage.base import Store
 
-LONG_S = 900.0
-WORTH_A_SAMPLE_BYTES = 100_000_000
+LONG_S = 900.0  # A preparation that takes this long here is better done on a rented machine.
+WORTH_A_SAMPLE_BYTES = 100_000_000  # The time to prepare less data than this is not worth estimating.
 _DOWNLOAD_BYTES_PER_S = 10_000_000
 
 
 def obtain(recipe: Recipe, store: Store | None, progress: Progress, advise: Callable[[str], None]) -> Prepared:
-    """`advise` is told, before the work begins, if a rented machine would do it much sooner."""
+    """Returns the prepared data. Before a long preparation, `advise` gets a message that suggests a rented machine."""
     inputs = Inputs.of(recipe, progress)
     key = inputs.key()
     if prepared := cached(recipe, key):
@@ -29,23 +29,25 @@ def obtain(recipe: Recipe, store: Store | None, progress: Progress, advise: Call
     if store and (prepared := remote.find_remote(store, remote.run_name(key))):
         remember(recipe, prepared.info)
         return prepared
-    with suppress(OrchError):  # The preparation itself says what is wrong.
+    # If the estimate fails, the preparation reports the same error.
+    with suppress(OrchError):
         if advice := _advice(inputs):
             advise(advice)
     return prepare_anew(recipe, inputs, key, progress)
 
 
 def _advice(inputs: Inputs) -> str:
-    many = [feed for feed in inputs.feeds if (feed.source.max_rows or math.inf) > FEW_ROWS]
-    if sum(file.size() for feed in many for file in feed.train) < WORTH_A_SAMPLE_BYTES:
+    """Returns the suggestion to prepare on a rented machine, or "" if this computer will be quick enough."""
+    large_feeds = [feed for feed in inputs.feeds if (feed.source.max_rows or math.inf) > FEW_ROWS]
+    if sum(file.size() for feed in large_feeds for file in feed.train) < WORTH_A_SAMPLE_BYTES:
         return ""
-    found = estimate_size(inputs.settled().data, inputs.feeds, inputs.tokenizer, inputs.objective)
-    seconds = max(found.core_s / usable_cores(), found.remote_bytes / _DOWNLOAD_BYTES_PER_S)
+    estimate = estimate_size(inputs.settled().data, inputs.feeds, inputs.tokenizer, inputs.objective)
+    seconds = max(estimate.core_s / usable_cores(), estimate.remote_bytes / _DOWNLOAD_BYTES_PER_S)
     if seconds < LONG_S:
         return ""
-    download = f" and download {size(found.remote_bytes)}" if found.remote_bytes else ""
+    download = f" and download {size(estimate.remote_bytes)}" if estimate.remote_bytes else ""
     return (
-        f"Preparing about {count(found.info.tokens)} tokens here will take about {duration(seconds)}{download}. "
+        f"Preparing about {count(estimate.info.tokens)} tokens here will take about {duration(seconds)}{download}. "
         "To do it on a rented machine instead, press Ctrl-C and run `orch data RECIPE --remote` with the same --set "
         "options. A launch then finds the result."
     )

@@ -1,7 +1,7 @@
-"""Work shared among processes, since templates and rows are Python and a process has one core of that.
+"""A pool of processes for tokenizing. Templates and row parsing are Python code, so threads would share one core.
 
-Not `multiprocessing`: it would run a user's script again in each process, or fork one that has threads. These end
-when their input closes, and so with the process that started them, however that ends.
+`multiprocessing` is not used, since it would either run the user's script again in each process or fork a process that
+has threads. A child here exits when its input closes, so it ends with its parent, however the parent ends.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+import orchestrator
 from orchestrator.messages.errors import OrchError
 from orchestrator.system import resources
 from orchestrator.system.threads import start_thread
@@ -22,21 +23,25 @@ from orchestrator.system.threads import start_thread
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_PROCESSES = 32  # The one that reads and packs keeps about so many busy.
-_BYTES_EACH = 600_000_000  # With a large vocabulary.
+MOST_PROCESSES = 32  # The parent process, which reads and packs, can keep about this many children busy.
+_BYTES_PER_PROCESS = 600_000_000  # A process takes this much memory with a large vocabulary.
 
 
 def usable_cores() -> int:
-    return max(1, min(resources.cores(), MOST_PROCESSES, resources.available_bytes() // _BYTES_EACH))
+    """Returns how many processes this machine's cores and free memory allow."""
+    return max(1, min(resources.cores(), MOST_PROCESSES, resources.available_bytes() // _BYTES_PER_PROCESS))
 
 
 class ProcessPool(Generic[T, R]):
+    """Applies `work` to the submitted items in child processes. The work, items and results must be picklable."""
+
     def __init__(self, work: Callable[[T], R], processes: int) -> None:
         self._queue: SimpleQueue[tuple[T, Future[R]] | None] = SimpleQueue()
-        path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+        path = os.pathsep.join([str(Path(orchestrator.__file__).parents[1]), *filter(None, sys.path)])
         env = os.environ | {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
-        pipe = subprocess.PIPE  # And a session of their own, so that Ctrl-C reaches only this process.
+        pipe = subprocess.PIPE
+        # Each child gets a session of its own, so that Ctrl-C reaches only this process.
         self._processes = [
             subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, start_new_session=True)
             for _ in range(processes)
@@ -57,14 +62,16 @@ class ProcessPool(Generic[T, R]):
             thread.join()
 
     def _feed(self, process: Any, work: bytes) -> None:
+        """Passes queued items to one child. The pickled `work` goes in front of the first item only."""
         with suppress(OSError), process:
-            while job := self._queue.get():
-                item, future = job
+            while queued := self._queue.get():
+                item, future = queued
                 try:
                     process.stdin.write(work + pickle.dumps(item))
                     process.stdin.flush()
                     work, (result, error) = b"", pickle.load(process.stdout)
-                except Exception:  # A pipe that was cut can raise nearly anything.
+                # Unpickling from a broken pipe can raise nearly anything.
+                except Exception:
                     error = OrchError("A process that prepares the data has died, probably for lack of memory.")
                 if error:
                     future.set_exception(error)
@@ -73,6 +80,7 @@ class ProcessPool(Generic[T, R]):
 
 
 def serve() -> None:
+    """Runs in a child: it reads the work function from standard input, and then answers each item that follows."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not reach the replies.
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):

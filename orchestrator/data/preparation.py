@@ -15,12 +15,12 @@ from orchestrator.data.building import Progress, build
 from orchestrator.data.evaluated import EvalRows
 from orchestrator.data.repair import repair
 from orchestrator.data.sources import Feed, find_feeds
-from orchestrator.data.stream import Finished
+from orchestrator.data.stream import ChunkCache
 from orchestrator.data.summary import Summary
-from orchestrator.data.survey import survey
+from orchestrator.data.survey import measure_lengths
 from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
-from orchestrator.defaults.model import room_of
-from orchestrator.defaults.sequences import MOST_LOST, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
+from orchestrator.defaults.model import sequence_room
+from orchestrator.defaults.sequences import MAX_LOST_SHARE, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
 from orchestrator.defaults.training import total_steps
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import some
@@ -34,12 +34,15 @@ from orchestrator.storage.folder_sync import files_in, put_folder
 from orchestrator.storage.open import open_store
 from orchestrator.system.cache import cache_dir
 
-_ABANDONED_S = 2 * 86400
-_CODE = ("data", "defaults", "text", "recipe")  # The packages whose code decides what is prepared.
+_ABANDONED_S = 2 * 86400  # A scratch folder of this age was left by a process that was killed.
+# The code of these packages decides what is prepared, so it is part of the cache key.
+_HASHED_PACKAGES = ("data", "defaults", "text", "recipe")
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A finished preparation, and its folder in the cache."""
+
     folder: Path
     summary: Summary
 
@@ -49,25 +52,26 @@ class Prepared:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Warnings for the user: rows that were skipped or truncated, files that were left out."""
+        """The warnings for the user about rows that were skipped or truncated, and files that were left out."""
         return self.summary.notes
 
 
 class Inputs(NamedTuple):
-    """All that a preparation reads."""
+    """Everything that a preparation reads."""
 
     data: Data
     feeds: list[Feed]
     tokenizer: ModelTokenizer
-    notes: list[str]  # Of the files that were left out.
+    notes: list[str]  # These warnings name the files that were left out.
     objective: Objective = SFT
-    room: Room | None = None  # Where the length is to be derived.
+    room: Room | None = None  # This limits `data.seq_len`, and is set only if that must be derived.
     evaluated: EvalRows = EvalRows()
-    derived: tuple[Derived, ...] = ()  # What `settled` has filled into `data`.
-    fixed_batch: int | None = None
+    derived: tuple[Derived, ...] = ()  # `with_derived_settings` has filled these into `data`.
+    fixed_batch: int | None = None  # This is the result of `defaults.sequences.fixed_batch`.
 
     @classmethod
     def of(cls, recipe: Recipe, progress: Progress = lambda text: None) -> "Inputs":
+        """Lists the recipe's files and loads its tokenizer."""
         if recipe.data is None:
             raise InputError(f"The recipe {recipe.name} has no `data` section, so there is nothing to prepare.")
         progress(f"Reading {recipe.data.path or 'data.mix'}")
@@ -78,39 +82,58 @@ class Inputs(NamedTuple):
             rows = f"{evaluated.rows:,} row{'s' * (evaluated.rows > 1)}"
             notes.append(f"Removed {rows} from training, as eval.path names them: {some(evaluated.files)}.")
         progress("Loading the tokenizer")
-        tokenizer, room = load_tokenizer(recipe), None if recipe.data.seq_len else room_of(recipe)
+        tokenizer, room = load_tokenizer(recipe), None if recipe.data.seq_len else sequence_room(recipe)
         feeds = evaluated.without_files(feeds)
         return cls(
             recipe.data, feeds, tokenizer, notes, recipe.training.objective, room, evaluated, (), fixed_batch(recipe)
         )
 
-    def settled(self, progress: Progress = lambda text: None, *, whole: bool = False) -> "Inputs":
-        """With `data.seq_len` and `data.pack` derived, where they are unset. `whole` rules out a sample."""
+    def settled(self, progress: Progress = lambda text: None, *, measure_all: bool = False) -> "Inputs":
+        """Returns the inputs with `data.seq_len` and `data.pack` derived, where they are unset.
+
+        The lengths of large data are measured on a sample, unless `measure_all` is given.
+        """
         data = self.data
         if data.seq_len and data.pack is not None:
             return self
         room = self.room or Room(data.seq_len or 0, data.seq_len or 0)
-        lengths = survey(self.feeds, self.tokenizer, room, self.objective, progress, whole=whole)
+        lengths = measure_lengths(self.feeds, self.tokenizer, room, self.objective, progress, measure_all=measure_all)
         derived = tuple(derive_sequences(data, lengths, room, self.objective.sides, self.fixed_batch))
-        values = {each.key.removeprefix("data."): each.value for each in derived}
+        values = {setting.key.removeprefix("data."): setting.value for setting in derived}
         return self._replace(data=data.model_copy(update=values), derived=derived)
 
     def refusal(self, too_long: str) -> str:
-        """Takes the rows that are too long, if they are many. Whoever sets the length has chosen to lose them."""
+        """Returns why a launch is refused for rows that are too long, or "".
+
+        `too_long` describes those rows, and is empty if they are few. Only a derived length is refused, since a user
+        who sets `data.seq_len` has chosen to lose them.
+        """
         if not (too_long and self.room):
             return ""
         return (
             f"{too_long} would be cut or dropped for their length. The model has room for {self.room.example:,} "
-            f"tokens. Above {MOST_LOST:.0%}, nothing is launched until you choose. Shorten the rows, take a model with "
-            f"more room, or set the length yourself. To accept the loss: --set data.seq_len={self.data.seq_len}"
+            f"tokens. Above {MAX_LOST_SHARE:.0%}, nothing is launched until you choose. Shorten the rows, "
+            "take a model with more room, or set the length yourself. "
+            f"To accept the loss: --set data.seq_len={self.data.seq_len}"
         )
 
     def key(self) -> str:
-        """A hash of everything that the result depends on, orch's own code included."""
-        paths = (path for package in _CODE for path in sorted(Path(__file__).parents[1].glob(f"{package}/**/*.py")))
+        """Returns the cache key: a hash of everything that the result depends on, including orch's own code."""
+        paths = (
+            path
+            for package in _HASHED_PACKAGES
+            for path in sorted(Path(__file__).parents[1].glob(f"{package}/**/*.py"))
+        )
         code = [shards.digest(path.read_bytes()) for path in paths]
         inputs = [
-            (__version__, code, _unpinned(self.data), self.notes, self.tokenizer.borrowed, self.objective.name),
+            (
+                __version__,
+                code,
+                _settings_without_revisions(self.data),
+                self.notes,
+                self.tokenizer.recipe_templates,
+                self.objective.name,
+            ),
             (self.room, self.evaluated, self.fixed_batch),
             [(file.name, file.version()) for feed in self.feeds for file in (*feed.train, *feed.held_out)],
             [(name, shards.digest(content)) for name, content in self.tokenizer.files.items()],
@@ -119,6 +142,7 @@ class Inputs(NamedTuple):
 
 
 def prepare(recipe: Recipe, progress: Progress | None = None) -> Prepared:
+    """Returns the recipe's data from the cache, or else prepares it on this computer."""
     progress = progress or (lambda text: None)
     inputs = Inputs.of(recipe, progress)
     key = inputs.key()
@@ -126,19 +150,20 @@ def prepare(recipe: Recipe, progress: Progress | None = None) -> Prepared:
 
 
 def cached(recipe: Recipe, key: str) -> Prepared | None:
+    """Returns the cached preparation under `key` if all its files are intact, and records it as the recipe's last."""
     cache = cache_dir("data")
     with suppress(OrchError):
         summary = codec.read(open_store(str(cache)), f"inputs/{key}.json", Summary)
-        if _is_whole(cache / summary.info.fingerprint, summary):
+        if _is_intact(cache / summary.info.fingerprint, summary):
             remember(recipe, summary.info)
             return Prepared(cache / summary.info.fingerprint, summary)
     return None
 
 
-def built(inputs: Inputs, folder: Path, progress: Progress, finished: Finished | None = None) -> Summary:
-    """Takes settled inputs."""
-    given = inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective
-    summary = build(*given, folder, progress, finished, inputs.evaluated.keys)
+def build_shards(inputs: Inputs, folder: Path, progress: Progress, chunk_cache: ChunkCache | None = None) -> Summary:
+    """Writes the shards into `folder`. The inputs must have their derived settings."""
+    arguments = inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective
+    summary = build(*arguments, folder, progress, chunk_cache, inputs.evaluated.keys)
     return summary.replace(
         info=summary.info.replace(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
         notes=(*dict.fromkeys(inputs.notes), *summary.notes),
@@ -146,27 +171,31 @@ def built(inputs: Inputs, folder: Path, progress: Progress, finished: Finished |
     )
 
 
-def _built_to_fit(inputs: Inputs, folder: Path, progress: Progress) -> Summary:
-    """A sample can miss the long rows. Then every row is measured, and the data is prepared again."""
+def _derive_and_build(inputs: Inputs, folder: Path, progress: Progress) -> Summary:
+    """Derives the settings and writes the shards.
+
+    If the sample missed the long rows, so that too many were cut, every row is measured and the data is prepared again.
+    """
     first = inputs.settled(progress)
-    summary = built(first, folder, progress)
+    summary = build_shards(first, folder, progress)
     if not inputs.room or summary.lost_share <= OUTLIER_SHARE or first.data.seq_len == inputs.room.example:
         return summary
-    if (second := inputs.settled(progress, whole=True)).data == first.data:
+    if (second := inputs.settled(progress, measure_all=True)).data == first.data:
         return summary
     shutil.rmtree(folder)
     folder.mkdir()
-    return built(second, folder, progress)
+    return build_shards(second, folder, progress)
 
 
 def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -> Prepared:
+    """Prepares the data, whatever the cache holds, and caches the result under `key`."""
     cache = cache_dir("data")
     _remove_abandoned(cache)
     try:
         with tempfile.TemporaryDirectory(dir=cache, prefix="partial-") as scratch:
-            summary = _built_to_fit(inputs, Path(scratch), progress)
+            summary = _derive_and_build(inputs, Path(scratch), progress)
             folder = cache / summary.info.fingerprint
-            _move_in(Path(scratch), folder)
+            _move_files(Path(scratch), folder)
     except OSError as error:
         raise OrchError(
             f"Cannot write the prepared data to {cache}: {error.strerror}. Make room, or set ORCH_CACHE to a folder."
@@ -177,30 +206,34 @@ def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -
 
 
 def remember(recipe: Recipe, info: DataInfo) -> None:
+    """Records the result that `last_prepared` returns for this recipe's settings."""
     codec.write(open_store(str(cache_dir("data"))), _latest_key(recipe), info)
 
 
 def last_prepared(recipe: Recipe) -> DataInfo | None:
-    """What these settings last gave on this computer. Asks nobody whether the data has changed since."""
+    """Returns what these settings last gave on this computer, without checking whether the data has changed since."""
     with suppress(OrchError):
         return codec.read(open_store(str(cache_dir("data"))), _latest_key(recipe), DataInfo)
     return None
 
 
 def upload(prepared: Prepared, store: Store) -> None:
-    """Sends only what the store lacks. The info goes last, and says that the rest is there."""
+    """Uploads the files that the store lacks. info.json is written last, and shows that the rest is there."""
     prefix = shards.prefix(prepared.info.fingerprint)
     put_folder(store, prefix, prepared.folder)
-    if any(entry.key == prefix + shards.INFO for entry in store.list(prefix)):
+    if any(entry.key == prefix + shards.INFO_FILE for entry in store.list(prefix)):
         repair(store, prepared.info, open_store(str(prepared.folder)))
     else:
-        codec.write(store, prefix + shards.INFO, prepared.info)
+        codec.write(store, prefix + shards.INFO_FILE, prepared.info)
 
 
 def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "") -> list[str]:
-    """Mend a run's stored data from the cache, or else by preparing it again. Returns what to tell the user."""
-    copy, folder = cache_dir("data") / info.fingerprint, f"{store.url}/{shards.prefix(info.fingerprint)}"
-    replaced, damaged = repair(store, info, open_store(str(copy)), suspect)
+    """Repairs a run's stored data from the cache, or else by preparing it again. Returns what to tell the user.
+
+    `suspect` is a text, such as the run's error message, that may name a damaged file.
+    """
+    cached_copy, folder = cache_dir("data") / info.fingerprint, f"{store.url}/{shards.prefix(info.fingerprint)}"
+    replaced, damaged = repair(store, info, open_store(str(cached_copy)), suspect)
     if damaged:
         try:
             inputs = Inputs.of(recipe)
@@ -208,7 +241,7 @@ def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "")
             why = "its data has changed since the launch, or is prepared differently by this version of orch"
         except OrchError as error:
             why = str(error).rstrip(".")
-        more, damaged = repair(store, info, open_store(str(copy)), suspect)
+        more, damaged = repair(store, info, open_store(str(cached_copy)), suspect)
         replaced += more
     if damaged:
         raise OrchError(
@@ -219,15 +252,15 @@ def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "")
 
 
 def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
-    """Refuse data that would crash the model, or that the template loses much of. Returns warnings for the rest."""
+    """Refuses data that would crash the model, or that lost too many rows. Returns warnings for lesser problems."""
     check_placed(prepared)
     config = model_config(recipe)
-    summary, built_for = prepared.summary, positions(config)
-    if built_for is None or summary.longest <= built_for:
+    summary, max_positions = prepared.summary, positions(config)
+    if max_positions is None or summary.longest <= max_positions:
         return []
     problem = (
-        f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {built_for:,}. "
-        f"Add --set data.seq_len={built_for}."
+        f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {max_positions:,}. "
+        f"Add --set data.seq_len={max_positions}."
     )
     if longest_input(config):
         raise InputError(problem)
@@ -235,22 +268,31 @@ def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
 
 
 def check_placed(prepared: Prepared) -> None:
+    """Raises InputError if too many rows were lost to the chat template or to their length."""
     if prepared.summary.problem:
         raise InputError(prepared.summary.problem)
 
 
 def warnings_for(recipe: Recipe, prepared: Prepared) -> list[str]:
-    return [*prepared.notes, *_unread(recipe, prepared), *_never_warm(recipe, prepared), *check_fit(recipe, prepared)]
+    """Returns every warning about training this recipe on this data. Raises where `check_fit` does."""
+    return [
+        *prepared.notes,
+        *_unread_source_warnings(recipe, prepared),
+        *_warmup_warnings(recipe, prepared),
+        *check_fit(recipe, prepared),
+    ]
 
 
 def passes(recipe: Recipe, prepared: Prepared) -> list[float]:
-    """How often the run goes through each source of a mixture."""
+    """Returns how many times the run goes through each source of a mixture."""
     sequences = total_steps(recipe, prepared.info) * recipe.batch_size
-    return [sequences * each.share / each.sequences if each.sequences else 0.0 for each in prepared.summary.sources]
+    return [
+        sequences * source.share / source.sequences if source.sequences else 0.0 for source in prepared.summary.sources
+    ]
 
 
-def _unread(recipe: Recipe, prepared: Prepared) -> list[str]:
-    """Whoever asks for an epoch expects every row to be trained."""
+def _unread_source_warnings(recipe: Recipe, prepared: Prepared) -> list[str]:
+    """Warns of sources that are not read to the end, since a user who asks for an epoch expects every row to train."""
     if recipe.train.steps or (recipe.train.epochs or 1) < 1:
         return []
     return [
@@ -260,32 +302,42 @@ def _unread(recipe: Recipe, prepared: Prepared) -> list[str]:
     ]
 
 
-def _never_warm(recipe: Recipe, prepared: Prepared) -> list[str]:
+def _warmup_warnings(recipe: Recipe, prepared: Prepared) -> list[str]:
     steps, warmup_steps = total_steps(recipe, prepared.info), recipe.train.warmup_steps or 0
     problem = f"train.warmup_steps is {warmup_steps:,}, so the run's {steps:,} steps never reach the learning rate."
     return [problem] if warmup_steps > steps else []
 
 
-def _unpinned(data: Data) -> str:
+def _settings_without_revisions(data: Data) -> str:
+    """Returns the settings as JSON without their hub revisions, so that pinning a revision changes no cache key."""
     return data.model_dump_json(exclude={"revision": True, "mix": {"__all__": {"revision"}}})
 
 
 def _latest_key(recipe: Recipe) -> str:
+    """Returns the name, in the cache, of the record that `last_prepared` reads."""
     settings: tuple[object, ...]
-    settings = recipe.tokenizer or recipe.model, recipe.data and _unpinned(recipe.data), recipe.objective
-    settings += (recipe.eval.path, fixed_batch(recipe), recipe.data and not recipe.data.seq_len and room_of(recipe))
+    settings = (
+        recipe.tokenizer or recipe.model,
+        recipe.data and _settings_without_revisions(recipe.data),
+        recipe.objective,
+    )
+    settings += (
+        recipe.eval.path,
+        fixed_batch(recipe),
+        recipe.data and not recipe.data.seq_len and sequence_room(recipe),
+    )
     return f"latest/{shards.digest(ascii(settings).encode())}.json"
 
 
-def _is_whole(folder: Path, summary: Summary) -> bool:
-    """Cleaners of caches remove single files, and a power cut shortens them."""
+def _is_intact(folder: Path, summary: Summary) -> bool:
+    """Checks that every file has its size. Cache cleaners remove single files, and a power cut shortens them."""
     return all(
         (folder / name).is_file() and (folder / name).stat().st_size == size for name, size in summary.files.items()
     )
 
 
-def _move_in(scratch: Path, folder: Path) -> None:
-    """File by file, since another process may be reading the same files, or writing them."""
+def _move_files(scratch: Path, folder: Path) -> None:
+    """Moves the files one by one, since another process may be reading or writing the same folder."""
     for path in files_in(scratch):
         target = folder / path.relative_to(scratch)
         target.parent.mkdir(parents=True, exist_ok=True)

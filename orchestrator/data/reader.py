@@ -1,4 +1,4 @@
-"""Prepared data as a worker reads it: any step's batch, straight from the shards that hold it."""
+"""Read prepared data on a worker. Any step's batch comes straight from the shards that hold it."""
 
 import threading
 from bisect import bisect_right
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data import shards
 from orchestrator.data.mixing import Interleaving
-from orchestrator.data.shards import Shard, ShardGroup, ShardIndex, Words
+from orchestrator.data.shards import FlaggedTokens, Shard, ShardGroup, ShardIndex
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.training_inputs import DataInfo
@@ -26,93 +26,114 @@ from orchestrator.system.threads import start_thread
 
 @dataclass(frozen=True)
 class Packed:
-    """One sequence, unpadded."""
+    """One sequence without padding, which holds one or more examples."""
 
     tokens: NDArray[np.int64]
-    trained: NDArray[np.bool_]  # This token is a target. Never an example's first.
-    positions: NDArray[np.int64]  # From 0 in each example.
+    trained: NDArray[np.bool_]  # This marks the tokens that are targets. An example's first token never is.
+    positions: NDArray[np.int64]  # Positions start again from 0 at each example.
 
     @classmethod
-    def from_words(cls, words: Words) -> "Packed":
-        index = np.arange(len(words), dtype=np.int64)
-        starts = np.maximum.accumulate(np.where(words & shards.START, index, 0))
-        return cls((words & shards.TOKEN).astype(np.int64), (words & shards.TRAINED) != 0, index - starts)
+    def from_flagged(cls, flagged_tokens: FlaggedTokens) -> "Packed":
+        index = np.arange(len(flagged_tokens), dtype=np.int64)
+        starts = np.maximum.accumulate(np.where(flagged_tokens & shards.START_FLAG, index, 0))
+        return cls(
+            (flagged_tokens & shards.TOKEN_MASK).astype(np.int64),
+            (flagged_tokens & shards.TRAINED_FLAG) != 0,
+            index - starts,
+        )
 
 
 class PackedData:
-    """The order depends only on the data and the seed. Ranks may share one `cache` folder."""
+    """Serves the batches of one prepared data set, and downloads its shards into `cache` as they are needed.
+
+    The order of the sequences depends only on the data and the seed. Ranks may share one `cache` folder.
+    """
 
     def __init__(self, store: Store, info: DataInfo, cache: Path) -> None:
         self.info = info
         self._store, self._cache = store, FolderStore(cache)
         self._prefix = shards.prefix(info.fingerprint)
-        self._index = codec.read(store, self._prefix + shards.INDEX, ShardIndex)
+        self._index = codec.read(store, self._prefix + shards.INDEX_FILE, ShardIndex)
         train, held_out = self._index.train, self._index.held_out
         self._groups = self._index.groups or (ShardGroup(weight=1, train=len(train), held_out=len(held_out)),)
-        self._train = _dealt(train, [group.train for group in self._groups if group.train])
+        # This has a list of shards for each source that is trained.
+        self._train = _split_by_counts(train, [group.train for group in self._groups if group.train])
         self._interleaving = Interleaving([group.weight for group in self._groups if group.train])
         self._sequences = lru_cache(maxsize=1 + 2 * len(self._train))(self._load)
-        self._sizes = [sum(shard.sequences for shard in own) for own in self._train]
-        self._shuffled = lru_cache(maxsize=4 + 4 * len(self._train))(_shuffled)
+        self._sequence_counts = [sum(shard.sequences for shard in source_shards) for source_shards in self._train]
+        self._permutation = lru_cache(maxsize=4 + 4 * len(self._train))(_permutation)
         self._ends = lru_cache(maxsize=2 * len(self._train))(self._shard_ends)
         self._fetching: dict[str, threading.Thread] = {}
 
     def batch(self, step: int, batch_size: int, seed: int) -> list[Packed]:
-        """The global batch of an optimizer step, counted from 1. Epochs follow each other with no gap."""
-        places = range((step - 1) * batch_size, step * batch_size)
-        return [self._train_sequence(place, seed) for place in places]
+        """Returns the global batch of an optimizer step, counted from 1. Epochs follow each other with no gap."""
+        positions = range((step - 1) * batch_size, step * batch_size)
+        return [self._train_sequence(position, seed) for position in positions]
 
     def eval(self, start: int, count: int) -> list[Packed]:
+        """Returns up to `count` held-out sequences, from the one numbered `start`."""
         held_out = self._index.held_out
         ends = list(accumulate(shard.sequences for shard in held_out))
-        places = (_locate(ends, place) for place in range(start, min(start + count, self.info.eval_sequences)))
-        return [Packed.from_words(self._sequences(held_out[number])[offset]) for number, offset in places]
+        positions = (_locate(ends, position) for position in range(start, min(start + count, self.info.eval_sequences)))
+        return [Packed.from_flagged(self._sequences(held_out[number])[offset]) for number, offset in positions]
 
     def every_trained(self) -> Iterator[Packed]:
-        """Yields each sequence that is for training once, in no particular order."""
-        return (Packed.from_words(words) for shard in self._index.train for words in self._load(shard))
+        """Yields each training sequence once, in no particular order."""
+        return (
+            Packed.from_flagged(flagged_tokens) for shard in self._index.train for flagged_tokens in self._load(shard)
+        )
 
     def eval_ranges(self) -> list[range]:
-        """The held-out sequences of each source in turn, and last those of a whole mixture's `eval_path`."""
-        by_source = _dealt(self._index.held_out, [group.held_out for group in self._groups])
-        ends = accumulate((sum(shard.sequences for shard in own) for own in by_source), initial=0)
+        """Returns the range of each source's held-out sequences. A whole mixture's `eval_path` comes last."""
+        by_source = _split_by_counts(self._index.held_out, [group.held_out for group in self._groups])
+        ends = accumulate((sum(shard.sequences for shard in source_shards) for source_shards in by_source), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """The tokenizer with the chat template that was really used, for the export."""
+        """Returns the tokenizer's files for the export, with the chat template that training used."""
         files = {name: self._get(self._prefix + shards.TOKENIZER + name) for name in self._index.tokenizer}
         for name, content in files.items():
             if shards.digest(content) != self._index.tokenizer[name] or Path(name).name != name:
-                raise self._damaged(shards.TOKENIZER + name)
+                raise self._damage_error(shards.TOKENIZER + name)
         return files
 
-    def _train_sequence(self, place: int, seed: int) -> Packed:
-        """Each source goes through epochs of its own."""
-        source, place = self._interleaving.locate(place)
-        train, key = self._train[source], f"{seed}/{source}" if source else str(seed)
-        epoch, place = divmod(place, self._sizes[source])
-        order = self._shuffled(len(train), key, epoch, -1)
-        position, offset = _locate(self._ends(source, key, epoch), place)
-        shard = train[order[position]]
+    def _train_sequence(self, position: int, seed: int) -> Packed:
+        """Returns the sequence at a position of the run.
+
+        Each source goes through epochs of its own. In each epoch, the order of the shards is shuffled, and so are the
+        sequences within each shard.
+        """
+        source, position = self._interleaving.locate(position)
+        train, source_seed = self._train[source], f"{seed}/{source}" if source else str(seed)
+        epoch, position = divmod(position, self._sequence_counts[source])
+        order = self._permutation(len(train), source_seed, epoch, -1)
+        shard_index, offset = _locate(self._ends(source, source_seed, epoch), position)
+        shard = train[order[shard_index]]
         sequences = self._sequences(shard)
-        if position + 1 < len(order):
-            self._fetch_ahead(train[order[position + 1]])
-        return Packed.from_words(sequences[self._shuffled(shard.sequences, key, epoch, order[position])[offset]])
+        if shard_index + 1 < len(order):
+            self._prefetch(train[order[shard_index + 1]])
+        return Packed.from_flagged(
+            sequences[self._permutation(shard.sequences, source_seed, epoch, order[shard_index])[offset]]
+        )
 
-    def _shard_ends(self, source: int, key: str, epoch: int) -> list[int]:
+    def _shard_ends(self, source: int, source_seed: str, epoch: int) -> list[int]:
+        """Returns the running total of sequences over a source's shards, in that epoch's order."""
         train = self._train[source]
-        return list(accumulate(train[number].sequences for number in self._shuffled(len(train), key, epoch, -1)))
+        return list(
+            accumulate(train[number].sequences for number in self._permutation(len(train), source_seed, epoch, -1))
+        )
 
-    def _fetch_ahead(self, shard: Shard) -> None:
+    def _prefetch(self, shard: Shard) -> None:
         def fetch() -> None:
-            with suppress(StoreError):  # The step that needs the shard tries again, and reports.
+            # The step that needs the shard tries again, and reports any error.
+            with suppress(StoreError):
                 if not Path(self._cache.url, self._prefix, shard.name).exists():
                     self._cache.put(self._prefix + shard.name, self._get(self._prefix + shard.name))
 
         if shard.name not in self._fetching:
             self._fetching[shard.name] = start_thread(fetch)
 
-    def _load(self, shard: Shard) -> list[Words]:
+    def _load(self, shard: Shard) -> list[FlaggedTokens]:
         key = self._prefix + shard.name
         if shard.name in self._fetching:
             self._fetching[shard.name].join()
@@ -125,26 +146,31 @@ class PackedData:
                 with suppress(StoreError):
                     self._cache.put(key, stored)
                 return sequences
-        raise self._damaged(shard.name)
+        raise self._damage_error(shard.name)
 
     def _get(self, key: str) -> bytes:
         return self._store.get(key, shards.MAX_FILE_BYTES)
 
-    def _damaged(self, name: str) -> OrchError:
+    def _damage_error(self, name: str) -> OrchError:
         folder = f"{self._store.url}/{self._prefix}"
         return OrchError(f"{folder}{name} is damaged. `orch resume` repairs it.")
 
 
-def _locate(ends: Sequence[int], place: int) -> tuple[int, int]:
-    number = bisect_right(ends, place)
-    return number, place - (ends[number - 1] if number else 0)
+def _locate(ends: Sequence[int], position: int) -> tuple[int, int]:
+    """Returns the index of the shard that holds a position, and the offset in it. `ends` are running totals."""
+    number = bisect_right(ends, position)
+    return number, position - (ends[number - 1] if number else 0)
 
 
-def _dealt(items: Sequence[Shard], counts: Sequence[int]) -> list[Sequence[Shard]]:
+def _split_by_counts(items: Sequence[Shard], counts: Sequence[int]) -> list[Sequence[Shard]]:
+    """Cuts the list of shards into consecutive groups of these sizes."""
     return [items[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
-def _shuffled(count: int, seed: str, epoch: int, shard: int) -> list[int]:
-    """Ordered by hash: NumPy's generators may change between releases, and a resumed run's order must not."""
+def _permutation(count: int, seed: str, epoch: int, shard: int) -> list[int]:
+    """Returns a permutation of `range(count)`, for one shard's sequences or, with a `shard` of -1, for the shards.
+
+    It sorts by a hash, since NumPy's generators may change between releases and a resumed run's order must not.
+    """
     key = xxhash.xxh3_64_intdigest(f"{seed} {epoch} {shard}".encode())
     return sorted(range(count), key=lambda index: xxhash.xxh3_64_intdigest(index.to_bytes(8, "little"), key))

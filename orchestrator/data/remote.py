@@ -1,21 +1,34 @@
-"""A preparation on another machine: what that is told, what it does, and where its result is found."""
+"""Prepare data on a rented machine: what is sent to the machine, what it does, and where its result is found.
 
-from collections.abc import Mapping, Sequence
+The machine stores each file's tokens as it finishes the file, so losing the machine loses little work.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import zstandard
 
 from orchestrator.data import shards
 from orchestrator.data.building import Progress
+from orchestrator.data.chunks import Chunk
 from orchestrator.data.evaluated import EvalRows
-from orchestrator.data.files import LocalFile
+from orchestrator.data.files import LocalFile, Source
 from orchestrator.data.mixing import source_names
-from orchestrator.data.parts import Moved, StoredParts
-from orchestrator.data.preparation import Inputs, Prepared, built, upload
+from orchestrator.data.preparation import Inputs, Prepared, build_shards, upload
 from orchestrator.data.repair import damaged_files
+from orchestrator.data.shards import MAX_FILE_BYTES
 from orchestrator.data.sources import Feed, find_feeds
 from orchestrator.data.summary import Summary
+from orchestrator.data.tally import Occurrences, Tally
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import Room
-from orchestrator.messages.errors import InputError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
 from orchestrator.runs import shared_folders
@@ -28,20 +41,27 @@ from orchestrator.runs.records.training_inputs import Derived
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in
 from orchestrator.system.cache import cache_dir, replace_text
-from orchestrator.system.threads import in_parallel
+from orchestrator.system.threads import in_background, in_parallel
 
-Folders = dict[str, tuple[Path, list[Path]]]  # To upload: kind -> folder, files.
+# This maps each upload's name to its folder and the files to send from it.
+Folders = dict[str, tuple[Path, list[Path]]]
+# This callback takes the number of files that are stored so far, and the bytes that were just sent and fetched.
+OnTransfer = Callable[[int, int, int], None]
 
 ORDER_FILE = "order.json"
-_PATHS = ("path", "eval_path")
+_PATH_SETTINGS = ("path", "eval_path")
 
 
 class PreparationOrder(codec.Record):
+    """What the machine needs to rebuild the `Inputs` of a preparation. It is uploaded with the tokenizer's files."""
+
     data: Data
-    uploaded: dict[str, tuple[str, str]]  # A path on the user's computer -> its upload's kind, and its place in that.
-    elsewhere: str  # A hash of the files that are not sent.
-    tokenizer: str
-    borrowed: dict[str, str] | None = None
+    # This maps a path on the user's computer to its upload's name, and its path within that upload.
+    uploaded: dict[str, tuple[str, str]]
+    # This is a hash of the names and versions of the files that the machine downloads itself.
+    remote_files_digest: Annotated[str, codec.stored_as("elsewhere")]
+    tokenizer: str  # This is the tokenizer's name.
+    recipe_templates: Annotated[dict[str, str] | None, codec.stored_as("borrowed")] = None
     notes: tuple[str, ...] = ()
     objective: ObjectiveName = "sft"
     room: Room | None = None
@@ -50,86 +70,97 @@ class PreparationOrder(codec.Record):
 
 
 def run_name(key: str) -> str:
-    """After all that the result depends on, so that asking again finds the same run."""
+    """Names the run after the cache key, so that asking for the same data again finds the same run."""
     return f"data-{key[:12]}"
 
 
 def what_to_send(inputs: Inputs, key: str) -> Folders:
-    """The order, with the tokenizer, and the data files that are on this computer. Takes settled inputs."""
-    by_path: dict[str, dict[Path, None]] = {}
+    """Returns the uploads: the request with the tokenizer, and the data files that are on this computer.
+
+    The inputs must have their derived settings.
+    """
+    files_by_path: dict[str, dict[Path, None]] = {}
     for feed in inputs.feeds:
         for path, files in ((feed.source.path, feed.train), (feed.source.eval_path, feed.held_out)):
             if path and (local := [file.path for file in files if isinstance(file, LocalFile)]):
-                by_path.setdefault(path, {}).update(dict.fromkeys(local))
+                files_by_path.setdefault(path, {}).update(dict.fromkeys(local))
     folders: Folders = {}
     uploaded = {}
-    for number, (path, paths) in enumerate(by_path.items()):
+    for number, (path, paths) in enumerate(files_by_path.items()):
         root = Path(path) if Path(path).is_dir() else Path(path).parent
         folders[f"data{number}"] = root, list(paths)
         uploaded[path] = f"data{number}", Path(path).relative_to(root).as_posix()
     tokenizer, workdir = inputs.tokenizer, cache_dir(f"data/orders/{key}")
-    order = PreparationOrder(
+    request = PreparationOrder(
         data=inputs.data,
         uploaded=uploaded,
-        elsewhere=_digest(inputs.feeds),
+        remote_files_digest=_remote_files_digest(inputs.feeds),
         tokenizer=tokenizer.name,
-        borrowed=tokenizer.borrowed,
+        recipe_templates=tokenizer.recipe_templates,
         notes=tuple(inputs.notes),
         objective=inputs.objective.name,
         room=inputs.room,
         evaluated=inputs.evaluated,
         derived=inputs.derived,
     )
-    replace_text(workdir / ORDER_FILE, codec.encode(order).decode())
+    replace_text(workdir / ORDER_FILE, codec.encode(request).decode())
     for name, content in tokenizer.files.items():
         (workdir / name).write_bytes(content)
     return folders | {"workdir": (workdir, [workdir / name for name in (ORDER_FILE, *tokenizer.files)])}
 
 
 def ordered_inputs(uploads: Mapping[str, Path]) -> Inputs:
-    """On the machine, from its copies of what was sent."""
+    """Rebuilds the inputs on the machine, from its copies of the uploads."""
     files = {path.name: path.read_bytes() for path in files_in(uploads["workdir"])}
-    order = codec.decode(PreparationOrder, files.pop(ORDER_FILE), ORDER_FILE)
-    here = {path: str(uploads[kind] / place) for path, (kind, place) in order.uploaded.items()}
+    request = codec.decode(PreparationOrder, files.pop(ORDER_FILE), ORDER_FILE)
+    local_path_of = {path: str(uploads[kind] / relative) for path, (kind, relative) in request.uploaded.items()}
 
-    def moved(source: Data | DataSource) -> dict[str, object]:
-        return {key: here.get(path, path) for key in _PATHS if (path := getattr(source, key))}
+    def local_paths(source: Data | DataSource) -> dict[str, object]:
+        return {key: local_path_of.get(path, path) for key in _PATH_SETTINGS if (path := getattr(source, key))}
 
-    data = order.data.with_sources(moved)
-    data = data.model_copy(update=moved(data))
-    feeds = order.evaluated.without_files(find_feeds(data, lambda text: None))
-    if _digest(feeds) != order.elsewhere:  # Its finished files would be joined to others.
+    data = request.data.with_sources(local_paths)
+    data = data.model_copy(update=local_paths(data))
+    feeds = request.evaluated.without_files(find_feeds(data, lambda text: None))
+    # If this went on, the parts that are already stored would be joined to those of different data.
+    if _remote_files_digest(feeds) != request.remote_files_digest:
         raise InputError("The data has changed since this preparation began. Run `orch data RECIPE --remote` again.")
-    for at, (name, source) in enumerate(zip(source_names(order.data), order.data.sources, strict=True)):
-        feeds[at] = feeds[at]._replace(name=name, source=source)  # As the user knows them.
-    tokenizer = ModelTokenizer(order.tokenizer, files, data.add_tokens, order.borrowed)
-    decided = OBJECTIVES[order.objective], order.room, order.evaluated, order.derived
-    return Inputs(order.data, feeds, tokenizer, list(order.notes), *decided)
+    for index, (name, source) in enumerate(zip(source_names(request.data), request.data.sources, strict=True)):
+        feeds[index] = feeds[index]._replace(name=name, source=source)  # Messages use the paths that the user gave.
+    tokenizer = ModelTokenizer(request.tokenizer, files, data.add_tokens, request.recipe_templates)
+    other_fields = OBJECTIVES[request.objective], request.room, request.evaluated, request.derived
+    return Inputs(request.data, feeds, tokenizer, list(request.notes), *other_fields)
 
 
-def carry_out(inputs: Inputs, store: Store, run: str, folder: Path, progress: Progress, moved: Moved) -> Summary:
-    """The summary goes last but for tidying, and says that the data is stored."""
+def carry_out(
+    inputs: Inputs, store: Store, run: str, folder: Path, progress: Progress, on_transfer: OnTransfer
+) -> Summary:
+    """Prepares the data on the machine and uploads it, unless an earlier attempt has done so.
+
+    The summary is written after the data, and shows that the data is stored. Only the cleanup follows it.
+    """
     files = [file for feed in inputs.feeds for file in (*feed.train, *feed.held_out)]
-    parts = StoredParts(store, f"{RunKeys(run).root}parts/", files, folder, moved)
-    moved(parts.kept, 0, 0)
+    parts = StoredParts(store, f"{RunKeys(run).root}parts/", files, folder, on_transfer)
+    on_transfer(parts.files_stored, 0, 0)
     if not (prepared := find_remote(store, run)):
         (folder / "shards").mkdir()
-        prepared = Prepared(folder / "shards", built(inputs, folder / "shards", progress, parts))
+        prepared = Prepared(folder / "shards", build_shards(inputs, folder / "shards", progress, parts))
         prefix = shards.prefix(prepared.info.fingerprint)
 
         def send() -> None:
             present = {entry.key: entry.size for entry in store.list(prefix)}
 
-            def put(name: str) -> None:  # One by one, since the budget must know of each.
+            # Each file is reported as it is sent, since its transfer counts against the budget.
+            def put(name: str) -> None:
                 if present.get(prefix + name) != (n_bytes := prepared.summary.files[name]):
                     store.put_file(prefix + name, prepared.folder / name)
-                    moved(parts.kept, n_bytes, 0)
+                    on_transfer(parts.files_stored, n_bytes, 0)
 
             in_parallel(put, prepared.summary.files)
             upload(prepared, store)
 
         progress("Storing the prepared data")
-        # The supervisor then widens this machine's key to that folder, and the store's patience waits for it.
+        # This asks the supervisor to widen this machine's key to the data's folder. The store retries the uploads until
+        # the key works.
         codec.write(store, wanted_data_key(run), WantedData(fingerprint=prepared.info.fingerprint))
         shared_folders.share(store, [prefix], send)
         codec.write(store, _summary_key(run), prepared.summary)
@@ -138,7 +169,7 @@ def carry_out(inputs: Inputs, store: Store, run: str, folder: Path, progress: Pr
 
 
 def find_remote(store: Store, run: str) -> Prepared | None:
-    """Its files are in the store, and not in its folder."""
+    """Returns the intact result of a remote preparation, or None. Its files are in the store, and not in `folder`."""
     summary = codec.read_if_whole(store, _summary_key(run), Summary)
     if summary is None or damaged_files(store, summary.info):
         return None
@@ -146,7 +177,7 @@ def find_remote(store: Store, run: str) -> Prepared | None:
 
 
 def folders_made(store: Store, spec: RunSpec) -> set[str]:
-    """What a run has prepared was paid for, and stays for as long as the run does."""
+    """Returns the store prefix of the data that a run prepared, if any. That data is kept for as long as the run is."""
     summary = (
         codec.read_optional(store, _summary_key(spec.name), Summary)
         if spec.job.result is ResultKind.PREPARED_DATA
@@ -155,10 +186,112 @@ def folders_made(store: Store, spec: RunSpec) -> set[str]:
     return {shards.prefix(summary.info.fingerprint)} if summary else set()
 
 
-def _digest(feeds: Sequence[Feed]) -> str:
+def _remote_files_digest(feeds: Sequence[Feed]) -> str:
     files = (file for feed in feeds for file in (*feed.train, *feed.held_out) if not isinstance(file, LocalFile))
     return shards.digest(ascii([(file.name, file.version()) for file in files]).encode())
 
 
 def _summary_key(run: str) -> str:
     return f"{RunKeys(run).root}prepared.json"
+
+
+class StoredParts:
+    """A `ChunkCache` in the store, so that a preparation goes on where a lost machine left off.
+
+    The chunks of one source file make a part. A part is one object, so it is stored whole or not at all. It is a series
+    of frames, each a 4-byte length and then zstd, with a checksum, over a line of JSON and a chunk's four arrays.
+    """
+
+    def __init__(
+        self, store: Store, prefix: str, files: Sequence[Source], folder: Path, on_transfer: OnTransfer
+    ) -> None:
+        """`files` are all the files of the preparation, in an order that is the same on every machine."""
+        self._store, self._prefix, self._folder, self._on_transfer = store, prefix, folder, on_transfer
+        self._file_numbers = {id(file): number for number, file in enumerate(files)}
+        names = (entry.key.removeprefix(prefix).split("-") for entry in store.list(prefix))
+        self._rows_by_part = {
+            int(name[0]): int(name[1]) for name in names if len(name) == 2 and "".join(name).isdecimal()
+        }
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._path, self._added_rows = self._new_file(), 0
+        self._sending: Future[None] | None = None
+
+    @property
+    def files_stored(self) -> int:
+        return len(self._rows_by_part)
+
+    def rows_in(self, file: Source) -> int | None:
+        return self._rows_by_part.get(self._file_numbers[id(file)])
+
+    def load(self, file: Source) -> Iterator[Chunk]:
+        number, path = self._file_numbers[id(file)], self._new_file()
+        key = self._key(number, self._rows_by_part[number])
+        self._store.get_file(key, path)
+        self._on_transfer(self.files_stored, 0, path.stat().st_size)
+        rows = 0
+        try:
+            with path.open("rb") as part:
+                while length := int.from_bytes(part.read(4), "little"):
+                    frame = part.read(min(length, MAX_FILE_BYTES))
+                    if zstandard.frame_content_size(frame) > MAX_FILE_BYTES:
+                        raise zstandard.ZstdError("no chunk is this large")
+                    chunk = _decode_chunk(zstandard.decompress(frame))
+                    rows += chunk.tally.rows
+                    yield chunk
+        except zstandard.ZstdError:
+            rows = -1
+        path.unlink()
+        if rows != self._rows_by_part[number]:
+            self._store.delete([key])
+            raise OrchError(f"{self._store.url}/{key} was damaged, and is removed. The next try makes it again.")
+
+    def add(self, chunk: Chunk) -> None:
+        frame = self._compressor.compress(_encode_chunk(chunk))
+        with self._path.open("ab") as part:
+            part.write(len(frame).to_bytes(4, "little") + frame)
+        self._added_rows += chunk.tally.rows
+
+    def commit(self, file: Source) -> None:
+        """Uploads the file's part in the background, while the next file is tokenized."""
+        self.wait()
+        self._sending = in_background(self._send, self._file_numbers[id(file)], self._added_rows, self._path)
+        self._path, self._added_rows = self._new_file(), 0
+
+    def wait(self) -> None:
+        """Waits for the upload in progress, and raises its error if it failed."""
+        if self._sending:
+            self._sending.result()
+
+    def remove(self) -> None:
+        """Deletes all parts from the store."""
+        self.wait()
+        self._store.delete([self._key(number, rows) for number, rows in self._rows_by_part.items()])
+
+    def _send(self, number: int, rows: int, path: Path) -> None:
+        self._store.put_file(self._key(number, rows), path)
+        self._rows_by_part[number] = rows
+        self._on_transfer(self.files_stored, path.stat().st_size, 0)
+        path.unlink()
+
+    def _key(self, number: int, rows: int) -> str:
+        return f"{self._prefix}{number:06d}-{rows}"
+
+    def _new_file(self) -> Path:
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            return Path(file.name)
+
+
+def _encode_chunk(chunk: Chunk) -> bytes:
+    header = json.dumps([len(chunk.lengths), asdict(chunk.tally)], default=sorted).encode()
+    arrays = chunk.keys.astype("<u8"), chunk.lengths.astype("<u4"), chunk.flagged_tokens.astype("<u4"), chunk.starts_row
+    return b"".join([header, b"\n", *(array.tobytes() for array in arrays)])
+
+
+def _decode_chunk(frame: bytes) -> Chunk:
+    header, _, body = frame.partition(b"\n")
+    count, fields = json.loads(header)
+    counted = {sentence: Occurrences(**counts) for sentence, counts in fields["counted"].items()}
+    tally = Tally(**fields | {"stop_tokens": set(fields["stop_tokens"]), "counted": counted})
+    keys, starts_row = np.frombuffer(body, "<u8", count), np.frombuffer(body, np.bool_, count, len(body) - count)
+    numbers = np.frombuffer(body, "<u4", (len(body) - 9 * count) // 4, keys.nbytes)
+    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally)

@@ -20,28 +20,29 @@ from orchestrator.runs.records import layout
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.system.threads import in_parallel
 
-Words = NDArray[np.uint32]
+FlaggedTokens = NDArray[np.uint32]  # Each item is a token id in the low 30 bits, with the two flags below.
 
-TRAINED = np.uint32(1 << 31)
-START = np.uint32(1 << 30)  # Of an example.
-TOKEN = np.uint32((1 << 30) - 1)
-SHARD_TOKENS = 1 << 22
-MAX_FILE_BYTES = 1_000_000_000  # Of any file of prepared data, unpacked. A shard has about 17 MB.
-INDEX = "index.json"
-INFO = "info.json"
+TRAINED_FLAG = np.uint32(1 << 31)  # The token is a target of the loss.
+START_FLAG = np.uint32(1 << 30)  # The token is the first of an example.
+TOKEN_MASK = np.uint32((1 << 30) - 1)
+SHARD_TOKENS = 1 << 22  # A shard holds about this many tokens.
+# No file of prepared data may be larger once decompressed. A shard has about 17 MB.
+MAX_FILE_BYTES = 1_000_000_000
+INDEX_FILE = "index.json"
+INFO_FILE = "info.json"
 TOKENIZER = "tokenizer/"
-_WRITERS = 8
+_MAX_WRITER_THREADS = 8
 
 
 class Shard(Value):
     name: str
     sequences: int
     tokens: int
-    hash: str  # Before compression, whose output varies with the library's version.
+    hash: str  # The hash is taken before compression, whose output varies with the library's version.
 
 
 class ShardGroup(Value):
-    """One source's shards. They follow those of the sources before it."""
+    """One source's weight, and its numbers of shards. In the index, they follow the shards of the sources before it."""
 
     weight: float
     train: int
@@ -49,29 +50,33 @@ class ShardGroup(Value):
 
 
 class ShardIndex(Record):
+    """The content of index.json, which lists every other file of the prepared data with its hash."""
+
     train: tuple[Shard, ...]
     held_out: tuple[Shard, ...]
-    tokenizer: dict[str, str]  # File name -> hash.
-    groups: tuple[ShardGroup, ...] | None = None  # Of a mixture.
+    tokenizer: dict[str, str]  # This maps the name of each of the tokenizer's files to its hash.
+    groups: tuple[ShardGroup, ...] | None = None  # Only a mixture has groups.
 
     @property
     def names(self) -> list[str]:
         return [*(shard.name for shard in (*self.train, *self.held_out)), *(TOKENIZER + n for n in self.tokenizer)]
 
     def fingerprint(self, seq_len: int) -> str:
-        """Of what a worker will read, and so of nothing that a file's name, format or encoding could change."""
+        """Returns a hash of what a worker will read. A source file's name, format or encoding cannot change it."""
         parts = [f"{shard.name} {shard.hash}" for shard in (*self.train, *self.held_out)]
         parts += [f"{name} {digest}" for name, digest in sorted(self.tokenizer.items())]
         parts += [f"{group.weight!r} {group.train} {group.held_out}" for group in self.groups or ()]
         return hashlib.sha256("\n".join([str(seq_len), *parts]).encode()).hexdigest()[:24]
 
-    def describes(self, name: str, stored: bytes) -> bool:
+    def matches(self, name: str, stored: bytes) -> bool:
+        """Returns whether `stored` is the intact content of the file `name`."""
         if shard := next((shard for shard in (*self.train, *self.held_out) if shard.name == name), None):
             return unpack(shard, stored) is not None
         return self.tokenizer.get(name.removeprefix(TOKENIZER)) == digest(stored)
 
 
 def prefix(fingerprint: str) -> str:
+    """Returns the folder in the store that holds the data with this fingerprint."""
     return f"{layout.DATA}{fingerprint}/"
 
 
@@ -79,8 +84,8 @@ def digest(content: bytes | bytearray) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
-def unpack(shard: Shard, stored: bytes) -> list[Words] | None:
-    """A shard's sequences, or None if it is damaged."""
+def unpack(shard: Shard, stored: bytes) -> list[FlaggedTokens] | None:
+    """Returns a shard's sequences, or None if it is damaged."""
     size = 4 * (1 + shard.sequences + shard.tokens)
     try:
         if size > MAX_FILE_BYTES or zstandard.frame_content_size(stored) != size:
@@ -95,7 +100,7 @@ def unpack(shard: Shard, stored: bytes) -> list[Words] | None:
 
 
 class Spool:
-    """Sequences parked in a file until their number is known."""
+    """Holds sequences in a temporary file until their number, and so the number of shards, is known."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._reading = file, threading.Lock()
@@ -104,21 +109,21 @@ class Spool:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def add(self, sequence: Words) -> None:
+    def add(self, sequence: FlaggedTokens) -> None:
         self._file.write(sequence.astype("<u4", copy=False).tobytes())
         self._ends.append(self._ends[-1] + len(sequence))
 
     def write_shards(self, folder: Path, stem: str) -> tuple[Shard, ...]:
-        """Sequences are dealt out like cards, so that every shard samples the whole of a sorted file.
+        """Distributes the sequences over the shards round-robin, so that every shard samples all of a sorted file.
 
-        A worker can then shuffle within one shard at a time, and needs no others to start.
+        A worker can then shuffle within one shard at a time, and can start with a single shard.
         """
         count = min(-(-self._ends[-1] // SHARD_TOKENS), len(self))
 
         def write(number: int) -> Shard:
             return self._write(folder / f"{stem}-{number:05d}.zst", range(number, len(self), count))
 
-        return tuple(in_parallel(write, range(count), min(usable_cores(), _WRITERS)))
+        return tuple(in_parallel(write, range(count), min(usable_cores(), _MAX_WRITER_THREADS)))
 
     def _write(self, path: Path, members: Sequence[int]) -> Shard:
         lengths = [self._ends[index + 1] - self._ends[index] for index in members]

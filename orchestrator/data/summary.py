@@ -1,25 +1,25 @@
-"""All that is known of one preparation beyond its shards."""
+"""The summary of a preparation: its counts, warnings and first example, as `orch data` shows them."""
 
 from itertools import pairwise
 
 import numpy as np
 
 from orchestrator.data import shards
-from orchestrator.data.shards import Words
+from orchestrator.data.shards import FlaggedTokens
 from orchestrator.data.tokenizer import ModelTokenizer
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.training_inputs import DataInfo
 
-Runs = tuple[tuple[str, bool], ...]  # An example as runs of text, and whether each is trained.
+Runs = tuple[tuple[str, bool], ...]  # This is an example as spans of text, each with whether it is trained.
 
 
 class SourceCounts(codec.Value):
-    """Of one source of a mixture."""
+    """The counts of one source of a mixture."""
 
     name: str
     path: str
     weight: float
-    share: float  # Of the run's sequences.
+    share: float  # The source supplies this share of the run's sequences.
     rows: int
     skipped: int
     truncated: int
@@ -31,27 +31,30 @@ class SourceCounts(codec.Value):
 
 class Summary(codec.Record):
     info: DataInfo
-    notes: tuple[str, ...]  # Warnings: what was skipped, truncated or left out.
-    shapes: tuple[str, ...]
+    notes: tuple[str, ...]  # These warnings say what was skipped, truncated or left out.
+    shapes: tuple[str, ...]  # These say how the rows were read, like "conversations in messages".
     unused_columns: tuple[str, ...]
-    template: str | None = None  # "model", "recipe" or "default"; None for plain text.
+    # This says whose chat template was used: "model", "recipe" or "default". It is None for plain text.
+    template: str | None = None
     example: Runs
     examples: int
-    longest: int  # The longest example, in tokens.
+    longest: int  # The longest example has this many tokens.
     highest_token: int
-    files: dict[str, int]  # Name -> bytes.
-    more_examples: tuple[Runs, ...] = ()  # Of the first conversation.
-    split: int = 0  # Conversations that became several examples.
+    files: dict[str, int]  # This maps the name of each prepared file to its size in bytes.
+    more_examples: tuple[Runs, ...] = ()  # These follow `example`, if the first row became several examples.
+    split: int = 0  # This many conversations became several examples.
     sources: tuple[SourceCounts, ...] = ()
-    problem: str = ""  # Why no run may be launched on it.
-    too_long: str = ""  # A source and its count of rows that are cut or dropped for their length, if that is high.
-    lost_share: float = 0.0  # The highest share of such rows in any source.
+    problem: str = ""  # If set, this says why no run may be launched on the data.
+    # If a source has too many rows that are cut or dropped for their length, this names it with their count.
+    too_long: str = ""
+    lost_share: float = 0.0  # This is the highest share of cut or dropped rows in any source.
 
 
-def decoded(words: Words, tokenizer: ModelTokenizer) -> Runs:
-    ids, trained = (words & shards.TOKEN).tolist(), (words & shards.TRAINED).astype(bool)
+def decoded(example: FlaggedTokens, tokenizer: ModelTokenizer) -> Runs:
+    """Returns an example's text, split into its trained and untrained spans."""
+    ids, trained = (example & shards.TOKEN_MASK).tolist(), (example & shards.TRAINED_FLAG).astype(bool)
     ends = [*(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
-    # Each from the start, since spaces depend on it.
+    # Each span is decoded from the example's start, since a token's spaces depend on what precedes it.
     texts = ["", *(tokenizer.backend.decode(ids[:end], skip_special_tokens=False) for end in ends)]
-    runs = (text[len(before) :] for before, text in pairwise(texts))
-    return tuple((text, bool(trained[end - 1])) for text, end in zip(runs, ends, strict=True))
+    spans = (text[len(before) :] for before, text in pairwise(texts))
+    return tuple((text, bool(trained[end - 1])) for text, end in zip(spans, ends, strict=True))

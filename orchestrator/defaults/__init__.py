@@ -1,1 +1,1 @@
-"""The settings that a recipe leaves unset, derived from its data and its model. Each comes with its reason."""
+"""Derive the settings that a recipe leaves unset from its data and its model. Each value comes with its reason."""

@@ -1,9 +1,9 @@
-"""What the defaults need to know of a model."""
+"""The few facts about a model that derived settings depend on."""
 
 from contextlib import suppress
 from typing import NamedTuple
 
-from orchestrator.defaults.sequences import USUAL_TOKENS, Room
+from orchestrator.defaults.sequences import USUAL_SEQ_LEN, Room
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import Settings, can_pack, positions, read_settings
@@ -11,32 +11,42 @@ from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.support import text_settings
 from orchestrator.recipe.schema import Recipe
 
+# This is the context of a model whose config gives none, and the longest piece of plain text in fine-tuning.
 _LONG_TOKENS = 8192
-_MOST_TOKENS = 131_072  # Rendering a conversation takes time with the square of its length.
+# A derived length stops here, since the time to render a conversation grows with the square of its length.
+_MAX_TOKENS = 131_072
 
 
 class ModelFacts(NamedTuple):
-    """A zero stands for what its config does not say."""
+    """A zero means that the model's config does not give the value."""
 
-    width: int = 0
-    positions: int = 0
+    width: int = 0  # This is the hidden size.
+    positions: int = 0  # This is the context length in tokens.
     has_adaptable_experts: bool = False
 
 
-def facts_of(recipe: Recipe) -> ModelFacts:
-    """A model that cannot be read has none. A launch refuses it, and `orch data` can do without."""
+def model_facts(recipe: Recipe) -> ModelFacts:
+    """Returns the facts, or zeros if the model cannot be read.
+
+    A launch refuses such a model, and `orch data` goes on.
+    """
     with suppress(OrchError):
         if config := _config(recipe):
-            text = text_settings(config)
-            keys = Dimensions(text, str(recipe.model))
-            # Adapters on experts are tested for the architectures that the trainer packs.
-            return ModelFacts(keys.find("hidden"), positions(text) or 0, keys.find("experts") > 1 and can_pack(config))
+            text_config = text_settings(config)
+            dimensions = Dimensions(text_config, str(recipe.model))
+            # Adapters on experts are tested only for the architectures whose sequences the trainer can pack.
+            return ModelFacts(
+                dimensions.find("hidden"),
+                positions(text_config) or 0,
+                dimensions.find("experts") > 1 and can_pack(config),
+            )
     return ModelFacts()
 
 
-def room_of(recipe: Recipe) -> Room:
-    context = min(facts_of(recipe).positions or _LONG_TOKENS, _MOST_TOKENS)
-    return Room(context, min(context, USUAL_TOKENS if recipe.training.from_scratch else _LONG_TOKENS))
+def sequence_room(recipe: Recipe) -> Room:
+    """Returns the limits on a derived `data.seq_len` for the recipe's model."""
+    context = min(model_facts(recipe).positions or _LONG_TOKENS, _MAX_TOKENS)
+    return Room(context, min(context, USUAL_SEQ_LEN if recipe.training.from_scratch else _LONG_TOKENS))
 
 
 def _config(recipe: Recipe) -> Settings | None:

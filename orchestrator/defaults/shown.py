@@ -1,4 +1,4 @@
-"""Derived values as the command line shows them."""
+"""Format derived settings for the command line, as a table or as JSON."""
 
 import json
 from collections.abc import Iterable
@@ -9,9 +9,9 @@ HEADERS = ("Derived", "", "")
 
 
 def as_json(derived: Iterable[Derived]) -> dict[str, dict[str, object]]:
-    return {each.key: {"value": each.value, "why": each.why} for each in derived}
+    return {setting.key: {"value": setting.value, "why": setting.why} for setting in derived}
 
 
 def as_rows(derived: Iterable[Derived]) -> list[tuple[str, str, str]]:
-    """Each value is spelt as a recipe takes it."""
-    return [(each.key, json.dumps(each.value).removesuffix(".0"), each.why) for each in derived]
+    """Returns each setting's key, value and reason. The value is written as a recipe would take it."""
+    return [(setting.key, json.dumps(setting.value).removesuffix(".0"), setting.why) for setting in derived]

@@ -1,38 +1,45 @@
-"""Derive the batch, the epochs, the warm-up, the rate and the adapter's settings. docs/training.md has the rules."""
+"""Derive the batch size, epochs, warm-up, learning rate and LoRA settings. docs/training.md explains the rules."""
 
 import math
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-from orchestrator.defaults import batch
-from orchestrator.defaults.model import ModelFacts, facts_of
-from orchestrator.defaults.sequences import USUAL_TOKENS
+from orchestrator.defaults import sequences
+from orchestrator.defaults.model import ModelFacts, model_facts
+from orchestrator.defaults.sequences import USUAL_SEQ_LEN
 from orchestrator.recipe.schema import USUAL_ALPHA, Recipe, Train
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.training_inputs import DataInfo, Derived
 
-USUAL_BATCH = 8  # Also the GPUs of a usual node.
+USUAL_BATCH = 8  # This is also the number of GPUs in a usual node.
 
-_TOKENS_PER_STEP_AND_STEP = 16  # Solves `batch.examples_per_step` for a run that reads only what its steps reach.
-# A repeat helps while the rate is low. A whole second epoch already overfits answers that are hard to predict.
-_EPOCHS, _REPEAT_UP_TO_EXAMPLES = 1.5, 30_000
-_LEAST_STEPS, _MOST_EPOCHS = 30, 10
-_WARMUP_SHARE, _MOST_WARMUP_STEPS = Fraction(1, 20), 2000
+# A run of N steps that reads only part of its data gets 16 * N tokens in each step. That solves `examples_per_step` for
+# the data which those steps reach.
+_BATCH_TOKENS_PER_RUN_STEP = 16
+# Small data gets 1.5 epochs, since a repeat helps while the learning rate is low. A whole second epoch already overfits
+# answers that are hard to predict.
+_SMALL_DATA_EPOCHS, _REPEAT_UP_TO_EXAMPLES = 1.5, 30_000
+_MIN_STEPS, _MAX_EPOCHS = 30, 10
+_WARMUP_SHARE, _MAX_WARMUP_STEPS = Fraction(1, 20), 2000
 _EVALUATIONS, _EVALUATIONS_PER_PATIENCE = 10, 4
-_USUAL_WIDTH, _LEAST_WIDTH = 4096, 384
+# The default learning rates suit the first hidden size. A model narrower than the second counts as that wide.
+_USUAL_WIDTH, _MIN_WIDTH = 4096, 384
 
 
-class Settled(NamedTuple):
-    recipe: Recipe  # With a value for every key that can be derived.
-    derived: tuple[Derived, ...]
+class FilledRecipe(NamedTuple):
+    recipe: Recipe  # This recipe has a value for every key that can be derived.
+    derived: tuple[Derived, ...]  # These are the values that were filled in.
 
 
-def settle(recipe: Recipe, data: DataInfo | None, whole: Train | None = None) -> Settled:
-    """Never changes a value that is set. A trial gives the settings of the `whole` run, to get that run's batch."""
+def settle(recipe: Recipe, data: DataInfo | None, full_run: Train | None = None) -> FilledRecipe:
+    """Fills in the settings that the recipe leaves unset, and never changes one that is set.
+
+    A sweep's short trial passes the `train` section of the full run as `full_run`, so as to get that run's batch size.
+    """
     if recipe.command or recipe.data is None:
-        return Settled(recipe, ())
-    facts, derived = facts_of(recipe), list[Derived]()
+        return FilledRecipe(recipe, ())
+    facts, derived = model_facts(recipe), list[Derived]()
 
     def fill(key: str, value: float, why: str) -> None:
         nonlocal recipe
@@ -41,39 +48,39 @@ def settle(recipe: Recipe, data: DataInfo | None, whole: Train | None = None) ->
             recipe = recipe.changed(section, **{name: value})
             derived.append(Derived(key=key, value=value, why=why))
 
-    for each in data.derived if data else ():
-        fill(each.key, each.value, each.why)
-    usual_len = min(USUAL_TOKENS, facts.positions or USUAL_TOKENS)
+    for setting in data.derived if data else ():
+        fill(setting.key, setting.value, setting.why)
+    usual_len = min(USUAL_SEQ_LEN, facts.positions or USUAL_SEQ_LEN)
     fill("data.seq_len", data.seq_len // recipe.training.objective.sides if data else usual_len, "a usual length")
     fill("data.pack", True, "usual for much data")
-    fill("train.batch_size", *_batch_size(recipe, data, (whole or recipe.train).steps))
+    fill("train.batch_size", *_batch_size(recipe, data, (full_run or recipe.train).steps))
     if recipe.train.steps is None:
         fill("train.epochs", *_epochs(recipe, data))
     if recipe.train.warmup_ratio is None and (data or recipe.train.steps):
         steps = math.ceil(_WARMUP_SHARE * total_steps(recipe, data))
-        why = f"{float(_WARMUP_SHARE):.0%} of the steps" if steps <= _MOST_WARMUP_STEPS else "enough for any run"
-        fill("train.warmup_steps", min(steps, _MOST_WARMUP_STEPS), why)
-    if data and data.eval_sequences and (every := _eval_every_steps(recipe, data)):
-        fill("train.eval_every_steps", *every)
+        why = f"{float(_WARMUP_SHARE):.0%} of the steps" if steps <= _MAX_WARMUP_STEPS else "enough for any run"
+        fill("train.warmup_steps", min(steps, _MAX_WARMUP_STEPS), why)
+    if data and data.eval_sequences and (interval := _eval_every_steps(recipe, data)):
+        fill("train.eval_every_steps", *interval)
     fill("train.learning_rate", *_learning_rate(recipe, facts))
     if recipe.training.adapter:
         fill("lora.alpha", recipe.lora.alpha_or_usual, "one rate then suits every rank")
         lora = recipe.lora
         if facts.has_adaptable_experts and not (lora.targets or lora.dropout or lora.use_dora):
             fill("lora.experts", True, "the experts hold most of the weights")
-    return Settled(recipe, tuple(derived))
+    return FilledRecipe(recipe, tuple(derived))
 
 
 def unsettled(recipe: Recipe, derived: Iterable[Derived]) -> Recipe:
     """Returns the recipe as the user wrote it."""
-    for each in derived:
-        section, name = each.key.split(".")
+    for setting in derived:
+        section, name = setting.key.split(".")
         recipe = recipe.changed(section, **{name: None})
     return recipe
 
 
 def total_steps(recipe: Recipe, data: DataInfo | None) -> int:
-    """Takes a settled recipe. Only one that sets its steps can do without the data."""
+    """Returns the steps of a recipe that has its derived settings. `data` may be None only if `train.steps` is set."""
     if recipe.train.steps:
         return recipe.train.steps
     assert data
@@ -82,23 +89,28 @@ def total_steps(recipe: Recipe, data: DataInfo | None) -> int:
 
 
 def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tuple[int, str]:
+    """Returns the batch size in sequences, and the reason for it."""
     if data is None:
         return USUAL_BATCH, "a usual batch"
     examples = data.examples or data.sequences
-    whole_examples, whole_sequences = examples / data.sampled_share, data.sequences / data.sampled_share
-    most = batch.MOST_FROM_SCRATCH if recipe.training.from_scratch else batch.MOST_FOR_TUNING
-    size = min(most, batch.examples_per_step(whole_examples, data.tokens / data.sampled_share))
-    size, why = size * data.sequences / examples, f"suits {whole_examples:,.0f} examples"
+    all_examples, all_sequences = examples / data.sampled_share, data.sequences / data.sampled_share
+    max_examples = (
+        sequences.MAX_EXAMPLES_FROM_SCRATCH if recipe.training.from_scratch else sequences.MAX_EXAMPLES_FOR_TUNING
+    )
+    size = min(max_examples, sequences.examples_per_step(all_examples, data.tokens / data.sampled_share))
+    size, why = size * data.sequences / examples, f"suits {all_examples:,.0f} examples"
     if steps and data.tokens:
-        reached = max(USUAL_BATCH, _TOKENS_PER_STEP_AND_STEP * steps * data.sequences / data.tokens)
-        size, why = (reached, f"suits {steps:,} steps") if reached < size else (size, why)
-    if batch.rounded(size) < (gpus := _gpus_asked(recipe)) <= whole_sequences / _LEAST_STEPS:
+        size_for_steps = max(USUAL_BATCH, _BATCH_TOKENS_PER_RUN_STEP * steps * data.sequences / data.tokens)
+        size, why = (size_for_steps, f"suits {steps:,} steps") if size_for_steps < size else (size, why)
+    if sequences.round_batch_size(size) < (gpus := _gpus_asked(recipe)) <= all_sequences / _MIN_STEPS:
         return gpus, "one sequence for each GPU"
-    # With an odd count, a batch of two could be one sequence that ends an epoch and begins the next.
-    return 3 if batch.rounded(size) == 2 and data.sequences % 2 else batch.rounded(size), why
+    # With an odd number of sequences, a batch of two could hold one sequence twice: at the end of an epoch, and at the
+    # start of the next.
+    return 3 if sequences.round_batch_size(size) == 2 and data.sequences % 2 else sequences.round_batch_size(size), why
 
 
 def _gpus_asked(recipe: Recipe) -> int:
+    """Returns the fewest GPUs that the recipe's `compute` section asks for."""
     return (recipe.compute.nodes or 1) * min((parse_gpu(gpu)[1] or 1 for gpu in recipe.compute.gpus), default=1)
 
 
@@ -107,17 +119,20 @@ def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
         return 1, "usual for much data"
     examples = (data.examples or data.sequences) / data.sampled_share
     repeats = not (recipe.training.from_scratch or recipe.training.objective.compares)
-    epochs = _EPOCHS if repeats and examples <= _REPEAT_UP_TO_EXAMPLES else 1
-    least_steps = max(_LEAST_STEPS, 2 * (recipe.train.warmup_steps or 0))
-    needed = math.ceil(least_steps * recipe.batch_size * data.sampled_share / data.sequences)
+    epochs = _SMALL_DATA_EPOCHS if repeats and examples <= _REPEAT_UP_TO_EXAMPLES else 1
+    min_steps = max(_MIN_STEPS, 2 * (recipe.train.warmup_steps or 0))
+    needed = math.ceil(min_steps * recipe.batch_size * data.sampled_share / data.sequences)
     if needed > epochs:
-        why = f"for at least {least_steps:,} steps" if needed <= _MOST_EPOCHS else "more would only learn it by heart"
-        return min(needed, _MOST_EPOCHS), why
+        why = f"for at least {min_steps:,} steps" if needed <= _MAX_EPOCHS else "more would only learn it by heart"
+        return min(needed, _MAX_EPOCHS), why
     return epochs, f"suits {examples:,.0f} examples"
 
 
 def _eval_every_steps(recipe: Recipe, data: DataInfo) -> tuple[int, str] | None:
-    """Returns None where the end will do. Each evaluation may cost a save, and a single pass seldom gets worse."""
+    """Returns the interval between evaluations and its reason, or None if one at the end is enough.
+
+    Each evaluation may cost a save, and the loss seldom gets worse during a single epoch.
+    """
     train, steps, epoch_steps = recipe.train, total_steps(recipe, data), data.sequences / recipe.batch_size
     if train.evals_per_epoch:
         return math.ceil(epoch_steps / train.evals_per_epoch), f"{train.evals_per_epoch:g} in each epoch"
@@ -131,7 +146,7 @@ def _eval_every_steps(recipe: Recipe, data: DataInfo) -> tuple[int, str] | None:
 
 def _learning_rate(recipe: Recipe, facts: ModelFacts) -> tuple[float, str]:
     training, lora = recipe.training, recipe.lora
-    rate = training.learning_rate * math.sqrt(_USUAL_WIDTH / max(_LEAST_WIDTH, facts.width or _USUAL_WIDTH))
+    rate = training.learning_rate * math.sqrt(_USUAL_WIDTH / max(_MIN_WIDTH, facts.width or _USUAL_WIDTH))
     why = f"suits {training.name}" + (f" at a width of {facts.width:,}" if facts.width else "")
     alpha = lora.alpha_or_usual * (math.sqrt(lora.rank) if lora.use_rslora else 1)
     if training.adapter and alpha != USUAL_ALPHA:

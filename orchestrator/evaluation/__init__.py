@@ -1,1 +1,1 @@
-"""Did it get better? Prompts go to a machine, answers come back, and they are scored here."""
+"""`orch eval` compares a trained model with its base. A machine answers the prompts, and this computer scores them."""

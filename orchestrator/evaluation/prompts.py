@@ -1,4 +1,4 @@
-"""Read an evaluation's rows as training would, and cut each where its last answer begins."""
+"""Build an evaluation's prompts: read its rows as training would, and cut each where its last answer begins."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from orchestrator.data.evaluated import eval_rows, eval_source
 from orchestrator.data.examples import Encoder
 from orchestrator.data.formats import Row
 from orchestrator.data.reader import Packed
-from orchestrator.data.rows.meaning import Skipped, interpret
+from orchestrator.data.rows.meaning import Skipped, parse_row
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tokenizer import ModelTokenizer
@@ -24,15 +24,17 @@ from orchestrator.storage.base import disk_errors
 from orchestrator.storage.permissions import own_closed_bits
 from orchestrator.system.cache import cache_dir, replace_text
 
-MAX_TOKENS = 32_768  # Of a prompt with its reference.
-_MARK_TOKENS = 32
+MAX_TOKENS = 32_768  # A prompt and its reference together may have this many tokens.
+_MARK_TOKENS = 32  # This many of a prompt's last tokens are searched for the mark that opens reasoning.
+# This stands in for the answer of a row that has none, so that the row can be rendered.
 _UNANSWERED = "<no answer>"
 
 
 def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
-    order = EvalOrder(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
+    """Returns the request for the recipe's `eval` section, with the rows of `eval.path` as tokenized prompts."""
+    request = EvalOrder(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
     if not settings.path:
-        return order
+        return request
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
     for row in eval_rows(source, settings.max_rows):
         try:
@@ -44,35 +46,42 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
     if not prompts:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
-    order = order.replace(closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer))
-    return order.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
+    request = request.replace(
+        closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer)
+    )
+    return request.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
-def without_trained(order: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
-    """For prompts that were named only after the run's data was prepared. Whoever names only trained ones means it."""
+def without_trained(request: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
+    """Returns the request without the prompts that the run has trained on.
+
+    This is for prompts that were named only after the run's data was prepared. If the run has trained on all of them,
+    they are all kept with a warning, since the user must have meant that.
+    """
     keys = [
-        shards.digest(np.array([*each.tokens, *each.reference_tokens], np.int64).tobytes()) for each in order.prompts
+        shards.digest(np.array([*prompt.tokens, *prompt.reference_tokens], np.int64).tobytes())
+        for prompt in request.prompts
     ]
-    wanted, found = set(keys), set[str]()
+    prompt_keys, trained_keys = set(keys), set[str]()
     for sequence in trained:
         for start, end in pairwise([*np.flatnonzero(sequence.positions == 0), len(sequence.tokens)]):
             end = start + np.flatnonzero(sequence.trained[start:end]).max(initial=0) + 1
-            found |= wanted & {shards.digest(sequence.tokens[start:end].tobytes())}
-    unseen = tuple(prompt for prompt, key in zip(order.prompts, keys, strict=True) if key not in found)
+            trained_keys |= prompt_keys & {shards.digest(sequence.tokens[start:end].tobytes())}
+    unseen = tuple(prompt for prompt, key in zip(request.prompts, keys, strict=True) if key not in trained_keys)
     if len(unseen) == len(keys):
-        return order
+        return request
     note = f"Rows that are not evaluated, as the run has trained on them: {len(keys) - len(unseen):,}."
     note = note if unseen else "The run has trained on all of these rows, so they say nothing about new ones."
-    return order.replace(prompts=unseen or order.prompts, notes=(*order.notes, note))
+    return request.replace(prompts=unseen or request.prompts, notes=(*request.notes, note))
 
 
-def order_folder(order: EvalOrder) -> tuple[Path, list[Path]]:
-    """Writes the order to the cache, and returns the folder and the file to upload."""
-    content = codec.encode(order)
+def order_folder(request: EvalOrder) -> tuple[Path, list[Path]]:
+    """Writes the request to the cache, and returns the folder and the file to upload."""
+    content = codec.encode(request)
     path = cache_dir(f"evaluations/{shards.digest(content)}") / ORDER_FILE
     with disk_errors(path):
         replace_text(path, content.decode())
-        path.chmod(path.stat().st_mode & ~(order.closed_bits or 0))
+        path.chmod(path.stat().st_mode & ~(request.closed_bits or 0))
     return path.parent, [path]
 
 
@@ -82,6 +91,7 @@ def _thought_marks(tokenizer: ModelTokenizer) -> ThoughtMarks | None:
 
 
 def _begins_thought(prompt: Prompt, tokenizer: ModelTokenizer) -> bool:
+    """Returns whether the prompt ends with the mark that opens reasoning."""
     marks = _thought_marks(tokenizer)
     end: str = tokenizer.backend.decode(list(prompt.tokens[-_MARK_TOKENS:]), skip_special_tokens=False)
     return end.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
@@ -93,8 +103,8 @@ def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:
     if last.role != "assistant":
         context, last = [*context, last], Turn("assistant", _UNANSWERED)
     turns = [*(turn._replace(trained=False) for turn in context), last._replace(trained=True)]
-    words = encoder.whole_example(row.where, replace(conversation, turns=turns))
-    trained, tokens = np.flatnonzero(words >= shards.TRAINED), (words & shards.TOKEN).tolist()
+    example = encoder.whole_example(row.where, replace(conversation, turns=turns))
+    trained, tokens = np.flatnonzero(example >= shards.TRAINED_FLAG), (example & shards.TOKEN_MASK).tolist()
     prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
     if last.text == _UNANSWERED:
         return prompt
@@ -102,23 +112,24 @@ def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:
 
 
 def _conversation(row: Row, source: DataSource) -> Conversation:
+    """Returns the row as a conversation. A row of plain text is a user's message."""
     try:
-        meaning = interpret(row, shape_of(row, source), lambda remark: None)
-    except (InputError, Skipped) as first:
+        content = parse_row(row, shape_of(row, source), lambda remark: None)
+    except (InputError, Skipped) as first_error:
         row = _with_an_answer(row, source)
         try:
-            meaning = interpret(row, shape_of(row, source), lambda remark: None)
+            content = parse_row(row, shape_of(row, source), lambda remark: None)
         except (InputError, Skipped):
-            raise first from None
-    if isinstance(meaning, str):
-        return Conversation([Turn("user", meaning)])
-    if not isinstance(meaning, Conversation):
+            raise first_error from None
+    if isinstance(content, str):
+        return Conversation([Turn("user", content)])
+    if not isinstance(content, Conversation):
         raise InputError(f"{row.where}: an evaluation needs prompts as text, and this row has token ids.")
-    return meaning
+    return content
 
 
 def _with_an_answer(row: Row, source: DataSource) -> Row:
-    """Training reads no row that lacks one."""
+    """Returns the row with a stand-in answer, since the parser for training rows skips a row that has none."""
     for name, cell in row.fields.items():
         if is_named_for_messages(name) and isinstance(cell, list):
             return row._replace(fields={**row.fields, name: [*cell, {"role": "assistant", "content": _UNANSWERED}]})

@@ -1,4 +1,4 @@
-"""What an evaluation is asked, and what it answers."""
+"""The stored records of an evaluation: the request that a machine gets, and the answers that it returns."""
 
 import hashlib
 import math
@@ -15,74 +15,82 @@ ORDER_FILE = "order.json"
 
 
 class ThoughtMarks(Value):
-    """What a model writes before and after its reasoning."""
+    """The texts that a model writes before and after its reasoning, like `<think>` and `</think>`."""
 
     start: str
     end: str
 
 
 class Prompt(Value):
-    text: str  # Its last message.
+    text: str  # This is the text of the prompt's last message.
     tokens: tuple[int, ...]
-    reference: str | None = None
+    reference: str | None = None  # This is the expected answer, if the row has one.
     reference_tokens: tuple[int, ...] = ()
-    options: tuple[str, ...] | None = None  # Of multiple choice.
+    options: tuple[str, ...] | None = None  # Only a multiple-choice prompt has options.
     right_option: int | None = None
-    begins_thought: bool | None = None  # It ends inside a thought, which the answer has to end.
+    begins_thought: bool | None = None  # The prompt has opened the reasoning, and the answer must close it.
 
 
 class EvalOrder(Record):
-    source: str = ""  # Where the prompts are from.
+    """What a machine is asked to evaluate: prompts, lm-eval tasks, or both."""
+
+    source: str = ""  # This is the name of the file or data set that the prompts are from.
     prompts: tuple[Prompt, ...] = ()
     metric: Metric = "exact"
     max_new_tokens: int
     tasks: tuple[str, ...] = ()
     max_rows: int
     notes: tuple[str, ...] = ()
-    closed_bits: int | None = None  # The permissions that the prompts' file lacks, and so must their copies.
-    thought_marks: ThoughtMarks | None = None  # The template's.
+    # The prompts' file lacks these permission bits, so its copies must lack them too.
+    closed_bits: int | None = None
+    thought_marks: ThoughtMarks | None = None  # These are the marks that the model's chat template writes.
 
     @property
     def digest(self) -> str:
-        """The metric only reads the answers, so they serve any."""
-        asked = self.replace(metric="exact", source="", notes=(), closed_bits=None, thought_marks=None)
-        return hashlib.sha256(codec.encode(asked)).hexdigest()[:16]
+        """A hash of what decides the answers. The metric is left out, since the same answers can be scored by any."""
+        essentials = self.replace(metric="exact", source="", notes=(), closed_bits=None, thought_marks=None)
+        return hashlib.sha256(codec.encode(essentials)).hexdigest()[:16]
 
 
 class Answers(Value):
-    """One model's."""
+    """The results of one model."""
 
     texts: tuple[str, ...] = ()
-    cut_off: int = 0  # Those that reached `max_new_tokens`.
-    cut_off_at: tuple[int, ...] = ()  # Their places, which versions before 0.3 did not note.
-    loss: float | None = None  # Over the references' tokens.
-    tasks: dict[str, dict[str, float]] = {}  # By task and metric, as lm-eval names them.
+    cut_off: int = 0  # This many answers reached `max_new_tokens`.
+    # These are the indices of those answers. Versions before 0.3 did not store them.
+    cut_off_at: tuple[int, ...] = ()
+    loss: float | None = None  # This is the loss over the references' tokens.
+    # These are keyed by task and then by metric, as lm-eval names them.
+    tasks: dict[str, dict[str, float]] = {}
 
 
 class Evaluation(Record):
-    order: EvalOrder  # Without its tokens.
+    """The answers of the base model and of the tuned model, for the checkpoint of one step."""
+
+    order: EvalOrder  # This is the request that was answered, without its prompts' tokens.
     step: int
-    at: float
-    base: Answers | None = None  # None where the run began from random weights.
+    at: float  # The evaluation ended at this time, by the store's clock.
+    base: Answers | None = None  # This is None if the run began from random weights.
     tuned: Answers
     in_4_bits: bool = False  # The base was read as QLoRA trained it, since the machine had no room for 16 bits.
 
 
-def evaluation_key(run: str, step: int, order: EvalOrder) -> str:
-    return f"{RunKeys(run).evaluations}{step}-{order.digest}.json"
+def evaluation_key(run: str, step: int, request: EvalOrder) -> str:
+    return f"{RunKeys(run).evaluations}{step}-{request.digest}.json"
 
 
 def held_out_loss(store: Store, run: str, step: int) -> float | None:
-    """If training measured it at that step."""
+    """Returns the held-out loss that training measured at this step, or None if it measured none."""
     metrics = read_metrics(store, run)
     return next((loss for loss in metrics.eval_loss[metrics.step == step].tolist() if math.isfinite(loss)), None)
 
 
 def latest_evaluation(store: Store, run: str, step: int) -> Evaluation | None:
+    """Returns the newest readable evaluation of this step, or None."""
     entries = store.list(RunKeys(run).evaluations)
     for entry in sorted(entries, key=lambda entry: -entry.modified_at):
         if entry.key.startswith(f"{RunKeys(run).evaluations}{step}-"):
             with suppress(codec.NewerFormat):
-                if found := codec.read_if_whole(store, entry.key, Evaluation):
-                    return found
+                if evaluation := codec.read_if_whole(store, entry.key, Evaluation):
+                    return evaluation
     return None

@@ -16,13 +16,15 @@ from orchestrator.text.decoding import read_text
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 20
-MAX_VALUES = 20_000  # Counted after aliases are expanded.
-MAX_CHARS = 2_000_000  # Counted after aliases are expanded.
+MAX_VALUES = 20_000  # This limit and the next apply after YAML's aliases are expanded.
+MAX_CHARS = 2_000_000
 _NULL = "tag:yaml.org,2002:null"
 
 
 @dataclass
 class Document:
+    """A parsed file. `problems` holds the line and the text of each mistake that did not stop the parsing."""
+
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     problems: list[tuple[int, str]] = field(default_factory=list)
@@ -30,10 +32,12 @@ class Document:
 
 def read(path: Path) -> Document:
     text = read_text(path, "the recipe", MAX_BYTES)
-    return parse(text.replace("\N{NO-BREAK SPACE}", " "), str(path))  # As it comes when copied from a web page.
+    # Text that is copied from a web page has non-breaking spaces.
+    return parse(text.replace("\N{NO-BREAK SPACE}", " "), str(path))
 
 
 def parse(text: str, source: str) -> Document:
+    """Parses YAML. `source` names its origin in messages."""
     try:
         _check_depth(text, source)
         root = yaml.compose(text, Loader=yaml.SafeLoader)
@@ -47,7 +51,7 @@ def parse(text: str, source: str) -> Document:
 
 
 def _check_depth(text: str, source: str) -> None:
-    """The composer recurses, so depth is measured first on the flat stream of events."""
+    """Refuses deep nesting. PyYAML's composer recurses, so the depth is measured first on the flat stream of events."""
     depth = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -69,6 +73,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
 
 
 class _Builder:
+    """Converts YAML nodes to plain values, within the limits on their size."""
+
     def __init__(self, source: str) -> None:
         self.document = Document()
         self._source = source
@@ -90,12 +96,14 @@ class _Builder:
         return None if node.tag == _NULL else node.value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
         for key_node, value_node in node.value:
             key, line = key_node.value, key_node.start_mark.line + 1
             self._chars += len(key)
-            if not isinstance(key, str) or key in own:  # An import loads the same text with PyYAML, which expands all.
+            # An entry that is dropped still counts towards the limits, since `orch init --import` loads the same text
+            # with PyYAML, which expands everything.
+            if not isinstance(key, str) or key in entries:
                 for unused in (key_node, value_node):
                     self.build(unused, (*path, ""))
             if not isinstance(key, str):
@@ -104,13 +112,13 @@ class _Builder:
                 bases = self.build(value_node, (*path, key))
                 for base in bases if isinstance(bases, list) else [bases]:
                     if isinstance(base, dict):
-                        merged = base | merged
+                        inherited = base | inherited
                     else:
                         self.document.problems.append((line, "`<<` takes a mapping."))
-            elif key in own:
+            elif key in entries:
                 dotted, first = ".".join(map(str, (*path, key))), self.document.lines[*path, key]
                 self.document.problems.append((line, f"{dotted} is a duplicate: line {first} sets it too. Keep one."))
             else:
                 self.document.lines[*path, key] = line
-                own[key] = self.build(value_node, (*path, key))
-        return merged | own
+                entries[key] = self.build(value_node, (*path, key))
+        return inherited | entries

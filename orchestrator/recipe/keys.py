@@ -1,4 +1,4 @@
-"""A recipe by dotted key: which keys there are, what each affects, and where two recipes differ."""
+"""Address a recipe by dotted key: which keys there are, what each affects, and where two recipes differ."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -12,6 +12,7 @@ from orchestrator.recipe.tags import IF_SET, Affects
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted key and the field of each setting in a section, and in the sections within it."""
     for name, field in section.model_fields.items():
         kinds = () if get_origin(field.annotation) is tuple else (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
@@ -27,47 +28,55 @@ def all_keys() -> list[str]:
 
 
 def setting_of(key: str) -> str | None:
-    """The setting that a key is or, like `env.LR`, lies in."""
+    """Returns the setting that a key names or, like `env.LR`, lies within. Returns None for an unknown key."""
     return key if key in SETTINGS else "env" if key.startswith("env.") else None
 
 
 def affects(key: str) -> Affects:
+    """Returns the tags of a key, which say what changing it affects."""
     return _tags(SETTINGS[setting_of(key) or key])
 
 
 def _tags(field: FieldInfo) -> Affects:
-    (tags,) = (each for each in field.metadata if isinstance(each, Affects))
+    (tags,) = (item for item in field.metadata if isinstance(item, Affects))
     return tags
 
 
 def _default(key: str) -> object:
-    """A switch that is derived counts as unset while it is off."""
+    """Returns the value that counts as unset.
+
+    For a default of None that is False, so a derived switch is unset if off.
+    """
     return False if SETTINGS[key].default is None else SETTINGS[key].default
 
 
 def values_affecting(recipe: Recipe, tags: Affects) -> dict[str, Any]:
-    """The settings that have any of the tags, as JSON in the recipe's own shape."""
+    """Returns the settings that have any of the tags, as JSON that is nested like the recipe."""
     chosen: dict[str, Any] = {}
     for key in (key for key in SETTINGS if affects(key) & tags):
         if IF_SET in affects(key) and value_of(recipe, key) in (None, _default(key)):
             continue
         section, _, name = key.rpartition(".")
-        of_entries = {name for name, field in DataSource.model_fields.items() if _tags(field) & tags}
-        (chosen.setdefault(section, {}) if section else chosen)[name] = key != "data.mix" or {"__all__": of_entries}
+        mix_entry_keys = {name for name, field in DataSource.model_fields.items() if _tags(field) & tags}
+        (chosen.setdefault(section, {}) if section else chosen)[name] = key != "data.mix" or {"__all__": mix_entry_keys}
     return recipe.model_dump(mode="json", include=chosen)
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, str]:
-    """Dotted key -> the change in words, which show no secret. A secret equals the reference that stands for it."""
+    """Maps each dotted key that differs to a description of the change, which shows no secret.
+
+    A secret counts as equal to the reference that stands for it.
+    """
 
     def value(recipe: object, key: str) -> object:
-        return "unset" if (found := value_of(recipe, key)) is None else found
+        return "unset" if (setting := value_of(recipe, key)) is None else setting
 
-    was, now = revealed(old), revealed(new)
-    changed = [key for key in SETTINGS if value(was, key) != value(now, key)]
-    was, now = without_secrets(old), without_secrets(new)
-    return {key: f"{key} from {value(was, key)} to {value(now, key)}" for key in changed}
+    before, after = revealed(old), revealed(new)
+    changed = [key for key in SETTINGS if value(before, key) != value(after, key)]
+    before, after = without_secrets(old), without_secrets(new)
+    return {key: f"{key} from {value(before, key)} to {value(after, key)}" for key in changed}
 
 
 def value_of(recipe: object, key: str) -> object:
+    """Returns the value at a dotted key, or None if its section is absent."""
     return reduce(lambda section, name: getattr(section, name, None), key.split("."), recipe)

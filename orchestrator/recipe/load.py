@@ -3,9 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import ValidationError
@@ -14,7 +14,6 @@ from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import some
 from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
-from orchestrator.recipe.foreign import tool_of
 from orchestrator.recipe.keys import SECTIONS
 from orchestrator.recipe.messages import explain
 from orchestrator.recipe.rules import KeyPath, cross_check
@@ -26,31 +25,36 @@ from orchestrator.text.cleaning import redacted
 _MAX_REPORTED = 30
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|gz|zst|xlsx|arrow|jinja2?|j2)", re.IGNORECASE)
-_FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"))  # Their keys may hold dots.
-_SOURCES = ("path", "eval_path")
+# The user chooses the keys of these mappings, which may hold dots.
+_FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"))
+_SOURCE_PATH_KEYS = ("path", "eval_path")
+# These settings hold a local path, a URL or an id on the hub.
 _LOCATIONS: tuple[KeyPath, ...] = (
     *(("model",), ("tokenizer",), ("start", "adapter"), ("eval", "path")),
-    *(("data", key) for key in (*_SOURCES, "chat_template")),
+    *(("data", key) for key in (*_SOURCE_PATH_KEYS, "chat_template")),
 )
+# These settings are never an id on the hub.
 _FOLDERS: tuple[KeyPath, ...] = (("workdir",), ("checkpoint", "store"))
-_EITHER = (
+# In each section, these two keys exclude each other, so `--set` of one unsets the other.
+_EXCLUSIVE_KEYS = (
     ("train", "steps", "epochs"),
     ("train", "warmup_steps", "warmup_ratio"),
     ("data", "path", "mix"),
 )
-_RIVALS = {(section, key): other for section, a, b in _EITHER for key, other in ((a, b), (b, a))}
+_EXCLUDED_BY = {(section, key): other for section, a, b in _EXCLUSIVE_KEYS for key, other in ((a, b), (b, a))}
 
 
 def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recipe:
-    """Local paths come back absolute; anything else under `model` or `data.path` is remote.
+    """Loads a recipe from its file, and applies `sets`, which are the values of `--set`.
 
-    Secrets come back as references to variables of this process, as `recipe/secrets.py` explains.
+    Local paths come back absolute, so anything else under `model` or `data.path` is remote. Secrets come back as
+    references to variables of this process, as `recipe/secrets.py` explains.
     """
     file = Path(path)
     doc = document.read(file)
     if not isinstance(doc.value, dict):
         raise InputError(f"{file}:1: a recipe is a mapping of settings, like `model: ...`. `orch init` writes one.")
-    if tool := tool_of(doc.value):
+    if tool := detect_other_tool(doc.value):
         raise InputError(
             f"{file} is a file for {tool}. Make a recipe of it: orch init recipe.yaml --import {shlex.quote(str(file))}"
         )
@@ -60,16 +64,17 @@ def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recip
 
 
 def parse_recipe(text: str, source: str, folder: Path) -> Recipe:
-    """As if it were a file in that folder."""
+    """Parses a recipe's text as if it were a file in `folder`. `source` names it in messages."""
     return _build(document.parse(text, source), source, folder, ())
 
 
 def name_for(file: Path) -> str:
+    """Returns the default name of the run for a recipe's file."""
     return re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-_")[:MAX_NAME_LENGTH] or "run"
 
 
 def override(recipe: Recipe, sets: Sequence[str]) -> Recipe:
-    """The recipe with `key.path=value` settings applied."""
+    """Returns the recipe with `key.path=value` settings applied."""
     settings = Document(recipe.model_dump(mode="json", exclude_defaults=True))
     return withhold(_build(settings, recipe.name, None, sets), stored=recipe)
 
@@ -80,9 +85,14 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str]) -> Recipe:
+    """Applies `sets` and validates the recipe.
+
+    Raises one InputError that lists every mistake. `folder` is that of the recipe's file, and is None for a recipe that
+    was loaded earlier.
+    """
     report = [(line, f"{source}:{line}: {text}") for line, text in doc.problems]
     set_paths: list[KeyPath] = []
-    _spell_out_mix(doc.value.get("data"))
+    _expand_mix_entries(doc.value.get("data"))
     for setting in sets:
         try:
             set_paths.append(_apply(doc.value, setting))
@@ -93,11 +103,11 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
         settings.setdefault("method", "lora")
     elif folder:
         settings.setdefault("workdir", ".")
-    _spell_out_mix(settings.get("data"))
+    _expand_mix_entries(settings.get("data"))
     _resolve_paths(settings, folder, set_paths)
 
     problems = list(cross_check(settings))
-    problems += [each for each in misplaced_secrets(settings) if folder or each[0] in set_paths]
+    problems += [problem for problem in misplaced_secrets(settings) if folder or problem[0] in set_paths]
     try:
         recipe = Recipe.model_validate(settings)
     except ValidationError as error:
@@ -116,6 +126,7 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
 
 
 def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
+    """Applies one `--set` to the settings in place, and returns the path of its key."""
     dotted, equals, text = setting.partition("=")
     keys = dotted.strip().split(".")
     if not equals or not all(keys) or len(keys) > document.MAX_DEPTH:
@@ -126,7 +137,7 @@ def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
     section, path = settings, list[str | int](keys)
     if keys[:2] == ["data", "mix"] and len(keys) > 2:
         entries = settings["data"].get("mix") if isinstance(settings.get("data"), dict) else None
-        by_number = {str(at): entry for at, entry in enumerate(entries if isinstance(entries, list) else [])}
+        by_number = {str(index): entry for index, entry in enumerate(entries if isinstance(entries, list) else [])}
         if len(keys) != 4 or not isinstance(by_number.get(keys[2]), dict):
             raise InputError(f"--set {setting:.80}: name an entry of data.mix from 0, like data.mix.0.weight=2.")
         section, path[2], keys = by_number[keys[2]], int(keys[2]), keys[3:]
@@ -139,12 +150,12 @@ def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
     is_yaml = keys != ["name"] and (text.lstrip().startswith(("[", "{")) or text in ("", "null"))
     section[keys[-1]] = document.parse(text, f"--set {dotted}").value if is_yaml else text
     if section[keys[-1]] is not None:
-        section.pop(_RIVALS.get((keys[0], keys[-1]), ""), None)
+        section.pop(_EXCLUDED_BY.get((keys[0], keys[-1]), ""), None)
     return tuple(path)
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
-    """A key with no value means its default."""
+    """Drops the keys that have no value, so that they take their defaults."""
     return {
         key: _without_nulls(value) if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -152,39 +163,51 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _spell_out_mix(data: Any) -> None:
-    """An entry may be only its path."""
+def _expand_mix_entries(data: Any) -> None:
+    """Rewrites, in place, each entry of `data.mix` that is only a path as a mapping."""
     if isinstance(data, dict) and isinstance(data.get("mix"), list):
         entries = ({"path": entry} if isinstance(entry, str) else entry for entry in data["mix"])
         data["mix"] = [_without_nulls(entry) if isinstance(entry, dict) else entry for entry in entries]
 
 
-def _at(settings: Any, path: KeyPath) -> Any:
+def _value_at(settings: Any, path: KeyPath) -> Any:
     for key in path:
         settings = settings[key] if isinstance(key, int) else settings.get(key) if isinstance(settings, dict) else None
     return settings
 
 
 def _resolve_paths(settings: dict[str, Any], folder: Path | None, set_paths: list[KeyPath]) -> None:
-    """A path in the file is relative to the file; one from `--set`, first to where it was typed."""
-    entries = range(len(mix)) if isinstance(mix := _at(settings, ("data", "mix")), list) else ()
-    for path in (*_LOCATIONS, *(("data", "mix", at, key) for at in entries for key in _SOURCES), *_FOLDERS):
-        section, value = _at(settings, path[:-1]), _at(settings, path)
+    """Makes local paths absolute, in place.
+
+    A path in the file is relative to the file. A path from `--set` is looked for first in the current folder.
+    """
+    entries = range(len(mix)) if isinstance(mix := _value_at(settings, ("data", "mix")), list) else ()
+    for path in (
+        *_LOCATIONS,
+        *(("data", "mix", index, key) for index in entries for key in _SOURCE_PATH_KEYS),
+        *_FOLDERS,
+    ):
+        section, value = _value_at(settings, path[:-1]), _value_at(settings, path)
         if not isinstance(value, str) or not value or "://" in value or "\0" in value or value.startswith(RUN_PREFIX):
             continue
-        typed = path in set_paths or (len(path) > 2 and path[:2] in set_paths)
-        bases = [base for base in (Path.cwd() if typed else None, folder) if base]
-        candidates = [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
-        found = next(filter(os.path.exists, candidates), None)
+        is_from_set = path in set_paths or (len(path) > 2 and path[:2] in set_paths)
+        bases = [base for base in (Path.cwd() if is_from_set else None, folder) if base]
+        paths = [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
+        existing = next(filter(os.path.exists, paths), None)
         on_hub = path not in _FOLDERS and _HUB_ID.fullmatch(value) and not _DATA_FILE.fullmatch(value)
-        if candidates and (found or not on_hub):
-            section[path[-1]] = found or candidates[0]
+        if paths and (existing or not on_hub):
+            section[path[-1]] = existing or paths[0]
 
 
 def read_stored(settings: dict[str, Any]) -> tuple[Recipe, tuple[str, ...]]:
-    """Only users' YAML is read strictly. Of a later orch's recipe: what this one knows, and the other keys."""
+    """Reads a stored recipe, which a later orch may have written.
+
+    Only a user's YAML is read strictly. Returns the recipe as far as this version understands it, and the keys that
+    were left out.
+    """
     if isinstance(train := settings.get("train"), dict):
-        settings = settings | {"train": {"fused_kernels": False} | train}  # A run from before them keeps its bits.
+        # A run from before fused kernels existed must go on without them, to keep its results bit for bit.
+        settings = settings | {"train": {"fused_kernels": False} | train}
     try:
         return Recipe.model_validate(settings), ()
     except ValidationError as error:
@@ -196,9 +219,28 @@ def read_stored(settings: dict[str, Any]) -> tuple[Recipe, tuple[str, ...]]:
         for problem in problems
     }
     known = {
-        key: {name: each for name, each in value.items() if (key, name) not in unknown} if key in SECTIONS else value
+        key: {name: setting for name, setting in value.items() if (key, name) not in unknown}
+        if key in SECTIONS
+        else value
         for key, value in settings.items()
         if (key,) not in unknown and value is not None
     }
     recipe, more = read_stored(known)  # A section may now lack a key that it needs.
     return recipe, (*sorted(map(".".join, unknown)), *more)
+
+
+Tool = Literal["axolotl", "LLaMA-Factory", "SkyPilot"]
+
+
+def detect_other_tool(settings: Mapping[str, Any]) -> Tool | None:
+    """Returns the other tool whose config file this is, or None.
+
+    It takes two of that tool's keys to decide, since a single one may be a mistake in a recipe.
+    """
+    if settings.keys() & {"model", "command", "data"}:
+        return None
+    if "base_model" in settings and settings.keys() & {"datasets", "pretraining_dataset"}:
+        return "axolotl"
+    if "model_name_or_path" in settings and settings.keys() & {"stage", "finetuning_type", "template"}:
+        return "LLaMA-Factory"
+    return "SkyPilot" if "run" in settings and settings.keys() & {"resources", "envs", "setup", "num_nodes"} else None

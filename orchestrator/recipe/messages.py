@@ -11,7 +11,7 @@ from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.rules import KeyPath, Problem
 from orchestrator.recipe.schema import DataSource, OwnHost
 
-# What other trainers call our keys.
+# This maps the names that other trainers use to the recipe's keys.
 _KNOWN_AS = {
     "lr": "train.learning_rate",
     "max_steps": "train.steps",
@@ -24,6 +24,7 @@ _KNOWN_AS = {
     "dataset": "data.path",
     "r": "lora.rank",
 }
+# This is keyed by the first word of pydantic's type of error.
 _MUST_BE = {
     "int": "a whole number",
     "float": "a number",
@@ -37,6 +38,7 @@ _MUST_BE = {
 
 
 def explain(error: ValidationError, settings: dict[str, Any]) -> Iterator[Problem]:
+    """Yields the path and a message for each key that failed validation."""
     by_key: dict[KeyPath, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, settings), []).append(detail)
@@ -47,14 +49,14 @@ def explain(error: ValidationError, settings: dict[str, Any]) -> Iterator[Proble
         elif first["type"] == "missing":
             yield path, f"{dotted} is missing."
         else:
-            wanted = "; or ".join(dict.fromkeys(map(_wanted, details)))
-            # A mistake under one of these may well be the secret itself.
+            wanted = "; or ".join(dict.fromkeys(map(_requirement, details)))
+            # The value is not shown under these keys, since it may well be a secret.
             given = "" if path[:1] in (("secrets",), ("env",), ("notify",)) else f", not {first['input']!r:.80}"
             yield path, f"{dotted} {wanted}{given}.{_suggest_value(details)}"
 
 
 def _key_of(detail: ErrorDetails, settings: Any) -> KeyPath:
-    """pydantic appends the names of a union's members to the location; keep only real keys."""
+    """Returns the path of the key in error, without the names of a union's members that pydantic appends to it."""
     if detail["type"] == "missing":
         return detail["loc"]
     path: list[str | int] = []
@@ -68,7 +70,8 @@ def _key_of(detail: ErrorDetails, settings: Any) -> KeyPath:
     return tuple(path)
 
 
-def _wanted(detail: ErrorDetails) -> str:
+def _requirement(detail: ErrorDetails) -> str:
+    """Returns what the value must be, as the rest of a sentence that begins with its key."""
     if detail["type"] == "string_too_short":
         return "must be some text"
     if kind := _MUST_BE.get(detail["type"].split("_")[0]):

@@ -1,8 +1,9 @@
 """Keep the secrets that a user wrote into a recipe out of everything that is stored or shown.
 
-Loading a recipe replaces each with a reference like `${ORCH_SECRET_MY_KEY}`, and puts the value in that variable of
-this process. From there it travels as the variables under `secrets` do, and the worker puts it back. The prefix keeps a
-job's own AWS key, say, from becoming the key with which orch opens the bucket.
+Loading a recipe withholds each secret: it replaces the secret with a reference like `${ORCH_SECRET_MY_KEY}`, and puts
+the value in that environment variable of this process. From there the value travels as the variables under `secrets`
+do, and the worker puts it back. The prefix keeps a job's own AWS key, say, from becoming the key with which orch opens
+the bucket.
 """
 
 import itertools
@@ -23,21 +24,28 @@ _HIDDEN = "(hidden)"
 # The shell's variables of these names are the user's own keys, which must not stand in for those of a job.
 _ACCOUNT_KEY = re.compile(r"(AWS|AZURE|GOOGLE|RUNPOD|LAMBDA|VERDA|NEBIUS|SKYPILOT|ORCH_STORE)_")
 
-Replace = Callable[[str, str], str]  # Takes a label and a secret, and returns the text to put in the secret's place.
+# This callback takes a label and a secret, and returns the text to put in the secret's place.
+Replace = Callable[[str, str], str]
 
 
 def withhold(recipe: Recipe, stored: Recipe | None = None) -> Recipe:
-    """Returns the recipe with references in place of its secrets. What is the same in `stored` stays as it is."""
-    return _replaced(recipe, _hold, stored)
+    """Returns the recipe with references in place of its secrets.
+
+    A value that is the same in `stored` is left alone.
+    """
+    return _replace_secrets(recipe, _store_in_environment, stored)
 
 
 def without_secrets(recipe: Recipe) -> Recipe:
-    """Returns the recipe for showing. One that the first release stored may still hold secrets."""
-    return _replaced(recipe, lambda label, secret: _HIDDEN, None)
+    """Returns the recipe with its secrets hidden, for showing.
+
+    A recipe from the first release may still hold secrets.
+    """
+    return _replace_secrets(recipe, lambda label, secret: _HIDDEN, None)
 
 
 def revealed(recipe: Recipe) -> Recipe:
-    """Returns the recipe with the secrets put back that this process has. It is only for comparing."""
+    """Returns the recipe with the secrets put back, as far as this process has them. Use it only for comparing."""
     hook = recipe.notify.webhook
     if hook and hook.startswith(WITHHELD_PREFIX):
         recipe = recipe.changed("notify", webhook=os.environ.get(hook) or hook)
@@ -45,11 +53,11 @@ def revealed(recipe: Recipe) -> Recipe:
 
 
 def withheld_values(recipe: Recipe) -> dict[str, str]:
-    """Returns the variables that the job's references stand for. Those that this process lacks are empty."""
+    """Returns the variables that the recipe's references name. A variable that this process lacks has the value ""."""
     values = {name: os.environ.get(name, "") for _, name in _references(recipe)}
     for name, value in recipe.env.items():
-        if (found := _REFERENCE.fullmatch(value)) and not _ACCOUNT_KEY.match(name):
-            values[found[1]] = values[found[1]] or os.environ.get(name, "")
+        if (match := _REFERENCE.fullmatch(value)) and not _ACCOUNT_KEY.match(name):
+            values[match[1]] = values[match[1]] or os.environ.get(name, "")
     return values
 
 
@@ -71,12 +79,12 @@ def job_env(recipe: Recipe) -> dict[str, str]:
     if problem := next(missing_secrets(recipe), None):
         raise InputError(problem)
     values = withheld_values(recipe)
-    return {name: _REFERENCE.sub(lambda found: values[found[1]], value) for name, value in recipe.env.items()}
+    return {name: _REFERENCE.sub(lambda match: values[match[1]], value) for name, value in recipe.env.items()}
 
 
 def with_secrets(text: str) -> str:
-    """Returns the text with the secrets put back that this process has."""
-    return _REFERENCE.sub(lambda found: os.environ.get(found[1]) or found[0], text)
+    """Returns the text with the secrets put back, as far as this process has them."""
+    return _REFERENCE.sub(lambda match: os.environ.get(match[1]) or match[0], text)
 
 
 def reference(variable: str) -> str:
@@ -96,14 +104,14 @@ def redactor_for(*recipes: Recipe) -> Redactor:
         return secret
 
     for recipe in recipes:
-        _replaced(recipe, collect, None)
+        _replace_secrets(recipe, collect, None)
         env |= withheld_values(recipe)
         named += [*recipe.secrets, recipe.notify.webhook or ""]
-    return Redactor(env | {f"{WITHHELD_PREFIX} {number}": each for number, each in enumerate(literal)}, named)
+    return Redactor(env | {f"{WITHHELD_PREFIX} {number}": value for number, value in enumerate(literal)}, named)
 
 
 def misplaced_secrets(settings: Any, path: KeyPath = ()) -> Iterator[Problem]:
-    """Yields a problem for each other setting that holds a credential, since it would be stored as it is."""
+    """Yields a problem for each credential in a setting whose secrets are not withheld, since it would be stored."""
     if path[:1] in [("env",), ("notify",), ("sweep",), *((key,) for key in _SCRIPTS)]:
         return
     if isinstance(settings, str) and any(find_credentials(settings)):
@@ -124,7 +132,8 @@ def replace_in_script(key: str, text: str, replace: Replace) -> str:
     return "".join([*pieces, text[position:]])
 
 
-def _replaced(recipe: Recipe, replace: Replace, stored: Recipe | None) -> Recipe:
+def _replace_secrets(recipe: Recipe, replace: Replace, stored: Recipe | None) -> Recipe:
+    """Applies `replace` to each secret of the recipe, except in the values that are the same in `stored`."""
     before = _texts(stored) if stored else {}
 
     def change(key: str, text: str) -> str:
@@ -138,7 +147,7 @@ def _replaced(recipe: Recipe, replace: Replace, stored: Recipe | None) -> Recipe
 
     hook = recipe.notify.webhook
     if hook and "://" in hook and not (stored and stored.notify.webhook == hook):
-        # Whoever has the URL can post to it. The setting takes a variable's bare name.
+        # The URL is a secret, since whoever has it can post to it. This setting takes a variable's bare name.
         recipe = recipe.changed("notify", webhook=_REFERENCE.sub(r"\1", replace("WEBHOOK", hook)))
     return _with_texts(recipe, change)
 
@@ -149,7 +158,7 @@ def _with_texts(recipe: Recipe, change: Callable[[str, str], str]) -> Recipe:
     changes["env"] = {name: change(f"env.{name}", value) for name, value in recipe.env.items()}
     if recipe.sweep:
         parameters = {
-            key: tuple(change(key, each) if isinstance(each, str) else each for each in choices)
+            key: tuple(change(key, choice) if isinstance(choice, str) else choice for choice in choices)
             if isinstance(choices, tuple)
             else choices
             for key, choices in recipe.sweep.parameters.items()
@@ -158,8 +167,11 @@ def _with_texts(recipe: Recipe, change: Callable[[str, str], str]) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _hold(label: str, secret: str) -> str:
-    """Puts the secret in a variable of this process. A label that has another value already gets a number."""
+def _store_in_environment(label: str, secret: str) -> str:
+    """Puts the secret in an environment variable, and returns the reference to it.
+
+    If the label's variable already holds another value, a number is added to its name.
+    """
     if "\0" in secret:
         raise InputError(f"The value of {label} holds a NUL character, which no variable can.")
     stem = WITHHELD_PREFIX + re.sub(r"\W", "_", label, flags=re.ASCII)
@@ -168,9 +180,11 @@ def _hold(label: str, secret: str) -> str:
 
 
 def _texts(recipe: Recipe) -> dict[str, str]:
+    """Returns the recipe's variables and scripts by dotted key."""
     variables = {f"env.{name}": value for name, value in recipe.env.items()}
     return variables | {key: getattr(recipe, key) or "" for key in _SCRIPTS}
 
 
 def _references(recipe: Recipe) -> list[tuple[str, str]]:
+    """Returns the dotted key and the variable's name of each reference in the recipe."""
     return [(key, name) for key, text in _texts(recipe).items() for name in dict.fromkeys(_REFERENCE.findall(text))]

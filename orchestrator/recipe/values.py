@@ -1,4 +1,4 @@
-"""The kinds of value that a recipe holds, read as people type them."""
+"""The types of the values in a recipe, which accept them as people type them."""
 
 import re
 from datetime import datetime
@@ -10,14 +10,16 @@ MAX_NAME_LENGTH = 80
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9_-])?")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _GPU = re.compile(r"([A-Za-z0-9][\w .-]*?)\s*(?::\s*([1-9]\d{0,3}))?")
-# ssh may put these names into a shell's command, such as a ProxyCommand.
+# Few characters are allowed, since ssh may put the user and the host into a shell command, such as a ProxyCommand.
 _ADDRESS = re.compile(r"(?:ssh://)?((?:\w[\w.+@-]*@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:.]+\]))(?::([1-9]\d{0,4}))?", re.ASCII)
-_SPAN = re.compile(r"(?<!\d)(\d++(?:\.\d++)?)\s*+(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)")
+_DURATION_PART = re.compile(
+    r"(?<!\d)(\d++(?:\.\d++)?)\s*+(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
+)
 _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def check_name(name: str) -> str:
-    """A run's name is a folder in the store and on three operating systems, so it stays plain."""
+    """Returns a run's name, or raises ValueError. It must suit a folder in the store and on three operating systems."""
     if not NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
         raise ValueError(
             f"must be up to {MAX_NAME_LENGTH} letters, digits, '.', '_' or '-', "
@@ -39,27 +41,28 @@ def parse_gpu(text: str) -> GpuRequest:
 
 
 def parse_address(text: str) -> tuple[str, str | None]:
-    """`USER@HOST`, and the port."""
+    """Splits an SSH address into `USER@HOST` and the port, if it has one."""
     if len(text) > 300 or not (match := _ADDRESS.fullmatch(text.strip())):
         raise ValueError("must be HOST, USER@HOST or USER@HOST:PORT. Other options belong in ~/.ssh/config")
     return match[1], match[2]
 
 
 def span_s(text: str) -> float | None:
-    """Of a duration like `1d12h`. None for any other text."""
+    """Returns the seconds in a duration like `1d12h`, or None for any other text."""
     lowered = text.strip().lower()
-    spans = _SPAN.findall(lowered)
-    if spans and not _SPAN.sub("", lowered).strip():
+    spans = _DURATION_PART.findall(lowered)
+    if spans and not _DURATION_PART.sub("", lowered).strip():
         return sum(float(number) * _UNIT_S[unit[0]] for number, unit in spans)
     return None
 
 
 def deadline_time(text: str, launched_at: float) -> float:
-    """The deadline in seconds since the epoch. A duration counts from the launch."""
+    """Returns the deadline in seconds since the epoch. A duration counts from the launch."""
     if (seconds := span_s(text)) is not None:
         return launched_at + seconds
     try:
-        if ":" in text:  # A bare date could mean the start or the end of that day.
+        # A bare date is refused, since it could mean the start or the end of that day.
+        if ":" in text:
             return datetime.fromisoformat(text.strip()).timestamp()
     except ValueError:
         pass
@@ -86,52 +89,56 @@ def _checked_variable(name: str) -> str:
     return name
 
 
-def _listed(value: object) -> object:
-    """`gpus: L40S` and `--set compute.providers=runpod,aws` mean lists."""
+def _split_commas(value: object) -> object:
+    """Splits a string at its commas, so that `gpus: L40S` and `--set compute.providers=runpod,aws` mean lists."""
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-def _whole(value: object) -> object:
-    """`steps: 1e4` means 10000."""
+def _parse_scientific(value: object) -> object:
+    """Accepts scientific notation for a whole number, so that `steps: 1e4` means 10000."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
         return float(value)
     return value
 
 
-def _digit(value: object) -> object:
+def _parse_digit(value: object) -> object:
+    """Converts a one-digit string to an int, which pydantic does not do for a `Literal` of numbers."""
     return int(value) if isinstance(value, str) and re.fullmatch("[0-9]", value) else value
 
 
-def _dollars(value: object) -> object:
+def _strip_dollar_sign(value: object) -> object:
     return value.removeprefix("$") if isinstance(value, str) else value
 
 
-def _lowered(value: object) -> object:
+def _lowercase(value: object) -> object:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
-Digit = BeforeValidator(_digit)
-Listed = BeforeValidator(_listed)
-Lowered = BeforeValidator(_lowered)
+Digit = BeforeValidator(_parse_digit)
+Listed = BeforeValidator(_split_commas)
+Lowered = BeforeValidator(_lowercase)
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_checked_variable)]
 Gpu = Annotated[str, AfterValidator(_checked_gpu)]
 Deadline = Annotated[str, AfterValidator(_checked_deadline)]
 Address = Annotated[str, AfterValidator(_checked_address)]
-Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_whole)]
-Natural = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_whole)]
+Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_parse_scientific)]
+Natural = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_scientific)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Usd = Annotated[float, Field(gt=0), BeforeValidator(_dollars)]
-Rate = Annotated[float, Field(ge=0), BeforeValidator(_dollars)]
+Usd = Annotated[float, Field(gt=0), BeforeValidator(_strip_dollar_sign)]
+Rate = Annotated[float, Field(ge=0), BeforeValidator(_strip_dollar_sign)]  # This is a price in dollars, which may be 0.
 
 
-RUN_PREFIX = "run:"
+RUN_PREFIX = "run:"  # A location that begins with this names the result of another run.
 
 
 def named_run(location: str | None) -> tuple[str, int | None] | None:
-    """The run and the step of `run:NAME[@STEP]`. Raises ValueError if it only begins like that."""
+    """Returns the run and the step of `run:NAME[@STEP]`, or None for any other location.
+
+    Raises ValueError if the location has the prefix but is malformed.
+    """
     if not (location and location.startswith(RUN_PREFIX)):
         return None
     name, at, step = location.removeprefix(RUN_PREFIX).strip().partition("@")

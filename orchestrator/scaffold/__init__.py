@@ -1,1 +1,1 @@
-"""`orch init`: a first recipe, and the JSON Schema with which editors check it."""
+"""`orch init` writes a first recipe, and the JSON Schema with which editors check it."""

@@ -1,4 +1,4 @@
-"""Write a new recipe with the files that go beside it, and never over anything."""
+"""Write a new recipe and the files that go beside it, without overwriting anything."""
 
 import json
 import os
@@ -13,15 +13,19 @@ from orchestrator.system.cache import replacing
 SCHEMA_FILE = "orch.schema.json"
 
 
-def check_is_free(path: Path) -> None:
+def check_does_not_exist(path: Path) -> None:
     if os.path.lexists(path):
         raise InputError(f"{path} already exists, and is left as it is. Name a new file: orch init FILE.yaml ...")
 
 
-def write_recipe(path: Path, text: str, beside: Mapping[str, bytes]) -> list[Path]:
-    """Returns the files that are new. One that is there already is used if it is the same, or is the schema."""
-    check_is_free(path)
-    files = {path.with_name(name): content for name, content in beside.items()}
+def write_recipe(path: Path, text: str, extra_files: Mapping[str, bytes]) -> list[Path]:
+    """Writes the recipe, its extra files and the schema.
+
+    Returns the paths that are new, with the recipe first. An extra file may exist already if it has the same content,
+    and an existing schema is always kept.
+    """
+    check_does_not_exist(path)
+    files = {path.with_name(name): content for name, content in extra_files.items()}
     for file, content in files.items():
         if not (file.is_file() and file.read_bytes() == content) and os.path.lexists(file):
             raise InputError(f"This recipe comes with its own {file.name}, but {file} exists. Use another folder.")
@@ -37,7 +41,7 @@ def write_recipe(path: Path, text: str, beside: Mapping[str, bytes]) -> list[Pat
 
 
 def _write_all(files: Mapping[Path, bytes]) -> None:
-    """No file gets its name before all are written, and the last one gets it last."""
+    """Writes all files under temporary names, and then renames them in order, so the last file appears last."""
     with ExitStack() as renames:
         for file, content in reversed(list(files.items())):
             renames.enter_context(replacing(file)).write_bytes(content)

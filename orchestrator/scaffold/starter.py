@@ -1,4 +1,4 @@
-"""A commented recipe for the user's own model and data."""
+"""Write a commented recipe for the user's own model and data."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.config import model_config
 from orchestrator.recipe.load import name_for, override
 from orchestrator.recipe.schema import Recipe
-from orchestrator.scaffold.files import check_is_free, write_recipe
+from orchestrator.scaffold.files import check_does_not_exist, write_recipe
 
 _TEMPLATE = Path(__file__).with_name("starter.txt")
 _SAMPLE_ROWS = 200
@@ -28,13 +28,17 @@ lora:
 @dataclass(frozen=True)
 class Starter:
     files: list[Path]
-    read_as: str | None  # How the first rows were understood; None where they were not tried or not understood.
+    # This says how the first rows were read. It is None if they were not tried, or could not be read.
+    read_as: str | None
     warnings: list[str]
 
 
 def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
-    """Whatever stops the model or the data from being read is a warning: the recipe is where it gets fixed."""
-    check_is_free(path)
+    """Writes the recipe.
+
+    A model or data that cannot be read only gives a warning, since the fix belongs in the recipe.
+    """
+    check_does_not_exist(path)
     model, data = (os.path.abspath(place) if os.path.exists(place) else place for place in (model, data))
     recipe = override(Recipe(name=name_for(path)), [f"model={model}", f"data.path={data}", f"method={method}"])
     if not recipe.model or not recipe.data or not recipe.data.path:
@@ -44,7 +48,7 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
             raise InputError(f"{flag}: there is no file or folder {location}.")
     read_as, warnings = None, []
     try:
-        model_config(recipe)  # It raises if the model cannot be read.
+        model_config(recipe)  # This raises if the model cannot be read.
         if os.path.isabs(recipe.data.path):
             sample = override(recipe, [f"data.max_rows={_SAMPLE_ROWS}"])
             read_as = "; ".join(prepare(sample).summary.shapes)
@@ -54,24 +58,26 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
         file=shlex.quote(path.name) if path.name.isprintable() else "RECIPE",
         run=recipe.name,
         name=_scalar(recipe.name),
-        model=_scalar(seen_from(path, recipe.model)),
+        model=_scalar(location_for_recipe(path, recipe.model)),
         method=f"{recipe.training.name:<22}",
-        data=_scalar(seen_from(path, recipe.data.path)),
+        data=_scalar(location_for_recipe(path, recipe.data.path)),
         lora=_LORA if recipe.training.adapter else "",
     )
     return Starter(write_recipe(path, text, {}), read_as, warnings)
 
 
-def seen_from(recipe: Path, location: str) -> str:
-    """Relative where the two lie close together, so that they can be moved together."""
+def location_for_recipe(recipe: Path, location: str) -> str:
+    """Returns a location as the recipe should name it: relative if it is near, so both can be moved together."""
     if "://" in location or hub.is_remote(location):
         return location
     try:
         relative = Path(os.path.relpath(location, recipe.resolve().parent)).as_posix()
-    except ValueError:  # On another drive.
+    # The location is on another drive.
+    except ValueError:
         return location
     return location if relative.startswith("../../") else re.sub("^~", "./~", relative)
 
 
 def _scalar(text: str) -> str:
+    """Returns the text as a YAML scalar, quoted if need be."""
     return yaml.safe_dump([text], default_flow_style=True, allow_unicode=True, width=10**6).strip()[1:-1]

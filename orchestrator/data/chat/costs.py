@@ -1,6 +1,6 @@
-"""What a template's filters, tests, methods and operators cost. Each is charged before it runs.
+"""What a template's filters, tests, methods and operators cost. Each is charged to the `Meter` before it runs.
 
-An operation that is not named here is charged as the worst of its kind, so one that a later Jinja adds is bounded too.
+An operation that is not listed here is charged the worst case, so one that a later Jinja adds is bounded too.
 """
 
 import re
@@ -9,7 +9,10 @@ from typing import Any
 
 from orchestrator.data.chat.meter import ITEM_CHARS, SCANNED_PER_STEP, Meter, check_bits
 
-Arguments = list[Any]  # The subject comes first. A charge may replace an iterator among them.
+# The first argument is the subject: the value that is filtered or tested, or whose method is called. A charge that uses
+# up an iterator in this list replaces it with an equal one.
+Arguments = list[Any]
+# A charge takes the meter, the arguments and the keyword arguments, and raises OverLimit if they cost too much.
 Charge = Callable[[Meter, Arguments, Mapping[str, Any]], None]
 
 FREE_FILTERS = frozenset({"abs", "attr", "count", "d", "default", "first", "last", "length", "random"})
@@ -19,25 +22,25 @@ FREE_TESTS = frozenset(
 )
 _PERCENT_WIDTHS = re.compile(r"[%)][-+ #]*+(\d*+)(?:\.(\d++))?")
 _MAX_WIDTH_DIGITS = 18
-_SLOW_PAIRS_PER_STEP = 10_000
+_SLOW_PAIRS_PER_STEP = 10_000  # A quadratic operation pays one step for this many pairs of characters.
 
 
 def linear(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """For an operation that reads its arguments once, and whose result is at most a few times as long."""
+    """Charges an operation that reads its arguments once, and whose result is at most a few times as long."""
     _sizes(meter, args, options)
 
 
 def worst(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """For an operation that may take quadratic time, and may repeat or pad by any of its arguments."""
+    """Charges an operation that may take quadratic time, and may repeat or pad by any of its arguments."""
     sizes = _sizes(meter, args, options)
-    numbers = sum(abs(each) for each in (*args[1:], *options.values()) if isinstance(each, int))
+    numbers = sum(abs(value) for value in (*args[1:], *options.values()) if isinstance(value, int))
     meter.require((1 + sum(sizes[:1])) * (1 + numbers + sum(sizes[1:])))
     meter.spend(numbers + sum(sizes) + sum(sizes) ** 2 // _SLOW_PAIRS_PER_STEP)
 
 
 def _padding(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
     sizes = _sizes(meter, args, options)
-    meter.require(sum(sizes) + sum(each for each in (*args[1:], *options.values()) if isinstance(each, int)))
+    meter.require(sum(sizes) + sum(value for value in (*args[1:], *options.values()) if isinstance(value, int)))
 
 
 def _indenting(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
@@ -48,7 +51,7 @@ def _indenting(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> Non
 
 
 def _searching(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """The text may be compared with the whole argument at each of its characters."""
+    """Charges a search, which may compare the whole argument with the text at each of the text's characters."""
     sizes = _sizes(meter, args, options)
     meter.spend(sizes[0] * (sum(sizes) - sizes[0]) // _SLOW_PAIRS_PER_STEP)
 
@@ -73,31 +76,32 @@ def _joining(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
 
 
 def _joining_with(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """`str.join` takes the separator and the items in the other order than the filter does."""
+    """Charges `str.join`, which takes the separator and the items in the opposite order to the `join` filter."""
     args.reverse()
     _joining(meter, args, options)
     args.reverse()
 
 
 def _visiting(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """For an operation that visits each item and does not look inside. Any filter that it applies pays for itself."""
+    """Charges an operation that visits each item without looking inside. A filter that it applies is charged apart."""
     meter.require(ITEM_CHARS * _count(meter, args, options))
 
 
 def _grouping(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """A group may be filled up to the size that is asked for."""
+    """Charges `batch` and `slice`, which may pad a group up to the size that is asked for."""
     _visiting(meter, args, options)
-    asked = sum(abs(each) for each in (*args[1:], *options.values()) if isinstance(each, int))
+    asked = sum(abs(value) for value in (*args[1:], *options.values()) if isinstance(value, int))
     meter.spend(asked, ITEM_CHARS * asked)
 
 
-def _by_the_word(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
+def _per_character(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
     meter.spend(sum(_sizes(meter, args, options)))
 
 
 def _comparing(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
     count = _count(meter, args, options)
-    meter.spend(count * count.bit_length() + count**2 // SCANNED_PER_STEP)  # Hashes may all collide.
+    # The quadratic term allows for hashes that all collide.
+    meter.spend(count * count.bit_length() + count**2 // SCANNED_PER_STEP)
     linear(meter, args, options)
 
 
@@ -110,7 +114,7 @@ def _as_json(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
 
 
 def _percent(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    """For `text % values`, which pads each field to a width that is in the text or, after `*`, among the values."""
+    """Charges `text % values`, which pads each field to a width that is in the text or, after `*`, in the values."""
     if isinstance(args[0], int | float):
         return
     size = sum(_sizes(meter, args, options))
@@ -118,25 +122,26 @@ def _percent(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
     meter.spend(text.count("%") + text.count(")"))
     widths = [width_of(digits) for pair in _PERCENT_WIDTHS.findall(text) for digits in pair]
     if "*" in text:
-        values = (each for arg in args[1:] for each in (arg if isinstance(arg, tuple) else [arg]))
-        widths += [abs(each) for each in values if isinstance(each, int)]
+        values = (item for arg in args[1:] for item in (arg if isinstance(arg, tuple) else [arg]))
+        widths += [abs(value) for value in values if isinstance(value, int)]
     meter.require(len(text) + text.count("%") * (size - len(text)) + sum(widths))
 
 
 def _time_format(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> None:
-    meter.require(256 * sum(_sizes(meter, args, options)))  # Python gives up on a longer result.
+    # Python's strftime gives up on a result that is over 256 times its format's length.
+    meter.require(256 * sum(_sizes(meter, args, options)))
 
 
-def _named(charge: Charge, names: str) -> dict[str, Charge]:
+def _charge_each(charge: Charge, names: str) -> dict[str, Charge]:
     return dict.fromkeys(names.split(), charge)
 
 
 FILTERS: dict[str, Charge] = {
-    **_named(linear, "capitalize e escape float forceescape int lower safe string truncate upper"),
-    **_named(_visiting, "items list map reject rejectattr reverse select selectattr"),
-    **_named(_comparing, "dictsort groupby max min sort unique"),
-    **_named(_grouping, "batch slice"),
-    **_named(_by_the_word, "title wordcount"),
+    **_charge_each(linear, "capitalize e escape float forceescape int lower safe string truncate upper"),
+    **_charge_each(_visiting, "items list map reject rejectattr reverse select selectattr"),
+    **_charge_each(_comparing, "dictsort groupby max min sort unique"),
+    **_charge_each(_grouping, "batch slice"),
+    **_charge_each(_per_character, "title wordcount"),
     "center": _padding,
     "format": _percent,
     "indent": _indenting,
@@ -146,19 +151,24 @@ FILTERS: dict[str, Charge] = {
     "trim": _searching,
 }
 TESTS: dict[str, Charge] = {
-    **_named(linear, "!= < <= == > >= eq equalto ge greaterthan gt in le lessthan lower lt ne upper"),
-    **_named(_percent, "divisibleby even odd"),
+    **_charge_each(linear, "!= < <= == > >= eq equalto ge greaterthan gt in le lessthan lower lt ne upper"),
+    **_charge_each(_percent, "divisibleby even odd"),
 }
 TEXT_METHODS: dict[str, Charge] = {
-    **_named(linear, "capitalize casefold endswith lower removeprefix removesuffix startswith swapcase title upper"),
-    **_named(linear, "isalnum isalpha isascii isdecimal isdigit islower isnumeric isspace isupper"),
-    **_named(_searching, "count find index lstrip rfind rindex rstrip strip"),
-    **_named(_splitting, "partition rpartition rsplit split splitlines"),
-    **_named(_padding, "center ljust rjust zfill"),
+    **_charge_each(
+        linear, "capitalize casefold endswith lower removeprefix removesuffix startswith swapcase title upper"
+    ),
+    **_charge_each(linear, "isalnum isalpha isascii isdecimal isdigit islower isnumeric isspace isupper"),
+    **_charge_each(_searching, "count find index lstrip rfind rindex rstrip strip"),
+    **_charge_each(_splitting, "partition rpartition rsplit split splitlines"),
+    **_charge_each(_padding, "center ljust rjust zfill"),
     "join": _joining_with,
     "replace": _replacing,
 }
-OTHER_METHODS: dict[str, Charge] = {**_named(linear, "changed copy count cycle index next"), "strftime": _time_format}
+OTHER_METHODS: dict[str, Charge] = {
+    **_charge_each(linear, "changed copy count cycle index next"),
+    "strftime": _time_format,
+}
 
 
 def operator(meter: Meter, symbol: str, left: Any, right: Any) -> None:
@@ -174,13 +184,16 @@ def operator(meter: Meter, symbol: str, left: Any, right: Any) -> None:
 
 
 def width_of(digits: str) -> int:
+    """Returns the field width that a format's digits ask for. Only the first 18 count, which is far over any limit."""
     return int(digits.lstrip("0")[:_MAX_WIDTH_DIGITS] or 0)
 
 
 def _sizes(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> list[int]:
+    """Returns the size of each argument as text, and spends the steps of reading it."""
     sizes = []
     for index, value in enumerate(args):
-        if type(value) is str:  # This is what `read` does, without two calls.
+        # This is `meter.read` inlined, which saves two calls.
+        if type(value) is str:
             meter.steps -= (size := len(value)) // SCANNED_PER_STEP
         else:
             args[index], size = meter.read(value)
@@ -191,7 +204,7 @@ def _sizes(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> list[in
 
 
 def _count(meter: Meter, args: Arguments, options: Mapping[str, Any]) -> int:
-    """Returns the number of the subject's items, and spends a visit to each with the other arguments."""
+    """Returns the number of the subject's items, and spends the steps of visiting each with the other arguments."""
     items = args[0]
     if isinstance(items, Iterator):
         items = list(items)

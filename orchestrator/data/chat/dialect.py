@@ -1,43 +1,58 @@
-"""What a chat template can write and how it wants it spelled, found by trying it on made-up conversations."""
+"""Find out what a chat template supports, which input it expects and how it ends a turn.
 
+Everything is found by rendering made-up "probe" conversations, and searching the result for their texts.
+"""
+
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.data.chat.template import ChatTemplate, Message, TemplateRefused, to_json
 from orchestrator.data.rows.turns import Call, Turn
 
+# Each probe turn has a unique text, which can be searched for in what the template writes.
 RULE = Turn("system", "Probe0rule")
 ASK = Turn("user", "Probe1ask")
 ANSWER = Turn("assistant", "Probe2answer")
 AGAIN = Turn("user", "Probe3again")
-CALL = Turn("assistant", calls=(Call("probe4call", {"key": "Probe5value"}, "call00001"),))
-TWO_CALLS = CALL._replace(calls=(Call("probe6call", {"key": "Probe7value"}, "call00002"), *CALL.calls))
-RESULT = Turn("tool", "Probe8result", call_id="call00001")
-_REASON = "Probe9reason"
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {"type": "function", "function": {"name": "probe4call", "description": "Probe", "parameters": _PARAMETERS}}
+PROBE_CALL = Turn("assistant", calls=(Call("probe4call", {"key": "Probe5value"}, "call00001"),))
+PROBE_TWO_CALLS = PROBE_CALL._replace(
+    calls=(Call("probe6call", {"key": "Probe7value"}, "call00002"), *PROBE_CALL.calls)
+)
+PROBE_RESULT = Turn("tool", "Probe8result", call_id="call00001")
+_PROBE_REASONING = "Probe9reason"
+_PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe4call", "description": "Probe", "parameters": _PROBE_PARAMETERS},
+}
+# A template may read a message's reasoning from any of these keys.
 _REASONING_KEYS: tuple[str, ...] = ("reasoning_content", "thinking", "reasoning", "thought")
-_SWITCHES: tuple[dict[str, Any], ...] = ({}, {"enable_thinking": True}, {"thinking": True})
-THINK = ("<think>\n", "\n</think>\n\n")
+# Templates turn reasoning on by one of these settings. The first stands for their default.
+_THINKING_SWITCHES: tuple[dict[str, Any], ...] = ({}, {"enable_thinking": True}, {"thinking": True})
+_THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 
 
 @dataclass(frozen=True)
 class Spelling:
-    parts: bool = False  # Content is a list of typed parts.
-    string_arguments: bool = False
-    null_content: bool = False  # Calls are written only where the content is None.
-    reasoning_key: str = ""  # Of an answer.
-    call_reasoning_key: str = ""  # Of a turn with calls.
+    """The form in which a template expects its messages."""
+
+    parts: bool = False  # A message's content is a list of typed parts, and not a string.
+    string_arguments: bool = False  # A call's arguments are a string of JSON, and not an object.
+    null_content: bool = False  # The template writes calls only where the content is None.
+    reasoning_key: str = ""  # This key holds an answer's reasoning. It is "" if the template reads none.
+    call_reasoning_key: str = ""  # This key holds the reasoning of a turn with tool calls.
 
     def key_for(self, turn: Turn) -> str:
+        """Returns the key under which the template reads this turn's reasoning, or ""."""
         return self.call_reasoning_key if turn.calls else self.reasoning_key
 
     def message(self, turn: Turn) -> Message:
-        text = turn.text if turn.forgotten else turn.thought + turn.text
+        text = turn.text if turn.thought_is_dropped else turn.thought + turn.text
         message: Message = {"role": turn.role, "content": [{"type": "text", "text": text}] if self.parts else text}
         if turn.reasoning and (key := self.key_for(turn)):
             message[key] = turn.reasoning
@@ -58,6 +73,8 @@ class Spelling:
 
 
 class Dialect:
+    """What one chat template supports. Each property is found by rendering probes."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.spelling = Spelling()
@@ -67,15 +84,15 @@ class Dialect:
         self.spelling = replace(
             self.spelling,
             reasoning_key=self._reasoning_key(ANSWER),
-            call_reasoning_key=self._reasoning_key(CALL) if self.writes_calls else "",
+            call_reasoning_key=self._reasoning_key(PROBE_CALL) if self.writes_calls else "",
         )
 
     def tried(
         self, *turns: Turn, prompt: bool = False, settings: Mapping[str, Any] | None = None, **spelling: Any
     ) -> str:
-        """Empty if the template refuses."""
+        """Renders the turns, or returns "" if the template refuses them. `spelling` overrides fields of `Spelling`."""
         messages = list(map(replace(self.spelling, **spelling).message, turns))
-        tools = {"tools": [_TOOL]} if any(turn.calls for turn in turns) else {}
+        tools = {"tools": [_PROBE_TOOL]} if any(turn.calls for turn in turns) else {}
         try:
             return self.template.render(messages, tools | dict(settings or {}), prompt=prompt)
         except TemplateRefused:
@@ -87,128 +104,217 @@ class Dialect:
 
     @cached_property
     def has_later_system(self) -> bool:
-        return self._keeps(RULE, ASK, ANSWER, Turn("system", _REASON), AGAIN, prompt=True)
+        """Whether the template keeps a system message that is not the first message."""
+        return self._keeps(RULE, ASK, ANSWER, Turn("system", _PROBE_REASONING), AGAIN, prompt=True)
 
     @cached_property
     def defines_tools(self) -> bool:
-        return CALL.calls[0].name in self.tried(ASK, prompt=True, settings={"tools": [_TOOL]})
+        return PROBE_CALL.calls[0].name in self.tried(ASK, prompt=True, settings={"tools": [_PROBE_TOOL]})
 
     @cached_property
     def writes_results(self) -> bool:
-        return self._keeps(ASK, CALL if self.writes_calls else ANSWER, RESULT, prompt=True)
+        return self._keeps(ASK, PROBE_CALL if self.writes_calls else ANSWER, PROBE_RESULT, prompt=True)
 
     @cached_property
     def writes_several_calls(self) -> bool:
-        text = self.tried(ASK, TWO_CALLS)
-        return all(call.arguments["key"] in text for call in TWO_CALLS.calls)
+        text = self.tried(ASK, PROBE_TWO_CALLS)
+        return all(call.arguments["key"] in text for call in PROBE_TWO_CALLS.calls)
 
     @cached_property
     def needs_call_ids(self) -> bool:
-        nameless = CALL._replace(calls=(CALL.calls[0]._replace(id=""),))
-        return self.writes_results and not self._keeps(ASK, nameless, RESULT._replace(call_id=""), prompt=True)
+        without_id = PROBE_CALL._replace(calls=(PROBE_CALL.calls[0]._replace(id=""),))
+        return self.writes_results and not self._keeps(ASK, without_id, PROBE_RESULT._replace(call_id=""), prompt=True)
 
     @cached_property
     def writes_text_beside_calls(self) -> bool:
-        return self._keeps(ASK, CALL._replace(text=ANSWER.text))
+        return self._keeps(ASK, PROBE_CALL._replace(text=ANSWER.text))
 
     @cached_property
     def writes_text_and_reasoning_beside_calls(self) -> bool:
-        return self._keeps(ASK, CALL._replace(text=ANSWER.text, reasoning=_REASON), settings=self.thinking)
+        return self._keeps(
+            ASK, PROBE_CALL._replace(text=ANSWER.text, reasoning=_PROBE_REASONING), settings=self.thinking
+        )
 
     @cached_property
     def knows_think_tags(self) -> bool:
-        cuts = _REASON not in self.tried(ASK, ANSWER._replace(thought=_REASON.join(THINK)), AGAIN, prompt=True)
+        """Whether the template cuts `<think>` blocks from earlier answers, or puts that tag in its prompt."""
+        cuts = _PROBE_REASONING not in self.tried(
+            ASK, ANSWER._replace(thought=_PROBE_REASONING.join(_THINK_TAGS)), AGAIN, prompt=True
+        )
         return cuts or "<think>" in self.tried(ASK, prompt=True)
 
     @cached_property
     def thought_marks(self) -> tuple[str, str]:
-        """What goes around reasoning where the template takes none. Some show that only in a turn with calls."""
+        """The texts to put before and after reasoning where the template has no field for it.
+
+        They are `<think>` tags, unless the template shows marks of its own in a turn with tool calls.
+        """
         if self.spelling.call_reasoning_key:
-            without = self.tried(ASK, CALL, settings=self.thinking)
-            reasoned = self.tried(ASK, CALL._replace(reasoning=_REASON), settings=self.thinking)
-            before, _, after = reasoned.partition(_REASON)
-            start = tag_start(before, shared_start(without, before))
+            without = self.tried(ASK, PROBE_CALL, settings=self.thinking)
+            reasoned = self.tried(ASK, PROBE_CALL._replace(reasoning=_PROBE_REASONING), settings=self.thinking)
+            before, _, after = reasoned.partition(_PROBE_REASONING)
+            start = tag_start(before, common_prefix_len(without, before))
             if before[start:] and after.endswith(without[start:]):
                 return before[start:], after.removesuffix(without[start:])
-        return THINK
+        return _THINK_TAGS
 
     @cached_property
     def written_thought_marks(self) -> tuple[str, str] | None:
-        """Returns the marks that it writes before and after an answer's reasoning, if it writes any."""
+        """The marks that the template writes before and after an answer's reasoning, or None if it writes none."""
         turn = ANSWER._replace(
-            reasoning=_REASON, thought="" if self.spelling.reasoning_key else _REASON.join(self.thought_marks)
+            reasoning=_PROBE_REASONING,
+            thought="" if self.spelling.reasoning_key else _PROBE_REASONING.join(self.thought_marks),
         )
-        before, _, after = self.tried(ASK, turn, settings=self.thinking).partition(_REASON)
-        end, found, _ = after.partition(ANSWER.text)
-        if not found and self.thought_marks != THINK:  # It writes reasoning only beside calls.
+        before, _, after = self.tried(ASK, turn, settings=self.thinking).partition(_PROBE_REASONING)
+        end, answer_text, _ = after.partition(ANSWER.text)
+        # The template writes reasoning only in turns with tool calls.
+        if not answer_text and self.thought_marks != _THINK_TAGS:
             return self.thought_marks[0].strip(), self.thought_marks[1].strip()
         prompt = self.tried(ASK, prompt=True, settings=self.thinking)
         # Where the prompt has begun the thought, the mark is the prompt's last tag.
         start = (
-            before[tag_start(before, shared_start(prompt, before)) :].strip()
+            before[tag_start(before, common_prefix_len(prompt, before)) :].strip()
             or before[max(before.rfind("<"), before.rfind("[")) :].strip()
         )
-        return (start, end.strip()) if found and start and end.strip() else None
+        return (start, end.strip()) if answer_text and start and end.strip() else None
 
     @cached_property
     def thinking(self) -> dict[str, Any]:
-        """The setting under which the prompt lets the model reason, where the default one does not."""
+        """The settings under which the prompt lets the model reason. They are empty if the defaults already do."""
         key = self.spelling.reasoning_key
-        turn = ANSWER._replace(reasoning=_REASON, thought="" if key else _REASON.join(THINK))
-        prompts = [self.tried(ASK, prompt=True, settings=switch) for switch in _SWITCHES]
-        switches = [switch for switch, prompt in zip(_SWITCHES, prompts, strict=True) if prompt != prompts[0]]
-        for switch in [_SWITCHES[0]] * bool(key) + switches:
-            prompt, whole = self.tried(ASK, prompt=True, settings=switch), self.tried(ASK, turn, settings=switch)
-            if whole.startswith(prompt) and _REASON in whole:
+        turn = ANSWER._replace(reasoning=_PROBE_REASONING, thought="" if key else _PROBE_REASONING.join(_THINK_TAGS))
+        prompts = [self.tried(ASK, prompt=True, settings=switch) for switch in _THINKING_SWITCHES]
+        switches = [switch for switch, prompt in zip(_THINKING_SWITCHES, prompts, strict=True) if prompt != prompts[0]]
+        for switch in [_THINKING_SWITCHES[0]] * bool(key) + switches:
+            prompt, rendered = self.tried(ASK, prompt=True, settings=switch), self.tried(ASK, turn, settings=switch)
+            if rendered.startswith(prompt) and _PROBE_REASONING in rendered:
                 return switch
         return switches[0] if switches else {}
 
     @cached_property
     def switches(self) -> list[str]:
-        """The settings by which the prompt can forbid reasoning."""
+        """The names of the settings by which the prompt can forbid reasoning."""
         return [
             name
-            for switch in _SWITCHES
+            for switch in _THINKING_SWITCHES
             for name in switch
             if self.tried(ASK, prompt=True, settings=switch) != self.tried(ASK, prompt=True, settings={name: False})
         ]
 
     @cached_property
     def heading(self) -> str:
-        """Of an answer, for a template that ignores `add_generation_prompt`."""
+        """The text that opens an answer, for a template that ignores `add_generation_prompt`. Otherwise it is ""."""
         prompt, before = self.tried(ASK, prompt=True), self.tried(ASK, ANSWER).partition(ANSWER.text)[0]
         heading = before[len(prompt) :] if prompt == self.tried(ASK) and before.startswith(prompt) else ""
         return heading if heading.strip() else ""
 
-    def _keeps(self, *turns: Turn, **how: Any) -> bool:
-        text = self.tried(*turns, **how)
+    def _keeps(self, *turns: Turn, **options: Any) -> bool:
+        """Returns whether the template writes the text and the reasoning of all these turns."""
+        text = self.tried(*turns, **options)
         return bool(text) and all(turn.text in text and turn.reasoning in text for turn in turns)
 
     def _learn_calls(self) -> bool:
+        """Finds the spelling under which the template writes tool calls, and returns whether there is one."""
         for null_content, string_arguments in product((False, True), repeat=2):
-            text = self.tried(ASK, CALL, null_content=null_content, string_arguments=string_arguments)
-            # A template that expects a string prints an object as Python does.
-            if CALL.calls[0].arguments["key"] in text and str(CALL.calls[0].arguments) not in text:
+            text = self.tried(ASK, PROBE_CALL, null_content=null_content, string_arguments=string_arguments)
+            # A template that expects a string prints an object as Python's repr, which does not count.
+            if PROBE_CALL.calls[0].arguments["key"] in text and str(PROBE_CALL.calls[0].arguments) not in text:
                 self.spelling = replace(self.spelling, null_content=null_content, string_arguments=string_arguments)
                 return True
         return False
 
     def _reasoning_key(self, turn: Turn) -> str:
-        thinking = turn._replace(reasoning=_REASON)
-        for switch, key in ((switch, key) for switch in _SWITCHES for key in _REASONING_KEYS):
-            if _REASON in self.tried(ASK, thinking, settings=switch, reasoning_key=key, call_reasoning_key=key):
+        """Returns the key from which the template reads this kind of turn's reasoning, or ""."""
+        thinking = turn._replace(reasoning=_PROBE_REASONING)
+        for switch, key in ((switch, key) for switch in _THINKING_SWITCHES for key in _REASONING_KEYS):
+            if _PROBE_REASONING in self.tried(
+                ASK, thinking, settings=switch, reasoning_key=key, call_reasoning_key=key
+            ):
                 return key
         return ""
 
-    def spelled(self, turns: Sequence[Turn]) -> list[Message]:
+    def to_messages(self, turns: Sequence[Turn]) -> list[Message]:
+        """Returns the turns as messages in the form that the template expects."""
         return list(map(self.spelling.message, turns))
 
 
-def shared_start(one: str, other: str) -> int:
+def common_prefix_len(one: str, other: str) -> int:
+    """Returns the length of the two texts' common prefix."""
     return bisect_left(range(len(one)), True, key=lambda index: not other.startswith(one[: index + 1]))
 
 
-def tag_start(text: str, at: int) -> int:
-    """`at`, or the start of the tag that it lies in: `<think>` and `</think>` share a first character."""
-    opened = text.rfind("<", 0, at)
-    return opened if opened > text.rfind(">", 0, at) else at
+def tag_start(text: str, index: int) -> int:
+    """Returns `index`, or the start of the tag that it lies in.
+
+    A common prefix can end inside a tag, since `<think>` and `</think>` share their first character.
+    """
+    opened = text.rfind("<", 0, index)
+    return opened if opened > text.rfind(">", 0, index) else index
+
+
+class TurnEnding(NamedTuple):
+    """How a template ends the assistant's turn, and with which token the model stops."""
+
+    stop: str = ""  # This is the stop token, or "" if there is none.
+    trailing: str = ""  # The template writes this after the stop token, and the model does not.
+    missing: str = ""  # The model must end with this text, which the template may leave out of a last turn.
+
+    def split(self, written: str) -> tuple[str, str]:
+        """Splits a last turn's text into the part that the model writes and the part that only the template does."""
+        answer = written.removesuffix(self.trailing)
+        if self.missing and not answer.endswith(self.missing):
+            return answer + self.missing, ""
+        return answer, written[len(answer) :]
+
+
+def answer_ending(dialect: Dialect, added_tokens: re.Pattern[str]) -> TurnEnding:
+    """Finds how an answer ends, by comparing what follows it as the last turn and as an earlier turn."""
+    before, _, after_last = dialect.tried(ASK, ANSWER).partition(ANSWER.text)
+    after_earlier = dialect.tried(ASK, ANSWER, AGAIN, prompt=True).partition(ANSWER.text)[2].partition(AGAIN.text)[0]
+    matches = list(added_tokens.finditer(after_last))
+    if not matches:
+        return _ending_by_next_role(after_last, after_earlier, added_tokens)
+    # Some templates close an answer with several tokens, and the last of them is the stop token. A token that only the
+    # last turn has, or that opens a turn, is not one of them.
+    shared_len, openers = (
+        common_prefix_len(after_last, after_earlier),
+        added_tokens.findall(before.partition(ASK.text)[2])[1:],
+    )
+    stop, eos = matches[0], dialect.template.special_tokens.get("eos_token")
+    for token in matches[1:]:
+        if token.end() > shared_len or stop[0] == eos or (token[0] in openers and token[0] != eos):
+            break
+        stop = token
+    return TurnEnding(stop[0], after_last[stop.end() :])
+
+
+def call_ending(dialect: Dialect, added_tokens: re.Pattern[str], plain_ending: TurnEnding) -> TurnEnding:
+    """Finds how a turn with tool calls ends, which may differ from the ending of a plain answer."""
+    value = PROBE_CALL.calls[0].arguments["key"]
+    after_last, after_two = (dialect.tried(ASK, turn).partition(value)[2] for turn in (PROBE_CALL, PROBE_TWO_CALLS))
+    if plain_ending.missing:
+        after_earlier = (
+            dialect.tried(ASK, PROBE_CALL, PROBE_RESULT, prompt=True)
+            .partition(value)[2]
+            .partition(PROBE_RESULT.text)[0]
+        )
+        return _ending_by_next_role(after_last, after_earlier, added_tokens)
+    if (
+        plain_ending.stop not in after_last
+        and after_two.startswith(after_last)
+        and after_two.endswith(plain_ending.stop)
+    ):
+        # The template closes the turn only after a second call.
+        return TurnEnding(plain_ending.stop, missing=after_two[len(after_last) :])
+    matches = list(added_tokens.finditer(after_last.removesuffix(plain_ending.trailing)))
+    if not matches or (plain_ending.stop and after_last.endswith(plain_ending.stop + plain_ending.trailing)):
+        return plain_ending
+    return TurnEnding(matches[-1][0], after_last[matches[-1].end() :])
+
+
+def _ending_by_next_role(after_last: str, after_earlier: str, added_tokens: re.Pattern[str]) -> TurnEnding:
+    """Returns the ending for a template that closes no turn. The model then stops by opening the next turn."""
+    following = added_tokens.search(after_earlier, len(after_last)) if after_earlier.startswith(after_last) else None
+    if following and not after_earlier[len(after_last) : following.start()].strip():
+        return TurnEnding(following[0], missing=after_earlier[len(after_last) : following.end()])
+    return TurnEnding()

@@ -1,4 +1,4 @@
-"""Check that what a row says is in the text that a template made of it."""
+"""Check that everything which a conversation says is in the text that a template rendered from it."""
 
 import json
 import re
@@ -10,11 +10,11 @@ from orchestrator.data.rows.turns import Call, Turn
 
 _WORD = re.compile(r"\w+")
 _NEAR_CHARS = 256
-_KINDS = {"system": "a system message", "user": "a user's message", "tool": "a tool's result"}
+_ROLE_DESCRIPTIONS = {"system": "a system message", "user": "a user's message", "tool": "a tool's result"}
 
 
 def lost_from_answer(turn: Turn, text: str) -> str:
-    """What is missing, in words; empty if nothing is."""
+    """Returns what the text lacks of this answer, in words for a message, or "" if it lacks nothing."""
     if turn.text.strip() not in text:
         return "the text of answers"
     if turn.reasoning.strip() not in text:
@@ -23,43 +23,49 @@ def lost_from_answer(turn: Turn, text: str) -> str:
 
 
 def lost_from_prompt(turns: Sequence[Turn], text: str) -> str:
-    """Of turns that are only read. A template may shorten earlier answers, as it will at inference."""
+    """Returns what the prompt lacks of these untrained turns, in words for a message, or "".
+
+    An answer's reasoning is not looked for, since a template may drop it from earlier turns, as it will at inference.
+    """
     seen: dict[str, int] = {}
     for turn in turns:
-        said = turn.text.strip()
-        times = seen[said] = seen.get(said, 0) + 1
+        content = turn.text.strip()
+        times = seen[content] = seen.get(content, 0) + 1
         if turn.calls:
             if not _has_calls(turn.calls, text):
                 return "a tool call"
-        elif not (said in text if times == 1 else text.count(said) >= times) and not (
-            turn.role == "tool" and _has_quoted(said, text)
+        elif not (content in text if times == 1 else text.count(content) >= times) and not (
+            turn.role == "tool" and _has_words(content, text)
         ):
-            return _KINDS.get(turn.role, "an earlier answer")
+            return _ROLE_DESCRIPTIONS.get(turn.role, "an earlier answer")
     return ""
 
 
 def _has_calls(calls: Sequence[Call], text: str) -> bool:
     named = all(text.count(name) >= times for name, times in Counter(call.name for call in calls).items())
-    return named and _has_quoted(" ".join(leaf for call in calls for leaf in _leaves(call.arguments)), text)
+    return named and _has_words(" ".join(leaf for call in calls for leaf in _leaves(call.arguments)), text)
 
 
-def _has_quoted(said: str, text: str) -> bool:
-    """Templates quote and escape in ways of their own, none of which changes a word."""
-    if said in text:
+def _has_words(content: str, text: str) -> bool:
+    """Returns whether the text has every word of `content`. Templates quote and escape in their own ways."""
+    if content in text:
         return True
-    at = 0
-    for word in dict.fromkeys(_WORD.findall(said)):
-        # Most words follow the one before. Searching the whole text for each would take quadratic time.
+    position = 0
+    for word in dict.fromkeys(_WORD.findall(content)):
+        # The search widens from the previous word, since searching the whole text for each word takes quadratic time.
         spellings, reach = dict.fromkeys((word, json.dumps(word)[1:-1])), _NEAR_CHARS
-        while (found := max(text.find(each, max(0, at - reach), at + reach) for each in spellings)) < 0:
+        while (
+            match_at := max(text.find(spelling, max(0, position - reach), position + reach) for spelling in spellings)
+        ) < 0:
             if reach > len(text):
                 return False
             reach *= 4
-        at = found
+        position = match_at
     return True
 
 
 def _leaves(value: Any) -> Iterator[str]:
+    """Yields the keys, strings and numbers of a JSON value as text."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())

@@ -11,24 +11,30 @@ from typing import Any
 
 from jinja2.utils import Namespace
 
-BASE_STEPS, STEPS_PER_CHAR, STEPS_PER_MESSAGE_PAIR = 2_000_000, 50, 100  # Some templates compare all messages.
+# A render's limits are a base, plus an amount for each character of its input, plus an amount for each pair of
+# messages, since some templates compare all messages with each other.
+BASE_STEPS, STEPS_PER_CHAR, STEPS_PER_MESSAGE_PAIR = 2_000_000, 50, 100
 BASE_CHARS, CHARS_PER_CHAR, CHARS_PER_MESSAGE_PAIR = 10_000_000, 100, 20
 MAX_INTEGER_BITS = 1024
 SCANNED_PER_STEP = 100
-ITEM_CHARS = 8  # What one item of a list or an object counts for, beside its own text.
+ITEM_CHARS = 8  # An item of a list or an object counts as this many characters, besides its own text.
 
 
 class OverLimit(Exception):
-    """The message says which limit the template went over, and continues the words "the chat template"."""
+    """A template went over a limit. The message names the limit, as the rest of a sentence about the template."""
 
 
 class Meter:
-    """It starts with the base limits, and measures the input only if they run out, which ordinary rows never do."""
+    """The steps and characters that one render may still spend.
+
+    It starts with the base limits, and measures the input to raise them only if they run out, which ordinary rows never
+    cause.
+    """
 
     __slots__ = ("_limits", "_variables", "chars", "steps")
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        self.steps, self.chars = BASE_STEPS, BASE_CHARS  # What is left.
+        self.steps, self.chars = BASE_STEPS, BASE_CHARS
         self._variables = variables
         self._limits: tuple[int, int] | None = None
 
@@ -58,16 +64,17 @@ class Meter:
             raise OverLimit(f"loops for too long: the limit for this conversation is {self._limits[0]:,} steps")
 
     def measure(self, value: Any, item_chars: int = ITEM_CHARS, indent: int = 0) -> int:
-        """Returns about how long the value is as text, and spends the steps that reading it takes.
+        """Returns the value's approximate length as text, and spends the steps that reading it takes.
 
-        A part that the value holds many times counts each time, as it does when the value is printed or compared.
+        A part that the value holds many times counts each time, as it does when the value is printed or compared. Each
+        item adds `item_chars`, and `indent` more for each level of nesting.
         """
         if type(value) is str:
             self.spend(len(value) // SCANNED_PER_STEP)
             return len(value)
         size, level = 0, [value]
         while level:
-            below: list[Any] = []
+            next_level: list[Any] = []
             for item in level:
                 if isinstance(item, str | bytes):
                     size += len(item)
@@ -76,9 +83,9 @@ class Meter:
                 elif parts := _parts(item):
                     self.spend(len(parts))
                     size += len(parts) * item_chars
-                    below += parts
+                    next_level += parts
             self.require(size)
-            level, item_chars = below, item_chars + indent
+            level, item_chars = next_level, item_chars + indent
         self.spend(size // SCANNED_PER_STEP)
         return size
 
@@ -90,7 +97,7 @@ class Meter:
         return value, self.measure(value)
 
     def keep(self, value: Any) -> Any:
-        """Spends the memory of a value that has just been made, without that of the older values that it holds."""
+        """Spends the memory of a value that was just made, and returns the value. Older values inside it are free."""
         if isinstance(value, str | bytes):
             self.spend(0, len(value))
         elif isinstance(value, list | tuple | dict | set):
@@ -100,7 +107,9 @@ class Meter:
         return value
 
 
-METER: ContextVar[Meter] = ContextVar("meter")  # It is unset while Jinja compiles, which keeps it from folding calls.
+# This is the meter of the current render. It is unset while Jinja compiles, which keeps Jinja from evaluating calls at
+# compile time.
+METER: ContextVar[Meter] = ContextVar("meter")
 
 
 def check_bits(bits: int) -> None:
@@ -109,10 +118,11 @@ def check_bits(bits: int) -> None:
 
 
 def _parts(value: Any) -> Collection[Any]:
-    """Returns whatever printing the value would print too."""
+    """Returns the values inside a container or a bound method, which printing it would print too."""
     if isinstance(value, dict):
         return [*value, *value.values()]
-    if isinstance(value, Namespace):  # Before the next line, which would ask it for attributes.
+    # This test comes first, since the test for a Collection would ask a Namespace for attributes.
+    if isinstance(value, Namespace):
         return [value._Namespace__attrs]
     if isinstance(value, Collection):
         return value
@@ -120,10 +130,10 @@ def _parts(value: Any) -> Collection[Any]:
 
 
 def _input_size(variables: Mapping[str, Any]) -> int:
-    size, waiting = 0, list(variables.values())
-    while waiting:
-        item = waiting.pop()
+    size, unvisited = 0, list(variables.values())
+    while unvisited:
+        item = unvisited.pop()
         size += ITEM_CHARS + (len(item) if isinstance(item, str) else 0)
         if isinstance(item, dict | list | tuple):
-            waiting += _parts(item)
+            unvisited += _parts(item)
     return size

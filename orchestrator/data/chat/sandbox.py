@@ -1,7 +1,8 @@
 """Jinja's sandbox, with a meter on everything that can take time or memory.
 
 Jinja's own sandbox keeps a template from reaching Python, but lets it loop and allocate without end. It has hooks for
-calls, filters and some operators. The rest is metered by rewriting the template's syntax tree before it is compiled.
+calls, filters and some operators. The rest is metered by probes: hidden filters that charge the meter, which are
+inserted into the template's syntax tree before it is compiled.
 """
 
 import re
@@ -24,11 +25,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_NODES = 30_000
 _SHORT_CHARS = 64  # A constant of this length costs no more than its node's step.
-_OBJECT_CHARS = 256  # What a namespace or another small object counts for.
-_OF_A_DICT = frozenset(dir(dict))
-_DATA = frozenset((str, int, float, bool, list, dict, type(None)))
+_OBJECT_CHARS = 256  # A namespace or another small object counts as this many characters.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_DATA_TYPES = frozenset((str, int, float, bool, list, dict, type(None)))
 _MISSING = object()
 _DIGITS = re.compile(r"\d+")
+# The body of such a node may run many times.
 _REPEATED = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
 
 
@@ -38,7 +40,7 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)
         self._approved: set[tuple[type, str]] = set()
-        del self.globals["lipsum"]  # It writes random text of any length.
+        del self.globals["lipsum"]  # `lipsum` writes random text of any length.
         self.filters = _metered({**self.filters, **filters}, costs.FILTERS, costs.FREE_FILTERS) | _PROBES
         self.tests = _metered(self.tests, costs.TESTS, costs.FREE_TESTS)
 
@@ -51,14 +53,17 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
         return tree
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja's checks take most of a render, so its verdict is remembered where a type and a name decide it."""
+        """Looks up an attribute, and skips Jinja's safety checks where this type and name have already passed them.
+
+        Those checks would take most of a render's time.
+        """
         kind = type(obj)
-        if kind is dict and attribute not in _OF_A_DICT:  # Jinja checks attributes, and never an item.
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # Jinja checks attributes, and never an item.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if (kind, attribute) in self._approved:
             value = getattr(obj, attribute, _MISSING)
-            # Anything else may be a text's `format`, which Jinja wraps.
-            if type(value) in _DATA or (kind in (str, dict) and value is not _MISSING):
+            # Any other value may be a string's `format` method, which Jinja must wrap.
+            if type(value) in _DATA_TYPES or (kind in (str, dict) and value is not _MISSING):
                 return value
         return super().getattr(obj, attribute)
 
@@ -69,7 +74,8 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
         return is_safe
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(obj) in (Macro, LoopContext):  # Its body pays for itself.
+        # The body of a macro or a loop is charged by its own probes.
+        if type(obj) in (Macro, LoopContext):
             return super().call(context, obj, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
         kwargs.pop("_block_vars", None)
@@ -78,8 +84,8 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
             if args:
                 meter.measure(args[0])
             return self._call_method(context, obj, args, kwargs)
-        if obj is safe_range or (obj in (Namespace, dict) and all(type(each) is dict for each in args)):
-            keys = len(kwargs) + sum(len(each) for each in args if type(each) is dict)
+        if obj is safe_range or (obj in (Namespace, dict) and all(type(arg) is dict for arg in args)):
+            keys = len(kwargs) + sum(len(arg) for arg in args if type(arg) is dict)
             meter.spend(0, _OBJECT_CHARS + ITEM_CHARS * keys)
             return super().call(context, obj, *args, **kwargs)
         charges = costs.TEXT_METHODS if isinstance(subject, str) else costs.OTHER_METHODS
@@ -89,7 +95,8 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
         return meter.keep(self._call_method(context, obj, arguments[1:], kwargs))
 
     def _call_method(self, context: Context, obj: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if type(obj) is BuiltinMethodType and self.is_safe_callable(obj):  # It takes no context.
+        # A built-in method takes no Jinja context, so it can be called directly.
+        if type(obj) is BuiltinMethodType and self.is_safe_callable(obj):
             return obj(*args, **kwargs)
         return super().call(context, obj, *args, **kwargs)
 
@@ -99,13 +106,13 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
         return meter.keep(super().call_binop(context, operator, left, right))
 
     def call_filter(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """`map` names its filter in a string, which could otherwise name a probe and pay a negative cost."""
+        """Refuses probes. `map` names its filter in a string, so a template could call one with a negative cost."""
         if name in _PROBES:
             raise OverLimit(f"names a filter that does not exist: {name}")
         return super().call_filter(name, *args, **kwargs)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
-        """The width of a field may come from another field, so it is known only while the text is being formatted."""
+        """Meters `str.format` while it runs, since the width of one field may come from another field."""
         if super().wrap_str_format(value) is None:
             return None
         text = value.__self__
@@ -121,7 +128,7 @@ class MeteredSandbox(ImmutableSandboxedEnvironment):
 
 
 def as_linear(function: F) -> F:
-    """Marks a function of ours that needs no charge beyond the reading of its arguments."""
+    """Marks one of orch's own functions, so that a call to it is charged only for reading its arguments."""
     function.is_linear = True  # type: ignore[attr-defined]
     return function
 
@@ -142,12 +149,14 @@ class _EscapeFormatter(_Formatter, SandboxedEscapeFormatter):
 
 
 def _metered(table: Mapping[str, Any], charges: Mapping[str, costs.Charge], free: frozenset[str]) -> dict[str, Any]:
+    """Returns the table of filters or tests, with a charge on each function that is not `free`."""
     return {
-        name: each if name in free else _charged(each, charges.get(name, costs.worst)) for name, each in table.items()
+        name: function if name in free else _with_charge(function, charges.get(name, costs.worst))
+        for name, function in table.items()
     }
 
 
-def _charged(function: Callable[..., Any], charge: costs.Charge) -> Callable[..., Any]:
+def _with_charge(function: Callable[..., Any], charge: costs.Charge) -> Callable[..., Any]:
     first = int(hasattr(function, "jinja_pass_arg"))  # Such a function gets Jinja's context before its subject.
 
     @wraps(function)
@@ -159,14 +168,16 @@ def _charged(function: Callable[..., Any], charge: costs.Charge) -> Callable[...
     return metered
 
 
-def _step(count: int) -> None:
+def _charge_steps(count: int) -> None:
+    """Charges the steps of one pass through the body of a loop or a macro."""
     meter = METER.get()
     meter.steps -= count
     if meter.steps < 0:
         meter.check()
 
 
-def _printed(value: Any) -> Any:
+def _charge_output(value: Any) -> Any:
+    """Charges a value that is output, or joined with `~`."""
     meter = METER.get()
     size = len(value) if type(value) is str else meter.measure(value)
     meter.chars -= size + ITEM_CHARS
@@ -175,8 +186,8 @@ def _printed(value: Any) -> Any:
     return value
 
 
-def _copied(value: Any) -> Any:
-    """For a part of a sum, or for a list or a slice that has just been made."""
+def _charge_copy(value: Any) -> Any:
+    """Charges an operand of `+`, or a list or a slice that has just been made."""
     meter = METER.get()
     if type(value) is str:
         meter.chars -= len(value)
@@ -186,28 +197,34 @@ def _copied(value: Any) -> Any:
     return meter.keep(value)
 
 
-def _read(value: Any) -> Any:
+def _charge_read(value: Any) -> Any:
+    """Charges a value that may be scanned in full, as in a comparison."""
     if type(value) is int or (type(value) is str and len(value) < SCANNED_PER_STEP):
         return value
     return METER.get().read(value)[0]
 
 
-def _searched(value: Any) -> Any:
-    return value if type(value) is dict else _read(value)
+def _charge_search(value: Any) -> Any:
+    """Charges the right side of `in`. Looking a key up in a dict is free."""
+    return value if type(value) is dict else _charge_read(value)
 
 
-def _subtracted(value: Any) -> Any:
-    """Besides numbers, the keys of objects can be subtracted."""
+def _charge_subtraction(value: Any) -> Any:
+    """Charges an operand of `-`, which may be a number or the keys of an object."""
     if type(value) is int and value.bit_length() <= MAX_INTEGER_BITS:
         return value
-    return METER.get().keep(_read(value))
+    return METER.get().keep(_charge_read(value))
 
 
-# A template cannot spell a filter's name that has a space.
-_PROBES = {f"probe {each.__name__}": each for each in (_step, _printed, _copied, _read, _searched, _subtracted)}
+# The names have a space, so that a template cannot write them as filters.
+_PROBES = {
+    f"probe {function.__name__}": function
+    for function in (_charge_steps, _charge_output, _charge_copy, _charge_read, _charge_search, _charge_subtraction)
+}
 
 
 def _probe(function: Callable[[Any], Any], node: nodes.Expr) -> nodes.Expr:
+    """Returns a node that passes the value of `node` through the probe `function`."""
     return nodes.Filter(node, f"probe {function.__name__}", [], [], None, None, lineno=node.lineno)
 
 
@@ -218,7 +235,10 @@ def _is_small_constant(node: nodes.Node) -> bool:
 
 
 def _own_nodes(node: nodes.Node) -> Iterator[nodes.Node]:
-    """Yields what runs once for each pass through the node, which leaves out the bodies of loops and macros in it."""
+    """Yields the nodes that run once for each pass through `node`.
+
+    The bodies of inner loops and macros are left out.
+    """
     for child in node.iter_child_nodes():
         yield child
         if isinstance(child, _REPEATED):
@@ -229,17 +249,19 @@ def _own_nodes(node: nodes.Node) -> Iterator[nodes.Node]:
 
 
 class _Instrumenter(NodeTransformer):
+    """Inserts the probes into a syntax tree."""
+
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         count = 1 + sum(1 for _ in _own_nodes(node)) if isinstance(node, _REPEATED) else 0
         test_count = len(list(node.test.find_all(nodes.Node))) if isinstance(node, nodes.For) and node.test else 0
         super().generic_visit(node)
         if isinstance(node, _REPEATED):
-            node.body.insert(0, nodes.ExprStmt(_probe(_step, nodes.Const(count)), lineno=node.lineno))
+            node.body.insert(0, nodes.ExprStmt(_probe(_charge_steps, nodes.Const(count)), lineno=node.lineno))
         if isinstance(node, nodes.For) and node.test:  # An item that fails the test never reaches the body.
-            node.test = nodes.Or(_probe(_step, nodes.Const(1 + test_count)), node.test)
+            node.test = nodes.Or(_probe(_charge_steps, nodes.Const(1 + test_count)), node.test)
         if isinstance(node, nodes.Call | nodes.Filter | nodes.Test):
-            node.dyn_args = node.dyn_args and _probe(_read, node.dyn_args)
-            node.dyn_kwargs = node.dyn_kwargs and _probe(_read, node.dyn_kwargs)
+            node.dyn_args = node.dyn_args and _probe(_charge_read, node.dyn_args)
+            node.dyn_kwargs = node.dyn_kwargs and _probe(_charge_read, node.dyn_kwargs)
         return _with_probes(node)
 
 
@@ -251,26 +273,28 @@ def _with_probes(node: nodes.Node) -> nodes.Node:
         case nodes.Const(value=int(value)):
             check_bits(value.bit_length())
         case nodes.Output() | nodes.Concat():
-            node.nodes = [_probe(_printed, part) for part in node.nodes]
-        case nodes.Add():  # The parts of a longer sum have been paid for.
+            node.nodes = [_probe(_charge_output, part) for part in node.nodes]
+        # An operand that is itself a sum is skipped, since its own operands are charged.
+        case nodes.Add():
             node.left, node.right = (
-                part if isinstance(part, nodes.Add) else unless_small(_copied, part) for part in (node.left, node.right)
+                part if isinstance(part, nodes.Add) else unless_small(_charge_copy, part)
+                for part in (node.left, node.right)
             )
         case nodes.Sub():
-            node.left, node.right = (unless_small(_subtracted, part) for part in (node.left, node.right))
+            node.left, node.right = (unless_small(_charge_subtraction, part) for part in (node.left, node.right))
         case nodes.Compare(ops=[operand]) if operand.op in ("eq", "ne") and _is_small_constant(operand.expr):
             pass
         case nodes.Compare():
-            node.expr = unless_small(_read, node.expr)
+            node.expr = unless_small(_charge_read, node.expr)
             for operand in node.ops:
                 is_search = operand.op in ("in", "notin") and len(node.ops) == 1
-                operand.expr = unless_small(_searched if is_search else _read, operand.expr)
+                operand.expr = unless_small(_charge_search if is_search else _charge_read, operand.expr)
         case nodes.Getitem(arg=nodes.Slice()):
-            return _probe(_copied, node)
+            return _probe(_charge_copy, node)
         case nodes.Getitem():
-            node.arg = unless_small(_read, node.arg)
+            node.arg = unless_small(_charge_read, node.arg)
         case nodes.Pair():
-            node.key = unless_small(_read, node.key)
+            node.key = unless_small(_charge_read, node.key)
         case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
-            return unless_small(_copied, node)
+            return unless_small(_charge_copy, node)
     return node

@@ -32,11 +32,15 @@ MAX_TEMPLATE_CHARS = 256_000
 
 
 class TemplateRefused(Exception):
-    """The template raised."""
+    """The template could not be compiled, or raised an error on this conversation."""
 
 
 class ChatTemplate:
-    """A template that goes over a limit raises InputError, since skipping the row would only try it on the next."""
+    """A compiled chat template. `owner` names its origin in messages.
+
+    Going over a limit raises InputError, and not TemplateRefused, since skipping the row would only run the same
+    template on the next row.
+    """
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], owner: str = "the model") -> None:
         self.special_tokens, self._owner = special_tokens, owner
@@ -50,13 +54,18 @@ class ChatTemplate:
             raise self._over_limit(error) from None
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
             raise TemplateRefused(str(error)) from error
-        self._known = {**self._compiled.globals, "documents": None, "tools": None, **special_tokens}
+        self._base_variables = {**self._compiled.globals, "documents": None, "tools": None, **special_tokens}
 
     def render(self, messages: Sequence[Message], settings: Mapping[str, Any], *, prompt: bool = False) -> str:
-        """`settings` are the template's other variables, like `tools` and `enable_thinking`."""
-        variables = {**self._known, **settings, "messages": messages, "add_generation_prompt": prompt}
-        compiled, unmetered = self._compiled, METER.set(Meter(variables))
-        try:  # Not `render`, which spends longer on merging its globals than a short template takes.
+        """Renders the messages.
+
+        With `prompt`, the text ends by opening the assistant's turn. `settings` are the template's other variables,
+        like `tools` and `enable_thinking`.
+        """
+        variables = {**self._base_variables, **settings, "messages": messages, "add_generation_prompt": prompt}
+        compiled, reset_token = self._compiled, METER.set(Meter(variables))
+        # Jinja's `render` is avoided, since merging its globals takes longer than a short template does.
+        try:
             context = Context(compiled.environment, variables, None, compiled.blocks)
             return "".join(compiled.root_render_func(context))
         except OverLimit as error:
@@ -64,7 +73,7 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateRefused(str(error) or type(error).__name__) from error
         finally:
-            METER.reset(unmetered)
+            METER.reset(reset_token)
 
     def _over_limit(self, error: OverLimit) -> InputError:
         return InputError(f"The chat template of {self._owner} {error}. Name another with data.chat_template.")
@@ -73,7 +82,7 @@ class ChatTemplate:
 def to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models have never seen."""
+    """The `tojson` filter of transformers. Jinja's own escapes HTML and sorts keys, which models have never seen."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=str
     )
@@ -100,7 +109,7 @@ class _GenerationTag(Extension):
 
 
 def _environment() -> MeteredSandbox:
-    """A template comes from a stranger's repository."""
+    """Returns a sandbox with the functions that transformers offers. A template comes from a stranger's repository."""
     extensions = [_GenerationTag, loopcontrols]
     environment = MeteredSandbox({"tojson": to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)

@@ -1,4 +1,4 @@
-"""A cell's value, the same whichever program saved it."""
+"""Read a cell's value so that it is the same whichever program saved it. `where` is always a row's file and line."""
 
 import ast
 import datetime
@@ -14,16 +14,17 @@ from orchestrator.data.formats.json_rows import parse_cell
 from orchestrator.data.formats.plain import composed
 from orchestrator.messages.errors import InputError
 
-_PYTHON = re.compile(
+# This splits what Python or NumPy print for a list or a dict into tokens.
+_PYTHON_TOKEN = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
     |(?P<wrapper>(?:np\.\w+|array|list)\(|,\s*dtype=[^)]*+\)?|\)|\s+)
     |(?P<time>(?:datetime\.datetime|Timestamp)\([^)]*+\)?)
     |(?P<word>[-+.\w]+)|(?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false"}
-_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
-_SETTINGS = ("on", "off", "enabled", "disabled", "auto", "none", "low", "medium", "high")
+_JSON_WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false"}
+_BOOLEANS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+_REASONING_LEVELS = ("on", "off", "enabled", "disabled", "auto", "none", "low", "medium", "high")
 
 
 def is_blank(value: Any) -> bool:
@@ -31,21 +32,24 @@ def is_blank(value: Any) -> bool:
         return not value or value.isspace()
     if isinstance(value, list | dict | np.ndarray):
         return not len(value)
-    return value is None or value != value
+    return value is None or value != value  # Only NaN differs from itself.
 
 
-def truth(value: Any) -> bool | None:
-    """None for what is neither."""
-    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+def as_bool(value: Any) -> bool | None:
+    """Returns the boolean that a value like "yes" or 0 stands for, or None if it is neither true nor false."""
+    return _BOOLEANS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def is_flag(value: Any) -> bool:
-    """It says whether, or how much, to reason, and is no reasoning itself."""
-    return isinstance(value, str | int | float) and str(value).strip().lower() in (*_TRUTHS, *_SETTINGS)
+    """Returns whether a value is a setting that says whether or how much to reason, and not reasoning itself."""
+    return isinstance(value, str | int | float) and str(value).strip().lower() in (*_BOOLEANS, *_REASONING_LEVELS)
 
 
 def as_text(value: Any, where: str, column: str) -> str:
-    """Line ends and accents get one spelling. A number reads as it does in a table, and a missing value is empty."""
+    """Returns a cell as text, with normalised line ends and accents.
+
+    A number reads as it would in a table, and a missing value is empty. Raises InputError for a list or an object.
+    """
     if isinstance(value, str):
         return composed(value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value, where)
     if isinstance(value, dict | list | bytes | np.ndarray):
@@ -55,25 +59,25 @@ def as_text(value: Any, where: str, column: str) -> str:
         return ""
     if isinstance(value, bool):
         return json.dumps(value)
-    return str(plain(value) if isinstance(value, datetime.date | float) else value)
+    return str(undo_arrow_changes(value) if isinstance(value, datetime.date | float) else value)
 
 
-def plain(value: Any) -> Any:
-    """Without what Arrow does to nested values.
+def undo_arrow_changes(value: Any) -> Any:
+    """Returns the value without the changes that Arrow makes to nested values.
 
-    It gives every object the keys of all the others, as nulls; makes 1 into 1.0 beside 2.5; and takes dates for times.
+    Arrow gives every object the keys of all the others, as nulls. It turns 1 into 1.0 beside 2.5, and dates into times.
     """
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items() if item is not None}
+        return {key: undo_arrow_changes(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [undo_arrow_changes(item) for item in value]
     if isinstance(value, datetime.date):
         return value.isoformat().removesuffix("T00:00:00")
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def structured(value: Any, where: str, what: str) -> Any:
-    """A list or an object, also from a cell that holds it as JSON, or as Python or NumPy print it."""
+def as_structure(value: Any, where: str, what: str) -> Any:
+    """Returns a cell's list or object. A string is parsed as JSON, or as what Python or NumPy print."""
     if not isinstance(value, str):
         return None if isinstance(value, float) and is_blank(value) else value
     if is_blank(value):
@@ -91,22 +95,23 @@ def structured(value: Any, where: str, what: str) -> Any:
 
 
 def _as_json(printed: str) -> str:
-    """NumPy writes no commas between items, and wraps inner lists in `array(...)`."""
+    """Converts printed Python to JSON. NumPy writes no commas between items, and wraps inner lists in `array(...)`."""
     parts, after_value = [], False
-    for match in _PYTHON.finditer(printed):
+    for match in _PYTHON_TOKEN.finditer(printed):
         kind, part = match.lastgroup, match[0]
         if kind == "wrapper":
             continue
-        if kind == "other" and part in "'\"":  # Each later quote would be read to the end of the text again.
+        # Going on would take quadratic time, since each later quote would be read to the end of the text.
+        if kind == "other" and part in "'\"":
             raise ValueError("a quote is never closed")
         if kind == "text":
             with warnings.catch_warnings(action="ignore"):
                 part = json.dumps(ast.literal_eval(part))
         elif kind == "time":
             numbers: list[Any] = list(map(int, re.findall(r"\d+", part)))
-            part = json.dumps(plain(datetime.datetime(*numbers)))
+            part = json.dumps(undo_arrow_changes(datetime.datetime(*numbers)))
         elif kind == "word":
-            part = _WORDS.get(part) or re.sub(r"(?<=\d)\.\Z", ".0", part)
+            part = _JSON_WORDS.get(part) or re.sub(r"(?<=\d)\.\Z", ".0", part)
         parts.append("," + part if after_value and part not in ",:]}" else part)
         after_value = part not in ",:[{"
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""A row as plain text, a conversation or token ids."""
+"""Parse a row, whose columns `shapes.py` has identified, as plain text, a conversation or token ids."""
 
 import re
 from collections.abc import Collection
@@ -9,9 +9,9 @@ import xxhash
 
 from orchestrator.data.formats import Row
 from orchestrator.data.rows.calls import read_tools
-from orchestrator.data.rows.cells import as_text, is_blank, plain, structured, truth
+from orchestrator.data.rows.cells import as_bool, as_structure, as_text, is_blank, undo_arrow_changes
 from orchestrator.data.rows.conversations import ROLES, read_messages
-from orchestrator.data.rows.shapes import PAIRS, RowShape, is_about_the_row, is_named_for_messages
+from orchestrator.data.rows.shapes import PAIRS_ADVICE, RowShape, is_metadata_column, is_named_for_messages
 from orchestrator.data.rows.token_ids import TokenRow, read_token_ids
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.splits import split_of
@@ -20,29 +20,31 @@ from orchestrator.messages.errors import InputError
 
 _HOLDS_MESSAGES = re.compile(r"""\s*(\[\s*['"]?)?\{.*?['"](role|from)\\?['"]\s*:""", re.DOTALL)
 _HOLDS_PARTS = re.compile(r"""\s*\[\s*\{.*?['"]type['"]\s*:\s*['"](\w+_)?text['"]""", re.DOTALL)
-_SAID = ("content", "value", "text", "output", "tool_calls", "function_call", "arguments")
+# A message has at least one of these keys.
+_CONTENT_KEYS = ("content", "value", "text", "output", "tool_calls", "function_call", "arguments")
 _AS_PANDAS_PRINTS = re.compile(r"-?\d+\.0|True|False")
 
 
 class Skipped(Exception):
-    """The row has nothing to train, for the reason in the message."""
+    """The row has nothing to train. The exception's message gives the reason."""
 
 
 class TooLong(Skipped):
-    """A longer sequence would hold it."""
+    """The row is skipped, but would be trained with a longer `data.seq_len`."""
 
 
-def row_key(meaning: str | Conversation | TokenRow) -> int:
+def row_key(content: str | Conversation | TokenRow) -> int:
     """Returns a hash that a row shares with its copies, whatever their formats and their system messages."""
-    if isinstance(meaning, TokenRow):
-        return xxhash.xxh3_64_intdigest(meaning.ids.tobytes())
-    if isinstance(meaning, Conversation):
-        turns = (turn for turn in meaning.turns if turn.role != "system")
-        meaning = "\0".join(f"{t.role}\0{t.text.strip()}\0{[call[:2] for call in t.calls]}" for t in turns)
-    return xxhash.xxh3_64_intdigest(meaning.strip().encode(errors="surrogatepass"))
+    if isinstance(content, TokenRow):
+        return xxhash.xxh3_64_intdigest(content.ids.tobytes())
+    if isinstance(content, Conversation):
+        turns = (turn for turn in content.turns if turn.role != "system")
+        content = "\0".join(f"{turn.role}\0{turn.text.strip()}\0{[call[:2] for call in turn.calls]}" for turn in turns)
+    return xxhash.xxh3_64_intdigest(content.strip().encode(errors="surrogatepass"))
 
 
-def interpret(row: Row, shape: RowShape, remark: Remark) -> str | Conversation | TokenRow:
+def parse_row(row: Row, shape: RowShape, remark: Remark) -> str | Conversation | TokenRow:
+    """Returns the row's content. Raises Skipped if it has nothing to train, and InputError if it is malformed."""
     if shape.split_column and (split := split_of(str(row.fields[shape.split_column]))) not in (None, "train"):
         raise Skipped(f"the column {shape.split_column} says {split}. To train on every split, set data.split=all")
     cells = _Cells(row, shape, remark)
@@ -59,57 +61,61 @@ def interpret(row: Row, shape: RowShape, remark: Remark) -> str | Conversation |
     for part, reason in (("label", "the answer is labelled false"), ("weight", "the weight is 0")):
         if cells.flag(part) is False:
             raise Skipped(reason)
-    turns = cells.messages("messages") if "messages" in shape.columns else _asked_and_answered(cells, remark)
+    turns = cells.messages("messages") if "messages" in shape.columns else _prompt_and_answer_turns(cells, remark)
     if shape.pairs and not (turns and turns[-1].trained):
-        raise InputError(f"{row.where}: {PAIRS}")
-    first = next((at for at, turn in enumerate(turns) if turn.trained), None)
-    if first is None:
+        raise InputError(f"{row.where}: {PAIRS_ADVICE}")
+    first_answer = next((index for index, turn in enumerate(turns) if turn.trained), None)
+    if first_answer is None:
         raise Skipped("there is no answer")
     if (system := cells.text("system")).strip():
         if turns[0].role != "system":
-            turns, first = [Turn("system", system), *turns], first + 1
+            turns, first_answer = [Turn("system", system), *turns], first_answer + 1
         elif turns[0].text.strip() != system.strip():
             remark(f"the column {shape.columns['system']} is not used, as the conversation has a system message")
-    if first == 0 or any(turn.role == "user" and not turn.text.strip() for turn in turns):
+    if first_answer == 0 or any(turn.role == "user" and not turn.text.strip() for turn in turns):
         remark("the prompt is empty, so the answer is trained after no question")
     tools = read_tools(cells.values["tools"], row.where) if "tools" in shape.columns else None
     return Conversation(turns, tools, cells.settings())
 
 
-def answer_in(row: Row, shape: RowShape, remark: Remark) -> list[Turn]:
-    """What the answer's column holds, by itself."""
+def answer_turns(row: Row, shape: RowShape, remark: Remark) -> list[Turn]:
+    """Returns the turns in the answer's column alone."""
     return _Cells(row, shape, remark).turns("completion", "assistant")
 
 
-def _asked_and_answered(cells: "_Cells", remark: Remark) -> list[Turn]:
-    context, answered = cells.turns("prompt", "user"), cells.turns("completion", "assistant")
+def _prompt_and_answer_turns(cells: "_Cells", remark: Remark) -> list[Turn]:
+    """Returns the turns of a row that has separate columns for its prompt and its answer."""
+    context, answer = cells.turns("prompt", "user"), cells.turns("completion", "assistant")
     if context and (extra := cells.text("input")).strip():
         context[-1] = context[-1]._replace(text="\n\n".join(filter(None, (context[-1].text, extra))))
     context = [turn._replace(trained=False) for turn in cells.messages("history") + context]
-    if any(turn.role == "user" for turn in answered):
-        context, answered = _without_repeat(context, answered)
-    if answered and (reasoning := cells.text("reasoning")).strip():
-        if answered[-1].reasoning or "</think>" in answered[-1].text:
+    if any(turn.role == "user" for turn in answer):
+        context, answer = _without_repeated_prompt(context, answer)
+    if answer and (reasoning := cells.text("reasoning")).strip():
+        if answer[-1].reasoning or "</think>" in answer[-1].text:
             remark("the column of reasoning is not used, as the answer has its own")
         else:
-            answered[-1] = answered[-1]._replace(reasoning=reasoning)
-    return context + answered
+            answer[-1] = answer[-1]._replace(reasoning=reasoning)
+    return context + answer
 
 
-def _without_repeat(context: list[Turn], answered: list[Turn]) -> tuple[list[Turn], list[Turn]]:
-    """Preference data gives each answer as the whole conversation, with its prompt once more."""
-    said = [(turn.role, turn.text.strip()) for turn in answered]
-    asked = [(turn.role, turn.text.strip()) for turn in context if turn.role != "system" and turn.text.strip()]
-    for start in range(len(said) - len(asked) + 1):
-        if said[start : start + len(asked)] == asked:
-            rules = [turn for turn in context if turn.role == "system" and answered[0].role != "system"]
-            end = start + len(asked)
-            return rules + [turn._replace(trained=False) for turn in answered[:end]], answered[end:]
-    return context, answered
+def _without_repeated_prompt(context: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Returns the prompt's turns and the answer's turns, where the answer's column may repeat the prompt.
+
+    Preference data often gives each answer as the whole conversation.
+    """
+    answer_texts = [(turn.role, turn.text.strip()) for turn in answer]
+    prompt_texts = [(turn.role, turn.text.strip()) for turn in context if turn.role != "system" and turn.text.strip()]
+    for start in range(len(answer_texts) - len(prompt_texts) + 1):
+        if answer_texts[start : start + len(prompt_texts)] == prompt_texts:
+            system_turns = [turn for turn in context if turn.role == "system" and answer[0].role != "system"]
+            end = start + len(prompt_texts)
+            return system_turns + [turn._replace(trained=False) for turn in answer[:end]], answer[end:]
+    return context, answer
 
 
 class _Cells:
-    """A row's values by the part that they play."""
+    """A row's values by the part that they play, such as "prompt". `shapes.COLUMN_NAMES` lists the parts."""
 
     def __init__(self, row: Row, shape: RowShape, remark: Remark) -> None:
         self._where, self._columns, self._remark = row.where, shape.columns, remark
@@ -118,7 +124,10 @@ class _Cells:
         self.get = self.values.get
 
     def text(self, part: str) -> str:
-        """Stray spaces around a one-line value go. Indentation stays, since the value may be code."""
+        """Returns a part's text.
+
+        Spaces around a one-line value are removed, but indentation stays, as it may be code.
+        """
         if part not in self.values:
             return ""
         text = as_text(self.values[part], self._where, self._columns[part])
@@ -129,6 +138,7 @@ class _Cells:
         return [] if is_blank(value) else read_messages(value, self._where, self._columns[part], self._remark)
 
     def turns(self, part: str, role: str) -> list[Turn]:
+        """Returns the messages that a part holds, or else its text as one turn of this role."""
         if part not in self.values:
             return []
         if self._holds_messages(part):
@@ -145,12 +155,13 @@ class _Cells:
     def flag(self, part: str) -> bool | None:
         if part not in self.values or is_blank(self.values[part]):
             return None
-        if (value := truth(self.values[part])) is None:
+        if (value := as_bool(self.values[part])) is None:
             self._remark(f"the column {self._columns[part]} is neither true nor false, and is not used")
         return value
 
     def settings(self) -> dict[str, Any]:
-        settings = plain(structured(self.get("settings"), self._where, "chat_template_kwargs")) or {}
+        """Returns the variables that the row passes to the chat template."""
+        settings = undo_arrow_changes(as_structure(self.get("settings"), self._where, "chat_template_kwargs")) or {}
         if not isinstance(settings, dict):
             raise InputError(
                 f'{self._where}: chat_template_kwargs must be an object, like {{"enable_thinking": true}}.'
@@ -159,18 +170,18 @@ class _Cells:
         return settings if thinking is None else {"enable_thinking": thinking} | settings
 
     def looks_like_messages(self, part: str) -> bool:
-        """Of a string. It may also be JSON that only happens to have a `role`."""
+        """Returns whether a part is a string that holds messages, and not other JSON that happens to have a `role`."""
         if not (isinstance(value := self.values[part], str) and _HOLDS_MESSAGES.match(value)):
             return False
         with suppress(InputError):
-            return any(_is_message(item, self._where) for item in _listed(structured(value, self._where, part)))
+            return any(_is_message(item, self._where) for item in _as_list(as_structure(value, self._where, part)))
         return True
 
     def _holds_messages(self, part: str) -> bool:
         value = self.values[part]
         if not isinstance(value, str):
             has_objects = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-            return has_objects or any(_is_message(item, self._where) for item in _listed(value))
+            return has_objects or any(_is_message(item, self._where) for item in _as_list(value))
         if not self.looks_like_messages(part):
             return False
         column = self._columns[part]
@@ -178,7 +189,7 @@ class _Cells:
             self._remark(f"{column} looks like messages but is a string, so it counts as text")
             return False
         try:
-            structured(value, self._where, part)
+            as_structure(value, self._where, part)
         except InputError:
             self._remark(f"{column} looks like messages but cannot be read as such, so it counts as text")
             return False
@@ -187,32 +198,38 @@ class _Cells:
         return True
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _is_message(item: Any, where: str) -> bool:
     if isinstance(item, str) and _HOLDS_MESSAGES.match(item):
-        item = structured(item, where, "a message")
+        item = as_structure(item, where, "a message")
     fields = {key.strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    speaks = str(fields.get("role") or fields.get("from")).strip().lower().replace("-", "_") in ROLES
-    return speaks and not fields.keys().isdisjoint(_SAID)
+    has_role = str(fields.get("role") or fields.get("from")).strip().lower().replace("-", "_") in ROLES
+    return has_role and not fields.keys().isdisjoint(_CONTENT_KEYS)
 
 
-def _cell(row: Row, column: str, used: Collection[str], remark: Remark) -> Any:
-    """A column that the recipe names may be a path into nested objects, like `answer.text`."""
+def _cell(row: Row, column: str, used_columns: Collection[str], remark: Remark) -> Any:
+    """Returns a column's value.
+
+    The recipe may name a path into nested objects, like `answer.text`. Keys along that path which none of
+    `used_columns` reads get a warning.
+    """
     if column in row.fields:
         return row.fields[column]
     value: Any = row.fields
-    inside = ""
+    prefix = ""
     for step in column.split("."):
         if isinstance(value, str) and value.lstrip().startswith("{"):
-            value = structured(value, row.where, column)
+            value = as_structure(value, row.where, column)
         if not isinstance(value, dict) or step not in value:
             raise InputError(f"{row.where}: this row has no {column}.")
-        for key in value if inside else ():
-            is_used = any(f"{each}.".startswith(f"{inside}{key}.") or inside.startswith(f"{each}.") for each in used)
-            if not (is_used or is_blank(value[key]) or is_about_the_row(key)):
-                remark(f"the key {inside}{key:.40} is not used")
-        value, inside = value[step], f"{inside}{step}."
+        for key in value if prefix else ():
+            is_used = any(
+                f"{path}.".startswith(f"{prefix}{key}.") or prefix.startswith(f"{path}.") for path in used_columns
+            )
+            if not (is_used or is_blank(value[key]) or is_metadata_column(key)):
+                remark(f"the key {prefix}{key:.40} is not used")
+        value, prefix = value[step], f"{prefix}{step}."
     return value

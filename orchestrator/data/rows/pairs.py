@@ -1,69 +1,79 @@
-"""A row of preference data as its two sides, the chosen one first."""
+"""Parse a row of preference data as its two sides: the chosen one, and then the rejected one."""
 
 from dataclasses import replace
 from functools import lru_cache
 
 from orchestrator.data.formats import Row
-from orchestrator.data.rows.meaning import Skipped, answer_in, interpret
+from orchestrator.data.rows.meaning import Skipped, answer_turns, parse_row
 from orchestrator.data.rows.shapes import RowShape
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tally import Remark
 from orchestrator.messages.errors import InputError
 
-SAME = "the chosen and the rejected answer are the same"
+SAME_ANSWERS = "the chosen and the rejected answer are the same"
 
 
-def as_one(chosen: RowShape, rejected: RowShape) -> RowShape:
-    """What the two sides use between them, to show the user."""
+def combined_shape(chosen: RowShape, rejected: RowShape) -> RowShape:
+    """Returns one shape that describes the columns of both sides, to show the user."""
     answers = f"{chosen.columns.get('completion') or 'its last answer'} over {rejected.columns['completion']}"
     unused = tuple(name for name in chosen.unused if name in rejected.unused)
     columns = tuple((rejected.columns | {"completion": answers}).items())
-    return _shown(columns, unused, tuple(name for name in chosen.ignored if name in unused))
+    return _cached_shape(columns, unused, tuple(name for name in chosen.ignored if name in unused))
 
 
 @lru_cache(maxsize=1024)
-def _shown(columns: tuple[tuple[str, str], ...], unused: tuple[str, ...], ignored: tuple[str, ...]) -> RowShape:
+def _cached_shape(columns: tuple[tuple[str, str], ...], unused: tuple[str, ...], ignored: tuple[str, ...]) -> RowShape:
+    """Returns the same object for equal arguments, since the encoder compares shapes by identity."""
     return RowShape(dict(columns), unused, ignored)
 
 
-def interpret_pair(row: Row, chosen: RowShape, rejected: RowShape, remark: Remark) -> list[Conversation] | list[str]:
-    """Conversations in which only what differs is trained, or else two texts that begin with their prompt."""
+def parse_pair(row: Row, chosen: RowShape, rejected: RowShape, remark: Remark) -> list[Conversation] | list[str]:
+    """Returns two conversations in which only the differing turns are trained.
+
+    If the row has no prompt and two plain strings, it returns those, which begin with their shared prompt.
+    """
     if chosen.columns.keys().isdisjoint(("completion", "messages")):
         raise InputError(f"{row.where}: this row has no chosen answer. Name its column with data.completion.")
     if rejected.columns.keys().isdisjoint(("prompt", "history", "system")):
-        answers = [answer_in(row, shape, remark) for shape in (chosen, rejected)]
-        if all(isinstance(row.fields.get(s.columns["completion"]), str) for s in (chosen, rejected)) and all(
+        answers = [answer_turns(row, shape, remark) for shape in (chosen, rejected)]
+        if all(isinstance(row.fields.get(side.columns["completion"]), str) for side in (chosen, rejected)) and all(
             len(turns) == 1 and turns[0].trained for turns in answers
         ):
             return [turns[0].text for turns in answers]
     better = _conversation(row, chosen, remark)
     if "messages" in chosen.columns:
-        worse = replace(better, turns=_answered_otherwise(better.turns, answer_in(row, rejected, remark)))
+        worse = replace(better, turns=_with_other_answer(better.turns, answer_turns(row, rejected, remark)))
     else:
         worse = _conversation(row, rejected, remark)
-    return _from_where_they_part(better, worse)
+    return _train_only_differences(better, worse)
 
 
 def _conversation(row: Row, shape: RowShape, remark: Remark) -> Conversation:
-    meaning = interpret(row, shape, remark)
-    assert isinstance(meaning, Conversation)
-    return meaning
+    content = parse_row(row, shape, remark)
+    assert isinstance(content, Conversation)
+    return content
 
 
-def _answered_otherwise(turns: list[Turn], answer: list[Turn]) -> list[Turn]:
-    if any(turn.role == "user" for turn in answer):  # It is the whole conversation again.
+def _with_other_answer(turns: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """Returns the conversation with `answer` in place of its last answer."""
+    # The answer's column repeats the whole conversation.
+    if any(turn.role == "user" for turn in answer):
         return [turn for turn in turns[:1] if turn.role == "system" != answer[0].role] + answer
-    return turns[: max((at + 1 for at, turn in enumerate(turns) if turn.role != "assistant"), default=0)] + answer
+    return turns[: max((index + 1 for index, turn in enumerate(turns) if turn.role != "assistant"), default=0)] + answer
 
 
-def _from_where_they_part(*sides: Conversation) -> list[Conversation]:
-    said = [[turn._replace(trained=False) for turn in side.turns] for side in sides]
-    if said[0] == said[1]:
-        raise Skipped(SAME)
-    shared = next((at for at, both in enumerate(zip(*said, strict=False)) if both[0] != both[1]), min(map(len, said)))
-    rests = [side.turns[shared:] for side in sides]
+def _train_only_differences(*sides: Conversation) -> list[Conversation]:
+    """Marks the turns that both sides share as untrained. Raises Skipped unless the sides differ in an answer."""
+    untrained = [[turn._replace(trained=False) for turn in side.turns] for side in sides]
+    if untrained[0] == untrained[1]:
+        raise Skipped(SAME_ANSWERS)
+    shared_turns = next(
+        (index for index, both in enumerate(zip(*untrained, strict=False)) if both[0] != both[1]),
+        min(map(len, untrained)),
+    )
+    rests = [side.turns[shared_turns:] for side in sides]
     if not all(any(turn.trained for turn in rest) for rest in rests):
         raise Skipped("one side of the pair has no answer")
     if any(rest[0].role != "assistant" for rest in rests):
         raise Skipped("the two sides of the pair have different prompts")
-    return [replace(side, turns=said[0][:shared] + rest) for side, rest in zip(sides, rests, strict=True)]
+    return [replace(side, turns=untrained[0][:shared_turns] + rest) for side, rest in zip(sides, rests, strict=True)]

@@ -1,29 +1,33 @@
-"""A conversation in the one form that every spelling is brought to."""
+"""The one form of a conversation that every row format is converted to."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
+    """A call to a tool."""
+
     name: str
     arguments: Any
     id: str = ""
 
 
 class Turn(NamedTuple):
-    role: str  # system, user, assistant or tool.
+    role: str  # The role is system, user, assistant or tool.
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     trained: bool = False
     name: str = ""
-    call_id: str = ""
-    thought: str = ""  # The reasoning with its tags, for a template that has no field for it.
-    forgotten: bool = False  # Later prompts lack the thought, as a server keeps it apart from the text.
+    call_id: str = ""  # In a tool's turn, this is the id of the call that it answers.
+    thought: str = ""  # This is the reasoning in its tags, for a template that has no field for reasoning.
+    # Later prompts lack `thought`, since an inference server keeps it apart from the text.
+    thought_is_dropped: bool = False
 
 
 @dataclass(frozen=True)
 class Conversation:
     turns: list[Turn]
     tools: list[Any] | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # For the template, like `enable_thinking`.
+    # These are variables for the chat template, like `enable_thinking`.
+    settings: dict[str, Any] = field(default_factory=dict)

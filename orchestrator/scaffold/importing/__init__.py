@@ -1,1 +1,1 @@
-"""`orch init --import`: a recipe with the meaning of another tool's file."""
+"""`orch init --import` converts another tool's config file to a recipe that trains the same thing."""
