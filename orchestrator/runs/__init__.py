@@ -1,1 +1,1 @@
-"""What a run leaves in its store: the store itself, its layout, records and checkpoints."""
+"""What a run keeps in its store: its records, journal, lease, logs and metrics, and its bill."""

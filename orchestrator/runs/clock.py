@@ -1,4 +1,4 @@
-"""Time and chance, behind one object so that a simulation can supply its own."""
+"""The time, sleeping and random tokens, behind one object so that a simulation can supply its own."""
 
 import secrets
 import time
@@ -7,13 +7,16 @@ from orchestrator.storage.base import Store
 
 
 class Clock:
-    """Books are kept by their store's clock, so that it does not matter which computer keeps them."""
+    """Tells the store's time, so that a run's recorded times do not depend on which computer records them.
+
+    Without a store, it tells this computer's time.
+    """
 
     def __init__(self, store: Store | None = None) -> None:
         self._now = store.now if store else time.time
 
     def now(self) -> float:
-        """Wall time, which unlike monotonic time also passes while a laptop sleeps."""
+        """Returns wall time, which unlike monotonic time also passes while a laptop sleeps."""
         return self._now()
 
     def sleep(self, seconds: float) -> None:

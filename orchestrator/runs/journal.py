@@ -1,4 +1,4 @@
-"""A run's events in the store, and the summary that saves readers from folding them all."""
+"""A run's journal: its events in the store, and the summary that saves readers from applying them all."""
 
 import re
 from contextlib import suppress
@@ -19,10 +19,12 @@ from orchestrator.runs.records.state import Event, RunState
 from orchestrator.storage.base import Missing, Store, StoreError
 from orchestrator.system.threads import in_parallel
 
-_ATTEMPTS_PER_SKIPPED_SUMMARY = 20  # A summary grows with the attempts, so it is written that much less often.
+# A summary grows with the number of attempts, so for each this many attempts, one more event passes without a new one.
+_ATTEMPTS_PER_SKIPPED_SUMMARY = 20
 
 
-_EVENT = re.compile(r"([0-9]{8})-[0-9]{6,}(?:\.([0-9a-f]+))?\.json")  # Its number, its writer's epoch, its run's life.
+# An event's file name holds its number, its writer's lease epoch and its run's UID.
+_EVENT_NAME = re.compile(r"([0-9]{8})-[0-9]{6,}(?:\.([0-9a-f]+))?\.json")
 
 
 def run_names(store: Store) -> list[str]:
@@ -30,7 +32,7 @@ def run_names(store: Store) -> list[str]:
 
 
 def is_run(store: Store, folder: str) -> bool:
-    """Whether it holds a run's own records, whole or not."""
+    """Returns whether a folder holds a run's records, intact or not."""
     try:
         if find_run_uid(store, folder):  # Other tools write a run.json too.
             return True
@@ -42,6 +44,7 @@ def is_run(store: Store, folder: str) -> bool:
 
 
 def load_spec(store: Store, run: str) -> RunSpec:
+    """Returns a run's spec. Raises DamagedRecord if the spec is lost, and InputError if there is no such run."""
     spec = load_any_spec(store, run)
     if spec.lost:
         raise codec.DamagedRecord(lost_spec_advice(store, run))
@@ -49,7 +52,7 @@ def load_spec(store: Store, run: str) -> RunSpec:
 
 
 def load_any_spec(store: Store, run: str) -> RunSpec:
-    """With a stand-in for a lost one, which is enough to show the run, stop it and delete it."""
+    """Returns a run's spec, or a placeholder for a lost one, which is enough to show, stop and delete the run."""
     with suppress(codec.DamagedRecord):
         if spec := find_spec(store, run):
             return spec
@@ -63,42 +66,50 @@ def load_any_spec(store: Store, run: str) -> RunSpec:
 
 def lost_spec_advice(store: Store, run: str) -> str:
     return (
-        f"{store.url}/{RunKeys(run).spec} is missing or damaged, and there is no spare copy. Put a good copy back "
+        f"{store.url}/{RunKeys(run).spec} is missing or damaged, and there is no backup copy. Put a good copy back "
         f"to go on or export. Without one, `orch cancel {run}` still stops the run and `orch delete {run}` removes it."
     )
 
 
 def read_events(store: Store, run: str, after_seq: int = 0, run_uid: str | None = None) -> list[Event]:
-    """An event that says so stands in for each stretch of lost ones. Pass the run's life where it is at hand."""
+    """Returns the events after `after_seq`, with one placeholder for each stretch of lost events.
+
+    Pass `run_uid` where it is known, which saves a request.
+    """
     run_uid = run_uid or find_run_uid(store, run)
     keys = _event_keys(store, run, after_seq, run_uid)
-    if keys and max(keys) - after_seq > len(keys):  # A listing is no snapshot.
+    # A listing is not atomic, so a gap may only be an event that was written meanwhile.
+    if keys and max(keys) - after_seq > len(keys):
         keys = _event_keys(store, run, after_seq, run_uid)
-    found = in_parallel(lambda key: codec.read_if_whole(store, key, Event), keys.values())
+    stored = in_parallel(lambda key: codec.read_if_whole(store, key, Event), keys.values())
     events: list[Event] = []
-    for seq, event in zip(keys, found, strict=True):
-        last = events[-1].seq if events else after_seq
-        if lost := seq - last - bool(event):
-            text = f"event {last + 1} in {store.url}/{RunKeys(run).events} is missing or damaged."
-            events.append(Event(seq=last + lost, lost=lost, text=text, kind="warning"))
+    for seq, event in zip(keys, stored, strict=True):
+        last_seq = events[-1].seq if events else after_seq
+        if lost_count := seq - last_seq - bool(event):
+            text = f"event {last_seq + 1} in {store.url}/{RunKeys(run).events} is missing or damaged."
+            events.append(Event(seq=last_seq + lost_count, lost=lost_count, text=text, kind="warning"))
         events += [event] if event else []
     return events
 
 
 def _event_keys(store: Store, run: str, after_seq: int, run_uid: str | None) -> dict[int, str]:
-    """A replaced supervisor can get one last event in. The key of its successor's sorts later, and wins."""
+    """Returns the key of each event after `after_seq`, by the event's number.
+
+    A replaced supervisor may write one last event, so that two share a number. Its successor's key sorts later, and
+    wins.
+    """
     folder = RunKeys(run).events
     entries = store.list(folder, f"{folder}{after_seq + 1:08d}")
-    names = ((_EVENT.fullmatch(entry.key.removeprefix(folder)), entry.key) for entry in entries)
+    names = ((_EVENT_NAME.fullmatch(entry.key.removeprefix(folder)), entry.key) for entry in entries)
     return {int(name[1]): key for name, key in names if name and may_be_same(name[2], run_uid)}
 
 
 def load_state(store: Store, run: str, run_uid: str | None = None) -> RunState:
-    return _fold(store, run, run_uid)[0]
+    return _load_state_and_new_events(store, run, run_uid)[0]
 
 
-def _fold(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[Event]]:
-    """And the events that the summary lacked."""
+def _load_state_and_new_events(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[Event]]:
+    """Returns the run's state, and the events that had to be applied because the summary lacked them."""
     run_uid = run_uid or find_run_uid(store, run)
     state = codec.read_if_whole(store, RunKeys(run).summary, RunState)
     if state is None or not may_be_same(state.run_uid, run_uid):
@@ -109,25 +120,27 @@ def _fold(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[E
 
 
 def unrecorded_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
-    """Those that were launched, by their own records, but whose events are lost. Spares are among them."""
-    machine_record, standbys = {attempt.id for attempt in state.attempts}, {standby.id for standby in state.standbys}
+    """Returns the specs of the attempts and standbys that were launched, but whose events are lost."""
+    recorded_ids, standby_ids = {attempt.id for attempt in state.attempts}, {standby.id for standby in state.standbys}
 
     def spec_of(keys: AttemptKeys) -> AttemptSpec | None:
         spec = codec.read_if_whole(store, keys.spec, AttemptSpec)
-        return spec if spec or keys.attempt in standbys else codec.read_if_whole(store, keys.standby, AttemptSpec)
+        return spec if spec or keys.attempt in standby_ids else codec.read_if_whole(store, keys.standby, AttemptSpec)
 
-    unbooked = (each for each in layout.attempt_ids(store, state.run) if each not in machine_record)
-    specs = (spec_of(AttemptKeys(state.run, each)) for each in unbooked)
+    unrecorded_ids = (
+        attempt_id for attempt_id in layout.attempt_ids(store, state.run) if attempt_id not in recorded_ids
+    )
+    specs = (spec_of(AttemptKeys(state.run, attempt_id)) for attempt_id in unrecorded_ids)
     return [spec for spec in specs if spec and may_be_same(spec.run_uid, state.run_uid)]
 
 
 def may_lack_machines(store: Store, state: RunState) -> bool:
-    """Whether so much is lost that the run could have a machine which is not on its books."""
+    """Returns whether so many events are lost that the run could have a machine which its state does not show."""
     return bool((state.lost_events and not state.finished) or unrecorded_attempts(store, state))
 
 
 def all_states(store: Store, limit: int = 50) -> list[RunState]:
-    """The summaries of the most recent runs. Those that cannot be read are left out."""
+    """Returns the summaries of the most recent runs, leaving out those that cannot be read."""
 
     def read(key: str) -> RunState | None:
         with suppress(codec.DamagedRecord, codec.NewerFormat):
@@ -139,44 +152,47 @@ def all_states(store: Store, limit: int = 50) -> list[RunState]:
 
 
 class Journal:
-    """Writes events, for the holder of the run's lease."""
+    """Records a run's events and keeps its state up to date. Only the holder of the run's lease has one."""
 
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
-        self.state, unsummed = _fold(lease.store, lease.run, lease.run_uid)
-        # Its writer may have missed the store's answer, and be about to write another in its place.
-        self._inherited = unsummed[-1] if unsummed and not unsummed[-1].lost else None
-        self.news: list[Notice] = []  # These wait here until someone shows them.
+        self.state, after_summary = _load_state_and_new_events(lease.store, lease.run, lease.run_uid)
+        # The previous supervisor may have missed the store's answer to its last event, and be about to write another
+        # with the same number. So that event is written again under this lease's higher epoch, before the first new
+        # one.
+        self._inherited_event = after_summary[-1] if after_summary and not after_summary[-1].lost else None
+        self.pending_notices: list[Notice] = []  # Notices wait here until the supervisor's observer shows them.
         self._summary_seq, self._lapses = 0, lease.lapses
 
     def record(self, event: Event) -> None:
-        """The state changes only once the store has the event."""
+        """Stores an event and applies it. The state changes only once the store has the event."""
         store, keys = self.lease.store, RunKeys(self.lease.run)
         self.lease.keep()
         self._check_no_successor_wrote()
-        if self._inherited:
-            self._write(self._inherited)
-            self._inherited = None
+        if self._inherited_event:
+            self._write(self._inherited_event)
+            self._inherited_event = None
         self._write(event := event.replace(seq=self.state.seq + 1, at=self.lease.clock.now()))
         self.state = self.state.apply(event)
         if event.text:
-            self.news.append(event.notice)
-        due = self.state.seq - self._summary_seq > len(self.state.attempts) // _ATTEMPTS_PER_SKIPPED_SUMMARY
-        if due or self.state.finished or event.resumed:
-            with suppress(StoreError):  # Readers fold whatever the summary lacks.
+            self.pending_notices.append(event.notice)
+        summary_is_due = self.state.seq - self._summary_seq > len(self.state.attempts) // _ATTEMPTS_PER_SKIPPED_SUMMARY
+        if summary_is_due or self.state.finished or event.resumed:
+            with suppress(StoreError):  # Readers apply whatever events the summary lacks.
                 self.lease.keep()
                 codec.write(store, keys.summary, self.state)
                 self._summary_seq = self.state.seq
 
-    def update(self, machine: Machine, text: str = "") -> None:
+    def record_machine(self, machine: Machine, text: str = "") -> None:
         """Records a machine as it is after a transition."""
         self.record(Event(machine=machine, text=text))
 
-    def tell(self, notice: Notice) -> None:
+    def record_notice(self, notice: Notice) -> None:
         """Records a notice that changes nothing in the run's state."""
         self.record(Event(text=notice.text, kind=notice.kind))
 
     def _check_no_successor_wrote(self) -> None:
+        """After a lapse of the lease, raises AlreadySupervised if another supervisor has written events meanwhile."""
         lease, lapses = self.lease, self.lease.lapses
         if lapses > self._lapses:
             later = _event_keys(lease.store, lease.run, self.state.seq, self.state.run_uid)
@@ -194,7 +210,7 @@ class Journal:
         try:
             with suppress(StoreError):
                 self.lease.keep()
-        except RunDeleted:  # This computer slept with the event on its way.
+        except RunDeleted:  # The run was deleted while this computer slept in the middle of the write.
             with suppress(StoreError):
                 store.delete([key])
             raise

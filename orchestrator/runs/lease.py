@@ -1,8 +1,8 @@
-"""One supervisor per run.
+"""The lease that allows only one supervisor for each run.
 
-A claimant writes a key of its own and then lists the folder. Of two that race, at least one sees the
-other and backs off, so no conditional write is needed. Each new holder takes a higher epoch, which is how
-a holder that slept learns that it has been replaced. Epochs go with a deleted run, so it then checks the run's life.
+A claimant writes a key of its own and then lists the folder. Of two that race, at least one sees the other and backs
+off, so no conditional write is needed. Each new holder takes a higher epoch, which is how a holder that slept learns
+that it has been replaced. Deleting a run deletes its epochs too, so a holder that slept also checks the run UID.
 """
 
 import math
@@ -27,10 +27,12 @@ from orchestrator.system.processes import process_of, start_of
 TTL_S = 30.0
 _RENEWALS_PER_TTL = 3
 _MAX_RACES = 8
-_CLAIM = re.compile(r"([0-9]{6,})-[0-9a-f]+\.json")
+_CLAIM_NAME = re.compile(r"([0-9]{6,})-[0-9a-f]+\.json")
 
 
 class Holder(codec.Record):
+    """A stored claim to a lease, which names the process that made it."""
+
     host: str
     pid: int
     process_started_at: float
@@ -44,7 +46,7 @@ class Holder(codec.Record):
         return not self.released and now < self.renewed_at + self.ttl_s and not self._process_ended()
 
     def _process_ended(self) -> bool:
-        with suppress(psutil.AccessDenied):  # Another user's.
+        with suppress(psutil.AccessDenied):  # Another user's process cannot be inspected, and counts as alive.
             return self.host == socket.gethostname() and not process_of(self.pid, self.process_started_at)
         return False
 
@@ -60,15 +62,15 @@ class Supervised(OrchError):
         )
 
 
-def _claims(store: Store, run: str) -> dict[Entry, int]:
-    """With their epochs."""
+def _list_claims(store: Store, run: str) -> dict[Entry, int]:
+    """Returns the store's entry for each claim to a run's lease, with the claim's epoch."""
     folder = RunKeys(run).leases
-    names = ((entry, _CLAIM.fullmatch(entry.key.removeprefix(folder))) for entry in store.list(folder))
+    names = ((entry, _CLAIM_NAME.fullmatch(entry.key.removeprefix(folder))) for entry in store.list(folder))
     return {entry: int(name[1]) for entry, name in names if name}
 
 
-def _read(store: Store, entry: Entry) -> Holder | None:
-    """It was renewed when the store says, whatever its writer's clock said, and even if it is damaged."""
+def _read_claim(store: Store, entry: Entry) -> Holder | None:
+    """Reads a claim. Its renewal time is the store's time stamp, and a damaged claim counts as held."""
     try:
         claim = codec.read_optional(store, entry.key, Holder)
     except codec.DamagedRecord:
@@ -76,24 +78,29 @@ def _read(store: Store, entry: Entry) -> Holder | None:
     return claim and claim.replace(renewed_at=entry.modified_at)
 
 
-def _living(store: Store, claims: dict[Entry, int], now: float) -> Holder | None:
-    top = (_read(store, entry) for entry, epoch in claims.items() if epoch == max(claims.values()))
-    return next((claim for claim in top if claim and claim.alive(now)), None)
+def _held_claim(store: Store, claims: dict[Entry, int], now: float) -> Holder | None:
+    """Returns a claim of the highest epoch that is still held, if there is one."""
+    latest = (_read_claim(store, entry) for entry, epoch in claims.items() if epoch == max(claims.values()))
+    return next((claim for claim in latest if claim and claim.alive(now)), None)
 
 
 def holder(store: Store, run: str, now: float) -> Holder | None:
-    """`now` is the store's."""
-    return _living(store, _claims(store, run), now)
+    """Returns the present holder of a run's lease, if there is one. `now` must be on the store's clock."""
+    return _held_claim(store, _list_claims(store, run), now)
 
 
 class Lease:
+    """A context manager that holds a run's lease. Entering it raises AlreadySupervised if another process holds it."""
+
     def __init__(
         self, store: Store, run: str, clock: Clock | None = None, ttl_s: float = TTL_S, *, deleting: bool = False
     ) -> None:
         self.store, self.run, self.clock = store, run, clock or Clock(store)
         self.epoch = 0
-        self.lapses = 0  # After each, a successor may have come and gone, and its claim been lost.
-        self.run_uid: str | None = None  # Of the run, if there is one yet.
+        # This counts how often the lease expired unrenewed. Each time, a successor may have come and gone without a
+        # trace.
+        self.lapses = 0
+        self.run_uid: str | None = None  # This stays None if the run does not exist yet.
         self._ttl_s, self._deleting = ttl_s, deleting
         self._key = ""
         self._renewed_at = 0.0
@@ -106,7 +113,7 @@ class Lease:
             token, self._renewed_at = self.clock.token(), self.clock.now()
             self._key = f"{RunKeys(self.run).leases}{self.epoch:06d}-{token}.json"
             self._write()
-            claims = _claims(self.store, self.run)
+            claims = _list_claims(self.store, self.run)
             self._check_run_uid()
             if [entry.key for entry, epoch in claims.items() if epoch >= self.epoch] == [self._key]:
                 self.store.delete(entry.key for entry in claims if entry.key != self._key)
@@ -116,27 +123,31 @@ class Lease:
         raise Supervised(self.run)
 
     def __exit__(self, *_: object) -> None:
-        with suppress(StoreError, RunDeleted):  # It then expires by itself.
+        with suppress(StoreError, RunDeleted):  # A claim that cannot be released expires by itself.
             if not self._is_fresh(self._ttl_s):
                 self._check_run_uid()
             if self._key:
                 self._write(released=True)
 
     def keep(self) -> None:
-        """Renew if it is time. Cheap enough to call before every write."""
+        """Calls `recheck` if a renewal is due. It is cheap enough to call before every write."""
         if not self._is_fresh(self._ttl_s / _RENEWALS_PER_TTL):
             self.recheck()
 
     def recheck(self) -> None:
-        """Raises Supervised if another has taken over, and RunDeleted if the run is gone."""
-        for _ in range(_MAX_RACES):  # Again if this computer slept on the way.
-            now, claims = self.clock.now(), _claims(self.store, self.run)
+        """Verifies the lease against the store, and renews it.
+
+        Raises AlreadySupervised if another process has taken over, and RunDeleted if the run is gone.
+        """
+        for _ in range(_MAX_RACES):  # The check is repeated if this computer slept in the middle of it.
+            now, claims = self.clock.now(), _list_claims(self.store, self.run)
             lapsed, missing = not self._is_fresh(self._ttl_s), all(entry.key != self._key for entry in claims)
             self.lapses += lapsed
             if lapsed or missing:
                 self._check_run_uid()
             for entry, epoch in claims.items():
-                # A successor that found no claim, since ours was lost, has begun the epochs anew.
+                # If our claim was lost, a successor found none and began the epochs anew, so its epoch need not be
+                # higher.
                 if entry.key != self._key and (epoch > self.epoch or missing or lapsed):
                     self._check_rival(entry, is_later=epoch > self.epoch or missing)
             if lapsed and missing:
@@ -149,7 +160,7 @@ class Lease:
                 return
 
     def _check_rival(self, entry: Entry, *, is_later: bool) -> None:
-        rival = _read(self.store, entry)
+        rival = _read_claim(self.store, entry)
         alive = rival is not None and rival.alive(self.clock.now())
         if (is_later or alive) and may_be_same(self.run_uid, rival.run_uid if rival else None):
             raise Supervised(self.run, rival if alive else None)
@@ -169,17 +180,21 @@ class Lease:
             raise
 
     def _await_vacancy(self) -> int:
-        """A fresh claim may be a dead supervisor's last. Only a renewal proves that it lives."""
-        first, since = None, math.inf
+        """Waits until nobody holds the lease, and returns the highest epoch so far.
+
+        A fresh claim may be a dead supervisor's last, so only a renewal proves that the holder is alive. That raises
+        AlreadySupervised.
+        """
+        seen_claim, first_seen_at = None, math.inf
         while True:
-            claims = _claims(self.store, self.run)
-            claim = _living(self.store, claims, self.clock.now())
-            if claim and first and claim != first:
+            claims = _list_claims(self.store, self.run)
+            claim = _held_claim(self.store, claims, self.clock.now())
+            if claim and seen_claim and claim != seen_claim:
                 raise Supervised(self.run, claim)
-            # Only one claim that is seen twice counts: this computer may have slept before its first look.
-            if claim is None or self.clock.now() - since > claim.ttl_s:
+            # The wait is timed from the first sight of the claim, since this computer may have slept before that.
+            if claim is None or self.clock.now() - first_seen_at > claim.ttl_s:
                 return max(claims.values(), default=0)
-            first, since = claim, min(since, self.clock.now())
+            seen_claim, first_seen_at = claim, min(first_seen_at, self.clock.now())
             self.clock.sleep(self._ttl_s / 60)
 
     def _write(self, released: bool = False) -> None:
@@ -198,20 +213,20 @@ class Lease:
 
 @contextmanager
 def held_for_deleting(store: Store, run: str) -> Iterator[Callable[[], None]]:
-    """Holds a lease for a command that frees room, and yields the function to call before each deletion.
+    """Holds a lease for a command that frees space, and yields the function to call before each deletion.
 
-    While the store is too full for a claim, nobody else can make one either. So the command goes on without it, and
-    claims the lease as soon as there is room.
+    While the store is too full for a claim, nobody else can make one either. So the command goes on without the lease,
+    and claims it as soon as there is room.
     """
-    held: list[Lease] = []
+    leases: list[Lease] = []
     with ExitStack() as stack:
 
-        def keep() -> None:
+        def renew_or_claim() -> None:
             with suppress(StoreFull):
-                if held:
-                    held[0].recheck()
+                if leases:
+                    leases[0].recheck()
                 else:
-                    held.append(stack.enter_context(Lease(store, run, deleting=True)))
+                    leases.append(stack.enter_context(Lease(store, run, deleting=True)))
 
-        keep()
-        yield keep
+        renew_or_claim()
+        yield renew_or_claim

@@ -1,4 +1,4 @@
-"""Find the store that a command means."""
+"""Finds the store that a command refers to."""
 
 import hashlib
 import os
@@ -18,12 +18,16 @@ DEFAULT_STORE = "orch-runs"
 
 
 def store_url(given: StoreName, recipe: Recipe | None = None) -> str | None:
-    """`--store`, then ORCH_STORE, then the recipe."""
+    """Returns the store named by `--store`, or else by ORCH_STORE, or else by the recipe."""
     return os.fspath(given or "") or os.environ.get("ORCH_STORE") or (recipe.checkpoint.store if recipe else None)
 
 
 def find_store(given: StoreName, run: str | None = None) -> Store:
-    """With nothing given: where this computer launched that run, or its last run, or ./orch-runs."""
+    """Opens the store named by `--store` or ORCH_STORE.
+
+    If neither is set, it opens the store in which this computer launched that run, or else its last run, or else
+    ./orch-runs.
+    """
     if run is not None:
         try:
             check_name(run)
@@ -32,15 +36,17 @@ def find_store(given: StoreName, run: str | None = None) -> Store:
     url = store_url(given)
     for name in (run or "", ""):
         with suppress(OSError):
-            url = url or _note(name).read_text(encoding="utf-8")
+            url = url or _address_file(name).read_text(encoding="utf-8")
     return open_store(url or DEFAULT_STORE)
 
 
 def remember_store(store: Store, run: str) -> None:
+    """Notes the store in this computer's cache, as that of this run and of the last run."""
     with suppress(OSError):
         for name in (run, ""):
-            _note(name).write_text(store.url, encoding="utf-8")
+            _address_file(name).write_text(store.url, encoding="utf-8")
 
 
-def _note(run: str) -> Path:
+def _address_file(run: str) -> Path:
+    """Returns the cache file that holds a run's store address. The empty name stands for the last run."""
     return cache_dir("stores") / hashlib.sha256(run.encode()).hexdigest()[:24]

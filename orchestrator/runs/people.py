@@ -1,16 +1,16 @@
-"""Who is acting on a run. The name is for a team to read, and proves nothing."""
+"""Names the person who acts on a run. The name is for a team to read, and is not authenticated."""
 
 import getpass
 import os
 import socket
 
-_LONGEST = 100
+_MAX_NAME_CHARS = 100
 
 
 def this_person() -> str:
-    """A login alone would make one person of everybody who is `ubuntu` or `root`."""
+    """Returns ORCH_USER, or else login@host. The host is added because many people log in as `ubuntu` or `root`."""
     if named := " ".join(os.environ.get("ORCH_USER", "").split()):
-        return named.encode(errors="replace").decode()[:_LONGEST]
+        return named.encode(errors="replace").decode()[:_MAX_NAME_CHARS]
     try:
         login = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

@@ -1,4 +1,4 @@
-"""How a run stands now, for any computer that can read its store."""
+"""A run's present status, which any computer that can read its store can compute."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from orchestrator.runs.billing import ledger
 from orchestrator.runs.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.layout import RunKeys, attempt_number
+from orchestrator.runs.records.machines import MachinePhase
 from orchestrator.runs.records.messages import Heartbeat, find_heartbeat
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.spec import RunSpec
@@ -22,15 +23,17 @@ from orchestrator.system.threads import in_parallel
 
 @dataclass(frozen=True)
 class Status:
+    """A run's spec and state at the time `at`, with the latest heartbeats applied."""
+
     spec: RunSpec
     state: RunState
     at: float
     supervised: bool = True
-    damage: tuple[str, ...] = ()  # What is lost of its records, and what to do.
+    damage: tuple[str, ...] = ()  # Each line says which of the run's records are lost, and what to do.
 
     @property
     def heartbeat(self) -> Heartbeat | None:
-        """The latest that has a loss or a step."""
+        """The latest heartbeat of an attempt that has made a step, or else the latest of any attempt."""
         heartbeats = [attempt.heartbeat for attempt in reversed(self.state.attempts) if attempt.heartbeat]
         return next((heartbeat for heartbeat in heartbeats if heartbeat.stepped_at), next(iter(heartbeats), None))
 
@@ -40,7 +43,7 @@ class Status:
 
     @property
     def eval_loss_before(self) -> float | None:
-        """Of the starting weights."""
+        """The evaluation loss of the starting weights."""
         return self._latest("eval_loss_before")
 
     def _latest(self, name: str) -> float | None:
@@ -49,7 +52,7 @@ class Status:
 
     @property
     def silent_s(self) -> float:
-        """Since a worker that has not ended was heard. Infinite if there is none."""
+        """The time since the running worker's last heartbeat. It is infinite if no worker is running."""
         heartbeat = self.state.active.heartbeat if self.state.active else None
         return self.at - heartbeat.at if heartbeat and not heartbeat.outcome else math.inf
 
@@ -68,7 +71,7 @@ class Status:
 
     @property
     def eta_s(self) -> float | None:
-        """From the measured speed; from the plan until there is one."""
+        """The time until the job ends, from the measured speed, or from the plan until a speed has been measured."""
         active = self.state.active
         if not active or self.state.verdict:
             return None
@@ -79,11 +82,12 @@ class Status:
 
     @property
     def may_still_be_billing(self) -> list[str]:
-        """Paid machines that the run no longer needs, and whose deletion the provider has not confirmed."""
+        """The paid machines that are not confirmed gone, although they are no longer needed or not supervised."""
         return [
             machine.name
             for machine in self.state.live_machines
-            if machine.offer.capabilities.billed and (machine.releasing or self.state.verdict or not self.supervised)
+            if machine.offer.capabilities.billed
+            and (machine.phase is MachinePhase.RELEASING or self.state.verdict or not self.supervised)
         ]
 
     @property
@@ -92,12 +96,12 @@ class Status:
 
     @property
     def acts(self) -> list[UserAction]:
-        """The first release named nobody."""
+        """What people have done to the run, starting with its launch. The first release did not record who launched."""
         by = self.spec.launched_by
         return [*([UserAction(what="launched", by=by, at=self.spec.created_at)] if by else []), *self.state.acts]
 
     def to_json(self, notes: Sequence[str] = ()) -> dict[str, Any]:
-        """`notes` are what the launch or resume that led here had to say."""
+        """Returns what `orch status --json` prints. `notes` are the messages of the launch or resume that preceded."""
         heartbeat, offers = self.heartbeat, self.state.offers
         return {
             "run": self.state.run,
@@ -123,10 +127,12 @@ class Status:
             "supervisor": self.supervisor,
             "may_still_be_billing": self.may_still_be_billing,
             "attempts": [
-                _attempt_json(each, offers.get(each.machine, each.candidate.offer)) for each in self.state.attempts
+                _attempt_json(attempt, offers.get(attempt.machine, attempt.candidate.offer))
+                for attempt in self.state.attempts
             ],
             "spares": [
-                _spare_json(each, offers.get(each.machine, each.candidate.offer)) for each in self.state.standbys
+                _standby_json(standby, offers.get(standby.machine, standby.candidate.offer))
+                for standby in self.state.standbys
             ],
         } | {key: list(lines) for key, lines in (("notes", notes), ("damage", self.damage)) if lines}
 
@@ -148,7 +154,7 @@ def _attempt_json(attempt: Attempt, offer: Offer) -> dict[str, Any]:
     }
 
 
-def _spare_json(standby: Attempt, offer: Offer) -> dict[str, Any]:
+def _standby_json(standby: Attempt, offer: Offer) -> dict[str, Any]:
     fields = {key: value for key, value in _attempt_json(standby, offer).items() if not key.endswith("_step")}
     return fields | {"ready": bool(standby.heartbeat and standby.heartbeat.ready_at), "message": standby.message}
 
@@ -169,39 +175,41 @@ def read_status(store: Store, run: str) -> Status:
 
 
 class _Index(codec.Record):
-    """A cache of the runs that are over, so that listing a thousand takes a few requests."""
+    """A cache of the statuses of finished runs, so that listing a thousand runs takes a few requests."""
 
-    runs: dict[str, tuple[str, dict[str, Any]]] = {}  # Name -> the version of its summary, and its status.
+    # This maps a run's name to the version of its summary in the store, and to its status as JSON.
+    runs: dict[str, tuple[str, dict[str, Any]]] = {}
 
 
 def list_statuses(store: Store) -> list[dict[str, Any]]:
-    """Every run's status as JSON, oldest first. A run that cannot be read has only `run` and `error`."""
+    """Returns every run's status as JSON, oldest first. A run that cannot be read has only `run` and `error`."""
     summaries, names = {entry.key: entry.version for entry in store.list(layout.SUMMARIES)}, run_names(store)
     versions = {run: version for run in names if (version := summaries.get(RunKeys(run).summary))}
     cached = _Index()
     with suppress(codec.DamagedRecord, codec.NewerFormat):
         cached = codec.read_optional(store, layout.INDEX, _Index) or cached
 
-    def status(run: str) -> dict[str, Any]:
+    def status_json(run: str) -> dict[str, Any]:
         try:
             return read_status(store, run).to_json()
         except (codec.DamagedRecord, codec.NewerFormat, InputError) as error:
             return {"run": run, "error": str(error)}
 
-    known = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "job" in row}
+    # A cached row is stale if the run's summary has changed, or if an earlier version of orch wrote it without "job".
+    rows = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "job" in row}
     # A run has no summary if that was lost, or if only the run's own folder was copied here.
-    bare = [run for run in names if run not in versions and is_run(store, run)]
-    unknown = [run for run in (*versions, *bare) if run not in known]
-    known |= zip(unknown, in_parallel(status, unknown), strict=True)
-    over = {
+    without_summary = [run for run in names if run not in versions and is_run(store, run)]
+    to_read = [run for run in (*versions, *without_summary) if run not in rows]
+    rows |= zip(to_read, in_parallel(status_json, to_read), strict=True)
+    finished = {
         run: (versions[run], row)
-        for run, row in known.items()
+        for run, row in rows.items()
         if run in versions
         and not row.keys() & {"error", "damage"}
         and row["supervisor"] is None
         and not row["may_still_be_billing"]
     }
-    if over.keys() != cached.runs.keys() or any(run in over for run in unknown):
+    if finished.keys() != cached.runs.keys() or any(run in finished for run in to_read):
         with suppress(StoreError):  # A reader may have no right to write.
-            codec.write(store, layout.INDEX, _Index(runs=over))
-    return sorted(known.values(), key=lambda row: (row.get("created_at", 0), row["run"]))
+            codec.write(store, layout.INDEX, _Index(runs=finished))
+    return sorted(rows.values(), key=lambda row: (row.get("created_at", 0), row["run"]))

@@ -1,8 +1,8 @@
-"""The identity of a store, which the names of its machines begin with.
+"""The identity of a store, with which the names of its machines begin.
 
-An address cannot serve as one: two services may have buckets of one name, and one folder may have many paths.
-The identity is an empty object with a random name. A copy of the store has an object of that name too, so whatever
-distinguishes the object from its copies is a part of the identity.
+An address cannot serve as the identity: two services may have buckets of the same name, and one folder may have many
+paths. The identity is an empty object with a random name. A copy of the store has an object of that name too, so
+whatever distinguishes the object from its copies (`Store.instance_id`) is a part of the identity.
 """
 
 import hashlib
@@ -27,8 +27,9 @@ def machine_prefix(store: Store, clock: Clock | None = None) -> str:
 
 
 def own_prefixes(store: Store) -> list[str]:
-    """Returns the prefixes that only this store's machines have. Two first launches at once make one each."""
-    entries = (each for each in store.list(layout.IDENTITY) if _NAME.fullmatch(each.key.removeprefix(layout.IDENTITY)))
+    """Returns the prefixes that only this store's machines have. There are several if its first launches raced."""
+    listing = store.list(layout.IDENTITY)
+    entries = (entry for entry in listing if _NAME.fullmatch(entry.key.removeprefix(layout.IDENTITY)))
     return [_prefix(f"{entry.key} {store.instance_id(entry)}") for entry in entries]
 
 

@@ -17,7 +17,7 @@ from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Missing, Store
 from orchestrator.system.threads import in_parallel
 
-STORAGE, TRANSFER, NOBODY = "storage", "transfer", "unknown"
+STORAGE, TRANSFER, UNKNOWN_PERSON = "storage", "transfer", "unknown"
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Period:
 
 
 class Expense(codec.Value):
-    """It accrued evenly between its two times."""
+    """An amount that accrued evenly from `began_at` to `ended_at`."""
 
-    to: str  # A provider, STORAGE or TRANSFER.
+    to: str  # The money went to this provider, or to STORAGE or TRANSFER.
     began_at: float
     ended_at: float
     usd: float
@@ -37,8 +37,8 @@ class Expense(codec.Value):
     def usd_in(self, period: Period) -> float:
         if self.ended_at <= self.began_at:
             return self.usd * (period.since <= self.began_at < period.until)
-        shared_s = min(self.ended_at, period.until) - max(self.began_at, period.since)
-        return self.usd * max(0.0, shared_s) / (self.ended_at - self.began_at)
+        overlap_s = min(self.ended_at, period.until) - max(self.began_at, period.since)
+        return self.usd * max(0.0, overlap_s) / (self.ended_at - self.began_at)
 
 
 class Receipt(codec.Record):
@@ -49,7 +49,7 @@ class Receipt(codec.Record):
     ended_at: float
     state: str
     launched_by: str | None = None
-    usd_per_million_tokens: float | None = None  # Over the whole run.
+    usd_per_million_tokens: float | None = None  # This covers the whole run, whatever period is asked for.
     expenses: tuple[Expense, ...] = ()
 
     def usd_in(self, period: Period) -> float:
@@ -57,21 +57,22 @@ class Receipt(codec.Record):
 
 
 def period_of(since: str | None, until: str | None, now: float) -> Period:
+    """Parses `--since` and `--until`. The period includes both of the days that they name."""
     period = Period(
-        -math.inf if since is None else _moment(since, "--since", now, days_on=0),
-        math.inf if until is None else _moment(until, "--until", now, days_on=1),
+        -math.inf if since is None else _parse_time(since, "--since", now, days_later=0),
+        math.inf if until is None else _parse_time(until, "--until", now, days_later=1),
     )
     if period.since >= period.until:
         raise InputError("--since must be earlier than --until.")
     return period
 
 
-def _moment(text: str, flag: str, now: float, days_on: int) -> float:
-    """A period includes both of the days that it names. They are in UTC, as on the providers' invoices."""
+def _parse_time(text: str, flag: str, now: float, days_later: int) -> float:
+    """Parses a time ago, a day or a time. A day is in UTC, as on invoices, and is moved on by `days_later`."""
     if (ago_s := span_s(text)) is not None:
         return max(now - ago_s, 0.0)
     with suppress(ValueError, OverflowError):
-        day = date.fromisoformat(text.strip()) + timedelta(days=days_on)
+        day = date.fromisoformat(text.strip()) + timedelta(days=days_later)
         return datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text.strip()).timestamp()
@@ -97,19 +98,20 @@ def _expenses(status: Status, ended_at: float) -> Iterator[Expense]:
     for machine in state.machines:
         usd, until = ledger.machine_usd(machine, now), machine.billed_until or now
         yield Expense(to=machine.offer.provider, began_at=machine.began_at, ended_at=until, usd=usd)
-    for each in (*state.attempts, *state.standbys):
-        usd = ledger.transfer_usd(each) - ledger.soft_delete_usd(each)
-        yield Expense(to=TRANSFER, began_at=each.started_at, ended_at=each.ended_at or now, usd=usd)
+    for attempt in (*state.attempts, *state.standbys):
+        usd = ledger.transfer_usd(attempt) - ledger.soft_delete_usd(attempt)
+        yield Expense(to=TRANSFER, began_at=attempt.started_at, ended_at=attempt.ended_at or now, usd=usd)
     yield Expense(to=STORAGE, began_at=spec.created_at, ended_at=ended_at, usd=ledger.storage_usd(spec, state, now))
 
 
 def keep_receipt(store: Store, status: Status) -> None:
+    """Stores the receipt of a run that is about to be deleted, unless it cost nothing or its spec is lost."""
     if (receipt := receipt_of(status).replace(state="deleted")).expenses and not status.spec.lost:
         codec.write(store, f"{layout.RECEIPTS}{receipt.run}.{status.spec.run_uid}.json", receipt)
 
 
 def spending(store: Store, period: Period) -> dict[str, Any]:
-    """As `orch cost --json` prints it. A run that cannot be read is named, since the total then lacks it."""
+    """Returns the report that `orch cost --json` prints. Its warnings name each run that could not be read."""
     problems: list[str] = []
 
     def status_of(run: str) -> Status | None:
@@ -124,17 +126,18 @@ def spending(store: Store, period: Period) -> dict[str, Any]:
 
     statuses = list(filter(None, in_parallel(status_of, run_names(store))))
     keys = [entry.key for entry in store.list(layout.RECEIPTS) if entry.key.endswith(".json")]
-    kept = filter(None, in_parallel(receipt_at, keys))
+    stored_receipts = filter(None, in_parallel(receipt_at, keys))
     # A deletion that was cut short leaves both a receipt and its run.
-    receipts = {(each.run, each.created_at): each for each in (*kept, *map(receipt_of, statuses))}.values()
+    all_receipts = (*stored_receipts, *map(receipt_of, statuses))
+    receipts = {(receipt.run, receipt.created_at): receipt for receipt in all_receipts}.values()
     in_period = [
-        each
-        for each in sorted(receipts, key=lambda each: -each.usd_in(period))
-        if each.usd_in(period) or (each.created_at < period.until and each.ended_at >= period.since)
+        receipt
+        for receipt in sorted(receipts, key=lambda receipt: -receipt.usd_in(period))
+        if receipt.usd_in(period) or (receipt.created_at < period.until and receipt.ended_at >= period.since)
     ]
     by_person, by_provider = defaultdict[str, float](float), defaultdict[str, float](float)
     for receipt in in_period:
-        by_person[receipt.launched_by or NOBODY] += receipt.usd_in(period)
+        by_person[receipt.launched_by or UNKNOWN_PERSON] += receipt.usd_in(period)
         for expense in receipt.expenses:
             by_provider[expense.to] += expense.usd_in(period)
     billing = list(_billing_now(statuses))
@@ -144,9 +147,9 @@ def spending(store: Store, period: Period) -> dict[str, Any]:
         "until": period.until if math.isfinite(period.until) else None,
         "total_usd": sum(by_person.values(), 0.0),
         "runs": [
-            each.model_dump(include={"run", "state", "launched_by", "created_at", "usd_per_million_tokens"})
-            | {"total_usd": each.usd_in(period)}
-            for each in in_period
+            receipt.model_dump(include={"run", "state", "launched_by", "created_at", "usd_per_million_tokens"})
+            | {"total_usd": receipt.usd_in(period)}
+            for receipt in in_period
         ],
         "people": _largest_first("person", by_person),
         "providers": _largest_first("provider", {name: usd for name, usd in by_provider.items() if usd}),
@@ -162,7 +165,7 @@ def _left_out_if_unreadable(name: str, problems: list[str]) -> Iterator[None]:
         yield
     except (codec.DamagedRecord, codec.NewerFormat) as error:
         problems.append(f"The total leaves out {name}. {error}")
-    except (Missing, InputError):  # It has been deleted meanwhile.
+    except (Missing, InputError):  # The run has been deleted meanwhile.
         pass
 
 

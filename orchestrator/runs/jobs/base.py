@@ -26,9 +26,9 @@ class Checkpointing(Enum):
 class ResultKind(Enum):
     """What a job leaves in its own run's folder when it succeeds."""
 
-    MODEL = auto()  # orch knows its architecture, and can convert, evaluate, serve and train it further.
-    FILES = auto()  # orch only copies them.
-    PREPARED_DATA = auto()  # It lies in the store's shared folder of data, which the job may ask to write.
+    MODEL = auto()  # orch knows the model's architecture, and can convert, evaluate, serve and train it further.
+    FILES = auto()  # orch only copies the files.
+    PREPARED_DATA = auto()  # The data lies in the store's shared data folder, which the job may ask to write.
     NOTHING = auto()
 
 
@@ -46,7 +46,7 @@ class CpuWork(Value):
     """The estimated size of a job that needs no GPU, from which its machine is chosen."""
 
     tokens: int
-    core_s: float
+    core_s: float  # The job needs this many seconds of one CPU core.
     download_bytes: int
     stored_bytes: int  # This part of the download comes from a bucket.
 

@@ -9,6 +9,8 @@ from orchestrator.runs.records.training_inputs import ModelSetup
 
 
 class InferenceJob(Job):
+    """A job that loads another run's model, and trains nothing."""
+
     model: SourceResult
 
     checkpointing = Checkpointing.NONE
@@ -25,7 +27,7 @@ class InferenceJob(Job):
 
 
 class EvaluateJob(InferenceJob):
-    """It stores its answers in the folder of the run that it evaluates."""
+    """A job that evaluates another run's model, and stores the answers in that run's folder."""
 
     kind: str = "evaluate"
     runs_benchmarks: bool = False

@@ -6,7 +6,7 @@ from orchestrator.runs.records.training_inputs import ModelSetup
 
 
 class PrepareJob(Job):
-    """Its steps are the files that it has finished."""
+    """A job that prepares data. It reports each finished file as a step."""
 
     kind: str = "prepare"
     work: CpuWork

@@ -1,1 +1,1 @@
-"""What a store holds of a run, as frozen values, and under which keys."""
+"""The records that a store holds for a run, as frozen values, and the keys under which they are stored."""

@@ -1,4 +1,4 @@
-"""Records as versioned JSON in a store."""
+"""Reads and writes records as versioned JSON in a store."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -28,7 +28,7 @@ class Value(BaseModel):
 
 
 class Record(Value):
-    """An object of its own in the store."""
+    """A value that is stored as a JSON object of its own, with a format version."""
 
     format: int = FORMAT
 
@@ -39,11 +39,15 @@ def stored_as(key: str) -> Any:
 
 
 def or_else(fallback: object) -> WrapValidator:
-    """For a choice that a later orch may add to, so that its runs still show and cancel here."""
+    """Returns a validator that gives `fallback` in place of an unknown value.
 
-    def validate(value: object, strictly: Callable[[object], object]) -> object:
+    Use it for a choice to which a later version may add, so that this version can still show and cancel that version's
+    runs.
+    """
+
+    def validate(value: object, validate_strictly: Callable[[object], object]) -> object:
         try:
-            return strictly(value)
+            return validate_strictly(value)
         except ValidationError:
             return fallback
 
@@ -51,11 +55,11 @@ def or_else(fallback: object) -> WrapValidator:
 
 
 class DamagedRecord(OrchError):
-    pass
+    """A stored record is empty, cut short or invalid."""
 
 
 class NewerFormat(OrchError):
-    pass
+    """A record was written by a later version of orch, which this version cannot fully understand."""
 
 
 R = TypeVar("R", bound=Record)
@@ -65,9 +69,10 @@ def encode(record: Record) -> bytes:
     return record.model_dump_json(exclude_none=True).encode()
 
 
-def decode(kind: type[R], data: bytes, where: str) -> R:
+def decode(record_type: type[R], data: bytes, where: str) -> R:
+    """Parses a record. `where` names its location in error messages."""
     try:
-        fields = from_json(data)  # Refuses deep nesting without recursing in Python.
+        fields = from_json(data)  # This parser refuses deep nesting without recursing in Python.
     except ValueError as error:
         raise DamagedRecord(f"{where} is damaged: {error}.") from error
     version = fields.get("format") if isinstance(fields, dict) else None
@@ -76,33 +81,36 @@ def decode(kind: type[R], data: bytes, where: str) -> R:
     if version > FORMAT:
         raise NewerFormat(f"{where} has format {version}, and this orch reads up to format {FORMAT}. Upgrade orch.")
     try:
-        return kind.model_validate(fields)
+        return record_type.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise DamagedRecord(f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+        first_error = error.errors()[0]
+        raise DamagedRecord(
+            f"{where} is damaged: {'.'.join(map(str, first_error['loc']))}: {first_error['msg']}."
+        ) from error
 
 
 def write(store: Store, key: str, record: Record) -> None:
     store.put(key, encode(record))
 
 
-def read(store: Store, key: str, kind: type[R]) -> R:
+def read(store: Store, key: str, record_type: type[R]) -> R:
     try:
-        return decode(kind, store.get(key, MAX_RECORD_BYTES), f"{store.url}/{key}")
+        return decode(record_type, store.get(key, MAX_RECORD_BYTES), f"{store.url}/{key}")
     except TooLarge as error:
         raise DamagedRecord(str(error)) from error
 
 
-def read_optional(store: Store, key: str, kind: type[R]) -> R | None:
+def read_optional(store: Store, key: str, record_type: type[R]) -> R | None:
+    """Returns None if the record is missing. A damaged record still raises."""
     try:
-        return read(store, key, kind)
+        return read(store, key, record_type)
     except Missing:
         return None
 
 
-def read_if_whole(store: Store, key: str, kind: type[R]) -> R | None:
-    """For a record that is written again, or can be done without: a damaged one counts as missing."""
+def read_if_whole(store: Store, key: str, record_type: type[R]) -> R | None:
+    """Returns None if the record is missing or damaged. Use it for records that are rewritten or optional."""
     try:
-        return read_optional(store, key, kind)
+        return read_optional(store, key, record_type)
     except DamagedRecord:
         return None

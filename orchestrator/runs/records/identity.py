@@ -1,4 +1,7 @@
-"""Which run a name stands for now. Nothing could rebuild a run's spec, so it is stored twice."""
+"""Reads and writes a run's spec, and tells a run from a deleted one of the same name by its run UID.
+
+Nothing could rebuild a lost spec, so it is stored twice.
+"""
 
 from contextlib import suppress
 from typing import TypeVar
@@ -15,7 +18,7 @@ R = TypeVar("R", bound=Record)
 
 
 class RunDeleted(OrchError):
-    """Whoever was working for it writes and launches nothing more."""
+    """The run has been deleted, so the process that was working for it must write and launch nothing more."""
 
     def __init__(self, run: str) -> None:
         super().__init__(
@@ -24,6 +27,8 @@ class RunDeleted(OrchError):
 
 
 class _RunIdentity(Record):
+    """The one field of a stored spec from which the run UID is derived."""
+
     created_at: float
 
     @property
@@ -37,36 +42,39 @@ def write_spec(store: Store, spec: RunSpec) -> None:
 
 
 def find_spec(store: Store, run: str) -> RunSpec | None:
-    spec = _either_copy(store, run, RunSpec)
+    """Returns the run's spec, with its paths adjusted to the store's present address, or None if there is none."""
+    spec = _read_spec_or_backup(store, run, RunSpec)
     return spec and relocated(spec, store.url)
 
 
 def find_run_uid(store: Store, run: str) -> str | None:
-    """None if no spec says."""
+    """Returns the UID of the run that has this name, or None if both copies of its spec are missing or damaged."""
     with suppress(DamagedRecord):
-        if found := _either_copy(store, run, _RunIdentity):
-            return found.run_uid
+        if identity := _read_spec_or_backup(store, run, _RunIdentity):
+            return identity.run_uid
     return None
 
 
 def may_be_same(run_uid: str | None, other: str | None) -> bool:
-    """A record of the first release names no life."""
+    """Returns whether two UIDs may be of the same run. None matches any, since the first release stored no UID."""
     return run_uid is None or other is None or run_uid == other
 
 
 def check_run_uid(store: Store, run: str, run_uid: str | None) -> None:
-    """Raises RunDeleted unless the name still stands for the run that had this life. Damage is no deletion."""
+    """Raises RunDeleted unless the run of this name still has this UID. A damaged spec does not count as deleted."""
     with suppress(DamagedRecord):
-        if run_uid and ((found := _either_copy(store, run, _RunIdentity)) is None or found.run_uid != run_uid):
+        if run_uid and (
+            (identity := _read_spec_or_backup(store, run, _RunIdentity)) is None or identity.run_uid != run_uid
+        ):
             raise RunDeleted(run)
 
 
-def _either_copy(store: Store, run: str, kind: type[R]) -> R | None:
+def _read_spec_or_backup(store: Store, run: str, record_type: type[R]) -> R | None:
     keys = RunKeys(run)
     try:
-        found = codec.read_optional(store, keys.spec, kind)
+        primary = codec.read_optional(store, keys.spec, record_type)
     except DamagedRecord:
-        if standby := codec.read_if_whole(store, keys.backup_spec, kind):
-            return standby
+        if backup := codec.read_if_whole(store, keys.backup_spec, record_type):
+            return backup
         raise
-    return found or codec.read_optional(store, keys.backup_spec, kind)
+    return primary or codec.read_optional(store, keys.backup_spec, record_type)

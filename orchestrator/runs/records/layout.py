@@ -1,4 +1,7 @@
-"""Where everything lies in a store. Shared folders start with '_', which no run's name does."""
+"""The keys under which everything is kept in a store.
+
+Folders that runs share start with '_', which no run's name does.
+"""
 
 import re
 
@@ -9,16 +12,16 @@ INDEX = "_index.json"
 DATA = "_data/"
 UPLOADS = "_uploads/"
 MEASUREMENTS = "_measurements/"
-RECEIPTS = "_receipts/"
+RECEIPTS = "_receipts/"  # This keeps the costs of deleted runs.
 SWEEPS = "_sweeps/"
-WANTED = "_wanted/"
-IDENTITY = "_identity/"
-COLLECTOR = "_gc"
+WANTED = "_wanted/"  # This holds a mark for each shared folder that a launch is about to use.
+IDENTITY = "_identity/"  # See store_identity.py.
+COLLECTOR = "_gc"  # `orch gc` takes its lease under this name, as if it were a run.
 ATTEMPT = re.compile(r"[0-9]{6,}-[0-9a-z]+")
 
 
 def attempt_id(number: int, token: str) -> str:
-    """Ids sort as the attempts rank: by number, and the token breaks a tie."""
+    """Returns an id that sorts in the order of the attempts. The random token breaks a tie between equal numbers."""
     return f"{number:06d}-{token}"
 
 
@@ -31,11 +34,13 @@ def attempt_token(attempt: str) -> str:
 
 
 def attempt_ids(store: Store, run: str) -> list[str]:
-    """In order, without the folders that file managers and sync tools leave beside them."""
+    """Returns the ids of a run's attempts in order, ignoring folders that file managers and sync tools leave."""
     return [name for name in store.folders(RunKeys(run).attempts) if ATTEMPT.fullmatch(name)]
 
 
 class RunKeys:
+    """The keys of one run's records and folders."""
+
     def __init__(self, run: str) -> None:
         self.run, self.root = run, f"{run}/"
         self.spec = f"{run}/run.json"
@@ -46,41 +51,50 @@ class RunKeys:
         self.cancel = f"{run}/cancel.json"
         self.attempts = f"{run}/attempts/"
         self.checkpoints = f"{run}/checkpoints/"
-        self.dependants = f"{run}/dependants/"  # An empty file for each run that has gone on from this one.
+        # This holds an empty file for each run that continues from this one.
+        self.dependants = f"{run}/dependants/"
         self.evaluations = f"{run}/evaluations/"
-        self.reference = f"{run}/reference/"  # Named by content, so any attempt may add to it.
+        # This holds the reference model's scores for DPO. Its files are named by content, so any attempt may add to it.
+        self.reference = f"{run}/reference/"
 
     def attempt(self, attempt: str) -> "AttemptKeys":
         return AttemptKeys(self.run, attempt)
 
 
 class SweepKeys:
+    """The keys of one sweep's records and folders."""
+
     def __init__(self, sweep: str) -> None:
-        self.lease = f"{SWEEPS}{sweep}"  # In the place of a run's name.
+        self.lease = f"{SWEEPS}{sweep}"  # The sweep takes its lease under this name, as if it were a run.
         self.record = f"{self.lease}/sweep.json"
         self.cancel = f"{self.lease}/cancel.json"
         self.planned_folder = f"{self.lease}/trials/"
         self.charges = f"{self.lease}/charged/"
 
     def planned(self, run: str) -> str:
-        """A trial's RunSpec, which lacks only its share of the budget."""
+        """Returns the key of a trial's RunSpec, which is complete except for its share of the budget."""
         return f"{self.planned_folder}{run}.json"
 
     def charged(self, run: str) -> str:
-        """What a finished trial cost. It stays on the sweep's bill when the run is deleted."""
+        """Returns the key of a finished trial's cost, which stays on the sweep's bill when the run is deleted."""
         return f"{self.charges}{run}.json"
 
 
 class AttemptKeys:
-    """The supervisor writes `spec`, `standby` and `orders`; the worker writes the rest, and the run's `reference`."""
+    """The keys of one attempt's records and folders.
+
+    The supervisor writes `spec`, `standby` and `control`. The worker writes the rest, and the run's `reference`.
+    """
 
     def __init__(self, run: str, attempt: str) -> None:
         self.run, self.attempt, self.root = run, attempt, f"{run}/attempts/{attempt}/"
         self.spec = self.root + "spec.json"
-        self.standby = self.root + "standby.json"  # A spare's. It gets its `spec` when its turn comes.
+        # A standby's AttemptSpec is stored here. Writing `spec` promotes the standby.
+        self.standby = self.root + "standby.json"
         self.control = self.root + "orders.json"
         self.heartbeat = self.root + "heartbeat.json"
         self.logs = self.root + "logs/"
         self.metrics = self.root + "metrics/"
-        self.output = self.root + "output/"  # The checked final model, or what a `command` left in its output folder.
+        # This holds the checked final model, or what a `command` left in its output folder.
+        self.output = self.root + "output/"
         self.checkpoints = f"{run}/checkpoints/{attempt}/"

@@ -1,4 +1,4 @@
-"""The places in a store that a recipe names by address. They stay valid when the store moves or is spelled anew."""
+"""Resolves the addresses in a recipe that point into a store, even after the store has moved or is spelled anew."""
 
 import os
 import re
@@ -13,13 +13,13 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
-_OF_AN_ATTEMPT = rf"(?P<run>{NAME.pattern})/(?:attempts|checkpoints)/(?P<attempt>{ATTEMPT.pattern})(?:/[\w./-]*)?"
+_ATTEMPT_KEY = rf"(?P<run>{NAME.pattern})/(?:attempts|checkpoints)/(?P<attempt>{ATTEMPT.pattern})(?:/[\w./-]*)?"
 RESULT = re.compile(rf"{NAME.pattern}/attempts/{ATTEMPT.pattern}/output")
-_WRITTEN_BY_ORCH = re.compile(rf"{_OF_AN_ATTEMPT}|(?:{DATA}|{UPLOADS}).+")
+_WRITTEN_BY_ORCH = re.compile(rf"{_ATTEMPT_KEY}|(?:{DATA}|{UPLOADS}).+")
 
 
 def key_of(store: Store, location: str) -> str | None:
-    """Returns the key or folder that a path or an s3:// address means in this store, however either is spelled."""
+    """Returns the key or folder that a path or an s3:// address means in this store, or None if it lies outside."""
     root, spellings = store.url, [location]
     if os.path.isabs(location):
         root, spellings = (
@@ -31,28 +31,28 @@ def key_of(store: Store, location: str) -> str | None:
             spellings = [open_store(location).url]
     if spellings[0].startswith(f"{root}/"):
         return spellings[0].removeprefix(f"{root}/")
-    return next((key for each in spellings for key in attempt_keys_in(store, each)), None)
+    return next((key for spelling in spellings for key in attempt_keys_in(store, spelling)), None)
 
 
 def attempt_keys_in(store: Store, text: str) -> Iterator[str]:
-    """Yields each key of this store's attempts that a text mentions. An attempt's random id tells whose it is."""
-    for found in re.finditer(rf"(?<=/){_OF_AN_ATTEMPT}", text):
-        if found["attempt"] in attempt_ids(store, found["run"]):
-            yield found[0].rstrip("/")
+    """Yields each key of this store's attempts that a text mentions. Random attempt ids tell stores apart."""
+    for match in re.finditer(rf"(?<=/){_ATTEMPT_KEY}", text):
+        if match["attempt"] in attempt_ids(store, match["run"]):
+            yield match[0].rstrip("/")
 
 
 def relocated(spec: RunSpec, url: str) -> RunSpec:
-    """Returns the spec with the places that lay in its own store under that store's present address."""
-    if (before := spec.stored_at or store_address_in(spec.recipe)) in (None, url):
+    """Returns the spec with its addresses inside its own store rewritten to `url`, the store's present address."""
+    if (old_url := spec.stored_at or store_address_in(spec.recipe)) in (None, url):
         return spec
 
-    def moved(location: str | None) -> str | None:
-        key = (location or "").removeprefix(f"{before}/")
+    def new_location(location: str | None) -> str | None:
+        key = (location or "").removeprefix(f"{old_url}/")
         return f"{url}/{key}" if key != location and _WRITTEN_BY_ORCH.fullmatch(key) else location
 
     recipe = spec.recipe
-    changes = {name: moved(getattr(recipe, name)) for name in ("model", "tokenizer") if getattr(recipe, name)}
+    changes = {name: new_location(getattr(recipe, name)) for name in ("model", "tokenizer") if getattr(recipe, name)}
     recipe = recipe.model_copy(update=changes)
     if recipe.start.adapter:
-        recipe = recipe.changed("start", adapter=moved(recipe.start.adapter))
+        recipe = recipe.changed("start", adapter=new_location(recipe.start.adapter))
     return spec.replace(recipe=recipe, stored_at=spec.stored_at and url)

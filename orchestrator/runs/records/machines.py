@@ -1,4 +1,4 @@
-"""A machine on a run's books, and what its provider can say of it."""
+"""A machine as a run's journal records it, with its phases, and what its provider can report about it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,68 +12,77 @@ PRICE_MARGIN = 1.25  # A machine that costs more than this many times its listed
 
 
 class PriceSpan(Value):
-    """What a spot machine cost from the end of the span before, or from its start, up to a reading of its price."""
+    """A spot machine's price over a period that begins where the previous span ends, or at the machine's start."""
 
     until: float
-    usd_per_hour: float  # The best guess.
-    max_usd_per_hour: float  # The most that it can have been.
+    usd_per_hour: float  # This is the best estimate.
+    max_usd_per_hour: float  # The price cannot have been higher than this.
     watched: bool = True  # The readings were close enough together to have seen every price.
 
 
 class MachinePhase(Enum):
-    """Where a machine stands between its request and its end. docs/architecture/supervisor.md draws the transitions."""
+    """Where a machine is between its request and its end. The methods at the end of `Machine` are the transitions."""
 
     REQUESTED = auto()  # It is in the journal, and its launch is under way.
-    QUEUED = auto()  # The same, at a provider that makes it wait in a queue. It costs nothing yet.
+    QUEUED = auto()  # Its launch is waiting in the provider's queue. It costs nothing yet.
     STARTING = auto()  # The provider has created it, and it is being set up.
     RUNNING = auto()  # Its launch is over, and it exists.
-    UNCONFIRMED = auto()  # Its launch got no answer, so it may exist or come to.
+    UNCONFIRMED = auto()  # Its launch got no answer, so it may exist already or appear later.
     REFUSED = auto()  # The provider made nothing. Its listing is still checked once.
     RELEASING = auto()  # Its deletion is retried until the provider's listing confirms it.
-    GONE = auto()
+    GONE = auto()  # The provider's listing has confirmed its deletion.
     TRANSFERRED = auto()  # Another run has taken it over.
 
 
 class Machine(Value):
-    """A rented machine or cluster, recorded before it is asked for."""
+    """A machine or a cluster. It is recorded in the journal before the provider is asked for it."""
 
-    name: str  # Lower-case letters, digits and '-'; starts with the store's machine prefix.
+    name: str  # It has only lower-case letters, digits and '-', and starts with the store's machine prefix.
     offer: Offer
     role: Annotated[Literal["worker", "supervisor"], or_else("worker")] = "worker"
     disk_gb: int = 0
-    handle: dict[str, str] = {}  # What any computer needs to find it at the provider.
+    handle: dict[str, str] = {}  # With this, any computer can find the machine at its provider.
     requested_at: float
-    expires_at: float | None = None  # The end of its allowance.
-    cut_to: float | None = None  # An earlier end, which counts once its worker has confirmed it.
-    cuts: int = 0  # How many it has been asked for.
-    created_at: float | None = None  # As soon as its launch has seen it, which may be long before that answers.
-    billed_from: float | None = None  # None while the launch has not answered, or if nothing was made.
+    expires_at: float | None = None  # Its allowance ends at this time.
+    # The worker has been asked to accept this earlier end of the allowance, and has not confirmed yet.
+    cut_to: float | None = None
+    cuts: int = 0  # This counts how often the worker has been asked to accept an earlier end.
+    # This is set as soon as the launch sees the machine, which may be long before the launch returns.
+    created_at: float | None = None
+    # None = None | This is None until the launch has returned, and stays so if nothing was created.
+    billed_from: float | None = None
     billed_until: float | None = None
-    gone_by: float | None = None  # The latest that it can have lasted, where nobody saw it go.
-    answered: bool = False  # Its launch has ended, one way or the other.
-    unconfirmed_until: Annotated[float | None, stored_as("doubt_until")] = (
-        None  # An unanswered create may still take effect until then.
-    )
-    priced: bool = True  # False until its provider has been asked. Then `offer` has the price that it named, if any.
-    price_spans: tuple[PriceSpan, ...] = ()  # Of a price that moves. After the last, the price is that of `offer`.
-    disk_until: float | None = None  # When its disk was deleted, if that was billed for longer than the machine.
+    # If nobody saw the machine go, this is the latest time at which it can have existed.
+    gone_by: float | None = None
+    answered: bool = False  # Its launch has returned, successfully or not.
+    # A create request that got no answer may still take effect until this time.
+    unconfirmed_until: Annotated[float | None, stored_as("doubt_until")] = None
+    # This is False until the provider has been asked for the real price, which `offer` then holds if one was given.
+    priced: bool = True
+    # These are the past spot prices. After the last span, the price of `offer` applies.
+    price_spans: tuple[PriceSpan, ...] = ()
+    # Its disk was deleted at this time. It is set only if the disk outlasted the machine.
+    disk_until: float | None = None
     releasing: bool = False
-    gone_at: float | None = None  # When the provider's own listing confirmed it.
-    passed_to: str | None = None  # The run that took it over, and answers for it now.
+    gone_at: float | None = None  # The provider's listing confirmed the deletion at this time.
+    passed_to: str | None = None  # This names the run that took the machine over and is responsible for it.
 
     @property
     def began_at(self) -> float:
-        """Until the provider says otherwise, a machine counts from the moment that it was asked for."""
+        """The start of its billing. Until the provider says otherwise, that is the time of the request."""
         return self.billed_from or self.created_at or self.requested_at
 
     @property
     def max_usd_per_hour(self) -> float:
-        """The most that it can cost from now on, without its extras. An unconfirmed price may exceed its listing."""
+        """The highest price that it can have from now on, without its disks and addresses.
+
+        Until the provider has named the real price, a margin is added to the listed one.
+        """
         return self.offer.max_usd_per_hour or self.offer.usd_per_hour * (1.0 if self.priced else PRICE_MARGIN)
 
     @property
     def priced_until(self) -> float:
-        """The time up to which its moving price has been read."""
+        """The time up to which its spot price is known."""
         return self.price_spans[-1].until if self.price_spans else self.began_at
 
     def has_expired(self, now: float) -> bool:
@@ -88,7 +97,10 @@ class Machine(Value):
 
     @property
     def launch_phase(self) -> MachinePhase:
-        """The phase that its launch has reached. A release does not end a launch, which may still create it."""
+        """The phase that its launch has reached.
+
+        A release does not stop a launch, which may still create the machine.
+        """
         if not self.answered:
             if self.created_at is not None or self.billed_from is not None:
                 return MachinePhase.STARTING
@@ -98,8 +110,13 @@ class Machine(Value):
         return MachinePhase.REFUSED if self.unconfirmed_until is None else MachinePhase.UNCONFIRMED
 
     @property
+    def is_live(self) -> bool:
+        """Whether the run is still responsible for it, because it is neither confirmed gone nor transferred."""
+        return self.gone_at is None
+
+    @property
     def may_exist(self) -> bool:
-        return self.gone_at is None and self.launch_phase is not MachinePhase.REFUSED
+        return self.is_live and self.launch_phase is not MachinePhase.REFUSED
 
     @property
     def is_ending(self) -> bool:
@@ -123,7 +140,7 @@ class Machine(Value):
         return self.replace(answered=True, billed_from=billed_from or self.billed_from or self.created_at)
 
     def left_unconfirmed(self, until: float) -> Self:
-        """Nobody will hear the end of its launch, which may take effect until that time."""
+        """The result of its launch will never arrive, and the launch may still take effect up to `until`."""
         return self.replace(answered=True, unconfirmed_until=until)
 
     def release_begun(self) -> Self:
@@ -137,14 +154,15 @@ class Machine(Value):
         return self.replace(gone_at=at)
 
     def transferred_to(self, run: str, at: float) -> Self:
-        """Another run pays for it from now on. `taken_over` is the same moment in that run's journal."""
+        """Another run pays for it from `at` on. That run's journal records the same moment with `taken_over`."""
         return self.replace(billed_until=at, gone_at=at, passed_to=run)
 
     def taken_over(self, at: float) -> Self:
+        """This run has received it from another run, and pays for it from `at` on."""
         return self.replace(requested_at=at, created_at=at, billed_from=at)
 
     def with_allowance(self, expires_at: float | None) -> Self:
-        """Its allowance is set, extended, or settled after a cut."""
+        """Its allowance is set or extended, or a requested cut is confirmed or withdrawn."""
         return self.replace(expires_at=expires_at, cut_to=None)
 
     def cut_requested(self, expires_at: float) -> Self:
@@ -153,22 +171,27 @@ class Machine(Value):
 
 
 class Presence(Enum):
+    """What a probe of a machine has found."""
+
     WORKING = auto()  # It answers, and its job has not been seen to end.
     IDLE = auto()  # It answers, and its job has ended.
-    UNREACHABLE = auto()  # Listed as running, or the listing failed; it does not answer.
-    STOPPED = auto()  # Listed, and it or one of its nodes is exited, paused or missing.
-    GONE = auto()  # The provider's listing does not have it.
+    UNREACHABLE = auto()  # It does not answer, although it is listed as running or the listing failed.
+    STOPPED = auto()  # It is listed, but it or one of its nodes has exited, is paused or is missing.
+    GONE = auto()  # The provider does not list it.
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    """How often the supervisor looks, and how long it waits, with this provider."""
+    """How often the supervisor polls, and how long it waits. Each provider has its own values."""
 
     tick_s: float = 1.0
     heartbeat_s: float = 6.0
-    listen_after_s: float = 5.0  # From a new heartbeat to the next look for one. Each look is a paid request.
-    cancel_every_s: float = 10.0  # Between looks for a request to cancel.
-    probe_after_s: float = 8.0  # Of silence; also the time between probes.
-    lost_after_s: float = 90.0  # Of silence from a machine that is listed but unreachable.
-    self_removal_s: float = 300.0  # From the end of its job until a machine with no supervisor is gone.
-    unconfirmed_s: float = 300.0  # How long an unanswered create may still take effect.
+    # The supervisor waits this long after a new heartbeat before it polls again, since each poll is a paid request.
+    listen_after_s: float = 5.0
+    cancel_every_s: float = 10.0  # The supervisor polls this often for a request to cancel.
+    # A machine is probed after this long without a heartbeat, and then again at this interval.
+    probe_after_s: float = 8.0
+    lost_after_s: float = 90.0  # A machine that is listed but unreachable counts as lost after this long.
+    # A machine with no supervisor deletes itself within this long after its job ends.
+    self_removal_s: float = 300.0
+    unconfirmed_s: float = 300.0  # A create request that got no answer may take effect for this long.

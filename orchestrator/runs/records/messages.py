@@ -1,4 +1,4 @@
-"""What the laptop, the supervisor and the worker tell each other through the store."""
+"""The records by which the user's computer, the supervisor and the worker communicate through the store."""
 
 from typing import Annotated, Literal
 
@@ -25,37 +25,39 @@ class AttemptSpec(Record):
 
     id: str
     machine: str
-    candidate: Annotated[Candidate, stored_as("option")]  # Its shape is the one to use.
-    ranks: int  # Processes per node.
+    candidate: Annotated[Candidate, stored_as("option")]  # The worker uses this candidate's execution config.
+    ranks: int  # This is the number of processes on each node.
     heartbeat_s: float
-    kill_after_steps: tuple[int, ...] = ()  # The fire drill.
-    run_uid: Annotated[str | None, stored_as("life")] = None  # Its run's. The first release named none.
-    machine_record: Annotated[Machine | None, stored_as("booked")] = (
-        None  # Its machine, for when the events that hold it are lost.
-    )
-    standby: bool = False  # Its machine is a spare: it prepares, and waits for the attempt before it to end.
+    kill_after_steps: tuple[int, ...] = ()  # A fire drill kills the job after each of these steps.
+    run_uid: Annotated[str | None, stored_as("life")] = None  # The first release stored none.
+    # This copy lets the supervisor find the machine if the journal's events about it are lost.
+    machine_record: Annotated[Machine | None, stored_as("booked")] = None
+    standby: bool = False  # The worker prepares, and then waits for the previous attempt to end.
 
 
-STANDBY_TIMEOUT_S = 1200.0  # Once it is ready. Then it gives up, since its supervisor must be gone.
+# A standby that has been ready for this long without a promotion gives up, since its supervisor must be gone.
+STANDBY_TIMEOUT_S = 1200.0
 
 
 StopReason = Literal["cancel", "budget", "move", "notice", "superseded"]
 
 
 class WorkerControl(Record):
-    """The supervisor's word to a worker, which reads it at every other heartbeat."""
+    """The supervisor's instructions to a worker, which reads them at every second heartbeat."""
 
-    # When the machine's allowance ends, if it transfers nothing. The worker brings it forward by what its
-    # transfers cost, saves and stops ahead of it, and the watchdog deletes the machine at it.
+    # The machine's allowance ends at this time if it transfers nothing. The worker brings the time forward by what its
+    # transfers cost, and saves and stops ahead of it. The watchdog deletes the machine when the time comes.
     expires_at: float | None = None
-    cuts: int = 0  # Of the allowance so far. An end that comes with fewer is a replaced supervisor's, and void.
-    stop: Annotated[StopReason | None, or_else("cancel")] = None  # Save, then stop.
-    stall_minutes: float | None = None  # In place of the limit that it started with.
-    save_every_s: float | None = None  # Save at least this often, whatever the recipe says.
+    # This counts the cuts of the allowance so far. A record with a lower count than the worker has already seen comes
+    # from a replaced supervisor, so the worker ignores its `expires_at`.
+    cuts: int = 0
+    stop: Annotated[StopReason | None, or_else("cancel")] = None  # If this is set, the worker saves and then stops.
+    stall_minutes: float | None = None  # This replaces the stall limit with which the worker started.
+    save_every_s: float | None = None  # The worker saves at least this often, whatever the recipe says.
 
 
 class Cancel(Record):
-    """Anyone's request to stop a run."""
+    """A request to stop a run, which anyone with access to the store can write."""
 
     save: bool = True
     keep_machine: bool = False
@@ -66,78 +68,91 @@ Phase = Literal["starting", "downloading", "scoring", "restoring", "training", "
 
 OutcomeKind = Literal[
     "succeeded",
-    "stopped",  # Cleanly, for `stop_reason`.
-    "killed",  # A training process was killed, or lost a peer. Worth another attempt.
-    "crashed",  # By a fault of its own, such as SIGSEGV. Worth a few more attempts.
+    "stopped",  # The job stopped cleanly, for the outcome's `stop_reason`.
+    "killed",  # A training process was killed, or lost a peer. Another attempt is worthwhile.
+    "crashed",  # A process died of its own fault, such as SIGSEGV. A few more attempts are worthwhile.
     "hung",
     "out_of_memory",
     "bad_host",
     "store_failed",  # Saves failed for longer than the recipe allows.
-    "error",  # The user's, or a non-finite loss, or no usable checkpoint. Or see its cause.
+    "error",  # This covers a user's error, a non-finite loss, having no usable checkpoint, and the causes below.
 ]
 
 
-# What a failure's remedy depends on, beyond its kind.
+# A cause refines the kind of a failure, where the remedy depends on the difference.
 Cause = Literal[
-    "ram",  # That, and not a GPU's memory, ran out.
-    "disk",
-    "link",  # Between the GPUs: it is much slower than planned.
+    "ram",  # The host's RAM ran out, and not a GPU's memory.
+    "disk",  # The disk was full.
+    "link",  # The link between the GPUs is much slower than planned.
     "machine",  # The error is not recognised, and comes from the GPU stack or the network.
     "unknown",  # The error is not recognised at all.
 ]
 
 
 class Outcome(Value):
+    """How a worker's job ended."""
+
     kind: Annotated[OutcomeKind, or_else("error")]
     cause: Annotated[Cause | None, or_else(None)] = None
     stop_reason: Annotated[StopReason | None, or_else(None)] = None
-    message: str = ""  # The cause, and the end of the traceback if there is one.
+    message: str = ""  # This gives the reason, and the end of the traceback if there is one.
 
 
-WARM_UP_STEPS = 3  # They compile kernels and grow the allocator, so no speed counts them.
-STEPS_TO_MEASURE = 10  # After so many in one attempt, its speed is trusted.
+WARM_UP_STEPS = 3  # The first steps compile kernels and grow the allocator, so no measured speed includes them.
+STEPS_TO_MEASURE = 10  # An attempt's measured speed is trusted after this many steps.
 
 
 class Heartbeat(Record):
     """A worker's whole state, overwritten every few seconds. The last one carries the outcome."""
 
-    count: Annotated[int, stored_as("beat")]  # Counts up. Liveness is judged by its change, never by comparing clocks.
+    # This rises with each heartbeat. Liveness is judged by its change, never by comparing clocks.
+    count: Annotated[int, stored_as("beat")]
     at: float
     started_at: float
     phase: Annotated[Phase, or_else("training")] = "starting"
-    activity: int = 0  # Changes with any sign of progress: a step, a phase, bytes of a download.
-    from_step: int | None = None  # Known once restored.
+    activity: int = 0  # This changes with any progress: a step, a new phase, or bytes of a download.
+    # The attempt began at this step, which is known once it has restored its checkpoint.
+    from_step: int | None = None
     step: int = 0
-    total_steps: int | None = None  # As a `command` reports it.
-    result_step: int | None = None  # Under `train.early_stop`, once it has ended: the best step, which it delivers.
-    training_since: float | None = None  # When set-up ended and the first step began.
-    stages: dict[str, float] = {}  # The seconds that each stage of its start took.
+    total_steps: int | None = None  # A `command` may report this.
+    # After `train.early_stop` has ended the job, this is the best step, whose model is the result.
+    result_step: int | None = None
+    training_since: float | None = None  # At this time the set-up ended and the first step began.
+    stages: dict[str, float] = {}  # This maps each stage of the start to the seconds that it took.
     stepped_at: float | None = None
     loss: float | None = None
     eval_loss: float | None = None
-    eval_loss_before: float | None = None  # Of the starting weights.
-    step_s: float | None = None  # Recent, without warm-up.
+    eval_loss_before: float | None = None  # This is the evaluation loss of the starting weights.
+    step_s: float | None = None  # This is the time of recent steps, without the warm-up.
     tokens_per_second: float | None = None
-    tokens: int = 0  # In this attempt.
+    tokens: int = 0  # This counts only the tokens of this attempt.
     peak_gib_per_gpu: float | None = None
-    execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None  # As the worker resolved it.
-    checkpoint_step: int | None = None  # The latest that is committed, restored ones included.
+    # The worker has filled in what the plan left open.
+    execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None
+    # This is the latest committed checkpoint, which may be the one that was restored.
+    checkpoint_step: int | None = None
     checkpoint_bytes: int = 0
-    counts_saves: bool = False  # Nothing names the step of a save, so a later one need not be a further one.
+    # The script's saves carry no step number, so they are only counted, and a later save need not be further along.
+    counts_saves: Annotated[bool, stored_as("counts_saves")] = False
     save_s: float | None = None
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
     notice_at: float | None = None  # The provider will take the machine at about this time.
-    at_risk_since: float | None = None  # The provider's first warning or notice.
-    cuts: int = 0  # Those of the orders that its watchdog has.
-    standby: bool = False  # It is a spare, whose turn has not come.
-    ready_at: float | None = None  # As a spare, it had done all that it could ahead.
-    stays_until: float | None = None  # It has failed, and keeps its folder and its environment until then.
-    warnings: tuple[str, ...] = ()  # The last few, each to be shown once.
+    # The provider gave its first warning or notice of a preemption at this time.
+    at_risk_since: float | None = None
+    cuts: int = 0  # This is the `cuts` of the control record that the watchdog has, and so confirms a cut.
+    standby: bool = False  # The worker is a standby that has not been promoted.
+    ready_at: float | None = None  # At this time a standby had finished all that it can do before its promotion.
+    # The job has failed, and the worker keeps its folder and its environment until this time.
+    stays_until: float | None = None
+    warnings: tuple[str, ...] = ()  # These are the latest few warnings. The supervisor shows each of them once.
     outcome: Outcome | None = None
 
     def shifted(self, ahead_s: float) -> "Heartbeat":
-        """With its times on a clock that is so far ahead. Stored ones are on the store's."""
+        """Returns a copy with `ahead_s` added to its times, which converts them to another clock.
+
+        The times in a stored heartbeat are on the store's clock.
+        """
         times = ["at", "started_at", "training_since", "stepped_at"]
         times += ["notice_at", "at_risk_since", "ready_at", "stays_until"]
         return self.replace(**{name: at + ahead_s for name in times if (at := getattr(self, name)) is not None})
@@ -147,15 +162,15 @@ class Heartbeat(Record):
 
 
 def find_cancel(store: Store, run: str) -> Cancel | None:
-    """A sweep's is found by its folder."""
+    """Returns the request to cancel a run, if there is one. For a sweep, pass its folder as `run`."""
     try:
         return read_optional(store, RunKeys(run).cancel, Cancel)
-    except DamagedRecord:  # That it is there says enough.
+    except DamagedRecord:  # A request that cannot be read still cancels.
         return Cancel()
 
 
 def find_attempt_spec(store: Store, keys: AttemptKeys) -> AttemptSpec:
-    """A spare's, until its turn comes. Raises Missing or DamagedRecord."""
+    """Returns an attempt's spec, or its standby spec until it is promoted. Raises Missing or DamagedRecord."""
     standby = read_if_whole(store, keys.standby, AttemptSpec)
     return (read_if_whole(store, keys.spec, AttemptSpec) or standby) if standby else read(store, keys.spec, AttemptSpec)
 
@@ -170,11 +185,13 @@ class Renewal(Record):
     public_key: str
     encrypted: str
     renew_at: float
-    fingerprint: str | None = None  # The keys may also write this prepared data.
+    fingerprint: str | None = (
+        None  # The keys may also write the prepared data that has this fingerprint.  # None = None | -
+    )
 
 
 class WantedData(Record):
-    """A preparation learns the name of its result only at its end, and then asks for the right to store it."""
+    """A prepare job's request for the right to store its result, whose fingerprint it learns only at its end."""
 
     fingerprint: str = Field(pattern=r"^\w{16,128}$")
 

@@ -19,13 +19,13 @@ from orchestrator.runs.records.layout import ATTEMPT, DATA
 
 Fields = dict[str, Any]
 
-_FORMER_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "pretrain": 3e-4}
+_FORMER_LEARNING_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "pretrain": 3e-4}
 _FORMER_DPO_RATE_FACTOR = 1 / 40
 _FORMERLY_FIXED_IN_SWEEPS = ("data.seq_len", "data.pack", "train.batch_size", "lora.experts")
 
 
 def migrate_spec(fields: Fields) -> Fields:
-    """Takes the JSON of a run's spec, in which the recipe has already been read."""
+    """Migrates the JSON of a run's spec, whose "recipe" has already been parsed into a Recipe."""
     if fields.get("derived") is None:
         fields = fields | {"recipe": with_former_defaults(fields["recipe"])}
     if "setup" not in fields:
@@ -61,7 +61,10 @@ def migrate_event(fields: Any) -> Any:
 
 
 def with_former_defaults(recipe: Recipe) -> Recipe:
-    """Fills in the fixed defaults of versions before 0.3. The warm-up stays unset, and the schedule knows that one."""
+    """Returns the recipe with the fixed defaults of versions before 0.3 filled in.
+
+    The warm-up stays unset, because the learning-rate schedule applies its former default by itself.
+    """
     for key, value in _former_defaults(recipe).items():
         section, name = key.split(".")
         if getattr(getattr(recipe, section), name) is None:
@@ -80,7 +83,9 @@ def _former_defaults(recipe: Recipe) -> dict[str, Any]:
     if recipe.command or recipe.data is None:
         return {}
     training = recipe.training
-    rate = _FORMER_RATES[training.name.split()[0]] * (_FORMER_DPO_RATE_FACTOR if recipe.objective == "dpo" else 1)
+    rate = _FORMER_LEARNING_RATES[training.name.split()[0]] * (
+        _FORMER_DPO_RATE_FACTOR if recipe.objective == "dpo" else 1
+    )
     defaults = {"data.seq_len": 2048, "data.pack": True, "train.batch_size": 8, "train.learning_rate": rate}
     adapter = {"lora.alpha": 2.0 * recipe.lora.rank, "lora.experts": False} if training.adapter else {}
     return defaults | adapter | ({} if recipe.train.steps else {"train.epochs": 1.0})
@@ -95,16 +100,23 @@ def _from_first_release(fields: Fields) -> Fields:
 
 
 def store_address_in(recipe: Recipe) -> str | None:
-    """Returns the address of the store of a run that did not note it, from the paths to its parent's files."""
+    """Infers the store's address from the paths to a parent run's files, for a spec that has no `stored_at`."""
     if not (parent := named_run(recipe.start.parent)):
         return None
-    result = rf"(.+)/{re.escape(parent[0])}/attempts/{ATTEMPT.pattern}/output"
-    places = ((result, recipe.start.adapter), (result, recipe.model), (rf"(.+)/{DATA}\w+/tokenizer", recipe.tokenizer))
-    return next((found[1] for pattern, place in places if (found := re.fullmatch(pattern, place or ""))), None)
+    result_pattern = rf"(.+)/{re.escape(parent[0])}/attempts/{ATTEMPT.pattern}/output"
+    places = (
+        (result_pattern, recipe.start.adapter),
+        (result_pattern, recipe.model),
+        (rf"(.+)/{DATA}\w+/tokenizer", recipe.tokenizer),
+    )
+    return next((match[1] for pattern, place in places if (match := re.fullmatch(pattern, place or ""))), None)
 
 
 def _job_in(fields: Fields) -> Fields | None:
-    """Up to version 0.3.0 a job had no kind. For training and for a user's command, the recipe says enough."""
+    """Infers the job of a spec from version 0.3.0 or earlier, which stored no kind.
+
+    Returns None for training and for a user's command, which `job_of` derives from the recipe.
+    """
     if work := fields.get("preparation"):
         return {"kind": "prepare", "work": work}
     if run := fields.get("errand_of"):

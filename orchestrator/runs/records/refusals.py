@@ -1,4 +1,4 @@
-"""A launch that a provider turned down, and which other offers would fare the same."""
+"""Records of launches that a provider refused, and of the other offers that it would refuse too."""
 
 from pydantic import model_validator
 
@@ -8,15 +8,15 @@ from orchestrator.runs.records.offers import Offer
 
 
 class Scope(Value):
-    """Some of one provider's offers. With no field set it is all of them."""
+    """A subset of one provider's offers. With no field set, it is all of them."""
 
     region: str | None = None
     zone: str | None = None
     spot: bool | None = None
     gpu: str | None = None
     instance_type: str | None = None
-    families: tuple[str, ...] = ()  # How instance types start.
-    least_vcpus: float = 0.0  # Over all nodes. Smaller machines may still fit a quota.
+    families: tuple[str, ...] = ()  # These are prefixes of instance types.
+    least_vcpus: float = 0.0  # The vCPUs of all nodes count together. Smaller machines may still fit a quota.
 
     def holds(self, offer: Offer) -> bool:
         fields = ("region", "zone", "spot", "gpu", "instance_type")
@@ -31,17 +31,19 @@ class Scope(Value):
         families = " and ".join(map(str.upper, self.families)) + " machines" if self.families else ""
         families = "standard machines" if len(self.families) > 3 else families
         size = f"of {self.least_vcpus:g} vCPUs or more" if self.least_vcpus else ""
-        what = " ".join(filter(None, (market, self.instance_type or self.gpu or families, size)))
+        machines = " ".join(filter(None, (market, self.instance_type or self.gpu or families, size)))
         where = Offer(provider=provider, region=self.region or "", zone=self.zone).place
-        return f"{what} at {where}" if what else where
+        return f"{machines} at {where}" if machines else where
 
 
 class Refused(Value):
+    """A launch that a provider refused."""
+
     offer: Offer
     kind: str
     at: float
     message: str = ""
-    scope: Scope | None = None  # Where trying again is of no use until the user has acted.
+    scope: Scope | None = None  # Trying the offers in this scope is of no use until the user has acted.
 
     _migrate = model_validator(mode="before")(migrations.migrate_refusal)
 

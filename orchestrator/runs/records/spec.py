@@ -18,10 +18,11 @@ from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Der
 
 
 class HoldsRecipe(Record):
-    """Its `name` is its recipe's."""
+    """A record that holds a recipe, and that can still be read if a later version of orch added settings to it."""
 
     recipe: Recipe
-    unknown_settings: tuple[str, ...] = Field(default=(), exclude=True)  # A later orch's, which `recipe` lacks.
+    # These settings come from a later version of orch, and are left out of `recipe`.
+    unknown_settings: tuple[str, ...] = Field(default=(), exclude=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -36,7 +37,10 @@ class HoldsRecipe(Record):
         return self.recipe.name
 
     def check_known(self) -> None:
-        """Call before training, converting or rewriting it. Showing it and stopping it need not."""
+        """Raises NewerFormat if the record holds anything that this version does not know.
+
+        Call it before training, converting or rewriting the run. Showing and stopping the run work without it.
+        """
         if self.unknown_settings:
             raise NewerFormat(
                 f"{self.name} has settings that this orch does not know: {', '.join(self.unknown_settings):.300}. "
@@ -45,7 +49,10 @@ class HoldsRecipe(Record):
 
 
 def run_uid_at(created_at: float) -> str:
-    """What tells a run from others of the same name. Every release stores the moment, and none changes it."""
+    """Returns the run UID, which tells a run from others of the same name.
+
+    It is derived from the creation time, which every release stores and none changes.
+    """
     return f"{round(created_at * 1e6):x}"
 
 
@@ -63,24 +70,24 @@ class RunSpec(HoldsRecipe):
     derived: tuple[Derived, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
     setup: ModelSetup = USUAL_SETUP
     uploads: dict[str, str] = {}  # This maps "model", "adapter", "eval" and "workdir" to prefixes in the store.
-    model_digest: str | None = None  # It is set for a model folder that a local run reads in place.
+    model_digest: str | None = None  # This is set for a model folder that a local run reads in place.
     candidates: Annotated[tuple[Candidate, ...], stored_as("options")] = ()
     optimize: Annotated[Literal["cost", "time"], or_else("cost")] = "cost"
-    budget_usd: float | None = None  # It is None only where nothing costs money.
+    budget_usd: float | None = None  # This is None only where nothing costs money.
     deadline_at: float | None = None
     storage_usd_per_gb_month: float = 0.0
     requests_usd_per_hour: float = 0.0  # The store charges this for a worker's heartbeats and polling.
     threads: int | None = None  # The CPU threads of all ranks are fixed, since the order of sums depends on them.
     smoke: bool = False  # A shrunken model of the same architecture is trained.
-    preempt_at: tuple[int, ...] = ()
-    ranks: tuple[int, ...] = ()
+    preempt_at: tuple[int, ...] = ()  # A fire drill kills the job after each of these steps.
+    ranks: tuple[int, ...] = ()  # A fire drill gives successive attempts these numbers of processes.
     drill_since: float = 0.0  # `preempt_at` and `ranks` apply to the attempts after this time.
     max_faults: int | None = None  # This lowers the usual limit on paid attempts that may fail in a row.
     keep_failed_s: float = 0.0  # A worker that has failed stays this long, so that someone can look at it.
     group: str | None = None  # This names the sweep or bench that the run belongs to.
     # A bench's trial only times steps, and so skips all the work before its first step that it can.
     is_bench_trial: Annotated[bool, stored_as("times_steps")] = False
-    stored_at: str | None = None  # This is the store's address, as the recipe's places in the store spell it.
+    stored_at: str | None = None  # The store had this address when the recipe's paths into it were written.
     lost: bool = Field(default=False, exclude=True)  # This spec only stands in for one that cannot be read.
 
     @model_validator(mode="before")
@@ -103,12 +110,15 @@ class RunSpec(HoldsRecipe):
 
     @property
     def digest(self) -> str:
-        """Changes whenever `resume` changes anything."""
+        """A hash of the spec, which changes whenever `resume` changes anything."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
     def shared_folders(self) -> set[str]:
-        """Also an earlier run's, in which its base or its tokenizer lies."""
+        """The folders of prepared data and uploads that the run uses.
+
+        They include those of an earlier run in which its base model, adapter or tokenizer lies.
+        """
         places = f"{self.recipe.model}/ {self.recipe.tokenizer}/ {self.recipe.start.adapter}/"
         inherited = re.findall(f"/((?:{DATA}|{UPLOADS})\\w+/)", places)
         return {*self.uploads.values(), *inherited, *([f"{DATA}{self.data.fingerprint}/"] if self.data else [])}
@@ -119,11 +129,11 @@ class RunSpec(HoldsRecipe):
 
     @property
     def needs_this_computer(self) -> bool:
-        """Only the user's computer can start some of its workers, so the supervisor stays there."""
+        """Whether only the user's computer can start some of its workers, so that the supervisor must stay there."""
         return any(candidate.offer.capabilities.owned for candidate in self.candidates)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def local(self) -> bool:
-        """All of its workers run on the user's computer."""
+        """Whether all of its workers run on the user's computer."""
         return not any(candidate.offer.capabilities.remote for candidate in self.candidates)

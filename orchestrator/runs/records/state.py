@@ -1,4 +1,4 @@
-"""A run's state, and the events that it is folded from."""
+"""A run's state, and the journal events from which it is computed."""
 
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -14,32 +14,36 @@ from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.refusals import Refused
 from orchestrator.runs.records.spec import RunSpec
 
-_GAP_S = 300.0
-_KEPT = 16
+_MIN_MARK_GAP_S = 300.0
+_MAX_MARKS = 16
 
 
 class Mark(NamedTuple):
+    """The step that an attempt had reached at some time. A series of marks shows how its speed has changed."""
+
     at: float
     step: int
 
 
 def with_mark(marks: tuple[Mark, ...], new: Mark) -> tuple[Mark, ...]:
-    """They thin out with age, and the first one stays."""
-    if marks and (new.at - marks[-1].at < _GAP_S or new.step <= marks[-1].step):
+    """Returns the marks with a new one added. Older marks are thinned out, but the first always stays."""
+    if marks and (new.at - marks[-1].at < _MIN_MARK_GAP_S or new.step <= marks[-1].step):
         return marks
     marks = (*marks, new)
-    if len(marks) <= _KEPT:
+    if len(marks) <= _MAX_MARKS:
         return marks
 
     def gap_for_its_age(index: int) -> float:
         return (marks[index + 1].at - marks[index - 1].at) / (new.at - marks[index].at)
 
-    dropped = min(range(1, _KEPT), key=gap_for_its_age)
+    dropped = min(range(1, _MAX_MARKS), key=gap_for_its_age)
     return marks[:dropped] + marks[dropped + 1 :]
 
 
+# A verdict says how a run ends, and becomes its state once all of its machines are gone.
 Verdict = Literal["succeeded", "failed", "cancelled", "over_budget"]
 State = Literal["pending", "running", "recovering"] | Verdict
+# An ending says how one attempt ended.
 Ending = Literal[
     "succeeded",
     "preempted",
@@ -54,26 +58,27 @@ Ending = Literal[
     "launch_failed",
     "failed",
 ]
-REFUSALS_KEPT = 400
+REFUSALS_KEPT = 400  # The state keeps this many recent refusals, and older ones only if they rule offers out.
 
 
 class Attempt(Value):
+    """One try at running the job on one machine, or a standby that may become the next try."""
+
     id: str
     machine: str
     candidate: Annotated[Candidate, stored_as("option")]
     ranks: int = 1
-    started_at: float  # When it was asked for; set-up comes first.
-    from_step: int = 0  # As expected at launch, then as the worker reports it.
+    started_at: float  # This is the time of the request, so the set-up comes after it.
+    from_step: int = 0  # This is the expected step at the launch, until the worker reports the real one.
     ended: Annotated[Ending | None, or_else("failed")] = None
     ended_at: float | None = None
     message: str = ""
-    heartbeat: Annotated[Heartbeat | None, stored_as("beat")] = None  # The last one that was recorded.
-    marks: tuple[Mark, ...] = ()  # From the end of its warm-up.
-    standby: Annotated[bool, stored_as("spare")] = (
-        False  # It is no attempt yet, or never became one: its machine prepares while another trains.
-    )
-    prepared_for: str | None = None  # A spare's: the digest of the run's spec.
-    took_over_at: float | None = None  # When it ceased to be a spare.
+    heartbeat: Annotated[Heartbeat | None, stored_as("beat")] = None  # This is the latest one known.
+    marks: tuple[Mark, ...] = ()  # They begin after the warm-up steps.
+    # Its machine prepares while another trains. This stays True if the standby is never promoted.
+    standby: Annotated[bool, stored_as("spare")] = False
+    prepared_for: str | None = None  # For a standby, this is the digest of the run's spec at its launch.
+    took_over_at: float | None = None  # A standby was promoted at this time.
 
     @property
     def step(self) -> int:
@@ -81,7 +86,7 @@ class Attempt(Value):
 
     @property
     def result_step(self) -> int:
-        """Of what it delivered, if it succeeded."""
+        """The step of the model that the attempt delivered, if it succeeded."""
         return (self.heartbeat and self.heartbeat.result_step) or self.step
 
     @property
@@ -90,13 +95,13 @@ class Attempt(Value):
 
     @property
     def setup_s(self) -> float | None:
-        """From the request for its machine to its first step, without a spare's wait."""
+        """The time from the request for its machine to its first step, without any wait as a standby."""
         since = self.heartbeat.training_since if self.heartbeat else None
         return None if since is None else max(0.0, since - self.started_at - self.waited_s)
 
     @property
     def waited_s(self) -> float:
-        """As a spare that was ready."""
+        """The time that it spent as a ready standby, waiting for its promotion."""
         ready_at = self.heartbeat.ready_at if self.heartbeat else None
         return max(0.0, self.took_over_at - ready_at) if ready_at and self.took_over_at else 0.0
 
@@ -114,17 +119,17 @@ class Attempt(Value):
 class UserAction(Value):
     """What a person did to a run."""
 
-    what: str  # launched, resumed or cancelled.
+    what: str  # This is "launched", "resumed" or "cancelled".
     by: str
     at: float
 
 
 class Event(Record):
-    """What changed. Attempts and machines replace the ones of the same id."""
+    """One change in a run's journal. Its attempt and its machine replace those of the same id or name in the state."""
 
     seq: int = 0
     at: float = 0.0
-    text: str = ""  # For people; empty for bookkeeping.
+    text: str = ""  # This is shown to the user. It is empty for an event that is not worth showing.
     kind: Annotated[NoticeKind, or_else("info")] = "info"  # This says how the text is shown.
     state: State | None = None
     verdict: Verdict | None = None
@@ -133,9 +138,9 @@ class Event(Record):
     attempt: Attempt | None = None
     machine: Machine | None = None
     refused: Refused | None = None
-    withdrawn: str | None = None  # An attempt whose machine never came to exist.
+    withdrawn: str | None = None  # This is the id of an attempt to remove, because its machine was never created.
     checkpoint_step: int | None = None
-    lost: int = 0  # It stands in for so many events that cannot be read.
+    lost: int = 0  # If this is not 0, the event is a placeholder for this many events that cannot be read.
 
     _migrate = model_validator(mode="before")(migrations.migrate_event)
 
@@ -145,21 +150,26 @@ class Event(Record):
 
 
 class RunState(Record):
+    """The result of applying all of a run's events in order. It is also stored, as the run's summary."""
+
     run: str
     run_uid: Annotated[str | None, stored_as("life")] = None
-    seq: int = 0  # Of the last event in it.
+    seq: int = 0  # This is the number of the last event that was applied.
     lost_events: int = 0
     state: State = "pending"
-    verdict: Verdict | None = None  # The state to be, once every machine is confirmed gone.
-    message: str = ""  # Why that verdict.
+    verdict: Verdict | None = (
+        None  # This becomes the state once every machine is confirmed gone.  # None = None  # The | -
+    )
+    message: str = ""  # This gives the reason for the verdict.
     resumed_at: float = 0.0  # Failures before this do not count against the run.
     updated_at: float = 0.0
     checkpoint_step: int = 0
     attempts: tuple[Attempt, ...] = ()
-    standbys: Annotated[tuple[Attempt, ...], stored_as("spares")] = ()  # Those that were given up, and the present one.
+    # These are the standbys that were given up, and the present one. A promoted standby moves to `attempts`.
+    standbys: Annotated[tuple[Attempt, ...], stored_as("spares")] = ()
     machines: tuple[Machine, ...] = ()
     refusals: tuple[Refused, ...] = ()
-    acts: tuple[UserAction, ...] = ()  # Since the launch.
+    acts: tuple[UserAction, ...] = ()  # The launch itself is not among these.
 
     @property
     def finished(self) -> bool:
@@ -175,7 +185,8 @@ class RunState(Record):
 
     @property
     def under_way(self) -> list[Attempt]:
-        return [each for each in (self.active, self.standby) if each]
+        """The active attempt and the present standby, as far as they exist."""
+        return [attempt for attempt in (self.active, self.standby) if attempt]
 
     @property
     def step(self) -> int:
@@ -183,55 +194,60 @@ class RunState(Record):
 
     @property
     def result_step(self) -> int | None:
-        """Returns the step whose model the run has delivered, if it has."""
+        """The step of the model that the run has delivered, or None if it has not succeeded."""
         return self.attempts[-1].result_step if self.attempts and self.attempts[-1].ended == "succeeded" else None
 
     @property
     def live_machines(self) -> list[Machine]:
-        """Those that may still be billing."""
-        return [machine for machine in self.machines if machine.gone_at is None]
+        """The machines that may still be billing."""
+        return [machine for machine in self.machines if machine.is_live]
 
     @property
     def offers(self) -> dict[str, Offer]:
-        """By machine, at the price that is paid, which an attempt's option does not know."""
+        """Each machine's offer by the machine's name. It has the price really paid, which a candidate's offer lacks."""
         return {machine.name: machine.offer for machine in self.machines}
 
     def kept_until(self, now: float) -> float | None:
-        """While the last attempt's worker has failed, and stays on a machine that the run still has."""
+        """Returns until when the failed last attempt's machine is kept for inspection, or None if it is not kept."""
         last = self.attempts[-1] if self.attempts else None
         if not (last and last.heartbeat and last.heartbeat.stays_until and (last.ended_at or 0) > self.resumed_at):
             return None
-        machine = next((each for each in self.live_machines if each.name == last.machine and not each.is_ending), None)
+        usable = (machine for machine in self.live_machines if machine.name == last.machine and not machine.is_ending)
+        machine = next(usable, None)
         until = min(last.heartbeat.stays_until, machine.expires_at or last.heartbeat.stays_until) if machine else now
         return until if now < until else None
 
     def total_steps(self, spec: RunSpec) -> int | None:
-        """As planned, or as a command last reported."""
+        """Returns the planned number of steps, or else the number that a command last reported."""
         reported = (attempt.heartbeat.total_steps for attempt in reversed(self.attempts) if attempt.heartbeat)
         return spec.total_steps or next(filter(None, reported), None)
 
     def machine(self, name: str) -> Machine:
         return next(machine for machine in reversed(self.machines) if machine.name == name)
 
-    def with_heartbeat(self, attempt: str, heartbeat: Heartbeat) -> "RunState":
-        """With a newer heartbeat than the recorded one. Heartbeats are too many to be events."""
-        if self.standby and self.standby.id == attempt:
+    def with_heartbeat(self, attempt_id: str, heartbeat: Heartbeat) -> "RunState":
+        """Returns the state with an attempt's newer heartbeat. Heartbeats are too frequent to be stored as events."""
+        if self.standby and self.standby.id == attempt_id:
             return self.replace(standbys=(*self.standbys[:-1], self.standby.with_heartbeat(heartbeat)))
         return self.replace(
-            attempts=tuple(a.with_heartbeat(heartbeat) if a.id == attempt else a for a in self.attempts)
+            attempts=tuple(
+                attempt.with_heartbeat(heartbeat) if attempt.id == attempt_id else attempt for attempt in self.attempts
+            )
         )
 
     def last_attempt_on(self, machine: str) -> Attempt | None:
-        """Or the spare that it is, or was."""
-        return next((each for each in reversed((*self.standbys, *self.attempts)) if each.machine == machine), None)
+        """Returns the latest attempt on a machine, or else the latest standby on it."""
+        return next(
+            (attempt for attempt in reversed((*self.standbys, *self.attempts)) if attempt.machine == machine), None
+        )
 
     def under_way_on(self, machine: str) -> Attempt | None:
-        return next((each for each in self.under_way if each.machine == machine), None)
+        return next((attempt for attempt in self.under_way if attempt.machine == machine), None)
 
     def apply(self, event: Event) -> "RunState":
         if event.lost:
             return self.replace(seq=event.seq, lost_events=self.lost_events + event.lost)
-        event = self._completed(event) if self.lost_events else event
+        event = self._with_implied_changes(event) if self.lost_events else event
         changes: dict[str, object] = {"seq": event.seq, "updated_at": event.at}
         if event.resumed:
             changes |= {"verdict": None, "message": "", "resumed_at": event.at}
@@ -244,18 +260,22 @@ class RunState(Record):
         if event.checkpoint_step is not None:
             changes["checkpoint_step"] = event.checkpoint_step
         if event.attempt and event.attempt.standby:
-            changes["standbys"] = tuple(({s.id: s for s in self.standbys} | {event.attempt.id: event.attempt}).values())
+            by_id = {standby.id: standby for standby in self.standbys} | {event.attempt.id: event.attempt}
+            changes["standbys"] = tuple(by_id.values())
         elif event.attempt:
             changes["standbys"] = tuple(standby for standby in self.standbys if standby.id != event.attempt.id)
             by_id = {attempt.id: attempt for attempt in self.attempts} | {event.attempt.id: event.attempt}
-            # One whose events were lost may be booked after its successors.
+            # An attempt whose events were lost may be recorded again after its successors.
             ids = sorted(by_id, key=attempt_number) if self.lost_events else by_id
-            changes["attempts"] = tuple(by_id[each] for each in ids)
+            changes["attempts"] = tuple(by_id[attempt_id] for attempt_id in ids)
         if event.machine:
             by_name = {machine.name: machine for machine in self.machines} | {event.machine.name: event.machine}
-            used = {each.machine for each in (*self.attempts, *self.standbys) if each.id != event.withdrawn}
-            changes["machines"] = tuple(  # Refused launches would otherwise pile up.
-                m for m in by_name.values() if m.gone_at is None or m.billed_from is not None or m.name in used
+            used = {attempt.machine for attempt in (*self.attempts, *self.standbys) if attempt.id != event.withdrawn}
+            # Machines that never existed are dropped, since refused launches would otherwise pile up.
+            changes["machines"] = tuple(
+                machine
+                for machine in by_name.values()
+                if machine.is_live or machine.billed_from is not None or machine.name in used
             )
         if event.refused:
             older, recent = self.refusals[:-REFUSALS_KEPT], self.refusals[-REFUSALS_KEPT:]
@@ -265,8 +285,8 @@ class RunState(Record):
             changes["standbys"] = tuple(standby for standby in self.standbys if standby.id != event.withdrawn)
         return self.model_copy(update=changes)
 
-    def _completed(self, event: Event) -> Event:
-        """With what it shows that the lost events before it must have said."""
+    def _with_implied_changes(self, event: Event) -> Event:
+        """Returns the event with the changes added that the lost events before it must have made."""
         attempt = event.attempt
         if attempt and not event.machine and attempt.machine not in self.offers:
             machine = Machine(name=attempt.machine, offer=attempt.candidate.offer, requested_at=attempt.started_at)

@@ -4,7 +4,7 @@ from orchestrator.runs.records.codec import Record, Value
 
 
 class Derived(Value):
-    """A value that the recipe left unset."""
+    """A setting that the recipe left unset, with the value that orch chose and the reason."""
 
     key: str
     value: bool | int | float
@@ -12,41 +12,47 @@ class Derived(Value):
 
 
 class DataInfo(Record):
-    """Prepared data. Written last under `_data/<fingerprint>/`, where it commits the shards."""
+    """A description of prepared data. It is written last under `_data/<fingerprint>/`, which commits the shards."""
 
     fingerprint: str
-    rows: int  # Input rows.
+    rows: int  # This counts the rows of the input.
     tokens: int
     trained_tokens: int
-    skipped: int  # Rows with nothing to train.
+    skipped: int  # This counts the rows that had nothing to train on.
     truncated: int
-    sequences: int  # For training, after packing.
+    sequences: int  # This counts the training sequences, after packing.
     eval_sequences: int
     seq_len: int
-    stop_tokens: tuple[int, ...] = ()  # Those that the model is trained to hand the turn back with.
-    added_tokens: tuple[int, ...] = ()  # Of the tokenizer's added ones: those in the data, and `data.add_tokens`.
+    stop_tokens: tuple[int, ...] = ()  # The model is trained to end its turn with these tokens.
+    # These are the tokenizer's added tokens that occur in the data or in `data.add_tokens`.
+    added_tokens: tuple[int, ...] = ()
     highest_token: int = 0
-    examples: int = 0  # For training, before packing. A pair counts once.
-    removed: int = 0  # Rows that are not trained, since they are evaluated or are copies of rows that are.
-    sampled_share: float = 1.0  # Of the sources' rows, under `data.sample_rows`.
+    examples: int = 0  # This counts the training examples, before packing. A preference pair counts once.
+    # This counts the rows left out of training because they are evaluation rows, or copies of them.
+    removed: int = 0
+    sampled_share: float = 1.0  # `data.sample_rows` kept this share of the sources' rows.
     derived: tuple[Derived, ...] = ()
 
 
 class ModelSetup(Value):
-    """What the laptop found out about the model, so that every attempt and every export builds the same one."""
+    """What the launch found out about the model, so that every attempt and every export builds the same one."""
 
-    first_release: bool = False  # It trained a multimodal checkpoint's causal class, and did not set towers apart.
-    vocabulary: int = 0  # Where it grows to hold the tokenizer. The new rows start afresh, and learn.
-    rows: tuple[int, ...] = ()  # Other tokens whose rows learn, under any method.
-    fresh_rows: tuple[int, ...] = ()  # Those of them that the base never trained, and that start afresh.
-    quantises_experts: bool = False  # If the method has 4-bit weights at all.
-    linear_attention: bool = False  # Machines install its kernels.
-    # Runs from before version 0.3 have none of the following, and go on without.
-    caps_attention: bool = False  # Its attention's scores are capped, as its config says.
+    # The run is from the first release, which trained a multimodal checkpoint's causal-LM class and did not treat its
+    # vision and audio towers separately.
+    first_release: bool = False
+    # The embeddings grow to this size to hold the tokenizer. The new rows are initialised and trained.
+    vocabulary: int = 0
+    rows: tuple[int, ...] = ()  # The embedding rows of these further tokens are trained too, under any method.
+    # The base model never trained this subset of `rows`, so it is initialised anew.
+    fresh_rows: tuple[int, ...] = ()
+    quantises_experts: bool = False  # The experts' weights are quantised too, if the method uses 4-bit weights.
+    linear_attention: bool = False  # The model has linear attention, whose kernels the machines install.
+    # Runs from before version 0.3 stored none of the following, and continue with these defaults.
+    caps_attention: bool = False  # Attention scores are soft-capped, as the model's config says.
     overflows_fp16: bool = False
-    balances_experts: bool = False  # Its routers learn a load-balancing loss too.
-    closing_token: int | None = None  # It is trained after a stop token that an adapter's base does not know.
-    new_stops: tuple[int, ...] = ()  # Those stop tokens.
+    balances_experts: bool = False  # The routers of its experts are trained with a load-balancing loss too.
+    closing_token: int | None = None  # This token is trained to follow each of `new_stops`.
+    new_stops: tuple[int, ...] = ()  # An adapter's base model does not know these stop tokens.
 
 
 USUAL_SETUP = ModelSetup()

@@ -1,4 +1,4 @@
-"""Read what a run's attempts printed."""
+"""Reads what a run's attempts printed."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,10 @@ from orchestrator.storage.base import Store
 
 
 def read_logs(store: Store, run: str, after: str = "") -> Iterator[tuple[str, str, str]]:
-    """Whole lines, oldest first, as (key, attempt id, text). Pass the last key as `after` to get only what is new."""
+    """Yields whole lines, oldest first, as (cursor, attempt id, text).
+
+    Pass the last cursor as `after` to get only what is new.
+    """
     keys = RunKeys(run)
     last_attempt, _, last_offset = after.partition("/")
     for attempt in attempt_ids(store, run):

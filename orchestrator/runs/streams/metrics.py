@@ -1,7 +1,7 @@
-"""A run's measurements: how a worker stores them, and one continuous series to read.
+"""A run's metrics: how a worker stores them, and how they are read back as one series over all attempts.
 
-Steps and GPU samples are streams of fixed rows of little-endian float64, in the order of the fields below,
-with NaN for what was not reported. Values under any other name are a stream of JSON lines.
+Steps and GPU samples are streams of fixed rows of little-endian float64, in the order of the fields below, with NaN for
+what was not reported. Values under any other name are a stream of JSON lines.
 """
 
 import json
@@ -23,14 +23,14 @@ Column = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Metrics:
-    """One row a step, in order."""
+    """A run's metrics as columns, with one row for each step, in order."""
 
     step: NDArray[np.int64]
     at: Column
     loss: Column
     learning_rate: Column
     grad_norm: Column
-    tokens: Column  # In this step, over all ranks.
+    tokens: Column  # This counts the tokens of one step, over all ranks.
     tokens_per_second: Column
     step_s: Column
     data_wait_s: Column
@@ -42,7 +42,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class GpuSamples:
-    """One row a GPU and second, in order of time."""
+    """GPU readings as columns, with one row for each GPU and second, in order of time."""
 
     at: Column
     node: Column
@@ -69,13 +69,13 @@ class MetricsWriter:
         self._gpus = StreamWriter(store, f"{keys.metrics}{_GPUS}{node}/")
 
     def add(self, step: int, at: float, values: Mapping[str, float]) -> None:
-        """A step may come again, with values that were known later."""
-        self._steps.append(_row(_STEP_FIELDS, {**values, "step": step, "at": at}))
+        """Buffers a step's values. The same step may be added again, with values that became known later."""
+        self._steps.append(_pack_row(_STEP_FIELDS, {**values, "step": step, "at": at}))
         if others := {name: value for name, value in values.items() if name not in _STEP_FIELDS}:
             self._others.append(json.dumps([step, others]).encode() + b"\n")
 
     def add_gpu(self, at: float, gpu: int, values: Mapping[str, float]) -> None:
-        self._gpus.append(_row(_GPU_FIELDS, {**values, "at": at, "node": self._node, "gpu": gpu}))
+        self._gpus.append(_pack_row(_GPU_FIELDS, {**values, "at": at, "node": self._node, "gpu": gpu}))
 
     def flush(self) -> None:
         for stream in (self._steps, self._others, self._gpus):
@@ -87,23 +87,23 @@ class MetricsWriter:
 
 
 def read_metrics(store: Store, run: str) -> Metrics:
-    """Where an attempt redid steps, its values replace those that the preemption threw away."""
+    """Returns the metrics of all attempts. Where an attempt redid steps, its values replace the earlier ones."""
     tables: list[Column] = []
     redone_from = math.inf
-    for keys in reversed(_attempts(store, run)):
-        table = _table(store, keys.metrics + _STEPS, len(_STEP_FIELDS))
+    for keys in reversed(_attempt_keys(store, run)):
+        table = _read_table(store, keys.metrics + _STEPS, len(_STEP_FIELDS))
         if len(table):
             tables.insert(0, table if table[:, 0].max() <= redone_from else table[table[:, 0] <= redone_from])
             redone_from = min(redone_from, table[:, 0].min())
-    step, *columns = _one_row_a_step(_joined(tables, len(_STEP_FIELDS)))
+    step, *columns = _merge_repeated_steps(_concatenate(tables, len(_STEP_FIELDS)))
     return Metrics(step.astype(np.int64), *columns)
 
 
 def read_steps(store: Store, run: str, after_step: int) -> Iterator[tuple[int, float, dict[str, float]]]:
-    """The series past a step as (step, time, values), with the values that have no column too."""
+    """Yields (step, time, values) for each step after `after_step`, including values that have no column."""
     others: dict[int, dict[str, float]] = {}
-    for keys in _attempts(store, run):
-        for _, data in read_stream(store, keys.metrics + _OTHERS, kept=True):
+    for keys in _attempt_keys(store, run):
+        for _, data in read_stream(store, keys.metrics + _OTHERS, in_memory=True):
             for step, values in map(json.loads, data.splitlines()):
                 if step > after_step:
                     others.setdefault(step, {}).update(values)
@@ -116,35 +116,35 @@ def read_steps(store: Store, run: str, after_step: int) -> Iterator[tuple[int, f
 
 def read_gpu_samples(store: Store, run: str) -> GpuSamples:
     tables = [
-        _table(store, f"{keys.metrics}{_GPUS}{node}/", len(_GPU_FIELDS))
-        for keys in _attempts(store, run)
+        _read_table(store, f"{keys.metrics}{_GPUS}{node}/", len(_GPU_FIELDS))
+        for keys in _attempt_keys(store, run)
         for node in store.folders(keys.metrics + _GPUS)
     ]
-    table = _joined(tables, len(_GPU_FIELDS))
+    table = _concatenate(tables, len(_GPU_FIELDS))
     return GpuSamples(*table[np.argsort(table[:, 0], kind="stable")].T)
 
 
-def _attempts(store: Store, run: str) -> list[AttemptKeys]:
+def _attempt_keys(store: Store, run: str) -> list[AttemptKeys]:
     return [AttemptKeys(run, attempt) for attempt in attempt_ids(store, run)]
 
 
-def _row(names: tuple[str, ...], values: Mapping[str, float]) -> bytes:
+def _pack_row(names: tuple[str, ...], values: Mapping[str, float]) -> bytes:
     return struct.pack(f"<{len(names)}d", *(values.get(name, math.nan) for name in names))
 
 
-def _table(store: Store, prefix: str, width: int) -> Column:
-    content = b"".join(data for _, data in read_stream(store, prefix, kept=True))
+def _read_table(store: Store, prefix: str, width: int) -> Column:
+    content = b"".join(data for _, data in read_stream(store, prefix, in_memory=True))
     if len(content) % (8 * width):
         raise DamagedRecord(f"{store.url}/{prefix} is damaged: it ends inside a row. Delete it to read the rest.")
     return np.frombuffer(content, "<f8").reshape(-1, width)
 
 
-def _joined(tables: list[Column], width: int) -> Column:
+def _concatenate(tables: list[Column], width: int) -> Column:
     return np.concatenate(tables) if tables else np.empty((0, width))
 
 
-def _one_row_a_step(table: Column) -> list[Column]:
-    """The table's columns, where each step keeps the last value that was reported of it."""
+def _merge_repeated_steps(table: Column) -> list[Column]:
+    """Returns the table's columns with one row for each step, which keeps the last value reported in each column."""
     if np.any(np.diff(table[:, 0]) < 0):
         table = table[np.argsort(table[:, 0], kind="stable")]
     repeats = np.diff(table[:, 0], prepend=-math.inf) == 0
@@ -152,5 +152,6 @@ def _one_row_a_step(table: Column) -> list[Column]:
     targets, later = (np.cumsum(~repeats) - 1)[repeats], table[repeats]
     for column in range(table.shape[1]):
         known = ~np.isnan(later[:, column])
-        merged[targets[known], column] = later[known, column]  # Of a repeated index, numpy assigns the last.
+        # Where an index repeats, numpy assigns the last value.
+        merged[targets[known], column] = later[known, column]
     return list(merged.T)
