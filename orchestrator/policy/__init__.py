@@ -1,1 +1,1 @@
-"""Pure decisions: no clock, network or disk."""
+"""The supervisor's decisions, as pure functions that use no clock, network or disk. Start reading at decide.py."""

@@ -1,4 +1,4 @@
-"""What the supervisor can do next."""
+"""The actions that `decide` can return. `Supervisor._act` carries out each of them."""
 
 from dataclasses import dataclass
 
@@ -11,27 +11,33 @@ from orchestrator.runs.records.state import Ending, Verdict
 
 @dataclass(frozen=True)
 class Wait:
-    why: str = ""  # Announced when it changes.
-    save_every_s: float | None = None  # For the active attempt's orders.
+    """Do nothing more until the next tick."""
+
+    why: str = ""  # The user is told this whenever it changes.
+    save_every_s: float | None = None  # This goes into the active attempt's control record.
     kind: NoticeKind = "info"
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Start an attempt or a standby, on a machine whose allowance ends at `expires_at`."""
+
     candidate: Candidate
     expires_at: float | None
     why: str
-    on: Machine | None = None  # An idle machine to use again.
-    standby: bool = False  # It prepares while the active attempt goes on.
+    on: Machine | None = None  # This idle machine is used again, in place of renting one.
+    standby: bool = False  # The machine prepares while the active attempt goes on.
 
 
 @dataclass(frozen=True)
 class TakeOver:
-    """Make the spare the active attempt."""
+    """Promote the standby to be the active attempt."""
 
 
 @dataclass(frozen=True)
 class Probe:
+    """Ask the provider and the machine whether the machine still exists and its job still runs."""
+
     machine: Machine
 
 
@@ -41,13 +47,13 @@ class Stop:
 
     reason: StopReason
     why: str
-    to: Candidate | None = None  # Of a move,
-    save_every_s: float | None = None  # and for the orders until then.
+    to: Candidate | None = None  # For a move, this is the destination.
+    save_every_s: float | None = None  # The worker should save this often until it has moved.
 
 
 @dataclass(frozen=True)
 class Extend:
-    """Book the end of an allowance: a later one, or what has come of a cut."""
+    """Record a new end of a machine's allowance: a later one, or the result of a cut that has been settled."""
 
     machine: Machine
     expires_at: float
@@ -55,7 +61,7 @@ class Extend:
 
 @dataclass(frozen=True)
 class Cut:
-    """Ask a worker to give part of its allowance back."""
+    """Ask a worker to give back part of its machine's allowance, to pay for a standby."""
 
     machine: Machine
     expires_at: float
@@ -63,7 +69,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class End:
-    """Close the active attempt, or give the spare up."""
+    """Record the end of the active attempt, or of the standby."""
 
     ending: Ending
     message: str = ""
@@ -72,18 +78,22 @@ class End:
 
 @dataclass(frozen=True)
 class Release:
+    """Delete a machine at its provider."""
+
     machine: Machine
 
 
 @dataclass(frozen=True)
 class Conclude:
+    """Give the run its verdict. Its machines are released next, and `Finish` follows."""
+
     verdict: Verdict
     message: str
 
 
 @dataclass(frozen=True)
 class Finish:
-    """Nothing is left running, so the verdict becomes the state."""
+    """Make the verdict the run's state, since nothing is left running."""
 
 
 Action = Wait | Launch | TakeOver | Probe | Stop | Extend | Cut | End | Release | Conclude | Finish

@@ -1,8 +1,8 @@
-"""Allowances: how long a machine may live so that the budget holds with nobody watching.
+"""Computes allowances: how long each machine may exist, so that the budget holds even with no supervisor running.
 
-An allowance counts on the highest price that the machine can reach, and grows as readings show a lower one.
-A machine's allowance is reserved from before its launch until its deletion is confirmed. It shrinks only once
-its worker has confirmed that the watchdog has the earlier end.
+An allowance assumes the highest price that the machine can reach, and grows as readings show a lower one. A machine's
+allowance is reserved from before its launch until its deletion is confirmed. It shrinks (a "cut") only once its worker
+has confirmed that the watchdog has the earlier end.
 """
 
 from orchestrator.policy.actions import Extend
@@ -13,25 +13,26 @@ from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.state import RunState
 
-TEARDOWN_HOURS = 0.25  # Held back per machine, for a deletion that is slow or fails at first.
-TEARDOWN_MAX_SHARE = 0.1  # Of the budget.
-_SUPERVISOR_HOURS = 1.0  # A detached supervisor renews its own machine this far ahead.
-SLOWEST_START_S = 4500.0  # A launch may take an hour. Only a worker that runs can have its allowance extended.
-_OVERRUN = 1.5  # An allowance covers a job this much slower than expected, where the budget does.
+TEARDOWN_HOURS = 0.25  # This much is reserved for each machine, in case its deletion is slow or fails at first.
+TEARDOWN_MAX_SHARE = 0.1  # That reserve is at most this share of the budget.
+_SUPERVISOR_HOURS = 1.0  # A detached supervisor extends its own machine's allowance this far ahead.
+SLOWEST_START_S = 4500.0  # A launch may take an hour, and an allowance cannot be extended until the worker runs.
+_OVERRUN = 1.5  # An allowance covers a job that is this much slower than expected, if the budget does.
 
 
 def _teardown_usd(usd_per_hour: float, budget_usd: float) -> float:
     return min(usd_per_hour * TEARDOWN_HOURS, budget_usd * TEARDOWN_MAX_SHARE)
 
 
-def _usd_per_hour(offer: Offer, machine: Machine | None) -> float:
-    """Returns the most that it can cost: a spot price may rise, and a new machine may be dearer than its listing."""
+def _max_usd_per_hour(offer: Offer, machine: Machine | None) -> float:
+    """Returns the highest possible price: a spot price may rise, and a new machine may cost more than is listed."""
     if machine:
         return machine.max_usd_per_hour + machine.offer.extras_usd_per_hour
     return (offer.max_usd_per_hour or offer.usd_per_hour * PRICE_MARGIN) + offer.extras_usd_per_hour
 
 
 def unspent_usd(observation: Observation) -> float:
+    """Returns the budget minus what is spent, and minus what is held back for costs that nobody observed."""
     budget_usd = observation.spec.budget_usd
     if budget_usd is None:
         return float("inf")
@@ -40,42 +41,42 @@ def unspent_usd(observation: Observation) -> float:
 
 
 def unread_usd(state: RunState, now: float) -> float:
-    """Returns what is held back for prices that may have been higher than is booked, while nobody read them."""
+    """Returns what is held back because prices may have been higher than recorded while nobody read them."""
     return sum(ledger.price_doubt_usd(machine, now) for machine in state.machines)
 
 
 def unseen_usd(state: RunState) -> float:
-    """Held back for machines that may have lasted longer than is booked, as through an outage of the store."""
-    return sum(_unseen_hours(machine) * _usd_per_hour(machine.offer, machine) for machine in state.machines)
+    """Returns what is held back for machines that may have existed longer than recorded, as in a store outage."""
+    return sum(_unobserved_hours(machine) * _max_usd_per_hour(machine.offer, machine) for machine in state.machines)
 
 
-def _unseen_hours(machine: Machine) -> float:
+def _unobserved_hours(machine: Machine) -> float:
     if machine.gone_by is None:
         return 0.0
     if machine.billed_from is not None:
         return max(0.0, machine.gone_by - (machine.billed_until or machine.gone_by)) / 3600
-    # Nobody saw it at all. It may still have run, cut off from the store or with its heartbeat since lost.
+    # Nobody ever saw the machine. It may still have run, cut off from the store or with its heartbeat lost since.
     return 0.0 if machine.may_exist else (machine.gone_by - machine.requested_at) / 3600
 
 
-def _unreserved_usd(observation: Observation, budget_usd: float, but: Machine | None) -> float:
-    """What is neither spent nor promised to a machine other than `but`."""
+def _unreserved_usd(observation: Observation, budget_usd: float, excluded: Machine | None) -> float:
+    """Returns what is neither spent nor reserved for a machine other than `excluded`."""
     state, now = observation.state, observation.now
     free_usd = unspent_usd(observation)
     for machine in state.live_machines:
         # The worker pays for its transfers out of its allowance, by stopping sooner.
         paid_usd = ledger.transfer_usd(attempt) if (attempt := state.under_way_on(machine.name)) else 0.0
-        if but and machine.name == but.name:
+        if excluded and machine.name == excluded.name:
             free_usd += paid_usd
         elif machine.may_exist:
-            rate = _usd_per_hour(machine.offer, machine)
-            ahead_usd = ((machine.expires_at or now) - now) / 3600 * rate
-            free_usd -= max(0.0, ahead_usd - paid_usd) + _teardown_usd(rate, budget_usd)
+            rate = _max_usd_per_hour(machine.offer, machine)
+            reserved_usd = ((machine.expires_at or now) - now) / 3600 * rate
+            free_usd -= max(0.0, reserved_usd - paid_usd) + _teardown_usd(rate, budget_usd)
     return free_usd
 
 
 def is_overdrawn(observation: Observation) -> bool:
-    """Whether machines have been promised more than the budget, as they may after it is lowered."""
+    """Returns whether more than the budget is spent or reserved, which can happen after the budget is lowered."""
     budget_usd = observation.spec.budget_usd
     return budget_usd is not None and _unreserved_usd(observation, budget_usd, None) < 0
 
@@ -83,8 +84,11 @@ def is_overdrawn(observation: Observation) -> bool:
 def worker_allowance_s(
     observation: Observation, candidate: Candidate, step: int, machine: Machine | None = None
 ) -> float | None:
-    """From now; None for no limit. Part of a roomy budget stays free, to launch a replacement at once."""
-    spec, rate = observation.spec, _usd_per_hour(candidate.offer, machine)
+    """Returns how long from now a worker's machine may exist, or None if there is no limit.
+
+    Part of a large budget stays unreserved, so that a replacement can be launched at once.
+    """
+    spec, rate = observation.spec, _max_usd_per_hour(candidate.offer, machine)
     if spec.budget_usd is None or not candidate.offer.capabilities.billed:
         return None
     pool_usd = _unreserved_usd(observation, spec.budget_usd, machine) - _ending_usd(candidate, rate, spec.budget_usd)
@@ -94,10 +98,10 @@ def worker_allowance_s(
     return 3600 * max(min(pool_hours, needed_hours), pool_hours / 2)
 
 
-def shared_s(observation: Observation, machine: Machine, candidate: Candidate) -> float:
-    """For how long the budget could hold both a working machine and a new one."""
+def overlap_allowance_s(observation: Observation, machine: Machine, candidate: Candidate) -> float:
+    """Returns for how long the budget could pay for both a working machine and a new one."""
     budget_usd = observation.spec.budget_usd or 0.0
-    old_rate, new_rate = _usd_per_hour(machine.offer, machine), _usd_per_hour(candidate.offer, None)
+    old_rate, new_rate = _max_usd_per_hour(machine.offer, machine), _max_usd_per_hour(candidate.offer, None)
     pool_usd = _unreserved_usd(observation, budget_usd, machine) - _teardown_usd(old_rate, budget_usd)
     attempt = observation.state.under_way_on(machine.name)
     pool_usd -= _ending_usd(candidate, new_rate, budget_usd) + (ledger.transfer_usd(attempt) if attempt else 0.0)
@@ -105,18 +109,25 @@ def shared_s(observation: Observation, machine: Machine, candidate: Candidate) -
 
 
 def _ending_usd(candidate: Candidate, usd_per_hour: float, budget_usd: float) -> float:
+    """Returns the cost of ending an attempt: its last save, and its machine's teardown."""
     return _teardown_usd(usd_per_hour, budget_usd) + candidate.transfer_usd(up_gb=candidate.checkpoint_gb)
 
 
 def _overhead_usd_per_hour(observation: Observation) -> float:
-    """Under an hour of a detached supervisor is reserved already; after that it needs its share."""
+    """Returns what the run costs beside its workers' machines: storage, requests and a detached supervisor.
+
+    The supervisor's machine counts because its own allowance reserves an hour at most.
+    """
     spec, state = observation.spec, observation.state
-    supervisor_rate = sum(m.offer.total_usd_per_hour for m in state.live_machines if m.role == "supervisor")
+    supervisor_rate = sum(
+        machine.offer.total_usd_per_hour for machine in state.live_machines if machine.role == "supervisor"
+    )
     return supervisor_rate + ledger.storage_usd_per_hour(spec, state) + spec.requests_usd_per_hour
 
 
 def supervisor_allowance_s(observation: Observation, offer: Offer, machine: Machine | None = None) -> float | None:
-    budget_usd, usd_per_hour = observation.spec.budget_usd, _usd_per_hour(offer, machine)
+    """Returns how long from now a detached supervisor's machine may exist, or None if there is no limit."""
+    budget_usd, usd_per_hour = observation.spec.budget_usd, _max_usd_per_hour(offer, machine)
     if budget_usd is None:
         return None
     pool_usd = _unreserved_usd(observation, budget_usd, machine) - _teardown_usd(usd_per_hour, budget_usd)
@@ -124,7 +135,7 @@ def supervisor_allowance_s(observation: Observation, offer: Offer, machine: Mach
 
 
 def extension(observation: Observation, machine: Machine, allowance_s: float | None) -> Extend | None:
-    """Only a gain of a tenth is worth an event."""
+    """Returns an extension to `allowance_s` from now, if that gains at least a tenth and so is worth an event."""
     if allowance_s is None or machine.expires_at is None or machine.cut_to:
         return None
     left_s = max(0.0, machine.expires_at - observation.now)
@@ -132,7 +143,10 @@ def extension(observation: Observation, machine: Machine, allowance_s: float | N
 
 
 def settled_cut(machine: Machine, heartbeat: Heartbeat | None, now: float) -> Extend | None:
-    """A worker does not take a cut that comes too late for it to save, so that one is withdrawn."""
+    """Returns the action that settles a requested cut, once the worker has confirmed it or its time has passed.
+
+    A worker ignores a cut that leaves it no time to save, so such a cut is withdrawn.
+    """
     if machine.cut_to is None or machine.expires_at is None:
         return None
     if heartbeat and heartbeat.cuts >= machine.cuts:

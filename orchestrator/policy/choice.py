@@ -1,4 +1,4 @@
-"""Choose the next machine, or decide that there is none to be had."""
+"""Chooses the next machine, decides that none can be had, and decides whether a running attempt should move."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,74 +13,81 @@ from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import REFUSALS_KEPT, Attempt
 
-# In a row, with no new checkpoint. The deadline policy weighs kills itself, so for it this is a last resort.
-_KILLS_BEFORE_ON_DEMAND = {"auto": 3, "deadline": 10}
-_BURST_S = 1800.0  # Preemptions come in bursts: for this long, a zone that had one counts as dearer.
+# For each market setting, the run switches to on-demand after this many spot machines in a row were lost with no new
+# checkpoint. The deadline policy weighs preemptions itself, so there this is only a last resort.
+_PREEMPTIONS_BEFORE_ON_DEMAND = {"auto": 3, "deadline": 10}
+_BURST_S = 1800.0  # Preemptions come in bursts, so a zone that had one counts as more expensive for this long.
 _BURST_PENALTY = 1.3
-_BACKOFF_S = (30.0, 600.0)
-_ASLEEP_S = 3600.0  # With no try for this long, nobody was waiting: the supervisor was asleep or dead.
-_FAR_OFF = 1.3  # The measured time over the estimate, or the reverse.
+_BACKOFF_S = (30.0, 600.0)  # These are the shortest and the longest wait before a refused offer is tried again.
+# A gap this long between launches means that the supervisor was asleep or dead, and not waiting.
+_SLEEP_GAP_S = 3600.0
+_FAR_OFF_FACTOR = 1.3  # An estimate is far off if the measured time differs from it by this factor.
 _MIN_ALLOWANCE_S = 60.0
 _REASONS_SHOWN = 8
-_WORTHWHILE_S = 300.0  # Of training, for a relaunch to repay its set-up.
+_WORTHWHILE_S = 300.0  # A relaunch must allow this much training to be worth its set-up.
 
 
-def fruitless(observation: Observation) -> list[Attempt]:
-    """The latest attempts in a row that left no new checkpoint."""
-    step, wasted = observation.state.checkpoint_step, []
+def attempts_without_progress(observation: Observation) -> list[Attempt]:
+    """Returns the latest attempts in a row that left no new checkpoint, latest first."""
+    step, without_progress = observation.state.checkpoint_step, []
     for attempt in reversed(observation.recent_attempts):
         if may_have_rewritten(attempt):
             step = min(step, attempt.from_step)
         if attempt.from_step < step:
             break
-        wasted.append(attempt)
-    return wasted
+        without_progress.append(attempt)
+    return without_progress
 
 
 def may_have_rewritten(attempt: Attempt) -> bool:
-    """Its job died on a machine that lived on, and nothing shows that its saves were further on than the last."""
+    """Returns whether the attempt's saves may be no progress.
+
+    That is so if its job died on a machine that lived on, and its saves carry no step number that could show progress.
+    """
     heartbeat = attempt.heartbeat
     return bool(
         heartbeat and heartbeat.counts_saves and heartbeat.outcome and heartbeat.outcome.kind in ("crashed", "killed")
     )
 
 
-def lost_spot(attempt: Attempt) -> bool:
-    """A preemption during set-up shows as a failed launch."""
+def lost_spot_machine(attempt: Attempt) -> bool:
+    """Returns whether an attempt lost its spot machine. A preemption during set-up shows as a failed launch."""
     return attempt.candidate.offer.spot and attempt.ended in ("preempted", "launch_failed")
 
 
 def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait | Conclude:
+    """Returns the next launch, a wait for capacity, or the run's end. An `idle` machine is reused if it will do."""
     state = observation.state
-    candidates = _possible(observation)
+    candidates = _possible_candidates(observation)
     if not candidates:
         return Conclude("failed", _why_impossible(observation))
     remaining = observation.remaining(state.checkpoint_step)
-    candidates = _affordable(observation, candidates, remaining)
+    candidates = _affordable_candidates(observation, candidates, remaining)
     if any(map(own_hosts.is_free, candidates)):
         candidates = [
-            each for each in candidates if not isinstance(_within_budget(observation, each, "", None), Conclude)
+            candidate
+            for candidate in candidates
+            if not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
         ]
     if idle and (same := next((candidate for candidate in candidates if candidate.offer.key == idle.offer.key), None)):
-        same = (
-            same if idle.offer.capabilities.owned else same.replace(offer=idle.offer)
-        )  # It keeps its disk and its ceiling.
-        return _within_budget(observation, same, "the machine is already set up", idle)
-    action = _best_of(observation, candidates, remaining)
+        # A rented machine keeps its disk and its price ceiling.
+        same = same if idle.offer.capabilities.owned else same.replace(offer=idle.offer)
+        return _launch_within_budget(observation, same, "the machine is already set up", idle)
+    action = _launch_best(observation, candidates, remaining)
     if isinstance(action, Conclude) and action.verdict == "over_budget":
         others = [candidate for candidate in candidates if not _has_too_high_a_ceiling(observation, candidate)]
-        return _best_of(observation, others, remaining) if others else action
+        return _launch_best(observation, others, remaining) if others else action
     return action
 
 
-def _best_of(observation: Observation, candidates: list[Candidate], remaining: float) -> Launch | Wait | Conclude:
+def _launch_best(observation: Observation, candidates: list[Candidate], remaining: float) -> Launch | Wait | Conclude:
     spec, since = observation.spec, _searching_since(observation)
     refused_at = _refused_at(observation, since)
     wait_s = spec.recipe.limits.capacity_wait_hours * 3600
     give_up_at = max(since + wait_s, spec.deadline_at or 0)
     if all(refused_at.get(candidate.offer.key, 0) > give_up_at for candidate in candidates):
-        waited = f"Nothing could be launched for {duration(wait_s)} (limits.capacity_wait_hours)."
-        return Conclude("failed", "\n".join([waited, *_refusal_reasons(observation)]))
+        gave_up = f"Nothing could be launched for {duration(wait_s)} (limits.capacity_wait_hours)."
+        return Conclude("failed", "\n".join([gave_up, *_refusal_reasons(observation)]))
     backoff_s = min(max(_BACKOFF_S[0], (observation.now - since) / 4), _BACKOFF_S[1])
     ready = [
         candidate
@@ -90,72 +97,79 @@ def _best_of(observation: Observation, candidates: list[Candidate], remaining: f
     if not ready:
         return Wait(f"No offer within the budget can be launched now. Trying again for up to {duration(wait_s)}.")
     # Every offer is tried once before any is tried again.
-    best = min(_preferred(observation, ready, remaining), key=lambda candidate: refused_at.get(candidate.offer.key, 0))
-    if own_hosts.is_being_cleared(observation, best):
+    best = min(
+        _sort_by_preference(observation, ready, remaining), key=lambda candidate: refused_at.get(candidate.offer.key, 0)
+    )
+    if own_hosts.is_being_released(observation, best):
         return Wait()
-    if spec.recipe.compute.market == "deadline" and not own_hosts.will_do(observation, best, ready, remaining):
-        return _launch_for_the_deadline(observation, own_hosts.elsewhere(ready))
-    return _within_budget(observation, best, _why(observation, best, candidates, remaining), None)
+    if spec.recipe.compute.market == "deadline" and not own_hosts.is_good_enough(observation, best, ready, remaining):
+        return _launch_for_deadline(observation, own_hosts.without_own_hosts(ready))
+    return _launch_within_budget(observation, best, _explain_choice(observation, best, candidates, remaining), None)
 
 
 def _has_too_high_a_ceiling(observation: Observation, candidate: Candidate) -> bool:
-    """A cheap spot machine whose price could rise far may not fit a budget that a dearer, fixed one does."""
+    """Returns whether the candidate is over the budget at its price ceiling, where a fixed price might still fit."""
     return bool(candidate.offer.max_usd_per_hour) and isinstance(
-        _within_budget(observation, candidate, "", None), Conclude
+        _launch_within_budget(observation, candidate, "", None), Conclude
     )
 
 
-def _launch_for_the_deadline(observation: Observation, ready: list[Candidate]) -> Launch | Wait | Conclude:
-    # Count on the same on-demand offers as `reconsider` will, or it would undo this choice at once.
-    doubtful = _lately_refused(observation)
-    trusted = [candidate for candidate in ready if candidate.offer.spot or candidate.offer.key not in doubtful]
+def _launch_for_deadline(observation: Observation, ready: list[Candidate]) -> Launch | Wait | Conclude:
+    # This must rely on the same on-demand offers as `reconsider` does, which would otherwise undo the choice at once.
+    refused_keys = _recently_refused_keys(observation)
+    trusted = [candidate for candidate in ready if candidate.offer.spot or candidate.offer.key not in refused_keys]
     ready = ready if all(candidate.offer.spot for candidate in trusted) else trusted
     advice = advise(observation.spec, observation.state, ready, observation.now, observation.history)
     if advice.candidate is None:
         return Wait(advice.slipping or advice.why)
     if advice.candidate.offer.spot and _would_leave_at_once(observation, advice.candidate):
         others = [candidate for candidate in ready if candidate.offer.key != advice.candidate.offer.key]
-        return _launch_for_the_deadline(observation, others) if others else Wait()
-    return _within_budget(observation, advice.candidate, advice.why, None)
+        return _launch_for_deadline(observation, others) if others else Wait()
+    return _launch_within_budget(observation, advice.candidate, advice.why, None)
 
 
 def _would_leave_at_once(observation: Observation, candidate: Candidate) -> bool:
-    """A running machine is judged by its own saves, which the price of egress may make too rare to be safe."""
+    """Returns whether the deadline policy would move off this candidate as soon as it ran.
+
+    A running machine is judged by its own saves, which the price of egress may make too rare to be safe.
+    """
     state, step = observation.state, observation.state.checkpoint_step
     attempt = Attempt(id="", machine="", candidate=candidate, started_at=observation.now, from_step=step)
     launched = replace(observation, state=state.replace(attempts=(*state.attempts, attempt)))
-    return isinstance(_for_the_deadline(launched, attempt), Stop)
+    return isinstance(_reconsider_for_deadline(launched, attempt), Stop)
 
 
 def reconsider(observation: Observation, attempt: Attempt) -> Stop | Wait:
-    """Whether a healthy attempt should save and move."""
+    """Decides whether a healthy attempt should save and move to another machine."""
     if attempt.candidate.offer.capabilities.shared:
-        return _on_own_host(observation, attempt)
+        return _reconsider_own_host(observation, attempt)
     if observation.spec.recipe.compute.market == "deadline":
-        return _for_the_deadline(observation, attempt)
-    return _by_the_rule_again(observation, attempt) or Wait()
+        return _reconsider_for_deadline(observation, attempt)
+    return _reconsider_by_hours_rule(observation, attempt) or Wait()
 
 
-def _on_own_host(observation: Observation, attempt: Attempt) -> Stop | Wait:
+def _reconsider_own_host(observation: Observation, attempt: Attempt) -> Stop | Wait:
     if observation.spec.deadline_at is None:
         return Wait()
-    remaining, doubtful = observation.remaining(attempt.step), _lately_refused(observation)
-    here = attempt.candidate.replace(
+    remaining, refused_keys = observation.remaining(attempt.step), _recently_refused_keys(observation)
+    current = attempt.candidate.replace(
         work_hours=carry_over.measured_hours(observation.spec, attempt) or attempt.candidate.work_hours
     )
     unspent_usd = budget.unspent_usd(observation)
     others = [
-        o for o in _possible(observation) if o.offer.key not in doubtful and o.total_usd(remaining) <= unspent_usd
+        candidate
+        for candidate in _possible_candidates(observation)
+        if candidate.offer.key not in refused_keys and candidate.total_usd(remaining) <= unspent_usd
     ]
-    return own_hosts.stay_or_leave(observation, attempt, here, _preferred(observation, others, remaining))
+    return own_hosts.stay_or_leave(observation, attempt, current, _sort_by_preference(observation, others, remaining))
 
 
-def _for_the_deadline(observation: Observation, attempt: Attempt) -> Stop | Wait:
-    offer, possible = attempt.candidate.offer, own_hosts.elsewhere(_possible(observation))
-    doubtful = _lately_refused(observation)
-    affordable = _affordable(observation, possible, observation.remaining(attempt.step))
+def _reconsider_for_deadline(observation: Observation, attempt: Attempt) -> Stop | Wait:
+    offer, possible = attempt.candidate.offer, own_hosts.without_own_hosts(_possible_candidates(observation))
+    refused_keys = _recently_refused_keys(observation)
+    affordable = _affordable_candidates(observation, possible, observation.remaining(attempt.step))
     usable = [candidate for candidate in possible if candidate.offer.key == offer.key] or [attempt.candidate]
-    usable += [candidate for candidate in affordable if candidate.offer.key not in (offer.key, *doubtful)]
+    usable += [candidate for candidate in affordable if candidate.offer.key not in (offer.key, *refused_keys)]
     advice = advise(observation.spec, observation.state, usable, observation.now, observation.history)
     if advice.candidate is None or advice.candidate.offer.key != offer.key:
         return Stop("move", advice.why, advice.candidate, advice.save_every_s)
@@ -166,8 +180,8 @@ def _for_the_deadline(observation: Observation, attempt: Attempt) -> Stop | Wait
     return Wait(advice.slipping or "", advice.save_every_s)
 
 
-def _by_the_rule_again(observation: Observation, attempt: Attempt) -> Stop | None:
-    """Move if the measured speed puts the job on the other side of the 12-hour line."""
+def _reconsider_by_hours_rule(observation: Observation, attempt: Attempt) -> Stop | None:
+    """Returns a move if the measured speed puts the job on the other side of the 12-hour rule (see market.py)."""
     compute, planned = observation.spec.recipe.compute, observation.priced(attempt.candidate)
     hours = carry_over.measured_hours(observation.spec, attempt)
     if compute.market != "auto" or not hours or not planned.work_hours:
@@ -175,11 +189,18 @@ def _by_the_rule_again(observation: Observation, attempt: Attempt) -> Stop | Non
     actual, remaining = planned.replace(work_hours=hours), observation.remaining(attempt.step)
     was_short = planned.hours(observation.remaining(attempt.from_step)) <= compute.spot_max_hours
     is_short = actual.hours(remaining) <= compute.spot_max_hours
-    if 1 / _FAR_OFF < hours / planned.work_hours < _FAR_OFF or not planned.offer.spot == was_short != is_short:
+    if (
+        1 / _FAR_OFF_FACTOR < hours / planned.work_hours < _FAR_OFF_FACTOR
+        or not planned.offer.spot == was_short != is_short
+    ):
         return None
-    doubtful = _lately_refused(observation)
-    candidates = _preferred(observation, _affordable(observation, _possible(observation), remaining), remaining)
-    candidates = [candidate for candidate in own_hosts.elsewhere(candidates) if candidate.offer.key not in doubtful]
+    refused_keys = _recently_refused_keys(observation)
+    candidates = _sort_by_preference(
+        observation, _affordable_candidates(observation, _possible_candidates(observation), remaining), remaining
+    )
+    candidates = [
+        candidate for candidate in own_hosts.without_own_hosts(candidates) if candidate.offer.key not in refused_keys
+    ]
     stay_usd = actual.replace(setup_hours=0, fixed_usd=0).total_usd(remaining)
     limit_usd = 0.9 * stay_usd if is_short else budget.unspent_usd(observation)
     if not candidates or candidates[0].offer.spot != is_short or candidates[0].total_usd(remaining) > limit_usd:
@@ -189,19 +210,24 @@ def _by_the_rule_again(observation: Observation, attempt: Attempt) -> Stop | Non
     return Stop("move", why, candidates[0])
 
 
-def _possible(observation: Observation) -> list[Candidate]:
-    """Options that the market setting allows and that no failure has ruled out, in the shape to use."""
+def _possible_candidates(observation: Observation) -> list[Candidate]:
+    """Returns the candidates that the market setting allows and that no failure has ruled out.
+
+    Each has today's price, and the execution config to use after the earlier attempts.
+    """
     spec, state, recent = observation.spec, observation.state, observation.recent_attempts
     in_force = refusals.in_force(state, observation.history)
-    shaped = (
-        shortages.remedied(carry_over.like_before(candidate, spec, state.attempts), spec.recipe, recent)
+    adjusted = (
+        shortages.remedied(carry_over.with_previous_numerics(candidate, spec, state.attempts), spec.recipe, recent)
         for candidate in carry_over.corrected(spec, state.attempts)
         if not any(refusal.rules_out(candidate.offer) for refusal in in_force)
     )
     candidates = [
-        observation.priced(each) for each in shaped if each and not carry_over.is_narrower(each, spec, state.attempts)
+        observation.priced(candidate)
+        for candidate in adjusted
+        if candidate and not carry_over.would_fall_back_to_fp16(candidate, spec, state.attempts)
     ]
-    if _shuns_spot(observation) and any(candidate.offer.is_on_demand for candidate in candidates):
+    if _should_avoid_spot(observation) and any(candidate.offer.is_on_demand for candidate in candidates):
         candidates = [candidate for candidate in candidates if not candidate.offer.spot]
     if spec.recipe.compute.market == "deadline" or len(spec.candidates) == 1:
         return candidates
@@ -209,8 +235,10 @@ def _possible(observation: Observation) -> list[Candidate]:
     return market.rank(candidates, spec.recipe.compute, remaining, spec.optimize)
 
 
-def _affordable(observation: Observation, candidates: Sequence[Candidate], remaining: float) -> list[Candidate]:
-    """Those that can finish within the budget; failing that, those that get about the furthest with it."""
+def _affordable_candidates(
+    observation: Observation, candidates: Sequence[Candidate], remaining: float
+) -> list[Candidate]:
+    """Returns the candidates that can finish within the budget or, if none can, those close to the cheapest."""
     cheapest_usd = min((market.cost_usd(candidate, remaining) for candidate in candidates), default=0.0)
     unspent_usd = budget.unspent_usd(observation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
@@ -218,20 +246,27 @@ def _affordable(observation: Observation, candidates: Sequence[Candidate], remai
 
 
 def _searching_since(observation: Observation) -> float:
+    """Returns when the present search for a machine began. It begins anew after the supervisor has been asleep."""
     state = observation.state
-    since = max([observation.spec.created_at, state.resumed_at, *(a.ended_at or 0 for a in state.attempts[-1:])])
+    since = max(
+        [observation.spec.created_at, state.resumed_at, *(attempt.ended_at or 0 for attempt in state.attempts[-1:])]
+    )
     tries = [refusal.at for refusal in state.refusals if refusal.at >= since and not refusal.scope]
-    tries = tries if len(state.refusals) > REFUSALS_KEPT else [since, *tries]  # Or the first ones are forgotten.
-    return max([since, *(after for before, after in pairwise(tries) if after - before > _ASLEEP_S)])
+    # If older refusals have been dropped, the time from `since` to the first kept one is not a real gap.
+    tries = tries if len(state.refusals) > REFUSALS_KEPT else [since, *tries]
+    return max([since, *(after for before, after in pairwise(tries) if after - before > _SLEEP_GAP_S)])
 
 
 def _refused_at(observation: Observation, since: float) -> dict[str, float]:
-    """When each offer last failed us. A bad host is remembered beyond this search, unless nothing can be rented."""
+    """Returns when each offer was last refused or failed, by its key.
+
+    A bad host is remembered from before this search too, unless the run has no paid offers to try in its place.
+    """
     times = {refusal.offer.key: refusal.at for refusal in observation.state.refusals if refusal.at >= since}
     for attempt in observation.recent_attempts:
         is_suspect = attempt.ended in ("bad_host", "launch_failed", "hung") or attempt.cause in ("machine", "unknown")
         if (is_suspect and observation.spec.billed) or own_hosts.has_failed(attempt, since):
-            for key in own_hosts.keys_sharing(observation, attempt.candidate.offer):
+            for key in own_hosts.offer_keys_of_host(observation, attempt.candidate.offer):
                 times[key] = max(times.get(key, 0), attempt.ended_at or 0)
     for standby in observation.state.standbys:
         if standby.ended not in (None, "cancelled") and (standby.ended_at or 0) >= since:
@@ -239,51 +274,56 @@ def _refused_at(observation: Observation, since: float) -> dict[str, float]:
     return times
 
 
-def _lately_refused(observation: Observation) -> set[str]:
+def _recently_refused_keys(observation: Observation) -> set[str]:
     since = observation.now - _BACKOFF_S[1]
     return {key for key, at in _refused_at(observation, since).items() if at >= since}
 
 
-def _preferred(observation: Observation, candidates: Sequence[Candidate], remaining: float) -> list[Candidate]:
+def _sort_by_preference(observation: Observation, candidates: Sequence[Candidate], remaining: float) -> list[Candidate]:
+    """Sorts the candidates: those that meet the deadline first, then by cost or time with a penalty for preemptions."""
     spec, now = observation.spec, observation.now
-    shaky = {
+    preempted_places = {
         attempt.candidate.offer.place
         for attempt in observation.recent_attempts
         if attempt.ended == "preempted" and now - (attempt.ended_at or 0) < _BURST_S
     }
 
     def score(candidate: Candidate) -> tuple[bool, float, float]:
-        late = spec.deadline_at is not None and now + candidate.hours(remaining) * 3600 > spec.deadline_at
+        is_late = spec.deadline_at is not None and now + candidate.hours(remaining) * 3600 > spec.deadline_at
         value = market.cost_usd(candidate, remaining) if spec.optimize == "cost" else candidate.hours(remaining)
-        penalty = _BURST_PENALTY if candidate.offer.spot and candidate.offer.place in shaky else 1.0
-        return late, value * penalty, 0.0 if value else candidate.hours(remaining)
+        penalty = _BURST_PENALTY if candidate.offer.spot and candidate.offer.place in preempted_places else 1.0
+        return is_late, value * penalty, 0.0 if value else candidate.hours(remaining)
 
     return sorted(candidates, key=score)
 
 
-def _shuns_spot(observation: Observation) -> bool:
-    limit = _KILLS_BEFORE_ON_DEMAND.get(observation.spec.recipe.compute.market)
-    return limit is not None and sum(map(lost_spot, fruitless(observation))) >= limit
+def _should_avoid_spot(observation: Observation) -> bool:
+    """Returns whether so many spot machines were lost without progress that the run should use on-demand."""
+    limit = _PREEMPTIONS_BEFORE_ON_DEMAND.get(observation.spec.recipe.compute.market)
+    return limit is not None and sum(map(lost_spot_machine, attempts_without_progress(observation))) >= limit
 
 
-def _why(observation: Observation, candidate: Candidate, candidates: Sequence[Candidate], remaining: float) -> str:
+def _explain_choice(
+    observation: Observation, candidate: Candidate, candidates: Sequence[Candidate], remaining: float
+) -> str:
     if candidate.offer.capabilities.owned:
         return ""
-    if not candidate.offer.spot and _shuns_spot(observation):
+    if not candidate.offer.spot and _should_avoid_spot(observation):
         return "on-demand, after repeated preemptions without progress"
     if not candidate.offer.spot and candidates[0].offer.spot:
         return "on-demand, since the cheaper spot offers are gone"
     return market.reason(candidate, observation.spec.recipe.compute, remaining)
 
 
-def _within_budget(
+def _launch_within_budget(
     observation: Observation, candidate: Candidate, why: str, idle: Machine | None
 ) -> Launch | Wait | Conclude:
+    """Returns the launch if the budget pays for a worthwhile start, and otherwise a wait or the run's end."""
     state = observation.state
     allowance_s = budget.worker_allowance_s(observation, candidate, state.checkpoint_step, idle)
     if allowance_s is None:
         return Launch(candidate, None, why, idle)
-    needed_s = worthwhile_s(observation, candidate, idle)
+    needed_s = min_worthwhile_allowance_s(observation, candidate, idle)
     if allowance_s >= needed_s:
         return Launch(candidate, observation.now + allowance_s, why, idle)
     if any(machine.role == "worker" and machine != idle for machine in state.live_machines):
@@ -299,11 +339,11 @@ def _within_budget(
     )
 
 
-def worthwhile_s(observation: Observation, candidate: Candidate, idle: Machine | None) -> float:
-    """The least allowance that pays for a start and some work."""
+def min_worthwhile_allowance_s(observation: Observation, candidate: Candidate, idle: Machine | None) -> float:
+    """Returns the shortest allowance that pays for a start and some work."""
     attempts = observation.recent_attempts
     work_s = candidate.work_hours * 3600 * observation.remaining(observation.state.checkpoint_step)
-    # The user has agreed to the first launch. A later one must repay its set-up.
+    # The user has agreed to the first launch, so only a later one must allow enough work to repay its set-up.
     if setups_s := [attempt.setup_s for attempt in attempts if attempt.setup_s is not None]:
         return max(_MIN_ALLOWANCE_S, min(setups_s) + min(work_s, _WORTHWHILE_S))
     cut_short_s = [

@@ -1,4 +1,4 @@
-"""Judge an attempt, or a spare: alive, lost, hung or over."""
+"""Judges whether an attempt or a standby is alive, lost, hung or over."""
 
 from orchestrator.messages.units import duration
 from orchestrator.policy.actions import End, Probe
@@ -7,12 +7,13 @@ from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Outcome
 from orchestrator.runs.records.state import Attempt, Ending
 
-_STOPS: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
-_STOP_GRACE_S = 120.0  # On top of the measured step and save.
-_STALL_GRACE_S = 120.0  # The worker watches itself first, and can say more about a hang.
+_ENDINGS_BY_STOP_REASON: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
+_STOP_GRACE_S = 120.0  # A worker gets this long to stop, on top of the time for its steps and saves.
+_STALL_GRACE_S = 120.0  # The supervisor waits this much longer than the worker, which can say more about a hang.
 
 
 def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
+    """Returns the attempt's end if it is over, a probe if it has been silent, or None if all is well."""
     heartbeat, liveness, now = attempt.heartbeat, observation.liveness, observation.now
     if heartbeat and heartbeat.outcome:
         return End(ending_of(heartbeat.outcome), heartbeat.outcome.message)
@@ -25,7 +26,7 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
     if lost := _lost(observation, attempt):
         return lost
     if heartbeat and machine.has_expired(now) and (liveness.presence or machine.has_expired(heartbeat.at)):
-        return _expired(attempt)  # It is still there, so it has no watchdog that works.
+        return _expired(attempt)  # The machine still exists, so its watchdog is not working.
     timeouts = observation.timeouts
     if not observation.probing and now - max(liveness.heard_at, liveness.probed_at) >= timeouts.probe_after_s:
         return Probe(machine)
@@ -34,7 +35,7 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
         and heartbeat
         and now - liveness.stop_at > _STOP_GRACE_S + 3 * ((heartbeat.save_s or 600) + (heartbeat.step_s or 0))
     ):
-        return End(_STOPS.get(liveness.stop, "preempted"), "The worker did not stop in time.")
+        return End(_ENDINGS_BY_STOP_REASON.get(liveness.stop, "preempted"), "The worker did not stop in time.")
     stall_s = observation.spec.recipe.limits.stall_minutes * 60 + _STALL_GRACE_S
     # A worker that answers probes but cannot reach the store has a limit of its own.
     silent_s = observation.spec.recipe.checkpoint.max_unsaved_minutes * 60 + _STALL_GRACE_S if heartbeat else stall_s
@@ -44,13 +45,15 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
 
 
 def _expired(attempt: Attempt) -> End:
+    """Returns the end of an attempt whose machine's allowance has run out."""
     return End("over_budget", "" if attempt.heartbeat else "The machine was still starting.")
 
 
 def ending_of(outcome: Outcome) -> Ending:
+    """Returns the ending that the journal records for a worker's outcome."""
     match outcome.kind:
         case "stopped":
-            return _STOPS.get(outcome.stop_reason, "preempted")
+            return _ENDINGS_BY_STOP_REASON.get(outcome.stop_reason, "preempted")
         case "killed":
             return "preempted"
         case "error":
@@ -60,7 +63,7 @@ def ending_of(outcome: Outcome) -> Ending:
 
 
 def _lost(observation: Observation, attempt: Attempt) -> End | None:
-    """Silence alone never loses a machine: a probe must agree."""
+    """Returns the attempt's end if a probe shows that its machine or worker is gone. Silence alone is not enough."""
     liveness, machine = observation.liveness, observation.state.machine(attempt.machine)
     expired = machine.has_expired(observation.now)
     if liveness.presence in (Presence.GONE, Presence.STOPPED):
@@ -74,8 +77,12 @@ def _lost(observation: Observation, attempt: Attempt) -> End | None:
             where = f" Its output is in {machine.handle['log']}." if "log" in machine.handle else ""
             return End("launch_failed", f"The worker ended before its first heartbeat.{where}")
         return End("preempted", "The worker died.")
-    was_due = attempt.heartbeat and attempt.heartbeat.notice_at and liveness.probed_at > attempt.heartbeat.notice_at
+    notice_has_passed = (
+        attempt.heartbeat and attempt.heartbeat.notice_at and liveness.probed_at > attempt.heartbeat.notice_at
+    )
     unanswered_s = liveness.probed_at - liveness.answered_at
-    if liveness.presence is Presence.UNREACHABLE and (was_due or unanswered_s >= observation.timeouts.lost_after_s):
+    if liveness.presence is Presence.UNREACHABLE and (
+        notice_has_passed or unanswered_s >= observation.timeouts.lost_after_s
+    ):
         return End("preempted", "The machine stopped answering.")
     return None

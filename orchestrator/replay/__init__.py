@@ -1,1 +1,1 @@
-"""Replay jobs over recorded spot capacity, to see what a policy would have cost."""
+"""Replays jobs over recorded spot capacity, to see what a policy would have cost. This is `orch simulate`."""

@@ -30,10 +30,12 @@ class Zone:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """The recorded spot prices and capacity of some zones, at evenly spaced times ("ticks")."""
+
     tick_h: float
     zones: tuple[Zone, ...]
     spot_usd_per_hour: Floats
-    """By tick and zone; NaN where there is no capacity."""
+    """The prices, with a row for each tick and a column for each zone. NaN means that there is no capacity."""
 
     @property
     def hours(self) -> float:
@@ -42,19 +44,22 @@ class Trace:
 
 @dataclass(frozen=True)
 class Case:
+    """One job to replay, which starts `start_h` into the trace and may use the named zones."""
+
     group: str
     zones: tuple[str, ...]
     start_h: float
     work_h: float
     deadline_h: float
-    """From the start."""
+    """The time from the job's start to its deadline."""
     cold_start_h: float
     checkpoint_gb: float
     published_usd: Mapping[str, float] = field(default_factory=dict)
-    """What others' policies cost, by the name of the column without `_usd`."""
+    """What published policies cost on this case, by the name of their column in cases.csv without `_usd`."""
 
     @property
     def feasible(self) -> bool:
+        """Whether the deadline can be met at all."""
         return self.work_h + self.cold_start_h <= self.deadline_h + ROUNDING_H
 
     def on_demand_usd(self, trace: Trace) -> float:
@@ -63,7 +68,7 @@ class Case:
 
 
 def narrowed(trace: Trace, case: Case) -> tuple[Trace, int]:
-    """The trace of the case's own zones, and the tick at which the case starts."""
+    """Returns the trace of only the case's zones, and the tick at which the case starts."""
     column = {zone.name: index for index, zone in enumerate(trace.zones)}
     columns = [column[name] for name in case.zones]
     zones = tuple(trace.zones[index] for index in columns)
@@ -71,7 +76,7 @@ def narrowed(trace: Trace, case: Case) -> tuple[Trace, int]:
 
 
 def listed_prices(trace: Trace) -> Floats:
-    """Each zone's last listed spot price at every tick; NaN until it has listed one."""
+    """Returns each zone's last listed spot price at every tick, which is NaN until the zone has listed one."""
     prices = trace.spot_usd_per_hour
     ticks = np.arange(len(prices))[:, None]
     last_listed = np.maximum.accumulate(np.where(np.isnan(prices), 0, ticks), axis=0)
@@ -79,6 +84,7 @@ def listed_prices(trace: Trace) -> Floats:
 
 
 def moves(zones: Iterable[Zone], checkpoint_gb: float) -> dict[tuple[str | None, str], Move]:
+    """Returns the cost and the time of moving the checkpoint, for each (source, target) pair of regions."""
     continents = {zone.region: zone.continent for zone in zones}
 
     def move(source: str, target: str) -> Move:

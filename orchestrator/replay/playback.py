@@ -1,7 +1,7 @@
-"""Play one case through a policy, tick by tick, and bill it.
+"""Plays one case through a policy, tick by tick, and computes its cost.
 
-Only this module reads the trace. A policy is handed the listed prices of the present tick and what
-its own launches have shown, so it has no way to see the future.
+The policy never sees the trace. It gets the listed prices of the present tick and what its own launches have shown, so
+it has no way to see the future.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,8 @@ Policy = Callable[[Standing, Beliefs], Decision]
 
 
 @dataclass(frozen=True)
-class Stay:
-    """One machine's life, in hours from the case's start."""
+class ReplayedMachine:
+    """One machine that a replay rented. Its times are in hours from the case's start."""
 
     zone: str
     spot: bool
@@ -30,17 +30,17 @@ class Stay:
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayResult:
     usd: float
     finished_h: float | None
-    """None if the trace ended first."""
+    """The hour at which the job finished, or None if the trace ended first."""
     met_deadline: bool
-    stays: tuple[Stay, ...]
+    stays: tuple[ReplayedMachine, ...]
 
 
-def replay(trace: Trace, case: Case, policy: Policy) -> Replayed:
-    trace, first = narrowed(trace, case)
-    job = _Job(trace, case, case.work_h)
+def replay(trace: Trace, case: Case, policy: Policy) -> ReplayResult:
+    trace, first_tick = narrowed(trace, case)
+    playback = _Playback(trace, case, case.work_h)
     listed, transfers = listed_prices(trace), moves(trace.zones, case.checkpoint_gb)
     on_demand = tuple(
         Rental(index, zone.region, False, zone.on_demand_usd_per_hour, case.cold_start_h)
@@ -49,9 +49,9 @@ def replay(trace: Trace, case: Case, policy: Policy) -> Replayed:
     prices: list[float] = []
     rentals = on_demand
     beliefs = Beliefs.prior(len(trace.zones))
-    tick = first
-    while job.work_left_h > 0:
-        now_h = (tick - first) * trace.tick_h
+    tick = first_tick
+    while playback.work_left_h > 0:
+        now_h = (tick - first_tick) * trace.tick_h
         if tick < len(listed):
             up = [not isnan(price) for price in trace.spot_usd_per_hour[tick].tolist()]
             if prices != (prices := listed[tick].tolist()):
@@ -60,41 +60,45 @@ def replay(trace: Trace, case: Case, policy: Policy) -> Replayed:
                     for rental, price in zip(on_demand, prices, strict=True)
                     if not isnan(price)
                 )
-        elif now_h <= case.deadline_h or (job.running and not job.running.spot):
+        elif now_h <= case.deadline_h or (playback.running and not playback.running.spot):
             up = [False] * len(trace.zones)
         else:
-            return Replayed(job.usd, None, False, tuple(job.stays))
-        beliefs = job.meet(rentals, up, beliefs)
-        now = Standing(
-            work_left_h=job.work_left_h,
+            return ReplayResult(playback.usd, None, False, tuple(playback.stays))
+        beliefs = playback.begin_tick(rentals, up, beliefs)
+        job = Standing(
+            work_left_h=playback.work_left_h,
             time_left_h=case.deadline_h - now_h,
             interval_h=trace.tick_h,
             rentals=rentals,
-            running=job.running,
-            cold_left_h=max(0.0, job.stays[-1].working_from_h - now_h) if job.running else 0.0,
-            region=job.region,
+            running=playback.running,
+            cold_left_h=max(0.0, playback.stays[-1].working_from_h - now_h) if playback.running else 0.0,
+            region=playback.region,
             moves=transfers,
         )
-        beliefs = job.obey(policy(now, beliefs), now, now_h, up, beliefs)
-        job.work(now_h)
-        beliefs = beliefs.after(trace.tick_h, job.running.zone if job.running and job.running.spot else None)
+        beliefs = playback.carry_out(policy(job, beliefs), job, now_h, up, beliefs)
+        playback.work(now_h)
+        beliefs = beliefs.after(
+            trace.tick_h, playback.running.zone if playback.running and playback.running.spot else None
+        )
         tick += 1
-    finished_h = job.stays[-1].to_h
-    return Replayed(job.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(job.stays))
+    finished_h = playback.stays[-1].to_h
+    return ReplayResult(playback.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(playback.stays))
 
 
 @dataclass
-class _Job:
+class _Playback:
+    """The state of a replay in progress."""
+
     trace: Trace
     case: Case
     work_left_h: float
     usd: float = 0.0
     running: Rental | None = None
     region: str | None = None
-    stays: list[Stay] = field(default_factory=list)
+    stays: list[ReplayedMachine] = field(default_factory=list)
 
-    def meet(self, rentals: tuple[Rental, ...], up: list[bool], beliefs: Beliefs) -> Beliefs:
-        """Begin a tick: a spot machine is preempted, or takes the tick's price."""
+    def begin_tick(self, rentals: tuple[Rental, ...], up: list[bool], beliefs: Beliefs) -> Beliefs:
+        """Begins a tick, in which a running spot machine is preempted or takes the tick's price."""
         if self.running is None or not self.running.spot:
             return beliefs
         zone = self.running.zone
@@ -105,56 +109,58 @@ class _Job:
         self.stays[-1] = replace(self.stays[-1], preempted=True)
         return beliefs.seeing(zone, up=False)
 
-    def obey(self, decision: Decision, now: Standing, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
+    def carry_out(self, decision: Decision, job: Standing, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
+        """Carries out a decision, and returns the beliefs with what its launches showed about capacity."""
         for rental in decision.launches:
             if rental.spot:
                 beliefs = beliefs.seeing(rental.zone, up=up[rental.zone])
             if up[rental.zone] or not rental.spot:
-                self.usd += now.move(self.region, rental.region).usd
+                self.usd += job.move(self.region, rental.region).usd
                 self.running, self.region = rental, rental.region
                 name = self.trace.zones[rental.zone].name
-                self.stays.append(Stay(name, rental.spot, now_h, now_h + now.delay_h(rental), now_h))
+                self.stays.append(ReplayedMachine(name, rental.spot, now_h, now_h + job.delay_h(rental), now_h))
                 return beliefs
         if decision.release:
             self.running = None
         return beliefs
 
     def work(self, now_h: float) -> None:
-        """Run to the tick's end, or the job's."""
+        """Runs the machine to the end of the tick, or of the job."""
         if self.running is None:
             return
-        stay = self.stays[-1]
-        done_h = max(now_h, stay.working_from_h) + self.work_left_h
+        machine = self.stays[-1]
+        done_h = max(now_h, machine.working_from_h) + self.work_left_h
         end_h = now_h + self.trace.tick_h
         if done_h <= end_h + ROUNDING_H / 2:
             end_h, self.work_left_h = done_h, 0.0
         else:
             self.work_left_h = min(self.work_left_h, done_h - end_h)
         self.usd += (end_h - now_h) * self.running.usd_per_hour
-        self.stays[-1] = replace(stay, to_h=end_h)
+        self.stays[-1] = replace(machine, to_h=end_h)
 
 
 def policy_for(market: Market) -> Policy:
+    """Returns the policy that a recipe's `compute.market` setting stands for."""
     if market == "deadline":
         return choose
-    line_h = Compute().spot_max_hours
+    spot_max_h = Compute().spot_max_hours
 
-    def cheapest_allowed(now: Standing, _beliefs: Beliefs) -> Decision:
-        """Like a live run, these choose when they have no machine, and then keep it."""
-        if now.running is not None:
+    def cheapest_allowed(job: Standing, _beliefs: Beliefs) -> Decision:
+        """Launches the cheapest allowed machine when there is none, and then keeps it, as a live run does."""
+        if job.running is not None:
             return Decision()
 
         def hours(rental: Rental) -> float:
-            return now.delay_h(rental) + now.work_left_h
+            return job.delay_h(rental) + job.work_left_h
 
         def allowed(rental: Rental) -> bool:
             if market == "auto":
-                return not rental.spot or hours(rental) <= line_h
+                return not rental.spot or hours(rental) <= spot_max_h
             return rental.spot == (market == "spot")
 
         def usd(rental: Rental) -> float:
-            return rental.usd_per_hour * hours(rental) + now.move(now.region, rental.region).usd
+            return rental.usd_per_hour * hours(rental) + job.move(job.region, rental.region).usd
 
-        return Decision(tuple(sorted(filter(allowed, now.rentals), key=usd)))
+        return Decision(tuple(sorted(filter(allowed, job.rentals), key=usd)))
 
     return cheapest_allowed

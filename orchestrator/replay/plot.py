@@ -1,4 +1,4 @@
-"""Draw one case: where there was capacity, where the job ran, and its progress against the deadline."""
+"""Draws one case: where there was capacity, where the job ran, and its progress against the deadline."""
 
 from pathlib import Path
 
@@ -16,18 +16,18 @@ from orchestrator.replay.market import Trace, listed_prices, narrowed
 _CAPACITY, _SPOT, _ON_DEMAND, _COLD = "#dde5ec", "#0072b2", "#d55e00", "#f0c442"
 
 
-def draw(trace: Trace, compared: Compared, path: Path) -> None:
-    case, result = compared.case, compared.result
+def draw(trace: Trace, comparison: Compared, path: Path) -> None:
+    case, result = comparison.case, comparison.result
     end_h = max(case.deadline_h, result.finished_h or 0.0)
     zones_inches = 0.6 + 0.3 * len(case.zones)
     figure = Figure(figsize=(10, 3 + zones_inches), layout="constrained")
     zones, progress = figure.subplots(2, sharex=True, height_ratios=(zones_inches, 2))
-    _draw_zones(zones, trace, compared, end_h)
-    _draw_progress(progress, compared)
+    _draw_zones(zones, trace, comparison, end_h)
+    _draw_progress(progress, comparison)
     progress.set(xlim=(0, end_h * 1.01), xlabel="hours from the start", ylabel="hours of work done")
     figure.suptitle(
         f"{usd(result.usd)}, deadline {'met' if result.met_deadline else 'missed'} "
-        f"(optimum {usd(compared.optimum_usd)}, on-demand {usd(compared.on_demand_usd)})",
+        f"(optimum {usd(comparison.optimum_usd)}, on-demand {usd(comparison.on_demand_usd)})",
         parse_math=False,
     )
     colours = {"spot capacity": _CAPACITY, "cold start": _COLD, "on spot": _SPOT, "on-demand": _ON_DEMAND}
@@ -40,9 +40,9 @@ def draw(trace: Trace, compared: Compared, path: Path) -> None:
         raise InputError(f"{path}: cannot write the plot: {error.strerror}.") from error
 
 
-def _draw_zones(axes: Axes, trace: Trace, compared: Compared, end_h: float) -> None:
-    trace, first = narrowed(trace, compared.case)
-    window = slice(first, first + int(end_h / trace.tick_h) + 1)
+def _draw_zones(axes: Axes, trace: Trace, comparison: Compared, end_h: float) -> None:
+    trace, first_tick = narrowed(trace, comparison.case)
+    window = slice(first_tick, first_tick + int(end_h / trace.tick_h) + 1)
     labels = []
     for row, zone in enumerate(trace.zones):
         up = ~np.isnan(trace.spot_usd_per_hour[window, row])
@@ -51,23 +51,23 @@ def _draw_zones(axes: Axes, trace: Trace, compared: Compared, end_h: float) -> N
         listed = listed_prices(trace)[window, row]
         listed = listed[~np.isnan(listed)]
         labels.append(f"{zone.name} ({usd(listed.mean())}/h)" if len(listed) else zone.name)
-    for stay in compared.result.stays:
-        row, warm_h = compared.case.zones.index(stay.zone), min(stay.working_from_h, stay.to_h)
-        spans = [(stay.from_h, warm_h - stay.from_h), (warm_h, stay.to_h - warm_h)]
-        axes.broken_barh(spans, (row - 0.25, 0.5), facecolors=(_COLD, _SPOT if stay.spot else _ON_DEMAND))
-        if stay.preempted:
-            axes.plot(stay.to_h, row, "x", color="black", markersize=5)
+    for machine in comparison.result.stays:
+        row, warm_h = comparison.case.zones.index(machine.zone), min(machine.working_from_h, machine.to_h)
+        spans = [(machine.from_h, warm_h - machine.from_h), (warm_h, machine.to_h - warm_h)]
+        axes.broken_barh(spans, (row - 0.25, 0.5), facecolors=(_COLD, _SPOT if machine.spot else _ON_DEMAND))
+        if machine.preempted:
+            axes.plot(machine.to_h, row, "x", color="black", markersize=5)
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.invert_yaxis()
 
 
-def _draw_progress(axes: Axes, compared: Compared) -> None:
-    case = compared.case
+def _draw_progress(axes: Axes, comparison: Compared) -> None:
+    case = comparison.case
     hours, done = [0.0], [0.0]
-    for stay in compared.result.stays:
-        if stay.to_h > stay.working_from_h:
-            hours += [stay.working_from_h, stay.to_h]
-            done += [done[-1], done[-1] + stay.to_h - stay.working_from_h]
+    for machine in comparison.result.stays:
+        if machine.to_h > machine.working_from_h:
+            hours += [machine.working_from_h, machine.to_h]
+            done += [done[-1], done[-1] + machine.to_h - machine.working_from_h]
     axes.plot(hours, done, color=_SPOT, label="progress")
     latest = (case.deadline_h - case.work_h, case.deadline_h)
     axes.plot(latest, (0, case.work_h), "--", color="grey", label="the least that meets the deadline")

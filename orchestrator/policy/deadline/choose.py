@@ -1,8 +1,8 @@
-"""The deadline policy's one decision: keep the machine, wait, or try these launches in order.
+"""The deadline policy's one decision: keep the running machine, wait, or try these launches in order.
 
-Every choice is priced in dollars per hour. Waiting costs the value of the progress forgone. A
-machine costs its price plus its start and its move, spread over the life that it can expect.
-`safety` has the last word on each.
+Every choice is priced in dollars per hour. Waiting costs the value of the progress that is not made (see value.py). A
+machine costs its price, plus the cost of its start and of moving the checkpoint to it, spread over its expected
+lifetime. A choice is made only if safety.py finds that the deadline still holds after it.
 """
 
 from collections.abc import Sequence
@@ -13,90 +13,110 @@ from orchestrator.policy.deadline.safety import can_wait, is_safe, last_resort
 from orchestrator.policy.deadline.standing import Decision, Rental, Standing
 from orchestrator.policy.deadline.value import progress_usd_per_hour
 
-MOVE_KEPT = 0.25  # The share of a move that outlives its machine: the next may start in the same region.
+# This share of a move's cost is not lost in a preemption, since the next machine may start in the same region.
+MOVE_KEPT_SHARE = 0.25
 RESTARTS_PER_LOSS = 2  # Losing a machine that was moved to by choice costs about this many cold starts.
-PATIENCE = 1.5  # Weighs the chance that a better zone returns.
+REGRET_WEIGHT = 1.5  # This weighs what waiting may save because a better zone regains capacity.
 
 
 @dataclass(frozen=True, slots=True)
-class _Bid:
+class _RentalCost:
+    """What it costs to run on one rental, with lost time counted at the value of progress."""
+
     rental: Rental
     outlook: Outlook
-    hourly_usd: float  # The price, plus the progress forgone by being slow.
+    hourly_usd: float  # This is the price, plus the value of the progress that a slower machine does not make.
     start_usd: float
     move_usd: float
-    loss_usd: float  # What a preemption adds, apart from the next start.
+    loss_usd: float  # A preemption costs this much, apart from the next start.
 
     def rate(self, life_h: float | None = None) -> float:
-        once_usd = self.start_usd + self.move_usd + self.loss_usd * self.outlook.death_chance
-        return self.hourly_usd + once_usd / (life_h or self.outlook.life_h)
+        """Returns the total cost per hour, with the one-time costs spread over the machine's lifetime."""
+        one_time_usd = self.start_usd + self.move_usd + self.loss_usd * self.outlook.preemption_chance
+        return self.hourly_usd + one_time_usd / (life_h or self.outlook.life_h)
 
     @property
-    def deaths_per_h(self) -> float:
-        return self.outlook.death_chance / self.outlook.life_h
+    def preemptions_per_h(self) -> float:
+        return self.outlook.preemption_chance / self.outlook.life_h
 
 
-def choose(now: Standing, beliefs: Beliefs) -> Decision:
-    """What to do until the next decision."""
-    if now.time_left_h <= 0 or all(rental.spot for rental in now.rentals):
-        return last_resort(now)
-    if now.running and not is_safe(now, now.running):
-        return last_resort(now)
-    outlooks = beliefs.outlooks(now.work_left_h, now.interval_h)
-    value = progress_usd_per_hour(now, outlooks)
-    bids = sorted((_bid(now, rental, outlooks, value) for rental in now.rentals), key=_Bid.rate)
-    if now.running:
-        return _keep_or_move(now, _bid(now, now.running, outlooks, value), bids, value)
-    if can_wait(now):
+def choose(job: Standing, beliefs: Beliefs) -> Decision:
+    """Decides what to do until the next decision."""
+    if job.time_left_h <= 0 or all(rental.spot for rental in job.rentals):
+        return last_resort(job)
+    if job.running and not is_safe(job, job.running):
+        return last_resort(job)
+    outlooks = beliefs.outlooks(job.work_left_h, job.interval_h)
+    progress_value = progress_usd_per_hour(job, outlooks)
+    costs = sorted(
+        (_rental_cost(job, rental, outlooks, progress_value) for rental in job.rentals), key=_RentalCost.rate
+    )
+    if job.running:
+        return _keep_or_move(job, _rental_cost(job, job.running, outlooks, progress_value), costs, progress_value)
+    if can_wait(job):
         # Nothing better than the best zone can turn up, so waiting is never preferred to it.
-        bar = max(value, bids[0].rate()) if bids[0].rental.spot else value
-        worthwhile = (b for b in bids if b.rate() <= bar and b.rate() + _regret(now, b, bids, value) <= bar)
-        return Decision(tuple(bid.rental for bid in worthwhile if is_safe(now, bid.rental)))
-    ceiling = min(bid.rate() for bid in bids if not bid.rental.spot)
-    spot = [bid.rental for bid in bids if bid.rate() < ceiling and is_safe(now, bid.rental)]
-    return Decision((*spot, *(rental for rental in last_resort(now).launches if rental not in spot)), forced=True)
+        max_rate = max(progress_value, costs[0].rate()) if costs[0].rental.spot else progress_value
+        worthwhile = (
+            cost
+            for cost in costs
+            if cost.rate() <= max_rate and cost.rate() + _regret(job, cost, costs, progress_value) <= max_rate
+        )
+        return Decision(tuple(cost.rental for cost in worthwhile if is_safe(job, cost.rental)))
+    on_demand_rate = min(cost.rate() for cost in costs if not cost.rental.spot)
+    spot = [cost.rental for cost in costs if cost.rate() < on_demand_rate and is_safe(job, cost.rental)]
+    return Decision((*spot, *(rental for rental in last_resort(job).launches if rental not in spot)), forced=True)
 
 
-def _keep_or_move(now: Standing, held: _Bid, bids: Sequence[_Bid], value: float) -> Decision:
-    held_rate = held.hourly_usd + (held.start_usd + held.loss_usd) * held.deaths_per_h
+def _keep_or_move(job: Standing, current: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> Decision:
+    """Decides whether to keep the running machine, move to a cheaper one, or release it and wait."""
+    current_rate = current.hourly_usd + (current.start_usd + current.loss_usd) * current.preemptions_per_h
 
-    def repays(bid: _Bid) -> bool:
-        rate = bid.rate() + RESTARTS_PER_LOSS * held.start_usd * bid.deaths_per_h
-        if now.overlaps:
-            rate += (bid.rental.usd_per_hour - value * bid.rental.speed) * bid.rental.cold_start_h / bid.outlook.life_h
-        return rate < held_rate and rate + _regret(now, bid, bids, value) < held_rate
+    def is_worth_moving(cost: _RentalCost) -> bool:
+        rate = cost.rate() + RESTARTS_PER_LOSS * current.start_usd * cost.preemptions_per_h
+        if job.overlaps:
+            rate += (
+                (cost.rental.usd_per_hour - progress_value * cost.rental.speed)
+                * cost.rental.cold_start_h
+                / cost.outlook.life_h
+            )
+        return rate < current_rate and rate + _regret(job, cost, costs, progress_value) < current_rate
 
-    cheaper = (bid.rental for bid in bids if bid.hourly_usd < held.hourly_usd and repays(bid))
-    too_dear = held.hourly_usd > value + held.start_usd / held.outlook.life_h
-    return Decision(tuple(rental for rental in cheaper if is_safe(now, rental)), release=too_dear and can_wait(now))
-
-
-def _bid(now: Standing, rental: Rental, outlooks: Sequence[Outlook], value: float) -> _Bid:
-    move = now.move(now.region, rental.region)
-    move_usd = move.usd + value * rental.speed * move.hours
-    sure = Outlook(1.0, now.work_left_h, 0.0, now.work_left_h, 0.0, 0.0, 0.0)
-    return _Bid(
-        rental,
-        outlooks[rental.zone] if rental.spot else sure,
-        hourly_usd=rental.usd_per_hour + value * (1 - rental.speed),
-        start_usd=rental.launch_usd + value * rental.speed * rental.cold_start_h,
-        move_usd=move_usd,
-        loss_usd=value * now.rework_h / 2 - MOVE_KEPT * move_usd,
+    cheaper = (cost.rental for cost in costs if cost.hourly_usd < current.hourly_usd and is_worth_moving(cost))
+    is_too_expensive = current.hourly_usd > progress_value + current.start_usd / current.outlook.life_h
+    return Decision(
+        tuple(rental for rental in cheaper if is_safe(job, rental)), release=is_too_expensive and can_wait(job)
     )
 
 
-def _regret(now: Standing, bid: _Bid, bids: Sequence[_Bid], value: float) -> float:
-    """What holding off on `bid` may save, per hour, because a better zone returns meanwhile."""
-    rate, usd, none_yet = bid.rate(), 0.0, 1.0
-    for better in bids:
-        if better is bid:
+def _rental_cost(job: Standing, rental: Rental, outlooks: Sequence[Outlook], progress_value: float) -> _RentalCost:
+    move = job.move(job.region, rental.region)
+    move_usd = move.usd + progress_value * rental.speed * move.hours
+    on_demand_outlook = Outlook(1.0, job.work_left_h, 0.0, job.work_left_h, 0.0, 0.0, 0.0)
+    return _RentalCost(
+        rental,
+        outlooks[rental.zone] if rental.spot else on_demand_outlook,
+        hourly_usd=rental.usd_per_hour + progress_value * (1 - rental.speed),
+        start_usd=rental.launch_usd + progress_value * rental.speed * rental.cold_start_h,
+        move_usd=move_usd,
+        loss_usd=progress_value * job.rework_h / 2 - MOVE_KEPT_SHARE * move_usd,
+    )
+
+
+def _regret(job: Standing, cost: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> float:
+    """Returns what not launching this rental may save per hour, because a better zone regains capacity meanwhile.
+
+    `costs` must be sorted, cheapest first.
+    """
+    rate, usd, chance_none_returned = cost.rate(), 0.0, 1.0
+    for better in costs:
+        if better is cost:
             break
-        if not better.rental.spot or better.rental is now.running:
+        if not better.rental.spot or better.rental is job.running:
             continue
-        life_h, move = better.outlook.fresh_life_h, now.move(bid.rental.region, better.rental.region)
+        life_h, move = better.outlook.fresh_lifetime_h, job.move(cost.rental.region, better.rental.region)
         staying_usd = (rate - better.rate(life_h)) * life_h
-        detour_usd = bid.start_usd + bid.move_usd + move.usd + value * move.hours - better.move_usd
+        detour_usd = cost.start_usd + cost.move_usd + move.usd + progress_value * move.hours - better.move_usd
         if (loss_usd := min(staying_usd, detour_usd)) > 0:
-            usd += none_yet * better.outlook.return_chance * loss_usd
-            none_yet *= 1 - better.outlook.return_chance
-    return PATIENCE * usd / now.interval_h
+            usd += chance_none_returned * better.outlook.return_chance * loss_usd
+            chance_none_returned *= 1 - better.outlook.return_chance
+    return REGRET_WEIGHT * usd / job.interval_h

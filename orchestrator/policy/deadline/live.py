@@ -1,91 +1,106 @@
-"""Put a live run to the deadline policy, and turn the answer into one machine to be on."""
+"""Applies the deadline policy to a live run, and turns its decision into the one machine that the run should be on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.messages.units import when
-from orchestrator.policy.deadline import history as past
+from orchestrator.policy.deadline import history as market_history
 from orchestrator.policy.deadline import safety
 from orchestrator.policy.deadline.capacity import Beliefs
 from orchestrator.policy.deadline.choose import choose
-from orchestrator.policy.deadline.margins import INTERVAL_H, SAVE_EVERY_H, picture, rental
+from orchestrator.policy.deadline.margins import INTERVAL_H, SAVE_EVERY_H, policy_input, rental_for
 from orchestrator.policy.deadline.standing import Standing
 from orchestrator.policy.deadline.value import likely_usd_per_hour
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 
-_ROUND_S = 300.0  # After this, an offer that was refused has its place in the order again.
+_ROUND_S = 300.0  # This long after a refusal, an offer gets its usual place in the order of launches back.
 
 
 @dataclass(frozen=True)
 class Advice:
+    """What the deadline policy recommends for a live run, and why."""
+
     candidate: Candidate | None
-    """The machine to be on: the present one, another, or none."""
+    """The machine that the run should be on, which may be the present one. None means that it should wait."""
     why: str
     slipping: str | None = None
-    """Set when no machine can meet the deadline any more."""
+    """A warning for the user, which is set when no machine can meet the deadline any more."""
     save_every_s: float | None = None
-    """Set when the running machine must save more often than its recipe says."""
+    """The interval between saves, which is set when the machine must save more often than its recipe says."""
 
 
 def advise(
     spec: RunSpec, state: RunState, candidates: Sequence[Candidate], now: float, history: Sequence[RunState] = ()
 ) -> Advice:
-    """`options` are those that can be launched now, and the running one."""
+    """Recommends a machine. `candidates` must be those that can be launched now, and the running one."""
     states = [*history, state]
-    resting = past.spot_rests_until(state) > now and not all(candidate.offer.spot for candidate in candidates)
-    usable = {candidate.offer.key for candidate in candidates if not (resting and candidate.offer.spot)}
-    known = [*candidates, *_refused_spot(spec, state, candidates)]
-    seen = picture(spec, states, known, now)
-    observation, rented = seen.standing, seen.candidates
-    if any(each.spot and safety.is_safe(observation, each) for each in rented):
-        decision = choose(observation, past.beliefs_about([candidate.offer for candidate in known], states, now))
-    else:  # Waiting makes no spot offer safer.
-        pressed = not safety.can_wait(observation) or any(each.spot for each in rented)
-        decision = replace(safety.last_resort(observation), forced=pressed)
-    staying = rented[observation.running] if observation.running else None
-    best = _next_in_turn([rented[each] for each in decision.launches if rented[each].offer.key in usable], state, now)
+    is_backing_off = market_history.spot_backoff_until(state) > now and not all(
+        candidate.offer.spot for candidate in candidates
+    )
+    usable = {candidate.offer.key for candidate in candidates if not (is_backing_off and candidate.offer.spot)}
+    known = [*candidates, *_refused_spot_candidates(spec, state, candidates)]
+    inputs = policy_input(spec, states, known, now)
+    job, candidate_of = inputs.job, inputs.candidates
+    if any(rental.spot and safety.is_safe(job, rental) for rental in candidate_of):
+        decision = choose(job, market_history.beliefs_about([candidate.offer for candidate in known], states, now))
+    else:  # No spot offer is safe, and waiting would not make one safer.
+        forced = not safety.can_wait(job) or any(rental.spot for rental in candidate_of)
+        decision = replace(safety.last_resort(job), forced=forced)
+    current = candidate_of[job.running] if job.running else None
+    best = _next_to_try(
+        [candidate_of[rental] for rental in decision.launches if candidate_of[rental].offer.key in usable], state, now
+    )
 
-    hopeful = replace(observation, work_left_h=seen.likely_work_h)
-    if min(safety.finish_h(hopeful, each) for each in observation.rentals) > observation.time_left_h:
-        # A dearer machine would no longer buy the deadline.
+    without_margin = replace(job, work_left_h=inputs.likely_work_h)
+    if min(safety.finish_h(without_margin, rental) for rental in job.rentals) > job.time_left_h:
+        # A more expensive machine would not meet the deadline either.
         slipping = (
-            f"The deadline of {when(now + observation.time_left_h * 3600)} will be missed: no machine can finish "
+            f"The deadline of {when(now + job.time_left_h * 3600)} will be missed: no machine can finish "
             f"by then. The run goes on; `orch status {spec.name}` shows when it will end."
         )
-        return Advice(staying or best, "Too late for the deadline.", slipping, seen.save_every_s)
-    if best and (decision.forced or not staying or now >= past.settled_at(state)):
-        return Advice(best, _why(best, staying, forced=decision.forced), save_every_s=seen.save_every_s)
-    if staying:  # Prices move too slowly for giving it up, only to wait, to pay.
-        return Advice(staying, "", save_every_s=seen.save_every_s)
+        return Advice(current or best, "Too late for the deadline.", slipping, inputs.save_every_s)
+    if best and (decision.forced or not current or now >= market_history.earliest_move_at(state)):
+        return Advice(best, _explain_choice(best, current, forced=decision.forced), save_every_s=inputs.save_every_s)
+    if current:  # Prices move too slowly for it to pay to release a machine just to wait.
+        return Advice(current, "", save_every_s=inputs.save_every_s)
     return Advice(None, "Waiting for cheaper spot capacity: the deadline leaves time for that.")
 
 
 def likely_saving_usd(candidates: Sequence[Candidate], times: float) -> float | None:
-    """What a deadline of so many `times` the cheapest on-demand option's hours would probably save on it."""
+    """Returns what a deadline would probably save against the cheapest on-demand candidate, or None if nothing.
+
+    The deadline is taken to be `times` that candidate's duration.
+    """
     on_demand = [candidate for candidate in candidates if not candidate.offer.spot and candidate.work_hours]
     if not on_demand:
         return None
     reference = min(on_demand, key=Candidate.total_usd)
     spot = [candidate for candidate in candidates if candidate.offer.spot and candidate.work_hours]
-    rentals = [rental(zone, o, reference, o.setup_hours, restores=True) for zone, o in enumerate([reference, *spot])]
+    rentals = [
+        rental_for(zone, candidate, reference, candidate.setup_hours, restores=True)
+        for zone, candidate in enumerate([reference, *spot])
+    ]
     work_h, time_h = reference.work_hours, reference.hours() * times
-    observation = Standing(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
-    usd_per_hour = likely_usd_per_hour(observation, Beliefs.prior(len(rentals)).outlooks(work_h, INTERVAL_H))
+    job = Standing(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
+    usd_per_hour = likely_usd_per_hour(job, Beliefs.prior(len(rentals)).outlooks(work_h, INTERVAL_H))
     saving_usd = (rentals[0].usd_per_hour - usd_per_hour) * work_h
     return saving_usd if saving_usd >= 0.01 else None
 
 
-def _next_in_turn(launches: Sequence[Candidate], state: RunState, now: float) -> Candidate | None:
-    """A refusal takes time, so the first few are not tried over and over while the others wait."""
+def _next_to_try(launches: Sequence[Candidate], state: RunState, now: float) -> Candidate | None:
+    """Returns the first launch that was not refused lately, or else the one that was refused longest ago.
+
+    A refusal takes time, so the first few offers must not be tried over and over while the others wait.
+    """
     round_began = now - _ROUND_S
     refused_at = {refusal.offer.key: refusal.at for refusal in state.refusals if refusal.at > round_began}
     return min(launches, key=lambda candidate: refused_at.get(candidate.offer.key, round_began), default=None)
 
 
-def _refused_spot(spec: RunSpec, state: RunState, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Spot offers that cannot be tried just now. The policy may prefer to wait for them."""
+def _refused_spot_candidates(spec: RunSpec, state: RunState, candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Returns the spot candidates that lacked capacity and cannot be tried now. The policy may wait for them."""
     planned = {candidate.offer.key: candidate for candidate in spec.candidates}
     refused = {refusal.offer.key for refusal in state.refusals if refusal.kind == "capacity" and refusal.offer.spot}
     refused -= {candidate.offer.key for candidate in candidates}
@@ -98,7 +113,7 @@ def _refused_spot(spec: RunSpec, state: RunState, candidates: Sequence[Candidate
     ]
 
 
-def _why(candidate: Candidate, leaving: Candidate | None, *, forced: bool) -> str:
+def _explain_choice(candidate: Candidate, leaving: Candidate | None, *, forced: bool) -> str:
     if candidate.offer.spot:
         return f"Moving to {candidate.offer}, which repays the move." if leaving else "spot, while the deadline allows"
     if leaving:

@@ -1,6 +1,6 @@
-"""The deadline's guarantee: take only steps after which on-demand could still finish in time.
+"""The deadline's guarantee: take only steps after which an on-demand machine could still finish in time.
 
-No forecast is used here, so no forecast can miss a deadline.
+No forecast of capacity is used here, so a wrong forecast cannot cause a missed deadline.
 """
 
 from math import inf
@@ -10,69 +10,71 @@ from orchestrator.policy.deadline.standing import Decision, Rental, Standing
 _ROUNDING_H = 1e-9
 
 
-def finish_h(now: Standing, rental: Rental) -> float:
-    """How long the job would take on `rental` if nothing went wrong."""
-    return _cold_h(now, rental) + now.work_left_h / rental.speed
+def finish_h(job: Standing, rental: Rental) -> float:
+    """Returns how long the job would take on `rental` if nothing went wrong."""
+    return _cold_h(job, rental) + job.work_left_h / rental.speed
 
 
-def slack_h(now: Standing) -> float:
-    """How long the job could stand still before on-demand had to take over."""
-    return now.time_left_h - _rescue_h(now, now.region, now.work_left_h)
+def slack_h(job: Standing) -> float:
+    """Returns how long the job could stand still before an on-demand machine had to take over."""
+    return job.time_left_h - _on_demand_finish_h(job, job.region, job.work_left_h)
 
 
-def can_wait(now: Standing) -> bool:
-    """Whether the job can do without a machine until the next decision."""
-    return slack_h(now) - now.doubt_h >= now.interval_h - _ROUNDING_H
+def can_wait(job: Standing) -> bool:
+    """Returns whether the job can do without a machine until the next decision."""
+    return slack_h(job) - job.contingency_h >= job.interval_h - _ROUNDING_H
 
 
-def is_safe(now: Standing, rental: Rental) -> bool:
-    """Whether the deadline holds if the job runs on `rental` and loses it at the worst moment."""
-    if not rental.spot and finish_h(now, rental) <= now.time_left_h + _ROUNDING_H:
+def is_safe(job: Standing, rental: Rental) -> bool:
+    """Returns whether the deadline holds if the job runs on `rental` and loses it at the worst moment."""
+    if not rental.spot and finish_h(job, rental) <= job.time_left_h + _ROUNDING_H:
         return True
-    cold_h = _cold_h(now, rental)
-    committed_h = max(cold_h, now.interval_h)
-    work_h = now.work_left_h - (committed_h - cold_h) * rental.speed
+    cold_h = _cold_h(job, rental)
+    committed_h = max(cold_h, job.interval_h)
+    work_h = job.work_left_h - (committed_h - cold_h) * rental.speed
     if rental.spot:
-        work_h += now.rework_h
+        work_h += job.rework_h
     # The worst moment is the end of the cold start or, on a slow machine, of the interval.
     needed_h = max(
-        cold_h + _rescue_h(now, rental.region, now.work_left_h),
-        committed_h + _rescue_h(now, rental.region, work_h),
+        cold_h + _on_demand_finish_h(job, rental.region, job.work_left_h),
+        committed_h + _on_demand_finish_h(job, rental.region, work_h),
     )
-    return needed_h <= now.time_left_h + _ROUNDING_H
+    return needed_h <= job.time_left_h + _ROUNDING_H
 
 
-def last_resort(now: Standing) -> Decision:
-    """The cheapest on-demand machine that finishes in time; failing that, the earliest finish."""
+def last_resort(job: Standing) -> Decision:
+    """Chooses the cheapest on-demand machine that finishes in time, or else the one that finishes earliest."""
 
     def rank(rental: Rental) -> tuple[float, float]:
-        hours = finish_h(now, rental)
-        move_usd = now.move(now.region, rental.region).usd
-        entry_usd = 0.0 if rental is now.running else rental.launch_usd + move_usd
-        late_h = max(0.0, hours - now.time_left_h - _ROUNDING_H)
+        hours = finish_h(job, rental)
+        move_usd = job.move(job.region, rental.region).usd
+        entry_usd = 0.0 if rental is job.running else rental.launch_usd + move_usd
+        late_h = max(0.0, hours - job.time_left_h - _ROUNDING_H)
         return late_h, hours * rental.usd_per_hour + entry_usd
 
-    ranked = sorted((rental for rental in now.rentals if not rental.spot), key=rank)
-    if now.running is None:
-        # Any machine beats none, should every on-demand launch be refused.
-        spot = sorted((rental for rental in now.rentals if rental.spot), key=rank)
+    ranked = sorted((rental for rental in job.rentals if not rental.spot), key=rank)
+    if job.running is None:
+        # Spot machines follow, since any machine is better than none if every on-demand launch is refused.
+        spot = sorted((rental for rental in job.rentals if rental.spot), key=rank)
         return Decision((*ranked, *spot), forced=True)
-    kept = rank(now.running)
-    if now.running.spot:
+    running_rank = rank(job.running)
+    if job.running.spot:
         # A spot machine that might finish in time yields only to one that surely does.
-        kept = (kept[0], inf)
-    return Decision(tuple(rental for rental in ranked if rank(rental) < kept), forced=True)
+        running_rank = (running_rank[0], inf)
+    return Decision(tuple(rental for rental in ranked if rank(rental) < running_rank), forced=True)
 
 
-def _cold_h(now: Standing, rental: Rental) -> float:
-    return now.cold_left_h if rental is now.running else now.delay_h(rental)
+def _cold_h(job: Standing, rental: Rental) -> float:
+    """Returns how long it takes from now until `rental` makes progress."""
+    return job.cold_left_h if rental is job.running else job.delay_h(rental)
 
 
-def _rescue_h(now: Standing, region: str | None, work_h: float) -> float:
-    return now.reserve_h + min(
+def _on_demand_finish_h(job: Standing, region: str | None, work_h: float) -> float:
+    """Returns how long the fastest on-demand machine needs for `work_h`, with the checkpoint in `region`."""
+    return job.reserve_h + min(
         (
-            rental.cold_start_h + now.move(region, rental.region).hours + work_h / rental.speed
-            for rental in now.rentals
+            rental.cold_start_h + job.move(region, rental.region).hours + work_h / rental.speed
+            for rental in job.rentals
             if not rental.spot
         ),
         default=inf,
