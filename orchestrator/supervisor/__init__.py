@@ -1,1 +1,1 @@
-"""The supervisor: a loop around `policy.decide`, and the ways to start and stop it."""
+"""The supervisor: a loop around `policy.decide`, and the ways to start and stop it. Start reading at loop.py."""

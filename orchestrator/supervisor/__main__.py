@@ -19,16 +19,18 @@ from orchestrator.system.cache import replace_text
 from orchestrator.system.job_shell import JobShell
 from orchestrator.system.threads import start_thread
 
-_HANDOVER_S = 300.0  # The launching side holds the lease until it has recorded this machine.
+# The launching process holds the lease until it has recorded this machine, which may take this long.
+_LEASE_WAIT_S = 300.0
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(time.strftime("%F %T"), line, flush=True)
 
 
-def _observe(status: Status, news: Sequence[Notice]) -> None:
-    for line in news:
-        _say(str(line))
+def _observe(status: Status, notices: Sequence[Notice]) -> None:
+    """Prints the notices. On a rented machine, also tells the watchdog that the supervisor lives, and its allowance."""
+    for notice in notices:
+        _log(str(notice))
     own_machine, watchdog = os.environ.get("ORCH_MACHINE"), os.environ.get("ORCH_WATCHDOG_FILE")
     if own_machine and watchdog:
         Path(f"{watchdog}.alive").touch()
@@ -47,11 +49,11 @@ def main() -> None:
     if own_machine:
         from orchestrator.credentials.supervisor_keys import keep_sessions_alive  # boto3 is slow to import.
 
-        start_thread(keep_sessions_alive, _say)
+        start_thread(keep_sessions_alive, _log)
         job_shell.lead_to(os.environ, Path.cwd())  # `orch ssh` reaches a worker through the computer that rented it.
     retrying = Retrying(
         retry=retry_if_exception_type((Supervised, StoreError)),
-        stop=stop_after_delay(_HANDOVER_S if own_machine else 0),
+        stop=stop_after_delay(_LEASE_WAIT_S if own_machine else 0),
         wait=wait_fixed(1),
         reraise=True,
     )

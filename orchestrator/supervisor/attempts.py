@@ -1,4 +1,4 @@
-"""What the books, the worker and the user are told when an attempt or a spare begins and ends. Pure."""
+"""Builds the events and the worker's records for the beginning and the end of an attempt or a standby, with no I/O."""
 
 from orchestrator.messages.notices import NoticeKind
 from orchestrator.messages.units import usd
@@ -9,7 +9,7 @@ from orchestrator.runs.records.messages import AttemptSpec, WorkerControl
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event, RunState
 
-_ENDINGS = {
+_ENDING_PHRASES = {
     "preempted": "was preempted",
     "cancelled": "was cancelled",
     "over_budget": "reached the end of its allowance",
@@ -37,24 +37,28 @@ def new_attempt(
     )
 
 
-def begun(state: RunState, attempt: Attempt, why: str) -> Event:
-    offer, name = attempt.candidate.offer, "Preparing the next machine" if attempt.standby else _name(attempt)
+def start_event(state: RunState, attempt: Attempt, why: str) -> Event:
+    """Returns the event that records and announces a new attempt or standby."""
+    offer, name = attempt.candidate.offer, "Preparing the next machine" if attempt.standby else _title(attempt)
     price = f", {usd(offer.usd_per_hour)}/h" if offer.capabilities.billed else ""
     text = f"{name}: {offer}{price}" + (f" ({why.rstrip('.')})." if why else ".")
-    if not attempt.standby and (changes := carry_over.forced_changes(attempt.candidate, attempt.ranks, state.attempts)):
+    if not attempt.standby and (
+        changes := carry_over.numerics_changes(attempt.candidate, attempt.ranks, state.attempts)
+    ):
         text += f" It changes {', '.join(changes)}: same state and batches, but not the same last digits."
     return Event(attempt=attempt, text=text)
 
 
-def ended(attempt: Attempt) -> Event:
+def end_event(attempt: Attempt) -> Event:
+    """Returns the event that records and announces the end of an attempt or a standby."""
     cause = attempt.message.strip().partition("\n")[0]
-    how = _ENDINGS.get(attempt.ended or "")
+    how = _ENDING_PHRASES.get(attempt.ended or "")
     if attempt.standby:
         how = "is given up" if attempt.ended in ("cancelled", "moved") else how or "failed"
         return Event(attempt=attempt, text=f"The next machine {how}. {cause}".strip())
     if not how:
         return Event(attempt=attempt)
-    text = f"{_name(attempt)} {how} at step {attempt.step:,}. {cause}".strip()
+    text = f"{_title(attempt)} {how} at step {attempt.step:,}. {cause}".strip()
     kind: NoticeKind = "preemption" if attempt.ended == "preempted" else "info"
     return Event(attempt=attempt, text=text, kind=kind, state=None if attempt.ended == "cancelled" else "recovering")
 
@@ -66,7 +70,7 @@ def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, timeouts: Timeout
         candidate=attempt.candidate,
         ranks=attempt.ranks,
         heartbeat_s=timeouts.heartbeat_s,
-        kill_after_steps=carry_over.kills_left(spec, state),
+        kill_after_steps=carry_over.drill_kills_left(spec, state),
         run_uid=spec.run_uid,
         machine_record=state.machine(attempt.machine),
         standby=attempt.standby,
@@ -74,6 +78,10 @@ def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, timeouts: Timeout
 
 
 def control_for(spec: RunSpec, machine: Machine, save_every_s: float | None = None) -> WorkerControl:
+    """Returns the control record for a machine's worker.
+
+    It carries a requested cut in place of the present allowance.
+    """
     return WorkerControl(
         expires_at=machine.cut_to or machine.expires_at,
         cuts=machine.cuts,
@@ -82,5 +90,5 @@ def control_for(spec: RunSpec, machine: Machine, save_every_s: float | None = No
     )
 
 
-def _name(attempt: Attempt) -> str:
+def _title(attempt: Attempt) -> str:
     return f"Attempt {attempt_number(attempt.id)}"

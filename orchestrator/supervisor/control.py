@@ -1,4 +1,4 @@
-"""Start a supervisor for a run, stop the run, or pass its machine on."""
+"""The operations that commands call: supervise a run, follow it, cancel it, or transfer its machine to another run."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -47,22 +47,25 @@ def supervise(
     keep_machine: bool = False,
     own_machine: str | None = None,
 ) -> RunState:
-    """See a run to its end, from whatever state it is in. Raises Supervised if someone else is doing so."""
+    """Supervises a run to its end, from whatever state it is in.
+
+    Raises AlreadySupervised if another process is doing so.
+    """
     load_any_spec(store, run)  # A mistyped name must not leave a lease behind.
-    with Lease(store, run) as held:
-        spec, journal = load_any_spec(store, run), Journal(held)
+    with Lease(store, run) as run_lease:
+        spec, journal = load_any_spec(store, run), Journal(run_lease)
         was_finished = journal.state.finished
         if not ((journal.state.verdict and not may_lack_machines(store, journal.state)) or find_cancel(store, run)):
             load_spec(store, run).check_known()
-        learns = spec.billed or spec.recipe.compute.market == "deadline"
-        history = [state for state in all_states(store) if state.run != run] if learns else []
+        uses_history = spec.billed or spec.recipe.compute.market == "deadline"
+        history = [state for state in all_states(store) if state.run != run] if uses_history else []
         supervisor = Supervisor(
             spec, journal, Providers(provider), own_machine=own_machine, keep_machine=keep_machine, history=history
         )
         with nullcontext() if spec.local and not spec.billed else staying_awake(), renewing_keys(spec, journal):
             state = supervisor.run(observer)
     if not was_finished:
-        _after_finish(store, Status(spec, state, held.clock.now()), observer)
+        _after_finish(store, Status(spec, state, run_lease.clock.now()), observer)
     return state
 
 
@@ -74,7 +77,7 @@ def attend(
     observer: Observer | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Status:
-    """The second half of a launch or a resume: supervise the run to its end, or hand it to a supervisor elsewhere."""
+    """Completes a launch or a resume: supervises the run to its end, or starts a detached supervisor for it."""
     if detach and has_work(read_status(store, run)):
         detach_supervisor(store, run, progress)
     else:
@@ -86,31 +89,34 @@ def _after_finish(store: Store, status: Status, observer: Observer | None) -> No
     if (problem := webhook.notify(status)) and observer:
         observer(status, [warning(problem)])
     with suppress(StoreError):
-        list_statuses(store)  # Brings the index up to date, so that `status` never has many runs to read.
+        list_statuses(store)  # This updates the index, so that `orch status` never has many runs to read.
         if (status.spec.billed or not status.spec.local) and not status.spec.unknown_settings:
             record_run(store, status.spec, status.state)
 
 
 def request_cancel(store: Store, run: str, keep_machine: bool = False, save: bool = True) -> None:
+    """Stores a request to cancel, and returns without waiting for the run to stop."""
     codec.write(store, RunKeys(run).cancel, Cancel(save=save, keep_machine=keep_machine, by=this_person()))
 
 
 def cancel(
     store: Store, run: str, *, save: bool = True, observer: Observer | None = None, run_uid: str | None = None
 ) -> RunState:
-    """Return once the provider confirms that every machine is gone, doing the work if no supervisor does.
+    """Cancels a run, and returns once the provider confirms that every machine is gone.
 
-    `life` is that of the run which the caller means. Another run that has taken its name since is left alone.
+    If the run has no supervisor, this process does the work. If `run_uid` is given, another run that has taken the name
+    since is left alone.
     """
     check_run_uid(store, run, run_uid)
-    run_uid, state = _run_uid(load_any_spec(store, run)), load_state(store, run)
+    run_uid, state = _known_run_uid(load_any_spec(store, run)), load_state(store, run)
     damaged = state.seq == 0 or may_lack_machines(store, state)
     try:
         if damaged or state.live_machines or not state.finished:
             request_cancel(store, run, save=save)
-        state = _see_stopped(store, run, run_uid, observer)
+        state = _wait_until_stopped(store, run, run_uid, observer)
     except StoreError as refusal:
-        # No worker can save to a full store. After any other refusal it still may, unless no save is wanted.
+        # No worker can save to a full store, so releasing the machines loses nothing. If the store only denies us
+        # access, the worker may still be able to save, so its machine is released only if no save is wanted.
         loses_nothing = isinstance(refusal, StoreFull) or (isinstance(refusal, StoreDenied) and not save)
         if loses_nothing and not lease.holder(store, run, store.now()):
             release_recorded(store, load_state(store, run, run_uid), refusal)
@@ -120,13 +126,14 @@ def cancel(
     return state
 
 
-def _run_uid(spec: RunSpec) -> str | None:
+def _known_run_uid(spec: RunSpec) -> str | None:
     return None if spec.lost else spec.run_uid
 
 
-def _see_stopped(store: Store, run: str, run_uid: str | None, observer: Observer | None) -> RunState:
+def _wait_until_stopped(store: Store, run: str, run_uid: str | None, observer: Observer | None) -> RunState:
+    """Waits for the run's supervisor to finish the run, and takes over if there is none."""
     while True:
-        state = follow(store, run, observer).state  # Until its supervisor has finished or died.
+        state = follow(store, run, observer).state
         if state.finished and not state.live_machines and not may_lack_machines(store, state):
             return state
         check_run_uid(store, run, run_uid)
@@ -138,51 +145,55 @@ def _see_stopped(store: Store, run: str, run_uid: str | None, observer: Observer
 
 
 def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
-    """The providers' listings are the last witness of what damaged books have lost."""
+    """Deletes the machines that a damaged journal has lost, which only the providers' listings still show."""
 
-    def tell(notice: Notice) -> None:
+    def show(notice: Notice) -> None:
         if observer:
             observer(read_status(store, run), [notice])
 
     problems: list[str] = []
-    unbooked, census = find_orphans(store, problems.append)
+    orphans, census = find_orphans(store, problems.append)
     for problem in (*problems, *(unclaimed_advice(store, machine) for _, machine in census.unclaimed)):
-        tell(warning(problem))
-    if not unbooked:
+        show(warning(problem))
+    if not orphans:
         return
-    names, others = ", ".join(machine.name for _, machine in unbooked), ", ".join(census.unsure)
-    if others:
+    names, other_runs = ", ".join(machine.name for _, machine in orphans), ", ".join(census.unsure)
+    if other_runs:
         raise OrchError(
-            f"{names} may still be billing. The damaged records of {run} and {others} do not say whose that is. "
-            f"Once {others} has ended or is cancelled too, run `orch gc`."
+            f"{names} may still be billing. The damaged records of {run} and {other_runs} do not say whose that is. "
+            f"Once {other_runs} has ended or is cancelled too, run `orch gc`."
         )
-    tell(Notice(f"Deleting {names}. If this is interrupted, run `orch gc`."))
-    release_orphans(store, unbooked)
-    for _, machine in unbooked:
-        tell(Notice(f"{machine.name} was on no run's books, and is now gone."))
+    show(Notice(f"Deleting {names}. If this is interrupted, run `orch gc`."))
+    release_orphans(store, orphans)
+    for _, machine in orphans:
+        show(Notice(f"{machine.name} was in no run's records, and is now gone."))
 
 
 def hand_over(store: Store, from_run: str, to_run: str) -> bool:
-    """Move a finished run's idle machine to another's books. Returns whether there was one."""
+    """Transfers a finished run's idle machine to another run. Returns whether there was one."""
     clock = Clock(store)
-    with Lease(store, from_run, clock) as giving, Lease(store, to_run, clock) as taking:
-        giver, taker, now = Journal(giving), Journal(taking), clock.now()
-        kept = [m for m in giver.state.live_machines if m.role == "worker" and not m.is_ending]
-        if not kept or not giver.state.finished:
+    with Lease(store, from_run, clock) as from_lease, Lease(store, to_run, clock) as to_lease:
+        from_journal, to_journal, now = Journal(from_lease), Journal(to_lease), clock.now()
+        idle = [
+            machine
+            for machine in from_journal.state.live_machines
+            if machine.role == "worker" and not machine.is_ending
+        ]
+        if not idle or not from_journal.state.finished:
             return False
-        # The taker first: a crash in between leaves the machine with two owners, never with none.
-        taker.update(kept[0].taken_over(now))
-        giver.update(kept[0].transferred_to(to_run, now))
+        # The receiver records it first, so that a crash in between leaves the machine with two owners, never with none.
+        to_journal.record_machine(idle[0].taken_over(now))
+        from_journal.record_machine(idle[0].transferred_to(to_run, now))
         return True
 
 
 def follow(store: Store, run: str, observer: Observer | None = None) -> Status:
-    """Until the run is finished or its supervisor is dead."""
-    seen = load_state(store, run).seq
+    """Reports a run's status and notices to the observer until the run is finished or its supervisor is dead."""
+    last_seq = load_state(store, run).seq
     while True:
         status = read_status(store, run)
-        events = read_events(store, run, seen, status.state.run_uid)
-        seen = events[-1].seq if events else seen
+        events = read_events(store, run, last_seq, status.state.run_uid)
+        last_seq = events[-1].seq if events else last_seq
         if observer:
             observer(status, [event.notice for event in events if event.text])
         if not status.supervised:

@@ -1,4 +1,4 @@
-"""Move the supervisor off this terminal: to a background process, or to a small rented machine."""
+"""Moves the supervisor off this terminal: to a background process, or to a small rented machine."""
 
 import math
 import sys
@@ -27,8 +27,8 @@ from orchestrator.supervisor.fleet import Fleet
 from orchestrator.system.cache import cache_dir
 from orchestrator.system.threads import in_background
 
-_MACHINES_PAID_FOR = 3
-_TAKEOVER_S = 600.0
+_MAX_FAILED_MACHINES = 3  # Renting gives up after this many machines that may have been billed have failed.
+_TAKEOVER_TIMEOUT_S = 600.0
 _POLL_S = 0.2
 
 
@@ -37,27 +37,32 @@ def supervisor_offers(spec: RunSpec) -> list[Offer]:
     names = sorted({candidate.offer.provider for candidate in spec.candidates})
     regions = spec.recipe.compute.regions
     # compute.regions may name a zone, and the offers of small machines have none.
-    of_workers = {(candidate.offer.provider, candidate.offer.region) for candidate in spec.candidates}
+    worker_regions = {(candidate.offer.provider, candidate.offer.region) for candidate in spec.candidates}
 
     def allowed(offer: Offer) -> bool:
         is_named = any(region.lower() in place_names(offer) for region in regions)
-        return not regions or is_named or (offer.provider, offer.region) in of_workers
+        return not regions or is_named or (offer.provider, offer.region) in worker_regions
 
-    chosen = Providers().kinds(names).items()
-    if offers := [offer for provider, own in chosen for offer in provider.supervisor_offers(own, allowed)]:
-        return sorted(offers, key=lambda offer: offer.provider != "gcp")  # Only from GCP can it rent there.
+    names_by_provider = Providers().kinds(names).items()
+    if offers := [
+        offer
+        for provider, provider_names in names_by_provider
+        for offer in provider.supervisor_offers(provider_names, allowed)
+    ]:
+        # GCP comes first, since only a supervisor on GCP can rent workers there.
+        return sorted(offers, key=lambda offer: offer.provider != "gcp")
     where = f" in {', '.join(regions)}" if regions else ""
     raise OrchError(f"None of {', '.join(names)} offers a small on-demand machine{where} for --detach.")
 
 
 def has_work(status: Status) -> bool:
-    """Not if the run can only end, as when its budget cannot pay for a start."""
+    """Returns False if the run is finished or can only end, as when its budget cannot pay for a start."""
     ends_now = status.spec.billed and isinstance(decide(Observation(status.spec, status.state, status.at)), Conclude)
     return not (status.state.finished or ends_now)
 
 
 def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
-    """Returns once the new supervisor has the run, so that this computer can be switched off."""
+    """Starts a detached supervisor, and returns once it holds the lease, so that this computer can be switched off."""
     spec, clock = load_spec(store, run), Clock(store)
     if spec.needs_this_computer:
         log = cache_dir("logs") / f"supervisor-{run}.log"
@@ -68,18 +73,18 @@ def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
         )
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
         return
-    with Lease(store, run, clock) as held:
-        journal = Journal(held)
+    with Lease(store, run, clock) as run_lease:
+        journal = Journal(run_lease)
         if error := _rent_any(spec, journal, progress):
-            left = ", ".join(each.name for each in journal.state.live_machines if each.may_exist)
-            billing = f" {left} may still be billing: `orch cancel {run}` stops all of it." if left else ""
+            remaining = ", ".join(machine.name for machine in journal.state.live_machines if machine.may_exist)
+            billing = f" {remaining} may still be billing: `orch cancel {run}` stops all of it." if remaining else ""
             raise OrchError(f"No machine for the supervisor: {error}\n`orch resume {run}` runs it from here.{billing}")
     progress("Waiting for the supervisor to take over")
     _await_takeover(store, run, lambda: False, f"Its machine is billing: `orch cancel {run}` removes it.")
 
 
 def _rent_any(spec: RunSpec, journal: Journal, progress: Callable[[str], None]) -> BaseException | None:
-    """Returns the last failure, if none started. Being refused is free, so only failed machines are counted."""
+    """Tries the offers in turn, and returns the last failure if none started. A refusal is free and does not count."""
     fleet, paid_for = Fleet(journal, Providers(), in_background), 0
     error: BaseException | None = OrchError("every offer has been refused before.")
     for offer in supervisor_offers(spec):
@@ -90,13 +95,16 @@ def _rent_any(spec: RunSpec, journal: Journal, progress: Callable[[str], None]) 
         if not isinstance(error, LaunchError) or error.kind in ("setup", "aborted"):
             break
         paid_for += error.billed_from is not None or error.unconfirmed
-        if paid_for == _MACHINES_PAID_FOR:
+        if paid_for == _MAX_FAILED_MACHINES:
             break
     return error
 
 
 def _rent(spec: RunSpec, journal: Journal, fleet: Fleet, offer: Offer) -> BaseException | None:
-    """Whatever a failed launch leaves is on the books, and the next supervisor releases it."""
+    """Rents one machine for the supervisor, and returns the error if that fails.
+
+    Whatever a failed launch leaves is in the journal, so the next supervisor releases it if this process cannot.
+    """
     store, clock = journal.lease.store, journal.lease.clock
     allowance_s = budget.supervisor_allowance_s(Observation(spec, journal.state, clock.now()), offer)
     if allowance_s == 0:
@@ -106,16 +114,17 @@ def _rent(spec: RunSpec, journal: Journal, fleet: Fleet, offer: Offer) -> BaseEx
     fleet.launch(machine, MachineJob(store.url, spec, attempt=None), {})
     launch = fleet.launches[machine.name]
     while fleet.launches and not machine.has_expired(clock.now()):
-        _attend(journal, fleet)
+        _poll(journal, fleet)
     error = launch.exception() if launch.done() else LaunchError("aborted", "its allowance ended while it started.")
     if error and journal.state.machine(machine.name).may_exist:
         fleet.release(journal.state.machine(machine.name))
-        while fleet.release_after[machine.name] == math.inf:  # This process may be about to end.
-            _attend(journal, fleet)
+        while fleet.release_after[machine.name] == math.inf:  # The release must end before this process does.
+            _poll(journal, fleet)
     return error
 
 
-def _attend(journal: Journal, fleet: Fleet) -> None:
+def _poll(journal: Journal, fleet: Fleet) -> None:
+    """Waits a moment, renews the lease, and records the launches and releases that have ended."""
     journal.lease.clock.sleep(_POLL_S)
     journal.lease.keep()
     fleet.collect()
@@ -123,11 +132,11 @@ def _attend(journal: Journal, fleet: Fleet) -> None:
 
 def _await_takeover(store: Store, run: str, exited: Callable[[], bool], advice: str) -> None:
     clock = Clock(store)
-    give_up_at = clock.now() + _TAKEOVER_S
+    give_up_at = clock.now() + _TAKEOVER_TIMEOUT_S
     while True:
-        gone = exited() or clock.now() > give_up_at
+        is_hopeless = exited() or clock.now() > give_up_at
         if lease.holder(store, run, clock.now()) or load_state(store, run).finished:
             return
-        if gone:
+        if is_hopeless:
             raise OrchError(f"The supervisor of {run} did not start. {advice} `orch resume {run}` runs it from here.")
         clock.sleep(_POLL_S)

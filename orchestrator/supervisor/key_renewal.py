@@ -1,4 +1,4 @@
-"""Renew the bucket keys of a run's workers, on a thread of its own, for as long as this process supervises the run."""
+"""Renews the bucket keys of a run's workers in a thread, for as long as this process supervises the run."""
 
 import math
 import threading
@@ -20,36 +20,38 @@ _TICK_S, _RETRY_S = 0.5, 5.0
 
 @contextmanager
 def renewing_keys(spec: RunSpec, journal: Journal) -> Iterator[None]:
-    over = threading.Event()
+    stopped = threading.Event()
     if not spec.local and journal.lease.store.url.startswith("s3://"):
-        start_thread(_Renewer(spec, journal).run, over)
+        start_thread(_Renewer(spec, journal).run, stopped)
     try:
         yield
     finally:
-        over.set()
+        stopped.set()
 
 
 class _Renewer:
     def __init__(self, spec: RunSpec, journal: Journal) -> None:
         self._spec, self._journal, self._store = spec, journal, journal.lease.store
-        self._next_at: dict[str, float] = {}  # By attempt, so that the store is asked only when something is due.
+        # This holds each attempt's next check, so that the store is read only when something is due.
+        self._next_at: dict[str, float] = {}
         self._warned = False
 
-    def run(self, over: threading.Event) -> None:
-        while not over.wait(_TICK_S):
+    def run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_TICK_S):
             for attempt in self._journal.state.under_way:
-                if attempt.candidate.offer.capabilities.remote and self._store.now() >= self._next_at.get(
-                    attempt.id, 0.0
-                ):
-                    self._next_at[attempt.id] = self._attend(attempt)
+                is_remote = attempt.candidate.offer.capabilities.remote
+                if is_remote and self._store.now() >= self._next_at.get(attempt.id, 0.0):
+                    self._next_at[attempt.id] = self._check(attempt)
 
-    def _attend(self, attempt: Attempt) -> float:
-        """Returns when to look again."""
+    def _check(self, attempt: Attempt) -> float:
+        """Renews an attempt's keys if that is due, warns once if it fails, and returns when to check again."""
         try:
             next_at, self._warned = self._renew_if_due(attempt), False
         except OrchError as error:
             if not self._warned:
-                self._journal.news.append(warning(f"the worker's key to the bucket is not renewed yet. {error}"))
+                self._journal.pending_notices.append(
+                    warning(f"the worker's key to the bucket is not renewed yet. {error}")
+                )
             next_at, self._warned = self._store.now() + _RETRY_S, True
         return next_at
 
@@ -58,7 +60,8 @@ class _Renewer:
 
         store, run = self._store, self._spec.name
         if (renewal := codec.read_if_whole(store, renewal_key(run, attempt.id), Renewal)) is None:
-            # A worker that runs without this record has a key that lasts. Any other's launch has yet to write it.
+            # A worker that runs without this record has a key that does not expire. If no worker runs yet, the launch
+            # may still write the record.
             return math.inf if attempt.heartbeat else store.now() + _RETRY_S
         wanted = (
             codec.read_if_whole(store, wanted_data_key(run), WantedData)
@@ -70,5 +73,6 @@ class _Renewer:
             _, renewal = renew(store, self._spec, renewal.public_key, fingerprint)
             self._journal.lease.recheck()
             codec.write(store, renewal_key(run, attempt.id), renewal)
+        # A prepare job may still ask for the right to store its result.
         may_ask = self._spec.job.result is ResultKind.PREPARED_DATA and not fingerprint
         return min(renewal.renew_at, store.now() + _RETRY_S) if may_ask else renewal.renew_at

@@ -1,4 +1,4 @@
-"""Machines that the providers list under a store's name, and that are on no run's books."""
+"""Finds and deletes orphans: machines that a provider lists under a store's prefix, but that no run has recorded."""
 
 import os
 import shlex
@@ -27,15 +27,19 @@ _PATIENCE_S, _RETRY_S = 300.0, 10.0
 
 @dataclass
 class Census:
+    """What is known about all the runs of a store, from which orphans can be told apart."""
+
     statuses: list[Status] = field(default_factory=list)
-    unsure: dict[str, str] = field(default_factory=dict)  # Runs that may have more than their books say -> why.
-    unclaimed: list[tuple[Provider, Machine]] = field(default_factory=list)  # They may be this store's, or another's.
+    # This maps each run that may have more machines than its state shows to the reason.
+    unsure: dict[str, str] = field(default_factory=dict)
+    # These unrecorded machines may belong to this store or to another.
+    unclaimed: list[tuple[Provider, Machine]] = field(default_factory=list)
 
 
 def take_census(store: Store) -> Census:
     census = Census()
     for run in run_names(store):
-        with suppress(InputError):  # A folder that is not a run.
+        with suppress(InputError):  # The folder is not a run.
             try:
                 census.statuses.append(status := read_status(store, run))
                 if may_lack_machines(store, status.state):
@@ -46,44 +50,57 @@ def take_census(store: Store) -> Census:
 
 
 def find_orphans(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple[Provider, Machine]], Census]:
-    """Returns this store's machines that are on no books. They are strays only if no run's books are unsure.
+    """Returns this store's machines that no run has recorded, and the census on which that rests.
 
-    A machine that is named as before a copy or a move, or as orch 0.1.0 named it, may be another store's. It counts as
-    this store's only if a record here has its random token. Otherwise it is among the census's `unclaimed`.
+    They are certain to be orphans only if the census has no `incomplete_runs`.
+
+    A machine whose prefix dates from before a copy or a move of the store, or from orch 0.1.0, may be another store's.
+    It counts as this store's only if a record here has its random token. Otherwise it is among the census's
+    `unclaimed`.
     """
-    census, own = take_census(store), own_prefixes(store)
-    if not store.url.startswith("s3://"):  # Its machines are on this computer, where no other store has its path.
-        own.append(address_prefix(store))
-    doubtful = {address_prefix(store), *(prefix_of(machine.name) for machine in _machines(store, census))} - {*own, ""}
-    listed = listed_machines(store, warn, Providers(), [*own, *doubtful])
-    if listed:  # A machine is on the books before it exists, so whatever was listed is in what is read now.
+    census, certain_prefixes = take_census(store), own_prefixes(store)
+    # A folder's machines run on this computer, where no other store has its path.
+    if not store.url.startswith("s3://"):
+        certain_prefixes.append(address_prefix(store))
+    ambiguous_prefixes = {
+        address_prefix(store),
+        *(prefix_of(machine.name) for machine in _recorded_machines(store, census)),
+    } - {*certain_prefixes, ""}
+    listed = listed_machines(store, warn, Providers(), [*certain_prefixes, *ambiguous_prefixes])
+    if listed:  # A machine is recorded before it exists, so a census after the listing has all that were listed.
         census = take_census(store)
-    machines = _machines(store, census)
-    booked = {machine.name for machine in machines if machine.gone_at is None}
-    unbooked = [each for each in listed if each[1].name not in booked]
-    if unconfirmed := [each for each in unbooked if prefix_of(each[1].name) in doubtful]:
+    machines = _recorded_machines(store, census)
+    recorded = {machine.name for machine in machines if machine.is_live}
+    unrecorded = [(provider, machine) for provider, machine in listed if machine.name not in recorded]
+    if ambiguous := [
+        (provider, machine) for provider, machine in unrecorded if prefix_of(machine.name) in ambiguous_prefixes
+    ]:
         ended = {machine.name for machine in machines if not machine.passed_to}
-        tokens = {attempt_token(each) for run in _stopped_runs(census) for each in attempt_ids(store, run)}
-        passed = {machine.name for machine in machines if machine.passed_to}
+        tokens = {attempt_token(attempt) for run in _finished_runs(census) for attempt in attempt_ids(store, run)}
+        transferred = {machine.name for machine in machines if machine.passed_to}
         census.unclaimed = [
             (provider, machine)
-            for provider, machine in unconfirmed
-            if machine.name not in ended and (machine.name in passed or machine.name[-6:] not in tokens)
+            for provider, machine in ambiguous
+            if machine.name not in ended and (machine.name in transferred or machine.name[-6:] not in tokens)
         ]
-    return [each for each in unbooked if each not in census.unclaimed], census
+    return [entry for entry in unrecorded if entry not in census.unclaimed], census
 
 
-def _machines(store: Store, census: Census) -> list[Machine]:
+def _recorded_machines(store: Store, census: Census) -> list[Machine]:
+    """Returns the machines that the census's runs have recorded."""
     machines = [machine for status in census.statuses for machine in status.state.machines]
-    # A sweep may have passed a machine on between the readings of its two owners.
-    takers = {machine.passed_to for machine in machines if machine.passed_to} - census.unsure.keys()
-    while takers:
-        fresh = [m for m in load_state(store, takers.pop()).machines if m not in machines]
-        machines, takers = machines + fresh, takers | {machine.passed_to for machine in fresh if machine.passed_to}
+    # A sweep may have transferred a machine between the reads of its two owners, so each receiver is read again.
+    receivers = {machine.passed_to for machine in machines if machine.passed_to} - census.unsure.keys()
+    while receivers:
+        fresh = [machine for machine in load_state(store, receivers.pop()).machines if machine not in machines]
+        machines, receivers = (
+            machines + fresh,
+            receivers | {machine.passed_to for machine in fresh if machine.passed_to},
+        )
     return machines
 
 
-def _stopped_runs(census: Census) -> list[str]:
+def _finished_runs(census: Census) -> list[str]:
     return [status.state.run for status in census.statuses if status.state.finished]
 
 
@@ -96,19 +113,23 @@ def unclaimed_advice(store: Store, machine: Machine) -> str:
 
 
 def release_recorded(store: Store, state: RunState, refusal: StoreError) -> NoReturn:
-    """Releases a run's machines although its store takes no record of that, and raises an error that says so."""
+    """Releases a run's machines although its store cannot record that, and raises an error that says so."""
     machines = state.live_machines
     release_orphans(store, [(Providers().of(machine.offer), machine) for machine in machines])
-    gone = f"Its machines are gone ({', '.join(each.name for each in machines)})" if machines else "It has no machine"
+    gone = (
+        f"Its machines are gone ({', '.join(machine.name for machine in machines)})"
+        if machines
+        else "It has no machine"
+    )
     raise OrchError(
         f"{gone}, but the store cannot record that {state.run} has stopped. {refusal} "
         f"Then run `orch cancel {state.run}`, or remove the run with `orch delete {state.run}`."
     ) from refusal
 
 
-def release_orphans(store: Store, unbooked: Sequence[tuple[Provider, Machine]]) -> None:
-    """Returns once all are confirmed gone. No books will tell of one that stays, so the error names each."""
-    releases = [(machine, in_background(_release, provider, machine)) for provider, machine in unbooked]
+def release_orphans(store: Store, orphans: Sequence[tuple[Provider, Machine]]) -> None:
+    """Returns once all of the machines are confirmed gone. No run records one that stays, so the error names each."""
+    releases = [(machine, in_background(_release, provider, machine)) for provider, machine in orphans]
     problems = []
     for machine, release in releases:
         if isinstance(error := release.exception(), LeftBehind):
@@ -123,7 +144,7 @@ def release_orphans(store: Store, unbooked: Sequence[tuple[Provider, Machine]]) 
 
 
 def _release(provider: Provider, machine: Machine) -> None:
-    """Verda, for one, refuses to delete a machine that is still starting."""
+    """Releases a machine with retries, since some providers (Verda) refuse to delete one that is still starting."""
     refused = retry_if_exception(lambda error: isinstance(error, ProviderError) and not isinstance(error, LeftBehind))
     retrying = Retrying(retry=refused, stop=stop_after_delay(_PATIENCE_S), wait=wait_fixed(_RETRY_S), reraise=True)
     retrying(provider.release, machine)
@@ -132,13 +153,14 @@ def _release(provider: Provider, machine: Machine) -> None:
 def listed_machines(
     store: Store, warn: Callable[[str], None], providers: Providers, prefixes: Sequence[str]
 ) -> list[tuple[Provider, Machine]]:
+    """Returns the machines at any provider whose names start with one of `prefixes`."""
     # One search of an account finds the machines of every prefix.
     listed, shared_start = [], os.path.commonprefix(prefixes)  # noqa: RUF071
     try:
         for provider in providers:
             if store.url.startswith("s3://") or not provider.capabilities.remote:
-                found = provider.find(shared_start, lambda why: warn(f"Not searched for stray machines: {why}"))
-                listed += [(provider, machine) for machine in found if machine.name.startswith(tuple(prefixes))]
+                machines = provider.find(shared_start, lambda why: warn(f"Not searched for orphaned machines: {why}"))
+                listed += [(provider, machine) for machine in machines if machine.name.startswith(tuple(prefixes))]
     except OrchError as error:
-        warn(f"The providers were not searched for stray machines: {error}")
+        warn(f"The providers were not searched for orphaned machines: {error}")
     return listed

@@ -1,4 +1,6 @@
-"""Put back on a run's books what its lost events held, from the attempts' own records."""
+"""Restores to a run's journal what its lost events held, from the attempts' own records."""
+
+from typing import NamedTuple
 
 from orchestrator.messages.notices import warning
 from orchestrator.policy.health import ending_of
@@ -13,31 +15,40 @@ from orchestrator.runs.store_identity import address_prefix, own_prefixes, prefi
 from orchestrator.supervisor.orphans import listed_machines
 
 
+class _AllowanceEnd(NamedTuple):
+    """The end of a machine's allowance according to one record, and the number of cuts that it reflects."""
+
+    cuts: int
+    expires_at: float
+
+
 def reconcile(journal: Journal, providers: Providers) -> None:
-    """Writes nothing to books that are whole."""
+    """Records again the attempts and machines whose events are lost. It writes nothing if the journal is intact."""
     store, known_until = journal.lease.store, journal.state.updated_at
-    unbooked, unreadable = unrecorded_attempts(store, journal.state), _unreadable_attempts(journal)
-    if (unbooked or unreadable) and not journal.state.lost_events:  # The last ones leave no gap to be noticed by.
+    unrecorded, unreadable = unrecorded_attempts(store, journal.state), _unreadable_attempts(journal)
+    # Losing the last events leaves no gap in the numbers, so the loss is recorded here.
+    if (unrecorded or unreadable) and not journal.state.lost_events:
         journal.record(Event(lost=1, text="the run's last events are missing.", kind="warning"))
-    for spec in unbooked:
-        _book(journal, spec)
+    for spec in unrecorded:
+        _record_attempt(journal, spec)
     for attempt_id in unreadable:
-        _book_listed(journal, providers, attempt_id, known_until)
+        _record_listed_machine(journal, providers, attempt_id, known_until)
     if not journal.state.lost_events:
         return
     for attempt in journal.state.attempts[:-1]:
         if not attempt.ended:
-            journal.record(Event(attempt=_closed(journal, attempt)))
+            journal.record(Event(attempt=_close_attempt(journal, attempt)))
     for machine in journal.state.live_machines:
-        if (completed := _completed(journal, providers, machine)) != machine:
-            journal.update(completed)
+        if (restored := _restore_machine(journal, providers, machine)) != machine:
+            journal.record_machine(restored)
 
 
 def _unreadable_attempts(journal: Journal) -> list[str]:
-    """Those that are on no books, and whose own record is damaged too."""
+    """Returns the ids of the attempts that the journal lacks, and whose own spec is damaged too."""
     store, state = journal.lease.store, journal.state
-    machine_record, unreadable = {each.id for each in (*state.attempts, *state.standbys)}, []
-    for keys in (AttemptKeys(state.run, each) for each in attempt_ids(store, state.run) if each not in machine_record):
+    recorded_ids, unreadable = {attempt.id for attempt in (*state.attempts, *state.standbys)}, []
+    unrecorded_ids = (attempt_id for attempt_id in attempt_ids(store, state.run) if attempt_id not in recorded_ids)
+    for keys in (AttemptKeys(state.run, attempt_id) for attempt_id in unrecorded_ids):
         try:
             codec.read_optional(store, keys.spec, AttemptSpec) or codec.read_optional(store, keys.standby, AttemptSpec)
         except codec.DamagedRecord:
@@ -45,46 +56,49 @@ def _unreadable_attempts(journal: Journal) -> list[str]:
     return unreadable
 
 
-def _book_listed(journal: Journal, providers: Providers, attempt: str, known_until: float) -> None:
-    """An attempt's id ends as its machine's name does. That machine is booked only to be released."""
+def _record_listed_machine(journal: Journal, providers: Providers, attempt_id: str, known_until: float) -> None:
+    """Finds an unreadable attempt's machine in the providers' listings, and records it only so that it is released.
+
+    The machine's name ends in the same token as the attempt's id.
+    """
     store = journal.lease.store
     prefixes = {*own_prefixes(store), address_prefix(store), *map(prefix_of, journal.state.offers)}
-    names = sorted(prefix + attempt_token(attempt) for prefix in prefixes)
+    names = sorted(prefix + attempt_token(attempt_id) for prefix in prefixes)
     if any(name in journal.state.offers for name in names):
         return
-    listed = listed_machines(store, lambda why: journal.news.append(warning(why)), providers, names)
-    # A disk that has outlived its machine does not bill as one, and `orch gc` removes it.
+    listed = listed_machines(store, lambda why: journal.pending_notices.append(warning(why)), providers, names)
+    # A disk that has outlived its machine is not billed as a machine, and `orch gc` removes it.
     for machine in [machine for _, machine in listed if "leftover" not in machine.handle][:1]:
         spec, offer = load_any_spec(store, journal.state.run), machine.offer
-        planned = (each.offer.usd_per_hour for each in spec.candidates if each.offer.provider == offer.provider)
-        offer = offer.replace(usd_per_hour=offer.usd_per_hour or max(planned, default=0.0))
+        planned_prices = (
+            candidate.offer.usd_per_hour for candidate in spec.candidates if candidate.offer.provider == offer.provider
+        )
+        offer = offer.replace(usd_per_hour=offer.usd_per_hour or max(planned_prices, default=0.0))
         since = known_until or spec.created_at or journal.lease.clock.now()
-        machine = machine.replace(offer=offer, requested_at=since, billed_from=since, answered=True, releasing=True)
+        machine = machine.replace(offer=offer, requested_at=since).launched(since).release_begun()
         text = f"Found {machine.name}, whose records are lost. It is being deleted."
         journal.record(Event(machine=machine.replace(priced=False), text=text))
 
 
-def _book(journal: Journal, spec: AttemptSpec) -> None:
+def _record_attempt(journal: Journal, spec: AttemptSpec) -> None:
+    """Records an attempt or a standby again from its spec, with its machine if the journal lacks that too."""
     state, heartbeat = journal.state, find_heartbeat(journal.lease.store, journal.state.run, spec.id)
-    began_at = (
-        spec.machine_record.requested_at
-        if spec.machine_record
-        else heartbeat.started_at
-        if heartbeat
-        else journal.lease.clock.now()
-    )
+    if spec.machine_record:
+        began_at = spec.machine_record.requested_at
+    else:
+        began_at = heartbeat.started_at if heartbeat else journal.lease.clock.now()
     attempt = Attempt(id=spec.id, machine=spec.machine, candidate=spec.candidate, ranks=spec.ranks, started_at=began_at)
-    if spec.standby:  # It is given up, since nothing says any more what it was prepared for.
-        attempt = _closed(journal, attempt).replace(standby=True, ended="cancelled")
+    if spec.standby:  # The standby is given up, since no record says any more what it was prepared for.
+        attempt = _close_attempt(journal, attempt).replace(standby=True, ended="cancelled")
     elif state.attempts and attempt_number(spec.id) < attempt_number(state.attempts[-1].id):
-        attempt = _closed(journal, attempt)
+        attempt = _close_attempt(journal, attempt)
     machine = None if spec.machine in state.offers else spec.machine_record
-    found = "a spare machine" if spec.standby else f"attempt {attempt_number(spec.id)}"
-    journal.record(Event(attempt=attempt, machine=machine, text=f"Found {found} again."))
+    description = "a standby machine" if spec.standby else f"attempt {attempt_number(spec.id)}"
+    journal.record(Event(attempt=attempt, machine=machine, text=f"Found {description} again."))
 
 
-def _closed(journal: Journal, attempt: Attempt) -> Attempt:
-    """One that has a successor, as its last heartbeat tells it."""
+def _close_attempt(journal: Journal, attempt: Attempt) -> Attempt:
+    """Returns an attempt that is known to be over, with the ending that its last heartbeat shows."""
     heartbeat = find_heartbeat(journal.lease.store, journal.state.run, attempt.id)
     ended = ending_of(heartbeat.outcome) if heartbeat and heartbeat.outcome else "preempted"
     return (attempt.with_heartbeat(heartbeat) if heartbeat else attempt).replace(
@@ -92,8 +106,8 @@ def _closed(journal: Journal, attempt: Attempt) -> Attempt:
     )
 
 
-def _completed(journal: Journal, providers: Providers, machine: Machine) -> Machine:
-    """With what finds it at its provider, and all of the allowance that its worker may hold."""
+def _restore_machine(journal: Journal, providers: Providers, machine: Machine) -> Machine:
+    """Returns the machine with its provider's handle, and with the longest allowance that its worker may hold."""
     store, attempt = journal.lease.store, journal.state.last_attempt_on(machine.name)
     if attempt is None:
         return machine
@@ -102,7 +116,7 @@ def _completed(journal: Journal, providers: Providers, machine: Machine) -> Mach
     control = codec.read_if_whole(store, keys.control, WorkerControl)
     machine_record = spec.machine_record if spec else None
     heartbeat = find_heartbeat(store, journal.state.run, attempt.id)
-    expires_at = _most_held(machine, machine_record, control, heartbeat.cuts if heartbeat else 0)
+    expires_at = _latest_allowance_end(machine, machine_record, control, heartbeat.cuts if heartbeat else 0)
     handle = (
         machine.handle
         or (machine_record and machine_record.handle)
@@ -112,16 +126,19 @@ def _completed(journal: Journal, providers: Providers, machine: Machine) -> Mach
     return machine.replace(handle=handle, expires_at=expires_at, cuts=cuts, cut_to=None)
 
 
-def _most_held(
+def _latest_allowance_end(
     machine: Machine, machine_record: Machine | None, control: WorkerControl | None, confirmed_cuts: int
 ) -> float | None:
-    """What a settled cut took away may be another machine's by now, so the ends from before it do not count."""
+    """Returns the latest end of the allowance that the worker may hold, according to any of these records.
+
+    Money that a settled cut freed may be another machine's by now, so ends from before that cut do not count.
+    """
     ends = [
-        (each.cuts - bool(each.cut_to), each.expires_at)
-        for each in (machine, machine_record)
-        if each and each.expires_at
+        _AllowanceEnd(record.cuts - bool(record.cut_to), record.expires_at)
+        for record in (machine, machine_record)
+        if record and record.expires_at
     ]
-    settled = max([confirmed_cuts, *(cuts for cuts, _ in ends)])
-    ends += [(control.cuts, control.expires_at)] if control and control.expires_at else []
-    since = max((cuts for cuts, _ in ends if cuts <= settled), default=0)
-    return max((end for cuts, end in ends if cuts >= since), default=None)
+    settled_cuts = max([confirmed_cuts, *(end.cuts for end in ends)])
+    ends += [_AllowanceEnd(control.cuts, control.expires_at)] if control and control.expires_at else []
+    min_cuts = max((end.cuts for end in ends if end.cuts <= settled_cuts), default=0)
+    return max((end.expires_at for end in ends if end.cuts >= min_cuts), default=None)

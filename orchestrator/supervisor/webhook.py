@@ -1,4 +1,4 @@
-"""Tell the user's webhook how a run ended."""
+"""Tells the user's webhook how a run ended."""
 
 import json
 import os
@@ -21,9 +21,9 @@ from orchestrator.text.secrets import WITHHELD_PREFIX
 
 _TIMEOUT_S = 10
 _MAX_WAIT_S = 30.0
-_MAX_CHAT_CHARS = 1900  # Discord refuses over 2,000.
+_MAX_CHAT_CHARS = 1900  # Discord refuses a message of over 2,000 characters.
 _KEYS = ("run", "state", "message", "step", "spent_usd", "budget_usd")
-# Each service is known by its path too, which stays the same behind a proxy.
+# Each chat service is recognised by its URL's path too, which stays the same behind a proxy.
 _DISCORD = re.compile(r".*/api(/v\d+)?/webhooks/\d+/[^/]+/?|([^/]+\.)?discord(app)?\.com/(?!.*/slack/?$).*")
 _TEAMS = re.compile(
     r"[^/]+\.(webhook\.office\.com|logic\.azure\.\w+|api\.powerplatform\.com)/.*"
@@ -33,7 +33,7 @@ _GOOGLE_CHAT = re.compile(r"chat\.googleapis\.com/.*")
 
 
 def url_of(setting: str) -> str | None:
-    """The setting is a URL, or the name of a variable that holds one."""
+    """Returns the webhook's URL from a setting that is a URL, or the name of an environment variable that holds one."""
     url = setting if "://" in setting else os.environ.get(setting, "")
     return url if url.startswith(("http://", "https://")) else None
 
@@ -52,7 +52,7 @@ def check(recipe: Recipe) -> str | None:
 
 
 def notify(status: Status) -> str | None:
-    """Returns what went wrong, if anything did. The URL is often a secret, so it is never in the message."""
+    """Calls the webhook, and returns what went wrong, if anything. The URL may be a secret, so no message has it."""
     setting = status.spec.recipe.notify.webhook
     if not setting:
         return None
@@ -71,7 +71,10 @@ def notify(status: Status) -> str | None:
 
 
 def _body(url: str, text: str, facts: dict[str, Any]) -> dict[str, Any]:
-    """Returns the documented keys, with what the URL's service shows. Slack and most others show `text`."""
+    """Returns the documented keys, plus the keys that the URL's chat service displays.
+
+    Slack and most others use `text`.
+    """
     parts, body = urlsplit(url), facts | {"text": text}
     place, shown = f"{parts.hostname}{parts.path}", f"{text}\n\n{facts['message'] or ''}".strip()[:_MAX_CHAT_CHARS]
     if _DISCORD.fullmatch(place):
@@ -84,8 +87,8 @@ def _body(url: str, text: str, facts: dict[str, Any]) -> dict[str, Any]:
     return {"text": text} if _GOOGLE_CHAT.fullmatch(place) else body  # Google Chat refuses unknown keys.
 
 
-class _KeepPosting(urllib.request.HTTPRedirectHandler):
-    """urllib would follow a redirect with a GET and no body, and report that as delivered."""
+class _PostRedirectHandler(urllib.request.HTTPRedirectHandler):
+    """Follows a redirect with the same POST. urllib would send a GET with no body, and report that as delivered."""
 
     def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
         if code in (302, 303):  # The server has taken the message, and points to its answer.
@@ -95,18 +98,20 @@ class _KeepPosting(urllib.request.HTTPRedirectHandler):
         return urllib.request.Request(newurl, req.data, req.headers)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     return error.code in (408, 429) or error.code >= 500 if isinstance(error, HTTPError) else isinstance(error, OSError)
 
 
 def _wait_s(state: RetryCallState) -> float:
+    """Returns the wait before a retry, from the server's Retry-After header or else by exponential backoff."""
     error = state.outcome and state.outcome.exception()
     asked = error.headers.get("Retry-After", "") if isinstance(error, HTTPError) else ""
     return min(float(asked), _MAX_WAIT_S) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked) else wait_exponential()(state)
 
 
-@retry(retry=retry_if_exception(_may_pass), stop=stop_after_attempt(3), wait=_wait_s, reraise=True)
+@retry(retry=retry_if_exception(_is_transient), stop=stop_after_attempt(3), wait=_wait_s, reraise=True)
 def _post(url: str, body: bytes) -> None:
-    headers = {"Content-Type": "application/json", "User-Agent": f"orch/{__version__}"}  # Discord refuses urllib's.
+    # Discord refuses urllib's own User-Agent.
+    headers = {"Content-Type": "application/json", "User-Agent": f"orch/{__version__}"}
     request = urllib.request.Request(url, body, headers)
-    urllib.request.build_opener(_KeepPosting).open(request, timeout=_TIMEOUT_S).close()
+    urllib.request.build_opener(_PostRedirectHandler).open(request, timeout=_TIMEOUT_S).close()

@@ -1,4 +1,4 @@
-"""How long a machine can have lasted that went while nobody was looking."""
+"""Estimates how long a machine can have existed, if it vanished while no supervisor was watching."""
 
 import math
 
@@ -9,28 +9,35 @@ from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.runs.records.state import Attempt
 from orchestrator.storage.base import Store
 
-_OUTLIVES_SIGNS_S = 7200.0  # A watchdog ends the slowest start, and a worker that has no store ends itself.
+# A machine outlasts its last sign of activity by this much at most: its watchdog ends even the slowest start, and a
+# worker that is cut off from the store stops by itself.
+_MAX_UNHEARD_S = 7200.0
 
 
-class Unseen:
+class UnobservedMachine:
+    """A machine whose end nobody saw, with what its last attempt left in the store as evidence."""
+
     def __init__(self, store: Store, run: str, machine: Machine, attempt: Attempt | None) -> None:
-        self._machine, self._beat = machine, attempt.heartbeat if attempt else None
+        self._machine, self._heartbeat = machine, attempt.heartbeat if attempt else None
         self._heartbeat_is_lost = attempt is not None and _has_lost_heartbeat(store, run, attempt)
 
     @property
     def has_worked(self) -> bool:
-        return self._beat is not None or self._heartbeat_is_lost
+        return self._heartbeat is not None or self._heartbeat_is_lost
 
     def latest_end(self, now: float, alive_at: float) -> float:
-        """`alive_at` is its last sign. Until it is set up, no watchdog ends it with its allowance."""
-        expires_at = self._machine.expires_at or math.inf
-        if self._beat is None:
-            expires_at = max(expires_at, self._machine.began_at + SLOWEST_START_S)
-        return min(now, expires_at, math.inf if self._heartbeat_is_lost else alive_at + _OUTLIVES_SIGNS_S)
+        """Returns the latest time at which the machine can have existed, given that it was alive at `alive_at`.
 
-    def booked(self, now: float, timeouts: Timeouts) -> Machine:
-        """For as long as it can have lasted."""
-        machine, heartbeat = self._machine, self._beat
+        Until a machine is set up, it has no watchdog to delete it at the end of its allowance.
+        """
+        expires_at = self._machine.expires_at or math.inf
+        if self._heartbeat is None:
+            expires_at = max(expires_at, self._machine.began_at + SLOWEST_START_S)
+        return min(now, expires_at, math.inf if self._heartbeat_is_lost else alive_at + _MAX_UNHEARD_S)
+
+    def with_billing_ended(self, now: float, timeouts: Timeouts) -> Machine:
+        """Returns the machine as billed for the longest time that it can have existed."""
+        machine, heartbeat = self._machine, self._heartbeat
         end = self.latest_end(now, heartbeat.at if heartbeat else machine.began_at)
         if heartbeat and heartbeat.outcome:
             end = min(
@@ -40,7 +47,7 @@ class Unseen:
 
 
 def _has_lost_heartbeat(store: Store, run: str, attempt: Attempt) -> bool:
-    """A worker that has logged anything has also beaten."""
+    """Returns whether a heartbeat was written and then lost. A worker that has logged anything has written one."""
     if (attempt.heartbeat and attempt.heartbeat.outcome) or find_heartbeat(store, run, attempt.id):
         return False
     return bool(attempt.heartbeat or store.list(AttemptKeys(run, attempt.id).logs))
