@@ -1,8 +1,8 @@
-# For NVIDIA GPUs up to Blackwell, with driver 580 or later. CUDA 13.0 is what the pinned torch is built for.
-# From the root of the checkout: docker build -f docker/cuda.Dockerfile -t IMAGE .
+# This image is for NVIDIA GPUs up to Blackwell, with driver 580 or later. The pinned torch is built for CUDA 13.0.
+# Build it from the root of the checkout: docker build -f docker/cuda.Dockerfile -t IMAGE .
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# The compiler is for DeepSpeed and Triton. SkyPilot's set-up needs the rest, and sudo without a password.
+# DeepSpeed and Triton need the compiler. SkyPilot's set-up needs the other packages, and sudo without a password.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         build-essential ca-certificates curl git openssh-server patch python3-dev python3-venv rsync sudo \

@@ -1,8 +1,8 @@
-# For AMD GPUs, with the pinned torch's build for ROCm 7.2.
-# From the root of the checkout: docker build -f docker/rocm.Dockerfile -t IMAGE .
+# This image is for AMD GPUs, and has the pinned torch's build for ROCm 7.2.
+# Build it from the root of the checkout: docker build -f docker/rocm.Dockerfile -t IMAGE .
 FROM rocm/dev-ubuntu-24.04:7.2.4
 
-# The compiler is for DeepSpeed and Triton. SkyPilot's set-up needs the rest, and sudo without a password.
+# DeepSpeed and Triton need the compiler. SkyPilot's set-up needs the other packages, and sudo without a password.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         build-essential ca-certificates curl git openssh-server patch python3-dev python3-venv rsync sudo \

@@ -1,1 +1,1 @@
-"""The credentials that a machine gets for the bucket: what they open, and how they are minted and renewed."""
+"""Decides what a machine may access in the bucket, and mints and renews the credentials that allow it."""

@@ -1,4 +1,4 @@
-"""The IAM roles that orch makes in an AWS account, and sessions of them."""
+"""Creates orch's IAM roles in an AWS account, and assumes them."""
 
 import hashlib
 import json
@@ -19,45 +19,49 @@ from orchestrator.credentials.policies import (
     KMS_THROUGH_S3,
     Statement,
     allow,
-    compact,
+    policy_json,
     scope_statements,
     store_statements,
 )
 from orchestrator.credentials.scope import Grant
 from orchestrator.messages.errors import OrchError
 
-SESSION_S = 3600  # AWS allows no longer where one role is assumed from another, as it is with a single sign-on.
-SPREAD_S = 60  # A new role takes some seconds to be known in all of AWS.
+SESSION_S = 3600  # AWS allows no longer session when one role is assumed from another, as happens with single sign-on.
+PROPAGATION_S = 60  # A new role takes some seconds to be known throughout AWS.
 _NEW_PROFILE_S = 15  # EC2 refuses an instance profile for about this long after it is made.
-_SPOT_SERVICE = "spot.amazonaws.com"  # An account rents no spot machine until this has a role in it.
+_SPOT_SERVICE = "spot.amazonaws.com"  # An account cannot rent spot machines until this service has a role in it.
 _DENIALS = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation")
-_LIMITS = Config(connect_timeout=10, read_timeout=20, retries={"total_max_attempts": 3, "mode": "standard"})
+_CLIENT_CONFIG = Config(connect_timeout=10, read_timeout=20, retries={"total_max_attempts": 3, "mode": "standard"})
 
 
 class RoleDenied(OrchError):
-    """The key may not make or use a role. The message has the commands for someone who may."""
+    """The user's credentials may not create or use a role. The message says how to get the permission or the role."""
 
 
 @dataclass(frozen=True)
 class Role:
+    """An IAM role, with the statements of its inline policy."""
+
     name: str
     statements: Sequence[Statement]
-    for_instances: bool = False  # Machines take it on. Otherwise those who are allowed to assume it do.
+    # If true, EC2 instances assume the role. Otherwise the account's own users and roles do.
+    for_instances: bool = False
 
     @property
     def arn(self) -> str:
-        """As a policy names it, in any account."""
+        """The role's ARN as a policy names it, with wildcards for the partition and the account."""
         return f"arn:*:iam::*:role/{self.name}"
 
 
-def renewable(name: str, statements: Sequence[Statement]) -> Role:
-    """Returns a role whose session can assume it again, and so needs none of the user's keys to last."""
+def renewable_role(name: str, statements: Sequence[Statement]) -> Role:
+    """Returns a role whose session can assume the role again, and so can be renewed without the user's keys."""
     return Role(name, [*statements, allow(["sts:AssumeRole", "iam:GetRolePolicy"], Role(name, ()).arn)])
 
 
 def store_role(path: str, partition: str) -> Role:
+    """Returns the role that can read and write the store at BUCKET/FOLDER/."""
     name = f"orch-store-{hashlib.sha256(path.encode()).hexdigest()[:12]}"
-    return renewable(name, [*store_statements(path, partition), KMS_THROUGH_S3])
+    return renewable_role(name, [*store_statements(path, partition), KMS_THROUGH_S3])
 
 
 def error_code(error: BaseException) -> str:
@@ -69,7 +73,7 @@ def is_denial(error: BaseException) -> bool:
 
 
 class AwsAccount:
-    """The account to which a boto3 session belongs. Its calls raise RoleDenied, or boto3's own errors."""
+    """The AWS account to which a boto3 session belongs. Its methods raise RoleDenied, or boto3's own errors."""
 
     def __init__(self, session: boto3.Session) -> None:
         self._session, self.region = session, session.region_name or "us-east-1"
@@ -77,29 +81,30 @@ class AwsAccount:
 
     @classmethod
     def default(cls) -> "AwsAccount":
-        """Returns the account that rents, whose credentials are found as the AWS CLI finds them."""
+        """Returns the account that rents machines, whose credentials are found as the AWS CLI finds them."""
         return cls(boto3.Session())
 
     def client(self, service: str, region: str | None = None) -> Any:
-        return self._session.client(service, region or self.region, config=_LIMITS)  # type: ignore[call-overload]
+        return self._session.client(service, region or self.region, config=_CLIENT_CONFIG)  # type: ignore[call-overload]
 
     @cached_property
     def id(self) -> str:
         return str(self.client("sts").get_caller_identity()["Account"])
 
     def has(self, role: Role) -> bool:
-        """A role counts as there only once the last step of making it is done."""
+        """Returns whether the role exists. It counts only once the last step of `create_role` is done."""
         if not role.for_instances:
             return self._has_policy(role, "orch")
-        found = self._get("get_instance_profile", InstanceProfileName=role.name)
-        return bool(found and found["InstanceProfile"]["Roles"])
+        profile = self._get_or_none("get_instance_profile", InstanceProfileName=role.name)
+        return bool(profile and profile["InstanceProfile"]["Roles"])
 
-    def make(self, role: Role) -> None:
+    def create_role(self, role: Role) -> None:
+        """Creates the role with its policy, and with an instance profile if the role is for instances."""
         principal = {"Service": "ec2.amazonaws.com"} if role.for_instances else {"AWS": self._arn("root")}
-        trust = compact([{"Effect": "Allow", "Principal": principal, "Action": "sts:AssumeRole"}])
+        trust = policy_json([{"Effect": "Allow", "Principal": principal, "Action": "sts:AssumeRole"}])
         steps = [
             ("create_role", {"RoleName": role.name, "AssumeRolePolicyDocument": trust}),
-            self._put_policy(role, "orch", role.statements),
+            self._put_policy_step(role, "orch", role.statements),
         ]
         if role.for_instances:
             steps += [
@@ -107,7 +112,7 @@ class AwsAccount:
                 ("create_service_linked_role", {"AWSServiceName": _SPOT_SERVICE}),
                 ("add_role_to_instance_profile", {"InstanceProfileName": role.name, "RoleName": role.name}),
             ]
-        self._change(
+        self._run_steps(
             steps,
             f"Your AWS key may not set up the IAM role {role.name}. Give it the policy that "
             "`orch doctor --policy` prints, or have an administrator run:",
@@ -115,7 +120,7 @@ class AwsAccount:
         time.sleep(_NEW_PROFILE_S if role.for_instances else 0)
 
     def statements_to_use(self, roles: Sequence[Role]) -> list[Statement]:
-        """Returns what the user's key needs for these roles. The rights to make one are left out once it is there."""
+        """Returns the statements that the user's key needs to use these roles, and to create those that are missing."""
         assumed = [role.arn for role in roles if not role.for_instances]
         statements = [allow(["sts:AssumeRole", "iam:GetRolePolicy"], assumed)]
         try:
@@ -131,11 +136,11 @@ class AwsAccount:
         return self.in_partition(statements)
 
     def let_read(self, role: Role, buckets: Sequence[str]) -> None:
-        """Let a store's role read the buckets that hold a run's model or data."""
+        """Lets a store's role read the buckets that hold a run's model or data."""
         for bucket in buckets:
             if not self._has_policy(role, name := f"read-{bucket}"):
-                self._change(
-                    [self._put_policy(role, name, scope_statements([Grant(f"{bucket}/")], self.partition))],
+                self._run_steps(
+                    [self._put_policy_step(role, name, scope_statements([Grant(f"{bucket}/")], self.partition))],
                     f"Your AWS key may not let the IAM role {role.name} read {bucket}. Have an administrator run:",
                 )
 
@@ -146,10 +151,10 @@ class AwsAccount:
         except RoleDenied:
             if self.has(role):
                 raise
-        self.make(role)
+        self.create_role(role)
         retrying = Retrying(
             retry=retry_if_exception_type(RoleDenied),
-            stop=stop_after_delay(SPREAD_S),
+            stop=stop_after_delay(PROPAGATION_S),
             wait=wait_fixed(2),
             reraise=True,
         )
@@ -173,18 +178,18 @@ class AwsAccount:
         return f"arn:{self.partition}:iam::{self.id}:{resource}"
 
     def in_partition(self, statements: Sequence[Statement]) -> list[Statement]:
-        """Statements are written with `arn:*:`, which IAM does not accept in place of a partition."""
+        """Returns the statements with this account's partition in place of `arn:*:`, which IAM does not accept."""
         return list(json.loads(json.dumps(statements).replace('"arn:*:', f'"arn:{self.partition}:')))
 
-    def _put_policy(self, role: Role, name: str, statements: Sequence[Statement]) -> tuple[str, dict[str, str]]:
-        policy = compact(self.in_partition(statements))
+    def _put_policy_step(self, role: Role, name: str, statements: Sequence[Statement]) -> tuple[str, dict[str, str]]:
+        policy = policy_json(self.in_partition(statements))
         return "put_role_policy", {"RoleName": role.name, "PolicyName": name, "PolicyDocument": policy}
 
     def _has_policy(self, role: Role, name: str) -> bool:
-        return self._get("get_role_policy", RoleName=role.name, PolicyName=name) is not None
+        return self._get_or_none("get_role_policy", RoleName=role.name, PolicyName=name) is not None
 
-    def _get(self, operation: str, **request: str) -> Any:
-        """Returns None for what is missing, and for what this key may not see."""
+    def _get_or_none(self, operation: str, **request: str) -> Any:
+        """Makes an IAM request. Returns None if the entity is missing, or if this key may not see it."""
         try:
             return getattr(self.client("iam"), operation)(**request)
         except ClientError as error:
@@ -192,22 +197,25 @@ class AwsAccount:
                 return None
             raise
 
-    def _change(self, steps: Sequence[tuple[str, dict[str, str]]], refusal: str) -> None:
-        """Each step may be repeated, so two launches can race and an interrupted one is completed."""
+    def _run_steps(self, steps: Sequence[tuple[str, dict[str, str]]], refusal: str) -> None:
+        """Makes each IAM request in turn. On a denial, raises RoleDenied with the equivalent AWS CLI commands.
+
+        Each step is idempotent, so two launches can race, and a later launch completes an interrupted one.
+        """
         iam = self.client("iam")
         for operation, request in steps:
             try:
                 getattr(iam, operation)(**request)
             except ClientError as error:
-                if error_code(error) in _ALREADY_DONE.get(operation, ()):
+                if error_code(error) in _ALREADY_DONE_CODES.get(operation, ()):
                     continue
                 if not is_denial(error):
                     raise
-                commands = "\n".join(f"  {_command(*step)}" for step in steps)
+                commands = "\n".join(f"  {_cli_command(*step)}" for step in steps)
                 raise RoleDenied(f"{refusal}\n{commands}") from error
 
 
-_ALREADY_DONE = {
+_ALREADY_DONE_CODES = {
     "create_role": ("EntityAlreadyExists",),
     "create_instance_profile": ("EntityAlreadyExists",),
     "create_service_linked_role": ("InvalidInput",),
@@ -215,6 +223,6 @@ _ALREADY_DONE = {
 }
 
 
-def _command(operation: str, request: dict[str, str]) -> str:
-    candidates = (word for name, value in request.items() for word in (f"--{xform_name(name, '-')}", value))
-    return shlex.join(["aws", "iam", operation.replace("_", "-"), *candidates])
+def _cli_command(operation: str, request: dict[str, str]) -> str:
+    options = (word for name, value in request.items() for word in (f"--{xform_name(name, '-')}", value))
+    return shlex.join(["aws", "iam", operation.replace("_", "-"), *options])

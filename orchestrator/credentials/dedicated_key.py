@@ -1,4 +1,7 @@
-"""The key that a user has set aside for the bucket, which is the only one that may leave this computer as it is."""
+"""Finds the dedicated key, which the user has made for the bucket alone.
+
+It is the only key to the bucket that may be sent to another machine as it is.
+"""
 
 import shlex
 from contextlib import suppress
@@ -6,40 +9,40 @@ from contextlib import suppress
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
-from orchestrator.credentials.policies import KMS_THROUGH_S3, allow, compact, store_statements
+from orchestrator.credentials.policies import KMS_THROUGH_S3, allow, policy_json, store_statements
 from orchestrator.credentials.scope import folder_path
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.access import own_key
 from orchestrator.storage.s3 import S3Store
-from orchestrator.storage.site import setting
+from orchestrator.storage.site import store_setting
 from orchestrator.storage.temporary_keys import Key
 
 
 def set_aside_key(bucket: S3Store) -> Key | None:
-    """Returns the key of the ORCH_STORE_* variables, unless it is temporary or is also the user's own at AWS."""
-    if not (setting("ACCESS_KEY_ID") or setting("PROFILE")) or (key := own_key(bucket)).token:
+    """Returns the key from the ORCH_STORE_* variables, unless it is temporary or is also the user's main AWS key."""
+    if not (store_setting("ACCESS_KEY_ID") or store_setting("PROFILE")) or (key := own_key(bucket)).token:
         return None
     with suppress(BotoCoreError, ClientError):
-        renting = boto3.Session().get_credentials() if bucket.service == "s3" else None
-        if renting and renting.access_key == key.access_key:
+        main_credentials = boto3.Session().get_credentials() if bucket.service == "s3" else None
+        if main_credentials and main_credentials.access_key == key.access_key:
             return None
     return key
 
 
 def needs_one(bucket: S3Store, why: str) -> OrchError:
-    """Returns the refusal, with the commands that make such a key at the bucket's service."""
-    commands = [*_commands(bucket), "export ORCH_STORE_ACCESS_KEY_ID=... ORCH_STORE_SECRET_ACCESS_KEY=..."]
+    """Returns the error that asks for a dedicated key, with the commands that create one at the bucket's service."""
+    commands = [*_creation_commands(bucket), "export ORCH_STORE_ACCESS_KEY_ID=... ORCH_STORE_SECRET_ACCESS_KEY=..."]
     return OrchError(
         f"{why}\nYour own key does not leave this computer. Make a lasting one that opens only this bucket:\n"
         + "\n".join(f"  {command}" for command in commands)
     )
 
 
-def _commands(bucket: S3Store) -> list[str]:
+def _creation_commands(bucket: S3Store) -> list[str]:
     name, statements = bucket.bucket, store_statements(folder_path(bucket.url))
     match bucket.service:
         case "s3":
-            policy = shlex.quote(compact([*statements, KMS_THROUGH_S3, allow(["sts:GetFederationToken"])]))
+            policy = shlex.quote(policy_json([*statements, KMS_THROUGH_S3, allow(["sts:GetFederationToken"])]))
             return [
                 "aws iam create-user --user-name orch-store",
                 f"aws iam put-user-policy --user-name orch-store --policy-name orch --policy-document {policy}",
@@ -61,7 +64,7 @@ def _commands(bucket: S3Store) -> list[str]:
         case _:
             return [
                 "# For MinIO, where ALIAS is the server's name in `mc`:",
-                f"echo {shlex.quote(compact(statements))} > orch-store.json",
+                f"echo {shlex.quote(policy_json(statements))} > orch-store.json",
                 "mc admin policy create ALIAS orch-store orch-store.json",
                 "mc admin user add ALIAS orch-store SECRET",
                 "mc admin policy attach ALIAS orch-store --user orch-store",

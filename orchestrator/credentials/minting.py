@@ -1,4 +1,4 @@
-"""Mint short-lived keys for a scope from this computer's own key, in the way that each service offers."""
+"""Mints short-lived keys with limited access from this computer's key, in the way that each storage service offers."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from botocore.exceptions import ClientError
 from botocore.parsers import ResponseParserError
 
 from orchestrator.credentials.aws_roles import AwsAccount, RoleDenied, error_code, is_denial, store_role
-from orchestrator.credentials.policies import KMS_THROUGH_S3, compact, scope_statements
+from orchestrator.credentials.policies import KMS_THROUGH_S3, policy_json, scope_statements
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.access import own_key
@@ -25,35 +25,39 @@ from orchestrator.storage.temporary_keys import Key, Keys
 
 B2_API = "https://api.backblazeb2.com"
 _SESSION_NAME = "orch-worker"
-_MAX_POLICY_CHARS = 2048  # STS takes no longer session policy.
-_FEDERATION_S, _WEEK_S = 36 * 3600, 7 * 86400  # The longest lives at AWS, and at the other services.
+_MAX_POLICY_CHARS = 2048  # STS accepts no longer session policy.
+_FEDERATION_S, _WEEK_S = 36 * 3600, 7 * 86400  # A key can last 36 hours at AWS, and a week at the other services.
 _TIMEOUT_S = 20
 _B2_READ, _B2_WRITE = ["listBuckets", "listFiles", "readFiles"], ["writeFiles", "deleteFiles"]
 
-Minted = Iterator[tuple[Key, float]]  # Each key with its expiry.
+_MintedKeys = Iterator[tuple[Key, float]]  # A minter yields each key with the time at which it expires.
 
 
 class CannotNarrow(OrchError):
-    """The service, or this key, mints no narrower keys. An outage is never taken for that."""
+    """The service, or this computer's key, cannot mint keys with less access. An outage raises a StoreError instead."""
 
 
 def mint(bucket: S3Store, scope: Sequence[Grant], wanted_s: float) -> Keys:
-    """The keys last for `wanted_s`, or for as long as the service allows. Raises CannotNarrow or a StoreError."""
+    """Returns keys that give access to `scope` for `wanted_s`, or for as long as the service allows.
+
+    Raises CannotNarrow or a StoreError.
+    """
     if bucket.service not in _MINTERS:
         raise CannotNarrow("Google's HMAC keys cannot be narrowed.")
     minted_at, lifetime_s = bucket.now(), int(min(wanted_s, _WEEK_S))
-    ordered = sorted(scope, key=lambda grant: not grant.write)
-    minted = bucket.call("", lambda: list(_MINTERS[bucket.service](bucket, ordered, lifetime_s)))
+    writable_first = sorted(scope, key=lambda grant: not grant.write)
+    minted = bucket.call("", lambda: list(_MINTERS[bucket.service](bucket, writable_first, lifetime_s)))
     return Keys([key for key, _ in minted], minted_at, min(expires_at for _, expires_at in minted))
 
 
 def account_of(bucket: S3Store) -> AwsAccount:
+    """Returns the AWS account of the key with which this computer opens the bucket."""
     key = own_key(bucket)
     return AwsAccount(boto3.Session(key.access_key, key.secret_key, key.token, bucket.client.meta.region_name))
 
 
-def _at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
-    """An IAM user's key mints federation tokens. A temporary one cannot, and so goes through the store's role."""
+def _mint_at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
+    """Mints federation tokens with an IAM user's key. A temporary key cannot do so, and assumes the store's role."""
     account = account_of(bucket)
     role = store_role(folder_path(bucket.url), account.partition)
 
@@ -62,14 +66,14 @@ def _at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
         return account.client("sts").get_federation_token(**request)["Credentials"]
 
     def policy_for(grants: Sequence[Grant]) -> str:
-        return compact([*scope_statements(grants, account.partition), KMS_THROUGH_S3])
+        return policy_json([*scope_statements(grants, account.partition), KMS_THROUGH_S3])
 
     try:
         if own_key(bucket).token:
-            yield from _by_policy(scope, policy_for, lambda policy: account.assume(role, _SESSION_NAME, policy))
+            yield from _mint_with_policy(scope, policy_for, lambda policy: account.assume(role, _SESSION_NAME, policy))
             account.let_read(role, other_buckets(bucket, scope))
         else:
-            yield from _by_policy(scope, policy_for, federate)
+            yield from _mint_with_policy(scope, policy_for, federate)
     except RoleDenied as error:
         raise CannotNarrow(str(error)) from error
     except ClientError as error:
@@ -78,8 +82,8 @@ def _at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
         raise CannotNarrow("Your key may not call sts:GetFederationToken.") from error
 
 
-def _at_own_endpoint(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
-    """MinIO, and servers like it, answer STS's AssumeRole beside S3 and ignore the role's name."""
+def _mint_at_s3_endpoint(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
+    """Mints keys at a server such as MinIO, which answers STS's AssumeRole at its S3 endpoint and ignores the role."""
     key, meta = own_key(bucket), bucket.client.meta
     limits = Config(connect_timeout=_TIMEOUT_S, read_timeout=_TIMEOUT_S, retries={"total_max_attempts": 1})
     session = boto3.Session(key.access_key, key.secret_key, key.token, meta.region_name)
@@ -90,7 +94,7 @@ def _at_own_endpoint(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -
         return sts.assume_role(**names, Policy=policy, DurationSeconds=lifetime_s)["Credentials"]
 
     try:
-        yield from _by_policy(scope, lambda grants: compact(scope_statements(grants)), assume)
+        yield from _mint_with_policy(scope, lambda grants: policy_json(scope_statements(grants)), assume)
     except (ResponseParserError, KeyError) as error:
         raise CannotNarrow("The service does not answer STS's AssumeRole.") from error
     except ClientError as error:
@@ -99,23 +103,31 @@ def _at_own_endpoint(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -
         raise CannotNarrow(f"The service refuses STS's AssumeRole to this key ({error_code(error)}).") from error
 
 
-def _by_policy(
+def _mint_with_policy(
     scope: Sequence[Grant], policy_for: Callable[[Sequence[Grant]], str], ask_sts: Callable[[str], Any]
-) -> Minted:
-    """A scope that is too long for one policy is shared among several keys."""
+) -> _MintedKeys:
+    """Mints an STS session whose policy covers the scope. A scope too long for one policy is split among several."""
     if len(policy := policy_for(scope)) <= _MAX_POLICY_CHARS:
-        found = ask_sts(policy)
-        key = Key(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"], [g.path for g in scope])
-        yield key, found["Expiration"].timestamp()
+        credentials = ask_sts(policy)
+        key = Key(
+            credentials["AccessKeyId"],
+            credentials["SecretAccessKey"],
+            credentials["SessionToken"],
+            [grant.path for grant in scope],
+        )
+        yield key, credentials["Expiration"].timestamp()
     elif len(scope) == 1:
         raise OrchError(f"s3://{scope[0].path:.300} is too long to be named in a key's policy. Use a shorter prefix.")
     else:
-        yield from _by_policy(scope[: len(scope) // 2], policy_for, ask_sts)
-        yield from _by_policy(scope[len(scope) // 2 :], policy_for, ask_sts)
+        yield from _mint_with_policy(scope[: len(scope) // 2], policy_for, ask_sts)
+        yield from _mint_with_policy(scope[len(scope) // 2 :], policy_for, ask_sts)
 
 
-def _at_r2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
-    """R2's temporary key is a token that the parent key signs. Each has one bucket and one level of access."""
+def _mint_at_r2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
+    """Mints R2's temporary keys, which are JWTs signed by the parent key.
+
+    Each has one bucket and one level of access.
+    """
     parent, host, now = own_key(bucket), urlsplit(bucket.client.meta.endpoint_url).hostname or "", int(bucket.now())
     if parent.token:
         raise CannotNarrow("A temporary key of R2 cannot sign another.")
@@ -139,39 +151,41 @@ def _at_r2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
         yield Key(parent.access_key, secret, token, [grant.path for grant in grants]), now + lifetime_s
 
 
-def _at_b2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> Minted:
-    """B2's application key has one prefix, so each grant gets a key. B2 removes them when they expire."""
+def _mint_at_b2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
+    """Mints a B2 application key for each grant, since such a key has only one prefix. B2 removes expired keys."""
     parent, expires_at = own_key(bucket), bucket.now() + lifetime_s
     login = "Basic " + base64.b64encode(f"{parent.access_key}:{parent.secret_key}".encode()).decode()
-    account = _ask_b2(B2_API, "b2_authorize_account", login)
+    account = _call_b2(B2_API, "b2_authorize_account", login)
     api = account["apiInfo"]["storageApi"]
     if "writeKeys" not in api["allowed"]["capabilities"]:
         raise CannotNarrow("This B2 key lacks the capability writeKeys.")
 
     def ask(call: str, **request: object) -> Any:
-        return _ask_b2(api["apiUrl"], call, account["authorizationToken"], accountId=account["accountId"], **request)
+        return _call_b2(api["apiUrl"], call, account["authorizationToken"], accountId=account["accountId"], **request)
 
-    ids = {each["bucketName"]: each["bucketId"] for each in ask("b2_list_buckets")["buckets"]}
+    bucket_ids = {
+        listed_bucket["bucketName"]: listed_bucket["bucketId"] for listed_bucket in ask("b2_list_buckets")["buckets"]
+    }
     for grant in scope:
-        if grant.bucket not in ids:
+        if grant.bucket not in bucket_ids:
             raise CannotNarrow(f"The bucket {grant.bucket} belongs to another B2 account.")
-        made = ask(
+        new_key = ask(
             "b2_create_key",
             keyName=_SESSION_NAME,
             capabilities=_B2_READ + _B2_WRITE * grant.write,
-            bucketIds=[ids[grant.bucket]],
+            bucketIds=[bucket_ids[grant.bucket]],
             namePrefix=grant.key or None,
             validDurationInSeconds=lifetime_s,
         )
-        yield Key(made["applicationKeyId"], made["applicationKey"], None, [grant.path]), expires_at
+        yield Key(new_key["applicationKeyId"], new_key["applicationKey"], None, [grant.path]), expires_at
 
 
-def _ask_b2(api: str, call: str, authorization: str, **request: object) -> Any:
-    asked = urllib.request.Request(
+def _call_b2(api: str, call: str, authorization: str, **request: object) -> Any:
+    http_request = urllib.request.Request(
         f"{api}/b2api/v4/{call}", json.dumps(request).encode(), {"Authorization": authorization}
     )
     try:
-        with urllib.request.urlopen(asked, timeout=_TIMEOUT_S) as reply:
+        with urllib.request.urlopen(http_request, timeout=_TIMEOUT_S) as reply:
             return json.load(reply)
     except HTTPError as error:
         if _is_outage(error.code):
@@ -183,4 +197,4 @@ def _is_outage(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
-_MINTERS = {"s3": _at_aws, "other": _at_own_endpoint, "r2": _at_r2, "b2": _at_b2}
+_MINTERS = {"s3": _mint_at_aws, "other": _mint_at_s3_endpoint, "r2": _mint_at_r2, "b2": _mint_at_b2}

@@ -1,4 +1,4 @@
-"""IAM policies for buckets, in the language that AWS and MinIO share."""
+"""Builds IAM policies for buckets, in the policy language that AWS and MinIO share."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _READ = ["s3:GetObject"]
 _WRITE = ["s3:PutObject", "s3:DeleteObject", "s3:DeleteObjectVersion"]
 _MULTIPART = ["s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
 _LIST = ["s3:ListBucket", "s3:ListBucketVersions"]
-# A bucket that is encrypted with a KMS key cannot be used without this. It gives no other use of that key.
+# A bucket that is encrypted with a KMS key cannot be used without this statement, which allows the key only through S3.
 KMS_THROUGH_S3: Statement = {
     "Effect": "Allow",
     "Action": ["kms:Decrypt", "kms:GenerateDataKey"],
@@ -31,11 +31,14 @@ def document(statements: Iterable[Statement]) -> dict[str, Any]:
     return {"Version": "2012-10-17", "Statement": list(statements)}
 
 
-def compact(statements: Iterable[Statement]) -> str:
+def policy_json(statements: Iterable[Statement]) -> str:
+    """Returns the policy as JSON without white space, since AWS limits a policy's length."""
     return json.dumps(document(statements), separators=(",", ":"))
 
 
 def scope_statements(scope: Sequence[Grant], partition: str = "aws") -> list[Statement]:
+    """Returns the statements that allow reading and listing the grants, and writing the grants that are writable."""
+
     def arns(paths: Iterable[str]) -> list[str]:
         return [f"arn:{partition}:s3:::{_pattern(path, path.endswith('/'))}" for path in paths]
 
@@ -46,8 +49,8 @@ def scope_statements(scope: Sequence[Grant], partition: str = "aws") -> list[Sta
     ]
     for bucket in dict.fromkeys(grant.bucket for grant in scope):
         prefixes = [_pattern(grant.key, grant.is_folder) for grant in scope if grant.bucket == bucket]
-        only_there = {} if "*" in prefixes else {"StringLike": {"s3:prefix": prefixes}}
-        statements.append(allow(_LIST, arns([bucket]), **only_there))
+        prefix_condition = {} if "*" in prefixes else {"StringLike": {"s3:prefix": prefixes}}
+        statements.append(allow(_LIST, arns([bucket]), **prefix_condition))
     return [statement for statement in statements if statement["Resource"]]
 
 
@@ -59,5 +62,5 @@ def store_statements(path: str, partition: str = "aws") -> list[Statement]:
 
 
 def _pattern(text: str, is_folder: bool) -> str:
-    """A name may hold the characters that a policy takes for wildcards and variables."""
+    """Returns a policy's pattern for an object or a folder, escaping the characters of wildcards and variables."""
     return re.sub(r"[*?$]", r"${\g<0>}", text) + "*" * is_folder

@@ -1,4 +1,4 @@
-"""Work out which parts of which buckets a run's workers need."""
+"""Works out a run's scope: the parts of buckets that its workers need to read or write."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,14 +14,16 @@ from orchestrator.runs.records.messages import renewals_prefix
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Missing, Store, StoreDenied
 from orchestrator.storage.open import open_store
-from orchestrator.storage.temporary_keys import opens
+from orchestrator.storage.temporary_keys import covers
 
 
 @dataclass(frozen=True)
 class Grant:
-    path: str  # BUCKET/KEY for one object, or BUCKET/FOLDER/ for all that is under it.
+    """Gives access to one object or folder in a bucket."""
+
+    path: str  # This is BUCKET/KEY for one object, or BUCKET/FOLDER/ for everything in a folder.
     write: bool = False
-    protected: tuple[str, ...] = ()  # Paths under it that stay read-only, where the service can say so.
+    protected: tuple[str, ...] = ()  # These paths under `path` stay read-only, if the service can enforce that.
 
     @property
     def bucket(self) -> str:
@@ -42,9 +44,13 @@ def folder_path(url: str) -> str:
 
 
 def worker_scope(store: Store, spec: RunSpec, fingerprint: str | None = None) -> list[Grant]:
-    """`fingerprint` names the prepared data that a preparation has asked to store."""
+    """Returns the grants that a run's workers need.
+
+    `fingerprint` is given once a job that prepares data has asked to store its result, and names that prepared data.
+    """
     root, keys = folder_path(store.url), RunKeys(spec.name)
-    # Supervisors act on these records and mint from them, so a host that could rewrite them could widen its keys.
+    # Supervisors act on these records and mint keys from them, so a worker that could rewrite them could widen its own
+    # access.
     protected = keys.spec, keys.backup_spec, keys.events, keys.leases, keys.dependants, renewals_prefix(spec.name)
     grants = [Grant(root + keys.root, True, tuple(root + key for key in protected))]
     grants += [Grant(root + folder, True) for folder in spec.job.writable_folders()]
@@ -52,8 +58,8 @@ def worker_scope(store: Store, spec: RunSpec, fingerprint: str | None = None) ->
         data = f"{layout.DATA}{fingerprint}/"
         grants += [Grant(root + data, True), Grant(root + layout.WANTED + data.strip("_/"), True)]
         grants.append(Grant(root + RunKeys(layout.COLLECTOR).root))
-    for path in sorted({*_inputs(store, spec, {spec.name}), *_raw_data(store, spec)}):
-        if not any(opens(each.path, path) for each in grants):
+    for path in sorted({*_input_paths(store, spec, {spec.name}), *_raw_data_paths(store, spec)}):
+        if not any(covers(grant.path, path) for grant in grants):
             grants.append(Grant(path))
     return grants
 
@@ -63,25 +69,25 @@ def other_buckets(store: Store, scope: Sequence[Grant]) -> list[str]:
     return sorted({grant.bucket for grant in scope if not grant.path.startswith(folder_path(store.url))})
 
 
-def _inputs(store: Store, spec: RunSpec, seen: set[str]) -> Iterator[str]:
-    """Yields what the run starts from. Using an earlier run's checkpoint takes that run's inputs too."""
+def _input_paths(store: Store, spec: RunSpec, seen_runs: set[str]) -> Iterator[str]:
+    """Yields the paths that the run starts from. A run that uses an earlier run's checkpoint needs its inputs too."""
     root, recipe = folder_path(store.url), spec.recipe
     yield from (root + key for key in (RunKeys(spec.name).summary, *spec.shared_folders))
-    earlier = [spec.job.source.run] if spec.job.source else []
+    earlier_runs = [spec.job.source.run] if spec.job.source else []
     for location in filter(None, (recipe.model, recipe.start.weights, recipe.start.adapter)):
         if in_bucket(location):
             yield folder_path(location)
-        elif named := named_run(location):
-            earlier.append(named[0])
-    for run in set(earlier) - seen:
-        seen.add(run)
+        elif run_reference := named_run(location):
+            earlier_runs.append(run_reference[0])
+    for run in set(earlier_runs) - seen_runs:
+        seen_runs.add(run)
         yield root + RunKeys(run).root
-        if theirs := find_spec(store, run):
-            yield from _inputs(store, theirs, seen)
+        if earlier_spec := find_spec(store, run):
+            yield from _input_paths(store, earlier_spec, seen_runs)
 
 
-def _raw_data(store: Store, spec: RunSpec) -> Iterator[str]:
-    """Yields the files and folders in buckets that a preparation reads."""
+def _raw_data_paths(store: Store, spec: RunSpec) -> Iterator[str]:
+    """Yields the files and folders in buckets that a job which prepares data reads."""
     if not (spec.job.result is ResultKind.PREPARED_DATA and "workdir" in spec.uploads):
         return
     from orchestrator.data.remote import ORDER_FILE, PreparationOrder  # The data package is slow to import.

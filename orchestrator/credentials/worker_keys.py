@@ -1,4 +1,4 @@
-"""Give a worker its way into the bucket: keys minted for its run, or else the key that was set aside."""
+"""Gives a worker its credentials for the bucket: keys minted for its run, or else the user's dedicated key."""
 
 import math
 import secrets
@@ -8,7 +8,7 @@ from functools import partial
 
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
-from orchestrator.credentials.aws_roles import SPREAD_S
+from orchestrator.credentials.aws_roles import PROPAGATION_S
 from orchestrator.credentials.dedicated_key import needs_one, set_aside_key
 from orchestrator.credentials.minting import CannotNarrow, mint
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets, worker_scope
@@ -23,47 +23,55 @@ from orchestrator.storage.s3 import S3Store
 from orchestrator.storage.s3_client import Clients
 from orchestrator.storage.temporary_keys import Key, Keys
 
-_LEAST_LIFETIME_S = 12 * 3600.0
+_MIN_LIFETIME_S = 12 * 3600.0
 _NIGHT_S = 8 * 3600.0  # A key that lasts this long outlives a night with the computer asleep.
-_TRIAL_LIFETIME_S = 900.0  # STS allows no less.
+_TRIAL_LIFETIME_S = 900.0  # STS allows no shorter lifetime.
 
 
 @dataclass(frozen=True)
-class Unnarrowed:
-    """Every worker gets this key, which opens the whole store."""
+class FallbackKey:
+    """The dedicated key, which opens the whole store. Every worker gets it if keys cannot be minted for one run."""
 
     key: Key
-    why: str
+    why: str  # This says why keys cannot be minted.
 
 
-_tried: dict[tuple[str, str, str], Unnarrowed | None] = {}
+# This caches the results of `fallback_key`, by the store's URL, its endpoint and this computer's access key.
+_tried: dict[tuple[str, str, str], FallbackKey | None] = {}
 
 
-def unnarrowed(bucket: S3Store) -> Unnarrowed | None:
-    """Returns None where narrowed keys work. Raises the refusal where they do not and no key is set aside."""
-    case = bucket.url, bucket.client.meta.endpoint_url, own_key(bucket).access_key
-    if case not in _tried:
+def unnarrowed(bucket: S3Store) -> FallbackKey | None:
+    """Returns the key that workers get if keys cannot be minted for one run, and None if they can.
+
+    Raises OrchError if they cannot, and the user has no dedicated key.
+    """
+    cache_key = bucket.url, bucket.client.meta.endpoint_url, own_key(bucket).access_key
+    if cache_key not in _tried:
         try:
             _try_narrowing(bucket)
-            _tried[case] = None
+            _tried[cache_key] = None
         except CannotNarrow as error:
             if (key := set_aside_key(bucket)) is None:
                 raise needs_one(bucket, f"A machine cannot be given a key for its run alone. {error}") from error
-            _tried[case] = Unnarrowed(key, str(error))
-    return _tried[case]
+            _tried[cache_key] = FallbackKey(key, str(error))
+    return _tried[cache_key]
 
 
 def bucket_of(store: Store) -> S3Store:
+    """Returns the store as a bucket. Raises StoreError for a folder, which other machines cannot reach."""
     if (bucket := as_bucket(store)) is None:
         raise StoreError(f"Another machine cannot reach the folder {store.url}. Use a bucket as the store.")
     return bucket
 
 
 def describe(store: Store, spec: RunSpec) -> str:
-    """Returns what a worker's key opens, for the plan. The keys are minted once, so that a refusal comes now."""
+    """Returns the plan's description of a worker's key.
+
+    It mints keys once, so that a refusal comes before the launch.
+    """
     bucket = bucket_of(store)
-    if whole := unnarrowed(bucket):
-        return f"the key that you set aside for the bucket, which opens every run there. {whole.why.splitlines()[0]}"
+    if fallback := unnarrowed(bucket):
+        return f"your dedicated key for the bucket, which opens every run there. {fallback.why.splitlines()[0]}"
     scope = worker_scope(bucket, spec)
     lifetime = duration(_lifetime_s(bucket, spec, scope))
     ending = "is told to stop" if spec.job.runs_users_script else "saves and stops"
@@ -75,7 +83,10 @@ def describe(store: Store, spec: RunSpec) -> str:
 
 
 def short_lifetime_s(store: Store, spec: RunSpec) -> float | None:
-    """Returns how long a worker's key lasts, if it would expire during the run in a night without renewals."""
+    """Returns a worker key's lifetime if that is shorter than both the run and a night, and otherwise None.
+
+    Such a key would expire if the supervisor's computer slept through the night.
+    """
     if unnarrowed(bucket := bucket_of(store)):
         return None
     lifetime_s = _lifetime_s(bucket, spec, worker_scope(bucket, spec))
@@ -83,8 +94,9 @@ def short_lifetime_s(store: Store, spec: RunSpec) -> float | None:
 
 
 def renew(store: Store, spec: RunSpec, public_key: str, fingerprint: str | None = None) -> tuple[Keys, Renewal]:
+    """Mints new keys for a worker. Returns them, and the record that carries them encrypted for `public_key`."""
     bucket = bucket_of(store)
-    keys = _mint(bucket, spec, worker_scope(bucket, spec, fingerprint))
+    keys = _mint_for_run(bucket, spec, worker_scope(bucket, spec, fingerprint))
     encrypted = temporary_keys.encrypt(keys, public_key)
     return keys, Renewal(public_key=public_key, encrypted=encrypted, renew_at=keys.renew_at, fingerprint=fingerprint)
 
@@ -99,29 +111,33 @@ class WorkerKeys:
 
     @property
     def stale(self) -> bool:
-        """Whether a slow boot has used up so much of their life that `env` should be called again."""
+        """Whether a slow boot has used up so much of the keys' lifetime that `env` should be called again."""
         return self._bucket.now() >= (self._renewal.renew_at if self._renewal else math.inf)
 
     def env(self) -> dict[str, str]:
-        if whole := unnarrowed(self._bucket):
-            return address_env(self._bucket) | key_env(whole.key)
+        """Returns the variables that give the worker access to the bucket. Each call mints new keys, if it can."""
+        if fallback := unnarrowed(self._bucket):
+            return address_env(self._bucket) | key_env(fallback.key)
         keys, self._renewal = renew(self._bucket, self._spec, self._public_key)
-        everything = {temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(keys, self._private_key)}
-        return address_env(self._bucket) | key_env(keys.keys[0]) | everything
+        all_keys_env = {temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(keys, self._private_key)}
+        return address_env(self._bucket) | key_env(keys.keys[0]) | all_keys_env
 
     def register(self) -> None:
-        """Let any supervisor renew the keys. Call it once the launch is confirmed, since it writes to the run."""
+        """Stores the record with which any supervisor can renew the keys.
+
+        Call this only after `MachineJob.confirm`, since it writes to the run.
+        """
         if self._renewal:
             codec.write(self._bucket, renewal_key(self._spec.name, self._attempt), self._renewal)
 
 
-def _mint(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> Keys:
-    """The keys outlast the run where the service allows it, with room for a wrong estimate and for preemptions."""
-    return mint(bucket, scope, max(_LEAST_LIFETIME_S, 2 * _planned_hours(spec) * 3600))
+def _mint_for_run(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> Keys:
+    """Mints keys that outlast the run if the service allows, with a margin for a wrong estimate and for preemptions."""
+    return mint(bucket, scope, max(_MIN_LIFETIME_S, 2 * _planned_hours(spec) * 3600))
 
 
 def _lifetime_s(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> float:
-    return round(_mint(bucket, spec, scope).lifetime_s, -1)
+    return round(_mint_for_run(bucket, spec, scope).lifetime_s, -1)
 
 
 def _planned_hours(spec: RunSpec) -> float:
@@ -129,13 +145,16 @@ def _planned_hours(spec: RunSpec) -> float:
 
 
 def _try_narrowing(bucket: S3Store) -> None:
-    """Some servers mint keys and then ignore their policies, so a key is tried inside its scope and outside it."""
+    """Raises CannotNarrow unless a minted key works inside its scope and fails outside it.
+
+    Some servers mint keys and then ignore their policies.
+    """
     folder = f"_probes/{secrets.token_hex(8)}/"
     inside, outside = f"{folder}inside/probe", f"{folder}outside"
     keys = mint(bucket, [Grant(f"{folder_path(bucket.url)}{folder}inside/", write=True)], _TRIAL_LIFETIME_S)
     client = Clients(lambda: keys).get(30.0)
 
-    def may(operation: str, key: str) -> bool:
+    def is_permitted(operation: str, key: str) -> bool:
         try:
             bucket.call(key, partial(getattr(client, operation), Bucket=bucket.bucket, Key=bucket.prefix + key))
         except Missing:
@@ -145,7 +164,7 @@ def _try_narrowing(bucket: S3Store) -> None:
         return True
 
     # A role that was made a moment ago can be assumed before its policy is known to S3.
-    retry_timeout_s = SPREAD_S if bucket.service == "s3" and own_key(bucket).token else 0
+    retry_timeout_s = PROPAGATION_S if bucket.service == "s3" and own_key(bucket).token else 0
     with_retries = Retrying(
         retry=retry_if_result(lambda is_allowed: not is_allowed),
         stop=stop_after_delay(retry_timeout_s),
@@ -153,10 +172,10 @@ def _try_narrowing(bucket: S3Store) -> None:
         retry_error_callback=lambda _: False,
     )
     try:
-        if not (with_retries(may, "put_object", inside) and with_retries(may, "get_object", inside)):
+        if not (with_retries(is_permitted, "put_object", inside) and with_retries(is_permitted, "get_object", inside)):
             raise CannotNarrow("The service refuses the keys that are minted for it.")
         # AWS is known to enforce policies, and a public bucket there would let anyone read.
-        if bucket.service != "s3" and (may("put_object", outside) or may("get_object", outside)):
+        if bucket.service != "s3" and (is_permitted("put_object", outside) or is_permitted("get_object", outside)):
             raise CannotNarrow("The service does not hold a minted key to its policy.")
     finally:
         with suppress(StoreError):

@@ -1,1 +1,1 @@
-"""What a machine costs by the hour beyond its listed price: its disk, its address, and a spot price that moves."""
+"""Works out what a machine costs beyond its listed price: its disk, its address, and changes in a spot price."""

@@ -1,1 +1,1 @@
-"""Where workers run: this computer, or any cloud that SkyPilot supports."""
+"""Providers supply the machines that workers run on: this computer, the user's own hosts, and SkyPilot's clouds."""

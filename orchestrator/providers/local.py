@@ -1,4 +1,4 @@
-"""Machines that are processes on this computer, each attempt with a fresh scratch folder."""
+"""Provides machines that are processes on this computer. Each attempt gets a fresh scratch folder."""
 
 import os
 import shutil
@@ -28,12 +28,12 @@ _OFFER = Offer(provider=LOCAL, capabilities=THIS_COMPUTER)
 
 
 def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Popen[bytes]":
-    """Start a process that outlives this one, and that Ctrl-C in this terminal does not reach."""
+    """Starts a process that outlives this one, and that Ctrl-C in this terminal does not reach."""
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
             env=os.environ | env,
-            cwd=log.parent,  # `python -m` would import a user's `trainers` folder from theirs.
+            cwd=log.parent,  # In the user's folder, `python -m` might import a `trainers` package of theirs.
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -43,12 +43,12 @@ def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Pop
 
 
 def passed_on(recipe: Recipe) -> dict[str, str]:
-    """Returns what a process here needs beyond the variables that it inherits, since it starts in another folder."""
+    """Returns the variables that a local job needs beyond those that it inherits, since it starts in another folder."""
     return wandb_login.overrides(recipe) | withheld_values(recipe)
 
 
 class LocalProvider(Provider):
-    """A machine is a folder, whose `pid` file any later process on this computer can read."""
+    """Represents a machine by a folder, whose `pid` file lets any later process on this computer find the worker."""
 
     timeouts = Timeouts(
         tick_s=0.2,
@@ -106,27 +106,31 @@ class LocalProvider(Provider):
     def probe(self, machine: Machine) -> Presence:
         if machine.handle["host"] != socket.gethostname():
             return Presence.UNREACHABLE
-        if self._worker(machine):
+        if self._find_worker(machine):
             return Presence.WORKING
         child = self._children.get(machine.name)
         exit_code = child.poll() if child else None
+        # A worker that a signal has killed counts as a lost machine.
         return Presence.IDLE if exit_code is not None and exit_code >= 0 else Presence.GONE
 
     def release(self, machine: Machine) -> bool:
-        """A worker on another computer costs nothing, and stops when it sees a successor."""
+        """Kills the worker and removes its folder.
+
+        A worker on another computer is left alone. It costs nothing, and stops when it sees a later attempt.
+        """
         folder, log = Path(machine.handle["folder"]), Path(machine.handle["log"])
         if folder.name != machine.name or machine.handle["host"] != socket.gethostname():
             return False
-        if worker := self._worker(machine):
-            self._kill(worker)
+        if worker := self._find_worker(machine):
+            self._kill_tree(worker)
         if child := self._children.pop(machine.name, None):
             child.poll()
-        found = folder.exists()
+        existed = folder.exists()
         shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
             if not log.stat().st_size:
                 log.unlink()
-        return found
+        return existed
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         return [
@@ -136,21 +140,21 @@ class LocalProvider(Provider):
             for path in cache_dir("machines").glob(f"{prefix}*")
         ]
 
-    def _worker(self, machine: Machine) -> psutil.Process | None:
+    def _find_worker(self, machine: Machine) -> psutil.Process | None:
         with suppress(OSError, ValueError, psutil.Error):
             pid, started_at = (Path(machine.handle["folder"]) / "pid").read_text().split()
             return process_of(int(pid), float(started_at))
         return None
 
-    def _kill(self, worker: psutil.Process) -> None:
-        family = [worker]
+    def _kill_tree(self, worker: psutil.Process) -> None:
+        process_tree = [worker]
         with suppress(psutil.NoSuchProcess):
-            family += worker.children(recursive=True)
-        for process in family:
+            process_tree += worker.children(recursive=True)
+        for process in process_tree:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         deadline = time.monotonic() + _EXIT_WAIT_S
-        while any(map(is_alive, family)):
+        while any(map(is_alive, process_tree)):
             if time.monotonic() > deadline:
                 raise ProviderError(f"Process {worker.pid} does not exit.")
             time.sleep(0.02)

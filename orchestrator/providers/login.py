@@ -11,6 +11,12 @@ from orchestrator.system.job_shell import entering
 
 
 def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, terminal: bool) -> list[str]:
+    """Returns the command that runs `command` in the job's folder and environment on a node of the run's machine.
+
+    If this computer has no key to the machine, the command goes through the detached supervisor's machine. Raises
+    OrchError if there is no way in.
+    """
+
     def login(machine: Machine, node: int, command: Sequence[str]) -> list[str] | None:
         prefix = Providers().of(machine.offer).login(machine, node, terminal=terminal)
         return prefix and [*prefix, entering(machine.name, run, command)]
@@ -23,13 +29,23 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
     machine = state.machine(state.attempts[-1].machine)
     if node >= machine.offer.nodes:
         raise InputError(f"{run} has {machine.offer.nodes} node(s), which --node counts from 0.")
-    if direct := login(machine, node, command):
-        return direct
-    for supervisor in (each for each in state.live_machines if each.role == "supervisor" and not each.is_ending):
-        # It rented the machine, and so it has the key.
-        onward = ["python", "-m", "orchestrator", "ssh", run, f"--store={store.url}", f"--node={node}", "--", *command]
-        if through := login(supervisor, 0, onward):
-            return through
+    if direct_command := login(machine, node, command):
+        return direct_command
+    for supervisor in (live for live in state.live_machines if live.role == "supervisor" and not live.is_ending):
+        # The supervisor rented the worker's machine, and so has the SSH key to it.
+        second_hop = [
+            "python",
+            "-m",
+            "orchestrator",
+            "ssh",
+            run,
+            f"--store={store.url}",
+            f"--node={node}",
+            "--",
+            *command,
+        ]
+        if relayed_command := login(supervisor, 0, second_hop):
+            return relayed_command
     if not (machine.answered or state.attempts[-1].heartbeat):
         raise OrchError(f"The machine of {run} is still starting. Try again in a minute.")
     raise OrchError(f"Only the computer that started {machine.name} has a way into it. Run `orch ssh` there.")

@@ -1,4 +1,4 @@
-"""The table of provider kinds, and which of them a name or a recipe means."""
+"""Lists the kinds of provider, and finds the providers that a name, an offer or a recipe refers to."""
 
 from collections.abc import Iterable, Iterator
 
@@ -20,7 +20,10 @@ PROVIDER_KINDS: dict[str, type[Provider]] = {
 
 
 class Providers:
-    """One provider of each kind, since a provider remembers its launches. `only` stands in for them all."""
+    """Holds one provider of each kind, since a provider remembers its launches.
+
+    If `only` is given, as in tests and simulations, it stands in for every kind.
+    """
 
     def __init__(self, only: Provider | None = None) -> None:
         self._by_name = {name: only or kind() for name, kind in PROVIDER_KINDS.items()}
@@ -31,53 +34,62 @@ class Providers:
 
     @property
     def here(self) -> Provider:
+        """The provider that runs jobs on this computer."""
         return self._by_name[LOCAL]
 
     def named(self, name: str) -> Provider:
         return self._by_name.get(name, self._by_name[CLOUDS])
 
     def of(self, offer: Offer) -> Provider:
+        """Returns the provider of this offer. Raises OrchError if a library that it needs is not installed."""
         provider = self.named(offer.provider)
         if not self._only:
             provider.require_installed()  # Otherwise a deletion would be retried for ever.
         return provider
 
     def kinds(self, names: Iterable[str]) -> dict[Provider, list[str]]:
-        """Returns the providers that these names mean, each with its own names."""
-        kinds: dict[Provider, list[str]] = {}
+        """Groups the names by the provider that serves them."""
+        names_by_provider: dict[Provider, list[str]] = {}
         for name in dict.fromkeys(names):
-            kinds.setdefault(self.named(name), []).append(name)
-        return kinds
+            names_by_provider.setdefault(self.named(name), []).append(name)
+        return names_by_provider
 
     def chosen(self, compute: Compute) -> dict[Provider, list[str]]:
         """Returns the providers that a recipe may run on, each with the names that the recipe gives for it."""
-        named = self.kinds(compute.providers)
+        names_by_provider = self.kinds(compute.providers)
         return {
-            chosen: named.get(provider, [])
+            configured: names_by_provider.get(provider, [])
             for provider in self
-            if (chosen := provider.for_recipe(compute, is_named=provider in named))
+            if (configured := provider.for_recipe(compute, is_named=provider in names_by_provider))
         }
 
 
 def capabilities_of(recipe: Recipe) -> list[Capabilities]:
     """Returns the capabilities of every kind of machine that the recipe may run on."""
-    return [each for provider in Providers().chosen(recipe.compute) for each in provider.offered_capabilities()]
+    return [
+        capabilities
+        for provider in Providers().chosen(recipe.compute)
+        for capabilities in provider.offered_capabilities()
+    ]
 
 
-def flagged(provider: str | None) -> list[str]:
-    """The names that `--provider` gives."""
+def names_in_flag(provider: str | None) -> list[str]:
+    """Returns the names in the value of `--provider`, which are separated by commas or spaces."""
     return (provider or "").lower().replace(",", " ").split()
 
 
 def narrowed(compute: Compute, provider: str | None) -> Compute:
-    """To what `--provider` names, so also without the hosts unless it names `host`."""
-    if not (names := flagged(provider)):
+    """Returns `compute`, limited to what `--provider` names. The own hosts are dropped unless it names `host`."""
+    if not (names := names_in_flag(provider)):
         return compute
     return compute.model_copy(update={"providers": tuple(names), "hosts": compute.hosts if HOST in names else ()})
 
 
 def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
-    return recipe.model_copy(update={"compute": narrowed(recipe.compute, provider)}) if flagged(provider) else recipe
+    """Returns the recipe, limited to what `--provider` names. It is unchanged if the flag was not given."""
+    return (
+        recipe.model_copy(update={"compute": narrowed(recipe.compute, provider)}) if names_in_flag(provider) else recipe
+    )
 
 
 def all_but_hosts(compute: Compute) -> Compute:
@@ -86,7 +98,10 @@ def all_but_hosts(compute: Compute) -> Compute:
 
 
 def without_hosts(recipe: Recipe, purpose: str) -> Recipe:
-    """For work that only rented machines, or this computer, can do."""
+    """Returns the recipe without its own hosts, for work that only rented machines or this computer can do.
+
+    Raises InputError, whose message begins with `purpose`, if the recipe names no other provider than the hosts.
+    """
     compute = all_but_hosts(recipe.compute)
     if recipe.compute.providers and not compute.providers:
         raise InputError(f"{purpose} does not use compute.hosts. Name a cloud with --provider.")

@@ -1,4 +1,4 @@
-"""The variables that a worker gets from this computer: only the secrets that its job needs."""
+"""Chooses the variables that a worker gets from this computer, which are only the secrets that its job needs."""
 
 import os
 from collections.abc import Iterator
@@ -18,38 +18,43 @@ def named_by(spec: RunSpec) -> dict[str, str]:
     recipe = spec.recipe
     if problem := next(problems(recipe), None):
         raise InputError(problem)
-    found = _asked_for(recipe) | withheld_values(recipe)
-    if HUB_TOKEN not in found | recipe.env and (token := hub.token()) and _fetches_closed_model(spec):
-        found[HUB_TOKEN] = token
+    env = _requested_variables(recipe) | withheld_values(recipe)
+    if HUB_TOKEN not in env | recipe.env and (token := hub.token()) and _model_needs_token(spec):
+        env[HUB_TOKEN] = token
     # A mirror's token goes with the mirror's address, or the machine would show it to the public hub.
-    return found | (present("HF_ENDPOINT") if HUB_TOKEN in found and "HF_ENDPOINT" not in recipe.env else {})
+    return env | (from_environment("HF_ENDPOINT") if HUB_TOKEN in env and "HF_ENDPOINT" not in recipe.env else {})
 
 
 def problems(recipe: Recipe) -> Iterator[str]:
-    """Yields what to export, for each secret that the job needs and this process lacks."""
-    found = _asked_for(recipe) | recipe.env
+    """Yields a message that says what to export, for each secret that the job needs and this process lacks."""
+    available = _requested_variables(recipe) | recipe.env
     for name in recipe.secrets:
-        if name not in found:
+        if name not in available:
             yield f"The recipe's secret {name} is not set in this shell. Run `export {name}=...`."
     yield from missing_secrets(recipe)
 
 
-def _asked_for(recipe: Recipe) -> dict[str, str]:
-    """Returns the variables under `secrets` and the tracker's. A saved login stands in for its variable."""
+def _requested_variables(recipe: Recipe) -> dict[str, str]:
+    """Returns the variables that the recipe lists under `secrets`, and W&B's. A saved login can supply a token."""
     names = [name for name in recipe.secrets if name not in recipe.env and name != wandb_login.KEY]
     token = hub.token() if HUB_TOKEN in names else None
-    return present(*names) | wandb_login.variables(recipe) | ({HUB_TOKEN: token} if token else {})
+    return from_environment(*names) | wandb_login.variables(recipe) | ({HUB_TOKEN: token} if token else {})
 
 
-def _fetches_closed_model(spec: RunSpec) -> bool:
-    """Even a model that starts from random weights has its config.json on the hub, which may be gated."""
+def _model_needs_token(spec: RunSpec) -> bool:
+    """Returns whether the worker downloads a gated or private model from the Hugging Face hub.
+
+    Even a model that starts from random weights has its config.json on the hub, which may be gated.
+    """
     model = spec.recipe.model
     if not model or "model" in spec.uploads or not hub.is_remote(model):
         return False
-    is_closed = hub.needs_token(model, spec.recipe.revision)
-    # A supervisor's rented machine has a token only if the launch found that the job needs it.
-    return "ORCH_MACHINE" in os.environ if is_closed is None else is_closed
+    needs_token = hub.needs_token(model, spec.recipe.revision)
+    # If the hub does not tell, only a detached supervisor passes its token on. Its machine has a token only if the
+    # launch found that the job needs one.
+    return "ORCH_MACHINE" in os.environ if needs_token is None else needs_token
 
 
-def present(*names: str) -> dict[str, str]:
+def from_environment(*names: str) -> dict[str, str]:
+    """Returns those of the named environment variables that are set and not empty."""
     return {name: os.environ[name] for name in names if os.environ.get(name)}

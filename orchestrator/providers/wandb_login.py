@@ -1,6 +1,6 @@
-"""Find this computer's Weights & Biases server, key and settings, where the `wandb` library would look for them.
+"""Finds this computer's Weights & Biases server, key and settings, where the `wandb` library would look for them.
 
-A key belongs to one server, so the two always travel together. `wandb` itself need not be installed here.
+A key belongs to one server, so the two are always sent together. `wandb` itself need not be installed here.
 """
 
 import configparser
@@ -21,27 +21,33 @@ _OFFLINE_MODES = ("offline", "dryrun", "disabled")
 
 
 def variables(recipe: Recipe) -> dict[str, str]:
-    """Returns what a worker needs to report where this computer would. The recipe's `env` has the last word."""
+    """Returns the variables with which a worker reports where this computer would.
+
+    The recipe's `env` overrides them.
+    """
     if not _is_used(recipe):
         return {}
-    own = _settings(recipe)
-    found = {name: value for name, value in own.items() if name not in recipe.env}
-    if _is_offline(recipe, own) and KEY not in recipe.secrets:
-        return found
-    server = with_secrets(recipe.env.get(_SERVER, "")) or own.get(_SERVER, _PUBLIC_SERVER)
-    is_shells_server = _host(own.get(_SERVER, server)) == _host(server)
-    saved = (os.environ.get(KEY) if is_shells_server else None) or _key_in_netrc(_host(server))
-    key = with_secrets(recipe.env[KEY]) if KEY in recipe.env else saved
+    settings = _settings(recipe)
+    env = {name: value for name, value in settings.items() if name not in recipe.env}
+    if _is_offline(recipe, settings) and KEY not in recipe.secrets:
+        return env
+    server = with_secrets(recipe.env.get(_SERVER, "")) or settings.get(_SERVER, _PUBLIC_SERVER)
+    is_same_server = _host(settings.get(_SERVER, server)) == _host(server)
+    saved_key = (os.environ.get(KEY) if is_same_server else None) or _key_in_netrc(_host(server))
+    key = with_secrets(recipe.env[KEY]) if KEY in recipe.env else saved_key
     if key and key.startswith("local-") and _host(server) == _host(_PUBLIC_SERVER):
         raise InputError(
             f"{KEY} is the key of a private W&B server, and would go to the public service. "
             f"Run `export {_SERVER}=https://YOUR-SERVER`, then try again."
         )
-    return found | ({KEY: key} if key and KEY not in recipe.env else {})
+    return env | ({KEY: key} if key and KEY not in recipe.env else {})
 
 
 def overrides(recipe: Recipe) -> dict[str, str]:
-    """Returns the same for a process that inherits this shell's key, which may be another server's."""
+    """Returns `variables` for a process that inherits this shell's environment.
+
+    The inherited key is blanked unless it is chosen, since it may belong to another server.
+    """
     return {KEY: ""} | variables(recipe) if _is_used(recipe) else {}
 
 
@@ -63,16 +69,19 @@ def _is_offline(recipe: Recipe, settings: dict[str, str]) -> bool:
 
 
 def _settings(recipe: Recipe) -> dict[str, str]:
-    """Variables override the project's file, which `wandb init` writes, and that overrides the user's file."""
+    """Returns W&B's settings, by the names of their environment variables.
+
+    The environment overrides the project's file, which `wandb init` writes, and that overrides the user's file.
+    """
     project = Path(os.environ.get("WANDB_DIR") or recipe.workdir or ".")
     user = os.path.expanduser(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb")
     parser = configparser.ConfigParser(interpolation=None)
     for folder in (Path(user), project / "wandb", project / ".wandb"):
-        with suppress(configparser.Error, UnicodeError):  # wandb passes over such a file too.
+        with suppress(configparser.Error, UnicodeError):  # wandb ignores a malformed file too.
             parser.read(folder / "settings", encoding="utf-8")
     names = {f"WANDB_{setting.upper()}": setting for setting in _SETTINGS}
-    found = {name: os.environ.get(name) or parser.get("default", key, fallback="") for name, key in names.items()}
-    return {name: value for name, value in found.items() if value}
+    values = {name: os.environ.get(name) or parser.get("default", key, fallback="") for name, key in names.items()}
+    return {name: value for name, value in values.items() if value}
 
 
 def _host(url: str) -> str:
@@ -83,7 +92,10 @@ def _host(url: str) -> str:
 
 
 def _key_in_netrc(host: str) -> str | None:
-    """The file's `default` entry does not count, since that is the password of some other service."""
+    """Returns the host's password in the netrc file.
+
+    A `default` entry is ignored, as it is meant for other services.
+    """
     for name in filter(None, [os.environ.get("NETRC")]) if "NETRC" in os.environ else ("~/.netrc", "~/_netrc"):
         with suppress(OSError, netrc.NetrcParseError, UnicodeError):
             entry = netrc.netrc(os.path.expanduser(name)).hosts.get(host)

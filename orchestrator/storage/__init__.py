@@ -1,1 +1,1 @@
-"""The store: an S3 bucket or a folder behind one small interface."""
+"""The store holds everything about runs. It is an S3 bucket or a folder, behind the interface in base.py."""

@@ -1,10 +1,10 @@
-"""Where a store is, and what another machine needs in order to reach it."""
+"""Finds out where a store is, and which environment variables another machine needs in order to reach it."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from orchestrator.storage.base import Store, StoreDenied
-from orchestrator.storage.site import StoreSite, setting
+from orchestrator.storage.site import StoreSite, store_setting
 from orchestrator.storage.temporary_keys import Key
 
 if TYPE_CHECKING:
@@ -14,7 +14,10 @@ _KEY_VARIABLES = ("ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "O
 
 
 def describe(store: Store) -> StoreSite:
-    """Asks S3 for the bucket's region, once, and does without it when offline."""
+    """Returns the store's service, region and endpoint.
+
+    At AWS this makes one request for the bucket's region. The region is None if that request gets no answer.
+    """
     bucket = as_bucket(store)
     if bucket is None:
         return StoreSite("folder")
@@ -31,6 +34,7 @@ def address_env(bucket: "S3Store") -> dict[str, str]:
 
 
 def key_env(key: Key) -> dict[str, str]:
+    """Returns the variables with which `open_store` uses this key on another machine."""
     values = key.access_key, key.secret_key, key.token
     return {name: value for name, value in zip(_KEY_VARIABLES, values, strict=True) if value}
 
@@ -44,6 +48,7 @@ def own_key(bucket: "S3Store") -> Key:
 
 
 def as_bucket(store: Store) -> "S3Store | None":
+    """Returns the store as an S3Store, or None if it is another kind of store."""
     if not store.url.startswith("s3://"):
         return None
     from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
@@ -54,13 +59,13 @@ def as_bucket(store: Store) -> "S3Store | None":
 def _region_on_aws(bucket: "S3Store") -> str | None:
     from botocore.exceptions import BotoCoreError, ClientError
 
-    if region := setting("REGION"):
+    if region := store_setting("REGION"):
         return region
     headers: dict[str, str] = {}
     with suppress(BotoCoreError):
         try:
             reply = bucket.with_retry_timeout(0).client.head_bucket(Bucket=bucket.bucket)
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
-        except ClientError as error:  # A refusal names the region too.
+        except ClientError as error:  # An error response names the region too.
             headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     return headers.get("x-amz-bucket-region")

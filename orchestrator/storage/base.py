@@ -1,4 +1,4 @@
-"""What every store can do, and how it fails."""
+"""Defines the contract that every store keeps, and the errors that a store raises."""
 
 import errno
 import shutil
@@ -13,13 +13,13 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.system.cache import replacing
 from orchestrator.text.expansion import read_up_to
 
-MAX_KEY_BYTES = 1024  # S3's limit.
+MAX_KEY_BYTES = 1024  # S3 allows no longer key.
 
-WRITE_GAP_S = 1.0  # R2 and GCS take one write a second to a key.
+WRITE_GAP_S = 1.0  # R2 and GCS accept only one write a second to the same key.
 
 
 class StoreError(OrchError):
-    pass
+    """An operation on a store failed. The subclasses tell apart the causes that callers treat differently."""
 
 
 class Missing(StoreError):
@@ -27,11 +27,11 @@ class Missing(StoreError):
 
 
 class StoreUnavailable(StoreError):
-    """Slow, down or throttling, even after retries. Says nothing about what it holds."""
+    """The store is slow, down or throttling, even after retries. This says nothing about whether a key exists."""
 
 
 class StoreDenied(StoreError):
-    """Wrong credentials, no permission or no such bucket."""
+    """The credentials are wrong or lack a permission, or the bucket does not exist."""
 
 
 class StoreFull(StoreError):
@@ -39,26 +39,28 @@ class StoreFull(StoreError):
 
 
 class TooLarge(StoreError):
-    """The object is longer than its reader allows."""
+    """The object is larger than the `max_bytes` that was passed to `Store.get`."""
 
 
 class Entry(NamedTuple):
+    """One object in a listing. Its size is in bytes, and its time is by the store's clock."""
+
     key: str
     size: int
     modified_at: float
-    version: str  # Changes whenever the content does.
+    version: str  # This opaque value changes whenever the content does.
 
 
 class Unfinished(NamedTuple):
-    """A write that was begun and is invisible, but takes space until it is aborted."""
+    """A write that has begun and not ended. Listings do not show it, but it takes space until it is aborted."""
 
     key: str
     size: int
-    upload: str
+    upload_id: str  # This is a multipart upload's id in a bucket, and the partial file's key in a folder.
 
 
 class OldVersion(NamedTuple):
-    """What a bucket with versioning keeps, and bills, of an object that was deleted or overwritten."""
+    """A deleted or overwritten object that a bucket with versioning still keeps, and bills for."""
 
     key: str
     size: int
@@ -67,49 +69,65 @@ class OldVersion(NamedTuple):
 
 
 class Store(ABC):
-    """Keys are relative and '/'-separated. Writes are atomic, and listings see finished writes.
+    """A mapping from keys to objects, which are strings of bytes.
 
-    No operation is conditional, since some S3-compatible stores ignore or reject conditions.
+    Keys are relative paths with '/' between the names (see `check_key`). A folder is a prefix that ends in '/', or ""
+    for the whole store. Writes are atomic, and a listing shows every write that has finished.
+
+    No operation is conditional, since some S3-compatible stores ignore or reject conditions. Any operation that reaches
+    the store may raise a StoreError. A subclass implements the abstract methods, and overrides the others where it can
+    do more than the default does.
     """
 
     url: str
 
     @abstractmethod
-    def put(self, key: str, data: bytes | memoryview) -> None: ...
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        """Writes an object, replacing any that has the same key.
+
+        A reader sees the old content or the new, never a mix.
+        """
 
     @abstractmethod
     def put_file(self, key: str, path: Path) -> None:
-        """Upload a file of any size without holding it in memory."""
+        """Writes a file of any size as `put` would, without holding the file in memory."""
 
     @abstractmethod
     def open(self, key: str) -> AbstractContextManager[BinaryIO]:
-        """Stream an object. Raises Missing."""
+        """Opens an object as a stream. Raises Missing if there is no such key."""
 
     @abstractmethod
     def list(self, prefix: str, after: str = "") -> Sequence[Entry]:
-        """Every object under a folder (`prefix` ends in '/') whose key sorts after `after`, in order."""
+        """Returns every object under the folder `prefix`, at any depth, whose key sorts after `after`.
+
+        The entries are sorted by key. A folder that does not exist has no entries.
+        """
 
     @abstractmethod
     def folders(self, prefix: str) -> Sequence[str]:
-        """The names of a folder's sub-folders, in order."""
+        """Returns the sorted names of the folders directly under `prefix`. A folder exists while it holds an object."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
-        """Deletes the keys with all their versions, in no particular order. A key that is not there is no error."""
+        """Deletes the keys with all their versions, in no particular order. A missing key is not an error."""
 
     @contextmanager
     def open_range(self, key: str, start: int, stop: int) -> Iterator[BinaryIO]:
-        """Stream from `start`; read no further than `stop`. The stream ends early if the object does."""
+        """Opens an object as a stream that begins at byte `start`. Raises Missing if there is no such key.
+
+        The caller must not read past byte `stop`, where the stream may or may not end. The stream ends early if the
+        object does.
+        """
         with self.open(key) as stream:
             stream.seek(start)
             yield stream
 
     def unfinished(self, prefix: str) -> Sequence[Unfinished]:
-        """Writes under a folder that are still going on, or whose writer was killed."""
+        """Returns the writes under a folder that are still going on, or whose writer was killed."""
         return []
 
     def abort(self, uploads: Iterable[Unfinished]) -> None:
-        """One that has ended meanwhile is no error."""
+        """Frees the space that unfinished writes take. A write that has ended in the meantime is not an error."""
         return
 
     def old_versions(self, prefix: str) -> Sequence[OldVersion]:
@@ -117,11 +135,17 @@ class Store(ABC):
         return []
 
     def delete_versions(self, versions: Sequence[OldVersion]) -> None:
-        """Deletes what `old_versions` has just returned. Pass all of a key's, or a deleted object may reappear."""
+        """Deletes versions that `old_versions` has just returned.
+
+        Pass all the old versions of a key together. If only its delete marker goes, a deleted object reappears.
+        """
         return
 
     def folders_with_versions(self) -> Sequence[str]:
-        """Returns the top folders of a bucket that can list versions, including those that hold only old ones."""
+        """Returns the names of the top-level folders, including those that hold only old versions.
+
+        The result is empty for a store that cannot list versions.
+        """
         return []
 
     def instance_id(self, entry: Entry) -> str:
@@ -129,22 +153,32 @@ class Store(ABC):
         return f"{entry.modified_at:.3f}"
 
     def restricted(self, closed_bits: int) -> "Store":
-        """Returns this store, writing files without these permission bits. A bucket's objects have none."""
+        """Returns a view of this store that creates files without the permission bits `closed_bits`.
+
+        A bucket ignores this, since its objects have no permission bits.
+        """
         return self
 
     def as_private_as(self, source: Path, folder: Path) -> "Store":
-        """Returns this store, writing files that nobody can read who cannot read `source`, which lies in `folder`."""
+        """Returns a view of this store whose new files can be read only by those who can read the file `source`.
+
+        `folder` is the folder that the user named, in which `source` lies. A bucket ignores this.
+        """
         return self
 
     def now(self) -> float:
-        """The time by the store's clock, on which all records are kept. Never fails, and rarely makes a request."""
+        """Returns the time by the store's clock, which all stored times use.
+
+        It never raises, and rarely makes a request.
+        """
         return time.time()
 
     def with_retry_timeout(self, retry_timeout_s: float) -> "Store":
-        """The same store, with each operation retried for about this long."""
+        """Returns a view of this store that retries each operation for about this long, if the store retries at all."""
         return self
 
     def get(self, key: str, max_bytes: int | None = None) -> bytes:
+        """Returns an object's content. Raises Missing, or TooLarge if the object has more than `max_bytes`."""
         with self.open(key) as stream:
             data = stream.read() if max_bytes is None else read_up_to(stream, max_bytes + 1)
         if max_bytes is not None and len(data) > max_bytes:
@@ -152,7 +186,7 @@ class Store(ABC):
         return data
 
     def get_file(self, key: str, path: Path) -> None:
-        """The file appears whole or not at all."""
+        """Downloads an object to a file, which appears whole or not at all. Raises Missing if there is no such key."""
         with self.open(key) as stream, disk_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial, partial.open("wb") as file:
@@ -160,7 +194,7 @@ class Store(ABC):
 
 
 def check_key(key: str, *, folder: bool = False) -> str:
-    """Refuse what would mean one thing in a bucket and another on a disk."""
+    """Returns the key, or raises StoreError if it would mean one thing in a bucket and another on a disk."""
     if folder and not key:
         return key
     names = key.removesuffix("/").split("/")
@@ -179,7 +213,7 @@ def check_key(key: str, *, folder: bool = False) -> str:
 
 @contextmanager
 def disk_errors(path: Path) -> Iterator[None]:
-    """Name a full disk and denied access as such."""
+    """Turns an OSError from using `path` into the matching StoreError, such as StoreFull for a full disk."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A store in a folder of this computer."""
+"""Implements a store in a folder on this computer."""
 
 import copy
 import os
@@ -16,44 +16,46 @@ from orchestrator.storage.clock_skew import Skew
 from orchestrator.system.cache import PARTIAL, replacing
 
 _CREATE_TRIES = 100
-_STAMP_RESOLUTION_S = 2.0  # FAT has the coarsest.
+_STAMP_RESOLUTION_S = 2.0  # FAT has the coarsest timestamps of any file system.
 
 
 class FolderStore(Store):
+    """Keeps each object in a file, which is written under a temporary name and then renamed into place."""
+
     def __init__(self, folder: str | Path) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(folder)))
         self.url = str(self._root)
         self._skew = Skew()
-        self._mode = 0o666  # Of new files, before the umask or the folder's default ACL narrows it.
+        self._mode = 0o666  # New files get this mode, less what the umask or the folder's default ACL removes.
 
     def instance_id(self, entry: Entry) -> str:
-        """A folder keeps its inode when it is renamed or reached through a link, and no copy shares it."""
+        """Returns the inode of the object's folder, which survives a rename or a link, and which no copy shares."""
         with disk_errors(folder := (self._root / entry.key).parent):
             return str(folder.stat().st_ino)
 
     def restricted(self, closed_bits: int) -> "FolderStore":
-        other = copy.copy(self)
-        other._mode &= ~closed_bits
-        return other
+        view = copy.copy(self)
+        view._mode &= ~closed_bits
+        return view
 
     def as_private_as(self, source: Path, folder: Path) -> "FolderStore":
         with disk_errors(source):
             return self.restricted(permissions.closed_bits(source, folder, self._root))
 
     def now(self) -> float:
-        """A network drive stamps its files by its server's clock."""
-        if self._skew.needs_asking():
+        """Returns the file system's time, since a network drive stamps its files by its server's clock."""
+        if self._skew.needs_sample():
             asked_at = time.time()
             with suppress(OSError), tempfile.TemporaryFile(dir=self._root, suffix=PARTIAL) as file:
                 self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
         return time.time() + self._skew.ahead_s
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        with self._writing(key) as file:
+        with self._open_for_writing(key) as file:
             file.write(data)
 
     def put_file(self, key: str, path: Path) -> None:
-        with disk_errors(path), path.open("rb") as source, self._writing(key) as file:
+        with disk_errors(path), path.open("rb") as source, self._open_for_writing(key) as file:
             shutil.copyfileobj(source, file, 1 << 20)
 
     @contextmanager
@@ -77,29 +79,34 @@ class FolderStore(Store):
                 child.name
                 for child in self._scan(prefix)
                 # As in a bucket, a folder exists only while it holds a finished write.
-                if child.is_dir() and any(not e.key.endswith(PARTIAL) for e in self._walk(f"{prefix}{child.name}/"))
+                if child.is_dir()
+                and any(not entry.key.endswith(PARTIAL) for entry in self._walk(f"{prefix}{child.name}/"))
             )
 
     def delete(self, keys: Iterable[str]) -> None:
-        touched = {}
+        folders_to_prune = {}
         for key in keys:
             path = self._root / check_key(key)
             with disk_errors(path), suppress(FileNotFoundError, NotADirectoryError):
                 if not path.is_dir():
                     path.unlink()
-            touched[path.parent] = path.parents[: key.count("/")]
-        for parent, folders in touched.items():
-            _sync_folder(parent)  # After a power cut, a manifest must not outlive its data.
+            folders_to_prune[path.parent] = path.parents[: key.count("/")]
+        for parent, folders in folders_to_prune.items():
+            _sync_folder(parent)  # A manifest is deleted before its data, and a power cut must not undo that order.
             with suppress(OSError):
                 for folder in folders:
                     folder.rmdir()
 
     def unfinished(self, prefix: str) -> Sequence[Unfinished]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
-            return sorted(Unfinished(e.key, e.size, e.key) for e in self._walk(prefix) if e.key.endswith(PARTIAL))
+            return sorted(
+                Unfinished(entry.key, entry.size, entry.key)
+                for entry in self._walk(prefix)
+                if entry.key.endswith(PARTIAL)
+            )
 
     def abort(self, uploads: Iterable[Unfinished]) -> None:
-        self.delete(upload.upload for upload in uploads)
+        self.delete(upload.upload_id for upload in uploads)
 
     def _scan(self, prefix: str) -> Sequence[os.DirEntry[str]]:
         try:
@@ -107,7 +114,8 @@ class FolderStore(Store):
         except FileNotFoundError:
             return []
         except NotADirectoryError:
-            if self._root.is_dir():  # A stray file, such as .DS_Store, is no folder. The store itself must be one.
+            # A file such as .DS_Store has no children. It is an error only if the store itself is a file.
+            if self._root.is_dir():
                 return []
             raise
 
@@ -115,6 +123,7 @@ class FolderStore(Store):
         for child in self._scan(prefix):
             key = prefix + child.name
             if child.is_dir():
+                # A folder whose keys all sort before `after` is skipped.
                 if key + "/" >= after[: len(key) + 1]:
                     yield from self._walk(key + "/", after)
             elif key > after:
@@ -123,7 +132,7 @@ class FolderStore(Store):
                     yield Entry(key, stat.st_size, stat.st_mtime, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_size}")
 
     @contextmanager
-    def _writing(self, key: str) -> Iterator[BinaryIO]:
+    def _open_for_writing(self, key: str) -> Iterator[BinaryIO]:
         path, asked_at = self._root / check_key(key), time.time()
         with disk_errors(path), replacing(path) as partial, _create(partial, self._mode) as file:
             self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
@@ -134,7 +143,7 @@ class FolderStore(Store):
 
 
 def _create(path: Path, mode: int) -> BinaryIO:
-    """Another process's delete may prune the folders, while they are still empty, under our feet."""
+    """Creates the file and its folders, retrying because another process's `delete` may remove the empty folders."""
 
     def opener(name: str, flags: int) -> int:
         return os.open(name, flags, mode)
@@ -148,7 +157,8 @@ def _create(path: Path, mode: int) -> BinaryIO:
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot, and the folder may be pruned already.
+    # Windows and some network file systems cannot sync a folder, and the folder may have been removed already.
+    with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

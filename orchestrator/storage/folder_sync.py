@@ -1,4 +1,4 @@
-"""Whole folders: copying them to and from a store, and hashing what they hold."""
+"""Copies whole folders to and from a store, and hashes their content."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from pathlib import Path
 from orchestrator.storage.base import Missing, Store
 from orchestrator.system.threads import in_parallel
 
-CHECKSUMS = "SHA256SUMS"  # An export's, in the format that `sha256sum -c` reads.
-CARD = "README.md"  # An export's too. It is there to be edited, and so has no checksum.
+CHECKSUMS = "SHA256SUMS"  # An exported model lists its checksums in this file, in the format that `sha256sum -c` reads.
+CARD = "README.md"  # An exported model's card is meant to be edited, so it has no checksum.
 
 
 def is_litter(name: str) -> bool:
-    """What a file manager leaves in a folder that someone has looked at."""
+    """Returns whether this is a file that a file manager leaves in a folder that someone has opened."""
     return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
 
 
@@ -33,15 +33,16 @@ def folder_bytes(folder: Path) -> int:
 def put_folder(
     store: Store, prefix: str, folder: Path, files: Sequence[Path] | None = None, *, keep_private: bool = False
 ) -> int:
-    """Upload `files`, or all of the folder's, skipping those that an earlier try got through. Returns their size.
+    """Uploads `files`, or else all the folder's files, and returns their total size in bytes.
 
-    With `keep_private`, nobody can read a file's copy in a folder store who cannot read the file.
+    A file is skipped if the store already has it at the same size, from an earlier try. With `keep_private`, a file's
+    copy in a folder store can be read only by those who can read the file.
     """
-    present = {entry.key: entry.size for entry in store.list(prefix)}
+    stored_sizes = {entry.key: entry.size for entry in store.list(prefix)}
 
     def put(file: Path) -> int:
         key, n_bytes = prefix + file.relative_to(folder).as_posix(), file.stat().st_size
-        if present.get(key) != n_bytes:
+        if stored_sizes.get(key) != n_bytes:
             (store.as_private_as(file, folder) if keep_private else store).put_file(key, file)
         return n_bytes
 
@@ -49,6 +50,7 @@ def put_folder(
 
 
 def content_digest(folder: Path, files: Sequence[Path]) -> str:
+    """Returns a hash of the files' content and of their paths relative to `folder`."""
     digest = hashlib.sha256()
     for path in sorted(files):
         with path.open("rb") as file:
@@ -57,7 +59,7 @@ def content_digest(folder: Path, files: Sequence[Path]) -> str:
 
 
 def get_folder(store: Store, prefix: str, folder: Path) -> int:
-    """Download everything under a prefix, and return its size in bytes."""
+    """Downloads everything under a prefix, and returns its size in bytes. Raises Missing if there is nothing."""
     entries = store.list(prefix)
     if not entries:
         raise Missing(f"{store.url}/{prefix} is empty.")
@@ -70,14 +72,14 @@ def get_folder(store: Store, prefix: str, folder: Path) -> int:
 
 
 def write_checksums(folder: Path) -> None:
-    (folder / CHECKSUMS).write_bytes(_listing(folder))
+    (folder / CHECKSUMS).write_bytes(_checksum_lines(folder))
 
 
 def checksums_match(folder: Path) -> bool:
-    return (folder / CHECKSUMS).is_file() and (folder / CHECKSUMS).read_bytes() == _listing(folder)
+    return (folder / CHECKSUMS).is_file() and (folder / CHECKSUMS).read_bytes() == _checksum_lines(folder)
 
 
-def _listing(folder: Path) -> bytes:
+def _checksum_lines(folder: Path) -> bytes:
     def line(name: str) -> str:
         with (folder / name).open("rb") as file:
             return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"

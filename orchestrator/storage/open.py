@@ -6,7 +6,7 @@ from orchestrator.storage.folder import FolderStore
 
 
 def open_store(url: str, retry_timeout_s: float = 15.0) -> Store:
-    """Touches nothing yet. An operation on a bucket is retried for about `patience_s` before it fails."""
+    """Returns the store without contacting it. An operation on a bucket is retried for about `retry_timeout_s`."""
     url = url.strip()
     if url.lower().startswith("s3://"):
         from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.

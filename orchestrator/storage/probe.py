@@ -1,4 +1,4 @@
-"""Prove that a store does all that a run will ask of it, before anything is rented."""
+"""Checks that a store can do all that a run will ask of it, before anything is rented."""
 
 import secrets
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from orchestrator.storage.base import Store, StoreDenied, StoreError, StoreFull, StoreUnavailable
 
 PROBES = "_probes/"
-_PROBE_BYTES = 200_000  # Enough to be streamed, as checkpoints are.
-_UNFINISHED_RIGHTS = "s3:ListBucketMultipartUploads, s3:ListMultipartUploadParts and s3:AbortMultipartUpload"
+_PROBE_BYTES = 200_000  # An object of this size is streamed, as checkpoints are.
+_MULTIPART_PERMISSIONS = "s3:ListBucketMultipartUploads, s3:ListMultipartUploadParts and s3:AbortMultipartUpload"
 
 
 def probe(store: Store) -> list[str]:
-    """Tries every kind of request that orch makes, and returns a sentence for each right that only clean-up lacks.
+    """Tries every kind of request that orch makes, and returns a warning for each problem that affects only clean-up.
 
     Raises a StoreError if a run could not use the store, or would be billed for the checkpoints that it deletes.
     """
@@ -25,14 +25,14 @@ def probe(store: Store) -> list[str]:
         _check(store, listed == [(key, len(data))], "does not list what was just written")
         with store.open_range(key, 1000, 2000) as stream:
             _check(store, stream.read(1000) == data[1000:2000], "cannot read a part of an object")
-        lacking = _try_uploads(store, folder, key)
+        warnings = _try_uploads(store, folder, key)
     except StoreError:
         with suppress(StoreError):
             store.with_retry_timeout(0).delete([key])
         raise
     store.delete([key])
     _check(store, not store.list(folder), "still lists what was just deleted")
-    return lacking + _try_versions(store, folder)
+    return warnings + _try_versions(store, folder)
 
 
 def _check(store: Store, passed: bool, failure: str) -> None:
@@ -41,47 +41,53 @@ def _check(store: Store, passed: bool, failure: str) -> None:
 
 
 def _try_uploads(store: Store, folder: str, key: str) -> list[str]:
-    """Large files are uploaded in parts, and the parts of a killed upload are billed until it is aborted."""
+    """Tries a multipart upload, and returns a warning if unfinished uploads cannot be listed or aborted.
+
+    Large files are uploaded in parts, and the parts of a killed upload are billed until the upload is aborted.
+    """
     if not store.url.startswith("s3://"):
         return []
     from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
 
     assert isinstance(store, S3Store)
-    lacking: list[str] = []
+    warnings: list[str] = []
     upload = store.begin_upload(key)
     try:
         part = store.put_part(upload, b"probe")
-        with _noting_refusal(store, lacking):
+        with _warn_if_refused(store, warnings):
             store.unfinished(folder)
     except StoreError:
         with suppress(StoreError):
             store.with_retry_timeout(0).abort([upload])
         raise
     store.complete_upload(upload, [part])
-    if not lacking:
-        with _noting_refusal(store, lacking):
+    if not warnings:
+        with _warn_if_refused(store, warnings):
             store.abort([store.begin_upload(key)])
-    return lacking
+    return warnings
 
 
 @contextmanager
-def _noting_refusal(store: Store, lacking: list[str]) -> Iterator[None]:
+def _warn_if_refused(store: Store, warnings: list[str]) -> Iterator[None]:
     try:
         yield
     except (StoreUnavailable, StoreFull):
         raise
     except StoreError:
-        lacking.append(
+        warnings.append(
             f"{store.url} does not let these credentials list or abort unfinished uploads, so `orch gc` cannot free "
-            f"the parts that a killed machine leaves, and they stay on the bill. Allow {_UNFINISHED_RIGHTS}."
+            f"the parts that a killed machine leaves, and they stay on the bill. Allow {_MULTIPART_PERMISSIONS}."
         )
 
 
 def _try_versions(store: Store, folder: str) -> list[str]:
-    """The probe's object was overwritten and then deleted, so nothing of it may be left."""
+    """Raises StoreDenied if old versions remain of the probe's object, which was overwritten and then deleted.
+
+    Returns a warning if the store fails to list versions.
+    """
     try:
         with suppress(StoreDenied):
-            if all(version.is_marker for version in store.old_versions(folder)):  # A marker is not billed.
+            if all(version.is_marker for version in store.old_versions(folder)):  # A delete marker is not billed.
                 return []
     except StoreUnavailable:
         raise

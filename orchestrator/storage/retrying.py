@@ -1,4 +1,4 @@
-"""Outlast a store that is down, full or closed to us, where there is nothing else to do meanwhile."""
+"""Retries through a long spell in which a store is down, full or denying access, for callers that can only wait."""
 
 import io
 import math
@@ -15,16 +15,21 @@ T = TypeVar("T")
 OnWait = Callable[[StoreError], object]
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _TICK_S = 0.5, 15.0, 0.5
-_ANY_END = 2**62
+_PAST_ANY_END = 2**62  # A range that stops at this byte reaches the end of any object.
 
 
 def with_retries(call: Callable[[], T], retry_timeout_s: float, on_wait: OnWait = lambda error: None) -> T:
-    """The patience runs from the first failure, and the last try is at its end. `on_wait` is a sign of life."""
+    """Calls `call` until it succeeds, with exponential backoff.
+
+    The timeout runs from the first failure, and the last try is made when it ends. `on_wait` is called about twice a
+    second during the pauses, so that the caller can show that it is alive.
+    """
     deadline, pause_s = math.inf, _FIRST_PAUSE_S
     while True:
         try:
             return call()
-        except (StoreUnavailable, StoreDenied, StoreFull) as error:  # Keys are renewed and quotas raised, too.
+        # A denial or a full store can pass too, when a key is renewed or a quota is raised.
+        except (StoreUnavailable, StoreDenied, StoreFull) as error:
             now = time.monotonic()
             deadline = min(deadline, now + retry_timeout_s)
             if now >= deadline:
@@ -36,40 +41,45 @@ def with_retries(call: Callable[[], T], retry_timeout_s: float, on_wait: OnWait 
 
 
 class RetryingStore(Store):
-    """Each operation is patient by itself, so a long transfer loses nothing, and ranks need not agree to try again."""
+    """Wraps a store, and retries each operation and each read from a stream separately.
+
+    A long transfer therefore keeps its progress, and the ranks of a job need not agree to try again.
+    """
 
     def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait) -> None:
         self._store, self._retry_timeout_s, self._on_wait, self.url = store, retry_timeout_s, on_wait, store.url
 
-    def _ask(self, call: Callable[[], T]) -> T:
+    def _retry(self, call: Callable[[], T]) -> T:
         return with_retries(call, self._retry_timeout_s, self._on_wait)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        self._ask(partial(self._store.put, key, data))
+        self._retry(partial(self._store.put, key, data))
 
     def put_file(self, key: str, path: Path) -> None:
-        self._ask(partial(self._store.put_file, key, path))
+        self._retry(partial(self._store.put_file, key, path))
 
     def delete(self, keys: Iterable[str]) -> None:
-        self._ask(partial(self._store.delete, tuple(keys)))
+        self._retry(partial(self._store.delete, tuple(keys)))
 
     def get(self, key: str, max_bytes: int | None = None) -> bytes:
-        return self._ask(partial(self._store.get, key, max_bytes))
+        return self._retry(partial(self._store.get, key, max_bytes))
 
     def open(self, key: str) -> BinaryIO:
-        def source(at: int) -> AbstractContextManager[BinaryIO]:
-            return self._store.open_range(key, at, _ANY_END) if at else self._store.open(key)
+        def open_at(position: int) -> AbstractContextManager[BinaryIO]:
+            return self._store.open_range(key, position, _PAST_ANY_END) if position else self._store.open(key)
 
-        return cast(BinaryIO, _Resuming(source, 0, self._ask))
+        return cast(BinaryIO, _ResumingStream(open_at, 0, self._retry))
 
     def open_range(self, key: str, start: int, stop: int) -> BinaryIO:  # type: ignore[override]
-        return cast(BinaryIO, _Resuming(lambda at: self._store.open_range(key, at, stop), start, self._ask))
+        return cast(
+            BinaryIO, _ResumingStream(lambda position: self._store.open_range(key, position, stop), start, self._retry)
+        )
 
     def list(self, prefix: str, after: str = "") -> Sequence[Entry]:
-        return self._ask(partial(self._store.list, prefix, after))
+        return self._retry(partial(self._store.list, prefix, after))
 
     def folders(self, prefix: str) -> Sequence[str]:
-        return self._ask(partial(self._store.folders, prefix))
+        return self._retry(partial(self._store.folders, prefix))
 
     def restricted(self, closed_bits: int) -> "RetryingStore":
         return RetryingStore(self._store.restricted(closed_bits), self._retry_timeout_s, self._on_wait)
@@ -78,34 +88,35 @@ class RetryingStore(Store):
         return self._store.now()
 
 
-class _Resuming(io.BufferedIOBase):
-    """For an object that is never overwritten. After a failure it goes on from the same byte."""
+class _ResumingStream(io.BufferedIOBase):
+    """A stream that continues from the same byte after a failure. The object must never be overwritten."""
 
     def __init__(
         self,
-        source: Callable[[int], AbstractContextManager[BinaryIO]],
+        open_at: Callable[[int], AbstractContextManager[BinaryIO]],
         position: int,
-        ask: Callable[[Callable[[], bytes]], bytes],
+        retry: Callable[[Callable[[], bytes]], bytes],
     ) -> None:
-        self._source, self._position, self._ask = source, position, ask
-        self._opened = ExitStack()
+        self._open_at, self._position, self._retry = open_at, position, retry
+        self._exit_stack = ExitStack()
         self._stream: BinaryIO | None = None
         self.read(0)  # A missing key fails here.
 
     def read(self, size: int | None = -1) -> bytes:
-        data = self._ask(partial(self._try, -1 if size is None else size))
+        data = self._retry(partial(self._read_once, -1 if size is None else size))
         self._position += len(data)
         return data
 
-    def _try(self, size: int) -> bytes:
-        with self._opened as opened:  # A failure closes it, and its store names the cause.
+    def _read_once(self, size: int) -> bytes:
+        # A failure closes the stream, whose context manager turns the failure into a StoreError.
+        with self._exit_stack as exit_stack:
             stream, self._stream = self._stream, None
             if stream is None:
-                stream = opened.enter_context(self._source(self._position))
+                stream = exit_stack.enter_context(self._open_at(self._position))
             data = stream.read(size)
-            self._stream, self._opened = stream, opened.pop_all()
+            self._stream, self._exit_stack = stream, exit_stack.pop_all()
         return data
 
     def close(self) -> None:
-        self._opened.close()
+        self._exit_stack.close()
         super().close()

@@ -1,4 +1,4 @@
-"""A store in an S3 bucket, or in any service that speaks its protocol."""
+"""Implements a store in an S3 bucket, or in any service that speaks S3's protocol."""
 
 import copy
 import os
@@ -31,9 +31,9 @@ from orchestrator.storage.base import (
     disk_errors,
 )
 from orchestrator.storage.s3_client import Clients
-from orchestrator.storage.s3_errors import PastTheEnd, named_errors
+from orchestrator.storage.s3_errors import RangePastEnd, as_store_errors
 from orchestrator.storage.s3_streams import Download, Overwritten, Upload
-from orchestrator.storage.s3_versions import OwnVersions, old_versions_in, translate_for_gcs, version_in
+from orchestrator.storage.s3_versions import WrittenVersions, old_versions_in, translate_for_gcs, version_in
 from orchestrator.storage.site import Service, service_at
 from orchestrator.system.threads import in_parallel
 
@@ -41,18 +41,22 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
-Target = dict[str, str]  # An object's whole `Key`, and perhaps a `VersionId`.
-Part = dict[str, object]  # Of an upload: its `PartNumber` and `ETag`.
+Target = dict[str, str]  # This holds an object's full `Key` in the bucket, and optionally a `VersionId`.
+Part = dict[str, object]  # This holds the `PartNumber` and `ETag` of one part of a multipart upload.
 
 PART_BYTES = 32 << 20
 _MAX_PARTS = 10_000
-_PAGE = 1000
-_SMALL_BYTES = 1 << 17  # Sent with the headers, which saves the round trip of `Expect: 100-continue`.
-_SINGLE_DELETES = 8  # As many as go at once. More are sent in batches.
-_WRITTEN_ONCE = (".bin", ".zst")  # Tensors, shards and logs. They are many, and no version lies beneath them.
+_PAGE = 1000  # S3 lists or deletes at most this many keys in one request.
+# A body up to this size is sent with the headers, which saves the round trip of `Expect: 100-continue`.
+_SMALL_BYTES = 1 << 17
+_SINGLE_DELETES = 8  # Up to this many keys are deleted by parallel requests, and more are deleted in batches.
+# Tensors, data shards and logs are numerous and never overwritten, so their versions are not tracked.
+_WRITTEN_ONCE = (".bin", ".zst")
 
 
 class S3Store(Store):
+    """Keeps objects under a prefix in a bucket. Where the bucket has versioning, it deletes old versions too."""
+
     def __init__(self, url: str, retry_timeout_s: float) -> None:
         self.bucket, *names = url[len("s3://") :].split("/")
         if not re.fullmatch(r"[\w.-]{1,255}", self.bucket, re.ASCII) or {".", ".."} & set(names):
@@ -61,7 +65,7 @@ class S3Store(Store):
         self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
         self._retry_timeout_s = retry_timeout_s
         self._clients = Clients()
-        self._written = OwnVersions()
+        self._written = WrittenVersions()
 
     @property
     def client(self) -> "S3Client":
@@ -78,76 +82,83 @@ class S3Store(Store):
         return self.call("", self._clients.credentials)
 
     def now(self) -> float:
-        if self._clients.skew.needs_asking():
-            with suppress(StoreError):  # A refusal is dated too, and so is every later answer.
-                self.with_retry_timeout(0)._ask("_clock", "head_object")
+        if self._clients.skew.needs_sample():
+            with suppress(StoreError):  # An error reply has a Date header too. Every later reply also updates the skew.
+                self.with_retry_timeout(0)._request("_clock", "head_object")
         return time.time() + self._clients.skew.ahead_s
 
     def with_retry_timeout(self, retry_timeout_s: float) -> "S3Store":
-        other = copy.copy(self)
-        other._retry_timeout_s = retry_timeout_s
-        return other
+        view = copy.copy(self)
+        view._retry_timeout_s = retry_timeout_s
+        return view
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         view = memoryview(data).cast("B") if len(data) else memoryview(b"")
         body = partial(bytes if len(view) <= _SMALL_BYTES else Upload.of_memory, view)
-        self._overwrite(key, lambda: self._send(key, "put_object", body))
+        self._write_and_prune(key, lambda: self._send(key, "put_object", body))
 
     def put_file(self, key: str, path: Path) -> None:
         with disk_errors(path):
             size = path.stat().st_size
         if size <= PART_BYTES:
-            self._overwrite(key, lambda: self._send_file(key, "put_object", path, 0, size))
+            self._write_and_prune(key, lambda: self._send_file(key, "put_object", path, 0, size))
         else:
-            self._overwrite(key, lambda: self._put_parts(key, path, size))
+            self._write_and_prune(key, lambda: self._put_parts(key, path, size))
 
-    def _overwrite(self, key: str, write: Callable[[], Any]) -> None:
-        """Writes a key, and deletes the version that this replaces. `orch gc` frees one that cannot go now."""
-        previous = self._written.take(key)
+    def _write_and_prune(self, key: str, write: Callable[[], Any]) -> None:
+        """Calls `write`, and deletes the version that it replaces. If that deletion fails, `orch gc` does it later."""
+        previous = self._written.pop(key)
         if not (version := version_in(write())):
             return
         self._written.is_versioned = True
         if key.endswith(_WRITTEN_ONCE):
             return
-        self._written.note(key, version)
-        hasty = self.with_retry_timeout(0)
+        self._written.remember(key, version)
+        without_retries = self.with_retry_timeout(0)
         with suppress(StoreError):
-            if previous is None:  # Another process may have written it before.
-                hasty.delete_versions([each for each in hasty.old_versions(key) if each.key == key])
+            if previous is None:  # Another process may have written this key before.
+                without_retries.delete_versions(
+                    [old_version for old_version in without_retries.old_versions(key) if old_version.key == key]
+                )
             elif previous != version:
-                hasty.delete_versions([OldVersion(key, 0, previous)])
+                without_retries.delete_versions([OldVersion(key, 0, previous)])
 
     def _put_parts(self, key: str, path: Path, size: int) -> Any:
-        part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))  # R2 wants all parts but the last of one size.
+        part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))  # R2 requires all parts but the last to be one size.
         upload = self.begin_upload(key)
 
         def send(start: int) -> Part:
             number, length = start // part_bytes + 1, min(part_bytes, size - start)
-            reply = self._send_file(key, "upload_part", path, start, length, UploadId=upload.upload, PartNumber=number)
+            reply = self._send_file(
+                key, "upload_part", path, start, length, UploadId=upload.upload_id, PartNumber=number
+            )
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         try:
             return self.complete_upload(upload, in_parallel(send, range(0, size, part_bytes)))
         except BaseException:
-            with suppress(StoreError):  # `orch gc` finds what this cannot reach.
+            with suppress(StoreError):  # If the abort fails, `orch gc` does it later.
                 self.with_retry_timeout(0).abort([upload])
             raise
 
     def begin_upload(self, key: str) -> Unfinished:
-        return Unfinished(key, 0, self._ask(key, "create_multipart_upload")["UploadId"])
+        return Unfinished(key, 0, self._request(key, "create_multipart_upload")["UploadId"])
 
     def put_part(self, upload: Unfinished, data: bytes, number: int = 1) -> Part:
-        reply = self._send(upload.key, "upload_part", lambda: data, UploadId=upload.upload, PartNumber=number)
+        reply = self._send(upload.key, "upload_part", lambda: data, UploadId=upload.upload_id, PartNumber=number)
         return {"PartNumber": number, "ETag": reply["ETag"]}
 
     def complete_upload(self, upload: Unfinished, parts: Sequence[Part]) -> Any:
         key = upload.key
         try:
-            return self._ask(key, "complete_multipart_upload", UploadId=upload.upload, MultipartUpload={"Parts": parts})
+            return self._request(
+                key, "complete_multipart_upload", UploadId=upload.upload_id, MultipartUpload={"Parts": parts}
+            )
         except Missing:  # A retry finds no upload if the first try succeeded and only its answer was lost.
-            if not (found := self._ask(key, "head_object"))["ETag"].strip('"').endswith(f"-{len(parts)}"):
+            # The ETag of a multipart object ends with its number of parts.
+            if not (head := self._request(key, "head_object"))["ETag"].strip('"').endswith(f"-{len(parts)}"):
                 raise
-            return found
+            return head
 
     def open(self, key: str) -> BinaryIO:
         return self._download(key, 0, None)
@@ -156,16 +167,16 @@ class S3Store(Store):
         return self._download(key, start, stop)
 
     def get(self, key: str, max_bytes: int | None = None) -> bytes:
-        again = Retrying(retry=retry_if_exception_type(Overwritten), stop=stop_after_attempt(3), reraise=True)
-        return again(super().get, key, max_bytes)
+        retrying = Retrying(retry=retry_if_exception_type(Overwritten), stop=stop_after_attempt(3), reraise=True)
+        return retrying(super().get, key, max_bytes)
 
     def _download(self, key: str, start: int, stop: int | None) -> BinaryIO:
         def request(position: int) -> tuple[StreamingBody, str] | None:
             if stop is not None and position >= stop:
                 return None
-            span = {"Range": f"bytes={position}-{'' if stop is None else stop - 1}"} if position or stop else {}
-            with suppress(PastTheEnd), named_errors(f"{self.url}/{key}"):
-                reply = self.client.get_object(**self._at(key), **span)  # type: ignore[arg-type]
+            byte_range = {"Range": f"bytes={position}-{'' if stop is None else stop - 1}"} if position or stop else {}
+            with suppress(RangePastEnd), as_store_errors(f"{self.url}/{key}"):
+                reply = self.client.get_object(**self._bucket_and_key(key), **byte_range)  # type: ignore[arg-type]
                 if position and not reply.get("ContentRange"):
                     reply["Body"].close()
                     raise StoreError(f"The store sent all of {self.url}/{key} when asked for a range of it.")
@@ -180,37 +191,41 @@ class S3Store(Store):
         start = {"StartAfter": self.prefix + after} if after else {}
         return [
             Entry(item["Key"].removeprefix(self.prefix), item["Size"], item["LastModified"].timestamp(), item["ETag"])
-            for page in self._objects(prefix, **start)
+            for page in self._object_pages(prefix, **start)
             for item in page.get("Contents", [])
-            if not item["Key"].endswith("/")  # The empty objects that web consoles make to show a folder.
+            if not item["Key"].endswith("/")  # Web consoles make such empty objects to show a folder.
         ]
 
     def folders(self, prefix: str) -> Sequence[str]:
-        return _folder_names(self._objects(prefix, Delimiter="/"))
+        return _folder_names(self._object_pages(prefix, Delimiter="/"))
 
-    def _objects(self, prefix: str, **options: str) -> Iterator[Any]:
+    def _object_pages(self, prefix: str, **options: str) -> Iterator[Any]:
         options |= {"Prefix": self.prefix + check_key(prefix, folder=True)}
         return self._pages(prefix, "list_objects_v2", ["ContinuationToken"], MaxKeys=_PAGE, **options)
 
     def delete(self, keys: Iterable[str]) -> None:
-        """The plain deletion comes first. It needs the fewest rights, and hides all of a key's versions at once."""
-        remaining = {check_key(key) for key in keys}
-        self._delete_all([{"Key": self.prefix + key} for key in sorted(remaining)])
-        # MinIO does not say that it has left a marker while versioning is suspended.
+        """Deletes the keys, and then their old versions.
+
+        The plain deletion comes first, since it needs the fewest permissions and hides all of a key's versions at once.
+        """
+        deleted_keys = {check_key(key) for key in keys}
+        self._delete_all([{"Key": self.prefix + key} for key in sorted(deleted_keys)])
+        # Other services are always checked, since MinIO does not report a delete marker while versioning is suspended.
         if not (self._keeps_versions() or self.service == "other"):
             return
-        in_folder = defaultdict(list)
-        for key in remaining:
-            self._written.take(key)
-            in_folder[key.rpartition("/")[0]].append(key)
-        # A narrow key may list only within its own folders.
-        prefixes = [os.path.commonprefix(names) for names in in_folder.values()]  # noqa: RUF071
-        with suppress(StoreError):  # The probe has proved that this works, and `orch gc` frees what an outage leaves.
+        keys_by_folder = defaultdict(list)
+        for key in deleted_keys:
+            self._written.pop(key)
+            keys_by_folder[key.rpartition("/")[0]].append(key)
+        # Each folder is listed separately, since a worker's credentials may list only within their own folders.
+        prefixes = [os.path.commonprefix(names) for names in keys_by_folder.values()]  # noqa: RUF071
+        # `probe` checked before the launch that this works, and `orch gc` frees what an outage leaves.
+        with suppress(StoreError):
             listed = chain.from_iterable(in_parallel(self.old_versions, prefixes))
-            self.delete_versions(sorted({each for each in listed if each.key in remaining}))
+            self.delete_versions(sorted({version for version in listed if version.key in deleted_keys}))
 
     def _keeps_versions(self) -> bool:
-        """Every B2 bucket does, and GCS does not tell in its answer to a deletion."""
+        """Returns whether the bucket may keep old versions. Every B2 bucket does, and GCS's replies do not tell."""
         return self._written.is_versioned or self.service in ("b2", "gcs")
 
     def old_versions(self, prefix: str) -> Sequence[OldVersion]:
@@ -220,29 +235,33 @@ class S3Store(Store):
         return _folder_names(self._version_pages("", Delimiter="/"))
 
     def _version_pages(self, prefix: str, **options: str) -> Iterator[Any]:
-        if self.service == "r2":  # It has no versions.
+        if self.service == "r2":  # R2 has no versioning.
             return
         markers = ["KeyMarker", "VersionIdMarker"]
         try:
             yield from self._pages(prefix, "list_object_versions", markers, Prefix=self.prefix + prefix, **options)
         except StoreUnavailable:
             raise
-        except StoreError:  # A bucket without versions needs neither the request nor the right to make it.
+        except StoreError:  # A bucket without versioning need not support or allow this request.
             if self._keeps_versions():
                 raise
 
     def delete_versions(self, versions: Sequence[OldVersion]) -> None:
-        for markers in (False, True):  # If the content cannot be deleted, its marker stays and goes on hiding it.
-            chosen = (each for each in versions if each.is_marker == markers)
-            self._delete_all([{"Key": self.prefix + each.key, "VersionId": each.id} for each in chosen])
+        for is_marker in (False, True):  # Delete markers go last, so that content that cannot be deleted stays hidden.
+            chosen = (version for version in versions if version.is_marker == is_marker)
+            self._delete_all([{"Key": self.prefix + version.key, "VersionId": version.id} for version in chosen])
 
     def _delete_all(self, objects: Sequence[Target]) -> None:
-        if len(objects) > _SINGLE_DELETES and self.service != "gcs":  # GCS has no request for a batch.
-            objects = [each for at in range(0, len(objects), _PAGE) for each in self._batch(objects[at : at + _PAGE])]
-        in_parallel(self._delete, objects)
+        if len(objects) > _SINGLE_DELETES and self.service != "gcs":  # GCS has no batch deletion.
+            objects = [
+                target
+                for start in range(0, len(objects), _PAGE)
+                for target in self._delete_batch(objects[start : start + _PAGE])
+            ]
+        in_parallel(self._delete_one, objects)
 
-    def _batch(self, objects: Sequence[Target]) -> Sequence[Target]:
-        """Delete with one request, and return those that must be tried singly."""
+    def _delete_batch(self, objects: Sequence[Target]) -> Sequence[Target]:
+        """Deletes objects with one request, and returns the objects that must be tried again one by one."""
         key, request = objects[0]["Key"].removeprefix(self.prefix), {"Objects": objects}
         try:
             reply = self.call(key, lambda: self.client.delete_objects(Bucket=self.bucket, Delete=request))  # type: ignore[arg-type]
@@ -250,47 +269,52 @@ class S3Store(Store):
             raise
         except StoreError:  # Some services have no such request, and others reject the checksum that boto3 puts on it.
             return objects
-        if any(each.get("DeleteMarker") for each in reply.get("Deleted", [])):
+        if any(deleted.get("DeleteMarker") for deleted in reply.get("Deleted", [])):
             self._written.is_versioned = True
         failed = {error["Key"] for error in reply.get("Errors", [])}
-        return [each for each in objects if each["Key"] in failed]
+        return [target for target in objects if target["Key"] in failed]
 
-    def _delete(self, target: Target) -> None:
-        with suppress(Missing):  # GCS answers 404 where S3 says nothing.
+    def _delete_one(self, target: Target) -> None:
+        with suppress(Missing):  # For a missing key, GCS answers 404 where S3 reports success.
             request = partial(self.client.delete_object, Bucket=self.bucket, **target)  # type: ignore[arg-type]
             if self.call(target["Key"].removeprefix(self.prefix), request).get("DeleteMarker"):
                 self._written.is_versioned = True
 
     def unfinished(self, prefix: str) -> Sequence[Unfinished]:
-        wanted = self.prefix + check_key(prefix, folder=True)
-        asked = "" if self.service == "other" else wanted  # MinIO takes a prefix here for a whole key.
-        found = []
-        for page in self._pages(prefix, "list_multipart_uploads", ["KeyMarker", "UploadIdMarker"], Prefix=asked):
+        full_prefix = self.prefix + check_key(prefix, folder=True)
+        # MinIO treats this request's prefix as a whole key.
+        request_prefix = "" if self.service == "other" else full_prefix
+        uploads = []
+        for page in self._pages(
+            prefix, "list_multipart_uploads", ["KeyMarker", "UploadIdMarker"], Prefix=request_prefix
+        ):
             for item in page.get("Uploads", []):
-                if item["Key"].startswith(wanted):
-                    key, upload = item["Key"].removeprefix(self.prefix), item["UploadId"]
+                if item["Key"].startswith(full_prefix):
+                    key, upload_id = item["Key"].removeprefix(self.prefix), item["UploadId"]
                     with suppress(Missing):
-                        found.append(Unfinished(key, self._uploaded_bytes(key, upload), upload))
-        return sorted(found)
+                        uploads.append(Unfinished(key, self._uploaded_bytes(key, upload_id), upload_id))
+        return sorted(uploads)
 
-    def _uploaded_bytes(self, key: str, upload: str) -> int:
-        pages = self._pages(key, "list_parts", ["PartNumberMarker"], Key=self.prefix + key, UploadId=upload)
+    def _uploaded_bytes(self, key: str, upload_id: str) -> int:
+        pages = self._pages(key, "list_parts", ["PartNumberMarker"], Key=self.prefix + key, UploadId=upload_id)
         return sum(part["Size"] for page in pages for part in page.get("Parts", []))
 
     def abort(self, uploads: Iterable[Unfinished]) -> None:
         for upload in uploads:
             with suppress(Missing):
-                self._ask(upload.key, "abort_multipart_upload", UploadId=upload.upload)
+                self._request(upload.key, "abort_multipart_upload", UploadId=upload.upload_id)
 
-    def _at(self, key: str) -> dict[str, str]:
+    def _bucket_and_key(self, key: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.prefix + check_key(key)}
 
-    def _ask(self, key: str, operation: str, **options: object) -> Any:
-        return self.call(key, lambda: getattr(self.client, operation)(**self._at(key), **options))
+    def _request(self, key: str, operation: str, **options: object) -> Any:
+        return self.call(key, lambda: getattr(self.client, operation)(**self._bucket_and_key(key), **options))
 
     def _send(self, key: str, operation: str, body: Callable[[], object], **options: object) -> Any:
-        """Each try gets a fresh body."""
-        return self.call(key, lambda: getattr(self.client, operation)(**self._at(key), Body=body(), **options))
+        """Makes a request with a body. It calls `body` for each try, since a try uses up a stream."""
+        return self.call(
+            key, lambda: getattr(self.client, operation)(**self._bucket_and_key(key), Body=body(), **options)
+        )
 
     def _send_file(self, key: str, operation: str, path: Path, start: int, size: int, **options: object) -> Any:
         with disk_errors(path), path.open("rb") as file:
@@ -298,7 +322,7 @@ class S3Store(Store):
             return self._send(key, operation, body if size > _SMALL_BYTES else lambda: body().read(), **options)
 
     def _pages(self, key: str, operation: str, markers: Sequence[str], **options: object) -> Iterator[Any]:
-        """Each page is retried on its own, so that a long listing gets through a flaky link."""
+        """Yields the pages of a listing. Each page is retried separately, so a long listing survives a flaky link."""
         while True:
             page = self.call(key, partial(getattr(self.client, operation), Bucket=self.bucket, **options))
             if "IsTruncated" not in page:  # boto3 reads any page that answers 200 as an empty listing.
@@ -306,20 +330,24 @@ class S3Store(Store):
             yield page
             if not page["IsTruncated"]:
                 return
-            following = {name: page[f"Next{name}"] for name in markers if page.get(f"Next{name}")}
-            if following.items() <= options.items():
+            next_markers = {name: page[f"Next{name}"] for name in markers if page.get(f"Next{name}")}
+            if next_markers.items() <= options.items():
                 raise StoreError(f"The store cut its listing of {self.url}/{key} short.")
-            options |= following
+            options |= next_markers
 
     def call(self, key: str, request: Callable[[], T]) -> T:
-        """Every request goes through here: name its failure, and retry it if that may pass."""
+        """Makes a request, turns its failure into a StoreError, and retries it while the store is unavailable.
+
+        Every request goes through this method. `key` is used only in error messages.
+        """
 
         def once() -> T:
             try:
-                with named_errors(f"{self.url}/{key}".rstrip("/")):
+                with as_store_errors(f"{self.url}/{key}".rstrip("/")):
                     return request()
             except StoreDenied as error:
-                if isinstance(error.__cause__, NoCredentialsError):  # boto3 gives a machine's role only a second.
+                # boto3 waits only a second for an instance role's credentials, so a new client may find them.
+                if isinstance(error.__cause__, NoCredentialsError):
                     self._clients.forget()
                 raise
 
@@ -328,7 +356,7 @@ class S3Store(Store):
         except StoreUnavailable:
             if self._retry_timeout_s <= 0:
                 raise
-        # The patience runs from the first failure, so that a long upload that breaks is still tried again.
+        # The retry timeout runs from the first failure, so that a long upload that breaks is still tried again.
         return Retrying(
             retry=retry_if_exception_type(StoreUnavailable),
             wait=wait_random_exponential(0.1, max=min(5.0, self._retry_timeout_s / 4)),

@@ -1,4 +1,4 @@
-"""Bodies on their way to and from a bucket, neither of which is copied or held whole."""
+"""Streams the bodies of uploads and downloads, so that a body is never copied or held in memory whole."""
 
 import io
 import os
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Upload(io.RawIOBase):
-    """A body that boto3 sends in steps, so that its time-out limits each step and not the whole."""
+    """A request body that boto3 sends in chunks, so that its timeout applies to each chunk and not to the whole."""
 
     def __init__(self, size: int, read_at: Callable[[int, int], bytes | memoryview]) -> None:
         self._size, self._read_at, self._position = size, read_at, 0
@@ -52,11 +52,11 @@ class Upload(io.RawIOBase):
 
 
 class Overwritten(StoreUnavailable):
-    """A download broke off, and the object was replaced before it could go on."""
+    """A download broke off, and the object was replaced before the download could resume."""
 
 
 class Download(io.BufferedIOBase):
-    """An object's bytes. Where the connection breaks, it goes on from the same byte of the same version."""
+    """A stream of an object's bytes. If the connection breaks, it resumes at the same byte of the same version."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Download(io.BufferedIOBase):
         retry: Callable[[Callable[[], bytes]], bytes],
         start: int,
     ) -> None:
-        """`request` gives the body from a position and its version, or None past the end."""
+        """`request` returns the body from a byte position and the object's version, or None past the object's end."""
         self._request, self._retry, self._position = request, retry, start
         self._body: StreamingBody | None = None
         self._version: str | None = None
@@ -73,19 +73,19 @@ class Download(io.BufferedIOBase):
     def read(self, size: int | None = -1) -> bytes:
         if size is None or size < 0:
             return b"".join(iter(lambda: self.read(1 << 20), b""))
-        data = self._step(size)
-        while 0 < len(data) < size and (more := self._step(size - len(data))):
+        data = self._read_chunk(size)
+        while 0 < len(data) < size and (more := self._read_chunk(size - len(data))):
             data += more
         return data
 
-    def _step(self, size: int) -> bytes:
-        data = self._retry(lambda: self._try(size))
+    def _read_chunk(self, size: int) -> bytes:
+        data = self._retry(lambda: self._read_once(size))
         if self._overwritten:
             raise Overwritten("The connection to the store broke, and the object was replaced meanwhile.")
         self._position += len(data)
         return data
 
-    def _try(self, size: int) -> bytes:
+    def _read_once(self, size: int) -> bytes:
         if self._body is None:
             reply = self._request(self._position)
             if reply is None:
@@ -96,16 +96,16 @@ class Download(io.BufferedIOBase):
         try:
             return self._body.read(size) if size else b""
         except Exception:
-            self._drop()
+            self._close_body()
             raise
 
-    def _drop(self) -> None:
+    def _close_body(self) -> None:
         if self._body is not None:
             self._body.close()
             self._body = None
 
     def close(self) -> None:
-        self._drop()
+        self._close_body()
         super().close()
 
     def readable(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a bucket with versioning keeps of deleted and overwritten objects, and how GCS words the same requests."""
+"""Tracks and lists the old versions of objects in a bucket with versioning, and adapts those requests to GCS."""
 
 import re
 import threading
@@ -19,19 +19,20 @@ _GCS_TAGS = {
 }
 
 
-class OwnVersions:
-    """The version that this process last wrote to each key, so that an overwrite can delete it without a listing."""
+class WrittenVersions:
+    """Remembers the version that this process last wrote to each key, so that an overwrite needs no listing."""
 
     def __init__(self) -> None:
-        self.is_versioned = False  # It is learnt from replies, since a narrow key may not read the bucket's settings.
+        # Replies reveal this, since a worker's credentials may not read the bucket's settings.
+        self.is_versioned = False
         self._versions: dict[str, str] = {}
         self._lock = threading.Lock()
 
-    def take(self, key: str) -> str | None:
+    def pop(self, key: str) -> str | None:
         with self._lock:
             return self._versions.pop(key, None)
 
-    def note(self, key: str, version: str) -> None:
+    def remember(self, key: str, version: str) -> None:
         with self._lock:
             self._versions[key] = version
             if len(self._versions) > _REMEMBERED_KEYS:
@@ -39,7 +40,7 @@ class OwnVersions:
 
 
 def version_in(reply: Mapping[str, Any]) -> str | None:
-    """Returns the version that a write made. A write without one has replaced the object, and left nothing behind."""
+    """Returns the version that a write made, or None if the write replaced the object and left no old version."""
     version = reply.get("VersionId") or reply["ResponseMetadata"]["HTTPHeaders"].get("x-goog-generation")
     return None if version == "null" else version
 
@@ -55,7 +56,10 @@ def old_versions_in(pages: Iterable[Mapping[str, Any]], root: str) -> Iterator[O
 
 
 def translate_for_gcs(client: "S3Client") -> None:
-    """GCS calls a version a generation. The header that asks it for S3's words cannot go with an S3 signature."""
+    """Makes the client rewrite its requests and replies about versions, which GCS calls generations.
+
+    GCS has a header that asks for S3's terms, but that header cannot be combined with an S3 signature.
+    """
     events = client.meta.events
     for operation in ("ListObjectVersions", "DeleteObject"):
         events.register(f"before-sign.s3.{operation}", _rename_parameters, unique_id=f"orch-gcs-{operation}")

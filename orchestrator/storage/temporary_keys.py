@@ -1,7 +1,7 @@
-"""The short-lived bucket keys that a machine holds, and how renewed ones reach each of its processes.
+"""Holds a machine's short-lived keys to the bucket, and gets renewed keys to each of the machine's processes.
 
-The first keys arrive in the job's environment, together with a private key. Renewed ones are encrypted for that
-private key, so they can pass through the bucket and lie on the machine's disk without opening anything.
+The first keys arrive in the job's environment, together with a private key. Renewed keys are encrypted for that private
+key, so they can safely pass through the bucket and lie on the machine's disk.
 """
 
 import base64
@@ -20,18 +20,23 @@ _RENEW_AFTER_S = 3600.0
 
 @dataclass(frozen=True)
 class Key:
+    """An S3 access key. A temporary key also has a session token."""
+
     access_key: str
     secret_key: str = field(repr=False)
     token: str | None = field(repr=False)
-    paths: Sequence[str] = ()  # What it opens, each as BUCKET/KEY or BUCKET/FOLDER/.
+    paths: Sequence[str] = ()  # The key gives access to these, each written as BUCKET/KEY or BUCKET/FOLDER/.
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Several keys where one cannot open all that a run needs. Those that may write come first."""
+    """The keys that were minted together for a run.
+
+    There are several if one key cannot cover all that the run needs. The keys that may write come first.
+    """
 
     keys: Sequence[Key]
-    minted_at: float  # Both times are on the store's clock.
+    minted_at: float  # This and `expires_at` are by the store's clock.
     expires_at: float
 
     @property
@@ -40,30 +45,34 @@ class Keys:
 
     @property
     def renew_at(self) -> float:
-        """Renewing early leaves a machine most of a lifetime if its supervisor is switched off."""
+        """The time to renew the keys. It is early, so that they last long after a supervisor is switched off."""
         return self.minted_at + min(self.lifetime_s / 3, _RENEW_AFTER_S)
 
     def for_path(self, path: str) -> Key:
-        return next((key for key in self.keys if any(opens(each, path) for each in key.paths)), self.keys[0])
+        """Returns the first key that covers BUCKET/KEY, or the first key of all if none does."""
+        return next((key for key in self.keys if any(covers(granted, path) for granted in key.paths)), self.keys[0])
 
 
-def opens(granted: str, path: str) -> bool:
+def covers(granted: str, path: str) -> bool:
+    """Returns whether `path` is the object `granted`, or lies in the folder `granted`."""
     return path.startswith(granted) if granted.endswith("/") else path == granted
 
 
 def new_key_pair() -> tuple[str, str]:
     """Returns a private key and its public key, in hex."""
-    from nacl.public import PrivateKey  # Runs on this computer do without it.
+    from nacl.public import PrivateKey  # The import is late because a run on this computer does not need PyNaCl.
 
     private = PrivateKey.generate()
     return bytes(private).hex(), bytes(private.public_key).hex()
 
 
 def as_variable(keys: Keys, private_key: str) -> str:
+    """Returns the value of KEYS_VARIABLE that gives a job its first keys and its private key."""
     return f"{private_key}.{base64.urlsafe_b64encode(_encode(keys)).decode()}"
 
 
 def encrypt(keys: Keys, public_key: str) -> str:
+    """Returns the keys in base64, encrypted so that only the holder of the matching private key can read them."""
     from nacl.public import PublicKey, SealedBox
 
     return base64.b64encode(SealedBox(PublicKey(bytes.fromhex(public_key))).encrypt(_encode(keys))).decode()
@@ -81,15 +90,15 @@ def held_keys() -> Keys | None:
 
 @functools.lru_cache(maxsize=2)
 def newest(variable: str, encrypted: str) -> Keys:
-    """Returns the variable's keys, unless the encrypted ones are whole and newer."""
+    """Returns the keys in `encrypted` if they can be decrypted and are newer, and otherwise the keys in `variable`."""
     from nacl.exceptions import CryptoError
     from nacl.public import PrivateKey, SealedBox
 
     private_key, _, encoded = variable.partition(".")
-    found = [_decode(base64.urlsafe_b64decode(encoded))]
+    key_sets = [_decode(base64.urlsafe_b64decode(encoded))]
     with suppress(CryptoError, ValueError):
-        found.append(_decode(SealedBox(PrivateKey(bytes.fromhex(private_key))).decrypt(base64.b64decode(encrypted))))
-    return max(found, key=lambda keys: keys.minted_at)
+        key_sets.append(_decode(SealedBox(PrivateKey(bytes.fromhex(private_key))).decrypt(base64.b64decode(encrypted))))
+    return max(key_sets, key=lambda keys: keys.minted_at)
 
 
 def _encode(keys: Keys) -> bytes:

@@ -1,1 +1,1 @@
-"""What runs on a rented machine before, and beside, the job. None of it imports orch."""
+"""Holds the scripts that set a machine up, and the watchdog that runs beside its job. None of them imports orch."""

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Provide what Triton and torch.compile build with: C and C++ compilers, and Python.h. Usage: compiler.sh PYTHON
+# Install what Triton and torch.compile build with: C and C++ compilers, and Python.h. Usage: compiler.sh PYTHON
 set -uo pipefail
 read -r version headers < <("$1" -I -c "import sysconfig as s; print(s.get_python_version(), s.get_path('include'))")
 
 missing() {
     command -v gcc >/dev/null && command -v g++ >/dev/null || echo g++
-    [ -f "$headers/Python.h" ] || echo "python$version-dev"  # Only a distribution's own Python comes without it.
+    [ -f "$headers/Python.h" ] || echo "python$version-dev"  # Only a distribution's Python lacks its headers.
 }
 
 as_root=()
@@ -13,7 +13,8 @@ as_root=()
 apt() { "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive timeout 240 apt-get -qq -o DPkg::Lock::Timeout=60 "$@"; }
 
 mapfile -t packages < <(missing)
-if ((${#packages[@]})) && [ -z "${ORCH_GUEST:-}" ]; then  # On the user's own host, nothing is installed as root.
+# ORCH_GUEST is set on the user's own host, where nothing is installed as root.
+if ((${#packages[@]})) && [ -z "${ORCH_GUEST:-}" ]; then
     apt update
     apt install -y --no-install-recommends "${packages[@]}" >/dev/null
 fi

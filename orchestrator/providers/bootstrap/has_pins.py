@@ -1,4 +1,7 @@
-"""Exit 0 if this Python can run orch and has every `name==version` of a requirements file."""
+"""Exits with 0 if this Python can run orch and has every `name==version` in a requirements file.
+
+Usage: has_pins.py REQUIREMENTS
+"""
 
 import sys
 from importlib.metadata import version
@@ -6,6 +9,10 @@ from pathlib import Path
 
 
 def has(requirement: str) -> bool:
+    """Returns whether the pinned version is installed.
+
+    Raises, which also fails the script, if the package is absent.
+    """
     name, _, pin = requirement.partition("==")
     # A build for one accelerator, such as 2.13.0+cu128, counts as its version.
     return version(name.partition("[")[0]).partition("+")[0] == pin

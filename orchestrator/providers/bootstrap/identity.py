@@ -1,4 +1,4 @@
-"""Choose the identity with which a machine deletes itself: its own, wherever the provider gives it one."""
+"""Chooses the credentials with which a machine deletes itself: its own, wherever the provider gives it some."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _AZ_LIMIT_S = 120
 
 
 def own_api(provider: str, settings: dict[str, Any]) -> Api:
+    """Returns the provider's API as this machine itself can use it."""
     if provider == "runpod" and (pod := _pod_identity()):
         return _OwnPod(*pod)
     if provider == "azure":
@@ -24,7 +25,7 @@ def own_api(provider: str, settings: dict[str, Any]) -> Api:
 
 
 class _OwnPod(Api):
-    """RunPod gives each pod a key that can read and delete that pod, and cannot list the account's."""
+    """Uses the key that RunPod gives each pod, which can read and delete that pod but cannot list the others."""
 
     def __init__(self, pod_id: str, key: str) -> None:
         super().__init__("runpod", {})
@@ -40,21 +41,21 @@ class _OwnPod(Api):
 
 def _pod_identity() -> tuple[str, str] | None:
     """Returns the pod's id and key. They are in the environment of its first process, which SSH does not inherit."""
-    first: dict[str, str] = {}
+    first_process_env: dict[str, str] = {}
     with contextlib.suppress(OSError):
         entries = os.fsdecode(FIRST_PROCESS_ENV.read_bytes()).split("\0")
-        first = dict(entry.split("=", 1) for entry in entries if "=" in entry)
-    for env in (first, os.environ):
+        first_process_env = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+    for env in (first_process_env, os.environ):
         if env.get("RUNPOD_POD_ID") and env.get("RUNPOD_API_KEY"):
             return env["RUNPOD_POD_ID"], env["RUNPOD_API_KEY"]
     return None
 
 
 def _sign_in_to_azure() -> None:
-    """SkyPilot's delete and its autodown both take their token from `az`, so that signs in as the machine.
+    """Signs `az` in as the machine, since SkyPilot's deletion and its autodown both take their token from `az`.
 
-    SkyPilot gives each machine a managed identity whose role covers only the machine's resource group.
-    A supervisor's machine is already signed in as the user, and must stay so in order to rent.
+    SkyPilot gives each machine a managed identity whose role covers only the machine's resource group. A supervisor's
+    machine is already signed in as the user, and must stay so in order to rent machines.
     """
     if _az("account", "show").returncode and (login := _az("login", "--identity")).returncode:
         raise OSError(f"`az login --identity` failed: {login.stderr.strip():.300}")

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Print the path of a Python that has the pinned REQUIREMENTS, making one in FOLDER if the machine has none.
 # Usage: [needs_compiler=1] [kernels=FILE] install.sh REQUIREMENTS FOLDER [RANGES]
-# Where the file RANGES exists, it is what is needed, and the pins give way to it.
-# The packages in `kernels` only make a GPU faster, so the job goes on if they or their compiler cannot be had.
+# If the file RANGES exists, its version ranges are installed instead, at the pinned versions where possible.
+# The packages in `kernels` only make a GPU faster, so the job goes on if they or a compiler cannot be installed.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 requirements=$1
 folder=$2
 ranges=${3:-}
 
-# /opt/orch-env is where the images of docker/ keep theirs.
+# Set $python to a Python that already has the pinned versions. The images in docker/ have one in /opt/orch-env.
 find_python() {
     while read -r python; do
         if "$python" -I "$here/has_pins.py" "$requirements" 2>/dev/null; then
@@ -20,8 +20,9 @@ find_python() {
     return 1
 }
 
-# The pinned torch's builds: the default, for CUDA 13.0, needs driver 580 and Turing (7.5) or later.
-# That for CUDA 12.6 needs driver 525, and has no kernels past Hopper (9.0). uv's `auto` looks only at the driver.
+# Choose the build of the pinned torch. The default, for CUDA 13.0, needs driver 580 and Turing (7.5) or later.
+# The build for CUDA 12.6 needs driver 525, and has no kernels past Hopper (9.0). uv's `--torch-backend auto` will not
+# do, since it looks only at the driver.
 choose_build() {
     local capability driver
     IFS=', ' read -r capability driver <<<"$nvidia"
@@ -42,18 +43,19 @@ install_pins() { install --constraint "$here/constraints.txt" --requirement "$1"
 
 nvidia= build=()
 if grep -q '^torch==' "$requirements"; then
-    # On the user's own host, the job's GPU may not be the first.
+    # On the user's own host, where ORCH_GUEST is set, the job's GPU may not be the first.
     nvidia=$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader \
         ${ORCH_GUEST:+-i "${CUDA_VISIBLE_DEVICES%%,*}"} 2>/dev/null || true)
     [[ $nvidia =~ ^[0-9]+\.[0-9],\ [0-9] ]] || nvidia=
+    # /dev/kfd is the device of AMD's GPU driver.
     if [ -z "$nvidia" ] && [ -e /dev/kfd ]; then build=(--torch-backend rocm7.2); fi
 fi
 if ! [ -f "${kernels:-}" ] || [ -z "$nvidia${build[*]}" ]; then kernels=; fi
 wants_compiler=${needs_compiler:-}$kernels
-# Every command's environment has DeepSpeed. It and a user's own kernels may build with a compiler, if there is one.
+# A job that runs the user's command always gets DeepSpeed. DeepSpeed and the user's own kernels may want a compiler.
 if [ -n "$nvidia${build[*]}" ] && grep -q '^deepspeed==' "$requirements"; then wants_compiler=1; fi
 
-# SkyPilot's own set-up has installed uv, which fetches Python too if it must.
+# SkyPilot's own set-up has installed uv, which also downloads Python if necessary.
 uv=$(PATH="$HOME/.local/bin:$PATH" command -v uv || echo uv)
 found=1
 find_python || found= python=$folder/bin/python
@@ -67,7 +69,7 @@ if [ -z "$found" ] && [ -f "$ranges" ]; then
 elif [ -z "$found" ]; then
     install_pins "$requirements"
 fi
-# An image's own environment stays as it is.
+# The kernels go only into orch's environment. A Python that came with the image is left as it is.
 if [ -n "$kernels" ] && [ "$python" = "$folder/bin/python" ]; then install_pins "$kernels" || true; fi
 if [ -n "$wants_compiler" ]; then wait $! || [ -z "${needs_compiler:-}" ]; fi
 echo "$python"

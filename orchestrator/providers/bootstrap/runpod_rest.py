@@ -1,4 +1,4 @@
-"""Call RunPod's REST API, version 2. SkyPilot uses its GraphQL API, which RunPod is retiring."""
+"""Calls RunPod's REST API, version 2. SkyPilot uses the GraphQL API, which RunPod is retiring."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ class RunPodError(OSError):
         self.status = status
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """SkyPilot's server pickles errors, and its client may not have this class."""
+        """Pickles as a plain OSError, since SkyPilot's server pickles errors and its client may lack this class."""
         return OSError, (str(self),)
 
 
 class RunPodRest:
-    """Without a `key`, this uses the account's, from ~/.runpod/config.toml."""
+    """A client of the API. Without a `key`, it uses the account's key from ~/.runpod/config.toml."""
 
     def __init__(self, key: str | None = None) -> None:
         self._key = key
 
     def call(self, method: str, path: str, body: Any = None, *, timeout_s: float = 15, **query: str) -> Any:
+        """Makes a request and returns the reply's JSON. Raises RunPodError, except on deleting what is already gone."""
         url = f"{os.environ.get('RUNPOD_API_BASE_URL', 'https://api.runpod.io')}/v2/{path}"
         headers = {"Authorization": f"Bearer {self._key or importlib.import_module('runpod').api_key}"}
         request = importlib.import_module("requests").request
@@ -35,18 +36,18 @@ class RunPodRest:
         return None if method == "DELETE" else reply.json()
 
     def every(self, collection: str) -> list[dict[str, Any]]:
-        """Returns all pages of `pods`, `templates` or `registries`."""
-        found, cursor = [], dict[str, Any]()
+        """Returns every item of `pods`, `templates` or `registries`, over all pages."""
+        items, cursor = [], dict[str, Any]()
         while True:
             page = self.call("GET", collection, **cursor)
-            found += page[collection]
+            items += page[collection]
             if not (page.get("pagination") or {}).get("hasNextPage"):
-                return found
+                return items
             cursor = {"cursor": page["pagination"]["nextCursor"]}
 
 
 def _detail(reply: Any) -> str:
-    """RunPod explains an error in JSON, but a proxy in front of it may not."""
+    """Returns the explanation in an error reply. RunPod's is JSON, but that of a proxy in front of it may not be."""
     try:
         problem = reply.json()
         return " ".join([problem["detail"], *problem.get("errors", ())])

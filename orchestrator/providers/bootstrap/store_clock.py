@@ -1,4 +1,4 @@
-"""The store's time, on which allowances are set, for a watchdog that has no key to the store."""
+"""Tells the time by the store's clock, on which allowances are set, for a watchdog that has no key to the store."""
 
 import contextlib
 import http.client
@@ -9,11 +9,14 @@ from urllib.parse import urlsplit
 
 WAIT_S = 5
 RETRY_S = 30
-JUMP_S = 2  # Also how close two clocks must be to count as the same.
+JUMP_S = 2  # A larger change means that the clock was set. Two clocks this close also count as equal.
 
 
 class StoreClock:
-    """Any answer is dated, a refusal too. Without one, this machine's own clock has to do."""
+    """Follows the Date header of the store's replies, which even a denied request gets.
+
+    Until the store replies, or if `url` is None, this machine's own clock is used.
+    """
 
     def __init__(self, url: str | None) -> None:
         self._ahead_s = 0.0
@@ -26,7 +29,7 @@ class StoreClock:
         return time.time() + self._ahead_s
 
     def _follow(self, url: str) -> None:
-        """Asks again whenever this machine's clock is set, as it often is soon after a boot."""
+        """Reads the store's time, and again whenever this machine's clock is set, as it often is soon after a boot."""
         while True:
             booted_at, answered = time.time() - time.monotonic(), False
             with contextlib.suppress(OSError, ValueError, TypeError, http.client.HTTPException):
@@ -40,7 +43,8 @@ class StoreClock:
 
 def _date_at(url: str) -> float:
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    with contextlib.closing(kind(parts.netloc, timeout=WAIT_S)) as connection:
+    connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    with contextlib.closing(connection_class(parts.netloc, timeout=WAIT_S)) as connection:
         connection.request("HEAD", "/")
+        # The header is rounded down to a whole second, so half a second is added.
         return parsedate_to_datetime(connection.getresponse().headers["Date"]).timestamp() + 0.5

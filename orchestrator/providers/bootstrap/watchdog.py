@@ -1,14 +1,14 @@
-"""Delete this machine when its allowance ends, or when its job has ended or hangs and nobody comes.
+"""Deletes this machine when its allowance ends, or when its job has ended or hangs and no supervisor releases it.
 
 It runs on every node under SkyPilot's own Python (3.10), which has the provider's client before anything
 else is installed. It needs neither the supervisor nor the store. The job talks to it through a folder:
 
-    pid             the job's process
+    pid             the id of the job's process
     deadline        when the allowance ends, in epoch seconds by the store's clock; the job keeps it up to date
-    deadline.alive  touched whenever the job shows life
-    watch.json      provider, nodes, idle_s, silent_s, clock_url
-    started         there once set-up is over
-    proof           written here: `ok` if this machine can be deleted from within, or else why not
+    deadline.alive  touched whenever the job shows that it is alive
+    watch.json      the watchdog's settings: provider, nodes, idle_s, silent_s and clock_url
+    started         exists once the set-up is over
+    proof           the result of the watchdog's self-check: `ok` if this machine can delete itself, or else why not
 """
 
 import contextlib
@@ -32,31 +32,39 @@ from .nodes import Api
 from .store_clock import StoreClock
 
 TICK_S = 0.5
-DELETE_S = 3  # Start this early, so that billing has stopped by the deadline.
+DELETE_S = 3  # The deletion starts this long before the deadline, so that billing has stopped by then.
 RETRY_S = 10
-SET_UP_IDLE_S = 120  # A machine whose set-up has failed stays until the launching side has read why.
-OTHER_NODES_SAVE_S = 20  # Deleting one node can take the others with it.
-PROOF_TRIES, PROOF_WAIT_S = 5, 2  # The waits double. A new machine, or its role, may take a moment to be known.
+SET_UP_IDLE_S = 120  # A machine whose set-up has failed stays this long, so that orch can read why.
+OTHER_NODES_SAVE_S = 20  # In a shutdown the other nodes get this long to save, since deleting one can delete them all.
+# The self-check is retried with doubling waits, since the provider may not know a new machine or its role at once.
+PROOF_TRIES, PROOF_WAIT_S = 5, 2
 
 
 @dataclass(frozen=True)
 class Sight:
-    left_s: float  # Of the allowance.
-    ended_s: float | None  # Since the job ended.
-    silent_s: float
+    """What the watchdog observes at one moment."""
+
+    left_s: float  # The allowance ends in this many seconds.
+    ended_s: float | None  # The job ended this long ago. It is None while the job runs.
+    silent_s: float  # The job last showed that it was alive this long ago.
 
 
-def reason_to_delete(sight: Sight, idle_s: float, silent_s: float) -> str | None:
-    if sight.left_s <= DELETE_S:
+def reason_to_delete(observation: Sight, idle_s: float, silent_s: float) -> str | None:
+    """Returns why the machine should be deleted now, or None.
+
+    `idle_s` is how long the machine may stay after its job has ended, and `silent_s` is how long the job may be silent.
+    """
+    if observation.left_s <= DELETE_S:
         return "its allowance has ended"
-    if sight.ended_s is not None and sight.ended_s >= idle_s:
+    if observation.ended_s is not None and observation.ended_s >= idle_s:
         return "its job has ended"
-    if sight.silent_s >= silent_s:
+    if observation.silent_s >= silent_s:
         return "its job shows no sign of life"
     return None
 
 
 def is_running(pid: int) -> bool:
+    """Returns whether the process exists and is not a zombie."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
@@ -64,8 +72,8 @@ def is_running(pid: int) -> bool:
 
 
 def watch(state: Path, shutting_down: threading.Event) -> tuple[str, str]:
-    """Returns the provider and the reason, once there is one."""
-    deadline, ran_at = math.inf, time.monotonic()
+    """Polls the state folder until the machine should be deleted, and then returns the provider and the reason."""
+    deadline, last_running_at = math.inf, time.monotonic()
     alive_at, pid, settings = time.time(), 0, json.loads((state / "watch.json").read_text())
     clock = StoreClock(settings.get("clock_url"))
     while True:
@@ -77,24 +85,30 @@ def watch(state: Path, shutting_down: threading.Event) -> tuple[str, str]:
             settings = json.loads((state / "watch.json").read_text())
             alive_at = (state / "deadline.alive").stat().st_mtime
         running = is_running(pid)
-        ran_at = time.monotonic() if running else ran_at
-        sight = Sight(deadline - clock.now(), None if running else time.monotonic() - ran_at, time.time() - alive_at)
+        last_running_at = time.monotonic() if running else last_running_at
+        observation = Sight(
+            deadline - clock.now(), None if running else time.monotonic() - last_running_at, time.time() - alive_at
+        )
         idle_s = settings["idle_s"] if (state / "started").exists() else SET_UP_IDLE_S
         if shutting_down.is_set():  # Some providers only stop a preempted machine, and its disk would bill on.
             idle_s = min(idle_s, OTHER_NODES_SAVE_S if settings.get("nodes", 1) > 1 else 0)
-        if reason := reason_to_delete(sight, idle_s, settings["silent_s"]):
+        if reason := reason_to_delete(observation, idle_s, settings["silent_s"]):
             return settings["provider"], reason
         time.sleep(TICK_S)
 
 
 def own_machine(provider: str) -> tuple[Api, str]:
+    """Returns the provider's API, and this machine's cluster name at the provider."""
     yaml: Any = importlib.import_module("yaml")
     cluster = yaml.safe_load((Path.home() / ".sky/sky_ray.yml").read_text())
     return own_api(provider, cluster["provider"]), cluster["cluster_name"]
 
 
 def why_blind(provider: str) -> str | None:
-    """This also spends the seconds that imports take before they would delay a deletion."""
+    """Returns why this machine could not find or delete itself at the provider, or None if it could.
+
+    This also imports the provider's client, which takes seconds that would otherwise delay the deletion.
+    """
     try:
         api, cluster = own_machine(provider)
         if not (nodes := api.nodes(cluster)):
@@ -106,9 +120,10 @@ def why_blind(provider: str) -> str | None:
 
 
 def prove(state: Path) -> None:
+    """Runs the self-check, and writes its result to the file `proof`."""
     provider = json.loads((state / "watch.json").read_text())["provider"]
-    for tried in range(PROOF_TRIES):
-        time.sleep(PROOF_WAIT_S * (2**tried // 2))
+    for try_number in range(PROOF_TRIES):
+        time.sleep(PROOF_WAIT_S * (2**try_number // 2))
         if (cause := why_blind(provider)) is None:
             break
     (state / "proof.new").write_text(f"{cause or 'ok'}\n", encoding="utf-8")
@@ -116,13 +131,14 @@ def prove(state: Path) -> None:
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # A full disk must not save the machine.
+    """Prints a line to the watchdog's log."""
+    with contextlib.suppress(OSError):  # A full disk must not prevent the deletion.
         print(text, flush=True)
 
 
 def main(state: Path) -> None:
     shutting_down = threading.Event()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A shutdown sends both signals to every process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A shutdown sends SIGHUP and SIGTERM to every process.
     signal.signal(signal.SIGTERM, lambda *_: shutting_down.set())
     socket.setdefaulttimeout(60)
     # At AWS the machine deletes itself by its own role, also where a supervisor has other credentials.

@@ -1,1 +1,1 @@
-"""The user's own machines, over plain SSH. orch is a guest there."""
+"""Runs jobs on the user's own hosts, over plain SSH and without root."""

@@ -1,8 +1,11 @@
-"""All that orch does on the user's own host. It is sent with each request, and runs on the host's Python 3.8 or later.
+"""The host agent, which does all that orch does on the user's own host.
 
-It writes only inside its one folder, and signals only processes that carry a machine's mark in their environment,
-or descend from one that does. A GPU is claimed by a name among the kernel's abstract sockets. That needs no file,
-holds across users and folders, and ends with the job, however that ends.
+This file is sent with each request, and runs alone on the host's Python 3.8 or later. `answer` is its entry point. A
+"machine" is one job's allocation on the host: some GPUs, a folder and a tree of processes.
+
+The agent writes only inside its one folder. It signals only processes that have the machine's name in the variable
+MARK, and their descendants. It claims a GPU by binding an abstract Unix socket that is named after the GPU. Such a
+claim needs no file, holds across users and folders, and ends with the job, however the job ends.
 """
 
 from __future__ import annotations
@@ -24,9 +27,9 @@ from typing import Any
 
 FOLDER = ".orch-guest"
 MARK = "ORCH_GUEST"
-_BUSY_MEMORY_SHARE, _BUSY_PERCENT = 0.15, 50  # A desktop takes less.
-_CLAIM_TRIES = 4  # A second apart. A GPU looks busy for a moment after its last job.
-_LEFT_BEHIND_S = 2 * 3600
+_BUSY_MEMORY_SHARE, _BUSY_PERCENT = 0.15, 50  # A GPU above either limit is busy. Driving a desktop takes less.
+_CLAIM_TRIES = 4  # The tries are a second apart, since a GPU looks busy for a moment after its last job.
+_LEFT_BEHIND_S = 2 * 3600  # A dead machine's folder is removed once it is this old.
 _EXIT_WAIT_S = 30
 _FIELDS = (
     "index",
@@ -40,15 +43,16 @@ _FIELDS = (
     "mig.mode.current",
 )
 _OLDEST_DRIVER = 525
+# Windows Subsystem for Linux keeps nvidia-smi here.
 _WSL_TOOLS = "/usr/lib/wsl/lib"
 
 
 class Unable(Exception):
-    pass
+    """The host cannot do what was asked. The message is shown to the user."""
 
 
 def survey(folder: str) -> dict[str, Any]:
-    """Writes nothing."""
+    """Returns the host's GPUs, cores, memory and disk, and what earlier runs have cached there. It writes nothing."""
     root = _root(folder)
     if not os.access(root if root.exists() else root.parent, os.W_OK | os.X_OK):
         raise Unable(f"{root.parent} is not a folder that this user can write in.")
@@ -69,12 +73,17 @@ def survey(folder: str) -> dict[str, Any]:
 
 
 def start(folder: str, machine: str, wanted: dict[str, Any], archive: str, secrets: dict[str, str]) -> dict[str, Any]:
-    """Claim GPUs and begin the job. Secrets reach it through its environment, and so never touch the disk."""
-    stop(folder, machine)  # Its last job has stored its outcome, and may still be on its way out.
+    """Claims GPUs and starts the job, or reports that the GPUs are busy.
+
+    `wanted` holds the arguments of `_claim_gpus`, and `archive` is the job's bundle as a .tar.gz in base64. Secrets
+    reach the job through its environment, and so never touch the disk.
+    """
+    stop(folder, machine)  # The machine's last job has stored its outcome, but may still be exiting.
     claims = _claim_gpus(**wanted)
     if not claims:
         return {"busy": True}
-    if (alive := _claim(machine)) is None:
+    # The job also holds a claim on the machine's name, which shows that the job is still running.
+    if (machine_claim := _claim(machine)) is None:
         raise Unable(f"{machine} has been started twice.")
     root, bundle = _root(folder), _bundle(folder, machine)
     root.mkdir(mode=0o700, exist_ok=True)
@@ -83,24 +92,25 @@ def start(folder: str, machine: str, wanted: dict[str, Any], archive: str, secre
     (bundle / "host").write_text(socket.gethostname())
     unpack = ["tar", "--extract", "--gzip", "--no-same-owner", "--touch", "--directory", str(bundle)]
     subprocess.run(unpack, input=base64.b64decode(archive), check=True)
-    # In the order of the bus, CUDA numbers the GPUs as nvidia-smi does.
-    gpus = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, claims))}
-    places = {"PATH": _search_path(root), "TMPDIR": str(_temporary(bundle))}
+    # With PCI_BUS_ID, CUDA numbers the GPUs as nvidia-smi does.
+    gpu_env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, claims))}
+    path_env = {"PATH": _search_path(root), "TMPDIR": str(_temporary(bundle))}
     with (bundle / "log").open("ab") as log:
         subprocess.Popen(
             ["bash", str(bundle / "code/orchestrator/providers/hosts/job.sh"), str(root), str(bundle)],
-            env={**os.environ, **secrets, **gpus, **places, MARK: machine},
+            env={**os.environ, **secrets, **gpu_env, **path_env, MARK: machine},
             cwd=bundle,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[held.fileno() for held in (alive, *claims.values())],
+            pass_fds=[claim.fileno() for claim in (machine_claim, *claims.values())],
             start_new_session=True,
         )
     return {"busy": False}
 
 
 def look(folder: str, machine: str) -> dict[str, Any]:
+    """Returns the state of the machine's job, with the end of its log while the set-up has not finished."""
     bundle, running, log_tail = _bundle(folder, machine), _is_claimed(machine), ""
     started = (bundle / "started").exists()
     with suppress(OSError):
@@ -109,8 +119,9 @@ def look(folder: str, machine: str) -> dict[str, Any]:
 
 
 def stop(folder: str, machine: str) -> dict[str, Any]:
+    """Kills the machine's processes and removes its folder. The result says whether the folder existed."""
     bundle, give_up_at = _bundle(folder, machine), time.monotonic() + _EXIT_WAIT_S
-    found = bundle.exists()
+    existed = bundle.exists()
     while pids := _processes_of(machine):
         if time.monotonic() > give_up_at:
             raise Unable(f"Process {min(pids)} does not exit.")
@@ -119,28 +130,30 @@ def stop(folder: str, machine: str) -> dict[str, Any]:
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.1)
     _remove(bundle)
-    return {"found": found}
+    return {"found": existed}
 
 
 def _root(folder: str) -> Path:
+    """Returns orch's one folder on the host. A relative `folder` is taken to be in the home folder."""
     return Path.home() / os.path.expanduser(folder) / FOLDER
 
 
 def _bundle(folder: str, machine: str) -> Path:
+    """Returns the machine's folder, into which the job's bundle is unpacked."""
     if not re.fullmatch(r"orch-[a-z0-9-]+", machine):
         raise Unable(f"{machine!r} is not the name of one of orch's machines.")
     return _root(folder) / "machines" / machine
 
 
 def _temporary(bundle: Path) -> Path:
-    """Short, since jobs put sockets there, whose paths may have 107 bytes."""
+    """Returns the job's TMPDIR. It is short, since jobs put sockets there, whose paths are limited to 107 bytes."""
     return bundle.parents[1] / "t" / bundle.name[-6:]
 
 
 def _search_path(root: Path) -> str:
-    """A login that runs a command often lacks the user's own folders."""
-    more = (Path.home() / ".local/bin", Path.home() / ".cargo/bin", root / "tools/bin", _WSL_TOOLS)
-    return os.pathsep.join([os.environ.get("PATH", os.defpath), *map(str, more)])
+    """Returns PATH with the folders where uv or nvidia-smi may be, which a non-interactive login often lacks."""
+    extra_folders = (Path.home() / ".local/bin", Path.home() / ".cargo/bin", root / "tools/bin", _WSL_TOOLS)
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), *map(str, extra_folders)])
 
 
 def _remove(bundle: Path) -> None:
@@ -149,7 +162,10 @@ def _remove(bundle: Path) -> None:
 
 
 def _clear_left_behind(machines: Path) -> None:
-    """By a loss of power, or by a run that could not reach the host at its end. Hosts may share a home folder."""
+    """Removes the folders of old machines, which a power cut or a run that could not reach the host has left.
+
+    Only this host's machines are removed, since several hosts may share a home folder.
+    """
     for bundle in machines.glob("orch-*"):
         with suppress(OSError):
             is_over = (bundle / "host").read_text() == socket.gethostname() and not _is_claimed(bundle.name)
@@ -158,17 +174,19 @@ def _clear_left_behind(machines: Path) -> None:
 
 
 def _gpus() -> list[dict[str, Any]]:
+    """Returns the usable GPUs that nvidia-smi lists. Raises Unable if there are none, or if the driver is too old."""
     query = ["nvidia-smi", f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), _WSL_TOOLS])
     try:
-        done = subprocess.run(query, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=40)
+        process = subprocess.run(query, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=40)
     except FileNotFoundError:
         raise Unable("It has no nvidia-smi, and so no GPU that orch can use.") from None
     gpus = []
-    for row in csv.DictReader(done.stdout.splitlines(), _FIELDS, skipinitialspace=True):
-        if row["mig.mode.current"] == "Enabled":  # A job would get one slice of it, and perhaps another's.
+    for row in csv.DictReader(process.stdout.splitlines(), _FIELDS, skipinitialspace=True):
+        if row["mig.mode.current"] == "Enabled":  # A job would get only one MIG slice, which might be someone else's.
             continue
-        with suppress(TypeError, ValueError):  # One that has fallen off the bus, or names no memory of its own.
+        # This skips a GPU that has fallen off the bus, or that reports no memory of its own.
+        with suppress(TypeError, ValueError):
             if int(str(row["driver_version"]).partition(".")[0]) < _OLDEST_DRIVER:
                 raise Unable(
                     f"Its NVIDIA driver is {row['driver_version']}, and torch needs {_OLDEST_DRIVER} or later."
@@ -180,15 +198,18 @@ def _gpus() -> list[dict[str, Any]]:
             sizes = {"gib": total / 1024, "free_gib": (total - used) / 1024, "capability": float(row["compute_cap"])}
             gpus.append({**names, **sizes})
     if not gpus:
-        said = (done.stdout + done.stderr).strip()[:200]
-        raise Unable(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {said}")
+        output = (process.stdout + process.stderr).strip()[:200]
+        raise Unable(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {output}")
     return gpus
 
 
 def _claim_gpus(uuids: list[str], count: int, least_gib: float) -> dict[int, socket.socket]:
-    """By index: as many as are wanted, or none."""
-    for tried in range(_CLAIM_TRIES):
-        time.sleep(min(tried, 1))
+    """Claims `count` idle GPUs among `uuids`, each with at least `least_gib` of free memory.
+
+    Returns the claims by the GPUs' indexes. If too few GPUs are free, it claims none.
+    """
+    for try_number in range(_CLAIM_TRIES):
+        time.sleep(min(try_number, 1))
         claims: dict[int, socket.socket] = {}
         for gpu in sorted(_gpus(), key=lambda gpu: -gpu["free_gib"]):
             usable = gpu["uuid"] in uuids and not gpu["busy"] and gpu["free_gib"] >= least_gib
@@ -202,6 +223,7 @@ def _claim_gpus(uuids: list[str], count: int, least_gib: float) -> dict[int, soc
 
 
 def _claim(name: str) -> socket.socket | None:
+    """Binds the abstract socket of this name, and returns it. Returns None if another process holds it."""
     claim = socket.socket(socket.AF_UNIX)
     try:
         claim.bind(f"\0orch-guest/{name}")
@@ -213,27 +235,32 @@ def _claim(name: str) -> socket.socket | None:
 
 
 def _is_claimed(name: str) -> bool:
-    """Without claiming it, which could make another run's claim fail."""
-    with socket.socket(socket.AF_UNIX) as asking:
-        asking.setblocking(False)
-        return asking.connect_ex(f"\0orch-guest/{name}") != errno.ECONNREFUSED
+    """Returns whether a process holds the claim.
+
+    It connects instead of binding, which could fail another run's claim.
+    """
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        return client.connect_ex(f"\0orch-guest/{name}") != errno.ECONNREFUSED
 
 
 def _processes_of(machine: str) -> set[int]:
-    parents, found = {}, set()
+    """Returns the ids of the live processes that have the machine's name in MARK, and of their descendants."""
+    parents, pids = {}, set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             state, parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[:2]
             if state != b"Z":
                 parents[int(process.name)] = int(parent)
                 if f"{MARK}={machine}".encode() in (process / "environ").read_bytes().split(b"\0"):
-                    found.add(int(process.name))
-    while children := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= children
-    return found
+                    pids.add(int(process.name))
+    while children := {pid for pid, parent in parents.items() if parent in pids} - pids:
+        pids |= children
+    return pids
 
 
 def answer(request: dict[str, Any]) -> None:
+    """Runs the action that the request names, and prints the result as JSON on a line that starts with `orch:`."""
     actions: dict[str, Any] = {"survey": survey, "start": start, "look": look, "stop": stop}
     try:
         if not Path("/proc/self/environ").exists():
@@ -241,4 +268,4 @@ def answer(request: dict[str, Any]) -> None:
         result = actions[request.pop("action")](**request)
     except (Unable, OSError, subprocess.SubprocessError) as error:
         result = {"error": str(error)}
-    print(f"\norch:{json.dumps(result)}")  # The user's start-up files may have printed too.
+    print(f"\norch:{json.dumps(result)}")  # The user's shell start-up files may have printed something before this.

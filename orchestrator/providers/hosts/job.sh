@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
 # Set a job up on the user's own host, and run it. Usage: job.sh ROOT BUNDLE, where ROOT is orch's one folder there.
-# It holds the claims on the job's GPUs, which it has inherited, for as long as it runs.
+# This script inherits the sockets that claim the job's GPUs, and holds them for as long as it runs.
 set -euo pipefail
 root=$1
 bundle=$2
 machine_files=$bundle/code/orchestrator/providers/bootstrap
 source "$bundle/settings.sh"
 trap 'rm -rf "$bundle/scratch" "$TMPDIR" "$bundle/code"' EXIT
-trap : TERM INT  # A worker that is told to go saves first, and needs its folder for that.
-trap '' HUP  # A shutdown sends it with SIGTERM. All that starts from here inherits the ignoring.
+trap : TERM INT  # A worker that gets SIGTERM saves first, so its folder must not be removed yet.
+trap '' HUP  # A shutdown sends SIGHUP along with SIGTERM. Every process started from here ignores SIGHUP too.
 export ORCH_BEGAN_AT=$(date +%s.%N)
 ulimit -S -n "$(ulimit -H -n)" || true
 
-# With a home of its own, the job neither reads the owner's keys nor writes among the owner's files.
+# The job gets its own home folder, so that it neither reads the owner's keys nor writes among the owner's files.
 owners_home=$HOME
 for name in $(compgen -e); do
     case $name in
@@ -24,7 +24,8 @@ done
 export HOME=$root/home ORCH_SCRATCH=$bundle/scratch
 mkdir -p "$HOME" "$TMPDIR" "$ORCH_SCRATCH" "$root/envs"
 
-# Runs share an environment, one for each set of pins and all that decides torch's build, and take turns at adding to it.
+# Runs share a Python environment if they have the same pins, CPU architecture, GPU generation and driver, which decide
+# torch's build. A lock lets only one run install at a time.
 gpu=$(nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader -i "${CUDA_VISIBLE_DEVICES%%,*}")
 environment=$root/envs/$({ uname -m && echo "$gpu" | cut -d . -f 1,2 && cat "$machine_files/constraints.txt"; } | cksum)
 environment=${environment% *}

@@ -1,4 +1,7 @@
-"""The provider whose machines are stays on the user's own hosts: some GPUs, a folder and a tree of processes."""
+"""Provides machines on the user's own hosts, and turns each host's GPUs into offers.
+
+A machine here is a host allocation: some GPUs, a folder and a tree of processes.
+"""
 
 import base64
 import os
@@ -18,7 +21,7 @@ from orchestrator.messages.units import duration
 from orchestrator.providers import base, packages, secrets, shipping
 from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError, as_launch_errors
 from orchestrator.providers.hosts import connection
-from orchestrator.providers.hosts.connection import HostRefuses
+from orchestrator.providers.hosts.connection import HostRefusal
 from orchestrator.providers.hosts.offers import capabilities_at, offers_at
 from orchestrator.recipe.schema import Compute, OwnHost, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
@@ -31,19 +34,24 @@ from orchestrator.system import ports
 from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import Redactor
 
-_SET_UP_LIMIT_S = 3600.0
-_LOOKS_S = (0.5, 10.0)  # Each is a login, so they thin out: a firewall may ban whoever logs in too often.
+_SETUP_TIMEOUT_S = 3600.0
+# The pause between polls grows from the first value to the second. Each poll is a login, and a firewall may ban a
+# client that logs in too often.
+_POLL_RANGE_S = (0.5, 10.0)
 
 
 class HostProvider(base.Provider):
-    """`hosts` are needed only for planning. A machine's own record says where it is."""
+    """Runs jobs on the hosts in `compute.hosts`.
+
+    Only planning needs `hosts`. A machine's offer has the host's address as its `region`.
+    """
 
     timeouts = Timeouts(self_removal_s=0.0, unconfirmed_s=20.0)
     capabilities = Capabilities(billed=False, owned=True)  # An offer is billed where the user gives its host a price.
 
     def __init__(self, hosts: Sequence[OwnHost] = ()) -> None:
         self._hosts = hosts
-        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._machine_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._released: set[str] = set()
 
     def for_recipe(self, compute: Compute, *, is_named: bool) -> "HostProvider | None":
@@ -66,6 +74,7 @@ class HostProvider(base.Provider):
         return base.PriceList(offers, [f"Left out {address}: {problem}" for address, problem in problems.items()])
 
     def _survey(self) -> tuple[list[Offer], dict[str, str]]:
+        """Surveys all hosts in parallel. Returns their offers, and the problem of each unusable host by its address."""
         offers, problems = list[Offer](), {}
         for address, answer in {host.address: in_background(offers_at, host) for host in self._hosts}.items():
             try:
@@ -78,39 +87,44 @@ class HostProvider(base.Provider):
         return base.Terms(spot=False, multi_node=False, images=False)
 
     def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
-        if not (addresses := dict.fromkeys(each.offer.region for each in spec.candidates if each.offer.allocation)):
+        if not (
+            addresses := dict.fromkeys(
+                candidate.offer.region for candidate in spec.candidates if candidate.offer.allocation
+            )
+        ):
             return []
         from orchestrator.credentials import worker_keys  # boto3 is slow to import.
 
-        what = "; ".join([*secrets.named_by(spec), worker_keys.describe(store, spec)])
-        return [f"To {', '.join(addresses)}, in the job's environment and not on the disk: {what}"]
+        description = "; ".join([*secrets.named_by(spec), worker_keys.describe(store, spec)])
+        return [f"To {', '.join(addresses)}, in the job's environment and not on the disk: {description}"]
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         return {}
 
     def launch(self, machine: Machine, job: MachineJob) -> Launched:
         try:
-            _ask(machine, "look")
+            _call_agent(machine, "look")
         except ProviderError as error:
             raise LaunchError("unknown", str(error), never_asked=True) from error
         began_at = job.clock.now()
-        self._begin(machine, job)
+        self._start_job(machine, job)
         job.on_created(began_at, None)
         _await_worker(machine, job, began_at)
         return Launched(began_at)
 
     def start(self, machine: Machine, job: MachineJob) -> None:
-        self._begin(machine, job)
+        self._start_job(machine, job)
         _await_worker(machine, job, machine.began_at)
 
-    def _begin(self, machine: Machine, job: MachineJob) -> None:
+    def _start_job(self, machine: Machine, job: MachineJob) -> None:
+        """Sends the job's bundle and secrets to the host agent, which claims GPUs and begins the set-up."""
         from orchestrator.credentials.worker_keys import WorkerKeys  # boto3 is slow to import.
 
         store, offer = open_store(job.store_url), machine.offer
         keys = WorkerKeys(store, job.spec, job.attempt or "")
         with as_launch_errors():
             env = keys.env() | secrets.named_by(job.spec)
-        candidate = next((each for each in job.spec.candidates if each.offer.key == offer.key), None)
+        candidate = next((planned for planned in job.spec.candidates if planned.offer.key == offer.key), None)
         least_gib = (candidate and candidate.peak_gib_per_gpu) or 0.0
         request = {
             "wanted": {
@@ -118,20 +132,22 @@ class HostProvider(base.Provider):
                 "count": offer.gpu_count,
                 "least_gib": least_gib,
             },
-            "archive": base64.b64encode(shipping.packed(lambda folder: _write_bundle(folder, job, store))).decode(),
+            "archive": base64.b64encode(
+                shipping.pack_folder(lambda folder: _write_bundle(folder, job, store))
+            ).decode(),
             "secrets": env,
         }
         job.confirm()
         with as_launch_errors():
             keys.register()
-        with self._turns[machine.name]:
+        with self._machine_locks[machine.name]:
             if machine.name in self._released:
                 raise LaunchError("aborted", "It is no longer wanted.", never_asked=True)
             try:
-                busy = _ask(machine, "start", **request)["busy"]
+                busy = _call_agent(machine, "start", **request)["busy"]
             except ProviderError as error:
                 raise LaunchError(
-                    "rejected" if isinstance(error, HostRefuses) else "unknown", str(error), unconfirmed=True
+                    "rejected" if isinstance(error, HostRefusal) else "unknown", str(error), unconfirmed=True
                 ) from error
         if busy:
             raise LaunchError("capacity", "Its GPUs are busy.", never_asked=True)
@@ -145,28 +161,31 @@ class HostProvider(base.Provider):
 
     def probe(self, machine: Machine) -> Presence:
         try:
-            seen = _ask(machine, "look")
+            status = _call_agent(machine, "look")
         except ProviderError:
             return Presence.UNREACHABLE
-        return Presence.WORKING if seen["running"] else Presence.IDLE if seen["exists"] else Presence.GONE
+        return Presence.WORKING if status["running"] else Presence.IDLE if status["exists"] else Presence.GONE
 
     def release(self, machine: Machine) -> bool:
-        """Ends the stay, and never the host. One that does not answer cannot hold its run up for ever."""
-        with self._turns[machine.name]:
+        """Kills the job and removes its folder. The host itself keeps running.
+
+        Raises LeftBehind if the host does not answer, so that it cannot hold up the run for ever.
+        """
+        with self._machine_locks[machine.name]:
             self._released.add(machine.name)
             try:
-                return bool(Retrying(stop=stop_after_attempt(2), reraise=True)(_ask, machine, "stop")["found"])
+                return bool(Retrying(stop=stop_after_attempt(2), reraise=True)(_call_agent, machine, "stop")["found"])
             except ProviderError as error:
                 raise LeftBehind(f"{machine.offer.region} could not be cleared. {error}", found=False) from error
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
-        """Hosts cannot be listed, and nothing on one bills."""
+        """Returns nothing, since hosts cannot be listed, and nothing that is left on a host costs money."""
         return []
 
 
-def _ask(machine: Machine, action: str, **arguments: object) -> dict[str, Any]:
+def _call_agent(machine: Machine, action: str, **arguments: object) -> dict[str, Any]:
     folder = machine.offer.allocation.folder if machine.offer.allocation else "~"
-    return connection.ask(machine.offer.region, action, folder=folder, machine=machine.name, **arguments)
+    return connection.call_agent(machine.offer.region, action, folder=folder, machine=machine.name, **arguments)
 
 
 def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
@@ -179,26 +198,29 @@ def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
 
 
 def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None:
-    """A set-up that fails here says nothing of any other machine."""
+    """Waits for the set-up to end and the worker to start.
+
+    A failed set-up is reported as "bad_host", since it says nothing about any other machine.
+    """
     with_retries = Retrying(
-        retry=retry_if_not_exception_type(HostRefuses),
+        retry=retry_if_not_exception_type(HostRefusal),
         stop=stop_after_delay(HostProvider.timeouts.lost_after_s),
-        wait=wait_fixed(_LOOKS_S[1]),
+        wait=wait_fixed(_POLL_RANGE_S[1]),
         reraise=True,
     )
     began_at = time.monotonic()
-    while (taken_s := time.monotonic() - began_at) < _SET_UP_LIMIT_S:
-        time.sleep(min(max(_LOOKS_S[0], taken_s / 3), _LOOKS_S[1]))
+    while (elapsed_s := time.monotonic() - began_at) < _SETUP_TIMEOUT_S:
+        time.sleep(min(max(_POLL_RANGE_S[0], elapsed_s / 3), _POLL_RANGE_S[1]))
         try:
-            seen = with_retries(_ask, machine, "look")
+            status = with_retries(_call_agent, machine, "look")
         except ProviderError as error:
             raise LaunchError("unknown", str(error), billed_from=billed_from) from error
-        if seen["started"]:
+        if status["started"]:
             return
-        if not seen["running"]:
-            said = Redactor(os.environ, job.spec.recipe.secrets)(seen["log_tail"].strip())
-            scope = Scope(region=machine.offer.region) if said else None
+        if not status["running"]:
+            log_tail = Redactor(os.environ, job.spec.recipe.secrets)(status["log_tail"].strip())
+            scope = Scope(region=machine.offer.region) if log_tail else None
             raise LaunchError(
-                "bad_host", f"Its set-up ended early. {said}".strip(), scope=scope, billed_from=billed_from
+                "bad_host", f"Its set-up ended early. {log_tail}".strip(), scope=scope, billed_from=billed_from
             )
-    raise LaunchError("bad_host", f"Its set-up took over {duration(_SET_UP_LIMIT_S)}.", billed_from=billed_from)
+    raise LaunchError("bad_host", f"Its set-up took over {duration(_SETUP_TIMEOUT_S)}.", billed_from=billed_from)

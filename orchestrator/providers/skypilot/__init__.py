@@ -1,1 +1,1 @@
-"""Rent machines through SkyPilot. Importing this package does not import `sky`, which takes seconds."""
+"""Rents machines through SkyPilot. Importing this package does not import `sky`, which takes seconds."""

@@ -1,4 +1,4 @@
-"""What of a catalog this account can really be sold, where the provider says so beforehand."""
+"""Filters a catalog down to what this account can really rent, where the provider tells that before a launch."""
 
 import contextlib
 import importlib
@@ -8,49 +8,63 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import sdk
 from orchestrator.runs.records.offers import Offer
 
-_LIMIT_S = 60
-Test = Callable[[Offer], bool]
+_TIMEOUT_S = 60
+_OfferFilter = Callable[[Offer], bool]
 
 
 def aws_zone_names(ids: Iterable[str]) -> dict[str, str]:
-    """Of the zones that the account has enabled. Ids, such as use1-az4, are the same for all; names are not."""
+    """Maps AWS's zone ids to this account's names for them, leaving out the zones that it has not enabled.
+
+    An id, such as use1-az4, means the same zone in every account. A name, such as us-east-1a, does not.
+    """
     sdk.load()
     pandas, catalog = map(importlib.import_module, ("pandas", "sky.catalog.aws_catalog"))
     zones = pandas.DataFrame([{"AvailabilityZone": zone, "Id": zone} for zone in ids])
-    named = catalog._fetch_and_apply_az_mapping(zones)  # As its launches do, from a file that its check has written.
-    return dict(zip(named["Id"], named["AvailabilityZone"], strict=True))
+    # SkyPilot's launches use the same mapping, from a file that its credential check has written.
+    named_zones = catalog._fetch_and_apply_az_mapping(zones)
+    return dict(zip(named_zones["Id"], named_zones["AvailabilityZone"], strict=True))
 
 
 def enabled(offers: Sequence[Offer]) -> list[Offer]:
-    """Without AWS's regions that the account has not opted in to."""
-    return _filtered(offers, "aws", _in_enabled_zone)
+    """Returns the offers without those in AWS's regions and zones that the account has not opted in to."""
+    return _filter_offers(offers, "aws", _fetch_aws_zone_filter)
 
 
 def in_stock(offers: Sequence[Offer]) -> list[Offer]:
-    """Lambda's catalog has every machine in every region. Stock changes by the minute, so plans keep them all."""
-    return _filtered(offers, "lambda", _in_lambdas_stock)
+    """Returns the offers without those that Lambda has sold out of.
+
+    Lambda's catalog has every machine in every region. Its stock changes by the minute, so plans do not use this
+    filter.
+    """
+    return _filter_offers(offers, "lambda", _fetch_lambda_stock_filter)
 
 
-def _filtered(offers: Sequence[Offer], provider: str, ask: Callable[[], Test]) -> list[Offer]:
-    """With no answer everything stays, and a launch finds out."""
+def _filter_offers(offers: Sequence[Offer], provider: str, fetch_filter: Callable[[], _OfferFilter]) -> list[Offer]:
+    """Filters one provider's offers. If the provider does not answer, they all stay, and a launch finds out."""
     if any(offer.provider == provider for offer in offers):
         with contextlib.suppress(ProviderError):
-            test = sdk.within(_LIMIT_S, f"ask {provider} what it sells", ask)
-            return [offer for offer in offers if offer.provider != provider or test(offer)]
+            is_available = sdk.within(_TIMEOUT_S, f"ask {provider} what it sells", fetch_filter)
+            return [offer for offer in offers if offer.provider != provider or is_available(offer)]
     return list(offers)
 
 
-def _in_enabled_zone() -> Test:
+def _fetch_aws_zone_filter() -> _OfferFilter:
     sdk.load()
-    listed = importlib.import_module("sky.catalog.aws_catalog")._default_df
-    regions = dict(zip(listed["AvailabilityZone"], listed["Region"], strict=True))
+    catalog = importlib.import_module("sky.catalog.aws_catalog")._default_df
+    regions = dict(zip(catalog["AvailabilityZone"], catalog["Region"], strict=True))
     usable = aws_zone_names(regions)
     usable_regions = {regions[zone] for zone in usable}
     return lambda offer: offer.zone in usable if offer.zone else offer.region in usable_regions
 
 
-def _in_lambdas_stock() -> Test:
+def _fetch_lambda_stock_filter() -> _OfferFilter:
     sdk.load()
-    kinds = importlib.import_module("sky.provision.lambda_cloud.lambda_utils").LambdaCloudClient().list_catalog()
-    stock = {(name, place["name"]) for name, kind in kinds.items() for place in kind["regions_with_capacity_available"]}
+    instance_types = (
+        importlib.import_module("sky.provision.lambda_cloud.lambda_utils").LambdaCloudClient().list_catalog()
+    )
+    stock = {
+        (name, region["name"])
+        for name, details in instance_types.items()
+        for region in details["regions_with_capacity_available"]
+    }
     return lambda offer: (offer.instance_type, offer.region) in stock

@@ -1,4 +1,4 @@
-"""Write the folder that a machine receives for one job: this package, its pins, and the job's settings.
+"""Writes the bundle that a rented machine receives for one job: orch's code, what to install, and the job's settings.
 
 Values reach the shell only through `shlex`, and secrets only in a file that the job deletes as it starts.
 """
@@ -16,23 +16,27 @@ from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.open import open_store
 
-STATE = ".orch-machine"  # In the machine's home folder.
-IDLE_S = 120  # Time enough for a live supervisor to release the machine, or to give it a sweep's next trial.
-_SILENT_S = 1800
+STATE_FOLDER = ".orch-machine"  # orch keeps everything in this folder, which is in the machine's home folder.
+# The watchdog waits this long after a job ends, so that a supervisor can release the machine, or give it a sweep's next
+# trial.
+IDLE_S = 120
+_MIN_SILENT_S = 1800  # The watchdog lets a job be silent for at least this long.
 
 
 def job_name(job: MachineJob) -> str:
+    """Returns the name of the job's folder on the machine."""
     return job.attempt or "supervisor"
 
 
-def archive(machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None) -> bytes:
-    """The bundle, as bootstrap/begin.sh reads it."""
-    return shipping.packed(lambda folder: write_bundle(folder, machine, job, secrets, execution))
+def build_archive(machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None) -> bytes:
+    """Returns the bundle as the .tar.gz that bootstrap/begin.sh reads."""
+    return shipping.pack_folder(lambda folder: write_bundle(folder, machine, job, secrets, execution))
 
 
 def write_bundle(
     folder: Path, machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None = None
 ) -> None:
+    """Creates `folder` with the files that bootstrap/job.sh reads."""
     folder.mkdir(mode=0o700)
     shipping.copy_package(folder / "code")
     shipping.write_lists(folder, _package_lists(machine, job, execution))
@@ -40,15 +44,15 @@ def write_bundle(
         (folder / "keys" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "keys" / path).touch(mode=0o600)
         (folder / "keys" / path).write_text(text, encoding="utf-8")
-    (folder / "settings.sh").write_text(_settings(machine, job), encoding="utf-8")
-    watch = {
+    (folder / "settings.sh").write_text(_shell_settings(machine, job), encoding="utf-8")
+    watchdog_settings = {
         "provider": machine.offer.provider,
         "clock_url": _clock_url(job.store_url),
         "nodes": machine.offer.nodes,
         "idle_s": IDLE_S if job.attempt else 0,
-        "silent_s": max(_SILENT_S, job.spec.recipe.limits.stall_minutes * 60),
+        "silent_s": max(_MIN_SILENT_S, job.spec.recipe.limits.stall_minutes * 60),
     }
-    (folder / "watch.json").write_text(json.dumps(watch))
+    (folder / "watch.json").write_text(json.dumps(watchdog_settings))
     (folder / "secrets.sh").touch(mode=0o600)
     exports = "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in secrets.env.items())
     (folder / "secrets.sh").write_text(exports, encoding="utf-8", errors="surrogateescape")
@@ -58,28 +62,31 @@ def write_bundle(
 
 
 def _clock_url(store_url: str) -> str | None:
-    """Where the watchdog can read the store's clock, with no key."""
+    """Returns the URL at which the watchdog can read the store's clock without a key."""
     from orchestrator.storage.s3 import S3Store  # boto3 is slow to import.
 
     store = open_store(store_url)
     return store.client.meta.endpoint_url if isinstance(store, S3Store) else None
 
 
-def _providers(machine: Machine, job: MachineJob) -> list[str]:
+def _supervisor_providers(machine: Machine, job: MachineJob) -> list[str]:
     return sorted({candidate.offer.provider for candidate in job.spec.candidates} | {machine.offer.provider})
 
 
 def _package_lists(machine: Machine, job: MachineJob, execution: ExecutionConfig | None) -> dict[str, list[str]]:
     if not job.attempt:
-        at = _providers(machine, job)
-        return {"requirements.txt": packages.for_supervisor(at), "ranges.txt": packages.supervisor_ranges(at)}
-    fetcher = packages.for_prefetch(job.spec)
-    return shipping.worker_lists(job, execution) | {"fetcher.txt": fetcher}
+        providers = _supervisor_providers(machine, job)
+        return {
+            "requirements.txt": packages.for_supervisor(providers),
+            "ranges.txt": packages.supervisor_ranges(providers),
+        }
+    prefetch_packages = packages.for_prefetch(job.spec)
+    return shipping.worker_lists(job, execution) | {"fetcher.txt": prefetch_packages}
 
 
-def _settings(machine: Machine, job: MachineJob) -> str:
+def _shell_settings(machine: Machine, job: MachineJob) -> str:
     return (
-        f"state=$HOME/{STATE}\n"
+        f"state=$HOME/{STATE_FOLDER}\n"
         f"machine={shlex.quote(machine.name)}\n"
         f"cluster={shlex.quote(machine.handle.get('name', machine.name))}\n"
         f"expires_at={math.floor(machine.expires_at) if machine.expires_at else ''}\n"

@@ -1,7 +1,7 @@
-"""Turn SkyPilot's price catalogs into offers.
+"""Turns SkyPilot's price catalogs into offers.
 
-The files are read directly. That keeps the zones, which SkyPilot's own listing drops although spot prices
-differ between them, and it spares a plan the seconds that importing SkyPilot takes.
+The CSV files are read directly. That keeps the zones, which SkyPilot's own listing drops although spot prices differ
+between them, and it saves a plan the seconds that importing SkyPilot takes.
 """
 
 import contextlib
@@ -19,23 +19,24 @@ from pathlib import Path
 from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import PriceList
 from orchestrator.providers.skypilot import sdk
-from orchestrator.providers.skypilot.clouds import CLOUDS, checked
+from orchestrator.providers.skypilot.clouds import CLOUDS, validate_names
 from orchestrator.runs.records.offers import Offer
 from orchestrator.system.threads import in_background
 
 Row = Mapping[str, str]
-_FRESH_HOURS = 7  # As often as they are published.
-_STALE_HOURS = 24
-_DOWNLOAD_LIMIT_S = 20
-# SkyPilot's server, its runtime and the supervisor share the machine.
+_FRESH_HOURS = 7  # The catalogs are published this often, so an older file is downloaded again.
+_STALE_HOURS = 24  # The user is warned about a catalog that is older than this.
+_DOWNLOAD_TIMEOUT_S = 20
+# A supervisor's machine needs this much, since SkyPilot's server and runtime share it with the supervisor.
 _SUPERVISOR_VCPUS, _SUPERVISOR_RAM_GIB = 2, 8
-_SUPERVISOR_OFFERS_EACH = 4
+_SUPERVISOR_REGIONS_PER_PROVIDER = 4
+# This matches the instance types with ARM processors at AWS, GCP and Azure.
 _ARM = re.compile(r"^([a-z]+\d+g[a-z]*\.|a1\.|t2a-|[cn]4a-|Standard_[A-Z]\d+p)")
 
 
 def list_offers(providers: Sequence[str]) -> PriceList:
-    """Machines with GPUs."""
-    names = checked(providers)
+    """Returns the providers' machines with GPUs, after downloading any catalog that is due."""
+    names = validate_names(providers)
     refreshes = [in_background(_refresh, name) for name in names]
     problems = [problem for refresh in refreshes if (problem := refresh.result())]
     offers: list[Offer] = []
@@ -48,39 +49,42 @@ def list_offers(providers: Sequence[str]) -> PriceList:
 
 
 class CatalogPrices:
-    """One provider's catalog, in which to look up an offer that was planned earlier."""
+    """Holds one provider's current prices, in which to look up an offer that was planned earlier."""
 
     def __init__(self, offers: Iterable[Offer] = ()) -> None:
         self._by_zone: dict[tuple[object, ...], dict[str | None, float]] = defaultdict(dict)
         for offer in offers:
-            self._by_zone[self._kind(offer)][offer.zone] = offer.usd_per_hour
+            self._by_zone[self._machine_key(offer)][offer.zone] = offer.usd_per_hour
 
     @staticmethod
-    def _kind(offer: Offer) -> tuple[object, ...]:
+    def _machine_key(offer: Offer) -> tuple[object, ...]:
         return offer.region, offer.instance_type, offer.gpu, offer.gpu_count, offer.spot
 
     def usd_per_hour(self, offer: Offer) -> float | None:
-        """Returns the price of all its nodes. Where its zone is not priced apart, that is the region's dearest."""
-        zones = self._by_zone.get(self._kind(offer))
+        """Returns the price of all the offer's nodes, or None if the catalog lacks the machine.
+
+        If the offer's zone has no price of its own, the highest price in the region is used.
+        """
+        zones = self._by_zone.get(self._machine_key(offer))
         return (zones.get(offer.zone) or max(zones.values())) * offer.nodes if zones else None
 
 
-def current(provider: str, offers: Iterable[Offer]) -> CatalogPrices:
+def current_prices(provider: str, offers: Iterable[Offer]) -> CatalogPrices:
     """Returns the prices of these offers' instance types, from a catalog that is downloaded again when that is due.
 
     A catalog that is stale or unreadable has no prices.
     """
-    kinds = frozenset(offer.instance_type for offer in offers if offer.provider == provider)
+    instance_types = frozenset(offer.instance_type for offer in offers if offer.provider == provider)
     with contextlib.suppress(OrchError, OSError, KeyError, ValueError, csv.Error):
         if _refresh(provider) is None:
-            return _prices(provider, kinds, _path(provider), _path(provider).stat().st_mtime_ns)
+            return _read_prices(provider, instance_types, _path(provider), _path(provider).stat().st_mtime_ns)
     return CatalogPrices()
 
 
 @functools.lru_cache(maxsize=len(CLOUDS))
-def _prices(provider: str, kinds: frozenset[str | None], *_version: object) -> CatalogPrices:
-    """The file's path and time of change are passed only to tell the cache when it is out of date."""
-    rows = [row for row in _rows(provider) if row["InstanceType"] in kinds or not row["InstanceType"]]
+def _read_prices(provider: str, instance_types: frozenset[str | None], *_version: object) -> CatalogPrices:
+    """Reads the prices of these instance types. `_version`, the file's path and mtime, is only a key for the cache."""
+    rows = [row for row in _rows(provider) if row["InstanceType"] in instance_types or not row["InstanceType"]]
     without_gpus = [row for row in rows if not row.get("AcceleratorName")]
     return CatalogPrices(_offers(provider, [*without_gpus, *_gpu_rows(provider, rows)]))
 
@@ -91,13 +95,13 @@ def _gpu_rows(provider: str, rows: Sequence[Row]) -> Iterable[Row]:
 
 
 def supervisor_hosts(providers: Sequence[str]) -> list[Offer]:
-    """Every on-demand machine that a supervisor fits."""
-    return [offer for offer in hosts(providers) if not offer.spot]
+    """Returns every on-demand machine that is large enough for a detached supervisor."""
+    return [offer for offer in usable_machines(providers) if not offer.spot]
 
 
-def hosts(providers: Sequence[str]) -> list[Offer]:
-    """Every machine, with GPUs or without, on which orch and SkyPilot's runtime can run."""
-    for name in (names := checked(providers)):
+def usable_machines(providers: Sequence[str]) -> list[Offer]:
+    """Returns every machine, with GPUs or without, on which orch and SkyPilot's runtime can run."""
+    for name in (names := validate_names(providers)):
         _refresh(name)
     return [
         offer
@@ -109,16 +113,22 @@ def hosts(providers: Sequence[str]) -> list[Offer]:
     ]
 
 
-def shortlist(hosts: Sequence[Offer]) -> list[Offer]:
-    """Each provider's cheapest in a few regions, then its cheapest with a GPU: small machines sell out together."""
+def shortlist(offers: Sequence[Offer]) -> list[Offer]:
+    """Returns each provider's cheapest machine in a few regions, and its cheapest with a GPU, all sorted by price.
+
+    The machine with a GPU is a fallback, since small machines tend to sell out together.
+    """
     chosen: list[Offer] = []
-    by_price = sorted(hosts, key=lambda offer: offer.usd_per_hour)
-    for provider in {offer.provider for offer in hosts}:
-        own = [offer for offer in by_price if offer.provider == provider]
+    by_price = sorted(offers, key=lambda offer: offer.usd_per_hour)
+    for provider in {offer.provider for offer in offers}:
+        provider_offers = [offer for offer in by_price if offer.provider == provider]
         by_region: dict[str, Offer] = {}
-        for offer in own:
+        for offer in provider_offers:
             by_region.setdefault(offer.region, offer)
-        chosen += list(by_region.values())[:_SUPERVISOR_OFFERS_EACH] + [offer for offer in own if offer.gpu][:1]
+        chosen += (
+            list(by_region.values())[:_SUPERVISOR_REGIONS_PER_PROVIDER]
+            + [offer for offer in provider_offers if offer.gpu][:1]
+        )
     return [offer for offer in by_price if offer in chosen]
 
 
@@ -131,7 +141,11 @@ def _path(provider: str) -> Path:
 
 
 def _age_hours(provider: str) -> float:
-    """SkyPilot leaves a checksum beside what it downloads. A file without one is the user's own, and never stale."""
+    """Returns how long ago the catalog was downloaded, or infinity if there is none.
+
+    SkyPilot leaves a checksum beside what it downloads. A file without a checksum is the user's own, and is never
+    stale.
+    """
     if not _path(provider).exists():
         return math.inf
     checksum = _folder() / ".meta" / provider / "vms.csv.md5"
@@ -139,10 +153,12 @@ def _age_hours(provider: str) -> float:
 
 
 def _refresh(provider: str) -> str | None:
+    """Downloads the catalog if it is due. Returns a warning if the catalog is then still missing or stale."""
     if _age_hours(provider) > _FRESH_HOURS and importlib.util.find_spec("sky") and not os.environ.get("ORCH_OFFLINE"):
         table = sdk.load().catalog.common.read_catalog(f"{provider}/vms.csv", _FRESH_HOURS)
-        with contextlib.suppress(OrchError):  # The file's age tells the outcome.
-            sdk.within(_DOWNLOAD_LIMIT_S, "download prices", lambda: table.columns)
+        # The table is lazy, so reading its columns downloads it. The file's age then tells whether that worked.
+        with contextlib.suppress(OrchError):
+            sdk.within(_DOWNLOAD_TIMEOUT_S, "download prices", lambda: table.columns)
     age_hours = _age_hours(provider)
     if age_hours == math.inf:
         return f"The prices of {provider} could not be downloaded."
@@ -162,7 +178,7 @@ def _offers(provider: str, rows: Iterable[Row]) -> list[Offer]:
     by_key: dict[str, Offer] = {}
     for row in rows:
         for offer in _row_offers(provider, row):
-            # Where SkyPilot may choose among rows, the budget must count on the dearest.
+            # Where SkyPilot may choose among rows, the budget must count on the most expensive.
             if offer.usd_per_hour >= by_key.get(offer.key, offer).usd_per_hour:
                 by_key[offer.key] = offer
     return list(by_key.values())
@@ -171,12 +187,11 @@ def _offers(provider: str, rows: Iterable[Row]) -> list[Offer]:
 def _row_offers(provider: str, row: Row) -> Iterator[Offer]:
     gpu, count = row.get("AcceleratorName", ""), _number(row.get("AcceleratorCount"))
     if not row["InstanceType"] or (gpu and (count < 1 or count % 1)):
-        return  # A part of a machine, or of a GPU.
+        return  # The row prices only a component of a machine, or a fraction of a GPU.
     for spot, column in ((False, "Price"), (True, "SpotPrice")):
-        if (price := _number(row.get(column))) > 0 and (
-            CLOUDS[provider].terms.spot or not spot
-        ):  # Some catalogs write 0 for none.
-            # On-demand may go to any zone of the region, except that GCP lists machines by zone.
+        # Some catalogs write 0 where they have no price.
+        if (price := _number(row.get(column))) > 0 and (CLOUDS[provider].terms.spot or not spot):
+            # An on-demand machine may go to any zone of its region, except at GCP, which lists machines by zone.
             zone = row.get("AvailabilityZone") if spot or provider == "gcp" else None
             yield Offer(
                 provider=provider,
@@ -194,13 +209,16 @@ def _row_offers(provider: str, row: Row) -> Iterator[Offer]:
 
 
 def _with_gcp_hosts(gpu_rows: Sequence[Row]) -> Iterator[Row]:
-    """GCP prices GPUs apart from the machines that hold them, and SkyPilot knows which go together."""
+    """Yields GCP's GPU rows with the price and size of the whole machine.
+
+    GCP prices GPUs separately from the machines that hold them, and SkyPilot knows which go together.
+    """
     names = "|".join(sorted({re.escape(row["AcceleratorName"]) for row in gpu_rows}))
     listing = functools.partial(sdk.load().list_accelerators, name_filter=f"^(?:{names})$", all_regions=True)
     by_gpu = sdk.within(120, "price GCP's machines", lambda: listing(clouds=["gcp"]))
-    whole = {(gpu, each.accelerator_count, each.region): each for gpu in by_gpu for each in by_gpu[gpu]}
+    machines = {(gpu, machine.accelerator_count, machine.region): machine for gpu in by_gpu for machine in by_gpu[gpu]}
     for row in gpu_rows:
-        if host := whole.get((row["AcceleratorName"], _number(row["AcceleratorCount"]), row["Region"])):
+        if host := machines.get((row["AcceleratorName"], _number(row["AcceleratorCount"]), row["Region"])):
             figures = {"Price": host.price, "SpotPrice": host.spot_price, "vCPUs": host.cpu_count}
             figures |= {"MemoryGiB": host.memory, "InstanceType": host.instance_type}
             yield {**row, **{column: str(value) for column, value in figures.items()}}

@@ -1,4 +1,4 @@
-"""The clouds that SkyPilot rents from: where each keeps its keys, and how to set it up."""
+"""Lists the clouds that SkyPilot rents from, with where each keeps its keys and how to set it up."""
 
 import os
 from collections.abc import Sequence
@@ -14,22 +14,24 @@ GUIDE = "https://docs.skypilot.co/en/latest/getting-started/installation.html"
 
 @dataclass(frozen=True)
 class Cloud:
-    key_paths: tuple[str, ...]  # Under the home folder, here and on a machine.
-    setup: str = f"follow {GUIDE}"
-    variables: tuple[str, ...] = ()  # Any of these can stand in for the files.
+    """What orch knows about one cloud."""
+
+    key_paths: tuple[str, ...]  # The cloud's keys are at these paths under the home folder, here and on a machine.
+    setup: str = f"follow {GUIDE}"  # This completes the sentence "To set it up, ...".
+    variables: tuple[str, ...] = ()  # Any of these environment variables can stand in for the key files.
     terms: Terms = field(default_factory=Terms)
-    autodown: bool = True  # Without SkyPilot's, the watchdog stands alone.
-    identity: str | None = None  # What a machine may do by an identity of its own, with which it needs no key.
-    supervises_by_role: bool = False  # A detached supervisor rents there without the user's keys too.
+    autodown: bool = True  # SkyPilot can delete an idle machine there. Otherwise only orch's watchdog does.
+    # This is set if a machine has its own identity at the cloud, and so needs none of the user's keys. The plan shows
+    # it, to say what that identity may do.
+    identity: str | None = None
+    supervises_by_role: bool = False  # A detached supervisor can also rent there without the user's keys.
 
     def has_key_files(self) -> bool:
         return any((Path.home() / path).exists() for path in self.key_paths)
 
 
-# Left out: Kubernetes, Slurm, SSH and vSphere, which have no prices to plan with, and IBM, for which
-# SkyPilot has no listing that could confirm a deletion.
-_ON_DEMAND = Terms(spot=False, multi_node=False)
-_BARE = Terms(spot=False, multi_node=False, images=False)
+_ONE_ON_DEMAND_NODE = Terms(spot=False, multi_node=False)
+_ONE_ON_DEMAND_NODE_NO_IMAGE = Terms(spot=False, multi_node=False, images=False)
 _VAST = Terms(
     multi_node=False,
     barred="SkyPilot's search does not reach it intact, so it would rent an arbitrary machine at any price.",
@@ -41,12 +43,14 @@ _MITHRIL = Terms(
     multi_node=False,
     barred="SkyPilot bids up to $32/h in its auction whatever the listed price, so a budget would not hold.",
 )
+# Kubernetes, Slurm, SSH and vSphere are left out because they have no prices to plan with. IBM is left out because
+# SkyPilot has no listing there that could confirm a deletion.
 CLOUDS = {
     "runpod": Cloud(
         (".runpod",),
         "create a key at https://console.runpod.io/user/settings, then run `runpod config`",
-        terms=_ON_DEMAND,  # Its catalog still has spot prices, but it has stopped selling spot.
-        autodown=False,  # SkyPilot's needs the account's key. bootstrap/pod_backstop.sh takes its place.
+        terms=_ONE_ON_DEMAND_NODE,  # RunPod's catalog still has spot prices, but it has stopped selling spot.
+        autodown=False,  # SkyPilot's autodown needs the account's key. bootstrap/pod_backstop.sh takes its place.
         identity="RunPod gives it a key that can read and delete that one pod",
     ),
     "lambda": Cloud(
@@ -81,26 +85,27 @@ CLOUDS = {
     ),
     "nebius": Cloud((".nebius",), f"save a service account's key as ~/.nebius/credentials.json, as in {GUIDE}"),
     "vast": Cloud((".config/vastai",), terms=_VAST),
-    "cudo": Cloud((".config/cudo",), terms=_BARE),
-    "do": Cloud((".config/doctl",), terms=_ON_DEMAND),
-    "fluidstack": Cloud((".fluidstack",), terms=_ON_DEMAND),
-    "hyperbolic": Cloud((".hyperbolic",), terms=_BARE, autodown=False),
+    "cudo": Cloud((".config/cudo",), terms=_ONE_ON_DEMAND_NODE_NO_IMAGE),
+    "do": Cloud((".config/doctl",), terms=_ONE_ON_DEMAND_NODE),
+    "fluidstack": Cloud((".fluidstack",), terms=_ONE_ON_DEMAND_NODE),
+    "hyperbolic": Cloud((".hyperbolic",), terms=_ONE_ON_DEMAND_NODE_NO_IMAGE, autodown=False),
     "mithril": Cloud((".config/mithril",), terms=_MITHRIL),
     "oci": Cloud((".oci",), terms=Terms(multi_node=False, images=False)),
-    "paperspace": Cloud((".paperspace",), terms=_ON_DEMAND),
+    "paperspace": Cloud((".paperspace",), terms=_ONE_ON_DEMAND_NODE),
     "primeintellect": Cloud((".prime",), terms=Terms(multi_node=False, images=False), autodown=False),
-    "scp": Cloud((".scp",), terms=_BARE),
-    "seeweb": Cloud((".seeweb_cloud",), terms=_ON_DEMAND),
+    "scp": Cloud((".scp",), terms=_ONE_ON_DEMAND_NODE_NO_IMAGE),
+    "seeweb": Cloud((".seeweb_cloud",), terms=_ONE_ON_DEMAND_NODE),
     "shadeform": Cloud((".shadeform",), terms=_SHADEFORM),
-    "yotta": Cloud((".yotta",), terms=_ON_DEMAND, autodown=False),
+    "yotta": Cloud((".yotta",), terms=_ONE_ON_DEMAND_NODE, autodown=False),
 }
-# A token that lasts 12 hours. SkyPilot would use it before the service account's key.
+# This file holds a token that lasts only 12 hours. SkyPilot would prefer it to the service account's key.
 NEBIUS_TOKEN = ".nebius/NEBIUS_IAM_TOKEN.txt"
 AWS_WORKER_ROLE = "orch-worker"
 WELL_KNOWN = ("runpod", "lambda", "aws", "verda", "gcp")
 
 
-def checked(providers: Sequence[str]) -> list[str]:
+def validate_names(providers: Sequence[str]) -> list[str]:
+    """Returns the names without duplicates. Raises InputError for a name that is not a known cloud."""
     for name in providers:
         if name not in CLOUDS:
             raise InputError(
@@ -110,11 +115,13 @@ def checked(providers: Sequence[str]) -> list[str]:
 
 
 def has_keys(name: str) -> bool:
+    """Returns whether this computer seems to have keys for the cloud. They are not tried."""
     endpoint = urlparse(os.environ.get("AWS_ENDPOINT_URL", "")).hostname
     if name == "aws" and endpoint and not endpoint.endswith(".amazonaws.com"):
-        return False  # These keys open somebody else's S3, and so would every call made with them.
+        return False  # The AWS variables are for another company's S3 service, and every call would go there.
     return CLOUDS[name].has_key_files() or any(os.environ.get(variable) for variable in CLOUDS[name].variables)
 
 
 def gets_key_files(provider: str, *, supervisor: bool) -> bool:
+    """Returns whether a worker's or a supervisor's machine needs the user's key files for this cloud."""
     return not (CLOUDS[provider].supervises_by_role if supervisor else CLOUDS[provider].identity)

@@ -1,4 +1,7 @@
-"""Changes to SkyPilot's config of a cluster, for which it has no setting. orch's plugin makes them in its server."""
+"""Defines the changes to a cluster's config for which SkyPilot has no setting.
+
+orch passes them to SkyPilot's server in an environment variable, and plugin.py applies them there.
+"""
 
 import functools
 import hashlib
@@ -14,9 +17,11 @@ _RUNTIME_FILES = (".sky/sky_ray.yml", ".sky/wheels")
 
 
 class Edits(TypedDict):
-    cluster: str  # Its name at the provider.
-    key_paths: list[str]  # The only key files that it gets, as `key_files` gives them.
-    node_config: dict[str, Any]
+    """The changes to make to one cluster's config."""
+
+    cluster: str  # This is the cluster's name at the provider.
+    key_paths: list[str]  # The cluster gets only these key files, which come from `key_files`.
+    node_config: dict[str, Any]  # This is merged into the config of each node type.
 
 
 def key_files(providers: Iterable[str], *, supervisor: bool) -> Iterator[str]:
@@ -24,38 +29,42 @@ def key_files(providers: Iterable[str], *, supervisor: bool) -> Iterator[str]:
     for name in providers:
         if name in CLOUDS and gets_key_files(name, supervisor=supervisor):
             # SkyPilot counts AWS's files among Nebius's, if they have a profile for Nebius's buckets.
-            foreign = [NEBIUS_TOKEN, *(path for other in CLOUDS.keys() - {name} for path in CLOUDS[other].key_paths)]
+            excluded = [NEBIUS_TOKEN, *(path for other in CLOUDS.keys() - {name} for path in CLOUDS[other].key_paths)]
             for path in map(_from_home, sdk.cloud(name).get_credential_file_mounts()):
-                if not any(path.is_relative_to(each) for each in foreign):
+                if not any(path.is_relative_to(excluded_path) for excluded_path in excluded):
                     yield str(path)
 
 
 def apply(config: dict[str, Any], edits: Edits) -> dict[str, Any]:
-    """SkyPilot would copy every provider's keys, the Hugging Face token and the key to the user's other machines."""
-    wanted = (*_RUNTIME_FILES, *edits["key_paths"])
+    """Returns the cluster's config with the edits made, and with only the file mounts that the machine needs.
+
+    SkyPilot would otherwise copy every cloud's keys, the Hugging Face token, and the SSH key to the user's other
+    machines.
+    """
+    needed_paths = (*_RUNTIME_FILES, *edits["key_paths"])
     mounts = {
         str("~" / _from_home(target)): source
         for target, source in config.get("file_mounts", {}).items()
-        if any(_from_home(target).is_relative_to(each) for each in wanted)
+        if any(_from_home(target).is_relative_to(path) for path in needed_paths)
     }
     node_types = {name: {"node_config": edits["node_config"]} for name in config["available_node_types"]}
-    return merged(config, {"available_node_types": node_types}) | {"file_mounts": mounts}
+    return _deep_merge(config, {"available_node_types": node_types}) | {"file_mounts": mounts}
 
 
 def _from_home(target: str) -> Path:
-    """For some providers SkyPilot names the path that the file has on this computer."""
+    """Returns a mount's path relative to the home folder. For some clouds SkyPilot gives this computer's full path."""
     return Path(target.removeprefix("~/").removeprefix(f"{Path.home()}/"))
 
 
-def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _deep_merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | {
-        key: merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        key: _deep_merge(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
         for key, value in changes.items()
     }
 
 
 @functools.cache
 def plugin_version() -> str:
-    """Changes with any of the code that the plugin runs, so that an upgraded orch notices a server from before."""
+    """Returns a hash of the code that the plugin may run, so that an upgraded orch notices an outdated server."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

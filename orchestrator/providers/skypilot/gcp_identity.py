@@ -1,4 +1,4 @@
-"""The service accounts of machines at GCP, and what the user's own account needs there. `gcloud` makes them."""
+"""Creates the service accounts of machines at GCP with `gcloud`, and lists what the user's own account needs there."""
 
 import importlib
 import json
@@ -14,49 +14,51 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import sdk
 
 WORKER, SUPERVISOR = "orch-worker", "orch-supervisor"
-_TO_DELETE = (
+_DELETE_PERMISSIONS = (
     "compute.instances.delete",
     "compute.instances.get",
     "compute.instances.list",
     "compute.zoneOperations.get",
 )
-_ONLY_OURS = (
+# This IAM condition limits a worker's role to the instances that orch has named.
+_ONLY_ORCH_INSTANCES = (
     'resource.type != "compute.googleapis.com/Instance" || '
     'resource.name.extract("/instances/{name}").startsWith("orch-")'
 )
-# What a launch uses beyond the list that SkyPilot checks. The networks and policies are for several nodes.
-_TO_LAUNCH = (
+# A launch needs these beyond the list that SkyPilot checks. Only a cluster needs the networks and resource policies.
+_LAUNCH_PERMISSIONS = (
     *("compute.disks.setLabels", "compute.instances.setMetadata", "compute.instances.setTags"),
     *("compute.networks.create", "compute.networks.delete", "compute.networks.updatePolicy", "compute.firewalls.list"),
     *("compute.subnetworks.create", "compute.subnetworks.delete"),
     *("compute.resourcePolicies.create", "compute.resourcePolicies.get", "compute.resourcePolicies.use"),
 )
-_TO_SET_UP = (
+_SETUP_PERMISSIONS = (
     *("iam.roles.create", "iam.serviceAccounts.create", "iam.serviceAccounts.getIamPolicy"),
     *("iam.serviceAccounts.setIamPolicy", "resourcemanager.projects.setIamPolicy"),
 )
-_CALL_LIMIT_S, _SPREAD_S = 120, 60
+_CALL_TIMEOUT_S, _PROPAGATION_S = 120, 60
 
 
 def renting_permissions() -> list[str]:
+    """Returns the permissions that renting and deleting machines needs."""
     sdk.load()
-    checked = importlib.import_module("sky.clouds.utils.gcp_utils").get_minimal_compute_permissions()
-    return sorted({*checked, *_TO_LAUNCH})
+    skypilot_permissions = importlib.import_module("sky.clouds.utils.gcp_utils").get_minimal_compute_permissions()
+    return sorted({*skypilot_permissions, *_LAUNCH_PERMISSIONS})
 
 
 def user_role() -> dict[str, Any]:
-    """Returns a custom role as `gcloud iam roles create --file` reads it."""
+    """Returns the custom role that the user's account needs, as `gcloud iam roles create --file` reads it."""
     try:
         project = _project()
         is_set_up = {_email(name, project) for name in (WORKER, SUPERVISOR)} <= _bound_accounts(project)
     except (ProviderError, RoleDenied):
         is_set_up = False
-    permissions = [*renting_permissions(), "iam.serviceAccounts.actAs", *(() if is_set_up else _TO_SET_UP)]
+    permissions = [*renting_permissions(), "iam.serviceAccounts.actAs", *(() if is_set_up else _SETUP_PERMISSIONS)]
     return {"title": "orch", "stage": "GA", "includedPermissions": sorted(permissions)}
 
 
 def lacking_permissions() -> list[str]:
-    """Returns those of `user_role` that the project does not grant to this account."""
+    """Returns the permissions of `user_role` that the project does not grant to the user's account."""
     wanted, gcp = user_role()["includedPermissions"], importlib.import_module("sky.adaptors.gcp")
 
     def granted() -> list[str]:
@@ -64,23 +66,26 @@ def lacking_permissions() -> list[str]:
         reply = projects.testIamPermissions(resource=_project(), body={"permissions": wanted}).execute()
         return list(reply.get("permissions", []))
 
-    return sorted(set(wanted) - set(sdk.within(_CALL_LIMIT_S, "try the rights of your GCP account", granted)))
+    return sorted(set(wanted) - set(sdk.within(_CALL_TIMEOUT_S, "try the rights of your GCP account", granted)))
 
 
 def service_account(*, supervisor: bool) -> str:
-    """Returns its address, after making it if it is missing. A supervisor's comes with that of its workers."""
+    """Returns the email address of the workers' or the supervisor's service account, which is created if missing.
+
+    Asking for the supervisor's account also creates the workers' account.
+    """
     project = _project()
     bound = _bound_accounts(project)
     for name in (WORKER, SUPERVISOR) if supervisor else (WORKER,):
         if _email(name, project) not in bound:
-            _make(name, project)
+            _create_service_account(name, project)
     return _email(name, project)
 
 
-def _make(name: str, project: str) -> None:
-    """The binding to the project comes last, and marks the account as whole."""
+def _create_service_account(name: str, project: str) -> None:
+    """Creates the account and its role. The binding to the project comes last, and marks the account as complete."""
     member, role = f"--member=serviceAccount:{_email(name, project)}", name.replace("-", "_")
-    permissions = _TO_DELETE if name == WORKER else renting_permissions()
+    permissions = _DELETE_PERMISSIONS if name == WORKER else renting_permissions()
     steps = [
         ["iam", "service-accounts", "create", name],
         ["iam", "roles", "create", role, f"--permissions={','.join(permissions)}"],
@@ -88,14 +93,17 @@ def _make(name: str, project: str) -> None:
     if name == SUPERVISOR:
         user = "--role=roles/iam.serviceAccountUser"
         steps.append(["iam", "service-accounts", "add-iam-policy-binding", _email(WORKER, project), member, user])
-    condition = f"title=orch,expression={_ONLY_OURS}" if name == WORKER else "None"
+    condition = f"title=orch,expression={_ONLY_ORCH_INSTANCES}" if name == WORKER else "None"
     grant = [member, f"--role=projects/{project}/roles/{role}", f"--condition={condition}"]
     steps = [
         [*step, f"--project={project}"] for step in (*steps, ["projects", "add-iam-policy-binding", project, *grant])
     ]
     # A new account takes some seconds to be known, and a binding fails until then.
     retrying = Retrying(
-        retry=retry_if_exception_type(ProviderError), stop=stop_after_delay(_SPREAD_S), wait=wait_fixed(5), reraise=True
+        retry=retry_if_exception_type(ProviderError),
+        stop=stop_after_delay(_PROPAGATION_S),
+        wait=wait_fixed(5),
+        reraise=True,
     )
     try:
         for step in steps:
@@ -109,26 +117,33 @@ def _make(name: str, project: str) -> None:
 
 
 def _bound_accounts(project: str) -> set[str]:
+    """Returns the accounts that have a role in the project."""
     policy = json.loads(_gcloud(["projects", "get-iam-policy", project, "--format=json"]))
-    return {member.removeprefix("serviceAccount:") for each in policy.get("bindings", []) for member in each["members"]}
+    return {
+        member.removeprefix("serviceAccount:")
+        for binding in policy.get("bindings", [])
+        for member in binding["members"]
+    }
 
 
 def _gcloud(arguments: Sequence[str]) -> str:
-    """Making what is there already is no error."""
+    """Runs gcloud and returns its output. Creating something that already exists is not an error."""
     try:
-        done = subprocess.run(["gcloud", *arguments, "--quiet"], capture_output=True, text=True, timeout=_CALL_LIMIT_S)
+        process = subprocess.run(
+            ["gcloud", *arguments, "--quiet"], capture_output=True, text=True, timeout=_CALL_TIMEOUT_S
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProviderError(f"Could not run gcloud: {error}") from error
-    if done.returncode == 0 or "already exists" in done.stderr:
-        return done.stdout
-    is_denied = "PERMISSION_DENIED" in done.stderr or "does not have permission" in done.stderr
-    raise (RoleDenied if is_denied else ProviderError)(f"gcloud failed: {done.stderr.strip():.400}")
+    if process.returncode == 0 or "already exists" in process.stderr:
+        return process.stdout
+    is_denied = "PERMISSION_DENIED" in process.stderr or "does not have permission" in process.stderr
+    raise (RoleDenied if is_denied else ProviderError)(f"gcloud failed: {process.stderr.strip():.400}")
 
 
 def _project() -> str:
-    return str(sdk.within(_CALL_LIMIT_S, "find your GCP project", sdk.cloud("gcp").get_project_id))
+    return str(sdk.within(_CALL_TIMEOUT_S, "find your GCP project", sdk.cloud("gcp").get_project_id))
 
 
 def _email(name: str, project: str) -> str:
-    domain, _, own = project.rpartition(":")  # Some old projects are named DOMAIN:NAME.
-    return f"{name}@{own}{'.' * bool(domain)}{domain}.iam.gserviceaccount.com"
+    domain, _, project_name = project.rpartition(":")  # Some old projects are named DOMAIN:NAME.
+    return f"{name}@{project_name}{'.' * bool(domain)}{domain}.iam.gserviceaccount.com"

@@ -1,18 +1,22 @@
-"""The identity that a machine has at its provider, and the rights that the user's account needs to give it one."""
+"""Sets up the identity that a machine has at its cloud, and checks the permissions that the user needs for that.
+
+The details for each cloud are in aws_identity.py and gcp_identity.py.
+"""
 
 import fnmatch
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from orchestrator.providers.base import LaunchError, ProviderError, Right
+from orchestrator.providers.base import LaunchError, PermissionCheck, ProviderError
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import AWS_WORKER_ROLE, has_keys
 from orchestrator.runs.records.refusals import Scope
 
 # The modules for each provider are imported where they are used, since boto3 is slow to import.
 
-_SKYPILOTS_CHOICES = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
+# These values of `remote_identity` are SkyPilot's keywords, and do not name an identity.
+_BUILT_IN_IDENTITIES = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
 
 
 def configured(provider: str) -> str | None:
@@ -20,8 +24,9 @@ def configured(provider: str) -> str | None:
     setting = sdk.load().skypilot_config.get_nested((provider, "remote_identity"), None)
     if isinstance(setting, list):  # Each entry maps a pattern of cluster names to an identity.
         entries = (pair for entry in setting for pair in entry.items())
+        # The made-up name stands for any of orch's machines.
         setting = next((name for pattern, name in entries if fnmatch.fnmatchcase("orch-000000-000000", pattern)), None)
-    return str(setting) if setting and str(setting).upper() not in _SKYPILOTS_CHOICES else None
+    return str(setting) if setting and str(setting).upper() not in _BUILT_IN_IDENTITIES else None
 
 
 def aws_instance_role() -> str:
@@ -29,7 +34,7 @@ def aws_instance_role() -> str:
 
 
 def prepare(provider: str, *, supervisor: bool) -> dict[str, Any]:
-    """Makes the identity if it is missing, and returns what the machine's config must say of it."""
+    """Creates the machine's identity if it is missing, and returns what to add to the `node_config` for it."""
     with _as_launch_errors():
         if provider == "gcp":
             from orchestrator.providers.skypilot import gcp_identity
@@ -47,7 +52,10 @@ def prepare(provider: str, *, supervisor: bool) -> dict[str, Any]:
 
 
 def policies(names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Without names, for the providers whose keys are here. Their rights may be none at all yet."""
+    """Returns the user's least-privilege policy at each named cloud, or else at each cloud whose keys are here.
+
+    The keys need not have any permissions yet.
+    """
     from orchestrator.credentials.policies import document
     from orchestrator.providers.skypilot import aws_identity, gcp_identity
 
@@ -55,25 +63,28 @@ def policies(names: Sequence[str]) -> dict[str, dict[str, Any]]:
     return {name: make() for name, make in makers.items() if (name in names if names else has_keys(name))}
 
 
-def try_rights(names: Sequence[str]) -> list[Right]:
+def try_rights(names: Sequence[str]) -> list[PermissionCheck]:
     from orchestrator.providers.skypilot import aws_identity
 
     rights = aws_identity.try_rights(aws_instance_role()) if "aws" in names else []
-    return [*rights, *(_try_gcp() if "gcp" in names else ())]
+    return [*rights, *(_check_gcp_permissions() if "gcp" in names else ())]
 
 
-def _try_gcp() -> Iterator[Right]:
+def _check_gcp_permissions() -> Iterator[PermissionCheck]:
     from orchestrator.credentials.aws_roles import RoleDenied
     from orchestrator.providers.skypilot import gcp_identity
 
     try:
-        yield Right(f"the service account {gcp_identity.service_account(supervisor=True)}")
+        yield PermissionCheck(f"the service account {gcp_identity.service_account(supervisor=True)}")
     except RoleDenied as error:
-        yield Right("GCP's service accounts", str(error))
+        yield PermissionCheck("GCP's service accounts", str(error))
     lacking = gcp_identity.lacking_permissions()
     for name in gcp_identity.user_role()["includedPermissions"]:
-        # SkyPilot's own check has passed, so only a part of orch needs the rest, or it is granted further down.
-        yield Right(name, f"Your GCP account lacks {name} in this project." if name in lacking else None, needed=False)
+        # This is only a warning, since SkyPilot's own check has passed. Either only a part of orch needs the
+        # permission, or it is granted on a resource within the project.
+        yield PermissionCheck(
+            name, f"Your GCP account lacks {name} in this project." if name in lacking else None, needed=False
+        )
 
 
 @contextmanager

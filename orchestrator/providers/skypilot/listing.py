@@ -1,4 +1,4 @@
-"""Find a run's machines at their providers, within time limits, from any computer."""
+"""Lists, deletes and searches for machines at their providers. Each call has a timeout, and works from any computer."""
 
 import contextlib
 import itertools
@@ -19,11 +19,12 @@ from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")
-_LIST_LIMIT_S = 30
-_SEARCH_LIMIT_S = 90  # For a whole account, with the time that the provider's client takes to sign in.
-_DELETE_LIMIT_S = 300  # Some providers answer only once the machine is gone.
-# The part of SkyPilot's settings for a cluster that locates it. The rest may hold a registry's password.
-_LOCATING = (
+_LIST_TIMEOUT_S = 30
+_SEARCH_TIMEOUT_S = 90  # This covers a whole account, and the time that the provider's client takes to sign in.
+_DELETE_TIMEOUT_S = 300  # Some providers answer only once the machine is gone.
+# These keys of SkyPilot's settings for a cluster say where it is. Only they are stored, since the others may hold a
+# registry's password.
+_LOCATION_KEYS = (
     "region",
     "location",
     "availability_zone",
@@ -41,12 +42,14 @@ _LOCATING = (
 
 
 def name_at_provider(name: str, provider: str) -> str:
+    """Returns the name that SkyPilot gives this machine at the provider, which ends with a hash of the user."""
     limit = sdk.cloud(provider).max_cluster_name_length()
     return str(sdk.load().utils.common_utils.make_cluster_name_on_cloud(name, limit))
 
 
 def locating(settings: dict[str, Any]) -> str:
-    return json.dumps({key: settings[key] for key in _LOCATING if key in settings})
+    """Returns, as JSON for a machine's handle, those of a cluster's settings that say where it is."""
+    return json.dumps({key: settings[key] for key in _LOCATION_KEYS if key in settings})
 
 
 def cluster_config(cluster: Any) -> dict[str, Any]:
@@ -54,7 +57,7 @@ def cluster_config(cluster: Any) -> dict[str, Any]:
 
 
 def handle_of(cluster: Any) -> dict[str, str]:
-    """What another computer needs, from SkyPilot's record of a cluster."""
+    """Returns the handle with which another computer can find the machine, from SkyPilot's record of its cluster."""
     settings = cluster_config(cluster)["provider"]
     handle = {"name": cluster.cluster_name_on_cloud, "settings": locating(settings)}
     if cluster.head_ip and cluster.head_ssh_port:
@@ -63,12 +66,12 @@ def handle_of(cluster: Any) -> dict[str, str]:
 
 
 def known_cluster(name: str) -> Any:
-    """SkyPilot's record on this computer, or None."""
+    """Returns SkyPilot's record of the cluster on this computer, or None if it has none."""
     return sdk.load().global_user_state.get_handle_from_cluster_name(name)
 
 
 def provision_log(name: str) -> str:
-    """Most providers' errors are written nowhere else."""
+    """Returns SkyPilot's log of provisioning the cluster, which is the only place that has most providers' errors."""
     path = sdk.load().global_user_state.get_cluster_history_provision_log_path(name)
     with contextlib.suppress(OSError):
         return plain(Path(path).expanduser().read_text(encoding="utf-8", errors="replace")) if path else ""
@@ -76,30 +79,38 @@ def provision_log(name: str) -> str:
 
 
 def list_nodes(machine: Machine, *, priced: bool = False) -> list[Node]:
-    """Raises ProviderError, never returns an empty list, when the provider does not answer."""
-    what = f"list the machines at {machine.offer.provider}"
-    return _ask(machine, _LIST_LIMIT_S, what, lambda api, name: api.priced_nodes(name) if priced else api.nodes(name))
+    """Returns the machine's nodes. Raises ProviderError, and never returns an empty list, if there is no answer."""
+    action = f"list the machines at {machine.offer.provider}"
+    return _call_api(
+        machine, _LIST_TIMEOUT_S, action, lambda api, name: api.priced_nodes(name) if priced else api.nodes(name)
+    )
 
 
 def delete_nodes(machine: Machine) -> None:
-    what = f"delete {machine.name} at {machine.offer.provider}"
-    _ask(machine, _DELETE_LIMIT_S, what, lambda api, name: api.delete(name))
+    action = f"delete {machine.name} at {machine.offer.provider}"
+    _call_api(machine, _DELETE_TIMEOUT_S, action, lambda api, name: api.delete(name))
 
 
-def tidy(machine: Machine) -> None:
-    what = f"remove what {machine.name} left at {machine.offer.provider}"
-    _ask(machine, _DELETE_LIMIT_S, what, lambda api, name: api.tidy(name))
+def remove_attached_resources(machine: Machine) -> None:
+    """Removes the resources, such as disks, that the machine has left at its provider."""
+    action = f"remove what {machine.name} left at {machine.offer.provider}"
+    _call_api(machine, _DELETE_TIMEOUT_S, action, lambda api, name: api.tidy(name))
 
 
-def _ask(machine: Machine, limit_s: float, what: str, call: Callable[[Api, str], T]) -> T:
+def _call_api(machine: Machine, timeout_s: float, action: str, call: Callable[[Api, str], T]) -> T:
     sdk.load()
-    return sdk.within(limit_s, what, lambda: call(api_of(machine.offer.provider, _settings(machine)), _name(machine)))
+    return sdk.within(
+        timeout_s,
+        action,
+        lambda: call(api_of(machine.offer.provider, _location_settings(machine)), _cluster_name(machine)),
+    )
 
 
 def find_machines(prefix: str, warn: Callable[[str], None]) -> list[Machine]:
-    """Returns the machines whose names start with `prefix`, and what has outlived such machines.
+    """Returns the machines whose names start with `prefix`, in every cloud whose keys are on this computer.
 
-    A leftover, such as a disk, is returned as the machine that it belonged to. Releasing that removes it.
+    A resource that such a machine has left behind, such as a disk, is returned as that machine. Releasing the machine
+    removes the resource.
     """
     with_keys = [provider for provider in CLOUDS if has_keys(provider)]
     if not with_keys:
@@ -109,77 +120,88 @@ def find_machines(prefix: str, warn: Callable[[str], None]) -> list[Machine]:
         if why := inventory.NOT_LISTABLE.get(provider):
             warn(f"At {provider} only what this computer launched can be found, since {why}.")
     searches = [in_background(_search, provider, prefix) for provider in with_keys if inventory.can_list(provider)]
-    found = _launched_here(prefix, warn)
+    all_machines = _launched_here(prefix, warn)
     for search in searches:
         machines, problems = search.result()
-        found += machines
+        all_machines += machines
         for problem in problems:
             warn(problem)
     by_name: dict[str, Machine] = {}
-    for machine in found:
+    for machine in all_machines:
         by_name.setdefault(machine.name, machine)
     return list(by_name.values())
 
 
 def _launched_here(prefix: str, warn: Callable[[str], None]) -> list[Machine]:
-    """This computer's records also know of machines in another project or subscription than the present one."""
-    found = []
+    """Returns the machines in SkyPilot's records on this computer that still exist.
+
+    These may be in another project or subscription than the current one, where a search would miss them.
+    """
+    machines = []
     for name in sdk.load().global_user_state.get_cluster_names_start_with(prefix):
         cluster = known_cluster(name)
         offer = Offer(provider=str(cluster.launched_resources.cloud).lower(), region=cluster.launched_resources.region)
         try:
-            if offer.provider not in WHOLE_LISTINGS and list_nodes(stray := _stray(name, offer, handle_of(cluster))):
-                found.append(stray)
+            if offer.provider not in WHOLE_LISTINGS and list_nodes(orphan := _orphan(name, offer, handle_of(cluster))):
+                machines.append(orphan)
         except ProviderError as error:
             warn(str(error))
-    return found
+    return machines
 
 
 def _search(provider: str, prefix: str) -> tuple[list[Machine], list[str]]:
-    """Returns what was found, and why any part of the account could not be searched."""
+    """Returns the matching machines in one account, and a warning for each part that could not be searched."""
 
-    def read(part: str, listing: inventory.Listing, into: list[inventory.Sighting]) -> None:
-        sdk.within(_SEARCH_LIMIT_S, f"list {part}", lambda: into.extend(listing()))
+    def read(part: str, listing: inventory.Listing, resources: list[inventory.ListedResource]) -> None:
+        sdk.within(_SEARCH_TIMEOUT_S, f"list {part}", lambda: resources.extend(listing()))
 
     try:
-        parts = sdk.within(_SEARCH_LIMIT_S, f"list the machines at {provider}", lambda: inventory.parts_of(provider))
+        parts = sdk.within(_SEARCH_TIMEOUT_S, f"list the machines at {provider}", lambda: inventory.parts_of(provider))
     except ProviderError as error:
         return [], [str(error)]
-    listed: dict[str, list[inventory.Sighting]] = {part: [] for part in parts}  # What comes before a failure is kept.
-    readings = [in_background(read, part, listing, listed[part]) for part, listing in parts.items()]
+    # A part that fails midway keeps what it has listed so far.
+    resources_by_part: dict[str, list[inventory.ListedResource]] = {part: [] for part in parts}
+    readings = [in_background(read, part, listing, resources_by_part[part]) for part, listing in parts.items()]
     problems = [str(failure) for reading in readings if (failure := reading.exception())]
     machines = []
-    for each in itertools.chain(*listed.values()):
-        # SkyPilot appends its user's hash.
-        if each.cluster.startswith(prefix) and (name := re.fullmatch(r"([a-z0-9-]+)-[^-]+", each.cluster)):
-            offer = Offer(provider=provider, region=each.region, usd_per_hour=each.usd_per_hour or 0.0)
-            handle = {"name": each.cluster, "settings": locating({"region": each.region, **(each.settings or {})})}
-            machines.append(_stray(name[1], offer, handle | ({"leftover": each.leftover} if each.leftover else {})))
+    for resource in itertools.chain(*resources_by_part.values()):
+        # The machine's name is the cluster's name without the user's hash, which SkyPilot appends.
+        if resource.cluster.startswith(prefix) and (match := re.fullmatch(r"([a-z0-9-]+)-[^-]+", resource.cluster)):
+            offer = Offer(provider=provider, region=resource.region, usd_per_hour=resource.usd_per_hour or 0.0)
+            handle = {
+                "name": resource.cluster,
+                "settings": locating({"region": resource.region, **(resource.settings or {})}),
+            }
+            machines.append(
+                _orphan(match[1], offer, handle | ({"leftover": resource.orphan_kind} if resource.orphan_kind else {}))
+            )
     return machines, problems
 
 
-def _stray(name: str, offer: Offer, handle: dict[str, str]) -> Machine:
+def _orphan(name: str, offer: Offer, handle: dict[str, str]) -> Machine:
     return Machine(name=name, offer=offer, handle=handle, requested_at=time.time(), answered=True)
 
 
-def _name(machine: Machine) -> str:
+def _cluster_name(machine: Machine) -> str:
     return machine.handle.get("name") or name_at_provider(machine.name, machine.offer.provider)
 
 
-def _settings(machine: Machine) -> dict[str, Any]:
+def _location_settings(machine: Machine) -> dict[str, Any]:
     if "settings" in machine.handle:
         return dict(json.loads(machine.handle["settings"]))
     if cluster := known_cluster(machine.name):
         return dict(json.loads(handle_of(cluster)["settings"]))
-    # Its launch never answered, and was another computer's: assume what SkyPilot would have chosen.
+    # Another computer launched the machine and got no answer, so these are the settings that SkyPilot would have
+    # chosen.
     offer = machine.offer
     settings: dict[str, Any] = {"region": offer.region, "location": offer.region, "availability_zone": offer.zone}
     if offer.provider == "gcp":
         settings["project_id"] = sdk.cloud("gcp").get_project_id()
-        settings["network_tier"] = "best" if offer.nodes > 1 else "standard"  # It may have networks to remove.
+        # A cluster may have extra networks to remove.
+        settings["network_tier"] = "best" if offer.nodes > 1 else "standard"
     elif offer.provider == "azure":
         settings["subscription_id"] = sdk.cloud("azure").get_project_id()
         users_group = sdk.load().skypilot_config.get_nested(("azure", "resource_group_vm"), None)
-        settings["resource_group"] = users_group or f"{_name(machine)}-{offer.region}"
+        settings["resource_group"] = users_group or f"{_cluster_name(machine)}-{offer.region}"
         settings["use_external_resource_group"] = bool(users_group)
     return settings

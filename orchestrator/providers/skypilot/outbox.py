@@ -1,6 +1,7 @@
-"""The folder that SkyPilot copies to a new machine, by which it starts the job if orch is interrupted first.
+"""Manages a machine's outbox: the local folder with the job's bundle, which SkyPilot copies to the new machine.
 
-It is no temporary folder, since SkyPilot's server outlives orch. It lasts as long as SkyPilot's launch.
+orch normally sends the bundle itself over SSH. With the copy, SkyPilot starts the job if orch is interrupted first. The
+outbox is not a temporary folder, since SkyPilot's server outlives orch. It lasts as long as SkyPilot's launch.
 """
 
 import contextlib
@@ -12,14 +13,15 @@ from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.system.cache import cache_dir
 
 ARCHIVE = "bundle.tar.gz"
-_KEPT_S = 2 * 3600  # Longer than any launch.
+_MAX_AGE_S = 2 * 3600  # No launch takes this long, so an older outbox is abandoned.
 
 
 def fill(machine_name: str, archive: bytes) -> Path:
-    for old in cache_dir("outboxes").iterdir():
+    """Creates the machine's outbox, and returns the folder for SkyPilot to copy. It also removes abandoned outboxes."""
+    for outbox in cache_dir("outboxes").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - old.stat().st_mtime > _KEPT_S:
-                clear(old.name)
+            if time.time() - outbox.stat().st_mtime > _MAX_AGE_S:
+                clear(outbox.name)
     clear(machine_name)
     _folder(machine_name).mkdir(mode=0o700)
     (workdir := _folder(machine_name) / "workdir").mkdir(mode=0o700)
@@ -30,7 +32,10 @@ def fill(machine_name: str, archive: bytes) -> Path:
 
 
 def withdraw(machine_name: str) -> None:
-    """Once every node has the bundle, its secrets need not travel again. A file that vanished would fail the copy."""
+    """Replaces the archive with an empty file, once every node has the bundle and its secrets need not be sent again.
+
+    Deleting the file instead would make SkyPilot's copy fail.
+    """
     with contextlib.suppress(FileNotFoundError):
         (empty := _folder(machine_name) / "empty").touch()
         empty.replace(_folder(machine_name) / "workdir" / ARCHIVE)

@@ -1,4 +1,7 @@
-"""orch's plugin for SkyPilot's local server, which imports this module. It leaves other people's clusters alone."""
+"""Defines orch's plugin for SkyPilot's local server, which imports this module.
+
+The plugin applies cluster_edits.py and overrides.py in the server. It leaves clusters that are not orch's alone.
+"""
 
 import json
 import os
@@ -11,6 +14,7 @@ from sky.utils import yaml_utils
 
 from orchestrator.providers.skypilot import cluster_edits, overrides
 
+# These are SkyPilot's original functions, which the plugin wraps.
 _pack_file_mounts, _configure_gcp_account = backend_utils._optimize_file_mounts, gcp_config._configure_iam_role
 
 
@@ -25,7 +29,10 @@ class OrchPlugin(BasePlugin):  # type: ignore[misc]
 
 
 def _edit_and_pack(path: str) -> None:
-    """This is SkyPilot's last step with a cluster's config, and the first that copies a key file."""
+    """Applies orch's edits to the cluster config at `path`, and then lets SkyPilot pack its file mounts.
+
+    Packing is SkyPilot's last step with the config, and the first step that copies a key file.
+    """
     config, edits = yaml_utils.read_yaml(path), json.loads(os.environ.get(cluster_edits.VARIABLE, "null"))
     if edits and config["cluster_name"] == edits["cluster"]:
         yaml_utils.dump_yaml(path, cluster_edits.apply(config, edits))
@@ -33,5 +40,5 @@ def _edit_and_pack(path: str) -> None:
 
 
 def _keep_gcp_account(config: Any, *clients: object) -> Any:
-    """SkyPilot would replace the service account that orch chose with its own, which administers the project."""
+    """Keeps the service account that orch chose. SkyPilot would put in its own, which administers the whole project."""
     return {} if "serviceAccounts" in config.node_config else _configure_gcp_account(config, *clients)

@@ -1,6 +1,7 @@
-"""Provision RunPod's pods over its REST API, in place of SkyPilot's provisioner, which uses GraphQL.
+"""Provisions RunPod's pods over its REST API, in place of SkyPilot's provisioner, which uses GraphQL.
 
-SkyPilot calls these functions by name, and some of them with keyword arguments. A machine is always one pod.
+The public functions implement the interface of `sky.provision`. SkyPilot calls them by name, and some of them with
+keyword arguments. A machine is always one pod.
 """
 
 import base64
@@ -14,8 +15,8 @@ from orchestrator.providers.bootstrap.runpod_rest import RunPodError, RunPodRest
 from orchestrator.providers.packages import MACHINE_FILES
 from orchestrator.system.gpus import find_gpu
 
-_CREATE_LIMIT_S = 30
-_START_LIMIT_S = 3600  # A large image downloads for a long time.
+_CREATE_TIMEOUT_S = 30
+_START_TIMEOUT_S = 3600  # A large image downloads for a long time.
 _POLL_S = 5
 _VCPUS_PER_GPU = 4
 _BLACKWELL = re.compile(r"Blackwell|\bG?B\d00\b|RTX 50[5-9]0")
@@ -79,7 +80,7 @@ def _pods(cluster: str) -> list[dict[str, Any]]:
 
 
 def _create(cluster: str, config: Any) -> dict[str, Any]:
-    """The request is sent once only: one that gets no answer may still have made a pod."""
+    """Creates the pod. The request is never retried, since one that gets no answer may still have created a pod."""
     from sky.provision.docker_utils import DockerLoginConfig
 
     node = config.node_config
@@ -101,11 +102,11 @@ def _create(cluster: str, config: Any) -> dict[str, Any]:
         registry = {"name": f"{cluster}-registry-auth", "username": login.username, "password": login.password}
         request["registry"] = RunPodRest().call("POST", "registries", registry)["id"]
         request["image"] = login.format_image(node["ImageId"])
-    return dict(RunPodRest().call("POST", "pods", request, timeout_s=_CREATE_LIMIT_S))
+    return dict(RunPodRest().call("POST", "pods", request, timeout_s=_CREATE_TIMEOUT_S))
 
 
 def _hardware(instance_type: str) -> dict[str, Any]:
-    """SkyPilot's catalog names machines like `cpu3g-4-16` and `8x_H100-SXM_SECURE`."""
+    """Returns the request's hardware fields for an instance type such as `cpu3g-4-16` or `8x_H100-SXM_SECURE`."""
     from sky.provision.runpod.utils import GPU_NAME_MAP
 
     if instance_type.startswith("cpu"):
@@ -122,7 +123,7 @@ def _hardware(instance_type: str) -> dict[str, Any]:
 
 
 def _start_command() -> str:
-    """RunPod splits this string as a shell would, so the scripts travel in base64."""
+    """Returns the container's command. RunPod splits it as a shell would, so the scripts are sent in base64."""
     steps = []
     for name in ("pod_ssh.sh", "pod_backstop.sh"):
         encoded = base64.b64encode((MACHINE_FILES / name).read_bytes()).decode()
@@ -131,7 +132,7 @@ def _start_command() -> str:
 
 
 def _wait_for_ssh_port(pod: dict[str, Any]) -> None:
-    give_up_at = time.monotonic() + _START_LIMIT_S
+    give_up_at = time.monotonic() + _START_TIMEOUT_S
     while not _ssh_address(pod):
         if pod["status"] in ("EXITED", "ERROR", "TERMINATED"):
             raise RuntimeError(f"RunPod took the machine away while it was starting: its state is {pod['status']}.")
@@ -139,10 +140,10 @@ def _wait_for_ssh_port(pod: dict[str, Any]) -> None:
             raise TimeoutError("Timed out waiting for the pod's SSH port.")
         time.sleep(_POLL_S)
         with contextlib.suppress(OSError):  # The pod is billing, so an outage of the API is waited out.
-            pod = _read_again(pod)
+            pod = _refresh_pod(pod)
 
 
-def _read_again(pod: dict[str, Any]) -> dict[str, Any]:
+def _refresh_pod(pod: dict[str, Any]) -> dict[str, Any]:
     try:
         return dict(RunPodRest().call("GET", f"pods/{pod['id']}"))
     except RunPodError as error:

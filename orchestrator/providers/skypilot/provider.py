@@ -1,4 +1,4 @@
-"""The provider that rents from clouds. SkyPilot provisions; the providers' own listings have the last word."""
+"""Rents machines from clouds. SkyPilot provisions them, and each cloud's own listing decides whether they exist."""
 
 import contextlib
 import time
@@ -17,10 +17,10 @@ from orchestrator.providers.base import (
     LeftBehind,
     MachineJob,
     Need,
+    PermissionCheck,
     PriceList,
     Provider,
     ProviderError,
-    Right,
     Terms,
 )
 from orchestrator.providers.skypilot import (
@@ -39,7 +39,7 @@ from orchestrator.providers.skypilot import (
 )
 from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.providers.skypilot.launching import Launching, cancel_requests
+from orchestrator.providers.skypilot.launching import MachineLaunch, cancel_requests
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import RENTED, Offer
@@ -48,19 +48,21 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_background
 
-_CONFIRM_LIMIT_S = 60
+_CONFIRM_TIMEOUT_S = 60
 _TIDY_WAIT_S = 5
 
 
 class SkyPilotProvider(Provider):
+    """Serves every cloud in `CLOUDS`. See `Provider` for what each method must do."""
+
     timeouts = Timeouts(self_removal_s=IDLE_S)
     capabilities = RENTED
 
     def __init__(self) -> None:
-        self._launches: dict[str, Launching] = {}
+        self._launches: dict[str, MachineLaunch] = {}
 
     def for_recipe(self, compute: Compute, *, is_named: bool) -> "SkyPilotProvider | None":
-        """A recipe that names no provider means every cloud. Beside hosts, it means them only if one is set up."""
+        """Also serves a recipe that names no provider. If that recipe has own hosts, some cloud must be set up."""
         is_implied = not compute.providers and (not compute.hosts or accounts.is_any_cloud_set_up())
         return self if is_named or is_implied else None
 
@@ -74,45 +76,47 @@ class SkyPilotProvider(Provider):
         return accounts.ready_providers(wanted)
 
     def offers(self, names: Sequence[str]) -> PriceList:
-        listed = catalog.list_offers(names)
-        return PriceList(availability.enabled(listed.offers), listed.problems)
+        price_list = catalog.list_offers(names)
+        return PriceList(availability.enabled(price_list.offers), price_list.problems)
 
     def supervisor_offers(self, names: Sequence[str], allowed: Callable[[Offer], bool]) -> list[Offer]:
-        hosts = availability.in_stock(availability.enabled(list(filter(allowed, catalog.supervisor_hosts(names)))))
-        return [disks.with_disk(offer, 0, None) for offer in catalog.shortlist(hosts)]
+        offers = availability.in_stock(availability.enabled(list(filter(allowed, catalog.supervisor_hosts(names)))))
+        return [disks.with_disk(offer, 0, None) for offer in catalog.shortlist(offers)]
 
     def policies(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         return identities.policies(names)
 
-    def try_rights(self, names: Sequence[str]) -> list[Right]:
+    def try_rights(self, names: Sequence[str]) -> list[PermissionCheck]:
         return identities.try_rights(names)
 
     def cpu_offers(self, names: Sequence[str], disk_gb: int) -> list[Offer]:
-        hosts = [offer for offer in catalog.hosts(names) if not offer.gpu and disk_gb <= disks.most_disk_gb(offer)]
-        return availability.enabled([offer for offer in hosts if not self.terms(offer.provider).barred])
+        offers = [
+            offer for offer in catalog.usable_machines(names) if not offer.gpu and disk_gb <= disks.max_disk_gb(offer)
+        ]
+        return availability.enabled([offer for offer in offers if not self.terms(offer.provider).barred])
 
     def terms(self, name: str) -> Terms:
-        """A name that only a price file knows gets the benefit of the doubt: nothing is rented from it."""
+        """Returns the cloud's terms. A name from a user's price file has no limits, since nothing is rented from it."""
         return CLOUDS[name].terms if name in CLOUDS else Terms()
 
     def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         return secrets.what_is_sent(spec, store, detach)
 
     def warm(self) -> None:
-        """Start SkyPilot's server now, so that it is up by the first launch."""
+        """Starts SkyPilot's server, so that it is up by the first launch."""
         in_background(sdk.start_server)
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         return {"name": listing.name_at_provider(name, offer.provider)}
 
     def launch(self, machine: Machine, job: MachineJob) -> Launched:
-        if why := self.terms(machine.offer.provider).barred:  # A stored run may have such options.
+        if why := self.terms(machine.offer.provider).barred:  # A stored run may have candidates at such a cloud.
             raise LaunchError("rejected", why, scope=Scope(), never_asked=True)
-        launch = self._launches[machine.name] = Launching(machine, job)
+        launch = self._launches[machine.name] = MachineLaunch(machine, job)
         return launch.make_machine()
 
     def start(self, machine: Machine, job: MachineJob) -> None:
-        launch = self._launches[machine.name] = Launching(machine, job)
+        launch = self._launches[machine.name] = MachineLaunch(machine, job)
         launch.reuse_machine()
 
     def price(self, machine: Machine) -> float | None:
@@ -140,7 +144,7 @@ class SkyPilotProvider(Provider):
         return remote.login(machine, node, terminal=terminal)
 
     def probe(self, machine: Machine) -> Presence:
-        answers = in_background(lambda: remote.answers(machine))
+        ssh_check = in_background(lambda: remote.ssh_responds(machine))
         try:
             nodes = listing.list_nodes(machine)
         except ProviderError:
@@ -150,7 +154,7 @@ class SkyPilotProvider(Provider):
                 return Presence.GONE
             if not all(node.up for node in nodes) or len(nodes) < machine.offer.nodes:
                 return Presence.STOPPED
-        if not answers.result():
+        if not ssh_check.result():
             return Presence.UNREACHABLE
         return Presence.IDLE if remote.job_has_ended(machine) else Presence.WORKING
 
@@ -158,26 +162,30 @@ class SkyPilotProvider(Provider):
         if launch := self._launches.get(machine.name):
             launch.abort()
         elif "ssh" not in machine.handle:
-            # Its launch never finished, and the server outlives the supervisor that asked for it.
+            # The launch never finished, and SkyPilot's server may go on with it after its supervisor has gone.
             cancel_requests(machine.name)
             outbox.clear(machine.name)
-        found = _may_be_listed(machine)
-        if found:
+        existed = _may_be_listed(machine)
+        if existed:
             listing.delete_nodes(machine)
             _confirm_gone(machine)
-        if outbox.exists(machine.name):  # SkyPilot is still starting its own services there, and creates nothing more.
+        # SkyPilot is still starting its own services on the machine, and will create nothing more.
+        if outbox.exists(machine.name):
             with contextlib.suppress(ProviderError):
                 cancel_requests(machine.name)
             outbox.clear(machine.name)
         try:
-            Retrying(stop=stop_after_attempt(3), wait=wait_fixed(_TIDY_WAIT_S), reraise=True)(listing.tidy, machine)
+            Retrying(stop=stop_after_attempt(3), wait=wait_fixed(_TIDY_WAIT_S), reraise=True)(
+                listing.remove_attached_resources, machine
+            )
         except ProviderError as error:
-            raise LeftBehind(str(error), found) from error
+            raise LeftBehind(str(error), existed) from error
         finally:
             self._forget(machine)
-        return found
+        return existed
 
     def _forget(self, machine: Machine) -> None:
+        """Drops this process's record of the launch, and SkyPilot's record of the cluster."""
         self._launches.pop(machine.name, None)
         if listing.known_cluster(machine.name):
             sdk.load().global_user_state.remove_cluster(machine.name, terminate=True)
@@ -187,7 +195,10 @@ class SkyPilotProvider(Provider):
 
 
 def _may_be_listed(machine: Machine) -> bool:
-    """SkyPilot's listing fails on a state that it does not know, such as Nebius's ERROR. Its delete does not."""
+    """Returns whether the provider lists the machine, or might.
+
+    SkyPilot's listing fails on a state that it does not know, such as Nebius's ERROR, while its deletion still works.
+    """
     try:
         return bool(listing.list_nodes(machine))
     except ProviderError as error:
@@ -197,7 +208,7 @@ def _may_be_listed(machine: Machine) -> bool:
 
 
 def _confirm_gone(machine: Machine) -> None:
-    give_up_at = time.monotonic() + _CONFIRM_LIMIT_S
+    give_up_at = time.monotonic() + _CONFIRM_TIMEOUT_S
     while listing.list_nodes(machine):
         if time.monotonic() > give_up_at:
             raise ProviderError(f"{machine.offer.provider} still lists {machine.name}.")

@@ -1,4 +1,4 @@
-"""Load SkyPilot quietly, start its local server, and put a time limit on its calls."""
+"""Imports SkyPilot with its output silenced, starts its local server, and puts a timeout on its calls."""
 
 import functools
 import logging
@@ -19,12 +19,12 @@ from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import plain
 
 T = TypeVar("T")
-_loading = threading.Lock()
+_import_lock = threading.Lock()
 
 
 def load() -> Any:
-    """The `sky` module. Its imports are circular, so only one thread may run them."""
-    with _loading:
+    """Returns the `sky` module. Its imports are circular, so only one thread at a time may run them."""
+    with _import_lock:
         return _import()
 
 
@@ -39,26 +39,28 @@ def _import() -> Any:
     import sky
 
     overrides.install()
-    # These write to stdout, which belongs to our own output.
+    # SkyPilot's logger, click and print write to stdout, which must carry only orch's output.
     logging.getLogger("sky").handlers[:] = [logging.NullHandler()]
     sky.client.sdk.click = SimpleNamespace(secho=lambda *_, **__: None)
     sky.clouds.gcp.print = lambda *_, **__: None
-    # Machines' names contain this hash. Fix it now, before a starting server could choose another.
+    # Machines' names contain this hash. It is created now, before a starting server could choose another.
     sky.utils.common_utils.get_user_hash()
     return sky
 
 
 def cloud(provider: str) -> Any:
+    """Returns SkyPilot's object for the cloud of this name."""
     return load().utils.registry.CLOUD_REGISTRY.from_str(provider)
 
 
-# SkyPilot gives up on its server after a minute, while on a busy computer it is still starting.
+# SkyPilot gives up on its server after a minute, but on a busy computer the server may still be starting.
 @retry(stop=stop_after_attempt(4), wait=wait_fixed(10), reraise=True)
 def _start_server() -> None:
     load().server.common.check_server_healthy_or_start_fn()
 
 
 def start_server() -> None:
+    """Starts SkyPilot's local server unless it is running. Raises ProviderError if SkyPilot uses a remote server."""
     if not load().server.common.is_api_server_local():
         raise ProviderError(
             "SkyPilot is set to use a remote API server, but orch must reach the providers from this computer to "
@@ -67,15 +69,19 @@ def start_server() -> None:
     _start_server()
 
 
-def within(limit_s: float, what: str, call: Callable[[], T]) -> T:
-    """Several of SkyPilot's clients set no time-out, and each raises its own kinds of error."""
+def within(timeout_s: float, action: str, call: Callable[[], T]) -> T:
+    """Returns the result of `call`, or raises ProviderError("Could not <action>: ...") if it fails or times out.
+
+    Several of SkyPilot's clients set no timeout, and each raises its own kinds of error. A call that times out goes on
+    in its background thread.
+    """
     future = in_background(call)
     try:
-        return future.result(limit_s)
+        return future.result(timeout_s)
     except Exception as error:
-        reason = describe(error) if future.done() else f"no answer in {limit_s:.0f} s"
-        raise ProviderError(f"Could not {what}: {reason}") from error
+        reason = _describe_error(error) if future.done() else f"no answer in {timeout_s:.0f} s"
+        raise ProviderError(f"Could not {action}: {reason}") from error
 
 
-def describe(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     return " ".join(plain(str(error)).split())[:600] or type(error).__name__

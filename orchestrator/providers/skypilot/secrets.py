@@ -1,4 +1,4 @@
-"""Decide which secrets a rented machine gets, and say in the plan what they let it do."""
+"""Decides which secrets a rented machine gets, and says in the plan what they let it do."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import ProviderError
-from orchestrator.providers.secrets import named_by, present
+from orchestrator.providers.secrets import from_environment, named_by
 from orchestrator.providers.skypilot import identities
 from orchestrator.providers.skypilot.clouds import CLOUDS, gets_key_files
 from orchestrator.recipe.schema import Recipe
@@ -16,7 +16,7 @@ from orchestrator.storage.base import Store
 if TYPE_CHECKING:
     from orchestrator.credentials.supervisor_keys import SupervisorKeys
 
-# SkyPilot's own settings for a private or non-root image.
+# These are SkyPilot's own settings for a private or non-root Docker image.
 _REGISTRY_VARIABLES = (
     "SKYPILOT_DOCKER_SERVER",
     "SKYPILOT_DOCKER_USERNAME",
@@ -27,11 +27,14 @@ _REGISTRY_VARIABLES = (
 
 @dataclass(frozen=True)
 class Secrets:
+    """The secrets to send to one machine."""
+
     env: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # By path under the machine's home folder.
+    files: dict[str, str] = field(default_factory=dict)  # This maps a path under the machine's home folder to its text.
 
 
 def rented_providers(spec: RunSpec) -> list[str]:
+    """Returns the names of the clouds at which the run has candidates."""
     return sorted({candidate.offer.provider for candidate in spec.candidates if not candidate.offer.capabilities.owned})
 
 
@@ -44,49 +47,52 @@ def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]
     lines = [f"To each rented machine: {worker_keys.describe(store, spec)}"]
     if names := ", ".join(named_by(spec) | registry_login(spec.recipe)):
         lines.append(f"To each machine, from your environment: {names}.")
-    by_rights: dict[str, list[str]] = {}
+    providers_by_access: dict[str, list[str]] = {}
     for name in providers:
-        by_rights.setdefault(_own_rights(name), []).append(name)
-    lines += [f"A machine at {', '.join(at)} {rights}." for rights, at in by_rights.items()]
+        providers_by_access.setdefault(_describe_machine_access(name), []).append(name)
+    lines += [f"A machine at {', '.join(clouds)} {access}." for access, clouds in providers_by_access.items()]
     return [*lines, *_supervisor_lines(spec, store)] if detach else lines
 
 
 def for_supervisor(spec: RunSpec, store: Store) -> Secrets:
-    """A supervisor also gets what it must pass on to workers."""
+    """Returns a detached supervisor's secrets, which include those that it must pass on to its workers."""
     keys = _supervisor_keys(spec, store)
-    return Secrets(keys.env | named_by(spec) | _webhook(spec.recipe) | registry_login(spec.recipe), keys.files)
+    return Secrets(keys.env | named_by(spec) | _webhook_variable(spec.recipe) | registry_login(spec.recipe), keys.files)
 
 
 def registry_login(recipe: Recipe) -> dict[str, str]:
-    return present(*_REGISTRY_VARIABLES) if recipe.compute.image else {}
+    """Returns this shell's variables for logging in to a Docker registry, if the recipe names an image."""
+    return from_environment(*_REGISTRY_VARIABLES) if recipe.compute.image else {}
 
 
-def _own_rights(provider: str) -> str:
+def _describe_machine_access(provider: str) -> str:
+    """Returns the end of the plan's sentence "A machine at PROVIDER ...", which says what it may do at that cloud."""
     if provider not in CLOUDS or not CLOUDS[provider].identity:
         return (
             "gets your key for that provider, in order to delete itself. There is no narrower one, so it could "
             "rent and delete other machines there"
         )
-    if own := identities.configured(provider) if provider in ("aws", "azure") else None:
-        return f"gets none of your keys for that provider. It can do whatever {own}, your `remote_identity`, may"
+    if identity := identities.configured(provider) if provider in ("aws", "azure") else None:
+        return f"gets none of your keys for that provider. It can do whatever {identity}, your `remote_identity`, may"
     return f"gets none of your keys for that provider. {CLOUDS[provider].identity}"
 
 
 def _supervisor_lines(spec: RunSpec, store: Store) -> Iterable[str]:
     providers = rented_providers(spec)
-    given = _supervisor_keys(spec, store).descriptions
+    descriptions = _supervisor_keys(spec, store).descriptions
     if with_files := [name for name in providers if name in CLOUDS and gets_key_files(name, supervisor=True)]:
-        given.append(f"your keys for {', '.join(with_files)}")
+        descriptions.append(f"your keys for {', '.join(with_files)}")
     if "gcp" in providers:
-        given.append("at GCP, a service account that rents and deletes machines in your project")
-    if names := ", ".join(named_by(spec) | registry_login(spec.recipe) | _webhook(spec.recipe)):
-        given.append(names)
-    yield f"To the supervisor's machine: {'; '.join(given)}."
+        descriptions.append("at GCP, a service account that rents and deletes machines in your project")
+    if names := ", ".join(named_by(spec) | registry_login(spec.recipe) | _webhook_variable(spec.recipe)):
+        descriptions.append(names)
+    yield f"To the supervisor's machine: {'; '.join(descriptions)}."
     if "gcp" in providers and len(providers) > 1:
         yield "The supervisor goes to GCP if it can, since it cannot rent there from anywhere else."
 
 
 def _supervisor_keys(spec: RunSpec, store: Store) -> "SupervisorKeys":
+    """Returns a supervisor's credentials for the store, and a role's session for renting if the run may use AWS."""
     from botocore.exceptions import BotoCoreError, ClientError  # boto3 is slow to import.
 
     from orchestrator.credentials import supervisor_keys
@@ -109,6 +115,7 @@ def _supervisor_keys(spec: RunSpec, store: Store) -> "SupervisorKeys":
     return keys
 
 
-def _webhook(recipe: Recipe) -> dict[str, str]:
+def _webhook_variable(recipe: Recipe) -> dict[str, str]:
+    """Returns the variable with the webhook's URL, if the recipe names a variable and not the URL itself."""
     webhook = recipe.notify.webhook
-    return present(webhook) if webhook and webhook.isidentifier() else {}
+    return from_environment(webhook) if webhook and webhook.isidentifier() else {}

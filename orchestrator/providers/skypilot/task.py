@@ -1,4 +1,4 @@
-"""Describe a machine and its job to SkyPilot, and hand them in."""
+"""Describes a machine and its job as a SkyPilot task, and submits the task to SkyPilot's server."""
 
 import importlib
 import json
@@ -11,20 +11,20 @@ from typing import Any
 
 from orchestrator.pricing import disks
 from orchestrator.providers.base import MachineJob, ProviderError
-from orchestrator.providers.skypilot import cluster_edits, identities, images, listing, ordering, outbox, sdk
+from orchestrator.providers.skypilot import cluster_edits, identities, listing, ordering, outbox, sdk
 from orchestrator.providers.skypilot.availability import aws_zone_names
-from orchestrator.providers.skypilot.bundle import STATE, job_name
+from orchestrator.providers.skypilot.bundle import STATE_FOLDER, job_name
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.secrets import registry_login, rented_providers
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
 
-_AUTODOWN_MINUTES = 10  # Behind the watchdog, in case that never started.
-_submitting = threading.Lock()  # SkyPilot's settings are global to the process.
+_AUTODOWN_MINUTES = 10  # SkyPilot deletes a machine that is idle for this long, in case the watchdog never started.
+_submit_lock = threading.Lock()  # SkyPilot's settings are global to the process.
 
 
 def task_config(machine: Machine, job: MachineJob, workdir: Path) -> dict[str, Any]:
-    """One exact offer: failing over is the supervisor's job, since only it knows the budget."""
+    """Returns the SkyPilot task for exactly one offer. Failover is left to the supervisor, which knows the budget."""
     offer, name = machine.offer, job_name(job)
     image = job.spec.recipe.compute.image if job.attempt else None
     autodown = {"idle_minutes": _AUTODOWN_MINUTES, "down": True, "wait_for": "jobs"}
@@ -34,35 +34,41 @@ def task_config(machine: Machine, job: MachineJob, workdir: Path) -> dict[str, A
         "accelerators": {offer.gpu: offer.gpu_count} if offer.gpu else None,
         "use_spot": offer.spot,
         "disk_size": disks.ordered_gb(offer, machine.disk_gb, job.spec.recipe.compute if job.attempt else None),
-        "image_id": f"docker:{image.removeprefix('docker:')}" if image else images.default_image(offer),
+        "image_id": f"docker:{image.removeprefix('docker:')}" if image else ordering.default_image(offer),
         "autostop": autodown if CLOUDS[offer.provider].autodown else None,
     } | ordering.resources(machine)
-    begin = f"bash begin.sh ~/{STATE} {shlex.quote(name)} <{outbox.ARCHIVE}"
+    begin = f"bash begin.sh ~/{STATE_FOLDER} {shlex.quote(name)} <{outbox.ARCHIVE}"
     return {
         "name": "orch",
         "num_nodes": offer.nodes,
         "resources": {key: value for key, value in resources.items() if value is not None},
         "workdir": str(workdir),
-        "run": f"{begin}; rm {outbox.ARCHIVE}; touch ~/{STATE}/launched",
+        "run": f"{begin}; rm {outbox.ARCHIVE}; touch ~/{STATE_FOLDER}/launched",
     } | ({"envs": registry_login(job.spec.recipe)} if image else {})
 
 
 def prepare_server(provider: str) -> None:
-    """It remembers which clouds work, and by itself would not notice keys that were added since."""
+    """Starts SkyPilot's server with orch's plugin, and makes sure that the server has enabled this cloud.
+
+    The server remembers which clouds work, and would not notice keys that were added since it last checked.
+    """
     sky = sdk.load()
     sdk.start_server()
-    with _submitting:
+    with _submit_lock:
         _require_plugin()
-    known = sky.global_user_state.get_cached_enabled_clouds(
+    enabled_clouds = sky.global_user_state.get_cached_enabled_clouds(
         sky.clouds.cloud.CloudCapability.COMPUTE, sky.skypilot_config.get_active_workspace()
     )
-    if provider not in (str(cloud).lower() for cloud in known):
+    if provider not in (str(cloud).lower() for cloud in enabled_clouds):
         with_keys = {name for name, cloud in CLOUDS.items() if cloud.has_key_files()}
         sky.get(sky.client.sdk.check(tuple(sorted(with_keys | {provider})), verbose=False))
 
 
 def _require_plugin() -> None:
-    """Without it SkyPilot would copy every key to the machine. A server that lacks it is restarted if it is idle."""
+    """Restarts an idle server that lacks this version of the plugin, and raises ProviderError for a busy one.
+
+    Without the plugin, SkyPilot would copy all of the user's keys to the machine.
+    """
     sky = sdk.load()
     if _has_plugin():
         return
@@ -79,12 +85,14 @@ def _require_plugin() -> None:
 
 
 def _has_plugin() -> bool:
-    loaded = sdk.load().server.common.make_authenticated_request("GET", "/api/plugins").json()["plugins"]
-    return any((each.get("name"), each.get("version")) == ("orch", cluster_edits.plugin_version()) for each in loaded)
+    plugins = sdk.load().server.common.make_authenticated_request("GET", "/api/plugins").json()["plugins"]
+    return any(
+        (plugin.get("name"), plugin.get("version")) == ("orch", cluster_edits.plugin_version()) for plugin in plugins
+    )
 
 
 def edits_for(machine: Machine, job: MachineJob, identity: dict[str, Any]) -> cluster_edits.Edits:
-    """`identity` is what `identities.prepare` has returned."""
+    """Returns the edits that the plugin makes to the cluster's config. `identity` is from `identities.prepare`."""
     provider = machine.offer.provider
     providers = [provider] if job.attempt else rented_providers(job.spec)
     return {
@@ -95,10 +103,10 @@ def edits_for(machine: Machine, job: MachineJob, identity: dict[str, Any]) -> cl
 
 
 def submit_launch(machine: Machine, job: MachineJob, workdir: Path, identity: dict[str, Any]) -> str:
-    """Returns the id of the request at SkyPilot's server."""
+    """Submits the launch, and returns the id of the request at SkyPilot's server."""
     sky = sdk.load()
     machine = machine.model_copy(update={"offer": _with_zone_name(machine.offer)})
-    with _submitting, sky.skypilot_config.replace_skypilot_config_in_process(sky_settings(machine, job)):
+    with _submit_lock, sky.skypilot_config.replace_skypilot_config_in_process(sky_settings(machine, job)):
         task = sky.Task.from_yaml_config(task_config(machine, job, workdir))
         os.environ[cluster_edits.VARIABLE] = json.dumps(edits_for(machine, job, identity))
         try:
@@ -119,7 +127,7 @@ def sky_settings(machine: Machine, job: MachineJob) -> Any:
 
 
 def _with_zone_name(offer: Offer) -> Offer:
-    """AWS's catalog has zone ids, and SkyPilot takes names."""
+    """Returns the offer with an AWS zone's name, which SkyPilot takes, in place of the zone id from the catalog."""
     if offer.provider != "aws" or not offer.zone or not re.search(r"-az\d+$", offer.zone):
         return offer
     if name := aws_zone_names([offer.zone]).get(offer.zone):
