@@ -326,8 +326,8 @@ class Provider(Protocol):
         """Aborts any launch of the machine, deletes it, and returns once the provider no longer lists it.
 
         Returns whether there was anything to delete. It must work from any computer, and be safe to repeat. Raises
-        ProviderError if the deletion cannot be confirmed, and the supervisor then tries again. Raises LeftBehind if
-        trying again would not help.
+        ProviderError if the deletion cannot be confirmed, and the supervisor then tries again. Raises
+        CleanupIncomplete if trying again would not help.
         """
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:

@@ -169,7 +169,7 @@ class HostProvider(base.Provider):
     def release(self, machine: Machine) -> bool:
         """Kills the job and removes its folder. The host itself keeps running.
 
-        Raises LeftBehind if the host does not answer, so that it cannot hold up the run for ever.
+        Raises CleanupIncomplete if the host does not answer, so that it cannot hold up the run for ever.
         """
         with self._machine_locks[machine.name]:
             self._released.add(machine.name)
