@@ -1,4 +1,4 @@
-"""GRPO on an adapter. TRL trains, and one line hands checkpoints and notices to orch."""
+"""Runs GRPO on an adapter. TRL trains, and one line hands checkpoints and preemption notices to orch."""
 
 import os
 import random
@@ -16,7 +16,7 @@ GENERATIONS = 8
 
 
 def reward(completions, answer, **_):
-    """1 for ending in the right number, and a little for being brief."""
+    """Gives 1 for an answer that ends in the right number, and a little more for a brief one."""
     numbers = [re.findall(r"\d+", text)[-1:] for text in completions]
     return [
         (found == [right]) - len(text) / 1000 for found, right, text in zip(numbers, answer, completions, strict=True)
@@ -33,7 +33,7 @@ trainer = GRPOTrainer(
         max_steps=int(os.environ["STEPS"]),
         learning_rate=1e-5,
         num_generations=GENERATIONS,
-        # One step to each round of answers, so that no checkpoint falls between the steps that share them.
+        # Each round of answers takes one step, so that no checkpoint falls between steps that share answers.
         per_device_train_batch_size=GENERATIONS,
         max_completion_length=int(os.environ["ANSWER_TOKENS"]),
         bf16=torch.cuda.is_available(),

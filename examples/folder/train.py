@@ -1,4 +1,4 @@
-"""A script that knows nothing of orch: it saves to a folder and resumes from it, as it always did."""
+"""This script knows nothing of orch: it saves to a folder and resumes from that folder."""
 
 import json
 import os
@@ -25,7 +25,7 @@ if done:
 
 
 def save(step):
-    """The rename at the end is what tells orch that this checkpoint is whole."""
+    """Saves a checkpoint. The rename at the end tells orch that the checkpoint is complete."""
     partial = checkpoints / "partial"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -42,7 +42,7 @@ for step in range(done + 1, STEPS + 1):
     optimizer.step()
     if step % SAVE_EVERY == 0:
         save(step)
-    # Optional: with this, orch shows the step and the loss.
+    # This part is optional. It lets orch show the step and the loss.
     with open(os.environ.get("ORCH_METRICS_FILE", os.devnull), "a") as metrics:
         print(json.dumps({"step": step, "total_steps": STEPS, "loss": loss.item()}), file=metrics)
 

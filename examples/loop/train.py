@@ -1,4 +1,4 @@
-"""A plain Accelerate loop on `orch.Loop`. It also runs by itself: ORCH_STORE=runs python train.py"""
+"""This plain Accelerate loop uses `orch.Loop`. It also runs by itself: ORCH_STORE=runs python train.py"""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ model, optimizer = accelerator.prepare(model, optimizer)
 
 
 def batch(step):
-    """A function of the step, so that the position in the data needs no saving."""
+    """Returns a batch that depends only on the step, so that the position in the data needs no saving."""
     inputs = torch.randn(BATCH, 8, generator=torch.Generator().manual_seed(step))
     inputs = inputs[accelerator.process_index :: accelerator.num_processes].to(accelerator.device)
     return inputs, inputs.sin().sum(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""A transformers Trainer with one line added. TRL's trainers take the same line."""
+"""This script adds one line to a transformers Trainer. TRL's trainers take the same line."""
 
 import os
 

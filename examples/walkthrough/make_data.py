@@ -1,4 +1,4 @@
-"""Write made-up orders for GPUs. Most answers in chats.jsonl are wordy, and pairs.jsonl prefers the short ones."""
+"""Writes made-up orders for GPUs. Most answers in chats.jsonl are wordy, and pairs.jsonl prefers the short ones."""
 
 import json
 import random

@@ -1,1 +1,1 @@
-"""Checkpoints as the store holds them: committing, finding, checking and removing them. Needs no torch."""
+"""Commits, finds, checks and removes checkpoints as the store holds them. This package needs no torch."""

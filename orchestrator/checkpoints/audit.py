@@ -1,4 +1,4 @@
-"""A run's checkpoints and their health, as users see them."""
+"""Lists a run's checkpoints and their health, for `orch checkpoints`."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from orchestrator.runs.records.layout import RunKeys, attempt_number
 from orchestrator.storage.base import Store
 
 
-class Audited(NamedTuple):
+class CheckpointHealth(NamedTuple):
     step: int
     attempt: int
     bytes: int
@@ -23,27 +23,32 @@ class Audited(NamedTuple):
     milestone: bool
 
 
-def audit(store: Store, run: str, *, rehash: bool, progress: Callable[[str], None]) -> list[Audited]:
-    """Oldest first. Without `rehash`, only sizes are compared. Writes nothing."""
-    found = survey(store, run)
-    if not found and not store.list(RunKeys(run).root):
-        load_spec(store, run)  # Which says that there is no such run, and what may have been meant.
-    total, done, counting = sum(each.bytes for each in found), 0, threading.Lock()
+def audit(store: Store, run: str, *, rehash: bool, progress: Callable[[str], None]) -> list[CheckpointHealth]:
+    """Returns a row for each checkpoint, oldest first. Without `rehash` it compares only sizes. It writes nothing."""
+    checkpoints = survey(store, run)
+    if not checkpoints and not store.list(RunKeys(run).root):
+        # This raises an error that says that there is no such run, and suggests similar names.
+        load_spec(store, run)
+    total_bytes, done_bytes, lock = sum(checkpoint.bytes for checkpoint in checkpoints), 0, threading.Lock()
 
-    def on_read(count: int) -> None:
-        nonlocal done
-        with counting:
-            done += count
-            progress(f"Verified {size(min(done, total))} of {size(total)}")
+    def on_read(n_bytes: int) -> None:
+        nonlocal done_bytes
+        with lock:
+            done_bytes += n_bytes
+            progress(f"Verified {size(min(done_bytes, total_bytes))} of {size(total_bytes)}")
 
     rows = []
-    for each in found:
-        problem = each.problem
-        if rehash and each.manifest:
-            problem = verify(store, each.manifest, on_read)
-            if problem and not any(entry.key.endswith(MANIFEST) for entry in store.list(each.place.prefix)):
-                continue  # The running job deleted it meanwhile, as it should.
-        place, number = each.place, attempt_number(each.place.attempt)
-        milestone = bool(each.manifest and each.manifest.milestone)
-        rows.append(Audited(place.step, number, each.bytes, place.path, problem is None, problem, milestone))
+    for checkpoint in checkpoints:
+        problem = checkpoint.problem
+        if rehash and checkpoint.manifest:
+            problem = verify(store, checkpoint.manifest, on_read)
+            if problem and not any(entry.key.endswith(MANIFEST) for entry in store.list(checkpoint.place.prefix)):
+                continue  # The running job's retention has deleted this checkpoint meanwhile.
+        location, number = checkpoint.place, attempt_number(checkpoint.place.attempt)
+        milestone = bool(checkpoint.manifest and checkpoint.manifest.milestone)
+        rows.append(
+            CheckpointHealth(
+                location.step, number, checkpoint.bytes, location.path, problem is None, problem, milestone
+            )
+        )
     return rows

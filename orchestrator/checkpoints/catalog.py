@@ -1,4 +1,4 @@
-"""Which checkpoints a run has, in which order, and which of them are known to be damaged."""
+"""Finds a run's checkpoints, puts them in order, and tells which are known to be damaged."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,14 +18,18 @@ _STEPS_LISTED = 20
 
 
 class Claim(Record):
-    """Written by an attempt before it looks for a checkpoint. From then on, earlier attempts delete nothing."""
+    """An attempt writes its claim before it looks for a checkpoint. From then on, earlier attempts delete nothing."""
 
-    damaged: dict[str, str] = {}  # What it could not restore: path -> why.
+    # This maps the path of each checkpoint that the attempt could not restore to the reason.
+    damaged: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
-class Found:
-    """A committed checkpoint. Without a problem, it has a manifest and all its files at their sizes."""
+class InspectedCheckpoint:
+    """Describes a committed checkpoint.
+
+    If it has no problem, it has a manifest and all its files at the right sizes.
+    """
 
     place: Place
     bytes: int
@@ -34,48 +38,58 @@ class Found:
 
 
 class Catalog:
-    """One listing of a run's checkpoints. A listing that fails raises: it never reads as an empty one."""
+    """Holds one listing of a run's checkpoints. A listing that fails raises, and never looks like an empty one."""
 
     def __init__(self, store: Store, run: str, entries: Iterable[Entry] | None = None) -> None:
-        """With `entries`, it knows only that part of the listing."""
+        """With `entries`, the catalog covers only that part of the listing."""
         self._store = store
         root = RunKeys(run).checkpoints
-        self.sizes: dict[Place, dict[str, int]] = defaultdict(dict)  # Committed or not: file's name -> bytes.
-        self.attempts: set[str] = set()  # All that have written anything here.
-        self.rejected: dict[str, str] = {}  # By restores: path -> why.
+        # This has the size of each file, by name, in committed and uncommitted checkpoints alike.
+        self.sizes: dict[Place, dict[str, int]] = defaultdict(dict)
+        self.attempts: set[str] = set()  # These attempts have written a checkpoint's file or a claim.
+        # This maps the path of each checkpoint that a restore rejected to the reason.
+        self.rejected: dict[str, str] = {}
         claims = []
         for entry in store.list(root) if entries is None else entries:
             attempt, _, rest = entry.key.removeprefix(root).partition("/")
-            if place := Place.of(entry.key):
-                self.sizes[place][entry.key.removeprefix(place.prefix)] = entry.size
+            if location := Place.of(entry.key):
+                self.sizes[location][entry.key.removeprefix(location.prefix)] = entry.size
             elif rest != CLAIM:
                 continue
-            elif entry.size > len(codec.encode(Claim())):  # Most have nothing to tell.
+            # Most claims list no damage, and their size shows that they need not be read.
+            elif entry.size > len(codec.encode(Claim())):
                 claims.append(entry.key)
             self.attempts.add(attempt)
         for key in claims:
-            with suppress(Missing, DamagedRecord):  # A restore would find the same damage again.
+            # A lost claim does no harm, since a restore would find the same damage again.
+            with suppress(Missing, DamagedRecord):
                 self.rejected |= codec.read(store, key, Claim).damaged
 
     @property
     def committed(self) -> list[Place]:
-        """Oldest first: by attempt, then by step."""
-        return sorted(place for place, files in self.sizes.items() if MANIFEST in files)
+        """Returns the committed checkpoints, oldest first: by attempt, and then by step."""
+        return sorted(location for location, files in self.sizes.items() if MANIFEST in files)
 
-    def inspect(self, place: Place) -> Found | None:
-        """Read the manifest and compare sizes, without hashing. None if it was withdrawn meanwhile."""
-        sizes = self.sizes[place]
+    def inspect(self, location: Place) -> InspectedCheckpoint | None:
+        """Reads the manifest and compares sizes, without hashing.
+
+        Returns None if the checkpoint was deleted meanwhile.
+        """
+        sizes = self.sizes[location]
         try:
-            manifest = read_manifest(self._store, place)
+            manifest = read_manifest(self._store, location)
         except Missing:
             return None
         except Damaged as error:
-            return Found(place, sum(sizes.values()), None, str(error))
-        if _size_problem(manifest, sizes):  # A listing is no snapshot: it may have passed files yet to be written.
-            sizes = {entry.key.removeprefix(place.prefix): entry.size for entry in self._store.list(place.prefix)}
+            return InspectedCheckpoint(location, sum(sizes.values()), None, str(error))
+        # A listing is not atomic: it may have missed files that were written while it ran.
+        if _size_problem(manifest, sizes):
+            sizes = {entry.key.removeprefix(location.prefix): entry.size for entry in self._store.list(location.prefix)}
             if MANIFEST not in sizes:
                 return None
-        return Found(place, manifest.bytes, manifest, _size_problem(manifest, sizes) or self.rejected.get(place.path))
+        return InspectedCheckpoint(
+            location, manifest.bytes, manifest, _size_problem(manifest, sizes) or self.rejected.get(location.path)
+        )
 
 
 def _size_problem(manifest: Manifest, sizes: dict[str, int]) -> str | None:
@@ -87,34 +101,36 @@ def _size_problem(manifest: Manifest, sizes: dict[str, int]) -> str | None:
     return None
 
 
-def survey(store: Store, run: str) -> list[Found]:
-    """Every committed checkpoint, damaged ones too, oldest first."""
+def survey(store: Store, run: str) -> list[InspectedCheckpoint]:
+    """Returns every committed checkpoint, including damaged ones, oldest first."""
     catalog = Catalog(store, run)
-    return [found for found in in_parallel(catalog.inspect, catalog.committed) if found]
+    return [checkpoint for checkpoint in in_parallel(catalog.inspect, catalog.committed) if checkpoint]
 
 
 def list_checkpoints(store: Store, run: str) -> list[Manifest]:
-    """Those not known to be damaged, oldest first. The last is the one that a resume would try first."""
-    return [found.manifest for found in survey(store, run) if found.manifest and not found.problem]
+    """Returns the checkpoints that are not known to be damaged, oldest first. A resume would try the last one first."""
+    return [checkpoint.manifest for checkpoint in survey(store, run) if checkpoint.manifest and not checkpoint.problem]
 
 
 def latest_step(store: Store, run: str) -> int | None:
     catalog = Catalog(store, run)
     newest_first = map(catalog.inspect, reversed(catalog.committed))
-    return next((found.place.step for found in newest_first if found and not found.problem), None)
+    return next((checkpoint.place.step for checkpoint in newest_first if checkpoint and not checkpoint.problem), None)
 
 
 def choose_checkpoint(store: Store, run: str, step: int | None) -> Manifest:
-    """The latest usable one, or that of a step."""
-    found = survey(store, run)
-    usable = [one.manifest for one in found if one.manifest and not one.problem]
+    """Returns the usable checkpoint of `step`, or the latest if `step` is None. Raises if there is none."""
+    checkpoints = survey(store, run)
+    usable = [checkpoint.manifest for checkpoint in checkpoints if checkpoint.manifest and not checkpoint.problem]
     if matches := [manifest for manifest in usable if step in (None, manifest.step)]:
         return matches[-1]
     steps = sorted({manifest.step for manifest in usable})[-_STEPS_LISTED:]
     others = f"It has usable ones of steps {', '.join(map(str, steps))}." if steps else f"See: orch status {run}"
-    for one in reversed(found):
-        if step in (None, one.place.step):
-            raise OrchError(f"{run}'s checkpoint of step {one.place.step} is damaged: {one.problem}. {others}")
+    for checkpoint in reversed(checkpoints):
+        if step in (None, checkpoint.place.step):
+            raise OrchError(
+                f"{run}'s checkpoint of step {checkpoint.place.step} is damaged: {checkpoint.problem}. {others}"
+            )
     if step is None:
         raise OrchError(f"{run} has no checkpoint or output to export. {others}")
     raise InputError(f"{run} has no checkpoint of step {step}. {others}")

@@ -1,4 +1,4 @@
-"""What killed attempts left in the store: data that was never committed, and uploads that were never finished."""
+"""Finds and removes what killed attempts left in the store: uncommitted checkpoints and unfinished uploads."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from orchestrator.storage.base import Store, Unfinished
 
 @dataclass(frozen=True)
 class Leftover:
+    """Describes an uncommitted checkpoint, with its `keys`, or an unfinished multipart `upload`."""
+
     path: str
     bytes: int
     why: str
@@ -19,7 +21,7 @@ class Leftover:
 
 
 def leftovers(store: Store, run: str, dead_attempts: Collection[str]) -> list[Leftover]:
-    """Only those of attempts whose machines are confirmed gone: any other may be about to commit. Only reads."""
+    """Lists the uncommitted data of attempts whose machines are confirmed gone. Any other may be about to commit."""
     return uncommitted(store, run, dead_attempts) + unfinished_uploads(store, run, dead_attempts)
 
 
@@ -28,10 +30,13 @@ def uncommitted(store: Store, run: str, dead_attempts: Collection[str]) -> list[
         return []
     return [
         Leftover(
-            place.path, sum(files.values()), "uncommitted checkpoint", tuple(place.prefix + name for name in files)
+            location.path,
+            sum(files.values()),
+            "uncommitted checkpoint",
+            tuple(location.prefix + name for name in files),
         )
-        for place, files in sorted(Catalog(store, run).sizes.items())
-        if place.attempt in dead_attempts and MANIFEST not in files
+        for location, files in sorted(Catalog(store, run).sizes.items())
+        if location.attempt in dead_attempts and MANIFEST not in files
     ]
 
 
@@ -47,7 +52,7 @@ def unfinished_uploads(store: Store, run: str, dead_attempts: Collection[str]) -
     ]
 
 
-def remove(store: Store, leftovers: Iterable[Leftover]) -> None:
-    for leftover in leftovers:
-        store.delete(leftover.keys)
-        store.abort([leftover.upload] if leftover.upload else [])
+def remove(store: Store, garbage: Iterable[Leftover]) -> None:
+    for item in garbage:
+        store.delete(item.keys)
+        store.abort([item.upload] if item.upload else [])

@@ -1,4 +1,4 @@
-"""Read a checkpoint's files against the sizes and hashes in its manifest."""
+"""Reads a checkpoint's files, and checks them against the sizes and hashes in its manifest."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,16 +13,16 @@ from orchestrator.system.threads import in_parallel
 T = TypeVar("T")
 
 
-def read_twice(name: str, read: Callable[[], T]) -> T:
-    """Bytes can be spoilt on their way too, so only what fails twice is damaged."""
+def read_with_retry(name: str, read: Callable[[], T]) -> T:
+    """Calls `read` again if it finds damage, since bytes can be corrupted in transit. A missing file is damage too."""
     try:
         return Retrying(retry=retry_if_exception_type(Damaged), stop=stop_after_attempt(2), reraise=True)(read)
     except Missing as error:
         raise Damaged(f"{name} is missing") from error
 
 
-def pass_file(store: Store, key: str, file: File, sink: Callable[[bytes], object]) -> None:
-    """Pass a file's bytes to `sink`, then raise Damaged if they were not the right ones."""
+def stream_file(store: Store, key: str, file: File, sink: Callable[[bytes], object]) -> None:
+    """Passes a file's bytes to `sink`, and then raises Damaged if their size or hash was wrong."""
     digest, size = xxhash.xxh3_128(), 0
     with store.open(key) as stream:
         while size <= file.size and (chunk := stream.read(1 << 20)):
@@ -36,18 +36,21 @@ def pass_file(store: Store, key: str, file: File, sink: Callable[[bytes], object
 def read_file(store: Store, manifest: Manifest, file: File) -> bytes:
     def read() -> bytes:
         chunks: list[bytes] = []
-        pass_file(store, manifest.key(file.name), file, chunks.append)
+        stream_file(store, manifest.key(file.name), file, chunks.append)
         return b"".join(chunks)
 
-    return read_twice(file.name, read)
+    return read_with_retry(file.name, read)
 
 
 def verify(store: Store, manifest: Manifest, on_read: Callable[[int], object] = lambda size: None) -> str | None:
-    """Hash every file. Returns what is wrong, or None. A store that cannot be read raises: that is no damage."""
+    """Hashes every file, and returns what is wrong or None.
+
+    A store that cannot be read raises, as that is not damage.
+    """
 
     def check(file: File) -> None:
         key = manifest.key(file.name)
-        read_twice(file.name, lambda: pass_file(store, key, file, lambda chunk: on_read(len(chunk))))
+        read_with_retry(file.name, lambda: stream_file(store, key, file, lambda chunk: on_read(len(chunk))))
 
     try:
         in_parallel(check, manifest.files)

@@ -1,4 +1,4 @@
-"""A checkpoint's place in the store, and the manifest whose arrival commits it."""
+"""Defines a checkpoint's location in the store, and the manifest whose arrival commits the checkpoint."""
 
 import re
 import time
@@ -17,8 +17,8 @@ from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store, StoreError, TooLarge, check_key
 
 MANIFEST = "manifest.json"
-_PLACE = re.compile(r"([^/]+)/checkpoints/([^/]+)/step-([0-9]{1,18})-([0-9a-f]+)/")
-_SEAL = re.compile(rb',"xxh3":"([0-9a-f]{32})"}\s*\Z')
+_LOCATION_PATTERN = re.compile(r"([^/]+)/checkpoints/([^/]+)/step-([0-9]{1,18})-([0-9a-f]+)/")
+_TRAILING_HASH = re.compile(rb',"xxh3":"([0-9a-f]{32})"}\s*\Z')
 
 
 class Damaged(OrchError):
@@ -27,12 +27,12 @@ class Damaged(OrchError):
 
 @dataclass(frozen=True, order=True)
 class Place:
-    """One try at saving. Places sort as checkpoints rank, and none is ever written twice."""
+    """Names the folder of one try at saving. Locations sort from oldest to newest, and none is ever written twice."""
 
     run: str
     attempt: str
     step: int
-    token: str  # Orders an attempt's tries at one step.
+    token: str  # This timestamp orders an attempt's tries at one step.
 
     @classmethod
     def new(cls, run: str, attempt: str, step: int) -> "Place":
@@ -42,10 +42,10 @@ class Place:
 
     @classmethod
     def of(cls, key: str) -> "Place | None":
-        """The place that a key lies in."""
-        match = _PLACE.match(key)
-        place = cls(match[1], match[2], int(match[3]), match[4]) if match else None
-        return place if place and key.startswith(place.prefix) else None
+        """Returns the location that a key lies in, or None if the key is not part of a checkpoint."""
+        match = _LOCATION_PATTERN.match(key)
+        location = cls(match[1], match[2], int(match[3]), match[4]) if match else None
+        return location if location and key.startswith(location.prefix) else None
 
     @property
     def path(self) -> str:
@@ -56,7 +56,7 @@ class Place:
         return self.path + "/"
 
 
-def _inside(name: str) -> str:
+def _check_file_name(name: str) -> str:
     try:
         return check_key(name)
     except StoreError as error:
@@ -64,9 +64,9 @@ def _inside(name: str) -> str:
 
 
 class File(Value):
-    name: Annotated[str, AfterValidator(_inside)]
+    name: Annotated[str, AfterValidator(_check_file_name)]
     size: NonNegativeInt
-    xxh3: str  # 128 bits, in hex.
+    xxh3: str  # This is the file's 128-bit hash, in hex.
 
     @classmethod
     def of(cls, name: str, data: bytes | memoryview) -> "File":
@@ -74,17 +74,22 @@ class File(Value):
 
 
 class Manifest(Record):
-    content: Literal["tensors", "files"]  # From the engine, or a script's own.
+    """Lists a checkpoint's files. A checkpoint counts as committed once its manifest is stored."""
+
+    # The checkpoint engine writes "tensors", and a script's own folder is "files".
+    content: Literal["tensors", "files"]
     step: int
     attempt: str
-    path: str  # Its folder, relative to the store.
+    path: str  # This is the checkpoint's folder, relative to the store.
     created_at: float
     ranks: int = 1
     milestone: bool = False
-    raw_bytes: int  # Before compression.
+    raw_bytes: int  # This is the size before compression.
     files: tuple[File, ...]
-    layout: Layout | None = None  # Of a script's own files, where their names do not say it all.
-    ranking: Ranking | None = None  # When it was saved, which may be before its own step's evaluation.
+    # A script's files have a layout where their stored names alone cannot rebuild the folder.
+    layout: Layout | None = None
+    # This is the ranking at the time of the save, which may come before its own step's evaluation.
+    ranking: Ranking | None = None
 
     @property
     def bytes(self) -> int:
@@ -95,25 +100,26 @@ class Manifest(Record):
 
 
 def commit(store: Store, manifest: Manifest) -> None:
-    """Call once every file is stored. The last key of the JSON is the hash of all that comes before it."""
+    """Stores the manifest, once every file is stored. The JSON's last key is the hash of all that comes before it."""
     body = codec.encode(manifest).removesuffix(b"}")
     store.put(manifest.key(MANIFEST), b'%b,"xxh3":"%b"}' % (body, xxhash.xxh3_128_hexdigest(body).encode()))
 
 
-def read_manifest(store: Store, place: Place) -> Manifest:
-    """Raises Missing if it was withdrawn, Damaged, or NewerFormat."""
-    key = place.prefix + MANIFEST
+def read_manifest(store: Store, location: Place) -> Manifest:
+    """Reads and checks a manifest. Raises Damaged, NewerFormat, or Missing if the checkpoint was deleted."""
+    key = location.prefix + MANIFEST
     try:
         data = store.get(key, codec.MAX_RECORD_BYTES)
-        seal = _SEAL.search(data, max(0, len(data) - 64))
-        # Before decoding, so that a flipped bit in the version is not taken for a newer format.
-        if seal and seal[1].decode() != xxhash.xxh3_128_hexdigest(data[: seal.start()]):
+        trailing_hash = _TRAILING_HASH.search(data, max(0, len(data) - 64))
+        # The hash is checked before decoding, so that a flipped bit in the version is not taken for a newer format.
+        if trailing_hash and trailing_hash[1].decode() != xxhash.xxh3_128_hexdigest(data[: trailing_hash.start()]):
             raise Damaged(f"{MANIFEST} does not match its hash")
         manifest = codec.decode(Manifest, data, f"{store.url}/{key}")
     except (DamagedRecord, TooLarge) as error:
         raise Damaged(f"{MANIFEST} cannot be read") from error
-    if seal is None:
+    if trailing_hash is None:
         raise Damaged(f"{MANIFEST} has lost its hash")
-    if manifest.step != place.step:
+    if manifest.step != location.step:
         raise Damaged(f"{MANIFEST} belongs to step {manifest.step}")
-    return manifest.model_copy(update={"path": place.path, "attempt": place.attempt})  # It may have been copied here.
+    # The checkpoint may have been copied here from another folder.
+    return manifest.model_copy(update={"path": location.path, "attempt": location.attempt})

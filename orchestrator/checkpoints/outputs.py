@@ -1,13 +1,20 @@
-"""A run's result in the store: its files, and a record that says what they are."""
+"""Uploads and downloads a run's output: its files, and a record that lists them with their hashes."""
 
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.checkpoints.contents import Layout, lay_out, path_in, read_contents, shown, tell_left_out
+from orchestrator.checkpoints.contents import (
+    Layout,
+    printable_path,
+    read_contents,
+    real_path,
+    rebuild_folder,
+    warn_of_left_out,
+)
 from orchestrator.checkpoints.manifest import Damaged, File
-from orchestrator.checkpoints.retention import freeing_room
+from orchestrator.checkpoints.retention import clean_up_if_full
 from orchestrator.checkpoints.transfer import fetch_file, put_contents
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record
@@ -19,7 +26,9 @@ from orchestrator.system.threads import in_parallel
 _THREADS = 8
 
 
-class Delivery(Record):
+class OutputRecord(Record):
+    """Lists the files of a stored output."""
+
     files: tuple[File, ...]
     layout: Layout
     left_out: tuple[str, ...]
@@ -30,9 +39,11 @@ class Delivery(Record):
 
 
 @dataclass(frozen=True)
-class Arrival:
-    found: bool  # Anything of it is sound.
-    checked: bool = True
+class OutputDownload:
+    """Says how the download of an output went."""
+
+    found: bool  # At least part of the output arrived intact.
+    checked: bool = True  # The files were checked against their hashes.
     damaged: list[str] = field(default_factory=list)
 
 
@@ -40,23 +51,23 @@ def _record_key(keys: AttemptKeys) -> str:
     return keys.root + "output.json"
 
 
-def put_output(store: Store, keys: AttemptKeys, folder: Path, warn: Callable[[str], None]) -> Delivery | None:
-    """None if the folder holds nothing. Only the store's failures are raised."""
+def put_output(store: Store, keys: AttemptKeys, folder: Path, warn: Callable[[str], None]) -> OutputRecord | None:
+    """Uploads a folder as the attempt's output. Returns None if it is empty, and raises only the store's failures."""
     contents = read_contents(folder)
     if not (contents.files or contents.left_out or contents.layout != Layout()):
         return None
-    with freeing_room(store, keys.output):
+    with clean_up_if_full(store, keys.output):
         files = put_contents(store, keys.output, contents, _THREADS, all_or_none=False)
-        delivery = Delivery(files=tuple(files), layout=contents.layout, left_out=tuple(sorted(contents.left_out)))
-        codec.write(store, _record_key(keys), delivery)
-    tell_left_out("the output", delivery.left_out, warn)
-    return delivery
+        record = OutputRecord(files=tuple(files), layout=contents.layout, left_out=tuple(sorted(contents.left_out)))
+        codec.write(store, _record_key(keys), record)
+    warn_of_left_out("the output", record.left_out, warn)
+    return record
 
 
-def get_output(store: Store, keys: AttemptKeys, into: Path, warn: Callable[[str], None]) -> Arrival:
-    """Download all of it that is sound."""
-    delivery = codec.read_if_whole(store, _record_key(keys), Delivery)
-    if delivery is None:  # The first release wrote none.
+def get_output(store: Store, keys: AttemptKeys, into: Path, warn: Callable[[str], None]) -> OutputDownload:
+    """Downloads every intact file of the attempt's output."""
+    record = codec.read_if_whole(store, _record_key(keys), OutputRecord)
+    if record is None:  # The first release wrote no record.
         return _get_unchecked(store, keys, into)
     into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=into, prefix=".fetching-") as staging:
@@ -69,21 +80,21 @@ def get_output(store: Store, keys: AttemptKeys, into: Path, warn: Callable[[str]
                 return None
             return path
 
-        paths = in_parallel(fetch, enumerate(delivery.files), _THREADS)
-        sound = {file.name: path for file, path in zip(delivery.files, paths, strict=True) if path}
-        lay_out(sound, delivery.layout, into, warn)
-    for text in delivery.left_out:
+        paths = in_parallel(fetch, enumerate(record.files), _THREADS)
+        intact = {file.name: path for file, path in zip(record.files, paths, strict=True) if path}
+        rebuild_folder(intact, record.layout, into, warn)
+    for text in record.left_out:
         warn(f"Left out of the output: {text}.")
-    damaged = [shown(path_in(delivery.layout, file.name)) for file in delivery.files if file.name not in sound]
-    return Arrival(found=bool(sound or (delivery.layout.folders and not damaged)), damaged=damaged)
+    damaged = [printable_path(real_path(record.layout, file.name)) for file in record.files if file.name not in intact]
+    return OutputDownload(found=bool(intact or (record.layout.folders and not damaged)), damaged=damaged)
 
 
-def _get_unchecked(store: Store, keys: AttemptKeys, into: Path) -> Arrival:
+def _get_unchecked(store: Store, keys: AttemptKeys, into: Path) -> OutputDownload:
     try:
         get_folder(store, keys.output, into)
     except Missing:
-        return Arrival(found=False)
+        return OutputDownload(found=False)
     for path in list(into.rglob("*")):
         if is_litter(path.name) and path.is_file():
             path.unlink()
-    return Arrival(found=any(into.iterdir()), checked=False)
+    return OutputDownload(found=any(into.iterdir()), checked=False)

@@ -1,4 +1,4 @@
-"""Choose the checkpoint to resume from, and the one before it when that turns out to be damaged."""
+"""Chooses the checkpoint to resume from, and an earlier one when that checkpoint turns out to be damaged."""
 
 from collections.abc import Callable
 
@@ -16,31 +16,31 @@ class NoUsableCheckpoint(OrchError):
 
 
 class Recovery:
-    """Call `choose`; if what it gives is damaged, call `reject` and choose again."""
+    """Call `choose`. If the checkpoint that it returns is damaged, call `reject` and choose again."""
 
     def __init__(self, store: Store, run: str, attempt: str | None, on_warning: Callable[[str], None]) -> None:
-        """Without an attempt it only reads, and nothing keeps a running worker from deleting its choice."""
+        """Without an `attempt` it writes no claim, so a running worker may delete the chosen checkpoint."""
         self._store, self._run, self._attempt, self._on_warning = store, run, attempt, on_warning
         self._rejected: dict[str, str] = {}
 
     def choose(self) -> Manifest | None:
-        """None only for a run that never committed a checkpoint."""
-        # The claim comes before the listing. A predecessor that has not seen it will see it before its next
-        # round of deletions, and the round that it is in spares the checkpoints that we will list as newest.
+        """Returns the latest usable checkpoint. Returns None only for a run that never committed one."""
+        # The claim comes before the listing. An earlier attempt that has not seen the claim will see it before its next
+        # round of deletions, and the round that it is in keeps the checkpoints that this listing shows as newest.
         if self._attempt is not None:
             key = RunKeys(self._run).attempt(self._attempt).checkpoints + CLAIM
             codec.write(self._store, key, Claim(damaged=self._rejected))
         catalog = Catalog(self._store, self._run)
         problems = []
-        for place in reversed(catalog.committed):
-            if (found := catalog.inspect(place)) is None:
+        for location in reversed(catalog.committed):
+            if (checkpoint := catalog.inspect(location)) is None:
                 continue
-            if problem := found.problem or self._rejected.get(place.path):
-                problems.append(f"the checkpoint of step {place.step} is damaged: {problem}")
+            if problem := checkpoint.problem or self._rejected.get(location.path):
+                problems.append(f"the checkpoint of step {location.step} is damaged: {problem}")
                 continue
             if problems:
-                self._on_warning(f"Falling back to step {place.step}, since {'; '.join(problems[:5])}.")
-            return found.manifest
+                self._on_warning(f"Falling back to step {location.step}, since {'; '.join(problems[:5])}.")
+            return checkpoint.manifest
         if not problems and (step := self._reported_step()):
             problems.append(f"the checkpoint of step {step} was committed, but its manifest is gone")
         if problems or self._rejected or catalog.committed:
@@ -53,11 +53,14 @@ class Recovery:
         return None
 
     def reject(self, manifest: Manifest, problem: str) -> None:
-        """The next `choose` records it, so that retention does not count this one among those that it keeps."""
+        """Marks a checkpoint as damaged.
+
+        The next `choose` records that, so that retention does not count it as kept.
+        """
         self._rejected[manifest.path] = problem
 
     def _reported_step(self) -> int | None:
-        """A second witness, for when the manifests themselves are lost."""
+        """Returns the last checkpoint's step according to the heartbeats, in case the manifests are lost."""
         for attempt in reversed(attempt_ids(self._store, self._run)):
             heartbeat = find_heartbeat(self._store, self._run, attempt)
             if heartbeat and heartbeat.checkpoint_step:

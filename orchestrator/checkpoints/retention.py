@@ -1,4 +1,4 @@
-"""After a commit, delete the checkpoints that the run no longer needs."""
+"""Deletes the checkpoints that a run no longer needs, after each commit."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,89 +16,110 @@ def is_milestone(step: int, keep_every_steps: int | None) -> bool:
     return bool(keep_every_steps and step and step % keep_every_steps == 0)
 
 
-def _sort_out(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tuple[list[Place], list[Place]]:
-    """Those to delete, and those to keep for good.
+def _classify(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tuple[list[Place], list[Place]]:
+    """Returns the checkpoints to delete, and the milestones to keep permanently.
 
-    The rest are the latest `keep` undamaged steps or lie among them, or have the lowest held-out loss.
+    The others stay for now: they are the latest `keep` undamaged steps or lie among those, or have the lowest held-out
+    loss.
     """
     kept_steps: set[int] = set()
-    doomed, lasting, best = [], [], None
-    copies = Counter(place.step for place in catalog.committed)
-    for place in reversed(catalog.committed):
-        step, milestone = place.step, is_milestone(place.step, keep_every_steps)
-        old = len(kept_steps) >= keep
-        if milestone and copies[step] == 1 and old:
-            lasting.append(place)  # Whatever its manifest says, and a long run has many to read.
+    to_delete, permanent, best_step = [], [], None
+    copies = Counter(location.step for location in catalog.committed)
+    for location in reversed(catalog.committed):
+        step, milestone = location.step, is_milestone(location.step, keep_every_steps)
+        beyond_keep = len(kept_steps) >= keep
+        if milestone and copies[step] == 1 and beyond_keep:
+            # This milestone stays whatever its manifest says, and a long run has too many manifests to read.
+            permanent.append(location)
             continue
-        if (found := catalog.inspect(place)) is None:
+        if (checkpoint := catalog.inspect(location)) is None:
             continue
-        milestone |= bool(found.manifest and found.manifest.milestone)
-        if not kept_steps and found.manifest and found.manifest.ranking:
-            best = found.manifest.ranking.best_among(copies)
-        # What is left of a damaged one may be all that there is: until a good one follows, or of its milestone.
-        if step in kept_steps or (not milestone and step != best and (old or (found.problem and kept_steps))):
-            doomed.append(place)
+        milestone |= bool(checkpoint.manifest and checkpoint.manifest.milestone)
+        if not kept_steps and checkpoint.manifest and checkpoint.manifest.ranking:
+            best_step = checkpoint.manifest.ranking.best_among(copies)
+        # A damaged checkpoint may be all that is left, so it stays until a good one follows. A milestone always stays.
+        if step in kept_steps or (
+            not milestone and step != best_step and (beyond_keep or (checkpoint.problem and kept_steps))
+        ):
+            to_delete.append(location)
             continue
-        if not found.problem:
+        if not checkpoint.problem:
             kept_steps.add(step)
-        if old and milestone:
-            lasting.append(place)
-    return doomed, lasting
+        if beyond_keep and milestone:
+            permanent.append(location)
+    return to_delete, permanent
 
 
 @contextmanager
-def freeing_room(store: Store, prefix: str) -> Iterator[None]:
-    """Around a save's uploads, but not its commit, which may have landed even if it seems to fail."""
+def clean_up_if_full(store: Store, prefix: str) -> Iterator[None]:
+    """Deletes what was uploaded under `prefix` if the store turns out to be full.
+
+    Use it around a save's uploads but not around its commit, which may have succeeded even if it seems to fail.
+    """
     try:
         yield
-    except StoreFull:  # Heartbeats and logs need the room, and so does the next try.
+    except StoreFull:  # Heartbeats and logs need the space, and so does the next try.
         with suppress(StoreError):
             store.delete([entry.key for entry in store.list(prefix)])
         raise
 
 
 class Retention:
-    """One attempt's. It remembers which checkpoints stay for good, so that a round costs the same however many do."""
+    """Applies the retention settings for one attempt.
+
+    It remembers which checkpoints stay permanently, so that a round's cost does not grow with their number.
+    """
 
     def __init__(self, store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> None:
         self._store, self._run, self._attempt = store, run, attempt
         self._keep, self.keep_every_steps = max(keep, 1), keep_every_steps
         self._undecided: set[Place] = set()
-        self._lasting: dict[int, list[Place]] = {}  # By step.
+        self._permanent: dict[int, list[Place]] = {}  # The keys are steps.
         self._rejected: dict[str, str] = {}
-        self._short_rounds_left = 0
+        self._partial_rounds_left = 0
 
-    def begin(self, place: Place) -> None:
-        """Call before a save writes anything."""
-        self._undecided |= {place, *self._lasting.pop(place.step, ())}
+    def begin(self, location: Place) -> None:
+        """Notes a new save. Call it before the save writes anything."""
+        self._undecided |= {location, *self._permanent.pop(location.step, ())}
 
     def apply(self) -> list[Place]:
-        """Call between an attempt's saves, never during one. Returns what it deleted."""
-        whole = not self._short_rounds_left
-        catalog = Catalog(self._store, self._run) if whole else self._recent()
+        """Deletes the unneeded checkpoints, and returns them. Call it between an attempt's saves, never during one."""
+        is_full_listing = not self._partial_rounds_left
+        catalog = Catalog(self._store, self._run) if is_full_listing else self._partial_catalog()
         if any(other > self._attempt for other in catalog.attempts):
-            return []  # Superseded: the successor may be restoring any of these, and will clear up itself.
-        doomed, lasting = _sort_out(catalog, self._keep, self.keep_every_steps)
-        # Another attempt's uncommitted data is not ours to judge: it may be alive, and about to commit.
-        own = (place for place in catalog.sizes if place.attempt == self._attempt)
-        abandoned = [place for place in own if MANIFEST not in catalog.sizes[place]]
-        # Only a whole listing shows what a predecessor has committed late, or a deletion left that fails below.
-        rounds_left, self._short_rounds_left = self._short_rounds_left - 1, 0
-        self._store.delete([place.prefix + MANIFEST for place in doomed])  # Withdrawn before any of its data goes.
-        self._store.delete([p.prefix + n for p in doomed + abandoned for n in catalog.sizes[p] if n != MANIFEST])
-        if whole:  # The next comes after as many saves as this one listed milestones, so its share of each is constant.
-            self._lasting, self._rejected, rounds_left = {}, catalog.rejected, len(lasting)
-        for place in lasting:
-            self._lasting.setdefault(place.step, []).append(place)
-        self._undecided = set(catalog.committed) - {*doomed, *lasting}
-        self._short_rounds_left = rounds_left
-        return doomed
+            return []  # A later attempt may be restoring any of these checkpoints, and will delete them itself.
+        to_delete, permanent = _classify(catalog, self._keep, self.keep_every_steps)
+        # Another attempt's uncommitted data is left alone, since that attempt may be alive and about to commit.
+        own_locations = (location for location in catalog.sizes if location.attempt == self._attempt)
+        abandoned = [location for location in own_locations if MANIFEST not in catalog.sizes[location]]
+        # If a deletion below fails, the next round lists everything. Only a full listing shows what such a failure
+        # left, or what an earlier attempt committed late.
+        rounds_left, self._partial_rounds_left = self._partial_rounds_left - 1, 0
+        # The manifests go first, so that no committed checkpoint ever lacks data.
+        self._store.delete([location.prefix + MANIFEST for location in to_delete])
+        self._store.delete(
+            [
+                location.prefix + name
+                for location in to_delete + abandoned
+                for name in catalog.sizes[location]
+                if name != MANIFEST
+            ]
+        )
+        # The next full listing comes after as many saves as there are milestones, so its cost per save is constant.
+        if is_full_listing:
+            self._permanent, self._rejected, rounds_left = {}, catalog.rejected, len(permanent)
+        for location in permanent:
+            self._permanent.setdefault(location.step, []).append(location)
+        self._undecided = set(catalog.committed) - {*to_delete, *permanent}
+        self._partial_rounds_left = rounds_left
+        return to_delete
 
-    def _recent(self) -> Catalog:
-        """The undecided checkpoints and then, as in a whole listing, whatever later attempts have written."""
+    def _partial_catalog(self) -> Catalog:
+        """Lists the undecided checkpoints and then, as a full listing would, whatever later attempts have written."""
         root = RunKeys(self._run).checkpoints
-        listings = in_parallel(self._store.list, [place.prefix for place in self._undecided])
-        listings.append(self._store.list(root, after=f"{root}{self._attempt}0"))  # '0' follows '/'.
+        listings = in_parallel(self._store.list, [location.prefix for location in self._undecided])
+        # "0" sorts right after "/", so this skips all of this attempt's keys.
+        listings.append(self._store.list(root, after=f"{root}{self._attempt}0"))
         catalog = Catalog(self._store, self._run, chain.from_iterable(listings))
         catalog.rejected |= self._rejected
         return catalog

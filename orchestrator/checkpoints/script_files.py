@@ -1,22 +1,22 @@
-"""Checkpoints made of the files that a script wrote itself, with the same guarantees as the engine's."""
+"""Commits and restores checkpoints made of a script's own files, with the same guarantees as the engine's."""
 
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.checkpoints.contents import Layout, lay_out, read_contents, tell_left_out
+from orchestrator.checkpoints.contents import Layout, read_contents, rebuild_folder, warn_of_left_out
 from orchestrator.checkpoints.manifest import Damaged, Manifest, Place, commit
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.recovery import Recovery
-from orchestrator.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.checkpoints.retention import Retention, clean_up_if_full, is_milestone
 from orchestrator.checkpoints.transfer import fetch_file, put_contents
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.storage.base import Store, StoreError, disk_errors
 from orchestrator.system.threads import in_parallel
 
-_FILES = "files/"  # So that a script's own manifest.json is not taken for ours.
+_FILES_PREFIX = "files/"  # The prefix keeps a script's own manifest.json apart from orch's.
 _THREADS = 4
 
 
@@ -31,34 +31,34 @@ def commit_folder(
     confirm: Callable[[], None] = lambda: None,
     ranking: Ranking | None = None,
 ) -> Manifest:
-    """Upload a folder as the checkpoint of a step, and return once it is committed.
+    """Uploads a folder as the checkpoint of a step, and returns once it is committed.
 
-    Whoever saves again and again passes the same `retention` each time. `confirm` is called between the upload
-    and the commit, which it can prevent by raising.
+    A caller that saves repeatedly passes the same `retention` each time. `confirm` is called between the upload and the
+    commit, and can prevent the commit by raising.
     """
     contents = read_contents(folder)
     if not contents.files:
         raise OrchError(f"{folder} holds no files, so there is nothing to save for step {step}.")
-    place = Place.new(run, attempt, step)
-    retention.begin(place)
+    location = Place.new(run, attempt, step)
+    retention.begin(location)
 
-    with freeing_room(store, place.prefix):
-        files = put_contents(store, place.prefix + _FILES, contents, _THREADS, all_or_none=True)
+    with clean_up_if_full(store, location.prefix):
+        files = put_contents(store, location.prefix + _FILES_PREFIX, contents, _THREADS, all_or_none=True)
     confirm()
     manifest = Manifest(
         content="files",
-        step=place.step,
+        step=location.step,
         attempt=attempt,
-        path=place.path,
+        path=location.path,
         created_at=time.time(),
         milestone=is_milestone(step, retention.keep_every_steps),
         raw_bytes=sum(file.size for file in files),
-        files=tuple(file.replace(name=_FILES + file.name) for file in files),
+        files=tuple(file.replace(name=_FILES_PREFIX + file.name) for file in files),
         layout=None if contents.layout == Layout() else contents.layout,
         ranking=ranking,
     )
     commit(store, manifest)
-    tell_left_out(f"the checkpoint of step {step}", contents.left_out, on_warning)
+    warn_of_left_out(f"the checkpoint of step {step}", contents.left_out, on_warning)
     try:
         retention.apply()
     except (StoreError, NewerFormat) as error:
@@ -73,9 +73,9 @@ def restore_folder(
     attempt: str | None = None,
     on_warning: Callable[[str], None] = lambda text: None,
 ) -> Manifest | None:
-    """Download the latest undamaged checkpoint. Its files appear in `into` only once all have been checked.
+    """Downloads the latest undamaged checkpoint. Its files appear in `into` only once all have been checked.
 
-    None if there never was one, or if it holds tensors, which the script restores through the engine.
+    Returns None if there never was a checkpoint, or if it holds tensors, which the script restores through the engine.
     """
     recovery = Recovery(store, run, attempt, on_warning)
     while manifest := recovery.choose():
@@ -93,11 +93,11 @@ def restore_folder(
 def download_folder(
     store: Store, manifest: Manifest, into: Path, on_warning: Callable[[str], None] = lambda text: None
 ) -> None:
-    """Raises Damaged, and then leaves `into` as it was."""
+    """Downloads one checkpoint's files. If any is damaged, it raises Damaged and leaves `into` as it was."""
     with disk_errors(into):
         into.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=into, prefix=".restoring-") as staging:
             staged = [(file, Path(staging, str(number))) for number, file in enumerate(manifest.files)]
             in_parallel(lambda pair: fetch_file(store, manifest.key(pair[0].name), *pair), staged, _THREADS)
-            files = {file.name.removeprefix(_FILES): path for file, path in staged}
-            lay_out(files, manifest.layout or Layout(), into, on_warning)
+            files = {file.name.removeprefix(_FILES_PREFIX): path for file, path in staged}
+            rebuild_folder(files, manifest.layout or Layout(), into, on_warning)

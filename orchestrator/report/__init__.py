@@ -1,1 +1,1 @@
-"""`orch report`: a run or a sweep as one HTML page that needs no network."""
+"""`orch report` shows a run, a sweep or a comparison of runs as one HTML page that needs no network."""

@@ -1,4 +1,4 @@
-"""Several runs side by side, ready for their page."""
+"""Prepares the page that shows several runs side by side."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,15 +22,18 @@ MAX_RUNS = COLOURS
 
 
 def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
+    """Returns the variables of comparison.html."""
     statuses = in_parallel(lambda run: read_status(store, run), runs)
     metrics = in_parallel(lambda run: read_metrics(store, run), runs)
-    held_out = [  # With its value before the first step.
-        reduced(np.r_[0, each.step], np.r_[status.eval_loss_before or np.nan, each.eval_loss], most=150)
-        for status, each in zip(statuses, metrics, strict=True)
+    held_out = [  # Each held-out curve starts with the loss before the first step.
+        reduced(
+            np.r_[0, run_metrics.step], np.r_[status.eval_loss_before or np.nan, run_metrics.eval_loss], max_points=150
+        )
+        for status, run_metrics in zip(statuses, metrics, strict=True)
     ]
-    training = [reduced(each.step, each.loss, most=150) for each in metrics]
+    training = [reduced(run_metrics.step, run_metrics.loss, max_points=150) for run_metrics in metrics]
     charts = [
-        curves_chart(title, [(f"c{at}", curves[at], run) for at, run in enumerate(runs)])
+        curves_chart(title, [(f"c{index}", curves[index], run) for index, run in enumerate(runs)])
         for title, curves in (("Training loss", training), ("Held-out loss", held_out))
     ]
     results = [_results(store, status) for status in statuses]
@@ -47,31 +50,33 @@ def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
         "runs": runs,
         "curves": list(filter(None, charts)),
         "results": [
-            (key, [each.get(key, "") for each in results]) for key in {key: 0 for each in results for key in each}
+            (key, [result.get(key, "") for result in results])
+            for key in {key: 0 for result in results for key in result}
         ],
-        "settings": _differing([without_secrets(status.spec.recipe) for status in statuses]),
+        "settings": _differing_settings([without_secrets(status.spec.recipe) for status in statuses]),
         "recipe": "",
         "recipes": [status.spec.recipe for status in statuses],
     }
 
 
 def _results(store: Store, status: Status) -> dict[str, str]:
-    found = {
+    results = {
         "state": status.state.state.replace("_", " "),
         "step": f"{status.state.step:,}",
         "cost": usd(status.spent_usd),
     }
     losses = {"loss": status.heartbeat and status.heartbeat.loss, "held-out loss": status.eval_loss}
-    found |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
+    results |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
     if evaluation := latest_evaluation(store, status.spec.name, status.state.result_step or status.state.step):
-        found |= {
+        results |= {
             f"{evaluation.order.source}: {name}".lstrip(": "): tuned for name, _, tuned in Scored(evaluation).rows()
         }
-    return found
+    return results
 
 
-def _differing(recipes: Sequence[Recipe]) -> list[tuple[str, list[str]]]:
+def _differing_settings(recipes: Sequence[Recipe]) -> list[tuple[str, list[str]]]:
     keys = {key: 0 for other in recipes[1:] for key in differences(recipes[0], other) if key != "name"}
     return [
-        (key, ["" if (value := value_of(each, key)) is None else f"{value!s:.300}" for each in recipes]) for key in keys
+        (key, ["" if (value := value_of(recipe, key)) is None else f"{value!s:.300}" for recipe in recipes])
+        for key in keys
     ]

@@ -1,4 +1,4 @@
-"""Everything that a run's page shows, read from the store."""
+"""Reads everything that a run's page shows from the store."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from orchestrator.system.threads import in_background
 
 T = TypeVar("T")
 
-MAX_EVENTS = 1000  # The latest. Each is one request to the store.
+MAX_EVENTS = 1000  # Only the latest events are read, since each costs one request to the store.
 LOG_LINES = 200
 _LINE_CHARS = 1000
 
@@ -31,9 +31,9 @@ class RunFacts:
     metrics: Metrics | None
     gpus: GpuSamples | None
     events: list[Event]
-    checkpoint_steps: list[int]  # Those that retention has since removed included.
+    checkpoint_steps: list[int]  # This includes the checkpoints that retention has since removed.
     log_tail: list[str]
-    problems: list[str]  # Records that could not be read.
+    problems: list[str]  # These messages name the records that could not be read.
     ancestors: Sequence[str] = ()
     evaluation: Evaluation | None = None
 
@@ -45,31 +45,31 @@ class RunFacts:
 def read_facts(store: Store, run: str) -> RunFacts:
     status, problems = read_status(store, run), []
 
-    def attempt(read: Callable[[Store, str], T]) -> T | None:
-        """One damaged record should not cost the whole page."""
+    def try_read(read: Callable[[Store, str], T]) -> T | None:
+        """Returns None for a damaged record, which should not cost the whole page."""
         try:
             return read(store, run)
         except DamagedRecord as error:
             problems.append(str(error))
             return None
 
-    metrics, gpus = in_background(attempt, read_metrics), in_background(attempt, read_gpu_samples)
-    log_tail, kept = in_background(attempt, partial(_log_tail, status)), in_background(attempt, list_checkpoints)
-    events = attempt(partial(read_events, after_seq=max(0, status.state.seq - MAX_EVENTS))) or []
+    metrics, gpus = in_background(try_read, read_metrics), in_background(try_read, read_gpu_samples)
+    log_tail, kept = in_background(try_read, partial(_log_tail, status)), in_background(try_read, list_checkpoints)
+    events = try_read(partial(read_events, after_seq=max(0, status.state.seq - MAX_EVENTS))) or []
     steps = {manifest.step for manifest in kept.result() or ()} | {event.checkpoint_step for event in events}
     steps |= {attempt.from_step for attempt in status.state.attempts}
     checkpoints = sorted(step for step in steps if step)
-    line = attempt(lambda store, _: ancestors(store, status.spec)) or ()
+    lineage = try_read(lambda store, _: ancestors(store, status.spec)) or ()
     parts = metrics.result(), gpus.result(), events, checkpoints, log_tail.result() or []
     evaluation = latest_evaluation(store, run, status.state.result_step or status.state.step)
-    return RunFacts(status, *parts, problems, line, evaluation)
+    return RunFacts(status, *parts, problems, lineage, evaluation)
 
 
 def _log_tail(status: Status, store: Store, run: str) -> list[str]:
-    """From the last two attempts: the very last may not have printed anything yet."""
+    """Returns the end of the log from the last two attempts, since the very last may not have printed anything yet."""
     lines: deque[str] = deque(maxlen=LOG_LINES)
     for attempt in status.state.attempts[-2:][:1]:
         for _, _, text in read_logs(store, run, after=f"{attempt.id}/0"):
             lines.extend(text.removesuffix("\n").rsplit("\n", LOG_LINES)[-LOG_LINES:])
-    # As a terminal leaves a progress bar.
+    # Only the text after a line's last carriage return is kept, as a terminal shows a progress bar.
     return [line.rstrip("\r").rpartition("\r")[2][:_LINE_CHARS] for line in lines]

@@ -1,4 +1,7 @@
-"""Put a page together. Names and log lines are escaped, and the page may load nothing and run one known script."""
+"""Renders and writes a page.
+
+Names and log lines are escaped, and the page may load nothing and run one known script.
+"""
 
 import base64
 import hashlib
@@ -28,7 +31,7 @@ _SIGNATURE = b'<meta name="generator" content="orch'
 
 
 def write_report(store: Store, name: str, path: Path, others: Sequence[str] = ()) -> None:
-    """Replaces an earlier report, but no other file. With `others`, it compares the runs."""
+    """Writes the page of a run or a sweep, or compares the run with `others`. It overwrites only an earlier report."""
     if len(runs := list(dict.fromkeys([name, *others]))) > MAX_RUNS:
         raise InputError(f"A report compares {MAX_RUNS} runs at most.")
     try:
@@ -40,13 +43,13 @@ def write_report(store: Store, name: str, path: Path, others: Sequence[str] = ()
             sweep = load_sweep(store, name)
             page = render(sweep_view(store, sweep) if sweep else run_view(read_facts(store, name)))
         path.parent.mkdir(parents=True, exist_ok=True)
-        _write_whole(path, page.encode(errors="replace"))
+        _write_atomically(path, page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --out.") from error
 
 
 def render(view: dict[str, Any]) -> str:
-    """Every text on the page is redacted, since pages get passed around and an older run's log may hold secrets."""
+    """Returns the page with every text redacted, since pages get shared and an older run's log may hold secrets."""
     redact = redactor_for(*view["recipes"])
     environment = jinja2.Environment(
         finalize=lambda value: redact(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
@@ -63,8 +66,8 @@ def render(view: dict[str, Any]) -> str:
     return environment.get_template(f"{view['kind']}.html").render(view | assets)
 
 
-def _write_whole(path: Path, page: bytes) -> None:
-    """A failure leaves an earlier report as it was. A link stays a link, and a pipe or a device is only written to."""
+def _write_atomically(path: Path, page: bytes) -> None:
+    """Writes so that a failure leaves an earlier report intact. A link stays a link, and a pipe or device is kept."""
     if path.exists() and not path.is_file():
         path.write_bytes(page)
         return

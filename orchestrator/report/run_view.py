@@ -1,4 +1,4 @@
-"""A run in words and figures, ready for its page."""
+"""Prepares the texts, figures and charts of a run's page."""
 
 import os
 import statistics
@@ -26,13 +26,16 @@ _STAGE_NAMES = {
 
 
 class Tile(NamedTuple):
+    """Holds one headline figure at the top of a page."""
+
     label: str
     value: str
     detail: str = ""
-    share: float | None = None  # Of a bar under it.
+    share: float | None = None  # If it is set, a bar under the figure is filled to this share.
 
 
 def run_view(facts: RunFacts) -> dict[str, Any]:
+    """Returns the variables of run.html."""
     status, recipe = facts.status, facts.status.spec.recipe
     bill = ledger.bill(status.spec, status.state, status.at)
     group = [f"part of {status.spec.group}"] if status.spec.group else []
@@ -42,8 +45,8 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "state": status.state.state,
         "live": not status.state.finished,
         "about": [
-            *describe(recipe),
-            *(f"from {each}" for each in facts.ancestors),
+            *describe_recipe(recipe),
+            *(f"from {ancestor}" for ancestor in facts.ancestors),
             f"launched {when(status.spec.created_at)}",
             *group,
         ],
@@ -60,17 +63,17 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "attempt_count": len(status.state.attempts),
         "events": [(when(event.at), str(event.notice)) for event in facts.events if event.text][-ROWS_SHOWN:],
         "log": "\n".join(facts.log_tail),
-        "recipe": shareable(recipe),
+        "recipe": shareable_recipe(recipe),
         "recipes": [recipe],
     }
 
 
-def describe(recipe: Recipe) -> list[str]:
+def describe_recipe(recipe: Recipe) -> list[str]:
     model = os.path.basename(recipe.model) if recipe.model and os.path.isabs(recipe.model) else recipe.model
     return [part for part in (recipe.training.name, model) if part]
 
 
-def shareable(recipe: Recipe) -> str:
+def shareable_recipe(recipe: Recipe) -> str:
     return dump_recipe(without_secrets(recipe))
 
 
@@ -94,8 +97,8 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     if (held_out := status.eval_loss) is not None:
         before = status.eval_loss_before
         yield Tile("Held-out loss", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
-    if (found := facts.evaluation) and (score := Scored(found).score(found.tuned)):
-        base, (low, high) = Scored(found).score(found.base), score.interval
+    if (evaluation := facts.evaluation) and (score := Scored(evaluation).score(evaluation.tuned)):
+        base, (low, high) = Scored(evaluation).score(evaluation.base), score.interval
         yield Tile(
             "Score",
             f"{score.value:.0%}",
@@ -103,11 +106,18 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
         )
     spent = status.spent_usd
     yield Tile("Spent", usd(spent), f"of {usd(budget)}" if budget else "", spent / budget if budget else None)
-    left = f"{duration(status.eta_s)} to go" if status.eta_s and status.supervised else ""
-    yield Tile("Time", duration(max(0.0, facts.end_at - status.spec.created_at)), left)
-    redone = sum(max(0, a.step - b.from_step) for a, b in zip(state.attempts, state.attempts[1:], strict=False))
-    lost = sum(attempt.ended == "preempted" for attempt in state.attempts)
-    yield Tile("Preemptions", f"{lost:,}", f"{redone:,} step{'s' * (redone != 1)} redone" if lost or redone else "")
+    time_left = f"{duration(status.eta_s)} to go" if status.eta_s and status.supervised else ""
+    yield Tile("Time", duration(max(0.0, facts.end_at - status.spec.created_at)), time_left)
+    redone = sum(
+        max(0, earlier.step - later.from_step)
+        for earlier, later in zip(state.attempts, state.attempts[1:], strict=False)
+    )
+    preemptions = sum(attempt.ended == "preempted" for attempt in state.attempts)
+    yield Tile(
+        "Preemptions",
+        f"{preemptions:,}",
+        f"{redone:,} step{'s' * (redone != 1)} redone" if preemptions or redone else "",
+    )
     if goodput := stages.goodput(status.spec, state, status.at):
         yield Tile("Goodput", f"{goodput:.0%}", "of machine time", goodput)
     if bill.on_demand_usd and bill.saving_usd and any(attempt.candidate.offer.spot for attempt in state.attempts):
@@ -116,17 +126,20 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
 
 
 def _stages(facts: RunFacts) -> list[dict[str, Any]]:
+    """Returns a row for each stage of starting an attempt, with its median and longest time."""
     starts = [stages.stages_of(attempt) for attempt in facts.status.state.attempts]
-    seconds = {name: each for name in stages.STAGES if (each := [start[name] for start in starts if name in start])}
+    seconds = {
+        name: times_s for name in stages.STAGES if (times_s := [start[name] for start in starts if name in start])
+    }
     total_s = sum(map(statistics.median, seconds.values())) or 1.0
     return [
         {
             "name": _STAGE_NAMES.get(name, name),
-            "percent": 100 * statistics.median(each) / total_s,
-            "median": duration(statistics.median(each)),
-            "longest": duration(max(each)),
+            "percent": 100 * statistics.median(times_s) / total_s,
+            "median": duration(statistics.median(times_s)),
+            "longest": duration(max(times_s)),
         }
-        for name, each in seconds.items()
+        for name, times_s in seconds.items()
     ]
 
 

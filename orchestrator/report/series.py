@@ -1,4 +1,4 @@
-"""A series of any length, reduced to what a chart can show."""
+"""Reduces a series of any length to what a chart can show."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ MAX_POINTS = 300
 
 @dataclass(frozen=True)
 class Series:
-    """Each point stands for a run of samples. Their extremes are kept, so that no spike is averaged away."""
+    """Each point stands for several consecutive samples. Their extremes are kept, so that no spike is averaged away."""
 
     x: Column
     mean: Column
@@ -25,20 +25,22 @@ class Series:
         return len(self.x)
 
 
-def reduced(x: NDArray[Any], y: Column, most: int = MAX_POINTS) -> Series:
-    """`x` is in order. Samples that are not finite are left out."""
+def reduced(x: NDArray[Any], y: Column, max_points: int = MAX_POINTS) -> Series:
+    """Returns at most `max_points` points, for `x` in ascending order. Samples that are not finite are left out."""
     known = np.isfinite(y) & np.isfinite(x)
     x, y = x[known].astype(np.float64), np.clip(y[known], -1e100, 1e100)
-    if len(x) <= most:
+    if len(x) <= max_points:
         return Series(x, y, y, y, 1)
-    starts = np.linspace(0, len(x), most, endpoint=False).astype(np.int64)
+    starts = np.linspace(0, len(x), max_points, endpoint=False).astype(np.int64)
     counts = np.diff(starts, append=len(x))
     middles, means = (np.add.reduceat(column, starts) / counts for column in (x, y))
     middles[0], middles[-1] = x[0], x[-1]
-    return Series(middles, means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts), round(len(x) / most))
+    return Series(
+        middles, means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts), round(len(x) / max_points)
+    )
 
 
-def thinned(positions: Column, width: float) -> Column:
-    """Of marks that would be drawn on top of each other, one."""
+def without_overlaps(positions: Column, width: float) -> Column:
+    """Returns the positions without those that would be drawn on top of an earlier one."""
     _, first = np.unique(np.round(positions / width * MAX_POINTS), return_index=True)
     return positions[first]

@@ -1,4 +1,4 @@
-"""A sweep in words, figures and a chart, ready for its page."""
+"""Prepares the texts, figures and charts of a sweep's page."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,27 +8,28 @@ import numpy as np
 from orchestrator.experiments.sweep.records import Sweep, SweepKeys
 from orchestrator.experiments.sweep.results import TrialResult, load_trials, winner
 from orchestrator.messages.units import usd, when
-from orchestrator.report.charts import COLOURS, curves_chart, short
+from orchestrator.report.charts import COLOURS, curves_chart, short_number
 from orchestrator.report.plot import Chart, Plot, Scale, around
-from orchestrator.report.run_view import Tile, describe, shareable
+from orchestrator.report.run_view import Tile, describe_recipe, shareable_recipe
 from orchestrator.report.series import reduced
 from orchestrator.runs import lease
 from orchestrator.storage.base import Store
 
-_LIVE = ("pending", "running", "recovering")
+_LIVE_STATES = ("pending", "running", "recovering")
 
 
 def sweep_view(store: Store, sweep: Sweep) -> dict[str, Any]:
+    """Returns the variables of sweep.html."""
     now, trials = store.now(), load_trials(store, sweep.name)
     best, keys = winner(trials), list(dict.fromkeys(key for trial in trials for key in trial.values))
-    live = lease.holder(store, SweepKeys(sweep.name).lease, now) or any(trial.state in _LIVE for trial in trials)
+    live = lease.holder(store, SweepKeys(sweep.name).lease, now) or any(trial.state in _LIVE_STATES for trial in trials)
     unfinished = any(trial.state in ("not_started", "cancelled", "over_budget") for trial in trials)
     return {
         "kind": "sweep",
         "name": sweep.name,
         "state": "running" if live else "stopped" if unfinished else "succeeded" if best else "failed",
         "live": bool(live),
-        "about": [f"a sweep of {len(trials):,} trials", *describe(sweep.recipe)],
+        "about": [f"a sweep of {len(trials):,} trials", *describe_recipe(sweep.recipe)],
         "written": when(now),
         "alerts": [f"{trial.run}: {trial.message}" for trial in trials if trial.state == "failed"][:3],
         "tiles": list(_tiles(sweep, trials)),
@@ -36,7 +37,7 @@ def sweep_view(store: Store, sweep: Sweep) -> dict[str, Any]:
         "effects": [chart for key in keys if (chart := _effect_chart(key, trials))],
         "trials": [(trial, _label(sweep, trial), _colour(rank)) for rank, trial in enumerate(trials)],
         "best": best,
-        "recipe": shareable(sweep.recipe),
+        "recipe": shareable_recipe(sweep.recipe),
         "recipes": [sweep.recipe],
     }
 
@@ -50,7 +51,7 @@ def _colour(rank: int) -> str:
 
 
 def _tiles(sweep: Sweep, trials: Sequence[TrialResult]) -> Iterator[Tile]:
-    ended = sum(trial.state not in (*_LIVE, "not_started") for trial in trials)
+    ended = sum(trial.state not in (*_LIVE_STATES, "not_started") for trial in trials)
     yield Tile("Trials ended", f"{ended:,}", f"of {len(trials):,}", ended / len(trials) if trials else None)
     if best := winner(trials):
         yield Tile("Best held-out loss", f"{best.eval_loss:.4g}", _label(sweep, best))
@@ -62,7 +63,7 @@ def _tiles(sweep: Sweep, trials: Sequence[TrialResult]) -> Iterator[Tile]:
 
 def _curves_chart(sweep: Sweep, trials: Sequence[TrialResult]) -> Chart | None:
     tables = (np.array(sorted(trial.curve.items()), float).reshape(-1, 2) for trial in trials)
-    curves = [reduced(table[:, 0], table[:, 1], most=100) for table in tables]
+    curves = [reduced(table[:, 0], table[:, 1], max_points=100) for table in tables]
     if not curves:
         return None
     readout = [
@@ -74,7 +75,7 @@ def _curves_chart(sweep: Sweep, trials: Sequence[TrialResult]) -> Chart | None:
 
 
 def _effect_chart(key: str, trials: Sequence[TrialResult]) -> Chart | None:
-    """Each trial's last held-out loss against one of its settings."""
+    """Plots each trial's last held-out loss against one of its settings."""
     known = [
         (rank, trial.values[key], loss)
         for rank, trial in enumerate(trials)
@@ -84,14 +85,14 @@ def _effect_chart(key: str, trials: Sequence[TrialResult]) -> Chart | None:
     if len(choices) < 2:
         return None
     try:
-        places = {choice: float(choice) for choice in choices}
-        x = around(np.asarray_chkfinite(list(places.values())), short)
+        positions = {choice: float(choice) for choice in choices}
+        x = around(np.asarray_chkfinite(list(positions.values())), short_number)
     except ValueError:
-        places = {choice: float(index) for index, choice in enumerate(choices)}
-        x = Scale(-0.5, len(choices) - 0.5, lambda place: f"{choices[round(place)]:.12}", whole=True)
-    plot = Plot(x, around(np.array([loss for _, _, loss in known]), short))
+        positions = {choice: float(index) for index, choice in enumerate(choices)}
+        x = Scale(-0.5, len(choices) - 0.5, lambda position: f"{choices[round(position)]:.12}", integer_ticks=True)
+    plot = Plot(x, around(np.array([loss for _, _, loss in known]), short_number))
     for rank, value, loss in reversed(known):
-        plot.dots(_colour(rank), places[value], loss)
+        plot.dots(_colour(rank), positions[value], loss)
     lowest = {value: min(loss for _, other, loss in known if other == value) for value in choices}
-    readout = [(places[value], f"{value}: at best {loss:.4f}") for value, loss in lowest.items()]
+    readout = [(positions[value], f"{value}: at best {loss:.4f}") for value, loss in lowest.items()]
     return plot.finish(f"By {key}", key.rpartition(".")[2], readout, "Each trial's last held-out loss.")

@@ -1,1 +1,1 @@
-"""The checkpoint engine: it saves live tensors while training goes on, and streams them back on any rank count."""
+"""The checkpoint engine saves live tensors while training goes on, and restores them on any number of ranks."""

@@ -1,4 +1,4 @@
-"""The one host buffer that every snapshot reuses, and how big it may be."""
+"""Allocates the one host buffer that every snapshot reuses, and decides how big it may be."""
 
 import mmap
 import os
@@ -25,16 +25,17 @@ def cores_per_rank() -> int:
 
 class Buffer:
     def __init__(self, limit_bytes: int | None) -> None:
-        """With no limit given, it takes its rank's part of the memory that can be spared."""
+        """Without `limit_bytes`, the buffer may take this rank's part of the memory that can be spared."""
         self._limit_bytes = limit_bytes
         self._pinned = False
         self.memory: Bytes = np.empty(0, np.uint8)
 
     def reserve(self, size: int, gpu: torch.device | None) -> None:
-        """Grow to `size`, or as near as is allowed."""
+        """Grows the buffer to `size` bytes, or as near to that as the limit allows."""
         if size <= len(self.memory):
             return
-        if self._limit_bytes is None:  # Training on the CPU has yet to allocate its activations from the same memory.
+        # Training on the CPU has yet to allocate its activations from the same memory.
+        if self._limit_bytes is None:
             self._limit_bytes = int(resources.available_bytes() * (SNAPSHOT_RAM_SHARE if gpu else 0.5)) // local_ranks()
         size = min(size, self._limit_bytes)
         if size <= len(self.memory):
@@ -42,19 +43,24 @@ class Buffer:
         self.release()
         try:
             pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        except OSError:  # Refused after all: saves stream from the live tensors.
+        except OSError:  # The system refused the memory, so saves will stream from the live tensors.
             self._limit_bytes = 0
             return
-        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):  # Fewer faults, and none anew after a data loader's fork.
+        # Huge pages mean fewer page faults, and MADV_DONTFORK avoids new ones after a data loader forks.
+        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
             with suppress(AttributeError, OSError):
                 pages.madvise(getattr(mmap, advice))
         self.memory = np.frombuffer(pages, np.uint8)
         if gpu:  # torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.set_device(gpu)  # For good: going back to a new thread's GPU 0 would open a context there.
+            # The device stays set, since going back to a new thread's default, GPU 0, would open a context there.
+            torch.cuda.set_device(gpu)
             self._pinned = int(torch.cuda.cudart().cudaHostRegister(self.memory.ctypes.data, size, 0)) == 0  # type: ignore[no-untyped-call]
 
     def touch(self, until: Callable[[], bool]) -> None:
-        """Fresh pages cost several copies' time, which is better spent before the first save than during it."""
+        """Touches each page, until `until` returns True.
+
+        The first use of a page takes as long as several copies, and that time is better spent before the first save.
+        """
         for start in range(0, len(self.memory), _TOUCH_BYTES):
             if until():
                 return

@@ -1,4 +1,4 @@
-"""Whether to compress the next file, by how fast the link and the cores have been and by what egress costs."""
+"""Decides whether to compress the next file, from the speeds of the link and the cores, and the price of egress."""
 
 import math
 import threading
@@ -12,59 +12,70 @@ from typing import NamedTuple
 from orchestrator.runs.records.offers import Candidate
 from trainers.checkpoint.spans import FILE_BYTES
 
-_DECODING = 1 / 3  # Of the time that encoding takes. A restore pays it, with training at a standstill.
-_MEASURED_BYTES = 6 * FILE_BYTES  # Less than this times the store's latency, and not the link.
-_REMEMBERED = 32  # Files.
+# Decoding takes this share of the time of encoding. A restore spends that time with training at a standstill.
+_DECODING_SHARE = 1 / 3
+# With fewer bytes than this, the timing shows the store's latency and not the link's speed.
+_MEASURED_BYTES = 6 * FILE_BYTES
+_FILES_REMEMBERED = 32
 
 
 @dataclass(frozen=True)
 class Rates:
-    """One rank's."""
+    """Holds one rank's measured speeds, and the share of bytes that compression saves."""
 
     link_s_per_gb: float
-    encoding_s_per_gb: float
-    """With all of its encoders at work."""
+    encoding_s_per_gb: float  # This is the speed with all of the rank's encoders at work.
     saved_share: float
 
 
 def egress_s_per_gb(candidate: Candidate) -> float:
-    """The machine's time that costs as much as saving and restoring a gigabyte. One's own time is free."""
+    """Returns the machine time that costs as much as saving and restoring a gigabyte.
+
+    It is infinite if transfers cost money and the machine is free.
+    """
     usd = candidate.transfer_usd(up_gb=1, down_gb=1)
     return math.inf if usd and not candidate.offer.usd_per_hour else candidate.offer.seconds_for(usd)
 
 
 def repays(rates: Rates, egress_s_per_gb: float) -> bool:
-    """Encoding runs beside the uploads, so it is free as far as the link hides it. Egress must pay for the rest."""
-    added_s = rates.encoding_s_per_gb * (1 + _DECODING) - rates.link_s_per_gb
+    """Returns whether compression is worth its time.
+
+    Encoding runs beside the uploads, so it is free as long as the link is slower. The egress that it saves must pay for
+    any time beyond that.
+    """
+    added_s = rates.encoding_s_per_gb * (1 + _DECODING_SHARE) - rates.link_s_per_gb
     return added_s <= 0 or added_s <= rates.saved_share * egress_s_per_gb
 
 
-class _Encoded(NamedTuple):
+class _EncodedFile(NamedTuple):
     raw_bytes: int
     stored_bytes: int
     seconds: float
 
 
-class _Sent(NamedTuple):
+class _SentFile(NamedTuple):
     bytes: int
     seconds: float
 
 
 class Gauge:
-    """Measures a rank's saves, and answers for each file. For many threads."""
+    """Measures a rank's encoding and uploads, and decides for each file whether to compress it. It is thread-safe."""
 
     def __init__(self, egress_s_per_gb: float, encoders: int) -> None:
         self.encoders, self._egress_s_per_gb = encoders, egress_s_per_gb
-        self._encoded: deque[_Encoded] = deque(maxlen=_REMEMBERED)
-        self._sent: deque[_Sent] = deque(maxlen=_REMEMBERED)
+        self._encoded: deque[_EncodedFile] = deque(maxlen=_FILES_REMEMBERED)
+        self._sent: deque[_SentFile] = deque(maxlen=_FILES_REMEMBERED)
         self._lock = threading.Lock()
-        self._sending, self._changed_at, self._each_s = 0, 0.0, 0.0
+        self._uploads_in_flight, self._changed_at, self._shared_link_s = 0, 0.0, 0.0
 
     def compresses(self) -> bool:
-        """Until the link is known it does, since that can cost only time."""
+        """Returns whether to compress the next file.
+
+        Until the link is measured it says yes, which can cost only time.
+        """
         with self._lock:
-            sent_bytes, sent_s = sum(each.bytes for each in self._sent), sum(each.seconds for each in self._sent)
-            raw, stored, seconds = map(sum, zip(_Encoded(0, 0, 0.0), *self._encoded, strict=True))
+            sent_bytes, sent_s = sum(file.bytes for file in self._sent), sum(file.seconds for file in self._sent)
+            raw, stored, seconds = map(sum, zip(_EncodedFile(0, 0, 0.0), *self._encoded, strict=True))
         if sent_bytes < _MEASURED_BYTES or not raw:
             return True
         rates = Rates(sent_s / sent_bytes * 1e9, seconds / raw * 1e9 / self.encoders, 1 - stored / raw)
@@ -72,23 +83,28 @@ class Gauge:
 
     def encoded(self, raw_bytes: int, stored_bytes: int, seconds: float) -> None:
         with self._lock:
-            self._encoded.append(_Encoded(raw_bytes, stored_bytes, seconds))
+            self._encoded.append(_EncodedFile(raw_bytes, stored_bytes, seconds))
 
     @contextmanager
     def sending(self, size: int) -> Iterator[None]:
-        """Uploads that overlap share the time, so the link's speed does not depend on how many there are."""
-        began_s = self._count(+1)
+        """Times an upload.
+
+        Overlapping uploads share the time, so the measured speed does not depend on their number.
+        """
+        began_s = self._change_uploads(+1)
         try:
             yield
         finally:
-            ended_s = self._count(-1)
+            ended_s = self._change_uploads(-1)
         with self._lock:
-            self._sent.append(_Sent(size, ended_s - began_s))
+            self._sent.append(_SentFile(size, ended_s - began_s))
 
-    def _count(self, change: int) -> float:
-        """The link's time that has gone to an upload which was always under way."""
+    def _change_uploads(self, change: int) -> float:
+        """Changes the count of uploads in flight. Returns a clock that advances by one upload's share of the time."""
         with self._lock:
             now = time.monotonic()
-            self._each_s += (now - self._changed_at) / self._sending if self._sending else 0.0
-            self._sending, self._changed_at = self._sending + change, now
-            return self._each_s
+            self._shared_link_s += (
+                (now - self._changed_at) / self._uploads_in_flight if self._uploads_in_flight else 0.0
+            )
+            self._uploads_in_flight, self._changed_at = self._uploads_in_flight + change, now
+            return self._shared_link_s

@@ -1,4 +1,4 @@
-"""The Checkpointer: what the training loop calls, and the order of a save."""
+"""Provides the Checkpointer, which the training loop calls, and which runs the steps of a save in order."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from orchestrator.checkpoints.manifest import Manifest, Place, commit
 from orchestrator.checkpoints.ranking import Ranking
-from orchestrator.checkpoints.retention import Retention, freeing_room, is_milestone
+from orchestrator.checkpoints.retention import Retention, clean_up_if_full, is_milestone
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.storage.base import Store, StoreError
@@ -18,19 +18,21 @@ from trainers.checkpoint.compression import Gauge
 from trainers.checkpoint.pace import SavePace
 from trainers.checkpoint.restorer import Restorer
 from trainers.checkpoint.snapshot import Snapshot, gpus_of
-from trainers.checkpoint.spans import own_spans
-from trainers.checkpoint.state import Restored, Saved, State
-from trainers.checkpoint.writer import THREADS, Uploaded, manifest_of, upload
+from trainers.checkpoint.spans import spans_of_rank
+from trainers.checkpoint.state import RestoredState, Saved, State
+from trainers.checkpoint.writer import THREADS, RankUpload, build_manifest, upload
 from trainers.runtime.ranks import Ranks
 
-_RESTORE_PATIENCE = 5  # Times a save's. A save that fails is made up for later; a restore that fails ends the attempt.
+# A restore retries for longer than a save: a failed save is made up for later, but a failed restore ends the attempt.
+_RESTORE_TIMEOUT_FACTOR = 5
 
 
 class Checkpointer:
-    """Every rank makes one at the same point, and calls `restore` and the saves in step with the others.
+    """Saves and restores training state.
 
-    A store's failure never interrupts training: it becomes a warning, `error` and, in time, `retry_due`.
-    The callbacks run on rank 0 only, mostly on a background thread.
+    Every rank creates one at the same point, and calls `restore` and the saves in step with the other ranks. A store's
+    failure never interrupts training: it causes a warning, sets `error` and, after a pause, sets `retry_due`. The
+    callbacks run on rank 0 only, mostly on a background thread.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Checkpointer:
         restore_from: Store | None = None,
         egress_s_per_gb: float = 0.0,
     ) -> None:
-        """`restore_from` is the same store, with the patience that a restore should have.
+        """`restore_from` is the same store, with the retry timeout that a restore should have.
 
         `egress_s_per_gb` is the time of the job's machines that costs as much as saving and restoring a gigabyte.
         """
@@ -57,48 +59,51 @@ class Checkpointer:
         self._retention = Retention(self._store, run, attempt, keep, keep_every_steps)
         self._on_commit, self._on_warning = on_commit, on_warning
         self._ranks, self._background_ranks = Ranks(), Ranks()
-        patient = restore_from or store.with_retry_timeout(retry_timeout_s * _RESTORE_PATIENCE)
-        self._restorer = Restorer(patient, run, attempt, self._ranks, self._warn, self._moved)
-        self._buffer, self._pace = Buffer(buffer_limit_bytes), SavePace()
-        encoders = min(max(1, cores_per_rank() - 1), THREADS)  # A core is left to training.
-        self._gauge = Gauge(egress_s_per_gb * self._ranks.count, encoders)
+        restore_store = restore_from or store.with_retry_timeout(retry_timeout_s * _RESTORE_TIMEOUT_FACTOR)
+        self._restorer = Restorer(restore_store, run, attempt, self._ranks, self._warn, self._count_moved_bytes)
+        self._buffer, self._timing = Buffer(buffer_limit_bytes), SavePace()
+        encoders = min(max(1, cores_per_rank() - 1), THREADS)  # One core is left to training.
+        self._compression = Gauge(egress_s_per_gb * self._ranks.count, encoders)
         self._warming: threading.Thread | None = None
-        self._flight: threading.Thread | None = None
-        self._released = threading.Event()
+        self._save_thread: threading.Thread | None = None
+        self._released = threading.Event()  # The event is set while no snapshot needs the live tensors.
         self._released.set()
         self._crash: BaseException | None = None
-        self._counting = threading.Lock()
-        self.ranking: Ranking | None = None  # For the manifest of the next save.
-        self.error: StoreError | None = None  # Why the last save failed.
-        self.committed_step: int | None = None  # Restored ones included.
-        self.stall_s = 0.0  # How long the last save has held training up.
-        self.moved_bytes = 0  # By this rank, so far: a sign of life.
-        self.uploaded_bytes = 0  # By all ranks.
+        self._moved_bytes_lock = threading.Lock()
+        self.ranking: Ranking | None = None  # The next save's manifest records this ranking.
+        self.error: StoreError | None = None  # This is why the last save failed, if it did.
+        self.committed_step: int | None = None  # A restored checkpoint counts as committed too.
+        self.stall_s = 0.0  # The last save has held training up for this long.
+        self.moved_bytes = 0  # This rank has sent and read so many bytes. Growth shows that it is not hung.
+        self.uploaded_bytes = 0  # This count and the next cover all ranks.
         self.downloaded_bytes = 0
 
     @property
     def save_s(self) -> float | None:
-        """From the last successful `save` to its commit."""
-        return self._pace.save_s
+        """Returns how long the last successful save took, from the call of `save` to its commit."""
+        return self._timing.save_s
 
     @property
     def unsaved_s(self) -> float:
-        """Since the first save that no commit has followed."""
-        since = self._pace.unsaved_since
+        """Returns the time since the first save that no commit has followed."""
+        since = self._timing.unsaved_since
         return 0.0 if since is None else time.monotonic() - since
 
     @property
     def retry_due(self) -> bool:
-        """A save failed or was skipped, and it is time for another. Ranks may differ on this: let one decide."""
-        retry_at = self._pace.retry_at
+        """Returns whether it is time to make up for a failed or skipped save. Ranks may differ, so let one decide."""
+        retry_at = self._timing.retry_at
         return retry_at is not None and time.monotonic() >= retry_at and not self._in_flight
 
     def prefetch(self) -> None:
-        """Start reading the latest checkpoint, while the model is still being built."""
+        """Starts reading the latest checkpoint, while the model is still being built."""
         self._restorer.prefetch()
 
-    def restore(self, state: State | Callable[[Saved], State]) -> Restored | None:
-        """Fill the live tensors. None only if the run never committed a checkpoint."""
+    def restore(self, state: State | Callable[[Saved], State]) -> RestoredState | None:
+        """Fills the live tensors from the latest usable checkpoint.
+
+        Returns None only if the run never committed one.
+        """
         self.wait()
         restored = self._restorer.restore(state)
         if restored:
@@ -106,71 +111,79 @@ class Checkpointer:
             self.downloaded_bytes += restored.manifest.bytes
         return restored
 
-    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> Restored:
-        """Fill the live tensors from this checkpoint and no other. Raises Damaged."""
+    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> RestoredState:
+        """Fills the live tensors from exactly this checkpoint. Raises Damaged."""
         self.wait()
         self.downloaded_bytes += manifest.bytes
         return self._restorer.load(manifest, state)
 
     def warm(self, state: State) -> None:
-        """Make the buffer ready in the background, so that the first save is as quick as the others."""
+        """Prepares the host buffer in the background, so that the first save is as quick as the later ones."""
         pieces = [*state.pieces, *state.volatile]
 
         def reserve() -> None:
-            size = sum(span.size for span in own_spans(pieces, self._ranks.rank, self._ranks.count))
+            size = sum(span.size for span in spans_of_rank(pieces, self._ranks.rank, self._ranks.count))
             self._buffer.reserve(size, next(iter(gpus_of(pieces)), None))
-            # A save that comes early touches the rest itself, and can upload meanwhile.
-            self._buffer.touch(until=lambda: self._flight is not None)
+            # A save that comes early touches the remaining pages itself, and can upload meanwhile.
+            self._buffer.touch(until=lambda: self._save_thread is not None)
 
-        if self._warming is None and self._flight is None:
+        if self._warming is None and self._save_thread is None:
             self._warming = start_thread(reserve)
 
     def save(self, step: int, state: State, force: bool = False) -> bool:
-        """Start saving, and return at once. False if skipped, since a slow store is still busy with the last save.
+        """Starts a save in the background. Returns False if it is skipped, as the previous one is still in flight.
 
-        `force` waits for that one instead, as does a milestone unless the store is failing.
+        With `force` it waits for the previous save instead. So does a milestone, unless the store is failing.
         """
-        began = time.monotonic()
-        place = Place.new(self._run, self._attempt, step)
-        token = self._ranks.first(lambda: place.token.encode() if self._make_way(step, force) else None)
+        began_at = time.monotonic()
+        location = Place.new(self._run, self._attempt, step)
+        token = self._ranks.run_on_first(
+            lambda: location.token.encode() if self._wait_for_previous_save(step, force) else None
+        )
         if token:
-            self.wait()  # It has ended on rank 0, and so on the others, or all but.
+            # The previous save has ended on rank 0, so on the other ranks it has ended or is about to.
+            self.wait()
             snapshot = Snapshot(state)
             self._released = snapshot.released
-            self._pace.started(time.monotonic())
-            self._flight = start_thread(self._fly, replace(place, token=token.decode()), snapshot, self.ranking)
+            self._timing.started(time.monotonic())
+            self._save_thread = start_thread(
+                self._save_in_background, replace(location, token=token.decode()), snapshot, self.ranking
+            )
         else:
-            if self._pace.retry_at is None:
+            if self._timing.retry_at is None:
                 self._warn(f"Skipped the save of step {step}: the store is still busy with the last. Training goes on.")
-            self._pace.skipped(began)
-        self.stall_s = time.monotonic() - began
+            self._timing.record_skip(began_at)
+        self.stall_s = time.monotonic() - began_at
         return bool(token)
 
     def before_update(self) -> None:
-        """Call just before the optimizer changes anything. Waits only if the snapshot is not yet complete."""
+        """Waits until the snapshot no longer needs the live tensors. Call it just before the optimizer's step."""
         if not self._released.is_set():
-            began = time.monotonic()
+            began_at = time.monotonic()
             self._released.wait()
-            self.stall_s += time.monotonic() - began
+            self.stall_s += time.monotonic() - began_at
         if self._crash:
             raise self._crash
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        """True once no save is in flight and the last one, if any, is committed."""
-        if self._flight:
-            self._flight.join(timeout_s)
+        """Waits for the save in flight.
+
+        Returns True if none is left in flight and the last one, if any, is committed.
+        """
+        if self._save_thread:
+            self._save_thread.join(timeout_s)
         if self._crash:
             raise self._crash
         return not self._in_flight and self.error is None
 
     def save_durably(self, step: int, state: State, retry_timeout_s: float) -> None:
-        """Return once this step is committed. Keeps trying for `patience_s`, then raises the store's error."""
+        """Returns once this step is committed. It keeps trying for `retry_timeout_s`, then raises the store's error."""
         deadline = time.monotonic() + retry_timeout_s
 
         def pause() -> bytes | None:
             if time.monotonic() >= deadline:
                 return None
-            time.sleep(max(0.0, min(self._pace.retry_at or 0.0, deadline) - time.monotonic()))
+            time.sleep(max(0.0, min(self._timing.retry_at or 0.0, deadline) - time.monotonic()))
             return b"again"
 
         while True:
@@ -178,69 +191,74 @@ class Checkpointer:
             self.wait()
             if self.error is None:
                 return
-            if not self._ranks.first(pause):
+            if not self._ranks.run_on_first(pause):
                 raise self.error
 
     @property
     def _in_flight(self) -> bool:
-        return self._flight is not None and self._flight.is_alive()
+        return self._save_thread is not None and self._save_thread.is_alive()
 
-    def _make_way(self, step: int, force: bool) -> bool:
-        if self._flight and (force or (is_milestone(step, self._keep_every_steps) and self.error is None)):
-            self._flight.join()
-        elif self._flight and self._in_flight:
-            began = time.monotonic()
-            self._flight.join(self._pace.wait_s(began))
-            self._pace.waited(began, time.monotonic())
+    def _wait_for_previous_save(self, step: int, force: bool) -> bool:
+        """Waits for the save in flight for as long as the new save is worth it, and returns whether it has ended."""
+        if self._save_thread and (force or (is_milestone(step, self._keep_every_steps) and self.error is None)):
+            self._save_thread.join()
+        elif self._save_thread and self._in_flight:
+            began_at = time.monotonic()
+            self._save_thread.join(self._timing.wait_s(began_at))
+            self._timing.waited(began_at, time.monotonic())
         return not self._in_flight
 
-    def _fly(self, place: Place, snapshot: Snapshot, ranking: Ranking | None) -> None:
+    def _save_in_background(self, location: Place, snapshot: Snapshot, ranking: Ranking | None) -> None:
         try:
             try:
-                manifest = self._write(place, snapshot, ranking)
+                manifest = self._write(location, snapshot, ranking)
             except StoreError as error:
                 self.error = error.with_traceback(None)
-                self._pace.failed(time.monotonic())
-                self._warn(f"The save of step {place.step} failed, and will be made up for. {error}")
+                self._timing.record_failure(time.monotonic())
+                self._warn(f"The save of step {location.step} failed, and will be made up for. {error}")
                 return
-            self._pace.committed(time.monotonic())
-            self.error, self.committed_step = None, place.step
+            self._timing.committed(time.monotonic())
+            self.error, self.committed_step = None, location.step
             self.uploaded_bytes += manifest.bytes
             if self._ranks.rank == 0:
                 self._on_commit(manifest)
-                self._retain()
-        except BaseException as error:  # Not the store's doing, so trying again would not help.
+                self._apply_retention()
+        except BaseException as error:  # The store did not cause this error, so trying again would not help.
             self._crash = error
         finally:
             snapshot.close()
 
-    def _write(self, place: Place, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
+    def _write(self, location: Place, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
         ranks = self._background_ranks
 
-        def upload_own() -> bytes:
+        def upload_own_part() -> bytes:
             try:
                 if self._warming:
                     self._warming.join()
                 snapshot.start(self._buffer, ranks.rank, ranks.count)
-                uploaded = upload(self._store, place, ranks.rank, snapshot, self._gauge, self._moved)
+                uploaded = upload(
+                    self._store, location, ranks.rank, snapshot, self._compression, self._count_moved_bytes
+                )
                 return uploaded.model_dump_json().encode()
             finally:
-                snapshot.close()  # After a failure too, training need not wait for the other ranks.
+                snapshot.close()  # Even after a failure, training need not wait for the other ranks.
 
         def commit_all() -> bytes:
-            milestone = is_milestone(place.step, self._keep_every_steps)
-            manifest = manifest_of(place, [Uploaded.model_validate_json(report) for report in reports], milestone)
+            milestone = is_milestone(location.step, self._keep_every_steps)
+            manifest = build_manifest(
+                location, [RankUpload.model_validate_json(report) for report in reports], milestone
+            )
             manifest = manifest.replace(ranking=ranking)
             commit(self._store, manifest)
             return codec.encode(manifest)
 
         if ranks.rank == 0:
-            self._retention.begin(place)
-        with freeing_room(self._store, place.prefix) if ranks.rank == 0 else nullcontext():
-            reports = ranks.each(upload_own)
-        return Manifest.model_validate_json(ranks.first(commit_all))
+            self._retention.begin(location)
+        with clean_up_if_full(self._store, location.prefix) if ranks.rank == 0 else nullcontext():
+            reports = ranks.run_on_all(upload_own_part)
+        return Manifest.model_validate_json(ranks.run_on_first(commit_all))
 
-    def _retain(self) -> None:
+    def _apply_retention(self) -> None:
         try:
             self._retention.apply()
         except (StoreError, NewerFormat) as error:
@@ -250,6 +268,6 @@ class Checkpointer:
         if self._ranks.rank == 0:
             self._on_warning(text)
 
-    def _moved(self, size: int) -> None:
-        with self._counting:
+    def _count_moved_bytes(self, size: int) -> None:
+        with self._moved_bytes_lock:
             self.moved_bytes += size

@@ -1,4 +1,4 @@
-"""What each rank writes beside its data files: which range of which tensor lies where."""
+"""Defines the index that each rank writes beside its data files, which says where each range of each tensor lies."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -10,24 +10,24 @@ from orchestrator.runs.records.codec import Record, Value
 Kind = Literal["replicated", "sharded", "rank"]
 Encoding = Literal["raw", "zstd", "top", "planes"]
 
-EXTRA = "extra.json"
+EXTRA_FILE = "extra.json"  # This file holds the JSON part of the training state.
 
 
 class TensorInfo(Value):
-    dtype: str  # As torch names it, without "torch.".
+    dtype: str  # This is torch's name for the type, without "torch.".
     shape: tuple[NonNegativeInt, ...]
     kind: Kind
 
 
 class Block(NamedTuple):
-    """Elements [start, stop) of a flattened tensor. A data file is its blocks, end to end."""
+    """Describes the elements [start, stop) of a flattened tensor. A data file consists of its blocks, end to end."""
 
     tensor: str
     start: NonNegativeInt
     stop: NonNegativeInt
     encoding: Encoding
-    size: NonNegativeInt  # Stored bytes.
-    xxh3: str  # Of the stored bytes; 64 bits, in hex.
+    size: NonNegativeInt  # The block takes this many bytes in its file.
+    xxh3: str  # This is the 64-bit hash of the stored bytes, in hex.
 
 
 class RankIndex(Record):
@@ -44,7 +44,7 @@ def data_name(rank: int, number: int) -> str:
 
 
 def first_gap(ranges: Iterable[tuple[int, int]], start: int, stop: int) -> int | None:
-    """The first element of [start, stop) that lies in none of the ranges."""
+    """Returns the first element of [start, stop) that lies in none of the ranges, or None."""
     for begin, end in sorted(ranges):
         if begin > start:
             break

@@ -1,19 +1,23 @@
-"""When a save is worth waiting for, and when a missed one is tried again. Pure but for the times passed in."""
+"""Decides how long to wait for a slow save, and when to try a missed one again. The caller passes in every time."""
 
 from dataclasses import dataclass
 
-_QUICK_S = 1.0  # Any save may take this long: skipping one that is about to end would help nobody.
-_CREDIT_S = 15.0
-_WAITING_SHARE = 0.05  # Beyond the credit, this share of the time may go to waiting for a slow store.
+# Any save may take this long, since skipping a save for one that is about to end would help nobody.
+_QUICK_S = 1.0
+_CREDIT_S = 15.0  # Training may wait for slow saves for up to this long at a time.
+# Spent credit grows back at this rate, which limits the share of time that goes to waiting.
+_WAITING_SHARE = 0.05
 _MAX_BACKOFF_S = 60.0
 
 
 @dataclass
 class SavePace:
-    save_s: float | None = None  # From `save` to the commit, for the last one that got there.
+    """Tracks the times of one rank's saves."""
+
+    save_s: float | None = None  # The last committed save took this long.
     unsaved_since: float | None = None
     retry_at: float | None = None
-    failures: int = 0  # In a row.
+    failures: int = 0  # This counts the failures since the last commit.
     _started_at: float = 0.0
     _credit_s: float = _CREDIT_S
     _credit_at: float | None = None
@@ -26,15 +30,15 @@ class SavePace:
     def committed(self, now: float) -> None:
         self.save_s, self.unsaved_since, self.failures = now - self._started_at, None, 0
 
-    def failed(self, now: float) -> None:
+    def record_failure(self, now: float) -> None:
         self.failures += 1
         self.retry_at = now + min(2.0 ** min(self.failures, 10), _MAX_BACKOFF_S)
 
-    def skipped(self, now: float) -> None:
+    def record_skip(self, now: float) -> None:
         self.retry_at = self.retry_at or now
 
     def wait_s(self, now: float) -> float:
-        """How long a save that is due may wait for the one in flight, before it is skipped."""
+        """Returns how long a save that is due may wait for the save in flight, before it is skipped."""
         until = max(now, self._started_at + _QUICK_S) + self._credit(now)
         hopeless = self.failures or self._started_at + (self.save_s or 0.0) > until
         return 0.0 if hopeless else until - now

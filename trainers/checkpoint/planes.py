@@ -1,7 +1,7 @@
-"""Lossless compression of a block of numbers.
+"""Compresses a block of numbers without loss, by splitting its elements into byte planes.
 
-The top byte of a float holds its sign and exponent, and shrinks to a third. The other bytes are noise, so they are
-only moved out of its way. That compresses better than zstd on the whole, and several times as fast.
+The top byte of a float holds its sign and exponent, and shrinks to a third. The other bytes are noise, so they are only
+moved out of its way. That compresses better than zstd on the unsplit block, and is several times as fast.
 """
 
 from typing import Final
@@ -14,12 +14,13 @@ from trainers.checkpoint.index import Encoding
 
 Bytes = NDArray[np.uint8]
 
-_MIN_BYTES = 1024  # Below this, a frame's header eats the gain.
+_MIN_BYTES = 1024  # Below this size, a zstd frame's header cancels the gain.
 _MIN_SAVING = 0.03
-_SPARSE = 0.2  # With this share of zeros, as in the moments of unused embeddings, the low bytes shrink too.
-# Exponents have no repeats worth finding: all the gain is in the entropy coder. So the search takes one step per
-# zstd block, which would turn that coder off unless it is forced on. `zstandard` has no way to force it.
-_LITERAL_COMPRESSION_MODE = 1002  # ZSTD_c_literalCompressionMode in zstd.h; 1 is "always".
+_SPARSE_SHARE = 0.2  # With this share of zeros, as in the moments of unused embeddings, the low bytes shrink too.
+# Exponents have no repeats worth finding: all the gain is in the entropy coder. So the match search takes one step per
+# zstd block, which would turn that coder off unless it is forced on. The `zstandard` package cannot force it.
+# This is ZSTD_c_literalCompressionMode in zstd.h, where the value 1 means "always".
+_LITERAL_COMPRESSION_MODE = 1002
 _ENTROPY_ONLY: dict[int, int] = {
     zstd.CompressionParameter.strategy: zstd.Strategy.fast,
     zstd.CompressionParameter.hash_log: 6,
@@ -31,14 +32,17 @@ _WHOLE_FRAME: Final = zstd.ZstdCompressor.FLUSH_FRAME
 
 
 class Compressor:
-    """For one thread."""
+    """Encodes blocks. Each thread needs its own Compressor."""
 
     def __init__(self) -> None:
         self._entropy = zstd.ZstdCompressor(options=_ENTROPY_ONLY)
         self._general = zstd.ZstdCompressor(level=1)
 
     def encode(self, raw: Bytes, width: int, out: Bytes, compress: bool = True) -> tuple[Encoding, int]:
-        """Write elements of `width` bytes to the start of `out`, in no more room than they had."""
+        """Encodes elements of `width` bytes into the start of `out`. Returns the encoding and the size.
+
+        The size is never more than that of `raw`.
+        """
         if compress and len(raw) >= _MIN_BYTES:
             encoding, start, frame = self._compress(raw, width, out)
             if (size := start + len(frame)) <= len(raw) * (1 - _MIN_SAVING):
@@ -48,7 +52,7 @@ class Compressor:
         return "raw", len(raw)
 
     def _compress(self, raw: Bytes, width: int, out: Bytes) -> tuple[Encoding, int, bytes]:
-        """The frame, and where in `out` it goes."""
+        """Returns the encoding, the offset in `out` at which the zstd frame belongs, and the frame."""
         if width not in (2, 4):
             return "zstd", 0, self._general.compress(raw.data, _WHOLE_FRAME)
         low_bytes = len(raw) // width * (width - 1)
@@ -56,17 +60,18 @@ class Compressor:
         if width == 2:
             np.copyto(low, raw.view("<u2"), casting="unsafe")
         else:
-            for byte in range(3):  # Quicker than fewer passes of wider, unaligned stores.
+            for byte in range(3):  # Three passes are quicker than fewer passes of wider, unaligned stores.
                 low[byte::3] = raw[byte::4]
         np.copyto(top, raw.view(f"<u{width}") >> 8 * (width - 1), casting="unsafe")
-        sample = low[:: 251 if len(low) > 1 << 17 else 7]  # Strides that visit every byte of an element.
-        if np.count_nonzero(sample) < len(sample) * (1 - _SPARSE):
+        # These odd strides visit every byte position of an element.
+        sample = low[:: 251 if len(low) > 1 << 17 else 7]
+        if np.count_nonzero(sample) < len(sample) * (1 - _SPARSE_SHARE):
             return "planes", 0, self._general.compress(out[: len(raw)].data, _WHOLE_FRAME)
         return "top", low_bytes, self._entropy.compress(top.data, _WHOLE_FRAME)
 
 
 def decode(encoding: Encoding, stored: Bytes, width: int, out: Bytes) -> None:
-    """Fill `out`. Raises ValueError for bytes that are not a block of its size."""
+    """Decodes a block into `out`. Raises ValueError if the stored bytes are not a block of that size."""
     count = len(out) // width
     low_bytes = len(out) - count
     if encoding == "raw":
@@ -82,7 +87,8 @@ def decode(encoding: Encoding, stored: Bytes, width: int, out: Bytes) -> None:
         top = _inflate(stored[low_bytes:], count)
     if width == 2:
         out.view("<u2")[:] = stored[:low_bytes]
-    else:  # Four bytes from every third: one pass, whose stray fourth byte the top plane then replaces.
+    # Reading four bytes at a stride of three takes one pass. The top plane then replaces each wrong fourth byte.
+    else:
         out.view("<u4")[:] = np.ndarray(count, "<u4", stored, strides=3)
     out[width - 1 :: width] = top
 
@@ -90,7 +96,8 @@ def decode(encoding: Encoding, stored: Bytes, width: int, out: Bytes) -> None:
 def _inflate(frame: Bytes, size: int) -> Bytes:
     try:
         decompressor = zstd.ZstdDecompressor()
-        data = decompressor.decompress(frame.data, max_length=size)  # Or the frame would decide what we allocate.
+        # Without the limit, a damaged frame could decide how much memory is allocated.
+        data = decompressor.decompress(frame.data, max_length=size)
     except zstd.ZstdError as error:
         raise ValueError(str(error)) from error
     if len(data) != size or not decompressor.eof:

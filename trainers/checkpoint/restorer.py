@@ -1,4 +1,4 @@
-"""Restore on all ranks together: the same checkpoint on each, or the one before it on each."""
+"""Restores on all ranks together: they load the same checkpoint, and all fall back if any finds it damaged."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ from orchestrator.runs.records import codec
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import start_thread
 from trainers.checkpoint.reader import Reader, dtype_of
-from trainers.checkpoint.spans import Span, own_spans, replicated_shares
-from trainers.checkpoint.state import Piece, Restored, Saved, State
+from trainers.checkpoint.spans import Span, replicated_shares, spans_of_rank
+from trainers.checkpoint.state import Piece, RestoredState, Saved, State
 from trainers.runtime.ranks import Ranks
 
-_PREFETCH_BYTES = 96 << 20  # With the buffers of a restore, under 0.2 GB.
+_PREFETCH_BYTES = 96 << 20  # Together with a restore's buffers, this stays under 0.2 GB.
 
 
 class Restorer:
@@ -39,18 +39,21 @@ class Restorer:
         self._restoring = False
 
     def prefetch(self) -> None:
-        """A guess that needs no other rank. Whatever goes wrong here, `restore` will meet again and report."""
+        """Starts downloading the checkpoint that will probably be restored, without involving the other ranks.
+
+        Errors are ignored here, since `restore` will meet them again and report them.
+        """
 
         def fetch() -> None:
             with suppress(OrchError):
                 if manifest := Recovery(self._store, self._run, None, lambda text: None).choose():
                     self._prefetched = reader = self._reader(manifest)
-                    reader.prefetch(_PREFETCH_BYTES, wanted=lambda: not self._restoring)
+                    reader.prefetch(_PREFETCH_BYTES, is_wanted=lambda: not self._restoring)
 
         if self._prefetcher is None:
             self._prefetcher = start_thread(fetch)
 
-    def restore(self, state: State | Callable[[Saved], State]) -> Restored | None:
+    def restore(self, state: State | Callable[[Saved], State]) -> RestoredState | None:
         self._restoring = True
         recovery = Recovery(self._store, self._run, self._attempt, self._on_warning)
 
@@ -58,7 +61,7 @@ class Restorer:
             manifest = recovery.choose()
             return codec.encode(manifest) if manifest else None
 
-        while chosen := self._ranks.first(choose):
+        while chosen := self._ranks.run_on_first(choose):
             manifest = Manifest.model_validate_json(chosen)
             try:
                 return self.load(manifest, state)
@@ -70,34 +73,38 @@ class Restorer:
         rank = self._ranks.rank if manifest.ranks == self._ranks.count else None
         return Reader(self._store, manifest, rank, self._on_read)
 
-    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> Restored:
+    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> RestoredState:
         ranks = self._ranks
         readers: list[Reader] = []
-        ranks.each(lambda: readers.append(self._open(manifest)))
+        ranks.run_on_all(lambda: readers.append(self._open(manifest)))
         reader = readers[0]
-        if not isinstance(state, State):  # Outside `each`: building the state may be a collective of its own.
+        # This is outside `run_on_all`, because building the state may be a collective of its own.
+        if not isinstance(state, State):
             state = state(Saved(manifest.step, reader.extra, reader.tensors))
         pieces = [*state.pieces, *state.volatile]
         shared = [piece for piece in pieces if piece.kind != "rank"]
         private = [piece for piece in pieces if piece.kind == "rank"]
-        # These are read aside: an older checkpoint, should we fall back to it, may have none to replace them with.
-        aside = [replace(piece, tensor=torch.empty_like(piece.tensor)) for piece in private]
+        # Per-rank pieces are read into copies, since a fallback to an older checkpoint may have none to replace them
+        # with.
+        private_copies = [replace(piece, tensor=torch.empty_like(piece.tensor)) for piece in private]
         fits = manifest.ranks == ranks.count and all(reader.tensors.get(p.name) == p.info for p in private)
 
         def fill() -> bytes:
-            self._compare(reader, shared)
-            reader.fill(own_spans(shared, ranks.rank, ranks.count) + [Span.of(piece) for piece in aside if fits])
+            self._check_fits(reader, shared)
+            reader.fill(
+                spans_of_rank(shared, ranks.rank, ranks.count) + [Span.of(piece) for piece in private_copies if fits]
+            )
             return b"fits" if fits else b""
 
-        same_ranks = all(ranks.each(fill))
-        for piece, loaded in zip(private, aside, strict=True):
+        same_ranks = all(ranks.run_on_all(fill))
+        for piece, loaded in zip(private, private_copies, strict=True):
             if same_ranks:
                 piece.tensor.copy_(loaded.tensor)
         if ranks.count > 1:  # Replicated state leaves the store once, however many ranks need it.
             for owner, spans in enumerate(replicated_shares(shared, ranks.count)):
                 for span in spans:
                     ranks.broadcast(span.as_bytes(), owner)
-        return Restored(manifest.step, reader.extra, same_ranks, manifest)
+        return RestoredState(manifest.step, reader.extra, same_ranks, manifest)
 
     def _open(self, manifest: Manifest) -> Reader:
         if self._prefetcher:
@@ -105,9 +112,12 @@ class Restorer:
         reader, self._prefetched = self._prefetched, None
         return reader if reader and reader.manifest == manifest else self._reader(manifest)
 
-    def _compare(self, reader: Reader, pieces: Sequence[Piece]) -> None:
-        """A checkpoint of another model is not damaged, and an older one would fit no better."""
-        refuse = partial(_misfit, reader.manifest.step)
+    def _check_fits(self, reader: Reader, pieces: Sequence[Piece]) -> None:
+        """Raises if the checkpoint belongs to another model.
+
+        That is not damage, and an older one would fit no better.
+        """
+        refuse = partial(_misfit_error, reader.manifest.step)
         converted = []
         for piece in pieces:
             saved = reader.tensors.get(piece.name)
@@ -123,7 +133,7 @@ class Restorer:
             self._on_warning(f"{len(converted)} of the checkpoint's tensors change precision: {converted[0]}.")
 
 
-def _misfit(step: int, difference: str) -> OrchError:
+def _misfit_error(step: int, difference: str) -> OrchError:
     return OrchError(
         f"The checkpoint of step {step} does not fit this model: {difference}. It is untouched. "
         "Resume with the model and method that wrote it, or launch under a new name."

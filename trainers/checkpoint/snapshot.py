@@ -1,4 +1,4 @@
-"""One rank's state as it was at a step, copied aside while the next forward and backward pass run."""
+"""Copies one rank's state, as it was at a step, to host memory while the next forward and backward pass run."""
 
 import json
 import threading
@@ -13,7 +13,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.system.threads import start_thread
 from trainers.checkpoint.buffer import Buffer
 from trainers.checkpoint.planes import Bytes
-from trainers.checkpoint.spans import Span, into_files, own_spans
+from trainers.checkpoint.spans import Span, pack_into_files, spans_of_rank
 from trainers.checkpoint.state import Piece, State
 
 
@@ -22,7 +22,7 @@ def gpus_of(pieces: Sequence[Piece]) -> list[torch.device]:
 
 
 class Snapshot:
-    """Made on the training thread, which does here only what cannot wait. All else runs in the background.
+    """Holds one rank's state for a save. The constructor runs on the training thread, and all else in the background.
 
     Files that the buffer has no room for are read from the live tensors as they are uploaded. They come first, since
     the optimizer has to wait for them.
@@ -35,81 +35,82 @@ class Snapshot:
             raise OrchError(f"A checkpoint's `extra` must be JSON: {error}.") from error
         self.pieces = [*state.pieces, *(replace(piece, tensor=piece.tensor.clone()) for piece in state.volatile)]
         self._versions = [piece.tensor._version for piece in state.pieces]
-        self._stepped = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus_of(self.pieces)}
+        self._step_events = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus_of(self.pieces)}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self.files: list[list[Span]] = []
-        self.live_files = 0
+        self.live_files = 0  # The first so many files are read from the live tensors.
         self._copies: dict[int, list[Bytes]] = {}
-        self._streamed = 0
+        self._live_files_read = 0
         self._copier: threading.Thread | None = None
         self._copying = True
         self._failure: BaseException | None = None
-        self._progress = threading.Condition()
-        self.released = threading.Event()  # The live tensors may change now.
+        self._changed = threading.Condition()
+        self.released = threading.Event()  # The event is set once the live tensors may change.
 
     def start(self, buffer: Buffer, rank: int, ranks: int) -> None:
-        self.files = into_files(own_spans(self.pieces, rank, ranks))
+        """Divides this rank's part of the state into files, and starts copying them into the buffer."""
+        self.files = pack_into_files(spans_of_rank(self.pieces, rank, ranks))
         sizes = [sum(span.size for span in file) for file in self.files]
-        needed = sum(sizes)
-        for gpu in self._stepped:
+        needed_bytes = sum(sizes)
+        for gpu in self._step_events:
             torch.cuda.set_device(gpu)
-        buffer.reserve(needed, next(iter(self._stepped), None))
-        while needed > len(buffer.memory):
-            needed -= sizes[self.live_files]
+        buffer.reserve(needed_bytes, next(iter(self._step_events), None))
+        while needed_bytes > len(buffer.memory):
+            needed_bytes -= sizes[self.live_files]
             self.live_files += 1
-        for gpu, stepped in self._stepped.items():
-            stepped.synchronize()  # The optimizer's kernels were only queued when `save` was called.
+        for gpu, step_event in self._step_events.items():
+            step_event.synchronize()  # The optimizer's kernels were only queued when `save` was called.
             self._streams[gpu] = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
         self._copier = start_thread(self._copy_all, buffer.memory)
 
     @contextmanager
     def reading(self, number: int) -> Iterator[list[Bytes]]:
-        """The bytes of each span of a file, as soon as they are there."""
+        """Yields the bytes of each span of a file, as soon as they are available."""
         if number < self.live_files:
             yield [self._on_host(span) for span in self.files[number]]
-            with self._progress:
-                self._streamed += 1
+            with self._changed:
+                self._live_files_read += 1
                 self._release_if_done()
             return
-        with self._progress:
-            self._progress.wait_for(lambda: number in self._copies or not self._copying)
+        with self._changed:
+            self._changed.wait_for(lambda: number in self._copies or not self._copying)
         if self._failure:
             raise self._failure
         yield self._copies[number]
 
     def check(self) -> None:
-        """Call once every file has been read. Raises if what was read is not the state of one step."""
+        """Raises if the tensors changed while they were being read. Call it once every file has been read."""
         self.released.wait()
         if self._failure:
             raise self._failure
 
     def close(self) -> None:
-        """Nothing more will be read. Waits for the copy, so that the next snapshot has the buffer to itself."""
+        """Ends the reading. It waits for the copy, so that the next snapshot has the buffer to itself."""
         if self._copier:
             self._copier.join()
         self.released.set()
 
     def _copy_all(self, memory: Bytes) -> None:
-        at = 0
+        offset = 0
         try:
             for number in range(self.live_files, len(self.files)):
                 copies = []
                 for span in self.files[number]:
-                    copies.append(memory[at : at + span.size])
+                    copies.append(memory[offset : offset + span.size])
                     self._copy(span, copies[-1])
-                    at += span.size
-                with self._progress:
+                    offset += span.size
+                with self._changed:
                     self._copies[number] = copies
-                    self._progress.notify_all()
+                    self._changed.notify_all()
         except BaseException as error:
             self._failure = error
-        with self._progress:
+        with self._changed:
             self._copying = False
             self._release_if_done()
-            self._progress.notify_all()
+            self._changed.notify_all()
 
     def _release_if_done(self) -> None:
-        if self._copying or self._streamed < self.live_files:
+        if self._copying or self._live_files_read < self.live_files:
             return
         for piece, version in zip(self.pieces, self._versions, strict=False):
             if piece.tensor._version != version and not self._failure:
@@ -133,5 +134,6 @@ class Snapshot:
             return
         # A new thread starts on GPU 0, and going back there afterwards would open a context on it for every rank.
         torch.cuda.set_device(source.device)
-        with torch.cuda.stream(self._streams.get(source.device)):  # Beside training's stream, not behind it.
+        # A separate stream runs beside training's, and does not queue behind it.
+        with torch.cuda.stream(self._streams.get(source.device)):
             torch.from_numpy(target).copy_(source)

@@ -1,4 +1,4 @@
-"""Cut the state up: which rank looks after which range, and how a rank's ranges fill files."""
+"""Divides the state into spans: which rank writes which range, and how a rank's ranges fill files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ import torch
 
 from trainers.checkpoint.state import Piece
 
-BLOCK_BYTES = 1 << 20  # Stays in a core's cache between being hashed and being decoded.
-FILE_BYTES = 16 << 20  # Small enough to send in one request and to hold eight of; big enough to fill a link.
+BLOCK_BYTES = 1 << 20  # A block stays in a core's cache between being hashed and being decoded.
+# A file is small enough to send in one request and to hold eight of, and big enough to saturate a link.
+FILE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Elements [start, stop) of the flattened tensor that a piece is part of."""
+    """Covers the elements [start, stop) of the flattened tensor that a piece is part of."""
 
     piece: Piece
     start: int
@@ -25,14 +26,16 @@ class Span:
 
     @property
     def width(self) -> int:
+        """Returns the size of one element in bytes."""
         return self.piece.tensor.element_size()
 
     @property
     def size(self) -> int:
+        """Returns the size of the span in bytes."""
         return (self.stop - self.start) * self.width
 
     def elements(self) -> torch.Tensor:
-        """A flat view of the live tensor."""
+        """Returns a flat view of the span's part of the live tensor."""
         tensor = self.piece.tensor
         first = int(tensor.storage_offset()) + self.start - self.piece.offset
         return tensor.as_strided((self.stop - self.start,), (1,), first)
@@ -41,8 +44,11 @@ class Span:
         return self.elements().view(torch.uint8)
 
     def blocks(self) -> Iterator["Span"]:
-        step = BLOCK_BYTES // self.width
-        return (Span(self.piece, at, min(at + step, self.stop)) for at in range(self.start, self.stop, step))
+        block_elements = BLOCK_BYTES // self.width
+        return (
+            Span(self.piece, start, min(start + block_elements, self.stop))
+            for start in range(self.start, self.stop, block_elements)
+        )
 
 
 def _extend(spans: list[Span], block: Span) -> None:
@@ -52,30 +58,35 @@ def _extend(spans: list[Span], block: Span) -> None:
 
 
 def replicated_shares(pieces: Iterable[Piece], ranks: int) -> list[list[Span]]:
-    """For each rank, an equal part of the replicated pieces, which it alone writes and reads."""
-    spans = [Span.of(piece) for piece in sorted(pieces, key=lambda p: (p.name, p.offset)) if piece.kind == "replicated"]
-    total, passed = sum(span.size for span in spans), 0
+    """Returns for each rank an equal part of the replicated pieces, which that rank alone writes and reads."""
+    spans = [
+        Span.of(piece)
+        for piece in sorted(pieces, key=lambda piece: (piece.name, piece.offset))
+        if piece.kind == "replicated"
+    ]
+    total_bytes, assigned_bytes = sum(span.size for span in spans), 0
     shares: list[list[Span]] = [[] for _ in range(ranks)]
     for span in spans:
         for block in span.blocks():
-            _extend(shares[passed * ranks // total], block)
-            passed += block.size
+            _extend(shares[assigned_bytes * ranks // total_bytes], block)
+            assigned_bytes += block.size
     return shares
 
 
-def own_spans(pieces: Sequence[Piece], rank: int, ranks: int) -> list[Span]:
+def spans_of_rank(pieces: Sequence[Piece], rank: int, ranks: int) -> list[Span]:
+    """Returns what one rank writes and reads: its share of the replicated pieces, and all of its other pieces."""
     private = [Span.of(piece) for piece in pieces if piece.kind != "replicated"]
     return replicated_shares(pieces, ranks)[rank] + [span for span in private if span.size]
 
 
-def into_files(spans: Iterable[Span]) -> list[list[Span]]:
+def pack_into_files(spans: Iterable[Span]) -> list[list[Span]]:
     files: list[list[Span]] = []
-    room = 0
+    room_bytes = 0
     for span in spans:
         for block in span.blocks():
-            if block.size > room:
+            if block.size > room_bytes:
                 files.append([])
-                room = FILE_BYTES
+                room_bytes = FILE_BYTES
             _extend(files[-1], block)
-            room -= block.size
+            room_bytes -= block.size
     return files

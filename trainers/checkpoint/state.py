@@ -1,4 +1,4 @@
-"""Training state as the engine sees it: named ranges of live tensors, and some JSON."""
+"""Describes training state as the checkpoint engine sees it: named ranges of live tensors, and some JSON."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,22 +14,22 @@ from trainers.checkpoint.index import Kind, TensorInfo
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A live, contiguous tensor that holds the elements from `offset` on of the flattened `shape`.
+    """Wraps a live, contiguous tensor that holds the elements from `offset` on of a flattened tensor of `shape`.
 
-    Every rank holds the same "replicated" pieces, its own range of each "sharded" one, and "rank" pieces that mean
+    Every rank holds the same "replicated" pieces, its own range of each "sharded" piece, and "rank" pieces that mean
     nothing to another rank. Elements past the end of `shape` are padding.
     """
 
     name: str
     tensor: torch.Tensor
-    shape: Sequence[int] | None = None  # Default: the tensor's own.
+    shape: Sequence[int] | None = None  # The default is the tensor's own shape.
     offset: int = 0
     kind: Kind = "replicated"
 
     def __post_init__(self) -> None:
         if self.tensor.is_meta or self.tensor.is_sparse or not self.tensor.is_contiguous():
             raise OrchError(f"Cannot checkpoint {self.name}: it is not a dense, contiguous tensor in memory.")
-        # A parameter's `.data` can be swapped under us, as ZeRO-3 does in every forward pass.
+        # A parameter's `.data` can be swapped at any time, as ZeRO-3 does in every forward pass.
         object.__setattr__(self, "tensor", self.tensor.detach())
 
     @property
@@ -42,19 +42,22 @@ class Piece:
 
     @property
     def stop(self) -> int:
+        """Returns the end of this piece's range in the flattened tensor, without padding."""
         return max(self.offset, min(self.offset + self.tensor.numel(), math.prod(self.full_shape)))
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    pieces: Sequence[Piece]  # Changed only by the optimizer, after `before_update`.
-    extra: Any = field(default_factory=dict)  # JSON, the same on all ranks.
-    volatile: Sequence[Piece] = ()  # Changed by a forward pass, so copied at the step itself.
+    """Holds everything that one rank saves in a checkpoint."""
+
+    pieces: Sequence[Piece]  # Only the optimizer changes these pieces, after `before_update`.
+    extra: Any = field(default_factory=dict)  # This value must be JSON, and the same on all ranks.
+    volatile: Sequence[Piece] = ()  # A forward pass changes these pieces, so `save` copies them at once.
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What a checkpoint holds, for a caller that must allocate its state before it can be restored."""
+    """Describes what a checkpoint holds, for a caller that must allocate its state before it can be restored."""
 
     step: int
     extra: Any
@@ -62,8 +65,8 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Restored:
+class RestoredState:
     step: int
     extra: Any
-    same_ranks: bool  # If not, the "rank" pieces were left as they were.
+    same_ranks: bool  # If the ranks differ from those that saved, the "rank" pieces were left as they were.
     manifest: Manifest

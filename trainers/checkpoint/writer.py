@@ -1,4 +1,4 @@
-"""Upload one rank's snapshot, and commit the checkpoint once every rank's is stored."""
+"""Uploads one rank's snapshot, and builds the manifest once every rank's snapshot is stored."""
 
 import math
 import threading
@@ -16,58 +16,64 @@ from orchestrator.runs.records.codec import Value
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 from trainers.checkpoint.compression import Gauge
-from trainers.checkpoint.index import EXTRA, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
+from trainers.checkpoint.index import EXTRA_FILE, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
 from trainers.checkpoint.planes import Bytes, Compressor
 from trainers.checkpoint.snapshot import Snapshot
 from trainers.checkpoint.spans import FILE_BYTES, Span
 
-THREADS = 8  # Each holds one encoded file.
-_PROBE_EVERY = 4 * THREADS  # One file in so many is compressed in any case, which keeps the cores' measure fresh.
-_LIVE_PATIENCE_S = 15.0  # Training stands still until the live tensors have been read.
+THREADS = 8  # Each thread holds one encoded file in memory.
+# One file in so many is always compressed, which keeps the measured encoding speed up to date.
+_PROBE_EVERY = 4 * THREADS
+# Training stands still until the live tensors have been read, so their uploads give up sooner.
+_LIVE_PATIENCE_S = 15.0
 
 
-class Uploaded(Value):
-    """What a rank tells rank 0."""
+class RankUpload(Value):
+    """Tells rank 0 what one rank has uploaded."""
 
     files: list[File]
     raw_bytes: int
-    tensors: dict[str, TensorInfo]  # Without the "rank" ones.
-    ranges: list[tuple[str, int, int]]
+    tensors: dict[str, TensorInfo]  # Tensors of kind "rank" are left out.
+    ranges: list[tuple[str, int, int]]  # Each range is a tensor's name, its first element and its end.
 
 
 def upload(
-    store: Store, place: Place, rank: int, snapshot: Snapshot, gauge: Gauge, on_sent: Callable[[int], None]
-) -> Uploaded:
-    encoders = threading.Semaphore(gauge.encoders)  # Taking turns staggers the uploads, so the link is never idle.
-    own = threading.local()
+    store: Store, location: Place, rank: int, snapshot: Snapshot, compression: Gauge, on_sent: Callable[[int], None]
+) -> RankUpload:
+    """Encodes and uploads a snapshot's files in parallel, and then the rank's index."""
+    # The threads take turns to encode, which staggers the uploads so that the link is never idle.
+    encoders = threading.Semaphore(compression.encoders)
+    per_thread = threading.local()
 
     def put(name: str, data: bytes | memoryview, target: Store = store) -> File:
         file = File.of(name, data)
-        target.put(place.prefix + name, data)
+        target.put(location.prefix + name, data)
         on_sent(file.size)
         return file
 
     def send(number: int) -> tuple[File, list[Block]]:
-        if not (is_warm := hasattr(own, "out")):
-            own.encoder, own.out = Compressor(), np.empty(FILE_BYTES, np.uint8)
+        if not (is_warm := hasattr(per_thread, "out")):
+            per_thread.encoder, per_thread.out = Compressor(), np.empty(FILE_BYTES, np.uint8)
         with snapshot.reading(number) as sources, encoders:
-            compress, began = number % _PROBE_EVERY == _PROBE_EVERY // 2 or gauge.compresses(), time.monotonic()
-            blocks = _encode(own.encoder, snapshot.files[number], sources, own.out, compress)
+            compress = number % _PROBE_EVERY == _PROBE_EVERY // 2 or compression.compresses()
+            began_at = time.monotonic()
+            blocks = _encode(per_thread.encoder, snapshot.files[number], sources, per_thread.out, compress)
             size = sum(block.size for block in blocks)
-            if compress and is_warm:  # A thread's first file also pays for its fresh memory, up to three times over.
-                gauge.encoded(sum(map(len, sources)), size, time.monotonic() - began)
-        hurried = snapshot.live_files and not snapshot.released.is_set()
-        target = store.with_retry_timeout(_LIVE_PATIENCE_S) if hurried else store
-        with gauge.sending(size):
-            return put(data_name(rank, number), own.out[:size].data, target), blocks
+            # A thread's first file is not timed, since touching fresh memory makes it up to three times as slow.
+            if compress and is_warm:
+                compression.encoded(sum(map(len, sources)), size, time.monotonic() - began_at)
+        blocks_training = snapshot.live_files and not snapshot.released.is_set()
+        target = store.with_retry_timeout(_LIVE_PATIENCE_S) if blocks_training else store
+        with compression.sending(size):
+            return put(data_name(rank, number), per_thread.out[:size].data, target), blocks
 
     sent = in_parallel(send, range(len(snapshot.files)), THREADS)
     snapshot.check()
-    tensors = _describe(snapshot)
+    tensors = _tensor_infos(snapshot)
     index = RankIndex(tensors=tensors, files={file.name: blocks for file, blocks in sent})
-    records = [(index_name(rank), codec.encode(index)), *([(EXTRA, snapshot.extra)] if rank == 0 else [])]
+    records = [(index_name(rank), codec.encode(index)), *([(EXTRA_FILE, snapshot.extra)] if rank == 0 else [])]
     spans = [span for file in snapshot.files for span in file]
-    return Uploaded(
+    return RankUpload(
         files=[file for file, _ in sent] + in_parallel(lambda record: put(*record), records, THREADS),
         raw_bytes=sum(span.size for span in spans),
         tensors={name: info for name, info in tensors.items() if info.kind != "rank"},
@@ -78,18 +84,18 @@ def upload(
 def _encode(
     encoder: Compressor, spans: Sequence[Span], sources: Sequence[Bytes], out: Bytes, compress: bool
 ) -> list[Block]:
-    blocks, at = [], 0
+    blocks, offset = [], 0
     for span, source in zip(spans, sources, strict=True):
         for block in span.blocks():
             raw = source[(block.start - span.start) * span.width :][: block.size]
-            encoding, size = encoder.encode(raw, span.width, out[at:], compress)
-            digest = xxhash.xxh3_64_hexdigest(out[at : at + size].data)
+            encoding, size = encoder.encode(raw, span.width, out[offset:], compress)
+            digest = xxhash.xxh3_64_hexdigest(out[offset : offset + size].data)
             blocks.append(Block(span.piece.name, block.start, block.stop, encoding, size, digest))
-            at += size
+            offset += size
     return blocks
 
 
-def _describe(snapshot: Snapshot) -> dict[str, TensorInfo]:
+def _tensor_infos(snapshot: Snapshot) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for piece in snapshot.pieces:
         info = piece.info
@@ -99,8 +105,8 @@ def _describe(snapshot: Snapshot) -> dict[str, TensorInfo]:
     return tensors
 
 
-def manifest_of(place: Place, reports: Sequence[Uploaded], milestone: bool) -> Manifest:
-    """Refuses a checkpoint that could not be restored, while the one before it still exists."""
+def build_manifest(location: Place, reports: Sequence[RankUpload], milestone: bool) -> Manifest:
+    """Returns the manifest. It refuses a checkpoint that could not be restored, while the previous one still exists."""
     tensors: dict[str, TensorInfo] = {}
     ranges = defaultdict(list)
     for report in reports:
@@ -114,9 +120,9 @@ def manifest_of(place: Place, reports: Sequence[Uploaded], milestone: bool) -> M
             raise OrchError(f"Cannot save: no rank holds element {gap:,} of {name}, whose shape is {info.shape}.")
     return Manifest(
         content="tensors",
-        step=place.step,
-        attempt=place.attempt,
-        path=place.path,
+        step=location.step,
+        attempt=location.attempt,
+        path=location.path,
         created_at=time.time(),
         ranks=len(reports),
         milestone=milestone,

@@ -1,1 +1,1 @@
-"""What a user's own script calls: `orch.Loop` and `orch.OrchCallback`."""
+"""A user's own script calls these integrations: `orch.Loop` and `orch.OrchCallback`."""

@@ -1,4 +1,4 @@
-"""`orch.OrchCallback`: checkpoints, resuming, metrics and preemption notices for transformers' Trainer and TRL."""
+"""`orch.OrchCallback` gives transformers' Trainer and TRL checkpoints, resuming, metrics and preemption notices."""
 
 import os
 import shutil
@@ -21,20 +21,21 @@ from orchestrator.messages.errors import InputError
 from orchestrator.runs.locate import StoreName
 from trainers.integrations.standalone import STOPPED_EXIT_CODE, script_session
 from trainers.runtime.ranks import Ranks
-from trainers.runtime.uploader import Staged, Uploader, mirror, ranking_after
+from trainers.runtime.uploader import Staged, Uploader, mirror_folder, ranking_of_checkpoint
 from trainers.session.link import LINK_VARIABLE
 from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
 
-_SUMMARY = "train_runtime"  # A key of the log that follows the last step, whose values are not that step's.
+# This key marks the summary that Trainer logs after the last step, whose values are not that step's.
+_SUMMARY_KEY = "train_runtime"
 
 
 class OrchCallback(TrainerCallback):  # type: ignore[misc]
-    """`trainer.add_callback(OrchCallback(trainer))`, before `trainer.train()`.
+    """Connects a Trainer to orch: call `trainer.add_callback(OrchCallback(trainer))` before `trainer.train()`.
 
-    The Trainer writes and reads its own checkpoints, so all that it can resume is resumed. This commits them,
-    asks for more when the recipe or a notice calls for one, and has `train()` start from the latest. The options
-    are those of `orch.Loop`.
+    The Trainer writes and reads its own checkpoints, so all that it can resume is resumed. The callback commits them,
+    asks for more when the recipe or a notice calls for one, and has `train()` start from the latest. The options are
+    those of `orch.Loop`.
     """
 
     def __init__(
@@ -49,26 +50,28 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         if trainer is None:
             raise InputError("OrchCallback needs the trainer to resume it: trainer.add_callback(OrchCallback(trainer))")
-        _check(trainer)
+        _check_supported(trainer)
         self._trainer, self._train = trainer, trainer.train
-        self._open = partial(
+        self._create_session = partial(
             script_session, store, name, every_steps=every_steps, every_minutes=every_minutes, keep=keep
         )
-        self._pending: AfterStep | None = None
-        self._ours = self._trained = self._training = False
-        self._asked_at, self._tokens, self._saved_step = 0.0, 0, -1
+        self._pending: AfterStep | None = None  # This decision waits for the Trainer to write its checkpoint.
+        # A save is extra if orch asked for it, and the Trainer's own settings did not.
+        self._save_is_extra = self._train_called = self._training = False
+        self._save_requested_at, self._tokens, self._saved_step = 0.0, 0, -1
         trainer.train = wraps(trainer.train)(lambda *args, **options: self._run(*args, **options))
 
     def _run(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        if self._trained:
+        """Replaces `trainer.train`, and runs it inside a session from the latest checkpoint."""
+        if self._train_called:
             raise InputError("A run holds one training. Call train() once, and launch a second run for the next.")
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
-        session = self._session = self._open().open()
-        self._trained = True
+        session = self._session = self._create_session().open()
+        self._train_called = True
         try:
-            session.saver, self._ranks = FolderSaver(session), Ranks()
-            # `True` asks for the latest in output_dir, and fails where there is none yet.
+            session.checkpoints.saver, self._ranks = FolderSaver(session), Ranks()
+            # `True` asks for the latest checkpoint in output_dir, and fails where there is none yet.
             fallback = None if resume_from_checkpoint is True else resume_from_checkpoint
             result = self._train(self._restore(session) or fallback, *args, **options)
         except BaseException as error:
@@ -78,27 +81,30 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         return result
 
     def _restore(self, session: Session) -> str | None:
-        """A worker has restored the folder already, on every node."""
+        """Returns the checkpoint to resume from, or None. A worker has already restored the folder, on every node."""
         args = self._trainer.args
         if LINK_VARIABLE in os.environ:
             folder = Path(os.environ["ORCH_CHECKPOINT_DIR"])
         else:
-            folder = Path(self._ranks.first(lambda: os.fsencode(self._download(session))).decode())
+            folder = Path(self._ranks.run_on_first(lambda: os.fsencode(self._download(session))).decode())
         latest = get_last_checkpoint(str(folder)) if folder.is_dir() else None
         if latest:
-            session.ranking = Ranking.model_validate_json(self._ranks.first(lambda: _stored_ranking(session)))
-        if latest and _has_own_best(args) and args.local_process_index == 0:
-            for kept in folder.glob("checkpoint-*"):  # The Trainer looks for its best in output_dir.
-                if not (target := Path(args.output_dir, kept.name)).exists():
-                    mirror(kept, target, session.warn)
+            session.checkpoints.ranking = Ranking.model_validate_json(
+                self._ranks.run_on_first(lambda: _stored_ranking(session))
+            )
+        if latest and _tracks_best(args) and args.local_process_index == 0:
+            # The Trainer looks for its best checkpoint in output_dir.
+            for checkpoint in folder.glob("checkpoint-*"):
+                if not (target := Path(args.output_dir, checkpoint.name)).exists():
+                    mirror_folder(checkpoint, target, session.reporter.warn)
         self._ranks.any()
         return str(latest) if latest else None
 
     def _download(self, session: Session) -> Path:
         folder = session.scratch / "restored"
         store = session.retrying_store
-        if manifest := restore_folder(store, session.spec.name, folder, session.attempt.id, session.warn):
-            session.restored(manifest)
+        if manifest := restore_folder(store, session.spec.name, folder, session.attempt.id, session.reporter.warn):
+            session.checkpoints.on_restore(manifest)
         return folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
@@ -106,18 +112,19 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         steps_per_epoch = -(-batches // args.gradient_accumulation_steps) or None
         self._session.begin(state.global_step, state.max_steps, steps_per_epoch)
         self._tokens, self._training = state.num_input_tokens_seen, True
-        if state.best_global_step and (best := _folder(args, state.best_global_step)).is_dir():
+        if state.best_global_step and (best := _checkpoint_folder(args, state.best_global_step)).is_dir():
             state.best_model_checkpoint = str(best)
-        if state.global_step >= state.max_steps:  # Resumed inside an epoch, the Trainer would take one step too many.
+        # If it resumes inside an epoch, the Trainer would take one step too many.
+        if state.global_step >= state.max_steps:
             control.should_training_stop = True
             self._trainer.get_batch_samples = lambda *_, **__: ([], None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         tokens, self._tokens = state.num_input_tokens_seen - self._tokens, state.num_input_tokens_seen
         decision = self._session.decide(state.global_step, {"tokens": float(tokens)} if tokens else {})
-        self._ours = not control.should_save
+        self._save_is_extra = not control.should_save
         if decision.save or (control.should_save and not decision.stop):
-            self._pending, self._asked_at = replace(decision, save=decision.save or "due"), time.monotonic()
+            self._pending, self._save_requested_at = replace(decision, save=decision.save or "due"), time.monotonic()
             control.should_save = True
             # A Trainer that resumes at an epoch's end would never make that epoch's evaluation.
             if decision.stop and args.eval_strategy == "epoch" and float(state.epoch).is_integer():
@@ -126,43 +133,53 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
             raise SystemExit(STOPPED_EXIT_CODE)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._ours, self._asked_at = False, time.monotonic()
+        self._save_is_extra, self._save_requested_at = False, time.monotonic()
         if control.should_save and state.global_step == self._saved_step:
-            if args.should_save:  # Writing it again in place would change the files that are being uploaded.
-                shutil.rmtree(_folder(args, state.global_step), ignore_errors=True)
+            # Writing this step again in place would change the files that are being uploaded.
+            if args.should_save:
+                shutil.rmtree(_checkpoint_folder(args, state.global_step), ignore_errors=True)
             self._ranks.any()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, pending, self._pending = state.global_step, self._pending, None
         decision = pending if pending and pending.step == step else AfterStep(step, save="due")
-        self._ranks.any()  # Every rank has written its files.
-        steps = {step, state.best_global_step or step} if _has_own_best(args) else {step}
-        folders = [_folder(args, each) for each in steps if _folder(args, each).is_dir()]
+        self._ranks.any()  # This barrier waits until every rank has written its files.
+        steps = {step, state.best_global_step or step} if _tracks_best(args) else {step}
+        folders = [
+            _checkpoint_folder(args, saved_step)
+            for saved_step in steps
+            if _checkpoint_folder(args, saved_step).is_dir()
+        ]
         self._saved_step = step
-        if not self._session.act(decision, lambda: Written(folders, time.monotonic() - self._asked_at)):
+        if not self._session.act(decision, lambda: WrittenFolders(folders, time.monotonic() - self._save_requested_at)):
             raise SystemExit(STOPPED_EXIT_CODE)
-        if self._ours and args.should_save and not _has_own_best(args) and decision.save != "last":
-            shutil.rmtree(_folder(args, step), ignore_errors=True)  # The script did not plan its disk for these.
+        if self._save_is_extra and args.should_save and not _tracks_best(args) and decision.save != "last":
+            # The script did not plan its disk space for extra saves.
+            shutil.rmtree(_checkpoint_folder(args, step), ignore_errors=True)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if self._trained and _SUMMARY not in logs:  # An evaluation may come before `train()`.
+        if self._train_called and _SUMMARY_KEY not in logs:  # An evaluation may come before `train()`.
             numbers = {name: float(value) for name, value in logs.items() if isinstance(value, int | float)}
-            self._session.log(state.global_step, numbers)
+            self._session.reporter.log(state.global_step, numbers)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
-        self._asked_at = time.monotonic()
-        if self._training and "eval_loss" in metrics and self._session.is_best(state.global_step, metrics["eval_loss"]):
-            self._ours, control.should_save = self._ours or not control.should_save, True
+        self._save_requested_at = time.monotonic()
+        if (
+            self._training
+            and "eval_loss" in metrics
+            and self._session.checkpoints.record_eval_loss(state.global_step, metrics["eval_loss"])
+        ):
+            self._save_is_extra, control.should_save = self._save_is_extra or not control.should_save, True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._training = False
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if self._trained:
-            self._session.alive()
+        if self._train_called:
+            self._session.reporter.keep_alive()
 
 
-def _check(trainer: Any) -> None:
+def _check_supported(trainer: Any) -> None:
     args = trainer.args
     if args.save_only_model:
         raise InputError("A checkpoint without the optimizer cannot resume training. Set save_only_model=False.")
@@ -173,7 +190,7 @@ def _check(trainer: Any) -> None:
         )
 
 
-def _has_own_best(args: Any) -> bool:
+def _tracks_best(args: Any) -> bool:
     """Returns whether the Trainer tracks a best checkpoint, which it then expects to find in output_dir."""
     return bool(args.load_best_model_at_end or args.metric_for_best_model)
 
@@ -181,10 +198,10 @@ def _has_own_best(args: Any) -> bool:
 def _stored_ranking(session: Session) -> bytes:
     store, run = session.retrying_store, session.spec.name
     latest = list_checkpoints(store, run)[-1:]
-    return (ranking_after(store, run, latest[0]) if latest else Ranking()).model_dump_json().encode()
+    return (ranking_of_checkpoint(store, run, latest[0]) if latest else Ranking()).model_dump_json().encode()
 
 
-def _folder(args: Any, step: int) -> Path:
+def _checkpoint_folder(args: Any, step: int) -> Path:
     return Path(args.output_dir, f"checkpoint-{step}")
 
 
@@ -196,18 +213,20 @@ def _has_length(loader: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFolders:
+    """Describes a checkpoint that the Trainer has just written."""
+
     folders: Sequence[Path]
-    took_s: float  # For which the writing held training up.
+    took_s: float  # Writing the folders held training up for this long.
 
 
 class FolderSaver(Uploader):
-    """Only rank 0 has anything to do."""
+    """Commits the Trainer's folders, as a session's Saver. Only rank 0 has anything to do."""
 
-    retry_due = False  # It keeps the files, and so retries by itself.
+    retry_due = False  # The uploader keeps the files, and so retries by itself.
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session.store, session.spec, session.attempt.id, session.warn)
+        super().__init__(session.store, session.spec, session.attempt.id, session.reporter.warn)
         self._session = session
         self.save_s: float | None = None
         self.stall_s = 0.0
@@ -215,10 +234,10 @@ class FolderSaver(Uploader):
 
     @property
     def moved_bytes(self) -> int:
-        """Only its changing matters. Each request has a time limit, so an upload under way is alive."""
+        """Returns a number that changes during an upload. Each request has a time limit, so an upload cannot hang."""
         return time.monotonic_ns() if self.busy else 0
 
-    def save(self, step: int, state: Written, force: bool = False) -> bool:
+    def save(self, step: int, state: WrittenFolders, force: bool = False) -> bool:
         self.stall_s = state.took_s
         if self._session.rank == 0:
             try:
@@ -226,10 +245,10 @@ class FolderSaver(Uploader):
             except OSError:  # The scratch disk is full. Beside the Trainer's own folder, hard links need no room.
                 staging = self._stage(state.folders, state.folders[0].parent)
             since = time.monotonic() - state.took_s
-            self.add(Staged(step, staging, self._committed, since=since, ranking=self.ranking))
+            self.add(Staged(step, staging, self._on_commit, since=since, ranking=self.ranking))
         return True
 
-    def save_durably(self, step: int, state: Written, retry_timeout_s: float) -> None:
+    def save_durably(self, step: int, state: WrittenFolders, retry_timeout_s: float) -> None:
         self.save(step, state)
         self.finish(retry_timeout_s)
 
@@ -237,12 +256,12 @@ class FolderSaver(Uploader):
         staging = Path(tempfile.mkdtemp(prefix=".staged-", dir=parent))
         try:
             for folder in folders:
-                mirror(folder, staging / folder.name, self._session.warn)
+                mirror_folder(folder, staging / folder.name, self._session.reporter.warn)
         except OSError:
             shutil.rmtree(staging, ignore_errors=True)
             raise
         return staging
 
-    def _committed(self, manifest: Manifest, took_s: float) -> None:
+    def _on_commit(self, manifest: Manifest, took_s: float) -> None:
         self.save_s = took_s + self.stall_s
-        self._session.committed(manifest)
+        self._session.checkpoints.on_commit(manifest)

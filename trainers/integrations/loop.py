@@ -1,4 +1,4 @@
-"""`orch.Loop`: checkpoints, resuming, metrics and preemption notices for a plain PyTorch or Accelerate loop."""
+"""`orch.Loop` gives a plain PyTorch or Accelerate loop checkpoints, resuming, metrics and preemption notices."""
 
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
@@ -8,7 +8,7 @@ from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.messages.errors import InputError
 from orchestrator.runs.locate import StoreName
 from orchestrator.runs.records import codec
-from trainers.integrations.registered import Registered, Stateful
+from trainers.integrations.registered_state import RegisteredState, Stateful
 from trainers.integrations.standalone import STOPPED_EXIT_CODE, script_session
 from trainers.runtime.ranks import Ranks
 
@@ -40,50 +40,52 @@ class Loop:
     ) -> None:
         if not isinstance(state, Mapping):
             raise InputError('Give Loop its state by name, like Loop({"model": model, "optimizer": optimizer}).')
-        self._registered = Registered(state, per_rank or {})
+        self._registered = RegisteredState(state, per_rank or {})
         self._session = script_session(store, name, every_steps=every_steps, every_minutes=every_minutes, keep=keep)
         self._overlap = overlap
-        self._entered = self._begun = self._in_step = False
+        self._entered = self._steps_called = self._in_step = False
         self._values: dict[str, float] = {}
-        self._undo: list[Callable[[], None]] = []
+        self._hook_removers: list[Callable[[], None]] = []
         self._set_random_state: Callable[[], None] = lambda: None
         self._step = 0
 
     @property
     def step(self) -> int:
-        """How many steps are finished, those of earlier attempts included."""
+        """Returns how many steps are finished, including those of earlier attempts."""
         return self._step
 
     def __enter__(self) -> Self:
         session = self._session.open()
         try:
-            self._registered.state()  # So that what cannot be saved fails now, and not at the first checkpoint.
-            if restored := session.restore(self._registered.to_fill):
+            self._registered.state()  # State that cannot be saved fails here, and not at the first checkpoint.
+            if restored := session.checkpoints.restore(self._registered.state_to_fill):
                 self._step = restored.step
-                self._set_random_state = self._registered.load(restored, session.warn)
-            session.checkpointer.warm(self._registered.state())
+                self._set_random_state = self._registered.load(restored, session.reporter.warn)
+            session.checkpoints.checkpointer.warm(self._registered.state())
         except BaseException as error:
             session.close(error)
             raise
         for optimizer in self._registered.optimizers:
-            self._undo.append(optimizer.register_step_pre_hook(lambda *_: session.before_update()).remove)
+            self._hook_removers.append(
+                optimizer.register_step_pre_hook(lambda *_: session.checkpoints.before_update()).remove
+            )
         self._entered = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._entered = False
-        for undo in self._undo:
-            undo()
-        orderly = isinstance(error, SystemExit) and (self._session.stopped or not error.code)
+        for remove_hook in self._hook_removers:
+            remove_hook()
+        is_clean_exit = isinstance(error, SystemExit) and (self._session.stopped or not error.code)
         if self._in_step and self._values:  # The script left the loop inside a step.
-            self._session.log(self._step + 1, self._values)
-        self._session.close(None if orderly else error)
+            self._session.reporter.log(self._step + 1, self._values)
+        self._session.close(None if is_clean_exit else error)
 
     def steps(self, total: int, *, steps_per_epoch: float | None = None) -> Iterator[int]:
-        """The steps that are left of 1 to `total`. When the run must stop, it saves and raises SystemExit."""
-        if not self._entered or self._begun:
+        """Yields the remaining steps from 1 to `total`. When the run must stop, it saves and raises SystemExit."""
+        if not self._entered or self._steps_called:
             raise InputError("Call loop.steps() once, inside `with Loop(...) as loop:`.")
-        session, self._begun = self._session, True
+        session, self._steps_called = self._session, True
         session.begin(self._step, total, steps_per_epoch)
         self._set_random_state()
         for step in range(self._step + 1, total + 1):
@@ -93,31 +95,36 @@ class Loop:
             if not session.after_step(step, values, self._registered.state):
                 raise SystemExit(STOPPED_EXIT_CODE)
             if not (self._overlap and self._registered.only_optimizers_change_it):
-                session.before_update()
-        session.settle()  # What follows the loop may change the state, which a second try at saving would read.
+                session.checkpoints.before_update()
+        # The code after the loop may change the state, which a second try at saving would read.
+        session.checkpoints.finish()
 
     def load_best(self) -> int:
-        """Gives the state the values of the step with the lowest `eval_loss`, and returns that step."""
+        """Loads the state of the step with the lowest `eval_loss`, and returns that step."""
         session = self._session
         if not self._entered:
             raise InputError("Call loop.load_best() after the steps, inside `with Loop(...) as loop:`.")
-        session.wait_for_save()
-        chosen = Ranks().first(lambda: codec.encode(best) if (best := session.best_checkpoint()) else None)
+        session.checkpoints.wait_for_save()
+        chosen = Ranks().run_on_first(
+            lambda: codec.encode(best) if (best := session.checkpoints.best_checkpoint()) else None
+        )
         if not chosen:
             raise InputError("No saved step has an eval_loss. Report it inside a step: loop.log(eval_loss=loss).")
         manifest = Manifest.model_validate_json(chosen)
-        self._registered.load(session.checkpointer.load(manifest, self._registered.to_fill), session.warn)
-        session.downloaded(0 if session.rank else manifest.bytes)
+        self._registered.load(
+            session.checkpoints.checkpointer.load(manifest, self._registered.state_to_fill), session.reporter.warn
+        )
+        session.reporter.add_downloaded_bytes(0 if session.rank else manifest.bytes)
         return manifest.step
 
     def log(self, values: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat) -> None:
-        """Numbers for this step. `orch` shows `loss` and `eval_loss`, and derives the speed from `tokens`."""
+        """Reports numbers for this step. `orch` shows `loss` and `eval_loss`, and derives the speed from `tokens`."""
         numbers = {name: _number(value) for name, value in {**(values or {}), **named}.items()}
         if self._in_step:
             self._values |= numbers
-            self._session.alive()
+            self._session.reporter.keep_alive()
         else:
-            self._session.log(self._step, numbers)
+            self._session.reporter.log(self._step, numbers)
 
 
 def _number(value: SupportsFloat) -> float:

@@ -1,4 +1,4 @@
-"""A session for a user's script: the worker's if it was launched, else one that speaks to a store by itself."""
+"""Creates the session for a user's script: under a worker if orch launched the script, or else with only a store."""
 
 import os
 import shlex
@@ -34,42 +34,46 @@ from trainers.session.link import LINK_VARIABLE, Assignment, FileLink, Link, Rep
 from trainers.session.session import Session
 from trainers.worker.progress import Progress
 
-STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL. Not 0, or `train && publish` would go on with a half-trained model.
+STOPPED_EXIT_CODE = 75  # This is EX_TEMPFAIL. With 0, `train && publish` would go on with a half-trained model.
 _FLUSH_S = 10.0
 
 
 def script_session(store: StoreName, name: str | None, **intervals: float | None) -> Session:
-    """Collective. Under `orch launch` the recipe has the last word on all of these."""
+    """Returns a script's session. Every rank must call this together.
+
+    Under `orch launch`, the run's own store and name apply, and the recipe's checkpoint settings override the
+    arguments.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed():
         raise InputError("The ranks have not met yet. Create the Accelerator, or call init_process_group, before this.")
     try:
-        rules = Checkpoint.model_validate({key: value for key, value in intervals.items() if value is not None})
+        settings = Checkpoint.model_validate({key: value for key, value in intervals.items() if value is not None})
         if LINK_VARIABLE not in os.environ:
-            return _alone(store, name, rules)
+            return _standalone_session(store, name, settings)
     except ValidationError as error:
-        raise InputError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from error
+        raise InputError("\n".join(f"{problem['loc'][0]}: {problem['msg']}." for problem in error.errors())) from error
     link = FileLink(Path(os.environ[LINK_VARIABLE]))
     assignment = link.assignment()
     recipe = assignment.spec.recipe
-    given = recipe.checkpoint.model_dump(exclude_defaults=True)
+    from_recipe = recipe.checkpoint.model_dump(exclude_defaults=True)
     if has_interval(recipe.checkpoint):
-        rules = Checkpoint(keep=rules.keep)
-    recipe = recipe.changed("checkpoint", **rules.model_dump(exclude_defaults=True) | given)
+        settings = Checkpoint(keep=settings.keep)
+    recipe = recipe.changed("checkpoint", **settings.model_dump(exclude_defaults=True) | from_recipe)
     return Session(assignment.replace(spec=assignment.spec.replace(recipe=recipe)), link)
 
 
-def _alone(given: StoreName, name: str | None, rules: Checkpoint) -> Session:
-    url = store_url(given)
+def _standalone_session(store_name: StoreName, name: str | None, settings: Checkpoint) -> Session:
+    url = store_url(store_name)
     if not url:
         raise InputError(
             "Checkpoints need a store. Pass store=, set ORCH_STORE, or run this script with `orch launch`."
         )
     store, ranks = open_store(url), Ranks()
     name = name or os.environ.get("ORCH_RUN") or Path(sys.argv[0]).stem
-    recipe = Recipe(name=name, command=shlex.join(["python", *sys.argv]), workdir=os.getcwd(), checkpoint=rules)
+    recipe = Recipe(name=name, command=shlex.join(["python", *sys.argv]), workdir=os.getcwd(), checkpoint=settings)
     spec = RunSpec(recipe=recipe, created_at=time.time(), orch_version=__version__)
     attempt = AttemptSpec(
-        id=ranks.first(lambda: _enrol(store, spec).encode()).decode(),
+        id=ranks.run_on_first(lambda: _register_attempt(store, spec).encode()).decode(),
         machine="",
         candidate=Candidate(offer=Offer(provider=LOCAL)),
         ranks=ranks.count,
@@ -82,8 +86,8 @@ def _alone(given: StoreName, name: str | None, rules: Checkpoint) -> Session:
     return session
 
 
-def _enrol(store: Store, spec: RunSpec) -> str:
-    """Returns the id of a new attempt, which outranks all before it."""
+def _register_attempt(store: Store, spec: RunSpec) -> str:
+    """Creates the run if it is new, and returns the id of a new attempt, which sorts after all earlier ones."""
     keys = RunKeys(spec.name)
     if store.list(keys.events):
         raise InputError(
@@ -100,12 +104,12 @@ def _enrol(store: Store, spec: RunSpec) -> str:
 
 
 class _DirectLink(Link):
-    """Does for rank 0 what a worker would: keeps the metrics and the heartbeat in the store."""
+    """Stands in for a worker on rank 0: it writes the metrics and the heartbeat to the store itself."""
 
     def __init__(self, store: Store, keys: AttemptKeys) -> None:
         self._store, self._keys = store, keys
         self._metrics = MetricsWriter(store, keys)
-        self._progress = Progress(self._metrics.add, _say)
+        self._progress = Progress(self._metrics.add, _print_message)
         self._flushing = threading.Lock()
         start_thread(self._keep_flushing)
 
@@ -114,27 +118,28 @@ class _DirectLink(Link):
             return
         self._progress.take(report)
         if report.status.get("from_step"):
-            _say(f"Run {self._keys.run} goes on from step {report.status['from_step']}.")
+            _print_message(f"Run {self._keys.run} goes on from step {report.status['from_step']}.")
         if report.outcome:
             heartbeat = self._progress.heartbeat
             if report.outcome.kind == "stopped":
-                _say(
+                _print_message(
                     f"Stopped at step {heartbeat.step}, with step {heartbeat.checkpoint_step or 0} saved. "
                     "Run again to go on."
                 )
-            self._progress.set(outcome=report.outcome.replace(message=""))  # Nothing redacts it here.
+            # The message is dropped, because no worker redacts secrets from it.
+            self._progress.set(outcome=report.outcome.replace(message=""))
             try:
                 self._flush()
             except OrchError as error:
-                _say(f"The last metrics were not stored. {error}")
+                _print_message(f"The last metrics were not stored. {error}")
 
     def _keep_flushing(self) -> None:
         while not self._progress.heartbeat.outcome:
-            self._progress.news.clear()
+            self._progress.heartbeat_due.clear()
             with suppress(StoreError):
                 self._flush()
             time.sleep(1.0)
-            self._progress.news.wait(_FLUSH_S)
+            self._progress.heartbeat_due.wait(_FLUSH_S)
 
     def _flush(self) -> None:
         with self._flushing:
@@ -143,5 +148,5 @@ class _DirectLink(Link):
             codec.write(self._store, self._keys.heartbeat, self._progress.heartbeat.replace(at=time.time()))
 
 
-def _say(text: str) -> None:
+def _print_message(text: str) -> None:
     print(f"orch: {text}", file=sys.stderr)

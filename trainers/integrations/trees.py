@@ -1,4 +1,4 @@
-"""A `state_dict()` as JSON plus named tensors, and back, with no pickle."""
+"""Converts a `state_dict()` to JSON plus named tensors, and back, without pickle."""
 
 import base64
 import math
@@ -15,7 +15,7 @@ _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozense
 
 
 def to_json(value: Any, path: str, tensor_to_json: Callable[[str, torch.Tensor], Any]) -> Any:
-    """Lists and plain values stay as they are. Anything else becomes `{kind: content}`."""
+    """Returns a value as JSON. Lists and plain values stay as they are, and anything else becomes `{kind: content}`."""
 
     def items(values: Any) -> list[Any]:
         return [to_json(item, f"{path}.{index}", tensor_to_json) for index, item in enumerate(values)]
@@ -24,7 +24,7 @@ def to_json(value: Any, path: str, tensor_to_json: Callable[[str, torch.Tensor],
         return {"tensor": tensor_to_json(path, value)}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+        return {kind: [value.dtype.str, list(value.shape), _base64(value.tobytes())]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -36,7 +36,7 @@ def to_json(value: Any, path: str, tensor_to_json: Callable[[str, torch.Tensor],
     if isinstance(value, list):
         return items(value)
     if isinstance(value, bytes):
-        return {"bytes": _text(value)}
+        return {"bytes": _base64(value)}
     if isinstance(value, range):
         return {"range": [value.start, value.stop, value.step]}
     for kind, sequence in _SEQUENCES.items():
@@ -73,9 +73,9 @@ def from_json(tree: Any, tensor_from_json: Callable[[Any], torch.Tensor]) -> Any
 
 
 def inline(path: str, tensor: torch.Tensor) -> Any:
-    """For a small tensor, which then travels in the JSON itself."""
+    """Encodes a small tensor as JSON, so that it needs no separate storage."""
     data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), _text(data)]
+    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), _base64(data)]
 
 
 def from_inline(content: Any) -> torch.Tensor:
@@ -85,5 +85,5 @@ def from_inline(content: Any) -> torch.Tensor:
     return tensor
 
 
-def _text(data: bytes) -> str:
+def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()

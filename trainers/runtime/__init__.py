@@ -1,1 +1,1 @@
-"""What the worker and its training processes share on a node."""
+"""The worker and its training processes on a node share these modules."""

@@ -1,7 +1,8 @@
-"""Keep a worker from writing what is not its to write.
+"""Keeps a worker from writing to the store when it has no right to.
 
-One that has slept through the deletion of its run writes nothing under that run's name. A spare writes nothing among
-the checkpoints before its turn. Every restore begins by writing a claim there, so that is where a spare's job waits.
+A worker that was paused while its run was deleted writes nothing under that run's name. A standby writes nothing among
+the checkpoints before its promotion. Every restore begins by writing a claim there, so that is where a standby's job
+waits.
 """
 
 import math
@@ -18,34 +19,41 @@ from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Entry, Missing, Store, StoreError
 
-_TRUSTED_BEATS = 5  # Far less than a cancel waits for a machine that does not answer.
-_TURN_LOOK_S = 0.2
+# A check holds for this many heartbeats, which is far less than a cancel waits for a machine that does not answer.
+_TRUSTED_HEARTBEATS = 5
+_PROMOTION_POLL_S = 0.2
 
 
 class Fence:
+    """Decides whether one attempt may write to the store."""
+
     def __init__(self, spec: RunSpec, attempt: AttemptSpec) -> None:
         self._keys, self._run_uid = AttemptKeys(spec.name, attempt.id), spec.run_uid
-        self._trusted_s = _TRUSTED_BEATS * attempt.heartbeat_s
+        self._trusted_s = _TRUSTED_HEARTBEATS * attempt.heartbeat_s
         self._checked_at = -math.inf
-        self._waits = attempt.standby
+        self._is_standby = attempt.standby
 
-    def has_turn(self, store: Store) -> bool:
+    def is_promoted(self, store: Store) -> bool:
+        """Returns False for a standby until the supervisor promotes it, by storing its attempt's spec."""
         with suppress(StoreError):
-            self._waits = self._waits and codec.read_if_whole(store, self._keys.spec, AttemptSpec) is None
-        return not self._waits
+            self._is_standby = self._is_standby and codec.read_if_whole(store, self._keys.spec, AttemptSpec) is None
+        return not self._is_standby
 
-    def await_turn(self, store: Store) -> None:
-        """The worker ends a spare's job that waits in vain."""
-        while not self.has_turn(store):
-            time.sleep(_TURN_LOOK_S)
+    def await_promotion(self, store: Store) -> None:
+        """Waits without a time limit, since the worker ends a standby's job that waits too long."""
+        while not self.is_promoted(store):
+            time.sleep(_PROMOTION_POLL_S)
 
-    def admit(self, store: Store, key: str) -> None:
+    def before_write(self, store: Store, key: str) -> None:
         if key.startswith(self._keys.checkpoints):
-            self.await_turn(store)
-        self.check(store)
+            self.await_promotion(store)
+        self.check_run_exists(store)
 
-    def check(self, store: Store) -> None:
-        """Raises RunDeleted. The attempt's own small record goes with its run, so mostly that answers."""
+    def check_run_exists(self, store: Store) -> None:
+        """Raises RunDeleted if the run is gone.
+
+        The attempt's small spec is deleted with its run, so finding that spec is usually enough.
+        """
         now = store.now()
         if 0 <= now - self._checked_at < self._trusted_s:
             return
@@ -57,19 +65,21 @@ class Fence:
 
 
 class FencedStore(Store):
+    """Wraps a store, so that every write and deletion first passes a Fence."""
+
     def __init__(self, store: Store, fence: Fence) -> None:
         self._store, self._fence, self.url = store, fence, store.url
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        self._fence.admit(self._store, key)
+        self._fence.before_write(self._store, key)
         self._store.put(key, data)
 
     def put_file(self, key: str, path: Path) -> None:
-        self._fence.admit(self._store, key)
+        self._fence.before_write(self._store, key)
         self._store.put_file(key, path)
 
     def delete(self, keys: Iterable[str]) -> None:
-        self._fence.check(self._store)
+        self._fence.check_run_exists(self._store)
         self._store.delete(keys)
 
     def open(self, key: str) -> AbstractContextManager[BinaryIO]:

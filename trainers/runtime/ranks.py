@@ -1,6 +1,6 @@
-"""How the ranks agree: on a vote, or that all go on together or all raise the same error.
+"""Lets the ranks agree: they vote, or run a task so that all go on together or all raise the same error.
 
-Importing this does not import torch: a session opens before it, and one rank never needs it.
+Importing this module does not import torch: a session opens before torch is imported, and a single rank never needs it.
 """
 
 import sys
@@ -13,32 +13,33 @@ from orchestrator.checkpoints.recovery import NoUsableCheckpoint
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.base import StoreDenied, StoreError, StoreFull, StoreUnavailable
 
-# The most specific first. A reply's first byte is its error's position here, or _OK.
+# The most specific error comes first. A reply's first byte is its error's position in this list, or _OK.
 _ERRORS = (Damaged, NoUsableCheckpoint, StoreDenied, StoreFull, StoreUnavailable, StoreError, OrchError, Exception)
 _OK = 255
-_PATIENCE = timedelta(hours=24)  # A rank may export or wait for the store. The worker is what detects a hang.
+# A rank may export or wait for the store for hours. Detecting a hang is the worker's job.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
 
 
 def distributed() -> Any:
-    """`torch.distributed` if several ranks have joined it, else None."""
+    """Returns `torch.distributed` if several ranks have joined it, and otherwise None."""
     dist: Any = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 else None
 
 
 class Ranks:
-    """A gloo group of its own, for one thread at a time, so that it never queues behind training's collectives.
+    """Wraps a separate gloo process group, so that its calls never queue behind training's collectives.
 
-    Every call is collective, the constructor too.
+    Only one thread may use it at a time. Every call is collective, and so is the constructor.
     """
 
     def __init__(self) -> None:
         dist = self._dist = distributed()
         self.rank: int = dist.get_rank() if dist else 0
         self.count: int = dist.get_world_size() if dist else 1
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist else None
+        self._group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT) if dist else None
 
     def vote(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
-        """Returns at once, with what waits for the highest that any rank gave for each number."""
+        """Starts a vote, and returns a function that waits for the highest value that any rank gave for each number."""
         if self.count == 1:
             return lambda: list(numbers)
         import torch
@@ -53,11 +54,11 @@ class Ranks:
         return result
 
     def any(self, flag: bool = False) -> bool:
-        """Also a barrier."""
+        """Returns whether any rank passed True. It also serves as a barrier."""
         return bool(self.vote([flag])()[0])
 
-    def each(self, work: Callable[[], bytes | None]) -> list[bytes]:
-        """Run `work` on every rank, and give all their results to all."""
+    def run_on_all(self, work: Callable[[], bytes | None]) -> list[bytes]:
+        """Runs `work` on every rank, and returns all the results on every rank. If one rank raises, all do."""
         if self.count == 1:
             return [work() or b""]
         failure = None
@@ -65,7 +66,7 @@ class Ranks:
             reply = bytes([_OK]) + (work() or b"")
         except Exception as error:
             failure = error
-            position = next(at for at, kind in enumerate(_ERRORS) if isinstance(error, kind))
+            position = next(index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
             reply = bytes([position]) + str(error).encode(errors="replace")
         replies = self._gather(reply)
         for rank, reply in enumerate(replies):
@@ -77,14 +78,14 @@ class Ranks:
             raise RuntimeError(f"Rank {rank} failed: {text}") if kind is Exception else kind(text)
         return [reply[1:] for reply in replies]
 
-    def first(self, work: Callable[[], bytes | None]) -> bytes:
-        """Run `work` on rank 0, and give its result to all."""
-        return self.each(work if self.rank == 0 else lambda: None)[0]
+    def run_on_first(self, work: Callable[[], bytes | None]) -> bytes:
+        """Runs `work` on rank 0, and returns its result on every rank."""
+        return self.run_on_all(work if self.rank == 0 else lambda: None)[0]
 
     def broadcast(self, tensor: Any, source: int) -> None:
-        """Only from the training thread: between GPUs it uses training's own, faster group."""
-        own_group = tensor.is_cuda and "nccl" in self._dist.get_backend()
-        self._dist.broadcast(tensor, source, None if own_group else self._group)
+        """Broadcasts a tensor. Call it only from the training thread, since on GPUs it uses training's faster group."""
+        uses_training_group = tensor.is_cuda and "nccl" in self._dist.get_backend()
+        self._dist.broadcast(tensor, source, None if uses_training_group else self._group)
 
     def _gather(self, data: bytes) -> list[bytes]:
         import torch

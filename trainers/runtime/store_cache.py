@@ -1,4 +1,4 @@
-"""Files of the store on a node's disk, like a checkpoint's that are brought there while it installs."""
+"""Keeps copies of the store's files on a node's disk, such as a checkpoint that is prefetched during installation."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from orchestrator.checkpoints.integrity import pass_file
+from orchestrator.checkpoints.integrity import stream_file
 from orchestrator.checkpoints.manifest import File, Manifest
 from orchestrator.storage.base import Store
 from orchestrator.storage.retrying import OnWait, RetryingStore
@@ -17,28 +17,33 @@ from orchestrator.system.threads import in_parallel
 
 
 def download_cache(scratch: Path, rank: int) -> Path:
-    """Where a rank keeps the shards of data that it has read."""
+    """Returns the folder where a rank keeps the shards of data that it has read."""
     return scratch / f"downloads-{rank}"
 
 
 def filled_once(folder: Path, fill: Callable[[Path], object]) -> Path:
-    """By whichever process of this node asks first."""
+    """Returns `folder`, after filling it unless another process on this node has already done so."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not (whole := folder.with_suffix(".whole")).exists():
+        if not (done_marker := folder.with_suffix(".whole")).exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             fill(folder)
-            whole.touch()
+            done_marker.touch()
     return folder
 
 
 class Copies:
+    """Holds the checkpoint files that the prefetch process downloads before the restore."""
+
     def __init__(self, scratch: Path) -> None:
         self.folder, self._restoring = scratch / "copies", scratch / "restoring"
 
     def fetch(self, store: Store, manifest: Manifest, files: Sequence[File]) -> None:
-        """Ends early when the restore begins, which reads the rest itself. A copy appears only if its hash is right."""
+        """Downloads files until the restore begins, which reads the rest itself.
+
+        A copy appears only if its hash is right.
+        """
 
         def copy(file: File) -> None:
             if self._restoring.exists():
@@ -46,13 +51,13 @@ class Copies:
             path = self.folder / (key := manifest.key(file.name))
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial, partial.open("wb") as sink:
-                pass_file(store, key, file, sink.write)
+                stream_file(store, key, file, sink.write)
 
         in_parallel(copy, files)
 
     @contextmanager
     def used_up(self) -> Iterator[None]:
-        """Around a restore, which no rank leaves before all have read."""
+        """Wraps a restore, and deletes the copies afterwards. That is safe, as no rank leaves before all have read."""
         with suppress(OSError):
             self._restoring.touch()
         try:
@@ -62,22 +67,25 @@ class Copies:
 
 
 class StoreWithCopies(RetryingStore):
-    """A second read of the same bytes goes to the store, so a spoilt copy cannot condemn a sound checkpoint."""
+    """Serves the first read of each range from a local copy, if there is one.
+
+    A second read of the same range goes to the store, so a corrupt copy cannot make a sound checkpoint look damaged.
+    """
 
     def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait, copies: Copies) -> None:
         super().__init__(store, retry_timeout_s, on_wait)
-        self._folder, self._read = copies.folder, set[tuple[str, int | None]]()
+        self._folder, self._already_read = copies.folder, set[tuple[str, int | None]]()
 
     def open(self, key: str) -> BinaryIO:
-        return self._copy(key, None) or super().open(key)
+        return self._open_copy(key, None) or super().open(key)
 
     def open_range(self, key: str, start: int, stop: int) -> BinaryIO:  # type: ignore[override]
-        return self._copy(key, start) or super().open_range(key, start, stop)
+        return self._open_copy(key, start) or super().open_range(key, start, stop)
 
-    def _copy(self, key: str, start: int | None) -> BinaryIO | None:
+    def _open_copy(self, key: str, start: int | None) -> BinaryIO | None:
         with suppress(OSError):
-            if (key, start) not in self._read:
-                self._read.add((key, start))
+            if (key, start) not in self._already_read:
+                self._already_read.add((key, start))
                 file = (self._folder / key).open("rb")
                 file.seek(start or 0)
                 return file

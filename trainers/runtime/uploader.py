@@ -1,4 +1,4 @@
-"""Commit the folders that a script saves, in the background and in order. For a worker and for a Trainer alike."""
+"""Commits the folders that a script saves, in the background and in order, for the worker and for OrchCallback."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.checkpoints.contents import lay_out, read_contents, tell_left_out
+from orchestrator.checkpoints.contents import read_contents, rebuild_folder, warn_of_left_out
 from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.retention import Retention, is_milestone
@@ -23,34 +23,43 @@ from orchestrator.system.threads import start_thread
 _RETRY_S = 5.0
 
 
-class Withdrawn(Exception):
-    """A save turned out not to be finished. That is no failure."""
+class SaveWithdrawn(Exception):
+    """A save turned out to be unfinished, so it is dropped. This is not a failure."""
 
 
 @dataclass(eq=False)
 class Staged:
+    """Describes a save that waits in a staging folder for its upload."""
+
     step: int
-    folder: Path  # The uploader's from here on, which deletes it.
-    on_commit: Callable[[Manifest, float], None]  # With the seconds that it took.
-    fill: Callable[[], None] | None = None  # Called before the first try, where the folder is slow to make.
-    confirm: Callable[[], None] = lambda: None  # Called once it is uploaded. It may raise Withdrawn.
-    since: float = field(default_factory=time.monotonic)
+    folder: Path  # The uploader takes this folder over, and deletes it.
+    # It is called with the manifest and the seconds that the upload took.
+    on_commit: Callable[[Manifest, float], None]
+    # It is called before the first try, for a folder that is slow to fill.
+    fill: Callable[[], None] | None = None
+    # It is called between the upload and the commit, and may raise SaveWithdrawn.
+    confirm: Callable[[], None] = lambda: None
+    since: float = field(default_factory=time.monotonic)  # The save began at this monotonic time.
     ranking: Ranking | None = None
 
 
 class Uploader:
-    """A save that the store refuses is tried again. One that is not under way yields to a newer one."""
+    """Uploads and commits staged saves on a thread of its own.
+
+    A save that the store refuses is tried again. A waiting save is dropped for a newer one, unless it is a milestone or
+    the best.
+    """
 
     def __init__(self, store: Store, spec: RunSpec, attempt: str, warn: Callable[[str], None]) -> None:
-        self._store, self._run, self._rules = store, spec.name, spec.recipe.checkpoint
+        self._store, self._run, self._settings = store, spec.name, spec.recipe.checkpoint
         self._attempt, self._warn = attempt, warn
-        self._retention = Retention(store, spec.name, attempt, self._rules.keep, self._rules.keep_every_steps)
-        self._queue: list[Staged] = []  # The first is being uploaded, or has failed.
+        self._retention = Retention(store, spec.name, attempt, self._settings.keep, self._settings.keep_every_steps)
+        self._queue: list[Staged] = []  # The first save is being uploaded, or has failed.
         self._changed = threading.Condition()
         self._tries = 0
         self._unsaved_since: float | None = None
-        self.error: Exception | None = None  # Of the last try.
-        start_thread(self._work)
+        self.error: Exception | None = None  # This is the error of the last try, if it failed.
+        start_thread(self._upload_forever)
 
     @property
     def busy(self) -> bool:
@@ -69,14 +78,14 @@ class Uploader:
             self._changed.notify_all()
 
     def wait(self) -> bool:
-        """Until all is committed, or one more try has failed."""
+        """Waits until every save is committed, or one more try has failed. Returns whether the last try succeeded."""
         with self._changed:
             tries = self._tries
             self._changed.wait_for(lambda: not self._queue or (self.error and self._tries > tries))
             return not self.error
 
     def finish(self, retry_timeout_s: float) -> None:
-        """Return once all is committed. Raises what stands in the way."""
+        """Returns once every save is committed. Raises the last error once retrying has timed out or cannot help."""
         deadline = time.monotonic() + retry_timeout_s
         while not self.wait():
             if self.error and (time.monotonic() >= deadline or not self._queue):
@@ -86,14 +95,14 @@ class Uploader:
         ranking = self._queue[-1].ranking
         for staged in outdated:
             is_best = ranking and ranking.best_step == staged.step
-            if not (is_best or is_milestone(staged.step, self._rules.keep_every_steps)):
+            if not (is_best or is_milestone(staged.step, self._settings.keep_every_steps)):
                 self._remove(staged)
 
     def _remove(self, staged: Staged) -> None:
         self._queue.remove(staged)
         shutil.rmtree(staged.folder, ignore_errors=True)
 
-    def _work(self) -> None:
+    def _upload_forever(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
@@ -109,12 +118,12 @@ class Uploader:
                 self._changed.notify_all()
             if error:
                 self._warn(f"The save of step {staged.step} failed, and will be made up for. {error}")
-                time.sleep(min(_RETRY_S, self._rules.max_unsaved_minutes * 60))
+                time.sleep(min(_RETRY_S, self._settings.max_unsaved_minutes * 60))
 
     def _commit(self, staged: Staged) -> Exception | None:
         began_at = time.monotonic()
         try:
-            with suppress(Withdrawn):
+            with suppress(SaveWithdrawn):
                 fill, staged.fill = staged.fill, None
                 if fill:
                     fill()
@@ -126,7 +135,7 @@ class Uploader:
         return None
 
 
-def ranking_after(store: Store, run: str, manifest: Manifest) -> Ranking:
+def ranking_of_checkpoint(store: Store, run: str, manifest: Manifest) -> Ranking:
     """Returns a checkpoint's ranking, with the loss of its own step if a script has reported that after saving."""
     ranking = manifest.ranking or Ranking()
     with suppress(DamagedRecord):
@@ -138,12 +147,12 @@ def ranking_after(store: Store, run: str, manifest: Manifest) -> Ranking:
 def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(os.path.realpath(source), target)
-    except OSError:  # Another file system, or one without hard links.
+    except OSError:  # The target is on another file system, or on one without hard links.
         shutil.copy(source, target)
 
 
-def mirror(folder: Path, target: Path, warn: Callable[[str], None]) -> None:
-    """All of a folder that a checkpoint can hold, as hard links where possible."""
+def mirror_folder(folder: Path, target: Path, warn: Callable[[str], None]) -> None:
+    """Recreates in `target` all of a folder that a checkpoint can hold, with hard links where possible."""
     contents = read_contents(folder)
-    lay_out(contents.files, contents.layout, target, warn, link_or_copy)
-    tell_left_out(folder.name, contents.left_out, warn)
+    rebuild_folder(contents.files, contents.layout, target, warn, link_or_copy)
+    warn_of_left_out(folder.name, contents.left_out, warn)

@@ -1,1 +1,1 @@
-"""A training process's side of its run: reporting to the worker, saving when due, stopping when told."""
+"""A session is a training process's side of its run: it reports to the worker, saves when due and stops when told."""

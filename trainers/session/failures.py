@@ -1,4 +1,4 @@
-"""Sort a failure into the kind that decides the supervisor's response."""
+"""Sorts a failure into the kind that decides the supervisor's response."""
 
 import re
 import textwrap
@@ -11,22 +11,22 @@ from orchestrator.storage.base import Missing, StoreError
 
 _MAX_MESSAGE_CHARS, _MAX_LINE_CHARS = 6000, 2000
 
-_RAM = Outcome(kind="out_of_memory", cause="ram")
-_NETWORK = (
+_OUT_OF_RAM = Outcome(kind="out_of_memory", cause="ram")
+_NETWORK_ERRORS = (
     r"\b(httpx2?|httpcore2?|urllib3|requests|aiohttp)\.[\w.]*(Timeout|Connect|Protocol|Read|Write|Chunked|MaxRetry)\w*:"
     r"|CAS service error|IncompleteRead|Connection(Reset|Aborted)Error|failure in name resolution|URLError"
     r"|HTTPError.*\b(408|429|5\d\d)\b|couldn't connect to 'http"
 )
-_MACHINE = Outcome(kind="error", cause="machine")
-# The first that matches decides.
-_SIGNS: tuple[tuple[Outcome, str], ...] = (
-    (_RAM, r"cudaHost(Alloc|Register)|CachingHostAllocator"),
+_MACHINE_ERROR = Outcome(kind="error", cause="machine")
+# The first pattern that matches decides the outcome.
+_ERROR_PATTERNS: tuple[tuple[Outcome, str], ...] = (
+    (_OUT_OF_RAM, r"cudaHost(Alloc|Register)|CachingHostAllocator"),
     (
         Outcome(kind="out_of_memory"),
         r"OutOfMemoryError|(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
         r"|Cuda failure.*out of memory|\[CUDA\]: out of memory|CUDA driver error: out of memory",
     ),
-    (_RAM, r"\bMemoryError\b|std::bad_alloc|can't allocate memory|Cannot allocate memory"),
+    (_OUT_OF_RAM, r"\bMemoryError\b|std::bad_alloc|can't allocate memory|Cannot allocate memory"),
     (Outcome(kind="error", cause="disk"), r"No space left on device|Disk quota exceeded"),
     (
         Outcome(kind="bad_host"),
@@ -43,21 +43,21 @@ _SIGNS: tuple[tuple[Outcome, str], ...] = (
         r"|DataLoader worker \(pid.*(killed by signal: (Killed|Terminated)|exited unexpectedly)",
     ),
     (
-        _MACHINE,
+        _MACHINE_ERROR,
         r"(CUDA|HIP|NCCL|cuDNN|Triton)( driver)? ([Ee]rror|failure)|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_[A-Z_]+"
         r"|nccl[A-Z]\w+Error|AcceleratorError|DistBackendError|NVML_|\btriton\.\w+",
     ),
-    (_MACHINE, _NETWORK),
+    (_MACHINE_ERROR, _NETWORK_ERRORS),
 )
-# Python's own errors that say only that the program is wrong.
-_PLAIN_MISTAKE = re.compile(
+# These errors of Python's show only that the program is wrong.
+_PROGRAMMING_ERROR = re.compile(
     r"(?m)^(\[rank\d+\]: )?(Syntax|Indentation|Name|UnboundLocal|ModuleNotFound|Attribute|Type|Key|Index|Value"
     r"|FileNotFound|ZeroDivision|NotImplemented)Error\b"
 )
 
 
 class BadHost(OrchError):
-    """Another machine of the same kind should work."""
+    """This machine is faulty, and another machine of the same kind should work."""
 
     def __init__(self, message: str, cause: Cause | None = None) -> None:
         super().__init__(message)
@@ -65,45 +65,47 @@ class BadHost(OrchError):
 
 
 def sign_in(text: str) -> Outcome | None:
-    """What the text of an error shows, if it shows that the fault may not be in the user's code."""
-    return next((outcome for outcome, sign in _SIGNS if re.search(sign, text)), None)
+    """Returns the outcome for an error's text if the text shows that the fault may lie outside the user's code."""
+    return next((outcome for outcome, pattern in _ERROR_PATTERNS if re.search(pattern, text)), None)
 
 
-def unexplained(text: str) -> Outcome:
-    """For an error with no such sign."""
-    return Outcome(kind="error", cause=None if _PLAIN_MISTAKE.search(text) else "unknown")
+def unrecognised_outcome(text: str) -> Outcome:
+    """Returns the outcome for an error that `recognise_error` does not know."""
+    return Outcome(kind="error", cause=None if _PROGRAMMING_ERROR.search(text) else "unknown")
 
 
 def outcome_of(error: BaseException) -> Outcome:
-    if isinstance(error, BadHost | HubUnreachable):  # The launch checked access to the hub.
+    # The launch checked access to the hub, so an unreachable hub is this machine's fault.
+    if isinstance(error, BadHost | HubUnreachable):
         return Outcome(kind="bad_host", cause=getattr(error, "cause", None), message=last_lines(str(error)))
     if isinstance(error, StoreError) and not isinstance(error, Missing):
         return Outcome(kind="store_failed", message=last_lines(str(error)))
-    beneath = sign_in(repr(error.__cause__)) if error.__cause__ else None
+    from_cause = sign_in(repr(error.__cause__)) if error.__cause__ else None
     if isinstance(error, OrchError):
-        return (beneath or Outcome(kind="error")).replace(message=last_lines(str(error)))
+        return (from_cause or Outcome(kind="error")).replace(message=last_lines(str(error)))
     if isinstance(error, KeyboardInterrupt):
         return Outcome(kind="killed", message="The training process was interrupted.")
     cause = "".join(traceback.format_exception_only(error))
     trace = "".join(traceback.format_exception(error))
-    # Not the whole trace: it quotes source lines, and one that handles a failure names it too.
-    found = sign_in(cause) or beneath or unexplained(cause)
-    headline = textwrap.shorten(encodable(cause).strip().splitlines()[-1 if isinstance(error, SyntaxError) else 0], 300)
-    return found.replace(message=f"{headline}\n\n{last_lines(trace)}")
+    # Only the error's own text is searched. The full trace quotes source lines, which may name an error that they
+    # handle.
+    outcome = sign_in(cause) or from_cause or unrecognised_outcome(cause)
+    headline = textwrap.shorten(json_safe(cause).strip().splitlines()[-1 if isinstance(error, SyntaxError) else 0], 300)
+    return outcome.replace(message=f"{headline}\n\n{last_lines(trace)}")
 
 
 def waiting_warning(error: StoreError) -> str:
     return f"Waiting for the store, for up to checkpoint.max_unsaved_minutes. {error}"
 
 
-def encodable(text: str) -> str:
-    """A message may quote a file's name that is not UTF-8, which JSON cannot hold."""
+def json_safe(text: str) -> str:
+    """Escapes what JSON cannot hold, such as a file name in a message that is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def last_lines(text: str) -> str:
-    """The end of a text, cut between words so that no half of a secret escapes redaction."""
-    text = encodable(text)
+    """Returns the end of a text, cut between words so that no half of a secret escapes redaction."""
+    text = json_safe(text)
     lines = [
         line if len(line) < _MAX_LINE_CHARS else textwrap.shorten(line, _MAX_LINE_CHARS) for line in text.splitlines()
     ]

@@ -1,4 +1,4 @@
-"""Decide after each step, the same on every rank, whether to save and whether to stop."""
+"""Decides after each step, identically on every rank, whether to save and whether to stop."""
 
 import time
 from collections.abc import Callable
@@ -11,79 +11,96 @@ from orchestrator.runs.records.messages import StopReason
 from trainers.runtime.ranks import Ranks
 from trainers.session.link import JobControl
 
-_STOPS: tuple[StopReason | None, ...] = (None, *get_args(StopReason))
-_LONG_STEP_S = 1.0  # Beside such a step a vote costs nothing, while acting a step later could miss a notice.
+_STOP_REASONS: tuple[StopReason | None, ...] = (None, *get_args(StopReason))
+# After a step this long, waiting for the vote costs nothing, while acting a step later could miss a notice.
+_LONG_STEP_S = 1.0
 
 
 @dataclass(frozen=True)
 class AfterStep:
+    """Says whether to save and whether to stop after a step, and why."""
+
     step: int
-    save: Literal["due", "best", "last", "before_stop", "overdue"] | None = None  # Overdue: saves have long failed.
+    # "overdue" means that saves have failed for longer than the recipe allows.
+    save: Literal["due", "best", "last", "before_stop", "overdue"] | None = None
     stop: StopReason | None = None
 
 
 class _Vote(NamedTuple):
-    stop: int  # An index into _STOPS.
+    """Holds one rank's vote. The ranks agree on the highest value of each field."""
+
+    stop: int  # This is an index into _STOP_REASONS.
     no_time_to_save: int
-    due: int  # The number of the save that is due, so that a vote which arrives after that save is void.
+    # This is the number of the save that is due, so that a vote which arrives after that save is ignored.
+    due: int
     overdue: int
-    at_once: int  # Later votes are waited for.
+    # If this is set, the ranks wait for the next vote instead of acting on it a step later.
+    wait_for_votes: int
     best_step: int
 
 
 class Pacer:
-    def __init__(self, rules: Checkpoint, total_steps: int | None, steps_per_epoch: float | None) -> None:
+    """Has the ranks vote after each step, so that all of them save and stop at the same step."""
+
+    def __init__(self, settings: Checkpoint, total_steps: int | None, steps_per_epoch: float | None) -> None:
         self.ranks = Ranks()
-        self._in_flight: Callable[[], list[int]] | None = None
-        self._rules, self._total_steps, self._steps_per_epoch = rules, total_steps, steps_per_epoch
-        self._saves = 0
+        self._pending_vote: Callable[[], list[int]] | None = None
+        self._settings, self._total_steps, self._steps_per_epoch = settings, total_steps, steps_per_epoch
+        self._save_count = 0
         self._saved_at = self._stepped_at = time.monotonic()
-        self._at_once = False
+        self._waits_for_votes = False
 
     def saved(self) -> None:
-        self._saves += 1
+        self._save_count += 1
         self._saved_at = time.monotonic()
 
     def decide(
         self, step: int, control: JobControl, *, interval_s: float, save_s: float, unsaved_s: float, best_step: int = 0
     ) -> AfterStep:
-        """`best_step` is for a script, which may tell only one rank its held-out loss."""
+        """Returns the ranks' joint decision.
+
+        `best_step` is for a script, which may give its held-out loss to one rank.
+        """
         now, interval_s = time.monotonic(), min(interval_s, control.save_every_s or interval_s)
-        mine = _Vote(
-            stop=_STOPS.index(control.stop),
-            # Once that time has passed and the machine is still here, the warning was too short.
+        own_vote = _Vote(
+            stop=_STOP_REASONS.index(control.stop),
+            # If `gone_at` has passed and the machine is still here, the notice understated the time, so a save is
+            # tried.
             no_time_to_save=control.gone_at is not None and 0 < control.gone_at - time.time() < save_s,
-            due=self._saves + 1 if now - self._saved_at >= interval_s else 0,
-            overdue=self._saves + 1 if unsaved_s > self._rules.max_unsaved_minutes * 60 else 0,
-            at_once=now - self._stepped_at > _LONG_STEP_S or best_step > 0,
+            due=self._save_count + 1 if now - self._saved_at >= interval_s else 0,
+            overdue=self._save_count + 1 if unsaved_s > self._settings.max_unsaved_minutes * 60 else 0,
+            wait_for_votes=now - self._stepped_at > _LONG_STEP_S or best_step > 0,
             best_step=best_step,
         )
         self._stepped_at = now
-        vote = self._agree(mine)
-        stop = _STOPS[vote.stop]
+        vote = self._agree(own_vote)
+        stop = _STOP_REASONS[vote.stop]
         if stop == "superseded":
             return AfterStep(step, stop=stop)
         if self._total_steps is not None and step >= self._total_steps:
             return AfterStep(step, save="last")  # Finishing is worth more than stopping.
         if stop:
             return AfterStep(step, save=None if vote.no_time_to_save else "before_stop", stop=stop)
-        if vote.overdue > self._saves:
+        if vote.overdue > self._save_count:
             return AfterStep(step, save="overdue")
         if vote.best_step == step > 0:
             return AfterStep(step, save="best")
-        due = vote.due > self._saves or intervals.due_by_step(self._rules, step, self._steps_per_epoch)
+        due = vote.due > self._save_count or intervals.due_by_step(self._settings, step, self._steps_per_epoch)
         return AfterStep(step, save="due" if due else None)
 
-    def drain(self) -> list[int] | None:
-        """Wait for the vote that is on its way."""
-        earlier, self._in_flight = self._in_flight, None
+    def wait_for_vote(self) -> list[int] | None:
+        """Waits for the pending vote, if there is one, and returns its result."""
+        earlier, self._pending_vote = self._pending_vote, None
         return earlier() if earlier else None
 
-    def _agree(self, mine: _Vote) -> _Vote:
-        """Between short steps a vote travels while the ranks work, and counts a step later."""
-        numbers, self._in_flight = self.drain(), self.ranks.vote(mine)
-        if self._at_once or self.ranks.count == 1:
-            numbers = self.drain()
-        vote = _Vote(*(numbers or [0] * len(mine)))
-        self._at_once = bool(vote.at_once)
+    def _agree(self, own_vote: _Vote) -> _Vote:
+        """Sends this rank's vote, and returns the result.
+
+        Between short steps a vote is sent while training goes on, and counts one step later.
+        """
+        numbers, self._pending_vote = self.wait_for_vote(), self.ranks.vote(own_vote)
+        if self._waits_for_votes or self.ranks.count == 1:
+            numbers = self.wait_for_vote()
+        vote = _Vote(*(numbers or [0] * len(own_vote)))
+        self._waits_for_votes = bool(vote.wait_for_votes)
         return vote

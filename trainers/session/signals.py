@@ -1,4 +1,4 @@
-"""The signals that a training process answers while its session is open."""
+"""Handles the signals that a training process answers while its session is open."""
 
 import faulthandler
 import os
@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from trainers.session.startup.sitecustomize import protect_data_loaders
 
-SHOW_STACKS = signal.SIGUSR2  # From the worker, before it kills a job that hangs.
+SHOW_STACKS_SIGNAL = signal.SIGUSR2  # The worker sends this signal before it kills a job that hangs.
 
 
-def take_sigterm(on_sigterm: Callable[[], None]) -> Callable[[], None]:
+def handle_sigterm(on_sigterm: Callable[[], None]) -> Callable[[], None]:
     """Handles SIGTERM, and the SIGHUP that a shutdown sends with it. Returns a function that undoes this.
 
     Only the main thread can handle signals, so elsewhere they keep their meaning.
@@ -24,24 +24,25 @@ def take_sigterm(on_sigterm: Callable[[], None]) -> Callable[[], None]:
     def handler(number: int, frame: object) -> None:
         on_sigterm()
 
-    def give_back() -> None:
+    def restore_handlers() -> None:
         for number, before in previous.items():
             if signal.getsignal(number) is handler:
                 signal.signal(number, before or signal.SIG_DFL)
 
-    def give_back_in_child() -> None:
+    def restore_handlers_in_child() -> None:
         if signal.getsignal(signal.SIGHUP) is handler:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A data loader must last until its parent has saved.
-        give_back()  # A pool ends its children by SIGTERM, which is no notice.
+        restore_handlers()  # A process pool ends its children by SIGTERM, which is not a preemption notice.
 
     previous = {signal.SIGTERM: signal.signal(signal.SIGTERM, handler)}
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # It is ignored under a worker, and under nohup.
+    # SIGHUP is already ignored under a worker, and under nohup.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         previous[signal.SIGHUP] = signal.signal(signal.SIGHUP, handler)
     protect_data_loaders()
-    os.register_at_fork(after_in_child=give_back_in_child)
-    return give_back
+    os.register_at_fork(after_in_child=restore_handlers_in_child)
+    return restore_handlers
 
 
 def show_stacks_on_request() -> None:
     with suppress(OSError, ValueError):  # Standard error is not a file.
-        faulthandler.register(SHOW_STACKS, sys.__stderr__ or sys.stderr)
+        faulthandler.register(SHOW_STACKS_SIGNAL, sys.__stderr__ or sys.stderr)

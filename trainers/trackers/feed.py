@@ -1,7 +1,7 @@
-"""Give each tracker every step once and in order, off the training's path.
+"""Gives each tracker every step once and in order, on a thread that training never waits for.
 
-A tracker knows how far it got. What lies between that and this attempt's first step comes from the run's
-stored metrics, and steps that it has seen are not sent again when an attempt redoes them.
+A tracker knows the last step that it holds. The steps between that one and this attempt's first come from the run's
+stored metrics, and steps that the tracker holds are not sent again when an attempt redoes them.
 """
 
 import importlib
@@ -18,19 +18,21 @@ from orchestrator.storage.base import Store
 from orchestrator.storage.retrying import with_retries
 from orchestrator.system.threads import start_thread
 
-_Row = tuple[int, float, dict[str, float]]
+_Row = tuple[int, float, dict[str, float]]  # A row holds a step, its time and its metrics.
 _MAX_WAITING_ROWS = 1_000_000
 _CLASSES = {"tensorboard": "TensorBoard", "wandb": "Wandb"}
 
 
 class Tracker(Protocol):
-    last_step: int  # That it held when it was opened; -1 if none.
+    last_step: int  # The tracker held the steps up to this one when it was opened. It is -1 if there were none.
 
     def add(self, step: int, at: float, values: Mapping[str, float]) -> None: ...
     def close(self) -> None: ...
 
 
 class Trackers:
+    """Feeds each of the recipe's trackers from a queue and a thread of its own."""
+
     def __init__(self, store: Store, spec: RunSpec, scratch: Path, warn: Callable[[str], None]) -> None:
         self._store, self._spec, self._scratch, self._warn = store, spec, scratch, warn
         self._feeds: dict[str, tuple[queue.Queue[_Row | None], threading.Thread]] = {}
@@ -58,21 +60,25 @@ class Trackers:
     def _run(self, name: str, rows: "queue.Queue[_Row | None]") -> None:
         retry_timeout_s = self._spec.recipe.checkpoint.max_unsaved_minutes * 60
         try:
-            kind = getattr(importlib.import_module(f"trainers.trackers.{name}"), _CLASSES[name])
-            tracker: Tracker = with_retries(lambda: kind(self._store, self._spec, self._scratch), retry_timeout_s)
+            tracker_class = getattr(importlib.import_module(f"trainers.trackers.{name}"), _CLASSES[name])
+            tracker: Tracker = with_retries(
+                lambda: tracker_class(self._store, self._spec, self._scratch), retry_timeout_s
+            )
             stored = with_retries(
                 lambda: list(read_steps(self._store, self._spec.name, tracker.last_step)), retry_timeout_s
             )
-            for step, at, values in _once_each(_joined(stored, iter(rows.get, None)), tracker.last_step):
+            for step, at, values in _one_row_per_step(
+                _stored_then_live(stored, iter(rows.get, None)), tracker.last_step
+            ):
                 tracker.add(step, at, values)
             tracker.close()
         except ImportError as error:
             self._warn(f"{name} gets no metrics, since {error.name} is missing. It comes with the `trackers` extra.")
-        except Exception as error:  # A tracker is never worth a run.
+        except Exception as error:  # A tracker's failure must never fail the run.
             self._warn(f"{name} gets no more metrics: {error}")
 
 
-def _joined(stored: list[_Row], live: Iterator[_Row]) -> Iterator[_Row]:
+def _stored_then_live(stored: list[_Row], live: Iterator[_Row]) -> Iterator[_Row]:
     first = next(live, None)
     yield from (row for row in stored if first is None or row[0] <= first[0])
     if first:
@@ -80,8 +86,11 @@ def _joined(stored: list[_Row], live: Iterator[_Row]) -> Iterator[_Row]:
         yield from live
 
 
-def _once_each(rows: Iterator[_Row], last_step: int) -> Iterator[_Row]:
-    """A step is held until the next one comes, since its evaluation may follow it."""
+def _one_row_per_step(rows: Iterator[_Row], last_step: int) -> Iterator[_Row]:
+    """Yields one row for each step after `last_step`.
+
+    A row is held until the next step, since its evaluation may follow.
+    """
     held: _Row | None = None
     for step, at, values in rows:
         if held and step == held[0]:

@@ -1,4 +1,4 @@
-"""Event files under `<run>/tensorboard/` in the store, which TensorBoard reads as one run."""
+"""Writes event files under `<run>/tensorboard/` in the store, which TensorBoard reads as one run."""
 
 import io
 import re
@@ -16,32 +16,33 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.retrying import with_retries
 
-_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")
-_FIRST_S, _LONGEST_S = 5.0, 300.0  # Between files: prompt at first, then few enough for a run of weeks.
+_EVENT_FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.orch$")
+# The interval between files is short at first, and then grows so that a run of weeks has few files.
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 5.0, 300.0
 
 
 class TensorBoard:
-    """A file is written once and named by its last step, so the next attempt sees where to go on."""
+    """Writes each file once, and names it by its last step, so that the next attempt sees where to go on."""
 
     def __init__(self, store: Store, spec: RunSpec, scratch: Path) -> None:
         self._store, self._prefix = store, RunKeys(spec.name).root + "tensorboard/"
-        names = (_NAME.search(entry.key) for entry in store.list(self._prefix))
+        names = (_EVENT_FILE_NAME.search(entry.key) for entry in store.list(self._prefix))
         self.last_step = self._step = max((int(name[1]) for name in names if name), default=-1)
         self._events: list[bytes] = []
         self._opened_at = time.monotonic()
-        self._due_at = self._opened_at + _FIRST_S
+        self._due_at = self._opened_at + _MIN_INTERVAL_S
 
     def add(self, step: int, at: float, values: Mapping[str, float]) -> None:
         summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
         self._events.append(Event(wall_time=at, step=step, summary=summary).SerializeToString())
         self._step, now = step, time.monotonic()
         if now >= self._due_at:
-            self._due_at = now + min(_LONGEST_S, max(_FIRST_S, (now - self._opened_at) / 10))
-            with suppress(StoreError):  # They go with the next file.
+            self._due_at = now + min(_MAX_INTERVAL_S, max(_MIN_INTERVAL_S, (now - self._opened_at) / 10))
+            with suppress(StoreError):  # The events stay queued for the next file.
                 self._write()
 
     def close(self) -> None:
-        with_retries(self._write, _LONGEST_S)
+        with_retries(self._write, _MAX_INTERVAL_S)
 
     def _write(self) -> None:
         if self._events:

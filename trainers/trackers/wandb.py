@@ -1,4 +1,4 @@
-"""One Weights & Biases run for all attempts."""
+"""Logs all attempts of a run to one Weights & Biases run."""
 
 import hashlib
 import os
@@ -14,21 +14,22 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.retrying import with_retries
 
-_PATIENCE_S = 300.0
+_RETRY_TIMEOUT_S = 300.0
 
 
 class Wandb:
-    """Online, each attempt resumes the run where the service says that it stands.
+    """Logs to Weights & Biases. Online, each attempt resumes the run at the step that the service reports.
 
-    Offline there is nobody to ask, and a killed machine takes its file with it. So each attempt writes the
-    run from its first step, and one that ends in order leaves that file under `<run>/wandb/` in the store.
+    Offline there is no service to ask, and a killed machine takes its file with it. So each attempt writes the run from
+    its first step, and an attempt that ends normally leaves that file under `<run>/wandb/` in the store.
     """
 
     def __init__(self, store: Store, spec: RunSpec, scratch: Path) -> None:
         recipe, env = without_secrets(spec.recipe), os.environ
         self._store, self._prefix = store, RunKeys(spec.name).root + "wandb/"
         self._id = hashlib.sha256(f"{spec.name} {spec.created_at}".encode()).hexdigest()[:16]
-        has_key = env.get("WANDB_API_KEY") or env.get("WANDB_IDENTITY_TOKEN_FILE")  # The provider passes a login on.
+        # The provider passes the user's login on in these variables.
+        has_key = env.get("WANDB_API_KEY") or env.get("WANDB_IDENTITY_TOKEN_FILE")
         self._mode = cast(Any, env.get("WANDB_MODE") or ("online" if has_key else "offline"))
         self._run = wandb.init(
             id=self._id,
@@ -49,7 +50,7 @@ class Wandb:
     def close(self) -> None:
         file = Path(self._run.settings.sync_file)
         self._run.finish()
-        wandb.teardown()  # The file is whole only once its service has exited.
+        wandb.teardown()  # The file is complete only once wandb's background process has exited.
         if self._mode == "offline":
             key = f"{self._prefix}offline-run-{self._id}/{file.name}"
-            with_retries(lambda: self._store.put_file(key, file), _PATIENCE_S)
+            with_retries(lambda: self._store.put_file(key, file), _RETRY_TIMEOUT_S)

@@ -1,1 +1,1 @@
-"""The process that runs one attempt on one node, and speaks for it to the store. It never imports torch."""
+"""The worker runs one attempt on one node, and reports on it through the store. It never imports torch."""

@@ -1,4 +1,4 @@
-"""`python -m trainers.worker --store URL --run NAME --attempt ID`: what every node of a machine runs."""
+"""Every node of a machine runs this entry point: `python -m trainers.worker --store URL --run NAME --attempt ID`."""
 
 import argparse
 import os
@@ -23,14 +23,16 @@ from trainers.worker.preparation import Context
 from trainers.worker.scratch import Scratch
 from trainers.worker.worker import Worker
 
-_FIRST_READ_PATIENCE_S = Checkpoint().max_unsaved_minutes * 60  # The recipe's own is yet to be read.
-_HEARTBEAT_PATIENCE_S = 4.0
+# The first reads use the default timeout, because the recipe has not been read yet.
+_FIRST_READ_RETRY_TIMEOUT_S = Checkpoint().max_unsaved_minutes * 60
+_HEARTBEAT_RETRY_TIMEOUT_S = 4.0
 
 
 def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
+    """Reads the specs of the attempt and its run, and starts following renewals of the bucket keys."""
     store, keys = open_store(url), AttemptKeys(run, attempt_id)
-    attempt = with_retries(lambda: find_attempt_spec(store, keys), _FIRST_READ_PATIENCE_S)
-    spec = with_retries(lambda: find_spec(store, run), _FIRST_READ_PATIENCE_S)
+    attempt = with_retries(lambda: find_attempt_spec(store, keys), _FIRST_READ_RETRY_TIMEOUT_S)
+    spec = with_retries(lambda: find_spec(store, run), _FIRST_READ_RETRY_TIMEOUT_S)
     if spec is None or not may_be_same(attempt.run_uid, spec.run_uid):
         raise RunDeleted(run)
     spec.check_known()
@@ -42,18 +44,19 @@ def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
     )
 
 
-def work(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
+def run_attempt(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
+    """Runs the attempt to its end, and returns whether its outcome was stored."""
     context = read_context(url, run, attempt_id, scratch)
-    settings.adopt(context.spec.recipe.env)
+    settings.adopt_recipe_settings(context.spec.recipe.env)
     if context.spec.job.runs_command:
-        # Earlier releases named the folder after the store's address, and a run's saves hold its path.
+        # Runs from earlier releases name the folder after the store's URL, and their checkpoints contain its path.
         identity = context.spec.run_uid if context.spec.stored_at else context.store.url
         context.scratch.claim_checkpoints(identity, run, owned=context.capabilities.owned)
     fence = Fence(context.spec, context.attempt)
-    return Worker(context, FencedStore(open_store(url, _HEARTBEAT_PATIENCE_S), fence)).run()
+    return Worker(context, FencedStore(open_store(url, _HEARTBEAT_RETRY_TIMEOUT_S), fence)).run()
 
 
-def arguments(description: str) -> argparse.Namespace:
+def parse_arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m trainers.worker", description=description)
     for name in ("--store", "--run", "--attempt"):
         parser.add_argument(name, required=True)
@@ -61,17 +64,17 @@ def arguments(description: str) -> argparse.Namespace:
 
 
 def main() -> int:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A shutdown sends it, and the job must still save.
-    args = arguments("Run one attempt on this node.")
-    given = os.environ.get("ORCH_SCRATCH")
-    scratch = Path(given or tempfile.mkdtemp(prefix="orch-"))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A shutdown sends SIGHUP, and the job must still save.
+    args = parse_arguments("Run one attempt on this node.")
+    given_scratch = os.environ.get("ORCH_SCRATCH")
+    scratch = Path(given_scratch or tempfile.mkdtemp(prefix="orch-"))
     try:
-        return 0 if work(args.store, args.run, args.attempt, scratch) else 1
+        return 0 if run_attempt(args.store, args.run, args.attempt, scratch) else 1
     except OrchError as error:
         print(error, file=sys.stderr)
         return error.exit_code
     finally:
-        if not given:
+        if not given_scratch:
             shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""All that a worker says to the store and hears from it, on threads that the job never waits for."""
+"""Carries all traffic between a worker and the store, on threads that the job never waits for."""
 
 import math
 import threading
@@ -18,42 +18,49 @@ from orchestrator.system.threads import start_thread
 from trainers.worker.allowance import taken
 from trainers.worker.nodes import Nodes, Peer, heartbeat_key, logs_prefix
 
-# In heartbeats. The store charges for each request.
-_ORDERS_EVERY, _METRICS_EVERY, _SUCCESSOR_EVERY = 2, 4, 10
-_HURRIED_S = 1.0
+# These periods are counted in heartbeats. They are long because the store charges for each request.
+_CONTROL_EVERY, _METRICS_EVERY, _SUCCESSOR_EVERY = 2, 4, 10
+_FAST_POLL_S = 1.0
 
 
-class Channel:
+class StoreChannel:
+    """Uploads heartbeats, logs and metrics, and polls for the control record, the other nodes and a successor."""
+
     def __init__(self, store: Store, keys: AttemptKeys, nodes: Nodes, every_s: float) -> None:
         self._store, self._keys, self._nodes, self._every_s = store, keys, nodes, every_s
         self.logs = StreamWriter(store, logs_prefix(keys, nodes.rank))
         self.metrics = MetricsWriter(store, keys, nodes.rank)
         self.peers = [Peer(node) for node in nodes.watched]
         self.control = WorkerControl()
-        self.ahead_s = 0.0  # The store's clock, of this machine's. Orders and stored heartbeats are on the store's.
-        self.superseded = False
-        self.hurried = False  # A handover may be near, so orders are read at once.
-        self.leaves_time: Callable[[WorkerControl], bool] = lambda control: True
-        self.holds_logs = False  # A spare's would come between those of the attempt that is running.
+        # The store's clock is this far ahead of this machine's. The control record and stored heartbeats use the
+        # store's clock.
+        self.store_ahead_s = 0.0
+        self.superseded = False  # A later attempt has taken over, or the run was deleted.
+        self.polls_fast = False  # A handover may be near, so the control record is read every second.
+        self.leaves_time_to_save: Callable[[WorkerControl], bool] = lambda control: True
+        # A standby holds its logs back, or they would interleave with those of the running attempt.
+        self.holds_logs = False
         self.closed = threading.Event()
         self._down_since: float | None = None
-        self._beats, self._written_at = 0, -math.inf
-        self._gap_s = WRITE_GAP_S if store.url.startswith("s3://") else min(WRITE_GAP_S, every_s / 4)
-        self._writing, self._listening = threading.Lock(), threading.Lock()
+        self._heartbeat_count, self._written_at = 0, -math.inf
+        self._write_gap_s = WRITE_GAP_S if store.url.startswith("s3://") else min(WRITE_GAP_S, every_s / 4)
+        self._writing, self._reading_peers = threading.Lock(), threading.Lock()
 
     @property
-    def down_s(self) -> float:
-        """For how long heartbeats have failed."""
+    def outage_s(self) -> float:
+        """Returns for how long heartbeats have failed to reach the store."""
         return 0.0 if self._down_since is None else time.monotonic() - self._down_since
 
-    def start(self, current: Callable[[], Heartbeat], news: threading.Event, say: Callable[[str], None]) -> None:
-        """A thread each, so that a large chunk or a slow listing never delays a heartbeat."""
-        start_thread(self._keep_beating, current, news, say)
+    def start(
+        self, get_heartbeat: Callable[[], Heartbeat], heartbeat_due: threading.Event, log_message: Callable[[str], None]
+    ) -> None:
+        """Starts a thread for each task, so that a large upload or a slow listing never delays a heartbeat."""
+        start_thread(self._send_heartbeats, get_heartbeat, heartbeat_due, log_message)
         start_thread(self._repeat, self._flush_logs, 1)
-        start_thread(self._repeat, self._hear_peers, 1)
-        start_thread(self._keep_reading_orders)
+        start_thread(self._repeat, self._read_peers, 1)
+        start_thread(self._poll_control)
         start_thread(self._repeat, self.metrics.flush, _METRICS_EVERY)
-        start_thread(self._repeat, self._look_for_successor, _SUCCESSOR_EVERY)
+        start_thread(self._repeat, self._check_for_successor, _SUCCESSOR_EVERY)
 
     def flush(self) -> None:
         self.metrics.flush()
@@ -63,59 +70,59 @@ class Channel:
         if not self.holds_logs:
             self.logs.flush()
 
-    def listen(self) -> None:
-        for task in (self._read_control, self._look_for_successor, self._hear_peers):
+    def poll_once(self) -> None:
+        for task in (self._read_control, self._check_for_successor, self._read_peers):
             task()
 
     def _read_control(self) -> None:
         control = codec.read_if_whole(self._store, self._keys.control, WorkerControl)
         self._compare_clocks()
         if control:
-            self.control = taken(self.control, control, self.leaves_time(control))
+            self.control = taken(self.control, control, self.leaves_time_to_save(control))
 
-    def _keep_reading_orders(self) -> None:
+    def _poll_control(self) -> None:
         read_at = time.monotonic()
-        while not self.closed.wait(min(_HURRIED_S, self._every_s)):
-            if self.hurried or time.monotonic() - read_at >= _ORDERS_EVERY * self._every_s:
+        while not self.closed.wait(min(_FAST_POLL_S, self._every_s)):
+            if self.polls_fast or time.monotonic() - read_at >= _CONTROL_EVERY * self._every_s:
                 read_at = time.monotonic()
                 with suppress(OrchError):
                     self._read_control()
 
     def _compare_clocks(self) -> None:
-        self.ahead_s = round(self._store.now() - time.time(), 2)
+        self.store_ahead_s = round(self._store.now() - time.time(), 2)
 
-    def _look_for_successor(self) -> None:
+    def _check_for_successor(self) -> None:
         if not self.superseded and has_successor(self._store, self._keys):
             self.superseded = True
 
-    def _hear_peers(self) -> None:
-        with self._listening:
+    def _read_peers(self) -> None:
+        with self._reading_peers:
             try:
                 for peer in self.peers:
-                    self._hear(peer)
+                    self._read_peer(peer)
             except OrchError:
                 for peer in self.peers:
-                    peer.could_not_look()
+                    peer.record_failed_read()
                 raise
 
-    def write_last(self, heartbeat: Heartbeat) -> None:
-        """No later heartbeat can overwrite it. Raises StoreError, and can be called again."""
+    def write_final_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Stores the final heartbeat, which no periodic one can overwrite. Raises StoreError, and can be retried."""
         self.closed.set()
         with self._writing:
             self._write(heartbeat)
 
-    def _keep_beating(
-        self, current: Callable[[], Heartbeat], news: threading.Event, say: Callable[[str], None]
+    def _send_heartbeats(
+        self, get_heartbeat: Callable[[], Heartbeat], heartbeat_due: threading.Event, log_message: Callable[[str], None]
     ) -> None:
         while True:
-            news.clear()
+            heartbeat_due.clear()
             try:
                 with self._writing:
                     if self.closed.is_set():
                         return
-                    self._write(current())
+                    self._write(get_heartbeat())
                 if self._down_since is not None:
-                    say(f"The store answers again, after {self.down_s:.0f} s.")
+                    log_message(f"The store answers again, after {self.outage_s:.0f} s.")
                 self._down_since = None
             except RunDeleted:
                 self.superseded = True
@@ -123,40 +130,44 @@ class Channel:
             except OrchError as error:
                 if self._down_since is None:
                     self._down_since = time.monotonic()
-                    say(f"The job goes on, but its heartbeat cannot be stored. {error}")
-            time.sleep(self._gap_s)
-            news.wait(max(0.0, self._every_s - self._gap_s))
+                    log_message(f"The job goes on, but its heartbeat cannot be stored. {error}")
+            time.sleep(self._write_gap_s)
+            heartbeat_due.wait(max(0.0, self._every_s - self._write_gap_s))
 
     def _write(self, heartbeat: Heartbeat) -> None:
-        time.sleep(max(0.0, self._written_at + self._gap_s - time.monotonic()))
-        self._beats += 1
+        time.sleep(max(0.0, self._written_at + self._write_gap_s - time.monotonic()))
+        self._heartbeat_count += 1
         self._compare_clocks()
-        stamped = heartbeat.replace(count=self._beats, at=time.time()).shifted(self.ahead_s)
+        stamped = heartbeat.replace(count=self._heartbeat_count, at=time.time()).shifted(self.store_ahead_s)
         codec.write(self._store, heartbeat_key(self._keys, self._nodes.rank), stamped)
         self._written_at = time.monotonic()
 
     def _repeat(self, task: Callable[[], None], heartbeats: int) -> None:
         while not self.closed.wait(heartbeats * self._every_s):
-            with suppress(OrchError):  # The heartbeat's thread tells of an outage.
+            with suppress(OrchError):  # The heartbeat's thread reports any outage.
                 task()
 
-    def _hear(self, peer: Peer) -> None:
+    def _read_peer(self, peer: Peer) -> None:
+        """Reads another node's heartbeat. Node 0 also copies that node's new log lines into the attempt's log."""
         heartbeat = codec.read_if_whole(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
         if peer.node:
             label = f"[node {peer.node}] ".encode()
             for end, data in read_stream(self._store, logs_prefix(self._keys, peer.node), peer.log_offset):
                 self.logs.append(b"".join(label + line for line in data.splitlines(keepends=True)))
                 peer.log_offset = end
-        peer.saw(heartbeat and heartbeat.shifted(-self.ahead_s))
+        peer.record_read(heartbeat and heartbeat.shifted(-self.store_ahead_s))
 
 
 def has_successor(store: Store, keys: AttemptKeys) -> bool:
-    def succeeds(later: str) -> bool:
-        # One with our own number may be a refused launch or a spare, and counts only if its worker had its turn.
-        if attempt_number(later) == attempt_number(keys.attempt):
-            heartbeat = find_heartbeat(store, keys.run, later)
-            return heartbeat is not None and not heartbeat.standby
-        theirs = codec.read_if_whole(store, AttemptKeys(keys.run, later).spec, AttemptSpec)
-        return theirs is not None and may_be_same(theirs.run_uid, find_run_uid(store, keys.run))
+    """Returns whether a later attempt has taken the run over from this attempt."""
 
-    return any(succeeds(name) for name in attempt_ids(store, keys.run) if name > keys.attempt)
+    def is_successor(later_id: str) -> bool:
+        # An attempt with the same number may be a refused launch or a standby. It counts only if its worker has
+        # reported and is not, or is no longer, a standby.
+        if attempt_number(later_id) == attempt_number(keys.attempt):
+            heartbeat = find_heartbeat(store, keys.run, later_id)
+            return heartbeat is not None and not heartbeat.standby
+        later_spec = codec.read_if_whole(store, AttemptKeys(keys.run, later_id).spec, AttemptSpec)
+        return later_spec is not None and may_be_same(later_spec.run_uid, find_run_uid(store, keys.run))
+
+    return any(is_successor(attempt_id) for attempt_id in attempt_ids(store, keys.run) if attempt_id > keys.attempt)

@@ -1,4 +1,4 @@
-"""Find the processes that download a job's inputs beside its worker."""
+"""Finds the processes that download a job's inputs beside its worker."""
 
 from contextlib import suppress
 
@@ -6,12 +6,15 @@ import psutil
 
 
 def fetchers(worker: psutil.Process) -> list[psutil.Process]:
-    """The machine's set-up leaves other children too, whose regular work must not pass for a download."""
-    found = []
+    """Returns the worker's prefetch processes.
+
+    The machine's set-up leaves other child processes too, whose regular work must not be mistaken for a download.
+    """
+    prefetchers = []
     for child in worker.children():
         with suppress(psutil.Error):
-            found += [child] if "trainers.worker.prefetch" in child.cmdline() else []
-    return found
+            prefetchers += [child] if "trainers.worker.prefetch" in child.cmdline() else []
+    return prefetchers
 
 
 def written_bytes(process: psutil.Process) -> int:

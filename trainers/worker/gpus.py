@@ -1,4 +1,4 @@
-"""Read the GPUs through NVML or rocm-smi, and notice when they mostly wait."""
+"""Samples the GPUs through NVML or rocm-smi, and notices when they are mostly idle."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any, Protocol
 
-Sample = dict[str, float]  # By the names of GpuSamples' columns; what a GPU does not tell is left out.
+# The keys are the names of GpuSamples' columns. A value that a GPU does not report is left out.
+Sample = dict[str, float]
 
 _IDLE_WINDOW_SAMPLES = 180
 _IDLE_PERCENT = 40.0
@@ -24,11 +25,11 @@ _ROCM_FIELDS = {
 
 
 class Gpus(Protocol):
-    cuda_version: tuple[int, int] | None  # The newest that the driver runs.
-    names: list[str]  # Empty where they are not known.
+    cuda_version: tuple[int, int] | None  # This is the newest CUDA version that the driver supports.
+    names: list[str]  # The list is empty if the names are not known.
 
     def sample(self) -> list[Sample]:
-        """One for each GPU that answers."""
+        """Returns a sample for each GPU that answers."""
 
 
 class _Nvidia:
@@ -38,8 +39,8 @@ class _Nvidia:
         version = nvml.nvmlSystemGetCudaDriverVersion()
         self.cuda_version: tuple[int, int] | None = (version // 1000, version % 1000 // 10)
         self._handles, self.names = [], list[str]()
-        for index in _given_indices() or range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # It has fallen off the bus, or is another tenant's.
+        for index in _visible_indices() or range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):  # Such a GPU has fallen off the bus, or belongs to another tenant.
                 self._handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
                 self.names.append(str(nvml.nvmlDeviceGetName(self._handles[-1])))
 
@@ -59,11 +60,14 @@ class _Nvidia:
         return samples
 
 
-def _given_indices() -> list[int]:
-    """NVML sees every GPU, whichever CUDA is given. The two number them alike only in the order of the bus."""
+def _visible_indices() -> list[int]:
+    """Returns NVML's indices of the GPUs in CUDA_VISIBLE_DEVICES, or an empty list if they cannot be known.
+
+    NVML sees every GPU, and numbers the GPUs as CUDA does only if CUDA_DEVICE_ORDER is PCI_BUS_ID.
+    """
     parts = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    alike = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" and all(map(str.isdecimal, parts))
-    return list(map(int, parts)) if alike else []
+    same_numbering = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" and all(map(str.isdecimal, parts))
+    return list(map(int, parts)) if same_numbering else []
 
 
 class _Amd:
@@ -74,7 +78,8 @@ class _Amd:
         command = ["rocm-smi", "--showuse", "--showmeminfo", "vram", "--showtemp", "--showpower", "--json"]
         with suppress(OSError, subprocess.SubprocessError, ValueError):
             text = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
-            cards, _ = json.JSONDecoder().raw_decode(text, text.index("{"))  # It may print warnings first.
+            # rocm-smi may print warnings before the JSON.
+            cards, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
             return [_rocm_sample(fields) for name, fields in cards.items() if name.startswith("card")]
         return []
 
@@ -83,7 +88,7 @@ def _rocm_sample(fields: Mapping[str, str]) -> Sample:
     sample: Sample = {}
     for name, (pattern, scale) in _ROCM_FIELDS.items():
         for label, value in fields.items():
-            with suppress(ValueError):  # "N/A"
+            with suppress(ValueError):  # rocm-smi gives "N/A" for a value that it lacks.
                 if re.match(pattern, label):
                     sample.setdefault(name, float(value) * scale)
     return sample
@@ -99,13 +104,16 @@ def find_gpus() -> Gpus | None:
 
 
 class IdleWatch:
+    """Averages the GPUs' utilisation over the last few minutes, to warn when they are mostly idle."""
+
     def __init__(self) -> None:
         self._percents: deque[float] = deque(maxlen=_IDLE_WINDOW_SAMPLES)
 
     def add(self, samples: Sequence[Sample], in_use: int) -> str | None:
-        """Take a sample of a job that is training on `in_use` GPUs. Returns a warning if one is due."""
+        """Adds one sample of each GPU for a job that trains on `in_use` of them. Returns a warning if one is due."""
         percents = sorted(sample["utilization_percent"] for sample in samples if "utilization_percent" in sample)
-        if percents and (self._percents or percents[-1]):  # A script may download for long before it computes.
+        # Samples count only from the first use of a GPU, since a script may download for long before it computes.
+        if percents and (self._percents or percents[-1]):
             self._percents.append(fmean(percents[-in_use:]))
         if len(self._percents) < _IDLE_WINDOW_SAMPLES or fmean(self._percents) >= _IDLE_PERCENT:
             return None

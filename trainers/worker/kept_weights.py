@@ -1,11 +1,11 @@
-"""Keep a hub model's weights in the bucket where that is nearer, so that a replacement machine does without the hub."""
+"""Caches a hub model's weights in a nearby bucket, so that a replacement machine need not download from the hub."""
 
 import hashlib
 from contextlib import suppress
 
 import xxhash
 
-from orchestrator.checkpoints.integrity import pass_file
+from orchestrator.checkpoints.integrity import stream_file
 from orchestrator.checkpoints.manifest import File
 from orchestrator.files import hub
 from orchestrator.messages.errors import OrchError
@@ -21,24 +21,27 @@ _INDEX = "orch-index.json"
 _STREAMS = 16
 
 
-class Index(codec.Record):
-    """Written after the files that it names."""
+class WeightsIndex(codec.Record):
+    """Lists the cached files of one model. It is written after the files, so it shows that they are complete."""
 
     model: str
     commit: str
     files: tuple[File, ...]
 
 
-def is_near(store_kind: str, candidate: Candidate) -> bool:
-    """S3 is free to read only from its own region, where it is several times as fast as the hub."""
+def is_store_in_region(store_kind: str, candidate: Candidate) -> bool:
+    """Returns whether the store is S3 in the machine's own region.
+
+    Only there is S3 free to read, and there it is several times as fast as the hub.
+    """
     return store_kind == "s3" and candidate.offer.capabilities.remote and not candidate.download_usd_per_gb
 
 
-def take(store: Store, run: str, model: str, revision: str | None) -> bool:
-    """Fill the hub's cache on this machine, if the run has kept these weights whole."""
+def download_weights(store: Store, run: str, model: str, revision: str | None) -> bool:
+    """Fills this machine's hub cache from the store. Returns False if the run has no complete copy of these weights."""
     for prefix in _prefixes(store, run):
         with suppress(OrchError, OSError):
-            index = codec.read(store, prefix + _INDEX, Index)
+            index = codec.read(store, prefix + _INDEX, WeightsIndex)
             if (index.model, index.commit) == (model, revision):
                 with download_turn(model):
                     _fill_cache(store, prefix, index)
@@ -46,11 +49,11 @@ def take(store: Store, run: str, model: str, revision: str | None) -> bool:
     return False
 
 
-def keep(store: Store, keys: AttemptKeys, model: str, revision: str | None) -> None:
-    """In place of whatever earlier attempts left unfinished or damaged."""
+def upload_weights(store: Store, keys: AttemptKeys, model: str, revision: str | None) -> None:
+    """Uploads the weights to the store, in place of whatever earlier attempts left unfinished or damaged."""
     download_model(model, revision)
-    found = hub.listing(model, revision)
-    paths = {name: path for name in found.files if (path := hub.cached(found, name))}
+    listing = hub.listing(model, revision)
+    paths = {name: path for name in listing.files if (path := hub.cached(listing, name))}
     discard(store, keys.run)
 
     def put(name: str) -> File:
@@ -60,15 +63,15 @@ def keep(store: Store, keys: AttemptKeys, model: str, revision: str | None) -> N
         return File(name=name, size=paths[name].stat().st_size, xxh3=digest.hexdigest())
 
     files = tuple(in_parallel(put, paths, threads=2))
-    codec.write(store, _prefix(keys) + _INDEX, Index(model=model, commit=found.commit, files=files))
+    codec.write(store, _prefix(keys) + _INDEX, WeightsIndex(model=model, commit=listing.commit, files=files))
 
 
 def discard(store: Store, run: str) -> None:
     in_parallel(lambda prefix: store.delete([entry.key for entry in store.list(prefix)]), _prefixes(store, run))
 
 
-def _fill_cache(store: Store, prefix: str, index: Index) -> None:
-    """Laid out as the hub's client does it, so a trainer that waits sees the bytes arrive."""
+def _fill_cache(store: Store, prefix: str, index: WeightsIndex) -> None:
+    """Downloads the files in the layout of the hub's client, so that a waiting trainer sees the bytes arrive."""
     blobs, snapshot = cache_folder(index.model) / "blobs", cache_folder(index.model) / "snapshots" / index.commit
 
     def get(file: File) -> None:
@@ -77,7 +80,7 @@ def _fill_cache(store: Store, prefix: str, index: Index) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
             blob = blobs / xxhash.xxh3_128_hexdigest(str(path).encode())
             with replacing(blob) as partial, partial.open("wb") as sink:
-                pass_file(store, prefix + file.name, file, sink.write)
+                stream_file(store, prefix + file.name, file, sink.write)
             path.symlink_to(blob)
 
     in_parallel(get, index.files, _STREAMS)

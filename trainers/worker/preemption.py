@@ -1,4 +1,4 @@
-"""Ask the machine's own provider whether it is about to take the machine back."""
+"""Polls the provider's metadata service for a preemption notice, and decides whether training can go on after one."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.storage.clock_skew import Skew
-from trainers.worker.allowance import expected_save_s, lead_s
+from trainers.worker.allowance import expected_save_s, stop_lead_s
 from trainers.worker.settings import number_setting
 
 _LINK_LOCAL = "http://169.254.169.254"
@@ -25,12 +25,12 @@ _DEFAULT_GRACE_S = 30.0
 
 
 def sigterm_grace_s(provider: str) -> float:
-    """How long a machine lives after SIGTERM."""
+    """Returns how long a machine of this provider keeps running after SIGTERM."""
     return number_setting("ORCH_SIGTERM_GRACE_S", _SIGTERM_GRACE_S.get(provider, _DEFAULT_GRACE_S))
 
 
-class _Service:
-    """`ask` returns the time at which the machine goes, by the machine's own clock, or None."""
+class _MetadataService:
+    """Reads one provider's instance metadata service."""
 
     every_s = 1.0
     timeout_s = 3.0
@@ -40,11 +40,12 @@ class _Service:
         self._opener = build_opener(ProxyHandler({}))  # A proxy would answer for its own machine.
         self._skew = Skew()
 
-    def ask(self) -> float | None:
+    def preemption_time(self) -> float | None:
+        """Returns the time at which the machine will be taken, by the machine's own clock, or None without a notice."""
         raise NotImplementedError
 
-    def warns(self) -> bool:
-        """Whether the machine is likelier than usual to be taken soon. Call after `ask`."""
+    def is_at_risk(self) -> bool:
+        """Returns whether the machine is likelier than usual to be taken soon. Call it after `preemption_time`."""
         return False
 
     def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
@@ -54,11 +55,11 @@ class _Service:
             return str(reply.read(1_000_000).decode()).strip()
 
 
-class _Aws(_Service):
+class _Aws(_MetadataService):
     every_s = 5.0
     _token = ""
 
-    def ask(self) -> float | None:
+    def preemption_time(self) -> float | None:
         for _ in range(2):
             if not self._token:
                 self._token = self._new_token()
@@ -73,7 +74,7 @@ class _Aws(_Service):
                 self._token = ""
         raise OSError("it refuses to answer without a token")
 
-    def warns(self) -> bool:
+    def is_at_risk(self) -> bool:
         try:
             self._fetch("/latest/meta-data/events/recommendations/rebalance", self._headers())
         except HTTPError:
@@ -84,36 +85,40 @@ class _Aws(_Service):
         return {"X-aws-ec2-metadata-token": self._token} if self._token else {}
 
     def _new_token(self) -> str:
-        """In a container the token's reply may not arrive; the service may still answer without one."""
+        """Returns an IMDSv2 token, or "".
+
+        In a container the reply may not arrive, but the service may need no token.
+        """
         try:
             return self._fetch("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": str(_TOKEN_TTL_S)}, "PUT")
         except OSError:
             return ""
 
 
-class _Gcp(_Service):
-    def ask(self) -> float | None:
+class _Gcp(_MetadataService):
+    def preemption_time(self) -> float | None:
         preempted = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
         return time.time() + _DEFAULT_GRACE_S - self.every_s if preempted.upper() == "TRUE" else None
 
 
-class _Azure(_Service):
+class _Azure(_MetadataService):
     timeout_s = 150.0  # The first call turns the service on, which can take two minutes.
-    _name = ""
+    _vm_name = ""
 
-    def ask(self) -> float | None:
+    def preemption_time(self) -> float | None:
         headers = {"Metadata": "true"}
         for event in json.loads(self._fetch("/metadata/scheduledevents?api-version=2019-01-01", headers))["Events"]:
             if event["EventType"] in ("Preempt", "Terminate"):
                 name_path = "/metadata/instance/compute/name?api-version=2019-03-11&format=text"
-                self._name = self._name or self._fetch(name_path, headers)
-                if self._name in event["Resources"]:  # Siblings' events come too.
-                    starts = event.get("NotBefore")  # Empty once the event has begun.
+                self._vm_name = self._vm_name or self._fetch(name_path, headers)
+                # The service also lists the events of other machines in the same group.
+                if self._vm_name in event["Resources"]:
+                    starts = event.get("NotBefore")  # This field is empty once the event has begun.
                     return parsedate_to_datetime(starts).timestamp() - self._skew.ahead_s if starts else time.time()
         return None
 
 
-_SERVICES: dict[str, tuple[type[_Service], str]] = {
+_SERVICES: dict[str, tuple[type[_MetadataService], str]] = {
     "aws": (_Aws, _LINK_LOCAL),
     "gcp": (_Gcp, "http://metadata.google.internal"),
     "azure": (_Azure, _LINK_LOCAL),
@@ -122,7 +127,10 @@ _FAILURES_BEFORE_WARNING = 5
 
 
 def metadata_url(offer: Offer) -> str | None:
-    """Only a rented spot machine asks its provider's own address: elsewhere that address is someone else's."""
+    """Returns the URL of the metadata service to poll, or None.
+
+    Only a rented spot machine uses its provider's default address: elsewhere that address belongs to someone else.
+    """
     if offer.provider not in _SERVICES:
         return None
     default = _SERVICES[offer.provider][1] if offer.spot and not offer.capabilities.owned else None
@@ -137,15 +145,15 @@ def watch(
     warn: Callable[[str], None],
     on_risk: Callable[[], None] | None = None,
 ) -> None:
-    """Poll until a notice comes or `done` is set."""
+    """Polls until a notice comes or `done` is set. `on_risk` is called at the first warning of a raised risk."""
     service = _SERVICES[provider][0](url)
     failures = 0
     while not done.is_set():
         try:
-            if (gone_at := service.ask()) is not None:
+            if (gone_at := service.preemption_time()) is not None:
                 on_notice(gone_at)
                 return
-            if on_risk and service.warns():
+            if on_risk and service.is_at_risk():
                 on_risk()
                 on_risk = None
             failures = 0
@@ -158,12 +166,15 @@ def watch(
         done.wait(service.every_s)
 
 
-_SLACK_S = 15.0  # A notice gives its time roughly, and the outcome must be stored too.
-_NEAR_STEPS = 3
+_NOTICE_SLACK_S = 15.0  # A notice gives its time only roughly, and the outcome must be stored too.
+_STEPS_BEFORE_EVALUATION = 3
 
 
 def may_train_on(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, left_s: float) -> bool:
-    """Only where all that lies ahead has been timed: a script's pauses are unknown, and so is an evaluation."""
+    """Returns whether the job can keep training after a notice, and still save within `left_s`.
+
+    It can only if all the work ahead has been timed, which a script's pauses and an evaluation have not.
+    """
     if (
         recipe.command
         or heartbeat.phase != "training"
@@ -171,7 +182,7 @@ def may_train_on(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, lef
         or not expected_save_s(candidate, heartbeat)
     ):
         return False
-    every = recipe.train.eval_every_steps
-    if every and -heartbeat.step % every <= _NEAR_STEPS:
+    eval_every_steps = recipe.train.eval_every_steps
+    if eval_every_steps and -heartbeat.step % eval_every_steps <= _STEPS_BEFORE_EVALUATION:
         return False
-    return left_s > lead_s(candidate, heartbeat) + _SLACK_S
+    return left_s > stop_lead_s(candidate, heartbeat) + _NOTICE_SLACK_S

@@ -1,6 +1,7 @@
-"""`python -m trainers.worker.prefetch`: fetch a job's weights, checkpoint and data while torch is being installed.
+"""Fetches a job's weights, checkpoint and data while torch is being installed.
 
-It takes the worker's arguments. It only saves time: whatever it fails to get, the worker and the trainer fetch.
+It runs as `python -m trainers.worker.prefetch`, with the worker's arguments. It only saves time: the worker and the
+trainer fetch whatever it fails to get.
 """
 
 import os
@@ -26,10 +27,12 @@ from orchestrator.storage.open import open_store
 from orchestrator.system.threads import start_thread
 from trainers.runtime.store_cache import Copies, download_cache
 from trainers.worker import kept_weights
-from trainers.worker.__main__ import arguments, read_context
+from trainers.worker.__main__ import parse_arguments, read_context
 from trainers.worker.preparation import Context, fetch_upload
 
-_SHARE_OF_ROOM = 0.25  # Of the free disk, and of free RAM: what the page cache cannot hold is quicker from the store.
+# Checkpoint files may take this share of the free disk and of the free RAM. What the page cache cannot hold is quicker
+# to read from the store.
+_MAX_SHARE_OF_FREE = 0.25
 
 
 def fetch_all(context: Context) -> None:
@@ -37,17 +40,22 @@ def fetch_all(context: Context) -> None:
     threads = [start_thread(fetch_upload, context.store, context, kind) for kind in context.spec.uploads]
     threads += [start_thread(_fetch_weights, context), start_thread(_fetch_checkpoint_and_data, context)]
     parent = os.getppid()
-    while any(thread.is_alive() for thread in threads) and os.getppid() == parent:  # The parent becomes the worker.
+    # The parent process becomes the worker, so this process ends when the worker does.
+    while any(thread.is_alive() for thread in threads) and os.getppid() == parent:
         time.sleep(0.1)
 
 
-def own_files(manifest: Manifest, ranks: Sequence[int], of_ranks: int, limit_bytes: float) -> list[File]:
-    """Those that these ranks will read, as far as that is known. On as many ranks as before, each reads its own."""
-    if len(ranks) == of_ranks:
+def own_files(manifest: Manifest, ranks: Sequence[int], world_size: int, limit_bytes: float) -> list[File]:
+    """Returns the checkpoint files that these ranks are known to read, up to `limit_bytes`.
+
+    A single node reads every file. With several nodes and an unchanged rank count, each rank reads the files that it
+    wrote.
+    """
+    if len(ranks) == world_size:
         files = list(manifest.files)
     else:
-        own = tuple(f"rank{rank}-" for rank in ranks if manifest.ranks == of_ranks)
-        files = [file for file in manifest.files if file.name.startswith(own)]
+        own_prefixes = tuple(f"rank{rank}-" for rank in ranks if manifest.ranks == world_size)
+        files = [file for file in manifest.files if file.name.startswith(own_prefixes)]
     return [
         file for file, end in zip(files, accumulate(file.size for file in files), strict=True) if end <= limit_bytes
     ]
@@ -62,12 +70,12 @@ def _fetch_weights(context: Context) -> None:
     if spec.smoke or training.from_scratch or (not training.adapter and latest_step(store, spec.name) is not None):
         download_model(model, revision, weights=False)
         return
-    near = bool(training.adapter) and kept_weights.is_near(describe(open_store(store.url)).kind, candidate)
-    if near and kept_weights.take(store, spec.name, model, revision):
+    near = bool(training.adapter) and kept_weights.is_store_in_region(describe(open_store(store.url)).kind, candidate)
+    if near and kept_weights.download_weights(store, spec.name, model, revision):
         return
     download_model(model, revision)
     if near and candidate.offer.spot and not context.nodes.rank:
-        kept_weights.keep(store, context.keys, model, revision)
+        kept_weights.upload_weights(store, context.keys, model, revision)
 
 
 def _fetch_checkpoint_and_data(context: Context) -> None:
@@ -75,13 +83,15 @@ def _fetch_checkpoint_and_data(context: Context) -> None:
     ranks = range(context.nodes.rank * per_node, (context.nodes.rank + 1) * per_node)
     manifest = Recovery(context.store, spec.name, None, lambda text: None).choose()
     step = manifest.step if manifest else 0
-    data = [start_thread(_fetch_batch, context, download_cache(scratch, rank), step + 1) for rank in ranks]
-    if manifest and not context.attempt.standby:  # A spare would pay for one that is about to be replaced.
-        room_bytes = min(shutil.disk_usage(scratch).free, psutil.virtual_memory().available)
-        files = own_files(manifest, ranks, per_node * context.nodes.count, _SHARE_OF_ROOM * room_bytes)
-        with suppress(FileNotFoundError):  # The restore is over, and has removed their folder.
+    data_threads = [start_thread(_fetch_batch, context, download_cache(scratch, rank), step + 1) for rank in ranks]
+    # A standby would pay for a checkpoint that is about to be replaced.
+    if manifest and not context.attempt.standby:
+        free_bytes = min(shutil.disk_usage(scratch).free, psutil.virtual_memory().available)
+        files = own_files(manifest, ranks, per_node * context.nodes.count, _MAX_SHARE_OF_FREE * free_bytes)
+        # The restore has already finished, and has removed the folder of the copies.
+        with suppress(FileNotFoundError):
             Copies(scratch).fetch(context.store, manifest, files)
-    for thread in data:
+    for thread in data_threads:
         thread.join()
 
 
@@ -92,6 +102,6 @@ def _fetch_batch(context: Context, cache: Path, step: int) -> None:
 
 
 if __name__ == "__main__":
-    given = arguments("Fetch what an attempt will need.")
-    with suppress(OrchError):  # The worker meets the same, and reports it.
-        fetch_all(read_context(given.store, given.run, given.attempt, Path(os.environ["ORCH_SCRATCH"])))
+    args = parse_arguments("Fetch what an attempt will need.")
+    with suppress(OrchError):  # The worker will meet the same error, and report it.
+        fetch_all(read_context(args.store, args.run, args.attempt, Path(os.environ["ORCH_SCRATCH"])))

@@ -1,39 +1,46 @@
-"""Everything between a worker's start and its job's: the host check, downloads and set-up."""
+"""Does everything between a worker's start and its job's: the host check, downloads, set-up, and a standby's wait."""
 
 import os
 import re
 import shlex
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.runs.billing.stages import OWN_SETUP
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.messages import AttemptSpec, Outcome
+from orchestrator.runs.records.messages import STANDBY_TIMEOUT_S, AttemptSpec, Outcome
 from orchestrator.runs.records.offers import Capabilities
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import folder_bytes, get_folder
 from orchestrator.storage.retrying import RetryingStore
+from orchestrator.system.threads import start_thread
+from trainers.runtime.fence import Fence
 from trainers.runtime.store_cache import filled_once
 from trainers.session.link import Assignment, FileLink
 from trainers.worker import commands, host
-from trainers.worker.commands import Command
+from trainers.worker.commands import Command, make_overlay, worker_python
 from trainers.worker.gpus import Gpus
 from trainers.worker.nodes import Nodes, node_root
-from trainers.worker.overlay import make_overlay, own_python
 from trainers.worker.progress import Progress
 from trainers.worker.scratch import Scratch
 
+_PROMOTION_POLL_S = 0.25
 
-class Ended(Exception):
+
+class EndedBeforeStart(Exception):
+    """Ends the attempt with this outcome before its job has started."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
 @dataclass(frozen=True)
 class Context:
-    """What every part of a worker knows."""
+    """Holds what every part of a worker needs to know about its attempt."""
 
     store: Store
     spec: RunSpec
@@ -54,32 +61,39 @@ class Context:
         return self.spec.recipe.checkpoint.max_unsaved_minutes * 60
 
     def retrying_store(self, progress: Progress) -> Store:
-        return RetryingStore(self.store, self.retry_timeout_s, progress.waits_for_store)
+        return RetryingStore(self.store, self.retry_timeout_s, progress.on_store_wait)
 
 
-def prepare(context: Context, progress: Progress, gpus: Gpus | None, run: Callable[[str, Command], None]) -> Command:
-    """Returns the job's command. `run` runs a named set-up command to its end."""
+def prepare(
+    context: Context, progress: Progress, gpus: Gpus | None, run_set_up: Callable[[str, Command], None]
+) -> Command:
+    """Checks the host, downloads the uploaded folders, runs any set-up, and returns the job's command.
+
+    `run_set_up` runs a named set-up command to its end.
+    """
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
     if context.capabilities.remote and (problem := _host_problem(context, progress, gpus)):
-        raise Ended(Outcome(kind="bad_host", message=problem))
-    uploads = {kind: _fetch(context, progress, kind) for kind in spec.uploads}
+        raise EndedBeforeStart(Outcome(kind="bad_host", message=problem))
+    uploads = {kind: _download_upload(context, progress, kind) for kind in spec.uploads}
     progress.set(phase="starting")
     assignment = Assignment(
         store_url=context.store.url, spec=spec, attempt=attempt, scratch=scratch.root, uploads=uploads
     )
     FileLink(scratch.link).assign(assignment)
     if not spec.job.runs_command:
-        return commands.trainer(spec, attempt, nodes, scratch)
+        return commands.trainer_command(spec, attempt, nodes, scratch)
     progress.enter_stage(OWN_SETUP)
-    return _set_up_script(context, uploads.get("workdir"), run)
+    return _set_up_script(context, uploads.get("workdir"), run_set_up)
 
 
 def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> str | None:
     recipe = context.spec.recipe
-    torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()  # It may bring its own.
+    # A recipe with requirements or a set-up may install another torch.
+    torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()
     offer = context.attempt.candidate.offer
     problem = host.gpu_problem(offer, gpus, torch_cuda) or host.cuda_problem(offer, gpus)
-    if problem or context.capabilities.owned:  # A slow disk or link is no reason to pay for another machine.
+    # On an own host, a slow disk or link is no reason to pay for another machine.
+    if problem or context.capabilities.owned:
         return problem
     return host.disk_problem(context.scratch.root) or host.network_problem(
         context.store,
@@ -88,7 +102,7 @@ def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> st
     )
 
 
-def _fetch(context: Context, progress: Progress, kind: str) -> Path:
+def _download_upload(context: Context, progress: Progress, kind: str) -> Path:
     progress.set(phase="downloading")
     folder = fetch_upload(context.retrying_store(progress), context, kind)
     progress.add(downloaded_bytes=folder_bytes(folder))
@@ -96,16 +110,18 @@ def _fetch(context: Context, progress: Progress, kind: str) -> Path:
 
 
 def fetch_upload(store: Store, context: Context, kind: str) -> Path:
+    """Returns the local copy of a folder that the launch uploaded. It is downloaded only once on each node."""
     prefix = context.spec.uploads[kind]
 
     def fill(folder: Path) -> None:
-        if kind != "workdir" or store.list(prefix):  # It may be empty.
+        if kind != "workdir" or store.list(prefix):  # A working folder may be empty.
             get_folder(store, prefix, folder)
 
     return filled_once(context.scratch / "uploads" / kind, fill)
 
 
-def _set_up_script(context: Context, uploaded: Path | None, run: Callable[[str, Command], None]) -> Command:
+def _set_up_script(context: Context, uploaded: Path | None, run_set_up: Callable[[str, Command], None]) -> Command:
+    """Builds the environment of a recipe's `command`, runs its requirements and set-up, and returns the command."""
     spec, recipe, scratch = context.spec, context.spec.recipe, context.scratch
     workdir = uploaded or (
         Path(recipe.workdir) if recipe.workdir and not context.capabilities.remote else scratch / "workdir"
@@ -117,28 +133,74 @@ def _set_up_script(context: Context, uploaded: Path | None, run: Callable[[str, 
         _make_programs_executable(uploaded)
     installs = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or context.capabilities.remote))
     needs_overlay = installs or _sets_python_path(recipe.command or "", workdir)
-    python = make_overlay(scratch / "venv") if needs_overlay else own_python(scratch / "bin")
+    python = make_overlay(scratch / "venv") if needs_overlay else worker_python(scratch / "bin")
     env = commands.script_environment(spec, context.attempt, context.nodes, scratch, python)
     if needs_overlay:
         env["VIRTUAL_ENV"] = str(scratch / "venv")
     if recipe.requirements:
         install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", recipe.requirements]
-        run("requirements", commands.shell(shlex.join(install), env, workdir))
+        run_set_up("requirements", commands.shell(shlex.join(install), env, workdir))
     if recipe.setup:
-        run("setup", commands.shell(recipe.setup, env, workdir))
-    return commands.shell(recipe.command or "", commands.with_lasting_filters(env, scratch / "filters"), workdir)
+        run_set_up("setup", commands.shell(recipe.setup, env, workdir))
+    return commands.shell(recipe.command or "", commands.with_sigterm_proof_filters(env, scratch / "filters"), workdir)
 
 
 def _sets_python_path(command: str, workdir: Path) -> bool:
-    """Such a command may drop the folder of orch's start-up file, which only an overlay can put back."""
+    """Returns whether the command, or a shell script that it names, mentions PYTHONPATH.
+
+    Such a command may drop the folder of orch's sitecustomize, which only an overlay environment can put back.
+    """
     scripts = [workdir / word for word in re.findall(r"[\w./-]+\.(?:ba)?sh\b", command)]
-    readable = (each for each in scripts if each.is_file() and os.access(each, os.R_OK))
-    return "PYTHONPATH" in command or any(b"PYTHONPATH" in each.read_bytes() for each in readable)
+    readable = (script for script in scripts if script.is_file() and os.access(script, os.R_OK))
+    return "PYTHONPATH" in command or any(b"PYTHONPATH" in script.read_bytes() for script in readable)
 
 
 def _make_programs_executable(folder: Path) -> None:
-    """A store keeps no file modes."""
+    """Marks scripts and binaries as executable, since a store keeps no file modes."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             if file.read(4).startswith((b"#!", b"\x7fELF")):
                 path.chmod(0o755)
+
+
+class Standby:
+    """Lets a standby worker prepare its job while another machine trains, and wait to be promoted.
+
+    A worker that is not a standby counts as promoted from the start.
+    """
+
+    def __init__(self, context: Context, progress: Progress) -> None:
+        self._context, self._progress = context, progress
+        self.promoted = threading.Event()
+        if context.attempt.standby:
+            progress.set(standby=True)
+            start_thread(self._await_promotion)
+        else:
+            self.promoted.set()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._progress.heartbeat.ready_at is not None and not self.promoted.is_set()
+
+    def look(self) -> Outcome | None:
+        """Reports the standby as ready once its job is about to restore.
+
+        Returns an outcome if it has waited too long.
+        """
+        heartbeat = self._progress.heartbeat
+        if self.promoted.is_set():
+            return None
+        if heartbeat.ready_at is None and heartbeat.phase == "restoring":
+            self._progress.set(ready_at=time.time())
+            self._progress.heartbeat_due.set()
+        elif heartbeat.ready_at and time.time() - heartbeat.ready_at > STANDBY_TIMEOUT_S:
+            return Outcome(kind="stopped", stop_reason="move", message="No supervisor handed the job over to it.")
+        return None
+
+    def _await_promotion(self) -> None:
+        context = self._context
+        fence = Fence(context.spec, context.attempt)
+        while not fence.is_promoted(context.store):
+            time.sleep(_PROMOTION_POLL_S if self.is_waiting else min(1.0, context.attempt.heartbeat_s))
+        self._progress.set(standby=False)
+        self.promoted.set()

@@ -1,4 +1,4 @@
-"""Tell a job that is slow from one that hangs."""
+"""Tells a job that is slow from a job that hangs."""
 
 import math
 import time
@@ -14,10 +14,11 @@ from trainers.worker.job import NodeJob
 from trainers.worker.output import Log
 from trainers.worker.progress import Progress
 
-BUSY_GRACE = 4  # Times the stall limit that a job may compute before its first step or after its last.
+# Before its first step and after its last, a busy job may go this many times the stall limit without progress.
+BUSY_GRACE = 4
 _BUSY_CORES = 0.05
 _TRANSFER_BYTES_PER_S = 100_000
-_LOOK_S, _MAX_TICK_S = 1.0, 5.0
+_CHECK_EVERY_S, _MAX_TICK_S = 1.0, 5.0
 
 
 class StallClock:
@@ -32,7 +33,10 @@ class StallClock:
         return self._quiet_s > self.limit_s
 
     def advance(self, elapsed_s: float, *, progressed: bool, busy: bool, busy_grace: float) -> bool:
-        """Whether this counted as activity. Being busy does for a while only: a deadlocked collective spins."""
+        """Adds the elapsed time, and returns whether it counted as activity.
+
+        Being busy without progress counts only for a while, because a deadlocked collective also uses the CPU.
+        """
         elapsed_s = min(elapsed_s, _MAX_TICK_S)
         self.no_progress_s = 0.0 if progressed else self.no_progress_s + elapsed_s
         active = progressed or (busy and self.no_progress_s < (busy_grace - 1) * self.limit_s)
@@ -40,54 +44,59 @@ class StallClock:
         return active
 
 
-class _Effort:
-    """Whether some processes have computed, or have written a download to disk, since the last look."""
+class _UsageMeter:
+    """Measures the CPU time and disk writes of some processes between calls."""
 
     def __init__(self) -> None:
         self._totals: dict[int, tuple[float, int]] = {}
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def look(self, processes: Sequence[psutil.Process]) -> tuple[bool, bool]:
+        """Returns whether, since the last call, the processes have computed and have written a download."""
         totals = {}
         for process in processes:
             with suppress(psutil.Error):
                 io = process.io_counters() if hasattr(process, "io_counters") else None
                 totals[process.pid] = (sum(process.cpu_times()[:4]), io.write_bytes if io else 0)
-        cpu_s, written = (
+        cpu_s, written_bytes = (
             sum(max(0, total[index] - self._totals.get(pid, (0, 0))[index]) for pid, total in totals.items())
             for index in (0, 1)
         )
         now = time.monotonic()
-        elapsed_s, self._looked_at, self._totals = now - self._looked_at, now, totals
-        return cpu_s > _BUSY_CORES * elapsed_s, written > _TRANSFER_BYTES_PER_S * elapsed_s
+        elapsed_s, self._checked_at, self._totals = now - self._checked_at, now, totals
+        return cpu_s > _BUSY_CORES * elapsed_s, written_bytes > _TRANSFER_BYTES_PER_S * elapsed_s
 
 
-class StallWatch:
-    """Reads a job's signs of life, and counts them into the heartbeat's `activity`."""
+class StallDetector:
+    """Watches a job for signs of progress, and counts them in the heartbeat's `activity`."""
 
     def __init__(self, recipe: Recipe, job: NodeJob, progress: Progress, log: Log) -> None:
         self._recipe, self._job, self._progress, self._log = recipe, job, progress, log
-        self.clock, self._effort = StallClock(recipe.limits.stall_minutes * 60), _Effort()
-        self._looked_at, self._signs, self._output_bytes = time.monotonic(), (0, 0), 0
+        self.clock, self._usage = StallClock(recipe.limits.stall_minutes * 60), _UsageMeter()
+        self._checked_at, self._progress_counts, self._output_bytes = time.monotonic(), (0, 0), 0
 
-    def look(self, *, elsewhere: int, waits_for_store: bool) -> Outcome | None:
-        """`elsewhere` changes when another node makes progress."""
+    def look(self, *, peer_progress: int, waits_for_store: bool) -> Outcome | None:
+        """Returns the outcome "hung" if the job has stalled.
+
+        `peer_progress` changes when another node makes progress.
+        """
         now, heartbeat, job = time.monotonic(), self._progress.heartbeat, self._job
-        if now - self._looked_at < min(_LOOK_S, self.clock.limit_s / 4):
+        if now - self._checked_at < min(_CHECK_EVERY_S, self.clock.limit_s / 4):
             return None
         processes = job.processes()
         helpers = [] if job.started else [psutil.Process()]
         if not (self._recipe.command or self._progress.steps_seen):
-            helpers += fetchers(psutil.Process())  # The trainer may be waiting for what they download.
-        computed, downloaded = self._effort.look([*processes, *helpers])
-        signs, grace = (self._progress.changes, elsewhere), self._busy_grace()
+            # The trainer may be waiting for what the prefetch process downloads.
+            helpers += fetchers(psutil.Process())
+        computed, downloaded = self._usage.look([*processes, *helpers])
+        progress_counts, grace = (self._progress.progress_count, peer_progress), self._busy_grace()
         active = self.clock.advance(
-            now - self._looked_at,
-            progressed=signs != self._signs or waits_for_store or (downloaded and grace > 1),
+            now - self._checked_at,
+            progressed=progress_counts != self._progress_counts or waits_for_store or (downloaded and grace > 1),
             busy=(computed and bool(processes)) or self._log.bytes_seen != self._output_bytes,
             busy_grace=grace,
         )
-        self._looked_at, self._signs, self._output_bytes = now, signs, self._log.bytes_seen
+        self._checked_at, self._progress_counts, self._output_bytes = now, progress_counts, self._log.bytes_seen
         self._progress.add(activity=active)
         if not self.clock.hung:
             return None
@@ -95,8 +104,9 @@ class StallWatch:
         return Outcome(kind="hung", message=f"{text} If it was only slow, raise limits.stall_minutes.")
 
     def _busy_grace(self) -> float:
+        """Returns for how many times the stall limit a busy job may go without progress in its present phase."""
         heartbeat, ranks, has_stepped = self._progress.heartbeat, self._job.ranks, self._progress.steps_seen > 0
-        if self._recipe.command and not ranks.open and (ranks.joined or not has_stepped):
+        if self._recipe.command and not ranks.any_running and (ranks.joined_count or not has_stepped):
             return math.inf  # A script that reports no steps can show nothing but that it is busy.
         between_steps = has_stepped and heartbeat.phase == "training" and heartbeat.step != heartbeat.total_steps
         return 1 if between_steps else BUSY_GRACE

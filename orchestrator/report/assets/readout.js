@@ -1,4 +1,4 @@
-// Shows the value nearest to the pointer or finger. The page is complete without it.
+// Shows the value nearest to the pointer or finger. The page is complete without this script.
 for (const plot of document.querySelectorAll(".plot")) {
   const points = JSON.parse(plot.dataset.readout);
   if (!points.length) continue;

@@ -1,7 +1,7 @@
-"""Keep the helper processes of a user's script alive while it saves. Python runs this file as it starts.
+"""Keeps the helper processes of a user's script alive while the script saves. Python runs this file as it starts.
 
-A shutdown signals every process of the machine, and torchrun passes SIGTERM on to each rank's whole process group.
-The script may run under any Python 3, so this file imports only from the standard library.
+A shutdown signals every process of the machine, and torchrun passes SIGTERM on to each rank's whole process group. The
+script may run under any Python 3, so this file imports only from the standard library.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import signal
 import sys
 
 _SIGTERM = {signal.SIGTERM}
-_LOOK_S = 0.5
-_LOADER_FUNCTION = "_worker_loop"  # This is what a DataLoader's process runs, in torch and in torchdata.
+_POLL_S = 0.5
+_LOADER_FUNCTION = "_worker_loop"  # A DataLoader's process runs this function, in torch and in torchdata.
 
 
 def protect_data_loaders() -> None:
@@ -23,7 +23,8 @@ def protect_data_loaders() -> None:
     from multiprocessing.process import BaseProcess
 
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
-    if not hasattr(signal, "sigtimedwait") or bootstrap.__name__ == "protected_bootstrap":  # macOS lacks the first.
+    # macOS lacks sigtimedwait, and a second call must not patch again.
+    if not hasattr(signal, "sigtimedwait") or bootstrap.__name__ == "protected_bootstrap":
         return
 
     def protected_bootstrap(process: BaseProcess, *args: object, **options: object) -> object:
@@ -47,14 +48,14 @@ def _exit_with_parent() -> None:
 
     started_by = os.getppid()
     while os.getppid() == started_by:
-        received, parent = signal.sigtimedwait(_SIGTERM, _LOOK_S), parent_process()
+        received, parent = signal.sigtimedwait(_SIGTERM, _POLL_S), parent_process()
         if received and parent and received.si_pid == parent.pid:
             break
     os._exit(0)  # torch's own handler does the same.
 
 
 def _make_accelerate_wait() -> None:
-    """`accelerate launch` kills its one process 5 seconds after SIGTERM. The worker knows how long a save may take."""
+    """Stops `accelerate launch` from killing its process 5 s after SIGTERM. The worker decides how long a save gets."""
     import contextlib
 
     with contextlib.suppress(ImportError):
@@ -65,7 +66,7 @@ def _make_accelerate_wait() -> None:
 
 
 def _run_the_next_sitecustomize() -> None:
-    """This file hides the user's or the distribution's own."""
+    """Runs the user's or the distribution's own sitecustomize, which this file hides."""
     from importlib.machinery import PathFinder
     from importlib.util import module_from_spec
 
@@ -78,8 +79,10 @@ def _run_the_next_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "ORCH_LINK" in os.environ:  # A program that a user starts in `orch ssh` lacks it, and is left alone.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A launcher that handles it has reset it for its children.
+    # A program that a user starts in `orch ssh` lacks this variable, and is left alone.
+    if "ORCH_LINK" in os.environ:
+        # A launcher that handles SIGHUP has reset it to the default for its children.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         protect_data_loaders()
         if os.path.basename("".join(sys.argv[:1])) in ("accelerate", "accelerate-launch"):
             _make_accelerate_wait()

@@ -1,1 +1,1 @@
-"""Checkpoints that a script writes to $ORCH_CHECKPOINT_DIR: finding the finished ones, and committing them."""
+"""Finds the finished checkpoints that a script writes to $ORCH_CHECKPOINT_DIR, and commits them."""

@@ -1,4 +1,4 @@
-"""What the names in a checkpoint folder say, by the habits of Trainer, Lightning, DeepSpeed and plain scripts."""
+"""Interprets the names in a checkpoint folder, by the habits of Trainer, Lightning, DeepSpeed and plain scripts."""
 
 import re
 from collections.abc import Iterator
@@ -17,16 +17,19 @@ _SHARD = re.compile(r"\d+[-_]of[-_]\d+")
 _MARKER = re.compile(
     r"(.*[._-])?(done|completed?|finished|success|commit(ted)?|ready|marker|ok)(\.(txt|json|flag|marker))?|\.metadata"
 )
-_LIBRARY_MARKERS = ("trainer_state.json", "random_states_0.pkl")  # What Trainer and Accelerate write last.
-_ASIDE = re.compile(
+# Trainer and Accelerate write these files last.
+_LIBRARY_MARKERS = ("trainer_state.json", "random_states_0.pkl")
+_AUXILIARY = re.compile(
     r".*\.(log|out|err|csv|jsonl|md|ya?ml|jinja)|events\.out\.tfevents.*|(adapter_|generation_|tokenizer_)?config\.json"
     r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
 )
 _IGNORED = ("wandb", "mlruns", "__pycache__")
 
 
-class Number(NamedTuple):
-    kind: int  # An index into _COUNTERS: steps come first.
+class SaveNumber(NamedTuple):
+    """Holds the step, epoch or other count that a save's name contains."""
+
+    kind: int  # This is an index into _COUNTERS, where steps come first.
     value: int
 
     @property
@@ -34,34 +37,35 @@ class Number(NamedTuple):
         return _COUNTERS[self.kind] == "epoch"
 
 
-def number_in(name: str) -> Number | None:
-    """Only a number after a word that counts progress: `shard_1` is no later than `shard_0`."""
+def number_in(name: str) -> SaveNumber | None:
+    """Returns the number in a name, if it follows a word that counts progress: `shard_1` is no later than `shard_0`."""
     return next(numbers_in(name), None)
 
 
-def numbers_in(name: str) -> Iterator[Number]:
+def numbers_in(name: str) -> Iterator[SaveNumber]:
     lowered = _SHARD.sub("", name.lower())
     for kind, word in enumerate(_COUNTERS):
         if match := re.search(rf"(?<![a-z])(?:{word})s?[=_.-]?(\d{{1,15}})(?!\d)", lowered):
-            yield Number(kind, int(match[1]))
+            yield SaveNumber(kind, int(match[1]))
     if re.fullmatch(r"[0-9]{1,15}", name):
-        yield Number(0, int(name))
+        yield SaveNumber(0, int(name))
 
 
 def is_marker(name: str, configured: str | None) -> bool:
+    """Returns whether a file of this name marks a save as finished. `configured` is the recipe's own marker."""
     if configured:
         return name == configured or name.endswith("." + configured.lstrip("."))
     return bool(_MARKER.fullmatch(name.lower())) or name in _LIBRARY_MARKERS
 
 
-def is_left_out(name: str) -> bool:
-    """A save in the making, one on its way out, or a tracker's own folder."""
+def is_ignored(name: str) -> bool:
+    """Returns whether the name is that of a save being written, a save being deleted, or a tracker's folder."""
     return bool(_TEMPORARY.search(name.lower())) or name in _IGNORED
 
 
-def is_aside(name: str) -> bool:
-    """A log or a setting: kept with a checkpoint, but never one by itself."""
-    return bool(_ASIDE.fullmatch(name.lower()))
+def is_auxiliary(name: str) -> bool:
+    """Returns whether the name is that of a log or a setting, which alone is never a checkpoint."""
+    return bool(_AUXILIARY.fullmatch(name.lower()))
 
 
 def is_best(name: str) -> bool:
@@ -69,5 +73,5 @@ def is_best(name: str) -> bool:
 
 
 def is_latest(name: str) -> bool:
-    """What a script resumes from, or a pointer to it, so no checkpoint is complete without it."""
+    """Returns whether a script resumes from this name, or finds its save by it, so that every checkpoint needs it."""
     return name.lower().startswith(("last", "latest"))

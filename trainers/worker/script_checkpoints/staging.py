@@ -1,4 +1,4 @@
-"""Set a chosen save aside, out of the script's reach, for as long as its upload takes."""
+"""Stages a selected save in a folder that the script cannot change, for as long as the save's upload takes."""
 
 import errno
 import json
@@ -8,70 +8,78 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.checkpoints.contents import Contents, tell_left_out
+from orchestrator.checkpoints.contents import Contents, warn_of_left_out
 from orchestrator.messages.errors import OrchError
-from trainers.runtime.uploader import Withdrawn, link_or_copy
-from trainers.worker.script_checkpoints.choice import Choice
-from trainers.worker.script_checkpoints.listing import Stamp
+from trainers.runtime.uploader import SaveWithdrawn, link_or_copy
+from trainers.worker.script_checkpoints.listing import FileSignature
+from trainers.worker.script_checkpoints.selection import Selection
 
-_LINKS = ".orch-links.json"  # Those between saves, which are made again only if what they lead to came back.
-_MAX_ASIDE_BYTES = 200_000_000
+# This file lists the links between saves. A restore makes a link again only if its target was restored too.
+_LINKS_FILE = ".orch-links.json"
+_MAX_AUXILIARY_BYTES = 200_000_000
 
 
 class Staging:
-    """A hard link survives the script's deleting a file, and a copy its overwriting one."""
+    """Links or copies a selection into `folder`. A hard link survives a file's deletion, and a copy its overwriting."""
 
-    def __init__(self, root: Path, choice: Choice, folder: Path, warn: Callable[[str], None]) -> None:
-        self._root, self._choice, self.folder, self._warn = root, choice, folder, warn
-        self._exposed: list[str] = []  # Linked for lack of room, though the script may overwrite them.
-        self._missed = Contents()
+    def __init__(self, root: Path, selection: Selection, folder: Path, warn: Callable[[str], None]) -> None:
+        self._root, self._selection, self.folder, self._warn = root, selection, folder, warn
+        # These files were linked for lack of space, though the script may overwrite them.
+        self._linked_mutable: list[str] = []
+        self._omitted = Contents()
 
     def fill(self) -> None:
-        choice = self._choice
+        """Fills the staging folder. Raises SaveWithdrawn if the script changes or deletes a file meanwhile."""
+        selection = self._selection
         try:
             self._add_files()
-            for name in choice.others:
-                self._add_other(name)
-            if choice.links:
-                (self.folder / _LINKS).write_text(json.dumps(choice.links))
+            for name in selection.non_files:
+                self._add_non_file(name)
+            if selection.links:
+                (self.folder / _LINKS_FILE).write_text(json.dumps(selection.links))
         except FileNotFoundError as error:
-            raise Withdrawn from error
+            raise SaveWithdrawn from error
         except OSError as error:
             raise OrchError(f"Cannot set the checkpoint aside in {self.folder}: {error.strerror}.") from error
-        self._check(choice.files)
-        self._add_aside()
-        for name in choice.links:
+        self._check_unchanged(selection.files)
+        self._add_auxiliary()
+        for name in selection.links:
             if not Path(os.path.realpath(self._root / name)).is_relative_to(self._root):
-                self._missed.leave_out(name, "a link out of the folder, and in no save")
-        tell_left_out("the checkpoint", self._missed.left_out, self._warn)
+                self._omitted.leave_out(name, "a link out of the folder, and in no save")
+        warn_of_left_out("the checkpoint", self._omitted.left_out, self._warn)
 
     def confirm(self) -> None:
-        self._check(self._exposed)
+        """Raises SaveWithdrawn if the script has overwritten a linked file during the upload."""
+        self._check_unchanged(self._linked_mutable)
 
-    def _check(self, names: Iterable[str]) -> None:
+    def _check_unchanged(self, names: Iterable[str]) -> None:
         with suppress(OSError):
-            if all(Stamp.of((self._root / name).stat()) == self._choice.files[name] for name in names):
+            if all(FileSignature.of((self._root / name).stat()) == self._selection.files[name] for name in names):
                 return
-        raise Withdrawn
+        raise SaveWithdrawn
 
     def _add_files(self) -> None:
-        choice = self._choice
-        copied_bytes = sum(stamp.size for name, stamp in choice.files.items() if name not in choice.lasting)
-        roomy = shutil.disk_usage(self.folder.parent).free > 2 * copied_bytes  # The script's next save needs room too.
-        for name in choice.files:
+        selection = self._selection
+        copied_bytes = sum(
+            signature.size for name, signature in selection.files.items() if name not in selection.immutable
+        )
+        has_room_to_copy = (
+            shutil.disk_usage(self.folder.parent).free > 2 * copied_bytes
+        )  # The script's next save needs room too.
+        for name in selection.files:
             try:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                copy = roomy and name not in choice.lasting
+                copy = has_room_to_copy and name not in selection.immutable
                 (shutil.copy if copy else link_or_copy)(self._root / name, self.folder / name)
-                if not copy and name not in choice.lasting:
-                    self._exposed.append(name)
+                if not copy and name not in selection.immutable:
+                    self._linked_mutable.append(name)
             except OSError as error:
                 if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
                     raise
-                self._missed.leave_out(name, error.strerror)
+                self._omitted.leave_out(name, error.strerror)
 
-    def _add_other(self, name: str) -> None:
-        """An empty folder, or a link to the thing itself, which the commit follows or names."""
+    def _add_non_file(self, name: str) -> None:
+        """Stages an empty folder, or else a link to the real entry, which the commit follows or warns of."""
         source, target = self._root / name, self.folder / name
         try:
             real = Path(os.path.realpath(source))
@@ -83,21 +91,22 @@ class Staging:
             elif (staged := self.folder / real.relative_to(self._root)).exists():
                 target.symlink_to(staged)
             else:
-                self._missed.leave_out(name, "a link to another save")
+                self._omitted.leave_out(name, "a link to another save")
         except OSError as error:
-            self._missed.leave_out(name, error.strerror)
+            self._omitted.leave_out(name, error.strerror)
 
-    def _add_aside(self) -> None:
-        budget_bytes = min(_MAX_ASIDE_BYTES, shutil.disk_usage(self.folder.parent).free // 2)
-        for name, stamp in sorted(self._choice.aside.items(), key=lambda item: item[1].size):
-            if (budget_bytes := budget_bytes - stamp.size) >= 0:
+    def _add_auxiliary(self) -> None:
+        budget_bytes = min(_MAX_AUXILIARY_BYTES, shutil.disk_usage(self.folder.parent).free // 2)
+        for name, signature in sorted(self._selection.auxiliary.items(), key=lambda item: item[1].size):
+            if (budget_bytes := budget_bytes - signature.size) >= 0:
                 with suppress(OSError):
                     (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(self._root / name, self.folder / name)
 
 
 def restore_links(root: Path) -> None:
-    if (file := root / _LINKS).exists():
+    """Makes the symbolic links of a restored checkpoint again, where their targets exist inside `root`."""
+    if (file := root / _LINKS_FILE).exists():
         for name, target in json.loads(file.read_bytes()).items():
             link = root / name
             inside = all(Path(os.path.realpath(path)).is_relative_to(root) for path in (link, link.parent / target))
