@@ -92,7 +92,7 @@ def disk_problem(folder: Path) -> str | None:
             os.fsync(file.fileno())
 
     try:
-        return _speed_problem("DISK", "disk writes", [write], _DISK_BLOCKS * _BLOCK_BYTES)
+        return _too_slow("DISK", "disk writes", [write], _DISK_BLOCKS * _BLOCK_BYTES)
     finally:
         path.unlink(missing_ok=True)
 
@@ -109,7 +109,7 @@ def network_problem(store: Store, prefix: str, on_transfer: Callable[[int, int],
         on_transfer(len(block), len(store.get(key)))
 
     trips = [partial(round_trip, key) for key in keys]
-    problem = _speed_problem("NETWORK", "link to the store moves", trips, 2 * len(keys) * len(block))
+    problem = _too_slow("NETWORK", "link to the store moves", trips, 2 * len(keys) * len(block))
     try:
         began_at = time.monotonic()
         store.delete(keys)
@@ -118,7 +118,7 @@ def network_problem(store: Store, prefix: str, on_transfer: Callable[[int, int],
     return problem if time.monotonic() - began_at < 5 else None
 
 
-def _speed_problem(kind: str, subject: str, tasks: Sequence[Callable[[], None]], n_bytes: int) -> str | None:
+def _too_slow(kind: str, subject: str, tasks: Sequence[Callable[[], None]], n_bytes: int) -> str | None:
     """Runs the tasks in parallel, and returns a message if they take longer than on the slowest acceptable host.
 
     The prefetch process may compete for the disk and the link, so the check also passes if that process has written
