@@ -15,6 +15,7 @@ from orchestrator.checkpoints.integrity import read_file
 from orchestrator.checkpoints.manifest import Damaged, Manifest
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.checkpoints.script_files import download_folder
+from orchestrator.lineage.export_formats import ExportFormat, default_format, format_named
 from orchestrator.lineage.results import best_result_step, stands_on_stored_base
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import some
@@ -47,6 +48,7 @@ def export_run(
     *,
     step: int | None = None,
     merge: bool | None = None,
+    format_name: str | None = None,
     name: str | None = None,
     progress: Callable[[str], None] = lambda text: None,
     warn: Callable[[str], None] = lambda text: None,
@@ -57,18 +59,11 @@ def export_run(
     By default an adapter is merged only where nobody else could load its base. `name` is what the card loads it by.
     """
     spec = load_spec(store, run)
-    if merge and spec.job.result is not ResultKind.MODEL:
-        raise InputError(f"{run} ran a command of your own, so orch knows of no adapter to merge. Leave out --merge.")
-    if merge is None and spec.recipe.training.adapter and (merge := stands_on_stored_base(store, spec)):
-        warn(f"The base of {run} is only in a store, so its adapter is merged into it. --no-merge keeps them apart.")
-    if merge:
-        spec.check_known()
-    merge = bool(merge) and spec.recipe.training.adapter
-    exported = _export(store, spec, folder, step, merge, progress, warn)
+    export_format = _choose_format(store, spec, merge, format_name, warn)
+    exported = _export(store, spec, folder, step, export_format, progress, warn)
     if spec.job.result is ResultKind.MODEL and spec.data and spec.recipe.data:
-        is_adapter = spec.recipe.training.adapter and not merge
         try:
-            card = model_card(store, run, exported.step, is_adapter=is_adapter, name=name or folder.name or ".")
+            card = model_card(store, run, exported.step, export_format, name=name or folder.name or ".")
             with replacing(folder / CARD) as partial:
                 partial.write_text(card, encoding="utf-8", errors="replace")
         except (OrchError, OSError) as error:
@@ -96,18 +91,38 @@ def best_step(store: Store, run: str, warn: Callable[[str], None]) -> int:
     return int(best)
 
 
+def _choose_format(
+    store: Store, spec: RunSpec, merge: bool | None, format_name: str | None, warn: Callable[[str], None]
+) -> ExportFormat:
+    """Returns the named format, or else the one that `merge` implies. Raises InputError if the run cannot give it."""
+    run, training, is_model = spec.name, spec.recipe.training, spec.job.result is ResultKind.MODEL
+    if format_name:
+        export_format = format_named(format_name)
+        if not (is_model and export_format.accepts(training)):
+            raise InputError(f"{run} has no weights from which the format {format_name} can be made.")
+        return export_format
+    if merge and not is_model:
+        raise InputError(f"{run} ran a command of your own, so orch knows of no adapter to merge. Leave out --merge.")
+    if merge is None and training.adapter and (merge := stands_on_stored_base(store, spec)):
+        warn(f"The base of {run} is only in a store, so its adapter is merged into it. --no-merge keeps them apart.")
+    if merge:
+        spec.check_known()
+    return default_format(training, merge=bool(merge))
+
+
 def _export(
     store: Store,
     spec: RunSpec,
     folder: Path,
     step: int | None,
-    merge: bool,
+    export_format: ExportFormat,
     progress: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> Exported:
     run = spec.name
     state = load_state(store, run)
-    is_delivered = state.result_step is not None and not merge and step in (None, state.result_step)
+    can_copy = export_format.can_copy_output(spec.recipe.training)
+    is_delivered = can_copy and state.result_step is not None and step in (None, state.result_step)
     delivered = state.attempts[-1] if is_delivered else None
     if delivered and (fault := _fault_of_first_release(store, spec)):
         warn(f"What {run} delivered {fault}, so it is made again.")
@@ -121,7 +136,7 @@ def _export(
         if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
             warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
         progress(f"Exporting the checkpoint of step {manifest.step}")
-        checked = _convert(store, spec, manifest, staging, merge, warn)
+        checked = _convert(store, spec, manifest, staging, export_format, warn)
         return Exported(manifest.step, folder_bytes(staging), checked or "")
 
 
@@ -167,7 +182,12 @@ def _export_output(
 
 
 def _convert(
-    store: Store, spec: RunSpec, manifest: Manifest, into: Path, merge: bool, warn: Callable[[str], None]
+    store: Store,
+    spec: RunSpec,
+    manifest: Manifest,
+    into: Path,
+    export_format: ExportFormat,
+    warn: Callable[[str], None],
 ) -> str | None:
     run = spec.name
     if manifest.content == "files":
@@ -182,11 +202,12 @@ def _convert(
             f"{run}'s checkpoints hold your script's training state, which only the script can turn into a model. "
             f"What it writes to its output folder is exported once it has succeeded: orch resume {run}"
         )
-    require_extra("train", "peft", "Merging an adapter" if merge else "Exporting a checkpoint")
+    purpose = "Merging an adapter" if export_format.needs_merge(spec.recipe.training) else "Exporting a checkpoint"
+    require_extra("train", "peft", purpose)
     options = [f"--store={store.url}", f"--run={run}", f"--step={manifest.step}", f"--into={into}"]
     options += [f"--parent={os.getpid()}"] if os.name == "posix" else []
     result = subprocess.run(
-        [sys.executable, "-P", "-m", "trainers.export", *options, *(["--merge"] if merge else [])],
+        [sys.executable, "-P", "-m", "trainers.export", *options, f"--format={export_format.name}"],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -9,42 +9,22 @@ from orchestrator.evaluation.records import held_out_loss, latest_evaluation
 from orchestrator.evaluation.scoring import Scored
 from orchestrator.files import hub
 from orchestrator.lineage.dependants import ancestors
+from orchestrator.lineage.export_formats import ExportFormat
 from orchestrator.messages.units import usd
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 
-_LOAD = """\
-from transformers import pipeline
 
-generate = pipeline("text-generation", model="{name}", tokenizer="{name}")"""
-_LOAD_GROWN = """\
-from peft import AutoPeftModelForCausalLM
-from transformers import pipeline
-
-model = AutoPeftModelForCausalLM.from_pretrained("{name}")  # It gives the base rows for the new tokens.
-generate = pipeline("text-generation", model=model, tokenizer="{name}")"""
-_USE = """\
-## Use
-
-```python
-{loading}
-print(generate([{{"role": "user", "content": "Hello!"}}])[0]["generated_text"][-1]["content"])
-```
-
-`orch serve {run}` serves it with OpenAI's API. So does {server}.
-"""
-
-
-def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str) -> str:
+def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *, name: str) -> str:
     """It may be published, so it names no bucket, no variable and no folder but by its last part."""
     status = read_status(store, run)
     spec, recipe = status.spec, status.spec.recipe
     assert recipe.data and spec.data
     base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
     about = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": export_format.card.library,
         "pipeline_tag": "text-generation",
         "base_model": base if hub.is_remote(base) and not recipe.training.from_scratch else None,
         "datasets": [source for source in sources if hub.is_remote(source)],
@@ -60,22 +40,21 @@ def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str
         if hub.is_remote(base) or not recipe.start.parent
         else None,
         "goes on from": ", which goes on from ".join(ancestors(store, spec)),
-        "method": recipe.training.name + (", merged" if recipe.training.adapter and not is_adapter else ""),
+        "method": recipe.training.name + (", merged" if export_format.needs_merge(recipe.training) else ""),
         "data": f"{', '.join(map(_shown, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
         "step": f"{step:,} of {spec.total_steps or step:,}",
         "machines": ", ".join(machines),
         "cost": usd(status.spent_usd) if spec.billed else None,
     }
-    # As an adapter, vLLM refuses DoRA, new tokens' rows and, unless told, a rank over 16.
-    server = f"`vllm serve DIR`, after `orch export {run} DIR --merge`" if is_adapter else f"`vllm serve {name}`"
-    loading = _LOAD_GROWN if is_adapter and spec.setup.vocabulary else _LOAD
+    card = export_format.card
+    usage = card.usage_with_new_tokens if spec.setup.vocabulary and card.usage_with_new_tokens else card.usage
     parts = [
         f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
         _table(("", ""), [(key, value) for key, value in facts.items() if value]),
         *_scores(store, status, step),
         f"## Settings\n\n```yaml\n{_settings(recipe)}```\n",
-        _USE.format(loading=loading.format(name=name), run=run, server=server),
+        f"## Use\n\n{usage.format(run=run, name=name)}",
     ]
     return redactor_for(recipe)("\n".join(parts))
 

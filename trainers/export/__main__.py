@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--step", required=True, type=int)
     parser.add_argument("--into", required=True, type=Path)
     parser.add_argument("--merge", action="store_true")
+    parser.add_argument("--format", help="A name in EXPORT_FORMATS. It overrides --merge.")
     parser.add_argument("--parent", type=int, default=os.getppid(), help="The process with which this one ends.")
     args = parser.parse_args()
     start_thread(_end_with, args.parent)
@@ -49,7 +50,8 @@ def main() -> None:
     try:
         store = open_store(args.store)
         manifest = choose_checkpoint(store, args.run, args.step)
-        print(export_checkpoint(store, load_spec(store, args.run), manifest, args.into, merge=args.merge))
+        spec = load_spec(store, args.run)
+        print(export_checkpoint(store, spec, manifest, args.into, merge=args.merge, format_name=args.format))
     except Damaged as error:
         sys.exit(f"The checkpoint of step {args.step} is damaged: {error}. See: orch checkpoints {args.run} --verify")
     except Exception as error:

@@ -13,6 +13,7 @@ from orchestrator.data.reader import Packed, PackedData
 from orchestrator.files import bucket_models, hub
 from orchestrator.lineage import adapters
 from orchestrator.lineage.dependants import Dependency, parent_of
+from orchestrator.lineage.export_formats import ExportFormat, default_format
 from orchestrator.lineage.results import check_bucket_base_unchanged, check_local_base_unchanged, find_result, is_result
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import parse_settings, read_config
@@ -24,7 +25,8 @@ from orchestrator.storage.open import open_store
 from orchestrator.system.threads import in_parallel
 from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.export.blueprint import Blueprint, Origin
-from trainers.export.folder import needs_base, write_checked
+from trainers.export.folder import write_checked, write_in_format
+from trainers.export.formats.model import needs_base
 from trainers.runtime.store_cache import filled_once
 from trainers.train.adapters import own_tensors
 from trainers.train.base import base_of, with_files
@@ -60,19 +62,21 @@ class RunFolders:
 
     def result(self, step: int | None, *, whole: bool = False) -> Path:
         """As `orch export` would write it."""
-        found, merge = find_result(self.store, self.spec.name, step), whole and self.spec.recipe.training.adapter
+        found, training = find_result(self.store, self.spec.name, step), self.spec.recipe.training
+        export_format = default_format(training, merge=whole)
+        is_merged = export_format.needs_merge(training)
 
         def fill(folder: Path) -> None:
-            if found.folder and not merge:
+            if found.folder and export_format.can_copy_output(training):
                 self.downloaded(get_folder(self.store, found.folder, folder))
                 _check_sums(folder, f"The result of {self.spec.name}")
             else:
-                self.convert(choose_checkpoint(self.store, self.spec.name, found.step), folder, merge=merge)
-                self.downloaded(0 if merge else folder_bytes(folder))
+                self.convert(choose_checkpoint(self.store, self.spec.name, found.step), folder, export_format)
+                self.downloaded(0 if is_merged else folder_bytes(folder))
 
-        return filled_once(self.scratch / f"result-{found.step}{'-merged' * merge}", fill)
+        return filled_once(self.scratch / f"result-{found.step}{'-merged' * is_merged}", fill)
 
-    def convert(self, manifest: Manifest, folder: Path, *, merge: bool) -> str:
+    def convert(self, manifest: Manifest, folder: Path, export_format: ExportFormat) -> str:
         """Returns what the export's check covered."""
         spec, recipe = self.spec, self.spec.recipe
         blueprint = Blueprint.from_json(read_extra(self.store, manifest)["blueprint"])
@@ -82,12 +86,12 @@ class RunFolders:
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
-        if merge:
+        if needs_merge := export_format.needs_merge(recipe.training):
             origin = replace(origin, sample=self._first_sequences())
-        if not is_random and (merge if recipe.training.adapter else needs_base(origin)):
+        if not is_random and (needs_merge if recipe.training.adapter else needs_base(origin)):
             check_local_base_unchanged(spec)
             origin = replace(origin, base=with_files(base, self.base(), recipe.revision))
-        return write_checked(folder, origin, weights, merge=merge)
+        return write_in_format(folder, origin, weights, export_format)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         assert self.spec.data

@@ -198,10 +198,13 @@ def spoil(path, **changes):
 def test_the_check_sees_what_the_tensors_do_not_show(
     tiny_model, tmp_path, monkeypatch, extent, method, merge, file, changes
 ):
-    write = export_folder._write_generation
-    monkeypatch.setattr(
-        export_folder, "_write_generation", lambda *args: (write(*args), spoil(tmp_path / file, **changes))[0]
-    )
+    def write_and_spoil(*args):
+        stop_tokens = export_folder.write_generation_config(*args)
+        spoil(tmp_path / file, **changes)
+        return stop_tokens
+
+    for writer in ("adapter", "model"):
+        monkeypatch.setattr(f"trainers.export.formats.{writer}.write_generation_config", write_and_spoil)
     base, recipe = base_in(tiny_model), recipe_for(method)
     with pytest.raises(OrchError, match="its logits differ from the trained model's"):
         export(tmp_path, base, recipe, trained(base, recipe)[0], tiny_model, merge=merge)
