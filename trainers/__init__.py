@@ -1,1 +1,1 @@
-"""What runs on the machine: the worker, the training loop and the checkpoint engine."""
+"""The code that runs on a job's machine: the worker, the training loop, checkpoints, export and inference."""

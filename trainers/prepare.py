@@ -1,4 +1,4 @@
-"""`python -m trainers.prepare`: the command of a run that prepares data. Its steps are files."""
+"""`python -m trainers.prepare`: the command of a run that prepares data. Each data file counts as one step."""
 
 import os
 import sys
@@ -13,34 +13,43 @@ from orchestrator.storage.retrying import RetryingStore
 from trainers.session.failures import waiting_warning
 from trainers.session.link import LINK_VARIABLE, FileLink, Report
 
-_SAY_EVERY_S = 30.0
+_PRINT_EVERY_S = 30.0
 
 
 class _Reporter:
-    def __init__(self, link: FileLink, files: int) -> None:
-        self._link, self._steps = link, files + 1  # The last is to pack and store.
-        self._kept: int | None = None
-        self._said, self._said_at = "", -_SAY_EVERY_S
+    """Reports the preparation's progress to the worker."""
 
-    def say(self, text: str) -> None:
-        if time.monotonic() - self._said_at >= _SAY_EVERY_S or text.split()[0] != self._said:
-            self._said, self._said_at = text.split()[0], time.monotonic()
+    def __init__(self, link: FileLink, files: int) -> None:
+        self._link, self._steps = link, files + 1  # The last step packs and stores the data.
+        self._files_done: int | None = None
+        self._last_first_word, self._printed_at = "", -_PRINT_EVERY_S
+
+    def print_progress(self, text: str) -> None:
+        """Prints a progress line if its first word has changed, or if no line has been printed for a while."""
+        if time.monotonic() - self._printed_at >= _PRINT_EVERY_S or text.split()[0] != self._last_first_word:
+            self._last_first_word, self._printed_at = text.split()[0], time.monotonic()
             print(text)
             self._link.send(Report())
 
-    def moved(self, kept: int, uploaded_bytes: int, downloaded_bytes: int) -> None:
+    def report_transfer(self, files_done: int, uploaded_bytes: int, downloaded_bytes: int) -> None:
+        """Reports how many files are finished and stored, and the bytes transferred since the last call."""
         report = Report(uploaded_bytes=uploaded_bytes, downloaded_bytes=downloaded_bytes)
-        if self._kept is None:
-            print(f"{kept:,} of {self._steps - 1:,} files are finished already.")
-            status = {"from_step": kept, "step": kept, "checkpoint_step": kept, "total_steps": self._steps}
+        if self._files_done is None:
+            print(f"{files_done:,} of {self._steps - 1:,} files are finished already.")
+            status = {
+                "from_step": files_done,
+                "step": files_done,
+                "checkpoint_step": files_done,
+                "total_steps": self._steps,
+            }
             report = report.replace(status=status)
-        elif kept > self._kept:
-            report = report.replace(step=kept, at=time.time(), status={"checkpoint_step": kept})
-        self._kept = kept
+        elif files_done > self._files_done:
+            report = report.replace(step=files_done, at=time.time(), status={"checkpoint_step": files_done})
+        self._files_done = files_done
         self._link.send(report)
 
-    def finished(self) -> None:
-        self.moved(self._steps, 0, 0)
+    def report_finished(self) -> None:
+        self.report_transfer(self._steps, 0, 0)
 
 
 def main() -> None:
@@ -56,10 +65,12 @@ def main() -> None:
         inputs = ordered_inputs(assignment.uploads)
         reporter = _Reporter(link, sum(len(feed.train) + len(feed.held_out) for feed in inputs.feeds))
         with tempfile.TemporaryDirectory(dir=assignment.scratch) as folder:
-            summary = carry_out(inputs, store, assignment.spec.name, Path(folder), reporter.say, reporter.moved)
+            summary = carry_out(
+                inputs, store, assignment.spec.name, Path(folder), reporter.print_progress, reporter.report_transfer
+            )
     except OrchError as error:
         sys.exit(str(error))
-    reporter.finished()
+    reporter.report_finished()
     print(f"Prepared {summary.info.tokens:,} tokens, with the fingerprint {summary.info.fingerprint}.")
 
 

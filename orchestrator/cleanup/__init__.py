@@ -1,1 +1,1 @@
-"""Deleting runs, orphaned machines and stored bytes that nothing needs."""
+"""Deletes runs, orphaned machines and stored data that nothing needs."""

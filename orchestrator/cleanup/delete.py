@@ -1,4 +1,4 @@
-"""`orch delete`: remove a stopped run or sweep from its store, with the uploads and data that only it used."""
+"""`orch delete`: removes a stopped run or sweep from its store, with the uploads and data that only it used."""
 
 import secrets
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from orchestrator.cleanup import old_versions
 from orchestrator.data.remote import folders_made
 from orchestrator.experiments.sweep.records import SweepKeys
 from orchestrator.experiments.sweep.results import unfinished_specs
-from orchestrator.experiments.sweep.runner import hold
+from orchestrator.experiments.sweep.runner import hold_sweep_lease
 from orchestrator.lineage.dependants import check_unneeded
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import some
@@ -28,11 +28,14 @@ from orchestrator.storage.probe import PROBES
 from orchestrator.supervisor.control import supervise
 from orchestrator.supervisor.orphans import Census, release_orphans, take_census
 
-_ROOM_FOR_BOOKS = 1 << 16  # A cancel writes no more than this many bytes.
+_CANCEL_BYTES = 1 << 16  # A cancel writes no more than this many bytes.
 
 
 def confirm_gone(store: Store, status: Status) -> Status:
-    """A detached supervisor cannot confirm its own machine's end. Whoever looks next asks the provider."""
+    """Asks the providers about a finished run's machines, records it if all are gone, and returns the run's status.
+
+    A detached supervisor cannot confirm the end of its own machine, so the next command that looks at the run does.
+    """
     machines = status.state.live_machines
     if status.state.finished and machines and not status.state.lost_events:
         with suppress(OrchError):
@@ -43,9 +46,9 @@ def confirm_gone(store: Store, status: Status) -> Status:
 
 
 def check_deletable(store: Store, run: str) -> int:
-    """Returns the bytes that `delete_run` would remove."""
+    """Returns the bytes that `delete_run` would remove. Raises InputError if the run is running or is needed."""
     status, root = confirm_gone(store, read_status(store, run)), RunKeys(run).root
-    has_machines = status.state.live_machines and not _died_of_a_full_store(store, status)
+    has_machines = status.state.live_machines and not _stopped_with_full_store(store, status)
     if status.supervised or has_machines or may_lack_machines(store, status.state):
         raise InputError(f"{run} may still be running. Stop it first with `orch cancel {run}`.")
     check_unneeded(store, run)
@@ -55,18 +58,21 @@ def check_deletable(store: Store, run: str) -> int:
     return n_bytes
 
 
-def _died_of_a_full_store(store: Store, status: Status) -> bool:
-    """No cancel can record that such a run has ended until something is deleted."""
+def _stopped_with_full_store(store: Store, status: Status) -> bool:
+    """Returns whether the run's machines have stopped working while the store is full.
+
+    No cancel can record the end of such a run until something is deleted.
+    """
     working = (Presence.WORKING, Presence.UNREACHABLE)
     if status.supervised or not _is_full(store):
         return False
-    return all(Providers().of(each.offer).probe(each) not in working for each in status.state.live_machines)
+    return all(Providers().of(machine.offer).probe(machine) not in working for machine in status.state.live_machines)
 
 
 def _is_full(store: Store) -> bool:
     key = PROBES + secrets.token_hex(8)
     try:
-        store.put(key, bytes(_ROOM_FOR_BOOKS))
+        store.put(key, bytes(_CANCEL_BYTES))
     except StoreError as error:
         return isinstance(error, StoreFull)
     store.delete([key])
@@ -76,19 +82,22 @@ def _is_full(store: Store) -> bool:
 def delete_run(
     store: Store, run: str, run_uid: str | None = None, warn: Callable[[str], None] = lambda _: None
 ) -> None:
-    """`life` is that of the run which the caller means. Another run that has taken its name since is left alone."""
+    """Deletes the run's files, and the shared folders that no other run uses.
+
+    `run_uid` identifies the run that the caller means. Another run that has taken its name since is left alone.
+    """
     keys, spec = RunKeys(run), load_any_spec(store, run)
-    with lease.held_for_deleting(store, run) as keep:
+    with lease.held_for_deleting(store, run) as renew_lease:
         check_run_uid(store, run, run_uid)
         status = read_status(store, run)
         check_unneeded(store, run)
         if machines := status.state.live_machines:
-            if not _died_of_a_full_store(store, replace(status, supervised=False)):
+            if not _stopped_with_full_store(store, replace(status, supervised=False)):
                 raise InputError(f"{run} has been resumed meanwhile. Stop it first with `orch cancel {run}`.")
             release_orphans(store, [(Providers().of(machine.offer), machine) for machine in machines])
-        _delete_folders(store, status, keep, warn)
+        _delete_folders(store, status, renew_lease, warn)
         store.delete([keys.summary, keys.cancel, keys.backup_spec])
-        store.delete([keys.spec])  # Last, so that a delete which is cut short can be repeated.
+        store.delete([keys.spec])  # The spec goes last, so that an interrupted delete can be repeated.
     _delete_rest(store, keys)
     remove_shared(store, spec.shared_folders)
     try:
@@ -97,8 +106,12 @@ def delete_run(
         raise OrchError(f"{run} is deleted, but its bytes are still billed. {error}") from error
 
 
-def _delete_folders(store: Store, status: Status, keep: Callable[[], None], warn: Callable[[str], None]) -> None:
-    """Keeps the run's receipt as soon as there is room for it, and the events that it is made from until then."""
+def _delete_folders(store: Store, status: Status, renew_lease: Callable[[], None], warn: Callable[[str], None]) -> None:
+    """Deletes the run's folders, except its leases, and stores the receipt by which `orch cost` still counts the run.
+
+    In a full store the receipt is written as soon as there is room. The events, from which it is made, are deleted
+    last.
+    """
     run, keys = status.state.run, RunKeys(status.state.run)
     has_receipt = _try_receipt(store, status)
     try:
@@ -109,16 +122,17 @@ def _delete_folders(store: Store, status: Status, keep: Callable[[], None], warn
         rights = "s3:ListBucketMultipartUploads and s3:AbortMultipartUpload"
         warn(f"Any unfinished uploads of {run} stay on the bill. Allow {rights}. {error}")
     prefixes = [f"{keys.root}{name}/" for name in store.folders(keys.root)]
-    for prefix in sorted(prefixes, key=lambda each: each == keys.events):
+    for prefix in sorted(prefixes, key=lambda folder: folder == keys.events):
         has_receipt = has_receipt or _try_receipt(store, status)
         for batch in shared_folders.deletions(store, prefix) if prefix != keys.leases else ():
-            keep()
+            renew_lease()
             store.delete(batch)
     if not (has_receipt or _try_receipt(store, status)):
         warn(f"The store is still full, so `orch cost` will not count what {run} cost.")
 
 
 def _try_receipt(store: Store, status: Status) -> bool:
+    """Stores the run's receipt, and returns False if the store is too full for it."""
     with suppress(StoreFull):
         keep_receipt(store, status)
         return True
@@ -126,7 +140,7 @@ def _try_receipt(store: Store, status: Status) -> bool:
 
 
 def _delete_rest(store: Store, keys: RunKeys) -> None:
-    """Deletes the lease and any loose files, unless a new run has taken the name in this moment."""
+    """Deletes the lease and any loose files, unless a new run has just taken the name."""
     batches = shared_folders.deletions(store, keys.root)
     if not (any(keys.spec in batch for batch in batches) or lease.holder(store, keys.run, store.now())):
         for batch in batches:
@@ -134,7 +148,7 @@ def _delete_rest(store: Store, keys: RunKeys) -> None:
 
 
 def check_sweep_deletable(store: Store, sweep: str) -> int:
-    """Returns the bytes of the records that `delete_sweep` would remove."""
+    """Returns the bytes that `delete_sweep` would remove. Raises InputError if a trial may still be running."""
     keys = SweepKeys(sweep)
     records = [entry for entry in store.list(f"{keys.lease}/") if not entry.key.startswith(RunKeys(keys.lease).leases)]
     if not records:
@@ -146,29 +160,31 @@ def check_sweep_deletable(store: Store, sweep: str) -> int:
 
 
 def delete_sweep(store: Store, sweep: str) -> None:
-    """Gives up the trials that have not started. Those that have stay, as runs."""
+    """Deletes a sweep's records, which gives up its unstarted trials. Trials that have started remain as runs."""
     keys = SweepKeys(sweep)
-    with hold(store, sweep):
+    with hold_sweep_lease(store, sweep):
         check_sweep_deletable(store, sweep)
         planned = [entry.key for entry in store.list(keys.planned_folder)]
         specs = filter(None, (codec.read_if_whole(store, key, RunSpec) for key in planned))
         folders = {folder for spec in specs for folder in spec.shared_folders}
-        store.delete([keys.record])  # First, so that a sweep which has lost some trials is never continued.
+        # The record goes first, so that a sweep which has lost some trials is never continued.
+        store.delete([keys.record])
         store.delete(planned)
         store.delete([keys.cancel, *(entry.key for entry in store.list(keys.charges))])
     remove_shared(store, folders)
 
 
 def remove_shared(store: Store, prefixes: set[str]) -> set[str]:
-    """Removes those of the shared folders that no run uses, and returns them."""
+    """Removes the shared folders among `prefixes` that no run uses, and returns their prefixes."""
     return (
         shared_folders.remove(store, prefixes, lambda: unused_shared(store, take_census(store))) if prefixes else set()
     )
 
 
 def unused_shared(store: Store, census: Census) -> dict[str, int]:
+    """Returns the bytes of each shared folder that no run uses, or nothing if some run's needs cannot be read."""
     specs = [status.spec for status in census.statuses]
-    with suppress(codec.DamagedRecord, codec.NewerFormat, Missing):  # What cannot be read may use anything.
+    with suppress(codec.DamagedRecord, codec.NewerFormat, Missing):  # A run that cannot be read may use any folder.
         if not (census.unsure or any(spec.lost for spec in specs)):
             specs += unfinished_specs(store)
             used = (spec.shared_folders | folders_made(store, spec) for spec in specs)

@@ -1,1 +1,1 @@
-"""Commands and their rendering. No logic lives here."""
+"""The commands of `orch`: their options, their questions and their output. The work is done in other packages."""

@@ -1,4 +1,4 @@
-"""The `orch` command: its sub-commands, and how errors leave it."""
+"""The `orch` command: it registers the sub-commands, and turns errors into messages and exit statuses."""
 
 import errno
 import importlib
@@ -23,8 +23,8 @@ _COMMANDS = (
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"orch {__version__}")
         raise typer.Exit
 
@@ -41,11 +41,11 @@ for _name in _COMMANDS:
 
 
 def _run() -> None:
-    """Any command can meet a full disk, in its cache or among its temporary files."""
+    """Runs the command, and turns a full disk, as in the cache or the temporary folder, into an OrchError."""
     try:
         app(prog_name="orch")
     except OSError as error:
-        # Python finds no temporary directory when it can write a file in none.
+        # Python reports no usable temporary directory when every one of them is full.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "No usable temporary directory" not in str(error):
             raise
         what = f": cannot write {error.filename}" if error.filename else f" ({error.strerror})"

@@ -1,4 +1,4 @@
-"""`orch bench`."""
+"""`orch bench`: measures a recipe's speed on several kinds of machine."""
 
 import os
 from collections.abc import Sequence
@@ -39,27 +39,29 @@ def bench(
     """Rent each GPU briefly and measure the recipe on it. Later plans use the results."""
     from orchestrator.recipe.load import load_recipe
 
-    loaded, numbers = load_recipe(recipe, sets or ()), common.numbers(counts, "--counts")
-    names = [name.strip() for name in (gpus or "").split(",") if name.strip()]
+    loaded_recipe, gpu_counts = load_recipe(recipe, sets or ()), common.parse_numbers(counts, "--counts")
+    gpu_names = [name.strip() for name in (gpus or "").split(",") if name.strip()]
     if csv and (csv.is_dir() or not os.access(csv if csv.exists() else csv.parent, os.W_OK)):
         raise InputError(f"--csv: cannot write {csv}. Name a file in a folder that exists.")
-    with output.working("Starting") as progress:
+    with output.show_progress("Starting") as progress:
         from orchestrator.experiments.bench.prepare import BenchRequest, prepare_bench
         from orchestrator.experiments.bench.results import write_samples
         from orchestrator.launch.options import LaunchOptions
 
         options = LaunchOptions(store=store, provider=provider, prices=prices)
-        prepared = prepare_bench(BenchRequest(loaded, names, numbers, seconds, budget, options), progress)
-    for warning in prepared.base.warnings:
+        planned_bench = prepare_bench(
+            BenchRequest(loaded_recipe, gpu_names, gpu_counts, seconds, budget, options), progress
+        )
+    for warning in planned_bench.base.warnings:
         output.warn(warning)
-    if prepared.budget_usd is not None:
-        _ask(prepared, prepared.budget_usd, yes)
-    elif names:
+    if planned_bench.budget_usd is not None:
+        _confirm_bench(planned_bench, planned_bench.budget_usd, yes)
+    elif gpu_names:
         output.warn("--gpus does not apply on this computer, which uses what it has.")
-    results = _run(prepared)
-    path = csv or (Path(f"{prepared.name}.csv") if any(result.samples for result in results) else None)
+    results = _run(planned_bench)
+    path = csv or (Path(f"{planned_bench.name}.csv") if any(result.samples for result in results) else None)
     if not as_json:
-        _show(results)
+        _show_results(results)
     if path:
         write_samples(path, results)
         output.say(f"GPU samples: {path}")
@@ -72,23 +74,26 @@ def bench(
         raise typer.Exit(1)
 
 
-def _ask(prepared: "Bench", budget_usd: float, yes: bool) -> None:
+def _confirm_bench(planned_bench: "Bench", budget_usd: float, yes: bool) -> None:
+    """Shows the planned trials and their cost, and asks before renting."""
     rows = []
-    for trial in prepared.trials:
+    for trial in planned_bench.trials:
         if trial.launch_plan is None:
             output.warn(f"{_label(trial.gpu, trial.count)} is left out. {trial.problem}")
             continue
         candidate = trial.launch_plan.spec.candidates[0]
         rate, time = f"{candidate.offer.usd_per_hour:,.2f}", duration(candidate.hours() * 3600)
-        where = candidate.offer.place, candidate.offer.market
-        rows.append((_label(trial.gpu, trial.count), *where, rate, time, usd(candidate.total_usd())))
+        place_and_market = candidate.offer.place, candidate.offer.market
+        rows.append((_label(trial.gpu, trial.count), *place_and_market, rate, time, usd(candidate.total_usd())))
     output.console(stderr=True).print(output.table(("GPUs", "where", "market", ">$/h", ">time", ">cost"), rows))
-    output.say_sends(prepared.base.sends)
-    output.say(f"The bench should cost {usd(prepared.estimate_usd)}, and spends at most {usd(budget_usd)}.", "bold")
+    output.say_sent_secrets(planned_bench.base.sent_secrets)
+    output.say(
+        f"The bench should cost {usd(planned_bench.estimate_usd)}, and spends at most {usd(budget_usd)}.", "bold"
+    )
     output.confirm_renting(budget_usd, yes=yes)
 
 
-def _run(prepared: "Bench") -> list["Result"]:
+def _run(planned_bench: "Bench") -> list["Result"]:
     from orchestrator.cli.live import interrupt_on_hangup
     from orchestrator.cli.summary import activity
     from orchestrator.experiments.bench.prepare import BenchTrial
@@ -96,16 +101,16 @@ def _run(prepared: "Bench") -> list["Result"]:
     from orchestrator.runs.status import Status
 
     interrupt_on_hangup()
-    with output.working("Starting the first machine") as progress:
+    with output.show_progress("Starting the first machine") as progress:
 
-        def observe(trial: BenchTrial, status: Status, news: Sequence[Notice]) -> None:
+        def observe(trial: BenchTrial, status: Status, notices: Sequence[Notice]) -> None:
             label = _label(trial.gpu, trial.count)
-            for line in news:
-                output.say(f"{label}: {line}")
+            for notice in notices:
+                output.say(f"{label}: {notice}")
             progress(f"{label}: {activity(status)}, step {status.state.step:,}")
 
         try:
-            return run_bench(prepared, observer=observe)
+            return run_bench(planned_bench, observer=observe)
         except KeyboardInterrupt:
             output.say("\nThe bench was stopped. `orch status` shows whether any machine is left.")
             raise typer.Exit(130) from None
@@ -115,38 +120,41 @@ def _label(gpu: str, count: int) -> str:
     return f"{count}x {gpu}" if gpu else f"{count} {'process' if count == 1 else 'processes'}"
 
 
-def _figure(value: float | None, spec: str = ",.0f") -> str:
+def _format_figure(value: float | None, spec: str = ",.0f") -> str:
     return "-" if value is None else format(value, spec)
 
 
-def _show(results: Sequence["Result"]) -> None:
+def _show_results(results: Sequence["Result"]) -> None:
     measured = [result for result in results if result.tokens_per_second]
     rows = [
         (
             _label(result.gpu, result.gpu_count),
-            _figure(result.tokens_per_second),
-            _figure(result.scaling_efficiency, ".0%"),
+            _format_figure(result.tokens_per_second),
+            _format_figure(result.scaling_efficiency, ".0%"),
             duration(result.job_hours * 3600) if result.job_hours else "-",
-            _figure(result.usd_per_hour, ",.2f")
+            _format_figure(result.usd_per_hour, ",.2f")
             + ("*" if (offer := result.job_offer or result.offer) and offer.spot else " "),
             count(result.tokens_per_usd) if result.tokens_per_usd else "-",
             usd(result.job_usd) if result.job_usd else "-",
         )
         for result in measured
     ]
-    priced = any(result.usd_per_hour for result in measured)
-    headers = ["machine", ">tokens/s", ">scaling", ">job time", *[">$/h ", ">tokens/$", ">job cost"] * priced]
+    has_prices = any(result.usd_per_hour for result in measured)
+    headers = ["machine", ">tokens/s", ">scaling", ">job time", *[">$/h ", ">tokens/$", ">job cost"] * has_prices]
     if rows:
         output.show_table(headers, [row[: len(headers)] for row in rows])
     if sampled := [result for result in measured if result.samples]:
         output.show()
         output.show_table(
             ("machine", ">busy %", ">peak GiB", ">peak \u00b0C", ">W per GPU"),
-            [(_label(each.gpu, each.gpu_count), *map(_figure, each.gpu_figures.values())) for each in sampled],
+            [
+                (_label(result.gpu, result.gpu_count), *map(_format_figure, result.gpu_figures.values()))
+                for result in sampled
+            ],
         )
     for result in results:
         if result.problem:
             output.show(f"{_label(result.gpu, result.gpu_count)}: {result.problem}", "yellow")
-    if priced:
+    if has_prices:
         spent = usd(sum(result.spent_usd for result in results))
         output.show(f"\n* is spot. The bench cost {spent}. Plans with this store now use these speeds.")

@@ -1,4 +1,4 @@
-"""`orch cancel`."""
+"""`orch cancel`: stops a run and releases its machines."""
 
 from typing import Annotated
 
@@ -21,9 +21,9 @@ def cancel(
     from orchestrator.runs.status import read_status
     from orchestrator.supervisor import control
 
-    opened = find_store(store, run)
-    spec = load_any_spec(opened, run)
-    output.confirm_if_anothers(spec.launched_by, run, yes=yes)
-    with live.watching(opened, run) as observer:
-        control.cancel(opened, run, save=not now, observer=observer, run_uid=None if spec.lost else spec.run_uid)
-    summary.report(opened, read_status(opened, run), as_json)
+    opened_store = find_store(store, run)
+    spec = load_any_spec(opened_store, run)
+    output.confirm_if_not_owner(spec.launched_by, run, yes=yes)
+    with live.watch_run(opened_store, run) as observer:
+        control.cancel(opened_store, run, save=not now, observer=observer, run_uid=None if spec.lost else spec.run_uid)
+    summary.report(opened_store, read_status(opened_store, run), as_json)

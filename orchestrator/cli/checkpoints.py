@@ -1,4 +1,4 @@
-"""`orch checkpoints`: list a run's checkpoints, and check them."""
+"""`orch checkpoints`: lists a run's checkpoints, and checks them."""
 
 from typing import Annotated
 
@@ -19,17 +19,17 @@ def checkpoints(
     from orchestrator.checkpoints.audit import audit
     from orchestrator.runs.locate import find_store
 
-    with output.working(f"Listing the checkpoints of {run}") as progress:
+    with output.show_progress(f"Listing the checkpoints of {run}") as progress:
         rows = audit(find_store(store, run), run, rehash=verify, progress=progress)
     damaged = [row for row in rows if not row.ok]
     if as_json:
         output.show_json({"run": run, "verified": verify, "checkpoints": [row._asdict() for row in rows]})
     elif rows:
-        good = "verified" if verify else "complete"
+        ok_label = "verified" if verify else "complete"
         output.show_table(
             [">step", ">attempt", ">size", "state", "kept"],
             [
-                (row.step, row.attempt, size(row.bytes), good if row.ok else "DAMAGED", "for good" * row.milestone)
+                (row.step, row.attempt, size(row.bytes), ok_label if row.ok else "DAMAGED", "for good" * row.milestone)
                 for row in rows
             ],
         )

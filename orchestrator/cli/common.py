@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,8 +37,8 @@ StepOpt = Annotated[int | None, typer.Option("--step", metavar="N", help="Use th
 AnyRunArg = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: every run.", show_default=False)]
 
 
-def numbers(text: str | None, flag: str) -> tuple[int, ...]:
-    """A list like `7,19`."""
+def parse_numbers(text: str | None, flag: str) -> tuple[int, ...]:
+    """Parses a list of positive integers like `7,19`, which was given for `flag`."""
     parts = (text or "").replace(",", " ").split()
     if not all(part.isdecimal() and len(part) < 10 and int(part) > 0 for part in parts):
         raise InputError(f"{flag} takes whole numbers above zero, like 7,19, not {text!r:.80}.")

@@ -1,4 +1,4 @@
-"""`orch cost`."""
+"""`orch cost`: shows what one run, or a whole store, has cost."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,14 +29,14 @@ def cost(
     from orchestrator.runs.locate import find_store
     from orchestrator.runs.status import read_status
 
-    opened = find_store(store, run)
+    opened_store = find_store(store, run)
     if run is not None:
         if since or until:
             raise InputError("--since and --until are for the whole store. Leave out the run's name.")
-        _show_run(read_status(opened, run), as_json)
+        _show_run(read_status(opened_store, run), as_json)
         return
-    with output.working(f"Reading {opened.url}"):
-        totals = spending(opened, period_of(since, until, opened.now()))
+    with output.show_progress(f"Reading {opened_store.url}"):
+        totals = spending(opened_store, period_of(since, until, opened_store.now()))
     if as_json:
         output.show_json(totals)
     else:
@@ -52,19 +52,21 @@ def _show_store(totals: dict[str, Any]) -> None:
     counted = f"{len(runs):,} {'run' if len(runs) == 1 else 'runs'}"
     output.show(f"{totals['store']}: {usd(totals['total_usd'])} for {counted}{period}", "bold")
     if totals["total_usd"]:
-        rows = [(r["run"], r["state"], r["launched_by"] or "", usd(r["total_usd"]), rate(r)) for r in runs]
+        rows = [(run["run"], run["state"], run["launched_by"] or "", usd(run["total_usd"]), rate(run)) for run in runs]
         output.show()
         output.show_table(("run", "state", "by", ">cost", ">per M tokens"), rows[:_RUNS_SHOWN])
         if len(rows) > _RUNS_SHOWN:
             output.show(f"{len(rows) - _RUNS_SHOWN:,} cheaper runs are in --json.")
         for key, group in (("person", "people"), ("provider", "providers")):
             output.show()
-            output.show_table((key, ">cost"), ((each[key], usd(each["total_usd"])) for each in totals[group]))
+            output.show_table((key, ">cost"), ((entry[key], usd(entry["total_usd"])) for entry in totals[group]))
     billing = totals["billing_now"]
     output.show(f"\nBilling now: {usd(totals['usd_per_hour_now'])}/h" if billing else "\nNo machine is billing now.")
-    for each in billing:
-        unwatched = "" if each["supervised"] else f" No supervisor is watching it: see `orch status {each['run']}`."
-        output.show(f"  {each['run']}: {each['offer']}, {usd(each['usd_per_hour'])}/h.{unwatched}")
+    for machine in billing:
+        unwatched = (
+            "" if machine["supervised"] else f" No supervisor is watching it: see `orch status {machine['run']}`."
+        )
+        output.show(f"  {machine['run']}: {machine['offer']}, {usd(machine['usd_per_hour'])}/h.{unwatched}")
     for warning in totals["warnings"]:
         output.warn(warning)
 
@@ -94,7 +96,10 @@ def _show_run(status: "Status", as_json: bool) -> None:
         output.show("It ran on this computer, which costs nothing." if status.spec.local else "Nothing was rented.")
     if not total:
         return
-    output.show_table(("for", ">cost", ">share"), ((k, usd(v), f"{v / total:.0%}") for k, v in bill.parts.items()))
+    output.show_table(
+        ("for", ">cost", ">share"),
+        ((purpose, usd(part_usd), f"{part_usd / total:.0%}") for purpose, part_usd in bill.parts.items()),
+    )
     if bill.disks_and_addresses_usd:
         output.show(f"Machine time includes {usd(bill.disks_and_addresses_usd)} for disks and public addresses.")
     rates = {"step": bill.usd_per_step, "million tokens": bill.usd_per_million_tokens}

@@ -1,4 +1,4 @@
-"""`orch data`: prepare a recipe's data, and show what the model will see."""
+"""`orch data`: prepares a recipe's data, and shows what the model will see."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from orchestrator.data.summary import Runs
     from orchestrator.recipe.schema import Recipe
 
-_RUN_CHARS = 600
-_RUNS = 12
-_TEMPLATES = {
+# An example is shown as spans of trained and untrained text. Unless it is shown whole, these limits shorten it.
+_MAX_SPAN_CHARS = 600
+_MAX_SPANS = 12
+_TEMPLATE_DESCRIPTIONS = {
     "model": "the model's own",
     "recipe": "data.chat_template",
     "default": 'the default ("User: ...\\nAssistant: ..."), as the model has none',
@@ -40,29 +41,31 @@ def data(
     from orchestrator.lineage.resolve import resolved
     from orchestrator.recipe.load import load_recipe
 
-    loaded = resolved(load_recipe(recipe, sets or ()), store)
+    loaded_recipe = resolved(load_recipe(recipe, sets or ()), store)
     if remote and row is not None:
         raise InputError("--row reads one row on this computer. Leave out --remote.")
-    if not remote and (provider or (store and not loaded.start.parent)):
+    if not remote and (provider or (store and not loaded_recipe.start.parent)):
         raise InputError("--store and --provider say where --remote works. Add that, or leave them out.")
     if row is not None:
-        _show_row(loaded, row, as_json)
+        _show_row(loaded_recipe, row, as_json)
     elif remote:
         from orchestrator.cli.data_remote import prepare_remotely
 
-        _show_prepared(loaded, prepare_remotely(loaded, store, provider, yes=yes, as_json=as_json), as_json)
+        _show_prepared(
+            loaded_recipe, prepare_remotely(loaded_recipe, store, provider, yes=yes, as_json=as_json), as_json
+        )
     else:
         from orchestrator.data.obtaining import obtain
 
-        with output.working("Preparing the data") as progress:
-            prepared = obtain(loaded, None, progress, output.warn)
-        _show_prepared(loaded, prepared, as_json)
+        with output.show_progress("Preparing the data") as progress:
+            prepared = obtain(loaded_recipe, None, progress, output.warn)
+        _show_prepared(loaded_recipe, prepared, as_json)
 
 
 def _show_row(recipe: "Recipe", row: str, as_json: bool) -> None:
     from orchestrator.data.viewing import view_row
 
-    with output.working(f"Looking for row {row:.80}"):
+    with output.show_progress(f"Looking for row {row:.80}"):
         view = view_row(recipe, row)
     if as_json:
         output.show_json({"where": view.where, **_examples_json(view.examples), "warnings": view.notes})
@@ -82,12 +85,15 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
     recipe, derived = settle(recipe, prepared.info)
     try:
         warnings = warnings_for(recipe, prepared)
-    except OrchError as error:  # The data is prepared all the same; `launch` is what refuses.
+    except OrchError as error:  # The data is still worth showing. Only `orch launch` refuses it.
         warnings = [*prepared.notes, str(error)]
     steps, summary = total_steps(recipe, prepared.info), prepared.summary
     examples = [summary.example, *summary.more_examples]
     epochs = passes(recipe, prepared)
-    sources = [each.model_dump() | {"epochs": times} for each, times in zip(summary.sources, epochs, strict=True)]
+    sources = [
+        source.model_dump() | {"epochs": source_epochs}
+        for source, source_epochs in zip(summary.sources, epochs, strict=True)
+    ]
     if as_json:
         extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
         settings = {"batch_size": recipe.batch_size, "derived": shown.as_json(derived)}
@@ -105,7 +111,7 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
 
 
 def _examples_json(examples: Sequence["Runs"]) -> dict[str, Any]:
-    listed = [[{"text": text, "trained": trained} for text, trained in runs] for runs in examples]
+    listed = [[{"text": text, "trained": trained} for text, trained in spans] for spans in examples]
     return {"example": listed[0] if listed else [], "examples": listed}
 
 
@@ -115,15 +121,15 @@ def _show_examples(title: str, examples: Sequence["Runs"], *, whole: bool) -> No
     console = output.console()
     coloured = console.color_system is not None and not console.no_color
     output.show(f"{title}, with the trained tokens {'in green' if coloured else 'in [[ ]]'}:\n", "bold")
-    for number, runs in enumerate(examples, 1):
+    for number, spans in enumerate(examples, 1):
         if len(examples) > 1:
             output.show(f"Example {number}:", "bold")
-        shown, kept = Text(), runs if whole else runs[:_RUNS]
-        for text, trained in kept:
-            if len(text) > _RUN_CHARS and not whole:
-                text = f"{text[: _RUN_CHARS // 2]} ... {text[-_RUN_CHARS // 2 :]}"
-            shown.append(plain(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim")
-        console.print(shown.append(" ..." if len(runs) > len(kept) else ""), end="\n\n")
+        styled, shown_spans = Text(), spans if whole else spans[:_MAX_SPANS]
+        for text, trained in shown_spans:
+            if len(text) > _MAX_SPAN_CHARS and not whole:
+                text = f"{text[: _MAX_SPAN_CHARS // 2]} ... {text[-_MAX_SPAN_CHARS // 2 :]}"
+            styled.append(plain(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim")
+        console.print(styled.append(" ..." if len(spans) > len(shown_spans) else ""), end="\n\n")
 
 
 def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
@@ -137,7 +143,7 @@ def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
         "Split": split if summary.split else "",
         "Read as": "; ".join(summary.shapes),
         "Not used": ", ".join(summary.unused_columns),
-        "Template": _TEMPLATES[summary.template],
+        "Template": _TEMPLATE_DESCRIPTIONS[summary.template],
         "Tokens": f"{info.tokens:,}, of which {info.trained_tokens:,} trained ({trained:.0%})",
         "Sequences": f"{info.sequences:,} of up to {info.seq_len:,} tokens, {filled:.1%} full{held_out}",
         "Steps": f"{steps:,} of {batch_size:,} sequences: {steps * batch_size / info.sequences:,.2f} epochs",
@@ -150,12 +156,12 @@ def _show_sources(sources: Sequence[dict[str, Any]]) -> None:
     columns = {"rows": "rows", "skipped": "skipped", "tokens": "tokens", "held out": "eval_sequences"}
     rows = [
         (
-            each["name"],
-            *(f"{each[key]:,}" for key in columns.values()),
-            f"{each['share']:.1%}",
-            f"{each['epochs']:,.2f}",
+            source["name"],
+            *(f"{source[key]:,}" for key in columns.values()),
+            f"{source['share']:.1%}",
+            f"{source['epochs']:,.2f}",
         )
-        for each in sources
+        for source in sources
     ]
     if rows:
         output.show("")

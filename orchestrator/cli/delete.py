@@ -1,4 +1,4 @@
-"""`orch delete`."""
+"""`orch delete`: removes a stopped run or sweep from its store."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,7 +37,7 @@ def _delete_run(store: "Store", run: str, yes: bool) -> int:
     spec, n_bytes = load_any_spec(store, run), check_deletable(store, run)
     question = f"Delete {run} from {store.url} for good, with its checkpoints and model ({size(n_bytes)})?"
     _confirm(question, run, spec.launched_by, yes)
-    with output.working(f"Deleting {run}"):
+    with output.show_progress(f"Deleting {run}"):
         delete_run(store, run, None if spec.lost else spec.run_uid, output.warn)
     return n_bytes
 
@@ -50,7 +50,7 @@ def _delete_sweep(store: "Store", name: str, yes: bool) -> int:
     n_bytes, sweep = check_sweep_deletable(store, name), codec.read_if_whole(store, SweepKeys(name).record, Sweep)
     question = f"Delete the sweep {name} from {store.url} for good? The trials that have started stay, as runs."
     _confirm(question, name, sweep.launched_by if sweep else None, yes)
-    with output.working(f"Deleting the sweep {name}"):
+    with output.show_progress(f"Deleting the sweep {name}"):
         delete_sweep(store, name)
     return n_bytes
 

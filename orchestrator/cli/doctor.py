@@ -1,4 +1,4 @@
-"""`orch doctor`."""
+"""`orch doctor`: checks the set-up, prints the policies that it needs, or tries it on a rented GPU."""
 
 import tempfile
 from dataclasses import asdict, replace
@@ -50,26 +50,28 @@ def doctor(
     if policy:
         _show_policy(load_recipe(recipe, sets or ()) if recipe else None, store, provider)
         return
-    loaded = resolved(load_recipe(recipe, sets or ()), store) if recipe else None
-    with output.working("Checking the set-up"):
+    loaded_recipe = resolved(load_recipe(recipe, sets or ()), store) if recipe else None
+    with output.show_progress("Checking the set-up"):
         from orchestrator.launch.checks import examine
 
-        findings = examine(loaded, store=store, provider=provider)
+        findings = examine(loaded_recipe, store=store, provider=provider)
     if rent:
         from orchestrator.doctor.canary import shareable
 
-        findings += [] if _failed(findings) else _run_canary(loaded, store, provider, yes=yes, detach=detach)
-        findings = [replace(each, message=shareable(each.message)) for each in findings]
+        findings += (
+            [] if _failed_checks(findings) else _run_canary(loaded_recipe, store, provider, yes=yes, detach=detach)
+        )
+        findings = [replace(finding, message=shareable(finding.message)) for finding in findings]
     if as_json:
-        output.show_json({"ok": not _failed(findings), "checks": list(map(_as_json, findings))})
+        output.show_json({"ok": not _failed_checks(findings), "checks": list(map(_as_json, findings))})
     else:
         _show(findings)
-    if _failed(findings):
+    if _failed_checks(findings):
         raise typer.Exit(1)
 
 
 def _show_policy(recipe: "Recipe | None", store: str | None, provider: str | None) -> None:
-    """Standard output holds one policy and nothing else, so that it can be given to the provider's own command."""
+    """Prints one policy and nothing else on stdout, so that it can be piped to the provider's own command."""
     from orchestrator.doctor.least_policy import least_policies
 
     policies = least_policies(recipe, store, provider)
@@ -80,28 +82,29 @@ def _show_policy(recipe: "Recipe | None", store: str | None, provider: str | Non
 
 
 def _run_canary(
-    like: "Recipe | None", store: str | None, provider: str | None, *, yes: bool, detach: bool
+    user_recipe: "Recipe | None", store: str | None, provider: str | None, *, yes: bool, detach: bool
 ) -> list["Finding"]:
     from orchestrator.cli import live
     from orchestrator.doctor.canary import prepare_canary, run_canary
 
     with tempfile.TemporaryDirectory(prefix="orch-") as folder:
-        with output.working("Finding the cheapest GPU") as progress:
-            launch_plan = prepare_canary(Path(folder), like, store, provider, progress, detach=detach)
+        with output.show_progress("Finding the cheapest GPU") as progress:
+            launch_plan = prepare_canary(Path(folder), user_recipe, store, provider, progress, detach=detach)
         candidate = launch_plan.spec.candidates[0]
         output.say(
             f"This trains a small model on {candidate.offer} ({usd(candidate.offer.total_usd_per_hour)}/h), "
-            "or on the next "
-            "cheapest GPU in stock. It kills and resumes the job, checks the export and deletes the machine."
+            "or on the next cheapest GPU in stock. "
+            "It kills and resumes the job, checks the export and deletes the machine."
         )
-        output.say_sends(launch_plan.sends)
+        output.say_sent_secrets(launch_plan.sent_secrets)
         output.confirm_renting(launch_plan.spec.budget_usd or 0, yes=yes)
         output.say(f"Ctrl-C deletes the machine. So does `orch cancel {launch_plan.spec.name}`, from any computer.")
-        with live.viewing() as observer:
+        with live.live_view() as observer:
             return run_canary(launch_plan, observer, detach=detach)
 
 
-def _failed(findings: list["Finding"]) -> list[str]:
+def _failed_checks(findings: list["Finding"]) -> list[str]:
+    """Returns the names of the checks that failed."""
     return list(dict.fromkeys(finding.check for finding in findings if finding.status == "failed"))
 
 
@@ -115,13 +118,13 @@ def _show(findings: list["Finding"]) -> None:
     stages = [finding for finding in findings if finding.seconds is not None]
     table = output.table(("", "", *(">", ">") * bool(stages), ""), ())
     table.show_header = False
-    for each in findings:
-        figures = ("", "") if each.seconds is None else (duration(each.seconds), f"${each.usd:.3f}")
-        status = Text(each.status, _STYLES[each.status])
-        table.add_row(status, each.check, *figures * bool(stages), Text(plain(each.message)))
+    for finding in findings:
+        figures = ("", "") if finding.seconds is None else (duration(finding.seconds), f"${finding.usd:.3f}")
+        status = Text(finding.status, _STYLES[finding.status])
+        table.add_row(status, finding.check, *figures * bool(stages), Text(plain(finding.message)))
     output.console().print(table)
     if stages:
-        seconds, spent_usd = sum(each.seconds or 0 for each in stages), sum(each.usd or 0 for each in stages)
+        seconds, spent_usd = sum(stage.seconds or 0 for stage in stages), sum(stage.usd or 0 for stage in stages)
         output.show(f"\nThe trial took {duration(seconds)} and cost ${spent_usd:.3f}, with orch {__version__}.")
-    failed = _failed(findings)
+    failed = _failed_checks(findings)
     output.show(f"\nFix before launching: {', '.join(failed)}." if failed else "\nReady to launch.", "bold")

@@ -1,4 +1,4 @@
-"""`orch eval`."""
+"""`orch eval`: shows a run's answers and scores, and generates them first if they are not stored."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,59 +30,60 @@ def eval(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Show a run's answers and scores beside its base's. Those that are not stored yet are generated."""
-    with output.working(f"Reading {run}"):
+    with output.show_progress(f"Reading {run}"):
         from orchestrator.launch.options import LaunchOptions
         from orchestrator.results.evaluate import RunEvaluation
         from orchestrator.runs.locate import find_store
 
-        given = [
+        all_sets = [
             *(sets or ()),
             *(f"eval.{key}={value}" for key, value in (("path", path), ("metric", metric)) if value),
         ]
-        own = [each.strip() for each in given if each.strip().startswith("eval.")]
-        asked = RunEvaluation(find_store(store, run), run, step, own)
-        found = asked.found()
-    if asked.order and not found:
+        eval_sets = [setting.strip() for setting in all_sets if setting.strip().startswith("eval.")]
+        request = RunEvaluation(find_store(store, run), run, step, eval_sets)
+        evaluation = request.found()
+    if request.order and not evaluation:
         from orchestrator.cli.inference import run_inference
         from orchestrator.evaluation.records import latest_evaluation
 
-        with output.working("Planning"):
-            launch_plan = asked.plan(
-                LaunchOptions(provider=provider, prices=prices), [each for each in given if each.strip() not in own]
+        with output.show_progress("Planning"):
+            launch_plan = request.plan(
+                LaunchOptions(provider=provider, prices=prices),
+                [setting for setting in all_sets if setting.strip() not in eval_sets],
             )
         run_inference(launch_plan, yes)
-        # Where only its benchmarks failed, the rest is stored, and says so.
-        if not (found := asked.found() or latest_evaluation(asked.store, run, asked.result.step)):
+        # If only the benchmarks failed, the answers are stored without them, with a note of the failure.
+        if not (evaluation := request.found() or latest_evaluation(request.store, run, request.result.step)):
             raise OrchError(f"The answers of {run} are missing from the store. Run this again.")
     if as_json:
-        output.show_json(asked.to_json(found))
+        output.show_json(request.to_json(evaluation))
     else:
-        _show(asked, found, samples)
+        _show(request, evaluation, samples)
 
 
-def _show(asked: "RunEvaluation", found: "Evaluation | None", samples: int) -> None:
+def _show(request: "RunEvaluation", evaluation: "Evaluation | None", samples: int) -> None:
     from orchestrator.evaluation.scoring import Scored
 
-    rows = Scored(found).rows() if found else []
-    if any(losses := asked.held_out()):
+    rows = Scored(evaluation).rows() if evaluation else []
+    if any(losses := request.held_out()):
         before, after = ("" if loss is None else f"{loss:.4f}" for loss in losses)
         rows.append(("held-out loss", before, after))
     if rows:
-        output.show_table(("", ">base", f">{asked.run} at step {asked.result.step:,}"), rows)
-    if not found:
-        output.show(f"For answers and a score, give prompts: orch eval {asked.run} --path FILE")
+        output.show_table(("", ">base", f">{request.run} at step {request.result.step:,}"), rows)
+    if not evaluation:
+        output.show(f"For answers and a score, give prompts: orch eval {request.run} --path FILE")
         return
-    scored = Scored(found)
+    scored = Scored(evaluation)
     if verdict := scored.verdict():
         output.show(f"{verdict} The ranges hold with 95% confidence.", "bold")
-    for note in found.order.notes:
+    for note in evaluation.order.notes:
         output.warn(note)
-    for name, answers in (("base", found.base), ("result", found.tuned)):
+    for name, answers in (("base", evaluation.base), ("result", evaluation.tuned)):
         if answers and (count := scored.cut_off_count(answers)):
             output.warn(f"{count:,} answers of the {name} were cut off, and count as wrong. Raise eval.max_new_tokens.")
-    if found.in_4_bits:
-        output.show(f"The base was in 4 bits, as in training. For an export's 16: orch eval {asked.run} --path FILE")
-    for sample in sorted(scored.samples_json(), key=lambda each: each["base_right"] == each["tuned_right"])[:samples]:
+    if evaluation.in_4_bits:
+        output.show(f"The base was in 4 bits, as in training. For an export's 16: orch eval {request.run} --path FILE")
+    for sample in sorted(scored.samples_json(), key=lambda pair: pair["base_right"] == pair["tuned_right"])[:samples]:
         output.show()
         for key in ("prompt", "reference", "base", "tuned"):
             if (text := sample[key]) is not None:

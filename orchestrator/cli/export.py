@@ -1,4 +1,4 @@
-"""`orch export`."""
+"""`orch export`: writes a run's model to a folder, and can upload it to the hub."""
 
 from pathlib import Path
 from typing import Annotated
@@ -36,17 +36,21 @@ def export(
         raise InputError("--public is for --push OWNER/NAME. Add that, or leave it out.")
     if repo:
         publish.check_repository(repo)
-    opened, folder, url = find_store(store, run), folder.expanduser(), None
-    with output.working(f"Exporting {run}") as progress:
-        step = best_step(opened, run, output.warn) if best else step
-        done = export_run(opened, run, folder, step=step, merge=merge, name=repo, progress=progress, warn=output.warn)
+    opened_store, folder, url = find_store(store, run), folder.expanduser(), None
+    with output.show_progress(f"Exporting {run}") as progress:
+        step = best_step(opened_store, run, output.warn) if best else step
+        exported = export_run(
+            opened_store, run, folder, step=step, merge=merge, name=repo, progress=progress, warn=output.warn
+        )
         if repo:
             progress(f"Uploading to {repo}")
-            url = publish.push(folder, repo, f"Step {done.step} of {run}", public=public, warn=output.warn)
+            url = publish.push(folder, repo, f"Step {exported.step} of {run}", public=public, warn=output.warn)
     if as_json:
-        document = {"run": run, "step": done.step, "path": str(folder.resolve()), "bytes": done.bytes}
+        document = {"run": run, "step": exported.step, "path": str(folder.resolve()), "bytes": exported.bytes}
         output.show_json(document | ({"url": url} if url else {}))
     else:
-        output.show(f"Exported step {done.step} of {run} to {folder} ({size(done.bytes)}). {done.checked}".rstrip())
+        output.show(
+            f"Exported step {exported.step} of {run} to {folder} ({size(exported.bytes)}). {exported.checked}".rstrip()
+        )
         if url:
             output.show(f"Uploaded it to {url}{'' if public else ', as a private model'}.")

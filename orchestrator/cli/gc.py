@@ -1,4 +1,4 @@
-"""`orch gc`."""
+"""`orch gc`: lists and removes the machines and stored data that no run needs."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -29,26 +29,26 @@ def gc(
     from orchestrator.cleanup.garbage import collect, find_garbage
     from orchestrator.runs.locate import find_store
 
-    opened = find_store(store, run)
-    with output.working(f"Searching {opened.url} and the providers"):
-        garbage = find_garbage(opened, run, machines or ())
+    opened_store = find_store(store, run)
+    with output.show_progress(f"Searching {opened_store.url} and the providers"):
+        garbage = find_garbage(opened_store, run, machines or ())
     for note in garbage.notes:
         output.warn(note)
-    tell = output.say if as_json else output.show
+    print_line = output.say if as_json else output.show
     for machine in garbage.machines:
-        tell(f"{machine.handle.get('leftover', 'machine'):<8} {machine.name} ({machine.offer})")
+        print_line(f"{machine.handle.get('leftover', 'machine'):<8} {machine.name} ({machine.offer})")
     for path, n_bytes in garbage.bytes_by_path.items():
-        tell(f"data     {path} ({size(n_bytes)})")
+        print_line(f"data     {path} ({size(n_bytes)})")
     if not garbage.machines and not garbage.bytes_by_path:
-        tell("Nothing to clean up.")
+        print_line("Nothing to clean up.")
     elif dry_run:
-        tell("Nothing was removed (--dry-run).")
+        print_line("Nothing was removed (--dry-run).")
     else:
         if sys.stdin.isatty():  # A scheduled clean-up has nobody to ask, and must not leave machines billing.
             output.confirm(f"Remove {_amount(garbage)}?", yes=yes, action="clean up")
-        with output.working("Removing, until the providers confirm it"):
-            garbage = collect(opened, garbage)
-        tell(f"Removed {_amount(garbage)}.")
+        with output.show_progress("Removing, until the providers confirm it"):
+            garbage = collect(opened_store, garbage)
+        print_line(f"Removed {_amount(garbage)}.")
     if as_json:
         output.show_json(
             {

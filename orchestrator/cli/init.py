@@ -1,4 +1,4 @@
-"""`orch init`."""
+"""`orch init`: writes a recipe for a model and data, from a shipped recipe, or from another tool's file."""
 
 import shlex
 from pathlib import Path
@@ -22,7 +22,7 @@ def init(
         str | None, typer.Option("--method", metavar="M", help="lora (the default), qlora, full or pretrain.")
     ] = None,
     shipped: Annotated[str | None, typer.Option("--from", metavar="NAME", help="Copy a shipped recipe.")] = None,
-    theirs: Annotated[
+    imported_file: Annotated[
         Path | None,
         typer.Option("--import", metavar="THEIRS", help="Convert an axolotl, LLaMA-Factory or SkyPilot file."),
     ] = None,
@@ -41,16 +41,16 @@ def init(
         output.show_json(recipe_schema())
     elif listing:
         output.show_table(("name", "what it does"), shipped_recipes().items())
-    elif (theirs and (shipped or model or data or method)) or (gpus and not theirs):
+    elif (imported_file and (shipped or model or data or method)) or (gpus and not imported_file):
         raise InputError("--import takes all from the other tool's file, and --gpus goes only with it.")
-    elif theirs:
-        _import(file or Path("recipe.yaml"), theirs, gpus)
+    elif imported_file:
+        _import(file or Path("recipe.yaml"), imported_file, gpus)
     elif shipped and (model or data or method):
         raise InputError(f"{_USAGE}, but not both.")
     elif shipped:
         _show_written(copy_shipped(shipped, file))
     elif model and data:
-        with output.working("Looking at the model and the data"):
+        with output.show_progress("Looking at the model and the data"):
             starter = write_starter(file or Path("recipe.yaml"), model, data, method or "lora")
         if starter.read_as:
             output.show(f"The data reads as: {starter.read_as}")
@@ -61,12 +61,12 @@ def init(
         raise InputError(f"{_USAGE}: {', '.join(shipped_recipes())}.")
 
 
-def _import(file: Path, theirs: Path, gpus: int | None) -> None:
+def _import(file: Path, imported_file: Path, gpus: int | None) -> None:
     from orchestrator.scaffold.importing.importer import import_recipe
 
-    with output.working(f"Reading {theirs}"):
-        imported = import_recipe(file, theirs, gpus)
-    output.show(f"{theirs} is a file for {imported.tool}.")
+    with output.show_progress(f"Reading {imported_file}"):
+        imported = import_recipe(file, imported_file, gpus)
+    output.show(f"{imported_file} is a file for {imported.tool}.")
     for text in imported.replaced:
         output.show(f"  {text}")
     if imported.left_out:

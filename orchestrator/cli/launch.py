@@ -1,4 +1,4 @@
-"""`orch launch`."""
+"""`orch launch`: plans a recipe, asks before renting, and supervises the run."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -30,10 +30,13 @@ def launch(
     """Plan a recipe, ask, and run it to the end."""
     from orchestrator.recipe.load import load_recipe, override
 
-    loaded = load_recipe(recipe, [*(sets or ()), *([f"name={name}"] if name else [])])
-    kills, rank_counts = common.numbers(preempt_at, "--preempt-at"), common.numbers(ranks, "--ranks")
-    with output.working("Starting") as progress:
-        from orchestrator.cli.live import attend
+    loaded_recipe = load_recipe(recipe, [*(sets or ()), *([f"name={name}"] if name else [])])
+    preempt_steps, rank_counts = (
+        common.parse_numbers(preempt_at, "--preempt-at"),
+        common.parse_numbers(ranks, "--ranks"),
+    )
+    with output.show_progress("Starting") as progress:
+        from orchestrator.cli.live import supervise_and_report
         from orchestrator.launch.options import LaunchOptions
         from orchestrator.launch.prepare import prepare_launch
         from orchestrator.launch.smoke import smoke_name
@@ -45,40 +48,41 @@ def launch(
             optimize=optimize,
             smoke=smoke,
             detach=detach,
-            preempt_at=kills,
+            preempt_at=preempt_steps,
             ranks=rank_counts,
             keep_failed_minutes=keep_failed,
         )
         if smoke and not name:
-            loaded = override(loaded, [f"name={smoke_name(loaded)}"])
-        launch_plan = prepare_launch(loaded, options, progress=progress, advise=output.warn)
-    start(launch_plan, detach, yes)
-    attend(launch_plan.store, launch_plan.spec.name, launch_plan.notes, detached=detach, as_json=as_json)
+            loaded_recipe = override(loaded_recipe, [f"name={smoke_name(loaded_recipe)}"])
+        launch_plan = prepare_launch(loaded_recipe, options, progress=progress, advise=output.warn)
+    confirm_and_create(launch_plan, detach, yes)
+    supervise_and_report(launch_plan.store, launch_plan.spec.name, launch_plan.notes, detached=detach, as_json=as_json)
 
 
-def start(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
-    """Warn, ask, and store the run."""
+def confirm_and_create(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
+    """Shows the plan and its warnings, asks before anything is rented, and stores the run."""
     from orchestrator.cli.plan import show_plan
     from orchestrator.defaults import shown
     from orchestrator.launch.create import create_run
 
     for warning in launch_plan.warnings:
         output.warn(warning)
-    if launch_plan.plan:
-        show_plan(launch_plan.plan, stderr=True)
-        _ask(launch_plan, detach, yes)
+    if launch_plan.cost_plan:
+        show_plan(launch_plan.cost_plan, stderr=True)
+        _confirm_launch(launch_plan, detach, yes)
     elif launch_plan.spec.derived:
         output.console(stderr=True).print(output.table(shown.HEADERS, shown.as_rows(launch_plan.spec.derived)))
-    with output.working(f"Uploading to {launch_plan.store.url}"):
+    with output.show_progress(f"Uploading to {launch_plan.store.url}"):
         create_run(launch_plan)
     output.say(f"Run {launch_plan.spec.name} is stored in {launch_plan.store.url}.")
 
 
-def _ask(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
+def _confirm_launch(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
+    """Says what machines will be sent and what the run may cost, and asks if it is billed."""
     from orchestrator.supervisor.detach import supervisor_offers
 
     spec = launch_plan.spec
-    output.say_sends(launch_plan.sends)
+    output.say_sent_secrets(launch_plan.sent_secrets)
     if not spec.billed:
         output.say("Nothing is rented.")
         return
@@ -89,7 +93,9 @@ def _ask(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
     elif detach:
         offer, *others = supervisor_offers(spec)
         output.say(f"The supervisor runs on {offer}, for {usd(offer.total_usd_per_hour)}/h out of the same budget.")
-        if (most := max(each.total_usd_per_hour for each in (offer, *others))) > offer.total_usd_per_hour:
-            output.say(f"If that is sold out, another machine for it costs up to {usd(most)}/h.")
+        if (
+            max_usd_per_hour := max(fallback.total_usd_per_hour for fallback in (offer, *others))
+        ) > offer.total_usd_per_hour:
+            output.say(f"If that is sold out, another machine for it costs up to {usd(max_usd_per_hour)}/h.")
     output.say_budget(spec.budget_usd or 0, is_set=bool(spec.recipe.limits.budget_usd))
     output.confirm_renting(spec.budget_usd or 0, yes=yes)

@@ -1,4 +1,4 @@
-"""Show a run while it goes on: a live view on a terminal, plain lines in a pipe."""
+"""Shows a run while it goes on: as a live view on a terminal, and as plain lines in a pipe."""
 
 import os
 import signal
@@ -22,11 +22,13 @@ from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
 from orchestrator.text.cleaning import plain
 
-_PIPED_EVERY_S = (5.0, 60.0)  # Progress lines thin out as a run goes on.
-_SAME_EVENT_S = 2.0
+# The pause between progress lines grows from the first value to the second as a run goes on.
+_PIPED_EVERY_S = (5.0, 60.0)
+_SAME_EVENT_S = 2.0  # A SIGTERM this soon after another signal belongs to the same shutdown.
 
 
 def _figures(status: Status) -> list[tuple[str, str]]:
+    """Returns the label and the value of each figure that is shown under the progress bar."""
     heartbeat, figures = status.heartbeat, []
     if heartbeat and heartbeat.loss is not None:
         figures.append(("loss", f"{heartbeat.loss:.4f}"))
@@ -40,6 +42,7 @@ def _figures(status: Status) -> list[tuple[str, str]]:
 
 
 def render(status: Status) -> RenderableType:
+    """Returns one frame of the live view."""
     head = Text.assemble((status.state.run, "bold"), "  ", plain(summary.activity(status)))
     bar = Table.grid(padding=(0, 2))
     bar.add_row(ProgressBar(status.total_steps, status.state.step, width=44), f"step {summary.steps(status)}")
@@ -50,12 +53,14 @@ def render(status: Status) -> RenderableType:
 
 
 class _View:
+    """An observer of a supervisor, which prints its notices and shows the run's progress."""
+
     def __init__(self, live: Live | None) -> None:
         self._live = live
         self._started_at = self._shown_at = time.monotonic()
 
-    def __call__(self, status: Status, news: Sequence[Notice]) -> None:
-        for notice in news:
+    def __call__(self, status: Status, notices: Sequence[Notice]) -> None:
+        for notice in notices:
             output.show_notice(notice, prefix=f"{time.strftime('%H:%M:%S')}  ")
         now = time.monotonic()
         pause_s = min(max(_PIPED_EVERY_S[0], (now - self._started_at) / 10), _PIPED_EVERY_S[1])
@@ -70,17 +75,23 @@ class _View:
 
 
 def interrupt_on_hangup() -> None:
-    """Make a closed terminal, or `kill`, end the program as Ctrl-C does. Under `nohup` it goes on."""
+    """Makes a closed terminal or a SIGTERM end the program as Ctrl-C does.
+
+    Under `nohup`, a hang-up is still ignored.
+    """
     terminals = list(filter(os.isatty, (1, 2)))
     interrupted_at: list[float] = []
 
-    def interrupt(number: int, _: object) -> None:
+    def interrupt(signal_number: int, _: object) -> None:
         # A second interruption would abort the clean-up. A hang-up comes twice, and a shutdown sends both signals.
-        if interrupted_at and (number != signal.SIGTERM or time.monotonic() - interrupted_at[-1] < _SAME_EVENT_S):
+        if interrupted_at and (
+            signal_number != signal.SIGTERM or time.monotonic() - interrupted_at[-1] < _SAME_EVENT_S
+        ):
             return
         interrupted_at.append(time.monotonic())
         for descriptor in terminals:
-            if not os.isatty(descriptor):  # It is closed. A write to it would raise before any machine is deleted.
+            # The terminal is closed, and a write to it would raise before any machine is deleted.
+            if not os.isatty(descriptor):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         raise KeyboardInterrupt
 
@@ -90,7 +101,8 @@ def interrupt_on_hangup() -> None:
 
 
 @contextmanager
-def viewing() -> Iterator[Observer]:
+def live_view() -> Iterator[Observer]:
+    """Yields an observer that shows a run's progress on stderr."""
     interrupt_on_hangup()
     console = output.console(stderr=True)
     if console.is_terminal:
@@ -101,10 +113,10 @@ def viewing() -> Iterator[Observer]:
 
 
 @contextmanager
-def watching(store: Store, run: str) -> Iterator[Observer]:
-    """Ctrl-C ends the watching, and says what is still running."""
+def watch_run(store: Store, run: str) -> Iterator[Observer]:
+    """Yields an observer as `live_view` does. On Ctrl-C it says what is still running, and exits without cancelling."""
     try:
-        with viewing() as observer:
+        with live_view() as observer:
             yield observer
     except KeyboardInterrupt:
         _say_what_is_left(store, run)
@@ -120,13 +132,17 @@ def _say_what_is_left(store: Store, run: str) -> None:
     except StoreError as error:
         output.say(f"Its machines may still be running: {error}")
     output.say("A worker goes on by itself within its budget, but only a supervisor replaces a lost one.")
-    output.say(f"  reattach:  {summary.command('resume', store, run)}")
-    output.say(f"  stop it:   {summary.command('cancel', store, run)}")
+    output.say(f"  reattach:  {summary.command_line('resume', store, run)}")
+    output.say(f"  stop it:   {summary.command_line('cancel', store, run)}")
 
 
-def attend(store: Store, run: str, notes: Sequence[str], *, detached: bool, as_json: bool) -> None:
-    with watching(store, run) as observer:
+def supervise_and_report(store: Store, run: str, notes: Sequence[str], *, detached: bool, as_json: bool) -> None:
+    """Supervises a run, or starts its detached supervisor, and then prints its status.
+
+    It exits with 1 if the run failed.
+    """
+    with watch_run(store, run) as observer:
         status = control.attend(store, run, detach=detached, observer=observer, progress=output.say)
     summary.report(store, status, as_json, must_succeed=status.state.finished, notes=notes)
     if not status.state.finished:
-        output.say(f"Detached. Follow it with `{summary.command('logs', store, run, '-f')}`.")
+        output.say(f"Detached. Follow it with `{summary.command_line('logs', store, run, '-f')}`.")

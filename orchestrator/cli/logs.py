@@ -1,4 +1,4 @@
-"""`orch logs`."""
+"""`orch logs`: prints the output of a run's workers and supervisor."""
 
 import time
 from typing import Annotated
@@ -20,11 +20,11 @@ def logs(
     from orchestrator.report.timeline import Timeline
     from orchestrator.runs.locate import find_store
 
-    story = Timeline(find_store(store, run), run)
+    timeline = Timeline(find_store(store, run), run)
     while True:
-        going_on = story.going_on()  # Asked first, so that the last lines are not missed.
-        for text in story.read_on():
+        is_running = timeline.going_on()  # This is asked before reading, so that the last lines are not missed.
+        for text in timeline.read_on():
             print(plain(text), end="", flush=True)
-        if not (follow and going_on):
+        if not (follow and is_running):
             return
         time.sleep(_POLL_S)

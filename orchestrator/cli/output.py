@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout and everything else to stderr; text is never read as markup."""
+"""Prints for all commands. Results go to stdout and everything else to stderr, and text is never read as markup."""
 
 import json
 import math
@@ -25,16 +25,18 @@ _NOTICE_STYLES = {"warning": "yellow", "preemption": "yellow", "checkpoint": "di
 
 @cache
 def console(*, stderr: bool = False) -> "Console":
-    from rich.console import Console  # Slow to import, and `--help` does not need it.
+    from rich.console import Console  # rich is slow to import, and `--help` does not need it.
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def show(text: str = "", style: str | None = None) -> None:
+    """Prints a result on stdout."""
     console().print(plain(text), style=style, soft_wrap=True)
 
 
 def say(text: str, style: str | None = None) -> None:
+    """Prints progress or advice on stderr."""
     console(stderr=True).print(plain(text), style=style, soft_wrap=True)
 
 
@@ -47,7 +49,7 @@ def warn(text: str) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """A header that starts with '>' aligns its column to the right."""
+    """Returns a table without borders. A header that starts with '>' aligns its column to the right."""
     from rich.table import Table
 
     result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
@@ -63,21 +65,21 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def show_json(document: dict[str, Any]) -> None:
-    print(json.dumps(_finite(document), indent=2))
+    print(json.dumps(_without_nan(document), indent=2))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _without_nan(value: Any) -> Any:
+    """Returns the value with None in place of every NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
-def working(text: str) -> Iterator[Callable[[str], None]]:
-    """Show that a wait is under way. Yields a function that replaces the text."""
+def show_progress(text: str) -> Iterator[Callable[[str], None]]:
+    """Shows a spinner while the block runs, or occasional lines in a pipe. Yields a function that replaces the text."""
     from rich.text import Text
 
     if console(stderr=True).is_terminal:
@@ -86,12 +88,12 @@ def working(text: str) -> Iterator[Callable[[str], None]]:
         return
     latest, done = [text], threading.Event()
 
-    def report() -> None:  # Quick work stays silent, and a log stays short.
-        said, pause_s = None, 2.0
+    def report() -> None:  # The pauses keep quick work silent, and a log short.
+        printed, pause_s = None, 2.0
         while not done.wait(pause_s):
-            if said != latest[0]:
-                said, pause_s = latest[0], 5.0
-                say(said)
+            if printed != latest[0]:
+                printed, pause_s = latest[0], 5.0
+                say(printed)
 
     start_thread(report)
     try:
@@ -101,6 +103,7 @@ def working(text: str) -> Iterator[Callable[[str], None]]:
 
 
 def confirm(question: str, *, yes: bool, action: str) -> None:
+    """Asks a question unless `yes` is set. Raises an error if the user declines, or if there is no terminal."""
     if yes:
         return
     if not sys.stdin.isatty():
@@ -110,14 +113,15 @@ def confirm(question: str, *, yes: bool, action: str) -> None:
         raise OrchError("Nothing was done.")
 
 
-def confirm_if_anothers(owner: str | None, name: str, *, yes: bool) -> None:
-    """A script has nobody to ask, and goes ahead."""
+def confirm_if_not_owner(owner: str | None, name: str, *, yes: bool) -> None:
+    """Asks before cancelling what another person launched. Without a terminal, it goes ahead."""
     if owner not in (None, this_person()) and sys.stdin.isatty():
         confirm(f"{name} was launched by {owner}. Cancel it?", yes=yes, action=f"cancel {name}")
 
 
-def say_sends(sends: Sequence[str]) -> None:
-    say("\nSent to the machines:" + "".join(f"\n  {item}" for item in sends))
+def say_sent_secrets(lines: Sequence[str]) -> None:
+    """Lists the credentials and secrets that the machines will get."""
+    say("\nSent to the machines:" + "".join(f"\n  {item}" for item in lines))
 
 
 def say_budget(budget_usd: float, *, is_set: bool) -> None:
@@ -130,6 +134,7 @@ def confirm_renting(budget_usd: float, *, yes: bool) -> None:
 
 
 def fail(error: OrchError, *, as_json: bool) -> None:
+    """Prints an error on stderr and, with `as_json`, as a JSON document on stdout too."""
     say(str(error), "red")
     if as_json:
         show_json({"error": str(error)})

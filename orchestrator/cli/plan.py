@@ -1,4 +1,4 @@
-"""`orch plan`, and the plan as `launch` shows it."""
+"""`orch plan`, and the display of a plan, which `orch launch` and `orch sweep` share."""
 
 import gc
 from collections.abc import Iterator
@@ -43,14 +43,15 @@ def plan(
     from orchestrator.recipe.load import load_recipe
     from orchestrator.runs.locate import store_url
 
-    loaded = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
-    if not any(capabilities.remote for capabilities in capabilities_of(loaded)):
+    loaded_recipe = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
+    if not any(capabilities.remote for capabilities in capabilities_of(loaded_recipe)):
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
         )
-    gc.set_threshold(100_000)  # The collector would go over a large catalog's rows again and again.
-    with output.working("Planning"):
-        result = planner.plan(loaded, prices=prices, store=store_url(store, loaded), optimize=optimize)
+    # Python's garbage collector would otherwise scan a large catalog's rows again and again.
+    gc.set_threshold(100_000)
+    with output.show_progress("Planning"):
+        result = planner.plan(loaded_recipe, prices=prices, store=store_url(store, loaded_recipe), optimize=optimize)
     result = replace(result, project_factor=project_factor or result.project_factor)
     if as_json:
         output.show_json(result.to_json())
@@ -71,38 +72,39 @@ def show_plan(plan: "Plan", *, stderr: bool = False, explain: bool = False) -> N
     if plan.tips or plan.notes:
         console.print()
     for tip in plan.tips:
-        console.print(plain(tip), soft_wrap=True)  # It ends in words to copy.
+        console.print(plain(tip), soft_wrap=True)  # A tip ends in text to copy, so it is not wrapped.
     for note in plan.notes:
         console.print(plain(f"Warning: {note}"), style="yellow")
 
 
 def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
+    """Yields the plan's tables, in the order in which they are shown."""
     from orchestrator.defaults import shown as derived
     from orchestrator.planning.guidance.explain import explain as arithmetic
 
     if plan.job.derived:
         yield output.table(derived.HEADERS, derived.as_rows(plan.job.derived))
     if plan.ranked:
-        yield _options(plan)
+        yield _candidate_table(plan)
         yield output.table(("", ""), _summary(plan))
     if plan.ranked and explain:
-        for title, working in arithmetic(plan, plan.ranked[0]).items():
+        for title, steps in arithmetic(plan, plan.ranked[0]).items():
             if plan.job.is_sized or title == "Memory":
-                yield output.table((title, ">", ""), working)
+                yield output.table((title, ">", ""), steps)
     if plan.rejected:
-        shown = sorted(plan.rejected, key=lambda each: each.excess)[: None if explain else _REJECTIONS_SHOWN]
-        rows = [(f"{each.gpu_count}x {each.gpu:.30}", each.why) for each in shown]
+        shown = sorted(plan.rejected, key=lambda rejection: rejection.excess)[: None if explain else _REJECTIONS_SHOWN]
+        rows = [(f"{rejection.gpu_count}x {rejection.gpu:.30}", rejection.why) for rejection in shown]
         if hidden := len(plan.rejected) - len(shown):
             rows.append((f"{hidden:,} more", "`orch plan --explain` lists them"))
         yield output.table(("Rejected", ""), rows)
 
 
-def _options(plan: "Plan") -> "RenderableType":
+def _candidate_table(plan: "Plan") -> "RenderableType":
     headers = ("", "GPUs", "where", "market", ">$/h", ">tokens/s")
     totals = (">time", ">total") if plan.job.is_sized else (">$/M tokens",)
-    table = output.table((*headers, *totals), (_row(role, each, plan) for role, each in _highlights(plan)))
+    table = output.table((*headers, *totals), (_row(role, estimate, plan) for role, estimate in _highlights(plan)))
     table.padding, table.rows[0].style = (0, 1, 0, 0), "bold"
-    for column in table.columns:  # In a narrow terminal, only the place gives way.
+    for column in table.columns:  # In a narrow terminal, only the "where" column shrinks.
         column.no_wrap, column.overflow = column.header != "where", "ellipsis"
     return table
 
@@ -118,24 +120,35 @@ def _headline(plan: "Plan") -> str:
 
 
 def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
-    """The choice, its opposite, and the best on the other market, at other providers and on other GPUs."""
+    """Returns the estimates to show, each with its label.
+
+    They are the cheapest and the fastest, and as fallbacks the best on the other market, at other providers and on
+    other GPUs.
+    """
     ranked = plan.ranked
-    start = 0 if plan.job.is_sized else 1
-    free = [each for each in ranked if not each.candidate.offer.capabilities.billed][:1]
-    cheapest = min(free or ranked, key=lambda each: each.candidate.total_usd() - start * each.candidate.total_usd(0))
-    fastest = min(ranked, key=lambda each: each.candidate.hours())  # Of equals, the one that ranks first.
-    ends = [("cheapest", cheapest), ("fastest", fastest)]
-    ends = sorted(ends if plan.optimize == "cost" else ends[::-1], key=lambda end: end[1] is not ranked[0])
-    ends = ends[: 1 if cheapest is fastest else 2]
-    shown, fallbacks = [each.candidate.offer for _, each in ends], set[int]()
+    # For data of unknown size, the cheapest is judged without the fixed cost of starting.
+    setup_weight = 0 if plan.job.is_sized else 1
+    free = [estimate for estimate in ranked if not estimate.candidate.offer.capabilities.billed][:1]
+    cheapest = min(
+        free or ranked,
+        key=lambda estimate: estimate.candidate.total_usd() - setup_weight * estimate.candidate.total_usd(0),
+    )
+    # Among equally fast ones, the best ranked is taken.
+    fastest = min(ranked, key=lambda estimate: estimate.candidate.hours())
+    extremes = [("cheapest", cheapest), ("fastest", fastest)]
+    extremes = sorted(
+        extremes if plan.optimize == "cost" else extremes[::-1], key=lambda extreme: extreme[1] is not ranked[0]
+    )
+    extremes = extremes[: 1 if cheapest is fastest else 2]
+    shown, fallbacks = [estimate.candidate.offer for _, estimate in extremes], set[int]()
     for trait in ("spot", "provider", "gpu", "key"):
         seen = {getattr(offer, trait) for offer in shown}
-        for place, each in enumerate(ranked):
-            if len(fallbacks) < _FALLBACKS_SHOWN and (value := getattr(each.candidate.offer, trait)) not in seen:
+        for rank, estimate in enumerate(ranked):
+            if len(fallbacks) < _FALLBACKS_SHOWN and (value := getattr(estimate.candidate.offer, trait)) not in seen:
                 seen.add(value)
-                shown.append(each.candidate.offer)
-                fallbacks.add(place)
-    return [*ends, *(("fallback", ranked[place]) for place in sorted(fallbacks))]
+                shown.append(estimate.candidate.offer)
+                fallbacks.add(rank)
+    return [*extremes, *(("fallback", ranked[rank]) for rank in sorted(fallbacks))]
 
 
 def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
@@ -143,7 +156,8 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
     speed = (
         f"{'' if candidate.measured else '~'}{candidate.tokens_per_second:,.0f}" if candidate.tokens_per_second else "-"
     )
-    region = (offer.zone or offer.region).split(", ")[-2:][0]  # Of Vast's "Norway, NO, EU", the country's code.
+    # Of a region like Vast's "Norway, NO, EU", only the country's code is shown.
+    region = (offer.zone or offer.region).split(", ")[-2:][0]
     totals = [duration(candidate.hours() * 3600), usd(candidate.total_usd())]
     return (
         role,
@@ -157,6 +171,7 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
 
 
 def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
+    """Yields the labelled lines that describe the best candidate."""
     from orchestrator.planning.guidance.explain import settings
     from orchestrator.policy.market import reason
 

@@ -1,4 +1,4 @@
-"""`orch report`."""
+"""`orch report`: writes a run, a sweep or a comparison of runs as an HTML page."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,13 +19,13 @@ def report(
     from orchestrator.runs.locate import find_store
 
     for other in others or ():
-        find_store(store, other)  # It checks the name.
-    opened, stem = find_store(store, run), f"{run}-compared" if others else run
+        find_store(store, other)  # This raises an error if the name is not valid.
+    opened_store, stem = find_store(store, run), f"{run}-compared" if others else run
     path = out if out and not out.is_dir() else (out or Path()) / f"{stem}.html"
-    with output.working(f"Drawing {run}"):
+    with output.show_progress(f"Drawing {run}"):
         from orchestrator.report.page import write_report
 
-        write_report(opened, run, path, others or ())
+        write_report(opened_store, run, path, others or ())
     if as_json:
         output.show_json({"path": str(path.resolve())})
     else:

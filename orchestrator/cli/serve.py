@@ -1,4 +1,4 @@
-"""`orch serve`."""
+"""`orch serve`: serves a run's model, and forwards a port of this computer to it."""
 
 import sys
 from typing import Annotated
@@ -26,16 +26,23 @@ def serve(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Serve a run's model on localhost, with OpenAI's API."""
-    with output.working("Planning"):
+    with output.show_progress("Planning"):
         from orchestrator.cli.inference import run_inference
         from orchestrator.launch.options import LaunchOptions
-        from orchestrator.results.serve import connected, new_key, plan_server
+        from orchestrator.results.serve import new_key, plan_server, tunnel_to_server
         from orchestrator.runs.locate import find_store
         from orchestrator.system.ports import HOST, free_port
 
-        opened, port, key = find_store(store, run), free_port(port or 0), new_key()
+        opened_store, port, key = find_store(store, run), free_port(port or 0), new_key()
         launch_plan = plan_server(
-            opened, run, step, port, key, idle_minutes, LaunchOptions(provider=provider, prices=prices), sets or ()
+            opened_store,
+            run,
+            step,
+            port,
+            key,
+            idle_minutes,
+            LaunchOptions(provider=provider, prices=prices),
+            sets or (),
         )
     ending = f"It ends after {idle_minutes:g} minutes without a request"
 
@@ -48,9 +55,9 @@ def serve(
             output.show(f"Its API key is {key}")
         sys.stdout.flush()
 
-    if launch_plan.plan:
+    if launch_plan.cost_plan:
         output.say(
             f"The plan is for {launch_plan.spec.recipe.compute.hours:g} hours. {ending}, also with this computer off."
         )
-    with connected(opened, launch_plan.spec.name, port, key, announce):
+    with tunnel_to_server(opened_store, launch_plan.spec.name, port, key, announce):
         run_inference(launch_plan, yes)

@@ -1,4 +1,4 @@
-"""`orch simulate`: replay jobs over recorded spot capacity."""
+"""`orch simulate`: replays jobs over recorded spot capacity."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +30,7 @@ def simulate(
     from orchestrator.replay.playback import policy_for
     from orchestrator.replay.traces import load
 
-    with output.working("Reading the traces") as update:
+    with output.show_progress("Reading the traces") as update:
         trace, cases = load(traces)
         if case and case > len(cases):
             raise InputError(f"--case {case}: {traces / 'cases.csv'} has {len(cases)} cases.")
@@ -40,9 +40,9 @@ def simulate(
         if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError(f"--plot {plot}: the name must end in .png, .svg or .pdf.")
         policy, compared = policy_for(market), []
-        for number, each in enumerate(cases, 1):
+        for number, replayed_case in enumerate(cases, 1):
             update(f"Replaying case {number} of {len(cases)}")
-            compared.append(compare(trace, each, policy))
+            compared.append(compare(trace, replayed_case, policy))
         if plot:
             from orchestrator.replay.plot import draw
 
@@ -51,20 +51,27 @@ def simulate(
     if plot:
         output.say(f"Wrote {plot}.")
     if as_json:
-        rows, sums = [each.to_json() for each in compared], [asdict(total) for total in totals(compared)]
+        rows, sums = [comparison.to_json() for comparison in compared], [asdict(total) for total in totals(compared)]
         output.show_json({"market": market, "cases": rows, "totals": sums})
         return
     if len(compared) == 1:
-        _show_stays(compared[0])
+        _show_machine_periods(compared[0])
     _show_totals(market, totals(compared))
-    if hopeless := sum(not each.case.feasible for each in compared):
-        output.show(f"Left out: {hopeless} of {len(compared)} cases, which no policy could finish by the deadline.")
+    if infeasible := sum(not comparison.case.feasible for comparison in compared):
+        output.show(f"Left out: {infeasible} of {len(compared)} cases, which no policy could finish by the deadline.")
 
 
-def _show_stays(compared: "Compared") -> None:
+def _show_machine_periods(compared: "Compared") -> None:
+    """Shows which machine the job was on in each period of one case."""
     rows = [
-        (f"{s.from_h:.2f}", f"{s.to_h:.2f}", s.zone, "spot" if s.spot else "on-demand", "preempted" * s.preempted)
-        for s in compared.result.stays
+        (
+            f"{stay.from_h:.2f}",
+            f"{stay.to_h:.2f}",
+            stay.zone,
+            "spot" if stay.spot else "on-demand",
+            "preempted" * stay.preempted,
+        )
+        for stay in compared.result.stays
     ]
     output.show_table((">from h", ">to h", "zone", "market", ""), rows)
     output.show(f"{usd(compared.result.usd)}, deadline {'met' if compared.result.met_deadline else 'missed'}.\n")
@@ -75,11 +82,14 @@ def _show_totals(market: str, totals: "list[Total]") -> None:
         costs = {f"orch, market: {market}": total.usd, "optimum": total.optimum_usd}
         costs |= {f"{name.replace('_', ' ')} (published)": cost for name, cost in total.published_usd.items()}
         costs["on-demand"] = total.on_demand_usd
-        base_usd, base = total.optimum_usd, ">x optimum"
+        base_usd, ratio_header = total.optimum_usd, ">x optimum"
         if total.published_usd.get("optimum"):
-            base_usd, base = total.published_usd["optimum"], ">x published optimum"
+            base_usd, ratio_header = total.published_usd["optimum"], ">x published optimum"
         title = "All" if total.group is None else f"Group {total.group}"
         output.show(f"{title}: {total.cases - total.missed} of {total.cases} deadlines met", "bold")
-        rows = [(name, usd(cost), f"{cost / base_usd:.3f}") for name, cost in sorted(costs.items(), key=lambda c: c[1])]
-        output.show_table(("policy", ">cost", base), rows)
+        rows = [
+            (name, usd(cost), f"{cost / base_usd:.3f}")
+            for name, cost in sorted(costs.items(), key=lambda entry: entry[1])
+        ]
+        output.show_table(("policy", ">cost", ratio_header), rows)
         output.show()

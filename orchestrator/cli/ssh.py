@@ -1,4 +1,4 @@
-"""`orch ssh`."""
+"""`orch ssh`: opens a shell on a run's machine."""
 
 import os
 import sys

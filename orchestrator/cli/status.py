@@ -1,4 +1,4 @@
-"""`orch status`."""
+"""`orch status`: shows the state of one run, or of every run in a store."""
 
 from typing import Any
 
@@ -15,22 +15,22 @@ def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json:
     from orchestrator.runs.locate import find_store
     from orchestrator.runs.status import list_statuses, read_status
 
-    opened = find_store(store, run)
+    opened_store = find_store(store, run)
     if run is None:
-        with output.working(f"Reading {opened.url}"):
-            rows = list_statuses(opened)
+        with output.show_progress(f"Reading {opened_store.url}"):
+            rows = list_statuses(opened_store)
         if as_json:
-            output.show_json({"store": opened.url, "runs": rows})
+            output.show_json({"store": opened_store.url, "runs": rows})
         else:
-            _show_all(rows, opened.url)
+            _show_all(rows, opened_store.url)
         return
-    with output.working(f"Reading {run}"):
-        found = read_status(opened, run)
-        if found.state.finished and found.may_still_be_billing:
+    with output.show_progress(f"Reading {run}"):
+        run_status = read_status(opened_store, run)
+        if run_status.state.finished and run_status.may_still_be_billing:
             from orchestrator.cleanup.delete import confirm_gone
 
-            found = confirm_gone(opened, found)
-    summary.report(opened, found, as_json)
+            run_status = confirm_gone(opened_store, run_status)
+    summary.report(opened_store, run_status, as_json)
 
 
 def _show_all(rows: list[dict[str, Any]], url: str) -> None:
@@ -45,7 +45,7 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         return "" if (by := row.get("launched_by")) in (None, this_person()) else f"by {by}"
 
     def purpose(row: dict[str, Any]) -> str:
-        """Training is what a run is taken to be, so only the other kinds of job are named."""
+        """Returns what the run's job does, or nothing for a training run, which is the usual kind."""
         kind = JOB_KINDS.get(row["job"])
         if kind and not kind.module:
             return ""
@@ -61,15 +61,23 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         return "" if row["loss"] is None else f"{row['loss']:.4f}"
 
     runs = [row for row in rows if "error" not in row]
-    latest = len(runs) - _RUNS_SHOWN
-    shown = [row for index, row in enumerate(runs) if index >= latest or row["supervisor"] or note(row)]
+    first_recent = len(runs) - _RUNS_SHOWN
+    shown = [row for index, row in enumerate(runs) if index >= first_recent or row["supervisor"] or note(row)]
     output.show(f"{len(runs):,} {'run' if len(runs) == 1 else 'runs'} in {url}", "bold")
     if shown:
         output.show_table(
             ("run", "state", ">step", ">loss", ">spent", ">attempts", ""),
             (
-                (r["run"], r["state"], step(r), loss(r), usd(r["spent_usd"]), len(r["attempts"]), remarks(r))
-                for r in shown
+                (
+                    row["run"],
+                    row["state"],
+                    step(row),
+                    loss(row),
+                    usd(row["spent_usd"]),
+                    len(row["attempts"]),
+                    remarks(row),
+                )
+                for row in shown
             ),
         )
     if len(shown) < len(runs):

@@ -1,4 +1,4 @@
-"""A run's status in words, as `status`, `launch`, `resume` and `cancel` print it."""
+"""Puts a run's status into words, as `status`, `launch`, `resume` and `cancel` print it."""
 
 import shlex
 from collections.abc import Sequence
@@ -17,21 +17,23 @@ from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
 
 _ATTEMPTS_SHOWN = 10
-_ACTS_SHOWN = 3
-_SILENT_S = 60.0
+_USER_ACTIONS_SHOWN = 3
+_SILENT_S = 60.0  # The age of the last heartbeat is shown once it is older than this.
 
 
-def command(name: str, store: Store, run: str, rest: str = "") -> str:
-    """Ready to paste, with --store only where it is needed."""
+def command_line(name: str, store: Store, run: str, rest: str = "") -> str:
+    """Returns an `orch` command line that is ready to paste, with --store only where it is needed."""
     flag = "" if find_store(None, run).url == store.url else f"--store {shlex.quote(store.url)}"
     return " ".join(filter(None, ("orch", name, run, rest, flag)))
 
 
 def steps(status: Status) -> str:
+    """Returns the run's progress, like `120/1,000`."""
     return f"{status.state.step:,}" + (f"/{status.total_steps:,}" if status.total_steps else "")
 
 
 def activity(status: Status) -> str:
+    """Returns a phrase that says what the run is doing, and on which machine."""
     state = status.state
     if state.finished:
         return state.state
@@ -50,10 +52,10 @@ def activity(status: Status) -> str:
         else ""
     )
     standby = f"; preparing {state.standby.candidate.offer}" if state.standby else ""
-    return f"{_doing(status, state.active)} on {state.active.candidate.offer}{silence}{standby}"
+    return f"{_attempt_activity(status, state.active)} on {state.active.candidate.offer}{silence}{standby}"
 
 
-def _doing(status: Status, attempt: Attempt) -> str:
+def _attempt_activity(status: Status, attempt: Attempt) -> str:
     if attempt.heartbeat is None:
         is_queued = status.state.machine(attempt.machine).phase is MachinePhase.QUEUED
         return "waiting in the queue" if is_queued else "setting up"
@@ -77,7 +79,7 @@ def show_status(store: Store, status: Status) -> None:
     output.show(f"{state.run}: {state.state}" + ("" if state.finished else f" ({activity(status)})"), style)
     output.show(", ".join([*parts, f"spent {usd_of(status.spent_usd, status.spec.budget_usd)}"]))
     if any(act.by != this_person() for act in status.acts):
-        acts = [*status.acts[:1], *status.acts[1:][-_ACTS_SHOWN:]]
+        acts = [*status.acts[:1], *status.acts[1:][-_USER_ACTIONS_SHOWN:]]
         output.show("; ".join(f"{act.what} by {act.by} at {when(act.at)}" for act in acts))
     if state.attempts:
         earlier = len(state.attempts) - _ATTEMPTS_SHOWN
@@ -102,32 +104,33 @@ def show_status(store: Store, status: Status) -> None:
 
 
 def _advice(store: Store, status: Status) -> list[str]:
+    """Returns warnings about machines that may be billing, and the commands that the user may want next."""
     run, verdict = status.state.run, status.state.verdict
     if status.state.kept_until(status.at):
-        return [f"Look around: {command('ssh', store, run)}", f"Release it:  {command('cancel', store, run)}"]
+        return [f"Look around: {command_line('ssh', store, run)}", f"Release it:  {command_line('cancel', store, run)}"]
     lines = [f"{name} may still be billing: its deletion is not confirmed." for name in status.may_still_be_billing]
     if status.supervisor == "dead":
-        lines.append(f"Its supervisor is dead. Take over with `{command('resume', store, run)}`.")
+        lines.append(f"Its supervisor is dead. Take over with `{command_line('resume', store, run)}`.")
     if lines and not status.supervised:
-        lines.append(f"To stop all of it: {command('cancel', store, run)}")
+        lines.append(f"To stop all of it: {command_line('cancel', store, run)}")
     if verdict == "succeeded" and status.spec.job.result is ResultKind.PREPARED_DATA:
         lines.append("The data is in the store, where `orch launch RECIPE` finds it.")
     elif verdict == "succeeded" and status.spec.job.result is not ResultKind.NOTHING:
-        lines.append(f"Get the result:  {command('export', store, run, 'DIR')}")
-        lines.append(f"See the run:     {command('report', store, run)}")
+        lines.append(f"Get the result:  {command_line('export', store, run, 'DIR')}")
+        lines.append(f"See the run:     {command_line('report', store, run)}")
     elif verdict == "over_budget":
-        lines.append(f"Go on with more: {command('resume', store, run, '--set limits.budget_usd=N')}")
+        lines.append(f"Go on with more: {command_line('resume', store, run, '--set limits.budget_usd=N')}")
     elif verdict in ("failed", "cancelled") and not status.spec.lost:
-        lines += [f"The whole log: {command('logs', store, run)}"] if verdict == "failed" else []
-        lines.append(
-            f"Go on from {'its checkpoint' if status.checkpoint_step else 'the start'}: {command('resume', store, run)}"
-        )
+        lines += [f"The whole log: {command_line('logs', store, run)}"] if verdict == "failed" else []
+        resume_from = "its checkpoint" if status.checkpoint_step else "the start"
+        lines.append(f"Go on from {resume_from}: {command_line('resume', store, run)}")
     return lines
 
 
 def report(
     store: Store, status: Status, as_json: bool, *, must_succeed: bool = False, notes: Sequence[str] = ()
 ) -> None:
+    """Prints the status as text or JSON. With `must_succeed`, it exits with 1 unless the run has succeeded."""
     if as_json:
         output.show_json(status.to_json(notes))
     else:

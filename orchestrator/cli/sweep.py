@@ -1,4 +1,4 @@
-"""`orch sweep`."""
+"""`orch sweep`: parses the options. The rest is in `sweep_view`, which is too slow to import for `orch --help`."""
 
 from typing import Annotated
 
@@ -26,9 +26,11 @@ def sweep(
     from orchestrator.launch.options import LaunchOptions
 
     sets = [*(sets or ()), *([f"name={name}"] if name else [])]
-    kills = common.numbers(preempt_at, "--preempt-at")
-    request = SweepRequest(recipe, sets, LaunchOptions(store=store, provider=provider, prices=prices, preempt_at=kills))
+    preempt_steps = common.parse_numbers(preempt_at, "--preempt-at")
+    request = SweepRequest(
+        recipe, sets, LaunchOptions(store=store, provider=provider, prices=prices, preempt_at=preempt_steps)
+    )
     if cancel:
         sweep_view.cancel(request, as_json=as_json, yes=yes)
     else:
-        sweep_view.attend(request, promote=promote, yes=yes, as_json=as_json)
+        sweep_view.run_and_report(request, promote=promote, yes=yes, as_json=as_json)

@@ -1,4 +1,4 @@
-"""The questions, the progress and the table of `orch sweep`."""
+"""Runs or cancels a sweep for `orch sweep`: asks before renting, shows the progress, and prints the trials' table."""
 
 import shlex
 import time
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from orchestrator.cli import live, output, summary
-from orchestrator.cli.launch import start
+from orchestrator.cli.launch import confirm_and_create
 from orchestrator.cli.plan import show_plan
 from orchestrator.experiments.sweep.prepare import (
     SweepRequest,
@@ -34,7 +34,11 @@ from orchestrator.storage.base import Missing, Store
 from orchestrator.supervisor import control
 
 
-def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) -> None:
+def run_and_report(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) -> None:
+    """Creates or continues the sweep, runs it to its end and shows its trials.
+
+    With `promote`, it then runs the winner.
+    """
     store, stored = find_sweep(request)
     request = as_begun(stored, request) if stored else request
     sweep = continued(stored, request) if stored else _create(request, yes)
@@ -42,7 +46,7 @@ def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) ->
         if (sweep.budget_usd or 0) > (stored.budget_usd or 0):
             _confirm(sweep, yes)
         output.say(f"Continuing the sweep {sweep.name}.")
-    with _watching(sweep) as observer:
+    with _watch_sweep(sweep) as observer:
         run_sweep(store, sweep, observer=observer)
     ranked = load_trials(store, sweep.name)
     document, best = sweep_json(sweep, ranked), winner(ranked)
@@ -50,7 +54,9 @@ def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) ->
         _show(sweep, ranked)
     failed = best is None
     if best is None:
-        output.say(f"No trial finished with an evaluation loss. See `{summary.command('logs', store, ranked[0].run)}`.")
+        output.say(
+            f"No trial finished with an evaluation loss. See `{summary.command_line('logs', store, ranked[0].run)}`."
+        )
     elif promote:
         recipe_file = write_recipe(winning_recipe(request, best), request.path)
         output.say(f"Wrote the winner's recipe to {recipe_file}.")
@@ -68,11 +74,12 @@ def attend(request: SweepRequest, *, promote: bool, yes: bool, as_json: bool) ->
 
 
 def cancel(request: SweepRequest, *, as_json: bool, yes: bool) -> None:
+    """Stops the sweep. If its records cannot be read, it stops each of the sweep's runs instead."""
     try:
         _cancel(request, as_json, yes)
     except (DamagedRecord, Missing) as error:
         store, name = store_of(request), request.recipe().name
-        with output.working("Stopping its trials one by one"):
+        with output.show_progress("Stopping its trials one by one"):
             runs = cancel_by_runs(store, name)
         output.warn(f"Some records of the sweep {name} cannot be read: {error}")
         if as_json:
@@ -88,8 +95,8 @@ def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
         raise Missing(f"{store.url}/{SweepKeys(name).record} does not exist.")
     if sweep is None:
         raise InputError(f"There is no sweep named {name} in {store.url}.")
-    output.confirm_if_anothers(sweep.launched_by, name, yes=yes)
-    with _watching(sweep) as observer:
+    output.confirm_if_not_owner(sweep.launched_by, name, yes=yes)
+    with _watch_sweep(sweep) as observer:
         cancel_sweep(store, sweep, observer)
     ranked = load_trials(store, sweep.name)
     if as_json:
@@ -97,23 +104,23 @@ def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
     else:
         _show(sweep, ranked)
     if load_state(store, run := promoted_name(name)).live_machines:
-        output.warn(f"{run} still has a machine. Stop it with `{summary.command('cancel', store, run)}`.")
+        output.warn(f"{run} still has a machine. Stop it with `{summary.command_line('cancel', store, run)}`.")
 
 
 def _create(request: SweepRequest, yes: bool) -> Sweep:
-    with output.working("Starting") as progress:
-        launch_plan = prepare_sweep(request, progress)
-    sweep, first = launch_plan.sweep, launch_plan.trials[0]
-    if first.plan:
-        show_plan(first.plan, stderr=True)
-        output.say_sends(first.sends)
-        output.say(f"That is one trial. All {len(sweep.trials)} cost about {usd(launch_plan.estimate_usd)}.")
-    for note in launch_plan.notes:
+    with output.show_progress("Starting") as progress:
+        sweep_plan = prepare_sweep(request, progress)
+    sweep, first_trial = sweep_plan.sweep, sweep_plan.trials[0]
+    if first_trial.cost_plan:
+        show_plan(first_trial.cost_plan, stderr=True)
+        output.say_sent_secrets(first_trial.sent_secrets)
+        output.say(f"That is one trial. All {len(sweep.trials)} cost about {usd(sweep_plan.estimate_usd)}.")
+    for note in sweep_plan.notes:
         output.warn(note)
     _confirm(sweep, yes)
-    with output.working(f"Uploading to {launch_plan.store.url}"):
-        create_sweep(launch_plan)
-    output.say(f"Sweep {sweep.name} has {len(sweep.trials)} trials, and is stored in {launch_plan.store.url}.")
+    with output.show_progress(f"Uploading to {sweep_plan.store.url}"):
+        create_sweep(sweep_plan)
+    output.say(f"Sweep {sweep.name} has {len(sweep.trials)} trials, and is stored in {sweep_plan.store.url}.")
     return sweep
 
 
@@ -125,25 +132,26 @@ def _confirm(sweep: Sweep, yes: bool) -> None:
 
 
 def _promote(request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, yes: bool) -> Status:
-    with output.working("Planning the full run") as progress:
+    with output.show_progress("Planning the full run") as progress:
         launch_plan = prepare_promotion(request, store, best, spent_usd, progress)
     if launch_plan:
-        start(launch_plan, detach=False, yes=yes)
+        confirm_and_create(launch_plan, detach=False, yes=yes)
     run = winning_recipe(request, best).name
-    with live.watching(store, run) as observer:
+    with live.watch_run(store, run) as observer:
         return control.attend(store, run, detach=False, observer=observer)
 
 
 @contextmanager
-def _watching(sweep: Sweep) -> Iterator[Observer]:
+def _watch_sweep(sweep: Sweep) -> Iterator[Observer]:
+    """Yields an observer that shows the sweep's progress. On Ctrl-C it exits without cancelling the sweep."""
     live.interrupt_on_hangup()
     try:
-        with output.working("Starting the trials") as update:
+        with output.show_progress("Starting the trials") as update:
 
-            def observe(standing: str, news: Sequence[Notice]) -> None:
-                for notice in news:
+            def observe(summary_line: str, notices: Sequence[Notice]) -> None:
+                for notice in notices:
                     output.show_notice(notice, prefix=f"{time.strftime('%H:%M:%S')}  ")
-                update(standing)
+                update(summary_line)
 
             yield observe
     except KeyboardInterrupt:
@@ -154,9 +162,9 @@ def _watching(sweep: Sweep) -> Iterator[Observer]:
 
 
 def _show(sweep: Sweep, ranked: Sequence[TrialResult]) -> None:
-    leaves = [key.rpartition(".")[2] for key in ranked[0].values]
+    short_keys = [key.rpartition(".")[2] for key in ranked[0].values]
     output.show_table(
-        (">trial", ">eval loss", ">steps", ">cost", "state", ", ".join(leaves)),
+        (">trial", ">eval loss", ">steps", ">cost", "state", ", ".join(short_keys)),
         (
             (
                 trial.run.rpartition("-")[2],

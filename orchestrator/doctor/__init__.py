@@ -1,1 +1,1 @@
-"""What `orch doctor` adds to the checks of a launch: a canary run, and the least policy for an account."""
+"""What `orch doctor` adds to the checks of a launch: a canary run, and the least-privilege policy for an account."""

@@ -1,4 +1,4 @@
-"""Plan the rehearsal, see it through, and leave nothing behind."""
+"""Runs the canary of `orch doctor --rent`: a tiny run on a rented GPU that tests every stage, and is then deleted."""
 
 import os
 import re
@@ -32,45 +32,52 @@ from orchestrator.supervisor.loop import Observer
 from orchestrator.text.cleaning import REDACTED, Redactor, plain
 
 
-def _rented(state: RunState) -> str | None:
-    machine = next((each for each in state.machines if "ssh" in each.handle and each.role == "worker"), None)
+def _report_rent(state: RunState) -> str | None:
+    machine = next(
+        (machine for machine in state.machines if "ssh" in machine.handle and machine.role == "worker"), None
+    )
     if machine is None:
         return None
     price = usd(machine.offer.total_usd_per_hour)
     return f"{machine.offer}, {price}/h. It is what was ordered, and its watchdog finds it at the provider."
 
 
-def _trained(state: RunState) -> str | None:
+def _report_training(state: RunState) -> str | None:
     saved = state.checkpoint_step >= KILL_AFTER_STEP
     return f"Trained {KILL_AFTER_STEP} steps, and saved them to the bucket." if saved else None
 
 
-def _resumed(state: RunState) -> str | None:
-    again = any(a.heartbeat and a.heartbeat.training_since and a.from_step >= KILL_AFTER_STEP for a in state.attempts)
-    return f"Killed after step {KILL_AFTER_STEP}, and went on from the bucket." if again else None
+def _report_resume(state: RunState) -> str | None:
+    has_resumed = any(
+        attempt.heartbeat and attempt.heartbeat.training_since and attempt.from_step >= KILL_AFTER_STEP
+        for attempt in state.attempts
+    )
+    return f"Killed after step {KILL_AFTER_STEP}, and went on from the bucket." if has_resumed else None
 
 
-def _finished(state: RunState) -> str | None:
+def _report_finish(state: RunState) -> str | None:
     return f"Reached step {STEPS}, and stored the model." if state.verdict == "succeeded" else None
 
 
+# Each function returns a report once the run has passed its stage, and None before that.
 _STAGES: dict[str, Callable[[RunState], str | None]] = {
-    "rent": _rented,
-    "train": _trained,
-    "resume": _resumed,
-    "finish": _finished,
+    "rent": _report_rent,
+    "train": _report_training,
+    "resume": _report_resume,
+    "finish": _report_finish,
 }
 
 
 class Stages:
-    """Each has the time and the money since the one before."""
+    """Collects a finding for each stage of the canary, with the time and the money spent since the previous stage."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._waiting = list(_STAGES)
-        self._at, self._spent_usd = time.monotonic(), 0.0
+        self._last_stage_at, self._spent_usd = time.monotonic(), 0.0
 
-    def see(self, status: Status) -> None:
+    def update(self, status: Status) -> None:
+        """Adds a finding for each stage that the run has passed, and a failure if it has ended before the next."""
         while self._waiting and (text := _STAGES[self._waiting[0]](status.state)):
             self.add(Finding(self._waiting.pop(0), "ok", text), status)
         if self._waiting and status.state.verdict:
@@ -79,27 +86,30 @@ class Stages:
 
     def add(self, finding: Finding, status: Status) -> None:
         now, spent_usd = time.monotonic(), max(status.spent_usd, self._spent_usd)
-        self.findings.append(finding.timed(round(now - self._at, 1), round(spent_usd - self._spent_usd, 6)))
-        self._at, self._spent_usd = now, spent_usd
+        self.findings.append(finding.timed(round(now - self._last_stage_at, 1), round(spent_usd - self._spent_usd, 6)))
+        self._last_stage_at, self._spent_usd = now, spent_usd
 
 
-_IDENTIFYING = re.compile(r"\b\d{12}\b|\bA[KS]IA[A-Z0-9]{16}\b|(?<=:user/)\S+|[\w.+-]+@[\w-]+\.[\w.]+")
+_IDENTIFYING_TEXT = re.compile(r"\b\d{12}\b|\bA[KS]IA[A-Z0-9]{16}\b|(?<=:user/)\S+|[\w.+-]+@[\w-]+\.[\w.]+")
 
 
 def prepare_canary(
     folder: Path,
-    like: Recipe | None,
+    user_recipe: Recipe | None,
     store: str | None,
     provider: str | None,
     progress: Callable[[str], None],
     *,
     detach: bool = False,
 ) -> LaunchPlan:
-    """With `like`, that recipe's bucket, providers, regions and image are the ones tried."""
+    """Plans the canary, with its files in `folder`.
+
+    It tries the store, providers, regions and image of `user_recipe`.
+    """
     recipe = canary_job.write_sample(folder)
-    if like:
-        where = {name: getattr(like.compute, name) for name in ("providers", "regions", "image")}
-        recipe = recipe.changed("compute", **where).changed("checkpoint", store=like.checkpoint.store)
+    if user_recipe:
+        placement = {name: getattr(user_recipe.compute, name) for name in ("providers", "regions", "image")}
+        recipe = recipe.changed("compute", **placement).changed("checkpoint", store=user_recipe.checkpoint.store)
     recipe = without_hosts(with_provider(recipe, provider), "--rent")
     if not all(capabilities.billed for capabilities in capabilities_of(recipe)):
         raise InputError("--rent tries a cloud. To try this computer, run `orch launch RECIPE --smoke`.")
@@ -108,15 +118,15 @@ def prepare_canary(
 
 
 def run_canary(launch_plan: LaunchPlan, observer: Observer, *, detach: bool = False) -> list[Finding]:
-    """Whatever happens, Ctrl-C included, the machine is deleted before this ends."""
+    """Runs the canary and returns its findings. Its machine is deleted whatever happens, Ctrl-C included."""
     store, run, stages = launch_plan.store, create_run(launch_plan).name, Stages()
 
-    def show(status: Status, news: Sequence[Notice]) -> None:
-        observer(status, [notice.with_text(shareable(notice.text)) for notice in news])
+    def show(status: Status, notices: Sequence[Notice]) -> None:
+        observer(status, [notice.with_text(shareable(notice.text)) for notice in notices])
 
-    def watch(status: Status, news: Sequence[Notice]) -> None:
-        show(status, news)
-        stages.see(status)
+    def watch(status: Status, notices: Sequence[Notice]) -> None:
+        show(status, notices)
+        stages.update(status)
 
     try:
         control.attend(store, run, detach=detach, observer=watch)
@@ -126,29 +136,35 @@ def run_canary(launch_plan: LaunchPlan, observer: Observer, *, detach: bool = Fa
         control.cancel(store, run, save=False, observer=show)
     status = read_status(store, run)
     if status.state.verdict == "cancelled":  # A detached supervisor was lost before the run's end.
-        stages.see(status)
-    if paid := [machine for machine in status.state.machines if machine.billed_from]:
-        gone = f"{paid[-1].offer.provider} confirms that {paid[-1].name} is gone."
+        stages.update(status)
+    if billed := [machine for machine in status.state.machines if machine.billed_from]:
+        gone = f"{billed[-1].offer.provider} confirms that {billed[-1].name} is gone."
         stages.add(Finding("delete", "ok", gone), status)
     if status.state.verdict == "succeeded":
         stages.add(_check_export(store, run), status)
     findings = [*stages.findings, *checkup_findings(text for _, _, text in read_logs(store, run))]
-    said = " ".join(finding.message for finding in findings)
-    refusals = (str(each) for each in status.state.refusals if each.kind != "capacity" and each.message not in said)
+    reported = " ".join(finding.message for finding in findings)
+    refusals = (
+        str(refusal)
+        for refusal in status.state.refusals
+        if refusal.kind != "capacity" and refusal.message not in reported
+    )
     findings = [*(Finding("rent", "warning", text) for text in dict.fromkeys(refusals)), *findings]
-    if any(finding.status == "failed" for finding in findings) and any(a.heartbeat for a in status.state.attempts):
+    if any(finding.status == "failed" for finding in findings) and any(
+        attempt.heartbeat for attempt in status.state.attempts
+    ):
         return [*findings, Finding("logs", "warning", f"`orch logs {run}` has more. `orch delete {run}` removes it.")]
     delete_run(store, run)
     return findings
 
 
 def checkup_findings(log: Iterable[str]) -> list[Finding]:
-    """None where the trainer never got that far."""
+    """Returns the findings of the trainer's checkup of each method, or none if the log holds no checkup."""
     checks = checkup.in_log("".join(log).splitlines())
-    findings = [Finding("methods", "failed", f"{each.name}: {each.problem}") for each in checks if each.problem]
-    notes = dict.fromkeys(note for each in checks for note in each.notes)
+    findings = [Finding("methods", "failed", f"{check.name}: {check.problem}") for check in checks if check.problem]
+    notes = dict.fromkeys(note for check in checks for note in check.notes)
     if checks and not findings:
-        names = ", ".join(each.name for each in checks if not each.skipped)
+        names = ", ".join(check.name for check in checks if not check.skipped)
         findings = [
             Finding("methods", "ok", f"These follow the CPU's results, and resume with the same bits: {names}.")
         ]
@@ -156,6 +172,8 @@ def checkup_findings(log: Iterable[str]) -> list[Finding]:
 
 
 def _check_export(store: Store, run: str) -> Finding:
+    """Exports the canary's model, and checks its weights and that its loss fell. Any warning counts as a failure."""
+
     def refuse(warning: str) -> None:
         raise OrchError(warning)
 
@@ -175,6 +193,6 @@ def _check_export(store: Store, run: str) -> Finding:
 
 
 def shareable(text: str) -> str:
-    """Without secrets, account numbers, users' names or the home folder."""
-    text = _IDENTIFYING.sub(REDACTED, Redactor(os.environ, ())(plain(text)))
+    """Returns the text without secrets, account numbers, users' names or the home folder."""
+    text = _IDENTIFYING_TEXT.sub(REDACTED, Redactor(os.environ, ())(plain(text)))
     return text.replace(f"{Path.home()}/", "~/")

@@ -1,4 +1,4 @@
-"""The job that is rehearsed: a small Llama that learns sums from random weights, so that nothing is downloaded."""
+"""The canary's job: a small Llama that learns sums from random weights, so that nothing has to be downloaded."""
 
 import json
 import math
@@ -32,6 +32,7 @@ _CONFIG = {
 
 
 def write_sample(folder: Path) -> Recipe:
+    """Writes the canary's model config, tokenizer, data and recipe into a folder, and returns the recipe."""
     _write_model(folder / "model")
     rows = ({"text": f"{a} plus {b} is {a + b}."} for a in range(40) for b in range(40))
     (folder / "sums.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
@@ -63,10 +64,11 @@ def _write_model(folder: Path) -> None:
 
 
 def count_weights(export: Path) -> int:
-    """Raises OrchError if any is not a number. NumPy has no bf16, which is the upper half of an fp32."""
+    """Returns the number of weights in an export. Raises OrchError if any is not finite."""
     count = 0
     for name, tensor in safetensors.deserialize((export / "model.safetensors").read_bytes()):  # type: ignore[no-untyped-call]
         values = np.frombuffer(tensor["data"], {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[tensor["dtype"]])
+        # NumPy has no bf16, so such a value is read as the upper half of an fp32.
         if not np.isfinite((values.astype("<u4") << 16).view("<f4") if tensor["dtype"] == "BF16" else values).all():
             raise OrchError(f"The exported {name} holds values that are not numbers.")
         count += math.prod(tensor["shape"])

@@ -1,4 +1,4 @@
-"""The least policies that the user's accounts need for a set-up, as `orch doctor --policy` prints them."""
+"""The least-privilege policies that the user's accounts need for a set-up, as `orch doctor --policy` prints them."""
 
 from typing import Any
 
@@ -18,28 +18,32 @@ from orchestrator.storage.s3 import S3Store
 
 
 def least_policies(recipe: Recipe | None, store: str | None, provider: str | None) -> dict[str, dict[str, Any]]:
-    """Returns them by account: `aws`, `gcp`, or `bucket` for one that is elsewhere. The keys need no right yet."""
+    """Returns the policies by account: `aws`, `gcp`, or `bucket` for a bucket at another service.
+
+    This works before the user's keys have any permissions.
+    """
     chosen = Providers().chosen(narrowed(recipe.compute if recipe else Compute(), provider))
-    found = {name: policy for each, names in chosen.items() for name, policy in each.policies(names).items()}
+    policies = {name: policy for kind, names in chosen.items() for name, policy in kind.policies(names).items()}
     bucket = as_bucket(open_store(store_url(store, recipe) or DEFAULT_STORE))
     if bucket and bucket.service == "s3":
-        found["aws"] = document([*_for_store_at_aws(bucket), *found.get("aws", {}).get("Statement", [])])
+        policies["aws"] = document([*_for_store_at_aws(bucket), *policies.get("aws", {}).get("Statement", [])])
     elif bucket:
-        found["bucket"] = document(store_statements(folder_path(bucket.url)))
-    if not found:
+        policies["bucket"] = document(store_statements(folder_path(bucket.url)))
+    if not policies:
         raise InputError("This set-up has no bucket, and no account at AWS or GCP. Set ORCH_STORE=s3://BUCKET/runs.")
-    return found
+    return policies
 
 
 def _for_store_at_aws(bucket: S3Store) -> list[Statement]:
+    """Returns the statements that allow using an S3 store, and minting narrower keys to it for machines."""
     try:
-        account, is_temporary, is_set_aside = account_of(bucket), bool(own_key(bucket).token), set_aside_key(bucket)
-    except StoreError:  # The key may be made only after its policy is.
-        account, is_temporary, is_set_aside = AwsAccount.default(), False, None
+        account, is_temporary, dedicated_key = account_of(bucket), bool(own_key(bucket).token), set_aside_key(bucket)
+    except StoreError:  # The user may create the key only after creating its policy.
+        account, is_temporary, dedicated_key = AwsAccount.default(), False, None
     path = folder_path(bucket.url)
     return [
         *store_statements(path, account.partition),
         KMS_THROUGH_S3,
         *([] if is_temporary else [allow(["sts:GetFederationToken"])]),
-        *([] if is_set_aside else account.statements_to_use([store_role(path, account.partition)])),
+        *([] if dedicated_key else account.statements_to_use([store_role(path, account.partition)])),
     ]

@@ -1,1 +1,1 @@
-"""Several runs under one budget: benches and sweeps."""
+"""Benches and sweeps, which are groups of runs under one budget."""

@@ -1,1 +1,1 @@
-"""Everything between a recipe and a stored run: the checks, the plan, the uploads."""
+"""Everything between a recipe and a stored run: the checks, the plan and the uploads."""

@@ -1,4 +1,4 @@
-"""The one list of checks before a launch. `orch doctor` shows it, and a launch enforces it. Nothing is rented."""
+"""The checks before a launch, which `orch doctor` shows and a launch enforces. They rent nothing."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizer import load_tokenizer
 from orchestrator.files import hub
 from orchestrator.launch import workdir
-from orchestrator.launch.smoke import SUBSTITUTES
+from orchestrator.launch.smoke import SUBSTITUTION_ADVICE
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import duration, size
 from orchestrator.models.config import read_config
@@ -36,8 +36,8 @@ from orchestrator.supervisor import webhook
 from orchestrator.system.cache import cache_dir
 from orchestrator.system.threads import in_background
 
-LIMIT_S = 180.0  # GCP's first check takes a minute, and so may a new role.
-_STORE_PATIENCE_S = 3.0
+LIMIT_S = 180.0  # GCP's first check takes a minute, and a new IAM role may take as long to work.
+_STORE_RETRY_TIMEOUT_S = 3.0
 _SAMPLE_ROWS = 2000
 _LOW_DISK_BYTES = 5e9
 _WITHOUT_AN_ACCOUNT = (
@@ -48,16 +48,18 @@ _WITHOUT_AN_ACCOUNT = (
 
 Purpose = Literal["doctor", "launch", "smoke", "resume"]
 # A check yields what it finds, and may end by raising one failure.
-Results = Iterator[tuple[Literal["ok", "warning"], str] | OrchError]
+CheckResults = Iterator[tuple[Literal["ok", "warning"], str] | OrchError]
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One result of a check, which is one row of `orch doctor`'s table."""
+
     check: str
     status: Literal["ok", "warning", "failed"]
-    message: str  # Unless all is well, with the fix.
+    message: str  # The message of a warning or a failure includes the fix.
     bad_input: bool = False
-    seconds: float | None = None  # These two for a stage of `doctor --rent`.
+    seconds: float | None = None  # Only a stage of `orch doctor --rent` has a duration and a cost.
     usd: float | None = None
 
     def timed(self, seconds: float, usd: float) -> "Finding":
@@ -65,7 +67,9 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Setup:
+    """The set-up that is being checked."""
+
     recipe: Recipe | None
     providers: dict[Provider, list[str]]
     store_url: str
@@ -79,46 +83,48 @@ class _Case:
 def examine(
     recipe: Recipe | None, *, store: str | None = None, provider: str | None = None, purpose: Purpose = "doctor"
 ) -> list[Finding]:
-    """The checks run side by side. For `doctor`, one that has no answer after LIMIT_S has failed."""
+    """Runs all checks in parallel, and returns their findings. For `doctor`, a check fails if it outlasts LIMIT_S."""
     providers = Providers().chosen(narrowed(recipe.compute if recipe else Compute(), provider))
-    case = _Case(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
-    answers = {name: in_background(_findings, name, check, case) for name, check in _CHECKS.items()}
+    setup = _Setup(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
+    futures = {name: in_background(_run_check, name, check, setup) for name, check in _CHECKS.items()}
     findings, deadline = [], time.monotonic() + LIMIT_S
-    for name, answer in answers.items():
+    for name, future in futures.items():
         try:
-            findings += answer.result(max(0.0, deadline - time.monotonic()) if purpose == "doctor" else None)
+            findings += future.result(max(0.0, deadline - time.monotonic()) if purpose == "doctor" else None)
         except TimeoutError:
             findings.append(Finding(name, "failed", f"No answer in {duration(LIMIT_S)}. Check the network."))
     return findings
 
 
 def enforce(recipe: Recipe, store: str | None, purpose: Purpose) -> None:
-    """Raises every failure at once."""
-    failed = [each for each in examine(recipe, store=store, purpose=purpose) if each.status == "failed"]
+    """Runs all checks, and raises one error that lists every failure."""
+    failed = [finding for finding in examine(recipe, store=store, purpose=purpose) if finding.status == "failed"]
     if not failed:
         return
-    failed.sort(key=lambda each: each.check != "tools")  # Without those, nothing else matters.
-    checks, lines = {each.check for each in failed}, list[str]()
-    for each in failed:  # A model that cannot be read has no tokenizer either, for the same reason.
-        lines += [] if each.message.endswith(tuple(lines)) else [each.message]
+    # Missing tools come first, since nothing works without them.
+    failed.sort(key=lambda finding: finding.check != "tools")
+    checks, lines = {finding.check for finding in failed}, list[str]()
+    for finding in failed:  # A repeated reason is left out, as when an unreadable model has no tokenizer either.
+        lines += [] if finding.message.endswith(tuple(lines)) else [finding.message]
     if len(lines) > 1 or "providers" in checks:
         numbered = (f"{number}. {text}".replace("\n", "\n   ") for number, text in enumerate(lines, 1))
         lines = ["Nothing was rented. To launch, set up:", *numbered, "`orch doctor RECIPE` checks each of these."]
     if "providers" in checks:
         lines += _WITHOUT_AN_ACCOUNT
     if purpose == "smoke" and checks & {"model", "data"}:
-        lines.append(SUBSTITUTES)
+        lines.append(SUBSTITUTION_ADVICE)
     raise (InputError if failed[0].bad_input else OrchError)("\n".join(lines))
 
 
 def check_name_is_free(store: Store, run: str) -> None:
+    """Raises InputError if the store already has a run of this name, or other files in the run's folder."""
     keys = RunKeys(run)
     if is_run(store, run):
         raise InputError(
             f"A run named {run} already exists in {store.url}. Continue it with `orch resume {run}`, "
             f"remove it with `orch delete {run}`, or choose another name with --name."
         )
-    # A run owns its whole folder, and `orch delete` would remove these with it.
+    # A run owns its whole folder, so `orch delete` would remove any other files in it.
     stored = (entry.key for entry in store.list(keys.root))
     if other := next((key for key in stored if not key.startswith((keys.leases, f"{keys.root}.DS_Store"))), None):
         raise InputError(
@@ -133,7 +139,8 @@ def check_key_outlasts_script(store: Store, spec: RunSpec, *, detach: bool) -> N
     orch's own jobs save before their key expires. A script can only be told to stop, and may lose its work.
     """
     is_renewed_elsewhere = detach and not spec.needs_this_computer
-    if not spec.job.runs_users_script or is_renewed_elsewhere or spec.is_bench_trial:  # A bench has no work to lose.
+    # A bench trial has no work to lose.
+    if not spec.job.runs_users_script or is_renewed_elsewhere or spec.is_bench_trial:
         return
     from orchestrator.credentials.worker_keys import short_lifetime_s  # boto3 is slow to import.
 
@@ -142,84 +149,90 @@ def check_key_outlasts_script(store: Store, spec: RunSpec, *, detach: bool) -> N
         raise OrchError(
             f"A machine's key to the bucket lasts {duration(lifetime_s)}, and this script needs longer. If this "
             "computer slept, the script would be stopped, and might lose its work. "
-            f"{'Add --detach, or set' if can_detach else 'Set'} a lasting key for the bucket aside in "
+            f"{'Add --detach, or set' if can_detach else 'Set'} a lasting, dedicated key for the bucket in "
             "ORCH_STORE_ACCESS_KEY_ID and ORCH_STORE_SECRET_ACCESS_KEY."
         )
 
 
 def deadline_at(recipe: Recipe, now: float) -> float | None:
-    at = deadline_time(recipe.limits.deadline, now) if recipe.limits.deadline else None
-    if at is not None and at <= now:
+    """Returns `limits.deadline` as a time, if it is set. Raises InputError if it has passed."""
+    deadline = deadline_time(recipe.limits.deadline, now) if recipe.limits.deadline else None
+    if deadline is not None and deadline <= now:
         raise InputError(f"limits.deadline {recipe.limits.deadline} is in the past.")
-    return at
+    return deadline
 
 
-def _findings(name: str, check: Callable[[_Case], Results], case: _Case) -> list[Finding]:
+def _run_check(name: str, check: Callable[[_Setup], CheckResults], setup: _Setup) -> list[Finding]:
+    """Runs one check, and turns what it yields or raises into findings."""
     results: list[tuple[Literal["ok", "warning"], str] | Exception] = []
     try:
-        results.extend(check(case))
+        results.extend(check(setup))
     except (OrchError, OSError) as error:
         results.append(error)
     return [
-        Finding(name, "failed", str(each), isinstance(each, InputError))
-        if isinstance(each, Exception)
-        else Finding(name, *each)
-        for each in results
+        Finding(name, "failed", str(result), isinstance(result, InputError))
+        if isinstance(result, Exception)
+        else Finding(name, *result)
+        for result in results
     ]
 
 
-def _providers(case: _Case) -> Results:
-    answers = [
-        in_background(each.accounts, names) for each, names in case.providers.items() if each.capabilities.remote
+def _check_providers(setup: _Setup) -> CheckResults:
+    futures = [
+        in_background(provider.accounts, names)
+        for provider, names in setup.providers.items()
+        if provider.capabilities.remote
     ]
-    ready = [name for answer in answers for name in answer.result().ready]
-    fixes = [f"{name}: {problem}" for answer in answers for name, problem in answer.result().problems.items()]
-    if answers and not ready:
+    ready = [name for future in futures for name in future.result().ready]
+    fixes = [f"{name}: {problem}" for future in futures for name, problem in future.result().problems.items()]
+    if futures and not ready:
         hint = "To train on this computer instead, add --provider local."
         raise OrchError("\n".join(["No GPU provider is ready. One is enough:", *fixes, hint]))
-    if answers:
+    if futures:
         yield "ok", f"Ready: {', '.join(ready)}."
     yield from (("warning", fix) for fix in fixes)
-    for provider in case.providers if case.purpose == "doctor" else ():
-        yield from _rights(provider, ready)
-    if case.recipe and case.recipe.compute.hosts and "CUDA_VISIBLE_DEVICES" in case.recipe.env:
+    for provider in setup.providers if setup.purpose == "doctor" else ():
+        yield from _check_rights(provider, ready)
+    if setup.recipe and setup.recipe.compute.hosts and "CUDA_VISIBLE_DEVICES" in setup.recipe.env:
         raise InputError(
             "`env` sets CUDA_VISIBLE_DEVICES, so on a host the job could take another run's GPU. "
             "Give the host its `devices` instead, like {address: me@box, devices: [0]}."
         )
 
 
-def _store(case: _Case) -> Results:
-    store = open_store(case.store_url)
-    store = store.with_retry_timeout(_STORE_PATIENCE_S) if case.purpose == "doctor" else store
+def _check_store(setup: _Setup) -> CheckResults:
+    store = open_store(setup.store_url)
+    store = store.with_retry_timeout(_STORE_RETRY_TIMEOUT_S) if setup.purpose == "doctor" else store
     if store.url.startswith("s3://"):
-        for lack in probe(store):
-            yield OrchError(lack) if case.purpose == "doctor" else ("warning", lack)
+        for problem in probe(store):
+            yield OrchError(problem) if setup.purpose == "doctor" else ("warning", problem)
         yield "ok", f"{store.url} can be written, listed, read and cleaned."
-        if case.remote and case.purpose == "doctor":  # A launch finds the same out when it plans.
-            yield from _machine_keys(store)
-    elif case.remote:
+        if setup.remote and setup.purpose == "doctor":  # A launch learns the same while it plans.
+            yield from _check_machine_keys(store)
+    elif setup.remote:
         raise OrchError(
             "Other machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For R2, GCS or B2 also set ORCH_STORE_ENDPOINT."
         )
-    else:  # A probe would leave the folder behind.
+    else:  # A folder is not probed, since the probe would create it.
         nearest = next(folder for folder in (Path(store.url), *Path(store.url).parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise OrchError(f"{nearest} is not a folder that you can write in. Name another with --store.")
-        yield _room(store.url, nearest, "--store")
-    if case.recipe and case.purpose != "resume":
+        yield _check_free_space(store.url, nearest, "--store")
+    if setup.recipe and setup.purpose != "resume":
         try:
-            check_name_is_free(store, case.recipe.name)
+            check_name_is_free(store, setup.recipe.name)
         except InputError as error:
-            yield ("warning", str(error)) if case.purpose == "doctor" else error  # The launch may be given --name.
+            # `doctor` only warns, since the launch may be given another name with --name.
+            yield ("warning", str(error)) if setup.purpose == "doctor" else error
 
 
-def _machine_keys(store: Store) -> Results:
+def _check_machine_keys(store: Store) -> CheckResults:
+    """Reports how far a machine's key to the bucket reaches, and whether a detached supervisor can get a key."""
     from orchestrator.credentials import supervisor_keys, worker_keys  # boto3 is slow to import.
 
-    if whole := worker_keys.unnarrowed(worker_keys.bucket_of(store)):
-        yield "warning", f"Machines get the key that you set aside, which opens every run there. {whole.why}"
+    if unrestricted := worker_keys.unnarrowed(worker_keys.bucket_of(store)):
+        yield "warning", f"Machines get your dedicated key, which opens every run there. {unrestricted.why}"
     else:
         yield "ok", "Machines get keys that open only their own run."
     try:
@@ -228,7 +241,7 @@ def _machine_keys(store: Store) -> Results:
         yield "warning", f"For --detach: {error}"
 
 
-def _rights(provider: Provider, ready: Sequence[str]) -> Results:
+def _check_rights(provider: Provider, ready: Sequence[str]) -> CheckResults:
     rights = provider.try_rights(ready)
     for right in rights:
         if right.problem:
@@ -237,24 +250,27 @@ def _rights(provider: Provider, ready: Sequence[str]) -> Results:
         yield "ok", "The account has every right that `orch doctor --policy` lists, and the machines' roles exist."
 
 
-def _model(case: _Case) -> Results:
-    recipe = case.recipe
-    if recipe and recipe.model and not recipe.command and case.purpose != "resume":
+def _check_model(setup: _Setup) -> CheckResults:
+    recipe = setup.recipe
+    if recipe and recipe.model and not recipe.command and setup.purpose != "resume":
         check_trainable(recipe, read_config(recipe.model, recipe.revision))
-        if with_weights := case.purpose != "smoke" and not (recipe.training.from_scratch or recipe.start.weights):
+        if with_weights := setup.purpose != "smoke" and not (recipe.training.from_scratch or recipe.start.weights):
             hub.check_weights(recipe)
             WeightFiles(recipe.model, recipe.revision).index()
         yield "ok", f"{recipe.model}: its config{' and weights' * with_weights} can be read."
 
 
-def _data(case: _Case) -> Results:
-    """A launch goes on to prepare every row, and so needs no sample."""
-    recipe = case.recipe
-    if not (recipe and recipe.data) or recipe.command or case.purpose == "resume":
+def _check_data(setup: _Setup) -> CheckResults:
+    """Checks the data files and the tokenizer. Only `doctor` prepares a sample, since a launch prepares every row."""
+    recipe = setup.recipe
+    if not (recipe and recipe.data) or recipe.command or setup.purpose == "resume":
         return
     feeds = find_feeds(recipe.data, lambda note: None)
-    elsewhere = [feed for feed in feeds if not all(isinstance(file, LocalFile) for file in feed.train + feed.held_out)]
-    for feed in elsewhere if case.purpose == "doctor" else ():  # Its first file may be gigabytes.
+    remote_feeds = [
+        feed for feed in feeds if not all(isinstance(file, LocalFile) for file in feed.train + feed.held_out)
+    ]
+    # Remote data is not sampled, since its first file may be gigabytes.
+    for feed in remote_feeds if setup.purpose == "doctor" else ():
         files = feed.train + feed.held_out
         if isinstance(files[0], HubFile):
             files[0].check_access()
@@ -263,36 +279,36 @@ def _data(case: _Case) -> Results:
         load_tokenizer(recipe)
     except OrchError as error:
         raise type(error)(f"There is no tokenizer to prepare the data with. {error}") from error
-    if not elsewhere and case.purpose == "doctor":
-        most = min(recipe.data.max_rows or _SAMPLE_ROWS, _SAMPLE_ROWS)
-        prepared = prepare(recipe.changed("data", max_rows=most))
+    if not remote_feeds and setup.purpose == "doctor":
+        max_rows = min(recipe.data.max_rows or _SAMPLE_ROWS, _SAMPLE_ROWS)
+        prepared = prepare(recipe.changed("data", max_rows=max_rows))
         warnings = warnings_for(recipe, prepared)
-        rows = f"{'The first' if prepared.info.rows >= most else 'All'} {prepared.info.rows:,} rows"
+        rows = f"{'The first' if prepared.info.rows >= max_rows else 'All'} {prepared.info.rows:,} rows"
         yield "ok", f"{rows} read as: {'; '.join(prepared.summary.shapes)}."
         yield from (("warning", warning) for warning in warnings)
 
 
-def _workdir(case: _Case) -> Results:
-    """A run that is resumed where its folder is not goes on with the copy in the store."""
-    recipe = case.recipe
-    if not (recipe and recipe.workdir) or (case.purpose == "resume" and not os.path.isdir(recipe.workdir)):
+def _check_workdir(setup: _Setup) -> CheckResults:
+    """Checks the files to upload. A run resumed on a computer without its workdir uses the copy in the store."""
+    recipe = setup.recipe
+    if not (recipe and recipe.workdir) or (setup.purpose == "resume" and not os.path.isdir(recipe.workdir)):
         return
     folder = Path(recipe.workdir)
-    files, notes = workdir.for_command(recipe)
+    files, notes = workdir.select_for_command(recipe)
     yield from (("warning", note) for note in notes)
     yield "ok", f"{len(files):,} files ({size(sum(file.stat().st_size for file in files))}) to upload from {folder}."
     if recipe.requirements:
-        wanted = Path(os.path.normpath(folder / recipe.requirements))
-        if not wanted.is_file():
+        requirements = Path(os.path.normpath(folder / recipe.requirements))
+        if not requirements.is_file():
             raise InputError(f"{folder} has no {recipe.requirements}. Correct `requirements`.")
-        if wanted not in files and (case.remote or not os.path.isabs(recipe.requirements)):
+        if requirements not in files and (setup.remote or not os.path.isabs(recipe.requirements)):
             raise InputError(
-                f"`requirements` names {wanted}, which is ignored or outside {folder}, and so not uploaded."
+                f"`requirements` names {requirements}, which is ignored or outside {folder}, and so not uploaded."
             )
 
 
-def _secrets(case: _Case) -> Results:
-    if not (recipe := case.recipe):
+def _check_secrets(setup: _Setup) -> CheckResults:
+    if not (recipe := setup.recipe):
         return
     yield from (problems := [InputError(text) for text in secrets.problems(recipe)])
     if recipe.secrets and not problems:
@@ -300,27 +316,28 @@ def _secrets(case: _Case) -> Results:
     yield from (("warning", note) for note in (wandb_login.missing_login(recipe), webhook.check(recipe)) if note)
 
 
-def _limits(case: _Case) -> Results:
-    if case.recipe and case.recipe.limits.deadline:
-        if len({provider.capabilities.remote for provider in case.providers}) > 1:
+def _check_limits(setup: _Setup) -> CheckResults:
+    if setup.recipe and setup.recipe.limits.deadline:
+        if len({provider.capabilities.remote for provider in setup.providers}) > 1:
             yield InputError(
                 "orch cannot tell this computer's speed. Leave out limits.deadline, or the provider local."
             )
-        if case.purpose != "resume":
-            deadline_at(case.recipe, time.time())
+        if setup.purpose != "resume":
+            deadline_at(setup.recipe, time.time())
 
 
-def _tools(case: _Case) -> Results:
-    for need in (need for provider in case.providers for need in provider.needs(case.recipe)):
-        yield from (missing := _missing(need))
+def _check_tools(setup: _Setup) -> CheckResults:
+    for need in (need for provider in setup.providers for need in provider.needs(setup.recipe)):
+        yield from (missing := _missing_tools(need))
         if need.extra and not missing:
             yield "ok", f"The `{need.extra}` extra is installed."
-    if all(provider.capabilities.remote for provider in case.providers):
-        for need in Providers().here.needs(case.recipe and case.recipe.model_copy(update={"trackers": ()})):
-            yield from (("warning", f"For --smoke: {error}") for error in _missing(need))
+    if all(provider.capabilities.remote for provider in setup.providers):
+        for need in Providers().here.needs(setup.recipe and setup.recipe.model_copy(update={"trackers": ()})):
+            yield from (("warning", f"For --smoke: {error}") for error in _missing_tools(need))
 
 
-def _missing(need: Need) -> Sequence[OrchError]:
+def _missing_tools(need: Need) -> Sequence[OrchError]:
+    """Returns an error for the missing extra and for the missing programs, if any."""
     errors = []
     try:
         for module in need.modules:
@@ -333,15 +350,15 @@ def _missing(need: Need) -> Sequence[OrchError]:
     return errors
 
 
-def _cache(case: _Case) -> Results:
+def _check_cache(setup: _Setup) -> CheckResults:
     try:
         folder = cache_dir("data").parent
     except OSError as error:
         raise OrchError(f"Cannot make {error.filename}: {error.strerror}. Set ORCH_CACHE to a folder.") from error
-    yield _room(str(folder), folder, "ORCH_CACHE")
+    yield _check_free_space(str(folder), folder, "ORCH_CACHE")
 
 
-def _room(name: str, folder: Path, setting: str) -> tuple[Literal["ok", "warning"], str]:
+def _check_free_space(name: str, folder: Path, setting: str) -> tuple[Literal["ok", "warning"], str]:
     free = shutil.disk_usage(folder).free
     if free < _LOW_DISK_BYTES:
         return "warning", f"{name} has only {size(free)} free. Make room, or name another folder with {setting}."
@@ -349,6 +366,13 @@ def _room(name: str, folder: Path, setting: str) -> tuple[Literal["ok", "warning
 
 
 _CHECKS = {
-    check.__name__.lstrip("_"): check
-    for check in (_providers, _store, _model, _data, _workdir, _secrets, _limits, _tools, _cache)
+    "providers": _check_providers,
+    "store": _check_store,
+    "model": _check_model,
+    "data": _check_data,
+    "workdir": _check_workdir,
+    "secrets": _check_secrets,
+    "limits": _check_limits,
+    "tools": _check_tools,
+    "cache": _check_cache,
 }

@@ -1,4 +1,4 @@
-"""Store a run, and all that its workers will need."""
+"""Stores a new run, with all the files that its workers will need."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,24 +26,26 @@ from orchestrator.storage.permissions import local_files
 
 
 def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
-    """Returns the spec, which now says where the uploads are."""
+    """Uploads the plan's prepared data and folders, and returns its spec with the uploads' prefixes filled in."""
     store, recipe = launch_plan.store, launch_plan.spec.recipe
     check_sources(store, launch_plan.spec, is_new=is_new)
-    # Named by content, so sent only once.
-    named = {kind: f"{layout.UPLOADS}{content_digest(*folder)}/" for kind, folder in launch_plan.folders.items()}
-    spec = launch_plan.spec.replace(uploads=launch_plan.spec.uploads | named)
+    # An upload is named by its content, so the same files are sent only once.
+    prefixes = {kind: f"{layout.UPLOADS}{content_digest(*folder)}/" for kind, folder in launch_plan.folders.items()}
+    spec = launch_plan.spec.replace(uploads=launch_plan.spec.uploads | prefixes)
 
     def send() -> None:
         if launch_plan.prepared:
             paths = (
-                [path for each in recipe.data.sources for path in (each.path, each.eval_path)] if recipe.data else []
+                [path for source in recipe.data.sources for path in (source.path, source.eval_path)]
+                if recipe.data
+                else []
             )
             preparation.upload(launch_plan.prepared, _as_private_as(store, paths))
         for kind, (folder, files) in launch_plan.folders.items():
-            if kind == "eval":  # orch wrote it from the user's prompts.
-                put_folder(_as_private_as(store, [recipe.eval.path]), named[kind], folder, files)
+            if kind == "eval":  # orch wrote this folder from the user's prompts, so it is as private as their file.
+                put_folder(_as_private_as(store, [recipe.eval.path]), prefixes[kind], folder, files)
             else:
-                put_folder(store, named[kind], folder, files, keep_private=True)
+                put_folder(store, prefixes[kind], folder, files, keep_private=True)
 
     shared_folders.share(store, spec.shared_folders, send)
     note_needs(store, spec)
@@ -51,17 +53,19 @@ def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
 
 
 def create_run(launch_plan: LaunchPlan) -> RunSpec:
+    """Uploads the plan's files, stores the run as pending, and returns its spec. Nothing is rented."""
     store = launch_plan.store
-    if launch_plan.spec.stored_at:  # A sweep planned it, perhaps before the store was moved.
+    if launch_plan.spec.stored_at:  # A sweep stored this plan earlier, perhaps before the store was moved.
         launch_plan = replace(launch_plan, spec=relocated(launch_plan.spec, store.url))
     spec = upload(launch_plan, is_new=True).replace(launched_by=this_person(), stored_at=store.url)
     check_name_is_free(store, spec.name)
-    machine_prefix(store)
+    machine_prefix(store)  # This gives a new store its identity.
     with Lease(store, spec.name) as lease:
-        check_name_is_free(store, spec.name)  # Again, now that no other launch can get in between.
+        # The lease keeps any other launch from taking the name after this check.
+        check_name_is_free(store, spec.name)
         write_spec(store, spec)
         try:
-            check_sources(store, spec, is_new=True)  # Again, now that any later deletion finds this run.
+            check_sources(store, spec, is_new=True)  # Any deletion that begins after this check will find this run.
         except InputError:
             store.delete([RunKeys(spec.name).spec, RunKeys(spec.name).backup_spec])
             raise
@@ -72,7 +76,7 @@ def create_run(launch_plan: LaunchPlan) -> RunSpec:
 
 
 def _as_private_as(store: Store, locations: Iterable[str | None]) -> Store:
-    """Returns the store for what is made from these files, folders or patterns."""
-    for file, folder in (each for location in locations for each in local_files(location)):
+    """Returns a view of the store whose new files are as private as these files, folders or patterns are."""
+    for file, folder in (pair for location in locations for pair in local_files(location)):
         store = store.as_private_as(file, folder)
     return store

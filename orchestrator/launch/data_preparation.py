@@ -1,4 +1,4 @@
-"""Prepare data on a rented machine. That is a run with a command, so the supervisor and the budget hold for it."""
+"""Plans the preparation of data on a rented machine. That is a run too, so it has a supervisor and a budget."""
 
 from orchestrator.data import remote
 from orchestrator.data.building import Progress
@@ -22,21 +22,24 @@ from orchestrator.runs.records.offers import LOCAL
 from orchestrator.runs.status import Status
 from orchestrator.storage.open import open_store
 
-_PACKING_TOKENS_PER_MINUTE = 10**9  # Far fewer than it manages. Packing reports nothing meanwhile.
+# Packing reports no progress, so the stall timeout is lengthened by this rate, which is far below the real one.
+_PACKING_TOKENS_PER_MINUTE = 10**9
 
 
 def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
-    """Whether resuming a preparation with these could spend what has not been agreed."""
+    """Returns whether resuming a preparation with this provider and budget could spend more than the user agreed to."""
     spec = status.spec
     recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
     if not ((spec.billed and not provider) or any(capabilities.billed for capabilities in capabilities_of(recipe))):
         return False
     if not spec.billed:
-        return bool(budget_usd)  # Without one, resuming refuses and says how to set it.
+        return bool(budget_usd)  # Without a budget, resuming refuses and says how to set one.
     return status.state.finished or (budget_usd or 0) > (spec.budget_usd or 0)
 
 
 class RemotePreparation:
+    """The run that prepares a recipe's data. Its name follows from its inputs, so a repeated command finds it again."""
+
     def __init__(self, recipe: Recipe, store: str | None, provider: str | None, progress: Progress) -> None:
         self._recipe = hub.pin(without_hosts(with_provider(recipe, provider), "--remote"))
         self._inputs, self._progress = Inputs.of(self._recipe, progress), progress
@@ -45,27 +48,28 @@ class RemotePreparation:
         self.store = open_store(store_url(store, recipe) or DEFAULT_STORE)
 
     def result(self) -> Prepared | None:
+        """Returns the prepared data if the store has it, and remembers its size on this computer."""
         if prepared := remote.find_remote(self.store, self.run):
             remember(self._recipe, prepared.info)
         return prepared
 
     def has_run(self) -> bool:
-        """Raises what is wrong with the set-up, if that is why the store does not answer."""
+        """Returns whether the run is stored. If the store fails, the launch's checks are run to say what is wrong."""
         try:
             return is_run(self.store, self.run)
         except OrchError:
-            checks.enforce(self._own_recipe(0), self.store.url, "launch")
+            checks.enforce(self._job_recipe(0), self.store.url, "launch")
             raise
 
     def plan(self) -> LaunchPlan:
-        """A sample is prepared here first, so that rows which cannot be read cost nothing."""
+        """Plans the run. A sample is prepared on this computer first, so that unreadable rows cost nothing."""
         self._progress("Trying a sample of the rows")
         inputs = self._inputs.settled(self._progress)
         size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
         if problem := size.problem or inputs.refusal(size.too_long):
             raise InputError(problem)
         tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
-        recipe, folders = self._own_recipe(tokens), remote.what_to_send(inputs, self._key)
+        recipe, folders = self._job_recipe(tokens), remote.what_to_send(inputs, self._key)
         self._progress("Checking the set-up")
         checks.enforce(recipe, self.store.url, "launch")
         sent_bytes = sum(file.stat().st_size for _, files in folders.values() for file in files)
@@ -79,25 +83,30 @@ class RemotePreparation:
         self._progress("Planning")
         return plan_job(JobDefinition(recipe, PrepareJob(work=work)), self.store, LaunchOptions(), folders=folders)
 
-    def _reads_closed_data(self) -> bool:
+    def _reads_private_data(self) -> bool:
         """Returns whether the machine downloads a data set that is gated or private."""
         sources = self._inputs.data.sources
-        places = [(each.path, each.revision) for each in sources] + [(each.eval_path, None) for each in sources]
-        places += [(self._inputs.data.eval_path, None)]
-        return any(hub.needs_token(path, at, "dataset") for path, at in places if path and hub.is_remote(path))
+        locations = [(source.path, source.revision) for source in sources] + [
+            (source.eval_path, None) for source in sources
+        ]
+        locations += [(self._inputs.data.eval_path, None)]
+        return any(
+            hub.needs_token(path, revision, "dataset") for path, revision in locations if path and hub.is_remote(path)
+        )
 
-    def _own_recipe(self, tokens: int) -> Recipe:
-        theirs, compute = self._recipe, self._recipe.compute
+    def _job_recipe(self, tokens: int) -> Recipe:
+        """Returns the recipe of the preparation's own run, with the providers and limits of the training recipe."""
+        training_recipe, compute = self._recipe, self._recipe.compute
         market = "auto" if compute.market == "deadline" else compute.market
         return Recipe(
             name=self.run,
             command=PrepareJob.command(),
-            secrets=(HUB_TOKEN,) if hub.token() and self._reads_closed_data() else (),
+            secrets=(HUB_TOKEN,) if hub.token() and self._reads_private_data() else (),
             compute=Compute(providers=compute.providers, regions=compute.regions, market=market),
             limits=Limits(
-                budget_usd=theirs.limits.budget_usd,
-                capacity_wait_hours=theirs.limits.capacity_wait_hours,
-                stall_minutes=theirs.limits.stall_minutes + tokens // _PACKING_TOKENS_PER_MINUTE,
+                budget_usd=training_recipe.limits.budget_usd,
+                capacity_wait_hours=training_recipe.limits.capacity_wait_hours,
+                stall_minutes=training_recipe.limits.stall_minutes + tokens // _PACKING_TOKENS_PER_MINUTE,
             ),
-            notify=theirs.notify,
+            notify=training_recipe.notify,
         )

@@ -1,4 +1,4 @@
-"""Decide which files git ignores. Git itself is asked where it can be, and its files are read where it cannot."""
+"""Decides which files git ignores. It asks git where it can, and otherwise reads git's ignore files itself."""
 
 import os
 import subprocess
@@ -12,18 +12,21 @@ from orchestrator.text.decoding import read_text
 
 _MAX_RULES_BYTES = 10_000_000
 _GIT_TIMEOUT_S = 30
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")  # A git hook has these set.
+# A git hook sets these variables, which would point git at another repository.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
-Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # Each with the folder that it is relative to, weakest first.
+# Each set of rules comes with the folder that it is relative to. A later set overrides an earlier one.
+Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 def ignored_by_git(folder: Path, names: Sequence[str]) -> set[str] | None:
-    """Returns those of a folder's entries that git ignores, or None outside a repository or if git cannot tell."""
+    """Returns the entries of a folder that git ignores, or None outside a repository or if git cannot tell."""
     if not _repository_of(folder):
         return None
-    paths = b"".join(b"./" + os.fsencode(name) + b"\0" for name in names)  # A leading colon would be special.
-    answer = _git(folder, "check-ignore", "--stdin", "-z", given=paths)
-    return None if answer is None else {os.fsdecode(path).removeprefix("./") for path in answer.split(b"\0") if path}
+    # The `./` keeps git from reading a leading colon as pathspec magic.
+    paths = b"".join(b"./" + os.fsencode(name) + b"\0" for name in names)
+    output = _git(folder, "check-ignore", "--stdin", "-z", stdin=paths)
+    return None if output is None else {os.fsdecode(path).removeprefix("./") for path in output.split(b"\0") if path}
 
 
 def is_ignored_by_git(path: Path) -> bool:
@@ -35,16 +38,21 @@ def outer_rules(folder: Path) -> Rules:
     if not (top := _repository_of(folder)):
         return []
     configured = os.fsdecode(_git(folder, "config", "--path", "core.excludesFile") or b"").strip()
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
-    files = [(top, Path(configured or usual)), (top, top / ".git/info/exclude")]
+    default_excludes = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    files = [(top, Path(configured or default_excludes)), (top, top / ".git/info/exclude")]
     files += [(above, above / ".gitignore") for above in reversed(folder.parents) if above.is_relative_to(top)]
     rules = []
     for base, file in files:
         if os.path.isfile(file):
-            own_path = f"{folder.relative_to(base).as_posix()}/"
+            folder_path = f"{folder.relative_to(base).as_posix()}/"
             patterns = read_rules(file).patterns
             rules.append(
-                (base, GitIgnoreSpec([each for each in patterns if base == folder or not each.match_file(own_path)]))
+                (
+                    base,
+                    GitIgnoreSpec(
+                        [pattern for pattern in patterns if base == folder or not pattern.match_file(folder_path)]
+                    ),
+                )
             )
     return rules
 
@@ -54,27 +62,28 @@ def read_rules(file: Path) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))
 
 
-def verdict(path: Path, rules: Rules) -> bool | None:
-    """Returns whether the rules ignore the path, or None if none of them speaks of it."""
-    verdicts = (spec.check_file(_as_matched(path, base)).include for base, spec in reversed(rules))
-    return next((each for each in verdicts if each is not None), None)
+def is_ignored_by_rules(path: Path, rules: Rules) -> bool | None:
+    """Returns whether the rules ignore the path, or None if no rule matches it."""
+    verdicts = (spec.check_file(_path_for_matching(path, base)).include for base, spec in reversed(rules))
+    return next((ignores for ignores in verdicts if ignores is not None), None)
 
 
-def is_asked_for(path: Path, rules: Rules) -> bool:
-    """Returns whether a `!` line gives the path's own name. A wildcard must not release a key by accident."""
+def is_included_by_name(path: Path, rules: Rules) -> bool:
+    """Returns whether a `!` line gives the path's exact name. A wildcard must not let a secret through by accident."""
     for base, spec in reversed(rules):
-        if (found := spec.check_file(_as_matched(path, base))).index is not None:
-            line = str(getattr(spec.patterns[found.index], "pattern", ""))
-            return not found.include and line.strip().rstrip("/").lstrip("!").rpartition("/")[2] == path.name
+        if (match := spec.check_file(_path_for_matching(path, base))).index is not None:
+            line = str(getattr(spec.patterns[match.index], "pattern", ""))
+            return not match.include and line.strip().rstrip("/").lstrip("!").rpartition("/")[2] == path.name
     return False
 
 
-def _as_matched(path: Path, base: Path) -> str:
+def _path_for_matching(path: Path, base: Path) -> str:
+    """Returns the path as patterns are matched against it: relative to `base`, and with a slash after a folder."""
     return path.relative_to(base).as_posix() + "/" * path.is_dir()
 
 
 def _is_pattern(line: str) -> bool:
-    """Git passes over a malformed line, where pathspec raises."""
+    """Returns whether a line is well-formed. Git skips a malformed line, whereas pathspec raises an error."""
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:
@@ -83,15 +92,15 @@ def _is_pattern(line: str) -> bool:
 
 
 def _repository_of(folder: Path) -> Path | None:
-    return next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+    return next((ancestor for ancestor in (folder, *folder.parents) if os.path.exists(ancestor / ".git")), None)
 
 
-def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes | None:
+def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes | None:
     """Returns git's output, or None if git is missing or refuses the repository."""
-    env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     command = ["git", "-c", "core.fsmonitor=", *arguments]
     with suppress(OSError, subprocess.TimeoutExpired):
-        done = subprocess.run(command, cwd=folder, env=env, input=given, capture_output=True, timeout=_GIT_TIMEOUT_S)
-        if done.returncode in (0, 1):  # 1 means that nothing was found.
-            return done.stdout
+        result = subprocess.run(command, cwd=folder, env=env, input=stdin, capture_output=True, timeout=_GIT_TIMEOUT_S)
+        if result.returncode in (0, 1):  # Status 1 means that nothing was found.
+            return result.stdout
     return None

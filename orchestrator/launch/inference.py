@@ -1,4 +1,4 @@
-"""Put a run's result to work on a machine that can hold it. That is a run too, under the supervisor and a budget."""
+"""Plans an evaluation or a server for a run's result. Each is a run of its own, with a supervisor and a budget."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -33,11 +33,12 @@ from orchestrator.storage.base import Store
 from orchestrator.system.gpus import GPUS
 from orchestrator.text.secrets import is_secret
 
-_USABLE_SHARE = 0.9  # Of a GPU, as vLLM takes it.
-_BESIDE_WEIGHTS_GIB = 3.0  # On each GPU: the runtime and activations.
-_CACHE_SHARE = 0.05  # Of the weights, at least, for the keys and values of a few long conversations.
+_USABLE_GPU_SHARE = 0.9  # vLLM takes this share of a GPU's memory.
+_RESERVED_GIB_PER_GPU = 3.0  # The runtime and the activations take this much on each GPU.
+# The KV cache gets at least this share of the weights' size, which holds a few long conversations.
+_MIN_CACHE_SHARE = 0.05
 _GPU_COUNTS = (1, 2, 4, 8)
-_DISK_GB = 60
+_BASE_DISK_GB = 60
 _CONTEXT_TOKENS = 8192
 
 
@@ -47,7 +48,7 @@ class InferenceRequest:
 
     job: InferenceJob
     hours: float
-    arguments: Mapping[str, object] = field(default_factory=dict)  # These join the job's command line.
+    arguments: Mapping[str, object] = field(default_factory=dict)  # These are added to the job's command line.
     needs_base: bool = False  # The base model is read too, even if the result is a whole model.
     context_tokens: int = 0  # A conversation of this length must fit.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -59,48 +60,51 @@ def source_of(result: RunResult) -> SourceResult:
 
 
 def gpus_for(weight_bytes: float, heads: int, kv_heads: int = 1, cache_bytes: float = 0) -> tuple[str, ...]:
-    """Every machine that holds them. vLLM needs NVIDIA, bf16 for most exports, and heads that divide evenly."""
-    needed_gib = (weight_bytes + max(cache_bytes, weight_bytes * _CACHE_SHARE)) / 2**30
+    """Returns every GPU type and count that holds the weights and the KV cache, as `compute.gpus` spells them.
+
+    vLLM needs an NVIDIA GPU, bf16 for most exports, and attention heads that divide evenly among the GPUs.
+    """
+    needed_gib = (weight_bytes + max(cache_bytes, weight_bytes * _MIN_CACHE_SHARE)) / 2**30
     return tuple(
         f"{gpu.name}:{count}"
         for gpu in GPUS
         for count in _GPU_COUNTS
         if gpu.bf16 and not gpu.model.startswith("MI") and heads % count == 0
         if kv_heads % count == 0 or count % kv_heads == 0
-        if count * (gpu.memory_gib * _USABLE_SHARE - _BESIDE_WEIGHTS_GIB) >= needed_gib
+        if count * (gpu.memory_gib * _USABLE_GPU_SHARE - _RESERVED_GIB_PER_GPU) >= needed_gib
     )
 
 
 def cache_bytes(model: Dimensions, tokens: int) -> int:
-    """The keys and values of one conversation, in 16 bits. vLLM does not start without room for its longest."""
+    """Returns the size of one conversation's KV cache in 16 bits. vLLM does not start without room for its longest."""
     heads = model.find("heads")
     width = 2 * (model.find("kv_heads") or heads) * (model.find("head_dim") or model.find("hidden") // (heads or 1))
     if latent := model.find("kv_lora_rank"):
         width = latent + model.find("qk_rope_head_dim")
-    kept = {"full_attention": tokens, "sliding_attention": min(tokens, model.find("sliding_window") or tokens)}
+    cached_tokens = {"full_attention": tokens, "sliding_attention": min(tokens, model.find("sliding_window") or tokens)}
     kinds = model.listed("layer_types") or ["full_attention"] * model.find("layers")
-    return 2 * width * sum(kept.get(kind, 0) for kind in kinds)
+    return 2 * width * sum(cached_tokens.get(kind, 0) for kind in kinds)
 
 
 def plan_inference(
     store: Store, result: RunResult, request: InferenceRequest, options: LaunchOptions, sets: Sequence[str] = ()
 ) -> LaunchPlan:
     """Plans the job where its source was trained, unless the options or the `--set` values in `sets` say otherwise."""
-    spec, theirs = result.spec, result.spec.recipe
+    spec, source_recipe = result.spec, result.spec.recipe
     check_usable(store, result)
-    providers = (LOCAL,) if spec.local else theirs.compute.providers
-    where = {"providers": providers, "regions": theirs.compute.regions, "hosts": theirs.compute.hosts}
-    compute = Compute(market="on-demand", hours=request.hours).model_copy(update=where)
+    providers = (LOCAL,) if spec.local else source_recipe.compute.providers
+    placement = {"providers": providers, "regions": source_recipe.compute.regions, "hosts": source_recipe.compute.hosts}
+    compute = Compute(market="on-demand", hours=request.hours).model_copy(update=placement)
     name = f"{spec.name[:50]}-{request.job.kind}-{secrets.token_hex(2)}"
     command = request.job.command({"store": store.url, "run": spec.name, "step": result.step, **request.arguments})
     recipe = override(Recipe(name=name, command=command, compute=compute), sets)
     if spec.local and recipe.compute.hosts and recipe.compute.providers == providers:
-        recipe = with_provider(recipe, HOST)  # Whoever names a host does not mean this computer.
+        recipe = with_provider(recipe, HOST)  # A user who names a host does not mean this computer.
     recipe = with_provider(recipe, options.provider)
     env = _inherited_env(result, request) | recipe.env | dict(request.env)
     recipe = withhold(recipe.model_copy(update={"env": env}))
     if any(capabilities.remote for capabilities in capabilities_of(recipe)):
-        recipe = _for_rent(store, result, recipe, request)
+        recipe = _sized_for_remote_machine(store, result, recipe, request)
     # `--set` must not change the command, and nothing in it is a secret to be withheld.
     recipe = recipe.model_copy(update={"command": command})
     checks.enforce(recipe, store.url, "launch")
@@ -112,10 +116,12 @@ def plan_inference(
 
 
 def _inherited_env(result: RunResult, request: InferenceRequest) -> dict[str, str]:
-    """Of the run's secrets, only a hub token for its base is of use here."""
-    theirs = result.spec.recipe
-    env = {name: each for name, each in theirs.env.items() if not (is_withheld(each) or is_secret(name, each))}
-    token = with_secrets(theirs.env.get(HUB_TOKEN, ""))
+    """Returns the source run's `env` without its secrets, except a hub token that is needed to download the base."""
+    source_recipe = result.spec.recipe
+    env = {
+        name: value for name, value in source_recipe.env.items() if not (is_withheld(value) or is_secret(name, value))
+    }
+    token = with_secrets(source_recipe.env.get(HUB_TOKEN, ""))
     return env | ({HUB_TOKEN: token} if token and not is_withheld(token) and _needs_token(result, request) else {})
 
 
@@ -128,31 +134,33 @@ def _needs_token(result: RunResult, request: InferenceRequest) -> bool:
 
 
 def context_tokens(store: Store, result: RunResult) -> int:
-    """A server keeps room for one conversation of this length, and the model's own limit may not leave it."""
-    spec, where = result.spec, _readable(store, result)
-    limit = positions(builtin_config(where) or read_config(where, spec.recipe.revision))
+    """Returns the longest conversation that a server accepts, which is never above the model's own limit."""
+    spec, location = result.spec, _architecture_location(store, result)
+    limit = positions(builtin_config(location) or read_config(location, spec.recipe.revision))
     wanted = max(_CONTEXT_TOKENS, (spec.recipe.data and spec.recipe.data.seq_len) or 0)
     return min(wanted, limit or wanted)
 
 
-def _readable(store: Store, result: RunResult) -> str:
-    """A model of the same architecture."""
+def _architecture_location(store: Store, result: RunResult) -> str:
+    """Returns the location of a model that has the result's architecture: the result itself, or else its base."""
     is_whole = result.folder and not result.spec.recipe.training.adapter
     return location_of(store, result.folder or "") if is_whole else base_location(store, result.spec)
 
 
-def _for_rent(store: Store, result: RunResult, recipe: Recipe, request: InferenceRequest) -> Recipe:
-    spec, where = result.spec, _readable(store, result)
-    if Path(base := base_location(store, spec) if request.needs_base else where).is_absolute():
+def _sized_for_remote_machine(store: Store, result: RunResult, recipe: Recipe, request: InferenceRequest) -> Recipe:
+    """Returns the recipe with the GPUs, the disk and the hub token that a remote machine needs for this model."""
+    spec, location = result.spec, _architecture_location(store, result)
+    if Path(base := base_location(store, spec) if request.needs_base else location).is_absolute():
         raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
-    config = builtin_config(where) or read_config(where, spec.recipe.revision)
-    weight_bytes = 2 * measure_architecture(config, WeightFiles(where, spec.recipe.revision)).params
-    model = Dimensions(text_settings(config), where)
+    config = builtin_config(location) or read_config(location, spec.recipe.revision)
+    weight_bytes = 2 * measure_architecture(config, WeightFiles(location, spec.recipe.revision)).params
+    model = Dimensions(text_settings(config), location)
     heads, kv_heads = model.find("heads"), model.find("kv_heads") or 1
     fitting = gpus_for(weight_bytes, heads, kv_heads, cache_bytes(model, request.context_tokens))
     if not (gpus := recipe.compute.gpus or fitting):
         raise OrchError(f"No single machine holds the {size(weight_bytes)} of {spec.name} in 16 bits.")
-    disk_gb = recipe.compute.disk_gb or round(_DISK_GB + 3 * weight_bytes / 1e9)  # The base, a merge, and fp32.
+    # The disk has room for the base, a merged copy, and weights in fp32.
+    disk_gb = recipe.compute.disk_gb or round(_BASE_DISK_GB + 3 * weight_bytes / 1e9)
     is_for_tasks = request.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
     needs_token = HUB_TOKEN not in recipe.env and hub.token() and (is_for_tasks or _needs_token(result, request))
     recipe = recipe.changed("compute", gpus=gpus, disk_gb=disk_gb)

@@ -1,4 +1,4 @@
-"""What the user says about a launch or a resume, beside its recipe."""
+"""The command-line options of a launch or a resume, which are not part of its recipe."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MAX_KEPT_MINUTES = 60
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """Each field is the command-line option of the same name."""
+    """The options of a launch. Each field holds the command-line option of the same name."""
 
     store: str | None = None
     provider: str | None = None

@@ -31,19 +31,19 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """A run that is ready to be stored, with all that the user is shown before agreeing to it."""
+    """A run that is ready to be stored, with everything that the user is shown before agreeing to it."""
 
     spec: RunSpec
     store: Store
     prepared: Prepared | None = None
-    plan: Plan | None = None  # A job on this computer, or on CPUs, has none.
-    sends: Sequence[str] = ()  # These lines name the credentials and secrets that will reach a machine.
+    cost_plan: Plan | None = None  # A job on this computer, or on CPUs, has no cost plan.
+    sent_secrets: Sequence[str] = ()  # These lines name the credentials and secrets that will reach a machine.
     warnings: Sequence[str] = ()
-    folders: Folders = field(default_factory=dict)  # These are still to be uploaded.
+    folders: Folders = field(default_factory=dict)  # These folders have yet to be uploaded.
 
     @property
     def notes(self) -> list[str]:
-        return [*self.warnings, *(self.plan.notes if self.plan else ())]
+        return [*self.warnings, *(self.cost_plan.notes if self.cost_plan else ())]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class GroupMembership:
     """A run's part in a sweep or a bench."""
 
     name: str
-    full_run: Train | None = None  # A shortened trial takes its derived settings from the run that it stands for.
+    # A shortened trial derives its settings from those of the full run that it stands for.
+    full_run: Train | None = None
     is_bench_trial: bool = False
 
 
@@ -63,7 +64,10 @@ def prepare_launch(
     progress: Progress = lambda _: None,
     advise: Progress | None = None,
 ) -> LaunchPlan:
-    """Plans the launch of a user's recipe. `advise` is told what the user should hear before the data is prepared."""
+    """Plans the launch of a user's recipe.
+
+    `advise` gets any advice that should be shown before the data is prepared.
+    """
     recipe = with_provider(resolved(recipe, options.store), LOCAL if options.smoke else options.provider)
     if options.smoke:
         recipe = smoke.cut_down(recipe)
@@ -72,7 +76,7 @@ def prepare_launch(
     progress("Checking the set-up")
     checks.enforce(recipe, options.store, "smoke" if options.smoke else "launch")
     for provider in Providers().chosen(recipe.compute):
-        provider.warm()  # SkyPilot's server takes half a minute to start, which the work below hides.
+        provider.warm()  # SkyPilot's server takes half a minute to start, which overlaps the work below.
     store, prepared = open_store(store_url(options.store, recipe) or DEFAULT_STORE), None
     full_run = group.full_run if group else None
     if not recipe.command:
@@ -84,15 +88,15 @@ def prepare_launch(
             check_placed(prepared)
         except OrchError as error:
             if options.smoke:
-                raise type(error)(f"{error}\n{smoke.SUBSTITUTES}") from error
+                raise type(error)(f"{error}\n{smoke.SUBSTITUTION_ADVICE}") from error
             raise
     data = prepared.info if prepared else None
     recipe, derived = settle(recipe, data, full_run)
-    setup, about_model = decide_setup(recipe, data, smoke=options.smoke) if data else (USUAL_SETUP, [])
-    about_data = (prepared.notes if options.smoke else warnings_for(recipe, prepared)) if prepared else []
+    setup, model_warnings = decide_setup(recipe, data, smoke=options.smoke) if data else (USUAL_SETUP, [])
+    data_warnings = (prepared.notes if options.smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
     launch_plan = plan_job(JobDefinition(recipe, job_of(recipe), data, setup, derived), store, options, group=group)
-    warnings = list(dict.fromkeys([*about_data, *about_model, *launch_plan.warnings]))
+    warnings = list(dict.fromkeys([*data_warnings, *model_warnings, *launch_plan.warnings]))
     return replace(launch_plan, prepared=prepared, warnings=warnings)
 
 
@@ -133,8 +137,10 @@ def plan_job(
         group=group.name if group else None,
         is_bench_trial=bool(group and group.is_bench_trial),
     )
-    sends = _check_and_list_secrets(spec, recipe, store, detach=options.detach)
-    return LaunchPlan(spec, store, None, placement.plan, sends, uploads.warnings, uploads.folders | (folders or {}))
+    sent_secrets = _check_and_list_secrets(spec, recipe, store, detach=options.detach)
+    return LaunchPlan(
+        spec, store, None, placement.plan, sent_secrets, uploads.warnings, uploads.folders | (folders or {})
+    )
 
 
 def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> LaunchPlan:
@@ -150,12 +156,15 @@ def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> L
         storage_usd_per_gb_month=placement.storage_usd_per_gb_month or spec.storage_usd_per_gb_month,
         requests_usd_per_hour=placement.requests_usd_per_hour or spec.requests_usd_per_hour,
     )
-    sends = _check_and_list_secrets(spec, recipe, store, detach=options.detach)
-    return replace(launch_plan, spec=spec, plan=placement.plan, sends=sends)
+    sent_secrets = _check_and_list_secrets(spec, recipe, store, detach=options.detach)
+    return replace(launch_plan, spec=spec, cost_plan=placement.plan, sent_secrets=sent_secrets)
 
 
 def _check_and_list_secrets(spec: RunSpec, recipe: Recipe, store: Store, *, detach: bool) -> list[str]:
-    """Returns lines that name the secrets which the run's machines get. Raises OrchError if one would not last."""
+    """Returns lines that name the secrets which the run's machines get.
+
+    Raises OrchError if a script's key to the bucket could expire before the script ends.
+    """
     providers = Providers().chosen(recipe.compute)
     if not any(provider.capabilities.remote for provider in providers):
         return []

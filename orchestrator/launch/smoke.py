@@ -1,4 +1,4 @@
-"""`--smoke`: the same pipeline, cut down to a minute on this computer."""
+"""`--smoke`: shrinks a recipe so that the whole pipeline runs in about a minute on this computer."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ _STEPS = 6
 _MAX_SEQ_LEN = 512
 _MAX_BATCH = 4
 _MAX_ROWS = 256
-SUBSTITUTES = (
+SUBSTITUTION_ADVICE = (
     "A smoke test needs the recipe's tokenizer and data. To go on without them, substitute others:\n"
     "  --set tokenizer=HuggingFaceTB/SmolLM2-135M    any hub id or folder\n"
     "  --set data.path=FILE                          with data.prompt and data.completion if its columns differ"
@@ -22,11 +22,12 @@ SUBSTITUTES = (
 
 
 def smoke_name(recipe: Recipe) -> str:
-    """Unique, so that the real run's name stays free and the test can be repeated."""
+    """Returns a unique name, so that the real run's name stays free and the smoke test can be repeated."""
     return f"{recipe.name[:60]}-smoke-{secrets.token_hex(2)}"
 
 
 def cut_down(recipe: Recipe) -> Recipe:
+    """Returns the recipe with a few steps and rows, and without its limits, secrets, trackers and notifications."""
     if recipe.data is None or recipe.command:
         raise InputError("--smoke cannot shrink a command of your own. Try it with --provider local.")
     seq_len = recipe.data.seq_len and min(recipe.data.seq_len, _MAX_SEQ_LEN)
@@ -36,7 +37,8 @@ def cut_down(recipe: Recipe) -> Recipe:
     recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
     recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)
     changes = {
-        "checkpoint": Checkpoint(every_steps=2),  # And never the real run's bucket, unless --store names it.
+        # This also drops the real run's store, so only --store can name a bucket.
+        "checkpoint": Checkpoint(every_steps=2),
         "limits": Limits(),
         "notify": Notify(),
         "secrets": (),
@@ -47,7 +49,10 @@ def cut_down(recipe: Recipe) -> Recipe:
 
 
 def _offline_model(recipe: Recipe) -> dict[str, str | None]:
-    """Only the architecture is needed, so a gated model that orch knows is no obstacle."""
+    """Returns recipe changes that point to orch's built-in config of the model, if the hub does not give its config.
+
+    A smoke test needs only the architecture, so it also works for a gated model that orch knows.
+    """
     model = recipe.model or ""
     config = builtin_config(model)
     if config is None:

@@ -21,17 +21,22 @@ Folders = dict[str, tuple[Path, list[Path]]]  # Each kind of upload has its fold
 
 @dataclass(frozen=True)
 class Uploads:
+    """The folders to upload for a run, and warnings such as for files that were left out."""
+
     folders: Folders
     warnings: list[str]
 
 
 def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str] = ()) -> Uploads:
-    """`stored` names the kinds that are in the store already. The workdir is sent again, since it may have changed."""
+    """Returns the folders to upload, except the kinds in `stored`, which are in the store already.
+
+    The workdir is always sent again, since it may have changed.
+    """
     is_remote = [capabilities.remote for capabilities in capabilities_of(recipe)]
     folders: Folders = {}
     warnings = [warning] if (warning := wandb_login.missing_login(recipe)) else []
     if recipe.workdir and os.path.isdir(recipe.workdir):
-        files, left_behind = workdir.for_command(recipe)
+        files, left_behind = workdir.select_for_command(recipe)
         folders["workdir"] = Path(recipe.workdir), files
         warnings += left_behind
     if "model" not in stored and any(is_remote) and (model := _model_folder(recipe)):
@@ -43,13 +48,14 @@ def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str]
     if "eval" not in stored and recipe.wants_evaluation and not recipe.command:
         if recipe.eval.tasks and not (smoke or all(is_remote)):
             require_extra("lm-eval", "lm_eval", "eval.tasks")
-        order = order_for(recipe.eval, load_tokenizer(recipe))  # A smoke test checks the prompts, and answers none.
+        # A smoke test checks the prompts, but does not answer them.
+        order = order_for(recipe.eval, load_tokenizer(recipe))
         folders |= {} if smoke else {"eval": order_folder(order)}
     return Uploads(folders, warnings)
 
 
 def digest_of_model_in_place(recipe: Recipe) -> str | None:
-    """Returns the digest of a model folder that is read where it lies, by which a resume notices changed files."""
+    """Returns the digest of a local model folder that is not uploaded, by which a resume notices changed files."""
     if recipe.command or any(capabilities.remote for capabilities in capabilities_of(recipe)):
         return None
     return model_digest(*model) if (model := _model_folder(recipe)) else None

@@ -1,1 +1,1 @@
-"""A run that goes on from another's result, or from an adapter."""
+"""Where a run's result is stored, and how a run starts from another run's result or from an adapter."""

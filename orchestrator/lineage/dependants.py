@@ -23,37 +23,39 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 
-_LONGEST_LINE = 50
+_MAX_ANCESTORS = 50
 
 
 class Dependency(NamedTuple):
     """Files of another run that a run reads."""
 
     run: str
-    run_uid: str | None  # orch 0.1.0 noted none.
-    step: int | None = None  # It is set if a checkpoint is needed.
-    lasting: bool = True  # A base is needed for as long as the run is stored, and other input only until it is done.
-    key: str | None = None  # It is set if the recipe names a place in that run's folder.
+    run_uid: str | None  # The first release recorded no run UID.
+    step: int | None = None  # The step is set if a checkpoint is needed.
+    # A lasting dependency, such as a base model, holds while the dependant is stored. Any other holds only until the
+    # dependant is done.
+    lasting: bool = True
+    key: str | None = None  # The key is set if the recipe names a place in the other run's folder.
 
-    def is_of(self, source: RunSpec, dependant: RunSpec) -> bool:
+    def refers_to(self, source: RunSpec, dependant: RunSpec) -> bool:
         """Returns whether `source` is the run that was meant, and not a later one of the same name."""
         if source.name != self.run or source.lost:
             return source.name == self.run
         return self.run_uid == source.run_uid if self.run_uid else source.created_at < dependant.created_at
 
 
-def needs_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
-    """Yields what the run reads of other runs in its store."""
+def dependencies_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
+    """Yields the run's dependencies on other runs in its store."""
     recipe, start = spec.recipe, spec.recipe.start
     if source := spec.job.source:
         yield Dependency(source.run, source.run_uid, source.step, lasting=False)
-    parent, copied = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
+    parent, uploaded = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
     bases = {"model": recipe.model, "weights": start.weights, "adapter": start.adapter}
-    for location in (location for kind, location in bases.items() if location and kind not in copied):
+    for location in (location for kind, location in bases.items() if location and kind not in uploaded):
         if named := named_run(location):
             yield Dependency(named[0], parent.run_uid if parent and parent.run == named[0] else None, named[1])
         else:
-            yield from _need_at(store, key_of(store, location), lasting=True)
+            yield from _dependency_at(store, key_of(store, location), lasting=True)
     sources = recipe.data.sources if recipe.data else ()
     inputs = [recipe.tokenizer, *(path for source in sources for path in (source.path, source.eval_path))]
     keys = [key_of(store, location) for location in inputs if location]
@@ -63,10 +65,11 @@ def needs_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
         for key in attempt_keys_in(store, text or "")
     ]
     for key in keys:
-        yield from _need_at(store, key, lasting=False)
+        yield from _dependency_at(store, key, lasting=False)
 
 
-def _need_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[Dependency]:
+def _dependency_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[Dependency]:
+    """Yields the dependency on the run in whose folder a key of the store lies, if there is such a run."""
     if key and NAME.fullmatch(run := key.partition("/")[0]):
         place = Place.of(f"{key}/")
         with suppress(codec.NewerFormat):
@@ -75,13 +78,14 @@ def _need_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[Depend
 
 
 def parent_of(spec: RunSpec) -> Dependency | None:
+    """Returns the run whose result this run was started from, if any."""
     named = named_run(spec.recipe.start.parent)
     return Dependency(named[0], spec.recipe.start.parent_id) if named else None
 
 
 def note_needs(store: Store, spec: RunSpec) -> None:
-    """Marks the runs that this one needs. Call it before the run is stored."""
-    for run in {need.run for need in needs_of(store, spec)}:
+    """Leaves a mark in the folder of each run that this run depends on. Call it before this run is stored."""
+    for run in {dependency.run for dependency in dependencies_of(store, spec)}:
         if is_run(store, run):
             store.put(RunKeys(run).dependants + spec.name, b"")
 
@@ -89,66 +93,76 @@ def note_needs(store: Store, spec: RunSpec) -> None:
 def check_sources(store: Store, spec: RunSpec, *, is_new: bool) -> None:
     """Raises InputError unless all that the run starts from is still the same, and is not being deleted.
 
-    A stored run has its own copy of its data and of any upload, so it can do without their sources.
+    A stored run has its own copy of its data and of any upload, so it does not need the runs that those came from.
     """
-    needs = [need for need in needs_of(store, spec) if is_new or need.lasting or need.key is None]
+    dependencies = [
+        dependency
+        for dependency in dependencies_of(store, spec)
+        if is_new or dependency.lasting or dependency.key is None
+    ]
     if is_new and (parent := parent_of(spec)):
-        needs.append(parent)
-    for need in needs:
-        if need.key and not need.lasting and not spec.job.runs_command:
-            continue  # The data has been prepared, and only a repair reads it again.
-        if problem := _what_is_gone(store, need, spec):
+        dependencies.append(parent)
+    for dependency in dependencies:
+        if dependency.key and not dependency.lasting and not spec.job.runs_command:
+            continue  # The data has already been prepared, and only a repair reads its source again.
+        if problem := _why_unavailable(store, dependency, spec):
             advice = "Nothing was rented. Launch it again." if is_new else "Launch a new run with --name."
-            raise InputError(f"{spec.name} starts from {need.run}, {problem}. {advice}")
+            raise InputError(f"{spec.name} starts from {dependency.run}, {problem}. {advice}")
 
 
-def _what_is_gone(store: Store, need: Dependency, spec: RunSpec) -> str | None:
-    if (holder := lease.holder(store, need.run, store.now())) and holder.deleting:
+def _why_unavailable(store: Store, dependency: Dependency, spec: RunSpec) -> str | None:
+    """Returns why a dependency is not available, as a clause that follows the run's name, or None if it is."""
+    if (holder := lease.holder(store, dependency.run, store.now())) and holder.deleting:
         return "which is being deleted"
-    if need.key:
-        is_there = not need.lasting or store.list(f"{need.key}/")
-        return None if is_there else f"whose {need.key} has been deleted meanwhile"
-    if not is_run(store, need.run):
+    if dependency.key:
+        exists = not dependency.lasting or store.list(f"{dependency.key}/")
+        return None if exists else f"whose {dependency.key} has been deleted meanwhile"
+    if not is_run(store, dependency.run):
         return "which has been deleted meanwhile"
-    if not need.is_of(load_any_spec(store, need.run), spec):
+    if not dependency.refers_to(load_any_spec(store, dependency.run), spec):
         return "which has been deleted meanwhile. The run that now has that name is another"
-    if need.step is not None and need.lasting:
-        kept = [manifest for manifest in list_checkpoints(store, need.run) if manifest.step == need.step]
+    if dependency.step is not None and dependency.lasting:
+        kept = [manifest for manifest in list_checkpoints(store, dependency.run) if manifest.step == dependency.step]
         if not kept:
-            return f"which no longer has its checkpoint of step {need.step}"
-        if not (any(each.milestone for each in kept) or load_state(store, need.run).finished):
-            return f"which has been resumed meanwhile, and may remove its checkpoint of step {need.step}"
+            return f"which no longer has its checkpoint of step {dependency.step}"
+        if not (any(manifest.milestone for manifest in kept) or load_state(store, dependency.run).finished):
+            return f"which has been resumed meanwhile, and may remove its checkpoint of step {dependency.step}"
     return None
 
 
 def check_unneeded(store: Store, run: str) -> None:
-    """Reads every spec, since orch 0.1.0 left no mark for some kinds of need."""
-    found = _dependants(store, run, run_names(store))
-    if sweeps := sorted({spec.group for spec, _ in found if spec.group and not is_run(store, spec.name)}):
+    """Raises InputError if another run or a sweep depends on this run.
+
+    It reads every run's spec, since the first release left no mark for some kinds of dependency.
+    """
+    dependants = _dependants(store, run, run_names(store))
+    if sweeps := sorted({spec.group for spec, _ in dependants if spec.group and not is_run(store, spec.name)}):
         raise InputError(
             f"{run} is needed by trials that the sweep {sweeps[0]} has yet to start. "
             f"Finish the sweep, or give it up with `orch delete {sweeps[0]} --sweep`."
         )
-    if names := sorted({spec.name for spec, need in found if need.lasting}):
+    if names := sorted({spec.name for spec, dependency in dependants if dependency.lasting}):
         raise InputError(
             f"{run} is needed by {some(names)}, which went on from it and cannot be resumed or evaluated without it. "
             "Delete those first."
         )
-    if names := sorted({spec.name for spec, _ in found}):
+    if names := sorted({spec.name for spec, _ in dependants}):
         raise InputError(
             f"{run} is in use by {some(names)}. Wait until that has finished, or stop it with "
             f"`orch cancel {names[0]}` and remove it with `orch delete {names[0]}`."
         )
 
 
-def check_checkpoints_may_go(store: Store, run: str) -> None:
-    """Raises InputError if another run needs a checkpoint that more training would remove: any but a milestone."""
+def check_checkpoints_unneeded(store: Store, run: str) -> None:
+    """Raises InputError if another run needs a checkpoint that more training would remove. Only milestones stay."""
     prefix = RunKeys(run).dependants
     marked = [entry.key.removeprefix(prefix) for entry in store.list(prefix)]
-    if needed := [(spec, need.step) for spec, need in _dependants(store, run, marked) if need.step is not None]:
-        passing = {manifest.step for manifest in list_checkpoints(store, run) if not manifest.milestone}
+    if needed := [
+        (spec, dependency.step) for spec, dependency in _dependants(store, run, marked) if dependency.step is not None
+    ]:
+        removable_steps = {manifest.step for manifest in list_checkpoints(store, run) if not manifest.milestone}
         for spec, step in needed:
-            if step in passing:
+            if step in removable_steps:
                 wait = f"Wait for it, or stop it with `orch cancel {spec.name}`."
                 raise InputError(
                     f"{spec.name} needs the checkpoint of step {step} of {run}, which more training would remove. "
@@ -157,45 +171,59 @@ def check_checkpoints_may_go(store: Store, run: str) -> None:
 
 
 def ancestors(store: Store, spec: RunSpec) -> list[str]:
-    """Returns the runs that this one goes on from, nearest first, as far as they are still stored."""
-    line: list[str] = []
-    found: RunSpec | None = spec
-    while found and (named := named_run(found.recipe.start.parent)) and len(line) < _LONGEST_LINE:
-        line.append(f"{named[0]} at step {named[1]:,}")
-        parent, need = find_spec(store, named[0]), parent_of(found)
-        found = parent if parent and need and need.is_of(parent, found) else None
-    return line
+    """Describes the runs that this run descends from, nearest first, as far back as they are still stored."""
+    descriptions: list[str] = []
+    current: RunSpec | None = spec
+    while current and (named := named_run(current.recipe.start.parent)) and len(descriptions) < _MAX_ANCESTORS:
+        descriptions.append(f"{named[0]} at step {named[1]:,}")
+        parent, dependency = find_spec(store, named[0]), parent_of(current)
+        current = parent if parent and dependency and dependency.refers_to(parent, current) else None
+    return descriptions
 
 
-def _dependants(store: Store, run: str, candidates: list[str]) -> list[tuple[RunSpec, Dependency]]:
+def _dependants(store: Store, run: str, runs_to_read: list[str]) -> list[tuple[RunSpec, Dependency]]:
+    """Returns the dependencies on `run` that still hold, among `runs_to_read` and the unfinished trials of sweeps."""
     source, marks = load_any_spec(store, run), {entry.key for entry in store.list(RunKeys(run).dependants)}
 
-    def needs(name: str) -> list[tuple[RunSpec, Dependency]]:
+    def dependencies_on_source(name: str) -> list[tuple[RunSpec, Dependency]]:
         try:
             spec = find_spec(store, name)
-        except codec.DamagedRecord:  # It cannot be resumed or evaluated any more.
+        except codec.DamagedRecord:  # A run with a damaged spec cannot be resumed or evaluated, so it needs nothing.
             return []
         except codec.NewerFormat:
             if RunKeys(run).dependants + name in marks:
                 raise
             return []
-        found = [(spec, need) for need in needs_of(store, spec) if need.is_of(source, spec)] if spec else []
-        return [(spec, need) for spec, need in found if need.lasting or not _is_done(store, spec)]
+        matching = (
+            [(spec, dependency) for dependency in dependencies_of(store, spec) if dependency.refers_to(source, spec)]
+            if spec
+            else []
+        )
+        return [(spec, dependency) for spec, dependency in matching if dependency.lasting or not _is_done(store, spec)]
 
-    names = [name for name in candidates if name != run and NAME.fullmatch(name)]
-    planned = [(spec, need) for spec in _waiting_trials(store) for need in (*needs_of(store, spec), parent_of(spec))]
-    found = [(spec, need) for spec, need in planned if need and need.is_of(source, spec)]
-    return found + [each for of_one in in_parallel(needs, names) for each in of_one]
+    names = [name for name in runs_to_read if name != run and NAME.fullmatch(name)]
+    planned = [
+        (spec, dependency)
+        for spec in _waiting_trials(store)
+        for dependency in (*dependencies_of(store, spec), parent_of(spec))
+    ]
+    of_trials = [
+        (spec, dependency) for spec, dependency in planned if dependency and dependency.refers_to(source, spec)
+    ]
+    return of_trials + [pair for pairs in in_parallel(dependencies_on_source, names) for pair in pairs]
 
 
 def _is_done(store: Store, spec: RunSpec) -> bool:
-    """A stopped evaluation or server is never resumed, but any other stopped run may be."""
+    """Returns whether a run will never read its inputs again.
+
+    A stopped evaluation or server is never resumed, but any other stopped run may be.
+    """
     state = load_state(store, spec.name, spec.run_uid)
     return state.finished and (bool(spec.job.source) or state.verdict == "succeeded")
 
 
 def _waiting_trials(store: Store) -> Iterator[RunSpec]:
-    """Yields the trials that a sweep has yet to finish, even a stopped one, since it can be continued."""
+    """Yields the specs of the trials that sweeps have yet to finish. A stopped sweep counts, since it can continue."""
     for keys in map(layout.SweepKeys, store.folders(layout.SWEEPS)):
         charged = {keys.planned_folder + entry.key.removeprefix(keys.charges) for entry in store.list(keys.charges)}
         waiting = (entry.key for entry in store.list(keys.planned_folder) if entry.key not in charged)

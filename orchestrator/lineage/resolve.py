@@ -1,4 +1,4 @@
-"""Rewrite a recipe whose `model` is a run or an adapter into one that names a base, and what goes on top of it."""
+"""Rewrites a recipe whose `model` is a run or an adapter, so that it names a base and the weights to start from."""
 
 import os
 from contextlib import suppress
@@ -28,25 +28,29 @@ from orchestrator.storage.open import open_store
 
 
 def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:
-    """Any other recipe stays as it is, and so does the result."""
+    """Returns the recipe with a run or an adapter in `model` replaced by its base and a `start` section.
+
+    Any other recipe is returned unchanged, and so is a recipe that has been resolved already.
+    """
     if recipe.command or not recipe.model or recipe.start.parent:
         return recipe
     try:
         named = named_run(recipe.model)
     except ValueError as error:
         raise InputError(f"model: {recipe.model:.100} is not run:NAME or run:NAME@STEP. It {error}.") from error
-    if named:  # In the new run's store, where its machines look.
-        opened = open_store(store_url(store, recipe) or DEFAULT_STORE)
-        return _from_run(recipe, opened, _lasting_result(opened, *named))
+    if named:  # The named run must be in the new run's store, which is where the new run's machines look.
+        source_store = open_store(store_url(store, recipe) or DEFAULT_STORE)
+        return _from_run(recipe, source_store, _usable_result(source_store, *named))
     if recipe.start.adapter:
         return _from_adapter(recipe, recipe.start.adapter, None, base=recipe.model)
     is_adapter = False
-    with suppress(OrchError):  # The checks of the model say what is wrong with it.
+    with suppress(OrchError):  # The launch's checks report what is wrong with a model that cannot be read.
         is_adapter = not builtin_config(recipe.model) and adapters.is_adapter(recipe.model, recipe.revision)
     return _from_adapter(recipe, recipe.model, recipe.revision, base=None) if is_adapter else recipe
 
 
-def _lasting_result(store: Store, run: str, step: int | None) -> RunResult:
+def _usable_result(store: Store, run: str, step: int | None) -> RunResult:
+    """Returns a result of the run that will still be stored when the new run's machine reads it."""
     state = read_status(store, run).state
     if step is None and state.verdict != "succeeded":
         raise InputError(
@@ -59,43 +63,59 @@ def _lasting_result(store: Store, run: str, step: int | None) -> RunResult:
 
 
 def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
-    from orchestrator.data import shards  # Slow to import, and most plans do without.
+    """Returns the recipe changed to start from another run's result."""
+    from orchestrator.data import shards  # This is slow to import, and most plans do not need it.
 
-    spec, theirs = result.spec, result.spec.recipe
+    spec, parent_recipe = result.spec, result.spec.recipe
     assert spec.data
     if recipe.training.from_scratch or recipe.start != Start():
         raise InputError(f"model: {recipe.model} cannot go with `method: pretrain`, nor with `start`.")
     reference = f"{RUN_PREFIX}{spec.name}@{result.step}"
-    where = location_of(store, result.folder) if result.folder else reference
+    location = location_of(store, result.folder) if result.folder else reference
     tokenizer = recipe.tokenizer or location_of(store, shards.prefix(spec.data.fingerprint) + shards.TOKENIZER)
     changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None}
-    if result.folder and not theirs.training.adapter:
+    if result.folder and not parent_recipe.training.adapter:
         return recipe.model_copy(
-            update=changes | {"model": where, "start": Start(parent=reference, parent_id=spec.run_uid)}
+            update=changes | {"model": location, "start": Start(parent=reference, parent_id=spec.run_uid)}
         )
 
     base = base_location(store, spec)
     check_local_base_unchanged(spec)
     check_bucket_base_unchanged(store, spec)
-    size = Dimensions(text_settings(read_config(base, theirs.revision)), base).need("vocabulary")
-    changes |= {"model": base, "revision": theirs.revision}
-    if theirs.training.adapter:
-        # Tokens that its own base had grown by are that base's, and not its adapter's.
-        grown_to = max((size - 1, *theirs.start.tokens)) + 1 if theirs.start.weights else size
+    base_vocabulary = Dimensions(text_settings(read_config(base, parent_recipe.revision)), base).need("vocabulary")
+    changes |= {"model": base, "revision": parent_recipe.revision}
+    if parent_recipe.training.adapter:
+        # Tokens that had been added to the parent's base belong to that base, and not to the parent's adapter.
+        grown_to = (
+            max((base_vocabulary - 1, *parent_recipe.start.tokens)) + 1
+            if parent_recipe.start.weights
+            else base_vocabulary
+        )
         tokens = (*spec.setup.rows, *range(grown_to, spec.setup.vocabulary))
         start = Start(
-            adapter=where, weights=theirs.start.weights, tokens=tokens, parent=reference, parent_id=spec.run_uid
+            adapter=location,
+            weights=parent_recipe.start.weights,
+            tokens=tokens,
+            parent=reference,
+            parent_id=spec.run_uid,
         )
-        lora = theirs.lora.as_first_released() if spec.setup.first_release else theirs.lora
-        lora = lora.model_copy(update={"experts": bool(lora.experts)})  # Or it would be derived anew.
+        lora = parent_recipe.lora.as_first_released() if spec.setup.first_release else parent_recipe.lora
+        # Left unset, `experts` would be derived again.
+        lora = lora.model_copy(update={"experts": bool(lora.experts)})
         changes["lora"] = _lora_for(recipe, lora, str(recipe.model))
     else:
-        learnt = {*theirs.start.tokens, *spec.setup.rows, *spec.data.added_tokens, *range(size, spec.setup.vocabulary)}
-        start = Start(weights=reference, tokens=tuple(sorted(learnt)), parent=reference, parent_id=spec.run_uid)
+        trained_tokens = {
+            *parent_recipe.start.tokens,
+            *spec.setup.rows,
+            *spec.data.added_tokens,
+            *range(base_vocabulary, spec.setup.vocabulary),
+        }
+        start = Start(weights=reference, tokens=tuple(sorted(trained_tokens)), parent=reference, parent_id=spec.run_uid)
     return recipe.model_copy(update=changes | {"start": start})
 
 
 def _from_adapter(recipe: Recipe, location: str, revision: str | None, base: str | None) -> Recipe:
+    """Returns the recipe changed to start from a PEFT adapter. Without `base`, the adapter's own base is used."""
     if location.startswith(RUN_PREFIX) or recipe.training.from_scratch:
         raise InputError("start.adapter takes a PEFT folder, and not `method: pretrain`. Name a run in `model`.")
     adapter = adapters.read_adapter(location, revision)
@@ -106,9 +126,9 @@ def _from_adapter(recipe: Recipe, location: str, revision: str | None, base: str
                 f"The base of the adapter {location}, {adapter.base or 'unnamed'}, is not here. "
                 "Give the base as `model`, and the adapter as start.adapter."
             )
-        found = os.path.abspath(adapter.base) if os.path.isdir(adapter.base) else adapter.base
-        changes |= {"model": found, "revision": adapter.revision}
-    if hub.is_remote(location):  # It is small, and goes to the machine with the run.
+        base_model = os.path.abspath(adapter.base) if os.path.isdir(adapter.base) else adapter.base
+        changes |= {"model": base_model, "revision": adapter.revision}
+    if hub.is_remote(location):  # An adapter on the hub is small, so it is downloaded here and uploaded with the run.
         paths = [
             hub.model_file(location, revision, name) for name in hub.small_files(hub.file_names(location, revision))
         ]
@@ -119,16 +139,19 @@ def _from_adapter(recipe: Recipe, location: str, revision: str | None, base: str
     return recipe.model_copy(update=changes | {"start": Start(adapter=location, tokens=adapter.tokens)})
 
 
-def _lora_for(recipe: Recipe, theirs: Lora, name: str) -> Lora:
-    """An adapter that is trained on keeps its shape. Only its dropout is free."""
-    own, given = recipe.lora, recipe.lora.model_fields_set if recipe.training.adapter else set()
+def _lora_for(recipe: Recipe, adapter_lora: Lora, name: str) -> Lora:
+    """Returns the LoRA settings for training an adapter further. The recipe may change only their dropout."""
+    recipe_lora, given = recipe.lora, recipe.lora.model_fields_set if recipe.training.adapter else set()
 
-    def shape(lora: Lora, key: str) -> object:
+    def setting(lora: Lora, key: str) -> object:
         return {"targets": sorted(lora.targets), "experts": bool(lora.experts)}.get(key, getattr(lora, key))
 
-    if other := [key for key in sorted(given - {"dropout"}) if shape(own, key) != shape(theirs, key)]:
+    if conflicts := [
+        key for key in sorted(given - {"dropout"}) if setting(recipe_lora, key) != setting(adapter_lora, key)
+    ]:
         raise InputError(
-            f"This run trains on the adapter of {name}, whose lora.{other[0]} is {shape(theirs, other[0])}. Leave "
-            "that key out. For an adapter of another shape, start from a folder written by `orch export --merge`."
+            f"This run trains on the adapter of {name}, "
+            f"whose lora.{conflicts[0]} is {setting(adapter_lora, conflicts[0])}. Leave that key out. "
+            "For an adapter of another shape, start from a folder written by `orch export --merge`."
         )
-    return theirs.model_copy(update={"dropout": own.dropout}) if "dropout" in given else theirs
+    return adapter_lora.model_copy(update={"dropout": recipe_lora.dropout}) if "dropout" in given else adapter_lora

@@ -1,4 +1,4 @@
-"""Where a run's result is, and what it was trained from."""
+"""Finds a run's result in the store, and checks that the base model which the run was trained from is unchanged."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +18,16 @@ from orchestrator.storage.folder_sync import CHECKSUMS, content_digest
 
 
 class RunResult(NamedTuple):
+    """A run's model at one step."""
+
     spec: RunSpec
     step: int
-    folder: str | None  # Its export's prefix in the store. Without one, a checkpoint has to be converted.
+    # This is the store prefix of the delivered output. If it is None, a checkpoint has to be converted.
+    folder: str | None
 
 
 def find_result(store: Store, run: str, step: int | None = None) -> RunResult:
-    """Without a step: the final model, or else the latest checkpoint."""
+    """Returns the run's model at `step`. By default that is the final model, or else the latest checkpoint."""
     spec, state = load_spec(store, run), load_state(store, run)
     attempts = state.attempts
     spec.check_known()
@@ -32,21 +35,24 @@ def find_result(store: Store, run: str, step: int | None = None) -> RunResult:
         raise InputError(f"{run} ran a command of your own, so orch does not know its model. Use `orch export {run}`.")
     for attempt in reversed(attempts if step is not None else attempts[-1:]):
         prefix = RunKeys(run).attempt(attempt.id).output
-        # Some exports of the first release were faulty, and a conversion mends those.
-        is_it = attempt.ended == "succeeded" and step in (None, attempt.result_step) and not spec.setup.first_release
-        if is_it and any(entry.key == prefix + CHECKSUMS for entry in store.list(prefix)):
+        # Some outputs of the first release were faulty, so its runs are always converted from a checkpoint.
+        is_match = attempt.ended == "succeeded" and step in (None, attempt.result_step) and not spec.setup.first_release
+        if is_match and any(entry.key == prefix + CHECKSUMS for entry in store.list(prefix)):
             return RunResult(spec, attempt.result_step, prefix)
     step = best_result_step(state) if step is None else step
     return RunResult(spec, choose_checkpoint(store, run, step).step, None)
 
 
 def best_result_step(state: RunState) -> int | None:
-    """Returns the step of a result for which no later checkpoint may stand in."""
+    """Returns the delivered step if the run delivered an earlier step than its last, such as its best.
+
+    No later checkpoint may stand in for such a result.
+    """
     return state.result_step if state.result_step != state.step else None
 
 
 def check_usable(store: Store, result: RunResult) -> None:
-    """By a machine that has yet to be rented."""
+    """Raises InputError unless the result is a real model that will still be stored once a machine has been rented."""
     run, step = result.spec.name, result.step
     if result.spec.smoke:
         raise InputError(f"{run} was a smoke test, with random weights. Use a real run.")
@@ -62,12 +68,12 @@ def location_of(store: Store, prefix: str) -> str:
 
 
 def base_location(store: Store, spec: RunSpec) -> str:
-    """From any computer, if the run's base is anywhere but on the one that launched it."""
+    """Returns where the run's base model is. An uploaded copy is preferred, since any computer can read it."""
     return location_of(store, spec.uploads["model"]) if "model" in spec.uploads else str(spec.recipe.model)
 
 
 def model_digest(folder: Path, files: Sequence[Path]) -> str:
-    """Returns a digest of those of the files that define the model."""
+    """Returns a digest of the files that define the model, ignoring any others among `files`."""
     return content_digest(folder, [folder / name for name in bucket_models.defining_files(file.name for file in files)])
 
 
@@ -78,10 +84,10 @@ def is_same_base(spec: RunSpec, location: str | None) -> bool:
     files = hub.model_files(folder, not spec.recipe.training.from_scratch)
     if model_digest(folder, files) == spec.model_digest:
         return True
-    # orch 0.1.0 counted every small file. Its digest still holds if only other files were added since.
+    # The first release hashed every small file. Its digest still matches if unrelated files were only added since.
     defining = bucket_models.defining_files(file.name for file in files)
     earlier = [file for file in files if file.name in defining or file.stat().st_mtime <= spec.created_at]
-    return any(content_digest(folder, each) == spec.model_digest for each in {tuple(earlier), tuple(files)})
+    return any(content_digest(folder, file_set) == spec.model_digest for file_set in {tuple(earlier), tuple(files)})
 
 
 def check_bucket_base_unchanged(store: Store, spec: RunSpec) -> None:
@@ -111,7 +117,7 @@ def check_local_base_unchanged(spec: RunSpec) -> None:
         raise OrchError(f"{folder} has changed since {spec.name} trained on it, and this needs it. Put it back.")
 
 
-def stands_on_stored_base(store: Store, spec: RunSpec) -> bool:
-    """Whether its base is one that PEFT could not find."""
+def has_stored_base(store: Store, spec: RunSpec) -> bool:
+    """Returns whether the run's base model is only in a store or a bucket, where PEFT could not find it."""
     model = spec.recipe.model or ""
     return bool(spec.recipe.start.weights) or "://" in model or key_of(store, model) is not None

@@ -1,4 +1,4 @@
-"""`orch eval`: find a run's evaluation, or draft the run that makes it."""
+"""`orch eval`: finds a run's stored evaluation, or plans the run that generates it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,31 +29,44 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.status import read_status
 from orchestrator.storage.base import Store
 
-_MOST_TOKENS_SEARCHED = 50_000_000  # They are downloaded for it.
+# Training data up to this size is downloaded and searched for the evaluation's prompts.
+_MAX_TOKENS_SEARCHED = 50_000_000
 
 
 class RunEvaluation:
-    """`sets` change the run's `eval` section. With none but the metric, the latest evaluation will do."""
+    """The evaluation that a user asks for, of one step of a run.
+
+    `sets` are `--set` values for the run's `eval` section. If they change nothing but the metric, the latest stored
+    evaluation is used, and only scored again.
+    """
 
     def __init__(self, store: Store, run: str, step: int | None, sets: Sequence[str]) -> None:
         self.store, self.run, self.result = store, run, find_result(store, run, step)
-        of_metric = [each for each in sets if each.startswith("eval.metric=")]
-        judge = [*of_metric, "eval.path=-"]  # A recipe takes no metric without prompts.
-        self._metric = override(self.result.spec.recipe, judge).eval.metric if of_metric else None
-        self._is_asked = len(sets) > len(of_metric)
-        self.order = self._order(sets if self._is_asked else ())
+        metric_sets = [setting for setting in sets if setting.startswith("eval.metric=")]
+        # The path is a placeholder, since a recipe accepts no metric without prompts.
+        checked_sets = [*metric_sets, "eval.path=-"]
+        self._metric = override(self.result.spec.recipe, checked_sets).eval.metric if metric_sets else None
+        self._has_new_settings = len(sets) > len(metric_sets)
+        self.order = self._prompts_and_settings(sets if self._has_new_settings else ())
 
     def found(self) -> Evaluation | None:
+        """Returns the stored evaluation that answers the request, with the requested metric, or None."""
         store, run, step = self.store, self.run, self.result.step
-        if self._is_asked and self.order:
-            found, metric = (
+        if self._has_new_settings and self.order:
+            evaluation, metric = (
                 codec.read_if_whole(store, evaluation_key(run, step, self.order), Evaluation),
                 self.order.metric,
             )
-            # Asking again gets 16 bits, on a machine that holds them.
-            return found.replace(order=found.order.replace(metric=metric)) if found and not found.in_4_bits else None
-        found = latest_evaluation(store, run, step)
-        return found and found.replace(order=found.order.replace(metric=self._metric or found.order.metric))
+            # An evaluation made in 4 bits does not count, so that an explicit request gets one in 16 bits.
+            return (
+                evaluation.replace(order=evaluation.order.replace(metric=metric))
+                if evaluation and not evaluation.in_4_bits
+                else None
+            )
+        evaluation = latest_evaluation(store, run, step)
+        return evaluation and evaluation.replace(
+            order=evaluation.order.replace(metric=self._metric or evaluation.order.metric)
+        )
 
     def plan(self, options: LaunchOptions, sets: Sequence[str] = ()) -> LaunchPlan:
         """Plans the run that generates the answers. These `sets` change that run's recipe, such as its GPUs."""
@@ -68,42 +81,48 @@ class RunEvaluation:
         return plan_inference(self.store, self.result, request, options, sets)
 
     def held_out(self) -> tuple[float | None, float | None]:
-        """The loss that training measured, before and at this step."""
+        """Returns the held-out loss that training measured, before the first step and at this step."""
         return read_status(self.store, self.run).eval_loss_before, held_out_loss(self.store, self.run, self.result.step)
 
-    def to_json(self, found: Evaluation | None) -> dict[str, Any]:
-        scored, sides = found and Scored(found), {}
+    def to_json(self, evaluation: Evaluation | None) -> dict[str, Any]:
+        scored, sides = evaluation and Scored(evaluation), {}
         for side, held_out in zip(("base", "tuned"), self.held_out(), strict=True):
-            own = (
-                scored.side_json(getattr(found, side))
+            figures = (
+                scored.side_json(getattr(evaluation, side))
                 if scored
                 else {"loss": None, "score": None, "score_range": None, "cut_off": None, "tasks": {}}
             )
-            sides[side] = own | {"loss": held_out if own["loss"] is None else own["loss"], "held_out_loss": held_out}
+            sides[side] = figures | {
+                "loss": held_out if figures["loss"] is None else figures["loss"],
+                "held_out_loss": held_out,
+            }
         return {
             "run": self.run,
             "step": self.result.step,
-            "metric": found.order.metric if found else None,
+            "metric": evaluation.order.metric if evaluation else None,
             **sides,
             "samples": scored.samples_json() if scored else [],
         }
 
-    def _order(self, sets: Sequence[str]) -> EvalOrder | None:
+    def _prompts_and_settings(self, sets: Sequence[str]) -> EvalOrder | None:
+        """Returns the prompts and settings to evaluate: those stored at the launch, unless `sets` change them."""
         spec, stored = self.result.spec, None
         if "eval" in spec.uploads:  # The prompts' file may not be on this computer.
             stored = codec.read(self.store, spec.uploads["eval"] + ORDER_FILE, EvalOrder)
         if not sets:
             return stored
-        if not (spec.recipe.wants_evaluation or any(each.startswith(("eval.path", "eval.tasks")) for each in sets)):
+        if not (
+            spec.recipe.wants_evaluation or any(setting.startswith(("eval.path", "eval.tasks")) for setting in sets)
+        ):
             raise InputError(f"{self.run} has no prompts to evaluate. Give a file of them with --path.")
         settings = override(spec.recipe, sets).eval
         is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval
-        is_named = any(each.startswith("eval.path=") for each in sets) and Path(settings.path or "").exists()
-        if stored and is_same and not is_named:  # A file that is named again may have been edited.
+        names_file = any(setting.startswith("eval.path=") for setting in sets) and Path(settings.path or "").exists()
+        if stored and is_same and not names_file:  # A file that is named again may have been edited.
             return stored.replace(metric=settings.metric)
         assert spec.data
         with TemporaryDirectory() as scratch:
             data = PackedData(self.store, spec.data, Path(scratch))
             order = order_for(settings, ModelTokenizer(self.run, data.tokenizer_files()))
-            is_searched = order.prompts and spec.data.tokens <= _MOST_TOKENS_SEARCHED
-            return without_trained(order, data.every_trained()) if is_searched else order
+            can_search = order.prompts and spec.data.tokens <= _MAX_TOKENS_SEARCHED
+            return without_trained(order, data.every_trained()) if can_search else order

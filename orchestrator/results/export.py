@@ -1,4 +1,4 @@
-"""Get a run's model out of the store: a copy of what it delivered, or a conversion of a checkpoint."""
+"""Gets a run's model out of the store, by copying the output that the run delivered or by converting a checkpoint."""
 
 import json
 import math
@@ -16,13 +16,13 @@ from orchestrator.checkpoints.manifest import Damaged, Manifest
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.checkpoints.script_files import download_folder
 from orchestrator.lineage.export_formats import ExportFormat, default_format, format_named
-from orchestrator.lineage.results import best_result_step, stands_on_stored_base
+from orchestrator.lineage.results import best_result_step, has_stored_base
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import some
 from orchestrator.models.config import quantisation
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.results.model_card import model_card
-from orchestrator.results.staging import NO_ROOM, staged
+from orchestrator.results.staging import DISK_FULL_ERRNOS, staged
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
@@ -38,7 +38,7 @@ from orchestrator.system.cache import replacing
 class Exported:
     step: int
     bytes: int
-    checked: str = ""  # What the check of a conversion covered.
+    checked: str = ""  # This sentence says what the check of a conversion covered. A copy has none.
 
 
 def export_run(
@@ -53,10 +53,13 @@ def export_run(
     progress: Callable[[str], None] = lambda text: None,
     warn: Callable[[str], None] = lambda text: None,
 ) -> Exported:
-    """`folder` must be new or empty. It gets the whole export or nothing, but for a command's damaged output.
+    """Writes a run's model into `folder`, which must be new or empty, and adds a model card.
 
-    Nothing can make that again, so the folder gets the files that are sound, and the rest are named in an error.
-    By default an adapter is merged only where nobody else could load its base. `name` is what the card loads it by.
+    The folder gets the whole export or nothing. The exception is the damaged output of a user's own command, which
+    nothing can make again: the folder gets the intact files, and an error names the rest.
+
+    `format_name` picks a format from `EXPORT_FORMATS`. Without it `merge` decides, and by default an adapter is merged
+    only if nobody else could load its base. The card's example loads the model by `name`.
     """
     spec = load_spec(store, run)
     export_format = _choose_format(store, spec, merge, format_name, warn)
@@ -72,20 +75,20 @@ def export_run(
 
 
 def best_step(store: Store, run: str, warn: Callable[[str], None]) -> int:
-    """Of the kept checkpoints, the one with the lowest held-out loss."""
+    """Returns the step of the kept checkpoint with the lowest held-out loss."""
     load_spec(store, run)
     metrics, manifests = read_metrics(store, run), list_checkpoints(store, run)
-    kept = {manifest.step for manifest in manifests}
-    # A kill can lose the last metrics, but not what a checkpoint has noted.
+    kept_steps = {manifest.step for manifest in manifests}
+    # A kill can lose the latest metrics, but not the losses that a checkpoint's manifest records.
     losses = dict(manifests[-1].ranking.lowest) if manifests and manifests[-1].ranking else {}
     losses |= {
         step: loss
         for step, loss in zip(metrics.step.tolist(), metrics.eval_loss.tolist(), strict=True)
         if math.isfinite(loss)
     }
-    if not (candidates := sorted(losses.keys() & kept)):
+    if not (scored_steps := sorted(losses.keys() & kept_steps)):
         raise InputError(f"No kept checkpoint of {run} has a held-out loss. Hold rows out, or report eval_loss.")
-    best, overall = min(candidates, key=losses.__getitem__), min(losses, key=losses.__getitem__)
+    best, overall = min(scored_steps, key=losses.__getitem__), min(losses, key=losses.__getitem__)
     if losses[overall] < losses[best]:
         warn(f"Step {overall} had {losses[overall]:.4f}, against {losses[best]:.4f}, but has no checkpoint.")
     return int(best)
@@ -103,7 +106,7 @@ def _choose_format(
         return export_format
     if merge and not is_model:
         raise InputError(f"{run} ran a command of your own, so orch knows of no adapter to merge. Leave out --merge.")
-    if merge is None and training.adapter and (merge := stands_on_stored_base(store, spec)):
+    if merge is None and training.adapter and (merge := has_stored_base(store, spec)):
         warn(f"The base of {run} is only in a store, so its adapter is merged into it. --no-merge keeps them apart.")
     if merge:
         spec.check_known()
@@ -119,6 +122,7 @@ def _export(
     progress: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> Exported:
+    """Copies the delivered output if it is what was asked for and is intact. Otherwise converts a checkpoint."""
     run = spec.name
     state = load_state(store, run)
     can_copy = export_format.can_copy_output(spec.recipe.training)
@@ -129,26 +133,29 @@ def _export(
         delivered = None
     if delivered:
         progress("Downloading the final model")
-        if exported := _export_output(store, spec, delivered, folder, warn, whole=step is not None):
+        if exported := _copy_output(store, spec, delivered, folder, warn, must_be_whole=step is not None):
             return exported
     with staged(folder) as staging:
         manifest = choose_checkpoint(store, run, best_result_step(state) if step is None else step)
         if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
             warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
         progress(f"Exporting the checkpoint of step {manifest.step}")
-        checked = _convert(store, spec, manifest, staging, export_format, warn)
-        return Exported(manifest.step, folder_bytes(staging), checked or "")
+        coverage = _convert(store, spec, manifest, staging, export_format, warn)
+        return Exported(manifest.step, folder_bytes(staging), coverage or "")
 
 
 def _fault_of_first_release(store: Store, spec: RunSpec) -> str:
-    """The base's config is taken from the last checkpoint, since the base itself may be out of reach."""
+    """Returns what is wrong with the output that the first release delivered for this run, or an empty string.
+
+    The base's config is taken from the last checkpoint, since the base itself may be out of reach.
+    """
     if not spec.setup.first_release or spec.job.result is not ResultKind.MODEL:
         return ""
     try:
         manifest = choose_checkpoint(store, spec.name, spec.total_steps)
         (extra,) = (read_file(store, manifest, file) for file in manifest.files if file.name == "extra.json")
         config = json.loads(json.loads(extra)["blueprint"])["config"]
-    except OrchError:  # Then there is nothing to make it from.
+    except OrchError:  # Without that checkpoint, the output could not be made again anyway.
         return ""
     support = support_of(config)
     if spec.recipe.training.adapter:
@@ -157,26 +164,31 @@ def _fault_of_first_release(store: Store, spec: RunSpec) -> str:
     return "says that it is quantised, and is not" if quantisation(config) else ""
 
 
-def _export_output(
-    store: Store, spec: RunSpec, attempt: Attempt, folder: Path, warn: Callable[[str], None], *, whole: bool
+def _copy_output(
+    store: Store, spec: RunSpec, attempt: Attempt, folder: Path, warn: Callable[[str], None], *, must_be_whole: bool
 ) -> Exported | None:
-    """None where a checkpoint must stand in."""
-    run, own = spec.name, spec.job.result is not ResultKind.MODEL
+    """Copies an attempt's output into the folder. Returns None if a checkpoint must be exported instead."""
+    run, is_from_command = spec.name, spec.job.result is not ResultKind.MODEL
     with staged(folder) as staging:
-        arrival = get_output(store, RunKeys(run).attempt(attempt.id), staging, warn)
-        names = some(arrival.damaged, 20)
-        usable = arrival.found and (not (names and whole) if own else checksums_match(staging))
+        download = get_output(store, RunKeys(run).attempt(attempt.id), staging, warn)
+        damaged_names = some(download.damaged, 20)
+        usable = download.found and (
+            not (damaged_names and must_be_whole) if is_from_command else checksums_match(staging)
+        )
         if not usable:
-            warn(f"The final output of {run} is missing or damaged{names and ': '}{names}. Using its last checkpoint.")
+            warn(
+                f"The final output of {run} is missing or damaged{damaged_names and ': '}{damaged_names}. "
+                "Using its last checkpoint."
+            )
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             return None
         exported = Exported(attempt.result_step, folder_bytes(staging))
-    if names:
+    if damaged_names:
         raise OrchError(
-            f"Files of {run}'s output are missing or damaged in the store: {names}. The rest is in {folder}."
+            f"Files of {run}'s output are missing or damaged in the store: {damaged_names}. The rest is in {folder}."
         )
-    if own and not arrival.checked:
+    if is_from_command and not download.checked:
         warn(f"{run}'s output is exported unchecked: the list of its files is lost, or the first release kept none.")
     return exported
 
@@ -189,6 +201,10 @@ def _convert(
     export_format: ExportFormat,
     warn: Callable[[str], None],
 ) -> str | None:
+    """Writes a checkpoint into a folder, and returns what the check covered. A script's files are copied unchecked.
+
+    The conversion runs in a subprocess, since it needs torch and this package never imports torch.
+    """
     run = spec.name
     if manifest.content == "files":
         try:
@@ -204,10 +220,10 @@ def _convert(
         )
     purpose = "Merging an adapter" if export_format.needs_merge(spec.recipe.training) else "Exporting a checkpoint"
     require_extra("train", "peft", purpose)
-    options = [f"--store={store.url}", f"--run={run}", f"--step={manifest.step}", f"--into={into}"]
-    options += [f"--parent={os.getpid()}"] if os.name == "posix" else []
+    arguments = [f"--store={store.url}", f"--run={run}", f"--step={manifest.step}", f"--into={into}"]
+    arguments += [f"--parent={os.getpid()}"] if os.name == "posix" else []
     result = subprocess.run(
-        [sys.executable, "-P", "-m", "trainers.export", *options, f"--format={export_format.name}"],
+        [sys.executable, "-P", "-m", "trainers.export", *arguments, f"--format={export_format.name}"],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -216,7 +232,7 @@ def _convert(
     )
     if result.returncode < 0:
         raise OrchError(f"The export was ended by signal {-result.returncode}, perhaps for lack of memory.")
-    if result.returncode in NO_ROOM:
+    if result.returncode in DISK_FULL_ERRNOS:
         raise OSError(result.returncode, os.strerror(result.returncode))
     if result.returncode:
         raise OrchError(result.stderr.strip().rpartition("\n")[2])

@@ -1,4 +1,4 @@
-"""An export's model card: what it is, how it was made, what it scored and cost, and how to use it."""
+"""Writes an export's model card: what the model is, how it was made, what it scored and cost, and how to use it."""
 
 import os
 
@@ -18,12 +18,15 @@ from orchestrator.storage.base import Store
 
 
 def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *, name: str) -> str:
-    """It may be published, so it names no bucket, no variable and no folder but by its last part."""
+    """Returns the card as Markdown.
+
+    The card may be published, so it names no bucket and no environment variable, and a folder only by its last part.
+    """
     status = read_status(store, run)
     spec, recipe = status.spec, status.spec.recipe
     assert recipe.data and spec.data
     base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
-    about = {
+    metadata = {
         "library_name": export_format.card.library,
         "pipeline_tag": "text-generation",
         "base_model": base if hub.is_remote(base) and not recipe.training.from_scratch else None,
@@ -31,17 +34,17 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
         "tags": ["orch", *recipe.training.name.split()],
     }
     machines = dict.fromkeys(
-        f"{each.candidate.offer.gpu_count}x {each.candidate.offer.gpu}"
-        for each in status.state.attempts
-        if each.candidate.offer.gpu_count
+        f"{attempt.candidate.offer.gpu_count}x {attempt.candidate.offer.gpu}"
+        for attempt in status.state.attempts
+        if attempt.candidate.offer.gpu_count
     )
     facts = {
-        "architecture of" if recipe.training.from_scratch else "base": _shown(base)
+        "architecture of" if recipe.training.from_scratch else "base": _public_name(base)
         if hub.is_remote(base) or not recipe.start.parent
         else None,
         "goes on from": ", which goes on from ".join(ancestors(store, spec)),
         "method": recipe.training.name + (", merged" if export_format.needs_merge(recipe.training) else ""),
-        "data": f"{', '.join(map(_shown, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
+        "data": f"{', '.join(map(_public_name, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
         "step": f"{step:,} of {spec.total_steps or step:,}",
         "machines": ", ".join(machines),
         "cost": usd(status.spent_usd) if spec.billed else None,
@@ -49,36 +52,39 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
     card = export_format.card
     usage = card.usage_with_new_tokens if spec.setup.vocabulary and card.usage_with_new_tokens else card.usage
     parts = [
-        f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
+        f"---\n{_as_yaml({key: value for key, value in metadata.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
         _table(("", ""), [(key, value) for key, value in facts.items() if value]),
-        *_scores(store, status, step),
-        f"## Settings\n\n```yaml\n{_settings(recipe)}```\n",
+        *_scores_section(store, status, step),
+        f"## Settings\n\n```yaml\n{_settings_yaml(recipe)}```\n",
         f"## Use\n\n{usage.format(run=run, name=name)}",
     ]
     return redactor_for(recipe)("\n".join(parts))
 
 
-def _scores(store: Store, status: Status, step: int) -> list[str]:
-    found = latest_evaluation(store, status.spec.name, step)
-    rows = Scored(found).rows() if found else []
+def _scores_section(store: Store, status: Status, step: int) -> list[str]:
+    evaluation = latest_evaluation(store, status.spec.name, step)
+    rows = Scored(evaluation).rows() if evaluation else []
     if (after := held_out_loss(store, status.spec.name, step)) is not None:
         before = "" if status.eval_loss_before is None else f"{status.eval_loss_before:.4f}"
         rows.append(("held-out loss", before, f"{after:.4f}"))
-    verdict = [f"On {found.order.source}. {text}\n"] if found and (text := Scored(found).verdict()) else []
+    verdict = (
+        [f"On {evaluation.order.source}. {text}\n"] if evaluation and (text := Scored(evaluation).verdict()) else []
+    )
     return ["## Scores\n", _table(("", "before", "after"), rows), *verdict] if rows else []
 
 
-def _settings(recipe: Recipe) -> str:
+def _settings_yaml(recipe: Recipe) -> str:
     sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter}
-    wanted = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
-    settings = recipe.model_dump(mode="json", include=wanted, exclude_none=True)  # type: ignore[arg-type]
-    if recipe.training.objective.has_reference:  # It trains without.
+    included = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
+    settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]
+    if recipe.training.objective.has_reference:  # Such an objective trains without dropout.
         settings.get("lora", {}).pop("dropout", None)
     return _as_yaml(settings)
 
 
-def _shown(location: str) -> str:
+def _public_name(location: str) -> str:
+    """Returns a hub id as it is, and only the last part of a path or a bucket's URL."""
     return location if hub.is_remote(location) else os.path.basename(location.rstrip("/"))
 
 

@@ -1,4 +1,4 @@
-"""`orch serve`: a run whose command is an inference server, and the way to it from this computer."""
+"""`orch serve`: plans a run whose job is an inference server, and keeps a tunnel to it from this computer."""
 
 import secrets
 import subprocess
@@ -18,8 +18,8 @@ from orchestrator.storage.base import Store
 from orchestrator.system.ports import KEY_VARIABLE, is_serving
 from orchestrator.system.threads import start_thread
 
-_HOURS = 2.0  # From which the default budget follows.
-_LOOK_S = 1.0
+_PLANNED_HOURS = 2.0  # The default budget is derived from this duration.
+_POLL_S = 1.0
 
 
 def new_key() -> str:
@@ -36,12 +36,15 @@ def plan_server(
     options: LaunchOptions,
     sets: Sequence[str] = (),
 ) -> LaunchPlan:
-    """The key reaches the server as any secret under `env` does, so it is in no record, command line or log."""
+    """Plans the run that serves a model.
+
+    The API key reaches the server as any secret under `env` does, so it appears in no record, command line or log.
+    """
     result = find_result(store, run, step)
     tokens = context_tokens(store, result)
     arguments = {"port": port, "idle-minutes": idle_minutes, "max-tokens": tokens}
     job = ServeJob(model=source_of(result))
-    request = InferenceRequest(job, _HOURS, arguments, context_tokens=tokens, env={KEY_VARIABLE: key})
+    request = InferenceRequest(job, _PLANNED_HOURS, arguments, context_tokens=tokens, env={KEY_VARIABLE: key})
     launch_plan = plan_inference(store, result, request, options, sets)
     if launch_plan.spec.local:
         require_extra("serve", "openai", "Serving on this computer")
@@ -49,13 +52,13 @@ def plan_server(
 
 
 @contextmanager
-def connected(store: Store, run: str, port: int, key: str, on_ready: Callable[[], None]) -> Iterator[None]:
-    """Keeps a tunnel to whichever machine the run has. It asks the server nothing after its first answer."""
-    over = threading.Event()
+def tunnel_to_server(store: Store, run: str, port: int, key: str, on_ready: Callable[[], None]) -> Iterator[None]:
+    """Keeps a tunnel open to whichever machine the run has, and calls `on_ready` when the server first answers."""
+    stopped = threading.Event()
 
-    def keep() -> None:
+    def keep_tunnel() -> None:
         tunnel, is_ready = None, False
-        while not over.wait(_LOOK_S):
+        while not stopped.wait(_POLL_S):
             if tunnel is None or tunnel.poll() is not None:
                 with suppress(OrchError):
                     tunnel = _open_tunnel(store, run, port)
@@ -65,11 +68,11 @@ def connected(store: Store, run: str, port: int, key: str, on_ready: Callable[[]
             tunnel.kill()
             tunnel.wait()
 
-    thread = start_thread(keep)
+    thread = start_thread(keep_tunnel)
     try:
         yield
     finally:
-        over.set()
+        stopped.set()
         thread.join()
 
 

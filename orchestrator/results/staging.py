@@ -1,4 +1,4 @@
-"""Fill an export's folder with all of its files or with none."""
+"""Fills an export's folder with all of its files or with none."""
 
 import errno
 import os
@@ -14,21 +14,21 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.storage.base import StoreError
 from orchestrator.storage.folder_sync import is_litter
 
-STAGING = ".orch-export-"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+STAGING_PREFIX = ".orch-export-"
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK = "lock"
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yields a place to write in, whose contents move to `folder` if the block succeeds."""
+    """Yields a staging path for the block to create and fill. Its contents move to `folder` if the block succeeds."""
     existed = os.path.lexists(folder)
     try:
         _require_empty(folder)
         folder.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(folder)
-        # Inside the folder, which may be a mount point or the only place that can be written.
-        scratch = tempfile.TemporaryDirectory(prefix=STAGING, dir=folder.resolve(), ignore_cleanup_errors=True)
+        # The staging folder is inside the target, which may be a mount point or the only writable place.
+        scratch = tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder.resolve(), ignore_cleanup_errors=True)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from error
     try:
@@ -40,8 +40,8 @@ def staged(folder: Path) -> Iterator[Path]:
                 path.rename(folder / path.name)
     except (OSError, StoreError) as error:
         cause = error.__cause__ if isinstance(error, StoreError) else error
-        # An export writes nothing to the store, so a lack of room is never the store's.
-        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+        # An export writes nothing to the store, so the full disk is never the store's.
+        if isinstance(cause, OSError) and cause.errno in DISK_FULL_ERRNOS:
             raise OrchError(
                 f"The disk of {folder} is too full for the export: {os.strerror(cause.errno)}. "
                 "The run is safely stored. Make room there, or name another folder."
@@ -51,13 +51,16 @@ def staged(folder: Path) -> Iterator[Path]:
         raise OrchError(f"Cannot write to {folder}: {error.strerror}.") from error
     finally:
         if not existed:
-            with suppress(OSError):  # Which it is unless the folder stayed empty.
+            with suppress(OSError):  # This removes the folder only if it stayed empty.
                 folder.rmdir()
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """An export that was killed leaves its staging folder. One that is still running holds that folder's lock."""
-    for scratch in folder.glob(f"{STAGING}*"):
+    """Removes the staging folders of exports that were killed. Raises InputError if another export is still running.
+
+    A running export holds the lock in its staging folder.
+    """
+    for scratch in folder.glob(f"{STAGING_PREFIX}*"):
         try:
             FileLock(scratch / _LOCK, timeout=0).acquire().lock.release()
         except Timeout:
@@ -70,5 +73,7 @@ def _remove_abandoned(folder: Path) -> None:
 def _require_empty(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a new or empty folder.")
-    if folder.exists() and not all(path.name.startswith(STAGING) or is_litter(path.name) for path in folder.iterdir()):
+    if folder.exists() and not all(
+        path.name.startswith(STAGING_PREFIX) or is_litter(path.name) for path in folder.iterdir()
+    ):
         raise InputError(f"{folder} is not empty, and orch overwrites nothing. Name a new or empty folder.")

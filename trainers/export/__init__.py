@@ -1,1 +1,1 @@
-"""Turn trained weights into a folder that behaves like the trained model where users load it."""
+"""Turns trained weights into a model folder, and checks that the folder behaves like the trained model."""

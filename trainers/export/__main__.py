@@ -1,4 +1,4 @@
-"""`python -m trainers.export`: turn a checkpoint into a model folder, on a CPU. `orch export` starts it."""
+"""`python -m trainers.export`: turns a checkpoint into a model folder, on a CPU. `orch export` starts it."""
 
 import argparse
 import errno
@@ -18,19 +18,23 @@ from orchestrator.system.threads import start_thread
 from trainers.export.convert import export_checkpoint
 
 
-def _lack_of_room(error: BaseException | None) -> int | None:
-    """Returns the errno if the export's disk is full. safetensors gives only its text, and checks wrap their causes."""
-    while error and not str(error).startswith("The disk is too full to download"):  # That is the hub's cache.
-        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(number) in str(error):
-                return number
+def _full_disk_errno(error: BaseException | None) -> int | None:
+    """Returns the errno if the error, or one of its causes, means that the export's disk is full.
+
+    The text is searched because safetensors gives no errno, and the causes because the export's check wraps errors.
+    """
+    # A failed download filled the disk of the hub's cache, which need not be the export's disk.
+    while error and not str(error).startswith("The disk is too full to download"):
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error):
+                return code
         error = error.__cause__
     return None
 
 
-def _end_with(parent: int) -> None:
-    """If `orch export` is killed, this process must not go on writing in the folder of the next export."""
-    while os.getppid() == parent:
+def _exit_with_parent(parent_pid: int) -> None:
+    """Ends this process once its parent is gone, so that it cannot write into the folder of a later export."""
+    while os.getppid() == parent_pid:
         time.sleep(0.2)
     os._exit(1)
 
@@ -45,7 +49,7 @@ def main() -> None:
     parser.add_argument("--format", help="A name in EXPORT_FORMATS. It overrides --merge.")
     parser.add_argument("--parent", type=int, default=os.getppid(), help="The process with which this one ends.")
     args = parser.parse_args()
-    start_thread(_end_with, args.parent)
+    start_thread(_exit_with_parent, args.parent)
     transformers.logging.disable_progress_bar()
     try:
         store = open_store(args.store)
@@ -55,11 +59,11 @@ def main() -> None:
     except Damaged as error:
         sys.exit(f"The checkpoint of step {args.step} is damaged: {error}. See: orch checkpoints {args.run} --verify")
     except Exception as error:
-        if number := _lack_of_room(error):
-            sys.exit(number)
+        if code := _full_disk_errno(error):
+            sys.exit(code)  # `orch export` reads this exit status as an errno.
         if not isinstance(error, OrchError | OSError):
             raise
-        sys.exit(" ".join(str(error).split()))  # The last line is what `orch export` shows.
+        sys.exit(" ".join(str(error).split()))  # `orch export` shows only the last line of stderr.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Judge an export by its behaviour: load it in the class that its base's config.json names, and compare logits.
+"""The parts of an export's check, which loads the export as a user would and compares its tensors and logits.
 
-Of a large model the ends and the first layers are run. Every tensor is compared whatever the size.
+The export is loaded in the class that its base's config.json names. Every tensor is compared, whatever the model's
+size. Of a large model, only the embeddings, the first layers and the output layer are run.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ from orchestrator.models.config import quantisation
 from orchestrator.models.footprint import CHECKED_BYTES
 from orchestrator.models.parts import layer_number
 from trainers.export.blueprint import Origin
-from trainers.export.merge import give_adapter, grown_to
+from trainers.export.merge import pad_rows, set_adapter_weights
 from trainers.train.adapters import adapter_weights, add_adapters
 from trainers.train.base import CPU, Base
 from trainers.train.model_parts import tower_test, unwrapped
@@ -27,14 +28,16 @@ from trainers.train.stored import StoredWeights, Tensors, as_held, assign, disti
 
 PEFT_PREFIX = "base_model.model."
 _PROBE_TOKENS = 12
-# Of the logits' length, at the median position: rounding can send a token or two to other experts.
+# These are the largest values of `logit_error` that pass, by the model's dtype.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.02}
 
 
-class Part(NamedTuple):
-    names: set[str]
-    layers: int | None  # None for the whole model.
-    depth: int
+class CheckedPart(NamedTuple):
+    """The part of a model that the check runs, which is all of a small model."""
+
+    names: set[str]  # These are the names of the part's tensors.
+    layers: int | None  # This many of the first layers are run. None means the whole model.
+    depth: int  # The whole model has this many layers.
 
     def __str__(self) -> str:
         return (
@@ -45,33 +48,44 @@ class Part(NamedTuple):
 
 
 def failed(reason: str) -> OrchError:
+    """Returns the error to raise for an export that fails its check."""
     return OrchError(f"The export failed its check: {reason}. The run's checkpoints are untouched.")
 
 
-def checked_part(skeleton: Any, dtype: torch.dtype) -> Part:
+def checked_part(skeleton: Any, dtype: torch.dtype) -> CheckedPart:
+    """Returns the part to run: as many of the first layers as fit in CHECKED_BYTES, and at least one."""
     tensors, is_frozen = distinct_tensors(skeleton), tower_test(skeleton)
-    sizes: Counter[int] = Counter()
+    layer_bytes: Counter[int] = Counter()
     for name, tensor in tensors.items():
         if (number := layer_number(name)) is not None and not is_frozen(name):
-            sizes[number] += tensor.numel() * dtype.itemsize
-    layers = max(1, sum(total <= CHECKED_BYTES for total in accumulate(sizes[number] for number in sorted(sizes))))
-    if layers >= len(sizes):
-        return Part(set(tensors), None, len(sizes))
-    return Part({name for name in tensors if (layer_number(name) or 0) < layers}, layers, len(sizes))
+            layer_bytes[number] += tensor.numel() * dtype.itemsize
+    layers = max(
+        1, sum(total <= CHECKED_BYTES for total in accumulate(layer_bytes[number] for number in sorted(layer_bytes)))
+    )
+    if layers >= len(layer_bytes):
+        return CheckedPart(set(tensors), None, len(layer_bytes))
+    return CheckedPart({name for name in tensors if (layer_number(name) or 0) < layers}, layers, len(layer_bytes))
 
 
 def compare_names(origin: Origin, adapter: Tensors) -> None:
+    """Fails the check unless the adapter has exactly the tensor names and shapes that its recipe implies."""
     with torch.device("meta"):
         expected = adapter_weights(add_adapters(origin.base.skeleton(), origin.base, origin.recipe))
-    compare_tensors(*({name: str(tuple(each.shape)) for name, each in side.items()} for side in (adapter, expected)))
+    compare_tensors(
+        *({name: str(tuple(tensor.shape)) for name, tensor in side.items()} for side in (adapter, expected))
+    )
 
 
-def describe_coverage(model: Any, part: Part) -> str:
+def describe_coverage(model: Any, part: CheckedPart) -> str:
+    """Returns the sentence that tells the user what the check covered."""
     return f"Checked in {type(unwrapped(model)).__name__}: every tensor, and the logits of {part}."
 
 
-def load_part(base: Base, dtype: torch.dtype, part: Part) -> Any:
-    """With plain transformers, where it is small enough and needs no decoding."""
+def load_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Any:
+    """Loads a part of a model. Plain transformers does it if the part is the whole model and is not quantised.
+
+    A base without weights gets random ones.
+    """
     if part.layers is None and not (base.weights and quantisation(base.settings)):
         return base.load(dtype, CPU, **base.exact_attention())
     if base.weights:
@@ -81,13 +95,15 @@ def load_part(base: Base, dtype: torch.dtype, part: Part) -> Any:
     return model
 
 
-def read_part(base: Base, dtype: torch.dtype, part: Part) -> Tensors:
+def read_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Tensors:
+    """Reads a part's tensors from the base's files, with rows of zeros for any tokens that the run added."""
     shapes = base.skeleton().state_dict()
     layers = StoredWeights(base, dtype).layers(part.names)
-    return {name: grown_to(tensor, shapes[name].shape) for layer in layers for name, tensor in layer.items()}
+    return {name: pad_rows(tensor, shapes[name].shape) for layer in layers for name, tensor in layer.items()}
 
 
 def assemble_model(base: Base, dtype: torch.dtype, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Builds a model around the given tensors. Its other weights stay on the meta device."""
     model = hollow(base, dtype, **base.exact_attention())
     assign(model, {name: as_held(model, name, tensor) for name, tensor in tensors.items()})
     model.tie_weights()
@@ -95,43 +111,53 @@ def assemble_model(base: Base, dtype: torch.dtype, tensors: Mapping[str, torch.T
 
 
 def assemble_adapted_model(origin: Origin, dtype: torch.dtype, tensors: Tensors, adapter: Tensors) -> Any:
-    """It takes over the base's tensors, in which the trainer zeroes rows."""
+    """Builds the base with its adapter, as the trainer does.
+
+    The model shares `tensors` with the caller. Embedding tables are copied if the adapter trains rows of them, since
+    adding such an adapter zeroes those rows.
+    """
     base = replace(origin.base, weights=None)
     model = assemble_model(base, dtype, tensors)
     if rows_in_adapter(base, origin.recipe):
         for table in tables_of(model):
             table.weight.data = table.weight.data.clone()
     adapted = add_adapters(model, base, origin.recipe)
-    give_adapter(adapted, adapter)
+    set_adapter_weights(adapted, adapter)
     for module in adapted.modules():
-        module.cast_input_dtype_enabled = True  # There is no autocast here.
+        module.cast_input_dtype_enabled = True  # PEFT must cast each input itself, since no autocast is active.
     return adapted
 
 
-class _FarEnough(Exception):
-    pass
+class _EndOfPart(Exception):
+    """Ends a forward pass at the first layer that is outside the checked part."""
 
 
 @torch.no_grad()
-def probe_logits(model: Any, part: Part) -> torch.Tensor:
-    """Of a part: what the output makes of the first hidden states that a layer beyond it would get."""
+def probe_logits(model: Any, part: CheckedPart) -> torch.Tensor:
+    """Returns the model's logits for a fixed sequence of tokens.
+
+    If the part is not the whole model, the output layer is applied to the normalised hidden states that enter the first
+    layer outside the part.
+    """
     lm = unwrapped(model.eval())
-    size = lm.config.get_text_config().vocab_size
-    tokens = torch.linspace(size // 50 + 2, size // 2, _PROBE_TOKENS).long()[None]
-    reached: list[torch.Tensor] = []
+    vocab_size = lm.config.get_text_config().vocab_size
+    tokens = torch.linspace(vocab_size // 50 + 2, vocab_size // 2, _PROBE_TOKENS).long()[None]
+    hidden_states: list[torch.Tensor] = []
 
-    def stop(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        reached.append(args[0] if args else options["hidden_states"])
-        raise _FarEnough
+    def stop(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hidden_states.append(args[0] if args else kwargs["hidden_states"])
+        raise _EndOfPart
 
-    beyond = [
+    next_layers = [
         module for path, module in lm.named_modules() if layer_number(path) == part.layers and path[-1:].isdigit()
     ]
-    hooks = [module.register_forward_pre_hook(stop, with_kwargs=True) for module in beyond if part.layers is not None]
+    hooks = [
+        module.register_forward_pre_hook(stop, with_kwargs=True) for module in next_layers if part.layers is not None
+    ]
     try:
         logits = lm(input_ids=tokens, use_cache=False).logits
-    except _FarEnough:
-        hidden = reached[0].float().reshape(_PROBE_TOKENS, -1)[:, : lm.get_output_embeddings().weight.shape[1]]
+    except _EndOfPart:
+        hidden = hidden_states[0].float().reshape(_PROBE_TOKENS, -1)[:, : lm.get_output_embeddings().weight.shape[1]]
         logits = lm.get_output_embeddings()(
             torch.nn.functional.normalize(hidden).to(lm.get_input_embeddings().weight.dtype)
         )
@@ -140,20 +166,26 @@ def probe_logits(model: Any, part: Part) -> torch.Tensor:
     return logits.float().reshape(_PROBE_TOKENS, -1)  # type: ignore[no-any-return]
 
 
-def logit_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Adding one number to all of a position's logits changes nothing, so that does not count as their length."""
-    found, expected = (each.clamp(-1e4, 1e4) for each in (found, expected))  # Some models rule tokens out with -inf.
-    found, expected = (each - each.mean(1, keepdim=True) for each in (found, expected))
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).median())
+def logit_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Returns the distance between two sets of logits, relative to the norm of `expected`, at the median position.
+
+    The median is used because rounding can route a token or two to other experts. Each position's logits are centred
+    first, since adding a constant to them changes no probability.
+    """
+    actual, expected = (
+        logits.clamp(-1e4, 1e4) for logits in (actual, expected)
+    )  # Some models rule tokens out with -inf.
+    actual, expected = (logits - logits.mean(1, keepdim=True) for logits in (actual, expected))
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).median())
 
 
-def compare_logits(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    if not (error := logit_error(found, expected)) <= tolerance:
+def compare_logits(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    if not (error := logit_error(actual, expected)) <= tolerance:
         raise failed(f"its logits differ from the trained model's by {error:.1%}")
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    """Of the values: transformers widens some weights as it loads them."""
+    """Returns a tensor's shape and a hash of its values in fp32, since transformers widens some weights on loading."""
     digest = xxhash.xxh3_128()
     for piece in torch.split(tensor.detach().flatten(), 1 << 24):
         digest.update(piece.float().numpy().data)
@@ -161,6 +193,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def compare_tensors(trained: Mapping[str, str], loaded: Mapping[str, str]) -> None:
+    """Fails the check unless both sides have the same tensor names, with the same digest or shape for each."""
     for name in sorted(loaded.keys() | trained.keys()):
         if name not in trained or name not in loaded:
             raise failed(f"{name} is {'missing' if name in loaded else 'not a weight of this model'}")
@@ -170,9 +203,10 @@ def compare_tensors(trained: Mapping[str, str], loaded: Mapping[str, str]) -> No
 
 @contextmanager
 def load_errors_as_failures() -> Iterator[None]:
+    """Turns any exception from loading an export into a failure of its check."""
     try:
         yield
     except OrchError:
         raise
-    except Exception as error:  # It runs any of transformers' classes.
+    except Exception as error:  # Each of transformers' model classes can raise errors of its own.
         raise failed(f"it does not load: {error}") from error

@@ -21,6 +21,6 @@ def export_checkpoint(
 ) -> str:
     """Writes the named format, or else the run's default, and returns a sentence that says what the check covered."""
     export_format = format_named(format_name) if format_name else default_format(spec.recipe.training, merge=merge)
-    # Beside the result: a base model can be larger than the system's temporary folder.
+    # The scratch folder is beside the result, since a base model can be too large for the system's temporary folder.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         return RunFolders(store, spec, Path(scratch)).convert(manifest, folder, export_format)

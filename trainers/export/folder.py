@@ -19,7 +19,7 @@ from orchestrator.models.footprint import EXPORT_SHARD_BYTES
 from orchestrator.storage.folder_sync import write_checksums
 from trainers.export import check
 from trainers.export.blueprint import Origin
-from trainers.export.settings import hold_to_own_tokenizer, write_json, write_tokenizer
+from trainers.export.settings import pin_tokenizer_class, write_json, write_tokenizer
 from trainers.train.model_parts import path_of, text_body, tower_test
 from trainers.train.stored import Tensors
 
@@ -53,37 +53,48 @@ def pretrained_folder(folder: Path, origin: Origin) -> Iterator[Origin]:
         pad_token = write_tokenizer(folder, origin.tokenizer_files, origin.stop_tokens)
     yield replace(origin, pad_token=pad_token)
     with check.load_errors_as_failures():
-        hold_to_own_tokenizer(folder)
+        pin_tokenizer_class(folder)
     for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files readable only by their owner.
         shutil.copymode(folder / "tokenizer.json", weights_file)
 
 
 def collect_adapter(origin: Origin, weights: Weights) -> tuple[Origin, Tensors]:
     """Returns the adapter in fp32, with its names and shapes checked, and the origin whose base those names fit."""
-    origin, adapter = _in_own_class(origin, dict(require_finite((name, tensor.float()) for name, tensor in weights)))
+    origin, adapter = _adapter_for_full_class(
+        origin, dict(require_finite((name, tensor.float()) for name, tensor in weights))
+    )
     check.compare_names(origin, adapter)
     return origin, adapter
 
 
-def _in_own_class(origin: Origin, adapter: Tensors) -> tuple[Origin, Tensors]:
-    """The first release adapted a checkpoint's text-only class, or else its tower too, where nothing was learnt."""
+def _adapter_for_full_class(origin: Origin, adapter: Tensors) -> tuple[Origin, Tensors]:
+    """Renames an adapter of the first release so that it fits the class that its base's config.json names.
+
+    For a multimodal base, that release adapted either the text-only class or the vision and audio towers too. The
+    towers' adapters learnt nothing, and are dropped. An adapter of any later release is returned unchanged.
+    """
     if origin.base.sets_towers_apart:
         return origin, adapter
-    own = replace(origin.base, sets_towers_apart=True)
-    trained, wanted = origin.base.skeleton(), own.skeleton()
-    old, new = ([text_body(lm)[0], path_of(lm, lm.get_output_embeddings())] for lm in (trained, wanted))
-    is_frozen, renamed = tower_test(wanted), {}
+    full_base = replace(origin.base, sets_towers_apart=True)
+    trained_model, full_model = origin.base.skeleton(), full_base.skeleton()
+    old_paths, new_paths = (
+        [text_body(lm)[0], path_of(lm, lm.get_output_embeddings())] for lm in (trained_model, full_model)
+    )
+    is_frozen, renamed = tower_test(full_model), {}
     for name, tensor in adapter.items():
         path = name.removeprefix(check.PEFT_PREFIX)
-        moves = (
-            to + path.removeprefix(start) for start, to in zip(old, new, strict=True) if path.startswith(f"{start}.")
+        moved_paths = (
+            new_path + path.removeprefix(old_path)
+            for old_path, new_path in zip(old_paths, new_paths, strict=True)
+            if path.startswith(f"{old_path}.")
         )
-        if not is_frozen(path := next(moves, path)):
+        if not is_frozen(path := next(moved_paths, path)):
             renamed[check.PEFT_PREFIX + path] = tensor
-    return replace(origin, base=own), renamed
+    return replace(origin, base=full_base), renamed
 
 
 def require_finite(weights: Weights) -> Weights:
+    """Yields the weights on the CPU, and fails the check at any NaN or infinity."""
     for name, tensor in weights:
         if not tensor.isfinite().all():
             raise check.failed(f"{name} has values that are not finite")
@@ -91,49 +102,53 @@ def require_finite(weights: Weights) -> Weights:
 
 
 def split_into_shards(weights: Weights) -> Iterator[Tensors]:
-    """A module's weights stay together, since its stored form may join them."""
+    """Groups weights into shards. A module's weights stay in one shard, since its stored form may fuse them."""
     shard: Tensors = {}
-    size, last = 0, None
+    shard_bytes, last_module = 0, None
     for name, tensor in weights:
-        if shard and size + tensor.nbytes > EXPORT_SHARD_BYTES and name.rsplit(".", 2)[0] != last:
+        if shard and shard_bytes + tensor.nbytes > EXPORT_SHARD_BYTES and name.rsplit(".", 2)[0] != last_module:
             yield shard
-            shard, size = {}, 0
-        shard[name], last = tensor, name.rsplit(".", 2)[0] if name.count(".") > 2 else None
-        size += tensor.nbytes
+            shard, shard_bytes = {}, 0
+        shard[name], last_module = tensor, name.rsplit(".", 2)[0] if name.count(".") > 2 else None
+        shard_bytes += tensor.nbytes
     yield shard
 
 
 def write_shards(folder: Path, shards: Iterable[Tensors]) -> None:
-    contents: list[list[str]] = []
+    """Writes safetensors files, and their index if there are several. Each shard is emptied once it is written."""
+    names_by_shard: list[list[str]] = []
     total_bytes = 0
     for shard in shards:
         save_file(
             {name: tensor.contiguous() for name, tensor in shard.items()},
-            folder / f"{len(contents)}.part",
+            folder / f"{len(names_by_shard)}.part",
             SAFETENSORS_METADATA,
         )
-        contents.append(list(shard))
+        names_by_shard.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    files = [f"model-{number:05d}-of-{len(contents):05d}.safetensors" for number in range(1, len(contents) + 1)]
-    if len(contents) > 1:
-        places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+    files = [
+        f"model-{number:05d}-of-{len(names_by_shard):05d}.safetensors" for number in range(1, len(names_by_shard) + 1)
+    ]
+    if len(names_by_shard) > 1:
+        weight_map = {name: file for file, names in zip(files, names_by_shard, strict=True) for name in names}
         write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}, "weight_map": places}
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         )
     for number, file in enumerate(files):
-        (folder / f"{number}.part").rename(folder / (file if len(contents) > 1 else "model.safetensors"))
+        (folder / f"{number}.part").rename(folder / (file if len(names_by_shard) > 1 else "model.safetensors"))
 
 
 def write_generation_config(folder: Path, origin: Origin, config: Any) -> list[int]:
-    """Returns the tokens at which it stops."""
+    """Writes generation_config.json, and returns the tokens at which generation stops."""
     generation = dict(origin.blueprint.generation or GenerationConfig.from_model_config(config).to_diff_dict())
-    own = token_ids(generation.get("eos_token_id")) or token_ids(
+    base_stops = token_ids(generation.get("eos_token_id")) or token_ids(
         getattr(config.get_text_config(), "eos_token_id", None)
     )
-    if (stops := token_ids(own, origin.stop_tokens)) != token_ids(generation.get("eos_token_id")):
+    if (stops := token_ids(base_stops, origin.stop_tokens)) != token_ids(generation.get("eos_token_id")):
         generation["eos_token_id"] = stops
-        generation.pop("_from_model_config", None)  # transformers would be free to take the config's again.
+        # With this key, transformers could take the stop tokens from config.json again.
+        generation.pop("_from_model_config", None)
     if generation.get("pad_token_id") is None and origin.pad_token is not None:
         generation["pad_token_id"] = origin.pad_token
     write_json(folder / "generation_config.json", generation)

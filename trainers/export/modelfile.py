@@ -1,4 +1,4 @@
-"""Ollama's Modelfile for a whole model. Ollama runs no Jinja, and would guess a template of its own."""
+"""Writes Ollama's Modelfile for a whole model. Ollama runs no Jinja, and would otherwise guess a chat template."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,9 +20,12 @@ _TEMPLATE = (
 
 
 def modelfile(tokenizer_files: Mapping[str, bytes], stop_tokens: Iterable[int]) -> str:
-    """Its template writes system, user and assistant messages as the export's own does. It knows no tools."""
+    """Returns the Modelfile's text.
+
+    Its Go template renders system, user and assistant messages as the export's chat template does, but not tool calls.
+    """
     tokenizer, lines = ModelTokenizer("the export", dict(tokenizer_files)), ["FROM ."]
-    with suppress(InputError):  # A run on plain text has not needed its template to work.
+    with suppress(InputError):  # A run on plain text may have a chat template that does not work.
         if "default" in tokenizer.own_templates and (template := _go_template(tokenizer)):
             lines.append(f'TEMPLATE """{template}"""')
     stops = filter(None, map(tokenizer.backend.id_to_token, stop_tokens))
@@ -31,21 +34,23 @@ def modelfile(tokenizer_files: Mapping[str, bytes], stop_tokens: Iterable[int]) 
 
 
 def _go_template(tokenizer: ModelTokenizer) -> str | None:
+    """Translates the chat template by rendering probe messages. Returns None if the template drops one of them."""
     dialect = tokenizer.renderer(tools=False).dialect
 
-    def around(*turns: Turn) -> list[str]:
+    def text_around(*turns: Turn) -> list[str]:
         """Returns what the template writes before, between and after these messages, or nothing if it loses one."""
         text = dialect.tried(*turns, prompt=True) + dialect.heading
-        places = [(text.find(turn.text), len(turn.text)) for turn in turns]
-        if any(start < 0 for start, _ in places):
+        spans = [(text.find(turn.text), len(turn.text)) for turn in turns]
+        if any(start < 0 for start, _ in spans):
             return []
-        return [text[start + size : end] for (start, size), (end, _) in pairwise([(0, 0), *places, (len(text), 0)])]
+        return [text[start + size : end] for (start, size), (end, _) in pairwise([(0, 0), *spans, (len(text), 0)])]
 
-    if not (chat := around(ASK, ANSWER, AGAIN)):
+    if not (chat := text_around(ASK, ANSWER, AGAIN)):
         return None
-    ruled = around(RULE, ASK) or [chat[0], "\n\n"]  # Without a system role, its text leads the first message.
+    # If the template has no system role, the system text leads the first message.
+    around_system = text_around(RULE, ASK) or [chat[0], "\n\n"]
     texts = dict(zip(("START", "AFTER_USER", "AFTER_ANSWER", "PROMPT"), chat, strict=True))
-    texts |= {"BEFORE_SYSTEM": ruled[0], "AFTER_SYSTEM": ruled[1]}
-    # As Go's string literals, so that no character of theirs can act as part of the template or of the Modelfile.
+    texts |= {"BEFORE_SYSTEM": around_system[0], "AFTER_SYSTEM": around_system[1]}
+    # The texts become Go string literals, so that none of their characters acts as template or Modelfile syntax.
     literals = {name: json.dumps(text, ensure_ascii=False).replace('\\"', "\\x22") for name, text in texts.items()}
     return " ".join(literals.get(word, word) for word in _TEMPLATE.split(" "))

@@ -1,4 +1,4 @@
-"""Make a run's start, or its result, a folder on this machine. That may take converting a checkpoint, or a merge."""
+"""Puts a run's starting weights, its result or a checkpoint in a model folder, converting or merging as needed."""
 
 import json
 from collections.abc import Callable
@@ -37,7 +37,10 @@ _SAMPLE_SEQUENCES = 64
 
 @dataclass(frozen=True)
 class RunFolders:
-    """Each is made once in `scratch`, however many processes ask. `downloaded` is told the bytes."""
+    """Makes a run's model folders in `scratch`, each only once however many processes ask for it.
+
+    `downloaded` is called with the bytes of each download from the store.
+    """
 
     store: Store
     spec: RunSpec
@@ -45,43 +48,51 @@ class RunFolders:
     downloaded: Callable[[int], None] = lambda n_bytes: None
 
     def base(self) -> str:
-        """The whole model that the run trains, or adapts. A hub's files are downloaded as they are read."""
-        where = self._unmerged_base()
+        """Returns the location of the whole model that the run trains or adapts.
+
+        This may be a hub id, whose files are downloaded only as they are read.
+        """
+        location = self._unmerged_base()
         if not self.spec.recipe.merges_adapter:
-            return where
-        return str(filled_once(self.scratch / "merged-base", lambda folder: self._merge(where, folder)))
+            return location
+        return str(
+            filled_once(self.scratch / "merged-base", lambda folder: self._merge_first_adapter(location, folder))
+        )
 
     def first_adapter(self) -> Path | None:
-        """The one that the run goes on from."""
+        """Returns the folder of the adapter that the run starts from, if it has one."""
         location = self.spec.recipe.start.adapter
         if "adapter" in self.spec.uploads:
-            return self._upload("adapter")
+            return self._uploaded_folder("adapter")
         if location and (named := named_run(location)):
-            return self._of(*named)
+            return self._result_of(*named)
         return self._from_bucket(location, "first-adapter", [adapters.CONFIG, adapters.WEIGHTS]) if location else None
 
     def result(self, step: int | None, *, whole: bool = False) -> Path:
-        """As `orch export` would write it."""
-        found, training = find_result(self.store, self.spec.name, step), self.spec.recipe.training
+        """Returns the run's result as `orch export` would write it.
+
+        With `whole`, an adapter is merged into its base.
+        """
+        result, training = find_result(self.store, self.spec.name, step), self.spec.recipe.training
         export_format = default_format(training, merge=whole)
         is_merged = export_format.needs_merge(training)
 
         def fill(folder: Path) -> None:
-            if found.folder and export_format.can_copy_output(training):
-                self.downloaded(get_folder(self.store, found.folder, folder))
+            if result.folder and export_format.can_copy_output(training):
+                self.downloaded(get_folder(self.store, result.folder, folder))
                 _check_sums(folder, f"The result of {self.spec.name}")
             else:
-                self.convert(choose_checkpoint(self.store, self.spec.name, found.step), folder, export_format)
+                self.convert(choose_checkpoint(self.store, self.spec.name, result.step), folder, export_format)
                 self.downloaded(0 if is_merged else folder_bytes(folder))
 
-        return filled_once(self.scratch / f"result-{found.step}{'-merged' * is_merged}", fill)
+        return filled_once(self.scratch / f"result-{result.step}{'-merged' * is_merged}", fill)
 
     def convert(self, manifest: Manifest, folder: Path, export_format: ExportFormat) -> str:
-        """Returns what the export's check covered."""
+        """Writes a checkpoint as a model folder, and returns a sentence that says what the export's check covered."""
         spec, recipe = self.spec, self.spec.recipe
         blueprint = Blueprint.from_json(read_extra(self.store, manifest)["blueprint"])
-        weights = ((name.removeprefix(WEIGHTS), t) for name, t in read_tensors(self.store, manifest, WEIGHTS))
-        # The first release did not decode the way that transformers writes infinity.
+        weights = ((name.removeprefix(WEIGHTS), tensor) for name, tensor in read_tensors(self.store, manifest, WEIGHTS))
+        # The config is parsed again, since the first release stored infinity undecoded, as transformers writes it.
         base = base_of(parse_settings(json.dumps(blueprint.config).encode(), spec.name), recipe, spec.setup)
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
@@ -98,7 +109,7 @@ class RunFolders:
         return PackedData(self.store, self.spec.data, self.scratch / "data").tokenizer_files()
 
     def _first_sequences(self) -> list[Packed]:
-        """Returns only sequences that were trained."""
+        """Returns the first sequences in the run's order of training, but no more than the run has trained on."""
         spec = self.spec
         assert spec.data
         count = min(_SAMPLE_SEQUENCES, spec.data.sequences, (spec.total_steps or 1) * spec.recipe.batch_size)
@@ -107,47 +118,62 @@ class RunFolders:
     def _unmerged_base(self) -> str:
         recipe, model = self.spec.recipe, str(self.spec.recipe.model)
         if named := named_run(recipe.start.weights):
-            return str(self._of(*named))
+            return str(self._result_of(*named))
         if "model" in self.spec.uploads:
-            return str(self._upload("model"))
+            return str(self._uploaded_folder("model"))
         if not bucket_models.in_bucket(model):
             return model
         check_bucket_base_unchanged(self.store, self.spec)
         names = hub.needed_files(model, weights=not recipe.training.from_scratch)
         return str(self._from_bucket(model, "base", names))
 
-    def _of(self, run: str, step: int | None) -> Path:
+    def _result_of(self, run: str, step: int | None) -> Path:
+        """Returns the result of another run, which this run starts from."""
         spec, parent = find_result(self.store, run, step).spec, parent_of(self.spec)
-        if not (parent if parent and parent.run == run else Dependency(run, None)).is_of(spec, self.spec):
+        if not (parent if parent and parent.run == run else Dependency(run, None)).refers_to(spec, self.spec):
             raise OrchError(f"{self.spec.name} starts from {run}, which was deleted. The run of that name is another.")
         return replace(self, spec=spec, scratch=self.scratch / f"run-{run}").result(step)
 
-    def _upload(self, kind: str) -> Path:
+    def _uploaded_folder(self, kind: str) -> Path:
+        """Downloads the folder of this kind that was uploaded at the launch."""
         prefix = self.spec.uploads[kind]
         return filled_once(
-            self.scratch / "uploads" / kind, lambda to: self.downloaded(get_folder(self.store, prefix, to))
+            self.scratch / "uploads" / kind, lambda folder: self.downloaded(get_folder(self.store, prefix, folder))
         )
 
     def _from_bucket(self, location: str, name: str, files: list[str]) -> Path:
+        """Downloads the given files from a bucket.
+
+        A run's output is downloaded whole, and its checksums are checked.
+        """
+
         def fill(folder: Path) -> None:
-            is_ours = is_result(self.store, location)
+            is_run_output = is_result(self.store, location)
             source = open_store(location, self.spec.recipe.checkpoint.max_unsaved_minutes * 60)
             in_parallel(
-                lambda file: source.get_file(file, folder / file), bucket_models.entries(location) if is_ours else files
+                lambda file: source.get_file(file, folder / file),
+                bucket_models.entries(location) if is_run_output else files,
             )
             self.downloaded(folder_bytes(folder))
-            if is_ours:
+            if is_run_output:
                 _check_sums(folder, location)
 
         return filled_once(self.scratch / name, fill)
 
-    def _merge(self, where: str, folder: Path) -> None:
+    def _merge_first_adapter(self, base_location: str, folder: Path) -> None:
+        """Writes the base with the run's starting adapter merged into it."""
         recipe, adapter = self.spec.recipe.model_copy(update={"method": "lora"}), self.first_adapter()
         assert adapter
-        base = with_files(base_of(read_config(where, recipe.revision), recipe, self.spec.setup), where, recipe.revision)
-        size, tokens = base.config().get_text_config().vocab_size, sorted(recipe.start.tokens)
-        rows, vocabulary = tuple(token for token in tokens if token < size), max(tokens, default=0) + 1
-        setup = base.setup.replace(rows=rows, fresh_rows=(), vocabulary=vocabulary if vocabulary > size else 0)
+        base = with_files(
+            base_of(read_config(base_location, recipe.revision), recipe, self.spec.setup),
+            base_location,
+            recipe.revision,
+        )
+        base_vocabulary, tokens = base.config().get_text_config().vocab_size, sorted(recipe.start.tokens)
+        rows, vocabulary = tuple(token for token in tokens if token < base_vocabulary), max(tokens, default=0) + 1
+        setup = base.setup.replace(
+            rows=rows, fresh_rows=(), vocabulary=vocabulary if vocabulary > base_vocabulary else 0
+        )
         base = replace(base, setup=setup)
         origin = Origin(recipe, Blueprint.of(base, base.saved_precision()), base, self.tokenizer_files())
         weights = own_tensors(load_file(adapter / adapters.WEIGHTS), base, recipe)

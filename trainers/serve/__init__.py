@@ -1,1 +1,1 @@
-"""The job that serves a model behind a key."""
+"""The job that serves a run's model, behind an API key."""

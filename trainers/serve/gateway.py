@@ -1,6 +1,6 @@
-"""An HTTP proxy that lets only the holder of a key reach an inference server, and knows how long that has been idle.
+"""An HTTP proxy that lets only the holder of an API key reach an inference server, and tracks the server's idle time.
 
-Only a whole request with the key is use of the server. No wait on a client or on the server is without a limit.
+Only a complete request with the key counts as use of the server. Every wait on a client or on the server has a timeout.
 """
 
 import asyncio
@@ -17,10 +17,10 @@ import h11
 from orchestrator.system.ports import CHALLENGE_HEADER, HEALTH_PATH, PROOF_HEADER, proof_of_key
 
 MAX_BODY_BYTES = 64_000_000
-CLIENT_LIMIT_S = 60.0  # For a request to arrive, and for each piece of the answer to be taken.
-ANSWER_LIMIT_S = 600.0  # For each piece of the server's answer. OpenAI's client waits as long.
+CLIENT_LIMIT_S = 60.0  # A client has this long to send its request, and to take each piece of the answer.
+ANSWER_LIMIT_S = 600.0  # The server has this long for each piece of its answer. OpenAI's client waits as long.
 _READ_BYTES = 1 << 16
-_NOT_PASSED_ON = (b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
+_DROPPED_HEADERS = (b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -43,7 +43,7 @@ class _Peer:
 
 
 class Gateway:
-    """Each connection carries one request, so that every request's key is checked."""
+    """The proxy. Each connection carries only one request, so that every request's key is checked."""
 
     def __init__(self, socket_path: str, key: str) -> None:
         self._socket_path, self._key = socket_path, key
@@ -54,8 +54,10 @@ class Gateway:
         return 0.0 if self._answers_awaited else time.monotonic() - self._used_at
 
     async def connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Handles one client's connection."""
         client = _Peer(h11.Connection(h11.SERVER), reader, writer)
-        # A task that ends cancelled would have asyncio log a traceback for each open connection at the end.
+        # Cancellation is suppressed, since asyncio would otherwise log a traceback for each open connection at
+        # shutdown.
         with closing(writer), suppress(OSError, h11.ProtocolError, asyncio.CancelledError):
             async with asyncio.timeout(CLIENT_LIMIT_S):
                 admitted = await self._admit(client)
@@ -63,7 +65,7 @@ class Gateway:
                 await self._answer(client, *admitted)
 
     async def _admit(self, client: _Peer) -> tuple[h11.Request, bytes] | None:
-        """Returns the request and its body, unless it has been answered here."""
+        """Returns the request and its body, or None if the gateway has answered it: a health check or a refusal."""
         if not isinstance(request := await client.receive(), h11.Request):
             return None
         headers = dict(request.headers)
@@ -80,7 +82,7 @@ class Gateway:
         return None
 
     async def _answer(self, client: _Peer, request: h11.Request, body: bytes) -> None:
-        """A client that hangs up ends its request, so that the server stops working on it."""
+        """Forwards the request until it is answered. If the client hangs up, the server's work on it is cancelled."""
         tasks = [asyncio.create_task(self._forward(client, request, body)), asyncio.create_task(_drain(client))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -94,7 +96,7 @@ class Gateway:
             reader, writer = await asyncio.open_unix_connection(self._socket_path)
             with closing(writer):
                 server = _Peer(h11.Connection(h11.CLIENT), reader, writer)
-                headers = [*_passed_on(request.headers), (b"content-length", b"%d" % len(body))]
+                headers = [*_forwarded_headers(request.headers), (b"content-length", b"%d" % len(body))]
                 head = replace(request, headers=headers, http_version=b"1.1")  # type: ignore[arg-type]
                 await server.send(head, h11.Data(body), h11.EndOfMessage())
                 await self._pass_answer(server, client)
@@ -110,7 +112,7 @@ class Gateway:
             finally:
                 self._answers_awaited, self._used_at = self._answers_awaited - 1, time.monotonic()
             if isinstance(event, h11.Response):
-                headers = _passed_on(event.headers)
+                headers = _forwarded_headers(event.headers)
                 await client.send(h11.Response(status_code=event.status_code, headers=headers, reason=event.reason))
             elif isinstance(event, h11.Data | h11.EndOfMessage):
                 await client.send(event)
@@ -118,8 +120,9 @@ class Gateway:
                 raise ConnectionResetError
 
 
-def _passed_on(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [*(each for each in headers if each[0] not in _NOT_PASSED_ON), (b"connection", b"close")]
+def _forwarded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """Returns the headers to forward, which always close the connection after one exchange."""
+    return [*(header for header in headers if header[0] not in _DROPPED_HEADERS), (b"connection", b"close")]
 
 
 async def _read_body(client: _Peer) -> bytes | None:
@@ -135,12 +138,16 @@ async def _read_body(client: _Peer) -> bytes | None:
 
 
 async def _drain(client: _Peer) -> None:
+    """Discards the client's input, and returns when the client hangs up."""
     while await client.reader.read(_READ_BYTES):
         pass
 
 
 async def _refuse(client: _Peer, status: HTTPStatus, message: str) -> None:
-    """Sends an error in the form of OpenAI's. Closing with input unread would reset the connection, and lose it."""
+    """Sends an error in OpenAI's format, and then reads the rest of the request.
+
+    Closing with unread input would reset the connection, and the client would lose the error.
+    """
     challenge = [(b"www-authenticate", b"Bearer")] if status == HTTPStatus.UNAUTHORIZED else []
     await _reply(client, status, {"error": {"message": message, "type": status.name.lower()}}, challenge)
     while client.http.their_state is h11.SEND_BODY:
@@ -149,7 +156,11 @@ async def _refuse(client: _Peer, status: HTTPStatus, message: str) -> None:
 
 async def _reply(client: _Peer, status: HTTPStatus, document: object, headers: Headers) -> None:
     body = json.dumps(document).encode()
-    headers = [*_passed_on(headers), (b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    headers = [
+        *_forwarded_headers(headers),
+        (b"content-type", b"application/json"),
+        (b"content-length", b"%d" % len(body)),
+    ]
     await client.send(h11.Response(status_code=status, headers=headers, reason=status.phrase.encode()))
     with suppress(h11.LocalProtocolError):  # The answer to HEAD has no body.
         await client.send(h11.Data(body), h11.EndOfMessage())

@@ -1,6 +1,6 @@
-"""`python -m trainers.serve.transformers_server MODEL SOCKET`: run `transformers serve` on a Unix socket.
+"""`python -m trainers.serve.transformers_server MODEL SOCKET`: runs `transformers serve` on a Unix socket.
 
-Its own command offers only a TCP port, which every user of the computer could reach without a key.
+That command itself offers only a TCP port, which every user of the computer could reach without a key.
 """
 
 import sys
@@ -15,4 +15,4 @@ class _OnSocket(Serve):  # type: ignore[misc]
 
 
 if __name__ == "__main__":
-    _OnSocket(sys.argv[1], non_blocking=True)  # With this option it calls `start_server`.
+    _OnSocket(sys.argv[1], non_blocking=True)  # With `non_blocking`, the constructor calls `start_server`.

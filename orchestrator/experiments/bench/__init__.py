@@ -1,1 +1,1 @@
-"""Benches: run a recipe briefly on several machines, and measure what the planner otherwise estimates."""
+"""A bench runs a recipe briefly on several machines, and measures the speeds that the planner otherwise estimates."""

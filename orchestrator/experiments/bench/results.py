@@ -1,4 +1,4 @@
-"""What a bench found: each machine's speed, how it scales, what the whole job would cost, and GPU samples."""
+"""The results of a bench: each machine's speed, how it scales, what the whole job would cost, and GPU samples."""
 
 import csv
 import math
@@ -17,19 +17,22 @@ from orchestrator.runs.streams.metrics import GpuSamples
 
 @dataclass(frozen=True)
 class Result:
-    gpu: str  # Empty on this computer.
+    """What one trial measured."""
+
+    gpu: str  # The name is empty on this computer.
     gpu_count: int
     run: str | None = None
-    problem: str = ""  # Why there is no speed.
-    offer: Offer | None = None  # The machine that was measured.
+    problem: str = ""  # This says why no speed was measured.
+    offer: Offer | None = None  # This is the machine that was measured.
     spent_usd: float = 0.0
     tokens_per_second: float | None = None
-    scaling_efficiency: float | None = None  # Speed per GPU, against the fewest of the same card.
-    job_offer: Offer | None = None  # The best offer of this machine for the whole job.
+    # This is the speed per GPU, relative to the trial with the fewest GPUs of the same type.
+    scaling_efficiency: float | None = None
+    job_offer: Offer | None = None  # This is the best offer of the same kind of machine for the whole job.
     job_hours: float | None = None
     job_usd: float | None = None
     samples: GpuSamples | None = None
-    warm_at: float = 0.0  # Samples before this are of set-up and warm-up.
+    warm_at: float = 0.0  # Samples before this time belong to the set-up and the warm-up.
 
     @property
     def usd_per_hour(self) -> float:
@@ -43,13 +46,13 @@ class Result:
 
     @property
     def gpu_figures(self) -> dict[str, float | None]:
-        """After warm-up, over all GPUs: the mean utilisation and power, the highest memory and temperature."""
+        """The mean utilisation and power, and the highest memory and temperature, over all GPUs after the warm-up."""
         figures: dict[str, float | None] = {}
         for name in ("utilization_percent", "memory_gib", "temperature_c", "power_w"):
-            mean = name in ("utilization_percent", "power_w")
+            is_averaged = name in ("utilization_percent", "power_w")
             values = getattr(self.samples, name)[self.samples.at >= self.warm_at] if self.samples else np.empty(0)
             values = values[np.isfinite(values)]
-            figures[name] = float(values.mean() if mean else values.max()) if len(values) else None
+            figures[name] = float(values.mean() if is_averaged else values.max()) if len(values) else None
         return figures
 
     def to_json(self) -> dict[str, Any]:
@@ -72,15 +75,20 @@ class Result:
 
 
 def with_scaling(results: Sequence[Result]) -> list[Result]:
-    def card(result: Result) -> str:
+    """Returns the results with their `scaling_efficiency` filled in."""
+
+    def gpu_type(result: Result) -> str:
         return kind_of(result.offer)[0] if result.offer else result.gpu
 
-    per_gpu: dict[str, float] = {}
+    base_speed_per_gpu: dict[str, float] = {}
     for result in sorted(results, key=lambda result: result.gpu_count):
         if result.tokens_per_second:
-            per_gpu.setdefault(card(result), result.tokens_per_second / result.gpu_count)
+            base_speed_per_gpu.setdefault(gpu_type(result), result.tokens_per_second / result.gpu_count)
     return [
-        replace(result, scaling_efficiency=result.tokens_per_second / result.gpu_count / per_gpu[card(result)])
+        replace(
+            result,
+            scaling_efficiency=result.tokens_per_second / result.gpu_count / base_speed_per_gpu[gpu_type(result)],
+        )
         if result.tokens_per_second
         else result
         for result in results
@@ -88,7 +96,10 @@ def with_scaling(results: Sequence[Result]) -> list[Result]:
 
 
 def write_samples(path: Path, results: Sequence[Result]) -> None:
-    """A row for each GPU and second. The only text is the run's name, which cannot start a formula."""
+    """Writes a CSV file with a row for each GPU and second.
+
+    Nothing needs escaping for spreadsheets: the only text is the run's name, which cannot start a formula.
+    """
     try:
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)

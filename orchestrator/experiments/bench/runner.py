@@ -1,4 +1,7 @@
-"""Run a bench's trials one after another. Each is a run of its own, cancelled as soon as it is measured."""
+"""Runs a bench's trials one after another, and measures their speed.
+
+Each trial is a run of its own, which is cancelled as soon as it has been measured for long enough.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -25,26 +28,30 @@ from orchestrator.supervisor.control import request_cancel, supervise
 
 Observer = Callable[[BenchTrial, Status, Sequence[Notice]], None]
 
-_NO_SPEED = 'It reported no speed. Have it append lines like {"tokens_per_second": 1234} to $ORCH_METRICS_FILE.'
+_NO_SPEED_MESSAGE = 'It reported no speed. Have it append lines like {"tokens_per_second": 1234} to $ORCH_METRICS_FILE.'
 
 
 def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Observer | None = None) -> list[Result]:
-    """Returns once every machine is gone. A trial that fails has a `problem`, and the others go on."""
+    """Runs the trials, and returns their results once every machine is gone.
+
+    The result of a trial that fails has a `problem`, and the other trials go on.
+    """
     runner = _BenchRunner(bench, provider, observer)
     try:
         if errors := runner.run():
             raise OrchError("\n".join(errors))
-    except KeyboardInterrupt:  # Unlike a real run, a trial has nothing that is worth leaving it running for.
+    except KeyboardInterrupt:  # Unlike a real run, a trial is not worth leaving running.
         runner.abandon()
         raise
     results = [
-        _result(bench, trial, trial.launch_plan)
+        _read_result(bench, trial, trial.launch_plan)
         if trial.launch_plan and trial.launch_plan.spec.name in runner.statuses
         else Result(trial.gpu, trial.count, problem=trial.problem or "The bench's budget is spent.")
         for trial in bench.trials
     ]
-    # Only now: a command's hours are scaled against its first GPU, which may have been measured last.
-    return with_scaling([_projected(result, bench) for result in results])
+    # The whole job is projected only after all trials, since a command's hours are scaled against its first GPU, which
+    # may have been measured last.
+    return with_scaling([_with_job_estimate(result, bench) for result in results])
 
 
 class _BenchRunner(GroupRunner):
@@ -55,43 +62,48 @@ class _BenchRunner(GroupRunner):
         self._stopwatch, self._observer = Stopwatch(bench.request.seconds), observer
         self._stopping: set[str] = set()
 
-    def heard(self, status: Status, news: Sequence[Notice]) -> None:
+    def on_status(self, status: Status, notices: Sequence[Notice]) -> None:
         run = status.state.run
         if run not in self._stopping and self._stopwatch.enough(status.state.active):
-            with suppress(StoreError):  # The next look tries again.
+            with suppress(StoreError):  # The supervisor's next poll tries again.
                 request_cancel(self.store, run, save=False)
                 self._stopping.add(run)
         if self._observer:
-            self._observer(self._trials[run], status, () if run in self._stopping else news)
+            self._observer(self._trials[run], status, () if run in self._stopping else notices)
 
     def abandon(self) -> None:
+        """Cancels the running trial, and waits until every machine is gone."""
         self._observer = None
-        for run in self.lanes:
+        for run in self.threads:
             request_cancel(self.store, run, save=False)
-        wait([lane.thread for lane in self.lanes.values()])
+        wait([thread.future for thread in self.threads.values()])
         for run in self.statuses:
             supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
 
 
-def _result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Result:
+def _read_result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Result:
+    """Reads a finished trial's result from the store. A speed measured on a GPU is saved for later plans."""
     store, spec = launch_plan.store, launch_plan.spec
     status, metrics = read_status(store, spec.name), read_metrics(store, spec.name)
     state = status.state
     result = Result(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
     attempt = next(
-        (each for each in reversed(state.attempts) if each.heartbeat and each.heartbeat.tokens_per_second), None
+        (attempt for attempt in reversed(state.attempts) if attempt.heartbeat and attempt.heartbeat.tokens_per_second),
+        None,
     )
     speed = steady_speed(metrics, attempt) if attempt and state.state != "failed" else None
     if attempt is None or attempt.heartbeat is None or speed is None:
-        return replace(result, problem=_NO_SPEED if state.state == "succeeded" else state.message)
-    warm = metrics.at[metrics.step == attempt.from_step + WARM_UP_STEPS]
+        return replace(result, problem=_NO_SPEED_MESSAGE if state.state == "succeeded" else state.message)
+    warm_times = metrics.at[metrics.step == attempt.from_step + WARM_UP_STEPS]
     result = replace(
         result,
         gpu=attempt.candidate.offer.gpu,
         offer=attempt.candidate.offer,
         tokens_per_second=speed.tokens_per_second,
         samples=read_gpu_samples(store, spec.name),
-        warm_at=float(warm[0]) if len(warm) else attempt.heartbeat.training_since or attempt.heartbeat.started_at,
+        warm_at=float(warm_times[0])
+        if len(warm_times)
+        else attempt.heartbeat.training_since or attempt.heartbeat.started_at,
     )
     if not attempt.candidate.offer.gpu:
         steps = bench.request.recipe.train.steps if spec.total_steps else attempt.heartbeat.total_steps
@@ -104,13 +116,13 @@ def _result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Result:
     return result
 
 
-def _projected(result: Result, bench: Bench) -> Result:
-    """The whole job on this kind of machine, as `orch plan` will now show it."""
+def _with_job_estimate(result: Result, bench: Bench) -> Result:
+    """Returns the result with the whole job's time and cost on its kind of machine, as `orch plan` would show them."""
     request, base, offer = bench.request, bench.base, result.offer
     if offer is None or not offer.gpu:
         return result
     recipe = with_provider(request.recipe, request.options.provider)
-    # A command's hours hold for the first of its GPUs, so that one stays in front.
+    # A command's `compute.hours` refer to the first of its GPUs, so that GPU stays first in the list.
     gpus = [*(recipe.compute.gpus or base.spec.recipe.compute.gpus)[:1], f"{offer.gpu}:{offer.gpu_count}"]
     with suppress(OrchError):  # A command may have no `compute.hours`.
         changed = override(recipe.without_limits(), [f"compute.gpus={','.join(gpus)}"])

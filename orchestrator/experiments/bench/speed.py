@@ -1,4 +1,4 @@
-"""When a trial has been measured for long enough, and its speed without the warm-up."""
+"""Tells when a trial has been measured for long enough, and computes its speed without the warm-up."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,17 @@ class Speed(NamedTuple):
 
 
 class Stopwatch:
-    """Runs on the worker's clock, and starts anew with each attempt."""
+    """Tells when a trial has been measured for long enough.
+
+    It uses the worker's clock, and restarts with each attempt.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._warm_at: dict[str, float] = {}
 
     def enough(self, attempt: Attempt | None) -> bool:
+        """Returns whether the attempt has run for the required time after its warm-up, and for enough steps."""
         if attempt is None or attempt.heartbeat is None or not attempt.heartbeat.tokens_per_second:
             return False
         steps = attempt.step - attempt.from_step  # A command may report speeds and no steps.
@@ -32,7 +36,7 @@ class Stopwatch:
 
 
 def steady_speed(metrics: Metrics, attempt: Attempt) -> Speed | None:
-    """Over the attempt's steps after its warm-up; failing those, the last speed that it reported."""
+    """Returns the attempt's speed over the steps after its warm-up, or else the last speed that it reported."""
     steady = (metrics.step > attempt.from_step + WARM_UP_STEPS) & (metrics.step <= attempt.step)
     steady &= np.isfinite(metrics.tokens_per_second) & (metrics.tokens_per_second > 0)
     speeds, step_s = metrics.tokens_per_second[steady], metrics.step_s[steady]

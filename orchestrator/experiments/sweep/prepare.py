@@ -1,4 +1,4 @@
-"""Check and plan every trial of a sweep before anything is rented, then store the plan."""
+"""Checks and plans every trial of a sweep before anything is rented, and then stores the plan."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from orchestrator.defaults.training import settle, total_steps, unsettled
 from orchestrator.experiments.sweep import space
 from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
 from orchestrator.experiments.sweep.results import load_sweep
-from orchestrator.experiments.sweep.runner import hold
+from orchestrator.experiments.sweep.runner import hold_sweep_lease
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
@@ -31,7 +31,8 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
-_LIGHT = WEIGHTS | TUNING | SCRIPT  # Trials that differ in nothing else share their data and their plan.
+# Trials that differ only in keys with these tags share their prepared data and their plan.
+_TAGS_SHARING_A_PLAN = WEIGHTS | TUNING | SCRIPT
 _BUDGET_MARGIN = 2.0
 _LONGEST_SUFFIX = len(f"-trial-{space.MAX_TRIALS}")
 
@@ -43,14 +44,17 @@ class SweepRequest:
     path: Path
     sets: Sequence[str] = ()
     options: LaunchOptions = field(default_factory=LaunchOptions)
-    has_former_defaults: bool = False
+    has_former_defaults: bool = False  # The sweep began before unset settings were derived, so it keeps fixed defaults.
 
     def recipe(self, *sets: str) -> Recipe:
+        """Loads the recipe with the user's `--set` values, followed by `sets`."""
         return load_recipe(self.path, [*self.sets, *sets])
 
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """A sweep that is ready to be stored, with a launch plan for each trial."""
+
     sweep: Sweep
     trials: Sequence[LaunchPlan]
     estimate_usd: float
@@ -62,6 +66,7 @@ class SweepPlan:
 
 
 def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambda _: None) -> SweepPlan:
+    """Draws the trials' values, plans each trial, and works out the sweep's budget."""
     recipe = request.recipe()
     section = space.section_of(recipe)
     if len(recipe.name) + _LONGEST_SUFFIX > MAX_NAME_LENGTH:
@@ -69,31 +74,39 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     _check_size(request, recipe)
     drawn = list(space.draw(section, recipe.train.seed))
     width = len(str(len(drawn)))
-    trials = [Trial(run=f"{recipe.name}-trial-{n:0{width}}", values=values) for n, values in enumerate(drawn, 1)]
-    recipes = [_whole_recipe(request, trial) for trial in trials]
+    trials = [
+        Trial(run=f"{recipe.name}-trial-{number:0{width}}", values=values) for number, values in enumerate(drawn, 1)
+    ]
+    recipes = [_full_recipe(request, trial) for trial in trials]
 
-    shared: dict[tuple[str, ...], LaunchPlan] = {}
+    shared_plans: dict[tuple[str, ...], LaunchPlan] = {}
     launch_plans = []
-    for trial, whole in zip(trials, recipes, strict=True):
-        light = {key: value for key, value in trial.values.items() if affects(key) in _LIGHT}
-        heavy = tuple(value for key, value in trial.values.items() if key not in light)
-        if heavy not in shared:
-            shared[heavy] = _prepare_trial(request, recipe.name, whole, trial, progress)
-        spec = shared[heavy].spec
-        check_name_is_free(shared[heavy].store, trial.run)
+    for trial, full_recipe in zip(trials, recipes, strict=True):
+        # Values that affect only the training are applied to a shared plan. The others each need a plan of their own.
+        tuned_values = {key: value for key, value in trial.values.items() if affects(key) in _TAGS_SHARING_A_PLAN}
+        plan_key = tuple(value for key, value in trial.values.items() if key not in tuned_values)
+        if plan_key not in shared_plans:
+            shared_plans[plan_key] = _prepare_trial(request, recipe.name, full_recipe, trial, progress)
+        spec = shared_plans[plan_key].spec
+        check_name_is_free(shared_plans[plan_key].store, trial.run)
         threads = spec.threads and max(1, spec.threads // min(section.parallel, len(trials)))
         as_written = unsettled(spec.recipe, spec.derived or ())
-        own, derived = settle(
-            override(as_written, [f"name={trial.run}", *space.as_sets(light)]), spec.data, whole.train
+        trial_recipe, derived = settle(
+            override(as_written, [f"name={trial.run}", *space.as_sets(tuned_values)]), spec.data, full_recipe.train
         )
-        if own.start.adapter and own.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora:
+        if (
+            trial_recipe.start.adapter
+            and trial_recipe.lora.model_copy(update={"dropout": spec.recipe.lora.dropout}) != spec.recipe.lora
+        ):
             raise InputError("The trials go on from an adapter, so of `lora` a sweep can vary only the dropout.")
-        launch_plans.append(replace(shared[heavy], spec=spec.replace(recipe=own, derived=derived, threads=threads)))
+        launch_plans.append(
+            replace(shared_plans[plan_key], spec=spec.replace(recipe=trial_recipe, derived=derived, threads=threads))
+        )
 
     estimate_usd = sum(
-        launch_plan.plan.options[0].total_usd()
+        launch_plan.cost_plan.options[0].total_usd()
         for launch_plan in launch_plans
-        if launch_plan.plan and launch_plan.spec.billed
+        if launch_plan.cost_plan and launch_plan.spec.billed
     )
     fallback_usd = max(launch_plan.spec.budget_usd or 0.0 for launch_plan in launch_plans)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
@@ -107,24 +120,25 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     )
 
 
-def create_sweep(launch_plan: SweepPlan) -> None:
-    store, keys = launch_plan.store, SweepKeys(launch_plan.sweep.name)
+def create_sweep(sweep_plan: SweepPlan) -> None:
+    """Uploads the trials' files, stores their specs, and then stores the sweep's record, which commits them."""
+    store, keys = sweep_plan.store, SweepKeys(sweep_plan.sweep.name)
     uploaded: dict[int, RunSpec] = {}
-    with hold(store, launch_plan.sweep.name) as lease:
-        if load_sweep(store, launch_plan.sweep.name):
-            raise InputError(f"A sweep named {launch_plan.sweep.name} has just been created in {store.url}.")
-        for trial in launch_plan.trials:
+    with hold_sweep_lease(store, sweep_plan.sweep.name) as lease:
+        if load_sweep(store, sweep_plan.sweep.name):
+            raise InputError(f"A sweep named {sweep_plan.sweep.name} has just been created in {store.url}.")
+        for trial in sweep_plan.trials:
             if id(trial.folders) not in uploaded:  # Trials that share a plan share this object.
                 uploaded[id(trial.folders)] = upload(trial, is_new=True)
             lease.keep()
             spec = trial.spec.replace(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
             codec.write(store, keys.planned(spec.name), spec)
-        codec.write(store, keys.record, launch_plan.sweep)
-    remember_store(store, launch_plan.sweep.name)
+        codec.write(store, keys.record, sweep_plan.sweep)
+    remember_store(store, sweep_plan.sweep.name)
 
 
 def stated_budget_usd(recipe: Recipe) -> float | None:
-    """`limits.budget_usd` bounds all that the command rents, so the trials can have no more."""
+    """Returns the budget that the recipe gives the trials, which `limits.budget_usd` also bounds, or None."""
     stated = (recipe.limits.budget_usd, recipe.sweep.budget_usd if recipe.sweep else None)
     return min(filter(None, stated), default=None)
 
@@ -139,7 +153,10 @@ def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
 
 
 def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
-    """A sweep from before defaults were derived goes on with the former ones, and so does its winner."""
+    """Returns the request with the defaults that the stored sweep began with.
+
+    A sweep from before settings were derived goes on with the former fixed defaults, and so does its winner.
+    """
     if stored.derives:
         return request
     sets = former_sweep_sets(request.recipe(), stored.recipe)
@@ -147,7 +164,10 @@ def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
 
 
 def continued(stored: Sweep, request: SweepRequest) -> Sweep:
-    """The stored sweep with what may change on the way, such as its budget, since no trial was planned with it."""
+    """Returns the stored sweep with the request's changes to settings that no trial was planned with, like the budget.
+
+    Raises InputError if the request differs in anything else.
+    """
     stored.check_known()
     recipe = request.recipe()
     if stored.local == any(
@@ -163,7 +183,8 @@ def continued(stored: Sweep, request: SweepRequest) -> Sweep:
     return stored.replace(recipe=recipe, budget_usd=stated_budget_usd(recipe) or stored.budget_usd)
 
 
-def _whole_recipe(request: SweepRequest, trial: Trial) -> Recipe:
+def _full_recipe(request: SweepRequest, trial: Trial) -> Recipe:
+    """Returns the recipe of a full-length run with the trial's values."""
     try:
         return request.recipe(*space.as_sets(trial.values))
     except InputError as error:
@@ -173,40 +194,47 @@ def _whole_recipe(request: SweepRequest, trial: Trial) -> Recipe:
         ) from error
 
 
-def _trial_recipe(whole: Recipe, trial: Trial, whole_steps: int | None = None) -> Recipe:
-    sets = space.shortening(whole, space.section_of(whole), whole_steps)
-    return override(whole.without_limits(), [f"name={trial.run}", *sets])
+def _trial_recipe(full_recipe: Recipe, trial: Trial, full_steps: int | None = None) -> Recipe:
+    sets = space.shortening(full_recipe, space.section_of(full_recipe), full_steps)
+    return override(full_recipe.without_limits(), [f"name={trial.run}", *sets])
 
 
 def _prepare_trial(
-    request: SweepRequest, sweep: str, whole: Recipe, trial: Trial, progress: Callable[[str], None]
+    request: SweepRequest, sweep: str, full_recipe: Recipe, trial: Trial, progress: Callable[[str], None]
 ) -> LaunchPlan:
-    def prepared(whole_steps: int | None) -> LaunchPlan:
-        recipe = _trial_recipe(whole, trial, whole_steps)
-        return prepare_launch(recipe, request.options, group=GroupMembership(sweep, whole.train), progress=progress)
+    """Plans one trial, with no more steps than the full run would have."""
 
-    launch_plan = prepared(None)
+    def plan_with(full_steps: int | None) -> LaunchPlan:
+        recipe = _trial_recipe(full_recipe, trial, full_steps)
+        return prepare_launch(
+            recipe, request.options, group=GroupMembership(sweep, full_recipe.train), progress=progress
+        )
+
+    launch_plan = plan_with(None)
     if (data := launch_plan.spec.data) is None:
         return launch_plan
     if not data.eval_sequences:
         raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
-    # A trial that went on for longer than the winner will would be ranked by how it overfits.
-    as_whole = launch_plan.spec.recipe.changed("train", steps=whole.train.steps, epochs=whole.train.epochs)
-    whole_steps = math.ceil(total_steps(settle(as_whole, data).recipe, data) / data.sampled_share)
-    return prepared(whole_steps) if whole_steps < (launch_plan.spec.recipe.train.steps or 0) else launch_plan
+    # A trial that trained for longer than the full run will would be ranked by how much it overfits.
+    at_full_length = launch_plan.spec.recipe.changed(
+        "train", steps=full_recipe.train.steps, epochs=full_recipe.train.epochs
+    )
+    full_steps = math.ceil(total_steps(settle(at_full_length, data).recipe, data) / data.sampled_share)
+    return plan_with(full_steps) if full_steps < (launch_plan.spec.recipe.train.steps or 0) else launch_plan
 
 
 def _check_size(request: SweepRequest, recipe: Recipe) -> None:
+    """Raises InputError, with an estimate of the cost, if the sweep has too many trials."""
     section = space.section_of(recipe)
     trials = space.count(section)
     if trials <= space.MAX_TRIALS:
         return
     trial = Trial(run="trial", values=next(space.draw(section, 0)))
-    first = _trial_recipe(_whole_recipe(request, trial), trial)
+    first = _trial_recipe(_full_recipe(request, trial), trial)
     cost = ""
     try:
-        if options := plan(first, prices=request.options.prices).options:
-            cost = f", which would cost about {usd(min(trials, 10**300) * options[0].total_usd())} on rented GPUs"
+        if candidates := plan(first, prices=request.options.prices).options:
+            cost = f", which would cost about {usd(min(trials, 10**300) * candidates[0].total_usd())} on rented GPUs"
     except OrchError as error:
         cost = f" (their cost cannot be estimated: {error})"
     raise InputError(
@@ -215,10 +243,12 @@ def _check_size(request: SweepRequest, recipe: Recipe) -> None:
     )
 
 
-def _notes(sweep: Sweep, estimate_usd: float, first: RunSpec) -> list[str]:
+def _notes(sweep: Sweep, estimate_usd: float, first_spec: RunSpec) -> list[str]:
     notes = []
-    rented_usd = [candidate.total_usd() for candidate in first.candidates if not candidate.offer.capabilities.owned]
-    if rented_usd and any(candidate.offer.capabilities.shared for candidate in first.candidates):
+    rented_usd = [
+        candidate.total_usd() for candidate in first_spec.candidates if not candidate.offer.capabilities.owned
+    ]
+    if rented_usd and any(candidate.offer.capabilities.shared for candidate in first_spec.candidates):
         notes.append(
             f"A trial that finds your hosts busy, also with other trials, is rented for about {usd(min(rented_usd))} "
             "if the budget holds that. With --provider host it waits for its turn."

@@ -1,4 +1,4 @@
-"""Make the full run of a sweep's winner, and write its recipe out."""
+"""Plans the full run of a sweep's winner, and writes its recipe to a file."""
 
 import itertools
 from collections.abc import Callable
@@ -26,14 +26,17 @@ def promoted_name(sweep: str) -> str:
 
 
 def winning_recipe(request: SweepRequest, best: TrialResult) -> Recipe:
-    """The user's recipe with the winner's values: all the data, all the steps, its own market."""
+    """Returns the user's recipe with the winner's values, and with the full run's data, steps and market."""
     recipe = request.recipe(*as_sets(best.values))
     recipe = with_former_defaults(recipe) if request.has_former_defaults else recipe
     return override(recipe, ["sweep=null", f"name={promoted_name(recipe.name)}"])
 
 
 def write_recipe(recipe: Recipe, beside: Path) -> Path:
-    """Next to the sweep's recipe, and never over a file that says something else."""
+    """Writes the recipe next to the file `beside`, and returns its path.
+
+    A file with other content is never replaced.
+    """
     text = dump_recipe(recipe).encode()
     for number in itertools.count(1):
         path = beside.with_name(f"{recipe.name}{f'-{number}' if number > 1 else ''}.yaml")
@@ -51,7 +54,10 @@ def write_recipe(recipe: Recipe, beside: Path) -> Path:
 def prepare_promotion(
     request: SweepRequest, store: Store, best: TrialResult, spent_usd: float, progress: Callable[[str], None]
 ) -> LaunchPlan | None:
-    """The run gets what the trials have left of `limits.budget_usd`. None if an earlier command has stored it."""
+    """Plans the winner's full run, whose budget is what the trials have left of `limits.budget_usd`.
+
+    Returns None if an earlier command has already stored that run.
+    """
     recipe, sweep = winning_recipe(request, best), request.recipe().name
     started = find_spec(store, recipe.name)
     if started and started.group == sweep:

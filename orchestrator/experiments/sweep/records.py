@@ -1,4 +1,4 @@
-"""What a store holds of a sweep, beside the runs of the trials that have started."""
+"""The records that a store holds of a sweep, besides the runs of the trials that have started."""
 
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import SweepKeys as SweepKeys
@@ -7,19 +7,25 @@ from orchestrator.runs.records.spec import HoldsRecipe
 
 class Trial(Value):
     run: str
-    values: dict[str, str]  # Recipe key -> value, as `--set` takes it.
+    values: dict[str, str]  # This maps each swept recipe key to its value, as `--set` takes it.
     stopped_early: bool = False
 
 
 class Sweep(HoldsRecipe):
-    """Written after every trial's RunSpec, so it commits them. Its recipe is as loaded, with the `sweep` section."""
+    """A sweep's record. It is written after every trial's RunSpec, so it commits them.
 
-    local: bool  # It was started for this computer alone.
+    Its recipe is as the user wrote it, with the `sweep` section.
+    """
+
+    local: bool  # The sweep was started for this computer alone.
     trials: tuple[Trial, ...]
-    budget_usd: float | None = None  # None only where nothing costs money.
+    budget_usd: float | None = None  # The budget is None only if nothing costs money.
     launched_by: str | None = None
-    derives: bool = False  # What its recipe leaves unset is derived. Until version 0.3, that had fixed defaults.
+    # The settings that the recipe leaves unset are derived. Before version 0.3 they had fixed defaults.
+    derives: bool = False
 
 
 class Charge(Record):
+    """What a finished trial cost. It still counts against the sweep's budget after the trial's run is deleted."""
+
     usd: float

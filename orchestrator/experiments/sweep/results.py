@@ -1,4 +1,4 @@
-"""Read a sweep's trials from the store, and compare them."""
+"""Reads a sweep's trials from the store, and compares them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,17 +15,17 @@ from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 
-Curve = Mapping[int, float]  # Evaluation loss by step.
+Curve = Mapping[int, float]  # A curve maps steps to evaluation losses.
 
-MIN_PEERS = 2
-MARGIN = 0.05
+_MIN_PEERS = 2  # A trial is stopped early only if this many others have a loss at the same step.
+_LOSING_MARGIN = 0.05  # Its loss must also be worse than their best by this share.
 
 
 @dataclass(frozen=True)
 class TrialResult:
     run: str
     values: dict[str, str]
-    state: str  # A run's state, or: stopped_early, not_started, deleted.
+    state: str  # This is a run's state, or one of stopped_early, not_started and deleted.
     step: int = 0
     spent_usd: float = 0.0
     preemptions: int = 0
@@ -46,7 +46,7 @@ class TrialResult:
 
 
 def load_sweep(store: Store, name: str) -> Sweep | None:
-    """`name` is the `group` in the RunSpec of its trials and of its promoted run."""
+    """Returns the sweep's record, or None. `name` is the `group` in the specs of its trials and its promoted run."""
     try:
         return codec.read_optional(store, SweepKeys(name).record, Sweep)
     except codec.DamagedRecord as error:
@@ -55,14 +55,19 @@ def load_sweep(store: Store, name: str) -> Sweep | None:
 
 
 def load_trials(store: Store, name: str) -> list[TrialResult]:
-    """Best first: those that ran to their end by evaluation loss, then the rest. Empty if there is no such sweep."""
+    """Returns the sweep's trials, or none if there is no such sweep.
+
+    Those that ran to their end come first, ordered by evaluation loss.
+    """
     sweep = load_sweep(store, name)
     results = in_parallel(lambda trial: read_trial(store, name, trial), sweep.trials if sweep else ())
-    return sorted(results, key=lambda r: (not r.can_win, math.inf if r.eval_loss is None else r.eval_loss))
+    return sorted(
+        results, key=lambda result: (not result.can_win, math.inf if result.eval_loss is None else result.eval_loss)
+    )
 
 
 def unfinished_specs(store: Store) -> list[RunSpec]:
-    """Of every sweep's trials that have not finished. Their data and uploads are not garbage."""
+    """Returns the planned specs of all sweeps' unfinished trials, whose data and uploads must not be deleted."""
     specs = []
     for name in store.folders(layout.SWEEPS):
         sweep, keys = load_sweep(store, name), SweepKeys(name)
@@ -115,11 +120,11 @@ def sweep_json(sweep: Sweep, ranked: Sequence[TrialResult]) -> dict[str, Any]:
 
 
 def is_losing(curve: Curve, peers: Sequence[Curve]) -> bool:
-    """Whether its latest loss is worse than its peers' median at that step, and well behind their best."""
+    """Returns whether a trial's latest loss is worse than its peers' median at that step, and far from their best."""
     if not curve:
         return False
     step = max(curve)
     others = [peer[step] for peer in peers if step in peer]
-    if len(others) < MIN_PEERS:
+    if len(others) < _MIN_PEERS:
         return False
-    return curve[step] > max(median(others), min(others) + MARGIN * abs(min(others)))
+    return curve[step] > max(median(others), min(others) + _LOSING_MARGIN * abs(min(others)))

@@ -1,4 +1,4 @@
-"""Turn a recipe's `sweep` section into each trial's settings. Pure."""
+"""Turns a recipe's `sweep` section into each trial's settings. Nothing here reads a file or the store."""
 
 import itertools
 import json
@@ -15,14 +15,14 @@ from orchestrator.recipe.tags import SHARED
 
 MAX_TRIALS = 200
 EVAL_FRACTION = 0.05
-EVALUATIONS = 4
+_EVALUATIONS_PER_TRIAL = 4
 _DRAWS_PER_TRIAL = 20  # Draws that repeat an earlier one are thrown away.
 
 Values = dict[str, str]
 
 
 def section_of(recipe: Recipe) -> SweepSettings:
-    """The recipe's `sweep` section, checked."""
+    """Returns the recipe's `sweep` section. Raises InputError if it is missing, or names keys that cannot be swept."""
     if recipe.sweep is None:
         raise InputError(
             "The recipe has no sweep section. Add one, like:\n"
@@ -30,9 +30,9 @@ def section_of(recipe: Recipe) -> SweepSettings:
         )
     for key, choices in recipe.sweep.parameters.items():
         if not setting_of(key) or key == "env":
-            leaves = [leaf for leaf in SETTINGS if leaf != "env"]
-            by_leaf = next((f" Did you mean {leaf}?" for leaf in leaves if leaf.endswith(f".{key}")), "")
-            hint = by_leaf or did_you_mean(key, leaves) or " Write it whole, like train.learning_rate."
+            settings = [setting for setting in SETTINGS if setting != "env"]
+            suffix_hint = next((f" Did you mean {setting}?" for setting in settings if setting.endswith(f".{key}")), "")
+            hint = suffix_hint or did_you_mean(key, settings) or " Write it whole, like train.learning_rate."
             raise InputError(f"sweep.parameters: {key:.80} is not a setting.{hint}")
         if SHARED in affects(key):
             raise InputError(f"sweep.parameters: {key} is the same for all trials, and cannot be swept.")
@@ -42,20 +42,20 @@ def section_of(recipe: Recipe) -> SweepSettings:
 
 
 def count(section: SweepSettings) -> int:
-    """How many trials are asked for, without making them."""
+    """Returns the number of trials, without drawing them."""
     return int(min(_grid_size(section), section.trials or math.inf))
 
 
 def draw(section: SweepSettings, seed: int) -> Iterator[Values]:
-    """The whole grid, or `trials` different random points of a bigger one."""
+    """Yields each trial's values: the whole grid, or `sweep.trials` distinct random points of a larger space."""
     if _grid_size(section) <= count(section):
         lists = (_texts(choices) for choices in section.parameters.values() if not isinstance(choices, Range))
         yield from (dict(zip(section.parameters, point, strict=True)) for point in itertools.product(*lists))
         return
-    chance, seen = random.Random(seed), set()
+    rng, seen = random.Random(seed), set()
     for _ in range(count(section) * _DRAWS_PER_TRIAL):
         values = {
-            key: _from_range(key, choices, chance) if isinstance(choices, Range) else chance.choice(_texts(choices))
+            key: _from_range(key, choices, rng) if isinstance(choices, Range) else rng.choice(_texts(choices))
             for key, choices in section.parameters.items()
         }
         if (point := tuple(values.values())) not in seen:
@@ -69,8 +69,11 @@ def as_sets(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 
 
-def shortening(recipe: Recipe, section: SweepSettings, whole_steps: int | None = None) -> list[str]:
-    """The `--set` options that make a trial of a recipe, whose run has `whole_steps`. A swept key keeps its value."""
+def shortening(recipe: Recipe, section: SweepSettings, full_steps: int | None = None) -> list[str]:
+    """Returns the `--set` values that turn a recipe into a short trial. A swept key keeps its value.
+
+    `full_steps` is the length of the full run, if that is known.
+    """
     train = recipe.train
     settings: dict[str, object] = {
         "sweep": "null",
@@ -84,16 +87,17 @@ def shortening(recipe: Recipe, section: SweepSettings, whole_steps: int | None =
     }
     if recipe.data and not recipe.command:
         steps = train.steps if "train.steps" in section.parameters else None
-        steps = steps or min(section.steps, train.steps or whole_steps or section.steps)
-        has_own_evaluation = recipe.data.eval_path or any(each.eval_path for each in recipe.data.mix)
+        steps = steps or min(section.steps, train.steps or full_steps or section.steps)
+        has_own_evaluation = recipe.data.eval_path or any(source.eval_path for source in recipe.data.mix)
         settings |= {
             "data.sample_rows": min(section.rows, recipe.data.sample_rows or section.rows),
             "data.eval_fraction": recipe.data.eval_fraction or (0.0 if has_own_evaluation else EVAL_FRACTION),
-            "train.eval_every_steps": math.ceil(steps / EVALUATIONS),
+            "train.eval_every_steps": math.ceil(steps / _EVALUATIONS_PER_TRIAL),
         }
         if "train.epochs" not in section.parameters:
             settings["train.steps"] = steps
-        if train.warmup_steps:  # The same share of the run, or the default share where that is unknown.
+        # The warm-up keeps its share of the run, or gets the default share if the run's length is unknown.
+        if train.warmup_steps:
             settings["train.warmup_steps"] = round(train.warmup_steps * steps / train.steps) if train.steps else "null"
     return [f"{key}={value}" for key, value in settings.items() if key not in section.parameters]
 
@@ -105,15 +109,17 @@ def _grid_size(section: SweepSettings) -> float:
 
 
 def _texts(choices: tuple[str | tuple[str, ...], ...]) -> list[str]:
+    """Returns the distinct choices, as `--set` takes them."""
     return list(dict.fromkeys(choice if isinstance(choice, str) else json.dumps(choice) for choice in choices))
 
 
-def _from_range(key: str, span: Range, chance: random.Random) -> str:
+def _from_range(key: str, span: Range, rng: random.Random) -> str:
+    """Draws a value from a range, as text with only a few significant digits."""
     # Whole numbers are drawn from half a unit beyond each end, which gives the ends their fair share.
-    whole = _takes_whole_numbers(key, span)
-    low, high = (span.min - 0.499, span.max + 0.499) if whole else (span.min, span.max)
-    value = math.exp(chance.uniform(math.log(low), math.log(high))) if span.log else chance.uniform(low, high)
-    if whole:
+    is_integer = _takes_whole_numbers(key, span)
+    low, high = (span.min - 0.499, span.max + 0.499) if is_integer else (span.min, span.max)
+    value = math.exp(rng.uniform(math.log(low), math.log(high))) if span.log else rng.uniform(low, high)
+    if is_integer:
         return str(round(value))
     digits = 3 + max(0, math.floor(math.log10(max(abs(low), abs(high)) / (high - low))))
     return f"{min(max(float(f'{value:.{digits}g}'), low), high):.12g}"
@@ -121,7 +127,10 @@ def _from_range(key: str, span: Range, chance: random.Random) -> str:
 
 @cache
 def _takes_whole_numbers(key: str, span: Range) -> bool:
-    """By the key's type. An environment variable has none, so it goes by its bounds, 0 to 1 excepted."""
+    """Returns whether a range yields integers, which follows from the key's type.
+
+    An environment variable has no type, so it counts as an integer if its bounds are integers more than 1 apart.
+    """
     if not (span.min.is_integer() and span.max.is_integer()):
         return False
     if key.startswith("env."):

@@ -1,15 +1,17 @@
 """Writes a whole transformers model, trained in full or merged with its adapter, and checks what it computes."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformers.core_model_loading import revert_weight_conversion
 
+from orchestrator.data.reader import Packed
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import quantisation, read_config, token_ids
 from orchestrator.models.parts import is_scale, names_tables
@@ -29,16 +31,21 @@ from trainers.export.merge import merged_weights
 from trainers.export.modelfile import MODELFILE, modelfile
 from trainers.export.rounding import Rounding
 from trainers.export.settings import complete_config
-from trainers.export.trained_rows import TrainedRows
 from trainers.train.base import Base
-from trainers.train.model_parts import tower_test
+from trainers.train.batches import Example, unpack
+from trainers.train.model_parts import tower_test, unwrapped
 from trainers.train.stored import Naming, StoredWeights, Tensors, as_held, distinct_tensors
 
-_ROUNDINGS, _CHOOSY_ROUNDINGS = 40, 25
-_NEAR_ENOUGH, _LEAST_SHARE = 0.04, 0.9
-_COMPUTED = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")  # Old files still hold these.
-_LEAST_GAIN = 1e-5  # In nats a token. Less cannot be told from the rounding of fp32.
-_MERGE_ROUNDING = 4  # Times that. A merge rounds every weight again.
+# A merge is rounded with up to this many seeds. The first ones are also rejected for exaggerating the training's gain.
+_MAX_SEEDS, _STRICT_SEEDS = 40, 25
+_SHARE_TOLERANCE = 0.04  # A seed is accepted if the share of the gain that it keeps is this close to 1.
+_MIN_KEPT_SHARE = 0.9  # The export fails if the last seed keeps less than this share of the gain.
+# Old model files hold these buffers, which transformers computes for itself.
+_COMPUTED_BUFFERS = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")
+_MIN_GAIN_NATS_PER_TOKEN = 1e-5  # A smaller gain cannot be told from fp32's rounding errors.
+_MERGE_TOLERANCE_FACTOR = 4  # A merge rounds every weight again, so its logits get this many times the usual tolerance.
+_MAX_TOKENS_TIMES_PARAMETERS = 1e11  # This limit keeps a forward pass over the sample to a few seconds on a CPU.
+_MAX_SAMPLE_TOKENS = 8192
 
 
 def write(folder: Path, origin: Origin, weights: Weights) -> str:
@@ -50,14 +57,15 @@ def write(folder: Path, origin: Origin, weights: Weights) -> str:
 
 
 @dataclass
-class Witness:
-    """Notes the weights on their way to the files, and holds on to those that are `wanted`."""
+class _WeightRecorder:
+    """Records the digest of each weight on its way to the files, and keeps the tensors whose names are `wanted`."""
 
     wanted: Collection[str] = ()
     digests: dict[str, str] = field(default_factory=dict)
     held: Tensors = field(default_factory=dict)
 
-    def see(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def record(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the weights unchanged, recording each."""
         for name, tensor in weights:
             if name in self.digests:
                 raise check.failed(f"{name} was trained as two tensors, which its config ties together")
@@ -68,175 +76,226 @@ class Witness:
 
 
 def needs_base(origin: Origin) -> bool:
-    """Whether a whole model's export takes anything from the base's files."""
+    """Returns whether the export of a fully trained model copies any tensors from the base's files."""
     skeleton = origin.base.skeleton()
     naming = Naming(skeleton)
-    strangers = [name for name in origin.blueprint.names if naming.in_model(name) is None]
-    return bool(_towers(origin, skeleton) or _worth_keeping(origin, strangers))
+    extra_names = [name for name in origin.blueprint.names if naming.in_model(name) is None]
+    return bool(_tower_names(origin, skeleton) or _extra_tensors_to_copy(origin, extra_names))
 
 
 def _export_model(folder: Path, origin: Origin, weights: Weights) -> str:
+    """Writes and checks a fully trained model. Tensors that were not trained are copied from the base's files."""
     skeleton = origin.base.skeleton(origin.dtype)
     tied, known = skeleton.all_tied_weights_keys, skeleton.state_dict().keys()
     trained = require_finite(
-        (tied.get(n, n), as_held(skeleton, n, each) if n in known else each) for n, each in weights
+        (tied.get(name, name), as_held(skeleton, name, tensor) if name in known else tensor) for name, tensor in weights
     )
-    witness = Witness(check.checked_part(skeleton, origin.dtype).names)
+    recorder = _WeightRecorder(check.checked_part(skeleton, origin.dtype).names)
     if not needs_base(origin):
-        _write_model(folder, origin, witness.see(trained), None)
+        _write_model(folder, origin, recorder.record(trained), None)
     else:
         with origin.base.on_disk(origin.dtype) as base:
             stored = StoredWeights(base, origin.dtype)
-            towers = (named for layer in stored.layers(_towers(origin, skeleton)) for named in layer.items())
-            _write_model(folder, origin, witness.see(chain(trained, towers)), stored)
+            towers = (
+                named_tensor
+                for layer in stored.layers(_tower_names(origin, skeleton))
+                for named_tensor in layer.items()
+            )
+            _write_model(folder, origin, recorder.record(chain(trained, towers)), stored)
     with check.load_errors_as_failures():
-        return _check_model(folder, origin, witness)
+        return _check_model(folder, origin, recorder)
 
 
 def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
-    """Into the original weights, also for QLoRA: merging into 4-bit ones would round the adapter away.
+    """Merges the adapter into its base, and writes and checks the result.
 
-    Rounding at random keeps the gain on average. In a very small model chance counts too, and it is tried again.
+    QLoRA is also merged into the original weights, since 4-bit weights would round the adapter away. Stochastic
+    rounding keeps the training's gain on average, but in a very small model one draw can be far off, so the merge may
+    be repeated with other seeds.
     """
     with origin.base.on_disk(origin.dtype) as base:
         origin, untied = replace(origin, base=base), names_tables(origin.recipe.lora.targets)
         with check.load_errors_as_failures():
-            expected = _expect_of_merge(origin, adapter)
-        for seed in range(_ROUNDINGS):
-            stored, witness, rounding = StoredWeights(base, origin.dtype), Witness(), Rounding(seed)
+            expected = _merge_reference(origin, adapter)
+        for seed in range(_MAX_SEEDS):
+            stored, recorder, rounding = StoredWeights(base, origin.dtype), _WeightRecorder(), Rounding(seed)
             merged = merged_weights(origin, stored, adapter, rounding)
-            _write_model(folder, origin, witness.see(merged), stored, untied=untied)
+            _write_model(folder, origin, recorder.record(merged), stored, untied=untied)
             with check.load_errors_as_failures():
-                covered, share = _check_merge(folder, origin, expected, witness, rounding)
-            is_choosy = rounding.at_random and seed < _CHOOSY_ROUNDINGS  # Too much is as wrong as too little.
-            if share is None or 1 - _NEAR_ENOUGH <= share <= (1 + _NEAR_ENOUGH if is_choosy else math.inf):
+                coverage, share = _check_merge(folder, origin, expected, recorder, rounding)
+            is_strict = rounding.is_stochastic and seed < _STRICT_SEEDS
+            if share is None or 1 - _SHARE_TOLERANCE <= share <= (1 + _SHARE_TOLERANCE if is_strict else math.inf):
                 break
-    if share is not None and share < _LEAST_SHARE:
+    if share is not None and share < _MIN_KEPT_SHARE:
         raise check.failed(f"a merge keeps only {share:.0%} of what was trained. Export it with --no-merge")
-    return f"{covered} In 16 bits it keeps {rounding.share if share is None else share:.0%} of what was trained."
+    return f"{coverage} In 16 bits it keeps {rounding.share if share is None else share:.0%} of what was trained."
 
 
-def _towers(origin: Origin, skeleton: Any) -> set[str]:
+def _tower_names(origin: Origin, skeleton: Any) -> set[str]:
+    """Returns the names of the tensors in a multimodal model's frozen vision and audio towers."""
     return set(filter(tower_test(skeleton), distinct_tensors(skeleton))) if origin.base.sets_towers_apart else set()
 
 
-def _worth_keeping(origin: Origin, strangers: list[str]) -> list[str]:
-    """Servers use some that transformers does not. A quantised one would no longer be described by the config."""
-    kept = [name for name in strangers if not (name.endswith(_COMPUTED) or is_scale(name))]
+def _extra_tensors_to_copy(origin: Origin, extra_names: list[str]) -> list[str]:
+    """Chooses which of the base's tensors that transformers does not load are copied to the export.
+
+    Inference servers use some of them, such as a layer that predicts several tokens. None is copied from a quantised
+    base, since the export's config would not describe it.
+    """
+    kept = [name for name in extra_names if not (name.endswith(_COMPUTED_BUFFERS) or is_scale(name))]
     return [] if quantisation(origin.base.settings) or not origin.base.sets_towers_apart else kept
 
 
 def _write_model(
     folder: Path, origin: Origin, weights: Weights, stored: StoredWeights | None, *, untied: bool = False
 ) -> None:
-    """One shard in memory at a time."""
+    """Writes the weights, the configs and Ollama's Modelfile, with one shard in memory at a time."""
     skeleton = origin.base.skeleton()
-    shards: Iterable[Tensors] = _as_in_base(origin, skeleton, split_into_shards(weights))
-    if stored and (strangers := _worth_keeping(origin, stored.strangers)):
-        shards = chain(shards, split_into_shards(stored.raw(strangers)))
+    shards: Iterable[Tensors] = _in_base_layout(origin, skeleton, split_into_shards(weights))
+    if stored and (extra_names := _extra_tensors_to_copy(origin, stored.strangers)):
+        shards = chain(shards, split_into_shards(stored.raw(extra_names)))
     write_shards(folder, shards)
     config = skeleton.config
     config.architectures = [type(skeleton).__name__]
-    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        part.dtype = origin.dtype
-    for part in (config, config.get_text_config()):
-        own = getattr(part, "eos_token_id", None)
-        if own is not None and (more := [each for each in origin.stop_tokens if each not in token_ids(own)]):
-            part.eos_token_id = [*own, *more] if isinstance(own, list) else more[0]  # Converters read a single one.
+    for section in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        section.dtype = origin.dtype
+    for section in (config, config.get_text_config()):
+        eos = getattr(section, "eos_token_id", None)
+        if eos is not None and (new_stops := [token for token in origin.stop_tokens if token not in token_ids(eos)]):
+            # A single id stays a single id, since converters to other formats cannot read a list.
+            section.eos_token_id = [*eos, *new_stops] if isinstance(eos, list) else new_stops[0]
         if untied:
-            part.tie_word_embeddings = False
+            section.tie_word_embeddings = False
     config.save_pretrained(folder)
     complete_config(folder, caps_attention=bool(origin.base.exact_attention()))
     stops = write_generation_config(folder, origin, origin.base.config())
     (folder / MODELFILE).write_text(modelfile(origin.tokenizer_files, stops), encoding="utf-8")
 
 
-def _as_in_base(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) -> Iterator[Tensors]:
-    """Some architectures are stored under other names, or in another layout, than they are trained in."""
+def _in_base_layout(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) -> Iterator[Tensors]:
+    """Yields the shards with the names and layout of the base's files, which can differ from those in training."""
     names, prefix = origin.blueprint.names, f"{skeleton.base_model_prefix}."
     naming, patterns = Naming(skeleton), set(map(pattern_of, names))
-    if any([naming.in_model(name) for name in names]):  # noqa: C419  Each marks the conversions that it uses.
-        skeleton._weight_conversions = [each for each in naming.transforms if each.was_used()]
+    # Every name must be looked up, since each lookup marks the conversions that it uses.
+    if any([naming.in_model(name) for name in names]):  # noqa: C419
+        skeleton._weight_conversions = [transform for transform in naming.transforms if transform.was_used()]
     for shard in shards:
         reverted = revert_weight_conversion(skeleton, dict(shard))
         shard.clear()
-        bare = {
+        unprefixed = {
             name
             for name in reverted
             if pattern_of(name) not in patterns and pattern_of(name.removeprefix(prefix)) in patterns
         }
-        yield {name.removeprefix(prefix) if name in bare else name: reverted.pop(name) for name in list(reverted)}
+        yield {name.removeprefix(prefix) if name in unprefixed else name: reverted.pop(name) for name in list(reverted)}
 
 
-def _check_model(folder: Path, origin: Origin, witness: Witness) -> str:
+def _check_model(folder: Path, origin: Origin, recorder: _WeightRecorder) -> str:
+    """Compares the folder's tensors and logits with those of the weights that were written."""
     skeleton = origin.base.skeleton()
     part = check.checked_part(skeleton, origin.dtype)
-    check.compare_tensors(dict.fromkeys(witness.digests, ""), dict.fromkeys(distinct_tensors(skeleton), ""))
-    expected = check.probe_logits(check.assemble_model(origin.base, origin.dtype, witness.held), part)
-    witness.held.clear()
-    loaded, part = _load_folder(folder, origin, witness, part, origin.dtype)
+    check.compare_tensors(dict.fromkeys(recorder.digests, ""), dict.fromkeys(distinct_tensors(skeleton), ""))
+    expected = check.probe_logits(check.assemble_model(origin.base, origin.dtype, recorder.held), part)
+    recorder.held.clear()
+    loaded, part = _load_folder(folder, origin, recorder, part, origin.dtype)
     check.compare_logits(check.probe_logits(loaded, part), expected, check.TOLERANCE[origin.dtype])
     return check.describe_coverage(loaded, part)
 
 
-class Expected(NamedTuple):
-    """What a base and its adapter compute, in fp32: the rounding of narrower sums would hide a small adapter."""
+class _TrainedRows(NamedTuple):
+    """A few of the run's training rows, on which a merge is checked."""
 
-    before: torch.Tensor  # Logits.
-    after: torch.Tensor
-    rows: TrainedRows
-    fit_before: float
-    fit_after: float
+    examples: Sequence[Example]
+    sides: int  # A row has this many consecutive examples: two for a preference pair, and otherwise one.
+
+    @classmethod
+    def of(cls, sample: Sequence[Packed], sides: int, parameters: int) -> "_TrainedRows":
+        """Takes every whole row of the sample that still fits within the limit of tokens, which may be none."""
+        examples, kept = [example for sequence in sample for example in unpack(sequence)], list[Example]()
+        tokens_left = min(_MAX_SAMPLE_TOKENS, _MAX_TOKENS_TIMES_PARAMETERS / parameters)
+        for row in (examples[start : start + sides] for start in range(0, len(examples), sides)):
+            if (tokens := sum(len(example.tokens) for example in row)) <= tokens_left:
+                kept, tokens_left = kept + row, tokens_left - tokens
+        return cls(kept, sides)
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(example.trained.sum()) for example in self.examples)
+
+    @torch.no_grad()
+    def log_prob(self, model: Any) -> float:
+        """Returns the log-probability of the trained tokens. That of a rejected answer is subtracted, not added."""
+        total = 0.0
+        for index, example in enumerate(self.examples):
+            tokens, trained = torch.from_numpy(example.tokens)[None], torch.from_numpy(example.trained[1:])
+            logits = unwrapped(model.eval())(input_ids=tokens, use_cache=False).logits[0, :-1][trained]
+            loss = float(cross_entropy(logits, tokens[0, 1:][trained], reduction="none").double().sum())
+            total += loss if index % self.sides else -loss
+        return total
 
 
-def _expect_of_merge(origin: Origin, adapter: Tensors) -> Expected:
+class _MergeReference(NamedTuple):
+    """What the base computes before and after its adapter is added, against which a merge is checked.
+
+    It is computed in fp32, since the rounding errors of 16-bit sums would hide a small adapter.
+    """
+
+    logits_before: torch.Tensor
+    logits_after: torch.Tensor
+    rows: _TrainedRows
+    log_prob_before: float
+    log_prob_after: float
+
+
+def _merge_reference(origin: Origin, adapter: Tensors) -> _MergeReference:
     skeleton = origin.base.skeleton()
     part = check.checked_part(skeleton, origin.dtype)
     sample = origin.sample if part.layers is None else ()
-    rows = TrainedRows.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
+    rows = _TrainedRows.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
     tensors = check.read_part(origin.base, origin.dtype, part)
     plain = check.assemble_model(origin.base, torch.float32, tensors)
-    before, fit_before = check.probe_logits(plain, part), rows.fit(plain)
+    before, log_prob_before = check.probe_logits(plain, part), rows.log_prob(plain)
     del plain
     trained = check.assemble_adapted_model(origin, torch.float32, tensors, adapter)
-    return Expected(before, check.probe_logits(trained, part), rows, fit_before, rows.fit(trained))
+    return _MergeReference(before, check.probe_logits(trained, part), rows, log_prob_before, rows.log_prob(trained))
 
 
 def _check_merge(
-    folder: Path, origin: Origin, expected: Expected, witness: Witness, rounding: Rounding
+    folder: Path, origin: Origin, expected: _MergeReference, recorder: _WeightRecorder, rounding: Rounding
 ) -> tuple[str, float | None]:
-    """Returns what it covered, and the share of the training's gain that is left in 16 bits.
+    """Returns what the check covered, and the share of the training's gain that is left after rounding to 16 bits.
 
-    That is measured on trained rows where the whole model runs here and they show a gain. Otherwise it is None.
+    The gain is the rise in the log-probability of some training rows. The share is None unless the whole model is run,
+    the weights were rounded to 16 bits, and the rows show a gain.
     """
     part = check.checked_part(origin.base.skeleton(), origin.dtype)
-    loaded, part = _load_folder(folder, origin, witness, part, torch.float32)
-    found, is_narrow = check.probe_logits(loaded, part), rounding.at_random or origin.dtype != torch.float32
-    spacing = torch.bfloat16 if rounding.at_random and origin.dtype == torch.float32 else origin.dtype
-    check.compare_logits(found, expected.after, _MERGE_ROUNDING * check.TOLERANCE[spacing])
-    if check.logit_error(found, expected.after) > max(
-        check.TOLERANCE[torch.float32], 10 * check.logit_error(found, expected.before)
+    loaded, part = _load_folder(folder, origin, recorder, part, torch.float32)
+    logits, is_16_bit = check.probe_logits(loaded, part), rounding.is_stochastic or origin.dtype != torch.float32
+    rounded_to = torch.bfloat16 if rounding.is_stochastic and origin.dtype == torch.float32 else origin.dtype
+    check.compare_logits(logits, expected.logits_after, _MERGE_TOLERANCE_FACTOR * check.TOLERANCE[rounded_to])
+    if check.logit_error(logits, expected.logits_after) > max(
+        check.TOLERANCE[torch.float32], 10 * check.logit_error(logits, expected.logits_before)
     ):
         raise check.failed("its logits are still the base's")
-    gain = expected.fit_after - expected.fit_before
-    is_measured = is_narrow and gain > _LEAST_GAIN * expected.rows.trained_tokens
-    share = (expected.rows.fit(loaded) - expected.fit_before) / gain if is_measured else None
+    gain = expected.log_prob_after - expected.log_prob_before
+    is_measured = is_16_bit and gain > _MIN_GAIN_NATS_PER_TOKEN * expected.rows.trained_tokens
+    share = (expected.rows.log_prob(loaded) - expected.log_prob_before) / gain if is_measured else None
     return check.describe_coverage(loaded, part), share
 
 
 def _load_folder(
-    folder: Path, origin: Origin, witness: Witness, part: check.Part, dtype: torch.dtype
-) -> tuple[Any, check.Part]:
-    """Compares its tensors, and returns the part of it that is run."""
+    folder: Path, origin: Origin, recorder: _WeightRecorder, part: check.CheckedPart, dtype: torch.dtype
+) -> tuple[Any, check.CheckedPart]:
+    """Compares the folder's tensors with those that were written, and returns the loaded model and its part to run."""
     setup = USUAL_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
     exported = Base(
         read_config(str(folder), None), str(folder), setup=setup, sets_towers_apart=origin.base.sets_towers_apart
     )
     try:
         layers = StoredWeights(exported, origin.dtype).layers()
-        found = {name: check.tensor_digest(tensor) for layer in layers for name, tensor in layer.items()}
+        digests = {name: check.tensor_digest(tensor) for layer in layers for name, tensor in layer.items()}
     except OrchError as error:
         raise check.failed(str(error).partition(". ")[0]) from error
-    check.compare_tensors(witness.digests, found)
-    part = part._replace(names=part.names | (found.keys() - distinct_tensors(origin.base.skeleton()).keys()))
+    check.compare_tensors(recorder.digests, digests)
+    part = part._replace(names=part.names | (digests.keys() - distinct_tensors(origin.base.skeleton()).keys()))
     return check.load_part(exported, dtype, part), part
