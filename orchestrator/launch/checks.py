@@ -83,7 +83,7 @@ class _Setup:
 def examine(
     recipe: Recipe | None, *, store: str | None = None, provider: str | None = None, purpose: Purpose = "doctor"
 ) -> list[Finding]:
-    """Runs all checks in parallel, and returns their findings. For `doctor`, a check fails if it outlasts LIMIT_S."""
+    """Runs all checks in parallel, and returns their findings. For `doctor`, a check that hangs counts as failed."""
     providers = Providers().chosen(narrowed(recipe.compute if recipe else Compute(), provider))
     setup = _Setup(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
     futures = {name: in_background(_run_check, name, check, setup) for name, check in _CHECKS.items()}
