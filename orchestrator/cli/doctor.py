@@ -99,7 +99,7 @@ def _run_canary(
         output.say_sent_secrets(launch_plan.sent_secrets)
         output.confirm_renting(launch_plan.spec.budget_usd or 0, yes=yes)
         output.say(f"Ctrl-C deletes the machine. So does `orch cancel {launch_plan.spec.name}`, from any computer.")
-        with live.live_view() as observer:
+        with live.viewing() as observer:
             return run_canary(launch_plan, observer, detach=detach)
 
 

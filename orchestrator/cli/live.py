@@ -101,7 +101,7 @@ def interrupt_on_hangup() -> None:
 
 
 @contextmanager
-def live_view() -> Iterator[Observer]:
+def viewing() -> Iterator[Observer]:
     """Yields an observer that shows a run's progress on stderr."""
     interrupt_on_hangup()
     console = output.console(stderr=True)
@@ -116,7 +116,7 @@ def live_view() -> Iterator[Observer]:
 def watch_run(store: Store, run: str) -> Iterator[Observer]:
     """Yields an observer as `live_view` does. On Ctrl-C it says what is still running, and exits without cancelling."""
     try:
-        with live_view() as observer:
+        with viewing() as observer:
             yield observer
     except KeyboardInterrupt:
         _say_what_is_left(store, run)

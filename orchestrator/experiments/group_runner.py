@@ -51,7 +51,7 @@ _HANDOVER_HOURS = 1 / 60  # A run that hands its machine to the next run pays fo
 
 
 @dataclass
-class _SupervisorThread:
+class _Supervision:
     """A thread that supervises a run, or only deletes the machine that it kept."""
 
     future: "Future[RunState]"
@@ -69,7 +69,7 @@ class GroupRunner:
         self.waiting: list[LaunchPlan] = []
         self.statuses: dict[str, Status] = {}
         self.deleted_usd = 0.0  # This is the cost of the group's runs that have been deleted.
-        self.threads: dict[str, _SupervisorThread] = {}
+        self.threads: dict[str, _Supervision] = {}
         self._idle_runs: list[str] = []  # These runs have finished, and keep an idle machine for a later run.
         self._errors: list[str] = []
 
@@ -133,7 +133,7 @@ class GroupRunner:
         def work() -> RunState:
             return supervise(self.store, run, provider=self._provider, observer=observe, keep_machine=not releasing)
 
-        self.threads[run] = _SupervisorThread(in_background(work), releasing)
+        self.threads[run] = _Supervision(in_background(work), releasing)
 
     def _collect_finished(self) -> None:
         for run, thread in list(self.threads.items()):
