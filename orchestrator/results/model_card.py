@@ -1,4 +1,4 @@
-"""An export's model card: what it is, how it was made, what it scored and cost, and how to use it."""
+"""Writes an export's model card: what the model is, how it was made, what it scored and cost, and how to use it."""
 
 import os
 
@@ -9,97 +9,82 @@ from orchestrator.evaluation.records import held_out_loss, latest_evaluation
 from orchestrator.evaluation.scoring import Scored
 from orchestrator.files import hub
 from orchestrator.lineage.dependants import ancestors
+from orchestrator.lineage.export_formats import ExportFormat
 from orchestrator.messages.units import usd
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 
-_LOAD = """\
-from transformers import pipeline
 
-generate = pipeline("text-generation", model="{name}", tokenizer="{name}")"""
-_LOAD_GROWN = """\
-from peft import AutoPeftModelForCausalLM
-from transformers import pipeline
+def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *, name: str) -> str:
+    """Returns the card as Markdown.
 
-model = AutoPeftModelForCausalLM.from_pretrained("{name}")  # It gives the base rows for the new tokens.
-generate = pipeline("text-generation", model=model, tokenizer="{name}")"""
-_USE = """\
-## Use
-
-```python
-{loading}
-print(generate([{{"role": "user", "content": "Hello!"}}])[0]["generated_text"][-1]["content"])
-```
-
-`orch serve {run}` serves it with OpenAI's API. So does {server}.
-"""
-
-
-def model_card(store: Store, run: str, step: int, *, is_adapter: bool, name: str) -> str:
-    """It may be published, so it names no bucket, no variable and no folder but by its last part."""
+    The card may be published, so it names no bucket and no environment variable, and a folder only by its last part.
+    """
     status = read_status(store, run)
     spec, recipe = status.spec, status.spec.recipe
     assert recipe.data and spec.data
     base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
-    about = {
-        "library_name": "peft" if is_adapter else "transformers",
+    metadata = {
+        "library_name": export_format.card.library,
         "pipeline_tag": "text-generation",
         "base_model": base if hub.is_remote(base) and not recipe.training.from_scratch else None,
         "datasets": [source for source in sources if hub.is_remote(source)],
         "tags": ["orch", *recipe.training.name.split()],
     }
     machines = dict.fromkeys(
-        f"{each.candidate.offer.gpu_count}x {each.candidate.offer.gpu}"
-        for each in status.state.attempts
-        if each.candidate.offer.gpu_count
+        f"{attempt.candidate.offer.gpu_count}x {attempt.candidate.offer.gpu}"
+        for attempt in status.state.attempts
+        if attempt.candidate.offer.gpu_count
     )
     facts = {
-        "architecture of" if recipe.training.from_scratch else "base": _shown(base)
+        "architecture of" if recipe.training.from_scratch else "base": _public_name(base)
         if hub.is_remote(base) or not recipe.start.parent
         else None,
         "goes on from": ", which goes on from ".join(ancestors(store, spec)),
-        "method": recipe.training.name + (", merged" if recipe.training.adapter and not is_adapter else ""),
-        "data": f"{', '.join(map(_shown, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
+        "method": recipe.training.name + (", merged" if export_format.needs_merge(recipe.training) else ""),
+        "data": f"{', '.join(map(_public_name, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
         "step": f"{step:,} of {spec.total_steps or step:,}",
         "machines": ", ".join(machines),
         "cost": usd(status.spent_usd) if spec.billed else None,
     }
-    # As an adapter, vLLM refuses DoRA, new tokens' rows and, unless told, a rank over 16.
-    server = f"`vllm serve DIR`, after `orch export {run} DIR --merge`" if is_adapter else f"`vllm serve {name}`"
-    loading = _LOAD_GROWN if is_adapter and spec.setup.vocabulary else _LOAD
+    card = export_format.card
+    usage = card.usage_with_new_tokens if spec.setup.vocabulary and card.usage_with_new_tokens else card.usage
     parts = [
-        f"---\n{_as_yaml({key: value for key, value in about.items() if value})}---\n",
+        f"---\n{_as_yaml({key: value for key, value in metadata.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
         _table(("", ""), [(key, value) for key, value in facts.items() if value]),
-        *_scores(store, status, step),
-        f"## Settings\n\n```yaml\n{_settings(recipe)}```\n",
-        _USE.format(loading=loading.format(name=name), run=run, server=server),
+        *_scores_section(store, status, step),
+        f"## Settings\n\n```yaml\n{_settings_yaml(recipe)}```\n",
+        f"## Use\n\n{usage.format(run=run, name=name)}",
     ]
     return redactor_for(recipe)("\n".join(parts))
 
 
-def _scores(store: Store, status: Status, step: int) -> list[str]:
-    found = latest_evaluation(store, status.spec.name, step)
-    rows = Scored(found).rows() if found else []
+def _scores_section(store: Store, status: Status, step: int) -> list[str]:
+    evaluation = latest_evaluation(store, status.spec.name, step)
+    rows = Scored(evaluation).rows() if evaluation else []
     if (after := held_out_loss(store, status.spec.name, step)) is not None:
         before = "" if status.eval_loss_before is None else f"{status.eval_loss_before:.4f}"
         rows.append(("held-out loss", before, f"{after:.4f}"))
-    verdict = [f"On {found.order.source}. {text}\n"] if found and (text := Scored(found).verdict()) else []
+    verdict = (
+        [f"On {evaluation.order.source}. {text}\n"] if evaluation and (text := Scored(evaluation).verdict()) else []
+    )
     return ["## Scores\n", _table(("", "before", "after"), rows), *verdict] if rows else []
 
 
-def _settings(recipe: Recipe) -> str:
+def _settings_yaml(recipe: Recipe) -> str:
     sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter}
-    wanted = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
-    settings = recipe.model_dump(mode="json", include=wanted, exclude_none=True)  # type: ignore[arg-type]
-    if recipe.training.objective.has_reference:  # It trains without.
+    included = {key: value for key, value in (sections | {"dpo": recipe.training.objective.compares}).items() if value}
+    settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]
+    if recipe.training.objective.has_reference:  # Such an objective trains without dropout.
         settings.get("lora", {}).pop("dropout", None)
     return _as_yaml(settings)
 
 
-def _shown(location: str) -> str:
+def _public_name(location: str) -> str:
+    """Returns a hub id as it is, and only the last part of a path or a bucket's URL."""
     return location if hub.is_remote(location) else os.path.basename(location.rstrip("/"))
 
 
