@@ -6,7 +6,7 @@ WORKERS ?= 2
 # Without bytecode, every start of a worker compiles torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test quick lint gpu
+.PHONY: setup demo test end-to-end quick lint gpu
 
 setup: .venv/.all
 
@@ -15,6 +15,9 @@ demo: .venv/.train
 
 test: .venv/.all
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+end-to-end: .venv/.all
+	$(BIN)/pytest -n $(WORKERS) -m end_to_end $(ARGS)
 
 quick: .venv/.all
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not cloud and not long" $(ARGS)

@@ -59,7 +59,7 @@ def with_orch(model: str, path: Path) -> dict[str, float]:
     from orchestrator.files import hub
     from orchestrator.recipe.schema import Recipe
 
-    hub.listing(model, None) if hub.is_remote(model) else None
+    hub.list_repository(model, None) if hub.is_hub_id(model) else None
     began = time.perf_counter()
     info = prepare(Recipe(name="bench", model=model, data={"path": str(path), "seq_len": SEQ_LEN, "pack": True})).info
     return {"s": time.perf_counter() - began, "tokens": info.tokens, "filled": info.tokens / info.sequences / SEQ_LEN}
@@ -67,7 +67,7 @@ def with_orch(model: str, path: Path) -> dict[str, float]:
 
 def with_tokenizer(model: str, path: Path) -> dict[str, float]:
     """The tokenizer that orch would use, by its fastest call, and without fetching the ids from it."""
-    from orchestrator.data.tokenizer import load_tokenizer
+    from orchestrator.data.tokenizing.tokenizer import load_tokenizer
     from orchestrator.recipe.schema import Recipe
 
     backend = load_tokenizer(Recipe(name="bench", model=model)).backend

@@ -81,7 +81,7 @@ def train_with_trl(run, settings, stopwatch):
         peft_config=LoraConfig(
             task_type="CAUSAL_LM",
             r=recipe.lora.rank,
-            lora_alpha=recipe.lora.alpha_or_usual,
+            lora_alpha=recipe.lora.alpha_or_default,
             target_modules="all-linear",
         ),
         callbacks=[stopwatch],

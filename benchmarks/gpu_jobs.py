@@ -26,9 +26,9 @@ from orchestrator.planning.performance.memory import GIB
 from orchestrator.planning.performance.speed import Cluster
 from orchestrator.recipe.schema import Recipe
 from orchestrator.system.gpus import find_gpu
-from trainers.train.base import Base
 from trainers.train.checkup import check_up
 from trainers.train.hardware import DTYPES, join_ranks
+from trainers.train.modeling.base import Base
 from trainers.train.standalone import StandaloneTrainer, random_batch
 
 SMALL, MIDDLE, LARGE = "meta-llama/Llama-3.2-1B", "Qwen/Qwen3-4B", "Qwen/Qwen3-8B"

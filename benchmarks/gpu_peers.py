@@ -10,8 +10,8 @@ from orchestrator.runs.records.layout import attempt_id
 from orchestrator.storage.open import open_store
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
-from trainers.train.attention import PACKED_ATTENTION, Spans
 from trainers.train.batches import trained_tokens
+from trainers.train.kernels.attention import PACKED_ATTENTION, Spans
 from trainers.train.kernels.liger import plain_rotary
 
 
@@ -26,7 +26,7 @@ class TunedLoop:
         self.attention = "flash_attention_2" if is_flash_attn_2_available() else PACKED_ATTENTION
         model = base.load(dtype, batcher.device, attn_implementation=self.attention)
         adapters = LoraConfig(
-            r=lora.rank, lora_alpha=lora.alpha_or_usual, lora_dropout=lora.dropout, target_modules="all-linear"
+            r=lora.rank, lora_alpha=lora.alpha_or_default, lora_dropout=lora.dropout, target_modules="all-linear"
         )
         self.model = get_peft_model(model, adapters).train()
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

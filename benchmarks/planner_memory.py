@@ -25,12 +25,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
-from trainers.train.base import Base
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
+from trainers.train.modeling.base import Base
 from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
@@ -113,8 +113,8 @@ def _peak_bytes(
     return live.peak
 
 
-def _sequence(length: int, packed: bool) -> Packed:
+def _sequence(length: int, packed: bool) -> PackedSequence:
     """The dearest kind: trained throughout and, where the model takes them in one pass, of several examples."""
     first = length // 4 if packed else 0
     positions = np.concatenate([np.arange(first), np.arange(length - first)])
-    return Packed(np.arange(length) % 200, positions > 0, positions)
+    return PackedSequence(np.arange(length) % 200, positions > 0, positions)

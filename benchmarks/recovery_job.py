@@ -23,6 +23,6 @@ if __name__ == "__main__":
     first = codec.read(store, AttemptKeys(run, attempt_ids(store, run)[0]).spec, AttemptSpec)
     attempt = first.replace(id=attempt_id(int(time.time()), "peer"))  # Its checkpoints rank above all before it.
     link.folder.mkdir(parents=True)
-    link.assign(Assignment(store_url=url, spec=spec, attempt=attempt, scratch=Path(scratch)))
+    link.write_assignment(Assignment(store_url=url, spec=spec, attempt=attempt, scratch=Path(scratch)))
     os.environ[LINK_VARIABLE] = str(link.folder)
     main()

@@ -22,9 +22,9 @@ from pathlib import Path
 from harness import BUCKET, Figure, arguments, minio, report, say
 
 from orchestrator.checkpoints.catalog import latest_step, list_checkpoints
-from orchestrator.checkpoints.cleanup import leftovers, remove
+from orchestrator.checkpoints.cleanup import find_uncommitted_data, remove_uncommitted_data
 from orchestrator.checkpoints.integrity import verify
-from orchestrator.checkpoints.manifest import Place
+from orchestrator.checkpoints.manifest import CheckpointLocation
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.storage.open import open_store
 
@@ -121,10 +121,10 @@ def soak(store_url: str, folder: str, kills: int, seed: int, width: int) -> tupl
     broken = run.finish(last_step, unbroken=False)
     say(f"Training {last_step} steps without a break")
     unbroken = run.finish(last_step, unbroken=True)
-    torn = leftovers(store, RUN, run.attempts)
-    remove(store, torn)
+    torn = find_uncommitted_data(store, RUN, run.attempts)
+    remove_uncommitted_data(store, torn)
     manifests = list_checkpoints(store, RUN)
-    places = {Place.of(entry.key) for entry in store.list(f"{RUN}/")} - {None}
+    places = {CheckpointLocation.of(entry.key) for entry in store.list(f"{RUN}/")} - {None}
     return [
         Figure("SIGKILLs", phases.total(), kills, at_least=True),
         Figure("ranks that end with other bits", sum(a != b for a, b in zip(broken, unbroken, strict=True)), 0),

@@ -13,7 +13,7 @@ from harness import Figure, arguments, report, say
 from orchestrator.policy.deadline import safety
 from orchestrator.policy.deadline.capacity import Beliefs
 from orchestrator.policy.deadline.choose import choose
-from orchestrator.policy.deadline.standing import Decision, Standing
+from orchestrator.policy.deadline.job_state import Decision, JobState
 from orchestrator.replay.compare import compare, totals
 from orchestrator.replay.market import Case, Trace, Zone
 from orchestrator.replay.playback import replay
@@ -23,7 +23,7 @@ SEED = 90_000
 DEADLINE_OVER_WORK = (1.05, 1.1, 1.15, 1.2, 1.2, 1.2, 1.3, 1.5, 2, 3)
 
 
-def cheapest_first(now: Standing, _: Beliefs) -> Decision:
+def cheapest_first(now: JobState, _: Beliefs) -> Decision:
     if now.running:
         return Decision()
     spot = sorted((r for r in now.rentals if r.spot and safety.is_safe(now, r)), key=lambda r: r.usd_per_hour)

@@ -25,7 +25,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
@@ -135,7 +135,7 @@ def time_trl(recipe, sequences, settings, folder):
         peft_config=LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
-            lora_alpha=lora.alpha_or_usual,
+            lora_alpha=lora.alpha_or_default,
             lora_dropout=lora.dropout,
             target_modules="all-linear",
         ),

@@ -10,7 +10,7 @@ from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.resume import resume_run
-from orchestrator.lineage.resolve import resolved
+from orchestrator.lineage.resolve import resolve_recipe
 from orchestrator.messages.errors import InputError, OrchWarning
 from orchestrator.messages.notices import Notice
 from orchestrator.messages.units import usd
@@ -20,7 +20,7 @@ from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.locate import find_store, store_url
 from orchestrator.runs.status import list_statuses, read_status
 from orchestrator.supervisor import control
-from orchestrator.supervisor.control import attend
+from orchestrator.supervisor.control import supervise_or_detach
 
 File = str | os.PathLike[str]
 Json = dict[str, Any]
@@ -36,7 +36,7 @@ def plan(
     optimize: Literal["cost", "time"] = "cost",
 ) -> Json:
     """Ranks the ways to run a recipe. If none fits, `options` is empty and `error` says why."""
-    loaded = with_provider(resolved(load_recipe(recipe, sets), store), provider)
+    loaded = with_provider(resolve_recipe(load_recipe(recipe, sets), store), provider)
     url = store_url(store, loaded)
     return planner.plan(loaded, prices=Path(prices) if prices else None, store=url, optimize=optimize).to_json()
 
@@ -60,14 +60,14 @@ def launch(
     notes = _warn(launch_plan.notes)
     if launch_plan.spec.billed and not yes:
         raise InputError(f"This would rent machines for up to {usd(launch_plan.spec.budget_usd or 0)}. Pass yes=True.")
-    return attend(launch_plan.store, create_run(launch_plan).name, detach=detach).to_json(notes)
+    return supervise_or_detach(launch_plan.store, create_run(launch_plan).name, detach=detach).to_json(notes)
 
 
 def resume(run: str, *, sets: Sequence[str] = (), store: File | None = None, detach: bool = False) -> Json:
     """Continues a run that has stopped, to its end or until it is detached. Check the result's `state`."""
     run_store = find_store(store, run)
     notes = _warn([str(notice) for notice in resume_run(run_store, run, sets, LaunchOptions(detach=detach))])
-    return attend(run_store, run, detach=detach).to_json(notes)
+    return supervise_or_detach(run_store, run, detach=detach).to_json(notes)
 
 
 def cancel(run: str, *, store: File | None = None) -> Json:

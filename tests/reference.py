@@ -144,7 +144,7 @@ def json_keys():
 def providers():
     rows = []
     for name, cloud in CLOUDS.items():
-        if not cloud.terms.barred:
+        if not cloud.terms.exclusion_reason:
             has = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
             setup = cloud.setup.replace(GUIDE, "[SkyPilot's guide][guide]")
             rows.append([f"`{name}`", setup[0].upper() + setup[1:], *("yes" if each else "no" for each in has)])
@@ -153,7 +153,9 @@ def providers():
 
 
 def barred_providers():
-    rows = [[f"`{name}`", cloud.terms.barred] for name, cloud in CLOUDS.items() if cloud.terms.barred]
+    rows = [
+        [f"`{name}`", cloud.terms.exclusion_reason] for name, cloud in CLOUDS.items() if cloud.terms.exclusion_reason
+    ]
     return _table(["left out", "why"], rows)
 
 
@@ -172,7 +174,7 @@ def transfer_prices():
         ["a GB that leaves a provider", listed(transfer._EGRESS_USD_PER_GB)],
         ["a GB between the regions of a bucket's provider", transfer._BETWEEN_REGIONS_USD_PER_GB],
         ["a GB stored for a month", listed(transfer._STORAGE_USD_PER_GB_MONTH)],
-        ["an hour of a run's requests to S3", f"{transfer.Site('s3').requests_usd_per_hour:.3f}"],
+        ["an hour of a run's requests to S3", f"{transfer.StoreSite('s3').requests_usd_per_hour:.3f}"],
     ]
     return _table(["what is charged", "USD"], rows)
 
@@ -186,7 +188,7 @@ def disk_prices():
 
 
 def columns():
-    return _table(["part", "column names"], [[part, _quoted(names)] for part, names in shapes._NAMES.items()])
+    return _table(["part", "column names"], [[part, _quoted(names)] for part, names in shapes.COLUMN_NAMES.items()])
 
 
 TABLES = {

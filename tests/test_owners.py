@@ -48,7 +48,7 @@ STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
         (r"\.method\b", ["orchestrator/recipe/schema.py"]),
         (r"Thread\(|ThreadPoolExecutor", ["orchestrator/system/threads.py", STORE_CLOCK, WATCHDOG, SITE_CUSTOMIZE]),
         (r"csv\.reader", ["orchestrator/text/table.py"]),
-        (r"utf-16|TextIOWrapper", ["orchestrator/text/decoding.py"]),
+        (r"utf-16|TextIOWrapper|incrementaldecoder|detect_encoding|guess_bytes", ["orchestrator/text/decoding.py"]),
         (r"new_group\(", ["trainers/runtime/ranks.py"]),
         (r"[=!]= (LOCAL|HOST)\b", []),
     ],

@@ -15,10 +15,17 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, evaluation_key
+from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, Prompt, evaluation_key
 from orchestrator.lineage.adapters import WEIGHTS
 from orchestrator.messages.errors import OrchError, require_extra
-from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_config, read_settings, token_ids
+from orchestrator.models.config import (
+    BNB_4BIT,
+    DEQUANTISED_FORMATS,
+    quantisation,
+    read_config,
+    read_settings,
+    token_ids,
+)
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.journal import load_spec
 from orchestrator.runs.records import codec
@@ -27,17 +34,17 @@ from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
 from trainers.export.run_folders import RunFolders
 from trainers.session.link import report_download
-from trainers.train.adapters import adapter_weights, add_adapters
-from trainers.train.base import CPU, Base, with_files
-from trainers.train.hardware import DTYPES, usual_precision
-from trainers.train.quantised import load_decoded, load_in_4_bits
+from trainers.train.hardware import DTYPES, default_precision
+from trainers.train.modeling.adapters import adapter_weights, add_adapters
+from trainers.train.modeling.base import CPU, Base, with_saved_weights
+from trainers.train.modeling.quantised import load_decoded, load_in_4_bits
 
 _MAX_BATCH_ROWS, _MAX_BATCH_TOKENS = 16, 16_384
 _STORE_RETRY_TIMEOUT_S = 600.0
 _USABLE_GPU_SHARE, _RESERVED_BYTES_PER_GPU = 0.9, 3 * 2**30
 
 
-def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | None = None) -> Evaluation:
+def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | None = None) -> Evaluation:
     """Evaluates the run's starting model and its model at `step`. `result` is that step's export, if it is here."""
     spec, result = folders.spec, result or folders.result(step)
     training, tokenizer = spec.recipe.training, PreTrainedTokenizerFast.from_pretrained(result)
@@ -75,14 +82,16 @@ def evaluate(folders: RunFolders, order: EvalOrder, step: int, result: Path | No
 def _load(spec: RunSpec, location: str, adapter: Path | None) -> tuple[Any, bool]:
     """Loads a model across all GPUs, and returns it with whether it had to be loaded in 4 bits to fit."""
     recipe, on_gpu = spec.recipe, torch.cuda.is_available()
-    base = with_files(Base(read_config(location, recipe.revision), setup=spec.setup), location, recipe.revision)
-    dtype = DTYPES[usual_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
+    base = with_saved_weights(Base(read_config(location, recipe.revision), setup=spec.setup), location, recipe.revision)
+    dtype = DTYPES[default_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
     device, attention = torch.device("cuda", 0) if on_gpu else CPU, base.exact_attention()
     placement = {"device_map": "auto"} if on_gpu else {}
-    needs_4_bits = recipe.training.quantised and base.skeleton().num_parameters() * dtype.itemsize > _room_bytes()
+    needs_4_bits = (
+        recipe.training.quantised and base.skeleton().num_parameters() * dtype.itemsize > _gpu_bytes_for_weights()
+    )
     if needs_4_bits or (recipe.training.adapter and quantisation(base.settings) == BNB_4BIT):
         model = load_in_4_bits(base, dtype, device, attention, shardable=False, spread=on_gpu)
-    elif quantisation(base.settings) in WIDENED_FORMATS and torch.cuda.device_count() <= 1:
+    elif quantisation(base.settings) in DEQUANTISED_FORMATS and torch.cuda.device_count() <= 1:
         model = load_decoded(base, dtype, device, attention)
     else:
         model = base.load(dtype, CPU, **attention, **placement)
@@ -90,7 +99,7 @@ def _load(spec: RunSpec, location: str, adapter: Path | None) -> tuple[Any, bool
     return (_load_adapter(model, base, recipe, adapter) if adapter else model).eval(), needs_4_bits
 
 
-def _room_bytes() -> float:
+def _gpu_bytes_for_weights() -> float:
     """Returns the GPU memory that is left for weights beside a batch's KV cache, or infinity without a GPU."""
     totals = (torch.cuda.mem_get_info(gpu)[1] for gpu in range(torch.cuda.device_count()))
     return sum(_USABLE_GPU_SHARE * total - _RESERVED_BYTES_PER_GPU for total in totals) or math.inf
@@ -110,7 +119,7 @@ def _load_adapter(model: Any, base: Base, recipe: Recipe, adapter: Path) -> Any:
     return adapted
 
 
-def _generate(model: Any, tokenizer: Any, order: EvalOrder, stops: list[int]) -> Answers:
+def _generate(model: Any, tokenizer: Any, order: EvalRequest, stops: list[int]) -> Answers:
     """Answers the prompts in batches, longest first. Decoding is greedy, so that a repeat gives the same answers."""
     texts, cut_off, prompts = {}, [], [prompt.tokens for prompt in order.prompts]
     remaining = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
@@ -155,7 +164,7 @@ def _reference_loss(model: Any, prompts: Sequence[Prompt]) -> float | None:
     return total / count if count and math.isfinite(total) else None
 
 
-def _run_benchmarks(model: Any, tokenizer: Any, order: EvalOrder) -> dict[str, dict[str, float]]:
+def _run_benchmarks(model: Any, tokenizer: Any, order: EvalRequest) -> dict[str, dict[str, float]]:
     """Runs the lm-eval tasks, and returns each task's metrics."""
     if not order.tasks:
         return {}
@@ -186,7 +195,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     try:
         store = RetryingStore(open_store(args.store), _STORE_RETRY_TIMEOUT_S, lambda error: print(error, flush=True))
-        order = codec.decode(EvalOrder, args.order.read_bytes(), str(args.order))
+        order = codec.decode(EvalRequest, args.order.read_bytes(), str(args.order))
         folders = RunFolders(store, load_spec(store, args.run), args.scratch.resolve(), report_download)
         evaluation = evaluate(folders, order, args.step, args.result)
         key = evaluation_key(args.run, args.step, order.replace(tasks=evaluation.order.tasks))

@@ -6,11 +6,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from orchestrator.data.remote import carry_out, ordered_inputs
+from orchestrator.data.remote import inputs_from_uploads, prepare_and_store
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
-from trainers.session.failures import waiting_warning
+from trainers.session.failures import store_wait_warning
 from trainers.session.link import LINK_VARIABLE, FileLink, Report
 
 _PRINT_EVERY_S = 30.0
@@ -59,13 +59,13 @@ def main() -> None:
     store = RetryingStore(
         open_store(assignment.store_url),
         retry_timeout_s,
-        lambda error: link.send(Report(warning=waiting_warning(error))),
+        lambda error: link.send(Report(warning=store_wait_warning(error))),
     )
     try:
-        inputs = ordered_inputs(assignment.uploads)
+        inputs = inputs_from_uploads(assignment.uploads)
         reporter = _Reporter(link, sum(len(feed.train) + len(feed.held_out) for feed in inputs.feeds))
         with tempfile.TemporaryDirectory(dir=assignment.scratch) as folder:
-            summary = carry_out(
+            summary = prepare_and_store(
                 inputs, store, assignment.spec.name, Path(folder), reporter.print_progress, reporter.report_transfer
             )
     except OrchError as error:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from orchestrator.checkpoints.catalog import survey
+from orchestrator.checkpoints.catalog import inspect_checkpoints
 from orchestrator.checkpoints.integrity import verify
 from orchestrator.checkpoints.manifest import MANIFEST
 from orchestrator.messages.units import size
@@ -23,9 +23,11 @@ class CheckpointHealth(NamedTuple):
     milestone: bool
 
 
-def audit(store: Store, run: str, *, rehash: bool, progress: Callable[[str], None]) -> list[CheckpointHealth]:
+def audit_checkpoints(
+    store: Store, run: str, *, rehash: bool, progress: Callable[[str], None]
+) -> list[CheckpointHealth]:
     """Returns a row for each checkpoint, oldest first. Without `rehash` it compares only sizes. It writes nothing."""
-    checkpoints = survey(store, run)
+    checkpoints = inspect_checkpoints(store, run)
     if not checkpoints and not store.list(RunKeys(run).root):
         # This raises an error that says that there is no such run, and suggests similar names.
         load_spec(store, run)
@@ -42,9 +44,9 @@ def audit(store: Store, run: str, *, rehash: bool, progress: Callable[[str], Non
         problem = checkpoint.problem
         if rehash and checkpoint.manifest:
             problem = verify(store, checkpoint.manifest, on_read)
-            if problem and not any(entry.key.endswith(MANIFEST) for entry in store.list(checkpoint.place.prefix)):
+            if problem and not any(entry.key.endswith(MANIFEST) for entry in store.list(checkpoint.location.prefix)):
                 continue  # The running job's retention has deleted this checkpoint meanwhile.
-        location, number = checkpoint.place, attempt_number(checkpoint.place.attempt)
+        location, number = checkpoint.location, attempt_number(checkpoint.location.attempt)
         milestone = bool(checkpoint.manifest and checkpoint.manifest.milestone)
         rows.append(
             CheckpointHealth(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.checkpoints.manifest import MANIFEST, Damaged, Manifest, Place, read_manifest
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation, Damaged, Manifest, read_manifest
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record
@@ -31,7 +31,7 @@ class InspectedCheckpoint:
     If it has no problem, it has a manifest and all its files at the right sizes.
     """
 
-    place: Place
+    location: CheckpointLocation
     bytes: int
     manifest: Manifest | None
     problem: str | None
@@ -45,14 +45,14 @@ class Catalog:
         self._store = store
         root = RunKeys(run).checkpoints
         # This has the size of each file, by name, in committed and uncommitted checkpoints alike.
-        self.sizes: dict[Place, dict[str, int]] = defaultdict(dict)
+        self.sizes: dict[CheckpointLocation, dict[str, int]] = defaultdict(dict)
         self.attempts: set[str] = set()  # These attempts have written a checkpoint's file or a claim.
         # This maps the path of each checkpoint that a restore rejected to the reason.
         self.rejected: dict[str, str] = {}
         claims = []
         for entry in store.list(root) if entries is None else entries:
             attempt, _, rest = entry.key.removeprefix(root).partition("/")
-            if location := Place.of(entry.key):
+            if location := CheckpointLocation.of(entry.key):
                 self.sizes[location][entry.key.removeprefix(location.prefix)] = entry.size
             elif rest != CLAIM:
                 continue
@@ -66,11 +66,11 @@ class Catalog:
                 self.rejected |= codec.read(store, key, Claim).damaged
 
     @property
-    def committed(self) -> list[Place]:
+    def committed(self) -> list[CheckpointLocation]:
         """Returns the committed checkpoints, oldest first: by attempt, and then by step."""
         return sorted(location for location, files in self.sizes.items() if MANIFEST in files)
 
-    def inspect(self, location: Place) -> InspectedCheckpoint | None:
+    def inspect(self, location: CheckpointLocation) -> InspectedCheckpoint | None:
         """Reads the manifest and compares sizes, without hashing.
 
         Returns None if the checkpoint was deleted meanwhile.
@@ -101,7 +101,7 @@ def _size_problem(manifest: Manifest, sizes: dict[str, int]) -> str | None:
     return None
 
 
-def survey(store: Store, run: str) -> list[InspectedCheckpoint]:
+def inspect_checkpoints(store: Store, run: str) -> list[InspectedCheckpoint]:
     """Returns every committed checkpoint, including damaged ones, oldest first."""
     catalog = Catalog(store, run)
     return [checkpoint for checkpoint in in_parallel(catalog.inspect, catalog.committed) if checkpoint]
@@ -109,27 +109,33 @@ def survey(store: Store, run: str) -> list[InspectedCheckpoint]:
 
 def list_checkpoints(store: Store, run: str) -> list[Manifest]:
     """Returns the checkpoints that are not known to be damaged, oldest first. A resume would try the last one first."""
-    return [checkpoint.manifest for checkpoint in survey(store, run) if checkpoint.manifest and not checkpoint.problem]
+    return [
+        checkpoint.manifest
+        for checkpoint in inspect_checkpoints(store, run)
+        if checkpoint.manifest and not checkpoint.problem
+    ]
 
 
 def latest_step(store: Store, run: str) -> int | None:
     catalog = Catalog(store, run)
     newest_first = map(catalog.inspect, reversed(catalog.committed))
-    return next((checkpoint.place.step for checkpoint in newest_first if checkpoint and not checkpoint.problem), None)
+    return next(
+        (checkpoint.location.step for checkpoint in newest_first if checkpoint and not checkpoint.problem), None
+    )
 
 
 def choose_checkpoint(store: Store, run: str, step: int | None) -> Manifest:
     """Returns the usable checkpoint of `step`, or the latest if `step` is None. Raises if there is none."""
-    checkpoints = survey(store, run)
+    checkpoints = inspect_checkpoints(store, run)
     usable = [checkpoint.manifest for checkpoint in checkpoints if checkpoint.manifest and not checkpoint.problem]
     if matches := [manifest for manifest in usable if step in (None, manifest.step)]:
         return matches[-1]
     steps = sorted({manifest.step for manifest in usable})[-_STEPS_LISTED:]
     others = f"It has usable ones of steps {', '.join(map(str, steps))}." if steps else f"See: orch status {run}"
     for checkpoint in reversed(checkpoints):
-        if step in (None, checkpoint.place.step):
+        if step in (None, checkpoint.location.step):
             raise OrchError(
-                f"{run}'s checkpoint of step {checkpoint.place.step} is damaged: {checkpoint.problem}. {others}"
+                f"{run}'s checkpoint of step {checkpoint.location.step} is damaged: {checkpoint.problem}. {others}"
             )
     if step is None:
         raise OrchError(f"{run} has no checkpoint or output to export. {others}")

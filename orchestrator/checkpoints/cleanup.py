@@ -6,30 +6,30 @@ from dataclasses import dataclass
 from orchestrator.checkpoints.catalog import Catalog
 from orchestrator.checkpoints.manifest import MANIFEST
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.storage.base import Store, Unfinished
+from orchestrator.storage.base import Store, UnfinishedUpload
 
 
 @dataclass(frozen=True)
-class Leftover:
+class UncommittedData:
     """Describes an uncommitted checkpoint, with its `keys`, or an unfinished multipart `upload`."""
 
     path: str
     bytes: int
     why: str
     keys: tuple[str, ...] = ()
-    upload: Unfinished | None = None
+    upload: UnfinishedUpload | None = None
 
 
-def leftovers(store: Store, run: str, dead_attempts: Collection[str]) -> list[Leftover]:
+def find_uncommitted_data(store: Store, run: str, dead_attempts: Collection[str]) -> list[UncommittedData]:
     """Lists the uncommitted data of attempts whose machines are confirmed gone. Any other may be about to commit."""
-    return uncommitted(store, run, dead_attempts) + unfinished_uploads(store, run, dead_attempts)
+    return uncommitted_checkpoints(store, run, dead_attempts) + unfinished_uploads(store, run, dead_attempts)
 
 
-def uncommitted(store: Store, run: str, dead_attempts: Collection[str]) -> list[Leftover]:
+def uncommitted_checkpoints(store: Store, run: str, dead_attempts: Collection[str]) -> list[UncommittedData]:
     if not dead_attempts:
         return []
     return [
-        Leftover(
+        UncommittedData(
             location.path,
             sum(files.values()),
             "uncommitted checkpoint",
@@ -40,19 +40,19 @@ def uncommitted(store: Store, run: str, dead_attempts: Collection[str]) -> list[
     ]
 
 
-def unfinished_uploads(store: Store, run: str, dead_attempts: Collection[str]) -> list[Leftover]:
+def unfinished_uploads(store: Store, run: str, dead_attempts: Collection[str]) -> list[UncommittedData]:
     if not dead_attempts:
         return []
     attempts = [RunKeys(run).attempt(attempt) for attempt in dead_attempts]
     folders = tuple(folder for keys in attempts for folder in (keys.root, keys.checkpoints))
     return [
-        Leftover(upload.key, upload.size, "unfinished upload", upload=upload)
+        UncommittedData(upload.key, upload.size, "unfinished upload", upload=upload)
         for upload in store.unfinished(RunKeys(run).root)
         if upload.key.startswith(folders)
     ]
 
 
-def remove(store: Store, garbage: Iterable[Leftover]) -> None:
+def remove_uncommitted_data(store: Store, garbage: Iterable[UncommittedData]) -> None:
     for item in garbage:
         store.delete(item.keys)
         store.abort([item.upload] if item.upload else [])

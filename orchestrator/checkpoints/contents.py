@@ -14,10 +14,10 @@ from urllib.parse import quote, unquote_to_bytes
 
 import xxhash
 
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.runs.records.codec import Value
-from orchestrator.storage.folder_sync import is_litter
-from orchestrator.system.cache import PARTIAL
+from orchestrator.storage.folder_sync import is_junk_file
+from orchestrator.system.cache import PARTIAL_SUFFIX
 
 _RENAMED_FOLDER = ".orch-renamed"
 # A key may have 1,024 bytes, and the store's prefix and the run's folders need the rest.
@@ -62,7 +62,7 @@ def printable_path(path: str) -> str:
 
 def warn_of_left_out(what: str, left_out: Sequence[str], warn: Callable[[str], None]) -> None:
     if left_out:
-        warn(f"Left out of {what}: {some(left_out, _MAX_NAMES_IN_WARNING)}.")
+        warn(f"Left out of {what}: {list_some(left_out, _MAX_NAMES_IN_WARNING)}.")
 
 
 def read_contents(folder: Path) -> Contents:
@@ -142,7 +142,7 @@ def _is_plain(name: str) -> bool:
         not _FORBIDDEN_CHARACTERS.search(name)
         and len(name.encode()) <= _MAX_PLAIN_BYTES
         and not any(
-            part != part.strip() or part.endswith(PARTIAL) or part == _RENAMED_FOLDER or is_litter(part)
+            part != part.strip() or part.endswith(PARTIAL_SUFFIX) or part == _RENAMED_FOLDER or is_junk_file(part)
             for part in name.split("/")
         )
     )
@@ -200,7 +200,7 @@ def rebuild_folder(
         except (OSError, ValueError) as error:
             problems.append(f"{printable_path(_percent_decode(name))} is missing ({_reason(error)})")
     if problems:
-        warn(f"Some names cannot be made on this disk: {some(problems, _MAX_NAMES_IN_WARNING)}.")
+        warn(f"Some names cannot be made on this disk: {list_some(problems, _MAX_NAMES_IN_WARNING)}.")
 
 
 def _path_inside(folder: Path, name: str) -> Path:

@@ -26,7 +26,7 @@ class Damaged(OrchError):
 
 
 @dataclass(frozen=True, order=True)
-class Place:
+class CheckpointLocation:
     """Names the folder of one try at saving. Locations sort from oldest to newest, and none is ever written twice."""
 
     run: str
@@ -35,13 +35,13 @@ class Place:
     token: str  # This timestamp orders an attempt's tries at one step.
 
     @classmethod
-    def new(cls, run: str, attempt: str, step: int) -> "Place":
+    def new(cls, run: str, attempt: str, step: int) -> "CheckpointLocation":
         if not 0 <= step < 10**18:
             raise OrchError(f"Cannot save a checkpoint of step {step}: steps count up from 0.")
         return cls(run, attempt, int(step), f"{time.time_ns() // 1000:014x}")
 
     @classmethod
-    def of(cls, key: str) -> "Place | None":
+    def of(cls, key: str) -> "CheckpointLocation | None":
         """Returns the location that a key lies in, or None if the key is not part of a checkpoint."""
         match = _LOCATION_PATTERN.match(key)
         location = cls(match[1], match[2], int(match[3]), match[4]) if match else None
@@ -105,7 +105,7 @@ def commit(store: Store, manifest: Manifest) -> None:
     store.put(manifest.key(MANIFEST), b'%b,"xxh3":"%b"}' % (body, xxhash.xxh3_128_hexdigest(body).encode()))
 
 
-def read_manifest(store: Store, location: Place) -> Manifest:
+def read_manifest(store: Store, location: CheckpointLocation) -> Manifest:
     """Reads and checks a manifest. Raises Damaged, NewerFormat, or Missing if the checkpoint was deleted."""
     key = location.prefix + MANIFEST
     try:

@@ -20,7 +20,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.storage.base import Missing, Store
-from orchestrator.storage.folder_sync import get_folder, is_litter
+from orchestrator.storage.folder_sync import get_folder, is_junk_file
 from orchestrator.system.threads import in_parallel
 
 _THREADS = 8
@@ -66,7 +66,7 @@ def put_output(store: Store, keys: AttemptKeys, folder: Path, warn: Callable[[st
 
 def get_output(store: Store, keys: AttemptKeys, into: Path, warn: Callable[[str], None]) -> OutputDownload:
     """Downloads every intact file of the attempt's output."""
-    record = codec.read_if_whole(store, _record_key(keys), OutputRecord)
+    record = codec.read_if_intact(store, _record_key(keys), OutputRecord)
     if record is None:  # The first release wrote no record.
         return _get_unchecked(store, keys, into)
     into.mkdir(parents=True, exist_ok=True)
@@ -95,6 +95,6 @@ def _get_unchecked(store: Store, keys: AttemptKeys, into: Path) -> OutputDownloa
     except Missing:
         return OutputDownload(found=False)
     for path in list(into.rglob("*")):
-        if is_litter(path.name) and path.is_file():
+        if is_junk_file(path.name) and path.is_file():
             path.unlink()
     return OutputDownload(found=any(into.iterdir()), checked=False)

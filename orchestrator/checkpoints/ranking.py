@@ -20,7 +20,7 @@ class Ranking(Value):
     def best_among(self, steps: Container[int]) -> int | None:
         return next((step for step, _ in self.lowest if step in steps), None)
 
-    def after(self, step: int, loss: float) -> "Ranking":
+    def with_evaluation(self, step: int, loss: float) -> "Ranking":
         """Returns the ranking with this evaluation added.
 
         A step counts only once, and of equal losses the earlier wins.

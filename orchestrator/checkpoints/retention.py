@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 from orchestrator.checkpoints.catalog import Catalog
-from orchestrator.checkpoints.manifest import MANIFEST, Place
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store, StoreError, StoreFull
 from orchestrator.system.threads import in_parallel
@@ -16,7 +16,9 @@ def is_milestone(step: int, keep_every_steps: int | None) -> bool:
     return bool(keep_every_steps and step and step % keep_every_steps == 0)
 
 
-def _classify(catalog: Catalog, keep: int, keep_every_steps: int | None) -> tuple[list[Place], list[Place]]:
+def _classify(
+    catalog: Catalog, keep: int, keep_every_steps: int | None
+) -> tuple[list[CheckpointLocation], list[CheckpointLocation]]:
     """Returns the checkpoints to delete, and the milestones to keep permanently.
 
     The others stay for now: they are the latest `keep` undamaged steps or lie among those, or have the lowest held-out
@@ -73,16 +75,16 @@ class Retention:
     def __init__(self, store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> None:
         self._store, self._run, self._attempt = store, run, attempt
         self._keep, self.keep_every_steps = max(keep, 1), keep_every_steps
-        self._undecided: set[Place] = set()
-        self._permanent: dict[int, list[Place]] = {}  # The keys are steps.
+        self._undecided: set[CheckpointLocation] = set()
+        self._permanent: dict[int, list[CheckpointLocation]] = {}  # The keys are steps.
         self._rejected: dict[str, str] = {}
         self._partial_rounds_left = 0
 
-    def begin(self, location: Place) -> None:
+    def begin(self, location: CheckpointLocation) -> None:
         """Notes a new save. Call it before the save writes anything."""
         self._undecided |= {location, *self._permanent.pop(location.step, ())}
 
-    def apply(self) -> list[Place]:
+    def apply(self) -> list[CheckpointLocation]:
         """Deletes the unneeded checkpoints, and returns them. Call it between an attempt's saves, never during one."""
         is_full_listing = not self._partial_rounds_left
         catalog = Catalog(self._store, self._run) if is_full_listing else self._partial_catalog()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.checkpoints.contents import Layout, read_contents, rebuild_folder, warn_of_left_out
-from orchestrator.checkpoints.manifest import Damaged, Manifest, Place, commit
+from orchestrator.checkpoints.manifest import CheckpointLocation, Damaged, Manifest, commit
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.recovery import Recovery
 from orchestrator.checkpoints.retention import Retention, clean_up_if_full, is_milestone
@@ -39,7 +39,7 @@ def commit_folder(
     contents = read_contents(folder)
     if not contents.files:
         raise OrchError(f"{folder} holds no files, so there is nothing to save for step {step}.")
-    location = Place.new(run, attempt, step)
+    location = CheckpointLocation.new(run, attempt, step)
     retention.begin(location)
 
     with clean_up_if_full(store, location.prefix):

@@ -6,20 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.cleanup import old_versions
-from orchestrator.data.remote import folders_made
-from orchestrator.experiments.sweep.records import SweepKeys
+from orchestrator.data.remote import prepared_data_prefixes
 from orchestrator.experiments.sweep.results import unfinished_specs
 from orchestrator.experiments.sweep.runner import hold_sweep_lease
 from orchestrator.lineage.dependants import check_unneeded
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.providers.registry import Providers
 from orchestrator.runs import lease, shared_folders
-from orchestrator.runs.billing.spending import keep_receipt
+from orchestrator.runs.billing.spending import store_receipt
 from orchestrator.runs.journal import load_any_spec, may_lack_machines
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_run_uid
-from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.layout import RunKeys, SweepKeys
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.status import Status, read_status
@@ -124,7 +123,7 @@ def _delete_folders(store: Store, status: Status, renew_lease: Callable[[], None
     prefixes = [f"{keys.root}{name}/" for name in store.folders(keys.root)]
     for prefix in sorted(prefixes, key=lambda folder: folder == keys.events):
         has_receipt = has_receipt or _try_receipt(store, status)
-        for batch in shared_folders.deletions(store, prefix) if prefix != keys.leases else ():
+        for batch in shared_folders.deletion_batches(store, prefix) if prefix != keys.leases else ():
             renew_lease()
             store.delete(batch)
     if not (has_receipt or _try_receipt(store, status)):
@@ -134,14 +133,14 @@ def _delete_folders(store: Store, status: Status, renew_lease: Callable[[], None
 def _try_receipt(store: Store, status: Status) -> bool:
     """Stores the run's receipt, and returns False if the store is too full for it."""
     with suppress(StoreFull):
-        keep_receipt(store, status)
+        store_receipt(store, status)
         return True
     return False
 
 
 def _delete_rest(store: Store, keys: RunKeys) -> None:
     """Deletes the lease and any loose files, unless a new run has just taken the name."""
-    batches = shared_folders.deletions(store, keys.root)
+    batches = shared_folders.deletion_batches(store, keys.root)
     if not (any(keys.spec in batch for batch in batches) or lease.holder(store, keys.run, store.now())):
         for batch in batches:
             store.delete(batch)
@@ -155,7 +154,7 @@ def check_sweep_deletable(store: Store, sweep: str) -> int:
         raise InputError(f"There is no sweep named {sweep} in {store.url}.")
     trials = (status.state for status in take_census(store).statuses if status.spec.group == sweep)
     if running := sorted(state.run for state in trials if state.live_machines or not state.finished):
-        raise InputError(f"{some(running)} may still be running. Stop the sweep first with `orch sweep --cancel`.")
+        raise InputError(f"{list_some(running)} may still be running. Stop the sweep first with `orch sweep --cancel`.")
     return sum(entry.size for entry in records)
 
 
@@ -165,7 +164,7 @@ def delete_sweep(store: Store, sweep: str) -> None:
     with hold_sweep_lease(store, sweep):
         check_sweep_deletable(store, sweep)
         planned = [entry.key for entry in store.list(keys.planned_folder)]
-        specs = filter(None, (codec.read_if_whole(store, key, RunSpec) for key in planned))
+        specs = filter(None, (codec.read_if_intact(store, key, RunSpec) for key in planned))
         folders = {folder for spec in specs for folder in spec.shared_folders}
         # The record goes first, so that a sweep which has lost some trials is never continued.
         store.delete([keys.record])
@@ -177,7 +176,9 @@ def delete_sweep(store: Store, sweep: str) -> None:
 def remove_shared(store: Store, prefixes: set[str]) -> set[str]:
     """Removes the shared folders among `prefixes` that no run uses, and returns their prefixes."""
     return (
-        shared_folders.remove(store, prefixes, lambda: unused_shared(store, take_census(store))) if prefixes else set()
+        shared_folders.remove_unused(store, prefixes, lambda: unused_shared(store, take_census(store)))
+        if prefixes
+        else set()
     )
 
 
@@ -185,8 +186,8 @@ def unused_shared(store: Store, census: Census) -> dict[str, int]:
     """Returns the bytes of each shared folder that no run uses, or nothing if some run's needs cannot be read."""
     specs = [status.spec for status in census.statuses]
     with suppress(codec.DamagedRecord, codec.NewerFormat, Missing):  # A run that cannot be read may use any folder.
-        if not (census.unsure or any(spec.lost for spec in specs)):
+        if not (census.incomplete_runs or any(spec.lost for spec in specs)):
             specs += unfinished_specs(store)
-            used = (spec.shared_folders | folders_made(store, spec) for spec in specs)
-            return shared_folders.unused(store, set().union(*used))
+            used = (spec.shared_folders | prepared_data_prefixes(store, spec) for spec in specs)
+            return shared_folders.unused_folders(store, set().union(*used))
     return {}

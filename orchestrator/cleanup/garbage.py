@@ -6,16 +6,21 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from orchestrator.checkpoints.cleanup import Leftover, remove, uncommitted, unfinished_uploads
+from orchestrator.checkpoints.cleanup import (
+    UncommittedData,
+    remove_uncommitted_data,
+    uncommitted_checkpoints,
+    unfinished_uploads,
+)
 from orchestrator.cleanup import old_versions
 from orchestrator.cleanup.delete import remove_shared, unused_shared
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.messages.units import when
+from orchestrator.messages.units import utc_time
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
 from orchestrator.runs import lease
 from orchestrator.runs.journal import load_state
-from orchestrator.runs.lease import Lease, Supervised
+from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.runs.records.machines import Machine, Presence
 from orchestrator.runs.records.messages import find_cancel, find_heartbeat
@@ -41,7 +46,7 @@ class Garbage:
     orphans: list[tuple[Provider, Machine]] = field(default_factory=list)
     # These machines may be another store's, so they are not removed.
     unclaimed: list[Machine] = field(default_factory=list)
-    uncommitted: list[Leftover] = field(default_factory=list)
+    uncommitted: list[UncommittedData] = field(default_factory=list)
     # This maps each shared folder that no run uses to its bytes.
     unused: dict[str, int] = field(default_factory=dict)
     # This maps each prefix that has old object versions to their bytes.
@@ -77,7 +82,7 @@ def find_garbage(store: Store, only_run: str | None = None, claimed: Collection[
     garbage = Garbage()
     note = garbage.notes.append
     unrecorded, census = ([], Census([read_status(store, only_run)])) if only_run else find_orphans(store, note)
-    garbage.notes += [f"Left all that {run} may use alone: {reason}" for run, reason in census.unsure.items()]
+    garbage.notes += [f"Left all that {run} may use alone: {reason}" for run, reason in census.incomplete_runs.items()]
     for status in census.statuses:
         _search_run(store, status, garbage)
     if unknown := set(claimed) - {machine.name for _, machine in (*unrecorded, *census.unclaimed)}:
@@ -86,7 +91,7 @@ def find_garbage(store: Store, only_run: str | None = None, claimed: Collection[
     garbage.unclaimed = [machine for _, machine in census.unclaimed if machine.name not in claimed]
     garbage.notes += [unclaimed_advice(store, machine) for machine in garbage.unclaimed]
     others = [pair for pair in unrecorded if pair[1].name not in claimed]
-    if census.unsure:
+    if census.incomplete_runs:
         garbage.notes += [f"{machine.name} is in no readable journal, and may be billing." for _, machine in others]
     elif not only_run:
         garbage.orphans += others
@@ -110,7 +115,7 @@ def _search_run(store: Store, status: Status, garbage: Garbage) -> None:
                 garbage.abandoned.append(status)
     dead = _dead_attempts(state)
     with _note_failure(note, f"The checkpoints of {state.run} were not searched"):
-        garbage.uncommitted += uncommitted(store, state.run, dead)
+        garbage.uncommitted += uncommitted_checkpoints(store, state.run, dead)
     try:
         garbage.uncommitted += unfinished_uploads(store, state.run, dead)
     except StoreError:
@@ -134,7 +139,7 @@ def _why_machines_stay(store: Store, status: Status) -> str | None:
     if state.lost_events:
         return f"{run} has a damaged journal and no supervisor: `orch cancel {run}`."
     if kept_until := _kept_until(store, status):
-        until = f" until {when(kept_until)}" if math.isfinite(kept_until) else ""
+        until = f" until {utc_time(kept_until)}" if math.isfinite(kept_until) else ""
         return f"{run} was asked to keep its machine{until}. `orch cancel {run}` releases it."
     if _is_worker_alive(store, status):
         return f"{run} seems to be training with no supervisor: `orch resume {run}` or `orch cancel {run}`."
@@ -198,7 +203,7 @@ def _dead_attempts(state: RunState) -> set[str]:
     return {attempt.id for attempt in state.attempts if attempt.ended and attempt.machine not in live}
 
 
-def collect(store: Store, garbage: Garbage) -> Garbage:
+def remove_garbage(store: Store, garbage: Garbage) -> Garbage:
     """Removes the garbage and returns what was removed, which leaves out anything that has come into use since.
 
     Machines go first, since they cost most. Every step is tried, and then one error names all that failed.
@@ -214,7 +219,7 @@ def collect(store: Store, garbage: Garbage) -> Garbage:
         problems.append(str(error))
     for leftover in garbage.uncommitted:
         with _note_failure(problems.append, f"{leftover.path} stays"):
-            remove(store, [leftover])
+            remove_uncommitted_data(store, [leftover])
     with _note_failure(problems.append, "Unused uploads and data stay"):
         removed.unused = {prefix: garbage.unused[prefix] for prefix in remove_shared(store, set(garbage.unused))}
     for prefix, n_bytes in garbage.versions.items():
@@ -234,7 +239,7 @@ def _cancel_abandoned(store: Store, status: Status) -> bool:
         state = load_state(store, run)
         return (state.run_uid, state.seq) == (status.state.run_uid, status.state.seq)
 
-    with suppress(Supervised):
+    with suppress(AlreadySupervised):
         try:
             with Lease(store, run):
                 if not is_unchanged():

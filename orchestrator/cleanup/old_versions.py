@@ -18,7 +18,7 @@ from orchestrator.system.threads import in_parallel
 
 _SHARED_PREFIXES = (
     *(layout.SUMMARIES, layout.DATA, layout.UPLOADS, layout.MEASUREMENTS, layout.RECEIPTS, layout.SWEEPS),
-    *(layout.WANTED, f"{layout.COLLECTOR}/", PROBES),
+    *(layout.IN_USE_MARKS, f"{layout.GC_LEASE}/", PROBES),
 )
 _RUN_KEY = re.compile(
     r"[^/]+/((run|run\.spare|cancel|prepared|wanted)\.json|machine-check"
@@ -35,7 +35,7 @@ def find(store: Store, census: Census, *, everywhere: bool) -> dict[str, int]:
     """
     if not (folders := store.folders_with_versions()):
         return {}
-    intact_runs = {status.state.run for status in census.statuses if not status.damage} - census.unsure.keys()
+    intact_runs = {status.state.run for status in census.statuses if not status.damage} - census.incomplete_runs.keys()
     prefixes = [RunKeys(run).root for run in sorted(intact_runs)]
     if everywhere:
         others = [name for name in folders if NAME.fullmatch(name) and name not in intact_runs]
@@ -50,7 +50,7 @@ def remove(store: Store, prefix: str) -> None:
     try:
         # A launch waits for this lease before it writes to those folders.
         if prefix in (layout.DATA, layout.UPLOADS):
-            with lease.held_for_deleting(store, layout.COLLECTOR):
+            with lease.held_for_deleting(store, layout.GC_LEASE):
                 store.delete_versions(_removable(store, prefix))
         else:
             store.delete_versions(_removable(store, prefix))

@@ -14,7 +14,7 @@ from orchestrator.messages.units import count, duration, usd
 
 if TYPE_CHECKING:
     from orchestrator.experiments.bench.prepare import Bench
-    from orchestrator.experiments.bench.results import Result
+    from orchestrator.experiments.bench.results import BenchResult
 
 
 def bench(
@@ -93,7 +93,7 @@ def _confirm_bench(planned_bench: "Bench", budget_usd: float, yes: bool) -> None
     output.confirm_renting(budget_usd, yes=yes)
 
 
-def _run(planned_bench: "Bench") -> list["Result"]:
+def _run(planned_bench: "Bench") -> list["BenchResult"]:
     from orchestrator.cli.live import interrupt_on_hangup
     from orchestrator.cli.summary import activity
     from orchestrator.experiments.bench.prepare import BenchTrial
@@ -124,7 +124,7 @@ def _format_figure(value: float | None, spec: str = ",.0f") -> str:
     return "-" if value is None else format(value, spec)
 
 
-def _show_results(results: Sequence["Result"]) -> None:
+def _show_results(results: Sequence["BenchResult"]) -> None:
     measured = [result for result in results if result.tokens_per_second]
     rows = [
         (

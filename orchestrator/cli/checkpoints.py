@@ -16,11 +16,11 @@ def checkpoints(
     as_json: JsonOpt = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    from orchestrator.checkpoints.audit import audit
+    from orchestrator.checkpoints.audit import audit_checkpoints
     from orchestrator.runs.locate import find_store
 
     with output.show_progress(f"Listing the checkpoints of {run}") as progress:
-        rows = audit(find_store(store, run), run, rehash=verify, progress=progress)
+        rows = audit_checkpoints(find_store(store, run), run, rehash=verify, progress=progress)
     damaged = [row for row in rows if not row.ok]
     if as_json:
         output.show_json({"run": run, "verified": verify, "checkpoints": [row._asdict() for row in rows]})

@@ -7,7 +7,7 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import usd, when
+from orchestrator.messages.units import usd, utc_time
 
 if TYPE_CHECKING:
     from orchestrator.runs.status import Status
@@ -47,7 +47,7 @@ def _show_store(totals: dict[str, Any]) -> None:
     def rate(run: dict[str, Any]) -> str:
         return usd(run["usd_per_million_tokens"]) if run["usd_per_million_tokens"] else ""
 
-    period = "".join(f" {word} {when(totals[word])}" for word in ("since", "until") if totals[word] is not None)
+    period = "".join(f" {word} {utc_time(totals[word])}" for word in ("since", "until") if totals[word] is not None)
     runs = totals["runs"]
     counted = f"{len(runs):,} {'run' if len(runs) == 1 else 'runs'}"
     output.show(f"{totals['store']}: {usd(totals['total_usd'])} for {counted}{period}", "bold")

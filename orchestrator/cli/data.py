@@ -7,11 +7,11 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 if TYPE_CHECKING:
     from orchestrator.data.preparation import Prepared
-    from orchestrator.data.summary import Runs
+    from orchestrator.data.prepared.summary import TextSpans
     from orchestrator.recipe.schema import Recipe
 
 # An example is shown as spans of trained and untrained text. Unless it is shown whole, these limits shorten it.
@@ -38,10 +38,10 @@ def data(
     yes: common.YesOpt = False,
 ) -> None:
     """Prepare a recipe's data, and show what is trained."""
-    from orchestrator.lineage.resolve import resolved
+    from orchestrator.lineage.resolve import resolve_recipe
     from orchestrator.recipe.load import load_recipe
 
-    loaded_recipe = resolved(load_recipe(recipe, sets or ()), store)
+    loaded_recipe = resolve_recipe(load_recipe(recipe, sets or ()), store)
     if remote and row is not None:
         raise InputError("--row reads one row on this computer. Leave out --remote.")
     if not remote and (provider or (store and not loaded_recipe.start.parent)):
@@ -55,48 +55,48 @@ def data(
             loaded_recipe, prepare_remotely(loaded_recipe, store, provider, yes=yes, as_json=as_json), as_json
         )
     else:
-        from orchestrator.data.obtaining import obtain
+        from orchestrator.data.lookup import find_or_prepare
 
         with output.show_progress("Preparing the data") as progress:
-            prepared = obtain(loaded_recipe, None, progress, output.warn)
+            prepared = find_or_prepare(loaded_recipe, None, progress, output.warn)
         _show_prepared(loaded_recipe, prepared, as_json)
 
 
 def _show_row(recipe: "Recipe", row: str, as_json: bool) -> None:
-    from orchestrator.data.viewing import view_row
+    from orchestrator.data.row_view import view_row
 
     with output.show_progress(f"Looking for row {row:.80}"):
         view = view_row(recipe, row)
     if as_json:
         output.show_json({"where": view.where, **_examples_json(view.examples), "warnings": view.notes})
     elif view.examples:
-        _show_examples(plain(view.where), view.examples, whole=True)
+        _show_examples(strip_control_codes(view.where), view.examples, whole=True)
     else:
-        output.show(f"Nothing of {plain(view.where)} is trained.", "bold")
+        output.show(f"Nothing of {strip_control_codes(view.where)} is trained.", "bold")
     for note in view.notes:
         output.warn(note)
 
 
 def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> None:
-    from orchestrator.data.preparation import passes, warnings_for
-    from orchestrator.defaults import shown
-    from orchestrator.defaults.training import settle, total_steps
+    from orchestrator.data.preparation import epochs_per_source, warnings_for
+    from orchestrator.defaults import display
+    from orchestrator.defaults.training import derive_settings, total_steps
 
-    recipe, derived = settle(recipe, prepared.info)
+    recipe, derived = derive_settings(recipe, prepared.info)
     try:
         warnings = warnings_for(recipe, prepared)
     except OrchError as error:  # The data is still worth showing. Only `orch launch` refuses it.
         warnings = [*prepared.notes, str(error)]
     steps, summary = total_steps(recipe, prepared.info), prepared.summary
     examples = [summary.example, *summary.more_examples]
-    epochs = passes(recipe, prepared)
+    epochs = epochs_per_source(recipe, prepared)
     sources = [
         source.model_dump() | {"epochs": source_epochs}
         for source, source_epochs in zip(summary.sources, epochs, strict=True)
     ]
     if as_json:
         extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
-        settings = {"batch_size": recipe.batch_size, "derived": shown.as_json(derived)}
+        settings = {"batch_size": recipe.batch_size, "derived": display.as_json(derived)}
         info = prepared.info.model_dump(exclude={"format", "examples"})
         output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
@@ -105,17 +105,17 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
         _show_sources(sources)
         if derived:
             output.show("")
-            output.show_table(shown.HEADERS, shown.as_rows(derived))
+            output.show_table(display.HEADERS, display.as_rows(derived))
     for warning in warnings:
         output.warn(warning)
 
 
-def _examples_json(examples: Sequence["Runs"]) -> dict[str, Any]:
+def _examples_json(examples: Sequence["TextSpans"]) -> dict[str, Any]:
     listed = [[{"text": text, "trained": trained} for text, trained in spans] for spans in examples]
     return {"example": listed[0] if listed else [], "examples": listed}
 
 
-def _show_examples(title: str, examples: Sequence["Runs"], *, whole: bool) -> None:
+def _show_examples(title: str, examples: Sequence["TextSpans"], *, whole: bool) -> None:
     from rich.text import Text
 
     console = output.console()
@@ -128,7 +128,9 @@ def _show_examples(title: str, examples: Sequence["Runs"], *, whole: bool) -> No
         for text, trained in shown_spans:
             if len(text) > _MAX_SPAN_CHARS and not whole:
                 text = f"{text[: _MAX_SPAN_CHARS // 2]} ... {text[-_MAX_SPAN_CHARS // 2 :]}"
-            styled.append(plain(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim")
+            styled.append(
+                strip_control_codes(f"[[{text}]]" if trained and not coloured else text), "green" if trained else "dim"
+            )
         console.print(styled.append(" ..." if len(spans) > len(shown_spans) else ""), end="\n\n")
 
 

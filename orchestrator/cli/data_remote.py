@@ -38,7 +38,7 @@ def prepare_remotely(recipe: Recipe, store: str | None, provider: str | None, *,
             output.show_notice(notice)
     if read_status(preparation.store, preparation.run).state.state != "succeeded":
         with watch_run(preparation.store, preparation.run) as observer:
-            control.attend(preparation.store, preparation.run, detach=False, observer=observer)
+            control.supervise_or_detach(preparation.store, preparation.run, detach=False, observer=observer)
     status = read_status(preparation.store, preparation.run)
     if status.state.state != "succeeded":
         summary.report(preparation.store, status, as_json)

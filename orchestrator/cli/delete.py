@@ -44,10 +44,11 @@ def _delete_run(store: "Store", run: str, yes: bool) -> int:
 
 def _delete_sweep(store: "Store", name: str, yes: bool) -> int:
     from orchestrator.cleanup.delete import check_sweep_deletable, delete_sweep
-    from orchestrator.experiments.sweep.records import Sweep, SweepKeys
+    from orchestrator.experiments.sweep.records import Sweep
     from orchestrator.runs.records import codec
+    from orchestrator.runs.records.layout import SweepKeys
 
-    n_bytes, sweep = check_sweep_deletable(store, name), codec.read_if_whole(store, SweepKeys(name).record, Sweep)
+    n_bytes, sweep = check_sweep_deletable(store, name), codec.read_if_intact(store, SweepKeys(name).record, Sweep)
     question = f"Delete the sweep {name} from {store.url} for good? The trials that have started stay, as runs."
     _confirm(question, name, sweep.launched_by if sweep else None, yes)
     with output.show_progress(f"Deleting the sweep {name}"):
@@ -56,8 +57,8 @@ def _delete_sweep(store: "Store", name: str, yes: bool) -> int:
 
 
 def _confirm(question: str, name: str, owner: str | None, yes: bool) -> None:
-    from orchestrator.runs.people import this_person
+    from orchestrator.runs.people import current_user
 
-    if owner not in (None, this_person()):
+    if owner not in (None, current_user()):
         question = f"{name} was launched by {owner}. {question}"
     output.confirm(question, yes=yes, action=f"delete {name}")

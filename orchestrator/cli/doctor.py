@@ -11,7 +11,7 @@ from orchestrator import __version__
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import duration, usd
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 if TYPE_CHECKING:
     from orchestrator.launch.checks import Finding
@@ -38,7 +38,7 @@ def doctor(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Check the set-up, and say how to fix what is missing."""
-    from orchestrator.lineage.resolve import resolved
+    from orchestrator.lineage.resolve import resolve_recipe
     from orchestrator.recipe.load import load_recipe
 
     if sets and not recipe:
@@ -50,18 +50,18 @@ def doctor(
     if policy:
         _show_policy(load_recipe(recipe, sets or ()) if recipe else None, store, provider)
         return
-    loaded_recipe = resolved(load_recipe(recipe, sets or ()), store) if recipe else None
+    loaded_recipe = resolve_recipe(load_recipe(recipe, sets or ()), store) if recipe else None
     with output.show_progress("Checking the set-up"):
-        from orchestrator.launch.checks import examine
+        from orchestrator.launch.checks import run_checks
 
-        findings = examine(loaded_recipe, store=store, provider=provider)
+        findings = run_checks(loaded_recipe, store=store, provider=provider)
     if rent:
-        from orchestrator.doctor.canary import shareable
+        from orchestrator.doctor.canary import redact_identity
 
         findings += (
             [] if _failed_checks(findings) else _run_canary(loaded_recipe, store, provider, yes=yes, detach=detach)
         )
-        findings = [replace(finding, message=shareable(finding.message)) for finding in findings]
+        findings = [replace(finding, message=redact_identity(finding.message)) for finding in findings]
     if as_json:
         output.show_json({"ok": not _failed_checks(findings), "checks": list(map(_as_json, findings))})
     else:
@@ -99,7 +99,7 @@ def _run_canary(
         output.say_sent_secrets(launch_plan.sent_secrets)
         output.confirm_renting(launch_plan.spec.budget_usd or 0, yes=yes)
         output.say(f"Ctrl-C deletes the machine. So does `orch cancel {launch_plan.spec.name}`, from any computer.")
-        with live.viewing() as observer:
+        with live.live_view() as observer:
             return run_canary(launch_plan, observer, detach=detach)
 
 
@@ -121,7 +121,7 @@ def _show(findings: list["Finding"]) -> None:
     for finding in findings:
         figures = ("", "") if finding.seconds is None else (duration(finding.seconds), f"${finding.usd:.3f}")
         status = Text(finding.status, _STYLES[finding.status])
-        table.add_row(status, finding.check, *figures * bool(stages), Text(plain(finding.message)))
+        table.add_row(status, finding.check, *figures * bool(stages), Text(strip_control_codes(finding.message)))
     output.console().print(table)
     if stages:
         seconds, spent_usd = sum(stage.seconds or 0 for stage in stages), sum(stage.usd or 0 for stage in stages)

@@ -41,7 +41,7 @@ def eval(
         ]
         eval_sets = [setting.strip() for setting in all_sets if setting.strip().startswith("eval.")]
         request = RunEvaluation(find_store(store, run), run, step, eval_sets)
-        evaluation = request.found()
+        evaluation = request.find_stored()
     if request.order and not evaluation:
         from orchestrator.cli.inference import run_inference
         from orchestrator.evaluation.records import latest_evaluation
@@ -53,7 +53,7 @@ def eval(
             )
         run_inference(launch_plan, yes)
         # If only the benchmarks failed, the answers are stored without them, with a note of the failure.
-        if not (evaluation := request.found() or latest_evaluation(request.store, run, request.result.step)):
+        if not (evaluation := request.find_stored() or latest_evaluation(request.store, run, request.result.step)):
             raise OrchError(f"The answers of {run} are missing from the store. Run this again.")
     if as_json:
         output.show_json(request.to_json(evaluation))
@@ -62,9 +62,9 @@ def eval(
 
 
 def _show(request: "RunEvaluation", evaluation: "Evaluation | None", samples: int) -> None:
-    from orchestrator.evaluation.scoring import Scored
+    from orchestrator.evaluation.scoring import ScoredEvaluation
 
-    rows = Scored(evaluation).rows() if evaluation else []
+    rows = ScoredEvaluation(evaluation).rows() if evaluation else []
     if any(losses := request.held_out()):
         before, after = ("" if loss is None else f"{loss:.4f}" for loss in losses)
         rows.append(("held-out loss", before, after))
@@ -73,7 +73,7 @@ def _show(request: "RunEvaluation", evaluation: "Evaluation | None", samples: in
     if not evaluation:
         output.show(f"For answers and a score, give prompts: orch eval {request.run} --path FILE")
         return
-    scored = Scored(evaluation)
+    scored = ScoredEvaluation(evaluation)
     if verdict := scored.verdict():
         output.show(f"{verdict} The ranges hold with 95% confidence.", "bold")
     for note in evaluation.order.notes:

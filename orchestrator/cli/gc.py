@@ -26,7 +26,7 @@ def gc(
 
     In a terminal it asks first. It never touches a committed checkpoint, a live worker, or a machine of another store.
     """
-    from orchestrator.cleanup.garbage import collect, find_garbage
+    from orchestrator.cleanup.garbage import find_garbage, remove_garbage
     from orchestrator.runs.locate import find_store
 
     opened_store = find_store(store, run)
@@ -47,7 +47,7 @@ def gc(
         if sys.stdin.isatty():  # A scheduled clean-up has nobody to ask, and must not leave machines billing.
             output.confirm(f"Remove {_amount(garbage)}?", yes=yes, action="clean up")
         with output.show_progress("Removing, until the providers confirm it"):
-            garbage = collect(opened_store, garbage)
+            garbage = remove_garbage(opened_store, garbage)
         print_line(f"Removed {_amount(garbage)}.")
     if as_json:
         output.show_json(

@@ -62,7 +62,7 @@ def launch(
 def confirm_and_create(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
     """Shows the plan and its warnings, asks before anything is rented, and stores the run."""
     from orchestrator.cli.plan import show_plan
-    from orchestrator.defaults import shown
+    from orchestrator.defaults import display
     from orchestrator.launch.create import create_run
 
     for warning in launch_plan.warnings:
@@ -71,7 +71,7 @@ def confirm_and_create(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> No
         show_plan(launch_plan.cost_plan, stderr=True)
         _confirm_launch(launch_plan, detach, yes)
     elif launch_plan.spec.derived:
-        output.console(stderr=True).print(output.table(shown.HEADERS, shown.as_rows(launch_plan.spec.derived)))
+        output.console(stderr=True).print(output.table(display.HEADERS, display.as_rows(launch_plan.spec.derived)))
     with output.show_progress(f"Uploading to {launch_plan.store.url}"):
         create_run(launch_plan)
     output.say(f"Run {launch_plan.spec.name} is stored in {launch_plan.store.url}.")

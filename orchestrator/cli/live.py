@@ -15,12 +15,12 @@ from rich.text import Text
 
 from orchestrator.cli import output, summary
 from orchestrator.messages.notices import Notice
-from orchestrator.messages.units import duration, usd, usd_of
+from orchestrator.messages.units import duration, usd, usd_of_budget
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 # The pause between progress lines grows from the first value to the second as a run goes on.
 _PIPED_EVERY_S = (5.0, 60.0)
@@ -36,14 +36,14 @@ def _figures(status: Status) -> list[tuple[str, str]]:
         figures.append(("speed", f"{heartbeat.tokens_per_second:,.0f} tok/s"))
     if status.eta_s is not None:
         figures.append(("ETA", duration(status.eta_s)))
-    figures.append(("spent", usd_of(status.spent_usd, status.spec.budget_usd)))
+    figures.append(("spent", usd_of_budget(status.spent_usd, status.spec.budget_usd)))
     figures.append(("checkpoint", f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet"))
     return figures
 
 
 def render(status: Status) -> RenderableType:
     """Returns one frame of the live view."""
-    head = Text.assemble((status.state.run, "bold"), "  ", plain(summary.activity(status)))
+    head = Text.assemble((status.state.run, "bold"), "  ", strip_control_codes(summary.activity(status)))
     bar = Table.grid(padding=(0, 2))
     bar.add_row(ProgressBar(status.total_steps, status.state.step, width=44), f"step {summary.steps(status)}")
     figures = Table.grid(padding=(0, 3))
@@ -101,7 +101,7 @@ def interrupt_on_hangup() -> None:
 
 
 @contextmanager
-def viewing() -> Iterator[Observer]:
+def live_view() -> Iterator[Observer]:
     """Yields an observer that shows a run's progress on stderr."""
     interrupt_on_hangup()
     console = output.console(stderr=True)
@@ -116,7 +116,7 @@ def viewing() -> Iterator[Observer]:
 def watch_run(store: Store, run: str) -> Iterator[Observer]:
     """Yields an observer as `live_view` does. On Ctrl-C it says what is still running, and exits without cancelling."""
     try:
-        with viewing() as observer:
+        with live_view() as observer:
             yield observer
     except KeyboardInterrupt:
         _say_what_is_left(store, run)
@@ -142,7 +142,7 @@ def supervise_and_report(store: Store, run: str, notes: Sequence[str], *, detach
     It exits with 1 if the run failed.
     """
     with watch_run(store, run) as observer:
-        status = control.attend(store, run, detach=detached, observer=observer, progress=output.say)
+        status = control.supervise_or_detach(store, run, detach=detached, observer=observer, progress=output.say)
     summary.report(store, status, as_json, must_succeed=status.state.finished, notes=notes)
     if not status.state.finished:
         output.say(f"Detached. Follow it with `{summary.command_line('logs', store, run, '-f')}`.")

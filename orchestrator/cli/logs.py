@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import common
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 _POLL_S = 1.0
 
@@ -22,9 +22,9 @@ def logs(
 
     timeline = Timeline(find_store(store, run), run)
     while True:
-        is_running = timeline.going_on()  # This is asked before reading, so that the last lines are not missed.
-        for text in timeline.read_on():
-            print(plain(text), end="", flush=True)
+        is_running = timeline.is_active()  # This is asked before reading, so that the last lines are not missed.
+        for text in timeline.read_new():
+            print(strip_control_codes(text), end="", flush=True)
         if not (follow and is_running):
             return
         time.sleep(_POLL_S)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.notices import Notice, warning
 from orchestrator.messages.units import usd
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 from orchestrator.system.threads import start_thread
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,12 +32,12 @@ def console(*, stderr: bool = False) -> "Console":
 
 def show(text: str = "", style: str | None = None) -> None:
     """Prints a result on stdout."""
-    console().print(plain(text), style=style, soft_wrap=True)
+    console().print(strip_control_codes(text), style=style, soft_wrap=True)
 
 
 def say(text: str, style: str | None = None) -> None:
     """Prints progress or advice on stderr."""
-    console(stderr=True).print(plain(text), style=style, soft_wrap=True)
+    console(stderr=True).print(strip_control_codes(text), style=style, soft_wrap=True)
 
 
 def show_notice(notice: Notice, prefix: str = "") -> None:
@@ -56,7 +56,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     for header in headers:
         result.add_column(header.lstrip(">"), justify="right" if header[:1] == ">" else "left", overflow="fold")
     for row in rows:
-        result.add_row(*(plain(str(cell)) for cell in row))
+        result.add_row(*(strip_control_codes(str(cell)) for cell in row))
     return result
 
 
@@ -83,8 +83,8 @@ def show_progress(text: str) -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     if console(stderr=True).is_terminal:
-        with console(stderr=True).status(Text(plain(text))) as status:
-            yield lambda update: status.update(Text(plain(update)))
+        with console(stderr=True).status(Text(strip_control_codes(text))) as status:
+            yield lambda update: status.update(Text(strip_control_codes(update)))
         return
     latest, done = [text], threading.Event()
 
@@ -108,14 +108,14 @@ def confirm(question: str, *, yes: bool, action: str) -> None:
         return
     if not sys.stdin.isatty():
         raise InputError(f"Refusing to {action} with no terminal to ask on. Add --yes to go ahead.")
-    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    print(f"{strip_control_codes(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise OrchError("Nothing was done.")
 
 
 def confirm_if_not_owner(owner: str | None, name: str, *, yes: bool) -> None:
     """Asks before cancelling what another person launched. Without a terminal, it goes ahead."""
-    if owner not in (None, this_person()) and sys.stdin.isatty():
+    if owner not in (None, current_user()) and sys.stdin.isatty():
         confirm(f"{name} was launched by {owner}. Cancel it?", yes=yes, action=f"cancel {name}")
 
 

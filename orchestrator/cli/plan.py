@@ -10,7 +10,7 @@ import typer
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import count, duration, usd
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -37,13 +37,13 @@ def plan(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
-    from orchestrator.lineage.resolve import resolved
+    from orchestrator.lineage.resolve import resolve_recipe
     from orchestrator.planning import planner
     from orchestrator.providers.registry import capabilities_of, with_provider
     from orchestrator.recipe.load import load_recipe
     from orchestrator.runs.locate import store_url
 
-    loaded_recipe = with_provider(resolved(load_recipe(recipe, sets or ()), store), provider)
+    loaded_recipe = with_provider(resolve_recipe(load_recipe(recipe, sets or ()), store), provider)
     if not any(capabilities.remote for capabilities in capabilities_of(loaded_recipe)):
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
@@ -64,22 +64,22 @@ def plan(
 
 def show_plan(plan: "Plan", *, stderr: bool = False, explain: bool = False) -> None:
     console = output.console(stderr=stderr)
-    console.print(plain(_headline(plan)), style="bold")
-    console.print(plain(f"Prices: {plan.source}{', not offers' if plan.reference else ''}."))
+    console.print(strip_control_codes(_headline(plan)), style="bold")
+    console.print(strip_control_codes(f"Prices: {plan.source}{', not offers' if plan.reference else ''}."))
     for block in _blocks(plan, explain):
         console.print()
         console.print(block)
     if plan.tips or plan.notes:
         console.print()
     for tip in plan.tips:
-        console.print(plain(tip), soft_wrap=True)  # A tip ends in text to copy, so it is not wrapped.
+        console.print(strip_control_codes(tip), soft_wrap=True)  # A tip ends in text to copy, so it is not wrapped.
     for note in plan.notes:
-        console.print(plain(f"Warning: {note}"), style="yellow")
+        console.print(strip_control_codes(f"Warning: {note}"), style="yellow")
 
 
 def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
     """Yields the plan's tables, in the order in which they are shown."""
-    from orchestrator.defaults import shown as derived
+    from orchestrator.defaults import display as derived
     from orchestrator.planning.guidance.explain import explain as arithmetic
 
     if plan.job.derived:
@@ -89,7 +89,7 @@ def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
         yield output.table(("", ""), _summary(plan))
     if plan.ranked and explain:
         for title, steps in arithmetic(plan, plan.ranked[0]).items():
-            if plan.job.is_sized or title == "Memory":
+            if plan.job.has_known_size or title == "Memory":
                 yield output.table((title, ">", ""), steps)
     if plan.rejected:
         shown = sorted(plan.rejected, key=lambda rejection: rejection.excess)[: None if explain else _REJECTIONS_SHOWN]
@@ -101,7 +101,7 @@ def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
 
 def _candidate_table(plan: "Plan") -> "RenderableType":
     headers = ("", "GPUs", "where", "market", ">$/h", ">tokens/s")
-    totals = (">time", ">total") if plan.job.is_sized else (">$/M tokens",)
+    totals = (">time", ">total") if plan.job.has_known_size else (">$/M tokens",)
     table = output.table((*headers, *totals), (_row(role, estimate, plan) for role, estimate in _highlights(plan)))
     table.padding, table.rows[0].style = (0, 1, 0, 0), "bold"
     for column in table.columns:  # In a narrow terminal, only the "where" column shrinks.
@@ -115,7 +115,7 @@ def _headline(plan: "Plan") -> str:
         return f"{job.recipe.name}: a command of about {duration((job.recipe.compute.hours or 0) * 3600)}"
     about = "" if job.data_spread == (1, 1) else "about "
     amount = f"{about}{job.steps:,} steps, {count(job.steps * work.tokens_per_step)} tokens"
-    amount = amount if job.is_sized else "data of unknown size"
+    amount = amount if job.has_known_size else "data of unknown size"
     return f"{job.recipe.name}: {work.training.name}, {count(work.model.params)} parameters, {amount}"
 
 
@@ -127,7 +127,7 @@ def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     """
     ranked = plan.ranked
     # For data of unknown size, the cheapest is judged without the fixed cost of starting.
-    setup_weight = 0 if plan.job.is_sized else 1
+    setup_weight = 0 if plan.job.has_known_size else 1
     free = [estimate for estimate in ranked if not estimate.candidate.offer.capabilities.billed][:1]
     cheapest = min(
         free or ranked,
@@ -166,22 +166,25 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
         "your own" if offer.capabilities.owned else offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,
-        *(totals if plan.job.is_sized else [f"{plan.usd_per_million_tokens(candidate) or 0:,.3f}"]),
+        *(totals if plan.job.has_known_size else [f"{plan.usd_per_million_tokens(candidate) or 0:,.3f}"]),
     )
 
 
 def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
     """Yields the labelled lines that describe the best candidate."""
-    from orchestrator.planning.guidance.explain import settings
+    from orchestrator.planning.guidance.explain import describe_execution
     from orchestrator.policy.market import reason
 
     best, work = plan.ranked[0], plan.job.work
     candidate, (low, high) = best.candidate, best.spread
     yield "Choice", str(candidate.offer)
-    if plan.job.is_sized:
+    if plan.job.has_known_size:
         yield "Market", reason(candidate, plan.job.recipe.compute)
     if work:
-        yield "Fit", f"{candidate.peak_gib_per_gpu:,.1f} of {candidate.gpu_gib} GiB with {settings(work, candidate)}"
+        yield (
+            "Fit",
+            f"{candidate.peak_gib_per_gpu:,.1f} of {candidate.gpu_gib} GiB with {describe_execution(work, candidate)}",
+        )
     if candidate.evaluation_hours:
         yield "Eval", f"{duration(candidate.evaluation_hours * 3600)} after the last step, which the figures include"
     if extras_usd := candidate.offer.extras_usd_per_hour:
@@ -189,7 +192,7 @@ def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
     basis = (
         "from compute.hours" if not work else "measured speed" if candidate.measured else "~ marks an estimated speed"
     )
-    if not plan.job.is_sized:
+    if not plan.job.has_known_size:
         rate = plan.usd_per_million_tokens(candidate) or 0
         yield "Cost", f"{usd(rate * low)} to {usd(rate * high)} for a million tokens ({basis})"
         return

@@ -12,7 +12,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import usd
 
 if TYPE_CHECKING:
-    from orchestrator.replay.compare import Compared, Total
+    from orchestrator.replay.compare import Comparison, Total
 
 
 def simulate(
@@ -61,7 +61,7 @@ def simulate(
         output.show(f"Left out: {infeasible} of {len(compared)} cases, which no policy could finish by the deadline.")
 
 
-def _show_machine_periods(compared: "Compared") -> None:
+def _show_machine_periods(compared: "Comparison") -> None:
     """Shows which machine the job was on in each period of one case."""
     rows = [
         (
@@ -71,7 +71,7 @@ def _show_machine_periods(compared: "Compared") -> None:
             "spot" if stay.spot else "on-demand",
             "preempted" * stay.preempted,
         )
-        for stay in compared.result.stays
+        for stay in compared.result.machines
     ]
     output.show_table((">from h", ">to h", "zone", "market", ""), rows)
     output.show(f"{usd(compared.result.usd)}, deadline {'met' if compared.result.met_deadline else 'missed'}.\n")

@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.cli import common, output
 from orchestrator.messages.units import usd
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 
 _RUNS_SHOWN = 50
 
@@ -42,7 +42,7 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         return ", ".join(notes + (["may still be billing"] if row["may_still_be_billing"] else []))
 
     def owner(row: dict[str, Any]) -> str:
-        return "" if (by := row.get("launched_by")) in (None, this_person()) else f"by {by}"
+        return "" if (by := row.get("launched_by")) in (None, current_user()) else f"by {by}"
 
     def purpose(row: dict[str, Any]) -> str:
         """Returns what the run's job does, or nothing for a training run, which is the usual kind."""

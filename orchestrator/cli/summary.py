@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import typer
 
 from orchestrator.cli import output
-from orchestrator.messages.units import duration, usd_of, when
+from orchestrator.messages.units import duration, usd_of_budget, utc_time
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.locate import find_store
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import MachinePhase
 from orchestrator.runs.records.state import Attempt
@@ -77,10 +77,10 @@ def show_status(store: Store, status: Status) -> None:
     parts += [f"ETA {duration(status.eta_s)}"] if status.eta_s and status.supervised else []
     style = {"succeeded": "bold green", "failed": "bold red"}.get(state.state, "bold")
     output.show(f"{state.run}: {state.state}" + ("" if state.finished else f" ({activity(status)})"), style)
-    output.show(", ".join([*parts, f"spent {usd_of(status.spent_usd, status.spec.budget_usd)}"]))
-    if any(act.by != this_person() for act in status.acts):
+    output.show(", ".join([*parts, f"spent {usd_of_budget(status.spent_usd, status.spec.budget_usd)}"]))
+    if any(act.by != current_user() for act in status.acts):
         acts = [*status.acts[:1], *status.acts[1:][-_USER_ACTIONS_SHOWN:]]
-        output.show("; ".join(f"{act.what} by {act.by} at {when(act.at)}" for act in acts))
+        output.show("; ".join(f"{act.what} by {act.by} at {utc_time(act.at)}" for act in acts))
     if state.attempts:
         earlier = len(state.attempts) - _ATTEMPTS_SHOWN
         output.show(f"\n({earlier:,} earlier attempts are in --json.)" if earlier > 0 else "")

@@ -12,23 +12,24 @@ from orchestrator.cli.launch import confirm_and_create
 from orchestrator.cli.plan import show_plan
 from orchestrator.experiments.sweep.prepare import (
     SweepRequest,
-    as_begun,
-    continued,
     create_sweep,
     find_sweep,
     prepare_sweep,
     store_of,
+    with_original_defaults,
+    with_requested_changes,
 )
 from orchestrator.experiments.sweep.promote import prepare_promotion, promoted_name, winning_recipe, write_recipe
-from orchestrator.experiments.sweep.records import Sweep, SweepKeys
+from orchestrator.experiments.sweep.records import Sweep
 from orchestrator.experiments.sweep.results import TrialResult, load_trials, sweep_json, winner
 from orchestrator.experiments.sweep.runner import Observer, cancel_by_runs, cancel_sweep, run_sweep
 from orchestrator.experiments.sweep.space import as_sets
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.notices import Notice
-from orchestrator.messages.units import usd, usd_of
+from orchestrator.messages.units import usd, usd_of_budget
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.codec import DamagedRecord
+from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Missing, Store
 from orchestrator.supervisor import control
@@ -40,8 +41,8 @@ def run_and_report(request: SweepRequest, *, promote: bool, yes: bool, as_json: 
     With `promote`, it then runs the winner.
     """
     store, stored = find_sweep(request)
-    request = as_begun(stored, request) if stored else request
-    sweep = continued(stored, request) if stored else _create(request, yes)
+    request = with_original_defaults(stored, request) if stored else request
+    sweep = with_requested_changes(stored, request) if stored else _create(request, yes)
     if stored:
         if (sweep.budget_usd or 0) > (stored.budget_usd or 0):
             _confirm(sweep, yes)
@@ -138,7 +139,7 @@ def _promote(request: SweepRequest, store: Store, best: TrialResult, spent_usd: 
         confirm_and_create(launch_plan, detach=False, yes=yes)
     run = winning_recipe(request, best).name
     with live.watch_run(store, run) as observer:
-        return control.attend(store, run, detach=False, observer=observer)
+        return control.supervise_or_detach(store, run, detach=False, observer=observer)
 
 
 @contextmanager
@@ -177,7 +178,7 @@ def _show(sweep: Sweep, ranked: Sequence[TrialResult]) -> None:
             for trial in ranked
         ),
     )
-    output.show(f"\nThe trials spent {usd_of(sum(trial.spent_usd for trial in ranked), sweep.budget_usd)}.")
+    output.show(f"\nThe trials spent {usd_of_budget(sum(trial.spent_usd for trial in ranked), sweep.budget_usd)}.")
     for trial in ranked:
         if trial.state == "failed":
             output.show(f"{trial.run} failed: {''.join(trial.message.strip().splitlines()[:1])}")

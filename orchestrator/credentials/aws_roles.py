@@ -91,7 +91,7 @@ class AwsAccount:
     def id(self) -> str:
         return str(self.client("sts").get_caller_identity()["Account"])
 
-    def has(self, role: Role) -> bool:
+    def has_role(self, role: Role) -> bool:
         """Returns whether the role exists. It counts only once the last step of `create_role` is done."""
         if not role.for_instances:
             return self._has_policy(role, "orch")
@@ -124,7 +124,7 @@ class AwsAccount:
         assumed = [role.arn for role in roles if not role.for_instances]
         statements = [allow(["sts:AssumeRole", "iam:GetRolePolicy"], assumed)]
         try:
-            missing = [role for role in roles if not self.has(role)]
+            missing = [role for role in roles if not self.has_role(role)]
         except (BotoCoreError, ClientError):
             missing = list(roles)
         if missing:
@@ -149,7 +149,7 @@ class AwsAccount:
         try:
             return self.assume_existing(role.name, session_name, policy)
         except RoleDenied:
-            if self.has(role):
+            if self.has_role(role):
                 raise
         self.create_role(role)
         retrying = Retrying(

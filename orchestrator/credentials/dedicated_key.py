@@ -12,15 +12,15 @@ from botocore.exceptions import BotoCoreError, ClientError
 from orchestrator.credentials.policies import KMS_THROUGH_S3, allow, policy_json, store_statements
 from orchestrator.credentials.scope import folder_path
 from orchestrator.messages.errors import OrchError
-from orchestrator.storage.access import own_key
+from orchestrator.storage.access import current_key
 from orchestrator.storage.s3 import S3Store
 from orchestrator.storage.site import store_setting
 from orchestrator.storage.temporary_keys import Key
 
 
-def set_aside_key(bucket: S3Store) -> Key | None:
+def find_dedicated_key(bucket: S3Store) -> Key | None:
     """Returns the key from the ORCH_STORE_* variables, unless it is temporary or is also the user's main AWS key."""
-    if not (store_setting("ACCESS_KEY_ID") or store_setting("PROFILE")) or (key := own_key(bucket)).token:
+    if not (store_setting("ACCESS_KEY_ID") or store_setting("PROFILE")) or (key := current_key(bucket)).token:
         return None
     with suppress(BotoCoreError, ClientError):
         main_credentials = boto3.Session().get_credentials() if bucket.service == "s3" else None
@@ -29,7 +29,7 @@ def set_aside_key(bucket: S3Store) -> Key | None:
     return key
 
 
-def needs_one(bucket: S3Store, why: str) -> OrchError:
+def dedicated_key_error(bucket: S3Store, why: str) -> OrchError:
     """Returns the error that asks for a dedicated key, with the commands that create one at the bucket's service."""
     commands = [*_creation_commands(bucket), "export ORCH_STORE_ACCESS_KEY_ID=... ORCH_STORE_SECRET_ACCESS_KEY=..."]
     return OrchError(

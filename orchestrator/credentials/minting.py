@@ -19,7 +19,7 @@ from orchestrator.credentials.aws_roles import AwsAccount, RoleDenied, error_cod
 from orchestrator.credentials.policies import KMS_THROUGH_S3, policy_json, scope_statements
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets
 from orchestrator.messages.errors import OrchError
-from orchestrator.storage.access import own_key
+from orchestrator.storage.access import current_key
 from orchestrator.storage.s3 import S3Store
 from orchestrator.storage.temporary_keys import Key, Keys
 
@@ -52,7 +52,7 @@ def mint(bucket: S3Store, scope: Sequence[Grant], wanted_s: float) -> Keys:
 
 def account_of(bucket: S3Store) -> AwsAccount:
     """Returns the AWS account of the key with which this computer opens the bucket."""
-    key = own_key(bucket)
+    key = current_key(bucket)
     return AwsAccount(boto3.Session(key.access_key, key.secret_key, key.token, bucket.client.meta.region_name))
 
 
@@ -69,7 +69,7 @@ def _mint_at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _M
         return policy_json([*scope_statements(grants, account.partition), KMS_THROUGH_S3])
 
     try:
-        if own_key(bucket).token:
+        if current_key(bucket).token:
             yield from _mint_with_policy(scope, policy_for, lambda policy: account.assume(role, _SESSION_NAME, policy))
             account.let_read(role, other_buckets(bucket, scope))
         else:
@@ -84,7 +84,7 @@ def _mint_at_aws(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _M
 
 def _mint_at_s3_endpoint(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
     """Mints keys at a server such as MinIO, which answers STS's AssumeRole at its S3 endpoint and ignores the role."""
-    key, meta = own_key(bucket), bucket.client.meta
+    key, meta = current_key(bucket), bucket.client.meta
     limits = Config(connect_timeout=_TIMEOUT_S, read_timeout=_TIMEOUT_S, retries={"total_max_attempts": 1})
     session = boto3.Session(key.access_key, key.secret_key, key.token, meta.region_name)
     sts = session.client("sts", endpoint_url=meta.endpoint_url, config=limits)
@@ -128,7 +128,7 @@ def _mint_at_r2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _Mi
 
     Each has one bucket and one level of access.
     """
-    parent, host, now = own_key(bucket), urlsplit(bucket.client.meta.endpoint_url).hostname or "", int(bucket.now())
+    parent, host, now = current_key(bucket), urlsplit(bucket.client.meta.endpoint_url).hostname or "", int(bucket.now())
     if parent.token:
         raise CannotNarrow("A temporary key of R2 cannot sign another.")
     for name, write in dict.fromkeys((grant.bucket, grant.write) for grant in scope):
@@ -153,7 +153,7 @@ def _mint_at_r2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _Mi
 
 def _mint_at_b2(bucket: S3Store, scope: Sequence[Grant], lifetime_s: int) -> _MintedKeys:
     """Mints a B2 application key for each grant, since such a key has only one prefix. B2 removes expired keys."""
-    parent, expires_at = own_key(bucket), bucket.now() + lifetime_s
+    parent, expires_at = current_key(bucket), bucket.now() + lifetime_s
     login = "Basic " + base64.b64encode(f"{parent.access_key}:{parent.secret_key}".encode()).decode()
     account = _call_b2(B2_API, "b2_authorize_account", login)
     api = account["apiInfo"]["storageApi"]

@@ -27,13 +27,13 @@ def allow(actions: Sequence[str], resources: Sequence[str] | str = "*", **condit
     return statement | ({"Condition": conditions} if conditions else {})
 
 
-def document(statements: Iterable[Statement]) -> dict[str, Any]:
+def policy_document(statements: Iterable[Statement]) -> dict[str, Any]:
     return {"Version": "2012-10-17", "Statement": list(statements)}
 
 
 def policy_json(statements: Iterable[Statement]) -> str:
     """Returns the policy as JSON without white space, since AWS limits a policy's length."""
-    return json.dumps(document(statements), separators=(",", ":"))
+    return json.dumps(policy_document(statements), separators=(",", ":"))
 
 
 def scope_statements(scope: Sequence[Grant], partition: str = "aws") -> list[Statement]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.files.bucket_models import in_bucket
-from orchestrator.recipe.values import named_run
+from orchestrator.files.bucket import in_bucket
+from orchestrator.recipe.values import parse_run_location
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import find_spec
@@ -56,8 +56,8 @@ def worker_scope(store: Store, spec: RunSpec, fingerprint: str | None = None) ->
     grants += [Grant(root + folder, True) for folder in spec.job.writable_folders()]
     if fingerprint:
         data = f"{layout.DATA}{fingerprint}/"
-        grants += [Grant(root + data, True), Grant(root + layout.WANTED + data.strip("_/"), True)]
-        grants.append(Grant(root + RunKeys(layout.COLLECTOR).root))
+        grants += [Grant(root + data, True), Grant(root + layout.IN_USE_MARKS + data.strip("_/"), True)]
+        grants.append(Grant(root + RunKeys(layout.GC_LEASE).root))
     for path in sorted({*_input_paths(store, spec, {spec.name}), *_raw_data_paths(store, spec)}):
         if not any(covers(grant.path, path) for grant in grants):
             grants.append(Grant(path))
@@ -77,7 +77,7 @@ def _input_paths(store: Store, spec: RunSpec, seen_runs: set[str]) -> Iterator[s
     for location in filter(None, (recipe.model, recipe.start.weights, recipe.start.adapter)):
         if in_bucket(location):
             yield folder_path(location)
-        elif run_reference := named_run(location):
+        elif run_reference := parse_run_location(location):
             earlier_runs.append(run_reference[0])
     for run in set(earlier_runs) - seen_runs:
         seen_runs.add(run)
@@ -90,9 +90,9 @@ def _raw_data_paths(store: Store, spec: RunSpec) -> Iterator[str]:
     """Yields the files and folders in buckets that a job which prepares data reads."""
     if not (spec.job.result is ResultKind.PREPARED_DATA and "workdir" in spec.uploads):
         return
-    from orchestrator.data.remote import ORDER_FILE, PreparationOrder  # The data package is slow to import.
+    from orchestrator.data.remote import REQUEST_FILE, PreparationRequest  # The data package is slow to import.
 
-    data = codec.read(store, spec.uploads["workdir"] + ORDER_FILE, PreparationOrder).data
+    data = codec.read(store, spec.uploads["workdir"] + REQUEST_FILE, PreparationRequest).data
     in_mix = (path for source in data.mix for path in (source.path, source.eval_path))
     for location in (data.path, data.eval_path, *in_mix):
         if location and in_bucket(location):

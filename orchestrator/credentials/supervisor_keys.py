@@ -16,7 +16,7 @@ import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.credentials.aws_roles import SESSION_S, AwsAccount, Role, RoleDenied, store_role
-from orchestrator.credentials.dedicated_key import needs_one, set_aside_key
+from orchestrator.credentials.dedicated_key import dedicated_key_error, find_dedicated_key
 from orchestrator.credentials.minting import account_of
 from orchestrator.credentials.scope import folder_path, other_buckets, worker_scope
 from orchestrator.credentials.worker_keys import bucket_of
@@ -53,20 +53,20 @@ def for_store(store: Store, spec: RunSpec | None) -> SupervisorKeys:
     """Returns a supervisor's credentials for the whole store, since it reads other runs and mints its workers' keys."""
     bucket = bucket_of(store)
     keys = SupervisorKeys(address_env(bucket))
-    if key := set_aside_key(bucket):
+    if key := find_dedicated_key(bucket):
         keys.env |= key_env(key)
         keys.descriptions.append("your dedicated key for the bucket")
         return keys
     why = "A detached supervisor needs a key to the store that outlasts this computer."
     if bucket.service != "s3":
-        raise needs_one(bucket, why)
+        raise dedicated_key_error(bucket, why)
     account, input_buckets = account_of(bucket), other_buckets(bucket, worker_scope(bucket, spec) if spec else [])
     role = store_role(folder_path(bucket.url), account.partition)
     try:
         bucket.call("", lambda: keys.add_session(_STORE_PROFILE, account, role))
         bucket.call("", lambda: account.let_read(role, input_buckets))
     except RoleDenied as error:
-        raise needs_one(bucket, f"{why} {error}") from error
+        raise dedicated_key_error(bucket, f"{why} {error}") from error
     keys.env["ORCH_STORE_PROFILE"] = _STORE_PROFILE
     keys.descriptions.append(f"the IAM role {role.name}, which opens this store and the buckets that its runs read")
     return keys

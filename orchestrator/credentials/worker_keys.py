@@ -9,7 +9,7 @@ from functools import partial
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from orchestrator.credentials.aws_roles import PROPAGATION_S
-from orchestrator.credentials.dedicated_key import needs_one, set_aside_key
+from orchestrator.credentials.dedicated_key import dedicated_key_error, find_dedicated_key
 from orchestrator.credentials.minting import CannotNarrow, mint
 from orchestrator.credentials.scope import Grant, folder_path, other_buckets, worker_scope
 from orchestrator.messages.units import duration
@@ -17,7 +17,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.messages import Renewal, renewal_key
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage import temporary_keys
-from orchestrator.storage.access import address_env, as_bucket, key_env, own_key
+from orchestrator.storage.access import address_env, as_bucket, current_key, key_env
 from orchestrator.storage.base import Missing, Store, StoreDenied, StoreError
 from orchestrator.storage.s3 import S3Store
 from orchestrator.storage.s3_client import Clients
@@ -37,24 +37,26 @@ class FallbackKey:
 
 
 # This caches the results of `fallback_key`, by the store's URL, its endpoint and this computer's access key.
-_tried: dict[tuple[str, str, str], FallbackKey | None] = {}
+_fallback_keys: dict[tuple[str, str, str], FallbackKey | None] = {}
 
 
-def unnarrowed(bucket: S3Store) -> FallbackKey | None:
+def fallback_key(bucket: S3Store) -> FallbackKey | None:
     """Returns the key that workers get if keys cannot be minted for one run, and None if they can.
 
     Raises OrchError if they cannot, and the user has no dedicated key.
     """
-    cache_key = bucket.url, bucket.client.meta.endpoint_url, own_key(bucket).access_key
-    if cache_key not in _tried:
+    cache_key = bucket.url, bucket.client.meta.endpoint_url, current_key(bucket).access_key
+    if cache_key not in _fallback_keys:
         try:
             _try_narrowing(bucket)
-            _tried[cache_key] = None
+            _fallback_keys[cache_key] = None
         except CannotNarrow as error:
-            if (key := set_aside_key(bucket)) is None:
-                raise needs_one(bucket, f"A machine cannot be given a key for its run alone. {error}") from error
-            _tried[cache_key] = FallbackKey(key, str(error))
-    return _tried[cache_key]
+            if (key := find_dedicated_key(bucket)) is None:
+                raise dedicated_key_error(
+                    bucket, f"A machine cannot be given a key for its run alone. {error}"
+                ) from error
+            _fallback_keys[cache_key] = FallbackKey(key, str(error))
+    return _fallback_keys[cache_key]
 
 
 def bucket_of(store: Store) -> S3Store:
@@ -64,13 +66,13 @@ def bucket_of(store: Store) -> S3Store:
     return bucket
 
 
-def describe(store: Store, spec: RunSpec) -> str:
+def describe_key(store: Store, spec: RunSpec) -> str:
     """Returns the plan's description of a worker's key.
 
     It mints keys once, so that a refusal comes before the launch.
     """
     bucket = bucket_of(store)
-    if fallback := unnarrowed(bucket):
+    if fallback := fallback_key(bucket):
         return f"your dedicated key for the bucket, which opens every run there. {fallback.why.splitlines()[0]}"
     scope = worker_scope(bucket, spec)
     lifetime = duration(_lifetime_s(bucket, spec, scope))
@@ -87,7 +89,7 @@ def short_lifetime_s(store: Store, spec: RunSpec) -> float | None:
 
     Such a key would expire if the supervisor's computer slept through the night.
     """
-    if unnarrowed(bucket := bucket_of(store)):
+    if fallback_key(bucket := bucket_of(store)):
         return None
     lifetime_s = _lifetime_s(bucket, spec, worker_scope(bucket, spec))
     return lifetime_s if lifetime_s < min(_planned_hours(spec) * 3600, _NIGHT_S) else None
@@ -116,7 +118,7 @@ class WorkerKeys:
 
     def env(self) -> dict[str, str]:
         """Returns the variables that give the worker access to the bucket. Each call mints new keys, if it can."""
-        if fallback := unnarrowed(self._bucket):
+        if fallback := fallback_key(self._bucket):
             return address_env(self._bucket) | key_env(fallback.key)
         keys, self._renewal = renew(self._bucket, self._spec, self._public_key)
         all_keys_env = {temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(keys, self._private_key)}
@@ -164,7 +166,7 @@ def _try_narrowing(bucket: S3Store) -> None:
         return True
 
     # A role that was made a moment ago can be assumed before its policy is known to S3.
-    retry_timeout_s = PROPAGATION_S if bucket.service == "s3" and own_key(bucket).token else 0
+    retry_timeout_s = PROPAGATION_S if bucket.service == "s3" and current_key(bucket).token else 0
     with_retries = Retrying(
         retry=retry_if_result(lambda is_allowed: not is_allowed),
         stop=stop_after_delay(retry_timeout_s),

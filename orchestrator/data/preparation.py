@@ -10,25 +10,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import __version__
-from orchestrator.data import shards
-from orchestrator.data.building import Progress, build
-from orchestrator.data.evaluated import EvalRows
-from orchestrator.data.repair import repair
+from orchestrator.data.hold_out import EvalRows
+from orchestrator.data.measurement import measure_lengths
+from orchestrator.data.prepared import shards
+from orchestrator.data.prepared.build import Progress, build
+from orchestrator.data.prepared.repair import repair
+from orchestrator.data.prepared.summary import Summary
 from orchestrator.data.sources import Feed, find_feeds
-from orchestrator.data.stream import ChunkCache
-from orchestrator.data.summary import Summary
-from orchestrator.data.survey import measure_lengths
-from orchestrator.data.tokenizer import ModelTokenizer, load_tokenizer
+from orchestrator.data.tokenizing.stream import ChunkCache
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import sequence_room
 from orchestrator.defaults.sequences import MAX_LOST_SHARE, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
 from orchestrator.defaults.training import total_steps
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.models.config import longest_input, model_config, positions
 from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.training_inputs import DataInfo, Derived
+from orchestrator.runs.records.training_inputs import DataInfo, DerivedSetting
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in, put_folder
 from orchestrator.storage.open import open_store
@@ -66,7 +66,7 @@ class Inputs(NamedTuple):
     objective: Objective = SFT
     room: Room | None = None  # This limits `data.seq_len`, and is set only if that must be derived.
     evaluated: EvalRows = EvalRows()
-    derived: tuple[Derived, ...] = ()  # `with_derived_settings` has filled these into `data`.
+    derived: tuple[DerivedSetting, ...] = ()  # `with_derived_settings` has filled these into `data`.
     fixed_batch: int | None = None  # This is the result of `defaults.sequences.fixed_batch`.
 
     @classmethod
@@ -80,7 +80,7 @@ class Inputs(NamedTuple):
         evaluated = EvalRows.of(recipe.eval, feeds)
         if evaluated.files:
             rows = f"{evaluated.rows:,} row{'s' * (evaluated.rows > 1)}"
-            notes.append(f"Removed {rows} from training, as eval.path names them: {some(evaluated.files)}.")
+            notes.append(f"Removed {rows} from training, as eval.path names them: {list_some(evaluated.files)}.")
         progress("Loading the tokenizer")
         tokenizer, room = load_tokenizer(recipe), None if recipe.data.seq_len else sequence_room(recipe)
         feeds = evaluated.without_files(feeds)
@@ -88,7 +88,7 @@ class Inputs(NamedTuple):
             recipe.data, feeds, tokenizer, notes, recipe.training.objective, room, evaluated, (), fixed_batch(recipe)
         )
 
-    def settled(self, progress: Progress = lambda text: None, *, measure_all: bool = False) -> "Inputs":
+    def with_derived_settings(self, progress: Progress = lambda text: None, *, measure_all: bool = False) -> "Inputs":
         """Returns the inputs with `data.seq_len` and `data.pack` derived, where they are unset.
 
         The lengths of large data are measured on a sample, unless `measure_all` is given.
@@ -102,7 +102,7 @@ class Inputs(NamedTuple):
         values = {setting.key.removeprefix("data."): setting.value for setting in derived}
         return self._replace(data=data.model_copy(update=values), derived=derived)
 
-    def refusal(self, too_long: str) -> str:
+    def length_refusal(self, too_long: str) -> str:
         """Returns why a launch is refused for rows that are too long, or "".
 
         `too_long` describes those rows, and is empty if they are few. Only a derived length is refused, since a user
@@ -146,16 +146,16 @@ def prepare(recipe: Recipe, progress: Progress | None = None) -> Prepared:
     progress = progress or (lambda text: None)
     inputs = Inputs.of(recipe, progress)
     key = inputs.key()
-    return cached(recipe, key) or prepare_anew(recipe, inputs, key, progress)
+    return find_cached(recipe, key) or prepare_anew(recipe, inputs, key, progress)
 
 
-def cached(recipe: Recipe, key: str) -> Prepared | None:
+def find_cached(recipe: Recipe, key: str) -> Prepared | None:
     """Returns the cached preparation under `key` if all its files are intact, and records it as the recipe's last."""
     cache = cache_dir("data")
     with suppress(OrchError):
         summary = codec.read(open_store(str(cache)), f"inputs/{key}.json", Summary)
         if _is_intact(cache / summary.info.fingerprint, summary):
-            remember(recipe, summary.info)
+            record_last_prepared(recipe, summary.info)
             return Prepared(cache / summary.info.fingerprint, summary)
     return None
 
@@ -167,7 +167,7 @@ def build_shards(inputs: Inputs, folder: Path, progress: Progress, chunk_cache: 
     return summary.replace(
         info=summary.info.replace(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
         notes=(*dict.fromkeys(inputs.notes), *summary.notes),
-        problem=summary.problem or inputs.refusal(summary.too_long),
+        problem=summary.problem or inputs.length_refusal(summary.too_long),
     )
 
 
@@ -176,11 +176,11 @@ def _derive_and_build(inputs: Inputs, folder: Path, progress: Progress) -> Summa
 
     If the sample missed the long rows, so that too many were cut, every row is measured and the data is prepared again.
     """
-    first = inputs.settled(progress)
+    first = inputs.with_derived_settings(progress)
     summary = build_shards(first, folder, progress)
     if not inputs.room or summary.lost_share <= OUTLIER_SHARE or first.data.seq_len == inputs.room.example:
         return summary
-    if (second := inputs.settled(progress, measure_all=True)).data == first.data:
+    if (second := inputs.with_derived_settings(progress, measure_all=True)).data == first.data:
         return summary
     shutil.rmtree(folder)
     folder.mkdir()
@@ -201,11 +201,11 @@ def prepare_anew(recipe: Recipe, inputs: Inputs, key: str, progress: Progress) -
             f"Cannot write the prepared data to {cache}: {error.strerror}. Make room, or set ORCH_CACHE to a folder."
         ) from error
     codec.write(open_store(str(cache)), f"inputs/{key}.json", summary)
-    remember(recipe, summary.info)
+    record_last_prepared(recipe, summary.info)
     return Prepared(folder, summary)
 
 
-def remember(recipe: Recipe, info: DataInfo) -> None:
+def record_last_prepared(recipe: Recipe, info: DataInfo) -> None:
     """Records the result that `last_prepared` returns for this recipe's settings."""
     codec.write(open_store(str(cache_dir("data"))), _latest_key(recipe), info)
 
@@ -253,7 +253,7 @@ def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "")
 
 def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Refuses data that would crash the model, or that lost too many rows. Returns warnings for lesser problems."""
-    check_placed(prepared)
+    check_launchable(prepared)
     config = model_config(recipe)
     summary, max_positions = prepared.summary, positions(config)
     if max_positions is None or summary.longest <= max_positions:
@@ -267,7 +267,7 @@ def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
     return [problem]
 
 
-def check_placed(prepared: Prepared) -> None:
+def check_launchable(prepared: Prepared) -> None:
     """Raises InputError if too many rows were lost to the chat template or to their length."""
     if prepared.summary.problem:
         raise InputError(prepared.summary.problem)
@@ -283,7 +283,7 @@ def warnings_for(recipe: Recipe, prepared: Prepared) -> list[str]:
     ]
 
 
-def passes(recipe: Recipe, prepared: Prepared) -> list[float]:
+def epochs_per_source(recipe: Recipe, prepared: Prepared) -> list[float]:
     """Returns how many times the run goes through each source of a mixture."""
     sequences = total_steps(recipe, prepared.info) * recipe.batch_size
     return [
@@ -297,7 +297,7 @@ def _unread_source_warnings(recipe: Recipe, prepared: Prepared) -> list[str]:
         return []
     return [
         f"At its weight, only {times:.0%} of {source.name} is trained. Raise the weight, or train.epochs."
-        for source, times in zip(prepared.summary.sources, passes(recipe, prepared), strict=True)
+        for source, times in zip(prepared.summary.sources, epochs_per_source(recipe, prepared), strict=True)
         if 0 < times < 0.99
     ]
 

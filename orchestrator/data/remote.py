@@ -14,20 +14,21 @@ from typing import Annotated
 import numpy as np
 import zstandard
 
-from orchestrator.data import shards
-from orchestrator.data.building import Progress
-from orchestrator.data.chunks import Chunk
-from orchestrator.data.evaluated import EvalRows
-from orchestrator.data.files import LocalFile, Source
+from orchestrator.data.hold_out import EvalRows
 from orchestrator.data.mixing import source_names
 from orchestrator.data.preparation import Inputs, Prepared, build_shards, upload
-from orchestrator.data.repair import damaged_files
-from orchestrator.data.shards import MAX_FILE_BYTES
+from orchestrator.data.prepared import shards
+from orchestrator.data.prepared.build import Progress
+from orchestrator.data.prepared.repair import damaged_files
+from orchestrator.data.prepared.shards import MAX_FILE_BYTES
+from orchestrator.data.prepared.summary import Summary
 from orchestrator.data.sources import Feed, find_feeds
-from orchestrator.data.summary import Summary
 from orchestrator.data.tally import Occurrences, Tally
-from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.data.tokenizing.chunks import Chunk
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import Room
+from orchestrator.files.base import InputFile
+from orchestrator.files.folder import LocalFile
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
@@ -37,7 +38,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import WantedData, wanted_data_key
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.training_inputs import Derived
+from orchestrator.runs.records.training_inputs import DerivedSetting
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in
 from orchestrator.system.cache import cache_dir, replace_text
@@ -48,11 +49,11 @@ Folders = dict[str, tuple[Path, list[Path]]]
 # This callback takes the number of files that are stored so far, and the bytes that were just sent and fetched.
 OnTransfer = Callable[[int, int, int], None]
 
-ORDER_FILE = "order.json"
+REQUEST_FILE = "order.json"
 _PATH_SETTINGS = ("path", "eval_path")
 
 
-class PreparationOrder(codec.Record):
+class PreparationRequest(codec.Record):
     """What the machine needs to rebuild the `Inputs` of a preparation. It is uploaded with the tokenizer's files."""
 
     data: Data
@@ -66,7 +67,7 @@ class PreparationOrder(codec.Record):
     objective: ObjectiveName = "sft"
     room: Room | None = None
     evaluated: EvalRows = EvalRows()
-    derived: tuple[Derived, ...] = ()
+    derived: tuple[DerivedSetting, ...] = ()
 
 
 def run_name(key: str) -> str:
@@ -74,7 +75,7 @@ def run_name(key: str) -> str:
     return f"data-{key[:12]}"
 
 
-def what_to_send(inputs: Inputs, key: str) -> Folders:
+def folders_to_upload(inputs: Inputs, key: str) -> Folders:
     """Returns the uploads: the request with the tokenizer, and the data files that are on this computer.
 
     The inputs must have their derived settings.
@@ -91,7 +92,7 @@ def what_to_send(inputs: Inputs, key: str) -> Folders:
         folders[f"data{number}"] = root, list(paths)
         uploaded[path] = f"data{number}", Path(path).relative_to(root).as_posix()
     tokenizer, workdir = inputs.tokenizer, cache_dir(f"data/orders/{key}")
-    request = PreparationOrder(
+    request = PreparationRequest(
         data=inputs.data,
         uploaded=uploaded,
         remote_files_digest=_remote_files_digest(inputs.feeds),
@@ -103,16 +104,16 @@ def what_to_send(inputs: Inputs, key: str) -> Folders:
         evaluated=inputs.evaluated,
         derived=inputs.derived,
     )
-    replace_text(workdir / ORDER_FILE, codec.encode(request).decode())
+    replace_text(workdir / REQUEST_FILE, codec.encode(request).decode())
     for name, content in tokenizer.files.items():
         (workdir / name).write_bytes(content)
-    return folders | {"workdir": (workdir, [workdir / name for name in (ORDER_FILE, *tokenizer.files)])}
+    return folders | {"workdir": (workdir, [workdir / name for name in (REQUEST_FILE, *tokenizer.files)])}
 
 
-def ordered_inputs(uploads: Mapping[str, Path]) -> Inputs:
+def inputs_from_uploads(uploads: Mapping[str, Path]) -> Inputs:
     """Rebuilds the inputs on the machine, from its copies of the uploads."""
     files = {path.name: path.read_bytes() for path in files_in(uploads["workdir"])}
-    request = codec.decode(PreparationOrder, files.pop(ORDER_FILE), ORDER_FILE)
+    request = codec.decode(PreparationRequest, files.pop(REQUEST_FILE), REQUEST_FILE)
     local_path_of = {path: str(uploads[kind] / relative) for path, (kind, relative) in request.uploaded.items()}
 
     def local_paths(source: Data | DataSource) -> dict[str, object]:
@@ -131,7 +132,7 @@ def ordered_inputs(uploads: Mapping[str, Path]) -> Inputs:
     return Inputs(request.data, feeds, tokenizer, list(request.notes), *other_fields)
 
 
-def carry_out(
+def prepare_and_store(
     inputs: Inputs, store: Store, run: str, folder: Path, progress: Progress, on_transfer: OnTransfer
 ) -> Summary:
     """Prepares the data on the machine and uploads it, unless an earlier attempt has done so.
@@ -162,7 +163,7 @@ def carry_out(
         # This asks the supervisor to widen this machine's key to the data's folder. The store retries the uploads until
         # the key works.
         codec.write(store, wanted_data_key(run), WantedData(fingerprint=prepared.info.fingerprint))
-        shared_folders.share(store, [prefix], send)
+        shared_folders.upload_protected(store, [prefix], send)
         codec.write(store, _summary_key(run), prepared.summary)
     parts.remove()
     return prepared.summary
@@ -170,13 +171,13 @@ def carry_out(
 
 def find_remote(store: Store, run: str) -> Prepared | None:
     """Returns the intact result of a remote preparation, or None. Its files are in the store, and not in `folder`."""
-    summary = codec.read_if_whole(store, _summary_key(run), Summary)
+    summary = codec.read_if_intact(store, _summary_key(run), Summary)
     if summary is None or damaged_files(store, summary.info):
         return None
     return Prepared(cache_dir("data") / summary.info.fingerprint, summary)
 
 
-def folders_made(store: Store, spec: RunSpec) -> set[str]:
+def prepared_data_prefixes(store: Store, spec: RunSpec) -> set[str]:
     """Returns the store prefix of the data that a run prepared, if any. That data is kept for as long as the run is."""
     summary = (
         codec.read_optional(store, _summary_key(spec.name), Summary)
@@ -203,7 +204,7 @@ class StoredParts:
     """
 
     def __init__(
-        self, store: Store, prefix: str, files: Sequence[Source], folder: Path, on_transfer: OnTransfer
+        self, store: Store, prefix: str, files: Sequence[InputFile], folder: Path, on_transfer: OnTransfer
     ) -> None:
         """`files` are all the files of the preparation, in an order that is the same on every machine."""
         self._store, self._prefix, self._folder, self._on_transfer = store, prefix, folder, on_transfer
@@ -220,10 +221,10 @@ class StoredParts:
     def files_stored(self) -> int:
         return len(self._rows_by_part)
 
-    def rows_in(self, file: Source) -> int | None:
+    def rows_in(self, file: InputFile) -> int | None:
         return self._rows_by_part.get(self._file_numbers[id(file)])
 
-    def load(self, file: Source) -> Iterator[Chunk]:
+    def load(self, file: InputFile) -> Iterator[Chunk]:
         number, path = self._file_numbers[id(file)], self._new_file()
         key = self._key(number, self._rows_by_part[number])
         self._store.get_file(key, path)
@@ -251,7 +252,7 @@ class StoredParts:
             part.write(len(frame).to_bytes(4, "little") + frame)
         self._added_rows += chunk.tally.rows
 
-    def commit(self, file: Source) -> None:
+    def commit(self, file: InputFile) -> None:
         """Uploads the file's part in the background, while the next file is tokenized."""
         self.wait()
         self._sending = in_background(self._send, self._file_numbers[id(file)], self._added_rows, self._path)

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.data.formats import Passage, Row, arrow, format_by_name, read_rows
-from orchestrator.data.rows.shapes import recognises
-from orchestrator.data.stream import counted
-from orchestrator.files.base import Source
+from orchestrator.data.formats import arrow, format_by_name, read_rows
+from orchestrator.data.formats.row import Passage, Row
+from orchestrator.data.rows.shapes import could_be_header
+from orchestrator.data.tokenizing.stream import with_row_counts
+from orchestrator.files.base import InputFile
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
 from orchestrator.text.decoding import unpack_start, without_partial_character
@@ -30,7 +31,7 @@ class RowSample(NamedTuple):
     file_bytes: float  # The items take this many bytes of their file.
 
 
-def sample_file(file: Source, source: DataSource, places: list[float]) -> list[RowSample]:
+def sample_file(file: InputFile, source: DataSource, places: list[float]) -> list[RowSample]:
     """Returns a sample from each of `places`, which are fractions of the way through the file.
 
     A format that can only be read from its start gives one sample.
@@ -88,7 +89,9 @@ def _parse_sample(content: bytes, file_bytes: float, name: str, source: DataSour
     stream, items, read_bytes = io.BufferedReader(io.BytesIO(content)), [], len(content)
     seen, stride = 0, 1
     try:
-        for counted_item in counted(read_rows(stream, name, partial(recognises, source), lambda text: None), None):
+        for counted_item in with_row_counts(
+            read_rows(stream, name, partial(could_be_header, source), lambda text: None), None
+        ):
             if seen % stride == 0:
                 items.append(counted_item)
             seen += 1

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from orchestrator.data.formats import format_by_name
 from orchestrator.data.mixing import EVAL_PATH, source_names
 from orchestrator.data.splits import ambiguity_warnings, split_of, words_of
-from orchestrator.files.base import Source
-from orchestrator.files.bucket_models import in_bucket
+from orchestrator.files.base import InputFile
+from orchestrator.files.bucket import in_bucket
 from orchestrator.files.hub import HubLocation, Repository
 from orchestrator.files.locations import open_location
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.recipe.schema import Data, DataSource
 
 # These files hold no rows. They describe the data, or `datasets` keeps them beside it.
@@ -33,8 +33,8 @@ class Feed(NamedTuple):
 
     name: str
     source: DataSource
-    train: list[Source]
-    held_out: list[Source]
+    train: list[InputFile]
+    held_out: list[InputFile]
 
     @property
     def held_out_source(self) -> DataSource:
@@ -65,7 +65,7 @@ def find_feeds(data: Data, note: Note) -> list[Feed]:
     return feeds
 
 
-def find_files(data: DataSource, note: Note) -> list[Source]:
+def find_files(data: DataSource, note: Note) -> list[InputFile]:
     """Returns the files that hold the source's subset and split."""
     if "://" in data.path and not in_bucket(data.path):
         raise InputError(f"data.path: cannot read {data.path}. Give a file, a folder, an s3:// address or a hub id.")
@@ -79,7 +79,7 @@ def find_files(data: DataSource, note: Note) -> list[Source]:
     return [location.file(name) for name in names]
 
 
-def held_out_files(source: DataSource, note: Note) -> list[Source]:
+def held_out_files(source: DataSource, note: Note) -> list[InputFile]:
     """Returns the files of the source's `eval_path`."""
     if not source.eval_path:
         return []
@@ -105,7 +105,7 @@ def _subset_in_card(repository: Repository, data: DataSource) -> dict[str, Any]:
     defaults = [name for name, config in configs.items() if config.get("default") or len(configs) == 1]
     subset = data.subset or next(iter(defaults), "default")
     if subset not in configs:
-        raise InputError(f"{data.path}: set data.subset to one of: {some(list(configs), 20)}.")
+        raise InputError(f"{data.path}: set data.subset to one of: {list_some(list(configs), 20)}.")
     return configs[subset]
 
 
@@ -115,7 +115,7 @@ def _choose_by_card(names: list[str], config: dict[str, Any], data: DataSource) 
     split = data.split or next(iter(_named_for_evaluation(list(splits))), "")
     if splits and split not in splits:
         key, lacks = ("split", f"split {split}") if split else ("eval_split", "split for evaluation")
-        raise InputError(f"{data.path} has no {lacks}. Set data.{key} to one of: {some(list(splits), 20)}.")
+        raise InputError(f"{data.path} has no {lacks}. Set data.{key} to one of: {list_some(list(splits), 20)}.")
     return [name for name in names if any(_matches(name, pattern) for pattern in splits.get(split, []))]
 
 
@@ -146,7 +146,7 @@ def _choose_without_card(names: list[str], data: DataSource, note: Note) -> list
     kinds = Counter(format_by_name(name) for name in names)
     kind = max(kinds, key=lambda kind: (kind != "text", kinds[kind], kind == "parquet"))
     if others := [name for name in names if format_by_name(name) != kind]:
-        note(f"Left out, as they are in another format than the rest: {some(others)}.")
+        note(f"Left out, as they are in another format than the rest: {list_some(others)}.")
     return _choose_by_name([name for name in names if format_by_name(name) == kind], data, note)
 
 
@@ -154,7 +154,7 @@ def _choose_by_name(names: Sequence[str], data: DataSource, note: Note) -> list[
     """Returns the files whose names mark them as part of the wanted subset and split, in sorted order."""
     chosen = _data_file_names(names)
     if unread := sorted(name for name in names if _may_be_data(name) and not format_by_name(name)):
-        note(f"Left out, as they are not {_FORMAT_NAMES}: {some(unread)}.")
+        note(f"Left out, as they are not {_FORMAT_NAMES}: {list_some(unread)}.")
     if data.subset:
         chosen = [name for name in chosen if data.subset in (*name.split("/")[:-1], PurePosixPath(name).stem)]
     if not chosen:
@@ -171,16 +171,16 @@ def _choose_by_name(names: Sequence[str], data: DataSource, note: Note) -> list[
         in_split = in_split or (chosen if data.split == "all" else [])
     if not in_split:
         wanted = f"the split {data.split}" if data.split else "a split for evaluation"
-        available = some(chosen)
+        available = list_some(chosen)
         raise InputError(
             f"{data.path}: no file is named after {wanted}. It has {available}. Set data.split, which may be `all`."
         )
     for warning in ambiguity_warnings(chosen) if data.split != "all" else ():
         note(warning)
     if others := sorted(set(chosen) - set(in_split)):
-        note(f"Left out, as they are not of the split {data.split or 'for evaluation'}: {some(others)}.")
+        note(f"Left out, as they are not of the split {data.split or 'for evaluation'}: {list_some(others)}.")
     if rejected := [name for name in in_split if "rejected" in words_of(name)]:
-        note(f"Trained on, although named like rejected answers: {some(rejected)}. If they are, move them away.")
+        note(f"Trained on, although named like rejected answers: {list_some(rejected)}. If they are, move them away.")
     return in_split
 
 

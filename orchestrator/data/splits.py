@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 
 _WORDS_BY_SPLIT = {
     "train": ("train", "training"),
@@ -29,7 +29,7 @@ def split_of(name: str) -> str | None:
 def ambiguity_warnings(names: Iterable[str]) -> list[str]:
     """Returns a list with one warning if any name mentions both training and a held-out split, or an empty list."""
     both = [f"{name} ({split_of(name)})" for name in names if {"train"} < set(_splits_named(name))]
-    return [f"Where a name has the words of two splits, the last decides: {some(both)}."] if both else []
+    return [f"Where a name has the words of two splits, the last decides: {list_some(both)}."] if both else []
 
 
 def _splits_named(name: str) -> list[str]:

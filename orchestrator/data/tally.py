@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 
 # A remark reports what was done with the current row. It takes a clause, which becomes the warning "In 3 rows
 # (data.jsonl:1, ...), CLAUSE."
@@ -93,7 +93,7 @@ class Tally:
         """Returns the warnings. A row's path is shortened as far as still tells its file from the others in `files`."""
         notes = [*self.general]
         if names := [f"{name.strip():.40}" for name in self.ignored_columns]:
-            notes.append(f"Nothing is trained from the column{'s' * (len(names) > 1)} {some(names, _MAX_KEPT)}.")
+            notes.append(f"Nothing is trained from the column{'s' * (len(names) > 1)} {list_some(names, _MAX_KEPT)}.")
         if self.removed:
             rows = f"{self.removed:,} row{'s' * (self.removed > 1)}"
             notes.append(f"Removed {rows} from training, as the same rows are evaluated or held out.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.recipe.schema import Data, Recipe
-from orchestrator.runs.records.training_inputs import Derived
+from orchestrator.runs.records.training_inputs import DerivedSetting
 
 USUAL_SEQ_LEN = 2048  # A sequence of this length costs little more memory than a shorter one.
 OUTLIER_SHARE = 0.01  # At most this share of a source's examples are outliers.
@@ -43,7 +43,7 @@ class Lengths:
     is_running_text: bool = False  # The data is text files, which have no rows to keep whole.
 
 
-def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int, batch: int | None) -> list[Derived]:
+def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int, batch: int | None) -> list[DerivedSetting]:
     """Returns whichever of `data.seq_len` and `data.pack` the recipe leaves unset.
 
     `sides` is 2 for preference pairs and otherwise 1, and `batch` is the result of `fixed_batch`.
@@ -64,8 +64,8 @@ def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int, batch
     if pack and not data.seq_len and packed_len > seq_len:
         seq_len, why_seq_len = packed_len, f"several rows fill each sequence, and {why_seq_len}"
     derived = [
-        Derived(key="data.seq_len", value=seq_len, why=why_seq_len),
-        Derived(key="data.pack", value=pack, why=why_pack),
+        DerivedSetting(key="data.seq_len", value=seq_len, why=why_seq_len),
+        DerivedSetting(key="data.pack", value=pack, why=why_pack),
     ]
     return [setting for setting in derived if setting.why]
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from orchestrator.defaults import sequences
 from orchestrator.defaults.model import ModelFacts, model_facts
 from orchestrator.defaults.sequences import USUAL_SEQ_LEN
-from orchestrator.recipe.schema import USUAL_ALPHA, Recipe, Train
+from orchestrator.recipe.schema import DEFAULT_ALPHA, Recipe, Train
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.records.training_inputs import DataInfo, Derived
+from orchestrator.runs.records.training_inputs import DataInfo, DerivedSetting
 
-USUAL_BATCH = 8  # This is also the number of GPUs in a usual node.
+USUAL_BATCH_SIZE = 8  # This is also the number of GPUs in a usual node.
 
 # A run of N steps that reads only part of its data gets 16 * N tokens in each step. That solves `examples_per_step` for
 # the data which those steps reach.
@@ -29,24 +29,24 @@ _USUAL_WIDTH, _MIN_WIDTH = 4096, 384
 
 class FilledRecipe(NamedTuple):
     recipe: Recipe  # This recipe has a value for every key that can be derived.
-    derived: tuple[Derived, ...]  # These are the values that were filled in.
+    derived: tuple[DerivedSetting, ...]  # These are the values that were filled in.
 
 
-def settle(recipe: Recipe, data: DataInfo | None, full_run: Train | None = None) -> FilledRecipe:
+def derive_settings(recipe: Recipe, data: DataInfo | None, full_run: Train | None = None) -> FilledRecipe:
     """Fills in the settings that the recipe leaves unset, and never changes one that is set.
 
     A sweep's short trial passes the `train` section of the full run as `full_run`, so as to get that run's batch size.
     """
     if recipe.command or recipe.data is None:
         return FilledRecipe(recipe, ())
-    facts, derived = model_facts(recipe), list[Derived]()
+    facts, derived = model_facts(recipe), list[DerivedSetting]()
 
     def fill(key: str, value: float, why: str) -> None:
         nonlocal recipe
         section, name = key.split(".")
         if getattr(getattr(recipe, section), name) is None:
             recipe = recipe.changed(section, **{name: value})
-            derived.append(Derived(key=key, value=value, why=why))
+            derived.append(DerivedSetting(key=key, value=value, why=why))
 
     for setting in data.derived if data else ():
         fill(setting.key, setting.value, setting.why)
@@ -64,14 +64,14 @@ def settle(recipe: Recipe, data: DataInfo | None, full_run: Train | None = None)
         fill("train.eval_every_steps", *interval)
     fill("train.learning_rate", *_learning_rate(recipe, facts))
     if recipe.training.adapter:
-        fill("lora.alpha", recipe.lora.alpha_or_usual, "one rate then suits every rank")
+        fill("lora.alpha", recipe.lora.alpha_or_default, "one rate then suits every rank")
         lora = recipe.lora
         if facts.has_adaptable_experts and not (lora.targets or lora.dropout or lora.use_dora):
             fill("lora.experts", True, "the experts hold most of the weights")
     return FilledRecipe(recipe, tuple(derived))
 
 
-def unsettled(recipe: Recipe, derived: Iterable[Derived]) -> Recipe:
+def without_derived_settings(recipe: Recipe, derived: Iterable[DerivedSetting]) -> Recipe:
     """Returns the recipe as the user wrote it."""
     for setting in derived:
         section, name = setting.key.split(".")
@@ -91,7 +91,7 @@ def total_steps(recipe: Recipe, data: DataInfo | None) -> int:
 def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tuple[int, str]:
     """Returns the batch size in sequences, and the reason for it."""
     if data is None:
-        return USUAL_BATCH, "a usual batch"
+        return USUAL_BATCH_SIZE, "a usual batch"
     examples = data.examples or data.sequences
     all_examples, all_sequences = examples / data.sampled_share, data.sequences / data.sampled_share
     max_examples = (
@@ -100,7 +100,7 @@ def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tup
     size = min(max_examples, sequences.examples_per_step(all_examples, data.tokens / data.sampled_share))
     size, why = size * data.sequences / examples, f"suits {all_examples:,.0f} examples"
     if steps and data.tokens:
-        size_for_steps = max(USUAL_BATCH, _BATCH_TOKENS_PER_RUN_STEP * steps * data.sequences / data.tokens)
+        size_for_steps = max(USUAL_BATCH_SIZE, _BATCH_TOKENS_PER_RUN_STEP * steps * data.sequences / data.tokens)
         size, why = (size_for_steps, f"suits {steps:,} steps") if size_for_steps < size else (size, why)
     if sequences.round_batch_size(size) < (gpus := _gpus_asked(recipe)) <= all_sequences / _MIN_STEPS:
         return gpus, "one sequence for each GPU"
@@ -148,7 +148,7 @@ def _learning_rate(recipe: Recipe, facts: ModelFacts) -> tuple[float, str]:
     training, lora = recipe.training, recipe.lora
     rate = training.learning_rate * math.sqrt(_USUAL_WIDTH / max(_MIN_WIDTH, facts.width or _USUAL_WIDTH))
     why = f"suits {training.name}" + (f" at a width of {facts.width:,}" if facts.width else "")
-    alpha = lora.alpha_or_usual * (math.sqrt(lora.rank) if lora.use_rslora else 1)
-    if training.adapter and alpha != USUAL_ALPHA:
-        rate, why = rate * math.sqrt(USUAL_ALPHA / alpha), f"{why}, and the adapters' scale"
+    alpha = lora.alpha_or_default * (math.sqrt(lora.rank) if lora.use_rslora else 1)
+    if training.adapter and alpha != DEFAULT_ALPHA:
+        rate, why = rate * math.sqrt(DEFAULT_ALPHA / alpha), f"{why}, and the adapters' scale"
     return float(f"{rate:.2g}"), why

@@ -29,7 +29,7 @@ from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
 from orchestrator.supervisor import control
 from orchestrator.supervisor.loop import Observer
-from orchestrator.text.cleaning import REDACTED, Redactor, plain
+from orchestrator.text.cleaning import REDACTED, Redactor, strip_control_codes
 
 
 def _report_rent(state: RunState) -> str | None:
@@ -86,7 +86,9 @@ class Stages:
 
     def add(self, finding: Finding, status: Status) -> None:
         now, spent_usd = time.monotonic(), max(status.spent_usd, self._spent_usd)
-        self.findings.append(finding.timed(round(now - self._last_stage_at, 1), round(spent_usd - self._spent_usd, 6)))
+        self.findings.append(
+            finding.with_time_and_cost(round(now - self._last_stage_at, 1), round(spent_usd - self._spent_usd, 6))
+        )
         self._last_stage_at, self._spent_usd = now, spent_usd
 
 
@@ -122,14 +124,14 @@ def run_canary(launch_plan: LaunchPlan, observer: Observer, *, detach: bool = Fa
     store, run, stages = launch_plan.store, create_run(launch_plan).name, Stages()
 
     def show(status: Status, notices: Sequence[Notice]) -> None:
-        observer(status, [notice.with_text(shareable(notice.text)) for notice in notices])
+        observer(status, [notice.with_text(redact_identity(notice.text)) for notice in notices])
 
     def watch(status: Status, notices: Sequence[Notice]) -> None:
         show(status, notices)
         stages.update(status)
 
     try:
-        control.attend(store, run, detach=detach, observer=watch)
+        control.supervise_or_detach(store, run, detach=detach, observer=watch)
         if detach:
             control.follow(store, run, watch)
     finally:
@@ -160,7 +162,7 @@ def run_canary(launch_plan: LaunchPlan, observer: Observer, *, detach: bool = Fa
 
 def checkup_findings(log: Iterable[str]) -> list[Finding]:
     """Returns the findings of the trainer's checkup of each method, or none if the log holds no checkup."""
-    checks = checkup.in_log("".join(log).splitlines())
+    checks = checkup.from_log("".join(log).splitlines())
     findings = [Finding("methods", "failed", f"{check.name}: {check.problem}") for check in checks if check.problem]
     notes = dict.fromkeys(note for check in checks for note in check.notes)
     if checks and not findings:
@@ -192,7 +194,7 @@ def _check_export(store: Store, run: str) -> Finding:
     return Finding("export", "ok", f"Downloaded {weights:,} weights, all finite and with their checksums. {fall}")
 
 
-def shareable(text: str) -> str:
+def redact_identity(text: str) -> str:
     """Returns the text without secrets, account numbers, users' names or the home folder."""
-    text = _IDENTIFYING_TEXT.sub(REDACTED, Redactor(os.environ, ())(plain(text)))
+    text = _IDENTIFYING_TEXT.sub(REDACTED, Redactor(os.environ, ())(strip_control_codes(text)))
     return text.replace(f"{Path.home()}/", "~/")

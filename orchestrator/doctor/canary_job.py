@@ -42,7 +42,7 @@ def write_sample(folder: Path) -> Recipe:
         "method": "pretrain",
         "data": {"path": "sums.jsonl", "seq_len": _CONFIG["max_position_embeddings"]},
         "train": {"steps": STEPS, "batch_size": 4, "learning_rate": 3e-3, "deterministic": True},
-        "env": {checkup.VARIABLE: "1"},
+        "env": {checkup.ENV_VARIABLE: "1"},
         "checkpoint": {"every_steps": KILL_AFTER_STEP},
         "compute": {"nodes": 1},
         "limits": {"budget_usd": BUDGET_USD, "capacity_wait_hours": 0.05, "stall_minutes": 10},

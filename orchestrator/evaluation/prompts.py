@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data import shards
-from orchestrator.data.evaluated import eval_rows, eval_source
-from orchestrator.data.examples import Encoder
-from orchestrator.data.formats import Row
-from orchestrator.data.reader import Packed
-from orchestrator.data.rows.meaning import Skipped, parse_row
+from orchestrator.data.formats.row import Row
+from orchestrator.data.hold_out import eval_rows, eval_source
+from orchestrator.data.prepared import shards
+from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.data.rows.parse import Skipped, parse_row
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
-from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.evaluation.records import ORDER_FILE, EvalOrder, Prompt, ThoughtMarks
+from orchestrator.data.tokenizing.encoder import Encoder
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.evaluation.records import REQUEST_FILE, EvalRequest, Prompt, ThoughtMarks
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource, Eval
 from orchestrator.runs.records import codec
 from orchestrator.storage.base import disk_errors
-from orchestrator.storage.permissions import own_closed_bits
+from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import cache_dir, replace_text
 
 MAX_TOKENS = 32_768  # A prompt and its reference together may have this many tokens.
@@ -30,9 +30,9 @@ _MARK_TOKENS = 32  # This many of a prompt's last tokens are searched for the ma
 _UNANSWERED = "<no answer>"
 
 
-def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
+def build_request(settings: Eval, tokenizer: ModelTokenizer) -> EvalRequest:
     """Returns the request for the recipe's `eval` section, with the rows of `eval.path` as tokenized prompts."""
-    request = EvalOrder(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
+    request = EvalRequest(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
     if not settings.path:
         return request
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
@@ -47,12 +47,12 @@ def order_for(settings: Eval, tokenizer: ModelTokenizer) -> EvalOrder:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
     request = request.replace(
-        closed_bits=own_closed_bits(settings.path) or None, thought_marks=_thought_marks(tokenizer)
+        closed_bits=closed_bits_of_files(settings.path) or None, thought_marks=_thought_marks(tokenizer)
     )
     return request.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
-def without_trained(request: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
+def without_trained(request: EvalRequest, trained: Iterable[PackedSequence]) -> EvalRequest:
     """Returns the request without the prompts that the run has trained on.
 
     This is for prompts that were named only after the run's data was prepared. If the run has trained on all of them,
@@ -75,10 +75,10 @@ def without_trained(request: EvalOrder, trained: Iterable[Packed]) -> EvalOrder:
     return request.replace(prompts=unseen or request.prompts, notes=(*request.notes, note))
 
 
-def order_folder(request: EvalOrder) -> tuple[Path, list[Path]]:
+def write_request(request: EvalRequest) -> tuple[Path, list[Path]]:
     """Writes the request to the cache, and returns the folder and the file to upload."""
     content = codec.encode(request)
-    path = cache_dir(f"evaluations/{shards.digest(content)}") / ORDER_FILE
+    path = cache_dir(f"evaluations/{shards.digest(content)}") / REQUEST_FILE
     with disk_errors(path):
         replace_text(path, content.decode())
         path.chmod(path.stat().st_mode & ~(request.closed_bits or 0))

@@ -11,7 +11,7 @@ from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
 
-ORDER_FILE = "order.json"
+REQUEST_FILE = "order.json"
 
 
 class ThoughtMarks(Value):
@@ -31,7 +31,7 @@ class Prompt(Value):
     begins_thought: bool | None = None  # The prompt has opened the reasoning, and the answer must close it.
 
 
-class EvalOrder(Record):
+class EvalRequest(Record):
     """What a machine is asked to evaluate: prompts, lm-eval tasks, or both."""
 
     source: str = ""  # This is the name of the file or data set that the prompts are from.
@@ -67,7 +67,7 @@ class Answers(Value):
 class Evaluation(Record):
     """The answers of the base model and of the tuned model, for the checkpoint of one step."""
 
-    order: EvalOrder  # This is the request that was answered, without its prompts' tokens.
+    order: EvalRequest  # This is the request that was answered, without its prompts' tokens.
     step: int
     at: float  # The evaluation ended at this time, by the store's clock.
     base: Answers | None = None  # This is None if the run began from random weights.
@@ -75,7 +75,7 @@ class Evaluation(Record):
     in_4_bits: bool = False  # The base was read as QLoRA trained it, since the machine had no room for 16 bits.
 
 
-def evaluation_key(run: str, step: int, request: EvalOrder) -> str:
+def evaluation_key(run: str, step: int, request: EvalRequest) -> str:
     return f"{RunKeys(run).evaluations}{step}-{request.digest}.json"
 
 
@@ -91,6 +91,6 @@ def latest_evaluation(store: Store, run: str, step: int) -> Evaluation | None:
     for entry in sorted(entries, key=lambda entry: -entry.modified_at):
         if entry.key.startswith(f"{RunKeys(run).evaluations}{step}-"):
             with suppress(codec.NewerFormat):
-                if evaluation := codec.read_if_whole(store, entry.key, Evaluation):
+                if evaluation := codec.read_if_intact(store, entry.key, Evaluation):
                     return evaluation
     return None

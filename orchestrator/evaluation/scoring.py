@@ -34,7 +34,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredEvaluation:
     """Grades the answers of an evaluation.
 
     Methods take the base's or the tuned model's `Answers`, or None for no base.

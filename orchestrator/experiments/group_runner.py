@@ -13,7 +13,7 @@ from orchestrator.launch.create import create_run
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.notices import Notice
-from orchestrator.policy.budget import unread_usd, unseen_usd
+from orchestrator.policy.budget import lifetime_holdback_usd, price_holdback_usd
 from orchestrator.policy.market import cost_usd
 from orchestrator.providers.base import Provider
 from orchestrator.recipe.keys import values_affecting
@@ -23,20 +23,20 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store, StoreError
-from orchestrator.supervisor.control import hand_over, supervise
+from orchestrator.supervisor.control import supervise, transfer_machine
 from orchestrator.supervisor.outage import Outage
 from orchestrator.system.threads import in_background
 
 _OVERRUN_FACTOR = 3.0  # If the money allows it, a run may cost this many times its estimate.
 
 
-def share_usd(free_usd: float, estimates_usd: Sequence[float], open_lanes: int) -> float | None:
+def share_usd(free_usd: float, estimates_usd: Sequence[float], open_slots: int) -> float | None:
     """Returns the budget of the first waiting run, or None if `free_usd` cannot pay for that run.
 
     `free_usd` is the money that is neither spent nor reserved, and `estimates_usd` are those of all waiting runs. The
     share leaves room for the runs that can start beside the first, so that one runaway run cannot take everything.
     """
-    first_usd, slots = estimates_usd[0], min(len(estimates_usd), open_lanes)
+    first_usd, slots = estimates_usd[0], min(len(estimates_usd), open_slots)
     if free_usd <= first_usd:
         return None
     if not first_usd:
@@ -100,7 +100,7 @@ class GroupRunner:
                 self.tick()
                 outage = Outage()
             except StoreError as error:  # The supervisors also wait for the store, and they tell the user.
-                outage.bear(error, time.monotonic(), self._any_spec())
+                outage.tolerate(error, time.monotonic(), self._any_spec())
             on_tick()
             time.sleep(_TICK_S)
         return self._errors
@@ -178,7 +178,7 @@ class GroupRunner:
             replace(launch_plan, spec=launch_plan.spec.replace(budget_usd=budget_usd, created_at=self.store.now()))
         )
         if donor:
-            hand_over(self.store, donor, run)
+            transfer_machine(self.store, donor, run)
             self._idle_runs.remove(donor)
             self._settle(donor)
         self.statuses[run] = read_status(self.store, run)
@@ -196,7 +196,9 @@ class GroupRunner:
             elif run in self.threads or run in self._idle_runs:
                 total += max(status.spent_usd, status.spec.budget_usd or 0.0)
             else:
-                total += status.spent_usd + unseen_usd(status.state) + unread_usd(status.state, status.at)
+                total += (
+                    status.spent_usd + lifetime_holdback_usd(status.state) + price_holdback_usd(status.state, status.at)
+                )
         return total
 
 

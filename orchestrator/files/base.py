@@ -11,7 +11,7 @@ Kind = Literal["model", "dataset"]
 FileFilter = Callable[[list[str]], list[str]]  # It takes the names of a location's files, and returns some of them.
 
 
-class Source(ABC):
+class InputFile(ABC):
     """One file of a model or a data set, wherever it is stored."""
 
     name: str  # This is the whole path or address, as messages show it.
@@ -44,9 +44,6 @@ class Source(ABC):
         """Raises InputError if the user may list the file but not read it. Nothing is downloaded."""
         return
 
-    def prefetch(self) -> None:
-        self.fetch()
-
     @contextmanager
     def open(self, few_rows: bool) -> Iterator["Path | io.BufferedReader[Any]"]:
         """Yields a path or a stream to read. With `few_rows`, a remote file is fetched only where it is read."""
@@ -67,7 +64,7 @@ class Location(ABC):
         """Returns the files' relative paths. A model in a folder or a bucket has only the files at its top level."""
 
     @abstractmethod
-    def file(self, name: str) -> Source:
+    def file(self, name: str) -> InputFile:
         """Returns one of the files that `file_names` lists."""
 
     @abstractmethod
@@ -77,6 +74,6 @@ class Location(ABC):
     def has_file(self, name: str) -> bool:
         return name in self.file_names()
 
-    def single_file(self) -> Source | None:
+    def single_file(self) -> InputFile | None:
         """Returns the file that a data set's address names, or None if the address names a collection of files."""
         return None

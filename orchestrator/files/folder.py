@@ -9,11 +9,11 @@ from pathlib import Path
 
 import xxhash
 
-from orchestrator.files.base import FileFilter, Kind, Location, Source
+from orchestrator.files.base import FileFilter, InputFile, Kind, Location
 from orchestrator.messages.errors import InputError, no_such_data
 
 
-class LocalFile(Source):
+class LocalFile(InputFile):
     def __init__(self, path: Path) -> None:
         self.name, self.path = str(path), path
 

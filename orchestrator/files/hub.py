@@ -6,18 +6,16 @@ import io
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from orchestrator.files import bucket_models, locations
-from orchestrator.files.base import FileFilter, Kind, Location, Source
+from orchestrator.files.base import FileFilter, InputFile, Kind, Location
 from orchestrator.files.folder import LocalFile
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.recipe.schema import DataSource, Recipe
 from orchestrator.runs.records import codec
 from orchestrator.storage.open import open_store
 from orchestrator.system.cache import cache_dir
@@ -32,7 +30,7 @@ class HubUnreachable(OrchError):
     """The hub gave no answer, which says nothing about whether the files exist."""
 
 
-class NoRanges(HubUnreachable):
+class RangesNotServed(HubUnreachable):
     """The hub, or a mirror of it, serves only whole files."""
 
 
@@ -57,7 +55,7 @@ class _Access(codec.Record):
     is_closed: bool
 
 
-def is_remote(location: str) -> bool:
+def is_hub_id(location: str) -> bool:
     """Returns whether the location is a hub id. A recipe's local paths never are, since loading makes them absolute."""
     return "://" not in location and not os.path.isabs(location) and not os.path.exists(location)
 
@@ -78,7 +76,7 @@ class HubLocation(Location):
 
     @property
     def repository(self) -> Repository:
-        return listing(self._repo, self._revision, self._kind)
+        return list_repository(self._repo, self._revision, self._kind)
 
     def file_names(self) -> list[str]:
         return list(self.repository.files)
@@ -90,7 +88,7 @@ class HubLocation(Location):
         return self.repository.commit
 
 
-class HubFile(Source):
+class HubFile(InputFile):
     """A download stays in the hub's own cache, which transformers reads too."""
 
     def __init__(self, repository: Repository, filename: str) -> None:
@@ -145,7 +143,7 @@ class HubFile(Source):
                     if len(content) > count:
                         break
                 return bytes(content[:count])
-        raise NoRanges(f"Cannot get {self._repo} from the Hugging Face hub: it does not serve parts of files.")
+        raise RangesNotServed(f"Cannot get {self._repo} from the Hugging Face hub: it does not serve parts of files.")
 
     def _open_partly(self) -> "Path | io.BufferedReader[Any]":
         if self.is_cached() or self.size() <= _SMALL_FILE_BYTES:
@@ -155,12 +153,12 @@ class HubFile(Source):
         return open_ranged(self.size(), self._read_range_or_download)
 
     def _read_range_or_download(self, start: int, count: int) -> bytes:
-        with suppress(NoRanges):
+        with suppress(RangesNotServed):
             return self.read_range(start, count)
         return LocalFile(self.fetch()).read_range(start, count)
 
     def _cached_path(self) -> Path | None:
-        return cached(self._repository, self._filename)
+        return cached_path(self._repository, self._filename)
 
     def _request_size(self) -> int:
         from huggingface_hub import get_hf_file_metadata
@@ -174,7 +172,7 @@ class HubFile(Source):
         return hf_hub_url(self._repo, self._filename, repo_type=self._kind, revision=self._commit, endpoint=endpoint())
 
 
-def cached(repository: Repository, filename: str) -> Path | None:
+def cached_path(repository: Repository, filename: str) -> Path | None:
     """Returns the file's path in the hub's cache, or None if it has not been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -182,7 +180,7 @@ def cached(repository: Repository, filename: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def listing(repo: str, revision: str | None, kind: Kind = "model") -> Repository:
+def list_repository(repo: str, revision: str | None, kind: Kind = "model") -> Repository:
     """Lists a repository, asking the hub once in a process. Without a network, it returns the last cached listing."""
     return _listing(endpoint(), repo, revision or "main", kind)
 
@@ -263,7 +261,7 @@ def needs_token(repo: str, revision: str | None = None, kind: Kind = "model") ->
     try:
         is_closed = _is_closed(endpoint(), repo, revision or "main", kind)
     except HubUnreachable:
-        known = codec.read_if_whole(cache_store, key, _Access)
+        known = codec.read_if_intact(cache_store, key, _Access)
         return known.is_closed if known else None
     with suppress(OrchError):
         codec.write(cache_store, key, _Access(is_closed=is_closed))
@@ -325,76 +323,3 @@ def _named_errors(repo: str, revision: str, kind: Kind) -> Iterator[None]:
             f"Cannot get {repo} from the Hugging Face hub: {str(error).rstrip('.') or type(error).__name__}. "
             f"Check the network, or give a folder that holds the {noun}."
         ) from error
-
-
-_SAFETENSORS = re.compile(r"(?!adapter_|consolidated)[^/]+\.safetensors")
-_PICKLED = re.compile(r"pytorch_model[^/]*\.bin")
-_SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
-
-
-def file_names(model: str, revision: str | None) -> list[str]:
-    return locations.open_location(model, revision).file_names()
-
-
-def model_file(model: str, revision: str | None, filename: str) -> Path | None:
-    """Returns the file's path on this computer, after any download, or None if the model has no such file."""
-    location = locations.open_location(model, revision)
-    return location.file(filename).fetch() if location.has_file(filename) else None
-
-
-def weight_file_names(names: list[str]) -> list[str]:
-    """Returns a model's safetensors files, or its pickled weights if it has none. An adapter's files do not count."""
-    return sorted(filter(_SAFETENSORS.fullmatch, names)) or sorted(filter(_PICKLED.fullmatch, names))
-
-
-def small_files(names: Iterable[str]) -> list[str]:
-    """Returns the names of a model's configuration, its tokenizer and similar files."""
-    return [name for name in names if name.endswith(_SMALL_FILE_SUFFIXES) and "/" not in name]
-
-
-def needed_files(model: str, weights: bool) -> list[str]:
-    """Returns the files that a worker needs, without optimizer states, checkpoints or second copies of the weights."""
-    names = sorted(file_names(model, None))
-    small = [name for name in small_files(names) if weights or ".index." not in name]
-    return small + (weight_file_names(names) if weights else [])
-
-
-def model_files(folder: Path, weights: bool) -> list[Path]:
-    """Returns the paths of the files that a worker needs of a model on this computer."""
-    return [folder / name for name in needed_files(str(folder), weights)]
-
-
-def check_weights(recipe: Recipe) -> None:
-    """Raises an error unless a worker could download the model's weights. Nothing is downloaded."""
-    if not recipe.model or recipe.training.from_scratch:
-        return
-    location = locations.open_location(recipe.model, recipe.revision)
-    weights = [location.file(name) for name in weight_file_names(location.file_names())]
-    if not weights:
-        raise InputError(
-            f"{recipe.model} holds no weights (model.safetensors). Name a model that has them, "
-            "or use `method: pretrain` to start from random ones."
-        )
-    if not all(file.is_cached() for file in weights):
-        weights[0].check_access()
-
-
-def pin(recipe: Recipe) -> Recipe:
-    """Returns the recipe with exact revisions, so that every attempt gets the same files.
-
-    A model or a data set on the hub is pinned by its commit, and a model in a bucket by a digest of its files.
-    """
-    if recipe.model:
-        location = locations.open_location(recipe.model, recipe.revision)
-        if revision := location.pin(bucket_models.defining_files):
-            recipe = recipe.model_copy(update={"revision": revision})
-    if recipe.data and recipe.data.sources:
-        recipe = recipe.model_copy(update={"data": recipe.data.with_sources(_pinned_revision)})
-    return recipe
-
-
-def _pinned_revision(source: DataSource) -> dict[str, object]:
-    """Returns the change to a source's settings that pins it. Only a data set on the hub is pinned."""
-    if not is_remote(source.path):
-        return {}
-    return {"revision": locations.open_location(source.path, source.revision, "dataset").pin(list)}

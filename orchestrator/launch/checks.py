@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.data.files import HubFile, LocalFile
 from orchestrator.data.preparation import prepare, warnings_for
 from orchestrator.data.sources import find_feeds
-from orchestrator.data.tokenizer import load_tokenizer
-from orchestrator.files import hub
+from orchestrator.data.tokenizing.tokenizer import load_tokenizer
+from orchestrator.files.folder import LocalFile
 from orchestrator.launch import workdir
 from orchestrator.launch.smoke import SUBSTITUTION_ADVICE
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import duration, size
 from orchestrator.models.config import read_config
+from orchestrator.models.files import check_weights
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
 from orchestrator.providers import secrets, wandb_login
-from orchestrator.providers.base import Need, Provider
-from orchestrator.providers.registry import Providers, narrowed
+from orchestrator.providers.base import Provider, RequiredSoftware
+from orchestrator.providers.registry import Providers, limit_to_flag
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.journal import is_run
@@ -36,7 +36,7 @@ from orchestrator.supervisor import webhook
 from orchestrator.system.cache import cache_dir
 from orchestrator.system.threads import in_background
 
-LIMIT_S = 180.0  # GCP's first check takes a minute, and a new IAM role may take as long to work.
+TIMEOUT_S = 180.0  # GCP's first check takes a minute, and a new IAM role may take as long to work.
 _STORE_RETRY_TIMEOUT_S = 3.0
 _SAMPLE_ROWS = 2000
 _LOW_DISK_BYTES = 5e9
@@ -62,7 +62,7 @@ class Finding:
     seconds: float | None = None  # Only a stage of `orch doctor --rent` has a duration and a cost.
     usd: float | None = None
 
-    def timed(self, seconds: float, usd: float) -> "Finding":
+    def with_time_and_cost(self, seconds: float, usd: float) -> "Finding":
         return replace(self, seconds=seconds, usd=usd)
 
 
@@ -80,25 +80,25 @@ class _Setup:
         return any(provider.capabilities.remote for provider in self.providers)
 
 
-def examine(
+def run_checks(
     recipe: Recipe | None, *, store: str | None = None, provider: str | None = None, purpose: Purpose = "doctor"
 ) -> list[Finding]:
     """Runs all checks in parallel, and returns their findings. For `doctor`, a check that hangs counts as failed."""
-    providers = Providers().chosen(narrowed(recipe.compute if recipe else Compute(), provider))
+    providers = Providers().chosen(limit_to_flag(recipe.compute if recipe else Compute(), provider))
     setup = _Setup(recipe, providers, store_url(store, recipe) or DEFAULT_STORE, purpose)
     futures = {name: in_background(_run_check, name, check, setup) for name, check in _CHECKS.items()}
-    findings, deadline = [], time.monotonic() + LIMIT_S
+    findings, deadline = [], time.monotonic() + TIMEOUT_S
     for name, future in futures.items():
         try:
             findings += future.result(max(0.0, deadline - time.monotonic()) if purpose == "doctor" else None)
         except TimeoutError:
-            findings.append(Finding(name, "failed", f"No answer in {duration(LIMIT_S)}. Check the network."))
+            findings.append(Finding(name, "failed", f"No answer in {duration(TIMEOUT_S)}. Check the network."))
     return findings
 
 
 def enforce(recipe: Recipe, store: str | None, purpose: Purpose) -> None:
     """Runs all checks, and raises one error that lists every failure."""
-    failed = [finding for finding in examine(recipe, store=store, purpose=purpose) if finding.status == "failed"]
+    failed = [finding for finding in run_checks(recipe, store=store, purpose=purpose) if finding.status == "failed"]
     if not failed:
         return
     # Missing tools come first, since nothing works without them.
@@ -231,7 +231,7 @@ def _check_machine_keys(store: Store) -> CheckResults:
     """Reports how far a machine's key to the bucket reaches, and whether a detached supervisor can get a key."""
     from orchestrator.credentials import supervisor_keys, worker_keys  # boto3 is slow to import.
 
-    if unrestricted := worker_keys.unnarrowed(worker_keys.bucket_of(store)):
+    if unrestricted := worker_keys.fallback_key(worker_keys.bucket_of(store)):
         yield "warning", f"Machines get your dedicated key, which opens every run there. {unrestricted.why}"
     else:
         yield "ok", "Machines get keys that open only their own run."
@@ -242,7 +242,7 @@ def _check_machine_keys(store: Store) -> CheckResults:
 
 
 def _check_rights(provider: Provider, ready: Sequence[str]) -> CheckResults:
-    rights = provider.try_rights(ready)
+    rights = provider.check_permissions(ready)
     for right in rights:
         if right.problem:
             yield OrchError(right.problem) if right.needed else ("warning", right.problem)
@@ -255,7 +255,7 @@ def _check_model(setup: _Setup) -> CheckResults:
     if recipe and recipe.model and not recipe.command and setup.purpose != "resume":
         check_trainable(recipe, read_config(recipe.model, recipe.revision))
         if with_weights := setup.purpose != "smoke" and not (recipe.training.from_scratch or recipe.start.weights):
-            hub.check_weights(recipe)
+            check_weights(recipe)
             WeightFiles(recipe.model, recipe.revision).index()
         yield "ok", f"{recipe.model}: its config{' and weights' * with_weights} can be read."
 
@@ -272,8 +272,7 @@ def _check_data(setup: _Setup) -> CheckResults:
     # Remote data is not sampled, since its first file may be gigabytes.
     for feed in remote_feeds if setup.purpose == "doctor" else ():
         files = feed.train + feed.held_out
-        if isinstance(files[0], HubFile):
-            files[0].check_access()
+        files[0].check_access()
         yield "ok", f"{feed.source.path} has {len(files):,} data file(s). `orch data` downloads and checks the rows."
     try:
         load_tokenizer(recipe)
@@ -310,7 +309,7 @@ def _check_workdir(setup: _Setup) -> CheckResults:
 def _check_secrets(setup: _Setup) -> CheckResults:
     if not (recipe := setup.recipe):
         return
-    yield from (problems := [InputError(text) for text in secrets.problems(recipe)])
+    yield from (problems := [InputError(text) for text in secrets.secret_problems(recipe)])
     if recipe.secrets and not problems:
         yield "ok", f"Set: {', '.join(recipe.secrets)}."
     yield from (("warning", note) for note in (wandb_login.missing_login(recipe), webhook.check(recipe)) if note)
@@ -332,11 +331,11 @@ def _check_tools(setup: _Setup) -> CheckResults:
         if need.extra and not missing:
             yield "ok", f"The `{need.extra}` extra is installed."
     if all(provider.capabilities.remote for provider in setup.providers):
-        for need in Providers().here.needs(setup.recipe and setup.recipe.model_copy(update={"trackers": ()})):
+        for need in Providers().local.needs(setup.recipe and setup.recipe.model_copy(update={"trackers": ()})):
             yield from (("warning", f"For --smoke: {error}") for error in _missing_tools(need))
 
 
-def _missing_tools(need: Need) -> Sequence[OrchError]:
+def _missing_tools(need: RequiredSoftware) -> Sequence[OrchError]:
     """Returns an error for the missing extra and for the missing programs, if any."""
     errors = []
     try:

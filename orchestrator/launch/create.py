@@ -6,17 +6,17 @@ from dataclasses import replace
 from orchestrator.data import preparation
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.prepare import LaunchPlan
-from orchestrator.lineage.dependants import check_sources, note_needs
+from orchestrator.lineage.dependants import check_sources, mark_dependencies
 from orchestrator.messages.errors import InputError
 from orchestrator.runs import shared_folders
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.locate import remember_store
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records import layout
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.locations import relocated
+from orchestrator.runs.records.locations import relocate_spec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event
 from orchestrator.runs.store_identity import machine_prefix
@@ -47,8 +47,8 @@ def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
             else:
                 put_folder(store, prefixes[kind], folder, files, keep_private=True)
 
-    shared_folders.share(store, spec.shared_folders, send)
-    note_needs(store, spec)
+    shared_folders.upload_protected(store, spec.shared_folders, send)
+    mark_dependencies(store, spec)
     return spec
 
 
@@ -56,8 +56,8 @@ def create_run(launch_plan: LaunchPlan) -> RunSpec:
     """Uploads the plan's files, stores the run as pending, and returns its spec. Nothing is rented."""
     store = launch_plan.store
     if launch_plan.spec.stored_at:  # A sweep stored this plan earlier, perhaps before the store was moved.
-        launch_plan = replace(launch_plan, spec=relocated(launch_plan.spec, store.url))
-    spec = upload(launch_plan, is_new=True).replace(launched_by=this_person(), stored_at=store.url)
+        launch_plan = replace(launch_plan, spec=relocate_spec(launch_plan.spec, store.url))
+    spec = upload(launch_plan, is_new=True).replace(launched_by=current_user(), stored_at=store.url)
     check_name_is_free(store, spec.name)
     machine_prefix(store)  # This gives a new store its identity.
     with Lease(store, spec.name) as lease:

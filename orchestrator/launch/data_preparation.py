@@ -1,16 +1,17 @@
 """Plans the preparation of data on a rented machine. That is a run too, so it has a supervisor and a budget."""
 
 from orchestrator.data import remote
-from orchestrator.data.building import Progress
-from orchestrator.data.files import HubFile
-from orchestrator.data.preparation import Inputs, Prepared, remember
-from orchestrator.data.sizing import estimate_size
+from orchestrator.data.measurement import estimate_size
+from orchestrator.data.preparation import Inputs, Prepared, record_last_prepared
+from orchestrator.data.prepared.build import Progress
 from orchestrator.files import hub
+from orchestrator.files.hub import HubFile
 from orchestrator.launch import checks
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.placement import JobDefinition
 from orchestrator.launch.prepare import LaunchPlan, plan_job
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.models.pinning import pin_revisions
 from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.schema import Compute, Limits, Recipe
@@ -41,7 +42,7 @@ class RemotePreparation:
     """The run that prepares a recipe's data. Its name follows from its inputs, so a repeated command finds it again."""
 
     def __init__(self, recipe: Recipe, store: str | None, provider: str | None, progress: Progress) -> None:
-        self._recipe = hub.pin(without_hosts(with_provider(recipe, provider), "--remote"))
+        self._recipe = pin_revisions(without_hosts(with_provider(recipe, provider), "--remote"))
         self._inputs, self._progress = Inputs.of(self._recipe, progress), progress
         self._key = self._inputs.key()
         self.run = remote.run_name(self._key)
@@ -50,7 +51,7 @@ class RemotePreparation:
     def result(self) -> Prepared | None:
         """Returns the prepared data if the store has it, and remembers its size on this computer."""
         if prepared := remote.find_remote(self.store, self.run):
-            remember(self._recipe, prepared.info)
+            record_last_prepared(self._recipe, prepared.info)
         return prepared
 
     def has_run(self) -> bool:
@@ -64,12 +65,12 @@ class RemotePreparation:
     def plan(self) -> LaunchPlan:
         """Plans the run. A sample is prepared on this computer first, so that unreadable rows cost nothing."""
         self._progress("Trying a sample of the rows")
-        inputs = self._inputs.settled(self._progress)
+        inputs = self._inputs.with_derived_settings(self._progress)
         size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
-        if problem := size.problem or inputs.refusal(size.too_long):
+        if problem := size.problem or inputs.length_refusal(size.too_long):
             raise InputError(problem)
         tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
-        recipe, folders = self._job_recipe(tokens), remote.what_to_send(inputs, self._key)
+        recipe, folders = self._job_recipe(tokens), remote.folders_to_upload(inputs, self._key)
         self._progress("Checking the set-up")
         checks.enforce(recipe, self.store.url, "launch")
         sent_bytes = sum(file.stat().st_size for _, files in folders.values() for file in files)
@@ -91,7 +92,7 @@ class RemotePreparation:
         ]
         locations += [(self._inputs.data.eval_path, None)]
         return any(
-            hub.needs_token(path, revision, "dataset") for path, revision in locations if path and hub.is_remote(path)
+            hub.needs_token(path, revision, "dataset") for path, revision in locations if path and hub.is_hub_id(path)
         )
 
     def _job_recipe(self, tokens: int) -> Recipe:

@@ -129,7 +129,7 @@ def _needs_token(result: RunResult, request: InferenceRequest) -> bool:
     """Returns whether the job downloads a base model that is gated or private."""
     spec, model = result.spec, str(result.spec.recipe.model)
     reads_base = request.needs_base or spec.recipe.training.adapter or not result.folder
-    is_on_hub = "model" not in spec.uploads and hub.is_remote(model)
+    is_on_hub = "model" not in spec.uploads and hub.is_hub_id(model)
     return bool(reads_base and is_on_hub and hub.needs_token(model, spec.recipe.revision))
 
 

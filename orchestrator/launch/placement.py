@@ -14,7 +14,7 @@ from orchestrator.providers.registry import Providers, capabilities_of
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.jobs.base import Job
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Offer
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 from orchestrator.storage.base import Store
 
 
@@ -25,8 +25,8 @@ class JobDefinition:
     recipe: Recipe
     job: Job
     data: DataInfo | None = None
-    setup: ModelSetup = USUAL_SETUP
-    derived: tuple[Derived, ...] | None = None
+    setup: ModelSetup = DEFAULT_SETUP
+    derived: tuple[DerivedSetting, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Placement:
     requests_usd_per_hour: float = 0.0
 
 
-def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Placement:
+def place_job(definition: JobDefinition, store: Store, options: LaunchOptions) -> Placement:
     """Plans the job, and returns its candidates and its budget. Candidates on this computer come first."""
     recipe = definition.recipe
     providers = Providers().chosen(recipe.compute)
@@ -61,7 +61,7 @@ def place(definition: JobDefinition, store: Store, options: LaunchOptions) -> Pl
             for provider, names in providers.items()
             for offer in provider.cpu_offers(provider.accounts(names).ready, disk_gb)
         ]
-        remote: Sequence[Candidate] = cpu_machines.cpu_options(work, offers, recipe.compute, site)
+        remote: Sequence[Candidate] = cpu_machines.cpu_candidates(work, offers, recipe.compute, site)
         default_budget_usd = cpu_machines.default_budget_usd(remote)
     else:
         plan = planner.plan(

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator import __version__
-from orchestrator.data.obtaining import obtain
-from orchestrator.data.preparation import Prepared, check_placed, warnings_for
-from orchestrator.defaults.training import settle, total_steps
-from orchestrator.files import hub
+from orchestrator.data.lookup import find_or_prepare
+from orchestrator.data.preparation import Prepared, check_launchable, warnings_for
+from orchestrator.defaults.training import derive_settings, total_steps
 from orchestrator.launch import checks, smoke
 from orchestrator.launch.options import LaunchOptions
-from orchestrator.launch.placement import JobDefinition, local_threads, place
+from orchestrator.launch.placement import JobDefinition, local_threads, place_job
 from orchestrator.launch.uploads import Folders, digest_of_model_in_place, find_uploads
-from orchestrator.lineage.resolve import resolved
+from orchestrator.lineage.resolve import resolve_recipe
 from orchestrator.messages.errors import OrchError
+from orchestrator.models.pinning import pin_revisions
 from orchestrator.planning.model_setup import decide_setup
 from orchestrator.planning.result import Plan
 from orchestrator.providers.registry import Providers, with_provider
@@ -22,7 +22,7 @@ from orchestrator.runs.jobs.kinds import job_of
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
 from orchestrator.runs.records.offers import LOCAL
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.training_inputs import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
@@ -68,31 +68,31 @@ def prepare_launch(
 
     `advise` gets any advice that should be shown before the data is prepared.
     """
-    recipe = with_provider(resolved(recipe, options.store), LOCAL if options.smoke else options.provider)
+    recipe = with_provider(resolve_recipe(recipe, options.store), LOCAL if options.smoke else options.provider)
     if options.smoke:
-        recipe = smoke.cut_down(recipe)
+        recipe = smoke.shrink_recipe(recipe)
         options = replace(options, preempt_at=options.preempt_at or (smoke.KILL_AFTER_STEP,))
     options.check(recipe)
     progress("Checking the set-up")
     checks.enforce(recipe, options.store, "smoke" if options.smoke else "launch")
     for provider in Providers().chosen(recipe.compute):
-        provider.warm()  # SkyPilot's server takes half a minute to start, which overlaps the work below.
+        provider.warm_up()  # SkyPilot's server takes half a minute to start, which overlaps the work below.
     store, prepared = open_store(store_url(options.store, recipe) or DEFAULT_STORE), None
     full_run = group.full_run if group else None
     if not recipe.command:
         progress("Preparing the data")
         try:
-            recipe = hub.pin(recipe)
+            recipe = pin_revisions(recipe)
             as_full_run = recipe.changed("train", steps=full_run.steps) if full_run else recipe
-            prepared = obtain(as_full_run, store, progress, advise or progress)
-            check_placed(prepared)
+            prepared = find_or_prepare(as_full_run, store, progress, advise or progress)
+            check_launchable(prepared)
         except OrchError as error:
             if options.smoke:
                 raise type(error)(f"{error}\n{smoke.SUBSTITUTION_ADVICE}") from error
             raise
     data = prepared.info if prepared else None
-    recipe, derived = settle(recipe, data, full_run)
-    setup, model_warnings = decide_setup(recipe, data, smoke=options.smoke) if data else (USUAL_SETUP, [])
+    recipe, derived = derive_settings(recipe, data, full_run)
+    setup, model_warnings = decide_setup(recipe, data, smoke=options.smoke) if data else (DEFAULT_SETUP, [])
     data_warnings = (prepared.notes if options.smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
     launch_plan = plan_job(JobDefinition(recipe, job_of(recipe), data, setup, derived), store, options, group=group)
@@ -112,7 +112,7 @@ def plan_job(
     recipe, now = definition.recipe, store.now()
     deadline_at = checks.deadline_at(recipe, now)
     uploads = find_uploads(recipe, smoke=options.smoke)
-    placement = place(definition, store, options)
+    placement = place_job(definition, store, options)
     spec = RunSpec(
         recipe=placement.recipe,
         job=definition.job,
@@ -147,7 +147,7 @@ def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> L
     """Returns the launch with another recipe for the same job, placed again at today's prices."""
     spec, store = launch_plan.spec, launch_plan.store
     definition = JobDefinition(recipe, spec.job, spec.data, spec.setup, spec.derived)
-    placement = place(definition, store, replace(options, optimize=spec.optimize))
+    placement = place_job(definition, store, replace(options, optimize=spec.optimize))
     spec = spec.replace(
         recipe=placement.recipe,
         candidates=placement.candidates,
@@ -170,4 +170,4 @@ def _check_and_list_secrets(spec: RunSpec, recipe: Recipe, store: Store, *, deta
         return []
     checks.check_key_outlasts_script(store, spec, detach=detach)
     is_detached = detach and not spec.needs_this_computer
-    return [line for provider in providers for line in provider.sends(spec, store, is_detached)]
+    return [line for provider in providers for line in provider.describe_secrets(spec, store, is_detached)]

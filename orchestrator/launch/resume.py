@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator import __version__
 from orchestrator.data.preparation import repair_data
-from orchestrator.defaults.training import settle, total_steps, unsettled
+from orchestrator.defaults.training import derive_settings, total_steps, without_derived_settings
 from orchestrator.launch import checks
 from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
@@ -29,14 +29,14 @@ from orchestrator.runs.jobs.kinds import job_of
 from orchestrator.runs.journal import Journal, load_spec
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.locate import remember_store
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import find_cancel
 from orchestrator.runs.records.migrations import with_former_defaults
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState, UserAction
-from orchestrator.runs.records.training_inputs import Derived
+from orchestrator.runs.records.training_inputs import DerivedSetting
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 from orchestrator.supervisor import webhook
@@ -104,7 +104,7 @@ def _secret_warnings(spec: RunSpec, state: RunState) -> list[Notice]:
 
     A run with a working machine needs a supervisor even without its secrets. The launch's checks refuse any other run.
     """
-    missing = secrets.problems(spec.recipe) if state.active else ()
+    missing = secrets.secret_problems(spec.recipe) if state.active else ()
     notes = [
         webhook.check(spec.recipe),
         *(f"This supervisor could not start another machine. {problem}" for problem in missing),
@@ -173,7 +173,7 @@ def _apply_changes(status: Status, sets: Sequence[str], provider: str | None) ->
 
 def _with_derived_settings(
     spec: RunSpec, recipe: Recipe, sets: Sequence[str]
-) -> tuple[Recipe, tuple[Derived, ...] | None]:
+) -> tuple[Recipe, tuple[DerivedSetting, ...] | None]:
     """Returns the recipe with its derived settings filled in, and the list of those settings.
 
     A setting that was derived at the launch keeps its value. A key that the user's `sets` unset is derived again.
@@ -185,8 +185,11 @@ def _with_derived_settings(
     kept = [setting for setting in spec.derived if value_of(recipe, setting.key) == setting.value]
     if recipe.train.evals_per_epoch != spec.recipe.train.evals_per_epoch:
         outdated = [setting for setting in kept if setting.key == "train.eval_every_steps"]
-        recipe, kept = unsettled(recipe, outdated), [setting for setting in kept if setting not in outdated]
-    recipe, derived = settle(recipe, spec.data)
+        recipe, kept = (
+            without_derived_settings(recipe, outdated),
+            [setting for setting in kept if setting not in outdated],
+        )
+    recipe, derived = derive_settings(recipe, spec.data)
     return recipe, (*kept, *derived)
 
 
@@ -220,12 +223,12 @@ def _store_resume(store: Store, spec: RunSpec, seen: RunState, notices: Sequence
     with Lease(store, spec.name) as run_lease:
         journal = Journal(run_lease)
         if (journal.state.run_uid, journal.state.seq) != (spec.run_uid, seen.seq):
-            raise lease.Supervised(spec.name)
+            raise lease.AlreadySupervised(spec.name)
         if seen.finished:
             check_checkpoints_unneeded(store, spec.name)
         write_spec(store, spec)
         event = Event(
-            text=" ".join(map(str, notices)), act=UserAction(what="resumed", by=this_person(), at=store.now())
+            text=" ".join(map(str, notices)), act=UserAction(what="resumed", by=current_user(), at=store.now())
         )
         if seen.verdict:
             store.delete([keys.cancel])

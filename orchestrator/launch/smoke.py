@@ -3,9 +3,9 @@
 import json
 import secrets
 
-from orchestrator.files import hub
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
+from orchestrator.models.files import model_file
 from orchestrator.recipe.schema import Checkpoint, Limits, Notify, Recipe, Start
 from orchestrator.system.cache import cache_dir
 
@@ -26,7 +26,7 @@ def smoke_name(recipe: Recipe) -> str:
     return f"{recipe.name[:60]}-smoke-{secrets.token_hex(2)}"
 
 
-def cut_down(recipe: Recipe) -> Recipe:
+def shrink_recipe(recipe: Recipe) -> Recipe:
     """Returns the recipe with a few steps and rows, and without its limits, secrets, trackers and notifications."""
     if recipe.data is None or recipe.command:
         raise InputError("--smoke cannot shrink a command of your own. Try it with --provider local.")
@@ -58,7 +58,7 @@ def _offline_model(recipe: Recipe) -> dict[str, str | None]:
     if config is None:
         return {}
     try:
-        hub.model_file(model, recipe.revision, "config.json")
+        model_file(model, recipe.revision, "config.json")
     except OrchError:
         folder = cache_dir("architectures") / model.replace("/", "--")
         folder.mkdir(exist_ok=True)

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.data.tokenizer import load_tokenizer
-from orchestrator.evaluation.prompts import order_folder, order_for
-from orchestrator.files import hub
+from orchestrator.data.tokenizing.tokenizer import load_tokenizer
+from orchestrator.evaluation.prompts import build_request, write_request
 from orchestrator.launch import workdir
 from orchestrator.lineage import adapters
 from orchestrator.lineage.results import model_digest
 from orchestrator.messages.errors import require_extra
+from orchestrator.models.files import needed_paths
 from orchestrator.providers import wandb_login
 from orchestrator.providers.registry import capabilities_of
 from orchestrator.recipe.schema import Recipe
@@ -49,8 +49,8 @@ def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str]
         if recipe.eval.tasks and not (smoke or all(is_remote)):
             require_extra("lm-eval", "lm_eval", "eval.tasks")
         # A smoke test checks the prompts, but does not answer them.
-        order = order_for(recipe.eval, load_tokenizer(recipe))
-        folders |= {} if smoke else {"eval": order_folder(order)}
+        order = build_request(recipe.eval, load_tokenizer(recipe))
+        folders |= {} if smoke else {"eval": write_request(order)}
     return Uploads(folders, warnings)
 
 
@@ -64,4 +64,4 @@ def digest_of_model_in_place(recipe: Recipe) -> str | None:
 def _model_folder(recipe: Recipe) -> tuple[Path, list[Path]] | None:
     if not (recipe.model and os.path.isdir(recipe.model)):
         return None
-    return Path(recipe.model), hub.model_files(Path(recipe.model), weights=not recipe.training.from_scratch)
+    return Path(recipe.model), needed_paths(Path(recipe.model), weights=not recipe.training.from_scratch)

@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from orchestrator.launch import gitignore
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import size, some
+from orchestrator.messages.units import list_some, size
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import SUMMARIES, UPLOADS
 from orchestrator.text import key_files
@@ -53,7 +53,7 @@ class Selection:
             *(f"{name(path)} (line {line})" for path, line in self.with_secret.items()),
         ]
         names += [f"{name(path)} (a link to what git ignores)" for path in self.ignored_targets]
-        listed = some(names, _MAX_NAMED_KEY_FILES)
+        listed = list_some(names, _MAX_NAMED_KEY_FILES)
         text = f"Not uploaded from {self.folder}, since they may hold secrets: {listed}. {advice}"
         return [text.rstrip()] if names else []
 
@@ -146,10 +146,6 @@ def without_key_files(folder: Path, files: Sequence[Path]) -> tuple[list[Path], 
         if path.name.endswith(("config.json", "index.json")) or selection.admits(path, known_secrets)
     ]
     return kept, selection.notes()
-
-
-def files_to_upload(folder: Path) -> list[Path]:
-    return select(folder).files
 
 
 def select(folder: Path) -> Selection:

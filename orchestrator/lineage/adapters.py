@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from orchestrator.files import hub
 from orchestrator.messages.errors import InputError
 from orchestrator.models.config import Settings, read_settings
+from orchestrator.models.files import model_file_names
 from orchestrator.models.parts import is_tower
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Lora
@@ -39,14 +39,14 @@ class Adapter(NamedTuple):
 
 def is_adapter(location: str, revision: str | None) -> bool:
     """Returns whether a folder or hub repository holds an adapter, and no whole model."""
-    names = hub.file_names(location, revision)
+    names = model_file_names(location, revision)
     return CONFIG in names and not WeightFiles(location, revision).index()
 
 
 def read_adapter(location: str, revision: str | None) -> Adapter:
     """Reads an adapter's settings. Raises InputError if it is no PEFT folder, or if orch cannot train it further."""
     config = read_settings(location, revision, CONFIG)
-    if config is None or WEIGHTS not in hub.file_names(location, revision):
+    if config is None or WEIGHTS not in model_file_names(location, revision):
         raise InputError(f"{location} is no PEFT folder: it needs {CONFIG} and {WEIGHTS}.")
     names = list(WeightFiles(location, revision, may_download=True).header(WEIGHTS))
     if reason := _why_unsupported(config, names):

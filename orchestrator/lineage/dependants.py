@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from orchestrator.checkpoints.catalog import list_checkpoints
-from orchestrator.checkpoints.manifest import Place
+from orchestrator.checkpoints.manifest import CheckpointLocation
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import some
-from orchestrator.recipe.values import NAME, named_run
+from orchestrator.messages.units import list_some
+from orchestrator.recipe.values import NAME, parse_run_location
 from orchestrator.runs import lease
 from orchestrator.runs.journal import is_run, load_any_spec, load_state, run_names
 from orchestrator.runs.records import codec, layout
@@ -52,7 +52,7 @@ def dependencies_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
     parent, uploaded = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
     bases = {"model": recipe.model, "weights": start.weights, "adapter": start.adapter}
     for location in (location for kind, location in bases.items() if location and kind not in uploaded):
-        if named := named_run(location):
+        if named := parse_run_location(location):
             yield Dependency(named[0], parent.run_uid if parent and parent.run == named[0] else None, named[1])
         else:
             yield from _dependency_at(store, key_of(store, location), lasting=True)
@@ -71,7 +71,7 @@ def dependencies_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
 def _dependency_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[Dependency]:
     """Yields the dependency on the run in whose folder a key of the store lies, if there is such a run."""
     if key and NAME.fullmatch(run := key.partition("/")[0]):
-        place = Place.of(f"{key}/")
+        place = CheckpointLocation.of(f"{key}/")
         with suppress(codec.NewerFormat):
             if place or key.startswith(RunKeys(run).attempts) or is_run(store, run):
                 yield Dependency(run, find_run_uid(store, run), place.step if place else None, lasting, key)
@@ -79,11 +79,11 @@ def _dependency_at(store: Store, key: str | None, *, lasting: bool) -> Iterator[
 
 def parent_of(spec: RunSpec) -> Dependency | None:
     """Returns the run whose result this run was started from, if any."""
-    named = named_run(spec.recipe.start.parent)
+    named = parse_run_location(spec.recipe.start.parent)
     return Dependency(named[0], spec.recipe.start.parent_id) if named else None
 
 
-def note_needs(store: Store, spec: RunSpec) -> None:
+def mark_dependencies(store: Store, spec: RunSpec) -> None:
     """Leaves a mark in the folder of each run that this run depends on. Call it before this run is stored."""
     for run in {dependency.run for dependency in dependencies_of(store, spec)}:
         if is_run(store, run):
@@ -143,12 +143,13 @@ def check_unneeded(store: Store, run: str) -> None:
         )
     if names := sorted({spec.name for spec, dependency in dependants if dependency.lasting}):
         raise InputError(
-            f"{run} is needed by {some(names)}, which went on from it and cannot be resumed or evaluated without it. "
+            f"{run} is needed by {list_some(names)}, which went on from it "
+            "and cannot be resumed or evaluated without it. "
             "Delete those first."
         )
     if names := sorted({spec.name for spec, _ in dependants}):
         raise InputError(
-            f"{run} is in use by {some(names)}. Wait until that has finished, or stop it with "
+            f"{run} is in use by {list_some(names)}. Wait until that has finished, or stop it with "
             f"`orch cancel {names[0]}` and remove it with `orch delete {names[0]}`."
         )
 
@@ -174,7 +175,7 @@ def ancestors(store: Store, spec: RunSpec) -> list[str]:
     """Describes the runs that this run descends from, nearest first, as far back as they are still stored."""
     descriptions: list[str] = []
     current: RunSpec | None = spec
-    while current and (named := named_run(current.recipe.start.parent)) and len(descriptions) < _MAX_ANCESTORS:
+    while current and (named := parse_run_location(current.recipe.start.parent)) and len(descriptions) < _MAX_ANCESTORS:
         descriptions.append(f"{named[0]} at step {named[1]:,}")
         parent, dependency = find_spec(store, named[0]), parent_of(current)
         current = parent if parent and dependency and dependency.refers_to(parent, current) else None
@@ -227,4 +228,4 @@ def _waiting_trials(store: Store) -> Iterator[RunSpec]:
     for keys in map(layout.SweepKeys, store.folders(layout.SWEEPS)):
         charged = {keys.planned_folder + entry.key.removeprefix(keys.charges) for entry in store.list(keys.charges)}
         waiting = (entry.key for entry in store.list(keys.planned_folder) if entry.key not in charged)
-        yield from filter(None, (codec.read_if_whole(store, key, RunSpec) for key in waiting))
+        yield from filter(None, (codec.read_if_intact(store, key, RunSpec) for key in waiting))

@@ -18,16 +18,17 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
 from orchestrator.models.dimensions import Dimensions
+from orchestrator.models.files import model_file, model_file_names, small_file_names
 from orchestrator.models.support import text_settings
 from orchestrator.recipe.schema import Lora, Recipe, Start
-from orchestrator.recipe.values import RUN_PREFIX, named_run
+from orchestrator.recipe.values import RUN_PREFIX, parse_run_location
 from orchestrator.runs.locate import DEFAULT_STORE, StoreName, store_url
 from orchestrator.runs.status import read_status
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 
-def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:
+def resolve_recipe(recipe: Recipe, store: StoreName = None) -> Recipe:
     """Returns the recipe with a run or an adapter in `model` replaced by its base and a `start` section.
 
     Any other recipe is returned unchanged, and so is a recipe that has been resolved already.
@@ -35,7 +36,7 @@ def resolved(recipe: Recipe, store: StoreName = None) -> Recipe:
     if recipe.command or not recipe.model or recipe.start.parent:
         return recipe
     try:
-        named = named_run(recipe.model)
+        named = parse_run_location(recipe.model)
     except ValueError as error:
         raise InputError(f"model: {recipe.model:.100} is not run:NAME or run:NAME@STEP. It {error}.") from error
     if named:  # The named run must be in the new run's store, which is where the new run's machines look.
@@ -64,7 +65,7 @@ def _usable_result(store: Store, run: str, step: int | None) -> RunResult:
 
 def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
     """Returns the recipe changed to start from another run's result."""
-    from orchestrator.data import shards  # This is slow to import, and most plans do not need it.
+    from orchestrator.data.prepared import shards  # This is slow to import, and most plans do not need it.
 
     spec, parent_recipe = result.spec, result.spec.recipe
     assert spec.data
@@ -72,7 +73,7 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         raise InputError(f"model: {recipe.model} cannot go with `method: pretrain`, nor with `start`.")
     reference = f"{RUN_PREFIX}{spec.name}@{result.step}"
     location = location_of(store, result.folder) if result.folder else reference
-    tokenizer = recipe.tokenizer or location_of(store, shards.prefix(spec.data.fingerprint) + shards.TOKENIZER)
+    tokenizer = recipe.tokenizer or location_of(store, shards.prefix(spec.data.fingerprint) + shards.TOKENIZER_FOLDER)
     changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None}
     if result.folder and not parent_recipe.training.adapter:
         return recipe.model_copy(
@@ -128,13 +129,13 @@ def _from_adapter(recipe: Recipe, location: str, revision: str | None, base: str
             )
         base_model = os.path.abspath(adapter.base) if os.path.isdir(adapter.base) else adapter.base
         changes |= {"model": base_model, "revision": adapter.revision}
-    if hub.is_remote(location):  # An adapter on the hub is small, so it is downloaded here and uploaded with the run.
+    if hub.is_hub_id(location):  # An adapter on the hub is small, so it is downloaded here and uploaded with the run.
         paths = [
-            hub.model_file(location, revision, name) for name in hub.small_files(hub.file_names(location, revision))
+            model_file(location, revision, name) for name in small_file_names(model_file_names(location, revision))
         ]
-        hub.model_file(location, revision, adapters.WEIGHTS)
+        model_file(location, revision, adapters.WEIGHTS)
         location = str(next(filter(None, paths)).parent)
-    if not recipe.tokenizer and "tokenizer.json" in hub.file_names(location, None):
+    if not recipe.tokenizer and "tokenizer.json" in model_file_names(location, None):
         changes["tokenizer"] = location
     return recipe.model_copy(update=changes | {"start": Start(adapter=location, tokens=adapter.tokens)})
 

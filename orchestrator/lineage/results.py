@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.catalog import choose_checkpoint
-from orchestrator.files import bucket_models, hub
+from orchestrator.files import bucket
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.models.files import needed_paths
+from orchestrator.models.pinning import defining_files, has_bucket_revision
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.locations import RESULT, key_of
+from orchestrator.runs.records.locations import RESULT_FOLDER, key_of
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
 from orchestrator.storage.base import Store
@@ -74,18 +76,18 @@ def base_location(store: Store, spec: RunSpec) -> str:
 
 def model_digest(folder: Path, files: Sequence[Path]) -> str:
     """Returns a digest of the files that define the model, ignoring any others among `files`."""
-    return content_digest(folder, [folder / name for name in bucket_models.defining_files(file.name for file in files)])
+    return content_digest(folder, [folder / name for name in defining_files(file.name for file in files)])
 
 
 def is_same_base(spec: RunSpec, location: str | None) -> bool:
     """Returns whether a folder holds the model that a local run has read in place."""
     if not (location and (folder := Path(location)).is_dir()):
         return False
-    files = hub.model_files(folder, not spec.recipe.training.from_scratch)
+    files = needed_paths(folder, not spec.recipe.training.from_scratch)
     if model_digest(folder, files) == spec.model_digest:
         return True
     # The first release hashed every small file. Its digest still matches if unrelated files were only added since.
-    defining = bucket_models.defining_files(file.name for file in files)
+    defining = defining_files(file.name for file in files)
     earlier = [file for file in files if file.name in defining or file.stat().st_mtime <= spec.created_at]
     return any(content_digest(folder, file_set) == spec.model_digest for file_set in {tuple(earlier), tuple(files)})
 
@@ -96,16 +98,16 @@ def check_bucket_base_unchanged(store: Store, spec: RunSpec) -> None:
     A result in this store is exempt, since it is never written again and is checked against its own sums.
     """
     model, revision = str(spec.recipe.model), spec.recipe.revision
-    if "model" in spec.uploads or not (revision and bucket_models.in_bucket(model)) or is_result(store, model):
+    if "model" in spec.uploads or not (revision and bucket.in_bucket(model)) or is_result(store, model):
         return
-    if not bucket_models.has_version(model, revision, spec.created_at):
+    if not has_bucket_revision(model, revision, spec.created_at):
         raise OrchError(f"{model} has changed since {spec.name} was launched. Put it back.")
 
 
 def is_result(store: Store, location: str) -> bool:
     """Returns whether a folder in a bucket is the output of an attempt in this store."""
     key = location.removeprefix(f"{store.url}/")
-    return bool(RESULT.fullmatch(key)) and CHECKSUMS in bucket_models.entries(location)
+    return bool(RESULT_FOLDER.fullmatch(key)) and CHECKSUMS in bucket.model_entries(location)
 
 
 def check_local_base_unchanged(spec: RunSpec) -> None:

@@ -34,16 +34,16 @@ def _scaled(number: float, units: Sequence[str], base_unit: str) -> str:
     )
 
 
-def when(at: float) -> str:
+def utc_time(at: float) -> str:
     """Formats a Unix time as a date and time in UTC."""
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(at, 2**35)))
 
 
-def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+def list_some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """Joins the first `most` items, and says how many more there are."""
     return separator.join([*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])])
 
 
-def usd_of(spent_usd: float, budget_usd: float | None) -> str:
+def usd_of_budget(spent_usd: float, budget_usd: float | None) -> str:
     """Formats an amount spent with its budget, such as `$3.00 of $10.00`."""
     return usd(spent_usd) + (f" of {usd(budget_usd)}" if budget_usd else "")

@@ -107,10 +107,10 @@ class Architecture:
         return self.body_params - self.expert_params + chosen
 
     @cached_property
-    def end_params(self) -> int:
+    def non_layer_params(self) -> int:
         """Returns the number of parameters outside the decoder layers: embeddings, output, final norm and towers."""
         return self.head_params * (1 if self.tied else 2) + self.hidden + self.table_params + self.tower_params
 
     @property
     def params(self) -> int:
-        return self.body_params + self.end_params
+        return self.body_params + self.non_layer_params

@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.files import hub
 from orchestrator.messages.errors import InputError
+from orchestrator.models.files import model_file
 from orchestrator.recipe.schema import Recipe
 
 Settings = dict[str, Any]
 
 BNB_4BIT = "4-bit bitsandbytes"
-WIDENED_FORMATS = ("mxfp4", "fp8")  # These formats have no backward pass, so they are dequantised on loading.
+DEQUANTISED_FORMATS = ("mxfp4", "fp8")  # These formats have no backward pass, so they are dequantised on loading.
 _MAX_BYTES = 4_000_000
 # In these architectures the trainer can keep packed examples apart, and the logits are a plain product with the output
 # matrix. The tests compare each with its implementation in transformers. Other architectures train unpacked.
@@ -30,7 +30,7 @@ def read_settings(
     model: str, revision: str | None, filename: str = "config.json", max_bytes: int = _MAX_BYTES
 ) -> Settings | None:
     """Returns the object in one of the model's JSON files, or None if the model has no such file."""
-    if (path := hub.model_file(model, revision, filename)) is None:
+    if (path := model_file(model, revision, filename)) is None:
         return None
     if path.stat().st_size > max_bytes:
         raise InputError(f"{path} is too big for a model's settings, which may hold {max_bytes:,} bytes.")
@@ -123,9 +123,11 @@ def without_quantisation(config: Mapping[str, Any]) -> Settings:
     }
 
 
-def untied(config: Mapping[str, Any]) -> Settings:
+def untie_embeddings(config: Mapping[str, Any]) -> Settings:
     """Returns the config with separate weights for the embeddings and the output."""
-    nested = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
+    nested = (
+        {"text_config": untie_embeddings(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
+    )
     return {**config, **nested, "tie_word_embeddings": False}
 
 

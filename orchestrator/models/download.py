@@ -10,7 +10,9 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, before_sleep_log, retry_if_exception_type, wait_random_exponential
 
 from orchestrator.files import hub
+from orchestrator.files.hub import HubUnreachable
 from orchestrator.files.locations import open_location
+from orchestrator.models.files import model_file_names, small_file_names
 from orchestrator.models.weights import WeightFiles
 from orchestrator.storage.folder_sync import folder_bytes
 from orchestrator.system.threads import in_parallel
@@ -28,19 +30,19 @@ def download_model(model: str, revision: str | None, *, weights: bool = True) ->
     Of the processes that call this on one machine, one downloads and the others wait for it. A model that is not on
     the hub needs nothing.
     """
-    if not hub.is_remote(model):
+    if not hub.is_hub_id(model):
         return
 
     def fetch() -> None:
-        _download(model, revision, hub.small_files(hub.file_names(model, revision)))
+        _download(model, revision, small_file_names(model_file_names(model, revision)))
         index = WeightFiles(model, revision).index() if weights else None
         _download(model, revision, set(index.values()) if isinstance(index, dict) else filter(None, [index]))
 
-    with download_turn(model):
+    with download_lock(model):
         with_retries(model, fetch)
 
 
-def download_turn(model: str) -> AbstractContextManager[object]:
+def download_lock(model: str) -> AbstractContextManager[object]:
     """Returns the lock that a process of this machine holds while it fills the model's cache."""
     from filelock import FileLock
 
@@ -50,7 +52,7 @@ def download_turn(model: str) -> AbstractContextManager[object]:
 
 def download_files(model: str, revision: str | None, names: Iterable[str]) -> None:
     """Downloads some of a hub model's files. It gives up sooner, since someone may be waiting at a terminal."""
-    if hub.is_remote(model):
+    if hub.is_hub_id(model):
         with_retries(model, partial(_download, model, revision, list(names)), RETRY_TIMEOUT_S / 6)
 
 
@@ -75,11 +77,30 @@ def with_retries(model: str, call: Callable[[], T], retry_timeout_s: float | Non
 
 def received_bytes(model: str) -> int:
     """Returns how much of the model is in the hub's cache, including files that are still arriving."""
-    return folder_bytes(cache_folder(model) / "blobs") if hub.is_remote(model) else 0
+    return folder_bytes(cache_folder(model) / "blobs") if hub.is_hub_id(model) else 0
 
 
 def _download(model: str, revision: str | None, names: Iterable[str]) -> None:
-    in_parallel(lambda file: file.fetch(), map(open_location(model, revision).file, sorted(names)))
+    try:
+        in_parallel(lambda file: file.fetch(), map(open_location(model, revision).file, sorted(names)))
+    except HubUnreachable as error:
+        if isinstance(error.__cause__, RuntimeError):  # The hub client's Xet downloader fails with this type.
+            _switch_to_plain_http(model)
+        raise
+
+
+def _switch_to_plain_http(model: str) -> None:
+    """Turns Xet off for the retries, since it begins a file anew at each try while plain HTTP continues it.
+
+    The hub client has no argument for this, only the constant that it reads from HF_HUB_DISABLE_XET. Xet's partial
+    files have holes, so they are deleted.
+    """
+    from huggingface_hub import constants
+
+    if not constants.HF_HUB_DISABLE_XET:
+        constants.HF_HUB_DISABLE_XET = True
+        for partial_file in (cache_folder(model) / "blobs").glob("*.incomplete"):
+            partial_file.unlink(missing_ok=True)
 
 
 def cache_folder(model: str) -> Path:

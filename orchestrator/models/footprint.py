@@ -3,9 +3,9 @@
 LOGITS_PER_CHUNK = 2**26
 SINK_WIDTH = 8  # A head is widened by this much to carry its attention sink. Fused kernels need multiples of 8.
 ZERO_BUCKET = 100_000_000  # One of ZeRO's communication buckets holds this many elements.
-ZERO_LIVE = 5 * ZERO_BUCKET  # ZeRO-3 keeps at most this many parameters gathered.
+ZERO_MAX_LIVE_PARAMS = 5 * ZERO_BUCKET  # ZeRO-3 keeps at most this many parameters gathered.
 MOMENT_BLOCK = 256  # In 8-bit AdamW, this many moments share one fp32 scale.
-BNB_MOST_ELEMENTS = 2**31 - 1  # The kernels of bitsandbytes count a tensor's elements in 32 bits.
+BNB_MAX_ELEMENTS = 2**31 - 1  # The kernels of bitsandbytes count a tensor's elements in 32 bits.
 EXPORT_SHARD_BYTES = 4_000_000_000
 CHECKED_BYTES = 2_000_000_000  # An export's logits are checked with as many of its first layers as fit in this.
 SNAPSHOT_RAM_SHARE = 0.75  # On a GPU machine, a checkpoint's snapshot may take this share of the free RAM.

@@ -37,6 +37,6 @@ def is_attention(name: str) -> bool:
     return "attn" in name or "attention" in name
 
 
-def names_tables(modules: Iterable[str]) -> bool:
+def includes_embeddings(modules: Iterable[str]) -> bool:
     """Returns whether the modules include the embeddings or the output matrix."""
     return any(re.search(f"{EMBEDDING}|{HEAD}", f"{name}.weight") for name in modules)

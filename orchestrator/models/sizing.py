@@ -11,8 +11,8 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.config import can_pack, caps_attention, quantisation
 from orchestrator.models.dimensions import Dimensions
-from orchestrator.models.estimates import layers_by_formula, layers_from_config, layers_from_headers
 from orchestrator.models.families import FAMILIES
+from orchestrator.models.layers import layers_by_formula, layers_from_config, layers_from_headers
 from orchestrator.models.parts import HEAD, is_scale, is_tower, layer_number
 from orchestrator.models.support import check_supported, is_multimodal, text_settings, text_support
 from orchestrator.models.weights import StoredTensor, WeightFiles

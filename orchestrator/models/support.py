@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, is_bidirectional, quantisation, text_part
+from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, is_bidirectional, quantisation, text_part
 from orchestrator.recipe.schema import Recipe
 
 
@@ -96,7 +96,7 @@ def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
     check_supported(model, config)
     saved_as = None if training.from_scratch else quantisation(config)
     # bitsandbytes cannot save gpt-oss's experts, so such a checkpoint has a layout that transformers does not read.
-    if saved_as not in (None, BNB_4BIT, *WIDENED_FORMATS) or (
+    if saved_as not in (None, BNB_4BIT, *DEQUANTISED_FORMATS) or (
         saved_as == BNB_4BIT and config["model_type"] == "gpt_oss"
     ):
         raise InputError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.files.base import Location
-from orchestrator.files.hub import NoRanges
+from orchestrator.files.hub import RangesNotServed
 from orchestrator.files.locations import open_location
 from orchestrator.messages.errors import InputError
 from orchestrator.models.config import read_settings
@@ -123,7 +123,7 @@ class WeightFiles:
         stored = self._location.file(file)
         try:
             content = stored.read_range(0, _FIRST_READ_BYTES)
-        except NoRanges:
+        except RangesNotServed:
             if not self.may_download:
                 raise
             stored.fetch()

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.data.pool import MOST_PROCESSES
+from orchestrator.data.process_pool import MAX_PROCESSES
 from orchestrator.messages.errors import OrchError
 from orchestrator.planning.estimates.cost import BOOT_S, SPOT_PREEMPTIONS_PER_HOUR
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.planning.result import LEAST_BUDGET_USD
 from orchestrator.policy.market import rank
 from orchestrator.pricing.disks import with_disk
@@ -28,13 +28,13 @@ def disk_gb(work: CpuWork) -> int:
     return _SYSTEM_GB + math.ceil((work.download_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9)
 
 
-def cpu_options(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: Site) -> list[Candidate]:
+def cpu_candidates(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: StoreSite) -> list[Candidate]:
     """Returns the candidates on both markets, best first. Only large machines count, or a provider's largest."""
     places = {region.lower() for region in compute.regions}
     offers = [
         offer
         for offer in offers
-        if (offer.vcpus or 0) <= 2 * MOST_PROCESSES
+        if (offer.vcpus or 0) <= 2 * MAX_PROCESSES
         and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
     ]
     candidates: list[Candidate] = []
@@ -63,11 +63,11 @@ def default_budget_usd(candidates: Sequence[Candidate]) -> float:
     return float(math.ceil(max(LEAST_BUDGET_USD, _BUDGET_MARGIN * max(candidates[0].total_usd(), on_demand_usd))))
 
 
-def _candidate(work: CpuWork, offer: Offer, compute: Compute, site: Site) -> Candidate:
+def _candidate(work: CpuWork, offer: Offer, compute: Compute, site: StoreSite) -> Candidate:
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     # Tokens go to the store twice: as each file is finished, and packed.
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
-    cores = max(1.0, min(offer.vcpus or 1, MOST_PROCESSES) * _CORES_PER_VCPU)
+    cores = max(1.0, min(offer.vcpus or 1, MAX_PROCESSES) * _CORES_PER_VCPU)
     work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + up_gb / 2 / _NETWORK_GB_S + 1
     preemptions_per_hour = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
     planned_gb = compute.disk_gb or disk_gb(work)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.defaults.training import USUAL_BATCH, settle, total_steps
-from orchestrator.files.bucket_models import in_bucket
+from orchestrator.defaults.training import USUAL_BATCH_SIZE, derive_settings, total_steps
+from orchestrator.files.bucket import in_bucket
 from orchestrator.messages.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.builtin import builtin_config
@@ -20,7 +20,7 @@ from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 
 _MAX_HOURS, _MAX_STEPS = 100_000, 10**9
 _BYTES_PER_TOKEN = 4  # This holds for English text, and also for a token in the prepared shards.
@@ -40,9 +40,9 @@ class JobProfile:
     notes: tuple[str, ...] = ()
     # If the data's size is an estimate, the real size should lie between these multiples of it.
     data_spread: tuple[float, float] = (1.0, 1.0)
-    is_sized: bool = True  # If false, `steps` is a placeholder, and only the cost per token is known.
+    has_known_size: bool = True  # If false, `steps` is a placeholder, and only the cost per token is known.
     evaluation_prompts: int = 0
-    derived: tuple[Derived, ...] = ()  # `recipe` already holds the values of these derived settings.
+    derived: tuple[DerivedSetting, ...] = ()  # `recipe` already holds the values of these derived settings.
 
     @property
     def best_step_saves(self) -> int:
@@ -67,7 +67,7 @@ class JobProfile:
 
 
 def describe_job(
-    recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None, derived: Sequence[Derived] = ()
+    recipe: Recipe, data: DataInfo | None, setup: ModelSetup | None = None, derived: Sequence[DerivedSetting] = ()
 ) -> JobProfile:
     """Returns the job's profile. A launch passes `setup`, having already checked the model and shown its notes."""
     if recipe.command or recipe.model is None or recipe.data is None:
@@ -91,14 +91,14 @@ def describe_job(
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
     spread, has_steps = (1.0, 1.0), bool(recipe.train.steps)
     if data is None and _depends_on_data(recipe):
-        from orchestrator.planning.amount import find_amount  # This module is slow to import.
+        from orchestrator.planning.data_amount import find_data_amount  # This module is slow to import.
 
-        data, amount_spread, note, problem = find_amount(recipe)
+        data, amount_spread, note, problem = find_data_amount(recipe)
         spread, notes = (spread, notes) if has_steps else (amount_spread, [note] if note else notes)
         notes += [problem] if problem else []
-    recipe, newly_derived = settle(recipe, data)
-    derived, is_sized = (*derived, *newly_derived), has_steps or data is not None
-    steps = total_steps(recipe, data) if is_sized else _nominal_steps(recipe)
+    recipe, newly_derived = derive_settings(recipe, data)
+    derived, has_known_size = (*derived, *newly_derived), has_steps or data is not None
+    steps = total_steps(recipe, data) if has_known_size else _nominal_steps(recipe)
     if steps > _MAX_STEPS and not has_steps:
         raise InputError(f"train.epochs comes to over {_MAX_STEPS:,} steps. Lower it.")
     if has_steps and data is None and recipe.data and not recipe.data.pack:
@@ -111,16 +111,16 @@ def describe_job(
     work = workload(recipe, model, data, setup or basic_setup(recipe, config))
     # A derived batch size must not rule out the number of GPUs that the model needs.
     if any(setting.key == "train.batch_size" for setting in derived):
-        work = replace(work, least_ranks=USUAL_BATCH)
+        work = replace(work, least_ranks=USUAL_BATCH_SIZE)
     notes += work.caveats()
     is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
     upload_bytes = work.base_bytes if is_uploaded else 0
     upload_bytes += _BYTES_PER_TOKEN * min(data.tokens, round(steps * work.tokens_per_step)) if data else 0
     prompts = count_prompts(recipe.eval)
-    return JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, is_sized, prompts, derived)
+    return JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, has_known_size, prompts, derived)
 
 
-def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = USUAL_SETUP) -> Workload:
+def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = DEFAULT_SETUP) -> Workload:
     """Returns the work of one step. Without prepared data, every sequence counts as full and every token as trained."""
     assert recipe.data
     return Workload(

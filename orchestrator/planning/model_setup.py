@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.files.hub import HubUnreachable
 from orchestrator.messages.errors import InputError, did_you_mean
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.models.config import (
     BNB_4BIT,
     caps_attention,
@@ -17,8 +17,8 @@ from orchestrator.models.config import (
     token_ids,
 )
 from orchestrator.models.dimensions import Dimensions
-from orchestrator.models.footprint import BNB_MOST_ELEMENTS
-from orchestrator.models.parts import is_expert, is_tower, names_tables
+from orchestrator.models.footprint import BNB_MAX_ELEMENTS
+from orchestrator.models.parts import includes_embeddings, is_expert, is_tower
 from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
@@ -55,16 +55,16 @@ def _has_too_many_experts(recipe: Recipe, config: Mapping[str, Any]) -> bool:
         * dimensions.find("hidden")
         * (dimensions.find("expert_ffn") or dimensions.find("ffn"))
     )
-    if at_most <= BNB_MOST_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
+    if at_most <= BNB_MAX_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
         return False
     architecture = measure_architecture(config, WeightFiles(model, recipe.revision))
-    return any(2 * architecture.expert_params_in(layer) // 3 > BNB_MOST_ELEMENTS for layer, _ in architecture.kinds)
+    return any(2 * architecture.expert_params_in(layer) // 3 > BNB_MAX_ELEMENTS for layer, _ in architecture.kinds)
 
 
 def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tuple[ModelSetup, list[str]]:
     """Returns the whole set-up, and the notes to show to the user."""
-    from orchestrator.data.tokenizer import load_tokenizer  # Both modules are slow to import.
-    from orchestrator.models.rows import untrained_rows
+    from orchestrator.data.tokenizing.tokenizer import load_tokenizer  # Both modules are slow to import.
+    from orchestrator.models.untrained_tokens import untrained_rows
 
     assert recipe.model and recipe.data
     config = read_config(recipe.model, recipe.revision)
@@ -129,7 +129,7 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
 
 def _marker_tokens(tokenizer: Any, data: DataInfo) -> Iterator[int]:
     """Yields the data's added tokens that mark structure. Some tokenizers also add runs of spaces or HTML tags."""
-    declared, templates = tokenizer.backend.get_added_tokens_decoder(), "".join(tokenizer.own_templates.values())
+    declared, templates = tokenizer.backend.get_added_tokens_decoder(), "".join(tokenizer.chat_templates.values())
     for token in data.added_tokens:
         text = declared[token].content
         if text.strip() and (declared[token].special or text in templates or text in tokenizer.added):
@@ -141,7 +141,9 @@ def _check_targets(recipe: Recipe, config: Mapping[str, Any]) -> None:
 
     Only models of a known family are checked, since transformers renames some modules of the others as it loads them.
     """
-    named = {target.rpartition(".")[2] for target in recipe.lora.targets if not names_tables([target])} - {"all-linear"}
+    named = {target.rpartition(".")[2] for target in recipe.lora.targets if not includes_embeddings([target])} - {
+        "all-linear"
+    }
     if not (named and recipe.training.adapter and (model := read_architecture(config, str(recipe.model))).family):
         return
     linears = {linear.name for layer, _ in model.kinds for linear in layer.linears}
@@ -160,7 +162,7 @@ def _check_targets(recipe: Recipe, config: Mapping[str, Any]) -> None:
 def _check_growth(recipe: Recipe, text: Mapping[str, Any], size: int) -> None:
     """Raises if an adapter cannot hold the new rows that a grown vocabulary needs."""
     problem = f"The data has tokens beyond the {size:,} of {recipe.model}, so its embeddings must grow."
-    if names_tables(recipe.lora.targets):
+    if includes_embeddings(recipe.lora.targets):
         raise InputError(
             f"{problem} An adapter cannot hold both new rows and lora.targets on the embeddings or the output. "
             "Leave those out of lora.targets: the new rows learn anyway."
@@ -174,14 +176,14 @@ def _check_growth(recipe: Recipe, text: Mapping[str, Any], size: int) -> None:
 
 def _notes(recipe: Recipe, setup: ModelSetup, size: int, names: list[str]) -> Iterator[str]:
     adapter = recipe.training.adapter
-    if adapter and names and names_tables(recipe.lora.targets):
-        yield f"The base has not learnt {some(names, 6)}. Their rows are left to lora.targets, and are not reset."
+    if adapter and names and includes_embeddings(recipe.lora.targets):
+        yield f"The base has not learnt {list_some(names, 6)}. Their rows are left to lora.targets, and are not reset."
         return
     if setup.vocabulary:
         yield f"The model grows from {size:,} to {setup.vocabulary:,} tokens. The new rows are initialised and trained."
     if fresh := [name for token, name in zip(setup.rows, names, strict=True) if token in setup.fresh_rows]:
-        yield f"The base never trained the rows of {some(fresh, 6)}. They are initialised afresh, and trained."
+        yield f"The base never trained the rows of {list_some(fresh, 6)}. They are initialised afresh, and trained."
     if adapter and (others := [name for name in names if name not in fresh]):
-        yield f"The rows of {some(others, 6)} are trained too."
+        yield f"The rows of {list_some(others, 6)} are trained too."
     if adapter and (names or setup.vocabulary):
         yield "The adapter holds those rows. Servers that load only plain LoRA need `orch export --merge`."

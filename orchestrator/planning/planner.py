@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from orchestrator.messages.errors import OrchError
-from orchestrator.messages.units import duration, some, usd, when
+from orchestrator.messages.units import duration, list_some, usd, utc_time
 from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Survey, survey
 from orchestrator.planning.guidance import advice
 from orchestrator.planning.guidance.remedies import what_would_fit
@@ -21,7 +21,7 @@ from orchestrator.policy.market import rank
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.records.offers import Candidate
-from orchestrator.runs.records.training_inputs import DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import DataInfo, DerivedSetting, ModelSetup
 from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
@@ -45,7 +45,7 @@ def plan(
     data: DataInfo | None = None,
     optimize: Literal["cost", "time"] = "cost",
     setup: ModelSetup | None = None,
-    derived: Sequence[Derived] = (),
+    derived: Sequence[DerivedSetting] = (),
 ) -> Plan:
     """Returns the plan. If nothing can run the recipe, the plan has a `problem`, which `to_rent` raises instead.
 
@@ -72,7 +72,7 @@ def plan(
 def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     recipe, notes = result.job.recipe, list(result.notes)
     if unknown := sorted({rejection.gpu for rejection in surveyed.rejected if rejection.why == UNKNOWN_GPU.why}):
-        notes.append(f"Left out as unknown GPUs: {some(unknown, 6)}.")
+        notes.append(f"Left out as unknown GPUs: {list_some(unknown, 6)}.")
     estimate_of = {id(estimate.candidate): estimate for estimate in surveyed.estimates}
     candidates = rank((estimate.candidate for estimate in surveyed.estimates), recipe.compute, optimize=result.optimize)
     if not candidates:
@@ -82,7 +82,9 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
             f"rules out for this job. Use --set compute.market={other_market}."
         )
     candidates = _not_busy(candidates, notes)
-    if not result.job.is_sized:  # With no size, the limits cannot be checked, and the cost of starting is left out.
+    if (
+        not result.job.has_known_size
+    ):  # With no size, the limits cannot be checked, and the cost of starting is left out.
         if result.optimize == "cost":
             candidates.sort(
                 key=lambda candidate: (
@@ -135,7 +137,7 @@ def _in_time(candidates: list[Candidate], recipe: Recipe, now: float) -> tuple[l
     if earliest_s > left_s:
         raise OrchError(
             f"limits.deadline {recipe.limits.deadline} cannot be met. The earliest finish is in "
-            f"{duration(earliest_s)}, at {when(now + earliest_s)}. "
+            f"{duration(earliest_s)}, at {utc_time(now + earliest_s)}. "
             "Move the deadline, allow more or faster GPUs, or shorten the job."
         )
     late = [
@@ -223,7 +225,7 @@ def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingF
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")
     else:
         kinds = sorted({(row.gpu, row.gpu_count) for row in listings_in_places(market, job.recipe.compute)})
-        on_offer = some([f"{gpu}:{count}" for gpu, count in kinds], 40)
+        on_offer = list_some([f"{gpu}:{count}" for gpu, count in kinds], 40)
         lines = [f"No machine in {market.source} has a price{f' and compute.gpus: {wanted}' if wanted else ''}."]
         lines += [f"There are {on_offer}."] if wanted and kinds else []
     if remedies := what_would_fit(job, market):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from orchestrator.defaults.shown import as_json
+from orchestrator.defaults.display import as_json
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.estimates.estimator import Rejection
 from orchestrator.planning.job import JobProfile
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.policy.market import reason
 from orchestrator.runs.records.offers import Candidate
 
@@ -24,7 +24,7 @@ class Plan:
     """The ways to run a job, ranked, with the reasons why other machines were rejected."""
 
     job: JobProfile
-    site: Site
+    site: StoreSite
     source: str  # This tells the user where the prices came from.
     reference: bool  # The prices are the bundled reference prices, at which nothing is rented.
     optimize: Literal["cost", "time"]
@@ -67,7 +67,11 @@ class Plan:
 
     @property
     def project_usd(self) -> float | None:
-        return self.project_factor * self.ranked[0].candidate.total_usd() if self.ranked and self.job.is_sized else None
+        return (
+            self.project_factor * self.ranked[0].candidate.total_usd()
+            if self.ranked and self.job.has_known_size
+            else None
+        )
 
     def usd_per_million_tokens(self, candidate: Candidate) -> float | None:
         """Returns the cost per million tokens, without the cost of starting, which is paid only once."""
@@ -104,4 +108,6 @@ class Plan:
             "usd_per_million_tokens": self.usd_per_million_tokens(candidate),
         }
         unknown = ("hours", "total_usd", "range_usd", "parts_usd")
-        return figures if self.job.is_sized else figures | dict.fromkeys(unknown) | {"why": candidate.offer.market}
+        return (
+            figures if self.job.has_known_size else figures | dict.fromkeys(unknown) | {"why": candidate.offer.market}
+        )

@@ -30,7 +30,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class TakeOver:
+class PromoteStandby:
     """Promote the standby to be the active attempt."""
 
 
@@ -52,7 +52,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Extend:
+class SetAllowance:
     """Record a new end of a machine's allowance: a later one, or the result of a cut that has been settled."""
 
     machine: Machine
@@ -60,7 +60,7 @@ class Extend:
 
 
 @dataclass(frozen=True)
-class Cut:
+class CutAllowance:
     """Ask a worker to give back part of its machine's allowance, to pay for a standby."""
 
     machine: Machine
@@ -96,4 +96,4 @@ class Finish:
     """Make the verdict the run's state, since nothing is left running."""
 
 
-Action = Wait | Launch | TakeOver | Probe | Stop | Extend | Cut | End | Release | Conclude | Finish
+Action = Wait | Launch | PromoteStandby | Probe | Stop | SetAllowance | CutAllowance | End | Release | Conclude | Finish

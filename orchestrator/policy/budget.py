@@ -5,7 +5,7 @@ allowance is reserved from before its launch until its deletion is confirmed. It
 has confirmed that the watchdog has the earlier end.
 """
 
-from orchestrator.policy.actions import Extend
+from orchestrator.policy.actions import SetAllowance
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
@@ -37,15 +37,20 @@ def unspent_usd(observation: Observation) -> float:
     if budget_usd is None:
         return float("inf")
     state, now = observation.state, observation.now
-    return budget_usd - ledger.spent_usd(observation.spec, state, now) - unseen_usd(state) - unread_usd(state, now)
+    return (
+        budget_usd
+        - ledger.spent_usd(observation.spec, state, now)
+        - lifetime_holdback_usd(state)
+        - price_holdback_usd(state, now)
+    )
 
 
-def unread_usd(state: RunState, now: float) -> float:
+def price_holdback_usd(state: RunState, now: float) -> float:
     """Returns what is held back because prices may have been higher than recorded while nobody read them."""
-    return sum(ledger.price_doubt_usd(machine, now) for machine in state.machines)
+    return sum(ledger.price_uncertainty_usd(machine, now) for machine in state.machines)
 
 
-def unseen_usd(state: RunState) -> float:
+def lifetime_holdback_usd(state: RunState) -> float:
     """Returns what is held back for machines that may have existed longer than recorded, as in a store outage."""
     return sum(_unobserved_hours(machine) * _max_usd_per_hour(machine.offer, machine) for machine in state.machines)
 
@@ -134,15 +139,15 @@ def supervisor_allowance_s(observation: Observation, offer: Offer, machine: Mach
     return 3600 * max(0.0, min(_SUPERVISOR_HOURS, min(pool_usd, budget_usd / 4) / usd_per_hour))
 
 
-def extension(observation: Observation, machine: Machine, allowance_s: float | None) -> Extend | None:
+def extension(observation: Observation, machine: Machine, allowance_s: float | None) -> SetAllowance | None:
     """Returns an extension to `allowance_s` from now, if that gains at least a tenth and so is worth an event."""
     if allowance_s is None or machine.expires_at is None or machine.cut_to:
         return None
     left_s = max(0.0, machine.expires_at - observation.now)
-    return Extend(machine, observation.now + allowance_s) if allowance_s > 1.1 * left_s + 10 else None
+    return SetAllowance(machine, observation.now + allowance_s) if allowance_s > 1.1 * left_s + 10 else None
 
 
-def settled_cut(machine: Machine, heartbeat: Heartbeat | None, now: float) -> Extend | None:
+def settle_cut(machine: Machine, heartbeat: Heartbeat | None, now: float) -> SetAllowance | None:
     """Returns the action that settles a requested cut, once the worker has confirmed it or its time has passed.
 
     A worker ignores a cut that leaves it no time to save, so such a cut is withdrawn.
@@ -150,5 +155,5 @@ def settled_cut(machine: Machine, heartbeat: Heartbeat | None, now: float) -> Ex
     if machine.cut_to is None or machine.expires_at is None:
         return None
     if heartbeat and heartbeat.cuts >= machine.cuts:
-        return Extend(machine, machine.cut_to)
-    return Extend(machine, machine.expires_at) if now >= machine.cut_to else None
+        return SetAllowance(machine, machine.cut_to)
+    return SetAllowance(machine, machine.expires_at) if now >= machine.cut_to else None

@@ -23,7 +23,7 @@ def measured_hours(spec: RunSpec, attempt: Attempt) -> float | None:
     return step_s * total_steps / 3600 if step_s and total_steps else None
 
 
-def corrected(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Candidate]:
+def candidates_at_measured_speed(spec: RunSpec, attempts: Sequence[Attempt]) -> Sequence[Candidate]:
     """Returns the planned candidates, with their hours scaled by the latest ratio of measured to planned time.
 
     An own host may be throttled, shared or of an unknown model, so its ratio is applied to that host alone.

@@ -31,7 +31,7 @@ def attempts_without_progress(observation: Observation) -> list[Attempt]:
     """Returns the latest attempts in a row that left no new checkpoint, latest first."""
     step, without_progress = observation.state.checkpoint_step, []
     for attempt in reversed(observation.recent_attempts):
-        if may_have_rewritten(attempt):
+        if may_have_repeated_saves(attempt):
             step = min(step, attempt.from_step)
         if attempt.from_step < step:
             break
@@ -39,14 +39,17 @@ def attempts_without_progress(observation: Observation) -> list[Attempt]:
     return without_progress
 
 
-def may_have_rewritten(attempt: Attempt) -> bool:
+def may_have_repeated_saves(attempt: Attempt) -> bool:
     """Returns whether the attempt's saves may be no progress.
 
     That is so if its job died on a machine that lived on, and its saves carry no step number that could show progress.
     """
     heartbeat = attempt.heartbeat
     return bool(
-        heartbeat and heartbeat.counts_saves and heartbeat.outcome and heartbeat.outcome.kind in ("crashed", "killed")
+        heartbeat
+        and heartbeat.saves_lack_steps
+        and heartbeat.outcome
+        and heartbeat.outcome.kind in ("crashed", "killed")
     )
 
 
@@ -121,7 +124,7 @@ def _launch_for_deadline(observation: Observation, ready: list[Candidate]) -> La
     ready = ready if all(candidate.offer.spot for candidate in trusted) else trusted
     advice = advise(observation.spec, observation.state, ready, observation.now, observation.history)
     if advice.candidate is None:
-        return Wait(advice.slipping or advice.why)
+        return Wait(advice.miss_warning or advice.why)
     if advice.candidate.offer.spot and _would_leave_at_once(observation, advice.candidate):
         others = [candidate for candidate in ready if candidate.offer.key != advice.candidate.offer.key]
         return _launch_for_deadline(observation, others) if others else Wait()
@@ -173,11 +176,11 @@ def _reconsider_for_deadline(observation: Observation, attempt: Attempt) -> Stop
     advice = advise(observation.spec, observation.state, usable, observation.now, observation.history)
     if advice.candidate is None or advice.candidate.offer.key != offer.key:
         return Stop("move", advice.why, advice.candidate, advice.save_every_s)
-    if all(candidate.offer.spot for candidate in (attempt.candidate, *affordable)) and not advice.slipping:
+    if all(candidate.offer.spot for candidate in (attempt.candidate, *affordable)) and not advice.miss_warning:
         return Wait(
             "no on-demand machine is within the budget, so the deadline rests on spot capacity.", kind="warning"
         )
-    return Wait(advice.slipping or "", advice.save_every_s)
+    return Wait(advice.miss_warning or "", advice.save_every_s)
 
 
 def _reconsider_by_hours_rule(observation: Observation, attempt: Attempt) -> Stop | None:
@@ -218,8 +221,10 @@ def _possible_candidates(observation: Observation) -> list[Candidate]:
     spec, state, recent = observation.spec, observation.state, observation.recent_attempts
     in_force = refusals.in_force(state, observation.history)
     adjusted = (
-        shortages.remedied(carry_over.with_previous_numerics(candidate, spec, state.attempts), spec.recipe, recent)
-        for candidate in carry_over.corrected(spec, state.attempts)
+        shortages.adjust_for_shortages(
+            carry_over.with_previous_numerics(candidate, spec, state.attempts), spec.recipe, recent
+        )
+        for candidate in carry_over.candidates_at_measured_speed(spec, state.attempts)
         if not any(refusal.rules_out(candidate.offer) for refusal in in_force)
     )
     candidates = [
@@ -328,9 +333,9 @@ def _launch_within_budget(
         return Launch(candidate, observation.now + allowance_s, why, idle)
     if any(machine.role == "worker" and machine != idle for machine in state.live_machines):
         return Wait("The rest of the budget is reserved for a machine whose deletion is not yet confirmed.")
-    held_usd = budget.unseen_usd(state)
+    held_usd = budget.lifetime_holdback_usd(state)
     held = f" {usd(held_usd)} of it is held back, since nobody saw when a machine went." if held_usd >= 0.01 else ""
-    if (unread_usd := budget.unread_usd(state, observation.now)) >= 0.01:
+    if (unread_usd := budget.price_holdback_usd(state, observation.now)) >= 0.01:
         held += f" {usd(unread_usd)} of it is held back, since a price may have risen while nobody read it."
     return Conclude(
         "over_budget",
@@ -355,7 +360,7 @@ def min_worthwhile_allowance_s(observation: Observation, candidate: Candidate, i
 
 
 def _why_impossible(observation: Observation) -> str:
-    reasons = [*_refusal_reasons(observation), *shortages.advice(observation.recent_attempts)]
+    reasons = [*_refusal_reasons(observation), *shortages.out_of_memory_advice(observation.recent_attempts)]
     return "\n".join(["No way to run is left.", *reasons])
 
 

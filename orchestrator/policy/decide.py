@@ -15,9 +15,9 @@ health.py judges an attempt as lost or hung, choice.py gives up when no machine 
 own rules, such as early stopping, are in `trainers/` and arrive here as the outcome in the last heartbeat.
 """
 
-from orchestrator.messages.units import when
+from orchestrator.messages.units import utc_time
 from orchestrator.policy import budget, choice, handover, health
-from orchestrator.policy.actions import Action, Conclude, End, Extend, Finish, Release, Stop, Wait
+from orchestrator.policy.actions import Action, Conclude, End, Finish, Release, SetAllowance, Stop, Wait
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Machine, MachinePhase
 from orchestrator.runs.records.state import Attempt
@@ -48,7 +48,7 @@ def decide(observation: Observation) -> Action:
         return _next_for_active_attempt(observation, state.active)
     if state.verdict and kept:
         return Wait(
-            f"The machine is kept until {when(state.kept_until(observation.now) or 0)}. "
+            f"The machine is kept until {utc_time(state.kept_until(observation.now) or 0)}. "
             f"`orch ssh {state.run}` opens a shell on it, and `orch cancel {state.run}` releases it."
         )
     if state.verdict:
@@ -62,7 +62,7 @@ def decide(observation: Observation) -> Action:
     return Release(idle) if idle and getattr(action, "on", None) != idle else action
 
 
-def _release_or_extend(observation: Observation, in_reserve: Machine | None) -> Release | Extend | None:
+def _release_or_extend(observation: Observation, in_reserve: Machine | None) -> Release | SetAllowance | None:
     """Releases a machine that nothing uses, or extends the allowance of the supervisor's own machine."""
     state = observation.state
     for machine in state.live_machines:
@@ -127,10 +127,10 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
         return End("cancelled")
     if diagnosis := health.diagnose(observation, attempt):
         return diagnosis
-    if cut := budget.settled_cut(machine, heartbeat, observation.now):
+    if cut := budget.settle_cut(machine, heartbeat, observation.now):
         return cut
     standby = observation.state.standby
-    if standby and (handover_action := handover.tend(observation, attempt, standby)):
+    if standby and (handover_action := handover.advance_handover(observation, attempt, standby)):
         return handover_action
     if observation.liveness.stop:
         return Wait()
@@ -142,7 +142,7 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
         return End("moved", move.why)
     if standby and move and move.to and standby.candidate.offer.spot and not move.to.offer.spot:
         return End("cancelled", "Spot will no longer do.", standby=True)
-    if working and not standby and (handover_action := handover.prepare(observation, attempt, move)):
+    if working and not standby and (handover_action := handover.begin_handover(observation, attempt, move)):
         return handover_action
     allowance_s = budget.worker_allowance_s(observation, attempt.candidate, attempt.step, machine)
     # The allowance is extended only once the worker runs, since only it can pass the new end to the watchdog.
@@ -170,14 +170,14 @@ def _conclusion(observation: Observation) -> Conclude | None:
     # On several nodes, a killed job does not count as a fault, since one node may have been preempted.
     same_fault = sum(
         attempt.ended in ("hung", "crashed")
-        or (choice.may_have_rewritten(attempt) and attempt.candidate.offer.nodes == 1)
+        or (choice.may_have_repeated_saves(attempt) and attempt.candidate.offer.nodes == 1)
         or (attempt.ended in ("launch_failed", "bad_host") and not observation.spec.billed)
         for attempt in no_progress
     )
     max_paid = observation.spec.max_faults or MAX_PAID_WITHOUT_PROGRESS
     if len(no_progress) >= MAX_ATTEMPTS_WITHOUT_PROGRESS or unexplained >= max_paid or same_fault >= MAX_SAME_FAULT:
         in_a_row = f"{len(no_progress)} attempts in a row saved nothing new. " if len(no_progress) > 1 else ""
-        if any(map(choice.may_have_rewritten, no_progress)):
+        if any(map(choice.may_have_repeated_saves, no_progress)):
             in_a_row += "(A save counts as new once its step is in its name or in $ORCH_METRICS_FILE.) "
         return Conclude("failed", f"{in_a_row}{no_progress[0].message}".strip())
     return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from orchestrator.messages.units import duration
 from orchestrator.policy import budget, choice, health
-from orchestrator.policy.actions import Action, Cut, End, Launch, Stop, TakeOver, Wait
+from orchestrator.policy.actions import Action, CutAllowance, End, Launch, PromoteStandby, Stop, Wait
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.jobs.base import Checkpointing
@@ -30,7 +30,7 @@ _SAVES_PER_HANDOVER = 3  # A handover takes the time of this many saves: one in 
 _MAX_COST_FACTOR_AFTER_WARNING = 1.3
 
 
-def prepare(observation: Observation, attempt: Attempt, move: Stop | None) -> Action | None:
+def begin_handover(observation: Observation, attempt: Attempt, move: Stop | None) -> Action | None:
     """Returns the action that begins a handover, if a working attempt with no standby should have one.
 
     `move` is the move that `choice.reconsider` asks for, if any.
@@ -49,10 +49,10 @@ def prepare(observation: Observation, attempt: Attempt, move: Stop | None) -> Ac
     if observation.now < _backoff_until(observation.state, attempt, spot=candidate.offer.spot):
         return None
     shares_hardware = candidate.offer.capabilities.owned and candidate.offer.place == attempt.candidate.offer.place
-    return None if shares_hardware else _within_budget(observation, attempt, candidate, why)
+    return None if shares_hardware else _launch_within_budget(observation, attempt, candidate, why)
 
 
-def tend(observation: Observation, attempt: Attempt, standby: Attempt) -> Action | None:
+def advance_handover(observation: Observation, attempt: Attempt, standby: Attempt) -> Action | None:
     """Gives up a standby that is of no use, or tells the attempt to save and stop once the standby is ready."""
     now, heartbeat, active_heartbeat = observation.now, standby.heartbeat, attempt.heartbeat
     if why := _why_unusable(observation, standby, attempt):
@@ -84,7 +84,7 @@ def tend(observation: Observation, attempt: Attempt, standby: Attempt) -> Action
     return Stop(reason, "The next machine is ready. This one saves and hands over.")
 
 
-def promote_or_give_up(observation: Observation, standby: Attempt) -> TakeOver | End:
+def promote_or_give_up(observation: Observation, standby: Attempt) -> PromoteStandby | End:
     """Promotes the standby or gives it up, after the attempt has ended and the run has not.
 
     A standby that is still starting is promoted too, and goes on like any attempt that is starting.
@@ -92,7 +92,7 @@ def promote_or_give_up(observation: Observation, standby: Attempt) -> TakeOver |
     last = observation.state.attempts[-1] if observation.state.attempts else None
     runs_alike = last and (last.ended in _ROUTINE_ENDINGS or (last.ended == "failed" and last.cause != "disk"))
     why = _why_unusable(observation, standby, last) or (None if runs_alike else "It is not needed.")
-    return End("cancelled", why, standby=True) if why else TakeOver()
+    return End("cancelled", why, standby=True) if why else PromoteStandby()
 
 
 def stopped_for_lost_standby(observation: Observation, attempt: Attempt) -> bool:
@@ -180,9 +180,9 @@ def _job_ends_first(observation: Observation, attempt: Attempt, candidate: Candi
     return (total - attempt.step) * heartbeat.step_s <= within_s
 
 
-def _within_budget(
+def _launch_within_budget(
     observation: Observation, attempt: Attempt, candidate: Candidate, why: str
-) -> Launch | Cut | Wait | None:
+) -> Launch | CutAllowance | Wait | None:
     """Returns the standby's launch, or first the cut of the present allowance that pays for it.
 
     Returns None if the budget cannot pay for both machines for long enough.
@@ -202,4 +202,4 @@ def _within_budget(
         return Wait()
     # The cost of the worker's transfers is added here, because the worker subtracts it from its allowance.
     cut_to = now + both_s + attempt.candidate.offer.allowance_s_for(ledger.transfer_usd(attempt))
-    return Cut(machine, cut_to) if (machine.expires_at or 0.0) > cut_to + both_s / 10 else launch
+    return CutAllowance(machine, cut_to) if (machine.expires_at or 0.0) > cut_to + both_s / 10 else launch

@@ -20,13 +20,13 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
     machine = observation.state.machine(attempt.machine)
     launching = attempt.machine in observation.launching
     if machine.has_expired(now) and (launching or not heartbeat):
-        return _expired(attempt)
+        return _end_for_expiry(attempt)
     if launching:
         return None
-    if lost := _lost(observation, attempt):
+    if lost := _end_if_lost(observation, attempt):
         return lost
     if heartbeat and machine.has_expired(now) and (liveness.presence or machine.has_expired(heartbeat.at)):
-        return _expired(attempt)  # The machine still exists, so its watchdog is not working.
+        return _end_for_expiry(attempt)  # The machine still exists, so its watchdog is not working.
     timeouts = observation.timeouts
     if not observation.probing and now - max(liveness.heard_at, liveness.probed_at) >= timeouts.probe_after_s:
         return Probe(machine)
@@ -44,7 +44,7 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
     return None
 
 
-def _expired(attempt: Attempt) -> End:
+def _end_for_expiry(attempt: Attempt) -> End:
     """Returns the end of an attempt whose machine's allowance has run out."""
     return End("over_budget", "" if attempt.heartbeat else "The machine was still starting.")
 
@@ -62,7 +62,7 @@ def ending_of(outcome: Outcome) -> Ending:
             return kind
 
 
-def _lost(observation: Observation, attempt: Attempt) -> End | None:
+def _end_if_lost(observation: Observation, attempt: Attempt) -> End | None:
     """Returns the attempt's end if a probe shows that its machine or worker is gone. Silence alone is not enough."""
     liveness, machine = observation.liveness, observation.state.machine(attempt.machine)
     expired = machine.has_expired(observation.now)

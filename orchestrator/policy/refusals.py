@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.runs.records.refusals import Refused, Scope
+from orchestrator.runs.records.refusals import RefusedLaunch, Scope
 from orchestrator.runs.records.state import RunState
 
 # This many unrecognised refusals rule out a region, and this many such regions rule out the provider.
@@ -12,14 +12,14 @@ _MAX_REJECTIONS = 3
 _QUOTA_FREED_S = 3600.0
 
 
-def in_force(state: RunState, history: Sequence[RunState] = ()) -> list[Refused]:
+def in_force(state: RunState, history: Sequence[RunState] = ()) -> list[RefusedLaunch]:
     """Returns the refusals that rule offers out. A `resume` lifts them all. `history` holds the store's other runs."""
     recent = [refusal for refusal in state.refusals if refusal.at >= state.resumed_at]
     lasting = [refusal for refusal in recent if refusal.scope and not _is_quota_being_freed(state, history, refusal)]
     return lasting + _repeated_rejections(state, recent)
 
 
-def _is_quota_being_freed(state: RunState, history: Sequence[RunState], refusal: Refused) -> bool:
+def _is_quota_being_freed(state: RunState, history: Sequence[RunState], refusal: RefusedLaunch) -> bool:
     """Returns whether the quota may have been used up by a machine of this store that was still shutting down."""
     if refusal.kind != "quota":
         return False
@@ -34,18 +34,18 @@ def _is_quota_being_freed(state: RunState, history: Sequence[RunState], refusal:
     )
 
 
-def _repeated_rejections(state: RunState, recent: list[Refused]) -> list[Refused]:
+def _repeated_rejections(state: RunState, recent: list[RefusedLaunch]) -> list[RefusedLaunch]:
     """Returns a refusal of each region or provider that has given unrecognised errors repeatedly.
 
     One such error says nothing about which offers it affects, or whether it will pass. The count begins anew once a
     worker has run.
     """
     since = max((attempt.ended_at or 0 for attempt in state.attempts if attempt.heartbeat), default=0.0)
-    by_region: dict[tuple[str, str], list[Refused]] = defaultdict(list)
+    by_region: dict[tuple[str, str], list[RefusedLaunch]] = defaultdict(list)
     for refusal in recent:
         if refusal.kind == "rejected" and not refusal.scope and refusal.at >= since:
             by_region[refusal.offer.provider, refusal.offer.region].append(refusal)
-    by_provider: dict[str, list[Refused]] = defaultdict(list)
+    by_provider: dict[str, list[RefusedLaunch]] = defaultdict(list)
     for (provider, region), rejections in by_region.items():
         if len(rejections) >= _MAX_REJECTIONS:
             by_provider[provider].append(rejections[-1].replace(scope=Scope(region=region)))

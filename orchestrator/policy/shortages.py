@@ -12,7 +12,7 @@ _LEAST_GROWN_DISK_GB = 120
 _MAX_SLOW_LINKS = 2  # Once this many hosts have had slow links, the plan's expectation is taken to be wrong.
 
 
-def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) -> Candidate | None:
+def adjust_for_shortages(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) -> Candidate | None:
     """Returns the candidate with the least change that avoids these attempts' shortages, or None if no change would."""
     if full_disks_gb := [
         attempt.candidate.disk_gb
@@ -33,7 +33,7 @@ def remedied(candidate: Candidate, recipe: Recipe, attempts: Sequence[Attempt]) 
     )
 
 
-def advice(attempts: Sequence[Attempt]) -> list[str]:
+def out_of_memory_advice(attempts: Sequence[Attempt]) -> list[str]:
     """Returns what to tell the user when running out of memory has ruled out every candidate."""
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
     if overflows and _was_host_ram(overflows[-1]):

@@ -14,7 +14,7 @@ _SPANS_KEPT = 48
 class PriceMovement:
     """Describes how one provider's spot price changes."""
 
-    stands_s: float  # The price stays the same for at least this long between changes.
+    min_interval_s: float  # The price stays the same for at least this long between changes.
     capped: bool = False  # The provider accepts a maximum price, and preempts the machine rather than charge more.
 
 
@@ -61,7 +61,7 @@ def with_reading(machine: Machine, usd_per_hour: float, at: float) -> Machine:
     if movement.capped and ceiling:  # The market price may be above the cap, but the machine never pays more.
         usd_per_hour = min(usd_per_hour, ceiling)
     ceiling = ceiling and max(ceiling, usd_per_hour)
-    watched = at - since <= movement.stands_s
+    watched = at - since <= movement.min_interval_s
     span = PriceSpan(
         until=max(at, since),
         usd_per_hour=(offer.usd_per_hour + usd_per_hour) / 2,

@@ -46,7 +46,7 @@ class MachineJob:
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchResult:
     """The result of a successful launch."""
 
     billed_from: float  # This is when the provider created the machine, as nearly as can be known.
@@ -97,7 +97,7 @@ class LaunchError(ProviderError):
         self.never_asked = never_asked  # No machine was requested, so there is none to look for.
 
 
-class LeftBehind(ProviderError):
+class CleanupIncomplete(ProviderError):
     """A release left something behind, and trying again will not help.
 
     Either a resource that came with the machine, such as a disk, could not be removed, or an own host does not answer.
@@ -131,14 +131,14 @@ class Terms:
     spot: bool = True
     multi_node: bool = True
     images: bool = True  # Its machines can run a Docker image.
-    barred: str | None = None  # If orch rents nothing there at all, this says why.
+    exclusion_reason: str | None = None  # If orch rents nothing there at all, this says why.
 
     def why_not(self, compute: Compute) -> str | None:
         """Returns why the provider cannot serve this `compute` section of a recipe, or None if it can."""
-        return self.barred or ("it cannot run compute.image." if compute.image and not self.images else None)
+        return self.exclusion_reason or ("it cannot run compute.image." if compute.image and not self.images else None)
 
 
-class Need(NamedTuple):
+class RequiredSoftware(NamedTuple):
     """Lists the software that must be installed on this computer for one purpose."""
 
     purpose: str  # This begins the message that says what is missing, as in "Renting machines".
@@ -181,7 +181,7 @@ class Provider(Protocol):
         """Returns the capabilities that this provider's offers can have. It must not fetch offers, or raise."""
         return [self.capabilities]
 
-    def needs(self, recipe: Recipe | None) -> list[Need]:
+    def needs(self, recipe: Recipe | None) -> list[RequiredSoftware]:
         """Returns what must be installed on this computer to launch the recipe, or any recipe if that is None.
 
         The caller checks what is missing, so this must not raise.
@@ -219,7 +219,7 @@ class Provider(Protocol):
         """
         return {}
 
-    def try_rights(self, names: Sequence[str]) -> list[PermissionCheck]:
+    def check_permissions(self, names: Sequence[str]) -> list[PermissionCheck]:
         """Checks each permission of `policies` under these names, and creates the identities that machines need.
 
         `names` may include other providers' names, which are ignored. A missing permission is reported in the result.
@@ -238,7 +238,7 @@ class Provider(Protocol):
         """Returns what can be rented under this name. It must be quick, and must not raise for an unknown name."""
         return Terms(multi_node=False)
 
-    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+    def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         """Returns the lines of the plan that say which secrets the run's machines get. They never show a value.
 
         `detach` says whether a supervisor's machine is rented too. Raises OrchError if a secret is missing here, or if
@@ -246,7 +246,7 @@ class Provider(Protocol):
         """
         return []
 
-    def warm(self) -> None:
+    def warm_up(self) -> None:
         """Starts, in the background, whatever a first launch would have to wait for. It must not block or raise."""
         return
 
@@ -257,7 +257,7 @@ class Provider(Protocol):
         This must be quick, must rent nothing, and is not expected to raise.
         """
 
-    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+    def launch(self, machine: Machine, job: MachineJob) -> LaunchResult:
         """Creates the machine and returns once the job has started on it.
 
         A rented machine must first have its watchdog armed for `machine.expires_at`. See MachineJob for the callbacks

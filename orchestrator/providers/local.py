@@ -15,13 +15,13 @@ from pathlib import Path
 import psutil
 
 from orchestrator.providers import base, wandb_login
-from orchestrator.providers.base import Launched, LaunchError, MachineJob, Provider, ProviderError
+from orchestrator.providers.base import LaunchError, LaunchResult, MachineJob, Provider, ProviderError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import withheld_values
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import LOCAL, THIS_COMPUTER, Offer
 from orchestrator.system.cache import cache_dir
-from orchestrator.system.processes import is_alive, process_of, start_of
+from orchestrator.system.processes import find_process, is_alive, process_start_time
 
 _EXIT_WAIT_S = 10.0
 _OFFER = Offer(provider=LOCAL, capabilities=THIS_COMPUTER)
@@ -42,7 +42,7 @@ def spawn(command: list[str], log: Path, env: dict[str, str]) -> "subprocess.Pop
         )
 
 
-def passed_on(recipe: Recipe) -> dict[str, str]:
+def extra_env(recipe: Recipe) -> dict[str, str]:
     """Returns the variables that a local job needs beyond those that it inherits, since it starts in another folder."""
     return wandb_login.overrides(recipe) | withheld_values(recipe)
 
@@ -64,11 +64,15 @@ class LocalProvider(Provider):
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def needs(self, recipe: Recipe | None) -> list[base.Need]:
-        training = base.Need("Training on this computer", "train", ("torch", "transformers", "peft", "accelerate"))
+    def needs(self, recipe: Recipe | None) -> list[base.RequiredSoftware]:
+        training = base.RequiredSoftware(
+            "Training on this computer", "train", ("torch", "transformers", "peft", "accelerate")
+        )
         needs = [] if recipe and recipe.command else [training]
         return needs + (
-            [base.Need("Reporting to trackers", "trackers", recipe.trackers)] if recipe and recipe.trackers else []
+            [base.RequiredSoftware("Reporting to trackers", "trackers", recipe.trackers)]
+            if recipe and recipe.trackers
+            else []
         )
 
     def accounts(self, wanted: Sequence[str]) -> base.Accounts:
@@ -81,10 +85,10 @@ class LocalProvider(Provider):
         folder, log = cache_dir("machines") / name, cache_dir("logs") / f"{name}.log"
         return {"host": socket.gethostname(), "folder": str(folder), "log": str(log)}
 
-    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+    def launch(self, machine: Machine, job: MachineJob) -> LaunchResult:
         billed_from = job.clock.now()
         self.start(machine, job)
-        return Launched(billed_from)
+        return LaunchResult(billed_from)
 
     def start(self, machine: Machine, job: MachineJob) -> None:
         folder = Path(machine.handle["folder"])
@@ -93,10 +97,10 @@ class LocalProvider(Provider):
             # By default torch's threads spin so long for each other that a busy computer trains several times slower.
             env = {"ORCH_SCRATCH": tempfile.mkdtemp(dir=folder), "GOMP_SPINCOUNT": os.getenv("GOMP_SPINCOUNT", "10000")}
             child = spawn(
-                [sys.executable, *job.arguments], Path(machine.handle["log"]), env | passed_on(job.spec.recipe)
+                [sys.executable, *job.arguments], Path(machine.handle["log"]), env | extra_env(job.spec.recipe)
             )
             self._children[machine.name] = child
-            (folder / "pid").write_text(f"{child.pid} {start_of(psutil.Process(child.pid))}")
+            (folder / "pid").write_text(f"{child.pid} {process_start_time(psutil.Process(child.pid))}")
         except (OSError, psutil.Error) as error:
             raise LaunchError("setup", f"Cannot start a worker on this computer: {error}") from error
 
@@ -143,7 +147,7 @@ class LocalProvider(Provider):
     def _find_worker(self, machine: Machine) -> psutil.Process | None:
         with suppress(OSError, ValueError, psutil.Error):
             pid, started_at = (Path(machine.handle["folder"]) / "pid").read_text().split()
-            return process_of(int(pid), float(started_at))
+            return find_process(int(pid), float(started_at))
         return None
 
     def _kill_tree(self, worker: psutil.Process) -> None:

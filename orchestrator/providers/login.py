@@ -7,7 +7,7 @@ from orchestrator.providers.registry import Providers
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.status import read_status
 from orchestrator.storage.base import Store
-from orchestrator.system.job_shell import entering
+from orchestrator.system.job_shell import job_shell_command
 
 
 def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, terminal: bool) -> list[str]:
@@ -19,7 +19,7 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
 
     def login(machine: Machine, node: int, command: Sequence[str]) -> list[str] | None:
         prefix = Providers().of(machine.offer).login(machine, node, terminal=terminal)
-        return prefix and [*prefix, entering(machine.name, run, command)]
+        return prefix and [*prefix, job_shell_command(machine.name, run, command)]
 
     status = read_status(store, run)
     state = status.state

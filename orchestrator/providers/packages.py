@@ -15,7 +15,7 @@ from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.spec import RunSpec
 
 MACHINE_FILES = Path(__file__).parent / "bootstrap"
-PACKAGES = Path(__file__).parents[2]  # This is the checkout's root, or site-packages.
+SOURCE_ROOT = Path(__file__).parents[2]  # This is the checkout's root, or site-packages.
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 
 
@@ -23,18 +23,18 @@ def for_worker(spec: RunSpec, execution: ExecutionConfig | None) -> list[str]:
     """Returns what a worker's machine installs. With no execution config, it returns enough for any config."""
     needs_deepspeed = execution is None or ParallelLayout.of(execution).uses_deepspeed
     wanted = spec.job.packages(spec.recipe, spec.setup, sharded=needs_deepspeed)
-    return _without(pinned(*wanted.extras), wanted.omitted)
+    return _without(pinned_requirements(*wanted.extras), wanted.omitted)
 
 
 def for_prefetch(spec: RunSpec) -> list[str]:
     """Returns what `trainers.worker.prefetch` needs. A command has nothing large to prefetch, and needs nothing."""
-    return [] if spec.job.runs_command else _without(pinned(), CHART_PACKAGES | RAW_DATA_PACKAGES)
+    return [] if spec.job.runs_command else _without(pinned_requirements(), CHART_PACKAGES | RAW_DATA_PACKAGES)
 
 
 def for_kernels(spec: RunSpec) -> list[str]:
     """Returns the optional kernel packages, which a machine installs only if it finds a GPU."""
     wanted = spec.job.packages(spec.recipe, spec.setup, sharded=True)
-    return sorted(set(pinned(*wanted.gpu_extras)) - set(pinned()))
+    return sorted(set(pinned_requirements(*wanted.gpu_extras)) - set(pinned_requirements()))
 
 
 def needs_compiler(spec: RunSpec) -> bool:
@@ -42,14 +42,14 @@ def needs_compiler(spec: RunSpec) -> bool:
 
 
 def for_supervisor(providers: Sequence[str]) -> list[str]:
-    return [*pinned(), _skypilot(providers)]
+    return [*pinned_requirements(), _skypilot(providers)]
 
 
 def _without(lines: Sequence[str], names: Collection[str]) -> list[str]:
     return [line for line in lines if canonicalize_name(Requirement(line).name) not in names]
 
 
-def pinned(*extras: str) -> list[str]:
+def pinned_requirements(*extras: str) -> list[str]:
     """Returns what orch needs on Linux with these extras, at the versions of its constraints file."""
     lines = (MACHINE_FILES / "constraints.txt").read_text().splitlines()
     pins = dict(line.partition("#")[0].strip().split("==") for line in lines if "==" in line.partition("#")[0])
@@ -70,7 +70,7 @@ def supervisor_ranges(providers: Sequence[str]) -> list[str]:
 def _needed(*extras: str) -> list[Requirement]:
     return [
         requirement
-        for requirement in map(Requirement, declared())
+        for requirement in map(Requirement, declared_requirements())
         if not requirement.marker
         or any(requirement.marker.evaluate(_LINUX | {"extra": extra}) for extra in ("", *extras))
     ]
@@ -84,13 +84,13 @@ def _skypilot(providers: Sequence[str]) -> str:
     return f"skypilot[{','.join(providers)}]=={importlib.metadata.version('skypilot')}"
 
 
-def declared() -> list[str]:
+def declared_requirements() -> list[str]:
     """Returns orch's requirements.
 
     In a checkout it reads pyproject.toml, as an editable install's metadata goes stale.
     """
     with contextlib.suppress(FileNotFoundError):
-        project = tomllib.loads((PACKAGES / "pyproject.toml").read_text(encoding="utf-8")).get("project", {})
+        project = tomllib.loads((SOURCE_ROOT / "pyproject.toml").read_text(encoding="utf-8")).get("project", {})
         if project.get("name") == "orch":
             extras = project["optional-dependencies"]
             return [*project["dependencies"], *(_for_extra(line, extra) for extra in extras for line in extras[extra])]

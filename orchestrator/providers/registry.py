@@ -33,7 +33,7 @@ class Providers:
         return iter(dict.fromkeys(self._by_name.values()))
 
     @property
-    def here(self) -> Provider:
+    def local(self) -> Provider:
         """The provider that runs jobs on this computer."""
         return self._by_name[LOCAL]
 
@@ -47,7 +47,7 @@ class Providers:
             provider.require_installed()  # Otherwise a deletion would be retried for ever.
         return provider
 
-    def kinds(self, names: Iterable[str]) -> dict[Provider, list[str]]:
+    def group_by_kind(self, names: Iterable[str]) -> dict[Provider, list[str]]:
         """Groups the names by the provider that serves them."""
         names_by_provider: dict[Provider, list[str]] = {}
         for name in dict.fromkeys(names):
@@ -56,7 +56,7 @@ class Providers:
 
     def chosen(self, compute: Compute) -> dict[Provider, list[str]]:
         """Returns the providers that a recipe may run on, each with the names that the recipe gives for it."""
-        names_by_provider = self.kinds(compute.providers)
+        names_by_provider = self.group_by_kind(compute.providers)
         return {
             configured: names_by_provider.get(provider, [])
             for provider in self
@@ -78,7 +78,7 @@ def names_in_flag(provider: str | None) -> list[str]:
     return (provider or "").lower().replace(",", " ").split()
 
 
-def narrowed(compute: Compute, provider: str | None) -> Compute:
+def limit_to_flag(compute: Compute, provider: str | None) -> Compute:
     """Returns `compute`, limited to what `--provider` names. The own hosts are dropped unless it names `host`."""
     if not (names := names_in_flag(provider)):
         return compute
@@ -88,11 +88,13 @@ def narrowed(compute: Compute, provider: str | None) -> Compute:
 def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
     """Returns the recipe, limited to what `--provider` names. It is unchanged if the flag was not given."""
     return (
-        recipe.model_copy(update={"compute": narrowed(recipe.compute, provider)}) if names_in_flag(provider) else recipe
+        recipe.model_copy(update={"compute": limit_to_flag(recipe.compute, provider)})
+        if names_in_flag(provider)
+        else recipe
     )
 
 
-def all_but_hosts(compute: Compute) -> Compute:
+def compute_without_hosts(compute: Compute) -> Compute:
     others = tuple(name for name in compute.providers if not Providers().named(name).capabilities.shared)
     return compute.model_copy(update={"providers": others, "hosts": ()})
 
@@ -102,7 +104,7 @@ def without_hosts(recipe: Recipe, purpose: str) -> Recipe:
 
     Raises InputError, whose message begins with `purpose`, if the recipe names no other provider than the hosts.
     """
-    compute = all_but_hosts(recipe.compute)
+    compute = compute_without_hosts(recipe.compute)
     if recipe.compute.providers and not compute.providers:
         raise InputError(f"{purpose} does not use compute.hosts. Name a cloud with --provider.")
     return recipe.model_copy(update={"compute": compute})

@@ -13,10 +13,10 @@ from orchestrator.runs.records.spec import RunSpec
 HUB_TOKEN = "HF_TOKEN"
 
 
-def named_by(spec: RunSpec) -> dict[str, str]:
+def worker_env(spec: RunSpec) -> dict[str, str]:
     """Returns the variables for a worker on another computer. Raises InputError if this process lacks one."""
     recipe = spec.recipe
-    if problem := next(problems(recipe), None):
+    if problem := next(secret_problems(recipe), None):
         raise InputError(problem)
     env = _requested_variables(recipe) | withheld_values(recipe)
     if HUB_TOKEN not in env | recipe.env and (token := hub.token()) and _model_needs_token(spec):
@@ -25,7 +25,7 @@ def named_by(spec: RunSpec) -> dict[str, str]:
     return env | (from_environment("HF_ENDPOINT") if HUB_TOKEN in env and "HF_ENDPOINT" not in recipe.env else {})
 
 
-def problems(recipe: Recipe) -> Iterator[str]:
+def secret_problems(recipe: Recipe) -> Iterator[str]:
     """Yields a message that says what to export, for each secret that the job needs and this process lacks."""
     available = _requested_variables(recipe) | recipe.env
     for name in recipe.secrets:
@@ -47,7 +47,7 @@ def _model_needs_token(spec: RunSpec) -> bool:
     Even a model that starts from random weights has its config.json on the hub, which may be gated.
     """
     model = spec.recipe.model
-    if not model or "model" in spec.uploads or not hub.is_remote(model):
+    if not model or "model" in spec.uploads or not hub.is_hub_id(model):
         return False
     needs_token = hub.needs_token(model, spec.recipe.revision)
     # If the hub does not tell, only a detached supervisor passes its token on. Its machine has a token only if the

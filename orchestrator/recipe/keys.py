@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from orchestrator.recipe.schema import DataSource, Recipe, Section
-from orchestrator.recipe.secrets import revealed, without_secrets
+from orchestrator.recipe.secrets import reveal_secrets, without_secrets
 from orchestrator.recipe.tags import IF_SET, Affects
 
 
@@ -71,7 +71,7 @@ def differences(old: Recipe, new: Recipe) -> dict[str, str]:
     def value(recipe: object, key: str) -> object:
         return "unset" if (setting := value_of(recipe, key)) is None else setting
 
-    before, after = revealed(old), revealed(new)
+    before, after = reveal_secrets(old), reveal_secrets(new)
     changed = [key for key in SETTINGS if value(before, key) != value(after, key)]
     before, after = without_secrets(old), without_secrets(new)
     return {key: f"{key} from {value(before, key)} to {value(after, key)}" for key in changed}

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
 from orchestrator.recipe.keys import SECTIONS
@@ -20,7 +20,7 @@ from orchestrator.recipe.rules import KeyPath, cross_check
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import misplaced_secrets, withhold
 from orchestrator.recipe.values import MAX_NAME_LENGTH, RUN_PREFIX
-from orchestrator.text.cleaning import redacted
+from orchestrator.text.cleaning import redact_secrets
 
 _MAX_REPORTED = 30
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -121,7 +121,7 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
             line = next((doc.lines[path[:n]] for n in range(len(path), -1, -1) if path[:n] in doc.lines), 0)
             report.append((line, f"{source}:{line}: {text}" if line else f"{source}: {text}"))
     if report:
-        raise InputError(some([redacted(text) for _, text in sorted(report)], _MAX_REPORTED, "\n"))
+        raise InputError(list_some([redact_secrets(text) for _, text in sorted(report)], _MAX_REPORTED, "\n"))
     return recipe
 
 

@@ -5,17 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from orchestrator.recipe.choices import Choices
 from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
 from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, SFT, Method, ObjectiveName, Training
 from orchestrator.recipe.values import (
     Address,
+    Choices,
+    CommaSeparated,
     Count,
     Deadline,
     Digit,
     Gpu,
-    Listed,
-    Lowered,
+    Lowercased,
     Name,
     Natural,
     Positive,
@@ -33,7 +33,7 @@ Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 Metric = Literal["exact", "contains", "number"]
 
 MAX_EVAL_ROWS = 10_000
-USUAL_ALPHA = 32.0
+DEFAULT_ALPHA = 32.0
 
 
 class Section(BaseModel):
@@ -96,7 +96,7 @@ class Data(Section):
     """Use only about so many rows of each source, spread over all of it."""
     chat_template: Annotated[Text | None, DATA] = None
     """A Jinja file, or a model to take the template from. Default: the tokenizer's."""
-    add_tokens: Annotated[tuple[Text, ...], Listed, DATA] = ()
+    add_tokens: Annotated[tuple[Text, ...], CommaSeparated, DATA] = ()
     """Text to become single new tokens, like `["<plan>", "</plan>"]`. Their rows are trained under any method."""
 
     @property
@@ -132,7 +132,7 @@ class Train(Section):
     """Sequences per optimizer step, over all ranks. Derived unless set."""
     learning_rate: Annotated[Positive | None, TUNING] = None
     """The peak rate. Derived unless set."""
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Lowered, TUNING] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Lowercased, TUNING] = "cosine"
     """How the rate decays after warm-up."""
     min_learning_rate: Annotated[float, Field(ge=0), TUNING] = 0.0
     """The rate that it decays to."""
@@ -156,15 +156,15 @@ class Train(Section):
     """Sequences per forward pass on one GPU. Planned unless set."""
     activation_checkpointing: Annotated[bool | None, SPEED] = None
     """Recompute activations to save memory. Planned unless set."""
-    precision: Annotated[Precision | None, Lowered, SPEED | MACHINE] = None
+    precision: Annotated[Precision | None, Lowercased, SPEED | MACHINE] = None
     """Default: bf16 where the GPU has it, fp16 on older GPUs, fp32 on a CPU."""
     zero_stage: Annotated[Literal[0, 2, 3] | None, Digit, SPEED] = None
     """DeepSpeed ZeRO stage; 0 is plain data parallelism. Planned unless set."""
     offload: Annotated[bool | None, SPEED] = None
     """Keep ZeRO's optimizer state in host RAM. Planned unless set."""
-    optimizer: Annotated[Literal["adamw", "adamw8bit"], Lowered, WEIGHTS | SPEED | IF_SET] = "adamw"
+    optimizer: Annotated[Literal["adamw", "adamw8bit"], Lowercased, WEIGHTS | SPEED | IF_SET] = "adamw"
     """`adamw8bit` keeps AdamW's moments in 8 bits, which halves a checkpoint."""
-    attention: Annotated[Literal["auto", "sdpa", "flash"], Lowered, SPEED | MACHINE] = "auto"
+    attention: Annotated[Literal["auto", "sdpa", "flash"], Lowercased, SPEED | MACHINE] = "auto"
     """PyTorch's variable-length FlashAttention or its SDPA. `auto` takes the first on Ampere GPUs and later."""
     fused_kernels: Annotated[bool, SPEED | MACHINE | IF_SET] = True
     """Use Liger's kernels for norms, activations and rotary embeddings, on a GPU and where they apply."""
@@ -181,7 +181,7 @@ class Lora(Section):
     """The adapters' scale. Default: 32 at any rank, or 8 for rsLoRA."""
     dropout: Annotated[Share, WEIGHTS] = 0.0
     """Dropout on the adapters' input."""
-    targets: Annotated[tuple[Text, ...], Listed, WEIGHTS | SPEED] = ()
+    targets: Annotated[tuple[Text, ...], CommaSeparated, WEIGHTS | SPEED] = ()
     """Names of the modules to adapt. Default: every linear layer but the output."""
     experts: Annotated[bool | None, WEIGHTS | SPEED | IF_SET] = None
     """Give each expert of a mixture an adapter too. Default: yes, unless there are `targets`, dropout or DoRA."""
@@ -191,9 +191,9 @@ class Lora(Section):
     """rsLoRA: divide `alpha` by the rank's square root, and not by the rank."""
 
     @property
-    def alpha_or_usual(self) -> float:
+    def alpha_or_default(self) -> float:
         """`alpha`, or its default. The defaults of LoRA and rsLoRA give the same scale at rank 16."""
-        return self.alpha or (USUAL_ALPHA / 4 if self.use_rslora else USUAL_ALPHA)
+        return self.alpha or (DEFAULT_ALPHA / 4 if self.use_rslora else DEFAULT_ALPHA)
 
     def as_first_released(self) -> "Lora":
         """Returns the settings as the first release read them, which ignored `all-linear` beside other targets."""
@@ -211,7 +211,7 @@ class Start(Section):
     """A PEFT folder to go on from, on top of `model`. Filled in where `model` names an adapter."""
     weights: Annotated[Text | None, WEIGHTS | IF_SET] = None
     """A checkpoint that replaces the weights of `model`. Filled in for `run:NAME@STEP`."""
-    tokens: Annotated[tuple[Natural, ...], Listed, WEIGHTS | IF_SET] = ()
+    tokens: Annotated[tuple[Natural, ...], CommaSeparated, WEIGHTS | IF_SET] = ()
     """The tokens whose rows those two have learnt. Filled in."""
     parent: Annotated[Text | None, WEIGHTS | IF_SET] = None
     """The run that this one goes on from. Filled in."""
@@ -222,7 +222,7 @@ class Start(Section):
 class Eval(Section):
     path: Annotated[Text | None, TUNING] = None
     """Prompts, with or without answers. Anything that `data.path` can be."""
-    metric: Annotated[Metric, Lowered, TUNING] = "exact"
+    metric: Annotated[Metric, Lowercased, TUNING] = "exact"
     """When an answer is right: it is the reference, `contains` it, or ends in the same `number`."""
     prompt: Annotated[Text | None, TUNING] = None
     """The prompt's column, where it cannot be recognised."""
@@ -236,7 +236,7 @@ class Eval(Section):
     """Use only the first rows, also of each of `tasks`."""
     max_new_tokens: Annotated[Count, Field(le=32_768), TUNING] = 256
     """Where an answer is cut off."""
-    tasks: Annotated[tuple[Text, ...], Listed, TUNING | MACHINE] = ()
+    tasks: Annotated[tuple[Text, ...], CommaSeparated, TUNING | MACHINE] = ()
     """Benchmarks of `lm-eval`, like `[arc_easy]`."""
 
 
@@ -264,7 +264,7 @@ class OwnHost(Section):
 
     address: Address
     usd_per_hour: Annotated[Rate, Field(le=100_000)] = 0.0
-    devices: Annotated[tuple[Natural, ...], Listed] = ()
+    devices: Annotated[tuple[Natural, ...], CommaSeparated] = ()
     folder: Text = "~"
 
     @model_validator(mode="before")
@@ -274,17 +274,17 @@ class OwnHost(Section):
 
 
 class Compute(Section):
-    providers: Annotated[tuple[Annotated[Text, Lowered], ...], Listed, MACHINE | LIVE | SHARED] = ()
+    providers: Annotated[tuple[Annotated[Text, Lowercased], ...], CommaSeparated, MACHINE | LIVE | SHARED] = ()
     """SkyPilot's clouds to rent from, or `host` to rent nothing beside `compute.hosts`. Default: every one set up."""
-    hosts: Annotated[tuple[OwnHost, ...], Listed, Field(max_length=64), MACHINE | LIVE | SHARED] = ()
+    hosts: Annotated[tuple[OwnHost, ...], CommaSeparated, Field(max_length=64), MACHINE | LIVE | SHARED] = ()
     """Your own GPU machines, as `ssh` names them. An entry may be `{address, usd_per_hour, devices, folder}`."""
-    regions: Annotated[tuple[Text, ...], Listed, MACHINE | LIVE] = ()
+    regions: Annotated[tuple[Text, ...], CommaSeparated, MACHINE | LIVE] = ()
     """Regions or zones to rent in. Default: any."""
-    gpus: Annotated[tuple[Gpu, ...], Listed, MACHINE | LIVE] = ()
+    gpus: Annotated[tuple[Gpu, ...], CommaSeparated, MACHINE | LIVE] = ()
     """GPUs to consider, as `NAME` or `NAME:COUNT` per node. Default: any that fits."""
     nodes: Annotated[Count | None, MACHINE | LIVE] = None
     """Machines that train together. Default: one, or the fewest that fit."""
-    market: Annotated[Market, Lowered, MACHINE | LIVE] = "auto"
+    market: Annotated[Market, Lowercased, MACHINE | LIVE] = "auto"
     """`auto` is the 12-hour rule. `deadline` needs `limits.deadline`."""
     spot_max_hours: Annotated[float, Field(ge=0), MACHINE | LIVE] = 12.0
     """The line of the 12-hour rule."""
@@ -340,9 +340,9 @@ class Recipe(Section):
     """The model's revision on the hub. Pinned at launch."""
     tokenizer: Annotated[Text | None, DATA | SPEED] = None
     """A hub id or a folder. Default: the model's."""
-    method: Annotated[Method | None, Lowered, WEIGHTS | SPEED] = None
+    method: Annotated[Method | None, Lowercased, WEIGHTS | SPEED] = None
     """What to train; `pretrain` starts from random weights. Default: `lora`."""
-    objective: Annotated[ObjectiveName, Lowered, WEIGHTS | DATA | SPEED | IF_SET] = Field(
+    objective: Annotated[ObjectiveName, Lowercased, WEIGHTS | DATA | SPEED | IF_SET] = Field(
         default=SFT.name,
         description=" ".join(f"`{name}` {objective.summary}." for name, objective in OBJECTIVES.items()),
     )
@@ -356,9 +356,11 @@ class Recipe(Section):
     """A pip requirements file in `workdir`, installed before `command`."""
     env: Annotated[dict[Variable, str], SCRIPT | TUNING] = {}
     """Environment variables for the worker. They are stored with the run, unless they are secrets."""
-    secrets: Annotated[tuple[Variable, ...], Listed, MACHINE] = ()
+    secrets: Annotated[tuple[Variable, ...], CommaSeparated, MACHINE] = ()
     """Names of your environment variables to send to the worker. They are never stored."""
-    trackers: Annotated[tuple[Annotated[Literal["tensorboard", "wandb"], Lowered], ...], Listed, MACHINE] = ()
+    trackers: Annotated[
+        tuple[Annotated[Literal["tensorboard", "wandb"], Lowercased], ...], CommaSeparated, MACHINE
+    ] = ()
     """Where else to report metrics."""
     data: Data | None = None
     train: Train = Train()

@@ -44,7 +44,7 @@ def without_secrets(recipe: Recipe) -> Recipe:
     return _replace_secrets(recipe, lambda label, secret: _HIDDEN, None)
 
 
-def revealed(recipe: Recipe) -> Recipe:
+def reveal_secrets(recipe: Recipe) -> Recipe:
     """Returns the recipe with the secrets put back, as far as this process has them. Use it only for comparing."""
     hook = recipe.notify.webhook
     if hook and hook.startswith(WITHHELD_PREFIX):

@@ -1,10 +1,11 @@
 """The types of the values in a recipe, which accept them as people type them."""
 
+import math
 import re
 from datetime import datetime
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 MAX_NAME_LENGTH = 80
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9_-])?")
@@ -47,7 +48,7 @@ def parse_address(text: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
-def span_s(text: str) -> float | None:
+def parse_duration_s(text: str) -> float | None:
     """Returns the seconds in a duration like `1d12h`, or None for any other text."""
     lowered = text.strip().lower()
     spans = _DURATION_PART.findall(lowered)
@@ -58,7 +59,7 @@ def span_s(text: str) -> float | None:
 
 def deadline_time(text: str, launched_at: float) -> float:
     """Returns the deadline in seconds since the epoch. A duration counts from the launch."""
-    if (seconds := span_s(text)) is not None:
+    if (seconds := parse_duration_s(text)) is not None:
         return launched_at + seconds
     try:
         # A bare date is refused, since it could mean the start or the end of that day.
@@ -115,8 +116,8 @@ def _lowercase(value: object) -> object:
 
 
 Digit = BeforeValidator(_parse_digit)
-Listed = BeforeValidator(_split_commas)
-Lowered = BeforeValidator(_lowercase)
+CommaSeparated = BeforeValidator(_split_commas)
+Lowercased = BeforeValidator(_lowercase)
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_checked_variable)]
@@ -134,7 +135,7 @@ Rate = Annotated[float, Field(ge=0), BeforeValidator(_strip_dollar_sign)]  # Thi
 RUN_PREFIX = "run:"  # A location that begins with this names the result of another run.
 
 
-def named_run(location: str | None) -> tuple[str, int | None] | None:
+def parse_run_location(location: str | None) -> tuple[str, int | None] | None:
     """Returns the run and the step of `run:NAME[@STEP]`, or None for any other location.
 
     Raises ValueError if the location has the prefix but is malformed.
@@ -146,3 +147,45 @@ def named_run(location: str | None) -> tuple[str, int | None] | None:
     if at and not (step.isascii() and step.isdecimal() and len(step) < 16):
         raise ValueError("must have a step's number after @")
     return name, int(step) if at else None
+
+
+_CHOICES_HELP = "must be a list of values, like [8, 16], or a range, like {min: 1e-5, max: 1e-3, log: true}"
+
+
+class Range(BaseModel):
+    """A range of numbers from which a sweep draws values. With `log`, it draws on a logarithmic scale."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    min: float
+    max: float
+    log: bool = False
+
+
+def _parse_choices(value: Any) -> Any:
+    """Parses a list or a range. Deciding here which it is gives a mistake one message, where a union would give two."""
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",")]
+    if isinstance(value, list | tuple) and value:
+        return tuple(map(_choice_as_text, value))
+    try:
+        span = Range.model_validate(value)
+    except ValidationError:
+        raise ValueError(_CHOICES_HELP) from None
+    if not 0 < span.max - span.min < math.inf or (span.log and span.min <= 0):
+        raise ValueError("must have min below max, and above 0 with log")
+    return span
+
+
+def _choice_as_text(value: Any) -> Any:
+    """Returns one value of a list as text, as `--set` would give it.
+
+    An inner list is the value of a key that takes one.
+    """
+    if isinstance(value, dict):
+        raise ValueError(_CHOICES_HELP)
+    return tuple(map(str, value)) if isinstance(value, list | tuple) else "null" if value is None else str(value)
+
+
+# These are the values that a sweep may give one recipe key.
+Choices = Annotated[tuple[str | tuple[str, ...], ...] | Range, BeforeValidator(_parse_choices)]

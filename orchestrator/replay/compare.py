@@ -10,7 +10,7 @@ from orchestrator.replay.playback import Policy, ReplayResult, replay
 
 
 @dataclass(frozen=True)
-class Compared:
+class Comparison:
     """One case's replay, with the costs that it is compared to."""
 
     case: Case
@@ -19,7 +19,7 @@ class Compared:
     on_demand_usd: float
 
     def to_json(self) -> dict[str, Any]:
-        machines = self.result.stays
+        machines = self.result.machines
         return {
             "group": self.case.group,
             "usd": self.result.usd,
@@ -48,20 +48,20 @@ class Total:
     """The totals of the published policies that have a figure for every one of these cases."""
 
 
-def compare(trace: Trace, case: Case, policy: Policy) -> Compared:
-    return Compared(case, replay(trace, case, policy), optimum_usd(trace, case), case.on_demand_usd(trace))
+def compare(trace: Trace, case: Case, policy: Policy) -> Comparison:
+    return Comparison(case, replay(trace, case, policy), optimum_usd(trace, case), case.on_demand_usd(trace))
 
 
-def totals(comparisons: Sequence[Compared]) -> list[Total]:
+def totals(comparisons: Sequence[Comparison]) -> list[Total]:
     """Returns a total for each group of cases, and then one over all groups."""
     feasible = [comparison for comparison in comparisons if comparison.case.feasible]
-    groups: dict[str | None, list[Compared]] = {}
+    groups: dict[str | None, list[Comparison]] = {}
     for comparison in feasible:
         groups.setdefault(comparison.case.group, []).append(comparison)
     return [_total(group, members) for group, members in (groups | {None: feasible}).items() if members]
 
 
-def _total(group: str | None, members: Sequence[Compared]) -> Total:
+def _total(group: str | None, members: Sequence[Comparison]) -> Total:
     published = [member.case.published_usd for member in members]
     return Total(
         group=group,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from orchestrator.policy.deadline.capacity import Floats
-from orchestrator.policy.deadline.standing import Move
+from orchestrator.policy.deadline.job_state import Move
 
 ROUNDING_H = 1e-5
 """Hours in a CSV file are rounded, so a job this close to its deadline has met it."""
@@ -67,7 +67,7 @@ class Case:
         return (self.cold_start_h + self.work_h) * usd_per_hour
 
 
-def narrowed(trace: Trace, case: Case) -> tuple[Trace, int]:
+def trace_for_case(trace: Trace, case: Case) -> tuple[Trace, int]:
     """Returns the trace of only the case's zones, and the tick at which the case starts."""
     column = {zone.name: index for index, zone in enumerate(trace.zones)}
     columns = [column[name] for name in case.zones]

@@ -9,8 +9,8 @@ from math import floor
 
 import numpy as np
 
-from orchestrator.policy.deadline.standing import NO_MOVE
-from orchestrator.replay.market import ROUNDING_H, Case, Trace, moves, narrowed
+from orchestrator.policy.deadline.job_state import NO_MOVE
+from orchestrator.replay.market import ROUNDING_H, Case, Trace, moves, trace_for_case
 
 _MAX_CELLS = 640
 """The grid is as fine as this many cells allow, and never coarser than a tick."""
@@ -18,7 +18,7 @@ _MAX_CELLS = 640
 
 def optimum_usd(trace: Trace, case: Case) -> float:
     """Returns the optimum, or the cost of on-demand throughout if the case cannot meet its deadline."""
-    trace, first_tick = narrowed(trace, case)
+    trace, first_tick = trace_for_case(trace, case)
     if not case.feasible:
         return case.on_demand_usd(trace)
     slack_h = case.deadline_h - case.work_h + ROUNDING_H

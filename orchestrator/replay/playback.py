@@ -10,11 +10,11 @@ from math import isnan
 
 from orchestrator.policy.deadline.capacity import Beliefs
 from orchestrator.policy.deadline.choose import choose
-from orchestrator.policy.deadline.standing import Decision, Rental, Standing
+from orchestrator.policy.deadline.job_state import Decision, JobState, Rental
 from orchestrator.recipe.schema import Compute, Market
-from orchestrator.replay.market import ROUNDING_H, Case, Trace, listed_prices, moves, narrowed
+from orchestrator.replay.market import ROUNDING_H, Case, Trace, listed_prices, moves, trace_for_case
 
-Policy = Callable[[Standing, Beliefs], Decision]
+Policy = Callable[[JobState, Beliefs], Decision]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class ReplayResult:
     finished_h: float | None
     """The hour at which the job finished, or None if the trace ended first."""
     met_deadline: bool
-    stays: tuple[ReplayedMachine, ...]
+    machines: tuple[ReplayedMachine, ...]
 
 
 def replay(trace: Trace, case: Case, policy: Policy) -> ReplayResult:
-    trace, first_tick = narrowed(trace, case)
+    trace, first_tick = trace_for_case(trace, case)
     playback = _Playback(trace, case, case.work_h)
     listed, transfers = listed_prices(trace), moves(trace.zones, case.checkpoint_gb)
     on_demand = tuple(
@@ -63,15 +63,15 @@ def replay(trace: Trace, case: Case, policy: Policy) -> ReplayResult:
         elif now_h <= case.deadline_h or (playback.running and not playback.running.spot):
             up = [False] * len(trace.zones)
         else:
-            return ReplayResult(playback.usd, None, False, tuple(playback.stays))
+            return ReplayResult(playback.usd, None, False, tuple(playback.machines))
         beliefs = playback.begin_tick(rentals, up, beliefs)
-        job = Standing(
+        job = JobState(
             work_left_h=playback.work_left_h,
             time_left_h=case.deadline_h - now_h,
             interval_h=trace.tick_h,
             rentals=rentals,
             running=playback.running,
-            cold_left_h=max(0.0, playback.stays[-1].working_from_h - now_h) if playback.running else 0.0,
+            cold_left_h=max(0.0, playback.machines[-1].working_from_h - now_h) if playback.running else 0.0,
             region=playback.region,
             moves=transfers,
         )
@@ -81,8 +81,8 @@ def replay(trace: Trace, case: Case, policy: Policy) -> ReplayResult:
             trace.tick_h, playback.running.zone if playback.running and playback.running.spot else None
         )
         tick += 1
-    finished_h = playback.stays[-1].to_h
-    return ReplayResult(playback.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(playback.stays))
+    finished_h = playback.machines[-1].to_h
+    return ReplayResult(playback.usd, finished_h, finished_h <= case.deadline_h + ROUNDING_H, tuple(playback.machines))
 
 
 @dataclass
@@ -95,7 +95,7 @@ class _Playback:
     usd: float = 0.0
     running: Rental | None = None
     region: str | None = None
-    stays: list[ReplayedMachine] = field(default_factory=list)
+    machines: list[ReplayedMachine] = field(default_factory=list)
 
     def begin_tick(self, rentals: tuple[Rental, ...], up: list[bool], beliefs: Beliefs) -> Beliefs:
         """Begins a tick, in which a running spot machine is preempted or takes the tick's price."""
@@ -106,19 +106,19 @@ class _Playback:
             self.running = next(rental for rental in rentals if rental.spot and rental.zone == zone)
             return beliefs
         self.running = None
-        self.stays[-1] = replace(self.stays[-1], preempted=True)
-        return beliefs.seeing(zone, up=False)
+        self.machines[-1] = replace(self.machines[-1], preempted=True)
+        return beliefs.observe(zone, up=False)
 
-    def carry_out(self, decision: Decision, job: Standing, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
+    def carry_out(self, decision: Decision, job: JobState, now_h: float, up: list[bool], beliefs: Beliefs) -> Beliefs:
         """Carries out a decision, and returns the beliefs with what its launches showed about capacity."""
         for rental in decision.launches:
             if rental.spot:
-                beliefs = beliefs.seeing(rental.zone, up=up[rental.zone])
+                beliefs = beliefs.observe(rental.zone, up=up[rental.zone])
             if up[rental.zone] or not rental.spot:
                 self.usd += job.move(self.region, rental.region).usd
                 self.running, self.region = rental, rental.region
                 name = self.trace.zones[rental.zone].name
-                self.stays.append(ReplayedMachine(name, rental.spot, now_h, now_h + job.delay_h(rental), now_h))
+                self.machines.append(ReplayedMachine(name, rental.spot, now_h, now_h + job.delay_h(rental), now_h))
                 return beliefs
         if decision.release:
             self.running = None
@@ -128,7 +128,7 @@ class _Playback:
         """Runs the machine to the end of the tick, or of the job."""
         if self.running is None:
             return
-        machine = self.stays[-1]
+        machine = self.machines[-1]
         done_h = max(now_h, machine.working_from_h) + self.work_left_h
         end_h = now_h + self.trace.tick_h
         if done_h <= end_h + ROUNDING_H / 2:
@@ -136,7 +136,7 @@ class _Playback:
         else:
             self.work_left_h = min(self.work_left_h, done_h - end_h)
         self.usd += (end_h - now_h) * self.running.usd_per_hour
-        self.stays[-1] = replace(machine, to_h=end_h)
+        self.machines[-1] = replace(machine, to_h=end_h)
 
 
 def policy_for(market: Market) -> Policy:
@@ -145,7 +145,7 @@ def policy_for(market: Market) -> Policy:
         return choose
     spot_max_h = Compute().spot_max_hours
 
-    def cheapest_allowed(job: Standing, _beliefs: Beliefs) -> Decision:
+    def cheapest_allowed(job: JobState, _beliefs: Beliefs) -> Decision:
         """Launches the cheapest allowed machine when there is none, and then keeps it, as a live run does."""
         if job.running is not None:
             return Decision()

@@ -10,13 +10,13 @@ from matplotlib.patches import Patch
 
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import usd
-from orchestrator.replay.compare import Compared
-from orchestrator.replay.market import Trace, listed_prices, narrowed
+from orchestrator.replay.compare import Comparison
+from orchestrator.replay.market import Trace, listed_prices, trace_for_case
 
 _CAPACITY, _SPOT, _ON_DEMAND, _COLD = "#dde5ec", "#0072b2", "#d55e00", "#f0c442"
 
 
-def draw(trace: Trace, comparison: Compared, path: Path) -> None:
+def draw(trace: Trace, comparison: Comparison, path: Path) -> None:
     case, result = comparison.case, comparison.result
     end_h = max(case.deadline_h, result.finished_h or 0.0)
     zones_inches = 0.6 + 0.3 * len(case.zones)
@@ -40,8 +40,8 @@ def draw(trace: Trace, comparison: Compared, path: Path) -> None:
         raise InputError(f"{path}: cannot write the plot: {error.strerror}.") from error
 
 
-def _draw_zones(axes: Axes, trace: Trace, comparison: Compared, end_h: float) -> None:
-    trace, first_tick = narrowed(trace, comparison.case)
+def _draw_zones(axes: Axes, trace: Trace, comparison: Comparison, end_h: float) -> None:
+    trace, first_tick = trace_for_case(trace, comparison.case)
     window = slice(first_tick, first_tick + int(end_h / trace.tick_h) + 1)
     labels = []
     for row, zone in enumerate(trace.zones):
@@ -51,7 +51,7 @@ def _draw_zones(axes: Axes, trace: Trace, comparison: Compared, end_h: float) ->
         listed = listed_prices(trace)[window, row]
         listed = listed[~np.isnan(listed)]
         labels.append(f"{zone.name} ({usd(listed.mean())}/h)" if len(listed) else zone.name)
-    for machine in comparison.result.stays:
+    for machine in comparison.result.machines:
         row, warm_h = comparison.case.zones.index(machine.zone), min(machine.working_from_h, machine.to_h)
         spans = [(machine.from_h, warm_h - machine.from_h), (warm_h, machine.to_h - warm_h)]
         axes.broken_barh(spans, (row - 0.25, 0.5), facecolors=(_COLD, _SPOT if machine.spot else _ON_DEMAND))
@@ -61,10 +61,10 @@ def _draw_zones(axes: Axes, trace: Trace, comparison: Compared, end_h: float) ->
     axes.invert_yaxis()
 
 
-def _draw_progress(axes: Axes, comparison: Compared) -> None:
+def _draw_progress(axes: Axes, comparison: Comparison) -> None:
     case = comparison.case
     hours, done = [0.0], [0.0]
-    for machine in comparison.result.stays:
+    for machine in comparison.result.machines:
         if machine.to_h > machine.working_from_h:
             hours += [machine.working_from_h, machine.to_h]
             done += [done[-1], done[-1] + machine.to_h - machine.working_from_h]

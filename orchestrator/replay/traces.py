@@ -11,8 +11,7 @@ import numpy as np
 
 from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.replay.market import Case, Trace, Zone
-from orchestrator.text.numbers import as_number
-from orchestrator.text.table import read_sheet
+from orchestrator.text.table import parse_number, read_sheet
 
 MAX_BYTES = 200_000_000
 MAX_ZONES_PER_CASE = 100
@@ -39,7 +38,7 @@ class _Row:
         """Returns a cell's number, which must be above zero unless `allow_zero` is set."""
         text = self.text(column)
         try:
-            value = as_number(None, column, text)
+            value = parse_number(None, column, text)
         except ValueError as error:
             raise self.error(f"{error}.") from error
         if not math.isfinite(value):
@@ -62,7 +61,7 @@ def _read_rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
     min_cells = table.columns.index(named[-1]) + 1
     for line, cells in table:
         if len(cells) < min_cells:
-            raise table.misfit(line, cells)
+            raise table.cell_count_error(line, cells)
         yield _Row(f"{path}:{line}", dict(zip(table.columns, map(str.strip, cells), strict=False)))
     if line is None:
         raise InputError(f"{path}:{table.header_line}: there are no rows under the header.")

@@ -7,8 +7,8 @@ import numpy as np
 
 from orchestrator.messages.units import duration, usd
 from orchestrator.report.facts import RunFacts
-from orchestrator.report.plot import Chart, Plot, Scale, Tick, around, scale_from_zero
-from orchestrator.report.series import MAX_POINTS, Column, Series, reduced, without_overlaps
+from orchestrator.report.plot import Chart, Plot, Scale, Tick, scale_around, scale_from_zero
+from orchestrator.report.series import MAX_POINTS, Column, Series, downsample, without_overlaps
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.offers import Offer
@@ -62,7 +62,7 @@ def curves_chart(
     if not (drawn := [curve for _, curve, _ in curves if curve]):
         return None
     means = np.concatenate([curve.mean for curve in drawn])
-    plot = Plot(_step_scale(max(curve.x[-1] for curve in drawn)), around(means, short_number))
+    plot = Plot(_step_scale(max(curve.x[-1] for curve in drawn)), scale_around(means, short_number))
     for style, curve, legend_text in curves:
         plot.line(style, curve.x, curve.mean, legend_text)
         plot.dots(style, curve.x[-1:], curve.mean[-1:])
@@ -72,10 +72,10 @@ def curves_chart(
 def loss_chart(facts: RunFacts) -> Chart | None:
     if not facts.metrics:
         return None
-    loss, evals = (reduced(facts.metrics.step, column) for column in (facts.metrics.loss, facts.metrics.eval_loss))
+    loss, evals = (downsample(facts.metrics.step, column) for column in (facts.metrics.loss, facts.metrics.eval_loss))
     if not loss and not evals:
         return None
-    plot = Plot(_step_axis(facts), around(np.r_[loss.low, loss.high, evals.mean], short_number))
+    plot = Plot(_step_axis(facts), scale_around(np.r_[loss.low, loss.high, evals.mean], short_number))
     preempted_at = np.array(
         [attempt.step for attempt in facts.status.state.attempts if attempt.ended == "preempted"], float
     )
@@ -84,10 +84,10 @@ def loss_chart(facts: RunFacts) -> Chart | None:
         plot.line("eval", evals.x, evals.mean, "held out")
     else:
         plot.dots("eval", evals.x, evals.mean, "held out")
-    plot.rules(
+    plot.vertical_lines(
         "checkpoint", without_overlaps(np.array(facts.checkpoint_steps, float), plot.x.high), 0.035, "checkpoint"
     )
-    plot.rules("lost", without_overlaps(preempted_at, plot.x.high), 1, "preemption")
+    plot.vertical_lines("lost", without_overlaps(preempted_at, plot.x.high), 1, "preemption")
     captions = [f"Mean and range of each {loss.samples_per_point:,} steps."] * (loss.samples_per_point > 1)
     captions += ["Logarithmic scale."] * plot.y.log
     return plot.finish("Loss", "step", _step_readout(loss, "loss {:.4f}"), " ".join(captions))
@@ -167,7 +167,7 @@ def detail_charts(facts: RunFacts) -> Iterator[Chart]:
             ("Throughput, tokens a second", metrics.tokens_per_second, "{:,.0f} tokens/s"),
             ("Learning rate", metrics.learning_rate, "{:.3g}"),
         ):
-            if series := reduced(metrics.step, column):
+            if series := downsample(metrics.step, column):
                 plot = Plot(_step_axis(facts), scale_from_zero(series.high.max(), short_number))
                 plot.series("main", series)
                 yield plot.finish(title, "step", _step_readout(series, value_format))
@@ -184,7 +184,7 @@ def _gpu_chart(
     """Yields the chart of one GPU measure, if it has samples. The line breaks where there was no machine."""
     gaps = np.flatnonzero(np.diff(at) > max(30.0, axis.scale.high * axis.unit_s / MAX_POINTS)) + 1
     parts = [
-        reduced(x, y, max(2, MAX_POINTS * len(x) // len(at)))
+        downsample(x, y, max(2, MAX_POINTS * len(x) // len(at)))
         for x, y in zip(np.split(axis.position(at), gaps), np.split(values, gaps), strict=True)
     ]
     if parts := [part for part in parts if part]:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from orchestrator.evaluation.records import latest_evaluation
-from orchestrator.evaluation.scoring import Scored
-from orchestrator.messages.units import usd, when
+from orchestrator.evaluation.scoring import ScoredEvaluation
+from orchestrator.messages.units import usd, utc_time
 from orchestrator.recipe.keys import differences, value_of
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.report.charts import COLOURS, curves_chart
-from orchestrator.report.series import reduced
+from orchestrator.report.series import downsample
 from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
@@ -26,12 +26,12 @@ def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
     statuses = in_parallel(lambda run: read_status(store, run), runs)
     metrics = in_parallel(lambda run: read_metrics(store, run), runs)
     held_out = [  # Each held-out curve starts with the loss before the first step.
-        reduced(
+        downsample(
             np.r_[0, run_metrics.step], np.r_[status.eval_loss_before or np.nan, run_metrics.eval_loss], max_points=150
         )
         for status, run_metrics in zip(statuses, metrics, strict=True)
     ]
-    training = [reduced(run_metrics.step, run_metrics.loss, max_points=150) for run_metrics in metrics]
+    training = [downsample(run_metrics.step, run_metrics.loss, max_points=150) for run_metrics in metrics]
     charts = [
         curves_chart(title, [(f"c{index}", curves[index], run) for index, run in enumerate(runs)])
         for title, curves in (("Training loss", training), ("Held-out loss", held_out))
@@ -44,7 +44,7 @@ def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
         "state": "",
         "live": not all(status.state.finished for status in statuses),
         "about": [f"{len(runs)} runs"],
-        "written": when(store.now()),
+        "written": utc_time(store.now()),
         "alerts": [] if same_data else ["These runs differ in their data, so their losses may not compare."],
         "tiles": [],
         "runs": runs,
@@ -69,7 +69,8 @@ def _results(store: Store, status: Status) -> dict[str, str]:
     results |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
     if evaluation := latest_evaluation(store, status.spec.name, status.state.result_step or status.state.step):
         results |= {
-            f"{evaluation.order.source}: {name}".lstrip(": "): tuned for name, _, tuned in Scored(evaluation).rows()
+            f"{evaluation.order.source}: {name}".lstrip(": "): tuned
+            for name, _, tuned in ScoredEvaluation(evaluation).rows()
         }
     return results
 

@@ -24,7 +24,7 @@ from orchestrator.report.run_view import run_view
 from orchestrator.report.sweep_view import sweep_view
 from orchestrator.storage.base import Store
 from orchestrator.system.cache import replacing
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 _ASSETS = Path(__file__).with_name("assets")
 _SIGNATURE = b'<meta name="generator" content="orch'
@@ -59,7 +59,7 @@ def render(view: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(usd=usd, plain=plain)
+    environment.filters.update(usd=usd, plain=strip_control_codes)
     style, script = ((_ASSETS / name).read_text(encoding="utf-8") for name in ("report.css", "readout.js"))
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"style": Markup(style), "script": Markup(script), "script_hash": script_hash, "version": __version__}

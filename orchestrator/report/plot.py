@@ -73,7 +73,7 @@ def scale_from_zero(high: float, format_value: Callable[[float], str]) -> Scale:
     return Scale(0, high * 1.08 if high > 0 else 1, format_value)
 
 
-def around(values: ArrayLike, format_value: Callable[[float], str]) -> Scale:
+def scale_around(values: ArrayLike, format_value: Callable[[float], str]) -> Scale:
     """Returns a scale that fits the values. It is logarithmic where a curve's start would flatten the rest of it."""
     low, high = float(np.min(values)), float(np.max(values))
     if low > 0 and high / low > _LOG_ABOVE_RATIO:
@@ -120,7 +120,7 @@ class Plot:
         length = np.multiply(x, 1e-4) if self.x.log else (self.x.high - self.x.low) * 1e-5
         self.segments(f"dot {style}", (x, np.add(x, length)), (y, y), legend_text)
 
-    def rules(self, style: str, x: ArrayLike, height: float, legend_text: str = "") -> None:
+    def vertical_lines(self, style: str, x: ArrayLike, height: float, legend_text: str = "") -> None:
         """Draws vertical lines from the bottom up to the share `height` of the chart."""
         self.segments(style, (x, x), (0, height), legend_text, transform=self._axes.get_xaxis_transform())
 

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestrator.evaluation.scoring import Scored
-from orchestrator.messages.units import duration, usd, when
+from orchestrator.evaluation.scoring import ScoredEvaluation
+from orchestrator.messages.units import duration, usd, utc_time
 from orchestrator.recipe.load import dump_recipe
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
@@ -18,7 +18,7 @@ from orchestrator.runs.records.layout import attempt_number
 ROWS_SHOWN = 200
 _STAGE_NAMES = {
     "starting": "checks and imports",
-    stages.OWN_SETUP: "the recipe's set-up",
+    stages.USER_SETUP: "the recipe's set-up",
     "downloading": "loading model and data",
     "scoring": "scoring pairs with the starting weights",
     stages.FIRST_STEP: "the first step",
@@ -47,10 +47,10 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "about": [
             *describe_recipe(recipe),
             *(f"from {ancestor}" for ancestor in facts.ancestors),
-            f"launched {when(status.spec.created_at)}",
+            f"launched {utc_time(status.spec.created_at)}",
             *group,
         ],
-        "written": when(status.at),
+        "written": utc_time(status.at),
         "alerts": list(_alerts(facts)),
         "tiles": list(_tiles(facts, bill)),
         "loss": charts.loss_chart(facts),
@@ -61,7 +61,7 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "stages": _stages(facts),
         "attempts": list(_attempts(facts)),
         "attempt_count": len(status.state.attempts),
-        "events": [(when(event.at), str(event.notice)) for event in facts.events if event.text][-ROWS_SHOWN:],
+        "events": [(utc_time(event.at), str(event.notice)) for event in facts.events if event.text][-ROWS_SHOWN:],
         "log": "\n".join(facts.log_tail),
         "recipe": shareable_recipe(recipe),
         "recipes": [recipe],
@@ -97,8 +97,8 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     if (held_out := status.eval_loss) is not None:
         before = status.eval_loss_before
         yield Tile("Held-out loss", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
-    if (evaluation := facts.evaluation) and (score := Scored(evaluation).score(evaluation.tuned)):
-        base, (low, high) = Scored(evaluation).score(evaluation.base), score.interval
+    if (evaluation := facts.evaluation) and (score := ScoredEvaluation(evaluation).score(evaluation.tuned)):
+        base, (low, high) = ScoredEvaluation(evaluation).score(evaluation.base), score.interval
         yield Tile(
             "Score",
             f"{score.value:.0%}",

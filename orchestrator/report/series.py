@@ -25,7 +25,7 @@ class Series:
         return len(self.x)
 
 
-def reduced(x: NDArray[Any], y: Column, max_points: int = MAX_POINTS) -> Series:
+def downsample(x: NDArray[Any], y: Column, max_points: int = MAX_POINTS) -> Series:
     """Returns at most `max_points` points, for `x` in ascending order. Samples that are not finite are left out."""
     known = np.isfinite(y) & np.isfinite(x)
     x, y = x[known].astype(np.float64), np.clip(y[known], -1e100, 1e100)

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.experiments.sweep.records import Sweep, SweepKeys
+from orchestrator.experiments.sweep.records import Sweep
 from orchestrator.experiments.sweep.results import TrialResult, load_trials, winner
-from orchestrator.messages.units import usd, when
+from orchestrator.messages.units import usd, utc_time
 from orchestrator.report.charts import COLOURS, curves_chart, short_number
-from orchestrator.report.plot import Chart, Plot, Scale, around
+from orchestrator.report.plot import Chart, Plot, Scale, scale_around
 from orchestrator.report.run_view import Tile, describe_recipe, shareable_recipe
-from orchestrator.report.series import reduced
+from orchestrator.report.series import downsample
 from orchestrator.runs import lease
+from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.storage.base import Store
 
 _LIVE_STATES = ("pending", "running", "recovering")
@@ -30,7 +31,7 @@ def sweep_view(store: Store, sweep: Sweep) -> dict[str, Any]:
         "state": "running" if live else "stopped" if unfinished else "succeeded" if best else "failed",
         "live": bool(live),
         "about": [f"a sweep of {len(trials):,} trials", *describe_recipe(sweep.recipe)],
-        "written": when(now),
+        "written": utc_time(now),
         "alerts": [f"{trial.run}: {trial.message}" for trial in trials if trial.state == "failed"][:3],
         "tiles": list(_tiles(sweep, trials)),
         "curves": _curves_chart(sweep, trials),
@@ -63,7 +64,7 @@ def _tiles(sweep: Sweep, trials: Sequence[TrialResult]) -> Iterator[Tile]:
 
 def _curves_chart(sweep: Sweep, trials: Sequence[TrialResult]) -> Chart | None:
     tables = (np.array(sorted(trial.curve.items()), float).reshape(-1, 2) for trial in trials)
-    curves = [reduced(table[:, 0], table[:, 1], max_points=100) for table in tables]
+    curves = [downsample(table[:, 0], table[:, 1], max_points=100) for table in tables]
     if not curves:
         return None
     readout = [
@@ -86,11 +87,11 @@ def _effect_chart(key: str, trials: Sequence[TrialResult]) -> Chart | None:
         return None
     try:
         positions = {choice: float(choice) for choice in choices}
-        x = around(np.asarray_chkfinite(list(positions.values())), short_number)
+        x = scale_around(np.asarray_chkfinite(list(positions.values())), short_number)
     except ValueError:
         positions = {choice: float(index) for index, choice in enumerate(choices)}
         x = Scale(-0.5, len(choices) - 0.5, lambda position: f"{choices[round(position)]:.12}", integer_ticks=True)
-    plot = Plot(x, around(np.array([loss for _, _, loss in known]), short_number))
+    plot = Plot(x, scale_around(np.array([loss for _, _, loss in known]), short_number))
     for rank, value, loss in reversed(known):
         plot.dots(_colour(rank), positions[value], loss)
     lowest = {value: min(loss for _, other, loss in known if other == value) for value in choices}

@@ -20,12 +20,12 @@ class Timeline:
         self._store, self._run = store, run
         self._seq, self._log_key = 0, ""
 
-    def going_on(self) -> bool:
+    def is_active(self) -> bool:
         """Returns whether more text may come, because a supervisor or a worker is still active."""
         status = read_status(self._store, self._run)
         return status.supervised or status.silent_s < _WORKER_SILENT_S
 
-    def read_on(self) -> Iterator[str]:
+    def read_new(self) -> Iterator[str]:
         """Yields the text that has been added since the last call."""
         events = read_events(self._store, self._run, self._seq)
         self._seq = events[-1].seq if events else self._seq

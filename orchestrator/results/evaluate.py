@@ -5,18 +5,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from orchestrator.data.reader import PackedData
-from orchestrator.data.tokenizer import ModelTokenizer
-from orchestrator.evaluation.prompts import order_folder, order_for, without_trained
+from orchestrator.data.prepared.reader import PackedData
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.evaluation.prompts import build_request, without_trained, write_request
 from orchestrator.evaluation.records import (
-    ORDER_FILE,
-    EvalOrder,
+    REQUEST_FILE,
+    EvalRequest,
     Evaluation,
     evaluation_key,
     held_out_loss,
     latest_evaluation,
 )
-from orchestrator.evaluation.scoring import Scored
+from orchestrator.evaluation.scoring import ScoredEvaluation
 from orchestrator.launch.inference import InferenceRequest, plan_inference, source_of
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
@@ -49,12 +49,12 @@ class RunEvaluation:
         self._has_new_settings = len(sets) > len(metric_sets)
         self.order = self._prompts_and_settings(sets if self._has_new_settings else ())
 
-    def found(self) -> Evaluation | None:
+    def find_stored(self) -> Evaluation | None:
         """Returns the stored evaluation that answers the request, with the requested metric, or None."""
         store, run, step = self.store, self.run, self.result.step
         if self._has_new_settings and self.order:
             evaluation, metric = (
-                codec.read_if_whole(store, evaluation_key(run, step, self.order), Evaluation),
+                codec.read_if_intact(store, evaluation_key(run, step, self.order), Evaluation),
                 self.order.metric,
             )
             # An evaluation made in 4 bits does not count, so that an explicit request gets one in 16 bits.
@@ -74,9 +74,9 @@ class RunEvaluation:
         request = InferenceRequest(
             EvaluateJob(model=source_of(self.result), runs_benchmarks=bool(self.order.tasks)),
             evaluation_hours(self.result.spec, self.order),
-            {"order": ORDER_FILE},
+            {"order": REQUEST_FILE},
             needs_base=not self.result.spec.recipe.training.from_scratch,
-            folders={"workdir": order_folder(self.order)},
+            folders={"workdir": write_request(self.order)},
         )
         return plan_inference(self.store, self.result, request, options, sets)
 
@@ -85,7 +85,7 @@ class RunEvaluation:
         return read_status(self.store, self.run).eval_loss_before, held_out_loss(self.store, self.run, self.result.step)
 
     def to_json(self, evaluation: Evaluation | None) -> dict[str, Any]:
-        scored, sides = evaluation and Scored(evaluation), {}
+        scored, sides = evaluation and ScoredEvaluation(evaluation), {}
         for side, held_out in zip(("base", "tuned"), self.held_out(), strict=True):
             figures = (
                 scored.side_json(getattr(evaluation, side))
@@ -104,11 +104,11 @@ class RunEvaluation:
             "samples": scored.samples_json() if scored else [],
         }
 
-    def _prompts_and_settings(self, sets: Sequence[str]) -> EvalOrder | None:
+    def _prompts_and_settings(self, sets: Sequence[str]) -> EvalRequest | None:
         """Returns the prompts and settings to evaluate: those stored at the launch, unless `sets` change them."""
         spec, stored = self.result.spec, None
         if "eval" in spec.uploads:  # The prompts' file may not be on this computer.
-            stored = codec.read(self.store, spec.uploads["eval"] + ORDER_FILE, EvalOrder)
+            stored = codec.read(self.store, spec.uploads["eval"] + REQUEST_FILE, EvalRequest)
         if not sets:
             return stored
         if not (
@@ -123,6 +123,6 @@ class RunEvaluation:
         assert spec.data
         with TemporaryDirectory() as scratch:
             data = PackedData(self.store, spec.data, Path(scratch))
-            order = order_for(settings, ModelTokenizer(self.run, data.tokenizer_files()))
+            order = build_request(settings, ModelTokenizer(self.run, data.tokenizer_files()))
             can_search = order.prompts and spec.data.tokens <= _MAX_TOKENS_SEARCHED
-            return without_trained(order, data.every_trained()) if can_search else order
+            return without_trained(order, data.training_sequences()) if can_search else order

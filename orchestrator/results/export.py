@@ -15,14 +15,14 @@ from orchestrator.checkpoints.integrity import read_file
 from orchestrator.checkpoints.manifest import Damaged, Manifest
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.checkpoints.script_files import download_folder
-from orchestrator.lineage.export_formats import ExportFormat, default_format, format_named
 from orchestrator.lineage.results import best_result_step, has_stored_base
 from orchestrator.messages.errors import InputError, OrchError, require_extra
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.models.config import quantisation
+from orchestrator.models.export_formats import ExportFormat, default_format, format_named
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.results.model_card import model_card
-from orchestrator.results.staging import DISK_FULL_ERRNOS, staged
+from orchestrator.results.staging import DISK_FULL_ERRNOS, staging_folder
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records.layout import RunKeys
@@ -30,7 +30,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
-from orchestrator.storage.folder_sync import CARD, checksums_match, folder_bytes
+from orchestrator.storage.folder_sync import MODEL_CARD, checksums_match, folder_bytes
 from orchestrator.system.cache import replacing
 
 
@@ -67,7 +67,7 @@ def export_run(
     if spec.job.result is ResultKind.MODEL and spec.data and spec.recipe.data:
         try:
             card = model_card(store, run, exported.step, export_format, name=name or folder.name or ".")
-            with replacing(folder / CARD) as partial:
+            with replacing(folder / MODEL_CARD) as partial:
                 partial.write_text(card, encoding="utf-8", errors="replace")
         except (OrchError, OSError) as error:
             warn(f"The export has no model card: {error}")
@@ -135,7 +135,7 @@ def _export(
         progress("Downloading the final model")
         if exported := _copy_output(store, spec, delivered, folder, warn, must_be_whole=step is not None):
             return exported
-    with staged(folder) as staging:
+    with staging_folder(folder) as staging:
         manifest = choose_checkpoint(store, run, best_result_step(state) if step is None else step)
         if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
             warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
@@ -169,9 +169,9 @@ def _copy_output(
 ) -> Exported | None:
     """Copies an attempt's output into the folder. Returns None if a checkpoint must be exported instead."""
     run, is_from_command = spec.name, spec.job.result is not ResultKind.MODEL
-    with staged(folder) as staging:
+    with staging_folder(folder) as staging:
         download = get_output(store, RunKeys(run).attempt(attempt.id), staging, warn)
-        damaged_names = some(download.damaged, 20)
+        damaged_names = list_some(download.damaged, 20)
         usable = download.found and (
             not (damaged_names and must_be_whole) if is_from_command else checksums_match(staging)
         )

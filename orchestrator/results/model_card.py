@@ -6,11 +6,11 @@ import yaml
 
 from orchestrator import __version__
 from orchestrator.evaluation.records import held_out_loss, latest_evaluation
-from orchestrator.evaluation.scoring import Scored
+from orchestrator.evaluation.scoring import ScoredEvaluation
 from orchestrator.files import hub
 from orchestrator.lineage.dependants import ancestors
-from orchestrator.lineage.export_formats import ExportFormat
 from orchestrator.messages.units import usd
+from orchestrator.models.export_formats import ExportFormat
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.status import Status, read_status
@@ -29,8 +29,8 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
     metadata = {
         "library_name": export_format.card.library,
         "pipeline_tag": "text-generation",
-        "base_model": base if hub.is_remote(base) and not recipe.training.from_scratch else None,
-        "datasets": [source for source in sources if hub.is_remote(source)],
+        "base_model": base if hub.is_hub_id(base) and not recipe.training.from_scratch else None,
+        "datasets": [source for source in sources if hub.is_hub_id(source)],
         "tags": ["orch", *recipe.training.name.split()],
     }
     machines = dict.fromkeys(
@@ -40,7 +40,7 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
     )
     facts = {
         "architecture of" if recipe.training.from_scratch else "base": _public_name(base)
-        if hub.is_remote(base) or not recipe.start.parent
+        if hub.is_hub_id(base) or not recipe.start.parent
         else None,
         "goes on from": ", which goes on from ".join(ancestors(store, spec)),
         "method": recipe.training.name + (", merged" if export_format.needs_merge(recipe.training) else ""),
@@ -64,12 +64,14 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
 
 def _scores_section(store: Store, status: Status, step: int) -> list[str]:
     evaluation = latest_evaluation(store, status.spec.name, step)
-    rows = Scored(evaluation).rows() if evaluation else []
+    rows = ScoredEvaluation(evaluation).rows() if evaluation else []
     if (after := held_out_loss(store, status.spec.name, step)) is not None:
         before = "" if status.eval_loss_before is None else f"{status.eval_loss_before:.4f}"
         rows.append(("held-out loss", before, f"{after:.4f}"))
     verdict = (
-        [f"On {evaluation.order.source}. {text}\n"] if evaluation and (text := Scored(evaluation).verdict()) else []
+        [f"On {evaluation.order.source}. {text}\n"]
+        if evaluation and (text := ScoredEvaluation(evaluation).verdict())
+        else []
     )
     return ["## Scores\n", _table(("", "before", "after"), rows), *verdict] if rows else []
 
@@ -85,7 +87,7 @@ def _settings_yaml(recipe: Recipe) -> str:
 
 def _public_name(location: str) -> str:
     """Returns a hub id as it is, and only the last part of a path or a bucket's URL."""
-    return location if hub.is_remote(location) else os.path.basename(location.rstrip("/"))
+    return location if hub.is_hub_id(location) else os.path.basename(location.rstrip("/"))
 
 
 def _as_yaml(settings: object) -> str:

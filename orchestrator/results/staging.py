@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.storage.base import StoreError
-from orchestrator.storage.folder_sync import is_litter
+from orchestrator.storage.folder_sync import is_junk_file
 
 STAGING_PREFIX = ".orch-export-"
 DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -20,7 +20,7 @@ _LOCK = "lock"
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staging_folder(folder: Path) -> Iterator[Path]:
     """Yields a staging path for the block to create and fill. Its contents move to `folder` if the block succeeds."""
     existed = os.path.lexists(folder)
     try:
@@ -74,6 +74,6 @@ def _require_empty(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a new or empty folder.")
     if folder.exists() and not all(
-        path.name.startswith(STAGING_PREFIX) or is_litter(path.name) for path in folder.iterdir()
+        path.name.startswith(STAGING_PREFIX) or is_junk_file(path.name) for path in folder.iterdir()
     ):
         raise InputError(f"{folder} is not empty, and orch overwrites nothing. Name a new or empty folder.")

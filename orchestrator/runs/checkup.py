@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.runs.records.codec import Value
 
-VARIABLE = "ORCH_CHECKUP"
+ENV_VARIABLE = "ORCH_CHECKUP"
 _LINE_PREFIX = "Checkup: "
 
 
@@ -22,12 +22,12 @@ class Check(Value):
 _CHECKS = TypeAdapter(list[Check])
 
 
-def as_line(checks: list[Check]) -> str:
+def to_log_line(checks: list[Check]) -> str:
     """Returns the log line that reports these results."""
     return _LINE_PREFIX + _CHECKS.dump_json(checks, exclude_defaults=True).decode()
 
 
-def in_log(lines: Iterable[str]) -> list[Check]:
+def from_log(lines: Iterable[str]) -> list[Check]:
     """Returns the results that a log reports, or none if it has no such line."""
     checks_json = next((line.partition(_LINE_PREFIX)[2] for line in lines if _LINE_PREFIX in line), "[]")
     return _CHECKS.validate_json(checks_json)

@@ -8,9 +8,9 @@ from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.messages.notices import Notice
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import NAME
-from orchestrator.runs.lease import Lease, Supervised
+from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records import codec, layout
-from orchestrator.runs.records.identity import RunDeleted, find_run_uid, find_spec, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, find_run_uid, find_spec, may_be_same_run
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import AttemptSpec
@@ -81,7 +81,7 @@ def read_events(store: Store, run: str, after_seq: int = 0, run_uid: str | None 
     # A listing is not atomic, so a gap may only be an event that was written meanwhile.
     if keys and max(keys) - after_seq > len(keys):
         keys = _event_keys(store, run, after_seq, run_uid)
-    stored = in_parallel(lambda key: codec.read_if_whole(store, key, Event), keys.values())
+    stored = in_parallel(lambda key: codec.read_if_intact(store, key, Event), keys.values())
     events: list[Event] = []
     for seq, event in zip(keys, stored, strict=True):
         last_seq = events[-1].seq if events else after_seq
@@ -101,7 +101,7 @@ def _event_keys(store: Store, run: str, after_seq: int, run_uid: str | None) -> 
     folder = RunKeys(run).events
     entries = store.list(folder, f"{folder}{after_seq + 1:08d}")
     names = ((_EVENT_NAME.fullmatch(entry.key.removeprefix(folder)), entry.key) for entry in entries)
-    return {int(name[1]): key for name, key in names if name and may_be_same(name[2], run_uid)}
+    return {int(name[1]): key for name, key in names if name and may_be_same_run(name[2], run_uid)}
 
 
 def load_state(store: Store, run: str, run_uid: str | None = None) -> RunState:
@@ -111,8 +111,8 @@ def load_state(store: Store, run: str, run_uid: str | None = None) -> RunState:
 def _load_state_and_new_events(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[Event]]:
     """Returns the run's state, and the events that had to be applied because the summary lacked them."""
     run_uid = run_uid or find_run_uid(store, run)
-    state = codec.read_if_whole(store, RunKeys(run).summary, RunState)
-    if state is None or not may_be_same(state.run_uid, run_uid):
+    state = codec.read_if_intact(store, RunKeys(run).summary, RunState)
+    if state is None or not may_be_same_run(state.run_uid, run_uid):
         state = RunState(run=run)
     state = state.replace(run_uid=run_uid or state.run_uid)
     events = read_events(store, run, state.seq, state.run_uid)
@@ -124,14 +124,14 @@ def unrecorded_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
     recorded_ids, standby_ids = {attempt.id for attempt in state.attempts}, {standby.id for standby in state.standbys}
 
     def spec_of(keys: AttemptKeys) -> AttemptSpec | None:
-        spec = codec.read_if_whole(store, keys.spec, AttemptSpec)
-        return spec if spec or keys.attempt in standby_ids else codec.read_if_whole(store, keys.standby, AttemptSpec)
+        spec = codec.read_if_intact(store, keys.spec, AttemptSpec)
+        return spec if spec or keys.attempt in standby_ids else codec.read_if_intact(store, keys.standby, AttemptSpec)
 
     unrecorded_ids = (
         attempt_id for attempt_id in layout.attempt_ids(store, state.run) if attempt_id not in recorded_ids
     )
     specs = (spec_of(AttemptKeys(state.run, attempt_id)) for attempt_id in unrecorded_ids)
-    return [spec for spec in specs if spec and may_be_same(spec.run_uid, state.run_uid)]
+    return [spec for spec in specs if spec and may_be_same_run(spec.run_uid, state.run_uid)]
 
 
 def may_lack_machines(store: Store, state: RunState) -> bool:
@@ -167,7 +167,7 @@ class Journal:
     def record(self, event: Event) -> None:
         """Stores an event and applies it. The state changes only once the store has the event."""
         store, keys = self.lease.store, RunKeys(self.lease.run)
-        self.lease.keep()
+        self.lease.renew_if_due()
         self._check_no_successor_wrote()
         if self._inherited_event:
             self._write(self._inherited_event)
@@ -179,7 +179,7 @@ class Journal:
         summary_is_due = self.state.seq - self._summary_seq > len(self.state.attempts) // _ATTEMPTS_PER_SKIPPED_SUMMARY
         if summary_is_due or self.state.finished or event.resumed:
             with suppress(StoreError):  # Readers apply whatever events the summary lacks.
-                self.lease.keep()
+                self.lease.renew_if_due()
                 codec.write(store, keys.summary, self.state)
                 self._summary_seq = self.state.seq
 
@@ -197,7 +197,7 @@ class Journal:
         if lapses > self._lapses:
             later = _event_keys(lease.store, lease.run, self.state.seq, self.state.run_uid)
             if any(key > self._key(seq) for seq, key in later.items()):
-                raise Supervised(lease.run)
+                raise AlreadySupervised(lease.run)
             self._lapses = lapses
 
     def _key(self, seq: int) -> str:
@@ -209,7 +209,7 @@ class Journal:
         codec.write(store, key, event)
         try:
             with suppress(StoreError):
-                self.lease.keep()
+                self.lease.renew_if_due()
         except RunDeleted:  # The run was deleted while this computer slept in the middle of the write.
             with suppress(StoreError):
                 store.delete([key])

@@ -19,10 +19,10 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import stored_as
-from orchestrator.runs.records.identity import RunDeleted, check_run_uid, find_run_uid, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, check_run_uid, find_run_uid, may_be_same_run
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import WRITE_GAP_S, Entry, Store, StoreError, StoreFull
-from orchestrator.system.processes import process_of, start_of
+from orchestrator.system.processes import find_process, process_start_time
 
 TTL_S = 30.0
 _RENEWALS_PER_TTL = 3
@@ -47,11 +47,11 @@ class Holder(codec.Record):
 
     def _process_ended(self) -> bool:
         with suppress(psutil.AccessDenied):  # Another user's process cannot be inspected, and counts as alive.
-            return self.host == socket.gethostname() and not process_of(self.pid, self.process_started_at)
+            return self.host == socket.gethostname() and not find_process(self.pid, self.process_started_at)
         return False
 
 
-class Supervised(OrchError):
+class AlreadySupervised(OrchError):
     """Another supervisor has the run."""
 
     def __init__(self, run: str, claim: Holder | None = None) -> None:
@@ -104,7 +104,7 @@ class Lease:
         self._ttl_s, self._deleting = ttl_s, deleting
         self._key = ""
         self._renewed_at = 0.0
-        self._started_at = start_of(psutil.Process())
+        self._started_at = process_start_time(psutil.Process())
 
     def __enter__(self) -> "Lease":
         self.run_uid = find_run_uid(self.store, self.run)
@@ -120,7 +120,7 @@ class Lease:
                 return self
             self.store.delete([self._key])
             self.clock.sleep(int(token, 16) % 1000 / 1000)
-        raise Supervised(self.run)
+        raise AlreadySupervised(self.run)
 
     def __exit__(self, *_: object) -> None:
         with suppress(StoreError, RunDeleted):  # A claim that cannot be released expires by itself.
@@ -129,7 +129,7 @@ class Lease:
             if self._key:
                 self._write(released=True)
 
-    def keep(self) -> None:
+    def renew_if_due(self) -> None:
         """Calls `recheck` if a renewal is due. It is cheap enough to call before every write."""
         if not self._is_fresh(self._ttl_s / _RENEWALS_PER_TTL):
             self.recheck()
@@ -151,7 +151,7 @@ class Lease:
                 if entry.key != self._key and (epoch > self.epoch or missing or lapsed):
                     self._check_rival(entry, is_later=epoch > self.epoch or missing)
             if lapsed and missing:
-                raise Supervised(self.run)
+                raise AlreadySupervised(self.run)
             if not missing and self._is_fresh(min(WRITE_GAP_S, self._ttl_s / 10)):
                 return
             self._write()
@@ -162,8 +162,8 @@ class Lease:
     def _check_rival(self, entry: Entry, *, is_later: bool) -> None:
         rival = _read_claim(self.store, entry)
         alive = rival is not None and rival.alive(self.clock.now())
-        if (is_later or alive) and may_be_same(self.run_uid, rival.run_uid if rival else None):
-            raise Supervised(self.run, rival if alive else None)
+        if (is_later or alive) and may_be_same_run(self.run_uid, rival.run_uid if rival else None):
+            raise AlreadySupervised(self.run, rival if alive else None)
 
     def _is_fresh(self, within_s: float) -> bool:
         return abs(self.clock.now() - self._renewed_at) < within_s
@@ -190,7 +190,7 @@ class Lease:
             claims = _list_claims(self.store, self.run)
             claim = _held_claim(self.store, claims, self.clock.now())
             if claim and seen_claim and claim != seen_claim:
-                raise Supervised(self.run, claim)
+                raise AlreadySupervised(self.run, claim)
             # The wait is timed from the first sight of the claim, since this computer may have slept before that.
             if claim is None or self.clock.now() - first_seen_at > claim.ttl_s:
                 return max(claims.values(), default=0)

@@ -7,7 +7,7 @@ import socket
 _MAX_NAME_CHARS = 100
 
 
-def this_person() -> str:
+def current_user() -> str:
     """Returns ORCH_USER, or else login@host. The host is added because many people log in as `ubuntu` or `root`."""
     if named := " ".join(os.environ.get("ORCH_USER", "").split()):
         return named.encode(errors="replace").decode()[:_MAX_NAME_CHARS]

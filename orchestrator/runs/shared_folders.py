@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from orchestrator.runs import lease
 from orchestrator.runs.clock import Clock
-from orchestrator.runs.lease import Supervised
+from orchestrator.runs.lease import AlreadySupervised
 from orchestrator.runs.records import layout
 from orchestrator.storage.base import Store
 
@@ -19,7 +19,7 @@ GRACE_S = 24 * 3600  # A launch has this long to store the run that uses the fol
 _KEYS_PER_DELETION = 1000
 
 
-def share(store: Store, prefixes: Collection[str], send: Callable[[], None]) -> None:
+def upload_protected(store: Store, prefixes: Collection[str], send: Callable[[], None]) -> None:
     """Marks shared folders as in use, waits for any `gc` to end, and calls `send` to upload what they lack.
 
     Once this returns, their contents are safe from `gc` for hours at least.
@@ -29,12 +29,12 @@ def share(store: Store, prefixes: Collection[str], send: Callable[[], None]) -> 
         marked_at = store.now()
         for prefix in prefixes:
             store.put(_mark_key(prefix), b"")
-        while prefixes and lease.holder(store, layout.COLLECTOR, store.now()):
+        while prefixes and lease.holder(store, layout.GC_LEASE, store.now()):
             Clock().sleep(0.5)
         send()
 
 
-def unused(store: Store, used: Collection[str]) -> dict[str, int]:
+def unused_folders(store: Store, used: Collection[str]) -> dict[str, int]:
     """Returns the bytes of each shared folder that is not in `used`, and was neither marked nor written lately."""
     cutoff, marks = store.now() - GRACE_S, _recent_marks(store)
     prefixes = [f"{parent}{name}/" for parent in (layout.DATA, layout.UPLOADS) for name in store.folders(parent)]
@@ -48,7 +48,7 @@ def unused(store: Store, used: Collection[str]) -> dict[str, int]:
     }
 
 
-def remove(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Collection[str]]) -> set[str]:
+def remove_unused(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Collection[str]]) -> set[str]:
     """Deletes the folders in `prefixes` that `find_unused` still names once `gc` holds its lease.
 
     Returns the folders that were deleted completely.
@@ -56,11 +56,11 @@ def remove(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Coll
     removed = set[str]()
     with ExitStack() as stack:
         try:
-            renew_lease = stack.enter_context(lease.held_for_deleting(store, layout.COLLECTOR))
-        except Supervised:
+            renew_lease = stack.enter_context(lease.held_for_deleting(store, layout.GC_LEASE))
+        except AlreadySupervised:
             return removed  # Another `gc` is running.
         for prefix in set(prefixes) & set(find_unused()):
-            for keys in deletions(store, prefix):
+            for keys in deletion_batches(store, prefix):
                 renew_lease()  # The lease lapses while this computer sleeps, and a launch then does not wait for `gc`.
                 if _mark_key(prefix) in _recent_marks(store):
                     break
@@ -70,7 +70,7 @@ def remove(store: Store, prefixes: Iterable[str], find_unused: Callable[[], Coll
     return removed
 
 
-def deletions(store: Store, prefix: str) -> list[list[str]]:
+def deletion_batches(store: Store, prefix: str) -> list[list[str]]:
     """Returns a folder's keys in batches to delete. JSON comes first, since a manifest must not outlive its data."""
     keys = [entry.key for entry in store.list(prefix)]
     groups = [key for key in keys if key.endswith(".json")], [key for key in keys if not key.endswith(".json")]
@@ -82,8 +82,8 @@ def deletions(store: Store, prefix: str) -> list[list[str]]:
 
 
 def _recent_marks(store: Store) -> set[str]:
-    return {entry.key for entry in store.list(layout.WANTED) if entry.modified_at >= store.now() - GRACE_S}
+    return {entry.key for entry in store.list(layout.IN_USE_MARKS) if entry.modified_at >= store.now() - GRACE_S}
 
 
 def _mark_key(prefix: str) -> str:
-    return layout.WANTED + prefix.strip("_/")
+    return layout.IN_USE_MARKS + prefix.strip("_/")

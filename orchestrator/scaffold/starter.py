@@ -68,7 +68,7 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
 
 def location_for_recipe(recipe: Path, location: str) -> str:
     """Returns a location as the recipe should name it: relative if it is near, so both can be moved together."""
-    if "://" in location or hub.is_remote(location):
+    if "://" in location or hub.is_hub_id(location):
         return location
     try:
         relative = Path(os.path.relpath(location, recipe.resolve().parent)).as_posix()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLES = ("ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "ORCH_STORE_SESSION_TOKEN")
 
 
-def describe(store: Store) -> StoreSite:
+def locate_store(store: Store) -> StoreSite:
     """Returns the store's service, region and endpoint.
 
     At AWS this makes one request for the bucket's region. The region is None if that request gets no answer.
@@ -28,7 +28,7 @@ def describe(store: Store) -> StoreSite:
 
 def address_env(bucket: "S3Store") -> dict[str, str]:
     """Returns the variables with which `open_store` finds this bucket on another machine. None of them is secret."""
-    site = describe(bucket)
+    site = locate_store(bucket)
     env = {"ORCH_STORE_REGION": site.region or bucket.client.meta.region_name}
     return env if site.kind == "s3" or not site.endpoint else env | {"ORCH_STORE_ENDPOINT": site.endpoint}
 
@@ -39,7 +39,7 @@ def key_env(key: Key) -> dict[str, str]:
     return {name: value for name, value in zip(_KEY_VARIABLES, values, strict=True) if value}
 
 
-def own_key(bucket: "S3Store") -> Key:
+def current_key(bucket: "S3Store") -> Key:
     """Returns the key with which this computer opens the bucket at present."""
     if (credentials := bucket.credentials()) is None:
         raise StoreDenied(f"No credentials for {bucket.url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")

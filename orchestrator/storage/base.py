@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     version: str  # This opaque value changes whenever the content does.
 
 
-class Unfinished(NamedTuple):
+class UnfinishedUpload(NamedTuple):
     """A write that has begun and not ended. Listings do not show it, but it takes space until it is aborted."""
 
     key: str
@@ -122,11 +122,11 @@ class Store(ABC):
             stream.seek(start)
             yield stream
 
-    def unfinished(self, prefix: str) -> Sequence[Unfinished]:
+    def unfinished(self, prefix: str) -> Sequence[UnfinishedUpload]:
         """Returns the writes under a folder that are still going on, or whose writer was killed."""
         return []
 
-    def abort(self, uploads: Iterable[Unfinished]) -> None:
+    def abort(self, uploads: Iterable[UnfinishedUpload]) -> None:
         """Frees the space that unfinished writes take. A write that has ended in the meantime is not an error."""
         return
 

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 _JUMP_S = 1.0
 
 
-class Skew:
+class ClockSkew:
     """Holds the estimate, `ahead_s`.
 
     The estimate starts at zero and moves only as far as a timestamp proves it wrong, so a clock that is right is never
@@ -22,17 +22,17 @@ class Skew:
         # set, or when this computer sleeps.
         self._booted_at: float | None = None
 
-    def saw(self, timestamp: float, asked_at: float, resolution_s: float) -> None:
+    def observe(self, timestamp: float, asked_at: float, resolution_s: float) -> None:
         """Updates the estimate from a timestamp that the other clock made between `asked_at` and now.
 
         The timestamp may have been rounded down by as much as `resolution_s`.
         """
         self.ahead_s = min(max(self.ahead_s, timestamp - self._now()), timestamp + resolution_s - asked_at)
 
-    def saw_http_date(self, date: str | None, asked_at: float) -> None:
+    def observe_http_date(self, date: str | None, asked_at: float) -> None:
         """Updates the estimate from a reply's Date header. A missing or malformed header is ignored."""
         with suppress(ValueError, TypeError):
-            self.saw(parsedate_to_datetime(date or "").timestamp(), asked_at, 1.0)
+            self.observe(parsedate_to_datetime(date or "").timestamp(), asked_at, 1.0)
 
     def needs_sample(self) -> bool:
         """Returns True on the first call, and once after each jump of this computer's clock."""

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from orchestrator.storage import permissions
-from orchestrator.storage.base import Entry, Missing, Store, Unfinished, check_key, disk_errors
-from orchestrator.storage.clock_skew import Skew
-from orchestrator.system.cache import PARTIAL, replacing
+from orchestrator.storage.base import Entry, Missing, Store, UnfinishedUpload, check_key, disk_errors
+from orchestrator.storage.clock_skew import ClockSkew
+from orchestrator.system.cache import PARTIAL_SUFFIX, replacing
 
 _CREATE_TRIES = 100
 _STAMP_RESOLUTION_S = 2.0  # FAT has the coarsest timestamps of any file system.
@@ -25,7 +25,7 @@ class FolderStore(Store):
     def __init__(self, folder: str | Path) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(folder)))
         self.url = str(self._root)
-        self._skew = Skew()
+        self._skew = ClockSkew()
         self._mode = 0o666  # New files get this mode, less what the umask or the folder's default ACL removes.
 
     def instance_id(self, entry: Entry) -> str:
@@ -46,8 +46,8 @@ class FolderStore(Store):
         """Returns the file system's time, since a network drive stamps its files by its server's clock."""
         if self._skew.needs_sample():
             asked_at = time.time()
-            with suppress(OSError), tempfile.TemporaryFile(dir=self._root, suffix=PARTIAL) as file:
-                self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
+            with suppress(OSError), tempfile.TemporaryFile(dir=self._root, suffix=PARTIAL_SUFFIX) as file:
+                self._skew.observe(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
         return time.time() + self._skew.ahead_s
 
     def put(self, key: str, data: bytes | memoryview) -> None:
@@ -71,7 +71,7 @@ class FolderStore(Store):
 
     def list(self, prefix: str, after: str = "") -> Sequence[Entry]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
-            return sorted(entry for entry in self._walk(prefix, after) if not entry.key.endswith(PARTIAL))
+            return sorted(entry for entry in self._walk(prefix, after) if not entry.key.endswith(PARTIAL_SUFFIX))
 
     def folders(self, prefix: str) -> Sequence[str]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
@@ -80,7 +80,7 @@ class FolderStore(Store):
                 for child in self._scan(prefix)
                 # As in a bucket, a folder exists only while it holds a finished write.
                 if child.is_dir()
-                and any(not entry.key.endswith(PARTIAL) for entry in self._walk(f"{prefix}{child.name}/"))
+                and any(not entry.key.endswith(PARTIAL_SUFFIX) for entry in self._walk(f"{prefix}{child.name}/"))
             )
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -97,15 +97,15 @@ class FolderStore(Store):
                 for folder in folders:
                     folder.rmdir()
 
-    def unfinished(self, prefix: str) -> Sequence[Unfinished]:
+    def unfinished(self, prefix: str) -> Sequence[UnfinishedUpload]:
         with disk_errors(self._root / check_key(prefix, folder=True)):
             return sorted(
-                Unfinished(entry.key, entry.size, entry.key)
+                UnfinishedUpload(entry.key, entry.size, entry.key)
                 for entry in self._walk(prefix)
-                if entry.key.endswith(PARTIAL)
+                if entry.key.endswith(PARTIAL_SUFFIX)
             )
 
-    def abort(self, uploads: Iterable[Unfinished]) -> None:
+    def abort(self, uploads: Iterable[UnfinishedUpload]) -> None:
         self.delete(upload.upload_id for upload in uploads)
 
     def _scan(self, prefix: str) -> Sequence[os.DirEntry[str]]:
@@ -135,7 +135,7 @@ class FolderStore(Store):
     def _open_for_writing(self, key: str) -> Iterator[BinaryIO]:
         path, asked_at = self._root / check_key(key), time.time()
         with disk_errors(path), replacing(path) as partial, _create(partial, self._mode) as file:
-            self._skew.saw(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
+            self._skew.observe(os.fstat(file.fileno()).st_mtime, asked_at, _STAMP_RESOLUTION_S)
             yield file
             file.flush()
             os.fsync(file.fileno())

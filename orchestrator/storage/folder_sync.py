@@ -10,10 +10,10 @@ from orchestrator.storage.base import Missing, Store
 from orchestrator.system.threads import in_parallel
 
 CHECKSUMS = "SHA256SUMS"  # An exported model lists its checksums in this file, in the format that `sha256sum -c` reads.
-CARD = "README.md"  # An exported model's card is meant to be edited, so it has no checksum.
+MODEL_CARD = "README.md"  # An exported model's card is meant to be edited, so it has no checksum.
 
 
-def is_litter(name: str) -> bool:
+def is_junk_file(name: str) -> bool:
     """Returns whether this is a file that a file manager leaves in a folder that someone has opened."""
     return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
 
@@ -84,5 +84,7 @@ def _checksum_lines(folder: Path) -> bytes:
         with (folder / name).open("rb") as file:
             return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"
 
-    names = sorted(path.name for path in folder.iterdir() if path.is_file() and path.name not in (CHECKSUMS, CARD))
-    return "".join(in_parallel(line, filterfalse(is_litter, names))).encode()
+    names = sorted(
+        path.name for path in folder.iterdir() if path.is_file() and path.name not in (CHECKSUMS, MODEL_CARD)
+    )
+    return "".join(in_parallel(line, filterfalse(is_junk_file, names))).encode()

@@ -34,7 +34,7 @@ def closed_bits(source: Path, folder: Path, store_root: Path) -> int:
     return closed
 
 
-def own_closed_bits(location: str) -> int:
+def closed_bits_of_files(location: str) -> int:
     """Returns the permission bits of the group, or of others, if some file at `location` is unreadable to them.
 
     Only the files' own modes count, and not those of the folders that they lie in.

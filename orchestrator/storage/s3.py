@@ -26,7 +26,7 @@ from orchestrator.storage.base import (
     StoreDenied,
     StoreError,
     StoreUnavailable,
-    Unfinished,
+    UnfinishedUpload,
     check_key,
     disk_errors,
 )
@@ -141,14 +141,14 @@ class S3Store(Store):
                 self.with_retry_timeout(0).abort([upload])
             raise
 
-    def begin_upload(self, key: str) -> Unfinished:
-        return Unfinished(key, 0, self._request(key, "create_multipart_upload")["UploadId"])
+    def begin_upload(self, key: str) -> UnfinishedUpload:
+        return UnfinishedUpload(key, 0, self._request(key, "create_multipart_upload")["UploadId"])
 
-    def put_part(self, upload: Unfinished, data: bytes, number: int = 1) -> Part:
+    def put_part(self, upload: UnfinishedUpload, data: bytes, number: int = 1) -> Part:
         reply = self._send(upload.key, "upload_part", lambda: data, UploadId=upload.upload_id, PartNumber=number)
         return {"PartNumber": number, "ETag": reply["ETag"]}
 
-    def complete_upload(self, upload: Unfinished, parts: Sequence[Part]) -> Any:
+    def complete_upload(self, upload: UnfinishedUpload, parts: Sequence[Part]) -> Any:
         key = upload.key
         try:
             return self._request(
@@ -280,7 +280,7 @@ class S3Store(Store):
             if self.call(target["Key"].removeprefix(self.prefix), request).get("DeleteMarker"):
                 self._written.is_versioned = True
 
-    def unfinished(self, prefix: str) -> Sequence[Unfinished]:
+    def unfinished(self, prefix: str) -> Sequence[UnfinishedUpload]:
         full_prefix = self.prefix + check_key(prefix, folder=True)
         # MinIO treats this request's prefix as a whole key.
         request_prefix = "" if self.service == "other" else full_prefix
@@ -292,14 +292,14 @@ class S3Store(Store):
                 if item["Key"].startswith(full_prefix):
                     key, upload_id = item["Key"].removeprefix(self.prefix), item["UploadId"]
                     with suppress(Missing):
-                        uploads.append(Unfinished(key, self._uploaded_bytes(key, upload_id), upload_id))
+                        uploads.append(UnfinishedUpload(key, self._uploaded_bytes(key, upload_id), upload_id))
         return sorted(uploads)
 
     def _uploaded_bytes(self, key: str, upload_id: str) -> int:
         pages = self._pages(key, "list_parts", ["PartNumberMarker"], Key=self.prefix + key, UploadId=upload_id)
         return sum(part["Size"] for page in pages for part in page.get("Parts", []))
 
-    def abort(self, uploads: Iterable[Unfinished]) -> None:
+    def abort(self, uploads: Iterable[UnfinishedUpload]) -> None:
         for upload in uploads:
             with suppress(Missing):
                 self._request(upload.key, "abort_multipart_upload", UploadId=upload.upload_id)

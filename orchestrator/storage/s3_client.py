@@ -15,7 +15,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import ClientError, ConfigParseError, PartialCredentialsError, ProfileNotFound
 
 from orchestrator.messages.errors import InputError
-from orchestrator.storage.clock_skew import Skew
+from orchestrator.storage.clock_skew import ClockSkew
 from orchestrator.storage.site import service_at, store_setting
 from orchestrator.storage.temporary_keys import Keys, held_keys
 
@@ -45,7 +45,7 @@ class Clients:
         self._lock = threading.Lock()  # A boto3 session is not thread-safe, though its clients are.
         self._session: boto3.Session | None = None
         self._clients: dict[float, S3Client] = {}
-        self.skew = Skew()
+        self.skew = ClockSkew()
 
     def get(self, timeout_s: float) -> "S3Client":
         with self._locked_session() as session:
@@ -70,7 +70,7 @@ class Clients:
         context["asked_at"] = time.time()
 
     def _update_skew(self, http_response: Any, context: dict[str, Any], **_: object) -> None:
-        self.skew.saw_http_date(http_response.headers.get("Date"), context["asked_at"])
+        self.skew.observe_http_date(http_response.headers.get("Date"), context["asked_at"])
 
     def forget(self) -> None:
         """Drops the clients, since each keeps the credentials that it was made with, even if there were none."""

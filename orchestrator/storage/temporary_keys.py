@@ -85,11 +85,11 @@ def held_keys() -> Keys | None:
     renewed = ""
     with suppress(OSError, KeyError):
         renewed = Path(os.environ[RENEWED_FILE_VARIABLE]).read_text(encoding="ascii", errors="replace")
-    return newest(variable, renewed)
+    return newest_keys(variable, renewed)
 
 
 @functools.lru_cache(maxsize=2)
-def newest(variable: str, encrypted: str) -> Keys:
+def newest_keys(variable: str, encrypted: str) -> Keys:
     """Returns the keys in `encrypted` if they can be decrypted and are newer, and otherwise the keys in `variable`."""
     from nacl.exceptions import CryptoError
     from nacl.public import PrivateKey, SealedBox

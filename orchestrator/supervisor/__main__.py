@@ -10,7 +10,7 @@ from pathlib import Path
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from orchestrator.messages.notices import Notice
-from orchestrator.runs.lease import Supervised
+from orchestrator.runs.lease import AlreadySupervised
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import StoreError
 from orchestrator.storage.open import open_store
@@ -50,9 +50,9 @@ def main() -> None:
         from orchestrator.credentials.supervisor_keys import keep_sessions_alive  # boto3 is slow to import.
 
         start_thread(keep_sessions_alive, _log)
-        job_shell.lead_to(os.environ, Path.cwd())  # `orch ssh` reaches a worker through the computer that rented it.
+        job_shell.set_job(os.environ, Path.cwd())  # `orch ssh` reaches a worker through the computer that rented it.
     retrying = Retrying(
-        retry=retry_if_exception_type((Supervised, StoreError)),
+        retry=retry_if_exception_type((AlreadySupervised, StoreError)),
         stop=stop_after_delay(_LEASE_WAIT_S if own_machine else 0),
         wait=wait_fixed(1),
         reraise=True,

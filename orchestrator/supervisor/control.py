@@ -19,8 +19,8 @@ from orchestrator.runs.journal import (
     may_lack_machines,
     read_events,
 )
-from orchestrator.runs.lease import Lease, Supervised
-from orchestrator.runs.people import this_person
+from orchestrator.runs.lease import AlreadySupervised, Lease
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys
@@ -69,7 +69,7 @@ def supervise(
     return state
 
 
-def attend(
+def supervise_or_detach(
     store: Store,
     run: str,
     *,
@@ -96,7 +96,7 @@ def _after_finish(store: Store, status: Status, observer: Observer | None) -> No
 
 def request_cancel(store: Store, run: str, keep_machine: bool = False, save: bool = True) -> None:
     """Stores a request to cancel, and returns without waiting for the run to stop."""
-    codec.write(store, RunKeys(run).cancel, Cancel(save=save, keep_machine=keep_machine, by=this_person()))
+    codec.write(store, RunKeys(run).cancel, Cancel(save=save, keep_machine=keep_machine, by=current_user()))
 
 
 def cancel(
@@ -140,7 +140,7 @@ def _wait_until_stopped(store: Store, run: str, run_uid: str | None, observer: O
         if lease.holder(store, run, store.now()):
             Clock().sleep(1)
             continue
-        with suppress(Supervised):
+        with suppress(AlreadySupervised):
             return supervise(store, run, observer=observer)
 
 
@@ -157,7 +157,7 @@ def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
         show(warning(problem))
     if not orphans:
         return
-    names, other_runs = ", ".join(machine.name for _, machine in orphans), ", ".join(census.unsure)
+    names, other_runs = ", ".join(machine.name for _, machine in orphans), ", ".join(census.incomplete_runs)
     if other_runs:
         raise OrchError(
             f"{names} may still be billing. The damaged records of {run} and {other_runs} do not say whose that is. "
@@ -169,7 +169,7 @@ def _release_orphans(store: Store, run: str, observer: Observer | None) -> None:
         show(Notice(f"{machine.name} was in no run's records, and is now gone."))
 
 
-def hand_over(store: Store, from_run: str, to_run: str) -> bool:
+def transfer_machine(store: Store, from_run: str, to_run: str) -> bool:
     """Transfers a finished run's idle machine to another run. Returns whether there was one."""
     clock = Clock(store)
     with Lease(store, from_run, clock) as from_lease, Lease(store, to_run, clock) as to_lease:

@@ -12,7 +12,7 @@ from orchestrator.policy.actions import Conclude
 from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Observation
 from orchestrator.providers.base import LaunchError, MachineJob
-from orchestrator.providers.local import passed_on, spawn
+from orchestrator.providers.local import extra_env, spawn
 from orchestrator.providers.registry import Providers
 from orchestrator.runs import lease
 from orchestrator.runs.clock import Clock
@@ -43,7 +43,7 @@ def supervisor_offers(spec: RunSpec) -> list[Offer]:
         is_named = any(region.lower() in place_names(offer) for region in regions)
         return not regions or is_named or (offer.provider, offer.region) in worker_regions
 
-    names_by_provider = Providers().kinds(names).items()
+    names_by_provider = Providers().group_by_kind(names).items()
     if offers := [
         offer
         for provider, provider_names in names_by_provider
@@ -69,7 +69,7 @@ def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
         process = spawn(
             [sys.executable, "-m", "orchestrator.supervisor", "--store", store.url, "--run", run],
             log,
-            passed_on(spec.recipe),
+            extra_env(spec.recipe),
         )
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
         return
@@ -126,7 +126,7 @@ def _rent(spec: RunSpec, journal: Journal, fleet: Fleet, offer: Offer) -> BaseEx
 def _poll(journal: Journal, fleet: Fleet) -> None:
     """Waits a moment, renews the lease, and records the launches and releases that have ended."""
     journal.lease.clock.sleep(_POLL_S)
-    journal.lease.keep()
+    journal.lease.renew_if_due()
     fleet.collect()
 
 

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from orchestrator.messages.notices import Notice, warning
 from orchestrator.messages.units import usd
 from orchestrator.pricing import spot
-from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, Provider
+from orchestrator.providers.base import CleanupIncomplete, LaunchError, LaunchResult, MachineJob, Provider
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal, load_state
-from orchestrator.runs.lease import Supervised
+from orchestrator.runs.lease import AlreadySupervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, MachinePhase
 from orchestrator.runs.records.messages import WorkerControl, find_heartbeat
 from orchestrator.runs.records.offers import Offer
-from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.refusals import RefusedLaunch
 from orchestrator.runs.records.state import Attempt, Ending, Event
 from orchestrator.runs.store_identity import machine_prefix
 from orchestrator.storage.base import StoreError
@@ -91,7 +91,7 @@ class Fleet:
     """
 
     def __init__(self, journal: Journal, providers: Providers, submit: Submit) -> None:
-        self.launches: dict[str, Future[Launched]] = {}
+        self.launches: dict[str, Future[LaunchResult]] = {}
         # A release may be tried again from this time on. It is infinite while a release is under way.
         self.release_after: dict[str, float] = {}
         self._creations: dict[str, _Creation] = {}
@@ -124,11 +124,11 @@ class Fleet:
             """Stores the records, and aborts the launch unless this supervisor still holds the lease."""
             try:
                 for key, record in records.items():
-                    self._journal.lease.keep()
+                    self._journal.lease.renew_if_due()
                     codec.write(self._store, key, record)
                 # This check comes last. The launch is in the journal, so a supervisor that takes over later sees it.
                 self._journal.lease.recheck()
-            except (StoreError, Supervised, RunDeleted) as error:
+            except (StoreError, AlreadySupervised, RunDeleted) as error:
                 # A write may have landed after the run's deletion, if this computer slept in the middle of it.
                 with suppress(StoreError):
                     self._store.delete(records if isinstance(error, RunDeleted) else ())
@@ -139,12 +139,12 @@ class Fleet:
 
         job = replace(job, clock=self._clock, confirm=confirm, on_created=on_created)
 
-        def run() -> Launched:
+        def run() -> LaunchResult:
             confirm(records)
             if machine.billed_from is None:
                 return self._provider(machine).launch(machine, job)
             self._provider(machine).start(machine, job)
-            return Launched(machine.billed_from)
+            return LaunchResult(machine.billed_from)
 
         self._launched_at.pop(machine.name, None)
         self.launches[machine.name] = future = self._submit(run)
@@ -233,7 +233,7 @@ class Fleet:
             future = self._submit(lambda: self._provider(machine).price(machine))
             self._price_requests[machine.name] = _PriceRequest(future, now)
 
-    def _launch_ended(self, machine: Machine, launch: "Future[Launched]") -> None:
+    def _launch_ended(self, machine: Machine, launch: "Future[LaunchResult]") -> None:
         now, error = self._clock.now(), launch.exception()
         ended_at = self._launched_at.pop(machine.name, now)
         if error is None:
@@ -247,7 +247,9 @@ class Fleet:
         machine = machine.launch_failed(error.billed_from)
         if error.usd_per_hour:
             machine = _price_event(machine, error.usd_per_hour, ended_at).machine or machine
-        refused = Refused(offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope)
+        refused = RefusedLaunch(
+            offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope
+        )
         if error.never_asked and machine.billed_from is None:
             machine = machine.confirmed_gone(now)  # Nothing was created, and we may have no access to the listing.
         if error.unconfirmed and machine.billed_from is None:
@@ -271,7 +273,7 @@ class Fleet:
             return "bad_host"  # The same set-up has succeeded elsewhere.
         return _LAUNCH_ENDINGS.get(error.kind, "launch_failed")
 
-    def _record_refusal(self, machine: Machine, attempt: Attempt, refused: Refused) -> None:
+    def _record_refusal(self, machine: Machine, attempt: Attempt, refused: RefusedLaunch) -> None:
         """Records a launch that created nothing, and withdraws its attempt."""
         text = f"Skipping {refused}" if refused.scope else f"Could not launch {refused}"
         if refused.kind == "capacity":
@@ -290,14 +292,14 @@ class Fleet:
         """Records a release's result. The machine counts as gone only if the release `is_final`."""
         now, name = self._clock.now(), machine.name
         error = release.exception()
-        if error and not isinstance(error, LeftBehind):
+        if error and not isinstance(error, CleanupIncomplete):
             if name not in self._warned_about:
                 text = f"{name} at {machine.offer.place} may still be billing, and deletion is being retried: {error}"
                 self._journal.record_notice(Notice(text))
                 self._warned_about.add(name)
             self.release_after[name] = now + _RETRY_S
             return
-        existed = error.found if isinstance(error, LeftBehind) else release.result()
+        existed = error.found if isinstance(error, CleanupIncomplete) else release.result()
         if error and machine.offer.capabilities.owned:
             self._tell_worker_to_stop(machine, error)
         elif error:

@@ -59,12 +59,12 @@ class _Renewer:
         from orchestrator.credentials.worker_keys import renew  # boto3 is slow to import.
 
         store, run = self._store, self._spec.name
-        if (renewal := codec.read_if_whole(store, renewal_key(run, attempt.id), Renewal)) is None:
+        if (renewal := codec.read_if_intact(store, renewal_key(run, attempt.id), Renewal)) is None:
             # A worker that runs without this record has a key that does not expire. If no worker runs yet, the launch
             # may still write the record.
             return math.inf if attempt.heartbeat else store.now() + _RETRY_S
         wanted = (
-            codec.read_if_whole(store, wanted_data_key(run), WantedData)
+            codec.read_if_intact(store, wanted_data_key(run), WantedData)
             if self._spec.job.result is ResultKind.PREPARED_DATA
             else None
         )

@@ -13,7 +13,7 @@ from orchestrator.policy.observation import Liveness, Observation
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.lease import Supervised
+from orchestrator.runs.lease import AlreadySupervised
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.runs.records.layout import RunKeys
@@ -25,11 +25,11 @@ from orchestrator.runs.status import Status
 from orchestrator.storage.base import StoreError
 from orchestrator.supervisor import attempts
 from orchestrator.supervisor.fleet import Fleet, Submit
+from orchestrator.supervisor.monitor import AttemptMonitor
 from orchestrator.supervisor.outage import Outage
 from orchestrator.supervisor.prices import PriceReader
 from orchestrator.supervisor.reconcile import reconcile
 from orchestrator.supervisor.unobserved import UnobservedMachine
-from orchestrator.supervisor.watch import Watch
 from orchestrator.system.threads import in_background
 
 # An observer is called after each tick, with the run's status and the notices that are new.
@@ -60,7 +60,7 @@ class Supervisor:
         self._store, self._clock, self._keys = journal.lease.store, journal.lease.clock, RunKeys(spec.name)
         self._fleet = Fleet(journal, providers, submit)
         self._prices = PriceReader(spec, journal, providers, submit)
-        self._monitors: dict[str, Watch] = {}  # The active attempt and the standby have one each, by id.
+        self._monitors: dict[str, AttemptMonitor] = {}  # The active attempt and the standby have one each, by id.
         self._cancel: Cancel | None = None
         self._cancel_read_at = -math.inf
         self._last_wait_reason = ""
@@ -74,7 +74,7 @@ class Supervisor:
         """The timeouts of the latest attempt's provider."""
         past_attempts = self._journal.state.attempts
         candidate = past_attempts[-1].candidate if past_attempts else next(iter(self._spec.candidates), None)
-        return (self._providers.of(candidate.offer) if candidate else self._providers.here).timeouts
+        return (self._providers.of(candidate.offer) if candidate else self._providers.local).timeouts
 
     def run(self, observer: Observer | None = None) -> RunState:
         while True:
@@ -102,7 +102,7 @@ class Supervisor:
         except StoreError as error:
             self._handle_outage(error)
             return False
-        except (Supervised, RunDeleted) as error:
+        except (AlreadySupervised, RunDeleted) as error:
             with suppress(StoreError):
                 self.final_releases = self._fleet.give_up(run_deleted=isinstance(error, RunDeleted))
             raise
@@ -122,13 +122,13 @@ class Supervisor:
         if not self._outage.has_begun:
             self._journal.pending_notices.append(warning(f"{error} The job is left alone until the store is back."))
         self._outage.release_overdue(self._journal.state, now, self._providers, self._submit)
-        self._outage.bear(error, now, self._spec)
+        self._outage.tolerate(error, now, self._spec)
         for monitor in self._monitors.values():
             monitor.reset_liveness(now)
 
     def _poll(self) -> None:
         """Renews the lease, and reads heartbeats, results of background calls, prices and any request to cancel."""
-        self._journal.lease.keep()
+        self._journal.lease.renew_if_due()
         if not self._reconciled:
             reconcile(self._journal, self._providers)
             self._reconciled = True
@@ -145,18 +145,18 @@ class Supervisor:
         if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._timeouts.cancel_every_s):
             self._read_cancel()
 
-    def _new_monitor(self, attempt: Attempt) -> Watch:
-        return Watch(self._store, self._keys.attempt(attempt.id), self._clock.now())
+    def _new_monitor(self, attempt: Attempt) -> AttemptMonitor:
+        return AttemptMonitor(self._store, self._keys.attempt(attempt.id), self._clock.now())
 
-    def _monitor_of(self, attempt: Attempt | None) -> Watch | None:
+    def _monitor_of(self, attempt: Attempt | None) -> AttemptMonitor | None:
         return self._monitors.get(attempt.id) if attempt else None
 
-    def _poll_attempt(self, attempt: Attempt, monitor: Watch) -> None:
+    def _poll_attempt(self, attempt: Attempt, monitor: AttemptMonitor) -> None:
         if attempt.machine in self._fleet.launches:
             monitor.reset_liveness(self._clock.now())
         monitor.collect_probe(self._clock.now())
         # During a handover the heartbeat is read on every tick, since each second of delay is a pause in training.
-        monitor.listen(self._clock, 0.0 if self._journal.state.standby else self._timeouts.listen_after_s)
+        monitor.poll_heartbeat(self._clock, 0.0 if self._journal.state.standby else self._timeouts.listen_after_s)
         if monitor.heartbeat and monitor.heartbeat is not attempt.heartbeat:
             self._record_heartbeat(attempt, monitor.heartbeat)
 
@@ -211,7 +211,7 @@ class Supervisor:
                     self._last_wait_reason = why
             case actions.Launch():
                 self._launch(action)
-            case actions.TakeOver():
+            case actions.PromoteStandby():
                 self._promote_standby()
             case actions.Probe(machine):
                 if monitor := self._monitor_of(self._journal.state.under_way_on(machine.name)):
@@ -220,9 +220,9 @@ class Supervisor:
                 self._journal.record_notice(Notice(why))
                 if monitor := self._monitor_of(self._journal.state.active):
                     monitor.stop(reason, self._clock.now())
-            case actions.Extend(machine, expires_at):
+            case actions.SetAllowance(machine, expires_at):
                 self._journal.record_machine(machine.with_allowance(expires_at))
-            case actions.Cut(machine, expires_at):
+            case actions.CutAllowance(machine, expires_at):
                 self._journal.record_machine(machine.cut_requested(expires_at))
             case actions.End():
                 self._end(action)
@@ -246,11 +246,11 @@ class Supervisor:
         """
         state = self._journal.state
         for attempt in state.under_way:
-            self._give_turn(attempt)
+            self._send_promotion(attempt)
             if attempt.heartbeat and (monitor := self._monitor_of(attempt)):
                 machine = state.machine(attempt.machine)
                 control = attempts.control_for(self._spec, machine, None if attempt.standby else save_every_s)
-                self._journal.lease.keep()
+                self._journal.lease.renew_if_due()
                 monitor.send_control(control, self._clock.now())
 
     def _launch(self, launch: actions.Launch) -> None:
@@ -274,9 +274,9 @@ class Supervisor:
             standby=False, took_over_at=self._clock.now(), from_step=state.checkpoint_step
         )
         self._journal.record(attempts.start_event(state, attempt, "prepared ahead"))
-        self._give_turn(attempt)
+        self._send_promotion(attempt)
 
-    def _give_turn(self, attempt: Attempt) -> None:
+    def _send_promotion(self, attempt: Attempt) -> None:
         """Tells a promoted standby to start, by writing the attempt's spec for which it waits.
 
         The write is repeated until the worker has the spec, in case it was lost or damaged.
@@ -284,7 +284,7 @@ class Supervisor:
         monitor, now = self._monitor_of(attempt), self._clock.now()
         waits = attempt.took_over_at and (attempt.heartbeat is None or attempt.heartbeat.standby)
         if waits and monitor and now - monitor.promotion_sent_at >= _REPEAT_PROMOTION_S:
-            self._journal.lease.keep()
+            self._journal.lease.renew_if_due()
             codec.write(
                 self._store,
                 monitor.keys.spec,

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.providers.base import LeftBehind, Provider, ProviderError
+from orchestrator.providers.base import CleanupIncomplete, Provider, ProviderError
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import load_state, may_lack_machines, run_names
 from orchestrator.runs.records import codec
@@ -22,7 +22,7 @@ from orchestrator.runs.store_identity import address_prefix, own_prefixes, prefi
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.threads import in_background
 
-_PATIENCE_S, _RETRY_S = 300.0, 10.0
+_RETRY_TIMEOUT_S, _RETRY_S = 300.0, 10.0
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Census:
 
     statuses: list[Status] = field(default_factory=list)
     # This maps each run that may have more machines than its state shows to the reason.
-    unsure: dict[str, str] = field(default_factory=dict)
+    incomplete_runs: dict[str, str] = field(default_factory=dict)
     # These unrecorded machines may belong to this store or to another.
     unclaimed: list[tuple[Provider, Machine]] = field(default_factory=list)
 
@@ -43,9 +43,11 @@ def take_census(store: Store) -> Census:
             try:
                 census.statuses.append(status := read_status(store, run))
                 if may_lack_machines(store, status.state):
-                    census.unsure[run] = f"some of its events are lost. `orch cancel {run}` stops it all the same."
+                    census.incomplete_runs[run] = (
+                        f"some of its events are lost. `orch cancel {run}` stops it all the same."
+                    )
             except (codec.NewerFormat, StoreError) as error:
-                census.unsure[run] = str(error)
+                census.incomplete_runs[run] = str(error)
     return census
 
 
@@ -90,7 +92,7 @@ def _recorded_machines(store: Store, census: Census) -> list[Machine]:
     """Returns the machines that the census's runs have recorded."""
     machines = [machine for status in census.statuses for machine in status.state.machines]
     # A sweep may have transferred a machine between the reads of its two owners, so each receiver is read again.
-    receivers = {machine.passed_to for machine in machines if machine.passed_to} - census.unsure.keys()
+    receivers = {machine.passed_to for machine in machines if machine.passed_to} - census.incomplete_runs.keys()
     while receivers:
         fresh = [machine for machine in load_state(store, receivers.pop()).machines if machine not in machines]
         machines, receivers = (
@@ -132,7 +134,7 @@ def release_orphans(store: Store, orphans: Sequence[tuple[Provider, Machine]]) -
     releases = [(machine, in_background(_release, provider, machine)) for provider, machine in orphans]
     problems = []
     for machine, release in releases:
-        if isinstance(error := release.exception(), LeftBehind):
+        if isinstance(error := release.exception(), CleanupIncomplete):
             problems.append(f"{error} Remove that by hand, since it may be billed.")
         elif error:
             problems.append(
@@ -145,8 +147,10 @@ def release_orphans(store: Store, orphans: Sequence[tuple[Provider, Machine]]) -
 
 def _release(provider: Provider, machine: Machine) -> None:
     """Releases a machine with retries, since some providers (Verda) refuse to delete one that is still starting."""
-    refused = retry_if_exception(lambda error: isinstance(error, ProviderError) and not isinstance(error, LeftBehind))
-    retrying = Retrying(retry=refused, stop=stop_after_delay(_PATIENCE_S), wait=wait_fixed(_RETRY_S), reraise=True)
+    refused = retry_if_exception(
+        lambda error: isinstance(error, ProviderError) and not isinstance(error, CleanupIncomplete)
+    )
+    retrying = Retrying(retry=refused, stop=stop_after_delay(_RETRY_TIMEOUT_S), wait=wait_fixed(_RETRY_S), reraise=True)
     retrying(provider.release, machine)
 
 

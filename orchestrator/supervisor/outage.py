@@ -12,7 +12,7 @@ from orchestrator.storage.base import StoreError, StoreUnavailable
 from orchestrator.supervisor.fleet import Submit
 
 # The supervisor waits this much longer than the worker, to hear from one that got through at the last moment.
-_LAST_WORDS_S = 120.0
+_GRACE_S = 120.0
 _SLEEP_GAP_S = 300.0  # After a gap this long between refusals this computer has slept, and the wait begins anew.
 _RETRY_S = 20.0
 
@@ -25,7 +25,7 @@ class Outage:
         self._refused_since = self._refused_at = -math.inf
         self._tried_at: dict[str, float] = {}
 
-    def bear(self, error: StoreError, now: float, spec: RunSpec) -> None:
+    def tolerate(self, error: StoreError, now: float, spec: RunSpec) -> None:
         """Notes a failure of the store, and raises it if waiting has become useless.
 
         A store that is down is waited for without end. A store that refuses access is waited for as long as the worker
@@ -37,7 +37,7 @@ class Outage:
         if now - self._refused_at > _SLEEP_GAP_S:
             self._refused_since = now
         self._refused_at = now
-        if now - self._refused_since > spec.recipe.checkpoint.max_unsaved_minutes * 60 + _LAST_WORDS_S:
+        if now - self._refused_since > spec.recipe.checkpoint.max_unsaved_minutes * 60 + _GRACE_S:
             raise error
 
     def release_overdue(self, state: RunState, now: float, providers: Providers, submit: Submit) -> None:

@@ -114,7 +114,7 @@ class PriceReader:
         with suppress(ProviderError):
             if history := provider.price_history(machine, machine.priced_until):
                 return partial(spot.with_history, history=history, at=now)
-        if movement and machine.billed_until and now - machine.priced_until > movement.stands_s:
+        if movement and machine.billed_until and now - machine.priced_until > movement.min_interval_s:
             return None
         price = provider.price(machine)
         return partial(spot.with_reading, usd_per_hour=price, at=now) if price else None

@@ -112,8 +112,8 @@ def _restore_machine(journal: Journal, providers: Providers, machine: Machine) -
     if attempt is None:
         return machine
     keys = AttemptKeys(journal.state.run, attempt.id)
-    spec = codec.read_if_whole(store, keys.standby if attempt.standby else keys.spec, AttemptSpec)
-    control = codec.read_if_whole(store, keys.control, WorkerControl)
+    spec = codec.read_if_intact(store, keys.standby if attempt.standby else keys.spec, AttemptSpec)
+    control = codec.read_if_intact(store, keys.control, WorkerControl)
     machine_record = spec.machine_record if spec else None
     heartbeat = find_heartbeat(store, journal.state.run, attempt.id)
     expires_at = _latest_allowance_end(machine, machine_record, control, heartbeat.cuts if heartbeat else 0)

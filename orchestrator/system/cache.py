@@ -8,7 +8,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-PARTIAL = ".orch-partial"
+PARTIAL_SUFFIX = ".orch-partial"
 
 
 def cache_dir(topic: str) -> Path:
@@ -26,7 +26,7 @@ def cache_dir(topic: str) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write, which then replaces `path`. So the file appears whole or not at all."""
-    partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL}")
+    partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
         yield partial
         partial.replace(path)

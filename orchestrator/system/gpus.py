@@ -104,14 +104,14 @@ def parse_name(name: str) -> _ParsedName:
     return _ParsedName(_SYNONYMS.get(model, model), int(size[1]) if size else None, FORMS[form[1]] if form else None)
 
 
-def look_up(name: _ParsedName, form: str | None) -> Gpu | None:
+def look_up_gpu(name: _ParsedName, form: str | None) -> Gpu | None:
     """Returns the card of this model and size, in `form` if the table has that, or None for an unknown card."""
     cards = [gpu for gpu in GPUS if gpu.model == name.model and name.sold_gb in (None, gpu.sold_gb)]
     return next((gpu for gpu in cards if gpu.form == form), cards[0] if cards else None)
 
 
 def find_gpu(name: str) -> Gpu | None:
-    return look_up(parse_name(name), parse_name(name).form)
+    return look_up_gpu(parse_name(name), parse_name(name).form)
 
 
 def is_requested(wanted: str, listed: str, gpu: Gpu | None) -> bool:
@@ -120,7 +120,7 @@ def is_requested(wanted: str, listed: str, gpu: Gpu | None) -> bool:
     `H100` asks for any H100, and `H100-SXM` for that form only. `A100` means the 40 GB card.
     """
     name = parse_name(wanted)
-    asked = look_up(name, name.form)
+    asked = look_up_gpu(name, name.form)
     if asked is None or gpu is None:
         return name == parse_name(listed)
     same_size = gpu.sold_gb == asked.sold_gb or (name.sold_gb is None and gpu.form == "NVL")

@@ -38,7 +38,7 @@ class JobShell:
         self._machine = machine
         self._holder: subprocess.Popen[bytes] | None = None
 
-    def lead_to(self, env: Mapping[str, str], folder: Path) -> None:
+    def set_job(self, env: Mapping[str, str], folder: Path) -> None:
         """Replaces the idle process with one in this environment and folder. A failure must not fail the job."""
         previous, devnull = self._holder, subprocess.DEVNULL
         with suppress(OSError):
@@ -55,7 +55,7 @@ class JobShell:
                 previous.communicate()
 
 
-def entering(machine: str, run: str, command: Sequence[str]) -> str:
+def job_shell_command(machine: str, run: str, command: Sequence[str]) -> str:
     """Returns the line that the machine's login shell runs to enter the job.
 
     A `command` of one word is run as a shell line, and an empty one opens a shell. The script is encoded, since fish

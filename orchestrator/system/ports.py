@@ -28,7 +28,7 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-def guest_port(machine: str) -> int:
+def shared_host_port(machine: str) -> int:
     """Returns the port for a server on a shared host, where another user's server may hold the port asked for."""
     return _SHARED_HOST_PORTS[zlib.crc32(machine.encode()) % len(_SHARED_HOST_PORTS)]
 

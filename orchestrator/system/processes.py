@@ -16,16 +16,16 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def start_of(process: psutil.Process) -> float:
+def process_start_time(process: psutil.Process) -> float:
     """Returns when the process started. On Linux this counts from the boot, whose date moves if the clock is set."""
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
-def process_of(pid: int, started_at: float) -> psutil.Process | None:
+def find_process(pid: int, started_at: float) -> psutil.Process | None:
     """Returns the process, or None if it has ended. The start time guards against a reused process id."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        return process if abs(start_of(process) - started_at) < 2 and is_alive(process) else None
+        return process if abs(process_start_time(process) - started_at) < 2 and is_alive(process) else None
     return None
 
 

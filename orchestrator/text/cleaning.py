@@ -15,7 +15,7 @@ _MIN_NAMED_CHARS, _MIN_PART_CHARS, _MIN_GUESSED_CHARS = 4, 6, 8
 _TOKEN_PATTERN_BYTES = 256  # A token that is cut within this many bytes of its start may not be recognised.
 
 
-def plain(text: str) -> str:
+def strip_control_codes(text: str) -> str:
     """Returns the text without terminal control codes."""
     return _CONTROL.sub("", text)
 
@@ -43,10 +43,10 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for form in self._forms:
             text = text.replace(form, REDACTED)
-        return redacted(text)
+        return redact_secrets(text)
 
 
-def redacted(text: str) -> str:
+def redact_secrets(text: str) -> str:
     """Returns the text without the secrets that can be recognised in it."""
     kept, position = [], 0
     for start, end in find_secrets(text):

@@ -1,6 +1,8 @@
 """Reads CSV and TSV as spreadsheets save them: with any common delimiter, titles, empty rows and typed numbers."""
 
 import csv
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -50,11 +52,11 @@ class Table:
             elif self._comments and cells and cells[0].startswith("#"):
                 continue
             elif "".join(cells[width:]).strip():
-                raise self.misfit(line, cells)
+                raise self.cell_count_error(line, cells)
             elif "".join(cells).strip(" \t\x1a") and cells != ["```"]:
                 yield line, [cell.strip(" ") for cell in cells] if header.padded else cells
 
-    def misfit(self, line: int, cells: list[str]) -> InputError:
+    def cell_count_error(self, line: int, cells: list[str]) -> InputError:
         """Returns the error for a row whose number of cells does not match the header."""
         return InputError(
             f"{self._name}:{line}: this row has {len(cells)} cells, but the header has {len(self.columns)}. "
@@ -191,3 +193,43 @@ def _read_loosely(record: list[str], header: _Header, error: csv.Error, where: s
     raise InputError(
         f'{where}: a quoted cell that starts here is not closed properly. Inside double quotes, write a quote as "".'
     ) from error
+
+
+_BLANK_CELLS = frozenset(("", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "none", "null"))
+_UNITS_AND_SPACES = re.compile(r"^'|US\$|\$|USD|/\s*h(?:r|our)?$|\s", re.IGNORECASE)
+_PLAIN_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1,212 is a fraction in Berlin and a thousand in Boston.
+
+
+def is_blank(cell: str) -> bool:
+    """Returns whether a cell holds no value, or a placeholder such as `n/a`."""
+    return _UNITS_AND_SPACES.sub("", cell).lower() in _BLANK_CELLS
+
+
+def find_decimal_mark(cells: set[str]) -> str | None:
+    """Returns the decimal mark that the unambiguous cells use, or None if there are no such cells or they disagree."""
+    if "," not in "".join(cells):
+        return "."
+    marks = set()
+    for cell in cells:
+        text = _UNITS_AND_SPACES.sub("", cell)
+        if (match := re.search(r"([.,])\d*$", text)) and not _AMBIGUOUS_NUMBER.fullmatch(text):
+            marks.add(match[1])
+    return marks.pop() if len(marks) == 1 else None
+
+
+def parse_number(decimal_mark: str | None, column: str, cell: str) -> float:
+    """Parses a cell that may have a currency sign, a decimal comma or grouped digits. Returns NaN for other text."""
+    if decimal_mark != "," and _PLAIN_NUMBER.fullmatch(cell):
+        return float(cell)
+    text = _UNITS_AND_SPACES.sub("", cell)
+    if decimal_mark is None and "," in text and _AMBIGUOUS_NUMBER.fullmatch(text):
+        raise ValueError(f"{column} {cell!r} could be a fraction or thousands. Write it with a decimal point")
+    mark = decimal_mark or ("," if re.search(r",\d*$", text) else ".")
+    grouping = "." if mark == "," else ","
+    if re.fullmatch(rf"[1-9]\d{{0,2}}(?:[{grouping}'\u2019]\d{{3}})+(?:[{mark}]\d*)?", text):
+        text = re.sub(f"[{grouping}'\u2019]", "", text)
+    try:
+        return math.nan if "_" in text else float(text.replace(mark, "."))
+    except ValueError:
+        return math.nan

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from orchestrator.checkpoints.catalog import survey
+from orchestrator.checkpoints.catalog import inspect_checkpoints
 from orchestrator.checkpoints.retention import Retention
 from orchestrator.checkpoints.script_files import commit_folder
 from orchestrator.runs.records.layout import attempt_id, attempt_number
@@ -30,7 +30,7 @@ def files_in(folder):
 
 
 def held(store):
-    return [(attempt_number(found.place.attempt), found.place.step) for found in survey(store, RUN)]
+    return [(attempt_number(found.location.attempt), found.location.step) for found in inspect_checkpoints(store, RUN)]
 
 
 def flip(store, key):

@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.checkpoints.catalog import latest_step, list_checkpoints
-from orchestrator.checkpoints.cleanup import leftovers, remove
-from orchestrator.checkpoints.manifest import MANIFEST, Place
+from orchestrator.checkpoints.cleanup import find_uncommitted_data, remove_uncommitted_data
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation
 from orchestrator.checkpoints.retention import Retention
 from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.storage.base import StoreUnavailable
@@ -83,15 +83,17 @@ def test_a_superseded_worker_deletes_nothing_and_cannot_win(store, tmp_path):
 
 
 def test_uncommitted_data_is_cleared_by_its_own_attempt_or_once_that_is_dead(store):
-    first, second, third = (Place.new(RUN, attempt, 1).prefix + "data" for attempt in (FIRST, SECOND, THIRD))
+    first, second, third = (
+        CheckpointLocation.new(RUN, attempt, 1).prefix + "data" for attempt in (FIRST, SECOND, THIRD)
+    )
     store.put(first, b"123")
     store.put(second, b"1")
     manifest = save(store, SECOND, 2)
     store.put(third, b"1")
     store.put(f"{RUN}/checkpoints/{FIRST}/notes.txt", b"the user's own")
-    found = leftovers(store, RUN, {FIRST, SECOND})
+    found = find_uncommitted_data(store, RUN, {FIRST, SECOND})
     assert [(leftover.path + "/data", leftover.bytes) for leftover in found] == [(first, 3)]
-    remove(store, found)
+    remove_uncommitted_data(store, found)
     others = [entry.key for entry in store.list("") if not entry.key.startswith(manifest.path)]
     assert others == [f"{RUN}/checkpoints/{FIRST}/notes.txt", third]
 
@@ -100,10 +102,14 @@ def test_gc_aborts_only_the_uploads_of_dead_attempts(s3_url):
     from orchestrator.storage.open import open_store
 
     store = open_store(s3_url)
-    keys = [f"{RUN}/attempts/{FIRST}/output/a", Place.new(RUN, FIRST, 1).prefix + "a", f"{RUN}/attempts/{SECOND}/a"]
+    keys = [
+        f"{RUN}/attempts/{FIRST}/output/a",
+        CheckpointLocation.new(RUN, FIRST, 1).prefix + "a",
+        f"{RUN}/attempts/{SECOND}/a",
+    ]
     for key in keys:
         store.client.create_multipart_upload(Bucket=store.bucket, Key=store.prefix + key)
-    remove(store, leftovers(store, RUN, [FIRST]))
+    remove_uncommitted_data(store, find_uncommitted_data(store, RUN, [FIRST]))
     assert [upload.key for upload in store.unfinished("")] == keys[2:]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.checkpoints.integrity import verify
-from orchestrator.checkpoints.manifest import MANIFEST, Damaged, File, Place, commit, read_manifest
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation, Damaged, File, commit, read_manifest
 from orchestrator.checkpoints.recovery import NoUsableCheckpoint
 from orchestrator.checkpoints.retention import Retention
 from orchestrator.checkpoints.script_files import commit_folder, restore_folder
@@ -43,7 +43,7 @@ def test_damage_is_caught_and_the_previous_checkpoint_used(folder, tmp_path, dam
 
 def test_no_change_to_a_manifest_goes_unnoticed(folder, tmp_path):
     manifest = save(folder, FIRST, 1)
-    path, place = tmp_path / "store" / manifest.key(MANIFEST), Place.of(manifest.key(MANIFEST))
+    path, place = tmp_path / "store" / manifest.key(MANIFEST), CheckpointLocation.of(manifest.key(MANIFEST))
     good = path.read_bytes()
     for at in range(len(good)):
         for bad in (good[:at], good[:at] + bytes([good[at] ^ 2]) + good[at + 1 :]):

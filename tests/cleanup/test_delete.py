@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from orchestrator.cleanup.delete import delete_run, delete_sweep
-from orchestrator.experiments.sweep.records import SweepKeys
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
@@ -18,6 +17,7 @@ from orchestrator.results.evaluate import RunEvaluation
 from orchestrator.runs.journal import is_run
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import find_spec, write_spec
+from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import cancel
 from tests.cleanup.commands import STORES, answering, old_store, small_disk

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.cleanup.delete import delete_run
-from orchestrator.cleanup.garbage import collect, find_garbage
-from orchestrator.data import repair
+from orchestrator.cleanup.garbage import find_garbage, remove_garbage
+from orchestrator.data.prepared import repair
 from orchestrator.launch.create import create_run, upload
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
@@ -20,7 +20,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import size
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.journal import load_state
-from orchestrator.runs.records.layout import COLLECTOR
+from orchestrator.runs.records.layout import GC_LEASE
 from orchestrator.runs.status import list_statuses
 from orchestrator.storage.folder import FolderStore
 from orchestrator.supervisor.control import supervise
@@ -51,7 +51,7 @@ def test_gc_spares_an_upload_that_a_launch_has_reused_since_it_was_found(old_upl
     garbage = find_garbage(launch_plan.store)
     assert list(garbage.unused) == [prefix]
     upload(launch_plan)  # Its run is not stored yet.
-    assert not collect(launch_plan.store, garbage).unused
+    assert not remove_garbage(launch_plan.store, garbage).unused
     assert launch_plan.store.list(prefix)
     age(run.store)
     assert f"0 machines and {size(garbage.unused[prefix])}." in orch("gc", "--store", run.store).stdout
@@ -71,7 +71,9 @@ def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(
                 go_on.wait(200)
             super().delete(keys)
 
-    collector = threading.Thread(target=collect, args=(Slow(run.store), find_garbage(launch_plan.store)), daemon=True)
+    collector = threading.Thread(
+        target=remove_garbage, args=(Slow(run.store), find_garbage(launch_plan.store)), daemon=True
+    )
     collector.start()
     assert deleting.wait(200)
 
@@ -79,7 +81,7 @@ def test_a_launch_waits_for_a_gc_that_is_deleting_its_upload_and_sends_it_again(
         looks_for_a_collector = 0
 
         def list(self, prefix, after=""):
-            self.looks_for_a_collector += prefix.startswith(COLLECTOR)
+            self.looks_for_a_collector += prefix.startswith(GC_LEASE)
             return super().list(prefix, after)
 
     watched = Watched(run.store)

@@ -14,7 +14,7 @@ from orchestrator.cli import live, output
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 try:
-    with live.viewing():
+    with live.live_view():
         print("ready", flush=True)
         time.sleep(600)
 except KeyboardInterrupt:

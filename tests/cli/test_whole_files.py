@@ -9,7 +9,7 @@ import pytest
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.report.page import write_report
 from orchestrator.results.export import export_run
-from orchestrator.results.staging import staged
+from orchestrator.results.staging import staging_folder
 from orchestrator.scaffold.shipped import copy_shipped
 from orchestrator.storage.open import open_store
 from tests.report.made_up import write_run
@@ -74,7 +74,7 @@ def test_an_export_removes_what_a_killed_one_left_but_yields_to_a_running_one(tm
     (tmp_path / "out/.orch-export-killed/files/weights").write_text("half")
     assert export_run(finished, "job", tmp_path / "out").bytes == 100_000
     assert os.listdir(tmp_path / "out") == ["weights"]
-    with staged(tmp_path / "busy") as staging:
+    with staging_folder(tmp_path / "busy") as staging:
         staging.mkdir()
         with pytest.raises(InputError, match="Another export"):
             export_run(finished, "job", tmp_path / "busy")

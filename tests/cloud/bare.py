@@ -11,7 +11,7 @@ import filelock
 import platformdirs
 from packaging.utils import canonicalize_name
 
-from orchestrator.providers.packages import MACHINE_FILES, pinned
+from orchestrator.providers.packages import MACHINE_FILES, pinned_requirements
 from tests.cloud.network import GATEWAY
 from tests.cloud.servers import serve_http
 from tests.data.fake_hub import Hub
@@ -22,7 +22,7 @@ URL = f"http://{GATEWAY}:{_PORT}"
 
 def wheelhouse():
     """The training dependencies as this computer's pip finds them. They are kept in the user's cache folder."""
-    wanted = [*pinned("train"), "pip", "setuptools", "uv", "wheel"]
+    wanted = [*pinned_requirements("train"), "pip", "setuptools", "uv", "wheel"]
     constraints = MACHINE_FILES / "constraints.txt"
     key = hashlib.sha256(f"{wanted} {sys.version}".encode()).hexdigest()[:12]
     folder = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-wheels-{key}"

@@ -25,7 +25,7 @@ def test_least_privilege_a_detached_run_outlives_three_expiries_of_its_key(cloud
     seen = {}
 
     def is_over(number):
-        keys = temporary_keys.newest(variable, json.loads(cloud.read(record))["encrypted"])
+        keys = temporary_keys.newest_keys(variable, json.loads(cloud.read(record))["encrypted"])
         seen.setdefault(keys.minted_at, keys.keys[0])
         assert worker.state == "running"
         ordered = [seen[at] for at in sorted(seen)]

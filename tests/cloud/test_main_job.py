@@ -169,7 +169,7 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
     assert not leaks.in_files(cloud.disk_of(cloud.created()[0]), [cloud.aws.api_key, cloud.lambda_.api_key])
     assert "home/.runpod/config.toml" in on_supervisor
 
-    (key,) = temporary_keys.newest(environment[temporary_keys.KEYS_VARIABLE], "").keys
+    (key,) = temporary_keys.newest_keys(environment[temporary_keys.KEYS_VARIABLE], "").keys
     assert key.secret_key == environment["ORCH_STORE_SECRET_ACCESS_KEY"]
     assert not cloud.refuses(key, "get_object", Key="runs/tiny/run.json")
     assert cloud.refuses(key, "get_object", Key="runs/unbroken/run.json")

@@ -14,7 +14,7 @@ from orchestrator.models.shrink import shrink
 from tests.conformance.facts import ENCODERS, model_class
 from tests.conformance.variants import VARIANTS
 from tests.tiny import write_tiny_model
-from trainers.train.base import fit_tokenizer
+from trainers.train.modeling.base import fit_tokenizer
 
 MOST_PARAMS = 60e6
 

@@ -9,8 +9,8 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 from orchestrator.models.dimensions import OTHER_KEYS, SPELLINGS, Dimensions
-from orchestrator.models.estimates import layers_from_config
 from orchestrator.models.families import FAMILIES
+from orchestrator.models.layers import layers_from_config
 from orchestrator.models.parts import is_tower, layer_number
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.checkpoints.outputs import get_output
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
@@ -35,13 +35,13 @@ from tests.planning.kit import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.parts import base_in
 from trainers.export import check
-from trainers.export.convert import export_checkpoint
+from trainers.export.run_folders import export_checkpoint
 from trainers.session.link import Assignment, Link
 from trainers.session.session import Session
 from trainers.train.batches import unpack
 from trainers.train.loop import train
-from trainers.train.quantised import load_in_4_bits
-from trainers.train.stored import distinct_tensors
+from trainers.train.modeling.quantised import load_in_4_bits
+from trainers.train.modeling.stored_weights import distinct_tensors
 
 STEPS, SAVED_STEP, KILLED_STEP = 6, 3, 5
 SETTINGS = (

@@ -33,8 +33,8 @@ STORE_ONLY = {"Statement": [{"Effect": "Allow", "Action": "s3:*", "Resource": "*
 
 @pytest.fixture(autouse=True)
 def _each_test_has_a_new_account(monkeypatch):
-    monkeypatch.setattr(worker_keys, "_tried", {})
-    monkeypatch.setattr("orchestrator.providers.skypilot.identities.configured", lambda provider: None)
+    monkeypatch.setattr(worker_keys, "_fallback_keys", {})
+    monkeypatch.setattr("orchestrator.providers.skypilot.identities.configured_identity", lambda provider: None)
 
 
 def sign_on(monkeypatch):
@@ -59,7 +59,7 @@ def test_least_privilege_a_lasting_key_and_a_single_sign_on_both_mint_a_runs_key
         sign_on(monkeypatch)
     store = open_store(URL)
     spec = stored_run(store, "mine", recipe={"model": "s3://models/base"})
-    assert "also in models" in worker_keys.describe(store, spec)
+    assert "also in models" in worker_keys.describe_key(store, spec)
     with as_worker(store, spec):
         assert temporary_keys.held_keys().lifetime_s == pytest.approx(lifetime_h * 3600, rel=0.05)
         assert [rights(URL, key) for key in ("mine/checkpoints/x", "mine/run.json", "other/x")] == ["rwl", "rl", ""]
@@ -87,7 +87,7 @@ def test_least_privilege_a_script_that_an_expiry_could_stop_must_be_detached(aws
     spec = stored_run(store, "mine", recipe={"command": "python train.py"})
     long, short = (spec.replace(candidates=(spec.candidates[0].replace(work_hours=hours),)) for hours in (5, 0.2))
     check_key_outlasts_script(store, long, detach=False)
-    assert secrets.what_is_sent(long, store)
+    assert secrets.describe_secrets(long, store)
     sign_on(monkeypatch)
     with pytest.raises(OrchError, match="Add --detach"):
         check_key_outlasts_script(store := open_store(URL), long, detach=False)
@@ -96,7 +96,7 @@ def test_least_privilege_a_script_that_an_expiry_could_stop_must_be_detached(aws
     check_key_outlasts_script(store, long, detach=True)
     check_key_outlasts_script(store, short, detach=False)
     check_key_outlasts_script(store, long.replace(is_bench_trial=True), detach=False)
-    assert secrets.what_is_sent(long, store, detach=True) and secrets.what_is_sent(short, store)
+    assert secrets.describe_secrets(long, store, detach=True) and secrets.describe_secrets(short, store)
 
 
 def test_a_new_roles_policy_may_reach_s3_late(aws, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_new_roles_policy_may_reach_s3_late(aws, monkeypatch):
         return call(key, *rest)
 
     monkeypatch.setattr(store, "call", late)
-    assert worker_keys.unnarrowed(store) is None and not denials
+    assert worker_keys.fallback_key(store) is None and not denials
 
 
 def test_the_commands_in_a_refusal_make_the_role_that_was_missing(aws):
@@ -121,7 +121,7 @@ def test_the_commands_in_a_refusal_make_the_role_that_was_missing(aws):
     aws.iam.user_policy = everything
     for command in re.findall(r"^  aws (.*)$", str(refusal.value), re.MULTILINE):
         subprocess.run([sys.executable, "-m", "awscli", *shlex.split(command)], check=True, capture_output=True)
-    assert account.has(aws_identity.WORKER)
+    assert account.has_role(aws_identity.WORKER_ROLE)
 
 
 @pytest.mark.parametrize("signed_on", [False, True])
@@ -157,7 +157,7 @@ def test_least_privilege_a_workers_role_deletes_its_own_machine_and_nothing_more
     aws_identity.make_worker_role(AwsAccount.default())
     listing = next(each for each in LISTINGS if (each.provider, each.region) == ("aws", "us-east-1"))
     own, sibling = (aws.add_stray(f"orch-aaaaaa-{name}", listing) for name in ("own", "sibling"))
-    own.request["IamInstanceProfile.Name"] = aws_identity.WORKER.name
+    own.request["IamInstanceProfile.Name"] = aws_identity.WORKER_ROLE.name
     machine = boto3.Session(ROLE_KEY_ID, "any", own.id, "us-east-1")
     assert is_refused(machine.client("ec2"), "terminate_instances", InstanceIds=[sibling.id])
     assert is_refused(machine.client("ec2"), "create_security_group", GroupName="open", Description="open")
@@ -169,7 +169,7 @@ def test_least_privilege_a_workers_role_deletes_its_own_machine_and_nothing_more
 def test_least_privilege_doctor_passes_with_the_printed_policy_which_then_sheds_its_set_up_rights(aws):
     aws.iam.user_policy = {"Statement": []}
     aws.iam.user_policy = first = printed_policy()
-    assert not [right for right in aws_identity.try_rights("orch-worker") if right.problem]
+    assert not [right for right in aws_identity.check_permissions("orch-worker") if right.problem]
     supervisor_keys.for_store(open_store(URL), None)
 
     aws.iam.user_policy = later = printed_policy()
@@ -180,8 +180,8 @@ def test_least_privilege_doctor_passes_with_the_printed_policy_which_then_sheds_
         assert "kms:Decrypt" in actions_of(policy)  # A session has no right that its user lacks.
     assert {"iam:CreateRole", "iam:PutRolePolicy"} <= actions_of(first) - actions_of(later)
     assert not [action for action in actions_of(first) if "*" in action]
-    assert not [right for right in aws_identity.try_rights("orch-worker") if right.problem]
-    assert probe(open_store(URL)) == [] and worker_keys.unnarrowed(open_store(URL)) is None
+    assert not [right for right in aws_identity.check_permissions("orch-worker") if right.problem]
+    assert probe(open_store(URL)) == [] and worker_keys.fallback_key(open_store(URL)) is None
 
 
 def test_least_privilege_doctor_notices_the_lack_of_any_right_to_rent(aws):
@@ -189,9 +189,9 @@ def test_least_privilege_doctor_notices_the_lack_of_any_right_to_rent(aws):
         aws.iam.user_policy = {
             "Statement": [*whole["Statement"], {"Effect": "Deny", "Action": actions, "Resource": "*"}]
         }
-        return " ".join(right.problem or "" for right in aws_identity.try_rights("orch-worker"))
+        return " ".join(right.problem or "" for right in aws_identity.check_permissions("orch-worker"))
 
-    aws_identity.try_rights("orch-worker")
+    aws_identity.check_permissions("orch-worker")
     whole = least_policies(None, "folder", "aws")["aws"]
     within_a_launch = ["ec2:CreateTags", "iam:PassRole"]
     # Reading a role's policy only explains a refusal, and the stand-in judges a deletion by a machine that exists.

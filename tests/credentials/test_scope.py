@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.credentials import worker_keys
 from orchestrator.credentials.worker_keys import WorkerKeys
-from orchestrator.data.remote import ORDER_FILE, PreparationOrder
+from orchestrator.data.remote import REQUEST_FILE, PreparationRequest
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs import shared_folders
 from orchestrator.runs.jobs.base import CpuWork, SourceResult
@@ -51,10 +51,10 @@ def test_least_privilege_the_users_own_key_is_not_sent(minio_url):
     env = WorkerKeys(store, spec, ATTEMPT).env()
     sent = [
         *env.values(),
-        *(key.secret_key for key in temporary_keys.newest(env[temporary_keys.KEYS_VARIABLE], "").keys),
+        *(key.secret_key for key in temporary_keys.newest_keys(env[temporary_keys.KEYS_VARIABLE], "").keys),
     ]
     assert not [value for value in sent if os.environ["AWS_SECRET_ACCESS_KEY"] in value]
-    assert "writes only its run's part of the bucket" in worker_keys.describe(store, spec)
+    assert "writes only its run's part of the bucket" in worker_keys.describe_key(store, spec)
     assert not store.list("_probes/")
 
 
@@ -107,7 +107,7 @@ def test_least_privilege_a_preparation_reads_its_sources_and_writes_only_the_dat
         sources.put(key, b"{}")
     data = {"path": f"{sources.url}/corpus", "eval_path": f"{sources.url}/held.jsonl"}
     codec.write(
-        store, f"_uploads/aa/{ORDER_FILE}", PreparationOrder(data=data, uploaded={}, elsewhere="", tokenizer="")
+        store, f"_uploads/aa/{REQUEST_FILE}", PreparationRequest(data=data, uploaded={}, elsewhere="", tokenizer="")
     )
     work = CpuWork(tokens=1, core_s=1, download_bytes=1, stored_bytes=1)
     spec = stored_run(store, "data-1", job=PrepareJob(work=work), uploads={"workdir": "_uploads/aa/"})
@@ -120,5 +120,5 @@ def test_least_privilege_a_preparation_reads_its_sources_and_writes_only_the_dat
         {**key_env(widened.keys[0]), temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(widened, private_key)}
     ):
         own = open_store(minio_url, 0)
-        shared_folders.share(own, ["_data/cafe/"], lambda: own.put("_data/cafe/shard", b""))
+        shared_folders.upload_protected(own, ["_data/cafe/"], lambda: own.put("_data/cafe/shard", b""))
         assert rights(minio_url, "_data/beef/shard") == ""

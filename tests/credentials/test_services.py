@@ -11,7 +11,7 @@ import jwt
 import pytest
 
 from orchestrator.credentials import minting, supervisor_keys, worker_keys
-from orchestrator.credentials.dedicated_key import needs_one
+from orchestrator.credentials.dedicated_key import dedicated_key_error
 from orchestrator.credentials.scope import Grant
 from orchestrator.credentials.worker_keys import WorkerKeys
 from orchestrator.messages.errors import OrchError
@@ -40,12 +40,12 @@ def test_least_privilege_where_nothing_narrows_only_a_key_that_was_set_aside_is_
     with proxied(monkeypatch) as proxy:
         proxy.fail(100, lambda _: reply, is_sts)
         spec = stored_run(open_store(s3_url), "mine")
-        for ask in (worker_keys.describe, lambda *run: WorkerKeys(*run, ATTEMPT).env(), supervisor_keys.for_store):
+        for ask in (worker_keys.describe_key, lambda *run: WorkerKeys(*run, ATTEMPT).env(), supervisor_keys.for_store):
             with pytest.raises(OrchError, match=r"(?s)does not leave this computer.*mc admin user add.*export ORCH_"):
                 ask(open_store(s3_url), spec)
 
         s3.set_key_aside(monkeypatch)
-        assert "set aside for the bucket, which opens every run" in worker_keys.describe(open_store(s3_url), spec)
+        assert "dedicated key for the bucket, which opens" in worker_keys.describe_key(open_store(s3_url), spec)
         env = WorkerKeys(open_store(s3_url), spec, ATTEMPT).env()
         assert env["ORCH_STORE_SECRET_ACCESS_KEY"] == os.environ["ORCH_STORE_SECRET_ACCESS_KEY"]
 
@@ -55,7 +55,7 @@ def test_least_privilege_a_server_that_ignores_a_keys_policy_counts_as_not_narro
     with s3.serving("moto", tmp_path) as server:
         store = open_store(s3.new_store(server, monkeypatch))
         with pytest.raises(OrchError, match="does not hold a minted key to its policy"):
-            worker_keys.describe(store, stored_run(store, "mine"))
+            worker_keys.describe_key(store, stored_run(store, "mine"))
 
 
 def test_least_privilege_an_outage_is_no_reason_to_send_the_wider_key(minio_url, monkeypatch):
@@ -137,7 +137,7 @@ def test_least_privilege_b2_gets_a_key_for_each_prefix_if_the_parent_may_make_ke
         keys = minting.mint(bucket, SCOPE, 7200)
         capabilities.clear()
         with pytest.raises(OrchError, match="b2 key create --bucket b "):
-            worker_keys.unnarrowed(bucket)
+            worker_keys.fallback_key(bucket)
         server.shutdown()
     assert [(each["namePrefix"], "writeFiles" in each["capabilities"]) for each in made] == [
         ("runs/mine/", True),
@@ -150,12 +150,12 @@ def test_least_privilege_b2_gets_a_key_for_each_prefix_if_the_parent_may_make_ke
 
 def test_least_privilege_gcs_is_refused_with_the_commands_that_make_a_key(bucket_at):
     with pytest.raises(OrchError, match=r"(?s)HMAC keys cannot be narrowed.*gs://b .*gcloud storage hmac create"):
-        worker_keys.unnarrowed(bucket_at("https://storage.googleapis.com"))
+        worker_keys.fallback_key(bucket_at("https://storage.googleapis.com"))
 
 
 def test_the_policy_in_the_refusal_is_enough_for_a_whole_store_at_minio(minio_url):
     store = open_store(minio_url)
-    policy = shlex.split(re.search(r"echo (.*) >", str(needs_one(store, "")))[1])[0]
+    policy = shlex.split(re.search(r"echo (.*) >", str(dedicated_key_error(store, "")))[1])[0]
     sts = minting.account_of(store).client("sts")
     found = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="any", Policy=policy)["Credentials"]
     with on_machine(key_env(temporary_keys.Key(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]))):

@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from orchestrator.data.preparation import prepare, upload
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.recipe.schema import Recipe
 from orchestrator.storage.open import open_store
 

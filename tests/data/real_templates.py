@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.data.examples import Encoder
-from orchestrator.data.formats import Row
-from orchestrator.data.summary import decoded
-from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.data.formats.row import Row
+from orchestrator.data.prepared.summary import decode_example
+from orchestrator.data.tokenizing.encoder import Encoder
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.recipe.schema import DataSource
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -37,7 +37,7 @@ class RealTemplate:
         answers = []
         for words in chunk.examples():
             before = ""
-            for text, trained in decoded(words, self.tokenizer):
+            for text, trained in decode_example(words, self.tokenizer):
                 answers += [(before, text)] if trained else []
                 before += text
         return answers, len(chunk.lengths), chunk.tally

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.messages.errors import InputError
 
 SPACE = "\u2581"

@@ -7,9 +7,9 @@ import json
 
 import pytest
 
+from orchestrator.data.measurement import estimate_size
 from orchestrator.data.preparation import Inputs, prepare
-from orchestrator.data.sizing import estimate_size
-from orchestrator.data.viewing import view_row
+from orchestrator.data.row_view import view_row
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from tests.data.kit import assistant, jsonl, turns, user

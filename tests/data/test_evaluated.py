@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.data import evaluated
+from orchestrator.data import hold_out
 from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
@@ -17,7 +17,7 @@ def boats(kit, prepared, held_out=False):
 
 @pytest.mark.parametrize("remembered", [200_000, 3])
 def test_copies_of_a_held_out_row_are_not_trained(kit, monkeypatch, remembered):
-    monkeypatch.setattr(evaluated, "_MOST_REMEMBERED", remembered)
+    monkeypatch.setattr(hold_out, "_MAX_REMEMBERED_KEYS", remembered)
     prepared = kit.prepare(ROWS * 4, f"{remembered}.jsonl", eval_fraction=0.25)
     trained, held_out = boats(kit, prepared), boats(kit, prepared, held_out=True)
     assert held_out and not set(trained) & set(held_out)

@@ -6,6 +6,8 @@ import pytest
 
 from orchestrator.files import hub
 from orchestrator.messages.errors import InputError
+from orchestrator.models.files import check_weights, model_file, needed_paths
+from orchestrator.models.pinning import pin_revisions
 from orchestrator.recipe.schema import Recipe
 from tests.data.fake_hub import forget_answers
 
@@ -15,21 +17,21 @@ RECIPE = Recipe(name="test", model="owner/model", method="lora")
 
 def test_a_pinned_model_stays_as_it_was(server):
     commit = server.push("owner/model", MODEL)
-    pinned = hub.pin(RECIPE)
+    pinned = pin_revisions(RECIPE)
     server.push("owner/model", MODEL | {"config.json": '{"new": 1}'})
     forget_answers()
-    assert pinned.revision == hub.pin(pinned).revision == commit != hub.pin(RECIPE).revision
-    assert hub.model_file("owner/model", commit, "config.json").read_text() == "{}"
-    assert hub.model_file("owner/model", commit, "chat_template.jinja") is None
+    assert pinned.revision == pin_revisions(pinned).revision == commit != pin_revisions(RECIPE).revision
+    assert model_file("owner/model", commit, "config.json").read_text() == "{}"
+    assert model_file("owner/model", commit, "chat_template.jinja") is None
 
 
 def test_access_to_gated_weights_is_checked_without_a_download(server, monkeypatch):
     server.push("owner/model", MODEL, token="hf_friend")
     with pytest.raises(InputError, match=r"owner/model is gated.*HF_TOKEN"):
-        hub.check_weights(RECIPE)
-    hub.check_weights(RECIPE.model_copy(update={"method": "pretrain"}))
+        check_weights(RECIPE)
+    check_weights(RECIPE.model_copy(update={"method": "pretrain"}))
     monkeypatch.setenv("HF_TOKEN", "hf_friend")
-    hub.check_weights(RECIPE)
+    check_weights(RECIPE)
     assert server.downloads == []
 
 
@@ -45,38 +47,38 @@ def test_access_to_gated_weights_is_checked_without_a_download(server, monkeypat
 def test_what_is_missing_is_named(server, changes, message):
     server.push("owner/model", {"config.json": "{}", "model.gguf": "weights"})
     with pytest.raises(InputError, match=message):
-        hub.check_weights(RECIPE.model_copy(update=changes))
+        check_weights(RECIPE.model_copy(update=changes))
 
 
 def test_without_a_network_the_cache_answers_and_the_rest_fails_at_once(server, tmp_path):
     commit = server.push("owner/model", MODEL)
-    path = hub.model_file("owner/model", None, "config.json")
+    path = model_file("owner/model", None, "config.json")
     server.shutdown()
     server.server_close()
     forget_answers()
-    assert hub.model_file("owner/model", None, "config.json") == path
+    assert model_file("owner/model", None, "config.json") == path
     with pytest.raises(hub.HubUnreachable, match="Check the network"):
-        hub.check_weights(RECIPE)
+        check_weights(RECIPE)
     shutil.rmtree(tmp_path / "hub-home" / "orch")  # Only the hub's own cache is left, as after transformers.
     forget_answers()
-    assert hub.model_file("owner/model", commit, "config.json") == path
+    assert model_file("owner/model", commit, "config.json") == path
 
 
 def test_an_outage_is_not_taken_for_a_missing_model(server):
     server.status = 503
     with pytest.raises(hub.HubUnreachable, match="answered 503"):
-        hub.pin(RECIPE)
+        pin_revisions(RECIPE)
 
 
 def test_only_what_a_worker_needs_of_a_folder_is_uploaded(kit):
     names = ["config.json", "model.safetensors", "optimizer.pt", "pytorch_model.bin", "checkpoint-5/config.json"]
     folder = kit.write_folder("model", dict.fromkeys(names, ""))
-    assert [path.name for path in hub.model_files(folder, weights=True)] == names[:2]
-    assert [path.name for path in hub.model_files(folder, weights=False)] == names[:1]
+    assert [path.name for path in needed_paths(folder, weights=True)] == names[:2]
+    assert [path.name for path in needed_paths(folder, weights=False)] == names[:1]
 
 
 def test_a_list_of_files_that_the_hub_cuts_short_is_paged(server):
     files = {f"data/part-{number:05}.jsonl": "{}" * (number + 1) for number in range(2500)}
     server.push("datasets/owner/large", files)
-    found = hub.listing("owner/large", None, "dataset")
+    found = hub.list_repository("owner/large", None, "dataset")
     assert found.files == tuple(files) and hub.HubFile(found, found.files[-1]).size() == 5000

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from orchestrator.files import hub
+from orchestrator.models.files import model_file
 from tests.data.kit import Kit, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
 
@@ -21,9 +22,9 @@ def auto(model, as_published=True):
     """AutoTokenizer would put the rules of the class that a publisher names in place of its file's."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if hub.is_remote(str(model)):
+    if hub.is_hub_id(str(model)):
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-            folder = hub.model_file(model, None, name).parent
+            folder = model_file(model, None, name).parent
         model = folder
     if not as_published:
         return AutoTokenizer.from_pretrained(model)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.data.preparation import check_fit, prepare, warnings_for
-from orchestrator.defaults.training import settle
+from orchestrator.defaults.training import derive_settings
 from orchestrator.messages.errors import InputError
 from tests.data.kit import assistant, call, jsonl, result, tool, turns, user
 
@@ -158,7 +158,7 @@ def test_what_a_template_loses_is_counted_and_a_large_share_stops_the_launch(kit
     prepared = prepare(recipe)
     assert (prepared.info.skipped, len(kit.texts(prepared))) == (lost, 10 - lost)
     if lost == 1:
-        assert warnings_for(settle(recipe, prepared.info).recipe, prepared) == [
+        assert warnings_for(derive_settings(recipe, prepared.info).recipe, prepared) == [
             "Skipped 1 row (data.jsonl:1): the chat template leaves out a user's message."
         ]
     else:

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import shards, stream
 from orchestrator.data.mixing import Interleaving
 from orchestrator.data.preparation import prepare, warnings_for
+from orchestrator.data.prepared import shards
+from orchestrator.data.tokenizing import stream
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.load import load_recipe

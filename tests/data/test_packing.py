@@ -3,8 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import packing
-from orchestrator.data.packing import pack_lengths
+from orchestrator.data.prepared import packing
+from orchestrator.data.prepared.packing import pack_lengths
 
 
 @given(st.lists(st.integers(1, 50), max_size=80))

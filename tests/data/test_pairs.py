@@ -2,8 +2,8 @@
 
 import pytest
 
+from orchestrator.data.measurement import estimate_size
 from orchestrator.data.preparation import Inputs, prepare
-from orchestrator.data.sizing import estimate_size
 from orchestrator.messages.errors import InputError
 from tests.data.kit import assistant, turns, user
 

@@ -118,7 +118,7 @@ def test_neither_torch_nor_transformers_is_imported(tiny_recipe):
     assert subprocess.check_output([sys.executable, "-c", script, tiny_recipe], text=True) == "['tokenizers']\n"
 
 
-@pytest.mark.parametrize("module", ["text/decoding.py", "data/examples.py", "defaults/sequences.py"])
+@pytest.mark.parametrize("module", ["text/decoding.py", "data/tokenizing/encoder.py", "defaults/sequences.py"])
 def test_a_change_to_any_code_that_prepares_data_outdates_the_cache(kit, monkeypatch, module):
     inputs, read = Inputs.of(kit.recipe(kit.write(ROWS))), Path.read_bytes
     before = inputs.key()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from orchestrator.data import shards
 from orchestrator.data.preparation import upload
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared import shards
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.open import open_store
 

@@ -11,8 +11,8 @@ from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.launch.data_preparation import RemotePreparation
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.planning.cpu_machines import cpu_options, default_budget_usd
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.cpu_machines import cpu_candidates, default_budget_usd
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Compute
 from orchestrator.runs import shared_folders
@@ -45,7 +45,7 @@ class Preempted(Exception):
 def on_a_new_machine(kit, recipe, name, *, spoiled=(), lost_after=None):
     """With its own copies of the uploads. It cannot read the `spoiled` ones."""
     uploads = {}
-    for kind, (root, files) in remote.what_to_send(Inputs.of(recipe).settled(), "key").items():
+    for kind, (root, files) in remote.folders_to_upload(Inputs.of(recipe).with_derived_settings(), "key").items():
         uploads[kind] = kit.folder / name / kind
         uploads[kind].mkdir(parents=True)
         for file in files:
@@ -58,7 +58,7 @@ def on_a_new_machine(kit, recipe, name, *, spoiled=(), lost_after=None):
             raise Preempted
 
     store = open_store(str(kit.folder / "store"))
-    return remote.carry_out(remote.ordered_inputs(uploads), store, "run", kit.folder / name, print, moved)
+    return remote.prepare_and_store(remote.inputs_from_uploads(uploads), store, "run", kit.folder / name, print, moved)
 
 
 def test_finished_files_are_not_read_again_and_the_result_is_the_local_one(kit, recipe_file):
@@ -84,11 +84,11 @@ def test_a_damaged_part_is_never_used(kit, recipe_file):
 
 def test_a_machine_refuses_data_that_has_changed_meanwhile(kit, s3_url):
     open_store(s3_url).put("b.jsonl", jsonl(ROWS).encode())
-    workdir, _ = remote.what_to_send(Inputs.of(kit.recipe(s3_url)), "key-of-a-bucket")["workdir"]
-    assert len(remote.ordered_inputs({"workdir": workdir}).feeds[0].train) == 1
+    workdir, _ = remote.folders_to_upload(Inputs.of(kit.recipe(s3_url)), "key-of-a-bucket")["workdir"]
+    assert len(remote.inputs_from_uploads({"workdir": workdir}).feeds[0].train) == 1
     open_store(s3_url).put("a.jsonl", jsonl(ROWS).encode())
     with pytest.raises(InputError, match="has changed since"):
-        remote.ordered_inputs({"workdir": workdir})
+        remote.inputs_from_uploads({"workdir": workdir})
 
 
 @pytest.mark.slow
@@ -129,14 +129,14 @@ def test_a_large_spot_machine_is_chosen_with_on_demand_ones_to_fall_back_on():
 
     offers = [offer(vcpus, spot) for vcpus in (2, 32, 192) for spot in (True, False)]
     work = CpuWork(tokens=10**11, core_s=2e5, download_bytes=3 * 10**11, stored_bytes=0)
-    options = cpu_options(work, offers, Compute(), Site("s3", "r"))
+    options = cpu_candidates(work, offers, Compute(), StoreSite("s3", "r"))
     assert [str(candidate.offer) for candidate in options] == ["32 CPUs spot at aws/r", "32 CPUs on-demand at aws/r"]
     assert options[0].disk_gb > 1000
     assert default_budget_usd(options) > 2 * options[1].total_usd() > 2 * options[0].total_usd()
-    elsewhere = cpu_options(work, offers, Compute(), Site("r2"))[0]
+    elsewhere = cpu_candidates(work, offers, Compute(), StoreSite("r2"))[0]
     assert elsewhere.total_usd() - options[0].total_usd() == pytest.approx(440 * 0.09)  # Its uploads cost money.
     with pytest.raises(OrchError, match=r"compute\.regions"):
-        cpu_options(work, offers, Compute(regions=["other"]), Site())
+        cpu_candidates(work, offers, Compute(regions=["other"]), StoreSite())
 
 
 def test_the_machine_prepares_pairs_and_leaves_out_what_is_evaluated(kit):

@@ -7,11 +7,11 @@ import random
 
 import pytest
 
-from orchestrator.data import obtaining
+from orchestrator.data import lookup
+from orchestrator.data.measurement import estimate_size
 from orchestrator.data.preparation import Inputs, prepare
-from orchestrator.data.sizing import estimate_size
-from orchestrator.launch.smoke import cut_down
-from orchestrator.planning import amount
+from orchestrator.launch.smoke import shrink_recipe
+from orchestrator.planning import data_amount
 from orchestrator.planning.planner import plan
 from orchestrator.recipe.load import load_recipe
 from orchestrator.storage.open import open_store
@@ -109,7 +109,7 @@ def test_a_smoke_test_fetches_little_of_a_large_file(kit, server, large_file, s3
     server.push("datasets/owner/set", {"0.parquet": large_file})
     open_store(s3_url).put("0.parquet", large_file)
     found = [
-        prepare(cut_down(load_recipe(recipe_file(kit, path)))).info
+        prepare(shrink_recipe(load_recipe(recipe_file(kit, path)))).info
         for path in ("owner/set", f"{s3_url}/0.parquet", str(kit.write(large_file, "0.parquet")))
     ]
     assert (found, found[0].rows) == ([found[2]] * 3, 256)
@@ -131,18 +131,18 @@ def test_with_no_access_a_plan_has_a_price_for_a_million_tokens_and_no_total(kit
 
 
 def test_large_data_on_this_computer_is_estimated_until_it_is_prepared(kit, monkeypatch):
-    monkeypatch.setattr(amount, "COUNT_UP_TO_BYTES", 1000)
+    monkeypatch.setattr(data_amount, "COUNT_UP_TO_BYTES", 1000)
     recipe = load_recipe(recipe_file(kit, str(kit.write(ROWS[:500]))))
-    assert amount.find_amount(recipe).note.startswith("The data is about")
-    assert (prepare(recipe).info, (1.0, 1.0), "", "") == amount.find_amount(recipe)
+    assert data_amount.find_data_amount(recipe).note.startswith("The data is about")
+    assert (prepare(recipe).info, (1.0, 1.0), "", "") == data_amount.find_data_amount(recipe)
 
 
 def test_a_rented_machine_is_proposed_only_for_long_work(kit, monkeypatch):
-    monkeypatch.setattr(obtaining, "WORTH_A_SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(lookup, "ESTIMATE_FROM_BYTES", 1000)
     advice = []
-    obtaining.obtain(kit.recipe(kit.write(ROWS[:500]), max_rows=10**6), None, print, advice.append)
+    lookup.find_or_prepare(kit.recipe(kit.write(ROWS[:500]), max_rows=10**6), None, print, advice.append)
     assert advice == []
-    monkeypatch.setattr(obtaining, "LONG_S", 1e-6)
+    monkeypatch.setattr(lookup, "ADVISE_REMOTE_FROM_S", 1e-6)
     for _ in range(2):  # The second finds the cache.
-        obtaining.obtain(kit.recipe(kit.write(ROWS[:500]), max_rows=10**7), None, print, advice.append)
+        lookup.find_or_prepare(kit.recipe(kit.write(ROWS[:500]), max_rows=10**7), None, print, advice.append)
     assert ["`orch data RECIPE --remote`" in text for text in advice] == [True]

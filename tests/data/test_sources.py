@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.data.preparation import prepare
-from orchestrator.files import hub
 from orchestrator.messages.errors import InputError
+from orchestrator.models.pinning import pin_revisions
 from orchestrator.storage.open import open_store
 from tests.data.fake_hub import forget_answers
 from tests.data.kit import ROWS, jsonl
@@ -51,7 +51,7 @@ def test_a_bucket(kit, s3_url):
 def test_a_data_set_is_pinned_and_downloaded_once(kit, server):
     files = {"README.md": "#", "data/train-0.jsonl": HEAD, "data/train-1.jsonl": TAIL, "data/test-0.jsonl": OTHER}
     commit = server.push("datasets/owner/set", files | {"train.csv": "text\nthe same rows again"})
-    pinned = hub.pin(kit.recipe("owner/set"))
+    pinned = pin_revisions(kit.recipe("owner/set"))
     server.push("datasets/owner/set", {"train.jsonl": OTHER})
     forget_answers()
     assert pinned.data.revision == commit

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import survey
+from orchestrator.data import measurement
 from orchestrator.data.preparation import prepare
-from orchestrator.defaults.training import settle, total_steps
+from orchestrator.defaults.training import derive_settings, total_steps
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
@@ -43,7 +43,7 @@ def bare(kit, content, *sets, name="data.jsonl"):
 
 def settled(recipe):
     info = prepare(recipe).info
-    return settle(recipe, info).recipe, info
+    return derive_settings(recipe, info).recipe, info
 
 
 def info_of(sequences, tokens_each=100, **more):
@@ -71,7 +71,7 @@ def test_small_data_gets_real_steps_and_no_batch_of_copies(kit, count):
 @given(st.integers(1, 10**9), st.integers(2, 2048), st.sampled_from(["lora", "full", "pretrain"]))
 def test_any_amount_of_data_gets_a_batch_that_it_fills_and_a_warm_up_that_ends(sequences, tokens_each, method):
     info = info_of(sequences, tokens_each)
-    recipe = settle(on_hub("meta-llama/Llama-2-7b-hf", f"method={method}"), info).recipe
+    recipe = derive_settings(on_hub("meta-llama/Llama-2-7b-hf", f"method={method}"), info).recipe
     steps = total_steps(recipe, info)
     assert recipe.batch_size <= max(1, sequences // 4) and steps >= min(30, 10 * sequences)
     assert 1 <= recipe.train.warmup_steps <= max(1, steps // 10)
@@ -79,7 +79,7 @@ def test_any_amount_of_data_gets_a_batch_that_it_fills_and_a_warm_up_that_ends(s
 
 @pytest.mark.parametrize(("count", "epochs"), [(3, 10), (20, 2), (100, 1.5), (30_000, 1.5), (30_001, 1)])
 def test_a_whole_second_epoch_is_only_for_data_that_needs_the_steps(count, epochs):
-    assert settle(on_hub(), info_of(count)).recipe.train.epochs == epochs
+    assert derive_settings(on_hub(), info_of(count)).recipe.train.epochs == epochs
 
 
 def test_much_data_is_packed_and_read_once(kit):
@@ -114,7 +114,7 @@ def test_the_long_rows_of_a_small_source_are_no_outliers(kit):
 
 
 def test_long_rows_that_a_sample_misses_are_found(kit, monkeypatch):
-    monkeypatch.setattr(survey, "WHOLE_UP_TO_BYTES", 0)
+    monkeypatch.setattr(measurement, "MEASURE_ALL_UP_TO_BYTES", 0)
     monkeypatch.setattr("orchestrator.data.sampling._SAMPLE_BYTES", 2000)
     info = prepare(bare(kit, rows(100) + rows(10, 3000, 100) + rows(500, start=130))).info
     assert info.truncated == 0 and info.seq_len == 3072
@@ -142,7 +142,7 @@ def test_nothing_is_launched_on_many_lost_rows_until_the_user_chooses(kit, long)
 )
 def test_a_value_that_is_set_is_never_changed(kit, sets):
     recipe = bare(kit, rows(40), *sets)
-    full, derived = settle(recipe, prepare(recipe).info)
+    full, derived = derive_settings(recipe, prepare(recipe).info)
     assert override(full, sets) == full
     assert {each.key for each in derived}.isdisjoint(each.partition("=")[0] for each in sets)
 
@@ -154,7 +154,7 @@ def test_a_recipe_that_sets_its_steps_and_their_size_is_packed_if_that_fills_a_b
 
 def test_the_rate_falls_with_the_width_and_not_with_the_rank():
     def rate(model, *sets):
-        return settle(on_hub(model, *sets), info_of(1000)).recipe.train.learning_rate
+        return derive_settings(on_hub(model, *sets), info_of(1000)).recipe.train.learning_rate
 
     small, usual = "HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-2-7b-hf"
     assert (rate(small), rate(usual), rate(usual, "lora.rank=128"), rate(usual, "method=full")) == (
@@ -170,8 +170,8 @@ def test_the_rate_falls_with_the_width_and_not_with_the_rank():
     ("sets", "adapts"), [([], True), (["lora.dropout=0.1"], None), (["lora.targets=q_proj"], None)]
 )
 def test_experts_are_adapted_where_nothing_rules_it_out(sets, adapts):
-    assert settle(on_hub("mistralai/Mixtral-8x7B-v0.1", *sets), None).recipe.lora.experts is adapts
-    assert settle(on_hub(), None).recipe.lora.experts is None
+    assert derive_settings(on_hub("mistralai/Mixtral-8x7B-v0.1", *sets), None).recipe.lora.experts is adapts
+    assert derive_settings(on_hub(), None).recipe.lora.experts is None
 
 
 def test_a_small_batch_does_not_rule_out_the_gpus_that_the_model_needs(tmp_path):
@@ -182,7 +182,7 @@ def test_a_small_batch_does_not_rule_out_the_gpus_that_the_model_needs(tmp_path)
 
 def test_set_steps_bound_the_batch_and_the_gpus_asked_for_raise_it():
     def batch(*sets):
-        return settle(
+        return derive_settings(
             on_hub("meta-llama/Llama-2-7b-hf", "method=pretrain", *sets), info_of(10**7, 2048)
         ).recipe.batch_size
 

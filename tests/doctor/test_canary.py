@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from orchestrator.cli import doctor
 from orchestrator.doctor import canary_job
-from orchestrator.doctor.canary import checkup_findings, prepare_canary, shareable
+from orchestrator.doctor.canary import checkup_findings, prepare_canary, redact_identity
 from orchestrator.launch.checks import Finding
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.runs import checkup
@@ -32,13 +32,16 @@ def test_a_report_names_no_secret_account_or_person(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RUNPOD_API_KEY", "a-long-secret")
     said = f"arn:aws:iam::123456789012:user/kim or kim@example.com with a-long-secret in {tmp_path}/x at $0.40/h"
-    assert shareable(said) == "arn:aws:iam::[redacted]:user/[redacted] or [redacted] with [redacted] in ~/x at $0.40/h"
+    assert (
+        redact_identity(said)
+        == "arn:aws:iam::[redacted]:user/[redacted] or [redacted] with [redacted] in ~/x at $0.40/h"
+    )
 
 
 def test_stages_are_shown_with_their_time_and_cost(capsys):
     stages = [
-        Finding("rent", "ok", "A GPU.").timed(142, 0.0161),
-        Finding("train", "failed", "No [b]!").timed(20, 0.002),
+        Finding("rent", "ok", "A GPU.").with_time_and_cost(142, 0.0161),
+        Finding("train", "failed", "No [b]!").with_time_and_cost(20, 0.002),
     ]
     doctor._show([Finding("store", "ok", "It works."), *stages])
     shown = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.strip()]
@@ -49,7 +52,7 @@ def test_stages_are_shown_with_their_time_and_cost(capsys):
 
 def test_the_checkup_is_read_from_a_log_that_comes_in_pieces():
     def findings(*checks):
-        line = checkup.as_line(list(checks))
+        line = checkup.to_log_line(list(checks))
         return [(each.status, each.message) for each in checkup_findings(["step 1\n" + line[:20], line[20:] + "\n"])]
 
     lora, slow = checkup.Check(name="lora"), checkup.Check(name="full", notes=("Training with SDPA.",))

@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.evaluation.answers import chosen_option, final_answer, is_right
-from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt, ThoughtMarks
-from orchestrator.evaluation.scoring import Scored
+from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, Prompt, ThoughtMarks
+from orchestrator.evaluation.scoring import ScoredEvaluation
 from tests.data.real_templates import NAMES, RealTemplate
 
 FORMULAS = (r"2 + \sqrt{3}", "(1,2)", "[2,5)", "x^2+1", "6 - 5i", r"\left( 3, \frac{\pi}{2} \right)", r"90^\circ")
@@ -144,11 +144,11 @@ def test_a_real_templates_own_marks_are_found(name):
 
 
 def test_an_answer_that_was_cut_off_is_wrong_and_counted():
-    order = EvalOrder(
+    order = EvalRequest(
         max_new_tokens=2, max_rows=3, metric="number", prompts=[Prompt(text="", tokens=(), reference="12")] * 3
     )
     tuned = Answers(texts=("12", "12", "<think>12"), cut_off=1, cut_off_at=(1,))
-    scored = Scored(Evaluation(order=order, step=1, at=0, tuned=tuned))
+    scored = ScoredEvaluation(Evaluation(order=order, step=1, at=0, tuned=tuned))
     marks = [(each["tuned_right"], each["tuned_cut_off"]) for each in scored.samples_json()]
     assert marks == [(True, False), (False, True), (False, True)]
     assert ("answers cut off", "", "2") in scored.rows() and scored.side_json(tuned)["cut_off"] == 2

@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from orchestrator.data.tokenizer import load_tokenizer
-from orchestrator.evaluation.prompts import order_for, without_trained
+from orchestrator.data.tokenizing.tokenizer import load_tokenizer
+from orchestrator.evaluation.prompts import build_request, without_trained
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Eval
 from tests.data.kit import Kit, turns, user
@@ -18,7 +18,7 @@ def chat(tmp_path, tiny_model):
 
 def order(chat, content, name="test.jsonl", **settings):
     path = chat.write(content, name)
-    return order_for(Eval(path=str(path), **settings), load_tokenizer(chat.recipe(path)))
+    return build_request(Eval(path=str(path), **settings), load_tokenizer(chat.recipe(path)))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_prompt_that_begins_a_thought_says_so(tmp_path, tiny_model):
 def test_prompts_that_are_named_after_training_lose_the_trained_ones(chat):
     rows = [{"prompt": f"Q{n}", "completion": "A"} for n in range(9)]
     reader = chat.reader(chat.prepare(rows[:6]))
-    some, every = (without_trained(order(chat, asked), reader.every_trained()) for asked in (rows[4:], rows[:2]))
+    some, every = (without_trained(order(chat, asked), reader.training_sequences()) for asked in (rows[4:], rows[:2]))
     assert [each.text for each in some.prompts] == ["Q6", "Q7", "Q8"] and some.notes[0].endswith("trained on them: 2.")
     assert len(every.prompts) == 2 and "trained on all" in every.notes[0]
 

@@ -77,11 +77,11 @@ def test_the_stored_answers_are_those_of_plain_transformers_and_peft(folder, tin
 def test_the_runs_own_prompts_are_read_again_when_they_are_named(folder):
     file, store = folder / "test.jsonl", open_store(str(folder / "store"))
     rows = file.read_text()
-    assert RunEvaluation(store, "tiny", None, [f"eval.path={file}"]).found()
+    assert RunEvaluation(store, "tiny", None, [f"eval.path={file}"]).find_stored()
     file.write_text(rows.replace("Why?", "How?"))
     edited = RunEvaluation(store, "tiny", None, [f"eval.path={file}"])
     file.write_text(rows)
-    assert edited.order.prompts[-1].text == "How?" and not edited.found()
+    assert edited.order.prompts[-1].text == "How?" and not edited.find_stored()
 
 
 def test_other_prompts_are_answered_later_and_leave_no_run_behind(folder, tmp_path):

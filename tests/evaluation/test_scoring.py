@@ -1,8 +1,8 @@
 import pytest
 
 from orchestrator.evaluation.answers import is_right
-from orchestrator.evaluation.records import Answers, EvalOrder, Evaluation, Prompt
-from orchestrator.evaluation.scoring import Score, Scored
+from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, Prompt
+from orchestrator.evaluation.scoring import Score, ScoredEvaluation
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_the_range_is_that_of_newcombes_examples(right, of, interval):
     ],
 )
 def test_a_gain_is_claimed_only_where_chance_cannot_explain_it(before, after, verdict):
-    order = EvalOrder(prompts=(Prompt(text="?", tokens=(), reference="y"),) * 8, max_new_tokens=1, max_rows=8)
+    order = EvalRequest(prompts=(Prompt(text="?", tokens=(), reference="y"),) * 8, max_new_tokens=1, max_rows=8)
     found = Evaluation(order=order, step=1, at=0, base=Answers(texts=tuple(before)), tuned=Answers(texts=tuple(after)))
-    assert Scored(found).verdict() == verdict
+    assert ScoredEvaluation(found).verdict() == verdict
 
 
 @pytest.mark.parametrize("metric", ["contains", "number"])

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from orchestrator.experiments.bench.prepare import BenchRequest, prepare_bench
-from orchestrator.experiments.bench.results import Result, write_samples
-from orchestrator.experiments.bench.runner import run_bench
-from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
+from orchestrator.experiments.bench.results import BenchResult, write_samples
+from orchestrator.experiments.bench.runner import Stopwatch, run_bench, steady_speed
 from orchestrator.launch import checks
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError, OrchError
@@ -143,15 +142,15 @@ def test_warm_up_is_left_out_of_the_speed():
 def test_the_stopwatch_starts_after_warm_up_and_again_after_a_preemption():
     watch = Stopwatch(60)
     heartbeats = [attempt(2, 0), attempt(3, 100), attempt(9, 150), attempt(4, 170, "2"), attempt(5, 300, "2")]
-    assert not any(watch.enough(heartbeat) for heartbeat in heartbeats)
-    assert watch.enough(attempt(10, 301, "2"))
+    assert not any(watch.has_measured_enough(heartbeat) for heartbeat in heartbeats)
+    assert watch.has_measured_enough(attempt(10, 301, "2"))
 
 
 def test_gpu_samples_are_summarised_after_warm_up_and_written_whole(tmp_path):
     rows = [(1.7e9, 0, 0, 0, 1, 30, 60), (1.7e9 + 1, 0, 0, 90, 40, 70, 300), (1.7e9 + 2, 0, 0, 100, 41, 72, np.nan)]
-    result = Result("L40S", 1, "run-1", samples=GpuSamples(*np.array(rows).T), warm_at=1.7e9 + 1)
+    result = BenchResult("L40S", 1, "run-1", samples=GpuSamples(*np.array(rows).T), warm_at=1.7e9 + 1)
     assert list(result.gpu_figures.values()) == [95, 41, 72, 300]
-    write_samples(tmp_path / "samples.csv", [result, Result("H100", 1, problem="No capacity.")])
+    write_samples(tmp_path / "samples.csv", [result, BenchResult("H100", 1, problem="No capacity.")])
     written = list(csv.reader((tmp_path / "samples.csv").read_text().splitlines()))
     assert len(written) == 4
     assert written[3] == ["run-1", "1700000002", "0", "0", "100", "41", "72", ""]

@@ -7,7 +7,7 @@ _COMMAND_LINE = (
     *("orchestrator.cli.", "orchestrator.cleanup.", "orchestrator.launch.", "orchestrator.results."),
     *("orchestrator.supervisor.", "orchestrator.storage.s3", "rich.live", "rich.status", "rich.table", "tokenizers"),
 )
-_TRAINING = ("trainers.train.loop", "trainers.export.convert", "transformers.models.llama.modeling_llama")
+_TRAINING = ("trainers.train.loop", "trainers.export.run_folders", "transformers.models.llama.modeling_llama")
 
 # The hook asks for one of these groups by name.
 GROUPS = {"cli": _COMMAND_LINE, "training": _TRAINING, "distributed": (*_TRAINING, "deepspeed")}

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from orchestrator.launch import checks
-from orchestrator.launch.checks import examine
+from orchestrator.launch.checks import run_checks
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
@@ -35,7 +35,7 @@ def test_a_good_set_up_passes_and_leaves_nothing_in_the_bucket(tiny_recipe, s3_u
 
     s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setattr(checks.shutil, "which", lambda tool: f"/bin/{tool}")
-    findings = examine(load_recipe(tiny_recipe), store=s3_url)
+    findings = run_checks(load_recipe(tiny_recipe), store=s3_url)
     assert failures(findings) == {}
     assert {finding.check for finding in findings} == {"providers", "store", "model", "data", "tools", "cache"}
     assert "All 64 rows read as: prompt -> completion." in [finding.message for finding in findings]
@@ -50,7 +50,7 @@ def test_every_fault_is_found_at_once(tiny_recipe, tiny_model, s3_url, accounts,
     with serving(monkeypatch, tmp_path) as hub:
         hub.push("owner/gated", {"config.json": "{}", "model.safetensors": ""}, token="hf_friend")
         recipe = load_recipe(tiny_recipe, ["model=owner/gated", f"tokenizer={tiny_model}", "secrets=NOT_SET_ANYWHERE"])
-        found = failures(examine(recipe, store="s3://no-such-bucket/runs"))
+        found = failures(run_checks(recipe, store="s3://no-such-bucket/runs"))
     fixes = {
         "providers": "runpod config",
         "store": "Create it",
@@ -63,7 +63,7 @@ def test_every_fault_is_found_at_once(tiny_recipe, tiny_model, s3_url, accounts,
 
 
 def test_the_cloud_needs_a_bucket(accounts):
-    assert "ORCH_STORE=s3://" in failures(examine(None, store="a-folder"))["store"]
+    assert "ORCH_STORE=s3://" in failures(run_checks(None, store="a-folder"))["store"]
 
 
 def test_remote_data_is_not_downloaded(tiny_recipe, monkeypatch, tmp_path):
@@ -71,7 +71,7 @@ def test_remote_data_is_not_downloaded(tiny_recipe, monkeypatch, tmp_path):
         hub.push("datasets/owner/open", {"train.jsonl": "{}"})
         hub.push("datasets/owner/gated", {"train.jsonl": "{}"}, token="hf_friend")
         found = [
-            failures(examine(load_recipe(tiny_recipe, [f"data.path=owner/{name}"]), provider="local"))
+            failures(run_checks(load_recipe(tiny_recipe, [f"data.path=owner/{name}"]), provider="local"))
             for name in ("open", "gated")
         ]
     assert (found[0], "is gated" in found[1]["data"], hub.downloads) == ({}, True, [])
@@ -80,16 +80,16 @@ def test_remote_data_is_not_downloaded(tiny_recipe, monkeypatch, tmp_path):
 def test_a_check_that_hangs_is_given_up(monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(SkyPilotProvider, "accounts", lambda self, wanted: released.wait(600))
-    monkeypatch.setattr(checks, "LIMIT_S", 0.1)
+    monkeypatch.setattr(checks, "TIMEOUT_S", 0.1)
     try:
-        assert "No answer" in failures(examine(None))["providers"]
+        assert "No answer" in failures(run_checks(None))["providers"]
     finally:
         released.set()
 
 
 def test_a_script_of_ones_own(tmp_path):
     (tmp_path / "own.yaml").write_text("command: python train.py\nrequirements: needs.txt")
-    found = failures(examine(load_recipe(tmp_path / "own.yaml"), provider="local"))
+    found = failures(run_checks(load_recipe(tmp_path / "own.yaml"), provider="local"))
     assert found == {"workdir": f"{tmp_path} has no needs.txt. Correct `requirements`."}
 
 
@@ -124,7 +124,7 @@ def test_a_launch_refuses_what_doctor_fails_in_the_same_words(tmp_path, settings
     (tmp_path / ".gitignore").write_text("ignored.txt")
     (tmp_path / "ignored.txt").touch()
     recipe, where = load_recipe(tmp_path / "own.yaml"), {"provider": "local", "store": str(tmp_path / "store")}
-    (failure,) = failures(examine(recipe, **where)).values()
+    (failure,) = failures(run_checks(recipe, **where)).values()
     with pytest.raises(InputError, match=cause) as refusal:
         prepare_launch(recipe, LaunchOptions(**where))
     assert str(refusal.value) == failure

@@ -11,7 +11,7 @@ import yaml
 from orchestrator.experiments.sweep.prepare import SweepRequest, prepare_sweep
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.messages.errors import InputError
-from orchestrator.providers.secrets import named_by
+from orchestrator.providers.secrets import worker_env
 from orchestrator.recipe.keys import differences
 from orchestrator.recipe.load import load_recipe, override
 from orchestrator.recipe.schema import Recipe
@@ -69,7 +69,9 @@ def test_least_privilege_a_recipes_secrets_reach_the_job_and_nothing_else(tmp_pa
 
 def test_least_privilege_a_secret_in_a_command_is_on_no_command_line(tmp_path):
     script = "export DB_PASSWORD=tulip-bed-7\nps -o args= -p $$\nenv | grep -c tulip\nfalse\necho went on"
-    command = commands.shell(load_recipe(write(tmp_path, command=script)).command, {"PATH": os.defpath}, tmp_path)
+    command = commands.shell_command(
+        load_recipe(write(tmp_path, command=script)).command, {"PATH": os.defpath}, tmp_path
+    )
     done = subprocess.run(command.argv, env=command.env, capture_output=True, text=True)
     shown, variables = done.stdout.splitlines()
     assert "bash" in shown and "tulip" not in shown and (variables, done.returncode) == ("1", 1)
@@ -79,11 +81,11 @@ def test_least_privilege_a_jobs_own_aws_key_is_never_swapped_with_the_users(tmp_
     os.environ["AWS_SECRET_ACCESS_KEY"] = "the-users-own"
     recipe = load_recipe(write(tmp_path, command="true", env={"AWS_SECRET_ACCESS_KEY": "the-jobs"}))
     spec = RunSpec(recipe=recipe, created_at=0, orch_version="0")
-    assert named_by(spec) == {"ORCH_SECRET_AWS_SECRET_ACCESS_KEY": "the-jobs"}
+    assert worker_env(spec) == {"ORCH_SECRET_AWS_SECRET_ACCESS_KEY": "the-jobs"}
     assert os.environ["AWS_SECRET_ACCESS_KEY"] == "the-users-own"
     del os.environ["ORCH_SECRET_AWS_SECRET_ACCESS_KEY"]
     with pytest.raises(InputError, match="export ORCH_SECRET_AWS_SECRET_ACCESS_KEY="):
-        named_by(spec)
+        worker_env(spec)
 
 
 def test_least_privilege_each_trial_gets_its_own_secret_and_the_sweep_stores_none(tmp_path):

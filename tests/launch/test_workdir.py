@@ -17,7 +17,7 @@ def sent(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [path.relative_to(folder).as_posix() for path in workdir.files_to_upload(folder)]
+    return [path.relative_to(folder).as_posix() for path in workdir.select(folder).files]
 
 
 def test_ignore_files_apply_as_in_git_and_orchignore_has_the_last_word(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.lineage.resolve import resolved
+from orchestrator.lineage.resolve import resolve_recipe
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.streams.metrics import read_metrics
@@ -40,7 +40,7 @@ class Family:
         return orch(*arguments, "--store", self.url, **options)
 
     def resolved(self, *sets):
-        return resolved(load_recipe(self.recipe, [*self.usual, *sets]), self.url)
+        return resolve_recipe(load_recipe(self.recipe, [*self.usual, *sets]), self.url)
 
     def loss(self, run, step):
         metrics = read_metrics(self.store, run)
@@ -121,7 +121,7 @@ def test_every_other_link_starts_where_its_parent_was(family, tmp_path):
 def test_a_plan_reads_no_weights_and_the_recipe_resolves_once(family):
     recipe = family.resolved("model=run:first")
     assert recipe.start.parent == "run:first@8" and recipe.start.adapter.startswith(family.url)
-    assert resolved(recipe, family.url) == recipe
+    assert resolve_recipe(recipe, family.url) == recipe
 
 
 @pytest.mark.parametrize(

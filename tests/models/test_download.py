@@ -32,7 +32,7 @@ def server(monkeypatch, tmp_path):
 
 
 def assert_whole():
-    assert all(hub.cached(hub.listing(MODEL, None), name).read_bytes() == NEEDED[name] for name in SHARDS)
+    assert all(hub.cached_path(hub.list_repository(MODEL, None), name).read_bytes() == NEEDED[name] for name in SHARDS)
 
 
 def failing(monkeypatch, errors):
@@ -82,7 +82,21 @@ def test_the_errors_that_the_client_lets_through_are_retried(server, monkeypatch
     xet = RuntimeError("Data processing error: CAS service error : ReqwestMiddleware Error: Request failed")
     failing(monkeypatch, errors := [httpx.ReadTimeout("The read operation timed out"), xet, httpx.ReadError("")] * 2)
     download.download_model(MODEL, None)
-    assert not errors and not constants.HF_HUB_DISABLE_XET
+    assert not errors
+    assert_whole()
+
+
+def test_what_xet_left_with_holes_is_not_continued(server, monkeypatch):
+    real = file_download.http_get
+
+    def transfer(url, file, **options):
+        if url.endswith(SHARDS[0]) and not constants.HF_HUB_DISABLE_XET:
+            file.write(bytes(10_000))
+            raise RuntimeError("Data processing error: CAS service error")
+        return real(url, file, **options)
+
+    monkeypatch.setattr(file_download, "http_get", transfer)
+    download.download_model(MODEL, None)
     assert_whole()
 
 

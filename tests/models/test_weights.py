@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save
 
 from orchestrator.messages.errors import InputError
-from orchestrator.models.rows import untrained_rows
 from orchestrator.models.sizing import measure_architecture, read_architecture
+from orchestrator.models.untrained_tokens import untrained_rows
 from orchestrator.models.weights import WeightFiles
 from tests.data import fake_hub
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from orchestrator.evaluation.records import EvalOrder
+from orchestrator.evaluation.records import EvalRequest
 from orchestrator.planning import planner
 from orchestrator.planning.estimates.inference import evaluation_hours
 from orchestrator.planning.history.store_history import StoreHistory
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.pricing import disks, spot
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.recipe.load import load_recipe
@@ -48,7 +48,7 @@ def test_the_total_has_the_disk_and_the_address(tmp_path, provider, disk_usd_per
 
 
 def test_every_provider_has_a_tariff_and_each_that_sells_spot_a_ceiling():
-    offered = {name: cloud.terms for name, cloud in CLOUDS.items() if not cloud.terms.barred}
+    offered = {name: cloud.terms for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason}
     assert offered.keys() == disks.TARIFFS.keys()
     assert {name for name, terms in offered.items() if terms.spot} - spot.MOVEMENTS.keys() == {"oci"}
 
@@ -93,7 +93,7 @@ def test_evaluation_counts_benchmarks_and_only_the_prompts_that_a_file_has(tmp_p
 
 def test_a_later_evaluation_is_planned_by_its_size(tmp_path):
     spec = RunSpec(recipe=load_recipe(write(tmp_path, [])[0]), created_at=0, orch_version="0")
-    small = EvalOrder(tasks=("gsm8k",), max_rows=10, max_new_tokens=256, metric="exact")
+    small = EvalRequest(tasks=("gsm8k",), max_rows=10, max_new_tokens=256, metric="exact")
     assert evaluation_hours(spec, small) == 0.5
     assert 5 < evaluation_hours(spec, small.replace(max_rows=1000)) < 15
 
@@ -105,7 +105,7 @@ def test_the_plan_shows_the_evaluation_and_the_disk(tmp_path):
 
 
 def test_gcs_bills_every_deleted_checkpoint_for_a_week(tmp_path, monkeypatch):
-    stored_at(monkeypatch, Site("gcs", "us-central1"))
+    stored_at(monkeypatch, StoreSite("gcs", "us-central1"))
     rows = [row("H100", 32, count=8, provider="gcp", region="us-central1")]
     (estimate,) = plan(tmp_path, rows, "method=full", "train.steps=5000", "checkpoint.every_steps=250").ranked
     week_usd = 20 * estimate.candidate.checkpoint_gb * 0.02 * 7 * 24 / 730
@@ -114,7 +114,7 @@ def test_gcs_bills_every_deleted_checkpoint_for_a_week(tmp_path, monkeypatch):
 
 
 def test_the_base_model_that_a_spot_machine_keeps_in_the_bucket_is_counted(tmp_path, monkeypatch):
-    stored_at(monkeypatch, Site("s3", "us-east-1"))
+    stored_at(monkeypatch, StoreSite("s3", "us-east-1"))
     options = plan(tmp_path, [row("L40S", 2, 1, provider="aws", region="us-east-1")]).options
     assert {candidate.offer.spot: round(candidate.inputs_gb) for candidate in options} == {True: 13, False: 0}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.defaults.training import settle
+from orchestrator.defaults.training import derive_settings
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.planning import planner
@@ -15,7 +15,7 @@ from orchestrator.planning.history.store_history import StoreHistory, median_boo
 from orchestrator.planning.market import offers
 from orchestrator.planning.market.offers import to_offers
 from orchestrator.planning.market.prices import Listing
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.planning.planner import MAX_CANDIDATES
 from orchestrator.policy.deadline.live import likely_saving_usd
 from orchestrator.policy.market import reason
@@ -157,7 +157,7 @@ class TestRanking:
         for gpu, speed in speeds.items():
             offer = Offer(provider="verda", gpu=gpu, gpu_count=1)
             save_measurement(
-                store, settle(recipe, None).recipe, Measurement(offer=offer, run="r", tokens_per_second=speed)
+                store, derive_settings(recipe, None).recipe, Measurement(offer=offer, run="r", tokens_per_second=speed)
             )
         return store
 
@@ -275,11 +275,11 @@ class TestCost:
     @pytest.mark.parametrize(
         ("site", "provider", "rates"),
         [
-            (Site("s3", "us-east-1"), "aws", (0, 0)),
-            (Site("s3", "eu-west-1"), "aws", (0.02, 0.02)),
-            (Site("s3", "us-east-1"), "runpod", (0, 0.09)),
-            (Site("r2"), "azure", (0.087, 0)),
-            (Site("r2"), "lambda", (0, 0)),
+            (StoreSite("s3", "us-east-1"), "aws", (0, 0)),
+            (StoreSite("s3", "eu-west-1"), "aws", (0.02, 0.02)),
+            (StoreSite("s3", "us-east-1"), "runpod", (0, 0.09)),
+            (StoreSite("r2"), "azure", (0.087, 0)),
+            (StoreSite("r2"), "lambda", (0, 0)),
         ],
     )
     def test_transfer_prices_follow_the_bucket(self, site, provider, rates):
@@ -356,7 +356,7 @@ class TestWhatCanBeRented:
             monkeypatch.setattr("orchestrator.planning.planner.read_history", lambda *_: StoreHistory(site))
             return plan(tmp_path, [row("L40S", 1)], settings=COMMAND).ranked[0].parts_usd["storage"]
 
-        assert (storage_usd(Site("other")), storage_usd(Site("s3"))) == (0, pytest.approx(3 * 0.012, rel=0.1))
+        assert (storage_usd(StoreSite("other")), storage_usd(StoreSite("s3"))) == (0, pytest.approx(3 * 0.012, rel=0.1))
 
     def test_a_providers_measured_boots_replace_the_usual_one(self, tmp_path):
         store, rows = open_store(str(tmp_path / "store")), [row("L40S", 1, provider="lambda"), row("L40S", 2)]

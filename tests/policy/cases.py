@@ -5,7 +5,7 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Offer
-from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.refusals import RefusedLaunch
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, Event, RunState
 
@@ -61,7 +61,7 @@ def attempt(number, candidate, ended=None, *, gone=True, expires_at=NOW + 500_00
 
 
 def refused(candidate, kind="capacity", at=NOW - 0.5, scope=None):
-    return Event(refused=Refused(offer=candidate.offer, kind=kind, at=at, message=f"{kind}!", scope=scope))
+    return Event(refused=RefusedLaunch(offer=candidate.offer, kind=kind, at=at, message=f"{kind}!", scope=scope))
 
 
 def state(*events):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from orchestrator.policy import carry_over
-from orchestrator.policy.actions import Conclude, End, Extend, Finish, Launch, Probe, Release, Stop, Wait
+from orchestrator.policy.actions import Conclude, End, Finish, Launch, Probe, Release, SetAllowance, Stop, Wait
 from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Liveness
 from orchestrator.runs.records.machines import Presence
@@ -149,7 +149,7 @@ def test_an_allowance_fits_the_budget_and_grows_as_it_is_used():
     # Until its price is known it counts as $1.25/h, of which a quarter of an hour is held back.
     assert decide(observation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 3.75 * 3600)
     action = decide(observation(attempt(1, SPOT, heartbeat=heartbeat(), expires_at=NOW + 600), run=spec(budget_usd=5)))
-    assert isinstance(action, Extend) and action.expires_at == pytest.approx(NOW - 600 + 4.75 * 3600)
+    assert isinstance(action, SetAllowance) and action.expires_at == pytest.approx(NOW - 600 + 4.75 * 3600)
     assert decide(observation(attempt(1, SPOT, "over_budget"), run=spec(budget_usd=0.2))).verdict == "over_budget"
 
 
@@ -171,12 +171,14 @@ def test_the_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h
         1, candidates[spot], heartbeat=heartbeat(step=20, step_s=real_h * 3.6), expires_at=NOW + 48 * 3600
     )
     action = decide(observation(running, run=spec(list(candidates.values()), 150)))
-    assert isinstance(action, Launch if moves else Wait | Extend)
+    assert isinstance(action, Launch if moves else Wait | SetAllowance)
 
 
 @pytest.mark.parametrize(("every_steps", "slower", "usd"), [(100, 10, 10), (100, 0.5, 10), ("auto", 10, 100)])
 def test_a_corrected_speed_changes_the_egress_only_of_saves_that_go_by_time(every_steps, slower, usd):
     planned = candidate(hours=1, checkpoint_gb=10, upload_usd_per_gb=0.1, overhead_usd_per_hour=10)
     timed = attempt(1, planned, heartbeat=heartbeat(step=100, step_s=3.6 * slower)).attempt
-    (corrected,) = carry_over.corrected(spec([planned], checkpoint={"every_steps": every_steps}), [timed])
+    (corrected,) = carry_over.candidates_at_measured_speed(
+        spec([planned], checkpoint={"every_steps": every_steps}), [timed]
+    )
     assert corrected.overhead_usd_per_hour * corrected.work_hours == pytest.approx(usd)

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.policy import handover
-from orchestrator.policy.actions import Cut, End, Extend, Launch, Release, Stop, TakeOver, Wait
+from orchestrator.policy.actions import CutAllowance, End, Launch, PromoteStandby, Release, SetAllowance, Stop, Wait
 from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Liveness
 from orchestrator.runs.billing import ledger
@@ -44,7 +44,7 @@ def standby(heard=READY, ended=None, number=2, **fields):
 def next_step(*events, **fields):
     """With allowances as they are."""
     action = decide(observation(*events, **{"standby_liveness": HEARD} | fields))
-    return Wait() if isinstance(action, Extend) else action
+    return Wait() if isinstance(action, SetAllowance) else action
 
 
 @pytest.mark.parametrize("warned", [NOTICED, AT_RISK])
@@ -83,8 +83,13 @@ def test_a_move_that_the_budget_cannot_overlap_keeps_its_machine():
     slow, safe = candidate(hours=8), candidate(spot=False, price=2, hours=8)
     running = old(TRAINING.replace(step_s=72), on=slow, expires_at=NOW + 600)
     move = Stop("move", "", safe)
-    assert handover.prepare(observation(running, run=spec([slow, safe], budget_usd=5)), running.attempt, move).standby
-    assert handover.prepare(observation(running, run=spec([slow, safe], budget_usd=0.6)), running.attempt, move) is None
+    assert handover.begin_handover(
+        observation(running, run=spec([slow, safe], budget_usd=5)), running.attempt, move
+    ).standby
+    assert (
+        handover.begin_handover(observation(running, run=spec([slow, safe], budget_usd=0.6)), running.attempt, move)
+        is None
+    )
 
 
 def test_a_script_is_not_stopped_for_a_mere_warning():
@@ -101,15 +106,15 @@ def test_a_machine_whose_spare_was_lost_during_its_last_save_goes_on():
 def test_an_allowance_that_is_given_back_counts_only_once_the_worker_confirms_it():
     run, holds_all = spec(budget_usd=6), old(NOTICED, expires_at=NOW + 5.5 * 3600)
     cut = decide(observation(holds_all, run=run))
-    assert isinstance(cut, Cut) and NOW + 3600 < cut.expires_at < NOW + 3 * 3600
+    assert isinstance(cut, CutAllowance) and NOW + 3600 < cut.expires_at < NOW + 3 * 3600
     asked = Event(machine=cut.machine.replace(cut_to=cut.expires_at, cuts=1))
     assert decide(observation(holds_all, asked, run=run)) == Wait()
     confirmed = old(NOTICED.replace(cuts=1))
-    assert decide(observation(confirmed, asked, run=run)) == Extend(asked.machine, cut.expires_at)
+    assert decide(observation(confirmed, asked, run=run)) == SetAllowance(asked.machine, cut.expires_at)
     launch = decide(observation(old(NOTICED, expires_at=cut.expires_at), run=run))
     assert launch.expires_at == pytest.approx(cut.expires_at)
     withdrawn = decide(observation(holds_all, asked, run=run, now=cut.expires_at))
-    assert withdrawn == Extend(asked.machine, cut.machine.expires_at)
+    assert withdrawn == SetAllowance(asked.machine, cut.machine.expires_at)
 
 
 @pytest.mark.parametrize(
@@ -144,13 +149,13 @@ def test_spares_that_keep_failing_are_tried_less_and_less():
 )
 def test_the_spare_takes_over_only_where_the_next_attempt_runs_as_the_last_did(heard, ended, takes_over):
     action = next_step(old(NOTICED, ended), standby(heard))
-    assert action == TakeOver() if takes_over else action.standby
+    assert action == PromoteStandby() if takes_over else action.standby
 
 
 @pytest.mark.parametrize(("cause", "takes_over"), [("machine", True), ("disk", False)])
 def test_the_spare_is_the_one_more_machine_that_a_doubtful_error_gets(cause, takes_over):
     action = next_step(old(AT_RISK.replace(outcome=Outcome(kind="error", cause=cause)), "failed"), standby())
-    assert action == TakeOver() if takes_over else action.standby
+    assert action == PromoteStandby() if takes_over else action.standby
 
 
 def test_no_spare_takes_over_from_a_job_that_has_made_its_last_step():

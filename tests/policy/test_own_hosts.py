@@ -112,7 +112,7 @@ def test_a_host_that_proves_too_slow_for_the_deadline_hands_over_to_a_machine_th
 
 def test_a_hosts_slowness_is_not_held_against_the_cloud():
     slow = attempt(1, TWO, "preempted", heartbeat=heartbeat(step=20, step_s=3 * 6 * 3.6))
-    hours = [each.work_hours for each in carry_over.corrected(spec(ALL), state(slow).attempts)]
+    hours = [each.work_hours for each in carry_over.candidates_at_measured_speed(spec(ALL), state(slow).attempts)]
     assert hours == pytest.approx([4, 4, 30, 18])
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from orchestrator.policy.actions import Conclude, Extend, Launch, Wait
+from orchestrator.policy.actions import Conclude, Launch, SetAllowance, Wait
 from orchestrator.policy.decide import decide
-from orchestrator.runs.records.refusals import Refused, Scope
+from orchestrator.runs.records.refusals import RefusedLaunch, Scope
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import NOW, attempt, candidate, heartbeat, observation, refused, spec, state
 
@@ -27,7 +27,7 @@ def test_a_quota_leaves_other_markets_and_regions_open():
 
 
 def test_a_quota_that_the_first_release_stored_still_covers_its_provider():
-    stored = Refused.model_validate({"offer": {"provider": "a"}, "kind": "quota", "at": NOW})
+    stored = RefusedLaunch.model_validate({"offer": {"provider": "a"}, "kind": "quota", "at": NOW})
     assert next_option(Event(refused=stored)) == ELSEWHERE
 
 
@@ -71,5 +71,5 @@ def test_an_allowance_follows_the_price_that_is_paid():
     running = attempt(1, EAST, heartbeat=heartbeat(), expires_at=NOW + 600)
     dearer = running.replace(machine=running.machine.replace(offer=EAST.offer.replace(usd_per_hour=1.2)))
     extend = decide(observation(dearer, run=spec([EAST], budget_usd=5)))
-    assert isinstance(extend, Extend)
+    assert isinstance(extend, SetAllowance)
     assert round((extend.expires_at - NOW + 600) / 3600 * 1.2, 6) == 5 - 1.2 / 4

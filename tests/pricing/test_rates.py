@@ -22,7 +22,7 @@ def test_a_long_lived_machine_keeps_a_small_record_and_an_exact_cost():
 
 def test_nothing_is_held_back_for_the_unread_hours_of_a_machine_that_has_no_ceiling_on_record():
     machine = spot.with_reading(attempt(1, candidate("nebius")).machine, 1.0, NOW + 36_000)
-    assert ledger.price_doubt_usd(machine, NOW + 40_000) == 0
+    assert ledger.price_uncertainty_usd(machine, NOW + 40_000) == 0
 
 
 def test_a_fixed_price_is_taken_where_the_budget_could_not_start_a_spot_machine_at_its_ceiling():

@@ -15,7 +15,7 @@ from orchestrator.planning.history.measurements import Measurement, save_measure
 from orchestrator.planning.job import describe_job
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.hosts import connection, guest
-from orchestrator.providers.hosts.offers import offers_at
+from orchestrator.providers.hosts.provider import offers_at
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
 from orchestrator.storage.open import open_store
@@ -203,7 +203,7 @@ def test_an_address_is_never_an_option_or_a_command(plan, address):
     ],
 )
 def test_the_real_ssh_reads_an_address_as_it_was_meant(address, user, name, port):
-    said = subprocess.check_output(connection.unattended(address, "-G", "-F", os.devnull), text=True).splitlines()
+    said = subprocess.check_output(connection.unattended_ssh(address, "-G", "-F", os.devnull), text=True).splitlines()
     assert {f"user {user}", f"hostname {name}", f"port {port}", "stricthostkeychecking ask"} <= set(said)
 
 

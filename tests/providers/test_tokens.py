@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from orchestrator.messages.errors import InputError
-from orchestrator.providers.local import passed_on
-from orchestrator.providers.secrets import named_by
+from orchestrator.providers.local import extra_env
+from orchestrator.providers.secrets import worker_env
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.spec import RunSpec
 from tests.data import fake_hub
@@ -19,7 +19,7 @@ PRIVATE = "https://wandb.corp.example:8443"
 
 
 def sent(**settings):
-    return named_by(RunSpec(recipe=Recipe(name="job", **settings), created_at=0, orch_version="0"))
+    return worker_env(RunSpec(recipe=Recipe(name="job", **settings), created_at=0, orch_version="0"))
 
 
 @pytest.mark.parametrize(("access", "is_sent"), [({}, False), ({"token": "hf_mine"}, True), ({"private": True}, True)])
@@ -66,7 +66,7 @@ def test_least_privilege_a_wandb_key_goes_to_no_other_server(home):
     assert sent(trackers=["wandb"])["WANDB_BASE_URL"] == PRIVATE
     assert sent(trackers=["wandb"], env={"WANDB_BASE_URL": "https://api.wandb.ai"})["WANDB_API_KEY"] == "public-key"
     elsewhere = Recipe(name="job", trackers=["wandb"], env={"WANDB_BASE_URL": "https://wandb.other.example"})
-    assert (os.environ | passed_on(elsewhere))["WANDB_API_KEY"] == ""
+    assert (os.environ | extra_env(elsewhere))["WANDB_API_KEY"] == ""
     (home / ".config/wandb/settings").unlink()
     with pytest.raises(InputError, match="export WANDB_BASE_URL"):
         sent(trackers=["wandb"])

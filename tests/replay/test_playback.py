@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.policy.deadline.standing import Decision
+from orchestrator.policy.deadline.job_state import Decision
 from orchestrator.replay.market import Zone, moves
 from orchestrator.replay.playback import policy_for, replay
 from tests.replay.markets import case_in, drawn
@@ -18,7 +18,7 @@ def test_spot_pays_each_ticks_price_and_a_preemption_loses_no_progress():
     trace = drawn(a="23..4555")
     result = replay(trace, case_in(trace, 3, 5), policy_for("spot"))
     assert (result.usd, result.finished_h, result.met_deadline) == (2 + 3 + 4 + 5, 6, False)
-    assert [(stay.from_h, stay.to_h, stay.preempted) for stay in result.stays] == [(0, 2, True), (4, 6, False)]
+    assert [(stay.from_h, stay.to_h, stay.preempted) for stay in result.machines] == [(0, 2, True), (4, 6, False)]
 
 
 def test_a_cold_start_that_is_cut_short_begins_again():
@@ -55,4 +55,4 @@ def test_a_policy_sees_the_last_listed_price_and_no_zone_that_has_listed_none():
 @pytest.mark.parametrize(("work_h", "markets"), [(11, [True, False]), (12, [False])])
 def test_auto_is_the_12_hour_rule_with_on_demand_as_the_fallback(work_h, markets):
     trace = drawn(a="111" + "." * 20)
-    assert [stay.spot for stay in replay(trace, case_in(trace, work_h, 20), policy_for("auto")).stays] == markets
+    assert [stay.spot for stay in replay(trace, case_in(trace, work_h, 20), policy_for("auto")).machines] == markets

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
+from orchestrator.experiments.sweep.records import Sweep, Trial
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
+from orchestrator.runs.records.layout import AttemptKeys, RunKeys, SweepKeys, attempt_id
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer

@@ -12,8 +12,8 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.report.charts import spend_over_time
 from orchestrator.report.facts import read_facts
 from orchestrator.report.page import write_report
-from orchestrator.report.plot import Plot, Scale, around
-from orchestrator.report.series import MAX_POINTS, reduced
+from orchestrator.report.plot import Plot, Scale, scale_around
+from orchestrator.report.series import MAX_POINTS, downsample
 from orchestrator.runs.billing.stages import stages_of
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
@@ -140,15 +140,15 @@ def test_a_million_steps_make_a_small_page(folder, tmp_path):
 def test_reducing_keeps_spikes_and_leaves_out_what_is_not_a_number():
     y = np.ones(100_000)
     y[[10, 20, 54_321]] = np.nan, np.inf, 99
-    series = reduced(np.arange(len(y)), y)
+    series = downsample(np.arange(len(y)), y)
     assert (len(series), series.high.max(), series.low.min(), series.x[-1]) == (MAX_POINTS, 99, 1, 99_999)
 
 
 @pytest.mark.parametrize("values", [[0, 0], [2.5, 2.5], [-3, 4], [1e-9, 1e30], [0.9, 11]], ids=str)
 def test_labels_lie_where_their_values_are_drawn(values):
-    scale = around(values, repr)
+    scale = scale_around(values, repr)
     plot, ticks = Plot(scale, Scale(0, 1, str)), scale.ticks()
-    plot.rules("mark", [float(tick.label.removeprefix("np.float64(").rstrip(")")) for tick in ticks], 1)
+    plot.vertical_lines("mark", [float(tick.label.removeprefix("np.float64(").rstrip(")")) for tick in ticks], 1)
     assert 2 <= len(ticks) <= 9
     assert marks(plot.finish("", "").svg, "mark") == pytest.approx([tick.percent / 100 for tick in ticks], abs=1e-3)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.lineage import export_formats
-from orchestrator.lineage.export_formats import format_named
 from orchestrator.messages.errors import InputError
+from orchestrator.models import export_formats
+from orchestrator.models.export_formats import format_named
 from orchestrator.recipe.training import METHODS
 from orchestrator.results.export import export_run
 from orchestrator.storage.folder_sync import checksums_match
@@ -24,7 +24,7 @@ def write(folder, origin, weights):
     return "Checked the shapes."
 """
 TOY_TABLE_LINE = """
-from orchestrator.lineage.export_formats import EXPORT_FORMATS, CardText, ExportFormat, MadeFrom
+from orchestrator.models.export_formats import EXPORT_FORMATS, CardText, ExportFormat, MadeFrom
 
 EXPORT_FORMATS.append(ExportFormat("toy", "toy_writer", MadeFrom.ADAPTER, CardText("toys", "Play with {name}.")))
 """

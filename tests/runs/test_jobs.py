@@ -97,7 +97,7 @@ def test_a_kind_from_a_later_version_is_shown_and_cancelled_but_not_resumed(stor
 )
 def test_status_shows_a_run_as_what_it_is(store, capsys, monkeypatch, job, activity, purpose, in_the_list):
     monkeypatch.setattr("orchestrator.launch.create.check_sources", lambda *args, **options: None)
-    monkeypatch.setattr("orchestrator.launch.create.note_needs", lambda *args: None)
+    monkeypatch.setattr("orchestrator.launch.create.mark_dependencies", lambda *args: None)
     at_work(store, job)
     summary.show_status(store, read_status(store, "job"))
     shown = capsys.readouterr().out

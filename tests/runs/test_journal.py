@@ -9,7 +9,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.runs import lease
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.journal import Journal, load_spec, load_state
-from orchestrator.runs.lease import Lease, Supervised
+from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.state import Event
@@ -45,7 +45,7 @@ def test_of_racing_supervisors_exactly_one_gets_the_run(store):
 
     def race():
         start.wait()
-        with suppress(Supervised), Lease(store, "run", Clock(), ttl_s=12) as held:
+        with suppress(AlreadySupervised), Lease(store, "run", Clock(), ttl_s=12) as held:
             holders.append(held.epoch)
             for _ in range(2000):
                 held.recheck()
@@ -69,7 +69,7 @@ def test_a_supervisor_that_slept_yields_and_its_last_event_does_not_count(store)
         Journal(held).record(Event(state="running"))
         store.delete([KEYS.summary])
         store.put(f"{KEYS.events}00000001-{sleeper.lease.epoch:06d}.json", codec.encode(Event(seq=1, state="failed")))
-        with pytest.raises(Supervised):
+        with pytest.raises(AlreadySupervised):
             sleeper.lease.recheck()
     assert load_state(store, "run").state == "running"
 

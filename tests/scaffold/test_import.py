@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from orchestrator.data.formats import Row
+from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import value_of

@@ -3,8 +3,8 @@
 import math
 
 from orchestrator.pricing.disks import ordered_gb
-from orchestrator.providers.base import Launched, LaunchError, ProviderError
-from orchestrator.providers.skypilot.ordering import node_config
+from orchestrator.providers.base import LaunchError, LaunchResult, ProviderError
+from orchestrator.providers.skypilot.machine_options import node_config
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Presence, Timeouts
 from tests.simulation.market import ADDRESS_USD_PER_HOUR, Market, disk_usd_per_hour
@@ -204,7 +204,7 @@ class Cloud:
         billed_from = job.clock.now()
         if not (yield from self._boot(machine, job, set_up=not self.happens("setup_fails"))):
             raise LaunchError("unknown", "Set-up failed.", billed_from=billed_from, usd_per_hour=self._usd(machine))
-        return Launched(billed_from, usd_per_hour=self._usd(machine))
+        return LaunchResult(billed_from, usd_per_hour=self._usd(machine))
 
     def price(self, machine):
         if self.status_fails:

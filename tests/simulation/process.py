@@ -2,7 +2,7 @@
 
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal, load_state
-from orchestrator.runs.lease import Lease, Supervised
+from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records.identity import RunDeleted
 from orchestrator.storage.base import StoreError
 from orchestrator.supervisor.loop import Supervisor
@@ -38,7 +38,7 @@ class Process:
                 raise Killed
             if self.supervisor or self._start():
                 self._watch_over_healthy_workers()
-        except (Killed, Supervised, RunDeleted):
+        except (Killed, AlreadySupervised, RunDeleted):
             self._exit()
             scenario.restart_at = max(scenario.restart_at, scenario.world.now())
         # One request may have been on its way when it fell asleep.

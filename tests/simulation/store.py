@@ -5,7 +5,7 @@ import io
 
 from orchestrator.runs.clock import Clock
 from orchestrator.storage.base import Entry, Missing, Store, StoreUnavailable
-from orchestrator.storage.clock_skew import Skew
+from orchestrator.storage.clock_skew import ClockSkew
 
 STRAYS = (".DS_Store", "._run.json", "Thumbs.db", "@eaDir/index", "00000001-000001 copy.json")
 
@@ -47,7 +47,7 @@ class MemoryStore(Store):
 
     def __init__(self, bucket, before=lambda: None, reply_is_lost=lambda: False, fast_s=0.0):
         self._bucket, self._before, self._reply_is_lost, self.fast_s = bucket, before, reply_is_lost, fast_s
-        self._skew, self._asked, self.puts = Skew(self.own_time), False, 0
+        self._skew, self._asked, self.puts = ClockSkew(self.own_time), False, 0
 
     def own_time(self):
         return self._bucket.world.now() + self.fast_s
@@ -55,7 +55,7 @@ class MemoryStore(Store):
     def now(self):
         if not self._asked:
             self._asked = True
-            self._skew.saw(int(self._bucket.world.now()), self.own_time(), 1.0)
+            self._skew.observe(int(self._bucket.world.now()), self.own_time(), 1.0)
         return self._bucket.world.now() + self.fast_s + self._skew.ahead_s
 
     def put(self, key, data):

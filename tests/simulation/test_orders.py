@@ -5,36 +5,40 @@ import itertools
 import pytest
 
 from orchestrator.policy import budget, handover
-from orchestrator.policy.actions import Extend, Launch, Stop
+from orchestrator.policy.actions import Launch, SetAllowance, Stop
 from orchestrator.supervisor import loop
 from tests.simulation.orders import BUDGETS_USD, CAUSES, Handover, cases, outcome
 
 TIGHT_USD = min(BUDGETS_USD)
-_give_turn = loop.Supervisor._give_turn
+_send_promotion = loop.Supervisor._send_promotion
 
 # What is replaced and by what, the failures that it takes, and the complaint.
 CARELESS = {
     "stops before the next one is ready": (
-        (handover, "tend", lambda observation, *_: None if observation.liveness.stop else Stop("move", "")),
+        (handover, "advance_handover", lambda observation, *_: None if observation.liveness.stop else Stop("move", "")),
         (),
         "before its successor was ready",
     ),
     "lets both write": (
         (
             loop.Supervisor,
-            "_give_turn",
-            lambda self, it: _give_turn(self, it.replace(took_over_at=it.heartbeat and it.heartbeat.ready_at)),
+            "_send_promotion",
+            lambda self, it: _send_promotion(self, it.replace(took_over_at=it.heartbeat and it.heartbeat.ready_at)),
         ),
         (),
         "took over while",
     ),
     "gives both the same money": (
-        (handover, "_within_budget", lambda at, _, candidate, why: Launch(candidate, at.now + 5400, why, standby=True)),
+        (
+            handover,
+            "_launch_within_budget",
+            lambda at, _, candidate, why: Launch(candidate, at.now + 5400, why, standby=True),
+        ),
         (),
         "promised",
     ),
     "counts on a cut that it has only asked for": (
-        (budget, "settled_cut", lambda machine, *_: machine.cut_to and Extend(machine, machine.cut_to)),
+        (budget, "settle_cut", lambda machine, *_: machine.cut_to and SetAllowance(machine, machine.cut_to)),
         (),
         "holds more than the books say",
     ),

@@ -13,7 +13,7 @@ from orchestrator.runs.records.messages import (
 )
 from orchestrator.storage.base import Missing, StoreError
 from tests.simulation.store import MemoryStore
-from trainers.worker.allowance import taken
+from trainers.worker.allowance import accept_control
 from trainers.worker.channel import has_successor
 
 SAVE_S = 10.0
@@ -74,7 +74,7 @@ class Worker:
             return failure
         if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        if self.heartbeat.standby and not codec.read_if_whole(self.store, self.keys.spec, AttemptSpec):
+        if self.heartbeat.standby and not codec.read_if_intact(self.store, self.keys.spec, AttemptSpec):
             return self._stand_by()
         if self.heartbeat.standby:
             self._check_nobody_trains()
@@ -114,8 +114,8 @@ class Worker:
 
     def _obey(self):
         paid_s = self.candidate.offer.allowance_s_for(self.heartbeat.transfer_usd(self.candidate))
-        if new := codec.read_if_whole(self.store, self.keys.control, WorkerControl):
-            self.control = taken(self.control, new, has_time=not self._is_near(new.expires_at - paid_s))
+        if new := codec.read_if_intact(self.store, self.keys.control, WorkerControl):
+            self.control = accept_control(self.control, new, has_time=not self._is_near(new.expires_at - paid_s))
         self.box.expires_at, self.heartbeat = (
             self.control.expires_at - paid_s,
             self.heartbeat.replace(cuts=self.control.cuts),
@@ -136,7 +136,7 @@ class Worker:
             self._check_next_was_ready()
         if self.cloud.crashes:  # It writes the same save again, which gets the next number.
             self.cloud.commit(self.store, self.keys, step := self.heartbeat.from_step + 1, self._superseded())
-            self.heartbeat = self.heartbeat.replace(step=step, checkpoint_step=step, counts_saves=True)
+            self.heartbeat = self.heartbeat.replace(step=step, checkpoint_step=step, saves_lack_steps=True)
             return Outcome(kind="crashed", message="SIGSEGV")
         if self.cloud.curable and step >= self.spec.total_steps // 2:
             self.failure, self.cloud.curable = Outcome(kind="error", cause=self.cloud.curable), None

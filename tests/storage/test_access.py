@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.messages.errors import InputError
 from orchestrator.storage import s3
-from orchestrator.storage.access import address_env, describe, key_env, own_key
+from orchestrator.storage.access import address_env, current_key, key_env, locate_store
 from orchestrator.storage.base import StoreDenied
 from orchestrator.storage.open import open_store
 from orchestrator.storage.site import StoreSite, service_at
@@ -37,12 +37,12 @@ def test_each_service_gets_the_region_that_it_demands(keys, monkeypatch, endpoin
 
 
 def test_a_folder_needs_nothing(tmp_path):
-    assert describe(open_store(str(tmp_path))) == StoreSite("folder")
+    assert locate_store(open_store(str(tmp_path))) == StoreSite("folder")
 
 
 def test_a_machine_reaches_the_bucket_whatever_its_own_aws_settings(s3_url, monkeypatch):
     open_store(s3_url).put("key", b"1")
-    env = address_env(open_store(s3_url)) | key_env(own_key(open_store(s3_url)))
+    env = address_env(open_store(s3_url)) | key_env(current_key(open_store(s3_url)))
     for name, value in (env | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_ACCESS_KEY_ID": "its own"}).items():
         monkeypatch.setenv(name, value)
     assert open_store(s3_url).get("key") == b"1"
@@ -56,7 +56,7 @@ def test_a_bucket_on_aws_is_asked_for_its_region(s3_url, monkeypatch):
         env = address_env(open_store(s3_url))
         assert (env["ORCH_STORE_REGION"], env.get("ORCH_STORE_ENDPOINT")) == ("eu-north-1", None)
         proxy.rule = lambda request: None
-        assert describe(open_store(s3_url)).region is None
+        assert locate_store(open_store(s3_url)).region is None
 
 
 def test_credentials_that_were_not_to_be_had_at_first_are_looked_for_again(s3_url, monkeypatch):
@@ -82,4 +82,4 @@ def test_credentials_past_their_stated_expiry_are_a_denial(keys, monkeypatch):
 def test_wrong_settings_are_bad_input(keys, monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
     with pytest.raises(InputError, match="settings are wrong"):
-        describe(open_store("s3://bucket"))
+        locate_store(open_store("s3://bucket"))

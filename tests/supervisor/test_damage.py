@@ -15,7 +15,7 @@ from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor import orphans
-from orchestrator.supervisor.control import cancel, hand_over, supervise
+from orchestrator.supervisor.control import cancel, supervise, transfer_machine
 from tests.cli.script import ScriptRun
 from tests.policy.cases import SPOT, attempt
 from tests.runs.test_journal import write_run
@@ -123,7 +123,7 @@ def test_with_nothing_left_to_read_cancel_finds_the_machine_by_its_listing(run, 
         assert "`orch cancel job` still stops the run" in " ".join(orch("status", "--store", run.store).stderr.split())
         assert "Stop it first" in orch("delete", "job", "--yes", code=2).stderr
         assert orch_json("gc", "--store", run.store)["machines"] == []
-        assert "was on no run's books, and is now gone" in orch("cancel", "job").stderr
+        assert "was in no run's records, and is now gone" in orch("cancel", "job").stderr
         assert ended(worker)
         assert "Put a good copy back" in " ".join(orch("resume", "job", code=1).stderr.split())
         orch("delete", "job", "--yes")
@@ -160,7 +160,7 @@ def test_a_machine_that_is_handed_over_during_the_census_is_no_stray(tmp_path, m
 
     def names_and_then_the_hand_over(_):
         write_run(store, "taker")
-        assert hand_over(store, "giver", "taker")
+        assert transfer_machine(store, "giver", "taker")
         return ["giver"]
 
     def listing(*_):

@@ -17,8 +17,10 @@ SMALL = [
 
 
 def places(monkeypatch, regions, *workers):
-    monkeypatch.setattr(catalog, "supervisor_hosts", lambda names: [each for each in SMALL if each.provider in names])
-    monkeypatch.setattr(availability, "enabled", list)
+    monkeypatch.setattr(
+        catalog, "supervisor_machines", lambda names: [each for each in SMALL if each.provider in names]
+    )
+    monkeypatch.setattr(availability, "in_enabled_zones", list)
     options = tuple(Candidate(offer=Offer(provider=provider, region=region)) for provider, region in workers)
     recipe = Recipe(name="run", compute={"regions": regions})
     return [

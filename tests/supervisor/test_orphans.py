@@ -3,7 +3,7 @@
 import pytest
 
 from orch import api
-from orchestrator.cleanup.garbage import collect, find_garbage
+from orchestrator.cleanup.garbage import find_garbage, remove_garbage
 from orchestrator.messages.errors import OrchError, OrchWarning
 from orchestrator.providers.base import ProviderError
 from orchestrator.runs.records import codec
@@ -43,13 +43,13 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "remove", [lambda store: cancel(store, "run"), lambda store: collect(store, find_garbage(store))]
+    "remove", [lambda store: cancel(store, "run"), lambda store: remove_garbage(store, find_garbage(store))]
 )
 def test_a_refused_deletion_is_repeated_and_a_machine_that_stays_is_named(store, monkeypatch, remove):
     provider = Reluctant(stuck=10**9, starting=2)
     monkeypatch.setattr(orphans, "listed_machines", provider.listed)
     monkeypatch.setattr(orphans, "_RETRY_S", 0.01)
-    monkeypatch.setattr(orphans, "_PATIENCE_S", 1)
+    monkeypatch.setattr(orphans, "_RETRY_TIMEOUT_S", 1)
     with pytest.raises(OrchError, match=r"^stuck at verda.* may still be billing.*\n.*`orch gc --store .*$"):
         remove(store)
     assert list(provider.left) == ["stuck"]

@@ -13,12 +13,12 @@ from tests.simulation.world import World
 
 def test_a_denial_is_borne_for_the_workers_patience_however_long_this_computer_slept():
     outage, denied = Outage(), StoreDenied("No.")
-    outage.bear(StoreUnavailable("Down."), NOW - 30_000, spec())
-    outage.bear(denied, NOW - 20_000, spec())
+    outage.tolerate(StoreUnavailable("Down."), NOW - 30_000, spec())
+    outage.tolerate(denied, NOW - 20_000, spec())
     for waited_s in range(0, 3700, 100):
-        outage.bear(denied, NOW + waited_s, spec())
+        outage.tolerate(denied, NOW + waited_s, spec())
     with pytest.raises(StoreDenied):
-        outage.bear(denied, NOW + 3800, spec())
+        outage.tolerate(denied, NOW + 3800, spec())
 
 
 @pytest.mark.parametrize(

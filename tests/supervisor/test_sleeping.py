@@ -7,12 +7,12 @@ import pytest
 
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.lease import Lease, Supervised
+from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.machines import Timeouts
 from orchestrator.supervisor.fleet import Fleet
-from orchestrator.supervisor.watch import Watch
+from orchestrator.supervisor.monitor import AttemptMonitor
 from tests.policy.cases import SPOT, attempt, heartbeat
 from tests.simulation.store import Bucket, MemoryStore
 from tests.simulation.world import START, World
@@ -26,8 +26,8 @@ def world():
 def test_a_heartbeat_that_it_slept_over_is_heard_on_waking(world):
     keys, bucket = AttemptKeys("run", "000001-a"), Bucket(world)
     codec.write(MemoryStore(bucket), keys.heartbeat, heartbeat())
-    watch = Watch(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
-    watch.listen(world, 0)
+    watch = AttemptMonitor(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
+    watch.poll_heartbeat(world, 0)
     assert watch.liveness.heard_at == watch.liveness.progressed_at == world.now()
 
 
@@ -51,7 +51,7 @@ def test_a_claimant_that_slept_before_its_first_look_still_yields_to_a_living_ho
 
     def before():
         world.sleep(naps_s.pop(0) if naps_s else 1)
-        holder.keep()
+        holder.renew_if_due()
 
-    with pytest.raises(Supervised):
+    with pytest.raises(AlreadySupervised):
         Lease(MemoryStore(bucket, before), "run", world).__enter__()

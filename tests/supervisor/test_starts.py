@@ -8,7 +8,7 @@ import pytest
 from orchestrator.policy import choice
 from orchestrator.providers.base import LaunchError
 from orchestrator.providers.local import LocalProvider
-from orchestrator.supervisor.control import attend, supervise
+from orchestrator.supervisor.control import supervise, supervise_or_detach
 from tests.supervisor.priced import create_priced
 from tests.support import orch, orch_json
 
@@ -53,7 +53,7 @@ def test_a_machine_that_boots_for_longer_than_its_allowance_is_deleted(run, monk
 def test_a_budget_that_cannot_pay_for_a_start_rents_nothing(run, detach):
     store = create_priced(run, seconds=400, start_s=300)
 
-    status = attend(store, "job", detach=detach)
+    status = supervise_or_detach(store, "job", detach=detach)
     assert (status.state.state, status.state.machines) == ("over_budget", ())
     assert "a start is worth making only with 6 min" in status.state.message
 

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from orchestrator.system.processes import process_of, start_of, staying_awake
+from orchestrator.system.processes import find_process, process_start_time, staying_awake
 from tests.support import wait_until
 
 
@@ -23,7 +23,7 @@ def test_a_mac_is_kept_awake_for_as_long_as_this_process_supervises(tmp_path, mo
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux moves a process's start with the clock.")
 def test_a_process_is_still_itself_after_the_clock_is_set(monkeypatch):
-    started_at, booted_at = start_of(psutil.Process()), psutil.boot_time()
+    started_at, booted_at = process_start_time(psutil.Process()), psutil.boot_time()
     monkeypatch.setattr("psutil._pslinux.boot_time", lambda: booted_at + 180)
-    assert process_of(os.getpid(), started_at)
-    assert not process_of(os.getpid(), started_at + 60)
+    assert find_process(os.getpid(), started_at)
+    assert not find_process(os.getpid(), started_at + 60)

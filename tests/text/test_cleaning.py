@@ -1,4 +1,4 @@
-from orchestrator.text.cleaning import Redactor, plain
+from orchestrator.text.cleaning import Redactor, strip_control_codes
 
 
 def test_a_secret_that_contains_another_is_redacted_whole():
@@ -7,4 +7,4 @@ def test_a_secret_that_contains_another_is_redacted_whole():
 
 
 def test_colours_titles_and_bells_go_and_line_ends_stay():
-    assert plain("\x1b[31mred\x1b[0m\x1b]0;title\x07\x07\tend\n") == "red\tend\n"
+    assert strip_control_codes("\x1b[31mred\x1b[0m\x1b]0;title\x07\x07\tend\n") == "red\tend\n"

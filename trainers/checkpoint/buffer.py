@@ -23,7 +23,7 @@ def cores_per_rank() -> int:
     return resources.cores() // local_ranks()
 
 
-class Buffer:
+class HostBuffer:
     def __init__(self, limit_bytes: int | None) -> None:
         """Without `limit_bytes`, the buffer may take this rank's part of the memory that can be spared."""
         self._limit_bytes = limit_bytes

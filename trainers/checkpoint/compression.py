@@ -37,7 +37,7 @@ def egress_s_per_gb(candidate: Candidate) -> float:
     return math.inf if usd and not candidate.offer.usd_per_hour else candidate.offer.seconds_for(usd)
 
 
-def repays(rates: Rates, egress_s_per_gb: float) -> bool:
+def compression_pays(rates: Rates, egress_s_per_gb: float) -> bool:
     """Returns whether compression is worth its time.
 
     Encoding runs beside the uploads, so it is free as long as the link is slower. The egress that it saves must pay for
@@ -58,7 +58,7 @@ class _SentFile(NamedTuple):
     seconds: float
 
 
-class Gauge:
+class CompressionPolicy:
     """Measures a rank's encoding and uploads, and decides for each file whether to compress it. It is thread-safe."""
 
     def __init__(self, egress_s_per_gb: float, encoders: int) -> None:
@@ -68,7 +68,7 @@ class Gauge:
         self._lock = threading.Lock()
         self._uploads_in_flight, self._changed_at, self._shared_link_s = 0, 0.0, 0.0
 
-    def compresses(self) -> bool:
+    def should_compress(self) -> bool:
         """Returns whether to compress the next file.
 
         Until the link is measured it says yes, which can cost only time.
@@ -79,14 +79,14 @@ class Gauge:
         if sent_bytes < _MEASURED_BYTES or not raw:
             return True
         rates = Rates(sent_s / sent_bytes * 1e9, seconds / raw * 1e9 / self.encoders, 1 - stored / raw)
-        return repays(rates, self._egress_s_per_gb)
+        return compression_pays(rates, self._egress_s_per_gb)
 
-    def encoded(self, raw_bytes: int, stored_bytes: int, seconds: float) -> None:
+    def record_encoding(self, raw_bytes: int, stored_bytes: int, seconds: float) -> None:
         with self._lock:
             self._encoded.append(_EncodedFile(raw_bytes, stored_bytes, seconds))
 
     @contextmanager
-    def sending(self, size: int) -> Iterator[None]:
+    def timing_upload(self, size: int) -> Iterator[None]:
         """Times an upload.
 
         Overlapping uploads share the time, so the measured speed does not depend on their number.

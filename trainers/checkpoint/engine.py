@@ -6,20 +6,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from orchestrator.checkpoints.manifest import Manifest, Place, commit
+from orchestrator.checkpoints.manifest import CheckpointLocation, Manifest, commit
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.retention import Retention, clean_up_if_full, is_milestone
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.threads import start_thread
-from trainers.checkpoint.buffer import Buffer, cores_per_rank
-from trainers.checkpoint.compression import Gauge
-from trainers.checkpoint.pace import SavePace
+from trainers.checkpoint.buffer import HostBuffer, cores_per_rank
+from trainers.checkpoint.compression import CompressionPolicy
 from trainers.checkpoint.restorer import Restorer
 from trainers.checkpoint.snapshot import Snapshot, gpus_of
 from trainers.checkpoint.spans import spans_of_rank
-from trainers.checkpoint.state import RestoredState, Saved, State
+from trainers.checkpoint.state import RestoredState, SavedState, State
+from trainers.checkpoint.timing import SaveTiming
 from trainers.checkpoint.writer import THREADS, RankUpload, build_manifest, upload
 from trainers.runtime.ranks import Ranks
 
@@ -61,9 +61,9 @@ class Checkpointer:
         self._ranks, self._background_ranks = Ranks(), Ranks()
         restore_store = restore_from or store.with_retry_timeout(retry_timeout_s * _RESTORE_TIMEOUT_FACTOR)
         self._restorer = Restorer(restore_store, run, attempt, self._ranks, self._warn, self._count_moved_bytes)
-        self._buffer, self._timing = Buffer(buffer_limit_bytes), SavePace()
+        self._buffer, self._timing = HostBuffer(buffer_limit_bytes), SaveTiming()
         encoders = min(max(1, cores_per_rank() - 1), THREADS)  # One core is left to training.
-        self._compression = Gauge(egress_s_per_gb * self._ranks.count, encoders)
+        self._compression = CompressionPolicy(egress_s_per_gb * self._ranks.count, encoders)
         self._warming: threading.Thread | None = None
         self._save_thread: threading.Thread | None = None
         self._released = threading.Event()  # The event is set while no snapshot needs the live tensors.
@@ -99,7 +99,7 @@ class Checkpointer:
         """Starts reading the latest checkpoint, while the model is still being built."""
         self._restorer.prefetch()
 
-    def restore(self, state: State | Callable[[Saved], State]) -> RestoredState | None:
+    def restore(self, state: State | Callable[[SavedState], State]) -> RestoredState | None:
         """Fills the live tensors from the latest usable checkpoint.
 
         Returns None only if the run never committed one.
@@ -111,7 +111,7 @@ class Checkpointer:
             self.downloaded_bytes += restored.manifest.bytes
         return restored
 
-    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> RestoredState:
+    def load(self, manifest: Manifest, state: State | Callable[[SavedState], State]) -> RestoredState:
         """Fills the live tensors from exactly this checkpoint. Raises Damaged."""
         self.wait()
         self.downloaded_bytes += manifest.bytes
@@ -136,7 +136,7 @@ class Checkpointer:
         With `force` it waits for the previous save instead. So does a milestone, unless the store is failing.
         """
         began_at = time.monotonic()
-        location = Place.new(self._run, self._attempt, step)
+        location = CheckpointLocation.new(self._run, self._attempt, step)
         token = self._ranks.run_on_first(
             lambda: location.token.encode() if self._wait_for_previous_save(step, force) else None
         )
@@ -145,7 +145,7 @@ class Checkpointer:
             self.wait()
             snapshot = Snapshot(state)
             self._released = snapshot.released
-            self._timing.started(time.monotonic())
+            self._timing.record_start(time.monotonic())
             self._save_thread = start_thread(
                 self._save_in_background, replace(location, token=token.decode()), snapshot, self.ranking
             )
@@ -205,10 +205,10 @@ class Checkpointer:
         elif self._save_thread and self._in_flight:
             began_at = time.monotonic()
             self._save_thread.join(self._timing.wait_s(began_at))
-            self._timing.waited(began_at, time.monotonic())
+            self._timing.record_wait(began_at, time.monotonic())
         return not self._in_flight
 
-    def _save_in_background(self, location: Place, snapshot: Snapshot, ranking: Ranking | None) -> None:
+    def _save_in_background(self, location: CheckpointLocation, snapshot: Snapshot, ranking: Ranking | None) -> None:
         try:
             try:
                 manifest = self._write(location, snapshot, ranking)
@@ -217,7 +217,7 @@ class Checkpointer:
                 self._timing.record_failure(time.monotonic())
                 self._warn(f"The save of step {location.step} failed, and will be made up for. {error}")
                 return
-            self._timing.committed(time.monotonic())
+            self._timing.record_commit(time.monotonic())
             self.error, self.committed_step = None, location.step
             self.uploaded_bytes += manifest.bytes
             if self._ranks.rank == 0:
@@ -228,7 +228,7 @@ class Checkpointer:
         finally:
             snapshot.close()
 
-    def _write(self, location: Place, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
+    def _write(self, location: CheckpointLocation, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
         ranks = self._background_ranks
 
         def upload_own_part() -> bytes:

@@ -16,7 +16,7 @@ from orchestrator.storage.base import Store
 from orchestrator.system.threads import start_thread
 from trainers.checkpoint.reader import Reader, dtype_of
 from trainers.checkpoint.spans import Span, replicated_shares, spans_of_rank
-from trainers.checkpoint.state import Piece, RestoredState, Saved, State
+from trainers.checkpoint.state import Piece, RestoredState, SavedState, State
 from trainers.runtime.ranks import Ranks
 
 _PREFETCH_BYTES = 96 << 20  # Together with a restore's buffers, this stays under 0.2 GB.
@@ -53,7 +53,7 @@ class Restorer:
         if self._prefetcher is None:
             self._prefetcher = start_thread(fetch)
 
-    def restore(self, state: State | Callable[[Saved], State]) -> RestoredState | None:
+    def restore(self, state: State | Callable[[SavedState], State]) -> RestoredState | None:
         self._restoring = True
         recovery = Recovery(self._store, self._run, self._attempt, self._on_warning)
 
@@ -73,14 +73,14 @@ class Restorer:
         rank = self._ranks.rank if manifest.ranks == self._ranks.count else None
         return Reader(self._store, manifest, rank, self._on_read)
 
-    def load(self, manifest: Manifest, state: State | Callable[[Saved], State]) -> RestoredState:
+    def load(self, manifest: Manifest, state: State | Callable[[SavedState], State]) -> RestoredState:
         ranks = self._ranks
         readers: list[Reader] = []
         ranks.run_on_all(lambda: readers.append(self._open(manifest)))
         reader = readers[0]
         # This is outside `run_on_all`, because building the state may be a collective of its own.
         if not isinstance(state, State):
-            state = state(Saved(manifest.step, reader.extra, reader.tensors))
+            state = state(SavedState(manifest.step, reader.extra, reader.tensors))
         pieces = [*state.pieces, *state.volatile]
         shared = [piece for piece in pieces if piece.kind != "rank"]
         private = [piece for piece in pieces if piece.kind == "rank"]

@@ -11,7 +11,7 @@ import torch
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.system.threads import start_thread
-from trainers.checkpoint.buffer import Buffer
+from trainers.checkpoint.buffer import HostBuffer
 from trainers.checkpoint.planes import Bytes
 from trainers.checkpoint.spans import Span, pack_into_files, spans_of_rank
 from trainers.checkpoint.state import Piece, State
@@ -47,7 +47,7 @@ class Snapshot:
         self._changed = threading.Condition()
         self.released = threading.Event()  # The event is set once the live tensors may change.
 
-    def start(self, buffer: Buffer, rank: int, ranks: int) -> None:
+    def start(self, buffer: HostBuffer, rank: int, ranks: int) -> None:
         """Divides this rank's part of the state into files, and starts copying them into the buffer."""
         self.files = pack_into_files(spans_of_rank(self.pieces, rank, ranks))
         sizes = [sum(span.size for span in file) for file in self.files]

@@ -56,7 +56,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedState:
     """Describes what a checkpoint holds, for a caller that must allocate its state before it can be restored."""
 
     step: int

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import xxhash
 
-from orchestrator.checkpoints.manifest import File, Manifest, Place
+from orchestrator.checkpoints.manifest import CheckpointLocation, File, Manifest
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Value
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
-from trainers.checkpoint.compression import Gauge
+from trainers.checkpoint.compression import CompressionPolicy
 from trainers.checkpoint.index import EXTRA_FILE, Block, RankIndex, TensorInfo, data_name, first_gap, index_name
 from trainers.checkpoint.planes import Bytes, Compressor
 from trainers.checkpoint.snapshot import Snapshot
@@ -25,7 +25,7 @@ THREADS = 8  # Each thread holds one encoded file in memory.
 # One file in so many is always compressed, which keeps the measured encoding speed up to date.
 _PROBE_EVERY = 4 * THREADS
 # Training stands still until the live tensors have been read, so their uploads give up sooner.
-_LIVE_PATIENCE_S = 15.0
+_LIVE_RETRY_TIMEOUT_S = 15.0
 
 
 class RankUpload(Value):
@@ -38,7 +38,12 @@ class RankUpload(Value):
 
 
 def upload(
-    store: Store, location: Place, rank: int, snapshot: Snapshot, compression: Gauge, on_sent: Callable[[int], None]
+    store: Store,
+    location: CheckpointLocation,
+    rank: int,
+    snapshot: Snapshot,
+    compression: CompressionPolicy,
+    on_sent: Callable[[int], None],
 ) -> RankUpload:
     """Encodes and uploads a snapshot's files in parallel, and then the rank's index."""
     # The threads take turns to encode, which staggers the uploads so that the link is never idle.
@@ -55,16 +60,16 @@ def upload(
         if not (is_warm := hasattr(per_thread, "out")):
             per_thread.encoder, per_thread.out = Compressor(), np.empty(FILE_BYTES, np.uint8)
         with snapshot.reading(number) as sources, encoders:
-            compress = number % _PROBE_EVERY == _PROBE_EVERY // 2 or compression.compresses()
+            compress = number % _PROBE_EVERY == _PROBE_EVERY // 2 or compression.should_compress()
             began_at = time.monotonic()
             blocks = _encode(per_thread.encoder, snapshot.files[number], sources, per_thread.out, compress)
             size = sum(block.size for block in blocks)
             # A thread's first file is not timed, since touching fresh memory makes it up to three times as slow.
             if compress and is_warm:
-                compression.encoded(sum(map(len, sources)), size, time.monotonic() - began_at)
+                compression.record_encoding(sum(map(len, sources)), size, time.monotonic() - began_at)
         blocks_training = snapshot.live_files and not snapshot.released.is_set()
-        target = store.with_retry_timeout(_LIVE_PATIENCE_S) if blocks_training else store
-        with compression.sending(size):
+        target = store.with_retry_timeout(_LIVE_RETRY_TIMEOUT_S) if blocks_training else store
+        with compression.timing_upload(size):
             return put(data_name(rank, number), per_thread.out[:size].data, target), blocks
 
     sent = in_parallel(send, range(len(snapshot.files)), THREADS)
@@ -105,7 +110,7 @@ def _tensor_infos(snapshot: Snapshot) -> dict[str, TensorInfo]:
     return tensors
 
 
-def build_manifest(location: Place, reports: Sequence[RankUpload], milestone: bool) -> Manifest:
+def build_manifest(location: CheckpointLocation, reports: Sequence[RankUpload], milestone: bool) -> Manifest:
     """Returns the manifest. It refuses a checkpoint that could not be restored, while the previous one still exists."""
     tensors: dict[str, TensorInfo] = {}
     ranges = defaultdict(list)

@@ -11,11 +11,12 @@ import transformers
 
 from orchestrator.checkpoints.catalog import choose_checkpoint
 from orchestrator.checkpoints.manifest import Damaged
+from orchestrator.files.hub import DownloadDiskFull
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.journal import load_spec
 from orchestrator.storage.open import open_store
 from orchestrator.system.threads import start_thread
-from trainers.export.convert import export_checkpoint
+from trainers.export.run_folders import export_checkpoint
 
 
 def _full_disk_errno(error: BaseException | None) -> int | None:
@@ -24,7 +25,7 @@ def _full_disk_errno(error: BaseException | None) -> int | None:
     The text is searched because safetensors gives no errno, and the causes because the export's check wraps errors.
     """
     # A failed download filled the disk of the hub's cache, which need not be the export's disk.
-    while error and not str(error).startswith("The disk is too full to download"):
+    while error and not isinstance(error, DownloadDiskFull):
         for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             if os.strerror(code) in str(error):
                 return code

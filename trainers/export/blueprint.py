@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.models.config import read_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Precision, Recipe
-from trainers.train.base import Base
 from trainers.train.hardware import DTYPES
+from trainers.train.modeling.base import Base
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
@@ -80,7 +80,7 @@ class Origin:
     tokenizer_files: Mapping[str, bytes]
     trained_stop_tokens: tuple[int, ...] = ()
     base_is_random: bool = False
-    sample: Sequence[Packed] = ()  # A merge is checked on these training sequences.
+    sample: Sequence[PackedSequence] = ()  # A merge is checked on these training sequences.
     pad_token: int | None = None
 
     @property

@@ -20,11 +20,18 @@ from orchestrator.models.footprint import CHECKED_BYTES
 from orchestrator.models.parts import layer_number
 from trainers.export.blueprint import Origin
 from trainers.export.merge import pad_rows, set_adapter_weights
-from trainers.train.adapters import adapter_weights, add_adapters
-from trainers.train.base import CPU, Base
-from trainers.train.model_parts import tower_test, unwrapped
-from trainers.train.rows import rows_in_adapter, tables_of
-from trainers.train.stored import StoredWeights, Tensors, as_held, assign, distinct_tensors, hollow
+from trainers.train.modeling.adapters import adapter_weights, add_adapters
+from trainers.train.modeling.base import CPU, Base
+from trainers.train.modeling.parts import tower_predicate, unwrap_peft
+from trainers.train.modeling.stored_weights import (
+    StoredWeights,
+    Tensors,
+    assign_tensors,
+    distinct_tensors,
+    model_without_weights,
+    to_model_dtype,
+)
+from trainers.train.modeling.token_rows import embedding_tables, rows_in_adapter
 
 PEFT_PREFIX = "base_model.model."
 _PROBE_TOKENS = 12
@@ -54,7 +61,7 @@ def failed(reason: str) -> OrchError:
 
 def checked_part(skeleton: Any, dtype: torch.dtype) -> CheckedPart:
     """Returns the part to run: as many of the first layers as fit in CHECKED_BYTES, and at least one."""
-    tensors, is_frozen = distinct_tensors(skeleton), tower_test(skeleton)
+    tensors, is_frozen = distinct_tensors(skeleton), tower_predicate(skeleton)
     layer_bytes: Counter[int] = Counter()
     for name, tensor in tensors.items():
         if (number := layer_number(name)) is not None and not is_frozen(name):
@@ -78,7 +85,7 @@ def compare_names(origin: Origin, adapter: Tensors) -> None:
 
 def describe_coverage(model: Any, part: CheckedPart) -> str:
     """Returns the sentence that tells the user what the check covered."""
-    return f"Checked in {type(unwrapped(model)).__name__}: every tensor, and the logits of {part}."
+    return f"Checked in {type(unwrap_peft(model)).__name__}: every tensor, and the logits of {part}."
 
 
 def load_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Any:
@@ -90,7 +97,7 @@ def load_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Any:
         return base.load(dtype, CPU, **base.exact_attention())
     if base.weights:
         return assemble_model(base, dtype, read_part(base, dtype, part))
-    model = hollow(base, dtype, drawn=part.names, **base.exact_attention())
+    model = model_without_weights(base, dtype, random_weights=part.names, **base.exact_attention())
     model.tie_weights()
     return model
 
@@ -104,8 +111,8 @@ def read_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Tensors:
 
 def assemble_model(base: Base, dtype: torch.dtype, tensors: Mapping[str, torch.Tensor]) -> Any:
     """Builds a model around the given tensors. Its other weights stay on the meta device."""
-    model = hollow(base, dtype, **base.exact_attention())
-    assign(model, {name: as_held(model, name, tensor) for name, tensor in tensors.items()})
+    model = model_without_weights(base, dtype, **base.exact_attention())
+    assign_tensors(model, {name: to_model_dtype(model, name, tensor) for name, tensor in tensors.items()})
     model.tie_weights()
     return model
 
@@ -119,7 +126,7 @@ def assemble_adapted_model(origin: Origin, dtype: torch.dtype, tensors: Tensors,
     base = replace(origin.base, weights=None)
     model = assemble_model(base, dtype, tensors)
     if rows_in_adapter(base, origin.recipe):
-        for table in tables_of(model):
+        for table in embedding_tables(model):
             table.weight.data = table.weight.data.clone()
     adapted = add_adapters(model, base, origin.recipe)
     set_adapter_weights(adapted, adapter)
@@ -139,7 +146,7 @@ def probe_logits(model: Any, part: CheckedPart) -> torch.Tensor:
     If the part is not the whole model, the output layer is applied to the normalised hidden states that enter the first
     layer outside the part.
     """
-    lm = unwrapped(model.eval())
+    lm = unwrap_peft(model.eval())
     vocab_size = lm.config.get_text_config().vocab_size
     tokens = torch.linspace(vocab_size // 50 + 2, vocab_size // 2, _PROBE_TOKENS).long()[None]
     hidden_states: list[torch.Tensor] = []

@@ -13,15 +13,15 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from orchestrator.lineage.export_formats import ExportFormat, default_format
 from orchestrator.models.config import token_ids
+from orchestrator.models.export_formats import ExportFormat, default_format
 from orchestrator.models.footprint import EXPORT_SHARD_BYTES
 from orchestrator.storage.folder_sync import write_checksums
 from trainers.export import check
 from trainers.export.blueprint import Origin
 from trainers.export.settings import pin_tokenizer_class, write_json, write_tokenizer
-from trainers.train.model_parts import path_of, text_body, tower_test
-from trainers.train.stored import Tensors
+from trainers.train.modeling.parts import path_of, text_body, tower_predicate
+from trainers.train.modeling.stored_weights import Tensors
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 SAFETENSORS_METADATA = {"format": "pt"}
@@ -73,14 +73,14 @@ def _adapter_for_full_class(origin: Origin, adapter: Tensors) -> tuple[Origin, T
     For a multimodal base, that release adapted either the text-only class or the vision and audio towers too. The
     towers' adapters learnt nothing, and are dropped. An adapter of any later release is returned unchanged.
     """
-    if origin.base.sets_towers_apart:
+    if origin.base.freezes_towers:
         return origin, adapter
-    full_base = replace(origin.base, sets_towers_apart=True)
+    full_base = replace(origin.base, freezes_towers=True)
     trained_model, full_model = origin.base.skeleton(), full_base.skeleton()
     old_paths, new_paths = (
         [text_body(lm)[0], path_of(lm, lm.get_output_embeddings())] for lm in (trained_model, full_model)
     )
-    is_frozen, renamed = tower_test(full_model), {}
+    is_frozen, renamed = tower_predicate(full_model), {}
     for name, tensor in adapter.items():
         path = name.removeprefix(check.PEFT_PREFIX)
         moved_paths = (

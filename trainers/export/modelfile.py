@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 
-from orchestrator.data.chat.dialect import AGAIN, ANSWER, ASK, RULE
+from orchestrator.data.chat.dialect import PROBE_ANSWER, PROBE_FOLLOW_UP, PROBE_SYSTEM, PROBE_USER
 from orchestrator.data.rows.turns import Turn
-from orchestrator.data.tokenizer import ModelTokenizer
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.messages.errors import InputError
 
 MODELFILE = "Modelfile"
@@ -26,7 +26,7 @@ def modelfile(tokenizer_files: Mapping[str, bytes], stop_tokens: Iterable[int]) 
     """
     tokenizer, lines = ModelTokenizer("the export", dict(tokenizer_files)), ["FROM ."]
     with suppress(InputError):  # A run on plain text may have a chat template that does not work.
-        if "default" in tokenizer.own_templates and (template := _go_template(tokenizer)):
+        if "default" in tokenizer.chat_templates and (template := _go_template(tokenizer)):
             lines.append(f'TEMPLATE """{template}"""')
     stops = filter(None, map(tokenizer.backend.id_to_token, stop_tokens))
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
@@ -39,16 +39,16 @@ def _go_template(tokenizer: ModelTokenizer) -> str | None:
 
     def text_around(*turns: Turn) -> list[str]:
         """Returns what the template writes before, between and after these messages, or nothing if it loses one."""
-        text = dialect.tried(*turns, prompt=True) + dialect.heading
+        text = dialect.try_render(*turns, prompt=True) + dialect.heading
         spans = [(text.find(turn.text), len(turn.text)) for turn in turns]
         if any(start < 0 for start, _ in spans):
             return []
         return [text[start + size : end] for (start, size), (end, _) in pairwise([(0, 0), *spans, (len(text), 0)])]
 
-    if not (chat := text_around(ASK, ANSWER, AGAIN)):
+    if not (chat := text_around(PROBE_USER, PROBE_ANSWER, PROBE_FOLLOW_UP)):
         return None
     # If the template has no system role, the system text leads the first message.
-    around_system = text_around(RULE, ASK) or [chat[0], "\n\n"]
+    around_system = text_around(PROBE_SYSTEM, PROBE_USER) or [chat[0], "\n\n"]
     texts = dict(zip(("START", "AFTER_USER", "AFTER_ANSWER", "PROMPT"), chat, strict=True))
     texts |= {"BEFORE_SYSTEM": around_system[0], "AFTER_SYSTEM": around_system[1]}
     # The texts become Go string literals, so that none of their characters acts as template or Modelfile syntax.

@@ -1,6 +1,7 @@
 """Puts a run's starting weights, its result or a checkpoint in a model folder, converting or merging as needed."""
 
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,15 +10,16 @@ from safetensors.torch import load_file
 
 from orchestrator.checkpoints.catalog import choose_checkpoint
 from orchestrator.checkpoints.manifest import Manifest
-from orchestrator.data.reader import Packed, PackedData
-from orchestrator.files import bucket_models, hub
+from orchestrator.data.prepared.reader import PackedData, PackedSequence
+from orchestrator.files import bucket
 from orchestrator.lineage import adapters
 from orchestrator.lineage.dependants import Dependency, parent_of
-from orchestrator.lineage.export_formats import ExportFormat, default_format
 from orchestrator.lineage.results import check_bucket_base_unchanged, check_local_base_unchanged, find_result, is_result
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import parse_settings, read_config
-from orchestrator.recipe.values import named_run
+from orchestrator.models.export_formats import ExportFormat, default_format, format_named
+from orchestrator.models.files import needed_file_names
+from orchestrator.recipe.values import parse_run_location
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import CHECKSUMS, checksums_match, folder_bytes, get_folder
@@ -27,10 +29,10 @@ from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.export.blueprint import Blueprint, Origin
 from trainers.export.folder import write_checked, write_in_format
 from trainers.export.formats.model import needs_base
-from trainers.runtime.store_cache import filled_once
-from trainers.train.adapters import own_tensors
-from trainers.train.base import base_of, with_files
-from trainers.train.engine import WEIGHTS
+from trainers.runtime.store_cache import fill_once
+from trainers.train.modeling.adapters import starting_adapter_tensors
+from trainers.train.modeling.base import base_with_random_weights, with_saved_weights
+from trainers.train.parallel.engine import WEIGHTS_PREFIX
 
 _SAMPLE_SEQUENCES = 64
 
@@ -55,16 +57,14 @@ class RunFolders:
         location = self._unmerged_base()
         if not self.spec.recipe.merges_adapter:
             return location
-        return str(
-            filled_once(self.scratch / "merged-base", lambda folder: self._merge_first_adapter(location, folder))
-        )
+        return str(fill_once(self.scratch / "merged-base", lambda folder: self._merge_first_adapter(location, folder)))
 
     def first_adapter(self) -> Path | None:
         """Returns the folder of the adapter that the run starts from, if it has one."""
         location = self.spec.recipe.start.adapter
         if "adapter" in self.spec.uploads:
             return self._uploaded_folder("adapter")
-        if location and (named := named_run(location)):
+        if location and (named := parse_run_location(location)):
             return self._result_of(*named)
         return self._from_bucket(location, "first-adapter", [adapters.CONFIG, adapters.WEIGHTS]) if location else None
 
@@ -85,15 +85,20 @@ class RunFolders:
                 self.convert(choose_checkpoint(self.store, self.spec.name, result.step), folder, export_format)
                 self.downloaded(0 if is_merged else folder_bytes(folder))
 
-        return filled_once(self.scratch / f"result-{result.step}{'-merged' * is_merged}", fill)
+        return fill_once(self.scratch / f"result-{result.step}{'-merged' * is_merged}", fill)
 
     def convert(self, manifest: Manifest, folder: Path, export_format: ExportFormat) -> str:
         """Writes a checkpoint as a model folder, and returns a sentence that says what the export's check covered."""
         spec, recipe = self.spec, self.spec.recipe
         blueprint = Blueprint.from_json(read_extra(self.store, manifest)["blueprint"])
-        weights = ((name.removeprefix(WEIGHTS), tensor) for name, tensor in read_tensors(self.store, manifest, WEIGHTS))
+        weights = (
+            (name.removeprefix(WEIGHTS_PREFIX), tensor)
+            for name, tensor in read_tensors(self.store, manifest, WEIGHTS_PREFIX)
+        )
         # The config is parsed again, since the first release stored infinity undecoded, as transformers writes it.
-        base = base_of(parse_settings(json.dumps(blueprint.config).encode(), spec.name), recipe, spec.setup)
+        base = base_with_random_weights(
+            parse_settings(json.dumps(blueprint.config).encode(), spec.name), recipe, spec.setup
+        )
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
@@ -101,14 +106,14 @@ class RunFolders:
             origin = replace(origin, sample=self._first_sequences())
         if not is_random and (needs_merge if recipe.training.adapter else needs_base(origin)):
             check_local_base_unchanged(spec)
-            origin = replace(origin, base=with_files(base, self.base(), recipe.revision))
+            origin = replace(origin, base=with_saved_weights(base, self.base(), recipe.revision))
         return write_in_format(folder, origin, weights, export_format)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         assert self.spec.data
         return PackedData(self.store, self.spec.data, self.scratch / "data").tokenizer_files()
 
-    def _first_sequences(self) -> list[Packed]:
+    def _first_sequences(self) -> list[PackedSequence]:
         """Returns the first sequences in the run's order of training, but no more than the run has trained on."""
         spec = self.spec
         assert spec.data
@@ -117,14 +122,14 @@ class RunFolders:
 
     def _unmerged_base(self) -> str:
         recipe, model = self.spec.recipe, str(self.spec.recipe.model)
-        if named := named_run(recipe.start.weights):
+        if named := parse_run_location(recipe.start.weights):
             return str(self._result_of(*named))
         if "model" in self.spec.uploads:
             return str(self._uploaded_folder("model"))
-        if not bucket_models.in_bucket(model):
+        if not bucket.in_bucket(model):
             return model
         check_bucket_base_unchanged(self.store, self.spec)
-        names = hub.needed_files(model, weights=not recipe.training.from_scratch)
+        names = needed_file_names(model, weights=not recipe.training.from_scratch)
         return str(self._from_bucket(model, "base", names))
 
     def _result_of(self, run: str, step: int | None) -> Path:
@@ -137,7 +142,7 @@ class RunFolders:
     def _uploaded_folder(self, kind: str) -> Path:
         """Downloads the folder of this kind that was uploaded at the launch."""
         prefix = self.spec.uploads[kind]
-        return filled_once(
+        return fill_once(
             self.scratch / "uploads" / kind, lambda folder: self.downloaded(get_folder(self.store, prefix, folder))
         )
 
@@ -152,20 +157,20 @@ class RunFolders:
             source = open_store(location, self.spec.recipe.checkpoint.max_unsaved_minutes * 60)
             in_parallel(
                 lambda file: source.get_file(file, folder / file),
-                bucket_models.entries(location) if is_run_output else files,
+                bucket.model_entries(location) if is_run_output else files,
             )
             self.downloaded(folder_bytes(folder))
             if is_run_output:
                 _check_sums(folder, location)
 
-        return filled_once(self.scratch / name, fill)
+        return fill_once(self.scratch / name, fill)
 
     def _merge_first_adapter(self, base_location: str, folder: Path) -> None:
         """Writes the base with the run's starting adapter merged into it."""
         recipe, adapter = self.spec.recipe.model_copy(update={"method": "lora"}), self.first_adapter()
         assert adapter
-        base = with_files(
-            base_of(read_config(base_location, recipe.revision), recipe, self.spec.setup),
+        base = with_saved_weights(
+            base_with_random_weights(read_config(base_location, recipe.revision), recipe, self.spec.setup),
             base_location,
             recipe.revision,
         )
@@ -176,10 +181,26 @@ class RunFolders:
         )
         base = replace(base, setup=setup)
         origin = Origin(recipe, Blueprint.of(base, base.saved_precision()), base, self.tokenizer_files())
-        weights = own_tensors(load_file(adapter / adapters.WEIGHTS), base, recipe)
+        weights = starting_adapter_tensors(load_file(adapter / adapters.WEIGHTS), base, recipe)
         write_checked(folder, origin, weights.items(), merge=True)
 
 
 def _check_sums(folder: Path, name: str) -> None:
     if not checksums_match(folder):
         raise OrchError(f"{name} is damaged in the store: its files do not match their {CHECKSUMS}.")
+
+
+def export_checkpoint(
+    store: Store,
+    spec: RunSpec,
+    manifest: Manifest,
+    folder: Path,
+    *,
+    merge: bool = False,
+    format_name: str | None = None,
+) -> str:
+    """Writes the named format, or else the run's default, and returns a sentence that says what the check covered."""
+    export_format = format_named(format_name) if format_name else default_format(spec.recipe.training, merge=merge)
+    # The scratch folder is beside the result, since a base model can be too large for the system's temporary folder.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        return RunFolders(store, spec, Path(scratch)).convert(manifest, folder, export_format)

@@ -21,9 +21,9 @@ from orchestrator.messages.errors import InputError
 from orchestrator.runs.locate import StoreName
 from trainers.integrations.standalone import STOPPED_EXIT_CODE, script_session
 from trainers.runtime.ranks import Ranks
-from trainers.runtime.uploader import Staged, Uploader, mirror_folder, ranking_of_checkpoint
+from trainers.runtime.uploader import StagedSave, Uploader, mirror_folder, ranking_of_checkpoint
+from trainers.session.decisions import StepDecision
 from trainers.session.link import LINK_VARIABLE
-from trainers.session.pacing import AfterStep
 from trainers.session.session import Session
 
 # This key marks the summary that Trainer logs after the last step, whose values are not that step's.
@@ -55,7 +55,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
         self._create_session = partial(
             script_session, store, name, every_steps=every_steps, every_minutes=every_minutes, keep=keep
         )
-        self._pending: AfterStep | None = None  # This decision waits for the Trainer to write its checkpoint.
+        self._pending: StepDecision | None = None  # This decision waits for the Trainer to write its checkpoint.
         # A save is extra if orch asked for it, and the Trainer's own settings did not.
         self._save_is_extra = self._train_called = self._training = False
         self._save_requested_at, self._tokens, self._saved_step = 0.0, 0, -1
@@ -142,7 +142,7 @@ class OrchCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, pending, self._pending = state.global_step, self._pending, None
-        decision = pending if pending and pending.step == step else AfterStep(step, save="due")
+        decision = pending if pending and pending.step == step else StepDecision(step, save="due")
         self._ranks.any()  # This barrier waits until every rank has written its files.
         steps = {step, state.best_global_step or step} if _tracks_best(args) else {step}
         folders = [
@@ -245,7 +245,7 @@ class FolderSaver(Uploader):
             except OSError:  # The scratch disk is full. Beside the Trainer's own folder, hard links need no room.
                 staging = self._stage(state.folders, state.folders[0].parent)
             since = time.monotonic() - state.took_s
-            self.add(Staged(step, staging, self._on_commit, since=since, ranking=self.ranking))
+            self.add(StagedSave(step, staging, self._on_commit, since=since, ranking=self.ranking))
         return True
 
     def save_durably(self, step: int, state: WrittenFolders, retry_timeout_s: float) -> None:

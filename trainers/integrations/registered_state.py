@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from orchestrator.messages.errors import InputError, OrchError
-from trainers.checkpoint.state import Piece, RestoredState, Saved, State
-from trainers.integrations import trees
+from trainers.checkpoint.state import Piece, RestoredState, SavedState, State
+from trainers.integrations import state_json
 from trainers.runtime.ranks import Ranks
 
 _SHARDED_CLASSES = ("DeepSpeedEngine", "FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer", "DTensor")
@@ -56,7 +56,9 @@ class RegisteredState:
             "random": _random_state(),
             "objects": {name: _get_state(stateful) for name, stateful in self._per_rank.items()},
         }
-        ranks = self._ranks.run_on_all(lambda: json.dumps(trees.to_json(own_state, "per_rank", trees.inline)).encode())
+        ranks = self._ranks.run_on_all(
+            lambda: json.dumps(state_json.to_json(own_state, "per_rank", state_json.to_inline)).encode()
+        )
         updated = {_identity(tensor) for tensor in self._updated_by_optimizers()}
         self.only_optimizers_change_it = True
         pieces: list[Piece] = []
@@ -83,7 +85,7 @@ class RegisteredState:
         self._ranks.broadcast(copy.reshape(-1).view(torch.uint8), 0)
         return Piece(piece.name, copy)
 
-    def state_to_fill(self, saved: Saved) -> State:
+    def state_to_fill(self, saved: SavedState) -> State:
         """Returns the tensors for a restore to fill.
 
         A module's own tensors are filled in place. The others, such as a new optimizer's, may not exist yet, and are
@@ -109,14 +111,14 @@ class RegisteredState:
         Returns a function that sets the random generators before the next step.
         """
         for name, stateful in self._shared.items():
-            _set_state(name, stateful, trees.from_json(restored.extra["shared"][name], self._loaded.__getitem__))
+            _set_state(name, stateful, state_json.from_json(restored.extra["shared"][name], self._loaded.__getitem__))
         self._loaded = {}
         ranks = restored.extra["ranks"]
         if len(ranks) != self._ranks.count:
             if self._ranks.rank == 0:
                 warn(f"The checkpoint has {len(ranks)} ranks, not {self._ranks.count}, so per-rank state starts anew.")
             return lambda: None
-        own_state = trees.from_json(ranks[self._ranks.rank], trees.from_inline)
+        own_state = state_json.from_json(ranks[self._ranks.rank], state_json.from_inline)
         for name in self._per_rank.keys() & own_state["objects"].keys():
             _set_state(name, self._per_rank[name], own_state["objects"][name])
         return lambda: _set_random_state(own_state["random"])
@@ -138,7 +140,7 @@ class RegisteredState:
             if isinstance(stateful, torch.nn.Module) or not modules_only
         }
         return tensors, {
-            name: trees.to_json(_get_state(stateful), name, collect) for name, stateful in included.items()
+            name: state_json.to_json(_get_state(stateful), name, collect) for name, stateful in included.items()
         }
 
     def _updated_by_optimizers(self) -> list[torch.Tensor]:

@@ -116,7 +116,7 @@ class _DirectLink(Link):
     def send(self, report: Report) -> None:
         if report.sigterm:
             return
-        self._progress.take(report)
+        self._progress.apply_report(report)
         if report.status.get("from_step"):
             _print_message(f"Run {self._keys.run} goes on from step {report.status['from_step']}.")
         if report.outcome:

@@ -36,7 +36,7 @@ class Fence:
     def is_promoted(self, store: Store) -> bool:
         """Returns False for a standby until the supervisor promotes it, by storing its attempt's spec."""
         with suppress(StoreError):
-            self._is_standby = self._is_standby and codec.read_if_whole(store, self._keys.spec, AttemptSpec) is None
+            self._is_standby = self._is_standby and codec.read_if_intact(store, self._keys.spec, AttemptSpec) is None
         return not self._is_standby
 
     def await_promotion(self, store: Store) -> None:

@@ -21,7 +21,7 @@ def download_cache(scratch: Path, rank: int) -> Path:
     return scratch / f"downloads-{rank}"
 
 
-def filled_once(folder: Path, fill: Callable[[Path], object]) -> Path:
+def fill_once(folder: Path, fill: Callable[[Path], object]) -> Path:
     """Returns `folder`, after filling it unless another process on this node has already done so."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -33,7 +33,7 @@ def filled_once(folder: Path, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-class Copies:
+class PrefetchedFiles:
     """Holds the checkpoint files that the prefetch process downloads before the restore."""
 
     def __init__(self, scratch: Path) -> None:
@@ -56,7 +56,7 @@ class Copies:
         in_parallel(copy, files)
 
     @contextmanager
-    def used_up(self) -> Iterator[None]:
+    def restoring(self) -> Iterator[None]:
         """Wraps a restore, and deletes the copies afterwards. That is safe, as no rank leaves before all have read."""
         with suppress(OSError):
             self._restoring.touch()
@@ -66,13 +66,13 @@ class Copies:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class StoreWithCopies(RetryingStore):
+class PrefetchedStore(RetryingStore):
     """Serves the first read of each range from a local copy, if there is one.
 
     A second read of the same range goes to the store, so a corrupt copy cannot make a sound checkpoint look damaged.
     """
 
-    def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait, copies: Copies) -> None:
+    def __init__(self, store: Store, retry_timeout_s: float, on_wait: OnWait, copies: PrefetchedFiles) -> None:
         super().__init__(store, retry_timeout_s, on_wait)
         self._folder, self._already_read = copies.folder, set[tuple[str, int | None]]()
 

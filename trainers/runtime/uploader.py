@@ -28,7 +28,7 @@ class SaveWithdrawn(Exception):
 
 
 @dataclass(eq=False)
-class Staged:
+class StagedSave:
     """Describes a save that waits in a staging folder for its upload."""
 
     step: int
@@ -54,7 +54,7 @@ class Uploader:
         self._store, self._run, self._settings = store, spec.name, spec.recipe.checkpoint
         self._attempt, self._warn = attempt, warn
         self._retention = Retention(store, spec.name, attempt, self._settings.keep, self._settings.keep_every_steps)
-        self._queue: list[Staged] = []  # The first save is being uploaded, or has failed.
+        self._queue: list[StagedSave] = []  # The first save is being uploaded, or has failed.
         self._changed = threading.Condition()
         self._tries = 0
         self._unsaved_since: float | None = None
@@ -70,7 +70,7 @@ class Uploader:
         since = self._unsaved_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def add(self, staged: Staged) -> None:
+    def add(self, staged: StagedSave) -> None:
         with self._changed:
             self._queue.append(staged)
             self._discard(self._queue[1:-1])
@@ -91,14 +91,14 @@ class Uploader:
             if self.error and (time.monotonic() >= deadline or not self._queue):
                 raise self.error
 
-    def _discard(self, outdated: list[Staged]) -> None:
+    def _discard(self, outdated: list[StagedSave]) -> None:
         ranking = self._queue[-1].ranking
         for staged in outdated:
             is_best = ranking and ranking.best_step == staged.step
             if not (is_best or is_milestone(staged.step, self._settings.keep_every_steps)):
                 self._remove(staged)
 
-    def _remove(self, staged: Staged) -> None:
+    def _remove(self, staged: StagedSave) -> None:
         self._queue.remove(staged)
         shutil.rmtree(staged.folder, ignore_errors=True)
 
@@ -120,7 +120,7 @@ class Uploader:
                 self._warn(f"The save of step {staged.step} failed, and will be made up for. {error}")
                 time.sleep(min(_RETRY_S, self._settings.max_unsaved_minutes * 60))
 
-    def _commit(self, staged: Staged) -> Exception | None:
+    def _commit(self, staged: StagedSave) -> Exception | None:
         began_at = time.monotonic()
         try:
             with suppress(SaveWithdrawn):
@@ -140,7 +140,7 @@ def ranking_of_checkpoint(store: Store, run: str, manifest: Manifest) -> Ranking
     ranking = manifest.ranking or Ranking()
     with suppress(DamagedRecord):
         if ranking.evaluated_step < manifest.step and (loss := held_out_loss(store, run, manifest.step)) is not None:
-            return ranking.after(manifest.step, loss)
+            return ranking.with_evaluation(manifest.step, loss)
     return ranking
 
 

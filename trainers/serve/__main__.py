@@ -21,10 +21,10 @@ import torch
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.runs.journal import load_spec
 from orchestrator.storage.open import open_store
-from orchestrator.system.ports import HEALTH_PATH, HOST, KEY_VARIABLE, guest_port
+from orchestrator.system.ports import HEALTH_PATH, HOST, KEY_VARIABLE, shared_host_port
 from trainers.export.run_folders import RunFolders
 from trainers.serve.gateway import Gateway
-from trainers.session.link import own_attempt, report_download
+from trainers.session.link import current_attempt, report_download
 from trainers.worker.gpus import find_gpus
 
 VLLM = "vllm==0.36.0"
@@ -123,8 +123,8 @@ async def serve_until_idle(server: "subprocess.Popen[bytes]", gateway: Gateway, 
 def serve(args: argparse.Namespace) -> None:
     if not (key := os.environ.pop(KEY_VARIABLE, "")):
         raise OrchError(f"This server has no API key. Start another with `orch serve {args.run}`.")
-    store, attempt = open_store(args.store), own_attempt()
-    port = guest_port(attempt.machine) if attempt and attempt.candidate.offer.allocation else args.port
+    store, attempt = open_store(args.store), current_attempt()
+    port = shared_host_port(attempt.machine) if attempt and attempt.candidate.offer.allocation else args.port
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
     if uses_vllm := attempt and attempt.candidate.offer.capabilities.remote and torch.cuda.is_available():
         check_driver()

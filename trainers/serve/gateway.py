@@ -17,8 +17,8 @@ import h11
 from orchestrator.system.ports import CHALLENGE_HEADER, HEALTH_PATH, PROOF_HEADER, proof_of_key
 
 MAX_BODY_BYTES = 64_000_000
-CLIENT_LIMIT_S = 60.0  # A client has this long to send its request, and to take each piece of the answer.
-ANSWER_LIMIT_S = 600.0  # The server has this long for each piece of its answer. OpenAI's client waits as long.
+CLIENT_TIMEOUT_S = 60.0  # A client has this long to send its request, and to take each piece of the answer.
+ANSWER_TIMEOUT_S = 600.0  # The server has this long for each piece of its answer. OpenAI's client waits as long.
 _READ_BYTES = 1 << 16
 _DROPPED_HEADERS = (b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
 
@@ -39,7 +39,7 @@ class _Peer:
     async def send(self, *events: h11.Event) -> None:
         for event in events:
             self._writer.write(self.http.send(event) or b"")
-        await asyncio.wait_for(self._writer.drain(), CLIENT_LIMIT_S)
+        await asyncio.wait_for(self._writer.drain(), CLIENT_TIMEOUT_S)
 
 
 class Gateway:
@@ -59,7 +59,7 @@ class Gateway:
         # Cancellation is suppressed, since asyncio would otherwise log a traceback for each open connection at
         # shutdown.
         with closing(writer), suppress(OSError, h11.ProtocolError, asyncio.CancelledError):
-            async with asyncio.timeout(CLIENT_LIMIT_S):
+            async with asyncio.timeout(CLIENT_TIMEOUT_S):
                 admitted = await self._admit(client)
             if admitted:
                 await self._answer(client, *admitted)
@@ -108,7 +108,7 @@ class Gateway:
         while client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             self._answers_awaited += 1
             try:
-                event = await asyncio.wait_for(server.receive(), ANSWER_LIMIT_S)
+                event = await asyncio.wait_for(server.receive(), ANSWER_TIMEOUT_S)
             finally:
                 self._answers_awaited, self._used_at = self._answers_awaited - 1, time.monotonic()
             if isinstance(event, h11.Response):

@@ -13,11 +13,11 @@ from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.retrying import RetryingStore
-from trainers.runtime.store_cache import Copies, StoreWithCopies
+from trainers.runtime.store_cache import PrefetchedFiles, PrefetchedStore
+from trainers.session.decisions import StepCoordinator, StepDecision
 from trainers.session.failures import outcome_of
 from trainers.session.link import Assignment, Report
-from trainers.session.pacing import AfterStep, Pacer
-from trainers.session.pulse import Reporter, current_rank
+from trainers.session.reporter import Reporter, current_rank
 
 if TYPE_CHECKING:
     from trainers.checkpoint.engine import Checkpointer
@@ -68,7 +68,7 @@ class Checkpoints:
         from trainers.checkpoint.compression import egress_s_per_gb
         from trainers.checkpoint.engine import Checkpointer
 
-        settings, copies = self._spec.recipe.checkpoint, Copies(self._scratch)
+        settings, copies = self._spec.recipe.checkpoint, PrefetchedFiles(self._scratch)
         return Checkpointer(
             self._store,
             self._spec.name,
@@ -78,7 +78,7 @@ class Checkpoints:
             on_commit=self.on_commit,
             on_warning=self._reporter.warn,
             retry_timeout_s=min(_SAVE_REQUEST_RETRY_TIMEOUT_S, self._retry_timeout_s),
-            restore_from=StoreWithCopies(self._store, self._retry_timeout_s, self._reporter.on_store_wait, copies),
+            restore_from=PrefetchedStore(self._store, self._retry_timeout_s, self._reporter.on_store_wait, copies),
             egress_s_per_gb=egress_s_per_gb(self._attempt.candidate),
         )
 
@@ -90,7 +90,7 @@ class Checkpoints:
     def restore(self, state: Any) -> "RestoredState | None":
         """Calls `Checkpointer.restore`, and reports its progress and its result."""
         self._reporter.set_phase("restoring")
-        with self._alive_while_transferring(self.saver), Copies(self._scratch).used_up():
+        with self._alive_while_transferring(self.saver), PrefetchedFiles(self._scratch).restoring():
             restored = self.checkpointer.restore(state)
         if restored:
             self.on_restore(restored.manifest)
@@ -108,7 +108,7 @@ class Checkpoints:
         status = {"checkpoint_step": manifest.step, "checkpoint_bytes": manifest.bytes, "save_s": self.saver.save_s}
         self._reporter.send(Report(status=status, uploaded_bytes=manifest.bytes, saving=False))
 
-    def begin(self, coordinator: Pacer) -> None:
+    def begin(self, coordinator: StepCoordinator) -> None:
         """Takes the coordinator through which the ranks agree on saves. The session calls this before any save."""
         self._coordinator = coordinator
 
@@ -124,7 +124,7 @@ class Checkpoints:
         )
         return intervals.interval_s(self._spec.recipe.checkpoint, auto_s, step_s=math.inf, epoch_s=math.inf)
 
-    def save(self, decision: AfterStep, state: Callable[[], Any], *, force: bool) -> None:
+    def save(self, decision: StepDecision, state: Callable[[], Any], *, force: bool) -> None:
         """Saves a step in the background, or waits for its commit if the job must stop or saves are overdue."""
         current_state = state()
         self.saver.ranking = self.ranking if self.ranking.evaluated_step else None
@@ -139,9 +139,9 @@ class Checkpoints:
         else:
             self._save_durably(decision, current_state)
             self._saved_step = decision.step
-        self._coordinator.saved()
+        self._coordinator.record_save()
 
-    def save_now(self, decision: AfterStep, state: Callable[[], Any]) -> None:
+    def save_now(self, decision: StepDecision, state: Callable[[], Any]) -> None:
         """Saves a step that has already been reported, unless that step is saved."""
         if decision.step != self._saved_step:
             self.save(decision, state, force=True)
@@ -159,7 +159,7 @@ class Checkpoints:
     def ensure_committed(self, step: int, state: Callable[[], Any]) -> None:
         """Waits for the save of this step, and saves it again for as long as that fails."""
         if self._coordinator.ranks.any(not self.wait_for_save()):
-            self._save_durably(AfterStep(step, save="best"), state())
+            self._save_durably(StepDecision(step, save="best"), state())
 
     def finish(self) -> None:
         """Waits for the save in flight. If that is the last step's save and it fails, it keeps trying.
@@ -172,14 +172,14 @@ class Checkpoints:
         if self._coordinator.ranks.any(failed) and final_save:
             step, state = final_save
             try:
-                self._save_durably(AfterStep(step, save="last"), state)
+                self._save_durably(StepDecision(step, save="last"), state)
             except StoreError as error:
                 self._reporter.warn(f"The last step, {step}, has no checkpoint. {error.__cause__}")
                 self._reporter.send(Report(unsaved=outcome_of(error), saving=False))
 
     def record_eval_loss(self, step: int, eval_loss: float) -> bool:
         """Adds a step's held-out loss to the ranking, and returns whether the step is the best but is not saved."""
-        self.ranking = self.ranking.after(step, eval_loss)
+        self.ranking = self.ranking.with_evaluation(step, eval_loss)
         return self.ranking.best_step == step != self._saved_step
 
     def best_checkpoint(self) -> Manifest | None:
@@ -188,7 +188,7 @@ class Checkpoints:
         step = self.ranking.best_among({manifest.step for manifest in list_checkpoints(store, run)})
         return None if step is None else choose_checkpoint(store, run, step)
 
-    def _save_durably(self, decision: AfterStep, state: Any) -> None:
+    def _save_durably(self, decision: StepDecision, state: Any) -> None:
         self._reporter.set_phase("saving")
         try:
             with self._alive_while_transferring(self.saver):

@@ -64,7 +64,7 @@ class BadHost(OrchError):
         self.cause = cause
 
 
-def sign_in(text: str) -> Outcome | None:
+def recognise_error(text: str) -> Outcome | None:
     """Returns the outcome for an error's text if the text shows that the fault may lie outside the user's code."""
     return next((outcome for outcome, pattern in _ERROR_PATTERNS if re.search(pattern, text)), None)
 
@@ -80,7 +80,7 @@ def outcome_of(error: BaseException) -> Outcome:
         return Outcome(kind="bad_host", cause=getattr(error, "cause", None), message=last_lines(str(error)))
     if isinstance(error, StoreError) and not isinstance(error, Missing):
         return Outcome(kind="store_failed", message=last_lines(str(error)))
-    from_cause = sign_in(repr(error.__cause__)) if error.__cause__ else None
+    from_cause = recognise_error(repr(error.__cause__)) if error.__cause__ else None
     if isinstance(error, OrchError):
         return (from_cause or Outcome(kind="error")).replace(message=last_lines(str(error)))
     if isinstance(error, KeyboardInterrupt):
@@ -89,12 +89,12 @@ def outcome_of(error: BaseException) -> Outcome:
     trace = "".join(traceback.format_exception(error))
     # Only the error's own text is searched. The full trace quotes source lines, which may name an error that they
     # handle.
-    outcome = sign_in(cause) or from_cause or unrecognised_outcome(cause)
+    outcome = recognise_error(cause) or from_cause or unrecognised_outcome(cause)
     headline = textwrap.shorten(json_safe(cause).strip().splitlines()[-1 if isinstance(error, SyntaxError) else 0], 300)
     return outcome.replace(message=f"{headline}\n\n{last_lines(trace)}")
 
 
-def waiting_warning(error: StoreError) -> str:
+def store_wait_warning(error: StoreError) -> str:
     return f"Waiting for the store, for up to checkpoint.max_unsaved_minutes. {error}"
 
 

@@ -90,7 +90,7 @@ class FileLink(Link):
         # Once this process has used the pipe it keeps to the pipe, so that its reports stay in order.
         self._overflowed = False
 
-    def assign(self, assignment: Assignment) -> None:
+    def write_assignment(self, assignment: Assignment) -> None:
         self._assignment.write_text(assignment.model_dump_json(), encoding="utf-8")
 
     def assignment(self) -> Assignment:
@@ -134,7 +134,7 @@ class Inbox:
     def __init__(self, link: FileLink) -> None:
         link.folder.mkdir(parents=True, exist_ok=True)
         link.write_control(JobControl())
-        self._tail, self._unfinished = Tail(link.reports), b""
+        self._tail, self._unfinished = FileTail(link.reports), b""
         self._pipe: int | None = None
         with suppress(OSError):  # Some file systems have no named pipes.
             os.mkfifo(link.overflow)
@@ -152,7 +152,7 @@ class Inbox:
                 yield Report.model_validate_json(line)
 
 
-class Tail:
+class FileTail:
     """Reads the whole lines that were added to a file since the last call."""
 
     def __init__(self, path: Path) -> None:
@@ -182,7 +182,7 @@ def report_download(n_bytes: int) -> None:
         FileLink(Path(folder)).send(Report(downloaded_bytes=n_bytes))
 
 
-def own_attempt() -> AttemptSpec | None:
+def current_attempt() -> AttemptSpec | None:
     """Returns the attempt of the worker that started this program, or None if no worker did."""
     folder = os.environ.get(LINK_VARIABLE)
     return FileLink(Path(folder)).assignment().attempt if folder else None

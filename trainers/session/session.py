@@ -9,18 +9,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.checkpoints.outputs import put_output
-from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.messages import Outcome, Phase, StopReason
-from orchestrator.runs.records.offers import ExecutionConfig
+from orchestrator.runs.records.messages import Outcome, StopReason
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
@@ -29,10 +26,10 @@ from trainers.runtime.ranks import distributed
 from trainers.runtime.store_cache import download_cache
 from trainers.session import signals
 from trainers.session.checkpoints import Checkpoints
+from trainers.session.decisions import StepCoordinator, StepDecision
 from trainers.session.failures import outcome_of
 from trainers.session.link import LINK_VARIABLE, Assignment, FileLink, JobControl, Link, Report
-from trainers.session.pacing import AfterStep, Pacer
-from trainers.session.pulse import Reporter, current_rank
+from trainers.session.reporter import Reporter, current_rank
 
 
 class Session:
@@ -91,7 +88,7 @@ class Session:
 
     def begin(self, step: int, total_steps: int | None, steps_per_epoch: float | None = None) -> None:
         """Starts training, with `step` steps already done."""
-        self._coordinator = Pacer(self.spec.recipe.checkpoint, total_steps, steps_per_epoch)
+        self._coordinator = StepCoordinator(self.spec.recipe.checkpoint, total_steps, steps_per_epoch)
         self.checkpoints.begin(self._coordinator)
         self._has_begun = True
         self.reporter.set_status(
@@ -103,7 +100,7 @@ class Session:
         """Reports a step, and saves it if due. Returns False if training must stop, after saving what it can."""
         return self.act(self.decide(step, metrics), state)
 
-    def decide(self, step: int, metrics: Mapping[str, float]) -> AfterStep:
+    def decide(self, step: int, metrics: Mapping[str, float]) -> StepDecision:
         """Reports a step, and agrees with the other ranks on whether to save it and whether to stop."""
         self.reporter.report_step(step, metrics, self.download_cache)
         control, checkpoints = self._link.control(), self.checkpoints
@@ -122,7 +119,7 @@ class Session:
             best_step=best_step or 0,
         )
 
-    def act(self, decision: AfterStep, state: Callable[[], Any]) -> bool:
+    def act(self, decision: StepDecision, state: Callable[[], Any]) -> bool:
         """Carries out a decision, and returns whether training goes on."""
         is_fire_drill = decision.step in self.attempt.kill_after_steps
         if decision.save:
@@ -182,71 +179,3 @@ class Session:
     def _on_sigterm(self) -> None:
         self._got_sigterm = True
         self.reporter.send(Report(sigterm=True))
-
-    # The members below only forward to `reporter` and `checkpoints`.
-
-    @property
-    def checkpointer(self) -> Any:
-        return self.checkpoints.checkpointer
-
-    @checkpointer.setter
-    def checkpointer(self, checkpointer: Any) -> None:
-        self.checkpoints.checkpointer = checkpointer
-
-    @property
-    def ranking(self) -> Ranking:
-        return self.checkpoints.ranking
-
-    def upload(self, kind: str) -> Path | None:
-        return self.uploaded_folder(kind)
-
-    def warn(self, text: str) -> None:
-        self.reporter.warn(text)
-
-    def phase(self, name: Phase) -> None:
-        self.reporter.set_phase(name)
-
-    def resolved(self, execution: ExecutionConfig) -> None:
-        self.reporter.set_execution(execution)
-
-    def began_with(self, eval_loss: float) -> None:
-        self.reporter.set_initial_eval_loss(eval_loss)
-
-    def ends_with(self, step: int, eval_loss: float) -> None:
-        self.reporter.set_result(step, eval_loss)
-
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.reporter.log(step, metrics)
-
-    def downloaded(self, n_bytes: int) -> None:
-        self.reporter.add_downloaded_bytes(n_bytes)
-
-    def alive(self) -> None:
-        self.reporter.keep_alive()
-
-    def alive_while_changing(self, measure: Callable[[], object]) -> AbstractContextManager[None]:
-        return self.reporter.alive_while_changing(measure)
-
-    def restore(self, state: Any) -> Any:
-        return self.checkpoints.restore(state)
-
-    def before_update(self) -> None:
-        self.checkpoints.before_update()
-
-    def wait_for_save(self) -> bool:
-        return self.checkpoints.wait_for_save()
-
-    def is_best(self, step: int, eval_loss: float) -> bool:
-        return self.checkpoints.record_eval_loss(step, eval_loss)
-
-    def save_now(self, decision: AfterStep, state: Callable[[], Any]) -> None:
-        self.checkpoints.save_now(decision, state)
-
-    def secure(self, step: int, state: Callable[[], Any]) -> None:
-        self.checkpoints.ensure_committed(step, state)
-
-    def best_checkpoint(self) -> Manifest | None:
-        return self.checkpoints.best_checkpoint()
-
-    def settle(self) -> None:
-        self.checkpoints.finish()

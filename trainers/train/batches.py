@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.runs.parallel_layout import ParallelLayout
 from trainers.train.hardware import on_device
 
@@ -51,7 +51,7 @@ class MicroBatcher:
     multiple_of: int = 1  # Each micro-batch is padded to a multiple of this many tokens.
     sides: int = 1  # This many neighbouring examples are scored together, and so share a micro-batch.
 
-    def split(self, batch: Sequence[Packed]) -> list[MicroBatch]:
+    def split(self, batch: Sequence[PackedSequence]) -> list[MicroBatch]:
         """Returns this rank's micro-batches. Empty ones give all ranks equally many, since a pass may be collective."""
         groups = list(self._groups(batch))
         data_ranks, own_data_rank = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
@@ -61,7 +61,7 @@ class MicroBatcher:
             replace(self.collate([_padding_example(2)], 0), examples=()) for _ in range(passes - len(micro_batches))
         ]
 
-    def _groups(self, batch: Sequence[Packed]) -> Iterator[tuple[int, int, list[Example]]]:
+    def _groups(self, batch: Sequence[PackedSequence]) -> Iterator[tuple[int, int, list[Example]]]:
         """Yields each micro-batch of every rank as (data-parallel rank, index of its first example, examples)."""
         size = self.layout.data_parallel_size
         bounds = [-(-len(batch) * data_rank // size) for data_rank in range(size + 1)]
@@ -105,13 +105,13 @@ class MicroBatcher:
         return on_device(array, self.device)
 
 
-def unpack(sequence: Packed) -> list[Example]:
+def unpack(sequence: PackedSequence) -> list[Example]:
     """Splits a packed sequence into its examples."""
     starts = np.flatnonzero(sequence.positions[1:] == 0) + 1
     return list(map(Example, np.split(sequence.tokens, starts), np.split(sequence.trained, starts)))
 
 
-def trained_tokens(batch: Sequence[Packed]) -> int:
+def trained_tokens(batch: Sequence[PackedSequence]) -> int:
     return sum(int(sequence.trained.sum()) for sequence in batch)
 
 

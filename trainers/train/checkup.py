@@ -12,8 +12,8 @@ import torch
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.checkup import Check
 from orchestrator.runs.records.offers import ExecutionConfig
-from trainers.train.base import CPU, Base
 from trainers.train.hardware import Hardware, resolve_execution
+from trainers.train.modeling.base import CPU, Base
 from trainers.train.standalone import StandaloneTrainer, random_batch
 
 _CASES = (("lora", "adamw"), ("qlora", "adamw"), ("full", "adamw"), ("pretrain", "adamw"), ("full", "adamw8bit"))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.data.mixing import EVAL_PATH, source_names
-from orchestrator.data.reader import Packed, PackedData
+from orchestrator.data.prepared.reader import PackedData, PackedSequence
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import Settings, longest_input
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
 from trainers.train.batches import unpack
 
 
@@ -21,13 +21,13 @@ class BatchFeed:
     data: PackedData
     total_steps: int
     text_config: Settings | None = None  # Nothing is checked until there is a model.
-    setup: ModelSetup = USUAL_SETUP
+    setup: ModelSetup = DEFAULT_SETUP
 
     @property
     def steps_per_epoch(self) -> float:
         return self.data.info.sequences / self.recipe.batch_size
 
-    def batch(self, step: int) -> list[Packed]:
+    def batch(self, step: int) -> list[PackedSequence]:
         batch = self._check_readable(self.data.batch(step, self.recipe.batch_size, self.recipe.train.seed))
         token = self.setup.closing_token
         return batch if token is None else [self._with_closing_token(sequence, token) for sequence in batch]
@@ -38,19 +38,19 @@ class BatchFeed:
         names = [*source_names(self.recipe.data), EVAL_PATH]
         return {name: indices for name, indices in zip(names, self.data.eval_ranges(), strict=False) if indices}
 
-    def eval_batches(self, indices: range) -> Iterator[list[Packed]]:
+    def eval_batches(self, indices: range) -> Iterator[list[PackedSequence]]:
         size = self.recipe.batch_size
         return (
             self._check_readable(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size]
         )
 
-    def every_batch(self) -> Iterator[list[Packed]]:
+    def every_batch(self) -> Iterator[list[PackedSequence]]:
         """Yields all the batches that the run will ever read: the held-out batches, then those of each step."""
         for indices in self.held_out().values():
             yield from self.eval_batches(indices)
         yield from map(self.batch, range(1, self.total_steps + 1))
 
-    def _with_closing_token(self, sequence: Packed, closing_token: int) -> Packed:
+    def _with_closing_token(self, sequence: PackedSequence, closing_token: int) -> PackedSequence:
         """Ends each example with the base's stop token, if its last answer ends with a new stop token.
 
         Programs that load an adapter use the base's generation settings, and would run past the new token.
@@ -61,9 +61,9 @@ class BatchFeed:
             if tokens[end - 1] in self.setup.new_stops and end < max_length:
                 tokens, trained = np.append(tokens[:end], closing_token), np.append(trained[:end], True)
             examples.append((tokens, trained, np.arange(len(tokens))))
-        return Packed(*map(np.concatenate, zip(*examples, strict=True)))
+        return PackedSequence(*map(np.concatenate, zip(*examples, strict=True)))
 
-    def _check_readable(self, batch: list[Packed]) -> list[Packed]:
+    def _check_readable(self, batch: list[PackedSequence]) -> list[PackedSequence]:
         """Returns the batch if the model can read it. On a GPU, a bad index would fail with no hint of the cause."""
         if self.text_config is None:
             return batch

@@ -11,7 +11,7 @@ from orchestrator.runs.records.offers import Candidate
 from orchestrator.system.threads import in_background
 from trainers.session.failures import BadHost
 from trainers.train.hardware import Hardware
-from trainers.worker.host import owes_gpus
+from trainers.worker.host import requires_gpus
 from trainers.worker.settings import number_setting
 
 TIMEOUT_S = 300.0  # NCCL hangs for good on a host whose peer-to-peer transfers are broken.
@@ -30,7 +30,7 @@ def require_cuda(candidate: Candidate) -> None:
         warnings.simplefilter("always")
         usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
     offer = candidate.offer
-    if usable < offer.gpu_count and owes_gpus(offer) and offer.capabilities.remote:
+    if usable < offer.gpu_count and requires_gpus(offer) and offer.capabilities.remote:
         reasons = " ".join(str(warning.message) for warning in caught)
         raise BadHost(f"torch {torch.__version__} can use {usable} of {offer.gpu_count} GPUs. {reasons}".strip())
 

@@ -15,7 +15,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Precision, Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -107,18 +107,18 @@ def uses_flash(recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -
     return is_supported if recipe.train.attention == "auto" else recipe.train.attention == "flash"
 
 
-def usual_precision(capability: Capability | None, setup: ModelSetup) -> Precision:
+def default_precision(capability: Capability | None, setup: ModelSetup) -> Precision:
     if capability and capability >= AMPERE:
         return "bf16"
     return "fp16" if capability and not setup.overflows_fp16 else "fp32"
 
 
 def resolve_execution(
-    execution: ExecutionConfig, recipe: Recipe, hardware: Hardware, setup: ModelSetup = USUAL_SETUP
+    execution: ExecutionConfig, recipe: Recipe, hardware: Hardware, setup: ModelSetup = DEFAULT_SETUP
 ) -> ExecutionConfig:
     """Fills in the settings that the plan left open, and raises if this hardware cannot run them."""
     capability = hardware.capability
-    default = usual_precision(capability, setup)
+    default = default_precision(capability, setup)
     precision = execution.precision or recipe.train.precision or default
     device_name = "a CPU" if capability is None else "this GPU"
     if precision == "fp8" and recipe.training.quantised:

@@ -8,26 +8,26 @@ import torch
 import transformers
 
 from orchestrator.checkpoints.catalog import latest_step
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, received_bytes, with_retries
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.folder_sync import folder_bytes
-from trainers.checkpoint.state import Piece, Saved, State
+from trainers.checkpoint.state import Piece, SavedState, State
 from trainers.export.blueprint import Blueprint, Origin
 from trainers.export.run_folders import RunFolders
 from trainers.session.session import Session
-from trainers.train.base import Base, find_base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import WEIGHTS, DataParallelEngine, Engine, OptimizerCounters
 from trainers.train.feed import BatchFeed
 from trainers.train.gpu_check import check_gpus, require_cuda
 from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
-from trainers.train.model import FP8_MULTIPLE, build_model, stored_buffers
+from trainers.train.modeling.base import Base, find_base
+from trainers.train.modeling.build import FP8_MULTIPLE, build_model, stored_buffers
 from trainers.train.objectives.base import TrainingObjective, create_objective
 from trainers.train.optimizer.adamw import Schedule
+from trainers.train.parallel.engine import WEIGHTS_PREFIX, DataParallelEngine, Engine, OptimizerCounters
 from trainers.train.parallel.zero import ZeroEngine, start_deepspeed
 
 
@@ -53,7 +53,7 @@ class TrainingJob:
             "sequences_read": step * self.recipe.batch_size,
             "blueprint": self.origin.blueprint.to_json(),
         }
-        buffers = [Piece(WEIGHTS + name, buffer) for name, buffer in stored_buffers(self.engine.model).items()]
+        buffers = [Piece(WEIGHTS_PREFIX + name, buffer) for name, buffer in stored_buffers(self.engine.model).items()]
         return State(self.engine.pieces(), extra, buffers)
 
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -73,10 +73,10 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     if (link_gb_s := check_gpus(hardware, session.attempt.candidate)) and hardware.rank == 0:
         print(f"The {hardware.ranks} ranks exchange {link_gb_s:.3g} GB/s.", flush=True)
     execution = resolve_execution(execution, recipe, hardware, spec.setup)
-    session.resolved(execution)
-    session.checkpointer.prefetch()
+    session.reporter.set_execution(execution)
+    session.checkpoints.checkpointer.prefetch()
 
-    session.phase("downloading")
+    session.reporter.set_phase("downloading")
     data = PackedData(session.retrying_store, spec.data, session.download_cache)
     tokenizer_files = data.tokenizer_files()
     stop_tokens = spec.data.stop_tokens
@@ -91,37 +91,39 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     origin = Origin(
         recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stop_tokens, not base.weights
     )
-    with session.alive_while_changing(used_memory_mib):
+    with session.reporter.alive_while_changing(used_memory_mib):
         engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
     for note in engine.model.notes if hardware.rank == 0 else ():
-        session.warn(note)
+        session.reporter.warn(note)
     batcher = batcher_for(engine, recipe, execution, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
     objective.prepare(session, feed, hardware, engine, batcher)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
 
-    def restore_target(saved: Saved) -> State:
+    def restore_target(saved: SavedState) -> State:
         engine.optimizer_state.expect(saved.tensors)
         return job.state(0)
 
-    restored = session.restore(restore_target)
+    restored = session.checkpoints.restore(restore_target)
     if restored:
         engine.after_restore(OptimizerCounters(**restored.extra["optimizer"]))
         if restored.step == restored.extra["schedule"]["total_steps"]:
             job = replace(job, previous_last_step=restored.step)
     elif skips_base_weights:
         raise OrchError(f"The checkpoints of {spec.name} vanished while it started. See: orch checkpoints {spec.name}")
-    session.checkpointer.warm(job.state(0))
+    session.checkpoints.checkpointer.warm(job.state(0))
     return job, restored.step if restored else 0
 
 
 def _fetch_base(session: Session, tokenizer_files: Mapping[str, bytes], *, weights: bool) -> Base:
     spec, recipe = session.spec, session.spec.recipe
     assert spec.data
-    folders = RunFolders(session.retrying_store, spec, session.scratch, session.downloaded)
-    with session.alive_while_changing(lambda: (folder_bytes(session.scratch), received_bytes(str(recipe.model)))):
-        where = str(session.upload("model") or recipe.model) if spec.smoke else folders.base()
+    folders = RunFolders(session.retrying_store, spec, session.scratch, session.reporter.add_downloaded_bytes)
+    with session.reporter.alive_while_changing(
+        lambda: (folder_bytes(session.scratch), received_bytes(str(recipe.model)))
+    ):
+        where = str(session.uploaded_folder("model") or recipe.model) if spec.smoke else folders.base()
         download_model(where, recipe.revision, weights=weights)
         find = partial(find_base, smoke=spec.smoke, setup=spec.setup, stop_tokens=spec.data.stop_tokens)
         base = with_retries(where, partial(find, recipe, where, tokenizer_files))

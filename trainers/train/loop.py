@@ -11,31 +11,31 @@ from typing import NoReturn
 import torch
 from safetensors import SafetensorError
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs import checkup
 from orchestrator.system.threads import in_background
 from trainers.checkpoint.reader import read_tensors
 from trainers.checkpoint.state import State
 from trainers.export.folder import write_checked
-from trainers.session.pacing import AfterStep
+from trainers.session.decisions import StepDecision
 from trainers.session.session import Session
 from trainers.train.checkup import check_up
-from trainers.train.engine import WEIGHTS
 from trainers.train.hardware import used_memory_mib
 from trainers.train.job import TrainingJob, set_up
+from trainers.train.parallel.engine import WEIGHTS_PREFIX
 from trainers.train.step import accumulate_gradients, evaluate, weights_are_healthy
 
 
 def train(session: Session) -> None:
     job, steps_done = set_up(session)
     engine, settings, total_steps = job.engine, job.recipe.train, job.schedule.total_steps
-    if os.environ.get(checkup.VARIABLE) and not steps_done and job.hardware.rank == 0:
-        print(checkup.as_line(check_up(job.hardware)), flush=True)
+    if os.environ.get(checkup.ENV_VARIABLE) and not steps_done and job.hardware.rank == 0:
+        print(checkup.to_log_line(check_up(job.hardware)), flush=True)
     session.begin(steps_done, total_steps, job.feed.steps_per_epoch)
     # An attempt may have died between this step's save and its evaluation.
     if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, steps_done)) is not None:
-        session.is_best(steps_done, eval_loss)
+        session.checkpoints.record_eval_loss(steps_done, eval_loss)
 
     step = steps_done
     for step, batch, waited_s in _batches(
@@ -49,7 +49,7 @@ def train(session: Session) -> None:
             _raise_diverged(session, f"The loss is not finite at step {step} ({loss})")
 
         engine.set_rate(job.schedule.rate(step))
-        session.before_update()
+        session.checkpoints.before_update()
         grad_norm = engine.update()
         # fp16 answers an overflow by skipping the update and halving its scale, for as long as it can.
         if not math.isfinite(grad_norm) and (engine.counters().loss_scale or 0) <= 1:
@@ -66,12 +66,14 @@ def train(session: Session) -> None:
         state = partial(_checked_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
             return
-        if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.is_best(step, eval_loss):
-            session.save_now(AfterStep(step, save="best"), state)
-        if settings.early_stop and session.ranking.best_step == step:
-            session.secure(step, state)  # Early stopping may make this step the run's result.
+        if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.checkpoints.record_eval_loss(
+            step, eval_loss
+        ):
+            session.checkpoints.save_now(StepDecision(step, save="best"), state)
+        if settings.early_stop and session.checkpoints.ranking.best_step == step:
+            session.checkpoints.ensure_committed(step, state)  # Early stopping may make this step the run's result.
         if _should_stop_early(session):
-            session.save_now(AfterStep(step, save="last"), state)
+            session.checkpoints.save_now(StepDecision(step, save="last"), state)
             break
 
     _export_result(session, job, step)
@@ -79,10 +81,10 @@ def train(session: Session) -> None:
 
 def _should_stop_early(session: Session) -> bool:
     """Returns whether early stopping should end the run."""
-    return session.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
+    return session.checkpoints.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
 
 
-def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed], float]]:
+def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[PackedSequence], float]]:
     """Yields each step, its global batch and the seconds spent waiting for it. The next batch is read meanwhile."""
     next_batch = None
     for step in steps:
@@ -92,7 +94,7 @@ def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[Packed]
         yield step, batch, time.monotonic() - asked_at
 
 
-def _checked_state(session: Session, job: TrainingJob, batch: list[Packed], step: int) -> State:
+def _checked_state(session: Session, job: TrainingJob, batch: list[PackedSequence], step: int) -> State:
     """Checks the weights and returns the state to save. The step's loss is no check, as it precedes the update."""
     if not weights_are_healthy(job.engine, job.batcher, job.hardware, batch):
         _raise_diverged(session, f"The weights or their loss are huge or not finite at step {step}")
@@ -101,7 +103,7 @@ def _checked_state(session: Session, job: TrainingJob, batch: list[Packed], step
 
 def _raise_diverged(session: Session, problem: str) -> NoReturn:
     """Ends the run with an error. Every rank sees the same values, so they all stop together."""
-    session.wait_for_save()  # An earlier, healthy checkpoint may still be uploading.
+    session.checkpoints.wait_for_save()  # An earlier, healthy checkpoint may still be uploading.
     raise OrchError(
         f"{problem}. That step was not saved, and earlier checkpoints are untouched. "
         "Lower train.learning_rate or raise train.warmup_steps; in fp16, try bf16."
@@ -112,9 +114,9 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
     """Returns the held-out loss, which is the same on every rank."""
     counts: Counter[str] = Counter()
 
-    def batches(source: str, indices: range) -> Iterator[list[Packed]]:
+    def batches(source: str, indices: range) -> Iterator[list[PackedSequence]]:
         for batch in job.feed.eval_batches(indices):
-            session.alive()
+            session.reporter.keep_alive()
             counts[source] += job.objective.count(batch)
             yield batch
 
@@ -132,9 +134,9 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
     if job.recipe.data and job.recipe.data.mix:
         metrics |= {f"eval_loss/{source}": loss for source, loss in losses.items()}
     if step:
-        session.log(step, {"eval_loss": eval_loss, **metrics})
+        session.reporter.log(step, {"eval_loss": eval_loss, **metrics})
     elif math.isfinite(eval_loss):
-        session.began_with(eval_loss)
+        session.reporter.set_initial_eval_loss(eval_loss)
     return eval_loss
 
 
@@ -143,18 +145,18 @@ def _export_result(session: Session, job: TrainingJob, step: int) -> None:
 
     def reporting_progress(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         for name_and_weight in weights:
-            session.alive()
+            session.reporter.keep_alive()
             yield name_and_weight
 
-    session.phase("exporting")
-    uses_earlier_step = bool(job.recipe.train.early_stop) and session.ranking.best_step not in (None, step)
+    session.reporter.set_phase("exporting")
+    uses_earlier_step = bool(job.recipe.train.early_stop) and session.checkpoints.ranking.best_step not in (None, step)
     if uses_earlier_step:
-        session.wait_for_save()
+        session.checkpoints.wait_for_save()
     gathered, failure = reporting_progress(iter(()) if uses_earlier_step else job.whole_weights()), None
     if job.hardware.rank == 0:
         folder = session.scratch / "export"
         try:
-            with session.alive_while_changing(used_memory_mib):  # Checking the export loads layers again.
+            with session.reporter.alive_while_changing(used_memory_mib):  # Checking the export loads layers again.
                 weights = reporting_progress(_best_weights(session)) if uses_earlier_step else gathered
                 print(write_checked(folder, job.origin, weights), flush=True)
             session.deliver(folder)
@@ -162,17 +164,19 @@ def _export_result(session: Session, job: TrainingJob, step: int) -> None:
             failure = error
     for _ in gathered:  # Every rank must take part in gathering the weights.
         pass
-    session.settle()  # Without an export, the last checkpoint is all that the run has to show.
+    session.checkpoints.finish()  # Without an export, the last checkpoint is all that the run has to show.
     if failure:
         raise failure
 
 
 def _best_weights(session: Session) -> Iterator[tuple[str, torch.Tensor]]:
-    if (best := session.best_checkpoint()) is None:
+    if (best := session.checkpoints.best_checkpoint()) is None:
         raise OrchError(f"The best steps have lost their checkpoints. See: orch checkpoints {session.spec.name}")
-    if best.step != session.ranking.best_step:
-        session.warn(f"Step {session.ranking.best_step} was the best, but was not stored. Step {best.step} is next.")
-    session.ends_with(best.step, dict(session.ranking.lowest)[best.step])
-    for name, tensor in read_tensors(session.retrying_store, best, WEIGHTS):
-        session.downloaded(tensor.nbytes)
-        yield name.removeprefix(WEIGHTS), tensor
+    if best.step != session.checkpoints.ranking.best_step:
+        session.reporter.warn(
+            f"Step {session.checkpoints.ranking.best_step} was the best, but was not stored. Step {best.step} is next."
+        )
+    session.reporter.set_result(best.step, dict(session.checkpoints.ranking.lowest)[best.step])
+    for name, tensor in read_tensors(session.retrying_store, best, WEIGHTS_PREFIX):
+        session.reporter.add_downloaded_bytes(tensor.nbytes)
+        yield name.removeprefix(WEIGHTS_PREFIX), tensor

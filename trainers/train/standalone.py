@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
-from trainers.train.base import Base
 from trainers.train.batches import MicroBatcher
-from trainers.train.engine import OptimizerCounters
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
+from trainers.train.modeling.base import Base
 from trainers.train.objectives.base import create_objective
+from trainers.train.parallel.engine import OptimizerCounters
 from trainers.train.step import accumulate_gradients
 
 StateCopy = tuple[dict[str, torch.Tensor], OptimizerCounters]
@@ -28,12 +28,12 @@ class StandaloneTrainer:
         self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware)
         self.objective = create_objective(recipe)
 
-    def accumulate(self, batch: Sequence[Packed], step: int = 1) -> float:
+    def accumulate(self, batch: Sequence[PackedSequence], step: int = 1) -> float:
         """Accumulates the batch's gradients, and returns its loss."""
         rank_loss = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
         return float(self.hardware.sum(rank_loss))
 
-    def step(self, batch: Sequence[Packed], step: int = 1, rate: float = 0.01) -> tuple[float, float]:
+    def step(self, batch: Sequence[PackedSequence], step: int = 1, rate: float = 0.01) -> tuple[float, float]:
         """Takes one optimizer step, and returns the loss and the gradient's norm."""
         loss = self.accumulate(batch, step)
         self.engine.set_rate(rate)
@@ -49,7 +49,9 @@ class StandaloneTrainer:
         self.engine.after_restore(counters)
 
 
-def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600) -> list[Packed]:
+def random_batch(
+    sequences: int, seq_len: int, vocabulary: int, seed: int = 0, longest: int = 600
+) -> list[PackedSequence]:
     """Returns full sequences of random examples of uneven length. The second half of each example is trained."""
     random, batch = np.random.default_rng(seed), []
     for _ in range(sequences):
@@ -57,5 +59,5 @@ def random_batch(sequences: int, seq_len: int, vocabulary: int, seed: int = 0, l
         lengths = lengths[: np.searchsorted(lengths.cumsum(), seq_len) + 1]
         positions = np.concatenate([np.arange(length) for length in lengths])[:seq_len]
         trained = positions >= np.repeat(lengths // 2, lengths)[:seq_len]
-        batch.append(Packed(random.integers(0, vocabulary, seq_len), trained, positions))
+        batch.append(PackedSequence(random.integers(0, vocabulary, seq_len), trained, positions))
     return batch

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from trainers.train.batches import Example, MicroBatch, MicroBatcher, unpack
-from trainers.train.engine import WEIGHTS, Engine, evaluation_mode
 from trainers.train.hardware import Hardware
 from trainers.train.objectives.base import TrainingObjective
+from trainers.train.parallel.engine import WEIGHTS_PREFIX, Engine, evaluation_mode
 
 _PROBE_TOKENS = 32
 _LARGEST_WEIGHT = 65504.0  # This is the largest value in fp16.
@@ -19,7 +19,7 @@ _LARGEST_WEIGHT = 65504.0  # This is the largest value in fp16.
 def accumulate_gradients(
     engine: Engine,
     batcher: MicroBatcher,
-    batch: Sequence[Packed],
+    batch: Sequence[PackedSequence],
     *,
     seed: int,
     step: int,
@@ -36,7 +36,9 @@ def accumulate_gradients(
     return loss / count
 
 
-def _micro_batches(objective: TrainingObjective, batcher: MicroBatcher, batch: Sequence[Packed]) -> list[MicroBatch]:
+def _micro_batches(
+    objective: TrainingObjective, batcher: MicroBatcher, batch: Sequence[PackedSequence]
+) -> list[MicroBatch]:
     """Returns this rank's micro-batches, each with the objective's loss function."""
     return [replace(part, loss_function=objective.loss_function(part.examples)) for part in batcher.split(batch)]
 
@@ -51,7 +53,7 @@ def evaluate(
     engine: Engine,
     batcher: MicroBatcher,
     hardware: Hardware,
-    batches: Iterable[Sequence[Packed]],
+    batches: Iterable[Sequence[PackedSequence]],
     objective: TrainingObjective,
 ) -> float:
     """Returns the mean loss of the batches, over all ranks."""
@@ -64,7 +66,9 @@ def evaluate(
     return float(hardware.sum(loss)) / max(1, count)
 
 
-def weights_are_healthy(engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> bool:
+def weights_are_healthy(
+    engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[PackedSequence]
+) -> bool:
     """Returns whether the weights give a finite loss on a few tokens, and are no larger than any real model's.
 
     The loss alone would not do: normalisation turns activations that overflow into zeros, whose loss is finite.
@@ -72,7 +76,7 @@ def weights_are_healthy(engine: Engine, batcher: MicroBatcher, hardware: Hardwar
     tokens = unpack(batch[0])[0].tokens[:_PROBE_TOKENS]
     with evaluation_mode(engine):
         loss = engine.forward(batcher.collate([Example(tokens, tokens >= 0)], 0))
-    weights = [piece.tensor for piece in engine.pieces() if piece.name.startswith(WEIGHTS)]
+    weights = [piece.tensor for piece in engine.pieces() if piece.name.startswith(WEIGHTS_PREFIX)]
     largest = torch.stack([torch.stack(weight.aminmax()) for weight in weights]).abs().max() if weights else 0.0
     is_healthy = bool(loss.isfinite()) and bool(largest <= _LARGEST_WEIGHT)
     return not hardware.any(not is_healthy)

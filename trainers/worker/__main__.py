@@ -11,7 +11,7 @@ from pathlib import Path
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Checkpoint
 from orchestrator.runs.jobs.base import ResultKind
-from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, find_spec, may_be_same_run
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
 from orchestrator.storage.open import open_store
@@ -19,7 +19,7 @@ from orchestrator.storage.retrying import with_retries
 from trainers.runtime.fence import Fence, FencedStore
 from trainers.worker import settings, store_keys
 from trainers.worker.nodes import Nodes
-from trainers.worker.preparation import Context
+from trainers.worker.preparation import WorkerContext
 from trainers.worker.scratch import Scratch
 from trainers.worker.worker import Worker
 
@@ -28,18 +28,18 @@ _FIRST_READ_RETRY_TIMEOUT_S = Checkpoint().max_unsaved_minutes * 60
 _HEARTBEAT_RETRY_TIMEOUT_S = 4.0
 
 
-def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> Context:
+def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> WorkerContext:
     """Reads the specs of the attempt and its run, and starts following renewals of the bucket keys."""
     store, keys = open_store(url), AttemptKeys(run, attempt_id)
     attempt = with_retries(lambda: find_attempt_spec(store, keys), _FIRST_READ_RETRY_TIMEOUT_S)
     spec = with_retries(lambda: find_spec(store, run), _FIRST_READ_RETRY_TIMEOUT_S)
-    if spec is None or not may_be_same(attempt.run_uid, spec.run_uid):
+    if spec is None or not may_be_same_run(attempt.run_uid, spec.run_uid):
         raise RunDeleted(run)
     spec.check_known()
     store_keys.follow_renewals(
         store, keys, scratch.resolve(), prepares_data=spec.job.result is ResultKind.PREPARED_DATA
     )
-    return Context(
+    return WorkerContext(
         FencedStore(store, Fence(spec, attempt)), spec, attempt, Nodes.from_env(), Scratch(scratch.resolve())
     )
 

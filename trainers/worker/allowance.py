@@ -19,7 +19,7 @@ class Allowance:
     stop_at: float  # The job is told to save and stop at this time.
 
 
-def allowance(expires_at: float, candidate: Candidate, heartbeat: Heartbeat, *, saving: bool) -> Allowance:
+def compute_allowance(expires_at: float, candidate: Candidate, heartbeat: Heartbeat, *, saving: bool) -> Allowance:
     """Returns the allowance's deadlines. Transfers are paid from the same budget, so they bring the end forward."""
 
     ends_at = expires_at - candidate.offer.allowance_s_for(heartbeat.transfer_usd(candidate))
@@ -34,7 +34,7 @@ def allowance(expires_at: float, candidate: Candidate, heartbeat: Heartbeat, *, 
     )
 
 
-def taken(current: WorkerControl, new: WorkerControl, has_time_to_save: bool) -> WorkerControl:
+def accept_control(current: WorkerControl, new: WorkerControl, has_time_to_save: bool) -> WorkerControl:
     """Returns the new control record, but with the current expiry time if the new one must be refused.
 
     An expiry is refused if it comes with fewer allowance cuts, since a replaced supervisor then wrote it, or if it is a

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.identity import RunDeleted, find_run_uid, may_be_same
+from orchestrator.runs.records.identity import RunDeleted, find_run_uid, may_be_same_run
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number
 from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, WorkerControl, find_heartbeat
 from orchestrator.runs.streams.chunks import StreamWriter, read_stream
 from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.storage.base import WRITE_GAP_S, Store
 from orchestrator.system.threads import start_thread
-from trainers.worker.allowance import taken
+from trainers.worker.allowance import accept_control
 from trainers.worker.nodes import Nodes, Peer, heartbeat_key, logs_prefix
 
 # These periods are counted in heartbeats. They are long because the store charges for each request.
@@ -75,10 +75,10 @@ class StoreChannel:
             task()
 
     def _read_control(self) -> None:
-        control = codec.read_if_whole(self._store, self._keys.control, WorkerControl)
+        control = codec.read_if_intact(self._store, self._keys.control, WorkerControl)
         self._compare_clocks()
         if control:
-            self.control = taken(self.control, control, self.leaves_time_to_save(control))
+            self.control = accept_control(self.control, control, self.leaves_time_to_save(control))
 
     def _poll_control(self) -> None:
         read_at = time.monotonic()
@@ -149,7 +149,7 @@ class StoreChannel:
 
     def _read_peer(self, peer: Peer) -> None:
         """Reads another node's heartbeat. Node 0 also copies that node's new log lines into the attempt's log."""
-        heartbeat = codec.read_if_whole(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
+        heartbeat = codec.read_if_intact(self._store, heartbeat_key(self._keys, peer.node), Heartbeat)
         if peer.node:
             label = f"[node {peer.node}] ".encode()
             for end, data in read_stream(self._store, logs_prefix(self._keys, peer.node), peer.log_offset):
@@ -167,7 +167,7 @@ def has_successor(store: Store, keys: AttemptKeys) -> bool:
         if attempt_number(later_id) == attempt_number(keys.attempt):
             heartbeat = find_heartbeat(store, keys.run, later_id)
             return heartbeat is not None and not heartbeat.standby
-        later_spec = codec.read_if_whole(store, AttemptKeys(keys.run, later_id).spec, AttemptSpec)
-        return later_spec is not None and may_be_same(later_spec.run_uid, find_run_uid(store, keys.run))
+        later_spec = codec.read_if_intact(store, AttemptKeys(keys.run, later_id).spec, AttemptSpec)
+        return later_spec is not None and may_be_same_run(later_spec.run_uid, find_run_uid(store, keys.run))
 
     return any(is_successor(attempt_id) for attempt_id in attempt_ids(store, keys.run) if attempt_id > keys.attempt)

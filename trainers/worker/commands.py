@@ -81,7 +81,7 @@ def _thread_limit(ranks: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(max(1, resources.cores() // ranks))}
 
 
-def shell(text: str, env: dict[str, str], workdir: Path) -> Command:
+def shell_command(text: str, env: dict[str, str], workdir: Path) -> Command:
     """Returns a command that runs a shell script and exits at its first failing line, so no failure is hidden."""
     # Every user of a host can read a command line, so a script with secrets is passed in the environment.
     if is_withheld(text):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.runs.records.messages import Outcome, OutcomeKind, StopReason
-from trainers.session.failures import last_lines, sign_in, unrecognised_outcome
+from trainers.session.failures import last_lines, recognise_error, unrecognised_outcome
 
 # When one rank or node fails, the others fail because it is gone. The earliest kind in this list is the root cause.
 _FAILURE_KINDS: tuple[OutcomeKind, ...] = (
@@ -32,7 +32,7 @@ _EXTERNAL_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHU
 
 
 @dataclass(frozen=True)
-class Evidence:
+class JobEnding:
     """Holds what the worker knows about a job that has ended."""
 
     exit_code: int | None  # This is None if the worker killed the job.
@@ -43,7 +43,7 @@ class Evidence:
     stop: StopReason | None = None  # The job was asked to stop for this reason.
     # The worker sent SIGTERM, so exit status 0 does not mean that the job had finished.
     signalled: bool = False
-    own_command: bool = False  # The job is the recipe's `command`, and not the built-in trainer.
+    runs_command: bool = False  # The job is the recipe's `command`, and not the built-in trainer.
 
 
 def is_failure(outcome: Outcome) -> bool:
@@ -54,12 +54,12 @@ def root_cause(outcomes: Sequence[Outcome]) -> Outcome | None:
     return min(filter(is_failure, outcomes), key=lambda outcome: _FAILURE_KINDS.index(outcome.kind), default=None)
 
 
-def judge(ending: Evidence) -> Outcome:
+def determine_outcome(ending: JobEnding) -> Outcome:
     """Returns the job's outcome. What the ranks reported takes precedence over the exit status and the output."""
     if stopped := next((outcome for outcome in ending.reported if outcome.kind == "stopped"), None):
         return Outcome(kind="stopped", stop_reason=ending.stop or stopped.stop_reason)
     failure = root_cause(ending.reported)
-    if ending.own_command:
+    if ending.runs_command:
         finished = ending.exit_code == 0 and not ending.signalled
     else:
         finished = bool(ending.reported) and not failure and not ending.vanished
@@ -68,7 +68,7 @@ def judge(ending: Evidence) -> Outcome:
     if ending.stop and not (failure and failure.kind == "store_failed"):
         # Errors during a requested stop are not counted as failures.
         return Outcome(kind="stopped", stop_reason=ending.stop)
-    if failure and _CONVERSION_FAILED in failure.message and (recognised := sign_in(ending.output)):
+    if failure and _CONVERSION_FAILED in failure.message and (recognised := recognise_error(ending.output)):
         return recognised.replace(message=failure.message)
     if failure and failure.kind != "killed":
         return failure
@@ -79,11 +79,11 @@ def judge(ending: Evidence) -> Outcome:
     return _outcome_from_output(ending, signal_number, failure)
 
 
-def _outcome_from_output(ending: Evidence, signal_number: int | None, failure: Outcome | None) -> Outcome:
+def _outcome_from_output(ending: JobEnding, signal_number: int | None, failure: Outcome | None) -> Outcome:
     tail = _error_tail(ending.output)
     # Indented lines quote source code, which may name an error that did not happen.
     unquoted = "\n".join(line for line in tail.splitlines() if not re.match(r"(\[rank\d+\]: )?\s", line))
-    recognised = sign_in(unquoted) if signal_number != signal.SIGKILL else None
+    recognised = recognise_error(unquoted) if signal_number != signal.SIGKILL else None
     if signal_number:
         cause = f"A training process was killed by {signal.Signals(signal_number).name}."
         # The outcome "crashed" is retried on more machines than an error with this cause is.
@@ -100,14 +100,14 @@ def _outcome_from_output(ending: Evidence, signal_number: int | None, failure: O
         return failure
     if ending.vanished and ending.exit_code is None:
         return Outcome(kind="killed", message="A training process died without a word.")
-    subject = "The command" if ending.own_command else "The trainer"
+    subject = "The command" if ending.runs_command else "The trainer"
     recognised = recognised or (
         Outcome(kind="error") if ending.exit_code in _USAGE_EXIT_CODES else unrecognised_outcome(unquoted)
     )
     return recognised.replace(message=f"{subject} exited with status {ending.exit_code}.\n\n{tail}".strip())
 
 
-def _fatal_signal(ending: Evidence) -> int | None:
+def _fatal_signal(ending: JobEnding) -> int | None:
     """Returns the signal that killed the job, according to its launcher's output or else its exit status."""
     match = _LAUNCHER_SAW_SIGNAL.search(ending.output)
     signal_number = int(next(filter(None, match.groups()))) if match else (ending.exit_code or 0) - 128

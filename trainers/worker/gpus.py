@@ -103,7 +103,7 @@ def find_gpus() -> Gpus | None:
     return _Amd() if shutil.which("rocm-smi") else None
 
 
-class IdleWatch:
+class IdleGpuDetector:
     """Averages the GPUs' utilisation over the last few minutes, to warn when they are mostly idle."""
 
     def __init__(self) -> None:

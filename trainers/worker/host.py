@@ -20,8 +20,8 @@ from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.gpus import wrong_gpus
 from orchestrator.system.threads import start_thread
 from trainers.worker import driver
-from trainers.worker.fetchers import fetchers, written_bytes
 from trainers.worker.gpus import Gpus
+from trainers.worker.processes import prefetch_processes, written_bytes
 from trainers.worker.settings import number_setting
 
 _MIN_FREE_BYTES = 1_000_000_000
@@ -33,14 +33,14 @@ _CUDA_START_S = 180
 _TRIES = 2  # One slow moment must not cost a machine.
 
 
-def owes_gpus(offer: Offer) -> bool:
+def requires_gpus(offer: Offer) -> bool:
     """Returns whether the machine must have working GPUs."""
     return offer.gpu_count > 0 and os.environ.get("ORCH_ALLOW_CPU") != "1"
 
 
 def gpu_problem(offer: Offer, gpus: Gpus | None, torch_cuda: tuple[int, int] | None) -> str | None:
     """Returns what is wrong with the GPUs' number, model or driver version, or None."""
-    if not owes_gpus(offer):
+    if not requires_gpus(offer):
         return None
     working = sum(map(bool, gpus.sample())) if gpus else 0
     if not gpus or working < offer.gpu_count:
@@ -56,7 +56,7 @@ def gpu_problem(offer: Offer, gpus: Gpus | None, torch_cuda: tuple[int, int] | N
 
 def cuda_problem(offer: Offer, gpus: Gpus | None) -> str | None:
     """Starts CUDA in another process, and returns what failed, or None."""
-    if not (owes_gpus(offer) and gpus and gpus.cuda_version):
+    if not (requires_gpus(offer) and gpus and gpus.cuda_version):
         return None
     command = [sys.executable, "-P", driver.__file__, str(offer.gpu_count)]
     try:
@@ -92,7 +92,7 @@ def disk_problem(folder: Path) -> str | None:
             os.fsync(file.fileno())
 
     try:
-        return _too_slow("DISK", "disk writes", [write], _DISK_BLOCKS * _BLOCK_BYTES)
+        return _speed_problem("DISK", "disk writes", [write], _DISK_BLOCKS * _BLOCK_BYTES)
     finally:
         path.unlink(missing_ok=True)
 
@@ -109,7 +109,7 @@ def network_problem(store: Store, prefix: str, on_transfer: Callable[[int, int],
         on_transfer(len(block), len(store.get(key)))
 
     trips = [partial(round_trip, key) for key in keys]
-    problem = _too_slow("NETWORK", "link to the store moves", trips, 2 * len(keys) * len(block))
+    problem = _speed_problem("NETWORK", "link to the store moves", trips, 2 * len(keys) * len(block))
     try:
         began_at = time.monotonic()
         store.delete(keys)
@@ -118,7 +118,7 @@ def network_problem(store: Store, prefix: str, on_transfer: Callable[[int, int],
     return problem if time.monotonic() - began_at < 5 else None
 
 
-def _too_slow(kind: str, subject: str, tasks: Sequence[Callable[[], None]], n_bytes: int) -> str | None:
+def _speed_problem(kind: str, subject: str, tasks: Sequence[Callable[[], None]], n_bytes: int) -> str | None:
     """Runs the tasks in parallel, and returns a message if they take longer than on the slowest acceptable host.
 
     The prefetch process may compete for the disk and the link, so the check also passes if that process has written
@@ -134,7 +134,7 @@ def _too_slow(kind: str, subject: str, tasks: Sequence[Callable[[], None]], n_by
 
     for _ in range(_TRIES):
         deadline = time.monotonic() + n_bytes / 1e6 / min_mb_per_s
-        bytes_before = {fetcher: written_bytes(fetcher) for fetcher in fetchers(psutil.Process())}
+        bytes_before = {fetcher: written_bytes(fetcher) for fetcher in prefetch_processes(psutil.Process())}
         for thread in [start_thread(run, task) for task in tasks]:
             thread.join(max(0.0, deadline - time.monotonic()))
         if time.monotonic() < deadline or any(

@@ -13,16 +13,16 @@ from orchestrator.runs.records.messages import Outcome, StopReason
 from orchestrator.system.job_shell import JobShell
 from orchestrator.system.threads import start_thread
 from trainers.session.failures import outcome_of
-from trainers.session.link import LINK_VARIABLE, FileLink, Inbox, JobControl, Report, Tail
+from trainers.session.link import LINK_VARIABLE, FileLink, FileTail, Inbox, JobControl, Report
 from trainers.worker.commands import Command
-from trainers.worker.endings import Evidence, judge
+from trainers.worker.endings import JobEnding, determine_outcome
 from trainers.worker.gpus import Gpus
-from trainers.worker.output import Log
-from trainers.worker.preparation import Context, EndedBeforeStart, Standby, prepare
+from trainers.worker.job_log import JobLog
+from trainers.worker.preparation import EndedBeforeStart, Standby, WorkerContext, prepare
 from trainers.worker.processes import NodeRanks, ProcessTree, host_oom_kills
 from trainers.worker.progress import Progress
 from trainers.worker.scratch import DiskReserve
-from trainers.worker.script_checkpoints.keeper import Keeper
+from trainers.worker.script_checkpoints.checkpointer import ScriptCheckpointer
 
 _FINAL_REPORTS_S = 3.0  # Once one rank has ended the job, the other ranks get this long to report.
 _SCRIPT_GRACE_S = 120.0  # A script that saves by itself gets at most this long between SIGTERM and SIGKILL.
@@ -34,12 +34,12 @@ class NodeJob:
     Only the worker's main thread calls it while the job runs, and only `commit_last_script_save` waits for the store.
     """
 
-    def __init__(self, context: Context, progress: Progress, log: Log) -> None:
+    def __init__(self, context: WorkerContext, progress: Progress, log: JobLog) -> None:
         self._context, self._progress, self._log = context, progress, log
         self._link = FileLink(context.scratch.link)
-        self._inbox, self._metrics_tail = Inbox(self._link), Tail(context.scratch.metrics_file)
+        self._inbox, self._metrics_tail = Inbox(self._link), FileTail(context.scratch.metrics_file)
         self._runs_command = context.spec.job.runs_command
-        self.script_checkpointer = Keeper(context, progress) if self._runs_command else None
+        self.script_checkpointer = ScriptCheckpointer(context, progress) if self._runs_command else None
         self._disk_reserve = DiskReserve(context.scratch.root, progress, for_script=self._runs_command)
         self.ranks = NodeRanks()
         self.standby = Standby(context, progress)
@@ -55,14 +55,14 @@ class NodeJob:
         self._kill_at = math.inf
         self._oom_kills_before = host_oom_kills()
         self._job_shell = JobShell(context.attempt.machine)
-        self._job_shell.lead_to(os.environ, context.scratch.root)
+        self._job_shell.set_job(os.environ, context.scratch.root)
 
     @property
     def saving(self) -> bool:
         return self._progress.saving or bool(self.script_checkpointer and self.script_checkpointer.saving)
 
     @property
-    def active_script_checkpointer(self) -> Keeper | None:
+    def active_script_checkpointer(self) -> ScriptCheckpointer | None:
         """Returns the script's checkpointer once the script has started, unless the script saves through a session."""
         return self.script_checkpointer if self.started and not self.ranks.joined_count else None
 
@@ -110,10 +110,10 @@ class NodeJob:
         if self.in_shutdown and not self.job_control.stop:
             # The worker must notice the shutdown first, or a script that saved and exited would count as finished.
             return None
-        self.ranks.look()
+        self.ranks.poll()
         self.read_reports()
         if self.active_script_checkpointer and exit_code is None:
-            self.active_script_checkpointer.look(self.processes)
+            self.active_script_checkpointer.poll(self.processes)
         # A shutdown also kills the programs that check the host, which is not the host's fault.
         if self._start_failure:
             is_notice = self.job_control.stop == "notice"
@@ -124,7 +124,7 @@ class NodeJob:
         if exit_code is None and time.time() < self._kill_at:
             return None
         self.kill()
-        ending = Evidence(
+        ending = JobEnding(
             exit_code,
             reported=self.ranks.outcomes,
             vanished=self.ranks.vanished,
@@ -132,10 +132,10 @@ class NodeJob:
             oom_killed=host_oom_kills() > self._oom_kills_before,
             stop=self.job_control.stop,
             signalled=self.signalled,
-            own_command=self._runs_command,
+            runs_command=self._runs_command,
         )
         # Status 143 means SIGTERM, which may have reached the job a moment before it reached the worker.
-        return judge(replace(ending, stop=ending.stop or "notice") if exit_code == 143 else ending)
+        return determine_outcome(replace(ending, stop=ending.stop or "notice") if exit_code == 143 else ending)
 
     def drill_is_due(self) -> bool:
         """Returns whether the job has reached a step after which the fire drill kills it."""
@@ -171,13 +171,13 @@ class NodeJob:
         for report in self._inbox.reports():
             self._apply_report(report)
         for line in self._metrics_tail.lines():
-            self._progress.take_line(line)
+            self._progress.apply_metrics_line(line)
 
     def _apply_report(self, report: Report) -> None:
-        self.ranks.take(report)
+        self.ranks.apply_report(report)
         if report.begun:
             self._progress.set(phase="training")
-        self._progress.take(report)
+        self._progress.apply_report(report)
         self._drill_reported |= report.drill
         self.last_save_failure = report.unsaved or self.last_save_failure
         # When a rank fails, torchrun sends SIGTERM to the other ranks. That SIGTERM is not a preemption notice.
@@ -241,7 +241,9 @@ class NodeJob:
             time.sleep(0.1)
         tree.kill()
         if exit_code:
-            outcome = judge(Evidence(exit_code, output=self._log.tail(), own_command=True, stop=self.job_control.stop))
+            outcome = determine_outcome(
+                JobEnding(exit_code, output=self._log.tail(), runs_command=True, stop=self.job_control.stop)
+            )
             raise EndedBeforeStart(outcome.replace(message=f"The recipe's {name} failed. {outcome.message}"))
         self._log.forget_tail()
 
@@ -251,6 +253,6 @@ class NodeJob:
                 raise EndedBeforeStart(Outcome(kind="stopped", stop_reason=self.job_control.stop))
             # A script that is started by hand must not report, or save, as this attempt.
             shell_env = {name: value for name, value in command.env.items() if name != LINK_VARIABLE}
-            self._job_shell.lead_to(shell_env, command.cwd)
+            self._job_shell.set_job(shell_env, command.cwd)
             self._tree = ProcessTree(command.argv, command.env, command.cwd, self._log.write)
             return self._tree

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
-from orchestrator.storage.clock_skew import Skew
+from orchestrator.storage.clock_skew import ClockSkew
 from trainers.worker.allowance import expected_save_s, stop_lead_s
 from trainers.worker.settings import number_setting
 
@@ -38,7 +38,7 @@ class _MetadataService:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         self._opener = build_opener(ProxyHandler({}))  # A proxy would answer for its own machine.
-        self._skew = Skew()
+        self._skew = ClockSkew()
 
     def preemption_time(self) -> float | None:
         """Returns the time at which the machine will be taken, by the machine's own clock, or None without a notice."""
@@ -51,7 +51,7 @@ class _MetadataService:
     def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
         request, asked_at = Request(self._url + path, headers=headers, method=method), time.time()
         with self._opener.open(request, timeout=self.timeout_s) as reply:
-            self._skew.saw_http_date(reply.headers["Date"], asked_at)
+            self._skew.observe_http_date(reply.headers["Date"], asked_at)
             return str(reply.read(1_000_000).decode()).strip()
 
 
@@ -137,7 +137,7 @@ def metadata_url(offer: Offer) -> str | None:
     return os.environ.get(f"ORCH_{offer.provider.upper()}_METADATA_URL") or default
 
 
-def watch(
+def watch_for_notice(
     provider: str,
     url: str,
     done: threading.Event,
@@ -170,7 +170,7 @@ _NOTICE_SLACK_S = 15.0  # A notice gives its time only roughly, and the outcome 
 _STEPS_BEFORE_EVALUATION = 3
 
 
-def may_train_on(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, left_s: float) -> bool:
+def can_keep_training(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, left_s: float) -> bool:
     """Returns whether the job can keep training after a notice, and still save within `left_s`.
 
     It can only if all the work ahead has been timed, which a script's pauses and an evaluation have not.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.runs.billing.stages import OWN_SETUP
+from orchestrator.runs.billing.stages import USER_SETUP
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import STANDBY_TIMEOUT_S, AttemptSpec, Outcome
 from orchestrator.runs.records.offers import Capabilities
@@ -19,7 +19,7 @@ from orchestrator.storage.folder_sync import folder_bytes, get_folder
 from orchestrator.storage.retrying import RetryingStore
 from orchestrator.system.threads import start_thread
 from trainers.runtime.fence import Fence
-from trainers.runtime.store_cache import filled_once
+from trainers.runtime.store_cache import fill_once
 from trainers.session.link import Assignment, FileLink
 from trainers.worker import commands, host
 from trainers.worker.commands import Command, make_overlay, worker_python
@@ -39,7 +39,7 @@ class EndedBeforeStart(Exception):
 
 
 @dataclass(frozen=True)
-class Context:
+class WorkerContext:
     """Holds what every part of a worker needs to know about its attempt."""
 
     store: Store
@@ -65,7 +65,7 @@ class Context:
 
 
 def prepare(
-    context: Context, progress: Progress, gpus: Gpus | None, run_set_up: Callable[[str, Command], None]
+    context: WorkerContext, progress: Progress, gpus: Gpus | None, run_set_up: Callable[[str, Command], None]
 ) -> Command:
     """Checks the host, downloads the uploaded folders, runs any set-up, and returns the job's command.
 
@@ -79,14 +79,14 @@ def prepare(
     assignment = Assignment(
         store_url=context.store.url, spec=spec, attempt=attempt, scratch=scratch.root, uploads=uploads
     )
-    FileLink(scratch.link).assign(assignment)
+    FileLink(scratch.link).write_assignment(assignment)
     if not spec.job.runs_command:
         return commands.trainer_command(spec, attempt, nodes, scratch)
-    progress.enter_stage(OWN_SETUP)
+    progress.enter_stage(USER_SETUP)
     return _set_up_script(context, uploads.get("workdir"), run_set_up)
 
 
-def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> str | None:
+def _host_problem(context: WorkerContext, progress: Progress, gpus: Gpus | None) -> str | None:
     recipe = context.spec.recipe
     # A recipe with requirements or a set-up may install another torch.
     torch_cuda = None if recipe.requirements or recipe.setup else host.torch_cuda_version()
@@ -102,14 +102,14 @@ def _host_problem(context: Context, progress: Progress, gpus: Gpus | None) -> st
     )
 
 
-def _download_upload(context: Context, progress: Progress, kind: str) -> Path:
+def _download_upload(context: WorkerContext, progress: Progress, kind: str) -> Path:
     progress.set(phase="downloading")
     folder = fetch_upload(context.retrying_store(progress), context, kind)
     progress.add(downloaded_bytes=folder_bytes(folder))
     return folder
 
 
-def fetch_upload(store: Store, context: Context, kind: str) -> Path:
+def fetch_upload(store: Store, context: WorkerContext, kind: str) -> Path:
     """Returns the local copy of a folder that the launch uploaded. It is downloaded only once on each node."""
     prefix = context.spec.uploads[kind]
 
@@ -117,10 +117,12 @@ def fetch_upload(store: Store, context: Context, kind: str) -> Path:
         if kind != "workdir" or store.list(prefix):  # A working folder may be empty.
             get_folder(store, prefix, folder)
 
-    return filled_once(context.scratch / "uploads" / kind, fill)
+    return fill_once(context.scratch / "uploads" / kind, fill)
 
 
-def _set_up_script(context: Context, uploaded: Path | None, run_set_up: Callable[[str, Command], None]) -> Command:
+def _set_up_script(
+    context: WorkerContext, uploaded: Path | None, run_set_up: Callable[[str, Command], None]
+) -> Command:
     """Builds the environment of a recipe's `command`, runs its requirements and set-up, and returns the command."""
     spec, recipe, scratch = context.spec, context.spec.recipe, context.scratch
     workdir = uploaded or (
@@ -139,10 +141,12 @@ def _set_up_script(context: Context, uploaded: Path | None, run_set_up: Callable
         env["VIRTUAL_ENV"] = str(scratch / "venv")
     if recipe.requirements:
         install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", recipe.requirements]
-        run_set_up("requirements", commands.shell(shlex.join(install), env, workdir))
+        run_set_up("requirements", commands.shell_command(shlex.join(install), env, workdir))
     if recipe.setup:
-        run_set_up("setup", commands.shell(recipe.setup, env, workdir))
-    return commands.shell(recipe.command or "", commands.with_sigterm_proof_filters(env, scratch / "filters"), workdir)
+        run_set_up("setup", commands.shell_command(recipe.setup, env, workdir))
+    return commands.shell_command(
+        recipe.command or "", commands.with_sigterm_proof_filters(env, scratch / "filters"), workdir
+    )
 
 
 def _sets_python_path(command: str, workdir: Path) -> bool:
@@ -169,7 +173,7 @@ class Standby:
     A worker that is not a standby counts as promoted from the start.
     """
 
-    def __init__(self, context: Context, progress: Progress) -> None:
+    def __init__(self, context: WorkerContext, progress: Progress) -> None:
         self._context, self._progress = context, progress
         self.promoted = threading.Event()
         if context.attempt.standby:
@@ -182,7 +186,7 @@ class Standby:
     def is_waiting(self) -> bool:
         return self._progress.heartbeat.ready_at is not None and not self.promoted.is_set()
 
-    def look(self) -> Outcome | None:
+    def poll(self) -> Outcome | None:
         """Reports the standby as ready once its job is about to restore.
 
         Returns an outcome if it has waited too long.

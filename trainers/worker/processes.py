@@ -145,7 +145,7 @@ class NodeRanks:
         self.world_size = 0  # This counts the ranks on all nodes.
         self.training = False
 
-    def take(self, report: Report) -> None:
+    def apply_report(self, report: Report) -> None:
         if report.pid is not None:
             self.world_size = report.ranks
             self._processes[report.rank] = None
@@ -157,7 +157,7 @@ class NodeRanks:
         if report.outcome:
             self._outcomes[report.rank] = report.outcome
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Notes which ranks have died.
 
         Call it before reading the reports, so that a rank which reports and then exits never counts as vanished.
@@ -196,3 +196,21 @@ class NodeRanks:
     @property
     def any_failed(self) -> bool:
         return self.vanished or any(map(is_failure, self._outcomes.values()))
+
+
+def prefetch_processes(worker: psutil.Process) -> list[psutil.Process]:
+    """Returns the worker's prefetch processes.
+
+    The machine's set-up leaves other child processes too, whose regular work must not be mistaken for a download.
+    """
+    prefetchers = []
+    for child in worker.children():
+        with suppress(psutil.Error):
+            prefetchers += [child] if "trainers.worker.prefetch" in child.cmdline() else []
+    return prefetchers
+
+
+def written_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return int(process.io_counters().write_chars)
+    return 0

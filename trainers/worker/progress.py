@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from orchestrator.runs.billing.stages import FIRST_STEP, INSTALLING
 from orchestrator.runs.records.messages import WARM_UP_STEPS, Heartbeat
 from orchestrator.storage.base import StoreError
-from trainers.session.failures import json_safe, waiting_warning
+from trainers.session.failures import json_safe, store_wait_warning
 from trainers.session.link import Report
 
 
@@ -116,9 +116,9 @@ class Progress:
         """Counts a retry of a store request as progress. Retries end at their own timeout, so they are not a hang."""
         with self._lock:
             self.progress_count += 1
-        self.warn(waiting_warning(error), f"waiting {type(error).__name__}")
+        self.warn(store_wait_warning(error), f"waiting {type(error).__name__}")
 
-    def take(self, report: Report) -> None:
+    def apply_report(self, report: Report) -> None:
         with self._lock:
             self.progress_count += report.warning is None and report.saving is None
             self.saving = self.saving if report.saving is None else report.saving
@@ -150,7 +150,7 @@ class Progress:
             near = [entry for entry in self._evaluations if entry[1] - _READ_LAG_S <= at <= entry[2]]
         return min(near, key=lambda entry: abs(entry[1] - at))[0] if near else None
 
-    def take_line(self, line: bytes) -> None:
+    def apply_metrics_line(self, line: bytes) -> None:
         """Applies one line that a command wrote to its metrics file."""
         if not line.strip():
             return
@@ -163,10 +163,10 @@ class Progress:
             return
         status: dict[str, Any] = {} if total_steps is None else {"total_steps": int(total_steps)}
         if step is None:
-            self.take(Report(status=status, values=values))
+            self.apply_report(Report(status=status, values=values))
         else:
             late = self.steps_seen > 0 and step <= self._recent_steps[-1].step
-            self.take(Report(status=status, step=int(step), at=time.time(), values=values, late=late))
+            self.apply_report(Report(status=status, step=int(step), at=time.time(), values=values, late=late))
 
     def _log_step(self, step: int, at: float, values: Mapping[str, float]) -> None:
         names = [name for name in _LOGGED_METRICS if name in values]

@@ -9,9 +9,9 @@ import psutil
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Outcome
-from trainers.worker.fetchers import fetchers
 from trainers.worker.job import NodeJob
-from trainers.worker.output import Log
+from trainers.worker.job_log import JobLog
+from trainers.worker.processes import prefetch_processes
 from trainers.worker.progress import Progress
 
 # Before its first step and after its last, a busy job may go this many times the stall limit without progress.
@@ -51,7 +51,7 @@ class _UsageMeter:
         self._totals: dict[int, tuple[float, int]] = {}
         self._checked_at = time.monotonic()
 
-    def look(self, processes: Sequence[psutil.Process]) -> tuple[bool, bool]:
+    def poll(self, processes: Sequence[psutil.Process]) -> tuple[bool, bool]:
         """Returns whether, since the last call, the processes have computed and have written a download."""
         totals = {}
         for process in processes:
@@ -70,12 +70,12 @@ class _UsageMeter:
 class StallDetector:
     """Watches a job for signs of progress, and counts them in the heartbeat's `activity`."""
 
-    def __init__(self, recipe: Recipe, job: NodeJob, progress: Progress, log: Log) -> None:
+    def __init__(self, recipe: Recipe, job: NodeJob, progress: Progress, log: JobLog) -> None:
         self._recipe, self._job, self._progress, self._log = recipe, job, progress, log
         self.clock, self._usage = StallClock(recipe.limits.stall_minutes * 60), _UsageMeter()
         self._checked_at, self._progress_counts, self._output_bytes = time.monotonic(), (0, 0), 0
 
-    def look(self, *, peer_progress: int, waits_for_store: bool) -> Outcome | None:
+    def poll(self, *, peer_progress: int, waits_for_store: bool) -> Outcome | None:
         """Returns the outcome "hung" if the job has stalled.
 
         `peer_progress` changes when another node makes progress.
@@ -87,8 +87,8 @@ class StallDetector:
         helpers = [] if job.started else [psutil.Process()]
         if not (self._recipe.command or self._progress.steps_seen):
             # The trainer may be waiting for what the prefetch process downloads.
-            helpers += fetchers(psutil.Process())
-        computed, downloaded = self._usage.look([*processes, *helpers])
+            helpers += prefetch_processes(psutil.Process())
+        computed, downloaded = self._usage.poll([*processes, *helpers])
         progress_counts, grace = (self._progress.progress_count, peer_progress), self._busy_grace()
         active = self.clock.advance(
             now - self._checked_at,

@@ -20,10 +20,11 @@ from trainers.session.failures import outcome_of
 from trainers.session.link import rewrite_file
 from trainers.trackers.feed import Trackers
 from trainers.worker import preemption, store_keys
-from trainers.worker.allowance import Allowance, allowance, stop_lead_s
+from trainers.worker.allowance import Allowance, compute_allowance, stop_lead_s
 from trainers.worker.channel import StoreChannel
-from trainers.worker.gpus import Gpus, IdleWatch, find_gpus
+from trainers.worker.gpus import Gpus, IdleGpuDetector, find_gpus
 from trainers.worker.job import NodeJob
+from trainers.worker.job_log import JobLog
 from trainers.worker.nodes import (
     gather_outcome,
     merge_heartbeats,
@@ -32,9 +33,8 @@ from trainers.worker.nodes import (
     peer_notice_at,
     peer_stop_reason,
 )
-from trainers.worker.output import Log
-from trainers.worker.preemption import may_train_on
-from trainers.worker.preparation import Context
+from trainers.worker.preemption import can_keep_training
+from trainers.worker.preparation import WorkerContext
 from trainers.worker.progress import Progress
 from trainers.worker.stall import StallDetector
 from trainers.worker.wrap_up import KeepFailed, ResultUploader, run_evaluation
@@ -45,12 +45,12 @@ _TRACKERS_WAIT_S = 300.0
 
 
 class Worker:
-    def __init__(self, context: Context, heartbeat_store: Store) -> None:
+    def __init__(self, context: WorkerContext, heartbeat_store: Store) -> None:
         """`heartbeat_store` is the run's store with a short retry timeout, so that an outage is noticed quickly."""
         self._context, recipe = context, context.spec.recipe
         self._channel = StoreChannel(heartbeat_store, context.keys, context.nodes, context.attempt.heartbeat_s)
         self._redact = redactor_for(recipe)
-        self._log = Log(self._redact, self._write_log_line)
+        self._log = JobLog(self._redact, self._write_log_line)
         self._progress = Progress(self._write_metrics_row, self._log.write_message)
         self._trackers = Trackers(context.store, context.spec, context.scratch.root, self._progress.warn)
         self._job = NodeJob(context, self._progress, self._log)
@@ -95,7 +95,7 @@ class Worker:
         offer = context.attempt.candidate.offer
         if url := preemption.metadata_url(offer):
             callbacks = self._on_notice, self._progress.warn, self._mark_at_risk
-            start_thread(preemption.watch, offer.provider, url, self._channel.closed, *callbacks)
+            start_thread(preemption.watch_for_notice, offer.provider, url, self._channel.closed, *callbacks)
         if gpus := find_gpus():
             start_thread(self._sample_gpus, gpus)
         self._apply_controls()
@@ -105,7 +105,7 @@ class Worker:
             outcome = (
                 self._apply_controls()
                 or self._job.poll()
-                or self._job.standby.look()
+                or self._job.standby.poll()
                 or self._check_for_hang_or_lost_node()
             )
             if self._job.drill_is_due():
@@ -146,7 +146,9 @@ class Worker:
         self._mark_at_risk()
         self._progress.set(notice_at=gone_at)
         self._channel.polls_fast, self._noticed_at = True, min(self._noticed_at, now)
-        has_time = may_train_on(context.spec.recipe, context.attempt.candidate, self._node_0_heartbeat(), gone_at - now)
+        has_time = can_keep_training(
+            context.spec.recipe, context.attempt.candidate, self._node_0_heartbeat(), gone_at - now
+        )
         if has_time and not (self._was_terminated or job.job_control.stop):
             # With this interval a save is due only if the last one came before the notice.
             job.save_every(math.ceil(now - self._noticed_at) + 1)
@@ -157,7 +159,7 @@ class Worker:
         channel, context = self._channel, self._context
         waits_for_store = 0 < channel.outage_s < context.retry_timeout_s or self._is_ready_standby()
         self._stall.clock.limit_s = 60 * (channel.control.stall_minutes or context.spec.recipe.limits.stall_minutes)
-        hung = self._stall.look(peer_progress=peer_activity(channel.peers), waits_for_store=waits_for_store)
+        hung = self._stall.poll(peer_progress=peer_activity(channel.peers), waits_for_store=waits_for_store)
         if hung and context.nodes.rank == 0:
             self._job.ranks.show_stacks()
             return hung
@@ -284,7 +286,9 @@ class Worker:
         if expires_at is None:
             return None
         candidate, heartbeat = self._context.attempt.candidate, self._node_0_heartbeat()
-        return allowance(expires_at - self._channel.store_ahead_s, candidate, heartbeat, saving=self._job.saving)
+        return compute_allowance(
+            expires_at - self._channel.store_ahead_s, candidate, heartbeat, saving=self._job.saving
+        )
 
     def _leaves_time_to_save(self, control: WorkerControl) -> bool:
         return (deadlines := self._allowance(control)) is None or time.time() < deadlines.stop_at
@@ -346,7 +350,7 @@ class Worker:
             time.sleep(min(_POLL_S, self._context.attempt.heartbeat_s))
 
     def _sample_gpus(self, gpus: Gpus) -> None:
-        idle, in_use = IdleWatch(), self._context.attempt.candidate.offer.gpu_count or self._context.attempt.ranks
+        idle, in_use = IdleGpuDetector(), self._context.attempt.candidate.offer.gpu_count or self._context.attempt.ranks
         while not self._channel.closed.wait(_POLL_S - time.time() % _POLL_S):
             # A standby's idle GPUs would lower the run's averages.
             samples = gpus.sample() if self._job.standby.promoted.is_set() else []

@@ -6,18 +6,18 @@ from concurrent.futures import wait
 from contextlib import suppress
 
 from orchestrator.checkpoints.outputs import put_output
-from orchestrator.evaluation.records import ORDER_FILE
+from orchestrator.evaluation.records import REQUEST_FILE
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Outcome
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.system.threads import in_background
 from trainers.session.failures import outcome_of
-from trainers.worker import commands, kept_weights
+from trainers.worker import commands, weights_cache
 from trainers.worker.allowance import Allowance
 from trainers.worker.job import NodeJob
-from trainers.worker.output import Log
-from trainers.worker.preparation import Context
+from trainers.worker.job_log import JobLog
+from trainers.worker.preparation import WorkerContext
 from trainers.worker.processes import ProcessTree
 from trainers.worker.progress import Progress
 
@@ -36,7 +36,7 @@ class ResultUploader:
     `outcome` at any time.
     """
 
-    def __init__(self, context: Context, job: NodeJob, progress: Progress, job_outcome: Outcome) -> None:
+    def __init__(self, context: WorkerContext, job: NodeJob, progress: Progress, job_outcome: Outcome) -> None:
         self._context, self._job, self._progress, self._job_outcome = context, job, progress, job_outcome
         self._delivered = self._done = False
         self._failure: Outcome | None = None
@@ -70,7 +70,7 @@ class ResultUploader:
             self._delivered = True
             if context.capabilities.remote and not context.nodes.rank:
                 with suppress(OrchError):  # Deleting the run also removes the cached weights.
-                    kept_weights.discard(context.store, context.spec.name)
+                    weights_cache.delete_weights(context.store, context.spec.name)
             return
         try:
             progress.set(phase="exporting")
@@ -91,7 +91,7 @@ class ResultUploader:
         self._progress.warn(f"{summary} {error}")
 
 
-def run_evaluation(context: Context, log: Log, step: int, is_stopped: Callable[[], bool]) -> str | None:
+def run_evaluation(context: WorkerContext, log: JobLog, step: int, is_stopped: Callable[[], bool]) -> str | None:
     """Evaluates the stored result of `step`. Returns None once the answers are stored, or else what went wrong.
 
     The evaluation runs in a process of its own, so that no failure in it can fail the run.
@@ -103,7 +103,7 @@ def run_evaluation(context: Context, log: Log, step: int, is_stopped: Callable[[
         return f"it was begun on {_MAX_EVALUATION_TRIES} machines that were then lost"
     context.store.put(f"{tries_prefix}{step}/{context.attempt.id}", b"")
     options = {"store": context.store.url, "run": spec.name, "step": step, "scratch": scratch.root}
-    options |= {"order": scratch / "uploads" / "eval" / ORDER_FILE, "result": scratch / "export"}
+    options |= {"order": scratch / "uploads" / "eval" / REQUEST_FILE, "result": scratch / "export"}
     command = commands.evaluator_command(spec, context.attempt, context.nodes, scratch, options)
     log.forget_tail()
     tree = ProcessTree(command.argv, command.env, command.cwd, log.write)

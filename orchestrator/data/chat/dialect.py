@@ -15,10 +15,10 @@ from orchestrator.data.chat.template import ChatTemplate, Message, TemplateRefus
 from orchestrator.data.rows.turns import Call, Turn
 
 # Each probe turn has a unique text, which can be searched for in what the template writes.
-RULE = Turn("system", "Probe0rule")
-ASK = Turn("user", "Probe1ask")
-ANSWER = Turn("assistant", "Probe2answer")
-AGAIN = Turn("user", "Probe3again")
+PROBE_SYSTEM = Turn("system", "Probe0rule")
+PROBE_USER = Turn("user", "Probe1ask")
+PROBE_ANSWER = Turn("assistant", "Probe2answer")
+PROBE_FOLLOW_UP = Turn("user", "Probe3again")
 PROBE_CALL = Turn("assistant", calls=(Call("probe4call", {"key": "Probe5value"}, "call00001"),))
 PROBE_TWO_CALLS = PROBE_CALL._replace(
     calls=(Call("probe6call", {"key": "Probe7value"}, "call00002"), *PROBE_CALL.calls)
@@ -78,16 +78,18 @@ class Dialect:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.spelling = Spelling()
-        if ASK.text not in self.tried(ASK, prompt=True) and ASK.text in self.tried(ASK, prompt=True, parts=True):
+        if PROBE_USER.text not in self.try_render(PROBE_USER, prompt=True) and PROBE_USER.text in self.try_render(
+            PROBE_USER, prompt=True, parts=True
+        ):
             self.spelling = Spelling(parts=True)
         self.writes_calls = self._learn_calls()
         self.spelling = replace(
             self.spelling,
-            reasoning_key=self._reasoning_key(ANSWER),
+            reasoning_key=self._reasoning_key(PROBE_ANSWER),
             call_reasoning_key=self._reasoning_key(PROBE_CALL) if self.writes_calls else "",
         )
 
-    def tried(
+    def try_render(
         self, *turns: Turn, prompt: bool = False, settings: Mapping[str, Any] | None = None, **spelling: Any
     ) -> str:
         """Renders the turns, or returns "" if the template refuses them. `spelling` overrides fields of `Spelling`."""
@@ -100,48 +102,52 @@ class Dialect:
 
     @cached_property
     def has_system(self) -> bool:
-        return self._keeps(RULE, ASK, prompt=True)
+        return self._keeps(PROBE_SYSTEM, PROBE_USER, prompt=True)
 
     @cached_property
     def has_later_system(self) -> bool:
         """Whether the template keeps a system message that is not the first message."""
-        return self._keeps(RULE, ASK, ANSWER, Turn("system", _PROBE_REASONING), AGAIN, prompt=True)
+        return self._keeps(
+            PROBE_SYSTEM, PROBE_USER, PROBE_ANSWER, Turn("system", _PROBE_REASONING), PROBE_FOLLOW_UP, prompt=True
+        )
 
     @cached_property
     def defines_tools(self) -> bool:
-        return PROBE_CALL.calls[0].name in self.tried(ASK, prompt=True, settings={"tools": [_PROBE_TOOL]})
+        return PROBE_CALL.calls[0].name in self.try_render(PROBE_USER, prompt=True, settings={"tools": [_PROBE_TOOL]})
 
     @cached_property
     def writes_results(self) -> bool:
-        return self._keeps(ASK, PROBE_CALL if self.writes_calls else ANSWER, PROBE_RESULT, prompt=True)
+        return self._keeps(PROBE_USER, PROBE_CALL if self.writes_calls else PROBE_ANSWER, PROBE_RESULT, prompt=True)
 
     @cached_property
     def writes_several_calls(self) -> bool:
-        text = self.tried(ASK, PROBE_TWO_CALLS)
+        text = self.try_render(PROBE_USER, PROBE_TWO_CALLS)
         return all(call.arguments["key"] in text for call in PROBE_TWO_CALLS.calls)
 
     @cached_property
     def needs_call_ids(self) -> bool:
         without_id = PROBE_CALL._replace(calls=(PROBE_CALL.calls[0]._replace(id=""),))
-        return self.writes_results and not self._keeps(ASK, without_id, PROBE_RESULT._replace(call_id=""), prompt=True)
+        return self.writes_results and not self._keeps(
+            PROBE_USER, without_id, PROBE_RESULT._replace(call_id=""), prompt=True
+        )
 
     @cached_property
     def writes_text_beside_calls(self) -> bool:
-        return self._keeps(ASK, PROBE_CALL._replace(text=ANSWER.text))
+        return self._keeps(PROBE_USER, PROBE_CALL._replace(text=PROBE_ANSWER.text))
 
     @cached_property
     def writes_text_and_reasoning_beside_calls(self) -> bool:
         return self._keeps(
-            ASK, PROBE_CALL._replace(text=ANSWER.text, reasoning=_PROBE_REASONING), settings=self.thinking
+            PROBE_USER, PROBE_CALL._replace(text=PROBE_ANSWER.text, reasoning=_PROBE_REASONING), settings=self.thinking
         )
 
     @cached_property
     def knows_think_tags(self) -> bool:
         """Whether the template cuts `<think>` blocks from earlier answers, or puts that tag in its prompt."""
-        cuts = _PROBE_REASONING not in self.tried(
-            ASK, ANSWER._replace(thought=_PROBE_REASONING.join(_THINK_TAGS)), AGAIN, prompt=True
+        cuts = _PROBE_REASONING not in self.try_render(
+            PROBE_USER, PROBE_ANSWER._replace(thought=_PROBE_REASONING.join(_THINK_TAGS)), PROBE_FOLLOW_UP, prompt=True
         )
-        return cuts or "<think>" in self.tried(ASK, prompt=True)
+        return cuts or "<think>" in self.try_render(PROBE_USER, prompt=True)
 
     @cached_property
     def thought_marks(self) -> tuple[str, str]:
@@ -150,8 +156,10 @@ class Dialect:
         They are `<think>` tags, unless the template shows marks of its own in a turn with tool calls.
         """
         if self.spelling.call_reasoning_key:
-            without = self.tried(ASK, PROBE_CALL, settings=self.thinking)
-            reasoned = self.tried(ASK, PROBE_CALL._replace(reasoning=_PROBE_REASONING), settings=self.thinking)
+            without = self.try_render(PROBE_USER, PROBE_CALL, settings=self.thinking)
+            reasoned = self.try_render(
+                PROBE_USER, PROBE_CALL._replace(reasoning=_PROBE_REASONING), settings=self.thinking
+            )
             before, _, after = reasoned.partition(_PROBE_REASONING)
             start = tag_start(before, common_prefix_len(without, before))
             if before[start:] and after.endswith(without[start:]):
@@ -161,16 +169,16 @@ class Dialect:
     @cached_property
     def written_thought_marks(self) -> tuple[str, str] | None:
         """The marks that the template writes before and after an answer's reasoning, or None if it writes none."""
-        turn = ANSWER._replace(
+        turn = PROBE_ANSWER._replace(
             reasoning=_PROBE_REASONING,
             thought="" if self.spelling.reasoning_key else _PROBE_REASONING.join(self.thought_marks),
         )
-        before, _, after = self.tried(ASK, turn, settings=self.thinking).partition(_PROBE_REASONING)
-        end, answer_text, _ = after.partition(ANSWER.text)
+        before, _, after = self.try_render(PROBE_USER, turn, settings=self.thinking).partition(_PROBE_REASONING)
+        end, answer_text, _ = after.partition(PROBE_ANSWER.text)
         # The template writes reasoning only in turns with tool calls.
         if not answer_text and self.thought_marks != _THINK_TAGS:
             return self.thought_marks[0].strip(), self.thought_marks[1].strip()
-        prompt = self.tried(ASK, prompt=True, settings=self.thinking)
+        prompt = self.try_render(PROBE_USER, prompt=True, settings=self.thinking)
         # Where the prompt has begun the thought, the mark is the prompt's last tag.
         start = (
             before[tag_start(before, common_prefix_len(prompt, before)) :].strip()
@@ -182,11 +190,16 @@ class Dialect:
     def thinking(self) -> dict[str, Any]:
         """The settings under which the prompt lets the model reason. They are empty if the defaults already do."""
         key = self.spelling.reasoning_key
-        turn = ANSWER._replace(reasoning=_PROBE_REASONING, thought="" if key else _PROBE_REASONING.join(_THINK_TAGS))
-        prompts = [self.tried(ASK, prompt=True, settings=switch) for switch in _THINKING_SWITCHES]
+        turn = PROBE_ANSWER._replace(
+            reasoning=_PROBE_REASONING, thought="" if key else _PROBE_REASONING.join(_THINK_TAGS)
+        )
+        prompts = [self.try_render(PROBE_USER, prompt=True, settings=switch) for switch in _THINKING_SWITCHES]
         switches = [switch for switch, prompt in zip(_THINKING_SWITCHES, prompts, strict=True) if prompt != prompts[0]]
         for switch in [_THINKING_SWITCHES[0]] * bool(key) + switches:
-            prompt, rendered = self.tried(ASK, prompt=True, settings=switch), self.tried(ASK, turn, settings=switch)
+            prompt, rendered = (
+                self.try_render(PROBE_USER, prompt=True, settings=switch),
+                self.try_render(PROBE_USER, turn, settings=switch),
+            )
             if rendered.startswith(prompt) and _PROBE_REASONING in rendered:
                 return switch
         return switches[0] if switches else {}
@@ -198,25 +211,29 @@ class Dialect:
             name
             for switch in _THINKING_SWITCHES
             for name in switch
-            if self.tried(ASK, prompt=True, settings=switch) != self.tried(ASK, prompt=True, settings={name: False})
+            if self.try_render(PROBE_USER, prompt=True, settings=switch)
+            != self.try_render(PROBE_USER, prompt=True, settings={name: False})
         ]
 
     @cached_property
     def heading(self) -> str:
         """The text that opens an answer, for a template that ignores `add_generation_prompt`. Otherwise it is ""."""
-        prompt, before = self.tried(ASK, prompt=True), self.tried(ASK, ANSWER).partition(ANSWER.text)[0]
-        heading = before[len(prompt) :] if prompt == self.tried(ASK) and before.startswith(prompt) else ""
+        prompt, before = (
+            self.try_render(PROBE_USER, prompt=True),
+            self.try_render(PROBE_USER, PROBE_ANSWER).partition(PROBE_ANSWER.text)[0],
+        )
+        heading = before[len(prompt) :] if prompt == self.try_render(PROBE_USER) and before.startswith(prompt) else ""
         return heading if heading.strip() else ""
 
     def _keeps(self, *turns: Turn, **options: Any) -> bool:
         """Returns whether the template writes the text and the reasoning of all these turns."""
-        text = self.tried(*turns, **options)
+        text = self.try_render(*turns, **options)
         return bool(text) and all(turn.text in text and turn.reasoning in text for turn in turns)
 
     def _learn_calls(self) -> bool:
         """Finds the spelling under which the template writes tool calls, and returns whether there is one."""
         for null_content, string_arguments in product((False, True), repeat=2):
-            text = self.tried(ASK, PROBE_CALL, null_content=null_content, string_arguments=string_arguments)
+            text = self.try_render(PROBE_USER, PROBE_CALL, null_content=null_content, string_arguments=string_arguments)
             # A template that expects a string prints an object as Python's repr, which does not count.
             if PROBE_CALL.calls[0].arguments["key"] in text and str(PROBE_CALL.calls[0].arguments) not in text:
                 self.spelling = replace(self.spelling, null_content=null_content, string_arguments=string_arguments)
@@ -227,8 +244,8 @@ class Dialect:
         """Returns the key from which the template reads this kind of turn's reasoning, or ""."""
         thinking = turn._replace(reasoning=_PROBE_REASONING)
         for switch, key in ((switch, key) for switch in _THINKING_SWITCHES for key in _REASONING_KEYS):
-            if _PROBE_REASONING in self.tried(
-                ASK, thinking, settings=switch, reasoning_key=key, call_reasoning_key=key
+            if _PROBE_REASONING in self.try_render(
+                PROBE_USER, thinking, settings=switch, reasoning_key=key, call_reasoning_key=key
             ):
                 return key
         return ""
@@ -269,8 +286,12 @@ class TurnEnding(NamedTuple):
 
 def answer_ending(dialect: Dialect, added_tokens: re.Pattern[str]) -> TurnEnding:
     """Finds how an answer ends, by comparing what follows it as the last turn and as an earlier turn."""
-    before, _, after_last = dialect.tried(ASK, ANSWER).partition(ANSWER.text)
-    after_earlier = dialect.tried(ASK, ANSWER, AGAIN, prompt=True).partition(ANSWER.text)[2].partition(AGAIN.text)[0]
+    before, _, after_last = dialect.try_render(PROBE_USER, PROBE_ANSWER).partition(PROBE_ANSWER.text)
+    after_earlier = (
+        dialect.try_render(PROBE_USER, PROBE_ANSWER, PROBE_FOLLOW_UP, prompt=True)
+        .partition(PROBE_ANSWER.text)[2]
+        .partition(PROBE_FOLLOW_UP.text)[0]
+    )
     matches = list(added_tokens.finditer(after_last))
     if not matches:
         return _ending_by_next_role(after_last, after_earlier, added_tokens)
@@ -278,7 +299,7 @@ def answer_ending(dialect: Dialect, added_tokens: re.Pattern[str]) -> TurnEnding
     # last turn has, or that opens a turn, is not one of them.
     shared_len, openers = (
         common_prefix_len(after_last, after_earlier),
-        added_tokens.findall(before.partition(ASK.text)[2])[1:],
+        added_tokens.findall(before.partition(PROBE_USER.text)[2])[1:],
     )
     stop, eos = matches[0], dialect.template.special_tokens.get("eos_token")
     for token in matches[1:]:
@@ -291,10 +312,12 @@ def answer_ending(dialect: Dialect, added_tokens: re.Pattern[str]) -> TurnEnding
 def call_ending(dialect: Dialect, added_tokens: re.Pattern[str], plain_ending: TurnEnding) -> TurnEnding:
     """Finds how a turn with tool calls ends, which may differ from the ending of a plain answer."""
     value = PROBE_CALL.calls[0].arguments["key"]
-    after_last, after_two = (dialect.tried(ASK, turn).partition(value)[2] for turn in (PROBE_CALL, PROBE_TWO_CALLS))
+    after_last, after_two = (
+        dialect.try_render(PROBE_USER, turn).partition(value)[2] for turn in (PROBE_CALL, PROBE_TWO_CALLS)
+    )
     if plain_ending.missing:
         after_earlier = (
-            dialect.tried(ASK, PROBE_CALL, PROBE_RESULT, prompt=True)
+            dialect.try_render(PROBE_USER, PROBE_CALL, PROBE_RESULT, prompt=True)
             .partition(value)[2]
             .partition(PROBE_RESULT.text)[0]
         )

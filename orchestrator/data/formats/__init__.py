@@ -17,8 +17,6 @@ from orchestrator.text import decoding, table
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import HeaderTest, Table
 
-__all__ = ["Passage", "Row", "format_by_name", "read_rows"]
-
 _FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "jsonl"),
     **dict.fromkeys(("csv", "tsv", "tab"), "table"),

@@ -19,10 +19,10 @@ def read(blocks: Iterable[str], name: str) -> Iterator[Passage]:
     """Yields the file's passages, without the blank lines at its start and end, which editors add and remove."""
     pending, line, started = "", 1, False
     for block in blocks:
-        pending = composed(pending + block, f"{name}:{line}")
+        pending = normalise_nfc(pending + block, f"{name}:{line}")
         if not started and (blank := _BLANK_LINES.match(pending)):
             line, pending = line + blank[0].count("\n"), pending[blank.end() :]
-        *passages, pending = cut(pending)
+        *passages, pending = split_passages(pending)
         started = started or bool(passages or pending.strip())
         for text in passages:
             yield Passage(f"{name}:{line}", text, last=False)
@@ -31,7 +31,7 @@ def read(blocks: Iterable[str], name: str) -> Iterator[Passage]:
         yield Passage(f"{name}:{line}", pending.rstrip(" \t\n\x1a"), last=True)
 
 
-def composed(text: str, where: str) -> str:
+def normalise_nfc(text: str, where: str) -> str:
     """Returns the text in Unicode's form NFC. It refuses a long run of accents, which takes quadratic time to sort."""
     if unicodedata.is_normalized("NFC", text):
         return text
@@ -42,7 +42,7 @@ def composed(text: str, where: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def cut(text: str) -> list[str]:
+def split_passages(text: str) -> list[str]:
     """Splits the text into passages. The cuts depend on the text alone, not on how much of it has been read so far."""
     passages, start = [], 0
     while len(text) - start > 3 * PASSAGE_CHARS:

@@ -9,7 +9,7 @@ from zipfile import BadZipFile, ZipFile
 from orchestrator.data.formats.row import Row, column_names
 from orchestrator.data.splits import ambiguity_warnings, split_of
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import size, some
+from orchestrator.messages.units import list_some, size
 from orchestrator.text.expansion import Expansion
 from orchestrator.text.table import MAX_ROW_CHARS, MAX_TITLE_LINES, HeaderTest, find_header_row, too_long_error
 
@@ -52,7 +52,7 @@ def read(stream: BinaryIO, expansion: Expansion, recognises: HeaderTest, note: C
         for warning in ambiguity_warnings(known) if len(known) > 1 else ():
             note(f"{name}: {warning}")
         if others := [title for title in headers if title not in chosen]:
-            note(f"{name}: left out the sheets that hold no training rows: {some(others)}.")
+            note(f"{name}: left out the sheets that hold no training rows: {list_some(others)}.")
         for title in chosen:
             place = f"{name}, sheet {title.replace('/', ' ')}" if len(chosen) > 1 else name
             yield from _rows(sheets[title], headers[title], stream, expansion, place, note)

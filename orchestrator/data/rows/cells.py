@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.formats.json_rows import parse_cell
-from orchestrator.data.formats.plain import composed
+from orchestrator.data.formats.plain import normalise_nfc
 from orchestrator.messages.errors import InputError
 
 # This splits what Python or NumPy print for a list or a dict into tokens.
@@ -51,7 +51,7 @@ def as_text(value: Any, where: str, column: str) -> str:
     A number reads as it would in a table, and a missing value is empty. Raises InputError for a list or an object.
     """
     if isinstance(value, str):
-        return composed(value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value, where)
+        return normalise_nfc(value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value, where)
     if isinstance(value, dict | list | bytes | np.ndarray):
         kind = "an object" if isinstance(value, dict) else "bytes" if isinstance(value, bytes) else "a list"
         raise InputError(f"{where}: {column} must be text, but holds {kind}.")

@@ -6,8 +6,8 @@ For error messages, `where` is the row's file and line, and `what` names the mes
 import json
 from typing import Any
 
-from orchestrator.data.rows.calls import read_calls
 from orchestrator.data.rows.cells import as_bool, as_structure, as_text, is_blank, is_flag, undo_arrow_changes
+from orchestrator.data.rows.tool_calls import read_calls
 from orchestrator.data.rows.turns import Turn
 from orchestrator.data.tally import Remark
 from orchestrator.messages.errors import InputError

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from orchestrator.data.formats import Row
-from orchestrator.data.rows.meaning import Skipped, answer_turns, parse_row
+from orchestrator.data.formats.row import Row
+from orchestrator.data.rows.parse import Skipped, answer_turns, parse_row
 from orchestrator.data.rows.shapes import RowShape
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tally import Remark

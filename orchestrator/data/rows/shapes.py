@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from orchestrator.data.formats import Row
-from orchestrator.data.formats.row import MAX_COLUMNS
+from orchestrator.data.formats.row import MAX_COLUMNS, Row
 from orchestrator.data.rows.cells import is_blank, is_flag
-from orchestrator.data.rows.choices import has_options
+from orchestrator.data.rows.multiple_choice import has_options
 from orchestrator.data.splits import split_of
 from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.recipe.schema import DataSource
 
 # These are the column names that each part is known by. They are compared in lower case, without spaces and separators.
-_NAMES = {
+COLUMN_NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input"),
     "completion": ("completion", "output", "response", "answer", "solution", "assistant", "target"),
@@ -79,7 +78,7 @@ class RowShape:
         return " -> ".join(" + ".join(filter(None, map(self.columns.get, side))) or "its prompt" for side in sides)
 
 
-def recognises(source: DataSource, names: Iterable[str]) -> bool:
+def could_be_header(source: DataSource, names: Iterable[str]) -> bool:
     """Returns whether these names could be a table's header.
 
     An ambiguous header counts, and its first row then reports the ambiguity.
@@ -90,7 +89,7 @@ def recognises(source: DataSource, names: Iterable[str]) -> bool:
         return all(_normalise(name.partition(".")[0]) in keys or _normalise(name) in keys for name in named)
     if has_options(names, source):
         return True
-    parts = {part for part, names in _NAMES.items() if not keys.isdisjoint(names)}
+    parts = {part for part, names in COLUMN_NAMES.items() if not keys.isdisjoint(names)}
     return (
         bool(parts & {"messages", "text", "ids"})
         or parts >= {"prompt", "completion"}
@@ -123,7 +122,7 @@ def pair_shapes(row: Row, source: DataSource) -> tuple[RowShape, RowShape]:
     """
 
     def column(part: str) -> str | None:
-        matches = [name for name in row.fields if _normalise(name) in _NAMES[part]]
+        matches = [name for name in row.fields if _normalise(name) in COLUMN_NAMES[part]]
         return next((name for name in matches if not is_blank(row.fields[name])), next(iter(matches), None))
 
     if not (rejected := source.rejected or column("rejected")):
@@ -136,12 +135,12 @@ def pair_shapes(row: Row, source: DataSource) -> tuple[RowShape, RowShape]:
 
 
 def is_named_for_messages(column: str) -> bool:
-    return _normalise(column.rpartition(".")[2]) in _NAMES["messages"]
+    return _normalise(column.rpartition(".")[2]) in COLUMN_NAMES["messages"]
 
 
 @lru_cache(maxsize=128)
 def _named_for_reasoning(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if _normalise(name) in _NAMES["reasoning"])
+    return tuple(name for name in names if _normalise(name) in COLUMN_NAMES["reasoning"])
 
 
 def _is_thought(value: object, is_table: bool) -> bool:
@@ -167,9 +166,9 @@ def _find_shape(
 
     A table gives every row the columns of all the others, so a filled column is preferred to a `blank` one.
     """
-    present = {part: [name for name in names if _normalise(name) in keys] for part, keys in _NAMES.items()}
+    present = {part: [name for name in names if _normalise(name) in keys] for part, keys in COLUMN_NAMES.items()}
     filled = {part: [name for name in matches if name not in blank] for part, matches in present.items()}
-    matching = {part: filled[part] or present[part][:1] for part in _NAMES}
+    matching = {part: filled[part] or present[part][:1] for part in COLUMN_NAMES}
     if len(present["prompt"]) > 1:  # Alpaca's `input` belongs to its instruction.
         matching["prompt"] = [name for name in matching["prompt"] if name not in matching["input"]] or matching[
             "prompt"
@@ -235,7 +234,9 @@ def _repeated_columns(matches: list[str], names: tuple[str, ...]) -> list[str]:
 def is_metadata_column(name: str) -> bool:
     """Returns whether a column is metadata, like an id or a URL, which needs no warning when it is not used."""
     words = re.sub(r"[\s:\-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
-    return bool(_METADATA_COLUMN.fullmatch(words)) and not any(_normalise(name) in keys for keys in _NAMES.values())
+    return bool(_METADATA_COLUMN.fullmatch(words)) and not any(
+        _normalise(name) in keys for keys in COLUMN_NAMES.values()
+    )
 
 
 def _columns_named(wanted: str, names: tuple[str, ...]) -> list[str]:

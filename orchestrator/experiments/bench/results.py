@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from orchestrator.messages.errors import OrchError
-from orchestrator.planning.history.measurements import kind_of
+from orchestrator.planning.history.measurements import machine_kind
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.streams.metrics import GpuSamples
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
     """What one trial measured."""
 
     gpu: str  # The name is empty on this computer.
@@ -74,11 +74,11 @@ class Result:
         } | self.gpu_figures
 
 
-def with_scaling(results: Sequence[Result]) -> list[Result]:
+def with_scaling(results: Sequence[BenchResult]) -> list[BenchResult]:
     """Returns the results with their `scaling_efficiency` filled in."""
 
-    def gpu_type(result: Result) -> str:
-        return kind_of(result.offer)[0] if result.offer else result.gpu
+    def gpu_type(result: BenchResult) -> str:
+        return machine_kind(result.offer)[0] if result.offer else result.gpu
 
     base_speed_per_gpu: dict[str, float] = {}
     for result in sorted(results, key=lambda result: result.gpu_count):
@@ -95,7 +95,7 @@ def with_scaling(results: Sequence[Result]) -> list[Result]:
     ]
 
 
-def write_samples(path: Path, results: Sequence[Result]) -> None:
+def write_samples(path: Path, results: Sequence[BenchResult]) -> None:
     """Writes a CSV file with a row for each GPU and second.
 
     Nothing needs escaping for spreadsheets: the only text is the run's name, which cannot start a formula.

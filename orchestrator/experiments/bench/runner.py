@@ -7,31 +7,76 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from orchestrator.experiments.bench.prepare import Bench, BenchTrial
-from orchestrator.experiments.bench.results import Result, with_scaling
-from orchestrator.experiments.bench.speed import Stopwatch, steady_speed
+from orchestrator.experiments.bench.results import BenchResult, with_scaling
 from orchestrator.experiments.group_runner import GroupRunner
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.notices import Notice
 from orchestrator.planning import planner
-from orchestrator.planning.history.measurements import Measurement, kind_of, save_measurement
+from orchestrator.planning.history.measurements import Measurement, machine_kind, save_measurement
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import override
-from orchestrator.runs.records.messages import WARM_UP_STEPS
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS
+from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.status import Status, read_status
-from orchestrator.runs.streams.metrics import read_gpu_samples, read_metrics
+from orchestrator.runs.streams.metrics import Metrics, read_gpu_samples, read_metrics
 from orchestrator.storage.base import StoreError
 from orchestrator.supervisor.control import request_cancel, supervise
+
+
+class Speed(NamedTuple):
+    tokens_per_second: float
+    step_s: float | None
+
+
+class Stopwatch:
+    """Tells when a trial has been measured for long enough.
+
+    It uses the worker's clock, and restarts with each attempt.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._warm_at: dict[str, float] = {}
+
+    def has_measured_enough(self, attempt: Attempt | None) -> bool:
+        """Returns whether the attempt has run for the required time after its warm-up, and for enough steps."""
+        if attempt is None or attempt.heartbeat is None or not attempt.heartbeat.tokens_per_second:
+            return False
+        steps = attempt.step - attempt.from_step  # A command may report speeds and no steps.
+        if 0 < steps < WARM_UP_STEPS:
+            return False
+        warm_at = self._warm_at.setdefault(attempt.id, attempt.heartbeat.at)
+        return attempt.heartbeat.at - warm_at >= self._seconds and not 0 < steps < STEPS_TO_MEASURE
+
+
+def steady_speed(metrics: Metrics, attempt: Attempt) -> Speed | None:
+    """Returns the attempt's speed over the steps after its warm-up, or else the last speed that it reported."""
+    steady = (metrics.step > attempt.from_step + WARM_UP_STEPS) & (metrics.step <= attempt.step)
+    steady &= np.isfinite(metrics.tokens_per_second) & (metrics.tokens_per_second > 0)
+    speeds, step_s = metrics.tokens_per_second[steady], metrics.step_s[steady]
+    if len(speeds) and np.isfinite(step_s).all():
+        return Speed(float(np.average(speeds, weights=step_s)), float(step_s.mean()))
+    if len(speeds):
+        return Speed(float(np.median(speeds)), None)
+    heartbeat = attempt.heartbeat
+    if heartbeat and (heartbeat.tokens_per_second or 0) > 0:
+        return Speed(heartbeat.tokens_per_second or 0.0, heartbeat.step_s)
+    return None
+
 
 Observer = Callable[[BenchTrial, Status, Sequence[Notice]], None]
 
 _NO_SPEED_MESSAGE = 'It reported no speed. Have it append lines like {"tokens_per_second": 1234} to $ORCH_METRICS_FILE.'
 
 
-def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Observer | None = None) -> list[Result]:
+def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Observer | None = None) -> list[BenchResult]:
     """Runs the trials, and returns their results once every machine is gone.
 
     The result of a trial that fails has a `problem`, and the other trials go on.
@@ -46,7 +91,7 @@ def run_bench(bench: Bench, *, provider: Provider | None = None, observer: Obser
     results = [
         _read_result(bench, trial, trial.launch_plan)
         if trial.launch_plan and trial.launch_plan.spec.name in runner.statuses
-        else Result(trial.gpu, trial.count, problem=trial.problem or "The bench's budget is spent.")
+        else BenchResult(trial.gpu, trial.count, problem=trial.problem or "The bench's budget is spent.")
         for trial in bench.trials
     ]
     # The whole job is projected only after all trials, since a command's hours are scaled against its first GPU, which
@@ -64,7 +109,7 @@ class _BenchRunner(GroupRunner):
 
     def on_status(self, status: Status, notices: Sequence[Notice]) -> None:
         run = status.state.run
-        if run not in self._stopping and self._stopwatch.enough(status.state.active):
+        if run not in self._stopping and self._stopwatch.has_measured_enough(status.state.active):
             with suppress(StoreError):  # The supervisor's next poll tries again.
                 request_cancel(self.store, run, save=False)
                 self._stopping.add(run)
@@ -81,12 +126,12 @@ class _BenchRunner(GroupRunner):
             supervise(self.store, run, provider=self._provider)  # This releases a machine that the trial kept.
 
 
-def _read_result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Result:
+def _read_result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> BenchResult:
     """Reads a finished trial's result from the store. A speed measured on a GPU is saved for later plans."""
     store, spec = launch_plan.store, launch_plan.spec
     status, metrics = read_status(store, spec.name), read_metrics(store, spec.name)
     state = status.state
-    result = Result(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
+    result = BenchResult(trial.gpu, trial.count, spec.name, spent_usd=status.spent_usd)
     attempt = next(
         (attempt for attempt in reversed(state.attempts) if attempt.heartbeat and attempt.heartbeat.tokens_per_second),
         None,
@@ -116,7 +161,7 @@ def _read_result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Re
     return result
 
 
-def _with_job_estimate(result: Result, bench: Bench) -> Result:
+def _with_job_estimate(result: BenchResult, bench: Bench) -> BenchResult:
     """Returns the result with the whole job's time and cost on its kind of machine, as `orch plan` would show them."""
     request, base, offer = bench.request, bench.base, result.offer
     if offer is None or not offer.gpu:
@@ -134,6 +179,8 @@ def _with_job_estimate(result: Result, bench: Bench) -> Result:
             data=base.spec.data,
             setup=base.spec.setup,
         )
-        if best := next((candidate for candidate in plan.options if kind_of(candidate.offer) == kind_of(offer)), None):
+        if best := next(
+            (candidate for candidate in plan.options if machine_kind(candidate.offer) == machine_kind(offer)), None
+        ):
             return replace(result, job_offer=best.offer, job_hours=best.hours(), job_usd=best.total_usd())
     return result

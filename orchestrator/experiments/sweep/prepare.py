@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator.defaults.training import settle, total_steps, unsettled
+from orchestrator.defaults.training import derive_settings, total_steps, without_derived_settings
 from orchestrator.experiments.sweep import space
-from orchestrator.experiments.sweep.records import Sweep, SweepKeys, Trial
+from orchestrator.experiments.sweep.records import Sweep, Trial
 from orchestrator.experiments.sweep.results import load_sweep
 from orchestrator.experiments.sweep.runner import hold_sweep_lease
 from orchestrator.launch.checks import check_name_is_free
@@ -24,8 +24,9 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import DATA, LIVE, SCRIPT, SHARED, TUNING, WEIGHTS
 from orchestrator.recipe.values import MAX_NAME_LENGTH
 from orchestrator.runs.locate import DEFAULT_STORE, remember_store, store_url
-from orchestrator.runs.people import this_person
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records import codec
+from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.runs.records.migrations import former_sweep_sets
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
@@ -90,8 +91,8 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
         spec = shared_plans[plan_key].spec
         check_name_is_free(shared_plans[plan_key].store, trial.run)
         threads = spec.threads and max(1, spec.threads // min(section.parallel, len(trials)))
-        as_written = unsettled(spec.recipe, spec.derived or ())
-        trial_recipe, derived = settle(
+        as_written = without_derived_settings(spec.recipe, spec.derived or ())
+        trial_recipe, derived = derive_settings(
             override(as_written, [f"name={trial.run}", *space.as_sets(tuned_values)]), spec.data, full_recipe.train
         )
         if (
@@ -110,7 +111,7 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
     )
     fallback_usd = max(launch_plan.spec.budget_usd or 0.0 for launch_plan in launch_plans)
     default_usd = math.ceil(_BUDGET_MARGIN * estimate_usd + fallback_usd) or None
-    sweep = Sweep(recipe=recipe, local=launch_plans[0].spec.local, trials=tuple(trials), launched_by=this_person())
+    sweep = Sweep(recipe=recipe, local=launch_plans[0].spec.local, trials=tuple(trials), launched_by=current_user())
     sweep = sweep.replace(budget_usd=stated_budget_usd(recipe) or default_usd, derives=True)
     return SweepPlan(
         sweep,
@@ -130,7 +131,7 @@ def create_sweep(sweep_plan: SweepPlan) -> None:
         for trial in sweep_plan.trials:
             if id(trial.folders) not in uploaded:  # Trials that share a plan share this object.
                 uploaded[id(trial.folders)] = upload(trial, is_new=True)
-            lease.keep()
+            lease.renew_if_due()
             spec = trial.spec.replace(uploads=uploaded[id(trial.folders)].uploads, stored_at=store.url)
             codec.write(store, keys.planned(spec.name), spec)
         codec.write(store, keys.record, sweep_plan.sweep)
@@ -152,7 +153,7 @@ def find_sweep(request: SweepRequest) -> tuple[Store, Sweep | None]:
     return store, load_sweep(store, request.recipe().name)
 
 
-def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
+def with_original_defaults(stored: Sweep, request: SweepRequest) -> SweepRequest:
     """Returns the request with the defaults that the stored sweep began with.
 
     A sweep from before settings were derived goes on with the former fixed defaults, and so does its winner.
@@ -163,7 +164,7 @@ def as_begun(stored: Sweep, request: SweepRequest) -> SweepRequest:
     return replace(request, sets=[*request.sets, *sets], has_former_defaults=True)
 
 
-def continued(stored: Sweep, request: SweepRequest) -> Sweep:
+def with_requested_changes(stored: Sweep, request: SweepRequest) -> Sweep:
     """Returns the stored sweep with the request's changes to settings that no trial was planned with, like the budget.
 
     Raises InputError if the request differs in anything else.
@@ -195,7 +196,7 @@ def _full_recipe(request: SweepRequest, trial: Trial) -> Recipe:
 
 
 def _trial_recipe(full_recipe: Recipe, trial: Trial, full_steps: int | None = None) -> Recipe:
-    sets = space.shortening(full_recipe, space.section_of(full_recipe), full_steps)
+    sets = space.trial_sets(full_recipe, space.section_of(full_recipe), full_steps)
     return override(full_recipe.without_limits(), [f"name={trial.run}", *sets])
 
 
@@ -219,7 +220,7 @@ def _prepare_trial(
     at_full_length = launch_plan.spec.recipe.changed(
         "train", steps=full_recipe.train.steps, epochs=full_recipe.train.epochs
     )
-    full_steps = math.ceil(total_steps(settle(at_full_length, data).recipe, data) / data.sampled_share)
+    full_steps = math.ceil(total_steps(derive_settings(at_full_length, data).recipe, data) / data.sampled_share)
     return plan_with(full_steps) if full_steps < (launch_plan.spec.recipe.train.steps or 0) else launch_plan
 
 

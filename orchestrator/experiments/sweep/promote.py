@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.defaults.training import unsettled
+from orchestrator.defaults.training import without_derived_settings
 from orchestrator.experiments.sweep.prepare import SweepRequest
 from orchestrator.experiments.sweep.results import TrialResult
 from orchestrator.experiments.sweep.space import as_sets
@@ -61,7 +61,7 @@ def prepare_promotion(
     recipe, sweep = winning_recipe(request, best), request.recipe().name
     started = find_spec(store, recipe.name)
     if started and started.group == sweep:
-        as_written = unsettled(started.recipe, started.derived or ())
+        as_written = without_derived_settings(started.recipe, started.derived or ())
         if differences(as_written, recipe).keys() & set(map(setting_of, best.values)):
             raise OrchError(
                 f"{recipe.name} exists, with an earlier winner's settings. Delete it, or launch the recipe."

@@ -1,8 +1,7 @@
 """The records that a store holds of a sweep, besides the runs of the trials that have started."""
 
 from orchestrator.runs.records.codec import Record, Value
-from orchestrator.runs.records.layout import SweepKeys as SweepKeys
-from orchestrator.runs.records.spec import HoldsRecipe
+from orchestrator.runs.records.spec import RecipeRecord
 
 
 class Trial(Value):
@@ -11,7 +10,7 @@ class Trial(Value):
     stopped_early: bool = False
 
 
-class Sweep(HoldsRecipe):
+class Sweep(RecipeRecord):
     """A sweep's record. It is written after every trial's RunSpec, so it commits them.
 
     Its recipe is as the user wrote it, with the `sweep` section.

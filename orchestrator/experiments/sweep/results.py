@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from orchestrator.experiments.sweep.records import Charge, Sweep, SweepKeys, Trial
+from orchestrator.experiments.sweep.records import Charge, Sweep, Trial
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import find_spec
+from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.status import read_status
 from orchestrator.runs.streams.metrics import read_metrics

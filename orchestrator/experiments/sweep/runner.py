@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from orchestrator.experiments.group_runner import GroupRunner
-from orchestrator.experiments.sweep.records import Charge, Sweep, SweepKeys
+from orchestrator.experiments.sweep.records import Charge, Sweep
 from orchestrator.experiments.sweep.results import Curve, is_losing, read_curve
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.notices import Notice
-from orchestrator.messages.units import usd_of
+from orchestrator.messages.units import usd_of_budget
 from orchestrator.providers.base import Provider
-from orchestrator.runs.lease import Lease, Supervised
-from orchestrator.runs.people import this_person
+from orchestrator.runs.lease import AlreadySupervised, Lease
+from orchestrator.runs.people import current_user
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import find_spec
-from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.layout import RunKeys, SweepKeys
 from orchestrator.runs.records.messages import Cancel, find_cancel
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.status import Status, read_status
@@ -43,7 +43,7 @@ def hold_sweep_lease(store: Store, sweep: str) -> Iterator[Lease]:
     with ExitStack() as stack:
         try:
             lease = stack.enter_context(Lease(store, SweepKeys(sweep).lease))
-        except Supervised as error:
+        except AlreadySupervised as error:
             raise SweepBusy(
                 f"Another process is running the sweep {sweep}. Stop it with `orch sweep --cancel`."
             ) from error
@@ -90,7 +90,7 @@ def cancel_by_runs(store: Store, name: str) -> list[str]:
 
 
 def _ask_to_stop(store: Store, sweep: str) -> None:
-    codec.write(store, SweepKeys(sweep).cancel, Cancel(save=False, by=this_person()))
+    codec.write(store, SweepKeys(sweep).cancel, Cancel(save=False, by=current_user()))
 
 
 class _SweepRunner(GroupRunner):
@@ -117,7 +117,7 @@ class _SweepRunner(GroupRunner):
             raise OrchError("\n".join([*errors, "Repeat the command to go on with the sweep."]))
 
     def tick(self) -> None:
-        self._lease.keep()
+        self._lease.renew_if_due()
         if time.monotonic() - self._polled_at > (_LOCAL_POLL_EVERY_S if self._sweep.local else _POLL_EVERY_S):
             self._obey_cancel()
             self._stop_losers()
@@ -144,7 +144,7 @@ class _SweepRunner(GroupRunner):
         statuses = list(self.statuses.values())
         finished = sum(status.state.finished for status in statuses)
         steps = ", ".join(str(status.state.step) for status in statuses if not status.state.finished)
-        spent = usd_of(self.deleted_usd + sum(status.spent_usd for status in statuses), self._sweep.budget_usd)
+        spent = usd_of_budget(self.deleted_usd + sum(status.spent_usd for status in statuses), self._sweep.budget_usd)
         running = f", running at step {steps}" if steps else ""
         return f"{finished} of {len(self._sweep.trials)} trials done{running}, spent {spent}"
 
@@ -152,7 +152,7 @@ class _SweepRunner(GroupRunner):
         """Loads each trial's state from the store, and supervises the trials that are unfinished or have a machine."""
         store = self.store
         for run in (trial.run for trial in self._sweep.trials):
-            self._lease.keep()
+            self._lease.renew_if_due()
             spec = find_spec(store, run)
             if spec and spec.group == self._sweep.name:
                 self.statuses[run], self._curves[run] = read_status(store, run), read_curve(store, run)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from orchestrator.messages.errors import InputError, did_you_mean
-from orchestrator.recipe.choices import Range
 from orchestrator.recipe.keys import SETTINGS, affects, setting_of
 from orchestrator.recipe.schema import Compute, Recipe, SweepSettings
 from orchestrator.recipe.tags import SHARED
+from orchestrator.recipe.values import Range
 
 MAX_TRIALS = 200
 EVAL_FRACTION = 0.05
@@ -69,7 +69,7 @@ def as_sets(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 
 
-def shortening(recipe: Recipe, section: SweepSettings, full_steps: int | None = None) -> list[str]:
+def trial_sets(recipe: Recipe, section: SweepSettings, full_steps: int | None = None) -> list[str]:
     """Returns the `--set` values that turn a recipe into a short trial. A swept key keeps its value.
 
     `full_steps` is the length of the full run, if that is known.

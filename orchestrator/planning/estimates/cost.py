@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.checkpoints import intervals
 from orchestrator.messages.units import HOURS_PER_MONTH
 from orchestrator.planning.job import JobProfile
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.planning.performance.evaluation import evaluation_s
 from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import disk_gb
@@ -93,7 +93,7 @@ def estimate(
     job: JobProfile,
     offer: Offer,
     performance: Performance,
-    site: Site,
+    site: StoreSite,
     observed_rate: float | None,
     boot_s: float = BOOT_S,
 ) -> Estimate:
@@ -162,7 +162,7 @@ def _evaluation_hours(job: JobProfile, offer: Offer, gpu: Gpu | None) -> float:
     return evaluation_s(job.recipe.eval, job.evaluation_prompts, job.work, gpu) / 3600
 
 
-def _inputs_gb(job: JobProfile, offer: Offer, site: Site) -> float:
+def _inputs_gb(job: JobProfile, offer: Offer, site: StoreSite) -> float:
     """Returns the GB that the store holds for the run beside checkpoints.
 
     A spot machine near an S3 bucket also keeps an adapter's base model there, for the machines that replace it.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.estimates.cost import BOOT_S, Estimate, Performance, estimate
-from orchestrator.planning.history.measurements import Measurement, kind_of
+from orchestrator.planning.history.measurements import Measurement, machine_kind
 from orchestrator.planning.history.store_history import StoreHistory
 from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.gpus import identify_gpu
@@ -102,7 +102,7 @@ class Estimator:
         fit = self._fits[cluster].best(ram_gib)
         if isinstance(fit, Misfit):
             return fit
-        correction, measured = self._correction(work, cluster, fit, kind_of(offer)[0])
+        correction, measured = self._correction(work, cluster, fit, machine_kind(offer)[0])
         step_s = fit.step.total_s * correction
         return Performance(
             gpu=cluster.gpu,
@@ -144,7 +144,7 @@ class Estimator:
         That time is scaled to another machine only if both machines have been measured.
         """
         compute, measurements = self._job.recipe.compute, self._history.measurements
-        hours, measurement = compute.hours or 0.0, measurements.get(kind_of(offer))
+        hours, measurement = compute.hours or 0.0, measurements.get(machine_kind(offer))
         if measurement is None:
             return Performance(gpu, None, hours)
         name, count = parse_gpu(compute.gpus[0])

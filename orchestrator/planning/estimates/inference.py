@@ -1,6 +1,6 @@
 """Estimates how long `orch eval` will take, before a machine has been chosen for it."""
 
-from orchestrator.evaluation.records import EvalOrder
+from orchestrator.evaluation.records import EvalRequest
 from orchestrator.messages.errors import OrchError
 from orchestrator.planning.job import describe_job
 from orchestrator.planning.performance.evaluation import evaluation_s
@@ -11,7 +11,7 @@ _LEAST_HOURS = 0.5
 _TYPICAL_GPU = next(gpu for gpu in GPUS if gpu.name == "L40S")
 
 
-def evaluation_hours(spec: RunSpec, order: EvalOrder) -> float:
+def evaluation_hours(spec: RunSpec, order: EvalRequest) -> float:
     """Returns the hours to plan and budget for. A model that cannot be read from this computer gets the minimum."""
     try:
         work = describe_job(spec.recipe, spec.data, spec.setup).work

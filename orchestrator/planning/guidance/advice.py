@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.messages.units import duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import JobProfile
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
@@ -15,7 +15,7 @@ _NEGLIGIBLE_USD = 0.25
 _DEADLINE_OVER_WORK = 1.5  # A suggested deadline is this many times the job's duration.
 
 
-def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterator[str]:
+def warnings(job: JobProfile, site: StoreSite, ranked: Sequence[Estimate]) -> Iterator[str]:
     """Yields warnings about the best candidate, or about one that would be the best but for its transfers."""
     cheapest_compute = min(ranked, key=lambda entry: entry.candidate.offer.usd_per_hour * entry.candidate.hours())
     for estimate in (ranked[0], cheapest_compute):
@@ -39,7 +39,7 @@ def warnings(job: JobProfile, site: Site, ranked: Sequence[Estimate]) -> Iterato
         )
 
 
-def _transfer_fixes(job: JobProfile, site: Site, estimate: Estimate) -> Iterator[str]:
+def _transfer_fixes(job: JobProfile, site: StoreSite, estimate: Estimate) -> Iterator[str]:
     offer, parts, rules = estimate.candidate.offer, estimate.parts_usd, job.recipe.checkpoint
     if parts["checkpoint_egress"] < parts["downloads"] and site.egress_usd_per_gb:
         yield "keep the bucket on R2, which charges nothing for downloads"

@@ -27,7 +27,7 @@ def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
     return sections | {"Cost": list(_cost(plan, estimate))}
 
 
-def settings(work: Workload, candidate: Candidate) -> str:
+def describe_execution(work: Workload, candidate: Candidate) -> str:
     """Returns the candidate's execution config as one line for the user."""
     execution = candidate.execution
     layout = ParallelLayout.of(execution, candidate.offer.total_gpus)

@@ -28,7 +28,7 @@ class Measurement(codec.Record):
     execution: Annotated[ExecutionConfig | None, stored_as("shape")] = None
 
 
-def kind_of(offer: Offer) -> MachineKind:
+def machine_kind(offer: Offer) -> MachineKind:
     """Returns the key under which a machine's speed is kept.
 
     An own host's GPU may be throttled or shared, so its key includes the host's address.
@@ -52,7 +52,7 @@ def _folder(recipe: Recipe) -> str:
 
 def save_measurement(store: Store, recipe: Recipe, measurement: Measurement) -> None:
     """Stores a measurement in place of the previous one of this job on this kind of machine."""
-    codec.write(store, f"{_folder(recipe)}{_digest(kind_of(measurement.offer))}.json", measurement)
+    codec.write(store, f"{_folder(recipe)}{_digest(machine_kind(measurement.offer))}.json", measurement)
 
 
 def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
@@ -63,7 +63,7 @@ def record_run(store: Store, spec: RunSpec, state: RunState) -> None:
         if spec.smoke or spec.preempt_at or not offer.gpu or not heartbeat or not heartbeat.tokens_per_second:
             continue
         if spec.job.runs_command or attempt.measured_step_s:
-            by_kind[kind_of(offer)] = Measurement(
+            by_kind[machine_kind(offer)] = Measurement(
                 offer=offer,
                 run=spec.name,
                 tokens_per_second=heartbeat.tokens_per_second,
@@ -81,5 +81,5 @@ def load_measurements(store: Store, recipe: Recipe) -> dict[MachineKind, Measure
         with suppress(Missing, codec.DamagedRecord, codec.NewerFormat):
             measurement = codec.read(store, entry.key, Measurement)
             if 0 < measurement.tokens_per_second < float("inf"):
-                by_kind[kind_of(measurement.offer)] = measurement
+                by_kind[machine_kind(measurement.offer)] = measurement
     return by_kind

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from orchestrator.planning.history.measurements import MachineKind, Measurement, load_measurements
-from orchestrator.planning.market.transfer import Site
+from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.billing import stages
 from orchestrator.runs.journal import all_states
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import RunState
-from orchestrator.storage.access import describe
+from orchestrator.storage.access import locate_store
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.open import open_store
 from orchestrator.storage.site import guess_site, has_keys
@@ -24,7 +24,7 @@ _BOOTS_COUNTED = 9
 class StoreHistory:
     """What the store and its earlier runs tell a plan. The defaults stand for having no store."""
 
-    site: Site = field(default_factory=Site)
+    site: StoreSite = field(default_factory=StoreSite)
     measurements: Mapping[MachineKind, Measurement] = field(default_factory=dict)
     preemptions_per_hour: Callable[[Offer], float | None] = lambda offer: None
     notes: tuple[str, ...] = ()
@@ -37,16 +37,16 @@ def read_history(store: Store | str | None, recipe: Recipe) -> StoreHistory:
         return StoreHistory()
     if isinstance(store, str):
         if store.strip().lower().startswith("s3://") and not has_keys():
-            return StoreHistory(Site(*guess_site()[:2]))
+            return StoreHistory(StoreSite(*guess_site()[:2]))
         store = open_store(store, retry_timeout_s=0)
 
     try:
         measurements, states = load_measurements(store, recipe), all_states(store)
     except StoreError as error:
-        site = Site(*guess_site()[:2]) if store.url.startswith("s3://") else Site()
+        site = StoreSite(*guess_site()[:2]) if store.url.startswith("s3://") else StoreSite()
         return StoreHistory(site, notes=(f"Earlier runs are left out, since the store cannot be read: {error}",))
-    location = describe(store)
-    site = Site(location.kind, location.region or (guess_site().region if location.kind == "s3" else None))
+    location = locate_store(store)
+    site = StoreSite(location.kind, location.region or (guess_site().region if location.kind == "s3" else None))
     if not states:
         return StoreHistory(site, measurements)
     from orchestrator.policy.deadline.history import preemptions_per_hour  # This imports numpy, which is slow.

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from orchestrator.planning.market.prices import Listing
 from orchestrator.runs.records.offers import Offer
-from orchestrator.system.gpus import FORM_WORD, FORMS, Gpu, find_gpu, look_up, parse_name
+from orchestrator.system.gpus import FORM_WORD, FORMS, Gpu, find_gpu, look_up_gpu, parse_name
 
 _BF16_CAPABILITY = 8.0
 _RESERVED_GIB = 0.4  # The driver reserves this much of the memory that nvidia-smi reports.
@@ -38,4 +38,4 @@ def _identify(provider: str, gpu: str, form_hint: str, nc_series: bool, whole_ma
         form = "NVL" if name.model == "H100" else "PCIe"
     if form is None and (provider == "runpod" or (provider == "lambda" and name.model == "A100" and not whole_machine)):
         form = "PCIe"
-    return look_up(name, form)
+    return look_up_gpu(name, form)

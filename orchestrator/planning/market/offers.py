@@ -9,12 +9,12 @@ from operator import itemgetter
 from pathlib import Path
 
 from orchestrator.messages.errors import InputError, OrchError, did_you_mean, install_command, require_extra
-from orchestrator.messages.units import some
+from orchestrator.messages.units import list_some
 from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
 from orchestrator.pricing.spot import with_ceiling
 from orchestrator.providers.base import PriceList, Provider
-from orchestrator.providers.registry import Providers, all_but_hosts
+from orchestrator.providers.registry import Providers, compute_without_hosts
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.offers import HOST, RENTED, Offer
@@ -48,7 +48,7 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
     market = Market([], "compute.hosts")
     if not all(provider.capabilities.owned for provider in providers):
         try:
-            rented = _cloud_market(all_but_hosts(compute), prices, to_rent)
+            rented = _cloud_market(compute_without_hosts(compute), prices, to_rent)
             market = market if rented.reference else rented
         except OrchError as error:
             if error.exit_code != 1 or not host_lookup.result().offers:
@@ -176,7 +176,7 @@ def place_names(row: Listing | Offer) -> list[str]:
 
 def _no_match_error(key: str, wanted: Sequence[str], present: set[str], market: Market) -> OrchError:
     names = sorted(filter(None, present))
-    known = f" There are {some(names, 12)}." if names else ""
+    known = f" There are {list_some(names, 12)}." if names else ""
     return OrchError(f"Nothing in {market.source} matches {key}: {', '.join(wanted)}.{known}")
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.messages.errors import InputError, did_you_mean
-from orchestrator.messages.units import some
-from orchestrator.text.numbers import as_number, find_decimal_mark, is_blank
-from orchestrator.text.table import read_sheet
+from orchestrator.messages.units import list_some
+from orchestrator.text.table import find_decimal_mark, is_blank, parse_number, read_sheet
 
 REFERENCE = "reference"  # This is the provider's name in the bundled prices.
 MAX_BYTES = 64_000_000
@@ -54,7 +53,7 @@ def read_prices(path: Path) -> list[Listing]:
         except ValueError as error:
             problems.append(f"{path}:{line}: {error}.")
     if problems:
-        raise InputError(some(problems, _MAX_REPORTED, "\n"))
+        raise InputError(list_some(problems, _MAX_REPORTED, "\n"))
     if not listings:
         raise InputError(f"{path}: there are no prices under the header. Add a row for each machine.")
     return listings
@@ -98,13 +97,13 @@ def _rows(path: Path) -> Iterator[tuple[int, tuple[str, ...]]]:
     least_cells, pick = max(positions) + (positions[-1] != max(positions)), itemgetter(*positions)
     for line, cells in table:
         if len(cells) < least_cells:
-            raise table.misfit(line, cells)
+            raise table.cell_count_error(line, cells)
         yield line, pick([*map(str.strip, cells), "", ""])
 
 
 def _number(decimal_mark: str | None, column: str, cell: str) -> float | None:
     """Parses a cell. It returns None for an empty cell and for 0, which catalogs write for "none"."""
-    value = 0.0 if is_blank(cell) else as_number(decimal_mark, column, cell)
+    value = 0.0 if is_blank(cell) else parse_number(decimal_mark, column, cell)
     if not 0 <= value < math.inf:
         raise ValueError(f"{column} must be a number that is not negative, not {cell!r:.40}")
     if column == "gpu_count" and not (value == int(value) and value <= 1024):

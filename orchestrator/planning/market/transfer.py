@@ -23,7 +23,7 @@ _CLOUD_OF_STORE = {"s3": "aws", "gcs": "gcp"}
 
 
 @dataclass(frozen=True)
-class Site:
+class StoreSite:
     """Where the store is. A kind of store without known prices counts as a free bucket away from every machine."""
 
     kind: str = "none"

@@ -43,13 +43,13 @@ class LayerMemory:
             recurrence = 4 * _ESTIMATED_STATES * layer.recurrent
             return _ESTIMATED_COPIES * self.residual_bytes * touched + 2 * experts + recurrence + self._scores
         # RMSNorm keeps its input in fp32, and also its output if its weight is trained.
-        norm = 4 + (4 if family.wide_norms else self.residual_bytes) * self.trains_all
+        norm = 4 + (4 if family.fp32_norms else self.residual_bytes) * self.trains_all
         in_parallel = bool(layer.experts.number) and family.rms_norms > 2  # Gemma's experts have norms of their own.
         norms = (family.rms_norms + 4 * in_parallel) * norm * model.hidden or 2 * self.residual_bytes * model.hidden
         per_layer_input = sum(linear.outputs for linear in layer.feed_forward if linear.name == "per_layer_input_gate")
         norms += norm * model.hidden * bool(per_layer_input) + 2 * self.value_bytes * per_layer_input
         feed_forward = self.value_bytes * layer.ffn * (family.gelu_terms + 2 * family.gated)
-        masks = 2 * self.value_bytes * model.hidden * family.drops_residuals
+        masks = 2 * self.value_bytes * model.hidden * family.residual_dropout
         mixer = self._attention if layer.heads else self._linear_attention
         return norms + mixer + feed_forward + experts + masks + self._inputs + self._dora
 
@@ -101,7 +101,7 @@ class LayerMemory:
         if len(family.qkv) == 1 and not family.learned_positions:
             kept += value_bytes * qk_width
         if family.head_norms:
-            kept += (4 + (4 if family.wide_norms else value_bytes) * self.trains_all) * qk_width
+            kept += (4 + (4 if family.fp32_norms else value_bytes) * self.trains_all) * qk_width
         return kept + 4 * layer.kv_width * (family.head_norms == 3)
 
     @property

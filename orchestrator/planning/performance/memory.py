@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from orchestrator.models import footprint
-from orchestrator.models.config import WIDENED_FORMATS
+from orchestrator.models.config import DEQUANTISED_FORMATS
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
@@ -168,7 +168,9 @@ class _StepMemory:
         weights, bucket = frozen + value_bytes * trained, value_bytes * min(footprint.ZERO_BUCKET, self.model.params)
         if not layout.shards_parameters:
             return weights, optimizer, value_bytes * shard, value_bytes * shard, bucket
-        gathered = min(weights, value_bytes * max(footprint.ZERO_LIVE, footprint.ZERO_BUCKET + self.model.head_params))
+        gathered = min(
+            weights, value_bytes * max(footprint.ZERO_MAX_LIVE_PARAMS, footprint.ZERO_BUCKET + self.model.head_params)
+        )
         return weights / layout.shard_count, optimizer, value_bytes * shard, value_bytes * shard, bucket + gathered
 
     def _update_bytes(self) -> float:
@@ -195,7 +197,7 @@ class _StepMemory:
 
 def _loads_whole(work: Workload) -> bool:
     """Returns whether each GPU loads the whole base even under ZeRO-3, as it does to decode or quantise it."""
-    return work.quantised or work.model.saved_as in WIDENED_FORMATS
+    return work.quantised or work.model.saved_as in DEQUANTISED_FORMATS
 
 
 def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
@@ -218,7 +220,7 @@ def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: 
     if ParallelLayout.of(execution, count * nodes).shards_parameters and work.base_bytes and not _loads_whole(work):
         # The ranks share the mapped files, but each joins all the experts into tensors of its own.
         loading = work.base_bytes + count * 2 * work.model.expert_params
-    checked = 2 * work.model.end_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)
+    checked = 2 * work.model.non_layer_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)
     exporting = min(work.export_bytes, footprint.EXPORT_SHARD_BYTES) + checked
     return _PROCESS_GIB * (1 + count) + max(loading, offloaded + exporting) / GIB
 

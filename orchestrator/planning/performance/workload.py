@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.models.architecture import Architecture, Layer, Linear
-from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS
+from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS
 from orchestrator.models.footprint import MOMENT_BLOCK
 from orchestrator.recipe.training import Training
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Workload:
     lora_targets: tuple[str, ...] = ()
     lora_experts: bool = False
     dora: bool = False
-    setup: ModelSetup = USUAL_SETUP
+    setup: ModelSetup = DEFAULT_SETUP
     new_rows: int = 0  # This many embedding rows are trained even under an adapter.
     compiled: bool = False
     adamw8bit: bool = False
@@ -102,7 +102,7 @@ class Workload:
                 f"There is no exact formula for {model.model_type:.40}. Its size comes from {source}, and its memory "
                 "is a safe estimate, so a smaller GPU may do. `orch bench` measures it."
             )
-        if model.saved_as in WIDENED_FORMATS and not self.training.from_scratch:
+        if model.saved_as in DEQUANTISED_FORMATS and not self.training.from_scratch:
             more = ", and quantised again in nf4" if self.quantised else ""
             yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{more}."
         if self.quantised and model.experts and not self.quantised_experts:

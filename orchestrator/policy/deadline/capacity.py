@@ -34,7 +34,7 @@ class Outlook:
 
     up_chance: float
     """The chance that there is capacity now."""
-    life_h: float
+    lifetime_h: float
     """A machine's expected lifetime there if there is capacity now, limited to the horizon."""
     preemption_chance: float
     """The chance that such a machine is preempted within the horizon."""
@@ -68,7 +68,7 @@ class Beliefs:
             weights[held] = _condition(self.weights[held] * survival, _UP)
         return Beliefs(weights)
 
-    def seeing(self, zone: int, *, up: bool) -> "Beliefs":
+    def observe(self, zone: int, *, up: bool) -> "Beliefs":
         """Returns the beliefs after observing that `zone` has capacity now, or has none."""
         weights = self.weights.copy()
         # An instant passes first, since a preemption is seen just when the machine was last known alive.

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.policy.deadline.capacity import Beliefs, Outlook
+from orchestrator.policy.deadline.job_state import Decision, JobState, Rental
 from orchestrator.policy.deadline.safety import can_wait, is_safe, last_resort
-from orchestrator.policy.deadline.standing import Decision, Rental, Standing
 from orchestrator.policy.deadline.value import progress_usd_per_hour
 
 # This share of a move's cost is not lost in a preemption, since the next machine may start in the same region.
@@ -30,17 +30,17 @@ class _RentalCost:
     move_usd: float
     loss_usd: float  # A preemption costs this much, apart from the next start.
 
-    def rate(self, life_h: float | None = None) -> float:
+    def rate(self, lifetime_h: float | None = None) -> float:
         """Returns the total cost per hour, with the one-time costs spread over the machine's lifetime."""
         one_time_usd = self.start_usd + self.move_usd + self.loss_usd * self.outlook.preemption_chance
-        return self.hourly_usd + one_time_usd / (life_h or self.outlook.life_h)
+        return self.hourly_usd + one_time_usd / (lifetime_h or self.outlook.lifetime_h)
 
     @property
     def preemptions_per_h(self) -> float:
-        return self.outlook.preemption_chance / self.outlook.life_h
+        return self.outlook.preemption_chance / self.outlook.lifetime_h
 
 
-def choose(job: Standing, beliefs: Beliefs) -> Decision:
+def choose(job: JobState, beliefs: Beliefs) -> Decision:
     """Decides what to do until the next decision."""
     if job.time_left_h <= 0 or all(rental.spot for rental in job.rentals):
         return last_resort(job)
@@ -67,7 +67,7 @@ def choose(job: Standing, beliefs: Beliefs) -> Decision:
     return Decision((*spot, *(rental for rental in last_resort(job).launches if rental not in spot)), forced=True)
 
 
-def _keep_or_move(job: Standing, current: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> Decision:
+def _keep_or_move(job: JobState, current: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> Decision:
     """Decides whether to keep the running machine, move to a cheaper one, or release it and wait."""
     current_rate = current.hourly_usd + (current.start_usd + current.loss_usd) * current.preemptions_per_h
 
@@ -77,18 +77,18 @@ def _keep_or_move(job: Standing, current: _RentalCost, costs: Sequence[_RentalCo
             rate += (
                 (cost.rental.usd_per_hour - progress_value * cost.rental.speed)
                 * cost.rental.cold_start_h
-                / cost.outlook.life_h
+                / cost.outlook.lifetime_h
             )
         return rate < current_rate and rate + _regret(job, cost, costs, progress_value) < current_rate
 
     cheaper = (cost.rental for cost in costs if cost.hourly_usd < current.hourly_usd and is_worth_moving(cost))
-    is_too_expensive = current.hourly_usd > progress_value + current.start_usd / current.outlook.life_h
+    is_too_expensive = current.hourly_usd > progress_value + current.start_usd / current.outlook.lifetime_h
     return Decision(
         tuple(rental for rental in cheaper if is_safe(job, rental)), release=is_too_expensive and can_wait(job)
     )
 
 
-def _rental_cost(job: Standing, rental: Rental, outlooks: Sequence[Outlook], progress_value: float) -> _RentalCost:
+def _rental_cost(job: JobState, rental: Rental, outlooks: Sequence[Outlook], progress_value: float) -> _RentalCost:
     move = job.move(job.region, rental.region)
     move_usd = move.usd + progress_value * rental.speed * move.hours
     on_demand_outlook = Outlook(1.0, job.work_left_h, 0.0, job.work_left_h, 0.0, 0.0, 0.0)
@@ -102,7 +102,7 @@ def _rental_cost(job: Standing, rental: Rental, outlooks: Sequence[Outlook], pro
     )
 
 
-def _regret(job: Standing, cost: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> float:
+def _regret(job: JobState, cost: _RentalCost, costs: Sequence[_RentalCost], progress_value: float) -> float:
     """Returns what not launching this rental may save per hour, because a better zone regains capacity meanwhile.
 
     `costs` must be sorted, cheapest first.
@@ -113,8 +113,8 @@ def _regret(job: Standing, cost: _RentalCost, costs: Sequence[_RentalCost], prog
             break
         if not better.rental.spot or better.rental is job.running:
             continue
-        life_h, move = better.outlook.fresh_lifetime_h, job.move(cost.rental.region, better.rental.region)
-        staying_usd = (rate - better.rate(life_h)) * life_h
+        lifetime_h, move = better.outlook.fresh_lifetime_h, job.move(cost.rental.region, better.rental.region)
+        staying_usd = (rate - better.rate(lifetime_h)) * lifetime_h
         detour_usd = cost.start_usd + cost.move_usd + move.usd + progress_value * move.hours - better.move_usd
         if (loss_usd := min(staying_usd, detour_usd)) > 0:
             usd += chance_none_returned * better.outlook.return_chance * loss_usd

@@ -155,7 +155,7 @@ def _beliefs_after(observations: tuple[_CapacityObservation, ...]) -> tuple[Beli
     """
     at, up, held_s = observations[-1]
     beliefs, known_at = _beliefs_after(observations[:-1]) if len(observations) > 1 else (Beliefs.prior(1), at)
-    beliefs = beliefs.after(_rounded_h(at - known_at)).seeing(0, up=up)
+    beliefs = beliefs.after(_rounded_h(at - known_at)).observe(0, up=up)
     known_at = max(known_at, at)
     if at + held_s > known_at:
         return beliefs.after(_rounded_h(at + held_s - known_at), held=0), at + held_s

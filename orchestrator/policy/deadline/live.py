@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.messages.units import when
+from orchestrator.messages.units import utc_time
 from orchestrator.policy.deadline import history as market_history
 from orchestrator.policy.deadline import safety
 from orchestrator.policy.deadline.capacity import Beliefs
 from orchestrator.policy.deadline.choose import choose
+from orchestrator.policy.deadline.job_state import JobState
 from orchestrator.policy.deadline.margins import INTERVAL_H, SAVE_EVERY_H, policy_input, rental_for
-from orchestrator.policy.deadline.standing import Standing
 from orchestrator.policy.deadline.value import likely_usd_per_hour
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.spec import RunSpec
@@ -25,7 +25,7 @@ class Advice:
     candidate: Candidate | None
     """The machine that the run should be on, which may be the present one. None means that it should wait."""
     why: str
-    slipping: str | None = None
+    miss_warning: str | None = None
     """A warning for the user, which is set when no machine can meet the deadline any more."""
     save_every_s: float | None = None
     """The interval between saves, which is set when the machine must save more often than its recipe says."""
@@ -56,11 +56,11 @@ def advise(
     without_margin = replace(job, work_left_h=inputs.likely_work_h)
     if min(safety.finish_h(without_margin, rental) for rental in job.rentals) > job.time_left_h:
         # A more expensive machine would not meet the deadline either.
-        slipping = (
-            f"The deadline of {when(now + job.time_left_h * 3600)} will be missed: no machine can finish "
+        miss_warning = (
+            f"The deadline of {utc_time(now + job.time_left_h * 3600)} will be missed: no machine can finish "
             f"by then. The run goes on; `orch status {spec.name}` shows when it will end."
         )
-        return Advice(current or best, "Too late for the deadline.", slipping, inputs.save_every_s)
+        return Advice(current or best, "Too late for the deadline.", miss_warning, inputs.save_every_s)
     if best and (decision.forced or not current or now >= market_history.earliest_move_at(state)):
         return Advice(best, _explain_choice(best, current, forced=decision.forced), save_every_s=inputs.save_every_s)
     if current:  # Prices move too slowly for it to pay to release a machine just to wait.
@@ -83,7 +83,7 @@ def likely_saving_usd(candidates: Sequence[Candidate], times: float) -> float | 
         for zone, candidate in enumerate([reference, *spot])
     ]
     work_h, time_h = reference.work_hours, reference.hours() * times
-    job = Standing(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
+    job = JobState(work_h, time_h, INTERVAL_H, tuple(rentals), rework_h=min(SAVE_EVERY_H, work_h))
     usd_per_hour = likely_usd_per_hour(job, Beliefs.prior(len(rentals)).outlooks(work_h, INTERVAL_H))
     saving_usd = (rentals[0].usd_per_hour - usd_per_hour) * work_h
     return saving_usd if saving_usd >= 0.01 else None

@@ -6,9 +6,9 @@ from math import inf
 
 from orchestrator.checkpoints.intervals import MIN_INTERVAL_S, interval_s
 from orchestrator.policy.deadline import history as market_history
+from orchestrator.policy.deadline.job_state import JobState, Rental
 from orchestrator.policy.deadline.safety import slack_h
 from orchestrator.policy.deadline.speed import forecasts
-from orchestrator.policy.deadline.standing import Rental, Standing
 from orchestrator.runs.jobs.base import Checkpointing
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE
 from orchestrator.runs.records.offers import Candidate
@@ -39,7 +39,7 @@ _TINY_H = 1e-6
 class PolicyInput:
     """A live run in the deadline policy's terms, with what is needed to translate the decision back."""
 
-    job: Standing
+    job: JobState
     candidates: dict[Rental, Candidate]
     likely_work_h: float
     """The work left, without a margin."""
@@ -77,7 +77,7 @@ def policy_input(spec: RunSpec, states: Sequence[RunState], candidates: Sequence
         cold_left_h = max(0.0, colds_h[running] - (now - active.started_at) / 3600)
     total_time_h = max(time_left_h + (now - spec.created_at) / 3600, _TINY_H)
     slowed_h = share_left * max(speed.most_h, speed.likely_h * (1 + _SLOWDOWN_MARGIN))
-    job = Standing(
+    job = JobState(
         work_left_h=work_h,
         time_left_h=time_left_h,
         interval_h=min(INTERVAL_H, total_time_h / 100),
@@ -193,7 +193,7 @@ def _usual_save_h(spec: RunSpec, reference: Candidate) -> float:
     return interval_s(spec.recipe.checkpoint, SAVE_EVERY_H * 3600, step_s=step_s, epoch_s=None) / 3600
 
 
-def _wanted_save_h(spec: RunSpec, state: RunState, job: Standing, spot: Candidate, reference: Candidate) -> float:
+def _wanted_save_h(spec: RunSpec, state: RunState, job: JobState, spot: Candidate, reference: Candidate) -> float:
     """Returns the time between saves that the slack calls for, as far as upload speed and egress prices allow."""
     saving_usd_per_hour = reference.offer.usd_per_hour * reference.work_hours / max(spot.work_hours, _TINY_H)
     saving_usd_per_hour -= spot.offer.usd_per_hour

@@ -5,27 +5,27 @@ No forecast of capacity is used here, so a wrong forecast cannot cause a missed 
 
 from math import inf
 
-from orchestrator.policy.deadline.standing import Decision, Rental, Standing
+from orchestrator.policy.deadline.job_state import Decision, JobState, Rental
 
 _ROUNDING_H = 1e-9
 
 
-def finish_h(job: Standing, rental: Rental) -> float:
+def finish_h(job: JobState, rental: Rental) -> float:
     """Returns how long the job would take on `rental` if nothing went wrong."""
     return _cold_h(job, rental) + job.work_left_h / rental.speed
 
 
-def slack_h(job: Standing) -> float:
+def slack_h(job: JobState) -> float:
     """Returns how long the job could stand still before an on-demand machine had to take over."""
     return job.time_left_h - _on_demand_finish_h(job, job.region, job.work_left_h)
 
 
-def can_wait(job: Standing) -> bool:
+def can_wait(job: JobState) -> bool:
     """Returns whether the job can do without a machine until the next decision."""
     return slack_h(job) - job.contingency_h >= job.interval_h - _ROUNDING_H
 
 
-def is_safe(job: Standing, rental: Rental) -> bool:
+def is_safe(job: JobState, rental: Rental) -> bool:
     """Returns whether the deadline holds if the job runs on `rental` and loses it at the worst moment."""
     if not rental.spot and finish_h(job, rental) <= job.time_left_h + _ROUNDING_H:
         return True
@@ -42,7 +42,7 @@ def is_safe(job: Standing, rental: Rental) -> bool:
     return needed_h <= job.time_left_h + _ROUNDING_H
 
 
-def last_resort(job: Standing) -> Decision:
+def last_resort(job: JobState) -> Decision:
     """Chooses the cheapest on-demand machine that finishes in time, or else the one that finishes earliest."""
 
     def rank(rental: Rental) -> tuple[float, float]:
@@ -64,12 +64,12 @@ def last_resort(job: Standing) -> Decision:
     return Decision(tuple(rental for rental in ranked if rank(rental) < running_rank), forced=True)
 
 
-def _cold_h(job: Standing, rental: Rental) -> float:
+def _cold_h(job: JobState, rental: Rental) -> float:
     """Returns how long it takes from now until `rental` makes progress."""
     return job.cold_left_h if rental is job.running else job.delay_h(rental)
 
 
-def _on_demand_finish_h(job: Standing, region: str | None, work_h: float) -> float:
+def _on_demand_finish_h(job: JobState, region: str | None, work_h: float) -> float:
     """Returns how long the fastest on-demand machine needs for `work_h`, with the checkpoint in `region`."""
     return job.reserve_h + min(
         (

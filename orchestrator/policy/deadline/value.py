@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from orchestrator.policy.deadline.capacity import Outlook
+from orchestrator.policy.deadline.job_state import JobState
 from orchestrator.policy.deadline.safety import slack_h
-from orchestrator.policy.deadline.standing import Standing
 
 SHARED_OUTAGE = 0.25  # Zones have this share of their outages in common, beyond chance.
 MOVES_PER_REGION = 3  # Depending on another region takes about this many transfers.
@@ -36,7 +36,7 @@ class _Tier:
     restart_share: float  # This share of the time with a machine would be spent on restarts.
 
 
-def progress_usd_per_hour(job: Standing, outlooks: Sequence[Outlook]) -> float:
+def progress_usd_per_hour(job: JobState, outlooks: Sequence[Outlook]) -> float:
     """Returns the value of one more hour of the job's work."""
     tiers, slack_share = _price_tiers(job, outlooks), _slack_share(job)
     value, shortfall_chance = tiers[0].usd_per_hour, 1.0
@@ -52,7 +52,7 @@ def progress_usd_per_hour(job: Standing, outlooks: Sequence[Outlook]) -> float:
     return value + saving * min(shortfall_chance, _chance_above(slack_share, mean=restart_share))
 
 
-def likely_usd_per_hour(job: Standing, outlooks: Sequence[Outlook]) -> float:
+def likely_usd_per_hour(job: JobState, outlooks: Sequence[Outlook]) -> float:
     """Returns what an hour of the remaining work will cost on average."""
     tiers, slack_share = _price_tiers(job, outlooks), _slack_share(job)
     usd, share_above = tiers[0].usd_per_hour, 1.0
@@ -62,7 +62,7 @@ def likely_usd_per_hour(job: Standing, outlooks: Sequence[Outlook]) -> float:
     return usd
 
 
-def _price_tiers(job: Standing, outlooks: Sequence[Outlook]) -> list[_Tier]:
+def _price_tiers(job: JobState, outlooks: Sequence[Outlook]) -> list[_Tier]:
     """Returns a tier for each spot zone that is cheaper than on-demand, cheapest first, and then one for on-demand."""
     on_demand_price = min(rental.usd_per_hour / rental.speed for rental in job.rentals if not rental.spot)
     zones = []
@@ -70,9 +70,9 @@ def _price_tiers(job: Standing, outlooks: Sequence[Outlook]) -> list[_Tier]:
         if rental.spot:
             outlook, move = outlooks[rental.zone], job.move(job.region, rental.region)
             restart_h = rental.cold_start_h + job.rework_h / 2 * outlook.preemption_chance
-            usd = rental.usd_per_hour * (outlook.life_h + restart_h + move.hours) + rental.launch_usd + move.usd
+            usd = rental.usd_per_hour * (outlook.lifetime_h + restart_h + move.hours) + rental.launch_usd + move.usd
             restart_share = outlook.preemptions_per_h * restart_h + MOVES_PER_REGION * move.hours / job.time_left_h
-            usd_per_useful_hour = usd / (outlook.life_h * rental.speed)
+            usd_per_useful_hour = usd / (outlook.lifetime_h * rental.speed)
             zones.append(_Zone(usd_per_useful_hour, outlook.down_share, min(1.0, restart_share), rental.speed))
 
     tiers: list[_Tier] = []
@@ -89,7 +89,7 @@ def _price_tiers(job: Standing, outlooks: Sequence[Outlook]) -> list[_Tier]:
     return [*tiers, _Tier(on_demand_price, 0.0, 0.0)]
 
 
-def _slack_share(job: Standing) -> float:
+def _slack_share(job: JobState) -> float:
     return max(0.0, slack_h(job)) / job.time_left_h
 
 

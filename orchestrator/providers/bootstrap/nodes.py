@@ -87,7 +87,7 @@ class Api:
         """Raises if a dry run shows that the provider would refuse to delete these nodes."""
 
 
-class WholeListing(Api):
+class AccountWideApi(Api):
     """An API that can list all of an account's machines, whichever computer launched them."""
 
     def everything(self) -> list[Node]:
@@ -119,7 +119,7 @@ class _Gcp(Api):
             _module("sky.provision").cleanup_custom_multi_network(self.provider, cluster, self.settings)
 
 
-class _Aws(WholeListing):
+class _Aws(AccountWideApi):
     """Calls EC2 directly, since SkyPilot's deletion looks up a VPC and fails in an account without a default VPC."""
 
     def _ec2(self) -> Any:
@@ -209,7 +209,7 @@ class _Aws(WholeListing):
         return None
 
 
-class _RunPod(WholeListing):
+class _RunPod(AccountWideApi):
     _rest = RunPodRest()
 
     def everything(self) -> list[Node]:
@@ -228,7 +228,7 @@ class _RunPod(WholeListing):
                         self._rest.call("DELETE", f"{collection}/{resource['id']}")
 
 
-class _Lambda(WholeListing):
+class _Lambda(AccountWideApi):
     def everything(self) -> list[Node]:
         instances = _module("sky.provision.lambda_cloud.lambda_utils").LambdaCloudClient().list_instances()
         return [
@@ -244,7 +244,7 @@ class _Lambda(WholeListing):
         return replace(node, usd_per_hour=instance_type.get("price_cents_per_hour", 0) / 100 or None)
 
 
-class Verda(WholeListing):
+class Verda(AccountWideApi):
     """Calls Verda directly.
 
     SkyPilot's listing fails on some states, and its deletion skips a stopped, billed machine.
@@ -326,7 +326,7 @@ class DigitalOcean(Api):
                 _module("sky.provision.do.utils").client().volumes.delete(volume["id"])
 
 
-class _Vast(WholeListing):
+class _Vast(AccountWideApi):
     """Lists Vast's machines itself, since SkyPilot's query fails on a paused machine.
 
     orch does not rent at Vast, but a stored run may have a machine there.
@@ -367,7 +367,7 @@ _APIS: dict[str, type[Api]] = {
     "verda": Verda,
     "yotta": _Yotta,
 }
-WHOLE_LISTINGS = {name: kind for name, kind in _APIS.items() if issubclass(kind, WholeListing)}
+WHOLE_LISTINGS = {name: kind for name, kind in _APIS.items() if issubclass(kind, AccountWideApi)}
 
 
 def api_of(provider: str, settings: dict[str, Any]) -> Api:

@@ -37,11 +37,11 @@ RETRY_S = 10
 SET_UP_IDLE_S = 120  # A machine whose set-up has failed stays this long, so that orch can read why.
 OTHER_NODES_SAVE_S = 20  # In a shutdown the other nodes get this long to save, since deleting one can delete them all.
 # The self-check is retried with doubling waits, since the provider may not know a new machine or its role at once.
-PROOF_TRIES, PROOF_WAIT_S = 5, 2
+SELF_CHECK_TRIES, SELF_CHECK_WAIT_S = 5, 2
 
 
 @dataclass(frozen=True)
-class Sight:
+class Observation:
     """What the watchdog observes at one moment."""
 
     left_s: float  # The allowance ends in this many seconds.
@@ -49,7 +49,7 @@ class Sight:
     silent_s: float  # The job last showed that it was alive this long ago.
 
 
-def reason_to_delete(observation: Sight, idle_s: float, silent_s: float) -> str | None:
+def reason_to_delete(observation: Observation, idle_s: float, silent_s: float) -> str | None:
     """Returns why the machine should be deleted now, or None.
 
     `idle_s` is how long the machine may stay after its job has ended, and `silent_s` is how long the job may be silent.
@@ -86,7 +86,7 @@ def watch(state: Path, shutting_down: threading.Event) -> tuple[str, str]:
             alive_at = (state / "deadline.alive").stat().st_mtime
         running = is_running(pid)
         last_running_at = time.monotonic() if running else last_running_at
-        observation = Sight(
+        observation = Observation(
             deadline - clock.now(), None if running else time.monotonic() - last_running_at, time.time() - alive_at
         )
         idle_s = settings["idle_s"] if (state / "started").exists() else SET_UP_IDLE_S
@@ -104,7 +104,7 @@ def own_machine(provider: str) -> tuple[Api, str]:
     return own_api(provider, cluster["provider"]), cluster["cluster_name"]
 
 
-def why_blind(provider: str) -> str | None:
+def self_check_problem(provider: str) -> str | None:
     """Returns why this machine could not find or delete itself at the provider, or None if it could.
 
     This also imports the provider's client, which takes seconds that would otherwise delay the deletion.
@@ -119,12 +119,12 @@ def why_blind(provider: str) -> str | None:
     return None
 
 
-def prove(state: Path) -> None:
+def run_self_check(state: Path) -> None:
     """Runs the self-check, and writes its result to the file `proof`."""
     provider = json.loads((state / "watch.json").read_text())["provider"]
-    for try_number in range(PROOF_TRIES):
-        time.sleep(PROOF_WAIT_S * (2**try_number // 2))
-        if (cause := why_blind(provider)) is None:
+    for try_number in range(SELF_CHECK_TRIES):
+        time.sleep(SELF_CHECK_WAIT_S * (2**try_number // 2))
+        if (cause := self_check_problem(provider)) is None:
             break
     (state / "proof.new").write_text(f"{cause or 'ok'}\n", encoding="utf-8")
     (state / "proof.new").replace(state / "proof")
@@ -150,7 +150,7 @@ def main(state: Path) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:  # An earlier job's watchdog is still running, and reads the same files.
             return
-        threading.Thread(target=prove, args=[state], daemon=True).start()
+        threading.Thread(target=run_self_check, args=[state], daemon=True).start()
         provider, reason = watch(state, shutting_down)
         while True:  # Success ends this process along with the machine.
             say(f"Deleting this machine: {reason}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.providers.base import ProviderError
 from orchestrator.recipe.values import parse_address
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 _TIMEOUT_S = 120
 _AGENT_FILE = Path(__file__).with_name("guest.py")
@@ -42,7 +42,7 @@ def ssh(address: str, *options: str) -> list[str]:
     return ["ssh", *options, *(f"-o{setting}" for setting in _SSH_SETTINGS), *port, "--", name]
 
 
-def unattended(address: str, *options: str) -> list[str]:
+def unattended_ssh(address: str, *options: str) -> list[str]:
     """Returns an ssh command that never prompts, and forwards neither the user's SSH agent nor their display."""
     return ssh(address, "-T", "-a", "-x", "-oBatchMode=yes", *options)
 
@@ -54,7 +54,10 @@ def call_agent(address: str, action: str, **arguments: object) -> dict[str, Any]
     error, and ProviderError if it gives no answer.
     """
     request = json.dumps({"source": _AGENT_FILE.read_text(encoding="utf-8"), "action": action, **arguments})
-    command = [*unattended(address, "-oClearAllForwardings=yes"), shlex.join(["python3", "-I", "-B", "-c", _RUN_AGENT])]
+    command = [
+        *unattended_ssh(address, "-oClearAllForwardings=yes"),
+        shlex.join(["python3", "-I", "-B", "-c", _RUN_AGENT]),
+    ]
     try:
         # ssh gets a session of its own, so that Ctrl-C cannot interrupt the start of a job.
         process = subprocess.run(
@@ -69,12 +72,14 @@ def call_agent(address: str, action: str, **arguments: object) -> dict[str, Any]
         raise ProviderError(_explain_failure(address, process.stderr.decode(errors="replace")))
     result: dict[str, Any] = json.loads(answers[-1].removeprefix(b"orch:"))
     if "error" in result:
-        raise HostRefusal(plain(result["error"]))
+        raise HostRefusal(strip_control_codes(result["error"]))
     return result
 
 
 def _explain_failure(address: str, stderr: str) -> str:
-    last_line = (plain(stderr).strip().splitlines() or ["It closed the connection"])[-1].strip().rstrip(".")[:300]
+    last_line = (
+        (strip_control_codes(stderr).strip().splitlines() or ["It closed the connection"])[-1].strip().rstrip(".")[:300]
+    )
     ssh_arguments = " ".join(_destination(address))
     if "IDENTIFICATION HAS CHANGED" in stderr:
         return f"Its host key has changed. `ssh {ssh_arguments}` says what to do."

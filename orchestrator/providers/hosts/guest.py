@@ -47,7 +47,7 @@ _OLDEST_DRIVER = 525
 _WSL_TOOLS = "/usr/lib/wsl/lib"
 
 
-class Unable(Exception):
+class HostError(Exception):
     """The host cannot do what was asked. The message is shown to the user."""
 
 
@@ -55,10 +55,10 @@ def survey(folder: str) -> dict[str, Any]:
     """Returns the host's GPUs, cores, memory and disk, and what earlier runs have cached there. It writes nothing."""
     root = _root(folder)
     if not os.access(root if root.exists() else root.parent, os.W_OK | os.X_OK):
-        raise Unable(f"{root.parent} is not a folder that this user can write in.")
+        raise HostError(f"{root.parent} is not a folder that this user can write in.")
     has_uv = shutil.which("uv", path=_search_path(root))
     if not has_uv and subprocess.run(["python3", "-B", "-m", "pip", "--version"], capture_output=True).returncode:
-        raise Unable("It has neither uv nor pip, with which orch installs its packages. Install one of them there.")
+        raise HostError("It has neither uv nor pip, with which orch installs its packages. Install one of them there.")
     memory = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     return {
         "gpus": _gpus(),
@@ -84,7 +84,7 @@ def start(folder: str, machine: str, wanted: dict[str, Any], archive: str, secre
         return {"busy": True}
     # The job also holds a claim on the machine's name, which shows that the job is still running.
     if (machine_claim := _claim(machine)) is None:
-        raise Unable(f"{machine} has been started twice.")
+        raise HostError(f"{machine} has been started twice.")
     root, bundle = _root(folder), _bundle(folder, machine)
     root.mkdir(mode=0o700, exist_ok=True)
     _clear_left_behind(bundle.parent)
@@ -124,7 +124,7 @@ def stop(folder: str, machine: str) -> dict[str, Any]:
     existed = bundle.exists()
     while pids := _processes_of(machine):
         if time.monotonic() > give_up_at:
-            raise Unable(f"Process {min(pids)} does not exit.")
+            raise HostError(f"Process {min(pids)} does not exit.")
         for pid in pids:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -141,7 +141,7 @@ def _root(folder: str) -> Path:
 def _bundle(folder: str, machine: str) -> Path:
     """Returns the machine's folder, into which the job's bundle is unpacked."""
     if not re.fullmatch(r"orch-[a-z0-9-]+", machine):
-        raise Unable(f"{machine!r} is not the name of one of orch's machines.")
+        raise HostError(f"{machine!r} is not the name of one of orch's machines.")
     return _root(folder) / "machines" / machine
 
 
@@ -180,7 +180,7 @@ def _gpus() -> list[dict[str, Any]]:
     try:
         process = subprocess.run(query, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=40)
     except FileNotFoundError:
-        raise Unable("It has no nvidia-smi, and so no GPU that orch can use.") from None
+        raise HostError("It has no nvidia-smi, and so no GPU that orch can use.") from None
     gpus = []
     for row in csv.DictReader(process.stdout.splitlines(), _FIELDS, skipinitialspace=True):
         if row["mig.mode.current"] == "Enabled":  # A job would get only one MIG slice, which might be someone else's.
@@ -188,7 +188,7 @@ def _gpus() -> list[dict[str, Any]]:
         # This skips a GPU that has fallen off the bus, or that reports no memory of its own.
         with suppress(TypeError, ValueError):
             if int(str(row["driver_version"]).partition(".")[0]) < _OLDEST_DRIVER:
-                raise Unable(
+                raise HostError(
                     f"Its NVIDIA driver is {row['driver_version']}, and torch needs {_OLDEST_DRIVER} or later."
                 )
             total, used = float(row["memory.total"]), float(row["memory.used"])
@@ -199,7 +199,7 @@ def _gpus() -> list[dict[str, Any]]:
             gpus.append({**names, **sizes})
     if not gpus:
         output = (process.stdout + process.stderr).strip()[:200]
-        raise Unable(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {output}")
+        raise HostError(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {output}")
     return gpus
 
 
@@ -264,8 +264,8 @@ def answer(request: dict[str, Any]) -> None:
     actions: dict[str, Any] = {"survey": survey, "start": start, "look": look, "stop": stop}
     try:
         if not Path("/proc/self/environ").exists():
-            raise Unable("It does not run Linux.")
+            raise HostError("It does not run Linux.")
         result = actions[request.pop("action")](**request)
-    except (Unable, OSError, subprocess.SubprocessError) as error:
+    except (HostError, OSError, subprocess.SubprocessError) as error:
         result = {"error": str(error)}
     print(f"\norch:{json.dumps(result)}")  # The user's shell start-up files may have printed something before this.

@@ -10,27 +10,34 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
 
 from orchestrator.messages.errors import InputError
-from orchestrator.messages.units import duration
-from orchestrator.providers import base, packages, secrets, shipping
-from orchestrator.providers.base import Launched, LaunchError, LeftBehind, MachineJob, ProviderError, as_launch_errors
+from orchestrator.messages.units import duration, list_some
+from orchestrator.providers import base, job_bundle, packages, secrets
+from orchestrator.providers.base import (
+    CleanupIncomplete,
+    LaunchError,
+    LaunchResult,
+    MachineJob,
+    ProviderError,
+    as_launch_errors,
+)
 from orchestrator.providers.hosts import connection
-from orchestrator.providers.hosts.connection import HostRefusal
-from orchestrator.providers.hosts.offers import capabilities_at, offers_at
+from orchestrator.providers.hosts.connection import HostRefusal, call_agent
 from orchestrator.recipe.schema import Compute, OwnHost, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
-from orchestrator.runs.records.offers import Capabilities, Offer
+from orchestrator.runs.records.offers import HOST, Capabilities, HostAllocation, Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 from orchestrator.system import ports
+from orchestrator.system.gpus import find_gpu, parse_name
 from orchestrator.system.threads import in_background
 from orchestrator.text.cleaning import Redactor
 
@@ -62,8 +69,8 @@ class HostProvider(base.Provider):
     def offered_capabilities(self) -> list[Capabilities]:
         return [capabilities_at(host) for host in self._hosts]
 
-    def needs(self, recipe: Recipe | None) -> list[base.Need]:
-        return [base.Need("Using compute.hosts", "", (), programs=["ssh"])]
+    def needs(self, recipe: Recipe | None) -> list[base.RequiredSoftware]:
+        return [base.RequiredSoftware("Using compute.hosts", "", (), programs=["ssh"])]
 
     def accounts(self, wanted: Sequence[str]) -> base.Accounts:
         offers, problems = self._survey()
@@ -86,7 +93,7 @@ class HostProvider(base.Provider):
     def terms(self, name: str) -> base.Terms:
         return base.Terms(spot=False, multi_node=False, images=False)
 
-    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+    def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         if not (
             addresses := dict.fromkeys(
                 candidate.offer.region for candidate in spec.candidates if candidate.offer.allocation
@@ -95,13 +102,13 @@ class HostProvider(base.Provider):
             return []
         from orchestrator.credentials import worker_keys  # boto3 is slow to import.
 
-        description = "; ".join([*secrets.named_by(spec), worker_keys.describe(store, spec)])
+        description = "; ".join([*secrets.worker_env(spec), worker_keys.describe_key(store, spec)])
         return [f"To {', '.join(addresses)}, in the job's environment and not on the disk: {description}"]
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         return {}
 
-    def launch(self, machine: Machine, job: MachineJob) -> Launched:
+    def launch(self, machine: Machine, job: MachineJob) -> LaunchResult:
         try:
             _call_agent(machine, "look")
         except ProviderError as error:
@@ -110,7 +117,7 @@ class HostProvider(base.Provider):
         self._start_job(machine, job)
         job.on_created(began_at, None)
         _await_worker(machine, job, began_at)
-        return Launched(began_at)
+        return LaunchResult(began_at)
 
     def start(self, machine: Machine, job: MachineJob) -> None:
         self._start_job(machine, job)
@@ -123,7 +130,7 @@ class HostProvider(base.Provider):
         store, offer = open_store(job.store_url), machine.offer
         keys = WorkerKeys(store, job.spec, job.attempt or "")
         with as_launch_errors():
-            env = keys.env() | secrets.named_by(job.spec)
+            env = keys.env() | secrets.worker_env(job.spec)
         candidate = next((planned for planned in job.spec.candidates if planned.offer.key == offer.key), None)
         least_gib = (candidate and candidate.peak_gib_per_gpu) or 0.0
         request = {
@@ -133,7 +140,7 @@ class HostProvider(base.Provider):
                 "least_gib": least_gib,
             },
             "archive": base64.b64encode(
-                shipping.pack_folder(lambda folder: _write_bundle(folder, job, store))
+                job_bundle.pack_folder(lambda folder: _write_bundle(folder, job, store))
             ).decode(),
             "secrets": env,
         }
@@ -153,8 +160,8 @@ class HostProvider(base.Provider):
             raise LaunchError("capacity", "Its GPUs are busy.", never_asked=True)
 
     def tunnel(self, machine: Machine, port: int) -> list[str] | None:
-        forward = f"-L{ports.HOST}:{port}:{ports.HOST}:{ports.guest_port(machine.name)}"
-        return connection.unattended(machine.offer.region, "-N", "-oControlPath=none", forward)
+        forward = f"-L{ports.HOST}:{port}:{ports.HOST}:{ports.shared_host_port(machine.name)}"
+        return connection.unattended_ssh(machine.offer.region, "-N", "-oControlPath=none", forward)
 
     def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
         return connection.ssh(machine.offer.region, "-t" if terminal else "-T")
@@ -176,7 +183,7 @@ class HostProvider(base.Provider):
             try:
                 return bool(Retrying(stop=stop_after_attempt(2), reraise=True)(_call_agent, machine, "stop")["found"])
             except ProviderError as error:
-                raise LeftBehind(f"{machine.offer.region} could not be cleared. {error}", found=False) from error
+                raise CleanupIncomplete(f"{machine.offer.region} could not be cleared. {error}", found=False) from error
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         """Returns nothing, since hosts cannot be listed, and nothing that is left on a host costs money."""
@@ -189,8 +196,8 @@ def _call_agent(machine: Machine, action: str, **arguments: object) -> dict[str,
 
 
 def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
-    shipping.copy_package(folder / "code")
-    shipping.write_lists(folder, shipping.worker_lists(job, shipping.planned_execution(job, store)))
+    job_bundle.copy_package(folder / "code")
+    job_bundle.write_lists(folder, job_bundle.worker_lists(job, job_bundle.planned_execution(job, store)))
     (folder / "settings.sh").write_text(
         f"needs_compiler={'1' if packages.needs_compiler(job.spec) else ''}\narguments=({shlex.join(job.arguments)})\n",
         encoding="utf-8",
@@ -224,3 +231,53 @@ def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None
                 "bad_host", f"Its set-up ended early. {log_tail}".strip(), scope=scope, billed_from=billed_from
             )
     raise LaunchError("bad_host", f"Its set-up took over {duration(_SETUP_TIMEOUT_S)}.", billed_from=billed_from)
+
+
+def capabilities_at(host: OwnHost) -> Capabilities:
+    """Returns the capabilities of a host's offers. A host counts as billed if the user has given it a price."""
+    return Capabilities(billed=host.usd_per_hour > 0, owned=True)
+
+
+def offers_at(host: OwnHost) -> list[Offer]:
+    """Surveys a host over SSH, and returns its offers. Raises ProviderError if the host cannot be used.
+
+    Each offer has GPUs of one model. Busy GPUs are offered too, since they may become free.
+    """
+    survey = call_agent(host.address, "survey", folder=host.folder)
+    if absent := sorted(set(host.devices) - {gpu["index"] for gpu in survey["gpus"]}):
+        present = list_some([str(gpu["index"]) for gpu in survey["gpus"]], 16)
+        raise HostRefusal(f"`devices` names GPU {absent[0]}, but it has only {present}.")
+    gpus_by_model = defaultdict(list)
+    for gpu in survey["gpus"]:
+        if not host.devices or gpu["index"] in host.devices:
+            gpus_by_model[gpu["name"]].append(gpu)
+    return [offer for gpus in gpus_by_model.values() for offer in _offers_for_model(host, survey, gpus)]
+
+
+def _offers_for_model(host: OwnHost, survey: dict[str, Any], gpus: list[dict[str, Any]]) -> Iterator[Offer]:
+    """Yields an offer for each useful number of these GPUs, which are all of one model."""
+    name, free_gib = gpus[0]["name"], sorted((gpu["free_gib"] for gpu in gpus if not gpu["busy"]), reverse=True)
+    known_gpu = find_gpu(name)
+    for count in sorted({count for count in (1, 2, 4, 8, len(free_gib), len(gpus)) if 0 < count <= len(gpus)}):
+        busy = count > len(free_gib)
+        yield Offer(
+            provider=HOST,
+            region=host.address,
+            gpu=known_gpu.name if known_gpu else parse_name(name).model,
+            gpu_count=count,
+            usd_per_hour=host.usd_per_hour,
+            vcpus=survey["cores"],
+            ram_gib=survey["ram_gib" if busy else "free_ram_gib"],
+            capabilities=capabilities_at(host),
+            allocation=HostAllocation(
+                folder=host.folder,
+                gpu_uuids=tuple(gpu["uuid"] for gpu in gpus),
+                gpu_gib=min(gpu["gib"] for gpu in gpus) if busy else free_gib[count - 1],
+                capability=gpus[0]["capability"],
+                disk_gb=survey["disk_gb"],
+                models=tuple(name.removeprefix("models--").replace("--", "/") for name in survey["models"]),
+                has_packages=survey["has_packages"],
+                has_compiler=survey["has_compiler"],
+                busy=busy,
+            ),
+        )

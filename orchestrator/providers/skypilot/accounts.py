@@ -12,7 +12,7 @@ from orchestrator.providers.bootstrap.nodes import WHOLE_LISTINGS
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, has_keys, validate_names
 from orchestrator.system.threads import in_background
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 _CHECK_TIMEOUT_S = 45
 # A first check enables GCP's APIs, which takes about a minute, and asks each of AWS's regions for its zones.
@@ -26,7 +26,7 @@ def ready_providers(wanted: Sequence[str] = ()) -> Accounts:
     It contacts only the clouds whose keys are on this computer, and does not start SkyPilot's server.
     """
     names = validate_names(wanted) or list(CLOUDS)
-    excluded = {name: why for name in names if (why := CLOUDS[name].terms.barred)}
+    excluded = {name: why for name in names if (why := CLOUDS[name].terms.exclusion_reason)}
     names = [name for name in names if name not in excluded]
     with_keys = [name for name in names if has_keys(name)]
     checks = {name: in_background(_account_problem, name) for name in with_keys}
@@ -42,7 +42,7 @@ def ready_providers(wanted: Sequence[str] = ()) -> Accounts:
 
 def is_any_cloud_set_up() -> bool:
     """Returns whether SkyPilot is installed and some cloud has keys here. The keys are not tried, so this is quick."""
-    usable = (name for name, cloud in CLOUDS.items() if not cloud.terms.barred)
+    usable = (name for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason)
     return importlib.util.find_spec("sky") is not None and any(map(has_keys, usable))
 
 
@@ -58,10 +58,10 @@ def _account_problem(name: str) -> str | None:
             return "not among `allowed_clouds` in ~/.sky/config.yaml"
         check = functools.partial(sdk.cloud(name).check_credentials, sky.clouds.cloud.CloudCapability.COMPUTE)
         timeout_s = _SLOW_CHECK_TIMEOUTS_S.get(name, _CHECK_TIMEOUT_S)
-        works, reason = sdk.within(timeout_s, f"check the key for {name}", check)
+        works, reason = sdk.with_timeout(timeout_s, f"check the key for {name}", check)
         # SkyPilot's check passes any Verda key, and an AWS key that opens only a bucket.
         if works and name in WHOLE_LISTINGS:
-            sdk.within(_CHECK_TIMEOUT_S, "use this key to rent", lambda: WHOLE_LISTINGS[name](name, {}).regions())
+            sdk.with_timeout(_CHECK_TIMEOUT_S, "use this key to rent", lambda: WHOLE_LISTINGS[name](name, {}).regions())
     except OrchError as error:
         return str(error)
     if works:
@@ -71,7 +71,7 @@ def _account_problem(name: str) -> str | None:
 
 def _summarise_reason(reason: str) -> str:
     """Returns the first line and the details of SkyPilot's message, without the many lines of advice between them."""
-    lines = [line.strip() for line in plain(reason).strip().splitlines()] or ["The check failed"]
+    lines = [line.strip() for line in strip_control_codes(reason).strip().splitlines()] or ["The check failed"]
     first = re.sub(r"\s*(Run the following|Credentials can be set).*", "", lines[0])
     details = [line for line in lines[1:] if line.startswith(("Details:", "Reason:"))]
     return " ".join([first, *details]).rstrip(".: ")

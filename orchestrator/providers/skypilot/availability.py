@@ -25,7 +25,7 @@ def aws_zone_names(ids: Iterable[str]) -> dict[str, str]:
     return dict(zip(named_zones["Id"], named_zones["AvailabilityZone"], strict=True))
 
 
-def enabled(offers: Sequence[Offer]) -> list[Offer]:
+def in_enabled_zones(offers: Sequence[Offer]) -> list[Offer]:
     """Returns the offers without those in AWS's regions and zones that the account has not opted in to."""
     return _filter_offers(offers, "aws", _fetch_aws_zone_filter)
 
@@ -43,7 +43,7 @@ def _filter_offers(offers: Sequence[Offer], provider: str, fetch_filter: Callabl
     """Filters one provider's offers. If the provider does not answer, they all stay, and a launch finds out."""
     if any(offer.provider == provider for offer in offers):
         with contextlib.suppress(ProviderError):
-            is_available = sdk.within(_TIMEOUT_S, f"ask {provider} what it sells", fetch_filter)
+            is_available = sdk.with_timeout(_TIMEOUT_S, f"ask {provider} what it sells", fetch_filter)
             return [offer for offer in offers if offer.provider != provider or is_available(offer)]
     return list(offers)
 

@@ -26,7 +26,7 @@ _MADE_UP_INSTANCE_ID = "i-0123456789abcdef0"
 
 # An instance's `aws:userid` ends with its instance id, so each instance may terminate only itself. SkyPilot's autodown
 # needs the Describe actions, which EC2 cannot limit to one resource.
-WORKER = Role(
+WORKER_ROLE = Role(
     AWS_WORKER_ROLE,
     [
         allow(["ec2:TerminateInstances"], _INSTANCES, StringLike={"aws:userid": "*:${ec2:InstanceID}"}),
@@ -57,22 +57,25 @@ def _renting_statements(instance_role: str) -> list[Statement]:
 
 def supervisor_role(instance_role: str) -> Role:
     """Returns the role of a detached supervisor that gives `instance_role` to its workers."""
-    suffix = "" if instance_role == WORKER.name else f"-{instance_role}"
+    suffix = "" if instance_role == WORKER_ROLE.name else f"-{instance_role}"
     return renewable_role(f"orch-supervisor{suffix}"[:64], _renting_statements(instance_role))
 
 
 def make_worker_role(account: AwsAccount) -> None:
-    if not account.has(WORKER):
-        account.create_role(WORKER)
+    if not account.has_role(WORKER_ROLE):
+        account.create_role(WORKER_ROLE)
 
 
 def user_statements(instance_role: str) -> list[Statement]:
     """Returns the statements that the user's key needs to rent machines, and to create and use orch's roles."""
-    account, roles = AwsAccount.default(), [supervisor_role(instance_role), *[WORKER] * (instance_role == WORKER.name)]
+    account, roles = (
+        AwsAccount.default(),
+        [supervisor_role(instance_role), *[WORKER_ROLE] * (instance_role == WORKER_ROLE.name)],
+    )
     return [*account.in_partition(_renting_statements(instance_role)), *account.statements_to_use(roles)]
 
 
-def try_rights(instance_role: str) -> list[PermissionCheck]:
+def check_permissions(instance_role: str) -> list[PermissionCheck]:
     """Checks EC2's permissions by dry runs, and IAM's by creating the roles that are missing."""
     account = AwsAccount.default()
     try:
@@ -85,8 +88,8 @@ def try_rights(instance_role: str) -> list[PermissionCheck]:
 def _check_roles(account: AwsAccount, instance_role: str) -> Iterator[PermissionCheck]:
     supervisor = supervisor_role(instance_role)
     steps: dict[str, Callable[[], object]] = {supervisor.name: partial(account.assume, supervisor, "orch-doctor")}
-    if instance_role == WORKER.name:
-        steps[WORKER.name] = partial(make_worker_role, account)
+    if instance_role == WORKER_ROLE.name:
+        steps[WORKER_ROLE.name] = partial(make_worker_role, account)
     for name, step in steps.items():
         try:
             step()

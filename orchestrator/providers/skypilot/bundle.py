@@ -9,7 +9,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from orchestrator.providers import packages, shipping
+from orchestrator.providers import job_bundle, packages
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.runs.records.machines import Machine
@@ -30,7 +30,7 @@ def job_name(job: MachineJob) -> str:
 
 def build_archive(machine: Machine, job: MachineJob, secrets: Secrets, execution: ExecutionConfig | None) -> bytes:
     """Returns the bundle as the .tar.gz that bootstrap/begin.sh reads."""
-    return shipping.pack_folder(lambda folder: write_bundle(folder, machine, job, secrets, execution))
+    return job_bundle.pack_folder(lambda folder: write_bundle(folder, machine, job, secrets, execution))
 
 
 def write_bundle(
@@ -38,8 +38,8 @@ def write_bundle(
 ) -> None:
     """Creates `folder` with the files that bootstrap/job.sh reads."""
     folder.mkdir(mode=0o700)
-    shipping.copy_package(folder / "code")
-    shipping.write_lists(folder, _package_lists(machine, job, execution))
+    job_bundle.copy_package(folder / "code")
+    job_bundle.write_lists(folder, _package_lists(machine, job, execution))
     for path, text in secrets.files.items():
         (folder / "keys" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "keys" / path).touch(mode=0o600)
@@ -81,7 +81,7 @@ def _package_lists(machine: Machine, job: MachineJob, execution: ExecutionConfig
             "ranges.txt": packages.supervisor_ranges(providers),
         }
     prefetch_packages = packages.for_prefetch(job.spec)
-    return shipping.worker_lists(job, execution) | {"fetcher.txt": prefetch_packages}
+    return job_bundle.worker_lists(job, execution) | {"fetcher.txt": prefetch_packages}
 
 
 def _shell_settings(machine: Machine, job: MachineJob) -> str:

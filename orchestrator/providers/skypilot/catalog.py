@@ -94,7 +94,7 @@ def _gpu_rows(provider: str, rows: Sequence[Row]) -> Iterable[Row]:
     return _with_gcp_hosts(with_gpus) if provider == "gcp" and with_gpus else with_gpus
 
 
-def supervisor_hosts(providers: Sequence[str]) -> list[Offer]:
+def supervisor_machines(providers: Sequence[str]) -> list[Offer]:
     """Returns every on-demand machine that is large enough for a detached supervisor."""
     return [offer for offer in usable_machines(providers) if not offer.spot]
 
@@ -158,7 +158,7 @@ def _refresh(provider: str) -> str | None:
         table = sdk.load().catalog.common.read_catalog(f"{provider}/vms.csv", _FRESH_HOURS)
         # The table is lazy, so reading its columns downloads it. The file's age then tells whether that worked.
         with contextlib.suppress(OrchError):
-            sdk.within(_DOWNLOAD_TIMEOUT_S, "download prices", lambda: table.columns)
+            sdk.with_timeout(_DOWNLOAD_TIMEOUT_S, "download prices", lambda: table.columns)
     age_hours = _age_hours(provider)
     if age_hours == math.inf:
         return f"The prices of {provider} could not be downloaded."
@@ -215,7 +215,7 @@ def _with_gcp_hosts(gpu_rows: Sequence[Row]) -> Iterator[Row]:
     """
     names = "|".join(sorted({re.escape(row["AcceleratorName"]) for row in gpu_rows}))
     listing = functools.partial(sdk.load().list_accelerators, name_filter=f"^(?:{names})$", all_regions=True)
-    by_gpu = sdk.within(120, "price GCP's machines", lambda: listing(clouds=["gcp"]))
+    by_gpu = sdk.with_timeout(120, "price GCP's machines", lambda: listing(clouds=["gcp"]))
     machines = {(gpu, machine.accelerator_count, machine.region): machine for gpu in by_gpu for machine in by_gpu[gpu]}
     for row in gpu_rows:
         if host := machines.get((row["AcceleratorName"], _number(row["AcceleratorCount"]), row["Region"])):

@@ -34,14 +34,14 @@ _ONE_ON_DEMAND_NODE = Terms(spot=False, multi_node=False)
 _ONE_ON_DEMAND_NODE_NO_IMAGE = Terms(spot=False, multi_node=False, images=False)
 _VAST = Terms(
     multi_node=False,
-    barred="SkyPilot's search does not reach it intact, so it would rent an arbitrary machine at any price.",
+    exclusion_reason="SkyPilot's search does not reach it intact, so it would rent an arbitrary machine at any price.",
 )
 _SHADEFORM = Terms(
-    barred="SkyPilot fails on any launch there that names a region, and takes an outage for no machines."
+    exclusion_reason="SkyPilot fails on any launch there that names a region, and takes an outage for no machines."
 )
 _MITHRIL = Terms(
     multi_node=False,
-    barred="SkyPilot bids up to $32/h in its auction whatever the listed price, so a budget would not hold.",
+    exclusion_reason="SkyPilot bids up to $32/h in its auction whatever the listed price, so a budget would not hold.",
 )
 # Kubernetes, Slurm, SSH and vSphere are left out because they have no prices to plan with. IBM is left out because
 # SkyPilot has no listing there that could confirm a deletion.

@@ -156,7 +156,7 @@ _UNANSWERED = re.compile(
 )
 
 
-def providers_words(error: BaseException, log: str, provision_log: str) -> list[str]:
+def error_messages(error: BaseException, log: str, provision_log: str) -> list[str]:
     """Returns the error messages of a failed launch, from SkyPilot's logs and its exception, with the root cause first.
 
     SkyPilot tears a failed launch down, and any errors from the teardown come later in the list or are left out.
@@ -173,7 +173,7 @@ def providers_words(error: BaseException, log: str, provision_log: str) -> list[
     return [" ".join(message.split()) for message in messages]
 
 
-def sort_launch_failure(offer: Offer, messages: Sequence[str]) -> LaunchError:
+def classify_launch_failure(offer: Offer, messages: Sequence[str]) -> LaunchError:
     """Classifies a failure from before the machine was up, by the first message that is recognised.
 
     SkyPilot's ResourcesUnavailableError only guesses at the cause, so it counts only if there is no other message.
@@ -219,7 +219,7 @@ def _quota_scope_and_fix(offer: Offer, message: str) -> tuple[Scope, str]:
     return scope.replace(gpu=offer.gpu), f"Ask {offer.provider} to raise this quota."
 
 
-def sort_boot_failure(messages: Sequence[str]) -> LaunchError:
+def classify_boot_failure(messages: Sequence[str]) -> LaunchError:
     """Classifies a failure of SkyPilot to install its runtime or start the image, on a machine that was up."""
     message = messages[-1].partition(": ")[2]
     kind: RefusalKind = (
@@ -228,7 +228,7 @@ def sort_boot_failure(messages: Sequence[str]) -> LaunchError:
     return LaunchError(kind, f"The machine could not be set up: {message[:300]}{message[300:][-500:]}")
 
 
-def sort_setup_failure(log_tail: str) -> LaunchError:
+def classify_setup_failure(log_tail: str) -> LaunchError:
     """Classifies a failure of orch's own set-up on the machine, by the end of its log."""
     kind: RefusalKind = "bad_host" if _HOST_TROUBLE.search(log_tail) else "setup"
     return LaunchError(kind, f"Installing on the machine failed:\n{log_tail}")

@@ -66,7 +66,7 @@ def lacking_permissions() -> list[str]:
         reply = projects.testIamPermissions(resource=_project(), body={"permissions": wanted}).execute()
         return list(reply.get("permissions", []))
 
-    return sorted(set(wanted) - set(sdk.within(_CALL_TIMEOUT_S, "try the rights of your GCP account", granted)))
+    return sorted(set(wanted) - set(sdk.with_timeout(_CALL_TIMEOUT_S, "try the rights of your GCP account", granted)))
 
 
 def service_account(*, supervisor: bool) -> str:
@@ -141,7 +141,7 @@ def _gcloud(arguments: Sequence[str]) -> str:
 
 
 def _project() -> str:
-    return str(sdk.within(_CALL_TIMEOUT_S, "find your GCP project", sdk.cloud("gcp").get_project_id))
+    return str(sdk.with_timeout(_CALL_TIMEOUT_S, "find your GCP project", sdk.cloud("gcp").get_project_id))
 
 
 def _email(name: str, project: str) -> str:

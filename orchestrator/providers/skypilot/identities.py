@@ -19,7 +19,7 @@ from orchestrator.runs.records.refusals import Scope
 _BUILT_IN_IDENTITIES = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
 
 
-def configured(provider: str) -> str | None:
+def configured_identity(provider: str) -> str | None:
     """Returns the identity that the user's SkyPilot settings name for orch's machines, if they name one."""
     setting = sdk.load().skypilot_config.get_nested((provider, "remote_identity"), None)
     if isinstance(setting, list):  # Each entry maps a pattern of cluster names to an identity.
@@ -30,7 +30,7 @@ def configured(provider: str) -> str | None:
 
 
 def aws_instance_role() -> str:
-    return configured("aws") or AWS_WORKER_ROLE
+    return configured_identity("aws") or AWS_WORKER_ROLE
 
 
 def prepare(provider: str, *, supervisor: bool) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def prepare(provider: str, *, supervisor: bool) -> dict[str, Any]:
             return {
                 "serviceAccounts": [{"email": account, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}]
             }
-        if provider == "aws" and not configured("aws"):
+        if provider == "aws" and not configured_identity("aws"):
             from orchestrator.credentials.aws_roles import AwsAccount
             from orchestrator.providers.skypilot import aws_identity
 
@@ -56,17 +56,20 @@ def policies(names: Sequence[str]) -> dict[str, dict[str, Any]]:
 
     The keys need not have any permissions yet.
     """
-    from orchestrator.credentials.policies import document
+    from orchestrator.credentials.policies import policy_document
     from orchestrator.providers.skypilot import aws_identity, gcp_identity
 
-    makers = {"aws": lambda: document(aws_identity.user_statements(aws_instance_role())), "gcp": gcp_identity.user_role}
+    makers = {
+        "aws": lambda: policy_document(aws_identity.user_statements(aws_instance_role())),
+        "gcp": gcp_identity.user_role,
+    }
     return {name: make() for name, make in makers.items() if (name in names if names else has_keys(name))}
 
 
-def try_rights(names: Sequence[str]) -> list[PermissionCheck]:
+def check_permissions(names: Sequence[str]) -> list[PermissionCheck]:
     from orchestrator.providers.skypilot import aws_identity
 
-    rights = aws_identity.try_rights(aws_instance_role()) if "aws" in names else []
+    rights = aws_identity.check_permissions(aws_instance_role()) if "aws" in names else []
     return [*rights, *(_check_gcp_permissions() if "gcp" in names else ())]
 
 

@@ -6,7 +6,7 @@ from orchestrator.messages.units import usd
 from orchestrator.providers.base import LaunchError
 from orchestrator.providers.bootstrap.nodes import Node
 from orchestrator.providers.skypilot.failures import is_transient
-from orchestrator.providers.skypilot.remote import SetUp
+from orchestrator.providers.skypilot.remote import SetupStatus
 from orchestrator.runs.records.machines import PRICE_MARGIN
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
@@ -32,13 +32,13 @@ def check_listed(offer: Offer, nodes: Sequence[Node]) -> None:
         )
 
 
-def check_reported(offer: Offer, status: SetUp) -> None:
+def check_reported(offer: Offer, status: SetupStatus) -> None:
     """Raises LaunchError if a node reports the wrong GPUs, or that its watchdog's self-check has failed."""
     if status.gpus:
         _check_gpus(offer, status.gpus)
-    if status.proof in ("", "ok"):
+    if status.self_check in ("", "ok"):
         return
-    cause = status.proof.partition("Encoded authorization")[0].strip()[:500]
+    cause = status.self_check.partition("Encoded authorization")[0].strip()[:500]
     text = f"The machine's watchdog could not delete it, so nothing was started there. {cause}"
     if is_transient(cause) or "did not start" in cause:
         raise LaunchError("unguarded", text)

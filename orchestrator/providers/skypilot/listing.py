@@ -16,7 +16,7 @@ from orchestrator.providers.skypilot.clouds import CLOUDS, has_keys
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
 from orchestrator.system.threads import in_background
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 T = TypeVar("T")
 _LIST_TIMEOUT_S = 30
@@ -47,7 +47,7 @@ def name_at_provider(name: str, provider: str) -> str:
     return str(sdk.load().utils.common_utils.make_cluster_name_on_cloud(name, limit))
 
 
-def locating(settings: dict[str, Any]) -> str:
+def location_json(settings: dict[str, Any]) -> str:
     """Returns, as JSON for a machine's handle, those of a cluster's settings that say where it is."""
     return json.dumps({key: settings[key] for key in _LOCATION_KEYS if key in settings})
 
@@ -59,7 +59,7 @@ def cluster_config(cluster: Any) -> dict[str, Any]:
 def handle_of(cluster: Any) -> dict[str, str]:
     """Returns the handle with which another computer can find the machine, from SkyPilot's record of its cluster."""
     settings = cluster_config(cluster)["provider"]
-    handle = {"name": cluster.cluster_name_on_cloud, "settings": locating(settings)}
+    handle = {"name": cluster.cluster_name_on_cloud, "settings": location_json(settings)}
     if cluster.head_ip and cluster.head_ssh_port:
         handle["ssh"] = f"{cluster.head_ip}:{cluster.head_ssh_port}"
     return handle
@@ -74,7 +74,9 @@ def provision_log(name: str) -> str:
     """Returns SkyPilot's log of provisioning the cluster, which is the only place that has most providers' errors."""
     path = sdk.load().global_user_state.get_cluster_history_provision_log_path(name)
     with contextlib.suppress(OSError):
-        return plain(Path(path).expanduser().read_text(encoding="utf-8", errors="replace")) if path else ""
+        return (
+            strip_control_codes(Path(path).expanduser().read_text(encoding="utf-8", errors="replace")) if path else ""
+        )
     return ""
 
 
@@ -99,7 +101,7 @@ def remove_attached_resources(machine: Machine) -> None:
 
 def _call_api(machine: Machine, timeout_s: float, action: str, call: Callable[[Api, str], T]) -> T:
     sdk.load()
-    return sdk.within(
+    return sdk.with_timeout(
         timeout_s,
         action,
         lambda: call(api_of(machine.offer.provider, _location_settings(machine)), _cluster_name(machine)),
@@ -153,10 +155,12 @@ def _search(provider: str, prefix: str) -> tuple[list[Machine], list[str]]:
     """Returns the matching machines in one account, and a warning for each part that could not be searched."""
 
     def read(part: str, listing: inventory.Listing, resources: list[inventory.ListedResource]) -> None:
-        sdk.within(_SEARCH_TIMEOUT_S, f"list {part}", lambda: resources.extend(listing()))
+        sdk.with_timeout(_SEARCH_TIMEOUT_S, f"list {part}", lambda: resources.extend(listing()))
 
     try:
-        parts = sdk.within(_SEARCH_TIMEOUT_S, f"list the machines at {provider}", lambda: inventory.parts_of(provider))
+        parts = sdk.with_timeout(
+            _SEARCH_TIMEOUT_S, f"list the machines at {provider}", lambda: inventory.parts_of(provider)
+        )
     except ProviderError as error:
         return [], [str(error)]
     # A part that fails midway keeps what it has listed so far.
@@ -170,7 +174,7 @@ def _search(provider: str, prefix: str) -> tuple[list[Machine], list[str]]:
             offer = Offer(provider=provider, region=resource.region, usd_per_hour=resource.usd_per_hour or 0.0)
             handle = {
                 "name": resource.cluster,
-                "settings": locating({"region": resource.region, **(resource.settings or {})}),
+                "settings": location_json({"region": resource.region, **(resource.settings or {})}),
             }
             machines.append(
                 _orphan(match[1], offer, handle | ({"leftover": resource.orphan_kind} if resource.orphan_kind else {}))

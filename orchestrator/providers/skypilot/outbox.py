@@ -31,7 +31,7 @@ def fill(machine_name: str, archive: bytes) -> Path:
     return workdir
 
 
-def withdraw(machine_name: str) -> None:
+def blank_archive(machine_name: str) -> None:
     """Replaces the archive with an empty file, once every node has the bundle and its secrets need not be sent again.
 
     Deleting the file instead would make SkyPilot's copy fail.

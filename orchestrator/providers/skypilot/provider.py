@@ -12,15 +12,15 @@ from orchestrator.messages.errors import require_extra
 from orchestrator.pricing import disks, spot
 from orchestrator.providers.base import (
     Accounts,
-    Launched,
+    CleanupIncomplete,
     LaunchError,
-    LeftBehind,
+    LaunchResult,
     MachineJob,
-    Need,
     PermissionCheck,
     PriceList,
     Provider,
     ProviderError,
+    RequiredSoftware,
     Terms,
 )
 from orchestrator.providers.skypilot import (
@@ -30,7 +30,7 @@ from orchestrator.providers.skypilot import (
     identities,
     inspection,
     listing,
-    ordering,
+    machine_options,
     outbox,
     quotes,
     remote,
@@ -39,7 +39,7 @@ from orchestrator.providers.skypilot import (
 )
 from orchestrator.providers.skypilot.bundle import IDLE_S
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from orchestrator.providers.skypilot.launching import MachineLaunch, cancel_requests
+from orchestrator.providers.skypilot.machine_launch import MachineLaunch, cancel_requests
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.records.machines import Machine, Presence, Timeouts
 from orchestrator.runs.records.offers import RENTED, Offer
@@ -69,48 +69,54 @@ class SkyPilotProvider(Provider):
     def require_installed(self) -> None:
         require_extra("cloud", "sky", "Managing rented machines")
 
-    def needs(self, recipe: Recipe | None) -> list[Need]:
-        return [Need("Renting machines", "cloud", ["sky"], programs=["ssh", "rsync"])]
+    def needs(self, recipe: Recipe | None) -> list[RequiredSoftware]:
+        return [RequiredSoftware("Renting machines", "cloud", ["sky"], programs=["ssh", "rsync"])]
 
     def accounts(self, wanted: Sequence[str]) -> Accounts:
         return accounts.ready_providers(wanted)
 
     def offers(self, names: Sequence[str]) -> PriceList:
         price_list = catalog.list_offers(names)
-        return PriceList(availability.enabled(price_list.offers), price_list.problems)
+        return PriceList(availability.in_enabled_zones(price_list.offers), price_list.problems)
 
     def supervisor_offers(self, names: Sequence[str], allowed: Callable[[Offer], bool]) -> list[Offer]:
-        offers = availability.in_stock(availability.enabled(list(filter(allowed, catalog.supervisor_hosts(names)))))
+        offers = availability.in_stock(
+            availability.in_enabled_zones(list(filter(allowed, catalog.supervisor_machines(names))))
+        )
         return [disks.with_disk(offer, 0, None) for offer in catalog.shortlist(offers)]
 
     def policies(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         return identities.policies(names)
 
-    def try_rights(self, names: Sequence[str]) -> list[PermissionCheck]:
-        return identities.try_rights(names)
+    def check_permissions(self, names: Sequence[str]) -> list[PermissionCheck]:
+        return identities.check_permissions(names)
 
     def cpu_offers(self, names: Sequence[str], disk_gb: int) -> list[Offer]:
         offers = [
             offer for offer in catalog.usable_machines(names) if not offer.gpu and disk_gb <= disks.max_disk_gb(offer)
         ]
-        return availability.enabled([offer for offer in offers if not self.terms(offer.provider).barred])
+        return availability.in_enabled_zones(
+            [offer for offer in offers if not self.terms(offer.provider).exclusion_reason]
+        )
 
     def terms(self, name: str) -> Terms:
         """Returns the cloud's terms. A name from a user's price file has no limits, since nothing is rented from it."""
         return CLOUDS[name].terms if name in CLOUDS else Terms()
 
-    def sends(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
-        return secrets.what_is_sent(spec, store, detach)
+    def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
+        return secrets.describe_secrets(spec, store, detach)
 
-    def warm(self) -> None:
+    def warm_up(self) -> None:
         """Starts SkyPilot's server, so that it is up by the first launch."""
         in_background(sdk.start_server)
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
         return {"name": listing.name_at_provider(name, offer.provider)}
 
-    def launch(self, machine: Machine, job: MachineJob) -> Launched:
-        if why := self.terms(machine.offer.provider).barred:  # A stored run may have candidates at such a cloud.
+    def launch(self, machine: Machine, job: MachineJob) -> LaunchResult:
+        if why := self.terms(
+            machine.offer.provider
+        ).exclusion_reason:  # A stored run may have candidates at such a cloud.
             raise LaunchError("rejected", why, scope=Scope(), never_asked=True)
         launch = self._launches[machine.name] = MachineLaunch(machine, job)
         return launch.make_machine()
@@ -135,7 +141,7 @@ class SkyPilotProvider(Provider):
         return quotes.quotes(offers)
 
     def fast_network_gb_s(self, offer: Offer) -> float | None:
-        return ordering.fast_network_gb_s(offer)
+        return machine_options.fast_network_gb_s(offer)
 
     def tunnel(self, machine: Machine, port: int) -> list[str] | None:
         return remote.tunnel(machine, port)
@@ -179,7 +185,7 @@ class SkyPilotProvider(Provider):
                 listing.remove_attached_resources, machine
             )
         except ProviderError as error:
-            raise LeftBehind(str(error), existed) from error
+            raise CleanupIncomplete(str(error), existed) from error
         finally:
             self._forget(machine)
         return existed

@@ -50,7 +50,7 @@ def spot_history(offer: Offer, since: float) -> list[tuple[float, float]]:
     """Returns the offer's spot prices as (start time, USD an hour). Only AWS keeps a history, and only by zone."""
     if not (offer.provider == "aws" and offer.zone):
         return []
-    rows = sdk.within(_TIMEOUT_S, "read past spot prices", lambda: _aws_history(offer.region, [offer], since))
+    rows = sdk.with_timeout(_TIMEOUT_S, "read past spot prices", lambda: _aws_history(offer.region, [offer], since))
     return [(row["Timestamp"].timestamp(), float(row["SpotPrice"]) * offer.nodes) for row in rows[offer.key]]
 
 
@@ -66,7 +66,7 @@ def _live_prices(offers: Sequence[Offer]) -> dict[str, float]:
 
     def ask(place: tuple[str, str]) -> dict[str, float]:
         with contextlib.suppress(ProviderError):
-            return sdk.within(
+            return sdk.with_timeout(
                 _TIMEOUT_S, "read spot prices", partial(_LIVE_PRICE_READERS[place[0]], place[1], regions[place])
             )
         return {}

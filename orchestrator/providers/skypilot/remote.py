@@ -27,12 +27,12 @@ _JOB_STATE_SCRIPT = (
 
 
 @dataclass(frozen=True)
-class SetUp:
+class SetupStatus:
     """What a node reports about its set-up."""
 
     state: Literal["pending", "started", "failed"]
     log_tail: str = ""
-    proof: str = ""  # This is "ok" or the reason why the watchdog's self-check failed, and "" until that has run.
+    self_check: str = ""  # This is "ok" or the reason why the watchdog's self-check failed, and "" until that has run.
     gpus: tuple[str, ...] = ()  # These are the GPUs' names, as nvidia-smi gives them.
 
 
@@ -117,7 +117,7 @@ def start_job(cluster: Any, node: int, job_name: str, archive: bytes) -> None:
             raise ProviderError(f"Could not start the job on {cluster.cluster_name}: {output.strip()[-300:]}")
 
 
-def read_setup_status(cluster: Any, node: int, job_name: str) -> SetUp:
+def read_setup_status(cluster: Any, node: int, job_name: str) -> SetupStatus:
     """Returns the status of a node's set-up, after waiting a few seconds for the set-up to end."""
     script = (
         f"cd ~/{STATE_FOLDER}/jobs/{shlex.quote(job_name)} && "
@@ -126,7 +126,7 @@ def read_setup_status(cluster: Any, node: int, job_name: str) -> SetUp:
     )
     lines = _run(cluster, node, f"{{ {script}; }} 2>/dev/null").partition("orch:")[2].split("\n")
     state, self_check, gpus = (line.strip() for line in [*lines, "", ""][:3])
-    return SetUp(
+    return SetupStatus(
         "failed" if state == "failed" else "started" if state == "started" else "pending",
         "\n".join(lines[3:]).strip()[-2000:],
         self_check,
@@ -144,4 +144,4 @@ def _run(cluster: Any, node: int, script: str, stdin: IO[bytes] | None = None) -
         options |= {"stdin": stdin, "source_bashrc": True} if stdin else {}
         return str(runner.run(script, connect_timeout=_CONNECT_TIMEOUT_S * 2, **options)[1])
 
-    return sdk.within(_COMMAND_TIMEOUT_S, f"reach {cluster.cluster_name}", run)
+    return sdk.with_timeout(_COMMAND_TIMEOUT_S, f"reach {cluster.cluster_name}", run)

@@ -16,7 +16,7 @@ from orchestrator.messages.errors import require_extra
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.skypilot import overrides
 from orchestrator.system.threads import in_background
-from orchestrator.text.cleaning import plain
+from orchestrator.text.cleaning import strip_control_codes
 
 T = TypeVar("T")
 _import_lock = threading.Lock()
@@ -69,7 +69,7 @@ def start_server() -> None:
     _start_server()
 
 
-def within(timeout_s: float, action: str, call: Callable[[], T]) -> T:
+def with_timeout(timeout_s: float, action: str, call: Callable[[], T]) -> T:
     """Returns the result of `call`, or raises ProviderError("Could not <action>: ...") if it fails or times out.
 
     Several of SkyPilot's clients set no timeout, and each raises its own kinds of error. A call that times out goes on
@@ -84,4 +84,4 @@ def within(timeout_s: float, action: str, call: Callable[[], T]) -> T:
 
 
 def _describe_error(error: BaseException) -> str:
-    return " ".join(plain(str(error)).split())[:600] or type(error).__name__
+    return " ".join(strip_control_codes(str(error)).split())[:600] or type(error).__name__

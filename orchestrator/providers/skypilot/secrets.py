@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.providers.base import ProviderError
-from orchestrator.providers.secrets import from_environment, named_by
+from orchestrator.providers.secrets import from_environment, worker_env
 from orchestrator.providers.skypilot import identities
 from orchestrator.providers.skypilot.clouds import CLOUDS, gets_key_files
 from orchestrator.recipe.schema import Recipe
@@ -38,14 +38,14 @@ def rented_providers(spec: RunSpec) -> list[str]:
     return sorted({candidate.offer.provider for candidate in spec.candidates if not candidate.offer.capabilities.owned})
 
 
-def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]:
+def describe_secrets(spec: RunSpec, store: Store, detach: bool = False) -> list[str]:
     """Returns the plan's lines, which name secrets and never show one. Raises if a machine could get no safe key."""
     from orchestrator.credentials import worker_keys  # boto3 is slow to import.
 
     if not (providers := rented_providers(spec)):
         return []
-    lines = [f"To each rented machine: {worker_keys.describe(store, spec)}"]
-    if names := ", ".join(named_by(spec) | registry_login(spec.recipe)):
+    lines = [f"To each rented machine: {worker_keys.describe_key(store, spec)}"]
+    if names := ", ".join(worker_env(spec) | registry_login(spec.recipe)):
         lines.append(f"To each machine, from your environment: {names}.")
     providers_by_access: dict[str, list[str]] = {}
     for name in providers:
@@ -57,7 +57,9 @@ def what_is_sent(spec: RunSpec, store: Store, detach: bool = False) -> list[str]
 def for_supervisor(spec: RunSpec, store: Store) -> Secrets:
     """Returns a detached supervisor's secrets, which include those that it must pass on to its workers."""
     keys = _supervisor_keys(spec, store)
-    return Secrets(keys.env | named_by(spec) | _webhook_variable(spec.recipe) | registry_login(spec.recipe), keys.files)
+    return Secrets(
+        keys.env | worker_env(spec) | _webhook_variable(spec.recipe) | registry_login(spec.recipe), keys.files
+    )
 
 
 def registry_login(recipe: Recipe) -> dict[str, str]:
@@ -72,7 +74,7 @@ def _describe_machine_access(provider: str) -> str:
             "gets your key for that provider, in order to delete itself. There is no narrower one, so it could "
             "rent and delete other machines there"
         )
-    if identity := identities.configured(provider) if provider in ("aws", "azure") else None:
+    if identity := identities.configured_identity(provider) if provider in ("aws", "azure") else None:
         return f"gets none of your keys for that provider. It can do whatever {identity}, your `remote_identity`, may"
     return f"gets none of your keys for that provider. {CLOUDS[provider].identity}"
 
@@ -84,7 +86,7 @@ def _supervisor_lines(spec: RunSpec, store: Store) -> Iterable[str]:
         descriptions.append(f"your keys for {', '.join(with_files)}")
     if "gcp" in providers:
         descriptions.append("at GCP, a service account that rents and deletes machines in your project")
-    if names := ", ".join(named_by(spec) | registry_login(spec.recipe) | _webhook_variable(spec.recipe)):
+    if names := ", ".join(worker_env(spec) | registry_login(spec.recipe) | _webhook_variable(spec.recipe)):
         descriptions.append(names)
     yield f"To the supervisor's machine: {'; '.join(descriptions)}."
     if "gcp" in providers and len(providers) > 1:
@@ -104,7 +106,7 @@ def _supervisor_keys(spec: RunSpec, store: Store) -> "SupervisorKeys":
         account, instance_role = AwsAccount.default(), identities.aws_instance_role()
         role = aws_identity.supervisor_role(instance_role)
         try:
-            if instance_role == aws_identity.WORKER.name:  # The supervisor may use that role, but not make it.
+            if instance_role == aws_identity.WORKER_ROLE.name:  # The supervisor may use that role, but not make it.
                 aws_identity.make_worker_role(account)
             keys.add_session("default", account, role)
         except RoleDenied as error:

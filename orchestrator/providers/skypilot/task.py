@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.pricing import disks
 from orchestrator.providers.base import MachineJob, ProviderError
-from orchestrator.providers.skypilot import cluster_edits, identities, listing, ordering, outbox, sdk
+from orchestrator.providers.skypilot import cluster_edits, identities, listing, machine_options, outbox, sdk
 from orchestrator.providers.skypilot.availability import aws_zone_names
 from orchestrator.providers.skypilot.bundle import STATE_FOLDER, job_name
 from orchestrator.providers.skypilot.clouds import CLOUDS
@@ -34,9 +34,9 @@ def task_config(machine: Machine, job: MachineJob, workdir: Path) -> dict[str, A
         "accelerators": {offer.gpu: offer.gpu_count} if offer.gpu else None,
         "use_spot": offer.spot,
         "disk_size": disks.ordered_gb(offer, machine.disk_gb, job.spec.recipe.compute if job.attempt else None),
-        "image_id": f"docker:{image.removeprefix('docker:')}" if image else ordering.default_image(offer),
+        "image_id": f"docker:{image.removeprefix('docker:')}" if image else machine_options.default_image(offer),
         "autostop": autodown if CLOUDS[offer.provider].autodown else None,
-    } | ordering.resources(machine)
+    } | machine_options.resources(machine)
     begin = f"bash begin.sh ~/{STATE_FOLDER} {shlex.quote(name)} <{outbox.ARCHIVE}"
     return {
         "name": "orch",
@@ -98,7 +98,7 @@ def edits_for(machine: Machine, job: MachineJob, identity: dict[str, Any]) -> cl
     return {
         "cluster": listing.name_at_provider(machine.name, provider),
         "key_paths": list(cluster_edits.key_files(providers, supervisor=not job.attempt)),
-        "node_config": ordering.node_config(machine) | identity,
+        "node_config": machine_options.node_config(machine) | identity,
     }
 
 
@@ -121,7 +121,7 @@ def sky_settings(machine: Machine, job: MachineJob) -> Any:
     settings.pop("logs", None)  # SkyPilot's agent for remote logs would need a key of its own on the machine.
     if provider == "aws":
         settings.set_nested((provider, "remote_identity"), identities.aws_instance_role())
-    elif provider == "gcp" or (provider == "azure" and job.attempt and not identities.configured(provider)):
+    elif provider == "gcp" or (provider == "azure" and job.attempt and not identities.configured_identity(provider)):
         settings.set_nested((provider, "remote_identity"), "SERVICE_ACCOUNT")
     return settings
 

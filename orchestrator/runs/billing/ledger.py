@@ -29,7 +29,7 @@ def extras_usd(machine: Machine, now: float) -> float:
     return hours * offer.address_usd_per_hour + disk_hours * offer.disk_usd_per_hour
 
 
-def price_doubt_usd(machine: Machine, now: float) -> float:
+def price_uncertainty_usd(machine: Machine, now: float) -> float:
     """Returns how much more than its recorded cost a machine can have cost, at prices that nobody read."""
     return sum(hours * (span.max_usd_per_hour - span.usd_per_hour) for hours, span in priced_hours(machine, now))
 

@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.recipe.values import span_s
+from orchestrator.recipe.values import parse_duration_s
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.journal import is_run, run_names
 from orchestrator.runs.records import codec, layout
@@ -69,7 +69,7 @@ def period_of(since: str | None, until: str | None, now: float) -> Period:
 
 def _parse_time(text: str, flag: str, now: float, days_later: int) -> float:
     """Parses a time ago, a day or a time. A day is in UTC, as on invoices, and is moved on by `days_later`."""
-    if (ago_s := span_s(text)) is not None:
+    if (ago_s := parse_duration_s(text)) is not None:
         return max(now - ago_s, 0.0)
     with suppress(ValueError, OverflowError):
         day = date.fromisoformat(text.strip()) + timedelta(days=days_later)
@@ -104,7 +104,7 @@ def _expenses(status: Status, ended_at: float) -> Iterator[Expense]:
     yield Expense(to=STORAGE, began_at=spec.created_at, ended_at=ended_at, usd=ledger.storage_usd(spec, state, now))
 
 
-def keep_receipt(store: Store, status: Status) -> None:
+def store_receipt(store: Store, status: Status) -> None:
     """Stores the receipt of a run that is about to be deleted, unless it cost nothing or its spec is lost."""
     if (receipt := receipt_of(status).replace(state="deleted")).expenses and not status.spec.lost:
         codec.write(store, f"{layout.RECEIPTS}{receipt.run}.{status.spec.run_uid}.json", receipt)

@@ -4,9 +4,9 @@ from orchestrator.runs.billing.ledger import bill
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, RunState
 
-PROVISIONING, INSTALLING, OWN_SETUP, FIRST_STEP = "provisioning", "installing", "own_setup", "first_step"
+PROVISIONING, INSTALLING, USER_SETUP, FIRST_STEP = "provisioning", "installing", "own_setup", "first_step"
 # The stages are in the order in which they happen. Those given as plain strings are phases of the worker's heartbeat.
-STAGES = (PROVISIONING, INSTALLING, "starting", OWN_SETUP, "downloading", "scoring", "restoring", FIRST_STEP)
+STAGES = (PROVISIONING, INSTALLING, "starting", USER_SETUP, "downloading", "scoring", "restoring", FIRST_STEP)
 _RECORDED_TOGETHER_S = 10.0  # An attempt that starts this close to its machine's request did not reuse the machine.
 
 

@@ -11,7 +11,7 @@ from orchestrator.runs.records.codec import Value
 from orchestrator.runs.records.training_inputs import ModelSetup
 
 CHART_PACKAGES = frozenset({"matplotlib"})
-RAW_DATA_PACKAGES = frozenset({"beautifulsoup4", "openpyxl", "pyarrow"})
+RAW_DATA_PACKAGES = frozenset({"ftfy", "openpyxl", "pyarrow"})
 
 
 class Checkpointing(Enum):

@@ -38,7 +38,7 @@ def stored_as(key: str) -> Any:
     return Field(alias=key)
 
 
-def or_else(fallback: object) -> WrapValidator:
+def or_fallback(fallback: object) -> WrapValidator:
     """Returns a validator that gives `fallback` in place of an unknown value.
 
     Use it for a choice to which a later version may add, so that this version can still show and cancel that version's
@@ -108,7 +108,7 @@ def read_optional(store: Store, key: str, record_type: type[R]) -> R | None:
         return None
 
 
-def read_if_whole(store: Store, key: str, record_type: type[R]) -> R | None:
+def read_if_intact(store: Store, key: str, record_type: type[R]) -> R | None:
     """Returns None if the record is missing or damaged. Use it for records that are rewritten or optional."""
     try:
         return read_optional(store, key, record_type)

@@ -10,7 +10,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.locations import relocated
+from orchestrator.runs.records.locations import relocate_spec
 from orchestrator.runs.records.spec import RunSpec, run_uid_at
 from orchestrator.storage.base import Store
 
@@ -44,7 +44,7 @@ def write_spec(store: Store, spec: RunSpec) -> None:
 def find_spec(store: Store, run: str) -> RunSpec | None:
     """Returns the run's spec, with its paths adjusted to the store's present address, or None if there is none."""
     spec = _read_spec_or_backup(store, run, RunSpec)
-    return spec and relocated(spec, store.url)
+    return spec and relocate_spec(spec, store.url)
 
 
 def find_run_uid(store: Store, run: str) -> str | None:
@@ -55,7 +55,7 @@ def find_run_uid(store: Store, run: str) -> str | None:
     return None
 
 
-def may_be_same(run_uid: str | None, other: str | None) -> bool:
+def may_be_same_run(run_uid: str | None, other: str | None) -> bool:
     """Returns whether two UIDs may be of the same run. None matches any, since the first release stored no UID."""
     return run_uid is None or other is None or run_uid == other
 
@@ -74,7 +74,7 @@ def _read_spec_or_backup(store: Store, run: str, record_type: type[R]) -> R | No
     try:
         primary = codec.read_optional(store, keys.spec, record_type)
     except DamagedRecord:
-        if backup := codec.read_if_whole(store, keys.backup_spec, record_type):
+        if backup := codec.read_if_intact(store, keys.backup_spec, record_type):
             return backup
         raise
     return primary or codec.read_optional(store, keys.backup_spec, record_type)

@@ -14,9 +14,9 @@ UPLOADS = "_uploads/"
 MEASUREMENTS = "_measurements/"
 RECEIPTS = "_receipts/"  # This keeps the costs of deleted runs.
 SWEEPS = "_sweeps/"
-WANTED = "_wanted/"  # This holds a mark for each shared folder that a launch is about to use.
+IN_USE_MARKS = "_wanted/"  # This holds a mark for each shared folder that a launch is about to use.
 IDENTITY = "_identity/"  # See store_identity.py.
-COLLECTOR = "_gc"  # `orch gc` takes its lease under this name, as if it were a run.
+GC_LEASE = "_gc"  # `orch gc` takes its lease under this name, as if it were a run.
 ATTEMPT = re.compile(r"[0-9]{6,}-[0-9a-z]+")
 
 

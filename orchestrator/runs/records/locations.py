@@ -14,7 +14,7 @@ from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 _ATTEMPT_KEY = rf"(?P<run>{NAME.pattern})/(?:attempts|checkpoints)/(?P<attempt>{ATTEMPT.pattern})(?:/[\w./-]*)?"
-RESULT = re.compile(rf"{NAME.pattern}/attempts/{ATTEMPT.pattern}/output")
+RESULT_FOLDER = re.compile(rf"{NAME.pattern}/attempts/{ATTEMPT.pattern}/output")
 _WRITTEN_BY_ORCH = re.compile(rf"{_ATTEMPT_KEY}|(?:{DATA}|{UPLOADS}).+")
 
 
@@ -41,7 +41,7 @@ def attempt_keys_in(store: Store, text: str) -> Iterator[str]:
             yield match[0].rstrip("/")
 
 
-def relocated(spec: RunSpec, url: str) -> RunSpec:
+def relocate_spec(spec: RunSpec, url: str) -> RunSpec:
     """Returns the spec with its addresses inside its own store rewritten to `url`, the store's present address."""
     if (old_url := spec.stored_at or store_address_in(spec.recipe)) in (None, url):
         return spec

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Literal, Self
 
-from orchestrator.runs.records.codec import Value, or_else, stored_as
+from orchestrator.runs.records.codec import Value, or_fallback, stored_as
 from orchestrator.runs.records.offers import Offer
 
 PRICE_MARGIN = 1.25  # A machine that costs more than this many times its listed price is released.
@@ -39,7 +39,7 @@ class Machine(Value):
 
     name: str  # It has only lower-case letters, digits and '-', and starts with the store's machine prefix.
     offer: Offer
-    role: Annotated[Literal["worker", "supervisor"], or_else("worker")] = "worker"
+    role: Annotated[Literal["worker", "supervisor"], or_fallback("worker")] = "worker"
     disk_gb: int = 0
     handle: dict[str, str] = {}  # With this, any computer can find the machine at its provider.
     requested_at: float

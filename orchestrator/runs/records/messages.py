@@ -8,9 +8,9 @@ from orchestrator.runs.records.codec import (
     DamagedRecord,
     Record,
     Value,
-    or_else,
+    or_fallback,
     read,
-    read_if_whole,
+    read_if_intact,
     read_optional,
     stored_as,
 )
@@ -51,7 +51,7 @@ class WorkerControl(Record):
     # This counts the cuts of the allowance so far. A record with a lower count than the worker has already seen comes
     # from a replaced supervisor, so the worker ignores its `expires_at`.
     cuts: int = 0
-    stop: Annotated[StopReason | None, or_else("cancel")] = None  # If this is set, the worker saves and then stops.
+    stop: Annotated[StopReason | None, or_fallback("cancel")] = None  # If this is set, the worker saves and then stops.
     stall_minutes: float | None = None  # This replaces the stall limit with which the worker started.
     save_every_s: float | None = None  # The worker saves at least this often, whatever the recipe says.
 
@@ -92,9 +92,9 @@ Cause = Literal[
 class Outcome(Value):
     """How a worker's job ended."""
 
-    kind: Annotated[OutcomeKind, or_else("error")]
-    cause: Annotated[Cause | None, or_else(None)] = None
-    stop_reason: Annotated[StopReason | None, or_else(None)] = None
+    kind: Annotated[OutcomeKind, or_fallback("error")]
+    cause: Annotated[Cause | None, or_fallback(None)] = None
+    stop_reason: Annotated[StopReason | None, or_fallback(None)] = None
     message: str = ""  # This gives the reason, and the end of the traceback if there is one.
 
 
@@ -109,7 +109,7 @@ class Heartbeat(Record):
     count: Annotated[int, stored_as("beat")]
     at: float
     started_at: float
-    phase: Annotated[Phase, or_else("training")] = "starting"
+    phase: Annotated[Phase, or_fallback("training")] = "starting"
     activity: int = 0  # This changes with any progress: a step, a new phase, or bytes of a download.
     # The attempt began at this step, which is known once it has restored its checkpoint.
     from_step: int | None = None
@@ -133,7 +133,7 @@ class Heartbeat(Record):
     checkpoint_step: int | None = None
     checkpoint_bytes: int = 0
     # The script's saves carry no step number, so they are only counted, and a later save need not be further along.
-    counts_saves: Annotated[bool, stored_as("counts_saves")] = False
+    saves_lack_steps: Annotated[bool, stored_as("counts_saves")] = False
     save_s: float | None = None
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
@@ -171,12 +171,14 @@ def find_cancel(store: Store, run: str) -> Cancel | None:
 
 def find_attempt_spec(store: Store, keys: AttemptKeys) -> AttemptSpec:
     """Returns an attempt's spec, or its standby spec until it is promoted. Raises Missing or DamagedRecord."""
-    standby = read_if_whole(store, keys.standby, AttemptSpec)
-    return (read_if_whole(store, keys.spec, AttemptSpec) or standby) if standby else read(store, keys.spec, AttemptSpec)
+    standby = read_if_intact(store, keys.standby, AttemptSpec)
+    return (
+        (read_if_intact(store, keys.spec, AttemptSpec) or standby) if standby else read(store, keys.spec, AttemptSpec)
+    )
 
 
 def find_heartbeat(store: Store, run: str, attempt: str) -> Heartbeat | None:
-    return read_if_whole(store, RunKeys(run).attempt(attempt).heartbeat, Heartbeat)
+    return read_if_intact(store, RunKeys(run).attempt(attempt).heartbeat, Heartbeat)
 
 
 class Renewal(Record):

@@ -14,7 +14,7 @@ from typing import Any
 
 from orchestrator.recipe.keys import value_of
 from orchestrator.recipe.schema import Recipe
-from orchestrator.recipe.values import named_run
+from orchestrator.recipe.values import parse_run_location
 from orchestrator.runs.records.layout import ATTEMPT, DATA
 
 Fields = dict[str, Any]
@@ -101,7 +101,7 @@ def _from_first_release(fields: Fields) -> Fields:
 
 def store_address_in(recipe: Recipe) -> str | None:
     """Infers the store's address from the paths to a parent run's files, for a spec that has no `stored_at`."""
-    if not (parent := named_run(recipe.start.parent)):
+    if not (parent := parse_run_location(recipe.start.parent)):
         return None
     result_pattern = rf"(.+)/{re.escape(parent[0])}/attempts/{ATTEMPT.pattern}/output"
     places = (

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from orchestrator.recipe.schema import Precision
 from orchestrator.runs.records import migrations
-from orchestrator.runs.records.codec import Value, or_else, stored_as
+from orchestrator.runs.records.codec import Value, or_fallback, stored_as
 
 LOCAL, HOST = "local", "host"
 _LARGE_VCPUS = 16
@@ -127,8 +127,8 @@ class ExecutionConfig(Value):
 
     micro_batch_size: int | None = None
     activation_checkpointing: bool = False
-    precision: Annotated[Precision | None, or_else(None)] = None
-    zero_stage: Annotated[Literal[0, 2, 3], or_else(0)] = 0
+    precision: Annotated[Precision | None, or_fallback(None)] = None
+    zero_stage: Annotated[Literal[0, 2, 3], or_fallback(0)] = 0
     offload: bool = False
 
 

@@ -18,7 +18,7 @@ class Scope(Value):
     families: tuple[str, ...] = ()  # These are prefixes of instance types.
     least_vcpus: float = 0.0  # The vCPUs of all nodes count together. Smaller machines may still fit a quota.
 
-    def holds(self, offer: Offer) -> bool:
+    def contains(self, offer: Offer) -> bool:
         fields = ("region", "zone", "spot", "gpu", "instance_type")
         return (
             all(getattr(self, name) in (None, getattr(offer, name)) for name in fields)
@@ -36,7 +36,7 @@ class Scope(Value):
         return f"{machines} at {where}" if machines else where
 
 
-class Refused(Value):
+class RefusedLaunch(Value):
     """A launch that a provider refused."""
 
     offer: Offer
@@ -48,7 +48,7 @@ class Refused(Value):
     _migrate = model_validator(mode="before")(migrations.migrate_refusal)
 
     def rules_out(self, offer: Offer) -> bool:
-        return self.scope is not None and offer.provider == self.offer.provider and self.scope.holds(offer)
+        return self.scope is not None and offer.provider == self.offer.provider and self.scope.contains(offer)
 
     def __str__(self) -> str:
         return f"{self.scope.describe(self.offer.provider) if self.scope else self.offer}: {self.message}"

@@ -11,13 +11,13 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.jobs.base import Job
 from orchestrator.runs.jobs.kinds import UnknownJob, job_of, read_job
 from orchestrator.runs.records import migrations
-from orchestrator.runs.records.codec import NewerFormat, Record, or_else, stored_as
+from orchestrator.runs.records.codec import NewerFormat, Record, or_fallback, stored_as
 from orchestrator.runs.records.layout import DATA, UPLOADS
 from orchestrator.runs.records.offers import Candidate
-from orchestrator.runs.records.training_inputs import USUAL_SETUP, DataInfo, Derived, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 
 
-class HoldsRecipe(Record):
+class RecipeRecord(Record):
     """A record that holds a recipe, and that can still be read if a later version of orch added settings to it."""
 
     recipe: Recipe
@@ -56,7 +56,7 @@ def run_uid_at(created_at: float) -> str:
     return f"{round(created_at * 1e6):x}"
 
 
-class RunSpec(HoldsRecipe):
+class RunSpec(RecipeRecord):
     """The job, as fixed at launch. Only `resume` rewrites it. Its recipe's revisions are pinned."""
 
     job: Annotated[SerializeAsAny[Job], BeforeValidator(read_job)] = Field(
@@ -67,12 +67,12 @@ class RunSpec(HoldsRecipe):
     launched_by: str | None = None
     total_steps: int | None = None  # Only the built-in trainer's steps are known ahead.
     data: DataInfo | None = None
-    derived: tuple[Derived, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
-    setup: ModelSetup = USUAL_SETUP
+    derived: tuple[DerivedSetting, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
+    setup: ModelSetup = DEFAULT_SETUP
     uploads: dict[str, str] = {}  # This maps "model", "adapter", "eval" and "workdir" to prefixes in the store.
     model_digest: str | None = None  # This is set for a model folder that a local run reads in place.
     candidates: Annotated[tuple[Candidate, ...], stored_as("options")] = ()
-    optimize: Annotated[Literal["cost", "time"], or_else("cost")] = "cost"
+    optimize: Annotated[Literal["cost", "time"], or_fallback("cost")] = "cost"
     budget_usd: float | None = None  # This is None only where nothing costs money.
     deadline_at: float | None = None
     storage_usd_per_gb_month: float = 0.0

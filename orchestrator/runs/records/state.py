@@ -6,26 +6,26 @@ from pydantic import model_validator
 
 from orchestrator.messages.notices import Notice, NoticeKind
 from orchestrator.runs.records import migrations
-from orchestrator.runs.records.codec import Record, Value, or_else, stored_as
+from orchestrator.runs.records.codec import Record, Value, or_fallback, stored_as
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
-from orchestrator.runs.records.refusals import Refused
+from orchestrator.runs.records.refusals import RefusedLaunch
 from orchestrator.runs.records.spec import RunSpec
 
 _MIN_MARK_GAP_S = 300.0
 _MAX_MARKS = 16
 
 
-class Mark(NamedTuple):
+class ProgressMark(NamedTuple):
     """The step that an attempt had reached at some time. A series of marks shows how its speed has changed."""
 
     at: float
     step: int
 
 
-def with_mark(marks: tuple[Mark, ...], new: Mark) -> tuple[Mark, ...]:
+def add_progress_mark(marks: tuple[ProgressMark, ...], new: ProgressMark) -> tuple[ProgressMark, ...]:
     """Returns the marks with a new one added. Older marks are thinned out, but the first always stays."""
     if marks and (new.at - marks[-1].at < _MIN_MARK_GAP_S or new.step <= marks[-1].step):
         return marks
@@ -70,11 +70,11 @@ class Attempt(Value):
     ranks: int = 1
     started_at: float  # This is the time of the request, so the set-up comes after it.
     from_step: int = 0  # This is the expected step at the launch, until the worker reports the real one.
-    ended: Annotated[Ending | None, or_else("failed")] = None
+    ended: Annotated[Ending | None, or_fallback("failed")] = None
     ended_at: float | None = None
     message: str = ""
     heartbeat: Annotated[Heartbeat | None, stored_as("beat")] = None  # This is the latest one known.
-    marks: tuple[Mark, ...] = ()  # They begin after the warm-up steps.
+    marks: tuple[ProgressMark, ...] = ()  # They begin after the warm-up steps.
     # Its machine prepares while another trains. This stays True if the standby is never promoted.
     standby: Annotated[bool, stored_as("spare")] = False
     prepared_for: str | None = None  # For a standby, this is the digest of the run's spec at its launch.
@@ -112,7 +112,7 @@ class Attempt(Value):
     def with_heartbeat(self, heartbeat: Heartbeat) -> "Attempt":
         from_step, marks = self.from_step if heartbeat.from_step is None else heartbeat.from_step, self.marks
         if heartbeat.stepped_at and heartbeat.step - from_step >= WARM_UP_STEPS:
-            marks = with_mark(marks, Mark(heartbeat.stepped_at, heartbeat.step))
+            marks = add_progress_mark(marks, ProgressMark(heartbeat.stepped_at, heartbeat.step))
         return self.replace(heartbeat=heartbeat, from_step=from_step, marks=marks)
 
 
@@ -130,14 +130,14 @@ class Event(Record):
     seq: int = 0
     at: float = 0.0
     text: str = ""  # This is shown to the user. It is empty for an event that is not worth showing.
-    kind: Annotated[NoticeKind, or_else("info")] = "info"  # This says how the text is shown.
+    kind: Annotated[NoticeKind, or_fallback("info")] = "info"  # This says how the text is shown.
     state: State | None = None
     verdict: Verdict | None = None
     resumed: bool = False
     act: UserAction | None = None
     attempt: Attempt | None = None
     machine: Machine | None = None
-    refused: Refused | None = None
+    refused: RefusedLaunch | None = None
     withdrawn: str | None = None  # This is the id of an attempt to remove, because its machine was never created.
     checkpoint_step: int | None = None
     lost: int = 0  # If this is not 0, the event is a placeholder for this many events that cannot be read.
@@ -168,7 +168,7 @@ class RunState(Record):
     # These are the standbys that were given up, and the present one. A promoted standby moves to `attempts`.
     standbys: Annotated[tuple[Attempt, ...], stored_as("spares")] = ()
     machines: tuple[Machine, ...] = ()
-    refusals: tuple[Refused, ...] = ()
+    refusals: tuple[RefusedLaunch, ...] = ()
     acts: tuple[UserAction, ...] = ()  # The launch itself is not among these.
 
     @property

@@ -3,7 +3,7 @@
 from orchestrator.runs.records.codec import Record, Value
 
 
-class Derived(Value):
+class DerivedSetting(Value):
     """A setting that the recipe left unset, with the value that orch chose and the reason."""
 
     key: str
@@ -31,7 +31,7 @@ class DataInfo(Record):
     # This counts the rows left out of training because they are evaluation rows, or copies of them.
     removed: int = 0
     sampled_share: float = 1.0  # `data.sample_rows` kept this share of the sources' rows.
-    derived: tuple[Derived, ...] = ()
+    derived: tuple[DerivedSetting, ...] = ()
 
 
 class ModelSetup(Value):
@@ -55,4 +55,4 @@ class ModelSetup(Value):
     new_stops: tuple[int, ...] = ()  # An adapter's base model does not know these stop tokens.
 
 
-USUAL_SETUP = ModelSetup()
+DEFAULT_SETUP = ModelSetup()

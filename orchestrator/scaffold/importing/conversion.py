@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from orchestrator.data.formats import Row
+from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.files import hub
 from orchestrator.messages.errors import InputError, OrchError
-from orchestrator.models.config import BNB_4BIT, WIDENED_FORMATS, quantisation, read_settings
+from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, quantisation, read_settings
 from orchestrator.recipe.schema import DataSource
 
 # These keys say how, where or how fast to train, and not what is trained. orch's plan chooses such things.
@@ -115,7 +115,7 @@ class Conversion:
         if Path(model).is_dir():
             with suppress(OrchError):
                 saved_as = quantisation(read_settings(model, None) or {})
-        if saved_as not in (None, BNB_4BIT, *WIDENED_FORMATS):
+        if saved_as not in (None, BNB_4BIT, *DEQUANTISED_FORMATS):
             self.refuse(key, f"orch cannot train weights that are saved in {saved_as}. Name the original model.")
 
     def columns(self, where: str, **parts: str | None) -> dict[str, str | None]:
@@ -272,7 +272,7 @@ class Conversion:
         if any(source.get(part) != first.get(part) for first in self.sources[:1] for part in _LAYOUT_KEYS):
             self.left_out.append(f"{key}, whose subset or columns are not the trained data's")
             return
-        usual = "train" if hub.is_remote(source["path"]) else None
+        usual = "train" if hub.is_hub_id(source["path"]) else None
         self.set("data.eval_path", source["path"], key)
         self.set("data.eval_split", source.get("split", usual), "")
         if source.get("max_rows"):

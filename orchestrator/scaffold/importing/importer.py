@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from orchestrator.messages.errors import InputError
-from orchestrator.planning.amount import find_amount
+from orchestrator.planning.data_amount import find_data_amount
 from orchestrator.recipe import document
 from orchestrator.recipe.load import Tool, detect_other_tool, name_for, parse_recipe
 from orchestrator.recipe.schema import Recipe
@@ -17,7 +17,7 @@ from orchestrator.scaffold.files import check_does_not_exist, write_recipe
 from orchestrator.scaffold.importing import axolotl, llama_factory, skypilot
 from orchestrator.scaffold.importing.conversion import Conversion
 from orchestrator.scaffold.starter import location_for_recipe
-from orchestrator.text.cleaning import redacted
+from orchestrator.text.cleaning import redact_secrets
 from orchestrator.text.decoding import read_text
 
 _CONVERTERS = {"axolotl": axolotl.convert, "LLaMA-Factory": llama_factory.convert, "SkyPilot": skypilot.convert}
@@ -49,13 +49,19 @@ def import_recipe(path: Path, imported_file: Path, gpus: int | None = None) -> I
         _CONVERTERS[tool](conversion)
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(
-            f"{imported_file} has a value that {tool} would not take either: {redacted(repr(error)):.200}"
+            f"{imported_file} has a value that {tool} would not take either: {redact_secrets(repr(error)):.200}"
         ) from error
     if conversion.refusals:
-        lines = [f"A recipe would train something else than {imported_file} does:", *map(redacted, conversion.refusals)]
+        lines = [
+            f"A recipe would train something else than {imported_file} does:",
+            *map(redact_secrets, conversion.refusals),
+        ]
         raise InputError("\n  ".join(lines))
     conversion.account_for_the_rest()
-    conversion.notes, conversion.left_out = [*map(redacted, conversion.notes)], [*map(redacted, conversion.left_out)]
+    conversion.notes, conversion.left_out = (
+        [*map(redact_secrets, conversion.notes)],
+        [*map(redact_secrets, conversion.left_out)],
+    )
     _set_data_sources(conversion)
     if conversion.held_out_rows:
         _hold_out_a_share(conversion, *conversion.held_out_rows)
@@ -112,7 +118,7 @@ def _measure_source(conversion: Conversion, source: dict[str, Any], why: str) ->
         for key in ("data.eval_path", "data.eval_split", "train.early_stop"):
             alone.settings.pop(key, None)
         recipe: Recipe = parse_recipe(alone.to_yaml(""), f"the recipe made of {conversion.file}", Path(folder))
-        amount = find_amount(recipe)
+        amount = find_data_amount(recipe)
     if amount.info is None:
         raise InputError(f"{conversion.file} {why}, so orch must measure {source['path']}. {amount.note}")
     return amount.info

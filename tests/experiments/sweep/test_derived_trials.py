@@ -2,7 +2,12 @@
 
 import json
 
-from orchestrator.experiments.sweep.prepare import SweepRequest, as_begun, continued, prepare_sweep
+from orchestrator.experiments.sweep.prepare import (
+    SweepRequest,
+    prepare_sweep,
+    with_original_defaults,
+    with_requested_changes,
+)
 from orchestrator.experiments.sweep.promote import winning_recipe
 from orchestrator.experiments.sweep.records import Sweep
 from orchestrator.experiments.sweep.results import TrialResult
@@ -37,8 +42,8 @@ def test_a_sweep_from_before_defaults_were_derived_goes_on_with_the_former_ones(
     asked = request(tiny_model, tmp_path, 20)
     former = ["data.seq_len=2048", "data.pack=true", "train.batch_size=8", "lora.dropout=0.05", "lora.experts=false"]
     stored = Sweep(recipe=override(load_recipe(asked.path), former), local=True, trials=())
-    asked = as_begun(stored, asked)
-    assert continued(stored, asked).recipe == stored.recipe
+    asked = with_original_defaults(stored, asked)
+    assert with_requested_changes(stored, asked).recipe == stored.recipe
     winner = winning_recipe(asked, TrialResult("job-trial-2", {"train.learning_rate": "null"}, "succeeded"))
     assert (winner.batch_size, winner.train.epochs, winner.train.learning_rate, winner.lora.dropout) == (
         8,

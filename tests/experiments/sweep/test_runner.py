@@ -9,14 +9,14 @@ import pytest
 
 from orchestrator.cleanup.delete import delete_sweep
 from orchestrator.cli import sweep_view as command
-from orchestrator.experiments.sweep.prepare import SweepRequest, continued
+from orchestrator.experiments.sweep.prepare import SweepRequest, with_requested_changes
 from orchestrator.experiments.sweep.results import load_trials, unfinished_specs
 from orchestrator.experiments.sweep.runner import cancel_sweep, run_sweep
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.messages.errors import InputError
-from orchestrator.providers.base import Launched
+from orchestrator.providers.base import LaunchResult
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
@@ -50,7 +50,7 @@ class Threads:
         self.live.add(machine.name)
         self.launched, self.most = self.launched + 1, max(self.most, len(self.live))
         self.start(machine, job)
-        return Launched(time.time())
+        return LaunchResult(time.time())
 
     def start(self, machine, job):
         threading.Thread(target=self._train, args=(machine, job), daemon=True).start()
@@ -124,12 +124,14 @@ def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
     path = tmp_path / "work" / "job.yaml"
     run_sweep(
         store,
-        continued(sweep, SweepRequest(path, ["sweep.budget_usd=4.5"], options=LaunchOptions(provider="local"))),
+        with_requested_changes(
+            sweep, SweepRequest(path, ["sweep.budget_usd=4.5"], options=LaunchOptions(provider="local"))
+        ),
         provider=cloud,
     )
     assert [trial.state for trial in load_trials(store, "job")] == ["succeeded"] * 3 + ["deleted", "not_started"]
     with pytest.raises(InputError, match="other settings"):
-        continued(sweep, SweepRequest(path, ["env.OTHER=1"], options=LaunchOptions(provider="local")))
+        with_requested_changes(sweep, SweepRequest(path, ["env.OTHER=1"], options=LaunchOptions(provider="local")))
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_random_draws_are_seeded_distinct_in_range_and_of_the_keys_type(tiny_rec
 def test_a_trial_is_short_on_a_sample_and_under_the_12_hour_rule(tiny_recipe):
     long = ["train.steps=5000", "train.warmup_steps=500", "compute.market=on-demand", "limits.deadline=9h"]
     recipe = swept(tiny_recipe, "{lora.rank: [4]}", *long)
-    trial = override(recipe.without_limits(), space.shortening(recipe, recipe.sweep))
+    trial = override(recipe.without_limits(), space.trial_sets(recipe, recipe.sweep))
     assert (trial.train.steps, trial.train.warmup_steps, trial.train.eval_every_steps) == (100, 10, 25)
     assert (trial.data.sample_rows, trial.data.eval_fraction) == (10_000, 0.05)
     assert (trial.compute.market, trial.limits.deadline, trial.sweep) == ("auto", None, None)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from orchestrator.defaults.training import unsettled
+from orchestrator.defaults.training import without_derived_settings
 from orchestrator.experiments.sweep.prepare import SweepRequest
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.providers.registry import with_provider
@@ -48,7 +48,9 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
 
     promoted = load_spec(store, "tiny-best")
     assert (result["promoted"]["state"], result["promoted"]["step"], promoted.data.rows) == ("succeeded", 12, 64)
-    assert unsettled(promoted.recipe, promoted.derived) == with_provider(load_recipe(result["recipe"]), "local")
+    assert without_derived_settings(promoted.recipe, promoted.derived) == with_provider(
+        load_recipe(result["recipe"]), "local"
+    )
     assert (promoted.recipe.train.learning_rate, promoted.recipe.lora.rank) == (0.02, int(best["values"]["lora.rank"]))
     table = orch(*command).stdout
     assert f"Best: {best['run']}" in table and max(map(len, table.splitlines())) <= 80

@@ -27,13 +27,13 @@ def test_sizes_match_the_model_that_transformers_builds(name):
     import torch
 
     from tests.conformance.checkpoints import full_settings
-    from trainers.train.adapters import add_adapters
-    from trainers.train.base import Base
-    from trainers.train.model_parts import tower_test
+    from trainers.train.modeling.adapters import add_adapters
+    from trainers.train.modeling.base import Base
+    from trainers.train.modeling.parts import tower_predicate
 
     base = Base(full_settings(name))
     model, ours = base.skeleton(), read_architecture(base.settings, name)
-    is_frozen = tower_test(model)
+    is_frozen = tower_predicate(model)
     text_params = sum(weight.numel() for path, weight in model.named_parameters() if not is_frozen(path))
     assert ours.params - ours.tower_params == pytest.approx(text_params, rel=0.005)
     with torch.device("meta"):
@@ -43,7 +43,7 @@ def test_sizes_match_the_model_that_transformers_builds(name):
 
 
 def test_a_built_in_config_is_enough_to_build_the_model():
-    from trainers.train.base import Base
+    from trainers.train.modeling.base import Base
 
     for name in ("meta-llama/Llama-3.2-1B", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-0.6B"):
         config = builtin_config(name) | SHALLOW

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.defaults.training import settle
+from orchestrator.defaults.training import derive_settings
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning import planner
@@ -28,7 +28,7 @@ def _no_account(monkeypatch, tmp_path):
 
 def work_of(model, method):
     recipe = Recipe.model_validate({"name": "x", "method": method, "data": {"path": "none", "seq_len": 512}})
-    return workload(settle(recipe, None).recipe, read_architecture(builtin_config(model), model), None)
+    return workload(derive_settings(recipe, None).recipe, read_architecture(builtin_config(model), model), None)
 
 
 def test_a_4_bit_base_is_loaded_whole_on_each_gpu_even_under_zero3():

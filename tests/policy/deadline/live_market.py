@@ -11,10 +11,10 @@ from math import ceil, isnan
 
 import numpy as np
 
-from orchestrator.providers.base import Launched, LaunchError
+from orchestrator.providers.base import LaunchError, LaunchResult
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.schema import Recipe
-from orchestrator.replay.market import listed_prices, narrowed
+from orchestrator.replay.market import listed_prices, trace_for_case
 from orchestrator.runs.journal import Journal, read_events
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
@@ -57,7 +57,7 @@ class TracedCloud(Cloud):
         super().__init__(world, bucket, horizon_s=0)
         for windows in (self.deletes_fail, self.status_fails):
             windows.spans.clear()
-        self.trace, self.first_tick = narrowed(trace, case)
+        self.trace, self.first_tick = trace_for_case(trace, case)
         self.case, self.conditions, self.listed = case, conditions, listed_prices(self.trace)
         self.columns = {zone.name: column for column, zone in enumerate(self.trace.zones)}
         self.dry = [world.random.random() < conditions.droughts for _ in range(ceil(4 * case.deadline_h))]
@@ -103,7 +103,7 @@ class TracedCloud(Cloud):
             raise LaunchError("unknown", "It went during its set-up.", billed_from=billed_from)
         self.start(machine, job)
         self.world.spawn(self._set_speed(box))
-        return Launched(billed_from)
+        return LaunchResult(billed_from)
 
     def _tick(self):
         return self.first_tick + int((self.world.now() - START + 1e-3) / 3600 / self.trace.tick_h)

@@ -15,7 +15,7 @@ from tests.replay.markets import case_in, drawn, generated
 def where(trace, *args, **kwargs):
     result = replay(trace, case_in(trace, *args, **kwargs), choose)
     assert result.met_deadline
-    return [stay.zone if stay.spot else "on-demand" for stay in result.stays]
+    return [stay.zone if stay.spot else "on-demand" for stay in result.machines]
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_a_feasible_deadline_is_never_missed(kind):
         trace, case = generated(seed, kind)
         result = replay(trace, case, choose)
         assert result.met_deadline, f"seed {seed}"
-        worked_h = sum(max(0, stay.to_h - stay.working_from_h) for stay in result.stays)
+        worked_h = sum(max(0, stay.to_h - stay.working_from_h) for stay in result.machines)
         assert worked_h == pytest.approx(case.work_h), f"seed {seed}"
         if seed % 4 == 0:
             assert result.usd >= optimum_usd(trace, case) * (1 - 1e-6), f"seed {seed}"
@@ -76,25 +76,25 @@ def test_it_leaves_a_machine_whose_price_spikes():
 
 def test_it_learns_to_shun_a_zone_that_keeps_preempting():
     trace = drawn(0.25, a="33." * 60, b="4" * 180)
-    stays = replay(trace, case_in(trace, 40, 44, 0.2), choose).stays
+    stays = replay(trace, case_in(trace, 40, 44, 0.2), choose).machines
     assert all(stay.spot for stay in stays) and sum(s.to_h - s.from_h for s in stays if s.zone == "b") > 38
 
 
 @pytest.mark.parametrize("work_h", [0.05, 0.75, 5])
 def test_with_time_to_spare_it_still_takes_the_best_zone_at_once(work_h):
     trace = drawn(0.5, a="2" * 100, b="3" * 100)
-    (stay,) = replay(trace, case_in(trace, work_h, 50), choose).stays
+    (stay,) = replay(trace, case_in(trace, work_h, 50), choose).machines
     assert (stay.zone, stay.spot, stay.from_h) == ("a", True, 0)
 
 
 def test_a_machine_that_has_lasted_will_probably_last_and_old_news_fades():
     def life_h(beliefs):
-        return beliefs.outlooks(48, 0.1)[0].life_h
+        return beliefs.outlooks(48, 0.1)[0].lifetime_h
 
-    launched = Beliefs.prior(1).seeing(0, up=True)
+    launched = Beliefs.prior(1).observe(0, up=True)
     flaky = launched
     for _ in range(3):
-        flaky = flaky.after(0.2, held=0).seeing(0, up=False).after(0.2).seeing(0, up=True)
+        flaky = flaky.after(0.2, held=0).observe(0, up=False).after(0.2).observe(0, up=True)
     assert life_h(flaky) < life_h(flaky.after(5, held=0)) < life_h(launched) < life_h(launched.after(24, held=0))
     assert life_h(flaky.after(2000)) == pytest.approx(life_h(launched), rel=0.01)
     assert 0 < life_h(launched.after(5000, held=0)) <= 48

@@ -50,7 +50,7 @@ def test_slow_saves_and_dear_egress_limit_how_often():
 def test_it_moves_off_spot_before_unsaved_work_could_cost_the_deadline():
     assert advice(12, halfway(SPOT)).candidate == SPOT
     moved = advice(12, halfway(SPOT, saved_step=400))
-    assert moved.candidate == ON_DEMAND and "to meet the deadline" in moved.why and not moved.slipping
+    assert moved.candidate == ON_DEMAND and "to meet the deadline" in moved.why and not moved.miss_warning
 
 
 def test_a_slow_cold_start_that_was_measured_counts():
@@ -114,7 +114,7 @@ def test_a_faster_dearer_machine_is_used_only_when_the_deadline_needs_it():
 @pytest.mark.parametrize("left_h", [4, -1])
 def test_a_deadline_that_slips_is_announced_and_buys_no_dearer_machine(left_h):
     late = advice(left_h, halfway(ON_DEMAND), usable=[SPOT, ON_DEMAND, FAST])
-    assert late.candidate == ON_DEMAND and "will be missed" in late.slipping
+    assert late.candidate == ON_DEMAND and "will be missed" in late.miss_warning
     assert advice(left_h).candidate == ON_DEMAND
 
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan, prepare_launch
-from orchestrator.providers.base import Launched, LaunchError
+from orchestrator.providers.base import LaunchError, LaunchResult
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.load import load_recipe
@@ -47,7 +47,7 @@ class OneSpotMachine(LocalProvider):
             raise LaunchError("capacity", "None left.")
         self.spot_left = False
         self.start(machine, job)
-        return Launched(self.clock.now())
+        return LaunchResult(self.clock.now())
 
 
 def weights(store, run, attempt):

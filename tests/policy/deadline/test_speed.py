@@ -5,7 +5,7 @@ from math import sin
 import pytest
 
 from orchestrator.policy.deadline.speed import forecasts
-from orchestrator.runs.records.state import Mark, with_mark
+from orchestrator.runs.records.state import ProgressMark, add_progress_mark
 from tests.policy.cases import attempt, candidate, heartbeat, spec, state
 
 STEPS = 100_000
@@ -16,7 +16,7 @@ def after(hours, slowness=lambda hour: 1.0, asked=PLANNED):
     """The forecast once PLANNED has trained for so long, over the plan's hours."""
     marks, step = (), 0.0
     for minute in range(round(hours * 60) + 1):
-        marks = with_mark(marks, Mark(minute * 60.0, int(step)))
+        marks = add_progress_mark(marks, ProgressMark(minute * 60.0, int(step)))
         step += STEPS / (50 * 60) / slowness(minute / 60)
     events = [attempt(1, PLANNED, heartbeat=heartbeat(step=int(step), step_s=1.8), marks=marks)] if hours else []
     (found,) = forecasts(spec().replace(total_steps=STEPS), state(*events), [asked], 1 - step / STEPS)
@@ -60,5 +60,5 @@ def test_a_sudden_slowing_counts_within_the_hour():
 def test_marks_stay_few_and_keep_the_first_and_the_recent():
     marks = ()
     for minute in range(6000):
-        marks = with_mark(marks, Mark(minute * 60.0, minute))
+        marks = add_progress_mark(marks, ProgressMark(minute * 60.0, minute))
     assert len(marks) == 16 and marks[0] == (0, 0) and marks[-1].at - marks[-2].at <= 900

@@ -82,8 +82,8 @@ def launch(sky, name, error, *, spot=False, nodes=1, image=None, **changes):
             )
         except Exception as raised:
             traceback.print_exc(limit=100)  # SkyPilot sets a limit of 0.
-            said = failures.providers_words(raised, log.getvalue(), provision_log(machine.name))
-    sorted_ = failures.sort_launch_failure(offer, said)
+            said = failures.error_messages(raised, log.getvalue(), provision_log(machine.name))
+    sorted_ = failures.classify_launch_failure(offer, said)
     settings = reach.call_args.args[3].provider_config if reach.called else None
     node = reach.call_args.args[3].node_config if reach.called else {}
     return {"settings": settings, "node": node, "kind": sorted_.kind, "message": str(sorted_), "machine": machine}
@@ -111,7 +111,7 @@ def keys_read(sky, name):
 
 def lists_during_an_outage(machine, settings):
     try:
-        return listing.list_nodes(machine.replace(handle={"name": "ours", "settings": listing.locating(settings)}))
+        return listing.list_nodes(machine.replace(handle={"name": "ours", "settings": listing.location_json(settings)}))
     except ProviderError:
         return None
 
@@ -128,7 +128,7 @@ def verdict(sky, name):
     return {
         "refused": {what: each["message"] for what, each in tried.items() if each["settings"] is None},
         "sorted": {kind: [each["kind"], each["message"]] for kind, each in errors.items()},
-        "dropped": sorted(keys_read(sky, name) & settings.keys() - json.loads(listing.locating(settings)).keys()),
+        "dropped": sorted(keys_read(sky, name) & settings.keys() - json.loads(listing.location_json(settings)).keys()),
         "outage": lists_during_an_outage(tried["on-demand"]["machine"], settings),
         "sold_out": sold_out(sky, name) if name in (*STOCK_CATALOGS, "aws") else None,
         "image": tried["on-demand"]["node"].get("ImageId"),

@@ -38,7 +38,7 @@ def test_nebius_is_asked_with_the_service_accounts_key_even_if_a_token_lies_besi
 
 @pytest.mark.slow
 def test_gcps_first_check_has_time_to_enable_its_apis_and_prints_nothing(home, monkeypatch, capsys):
-    gcp, within = sdk.load().clouds.gcp, sdk.within
+    gcp, within = sdk.load().clouds.gcp, sdk.with_timeout
 
     def first_check(*_):
         exec('print("Enabling Compute Engine API...")', vars(gcp))  # As SkyPilot's check does.
@@ -49,7 +49,7 @@ def test_gcps_first_check_has_time_to_enable_its_apis_and_prints_nothing(home, m
 
     (home / ".config/gcloud").mkdir(parents=True)
     monkeypatch.setattr(gcp.GCP, "check_credentials", first_check)
-    monkeypatch.setattr(sdk, "within", after_two_minutes)
+    monkeypatch.setattr(sdk, "with_timeout", after_two_minutes)
     assert ready_providers(["gcp"]).ready == ["gcp"]
     assert capsys.readouterr().out == ""
 

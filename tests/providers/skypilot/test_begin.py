@@ -49,7 +49,7 @@ def test_a_job_begins_once_whoever_asks_and_never_from_a_broken_copy(tmp_path):
 def test_the_outbox_is_private_and_keeps_no_secret_for_long():
     workdir = outbox.fill("first", b"hush")
     assert not (workdir.stat().st_mode | (workdir / outbox.ARCHIVE).stat().st_mode) & 0o077
-    outbox.withdraw("first")
+    outbox.blank_archive("first")
     assert (workdir / outbox.ARCHIVE).read_bytes() == b""
 
     outbox.fill("second", b"hush")

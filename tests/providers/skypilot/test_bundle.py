@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from orchestrator.providers.packages import MACHINE_FILES, pinned
+from orchestrator.providers.packages import MACHINE_FILES, pinned_requirements
 from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
 from orchestrator.providers.skypilot.task import task_config
@@ -30,11 +30,11 @@ def test_values_stay_text_in_the_shell_and_secrets_are_in_one_private_file(tmp_p
 
 
 def test_every_dependency_of_a_worker_is_pinned():
-    requirements = pinned("train", "trackers", "fp8", "linear-attention")
+    requirements = pinned_requirements("train", "trackers", "fp8", "linear-attention")
     assert all("==" in line for line in requirements)
     assert {"torch", "deepspeed", "nvidia-ml-py", "wandb", "boto3"} <= {line.split("==")[0] for line in requirements}
     assert "flash-linear-attention==0.6.2" in requirements
-    assert not any(line.startswith(("torch=", "skypilot")) for line in pinned())
+    assert not any(line.startswith(("torch=", "skypilot")) for line in pinned_requirements())
 
 
 def has_pins(python, requirements):
@@ -43,7 +43,7 @@ def has_pins(python, requirements):
 
 @pytest.mark.parametrize(("extra", "found"), [("", True), ("pytest==0.1", False), ("not-installed==1", False)])
 def test_an_environment_is_reused_only_with_exactly_the_pinned_versions(tmp_path, extra, found):
-    (tmp_path / "requirements.txt").write_text("\n".join([*pinned(), extra]))
+    (tmp_path / "requirements.txt").write_text("\n".join([*pinned_requirements(), extra]))
     assert has_pins(sys.executable, tmp_path / "requirements.txt") == found
 
 

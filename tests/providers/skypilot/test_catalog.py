@@ -9,7 +9,7 @@ import pytest
 from orchestrator.messages.errors import InputError
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.availability import in_stock
-from orchestrator.providers.skypilot.catalog import list_offers, shortlist, supervisor_hosts
+from orchestrator.providers.skypilot.catalog import list_offers, shortlist, supervisor_machines
 
 HEADER = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,AvailabilityZone"
 AWS = [
@@ -74,7 +74,7 @@ def test_a_mistyped_provider_gets_a_suggestion():
 def test_a_supervisor_gets_the_cheapest_on_demand_machine_that_can_run_it(write):
     write("aws", AWS)
     write("lambda", ["gpu_1x_a10,A10,1,30,200,x,0.75,,us-east-1,"])
-    offers = shortlist(supervisor_hosts(["aws", "lambda"]))
+    offers = shortlist(supervisor_machines(["aws", "lambda"]))
     assert [offer.instance_type for offer in offers] == ["m6i.large", "gpu_1x_a10", "g6e.xlarge"]
 
 
@@ -82,7 +82,7 @@ def test_a_supervisor_falls_back_to_a_gpu_and_asks_lambda_only_for_what_it_has(w
     regions = [f"region-{number}" for number in range(9)]
     kinds = ("cpu_4x_general,,,4,16,,0.2", "gpu_1x_a10,A10,1,30,200,x,0.75")
     write("lambda", [f"{kind},,{region}," for kind in kinds for region in regions])
-    hosts = supervisor_hosts(["lambda"])
+    hosts = supervisor_machines(["lambda"])
     assert [offer.gpu for offer in shortlist(hosts)] == ["", "", "", "", "A10"]
 
     stock = {"gpu_1x_a10": {"regions_with_capacity_available": [{"name": "region-7"}]}}

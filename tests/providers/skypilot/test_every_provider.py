@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import uv
 
-from orchestrator.providers.packages import MACHINE_FILES, pinned, supervisor_ranges
+from orchestrator.providers.packages import MACHINE_FILES, pinned_requirements, supervisor_ranges
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS
 
 pytestmark = pytest.mark.slow
-OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.barred]
+OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason]
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +79,8 @@ def test_a_worker_resolves_to_its_pins_and_a_supervisor_keeps_them_where_it_can(
     def names(lines):
         return {line.lower().replace("_", "-").replace("backports.", "backports-") for line in lines}
 
-    assert names(pinned("train", "trackers")) <= resolve(pinned("train", "trackers"))
-    assert names(pinned()) <= resolve(supervisor_ranges(["aws", "lambda", "runpod", "verda"]))
+    assert names(pinned_requirements("train", "trackers")) <= resolve(pinned_requirements("train", "trackers"))
+    assert names(pinned_requirements()) <= resolve(supervisor_ranges(["aws", "lambda", "runpod", "verda"]))
     assert resolve(supervisor_ranges(["aws", "azure", "gcp", "nebius", "runpod"]))
 
 

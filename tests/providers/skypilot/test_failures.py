@@ -3,11 +3,15 @@
 import pytest
 
 from orchestrator.providers.base import LaunchError
-from orchestrator.providers.skypilot.failures import sort_boot_failure, sort_launch_failure, sort_setup_failure
+from orchestrator.providers.skypilot.failures import (
+    classify_boot_failure,
+    classify_launch_failure,
+    classify_setup_failure,
+)
 from orchestrator.providers.skypilot.inspection import check_reported
-from orchestrator.providers.skypilot.remote import SetUp
+from orchestrator.providers.skypilot.remote import SetupStatus
 from orchestrator.runs.records.offers import Offer
-from orchestrator.runs.records.refusals import Refused, Scope
+from orchestrator.runs.records.refusals import RefusedLaunch, Scope
 
 ASKED = Offer(
     provider="aws", region="us-east-1", zone="use1-az1", instance_type="g6e.4xlarge", gpu="L40S", spot=True, vcpus=16
@@ -55,8 +59,8 @@ GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a.
     ],
 )
 def test_the_providers_own_words_decide_and_are_shown(said, kind, also_out, fix):
-    error = sort_launch_failure(ASKED, [f"ClientError: {said}", GAVE_UP])
-    refused = Refused(offer=ASKED, kind=error.kind, at=0, scope=error.scope)
+    error = classify_launch_failure(ASKED, [f"ClientError: {said}", GAVE_UP])
+    refused = RefusedLaunch(offer=ASKED, kind=error.kind, at=0, scope=error.scope)
     assert (error.kind, error.unconfirmed) == (kind, False)
     assert [name for name, offer in OTHERS.items() if refused.rules_out(offer)] == also_out.split()
     assert said in str(error)
@@ -64,26 +68,26 @@ def test_the_providers_own_words_decide_and_are_shown(said, kind, also_out, fix)
 
 
 def test_skypilots_own_giving_up_is_not_taken_for_a_lack_of_capacity():
-    assert sort_launch_failure(ASKED, [GAVE_UP]).kind == "rejected"
+    assert classify_launch_failure(ASKED, [GAVE_UP]).kind == "rejected"
 
 
 @pytest.mark.parametrize("said", ["ReadTimeout: Read timed out.", "Error: Response cannot be parsed. Status code: 502"])
 def test_an_unanswered_create_may_yet_succeed(said):
-    error = sort_launch_failure(ASKED, [said, GAVE_UP])
+    error = classify_launch_failure(ASKED, [said, GAVE_UP])
     assert (error.kind, error.unconfirmed) == ("unknown", True)
 
 
 def test_a_failure_that_any_machine_would_repeat_is_not_blamed_on_the_host():
-    assert sort_boot_failure(["CommandError: ssh timed out"]).kind == "bad_host"
-    assert sort_boot_failure(["CommandError: docker pull me/x: manifest unknown"]).kind == "setup"
-    assert sort_setup_failure("No solution found when resolving dependencies").kind == "setup"
-    assert sort_setup_failure("Downloading torch (502.2MiB)\nFailed to build `deepspeed`").kind == "setup"
-    assert sort_setup_failure("HTTP status server error (502 Bad Gateway)").kind == "bad_host"
-    assert sort_setup_failure("error sending request for url: dns error").kind == "bad_host"
+    assert classify_boot_failure(["CommandError: ssh timed out"]).kind == "bad_host"
+    assert classify_boot_failure(["CommandError: docker pull me/x: manifest unknown"]).kind == "setup"
+    assert classify_setup_failure("No solution found when resolving dependencies").kind == "setup"
+    assert classify_setup_failure("Downloading torch (502.2MiB)\nFailed to build `deepspeed`").kind == "setup"
+    assert classify_setup_failure("HTTP status server error (502 Bad Gateway)").kind == "bad_host"
+    assert classify_setup_failure("error sending request for url: dns error").kind == "bad_host"
 
 
 @pytest.mark.parametrize(("proof", "scope"), [("OSError: RunPod answered 503", None), ("OSError: Denied.", Scope())])
 def test_only_a_watchdog_that_is_refused_rules_its_provider_out(proof, scope):
     with pytest.raises(LaunchError, match=proof) as raised:
-        check_reported(ASKED, SetUp("failed", proof=proof))
+        check_reported(ASKED, SetupStatus("failed", self_check=proof))
     assert raised.value.scope == scope

@@ -12,7 +12,7 @@ from orchestrator.providers.base import LaunchError
 from orchestrator.providers.skypilot import gcp_identity, identities
 from orchestrator.providers.skypilot.clouds import CLOUDS
 
-OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.barred]
+OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason]
 GCLOUD = """\
 import json, pathlib, sys
 log = pathlib.Path(__file__).with_name("calls")

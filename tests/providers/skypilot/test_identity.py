@@ -40,13 +40,13 @@ def azure(home, monkeypatch):
 def test_least_privilege_an_azure_worker_signs_in_as_itself_and_a_supervisor_stays_the_user(azure, home, before, after):
     if before:
         (home / "signed-in").write_text(before)
-    assert watchdog.why_blind("azure") is None
+    assert watchdog.self_check_problem("azure") is None
     assert (home / "signed-in").read_text() == after
 
 
 def test_least_privilege_an_azure_identity_without_a_role_fails_the_proof(azure, home):
     (home / "no-role").touch()
-    assert "No access was configured for the identity" in watchdog.why_blind("azure")
+    assert "No access was configured for the identity" in watchdog.self_check_problem("azure")
 
 
 @pytest.mark.parametrize(("allowed", "deleted"), [("abc", "abc"), ("b", "b"), ("", None)])

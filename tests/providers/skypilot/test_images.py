@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.providers.packages import MACHINE_FILES, pinned
+from orchestrator.providers.packages import MACHINE_FILES, pinned_requirements
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 DOCKERFILES = [CHECKOUT / "docker/cuda.Dockerfile", CHECKOUT / "docker/rocm.Dockerfile"]
@@ -39,6 +39,6 @@ def test_the_install_step_gives_an_environment_that_set_up_accepts(tmp_path, cle
     extras = re.search(r"/opt/orch-env ([\w,-]+) ", DOCKERFILES[0].read_text())[1]
     subprocess.run(["bash", source / "docker/install.sh", source, tmp_path / "env", extras], env=clean_env, check=True)
 
-    (tmp_path / "requirements.txt").write_text("\n".join(pinned("train", "trackers")))
+    (tmp_path / "requirements.txt").write_text("\n".join(pinned_requirements("train", "trackers")))
     check = [tmp_path / "env/bin/python", "-I", MACHINE_FILES / "has_pins.py", tmp_path / "requirements.txt"]
     assert subprocess.run(check).returncode == 0

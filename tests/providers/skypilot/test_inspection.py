@@ -24,4 +24,4 @@ def test_a_machine_that_is_not_what_was_ordered_rules_its_offer_out(listed, caus
     check_listed(OFFER, [Node("1", "c", True, gpu="NVIDIA L40S", gpu_count=1, usd_per_hour=0.99)])
     with pytest.raises(LaunchError) as raised:
         check_listed(OFFER, [Node("1", "c", True, **listed)])
-    assert cause in str(raised.value) and raised.value.kind == "mismatch" and raised.value.scope.holds(OFFER)
+    assert cause in str(raised.value) and raised.value.kind == "mismatch" and raised.value.scope.contains(OFFER)

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from orchestrator.providers.job_bundle import planned_execution
 from orchestrator.providers.packages import MACHINE_FILES
-from orchestrator.providers.shipping import planned_execution
 from orchestrator.providers.skypilot import failures
 from orchestrator.providers.skypilot.bundle import write_bundle
 from orchestrator.providers.skypilot.secrets import Secrets
@@ -92,7 +92,7 @@ def test_the_build_of_torch_suits_both_the_gpu_and_its_driver(host, capability, 
 def test_a_driver_that_no_build_suits_makes_a_bad_host_before_anything_is_installed(host, capability, driver):
     done = host.with_gpus(capability, driver).install()
     assert done.returncode
-    assert failures.sort_setup_failure(done.stderr).kind == "bad_host"
+    assert failures.classify_setup_failure(done.stderr).kind == "bad_host"
     assert not (host.home / "calls").exists()
 
 
@@ -168,8 +168,8 @@ class TestWhatAJobAsksFor:
     @pytest.mark.slow
     def test_the_trainer_imports_nothing_that_it_leaves_out(self, asked):
         left_out = asked(command="true") - asked(ExecutionConfig())
-        assert left_out == {"beautifulsoup4", "deepspeed", "matplotlib", "openpyxl", "pyarrow"}
-        hide = f"import sys; sys.modules |= dict.fromkeys({[*left_out, 'bs4']})"
+        assert left_out == {"ftfy", "deepspeed", "matplotlib", "openpyxl", "pyarrow"}
+        hide = f"import sys; sys.modules |= dict.fromkeys({left_out})"
         subprocess.run(
             [sys.executable, "-c", f"{hide}; import trainers.worker.__main__, trainers.train.loop"], check=True
         )

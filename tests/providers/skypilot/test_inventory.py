@@ -222,5 +222,5 @@ def test_a_provider_that_cannot_be_searched_is_named(search, provider):
 
 
 def test_every_provider_that_is_rented_from_is_searched_or_said_not_to_be():
-    offered = {name for name, cloud in CLOUDS.items() if not cloud.terms.barred}
+    offered = {name for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason}
     assert {name for name in offered if not inventory.can_list(name)} == set(inventory.NOT_LISTABLE)

@@ -12,7 +12,7 @@ import pytest
 from botocore.validate import validate_parameters
 
 from orchestrator.pricing import disks
-from orchestrator.providers.skypilot import cluster_edits, ordering, sdk
+from orchestrator.providers.skypilot import cluster_edits, machine_options, sdk
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
 from tests.providers.skypilot.providers import PROVIDERS
@@ -63,28 +63,28 @@ def test_the_tables_of_fast_networks_agree_with_skypilots():
     aws, gcp, nebius = map(
         importlib.import_module, ("sky.clouds.aws", "sky.provision.gcp.constants", "sky.provision.nebius.constants")
     )
-    assert all(map(aws._is_efa_instance_type, ordering._AWS_GBIT_S))
-    assert ordering._GCP_GBIT_S.keys() == set(gcp.GPU_DIRECT_TCPX_INSTANCE_TYPES)
-    assert nebius.INFINIBAND_FABRIC_MAPPING.keys() == ordering._NEBIUS_FABRICS
+    assert all(map(aws._is_efa_instance_type, machine_options._AWS_GBIT_S))
+    assert machine_options._GCP_GBIT_S.keys() == set(gcp.GPU_DIRECT_TCPX_INSTANCE_TYPES)
+    assert nebius.INFINIBAND_FABRIC_MAPPING.keys() == machine_options._NEBIUS_FABRICS
 
 
 def test_each_spot_node_at_aws_is_capped_a_quarter_above_its_price(ordered):
     machine = Machine(name="m", offer=Offer(**OFFERS["aws spot"]), requested_at=0)
     config = {"available_node_types": {"head": {"node_config": ordered["aws spot"]["node"]}}}
     edited = cluster_edits.apply(
-        config, {"cluster": "m", "key_paths": [], "node_config": ordering.node_config(machine)}
+        config, {"cluster": "m", "key_paths": [], "node_config": machine_options.node_config(machine)}
     )
     market = edited["available_node_types"]["head"]["node_config"]["InstanceMarketOptions"]
     assert (market["MarketType"], float(market["SpotOptions"]["MaxPrice"])) == ("spot", 0.5)
     create = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances")
     validate_parameters({"MinCount": 2, "MaxCount": 2, "InstanceMarketOptions": market}, create.input_shape)
-    assert ordering.node_config(machine.replace(offer=Offer(**OFFERS["aws"]))) == {}
+    assert machine_options.node_config(machine.replace(offer=Offer(**OFFERS["aws"]))) == {}
 
 
 @pytest.mark.parametrize(("kind", "nodes", "newer"), [("p6-b200", 2, True), ("p6-b200", 1, False), ("p5", 2, False)])
 def test_only_blackwell_clusters_replace_skypilots_image(kind, nodes, newer):
     machine = Machine(name="m", offer=Offer(**offer("aws", f"{kind}.48xlarge", nodes=nodes)), requested_at=0)
-    assert ("ImageId" in ordering.node_config(machine)) == newer
+    assert ("ImageId" in machine_options.node_config(machine)) == newer
 
 
 def test_the_disk_that_is_priced_is_the_one_that_skypilot_orders(ordered):

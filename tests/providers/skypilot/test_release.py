@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from orchestrator.providers.base import LaunchError, LeftBehind
-from orchestrator.providers.skypilot import launching, listing, sdk
+from orchestrator.providers.base import CleanupIncomplete, LaunchError
+from orchestrator.providers.skypilot import listing, machine_launch, sdk
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import Scope
@@ -48,7 +48,7 @@ def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, 
     provision = Mock(query_instances=Mock(return_value={}), terminate_instances=Mock(side_effect=OSError("Locked.")))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
     monkeypatch.setattr("orchestrator.providers.skypilot.provider._TIDY_WAIT_S", 0)
-    with pytest.raises(LeftBehind, match="Locked"):
+    with pytest.raises(CleanupIncomplete, match="Locked"):
         SkyPilotProvider().release(machine.replace(offer=Offer(provider="azure"), handle=HANDLE))
 
 
@@ -61,8 +61,8 @@ def test_a_stored_run_rents_nothing_more_at_a_provider_that_is_left_out(machine,
 def test_nothing_is_created_where_nothing_can_be_listed(machine, make_job, monkeypatch):
     monkeypatch.setitem(sys.modules, "sky.provision", Mock(query_instances=Mock(side_effect=OSError("AuthFailure"))))
     monkeypatch.setattr(listing, "provision_log", lambda _: "")
-    monkeypatch.setattr(launching.task, "prepare_server", lambda _: None)
-    monkeypatch.setattr(launching.task, "submit_launch", pytest.fail)
+    monkeypatch.setattr(machine_launch.task, "prepare_server", lambda _: None)
+    monkeypatch.setattr(machine_launch.task, "submit_launch", pytest.fail)
     with pytest.raises(LaunchError, match="AuthFailure") as raised:
         SkyPilotProvider().launch(machine.replace(offer=Offer(provider="oci", region="far"), handle=HANDLE), make_job())
     assert (raised.value.scope, raised.value.never_asked, raised.value.unconfirmed) == (

@@ -38,7 +38,7 @@ def rent(runpod, instance_type="1x_L40S_SECURE", cluster=CLUSTER, **settings):
 def refusal(runpod, *arguments):
     with pytest.raises(Exception, match="RunPod") as raised:
         rent(runpod, *arguments)
-    return failures.sort_launch_failure(Offer(provider="runpod"), [f"{raised.typename}: {raised.value}"])
+    return failures.classify_launch_failure(Offer(provider="runpod"), [f"{raised.typename}: {raised.value}"])
 
 
 def test_the_key_is_checked_without_graphql(runpod, monkeypatch):
@@ -141,7 +141,7 @@ def test_least_privilege_a_pod_deletes_itself_with_its_own_key(runpod, home, mon
     else:
         (home / "environ").write_text("".join(f"{name}={value}\0" for name, value in ours.host.settings.items()))
         monkeypatch.setattr("orchestrator.providers.bootstrap.identity.FIRST_PROCESS_ENV", home / "environ")
-    assert watchdog.why_blind("runpod") is None
+    assert watchdog.self_check_problem("runpod") is None
     api, cluster = watchdog.own_machine("runpod")
     api.delete(cluster)
     assert runpod.listed() == [sibling]

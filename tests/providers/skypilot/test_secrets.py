@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.messages.errors import InputError
-from orchestrator.providers.skypilot.secrets import for_supervisor, what_is_sent
+from orchestrator.providers.skypilot.secrets import describe_secrets, for_supervisor
 from orchestrator.storage.open import open_store
 from tests import s3
 
@@ -13,7 +13,7 @@ BUCKET = {"ORCH_STORE_ACCESS_KEY_ID", "ORCH_STORE_SECRET_ACCESS_KEY", "ORCH_STOR
 @pytest.fixture
 def bucket(s3_url, monkeypatch):
     s3.set_key_aside(monkeypatch)
-    monkeypatch.setattr("orchestrator.providers.skypilot.identities.configured", lambda provider: None)
+    monkeypatch.setattr("orchestrator.providers.skypilot.identities.configured_identity", lambda provider: None)
     for name in ("HF_TOKEN", "WANDB_API_KEY", "MINE"):
         monkeypatch.setenv(name, f"value-of-{name}")
     monkeypatch.setenv("HOOK", "http://127.0.0.1:1/value-of-HOOK")
@@ -30,9 +30,9 @@ def at(spec, *providers):
 def test_least_privilege_a_supervisor_gets_what_the_run_needs_and_the_plan_names_it(bucket, make_job):
     spec = at(make_job(command="true", secrets=["MINE"], notify={"webhook": "HOOK"}).spec, "runpod", "lambda")
     assert set(for_supervisor(spec, bucket).env) == BUCKET | {"MINE", "HOOK"}
-    *to_workers, to_supervisor = what_is_sent(spec, bucket, detach=True)
+    *to_workers, to_supervisor = describe_secrets(spec, bucket, detach=True)
     assert "MINE" in str(to_workers) and "HOOK" not in str(to_workers)
-    assert to_supervisor.endswith("set aside for the bucket; your keys for lambda, runpod; MINE, HOOK.")
+    assert to_supervisor.endswith("dedicated key for the bucket; your keys for lambda, runpod; MINE, HOOK.")
     assert "value-of" not in str([to_workers, to_supervisor])
 
 
@@ -46,9 +46,9 @@ def test_least_privilege_a_supervisor_gets_what_the_run_needs_and_the_plan_names
     ],
 )
 def test_least_privilege_the_plan_says_what_each_machine_can_do(bucket, make_job, provider, said):
-    assert said in what_is_sent(at(make_job(command="true").spec, provider), bucket)[-1]
+    assert said in describe_secrets(at(make_job(command="true").spec, provider), bucket)[-1]
 
 
 def test_a_named_secret_that_is_not_set_is_refused(bucket, make_job):
     with pytest.raises(InputError, match="export ABSENT="):
-        what_is_sent(make_job(secrets=["ABSENT"]).spec, bucket)
+        describe_secrets(make_job(secrets=["ABSENT"]).spec, bucket)

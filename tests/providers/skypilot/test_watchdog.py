@@ -13,17 +13,17 @@ from unittest.mock import Mock
 import pytest
 
 from orchestrator.providers.bootstrap import watchdog
-from orchestrator.providers.bootstrap.watchdog import Sight, reason_to_delete, watch
+from orchestrator.providers.bootstrap.watchdog import Observation, reason_to_delete, watch
 
 
 @pytest.mark.parametrize(
     ("sight", "reason"),
     [
-        (Sight(left_s=math.inf, ended_s=None, silent_s=1799), None),
-        (Sight(left_s=600, ended_s=119, silent_s=119), None),
-        (Sight(left_s=2, ended_s=None, silent_s=0), "its allowance has ended"),
-        (Sight(left_s=600, ended_s=120, silent_s=120), "its job has ended"),
-        (Sight(left_s=600, ended_s=None, silent_s=1800), "its job shows no sign of life"),
+        (Observation(left_s=math.inf, ended_s=None, silent_s=1799), None),
+        (Observation(left_s=600, ended_s=119, silent_s=119), None),
+        (Observation(left_s=2, ended_s=None, silent_s=0), "its allowance has ended"),
+        (Observation(left_s=600, ended_s=120, silent_s=120), "its job has ended"),
+        (Observation(left_s=600, ended_s=None, silent_s=1800), "its job shows no sign of life"),
     ],
 )
 def test_reasons(sight, reason):
@@ -70,10 +70,10 @@ def test_a_failed_set_up_is_given_time_to_be_read(tmp_path, monkeypatch):
 )
 def test_the_proof_outwaits_a_slow_listing_and_otherwise_names_the_cause(tmp_path, monkeypatch, answers, proof):
     arm(tmp_path, os.getpid())
-    monkeypatch.setattr(watchdog, "PROOF_WAIT_S", 0)
+    monkeypatch.setattr(watchdog, "SELF_CHECK_WAIT_S", 0)
     monkeypatch.setattr(watchdog, "own_machine", lambda _: (api, "ours"))
     api = Mock(nodes=Mock(side_effect=answers))
-    watchdog.prove(tmp_path)
+    watchdog.run_self_check(tmp_path)
     assert (tmp_path / "proof").read_text() == f"{proof}\n"
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.base import StoreFull
 from orchestrator.storage.folder import FolderStore
-from trainers.checkpoint import pace, spans
+from trainers.checkpoint import spans, timing
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import Piece, State
 
@@ -67,7 +67,7 @@ def save(folder, attempt):
 
 def troubled(folder, attempt):
     """Only the last rank's store hangs, and then fails."""
-    pace._CREDIT_S = pace._QUICK_S = 0.0
+    timing._CREDIT_S = timing._QUICK_S = 0.0
     store, gate = FolderStore(folder), threading.Event()
 
     def hang_and_fail(key, data):

@@ -10,7 +10,7 @@ from tests.checkpoints.saves import FIRST, SECOND
 from tests.policy.cases import candidate
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import compression, spans, writer
-from trainers.checkpoint.compression import Gauge, Rates, egress_s_per_gb, repays
+from trainers.checkpoint.compression import CompressionPolicy, Rates, compression_pays, egress_s_per_gb
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.reader import Reader
 
@@ -32,11 +32,11 @@ ONE_CORE, SEVEN_CORES = 2.8, 0.4
 )
 def test_it_compresses_if_the_link_hides_it_or_egress_pays_for_it(link, encoding, usd_per_gb, usd_per_hour, expected):
     machine = candidate(price=usd_per_hour, upload_usd_per_gb=usd_per_gb)
-    assert repays(Rates(link, encoding, saved_share=1 / 6), egress_s_per_gb(machine)) is expected
+    assert compression_pays(Rates(link, encoding, saved_share=1 / 6), egress_s_per_gb(machine)) is expected
 
 
 def test_dear_egress_does_not_pay_for_state_that_will_not_shrink():
-    assert not repays(Rates(GBIT_25, ONE_CORE, saved_share=0.0), egress_s_per_gb=1000.0)
+    assert not compression_pays(Rates(GBIT_25, ONE_CORE, saved_share=0.0), egress_s_per_gb=1000.0)
 
 
 @pytest.fixture
@@ -51,21 +51,21 @@ def send(gauge, clock, s_per_gb, files, at_once=1):
     for _ in range(files // at_once):
         with ExitStack() as uploads:
             for _ in range(at_once):
-                uploads.enter_context(gauge.sending(10**7))
+                uploads.enter_context(gauge.timing_upload(10**7))
             clock.now += s_per_gb * at_once / 100
         clock.now += 60  # An idle link is not a slow one.
 
 
 @pytest.mark.parametrize("at_once", [1, 8])
 def test_the_gauge_follows_the_link_however_many_uploads_share_it(clock, at_once):
-    gauge = Gauge(egress_s_per_gb=0.0, encoders=1)
-    gauge.encoded(10**9, 8 * 10**8, ONE_CORE)
+    gauge = CompressionPolicy(egress_s_per_gb=0.0, encoders=1)
+    gauge.record_encoding(10**9, 8 * 10**8, ONE_CORE)
     send(gauge, clock, 2.0, 8, at_once)
-    assert gauge.compresses(), "too little has been sent to tell"
+    assert gauge.should_compress(), "too little has been sent to tell"
     send(gauge, clock, 2.0, 8, at_once)
-    assert not gauge.compresses()
+    assert not gauge.should_compress()
     send(gauge, clock, GBIT_1, 16, at_once)
-    assert gauge.compresses()
+    assert gauge.should_compress()
 
 
 @pytest.mark.parametrize(

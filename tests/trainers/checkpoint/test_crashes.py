@@ -13,10 +13,10 @@ from contextlib import contextmanager
 import pytest
 from botocore.exceptions import ClientError
 
-from orchestrator.checkpoints.catalog import list_checkpoints, survey
-from orchestrator.checkpoints.cleanup import leftovers, remove
+from orchestrator.checkpoints.catalog import inspect_checkpoints, list_checkpoints
+from orchestrator.checkpoints.cleanup import find_uncommitted_data, remove_uncommitted_data
 from orchestrator.checkpoints.integrity import verify
-from orchestrator.checkpoints.manifest import MANIFEST, Place
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder import FolderStore
 from orchestrator.storage.open import open_store
@@ -88,7 +88,7 @@ class WorkersView(Store):
         self._before()
         self._store.put(key, data)
         if key.endswith(MANIFEST):
-            self._commits.append(Place.of(key))
+            self._commits.append(CheckpointLocation.of(key))
 
     def put_file(self, key, path):
         self.put(key, path.read_bytes())
@@ -126,7 +126,7 @@ def restore_exactly(engine, at_least):
     state = state_at(THIRD, 0)
     manifest = engine.restore(state).manifest
     assert bits(state) == bits(state_at(manifest.attempt, manifest.step))
-    assert Place.of(manifest.key(MANIFEST)) >= at_least
+    assert CheckpointLocation.of(manifest.key(MANIFEST)) >= at_least
     return manifest.step
 
 
@@ -173,21 +173,23 @@ def crash_at_every_operation(new_store, seed, keep, saves, thorough):
             return
         third = engine_of(store, THIRD, keep)
         step = restore_exactly(third, at_least=max(commits))
-        found = survey(store, RUN)
+        found = inspect_checkpoints(store, RUN)
         assert [each.problem for each in found] == [None] * len(found), (seed, crash_at)
-        assert {place.step for place in commits if place.step % MILESTONES == 0} <= {each.place.step for each in found}
-        assert len({each.place.step for each in found}) >= min(keep, len({place.step for place in commits}))
+        assert {place.step for place in commits if place.step % MILESTONES == 0} <= {
+            each.location.step for each in found
+        }
+        assert len({each.location.step for each in found}) >= min(keep, len({place.step for place in commits}))
         if thorough:
             third.save_durably(step + 1, state_at(THIRD, step + 1), 0)
             check_nothing_is_left_over(store, keep)
 
 
 def check_nothing_is_left_over(store, keep):
-    remove(store, leftovers(store, RUN, [FIRST, SECOND]))
+    remove_uncommitted_data(store, find_uncommitted_data(store, RUN, [FIRST, SECOND]))
     manifests = list_checkpoints(store, RUN)
     assert [verify(store, manifest) for manifest in manifests] == [None] * len(manifests)
     assert all(manifest.step % MILESTONES == 0 for manifest in manifests[:-keep])
-    places = {Place.of(entry.key) for entry in store.list("")} - {None}
+    places = {CheckpointLocation.of(entry.key) for entry in store.list("")} - {None}
     assert sorted(place.path for place in places) == sorted(manifest.path for manifest in manifests)
 
 

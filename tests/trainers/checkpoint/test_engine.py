@@ -21,7 +21,7 @@ from orchestrator.storage.folder import FolderStore
 from tests.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
 from trainers.checkpoint import snapshot, spans
-from trainers.checkpoint.buffer import Buffer
+from trainers.checkpoint.buffer import HostBuffer
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.checkpoint.snapshot import Snapshot
@@ -178,7 +178,7 @@ def test_the_copying_threads_take_their_rank_s_gpu_before_they_touch_one(monkeyp
         torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: calls.append("pin") or 1)
     )
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: calls.append("copy"))
-    Buffer(100).reserve(10, third)
+    HostBuffer(100).reserve(10, third)
     span = SimpleNamespace(as_bytes=lambda: SimpleNamespace(is_cpu=False, device=third))
     Snapshot(State([]))._copy(span, np.empty(4, np.uint8))
     assert calls == [third, "pin", third, "stream", "copy"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.checkpoints.manifest import Place
+from orchestrator.checkpoints.manifest import CheckpointLocation
 from orchestrator.checkpoints.retention import Retention
 from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.recipe.schema import Recipe
@@ -13,7 +13,7 @@ from orchestrator.storage.folder import FolderStore
 from tests.checkpoints.saves import FIRST, RUN, SECOND, held, largest, lose, save
 from tests.trainers.checkpoint.states import state_of
 from trainers.checkpoint.engine import Checkpointer
-from trainers.runtime.uploader import Staged, Uploader
+from trainers.runtime.uploader import StagedSave, Uploader
 
 
 class Counting(FolderStore):
@@ -41,7 +41,7 @@ def by_uploader(store, folder, every):
     def commit(step):
         (staged := folder / f"staged-{step}").mkdir()
         (staged / "state").write_text(str(step))
-        uploader.add(Staged(step, staged, lambda *_: None))
+        uploader.add(StagedSave(step, staged, lambda *_: None))
         uploader.finish(0)
 
     return commit
@@ -77,7 +77,7 @@ def test_remembering_keeps_what_a_whole_listing_keeps(tmp_path_factory, history)
         for stride, fate in [*history, (1, "good")]:
             step += stride
             if fate == "abandoned":
-                retention.begin(place := Place.new(RUN, SECOND, step))
+                retention.begin(place := CheckpointLocation.new(RUN, SECOND, step))
                 store.put(place.prefix + "data", b"1")
                 continue
             manifest = save(store, SECOND, step, keep=2, keep_every_steps=3, retention=retention if remember else None)

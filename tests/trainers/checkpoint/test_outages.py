@@ -11,9 +11,9 @@ from tests.checkpoints.saves import FIRST, SECOND
 from tests.storage.proxy import proxied, refusal
 from tests.support import wait_until
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
-from trainers.checkpoint import pace
+from trainers.checkpoint import timing
 from trainers.checkpoint.engine import Checkpointer
-from trainers.checkpoint.pace import SavePace
+from trainers.checkpoint.timing import SaveTiming
 
 
 class Troubled(MemoryStore):
@@ -27,7 +27,7 @@ class Troubled(MemoryStore):
 
 @pytest.fixture
 def brisk(monkeypatch):
-    monkeypatch.setattr(pace, "_MAX_BACKOFF_S", 0.01)
+    monkeypatch.setattr(timing, "_MAX_BACKOFF_S", 0.01)
 
 
 def steps(store):
@@ -35,8 +35,8 @@ def steps(store):
 
 
 def test_saves_are_skipped_while_one_hangs_and_made_up_for_afterwards(monkeypatch):
-    monkeypatch.setattr(pace, "_CREDIT_S", 0.0)
-    monkeypatch.setattr(pace, "_QUICK_S", 0.0)
+    monkeypatch.setattr(timing, "_CREDIT_S", 0.0)
+    monkeypatch.setattr(timing, "_QUICK_S", 0.0)
     store, gate, warnings = Troubled(), threading.Event(), []
     store.before_put = lambda key: gate.wait(120)
     engine = Checkpointer(store, RUN, FIRST, keep=9, on_warning=warnings.append)
@@ -55,8 +55,8 @@ def test_saves_are_skipped_while_one_hangs_and_made_up_for_afterwards(monkeypatc
 
 
 def test_a_milestone_is_not_skipped(monkeypatch):
-    monkeypatch.setattr(pace, "_CREDIT_S", 0.0)
-    monkeypatch.setattr(pace, "_QUICK_S", 0.0)
+    monkeypatch.setattr(timing, "_CREDIT_S", 0.0)
+    monkeypatch.setattr(timing, "_QUICK_S", 0.0)
     store, gate = Troubled(), threading.Event()
     store.before_put = lambda key: gate.wait(120)
     engine = Checkpointer(store, RUN, FIRST, keep=9, keep_every_steps=2)
@@ -68,7 +68,7 @@ def test_a_milestone_is_not_skipped(monkeypatch):
 
 @pytest.mark.parametrize("limit", [0, None])
 def test_an_outage_of_the_bucket_costs_a_save_and_nothing_else(s3_url, monkeypatch, brisk, limit):
-    monkeypatch.setattr("trainers.checkpoint.writer._LIVE_PATIENCE_S", 0.1)
+    monkeypatch.setattr("trainers.checkpoint.writer._LIVE_RETRY_TIMEOUT_S", 0.1)
     with proxied(monkeypatch) as proxy:
         store, warnings = open_store(s3_url), []
         saved(store, FIRST, 1)
@@ -133,18 +133,18 @@ def test_bytes_spoilt_on_the_way_are_read_again(s3_url, monkeypatch):
 @pytest.mark.parametrize("save_s", [0.5, 3.0, 12.0, 600.0])
 def test_training_gives_a_slow_store_a_small_share_of_its_time(save_s):
     """A save is due after every step of two seconds, for an hour."""
-    clock, now, lands_at, waited_s, commits = SavePace(), 0.0, None, 0.0, 0
+    clock, now, lands_at, waited_s, commits = SaveTiming(), 0.0, None, 0.0, 0
     while now < 3600:
         now += 2
         if lands_at and lands_at > now:
             until = min(lands_at, now + clock.wait_s(now))
-            clock.waited(now, until)
+            clock.record_wait(now, until)
             waited_s, now = waited_s + until - now, until
         if lands_at and lands_at <= now:
-            clock.committed(lands_at)
+            clock.record_commit(lands_at)
             lands_at, commits = None, commits + 1
         if lands_at is None:
-            clock.started(now)
+            clock.record_start(now)
             lands_at = now + save_s
     assert waited_s <= 15 + 0.05 * now
     assert commits >= 3600 // (save_s + 2) - 1

@@ -22,9 +22,9 @@ from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, unev
 from trainers.export import check
 from trainers.export import folder as export_folder
 from trainers.export.folder import write_checked
-from trainers.train.attention import Spans
-from trainers.train.model import stored_buffers
-from trainers.train.stored import StoredWeights
+from trainers.train.kernels.attention import Spans
+from trainers.train.modeling.build import stored_buffers
+from trainers.train.modeling.stored_weights import StoredWeights
 
 TOKENS = torch.arange(2, 42)[None]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -95,7 +95,7 @@ def test_a_whole_model_keeps_the_bases_names_tower_processor_and_generation_sett
 @pytest.mark.parametrize("name", ["qwen3_5", "llama4", "gemma3"])
 def test_an_adapter_of_the_first_release_is_moved_to_the_bases_own_class(name, tmp_path):
     model, recipe = write_checkpoint(name, tmp_path / "model"), recipe_for("lora")
-    old = base_in(model, setup=ModelSetup(first_release=True), sets_towers_apart=False)
+    old = base_in(model, setup=ModelSetup(first_release=True), freezes_towers=False)
     weights, expected = trained(old, recipe)
     # As that release named them: Gemma's with a tower, and the others' without the text model's place.
     assert any("vision" in key for key in weights) if name == "gemma3" else "language_model" not in str([*weights])

@@ -17,7 +17,7 @@ from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.open import open_store
 from tests.support import orch_json
-from trainers.integrations import trees
+from trainers.integrations import state_json
 
 
 class Crash(Exception):
@@ -144,7 +144,9 @@ def test_a_users_own_trainers_folder_is_named_as_the_obstacle(tmp_path):
 def test_state_keeps_its_types_without_pickle():
     value = {1: (2, [None, -np.inf]), "c": Counter([5, 5]), (0, "k"): {b"\xff", range(3)}, "n": np.float32(0.1)}
     tensors = [torch.tensor(1.5, dtype=torch.bfloat16), torch.empty(0, 2), torch.eye(3, dtype=torch.bool).T]
-    back, back_tensors = trees.from_json(trees.to_json([value, tensors], "state", trees.inline), trees.from_inline)
+    back, back_tensors = state_json.from_json(
+        state_json.to_json([value, tensors], "state", state_json.to_inline), state_json.from_inline
+    )
     assert back == value and [type(each) for each in back.values()] == [type(each) for each in value.values()]
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(tensors, back_tensors, strict=True))
 

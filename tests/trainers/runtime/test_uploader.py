@@ -7,7 +7,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import StoreDenied
 from orchestrator.storage.folder import FolderStore
 from trainers.runtime import uploader
-from trainers.runtime.uploader import Staged, Uploader
+from trainers.runtime.uploader import StagedSave, Uploader
 
 
 class Denying(FolderStore):
@@ -30,7 +30,7 @@ def rig(tmp_path, monkeypatch):
         (folder := tmp_path / f"staged-{step}").mkdir()
         for name in files:
             (folder / name).write_text(str(step))
-        saves.add(Staged(step, folder, lambda *_: None))
+        saves.add(StagedSave(step, folder, lambda *_: None))
 
     return store, saves, add
 

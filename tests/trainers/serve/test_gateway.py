@@ -53,7 +53,7 @@ async def until(condition):
     ],
 )
 def test_least_privilege_only_a_whole_request_with_the_key_is_use(run, monkeypatch, sent, status):
-    monkeypatch.setattr(gateway, "CLIENT_LIMIT_S", 0.3)
+    monkeypatch.setattr(gateway, "CLIENT_TIMEOUT_S", 0.3)
 
     async def check(door, reader, writer, received):
         clock = asyncio.get_running_loop().time
@@ -75,7 +75,7 @@ def test_least_privilege_a_request_cannot_ride_on_an_authorised_one(run):
 
 @pytest.mark.parametrize("hangs_up", [True, False])
 def test_a_request_is_use_until_its_client_leaves_or_its_server_has_stalled(run, monkeypatch, hangs_up):
-    monkeypatch.setattr(gateway, "ANSWER_LIMIT_S", 600 if hangs_up else 0.5)
+    monkeypatch.setattr(gateway, "ANSWER_TIMEOUT_S", 600 if hangs_up else 0.5)
 
     async def check(door, reader, writer, received):
         await until(lambda: door.idle_s == 0)

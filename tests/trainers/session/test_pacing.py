@@ -2,30 +2,30 @@ import math
 import time
 
 from orchestrator.recipe.schema import Checkpoint
+from trainers.session.decisions import StepCoordinator, StepDecision
 from trainers.session.link import JobControl
-from trainers.session.pacing import AfterStep, Pacer
 
 
 def decide(step=5, stop=None, warning_s=None, pacer=None, **measured):
     control = JobControl(stop=stop, gone_at=None if warning_s is None else time.time() + warning_s)
-    pacer = pacer or Pacer(Checkpoint(every_steps=4), 10, None)
+    pacer = pacer or StepCoordinator(Checkpoint(every_steps=4), 10, None)
     return pacer.decide(step, control, **{"interval_s": math.inf, "save_s": 0.0, "unsaved_s": 0.0} | measured)
 
 
 def test_a_notice_starts_a_save_only_if_it_can_finish():
-    assert decide(stop="notice", warning_s=1000, save_s=500) == AfterStep(5, "before_stop", "notice")
-    assert decide(stop="notice", warning_s=1000, save_s=2000) == AfterStep(5, None, "notice")
+    assert decide(stop="notice", warning_s=1000, save_s=500) == StepDecision(5, "before_stop", "notice")
+    assert decide(stop="notice", warning_s=1000, save_s=2000) == StepDecision(5, None, "notice")
     assert decide(stop="notice", warning_s=-1, save_s=2000).save == "before_stop"  # Evidently it was not taken.
 
 
 def test_the_last_step_is_saved_and_finishes_unless_there_is_a_successor():
-    assert decide(10, stop="budget") == AfterStep(10, "last")
-    assert decide(10, stop="superseded") == AfterStep(10, None, "superseded")
+    assert decide(10, stop="budget") == StepDecision(10, "last")
+    assert decide(10, stop="superseded") == StepDecision(10, None, "superseded")
 
 
 def test_a_vote_that_arrives_after_its_save_causes_no_second_one():
-    pacer = Pacer(Checkpoint(), None, None)
+    pacer = StepCoordinator(Checkpoint(), None, None)
     pacer.ranks.count, pacer.ranks.vote = 2, lambda numbers: lambda: numbers  # So it counts a step late.
     assert [decide(step, pacer=pacer, interval_s=0).save for step in (1, 2)] == [None, "due"]
-    pacer.saved()
+    pacer.record_save()
     assert [decide(step, pacer=pacer).save for step in (3, 4)] == [None, None]

@@ -10,7 +10,8 @@ from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
 from tests.trainers.worker.rig import LOCAL
-from trainers.session import pulse
+from trainers.session import reporter
+from trainers.session.checkpoints import Checkpoints
 from trainers.session.link import Assignment, Link, Report
 from trainers.session.session import Session
 
@@ -45,14 +46,14 @@ class SlowSave:
     before_update = wait
 
 
-@pytest.mark.parametrize("wait", [Session.before_update, Session.wait_for_save])
+@pytest.mark.parametrize("wait", [Checkpoints.before_update, Checkpoints.wait_for_save])
 @pytest.mark.parametrize("bytes_per_look", [0, 1])
 def test_waiting_for_a_save(tmp_path, monkeypatch, wait, bytes_per_look):
-    monkeypatch.setattr(pulse, "_EVERY_S", 0.005)
+    monkeypatch.setattr(reporter, "_KEEP_ALIVE_EVERY_S", 0.005)
     recipe, link = Recipe.model_validate({"name": "job", "command": "true"}), Heard()
     spec = RunSpec(recipe=recipe, created_at=0, orch_version=__version__)
     attempt = AttemptSpec(id=attempt_id(1, "0"), machine="m", candidate=LOCAL, ranks=1, heartbeat_s=1)
     session = Session(Assignment(store_url=str(tmp_path), spec=spec, attempt=attempt, scratch=tmp_path), link)
-    session.checkpointer = SlowSave(link, bytes_per_look)
-    wait(session)
+    session.checkpoints.checkpointer = SlowSave(link, bytes_per_look)
+    wait(session.checkpoints)
     assert bool(link.pulses) == bool(bytes_per_look)

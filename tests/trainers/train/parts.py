@@ -6,15 +6,15 @@ import sys
 import numpy as np
 import torch
 
-from orchestrator.data.reader import Packed
-from orchestrator.defaults.training import settle
+from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.defaults.training import derive_settings
 from orchestrator.models.config import read_config
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.export.blueprint import Blueprint, Origin
 from trainers.train import standalone
-from trainers.train.base import Base
 from trainers.train.hardware import Hardware
+from trainers.train.modeling.base import Base
 
 CPU = Hardware(torch.device("cpu"))
 
@@ -22,7 +22,9 @@ CPU = Hardware(torch.device("cpu"))
 def recipe_for(method, lora=None, **train):
     settings = {"name": "test", "model": "org/base", "method": method, "data": {"path": "none"}, "train": train}
     recipe = Recipe.model_validate(settings | {"lora": {"rank": 4, "alpha": 8} | (lora or {})})
-    return settle(recipe.model_copy(update={"model": None}), None).recipe.model_copy(update={"model": recipe.model})
+    return derive_settings(recipe.model_copy(update={"model": None}), None).recipe.model_copy(
+        update={"model": recipe.model}
+    )
 
 
 def base_in(folder, **options):
@@ -38,7 +40,7 @@ def sequence(*examples, seed=0):
     """Each example is (prompt tokens, trained tokens)."""
     trained = np.concatenate([np.arange(prompt + answer) >= prompt for prompt, answer in examples])
     positions = np.concatenate([np.arange(sum(example)) for example in examples])
-    return Packed(np.random.default_rng(seed).integers(2, 250, len(trained)), trained, positions)
+    return PackedSequence(np.random.default_rng(seed).integers(2, 250, len(trained)), trained, positions)
 
 
 def uneven_batch(seed=0):

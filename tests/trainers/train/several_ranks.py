@@ -19,9 +19,9 @@ from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.session.failures import BadHost, outcome_of
-from trainers.train.engine import OptimizerCounters
 from trainers.train.gpu_check import check_gpus
 from trainers.train.hardware import join_ranks
+from trainers.train.parallel.engine import OptimizerCounters
 from trainers.train.step import evaluate
 
 # name: (method, shape)

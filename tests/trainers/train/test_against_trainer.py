@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, get_scheduler
 
-from orchestrator.data.reader import PackedData
+from orchestrator.data.prepared.reader import PackedData
 from orchestrator.runs.journal import load_spec
 from tests.trainers.train.conftest import STEPS, WARMUP_STEPS
 from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch

@@ -11,9 +11,9 @@ from orchestrator.models.shrink import shrink
 from tests.conformance.variants import VARIANTS
 from tests.trainers.train.parts import Rig, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
-from trainers.train.attention import PACKED_ATTENTION
-from trainers.train.base import Base
 from trainers.train.batches import trained_tokens, unpack
+from trainers.train.kernels.attention import PACKED_ATTENTION
+from trainers.train.modeling.base import Base
 
 UNPACKED = ["bloom", "cohere", "falcon", "gemma2", "gptj", "granite", "lfm2", "opt", "phi"]
 # Windows shorter than the examples, and both kinds of layer where there are two.

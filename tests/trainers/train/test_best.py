@@ -66,7 +66,7 @@ def test_ranks_under_zero3_stop_together_and_deliver_the_best_step(runs, overfit
 def test_a_step_counts_once_and_only_a_lower_loss_is_better():
     ranking = Ranking()
     for step, loss in [(0, 0.1), (2, 3.0), (4, 2.0), (4, 1.0), (6, 2.0), (8, float("nan")), (8, 0.5)]:
-        ranking = ranking.after(step, loss)
+        ranking = ranking.with_evaluation(step, loss)
     assert (ranking.best_step, ranking.since_best, ranking.best_among({2, 6})) == (4, 2, 6)
 
 

@@ -63,7 +63,7 @@ def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_pat
     monkeypatch.setattr(chunked_cross_entropy, "LOGITS_PER_CHUNK", 5000)
     if not packed:
         monkeypatch.setattr("trainers.train.modeling.loss.can_pack", lambda _: False)
-        monkeypatch.setattr("trainers.train.model.can_pack", lambda _: False)
+        monkeypatch.setattr("trainers.train.modeling.build.can_pack", lambda _: False)
     rig = moved_rig(tiny_model, method, micro_batch_size=1)
     assert rig.batcher.packed == packed
     policy = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)

@@ -9,7 +9,7 @@ from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train import several_ranks
 from tests.trainers.train.parts import Rig, base_in, recipe_for, torchrun, uneven_batch
 from tests.trainers.train.several_ranks import GRADIENTS, RESUMES, first_step
-from trainers.train.engine import OptimizerCounters
+from trainers.train.parallel.engine import OptimizerCounters
 from trainers.train.step import weights_are_healthy
 
 

@@ -26,7 +26,7 @@ def assert_evaluated_as_exported_or_as_trained(model, folder, monkeypatch, toler
     exported = run.held_out_loss(load_plainly(run.converted(merge=True)))
     assert not in_4_bits and run.held_out_loss(wide) == pytest.approx(exported, rel=tolerance)
 
-    monkeypatch.setattr(evaluate, "_room_bytes", lambda: 0)
+    monkeypatch.setattr(evaluate, "_gpu_bytes_for_weights", lambda: 0)
     narrow, in_4_bits = evaluate._load(run.spec, str(model), run.delivered())
     assert in_4_bits and run.held_out_loss(narrow) == pytest.approx(trained, rel=tolerance)
     assert not any(weight.dtype == torch.uint8 for weight in wide.parameters())

@@ -18,8 +18,8 @@ from tests.support import orch
 from tests.trainers.train.conftest import METHODS, STEPS
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
 from trainers.export import folder as export_folder
-from trainers.export.convert import export_checkpoint
 from trainers.export.folder import write_checked
+from trainers.export.run_folders import export_checkpoint
 
 TOKENS = torch.arange(2, 30)[None]
 

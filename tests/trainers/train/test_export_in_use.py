@@ -16,7 +16,7 @@ from tests.conformance.checkpoints import write_checkpoint
 from tests.support import orch
 from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
-from trainers.export.rounding import Rounding
+from trainers.export.merge import Rounding
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"

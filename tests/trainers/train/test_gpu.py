@@ -6,13 +6,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from orchestrator.runs.records.training_inputs import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
 from tests.trainers.train.test_loop import assert_same_run
 from tests.trainers.train.test_true_model import router_gradients, with_setup
-from trainers.train.base import Base
 from trainers.train.hardware import AMPERE, HOPPER, Hardware
+from trainers.train.modeling.base import Base
 from trainers.train.step import accumulate_gradients
 
 pytestmark = [
@@ -89,7 +89,7 @@ def test_pretraining_balances_the_experts(tmp_path):
     for hardware in (CPU, gpu()):
         balanced, plain = (
             router_gradients(each, recipe, uneven_batch(), start, hardware=hardware)[1].cpu()
-            for each in (base, replace(base, setup=USUAL_SETUP))
+            for each in (base, replace(base, setup=DEFAULT_SETUP))
         )
         pulls.append(balanced - plain)
     assert (pulls[1] - pulls[0]).norm() < 0.05 * pulls[0].norm()

@@ -20,8 +20,10 @@ from tests.conformance.table import ROOT
 from tests.tiny import LAYERS
 from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
 from trainers.session.failures import BadHost, outcome_of
-from trainers.train import attention, gpu_check, stored
+from trainers.train import gpu_check
 from trainers.train.hardware import Hardware, uses_flash
+from trainers.train.kernels import attention
+from trainers.train.modeling import stored_weights
 from trainers.train.step import accumulate_gradients
 from trainers.worker.commands import torch_defaults
 
@@ -71,7 +73,7 @@ def test_an_overflow_while_converting_weights_is_not_blamed_on_the_files(tmp_pat
     def overflow(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.75 GiB.")
 
-    weights = stored.StoredWeights(base_in(write_checkpoint("mixtral", tmp_path / "model")), torch.float32)
+    weights = stored_weights.StoredWeights(base_in(write_checkpoint("mixtral", tmp_path / "model")), torch.float32)
     monkeypatch.setattr(torch, "stack", overflow)
     with pytest.raises(RuntimeError) as caught:
         list(weights.layers())

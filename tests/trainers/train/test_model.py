@@ -14,8 +14,8 @@ from orchestrator.planning.job import workload
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence, uneven_batch
-from trainers.train.base import Base, find_base
 from trainers.train.batches import unpack
+from trainers.train.modeling.base import Base, find_base
 
 
 def test_a_lora_checkpoint_holds_adapters_and_their_moments_and_not_the_base(tiny_model):
@@ -101,7 +101,7 @@ def test_fp8_replaces_projections_and_leaves_a_router_that_is_a_linear_layer_too
         replaced.update(path.rpartition(".")[2] for path, layer in linear if module_filter_fn(layer, path))
 
     monkeypatch.setitem(sys.modules, "torchao.float8", SimpleNamespace(convert_to_float8_training=convert))
-    monkeypatch.setattr("trainers.train.model.require_extra", lambda *_: None)
+    monkeypatch.setattr("trainers.train.modeling.build.require_extra", lambda *_: None)
     Rig(base_in(write_checkpoint("llama4_text", tmp_path, num_local_experts=16)), recipe_for("full"), precision="fp8")
     assert replaced == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orchestrator.messages.errors import InputError
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
-from trainers.train.base import find_base
-from trainers.train.rows import initialise_fresh_rows
+from trainers.train.modeling.base import find_base
+from trainers.train.modeling.token_rows import initialise_fresh_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

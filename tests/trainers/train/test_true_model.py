@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from orchestrator.planning.model_setup import basic_setup
 from orchestrator.runs.records.offers import ExecutionConfig
-from orchestrator.runs.records.training_inputs import USUAL_SETUP
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
 from tests.planning.kit import LLAMA, plan, row
 from tests.trainers.train.parts import CPU, Rig, base_in, origin_of, recipe_for, sequence
@@ -32,7 +32,7 @@ def test_gemma_2_trains_and_exports_with_the_cap_on_its_attention(tmp_path):
 
     true, uncapped, rig = loss(folder, attn_implementation="eager"), loss(folder), Rig(base, recipe)
     assert rig.accumulate(batch) == pytest.approx(true, rel=1e-5) != uncapped
-    assert Rig(replace(base, setup=USUAL_SETUP), recipe).accumulate(batch) == pytest.approx(uncapped, rel=1e-5)
+    assert Rig(replace(base, setup=DEFAULT_SETUP), recipe).accumulate(batch) == pytest.approx(uncapped, rel=1e-5)
     write_checked(tmp_path / "export", origin_of(base, recipe, folder), rig.engine.whole_weights())
     assert loss(tmp_path / "export") == pytest.approx(true, rel=1e-5)
 
@@ -64,7 +64,7 @@ def test_pretraining_balances_the_experts_whatever_the_micro_batch(kind, tmp_pat
     base = with_setup(write_checkpoint(kind, tmp_path / "model"), recipe)
     batch = [sequence((3, 9), (1, 20)), sequence((5, 14), seed=1)]
     loss, balanced = router_gradients(base, recipe, batch, micro_batch_size=2)
-    plain_loss, plain = router_gradients(replace(base, setup=USUAL_SETUP), recipe, batch, micro_batch_size=2)
+    plain_loss, plain = router_gradients(replace(base, setup=DEFAULT_SETUP), recipe, batch, micro_batch_size=2)
     _, apart = router_gradients(base, recipe, batch, micro_batch_size=1, activation_checkpointing=True)
     assert loss == pytest.approx(plain_loss) and (balanced - plain).norm() > 1e-5
     assert (apart - balanced).norm() < 0.02 * (balanced - plain).norm()
@@ -76,7 +76,8 @@ def test_the_balancing_loss_is_that_of_transformers_for_one_layer_and_example(tm
     folder = write_checkpoint("mixtral", tmp_path / "model", num_hidden_layers=1, router_aux_loss_coef=0.05)
     base, theirs = with_setup(folder, recipe), AutoModelForCausalLM.from_pretrained(folder)
     ours = (
-        router_gradients(base, recipe, batch)[1] - router_gradients(replace(base, setup=USUAL_SETUP), recipe, batch)[1]
+        router_gradients(base, recipe, batch)[1]
+        - router_gradients(replace(base, setup=DEFAULT_SETUP), recipe, batch)[1]
     )
     logits = theirs(input_ids=torch.from_numpy(batch[0].tokens)[None], output_router_logits=True).router_logits
     (0.05 * load_balancing_loss_func(logits, theirs.num_experts, theirs.num_experts_per_tok)).backward()

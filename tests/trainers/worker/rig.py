@@ -11,7 +11,7 @@ import psutil
 
 from orchestrator import __version__
 from orchestrator.checkpoints.catalog import list_checkpoints
-from orchestrator.launch.workdir import files_to_upload
+from orchestrator.launch.workdir import select
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys, attempt_id
@@ -42,7 +42,7 @@ class Rig:
     def create(self, command="python job.py", **settings):
         recipe = Recipe.model_validate({"name": RUN, "command": command, "workdir": str(self.workdir), **settings})
         uploads = {"workdir": f"_uploads/{time.time_ns()}/"}
-        put_folder(self.store, uploads["workdir"], self.workdir, files_to_upload(self.workdir))
+        put_folder(self.store, uploads["workdir"], self.workdir, select(self.workdir).files)
         spec = RunSpec(recipe=recipe, created_at=time.time(), orch_version=__version__, uploads=uploads)
         codec.write(self.store, RunKeys(RUN).spec, spec)
         return self

@@ -7,7 +7,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.messages import Outcome
 from orchestrator.storage.base import StoreDenied
 from trainers.session.failures import outcome_of
-from trainers.worker.endings import Evidence, judge
+from trainers.worker.endings import JobEnding, determine_outcome
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n    {}\n{}\n'
 LAUNCHER = "failed (exitcode: {}) local_rank: 1\n" + TRACEBACK.format("main()", "errors.ChildFailedError: \nRoot Cause")
@@ -71,7 +71,7 @@ def test_an_exception_is_sorted_by_its_cause(error, kind):
     ],
 )
 def test_the_libraries_texts_name_their_cause(text, kind, cause):
-    outcome = judge(Evidence(1, output=TRACEBACK.format("f()", text), own_command=True))
+    outcome = determine_outcome(JobEnding(1, output=TRACEBACK.format("f()", text), runs_command=True))
     assert (outcome.kind, outcome.cause) == (kind, cause)
 
 
@@ -88,38 +88,40 @@ def test_an_overflow_that_transformers_only_logs_is_an_overflow(caplog):
     info = LoadStateDictInfo(set(), set(), set(), [], errors, set())
     with pytest.raises(RuntimeError) as caught:
         log_state_dict_report(None, "org/model", False, info, logging.getLogger("report"))
-    assert judge(Evidence(1, [outcome_of(caught.value)], output=caplog.text)).kind == "out_of_memory"
+    assert determine_outcome(JobEnding(1, [outcome_of(caught.value)], output=caplog.text)).kind == "out_of_memory"
 
 
 @pytest.mark.parametrize(
     ("evidence", "kind"),
     [
-        (Evidence(137, oom_killed=True), "out_of_memory"),
-        (Evidence(1, [LOST_PEER], vanished=True, oom_killed=True), "out_of_memory"),
-        (Evidence(137), "killed"),
-        (Evidence(1, [ERROR], oom_killed=True), "error"),
-        (Evidence(None, [LOST_PEER, ERROR]), "error"),
-        (Evidence(None, [LOST_PEER], vanished=True), "killed"),
-        (Evidence(1, output=LAUNCHER.format(-9)), "killed"),
+        (JobEnding(137, oom_killed=True), "out_of_memory"),
+        (JobEnding(1, [LOST_PEER], vanished=True, oom_killed=True), "out_of_memory"),
+        (JobEnding(137), "killed"),
+        (JobEnding(1, [ERROR], oom_killed=True), "error"),
+        (JobEnding(None, [LOST_PEER, ERROR]), "error"),
+        (JobEnding(None, [LOST_PEER], vanished=True), "killed"),
+        (JobEnding(1, output=LAUNCHER.format(-9)), "killed"),
         (
-            Evidence(1, output=TRACEBACK.format("f()", "torch.OutOfMemoryError: no") + LAUNCHER.format(1)),
+            JobEnding(1, output=TRACEBACK.format("f()", "torch.OutOfMemoryError: no") + LAUNCHER.format(1)),
             "out_of_memory",
         ),
-        (Evidence(1, output=TRACEBACK.format("except torch.OutOfMemoryError:", "NameError: torch")), "error"),
-        (Evidence(1, output="CUDA out of memory, retrying\n" + TRACEBACK.format("f()", "KeyError: 1")), "error"),
-        (Evidence(1, [ERROR], stop="notice"), "stopped"),
-        (Evidence(0, stop="cancel", signalled=True, own_command=True), "stopped"),
-        (Evidence(0, stop="cancel", own_command=True), "succeeded"),
-        (Evidence(0, [ERROR], own_command=True), "succeeded"),  # The script caught it.
-        (Evidence(1, [Outcome(kind="succeeded")], own_command=True), "error"),  # After its loop.
-        (Evidence(0), "error"),  # The built-in trainer always says how it ended.
+        (JobEnding(1, output=TRACEBACK.format("except torch.OutOfMemoryError:", "NameError: torch")), "error"),
+        (JobEnding(1, output="CUDA out of memory, retrying\n" + TRACEBACK.format("f()", "KeyError: 1")), "error"),
+        (JobEnding(1, [ERROR], stop="notice"), "stopped"),
+        (JobEnding(0, stop="cancel", signalled=True, runs_command=True), "stopped"),
+        (JobEnding(0, stop="cancel", runs_command=True), "succeeded"),
+        (JobEnding(0, [ERROR], runs_command=True), "succeeded"),  # The script caught it.
+        (JobEnding(1, [Outcome(kind="succeeded")], runs_command=True), "error"),  # After its loop.
+        (JobEnding(0), "error"),  # The built-in trainer always says how it ended.
     ],
 )
 def test_a_job_is_judged_by_its_root_cause(evidence, kind):
-    assert judge(evidence).kind == kind
+    assert determine_outcome(evidence).kind == kind
 
 
 def test_the_users_traceback_is_shown_and_not_the_launchers():
-    message = judge(Evidence(1, output="noise\n" + TRACEBACK.format("f()", "KeyError: 1") + LAUNCHER.format(1))).message
+    message = determine_outcome(
+        JobEnding(1, output="noise\n" + TRACEBACK.format("f()", "KeyError: 1") + LAUNCHER.format(1))
+    ).message
     assert "KeyError: 1" in message
     assert "ChildFailedError" not in message and "noise" not in message

@@ -19,7 +19,7 @@ from tests.storage.proxy import refusal
 from tests.support import wait_until
 from tests.trainers.worker.rig import FOREVER, RUN
 from trainers.worker import host
-from trainers.worker.gpus import IdleWatch, find_gpus
+from trainers.worker.gpus import IdleGpuDetector, find_gpus
 
 NVML = """
     from types import SimpleNamespace as Fields
@@ -137,7 +137,7 @@ def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host
     monkeypatch.setattr(host, "_TRIES", 1)
     over = threading.Event()
     with subprocess.Popen([sys.executable, "-uc", program, "trainers.worker.prefetch"], **pipes) as fetcher:
-        assert host._too_slow("NETWORK", "link moves", [over.wait], 100_000)
+        assert host._speed_problem("NETWORK", "link moves", [over.wait], 100_000)
 
         def download(task):
             fetcher.stdin.write(b"x")
@@ -145,7 +145,7 @@ def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host
             return start_thread(over.wait)
 
         monkeypatch.setattr(host, "start_thread", lambda run, task: download(task))
-        assert host._too_slow("NETWORK", "link moves", [over.wait], 100_000) is None
+        assert host._speed_problem("NETWORK", "link moves", [over.wait], 100_000) is None
         fetcher.stdin.write(b"\n")
     over.set()
 
@@ -187,7 +187,7 @@ def test_amd_gpus_are_read_from_rocm_smi(tmp_path, monkeypatch):
     ("percents", "warned"), [([15] * 200, True), ([95] * 200, False), ([0] * 900 + [95] * 200, False)]
 )
 def test_gpus_that_mostly_wait_are_reported(percents, warned):
-    watch, unused = IdleWatch(), {"utilization_percent": 0.0}
+    watch, unused = IdleGpuDetector(), {"utilization_percent": 0.0}
     assert any(watch.add([{"utilization_percent": percent}, unused], 1) for percent in percents) == warned
 
 

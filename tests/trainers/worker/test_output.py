@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from orchestrator.text.cleaning import Redactor
 from tests.samples import PRIVATE_KEY
-from trainers.worker.output import Log
+from trainers.worker.job_log import JobLog
 
 SECRET = "hunter/2 = s3cret"
 
 
 def logged(*pieces, env=None):
     lines = []
-    log = Log(Redactor(env or {"MINE": SECRET}, ["MINE"]), lambda line: lines.append(line) or True)
+    log = JobLog(Redactor(env or {"MINE": SECRET}, ["MINE"]), lambda line: lines.append(line) or True)
     for piece in (*filter(None, pieces), b""):
         log.write(piece)
     return b"".join(lines).decode()

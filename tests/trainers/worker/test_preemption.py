@@ -12,7 +12,7 @@ from tests.support import wait_until
 from tests.trainers.worker.metadata import GONE_AT, serving
 from tests.trainers.worker.rig import FOREVER
 from trainers.worker import preemption
-from trainers.worker.preemption import may_train_on
+from trainers.worker.preemption import can_keep_training
 
 
 @pytest.fixture
@@ -31,7 +31,9 @@ def test_a_notice_is_heard_and_nothing_else_is_taken_for_one(service, provider, 
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", "")
     heard, warnings, done = [], [], Hurried()
-    threading.Thread(target=preemption.watch, args=[provider, service.url, done, heard.append, warnings.append]).start()
+    threading.Thread(
+        target=preemption.watch_for_notice, args=[provider, service.url, done, heard.append, warnings.append]
+    ).start()
     try:
         wait_until(lambda: len(service.paths) > 5, "some polls")
         service.garbled = True
@@ -94,4 +96,4 @@ def test_a_rebalance_warning_is_reported_and_stops_nothing(rig, service):
 def test_a_job_trains_on_only_while_its_last_save_is_sure_to_fit(settings, fields, left_s, expected):
     heartbeat = Heartbeat(count=1, at=0, started_at=0, phase="training", step=50, step_s=2, save_s=10).replace(**fields)
     candidate = Candidate(offer=Offer(provider="aws"))
-    assert may_train_on(Recipe(name="run", **settings), candidate, heartbeat, left_s) is expected
+    assert can_keep_training(Recipe(name="run", **settings), candidate, heartbeat, left_s) is expected

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from orchestrator.checkpoints.manifest import Damaged, File, Manifest
 from orchestrator.data.preparation import prepare, upload
 from orchestrator.files import hub
+from orchestrator.models.files import model_file
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
@@ -27,14 +28,14 @@ from tests.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
 from tests.data import fake_hub
 from tests.trainers.checkpoint.states import RUN, bits, saved, state_of
 from trainers.checkpoint.engine import Checkpointer
-from trainers.runtime.store_cache import Copies, StoreWithCopies, download_cache
-from trainers.worker import kept_weights, prefetch
+from trainers.runtime.store_cache import PrefetchedFiles, PrefetchedStore, download_cache
+from trainers.worker import prefetch, weights_cache
 from trainers.worker.__main__ import read_context
-from trainers.worker.fetchers import fetchers
+from trainers.worker.processes import prefetch_processes
 
 MODEL = "org/tiny"
 NEAR = Candidate(offer=Offer(provider="aws", spot=True))
-NOT_INSTALLED_YET = ["torch", "transformers", "matplotlib", "pyarrow", "bs4", "openpyxl"]
+NOT_INSTALLED_YET = ["torch", "transformers", "matplotlib", "pyarrow", "ftfy", "openpyxl"]
 
 
 @pytest.fixture
@@ -73,9 +74,9 @@ def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
 
 
 def restored(bucket, scratch):
-    state, copies, warnings = state_of(0), Copies(scratch), []
-    source = StoreWithCopies(bucket, 0, print, copies)
-    with copies.used_up():
+    state, copies, warnings = state_of(0), PrefetchedFiles(scratch), []
+    source = PrefetchedStore(bucket, 0, print, copies)
+    with copies.restoring():
         found = Checkpointer(bucket, RUN, SECOND, keep=9, restore_from=source, on_warning=warnings.append).restore(
             state
         )
@@ -98,14 +99,14 @@ def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_mac
         text=True,
     )
     assert "Traceback" not in done.stderr
-    assert hub.cached(hub.listing(MODEL, server.commit), "model.safetensors")
+    assert hub.cached_path(hub.list_repository(MODEL, server.commit), "model.safetensors")
     assert files_in(download_cache(scratch, 0))
     flip(bucket, largest(latest))  # So only the copy can give this step.
     assert restored(bucket, scratch) == (8, bits(state_of(8)))
 
 
 def test_a_spoilt_copy_costs_no_checkpoint_and_a_spoilt_download_makes_no_copy(bucket, tmp_path):
-    (manifest,), copies = saved(bucket, FIRST, 8), Copies(tmp_path)
+    (manifest,), copies = saved(bucket, FIRST, 8), PrefetchedFiles(tmp_path)
     copies.fetch(bucket, manifest, manifest.files)
     for file in manifest.files:
         flip(open_store(str(copies.folder)), manifest.key(file.name))
@@ -115,8 +116,8 @@ def test_a_spoilt_copy_costs_no_checkpoint_and_a_spoilt_download_makes_no_copy(b
 
     flip(bucket, largest(manifest))
     with pytest.raises(Damaged):
-        Copies(tmp_path / "next").fetch(bucket, manifest, manifest.files)
-    assert not (Copies(tmp_path / "next").folder / largest(manifest)).exists()
+        PrefetchedFiles(tmp_path / "next").fetch(bucket, manifest, manifest.files)
+    assert not (PrefetchedFiles(tmp_path / "next").folder / largest(manifest)).exists()
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_a_node_fetches_only_what_it_will_read_and_has_room_for(ranks, of_ranks,
     files = {rank: File(name=f"rank{rank}-00000.bin", size=10, xxh3="") for rank in (0, 1, 10, 11)}
     facts = {"content": "tensors", "step": 1, "attempt": FIRST, "path": "p", "created_at": 0, "raw_bytes": 0}
     manifest = Manifest(ranks=12, files=tuple(files.values()), **facts)
-    assert prefetch.own_files(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
+    assert prefetch.files_for_ranks(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
 
 
 def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
@@ -135,7 +136,7 @@ def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
     context = new_machine(SECOND)
     prefetch.fetch_all(replace(context, attempt=context.attempt.replace(standby=True)))
     assert "model.safetensors" in server.downloads
-    assert not Copies(context.scratch.root).folder.exists()
+    assert not PrefetchedFiles(context.scratch.root).folder.exists()
 
 
 def test_a_resumed_full_fine_tune_needs_no_weights(new_machine, bucket, server):
@@ -157,10 +158,10 @@ class TestKeptWeights:
         prefetch.fetch_all(new_machine(FIRST))
         server.status = 503
         prefetch.fetch_all(new_machine(SECOND))
-        kept_weights.download_model(MODEL, server.commit)  # As the trainer does.
+        weights_cache.download_model(MODEL, server.commit)  # As the trainer does.
         for name in ("model.safetensors", "config.json"):
-            assert hub.model_file(MODEL, server.commit, name).read_bytes() == (tiny_model / name).read_bytes()
-        kept_weights.discard(bucket, RUN)
+            assert model_file(MODEL, server.commit, name).read_bytes() == (tiny_model / name).read_bytes()
+        weights_cache.delete_weights(bucket, RUN)
         assert not self.kept(bucket)
 
     def test_damaged_ones_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
@@ -176,7 +177,7 @@ class TestKeptWeights:
         prefetch.fetch_all(new_machine(FIRST))
         commit = server.push(MODEL, {"config.json": json.dumps({}), "model.safetensors": "newer"})
         prefetch.fetch_all(new_machine(SECOND, revision=commit))
-        assert hub.cached(hub.listing(MODEL, commit), "model.safetensors").read_text() == "newer"
+        assert hub.cached_path(hub.list_repository(MODEL, commit), "model.safetensors").read_text() == "newer"
 
     def test_a_bucket_that_charges_for_reading_is_neither_filled_nor_read(self, new_machine, bucket, server):
         far = NEAR.replace(download_usd_per_gb=0.02)
@@ -191,7 +192,7 @@ def test_of_what_the_set_up_leaves_running_only_the_fetcher_counts_as_progress()
     waits = [sys.executable, "-c", "input()"]
     names = ("trainers.worker.prefetch", "machine.watchdog")
     fetcher, watchdog = (subprocess.Popen([*waits, name], stdin=subprocess.PIPE) for name in names)
-    found = [process.pid for process in fetchers(psutil.Process())]
+    found = [process.pid for process in prefetch_processes(psutil.Process())]
     for process in (fetcher, watchdog):
         process.communicate(b"\n")
     assert found == [fetcher.pid]

@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
-from trainers.session.link import Report, Tail
-from trainers.worker.allowance import allowance
+from trainers.session.link import FileTail, Report
+from trainers.worker.allowance import compute_allowance
 from trainers.worker.progress import Progress
 from trainers.worker.stall import BUSY_GRACE, StallClock
 
@@ -17,7 +17,7 @@ def progress():
 
 def test_speed_leaves_out_the_warm_up(progress):
     for step, at in enumerate([100, 190, 192, 194, 196], 1):
-        progress.take(Report(step=step, at=at, values={"tokens": 1000}))
+        progress.apply_report(Report(step=step, at=at, values={"tokens": 1000}))
     assert (progress.heartbeat.step_s, progress.heartbeat.tokens_per_second, progress.heartbeat.tokens) == (
         2,
         500,
@@ -29,7 +29,7 @@ def test_speed_leaves_out_the_warm_up(progress):
 def test_a_job_that_mostly_waits_for_data_is_warned_once(progress, wait_s, warnings):
     progress.set(training_since=1.0)
     for step in range(1, 200):
-        progress.take(Report(step=step, at=step, values={"data_wait_s": wait_s + step / 2000}))
+        progress.apply_report(Report(step=step, at=step, values={"data_wait_s": wait_s + step / 2000}))
     assert len(progress.heartbeat.warnings) == warnings
 
 
@@ -38,13 +38,13 @@ def test_a_job_that_mostly_waits_for_data_is_warned_once(progress, wait_s, warni
 )
 def test_a_bad_metrics_line_is_skipped_with_one_warning(progress, line):
     for text in (line, b'\xef\xbb\xbf{"step": 2.0, "loss": 3, "note": "x", "tokens": NaN}\r', line, b""):
-        progress.take_line(text)
+        progress.apply_metrics_line(text)
     assert (progress.heartbeat.step, progress.heartbeat.loss, len(progress.heartbeat.warnings)) == (2, 3, 1)
 
 
 def test_a_tail_waits_for_the_end_of_a_line_and_survives_a_rewrite(tmp_path):
     file = tmp_path / "lines"
-    tail, seen = Tail(file), []
+    tail, seen = FileTail(file), []
     for text in ("one\ntw", "one\ntwo\n", "3\n", "4\n", "five\n"):
         file.write_text(text)
         seen += tail.lines()
@@ -54,7 +54,7 @@ def test_a_tail_waits_for_the_end_of_a_line_and_survives_a_rewrite(tmp_path):
 def test_the_stop_leaves_time_and_money_for_the_last_save():
     candidate = Candidate(offer=Offer(provider="aws", usd_per_hour=36), upload_usd_per_gb=0.1, download_usd_per_gb=0.2)
     sizes = {"uploaded_bytes": 10**10, "downloaded_bytes": 10**10, "checkpoint_bytes": 5 * 10**9}
-    limit = allowance(
+    limit = compute_allowance(
         10_000, candidate, Heartbeat(count=1, at=0, started_at=0, save_s=40, step_s=5, **sizes), saving=True
     )
     assert limit.ends_at == pytest.approx(10_000 - 100 - 200)
@@ -85,7 +85,7 @@ def test_the_stages_of_a_start_end_with_its_first_step(monkeypatch):
     reports = {at: Report(status={"phase": phase}) for at, phase in phases.items()}
     for at, report in (reports | {160: Report(step=1, at=160), 170: Report(status={"phase": "saving"})}).items():
         clock.time = lambda at=at: at
-        progress.take(report)
+        progress.apply_report(report)
     assert progress.heartbeat.stages == {
         "installing": 30,
         "starting": 11,

@@ -1,4 +1,4 @@
-"""The writers of the formats in `orchestrator.lineage.export_formats`, one module for each.
+"""The writers of the formats in `orchestrator.models.export_formats`, one module for each.
 
 Each module has a function `write(folder, origin, weights)`, which fills an existing folder and checks what it wrote.
 It returns a sentence that says what the check covered, or raises `check.failed(...)`. `weights` are the tensors that

@@ -16,10 +16,10 @@ from trainers.export.folder import (
     pretrained_folder,
     write_generation_config,
 )
-from trainers.train.adapters import PEFT_ROWS, lora_config
-from trainers.train.model_parts import path_of
-from trainers.train.rows import rows_in_adapter, tables_of
-from trainers.train.stored import Tensors, distinct_tensors
+from trainers.train.modeling.adapters import PEFT_ROWS, lora_config
+from trainers.train.modeling.parts import path_of
+from trainers.train.modeling.stored_weights import Tensors, distinct_tensors
+from trainers.train.modeling.token_rows import embedding_tables, rows_in_adapter
 
 
 def write(folder: Path, origin: Origin, weights: Weights) -> str:
@@ -34,7 +34,7 @@ def _export_adapter(folder: Path, origin: Origin, adapter: Tensors) -> str:
     config.base_model_name_or_path, config.inference_mode = recipe.start.weights or recipe.model, True
     config.revision = None if "://" in str(recipe.model) else recipe.revision
     if tokens := rows_in_adapter(base, recipe):
-        config.trainable_token_indices = {path_of(skeleton, table): tokens for table in tables_of(skeleton)}
+        config.trainable_token_indices = {path_of(skeleton, table): tokens for table in embedding_tables(skeleton)}
     for key, value in vars(config).items():
         if isinstance(value, set):  # A set's order would differ from one process to the next.
             setattr(config, key, sorted(value))

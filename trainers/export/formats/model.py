@@ -11,11 +11,11 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import quantisation, read_config, token_ids
-from orchestrator.models.parts import is_scale, names_tables
-from orchestrator.runs.records.training_inputs import USUAL_SETUP
+from orchestrator.models.parts import includes_embeddings, is_scale
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from trainers.export import check
 from trainers.export.blueprint import Origin, pattern_of
 from trainers.export.folder import (
@@ -27,14 +27,13 @@ from trainers.export.folder import (
     write_generation_config,
     write_shards,
 )
-from trainers.export.merge import merged_weights
+from trainers.export.merge import Rounding, merged_weights
 from trainers.export.modelfile import MODELFILE, modelfile
-from trainers.export.rounding import Rounding
 from trainers.export.settings import complete_config
-from trainers.train.base import Base
 from trainers.train.batches import Example, unpack
-from trainers.train.model_parts import tower_test, unwrapped
-from trainers.train.stored import Naming, StoredWeights, Tensors, as_held, distinct_tensors
+from trainers.train.modeling.base import Base
+from trainers.train.modeling.parts import tower_predicate, unwrap_peft
+from trainers.train.modeling.stored_weights import NameMapping, StoredWeights, Tensors, distinct_tensors, to_model_dtype
 
 # A merge is rounded with up to this many seeds. The first ones are also rejected for exaggerating the training's gain.
 _MAX_SEEDS, _STRICT_SEEDS = 40, 25
@@ -78,7 +77,7 @@ class _WeightRecorder:
 def needs_base(origin: Origin) -> bool:
     """Returns whether the export of a fully trained model copies any tensors from the base's files."""
     skeleton = origin.base.skeleton()
-    naming = Naming(skeleton)
+    naming = NameMapping(skeleton)
     extra_names = [name for name in origin.blueprint.names if naming.in_model(name) is None]
     return bool(_tower_names(origin, skeleton) or _extra_tensors_to_copy(origin, extra_names))
 
@@ -88,7 +87,8 @@ def _export_model(folder: Path, origin: Origin, weights: Weights) -> str:
     skeleton = origin.base.skeleton(origin.dtype)
     tied, known = skeleton.all_tied_weights_keys, skeleton.state_dict().keys()
     trained = require_finite(
-        (tied.get(name, name), as_held(skeleton, name, tensor) if name in known else tensor) for name, tensor in weights
+        (tied.get(name, name), to_model_dtype(skeleton, name, tensor) if name in known else tensor)
+        for name, tensor in weights
     )
     recorder = _WeightRecorder(check.checked_part(skeleton, origin.dtype).names)
     if not needs_base(origin):
@@ -114,7 +114,7 @@ def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
     be repeated with other seeds.
     """
     with origin.base.on_disk(origin.dtype) as base:
-        origin, untied = replace(origin, base=base), names_tables(origin.recipe.lora.targets)
+        origin, untied = replace(origin, base=base), includes_embeddings(origin.recipe.lora.targets)
         with check.load_errors_as_failures():
             expected = _merge_reference(origin, adapter)
         for seed in range(_MAX_SEEDS):
@@ -133,7 +133,7 @@ def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
 
 def _tower_names(origin: Origin, skeleton: Any) -> set[str]:
     """Returns the names of the tensors in a multimodal model's frozen vision and audio towers."""
-    return set(filter(tower_test(skeleton), distinct_tensors(skeleton))) if origin.base.sets_towers_apart else set()
+    return set(filter(tower_predicate(skeleton), distinct_tensors(skeleton))) if origin.base.freezes_towers else set()
 
 
 def _extra_tensors_to_copy(origin: Origin, extra_names: list[str]) -> list[str]:
@@ -143,7 +143,7 @@ def _extra_tensors_to_copy(origin: Origin, extra_names: list[str]) -> list[str]:
     base, since the export's config would not describe it.
     """
     kept = [name for name in extra_names if not (name.endswith(_COMPUTED_BUFFERS) or is_scale(name))]
-    return [] if quantisation(origin.base.settings) or not origin.base.sets_towers_apart else kept
+    return [] if quantisation(origin.base.settings) or not origin.base.freezes_towers else kept
 
 
 def _write_model(
@@ -152,7 +152,7 @@ def _write_model(
     """Writes the weights, the configs and Ollama's Modelfile, with one shard in memory at a time."""
     skeleton = origin.base.skeleton()
     shards: Iterable[Tensors] = _in_base_layout(origin, skeleton, split_into_shards(weights))
-    if stored and (extra_names := _extra_tensors_to_copy(origin, stored.strangers)):
+    if stored and (extra_names := _extra_tensors_to_copy(origin, stored.unused_tensors)):
         shards = chain(shards, split_into_shards(stored.raw(extra_names)))
     write_shards(folder, shards)
     config = skeleton.config
@@ -175,7 +175,7 @@ def _write_model(
 def _in_base_layout(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) -> Iterator[Tensors]:
     """Yields the shards with the names and layout of the base's files, which can differ from those in training."""
     names, prefix = origin.blueprint.names, f"{skeleton.base_model_prefix}."
-    naming, patterns = Naming(skeleton), set(map(pattern_of, names))
+    naming, patterns = NameMapping(skeleton), set(map(pattern_of, names))
     # Every name must be looked up, since each lookup marks the conversions that it uses.
     if any([naming.in_model(name) for name in names]):  # noqa: C419
         skeleton._weight_conversions = [transform for transform in naming.transforms if transform.was_used()]
@@ -209,7 +209,7 @@ class _TrainedRows(NamedTuple):
     sides: int  # A row has this many consecutive examples: two for a preference pair, and otherwise one.
 
     @classmethod
-    def of(cls, sample: Sequence[Packed], sides: int, parameters: int) -> "_TrainedRows":
+    def of(cls, sample: Sequence[PackedSequence], sides: int, parameters: int) -> "_TrainedRows":
         """Takes every whole row of the sample that still fits within the limit of tokens, which may be none."""
         examples, kept = [example for sequence in sample for example in unpack(sequence)], list[Example]()
         tokens_left = min(_MAX_SAMPLE_TOKENS, _MAX_TOKENS_TIMES_PARAMETERS / parameters)
@@ -228,7 +228,7 @@ class _TrainedRows(NamedTuple):
         total = 0.0
         for index, example in enumerate(self.examples):
             tokens, trained = torch.from_numpy(example.tokens)[None], torch.from_numpy(example.trained[1:])
-            logits = unwrapped(model.eval())(input_ids=tokens, use_cache=False).logits[0, :-1][trained]
+            logits = unwrap_peft(model.eval())(input_ids=tokens, use_cache=False).logits[0, :-1][trained]
             loss = float(cross_entropy(logits, tokens[0, 1:][trained], reduction="none").double().sum())
             total += loss if index % self.sides else -loss
         return total
@@ -287,10 +287,8 @@ def _load_folder(
     folder: Path, origin: Origin, recorder: _WeightRecorder, part: check.CheckedPart, dtype: torch.dtype
 ) -> tuple[Any, check.CheckedPart]:
     """Compares the folder's tensors with those that were written, and returns the loaded model and its part to run."""
-    setup = USUAL_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
-    exported = Base(
-        read_config(str(folder), None), str(folder), setup=setup, sets_towers_apart=origin.base.sets_towers_apart
-    )
+    setup = DEFAULT_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
+    exported = Base(read_config(str(folder), None), str(folder), setup=setup, freezes_towers=origin.base.freezes_towers)
     try:
         layers = StoredWeights(exported, origin.dtype).layers()
         digests = {name: check.tensor_digest(tensor) for layer in layers for name, tensor in layer.items()}

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainers.train.attention import Spans
+from trainers.train.kernels.attention import Spans
 
 Kernel = Callable[..., Any]
 

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
 from orchestrator.models.config import can_pack
-from trainers.train.attention import Spans, rotate_by_example
 from trainers.train.batches import LossFunction, MicroBatch
+from trainers.train.kernels.attention import Spans, rotate_by_example
 from trainers.train.kernels.chunked_cross_entropy import chunked_loss
-from trainers.train.model_parts import text_body
 from trainers.train.modeling.experts import LoadBalance
-from trainers.train.rows import ROWS, row_logits
+from trainers.train.modeling.parts import text_body
+from trainers.train.modeling.token_rows import ROWS, row_logits
 
 
 class NextTokenLoss(nn.Module):

@@ -4,13 +4,13 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.recipe.schema import Recipe
 from trainers.session.session import Session
 from trainers.train.batches import Example, LossFunction, MicroBatcher
-from trainers.train.engine import Engine
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware
+from trainers.train.parallel.engine import Engine
 
 
 class TrainingObjective(ABC):
@@ -34,7 +34,7 @@ class TrainingObjective(ABC):
         """Does the set-up that needs the model. This runs before a checkpoint is restored."""
 
     @abstractmethod
-    def count(self, batch: Sequence[Packed]) -> int:
+    def count(self, batch: Sequence[PackedSequence]) -> int:
         """Returns how many items, such as tokens or pairs, the loss of this global batch is the mean over."""
 
     @abstractmethod

@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch.nn.functional import logsigmoid
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.recipe.schema import Recipe
 from trainers.session.session import Session
 from trainers.train.batches import Example, LossFunction, MicroBatcher
-from trainers.train.engine import Engine
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware
 from trainers.train.objectives.base import TrainingObjective
 from trainers.train.objectives.pairs import ReferenceScores, count_pairs, log_ratios
+from trainers.train.parallel.engine import Engine
 
 
 class Dpo(TrainingObjective):
@@ -34,7 +34,7 @@ class Dpo(TrainingObjective):
         if self.needs_starting_weights:
             self.reference.score_missing(session, feed, hardware, engine, batcher)
 
-    def count(self, batch: Sequence[Packed]) -> int:
+    def count(self, batch: Sequence[PackedSequence]) -> int:
         return count_pairs(batch)
 
     def loss_function(self, examples: Sequence[Example]) -> LossFunction:

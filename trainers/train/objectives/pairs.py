@@ -15,24 +15,24 @@ import numpy as np
 import torch
 import xxhash
 
-from orchestrator.data.reader import Packed
-from orchestrator.data.shards import digest
+from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.data.prepared.shards import digest
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 from trainers.session.session import Session
 from trainers.train.batches import Example, MicroBatcher, unpack
-from trainers.train.engine import Engine, evaluation_mode
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware, on_device
+from trainers.train.parallel.engine import Engine, evaluation_mode
 
 Scores = dict[int, float]  # This maps the key of a pair to its log-ratio.
 _FILE_ROW = np.dtype([("key", "<u8"), ("log_ratio", "<f8")])
 _STORE_EVERY_S = 30.0
 
 
-def count_pairs(batch: Sequence[Packed]) -> int:
+def count_pairs(batch: Sequence[PackedSequence]) -> int:
     return sum(int(np.count_nonzero(sequence.positions == 0)) for sequence in batch) // 2
 
 
@@ -73,7 +73,7 @@ class ReferenceScores:
 
         Whole batches are scored, so that no bit of a score depends on where an earlier attempt was interrupted.
         """
-        session.phase("scoring")
+        session.reporter.set_phase("scoring")
         unstored: Scores = {}
         stored_at = time.monotonic()
 
@@ -85,7 +85,7 @@ class ReferenceScores:
             unstored.clear()
 
         for batch in feed.every_batch():
-            session.alive()
+            session.reporter.keep_alive()
             if hardware.any(self._has_unscored_pair(batch)):
                 unstored |= (new_scores := self.score_batch(engine, batcher, hardware, batch))
                 if not all(map(math.isfinite, new_scores.values())):
@@ -95,7 +95,9 @@ class ReferenceScores:
                 stored_at = time.monotonic()
         store()
 
-    def score_batch(self, engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[Packed]) -> Scores:
+    def score_batch(
+        self, engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[PackedSequence]
+    ) -> Scores:
         """Adds the scores of a global batch, and returns those that are new.
 
         This is collective, and the engine must still have its starting weights.
@@ -118,7 +120,7 @@ class ReferenceScores:
         self._scores |= new_scores
         return new_scores
 
-    def _has_unscored_pair(self, batch: Sequence[Packed]) -> bool:
+    def _has_unscored_pair(self, batch: Sequence[PackedSequence]) -> bool:
         return any(key not in self._scores for sequence in batch for key in _pair_keys(unpack(sequence)))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from orchestrator.data.reader import Packed
+from orchestrator.data.prepared.reader import PackedSequence
 from trainers.train.batches import Example, trained_tokens
 from trainers.train.objectives.base import TrainingObjective
 
@@ -10,7 +10,7 @@ from trainers.train.objectives.base import TrainingObjective
 class Sft(TrainingObjective):
     """The loss is the mean cross-entropy of the trained tokens."""
 
-    def count(self, batch: Sequence[Packed]) -> int:
+    def count(self, batch: Sequence[PackedSequence]) -> int:
         return trained_tokens(batch)
 
     def loss_function(self, examples: Sequence[Example]) -> None:

@@ -8,7 +8,7 @@ from fractions import Fraction
 import torch
 
 from orchestrator.recipe.schema import Recipe
-from trainers.train.model_parts import whole_shape
+from trainers.train.modeling.parts import whole_shape
 from trainers.train.optimizer.adamw8bit import AdamWState8bit
 from trainers.train.optimizer.state import AdamWState, AdamWState32bit
 

@@ -20,19 +20,19 @@ from transformers import PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
 
 from orchestrator.messages.errors import require_extra
-from orchestrator.models.footprint import ZERO_BUCKET, ZERO_LIVE
+from orchestrator.models.footprint import ZERO_BUCKET, ZERO_MAX_LIVE_PARAMS
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.checkpoint.buffer import cores_per_rank
 from trainers.train.batches import MicroBatch
-from trainers.train.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Engine, OptimizerCounters
 from trainers.train.hardware import Hardware
-from trainers.train.model import trained_parameters, untied_embeddings
-from trainers.train.model_parts import whole_shape
+from trainers.train.modeling.build import trained_parameters, untied_embeddings
 from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.modeling.parts import whole_shape
 from trainers.train.optimizer.adamw import make_adamw
 from trainers.train.optimizer.state import Shard
+from trainers.train.parallel.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Engine, OptimizerCounters
 
 
 def deepspeed_settings(
@@ -44,8 +44,8 @@ def deepspeed_settings(
     if layout.shards_parameters:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,
-            "stage3_max_live_parameters": ZERO_LIVE,
-            "stage3_max_reuse_distance": ZERO_LIVE,
+            "stage3_max_live_parameters": ZERO_MAX_LIVE_PARAMS,
+            "stage3_max_reuse_distance": ZERO_MAX_LIVE_PARAMS,
             "sub_group_size": ZERO_BUCKET,  # This bounds the fp32 copy of the gradients during a step.
         }
     if layout.offloads_optimizer:

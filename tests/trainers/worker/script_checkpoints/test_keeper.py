@@ -18,10 +18,10 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.open import open_store
 from tests.trainers.worker.rig import LOCAL, RUN
 from trainers.worker.nodes import Nodes
-from trainers.worker.preparation import Context
+from trainers.worker.preparation import WorkerContext
 from trainers.worker.progress import Progress
 from trainers.worker.scratch import Scratch
-from trainers.worker.script_checkpoints import keeper as keeper_module
+from trainers.worker.script_checkpoints import checkpointer as keeper_module
 from trainers.worker.script_checkpoints.names import number_in
 
 
@@ -33,7 +33,9 @@ class Attempt:
         self._folder, self._clock, self.scratch = folder, clock, Scratch(folder.resolve() / f"scratch-{number}")
         self.store, self.root = open_store(str(folder / "store")), self.scratch.checkpoints
         self.progress = Progress(lambda *row: None, lambda text: None)
-        self.keeper = keeper_module.Keeper(Context(self.store, spec, attempt, Nodes(), self.scratch), self.progress)
+        self.keeper = keeper_module.ScriptCheckpointer(
+            WorkerContext(self.store, spec, attempt, Nodes(), self.scratch), self.progress
+        )
         self.keeper.restore()
 
     def write(self, *names, text="state"):
@@ -52,7 +54,7 @@ class Attempt:
         """The steps that are committed once the script has done nothing for so long."""
         for tick_s in (0.15, seconds, 0.15, 0.15):
             self._clock.now += tick_s
-            self.keeper.look(lambda: [psutil.Process()])
+            self.keeper.poll(lambda: [psutil.Process()])
             self.keeper._uploader.wait()
         return self.steps()
 
@@ -271,7 +273,7 @@ def test_the_checkpoint_with_the_lowest_reported_loss_is_kept_across_attempts(tm
     script = Attempt(tmp_path, clock, keep=1)
     for step, loss in enumerate([0.9, 0.1, 0.5, 0.6, 0.7], 1):
         script = Attempt(tmp_path, clock, 2, keep=1) if step == 4 else script
-        script.progress.take_line(json.dumps({"step": step, "eval_loss": loss}).encode())
+        script.progress.apply_metrics_line(json.dumps({"step": step, "eval_loss": loss}).encode())
         script.write(f"step-{step}.pt")
         script.after(2)
     assert script.steps() == [2, 5]
@@ -280,8 +282,8 @@ def test_the_checkpoint_with_the_lowest_reported_loss_is_kept_across_attempts(tm
 def test_a_save_with_no_step_in_its_name_has_the_loss_that_was_reported_as_it_was_written(tmp_path, clock):
     script = Attempt(tmp_path, clock, keep=1)
     for step, loss in [(10, 0.9), (20, 0.1), (30, 0.5), (40, 0.6)]:
-        script.progress.take_line(json.dumps({"step": step, "eval_loss": loss}).encode())
+        script.progress.apply_metrics_line(json.dumps({"step": step, "eval_loss": loss}).encode())
         script.write("last.pt", text=str(step))
-        script.progress.take_line(json.dumps({"step": step + 1}).encode())
+        script.progress.apply_metrics_line(json.dumps({"step": step + 1}).encode())
         script.after(2)
     assert script.steps() == [21, 41]

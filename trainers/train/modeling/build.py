@@ -1,0 +1,135 @@
+"""Builds the model that a method trains: it loads, quantises, adds adapters and applies the execution config."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from orchestrator.messages.errors import require_extra
+from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, can_pack, quantisation
+from orchestrator.models.parts import includes_embeddings
+from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.parallel_layout import ParallelLayout
+from orchestrator.runs.records.offers import ExecutionConfig
+from trainers.train.hardware import DTYPES, Hardware, uses_flash
+from trainers.train.kernels.attention import PACKED_ATTENTION, flash_problem
+from trainers.train.kernels.liger import use_liger
+from trainers.train.modeling.adapters import add_adapters, exported_name, load_starting_adapter
+from trainers.train.modeling.base import Base
+from trainers.train.modeling.experts import LoadBalance, route_sparsely
+from trainers.train.modeling.loss import NextTokenLoss
+from trainers.train.modeling.parts import tower_predicate
+from trainers.train.modeling.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
+from trainers.train.modeling.token_rows import initialise_fresh_rows
+
+FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
+
+
+def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
+    """Returns the model with fp32 trained weights under autocast.
+
+    Under DeepSpeed the weights are in the compute precision instead, and DeepSpeed keeps the fp32 copies.
+    """
+    compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
+    lm, notes = _load(base, recipe, layout, compute, hardware.device), []
+    if base.row_sources and not (recipe.training.adapter and includes_embeddings(recipe.lora.targets)):
+        initialise_fresh_rows(lm, base)
+    if not recipe.training.adapter:
+        # Even weights that the model's class freezes are trained, since a checkpoint holds only trained weights and
+        # must replace the whole base.
+        is_frozen = tower_predicate(lm)
+        for name, parameter in lm.named_parameters():
+            parameter.requires_grad_(parameter.is_floating_point() and not (base.freezes_towers and is_frozen(name)))
+    route_sparsely(lm)
+    if execution.precision == "fp8":
+        _use_fp8(lm)
+    if execution.activation_checkpointing and lm.supports_gradient_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+        lm.disable_input_require_grads()  # Only the reentrant kind needs gradients of the embeddings.
+    if recipe.training.adapter:
+        torch.manual_seed(recipe.train.seed)
+        lm = add_adapters(lm, base, recipe, fp32=not layout.uses_deepspeed)
+        if base.adapter:
+            load_starting_adapter(lm, base, recipe)
+    if recipe.wants_fused_kernels and hardware.capability and compute != torch.float32:
+        notes += use_liger(lm, hardware.device, compute)
+    if recipe.train.compile and layout.shards_parameters:
+        notes.append("train.compile has no effect under ZeRO-3, whose hooks break up every layer's graph.")
+    elif recipe.train.compile:
+        for layer in lm.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.compile(dynamic=True)  # The layers are alike, so one compilation serves them all.
+    if recipe.training.objective.has_reference:
+        _disable_dropout(lm)
+    autocast = None if compute == torch.float32 or layout.uses_deepspeed else compute
+    flash = uses_flash(recipe, execution, hardware)
+    if flash and recipe.train.attention == "auto" and (problem := flash_problem(hardware.device, compute)):
+        flash, notes = False, [*notes, f"Training with SDPA, since FlashAttention does not work here: {problem}"]
+    balance = LoadBalance(lm) if base.setup.balances_experts else None
+    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance).train()
+
+
+def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dtype, device: torch.device) -> Any:
+    training = recipe.training
+    options: dict[str, Any]
+    options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()
+    saved_as = quantisation(base.settings) if base.weights else None
+    if training.quantised or saved_as == BNB_4BIT:
+        return load_in_4_bits(base, compute, device, options, shardable=layout.shards_parameters)
+    dtype = compute if training.adapter or layout.uses_deepspeed else torch.float32
+    if saved_as in DEQUANTISED_FORMATS:
+        return load_decoded(base, dtype, device, options)
+    if base.weights and device.type == "cuda" and not layout.shards_parameters:
+        options["device_map"] = {"": device}  # This loads straight to the GPU, with no copy in host RAM.
+    return base.load(dtype, device, **options)
+
+
+def _disable_dropout(lm: Any) -> None:
+    """Turns all dropout off, since its noise would count as a difference from the reference scores."""
+    for module in lm.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _use_fp8(lm: Any) -> None:
+    require_extra("fp8", "torchao", "fp8")
+    from torchao.float8 import convert_to_float8_training
+
+    head = lm.get_output_embeddings()
+
+    def converts(layer: Any, _: str) -> bool:
+        # torchao would also replace subclasses that compute something else, such as Llama 4's router.
+        is_plain = type(layer).__name__ in PLAIN_LINEARS and layer is not head
+        return is_plain and layer.in_features % FP8_MULTIPLE == layer.out_features % FP8_MULTIPLE == 0
+
+    convert_to_float8_training(lm, module_filter_fn=converts)
+
+
+def trained_parameters(model: NextTokenLoss) -> dict[str, torch.nn.Parameter]:
+    """Returns the trained parameters by the names that they have in an export. A tied weight appears once."""
+    return {exported_name(name): p for name, p in model.lm.named_parameters() if p.requires_grad}
+
+
+def untied_embeddings(model: NextTokenLoss) -> set[str]:
+    """Returns the names of the trained embedding tables that are not tied to the output layer."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables.discard(id(model.lm.get_output_embeddings().weight))
+    return {name for name, parameter in trained_parameters(model).items() if id(parameter) in tables}
+
+
+def stored_buffers(model: NextTokenLoss) -> dict[str, torch.Tensor]:
+    """Returns the buffers that are saved with a whole model's weights. An adapter has none."""
+    if hasattr(model.lm, "peft_config"):
+        return {}
+    stored_names, is_frozen = model.lm.state_dict().keys(), tower_predicate(model.lm)
+    towers_are_trained = all(
+        parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name)
+    )
+    return {
+        name: buffer
+        for name, buffer in model.lm.named_buffers()
+        if name in stored_names and (towers_are_trained or not is_frozen(name))
+    }

@@ -1,0 +1,144 @@
+"""Loads a base whose weights are saved quantised, or are to be quantised to 4 bits for QLoRA."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from orchestrator.messages.errors import OrchError
+from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, quantisation, quantisation_settings
+from orchestrator.models.support import is_multimodal
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
+from trainers.train.modeling.base import Base
+from trainers.train.modeling.parts import expert_weights, path_of, tied_modules, tower_predicate
+from trainers.train.modeling.stored_weights import StoredWeights, assign_tensors, model_without_weights
+
+_FALCON_LINEAR = (
+    "FalconLinear"  # This is a plain linear layer under another name, which transformers leaves in 16 bits.
+)
+PLAIN_LINEARS = ("Linear", _FALCON_LINEAR)
+
+
+def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
+    """Loads a model that was saved in MXFP4 or FP8, and decodes its weights to `dtype`."""
+    return _load_by_layer(base, dtype, device, options, None)
+
+
+def load_in_4_bits(
+    base: Base,
+    compute: torch.dtype,
+    device: torch.device,
+    options: dict[str, Any],
+    *,
+    shardable: bool,
+    spread: bool = False,
+) -> Any:
+    """Loads the model in NF4, in a form that ZeRO-3 can shard if `shardable` is set.
+
+    `spread` places the layers over all GPUs, but only where transformers does the loading.
+    """
+    if find_spec("bitsandbytes") is None:
+        raise OrchError("QLoRA needs bitsandbytes, which is not installed here. Use --set method=lora.")
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute,
+        bnb_4bit_quant_storage=compute if shardable else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
+    )
+    # With no device map, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
+    load_options = options if shardable else options | {"device_map": "auto" if spread else {"": device}}
+    with base.on_disk(compute) as saved:
+        skeleton, saved_as = saved.skeleton(), quantisation(saved.settings)
+        with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))
+        if with_experts and shardable:
+            raise OrchError("ZeRO-3 cannot shard the 4-bit experts that this run began with. Use train.zero_stage=0.")
+        has_falcon_linears = base.freezes_towers and any(
+            type(layer).__name__ == _FALCON_LINEAR for layer in skeleton.modules()
+        )
+        # transformers reads neither experts that bitsandbytes saved, nor older names of the modules that it left out.
+        unreadable = saved_as == BNB_4BIT and (shardable or expert_weights(skeleton) or is_multimodal(saved.settings))
+        if saved_as in DEQUANTISED_FORMATS or with_experts or has_falcon_linears or unreadable:
+            lm = _load_by_layer(saved, compute, device, options, nf4)
+        elif saved_as == BNB_4BIT:
+            lm = _with_compute_dtype(saved, compute).load(compute, device, **load_options)
+        else:
+            nf4.llm_int8_skip_modules = _unquantised_layers(skeleton) if base.freezes_towers else None
+            lm = saved.load(compute, device, quantization_config=nf4, **load_options)
+    for module in lm.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # An evaluation would repack the weights for inference only.
+    return lm
+
+
+def _with_compute_dtype(base: Base, compute: torch.dtype) -> Base:
+    """Returns a base that was saved in 4 bits with its compute dtype replaced."""
+    saved = quantisation_settings(base.settings)
+    saved = saved | {"bnb_4bit_compute_dtype": str(compute).removeprefix("torch.")}
+    return replace(base, settings=base.settings | {"quantization_config": saved})
+
+
+def _unquantised_layers(lm: Any) -> list[str]:
+    """Returns the paths of the linear layers that must not be quantised.
+
+    They are the output, towers, routers, tied layers, and layers whose weight the model reads without calling them.
+    """
+    is_frozen, head = tower_predicate(lm), path_of(lm, lm.get_output_embeddings())
+    tied = tied_modules(lm)
+    mixers = tuple(name.removesuffix("A_log") for name, _ in lm.named_parameters() if name.endswith("A_log"))
+    in_fp32 = [*lm._keep_in_fp32_modules, *lm._keep_in_fp32_modules_strict]
+    return [
+        path
+        for path, module in lm.named_modules()
+        if isinstance(module, nn.Linear)
+        if path in (head, *tied)
+        or is_frozen(path)
+        or path.endswith((".gate", ".wg"))
+        or any(part in path for part in (".router", ".indexer.", ".altup.", *in_fp32))
+        or (path.startswith(mixers) and path.endswith(("dt_proj", "x_proj")))
+    ]
+
+
+def _load_by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
+    """Loads the model a layer at a time, so that only one layer is ever held in 16 bits before it is quantised.
+
+    This is needed because transformers can neither decode one format into another, nor quantise experts.
+    """
+    lm = model_without_weights(replace(base, setup=DEFAULT_SETUP), dtype, device, **options)
+    unquantised, experts = set(_unquantised_layers(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
+    stored = StoredWeights(base, dtype, device)
+    if packed := stored.packed:  # Layers that were saved in 16 bits beside 4-bit layers were left so on purpose.
+        unquantised |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
+    for tensors in stored.layers():
+        assign_tensors(lm, tensors)
+        for name in list(tensors) if nf4 else ():
+            del tensors[name]
+            path, _, leaf = name.rpartition(".")
+            module = lm.get_submodule(path)
+            if name in experts:
+                from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+                module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
+                replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
+            elif type(module).__name__ in PLAIN_LINEARS and leaf == "weight" and path not in unquantised:
+                lm.set_submodule(path, _linear_in_4_bits(module, nf4))
+    lm.tie_weights()
+    lm.is_loaded_in_4bit = bool(nf4)  # PEFT reads this flag to choose its kind of adapter layer.
+    return base.with_new_tokens(lm)
+
+
+def _linear_in_4_bits(linear: nn.Linear, nf4: Any) -> nn.Module:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    settings = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": nf4.bnb_4bit_quant_storage}
+    quantised = Linear4bit(
+        linear.in_features, linear.out_features, False, nf4.bnb_4bit_compute_dtype, device="meta", **settings
+    )
+    quantised.weight = Params4bit(linear.weight.data.contiguous(), False, module=quantised, **settings).to(
+        linear.weight.device
+    )
+    quantised.bias = linear.bias
+    return quantised  # type: ignore[no-any-return]
