@@ -1,4 +1,4 @@
-"""Small checkpoints of files, and ways to damage any checkpoint."""
+"""Provides small checkpoints of script files, and ways to damage any checkpoint."""
 
 import tempfile
 from pathlib import Path
@@ -13,10 +13,12 @@ FIRST, SECOND, THIRD = (attempt_id(number, "abcdef") for number in (1, 2, 3))
 
 
 def content(step):
+    """Returns the files of the checkpoint of `step`, by name."""
     return {"weights.bin": f"weights of step {step}".encode() * 100, "state/manifest.json": b"{}", "empty": b""}
 
 
 def save(store, attempt, step, keep=9, keep_every_steps=None, retention=None, **options):
+    """Commits a checkpoint that holds `content(step)`, and returns its manifest."""
     retention = retention or Retention(store, RUN, attempt, keep, keep_every_steps)
     with tempfile.TemporaryDirectory() as folder:
         for name, data in content(step).items():
@@ -29,11 +31,16 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def held(store):
-    return [(attempt_number(found.location.attempt), found.location.step) for found in inspect_checkpoints(store, RUN)]
+def attempts_and_steps(store):
+    """Returns the attempt number and the step of every checkpoint in the store."""
+    return [
+        (attempt_number(checkpoint.location.attempt), checkpoint.location.step)
+        for checkpoint in inspect_checkpoints(store, RUN)
+    ]
 
 
 def flip(store, key):
+    """Flips one bit in the middle of the stored object."""
     data = bytearray(store.get(key))
     data[len(data) // 2] ^= 1
     store.put(key, bytes(data))
@@ -51,4 +58,5 @@ DAMAGE = [flip, truncate, lose]
 
 
 def largest(manifest):
+    """Returns the store key of the checkpoint's largest file."""
     return manifest.key(max(manifest.files, key=lambda file: file.size).name)

@@ -1,3 +1,5 @@
+"""Tests when a save is due, and how the automatic interval between saves is chosen."""
+
 import math
 
 import pytest

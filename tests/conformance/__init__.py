@@ -1,1 +1,1 @@
-"""Walk the architectures of transformers with tiny random checkpoints."""
+"""Checks the architectures of transformers against orch, with tiny random checkpoints."""

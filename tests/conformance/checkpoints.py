@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, saved by transformers in the class that a published one names."""
+"""Writes tiny random checkpoints, each in the transformers class that the published model's config names."""
 
 import copy
 import json
@@ -16,14 +16,17 @@ from tests.conformance.variants import VARIANTS
 from tests.tiny import write_tiny_model
 from trainers.train.modeling.base import fit_tokenizer
 
-MOST_PARAMS = 60e6
+MAX_PARAMS = 60e6
 
 
 def full_settings(name):
-    """`name` is a model_type, with a variant after a slash if it has several."""
+    """Returns the full-size config as a dict.
+
+    `name` is a model_type, with a variant after a slash if it has several.
+    """
     kind = name.partition("/")[0]
-    given = VARIANTS.get(name, {}) | ({"is_decoder": True} if kind in ENCODERS else {})
-    settings = CONFIG_MAPPING[kind](**copy.deepcopy(given)).to_dict()
+    overrides = VARIANTS.get(name, {}) | ({"is_decoder": True} if kind in ENCODERS else {})
+    settings = CONFIG_MAPPING[kind](**copy.deepcopy(overrides)).to_dict()
     # The decoder half of an encoder-decoder is published without the flag.
     is_half = settings.get("is_encoder_decoder") and model_class(kind).__name__.endswith("ForCausalLM")
     return settings | ({"is_encoder_decoder": False} if is_half else {})
@@ -31,12 +34,12 @@ def full_settings(name):
 
 def small_settings(name, tokenizer_files):
     settings = fit_tokenizer(shrink(full_settings(name)), tokenizer_files, exactly=True)
-    return _livelier(settings)
+    return _with_larger_weights(settings)
 
 
-def _livelier(settings):
-    """Larger weights make mistakes show in the logits."""
-    parts = {key: _livelier(value) for key, value in settings.items() if key == "text_config" and value}
+def _with_larger_weights(settings):
+    """Raises the range of the initial weights, because larger weights make mistakes show in the logits."""
+    parts = {key: _with_larger_weights(value) for key, value in settings.items() if key == "text_config" and value}
     return settings | parts | ({"initializer_range": 0.08} if "initializer_range" in settings else {})
 
 
@@ -46,11 +49,15 @@ def tokenizer_files():
 
 
 def write_checkpoint(name, folder, **changes):
+    """Writes a tiny model of architecture `name` with its tokenizer, and returns `folder`.
+
+    `changes` override the config.
+    """
     files, kind = tokenizer_files(), name.partition("/")[0]
     config = CONFIG_MAPPING[kind].from_dict(small_settings(name, files) | changes)
     with torch.device("meta"):
         params = model_class(kind)._from_config(config).num_parameters()
-    assert params < MOST_PARAMS, f"The shrunken model still has {params:,} parameters."
+    assert params < MAX_PARAMS, f"The shrunken model still has {params:,} parameters."
     torch.manual_seed(1)
     shutil.rmtree(folder, ignore_errors=True)
     model_class(kind)._from_config(config, dtype=torch.float32).save_pretrained(folder)
@@ -60,6 +67,7 @@ def write_checkpoint(name, folder, **changes):
 
 
 def rewrite(folder, weights, quantisation):
+    """Replaces the weights in `folder`, and adds `quantisation` to the config."""
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantisation}
     (folder / "config.json").write_text(json.dumps(config))
@@ -67,7 +75,10 @@ def rewrite(folder, weights, quantisation):
 
 
 def mxfp4(folder):
-    """Any bytes are valid: two 4-bit values each, and a power of two for every 32 values."""
+    """Writes a gpt_oss model whose experts are random MXFP4 data.
+
+    Any bytes are valid MXFP4: a byte holds two 4-bit values, and every 32 values share a power of two as their scale.
+    """
     weights = load_file(write_checkpoint("gpt_oss", folder) / "model.safetensors")
     for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
         experts, inputs, outputs = weights.pop(name).shape

@@ -1,4 +1,4 @@
-"""The part of orchestrator/models/support.json that is read off transformers, without training anything."""
+"""Computes the part of orchestrator/models/support.json that is read from transformers without any training."""
 
 import math
 from contextlib import suppress
@@ -21,7 +21,7 @@ KEYS = sorted({*OTHER_KEYS, *(key for keys in SPELLINGS.values() for key in keys
 
 
 def default_config(kind):
-    """None where it has no defaults that work."""
+    """Returns the default config of the model type, or None if its defaults do not work."""
     with suppress(Exception):
         return CONFIG_MAPPING[kind]()
     return None
@@ -32,10 +32,11 @@ def model_class(kind):
 
 
 def facts(kind):
+    """Returns the model type's entry for support.json, without its scale and its verdict."""
     config = default_config(kind)
     text = getattr(config, "text_config", None)
     text_class = type(text) if text else CONFIG_MAPPING[kind]
-    spellings = {usual: own for usual, own in text_class.attribute_map.items() if usual in KEYS}
+    spellings = {usual: spelling for usual, spelling in text_class.attribute_map.items() if usual in KEYS}
     defaults = {key: getattr(text_class, key, None) for key in sorted({*KEYS, *spellings.values()})}
     if text and "tie_word_embeddings" in vars(config):
         defaults["tie_word_embeddings"] = config.tie_word_embeddings
@@ -58,17 +59,20 @@ def _has_sdpa(kind):
 
 
 def scale(kind):
-    """How much more its default model's layers weigh than the planner makes of its config alone."""
+    """Returns the parameter count of the default model's layers over the planner's estimate, but at least 1."""
     config = default_config(kind)
     with suppress(Exception), torch.device("meta"):  # Many defaults describe no model that can be built.
         text = config.get_text_config()
         if text.model_type not in FAMILIES:
             weights = model_class(kind)(config).named_parameters()
-            real = sum(each.numel() for name, each in weights if layer_number(name) is not None and not is_tower(name))
-            keys = Dimensions(text.to_dict(), kind)
-            experts = sum(
-                3 * keys.need("hidden") * e.experts.ffn * e.experts.number for e in layers_from_config(keys, 1)
+            real = sum(
+                weight.numel() for name, weight in weights if layer_number(name) is not None and not is_tower(name)
             )
-            linears = sum(linear.params for layer in layers_from_config(keys, 1) for linear in layer.linears)
+            dimensions = Dimensions(text.to_dict(), kind)
+            experts = sum(
+                3 * dimensions.need("hidden") * layer.experts.ffn * layer.experts.number
+                for layer in layers_from_config(dimensions, 1)
+            )
+            linears = sum(linear.params for layer in layers_from_config(dimensions, 1) for linear in layer.linears)
             return max(1.0, math.ceil(100 * real / (experts + linears)) / 100)
     return 1.0

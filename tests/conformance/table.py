@@ -1,4 +1,4 @@
-"""orchestrator/models/support.json, and the manual's table that is made from it."""
+"""Reads and writes orchestrator/models/support.json, and the manual's table that is generated from it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from orchestrator.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 TABLE, PAGE = ROOT / "orchestrator/models/support.json", ROOT / "docs/reference/models.md"
-VERDICT = ("refused", "fails")
+VERDICT_KEYS = ("refused", "fails")
 ENCODER_DECODER = "it has an encoder, and orch trains decoders"
 LOOKS_AHEAD = "its tokens attend to later ones, so it would read the answers that it should predict"
 NOT_ON_TEXT = "it does not predict text from text alone"
@@ -27,16 +27,21 @@ def write(entries):
 
 
 def decoders(entries):
+    """Returns the entries of the architectures that are decoders of text."""
     others = ENCODER_DECODER, LOOKS_AHEAD, NOT_ON_TEXT
     return {kind: entry for kind, entry in entries.items() if entry.get("refused") not in others}
 
 
 def passes(entry):
-    """QLoRA is tried too, and listed apart."""
+    """Returns whether the architecture passes.
+
+    A failure of QLoRA alone still counts as a pass, and is listed separately.
+    """
     return "refused" not in entry and set(entry.get("fails", ())) <= {"qlora"}
 
 
 def page(entries):
+    """Returns the text of the manual's page, with its table generated from `entries`."""
     rows = defaultdict(list)
     for kind, entry in sorted(entries.items()):
         rows[_result(kind, entry)].append(f"`{kind}`")
@@ -53,6 +58,7 @@ def page(entries):
 
 
 def _result(kind, entry):
+    """Returns the sort position and the label of the table row in which the architecture belongs."""
     if "refused" in entry:
         return 4 + (kind not in decoders({kind: entry})), f"Refused: {entry['refused']}"
     if "fails" in entry:

@@ -1,8 +1,10 @@
-"""Settings on top of transformers' defaults: those of a published model, where the defaults leave a feature out or
-describe no model that can be built."""
+"""Provides config settings from published models that override the defaults of transformers.
 
-_SHARED = {"num_kv_shared_layers": 12, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
-_SPARSE = {
+They are needed where the defaults leave a feature out, or describe a model that cannot be built.
+"""
+
+_GEMMA4_SHARED_KV = {"num_kv_shared_layers": 12, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+_GEMMA4_EXPERTS = {
     "enable_moe_block": True,
     "num_experts": 8,
     "top_k_experts": 2,
@@ -12,7 +14,7 @@ _SPARSE = {
     "hidden_size_per_layer_input": 0,
     "use_bidirectional_attention": "vision",
 }
-_ROUTED = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
+_ROUTED_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
 _INDEXER = {
     "indexer_n_heads": 2,
     "indexer_kv_heads": 1,
@@ -20,27 +22,29 @@ _INDEXER = {
     "indexer_budget": 16,
     "indexer_compress_ratio": 4,
 }
-_COMPASS = {
+_COHERE_COMPASS_ROPE = {
     "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}}
 }
 
 
-def _sections(**more):
+def _with_mrope_sections(**more):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 24, 24]}
     return {"text_config": {"rope_parameters": rope} | more}
 
 
 VARIANTS = {
-    **{kind: _sections() for kind in ("ernie4_5_vl_moe", "glm46v", "glm4v", "glm4v_moe", "glm_ocr", "glmga")},
-    **{kind: _sections() for kind in ("paddleocr_vl", "qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl")},
+    **{
+        kind: _with_mrope_sections() for kind in ("ernie4_5_vl_moe", "glm46v", "glm4v", "glm4v_moe", "glm_ocr", "glmga")
+    },
+    **{kind: _with_mrope_sections() for kind in ("paddleocr_vl", "qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl")},
     **{kind: {"head_dim": 128} for kind in ("hunyuan_v1_dense", "ministral")},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
-    "cohere_compass": {"text_config": _COMPASS},
-    "cohere_compass_text": _COMPASS,
+    "cohere_compass": {"text_config": _COHERE_COMPASS_ROPE},
+    "cohere_compass_text": _COHERE_COMPASS_ROPE,
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8, "kv_n_heads": 8}},
-    "deepseek_ocr2": {"text_config": _ROUTED | {"mlp_layer_types": ["dense"] + ["sparse"] * 31}},
-    "deepseek_v2": _ROUTED | {"first_k_dense_replace": 1},
-    "dots1": _ROUTED,
+    "deepseek_ocr2": {"text_config": _ROUTED_EXPERTS | {"mlp_layer_types": ["dense"] + ["sparse"] * 31}},
+    "deepseek_v2": _ROUTED_EXPERTS | {"first_k_dense_replace": 1},
+    "dots1": _ROUTED_EXPERTS,
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
     "granite4_vision": {
         "text_config": {"model_type": "granite4_vision_text"},
@@ -48,7 +52,7 @@ VARIANTS = {
         "downsample_rate": "4/8",
     },
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
-    "hunyuan_vl": _sections(head_dim=128),
+    "hunyuan_vl": _with_mrope_sections(head_dim=128),
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": _INDEXER},
@@ -56,8 +60,8 @@ VARIANTS = {
     "step3p7": {"text_config": {"sliding_window": 512}},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
-    "gemma4": {"text_config": _SHARED, "vision_config": {}, "audio_config": {}},
-    "gemma4/experts": {"text_config": _SPARSE, "vision_config": {}},
+    "gemma4": {"text_config": _GEMMA4_SHARED_KV, "vision_config": {}, "audio_config": {}},
+    "gemma4/experts": {"text_config": _GEMMA4_EXPERTS, "vision_config": {}},
     "llama4": {"text_config": {"floor_scale": 8, "attn_scale": 0.5}},
     "llama4_text": {"floor_scale": 8, "attn_scale": 0.5, "interleave_moe_layer_step": 2},
 }

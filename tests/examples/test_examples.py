@@ -1,4 +1,4 @@
-"""Each shipped example, launched as its recipe says and killed on the way, against its unbroken run."""
+"""Tests that each shipped example, launched from its recipe and killed on the way, ends as an unbroken run does."""
 
 import os
 import subprocess
@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def launch(example, store, name, *flags):
+    """Launches the example locally, exports the run to a folder beside the store, and returns the run's status."""
     recipe = ROOT / "examples" / example / "recipe.yaml"
     flags = ["--provider", "local", "--store", store, "--name", name, "--set", "env.OMP_NUM_THREADS=1", *flags]
     status = orch_json("launch", recipe, *flags)
@@ -28,7 +29,7 @@ def launch(example, store, name, *flags):
     ("example", "result"),
     [("folder", "model.pt"), pytest.param("trainer", "model.safetensors", marks=pytest.mark.long)],
 )
-def test_killed_twice_it_ends_with_the_bits_of_the_script_run_by_itself(tmp_path, example, result):
+def test_an_example_that_is_killed_twice_ends_with_the_bits_of_its_script_run_without_orch(tmp_path, example, result):
     env = {"ORCH_STORE": str(tmp_path / "alone"), "MKL_NUM_THREADS": "1"}
     script = [sys.executable, ROOT / "examples" / example / "train.py"]
     subprocess.run(script, cwd=tmp_path, env=os.environ | env, check=True)
@@ -54,7 +55,7 @@ def test_the_loop_on_two_ranks_ends_with_the_bits_of_its_unbroken_run(tmp_path):
 
 
 def test_the_vllm_recipe_starts_an_instance_for_each_gpu_and_sums_them(tmp_path):
-    """Only the recipe's own shell is under test: this `vllm` writes the result file and nothing else."""
+    """Only the recipe's shell command is under test, so the fake `vllm` does nothing but write the result file."""
     (tmp_path / "vllm").write_text(
         '#!/bin/bash\necho "{\\"tokens_per_second\\": $((100 + CUDA_VISIBLE_DEVICES))}" > "${@: -1}"\n'
     )

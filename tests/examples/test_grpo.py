@@ -1,4 +1,4 @@
-"""The shipped GRPO recipe, on the TRL that is installed here."""
+"""Tests the shipped GRPO recipe with the installed version of TRL."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ RECIPE = Path(__file__).parents[2] / "recipes/grpo_trl.yaml"
 
 
 @pytest.mark.long
-def test_it_learns_through_a_kill_to_the_bits_of_an_unbroken_run(tiny_model, tmp_path):
+def test_grpo_learns_through_a_kill_and_ends_with_the_bits_of_an_unbroken_run(tiny_model, tmp_path):
     from safetensors.torch import load_file
 
     sets = ["setup=", f"env.MODEL={tiny_model}", "env.STEPS=6", "env.ANSWER_TOKENS=8", "checkpoint.every_steps=2"]
@@ -21,11 +21,11 @@ def test_it_learns_through_a_kill_to_the_bits_of_an_unbroken_run(tiny_model, tmp
         "local",
         "--store",
         tmp_path / "store",
-        *(f"--set={each}" for each in sets),
+        *(f"--set={setting}" for setting in sets),
     ]
     orch(*launch, "--name", "unbroken")
     status = orch_json(*launch, "--name", "killed", "--preempt-at", 3)
-    assert [each["from_step"] for each in status["attempts"]] == [0, 2]
+    assert [attempt["from_step"] for attempt in status["attempts"]] == [0, 2]
 
     for run in ("unbroken", "killed"):
         orch("export", run, tmp_path / run, "--store", tmp_path / "store")

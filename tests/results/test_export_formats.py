@@ -1,4 +1,4 @@
-"""A new format of export takes one module and one line in the table of formats."""
+"""Tests that a new export format needs only one module and one line in the table of formats."""
 
 import json
 import os

@@ -1,22 +1,27 @@
+"""Provides the fixtures with which tests run real worker processes."""
+
 import pytest
 
 from tests.trainers.worker.rig import Rig
 
 
 @pytest.fixture
-def rig(tmp_path):
-    rig = Rig(tmp_path)
-    yield rig
-    rig.close()
+def harness(tmp_path):
+    harness = Rig(tmp_path)
+    yield harness
+    harness.close()
 
 
 @pytest.fixture
-def gateway(rig, s3_url, monkeypatch):
-    """Moves the rig to a bucket. Workers reach it through this proxy, and the test directly."""
+def store_proxy(harness, s3_url, monkeypatch):
+    """Moves the harness to a bucket, and yields the proxy through which workers reach it.
+
+    The test reaches it directly.
+    """
     from orchestrator.storage.open import open_store
     from tests.storage.proxy import proxied
 
-    rig.store = open_store(s3_url)
-    rig.store.list("")
+    harness.store = open_store(s3_url)
+    harness.store.list("")
     with proxied(monkeypatch) as proxy:
         yield proxy

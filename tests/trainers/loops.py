@@ -1,4 +1,4 @@
-"""A script on `orch.Loop` that starts as fast as torch does, and whose state shows any step lost or done twice."""
+"""Provides a script on `orch.Loop` that starts as fast as torch does, and that fails if a step is lost or repeated."""
 
 COUNTING_LOOP = """
     import os, time, torch, torch.distributed as dist

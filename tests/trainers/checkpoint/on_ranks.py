@@ -1,4 +1,4 @@
-"""One rank of test_ranks.py: `python -m tests.trainers.checkpoint.on_ranks SCENE FOLDER ATTEMPT RANK RANKS`."""
+"""Runs one rank of test_ranks.py: `python -m tests.trainers.checkpoint.on_ranks ACTION FOLDER ATTEMPT RANK RANKS`."""
 
 import json
 import sys
@@ -17,7 +17,8 @@ from trainers.checkpoint.state import Piece, State
 SIZE = 10_007
 
 
-def whole(step):
+def unsharded_tensors(step):
+    """Returns the unsharded tensors of this step."""
     generator = torch.Generator().manual_seed(step)
     return {
         name: torch.randn(size, generator=generator) for name, size in [("same", 3 * SIZE), ("cut", SIZE), ("one", 1)]
@@ -25,17 +26,18 @@ def whole(step):
 
 
 def state_of(step):
-    """As ZeRO cuts it: equal slices, the last ones padded."""
-    rank, ranks, tensors = dist.get_rank(), dist.get_world_size(), whole(step)
+    """Returns this rank's state, sharded as ZeRO does it: into equal slices, of which the last ones are padded."""
+    rank, ranks, tensors = dist.get_rank(), dist.get_world_size(), unsharded_tensors(step)
     pieces = [Piece("same", tensors.pop("same"))]
     for name, tensor in tensors.items():
-        each = -(-len(tensor) // ranks)
-        own = torch.cat([tensor, torch.zeros(ranks)])[rank * each :][:each].clone()
-        pieces.append(Piece(name, own, tensor.shape, rank * each, "sharded"))
-    return State(pieces, {"step": step}, [Piece("own", torch.tensor([step, rank]), kind="rank")])
+        slice_size = -(-len(tensor) // ranks)
+        shard = torch.cat([tensor, torch.zeros(ranks)])[rank * slice_size :][:slice_size].clone()
+        pieces.append(Piece(name, shard, tensor.shape, rank * slice_size, "sharded"))
+    return State(pieces, {"step": step}, [Piece("per_rank", torch.tensor([step, rank]), kind="rank")])
 
 
 def restore(folder, run, attempt):
+    """Restores the run's latest checkpoint, and returns what this rank observed."""
     state, warnings = state_of(0), []
     engine = Checkpointer(FolderStore(folder), run, attempt, keep=9, on_warning=warnings.append)
     engine.prefetch()
@@ -46,15 +48,19 @@ def restore(folder, run, attempt):
     pairs = zip(state.pieces, state_of(restored.step).pieces, strict=True)
     return {
         "step": restored.step,
-        "exact": all(torch.equal(got.tensor, wanted.tensor) for got, wanted in pairs),
+        "exact": all(torch.equal(actual.tensor, wanted.tensor) for actual, wanted in pairs),
         "same_ranks": restored.same_ranks,
-        "own": state.volatile[0].tensor.tolist(),
+        "per_rank": state.volatile[0].tensor.tolist(),
         "warnings": warnings,
         "read_bytes": engine.moved_bytes,
     }
 
 
 def save(folder, attempt):
+    """Saves two steps in each of three runs.
+
+    The test later damages one checkpoint of `damaged`, and both of `ruined`.
+    """
     for run in ("good", "damaged", "ruined"):
         engine = Checkpointer(FolderStore(folder), run, attempt, keep=9)
         for step in (1, 2):
@@ -62,11 +68,11 @@ def save(folder, attempt):
             dist.all_reduce(torch.ones(1))  # Training's collectives run beside the engine's.
             engine.before_update()
         engine.wait()
-    return {"troubled": troubled(folder, attempt), "restored": restore(folder, "good", attempt)}
+    return {"failing": save_to_failing_store(folder, attempt), "restored": restore(folder, "good", attempt)}
 
 
-def troubled(folder, attempt):
-    """Only the last rank's store hangs, and then fails."""
+def save_to_failing_store(folder, attempt):
+    """Saves while only the last rank's store hangs and then fails, and returns the engine's answers on this rank."""
     timing._CREDIT_S = timing._QUICK_S = 0.0
     store, gate = FolderStore(folder), threading.Event()
 
@@ -77,13 +83,13 @@ def troubled(folder, attempt):
 
     if dist.get_rank() == dist.get_world_size() - 1:
         store.put = hang_and_fail
-    engine = Checkpointer(store, "troubled", attempt, keep=9)
+    engine = Checkpointer(store, "failing", attempt, keep=9)
     state = State([Piece("w", torch.ones(10), (10 * dist.get_world_size(),), 10 * dist.get_rank(), "sharded")])
-    told = [engine.save(1, state), engine.save(2, state)]
+    results = [engine.save(1, state), engine.save(2, state)]
     gate.set()
-    told += [engine.wait(), type(engine.error).__name__]
+    results += [engine.wait(), type(engine.error).__name__]
     engine.save_durably(3, state, retry_timeout_s=0)
-    return [*told, engine.committed_step]
+    return [*results, engine.committed_step]
 
 
 def restore_all(folder, attempt):
@@ -91,9 +97,9 @@ def restore_all(folder, attempt):
 
 
 if __name__ == "__main__":
-    scene, folder, attempt, rank, ranks = sys.argv[1:]
+    action, folder, attempt, rank, ranks = sys.argv[1:]
     spans.BLOCK_BYTES, spans.FILE_BYTES = 4096, 16384
     dist.init_process_group("gloo", f"file://{folder}.{attempt}", rank=int(rank), world_size=int(ranks))
-    print(json.dumps({"save": save, "restore": restore_all}[scene](folder, attempt)), flush=True)
+    print(json.dumps({"save": save, "restore": restore_all}[action](folder, attempt)), flush=True)
     dist.barrier()
     dist.destroy_process_group()

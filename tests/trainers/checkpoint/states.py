@@ -1,4 +1,4 @@
-"""Seeded states, and a store in memory."""
+"""Provides seeded training states, and a store that lives in memory."""
 
 import io
 from contextlib import contextmanager
@@ -23,12 +23,13 @@ def state_of(seed, size=3000):
 
 
 def bits(state):
+    """Returns the raw bytes of every tensor of the state, by name."""
     pieces = [*state.pieces, *state.volatile]
     return {piece.name: piece.tensor.reshape(-1).clone().view(torch.uint8).numpy().tobytes() for piece in pieces}
 
 
-def saved(store, attempt, *steps, size=3000, keep=9, **options):
-    """The manifests of these steps, each of which holds `state_of(step)`."""
+def save_steps(store, attempt, *steps, size=3000, keep=9, **options):
+    """Saves `state_of(step)` for each of the steps, and returns the manifests."""
     manifests = []
     engine = Checkpointer(store, RUN, attempt, keep=keep, on_commit=manifests.append, **options)
     for step in steps:
@@ -55,8 +56,8 @@ class MemoryStore(Store):
         yield io.BytesIO(self.objects[key])
 
     def list(self, prefix, after=""):
-        held = sorted(self.objects.items())
-        return [Entry(key, len(data), 0.0, "") for key, data in held if key.startswith(prefix) and key > after]
+        objects = sorted(self.objects.items())
+        return [Entry(key, len(data), 0.0, "") for key, data in objects if key.startswith(prefix) and key > after]
 
     def folders(self, prefix):
         below = [entry.key.removeprefix(prefix).split("/") for entry in self.list(prefix)]

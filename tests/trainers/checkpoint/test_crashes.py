@@ -1,7 +1,8 @@
-"""A crash at every store operation of restoring, saving and retention, while a superseded worker is still writing.
+"""Tests a crash at every store operation of a restore, a save and retention, while a superseded worker still writes.
 
-Two real engines share a store and take turns by a seed, one operation at a time. The scene is replayed once for each
-operation, and whoever was about to make that one dies instead. A third attempt must then find the last commit whole.
+Two real engines share a store and take turns in a seeded order, one operation at a time. The scenario is replayed once
+for each operation, and the worker that was about to make that operation dies instead. A third attempt must then find
+the last commit intact.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from trainers.checkpoint import reader, writer
 from trainers.checkpoint.engine import Checkpointer
 
 CONDITIONS = {"if-match", "if-none-match", "if-modified-since", "if-unmodified-since"}
-MILESTONES = 3
+MILESTONE_EVERY = 3
 
 
 class Killed(BaseException):
@@ -41,12 +42,12 @@ def one_operation_at_a_time(monkeypatch):
 
 
 def state_at(attempt, step):
-    """Attempts differ, so that a checkpoint mixed from two of them would show."""
+    """Returns a state that differs between attempts, so that a checkpoint mixed from two attempts would show."""
     return state_of(int(attempt[:6]) * 1000 + step, size=300)
 
 
-class Turns:
-    """Lets one worker run at a time, and kills whoever comes to operation number `crash_at`."""
+class Interleaver:
+    """Lets one worker run at a time, and kills the worker that reaches operation number `crash_at`."""
 
     def __init__(self, bursts, crash_at=None):
         """`bursts` says how many operations each turn has. The superseded worker begins."""
@@ -80,7 +81,9 @@ class Turns:
         self.hand_to(self.running[0] if self.running else None)
 
 
-class WorkersView(Store):
+class InterceptedStore(Store):
+    """Calls `before` ahead of every store operation, and appends the location of every commit to `commits`."""
+
     def __init__(self, store, before, commits):
         self.url, self._store, self._before, self._commits = store.url, store, before, commits
 
@@ -110,7 +113,8 @@ class WorkersView(Store):
         return self._store.folders(prefix)
 
     def delete(self, keys):
-        for key in sorted(keys, key=lambda key: key.endswith(MANIFEST)):  # The worst order that a store may choose.
+        # Manifests go last, which is the worst order that a store may choose.
+        for key in sorted(keys, key=lambda key: key.endswith(MANIFEST)):
             self._before()
             self._store.delete([key])
 
@@ -119,10 +123,11 @@ def engine_of(store, attempt, keep):
     def no_warning(text):
         raise AssertionError(text)
 
-    return Checkpointer(store, RUN, attempt, keep=keep, keep_every_steps=MILESTONES, on_warning=no_warning)
+    return Checkpointer(store, RUN, attempt, keep=keep, keep_every_steps=MILESTONE_EVERY, on_warning=no_warning)
 
 
 def restore_exactly(engine, at_least):
+    """Restores a checkpoint no older than the location `at_least`, checks its bits, and returns its step."""
     state = state_at(THIRD, 0)
     manifest = engine.restore(state).manifest
     assert bits(state) == bits(state_at(manifest.attempt, manifest.step))
@@ -131,19 +136,20 @@ def restore_exactly(engine, at_least):
 
 
 def seeded_bursts(seed):
-    chance = random.Random(seed)
-    return (chance.choice([1, 1, 2, 3, 5, 8, 21]) for _ in itertools.count())
+    """Yields how many store operations each turn of a worker has."""
+    rng = random.Random(seed)
+    return (rng.choice([1, 1, 2, 3, 5, 8, 21]) for _ in itertools.count())
 
 
-def play(store, turns, keep, saves):
-    """Returns what was committed."""
+def run_two_attempts(store, turns, keep, saves):
+    """Runs a superseded attempt and its successor interleaved, and returns the locations that they committed."""
     commits, failures = [], []
-    engine_of(WorkersView(store, lambda: None, commits), FIRST, keep).save_durably(1, state_at(FIRST, 1), 0)
+    engine_of(InterceptedStore(store, lambda: None, commits), FIRST, keep).save_durably(1, state_at(FIRST, 1), 0)
 
     def work(attempt):
         turns.wait_for(attempt)
         try:
-            engine = engine_of(WorkersView(store, lambda: turns.before_operation(attempt), commits), attempt, keep)
+            engine = engine_of(InterceptedStore(store, lambda: turns.before_operation(attempt), commits), attempt, keep)
             start = 1 if attempt == FIRST else restore_exactly(engine, at_least=max(commits))
             for step in range(start + 1, start + 1 + saves):
                 engine.save_durably(step, state_at(attempt, step), 0)
@@ -165,62 +171,70 @@ def play(store, turns, keep, saves):
 
 
 def crash_at_every_operation(new_store, seed, keep, saves, thorough):
+    """Replays the two attempts with a crash at each operation in turn, and checks what a third attempt finds.
+
+    With `thorough`, the third attempt also saves, and garbage collection is checked.
+    """
     for crash_at in itertools.count():
-        store, turns = new_store(), Turns(seeded_bursts(seed), crash_at)
-        commits = play(store, turns, keep, saves)
+        store, turns = new_store(), Interleaver(seeded_bursts(seed), crash_at)
+        commits = run_two_attempts(store, turns, keep, saves)
         if turns.dead is None:
             assert crash_at > 15 * saves
             return
         third = engine_of(store, THIRD, keep)
         step = restore_exactly(third, at_least=max(commits))
-        found = inspect_checkpoints(store, RUN)
-        assert [each.problem for each in found] == [None] * len(found), (seed, crash_at)
-        assert {place.step for place in commits if place.step % MILESTONES == 0} <= {
-            each.location.step for each in found
+        checkpoints = inspect_checkpoints(store, RUN)
+        assert [checkpoint.problem for checkpoint in checkpoints] == [None] * len(checkpoints), (seed, crash_at)
+        assert {location.step for location in commits if location.step % MILESTONE_EVERY == 0} <= {
+            checkpoint.location.step for checkpoint in checkpoints
         }
-        assert len({each.location.step for each in found}) >= min(keep, len({place.step for place in commits}))
+        assert len({checkpoint.location.step for checkpoint in checkpoints}) >= min(
+            keep, len({location.step for location in commits})
+        )
         if thorough:
             third.save_durably(step + 1, state_at(THIRD, step + 1), 0)
-            check_nothing_is_left_over(store, keep)
+            assert_gc_leaves_only_checkpoints(store, keep)
 
 
-def check_nothing_is_left_over(store, keep):
+def assert_gc_leaves_only_checkpoints(store, keep):
     remove_uncommitted_data(store, find_uncommitted_data(store, RUN, [FIRST, SECOND]))
     manifests = list_checkpoints(store, RUN)
     assert [verify(store, manifest) for manifest in manifests] == [None] * len(manifests)
-    assert all(manifest.step % MILESTONES == 0 for manifest in manifests[:-keep])
-    places = {CheckpointLocation.of(entry.key) for entry in store.list("")} - {None}
-    assert sorted(place.path for place in places) == sorted(manifest.path for manifest in manifests)
+    assert all(manifest.step % MILESTONE_EVERY == 0 for manifest in manifests[:-keep])
+    locations = {CheckpointLocation.of(entry.key) for entry in store.list("")} - {None}
+    assert sorted(location.path for location in locations) == sorted(manifest.path for manifest in manifests)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "keep"), [(0, 1), (1, 2), (2, 1), (3, 2)])
-def test_in_memory(seed, keep):
+def test_a_crash_at_any_operation_loses_no_commit_in_memory(seed, keep):
     crash_at_every_operation(MemoryStore, seed, keep, saves=3, thorough=True)
 
 
 @pytest.mark.slow
 def test_a_successor_can_stall_at_any_point_of_its_restore():
-    """Wherever the superseded worker had got to, it then saves and clears up twice while the successor stands still."""
+    """From any point, the superseded worker saves and prunes twice while its successor is paused."""
     for head_start, restore_operations in itertools.product(range(14), range(1, 9)):
         store = MemoryStore()
-        commits = play(store, Turns([head_start, restore_operations, 1000, 1000]), keep=1, saves=2)
+        commits = run_two_attempts(store, Interleaver([head_start, restore_operations, 1000, 1000]), keep=1, saves=2)
         assert restore_exactly(engine_of(store, THIRD, 1), at_least=max(commits)) == max(commits).step
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(4, 100))
-def test_many_more_seeds(seed):
+def test_a_crash_at_any_operation_loses_no_commit_with_many_more_seeds(seed):
     crash_at_every_operation(MemoryStore, seed, keep=1 + seed % 3, saves=4, thorough=True)
 
 
 @pytest.mark.slow
-def test_on_a_folder(tmp_path):
+def test_a_crash_at_any_operation_loses_no_commit_in_a_folder(tmp_path):
     crash_at_every_operation(lambda: FolderStore(tmp_path / uuid.uuid4().hex), 0, keep=1, saves=1, thorough=True)
 
 
 @contextmanager
-def treating_conditions(monkeypatch, treatment):
+def proxy_for_conditional_writes(monkeypatch, treatment):
+    """Yields a proxy in front of the bucket that honours, ignores or rejects conditional headers."""
+
     def rule(request):
         if treatment == "rejects" and CONDITIONS & request.headers.keys():
             return refusal(501, "NotImplemented")
@@ -237,13 +251,15 @@ def treating_conditions(monkeypatch, treatment):
 @pytest.mark.parametrize(
     ("treatment", "status", "seed"), [("honours", 412, 1), ("ignores", 200, 2), ("rejects", 501, 3)]
 )
-def test_on_a_bucket_whatever_it_does_with_conditional_writes(s3_url, monkeypatch, treatment, status, seed):
+def test_a_crash_loses_no_commit_in_a_bucket_whatever_it_does_with_conditional_writes(
+    s3_url, monkeypatch, treatment, status, seed
+):
     def new_store():
-        store = bucket.with_retry_timeout(60)  # A copy that shares the client, which is slow to make.
+        store = bucket.with_retry_timeout(60)  # This copy shares the client, which is slow to create.
         store.prefix = f"{bucket.prefix}{uuid.uuid4().hex}/"
         return store
 
-    with treating_conditions(monkeypatch, treatment) as proxy:
+    with proxy_for_conditional_writes(monkeypatch, treatment) as proxy:
         bucket = open_store(s3_url)
         crash_at_every_operation(new_store, seed, keep=1, saves=1, thorough=False)
         assert proxy.seen and not any(CONDITIONS & request.headers.keys() for request in proxy.seen)
@@ -251,7 +267,10 @@ def test_on_a_bucket_whatever_it_does_with_conditional_writes(s3_url, monkeypatc
 
 
 def answer_to_a_conditional_write(bucket):
-    """The condition is added after signing, so that the proxy can take it out again."""
+    """Returns the HTTP status of a write whose condition is false.
+
+    The condition is added after signing, so that the proxy can remove it again.
+    """
     bucket.put("taken", b"")
     bucket.client.meta.events.register(
         "before-send.s3", lambda request, **_: request.headers.update({"If-None-Match": "*"})

@@ -1,4 +1,4 @@
-"""Saving and restoring on one rank."""
+"""Tests saving and restoring a checkpoint on one rank."""
 
 import math
 import threading
@@ -19,7 +19,7 @@ from orchestrator.checkpoints.recovery import NoUsableCheckpoint
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.folder import FolderStore
 from tests.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
-from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, saved, state_of
+from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, save_steps, state_of
 from trainers.checkpoint import snapshot, spans
 from trainers.checkpoint.buffer import HostBuffer
 from trainers.checkpoint.engine import Checkpointer
@@ -38,9 +38,11 @@ def engine(store, attempt=FIRST, **options):
     return Checkpointer(store, RUN, attempt, keep=9, **options)
 
 
-def assorted(seed):
+def assorted_state(seed):
+    """Returns a state with tensors of many dtypes and layouts, and with values that JSON handles badly."""
     generator = torch.Generator().manual_seed(seed)
-    noise = torch.randint(0, 256, (8 * 1500,), dtype=torch.uint8, generator=generator)  # With NaNs of every payload.
+    # Read as floats, these bytes include NaNs with many payloads.
+    noise = torch.randint(0, 256, (8 * 1500,), dtype=torch.uint8, generator=generator)
     kinds = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64]
     tensors = {str(kind): noise.clone().view(kind) for kind in kinds} | {
         "large": torch.randn(4_500_001, generator=generator),
@@ -55,7 +57,8 @@ def assorted(seed):
     return State([Piece(name, tensor) for name, tensor in tensors.items()], extra)
 
 
-def whole_bits(tensors):
+def tensor_bytes(tensors):
+    """Returns the raw bytes of each tensor by name, whatever its strides."""
     flat = {
         name: tensor.clone(memory_format=torch.contiguous_format).as_strided((tensor.numel(),), (1,))
         for name, tensor in tensors
@@ -64,16 +67,16 @@ def whole_bits(tensors):
 
 
 def test_every_kind_of_tensor_comes_back_bit_for_bit(store):
-    first, source, target = engine(store), assorted(1), assorted(2)
+    first, source, target = engine(store), assorted_state(1), assorted_state(2)
     assert first.restore(target) is None
     first.warm(source)
     assert first.save(5, source)
     assert first.wait()
     restored = engine(store, SECOND).restore(target)
     assert (restored.step, restored.extra, restored.same_ranks) == (5, source.extra, True)
-    expected = whole_bits((piece.name, piece.tensor) for piece in source.pieces)
-    assert whole_bits((piece.name, piece.tensor) for piece in target.pieces) == expected
-    assert whole_bits(read_tensors(store, restored.manifest)) == expected
+    expected = tensor_bytes((piece.name, piece.tensor) for piece in source.pieces)
+    assert tensor_bytes((piece.name, piece.tensor) for piece in target.pieces) == expected
+    assert tensor_bytes(read_tensors(store, restored.manifest)) == expected
     assert [tensor.shape for _, tensor in read_tensors(store, restored.manifest, "a view/")] == [(2, 7)]
     assert read_extra(store, restored.manifest) == source.extra
     assert verify(store, restored.manifest) is None
@@ -83,19 +86,24 @@ def test_every_kind_of_tensor_comes_back_bit_for_bit(store):
 def test_the_first_format_stays_readable():
     store, state = FolderStore(Path(__file__).with_name("format-1")), golden_state()
     (manifest,) = list_checkpoints(store, RUN)
-    assert whole_bits(read_tensors(store, manifest)) == whole_bits((piece.name, piece.tensor) for piece in state.pieces)
+    assert tensor_bytes(read_tensors(store, manifest)) == tensor_bytes(
+        (piece.name, piece.tensor) for piece in state.pieces
+    )
     assert read_extra(store, manifest) == state.extra
 
 
 def golden_state():
-    """One tensor for each encoding, from integers alone so that it is the same everywhere."""
+    """Returns the state that is stored in format-1/, which has one tensor for each encoding.
+
+    It is computed from integers alone, so that it is the same on every computer.
+    """
     top = ((torch.arange(400) * 2654435761) % 2**24 + (60 << 24)).int().view(torch.float32)
     tensors = {"top": top, "half": top.repeat(2).bfloat16(), "planes": torch.ones(400), "zstd": torch.arange(200)}
     return State([Piece(name, tensor) for name, tensor in (tensors | {"raw": top[:3]}).items()], {"epoch": 1})
 
 
 @given(cuts=st.lists(st.lists(st.integers(0, 5000), max_size=4), min_size=2, max_size=2))
-def test_ranges_cut_one_way_restore_cut_any_other(cuts):
+def test_a_tensor_that_was_saved_with_one_sharding_restores_with_any_other(cuts):
     def sharded(whole, points):
         edges, padded = sorted([0, *points, 5003]), torch.cat([whole, torch.zeros(3)])
         parts = pairwise(edges)
@@ -113,7 +121,7 @@ def test_ranges_cut_one_way_restore_cut_any_other(cuts):
 
 def test_a_slice_reads_only_its_own_blocks(small_files):
     store = MemoryStore()
-    (manifest,) = saved(store, FIRST, 1, size=100_000)
+    (manifest,) = save_steps(store, FIRST, 1, size=100_000)
     second, part = engine(store, SECOND), torch.zeros(10_000)
     second.restore(State([Piece("model/weights", part, (100_000,), 45_000, "sharded")]))
     assert torch.equal(part, state_of(1, 100_000).pieces[0].tensor[45_000:55_000])
@@ -153,7 +161,7 @@ def test_a_torn_snapshot_is_never_committed(monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [0, 50_000, None])
-def test_with_little_memory_it_streams_from_the_live_tensors(small_files, limit):
+def test_a_save_with_little_memory_streams_from_the_live_tensors(small_files, limit):
     store, state = MemoryStore(), state_of(1, 30_000)
     first = engine(store, buffer_limit_bytes=limit)
     first.save(1, state)
@@ -169,8 +177,8 @@ def test_with_little_memory_it_streams_from_the_live_tensors(small_files, limit)
     assert first._buffer.memory is buffer
 
 
-def test_the_copying_threads_take_their_rank_s_gpu_before_they_touch_one(monkeypatch):
-    """Leaving a stream's or a device's context goes back to the thread's GPU, and opens a CUDA context there."""
+def test_the_copying_threads_select_their_ranks_gpu_before_any_cuda_call(monkeypatch):
+    """Leaving a stream or device context returns to the thread's current GPU, and opens a CUDA context on that GPU."""
     calls, third = [], torch.device("cuda", 3)
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: calls.append("stream") or nullcontext())
@@ -188,7 +196,7 @@ def test_the_copying_threads_take_their_rank_s_gpu_before_they_touch_one(monkeyp
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_damage_to_any_file_falls_back(small_files, damage, prefetch):
     store = MemoryStore()
-    _, latest = saved(store, FIRST, 1, 2)
+    _, latest = save_steps(store, FIRST, 1, 2)
     intact = dict(store.objects)
     assert len(latest.files) > 4
     for file in latest.files:
@@ -204,9 +212,9 @@ def test_damage_to_any_file_falls_back(small_files, damage, prefetch):
         assert f"step 2 is damaged: {file.name}" in warnings[0]
 
 
-def test_with_every_checkpoint_damaged_it_stops():
+def test_a_restore_fails_when_every_checkpoint_is_damaged():
     store = MemoryStore()
-    for manifest in saved(store, FIRST, 1, 2):
+    for manifest in save_steps(store, FIRST, 1, 2):
         flip(store, largest(manifest))
     with pytest.raises(NoUsableCheckpoint):
         engine(store, SECOND).restore(state_of(0))
@@ -214,15 +222,15 @@ def test_with_every_checkpoint_damaged_it_stops():
 
 def test_what_was_prefetched_is_not_read_again_and_gives_way_to_a_newer_checkpoint():
     store, state = MemoryStore(), state_of(0)
-    (manifest,) = saved(store, FIRST, 1)
+    (manifest,) = save_steps(store, FIRST, 1)
     engines = [engine(store, SECOND), engine(store, SECOND)]
-    for each in engines:
-        each.prefetch()
-        each._restorer._prefetcher.join()
+    for checkpointer in engines:
+        checkpointer.prefetch()
+        checkpointer._restorer._prefetcher.join()
     assert engines[0].moved_bytes == manifest.bytes
     assert engines[0].restore(state).step == 1
     assert (engines[0].moved_bytes, bits(state)) == (manifest.bytes, bits(state_of(1)))
-    saved(store, FIRST, 2)
+    save_steps(store, FIRST, 2)
     assert engines[1].restore(state).step == 2
     assert bits(state) == bits(state_of(2))
 
@@ -235,9 +243,9 @@ def test_what_was_prefetched_is_not_read_again_and_gives_way_to_a_newer_checkpoi
         (Piece("model/weights", torch.zeros(3000, dtype=torch.int32)), "float32 there and int32 here"),
     ],
 )
-def test_another_model_is_refused_and_is_no_damage(piece, words):
+def test_a_checkpoint_of_another_model_is_refused_and_not_marked_as_damaged(piece, words):
     store = MemoryStore()
-    saved(store, FIRST, 1)
+    save_steps(store, FIRST, 1)
     with pytest.raises(OrchError, match=words):
         engine(store, SECOND).restore(State([piece]))
     assert len(list_checkpoints(store, RUN)) == 1
@@ -245,7 +253,7 @@ def test_another_model_is_refused_and_is_no_damage(piece, words):
 
 def test_another_precision_is_converted_and_announced():
     store, warnings, moment = MemoryStore(), [], torch.zeros(3000)
-    saved(store, FIRST, 1)
+    save_steps(store, FIRST, 1)
     engine(store, SECOND, on_warning=warnings.append).restore(State([Piece("optimizer/moment", moment)]))
     assert torch.equal(moment, state_of(1).pieces[1].tensor.float())
     assert "bfloat16 there and float32 here" in warnings[0]
@@ -253,10 +261,10 @@ def test_another_precision_is_converted_and_announced():
 
 def test_the_state_can_be_built_from_what_was_saved():
     store, built = MemoryStore(), []
-    saved(store, FIRST, 3)
+    save_steps(store, FIRST, 3)
 
-    def build(found):
-        tensors = found.tensors.items()
+    def build(checkpoint):
+        tensors = checkpoint.tensors.items()
         built.extend(Piece(n, torch.zeros(i.shape, dtype=getattr(torch, i.dtype)), kind=i.kind) for n, i in tensors)
         return State(built)
 
@@ -291,7 +299,7 @@ def test_on_a_gpu_the_copy_sees_the_step_and_nothing_after_it(limit):
     store, weights = MemoryStore(), torch.zeros(50_000_000, device="cuda")
     state, first = State([Piece("w", weights)]), engine(store, buffer_limit_bytes=limit)
     first.warm(state)
-    for _ in range(200):  # Still queued when `save` is called.
+    for _ in range(200):  # These kernels are still queued when `save` is called.
         weights.add_(1)
     first.save(1, state)
     first.before_update()

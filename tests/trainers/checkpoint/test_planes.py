@@ -1,4 +1,4 @@
-"""Compression loses nothing, whatever the bytes, and pays on the kinds of number that training makes."""
+"""Tests that compression is lossless for any bytes, and that it shrinks the kinds of numbers that training produces."""
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ def encoded(raw, width):
 
 
 def round_trip(raw, width):
+    """Checks that the bytes survive encoding and decoding, and returns the chosen encoding and the size ratio."""
     encoding, stored = encoded(raw, width)
     back = np.full(len(raw), 0xAA, np.uint8)
     decode(encoding, np.frombuffer(stored.tobytes(), np.uint8), width, back)
@@ -31,7 +32,7 @@ def round_trip(raw, width):
     spreads=st.lists(st.sampled_from([1, 4, 256]), min_size=8, max_size=8),
     misalign=st.integers(0, 3),
 )
-def test_any_bytes_come_back(width, count, spreads, misalign):
+def test_any_bytes_survive_a_round_trip(width, count, spreads, misalign):
     elements = np.random.default_rng(count).integers(0, spreads[:width], (count, width)).astype(np.uint8)
     round_trip(np.frombuffer(bytes(misalign) + elements.tobytes(), np.uint8)[misalign:], width)
 
@@ -47,7 +48,7 @@ def test_any_bytes_come_back(width, count, spreads, misalign):
         (torch.from_numpy(np.random.default_rng(0).integers(-(2**31), 2**31, 1 << 16, np.int32)), "raw", 1.0),
     ],
 )
-def test_sizes(tensor, encoding, at_most):
+def test_each_kind_of_tensor_gets_the_expected_encoding_and_size(tensor, encoding, at_most):
     chosen, ratio = round_trip(tensor.view(torch.uint8).numpy(), tensor.element_size())
     assert chosen == encoding
     assert ratio <= at_most

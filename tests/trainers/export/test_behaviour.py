@@ -1,4 +1,4 @@
-"""An export computes, in plain transformers and peft, what the trainer computed."""
+"""Tests that an export computes, in plain transformers and peft, what the trainer computed."""
 
 import json
 from dataclasses import replace
@@ -17,8 +17,8 @@ from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.state import Attempt, Event
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
-from tests.conformance.walk import STEPS, Run, assert_same_names, load_plainly
-from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, uneven_batch
+from tests.conformance.stages import STEPS, InProcessRun, assert_same_names, load_with_transformers
+from tests.trainers.train.builders import TinyTrainer, base_in, origin_of, recipe_for, uneven_batch
 from trainers.export import check
 from trainers.export import folder as export_folder
 from trainers.export.folder import write_checked
@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    """With a processor's settings, generation settings, and a layer that only servers use."""
+    """Returns a Qwen3.5 folder that has processor settings, generation settings, and a layer that only servers use."""
     folder = write_checkpoint("qwen3_5", tmp_path_factory.mktemp("qwen") / "model")
     weights = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.ones(64, 128)}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -46,13 +46,15 @@ def logits(model, **options):
     return model.eval()(input_ids=TOKENS, use_cache=False, **options).logits
 
 
-def trained(base, recipe):
-    """The weights after two steps, and the logits that the trainer then computes."""
-    rig = Rig(base, recipe)
+def train_two_steps(base, recipe):
+    """Returns the weights after two steps, and the logits that the trainer then computes."""
+    trainer = TinyTrainer(base, recipe)
     for step in (1, 2):
-        rig.step(uneven_batch(step)[2:], step, rate=0.03)
-    packed = {"spans": Spans((TOKENS.shape[1],), TOKENS.device)} if rig.engine.model.packed else {}
-    return dict(rig.engine.whole_weights()) | stored_buffers(rig.engine.model), logits(rig.engine.model.lm, **packed)
+        trainer.step(uneven_batch(step)[2:], step, rate=0.03)
+    packed = {"spans": Spans((TOKENS.shape[1],), TOKENS.device)} if trainer.engine.model.packed else {}
+    return dict(trainer.engine.whole_weights()) | stored_buffers(trainer.engine.model), logits(
+        trainer.engine.model.lm, **packed
+    )
 
 
 def export(folder, base, recipe, weights, model, **options):
@@ -61,26 +63,26 @@ def export(folder, base, recipe, weights, model, **options):
 
 def test_a_qwen3_5_adapter_changes_the_logits_of_the_bases_own_class_as_in_training(qwen, tmp_path):
     base, recipe = base_in(qwen), recipe_for("lora")
-    weights, expected = trained(base, recipe)
+    weights, expected = train_two_steps(base, recipe)
 
-    covered = export(tmp_path, base, recipe, weights, qwen)
+    check_summary = export(tmp_path, base, recipe, weights, qwen)
 
-    assert not torch.allclose(logits(load_plainly(qwen)), expected, atol=0.1)
-    torch.testing.assert_close(logits(PeftModel.from_pretrained(load_plainly(qwen), tmp_path)), expected)
+    assert not torch.allclose(logits(load_with_transformers(qwen)), expected, atol=0.1)
+    torch.testing.assert_close(logits(PeftModel.from_pretrained(load_with_transformers(qwen), tmp_path)), expected)
     assert all(".language_model." in name for name in load_file(tmp_path / "adapter_model.safetensors"))
-    assert "Qwen3_5ForConditionalGeneration" in covered
-    with pytest.raises(ValueError, match="not found"):  # On the text-only class it would do nothing.
+    assert "Qwen3_5ForConditionalGeneration" in check_summary
+    with pytest.raises(ValueError, match="not found"):  # On the text-only class the adapter would do nothing.
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(qwen), tmp_path)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_whole_model_keeps_the_bases_names_tower_processor_and_generation_settings(qwen, tmp_path, method):
     base, recipe = base_in(qwen), recipe_for(method, weight_decay=0.1)
-    weights, expected = trained(base, recipe)
+    weights, expected = train_two_steps(base, recipe)
 
     export(tmp_path, base, recipe, weights, qwen, merge=True)
 
-    torch.testing.assert_close(logits(load_plainly(tmp_path)), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits(load_with_transformers(tmp_path)), expected, atol=1e-4, rtol=1e-4)
     assert_same_names(tmp_path, qwen)
     before, after = load_file(qwen / "model.safetensors"), {}
     for path in tmp_path.glob("*.safetensors"):
@@ -96,15 +98,19 @@ def test_a_whole_model_keeps_the_bases_names_tower_processor_and_generation_sett
 def test_an_adapter_of_the_first_release_is_moved_to_the_bases_own_class(name, tmp_path):
     model, recipe = write_checkpoint(name, tmp_path / "model"), recipe_for("lora")
     old = base_in(model, setup=ModelSetup(first_release=True), freezes_towers=False)
-    weights, expected = trained(old, recipe)
-    # As that release named them: Gemma's with a tower, and the others' without the text model's place.
+    weights, expected = train_two_steps(old, recipe)
+    # The first release's names include Gemma's vision tower, and lack `language_model` for the other families.
     assert any("vision" in key for key in weights) if name == "gemma3" else "language_model" not in str([*weights])
 
     export(tmp_path / "adapter", old, recipe, weights, model)
     export(tmp_path / "merged", old, recipe, weights, model, merge=True)
 
-    torch.testing.assert_close(logits(PeftModel.from_pretrained(load_plainly(model), tmp_path / "adapter")), expected)
-    torch.testing.assert_close(logits(load_plainly(tmp_path / "merged", like=model)), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        logits(PeftModel.from_pretrained(load_with_transformers(model), tmp_path / "adapter")), expected
+    )
+    torch.testing.assert_close(
+        logits(load_with_transformers(tmp_path / "merged", like=model)), expected, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
@@ -112,15 +118,15 @@ def test_an_adapter_of_the_first_release_is_moved_to_the_bases_own_class(name, t
 def test_a_merge_with_tied_adapted_embeddings_equals_its_adapter(name, targets, tmp_path):
     model = write_checkpoint(name, tmp_path / "model", tie_word_embeddings=True)
     base, recipe = base_in(model), recipe_for("lora", {"targets": targets})
-    weights, expected = trained(base, recipe)
+    weights, expected = train_two_steps(base, recipe)
 
     export(tmp_path / "adapter", base, recipe, weights, model)
     export(tmp_path / "merged", base, recipe, weights, model, merge=True)
 
-    assert not torch.allclose(logits(load_plainly(model)), expected, atol=0.05)
+    assert not torch.allclose(logits(load_with_transformers(model)), expected, atol=0.05)
     for loaded in (
-        PeftModel.from_pretrained(load_plainly(model), tmp_path / "adapter"),
-        load_plainly(tmp_path / "merged"),
+        PeftModel.from_pretrained(load_with_transformers(model), tmp_path / "adapter"),
+        load_with_transformers(tmp_path / "merged"),
     ):
         torch.testing.assert_close(logits(loaded), expected, atol=1e-4, rtol=1e-4)
 
@@ -136,32 +142,35 @@ def test_a_merge_with_tied_adapted_embeddings_equals_its_adapter(name, targets, 
 def test_other_kinds_of_adapter_export_and_merge(name, lora, tmp_path):
     model = write_checkpoint(name, tmp_path / "model")
     base, recipe = base_in(model), recipe_for("lora", lora)
-    weights, expected = trained(base, recipe)
+    weights, expected = train_two_steps(base, recipe)
 
     export(tmp_path / "adapter", base, recipe, weights, model)
     export(tmp_path / "merged", base, recipe, weights, model, merge=True)
 
-    assert not torch.allclose(trained(base, recipe_for("lora"))[1], expected, atol=0.01)
-    by_transformers = load_plainly(model)
+    assert not torch.allclose(train_two_steps(base, recipe_for("lora"))[1], expected, atol=0.01)
+    by_transformers = load_with_transformers(model)
     by_transformers.load_adapter(str(tmp_path / "adapter"))
-    by_peft = PeftModel.from_pretrained(load_plainly(model), tmp_path / "adapter")
-    for loaded in (by_peft, by_transformers, load_plainly(tmp_path / "merged")):
+    by_peft = PeftModel.from_pretrained(load_with_transformers(model), tmp_path / "adapter")
+    for loaded in (by_peft, by_transformers, load_with_transformers(tmp_path / "merged")):
         torch.testing.assert_close(logits(loaded), expected, atol=2e-4, rtol=1e-3)
 
 
 def test_a_base_saved_without_its_prefix_keeps_those_names(tmp_path):
     model = write_checkpoint("gpt2", tmp_path / "model")
-    bare = {name.removeprefix("transformer."): each for name, each in load_file(model / "model.safetensors").items()}
+    bare = {
+        name.removeprefix("transformer."): tensor for name, tensor in load_file(model / "model.safetensors").items()
+    }
     save_file(bare, model / "model.safetensors", {"format": "pt"})
     base, recipe = base_in(model), recipe_for("full")
 
-    export(tmp_path / "out", base, recipe, trained(base, recipe)[0], model)
+    export(tmp_path / "out", base, recipe, train_two_steps(base, recipe)[0], model)
 
     assert_same_names(tmp_path / "out", model)
 
 
 @pytest.fixture(params=["whole", "part"])
-def extent(request, monkeypatch):
+def check_extent(request, monkeypatch):
+    """Runs the test twice: with the export's check covering the whole model, and covering only its first layer."""
     if request.param == "part":
         monkeypatch.setattr(check, "CHECKED_BYTES", 1)
     return request.param
@@ -177,13 +186,15 @@ def test_a_large_model_is_checked_by_its_first_layers_and_the_export_says_so(nam
     if "without" in kind:
         origin = replace(origin, base=replace(base, weights=None))
 
-    covered = write_checked(tmp_path / "out", origin, trained(base, recipe)[0].items(), merge=kind == "merge")
+    check_summary = write_checked(
+        tmp_path / "out", origin, train_two_steps(base, recipe)[0].items(), merge=kind == "merge"
+    )
 
-    assert "the embeddings, 1 of" in covered
-    assert ("Random weights stood in" in covered) == ("without" in kind)
+    assert "the embeddings, 1 of" in check_summary
+    assert ("Random weights stood in" in check_summary) == ("without" in kind)
 
 
-def spoil(path, **changes):
+def change_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -195,25 +206,25 @@ def spoil(path, **changes):
         ("full", False, "config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}}),
     ],
 )
-def test_the_check_sees_what_the_tensors_do_not_show(
-    tiny_model, tmp_path, monkeypatch, extent, method, merge, file, changes
+def test_the_check_refuses_a_wrong_config_although_the_tensors_are_right(
+    tiny_model, tmp_path, monkeypatch, check_extent, method, merge, file, changes
 ):
-    def write_and_spoil(*args):
+    def write_and_corrupt(*args):
         stop_tokens = export_folder.write_generation_config(*args)
-        spoil(tmp_path / file, **changes)
+        change_json(tmp_path / file, **changes)
         return stop_tokens
 
     for writer in ("adapter", "model"):
-        monkeypatch.setattr(f"trainers.export.formats.{writer}.write_generation_config", write_and_spoil)
+        monkeypatch.setattr(f"trainers.export.formats.{writer}.write_generation_config", write_and_corrupt)
     base, recipe = base_in(tiny_model), recipe_for(method)
     with pytest.raises(OrchError, match="its logits differ from the trained model's"):
-        export(tmp_path, base, recipe, trained(base, recipe)[0], tiny_model, merge=merge)
+        export(tmp_path, base, recipe, train_two_steps(base, recipe)[0], tiny_model, merge=merge)
 
 
 def test_a_merge_holds_one_layer_of_the_base_at_a_time(tmp_path, monkeypatch):
     model = write_checkpoint("llama", tmp_path / "model", num_hidden_layers=12)
     base, recipe = base_in(model), recipe_for("lora")
-    weights, written, convert = trained(base, recipe)[0], [], StoredWeights._convert
+    weights, written, convert = train_two_steps(base, recipe)[0], [], StoredWeights._convert
 
     def counting(stored, names):
         written.append(len(list(tmp_path.glob("out/*.part"))))
@@ -231,37 +242,39 @@ def test_a_merge_holds_one_layer_of_the_base_at_a_time(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("name", ["llama", "mistral3"])
-def test_a_base_that_passes_for_tied_keeps_its_own_output(name, method, tmp_path):
+def test_a_base_whose_config_wrongly_says_tied_keeps_its_own_output_layer(name, method, tmp_path):
     model = write_checkpoint(name, tmp_path / "model", tie_word_embeddings=False)
     config = json.loads((model / "config.json").read_text())
     del config["tie_word_embeddings"]  # Mistral 3 is tied by default.
     (model / "config.json").write_text(
         json.dumps(config | {"tie_word_embeddings": True} if name == "llama" else config)
     )
-    run = Run(model, tmp_path, f"method={method}")
+    run = InProcessRun(model, tmp_path, f"method={method}")
     loss = run.attempt()[STEPS]["eval_loss"]
-    assert run.held_out_loss(load_plainly(run.converted(merge=True))) == pytest.approx(loss, rel=1e-5)
+    assert run.held_out_loss(load_with_transformers(run.export_last_checkpoint(merge=True))) == pytest.approx(
+        loss, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4", "gpt_oss", "qwen3_5_moe"])
-def test_narrow_exports_pass_the_check_and_keep_what_their_class_holds_in_fp32(name, precision, extent, tmp_path):
+def test_16_bit_exports_pass_the_check_and_keep_what_their_class_holds_in_fp32(name, precision, check_extent, tmp_path):
     model = write_checkpoint(name, tmp_path / "model")
     for method in ("lora", "full"):
         base, recipe = base_in(model), recipe_for(method)
-        origin, rig = origin_of(base, recipe, model, precision), Rig(base, recipe, precision=precision)
-        rig.step(uneven_batch()[3:5])
-        weights = dict(rig.engine.whole_weights()) | stored_buffers(rig.engine.model)
+        origin, trainer = origin_of(base, recipe, model, precision), TinyTrainer(base, recipe, precision=precision)
+        trainer.step(uneven_batch()[3:5])
+        weights = dict(trainer.engine.whole_weights()) | stored_buffers(trainer.engine.model)
         for merge in {False, method == "lora"}:
             write_checked(tmp_path / f"{method}-{merge}", origin, weights.items(), merge=merge)
 
     stored = load_file(tmp_path / "full-False/model.safetensors")
     assert stored.get("lm_head.weight", origin).dtype == origin.dtype
-    assert all(each.dtype == torch.float32 for key, each in stored.items() if "e_score_correction_bias" in key)
+    assert all(tensor.dtype == torch.float32 for key, tensor in stored.items() if "e_score_correction_bias" in key)
 
 
 def test_a_finished_run_of_the_first_release_gets_an_adapter_that_works(qwen, tmp_path):
-    run, warnings = Run(qwen, tmp_path), []
+    run, warnings = InProcessRun(qwen, tmp_path), []
     write_spec(run.store, old := run.spec.replace(setup=ModelSetup(first_release=True)))
     run.spec = old
     loss = run.attempt()[STEPS]["eval_loss"]
@@ -275,14 +288,14 @@ def test_a_finished_run_of_the_first_release_gets_an_adapter_that_works(qwen, tm
 
     assert "made again" in warnings[0]
     assert "Qwen3_5ForConditionalGeneration" in exported.checked
-    assert run.held_out_loss(PeftModel.from_pretrained(load_plainly(qwen), tmp_path / "out")) == pytest.approx(
-        loss, rel=1e-5
-    )
+    assert run.held_out_loss(
+        PeftModel.from_pretrained(load_with_transformers(qwen), tmp_path / "out")
+    ) == pytest.approx(loss, rel=1e-5)
 
 
 def test_a_merge_that_leaves_a_small_adapter_out_is_refused(tiny_model, tmp_path, monkeypatch):
     base, recipe = base_in(tiny_model), recipe_for("lora")
-    small = {name: each / 10 for name, each in trained(base, recipe)[0].items()}
+    small = {name: tensor / 10 for name, tensor in train_two_steps(base, recipe)[0].items()}
     monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
     with pytest.raises(OrchError, match="still the base's"):
         write_checked(tmp_path, origin_of(base, recipe, tiny_model, "bf16"), small.items(), merge=True)

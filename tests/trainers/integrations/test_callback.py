@@ -1,4 +1,4 @@
-"""`orch.OrchCallback` outside `orch launch`, in this process. The example runs it under a worker."""
+"""Tests `orch.OrchCallback` in this process, without `orch launch`. tests/examples runs it under a worker."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 ROWS = Dataset.from_list([{"text": f"{a} plus {a} is {2 * a}."} for a in range(16)])
 
 
-class Notice(TrainerCallback):
+class SigtermAtStep(TrainerCallback):
     def __init__(self, step):
         self.step = step
 
@@ -31,7 +31,10 @@ class Notice(TrainerCallback):
 @pytest.fixture
 def train(tiny_model, tmp_path_factory):
     def train(store=None, notice_at=None, keep=9, **settings):
-        """Each call has a fresh output_dir, as a new machine has. An epoch is four steps."""
+        """Returns the trained weights and the trainer's state.
+
+        Each call has a fresh output_dir, as a new machine has. An epoch is four steps.
+        """
         set_seed(0)
         settings = {"max_steps": 10, "learning_rate": 0.02, "logging_steps": 1, "save_strategy": "no"} | settings
         folder, plain = (
@@ -42,10 +45,10 @@ def train(tiny_model, tmp_path_factory):
             model=AutoModelForCausalLM.from_pretrained(tiny_model),
             args=SFTConfig(str(folder), per_device_train_batch_size=4, report_to="none", **plain, **settings),
             train_dataset=ROWS,
-            eval_dataset=ROWS.map(lambda row: {"text": "~" * 20}),  # Gets worse as training goes on.
+            eval_dataset=ROWS.map(lambda row: {"text": "~" * 20}),  # The loss on these rows rises as training goes on.
             processing_class=AutoTokenizer.from_pretrained(tiny_model),
             peft_config=LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"),
-            callbacks=[Notice(notice_at)],
+            callbacks=[SigtermAtStep(notice_at)],
         )
         if store:
             trainer.add_callback(OrchCallback(trainer, store=store, name="sft", every_steps=4, keep=keep))
@@ -56,7 +59,7 @@ def train(tiny_model, tmp_path_factory):
     return train
 
 
-def test_trl_answers_notices_and_ends_as_it_does_without_the_callback(train, tmp_path):
+def test_trl_saves_on_a_notice_and_ends_as_it_does_without_the_callback(train, tmp_path):
     for step in (3, 8):
         with pytest.raises(SystemExit):
             train(tmp_path, notice_at=step)
@@ -66,7 +69,7 @@ def test_trl_answers_notices_and_ends_as_it_does_without_the_callback(train, tmp
     store = open_store(str(tmp_path))
     assert [manifest.step for manifest in list_checkpoints(store, "sft")] == [3, 4, 8, 10]
     assert read_metrics(store, "sft").step.tolist() == list(range(1, 11))
-    again, state = train(tmp_path)  # As after a kill between the last save and the export.
+    again, state = train(tmp_path)  # This is what happens after a kill between the last save and the export.
     assert (again, state.global_step) == (weights, 10)
 
 
@@ -79,7 +82,7 @@ def test_the_best_checkpoint_survives_the_loss_of_output_dir(train, tmp_path):
     assert weights == train(**settings)[0]
 
 
-def test_mistakes_are_named(train, tmp_path):
+def test_misuse_of_the_callback_is_refused_with_the_reason(train, tmp_path):
     with pytest.raises(InputError, match=r"OrchCallback\(trainer\)"):
         OrchCallback()
     with pytest.raises(InputError, match="save_only_model"):

@@ -1,4 +1,4 @@
-"""`orch.Loop` outside `orch launch`, in this process."""
+"""Tests `orch.Loop` in this process, without `orch launch`."""
 
 import multiprocessing
 import os
@@ -25,7 +25,10 @@ class Crash(Exception):
 
 
 def train(store, *, at_step=lambda step: None, width=8, **options):
-    """With every kind of state that a loop may hold, and every generator in use."""
+    """Trains for 12 steps, and returns the weights and the notes.
+
+    The loop holds every supported kind of state, and uses every random number generator.
+    """
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     layers = [torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.3), torch.nn.Linear(width, 4)]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
@@ -147,7 +150,7 @@ def test_state_keeps_its_types_without_pickle():
     back, back_tensors = state_json.from_json(
         state_json.to_json([value, tensors], "state", state_json.to_inline), state_json.from_inline
     )
-    assert back == value and [type(each) for each in back.values()] == [type(each) for each in value.values()]
+    assert back == value and [type(item) for item in back.values()] == [type(item) for item in value.values()]
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(tensors, back_tensors, strict=True))
 
 

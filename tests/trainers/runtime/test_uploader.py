@@ -1,3 +1,5 @@
+"""Tests how the uploader commits staged saves when the store fails, or when a save is invalid."""
+
 import pytest
 
 from orchestrator.checkpoints.catalog import list_checkpoints
@@ -10,7 +12,7 @@ from trainers.runtime import uploader
 from trainers.runtime.uploader import StagedSave, Uploader
 
 
-class Denying(FolderStore):
+class DenyingStore(FolderStore):
     denied = False
 
     def put_file(self, key, path):
@@ -20,10 +22,11 @@ class Denying(FolderStore):
 
 
 @pytest.fixture
-def rig(tmp_path, monkeypatch):
+def uploading(tmp_path, monkeypatch):
+    """Returns a store that can deny writes, an uploader to that store, and a function that stages a save."""
     monkeypatch.setattr(uploader, "_RETRY_S", 0.01)
     recipe = Recipe(name="run", command="true", checkpoint={"keep": 9, "keep_every_steps": 2})
-    store = Denying(tmp_path / "store")
+    store = DenyingStore(tmp_path / "store")
     saves = Uploader(store, RunSpec(recipe=recipe, created_at=0, orch_version=""), "000001-aa", lambda text: None)
 
     def add(step, files=("state",)):
@@ -35,8 +38,8 @@ def rig(tmp_path, monkeypatch):
     return store, saves, add
 
 
-def test_after_an_outage_the_newest_save_and_the_milestones_are_committed(rig, tmp_path):
-    store, saves, add = rig
+def test_after_an_outage_the_newest_save_and_the_milestones_are_committed(uploading, tmp_path):
+    store, saves, add = uploading
     store.denied = True
     for step in range(1, 6):
         add(step)
@@ -49,8 +52,8 @@ def test_after_an_outage_the_newest_save_and_the_milestones_are_committed(rig, t
     assert (saves.unsaved_s, list(tmp_path.glob("staged-*"))) == (0, [])
 
 
-def test_a_save_that_no_retry_can_help_fails_at_once_and_does_not_block_the_next(rig):
-    store, saves, add = rig
+def test_a_save_that_no_retry_can_help_fails_at_once_and_does_not_block_the_next(uploading):
+    store, saves, add = uploading
     add(1, files=())
     with pytest.raises(OrchError, match="holds no files"):
         saves.finish(retry_timeout_s=600)

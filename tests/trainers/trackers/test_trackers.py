@@ -1,4 +1,4 @@
-"""What TensorBoard and W&B's own readers find after a run of several attempts."""
+"""Tests what TensorBoard's and W&B's own readers find after a run of several attempts."""
 
 import json
 
@@ -38,28 +38,30 @@ def wandb_history(file):
 
 
 @pytest.mark.slow
-def test_three_attempts_show_as_one_run_with_each_step_once(rig):
-    rig.script(SCRIPT)
-    rig.create(trackers=["tensorboard", "wandb"])
-    private = {name: str(rig.folder / "wandb") for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")}
-    stopped = rig.start(env=private | {"PAUSE_AT": "8"})  # Its trackers get steps 6 to 8, which are then redone.
+def test_three_attempts_show_as_one_run_with_each_step_once(harness):
+    harness.script(SCRIPT)
+    harness.create(trackers=["tensorboard", "wandb"])
+    private = {
+        name: str(harness.folder / "wandb") for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")
+    }
+    stopped = harness.start(env=private | {"PAUSE_AT": "8"})  # Its trackers get steps 6 to 8, which are then redone.
     stopped.wait_for(lambda heartbeat: (heartbeat.step, heartbeat.checkpoint_step) == (8, 5), "step 8")
     stopped.order(stop="move")
     assert stopped.ending() == "move"
-    killed = rig.start(env=private | {"PAUSE_AT": "17"}, kill_after=[17])  # Its trackers lose what they held.
+    killed = harness.start(env=private | {"PAUSE_AT": "17"}, kill_after=[17])  # Its trackers lose what they held.
     assert wait_until(killed.process.poll, "the drill") == -9
-    last = rig.start(env=private | {"PAUSE_AT": "0"})
+    last = harness.start(env=private | {"PAUSE_AT": "0"})
     assert (last.ending(), last.heartbeat.from_step, last.heartbeat.warnings) == ("succeeded", 15, ())
 
-    board = EventAccumulator(str(rig.folder / "store" / RUN / "tensorboard"), purge_orphaned_data=False).Reload()
+    board = EventAccumulator(str(harness.folder / "store" / RUN / "tensorboard"), purge_orphaned_data=False).Reload()
     assert [(event.step, event.value) for event in board.Scalars("accuracy")] == [(n, n) for n in range(1, 21)]
     assert [event.step for event in board.Scalars("eval_loss")] == [5, 10, 15, 20]
-    (file,) = (rig.folder / "store" / RUN / "wandb").glob("offline-run-*/run-*.wandb")
+    (file,) = (harness.folder / "store" / RUN / "wandb").glob("offline-run-*/run-*.wandb")
     assert [(row["_step"], row["loss"]) for row in wandb_history(file)] == [(n, 1 / n) for n in range(1, 21)]
 
 
-def test_a_tracker_that_fails_costs_a_warning_and_not_the_run(rig, tmp_path):
+def test_a_tracker_that_fails_costs_a_warning_and_not_the_run(harness, tmp_path):
     (tmp_path / "wandb.py").write_text("raise ImportError(name='wandb')")
-    worker = rig.create("true", trackers=["wandb"]).start(env={"PYTHONPATH": str(tmp_path)})
+    worker = harness.create("true", trackers=["wandb"]).start(env={"PYTHONPATH": str(tmp_path)})
     assert worker.ending() == "succeeded"
     assert "`trackers` extra" in worker.heartbeat.warnings[-1]

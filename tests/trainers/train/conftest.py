@@ -1,4 +1,4 @@
-"""Finished runs of the real `orch` command. Each is made once, since starting a trainer takes seconds."""
+"""Provides finished runs of the real `orch` command. Each is run only once, since starting a trainer takes seconds."""
 
 import functools
 import json
@@ -19,6 +19,8 @@ METHODS = ["lora", "full", *(pytest.param(method, marks=pytest.mark.long) for me
 
 @dataclass(frozen=True)
 class Runs:
+    """Launches and exports runs of one small recipe, in a store that all tests of the session share."""
+
     folder: Path
     model: Path
 
@@ -33,13 +35,15 @@ class Runs:
 
     @functools.cache  # noqa: B019
     def unbroken(self, method):
+        """Runs the method to its end without a kill, once in a session, and returns the run's name."""
         self.launch(method, f"method={method}")
         return method
 
-    def export(self, run, folder, *options, **how):
-        return orch("export", run, folder, "--store", self.store.url, *options, **how)
+    def export(self, run, folder, *options, **run_options):
+        return orch("export", run, folder, "--store", self.store.url, *options, **run_options)
 
     def files(self, run, folder, *options):
+        """Exports the run, and returns the content of every exported file but the README, by name."""
         self.export(run, folder, *options)
         return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "README.md"}
 

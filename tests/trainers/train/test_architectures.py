@@ -1,4 +1,4 @@
-"""Each architecture, shrunken as `--smoke` does it, against transformers' own code on one example at a time."""
+"""Tests each architecture, shrunken as by `--smoke`, against transformers' own code on one example at a time."""
 
 import copy
 
@@ -9,17 +9,17 @@ from transformers import CONFIG_MAPPING
 from orchestrator.models.config import PACKED_ARCHITECTURES
 from orchestrator.models.shrink import shrink
 from tests.conformance.variants import VARIANTS
-from tests.trainers.train.parts import Rig, origin_of, recipe_for, sequence
+from tests.trainers.train.builders import TinyTrainer, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
 from trainers.train.batches import trained_tokens, unpack
 from trainers.train.kernels.attention import PACKED_ATTENTION
 from trainers.train.modeling.base import Base
 
 UNPACKED = ["bloom", "cohere", "falcon", "gemma2", "gptj", "granite", "lfm2", "opt", "phi"]
-# Windows shorter than the examples, and both kinds of layer where there are two.
-MIXED = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+# The attention windows are shorter than the examples, and a model with two kinds of layer gets both.
+MIXED_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 WINDOW = {"sliding_window": 6}
-# Scales that change within an example, and whose positions in a row are not those in the example.
+# These attention scales change within an example, so a position in the packed row would give the wrong scale.
 LLAMA4 = {"attention_chunk_size": 6, "floor_scale": 5, "attn_scale": 0.5}
 MINISTRAL_ROPE = {
     "rope_type": "default",
@@ -27,9 +27,9 @@ MINISTRAL_ROPE = {
     "original_max_position_embeddings": 5,
     "llama_4_scaling_beta": 0.5,
 }
-SPECIAL = {
-    "gemma3": {"text_config": MIXED},
-    "gemma3_text": MIXED,
+CONFIG_OVERRIDES = {
+    "gemma3": {"text_config": MIXED_LAYERS},
+    "gemma3_text": MIXED_LAYERS,
     "gemma4": {"text_config": VARIANTS["gemma4"]["text_config"] | WINDOW},
     "gemma4_text": VARIANTS["gemma4/experts"]["text_config"] | WINDOW,
     "gemma4_unified": {"text_config": WINDOW},
@@ -45,16 +45,16 @@ SPECIAL = {
     "mistral": {"sliding_window": 6},
     "mixtral": {"sliding_window": 6},
     "phi3": {"sliding_window": 6},
-    "qwen2": MIXED | {"use_sliding_window": True},
-    "qwen3": MIXED | {"use_sliding_window": True},
+    "qwen2": MIXED_LAYERS | {"use_sliding_window": True},
+    "qwen3": MIXED_LAYERS | {"use_sliding_window": True},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 6},
-    "smollm3": MIXED | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "smollm3": MIXED_LAYERS | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
 }
 BATCH = [sequence((3, 9), (3, 9), (1, 4), seed=1), sequence((5, 15), (2, 1), seed=2)]
 
 
-def small(kind):
-    settings = shrink(CONFIG_MAPPING[kind](**copy.deepcopy(SPECIAL.get(kind, {}))).to_dict())
+def small_base(kind):
+    settings = shrink(CONFIG_MAPPING[kind](**copy.deepcopy(CONFIG_OVERRIDES.get(kind, {}))).to_dict())
     text = settings.get("text_config", settings)
     text |= {key: 0.0 for key in text if key.endswith(("dropout", "pdrop"))}
     text |= {"vocab_size": 258, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
@@ -64,10 +64,10 @@ def small(kind):
 
 @pytest.mark.parametrize("kind", [*sorted(PACKED_ARCHITECTURES), *UNPACKED])
 def test_packed_examples_do_not_attend_to_each_other(kind):
-    rig = Rig(small(kind), recipe_for("pretrain"))
-    loss = rig.accumulate(BATCH)
+    trainer = TinyTrainer(small_base(kind), recipe_for("pretrain"))
+    loss = trainer.accumulate(BATCH)
 
-    plain = small(kind).load(torch.float32, torch.device("cpu")).train()
+    plain = small_base(kind).load(torch.float32, torch.device("cpu")).train()
     expected = 0.0
     for tokens, trained in (map(torch.from_numpy, example) for packed in BATCH for example in unpack(packed)):
         labels = tokens.masked_fill(~trained, -100)
@@ -75,20 +75,22 @@ def test_packed_examples_do_not_attend_to_each_other(kind):
         share.backward()
         expected += share.item()
 
-    assert rig.engine.model.packed == (kind not in UNPACKED)
+    assert trainer.engine.model.packed == (kind not in UNPACKED)
     assert plain.num_parameters() < 2e7
     assert loss == pytest.approx(expected, rel=1e-5)
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (rig.engine.model.lm, plain)]
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (trainer.engine.model.lm, plain)]
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("method", ["lora", "pretrain"])
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "gemma3_text", "mixtral", "qwen2_moe", "opt"])
-def test_it_trains_with_recomputation_and_its_export_passes_the_check(kind, method, tmp_path, tiny_model):
+def test_an_architecture_trains_with_activation_checkpointing_and_its_export_passes_the_check(
+    kind, method, tmp_path, tiny_model
+):
     recipe = recipe_for(method, {"dropout": 0.1})
-    rig = Rig(small(kind), recipe, activation_checkpointing=True)
-    losses = [rig.step(BATCH, step)[0] for step in (1, 2, 3)]
-    write_checked(tmp_path, origin_of(small(kind), recipe, tiny_model), rig.engine.whole_weights())
+    trainer = TinyTrainer(small_base(kind), recipe, activation_checkpointing=True)
+    losses = [trainer.step(BATCH, step)[0] for step in (1, 2, 3)]
+    write_checked(tmp_path, origin_of(small_base(kind), recipe, tiny_model), trainer.engine.whole_weights())
 
     assert losses[2] < losses[0]
     assert not any(PACKED_ATTENTION in path.read_text() for path in tmp_path.glob("*.json"))

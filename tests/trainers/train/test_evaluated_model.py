@@ -1,4 +1,4 @@
-"""An evaluation loads the model that an export gives, or the one that was trained if only that fits."""
+"""Tests that an evaluation loads the model that an export gives, or the 4-bit model of training if only that fits."""
 
 import re
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.conformance.checkpoints import mxfp4, write_checkpoint
-from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
-from tests.trainers.train.test_quantised import fp8
+from tests.conformance.stages import STEPS, InProcessRun, check_first_layer_only, load_with_transformers
+from tests.trainers.train.modeling.test_quantised import fp8
 from trainers import evaluate
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -17,20 +17,20 @@ def llama(folder):
     return write_checkpoint("llama", folder)
 
 
-@as_if_large
+@check_first_layer_only
 def assert_evaluated_as_exported_or_as_trained(model, folder, monkeypatch, tolerance):
-    run = Run(model, folder, "method=qlora", "train.learning_rate=3e-3")
+    run = InProcessRun(model, folder, "method=qlora", "train.learning_rate=3e-3")
     trained = run.attempt()[STEPS]["eval_loss"]
 
-    wide, in_4_bits = evaluate._load(run.spec, str(model), run.delivered())
-    exported = run.held_out_loss(load_plainly(run.converted(merge=True)))
-    assert not in_4_bits and run.held_out_loss(wide) == pytest.approx(exported, rel=tolerance)
+    unquantised, in_4_bits = evaluate._load(run.spec, str(model), run.download_output())
+    exported = run.held_out_loss(load_with_transformers(run.export_last_checkpoint(merge=True)))
+    assert not in_4_bits and run.held_out_loss(unquantised) == pytest.approx(exported, rel=tolerance)
 
     monkeypatch.setattr(evaluate, "_gpu_bytes_for_weights", lambda: 0)
-    narrow, in_4_bits = evaluate._load(run.spec, str(model), run.delivered())
-    assert in_4_bits and run.held_out_loss(narrow) == pytest.approx(trained, rel=tolerance)
-    assert not any(weight.dtype == torch.uint8 for weight in wide.parameters())
-    frozen = [weight for name, weight in narrow.named_parameters() if re.search(r"_proj(?!.*(lora_|bias))", name)]
+    quantised, in_4_bits = evaluate._load(run.spec, str(model), run.download_output())
+    assert in_4_bits and run.held_out_loss(quantised) == pytest.approx(trained, rel=tolerance)
+    assert not any(weight.dtype == torch.uint8 for weight in unquantised.parameters())
+    frozen = [weight for name, weight in quantised.named_parameters() if re.search(r"_proj(?!.*(lora_|bias))", name)]
     assert {weight.dtype for weight in frozen} == {torch.uint8}
 
 

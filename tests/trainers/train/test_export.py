@@ -1,4 +1,4 @@
-"""`orch export`, and the check that every export has to pass."""
+"""Tests `orch export`, and the check that every export has to pass."""
 
 import json
 import shutil
@@ -15,8 +15,8 @@ from orchestrator.runs.journal import load_spec
 from orchestrator.storage.folder_sync import checksums_match
 from orchestrator.storage.open import open_store
 from tests.support import orch
+from tests.trainers.train.builders import TinyTrainer, base_in, origin_of, recipe_for
 from tests.trainers.train.conftest import METHODS, STEPS
-from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for
 from trainers.export import folder as export_folder
 from trainers.export.folder import write_checked
 from trainers.export.run_folders import export_checkpoint
@@ -31,7 +31,7 @@ def logits(model):
 
 @pytest.fixture
 def copy_of_lora(runs, tmp_path):
-    """A store that the test may damage."""
+    """Returns a copy of the store with the finished `lora` run, which the test may damage."""
     runs.unbroken("lora")
     shutil.copytree(runs.store.url, tmp_path / "store")
     return open_store(str(tmp_path / "store"))
@@ -99,13 +99,13 @@ def test_damage_is_never_exported(runs, copy_of_lora, tmp_path):
     for file in earlier.files:
         flip_a_bit(tmp_path / "store" / earlier.key(file.name))
 
-    mended = orch("export", "lora", tmp_path / "mended", "--store", copy_of_lora.url)
+    recovered = orch("export", "lora", tmp_path / "recovered", "--store", copy_of_lora.url)
     refused = orch("export", "lora", tmp_path / "none", "--step", earlier.step, "--store", copy_of_lora.url, code=1)
 
-    assert "Using its last checkpoint" in mended.stderr
+    assert "Using its last checkpoint" in recovered.stderr
     good = runs.files("lora", tmp_path / "good")
-    (tmp_path / "mended/README.md").unlink()
-    assert {path.name: path.read_bytes() for path in (tmp_path / "mended").iterdir()} == good
+    (tmp_path / "recovered/README.md").unlink()
+    assert {path.name: path.read_bytes() for path in (tmp_path / "recovered").iterdir()} == good
     assert "step 8 is damaged" in refused.stderr
     assert not (tmp_path / "none").exists()
 
@@ -120,9 +120,10 @@ def test_an_adapter_is_not_merged_into_a_base_that_has_changed(runs, tmp_path):
         export_checkpoint(runs.store, spec, list_checkpoints(runs.store, "lora")[-1], tmp_path / "out", merge=True)
 
 
-def write(folder, model, method, change=lambda weights: weights, precision="fp32"):
+def write_export(folder, model, method, change=lambda weights: weights, precision="fp32"):
+    """Exports an untrained model, after passing its weights through `change`."""
     base, recipe = base_in(model), recipe_for(method)
-    weights = dict(Rig(base, recipe).engine.whole_weights())
+    weights = dict(TinyTrainer(base, recipe).engine.whole_weights())
     write_checked(folder, origin_of(base, recipe, model, precision), change(weights).items())
 
 
@@ -139,12 +140,12 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_refuses_a_faulty_export(tiny_model, tmp_path, method, fault):
     with pytest.raises(OrchError, match="failed its check"):
-        write(tmp_path, tiny_model, method, FAULTS[fault])
+        write_export(tmp_path, tiny_model, method, FAULTS[fault])
 
 
 def test_a_large_model_is_written_in_shards_at_the_precision_it_was_trained_in(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(export_folder, "EXPORT_SHARD_BYTES", 30_000)
-    write(tmp_path, tiny_model, "full", precision="bf16")
+    write_export(tmp_path, tiny_model, "full", precision="bf16")
 
     assert len(list(tmp_path.glob("model-*-of-00003.safetensors"))) == 3
     expected = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The paths that only a GPU can take, each against the same step in fp32 on the CPU."""
+"""Tests the code paths that need a GPU, each against the same step in fp32 on the CPU."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,9 +8,9 @@ import torch
 
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
-from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
+from tests.trainers.train.modeling.test_model_setup import router_gradients, with_setup
 from tests.trainers.train.test_loop import assert_same_run
-from tests.trainers.train.test_true_model import router_gradients, with_setup
 from trainers.train.hardware import AMPERE, HOPPER, Hardware
 from trainers.train.modeling.base import Base
 from trainers.train.step import accumulate_gradients
@@ -23,6 +23,7 @@ pytestmark = [
 
 
 def gpu(at_least=(0, 0)):
+    """Returns the first GPU, or skips the test if its compute capability is below `at_least`."""
     if torch.cuda.get_device_capability(0) < at_least:
         pytest.skip(f"needs a GPU of compute capability {at_least}")
     return Hardware(torch.device("cuda", 0), capability=torch.cuda.get_device_capability(0))
@@ -31,8 +32,10 @@ def gpu(at_least=(0, 0)):
 def assert_follows_the_cpu(base, method, hardware, precision, tolerance, **train):
     if method == "qlora":
         pytest.importorskip("bitsandbytes")
-    on_cpu = Rig(base, recipe_for(method))
-    on_gpu = Rig(base, recipe_for(method, **train), hardware, precision=precision, activation_checkpointing=True)
+    on_cpu = TinyTrainer(base, recipe_for(method))
+    on_gpu = TinyTrainer(
+        base, recipe_for(method, **train), hardware, precision=precision, activation_checkpointing=True
+    )
     on_gpu.restore(on_cpu.state())
     for step in (1, 2, 3):
         batch = uneven_batch(step)
@@ -41,29 +44,33 @@ def assert_follows_the_cpu(base, method, hardware, precision, tolerance, **train
 
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_each_precision(tiny_model, method, precision):
+def test_each_precision_follows_the_cpu(tiny_model, method, precision):
     assert_follows_the_cpu(base_in(tiny_model), method, gpu(AMPERE if precision == "bf16" else (0, 0)), precision, 0.03)
 
 
 @pytest.mark.parametrize("window", [None, 6])
-def test_flash_attention(tiny_model, window):
+def test_flash_attention_follows_the_cpu(tiny_model, window):
     settings = base_in(tiny_model).settings | {"model_type": "mistral", "sliding_window": window}
     assert_follows_the_cpu(Base(settings, str(tiny_model)), "full", gpu(AMPERE), "bf16", 0.03, attention="flash")
 
 
-def test_liger(tiny_model):
+def test_liger_kernels_are_used_by_default(tiny_model):
     pytest.importorskip("liger_kernel")
-    rig = Rig(base_in(tiny_model), recipe_for("full"), gpu(AMPERE), precision="bf16")
-    assert not rig.engine.model.notes and rig.engine.model.flash
-    assert "forward" in vars(rig.engine.model.lm.model.norm)
+    trainer = TinyTrainer(base_in(tiny_model), recipe_for("full"), gpu(AMPERE), precision="bf16")
+    assert not trainer.engine.model.notes and trainer.engine.model.flash
+    assert "forward" in vars(trainer.engine.model.lm.model.norm)
 
 
 def test_a_micro_batch_never_waits_for_the_gpu(tiny_model):
-    rig = Rig(base_in(tiny_model), recipe_for("lora"), gpu(AMPERE), precision="bf16", activation_checkpointing=True)
-    rig.step(uneven_batch())
+    trainer = TinyTrainer(
+        base_in(tiny_model), recipe_for("lora"), gpu(AMPERE), precision="bf16", activation_checkpointing=True
+    )
+    trainer.step(uneven_batch())
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = accumulate_gradients(rig.engine, rig.batcher, uneven_batch(), seed=0, step=2, objective=rig.objective)
+        loss = accumulate_gradients(
+            trainer.engine, trainer.batcher, uneven_batch(), seed=0, step=2, objective=trainer.objective
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss > 0
@@ -73,7 +80,7 @@ def test_a_micro_batch_never_waits_for_the_gpu(tiny_model):
     "sets", [["method=lora"], ["method=full", "train.zero_stage=3", "train.offload=true"]], ids=["lora", "zero3"]
 )
 def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path):
-    """trainers/train/checkup.py restores every method within one process, which is much quicker."""
+    """Only two setups run here, since trainers/train/checkup.py restores every method much faster in one process."""
     if len(sets) > 1:
         pytest.importorskip("deepspeed")
     name, sets = f"gpu-{len(sets)}", [*sets, "train.deterministic=true"]
@@ -84,15 +91,15 @@ def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path
 
 def test_pretraining_balances_the_experts(tmp_path):
     recipe = recipe_for("pretrain")
-    base, pulls = with_setup(write_checkpoint("qwen3_moe", tmp_path), recipe), []
-    start = Rig(base, recipe).state()
+    base, balancing_gradients = with_setup(write_checkpoint("qwen3_moe", tmp_path), recipe), []
+    start = TinyTrainer(base, recipe).state()
     for hardware in (CPU, gpu()):
         balanced, plain = (
-            router_gradients(each, recipe, uneven_batch(), start, hardware=hardware)[1].cpu()
-            for each in (base, replace(base, setup=DEFAULT_SETUP))
+            router_gradients(variant, recipe, uneven_batch(), start, hardware=hardware)[1].cpu()
+            for variant in (base, replace(base, setup=DEFAULT_SETUP))
         )
-        pulls.append(balanced - plain)
-    assert (pulls[1] - pulls[0]).norm() < 0.05 * pulls[0].norm()
+        balancing_gradients.append(balanced - plain)
+    assert (balancing_gradients[1] - balancing_gradients[0]).norm() < 0.05 * balancing_gradients[0].norm()
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
@@ -103,11 +110,11 @@ def test_qlora_is_evaluated_in_16_bits_or_in_4(kind, tmp_path, monkeypatch):
     assert_evaluated_as_exported_or_as_trained(write_checkpoint(kind, tmp_path / "model"), tmp_path, monkeypatch, 0.02)
 
 
-def test_fp8(tiny_model):
+def test_fp8_follows_the_cpu(tiny_model):
     if find_spec("torchao") is None:
         pytest.skip("needs a GPU and the fp8 extra")
     assert_follows_the_cpu(base_in(tiny_model), "full", gpu(HOPPER), "fp8", 0.15)
 
 
-def test_compile(tiny_model):
+def test_a_compiled_model_follows_the_cpu(tiny_model):
     assert_follows_the_cpu(base_in(tiny_model), "lora", gpu(AMPERE), "bf16", 0.03, compile=True)

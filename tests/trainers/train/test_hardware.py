@@ -1,9 +1,11 @@
+"""Tests how the execution config is resolved against what the hardware supports."""
+
 import pytest
 import torch
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records.offers import ExecutionConfig
-from tests.trainers.train.parts import CPU, recipe_for
+from tests.trainers.train.builders import CPU, recipe_for
 from trainers.train.hardware import Hardware, resolve_execution
 
 GPU = torch.device("cuda", 0)
@@ -19,9 +21,11 @@ def test_the_default_precision_is_the_best_that_the_hardware_has(hardware, preci
 
 
 @pytest.mark.parametrize("hardware", [H100, B200])
-def test_the_plan_stands_where_the_hardware_allows_it(hardware):
-    shape = ExecutionConfig(precision="fp8", micro_batch_size=4, zero_stage=3)
-    assert resolve_execution(shape, recipe_for("full", attention="flash", micro_batch_size=8), hardware) == shape
+def test_the_planned_execution_config_is_kept_where_the_hardware_allows_it(hardware):
+    execution = ExecutionConfig(precision="fp8", micro_batch_size=4, zero_stage=3)
+    assert (
+        resolve_execution(execution, recipe_for("full", attention="flash", micro_batch_size=8), hardware) == execution
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole runs through the `orch` command, killed for real."""
+"""Tests whole runs through the `orch` command, with real kills."""
 
 import math
 import random
@@ -16,15 +16,16 @@ pytestmark = pytest.mark.slow
 
 
 def assert_same_run(runs, name, reference, folder):
-    ours, theirs = runs.metrics(name), runs.metrics(reference)
+    """Checks that two runs have the same metrics and export the same files."""
+    actual, expected = runs.metrics(name), runs.metrics(reference)
     for column in ("step", "learning_rate", "loss", "grad_norm", "eval_loss"):
-        np.testing.assert_array_equal(getattr(ours, column), getattr(theirs, column), column)
+        np.testing.assert_array_equal(getattr(actual, column), getattr(expected, column), column)
     assert runs.files(name, folder / name) == runs.files(reference, folder / reference)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(runs, method, tmp_path):
-    """Killed during warm-up, in the middle of an epoch between two checkpoints, and on an epoch's boundary."""
+    """The run is killed during warm-up, between two checkpoints within an epoch, and on an epoch's boundary."""
     reference = runs.unbroken(method)
     status = runs.launch(f"{method}-killed", f"method={method}", options=["--preempt-at", "2,5,6"])
 
@@ -38,8 +39,8 @@ def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(runs, method, tmp_pa
 
 
 def test_zero3_pretraining_survives_a_change_from_two_ranks_to_one_and_back(runs, tmp_path):
-    words, chance = ["the", "a", "king", "fool", "speaks", "sleeps", "and", "here"], random.Random(0)
-    (tmp_path / "play.txt").write_text("\n".join(" ".join(chance.choices(words, k=9)) for _ in range(200)))
+    words, rng = ["the", "a", "king", "fool", "speaks", "sleeps", "and", "here"], random.Random(0)
+    (tmp_path / "play.txt").write_text("\n".join(" ".join(rng.choices(words, k=9)) for _ in range(200)))
     sets = ["method=pretrain", "train.zero_stage=3", f"data.path={tmp_path}/play.txt", "data.pack=true"]
     sets += ["data.eval_fraction=0"]
     runs.launch("zero3", *sets, options=["--ranks", "2"])
@@ -60,14 +61,14 @@ def test_zero3_pretraining_survives_a_change_from_two_ranks_to_one_and_back(runs
 
 
 def test_lora_under_zero3_on_three_ranks_sees_the_same_batches_and_exports_a_whole_adapter(runs, tmp_path):
-    """Without dropout, whose masks follow the micro-batches."""
+    """Dropout is off, because its masks depend on how a batch is split into micro-batches."""
     runs.launch("lora-zero3", "train.zero_stage=3", "lora.dropout=0", "train.steps=4", options=["--ranks", "3"])
 
     reference = runs.unbroken("lora")
     np.testing.assert_array_equal(runs.metrics("lora-zero3").tokens, runs.metrics(reference).tokens[:4])
     # The adapters add nothing before the first update, so the reference's dropout matters only from then on.
-    ours, theirs = (runs.metrics(run).loss for run in ("lora-zero3", reference))
-    assert (ours[0], ours[1]) == (pytest.approx(theirs[0], rel=1e-5), pytest.approx(theirs[1], rel=1e-3))
+    actual, expected = (runs.metrics(run).loss for run in ("lora-zero3", reference))
+    assert (actual[0], actual[1]) == (pytest.approx(expected[0], rel=1e-5), pytest.approx(expected[1], rel=1e-3))
     adapters = []
     for run in ("lora-zero3", reference):
         runs.export(run, tmp_path / run)
@@ -91,7 +92,7 @@ def test_an_update_that_wrecks_the_weights_stops_the_run_and_displaces_no_checkp
 
 @pytest.mark.long
 def test_8_bit_moments_resume_exactly_and_go_on_under_other_rank_counts(runs, tmp_path):
-    """Killed on two ranks and resumed on two, and then on one, whose blocks are others."""
+    """The run is killed on two ranks and resumed on two, and then on one rank, whose quantisation blocks differ."""
     model = write_checkpoint("llama", tmp_path / "model", hidden_size=96, intermediate_size=100, head_dim=24)
     sets = [
         "method=full",
@@ -100,12 +101,12 @@ def test_8_bit_moments_resume_exactly_and_go_on_under_other_rank_counts(runs, tm
         "train.zero_stage=3",
         "train.learning_rate=2e-3",
     ]
-    runs.launch("narrow", *sets, options=["--ranks", "2"])
+    runs.launch("adamw8bit", *sets, options=["--ranks", "2"])
 
-    status = runs.launch("narrow-moved", *sets, options=["--ranks", "2,2,1", "--preempt-at", "4,7"])
+    status = runs.launch("adamw8bit-moved", *sets, options=["--ranks", "2,2,1", "--preempt-at", "4,7"])
 
     assert [attempt["from_step"] for attempt in status["attempts"]] == [0, 4, 6]
-    moved, unbroken = runs.metrics("narrow-moved"), runs.metrics("narrow")
+    moved, unbroken = runs.metrics("adamw8bit-moved"), runs.metrics("adamw8bit")
     np.testing.assert_array_equal(moved.loss[:6], unbroken.loss[:6])
     np.testing.assert_allclose(moved.loss, unbroken.loss, rtol=2e-3)
     assert moved.loss[-1] < 0.8 * moved.loss[0]

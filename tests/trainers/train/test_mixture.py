@@ -1,4 +1,4 @@
-"""A mixture of three sources through the real trainer."""
+"""Tests a mixture of three data sources through the real trainer."""
 
 import json
 import re
@@ -18,7 +18,7 @@ TOKENS = {"text.jsonl": 3, "chat.jsonl": 25, "ids.jsonl": 120}
 
 
 @pytest.mark.long
-def test_killed_twice_it_equals_its_unbroken_run_and_has_the_asked_proportions(runs, tmp_path):
+def test_a_mixture_that_is_killed_twice_equals_its_unbroken_run_and_has_the_requested_proportions(runs, tmp_path):
     rows = {
         "text.jsonl": [{"text": f"{n:02d}"} for n in range(30)],
         "chat.jsonl": [{"messages": turns(f"{n:03d}", f"{n * 7:03d}")} for n in range(10)],
@@ -41,6 +41,7 @@ def test_killed_twice_it_equals_its_unbroken_run_and_has_the_asked_proportions(r
     ][-1]
     losses = {name: float(loss) for name, loss in re.findall(r"eval_loss/(\S+) (\S+)", last)}
     assert list(losses) == list(rows)
-    held_out = np.array([6 * 2, 2 * 5, 1 * 119])  # Rows, and the trained tokens of each.
+    # Each product is a source's held-out rows times the trained tokens of a row.
+    held_out = np.array([6 * 2, 2 * 5, 1 * 119])
     assert load_spec(runs.store, "mixed").data.eval_sequences == 6 + 2 + 1
     assert metrics.eval_loss[-1] == pytest.approx(np.average(list(losses.values()), weights=held_out), rel=1e-4)

@@ -1,4 +1,4 @@
-"""A real Ollama answers with an export as transformers does. It needs `ollama` on PATH (conda-forge: ollama)."""
+"""Tests that a real Ollama answers with an export as transformers does. It needs `ollama` on PATH, from conda-forge."""
 
 import json
 import os

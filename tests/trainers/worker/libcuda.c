@@ -1,4 +1,4 @@
-/* A stand-in for CUDA's driver: two GPUs whose memory is the host's. $FAULT breaks it. */
+/* This fake CUDA driver has two GPUs whose memory is the host's. $FAULT names the way in which it fails. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-"""The three metadata services, as loopback servers that follow the providers' documentation."""
+"""Provides a loopback server that acts as the metadata services of AWS, GCP and Azure, as they are documented."""
 
 import json
 import threading
@@ -10,7 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 GONE_AT = 4_000_000_000
 
 
-class Metadata(ThreadingHTTPServer):
+class MetadataServer(ThreadingHTTPServer):
+    """Answers for all three providers.
+
+    A test sets `preempted`, `at_risk`, `garbled` or `token` to change the answers.
+    """
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.paths = f"http://127.0.0.1:{self.server_port}", []
@@ -57,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    with Metadata() as server:
+    """Yields a running `MetadataServer`."""
+    with MetadataServer() as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server

@@ -1,4 +1,4 @@
-"""Real worker processes on a run that the test sets up and gives orders to, in the supervisor's place."""
+"""Provides a harness that takes the supervisor's place: it sets a run up, and starts and controls real workers."""
 
 import os
 import subprocess
@@ -26,10 +26,13 @@ from trainers.worker.guard import is_alive
 
 RUN = "job"
 LOCAL = Candidate(offer=Offer(provider="local"))
+# This shell command reports one step and then sleeps.
 FOREVER = 'echo \'{"step": 1}\' >> "$ORCH_METRICS_FILE"; sleep 600'
 
 
 class Rig:
+    """Holds one run in a store, and starts worker processes for its attempts."""
+
     def __init__(self, folder):
         self.folder, self.store = folder, open_store(str(folder / "store"))
         self.workdir = folder / "work"
@@ -37,9 +40,14 @@ class Rig:
         self._workers, self._attempts = [], 0
 
     def script(self, text, name="job.py"):
+        """Writes a file into the run's working directory.
+
+        It must be called before `create`, which uploads that directory.
+        """
         (self.workdir / name).write_text(textwrap.dedent(text))
 
     def create(self, command="python job.py", **settings):
+        """Writes the run's spec for a recipe with this command and these settings, and returns the harness."""
         recipe = Recipe.model_validate({"name": RUN, "command": command, "workdir": str(self.workdir), **settings})
         uploads = {"workdir": f"_uploads/{time.time_ns()}/"}
         put_folder(self.store, uploads["workdir"], self.workdir, select(self.workdir).files)
@@ -48,6 +56,7 @@ class Rig:
         return self
 
     def attempt(self, candidate=LOCAL, ranks=1, kill_after=(), heartbeat_s=0.25, standby=False, **control):
+        """Writes the spec and the control record of the next attempt, and returns the attempt's keys."""
         self._attempts += 1
         keys = AttemptKeys(RUN, attempt_id(self._attempts, "a1b2c3"))
         settings = {"candidate": candidate, "ranks": ranks, "heartbeat_s": heartbeat_s, "kill_after_steps": kill_after}
@@ -57,6 +66,7 @@ class Rig:
         return keys
 
     def start(self, keys=None, env=None, **attempt):
+        """Starts a worker for the attempt `keys`, or for a new attempt with these settings."""
         scratch = self.folder / f"scratch-{len(self._workers)}"
         self._workers.append(Worker(self.store, keys or self.attempt(**attempt), scratch, env or {}))
         return self._workers[-1]
@@ -73,6 +83,8 @@ class Rig:
 
 
 class Worker:
+    """Runs one real worker process, and reads and writes its attempt's records."""
+
     def __init__(self, store, keys, scratch, env):
         self.store, self.keys, self.scratch = store, keys, scratch
         scratch.mkdir()
@@ -89,6 +101,8 @@ class Worker:
         return codec.read_optional(self.store, self.keys.heartbeat, Heartbeat)
 
     def wait_for(self, condition, what):
+        """Waits for a heartbeat that meets the condition and returns it. The wait fails if the worker ends first."""
+
         def met():
             ended, heartbeat = self.process.poll() is not None, self.heartbeat
             if heartbeat and condition(heartbeat):
@@ -102,17 +116,21 @@ class Worker:
         return self.wait_for(lambda heartbeat: heartbeat.step >= step, f"step {step}")
 
     def order(self, **control):
+        """Replaces the attempt's control record with one that has these fields."""
         codec.write(self.store, self.keys.control, WorkerControl(**control))
 
-    def give_turn(self):
+    def promote(self):
+        """Promotes the standby, so that it starts its job."""
         spec = codec.read(self.store, self.keys.standby, AttemptSpec)
         codec.write(self.store, self.keys.spec, spec.replace(standby=False))
 
     def outcome(self):
+        """Waits for the worker to exit, and returns the outcome in its last heartbeat."""
         assert self.process.wait(timeout=400) == 0
         return self.heartbeat.outcome
 
     def ending(self):
+        """Waits for the worker to exit, and returns why it stopped, or else the kind of its outcome."""
         outcome = self.outcome()
         return outcome.stop_reason or outcome.kind
 
@@ -134,4 +152,5 @@ class Worker:
 
 
 def all_gone(processes):
+    """Waits until all of the processes have ended."""
     return wait_until(lambda: not any(map(is_alive, processes)), "the job's processes to end")

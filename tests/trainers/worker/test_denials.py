@@ -1,4 +1,4 @@
-"""A store that denies access for a while costs nothing, and one that goes on costs as little as it can."""
+"""Tests that a short denial of access to the store costs nothing, and that a lasting one costs as little as it can."""
 
 from collections import Counter
 
@@ -14,33 +14,34 @@ pytestmark = pytest.mark.slow
 
 SAVE = "(cd $ORCH_CHECKPOINT_DIR; mkdir tmp; echo 1 > tmp/state; mv tmp step-5)"
 RESULT = "echo done > $ORCH_OUTPUT_DIR/result"
-BRIEF = {"max_unsaved_minutes": 0.01}
+SHORT_UNSAVED_LIMIT = {"max_unsaved_minutes": 0.01}
 
 
 def denied(request):
     return refusal(403, "InvalidAccessKeyId")
 
 
-def deny_each_once(gateway, *parts):
-    met = Counter()
+def deny_each_once(store_proxy, *parts):
+    """Denies the first request that contains each of `parts`, and returns a live count of requests by part."""
+    hits = Counter()
 
     def first(request):
         part = next((part for part in parts if part in f"{request.method} {request.path}"), None)
-        met[part] += 1
-        return part and met[part] == 1
+        hits[part] += 1
+        return part and hits[part] == 1
 
-    gateway.fail(10**9, denied, first)
-    return met
+    store_proxy.fail(10**9, denied, first)
+    return hits
 
 
-def test_a_short_denial_is_outlasted_from_the_first_read_to_the_output(rig, gateway):
-    rig.script("", "sent.txt")
+def test_a_short_denial_is_outlasted_from_the_first_read_to_the_output(harness, store_proxy):
+    harness.script("", "sent.txt")
     parts = ["spec.json", "run.json", "sent.txt", "claim.json", "/output/", "output.json"]
-    met = deny_each_once(gateway, *parts)
-    worker = rig.create(f"{SAVE}; {RESULT}").start()
+    hits = deny_each_once(store_proxy, *parts)
+    worker = harness.create(f"{SAVE}; {RESULT}").start()
     assert worker.ending() == "succeeded"
-    assert (worker.output("result"), rig.saved_steps()) == (b"done\n", [5])
-    assert all(met[part] > 1 for part in parts)
+    assert (worker.output("result"), harness.saved_steps()) == (b"done\n", [5])
+    assert all(hits[part] > 1 for part in parts)
 
 
 @pytest.mark.parametrize(
@@ -51,52 +52,55 @@ def test_a_short_denial_is_outlasted_from_the_first_read_to_the_output(rig, gate
         (SAVE, "/files/", "store_failed", []),
     ],
 )
-def test_the_last_save_and_the_output_do_not_fall_together(rig, gateway, command, lost, ending, steps):
-    gateway.fail(10**9, denied, lambda request: lost in request.path)
-    worker = rig.create(command, checkpoint=BRIEF).start()
-    assert (worker.ending(), rig.saved_steps()) == (ending, steps)
+def test_a_denied_last_save_and_a_denied_output_do_not_lose_each_other(
+    harness, store_proxy, command, lost, ending, steps
+):
+    store_proxy.fail(10**9, denied, lambda request: lost in request.path)
+    worker = harness.create(command, checkpoint=SHORT_UNSAVED_LIMIT).start()
+    assert (worker.ending(), harness.saved_steps()) == (ending, steps)
     assert ending != "succeeded" or worker.output("result") == b"done\n"
     assert "Access denied" in worker.heartbeat.warnings[-1]
 
 
-def test_a_loop_outlasts_a_denied_restore_and_writes_its_output_without_its_last_save(rig, gateway):
-    rig.script(COUNTING_LOOP)
-    met = []
+def test_a_loop_outlasts_a_denied_restore_and_writes_its_output_without_its_last_save(harness, store_proxy):
+    harness.script(COUNTING_LOOP)
+    hits = []
 
     def refuses(request):
-        met.extend(["claim"] * ("claim.json" in request.path))
-        return "extra.json" in request.path or ("claim.json" in request.path and len(met) == 2)  # The first: worker's.
+        hits.extend(["claim"] * ("claim.json" in request.path))
+        # The first request for the claim is the worker's, and the second is the loop's.
+        return "extra.json" in request.path or ("claim.json" in request.path and len(hits) == 2)
 
-    gateway.fail(10**9, denied, refuses)
-    worker = rig.create(f"python job.py; {RESULT}", env={"STEPS": "2"}, checkpoint=BRIEF).start()
-    assert worker.ending() == "succeeded", rig.log()
-    assert (worker.output("result"), len(met)) == (b"done\n", 3)
+    store_proxy.fail(10**9, denied, refuses)
+    worker = harness.create(f"python job.py; {RESULT}", env={"STEPS": "2"}, checkpoint=SHORT_UNSAVED_LIMIT).start()
+    assert worker.ending() == "succeeded", harness.log()
+    assert (worker.output("result"), len(hits)) == (b"done\n", 3)
     assert any("The last step, 2, has no checkpoint" in text for text in worker.heartbeat.warnings)
 
 
-def test_a_download_that_breaks_and_is_then_denied_goes_on_from_the_same_byte(rig, gateway):
+def test_a_download_that_breaks_and_is_then_denied_goes_on_from_the_same_byte(harness, store_proxy):
     def fault(request):
-        if len(met) > 1:
+        if len(hits) > 1:
             return denied(request)
-        reply = gateway.forward(request)
+        reply = store_proxy.forward(request)
         reply.cut_after = 1500
         return reply
 
-    rig.store.put("shard", data := bytes(range(250)) * 20)
-    met, waits = gateway.fail(2, fault), []
-    with RetryingStore(open_store(rig.store.url), 60, waits.append).open("shard") as stream:
+    harness.store.put("shard", data := bytes(range(250)) * 20)
+    hits, waits = store_proxy.fail(2, fault), []
+    with RetryingStore(open_store(harness.store.url), 60, waits.append).open("shard") as stream:
         assert b"".join(iter(lambda: stream.read(1000), b"")) == data
     assert waits
 
 
 def test_the_trainer_outlasts_denied_data_and_exports_without_its_last_save(tiny_recipe, s3_url, monkeypatch, tmp_path):
-    asked = Counter()
+    data_reads = Counter()
 
     def refuses(request):
         training = any("heartbeat.json" in seen.path and seen.method == "PUT" for seen in proxy.seen)
         if training and request.method == "GET" and "/_data/" in request.path:
-            asked[request.path] += 1
-            return asked[request.path] == 1
+            data_reads[request.path] += 1
+            return data_reads[request.path] == 1
         return "/step-00000002-" in request.path
 
     sets = ["--set", "train.steps=2", "--set", "checkpoint.max_unsaved_minutes=0.02"]
@@ -104,4 +108,4 @@ def test_the_trainer_outlasts_denied_data_and_exports_without_its_last_save(tiny
         proxy.fail(10**9, denied, refuses)
         assert orch_json("launch", tiny_recipe, "--provider", "local", "--store", s3_url, *sets)["state"] == "succeeded"
         assert orch_json("export", "tiny", tmp_path / "out", "--store", s3_url)["step"] == 2
-    assert asked and min(asked.values()) > 1
+    assert data_reads and min(data_reads.values()) > 1

@@ -1,3 +1,5 @@
+"""Tests how a job's exit status, exceptions and output determine its outcome."""
+
 import logging
 
 import pytest
@@ -29,7 +31,7 @@ ERROR, LOST_PEER = Outcome(kind="error", message="mine"), Outcome(kind="killed",
         (OrchError("The loss is not finite."), "error"),
     ],
 )
-def test_an_exception_is_sorted_by_its_cause(error, kind):
+def test_an_exception_is_classified_by_its_cause(error, kind):
     assert outcome_of(error).kind == kind
 
 
@@ -70,18 +72,18 @@ def test_an_exception_is_sorted_by_its_cause(error, kind):
         ("KeyError: 'text'", "error", None),
     ],
 )
-def test_the_libraries_texts_name_their_cause(text, kind, cause):
+def test_the_error_messages_of_libraries_are_classified_by_their_cause(text, kind, cause):
     outcome = determine_outcome(JobEnding(1, output=TRACEBACK.format("f()", text), runs_command=True))
     assert (outcome.kind, outcome.cause) == (kind, cause)
 
 
-def test_a_full_disk_shows_through_an_error_of_ours():
+def test_a_full_disk_is_recognised_as_the_cause_of_an_orch_error():
     error = OrchError("The export could not be written.")
     error.__cause__ = OSError(28, "No space left on device")
     assert outcome_of(error) == Outcome(kind="error", cause="disk", message=str(error))
 
 
-def test_an_overflow_that_transformers_only_logs_is_an_overflow(caplog):
+def test_running_out_of_memory_is_recognised_when_transformers_only_logs_it(caplog):
     from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
     errors = {"lm_head.weight": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB"}
@@ -110,12 +112,12 @@ def test_an_overflow_that_transformers_only_logs_is_an_overflow(caplog):
         (JobEnding(1, [ERROR], stop="notice"), "stopped"),
         (JobEnding(0, stop="cancel", signalled=True, runs_command=True), "stopped"),
         (JobEnding(0, stop="cancel", runs_command=True), "succeeded"),
-        (JobEnding(0, [ERROR], runs_command=True), "succeeded"),  # The script caught it.
-        (JobEnding(1, [Outcome(kind="succeeded")], runs_command=True), "error"),  # After its loop.
+        (JobEnding(0, [ERROR], runs_command=True), "succeeded"),  # The script caught the error.
+        (JobEnding(1, [Outcome(kind="succeeded")], runs_command=True), "error"),  # The script failed after its loop.
         (JobEnding(0), "error"),  # The built-in trainer always says how it ended.
     ],
 )
-def test_a_job_is_judged_by_its_root_cause(evidence, kind):
+def test_a_jobs_outcome_follows_its_root_cause(evidence, kind):
     assert determine_outcome(evidence).kind == kind
 
 

@@ -1,4 +1,4 @@
-"""A job whose scratch disk is full still saves when it is stopped. The disk is a real, small one."""
+"""Tests that a job whose scratch disk is full still saves when it is stopped. The disk is a real, small tmpfs."""
 
 import subprocess
 import time
@@ -25,14 +25,14 @@ SAVES_ON_SIGTERM = """
 
 
 @pytest.fixture
-def disk(rig):
-    (folder := rig.folder / "disk").mkdir()
+def disk(harness):
+    (folder := harness.folder / "disk").mkdir()
     try:
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("A tmpfs cannot be mounted here.")
     yield folder
-    rig.close()
+    harness.close()
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
@@ -42,11 +42,11 @@ def fill(disk):
             file.write(bytes(1 << 16))
 
 
-def test_a_script_saves_and_the_watchdog_stays_informed(rig, disk):
-    rig.script(SAVES_ON_SIGTERM)
+def test_a_script_saves_and_the_watchdog_stays_informed(harness, disk):
+    harness.script(SAVES_ON_SIGTERM)
     watchdog, expires_at = disk / "deadline", int(time.time()) + 5000
     env = {"ORCH_SCRATCH": str(disk), "ORCH_WATCHDOG_FILE": str(watchdog)}
-    worker = rig.create().start(env=env, expires_at=expires_at)
+    worker = harness.create().start(env=env, expires_at=expires_at)
     worker.wait_for_step(7)
     wait_until(watchdog.exists, "the watchdog's file")
     fill(disk)
@@ -54,19 +54,19 @@ def test_a_script_saves_and_the_watchdog_stays_informed(rig, disk):
     wait_until(lambda: float(watchdog.read_text()) > expires_at + 4000, "the later deadline", 30)
     worker.order(stop="cancel")
 
-    assert (worker.ending(), rig.saved_steps()) == ("cancel", [7]), rig.log()
+    assert (worker.ending(), harness.saved_steps()) == ("cancel", [7]), harness.log()
     assert any("is full" in text for text in worker.heartbeat.warnings)
 
 
-def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(rig, disk):
-    rig.script(COUNTING_LOOP)
-    worker = rig.create(checkpoint={"every_steps": 10**6}).start(env={"ORCH_SCRATCH": str(disk)})
+def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(harness, disk):
+    harness.script(COUNTING_LOOP)
+    worker = harness.create(checkpoint={"every_steps": 10**6}).start(env={"ORCH_SCRATCH": str(disk)})
     worker.wait_for_step(3)
-    for reserve in disk.glob("reserve-*"):  # The built-in trainer has none.
+    for reserve in disk.glob("reserve-*"):  # The built-in trainer has no reserve of disk space.
         reserve.unlink()
     fill(disk)
-    worker.wait_for_step(worker.heartbeat.step + 80)  # Its reports have outgrown their last block by then.
+    worker.wait_for_step(worker.heartbeat.step + 80)  # By then the job's reports have outgrown their last disk block.
     worker.order(stop="cancel")
 
-    assert worker.ending() == "cancel", rig.log()
-    assert rig.saved_steps() == [worker.heartbeat.step] == [worker.heartbeat.checkpoint_step]
+    assert worker.ending() == "cancel", harness.log()
+    assert harness.saved_steps() == [worker.heartbeat.step] == [worker.heartbeat.checkpoint_step]

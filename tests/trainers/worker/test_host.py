@@ -1,4 +1,4 @@
-"""The host check and GPU samples. The driver's library and rocm-smi are the only stand-ins."""
+"""Tests the host check and the GPU samples. Only the GPU driver's libraries and rocm-smi are faked."""
 
 import json
 import os
@@ -45,6 +45,7 @@ def rented(gpu_count):
 
 @pytest.fixture
 def nvml(tmp_path):
+    """Builds fake NVML and CUDA libraries, and returns the environment variables with which a worker uses them."""
     (tmp_path / "driver").mkdir()
     (tmp_path / "driver" / "pynvml.py").write_text(textwrap.dedent(NVML))
     if not shutil.which("cc"):
@@ -55,8 +56,8 @@ def nvml(tmp_path):
     return paths | {"ORCH_MIN_DISK_MB_PER_S": "0", "ORCH_MIN_NETWORK_MB_PER_S": "0"}
 
 
-def test_a_machine_whose_cuda_does_not_start_is_a_bad_host_though_nvml_answers(rig, nvml):
-    worker = rig.create("echo started").start(candidate=rented(2), env=nvml | {"FAULT": "fabric"})
+def test_a_machine_whose_cuda_does_not_start_is_a_bad_host_though_nvml_answers(harness, nvml):
+    worker = harness.create("echo started").start(candidate=rented(2), env=nvml | {"FAULT": "fabric"})
     outcome = worker.outcome()
     assert outcome.kind == "bad_host"
     assert outcome.message == "CUDA does not start on the machine (cuInit gave error 802: system not yet initialized)."
@@ -73,24 +74,24 @@ def test_a_machine_whose_cuda_does_not_start_is_a_bad_host_though_nvml_answers(r
         ("none", None),
     ],
 )
-def test_each_gpu_must_work(nvml, monkeypatch, fault, problem):
+def test_the_cuda_check_names_each_kind_of_gpu_fault(nvml, monkeypatch, fault, problem):
     monkeypatch.setenv("LD_LIBRARY_PATH", nvml["LD_LIBRARY_PATH"])
     monkeypatch.setenv("FAULT", fault)
     assert host.cuda_problem(rented(2).offer, OldDriver()) == problem
 
 
-def test_a_missing_gpu_is_found_before_anything_is_fetched(rig, nvml):
-    worker = rig.create("echo started").start(candidate=rented(3), env=nvml)
+def test_a_missing_gpu_is_found_before_anything_is_fetched(harness, nvml):
+    worker = harness.create("echo started").start(candidate=rented(3), env=nvml)
     outcome = worker.outcome()
     assert (outcome.kind, outcome.message) == ("bad_host", "The machine should have 3x L40S, but 2 GPUs answer.")
     assert not (worker.scratch / "uploads").exists()
-    assert rig.start(candidate=rented(3), env=nvml | {"ORCH_ALLOW_CPU": "1"}).ending() == "succeeded"
+    assert harness.start(candidate=rented(3), env=nvml | {"ORCH_ALLOW_CPU": "1"}).ending() == "succeeded"
 
 
-def test_each_gpu_is_sampled(rig, nvml):
-    rig.create(FOREVER).start(candidate=rented(2), env=nvml)
-    wait_until(lambda: len(read_gpu_samples(rig.store, RUN)) >= 4, "two samples of each")
-    samples = read_gpu_samples(rig.store, RUN)
+def test_each_gpu_is_sampled(harness, nvml):
+    harness.create(FOREVER).start(candidate=rented(2), env=nvml)
+    wait_until(lambda: len(read_gpu_samples(harness.store, RUN)) >= 4, "two samples of each")
+    samples = read_gpu_samples(harness.store, RUN)
     assert samples.utilization_percent[:4].tolist() == [90, 91, 90, 91]
     assert (samples.gpu[1], samples.memory_gib[1], samples.temperature_c[1], samples.power_w[1]) == (1, 3, 61, 250)
 
@@ -123,47 +124,51 @@ def test_the_torch_build_is_read_without_importing_it(tmp_path, monkeypatch):
     assert host.torch_cuda_version() == (13, 0)
 
 
-def test_a_disk_is_held_to_its_limit(tmp_path, monkeypatch):
+def test_a_disk_that_is_slower_than_its_limit_is_a_problem(tmp_path, monkeypatch):
     monkeypatch.setenv("ORCH_MIN_DISK_MB_PER_S", "0.2")
     assert host.disk_problem(tmp_path) is None
     monkeypatch.setenv("ORCH_MIN_DISK_MB_PER_S", "1e6")
     assert "disk writes less than" in host.disk_problem(tmp_path)
 
 
-def test_a_probe_that_the_jobs_own_download_crowds_out_does_not_condemn_the_host(monkeypatch):
+def test_a_network_probe_that_the_jobs_own_download_slows_does_not_fail_the_host(monkeypatch):
     program = "import os, sys; sys.stdin.read(1); open(os.devnull, 'wb').write(bytes(2_000_000)); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "1")
     monkeypatch.setattr(host, "_TRIES", 1)
-    over = threading.Event()
+    finished = threading.Event()
     with subprocess.Popen([sys.executable, "-uc", program, "trainers.worker.prefetch"], **pipes) as fetcher:
-        assert host._speed_problem("NETWORK", "link moves", [over.wait], 100_000)
+        assert host._speed_problem("NETWORK", "link moves", [finished.wait], 100_000)
 
         def download(task):
             fetcher.stdin.write(b"x")
             fetcher.stdout.readline()
-            return start_thread(over.wait)
+            return start_thread(finished.wait)
 
         monkeypatch.setattr(host, "start_thread", lambda run, task: download(task))
-        assert host._speed_problem("NETWORK", "link moves", [over.wait], 100_000) is None
+        assert host._speed_problem("NETWORK", "link moves", [finished.wait], 100_000) is None
         fetcher.stdin.write(b"\n")
-    over.set()
+    finished.set()
 
 
 @pytest.mark.slow
-def test_a_slow_link_is_the_hosts_fault_and_an_outage_is_not(rig, gateway, monkeypatch):
+def test_a_slow_link_is_the_hosts_fault_and_an_outage_is_not(harness, store_proxy, monkeypatch):
     from orchestrator.storage.open import open_store
 
     def check():
-        return host.network_problem(open_store(rig.store.url, retry_timeout_s=0.5), "probes/", lambda up, down: None)
+        return host.network_problem(
+            open_store(harness.store.url, retry_timeout_s=0.5), "probes/", lambda up, down: None
+        )
 
     monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "0.2")
     assert check() is None
-    assert rig.store.list("probes/") == []
+    assert harness.store.list("probes/") == []
     monkeypatch.setenv("ORCH_MIN_NETWORK_MB_PER_S", "100")
-    gateway.fail(99, lambda request: time.sleep(1) or gateway.forward(request), lambda request: request.method == "PUT")
+    store_proxy.fail(
+        99, lambda request: time.sleep(1) or store_proxy.forward(request), lambda request: request.method == "PUT"
+    )
     assert "link to the store moves less than 100 MB/s" in check()
-    gateway.rule = lambda request: refusal(503, "SlowDown")
+    store_proxy.rule = lambda request: refusal(503, "SlowDown")
     assert check() is None
 
 
@@ -187,8 +192,8 @@ def test_amd_gpus_are_read_from_rocm_smi(tmp_path, monkeypatch):
     ("percents", "warned"), [([15] * 200, True), ([95] * 200, False), ([0] * 900 + [95] * 200, False)]
 )
 def test_gpus_that_mostly_wait_are_reported(percents, warned):
-    watch, unused = IdleGpuDetector(), {"utilization_percent": 0.0}
-    assert any(watch.add([{"utilization_percent": percent}, unused], 1) for percent in percents) == warned
+    detector, unused = IdleGpuDetector(), {"utilization_percent": 0.0}
+    assert any(detector.add([{"utilization_percent": percent}, unused], 1) for percent in percents) == warned
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Hearing a provider's notice, and how long a job goes on under one."""
+"""Tests how a worker detects a provider's preemption notice, and how long its job keeps training afterwards."""
 
 import threading
 import time
@@ -21,30 +21,32 @@ def service():
         yield server
 
 
-class Hurried(threading.Event):
+class FastPollingEvent(threading.Event):
+    """Waits 10 ms whatever the timeout, so that the watcher polls quickly."""
+
     def wait(self, timeout=None):
         return super().wait(0.01)
 
 
 @pytest.mark.parametrize("provider", ["aws", "gcp", "azure"])
-def test_a_notice_is_heard_and_nothing_else_is_taken_for_one(service, provider, monkeypatch):
+def test_a_notice_is_detected_and_nothing_else_is_taken_for_one(service, provider, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", "")
-    heard, warnings, done = [], [], Hurried()
+    notices, warnings, done = [], [], FastPollingEvent()
     threading.Thread(
-        target=preemption.watch_for_notice, args=[provider, service.url, done, heard.append, warnings.append]
+        target=preemption.watch_for_notice, args=[provider, service.url, done, notices.append, warnings.append]
     ).start()
     try:
         wait_until(lambda: len(service.paths) > 5, "some polls")
         service.garbled = True
         wait_until(lambda: warnings or provider == "gcp", "a warning")
         service.garbled, service.token = False, "second"
-        assert not heard
+        assert not notices
         service.preempted, asked_at = True, time.time()
-        wait_until(lambda: heard, "the notice")
+        wait_until(lambda: notices, "the notice")
     finally:
         done.set()
-    assert asked_at + 25 < heard[0] < time.time() + 30 if provider == "gcp" else heard == [GONE_AT]
+    assert asked_at + 25 < notices[0] < time.time() + 30 if provider == "gcp" else notices == [GONE_AT]
 
 
 def test_a_providers_own_address_is_only_for_its_rented_spot_machines():
@@ -55,9 +57,9 @@ def test_a_providers_own_address_is_only_for_its_rented_spot_machines():
 
 
 @pytest.mark.parametrize("provider", ["azure", "runpod"])
-def test_a_worker_asks_its_own_provider_only(rig, service, provider):
+def test_a_worker_asks_its_own_provider_only(harness, service, provider):
     env = {f"ORCH_{name}_METADATA_URL": service.url for name in ("AWS", "GCP", "AZURE")}
-    worker = rig.create(FOREVER).start(
+    worker = harness.create(FOREVER).start(
         candidate=Candidate(offer=Offer(provider=provider, spot=True, capabilities=THIS_COMPUTER)), env=env
     )
     worker.wait_for_step(1)
@@ -67,10 +69,10 @@ def test_a_worker_asks_its_own_provider_only(rig, service, provider):
     assert {path.split("/")[1] for path in service.paths} == ({"metadata"} if provider == "azure" else set())
 
 
-def test_a_rebalance_warning_is_reported_and_stops_nothing(rig, service):
+def test_a_rebalance_warning_is_reported_and_stops_nothing(harness, service):
     service.at_risk = True
     candidate = Candidate(offer=Offer(provider="aws", spot=True, capabilities=THIS_COMPUTER))
-    worker = rig.create(FOREVER).start(candidate=candidate, env={"ORCH_AWS_METADATA_URL": service.url})
+    worker = harness.create(FOREVER).start(candidate=candidate, env={"ORCH_AWS_METADATA_URL": service.url})
     warned = worker.wait_for(lambda heartbeat: heartbeat.at_risk_since and heartbeat.step, "the warning")
     assert worker.wait_for(lambda heartbeat: heartbeat.count > warned.count + 2, "more heartbeats").notice_at is None
     service.preempted = True

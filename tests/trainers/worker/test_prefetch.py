@@ -1,4 +1,4 @@
-"""What a machine fetches while it installs, from a real store and a hub on loopback."""
+"""Tests what a machine prefetches while it installs, from a real store and a fake hub on loopback."""
 
 import json
 import math
@@ -26,7 +26,7 @@ from orchestrator.storage.open import open_store
 from orchestrator.storage.site import StoreSite
 from tests.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
 from tests.data import fake_hub
-from tests.trainers.checkpoint.states import RUN, bits, saved, state_of
+from tests.trainers.checkpoint.states import RUN, bits, save_steps, state_of
 from trainers.checkpoint.engine import Checkpointer
 from trainers.runtime.store_cache import PrefetchedFiles, PrefetchedStore, download_cache
 from trainers.worker import prefetch, weights_cache
@@ -34,7 +34,7 @@ from trainers.worker.__main__ import read_context
 from trainers.worker.processes import prefetch_processes
 
 MODEL = "org/tiny"
-NEAR = Candidate(offer=Offer(provider="aws", spot=True))
+FREE_DOWNLOADS = Candidate(offer=Offer(provider="aws", spot=True))
 NOT_INSTALLED_YET = ["torch", "transformers", "matplotlib", "pyarrow", "ftfy", "openpyxl"]
 
 
@@ -52,9 +52,9 @@ def bucket(tmp_path):
 
 @pytest.fixture
 def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
-    """Gives an attempt's context, on a machine that has downloaded nothing."""
+    """Returns a function that gives an attempt's context on a machine that has downloaded nothing."""
 
-    def make(attempt, candidate=NEAR, **changes):
+    def make(attempt, candidate=FREE_DOWNLOADS, **changes):
         recipe = load_recipe(tiny_recipe)
         upload(prepared := prepare(recipe), bucket)
         recipe = recipe.model_copy(update={"name": RUN, "model": MODEL, "revision": server.commit} | changes)
@@ -73,20 +73,21 @@ def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
     return make
 
 
-def restored(bucket, scratch):
-    state, copies, warnings = state_of(0), PrefetchedFiles(scratch), []
-    source = PrefetchedStore(bucket, 0, print, copies)
-    with copies.restoring():
-        found = Checkpointer(bucket, RUN, SECOND, keep=9, restore_from=source, on_warning=warnings.append).restore(
+def restore_with_prefetched(bucket, scratch):
+    """Restores with the help of the files prefetched into `scratch`, and returns the step and the state's bits."""
+    state, prefetched, warnings = state_of(0), PrefetchedFiles(scratch), []
+    source = PrefetchedStore(bucket, 0, print, prefetched)
+    with prefetched.restoring():
+        checkpoint = Checkpointer(bucket, RUN, SECOND, keep=9, restore_from=source, on_warning=warnings.append).restore(
             state
         )
     assert not warnings
-    assert not copies.folder.exists()
-    return found.step, bits(state)
+    assert not prefetched.folder.exists()
+    return checkpoint.step, bits(state)
 
 
 def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_machine, bucket, server):
-    _, latest = saved(bucket, FIRST, 4, 8)
+    _, latest = save_steps(bucket, FIRST, 4, 8)
     scratch = new_machine(SECOND).scratch.root
     program = (
         f"import runpy, sys; sys.modules |= dict.fromkeys({NOT_INSTALLED_YET})\n"
@@ -101,18 +102,18 @@ def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_mac
     assert "Traceback" not in done.stderr
     assert hub.cached_path(hub.list_repository(MODEL, server.commit), "model.safetensors")
     assert files_in(download_cache(scratch, 0))
-    flip(bucket, largest(latest))  # So only the copy can give this step.
-    assert restored(bucket, scratch) == (8, bits(state_of(8)))
+    flip(bucket, largest(latest))  # After this damage, only the prefetched copy can give step 8.
+    assert restore_with_prefetched(bucket, scratch) == (8, bits(state_of(8)))
 
 
-def test_a_spoilt_copy_costs_no_checkpoint_and_a_spoilt_download_makes_no_copy(bucket, tmp_path):
-    (manifest,), copies = saved(bucket, FIRST, 8), PrefetchedFiles(tmp_path)
-    copies.fetch(bucket, manifest, manifest.files)
+def test_a_damaged_copy_costs_no_checkpoint_and_a_damaged_download_leaves_no_copy(bucket, tmp_path):
+    (manifest,), prefetched = save_steps(bucket, FIRST, 8), PrefetchedFiles(tmp_path)
+    prefetched.fetch(bucket, manifest, manifest.files)
     for file in manifest.files:
-        flip(open_store(str(copies.folder)), manifest.key(file.name))
-    assert restored(bucket, tmp_path) == (8, bits(state_of(8)))
-    copies.fetch(bucket, manifest, manifest.files)
-    assert not copies.folder.exists()  # It is too late for them.
+        flip(open_store(str(prefetched.folder)), manifest.key(file.name))
+    assert restore_with_prefetched(bucket, tmp_path) == (8, bits(state_of(8)))
+    prefetched.fetch(bucket, manifest, manifest.files)
+    assert not prefetched.folder.exists()  # Nothing is prefetched once the restore has run.
 
     flip(bucket, largest(manifest))
     with pytest.raises(Damaged):
@@ -121,18 +122,18 @@ def test_a_spoilt_copy_costs_no_checkpoint_and_a_spoilt_download_makes_no_copy(b
 
 
 @pytest.mark.parametrize(
-    ("ranks", "of_ranks", "limit_bytes", "expected"),
+    ("ranks", "world_size", "limit_bytes", "expected"),
     [([0], 1, math.inf, [0, 1, 10, 11]), ([1], 12, math.inf, [1]), ([0], 2, math.inf, []), ([0], 1, 25, [0, 1])],
 )
-def test_a_node_fetches_only_what_it_will_read_and_has_room_for(ranks, of_ranks, limit_bytes, expected):
+def test_a_node_fetches_only_what_it_will_read_and_has_room_for(ranks, world_size, limit_bytes, expected):
     files = {rank: File(name=f"rank{rank}-00000.bin", size=10, xxh3="") for rank in (0, 1, 10, 11)}
     facts = {"content": "tensors", "step": 1, "attempt": FIRST, "path": "p", "created_at": 0, "raw_bytes": 0}
     manifest = Manifest(ranks=12, files=tuple(files.values()), **facts)
-    assert prefetch.files_for_ranks(manifest, ranks, of_ranks, limit_bytes) == [files[rank] for rank in expected]
+    assert prefetch.files_for_ranks(manifest, ranks, world_size, limit_bytes) == [files[rank] for rank in expected]
 
 
-def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
-    saved(bucket, FIRST, 4)
+def test_a_standby_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
+    save_steps(bucket, FIRST, 4)
     context = new_machine(SECOND)
     prefetch.fetch_all(replace(context, attempt=context.attempt.replace(standby=True)))
     assert "model.safetensors" in server.downloads
@@ -140,18 +141,18 @@ def test_a_spare_fetches_weights_but_no_checkpoint(new_machine, bucket, server):
 
 
 def test_a_resumed_full_fine_tune_needs_no_weights(new_machine, bucket, server):
-    saved(bucket, FIRST, 4)
+    save_steps(bucket, FIRST, 4)
     prefetch.fetch_all(new_machine(SECOND, method="full"))
     assert "config.json" in server.downloads
     assert "model.safetensors" not in server.downloads
 
 
-class TestKeptWeights:
+class TestWeightsCache:
     @pytest.fixture(autouse=True)
     def on_s3(self, monkeypatch):
-        monkeypatch.setattr(prefetch, "describe", lambda store: StoreSite("s3"))
+        monkeypatch.setattr(prefetch, "locate_store", lambda store: StoreSite("s3"))
 
-    def kept(self, bucket):
+    def cached_keys(self, bucket):
         return [entry.key for entry in bucket.list(RunKeys(RUN).attempts) if entry.key.endswith(".safetensors")]
 
     def test_the_next_machine_does_without_the_hub(self, new_machine, bucket, server, tiny_model):
@@ -162,37 +163,39 @@ class TestKeptWeights:
         for name in ("model.safetensors", "config.json"):
             assert model_file(MODEL, server.commit, name).read_bytes() == (tiny_model / name).read_bytes()
         weights_cache.delete_weights(bucket, RUN)
-        assert not self.kept(bucket)
+        assert not self.cached_keys(bucket)
 
-    def test_damaged_ones_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
+    def test_damaged_cached_weights_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
         prefetch.fetch_all(new_machine(FIRST))
-        flip(bucket, *self.kept(bucket))
+        flip(bucket, *self.cached_keys(bucket))
         prefetch.fetch_all(new_machine(SECOND))
         assert "model.safetensors" in server.downloads
-        assert [bucket.get(key) for key in self.kept(bucket)] == [(tiny_model / "model.safetensors").read_bytes()]
+        assert [bucket.get(key) for key in self.cached_keys(bucket)] == [
+            (tiny_model / "model.safetensors").read_bytes()
+        ]
         prefetch.fetch_all(new_machine(THIRD))
         assert not server.downloads
 
-    def test_those_of_another_commit_are_not_used(self, new_machine, server):
+    def test_cached_weights_of_another_commit_are_not_used(self, new_machine, server):
         prefetch.fetch_all(new_machine(FIRST))
         commit = server.push(MODEL, {"config.json": json.dumps({}), "model.safetensors": "newer"})
         prefetch.fetch_all(new_machine(SECOND, revision=commit))
         assert hub.cached_path(hub.list_repository(MODEL, commit), "model.safetensors").read_text() == "newer"
 
     def test_a_bucket_that_charges_for_reading_is_neither_filled_nor_read(self, new_machine, bucket, server):
-        far = NEAR.replace(download_usd_per_gb=0.02)
-        prefetch.fetch_all(new_machine(FIRST, far))
-        assert not self.kept(bucket)
+        paid_downloads = FREE_DOWNLOADS.replace(download_usd_per_gb=0.02)
+        prefetch.fetch_all(new_machine(FIRST, paid_downloads))
+        assert not self.cached_keys(bucket)
         prefetch.fetch_all(new_machine(SECOND))
-        prefetch.fetch_all(new_machine(THIRD, far))
+        prefetch.fetch_all(new_machine(THIRD, paid_downloads))
         assert "model.safetensors" in server.downloads
 
 
-def test_of_what_the_set_up_leaves_running_only_the_fetcher_counts_as_progress():
+def test_only_the_prefetcher_counts_as_progress_among_the_processes_that_set_up_leaves_running():
     waits = [sys.executable, "-c", "input()"]
     names = ("trainers.worker.prefetch", "machine.watchdog")
     fetcher, watchdog = (subprocess.Popen([*waits, name], stdin=subprocess.PIPE) for name in names)
-    found = [process.pid for process in prefetch_processes(psutil.Process())]
+    pids = [process.pid for process in prefetch_processes(psutil.Process())]
     for process in (fetcher, watchdog):
         process.communicate(b"\n")
-    assert found == [fetcher.pid]
+    assert pids == [fetcher.pid]

@@ -1,3 +1,5 @@
+"""Tests how a worker tracks its job's progress, its allowance and stalls."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -58,14 +60,14 @@ def test_the_stop_leaves_time_and_money_for_the_last_save():
         10_000, candidate, Heartbeat(count=1, at=0, started_at=0, save_s=40, step_s=5, **sizes), saving=True
     )
     assert limit.ends_at == pytest.approx(10_000 - 100 - 200)
-    # The save in flight, two steps, the last save, and what sending both costs.
+    # The margin covers the save in flight, two steps, the last save, and the cost of uploading both saves.
     assert 40 + 10 + 40 + 100 < limit.kill_at - limit.stop_at < 240
 
 
-def seconds_until_hung(elapsed_s=1, **signs):
+def seconds_until_hung(elapsed_s=1, **activity):
     clock = StallClock(60)
     for tick in range(1, 10_000):
-        clock.advance(elapsed_s, progressed=False, **signs)
+        clock.advance(elapsed_s, progressed=False, **activity)
         if clock.hung:
             return tick
     return None

@@ -1,4 +1,4 @@
-"""Linear attention's kernels are installed on rented machines, where an export is still checked on the CPU."""
+"""Tests that an export is checked on the CPU even where linear attention's GPU kernels are installed."""
 
 import subprocess
 import sys
@@ -12,13 +12,13 @@ PROGRAM = """
 import sys, pytest, torch
 from pathlib import Path
 from tests.conformance.checkpoints import write_checkpoint
-from tests.conformance.walk import Run, load_plainly
+from tests.conformance.stages import InProcessRun, load_with_transformers
 
 folder = Path(sys.argv[1])
 model = write_checkpoint("qwen3_5_text", folder / "model")
 with pytest.raises(RuntimeError, match="needs a GPU"):
-    load_plainly(model)(input_ids=torch.arange(9)[None])
-run = Run(model, folder)
+    load_with_transformers(model)(input_ids=torch.arange(9)[None])
+run = InProcessRun(model, folder)
 run.attempt()
 assert run.spec.setup.linear_attention
 """

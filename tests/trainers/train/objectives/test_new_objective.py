@@ -1,11 +1,11 @@
-"""A new objective needs only its own module and a row in the table. This module plays the part of such a module."""
+"""Tests that a new objective needs only its own module, for which this one stands in, and a row in the table."""
 
 import pytest
 
 from orchestrator.recipe.rules import cross_check
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.training import OBJECTIVES, Objective
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, uneven_batch
 from trainers.train.batches import unpack
 from trainers.train.objectives.base import TrainingObjective, create_objective
 from trainers.train.step import evaluate
@@ -37,12 +37,12 @@ def toy_recipe(monkeypatch):
 
 
 def test_an_objective_that_is_only_in_the_table_trains(tiny_model, toy_recipe):
-    toy, batch = Rig(base_in(tiny_model), toy_recipe), uneven_batch()[2:4]
+    toy, batch = TinyTrainer(base_in(tiny_model), toy_recipe), uneven_batch()[2:4]
     before = evaluate(toy.engine, toy.batcher, toy.hardware, [batch], toy.objective)
     losses = [toy.step(batch, step, 1e-3)[0] for step in (1, 2, 3)]
 
     assert before == pytest.approx(losses[0]) and losses[0] > losses[1] > losses[2]
-    assert losses[0] > 10 * Rig(base_in(tiny_model), recipe_for("full")).accumulate(batch)
+    assert losses[0] > 10 * TinyTrainer(base_in(tiny_model), recipe_for("full")).accumulate(batch)
     assert toy.objective.take_metrics(toy.hardware) == {"examples": 4 * 4}
 
 

@@ -1,3 +1,5 @@
+"""Tests the chunked cross-entropy against torch's cross-entropy on whole logits."""
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -7,16 +9,16 @@ from trainers.train.kernels import chunked_cross_entropy
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 4e-3)])
 @pytest.mark.parametrize("tokens", [0, 1, 23])
-def test_the_chunked_loss_and_its_gradients_are_cross_entropys(monkeypatch, dtype, tolerance, tokens):
+def test_the_chunked_loss_and_its_gradients_match_plain_cross_entropy(monkeypatch, dtype, tolerance, tokens):
     monkeypatch.setattr(chunked_cross_entropy, "LOGITS_PER_CHUNK", 5 * 40)
     torch.manual_seed(0)
     hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(40, 8, requires_grad=True)
     targets = torch.randint(40, (tokens,))
 
     ours = 0.3 * chunked_cross_entropy.chunked_loss(hidden.to(dtype), weight, targets)
-    theirs = 0.3 * cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    reference = 0.3 * cross_entropy(hidden @ weight.T, targets, reduction="sum")
 
-    results = [(value, *torch.autograd.grad(value, (hidden, weight))) for value in (ours, theirs)]
+    results = [(value, *torch.autograd.grad(value, (hidden, weight))) for value in (ours, reference)]
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
@@ -38,4 +40,4 @@ def test_a_cap_and_added_columns_give_the_loss_and_gradients_of_whole_logits(mon
         cross_entropy(logits, targets, reduction="sum"),
     )
 
-    torch.testing.assert_close(*([each, *torch.autograd.grad(2 * each, inputs)] for each in losses))
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(2 * loss, inputs)] for loss in losses))

@@ -1,4 +1,4 @@
-"""`objective: dpo`, judged by TRL's DPOTrainer and by whole runs."""
+"""Tests `objective: dpo` against TRL's DPOTrainer, and in whole runs."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.layout import RunKeys
 from tests.support import orch
-from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence
+from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, sequence
 from tests.trainers.train.test_loop import assert_same_run
 from trainers.train.batches import unpack
 from trainers.train.kernels import chunked_cross_entropy
@@ -22,18 +22,18 @@ BETA = 0.3
 BATCH = [sequence((4, 9), (4, 3), (7, 1), (7, 30), seed=1), sequence((20, 40), (20, 11), seed=2)]
 
 
-def moved_rig(model, method, **shape):
-    """It has scored the batch, and then taken two steps."""
+def trainer_after_two_steps(model, method, **execution):
+    """Returns a DPO trainer that has scored the batch with the reference model, and has then taken two steps."""
     recipe = recipe_for(method, lora={"dropout": 0.5}).model_copy(update={"objective": "dpo"}).changed("dpo", beta=BETA)
-    rig = Rig(base_in(model), recipe, **shape)
-    rig.objective.reference.score_batch(rig.engine, rig.batcher, rig.hardware, BATCH)
-    assert rig.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
-    rig.step(BATCH, 2, 1e-3)
-    rig.objective.take_metrics(rig.hardware)
-    return rig
+    trainer = TinyTrainer(base_in(model), recipe, **execution)
+    trainer.objective.reference.score_batch(trainer.engine, trainer.batcher, trainer.hardware, BATCH)
+    assert trainer.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
+    trainer.step(BATCH, 2, 1e-3)
+    trainer.objective.take_metrics(trainer.hardware)
+    return trainer
 
 
-def by_trl(model, policy, tmp_path):
+def trl_loss_and_metrics(model, policy, tmp_path):
     from trl import DPOConfig, DPOTrainer
 
     rows = Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
@@ -44,8 +44,8 @@ def by_trl(model, policy, tmp_path):
     trainer = DPOTrainer(
         policy, reference, config, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(model)
     )
-    examples = [example for each in BATCH for example in unpack(each)]
-    # Each side has its own made-up prompt, so TRL's collator takes them one at a time.
+    examples = [example for packed in BATCH for example in unpack(packed)]
+    # Each side of a pair has its own random prompt, so TRL's collator takes the sides one at a time.
     sides = [
         {"prompt_ids": e.tokens[~e.trained].tolist(), "chosen_ids": e.tokens[e.trained].tolist(), "rejected_ids": []}
         for e in examples[::2] + examples[1::2]
@@ -59,42 +59,43 @@ def by_trl(model, policy, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "packed"), [("full", True), ("full", False), ("lora", True)])
-def test_the_loss_and_its_gradients_are_trls(tiny_model, method, packed, tmp_path, monkeypatch):
+def test_the_loss_and_its_gradients_match_those_of_trl(tiny_model, method, packed, tmp_path, monkeypatch):
     monkeypatch.setattr(chunked_cross_entropy, "LOGITS_PER_CHUNK", 5000)
     if not packed:
         monkeypatch.setattr("trainers.train.modeling.loss.can_pack", lambda _: False)
         monkeypatch.setattr("trainers.train.modeling.build.can_pack", lambda _: False)
-    rig = moved_rig(tiny_model, method, micro_batch_size=1)
-    assert rig.batcher.packed == packed
+    trainer = trainer_after_two_steps(tiny_model, method, micro_batch_size=1)
+    assert trainer.batcher.packed == packed
     policy = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
     if method == "lora":
         from peft import LoraConfig, get_peft_model
 
         policy = get_peft_model(policy, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
-    theirs = [each for each in policy.parameters() if each.requires_grad]
-    ours = [each for each in rig.engine.model.parameters() if each.requires_grad]
-    for target, source in zip(theirs, ours, strict=True):
+    trl_weights = [weight for weight in policy.parameters() if weight.requires_grad]
+    our_weights = [weight for weight in trainer.engine.model.parameters() if weight.requires_grad]
+    for target, source in zip(trl_weights, our_weights, strict=True):
         target.data.copy_(source)
 
-    loss = rig.accumulate(BATCH, 3)
-    expected, logged = by_trl(tiny_model, policy, tmp_path)
+    loss = trainer.accumulate(BATCH, 3)
+    expected, logged = trl_loss_and_metrics(tiny_model, policy, tmp_path)
 
     assert loss == pytest.approx(expected, rel=1e-4) and loss < 0.68
-    for mine, other in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(mine.grad, other.grad, rtol=1e-3, atol=1e-4 * other.grad.abs().max())
+    for our_weight, trl_weight in zip(our_weights, trl_weights, strict=True):
+        torch.testing.assert_close(our_weight.grad, trl_weight.grad, rtol=1e-3, atol=1e-4 * trl_weight.grad.abs().max())
     figures = {"margin": logged["rewards/margins"], "accuracy": logged["rewards/accuracies"]}
-    assert rig.objective.take_metrics(rig.hardware) == pytest.approx(figures, rel=1e-3)
+    assert trainer.objective.take_metrics(trainer.hardware) == pytest.approx(figures, rel=1e-3)
 
 
 def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):
-    rig = moved_rig(tiny_model, "full")
-    rig.batcher = replace(rig.batcher, layout=ParallelLayout(3), rank=2)
-    assert rig.accumulate(BATCH, 3) == 0
-    assert not any(each.grad.any() for each in rig.engine.model.parameters())
+    trainer = trainer_after_two_steps(tiny_model, "full")
+    trainer.batcher = replace(trainer.batcher, layout=ParallelLayout(3), rank=2)
+    assert trainer.accumulate(BATCH, 3) == 0
+    assert not any(weight.grad.any() for weight in trainer.engine.model.parameters())
 
 
 @pytest.fixture
 def pairs(tmp_path):
+    """Writes a file of preference pairs, and returns the settings of a DPO run on it."""
     rows = [{"prompt": f"After {n}?", "chosen": f"It is {n + 1}.", "rejected": "No idea!"} for n in range(20)]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return ["objective=dpo", f"data.path={tmp_path}/pairs.jsonl", "data.seq_len=64", "train.learning_rate=0.002"]

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_engines.py: trains in every way on one process group, and saves what it saw."""
+"""Trains in every parallel layout on one process group, and saves the results. test_engines.py runs it in torchrun."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.storage.open import open_store
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.session.failures import BadHost, outcome_of
@@ -24,7 +24,7 @@ from trainers.train.hardware import join_ranks
 from trainers.train.parallel.engine import OptimizerCounters
 from trainers.train.step import evaluate
 
-# name: (method, shape)
+# Each case is a method and the fields of its execution config.
 GRADIENTS = {
     "ddp-1": ("full", {"micro_batch_size": 1}),
     "ddp-8": ("full", {"micro_batch_size": 8}),
@@ -48,36 +48,43 @@ RESUMES = {
 }
 
 
-def first_step(rig):
-    """AdamW's first moment after one step is a tenth of the clipped gradient."""
-    loss, norm = rig.step(uneven_batch(), rate=0.0)
-    eval_loss = evaluate(rig.engine, rig.batcher, rig.hardware, [uneven_batch(), uneven_batch(1)[:1]], rig.objective)
-    return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": rig.whole("exp_avg/")}
+def first_step(trainer):
+    """Returns the losses, the gradient norm and the moments after one step.
+
+    AdamW's first moment after one step is a tenth of the clipped gradient.
+    """
+    loss, norm = trainer.step(uneven_batch(), rate=0.0)
+    eval_loss = evaluate(
+        trainer.engine, trainer.batcher, trainer.hardware, [uneven_batch(), uneven_batch(1)[:1]], trainer.objective
+    )
+    return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": trainer.gather("exp_avg/")}
 
 
-def through_a_store(rig, model, folder):
-    """8-bit moments, saved under ZeRO-2 and read back under it, under ZeRO-3, and by DDP."""
+def resume_8_bit_moments(new_trainer, model, folder):
+    """Saves 8-bit moments under ZeRO-2, resumes under ZeRO-2, ZeRO-3 and DDP, and returns the later losses of each."""
     store, losses = open_store(str(folder)), {}
     for number, (name, stage) in enumerate({"unbroken": 2, "resumed": 2, "zero3": 3, "ddp": 0}.items(), 1):
-        one = rig("full", {"zero_stage": stage}, model=model, optimizer="adamw8bit")
-        engine, saver = one.engine, Checkpointer(store, "narrow", attempt_id(number, "0"), keep=1)
+        trainer = new_trainer("full", {"zero_stage": stage}, model=model, optimizer="adamw8bit")
+        engine, saver = trainer.engine, Checkpointer(store, "adamw8bit", attempt_id(number, "0"), keep=1)
         if name == "unbroken":
             for step in (1, 2):
-                one.step(uneven_batch()[2:5], step, 1e-3)
+                trainer.step(uneven_batch()[2:5], step, 1e-3)
             saver.save_durably(2, State(engine.pieces()), 0)
         else:
             saver.restore(lambda saved, e=engine: e.optimizer_state.expect(saved.tensors) or State(e.pieces()))
             engine.after_restore(OptimizerCounters(2))
-        losses[name] = [one.step(uneven_batch()[2:5], step, 1e-3)[0] for step in (3, 4, 5)]
+        losses[name] = [trainer.step(uneven_batch()[2:5], step, 1e-3)[0] for step in (3, 4, 5)]
     return losses
 
 
-def proofs(hardware):
+def run_gpu_checks(hardware):
+    """Returns the measured link speed, the outcome for a link that is too slow, and a new process group's timeout."""
     candidate = Candidate(offer=Offer(provider="aws"))
     gb_s = check_gpus(hardware, candidate)
     with mock.patch.dict(os.environ, ORCH_MIN_LINK_GB_PER_S="1e6"), pytest.raises(BadHost) as slow:
         check_gpus(hardware, candidate)
-    waits_s = dist.new_group()._get_backend(hardware.device).options._timeout.total_seconds()  # As DeepSpeed makes one.
+    # DeepSpeed creates its process groups in this way.
+    waits_s = dist.new_group()._get_backend(hardware.device).options._timeout.total_seconds()
     return {"gb_s": gb_s, "slow": outcome_of(slow.value).model_dump(), "waits_s": waits_s}
 
 
@@ -87,39 +94,42 @@ def main(model, wider_model, out):
     # DeepSpeed asks for fp16 instructions, which few CPUs have. PyTorch computes fp16 without them too.
     get_accelerator().is_fp16_supported = lambda: True
 
-    def rig(method, shape, dropout=0.0, model=model, **train):
+    def new_trainer(method, execution, dropout=0.0, model=model, **train):
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         unset_hf_deepspeed_config()
-        return Rig(
-            base_in(model), recipe_for(method, {"dropout": dropout}, max_grad_norm=0.05, **train), hardware, **shape
+        return TinyTrainer(
+            base_in(model), recipe_for(method, {"dropout": dropout}, max_grad_norm=0.05, **train), hardware, **execution
         )
 
-    def finish(one):
-        losses = [one.step(uneven_batch(step)[2:], step)[0] for step in (3, 4)]
-        return {"losses": losses, "counters": tuple(one.engine.counters()), "weights": one.whole("weights/")}
+    def finish(trainer):
+        losses = [trainer.step(uneven_batch(step)[2:], step)[0] for step in (3, 4)]
+        return {"losses": losses, "counters": tuple(trainer.engine.counters()), "weights": trainer.gather("weights/")}
 
-    seen = {name: first_step(rig(*case)) for name, case in GRADIENTS.items()}
+    results = {name: first_step(new_trainer(*case)) for name, case in GRADIENTS.items()}
     for name, case in RESUMES.items():
-        unbroken = rig(*case, dropout=0.1)
-        if (counters := unbroken.engine.counters()).loss_scale:  # So high that the first step overflows.
+        unbroken = new_trainer(*case, dropout=0.1)
+        if (counters := unbroken.engine.counters()).loss_scale:  # This scale is so high that the first step overflows.
             unbroken.engine.after_restore(counters._replace(loss_scale=2.0**40))
         unbroken.step(uneven_batch(1)[2:], 1)
         if (counters := unbroken.engine.counters()).loss_scale:
             unbroken.engine.after_restore(counters._replace(loss_scale=counters.loss_scale / 2**30))
         unbroken.step(uneven_batch(2)[2:], 2)
         saved = unbroken.state()
-        seen[f"{name} unbroken"] = finish(unbroken)
-        resumed = rig(*case, dropout=0.1)
+        results[f"{name} unbroken"] = finish(unbroken)
+        resumed = new_trainer(*case, dropout=0.1)
         resumed.restore(saved)
-        seen[f"{name} resumed"] = finish(resumed)
-        seen[f"{name} gathered"] = {key: value.cpu() for key, value in resumed.engine.whole_weights()}
-    seen["narrow"] = through_a_store(rig, wider_model, out.parent / "store")
-    seen["proofs"] = proofs(hardware)
-    compiled = rig("lora", {"zero_stage": 3}, compile=True).engine.model
-    seen["compiled"] = [*compiled.notes, *(name for name, each in compiled.named_modules() if each._compiled_call_impl)]
+        results[f"{name} resumed"] = finish(resumed)
+        results[f"{name} gathered"] = {key: value.cpu() for key, value in resumed.engine.whole_weights()}
+    results["adamw8bit"] = resume_8_bit_moments(new_trainer, wider_model, out.parent / "store")
+    results["gpu_checks"] = run_gpu_checks(hardware)
+    compiled = new_trainer("lora", {"zero_stage": 3}, compile=True).engine.model
+    results["compiled"] = [
+        *compiled.notes,
+        *(name for name, module in compiled.named_modules() if module._compiled_call_impl),
+    ]
     if hardware.rank == 0:
-        torch.save(seen, out)
+        torch.save(results, out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the trainer does about a GPU machine, as far as a CPU can show it."""
+"""Tests the trainer's code for GPU machines, as far as it can run on a CPU."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from orchestrator.system import resources
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.table import ROOT
 from tests.tiny import LAYERS
-from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
 from trainers.session.failures import BadHost, outcome_of
 from trainers.train import gpu_check
 from trainers.train.hardware import Hardware, uses_flash
@@ -28,7 +28,7 @@ from trainers.train.step import accumulate_gradients
 from trainers.worker.commands import torch_defaults
 
 RENTED = Candidate(offer=Offer(provider="aws", gpu="H100", gpu_count=8))
-AMPERE_HERE = Hardware(torch.device("cpu"), capability=(8, 0))
+FAKE_AMPERE = Hardware(torch.device("cpu"), capability=(8, 0))
 ERROR_802 = (
     "CUDA initialization: Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before calling "
     "NumCudaDevices() that might have already set an error? Error 802: system not yet initialized"
@@ -57,7 +57,7 @@ def test_a_kernel_that_hangs_or_computes_wrongly_is_a_bad_host(monkeypatch):
     freed.set()
 
 
-def test_torch_s_own_parsers_take_the_trainer_s_environment(monkeypatch):
+def test_torch_accepts_the_trainers_environment_variables(monkeypatch):
     monkeypatch.setattr(resources, "cores", lambda: 14)
     env = torch_defaults(ranks=4)
     assert env["OMP_NUM_THREADS"] == "3"
@@ -69,7 +69,7 @@ def test_torch_s_own_parsers_take_the_trainer_s_environment(monkeypatch):
     assert check_native_jit_disabled.__wrapped__()
 
 
-def test_an_overflow_while_converting_weights_is_not_blamed_on_the_files(tmp_path, monkeypatch):
+def test_running_out_of_memory_while_converting_weights_is_not_blamed_on_the_files(tmp_path, monkeypatch):
     def overflow(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.75 GiB.")
 
@@ -83,12 +83,12 @@ def test_an_overflow_while_converting_weights_is_not_blamed_on_the_files(tmp_pat
 @pytest.mark.parametrize(
     ("asked", "precision", "hardware", "flash"),
     [
-        ("auto", "bf16", AMPERE_HERE, True),
-        ("auto", "fp32", AMPERE_HERE, False),
+        ("auto", "bf16", FAKE_AMPERE, True),
+        ("auto", "fp32", FAKE_AMPERE, False),
         ("auto", "fp16", Hardware(CPU.device, capability=(7, 5)), False),
         ("auto", "bf16", Hardware(CPU.device, capability=(9, 4), amd=True), False),
         ("auto", "bf16", CPU, False),
-        ("sdpa", "bf16", AMPERE_HERE, False),
+        ("sdpa", "bf16", FAKE_AMPERE, False),
     ],
 )
 def test_flash_attention_is_the_default_where_the_gpu_has_it(asked, precision, hardware, flash):
@@ -105,16 +105,19 @@ def test_a_stored_run_keeps_its_kernels():
 
 @pytest.fixture
 def flash_calls(monkeypatch):
-    """The kernel's documented meaning, for a CPU."""
+    """Replaces the flash attention kernel with a CPU version of its documented behaviour.
+
+    Returns a list that gets the token count of each call.
+    """
     calls = []
 
     def varlen_attn(query, key, value, bounds, _, longest, __, *, scale, window_size, enable_gqa=False):
         calls.append(len(query))
-        places = torch.arange(len(query))
-        example, distance = torch.searchsorted(bounds, places, right=True), places[:, None] - places
+        positions = torch.arange(len(query))
+        example, distance = torch.searchsorted(bounds, positions, right=True), positions[:, None] - positions
         reach = longest if window_size[0] < 0 else window_size[0]
         mask = (example[:, None] == example) & (distance >= -window_size[1]) & (distance <= reach)
-        tensors = (each.transpose(0, 1) for each in (query, key, value))
+        tensors = (tensor.transpose(0, 1) for tensor in (query, key, value))
         return attention.scaled_dot_product_attention(*tensors, mask, scale=scale, enable_gqa=enable_gqa).transpose(
             0, 1
         )
@@ -123,18 +126,23 @@ def flash_calls(monkeypatch):
     return calls
 
 
-def on_ampere(model, method="lora", **shape):
-    return Rig(base_in(model), recipe_for(method, fused_kernels=False), AMPERE_HERE, precision="bf16", **shape)
+def on_ampere(model, method="lora", **execution):
+    """Returns a bf16 trainer that runs on the CPU but takes its hardware for an Ampere GPU."""
+    return TinyTrainer(
+        base_in(model), recipe_for(method, fused_kernels=False), FAKE_AMPERE, precision="bf16", **execution
+    )
 
 
 @pytest.mark.parametrize("shares_heads", [True, False])
 def test_attention_is_one_call_a_layer_however_many_examples(tiny_model, flash_calls, monkeypatch, shares_heads):
     monkeypatch.setattr(attention, "_FLASH_SHARES_HEADS", shares_heads)
-    rig = on_ampere(tiny_model, micro_batch_size=8)
+    trainer = on_ampere(tiny_model, micro_batch_size=8)
     flash_calls.clear()
-    loss = rig.accumulate(uneven_batch())
-    assert len(flash_calls) == LAYERS and not rig.engine.model.notes
-    assert loss == pytest.approx(Rig(base_in(tiny_model), recipe_for("lora")).accumulate(uneven_batch()), rel=0.01)
+    loss = trainer.accumulate(uneven_batch())
+    assert len(flash_calls) == LAYERS and not trainer.engine.model.notes
+    assert loss == pytest.approx(
+        TinyTrainer(base_in(tiny_model), recipe_for("lora")).accumulate(uneven_batch()), rel=0.01
+    )
 
 
 def test_the_kernel_gets_16_bits_from_layers_that_give_more(monkeypatch):
@@ -148,14 +156,14 @@ def test_the_kernel_gets_16_bits_from_layers_that_give_more(monkeypatch):
 
 
 def test_kernels_that_fail_on_this_machine_give_way_to_plain_ones_with_a_warning(tiny_model):
-    rig = Rig(base_in(tiny_model), recipe_for("lora"), AMPERE_HERE, precision="bf16")
-    liger, flash = rig.engine.model.notes
+    trainer = TinyTrainer(base_in(tiny_model), recipe_for("lora"), FAKE_AMPERE, precision="bf16")
+    liger, flash = trainer.engine.model.notes
     assert "plain kernels" in liger and "Training with SDPA" in flash
-    assert rig.accumulate(uneven_batch()[2:4]) > 0
+    assert trainer.accumulate(uneven_batch()[2:4]) > 0
 
 
-class Waits(TorchDispatchMode):
-    """Operations whose value or size the host must ask the device for."""
+class SyncCounter(TorchDispatchMode):
+    """Counts the operations for whose value or size the host must wait on the device."""
 
     def __init__(self):
         super().__init__()
@@ -173,18 +181,18 @@ class Waits(TorchDispatchMode):
     ("family", "method"), [("llama", "lora"), ("llama", "full"), ("qwen3", "lora"), ("gemma3_text", "lora")]
 )
 def test_no_micro_batch_waits_for_the_device(tmp_path, flash_calls, family, method):
-    rig = on_ampere(write_checkpoint(family, tmp_path / "model"), method, activation_checkpointing=True)
-    with Waits() as waits:
+    trainer = on_ampere(write_checkpoint(family, tmp_path / "model"), method, activation_checkpointing=True)
+    with SyncCounter() as syncs:
         loss = accumulate_gradients(
-            rig.engine, rig.batcher, uneven_batch()[2:6], seed=0, step=1, objective=rig.objective
+            trainer.engine, trainer.batcher, uneven_batch()[2:6], seed=0, step=1, objective=trainer.objective
         )
-        assert not waits.seen
+        assert not syncs.seen
         float(loss)
-    assert waits.seen.total() == 1
+    assert syncs.seen.total() == 1
 
 
 @pytest.mark.slow
-def test_make_gpu_at_toy_size(tmp_path):
+def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--toy", "--out", tmp_path / "gpu.json"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     done = subprocess.run(command, capture_output=True, text=True, env=env)
@@ -194,4 +202,4 @@ def test_make_gpu_at_toy_size(tmp_path):
     assert figures["checkup: methods that pass"] == 5
     assert sum(name.endswith("planned peak, GiB") for name in figures) == 8
     assert figures["orch over the tuned loop"] > 0 < figures["blocked per save, over the best DCP"]
-    assert torch.cuda.is_available() or "test_fp8: needs a GPU" in result["skipped"]
+    assert torch.cuda.is_available() or "test_fp8_follows_the_cpu: needs a GPU" in result["skipped"]

@@ -1,3 +1,5 @@
+"""Tests how a job's output is cleaned, redacted and bounded on its way into the log."""
+
 from itertools import pairwise
 
 from hypothesis import given
@@ -11,6 +13,7 @@ SECRET = "hunter/2 = s3cret"
 
 
 def logged(*pieces, env=None):
+    """Returns the log that results when the job's output arrives in these pieces."""
     lines = []
     log = JobLog(Redactor(env or {"MINE": SECRET}, ["MINE"]), lambda line: lines.append(line) or True)
     for piece in (*filter(None, pieces), b""):

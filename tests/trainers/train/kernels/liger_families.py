@@ -1,4 +1,4 @@
-"""Run by test_fused.py, with Liger's real kernels under Triton's interpreter. Prints what each family got."""
+"""Prints which Liger kernels each family gets and their error. test_liger.py runs it under Triton's interpreter."""
 
 import json
 import sys
@@ -9,18 +9,20 @@ import numpy as np
 import torch
 
 from tests.conformance.checkpoints import write_checkpoint
-from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, sequence
 from trainers.train.kernels.liger import fuse, liger_kernels
 
 
-def gradient(rig):
-    rig.engine.optimizer.zero_grad()
-    loss = rig.accumulate([sequence((2, 3), (1, 3))])
-    return loss, torch.cat([each.grad.flatten() for each in rig.engine.model.parameters() if each.grad is not None])
+def loss_and_gradient(trainer):
+    trainer.engine.optimizer.zero_grad()
+    loss = trainer.accumulate([sequence((2, 3), (1, 3))])
+    return loss, torch.cat(
+        [weight.grad.flatten() for weight in trainer.engine.model.parameters() if weight.grad is not None]
+    )
 
 
-def complete_the_interpreter():
-    """It leaves float arguments as Python's, and lacks the GPU's library of functions."""
+def patch_triton_interpreter():
+    """Patches Triton's interpreter, which leaves float arguments unconverted and lacks the GPU's math library."""
     import triton.language as tl
     from liger_kernel.ops import geglu, rms_norm
     from triton.runtime import interpreter
@@ -38,15 +40,15 @@ def complete_the_interpreter():
 
 
 def main(names):
-    complete_the_interpreter()
+    patch_triton_interpreter()
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             model = write_checkpoint(name, Path(folder) / "model")
-            rig = Rig(base_in(model), recipe_for("full"), activation_checkpointing=True)
-            plain_loss, plain = gradient(rig)
-            fused = fuse(rig.engine.model.lm, liger_kernels(), CPU.device, torch.float32)
-            loss, found = gradient(rig)
-        error = max(abs(loss / plain_loss - 1), float((found - plain).norm() / plain.norm()))
+            trainer = TinyTrainer(base_in(model), recipe_for("full"), activation_checkpointing=True)
+            plain_loss, plain_gradient = loss_and_gradient(trainer)
+            fused = fuse(trainer.engine.model.lm, liger_kernels(), CPU.device, torch.float32)
+            loss, fused_gradient = loss_and_gradient(trainer)
+        error = max(abs(loss / plain_loss - 1), float((fused_gradient - plain_gradient).norm() / plain_gradient.norm()))
         print("RESULT", json.dumps({"name": name, "fused": sorted(fused), "error": error}), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""An export keeps what was trained in 16 bits, and stops, pads and loads with no argument."""
+"""Tests that an export keeps its training in 16 bits, and that it stops, pads and loads with default arguments."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeli
 
 from tests.conformance.checkpoints import write_checkpoint
 from tests.support import orch
-from tests.trainers.train.parts import Rig, base_in, origin_of, recipe_for, sequence
+from tests.trainers.train.builders import TinyTrainer, base_in, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
 from trainers.export.merge import Rounding
 
@@ -33,18 +33,18 @@ def published_in_bf16(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_change_below_the_spacing_of_16_bits_survives_in_them(dtype):
+def test_a_change_smaller_than_the_spacing_of_16_bit_floats_survives_rounding(dtype):
     torch.manual_seed(0)
-    narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-    before = (0.1 * torch.randn(1000, 1000)).to(narrow).to(dtype)
-    change, rounding = torch.finfo(narrow).eps * 1e-3 * torch.randn(1000, 1000), Rounding()
+    half_dtype = torch.bfloat16 if dtype == torch.float32 else dtype
+    before = (0.1 * torch.randn(1000, 1000)).to(half_dtype).to(dtype)
+    change, rounding = torch.finfo(half_dtype).eps * 1e-3 * torch.randn(1000, 1000), Rounding()
 
-    def kept(merged):
-        return float(((merged.to(narrow).float() - before) * change).sum() / change.square().sum())
+    def kept_share(merged):
+        return float(((merged.to(half_dtype).float() - before) * change).sum() / change.square().sum())
 
-    assert kept(before + change) < 0.3
+    assert kept_share(before + change) < 0.3
     merged = rounding.apply("weight", before, before + change)
-    assert merged.dtype == dtype and kept(merged) == pytest.approx(1, abs=0.03) == rounding.share
+    assert merged.dtype == dtype and kept_share(merged) == pytest.approx(1, abs=0.03) == rounding.share
     assert torch.equal(merged, Rounding().apply("weight", before, before + change))
 
 
@@ -62,13 +62,13 @@ def test_a_merge_keeps_the_gain_of_a_faint_adapter_when_it_is_read_in_bf16(
         recipe_for("lora", lora),
         [sequence((5, 40), seed=n) for n in range(4)],
     )
-    rig = Rig(base, recipe)
+    trainer = TinyTrainer(base, recipe)
     for step in range(1, 4):
-        rig.step(batch, step, rate=2e-5)
+        trainer.step(batch, step, rate=2e-5)
     origin = replace(origin_of(base, recipe, published_in_bf16, precision), sample=batch)
-    write_checked(tmp_path / "adapter", origin, rig.engine.whole_weights())
-    said = write_checked(tmp_path / "merged", origin, rig.engine.whole_weights(), merge=True)
-    tokens = torch.stack([torch.from_numpy(each.tokens) for each in batch])
+    write_checked(tmp_path / "adapter", origin, trainer.engine.whole_weights())
+    check_summary = write_checked(tmp_path / "merged", origin, trainer.engine.whole_weights(), merge=True)
+    tokens = torch.stack([torch.from_numpy(packed.tokens) for packed in batch])
 
     def read(folder):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).double()
@@ -82,24 +82,25 @@ def test_a_merge_keeps_the_gain_of_a_faint_adapter_when_it_is_read_in_bf16(
         PeftModel.from_pretrained(read(published_in_bf16), tmp_path / "adapter"),
     )
     gain = start - loss(adapted)
-    assert (start - loss(adapted.merge_and_unload().bfloat16().double())) / gain < 0.7  # What PEFT's own merge keeps.
-    assert 0.9 < (start - loss(read(tmp_path / "merged"))) / gain < 1.1 and "In 16 bits it keeps" in said
+    # PEFT's own merge keeps less than 70% of the gain.
+    assert (start - loss(adapted.merge_and_unload().bfloat16().double())) / gain < 0.7
+    assert 0.9 < (start - loss(read(tmp_path / "merged"))) / gain < 1.1 and "In 16 bits it keeps" in check_summary
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_an_adapter_that_has_learnt_next_to_nothing_still_merges(published_in_bf16, precision, tmp_path):
     base, recipe, batch = base_in(published_in_bf16), recipe_for("lora"), [sequence((5, 40))]
-    rig = Rig(base, recipe)
-    rig.step(batch, rate=1e-9)
+    trainer = TinyTrainer(base, recipe)
+    trainer.step(batch, rate=1e-9)
     origin = replace(origin_of(base, recipe, published_in_bf16, precision), sample=batch)
-    assert "Checked" in write_checked(tmp_path / "merged", origin, rig.engine.whole_weights(), merge=True)
+    assert "Checked" in write_checked(tmp_path / "merged", origin, trainer.engine.whole_weights(), merge=True)
 
 
 def test_a_whole_model_pads_on_the_left_and_has_what_older_readers_look_for(tiny_model, tmp_path):
     base, recipe = base_in(tiny_model), recipe_for("full")
     origin = origin_of(base, recipe, tiny_model)
     origin = replace(origin, tokenizer_files=origin.tokenizer_files | {"chat_template.jinja": CHATML.encode()})
-    write_checked(tmp_path, origin, Rig(base, recipe).engine.whole_weights())
+    write_checked(tmp_path, origin, TinyTrainer(base, recipe).engine.whole_weights())
 
     generate = pipeline("text-generation", model=str(tmp_path), do_sample=False, max_new_tokens=5)
     assert generate(["a", "a longer one"], batch_size=2) == [generate("a"), generate("a longer one")]
@@ -119,7 +120,7 @@ def test_a_whole_model_pads_on_the_left_and_has_what_older_readers_look_for(tiny
 def test_the_older_spelling_of_rotary_settings_changes_nothing_for_transformers(kind, rope, older, tmp_path):
     folder = write_checkpoint(kind, tmp_path / "model", **({"rope_parameters": rope} if rope else {}))
     base, recipe = base_in(folder), recipe_for("full")
-    write_checked(tmp_path / "out", origin_of(base, recipe, folder), Rig(base, recipe).engine.whole_weights())
+    write_checked(tmp_path / "out", origin_of(base, recipe, folder), TinyTrainer(base, recipe).engine.whole_weights())
     assert older <= json.loads((tmp_path / "out/config.json").read_text()).keys()
     assert AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == base.config().rope_parameters
 
@@ -127,16 +128,16 @@ def test_the_older_spelling_of_rotary_settings_changes_nothing_for_transformers(
 def test_transformers_keeps_the_tokenizer_of_a_type_for_which_it_has_rules_of_its_own(tmp_path):
     folder, text = write_checkpoint("qwen2", tmp_path / "model"), "cafe\u0301"  # Qwen's rules would compose the accent.
     base, recipe = base_in(folder), recipe_for("full")
-    write_checked(tmp_path / "out", origin_of(base, recipe, folder), Rig(base, recipe).engine.whole_weights())
-    own = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    assert AutoTokenizer.from_pretrained(folder).encode(text) != own
-    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == own
+    write_checked(tmp_path / "out", origin_of(base, recipe, folder), TinyTrainer(base, recipe).engine.whole_weights())
+    expected_ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert AutoTokenizer.from_pretrained(folder).encode(text) != expected_ids
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected_ids
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spare_rows", [True, False])
-def test_an_adapter_with_a_new_stop_token_stops_in_its_readmes_pipeline(spare_rows, tmp_path, monkeypatch):
-    model = write_checkpoint("llama", tmp_path / "model", **({"vocab_size": 272} if spare_rows else {}))
+@pytest.mark.parametrize("has_unused_rows", [True, False])
+def test_an_adapter_with_a_new_stop_token_stops_in_its_readmes_pipeline(has_unused_rows, tmp_path, monkeypatch):
+    model = write_checkpoint("llama", tmp_path / "model", **({"vocab_size": 272} if has_unused_rows else {}))
     (tmp_path / "chatml.jinja").write_text(CHATML)
     (tmp_path / "rows.json").write_text(json.dumps([{"prompt": f"Say {n}", "completion": "ok"} for n in range(16)]))
     data = {"path": "rows.json", "chat_template": "chatml.jinja", "add_tokens": ["<|im_start|>", "<|im_end|>"]}
@@ -147,7 +148,7 @@ def test_an_adapter_with_a_new_stop_token_stops_in_its_readmes_pipeline(spare_ro
 
     monkeypatch.chdir(tmp_path)
     example, names = (tmp_path / "adapter/README.md").read_text().partition("```python")[2].partition("print(")[0], {}
-    assert ('model="adapter"' in example) == spare_rows
+    assert ('model="adapter"' in example) == has_unused_rows
     exec(example, names)
     (answer,) = names["generate"]([{"role": "user", "content": "Say 3"}], max_new_tokens=30, do_sample=False)
     assert answer["generated_text"][-1]["content"] == "ok"

@@ -1,6 +1,7 @@
-"""Take one architecture through everything that a user does with it, with the real launch, trainer and export.
+"""Provides the conformance stages, which take one architecture through the real planner, launch, trainer and export.
 
-An attempt that is to die is a fork of this process, which saves importing torch again. It gets a real SIGKILL.
+An attempt that will be killed runs in a fork of this process, which saves importing torch again. It gets a real
+SIGKILL.
 """
 
 import json
@@ -33,7 +34,7 @@ from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from tests.planning.kit import HEADER, row
 from tests.tiny import write_tiny_recipe
-from tests.trainers.train.parts import base_in
+from tests.trainers.train.builders import base_in
 from trainers.export import check
 from trainers.export.run_folders import export_checkpoint
 from trainers.session.link import Assignment, Link
@@ -50,8 +51,8 @@ SETTINGS = (
 )
 
 
-class Recorder(Link):
-    """Writes down what a worker would be told, and pulls the plug."""
+class RecordingLink(Link):
+    """Appends the trainer's reports to a file, and kills this process at step `kill_at` once a checkpoint is saved."""
 
     def __init__(self, path, kill_at):
         self._path, self._kill_at, self._saved = path, kill_at, threading.Event()
@@ -68,6 +69,7 @@ class Recorder(Link):
 
 
 def _train(assignment, link):
+    """Runs the trainer in this process, and returns its exit code."""
     try:
         with Session(assignment, link) as session:
             train(session)
@@ -76,7 +78,9 @@ def _train(assignment, link):
     return 0
 
 
-class Run:
+class InProcessRun:
+    """Creates a tiny run in a folder store, and runs its attempts without a supervisor or a worker."""
+
     def __init__(self, model, folder, *sets, smoke=False):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.model, self._attempts = folder, model, 0
@@ -87,7 +91,7 @@ class Run:
         self.spec, self.store = create_run(self.launch_plan), self.launch_plan.store
 
     def attempt(self, kill_at=None):
-        """Returns the metrics by step."""
+        """Runs the next attempt, and returns its metrics by step."""
         self._attempts += 1
         self.keys = AttemptKeys(self.spec.name, attempt_id(self._attempts, "abcdef"))
         attempt = AttemptSpec(
@@ -98,24 +102,27 @@ class Run:
         (reports := scratch / "reports").touch()
         assignment = Assignment(store_url=self.store.url, spec=self.spec, attempt=attempt, scratch=scratch)
         if not kill_at:
-            code = _train(assignment, Recorder(reports, None))
+            code = _train(assignment, RecordingLink(reports, None))
         elif child := os.fork():
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         else:
             try:
-                _train(assignment, Recorder(reports, kill_at))
+                _train(assignment, RecordingLink(reports, kill_at))
             finally:
                 os._exit(1)
-        told, metrics = list(map(json.loads, reports.read_text().splitlines())), {}
+        recorded, metrics = list(map(json.loads, reports.read_text().splitlines())), {}
         assert code == (-signal.SIGKILL if kill_at else 0), (
-            told[-1]["outcome"]["message"].strip().splitlines()[-1] if told else code
+            recorded[-1]["outcome"]["message"].strip().splitlines()[-1] if recorded else code
         )
-        for report in told:
+        for report in recorded:
             metrics.setdefault(report["step"], {}).update(report["values"])
         return metrics
 
-    def through_a_kill(self):
-        """The steps that are done twice must give the same bits. Returns the held-out loss."""
+    def train_through_a_kill(self):
+        """Kills one attempt, finishes the run in a second, and returns the held-out loss.
+
+        The steps that both attempts run must give the same bits.
+        """
         killed, resumed = self.attempt(KILLED_STEP), self.attempt()
         assert min(filter(None, resumed)) > 1
         for step in filter(None, killed.keys() & resumed.keys()):
@@ -124,19 +131,21 @@ class Run:
             )
         return resumed[STEPS]["eval_loss"]
 
-    def delivered(self):
+    def download_output(self):
+        """Downloads the output of the latest attempt, and returns its folder."""
         if not (folder := self.folder / "delivered").exists():
             get_output(self.store, self.keys, folder, pytest.fail)
         return folder
 
-    def converted(self, *, merge=False):
+    def export_last_checkpoint(self, *, merge=False):
+        """Exports the last checkpoint, and returns the folder of the export."""
         last, folder = list_checkpoints(self.store, self.spec.name)[-1], self.folder / f"converted-{merge}"
-        self.covered = export_checkpoint(self.store, self.spec, last, folder, merge=merge)
+        self.check_summary = export_checkpoint(self.store, self.spec, last, folder, merge=merge)
         return folder
 
     @torch.no_grad()
     def held_out_loss(self, model):
-        """By the model's own code, one example at a time."""
+        """Returns the loss on the held-out data as the model's own code computes it, one example at a time."""
         info, total, count = self.spec.data, 0.0, 0
         for sequence in PackedData(self.store, info, self.folder / "data").eval(0, info.eval_sequences):
             for tokens, trained in (map(torch.from_numpy, example) for example in unpack(sequence)):
@@ -150,84 +159,98 @@ class Run:
         return total / count
 
 
-def load_plainly(folder, like=None, **options):
-    """In the class that the config.json in `like` names."""
+def load_with_transformers(folder, like=None, **options):
+    """Loads the model without orch, in the class named by the config.json in `like`, or else in `folder`."""
     (name,) = json.loads((Path(like or folder) / "config.json").read_text())["architectures"]
     model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **options)
     assert not report["missing_keys"]
     return model
 
 
-as_if_large = mock.patch.object(check, "CHECKED_BYTES", 1)  # The export's own check then runs only the first layer.
+# This decorator makes every model count as large, so that the export's own check runs only the first layer.
+check_first_layer_only = mock.patch.object(check, "CHECKED_BYTES", 1)
 
 
 def plan(model, folder):
+    """Checks the planner's parameter count, and that its estimate of activation memory is not too low."""
     folder.mkdir()
     (folder / "prices.csv").write_text(f"{HEADER}\n{row('L40S', 1)}\n")
-    found = planner.plan(load_recipe(write_tiny_recipe(folder, model), ["method=full"]), prices=folder / "prices.csv")
-    assert found.ranked, found.problem
-    planned, real = found.job.work.model, sum(map(torch.numel, distinct_tensors(load_plainly(model)).values()))
+    result = planner.plan(load_recipe(write_tiny_recipe(folder, model), ["method=full"]), prices=folder / "prices.csv")
+    assert result.ranked, result.problem
+    planned, real = (
+        result.job.work.model,
+        sum(map(torch.numel, distinct_tensors(load_with_transformers(model)).values())),
+    )
     assert 0.95 < planned.params / real < 1.25, f"{planned.params:,} parameters are planned, and it has {real:,}."
     if not planned.family:
-        work = replace(found.job.work, seq_len=64)
+        work = replace(result.job.work, seq_len=64)
         estimated = sum(count * LayerMemory(work, layer, 4, 4).kept for layer, count in planned.kinds) * 64
-        assert estimated > _kept_for_backward(load_plainly(model).train(), 64), "The estimate is not safe."
+        assert estimated > _kept_for_backward(load_with_transformers(model).train(), 64), "The estimate is not safe."
 
 
 def _kept_for_backward(model, tokens):
-    weights, kept = {each.untyped_storage().data_ptr() for each in (*model.parameters(), *model.buffers())}, {}
+    """Returns the bytes of activations that a forward pass over `tokens` tokens saves for the backward pass."""
+    weights, kept = {weight.untyped_storage().data_ptr() for weight in (*model.parameters(), *model.buffers())}, {}
 
-    def note(tensor):
+    def record(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         output = model(input_ids=torch.arange(10, 10 + tokens)[None], use_cache=False)
     assert output.logits.requires_grad
-    return sum(size for place, size in kept.items() if place not in weights)
+    return sum(size for address, size in kept.items() if address not in weights)
 
 
 def smoke(model, folder):
-    Run(model, folder, smoke=True).through_a_kill()
+    """Checks that a `--smoke` run trains through a kill."""
+    InProcessRun(model, folder, smoke=True).train_through_a_kill()
 
 
-@as_if_large
+@check_first_layer_only
 def lora(model, folder):
-    run = Run(model, folder, "method=lora")
-    trained = pytest.approx(run.through_a_kill(), rel=2e-5)
-    assert run.held_out_loss(load_plainly(model)) != trained, "The adapter has learnt nothing."
-    assert run.held_out_loss(PeftModel.from_pretrained(load_plainly(model), run.delivered())) == trained
-    merged = run.converted(merge=True)
-    assert run.held_out_loss(load_plainly(merged, like=model)) == trained
+    """Checks that a LoRA run trains through a kill, and that its adapter and its merged model give the trained loss."""
+    run = InProcessRun(model, folder, "method=lora")
+    trained_loss = pytest.approx(run.train_through_a_kill(), rel=2e-5)
+    assert run.held_out_loss(load_with_transformers(model)) != trained_loss, "The adapter has learnt nothing."
+    assert (
+        run.held_out_loss(PeftModel.from_pretrained(load_with_transformers(model), run.download_output()))
+        == trained_loss
+    )
+    merged = run.export_last_checkpoint(merge=True)
+    assert run.held_out_loss(load_with_transformers(merged, like=model)) == trained_loss
     assert_same_names(merged, model)
-    assert (run.converted() / "SHA256SUMS").read_text() == (run.delivered() / "SHA256SUMS").read_text()
+    assert (run.export_last_checkpoint() / "SHA256SUMS").read_text() == (
+        run.download_output() / "SHA256SUMS"
+    ).read_text()
 
 
-@as_if_large
+@check_first_layer_only
 def full(model, folder):
-    run = Run(model, folder, "method=full", "train.learning_rate=1e-3")
-    trained = pytest.approx(run.through_a_kill(), rel=2e-5)
-    exported = run.delivered()
-    assert run.held_out_loss(load_plainly(exported, like=model)) == trained
+    """Checks that a full fine-tune trains through a kill, and that its output gives the trained loss."""
+    run = InProcessRun(model, folder, "method=full", "train.learning_rate=1e-3")
+    trained_loss = pytest.approx(run.train_through_a_kill(), rel=2e-5)
+    exported = run.download_output()
+    assert run.held_out_loss(load_with_transformers(exported, like=model)) == trained_loss
     assert_same_names(exported, model)
 
 
 def qlora(model, folder):
-    """On the base with the same weights rounded to nf4."""
-    run = Run(model, folder, "method=qlora")
-    trained = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=2e-4)
-    base, rounded = replace(base_in(model), setup=run.spec.setup), load_plainly(model)
-    narrow = load_in_4_bits(base, torch.float32, torch.device("cpu"), {}, shardable=False).state_dict()
+    """Checks that a QLoRA adapter gives the trained loss on a base whose weights are rounded to nf4 as in training."""
+    run = InProcessRun(model, folder, "method=qlora")
+    trained_loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=2e-4)
+    base, rounded = replace(base_in(model), setup=run.spec.setup), load_with_transformers(model)
+    quantised = load_in_4_bits(base, torch.float32, torch.device("cpu"), {}, shardable=False).state_dict()
     for name, weight in rounded.named_parameters():
-        if narrow[name].dtype == torch.uint8:
+        if quantised[name].dtype == torch.uint8:
             matrix = (
                 weight.data.T if isinstance(rounded.get_submodule(name.rpartition(".")[0]), Conv1D) else weight.data
             )
             matrix.copy_(
                 dequantize_4bit(*quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4"))
             )
-    assert torch.uint8 in {each.dtype for each in narrow.values()}
-    assert run.held_out_loss(PeftModel.from_pretrained(rounded, run.delivered())) == trained
+    assert torch.uint8 in {tensor.dtype for tensor in quantised.values()}
+    assert run.held_out_loss(PeftModel.from_pretrained(rounded, run.download_output())) == trained_loss
 
 
 def assert_same_names(exported, base):

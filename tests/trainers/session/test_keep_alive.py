@@ -1,4 +1,4 @@
-"""A wait is a sign of life for as long as it makes progress, and no longer."""
+"""Tests that a job that waits for a save sends keep-alive reports only while the save makes progress."""
 
 import time
 
@@ -16,30 +16,32 @@ from trainers.session.link import Assignment, Link, Report
 from trainers.session.session import Session
 
 
-class Heard(Link):
+class CountingLink(Link):
+    """Counts the empty reports, which are the keep-alives."""
+
     def __init__(self):
-        self.pulses = 0
+        self.keep_alives = 0
 
     def send(self, report):
-        self.pulses += report == Report()
+        self.keep_alives += report == Report()
 
 
 class SlowSave:
-    """Holds training up until two pulses are heard, or until its progress has been asked for 20 times."""
+    """Stands in for the checkpointer, and blocks until two keep-alives are sent or its progress is polled 20 times."""
 
     error = None
 
-    def __init__(self, link, bytes_per_look):
-        self.link, self.bytes_per_look, self.looks = link, bytes_per_look, 0
+    def __init__(self, link, bytes_per_poll):
+        self.link, self.bytes_per_poll, self.polls = link, bytes_per_poll, 0
 
     @property
     def moved_bytes(self):
-        self.looks += 1
-        return self.looks * self.bytes_per_look
+        self.polls += 1
+        return self.polls * self.bytes_per_poll
 
     def wait(self):
         for _ in range(6000):
-            if self.link.pulses >= 2 or self.looks >= 20:
+            if self.link.keep_alives >= 2 or self.polls >= 20:
                 break
             time.sleep(0.005)
 
@@ -47,13 +49,13 @@ class SlowSave:
 
 
 @pytest.mark.parametrize("wait", [Checkpoints.before_update, Checkpoints.wait_for_save])
-@pytest.mark.parametrize("bytes_per_look", [0, 1])
-def test_waiting_for_a_save(tmp_path, monkeypatch, wait, bytes_per_look):
+@pytest.mark.parametrize("bytes_per_poll", [0, 1])
+def test_waiting_for_a_save_sends_keep_alives_only_while_bytes_move(tmp_path, monkeypatch, wait, bytes_per_poll):
     monkeypatch.setattr(reporter, "_KEEP_ALIVE_EVERY_S", 0.005)
-    recipe, link = Recipe.model_validate({"name": "job", "command": "true"}), Heard()
+    recipe, link = Recipe.model_validate({"name": "job", "command": "true"}), CountingLink()
     spec = RunSpec(recipe=recipe, created_at=0, orch_version=__version__)
     attempt = AttemptSpec(id=attempt_id(1, "0"), machine="m", candidate=LOCAL, ranks=1, heartbeat_s=1)
     session = Session(Assignment(store_url=str(tmp_path), spec=spec, attempt=attempt, scratch=tmp_path), link)
-    session.checkpoints.checkpointer = SlowSave(link, bytes_per_look)
+    session.checkpoints.checkpointer = SlowSave(link, bytes_per_poll)
     wait(session.checkpoints)
-    assert bool(link.pulses) == bool(bytes_per_look)
+    assert bool(link.keep_alives) == bool(bytes_per_poll)

@@ -1,4 +1,4 @@
-"""The best checkpoint is kept, and `train.early_stop` ends with it. A kill changes neither."""
+"""Tests that the best checkpoint is kept and that `train.early_stop` ends with it, with or without a kill."""
 
 import json
 
@@ -15,7 +15,10 @@ from tests.support import orch, orch_json
 
 @pytest.fixture(scope="module")
 def overfitting(runs):
-    """The held-out rows share little with the trained ones, so their loss falls at first and then rises."""
+    """Returns the settings of a run that overfits.
+
+    The held-out rows share little with the trained ones, so their loss falls at first and then rises.
+    """
     rows = [{"prompt": "Count to 3.", "completion": "1 2 3 and so on" + "!" * n} for n in range(3)]
     (runs.folder / "others.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     sets = [f"data.eval_path={runs.folder}/others.jsonl", "data.eval_fraction=0", "method=full", "train.steps=40"]
@@ -45,8 +48,8 @@ def test_a_run_that_stops_early_succeeds_with_its_best_step_and_a_kill_changes_n
 
 
 @pytest.mark.slow
-def test_without_it_the_run_goes_on_and_the_best_step_can_be_exported(runs, overfitting, tmp_path):
-    """The best is the step at which it first ended, which was saved before it was evaluated."""
+def test_without_early_stop_the_run_goes_on_and_the_best_step_can_be_exported(runs, overfitting, tmp_path):
+    """The best step is the one at which the run first ended, which was saved before it was evaluated."""
     runs.launch("late", *overfitting, "train.steps=6", "train.eval_every_steps=20")
     status = orch_json("resume", "late", "--set", "train.steps=40", "--store", runs.store.url)
     best = int(np.nanargmin(runs.metrics("late").eval_loss)) + 1

@@ -1,4 +1,4 @@
-"""Liger's own kernels give the plain model's gradients. Triton's interpreter runs them on the CPU."""
+"""Tests that Liger's kernels give the plain model's gradients. Triton's interpreter runs them on the CPU."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import silu
 
 from tests.conformance import table
-from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for
 from trainers.train.kernels.liger import Kernels, fuse
 
 ALL = ["activation", "norm", "rotary"]
@@ -20,7 +20,11 @@ EXPECTED = {"llama": ALL, "qwen3": ALL, "gemma3_text": ALL, "cohere": ["activati
 
 @pytest.fixture(scope="module")
 def with_liger(tmp_path_factory):
-    """Apart from the environment, since torch and DeepSpeed behave differently wherever Triton is installed."""
+    """Returns a function that checks Liger on the named families, and returns the kernels that each family got.
+
+    Liger and Triton are installed outside the environment, since torch and DeepSpeed behave differently wherever Triton
+    is installed.
+    """
     folder = tmp_path_factory.mktemp("liger")
     (liger,) = tomllib.loads((table.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["fused"]
     install = [sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--target", folder, liger, "triton==3.7.1"]
@@ -28,12 +32,12 @@ def with_liger(tmp_path_factory):
 
     def run(names):
         env = os.environ | {"PYTHONPATH": str(folder), "TRITON_INTERPRET": "1"}
-        command = [sys.executable, "-m", "tests.trainers.train.liger_families", *names]
+        command = [sys.executable, "-m", "tests.trainers.train.kernels.liger_families", *names]
         done = subprocess.run(command, cwd=table.ROOT, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]
         results = [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RESULT ")]
-        assert [each for each in results if not each["error"] < 1e-3] == []
-        return {each["name"]: each["fused"] for each in results}
+        assert [result for result in results if not result["error"] < 1e-3] == []
+        return {result["name"]: result["fused"] for result in results}
 
     return run
 
@@ -46,13 +50,13 @@ def test_each_family_gets_the_kernels_that_compute_what_it_does(with_liger):
 
 @pytest.mark.long
 @pytest.mark.parametrize("share", range(8))
-def test_no_architecture_is_changed_by_them(with_liger, share):
+def test_the_fused_kernels_change_no_architectures_loss_or_gradients(with_liger, share):
     names = sorted(name for name, entry in table.read().items() if table.passes(entry))[share::8]
     assert list(with_liger(names)) == names
 
 
 def test_a_kernel_with_a_wrong_result_or_gradient_is_left_out(tiny_model):
-    lm = Rig(base_in(tiny_model), recipe_for("full")).engine.model.lm
+    lm = TinyTrainer(base_in(tiny_model), recipe_for("full")).engine.model.lm
     wrong = Kernels(
         lambda hidden, weight, *_: hidden * weight, (lambda a, b: silu(a) * b + a - a.detach(),), lambda *t: t[:2]
     )

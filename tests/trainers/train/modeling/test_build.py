@@ -1,3 +1,5 @@
+"""Tests how the trainer builds a model from its base, adapters and precision, and which models it refuses."""
+
 import json
 import shutil
 import sys
@@ -13,31 +15,32 @@ from orchestrator.models.support import check_trainable
 from orchestrator.planning.job import workload
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
-from tests.trainers.train.parts import Rig, base_in, recipe_for, sequence, uneven_batch
+from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, sequence, uneven_batch
 from trainers.train.batches import unpack
 from trainers.train.modeling.base import Base, find_base
 
 
 def test_a_lora_checkpoint_holds_adapters_and_their_moments_and_not_the_base(tiny_model):
-    pieces = Rig(base_in(tiny_model), recipe_for("lora")).engine.pieces()
-    assert len(pieces) == 2 * 7 * 2 * 3  # Layers, projections, A and B, a weight and two moments.
+    pieces = TinyTrainer(base_in(tiny_model), recipe_for("lora")).engine.pieces()
+    # The factors are layers, projections, A and B, and a weight with its two moments.
+    assert len(pieces) == 2 * 7 * 2 * 3
     assert all(".lora_" in piece.name for piece in pieces)
 
 
 @pytest.mark.parametrize("random", [False, True])
 def test_qlora_holds_the_base_in_nf4(tiny_model, random):
     base = base_in(tiny_model)
-    lm = Rig(Base(base.settings) if random else base, recipe_for("qlora")).engine.model.lm
+    lm = TinyTrainer(Base(base.settings) if random else base, recipe_for("qlora")).engine.model.lm
     weight = lm.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
     assert (weight.quant_state.quant_type, weight.nbytes) == ("nf4", 32 * 64 // 2)
 
 
 def test_adapters_on_the_embeddings_and_the_output_learn(tiny_model):
-    rig = Rig(base_in(tiny_model), recipe_for("lora", {"targets": ["embed_tokens", "lm_head"]}))
-    before = {name: weight.clone() for name, weight in rig.engine.whole_weights()}
-    first, second = (rig.step(uneven_batch(), step)[0] for step in (1, 2))
+    trainer = TinyTrainer(base_in(tiny_model), recipe_for("lora", {"targets": ["embed_tokens", "lm_head"]}))
+    before = {name: weight.clone() for name, weight in trainer.engine.whole_weights()}
+    first, second = (trainer.step(uneven_batch(), step)[0] for step in (1, 2))
     assert second < first
-    assert [torch.equal(before[name], weight) for name, weight in rig.engine.whole_weights()] == [False] * 4
+    assert [torch.equal(before[name], weight) for name, weight in trainer.engine.whole_weights()] == [False] * 4
 
 
 def test_all_linear_counts_beside_other_targets_unless_a_run_began_without_it(tmp_path):
@@ -45,7 +48,7 @@ def test_all_linear_counts_beside_other_targets_unless_a_run_began_without_it(tm
 
     def adapted(*targets, **options):
         return dict(
-            Rig(base_in(model, **options), recipe_for("lora", {"targets": targets})).engine.whole_weights()
+            TinyTrainer(base_in(model, **options), recipe_for("lora", {"targets": targets})).engine.whole_weights()
         ).keys()
 
     assert adapted("all-linear", "lm_head") == adapted() | adapted("lm_head")
@@ -54,26 +57,26 @@ def test_all_linear_counts_beside_other_targets_unless_a_run_began_without_it(tm
 
 def test_all_linear_beside_another_target_is_planned_as_large_as_it_is(tiny_model):
     base, recipe = base_in(tiny_model), recipe_for("lora", {"targets": ["all-linear", "q_proj"]})
-    trained = sum(weight.numel() for _, weight in Rig(base, recipe).engine.whole_weights())
+    trained = sum(weight.numel() for _, weight in TinyTrainer(base, recipe).engine.whole_weights())
     assert workload(recipe, read_architecture(base.settings, "tiny"), None).trained_params == trained
 
 
 def test_one_misspelt_target_is_not_ignored(tiny_model):
     with pytest.raises(OrchError, match=r"no module vproj\. It has .*v_proj"):
-        Rig(base_in(tiny_model), recipe_for("lora", {"targets": ["q_proj", "vproj"]}))
+        TinyTrainer(base_in(tiny_model), recipe_for("lora", {"targets": ["q_proj", "vproj"]}))
 
 
 def test_weights_that_the_files_lack_are_not_replaced_by_random_ones(tiny_model):
     base = base_in(tiny_model)
     with pytest.raises(OrchError, match="lacks 9 of the weights"):
-        Rig(Base(base.settings | {"num_hidden_layers": 3}, base.weights), recipe_for("lora"))
+        TinyTrainer(Base(base.settings | {"num_hidden_layers": 3}, base.weights), recipe_for("lora"))
 
 
 def test_a_truncated_weights_file_is_named(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "model.safetensors").write_bytes((tiny_model / "model.safetensors").read_bytes()[:5000])
     with pytest.raises(OrchError, match="could not be loaded"):
-        Rig(base_in(folder), recipe_for("lora"))
+        TinyTrainer(base_in(folder), recipe_for("lora"))
 
 
 @pytest.mark.parametrize("kind", ["t5", "made_up", None])
@@ -82,15 +85,17 @@ def test_a_model_that_is_no_causal_language_model_is_refused(kind):
         Base({"model_type": kind}).config()
 
 
-@pytest.mark.parametrize(("smoke", "theirs", "ours"), [(False, 100, 258), (False, 320, 320), (True, 32000, 258)])
-def test_random_weights_take_the_tokenizers_vocabulary(tiny_model, tmp_path, smoke, theirs, ours):
-    config = base_in(tiny_model).settings | {"vocab_size": theirs, "eos_token_id": 77, "pad_token_id": 1}
+@pytest.mark.parametrize(
+    ("smoke", "config_size", "expected_size"), [(False, 100, 258), (False, 320, 320), (True, 32000, 258)]
+)
+def test_random_weights_take_the_tokenizers_vocabulary(tiny_model, tmp_path, smoke, config_size, expected_size):
+    config = base_in(tiny_model).settings | {"vocab_size": config_size, "eos_token_id": 77, "pad_token_id": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     files = {path.name: path.read_bytes() for path in tiny_model.glob("tokenizer*")}
 
-    found = find_base(recipe_for("pretrain"), tmp_path, files, smoke=smoke).config()
+    built_config = find_base(recipe_for("pretrain"), tmp_path, files, smoke=smoke).config()
 
-    assert (found.vocab_size, found.eos_token_id, found.pad_token_id) == (ours, 1, None)
+    assert (built_config.vocab_size, built_config.eos_token_id, built_config.pad_token_id) == (expected_size, 1, None)
 
 
 def test_fp8_replaces_projections_and_leaves_a_router_that_is_a_linear_layer_too(tmp_path, monkeypatch):
@@ -102,7 +107,9 @@ def test_fp8_replaces_projections_and_leaves_a_router_that_is_a_linear_layer_too
 
     monkeypatch.setitem(sys.modules, "torchao.float8", SimpleNamespace(convert_to_float8_training=convert))
     monkeypatch.setattr("trainers.train.modeling.build.require_extra", lambda *_: None)
-    Rig(base_in(write_checkpoint("llama4_text", tmp_path, num_local_experts=16)), recipe_for("full"), precision="fp8")
+    TinyTrainer(
+        base_in(write_checkpoint("llama4_text", tmp_path, num_local_experts=16)), recipe_for("full"), precision="fp8"
+    )
     assert replaced == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
 
 
@@ -122,6 +129,6 @@ def test_an_example_is_rotated_by_its_own_length_and_not_by_its_neighbours(tmp_p
     alone = [torch.from_numpy(example.tokens)[None] for example in unpack(packed)]
     losses = [AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss.item() for tokens in alone]
 
-    loss = Rig(base_in(folder), recipe_for("lora")).accumulate([packed])
+    loss = TinyTrainer(base_in(folder), recipe_for("lora")).accumulate([packed])
 
     assert loss == pytest.approx((70 * losses[0] + 40 * losses[1] + 20 * losses[2]) / 130, rel=1e-6)

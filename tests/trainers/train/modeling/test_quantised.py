@@ -1,4 +1,4 @@
-"""Bases that were saved quantised, and experts that are quantised for training."""
+"""Tests bases that were saved quantised, and experts that are quantised for training."""
 
 import shutil
 
@@ -15,14 +15,15 @@ from orchestrator.planning.job import describe_job
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import mxfp4, rewrite, write_checkpoint
-from tests.conformance.walk import STEPS, Run, as_if_large, load_plainly
-from tests.trainers.train.parts import Rig, base_in, recipe_for, uneven_batch
+from tests.conformance.stages import STEPS, InProcessRun, check_first_layer_only, load_with_transformers
+from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, uneven_batch
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 BLOCK = 32
 
 
 def fp8(folder, name="qwen3_moe"):
+    """Writes a model whose projections are saved in block-scaled fp8."""
     weights = load_file(write_checkpoint(name, folder) / "model.safetensors")
     for key in [key for key in weights if key.endswith("_proj.weight")]:
         scales = 0.002 * (1 + torch.rand([side // BLOCK for side in weights[key].shape]))
@@ -34,15 +35,16 @@ def fp8(folder, name="qwen3_moe"):
 
 
 def nf4(folder):
+    """Writes a model that is saved in bitsandbytes' 4-bit format."""
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    model = load_plainly(write_checkpoint("llama", folder), quantization_config=settings)
+    model = load_with_transformers(write_checkpoint("llama", folder), quantization_config=settings)
     model.save_pretrained(folder)
     return folder
 
 
 def decoded(folder):
-    """By transformers."""
-    model = load_plainly(folder)
+    """Returns the model as transformers dequantises it, in fp32."""
+    model = load_with_transformers(folder)
     return (model.dequantize() if getattr(model, "is_loaded_in_4bit", False) else model).float()
 
 
@@ -52,18 +54,18 @@ def test_a_quantised_base_trains_and_exports_or_is_refused(save, method, tmp_pat
     model, sets = save(tmp_path / "model"), (f"method={method}", "train.learning_rate=3e-3")
     if (save, method) == (nf4, "full"):
         with pytest.raises(InputError, match="saved in 4-bit bitsandbytes, whose weights cannot learn"):
-            Run(model, tmp_path, *sets)
+            InProcessRun(model, tmp_path, *sets)
         return
-    run = Run(model, tmp_path, *sets)
+    run = InProcessRun(model, tmp_path, *sets)
     loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=0.03 if method == "qlora" and save != nf4 else 1e-4)
 
-    whole = run.delivered() if method == "full" else run.converted(merge=True)
+    whole = run.download_output() if method == "full" else run.export_last_checkpoint(merge=True)
 
     assert run.held_out_loss(decoded(model)) != loss
-    assert run.held_out_loss(load_plainly(whole)) == loss
+    assert run.held_out_loss(load_with_transformers(whole)) == loss
     assert "quantization_config" not in (whole / "config.json").read_text()
     if method != "full":
-        assert run.held_out_loss(PeftModel.from_pretrained(decoded(model), run.delivered())) == loss
+        assert run.held_out_loss(PeftModel.from_pretrained(decoded(model), run.download_output())) == loss
 
 
 @pytest.mark.parametrize("smoke", [False, True])
@@ -72,33 +74,35 @@ def test_other_formats_are_refused_before_anything_starts(saved, smoke, tmp_path
     model = write_checkpoint("llama", tmp_path / "model")
     rewrite(model, load_file(model / "model.safetensors"), saved)
     with pytest.raises(InputError, match=r"saved in (awq|8-bit bitsandbytes), which orch cannot train"):
-        Run(model, tmp_path, smoke=smoke)
+        InProcessRun(model, tmp_path, smoke=smoke)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe", "llama4"])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_qlora_holds_experts_in_4_bits_unless_the_run_began_without(name, adapted, tmp_path):
     model, recipe = write_checkpoint(name, tmp_path / "model"), recipe_for("qlora", {"experts": adapted})
-    rigs = [
-        Rig(base_in(model, setup=ModelSetup(quantises_experts=it)), recipe, activation_checkpointing=True)
-        for it in (True, False)
+    variants = [
+        TinyTrainer(
+            base_in(model, setup=ModelSetup(quantises_experts=quantises)), recipe, activation_checkpointing=True
+        )
+        for quantises in (True, False)
     ]
-    frozen = (list(rig.engine.model.named_parameters()) for rig in rigs)
-    narrow, wide = (
+    frozen = (list(trainer.engine.model.named_parameters()) for trainer in variants)
+    quantised_bytes, plain_bytes = (
         sum(w.nbytes for n, w in named if ".experts." in n and not w.requires_grad and "bias" not in n)
         for named in frozen
     )
-    assert narrow == wide / 8
-    losses = [[rig.step(uneven_batch()[2:], step)[0] for step in (1, 2, 3)] for rig in rigs]
+    assert quantised_bytes == plain_bytes / 8
+    losses = [[trainer.step(uneven_batch()[2:], step)[0] for step in (1, 2, 3)] for trainer in variants]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
     assert losses[0][2] < 0.98 * losses[0][0]
 
 
-@as_if_large
+@check_first_layer_only
 @pytest.mark.parametrize("save", [mxfp4, fp8])
 def test_adapters_on_4_bit_experts_export_and_merge(save, tmp_path):
     model = save(tmp_path / "model")
-    run = Run(
+    run = InProcessRun(
         model,
         tmp_path,
         "method=qlora",
@@ -108,8 +112,8 @@ def test_adapters_on_4_bit_experts_export_and_merge(save, tmp_path):
         "train.learning_rate=3e-3",
     )
     loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=0.03)
-    assert run.held_out_loss(PeftModel.from_pretrained(decoded(model), run.delivered())) == loss
-    assert run.held_out_loss(load_plainly(run.converted(merge=True))) == loss
+    assert run.held_out_loss(PeftModel.from_pretrained(decoded(model), run.download_output())) == loss
+    assert run.held_out_loss(load_with_transformers(run.export_last_checkpoint(merge=True))) == loss
 
 
 def test_an_fp8_matrix_whose_last_block_is_partial_is_decoded(tmp_path):
@@ -117,13 +121,13 @@ def test_an_fp8_matrix_whose_last_block_is_partial_is_decoded(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     weights |= {name: torch.ones(80, 64).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.arange(1.0, 7).view(3, 2)}
     rewrite(tmp_path, weights, {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]})
-    found = Rig(base_in(tmp_path), recipe_for("full")).engine.model.lm.get_parameter(name)
-    assert found[[31, 32, 63, 64, 79], 40].tolist() == [2, 4, 4, 6, 6]
+    weight = TinyTrainer(base_in(tmp_path), recipe_for("full")).engine.model.lm.get_parameter(name)
+    assert weight[[31, 32, 63, 64, 79], 40].tolist() == [2, 4, 4, 6, 6]
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3"])
 def test_bitsandbytes_files_in_the_older_layout_train(name, tmp_path):
-    """One matrix for each expert, and some layers left in 16 bits under their stored names."""
+    """In the older layout each expert has its own matrix, and some layers stay in 16 bits under their stored names."""
     model = write_checkpoint(name, tmp_path / "model")
     weights, rounded = load_file(model / "model.safetensors"), {}
     for key in [
@@ -133,12 +137,12 @@ def test_bitsandbytes_files_in_the_older_layout_train(name, tmp_path):
     ]:
         weights[key], state = quantize_4bit(weights[key], compress_statistics=True, quant_type="nf4")
         rounded[key] = dequantize_4bit(weights[key], state)
-        weights |= {f"{key}.{part}": each.clone() for part, each in state.as_dict(packed=True).items()}
+        weights |= {f"{key}.{part}": tensor.clone() for part, tensor in state.as_dict(packed=True).items()}
     save_file(load_file(model / "model.safetensors") | rounded, model / "model.safetensors")
-    expected = load_plainly(shutil.copytree(model, tmp_path / "rounded"))
+    expected = load_with_transformers(shutil.copytree(model, tmp_path / "rounded"))
     rewrite(model, weights, {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
 
-    run = Run(model, tmp_path, "method=qlora", "train.learning_rate=1e-9")
+    run = InProcessRun(model, tmp_path, "method=qlora", "train.learning_rate=1e-9")
 
     assert run.attempt()[STEPS]["eval_loss"] == pytest.approx(run.held_out_loss(expected), rel=1e-3)
 

@@ -1,4 +1,4 @@
-"""Small recipes, batches and engines for the trainer's tests."""
+"""Builds small recipes, batches and trainers for the tests of the built-in trainer."""
 
 import subprocess
 import sys
@@ -20,6 +20,7 @@ CPU = Hardware(torch.device("cpu"))
 
 
 def recipe_for(method, lora=None, **train):
+    """Returns a recipe with these `lora` and `train` settings. The rest is derived without reading a model."""
     settings = {"name": "test", "model": "org/base", "method": method, "data": {"path": "none"}, "train": train}
     recipe = Recipe.model_validate(settings | {"lora": {"rank": 4, "alpha": 8} | (lora or {})})
     return derive_settings(recipe.model_copy(update={"model": None}), None).recipe.model_copy(
@@ -28,23 +29,28 @@ def recipe_for(method, lora=None, **train):
 
 
 def base_in(folder, **options):
+    """Returns the base model that is stored in `folder`."""
     return Base(read_config(str(folder), None), str(folder), **options)
 
 
 def origin_of(base, recipe, tokenizer_folder, precision="fp32", stop_tokens=()):
+    """Returns the `Origin` that an export of this base and recipe needs."""
     tokenizer = {path.name: path.read_bytes() for path in tokenizer_folder.glob("tokenizer*")}
     return Origin(recipe, Blueprint.of(base, precision), base, tokenizer, stop_tokens, not base.weights)
 
 
 def sequence(*examples, seed=0):
-    """Each example is (prompt tokens, trained tokens)."""
+    """Returns a packed sequence of random tokens.
+
+    Each example is a pair: its counts of prompt and of trained tokens.
+    """
     trained = np.concatenate([np.arange(prompt + answer) >= prompt for prompt, answer in examples])
     positions = np.concatenate([np.arange(sum(example)) for example in examples])
     return PackedSequence(np.random.default_rng(seed).integers(2, 250, len(trained)), trained, positions)
 
 
 def uneven_batch(seed=0):
-    """Eight sequences, of which one has 3 trained tokens and another 300."""
+    """Returns eight sequences whose counts of trained tokens range from 1 to 300."""
     rows = [
         [(20, 3)],
         [(5, 300)],
@@ -58,14 +64,16 @@ def uneven_batch(seed=0):
     return [sequence(*row, seed=100 * seed + index) for index, row in enumerate(rows)]
 
 
-class Rig(standalone.StandaloneTrainer):
-    def __init__(self, base, recipe, hardware=CPU, **shape):
+class TinyTrainer(standalone.StandaloneTrainer):
+    """Trains in this process, by default on the CPU in fp32. Further keywords are fields of the `ExecutionConfig`."""
+
+    def __init__(self, base, recipe, hardware=CPU, **execution):
         super().__init__(
-            base, recipe, hardware, ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | shape)
+            base, recipe, hardware, ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | execution)
         )
 
-    def whole(self, prefix):
-        """Tensors put together from every rank's pieces, as a checkpoint does it."""
+    def gather(self, prefix):
+        """Returns the tensors under `prefix`, assembled from every rank's pieces as in a checkpoint."""
         shapes = {name: weight.shape for name, weight in self.engine.whole_weights()}
         tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
         for piece in self.engine.pieces():

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_sharded_families.py: one step of each case, on one process group."""
+"""Trains one step of each case on one process group. test_sharded_families.py runs it in torchrun."""
 
 import os
 import sys
@@ -10,13 +10,16 @@ from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.training_inputs import ModelSetup
-from tests.trainers.train.parts import CPU, Rig, base_in, recipe_for, sequence
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, sequence
 from trainers.train.hardware import join_ranks
 from trainers.train.parallel import zero
 from trainers.train.parallel.zero import deepspeed_settings
 
-ROWS = {"setup": ModelSetup(vocabulary=260, rows=(5,), fresh_rows=(5,)), "row_sources": {5: [1], 258: [7, 8], 259: []}}
-# name: (model, method, ZeRO stage, lora, changes to the base)
+NEW_TOKEN_ROWS = {
+    "setup": ModelSetup(vocabulary=260, rows=(5,), fresh_rows=(5,)),
+    "row_sources": {5: [1], 258: [7, 8], 259: []},
+}
+# Each case is a model, a method, a ZeRO stage, the `lora` settings and the changes to the base.
 CASES = {
     "towers and linear attention": ("qwen3_5_moe", "full", 3, {}, {}),
     "shared keys and embeddings for each layer": ("gemma4", "full", 3, {}, {}),
@@ -25,53 +28,56 @@ CASES = {
     "MXFP4 and sinks": ("mxfp4", "full", 3, {}, {}),
     "4-bit experts": ("mxfp4", "qlora", 0, {"experts": True}, {"setup": ModelSetup(quantises_experts=True)}),
     "MXFP4 into sharded nf4": ("mxfp4", "qlora", 3, {}, {}),
-    "tied rows": ("gemma3", "lora", 3, {}, ROWS),
-    "untied rows": ("llama", "lora", 3, {}, ROWS),
-    "growth": ("llama", "full", 3, {}, ROWS),
+    "tied rows": ("gemma3", "lora", 3, {}, NEW_TOKEN_ROWS),
+    "untied rows": ("llama", "lora", 3, {}, NEW_TOKEN_ROWS),
+    "growth": ("llama", "full", 3, {}, NEW_TOKEN_ROWS),
     "DoRA": ("llama", "lora", 3, {"use_dora": True}, {}),
 }
-DRAWN = ("gemma3", "gpt2")  # Some of their modules draw their children's weights.
+SELF_INITIALISING = ("gemma3", "gpt2")  # Some modules of these families initialise their children's weights.
 
 
 def first_step(folder, name, hardware=CPU):
     model, method, stage, lora, changes = CASES[name]
     base = replace(base_in(folder / model), **changes)
-    rig = Rig(
+    trainer = TinyTrainer(
         base, recipe_for(method, lora), hardware, zero_stage=stage * (hardware.ranks > 1), activation_checkpointing=True
     )
     batch = [sequence((3, 9), (2, 30), seed=1), sequence((5, 15), seed=2)]
     batch[0].tokens[[4, 6, 20]] = (258, 5, 259) if "row_sources" in changes else 5
     for _ in range(2 if name == "sparse experts" else 0):  # ZeRO-3 prefetches only once it has recorded a pass.
-        rig.step(batch, rate=0.0)
-    return rig.step(batch, rate=0.0)
+        trainer.step(batch, rate=0.0)
+    return trainer.step(batch, rate=0.0)
 
 
-def like_a_large_model(*arguments):
-    """DeepSpeed would keep all of these small weights gathered."""
+def settings_with_low_thresholds(*arguments):
+    """Returns DeepSpeed's settings with low thresholds, without which these small weights would stay gathered."""
     settings = deepspeed_settings(*arguments)
     limits = ("param_persistence_threshold", "max_reuse_distance")
     settings["zero_optimization"] |= {f"stage3_{name}": 1000 for name in limits}
     return settings
 
 
-def spreads(folder, model, hardware=CPU):
-    """Of the matrices of a model that is built without its files, as for pretraining and for a resumed `full` run."""
+def weight_deviations(folder, model, hardware=CPU):
+    """Returns the standard deviation of each matrix of a model that is built without its weight files.
+
+    Pretraining and a resumed `full` run build their models in this way.
+    """
     base = replace(base_in(folder / model), weights=None)
-    rig = Rig(base, recipe_for("full"), hardware, zero_stage=3 * (hardware.ranks > 1))
-    return {name: float(weight.std()) for name, weight in rig.engine.whole_weights() if weight.numel() > 1000}
+    trainer = TinyTrainer(base, recipe_for("full"), hardware, zero_stage=3 * (hardware.ranks > 1))
+    return {name: float(weight.std()) for name, weight in trainer.engine.whole_weights() if weight.numel() > 1000}
 
 
 def main(folder):
-    hardware, seen = join_ranks(deterministic=True, needs_group=True), {}
-    zero.deepspeed_settings = like_a_large_model
-    for name in (*CASES, *DRAWN):
+    hardware, results = join_ranks(deterministic=True, needs_group=True), {}
+    zero.deepspeed_settings = settings_with_low_thresholds
+    for name in (*CASES, *SELF_INITIALISING):
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         unset_hf_deepspeed_config()
         print(name, file=sys.stderr)
-        seen[name] = (first_step if name in CASES else spreads)(folder, name, hardware)
+        results[name] = (first_step if name in CASES else weight_deviations)(folder, name, hardware)
     if hardware.rank == 0:
-        torch.save(seen, folder / "seen")
+        torch.save(results, folder / "results.pt")
 
 
 if __name__ == "__main__":
