@@ -1,4 +1,4 @@
-"""Stores, questions and disks for the tests of the commands that delete."""
+"""Provides an old store, a terminal and a small disk for the tests of the commands that delete."""
 
 import os
 import pty
@@ -15,27 +15,30 @@ STORES = Path(__file__).parent.parent / "stores"
 
 
 def old_store(folder):
-    """Returns a copy of the store that 0.1.0 wrote, whose runs `next` and `branch` go on from `whole`."""
+    """Returns a copy of the store that 0.1.0 wrote, whose runs `next` and `branch` start from the run `whole`."""
     return shutil.copytree(STORES / "0.1.0" / "store", folder)
 
 
-def answering(*args, answer, meanwhile=lambda: None):
-    """Runs `orch` in a terminal, and calls `meanwhile` while its question is open. Returns its status and its words."""
-    ours, theirs = pty.openpty()
+def run_and_answer(*args, answer, meanwhile=lambda: None):
+    """Runs `orch` in a terminal, and calls `meanwhile` while its question is open.
+
+    Returns the exit status and the text of stderr.
+    """
+    keyboard, terminal = pty.openpty()
     with subprocess.Popen(
-        [*ORCH, *map(str, args)], stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        [*ORCH, *map(str, args)], stdin=terminal, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     ) as process:
-        said = b""
+        stderr = b""
         try:
-            while b"[y/N]" not in said and (more := process.stderr.read1()):
-                said += more
+            while b"[y/N]" not in stderr and (more := process.stderr.read1()):
+                stderr += more
             meanwhile()
         finally:
-            os.write(ours, f"{answer}\n".encode())
-        said += process.communicate(timeout=120)[1]
-    os.close(ours)
-    os.close(theirs)
-    return process.returncode, said.decode()
+            os.write(keyboard, f"{answer}\n".encode())
+        stderr += process.communicate(timeout=120)[1]
+    os.close(keyboard)
+    os.close(terminal)
+    return process.returncode, stderr.decode()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Runs are known by identity, and nothing is deleted that another run needs."""
+"""Tests that a deletion tells runs of one name apart, and removes nothing that another run needs."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ from orchestrator.runs.records.identity import find_spec, write_spec
 from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import cancel
-from tests.cleanup.commands import STORES, answering, old_store, small_disk
+from tests.cleanup.commands import STORES, old_store, run_and_answer, small_disk
 from tests.support import orch, orch_json
 from tests.tiny import write_tiny_recipe
 
@@ -29,7 +29,7 @@ MODEL = STORES / "format-1" / "model"
 
 @pytest.fixture
 def store(tmp_path):
-    """It holds `whole` and `half`, whose model is where they expect it."""
+    """Returns a store with the finished run `whole` and the unfinished run `half`, whose model is on this computer."""
     store = open_store(str(old_store(tmp_path / "store")))
     for run in ("next", "branch"):
         shutil.rmtree(tmp_path / "store" / run)
@@ -39,7 +39,8 @@ def store(tmp_path):
     return store
 
 
-def draft_of(folder, *sets, store=None):
+def plan_child(folder, *sets, store=None):
+    """Returns the launch plan of a tiny run named `child`, with `sets` applied as `--set` would."""
     return prepare_launch(
         load_recipe(write_tiny_recipe(folder, MODEL), ["name=child", *sets]),
         LaunchOptions(provider="local", store=store),
@@ -47,22 +48,23 @@ def draft_of(folder, *sets, store=None):
 
 
 def replace_by_a_namesake(store, run):
+    """Makes the stored run look like a later run of the same name, by changing its run UID."""
     spec = find_spec(store, run)
     write_spec(store, spec.replace(created_at=spec.created_at + 1))
 
 
 @pytest.mark.parametrize("model", ["run:whole", "run:whole@8"])
 @pytest.mark.parametrize("change", [delete_run, replace_by_a_namesake])
-def test_a_parent_that_goes_while_its_child_is_planned_stops_the_launch(store, tmp_path, model, change):
-    launch_plan = draft_of(tmp_path, f"model={model}")
+def test_a_launch_fails_if_its_parent_run_is_deleted_or_replaced_after_planning(store, tmp_path, model, change):
+    launch_plan = plan_child(tmp_path, f"model={model}")
     change(store, "whole")
     with pytest.raises(InputError, match=r"child starts from whole, .* has been deleted"):
         create_run(launch_plan)
     assert not is_run(store, "child")
 
 
-def test_a_child_that_is_stored_during_its_parents_deletion_withdraws(store, tmp_path, monkeypatch):
-    launch_plan = draft_of(tmp_path, "model=run:whole@8")
+def test_a_child_that_is_stored_during_its_parents_deletion_is_removed_again(store, tmp_path, monkeypatch):
+    launch_plan = plan_child(tmp_path, "model=run:whole@8")
 
     def delete_first(store, spec):
         delete_run(store, "whole")
@@ -75,7 +77,7 @@ def test_a_child_that_is_stored_during_its_parents_deletion_withdraws(store, tmp
 
 
 def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_path, monkeypatch):
-    launch_plan = draft_of(tmp_path, "model=run:whole@8")
+    launch_plan = plan_child(tmp_path, "model=run:whole@8")
 
     def then_launch(store, run):
         dependants.check_unneeded(store, run)
@@ -89,24 +91,24 @@ def test_no_child_is_stored_once_a_deletion_has_looked_for_children(store, tmp_p
 
 def test_a_running_evaluation_keeps_its_run_from_deletion_and_more_training(store, tmp_path):
     (tmp_path / "prompts.txt").write_text("What is 1 plus 1?\n")
-    asked = RunEvaluation(store, "half", 4, [f"eval.path={tmp_path / 'prompts.txt'}"])
-    errand = create_run(asked.plan(LaunchOptions())).name
-    with pytest.raises(InputError, match=f"half is in use by {errand}"):
+    evaluation = RunEvaluation(store, "half", 4, [f"eval.path={tmp_path / 'prompts.txt'}"])
+    evaluation_run = create_run(evaluation.plan(LaunchOptions())).name
+    with pytest.raises(InputError, match=f"half is in use by {evaluation_run}"):
         delete_run(store, "half")
-    with pytest.raises(InputError, match=f"{errand} needs the checkpoint of step 4"):
+    with pytest.raises(InputError, match=f"{evaluation_run} needs the checkpoint of step 4"):
         resume_run(store, "half")
-    cancel(store, errand)
+    cancel(store, evaluation_run)
     delete_run(store, "half")
 
 
 @pytest.mark.parametrize("key", ["model", "data.path", "env.INPUT"])
-def test_files_in_a_runs_folder_are_honoured_however_the_store_is_spelled(store, tmp_path, key):
+def test_a_run_whose_files_a_child_uses_is_not_deleted_however_the_stores_path_is_spelled(store, tmp_path, key):
     (output,) = (tmp_path / "store").glob("whole/attempts/*/output")
     shutil.copytree(MODEL, output / "model")
     (output / "rows.jsonl").write_text((json.dumps({"prompt": "One?", "completion": "Two."}) + "\n") * 64)
     (tmp_path / "link").symlink_to(tmp_path / "store")
-    place = tmp_path / "link" / output.relative_to(store.url) / ("model" if key == "model" else "rows.jsonl")
-    create_run(draft_of(tmp_path, f"{key}={place}"))
+    path = tmp_path / "link" / output.relative_to(store.url) / ("model" if key == "model" else "rows.jsonl")
+    create_run(plan_child(tmp_path, f"{key}={path}"))
     (tmp_path / "store").rename(tmp_path / "moved")
     with pytest.raises(InputError, match="by child"):
         delete_run(open_store(str(tmp_path / "moved")), "whole")
@@ -114,7 +116,7 @@ def test_files_in_a_runs_folder_are_honoured_however_the_store_is_spelled(store,
 
 def test_in_a_moved_store_a_child_finds_its_parents_files(store, tmp_path):
     shutil.copytree(STORES / "0.1.0" / "store" / "next", tmp_path / "store" / "next")
-    create_run(draft_of(tmp_path, "model=run:whole"))
+    create_run(plan_child(tmp_path, "model=run:whole"))
     moved = (tmp_path / "store").rename(tmp_path / "moved")
     (output,) = moved.glob("whole/attempts/*/output")
     (tokenizer,) = moved.glob(f"_data/{find_spec(open_store(str(moved)), 'whole').data.fingerprint}/tokenizer")
@@ -132,10 +134,10 @@ def test_a_child_of_0_1_0_resumes_in_a_moved_store(tmp_path, run):
 
 
 def test_a_run_that_takes_the_name_during_the_question_is_not_deleted(store):
-    code, said = answering(
+    code, stderr = run_and_answer(
         "delete", "half", "--store", store.url, answer="y", meanwhile=lambda: replace_by_a_namesake(store, "half")
     )
-    assert (code, is_run(store, "half")) == (1, True) and "is another" in said
+    assert (code, is_run(store, "half")) == (1, True) and "is another" in stderr
 
 
 def test_a_cancel_leaves_a_run_alone_that_has_taken_the_name(store):
@@ -147,7 +149,7 @@ def test_a_cancel_leaves_a_run_alone_that_has_taken_the_name(store):
 
 @pytest.mark.parametrize("parent", ["whole@8", "whole"])
 def test_a_stopped_sweep_keeps_the_parent_of_trials_that_have_not_started(store, tmp_path, parent):
-    spec = draft_of(tmp_path, f"model=run:{parent}").spec
+    spec = plan_child(tmp_path, f"model=run:{parent}").spec
     spec = spec if "@" in parent else spec.replace(uploads={"adapter": "_uploads/copy/"})
     codec.write(store, SweepKeys("rates").planned("child"), spec.replace(group="rates"))
     with pytest.raises(InputError, match="orch delete rates --sweep"):
@@ -163,7 +165,7 @@ def test_on_a_full_disk_eval_names_the_cause_and_delete_makes_room(tmp_path):
     with small_disk(tmp_path / "disk") as fill:
         store, env = old_store(tmp_path / "disk" / "store"), {"ORCH_CACHE": str(tmp_path / "disk" / "cache")}
         fill()
-        said = orch("eval", "half", "--path", tmp_path / "prompts.txt", "--store", store, env=env, code=1).stderr
-        assert "disk is full" in said and "Traceback" not in said
+        stderr = orch("eval", "half", "--path", tmp_path / "prompts.txt", "--store", store, env=env, code=1).stderr
+        assert "disk is full" in stderr and "Traceback" not in stderr
         orch("delete", "half", "--yes", "--store", store, env=env)
         assert not (store / "half").exists() and (store / "whole" / "run.json").exists()

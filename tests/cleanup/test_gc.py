@@ -1,4 +1,4 @@
-"""`orch gc` takes only what is this store's and is not needed, whatever the store is called and whatever it refuses."""
+"""Tests that `orch gc` removes only this store's unneeded machines and files, even if the store moves or fails."""
 
 import hashlib
 import shutil
@@ -13,28 +13,31 @@ from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import request_cancel
 from orchestrator.system.cache import cache_dir
 from tests import s3
-from tests.cleanup.commands import answering, old_store, small_disk
+from tests.cleanup.commands import old_store, run_and_answer, small_disk
 from tests.cli.script import ScriptRun
-from tests.storage.buckets import everything, key_without, versioned_store
+from tests.storage.buckets import key_without, version_keys, versioned_store
 from tests.support import orch, orch_json, wait_until
 
 pytestmark = pytest.mark.slow
 
 
-def for_the_store_alone(server):
-    """With keys in the AWS_* variables, `orch gc` would search that account for machines."""
+def store_only_env(server):
+    """Returns the server's settings as ORCH_STORE_* variables.
+
+    With keys in the AWS_* variables, `orch gc` would search that account for machines.
+    """
     names = {"ENDPOINT": "ENDPOINT_URL", "ACCESS_KEY_ID": "ACCESS_KEY_ID", "SECRET_ACCESS_KEY": "SECRET_ACCESS_KEY"}
-    return {f"ORCH_STORE_{ours}": server[f"AWS_{theirs}"] for ours, theirs in names.items()}
+    return {f"ORCH_STORE_{orch_name}": server[f"AWS_{aws_name}"] for orch_name, aws_name in names.items()}
 
 
 @pytest.fixture
 def s3_url(s3_server, monkeypatch):
-    return s3.new_store(for_the_store_alone(s3_server), monkeypatch)
+    return s3.new_store(store_only_env(s3_server), monkeypatch)
 
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a run that waits at its gate. Returns it with its supervisor and its machine's folder."""
+    """Yields a function that starts a run and returns it, its supervisor and its machine's folder, once it waits."""
     runs = []
 
     def start(store, *options):
@@ -48,6 +51,7 @@ def start(tmp_path):
 
 
 def abandon(supervisor, machine):
+    """Kills a run's supervisor and worker, which leaves its machine behind."""
     supervisor.kill()
     supervisor.wait()
     worker = psutil.Process(int((machine / "pid").read_text().split()[0]))
@@ -55,22 +59,24 @@ def abandon(supervisor, machine):
         process.kill()
 
 
-def stray(name):
+def make_orphan(name):
+    """Creates and returns the folder of a local machine that no live run uses."""
     (folder := cache_dir("machines") / name).mkdir()
     return folder
 
 
 def prefix_of_0_1_0(url):
+    """Returns the prefix that version 0.1.0 gave to the names of a store's machines."""
     return f"orch-{hashlib.sha256(str(url).encode()).hexdigest()[:6]}-"
 
 
 def test_a_bucket_of_the_same_name_at_another_service_keeps_its_machines(s3_url, start, tmp_path):
     _, _, machine = start(s3_url)
-    old = stray(prefix_of_0_1_0(s3_url) + "0a0a0a")
+    old = make_orphan(prefix_of_0_1_0(s3_url) + "0a0a0a")
     with s3.serving(s3.best_kind(), tmp_path / "other") as other:
-        found = orch_json("gc", "--yes", "--store", s3_url, env=for_the_store_alone(other))
+        report = orch_json("gc", "--yes", "--store", s3_url, env=store_only_env(other))
     assert machine.exists() and old.exists()
-    assert (found["machines"], found["unclaimed"]) == ([], [old.name])
+    assert (report["machines"], report["unclaimed"]) == ([], [old.name])
     assert "not among the unclaimed" in orch("gc", "--machine", machine.name, "--store", s3_url, code=2).stderr
     assert orch_json("gc", "--machine", old.name, "--store", s3_url)["machines"] == [old.name]
     assert machine.exists() and not old.exists()
@@ -81,21 +87,22 @@ def test_a_link_and_a_move_keep_the_identity_of_a_store_and_a_copy_does_not(star
     run.gate.touch()
     assert supervisor.wait() == 0
     shutil.copytree(run.store, tmp_path / "copy")
-    lost = stray(machine.name[:-6] + "0a0a0a")
+    orphan = make_orphan(machine.name[:-6] + "0a0a0a")
     assert orch_json("gc", "--store", tmp_path / "copy")["machines"] == []
     (tmp_path / "store").rename(tmp_path / "moved")
     (tmp_path / "link").symlink_to(tmp_path / "moved")
-    assert orch_json("gc", "--store", tmp_path / "link")["machines"] == [lost.name]
-    assert not lost.exists()
+    assert orch_json("gc", "--store", tmp_path / "link")["machines"] == [orphan.name]
+    assert not orphan.exists()
 
 
 def test_the_machines_of_0_1_0_are_found_and_a_terminal_is_asked_first(tmp_path):
     store = old_store(tmp_path / "store")
-    recorded = stray(load_state(open_store(str(store)), "half").machines[0].name)  # It was thought to be gone.
-    unrecorded = stray(prefix_of_0_1_0(store) + "0a0a0a")
-    code, said = answering("gc", "--store", store, answer="n")
-    assert (code, unrecorded.exists()) == (1, True) and "Remove 2 machines" in said
-    assert answering("gc", "--store", store, answer="y")[0] == 0
+    # The journal records this machine as gone.
+    recorded = make_orphan(load_state(open_store(str(store)), "half").machines[0].name)
+    unrecorded = make_orphan(prefix_of_0_1_0(store) + "0a0a0a")
+    code, stderr = run_and_answer("gc", "--store", store, answer="n")
+    assert (code, unrecorded.exists()) == (1, True) and "Remove 2 machines" in stderr
+    assert run_and_answer("gc", "--store", store, answer="y")[0] == 0
     assert not recorded.exists() and not unrecorded.exists()
 
 
@@ -126,20 +133,21 @@ def test_a_machine_that_a_cancel_kept_stays_until_the_next_cancel(start, tmp_pat
 
 @pytest.mark.skipif(not shutil.which("minio"), reason="Only MinIO holds a key to a policy, and it is not on PATH.")
 @pytest.mark.parametrize(("right", "code"), [("s3:ListBucketMultipartUploads", 0), ("s3:PutObject", 1)])
-def test_machines_are_released_whatever_the_bucket_refuses(s3_url, start, right, code, monkeypatch):
+def test_machines_are_released_even_if_the_bucket_denies_a_request(s3_url, start, right, code, monkeypatch):
     monkeypatch.setenv("HOLD_RESUMED", "1")
-    run, supervisor, machine = start(s3_url, "--preempt-at", "1")  # Its first attempt is dead, and is searched.
+    # The preemption leaves a dead first attempt, which `gc` searches for uncommitted data.
+    run, supervisor, machine = start(s3_url, "--preempt-at", "1")
     store = open_store(s3_url)
     wait_until(
-        lambda: [each.heartbeat for each in load_state(store, "job").attempts[1:] if each.heartbeat],
+        lambda: [attempt.heartbeat for attempt in load_state(store, "job").attempts[1:] if attempt.heartbeat],
         "the second attempt",
     )
     machine = Path(load_state(store, "job").machines[-1].handle["folder"])
     abandon(supervisor, machine)
-    lost = stray(machine.name[:-6] + "0a0a0a")
-    said = orch("gc", "--store", run.store, env=key_without(right), code=code).stderr
-    assert not machine.exists() and not lost.exists()
-    assert ("cannot record" if code else right) in said
+    orphan = make_orphan(machine.name[:-6] + "0a0a0a")
+    stderr = orch("gc", "--store", run.store, env=key_without(right), code=code).stderr
+    assert not machine.exists() and not orphan.exists()
+    assert ("cannot record" if code else right) in stderr
 
 
 def test_on_a_full_disk_machines_are_released_and_their_run_can_be_deleted(start, tmp_path):
@@ -157,20 +165,20 @@ def test_on_a_full_disk_machines_are_released_and_their_run_can_be_deleted(start
 def test_gc_and_delete_free_the_versions_that_0_1_0_left_and_nobody_elses(s3_url, tmp_path):
     store, files = versioned_store(), old_store(tmp_path / "old")
 
-    def leave(key, body=b"old", deleted=False):
+    def put_version(key, body=b"old", deleted=False):
         store.client.put_object(Bucket=store.bucket, Key=store.prefix + key, Body=body)
         if deleted:
             store.client.delete_object(Bucket=store.bucket, Key=store.prefix + key)
 
     for key in ("gone/run.json", "gone/leases/000001-abcdef.json", "gone/checkpoints/1/rank0-00000.bin"):
-        leave(key, deleted=True)
+        put_version(key, deleted=True)
     for key in ("half/checkpoints/1/rank0-00000.bin", "whole/checkpoints/1/rank0-00000.bin", "theirs/run.json"):
-        leave(key, deleted=True)
-    leave("_summaries/whole.json")
+        put_version(key, deleted=True)
+    put_version("_summaries/whole.json")
     for path in (path for name in ("half", "whole", "_summaries") for path in (files / name).rglob("*.json")):
-        leave(str(path.relative_to(files)), path.read_bytes())
+        put_version(str(path.relative_to(files)), path.read_bytes())
 
     orch("delete", "half", "--yes", "--store", store.url)
-    assert not [key for key in everything(store) if "half" in key]
-    assert sum(each["bytes"] for each in orch_json("gc", "--store", store.url)["leftovers"]) == 5 * len(b"old")
-    assert everything(store) == sorted([*(entry.key for entry in store.list("")), *["theirs/run.json"] * 2])
+    assert not [key for key in version_keys(store) if "half" in key]
+    assert sum(entry["bytes"] for entry in orch_json("gc", "--store", store.url)["leftovers"]) == 5 * len(b"old")
+    assert version_keys(store) == sorted([*(entry.key for entry in store.list("")), *["theirs/run.json"] * 2])

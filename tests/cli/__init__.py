@@ -1,0 +1,1 @@
+"""Tests the commands of `orch` as a user types them."""

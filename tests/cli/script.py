@@ -1,4 +1,4 @@
-"""A `command` recipe that starts in a moment, for tests of the supervisor that need no model."""
+"""Provides a `command` recipe that starts in a moment, for tests of the supervisor that need no model."""
 
 import json
 import os
@@ -29,6 +29,8 @@ pathlib.Path(os.environ["ORCH_OUTPUT_DIR"], "result.txt").write_text(f"reached {
 
 
 class ScriptRun:
+    """A run named `job`, whose script saves steps 1 to 4 and pauses after step 2 until the file `gate` exists."""
+
     def __init__(self, folder, store):
         self.folder, self.store, self.gate = folder, str(store), folder / "gate"
         self.recipe = folder / "work" / "job.yaml"
@@ -40,6 +42,7 @@ class ScriptRun:
         self._started = []
 
     def start(self, *args, program=ORCH):
+        """Starts `orch` in the background and returns its process, which `close` kills."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self._started.append(subprocess.Popen([*program, *map(str, args)], env=os.environ, text=True, **pipes))
         return self._started[-1]
@@ -48,6 +51,7 @@ class ScriptRun:
         return orch_json("status", "job", "--store", self.store)
 
     def wait_at_gate(self):
+        """Waits until the checkpoint of step 2 is recorded, and returns the run's state."""
         from orchestrator.runs.journal import load_state
         from orchestrator.storage.open import open_store
 

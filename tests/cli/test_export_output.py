@@ -1,4 +1,4 @@
-"""Whatever a script leaves in its folders comes back, through the real commands."""
+"""Tests that `orch export` returns whatever a script left in its folders, such as odd names and links."""
 
 import json
 import os
@@ -42,6 +42,7 @@ LEFT_OUT = ["'loop' (", "'dangling' (", "'up' (", "'pipe' (", "'socket' ("]
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    """Runs the script, and returns its store and the text that the launch printed."""
     folder = tmp_path_factory.mktemp("odd")
     (folder / "hub" / "snapshot").mkdir(parents=True)
     (folder / "hub" / "blob").write_text("weights")
@@ -49,21 +50,23 @@ def finished(tmp_path_factory):
     (folder / "job.py").write_text(SCRIPT)
     recipe = {"command": "python job.py", "env": {"HUB": str(folder / "hub" / "snapshot")}}
     (folder / "job.yaml").write_text(json.dumps(recipe))
-    said = orch("launch", folder / "job.yaml", "--provider", "local", "--store", folder / "store")
-    return folder / "store", " ".join((said.stdout + said.stderr).split())
+    result = orch("launch", folder / "job.yaml", "--provider", "local", "--store", folder / "store")
+    return folder / "store", " ".join((result.stdout + result.stderr).split())
 
 
 @pytest.fixture
-def stored(finished, tmp_path):
-    """The output's folder, in a copy of the store."""
+def stored_output(finished, tmp_path):
+    """Returns the folder of the run's output, in a copy of the store."""
     return next(shutil.copytree(finished[0], tmp_path / "store").glob("job/attempts/*/output"))
 
 
 def export(tmp_path, code=0):
+    """Exports the run to `tmp_path / "out"`, and returns stderr as one line."""
     return " ".join(orch("export", "job", tmp_path / "out", "--store", tmp_path / "store", code=code).stderr.split())
 
 
-def check(folder):
+def assert_complete(folder):
+    """Asserts that `folder` holds all the files, modes and links that the script made and that can be exported."""
     assert [(folder / name).read_text() for name in NAMES] == list(map(ascii, NAMES))
     assert (folder / "empty").is_dir()
     assert os.access(folder / "run.sh", os.X_OK) and not os.access(folder / "plain", os.X_OK)
@@ -71,37 +74,37 @@ def check(folder):
     assert ((folder / "same").read_text(), os.readlink(folder / "here")) == ("'plain'", ".")
 
 
-def test_an_output_arrives_and_what_cannot_is_named(finished, stored, tmp_path):
-    for stray in (".DS_Store", "._plain", "Thumbs.db"):
-        (stored / stray).write_text("stray")
-    said = export(tmp_path)
-    check(tmp_path / "out")
+def test_an_output_is_exported_and_the_entries_that_cannot_be_are_named(finished, stored_output, tmp_path):
+    for junk_name in (".DS_Store", "._plain", "Thumbs.db"):
+        (stored_output / junk_name).write_text("junk")
+    stderr = export(tmp_path)
+    assert_complete(tmp_path / "out")
     assert (tmp_path / "out" / "best").read_text() == "'plain'"
     assert os.readlink(tmp_path / "out" / "same") == "plain"
-    assert all(name in said and name in finished[1] for name in LEFT_OUT)
-    assert "damaged" not in said and not (tmp_path / "out" / "Thumbs.db").exists()
+    assert all(name in stderr and name in finished[1] for name in LEFT_OUT)
+    assert "damaged" not in stderr and not (tmp_path / "out" / "Thumbs.db").exists()
 
 
-def test_so_does_a_checkpoint(finished, stored, tmp_path):
-    shutil.rmtree(stored)
+def test_a_checkpoint_is_exported_in_the_same_way_when_there_is_no_output(finished, stored_output, tmp_path):
+    shutil.rmtree(stored_output)
     assert "Using its last checkpoint" in export(tmp_path)
-    check(tmp_path / "out" / "step-1")
+    assert_complete(tmp_path / "out" / "step-1")
     assert "'step-1/pipe' (" in finished[1]
 
 
-def test_damaged_files_are_named_and_do_not_cost_the_rest(stored, tmp_path):
-    (stored / "plain").unlink()
-    (stored / "run.sh").write_text("")
-    (stored / "best").write_text("'pl")
+def test_damaged_files_are_named_and_the_rest_are_exported(stored_output, tmp_path):
+    (stored_output / "plain").unlink()
+    (stored_output / "run.sh").write_text("")
+    (stored_output / "best").write_text("'pl")
     assert "'best', 'plain', 'run.sh'" in export(tmp_path, code=1)
     assert (tmp_path / "out" / "hub" / "model").exists() and not (tmp_path / "out" / "run.sh").exists()
 
 
-def test_an_output_of_the_first_release_is_not_damaged_by_strays(tmp_path):
+def test_junk_files_do_not_make_an_output_of_the_first_release_count_as_damaged(tmp_path):
     store = shutil.copytree("tests/stores/format-1/store", tmp_path / "store")
     output = next(store.glob("whole/attempts/*/output"))
     names = sorted(os.listdir(output))
-    for stray in (".DS_Store", "._SHA256SUMS", "Thumbs.db"):
-        (output / stray).write_text("stray")
+    for junk_name in (".DS_Store", "._SHA256SUMS", "Thumbs.db"):
+        (output / junk_name).write_text("junk")
     assert "damaged" not in orch("export", "whole", tmp_path / "out", "--store", store).stderr
     assert sorted(os.listdir(tmp_path / "out")) == sorted([*names, "README.md"])

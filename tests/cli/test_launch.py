@@ -1,4 +1,4 @@
-"""What `launch` and `resume` refuse before anything runs, and the fire drill."""
+"""Tests what `launch` and `resume` refuse before anything runs, and the fire drill."""
 
 import json
 import subprocess
@@ -34,34 +34,34 @@ def test_a_bad_recipe_is_exit_2_and_one_json_document(tiny_recipe):
         (["--provider", "runpdo"], "Did you mean runpod"),
     ],
 )
-def test_bad_flags(tiny_recipe, flags, expected):
+def test_a_bad_flag_exits_2_with_an_explanation(tiny_recipe, flags, expected):
     assert expected in orch("launch", tiny_recipe, *flags, code=2).stderr
 
 
 def test_a_run_does_not_move_into_a_folder_that_holds_the_users_own_files(tiny_recipe):
-    theirs = tiny_recipe.parent / "store" / "tiny" / "notes.txt"
-    theirs.parent.mkdir(parents=True)
-    theirs.write_text("mine")
+    users_file = tiny_recipe.parent / "store" / "tiny" / "notes.txt"
+    users_file.parent.mkdir(parents=True)
+    users_file.write_text("mine")
     assert "not a run's, like tiny/notes.txt" in orch("launch", tiny_recipe, "--provider", "local", code=2).stderr
-    orch("delete", "tiny", "--yes", "--store", theirs.parents[1], code=2)
-    assert list(theirs.parent.iterdir()) == [theirs]
+    orch("delete", "tiny", "--yes", "--store", users_file.parents[1], code=2)
+    assert list(users_file.parent.iterdir()) == [users_file]
 
 
-def test_with_no_account_it_says_what_to_set_up_and_how_to_try_it(tmp_path):
-    said = orch("launch", "recipes/llama7b_lora.yaml", env={"HOME": str(tmp_path)}, code=1).stderr
+def test_a_launch_with_no_account_says_what_to_set_up_and_how_to_try_the_recipe_locally(tmp_path):
+    stderr = orch("launch", "recipes/llama7b_lora.yaml", env={"HOME": str(tmp_path)}, code=1).stderr
     for expected in ("Nothing was rented", "runpod", "lambda", "s3://", "HF_TOKEN", "--provider local", "--smoke"):
-        assert expected in said
+        assert expected in stderr
 
 
 @pytest.mark.slow
-def test_the_drill_kills_once_per_step_and_a_finished_run_can_only_be_extended(tiny_recipe):
+def test_the_fire_drill_kills_once_per_step_and_a_finished_run_can_only_be_extended(tiny_recipe):
     status = orch_json("launch", tiny_recipe, "--provider", "local", "--preempt-at", "7")
     attempts = [(a["provider"], a["from_step"], a["to_step"], a["ended"]) for a in status["attempts"]]
     assert attempts == [("local", 0, 7, "preempted"), ("local", 4, 12, "succeeded")]
     assert len(orch_json("resume", "tiny")["attempts"]) == 2
 
-    said = orch("resume", "tiny", "--set", "train.batch_size=8", "--set", "data.seq_len=64", code=2).stderr
-    assert "train.batch_size from 4 to 8" in said and "data.seq_len from 128 to 64" in said
+    stderr = orch("resume", "tiny", "--set", "train.batch_size=8", "--set", "data.seq_len=64", code=2).stderr
+    assert "train.batch_size from 4 to 8" in stderr and "data.seq_len from 128 to 64" in stderr
     assert "at step 12 already" in orch("resume", "tiny", "--set", "train.steps=6", code=2).stderr
     status = orch_json("resume", "tiny", "--set", "train.steps=14")
     assert (status["state"], status["step"], status["attempts"][-1]["from_step"]) == ("succeeded", 14, 12)

@@ -1,4 +1,4 @@
-"""What a closed terminal does to a command that has machines to delete."""
+"""Tests that a command which has machines to delete still cleans up after a closed terminal or a signal."""
 
 import os
 import pty
@@ -43,7 +43,7 @@ def test_the_second_signal_of_a_shutdown_does_not_abort_the_clean_up(tmp_path, s
     assert (tmp_path / "cleaned").exists()
 
 
-def test_a_bench_takes_a_kill_for_ctrl_c():
+def test_a_bench_treats_sigterm_like_ctrl_c():
     script = (
         "import signal, orchestrator.experiments.bench.runner, orchestrator.cli.bench\n"
         "orchestrator.experiments.bench.runner.run_bench = lambda *_, **__: signal.raise_signal(signal.SIGTERM)\n"

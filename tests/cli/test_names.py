@@ -1,4 +1,4 @@
-"""A name that is given by flag is text, whatever YAML would make of it."""
+"""Tests that a run's name which is given by a flag stays text, whatever YAML would make of it."""
 
 import json
 
@@ -28,6 +28,6 @@ def test_a_name_stays_as_it_was_typed(recipe, name):
 
 
 @pytest.mark.parametrize("name", ["~", "[a]", "{", ""])
-def test_a_bad_name_is_told_what_a_name_may_be(recipe, name):
+def test_the_error_for_a_bad_name_says_what_a_name_may_be(recipe, name):
     with pytest.raises(InputError, match="name must be up to"):
         load_recipe(recipe, [f"name={name}"])

@@ -1,3 +1,5 @@
+"""Tests the table, the JSON and the exit status of `orch plan`, with prices from a file."""
+
 import subprocess
 import sys
 
@@ -14,13 +16,16 @@ ROWS = [
 KEYS = {"provider", "region", "gpu", "gpu_count", "spot", "usd_per_hour", "hours", "total_usd", "tokens_per_second"}
 
 
-def test_json_has_the_options_best_first_and_the_rejections(tmp_path):
+def test_json_has_the_candidates_best_first_and_the_rejections(tmp_path):
     recipe, prices = write(tmp_path, ROWS)
     document = orch_json("plan", recipe, "--prices", prices, "--project-factor", 3)
     totals = [candidate["total_usd"] for candidate in document["options"]]
     assert totals == sorted(totals)
     assert all(KEYS | {"peak_gib_per_gpu"} <= candidate.keys() for candidate in document["options"])
-    assert [(each["gpu"], each["gpu_count"]) for each in document["rejected"]] == [("T4", 1), ("Z9000", 1)]
+    assert [(rejection["gpu"], rejection["gpu_count"]) for rejection in document["rejected"]] == [
+        ("T4", 1),
+        ("Z9000", 1),
+    ]
     assert document["project_usd"] == 3 * totals[0]
 
 
@@ -37,7 +42,7 @@ def test_the_table_and_its_arithmetic_fit_80_columns(tmp_path):
     assert "unknown GPUs: Z9000" in text
 
 
-def test_when_nothing_fits_it_exits_1_and_says_what_would(tmp_path):
+def test_when_nothing_fits_plan_exits_1_and_says_what_would(tmp_path):
     recipe, prices = write(tmp_path, ROWS)
     document = orch_json("plan", recipe, "--prices", prices, "--set", "compute.gpus=T4", code=1)
     assert document["options"] == []

@@ -1,4 +1,4 @@
-"""`report`, `init` and `export` write whole files or none, on a full disk and after a kill."""
+"""Tests that `report`, `init` and `export` write whole files or none, on a full disk and after a kill."""
 
 import os
 import subprocess
@@ -18,6 +18,7 @@ from tests.support import orch
 
 @pytest.fixture
 def disk(tmp_path):
+    """Yields the folder of a real disk of 400 KiB."""
     (folder := tmp_path / "disk").mkdir()
     try:
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", folder], check=True, capture_output=True)
@@ -53,7 +54,8 @@ def test_a_recipe_that_does_not_fit_leaves_nothing_in_the_way_of_the_next_try(di
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished_store(tmp_path_factory):
+    """Returns a store whose run `job` has finished with an output of 100,000 bytes."""
     folder = tmp_path_factory.mktemp("finished")
     (folder / "job.yaml").write_text("command: head -c 100000 /dev/urandom > $ORCH_OUTPUT_DIR/weights")
     orch("launch", folder / "job.yaml", "--provider", "local", "--store", folder / "store")
@@ -61,20 +63,20 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_an_export_that_does_not_fit_blames_its_own_disk(disk, finished):
+def test_an_export_that_does_not_fit_names_the_destination_disk_and_not_the_store(disk, finished_store):
     leave_8_kib(disk)
     with pytest.raises(OrchError, match=f"disk of {disk / 'out'} is too full") as caught:
-        export_run(finished, "job", disk / "out")
-    assert finished.url not in str(caught.value) and os.listdir(disk) == ["filler"]
+        export_run(finished_store, "job", disk / "out")
+    assert finished_store.url not in str(caught.value) and os.listdir(disk) == ["filler"]
 
 
 @pytest.mark.slow
-def test_an_export_removes_what_a_killed_one_left_but_yields_to_a_running_one(tmp_path, finished):
+def test_an_export_removes_what_a_killed_one_left_but_yields_to_a_running_one(tmp_path, finished_store):
     (tmp_path / "out/.orch-export-killed/files").mkdir(parents=True)
     (tmp_path / "out/.orch-export-killed/files/weights").write_text("half")
-    assert export_run(finished, "job", tmp_path / "out").bytes == 100_000
+    assert export_run(finished_store, "job", tmp_path / "out").bytes == 100_000
     assert os.listdir(tmp_path / "out") == ["weights"]
     with staging_folder(tmp_path / "busy") as staging:
         staging.mkdir()
         with pytest.raises(InputError, match="Another export"):
-            export_run(finished, "job", tmp_path / "busy")
+            export_run(finished_store, "job", tmp_path / "busy")

@@ -1,1 +1,1 @@
-"""A cloud on this computer for unmodified SkyPilot, and the tests that use it. See README.md."""
+"""Provides a cloud on this computer for unmodified SkyPilot, and the tests that use it (see README.md)."""

@@ -45,28 +45,31 @@ def parser():
 
 
 def control(cloud, _method, _path, given):
-    account = {each.provider: each for each in cloud.accounts}.get(given.get("provider"))
+    """Carries out a command that was typed in the cloud's shell, and returns the HTTP status and the text to show."""
+    account = {account.provider: account for account in cloud.accounts}.get(given.get("provider"))
     match given["command"]:
         case "capacity":
             account.capacity = given["state"] == "on"
         case "deletes":
             account.deletes_fail = given["state"] == "off"
         case "preempt":
-            listed = [each for each in cloud.listed() if given["id"] in (None, each.id)]
+            listed = [instance for instance in cloud.listed() if given["id"] in (None, instance.id)]
             if not listed:
                 return 404, "There is no such machine."
-            newest = max(listed, key=lambda each: each.created_at)
+            newest = max(listed, key=lambda instance: instance.created_at)
             if given["notice"] and newest.listing.provider == "aws":
                 cloud.aws.give_notice(newest)
             else:
                 cloud.preempt(newest, vanish=not given["exited"])
     lines = [
-        f"{each.id}  {each.listing.provider}  {each.state:8} ${each.usd:.4f}  {each.name}" for each in cloud.created()
+        f"{instance.id}  {instance.listing.provider}  {instance.state:8} ${instance.usd:.4f}  {instance.name}"
+        for instance in cloud.created()
     ]
     return 200, "\n".join([*lines, f"Invoice: ${cloud.invoice_usd():.4f}"])
 
 
 def run(argv):
+    """Starts the cloud, runs `argv` or else a shell on a laptop there, and returns the exit status."""
     if problem := missing_tools():
         sys.exit(problem)
     print("Starting the test cloud (a minute longer the first time).", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""One customer's account at a fake provider: its machines, its faults and its invoice."""
+"""Models one customer's account at a fake provider: its machines, its faults and its invoice."""
 
 import secrets
 import threading
@@ -15,7 +15,7 @@ _EBS = "BlockDeviceMapping.1.Ebs."
 
 
 def disk_usd_per_hour(provider, request):
-    """Returns the cost of the disk that a create asked for. Each API names its size in its own way."""
+    """Returns the cost of the disk that a create request asked for. Each API names the size in its own way."""
     sizes = (request.get(f"{_EBS}VolumeSize"), request.get("os_volume", {}).get("size"))
     gb = float(next(filter(None, (*sizes, request.get("disk"), request.get("containerDiskInGb"))), 0))
     # A gp3 volume includes 3,000 IOPS and 125 MB/s.
@@ -30,29 +30,32 @@ class Refused(Exception):
 
 @dataclass
 class Instance:
+    """A machine that a fake provider has rented out."""
+
     id: str
     name: str
     listing: Listing
     spot: bool
-    request: dict  # what the client asked for, such as disk and image
+    request: dict  # The client's create request names such things as the disk and the image.
     created_at: float
-    usd_per_hour: float  # the machine's own price now
-    gpu: str  # what the provider says that it has
-    state: str = "booting"  # booting | running | exited | gone
+    usd_per_hour: float  # This is the current price, without the disk and the address.
+    gpu: str  # The provider's listing names this GPU.
+    state: str = "booting"  # The states are booting, running, exited and gone.
     host: Host | None = None
     billed_until: float | None = None
-    earlier_prices: list = field(default_factory=list)  # each with the time until which it held
-    disk_kept: bool = False  # its disk outlives it, until that is deleted too
+    earlier_prices: list = field(default_factory=list)  # Each entry is a price and the time until which it held.
+    disk_kept: bool = False  # A kept disk outlives its machine, until it is deleted too.
     disk_until: float | None = None
 
     @property
     def max_usd_per_hour(self):
-        """The cap on its spot price that came with the create, if any."""
+        """Returns the cap on the spot price that came with the create request, if any."""
         cap = self.request.get("InstanceMarketOptions.SpotOptions.MaxPrice")
         return cap and float(cap)
 
     @property
     def usd(self):
+        """Returns what the machine, its address and its disk have cost so far."""
         now, provider = time.time(), self.listing.provider
         end, since, usd_s = self.billed_until or now, self.created_at, 0.0
         for price, until in [*self.earlier_prices, (self.usd_per_hour, end)]:
@@ -63,28 +66,28 @@ class Instance:
 
 
 class Account:
-    """Tests set the attributes below at any time, to make the provider misbehave."""
+    """An account at a provider. Tests make it misbehave by changing the attributes that `reset_faults` sets."""
 
     def __init__(self, provider, boot):
         self.provider = provider
         self.api_key = f"{provider}-key-{secrets.token_hex(12)}"
         self.ssh_keys = {}
-        self.instances = []  # every one ever created
+        self.instances = []  # Machines that are gone stay in this list.
         self._boot = boot
         self._lock = threading.RLock()
-        self.behave()
+        self.reset_faults()
 
-    def behave(self):
+    def reset_faults(self):
         self.capacity = True
-        self.refusal = None  # the answer to every create, such as a quota message
-        self.boot_s = 0.0  # listed and billed, but not yet reachable
-        self.create_s = 0.0  # the request hangs this long, and only then makes the machine
+        self.refusal = None  # If set, every create is refused with this text, such as a quota message.
+        self.boot_s = 0.0  # A new machine is listed and billed for this long before it is reachable.
+        self.create_s = 0.0  # A create request hangs this long, and only then makes the machine.
         self.deletes_fail = False
         self.listings_fail = False
-        self.markup = 1.0  # the real price over the catalog's
-        self.spot_moves = [(0.0, 1.0)]  # each time at which spot prices moved, and their factor from then on
-        self.gpu_listed = None  # what the provider's listing names, in place of the GPU that was ordered
-        self.gpu_inside = None  # what the machine's driver names
+        self.markup = 1.0  # The real price is the catalog's price times this factor.
+        self.spot_moves = [(0.0, 1.0)]  # Each entry is a time at which spot prices moved, and their new factor.
+        self.gpu_listed = None  # If set, the provider's listing names this GPU in place of the ordered one.
+        self.gpu_inside = None  # If set, the machine's driver names this GPU in place of the ordered one.
 
     @property
     def listings(self):
@@ -94,22 +97,23 @@ class Account:
         return [instance for instance in self.instances if instance.state != "gone"]
 
     def answer_listing(self):
+        """Returns the machines for an API's listing, unless listings are set to fail."""
         if self.listings_fail:
             raise Refused("Internal server error")
         return self.listed()
 
     def invoice_usd(self):
-        """By the second, from each create until the machine is deleted or taken away, and until its disk is deleted."""
+        """Returns the bill, which counts every second of each machine and of each disk."""
         return sum(instance.usd for instance in self.instances)
 
     def spot_usd_per_hour(self, listing):
         return self.markup * self.spot_moves[-1][1] * listing.spot_usd_per_hour
 
     def move_spot_prices(self, factor):
-        """Multiplies them, also for running machines. One whose cap is passed is taken away."""
+        """Multiplies spot prices by `factor`, also for running machines, and preempts those whose cap is passed."""
         with self._lock:
             self.spot_moves.append((time.time(), self.spot_moves[-1][1] * factor))
-            for instance in (each for each in self.listed() if each.spot and not each.billed_until):
+            for instance in (listed for listed in self.listed() if listed.spot and not listed.billed_until):
                 price = self.spot_usd_per_hour(instance.listing)
                 if price > (instance.max_usd_per_hour or price):
                     self.preempt(instance)
@@ -127,8 +131,8 @@ class Account:
             raise Refused(self.refusal)
         time.sleep(self.create_s)
         usd_per_hour = self.spot_usd_per_hour(listing) if spot else self.markup * listing.usd_per_hour
-        facts = name, listing, spot, request or {}, time.time(), usd_per_hour, self.gpu_listed or listing.gpu
-        instance = Instance(instance_id or secrets.token_hex(7), *facts)
+        fields = name, listing, spot, request or {}, time.time(), usd_per_hour, self.gpu_listed or listing.gpu
+        instance = Instance(instance_id or secrets.token_hex(7), *fields)
         self.instances.append(instance)
         if self.boot_s:
             timer = threading.Timer(self.boot_s, self._start, [instance, public_key])
@@ -147,7 +151,7 @@ class Account:
         raise Refused(f"{instance_id} was not found")
 
     def preempt(self, instance, *, vanish=True):
-        """Cut the power with no warning. Unless it vanishes, the machine stays listed."""
+        """Cuts a machine's power with no warning. Unless `vanish` is set, the machine stays listed."""
         with self._lock:
             instance.state = "gone" if vanish else "exited"
             instance.billed_until = instance.billed_until or time.time()

@@ -1,4 +1,4 @@
-"""AWS: moto answers, and this adds what it lacks: machines that boot, keys, rights, quotas, stock and an invoice."""
+"""Imitates AWS with moto, and adds what moto lacks: machines that boot, keys, rights, quotas, stock and an invoice."""
 
 import base64
 import json
@@ -22,12 +22,12 @@ from tests.cloud.aws_iam import (
     USER_KEY_ID,
     Caller,
     Iam,
-    iam_need,
-    s3_need,
+    right_for_iam_call,
+    right_for_s3_call,
 )
 from tests.cloud.catalog import AWS_IMAGE, AWS_QUOTA_CODES
 
-REGIONS = ("us-east-1", "us-east-2", "us-west-2")  # Those that the account has enabled.
+REGIONS = ("us-east-1", "us-east-2", "us-west-2")  # The account has enabled only these regions.
 HOSTS = ["*.amazonaws.com", "*.s3.amazonaws.com"] + [
     f"*.{prefix}{region}.amazonaws.com" for region in (*REGIONS, "ap-east-1") for prefix in ("", "s3.")
 ]
@@ -42,31 +42,33 @@ class AwsError(Refused):
 
 
 class Aws(Account):
-    def __init__(self, boot, keep, folder):
-        """`keep(server)` ends a server along with the cloud."""
+    """An AWS account, which answers the requests of every service that SkyPilot and orch use."""
+
+    def __init__(self, boot, close_with_cloud, folder):
+        """Takes `close_with_cloud(server)`, which arranges for a server to end along with the cloud."""
         self.iam = Iam(lambda: self._backend("iam", "global"))
         super().__init__("aws", boot)
-        self.calls = Counter()  # By key, service and action.
-        self.refused = []  # Each caller and action that IAM has refused.
-        self._keep, self._folder, self._notices = keep, folder, {}
+        self.calls = Counter()  # Calls are counted by key id, service and action.
+        self.refused = []  # Each entry is a caller and an action that IAM refused.
+        self._close_with_cloud, self._folder, self._notices = close_with_cloud, folder, {}
         self._moto, self._moto_lock = None, threading.RLock()
 
-    def behave(self):
-        super().behave()
-        self.sold_out = set()  # regions
-        self.quotas = {}  # vCPUs by region and quota code
-        self.denied = set()  # key ids, each with an action or a whole service
+    def reset_faults(self):
+        super().reset_faults()
+        self.sold_out = set()  # These regions have no capacity.
+        self.quotas = {}  # This maps a region and a quota code to a limit in vCPUs.
+        self.denied = set()  # Each entry is a key id, and an action or a whole service that it is denied.
         self.iam.user_policy = EVERYTHING
 
     def open(self):
-        """Moto takes seconds to load, so only tests that have AWS keys pay for it."""
+        """Loads moto. That takes seconds, so only tests that have AWS keys call this."""
         with self._moto_lock:
             if not self._moto:
                 self._moto = _fresh_moto(self._folder)
-                self._furnish()
+                self._create_bucket_and_gateways()
 
     def remove_default_vpcs(self, name):
-        """The account's only VPCs become ordinary ones, which SkyPilot must be told by name."""
+        """Turns the account's only VPCs into ordinary ones called `name`, which SkyPilot must be told to use."""
         for region in REGIONS:
             ec2 = self._backend("ec2", region)
             for vpc in ec2.vpcs.values():
@@ -74,6 +76,7 @@ class Aws(Account):
                 ec2.create_tags([vpc.id], {"Name": name})
 
     def give_notice(self, instance):
+        """Posts a preemption notice for the machine, and preempts it two minutes later."""
         self._notices[instance.id] = time.time() + NOTICE_S
         timer = threading.Timer(NOTICE_S, lambda: instance.state != "gone" and self.preempt(instance))
         timer.daemon = True
@@ -84,22 +87,23 @@ class Aws(Account):
         with self._moto_lock:
             self._backend("ec2", instance.listing.region).terminate_instances([instance.id])
 
-    def add_stray(self, cluster, listing):
-        """A machine that no computer here has launched, and that never boots."""
+    def add_orphan(self, cluster, listing):
+        """Creates a machine that no computer here has launched, and that never boots."""
         with self._moto_lock:
             ec2 = self._backend("ec2", listing.region)
-            asked = {"Action": "RunInstances", "ImageId": AWS_IMAGE, "MinCount": "1", "MaxCount": "1"}
+            params = {"Action": "RunInstances", "ImageId": AWS_IMAGE, "MinCount": "1", "MaxCount": "1"}
             subnet = next(iter(next(iter(ec2.subnets.values())).values()))
-            made = _instance_id(self._ec2(listing.region, asked | {"SubnetId": subnet.id}))
-            ec2.create_tags([made], {"ray-cluster-name": cluster})
+            instance_id = _instance_id(self._ec2(listing.region, params | {"SubnetId": subnet.id}))
+            ec2.create_tags([instance_id], {"ray-cluster-name": cluster})
         self.boot_s = 10_000
-        return self.create(cluster, listing, instance_id=made)
+        return self.create(cluster, listing, instance_id=instance_id)
 
     def objects(self):
-        """Their keys, copied in one step, since the server's threads go on writing."""
+        """Returns the bucket's keys. They are copied in one step, since the server's threads go on writing."""
         return list(dict.keys(self._backend("s3", "aws").get_bucket(BUCKET).keys))
 
     def respond(self, request):
+        """Checks a request's key and rights, and then answers it with an `_on_ACTION` method or else with moto."""
         signed = re.search(r"Credential=(\w+)/\d+/([\w-]+)/([\w-]+)/", request.headers.get("Authorization", ""))
         key_id, region, service = signed.groups() if signed else ("", "", "")
         form = dict(parse_qsl(request.body.decode())) if service in ("ec2", "iam", "sts") else {}
@@ -108,22 +112,24 @@ class Aws(Account):
         try:
             caller = self._caller(key_id, region, service, request.headers.get("X-Amz-Security-Token"))
             with self._moto_lock:
-                self._admit(caller, key_id, service, action, self._needs(request, region, service, action, form))
+                self._authorize(
+                    caller, key_id, service, action, self._required_rights(request, region, service, action, form)
+                )
             if form.get("DryRun") == "true":
                 raise AwsError("DryRunOperation", "Request would have succeeded, but DryRun flag is set.", 412)
             if action == "GetFederationToken" and key_id != USER_KEY_ID:
                 raise AwsError("AccessDenied", "Cannot call GetFederationToken with session credentials", 403)
-            if own := getattr(self, f"_on_{action}", None):
-                return own(region, form or json.loads(request.body))
+            if handler := getattr(self, f"_on_{action}", None):
+                return handler(region, form or json.loads(request.body))
         except Refused as refusal:
             return _error(service, refusal)
         return self._forward(request.host, request.method, request.path, dict(request.headers), request.body)
 
     def _caller(self, key_id, region, service, token):
-        """All machines have one key id, and their session token is their own id."""
+        """Returns who signed a request. All machines share one key id, and send their own id as the session token."""
         callers = self.iam.sessions | dict.fromkeys((USER_KEY_ID, SSO_KEY_ID), Caller())
-        for each in (each for each in self.instances if each.id == token):
-            callers[ROLE_KEY_ID] = Caller(each.request["IamInstanceProfile.Name"], instance_id=each.id)
+        for instance in (known for known in self.instances if known.id == token):
+            callers[ROLE_KEY_ID] = Caller(instance.request["IamInstanceProfile.Name"], instance_id=instance.id)
         if key_id not in callers or region not in REGIONS:
             if service == "ec2":
                 raise AwsError("AuthFailure", "AWS was not able to validate the provided access credentials", 401)
@@ -132,25 +138,30 @@ class Aws(Account):
             raise AwsError("ExpiredToken", "The provided token has expired.")
         return callers[key_id]
 
-    def _needs(self, request, region, service, action, asked):
+    def _required_rights(self, request, region, service, action, params):
         """Returns each action, resource and condition keys that IAM must allow for a call."""
         instances = f"arn:aws:ec2:{region}:{ACCOUNT_ID}:instance/"
         if service in ("s3", "iam"):
-            return [s3_need(request) if service == "s3" else iam_need(action, asked)]
+            return [right_for_s3_call(request) if service == "s3" else right_for_iam_call(action, params)]
         if service == "ssm":
             return [(f"ssm:{action}", f"arn:aws:ssm:{region}::parameter{json.loads(request.body)['Names'][0]}", {})]
         if action == "RunInstances":
-            tags = {f"aws:RequestTag/{key}": value for key, value in _tags(asked).items()}
-            role = f"arn:aws:iam::{ACCOUNT_ID}:role/{asked['IamInstanceProfile.Name']}"
+            tags = {f"aws:RequestTag/{key}": value for key, value in _tags(params).items()}
+            role = f"arn:aws:iam::{ACCOUNT_ID}:role/{params['IamInstanceProfile.Name']}"
             tagging = "ec2:CreateTags", instances + "new", {"ec2:CreateAction": action}
             return [("ec2:RunInstances", instances + "new", tags), tagging, ("iam:PassRole", role, {})]
         if action in ("TerminateInstances", "CreateTags"):
-            names = {each.id: {"ec2:ResourceTag/ray-cluster-name": each.name} for each in self.instances}
-            ids = [value for name, value in asked.items() if name.startswith(("InstanceId.", "ResourceId."))]
-            return [(f"ec2:{action}", instances + at, names[at] | {"ec2:InstanceID": at}) for at in ids if at in names]
-        return [] if action == "GetCallerIdentity" else [(f"{service}:{action}", asked.get("RoleArn", "*"), {})]
+            names = {instance.id: {"ec2:ResourceTag/ray-cluster-name": instance.name} for instance in self.instances}
+            ids = [value for name, value in params.items() if name.startswith(("InstanceId.", "ResourceId."))]
+            return [
+                (f"ec2:{action}", instances + instance_id, names[instance_id] | {"ec2:InstanceID": instance_id})
+                for instance_id in ids
+                if instance_id in names
+            ]
+        return [] if action == "GetCallerIdentity" else [(f"{service}:{action}", params.get("RoleArn", "*"), {})]
 
-    def _admit(self, caller, key_id, service, action, needs):
+    def _authorize(self, caller, key_id, service, action, needs):
+        """Raises AWS's error if IAM or `denied` refuses the call."""
         refused = [need[0] for need in needs if not self.iam.allows(caller, *need)]
         refused += [f"{service}:{action}"] if self.denied & {(key_id, action), (key_id, service)} else []
         if refused:
@@ -161,73 +172,79 @@ class Aws(Account):
             )
             raise AwsError("UnauthorizedOperation" if service == "ec2" else "AccessDenied", text, 403)
 
-    def _on_AssumeRole(self, _, asked):
-        if not self.iam.has_role(role := asked["RoleArn"].rpartition("/")[2]):
-            raise AwsError("AccessDenied", f"Not authorized to perform sts:AssumeRole on {asked['RoleArn']}", 403)
-        return _sts_reply("AssumeRole", self.iam.new_session(role, asked))
+    def _on_AssumeRole(self, _, params):
+        if not self.iam.has_role(role := params["RoleArn"].rpartition("/")[2]):
+            raise AwsError("AccessDenied", f"Not authorized to perform sts:AssumeRole on {params['RoleArn']}", 403)
+        return _sts_reply("AssumeRole", self.iam.new_session(role, params))
 
-    def _on_GetFederationToken(self, _, asked):
-        return _sts_reply("GetFederationToken", self.iam.new_session(None, asked))
+    def _on_GetFederationToken(self, _, params):
+        return _sts_reply("GetFederationToken", self.iam.new_session(None, params))
 
     def _on_DescribeRegions(self, *_):
         items = "".join(f"<item><regionName>{region}</regionName></item>" for region in REGIONS)
         return 200, {}, f"<DescribeRegionsResponse><regionInfo>{items}</regionInfo></DescribeRegionsResponse>".encode()
 
-    def _on_GetParameters(self, _, asked):
-        return 200, {}, json.dumps({"Parameters": [], "InvalidParameters": asked["Names"]}).encode()
+    def _on_GetParameters(self, _, params):
+        return 200, {}, json.dumps({"Parameters": [], "InvalidParameters": params["Names"]}).encode()
 
-    def _on_GetServiceQuota(self, region, asked):
-        return 200, {}, json.dumps({"Quota": {"Value": self.quotas.get((region, asked["QuotaCode"]), 64)}}).encode()
+    def _on_GetServiceQuota(self, region, params):
+        return 200, {}, json.dumps({"Quota": {"Value": self.quotas.get((region, params["QuotaCode"]), 64)}}).encode()
 
-    def _on_DescribeSpotPriceHistory(self, region, asked):
-        kinds = {value for name, value in asked.items() if name.startswith("InstanceType.")}
+    def _on_DescribeSpotPriceHistory(self, region, params):
+        instance_types = {value for name, value in params.items() if name.startswith("InstanceType.")}
         zones = {zone.zone_id: zone.name for zone in self._backend("ec2", region).describe_availability_zones()}
         items = "".join(
-            f"<item><instanceType>{each.instance_type}</instanceType><availabilityZone>{zones[each.zone]}"
-            f"</availabilityZone><spotPrice>{self.spot_usd_per_hour(each):.6f}</spotPrice>"
+            f"<item><instanceType>{listing.instance_type}</instanceType><availabilityZone>{zones[listing.zone]}"
+            f"</availabilityZone><spotPrice>{self.spot_usd_per_hour(listing):.6f}</spotPrice>"
             "<timestamp>2026-01-01T00:00:00.000Z</timestamp></item>"
-            for each in self.listings
-            if each.region == region and each.instance_type in kinds
+            for listing in self.listings
+            if listing.region == region and listing.instance_type in instance_types
         )
         return 200, {}, f"<Response><spotPriceHistorySet>{items}</spotPriceHistorySet></Response>".encode()
 
-    def _on_RunInstances(self, region, asked):
-        listing, spot = self._listing(region, asked["InstanceType"]), "InstanceMarketOptions.MarketType" in asked
+    def _on_RunInstances(self, region, params):
+        listing, spot = self._listing(region, params["InstanceType"]), "InstanceMarketOptions.MarketType" in params
         self._check_quota(listing, spot)
-        cap = float(asked.get("InstanceMarketOptions.SpotOptions.MaxPrice", "inf"))
+        cap = float(params.get("InstanceMarketOptions.SpotOptions.MaxPrice", "inf"))
         if spot and cap < (price := self.spot_usd_per_hour(listing)):
             text = f"is lower than the minimum required Spot request fulfillment price of {price}."
             raise AwsError("SpotMaxPriceTooLow", f"Your Spot request price of {cap} {text}")
         if region in self.sold_out or not self.capacity:
             text = f"We currently do not have sufficient {listing.instance_type} capacity in the Availability Zone."
             raise AwsError("InsufficientInstanceCapacity", text, 500)
-        public_key = re.search(r"ssh-\S+ \S+", base64.b64decode(asked["UserData"]).decode())[0]
-        reply = self._ec2(region, asked)
-        instance = self.create(_tags(asked)["ray-cluster-name"], listing, spot, public_key, asked, _instance_id(reply))
-        (card,) = self._backend("ec2", region).get_instance(instance.id).nics.values()
-        card.private_ip_address = card.public_ip = instance.host.address
+        public_key = re.search(r"ssh-\S+ \S+", base64.b64decode(params["UserData"]).decode())[0]
+        reply = self._ec2(region, params)
+        instance = self.create(
+            _tags(params)["ray-cluster-name"], listing, spot, public_key, params, _instance_id(reply)
+        )
+        (interface,) = self._backend("ec2", region).get_instance(instance.id).nics.values()
+        interface.private_ip_address = interface.public_ip = instance.host.address
         return reply
 
-    def _on_TerminateInstances(self, region, asked):
-        for name, instance_id in asked.items():
-            if name.startswith("InstanceId.") and instance_id in {each.id for each in self.listed()}:
+    def _on_TerminateInstances(self, region, params):
+        for name, instance_id in params.items():
+            if name.startswith("InstanceId.") and instance_id in {instance.id for instance in self.listed()}:
                 self.delete(instance_id)
-        return self._ec2(region, asked)
+        return self._ec2(region, params)
 
     def _check_quota(self, listing, spot):
-        alike = [each for each in self.listed() if (each.listing, each.spot) == (listing, spot)]
+        same_kind = [instance for instance in self.listed() if (instance.listing, instance.spot) == (listing, spot)]
         limit = self.quotas.get((listing.region, AWS_QUOTA_CODES[listing.instance_type][not spot]), 64)
-        if (len(alike) + 1) * listing.vcpus > limit:
+        if (len(same_kind) + 1) * listing.vcpus > limit:
             if spot:
                 raise AwsError("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded")
             raise AwsError("VcpuLimitExceeded", f"You have requested more than your current vCPU limit of {limit}.")
 
     def _listing(self, region, instance_type):
-        return next(each for each in self.listings if (each.region, each.instance_type) == (region, instance_type))
+        return next(
+            listing for listing in self.listings if (listing.region, listing.instance_type) == (region, instance_type)
+        )
 
     def _power_on(self, instance, public_key):
         host = super()._power_on(instance, public_key, aws_metadata.SETTINGS)
-        self._keep(aws_metadata.serve(host, ROLE_KEY_ID, instance.id, lambda: self._notices.get(instance.id)))
+        self._close_with_cloud(
+            aws_metadata.serve(host, ROLE_KEY_ID, instance.id, lambda: self._notices.get(instance.id))
+        )
         return host
 
     def _ec2(self, region, form):
@@ -239,8 +256,8 @@ class Aws(Account):
             reply = self._moto.open(path, base_url=f"https://{host}", method=method, headers=headers, data=data)
             return reply.status_code, dict(reply.headers), reply.data
 
-    def _furnish(self):
-        """Moto's default VPCs lack a way to the internet."""
+    def _create_bucket_and_gateways(self):
+        """Creates the bucket, and gives moto's default VPCs the route to the internet that they lack."""
         self._backend("s3", "aws").create_bucket(BUCKET, REGIONS[0])
         for region in REGIONS:
             ec2 = self._backend("ec2", region)
@@ -259,7 +276,8 @@ class Aws(Account):
 def _fresh_moto(folder):
     image = {"ami_id": AWS_IMAGE, "name": "ubuntu", "owner_id": ACCOUNT_ID, "root_device_name": "/dev/sda1"}
     (folder / "images.json").write_text(json.dumps([image]))
-    os.environ["MOTO_AMIS_PATH"] = str(folder / "images.json")  # Read once, on import. The default list is long.
+    # Moto reads this variable once, on import. Its default list of images is long.
+    os.environ["MOTO_AMIS_PATH"] = str(folder / "images.json")
     from moto.core.base_backend import BackendDict
     from moto.server import DomainDispatcherApplication, create_backend_app
 

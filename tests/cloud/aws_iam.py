@@ -1,4 +1,4 @@
-"""Who holds each AWS key, and what IAM lets them do. moto keeps the roles and matches actions and resources."""
+"""Decides who holds each AWS key and what IAM lets them do, while moto keeps the roles and matches the policies."""
 
 import json
 import re
@@ -15,7 +15,9 @@ EVERYTHING = {"Statement": [{"Effect": "Allow", "Action": "*", "Resource": "*"}]
 
 @dataclass(frozen=True)
 class Caller:
-    role: str | None = None  # None for the user.
+    """The holder of a key, which is the user, a session or a machine."""
+
+    role: str | None = None  # The user's own key has no role.
     session_policy: dict | None = None
     instance_id: str = ""
     expires_at: float | None = None
@@ -25,16 +27,18 @@ class Caller:
 
 
 class Iam:
+    """The user's policy, the sessions that STS has issued, and the check of a call against them."""
+
     def __init__(self, backend):
-        """`backend()` gives moto's IAM."""
+        """Takes `backend()`, which returns moto's IAM backend."""
         self._backend, self.sessions = backend, {}
         self.user_policy, self.longest_session_s = EVERYTHING, 36 * 3600
 
-    def new_session(self, role, asked):
-        """Returns the `Credentials` element of STS's reply."""
+    def new_session(self, role, params):
+        """Issues a temporary key, and returns the `Credentials` element of STS's reply."""
         key_id = f"ASIA{secrets.token_hex(8).upper()}"
-        expires_at = time.time() + min(int(asked["DurationSeconds"]), self.longest_session_s)
-        self.sessions[key_id] = Caller(role, json.loads(asked.get("Policy", "null")), expires_at=expires_at)
+        expires_at = time.time() + min(int(params["DurationSeconds"]), self.longest_session_s)
+        self.sessions[key_id] = Caller(role, json.loads(params.get("Policy", "null")), expires_at=expires_at)
         fields = {"AccessKeyId": key_id, "SecretAccessKey": f"secret-of-{key_id}", "SessionToken": f"token-of-{key_id}"}
         fields["Expiration"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expires_at))
         return f"<Credentials>{''.join(f'<{name}>{value}</{name}>' for name, value in fields.items())}</Credentials>"
@@ -49,7 +53,7 @@ class Iam:
             policies = [self.user_policy]
         context = {"aws:userid": f"AROA:{caller.instance_id or 'session'}"} | (context or {})
         limits = [policies, *([[caller.session_policy]] if caller.session_policy else [])]
-        return all(_permits(each, action, resource, context) for each in limits)
+        return all(_permits(limit, action, resource, context) for limit in limits)
 
 
 def _permits(policies, action, resource, context):
@@ -66,26 +70,26 @@ def _permits(policies, action, resource, context):
 
 
 def _holds(conditions, context):
-    """Only StringEquals and StringLike, which moto does not evaluate."""
+    """Returns whether the conditions hold. Moto evaluates none, so this handles StringEquals and StringLike."""
 
     def matches(key, patterns):
         patterns = [patterns] if isinstance(patterns, str) else patterns
-        filled = (re.sub(r"\$\{(.+?)\}", lambda name: context.get(name[1], "\0"), each) for each in patterns)
+        filled = (re.sub(r"\$\{(.+?)\}", lambda name: context.get(name[1], "\0"), pattern) for pattern in patterns)
         return key in context and any(fnmatchcase(context[key], pattern) for pattern in filled)
 
     return all(matches(key, patterns) for tests in conditions.values() for key, patterns in tests.items())
 
 
-def iam_need(action, asked):
-    """Returns the action, resource and condition keys that a call to IAM is judged by."""
-    if "InstanceProfileName" in asked:
-        return f"iam:{action}", f"arn:aws:iam::{ACCOUNT_ID}:instance-profile/{asked['InstanceProfileName']}", {}
-    role = f"arn:aws:iam::{ACCOUNT_ID}:role/{asked.get('RoleName')}"
-    return f"iam:{action}", role, {"iam:AWSServiceName": asked.get("AWSServiceName", "")}
+def right_for_iam_call(action, params):
+    """Returns the action, resource and condition keys that must be allowed for a call to IAM."""
+    if "InstanceProfileName" in params:
+        return f"iam:{action}", f"arn:aws:iam::{ACCOUNT_ID}:instance-profile/{params['InstanceProfileName']}", {}
+    role = f"arn:aws:iam::{ACCOUNT_ID}:role/{params.get('RoleName')}"
+    return f"iam:{action}", role, {"iam:AWSServiceName": params.get("AWSServiceName", "")}
 
 
-def s3_need(request):
-    """The same for a call to S3."""
+def right_for_s3_call(request):
+    """Returns the action, resource and condition keys that must be allowed for a call to S3."""
     url = urlsplit(request.path)
     query, hosted = parse_qs(url.query, keep_blank_values=True), re.fullmatch(r"(.+)\.s3\..*", request.host)
     bucket, _, key = unquote(f"{hosted[1]}{url.path}" if hosted else url.path[1:]).partition("/")

@@ -1,4 +1,4 @@
-"""What an AWS machine learns about itself, served on its own loopback."""
+"""Serves an AWS machine its role's key and its preemption notice, on the machine's own loopback."""
 
 import json
 import time
@@ -19,7 +19,10 @@ def _stamp(at):
 
 
 def serve(host, role_key_id, instance_id, notice_at):
-    """`notice_at()` gives the time at which the machine will be taken, or None. Tokens are required."""
+    """Starts and returns a metadata server on `host`, which demands a token.
+
+    `notice_at()` returns the time at which the machine will be preempted, or None.
+    """
 
     def respond(request):
         if (request.method, request.path) == ("PUT", "/latest/api/token"):

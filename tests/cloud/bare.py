@@ -1,4 +1,4 @@
-"""What bare machines download from, through a throttled link: an index of packages, and a hub."""
+"""Serves a package index and a model hub to bare machines, which start without the training dependencies."""
 
 import hashlib
 import shutil
@@ -21,7 +21,7 @@ URL = f"http://{GATEWAY}:{_PORT}"
 
 
 def wheelhouse():
-    """The training dependencies as this computer's pip finds them. They are kept in the user's cache folder."""
+    """Returns a folder of the training dependencies' wheels, which this computer's pip puts in the user's cache."""
     wanted = [*pinned_requirements("train"), "pip", "setuptools", "uv", "wheel"]
     constraints = MACHINE_FILES / "constraints.txt"
     key = hashlib.sha256(f"{wanted} {sys.version}".encode()).hexdigest()[:12]
@@ -47,10 +47,12 @@ def wheelhouse():
 
 
 class Bare:
+    """The package index and the hub, with the settings that point a machine at them and the speed of its link."""
+
     bits_per_s = 1e9
 
     def __init__(self, wheels, serve):
-        self.files = {path.name: path for path in wheels.glob("*.whl")}  # Each is served at URL/NAME.
+        self.files = {path.name: path for path in wheels.glob("*.whl")}  # Each wheel is served at URL/NAME.
         self.fetched = []
         self.hub = Hub(GATEWAY)
         threading.Thread(target=self.hub.serve_forever, daemon=True).start()
@@ -64,16 +66,18 @@ class Bare:
     def _respond(self, request):
         name = request.path.strip("/")
         if name.startswith("simple/"):
-            own = [file for file in self.files if f"simple/{canonicalize_name(file.partition('-')[0])}" == name]
-            links = "".join(f'<a href="/{file}" data-core-metadata="true">{file}</a>' for file in own)
-            return 200 if own else 404, {"Content-Type": "text/html"}, links.encode()
+            wheel_names = [file for file in self.files if f"simple/{canonicalize_name(file.partition('-')[0])}" == name]
+            links = "".join(f'<a href="/{file}" data-core-metadata="true">{file}</a>' for file in wheel_names)
+            return 200 if wheel_names else 404, {"Content-Type": "text/html"}, links.encode()
         if not (path := self.files.get(name.removesuffix(".metadata"))):
             return 404, {}, b""
         if name.endswith(".metadata"):
             with zipfile.ZipFile(path) as wheel:
-                (found,) = (
-                    each for each in wheel.namelist() if each.endswith(".dist-info/METADATA") and each.count("/") == 1
+                (metadata_path,) = (
+                    member
+                    for member in wheel.namelist()
+                    if member.endswith(".dist-info/METADATA") and member.count("/") == 1
                 )
-                return 200, {}, wheel.read(found)
+                return 200, {}, wheel.read(metadata_path)
         self.fetched.append(name)
         return 200, {}, path.read_bytes()

@@ -1,6 +1,6 @@
-"""The first process of a test-cloud host: lays out its private file system, then idles as init.
+"""Lays out a test-cloud host's private file system as its first process, and then idles as init.
 
-Runs as a script inside fresh namespaces, on the standard library alone. It reads its layout from
+This runs as a script inside fresh namespaces, on the standard library alone. It reads its layout from
 one line of stdin and answers with its process id as the outside sees it. It ends, and takes the
 whole host with it, when stdin closes.
 """
@@ -23,21 +23,24 @@ def mount(source, target, kind="", flags=0, options=""):
 
 
 def freeze_all_but(disk):
+    """Makes every mount read-only on this host, except `disk`, /proc and /dev."""
     points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
     mount(disk, disk, flags=BIND)
     for point in points:
         if not point.startswith(("/proc", "/dev")) and os.path.isdir(point):
-            # With BIND this changes our view only. Without it, it would freeze the real disk.
+            # With BIND this changes only this host's view. Without BIND, the real disk would become read-only.
             mount("", point, flags=REMOUNT | BIND | READ_ONLY)
 
 
 def overlay(lower, name, target):
+    """Shows the folder `lower` at `target`, with writes going to the folder `name` on the host's disk."""
     for folder in (name, f"work/{name}", target):
         os.makedirs(folder, exist_ok=True)
     mount("overlay", target, "overlay", 0, f"lowerdir={lower},upperdir={name},workdir=work/{name}")
 
 
 def lay_out(layout):
+    """Builds the file system that `layout` describes, which is a `network.Layout` as a dict."""
     if layout["read_only"]:
         freeze_all_but(layout["disk"])
     # The working folder and these descriptors stay reachable once their paths are covered.

@@ -1,4 +1,4 @@
-"""What the fake providers rent out, and the catalog files that tell SkyPilot so."""
+"""Lists what the fake providers rent out, and writes the catalog files that tell SkyPilot so."""
 
 import csv
 import io
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Listing:
+    """One row of a catalog, which is a kind of machine in one place, with its prices."""
+
     provider: str
     instance_type: str
     gpu: str
@@ -25,7 +27,8 @@ LISTINGS = (
     Listing("runpod", "cpu3g-4-16", "", "US", "US-TX-3", 0.16, vcpus=4, memory_gib=16),
     Listing("lambda", "gpu_1x_a100_sxm4", "A100", "us-east-1", "", 1.29),
     Listing("lambda", "cpu_4x_general", "", "us-east-1", "", 0.2, vcpus=4, memory_gib=16),
-    Listing("aws", "g6e.xlarge", "L40S", "ap-east-1", "ape1-az1", 1.86, 0.2, 4, 32),  # An opt-in region.
+    # The account has not opted in to this region.
+    Listing("aws", "g6e.xlarge", "L40S", "ap-east-1", "ape1-az1", 1.86, 0.2, 4, 32),
     Listing("aws", "g6e.xlarge", "L40S", "us-east-1", "use1-az6", 1.86, 0.4, 4, 32),
     Listing("aws", "g6e.xlarge", "L40S", "us-east-2", "use2-az1", 1.86, 0.42, 4, 32),
     Listing("aws", "g6e.xlarge", "L40S", "us-west-2", "usw2-az2", 1.86, 0.44, 4, 32),
@@ -36,16 +39,18 @@ CLOUD_NAMES = {"runpod": "RunPod", "lambda": "Lambda", "aws": "AWS", "verda": "V
 GPU_MEMORY_GB = {"L40S": 48, "A100": 40}
 DRIVER_NAMES = {"L40S": "NVIDIA L40S", "A100": "NVIDIA A100-SXM4-40GB"}
 AWS_IMAGE = "ami-0123456789abcdef0"
-AWS_QUOTA_CODES = {  # Spot, then on-demand.
+AWS_QUOTA_CODES = {  # Each pair has the code of the spot quota, and then that of the on-demand quota.
     "g6e.xlarge": ("L-3819A6DF", "L-DB2E81BA"),
     "m6i.large": ("L-34B43A08", "L-1216C47A"),
 }
 
 
 def catalog_files(listings=LISTINGS):
-    """Text by path under ~/.sky/catalogs/v8."""
+    """Returns the text of each catalog file, by its path under ~/.sky/catalogs/v8."""
     providers = {listing.provider for listing in listings}
-    files = {f"{name}/vms.csv": [_row(each) for each in listings if each.provider == name] for name in providers}
+    files = {
+        f"{name}/vms.csv": [_row(listing) for listing in listings if listing.provider == name] for name in providers
+    }
     files["common/accelerators.csv"] = [
         {"AcceleratorName": gpu, "Clouds": str(list(CLOUD_NAMES.values()))} for gpu in GPU_MEMORY_GB
     ]

@@ -1,4 +1,4 @@
-"""The test cloud as one object: four providers, a bucket, and laptops to use them from."""
+"""Assembles the test cloud: four providers, a bucket, and laptops to use them from."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ HOSTS = [lambda_api.HOST, verda_api.HOST, *aws_api.HOSTS]
 
 
 class Cloud:
-    """Use it in a `with`. Everything that it writes goes under `folder`."""
+    """The test cloud, which runs inside a `with` block. Everything that it writes goes under `folder`."""
 
     def __init__(self, folder, minio_settings=None):
         self.folder, self._minio_settings = folder, minio_settings or {}
@@ -36,7 +36,7 @@ class Cloud:
         self.aws = aws_api.Aws(self._boot_machine, self.serve, folder)
         self.verda = verda_api.Verda("verda", self._boot_machine)
         self.accounts = (self.runpod, self.lambda_, self.aws, self.verda)
-        self.names_asked = set()  # of the DNS, by any host
+        self.names_looked_up = set()  # Every name that any host has looked up in the DNS is added here.
         self.bucket_settings = {
             "ORCH_STORE_ENDPOINT": f"http://{GATEWAY}:{S3_PORT}",
             "ORCH_STORE_ACCESS_KEY_ID": f"id{secrets.token_hex(8)}",
@@ -62,13 +62,13 @@ class Cloud:
         self._stack.close()
 
     def make_bare(self, packages):
-        """From now on machines install what they need from this folder of wheels, and there is a hub."""
+        """Makes later machines install what they need from the folder of wheels `packages`, and starts a hub."""
         with self.network.entered():
             self.bare = Bare(packages, self.serve)
         return self.bare
 
     def laptop(self, shared=(), providers=("runpod", "lambda"), bucket_on_aws=False):
-        """A new computer with these providers' keys and the bucket's. It sees `shared` folders."""
+        """Returns a new computer that has the keys of `providers` and of the bucket, and sees the `shared` folders."""
         aws = f"[default]\naws_access_key_id = {aws_api.USER_KEY_ID}\naws_secret_access_key = {self.aws.api_key}\n"
         keys = {
             "runpod": {".runpod/config.toml": f'[default]\napi_key = "{self.runpod.api_key}"\n'},
@@ -90,9 +90,11 @@ class Cloud:
         return self._certificate[0]
 
     def listed(self):
+        """Returns the machines that the providers still list."""
         return [instance for account in self.accounts for instance in account.listed()]
 
     def created(self):
+        """Returns every machine that was created, oldest first."""
         everything = (instance for account in self.accounts for instance in account.instances)
         return sorted(everything, key=lambda instance: instance.created_at)
 
@@ -104,7 +106,7 @@ class Cloud:
         account.preempt(instance, vanish=vanish)
 
     def shut_down(self, instance, grace_s=30):
-        """As systemd does it: SIGTERM and SIGHUP to every process of the machine, and then the power goes."""
+        """Shuts a machine down as systemd does: every process gets SIGTERM and SIGHUP, and then the power is cut."""
         # Inside the machine's own process namespace, -1 reaches nothing else.
         subprocess.run(instance.host.command(["bash", "-c", "kill -TERM -1; kill -HUP -1"]), check=True)
         timer = threading.Timer(grace_s, lambda: instance.state != "gone" and self.preempt(instance))
@@ -112,26 +114,26 @@ class Cloud:
         timer.start()
 
     def refuses(self, key, operation, **request):
-        """Whether MinIO refuses a request that is signed with a minted key."""
+        """Returns whether MinIO refuses a request that is signed with a minted key."""
         with self.network.entered():
             session = boto3.Session(key.access_key, key.secret_key, key.token, "us-east-1")
             client = session.client("s3", endpoint_url=self.bucket_settings["ORCH_STORE_ENDPOINT"])
             return is_refused(client, operation, Bucket=BUCKET, **request)
 
     def disk_of(self, instance):
-        """All that a machine has written, also after it is gone."""
+        """Returns the folder with all that a machine has written, which stays after the machine is gone."""
         return self.folder / f"{instance.listing.provider}-{instance.id}"
 
     def clear(self):
-        """No machines, no faults and an empty invoice."""
+        """Removes every machine and fault, and empties the invoice."""
         for instance in self.listed():
             self.preempt(instance)
         for account in self.accounts:
-            account.behave()
+            account.reset_faults()
             account.instances.clear()
 
     def objects(self, prefix=""):
-        """The bucket's keys under `prefix`."""
+        """Returns the bucket's keys under `prefix`."""
         with self.network.entered():
             pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
             return [item["Key"] for page in pages for item in page.get("Contents", [])]
@@ -149,12 +151,13 @@ class Cloud:
             self._s3.delete_object(Bucket=BUCKET, Key=key)
 
     def serve(self, server):
+        """Arranges for a running server to end along with the cloud."""
         self._stack.callback(server.server_close)
         self._stack.callback(server.shutdown)
 
-    def _boot_machine(self, name, *facts):
+    def _boot_machine(self, name, *boot_args):
         disk = self.folder / name
-        return boot_machine(self.network, disk, self._image, self._certificate[0], *facts, self.bare)
+        return boot_machine(self.network, disk, self._image, self._certificate[0], *boot_args, self.bare)
 
     def _start_servers(self):
         runpod = self.runpod.respond
@@ -162,9 +165,11 @@ class Cloud:
             lambda_api.HOST: json_api(functools.partial(lambda_api.answer, self.lambda_), self.lambda_.api_key),
             verda_api.HOST: json_api(functools.partial(verda_api.answer, self.verda)),
         }
-        self.serve(serve_dns(self.names_asked))
+        self.serve(serve_dns(self.names_looked_up))
         self.serve(serve_http(RUNPOD_PORT, runpod))
-        self.serve(serve_http(443, lambda asked: by_host.get(asked.host, self.aws.respond)(asked), self._certificate))
+        self.serve(
+            serve_http(443, lambda request: by_host.get(request.host, self.aws.respond)(request), self._certificate)
+        )
 
     def _start_minio(self):
         key_id = self.bucket_settings["ORCH_STORE_ACCESS_KEY_ID"]
@@ -176,7 +181,7 @@ class Cloud:
         data = self.folder / "minio"
         data.mkdir()
         with (self.folder / "minio.log").open("w") as log:
-            # It ends with the network's first process, like everything else there.
+            # MinIO ends with the network's first process, like everything else there.
             self._minio = subprocess.Popen(
                 self.network.switch.command(command, data),
                 env=settings,

@@ -1,4 +1,4 @@
-"""The two kinds of computer on the test cloud: rented machines, and users' laptops."""
+"""Sets up the two kinds of computer on the test cloud: rented machines, and users' laptops."""
 
 import json
 import os
@@ -21,7 +21,7 @@ SITE_CUSTOMIZE = Path(__file__).with_name("sitecustomize.py").read_text()
 PYTHON = [sys.prefix, sys.base_prefix]
 PATH = f"{sys.prefix}/bin:/etc/test-cloud/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# Most of these turn off a call that some library would make to the outside.
+# Most of these settings turn off a call that some library would make to the outside.
 SETTINGS = {
     "PATH": PATH,
     "LANG": "C.UTF-8",
@@ -46,7 +46,10 @@ SETTINGS = {
 
 
 def boot_machine(network, disk, image, certificate, public_key, gpu, settings, bare=None):
-    """A read-only host with sshd. It has the project's dependencies unless it is `bare`, and never the project."""
+    """Boots a read-only host with sshd.
+
+    It has the project's dependencies unless it is `bare`, and never the project.
+    """
     if bare:
         settings = bare.settings | {"PATH": PATH.replace(sys.prefix, sys.base_prefix, 1)} | settings
     (runtime_packages,) = image.glob("skypilot-runtime/lib/*/site-packages")
@@ -125,6 +128,7 @@ def wait_for_port(address, port, timeout_s=120):
 
 
 def _shared_files(home, certificate):
+    """Returns the files that both machines and laptops get, as text by path."""
     # RunPod and Verda log in as root, and the others as ubuntu; here they are one user.
     users = [f"{name}:x:0:0::{home}:/bin/bash" for name in ("root", "ubuntu")]
     system = [line for line in _lines("/etc/passwd") if not line.startswith(("root:", "ubuntu:"))]
@@ -142,8 +146,8 @@ def _shared_files(home, certificate):
     } | {f"{home}/.sky/catalogs/v8/{name}": text for name, text in catalog_files().items()}
 
 
-def sshd_config(own_settings):
-    settings = SETTINGS | {"ORCH_ALLOW_CPU": "1"} | own_settings
+def sshd_config(extra_settings):
+    settings = SETTINGS | {"ORCH_ALLOW_CPU": "1"} | extra_settings
     return (
         "HostKey /run/sshd/key\nPermitRootLogin yes\nPasswordAuthentication no\nUsePAM no\n"
         "StrictModes no\nMaxSessions 200\nMaxStartups 100\nSubsystem sftp internal-sftp\n"
@@ -156,7 +160,7 @@ def _lines(path):
 
 
 def missing_tools():
-    """Why the test cloud cannot run on this computer, or None."""
+    """Returns the reason why the test cloud cannot run on this computer, or None if it can."""
     if sys.platform != "linux" or os.geteuid() != 0:
         return "the test cloud needs root on Linux"
     tools = ("unshare", "nsenter", "ip", "sshd", "ssh", "rsync", "sudo", "openssl", "minio")

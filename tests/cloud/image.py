@@ -1,7 +1,7 @@
-"""The home folder that machines start with: SkyPilot's runtime, installed ahead of time.
+"""Builds the home folder that machines start with, in which SkyPilot's runtime is installed already.
 
-A real machine downloads all this during set-up; these have no route out. It is built on first use
-(about a minute, 700 MB) and kept in the user's cache folder.
+A real machine downloads all this during set-up, but the test cloud's machines have no route out. The folder is built
+on first use (about a minute, 700 MB) and kept in the user's cache folder.
 """
 
 import hashlib
@@ -15,15 +15,16 @@ import filelock
 import platformdirs
 import uv
 
-# What SkyPilot's own set-up script asks for, so that it finds nothing left to do.
+# SkyPilot's own set-up script asks for these packages, so it finds nothing left to do.
 RAY = ["setuptools<70", "ray[default]==2.9.3", "pydantic-core==2.41.1", "click<8.3"]
 SKYPILOT = f"skypilot[aws,lambda,runpod,remote]=={version('skypilot')}"
-# That Ray has no build for Python 3.12; uv then finds or fetches the 3.10 of a real machine.
+# Ray 2.9.3 has no build for Python 3.12, so uv then finds or fetches the 3.10 that a real machine has.
 PYTHON = os.path.realpath(sys.executable) if sys.version_info < (3, 12) else "3.10"
 BUILD_WHEEL = "from sky.backends import wheel_utils; wheel_utils.build_sky_wheel()"
 
 
 def home_image():
+    """Returns the path of the home folder, which is built first if the cache lacks it."""
     key = hashlib.sha256(f"{SKYPILOT} {PYTHON} {RAY}".encode()).hexdigest()[:12]
     image = platformdirs.user_cache_path("orch", ensure_exists=True) / f"test-cloud-{key}"
     with filelock.FileLock(f"{image}.lock"):
@@ -36,7 +37,7 @@ def home_image():
 
 
 def interpreter_of(image):
-    """The Python installation outside the image that its runtime links to."""
+    """Returns the Python installation outside the image that the image's runtime links to."""
     return (image / "skypilot-runtime/bin/python").resolve().parents[1]
 
 
@@ -56,7 +57,7 @@ def _build(home):
         "HOME": str(scratch),
         "TMPDIR": str(scratch),
         "PIP_NO_INDEX": "1",
-        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards
+        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this variable backwards, so "0" turns build isolation off.
         "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
     }
     subprocess.run([sys.executable, "-c", BUILD_WHEEL], env=settings, check=True)

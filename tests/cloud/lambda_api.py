@@ -1,4 +1,4 @@
-"""The part of Lambda Cloud's REST API that SkyPilot calls."""
+"""Imitates the part of Lambda Cloud's REST API that SkyPilot calls."""
 
 from tests.cloud.account import Refused
 
@@ -36,13 +36,13 @@ def _route(account, route, body):
         case "POST /instance-operations/terminate":
             for instance_id in body["instance_ids"]:
                 account.delete(instance_id)
-            return {"terminated_instances": [{"id": each} for each in body["instance_ids"]]}
+            return {"terminated_instances": [{"id": instance_id} for instance_id in body["instance_ids"]]}
     raise Refused(f"No such route: {route}")
 
 
 def _launch(account, body):
     wanted = (body["instance_type_name"], body["region_name"])
-    (listing,) = (each for each in account.listings if (each.instance_type, each.region) == wanted)
+    (listing,) = (listing for listing in account.listings if (listing.instance_type, listing.region) == wanted)
     public_key = account.ssh_keys[body["ssh_key_names"][0]]
     return account.create(body["name"], listing, False, public_key, body)
 

@@ -1,4 +1,4 @@
-"""Hosts in Linux namespaces, on one bridge that has no route out.
+"""Runs hosts in Linux namespaces, on one bridge that has no route out.
 
 SkyPilot's set-up script kills processes by name and edits /etc, and its server stops processes by
 name. So all of it runs on these hosts, which see neither this computer's processes nor its network.
@@ -24,15 +24,15 @@ BOOT = Path(__file__).with_name("boot.py")
 
 @dataclass(frozen=True)
 class Layout:
-    """What a host sees. Its /etc, /var, /tmp and /run are always its own."""
+    """The file system that a host sees. Its /etc, /var, /tmp and /run are always its own."""
 
     hostname: str
-    disk: str  # a folder outside that receives what the host writes
+    disk: str  # This folder outside the host receives what the host writes.
     home: str
-    home_image: str = ""  # shown at `home`, copy on write
+    home_image: str = ""  # This folder is shown at `home`, copy on write.
     read_only: bool = False
     hide: list[str] = field(default_factory=list)
-    keep: list[str] = field(default_factory=list)  # visible even inside a hidden folder
+    keep: list[str] = field(default_factory=list)  # These paths stay visible even inside a hidden folder.
     files: dict[str, str] = field(default_factory=dict)
 
 
@@ -40,7 +40,7 @@ class Host:
     """A set of namespaces that lasts until it is powered off or this process ends."""
 
     def __init__(self, layout=None, inside=None, address=GATEWAY):
-        self.address, self._switching = address, threading.Lock()
+        self.address, self._power_lock = address, threading.Lock()
         enter = ["nsenter", "-t", str(inside.pid), "--pid", "--"] if inside else []
         self._init = subprocess.Popen(
             [*enter, "unshare", *NAMESPACES, "--kill-child", sys.executable, "-IS", BOOT],
@@ -61,12 +61,13 @@ class Host:
         return self._init.poll() is None
 
     def command(self, argv, cwd="/"):
-        """The command line that runs `argv` on this host."""
+        """Returns the command line that runs `argv` on this host."""
         if not self.alive:
             raise RuntimeError("this host is powered off")
         return ["nsenter", "-t", str(self.pid), *NAMESPACES, "-W", str(cwd), "--", *map(str, argv)]
 
     def ip(self, *commands):
+        """Runs commands of the `ip` program in this host's network."""
         subprocess.run(
             ["nsenter", "-t", str(self.pid), "-n", "ip", "-batch", "-"],
             input="\n".join(commands) + "\n",
@@ -75,21 +76,21 @@ class Host:
         )
 
     def path(self, inside):
-        """Where this process finds a file of the host."""
+        """Returns the path at which this process finds a file of the host."""
         return Path(f"/proc/{self.pid}/root") / str(inside).lstrip("/")
 
     @contextlib.contextmanager
     def entered(self):
-        """Put this thread on its network. Sockets and threads made meanwhile stay there."""
-        with open("/proc/thread-self/ns/net") as ours, open(f"/proc/{self.pid}/ns/net") as it:
-            _set_network(it)
+        """Puts this thread on the host's network. Sockets and threads that are made meanwhile stay there."""
+        with open("/proc/thread-self/ns/net") as previous_network, open(f"/proc/{self.pid}/ns/net") as host_network:
+            _set_network(host_network)
             try:
                 yield
             finally:
-                _set_network(ours)
+                _set_network(previous_network)
 
     def power_off(self):
-        with self._switching:  # A machine may be deleting itself as the cloud closes.
+        with self._power_lock:  # A machine may be deleting itself as the cloud closes.
             if not self.alive:
                 return
             # The link goes first, so that peers get silence and not a polite reset.
@@ -100,14 +101,14 @@ class Host:
             self._init.communicate()
 
     def throttle(self, device, bits_per_s):
-        """What this host sends through a device."""
+        """Limits the rate at which this host sends through a network device."""
         limits = ["rate", f"{bits_per_s:.0f}bit", "burst", "2mb", "latency", "50ms"]
         tc = ["tc", "qdisc", "add", "dev", device, "root", "tbf", *limits]
         subprocess.run(["nsenter", "-t", str(self.pid), "-n", *tc], check=True)
 
 
 class Network:
-    """The bridge. Hosts live inside its process namespace, so closing it ends them all."""
+    """The bridge that joins the hosts. They live inside its process namespace, so closing it ends them all."""
 
     def __init__(self):
         self.switch = Host()

@@ -1,4 +1,4 @@
-"""Somebody's own GPU box on the test cloud: an account with no root, files and keys, and work of its owner's."""
+"""Provides a user's own GPU box on the test cloud, with an account without root and its owner's files and job."""
 
 import hashlib
 import os
@@ -21,12 +21,12 @@ OWNERS_FILES = {
     ".bashrc": "echo Welcome to the box\nexport HF_HOME=~/.cache/huggingface\n",
     "thesis/draft.txt": "Years of work.",
 }
-# It is named like one of orch's, as the owner's own local run would be.
+# The owner's job is named like one of orch's workers, as the owner's own local run would be.
 OWNERS_JOB = "exec -a 'python -m trainers.worker --run own' sleep 3000"
 
 
 class OwnHost:
-    """The user's laptop knows it as `box`, in ~/.ssh/config."""
+    """An own host with an sshd, which the user's laptop knows as `box` through ~/.ssh/config."""
 
     def __init__(self, cloud, user, gpus):
         self.disk, self._ssh, bare = cloud.folder / "box", user.laptop.home / ".ssh", cloud.bare
@@ -47,8 +47,8 @@ class OwnHost:
             "/run/sshd/.keep": "",
         }
         # A folder that only root may enter is covered by one that `me` may, with just Python put back in it.
-        closed = [str(each) for path in PYTHON for each in Path(path).parents if not each.stat().st_mode & 1]
-        hide = ["/home", pwd.getpwuid(0).pw_dir, str(CHECKOUT), *closed, *([sys.prefix] if bare else [])]
+        root_only = [str(parent) for path in PYTHON for parent in Path(path).parents if not parent.stat().st_mode & 1]
+        hide = ["/home", pwd.getpwuid(0).pw_dir, str(CHECKOUT), *root_only, *([sys.prefix] if bare else [])]
         keep = [sys.base_prefix] if bare else PYTHON
         layout = Layout("box", str(self.disk), HOME, str(image), read_only=True, hide=hide, keep=keep, files=files)
         self.host = cloud.network.add_host(layout)
@@ -60,39 +60,43 @@ class OwnHost:
         (self._ssh / "config").chmod(0o600)
 
     def run(self, *argv):
+        """Runs a command on the host as root."""
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run(self.host.command(argv), env={"PATH": PATH}, check=True, **quiet)
 
-    def become_known(self):
+    def add_to_known_hosts(self):
         (self._ssh / "known_hosts").write_text(f"{self.host.address} {self.host.path('/run/sshd/key.pub').read_text()}")
 
-    def show(self, gpus):
+    def set_gpus(self, gpus):
+        """Sets the GPUs that the host's `nvidia-smi` reports."""
         self.host.path("/etc/test-cloud/gpus").write_text(fake_gpus.table(gpus))
 
     def files(self):
-        """All that `me` could have changed, outside orch's folder."""
-        found = {}
-        # Its /var, and a checkout under /tmp, show this computer's files, which others write to. Only its own count.
+        """Returns the state of every file and folder that the user `me` could have changed, outside orch's folder."""
+        states = {}
+        # The host's /var, and a checkout under /tmp, show this computer's files, which other programs write to. So only
+        # the files that the host itself wrote there are compared.
         for top in (*map(self.host.path, (HOME, "/dev/shm")), self.disk / "tmp", self.disk / "var/tmp"):
             for folder, folders, names in os.walk(top):
                 folders[:] = [name for name in folders if (folder, name) != (str(self.host.path(HOME)), ".orch-guest")]
-                found |= {str(Path(folder, name)): "folder" for name in folders}
+                states |= {str(Path(folder, name)): "folder" for name in folders}
                 for path in (Path(folder, name) for name in names if name != "sshd.log"):
                     stat = path.stat()
-                    found[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest(), stat.st_mode, stat.st_mtime_ns
-        return found
+                    states[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest(), stat.st_mode, stat.st_mtime_ns
+        return states
 
     def processes(self):
-        """Those of `me`, by id, without the logins that come and go."""
-        found = {}
+        """Returns the command lines of the processes of the user `me` by id, without the logins that come and go."""
+        command_lines = {}
         for process in self.host.path("/proc").glob("[0-9]*"):
             try:
                 line = (process / "cmdline").read_bytes().replace(b"\0", b" ").decode()
                 if process.stat().st_uid == UID and line and not line.startswith("sshd"):
-                    found[int(process.name)] = line
+                    command_lines[int(process.name)] = line
             except OSError:
                 continue
-        return found
+        return command_lines
 
-    def stays(self):
+    def allocations(self):
+        """Returns the names of orch's allocations on the host."""
         return sorted(path.name for path in self.host.path(f"{HOME}/.orch-guest/machines").glob("*"))

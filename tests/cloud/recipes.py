@@ -1,8 +1,8 @@
-"""A `command:` recipe that needs no torch, and whose course a test decides without timing."""
+"""Provides a `command:` recipe that needs no torch, and whose course a test decides without timing."""
 
 import json
 
-# The first attempt saves and then waits to be killed. One that finds the save finishes.
+# The first attempt saves and then waits to be killed. An attempt that finds the save finishes.
 SCRIPT = """\
 import os, pathlib, time
 
@@ -17,10 +17,12 @@ else:
         print("working", flush=True)
         time.sleep(5)
 """
+# This value must reach the script unchanged, though a shell would expand or run parts of it.
 AWKWARD = "a 'b' \"c\" $(touch /tmp/injected) `d` ; & é"
 
 
 def write_command_recipe(folder, **sections):
+    """Writes the script and the recipe of a run named `own`, and returns the recipe's path."""
     (folder / "project").mkdir(exist_ok=True)
     (folder / "project/train.py").write_text(SCRIPT)
     recipe = {

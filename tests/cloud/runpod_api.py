@@ -1,4 +1,4 @@
-"""The parts of RunPod's APIs that are called: REST version 2 by orch, and GraphQL by SkyPilot when it is on its own."""
+"""Imitates the parts of RunPod's APIs that are called: REST version 2 by orch, and GraphQL by SkyPilot on its own."""
 
 import base64
 import functools
@@ -16,29 +16,30 @@ from tests.cloud.servers import json_api
 NO_CAPACITY = "There are no longer any instances available with the requested specifications."
 STATUS = {"booting": "RUNNING", "running": "RUNNING", "exited": "EXITED"}
 REST_STATUS = {"booting": "PROVISIONING", "running": "RUNNING", "exited": "EXITED"}
-PAGE = 2  # The real one holds 1,000.
-VCPUS = 2  # Ray starts an idle process for each.
-FIELDS = {  # Of a create. Any other is refused.
+PAGE_SIZE = 2  # A page of the real API holds 1,000 pods.
+VCPUS = 2  # Ray starts an idle process for each vCPU.
+FIELDS = {  # A create request may have only these fields.
     "pod": "name image args disk env ports registry cloud gpu cpu dataCenterIds mounts templateId startSsh",
     "gpu": "id count allowedCudaVersions minCudaVersion minRamPerGpu minVcpuCountPerGpu",
     "cpu": "id vcpuCount",
 }
-HTTP_STATUS = {"not found": 404, "not allowed": 422, "balance": 402, NO_CAPACITY: 400}  # By a refusal's words.
+# A refusal gets the status of the first of these phrases that its text contains.
+HTTP_STATUS = {"not found": 404, "not allowed": 422, "balance": 402, NO_CAPACITY: 400}
 
 
 class RunPod(Account):
     def __init__(self, *args):
         super().__init__(*args)
-        self.pod_keys = {}  # By the id of the one pod that each opens.
+        self.pod_keys = {}  # Each key is stored under the id of the one pod that it opens.
         self.registries = {}
 
-    def behave(self):
-        super().behave()
+    def reset_faults(self):
+        super().reset_faults()
         self.graphql_retired = True
-        self.cuda_version = "13.0"  # The newest that the hosts' drivers support.
+        self.cuda_version = "13.0"  # The hosts' drivers support no CUDA newer than this.
 
     def respond(self, request):
-        """For `serve_http`. A pod's key may read and delete that pod, and do nothing else."""
+        """Answers a request for `serve_http`. A pod's key may read and delete that pod, and do nothing else."""
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
         own_paths = [f"/v2/pods/{pod}" for pod, pod_key in list(self.pod_keys.items()) if pod_key == key]
         if key == self.api_key or request.path in own_paths:
@@ -62,7 +63,7 @@ def answer(account, method, path, body):
     if account.graphql_retired:
         return 410, {"errors": [{"message": "This API has been retired."}]}
     (field,) = parse(body["query"]).definitions[0].selection_set.selections
-    given = {each.name.value: value_from_ast_untyped(each.value) for each in field.arguments or ()}
+    given = {argument.name.value: value_from_ast_untyped(argument.value) for argument in field.arguments or ()}
     try:
         return 200, {"data": {field.name.value: _resolve(account, field, given.get("input"))}}
     except Refused as refusal:
@@ -78,9 +79,9 @@ def _rest(account, method, url, body):
         case "GET", "pods":
             pods = [_rest_pod(instance) for instance in account.answer_listing()]
             start = int(dict(parse_qsl(url.query)).get("cursor", 0))
-            more = start + PAGE < len(pods)
-            pagination = {"hasNextPage": more, "nextCursor": str(start + PAGE) if more else None}
-            return 200, {"pods": pods[start : start + PAGE], "pagination": pagination}
+            more = start + PAGE_SIZE < len(pods)
+            pagination = {"hasNextPage": more, "nextCursor": str(start + PAGE_SIZE) if more else None}
+            return 200, {"pods": pods[start : start + PAGE_SIZE], "pagination": pagination}
         case "GET", "pods", wanted:
             for instance in account.answer_listing():
                 if instance.id == wanted:
@@ -93,7 +94,9 @@ def _rest(account, method, url, body):
         case "GET", "templates":
             return 200, {"templates": []}
         case "GET", "registries":
-            return 200, {"registries": [{"id": key, "name": each["name"]} for key, each in account.registries.items()]}
+            return 200, {
+                "registries": [{"id": key, "name": registry["name"]} for key, registry in account.registries.items()]
+            }
         case "POST", "registries":
             account.registries[key := secrets.token_hex(6)] = body
             return 201, {"id": key, "name": body["name"]}
@@ -109,7 +112,9 @@ def _create(account, body):
             raise Refused(f"additional properties {sorted(unknown)} not allowed")
     gpu = body.get("gpu", {})
     name = gpu.get("id", "").removeprefix("NVIDIA ")
-    listings = [each for each in account.listings if each.gpu == name and each.zone in body["dataCenterIds"]]
+    listings = [
+        listing for listing in account.listings if listing.gpu == name and listing.zone in body["dataCenterIds"]
+    ]
     if not listings or not account.capacity or float(gpu.get("minCudaVersion", 0)) > float(account.cuda_version):
         raise Refused(NO_CAPACITY)
     return account.create(body["name"], listings[0], False, body["env"]["PUBLIC_KEY"], body)
@@ -128,6 +133,7 @@ def _rest_pod(instance):
 
 
 def _resolve(account, field, given):
+    """Returns the value of one GraphQL query or mutation."""
     match field.name.value:
         case "myself":
             pods = [_pod(instance) for instance in account.answer_listing()]
@@ -149,7 +155,7 @@ def _resolve(account, field, given):
 def _deploy(account, given):
     gpu = given.get("gpuTypeId", "").removeprefix("NVIDIA ")
     zones = given["dataCenterId"].split(",")
-    listings = [each for each in account.listings if each.gpu == gpu and each.zone in zones]
+    listings = [listing for listing in account.listings if listing.gpu == gpu and listing.zone in zones]
     if not listings or not account.capacity:
         raise Refused(NO_CAPACITY)
     script = base64.b64decode(re.search(r"echo (\S+)", given["dockerArgs"])[1]).decode()

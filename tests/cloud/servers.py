@@ -1,4 +1,4 @@
-"""The servers on the bridge: HTTP or HTTPS, and a DNS that knows one address."""
+"""Provides the servers on the bridge: HTTP or HTTPS, and a DNS that knows one address."""
 
 import json
 import socket
@@ -20,7 +20,7 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 64
 
     def handle_error(self, request, client_address):
-        """Clients lose power in mid-request here, so a broken connection is no news."""
+        """Ignores broken connections, since clients here lose power in the middle of a request."""
         if not isinstance(sys.exception(), OSError):
             super().handle_error(request, client_address)
 
@@ -29,13 +29,16 @@ class _Server(socketserver.ThreadingTCPServer):
 class Request:
     method: str
     host: str
-    path: str  # with its query
+    path: str  # The path includes the query.
     headers: Message
     body: bytes
 
 
 def json_api(answer, api_key=None):
-    """For `serve_http`. `answer(method, path, body)` gives the status and the reply: JSON, or text as it is."""
+    """Returns a `respond` function for `serve_http`.
+
+    `answer(method, path, body)` returns the status and the reply, which is sent as JSON unless it is text.
+    """
 
     def respond(request):
         if api_key and request.headers.get("Authorization") != f"Bearer {api_key}":
@@ -48,7 +51,7 @@ def json_api(answer, api_key=None):
 
 
 def serve_http(port, respond, certificate=None, address=GATEWAY):
-    """`respond(request)` gives the status, the headers and the body."""
+    """Starts and returns a server. `respond(request)` returns the status, the headers and the body."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -78,21 +81,21 @@ def serve_http(port, respond, certificate=None, address=GATEWAY):
     return _start(server)
 
 
-def serve_dns(asked):
-    """Answers every name with the bridge's address, and adds the name to the set `asked`."""
+def serve_dns(looked_up):
+    """Answers every name with the bridge's address, and adds the name to the set `looked_up`."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
             query, connection = self.request
-            labels, at = [], 12
-            while query[at]:
-                labels.append(query[at + 1 : at + 1 + query[at]].decode())
-                at += 1 + query[at]
-            asked.add(".".join(labels))
-            wants_address = query[at + 1 : at + 3] == b"\0\1"
+            labels, offset = [], 12
+            while query[offset]:
+                labels.append(query[offset + 1 : offset + 1 + query[offset]].decode())
+                offset += 1 + query[offset]
+            looked_up.add(".".join(labels))
+            wants_address = query[offset + 1 : offset + 3] == b"\0\1"
             header = query[:2] + struct.pack(">5H", 0x8180, 1, wants_address, 0, 0)
             record = struct.pack(">3HIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(GATEWAY)
-            reply = header + query[12 : at + 5] + record * wants_address
+            reply = header + query[12 : offset + 5] + record * wants_address
             connection.sendto(reply, self.client_address)
 
     return _start(socketserver.UDPServer((GATEWAY, 53), Handler))

@@ -1,4 +1,4 @@
-"""Copied to every host, where Python loads it at start-up.
+"""Adapts Python to the test cloud; this file is copied to every host, where Python loads it at start-up.
 
 SkyPilot tests its connection against two public addresses that no setting changes. This points that
 test at the test cloud's own server. And since all hosts share this computer's cores, each computes on one thread.
@@ -12,6 +12,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 class _Finder:
+    """An import hook that replaces SkyPilot's test addresses as soon as their module is loaded."""
+
     @staticmethod
     def find_spec(name, path, _target=None):
         if name != "sky.backends.backend_utils":

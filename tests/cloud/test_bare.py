@@ -1,17 +1,17 @@
-"""Machines that have to install and download everything. The first run fetches the wheels that they install."""
+"""Tests machines that have to install and download everything; its first run fetches the wheels that they install."""
 
 import json
 
 import pytest
 
 from tests.cloud.bare import wheelhouse
-from tests.cloud.user import PATIENCE_S
+from tests.cloud.user import WAIT_TIMEOUT_S
 from tests.tiny import write_tiny_recipe
 
-pytestmark = [pytest.mark.cloud, pytest.mark.long, pytest.mark.timeout(3 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.long, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 
 
-def test_a_replacement_installs_only_what_it_needs_and_takes_the_weights_from_a_near_bucket(
+def test_a_replacement_machine_installs_only_what_it_needs_and_takes_the_weights_from_a_nearby_bucket(
     cloud, new_user, tiny_model, tmp_path
 ):
     bare = cloud.make_bare(wheelhouse())
@@ -29,7 +29,7 @@ def test_a_replacement_installs_only_what_it_needs_and_takes_the_weights_from_a_
     cloud.preempt(*cloud.listed())
 
     status = launch.json()
-    assert [each["ended"] for each in status["attempts"]] == ["preempted", "succeeded"]
+    assert [attempt["ended"] for attempt in status["attempts"]] == ["preempted", "succeeded"]
     assert status["attempts"][1]["from_step"] >= 20
     installed = [name.partition("-")[0] for name in bare.fetched]
     assert installed.count("torch") == 2

@@ -1,14 +1,15 @@
-"""`orch doctor --rent` passes on a sound account, and names what is wrong with the others."""
+"""Tests that `orch doctor --rent` passes on a sound account, and names what is wrong with a faulty one."""
 
 import pytest
 
 from tests.cloud.aws_iam import ACCOUNT_ID, ROLE_KEY_ID, USER_KEY_ID
-from tests.cloud.user import PATIENCE_S
+from tests.cloud.user import WAIT_TIMEOUT_S
 
-pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 
 
-def failure(cloud, user, *options, stage="rent"):
+def doctor_failure(cloud, user, *options, stage="rent"):
+    """Runs `doctor --rent`, checks that only `stage` fails and that no machine is left, and returns the message."""
     report = user.json("doctor", "--rent", "--yes", *options, code=1)
     (failed,) = (check for check in report["checks"] if check["status"] == "failed")
     assert (report["ok"], failed["check"]) == (False, stage)
@@ -25,17 +26,17 @@ def test_aws_passes_and_then_a_denied_launch_is_named(cloud, new_user):
 
     report = user.json("doctor", "--rent", "--yes")
     stages = [check for check in report["checks"] if "usd" in check or check["check"] == "methods"]
-    assert [(each["check"], each["status"]) for each in stages] == [
+    assert [(stage["check"], stage["status"]) for stage in stages] == [
         (name, "ok") for name in ("rent", "train", "resume", "finish", "delete", "export", "methods")
     ]
     assert len(cloud.created()) == 1
     assert not cloud.listed()
-    assert sum(each.get("usd", 0) for each in stages) == pytest.approx(cloud.invoice_usd(), rel=0.15)
+    assert sum(stage.get("usd", 0) for stage in stages) == pytest.approx(cloud.invoice_usd(), rel=0.15)
     assert not [key for key in cloud.aws.objects() if key.startswith("runs/doctor-")]
 
     cloud.clear()
     cloud.aws.denied = {(USER_KEY_ID, "RunInstances")}
-    assert "not authorized to perform: ec2:RunInstances" in failure(cloud, user, stage="providers")
+    assert "not authorized to perform: ec2:RunInstances" in doctor_failure(cloud, user, stage="providers")
     assert not cloud.created()
 
 
@@ -46,7 +47,7 @@ def test_least_privilege_the_printed_policy_is_enough_for_a_detached_trial(cloud
     cloud.aws.iam.user_policy = user.start("doctor", "--policy").json()
     report = user.json("doctor", "--rent", "--detach", "--yes")
     assert {check["status"] for check in report["checks"] if check["check"] in ("providers", "store")} == {"ok"}
-    assert [each.listing.instance_type for each in cloud.created()] == ["m6i.large", "g6e.xlarge"]
+    assert [instance.listing.instance_type for instance in cloud.created()] == ["m6i.large", "g6e.xlarge"]
     assert not cloud.listed()
 
 
@@ -54,7 +55,7 @@ def test_least_privilege_the_printed_policy_is_enough_for_a_detached_trial(cloud
 def test_at_aws_a_watchdog_without_rights_is_named(cloud, new_user):
     user = new_user(providers=("aws",), bucket_on_aws=True)
     cloud.aws.denied = {(ROLE_KEY_ID, "TerminateInstances")}
-    message = failure(cloud, user)
+    message = doctor_failure(cloud, user)
     assert "watchdog could not delete it" in message
     assert "not authorized to perform: ec2:TerminateInstances" in message
     (machine,) = cloud.created()
@@ -62,10 +63,10 @@ def test_at_aws_a_watchdog_without_rights_is_named(cloud, new_user):
 
 
 @pytest.mark.long
-def test_at_aws_the_driver_gives_a_wrong_gpu_away(cloud, new_user):
+def test_at_aws_a_wrong_gpu_is_detected_through_its_driver(cloud, new_user):
     user = new_user(providers=("aws",), bucket_on_aws=True)
     cloud.aws.gpu_inside = "Tesla T4"
-    assert "should have 1x L40S, but it has 1x Tesla T4" in failure(cloud, user)
+    assert "should have 1x L40S, but it has 1x Tesla T4" in doctor_failure(cloud, user)
     assert len(cloud.created()) == 1
 
 
@@ -77,23 +78,23 @@ def test_at_aws_the_driver_gives_a_wrong_gpu_away(cloud, new_user):
         ({"markup": 3}, "should cost $0.86/h, but runpod charges $2.58/h"),
     ],
 )
-def test_a_machine_that_its_listing_gives_away_is_released_before_it_boots(cloud, user, fault, cause):
-    vars(cloud.runpod).update(fault, boot_s=10 * PATIENCE_S)
-    assert cause in failure(cloud, user, "--provider", "runpod")
+def test_a_machine_listed_with_a_wrong_gpu_or_price_is_released_before_it_boots(cloud, user, fault, cause):
+    vars(cloud.runpod).update(fault, boot_s=10 * WAIT_TIMEOUT_S)
+    assert cause in doctor_failure(cloud, user, "--provider", "runpod")
     assert len(cloud.created()) == 1
 
 
 @pytest.mark.long
-def test_an_aws_key_that_opens_only_the_bucket_and_a_wrong_verda_key_are_no_accounts(cloud, new_user):
+def test_an_aws_key_that_opens_only_the_bucket_and_a_wrong_verda_key_do_not_count_as_ready(cloud, new_user):
     user = new_user(providers=("aws", "verda", "lambda"), bucket_on_aws=True)
 
-    def said():
+    def provider_messages():
         return [check["message"] for check in user.json("doctor")["checks"] if check["check"] == "providers"]
 
-    ready, rights = said()
+    ready, rights = provider_messages()
     assert ready == "Ready: lambda, aws, verda." and "has every right" in rights
     cloud.aws.denied, cloud.verda.api_key = {(USER_KEY_ID, "ec2")}, "another"
-    ready, aws, verda = said()
+    ready, aws, verda = provider_messages()
     assert ready == "Ready: lambda."
     assert "not authorized to perform: ec2:DescribeRegions" in aws
     assert "Invalid client id or client secret" in verda

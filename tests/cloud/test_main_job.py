@@ -1,4 +1,4 @@
-"""The whole path: an installed orch detaches, loses three machines, and finishes with the same weights."""
+"""Tests that an installed orch detaches, loses three machines, and finishes with the weights of an unbroken run."""
 
 import json
 import shutil
@@ -16,11 +16,11 @@ from tests.cloud import leaks
 from tests.cloud.aws_iam import USER_KEY_ID
 from tests.cloud.computers import CHECKOUT
 from tests.cloud.recipes import AWKWARD, write_command_recipe
-from tests.cloud.user import PATIENCE_S, has_checkpoint, until
+from tests.cloud.user import WAIT_TIMEOUT_S, has_checkpoint, until
 from tests.slowed import slow_steps
 from tests.tiny import write_tiny_recipe
 
-pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 
 STEPS = 36
 TOKEN = "token-'$(for)-this-run"
@@ -36,7 +36,10 @@ def copy_source(target):
 
 
 def install(source, folder):
-    """An environment that holds orch itself and borrows its dependencies, but cannot see the checkout."""
+    """Installs orch in a new environment and returns its Python.
+
+    The environment borrows this one's dependencies, but cannot see the checkout.
+    """
     venv.create(folder)
     python = folder / "bin/python"
     (packages,) = folder.glob("lib/*/site-packages")
@@ -63,12 +66,13 @@ def real_model(folder):
 
 
 @pytest.mark.long
-def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to_the_same_weights(
+def test_detached_with_least_privilege_a_run_survives_a_notice_a_shutdown_and_a_kill_with_the_same_weights(
     cloud, new_user, tmp_path
 ):
     user = new_user(providers=("aws", "verda", "runpod"))
     source = copy_source(tmp_path / "source")
-    slow_steps(source / "trainers/train/__init__.py", {1: 6, 2: 1, 3: 1})  # Or the job would end within the notice.
+    # Without these pauses, the job would end within the notice.
+    slow_steps(source / "trainers/train/__init__.py", {1: 6, 2: 1, 3: 1})
     user.python = install(source, tmp_path / "installed")
     recipe = write_tiny_recipe(tmp_path, real_model(tmp_path / "model"))
     settings = json.loads(recipe.read_text()) | {
@@ -76,18 +80,19 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
         "data": {"path": "sums.jsonl", "seq_len": 48},
         "train": {"steps": STEPS, "batch_size": 2, "micro_batch_size": 2, "precision": "fp32", "learning_rate": 1e-3},
         "checkpoint": {"every_steps": 3},
-        "lora": {"rank": 1, "dropout": 0.1},  # Or the egress of its saves would make Verda cheaper than AWS.
+        # With a higher rank, the egress of the checkpoints would make Verda cheaper than AWS.
+        "lora": {"rank": 1, "dropout": 0.1},
     }
     recipe.write_text(json.dumps(settings))
     user.laptop.env |= {"MY_TOKEN": TOKEN, "OTHER_TOKEN": UNNAMED}
     bucket_key = cloud.bucket_settings["ORCH_STORE_SECRET_ACCESS_KEY"]
-    keys = [TOKEN, bucket_key, *(each.api_key for each in cloud.accounts)]
+    keys = [TOKEN, bucket_key, *(account.api_key for account in cloud.accounts)]
     cloud.aws.quotas["us-west-2", "L-3819A6DF"] = 0
     cloud.aws.markup = 1.1  # Spot prices move between two catalogs.
     cloud.aws.iam.user_policy = json.loads(user.laptop.run(*user.program, "doctor", "--policy").stdout)
 
     unbroken = user.start("launch", recipe, "--name", "unbroken", "--provider", "local")
-    said_at_launch = user.orch("launch", recipe, "--yes", "--detach")
+    launch_output = user.orch("launch", recipe, "--yes", "--detach")
     unbroken.finish()
     on_laptop = leaks.in_files(user.laptop.home, keys[:2])
     user.laptop.shut_down()
@@ -111,34 +116,37 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
     third = worker_that_has_saved(3)
     cloud.aws.sold_out = {"us-east-1", "us-east-2"}
     cloud.preempt(third)
-    until(lambda: not cloud.listed(), "every machine to be gone, the supervisor's by its own hand")
+    until(lambda: not cloud.listed(), "every machine to be gone, including the supervisor's, which deletes itself")
     assert sum(count for (key_id, *_), count in cloud.aws.calls.items() if key_id == USER_KEY_ID) == laptops_calls
 
     user = new_user(providers=("aws", "verda", "runpod"))
     status = user.json("status", "tiny")
     assert (status["state"], status["step"]) == ("succeeded", STEPS)
     noticed, shut_down, killed, last = status["attempts"]
-    assert [(each["provider"], each["spot"], each["ended"]) for each in status["attempts"]] == [
+    assert [(attempt["provider"], attempt["spot"], attempt["ended"]) for attempt in status["attempts"]] == [
         *[("aws", True, "preempted")] * 3,  # RunPod's spot and an opt-in region are cheaper, in the catalog.
         ("verda", True, "succeeded"),
     ]
-    assert [each["region"] for each in (noticed, shut_down, last)] == ["us-east-1", "us-east-2", "FIN-03"]
+    assert [attempt["region"] for attempt in (noticed, shut_down, last)] == ["us-east-1", "us-east-2", "FIN-03"]
     assert 3 < noticed["to_step"] == shut_down["from_step"] < shut_down["to_step"] == killed["from_step"]
     assert killed["from_step"] < last["from_step"] < STEPS
     assert first.usd_per_hour == pytest.approx(0.44)
     assert first.usd_per_hour <= first.max_usd_per_hour < first.listing.usd_per_hour
     assert int(first.request["BlockDeviceMapping.1.Ebs.VolumeSize"]) >= 60
     logs = user.orch("logs", "tiny")
-    assert logs.count("Ended: stopped (") == 2  # After the notice and the shutdown, the worker saved and said so.
+    # After the notice and the shutdown, the worker saved and reported its stop.
+    assert logs.count("Ended: stopped (") == 2
     events = (json.loads(cloud.read(key)) for key in cloud.objects("runs/tiny/events/"))
-    said = " ".join(event.get("text", "") for event in events)
-    notice, end, handed = map(said.index, ("Preparing the next machine", "Attempt 1 was preempted", "prepared ahead"))
-    assert notice < end < handed
-    assert f"Checkpoint at step {noticed['to_step']}." in said[notice:end]
-    assert "Skipping spot G and VT machines at aws/us-west-2" in said
-    assert '"All G and VT Spot Instance Requests" (L-3819A6DF)' in said
-    assert "aws/us-east-1/use1-az6" in said
-    assert "ap-east-1" not in said + said_at_launch
+    event_text = " ".join(event.get("text", "") for event in events)
+    notice, end, promotion = map(
+        event_text.index, ("Preparing the next machine", "Attempt 1 was preempted", "prepared ahead")
+    )
+    assert notice < end < promotion
+    assert f"Checkpoint at step {noticed['to_step']}." in event_text[notice:end]
+    assert "Skipping spot G and VT machines at aws/us-west-2" in event_text
+    assert '"All G and VT Spot Instance Requests" (L-3819A6DF)' in event_text
+    assert "aws/us-east-1/use1-az6" in event_text
+    assert "ap-east-1" not in event_text + launch_output
     assert len(cloud.created()) == 5
     assert not cloud.verda.disks
 
@@ -151,17 +159,18 @@ def test_detached_with_least_privilege_through_a_notice_a_shutdown_and_a_kill_to
     bill = user.json("cost", "tiny")
     machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
     print(f"bill {machines_usd:.5f}, invoice {cloud.invoice_usd():.5f}")
-    # A machine that dies in silence is billed to half a heartbeat after its last, and may have died at either end.
+    # A machine that dies silently is billed until half a heartbeat interval after its last heartbeat, so the bill may
+    # be off by that much either way.
     unknowable_usd = Timeouts().heartbeat_s / 2 / 3600 * third.usd_per_hour
     assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
 
-    assert "MY_TOKEN" in said_at_launch  # The plan says what is sent.
+    assert "MY_TOKEN" in launch_output  # The plan says what is sent.
     assert environment["MY_TOKEN"] == TOKEN
     assert not [secret for secret in (UNNAMED, *keys[1:]) if secret in str(environment)]
     assert "PYTHONWARNINGS" not in environment
     assert not on_command_lines
     assert not leaks.in_bucket(cloud, keys)
-    assert not any(key in said_at_launch + logs for key in keys)
+    assert not any(key in launch_output + logs for key in keys)
     assert not on_laptop
     # A worker's disk has no secret but its own provider's key, and at AWS not even that.
     on_supervisor, *on_workers = (leaks.in_files(cloud.disk_of(instance), keys) for instance in cloud.created())
@@ -190,6 +199,6 @@ def test_an_install_from_git_ships_itself_and_a_command_survives_a_preemption(cl
     launch.until(lambda: has_checkpoint(cloud, "own"), "the script's save")
     cloud.preempt(cloud.listed()[0])
 
-    assert [each["ended"] for each in launch.json()["attempts"]] == ["preempted", "succeeded"]
+    assert [attempt["ended"] for attempt in launch.json()["attempts"]] == ["preempted", "succeeded"]
     assert f"resumed from step seven with {AWKWARD}" in user.orch("logs", "own")
     assert not cloud.listed()

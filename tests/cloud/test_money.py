@@ -1,4 +1,4 @@
-"""No machine is forgotten and the budget holds, whichever computer is switched off."""
+"""Tests that no machine is forgotten and the budget holds, whichever computer is switched off."""
 
 import re
 import subprocess
@@ -11,14 +11,14 @@ from tests.cloud import leaks
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID
 from tests.cloud.computers import MACHINE_HOME
 from tests.cloud.recipes import AWKWARD, write_command_recipe
-from tests.cloud.user import PATIENCE_S, has_checkpoint, until
+from tests.cloud.user import WAIT_TIMEOUT_S, has_checkpoint, until
 
-pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 
 
 @pytest.mark.long
 @pytest.mark.end_to_end
-def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_and_gc_finds_a_stray(
+def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_and_gc_finds_an_orphan(
     cloud, new_user, tmp_path
 ):
     user = new_user(providers=("aws", "lambda"), bucket_on_aws=True)
@@ -38,16 +38,16 @@ def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_
     stranger = new_user(providers=("aws",), bucket_on_aws=True)
     assert "Only the computer that started" in stranger.orch("ssh", "own", "--", "true", code=1)
     user.laptop.shut_down()
-    supervisor, worker = sorted(cloud.listed(), key=lambda each: each.created_at)
+    supervisor, worker = sorted(cloud.listed(), key=lambda instance: instance.created_at)
     environments = b"".join((process / "environ").read_bytes() for process in leaks.workers_on(worker))
     cloud.preempt(worker)
-    until(lambda: not cloud.listed(), "every machine to be gone, the supervisor's by its own hand")
+    until(lambda: not cloud.listed(), "every machine to be gone, including the supervisor's, which deletes itself")
 
-    other = new_user(providers=("aws",), bucket_on_aws=True)  # Its settings name no VPC.
+    other = new_user(providers=("aws",), bucket_on_aws=True)  # This laptop's settings name no VPC.
     status = other.json("status", "own")
     assert (supervisor.listing.instance_type, supervisor.spot, worker.spot) == ("m6i.large", False, True)
     assert status["state"] == "succeeded"
-    assert [each["ended"] for each in status["attempts"]] == ["preempted", "succeeded"]
+    assert [attempt["ended"] for attempt in status["attempts"]] == ["preempted", "succeeded"]
     assert cloud.created()[-1].listing.zone != worker.listing.zone
     assert f"resumed from step seven with {AWKWARD}" in other.orch("logs", "own")
     assert leaks.in_files(cloud.disk_of(supervisor), [cloud.lambda_.api_key])
@@ -55,25 +55,26 @@ def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_
     assert not leaks.in_files(cloud.disk_of(worker), [cloud.lambda_.api_key, cloud.aws.api_key])
     assert b"ORCH_MACHINE" in environments
     assert cloud.aws.api_key.encode() not in environments
-    assert not cloud.aws.calls[ROLE_KEY_ID, "s3", "PUT"]  # It opens the bucket with a key for its run alone.
+    # A worker opens the bucket with a key for its run alone, and not with its role.
+    assert not cloud.aws.calls[ROLE_KEY_ID, "s3", "PUT"]
     bill = other.json("cost", "own")
-    assert bill["storage_usd"] > 0  # Its requests.
+    assert bill["storage_usd"] > 0  # The requests to the bucket are billed.
     # The moment of a silent death is known only to half a heartbeat, which is itself 2% of a run this short.
     unknowable_usd = Timeouts().heartbeat_s / 2 / 3600 * worker.usd_per_hour
     machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
     assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
 
-    far = next(listing for listing in cloud.aws.listings if listing.region == "us-west-2")
+    other_region_listing = next(listing for listing in cloud.aws.listings if listing.region == "us-west-2")
     prefix = worker.name[: len("orch-123456-")]
-    _, foreign = (cloud.aws.add_stray(f"{start}0a0a0a-1234abcd", far) for start in (prefix, "orch-ffffff-"))
+    _, foreign = (
+        cloud.aws.add_orphan(f"{start}0a0a0a-1234abcd", other_region_listing) for start in (prefix, "orch-ffffff-")
+    )
     other.orch("gc", "--yes")
     assert cloud.listed() == [foreign]
 
 
-def test_cancel_after_an_interrupted_launch_outlasts_failing_deletes_and_gc_spares_other_machines(
-    cloud, user, tmp_path
-):
-    cloud.runpod.boot_s = 10 * PATIENCE_S
+def test_cancel_after_an_interrupted_launch_outlasts_failing_deletes_and_gc_keeps_other_machines(cloud, user, tmp_path):
+    cloud.runpod.boot_s = 10 * WAIT_TIMEOUT_S
     cloud.runpod.deletes_fail = True
     launch = user.start("launch", write_command_recipe(tmp_path), "--yes")
     (machine,) = launch.until(cloud.listed, "the create")
@@ -96,11 +97,11 @@ def test_cancel_after_an_interrupted_launch_outlasts_failing_deletes_and_gc_spar
     others = ["orch-ffffff-0a0a0a-1234abcd-head", "notebook"]
     cloud.runpod.graphql_retired = True
     for account, token in ((cloud.runpod, "0a0a0a"), (cloud.lambda_, "0b0b0b")):
-        account.boot_s = 10 * PATIENCE_S
+        account.boot_s = 10 * WAIT_TIMEOUT_S
         for name in (f"{prefix}{token}-1234abcd-head", *others):
             account.create(name, account.listings[0])
     user.orch("gc", "--yes")
-    assert [each.name for each in cloud.listed()] == others * 2
+    assert [instance.name for instance in cloud.listed()] == others * 2
 
 
 def freeze_worker(machine):
@@ -109,7 +110,7 @@ def freeze_worker(machine):
 
 
 @pytest.mark.long
-def test_a_fast_laptop_arms_the_watchdog_within_the_budget_and_another_computer_learns_the_bill(
+def test_a_laptop_with_a_fast_clock_arms_the_watchdog_within_the_budget_and_another_computer_learns_the_bill(
     cloud, new_user, tmp_path
 ):
     first, second, budget_usd = new_user(), new_user(), 0.5
@@ -125,12 +126,12 @@ def test_a_fast_laptop_arms_the_watchdog_within_the_budget_and_another_computer_
     allowed_usd = (float((state / "deadline").read_text()) - machine.created_at) / 3600 * machine.usd_per_hour
     assert budget_usd / 3 < allowed_usd <= budget_usd
 
-    # In place of waiting half an hour for it.
+    # The deadline is brought forward, to save waiting half an hour for it.
     bring_forward = f"echo {time.time():.0f} > {MACHINE_HOME}/.orch-machine/deadline"
     subprocess.run(machine.host.command(["sh", "-c", bring_forward]))
     until(lambda: not cloud.listed(), "the watchdog to delete its machine")
     assert "its allowance has ended" in (state / "watchdog.log").read_text()
-    assert second.json("cancel", "own")["state"] == "cancelled"  # Its SkyPilot never saw the machine.
+    assert second.json("cancel", "own")["state"] == "cancelled"  # This laptop's SkyPilot never saw the machine.
     bill = second.json("cost", "own")
     print(f"bill {bill}, invoice {cloud.invoice_usd():.5f}")
     assert bill["low_usd"] - 15 / 3600 * machine.usd_per_hour <= cloud.invoice_usd() <= bill["high_usd"]
@@ -157,7 +158,7 @@ def test_another_computer_cancels_a_run_that_fell_back_for_lack_of_funds(cloud, 
 @pytest.mark.end_to_end
 @pytest.mark.parametrize("stuck", ["booting", "frozen with its laptop off"])
 def test_the_invoice_stays_within_a_budget_that_pays_for_little_more_than_a_start(cloud, user, tmp_path, stuck):
-    budget_usd, cloud.runpod.boot_s = 0.13, 10 * PATIENCE_S * (stuck == "booting")
+    budget_usd, cloud.runpod.boot_s = 0.13, 10 * WAIT_TIMEOUT_S * (stuck == "booting")
     launch = user.start("launch", write_command_recipe(tmp_path), "--yes", "--set", f"limits.budget_usd={budget_usd}")
     (machine,) = launch.until(cloud.listed, "the create")
     if stuck != "booting":

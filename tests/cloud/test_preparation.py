@@ -1,4 +1,4 @@
-"""`orch data --remote` on a spot machine without GPUs, which is preempted."""
+"""Tests `orch data --remote` on a spot machine without GPUs, which is preempted."""
 
 import json
 import subprocess
@@ -8,21 +8,22 @@ import threading
 import pytest
 
 from tests.cloud.cloud import BUCKET, STORE
-from tests.cloud.user import PATIENCE_S, until
+from tests.cloud.user import WAIT_TIMEOUT_S, until
 from tests.data.kit import jsonl, turns
 
-pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * WAIT_TIMEOUT_S)]
 
-# While `gc` holds its lease, nobody stores prepared data. So the first machine waits there, for as long as it takes.
-COLLECTOR = f"""\
+# This script holds the lease of `gc`, during which nobody stores prepared data. So the first machine waits at that
+# point, for as long as the test needs.
+HOLD_GC_LEASE = f"""\
 import select, sys
 from orchestrator.runs.lease import Lease
-from orchestrator.storage import open_store
+from orchestrator.storage.open import open_store
 
 with Lease(open_store({STORE!r}), "_gc") as lease:
     print("held", flush=True)
     while not select.select([sys.stdin], [], [], 1)[0]:
-        lease.keep()
+        lease.renew_if_due()
 """
 
 
@@ -40,31 +41,34 @@ def test_a_preempted_preparation_keeps_its_finished_files_and_has_the_local_fing
     recipe.write_text(json.dumps({"model": str(tiny_model), "data": data, "limits": {"budget_usd": 3}}))
     local = user.json("data", recipe)
 
-    def parts():
+    def finished_files():
         return [key for key in cloud.objects("runs/data-") if "/parts/" in key]
 
-    held, create = threading.Event(), cloud.aws.create
-    cloud.aws.create = lambda *order, **more: held.wait(PATIENCE_S) and create(*order, **more)
+    lease_is_held, create = threading.Event(), cloud.aws.create
+    cloud.aws.create = lambda *order, **more: lease_is_held.wait(WAIT_TIMEOUT_S) and create(*order, **more)
     remote = user.start("data", recipe, "--remote", "--yes", "--json")
     remote.until(lambda: any(key.endswith("/run.json") for key in cloud.objects("runs/data-")), "the run")
-    collector = user.laptop.start(sys.executable, "-c", COLLECTOR, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    assert collector.stdout.readline() == "held\n"
-    held.set()
-    remote.until(lambda: len(parts()) == 5, "the finished files")
+    lease_holder = user.laptop.start(sys.executable, "-c", HOLD_GC_LEASE, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert lease_holder.stdout.readline() == "held\n"
+    lease_is_held.set()
+    remote.until(lambda: len(finished_files()) == 5, "the finished files")
     remote.until(lambda: "Checkpoint at step" in remote.output, "the heartbeat that tells of them")
-    for key in parts()[2:]:  # As if it had come only this far.
+    for key in finished_files()[2:]:  # This makes it look as if the machine had finished only two files.
         cloud.delete(key)
     (first,) = cloud.listed()
     cloud.preempt(first)
-    collector.communicate("", PATIENCE_S)
+    lease_holder.communicate("", WAIT_TIMEOUT_S)
 
     assert remote.json() == local
     [run] = user.json("status")["runs"]
-    assert [(each["spot"], each["ended"]) for each in run["attempts"]] == [(True, "preempted"), (True, "succeeded")]
+    assert [(attempt["spot"], attempt["ended"]) for attempt in run["attempts"]] == [
+        (True, "preempted"),
+        (True, "succeeded"),
+    ]
     assert "2 of 5 files are finished already." in user.orch("logs", run["run"])
     assert "spends at most $3.00" in " ".join(remote.output.split())
     assert [machine.listing.instance_type for machine in cloud.created()] == ["m6i.large"] * 2
     until(lambda: not cloud.listed(), "the machines' end")
     assert cloud.invoice_usd() <= run["spent_usd"] < 0.1
-    assert not parts()
+    assert not finished_files()
     assert f"runs/_data/{local['fingerprint']}/info.json" in cloud.objects("runs/_data/")

@@ -1,17 +1,18 @@
-"""Scenarios on the test cloud that are too long for CI. Run them with `pytest -m long tests/cloud`."""
+"""Tests scenarios that are too long for CI, which `pytest -m long tests/cloud` runs."""
 
 import json
 
 import pytest
 
 from tests.cloud.recipes import write_command_recipe
-from tests.cloud.user import PATIENCE_S, has_checkpoint, until
+from tests.cloud.user import WAIT_TIMEOUT_S, has_checkpoint, until
 from tests.tiny import write_tiny_recipe
 
-pytestmark = [pytest.mark.cloud, pytest.mark.long, pytest.mark.timeout(3 * PATIENCE_S)]
+pytestmark = [pytest.mark.cloud, pytest.mark.long, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 
 
 def tiny_recipe_with(folder, model, **sections):
+    """Writes the tiny recipe with `sections` in place of its own, and leaves out those that are None."""
     recipe = write_tiny_recipe(folder, model)
     settings = json.loads(recipe.read_text()) | sections
     recipe.write_text(json.dumps({key: value for key, value in settings.items() if value is not None}))
@@ -36,7 +37,7 @@ def test_zero3_pretraining_survives_the_loss_of_one_of_two_nodes(cloud, user, tm
     status = launch.json()
 
     assert (status["state"], status["step"]) == ("succeeded", 60)
-    assert [each["ended"] for each in status["attempts"]] == ["preempted", "succeeded"]
+    assert [attempt["ended"] for attempt in status["attempts"]] == ["preempted", "succeeded"]
     assert 5 <= status["attempts"][1]["from_step"] < 60
     assert len(cloud.created()) == 4
     assert not cloud.listed()

@@ -1,4 +1,4 @@
-"""Someone typing `orch` at a laptop on the test cloud, and what tests watch for meanwhile."""
+"""Provides a user who types `orch` at a laptop on the test cloud, and ways to wait for what happens."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ import psutil
 
 from tests import wrong_clock
 
-PATIENCE_S = 1200  # A launch takes 40 s on a quiet computer, and many times that on a busy one.
+WAIT_TIMEOUT_S = 1200  # A launch takes 40 s on a quiet computer, and many times that on a busy one.
 _numbers = itertools.count(1)
 
 
@@ -30,24 +30,26 @@ class Command:
         return self._out.read_text() + self._err.read_text()
 
     def finish(self, code=0):
-        assert self.process.wait(PATIENCE_S) == code, self.output
+        assert self.process.wait(WAIT_TIMEOUT_S) == code, self.output
         return self
 
     def json(self, code=0):
         return json.loads(self.finish(code)._out.read_text())
 
     def interrupt(self):
-        """Ctrl-C."""
+        """Sends Ctrl-C, and waits for the command to end."""
         (orch,) = psutil.Process(self.process.pid).children()
         orch.send_signal(signal.SIGINT)
-        self.process.wait(PATIENCE_S)
+        self.process.wait(WAIT_TIMEOUT_S)
 
     def until(self, condition, what):
-        """Fails at once if the command ends first."""
+        """Waits for `condition` and returns its value, but fails at once if the command ends first."""
         return until(lambda: condition() or (self.process.poll() is not None and _fail(self.output)), what)
 
 
 class User:
+    """Someone at a laptop, whose commands run in `folder`. A test may change the Python, or set the clock fast."""
+
     def __init__(self, laptop, folder):
         self.laptop, self.folder = laptop, folder
         self.python, self.clock_fast_s = sys.executable, 0
@@ -67,7 +69,8 @@ class User:
 
 
 def until(condition, what):
-    give_up_at = time.monotonic() + PATIENCE_S
+    """Waits for `condition()` to be true and returns its value. `what` names it in the error after a timeout."""
+    give_up_at = time.monotonic() + WAIT_TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < give_up_at, f"Timed out waiting for {what}."
         time.sleep(0.3)

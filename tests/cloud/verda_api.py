@@ -1,4 +1,4 @@
-"""The part of Verda's REST API that SkyPilot and orch call, with the fields of Verda's own Python client."""
+"""Imitates the part of Verda's REST API that SkyPilot and orch call, with the fields of Verda's own Python client."""
 
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
@@ -19,16 +19,16 @@ class Invalid(Refused):
 class Disk:
     name: str
     instance_id: str
-    in_trash: bool = False  # It is free there, and can be restored for four days.
+    in_trash: bool = False  # A disk in the trash is free, and can be restored for four days.
 
 
 class Verda(Account):
     def __init__(self, *args):
         super().__init__(*args)
-        self.disks = {}  # By id, until they are deleted for good.
+        self.disks = {}  # Disks are kept here by id, until they are deleted permanently.
 
-    def behave(self):
-        super().behave()
+    def reset_faults(self):
+        super().reset_faults()
         self.images = IMAGES
 
     def images_for(self, instance_type):
@@ -40,15 +40,18 @@ class Verda(Account):
         self.disks[_disk_id(instance.id)] = Disk(instance.request.get("os_volume", {}).get("name", name), instance.id)
         return instance
 
-    def delete(self, instance_id, volume_ids=None, for_good=False):
-        """`for_good` applies only to the disks that are named. With none named, the system disk goes to the trash."""
+    def delete(self, instance_id, volume_ids=None, permanently=False):
+        """Deletes a machine and the disks in `volume_ids`.
+
+        `permanently` applies only to the disks that are named. With none named, the system disk goes to the trash.
+        """
         if self.deletes_fail:
             raise Refused("Internal server error")
-        if not (found := [instance for instance in self.listed() if instance.id == instance_id]):
+        if not (matches := [instance for instance in self.listed() if instance.id == instance_id]):
             raise Invalid(f"{instance_id} was not found")
-        super().preempt(found[0])
+        super().preempt(matches[0])
         for disk_id in [_disk_id(instance_id)] if volume_ids is None else volume_ids:
-            self.discard(disk_id, for_good and volume_ids is not None)
+            self.discard(disk_id, permanently and volume_ids is not None)
 
     def preempt(self, instance, *, vanish=True):
         super().preempt(instance, vanish=vanish)
@@ -56,11 +59,12 @@ class Verda(Account):
         if vanish and policy != "keep_detached":
             self.discard(_disk_id(instance.id), policy == "delete_permanently")
 
-    def discard(self, disk_id, for_good):
+    def discard(self, disk_id, permanently):
+        """Moves a disk to the trash, or deletes it permanently."""
         if disk := self.disks.get(disk_id):
             self.delete_disk(disk.instance_id)
             disk.in_trash = True
-            if for_good:
+            if permanently:
                 del self.disks[disk_id]
 
 
@@ -120,7 +124,7 @@ def _create(account, body):
     if not account.capacity:
         raise Refused("Not enough resources to deploy this instance")
     wanted = body["instance_type"], body["location_code"]
-    (listing,) = (each for each in account.listings if (each.instance_type, each.region) == wanted)
+    (listing,) = (listing for listing in account.listings if (listing.instance_type, listing.region) == wanted)
     return account.create(body["hostname"], listing, body["is_spot"], account.ssh_keys[body["ssh_key_ids"][0]], body)
 
 

@@ -1,4 +1,4 @@
-"""MinIO judges what a key may do, and the test cloud's AWS stands in for IAM."""
+"""Provides MinIO, which enforces a key's policy, and the test cloud's AWS, which stands in for IAM."""
 
 import shutil
 
@@ -17,10 +17,10 @@ def minio_url(request):
 
 @pytest.fixture
 def aws(tmp_path, monkeypatch):
-    """An AWS account on loopback, with a bucket. The user's own key is in the environment."""
+    """Yields an AWS account on loopback, with a bucket. The user's own key is in the environment."""
     servers = []
     account = aws_api.Aws(None, servers.append, tmp_path)
-    monkeypatch.setattr(account, "_start", lambda *_: None)  # Its machines never boot.
+    monkeypatch.setattr(account, "_start", lambda *_: None)  # The account's machines never boot.
     monkeypatch.setenv("MOTO_AMIS_PATH", "")
     account.open()
     servers.append(server := serve_http(0, account.respond, address="127.0.0.1"))

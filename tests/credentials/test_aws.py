@@ -1,4 +1,4 @@
-"""Keys, roles and policies at AWS. moto validates each policy that is stored, and matches its actions and resources."""
+"""Tests keys, roles and policies at AWS, against moto, which validates and evaluates each policy that is stored."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from orchestrator.storage.probe import probe
 from tests.cloud.aws_api import BUCKET
 from tests.cloud.aws_iam import ROLE_KEY_ID, SSO_KEY_ID, USER_KEY_ID
 from tests.cloud.catalog import LISTINGS
-from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
+from tests.credentials.key_rights import ATTEMPT, as_worker, on_machine, rights, stored_run
 from tests.s3 import is_refused
 
 pytestmark = pytest.mark.slow
@@ -38,11 +38,13 @@ def _each_test_has_a_new_account(monkeypatch):
 
 
 def sign_on(monkeypatch):
+    """Replaces the user's lasting key with the temporary key of a single sign-on."""
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", SSO_KEY_ID)
     monkeypatch.setenv("AWS_SESSION_TOKEN", "of-a-single-sign-on")
 
 
 def printed_policy():
+    """Returns the policy that `orch doctor --policy` prints for AWS."""
     return least_policies(None, URL, "aws")["aws"]
 
 
@@ -71,12 +73,13 @@ def test_least_privilege_a_lasting_key_and_a_single_sign_on_both_mint_a_runs_key
         assert is_refused(stolen.client("sts"), "assume_role", RoleArn=role["Arn"], RoleSessionName="wider")
 
 
-def test_least_privilege_a_key_that_mints_nothing_is_refused_unless_it_was_set_aside(aws, monkeypatch):
+def test_least_privilege_a_key_that_mints_nothing_is_refused_unless_it_is_a_dedicated_key(aws, monkeypatch):
     aws.iam.user_policy = STORE_ONLY
     spec = stored_run(open_store(URL), "mine")
     monkeypatch.setenv("ORCH_STORE_ACCESS_KEY_ID", USER_KEY_ID)
     monkeypatch.setenv("ORCH_STORE_SECRET_ACCESS_KEY", aws.api_key)
-    with pytest.raises(OrchError, match=r"(?s)GetFederationToken.*aws iam create-access-key"):  # It also rents.
+    # The same key also rents machines, so it is not a dedicated key.
+    with pytest.raises(OrchError, match=r"(?s)GetFederationToken.*aws iam create-access-key"):
         WorkerKeys(open_store(URL), spec, ATTEMPT).env()
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert WorkerKeys(open_store(URL), spec, ATTEMPT).env()["ORCH_STORE_SECRET_ACCESS_KEY"] == aws.api_key
@@ -91,7 +94,7 @@ def test_least_privilege_a_script_that_an_expiry_could_stop_must_be_detached(aws
     sign_on(monkeypatch)
     with pytest.raises(OrchError, match="Add --detach"):
         check_key_outlasts_script(store := open_store(URL), long, detach=False)
-    with pytest.raises(OrchError, match="Set a lasting key"):
+    with pytest.raises(OrchError, match="Set a lasting, dedicated key"):
         check_key_outlasts_script(store, long.replace(group="rates"), detach=False)
     check_key_outlasts_script(store, long, detach=True)
     check_key_outlasts_script(store, short, detach=False)
@@ -104,12 +107,12 @@ def test_a_new_roles_policy_may_reach_s3_late(aws, monkeypatch):
     store = open_store(URL)
     denials, call = [StoreDenied("Not yet.")], store.call
 
-    def late(key, *rest):
+    def deny_first_probe(key, *rest):
         if key.endswith("inside/probe") and denials:
             raise denials.pop()
         return call(key, *rest)
 
-    monkeypatch.setattr(store, "call", late)
+    monkeypatch.setattr(store, "call", deny_first_probe)
     assert worker_keys.fallback_key(store) is None and not denials
 
 
@@ -128,7 +131,7 @@ def test_the_commands_in_a_refusal_make_the_role_that_was_missing(aws):
 def test_least_privilege_a_supervisor_renews_its_roles_without_the_users_key(aws, tmp_path, monkeypatch, signed_on):
     if signed_on:
         sign_on(monkeypatch)
-    aws.iam.longest_session_s = 1800  # So a renewal is due at once.
+    aws.iam.longest_session_s = 1800  # This makes a renewal due at once.
     spec = stored_run(open_store(URL), "mine", provider="aws")
     sent = secrets.for_supervisor(spec, open_store(URL))
     assert aws.api_key not in str(sent)
@@ -141,7 +144,7 @@ def test_least_privilege_a_supervisor_renews_its_roles_without_the_users_key(aws
             before = set(aws.iam.sessions)
             for path in tmp_path.glob(".aws/orch-sessions/*.json"):
                 supervisor_keys.renew_session(path)
-            for key_id in before:  # As if they had expired.
+            for key_id in before:  # The earlier sessions are removed, as if they had expired.
                 del aws.iam.sessions[key_id]
         store = open_store(URL)
         assert probe(store) == []
@@ -155,18 +158,18 @@ def test_least_privilege_a_supervisor_renews_its_roles_without_the_users_key(aws
 
 def test_least_privilege_a_workers_role_deletes_its_own_machine_and_nothing_more(aws):
     aws_identity.make_worker_role(AwsAccount.default())
-    listing = next(each for each in LISTINGS if (each.provider, each.region) == ("aws", "us-east-1"))
-    own, sibling = (aws.add_stray(f"orch-aaaaaa-{name}", listing) for name in ("own", "sibling"))
-    own.request["IamInstanceProfile.Name"] = aws_identity.WORKER_ROLE.name
-    machine = boto3.Session(ROLE_KEY_ID, "any", own.id, "us-east-1")
+    listing = next(listing for listing in LISTINGS if (listing.provider, listing.region) == ("aws", "us-east-1"))
+    own_instance, sibling = (aws.add_orphan(f"orch-aaaaaa-{name}", listing) for name in ("own", "sibling"))
+    own_instance.request["IamInstanceProfile.Name"] = aws_identity.WORKER_ROLE.name
+    machine = boto3.Session(ROLE_KEY_ID, "any", own_instance.id, "us-east-1")
     assert is_refused(machine.client("ec2"), "terminate_instances", InstanceIds=[sibling.id])
     assert is_refused(machine.client("ec2"), "create_security_group", GroupName="open", Description="open")
     assert is_refused(machine.client("s3"), "list_objects_v2", Bucket=BUCKET)
-    machine.client("ec2").terminate_instances(InstanceIds=[own.id])
+    machine.client("ec2").terminate_instances(InstanceIds=[own_instance.id])
     assert aws.listed() == [sibling]
 
 
-def test_least_privilege_doctor_passes_with_the_printed_policy_which_then_sheds_its_set_up_rights(aws):
+def test_least_privilege_doctor_passes_with_the_printed_policy_which_later_omits_the_set_up_rights(aws):
     aws.iam.user_policy = {"Statement": []}
     aws.iam.user_policy = first = printed_policy()
     assert not [right for right in aws_identity.check_permissions("orch-worker") if right.problem]
@@ -174,7 +177,7 @@ def test_least_privilege_doctor_passes_with_the_printed_policy_which_then_sheds_
 
     aws.iam.user_policy = later = printed_policy()
     backend = aws._backend("iam", "global")
-    for number, policy in enumerate((first, later)):  # moto refuses a document that IAM would.
+    for number, policy in enumerate((first, later)):  # Moto refuses a document that IAM would refuse.
         backend.create_policy("", "/", json.dumps(policy), f"orch-{number}", [])
         assert len(json.dumps(policy, separators=(",", ":"))) <= 6144  # IAM takes no longer managed policy.
         assert "kms:Decrypt" in actions_of(policy)  # A session has no right that its user lacks.
@@ -185,18 +188,19 @@ def test_least_privilege_doctor_passes_with_the_printed_policy_which_then_sheds_
 
 
 def test_least_privilege_doctor_notices_the_lack_of_any_right_to_rent(aws):
-    def said_without(actions):
+    def problems_without(actions):
         aws.iam.user_policy = {
-            "Statement": [*whole["Statement"], {"Effect": "Deny", "Action": actions, "Resource": "*"}]
+            "Statement": [*full_policy["Statement"], {"Effect": "Deny", "Action": actions, "Resource": "*"}]
         }
         return " ".join(right.problem or "" for right in aws_identity.check_permissions("orch-worker"))
 
     aws_identity.check_permissions("orch-worker")
-    whole = least_policies(None, "folder", "aws")["aws"]
+    full_policy = least_policies(None, "folder", "aws")["aws"]
     within_a_launch = ["ec2:CreateTags", "iam:PassRole"]
-    # Reading a role's policy only explains a refusal, and the stand-in judges a deletion by a machine that exists.
-    alone = sorted(actions_of(whole) - {*within_a_launch, "iam:GetRolePolicy", "ec2:TerminateInstances"})
+    # Two rights are left out. Reading a role's policy only explains a refusal. The fake AWS checks the policy for a
+    # deletion only if the machine exists, so that right is denied through `aws.denied`.
+    checked_alone = sorted(actions_of(full_policy) - {*within_a_launch, "iam:GetRolePolicy", "ec2:TerminateInstances"})
     aws.denied = {(USER_KEY_ID, "TerminateInstances")}
-    said = said_without(alone)
-    assert [action for action in (*alone, "ec2:TerminateInstances") if action not in said] == []
-    assert [action for action in within_a_launch if action not in said_without([action])] == []
+    problems = problems_without(checked_alone)
+    assert [action for action in (*checked_alone, "ec2:TerminateInstances") if action not in problems] == []
+    assert [action for action in within_a_launch if action not in problems_without([action])] == []

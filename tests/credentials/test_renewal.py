@@ -1,4 +1,4 @@
-"""Whole runs on a host whose only way into MinIO is its minted key, behind a proxy that makes keys expire early."""
+"""Tests whole runs on a host that reaches MinIO only with its minted key, through a proxy that expires keys early."""
 
 import json
 import re
@@ -19,7 +19,10 @@ ON_HOST = ["--set", f"compute={json.dumps({'hosts': ['me@box'], 'gpus': ['RTX409
 
 
 class EarlyExpiry:
-    """Keys last an hour until a run is stored, and `lifetime_s` from then on. MinIO's shortest lasts 15 minutes."""
+    """A rule for the proxy that shortens the lifetime of minted keys, since MinIO's shortest is 15 minutes.
+
+    Keys last an hour until a run is stored, and `lifetime_s` from then on.
+    """
 
     def __init__(self, proxy, lifetime_s):
         self.proxy, self.lifetime_s, self.expires_at, self.used, self.refused = proxy, lifetime_s, {}, set(), []
@@ -28,6 +31,7 @@ class EarlyExpiry:
 
     @property
     def outlived(self):
+        """Returns the keys that were used and have since expired."""
         return [key for key in list(self.used) if self.expires_at[key] < time.time()]
 
     def _answer(self, request):
@@ -56,17 +60,17 @@ def keys(minio_url, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path, minio_url, keys):
-    made = ScriptRun(tmp_path, minio_url)
-    yield made
+    script_run = ScriptRun(tmp_path, minio_url)
+    yield script_run
     if is_run(open_store(minio_url), "job"):
         orch("cancel", "job", "--store", minio_url, "--now")
-    made.close()
+    script_run.close()
 
 
 @pytest.mark.parametrize("detach", [[], ["--detach"]])
 def test_least_privilege_a_script_on_a_host_is_refused_a_key_that_it_would_outlast(run, minio_url, detach):
     refused = orch("launch", run.recipe, *ON_HOST, "--set", "compute.hours=3", *detach, code=1)
-    assert "Set a lasting key" in refused.stderr
+    assert "Set a lasting, dedicated key" in refused.stderr
     assert not is_run(open_store(minio_url), "job")
 
 
@@ -78,7 +82,7 @@ def test_least_privilege_a_run_outlives_its_keys_and_stops_in_time_when_nobody_r
     attempt = run.wait_at_gate().attempts[0].id
     wait_until(lambda: len(keys.outlived) >= expiries, "its keys to expire", 300)
     store = open_store(minio_url)
-    assert [(each.id, each.ended) for each in load_state(store, "job").attempts] == [(attempt, None)]
+    assert [(recorded.id, recorded.ended) for recorded in load_state(store, "job").attempts] == [(attempt, None)]
 
     launch.kill()
     outcome = wait_until(lambda: find_heartbeat(store, "job", attempt).outcome, "the worker to stop by itself")
@@ -87,4 +91,4 @@ def test_least_privilege_a_run_outlives_its_keys_and_stops_in_time_when_nobody_r
 
     run.gate.touch()
     status = orch_json("resume", "job", "--store", minio_url)
-    assert (status["state"], [each["from_step"] for each in status["attempts"]]) == ("succeeded", [0, 2])
+    assert (status["state"], [row["from_step"] for row in status["attempts"]]) == ("succeeded", [0, 2])

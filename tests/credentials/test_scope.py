@@ -1,4 +1,4 @@
-"""What a worker's key opens, as MinIO enforces it."""
+"""Tests what a worker's key opens, as MinIO enforces it."""
 
 import os
 
@@ -17,7 +17,7 @@ from orchestrator.storage import s3, temporary_keys
 from orchestrator.storage.access import key_env
 from orchestrator.storage.base import Missing, StoreDenied
 from orchestrator.storage.open import open_store
-from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
+from tests.credentials.key_rights import ATTEMPT, as_worker, on_machine, rights, stored_run
 
 
 def test_least_privilege_a_worker_opens_its_own_run_and_reads_only_what_that_starts_from(minio_url):
@@ -63,16 +63,16 @@ def test_least_privilege_a_large_file_and_a_batch_of_deletions_work_with_the_key
     monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
     (tmp_path / "large").write_bytes(content := os.urandom(6 << 20))
     with as_worker(store, stored_run(store, "mine")):
-        own, keys = open_store(minio_url), [f"mine/checkpoints/{number}" for number in range(12)]
-        own.put_file("mine/checkpoints/large", tmp_path / "large")
-        assert own.get("mine/checkpoints/large") == content
+        worker_store, keys = open_store(minio_url), [f"mine/checkpoints/{number}" for number in range(12)]
+        worker_store.put_file("mine/checkpoints/large", tmp_path / "large")
+        assert worker_store.get("mine/checkpoints/large") == content
         for key in keys:
-            own.put(key, b"")
-        own.delete([*keys, "mine/checkpoints/large"])
+            worker_store.put(key, b"")
+        worker_store.delete([*keys, "mine/checkpoints/large"])
     assert not store.list("mine/checkpoints/")
 
 
-def test_least_privilege_a_long_line_of_earlier_runs_is_read_through_several_keys(minio_url):
+def test_least_privilege_a_long_chain_of_earlier_runs_is_read_through_several_keys(minio_url):
     store, names = open_store(minio_url), [f"generation-{number}-{'x' * 40}" for number in range(8)]
     for name, before in zip(names, [None, *names], strict=False):
         start = {"weights": f"run:{before}@4"} if before else {}
@@ -83,18 +83,20 @@ def test_least_privilege_a_long_line_of_earlier_runs_is_read_through_several_key
         assert [rights(minio_url, f"_uploads/{number}/x") for number in (0, 7, 8)] == ["rl", "rl", ""]
 
 
-@pytest.mark.parametrize(("module", "in_evaluations"), [("evaluate", "rwl"), ("serve", "rl")])
-def test_least_privilege_using_a_result_reads_its_run_and_at_most_adds_an_evaluation(minio_url, module, in_evaluations):
+@pytest.mark.parametrize(("job_kind", "in_evaluations"), [("evaluate", "rwl"), ("serve", "rl")])
+def test_least_privilege_using_a_result_reads_its_run_and_at_most_adds_an_evaluation(
+    minio_url, job_kind, in_evaluations
+):
     store = open_store(minio_url)
     stored_run(store, "trained")
-    spec = stored_run(store, "errand", job=JOB_KINDS[module](model=SourceResult(run="trained")))
+    spec = stored_run(store, "inference", job=JOB_KINDS[job_kind](model=SourceResult(run="trained")))
     with as_worker(store, spec):
         assert rights(minio_url, "trained/checkpoints/x") == "rl"
         assert rights(minio_url, "trained/evaluations/4-a.json") == in_evaluations
 
 
 def test_least_privilege_a_wildcard_in_a_stores_name_never_widens_a_key(minio_url):
-    """It is escaped as AWS reads it. MinIO then matches nothing, where the bare name would match other stores."""
+    """The name is escaped as AWS reads it. MinIO then matches nothing, where the bare name would match other stores."""
     store = open_store(f"{minio_url}/r*")
     with pytest.raises(OrchError, match="refuses the keys that are minted"):
         as_worker(store, stored_run(store, "mine"))
@@ -119,6 +121,8 @@ def test_least_privilege_a_preparation_reads_its_sources_and_writes_only_the_dat
     with on_machine(
         {**key_env(widened.keys[0]), temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(widened, private_key)}
     ):
-        own = open_store(minio_url, 0)
-        shared_folders.upload_protected(own, ["_data/cafe/"], lambda: own.put("_data/cafe/shard", b""))
+        worker_store = open_store(minio_url, 0)
+        shared_folders.upload_protected(
+            worker_store, ["_data/cafe/"], lambda: worker_store.put("_data/cafe/shard", b"")
+        )
         assert rights(minio_url, "_data/beef/shard") == ""

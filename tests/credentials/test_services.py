@@ -1,4 +1,4 @@
-"""Each service's way of narrowing a key, and what happens where there is none."""
+"""Tests each storage service's way of narrowing a key, and what happens where there is none."""
 
 import base64
 import hashlib
@@ -23,7 +23,7 @@ from orchestrator.storage.probe import probe
 from orchestrator.storage.s3 import S3Store
 from tests import s3
 from tests.cloud.servers import serve_http
-from tests.credentials.kit import ATTEMPT, as_worker, on_machine, rights, stored_run
+from tests.credentials.key_rights import ATTEMPT, as_worker, on_machine, rights, stored_run
 from tests.storage.proxy import Reply, proxied, refusal
 
 SCOPE = [Grant("b/runs/_data/aa/"), Grant("b/runs/mine/", write=True), Grant("b/runs/_summaries/mine.json")]
@@ -36,7 +36,7 @@ def is_sts(request):
 @pytest.mark.parametrize(
     "reply", [refusal(400, "InvalidRequest"), refusal(501, "NotImplemented"), Reply(200, {"content-length": 2}, b"ok")]
 )
-def test_least_privilege_where_nothing_narrows_only_a_key_that_was_set_aside_is_sent(s3_url, monkeypatch, reply):
+def test_least_privilege_where_nothing_narrows_only_a_dedicated_key_is_sent(s3_url, monkeypatch, reply):
     with proxied(monkeypatch) as proxy:
         proxy.fail(100, lambda _: reply, is_sts)
         spec = stored_run(open_store(s3_url), "mine")
@@ -70,7 +70,7 @@ def test_least_privilege_an_outage_is_no_reason_to_send_the_wider_key(minio_url,
 
 
 def test_a_403_for_a_missing_object_is_told_from_a_denial(minio_url, monkeypatch):
-    """S3 answers so to a key that may list only a part of the bucket."""
+    """S3 answers 403 for a missing object if the key may list only a part of the bucket."""
     with proxied(monkeypatch) as proxy:
         store = open_store(minio_url)
         with as_worker(store, stored_run(store, "mine")):
@@ -85,7 +85,7 @@ def test_a_403_for_a_missing_object_is_told_from_a_denial(minio_url, monkeypatch
 
 @pytest.fixture
 def bucket_at(monkeypatch):
-    """Its client is only built, and sends nothing."""
+    """Returns a function that opens a bucket at an endpoint. The bucket's client is only built, and sends nothing."""
 
     def open_at(endpoint):
         monkeypatch.setenv("ORCH_STORE_ENDPOINT", endpoint)
@@ -105,7 +105,7 @@ def test_least_privilege_r2_gets_one_signed_token_to_write_and_one_to_read(bucke
         assert (key.access_key, key.secret_key) == ("parent", hashlib.sha256(signed).hexdigest())
         checks = {"audience": "acct.r2.cloudflarestorage.com", "issuer": "parent", "subject": "acct"}
         claims.append(jwt.decode(signed, "p" * 64, ["HS256"], options={"verify_exp": False}, **checks))
-    assert [(each["bucket"], each["scope"], each["paths"], each["exp"]) for each in claims] == [
+    assert [(claim["bucket"], claim["scope"], claim["paths"], claim["exp"]) for claim in claims] == [
         ("b", "object-read-write", {"prefixPaths": ["runs/mine/"], "objectPaths": []}, 1000 + 7 * 86400),
         (
             "b",
@@ -118,16 +118,16 @@ def test_least_privilege_r2_gets_one_signed_token_to_write_and_one_to_read(bucke
 
 
 def test_least_privilege_b2_gets_a_key_for_each_prefix_if_the_parent_may_make_keys(bucket_at, monkeypatch):
-    made, capabilities = [], ["writeKeys"]
+    key_requests, capabilities = [], ["writeKeys"]
 
     def respond(request):
-        call, asked = request.path.removeprefix("/b2api/v4/"), json.loads(request.body)
-        made.extend([asked] if call == "b2_create_key" else [])
+        call, body = request.path.removeprefix("/b2api/v4/"), json.loads(request.body)
+        key_requests.extend([body] if call == "b2_create_key" else [])
         api = {"storageApi": {"apiUrl": minting.B2_API, "allowed": {"capabilities": capabilities}}}
         replies = {
             "b2_authorize_account": {"accountId": "a", "authorizationToken": "t", "apiInfo": api},
             "b2_list_buckets": {"buckets": [{"bucketName": "b", "bucketId": "id-of-b"}]},
-            "b2_create_key": {"applicationKeyId": f"id-{len(made)}", "applicationKey": "secret"},
+            "b2_create_key": {"applicationKeyId": f"id-{len(key_requests)}", "applicationKey": "secret"},
         }
         return 200, {}, json.dumps(replies[call]).encode()
 
@@ -139,12 +139,16 @@ def test_least_privilege_b2_gets_a_key_for_each_prefix_if_the_parent_may_make_ke
         with pytest.raises(OrchError, match="b2 key create --bucket b "):
             worker_keys.fallback_key(bucket)
         server.shutdown()
-    assert [(each["namePrefix"], "writeFiles" in each["capabilities"]) for each in made] == [
+    assert [
+        (key_request["namePrefix"], "writeFiles" in key_request["capabilities"]) for key_request in key_requests
+    ] == [
         ("runs/mine/", True),
         ("runs/_data/aa/", False),
         ("runs/_summaries/mine.json", False),
     ]
-    assert {(*each["bucketIds"], each["validDurationInSeconds"]) for each in made} == {("id-of-b", 7200)}
+    assert {(*key_request["bucketIds"], key_request["validDurationInSeconds"]) for key_request in key_requests} == {
+        ("id-of-b", 7200)
+    }
     assert keys.for_path("b/runs/_data/aa/shard").access_key == "id-2"
 
 
@@ -157,7 +161,11 @@ def test_the_policy_in_the_refusal_is_enough_for_a_whole_store_at_minio(minio_ur
     store = open_store(minio_url)
     policy = shlex.split(re.search(r"echo (.*) >", str(dedicated_key_error(store, "")))[1])[0]
     sts = minting.account_of(store).client("sts")
-    found = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="any", Policy=policy)["Credentials"]
-    with on_machine(key_env(temporary_keys.Key(found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]))):
+    credentials = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="any", Policy=policy)["Credentials"]
+    with on_machine(
+        key_env(
+            temporary_keys.Key(credentials["AccessKeyId"], credentials["SecretAccessKey"], credentials["SessionToken"])
+        )
+    ):
         assert probe(open_store(minio_url)) == []
         assert rights(f"{minio_url}-other", "run/run.json") == ""

@@ -1,4 +1,4 @@
-"""Own hosts, with an `ssh` that runs its command on this computer. The test cloud has the real one."""
+"""Tests own hosts with a fake `ssh` that runs its command on this computer; the test cloud has the real one."""
 
 import json
 import os
@@ -35,32 +35,36 @@ PRICES = "provider,gpu,gpu_count,on_demand_usd_h,spot_usd_h\nverda,H100,1,3.0,1.
 
 
 class Box:
+    """The fake host `me@box`, which is a home folder with a fake `ssh` and `nvidia-smi`."""
+
     def __init__(self, folder):
         self.home, self._table, self.tools = folder / "home", folder / "gpus", folder / "bin"
-        for each in (self.home, self.tools):
-            each.mkdir()
+        for directory in (self.home, self.tools):
+            directory.mkdir()
         for name, text in (
             ("ssh", SSH.replace("FOLDER", str(self.home))),
             ("nvidia-smi", fake_gpus.program(self._table)),
         ):
             (self.tools / name).write_text(text)
             (self.tools / name).chmod(0o755)
-        self.show(gpu())
+        self.set_gpus(gpu())
 
-    def show(self, *gpus):
+    def set_gpus(self, *gpus):
+        """Sets the GPUs that the host's `nvidia-smi` reports."""
         self._table.write_text(fake_gpus.table(gpus))
 
 
 @pytest.fixture
 def box(tmp_path, monkeypatch):
-    made = Box(tmp_path)
-    monkeypatch.setenv("PATH", os.pathsep.join([str(made.tools), os.path.dirname(sys.executable), os.defpath]))
+    fake_host = Box(tmp_path)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(fake_host.tools), os.path.dirname(sys.executable), os.defpath]))
     monkeypatch.setenv("HOME", str(tmp_path))
-    return made
+    return fake_host
 
 
 @pytest.fixture
 def plan(box, tmp_path):
+    """Returns a function that plans a 7B job for the box and for Verda, with its arguments applied as `--set` would."""
     (tmp_path / "prices.csv").write_text(PRICES)
     (tmp_path / "rows.jsonl").write_text((json.dumps({"text": "word " * 400}) + "\n") * 20)
     recipe = {"model": "meta-llama/Llama-2-7b-hf", "data": {"path": "rows.jsonl"}, "train": {"steps": 1000}}
@@ -69,7 +73,8 @@ def plan(box, tmp_path):
 
 
 def places(planned):
-    return [(each["provider"], each["gpu"], each["gpu_count"]) for each in planned["options"]]
+    """Returns the provider, the GPU and the GPU count of each candidate in a plan, best first."""
+    return [(candidate["provider"], candidate["gpu"], candidate["gpu_count"]) for candidate in planned["options"]]
 
 
 def test_a_host_is_planned_before_the_clouds_offers_and_the_survey_writes_nothing(plan, box):
@@ -80,29 +85,29 @@ def test_a_host_is_planned_before_the_clouds_offers_and_the_survey_writes_nothin
         0,
         "your own machine",
     )
-    assert {each["provider"] for each in others} == {"verda"}
+    assert {candidate["provider"] for candidate in others} == {"verda"}
     assert places(plan(provider="host")) == [("host", "RTX4090", 1)]
     assert {place[0] for place in places(plan(provider="verda"))} == {"verda"}
     assert not list(box.home.iterdir())
 
 
-def test_only_what_is_free_counts(plan, box):
-    box.show(gpu(), gpu(used=9000), gpu(percent=99), gpu(used=900))
+def test_only_a_hosts_free_gpus_are_planned(plan, box):
+    box.set_gpus(gpu(), gpu(used=9000), gpu(percent=99), gpu(used=900))
     assert [place[2] for place in places(plan(provider="host"))] == [2, 1]
     assert [
         place[2] for place in places(plan("compute.hosts=[{address: me@box, devices: [1, 3]}]", provider="host"))
     ] == [1]
-    box.show(gpu(used=9000))
+    box.set_gpus(gpu(used=9000))
     assert places(plan())[0][0] == "verda" and "The GPUs of me@box are busy now." in plan()["notes"]
     assert "The run waits for them" in " ".join(plan(provider="host")["notes"])
 
 
 def test_a_card_that_no_cloud_rents_is_planned_by_its_memory(plan, box):
-    box.show(gpu("NVIDIA GeForce RTX 3060", 12288, capability=8.6))
+    box.set_gpus(gpu("NVIDIA GeForce RTX 3060", 12288, capability=8.6))
     assert any(note.startswith("Left out me@box: on 1x RTX3060 the job needs") for note in plan()["notes"])
     assert "--set method=qlora: fits 1x RTX3060" in plan(provider="host")["error"]
     assert places(plan("method=qlora", "compute.gpus=RTX3060,H100"))[0] == ("host", "RTX3060", 1)
-    box.show(gpu("NVIDIA GeForce RTX 2080 Ti", 11264, capability=7.5))
+    box.set_gpus(gpu("NVIDIA GeForce RTX 2080 Ti", 11264, capability=7.5))
     assert plan("method=qlora")["options"][0]["settings"]["precision"] == "fp16"
 
 
@@ -132,7 +137,7 @@ def test_a_host_that_is_left_out_is_named_with_the_reason(plan, setting, note):
     ],
 )
 def test_a_gpu_that_a_job_could_not_use_is_found_before_the_launch(plan, box, card, note):
-    box.show(card)
+    box.set_gpus(card)
     assert note in " ".join(plan()["notes"])
 
 
@@ -150,22 +155,22 @@ def test_a_host_that_cannot_install_packages_is_found_before_the_launch(plan, bo
 
 
 def test_a_workstation_card_is_known_by_its_full_name(plan, box):
-    box.show(gpu("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97887, capability=12.0))
+    box.set_gpus(gpu("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97887, capability=12.0))
     assert places(plan())[0] == ("host", "RTXPRO6000", 1)
 
 
 def test_a_hosts_measured_speed_counts_for_that_host_alone(plan, box, tmp_path):
-    box.show(gpu("NVIDIA H100 80GB HBM3", 81559, capability=9.0))
+    box.set_gpus(gpu("NVIDIA H100 80GB HBM3", 81559, capability=9.0))
     store, recipe = open_store(str(tmp_path / "store")), load_recipe(tmp_path / "r.yaml")
-    before = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
+    before = {candidate["provider"]: candidate["tokens_per_second"] for candidate in plan(store=store.url)["options"]}
     (offer,) = offers_at(recipe.compute.hosts[0])
     as_launched = describe_job(recipe, None).recipe
     save_measurement(store, as_launched, Measurement(offer=offer, run="earlier", tokens_per_second=100.0))
-    after = {each["provider"]: each["tokens_per_second"] for each in plan(store=store.url)["options"]}
+    after = {candidate["provider"]: candidate["tokens_per_second"] for candidate in plan(store=store.url)["options"]}
     assert after == {"host": pytest.approx(100), "verda": before["verda"]}
 
 
-def test_what_another_host_keeps_in_a_shared_home_is_never_cleared(tmp_path):
+def test_the_files_of_another_host_in_a_shared_home_are_never_cleared(tmp_path):
     for name, host in (("orch-a-000001", socket.gethostname()), ("orch-a-000002", "another")):
         (bundle := tmp_path / "machines" / name).mkdir(parents=True)
         (bundle / "host").write_text(host)
@@ -203,8 +208,10 @@ def test_an_address_is_never_an_option_or_a_command(plan, address):
     ],
 )
 def test_the_real_ssh_reads_an_address_as_it_was_meant(address, user, name, port):
-    said = subprocess.check_output(connection.unattended_ssh(address, "-G", "-F", os.devnull), text=True).splitlines()
-    assert {f"user {user}", f"hostname {name}", f"port {port}", "stricthostkeychecking ask"} <= set(said)
+    config_lines = subprocess.check_output(
+        connection.unattended_ssh(address, "-G", "-F", os.devnull), text=True
+    ).splitlines()
+    assert {f"user {user}", f"hostname {name}", f"port {port}", "stricthostkeychecking ask"} <= set(config_lines)
 
 
 def test_mistakes_in_the_recipe_are_named(plan, tmp_path):
@@ -216,7 +223,7 @@ def test_mistakes_in_the_recipe_are_named(plan, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_priced_host_is_agreed_to_and_billed(box, tmp_path, s3_url, monkeypatch):
+def test_a_priced_host_needs_confirmation_and_is_billed(box, tmp_path, s3_url, monkeypatch):
     s3.set_key_aside(monkeypatch)
     run = ScriptRun(tmp_path, s3_url)
     compute = {"hosts": [{"address": "me@box", "usd_per_hour": 3.6}], "gpus": ["RTX4090"], "hours": 0.1}
@@ -247,5 +254,5 @@ def test_the_trials_of_a_sweep_take_turns_on_a_hosts_one_gpu(box, tmp_path, s3_u
     }
     (tmp_path / "work").mkdir()
     (tmp_path / "work/turns.yaml").write_text(json.dumps(recipe))
-    found = orch_json("sweep", tmp_path / "work/turns.yaml", "--store", s3_url, "--provider", "host")
-    assert [(trial["state"], trial["eval_loss"]) for trial in found["trials"]] == [("succeeded", 1), ("succeeded", 2)]
+    sweep = orch_json("sweep", tmp_path / "work/turns.yaml", "--store", s3_url, "--provider", "host")
+    assert [(trial["state"], trial["eval_loss"]) for trial in sweep["trials"]] == [("succeeded", 1), ("succeeded", 2)]

@@ -1,4 +1,4 @@
-"""Which of the user's tokens a machine gets."""
+"""Tests which of the user's Hugging Face and W&B tokens a machine gets."""
 
 import base64
 import os
@@ -19,23 +19,24 @@ PRIVATE = "https://wandb.corp.example:8443"
 
 
 def sent(**settings):
+    """Returns the variables that a worker is sent for a recipe with these settings."""
     return worker_env(RunSpec(recipe=Recipe(name="job", **settings), created_at=0, orch_version="0"))
 
 
 @pytest.mark.parametrize(("access", "is_sent"), [({}, False), ({"token": "hf_mine"}, True), ({"private": True}, True)])
-def test_least_privilege_the_hub_token_goes_only_with_a_closed_model(tmp_path, monkeypatch, access, is_sent):
+def test_least_privilege_the_hub_token_goes_only_with_a_gated_or_private_model(tmp_path, monkeypatch, access, is_sent):
     with fake_hub.serving(monkeypatch, tmp_path) as hub:
         monkeypatch.setenv("HF_TOKEN", "hf_mine")
         hub.push("owner/model", {"README.md": "", "config.json": "{}"}, **access)
         token = {"HF_TOKEN": "hf_mine", "HF_ENDPOINT": os.environ["HF_ENDPOINT"]}
-        for hub.status in (None, 503):  # The last answer outlasts an outage.
+        for hub.status in (None, 503):  # During an outage, the hub's last answer is used.
             assert sent(model="owner/model") == (token if is_sent else {})
         assert sent(model="owner/model", secrets=["HF_TOKEN"]) == token
 
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    """`wandb login` has been run for the public service, and then for a private server."""
+    """Returns a home folder in which `wandb login` was run for the public service, and then for a private server."""
     from wandb.sdk.lib.settings_file import SettingsFiles
     from wandb.sdk.lib.wbauth import write_netrc_auth
 

@@ -1,4 +1,4 @@
-"""Buckets with versioning, and keys with few rights, on the test S3 servers."""
+"""Provides buckets with versioning, and keys with few rights, on the test S3 servers."""
 
 import json
 import uuid
@@ -20,7 +20,7 @@ def set_versioning(store, status):
     store.client.put_bucket_versioning(Bucket=store.bucket, VersioningConfiguration={"Status": status})
 
 
-def everything(store):
+def version_keys(store):
     """Returns the key of every version and delete marker, as the server lists them."""
     pages = store.client.get_paginator("list_object_versions").paginate(Bucket=store.bucket)
     items = [item for page in pages for item in (*page.get("Versions", []), *page.get("DeleteMarkers", []))]
@@ -31,8 +31,8 @@ def key_with(*statements):
     """Returns the variables of a key that MinIO holds to a policy."""
     policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
     store = open_store("s3://orch")
-    own = store.credentials()
-    session = boto3.Session(own.access_key, own.secret_key, region_name="us-east-1")
+    credentials = store.credentials()
+    session = boto3.Session(credentials.access_key, credentials.secret_key, region_name="us-east-1")
     sts = session.client("sts", endpoint_url=store.client.meta.endpoint_url)
     key = sts.assume_role(RoleArn="arn:minio:iam:::role/test", RoleSessionName="test", Policy=policy)["Credentials"]
     return {
@@ -43,12 +43,13 @@ def key_with(*statements):
 
 
 def key_without(*actions):
+    """Returns the variables of a key that may do everything except `actions`."""
     everywhere = {"Resource": ["arn:aws:s3:::*"]}
     return key_with(
         {"Effect": "Allow", "Action": ["s3:*"], **everywhere}, {"Effect": "Deny", "Action": actions, **everywhere}
     )
 
 
-def use(env, monkeypatch):
+def set_env(env, monkeypatch):
     for name, value in env.items():
         monkeypatch.setenv(name, value)

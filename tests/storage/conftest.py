@@ -1,4 +1,4 @@
-"""The store's own tests run on both S3 servers, since each is strict where the other is not."""
+"""Runs the store's own tests on both S3 servers, since each is strict where the other is not."""
 
 import shutil
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from tests import s3
 
 @pytest.fixture(scope="session")
 def s3_servers(tmp_path_factory):
-    """Starts a server of each kind when it is first asked for."""
+    """Yields a function that returns the server of a kind, and starts it when it is first asked for."""
     with ExitStack() as stack:
 
         @cache

@@ -1,4 +1,4 @@
-"""A loopback proxy in front of the test S3 server, which misbehaves as a test tells it to."""
+"""Provides a loopback proxy in front of the test S3 server, which misbehaves as a test tells it to."""
 
 import http.client
 import os
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 class Request:
     method: str
     path: str
-    headers: dict  # Names in lower case.
+    headers: dict  # The names are in lower case.
     body: bytes
 
 
@@ -22,16 +22,17 @@ class Reply:
     status: int
     headers: dict
     body: bytes
-    cut_after: int | None = None  # Hang up after this many bytes of the body.
+    cut_after: int | None = None  # If set, the proxy hangs up after this many bytes of the body.
 
 
 def refusal(status, code, message=""):
+    """Returns an S3 error reply."""
     body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
     return Reply(status, {"content-length": len(body)}, body)
 
 
 class Proxy(ThreadingHTTPServer):
-    """Replace `rule`: it takes a request and gives the reply, or None to hang up without one."""
+    """A proxy whose `rule` a test replaces. The rule takes a request and returns the reply, or None to hang up."""
 
     request_queue_size = 64
 
@@ -50,20 +51,23 @@ class Proxy(ThreadingHTTPServer):
         return Reply(answer.status, {"content-length": len(body)} | headers, body)
 
     def fail(self, times, fault, when=lambda request: True):
-        """Answer the next matching requests with `fault(request)`. Returns the list of those that it met."""
-        met = []
+        """Answers the next `times` matching requests with `fault(request)`.
+
+        Returns a list that collects those requests.
+        """
+        failed_requests = []
 
         def rule(request):
-            if len(met) < times and when(request):
-                met.append(request)
+            if len(failed_requests) < times and when(request):
+                failed_requests.append(request)
                 return fault(request)
             return self.forward(request)
 
         self.rule = rule
-        return met
+        return failed_requests
 
     def handle_error(self, request, client_address):
-        """A client may hang up at any time."""
+        """Ignores errors, since a client may hang up at any time."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -88,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def proxied(monkeypatch):
-    """Stores that are first used from now on go through the proxy."""
+    """Yields a proxy, through which every store goes that is first used from now on."""
     with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)

@@ -1,4 +1,4 @@
-"""Settings, and what a machine is given. No request leaves loopback: clients for real endpoints are only built."""
+"""Tests a store's settings and what a machine is given; clients for real endpoints are built but send nothing."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ def test_each_service_gets_the_region_that_it_demands(keys, monkeypatch, endpoin
     assert store.client.meta.endpoint_url.endswith(endpoint)
 
 
-def test_a_folder_needs_nothing(tmp_path):
+def test_a_folder_store_is_located_without_any_settings(tmp_path):
     assert locate_store(open_store(str(tmp_path))) == StoreSite("folder")
 
 
@@ -59,7 +59,7 @@ def test_a_bucket_on_aws_is_asked_for_its_region(s3_url, monkeypatch):
         assert locate_store(open_store(s3_url)).region is None
 
 
-def test_credentials_that_were_not_to_be_had_at_first_are_looked_for_again(s3_url, monkeypatch):
+def test_credentials_that_were_missing_at_first_are_looked_for_again(s3_url, monkeypatch):
     open_store(s3_url).put("key", b"1")
     with monkeypatch.context() as without:
         without.delenv("AWS_ACCESS_KEY_ID")

@@ -1,4 +1,4 @@
-"""What every store must do. Each test runs on a folder and on an S3 server."""
+"""Tests what every store must do, on a folder and on the S3 servers."""
 
 import random
 import threading
@@ -39,7 +39,7 @@ def test_a_view_of_wide_elements_is_stored_whole(store):
     assert store.get("numbers") == numbers.tobytes()
 
 
-def test_a_file_of_several_parts(store, tmp_path, monkeypatch):
+def test_a_file_of_several_parts_is_stored_whole(store, tmp_path, monkeypatch):
     monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
     (tmp_path / "big").write_bytes(DATA * 16)
     store.put_file("big", tmp_path / "big")
@@ -48,13 +48,13 @@ def test_a_file_of_several_parts(store, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("start", "stop"), [(0, 1), (5, 300_000), (699_990, 700_100), (700_000, 700_009), (9, 9)])
-def test_ranges(store, start, stop):
+def test_a_range_returns_its_bytes_up_to_the_end_of_the_object(store, start, stop):
     store.put("data", DATA)
     with store.open_range("data", start, stop) as stream:
         assert stream.read(stop - start) == DATA[start:stop]
 
 
-def test_what_is_not_there_is_missing(store, tmp_path):
+def test_an_absent_key_raises_missing_and_lists_as_empty(store, tmp_path):
     store.put("folder/key", b"1")
     for key in ("nothing", "folder", "folder/key/below"):
         with pytest.raises(Missing):
@@ -99,7 +99,7 @@ def test_listings_page_and_keep_their_order(store, monkeypatch):
     assert store.folders("") == ["r-2"]
 
 
-def test_odd_keys(store):
+def test_keys_with_odd_characters_are_stored_listed_and_deleted(store):
     names = ["a b", "a+b", "100%", "%41", "q?x=1&y#z", "<&>'\"", "é日本🙂", ".hidden", "end.", "~*", "a\nb", "x" * 250]
     for name in names:
         store.put(f"{name}/{name}", name.encode())
@@ -131,7 +131,7 @@ def test_a_reader_never_sees_half_a_write(store):
         write.result()
 
 
-def test_a_delete_that_empties_a_folder_does_not_trip_a_writer(store):
+def test_a_delete_that_empties_a_folder_does_not_break_a_concurrent_write(store):
     start = threading.Barrier(3)
 
     def churn(name):
@@ -168,7 +168,7 @@ def test_the_probe_passes_and_leaves_nothing(store):
 
 
 @pytest.mark.parametrize("url", ["", " ", "gs://bucket", "s3://", "s3:/bucket", "s3://a b", "s3://b/../c", "https://x"])
-def test_what_is_no_store_is_bad_input(url):
+def test_a_url_that_names_no_store_is_bad_input(url):
     with pytest.raises(InputError, match="is not a store"):
         open_store(url)
 
@@ -178,10 +178,10 @@ def test_a_bucket_has_one_name_however_it_is_typed():
 
 
 @pytest.mark.parametrize("fast_s", [0, 840, -840])
-def test_it_tells_its_own_time_also_after_this_clock_is_set(store, monkeypatch, fast_s):
+def test_a_store_tells_its_own_time_even_after_this_computers_clock_is_set(store, monkeypatch, fast_s):
     store.put("a", b"")
-    right = time.time
+    real_time = time.time
     for wrong_s in (fast_s, -fast_s):
-        monkeypatch.setattr(time, "time", lambda wrong_s=wrong_s: right() + wrong_s)
-        before, told, after = right(), store.now(), right()
-        assert before - 2 <= told <= after + 2 + (after - before)
+        monkeypatch.setattr(time, "time", lambda wrong_s=wrong_s: real_time() + wrong_s)
+        before, store_time, after = real_time(), store.now(), real_time()
+        assert before - 2 <= store_time <= after + 2 + (after - before)

@@ -1,4 +1,4 @@
-"""Stores that fail, and the quirks of the services that speak S3."""
+"""Tests stores that fail, and the quirks of the services that speak S3."""
 
 import errno
 import os
@@ -32,16 +32,16 @@ def bucket(proxy, s3_url):
     "reply",
     [refusal(503, "SlowDown"), refusal(500, "InternalError"), refusal(429, ""), refusal(400, "RequestTimeout"), None],
 )
-def test_passing_failures_are_retried(proxy, bucket, reply):
+def test_transient_failures_are_retried(proxy, bucket, reply):
     for operation, result in [
         (lambda: bucket.put("a/key", DATA), None),
         (lambda: bucket.get("a/key"), DATA),
         (lambda: bucket.folders(""), ["a"]),
         (lambda: bucket.delete(["a/key"]), None),
     ]:
-        met = proxy.fail(2, lambda request: reply)
+        failed_requests = proxy.fail(2, lambda request: reply)
         assert operation() == result
-        assert len(met) == 2
+        assert len(failed_requests) == 2
     assert bucket.list("") == []
 
 
@@ -70,10 +70,10 @@ def test_a_web_page_is_not_an_empty_listing(proxy, bucket, page):
 
 def test_a_download_goes_on_from_where_it_broke(proxy, bucket, tmp_path):
     bucket.put("key", DATA)
-    met = proxy.fail(3, lambda request: replace(proxy.forward(request), cut_after=150_000))
+    failed_requests = proxy.fail(3, lambda request: replace(proxy.forward(request), cut_after=150_000))
     with bucket.open_range("key", 7, 590_000) as stream:
         assert b"".join(iter(lambda: stream.read(100_000), b"")) == DATA[7:590_000]
-    starts = [int(request.headers["range"].removeprefix("bytes=").partition("-")[0]) for request in met]
+    starts = [int(request.headers["range"].removeprefix("bytes=").partition("-")[0]) for request in failed_requests]
     assert starts[0] < starts[1] < starts[2]
     proxy.fail(2, lambda request: replace(proxy.forward(request), cut_after=150_000))
     bucket.get_file("key", tmp_path / "file")
@@ -109,7 +109,7 @@ def test_a_multipart_upload_survives_lost_answers(proxy, bucket, tmp_path, monke
     proxy.rule = lose_each_first_answer
     bucket.put_file("big", tmp_path / "big")
     assert bucket.get("big") == DATA * 19
-    assert sizes["1"] == sizes["2"] > sizes["3"]  # As R2 demands.
+    assert sizes["1"] == sizes["2"] > sizes["3"]  # R2 demands that all parts but the last have the same size.
 
 
 def test_a_failed_multipart_upload_is_aborted(proxy, bucket, tmp_path, monkeypatch):
@@ -133,19 +133,19 @@ def test_a_failed_multipart_upload_is_aborted(proxy, bucket, tmp_path, monkeypat
         (refusal(501, "NotImplemented"), StoreError, "refused"),
     ],
 )
-def test_lasting_failures_are_named_at_once(proxy, bucket, reply, kind, words):
-    met = proxy.fail(5, lambda request: reply)
+def test_permanent_failures_are_named_without_a_retry(proxy, bucket, reply, kind, words):
+    failed_requests = proxy.fail(5, lambda request: reply)
     with pytest.raises(kind, match=words):
         bucket.put("key", DATA)
-    assert len(met) == 1
+    assert len(failed_requests) == 1
 
 
-def test_no_such_bucket(s3_url):
+def test_a_missing_bucket_is_a_denial_that_says_so(s3_url):
     with pytest.raises(StoreDenied, match="no such bucket"):
         open_store("s3://no-such-bucket").get("key")
 
 
-def test_no_credentials(s3_url, monkeypatch):
+def test_missing_credentials_are_a_denial_that_says_so(s3_url, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(StoreDenied, match="No credentials"):
@@ -153,7 +153,7 @@ def test_no_credentials(s3_url, monkeypatch):
 
 
 def test_uploads_carry_no_checksum_trailer(proxy, bucket):
-    """R2, GCS and B2 have rejected those, or stored them as part of the object."""
+    """R2, GCS and B2 have rejected such trailers, or stored them as part of the object."""
     bucket.put("small", b"1")
     bucket.put("large", DATA)
     assert len(proxy.seen) == 2
@@ -162,7 +162,7 @@ def test_uploads_carry_no_checksum_trailer(proxy, bucket):
         assert not {"x-amz-trailer", "content-encoding", "transfer-encoding"} & request.headers.keys()
 
 
-def test_deleting_as_gcs_allows(proxy, bucket):
+def test_deleting_works_without_the_batch_request_that_gcs_lacks(proxy, bucket):
     names = [f"key{number}" for number in range(12)]
     for name in names[2:]:
         bucket.put(name, b"")
@@ -232,7 +232,7 @@ def test_a_failing_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, code, 
     assert os.listdir(tmp_path) == ["key"]
 
 
-def test_a_file_is_no_store(tmp_path):
+def test_a_store_whose_path_is_a_file_is_denied(tmp_path):
     (tmp_path / "file").touch()
     for operation in (lambda store: store.list("run/"), lambda store: store.put("run/key", b"")):
         with pytest.raises(StoreDenied, match="Not a directory"):

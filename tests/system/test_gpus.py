@@ -1,10 +1,12 @@
+"""Tests the check that a machine's driver reports the GPUs that were ordered."""
+
 import pytest
 
 from orchestrator.system.gpus import wrong_gpus
 
 
 @pytest.mark.parametrize(
-    ("ordered", "seen"),
+    ("ordered", "reported"),
     [
         ("T4", "Tesla T4"),
         ("V100", "Tesla V100-SXM2-16GB"),
@@ -28,12 +30,12 @@ from orchestrator.system.gpus import wrong_gpus
         ("A card of next year", "NVIDIA L4"),
     ],
 )
-def test_a_drivers_name_for_the_ordered_card_passes(ordered, seen):
-    assert wrong_gpus(ordered, 2, [seen] * 2) is None
+def test_a_drivers_name_for_the_ordered_card_passes(ordered, reported):
+    assert wrong_gpus(ordered, 2, [reported] * 2) is None
 
 
 @pytest.mark.parametrize(
-    ("ordered", "seen"),
+    ("ordered", "reported"),
     [
         ("L40S", ["NVIDIA L40"] * 2),
         ("L40S", ["NVIDIA L40S"]),
@@ -43,5 +45,7 @@ def test_a_drivers_name_for_the_ordered_card_passes(ordered, seen):
         ("RTX4090", ["NVIDIA GeForce GTX 1080 Ti"] * 2),
     ],
 )
-def test_another_card_less_memory_or_too_few_do_not(ordered, seen):
-    assert wrong_gpus(ordered, 2, seen).startswith(f"The machine should have 2x {ordered}, but it has {len(seen)}x ")
+def test_another_card_less_memory_or_too_few_cards_are_reported(ordered, reported):
+    assert wrong_gpus(ordered, 2, reported).startswith(
+        f"The machine should have 2x {ordered}, but it has {len(reported)}x "
+    )

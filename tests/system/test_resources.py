@@ -1,4 +1,4 @@
-"""Limits as the kernel writes them in a container's cgroup files."""
+"""Tests how memory and core limits are read from a container's cgroup files, as the kernel writes them."""
 
 import os
 
@@ -30,7 +30,7 @@ def test_pinned_memory_is_not_free_and_cache_is(tmp_path, files):
     assert resources.available_bytes(cgroup(tmp_path, files)) == 200
 
 
-def test_without_a_limit_the_machine_s_memory_counts(tmp_path):
+def test_without_a_limit_the_machines_memory_counts(tmp_path):
     assert resources.available_bytes(cgroup(tmp_path, {"memory.max": "max", "memory.stat": "anon 400"})) > 10**6
 
 

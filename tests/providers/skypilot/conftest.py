@@ -1,4 +1,4 @@
-"""These tests start neither SkyPilot's server nor a machine; tests/cloud does that."""
+"""Provides a home folder, a machine and a job to tests that start neither SkyPilot's server nor a real machine."""
 
 import os
 import shutil
@@ -25,6 +25,7 @@ OFFER = Offer(
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
+    """Returns an empty home folder, and hides the user's own tokens from the test."""
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("ORCH_OFFLINE", "1")
@@ -42,8 +43,8 @@ def machine():
 @pytest.fixture
 def make_job():
     def make(store_url="s3://bucket/runs", attempt="000001-bbbbbb", **recipe):
-        options = (Candidate(offer=OFFER, work_hours=5),)
-        spec = RunSpec(recipe=Recipe(name="run", **recipe), created_at=0, orch_version="0", candidates=options)
+        candidates = (Candidate(offer=OFFER, work_hours=5),)
+        spec = RunSpec(recipe=Recipe(name="run", **recipe), created_at=0, orch_version="0", candidates=candidates)
         return MachineJob(store_url, spec, attempt)
 
     return make
@@ -51,7 +52,7 @@ def make_job():
 
 @pytest.fixture
 def clean_env(home):
-    """A machine with a bare Python and uv, and this one's way to its package index."""
+    """Returns the variables of a machine that has only Python, uv and this computer's package index."""
     tools = home / ".local/bin"
     tools.mkdir(parents=True)
     shutil.copy(uv.find_uv_bin(), tools)

@@ -1,4 +1,4 @@
-"""For each provider: one machine as its catalog spells it, its key files, and errors in its own words."""
+"""Holds a sample of each provider: one machine as its catalog spells it, its key files, and errors in its own words."""
 
 import importlib
 import json
@@ -14,10 +14,12 @@ from tests.cloud.catalog import Listing, catalog_files
 class Sample:
     listing: Listing
     keys: dict[str, str]
-    errors: dict = field(default_factory=dict)  # Makers of an exception, by the kind that it should be sorted as.
+    # This maps a kind of failure to a function that makes an exception of that kind.
+    errors: dict = field(default_factory=dict)
 
 
-def _raises(path, *arguments):
+def _error_maker(path, *arguments):
+    """Returns a function that makes the exception whose class has the dotted name `path`."""
     module, _, name = path.rpartition(".")
     return lambda: getattr(importlib.import_module(module), name)(*arguments)
 
@@ -33,7 +35,7 @@ def _aws(code, message):
 
 def _gcp(code, message):
     def make():
-        error = _raises("sky.provision.common.ProvisionerError", "Failed to launch instances.")()
+        error = _error_maker("sky.provision.common.ProvisionerError", "Failed to launch instances.")()
         error.errors = [{"code": code, "domain": None, "message": message}]
         # SkyPilot's GCP provisioner logs the codes before it raises.
         logging.getLogger("sky.provision.gcp").warning(f"Got return code {code!r} in zone: {message!r}")
@@ -44,19 +46,23 @@ def _gcp(code, message):
 
 def _verda(code, message):
     def make():
-        error = _raises("sky.exceptions.ResourcesUnavailableError", "Resources are currently unavailable on Verda.")()
-        error.__cause__ = _raises("sky.adaptors.verda.VerdaException", code, message)()
+        error = _error_maker(
+            "sky.exceptions.ResourcesUnavailableError", "Resources are currently unavailable on Verda."
+        )()
+        error.__cause__ = _error_maker("sky.adaptors.verda.VerdaException", code, message)()
         return error
 
     return make
 
 
-def _plain(**messages):
-    return {kind: _raises("builtins.RuntimeError", message) for kind, message in messages.items()}
+def _runtime_errors(**messages):
+    return {kind: _error_maker("builtins.RuntimeError", message) for kind, message in messages.items()}
 
 
 def _sample(name, instance_type, region, zone="", keys=None, errors=None, gpu="A100"):
-    common = _plain(capacity="No capacity for this type.", quota="Insufficient funds.", credentials="401 Unauthorized")
+    common = _runtime_errors(
+        capacity="No capacity for this type.", quota="Insufficient funds.", credentials="401 Unauthorized"
+    )
     return Sample(Listing(name, instance_type, gpu, region, zone, 2.0, 1.0), keys or {}, errors or common)
 
 
@@ -72,9 +78,9 @@ _SAMPLES = [
         "US-TX-3",
         {".runpod/config.toml": '[default]\napi_key = "key"\n'},
         {
-            "capacity": _raises(_RUNPOD, 400, "Bad Request. There are no longer any instances available."),
-            "quota": _raises(_RUNPOD, 402, "Payment Required. Your account balance is too low to rent a pod."),
-            "credentials": _raises(_RUNPOD, 401, "Unauthorized. missing bearer token"),
+            "capacity": _error_maker(_RUNPOD, 400, "Bad Request. There are no longer any instances available."),
+            "quota": _error_maker(_RUNPOD, 402, "Payment Required. Your account balance is too low to rent a pod."),
+            "credentials": _error_maker(_RUNPOD, 401, "Unauthorized. missing bearer token"),
         },
     ),
     _sample(
@@ -83,10 +89,10 @@ _SAMPLES = [
         "us-east-1",
         keys={".lambda_cloud/lambda_keys": "api_key = key\n"},
         errors={
-            "capacity": _raises(_LAMBDA, "instance-operations/launch/insufficient-capacity: Not enough capacity."),
-            "quota": _raises(_LAMBDA, "global/quota-exceeded: Quota exceeded."),
-            "denied": _raises(_LAMBDA, "global/account-inactive: Your account is currently inactive."),
-            "unknown": _raises(_LAMBDA, "Your API requests are being rate limited."),
+            "capacity": _error_maker(_LAMBDA, "instance-operations/launch/insufficient-capacity: Not enough capacity."),
+            "quota": _error_maker(_LAMBDA, "global/quota-exceeded: Quota exceeded."),
+            "denied": _error_maker(_LAMBDA, "global/account-inactive: Your account is currently inactive."),
+            "unknown": _error_maker(_LAMBDA, "Your API requests are being rate limited."),
         },
     ),
     _sample(
@@ -98,7 +104,7 @@ _SAMPLES = [
             "capacity": _aws("InsufficientInstanceCapacity", "There is no Spot capacity available."),
             "quota": _aws("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded"),
             "denied": _aws("UnauthorizedOperation", "You are not authorized to perform this operation."),
-            "credentials": _raises("sky.exceptions.InvalidCloudCredentials", "Error code: ExpiredToken"),
+            "credentials": _error_maker("sky.exceptions.InvalidCloudCredentials", "Error code: ExpiredToken"),
         },
         gpu="L40S",
     ),
@@ -128,7 +134,7 @@ _SAMPLES = [
         "azure",
         "Standard_NC24ads_A100_v4",
         "eastus",
-        errors=_plain(
+        errors=_runtime_errors(
             capacity="(SkuNotAvailable) The requested VM size is currently not available in location 'eastus'.",
             quota="(OperationNotAllowed) It results in exceeding approved StandardNCADSA100v4Family Cores quota.",
             denied="(AuthorizationFailed) The client does not have authorization to perform this action.",
@@ -152,12 +158,14 @@ _SAMPLES = [
     _sample("shadeform", "lambda_A100", "us-east-1", keys={".shadeform/api_key": "key"}),
     _sample("yotta", "1x_A100_SECURE", "us-east-1", keys={".yotta/credentials": "orgId=org\napikey=key\n"}),
 ]
+# The catalogs of these providers list only what is in stock.
 STOCK_CATALOGS = ("verda", "runpod", "seeweb", "hyperbolic", "primeintellect", "fluidstack")
 PROVIDERS = {sample.listing.provider: sample for sample in _SAMPLES}
 
 
 def prepare_home(home):
-    gcp = PROVIDERS["gcp"].listing  # It prices GPUs apart from their hosts.
+    """Writes every provider's catalog and key files under `home`."""
+    gcp = PROVIDERS["gcp"].listing  # GCP prices GPUs apart from their hosts.
     listings = [sample.listing for name, sample in PROVIDERS.items() if name != "gcp"]
     verda = PROVIDERS["verda"].listing
     listings.append(replace(verda, instance_type="2A100.44V", region="FIN-01", spot_usd_per_hour=None))
@@ -166,6 +174,6 @@ def prepare_home(home):
     header, row = catalogs["azure/vms.csv"].splitlines()
     catalogs["azure/vms.csv"] = f"{header},Generation\n{row},V2\n"
     files = {f".sky/catalogs/v8/{path}": text for path, text in catalogs.items()} | {"wheel/file": ""}
-    for path, text in [*files.items(), *(each for sample in _SAMPLES for each in sample.keys.items())]:
+    for path, text in [*files.items(), *(key_file for sample in _SAMPLES for key_file in sample.keys.items())]:
         (home / path).parent.mkdir(parents=True, exist_ok=True)
         (home / path).write_text(text)

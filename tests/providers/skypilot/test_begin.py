@@ -1,4 +1,4 @@
-"""A job that begins beside SkyPilot's launch: once, with its secrets soon gone, and safe from autodown."""
+"""Tests that a job which begins beside SkyPilot's launch starts once, keeps no secret, and is safe from autodown."""
 
 import io
 import os
@@ -14,6 +14,7 @@ from tests.cloud.user import until
 
 
 def bundle_with(job):
+    """Returns a packed bundle whose job.sh is the script `job`."""
     packed, script = io.BytesIO(), job.encode()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         file = tarfile.TarInfo("code/orchestrator/providers/bootstrap/job.sh")
@@ -23,6 +24,7 @@ def bundle_with(job):
 
 
 def begin(state):
+    """Starts bootstrap/begin.sh, which reads the bundle from its stdin."""
     return subprocess.Popen(["bash", MACHINE_FILES / "begin.sh", state, "one"], stdin=subprocess.PIPE)
 
 
@@ -40,7 +42,7 @@ def test_a_job_begins_once_whoever_asks_and_never_from_a_broken_copy(tmp_path):
         process.communicate(archive)
         late.append(until(lambda: (jobs / "one/began").exists() and begin(tmp_path), "the job"))
     for process in late:
-        process.communicate(b"")  # As SkyPilot's copy is, once it has been withdrawn.
+        process.communicate(b"")  # SkyPilot's copy of the bundle is empty too, once orch has blanked it.
     assert [process.returncode for process in rivals + late] == [0] * 4
     assert [path.name for path in jobs.iterdir()] == ["one"]
     assert len((jobs / "one/began").read_text().split()) == 1
@@ -59,8 +61,8 @@ def test_the_outbox_is_private_and_keeps_no_secret_for_long():
 
 
 @pytest.mark.slow
-def test_skypilot_takes_a_machine_for_active_while_its_job_lives(tmp_path):
-    python = tmp_path / "python"  # The job ends after the first time.
+def test_skypilot_counts_a_machine_as_active_while_its_job_runs(tmp_path):
+    python = tmp_path / "python"  # This Python ends the job the first time that it is called.
     job = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
     python.write_text(f'#!/bin/sh\nkill {job.pid}\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)

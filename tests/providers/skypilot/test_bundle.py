@@ -1,3 +1,5 @@
+"""Tests the bundle that a rented machine is sent, and the installation of the packages that it names."""
+
 import json
 import subprocess
 import sys
@@ -41,10 +43,10 @@ def has_pins(python, requirements):
     return subprocess.run([python, MACHINE_FILES / "has_pins.py", requirements], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize(("extra", "found"), [("", True), ("pytest==0.1", False), ("not-installed==1", False)])
-def test_an_environment_is_reused_only_with_exactly_the_pinned_versions(tmp_path, extra, found):
+@pytest.mark.parametrize(("extra", "reused"), [("", True), ("pytest==0.1", False), ("not-installed==1", False)])
+def test_an_environment_is_reused_only_with_exactly_the_pinned_versions(tmp_path, extra, reused):
     (tmp_path / "requirements.txt").write_text("\n".join([*pinned_requirements(), extra]))
-    assert has_pins(sys.executable, tmp_path / "requirements.txt") == found
+    assert has_pins(sys.executable, tmp_path / "requirements.txt") == reused
 
 
 @pytest.mark.slow
@@ -61,13 +63,13 @@ def test_skypilot_accepts_the_task_with_its_image_and_disk(tmp_path, machine, ma
         path = tmp_path / "home/.sky/catalogs/v8" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    shown = subprocess.check_output([sys.executable, "-c", show], input=json.dumps(config), text=True)
-    assert json.loads(shown) == ["NO", None, False, "example.com/team/orch:1", 190]
+    output = subprocess.check_output([sys.executable, "-c", show], input=json.dumps(config), text=True)
+    assert json.loads(output) == ["NO", None, False, "example.com/team/orch:1", 190]
 
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-def test_set_up_from_an_empty_environment(tmp_path, machine, make_job, clean_env):
+def test_a_worker_installs_in_an_empty_environment(tmp_path, machine, make_job, clean_env):
     write_bundle(tmp_path / "bundle", machine, make_job(), Secrets())
     install = ["bash", MACHINE_FILES / "install.sh", tmp_path / "bundle/requirements.txt", tmp_path / "env"]
 

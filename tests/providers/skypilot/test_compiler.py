@@ -1,4 +1,4 @@
-"""A command's machine gets a compiler where it can, and goes on without one where it cannot."""
+"""Tests that a command's machine gets a compiler where it can, and goes on without one where it cannot."""
 
 import pytest
 
@@ -19,5 +19,5 @@ def test_a_command_on_a_gpu_gets_a_compiler(host):
 
 
 def test_a_command_goes_on_where_no_compiler_can_be_installed(host):
-    done = host.has("apt-get", "exit 100").install()
-    assert (done.returncode, done.stdout) == (0, f"{host.home}/env/bin/python\n")
+    result = host.add_program("apt-get", "exit 100").install()
+    assert (result.returncode, result.stdout) == (0, f"{host.home}/env/bin/python\n")

@@ -1,4 +1,4 @@
-"""How far each refusal reaches. test_every_provider.py sends errors through SkyPilot's own handling."""
+"""Tests how a provider's error is classified, and which other offers it rules out."""
 
 import pytest
 
@@ -13,23 +13,24 @@ from orchestrator.providers.skypilot.remote import SetupStatus
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.refusals import RefusedLaunch, Scope
 
-ASKED = Offer(
+ORDERED = Offer(
     provider="aws", region="us-east-1", zone="use1-az1", instance_type="g6e.4xlarge", gpu="L40S", spot=True, vcpus=16
 )
+# Each of these offers differs from the ordered one in the way that its key names.
 OTHERS = {
-    "smaller": ASKED.replace(instance_type="g5.xlarge", gpu="A10G", vcpus=4),
-    "zone": ASKED.replace(zone="use1-az2"),
-    "family": ASKED.replace(instance_type="p5.4xlarge", gpu="H100"),
-    "market": ASKED.replace(spot=False, zone=None),
-    "region": ASKED.replace(region="us-west-2", zone="usw2-az1"),
-    "provider": ASKED.replace(provider="verda"),
+    "smaller": ORDERED.replace(instance_type="g5.xlarge", gpu="A10G", vcpus=4),
+    "zone": ORDERED.replace(zone="use1-az2"),
+    "family": ORDERED.replace(instance_type="p5.4xlarge", gpu="H100"),
+    "market": ORDERED.replace(spot=False, zone=None),
+    "region": ORDERED.replace(region="us-west-2", zone="usw2-az1"),
+    "provider": ORDERED.replace(provider="verda"),
 }
 REGION, ACCOUNT = "smaller zone family market", "smaller zone family market region"
 GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a. Try changing resource requirements."
 
 
 @pytest.mark.parametrize(
-    ("said", "kind", "also_out", "fix"),
+    ("message", "kind", "also_ruled_out", "fix"),
     [
         ("An error occurred (InsufficientInstanceCapacity) when calling RunInstances", "capacity", "", ""),
         ("ZONE_RESOURCE_POOL_EXHAUSTED (resource type:pd-balanced)", "capacity", "", ""),
@@ -58,22 +59,24 @@ GAVE_UP = "ResourcesUnavailableError: Failed to acquire resources in us-east-1a.
         ("Something that nobody has seen before", "rejected", "", ""),
     ],
 )
-def test_the_providers_own_words_decide_and_are_shown(said, kind, also_out, fix):
-    error = classify_launch_failure(ASKED, [f"ClientError: {said}", GAVE_UP])
-    refused = RefusedLaunch(offer=ASKED, kind=error.kind, at=0, scope=error.scope)
+def test_the_providers_own_message_decides_the_kind_and_scope_and_is_shown(message, kind, also_ruled_out, fix):
+    error = classify_launch_failure(ORDERED, [f"ClientError: {message}", GAVE_UP])
+    refused = RefusedLaunch(offer=ORDERED, kind=error.kind, at=0, scope=error.scope)
     assert (error.kind, error.unconfirmed) == (kind, False)
-    assert [name for name, offer in OTHERS.items() if refused.rules_out(offer)] == also_out.split()
-    assert said in str(error)
-    assert fix in str(error).removeprefix(said)
+    assert [name for name, offer in OTHERS.items() if refused.rules_out(offer)] == also_ruled_out.split()
+    assert message in str(error)
+    assert fix in str(error).removeprefix(message)
 
 
 def test_skypilots_own_giving_up_is_not_taken_for_a_lack_of_capacity():
-    assert classify_launch_failure(ASKED, [GAVE_UP]).kind == "rejected"
+    assert classify_launch_failure(ORDERED, [GAVE_UP]).kind == "rejected"
 
 
-@pytest.mark.parametrize("said", ["ReadTimeout: Read timed out.", "Error: Response cannot be parsed. Status code: 502"])
-def test_an_unanswered_create_may_yet_succeed(said):
-    error = classify_launch_failure(ASKED, [said, GAVE_UP])
+@pytest.mark.parametrize(
+    "message", ["ReadTimeout: Read timed out.", "Error: Response cannot be parsed. Status code: 502"]
+)
+def test_an_unanswered_create_may_yet_succeed(message):
+    error = classify_launch_failure(ORDERED, [message, GAVE_UP])
     assert (error.kind, error.unconfirmed) == ("unknown", True)
 
 
@@ -86,8 +89,10 @@ def test_a_failure_that_any_machine_would_repeat_is_not_blamed_on_the_host():
     assert classify_setup_failure("error sending request for url: dns error").kind == "bad_host"
 
 
-@pytest.mark.parametrize(("proof", "scope"), [("OSError: RunPod answered 503", None), ("OSError: Denied.", Scope())])
-def test_only_a_watchdog_that_is_refused_rules_its_provider_out(proof, scope):
-    with pytest.raises(LaunchError, match=proof) as raised:
-        check_reported(ASKED, SetupStatus("failed", self_check=proof))
+@pytest.mark.parametrize(
+    ("self_check", "scope"), [("OSError: RunPod answered 503", None), ("OSError: Denied.", Scope())]
+)
+def test_only_a_watchdog_that_is_refused_rules_its_provider_out(self_check, scope):
+    with pytest.raises(LaunchError, match=self_check) as raised:
+        check_reported(ORDERED, SetupStatus("failed", self_check=self_check))
     assert raised.value.scope == scope

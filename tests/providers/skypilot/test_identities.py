@@ -1,4 +1,4 @@
-"""Which of the user's key files reach a machine, and which identity it has in their place."""
+"""Tests which of the user's key files reach a machine, and which identity the machine has in their place."""
 
 import json
 import os
@@ -29,24 +29,25 @@ else:
 
 @pytest.fixture(scope="module")
 def copied(tmp_path_factory):
+    """Returns the files and the identity that a machine would get at each provider, from a dry run of its launch."""
     env = {name: value for name, value in os.environ.items() if not name.endswith("_FILE")}
     env["HOME"] = str(tmp_path_factory.mktemp("home"))
-    command = [sys.executable, "-m", "tests.providers.skypilot.copied_keys", *OFFERED]
-    done = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return json.loads(done.stdout)
+    command = [sys.executable, "-m", "tests.providers.skypilot.dry_launch_keys", *OFFERED]
+    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return json.loads(result.stdout)
 
 
-def key_files(found):
-    return [path for path in found["files"] if not path.startswith(("~/.sky/sky_ray.yml", "~/.sky/wheels/"))]
+def key_files(sent):
+    return [path for path in sent["files"] if not path.startswith(("~/.sky/sky_ray.yml", "~/.sky/wheels/"))]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OFFERED)
 def test_least_privilege_no_other_providers_key_is_ever_copied_to_a_worker(copied, name):
-    own, keys = tuple(f"~/{path}/" for path in CLOUDS[name].key_paths), key_files(copied[name])
+    own_folders, keys = tuple(f"~/{path}/" for path in CLOUDS[name].key_paths), key_files(copied[name])
     assert len(copied[name]["files"]) == len(keys) + 2
-    assert all(path.startswith(own) and "IAM_TOKEN" not in path for path in keys)
+    assert all(path.startswith(own_folders) and "IAM_TOKEN" not in path for path in keys)
     assert bool(keys) == (name not in ("aws", "azure", "gcp", "runpod"))
 
 
@@ -64,7 +65,7 @@ def test_least_privilege_a_supervisor_gets_only_its_runs_providers_keys(copied):
 
 @pytest.fixture
 def gcloud(tmp_path, monkeypatch):
-    """A `gcloud` that keeps the changes which it was asked for. Returns a function that gives them."""
+    """Puts a fake `gcloud` on PATH, and returns a function that lists the changes which it was asked to make."""
     (tmp_path / "gcloud").write_text(f"#!{sys.executable}\n{GCLOUD}")
     (tmp_path / "gcloud").chmod(0o755)
     (tmp_path / "calls").touch()
@@ -82,9 +83,9 @@ def test_least_privilege_a_worker_at_gcp_can_only_list_machines_and_delete_orchs
     for _ in range(2):
         (account,) = identities.prepare("gcp", supervisor=False)["serviceAccounts"]
     assert account["email"] == "orch-worker@lab.iam.gserviceaccount.com"
-    assert {each for each in permissions(gcloud(), "orch_worker") if not each.endswith((".get", ".list"))} == {
-        "compute.instances.delete"
-    }
+    assert {
+        permission for permission in permissions(gcloud(), "orch_worker") if not permission.endswith((".get", ".list"))
+    } == {"compute.instances.delete"}
     (binding,) = (call for call in gcloud() if call[0] == "projects")
     assert 'startsWith("orch-")' in binding[5]
 

@@ -1,4 +1,4 @@
-"""docker/: no Docker engine is needed, so the install step runs on its own."""
+"""Tests the images in docker/ without a Docker engine, by reading their files and running the install step alone."""
 
 import re
 import shutil

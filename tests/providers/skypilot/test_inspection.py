@@ -1,4 +1,4 @@
-"""A listing that shows another machine than the one ordered. `-m long` sees the same through on the test cloud."""
+"""Tests the check that a provider lists the machine that was ordered; tests/cloud/test_doctor.py sees it end to end."""
 
 import pytest
 

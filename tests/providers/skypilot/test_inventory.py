@@ -1,4 +1,4 @@
-"""What `gc` finds from a computer that launched nothing.
+"""Tests which machines and disks `gc` finds at each provider, from a computer that launched nothing.
 
 Most of these providers' clients are not installed, so each is replaced at the call that would leave this computer.
 SkyPilot's own code runs above that wherever it takes part.
@@ -14,7 +14,7 @@ import pytest
 from orchestrator.providers.skypilot import inventory, sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
-from tests.providers.skypilot.imitations import CLUSTER, NAME, PREFIX, write_key
+from tests.providers.skypilot.fake_providers import CLUSTER, NAME, PREFIX, write_key
 
 pytestmark = pytest.mark.slow
 TAG = "ray-cluster-name"
@@ -23,7 +23,7 @@ OTHER_STORE = "orch-ffffff-bbbbbb-1234abcd"
 
 @pytest.fixture
 def search(home, monkeypatch):
-    """Returns what is found with one provider's key, and the warnings."""
+    """Returns a function that searches with one provider's key, and returns the machines found and the warnings."""
     sdk.load()
     monkeypatch.setattr("orchestrator.providers.skypilot.provider.cancel_requests", lambda _: None)
 
@@ -35,11 +35,11 @@ def search(home, monkeypatch):
     return search
 
 
-def test_gcp_is_searched_in_every_zone_and_a_stray_is_deleted_in_its_own(search, monkeypatch):
-    ours = {"name": "ours", "labels": {TAG: CLUSTER}, "status": "TERMINATED", "networkInterfaces": [{}] * 5}
+def test_gcp_is_searched_in_every_zone_and_an_orphan_is_deleted_in_its_own(search, monkeypatch):
+    instance = {"name": "ours", "labels": {TAG: CLUSTER}, "status": "TERMINATED", "networkInterfaces": [{}] * 5}
     pages = [
         {"items": {"zones/us-east1-b": {"instances": [{"name": "notebook"}, {"labels": {TAG: OTHER_STORE}}]}}},
-        {"items": {"zones/a-1-a": {"warning": {}}, "zones/europe-west4-a": {"instances": [ours]}}},
+        {"items": {"zones/a-1-a": {"warning": {}}, "zones/europe-west4-a": {"instances": [instance]}}},
         {"unreachables": ["zones/asia-east1-c"]},
     ]
     requests = [Mock(execute=Mock(return_value=page)) for page in pages]
@@ -47,21 +47,21 @@ def test_gcp_is_searched_in_every_zone_and_a_stray_is_deleted_in_its_own(search,
     instances.aggregatedList_next.side_effect = [*requests[1:], None]
     monkeypatch.setattr("sky.adaptors.gcp.build", lambda *_, **__: Mock(instances=lambda: instances))
     monkeypatch.setattr("sky.clouds.GCP.get_project_id", lambda *_: "project")
-    (stray,), (warning,) = search("gcp")
-    assert (stray.name, stray.offer.region) == (NAME, "europe-west4")
+    (orphan,), (warning,) = search("gcp")
+    assert (orphan.name, orphan.offer.region) == (NAME, "europe-west4")
     assert "zones/asia-east1-c did not answer" in warning
 
-    listed, removed_networks = {("project", "europe-west4-a"): {f"{CLUSTER}-head-0a0a0a0a-compute": ours}}, Mock()
+    listed, removed_networks = {("project", "europe-west4-a"): {f"{CLUSTER}-head-0a0a0a0a-compute": instance}}, Mock()
     compute = "sky.provision.gcp.instance_utils.GCPComputeInstance"
     monkeypatch.setattr(f"{compute}.filter", lambda project, zone, *_, **__: dict(listed[project, zone]))
     monkeypatch.setattr(f"{compute}.terminate", lambda project, zone, name: listed[project, zone].pop(name))
     monkeypatch.setattr(f"{compute}.wait_for_operation", Mock())
     monkeypatch.setattr("sky.provision.gcp.config.delete_gpu_direct_vpcs_and_subnets", removed_networks)
-    assert SkyPilotProvider().release(stray)
+    assert SkyPilotProvider().release(orphan)
     removed_networks.assert_called_once_with(CLUSTER, "project", "europe-west4", False)
 
 
-def test_azures_strays_go_with_their_resource_groups_but_never_with_the_users(search, monkeypatch):
+def test_azures_orphans_are_deleted_with_their_resource_groups_but_never_with_the_users_group(search, monkeypatch):
     def vm(cluster, group):
         path = f"/subscriptions/s/resourceGroups/{group.upper()}/providers/Microsoft.Compute/virtualMachines/vm"
         return Record(id=path, location="eastus", tags=cluster and {TAG: cluster})
@@ -69,23 +69,23 @@ def test_azures_strays_go_with_their_resource_groups_but_never_with_the_users(se
     def group(name, state="Succeeded"):
         return Record(name=name, location="eastus", properties=Record(provisioning_state=state))
 
-    shared, empty, going = (f"{PREFIX}00000{number}-1234abcd" for number in range(3))
+    shared, empty, being_deleted = (f"{PREFIX}00000{number}-1234abcd" for number in range(3))
     azure, deleted, in_users_group = MagicMock(), set(), Mock()
     azure.virtual_machines.list_all.return_value = [vm(CLUSTER, f"{CLUSTER}-eastus"), vm(shared, "team"), vm(None, "x")]
     azure.resource_groups.list.return_value = [
         *(group(f"{cluster}-eastus") for cluster in (CLUSTER, empty, OTHER_STORE)),
-        group(f"{going}-eastus", "Deleting"),
+        group(f"{being_deleted}-eastus", "Deleting"),
         group("team"),
     ]
     azure.resource_groups.delete = lambda name, **_: deleted.add(name.lower())
     monkeypatch.setattr("sky.adaptors.azure.get_client", lambda *_: azure)
     monkeypatch.setattr("sky.clouds.Azure.get_project_id", lambda *_: "s")
     monkeypatch.setattr("sky.provision.azure.instance.delete_vm_and_attached_resources", in_users_group)
-    found, warnings = search("azure")
-    leftovers = {each.handle["name"]: each.handle.get("leftover") for each in found}
-    assert (leftovers, warnings) == ({CLUSTER: None, shared: None, empty: "resource group"}, [])
-    for stray in found:
-        SkyPilotProvider().release(stray)
+    orphans, warnings = search("azure")
+    resource_kinds = {orphan.handle["name"]: orphan.handle.get("leftover") for orphan in orphans}
+    assert (resource_kinds, warnings) == ({CLUSTER: None, shared: None, empty: "resource group"}, [])
+    for orphan in orphans:
+        SkyPilotProvider().release(orphan)
     assert deleted == {f"{CLUSTER}-eastus", f"{empty}-eastus"}
     in_users_group.assert_called_once_with("s", "TEAM", shared)
 
@@ -115,10 +115,10 @@ def test_a_preempted_nebius_machine_is_found_in_any_project_and_deleted(search, 
     monkeypatch.setattr("sky.provision.nebius.utils.remove", machines["second"].pop)
     monkeypatch.setattr("sky.provision.nebius.utils.delete_cluster", Mock())
     monkeypatch.setattr("sky.provision.nebius.instance._cleanup_security_group", Mock())
-    (stray,), (warning,) = search("nebius")
-    assert (stray.name, stray.offer.region) == (NAME, "eu-west1")
+    (orphan,), (warning,) = search("nebius")
+    assert (orphan.name, orphan.offer.region) == (NAME, "eu-west1")
     assert warning == "Could not list the machines of locked at nebius: PERMISSION_DENIED"
-    assert SkyPilotProvider().release(stray)
+    assert SkyPilotProvider().release(orphan)
     assert not machines["second"]
 
 
@@ -137,9 +137,12 @@ def test_digitaloceans_gpu_droplets_and_unattached_volumes_are_found(search, mon
 
     client = Record(droplets=Record(list=droplets), volumes=Mock(list=lambda **_: {"volumes": volumes, "links": {}}))
     monkeypatch.setattr("sky.provision.do.utils.client", lambda: client)
-    found, _ = search("do")
-    assert {each.handle["name"]: each.handle.get("leftover") for each in found} == {CLUSTER: None, failed: "disk"}
-    SkyPilotProvider().release(found[1])
+    orphans, _ = search("do")
+    assert {orphan.handle["name"]: orphan.handle.get("leftover") for orphan in orphans} == {
+        CLUSTER: None,
+        failed: "disk",
+    }
+    SkyPilotProvider().release(orphans[1])
     client.volumes.delete.assert_called_once_with("loose")
 
 
@@ -152,15 +155,19 @@ def test_oci_is_searched_in_every_subscribed_region(search, monkeypatch):
     oci.get_search_client = lambda region, _: Record(search_resources=functools.partial(search_resources, region))
     oci.oci.pagination.list_call_get_all_results = lambda call, details: call(details)
     monkeypatch.setitem(sys.modules, "sky.adaptors.oci", oci)
-    assert [(each.name, each.offer.region) for each in search("oci")[0]] == [(NAME, "far")]
+    assert [(orphan.name, orphan.offer.region) for orphan in search("oci")[0]] == [(NAME, "far")]
 
 
-def named(key, state_key, state, gone):
+def listing_rows(key, state_key, state, gone):
+    """Returns the rows of a listing, with a machine of this store and one of another store.
+
+    If `gone` names a state, a machine of this store in that state is added.
+    """
     rows = [(CLUSTER, state), (OTHER_STORE, state), *([(f"{PREFIX}000001-1234abcd", gone)] if gone else [])]
-    return [{key: f"{cluster}-head", state_key: each} for cluster, each in rows]
+    return [{key: f"{cluster}-head", state_key: row_state} for cluster, row_state in rows]
 
 
-def hyperbolic(cluster, status):
+def hyperbolic_instance(cluster, status):
     return {"id": cluster, "instance": {"status": status}, "userMetadata": {"skypilot": {"cluster_name": cluster}}}
 
 
@@ -171,37 +178,46 @@ def hyperbolic(cluster, status):
             "cudo",
             None,
             "sky.provision.cudo.cudo_wrapper.list_instances",
-            dict(enumerate(named("name", "status", "runn", None))),
+            dict(enumerate(listing_rows("name", "status", "runn", None))),
         ),
         (
             "fluidstack",
             ".fluidstack/api_key",
             "sky.provision.fluidstack.fluidstack_utils.FluidstackClient.list_instances",
-            named("name", "status", "stopped", "terminated"),
+            listing_rows("name", "status", "stopped", "terminated"),
         ),
         (
             "hyperbolic",
             ".hyperbolic/api_key",
             "sky.provision.hyperbolic.utils.HyperbolicClient._make_request",
-            {"instances": [hyperbolic(CLUSTER, "online"), hyperbolic(f"{PREFIX}000001-1234abcd", "terminated")]},
+            {
+                "instances": [
+                    hyperbolic_instance(CLUSTER, "online"),
+                    hyperbolic_instance(f"{PREFIX}000001-1234abcd", "terminated"),
+                ]
+            },
         ),
         (
             "paperspace",
             ".paperspace/config.json",
             "sky.provision.paperspace.utils._try_request_with_backoff",
-            {"items": named("name", "state", "off", None), "hasMore": False},
+            {"items": listing_rows("name", "state", "off", None), "hasMore": False},
         ),
         (
             "primeintellect",
             ".prime/config.json",
             "sky.provision.primeintellect.utils._try_request_with_backoff",
-            {"data": named("name", "status", "ACTIVE", "TERMINATED")},
+            {"data": listing_rows("name", "status", "ACTIVE", "TERMINATED")},
         ),
         (
             "seeweb",
             None,
             "sky.adaptors.seeweb.client",
-            Record(fetch_servers=lambda: [Record(**each) for each in named("notes", "status", "Booted", "Deleted")]),
+            Record(
+                fetch_servers=lambda: [
+                    Record(**fields) for fields in listing_rows("notes", "status", "Booted", "Deleted")
+                ]
+            ),
         ),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isalpha() else "",
@@ -210,14 +226,14 @@ def test_the_smaller_providers_are_searched(search, home, monkeypatch, provider,
     if key:
         write_key(home, key, '{"api_key": "key", "apiKey": "key"}')
     monkeypatch.setattr(call, lambda *_, **__: reply)
-    found, warnings = search(provider)
-    assert ([each.name for each in found], warnings) == ([NAME], [])
+    orphans, warnings = search(provider)
+    assert ([orphan.name for orphan in orphans], warnings) == ([NAME], [])
 
 
 @pytest.mark.parametrize("provider", ["scp", "yotta"])
 def test_a_provider_that_cannot_be_searched_is_named(search, provider):
-    found, (warning,) = search(provider)
-    assert not found
+    orphans, (warning,) = search(provider)
+    assert not orphans
     assert warning.startswith(f"At {provider} only what this computer launched can be found")
 
 

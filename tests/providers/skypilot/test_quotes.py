@@ -1,4 +1,4 @@
-"""Prices are read again from catalogs, and from AWS, whose answers are checked against botocore's model of EC2."""
+"""Tests how prices are read again from catalogs and from AWS, whose fake replies botocore validates."""
 
 import importlib
 from datetime import UTC, datetime
@@ -19,6 +19,8 @@ AWS = VERDA.replace(provider="aws", region="us-east-1", zone="use1-az6", instanc
 
 @pytest.fixture
 def publish(home):
+    """Returns a function that replaces a provider's catalog with one row."""
+
     def publish(provider, row):
         (path := home / ".sky/catalogs/v8" / provider).mkdir(parents=True, exist_ok=True)
         (path / "vms.csv").write_text(f"{HEADER}\n{row}\n")
@@ -36,7 +38,8 @@ def ec2(monkeypatch):
         yield stubber
 
 
-def answer(ec2, *rows):
+def queue_price_history(ec2, *rows):
+    """Queues EC2's next spot price history, from rows of a zone, a time and a price."""
     history = [
         {
             "InstanceType": "g6e.xlarge",
@@ -46,12 +49,13 @@ def answer(ec2, *rows):
         }
         for zone, at, price in rows
     ]
-    asked = {"InstanceTypes": ["g6e.xlarge"], "ProductDescriptions": ["Linux/UNIX"], "StartTime": ANY}
-    ec2.add_response("describe_spot_price_history", {"SpotPriceHistory": history}, asked)
+    expected_params = {"InstanceTypes": ["g6e.xlarge"], "ProductDescriptions": ["Linux/UNIX"], "StartTime": ANY}
+    ec2.add_response("describe_spot_price_history", {"SpotPriceHistory": history}, expected_params)
 
 
 def prices(*offers):
-    return [(each.usd_per_hour, each.max_usd_per_hour) for each in SkyPilotProvider().quotes(offers)]
+    """Returns the current price and the price ceiling of each offer that gets a quote."""
+    return [(quote.usd_per_hour, quote.max_usd_per_hour) for quote in SkyPilotProvider().quotes(offers)]
 
 
 def test_a_newer_catalog_prices_spot_and_its_ceiling(publish):
@@ -62,7 +66,7 @@ def test_a_newer_catalog_prices_spot_and_its_ceiling(publish):
     assert SkyPilotProvider().price(gone) == 0.75
 
 
-def test_an_on_demand_price_from_the_users_own_file_stands(publish):
+def test_an_on_demand_price_from_the_users_own_file_is_kept(publish):
     publish("verda", "1L40S.20V,L40S,1,20,60,x,0.9,0.3,FIN-03,")
     assert prices(VERDA) == []
     assert prices(VERDA.replace(in_catalog=True, nodes=2)) == [(1.8, None)]
@@ -77,15 +81,15 @@ def test_an_offer_that_has_left_the_catalog_or_a_damaged_catalog_gives_no_price(
 @pytest.mark.slow
 def test_aws_names_the_latest_price_of_the_offers_own_zone_and_its_history(ec2):
     rows = [("us-east-1b", 2000, "0.61"), ("us-east-1a", 1500, "0.9"), ("us-east-1b", 1000, "0.4")]
-    answer(ec2, *rows)
+    queue_price_history(ec2, *rows)
     assert prices(AWS, AWS.replace(zone=None, nodes=2)) == [(0.61, None), (1.8, None)]
-    answer(ec2, *rows)
+    queue_price_history(ec2, *rows)
     machine = Machine(name="m", offer=AWS, requested_at=0)
     assert SkyPilotProvider().price_history(machine, 1200) == [(1000, 0.4), (2000, 0.61)]
 
 
 @pytest.mark.slow
-def test_where_aws_refuses_the_catalog_serves_a_choice_but_not_a_bill(ec2, publish):
+def test_where_aws_refuses_the_catalogs_price_is_used_for_choosing_but_not_for_billing(ec2, publish):
     publish("aws", "g6e.xlarge,L40S,1,4,32,x,1.86,0.7,us-east-1,use1-az6")
     for _ in range(2):
         ec2.add_client_error("describe_spot_price_history", "UnauthorizedOperation", http_status_code=403)

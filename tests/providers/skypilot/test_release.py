@@ -1,4 +1,4 @@
-"""What is left at a provider once a machine is gone, or was never made."""
+"""Tests that nothing is left at a provider once a machine is gone, or was never made."""
 
 import sys
 from types import SimpleNamespace
@@ -21,7 +21,7 @@ def _no_skypilot(monkeypatch):
     monkeypatch.setattr(listing, "known_cluster", lambda _: None)
 
 
-def test_azures_resource_group_goes_even_if_no_machine_is_listed(machine, monkeypatch):
+def test_azures_resource_group_is_deleted_even_if_no_machine_is_listed(machine, monkeypatch):
     provision = Mock(query_instances=Mock(return_value={}))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
     assert not SkyPilotProvider().release(machine.replace(offer=Offer(provider="azure"), handle=HANDLE))
@@ -44,7 +44,7 @@ def test_a_machine_in_a_state_that_skypilot_does_not_know_is_deleted_all_the_sam
     provision.terminate_instances.assert_called_once()
 
 
-def test_a_leftover_that_stays_is_told_apart_from_a_machine_that_stays(machine, monkeypatch):
+def test_a_resource_that_cannot_be_deleted_is_told_apart_from_a_machine_that_cannot(machine, monkeypatch):
     provision = Mock(query_instances=Mock(return_value={}), terminate_instances=Mock(side_effect=OSError("Locked.")))
     monkeypatch.setitem(sys.modules, "sky.provision", provision)
     monkeypatch.setattr("orchestrator.providers.skypilot.provider._TIDY_WAIT_S", 0)

@@ -1,4 +1,4 @@
-"""RunPod with its GraphQL API retired, through SkyPilot's own provisioning layer."""
+"""Tests RunPod with its GraphQL API retired, through SkyPilot's own provisioning layer."""
 
 import os
 import re
@@ -15,8 +15,8 @@ from orchestrator.providers.skypilot import failures, sdk
 from orchestrator.providers.skypilot.accounts import ready_providers
 from orchestrator.runs.records.offers import Offer
 from tests.cloud.catalog import Listing
-from tests.providers.skypilot import imitations
-from tests.providers.skypilot.imitations import CLUSTER, NAME
+from tests.providers.skypilot import fake_providers
+from tests.providers.skypilot.fake_providers import CLUSTER, NAME
 
 pytestmark = pytest.mark.slow
 PUBLIC_KEY = "ssh-ed25519 public"
@@ -24,18 +24,19 @@ PUBLIC_KEY = "ssh-ed25519 public"
 
 @pytest.fixture
 def runpod(home, monkeypatch):
-    with imitations.runpod(home, monkeypatch) as account:
+    with fake_providers.runpod(home, monkeypatch) as account:
         yield account
 
 
 def rent(runpod, instance_type="1x_L40S_SECURE", cluster=CLUSTER, **settings):
     node = {"InstanceType": instance_type, "DiskSize": 80, "ImageId": "me/image:1", "PublicKey": PUBLIC_KEY}
     node |= {"Preemptible": False, "BidPerGPU": 1}
-    record = imitations.provision("runpod", "US", node, cluster, availability_zone="US-KS-2,US-TX-3", **settings)
-    return next(each for each in runpod.instances if each.id == record.head_instance_id)
+    record = fake_providers.provision("runpod", "US", node, cluster, availability_zone="US-KS-2,US-TX-3", **settings)
+    return next(instance for instance in runpod.instances if instance.id == record.head_instance_id)
 
 
 def refusal(runpod, *arguments):
+    """Tries to rent a pod, which must fail, and returns the failure as orch classifies it."""
     with pytest.raises(Exception, match="RunPod") as raised:
         rent(runpod, *arguments)
     return failures.classify_launch_failure(Offer(provider="runpod"), [f"{raised.typename}: {raised.value}"])
@@ -69,7 +70,7 @@ def test_a_pod_is_made_described_and_deleted_without_graphql(runpod, monkeypatch
 def test_the_users_own_clusters_keep_skypilots_provisioner(runpod):
     runpod.graphql_retired = False
     node = {"InstanceType": "1x_L40S_SECURE", "DiskSize": 80, "ImageId": "me/image:1", "PublicKey": PUBLIC_KEY}
-    imitations.provision(
+    fake_providers.provision(
         "runpod", "US", node | {"Preemptible": False, "BidPerGPU": 1}, "theirs", availability_zone="US-TX-3"
     )
     assert runpod.instances[0].request["containerDiskInGb"] == 80
@@ -93,8 +94,8 @@ def test_a_host_whose_driver_is_too_old_for_the_gpu_is_not_rented(runpod, monkey
         assert refusal(runpod, f"2x_{name}_SECURE").kind == "capacity"
         assert not runpod.instances
         runpod.cuda_version = "13.0"
-    asked = rent(runpod, f"2x_{name}_SECURE").request["gpu"]
-    assert (asked["count"], asked.get("minCudaVersion")) == (2, cuda)
+    gpu_request = rent(runpod, f"2x_{name}_SECURE").request["gpu"]
+    assert (gpu_request["count"], gpu_request.get("minCudaVersion")) == (2, cuda)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_a_host_whose_driver_is_too_old_for_the_gpu_is_not_rented(runpod, monkey
         ({"refusal": "Something broke."}, "unknown", True),
     ],
 )
-def test_refusals_of_the_rest_api_are_sorted(runpod, fault, kind, unconfirmed):
+def test_refusals_of_the_rest_api_are_classified(runpod, fault, kind, unconfirmed):
     vars(runpod).update(fault)
     error = refusal(runpod)
     assert (error.kind, error.unconfirmed) == (kind, unconfirmed)
@@ -132,14 +133,14 @@ def test_a_private_images_login_is_used_and_goes_with_the_pod(runpod):
 
 @pytest.mark.parametrize("inherited", [False, True])
 def test_least_privilege_a_pod_deletes_itself_with_its_own_key(runpod, home, monkeypatch, inherited):
-    ours, sibling = (runpod.create(f"{name}-head", runpod.listings[0]) for name in (CLUSTER, "sibling"))
+    own_pod, sibling = (runpod.create(f"{name}-head", runpod.listings[0]) for name in (CLUSTER, "sibling"))
     monkeypatch.setattr("runpod.api_key", None)  # The account's key is not on the machine.
-    imitations.on_machine(home)
+    fake_providers.on_machine(home)
     if inherited:
-        for name, value in ours.host.settings.items():
+        for name, value in own_pod.host.settings.items():
             monkeypatch.setenv(name, value)
     else:
-        (home / "environ").write_text("".join(f"{name}={value}\0" for name, value in ours.host.settings.items()))
+        (home / "environ").write_text("".join(f"{name}={value}\0" for name, value in own_pod.host.settings.items()))
         monkeypatch.setattr("orchestrator.providers.bootstrap.identity.FIRST_PROCESS_ENV", home / "environ")
     assert watchdog.self_check_problem("runpod") is None
     api, cluster = watchdog.own_machine("runpod")
@@ -158,8 +159,9 @@ def stub(folder, name, script):
 )
 def test_least_privilege_a_pod_with_no_watchdog_and_no_job_still_ends(runpod, tmp_path, process, stays):
     pod = runpod.create(f"{CLUSTER}-head", runpod.listings[0])
-    imitations.write_key(tmp_path, "proc/7/cmdline", process)
-    stub(tmp_path, "sleep", 'echo >>looks; [ "$(wc -l <looks)" -le 15 ] || kill $PPID')  # Ends it after 15 looks.
+    fake_providers.write_key(tmp_path, "proc/7/cmdline", process)
+    # This ends the backstop after 15 checks.
+    stub(tmp_path, "sleep", 'echo >>looks; [ "$(wc -l <looks)" -le 15 ] || kill $PPID')
     env = os.environ | pod.host.settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     backstop = ["bash", MACHINE_FILES / "pod_backstop.sh", tmp_path / "proc"]
     assert subprocess.run(backstop, env=env, cwd=tmp_path, timeout=60).returncode == -signal.SIGTERM
@@ -171,7 +173,8 @@ def test_the_start_command_lets_the_key_in_and_then_starts_the_ssh_server(runpod
     unpack, _ = script.replace("/tmp/", f"{tmp_path}/").rsplit("; ", 1)
     subprocess.run([shell, flag, unpack], check=True)
     assert (tmp_path / "pod_backstop.sh").read_bytes() == (MACHINE_FILES / "pod_backstop.sh").read_bytes()
-    stub(tmp_path, "id", "echo 1000")  # So every step that would change this computer goes to `sudo`.
+    # As the user is not root, every step that would change this computer goes to `sudo`.
+    stub(tmp_path, "id", "echo 1000")
     stub(tmp_path, "sudo", 'echo "$* $(cat ~/.ssh/authorized_keys 2>/dev/null | xargs)"')
     env = {"HOME": str(home), "PATH": f"{tmp_path}:/usr/bin:/bin", "PUBLIC_KEY": PUBLIC_KEY}
     steps = subprocess.check_output(["bash", tmp_path / "pod_ssh.sh"], env=env, text=True)

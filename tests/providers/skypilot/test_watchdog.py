@@ -1,4 +1,4 @@
-"""Deciding only. Deleting is tested on the test cloud."""
+"""Tests when the watchdog decides to delete its machine; the deletion itself is tested on the test cloud."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from orchestrator.providers.bootstrap.watchdog import Observation, reason_to_del
 
 
 @pytest.mark.parametrize(
-    ("sight", "reason"),
+    ("observation", "reason"),
     [
         (Observation(left_s=math.inf, ended_s=None, silent_s=1799), None),
         (Observation(left_s=600, ended_s=119, silent_s=119), None),
@@ -26,11 +26,12 @@ from orchestrator.providers.bootstrap.watchdog import Observation, reason_to_del
         (Observation(left_s=600, ended_s=None, silent_s=1800), "its job shows no sign of life"),
     ],
 )
-def test_reasons(sight, reason):
-    assert reason_to_delete(sight, idle_s=120, silent_s=1800) == reason
+def test_a_machine_is_deleted_once_its_allowance_ends_or_its_job_ends_or_goes_silent(observation, reason):
+    assert reason_to_delete(observation, idle_s=120, silent_s=1800) == reason
 
 
 def arm(state, pid, deadline="", silent_for_s=0):
+    """Writes the files that the watchdog reads into the folder `state`, for a job that has started."""
     (state / "pid").write_text(str(pid))
     (state / "deadline").write_text(deadline)
     (state / "deadline.alive").touch()
@@ -46,7 +47,7 @@ def test_a_job_that_died_and_was_never_reaped_has_ended(tmp_path):
 
 
 def test_a_machine_that_is_shut_down_is_deleted_as_soon_as_its_job_has_ended(tmp_path):
-    """Nebius and Azure would only stop it, and bill for its disk."""
+    """Nebius and Azure would only stop such a machine, and bill for its disk."""
     arm(tmp_path, pid=0, deadline=str(time.time() + watchdog.DELETE_S + 2))
     (tmp_path / "watch.json").write_text(json.dumps({"provider": "nebius", "idle_s": 120, "silent_s": 1800}))
     (shutting_down := threading.Event()).set()
@@ -61,23 +62,23 @@ def test_a_failed_set_up_is_given_time_to_be_read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("answers", "proof"),
+    ("answers", "result"),
     [
         ([[], OSError("busy"), ["this node"]], "ok"),
         ([[]] * 5, "With the key or role that it has, lambda lists no machine named ours."),
         ([OSError("Access\ndenied")] * 5, "OSError: Access denied"),
     ],
 )
-def test_the_proof_outwaits_a_slow_listing_and_otherwise_names_the_cause(tmp_path, monkeypatch, answers, proof):
+def test_the_self_check_waits_out_a_slow_listing_and_otherwise_names_the_cause(tmp_path, monkeypatch, answers, result):
     arm(tmp_path, os.getpid())
     monkeypatch.setattr(watchdog, "SELF_CHECK_WAIT_S", 0)
     monkeypatch.setattr(watchdog, "own_machine", lambda _: (api, "ours"))
     api = Mock(nodes=Mock(side_effect=answers))
     watchdog.run_self_check(tmp_path)
-    assert (tmp_path / "proof").read_text() == f"{proof}\n"
+    assert (tmp_path / "proof").read_text() == f"{result}\n"
 
 
-def test_a_live_job_that_is_silent_hangs(tmp_path):
+def test_a_live_job_that_is_silent_counts_as_hung(tmp_path):
     arm(tmp_path, os.getpid(), deadline="damaged", silent_for_s=2000)
     assert watch(tmp_path, threading.Event()) == ("lambda", "its job shows no sign of life")
 

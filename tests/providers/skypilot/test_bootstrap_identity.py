@@ -1,4 +1,4 @@
-"""A machine deletes itself with the narrow identity that its provider gives it. test_runpod.py has RunPod's."""
+"""Tests that a machine at Azure or AWS deletes itself with the narrow identity that its provider gives it."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError
 
 from orchestrator.providers.bootstrap import watchdog
 from orchestrator.providers.bootstrap.nodes import Node, api_of
-from tests.providers.skypilot import imitations
+from tests.providers.skypilot import fake_providers
 
 AZ = """#!/bin/bash
 case "$*" in
@@ -24,16 +24,16 @@ esac
 
 @pytest.fixture
 def azure(home, monkeypatch):
-    """SkyPilot's listing works only once `az` is signed in."""
+    """Imitates an Azure machine, on which SkyPilot's listing works only once `az` is signed in."""
 
     def query_instances(*_):
         return {(home / "signed-in").read_text(): (None, None)}
 
-    imitations.write_key(home, "bin/az", AZ)
+    fake_providers.write_key(home, "bin/az", AZ)
     (home / "bin/az").chmod(0o755)
     monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
     monkeypatch.setitem(sys.modules, "sky.provision", SimpleNamespace(query_instances=query_instances))
-    imitations.on_machine(home)
+    fake_providers.on_machine(home)
 
 
 @pytest.mark.parametrize(("before", "after"), [("", "machine\n"), ("user", "user")])
@@ -44,7 +44,7 @@ def test_least_privilege_an_azure_worker_signs_in_as_itself_and_a_supervisor_sta
     assert (home / "signed-in").read_text() == after
 
 
-def test_least_privilege_an_azure_identity_without_a_role_fails_the_proof(azure, home):
+def test_least_privilege_an_azure_identity_without_a_role_fails_the_watchdogs_self_check(azure, home):
     (home / "no-role").touch()
     assert "No access was configured for the identity" in watchdog.self_check_problem("azure")
 

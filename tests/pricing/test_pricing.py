@@ -1,4 +1,4 @@
-"""What the ledger and the allowances make of disks, soft deletion and readings of a price."""
+"""Tests how the ledger and the allowances count disks, soft deletion and readings of a spot price."""
 
 import random
 
@@ -20,7 +20,7 @@ def test_a_long_lived_machine_keeps_a_small_record_and_an_exact_cost():
     assert ledger.machine_usd(machine, end) == pytest.approx(sum(prices) / 4)
 
 
-def test_nothing_is_held_back_for_the_unread_hours_of_a_machine_that_has_no_ceiling_on_record():
+def test_a_machine_with_no_recorded_price_ceiling_has_no_price_uncertainty():
     machine = spot.with_reading(attempt(1, candidate("nebius")).machine, 1.0, NOW + 36_000)
     assert ledger.price_uncertainty_usd(machine, NOW + 40_000) == 0
 
@@ -42,10 +42,10 @@ def test_a_disk_that_grows_after_a_full_one_is_priced_at_its_new_size():
 
 def test_soft_deletion_is_billed_as_storage_and_spends_the_allowance():
     on_gcs = candidate(spot=False, price=0.0, soft_delete_usd_per_gb=0.005, upload_usd_per_gb=0.02)
-    books = state(attempt(1, on_gcs, heartbeat=heartbeat(uploaded_bytes=1000 * 10**9)))
-    bill = ledger.bill(spec([on_gcs]), books, NOW)
+    run_state = state(attempt(1, on_gcs, heartbeat=heartbeat(uploaded_bytes=1000 * 10**9)))
+    bill = ledger.bill(spec([on_gcs]), run_state, NOW)
     assert (bill.storage_usd, bill.transfer_usd) == pytest.approx((5, 20))
-    assert books.attempts[0].heartbeat.transfer_usd(on_gcs) == pytest.approx(25)
+    assert run_state.attempts[0].heartbeat.transfer_usd(on_gcs) == pytest.approx(25)
 
 
 def test_goodput_is_in_hours_whatever_the_prices_were():

@@ -1,4 +1,4 @@
-"""The test cloud's imitations of Verda and RunPod on loopback, for SkyPilot's own clients in this process."""
+"""Serves the test cloud's fake Verda and RunPod on loopback, for SkyPilot's own clients in this process."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from tests.cloud.servers import json_api, serve_http
 
 PREFIX = "orch-aaaaaa-"
 NAME = f"{PREFIX}bbbbbb"
-CLUSTER = f"{NAME}-1234abcd"  # With the hash of another computer's user.
+CLUSTER = f"{NAME}-1234abcd"  # SkyPilot ends a cluster's name with a hash of its user, who here is at another computer.
 
 
 def _boot(name, public_key, gpu, settings):
@@ -34,6 +34,7 @@ def write_key(home, path, text=""):
 
 @contextlib.contextmanager
 def verda(home, monkeypatch):
+    """Yields a fake Verda account, at which SkyPilot's client is pointed."""
     account = verda_api.Verda("verda", _boot)
     monkeypatch.setattr(sdk.load().provision.verda.instance.verda, "http_client", None)
     with _serving(json_api(functools.partial(verda_api.answer, account))) as url:
@@ -44,10 +45,11 @@ def verda(home, monkeypatch):
 
 @contextlib.contextmanager
 def runpod(home, monkeypatch):
+    """Yields a fake RunPod account, at which RunPod's client is pointed."""
     account = runpod_api.RunPod("runpod", _boot)
     sdk.load()
     write_key(home, ".runpod/config.toml", f'[default]\napi_key = "{account.api_key}"\n')
-    monkeypatch.setattr("runpod.api_key", account.api_key)  # Its client reads the file only when it is imported.
+    monkeypatch.setattr("runpod.api_key", account.api_key)  # RunPod's client reads the file only when it is imported.
     with _serving(account.respond) as url:
         monkeypatch.setenv("RUNPOD_API_BASE_URL", url)
         yield account

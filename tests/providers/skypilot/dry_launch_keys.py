@@ -1,4 +1,4 @@
-"""Launch at each provider through SkyPilot's own code and orch's plugin, and print what would reach the machine."""
+"""Dry-runs a launch at each provider with orch's plugin, and prints the keys and identity that a machine would get."""
 
 import contextlib
 import json
@@ -10,15 +10,16 @@ from unittest import mock
 
 from orchestrator.providers.skypilot import cluster_edits, sdk, task
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from tests.providers.skypilot import judge
+from tests.providers.skypilot import dry_launch
 from tests.providers.skypilot.providers import prepare_home
 
-DIGITAL_OCEAN = {"sky.provision.do.utils.get_credentials_path": "~/.config/doctl/config.yaml"}  # It asks its SDK.
+# SkyPilot would ask DigitalOcean's SDK for this path.
+DIGITAL_OCEAN = {"sky.provision.do.utils.get_credentials_path": "~/.config/doctl/config.yaml"}
 IDENTITY = {"serviceAccounts": [{"email": "ours"}]}
 
 
 def plant_keys():
-    """Every file that SkyPilot would copy for any provider exists."""
+    """Creates every key file that SkyPilot would copy for any provider."""
     (Path.home() / ".config/doctl").mkdir(parents=True, exist_ok=True)
     (Path.home() / ".config/doctl/config.yaml").touch()
     for name in CLOUDS:
@@ -28,22 +29,27 @@ def plant_keys():
                 Path(path).touch()
 
 
-def copied(sky, plugin, name, *, edited):
-    describe, found = task.task_config, {}
+def sent_to_machine(sky, plugin, name, *, edited):
+    """Returns the files and the identity that a machine at the provider `name` would get.
+
+    Unless `edited` is set, orch's edits name another cluster, as if someone else had launched this one.
+    """
+    real_task_config, mounts = task.task_config, {}
 
     def with_edits(machine, job, workdir):
         edits = task.edits_for(machine, job, IDENTITY if name == "gcp" else {})
         os.environ[cluster_edits.VARIABLE] = json.dumps(edits if edited else edits | {"cluster": "another"})
-        return describe(machine, job, workdir)
+        return real_task_config(machine, job, workdir)
 
     def record(path):
-        found["files"] = sorted(filter(None, sky.utils.yaml_utils.read_yaml(path)["file_mounts"]))
+        mounts["files"] = sorted(filter(None, sky.utils.yaml_utils.read_yaml(path)["file_mounts"]))
 
     with mock.patch.object(task, "task_config", with_edits), mock.patch.object(plugin, "_pack_file_mounts", record):
-        node = judge.launch(sky, name, RuntimeError)["node"]
-    if name == "gcp":  # SkyPilot's next step, which would ask Google for its own account.
+        node = dry_launch.launch(sky, name, RuntimeError)["node"]
+    # This is SkyPilot's next step, which without orch's identity would ask Google for SkyPilot's own account.
+    if name == "gcp":
         node |= sky.provision.gcp.config._configure_iam_role(mock.Mock(node_config=node), None, None)
-    return found | {key: node.get(key) for key in ("serviceAccounts", "IamInstanceProfile")}
+    return mounts | {key: node.get(key) for key in ("serviceAccounts", "IamInstanceProfile")}
 
 
 def main(names):
@@ -59,14 +65,14 @@ def main(names):
 
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
         stack.enter_context(mock.patch("time.sleep"))
-        for target, value in (judge.LOOKED_UP | DIGITAL_OCEAN).items():
+        for target, value in (dry_launch.FAKE_LOOKUPS | DIGITAL_OCEAN).items():
             stack.enter_context(mock.patch(target, return_value=value))
         plugins.load_plugins(plugins.ExtensionContext(plugins.PluginContext.EXECUTOR))
         plant_keys()
-        found = {name: copied(sky, plugin, name, edited=True) for name in names}
-        found["someone else's"] = copied(sky, plugin, "lambda", edited=False)
-        found["supervisor"] = list(cluster_edits.key_files(["aws", "runpod", "verda"], supervisor=True))
-    print(json.dumps(found))
+        results = {name: sent_to_machine(sky, plugin, name, edited=True) for name in names}
+        results["someone else's"] = sent_to_machine(sky, plugin, "lambda", edited=False)
+        results["supervisor"] = list(cluster_edits.key_files(["aws", "runpod", "verda"], supervisor=True))
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Put orch's launch for each provider through SkyPilot's own code, and print what became of it as JSON.
+"""Dry-runs orch's launch at each provider through SkyPilot's own code, and prints the results as JSON.
 
 All of `sky.launch` runs, in this process, up to the call that would reach the provider: the checks of the task and
 its features, the optimizer, the cluster's template and the handling of errors. No connection can be opened.
@@ -28,8 +28,8 @@ from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.spec import RunSpec
 from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS, prepare_home
 
-# What SkyPilot would look up at a provider while it fills its template in.
-LOOKED_UP = {
+# These replies replace what SkyPilot would look up at a provider while it fills its template in.
+FAKE_LOOKUPS = {
     "sky.backends.wheel_utils.build_sky_wheel": (Path.home() / "wheel", "hash"),
     "sky.backends.backend_utils._add_auth_to_cluster_config": None,
     "sky.backends.backend_utils.check_network_connection": None,
@@ -55,7 +55,11 @@ _numbers = itertools.count()
 
 
 def launch(sky, name, error, *, spot=False, nodes=1, image=None, **changes):
-    """Returns the provider's settings if the launch got as far as the provider, and how its failure was sorted."""
+    """Launches until the call to the provider, which raises `error()`.
+
+    Returns the settings that reached the provider, or None for them if the launch failed sooner, and how orch
+    classified the failure.
+    """
     row = PROVIDERS[name].listing
     zone = row.zone if row.zone and (spot or name == "gcp") and name != "aws" else None
     offer = Offer(provider=name, region=row.region, zone=zone, instance_type=row.instance_type, gpu=row.gpu)
@@ -70,7 +74,7 @@ def launch(sky, name, error, *, spot=False, nodes=1, image=None, **changes):
         raise error()
 
     with contextlib.ExitStack() as stack:
-        reach = stack.enter_context(mock.patch("sky.provision.bootstrap_instances", side_effect=fail))
+        provider_call = stack.enter_context(mock.patch("sky.provision.bootstrap_instances", side_effect=fail))
         stack.enter_context(mock.patch("sky.check.get_cached_enabled_clouds_or_refresh", return_value=[cloud]))
         for method, value in (("get_user_identities", [["user"]]), ("check_quota_available", True)):
             stack.enter_context(mock.patch.object(type(cloud), method, return_value=value))
@@ -82,23 +86,23 @@ def launch(sky, name, error, *, spot=False, nodes=1, image=None, **changes):
             )
         except Exception as raised:
             traceback.print_exc(limit=100)  # SkyPilot sets a limit of 0.
-            said = failures.error_messages(raised, log.getvalue(), provision_log(machine.name))
-    sorted_ = failures.classify_launch_failure(offer, said)
-    settings = reach.call_args.args[3].provider_config if reach.called else None
-    node = reach.call_args.args[3].node_config if reach.called else {}
-    return {"settings": settings, "node": node, "kind": sorted_.kind, "message": str(sorted_), "machine": machine}
+            messages = failures.error_messages(raised, log.getvalue(), provision_log(machine.name))
+    failure = failures.classify_launch_failure(offer, messages)
+    settings = provider_call.call_args.args[3].provider_config if provider_call.called else None
+    node = provider_call.call_args.args[3].node_config if provider_call.called else {}
+    return {"settings": settings, "node": node, "kind": failure.kind, "message": str(failure), "machine": machine}
 
 
 def sold_out(sky, name):
-    """How a launch is sorted when its offer has left the catalog since the plan."""
+    """Returns the kinds of failure that launches get when their offer has left the catalog since the plan."""
     gone = [{"instance_type": "sold-out"}, {"region": "sold-out"}]
-    if name == "verda":  # Its sample catalog has a second region, with another machine that has no spot price.
+    if name == "verda":  # Verda's sample catalog has a second region, whose machine has no spot price.
         gone += [{"region": "FIN-01"}, {"region": "FIN-01", "instance_type": "2A100.44V", "spot": True}]
     return [launch(sky, name, RuntimeError, **changes)["kind"] for changes in gone]
 
 
 def keys_read(sky, name):
-    """Those of the provider's settings that SkyPilot's query and delete read, with the helpers that they call."""
+    """Returns the names of the provider's settings that SkyPilot's query and delete, or their helpers, read."""
     module = getattr(sky.provision, "lambda_cloud" if name == "lambda" else name).instance
     todo, seen, keys = {"query_instances", "terminate_instances"}, set(), set()
     while todo - seen:
@@ -110,28 +114,33 @@ def keys_read(sky, name):
 
 
 def lists_during_an_outage(machine, settings):
+    """Returns what a listing gives while the provider cannot be reached, or None if it raises, as it should."""
     try:
         return listing.list_nodes(machine.replace(handle={"name": "ours", "settings": listing.location_json(settings)}))
     except ProviderError:
         return None
 
 
-def verdict(sky, name):
+def check_provider(sky, name):
+    """Tries every kind of launch and error at one provider, and returns what test_every_provider.py checks."""
     terms, provider = CLOUDS[name].terms, PROVIDERS[name]
-    asked = {"on-demand": {}, "spot": {"spot": True}, "multi_node": {"nodes": 2}, "images": {"image": "me/orch:1"}}
-    asked = {what: how for what, how in asked.items() if getattr(terms, what, True)}
-    tried = {what: launch(sky, name, lambda: RuntimeError("Something new."), **how) for what, how in asked.items()}
-    settings = tried["on-demand"]["settings"] or {}
+    variants = {"on-demand": {}, "spot": {"spot": True}, "multi_node": {"nodes": 2}, "images": {"image": "me/orch:1"}}
+    variants = {variant: arguments for variant, arguments in variants.items() if getattr(terms, variant, True)}
+    results = {
+        variant: launch(sky, name, lambda: RuntimeError("Something new."), **arguments)
+        for variant, arguments in variants.items()
+    }
+    settings = results["on-demand"]["settings"] or {}
     errors = {kind: launch(sky, name, error) for kind, error in provider.errors.items()} | {
-        "rejected": tried["on-demand"]
+        "rejected": results["on-demand"]
     }
     return {
-        "refused": {what: each["message"] for what, each in tried.items() if each["settings"] is None},
-        "sorted": {kind: [each["kind"], each["message"]] for kind, each in errors.items()},
+        "refused": {variant: result["message"] for variant, result in results.items() if result["settings"] is None},
+        "classified": {kind: [result["kind"], result["message"]] for kind, result in errors.items()},
         "dropped": sorted(keys_read(sky, name) & settings.keys() - json.loads(listing.location_json(settings)).keys()),
-        "outage": lists_during_an_outage(tried["on-demand"]["machine"], settings),
+        "outage": lists_during_an_outage(results["on-demand"]["machine"], settings),
         "sold_out": sold_out(sky, name) if name in (*STOCK_CATALOGS, "aws") else None,
-        "image": tried["on-demand"]["node"].get("ImageId"),
+        "image": results["on-demand"]["node"].get("ImageId"),
     }
 
 
@@ -145,10 +154,10 @@ def main(names):
 
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
         stack.enter_context(mock.patch("time.sleep"))
-        for target, value in LOOKED_UP.items():
+        for target, value in FAKE_LOOKUPS.items():
             stack.enter_context(mock.patch(target, return_value=value))
-        verdicts = {name: verdict(sky, name) for name in names}
-    print(json.dumps({"known": list(sky.utils.registry.CLOUD_REGISTRY), "verdicts": verdicts}))
+        reports = {name: check_provider(sky, name) for name in names}
+    print(json.dumps({"known": list(sky.utils.registry.CLOUD_REGISTRY), "reports": reports}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Put clusters and spot machines through SkyPilot's own launch, and print what would reach the provider as JSON.
+"""Dry-runs launches of clusters and spot machines in SkyPilot, and prints what would reach the provider as JSON.
 
 No connection can be opened. The arguments are the offers, each as JSON.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from orchestrator.providers.skypilot import sdk
-from tests.providers.skypilot import judge
+from tests.providers.skypilot import dry_launch
 from tests.providers.skypilot.providers import prepare_home
 
 
@@ -35,7 +35,7 @@ def main(offers):
     prepare_home(Path.home())
     for offer in offers:
         add_to_catalog(offer)
-    sky, found = sdk.load(), []
+    sky, results = sdk.load(), []
     ec2 = mock.Mock()
     ec2.describe_instance_types.return_value = {
         "InstanceTypes": [{"NetworkInfo": {"EfaInfo": {"MaximumEfaInterfaces": 32}}}]
@@ -43,13 +43,13 @@ def main(offers):
     looked_up = {"sky.adaptors.aws.client": ec2, "sky.clouds.aws._get_efa_image_id": "ami-efa", "time.sleep": None}
     looked_up |= {"sky.clouds.GCP.get_image_size": 30}
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
-        for target, value in (judge.LOOKED_UP | looked_up).items():
+        for target, value in (dry_launch.FAKE_LOOKUPS | looked_up).items():
             stack.enter_context(mock.patch(target, return_value=value))
         for offer in offers:
-            tried = judge.launch(sky, offer.pop("provider"), RuntimeError, **offer)
-            found.append({key: tried[key] for key in ("settings", "node", "message")})
-    print(json.dumps(found, default=str))
+            result = dry_launch.launch(sky, offer.pop("provider"), RuntimeError, **offer)
+            results.append({key: result[key] for key in ("settings", "node", "message")})
+    print(json.dumps(results, default=str))
 
 
 if __name__ == "__main__":
-    main([json.loads(each) for each in sys.argv[1:]])
+    main([json.loads(argument) for argument in sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""The fast network, the disk and the cap on a spot price, as SkyPilot's own classes and templates take them."""
+"""Tests the fast network, the disk and the cap on a spot price, as SkyPilot's own classes and templates take them."""
 
 import importlib
 import json
@@ -40,16 +40,17 @@ OFFERS = {
 
 @pytest.fixture(scope="module")
 def ordered(tmp_path_factory):
-    judge = [sys.executable, "-m", "tests.providers.skypilot.judge_ordering", *map(json.dumps, OFFERS.values())]
+    """Returns what would reach the provider for each of OFFERS, from a dry run of its launch."""
+    command = [sys.executable, "-m", "tests.providers.skypilot.dry_launch_options", *map(json.dumps, OFFERS.values())]
     env = {name: value for name, value in os.environ.items() if not name.endswith("_FILE")}
     env["HOME"] = str(tmp_path_factory.mktemp("home"))
-    done = subprocess.run(judge, env=env, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-600:]
-    return dict(zip(OFFERS, json.loads(done.stdout), strict=True))
+    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-600:]
+    return dict(zip(OFFERS, json.loads(result.stdout), strict=True))
 
 
 def test_a_cluster_gets_the_fast_network_wherever_skypilot_has_one(ordered):
-    assert {name: each["message"] for name, each in ordered.items() if each["settings"] is None} == {}
+    assert {name: order["message"] for name, order in ordered.items() if order["settings"] is None} == {}
     assert [ordered[name]["settings"]["max_efa_interfaces"] for name in ("aws", "aws alone", "aws spot")] == [32, 0, 0]
     assert [ordered[name]["settings"]["network_tier"] for name in ("gcp", "gcp a2")] == ["best", "standard"]
     assert ["BEST" in str(ordered[name]["node"]["network_tier"]) for name in ("nebius", "nebius small")] == [
