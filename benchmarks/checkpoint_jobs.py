@@ -1,4 +1,4 @@
-"""One measurement of one method, in a process of its own. Prints its figures as JSON. See benchmarks/checkpoint.py."""
+"""Takes one measurement of one checkpoint method for checkpoint.py, and prints its figures as JSON."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Tensor
     }
 
 
-def stepper(model, optimizer, tokens: torch.Tensor) -> Callable[..., None]:
+def create_step_function(model, optimizer, tokens: torch.Tensor) -> Callable[..., None]:
     batches = cycle(tokens[: len(tokens) // TOKENS * TOKENS].view(-1, 1, TOKENS))
 
     def step(before_update: Callable[[], None] = lambda: None) -> None:
@@ -41,14 +41,14 @@ def stepper(model, optimizer, tokens: torch.Tensor) -> Callable[..., None]:
     return step
 
 
-def make(folder: Path, text: str) -> dict[str, float]:
-    """Real state: the weights and both of AdamW's moments, in fp32, after 30 steps of full fine-tuning."""
+def make_state(folder: Path, text: str) -> dict[str, float]:
+    """Writes real state: the weights and both of AdamW's moments, in fp32, after 30 steps of full fine-tuning."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(Path(text).read_text()[:20_000]).input_ids)
-    step = stepper(model, optimizer, tokens)
+    step = create_step_function(model, optimizer, tokens)
     for _ in range(STEPS):
         step()
     model.config.save_pretrained(folder)
@@ -58,7 +58,10 @@ def make(folder: Path, text: str) -> dict[str, float]:
 
 
 def load(folder: Path, gigabytes: float, blank: bool = False) -> Tensors:
-    """The state; for another size, its tensors over and over. `blank` gives zeros, in pages already touched."""
+    """Returns the saved state, or its tensors repeated up to `gigabytes` if that is not 0.
+
+    With `blank` the tensors are zeros, in memory pages that have already been touched.
+    """
     saved = torch.load(folder / "state.pt", mmap=True)
     build = torch.zeros_like if blank else torch.clone
     if not gigabytes:
@@ -85,14 +88,15 @@ def _status_gb(field: str) -> float:
 
 @contextmanager
 def peak_memory(result: dict) -> Iterator[None]:
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    """Sets `result["extra_gb"]` to the most that the process's RSS grew during the block."""
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak RSS.
     before = _status_gb("VmRSS")
     yield
     result["extra_gb"] = _status_gb("VmHWM") - before
 
 
-def connected(name: str, run: str, tensors: Tensors) -> Method:
-    """After a round trip of a few bytes, so that no method is timed on its imports."""
+def warmed_up_method(name: str, run: str, tensors: Tensors) -> Method:
+    """Returns the method after a round trip of a few bytes, so that no method is timed on its imports."""
     trial = METHODS[name](f"trial-{time.time_ns()}", {"trial": torch.zeros(8)})
     trial.prepare()
     trial.save(0)
@@ -103,11 +107,11 @@ def connected(name: str, run: str, tensors: Tensors) -> Method:
 
 def save(folder: Path, name: str, run: str, gigabytes: str) -> dict:
     tensors = load(folder, float(gigabytes))
-    method = connected(name, run, tensors)
+    method = warmed_up_method(name, run, tensors)
     result = {"digest": digest(tensors), "raw_bytes": sum(tensor.nbytes for tensor in tensors.values())}
     with peak_memory(result):
         method.prepare()
-        time.sleep(result["raw_bytes"] / 1e9)  # Where the first steps would be.
+        time.sleep(result["raw_bytes"] / 1e9)  # The pause stands in for the first training steps.
         began, cpu = time.perf_counter(), time.process_time()
         method.save(1)
         method.wait()
@@ -117,7 +121,7 @@ def save(folder: Path, name: str, run: str, gigabytes: str) -> dict:
 
 def restore(folder: Path, name: str, run: str, gigabytes: str) -> dict:
     tensors = load(folder, float(gigabytes), blank=True)
-    method = connected(name, run, tensors)
+    method = warmed_up_method(name, run, tensors)
     result = {}
     with peak_memory(result):
         began, cpu = time.perf_counter(), time.process_time()
@@ -126,7 +130,8 @@ def restore(folder: Path, name: str, run: str, gigabytes: str) -> dict:
     return result | {"digest": digest(tensors)}
 
 
-def resumed(folder: Path) -> tuple[Tensors, Callable[..., None]]:
+def resume_training(folder: Path) -> tuple[Tensors, Callable[..., None]]:
+    """Returns the tensors of a model and optimizer restored from `folder`, and a function that takes one step."""
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.initialization import no_init_weights
 
@@ -138,13 +143,13 @@ def resumed(folder: Path) -> tuple[Tensors, Callable[..., None]]:
     for name, weight in model.named_parameters():
         weight.data = saved[f"{name}/weight"]
         optimizer.state[weight] = {part: saved[f"{name}/{part}"] for part in ("step", "exp_avg", "exp_avg_sq")}
-    return state_of(model, optimizer), stepper(model, optimizer, torch.load(folder / "tokens.pt"))
+    return state_of(model, optimizer), create_step_function(model, optimizer, torch.load(folder / "tokens.pt"))
 
 
 def train(folder: Path, name: str, run: str) -> dict:
-    """Train on, saving as soon as the last save is durable. Blocked is all time inside the method's calls."""
-    tensors, step = resumed(folder)
-    method = connected(name, run, tensors)
+    """Trains, and saves again as soon as each save is durable. All time inside the method's calls counts as blocked."""
+    tensors, step = resume_training(folder)
+    method = warmed_up_method(name, run, tensors)
 
     def timed(work: Callable[[], None]) -> float:
         began = time.perf_counter()
@@ -179,4 +184,6 @@ def train(folder: Path, name: str, run: str) -> dict:
 
 if __name__ == "__main__":
     job, folder, *options = sys.argv[1:]
-    print(json.dumps({"make": make, "save": save, "restore": restore, "train": train}[job](Path(folder), *options)))
+    print(
+        json.dumps({"make": make_state, "save": save, "restore": restore, "train": train}[job](Path(folder), *options))
+    )

@@ -1,4 +1,4 @@
-"""The ways to checkpoint that benchmarks/checkpoint.py compares, behind one interface."""
+"""Puts the ways to checkpoint that checkpoint.py compares behind one interface."""
 
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,18 +11,20 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Method:
+    """Saves a set of tensors to the bucket, and restores them in place."""
+
     def __init__(self, run: str, tensors: Tensors) -> None:
         self.run, self.tensors = run, tensors
         self.upload: Future | None = None
 
     def prepare(self) -> None:
-        """What a training loop does once before its first step."""
+        """Does what a training loop does once before its first step."""
 
     def save(self, step: int) -> None:
         raise NotImplementedError
 
     def before_update(self) -> None:
-        """Called before each optimizer step."""
+        """Blocks until the optimizer may change the tensors. It is called before each optimizer step."""
 
     def durable(self) -> bool:
         return self.upload is None or self.upload.done()
@@ -36,7 +38,7 @@ class Method:
 
 
 class Orch(Method):
-    """With hashes, and compression by the link. The pieces are listed anew for each save, as the trainer does."""
+    """Uses orch's engine, with its hashes and compression. Each save lists the pieces anew, as the trainer does."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         from orchestrator.storage.open import open_store
@@ -72,7 +74,7 @@ class Orch(Method):
 
 
 class TorchSave(Method):
-    """To a local file, which boto3 uploads in the background."""
+    """Saves with `torch.save` to a local file, which boto3 uploads in the background."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         import boto3
@@ -93,7 +95,7 @@ class TorchSave(Method):
 
 
 class Dcp(Method):
-    """torch.distributed.checkpoint's `save`, on s3torchconnector."""
+    """Uses torch.distributed.checkpoint's `save`, with s3torchconnector."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         import s3torchconnector.dcp
@@ -115,7 +117,7 @@ class Dcp(Method):
 
 
 class DcpAsync(Dcp):
-    """`async_save`, with a stager that keeps its buffer from one save to the next."""
+    """Uses `async_save`, with a stager that keeps its buffer from one save to the next."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         from torch.distributed.checkpoint.staging import BlockingAsyncStager
@@ -124,7 +126,7 @@ class DcpAsync(Dcp):
         self.stager = BlockingAsyncStager(cache_staged_state_dict=True)
 
     def prepare(self) -> None:
-        """The stager would pin its buffer, which needs a GPU. Made here, it is touched ahead of time as orch's is."""
+        """Allocates and touches the stager's buffer, as orch does. The stager would pin it, which needs a GPU."""
         self.stager.state_dict_cache = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
 
     def save(self, step: int) -> None:
@@ -134,7 +136,7 @@ class DcpAsync(Dcp):
 
 
 class DcpOverlapped(Dcp):
-    """`async_save` with DefaultStager's background staging, which overlaps the next forward pass as orch does."""
+    """Uses `async_save` with DefaultStager's background staging, which overlaps the next forward pass as orch does."""
 
     def __init__(self, run: str, tensors: Tensors) -> None:
         from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions

@@ -1,4 +1,4 @@
-"""How fast `orch data` is beside the bare tokenizer and TRL, how it scales, and its peak memory as the data grows.
+"""Measures the speed of `orch data` against the bare tokenizer and TRL, its scaling with cores, and its peak memory.
 
 The inputs are made from DIR/text, and deleted afterwards with their prepared copies. Each contender runs in a process
 of its own, in interleaved rounds, and is timed after its imports. orch's time goes from the file to the stored shards,
@@ -18,12 +18,12 @@ from itertools import count, cycle, islice
 from pathlib import Path
 
 import psutil
-from harness import Figure, arguments, report, say
+from harness import Figure, argument_parser, report, say
 
 MAX_GROWTH = 1.15
 SEQ_LEN = 2048
 DOCUMENT_CHARS = 4000
-ANSWERS = 3  # In a conversation.
+ANSWERS_PER_CONVERSATION = 3
 
 
 def pairs(folder: Path) -> Iterator[dict[str, str]]:
@@ -42,7 +42,9 @@ def documents(folder: Path) -> Iterator[dict[str, str]]:
 def conversations(folder: Path) -> Iterator[dict[str, object]]:
     rows = pairs(folder)
     while True:
-        turns = ((("user", row["question"]), ("assistant", row["answer"])) for row in islice(rows, ANSWERS))
+        turns = (
+            (("user", row["question"]), ("assistant", row["answer"])) for row in islice(rows, ANSWERS_PER_CONVERSATION)
+        )
         yield {"messages": [{"role": role, "content": text} for pair in turns for role, text in pair]}
 
 
@@ -54,7 +56,7 @@ def write_rows(path: Path, rows: Iterator[object], size_mb: float) -> Path:
     return path
 
 
-def with_orch(model: str, path: Path) -> dict[str, float]:
+def time_orch(model: str, path: Path) -> dict[str, float]:
     from orchestrator.data.preparation import prepare
     from orchestrator.files import hub
     from orchestrator.recipe.schema import Recipe
@@ -65,8 +67,8 @@ def with_orch(model: str, path: Path) -> dict[str, float]:
     return {"s": time.perf_counter() - began, "tokens": info.tokens, "filled": info.tokens / info.sequences / SEQ_LEN}
 
 
-def with_tokenizer(model: str, path: Path) -> dict[str, float]:
-    """The tokenizer that orch would use, by its fastest call, and without fetching the ids from it."""
+def time_tokenizer(model: str, path: Path) -> dict[str, float]:
+    """Times the tokenizer that orch would use, by its fastest call, and without fetching the ids from it."""
     from orchestrator.data.tokenizing.tokenizer import load_tokenizer
     from orchestrator.recipe.schema import Recipe
 
@@ -78,57 +80,60 @@ def with_tokenizer(model: str, path: Path) -> dict[str, float]:
     return {"s": time.perf_counter() - began, "tokens": tokens}
 
 
-def with_trl(model: str, path: Path) -> dict[str, float]:
-    """`SFTTrainer`'s own preparation, with a mask for the answers and with packing, in a process for each core."""
+def time_trl(model: str, path: Path) -> dict[str, float]:
+    """Times `SFTTrainer`'s own preparation, with a mask for the answers and with packing, in one process per core."""
     import datasets
     import transformers
     import trl
 
-    took = []
+    durations_s = []
 
-    class Timed(trl.SFTTrainer):
+    class TimedTrainer(trl.SFTTrainer):
         def _prepare_dataset(self, *args: object, **kwargs: object) -> object:
             began = time.perf_counter()
             prepared = super()._prepare_dataset(*args, **kwargs)
-            took.append(time.perf_counter() - began)
+            durations_s.append(time.perf_counter() - began)
             return prepared
 
     scratch, tokenizer = os.environ["ORCH_CACHE"], transformers.AutoTokenizer.from_pretrained(model)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    unused = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    placeholder_model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
     settings = {"assistant_only_loss": True, "packing": True, "dataset_num_proc": len(os.sched_getaffinity(0))}
     config = trl.SFTConfig(scratch, max_length=SEQ_LEN, use_cpu=True, bf16=False, report_to=[], **settings)
     rows = datasets.Dataset.from_json(str(path), cache_dir=scratch)
-    trainer = Timed(unused, config, train_dataset=rows, processing_class=tokenizer)
-    return {"s": took[0], "tokens": sum(map(sum, trainer.train_dataset["seq_lengths"]))}
+    trainer = TimedTrainer(placeholder_model, config, train_dataset=rows, processing_class=tokenizer)
+    return {"s": durations_s[0], "tokens": sum(map(sum, trainer.train_dataset["seq_lengths"]))}
 
 
-CONTENDERS = {"orch": with_orch, "tokenizer": with_tokenizer, "trl": with_trl}
+CONTENDERS = {"orch": time_orch, "tokenizer": time_tokenizer, "trl": time_trl}
 
 
 def measure(contender: str, model: str, path: Path, cores: list[int]) -> dict[str, float]:
-    """With the peak of all its processes' memory together, and the share of the cores' time that others took."""
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as said:
+    """Runs a contender in a new process on `cores`, and returns its figures.
+
+    They include the peak memory of all its processes together, and the share of CPU time that other programs took.
+    """
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
         command = [sys.executable, __file__, "--model", model, "--one", contender, str(path)]
-        before, own_before, began = psutil.cpu_times(), os.times(), time.perf_counter()
+        before, own_times_before, began = psutil.cpu_times(), os.times(), time.perf_counter()
         with psutil.Popen(
             command,
             env=os.environ | {"ORCH_CACHE": scratch},
             stdout=subprocess.PIPE,
-            stderr=said,
+            stderr=errors,
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         ) as process:
             peak = 0
             while process.poll() is None:
                 with suppress(psutil.Error):
-                    peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
+                    peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children())))
                 time.sleep(0.2)
             printed = process.stdout.read().splitlines()
         if process.returncode:
-            said.seek(0)
-            sys.exit(said.read()[-3000:])
+            errors.seek(0)
+            sys.exit(errors.read()[-3000:])
     busy_s = sum(getattr(psutil.cpu_times(), kind) - getattr(before, kind) for kind in ("user", "nice", "system"))
-    others_s = max(0.0, busy_s - (sum(os.times()[:4]) - sum(own_before[:4])))
+    others_s = max(0.0, busy_s - (sum(os.times()[:4]) - sum(own_times_before[:4])))
     others = others_s / (time.perf_counter() - began) / (os.cpu_count() or 1)
     result = json.loads(printed[-1]) | {"peak_mb": peak / 1e6, "others": others}
     say(f"{contender} on {path.name}, {len(cores)} core(s): { ({key: round(v, 3) for key, v in result.items()}) }")
@@ -149,23 +154,23 @@ def speeds(model: str, text: Path, chats: Path, rounds: int) -> list[Figure]:
         jobs |= {"text_on_2": ("orch", text, cores[:2]), "chats_on_2": ("orch", chats, cores[:2])}
     results = [{name: measure(job[0], model, *job[1:]) for name, job in jobs.items()} for _ in range(rounds)]
 
-    def faster(one: str, other: str) -> float:
-        return statistics.median(each[other]["s"] / each[one]["s"] for each in results)
+    def speedup(one: str, other: str) -> float:
+        return statistics.median(timings[other]["s"] / timings[one]["s"] for timings in results)
 
     def rate(name: str) -> float:
-        return statistics.median(each[name]["tokens"] / each[name]["s"] / 1e6 for each in results)
+        return statistics.median(timings[name]["tokens"] / timings[name]["s"] / 1e6 for timings in results)
 
-    two = "_on_2" if len(cores) > 2 else ""
+    two_cores_suffix = "_on_2" if len(cores) > 2 else ""
     return [
         *(Figure(f"{name}_million_tokens_per_s", rate(name)) for name in jobs),
-        Figure("text_over_bare_tokenizer", faster("text", "tokenizer"), 0.8, at_least=True),
-        Figure("chats_over_trl", faster("chats", "trl"), 1.5, at_least=True),
+        Figure("text_over_bare_tokenizer", speedup("text", "tokenizer"), 0.8, at_least=True),
+        Figure("chats_over_trl", speedup("chats", "trl"), 1.5, at_least=True),
         *(
-            Figure(f"{name}_two_cores_over_one", faster(name + two, f"{name}_on_1"), 1.7, at_least=True)
+            Figure(f"{name}_two_cores_over_one", speedup(name + two_cores_suffix, f"{name}_on_1"), 1.7, at_least=True)
             for name in ("text", "chats")
             if len(cores) > 1
         ),
-        Figure("share_of_cpu_taken_by_others", max(run["others"] for each in results for run in each.values())),
+        Figure("share_of_cpu_taken_by_others", max(run["others"] for timings in results for run in timings.values())),
     ]
 
 
@@ -181,8 +186,10 @@ def memory(model: str, folder: Path, scratch: Path, sizes_mb: list[float]) -> li
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer and template")
+    parser = argument_parser(__doc__)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its tokenizer and template are used"
+    )
     parser.add_argument("--only", choices=("speed", "memory"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--speed-mb", type=float, nargs=2, default=[100, 50], help="of text, and of conversations")

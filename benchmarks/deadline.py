@@ -1,10 +1,10 @@
-"""The real supervisor on a spot trace, on the simulation's clock: what a deadline costs live, and whether it holds.
+"""Runs the real supervisor on a spot trace in simulated time, to measure what a deadline costs and whether it holds.
 
     python benchmarks/deadline.py --data DIR [--only NAME] [--json]
 
 DIR/spot-h100 holds the trace, and its feasible `deadline` cases are run. The recipe saves every 10 minutes, a
-preemption comes without notice, and transfers are free. So are the optimum's, which also knows the whole trace and
-never loses work.
+preemption comes without notice, and transfers are free. Transfers are free for the optimum too, which also knows the
+whole trace and never loses work.
 """
 
 import sys
@@ -13,8 +13,8 @@ from math import pi, sin
 from pathlib import Path
 
 import numpy as np
-from harness import Figure, arguments, report, say
-from spot import SEED, generated_case, other_case
+from harness import Figure, argument_parser, report, say
+from spot import SEED, generated_case, random_window_case
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from orchestrator.replay.market import Case, Trace
@@ -22,7 +22,9 @@ from orchestrator.replay.optimum import optimum_usd
 from orchestrator.replay.traces import load
 from tests.policy.deadline.live_market import Conditions, LiveRun
 
-TARGETS = {1.15: 1.045, 1.10: 1.06, 1.0: 1.25}  # By the least deadline over work, for an exact estimate.
+# Each key is a minimum ratio of the deadline to the work's length. Its value is the target for cost / optimum over the
+# cases that reach that ratio, when the estimate of the speed is exact.
+TARGETS = {1.15: 1.045, 1.10: 1.06, 1.0: 1.25}
 CONDITIONS = {
     "exact": Conditions(),
     "hopeful": Conditions(estimate=0.7),
@@ -32,7 +34,7 @@ CONDITIONS = {
     "sudden": Conditions(drift=lambda done: 1.1 if done > 0.5 else 1.0),
     "refused": Conditions(refused=0.5, droughts=0.25),
 }
-GENERATED = 12  # Markets of each kind.
+GENERATED_MARKETS_PER_KIND = 12
 WINDOWS = 40
 
 
@@ -48,25 +50,25 @@ def measure(name: str, jobs: list[tuple[Trace, Case]], conditions: Conditions, q
                 "optimum_usd": optimum_usd(trace, replace(case, checkpoint_gb=0)),
                 "spare_h": run.spare_h,
                 "attempts": len(run.state.attempts),
-                "on_demand_refusals": sum(not each.offer.spot for each in run.state.refusals),
+                "on_demand_refusals": sum(not refusal.offer.spot for refusal in run.state.refusals),
             }
         )
     return rows
 
 
 def figures(name: str, rows: list[dict]) -> list[Figure]:
-    found = [Figure(f"{name}: deadlines missed", sum(row["spare_h"] < 0 for row in rows), 0)]
-    for least, target in TARGETS.items():
-        if chosen := [row for row in rows if row["deadline_over_work"] >= least]:
+    results = [Figure(f"{name}: deadlines missed", sum(row["spare_h"] < 0 for row in rows), 0)]
+    for min_ratio, target in TARGETS.items():
+        if chosen := [row for row in rows if row["deadline_over_work"] >= min_ratio]:
             ratio = sum(row["usd"] for row in chosen) / sum(row["optimum_usd"] for row in chosen)
-            label = f"{len(chosen)} cases of {least:.2f} or more" if least > 1 else f"all {len(chosen)} cases"
-            found.append(Figure(f"{name}, {label}: cost / optimum", ratio, target if name == "exact" else None))
-    found.append(Figure(f"{name}: on-demand launches refused", sum(row["on_demand_refusals"] for row in rows)))
-    return [*found, Figure(f"{name}: least hours to spare", min(row["spare_h"] for row in rows))]
+            label = f"{len(chosen)} cases of {min_ratio:.2f} or more" if min_ratio > 1 else f"all {len(chosen)} cases"
+            results.append(Figure(f"{name}, {label}: cost / optimum", ratio, target if name == "exact" else None))
+    results.append(Figure(f"{name}: on-demand launches refused", sum(row["on_demand_refusals"] for row in rows)))
+    return [*results, Figure(f"{name}: least hours to spare", min(row["spare_h"] for row in rows))]
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=CONDITIONS, action="append", help="run just these conditions")
     parser.add_argument("--generated", action="store_true", help="generated markets in place of the trace")
     parser.add_argument("--windows", action="store_true", help="random windows and zones, to which nothing was fitted")
@@ -74,16 +76,20 @@ def main() -> None:
         "--quiet-minutes",
         type=float,
         default=5,
-        help="between the supervisor's looks while a machine trains undisturbed; 0 for every 30 s, as otherwise",
+        help="between the supervisor's polls while a machine trains undisturbed; 0 for every 30 s, as otherwise",
     )
     options = parser.parse_args()
     random, label = np.random.default_rng(SEED), "generated, " if options.generated else "windows, " * options.windows
     if options.generated:
-        jobs = [generated_case(random, life_h) for life_h in ((0.5, 8), (0.15, 1.5)) for _ in range(GENERATED)]
+        jobs = [
+            generated_case(random, uptime_range_h)
+            for uptime_range_h in ((0.5, 8), (0.15, 1.5))
+            for _ in range(GENERATED_MARKETS_PER_KIND)
+        ]
     elif options.data:
         trace, cases = load(options.data / "spot-h100")
         jobs = [(trace, case) for case in cases if case.group == "deadline" and case.feasible]
-        jobs = [other_case(random, trace) for _ in range(WINDOWS)] if options.windows else jobs
+        jobs = [random_window_case(random, trace) for _ in range(WINDOWS)] if options.windows else jobs
     else:
         sys.exit("Give --data DIR, where DIR/spot-h100 holds the traces.")
     rows = {

@@ -1,4 +1,4 @@
-"""Pairs per second and peak memory: `objective: dpo` beside TRL's DPOTrainer, on pairs made of gsm8k.jsonl.
+"""Compares the speed and peak memory of `objective: dpo` with TRL's DPOTrainer, on pairs made from gsm8k.jsonl.
 
 A pair is a question with its own answer and the next question's. Both sides get the same model, LoRA settings,
 precision, threads and token ids, and make one pass. The time includes scoring the pairs with the reference. Each
@@ -18,9 +18,9 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset, disable_progress_bars
-from harness import Figure, arguments, report, say
+from harness import Figure, argument_parser, report, say
 from peft import LoraConfig
-from training import PRECISION, Stopwatch, new_run, one_epoch
+from training import PRECISION, Stopwatch, create_assignment, one_epoch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
@@ -33,13 +33,17 @@ OURS = "orch"
 PEERS = {"TRL default": {}, "TRL tuned": {"gradient_checkpointing": False, "per_device_train_batch_size": 1}}
 
 
-class FromScoring(Stopwatch):
+class StopwatchFromScoring(Stopwatch):
+    """Starts timing when orch begins to score the pairs with the reference model."""
+
     def send(self, report):
         if report.status.get("phase") == "scoring" or report.step:
             self.mark()
 
 
-class OnTokens(DPOTrainer):
+class PretokenizedDpoTrainer(DPOTrainer):
+    """Takes rows that are token ids already, so that TRL trains on the same tokens as orch."""
+
     def _prepare_dataset(self, dataset, *_):
         return dataset
 
@@ -47,7 +51,10 @@ class OnTokens(DPOTrainer):
 def write_recipe(folder, args):
     with (args.data / "text/gsm8k.jsonl").open() as file:
         rows = map(json.loads, islice(file, args.pairs + 1))
-        pairs = [{"prompt": a["question"], "chosen": a["answer"], "rejected": b["answer"]} for a, b in pairwise(rows)]
+        pairs = [
+            {"prompt": row["question"], "chosen": row["answer"], "rejected": next_row["answer"]}
+            for row, next_row in pairwise(rows)
+        ]
     (folder / "pairs.json").write_text(json.dumps(pairs))
     recipe = {
         "model": args.model,
@@ -59,22 +66,25 @@ def write_recipe(folder, args):
     return load_recipe(folder / "speed.yaml")
 
 
-def train_with_trl(run, settings, stopwatch):
-    recipe, sides = run.spec.recipe, [example for sequence in one_epoch(run) for example in unpack(sequence)]
+def train_with_trl(assignment, settings, stopwatch):
+    recipe, examples = (
+        assignment.spec.recipe,
+        [example for sequence in one_epoch(assignment) for example in unpack(sequence)],
+    )
     rows = [
         {
-            "prompt_ids": a.tokens[~a.trained].tolist(),
-            "chosen_ids": a.tokens[a.trained].tolist(),
-            "rejected_ids": b.tokens[b.trained].tolist(),
+            "prompt_ids": chosen.tokens[~chosen.trained].tolist(),
+            "chosen_ids": chosen.tokens[chosen.trained].tolist(),
+            "rejected_ids": rejected.tokens[rejected.trained].tolist(),
         }
-        for a, b in zip(sides[::2], sides[1::2], strict=True)
+        for chosen, rejected in zip(examples[::2], examples[1::2], strict=True)
     ]
     on_cpu = not torch.cuda.is_available()
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    OnTokens(
+    PretokenizedDpoTrainer(
         AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32 if on_cpu else torch.bfloat16),
         args=DPOConfig(
-            str(run.scratch / "trl"), num_train_epochs=1, bf16=not on_cpu, use_cpu=on_cpu, **quiet, **settings
+            str(assignment.scratch / "trl"), num_train_epochs=1, bf16=not on_cpu, use_cpu=on_cpu, **quiet, **settings
         ),
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(recipe.model, pad_token="<|endoftext|>"),
@@ -93,20 +103,23 @@ def measure(args):
     disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         os.environ["ORCH_CACHE"] = scratch
-        run, stopwatch = new_run(write_recipe(Path(scratch), args), Path(scratch)), FromScoring()
+        assignment, stopwatch = (
+            create_assignment(write_recipe(Path(scratch), args), Path(scratch)),
+            StopwatchFromScoring(),
+        )
         if args.side == OURS:
-            with Session(run, stopwatch) as session:
+            with Session(assignment, stopwatch) as session:
                 train(session)
         else:
-            train_with_trl(run, PEERS[args.side], stopwatch)
+            train_with_trl(assignment, PEERS[args.side], stopwatch)
     host_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     peak_gb = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else host_gb
-    pairs = run.spec.data.rows - run.spec.data.skipped
+    pairs = assignment.spec.data.rows - assignment.spec.data.skipped
     return {"pairs per second": pairs / stopwatch.seconds()["wall"], "peak GB": peak_gb}
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
@@ -123,9 +136,14 @@ def main():
         samples[side].append(json.loads(subprocess.check_output([sys.executable, *sys.argv, "--side", side])))
         say(f"{side}: {samples[side][-1]}")
     medians = {
-        side: {name: statistics.median(one[name] for one in each) for name in each[0]} for side, each in samples.items()
+        side: {name: statistics.median(sample[name] for sample in side_samples) for name in side_samples[0]}
+        for side, side_samples in samples.items()
     }
-    figures = [Figure(f"{side}: {name}", value) for side, each in medians.items() for name, value in each.items()]
+    figures = [
+        Figure(f"{side}: {name}", value)
+        for side, side_medians in medians.items()
+        for name, value in side_medians.items()
+    ]
     for peer in PEERS:
         speed, memory = (value / medians[peer][name] for name, value in medians[OURS].items())
         figures += [Figure(f"speed / {peer}", speed, 1.3, at_least=True), Figure(f"memory / {peer}", memory, 1.0)]

@@ -1,4 +1,4 @@
-"""All that is worth knowing from ten minutes with one NVIDIA GPU, most valuable first. It needs no network.
+"""Checks and measures the trainer on one NVIDIA GPU in ten minutes, most valuable job first. It needs no network.
 
 checkup: each method against the CPU, and with the same bits after a restore.
 tests:   the tests that need a GPU.
@@ -25,32 +25,32 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # The project need not be installed.
 
 NEEDED = "accelerate backports.zstd peft platformdirs psutil pydantic rich tenacity transformers xxhash zstandard"
-if lacking := [name for name in NEEDED.split() if not (find_spec(name.partition(".")[0]) and find_spec(name))]:
-    sys.exit(f"Nothing can run without {', '.join(lacking)}. Install them, or put them on PYTHONPATH.")
+if missing_packages := [name for name in NEEDED.split() if not (find_spec(name.partition(".")[0]) and find_spec(name))]:
+    sys.exit(f"Nothing can run without {', '.join(missing_packages)}. Install them, or put them on PYTHONPATH.")
 
 import psutil  # noqa: E402
-from harness import Figure, arguments, as_rows, report, say  # noqa: E402
+from harness import Figure, argument_parser, as_rows, report, say  # noqa: E402
 
 from trainers.worker.commands import torch_defaults  # noqa: E402
 
 LIMIT_S = 580
-_LAST_WORDS_S = 3
+_INTERRUPT_GRACE_S = 3
 NO_GPU = "torch finds no GPU"
-# Seconds that are kept for each job, and what it cannot run without.
+# Each job has the seconds that are reserved for it, and the packages that it needs.
 JOBS = {
     "checkup": (70, ()),
     "tests": (200, ("pytest", "pytest_timeout", "hypothesis", "boto3")),
     "plans": (150, ()),
     "peer": (50, ()),
     "saves": (60, ()),
-    "offload": (50, ("deepspeed",)),  # Of `plans`. DeepSpeed wants a process of its own.
+    "offload": (50, ("deepspeed",)),  # This case of `plans` runs apart, since DeepSpeed needs its own process.
 }
 GPU_TESTS = ["tests/trainers/train/test_gpu.py", "tests/trainers/checkpoint/test_engine.py"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "ORCH_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def run(command, limit_s, out):
-    """Returns what went wrong, if anything."""
+    """Runs Python with these arguments for at most `limit_s`, and returns what went wrong or None."""
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     env = torch_defaults(1) | dict(os.environ) | OFFLINE | {"PYTHONPATH": path}
     job = psutil.Popen([sys.executable, *command], cwd=ROOT, env=env, stdout=out)
@@ -58,7 +58,7 @@ def run(command, limit_s, out):
         return f"ended with status {code}" if (code := job.wait(limit_s)) else None
     except psutil.TimeoutExpired:
         job.send_signal(signal.SIGINT)  # pytest then writes what has passed.
-        psutil.wait_procs([job], _LAST_WORDS_S)
+        psutil.wait_procs([job], _INTERRUPT_GRACE_S)
         return f"was stopped after {limit_s:.0f} s"
     finally:
         with suppress(psutil.NoSuchProcess):
@@ -74,10 +74,10 @@ def run_tests(limit_s, folder):
     cases = ElementTree.parse(folder / "tests.xml").iter("testcase") if (folder / "tests.xml").exists() else ()
     passed = failed = 0
     for case in cases:
-        found = next((each for each in case if each.tag in ("skipped", "failure", "error")), None)
-        passed, failed = passed + (found is None), failed + (found is not None and found.tag != "skipped")
-        if found is not None:
-            yield {"skipped" if found.tag == "skipped" else "failed": f"{case.get('name')}: {found.get('message')}"}
+        outcome = next((child for child in case if child.tag in ("skipped", "failure", "error")), None)
+        passed, failed = passed + (outcome is None), failed + (outcome is not None and outcome.tag != "skipped")
+        if outcome is not None:
+            yield {"skipped" if outcome.tag == "skipped" else "failed": f"{case.get('name')}: {outcome.get('message')}"}
     yield {"figure": ["tests: passed", passed]}
     yield {"figure": ["tests: failed", failed, 0]}
     if problem:
@@ -93,18 +93,22 @@ def run_job(names, limit_s, folder, toy):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="the JSON file to write")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--toy", action="store_true", help="shrunken models, on any device and with no time limit")
     args = parser.parse_args()
-    figures, said, began_at = [], {"machine": [], "skipped": [], "failed": [], "note": []}, time.monotonic()
+    figures, messages, began_at = [], {"machine": [], "skipped": [], "failed": [], "note": []}, time.monotonic()
     names = [name for name in JOBS if name in args.only]
     while names:
         name = names.pop(0)
         needs = JOBS[name][1]
-        # What the earlier jobs left over is this one's too.
-        limit_s = 3600 if args.toy else LIMIT_S - (time.monotonic() - began_at) - sum(JOBS[each][0] for each in names)
+        # A job may also use the time that the earlier jobs did not need.
+        limit_s = (
+            3600
+            if args.toy
+            else LIMIT_S - (time.monotonic() - began_at) - sum(JOBS[later_name][0] for later_name in names)
+        )
         say(f"== {name}")
         with tempfile.TemporaryDirectory(prefix="orch-gpu-") as folder:
             if missing := [package for package in needs if find_spec(package) is None]:
@@ -112,24 +116,24 @@ def main():
             elif name == "tests":
                 lines = list(run_tests(limit_s, Path(folder)))
             else:
-                together = [name]
-                while args.toy and names and not any(JOBS[each][1] for each in (name, names[0])):
-                    together.append(names.pop(0))  # At that size, importing torch is most of a job's time.
-                lines = list(run_job(together, limit_s, Path(folder), args.toy))
+                batched_names = [name]
+                while args.toy and names and not any(JOBS[job_name][1] for job_name in (name, names[0])):
+                    batched_names.append(names.pop(0))  # At toy size, importing torch is most of a job's time.
+                lines = list(run_job(batched_names, limit_s, Path(folder), args.toy))
         for kind, value in (item for line in lines for item in line.items()):
             if kind == "figure":
-                figures.append(Figure(*value[:2]) if args.toy else Figure(*value))  # A toy has no targets.
-            elif value not in said[kind]:
-                said[kind].append(value)
-        extra = said | {"seconds": round(time.monotonic() - began_at), "toy": args.toy}
+                figures.append(Figure(*value[:2]) if args.toy else Figure(*value))  # Toy runs have no targets.
+            elif value not in messages[kind]:
+                messages[kind].append(value)
+        extra = messages | {"seconds": round(time.monotonic() - began_at), "toy": args.toy}
         args.out.write_text(json.dumps({"figures": as_rows(figures), **extra}, indent=1) + "\n")
-        if any(NO_GPU in text for text in said["failed"]):
+        if any(NO_GPU in text for text in messages["failed"]):
             break
     for kind in ("note", "skipped", "failed"):
-        for text in said[kind]:
+        for text in messages[kind]:
             say(f"{kind}: {text}")
     report(figures, args.json, **extra)
-    sys.exit(bool(said["failed"]))
+    sys.exit(bool(messages["failed"]))
 
 
 if __name__ == "__main__":

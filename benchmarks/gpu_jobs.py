@@ -1,4 +1,7 @@
-"""`gpu_jobs.py FILE toy|gpu JOB...`: the jobs of gpu.py. Each appends lines of JSON to FILE as it learns something."""
+"""Runs the jobs of gpu.py, each of which appends its results to FILE as lines of JSON as soon as it has them.
+
+Usage: gpu_jobs.py FILE toy|gpu JOB...
+"""
 
 import gc
 import json
@@ -41,10 +44,12 @@ PLANS = (
     (SMALL, "pretrain", {"activation_checkpointing": True}),
     (MIDDLE, "qlora", {}),
 )
-ROUNDS, RATE = 3, 1e-5
+ROUNDS, LEARNING_RATE = 3, 1e-5
 
 
 class Jobs:
+    """Has a method for each job that gpu.py can name, and the helpers that those methods share."""
+
     def __init__(self, path, toy, names):
         self.path, self.toy = path, toy
         self.hardware = join_ranks(deterministic=names == ["checkup"], needs_group="offload" in names)
@@ -52,30 +57,31 @@ class Jobs:
         self.name = torch.cuda.get_device_name() if self.on_gpu else "CPU"
         self.seq_len, self.batch_size = (64, 2) if toy else (2048, 8)
 
-    def tell(self, **line):
+    def record(self, **line):
         print(line, file=sys.stderr)
         with open(self.path, "a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def attempt(self, name, job):
-        """A case that fails leaves the GPU to the next."""
+    def run_guarded(self, name, job):
+        """Runs a job, records its failure instead of raising it, and frees the GPU's memory for the next job."""
         try:
             job()
         except Exception as error:
             traceback.print_exc()
-            self.tell(failed=f"{name}: {type(error).__name__}: {error}"[:500])
+            self.record(failed=f"{name}: {type(error).__name__}: {error}"[:500])
         gc.collect()
         torch.cuda.empty_cache()
 
     def seconds(self, work):
+        """Returns how long `work` takes, including the GPU work that it queued."""
         began_at = time.perf_counter()
         work()
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - began_at
 
-    def planned(self, model, method, **train):
-        """With what the planner chooses for this GPU, or for an A100 at toy size."""
+    def plan_case(self, model, method, **train):
+        """Returns a base model, a recipe, the planner's fit and a random batch. An unknown GPU counts as an A100."""
         config = builtin_config(model)
         config = shrink(Base(config).config().to_dict()) | {"vocab_size": 512} if self.toy else config
         train = (
@@ -90,100 +96,109 @@ class Jobs:
         batch = random_batch(self.batch_size, self.seq_len, config["vocab_size"], longest=min(600, self.seq_len))
         return Base(config), recipe, find_fits(work, recipe.train, Cluster(gpu, 1)).best(None), batch
 
-    def rig(self, base, recipe, shape):
+    def build_trainer(self, base, recipe, execution):
         with tempfile.TemporaryDirectory() as folder:
-            if recipe.training.quantised:  # That reads files, and the GPU draws their weights far sooner.
-                base.load(DTYPES[shape.precision], self.hardware.device).save_pretrained(folder)
+            # Quantisation reads its weights from files. The GPU generates random ones far faster than the CPU.
+            if recipe.training.quantised:
+                base.load(DTYPES[execution.precision], self.hardware.device).save_pretrained(folder)
                 base = replace(base, weights=folder)
             if self.on_gpu:
                 gc.collect()
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
-            rig = StandaloneTrainer(base, recipe, self.hardware, shape)
-        for note in rig.engine.model.notes:
-            self.tell(note=note)
-        return rig
+            trainer = StandaloneTrainer(base, recipe, self.hardware, execution)
+        for note in trainer.engine.model.notes:
+            self.record(note=note)
+        return trainer
 
     def checkup(self):
         checks = check_up(self.hardware)
         for check in checks:
             for note in check.notes:
-                self.tell(**{"skipped" if check.skipped else "note": note})
+                self.record(**{"skipped" if check.skipped else "note": note})
             if check.problem:
-                self.tell(failed=f"checkup of {check.name}: {check.problem}")
-        self.tell(figure=["checkup: methods that pass", sum(not (each.problem or each.skipped) for each in checks)])
+                self.record(failed=f"checkup of {check.name}: {check.problem}")
+        self.record(
+            figure=["checkup: methods that pass", sum(not (check.problem or check.skipped) for check in checks)]
+        )
 
     def plans(self):
         for model, method, train in PLANS:
             name = " ".join([model.partition("/")[2], method, *map(str, {train.get("optimizer")} - {None})])
             if ("qlora" in name or "8bit" in name) and find_spec("bitsandbytes") is None:
-                self.tell(skipped=f"{name}: needs bitsandbytes")
+                self.record(skipped=f"{name}: needs bitsandbytes")
             else:
-                self.attempt(name, partial(self.against_plan, name, model, method, train))
+                self.run_guarded(name, partial(self.compare_with_plan, name, model, method, train))
 
     def offload(self):
-        self.against_plan("Llama-3.2-1B full offloaded", SMALL, "full", {"zero_stage": 2, "offload": True})
+        self.compare_with_plan("Llama-3.2-1B full offloaded", SMALL, "full", {"zero_stage": 2, "offload": True})
 
-    def against_plan(self, name, model, method, train):
-        base, recipe, fit, batch = self.planned(model, method, **train)
+    def compare_with_plan(self, name, model, method, train):
+        base, recipe, fit, batch = self.plan_case(model, method, **train)
         if isinstance(fit, Misfit):
-            self.tell(skipped=f"{name}: {fit.why}")
+            self.record(skipped=f"{name}: {fit.why}")
             return
-        rig = self.rig(base, recipe, fit.execution)
-        step_s = min(self.seconds(partial(rig.step, batch, step, RATE)) for step in (1, 2, 3))
-        self.tell(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / step_s])
-        self.tell(figure=[f"{name}: error of the planned step time, %", 100 * abs(fit.step.total_s / step_s - 1), 40])
-        self.tell(figure=[f"{name}: planned peak, GiB", fit.memory.total_gib])
+        trainer = self.build_trainer(base, recipe, fit.execution)
+        step_s = min(self.seconds(partial(trainer.step, batch, step, LEARNING_RATE)) for step in (1, 2, 3))
+        self.record(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / step_s])
+        self.record(figure=[f"{name}: error of the planned step time, %", 100 * abs(fit.step.total_s / step_s - 1), 40])
+        self.record(figure=[f"{name}: planned peak, GiB", fit.memory.total_gib])
         if self.on_gpu:
             free, total = torch.cuda.mem_get_info()
-            beside_torch = total - free - torch.cuda.memory_reserved()
-            held_gib = (torch.cuda.max_memory_allocated() + beside_torch) / GIB
-            self.tell(figure=[f"{name}: measured peak, GiB", torch.cuda.max_memory_allocated() / GIB])
-            self.tell(
+            outside_torch_bytes = total - free - torch.cuda.memory_reserved()
+            held_gib = (torch.cuda.max_memory_allocated() + outside_torch_bytes) / GIB
+            self.record(figure=[f"{name}: measured peak, GiB", torch.cuda.max_memory_allocated() / GIB])
+            self.record(
                 figure=[f"{name}: held with the runtime, over what the plan allows", held_gib / fit.needed_gib, 1]
             )
         if fit.execution.offload:
-            self.tell(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
+            self.record(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
 
     def peer(self):
-        base, recipe, fit, batch = self.planned(SMALL, "lora", micro_batch_size=2, activation_checkpointing=False)
-        ours = self.rig(base, recipe, fit.execution)
-        theirs = TunedLoop(base, recipe, ours.batcher, DTYPES[fit.execution.precision])
-        self.tell(note=f"The peer attends with {theirs.attention}.")
-        sides = {"orch": partial(ours.step, batch, 1, RATE), "the tuned loop": partial(theirs.step, batch)}
+        base, recipe, fit, batch = self.plan_case(SMALL, "lora", micro_batch_size=2, activation_checkpointing=False)
+        trainer = self.build_trainer(base, recipe, fit.execution)
+        tuned_loop = TunedLoop(base, recipe, trainer.batcher, DTYPES[fit.execution.precision])
+        self.record(note=f"The peer attends with {tuned_loop.attention}.")
+        sides = {
+            "orch": partial(trainer.step, batch, 1, LEARNING_RATE),
+            "the tuned loop": partial(tuned_loop.step, batch),
+        }
         rounds = [{name: self.seconds(step) for name, step in sides.items()} for _ in range(2 + 2 * ROUNDS)][2:]
-        step_s = {name: statistics.median(each[name] for each in rounds) for name in sides}
+        step_s = {name: statistics.median(timings[name] for timings in rounds) for name in sides}
         for name, seconds in step_s.items():
-            self.tell(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / seconds])
-        self.tell(figure=["orch over the tuned loop", step_s["the tuned loop"] / step_s["orch"], 1.2, True])
+            self.record(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / seconds])
+        self.record(figure=["orch over the tuned loop", step_s["the tuned loop"] / step_s["orch"], 1.2, True])
 
     def saves(self):
-        """An adapter of a high rank: 2 GB of state, whose saves end soon enough to repeat them."""
-        base, recipe, fit, batch = self.planned(SMALL, "lora", micro_batch_size=2)
-        rig = self.rig(base, recipe.changed("lora", rank=4 if self.toy else 256), fit.execution)
-        rig.step(batch, 1, RATE)
+        """Times saves of a high-rank adapter. Its 2 GB of state are saved quickly enough to repeat the saves."""
+        base, recipe, fit, batch = self.plan_case(SMALL, "lora", micro_batch_size=2)
+        trainer = self.build_trainer(base, recipe.changed("lora", rank=4 if self.toy else 256), fit.execution)
+        trainer.step(batch, 1, LEARNING_RATE)
         with tempfile.TemporaryDirectory() as folder:
             sides = {
-                "orch": OurSaves(f"{folder}/orch", rig.engine.pieces()),
-                "DCP, cached": DcpSaves(f"{folder}/cached", rig.engine.pieces(), overlapped=False),
-                "DCP, overlapped": DcpSaves(f"{folder}/overlapped", rig.engine.pieces(), overlapped=True),
+                "orch": OurSaves(f"{folder}/orch", trainer.engine.pieces()),
+                "DCP, cached": DcpSaves(f"{folder}/cached", trainer.engine.pieces(), overlapped=False),
+                "DCP, overlapped": DcpSaves(f"{folder}/overlapped", trainer.engine.pieces(), overlapped=True),
             }
             blocked_s = {name: [] for name in sides}
             for step in range(2, 3 + ROUNDS):
                 for name, side in sides.items():
-                    saving_s = wall_s(partial(side.save, step))
-                    rig.accumulate(batch, step)
-                    blocked_s[name].append(saving_s + wall_s(side.before_update))
-                    rig.engine.update()
+                    saving_s = thread_blocked_s(partial(side.save, step))
+                    trainer.accumulate(batch, step)
+                    blocked_s[name].append(saving_s + thread_blocked_s(side.before_update))
+                    trainer.engine.update()
                     side.wait()
-        blocked_s = {name: statistics.median(times[1:]) for name, times in blocked_s.items()}  # The first allocates.
+        # The first save is left out, since it allocates the buffers.
+        blocked_s = {name: statistics.median(times[1:]) for name, times in blocked_s.items()}
         for name, seconds in blocked_s.items():
-            self.tell(figure=[f"{name}: training blocked per save, s", seconds])
-        self.tell(figure=["blocked per save, over the best DCP", blocked_s.pop("orch") / min(blocked_s.values()), 0.1])
+            self.record(figure=[f"{name}: training blocked per save, s", seconds])
+        self.record(
+            figure=["blocked per save, over the best DCP", blocked_s.pop("orch") / min(blocked_s.values()), 0.1]
+        )
 
 
-def wall_s(work):
-    """Of the training thread. Waiting for the GPU here would count a copy that runs beside training."""
+def thread_blocked_s(work):
+    """Returns how long `work` blocks this thread. Waiting for the GPU would count a copy that runs beside training."""
     began_at = time.perf_counter()
     work()
     return time.perf_counter() - began_at
@@ -199,12 +214,12 @@ def main(path, size, *names):
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     jobs = Jobs(path, size == "toy", list(names))
-    jobs.tell(machine=f"{jobs.name}, torch {torch.__version__}, transformers {transformers.__version__}")
+    jobs.record(machine=f"{jobs.name}, torch {torch.__version__}, transformers {transformers.__version__}")
     if not (jobs.on_gpu or jobs.toy):
-        jobs.tell(failed=f"{NO_GPU}. --toy runs without one.")
+        jobs.record(failed=f"{NO_GPU}. --toy runs without one.")
         return
     for name in names:
-        jobs.attempt(name, getattr(jobs, name))
+        jobs.run_guarded(name, getattr(jobs, name))
 
 
 if __name__ == "__main__":

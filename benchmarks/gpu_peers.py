@@ -1,4 +1,4 @@
-"""What gpu_jobs.py compares the trainer with."""
+"""Provides the training loop and the checkpoint methods that gpu_jobs.py compares."""
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,7 +16,7 @@ from trainers.train.kernels.liger import plain_rotary
 
 
 class TunedLoop:
-    """transformers and peft as an expert sets them up: packed, with FlashAttention and fused AdamW, in 16 bits.
+    """Trains with transformers and peft as an expert would: packed, with FlashAttention and fused AdamW, in 16 bits.
 
     Without the flash-attn package it gets PyTorch's variable-length kernel, as our trainer calls it.
     """
@@ -34,12 +34,12 @@ class TunedLoop:
 
     def step(self, batch):
         device = self.batcher.device
-        for each in self.batcher.split(batch):
-            labels = torch.full_like(each.tokens, -100)
-            labels.view(-1)[each.sources + 1] = each.targets
-            spans = Spans(each.lengths, device, flash=device.type == "cuda")
-            longest, bounds = max(each.lengths), spans.bounds
-            examples = {
+        for micro_batch in self.batcher.split(batch):
+            labels = torch.full_like(micro_batch.tokens, -100)
+            labels.view(-1)[micro_batch.sources + 1] = micro_batch.targets
+            spans = Spans(micro_batch.lengths, device, flash=device.type == "cuda")
+            longest, bounds = max(micro_batch.lengths), spans.bounds
+            flash_arguments = {
                 "cu_seq_lens_q": bounds,
                 "cu_seq_lens_k": bounds,
                 "max_length_q": longest,
@@ -47,12 +47,12 @@ class TunedLoop:
             }
             with plain_rotary(self.model), torch.autocast(device.type, self.dtype, self.dtype != torch.float32):
                 loss = self.model(
-                    input_ids=each.tokens,
-                    position_ids=each.positions,
+                    input_ids=micro_batch.tokens,
+                    position_ids=micro_batch.positions,
                     labels=labels,
                     use_cache=False,
                     num_items_in_batch=trained_tokens(batch),
-                    **({"spans": spans} if self.attention == PACKED_ATTENTION else examples),
+                    **({"spans": spans} if self.attention == PACKED_ATTENTION else flash_arguments),
                 ).loss
             loss.backward()
         torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
@@ -61,6 +61,8 @@ class TunedLoop:
 
 
 class OurSaves:
+    """Saves with orch's checkpoint engine."""
+
     def __init__(self, folder, pieces):
         self.state, self.engine = State(pieces), Checkpointer(open_store(folder), "gpu", attempt_id(1, "0"), keep=1)
         self.before_update = self.engine.before_update
@@ -74,7 +76,10 @@ class OurSaves:
 
 
 class DcpSaves:
-    """`async_save`, with a pinned buffer that it keeps, filled either at once or beside the next forward pass."""
+    """Saves with DCP's `async_save`, which keeps a pinned buffer.
+
+    It fills the buffer at once, or during the next forward pass if `overlapped`.
+    """
 
     def __init__(self, folder, pieces, *, overlapped):
         self.folder, self.tensors = folder, {piece.name: piece.tensor for piece in pieces}

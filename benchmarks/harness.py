@@ -1,4 +1,4 @@
-"""What the benchmarks share: their flags, how they report figures, and an S3 server on loopback."""
+"""Provides what the benchmarks share: their options, the report of their figures, and an S3 server on loopback."""
 
 import argparse
 import os
@@ -19,9 +19,11 @@ BUCKET = "orch"
 
 @dataclass(frozen=True)
 class Figure:
+    """A measured value, with the target that it should meet."""
+
     name: str
     value: float
-    target: float | None = None  # A ceiling, unless `at_least`. None for a figure that is only reported.
+    target: float | None = None  # The target is a maximum unless `at_least`. None means that there is no target.
     at_least: bool = False
 
     @property
@@ -31,7 +33,8 @@ class Figure:
         return bool(self.value >= self.target if self.at_least else self.value <= self.target)
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser that has the options which every benchmark takes."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of benchmark data")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
@@ -43,28 +46,35 @@ def say(text: str) -> None:
 
 
 def as_rows(figures: Sequence[Figure]) -> list[dict[str, object]]:
-    return [{"name": f.name, "value": f.value, "target": f.target, "met": f.met} for f in figures]
+    return [
+        {"name": figure.name, "value": figure.value, "target": figure.target, "met": figure.met} for figure in figures
+    ]
 
 
 def report(figures: Sequence[Figure], as_json: bool, **extra: object) -> None:
-    """`extra` goes into the JSON document beside `figures`."""
+    """Prints the figures as a table or as JSON. `extra` goes into the JSON document beside `figures`."""
     if as_json:
         output.show_json({"figures": as_rows(figures), **extra})
         return
     output.show_table(
         ["figure", ">value", ">target", "met"],
         [
-            (f.name, f"{f.value:,.4g}", "", "")
-            if f.target is None
-            else (f.name, f"{f.value:,.4g}", f"{'>=' if f.at_least else '<='} {f.target:,g}", "yes" if f.met else "NO")
-            for f in figures
+            (figure.name, f"{figure.value:,.4g}", "", "")
+            if figure.target is None
+            else (
+                figure.name,
+                f"{figure.value:,.4g}",
+                f"{'>=' if figure.at_least else '<='} {figure.target:,g}",
+                "yes" if figure.met else "NO",
+            )
+            for figure in figures
         ],
     )
 
 
 @contextmanager
 def minio(folder: Path) -> Iterator[dict[str, str]]:
-    """MinIO with its data in `folder` and an empty bucket. Yields the environment that reaches it."""
+    """Runs MinIO with its data in `folder` and an empty bucket, and yields the environment variables that reach it."""
     if shutil.which("minio") is None:
         sys.exit("This benchmark needs MinIO's server on PATH, as `minio` (conda-forge: minio-server).")
     with socket.socket() as probe:

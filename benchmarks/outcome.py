@@ -1,4 +1,4 @@
-"""How good a model the defaults give: held-out loss on five tasks, beside a tuned grid and beside TRL's defaults.
+"""Compares the held-out loss that orch's defaults reach on five tasks with a tuned grid and with TRL's defaults.
 
 Our side is `orch launch` on a recipe that names only the model and the data. The grid is the same with a rate, a batch
 and epochs set. TRL's side is its SFTTrainer with nothing set, which trains all weights, on the same tokens. Each result
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset, disable_progress_bars
-from harness import Figure, arguments, report, say
+from harness import Figure, argument_parser, report, say
 from outcome_tasks import TASKS
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -27,11 +27,11 @@ from trl import SFTConfig, SFTTrainer
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 END = "<|endoftext|>"
 BASE, OURS, TRL = "base", "defaults", "TRL"
-RATES = (3e-4, 1e-3, 2e-3)
+LEARNING_RATES = (3e-4, 1e-3, 2e-3)
 
 
 def as_text(row):
-    """In the template that orch gives a model which has none."""
+    """Formats a row in the template that orch gives to a model which has no chat template."""
     return {"prompt": f"User: {row['prompt']}\nAssistant:", "completion": f" {row['completion']}{END}"}
 
 
@@ -50,16 +50,16 @@ def held_out_loss(model, tokenizer, rows):
 def train_with_orch(model, rows, sets, folder):
     (folder / "rows.json").write_text(json.dumps(rows))
     (folder / "task.yaml").write_text(json.dumps({"model": MODEL, "data": {"path": "rows.json"}}))
-    launch = ["launch", "task.yaml", "--provider", "local", *(f"--set={each}" for each in sets)]
+    launch = ["launch", "task.yaml", "--provider", "local", *(f"--set={setting}" for setting in sets)]
     for command in (launch, ["export", "task", "adapter"]):
         argv = [sys.executable, "-m", "orchestrator", *command, "--store", "store"]
-        if (done := subprocess.run(argv, cwd=folder, capture_output=True, text=True)).returncode:
-            sys.exit(done.stderr)
+        if (process := subprocess.run(argv, cwd=folder, capture_output=True, text=True)).returncode:
+            sys.exit(process.stderr)
     return PeftModel.from_pretrained(model, folder / "adapter")
 
 
 def train_with_trl(model, tokenizer, rows, folder):
-    """The settings that are given change only where it runs, how fast, and what it prints."""
+    """Trains with TRL's defaults. The settings here change only where it runs, how fast, and what it prints."""
     on_gpu = torch.cuda.is_available()
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "gradient_checkpointing": False}
     config = SFTConfig(str(folder), bf16=on_gpu, use_cpu=not on_gpu, **quiet)
@@ -70,6 +70,7 @@ def train_with_trl(model, tokenizer, rows, folder):
 
 
 def measure(side, rows, held_out):
+    """Returns one side's held-out loss. A side is BASE, OURS, TRL, or a point of the grid as `key=value` settings."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL, pad_token=END)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
@@ -81,15 +82,16 @@ def measure(side, rows, held_out):
 
 
 def losses_of(name, rows, held_out, keep):
+    """Returns every side's loss on a task, and reuses the losses that the folder `keep` holds already."""
     losses = {}
-    points = product(TASKS[name].batches_and_epochs, RATES)
+    points = product(TASKS[name].batches_and_epochs, LEARNING_RATES)
     grid = [
         f"train.batch_size={size} train.epochs={epochs} train.learning_rate={rate}" for (size, epochs), rate in points
     ]
     for side in (BASE, OURS, TRL, *grid):
-        if not (kept := keep / f"{name} {side}.json").exists():
-            kept.write_text(json.dumps(measure(side, rows, held_out)))
-        losses[side] = json.loads(kept.read_text())
+        if not (loss_file := keep / f"{name} {side}.json").exists():
+            loss_file.write_text(json.dumps(measure(side, rows, held_out)))
+        losses[side] = json.loads(loss_file.read_text())
         say(f"{name}, {side}: {losses[side]:.4f}")
     return losses
 
@@ -106,7 +108,7 @@ def figures_of(name, losses):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each loss here, and reuse those that are there")
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The outcome benchmark's tasks, read from their publishers' own files. docs/benchmarks.md says how to get them."""
+"""Reads the outcome benchmark's tasks from their publishers' files. docs/benchmarks.md says how to get them."""
 
 import gettext
 import json
@@ -16,11 +16,13 @@ Row = dict[str, str]
 
 
 class Task(NamedTuple):
+    """A source of questions and answers, with the numbers of rows to train on and to hold out."""
+
     read: Callable[[Path], list[Pair]]
     instruction: str
     rows: int
     held_out: int
-    batches_and_epochs: tuple[tuple[int, int], ...]  # The grid tries each of these at every rate.
+    batches_and_epochs: tuple[tuple[int, int], ...]  # The grid tries each pair at every learning rate.
 
     def split(self, data: Path) -> tuple[list[Row], list[Row]]:
         """Returns the rows to train on, and the held-out ones."""
@@ -42,7 +44,7 @@ def word_problems(data: Path) -> list[Pair]:
 
 
 def translations(data: Path) -> list[Pair]:
-    """Django's messages of three words or more, with their French translations."""
+    """Returns Django's messages of three words or more, with their French translations."""
     pairs = []
     for path in sorted(Path(str(files("django"))).rglob("locale/fr/LC_MESSAGES/django.mo")):
         with path.open("rb") as file:
@@ -62,14 +64,14 @@ def pronunciations(data: Path) -> list[Pair]:
 
 
 def definitions(data: Path) -> list[Pair]:
-    """The first word of each of WordNet's noun senses, with the first clause of its gloss."""
+    """Returns the first word of each of WordNet's noun senses, with the first clause of its gloss."""
     senses = (line.split("|", 1) for line in WORDNET_NOUNS.read_text(encoding="utf-8").splitlines() if line[0] != " ")
     pairs = ((fields.split()[4].replace("_", " "), gloss.split(";")[0].strip()) for fields, gloss in senses)
     return distinct_and_shuffled((noun, gloss) for noun, gloss in pairs if len(gloss) < 100)
 
 
 def replies(data: Path) -> list[Pair]:
-    """A speech of a play, and the one that follows it. No speech is in two rows."""
+    """Returns speeches of plays, each with the speech that follows it. No speech is in two rows."""
     blocks = (data / "text/shakespeare.txt").read_text(encoding="utf-8").split("\n\n")
     speeches = [block.partition("\n")[2].strip() for block in blocks]
     return distinct_and_shuffled(pair for pair in zip(speeches[::2], speeches[1::2], strict=False) if all(pair))

@@ -1,4 +1,4 @@
-"""The planner's estimates against measurements.
+"""Compares the planner's estimates with measurements.
 
 memory: the estimated peak against the trainer's own, across methods, sizes, lengths and sharding.
 speed:  the estimated tokens per second against published runs (--data DIR, for measurements.csv).
@@ -18,8 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Figure, arguments, report, say
-from planner_speed import FURTHER, predict, read_published
+from harness import Figure, argument_parser, report, say
+from planner_speed import FURTHER_RUNS, predict, read_published
 
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import text_part, without_quantisation
@@ -36,20 +36,22 @@ TIMED_RUNS = 5
 
 
 class Case(NamedTuple):
+    """A model and the settings under which its peak memory is measured."""
+
     model: str
     method: str
     seq_len: int
     micro_batch_size: int = 1
-    passes: int = 1
-    recomputes: bool = False
+    passes: int = 1  # Each rank accumulates this many micro-batches in a step.
+    recomputes: bool = False  # This turns on activation checkpointing.
     precision: str = "bf16"
     zero_stage: int = 0
     ranks: int = 1
-    fake: bool = False
-    offload: bool = False  # Here the GPU's and the host's tensors lie side by side, so their sum is compared.
+    fake: bool = False  # The case runs on PyTorch's fake tensors, which have shapes and no data.
+    offload: bool = False  # On a CPU the GPU's and the host's tensors share one memory, so their sum is compared.
     optimizer: str = "adamw"
-    layers: int | None = None  # Fewer than the model has.
-    narrow: bool = False  # An eighth of its width, for what cannot run on fake tensors.
+    layers: int | None = None  # The model is cut to this many layers.
+    narrow: bool = False  # The model gets an eighth of its width, for cases that cannot run on fake tensors.
 
     def __str__(self) -> str:
         parts = (
@@ -87,8 +89,9 @@ CASES = (
     Case(LLAMA_13B, "lora", 512, fake=True),
     Case(LLAMA_13B, "full", 4096, 2, passes=2, recomputes=True, fake=True),
 )
-# The families that are held to the same target, in the size that transformers describes by default or a published one.
-TODAY = {
+# These recent families are held to the same target, each cut to the given number of layers. A name that begins with
+# "transformers/" stands for the default config of that model type.
+RECENT_MODEL_LAYERS = {
     "Qwen/Qwen3-30B-A3B": 4,
     "transformers/qwen3_5": 4,
     "transformers/qwen3_5_moe": 4,
@@ -100,9 +103,9 @@ TODAY = {
     "transformers/llama4": 4,
     "transformers/mistral3": 4,
 }
-TODAYS_CASES = tuple(
+RECENT_CASES = tuple(
     case._replace(fake=not case.narrow, layers=layers)
-    for model, layers in TODAY.items()
+    for model, layers in RECENT_MODEL_LAYERS.items()
     for case in (
         Case(model, "lora", 4096, 4) if "3_5" not in model else Case(model, "lora", 256, 4, narrow=True),
         Case(model, "lora", 8192, 8, recomputes=True)
@@ -111,7 +114,7 @@ TODAYS_CASES = tuple(
         Case(model, "full", 256, 4, zero_stage=2, ranks=8, narrow=True),
     )
 )
-_NARROWED = ("size", "size_mlp", "size_per_layer_input", "_heads", "_experts")
+_WIDTH_KEY_SUFFIXES = ("size", "size_mlp", "size_per_layer_input", "_heads", "_experts")
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 QUICK_CASES = (
     Case(LLAMA_7B, "lora", 4096, 2, fake=True, layers=2),
@@ -121,11 +124,13 @@ QUICK_CASES = (
 
 
 def config_of(case: Case) -> dict:
-    config = _published(case)
+    config = _published_config(case)
     if not case.narrow:
         return config
     text = text_part(config)
-    sizes = {key: value for key, value in text.items() if key.endswith(_NARROWED) and type(value) is int and value}
+    sizes = {
+        key: value for key, value in text.items() if key.endswith(_WIDTH_KEY_SUFFIXES) and type(value) is int and value
+    }
     sizes = {key: max(1, value // 8) if value <= 256 else value // 128 * 16 for key, value in sizes.items()}
     return (
         text
@@ -134,8 +139,8 @@ def config_of(case: Case) -> dict:
     )
 
 
-def _published(case: Case) -> dict:
-    """A quantised format is left out, since the weights here are random."""
+def _published_config(case: Case) -> dict:
+    """Returns the model's config at the case's depth, without quantisation since the weights here are random."""
     from transformers import CONFIG_MAPPING
 
     depth = {"num_hidden_layers": case.layers} if case.layers else {}
@@ -149,15 +154,15 @@ def _published(case: Case) -> dict:
 
 
 def memory_figures(cases: tuple[Case, ...]) -> Iterator[Figure]:
-    from planner_memory import measure_gib  # Imports torch.
+    from planner_memory import measure_gib  # The import is late because it loads torch.
 
-    errors, unsafe = [], 0
+    errors, false_fits = [], 0
     for case in cases:
         config = config_of(case)
         data = {"path": "none", "seq_len": case.seq_len}
         train = {"batch_size": case.micro_batch_size * case.passes * case.ranks, "optimizer": case.optimizer}
         recipe = Recipe.model_validate({"name": "x", "method": case.method, "data": data, "train": train})
-        shape = ExecutionConfig(
+        execution = ExecutionConfig(
             micro_batch_size=case.micro_batch_size,
             activation_checkpointing=case.recomputes,
             precision=case.precision,
@@ -165,24 +170,25 @@ def memory_figures(cases: tuple[Case, ...]) -> Iterator[Figure]:
             offload=case.offload,
         )
         work = workload(recipe, read_architecture(config, case.model), None)
-        peak, needed_gib = gpu_memory(work, shape, case.ranks)
-        on_host_gib = offloaded_bytes(work, shape) / case.ranks / GIB
+        peak, needed_gib = gpu_memory(work, execution, case.ranks)
+        on_host_gib = offloaded_bytes(work, execution) / case.ranks / GIB
         peak, needed_gib = replace(peak, optimizer=peak.optimizer + on_host_gib), needed_gib + on_host_gib
-        measured_gib = measure_gib(config, recipe, shape, case.ranks, fake=case.fake)
+        measured_gib = measure_gib(config, recipe, execution, case.ranks, fake=case.fake)
         errors.append(abs(peak.total_gib / measured_gib - 1))
-        unsafe += measured_gib > needed_gib - RUNTIME_GIB  # A CPU has no use for what the runtime is left.
+        # The plan reserves RUNTIME_GIB for the GPU's runtime, which a CPU does not have.
+        false_fits += measured_gib > needed_gib - RUNTIME_GIB
         change = peak.total_gib / measured_gib - 1
         say(f"{case!s:66} measured {measured_gib:7.2f} GiB, planned {peak.total_gib:7.2f} ({change:+.1%})")
     yield Figure("memory: median error, %", 100 * statistics.median(errors))
     yield Figure("memory: worst error, %", 100 * max(errors), 10)
-    yield Figure("memory: said to fit where it would not", unsafe, 0)
+    yield Figure("memory: said to fit where it would not", false_fits, 0)
 
 
 def speed_figures(data: Path | None) -> Iterator[Figure]:
     sets = {"measurements.csv": read_published(data / "measurements.csv")} if data else {}
     if not data:
         say("Give --data DIR to compare with its measurements.csv too.")
-    for name, runs in (sets | {"further runs": FURTHER}).items():
+    for name, runs in (sets | {"further runs": FURTHER_RUNS}).items():
         errors = []
         for run in runs:
             predicted = predict(run)
@@ -206,18 +212,18 @@ def time_figures(data: Path | None) -> Iterator[Figure]:
 
 
 def _write_prices(path: Path, rows: int) -> Path:
-    """Every row is another machine, at a price of its own."""
-    draw, lines = (
+    """Writes a price file in which every row is a different machine with its own price."""
+    generator, lines = (
         random.Random(0),
         ["provider,region,instance_type,gpu,gpu_count,vcpus,ram_gib,on_demand_usd_h,spot_usd_h"],
     )
     for number in range(rows):
-        provider, gpu = draw.choice(("aws", "gcp", "azure", "runpod", "lambda", "verda")), draw.choice(GPUS)
-        count = draw.choice((1, 2, 4, 8))
-        usd = count * gpu.peak_tflops / 300 * draw.uniform(0.7, 2)
-        sizes = f"{count},{8 * count},{count * draw.randrange(16, 256)}"
+        provider, gpu = generator.choice(("aws", "gcp", "azure", "runpod", "lambda", "verda")), generator.choice(GPUS)
+        count = generator.choice((1, 2, 4, 8))
+        usd = count * gpu.peak_tflops / 300 * generator.uniform(0.7, 2)
+        sizes = f"{count},{8 * count},{count * generator.randrange(16, 256)}"
         lines.append(
-            f"{provider},r{number % 97},m{number},{gpu.name},{sizes},{usd:.4f},{usd * draw.uniform(0.2, 1):.4f}"
+            f"{provider},r{number % 97},m{number},{gpu.name},{sizes},{usd:.4f},{usd * generator.uniform(0.2, 1):.4f}"
         )
     path.write_text("\n".join(lines))
     return path
@@ -230,16 +236,16 @@ def _wall_s(command: list) -> float:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=("memory", "speed", "time"), help="run one part")
     parser.add_argument("--quick", action="store_true", help="measure memory on three shallow models only")
-    given = parser.parse_args()
+    args = parser.parse_args()
     parts = {
-        "time": time_figures(given.data),
-        "speed": speed_figures(given.data),
-        "memory": memory_figures(QUICK_CASES if given.quick else CASES + TODAYS_CASES),
+        "time": time_figures(args.data),
+        "speed": speed_figures(args.data),
+        "memory": memory_figures(QUICK_CASES if args.quick else CASES + RECENT_CASES),
     }
-    report([figure for name, part in parts.items() if given.only in (None, name) for figure in part], given.json)
+    report([figure for name, part in parts.items() if args.only in (None, name) for figure in part], args.json)
 
 
 if __name__ == "__main__":

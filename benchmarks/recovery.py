@@ -1,10 +1,11 @@
-"""Time from losing a machine until the job goes on at the next one: orch beside SkyPilot's managed jobs.
+"""Times how long a job takes to go on after its machine is lost, under orch and under SkyPilot's managed jobs.
 
   vanished, exited   a shell command on RunPod machines that have everything, until it runs again
   bare               real training on RunPod machines that have nothing, until its next step, by stage
   notice             the same training at AWS, which gives two minutes' notice; orch only, against its own `bare`
 
-Both tools have their default settings. Needs what tests/cloud needs, root included. A round takes about 20 minutes.
+Both tools have their default settings. It needs what tests/cloud needs, root included.
+A round takes about 20 minutes.
 """
 
 import json
@@ -18,7 +19,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import Figure, arguments, report, say
+from harness import Figure, argument_parser, report, say
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -30,8 +31,8 @@ from tests.cloud.user import until
 
 TARGETS = {"vanished": 0.4, "exited": 0.3, "bare": 0.5, "notice": 0.25}
 TOOLS = ("orch", "managed_jobs")
-MARK = "/tmp/running"
-COMMAND = f"touch {MARK}; while true; do date; sleep 10; done"
+RUNNING_FILE = "/tmp/running"
+COMMAND = f"touch {RUNNING_FILE}; while true; do date; sleep 10; done"
 
 
 def start_orch(laptop, log):
@@ -53,13 +54,14 @@ def wait_until_running(cloud, process):
     def running():
         if process.poll():
             sys.exit((cloud.folder / "launch.log").read_text())
-        machines = (each for each in cloud.listed() if each.state == "running")
-        return next((each for each in machines if each.host.path(MARK).exists()), None)
+        machines = (machine for machine in cloud.listed() if machine.state == "running")
+        return next((machine for machine in machines if machine.host.path(RUNNING_FILE).exists()), None)
 
     return until(running, "the job to run")
 
 
 def measure(folder, faults):
+    """Causes each fault under both tools, and returns the seconds until the command ran again, by tool and fault."""
     seconds = defaultdict(list)
     with ExitStack() as stack:
         tools = {}
@@ -74,7 +76,7 @@ def measure(folder, faults):
             wait_until_running(cloud, process)
         for fault in faults:
             for tool, (cloud, process) in tools.items():
-                training.pause()
+                training.pause_randomly()
                 machine, killed_at = wait_until_running(cloud, process), time.monotonic()
                 cloud.preempt(machine, vanish=fault == "vanished")
                 wait_until_running(cloud, process)
@@ -83,35 +85,38 @@ def measure(folder, faults):
     return seconds
 
 
-def prepared_figures(folder, faults, rounds, samples):
+def command_figures(folder, faults, rounds, samples):
+    """Returns the figures for a shell command on machines that have everything installed."""
     seconds, figures = measure(folder, faults * rounds), []
-    samples |= {f"{fault}_{tool}": each for (tool, fault), each in seconds.items()}
+    samples |= {f"{fault}_{tool}": times_s for (tool, fault), times_s in seconds.items()}
     for fault in faults:
-        figures += compared(fault, *(seconds[tool, fault] for tool in TOOLS))
+        figures += comparison_figures(fault, *(seconds[tool, fault] for tool in TOOLS))
     return figures
 
 
-def compared(fault, ours_s, theirs_s):
-    ours, theirs = statistics.median(ours_s), statistics.median(theirs_s)
-    ratio = Figure(f"{fault}_ratio", ours / theirs, TARGETS[fault])
-    return [Figure(f"{fault}_orch_s", ours), Figure(f"{fault}_managed_jobs_s", theirs), ratio]
+def comparison_figures(fault, orch_times_s, peer_times_s):
+    orch_s, peer_s = statistics.median(orch_times_s), statistics.median(peer_times_s)
+    ratio = Figure(f"{fault}_ratio", orch_s / peer_s, TARGETS[fault])
+    return [Figure(f"{fault}_orch_s", orch_s), Figure(f"{fault}_managed_jobs_s", peer_s), ratio]
 
 
 def bare_figures(folder, rounds, samples):
+    """Returns the figures for real training on machines that have nothing installed."""
     figures = []
-    for tool, kills in training.kills(folder, rounds).items():
+    for tool, kills in training.time_kills(folder, rounds).items():
         samples[f"bare_{tool}"] = [sum(stages.values()) for stages in kills]
         for name in training.STAGES:
             figures.append(Figure(f"bare_{tool}_{name}_s", statistics.median(stages[name] for stages in kills)))
-    return figures + compared("bare", *(samples[f"bare_{tool}"] for tool in TOOLS))
+    return figures + comparison_figures("bare", *(samples[f"bare_{tool}"] for tool in TOOLS))
 
 
 def notice_figures(folder, rounds, samples):
+    """Returns the figures for real training on machines that get a preemption notice."""
     with training.bare_cloud(folder / "notice") as cloud:
-        notices = training.notices(cloud, rounds)
-    samples["notice_orch"] = [each["gap_s"] for each in notices]
+        notices = training.time_notices(cloud, rounds)
+    samples["notice_orch"] = [notice["gap_s"] for notice in notices]
     gap_s = statistics.median(samples["notice_orch"])
-    figures = [Figure("notice_steps_lost", max(each["steps_lost"] for each in notices), 0)]
+    figures = [Figure("notice_steps_lost", max(notice["steps_lost"] for notice in notices), 0)]
     figures.append(Figure("notice_gap_s", gap_s))
     if "bare_orch" in samples:
         figures.append(Figure("notice_ratio", gap_s / statistics.median(samples["bare_orch"]), TARGETS["notice"]))
@@ -119,21 +124,21 @@ def notice_figures(folder, rounds, samples):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="faults of each kind for each tool; medians are compared")
     parser.add_argument("--faults", nargs="+", choices=TARGETS, default=list(TARGETS))
-    given = parser.parse_args()
+    args = parser.parse_args()
     if problem := missing_tools():
         sys.exit(problem)
     figures, samples = [], {}
     with tempfile.TemporaryDirectory(prefix="recovery-") as folder:
-        if prepared := [fault for fault in given.faults if fault in ("vanished", "exited")]:
-            figures += prepared_figures(Path(folder), prepared, given.rounds, samples)
-        if "bare" in given.faults:
-            figures += bare_figures(Path(folder), given.rounds, samples)
-        if "notice" in given.faults:
-            figures += notice_figures(Path(folder), given.rounds, samples)
-    report(figures, given.json, samples_s=samples)
+        if command_faults := [fault for fault in args.faults if fault in ("vanished", "exited")]:
+            figures += command_figures(Path(folder), command_faults, args.rounds, samples)
+        if "bare" in args.faults:
+            figures += bare_figures(Path(folder), args.rounds, samples)
+        if "notice" in args.faults:
+            figures += notice_figures(Path(folder), args.rounds, samples)
+    report(figures, args.json, samples_s=samples)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the managed job of recovery.py runs: orch's trainer on a stored run, with no worker and no supervisor.
+"""Runs orch's trainer on a stored run with no worker and no supervisor, as the managed job of recovery.py.
 
 Usage: recovery_job.py STORE RUN SCRATCH
 """
@@ -21,7 +21,7 @@ if __name__ == "__main__":
     store, link = open_store(url), FileLink(Path(scratch, "link"))
     spec = codec.read(store, RunKeys(run).spec, RunSpec)
     first = codec.read(store, AttemptKeys(run, attempt_ids(store, run)[0]).spec, AttemptSpec)
-    attempt = first.replace(id=attempt_id(int(time.time()), "peer"))  # Its checkpoints rank above all before it.
+    attempt = first.replace(id=attempt_id(int(time.time()), "peer"))  # Its checkpoints outrank all earlier ones.
     link.folder.mkdir(parents=True)
     link.write_assignment(Assignment(store_url=url, spec=spec, attempt=attempt, scratch=Path(scratch)))
     os.environ[LINK_VARIABLE] = str(link.folder)

@@ -1,4 +1,4 @@
-"""The part of recovery.py that trains: LoRA on SmolLM2-135M, on machines that have to install and download it all."""
+"""Times recovery for recovery.py with LoRA on SmolLM2-135M, on machines that must install and download everything."""
 
 import json
 import os
@@ -31,6 +31,7 @@ _PAUSES = random.Random(0)
 
 @contextmanager
 def bare_cloud(folder):
+    """Yields a test cloud whose machines have nothing installed, and whose hub holds the model."""
     model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     wheels = bare.wheelhouse()
     folder.mkdir()
@@ -40,15 +41,18 @@ def bare_cloud(folder):
 
 
 @contextmanager
-def started(cloud, laptop, *argv):
-    """Yields a wait that ends the benchmark if the command fails."""
+def running_command(cloud, laptop, *argv):
+    """Starts a command, and yields a function that waits for a condition and exits if the command fails first."""
     with (cloud.folder / "launch.log").open("a") as log:
         process = laptop.start(*argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        yield lambda met, what: until(lambda: met() or (process.poll() and sys.exit(Path(log.name).read_text())), what)
+        yield lambda condition, description: until(
+            lambda: condition() or (process.poll() and sys.exit(Path(log.name).read_text())), description
+        )
 
 
 @contextmanager
-def orch(cloud, provider, **compute):
+def orch_job(cloud, provider, **compute):
+    """Launches the training with orch, and yields the wait function of `running_command`."""
     laptop, numbers = cloud.laptop(providers=[provider]), random.Random(0)
     sums = (numbers.sample(range(1000), 2) for _ in range(20_000))
     rows = (json.dumps({"text": f"The sum of {a} and {b} is {a + b}."}) for a, b in sums)
@@ -64,79 +68,79 @@ def orch(cloud, provider, **compute):
         "limits": {"budget_usd": 50},
     }
     (laptop.home / "job.yaml").write_text(json.dumps(recipe))
-    with started(cloud, laptop, *_ORCH, "launch", "job.yaml", "--yes") as wait:
+    with running_command(cloud, laptop, *_ORCH, "launch", "job.yaml", "--yes") as wait:
         yield wait
 
 
 @contextmanager
-def managed_job(cloud):
-    """It goes on from orch's checkpoint, with the same packages, which uv installs."""
+def skypilot_job(cloud):
+    """Launches a SkyPilot managed job that goes on from orch's checkpoint, with the same packages installed by uv."""
     code = cloud.bare.files["code.tar"] = cloud.folder / "code.tar"
     with tarfile.open(code, "w") as tar:
         for name in ("orchestrator", "trainers", "benchmarks/recovery_job.py"):
             tar.add(CHECKOUT / name, Path(name).name, filter=lambda file: None if "__pycache__" in file.name else file)
         tar.add((packages.MACHINE_FILES / "constraints.txt").resolve(), "constraints.txt")
     spec = RunSpec.model_validate_json(cloud.read(f"runs/{RUN}/run.json"))
-    wanted = shlex.join(packages.for_worker(spec, spec.candidates[0].execution))
+    requirements = shlex.join(packages.for_worker(spec, spec.candidates[0].execution))
     task = {
         "resources": {"infra": "runpod", "accelerators": "L40S:1"},
         "envs": cloud.bucket_settings,
         "setup": f"curl -s {bare.URL}/code.tar | tar x && uv=~/.local/bin/uv && $uv venv --python 3.11 ~/env && "
-        f"$uv pip install --python ~/env/bin/python --constraint constraints.txt {wanted}",
-        # In a shell of its own: SkyPilot's would take `freeze_trainer` for a failure.
+        f"$uv pip install --python ~/env/bin/python --constraint constraints.txt {requirements}",
+        # The trainer gets its own shell, since SkyPilot's shell would take `freeze_trainer` for a failure.
         "run": f"sh -c '~/env/bin/python recovery_job.py {STORE} {RUN} ~/job/scratch/only; exit $?'",
     }
     cloud.runpod.graphql_retired = False  # SkyPilot on its own has no other way to reach RunPod.
     laptop = cloud.laptop(providers=["runpod"])
     (laptop.home / "job.yaml").write_text(json.dumps(task))
-    with started(cloud, laptop, "sky", "jobs", "launch", "job.yaml", "--yes", "--detach-run") as wait:
+    with running_command(cloud, laptop, "sky", "jobs", "launch", "job.yaml", "--yes", "--detach-run") as wait:
         yield wait
 
 
-def reports(cloud, machine):
-    """What its trainer has said, under either tool."""
-    found = []
+def trainer_reports(cloud, machine):
+    """Returns the reports that the machine's trainer has written, under either tool."""
+    reports = []
     for path in cloud.disk_of(machine).glob("home/*/scratch/*/link/reports.jsonl"):
         for line in path.read_text().splitlines():
             with suppress(ValueError):
-                found.append(json.loads(line))
-    return found
+                reports.append(json.loads(line))
+    return reports
 
 
-def steps(cloud, machine):
-    return [report for report in reports(cloud, machine) if "step" in report and not report.get("late")]
+def train_steps(cloud, machine):
+    return [report for report in trainer_reports(cloud, machine) if "step" in report and not report.get("late")]
 
 
 def machine_that_saved(cloud, wait):
     def has_saved(machine):
-        return any(report.get("status", {}).get("save_s") for report in reports(cloud, machine))
+        return any(report.get("status", {}).get("save_s") for report in trainer_reports(cloud, machine))
 
     return wait(lambda: next(filter(has_saved, cloud.created()[-1:]), None), "a checkpoint")
 
 
 def freeze_trainer(cloud, wait):
-    """Until its machine is killed, it would take a core from the start that is being timed."""
+    """Suspends the newest trainer once it has saved, so that it takes no core from a start that is being timed."""
     machine = machine_that_saved(cloud, wait)
-    (pid,) = (report["pid"] for report in reports(cloud, machine) if "pid" in report)
+    (pid,) = (report["pid"] for report in trainer_reports(cloud, machine) if "pid" in report)
     subprocess.run(machine.host.command(["kill", "-STOP", pid]), check=True)
 
 
-def pause():
-    """Past the last launch's tail, and to any point of either tool's polling cycle."""
+def pause_randomly():
+    """Sleeps until the last launch has settled, and up to a random point in either tool's polling cycle."""
     time.sleep(_PAUSES.uniform(15, 30))
 
 
 def time_a_kill(cloud, wait):
-    """The seconds of each stage, as seen from outside."""
+    """Preempts the newest machine, and returns the seconds of each stage of the recovery as seen from outside."""
     old, seen_at = cloud.created()[-1], {}
     cloud.preempt(old)
     killed_at = time.time()
     new = wait(lambda: cloud.created()[-1] is not old and cloud.created()[-1], "the next machine")
 
     def has_stepped():
-        for report in reports(cloud, new):
+        for report in trainer_reports(cloud, new):
             seen_at.setdefault("process" if "pid" in report else report.get("status", {}).get("phase"), time.time())
-        return steps(cloud, new)
+        return train_steps(cloud, new)
 
     first = wait(has_stepped, "its first step")[0]
     if first["step"] == 1:
@@ -146,41 +150,41 @@ def time_a_kill(cloud, wait):
     return dict(zip(STAGES, (later - earlier for earlier, later in pairwise(times)), strict=True))
 
 
-def kills(folder, rounds):
-    """The tools take turns, each on a cloud of its own. The managed job begins from a copy of orch's run."""
-    found = defaultdict(list)
+def time_kills(folder, rounds):
+    """Times the tools' recoveries in turns, each on its own cloud. The managed job begins from a copy of orch's run."""
+    stages_by_tool = defaultdict(list)
     with ExitStack() as stack:
-        ours, theirs = (stack.enter_context(bare_cloud(folder / name)) for name in ("bare-orch", "bare-peer"))
+        orch_cloud, peer_cloud = (stack.enter_context(bare_cloud(folder / name)) for name in ("bare-orch", "bare-peer"))
         say("Starting orch.")
-        tools = {"orch": (ours, stack.enter_context(orch(ours, "runpod")))}
+        tools = {"orch": (orch_cloud, stack.enter_context(orch_job(orch_cloud, "runpod")))}
         freeze_trainer(*tools["orch"])
-        for key in ours.objects():
+        for key in orch_cloud.objects():
             if "/leases/" not in key:
-                theirs.write(key, ours.read(key))
+                peer_cloud.write(key, orch_cloud.read(key))
         say("Starting managed_jobs.")
-        tools["managed_jobs"] = theirs, stack.enter_context(managed_job(theirs))
+        tools["managed_jobs"] = peer_cloud, stack.enter_context(skypilot_job(peer_cloud))
         freeze_trainer(*tools["managed_jobs"])
         for tool in [*tools] * rounds:
-            pause()
-            found[tool].append(stages := time_a_kill(*tools[tool]))
+            pause_randomly()
+            stages_by_tool[tool].append(stages := time_a_kill(*tools[tool]))
             parts = ", ".join(f"{name} {seconds:.0f}" for name, seconds in stages.items())
             say(f"{tool}, bare: {sum(stages.values()):.0f} s ({parts}) at load {os.getloadavg()[0]:.1f}")
             freeze_trainer(*tools[tool])
-    return found
+    return stages_by_tool
 
 
-def notices(cloud, rounds):
-    """For each of AWS's two-minute notices: the steps done twice, and the time between the two machines' steps."""
-    with orch(cloud, "aws", market="spot") as wait:
+def time_notices(cloud, rounds):
+    """Returns, for each of AWS's two-minute notices, the steps done twice and the gap between the machines' steps."""
+    with orch_job(cloud, "aws", market="spot") as wait:
         return [_time_a_notice(cloud, wait) for _ in range(rounds)]
 
 
 def _time_a_notice(cloud, wait):
     old = machine_that_saved(cloud, wait)
-    pause()
+    pause_randomly()
     cloud.aws.give_notice(old)
-    first = wait(lambda: cloud.created()[-1] is not old and steps(cloud, cloud.created()[-1]), "the next step")[0]
-    last = steps(cloud, old)[-1]
-    found = {"steps_lost": last["step"] + 1 - first["step"], "gap_s": first["at"] - last["at"]}
-    say(f"orch, notice: {found['gap_s']:.1f} s, {found['steps_lost']} steps lost, at load {os.getloadavg()[0]:.1f}")
-    return found
+    first = wait(lambda: cloud.created()[-1] is not old and train_steps(cloud, cloud.created()[-1]), "the next step")[0]
+    last = train_steps(cloud, old)[-1]
+    timing = {"steps_lost": last["step"] + 1 - first["step"], "gap_s": first["at"] - last["at"]}
+    say(f"orch, notice: {timing['gap_s']:.1f} s, {timing['steps_lost']} steps lost, at load {os.getloadavg()[0]:.1f}")
+    return timing

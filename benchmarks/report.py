@@ -1,4 +1,4 @@
-"""How long the report of a made-up run of a million steps takes to write, and to open in headless Chromium."""
+"""Times how long the report of a synthetic run of a million steps takes to write, and to open in headless Chromium."""
 
 import os
 import statistics
@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import Figure, arguments, report
+from harness import Figure, argument_parser, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -29,7 +29,7 @@ def median_s(command: list[str]) -> float:
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    args = argument_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         store, page = os.path.join(folder, "store"), Path(folder, "run.html")
         write_run(open_store(store), steps=1_000_000)

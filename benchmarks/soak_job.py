@@ -1,4 +1,4 @@
-"""The training job that benchmarks/soak.py kills. Every part of its state changes the result if it is lost."""
+"""Provides the training job that soak.py kills. Losing any part of its state changes the result."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ SAVE_EVERY = 3
 
 
 class Network:
-    """Each rank keeps Adam's moments for its own slice of the weights, as ZeRO does."""
+    """A small model in which each rank keeps Adam's moments for its own slice of the weights, as ZeRO does."""
 
     def __init__(self, width: int, rank: int) -> None:
         torch.manual_seed(0)
@@ -35,7 +35,9 @@ class Network:
             for order, moment in enumerate(self.moments[name]):
                 pieces.append(Piece(f"{name}/moment{order}", moment, weight.shape, self.rank * len(moment), "sharded"))
         volatile = [*self.model.named_buffers(), ("random", torch.get_rng_state())]
-        return State(pieces, {"loss_sum": self.loss_sum}, [Piece(*each, kind="rank") for each in volatile])
+        return State(
+            pieces, {"loss_sum": self.loss_sum}, [Piece(*named_tensor, kind="rank") for named_tensor in volatile]
+        )
 
     def backward(self) -> None:
         batch = torch.randn(8, self.width)
@@ -87,7 +89,7 @@ def train_and_save(job: Job, network: Network) -> None:
         report(DELETING)
 
     store = open_store(job.store)
-    store.folders(f"{RUN}/")  # Connects, so that the kills fall on the engine and not on boto3's start.
+    store.folders(f"{RUN}/")  # This opens the connection, so that kills hit the engine and not boto3's start-up.
     engine = Checkpointer(store, RUN, job.attempt, keep=KEEP, on_commit=on_commit)
     report(RESTORING)
     engine.prefetch()

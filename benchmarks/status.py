@@ -1,4 +1,4 @@
-"""Time `orch status` on MinIO over 1,000 runs, and over one run of 1,000 attempts and checkpoints.
+"""Times `orch status` on MinIO over 1,000 runs, and over one run of 1,000 attempts and checkpoints.
 
 The runs are written through the real journal, with no training. The peer is `orch status` of one short run.
 """
@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import BUCKET, Figure, arguments, minio, report, say
+from harness import BUCKET, Figure, argument_parser, minio, report, say
 
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.journal import Journal
@@ -26,20 +26,22 @@ from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 COUNT = 1000
-OPTION = Candidate(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_count=1, spot=True, usd_per_hour=0.4))
+CANDIDATE = Candidate(offer=Offer(provider="runpod", region="NL", gpu="L40S", gpu_count=1, spot=True, usd_per_hour=0.4))
 
 
 def write_run(store: Store, name: str, attempts: int) -> None:
     now = time.time()
-    spec = RunSpec(recipe=Recipe(name=name), created_at=now, orch_version="0", candidates=(OPTION,) * 20)
+    spec = RunSpec(recipe=Recipe(name=name), created_at=now, orch_version="0", candidates=(CANDIDATE,) * 20)
     codec.write(store, layout.RunKeys(name).spec, spec)
     with Lease(store, name) as lease:
         journal = Journal(lease)
         for number in range(1, attempts + 1):
             times = dict.fromkeys(("requested_at", "billed_from", "billed_until", "gone_at"), now)
-            machine = Machine.model_validate({"name": f"m{number}", "offer": OPTION.offer} | times)
+            machine = Machine.model_validate({"name": f"m{number}", "offer": CANDIDATE.offer} | times)
             heartbeat = Heartbeat(count=1, at=now, started_at=now, step=number, checkpoint_step=number, loss=1.0)
-            attempt = Attempt(id=layout.attempt_id(number, "t"), machine=machine.name, candidate=OPTION, started_at=now)
+            attempt = Attempt(
+                id=layout.attempt_id(number, "t"), machine=machine.name, candidate=CANDIDATE, started_at=now
+            )
             event = Event(
                 attempt=attempt.replace(heartbeat=heartbeat, ended="preempted"), machine=machine, checkpoint_step=number
             )
@@ -54,7 +56,7 @@ def status_s(url: str, *run: str) -> float:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = argument_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder, minio(Path(folder)) as env:
         os.environ.update(env)
         store = open_store(f"s3://{BUCKET}/runs")

@@ -1,4 +1,4 @@
-"""Trained tokens per second: our trainer beside TRL's SFTTrainer, on the same rows of gsm8k.jsonl.
+"""Compares the trained tokens per second of our trainer and TRL's SFTTrainer, on the same rows of gsm8k.jsonl.
 
 Both sides get the same model, LoRA settings, precision, threads, token ids and trained positions, and make one
 pass over the rows. A side's time runs from the start of its first step to the end of its last. Ours is the real
@@ -20,7 +20,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from datasets import Dataset, disable_progress_bars
-from harness import Figure, arguments, report, say
+from harness import Figure, argument_parser, report, say
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
@@ -52,7 +52,7 @@ PRECISION = "bf16" if torch.cuda.is_available() else "fp32"
 
 
 class Stopwatch(TrainerCallback):
-    """A callback for TRL, and for our session the link that would lead to its worker."""
+    """Times training from its first step to its last. It serves TRL as a callback, and our session as its link."""
 
     def __init__(self):
         self._marks = []
@@ -91,20 +91,23 @@ def write_recipe(folder, args):
     return load_recipe(folder / "speed.yaml")
 
 
-def new_run(recipe, folder):
+def create_assignment(recipe, folder):
+    """Creates a local run, and returns the assignment that a worker would give to its trainer."""
     launch_plan = prepare_launch(recipe, LaunchOptions(store=str(folder / "store"), provider="local"))
     spec = create_run(launch_plan)
     attempt = AttemptSpec(id=attempt_id(1, "0"), machine="here", candidate=spec.candidates[0], ranks=1, heartbeat_s=1)
     return Assignment(store_url=launch_plan.store.url, spec=spec, attempt=attempt, scratch=folder)
 
 
-def one_epoch(run):
-    return PackedData(open_store(run.store_url), run.spec.data, run.scratch).batch(1, run.spec.data.sequences, 0)
+def one_epoch(assignment):
+    return PackedData(open_store(assignment.store_url), assignment.spec.data, assignment.scratch).batch(
+        1, assignment.spec.data.sequences, 0
+    )
 
 
-def time_ours(run):
+def time_ours(assignment):
     stopwatch = Stopwatch()
-    with Session(run, stopwatch) as session:
+    with Session(assignment, stopwatch) as session:
         train(session)
     return stopwatch.seconds()
 
@@ -113,7 +116,10 @@ def time_trl(recipe, sequences, settings, folder):
     examples = [example for sequence in sequences for example in unpack(sequence)]
     if max(len(example.tokens) for example in examples) > settings.get("max_length", 1024):
         sys.exit("An example is longer than a peer's max_length, so the peer would train fewer tokens.")
-    rows = [{"input_ids": e.tokens.tolist(), "completion_mask": e.trained.astype(int).tolist()} for e in examples]
+    rows = [
+        {"input_ids": example.tokens.tolist(), "completion_mask": example.trained.astype(int).tolist()}
+        for example in examples
+    ]
     lora, stopwatch = recipe.lora, Stopwatch()
     config = SFTConfig(
         str(folder / "trl"),
@@ -152,12 +158,16 @@ def measure(args):
     for round_ in range(args.rounds):
         with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, ORCH_CACHE=scratch):
             recipe = write_recipe(Path(scratch), args)
-            run = new_run(recipe, Path(scratch))
-            sequences = one_epoch(run)
+            assignment = create_assignment(recipe, Path(scratch))
+            sequences = one_epoch(assignment)
             if round_ == 0:  # The first steps of a process pay for lazy imports and for growing the heap.
-                time_trl(recipe, sequences[:1], PEERS["TRL packed 1024x1"], run.scratch)
+                time_trl(recipe, sequences[:1], PEERS["TRL packed 1024x1"], assignment.scratch)
             for name, times in seconds.items():
-                times.append(time_ours(run) if name == OURS else time_trl(recipe, sequences, PEERS[name], run.scratch))
+                times.append(
+                    time_ours(assignment)
+                    if name == OURS
+                    else time_trl(recipe, sequences, PEERS[name], assignment.scratch)
+                )
                 say(f"{name}: {times[-1]['wall']:.1f} s, {times[-1]['CPU']:.1f} s of CPU")
                 gc.collect()
     return seconds, trained_tokens(sequences)
@@ -165,7 +175,7 @@ def measure(args):
 
 def figures(seconds, tokens):
     for clock in CLOCKS[:1] if torch.cuda.is_available() else CLOCKS:
-        speed = {name: tokens / statistics.median(one[clock] for one in times) for name, times in seconds.items()}
+        speed = {name: tokens / statistics.median(timing[clock] for timing in times) for name, times in seconds.items()}
         best_packed = max(speed[name] for name in PEERS if name != DEFAULT)
         yield from (Figure(f"{name}: trained tokens per {clock} second", value) for name, value in speed.items())
         yield Figure(f"orch / TRL's default settings ({clock})", speed[OURS] / speed[DEFAULT], 1.3, at_least=True)
@@ -173,7 +183,7 @@ def figures(seconds, tokens):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=24, help="how many of the first rows to train on")
     parser.add_argument("--rounds", type=int, default=3)

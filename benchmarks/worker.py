@@ -1,7 +1,7 @@
-"""What the worker's reporting costs: reading a million steps back from MinIO, and a session's share of a step.
+"""Measures the cost of the worker's reporting: reading a million steps from MinIO, and a session's share of a step.
 
-The steps are written as a worker writes them at ten steps a second with a heartbeat every three, over three
-attempts. The peer is the same table as one uncompressed object.
+The steps are written as a worker writes them at ten steps a second with a heartbeat every three seconds, over
+three attempts. The peer is the same table as one uncompressed object.
 """
 
 import os
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from harness import BUCKET, Figure, arguments, minio, report, say
+from harness import BUCKET, Figure, argument_parser, minio, report, say
 
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.streams.metrics import MetricsWriter, read_metrics
@@ -49,19 +49,24 @@ if dist.get_rank() == 0:
 
 
 def write_steps(store: Store) -> int:
-    """Returns the bytes that were sent."""
-    chance, sent = random.Random(0), 0
+    """Writes the metrics of all the steps, and returns how many bytes were uploaded."""
+    generator, sent_bytes = random.Random(0), 0
     for number, steps in enumerate(ATTEMPTS, 1):
         writer = MetricsWriter(store, AttemptKeys("run", attempt_id(number, "aa")))
         for step in steps:
-            step_s = chance.gauss(0.1, 0.001)
-            values = {"loss": chance.random(), "learning_rate": 1 / step, "grad_norm": chance.random(), "tokens": 4096}
-            speed = {"step_s": step_s, "tokens_per_second": 4096 / step_s, "data_wait_s": chance.random() / 1000}
+            step_s = generator.gauss(0.1, 0.001)
+            values = {
+                "loss": generator.random(),
+                "learning_rate": 1 / step,
+                "grad_norm": generator.random(),
+                "tokens": 4096,
+            }
+            speed = {"step_s": step_s, "tokens_per_second": 4096 / step_s, "data_wait_s": generator.random() / 1000}
             writer.add(step, 1.8e9 + step / 10 + step_s, values | speed)
             if step % STEPS_PER_FLUSH == 0 or step == steps[-1]:
                 writer.flush()
-        sent += writer.uploaded_bytes
-    return sent
+        sent_bytes += writer.uploaded_bytes
+    return sent_bytes
 
 
 def timed_s(call: Callable[[], object]) -> float:
@@ -70,9 +75,9 @@ def timed_s(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def reading(folder: Path) -> list[Figure]:
+def reading_figures(folder: Path) -> list[Figure]:
     say("Writing a million steps")
-    sent = write_steps(open_store(str(folder / "steps")))
+    sent_bytes = write_steps(open_store(str(folder / "steps")))
     with minio(folder / "minio") as env:
         os.environ.update(env)
         store = open_store(f"s3://{BUCKET}/runs")
@@ -89,11 +94,11 @@ def reading(folder: Path) -> list[Figure]:
         Figure("read a million steps, s", read_s, 1.0),
         Figure("over one object of the same table", read_s / peer_s),
         Figure("objects", len(entries)),
-        Figure("bytes sent over bytes stored", sent / sum(entry.size for entry in entries)),
+        Figure("bytes sent over bytes stored", sent_bytes / sum(entry.size for entry in entries)),
     ]
 
 
-def stepping(folder: Path) -> list[Figure]:
+def step_overhead_figures(folder: Path) -> list[Figure]:
     say("Timing steps on two ranks")
     work, result = folder / "work", folder / "result"
     work.mkdir()
@@ -113,9 +118,9 @@ def stepping(folder: Path) -> list[Figure]:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = argument_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        figures = reading(Path(folder)) + stepping(Path(folder))
+        figures = reading_figures(Path(folder)) + step_overhead_figures(Path(folder))
     report(figures, options.json)
 
 
