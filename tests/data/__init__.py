@@ -1,0 +1,1 @@
+"""Tests how data is read, tokenized, packed and stored."""

@@ -1,15 +1,19 @@
+"""Provides the fixtures that the tests of data share."""
+
 import pytest
 
 from tests.data.fake_hub import serving
-from tests.data.kit import Kit
+from tests.data.kit import DataWorkspace
 
 
 @pytest.fixture
-def kit(tmp_path, tiny_model):
-    return Kit(tmp_path, tiny_model)
+def workspace(tmp_path, tiny_model):
+    """Returns a workspace with the tiny model."""
+    return DataWorkspace(tmp_path, tiny_model)
 
 
 @pytest.fixture
-def server(monkeypatch, tmp_path):
+def hub_server(monkeypatch, tmp_path):
+    """Yields a fake Hugging Face hub, which the hub's client is pointed at."""
     with serving(monkeypatch, tmp_path / "hub-home") as hub:
         yield hub

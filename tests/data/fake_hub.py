@@ -1,4 +1,4 @@
-"""A server on loopback that answers the requests of the Hugging Face hub's API that orch makes."""
+"""Provides a server on loopback that answers the requests which orch makes to the Hugging Face hub's API."""
 
 import base64
 import hashlib
@@ -13,27 +13,33 @@ from urllib.parse import parse_qs, unquote, urlsplit
 _INFO = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/revision/(?P<revision>.+)")
 _WRITE = re.compile(r"/api/models/(?P<repo>.+?)/(?P<what>preupload|commit|tree)/main")
 _TREE = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/tree/(?P<commit>[0-9a-f]{40})")
-_MOST_SIBLINGS, _PAGE = 1200, 1000
+_MAX_SIBLINGS, _PAGE_SIZE = 1200, 1000
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
 @dataclass
 class Repo:
-    commits: dict = field(default_factory=dict)  # Hash -> files, oldest first.
+    commits: dict = field(default_factory=dict)  # This maps each commit's hash to its files, oldest first.
     card: dict | None = None
-    token: str | None = None  # A gated repository gives its files to this one only.
+    token: str | None = None  # A gated repository gives its files only to this token.
     private: bool = False
 
 
 class Hub(ThreadingHTTPServer):
+    """Serves repositories from memory and records downloads.
+
+    Setting `status` makes lookups fail with that HTTP status.
+    """
+
     def __init__(self, address="127.0.0.1"):
         super().__init__((address, 0), _Handler)
         self.repos, self.downloads, self.status, self.ranged_bytes = {}, [], None, 0
-        self.cuts, self.sent_bytes = {}, 0  # By file name: how many more answers break off half-way.
+        # `cuts` maps a file's name to how many more of its downloads break off half-way.
+        self.cuts, self.sent_bytes = {}, 0
         self.url = f"http://{address}:{self.server_port}"
 
     def push(self, repo, files, **settings):
-        """A data set's name starts with `datasets/`. Returns the commit."""
+        """Adds a commit with these files, and returns its hash. A data set's name starts with `datasets/`."""
         files = {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.repos.setdefault(repo, Repo(**settings)).commits[commit] = files
@@ -46,70 +52,70 @@ class _Handler(BaseHTTPRequestHandler):
         if listed := _WRITE.fullmatch(path):
             *_, files = self.server.repos[listed["repo"]].commits.values()
             return self._send_json(
-                [{"type": "file", "path": name, "size": len(each), "oid": ""} for name, each in files.items()]
+                [{"type": "file", "path": name, "size": len(content), "oid": ""} for name, content in files.items()]
             )
         if tree := _TREE.fullmatch(path):
             return self._send_page(path, self.server.repos[tree["repo"]].commits[tree["commit"]])
-        if not (known := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
+        if not (matched := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
             return self._send(404, X_Error_Code="EntryNotFound")
-        asked = known.groupdict()
+        request = matched.groupdict()
         if self.server.status:
             return self._send(self.server.status)
-        repo = self.server.repos.get(asked["repo"])
+        repo = self.server.repos.get(request["repo"])
         if not repo or (repo.private and not self.headers["Authorization"]):
             return self._send(401, X_Error_Code="RepoNotFound")
-        commit = list(repo.commits)[-1] if asked["revision"] == "main" else asked["revision"]
+        commit = list(repo.commits)[-1] if request["revision"] == "main" else request["revision"]
         if commit not in repo.commits:
             return self._send(404, X_Error_Code="RevisionNotFound")
-        if "name" not in asked:
+        if "name" not in request:
             siblings = [
                 {"rfilename": name} | ({"size": len(content)} if "blobs=" in self.path else {})
                 for name, content in repo.commits[commit].items()
             ]
             info = {
-                "id": asked["repo"],
+                "id": request["repo"],
                 "sha": commit,
-                "siblings": siblings[:_MOST_SIBLINGS],
+                "siblings": siblings[:_MAX_SIBLINGS],
                 "cardData": repo.card,
                 "private": repo.private,
             }
             return self._send(200, json.dumps(info).encode())
         if repo.token and self.headers["Authorization"] != f"Bearer {repo.token}":
             return self._send(401, X_Error_Code="GatedRepo")
-        if (content := repo.commits[commit].get(asked["name"])) is None:
+        if (content := repo.commits[commit].get(request["name"])) is None:
             return self._send(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         headers = {"X_Repo_Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
-        if self.command == "GET" and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
-            content = content[int(wanted[1]) : int(wanted[2]) + 1]
+        if self.command == "GET" and (byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            content = content[int(byte_range[1]) : int(byte_range[2]) + 1]
             self.server.ranged_bytes += len(content)
             return self._send(206, content, **headers)
         if self.command == "HEAD":
             return self._send(200, content, **headers)
-        self.server.downloads.append(asked["name"])
-        rest = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
-        content = content[int(rest[1]) :] if rest else content
-        self.server.cuts[asked["name"]] = cuts = self.server.cuts.get(asked["name"], 0) - 1
+        self.server.downloads.append(request["name"])
+        resumed_from = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
+        content = content[int(resumed_from[1]) :] if resumed_from else content
+        self.server.cuts[request["name"]] = cuts = self.server.cuts.get(request["name"], 0) - 1
         count = len(content) // 2 if cuts >= 0 else len(content)
         self.server.sent_bytes += count
-        return self._send(206 if rest else 200, content, count, **headers)
+        return self._send(206 if resumed_from else 200, content, count, **headers)
 
     do_HEAD = do_GET
 
     def do_POST(self):
-        """Uploads, of which none is large enough for LFS."""
+        """Handles the creation of repositories and uploads, none of which is large enough for LFS."""
         path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers["Content-Length"]))
         if path == "/api/validate-yaml":
             return self._send_json({})
         if path == "/api/repos/create":
-            asked = json.loads(body)
-            if is_new := (name := f"{asked['organization']}/{asked['name']}") not in self.server.repos:
-                self.server.push(name, {}, private=asked.get("private") or asked.get("visibility") == "private")
+            request = json.loads(body)
+            if is_new := (name := f"{request['organization']}/{request['name']}") not in self.server.repos:
+                self.server.push(name, {}, private=request.get("private") or request.get("visibility") == "private")
             return self._send_json({"url": f"{self.server.url}/{name}"}, 200 if is_new else 409)
         repo, what = _WRITE.fullmatch(path).groups()
         if what == "preupload":
             files = json.loads(body)["files"]
             return self._send_json(
-                {"files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in files]}
+                {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
             )
         *_, files = map(dict, self.server.repos[repo].commits.values())
         for line in map(json.loads, body.splitlines()):
@@ -122,13 +128,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_page(self, path, files):
         start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
-        entries = [{"type": "file", "path": name, "size": len(each), "oid": ""} for name, each in files.items()]
-        more = (
-            {"Link": f'<{self.server.url}{path}?cursor={start + _PAGE}>; rel="next"'}
-            if start + _PAGE < len(files)
+        entries = [{"type": "file", "path": name, "size": len(content), "oid": ""} for name, content in files.items()]
+        link_header = (
+            {"Link": f'<{self.server.url}{path}?cursor={start + _PAGE_SIZE}>; rel="next"'}
+            if start + _PAGE_SIZE < len(files)
             else {}
         )
-        self._send(200, json.dumps(entries[start : start + _PAGE]).encode(), **more)
+        self._send(200, json.dumps(entries[start : start + _PAGE_SIZE]).encode(), **link_header)
 
     def _send_json(self, document, status=200):
         self._send(status, json.dumps(document).encode())
@@ -147,7 +153,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(monkeypatch, folder):
-    """The hub's client is pointed at a new server, with a cache of its own and none of the user's tokens."""
+    """Yields a new hub, at which the hub's client is pointed with an empty cache and none of the user's tokens."""
     from huggingface_hub import constants
 
     hub = Hub()
@@ -165,7 +171,7 @@ def serving(monkeypatch, folder):
 
 
 def forget_answers():
-    """As a new process would."""
+    """Clears orch's in-memory cache of the hub's listings, as starting a new process would."""
     from orchestrator.files import hub
 
     hub._listing.cache_clear()

@@ -1,4 +1,4 @@
-"""Prepare data as `launch` does, and read it back as a worker does."""
+"""Provides sample rows, and a workspace that prepares data as `launch` does and reads it back as a worker does."""
 
 import json
 import shutil
@@ -27,44 +27,51 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
 
 
-def result(text, **more):
-    return {"role": "tool", "content": text, **more}
+def result(text, **fields):
+    """Returns the message that carries a tool's result."""
+    return {"role": "tool", "content": text, **fields}
 
 
 def call(name, **arguments):
+    """Returns a tool call in OpenAI's format."""
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def tool(name, **types):
+    """Returns a tool's definition in OpenAI's format. The first parameter is the required one."""
     properties = {key: {"type": kind, "description": f"The {key}."} for key, kind in types.items()}
     parameters = {"type": "object", "properties": properties, "required": list(types)[:1]}
     return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
 
 
 def turns(*texts):
+    """Returns messages with these texts, which alternate between the user and the assistant."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-class Kit:
+class DataWorkspace:
+    """A folder and a model, with which a test writes data files, prepares them and inspects the result."""
+
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
 
     def with_template(self, template, special=SPECIAL):
-        """The same model, with a chat template and the special tokens that the templates of these tests use."""
+        """Returns a workspace whose copy of the model has this chat template and these special tokens."""
         model = shutil.copytree(self.model, self.folder / "chat-model", dirs_exist_ok=True)
         config = json.loads((model / "tokenizer_config.json").read_text())
         config |= {"chat_template": template, "additional_special_tokens": special}
         (model / "tokenizer_config.json").write_text(json.dumps(config))
-        return Kit(self.folder, model)
+        return DataWorkspace(self.folder, model)
 
     def recipe(self, path, **data):
         return Recipe(name="test", model=str(self.model), data={"path": str(path), "seq_len": 512, "pack": True} | data)
 
     def write(self, content, name="data.jsonl"):
+        """Writes bytes, text, or a list of rows as JSONL, and returns the file's path."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         content = jsonl(content) if isinstance(content, list) else content
@@ -85,13 +92,13 @@ class Kit:
         return PackedData(store, prepared.info, self.folder / "cache")
 
     def examples(self, prepared, held_out=False):
-        """Each example's tokens and trained flags, in no particular order."""
+        """Returns each example's tokens and trained flags, in no particular order."""
         reader = self.reader(prepared)
-        found = []
+        examples = []
         for packed in reader.eval(0, 10**9) if held_out else reader.batch(1, prepared.info.sequences, 0):
             starts = np.flatnonzero(packed.positions == 0)[1:]
-            found += zip(np.split(packed.tokens, starts), np.split(packed.trained, starts), strict=True)
-        return [(tokens.tolist(), trained.tolist()) for tokens, trained in found]
+            examples += zip(np.split(packed.tokens, starts), np.split(packed.trained, starts), strict=True)
+        return [(tokens.tolist(), trained.tolist()) for tokens, trained in examples]
 
     def tokenizer(self, prepared):
         files = self.reader(prepared).tokenizer_files()
@@ -100,10 +107,11 @@ class Kit:
         return tokenizer
 
     def stops(self, prepared):
+        """Returns the stop tokens of the prepared data, as text."""
         return set(map(self.tokenizer(prepared).id_to_token, prepared.info.stop_tokens))
 
     def texts(self, prepared, held_out=False):
-        """Each example as text, with [[ ]] around what is trained."""
+        """Returns the examples as sorted texts, with [[ ]] around what is trained."""
         tokenizer = self.tokenizer(prepared)
         texts = []
         for tokens, trained in self.examples(prepared, held_out):

@@ -1,4 +1,4 @@
-"""The chat templates that TRL installs, each on a byte-level tokenizer that has its tags as added tokens."""
+"""Provides the chat templates that TRL installs, each on a byte-level tokenizer that has its tags as added tokens."""
 
 import importlib.util
 import json
@@ -32,7 +32,10 @@ class RealTemplate:
         self._encoder = Encoder(self.tokenizer, 100_000)
 
     def train(self, row):
-        """Each answer with all that comes before it in its example; the number of examples; and the tally."""
+        """Encodes a row, and returns its answers, the number of examples and the tally.
+
+        Each answer is a pair of all the text before it in its example, and its own text.
+        """
         chunk = self._encoder.rows([Row("rows.jsonl:1", row)], DataSource(path="rows.jsonl"))
         answers = []
         for words in chunk.examples():

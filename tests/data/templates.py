@@ -1,4 +1,4 @@
-"""Chat templates in the styles of well-known families, and what each should train of the same conversations."""
+"""Provides chat templates in the styles of well-known families, and what each should train of some conversations."""
 
 from tests.data.kit import turns
 
@@ -13,7 +13,7 @@ TEMPLATES = {
 {{- m.content | trim + ' <</INST>>' }}
 {%- else %}{{ ' ' + m.content | trim + ' ' + eos_token }}{% endif %}
 {%- endfor %}""",
-    # Headers, a date, and another end token after a tool call.
+    # This template has headers and a date, and ends a tool call with a different end token.
     "llama3": """
 {{- bos_token + '<|head|>system<|body|>Year ' + strftime_now('%Y')[:2] + '<|eot|>' }}
 {%- for m in messages %}
@@ -47,7 +47,7 @@ TEMPLATES = {
     "trailing": """
 {%- for m in messages %}{{ '<|head|>' + m.role + '\\n' + m.content + '<|eot|>\\n' }}{% endfor %}
 {{- '<|head|>assistant\\n' if add_generation_prompt else eos_token }}""",
-    # Ignores add_generation_prompt.
+    # This template ignores add_generation_prompt.
     "promptless": "{% for m in messages %}{{ m.role + '\\n' + m.content + '<|eot|>\\n' }}{% endfor %}",
     "marked": """
 {%- for m in messages %}{{ '<|head|>' + m.role + '\\n' }}

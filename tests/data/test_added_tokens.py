@@ -1,4 +1,4 @@
-"""Tokens are the publisher's, and decoding them gives the user's text, for every layout of tokenizer."""
+"""Tests that every layout of tokenizer gives the publisher's token ids, and decodes them to the user's text."""
 
 import json
 
@@ -60,11 +60,12 @@ LAYOUTS = {
 }
 
 
-def published(layout, *own):
-    name, make = LAYOUTS[layout]
-    backend = make()
+def published_tokenizer(layout, *added_tokens):
+    """Returns a tokenizer of this layout, and the files that its publisher would ship."""
+    name, build_backend = LAYOUTS[layout]
+    backend = build_backend()
     backend.add_special_tokens(["</s>"])
-    backend.add_tokens(list(own))
+    backend.add_tokens(list(added_tokens))
     config = json.dumps({"tokenizer_class": name, "eos_token": "</s>", "add_prefix_space": True})
     return backend, {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": config.encode()}
 
@@ -76,36 +77,36 @@ def ids(backend, text):
 @pytest.mark.parametrize("added", [(), ADDED])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_text_gets_the_ids_of_the_publishers_file(layout, added):
-    theirs, files = published(layout)
+    original, files = published_tokenizer(layout)
     ours = ModelTokenizer("model", files, added).backend
-    assert [ids(ours, text) for text in PLAIN] == [ids(theirs, text) for text in PLAIN]
+    assert [ids(ours, text) for text in PLAIN] == [ids(original, text) for text in PLAIN]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_added_tokens_decode_to_the_users_text_in_the_export_too(layout, tmp_path):
     from transformers import AutoTokenizer
 
-    tokenizer = ModelTokenizer("model", published(layout)[1], ADDED)
+    tokenizer = ModelTokenizer("model", published_tokenizer(layout)[1], ADDED)
     for name, content in tokenizer.files_for_export(chat=False).items():
         (tmp_path / name).write_bytes(content)
     exported = AutoTokenizer.from_pretrained(tmp_path)
     for text in TEXTS:
-        found = ids(tokenizer.backend, text)
-        assert all((tokenizer.backend.token_to_id(token) in found) == (token in text) for token in ADDED)
-        assert exported.encode(text, add_special_tokens=False) == found
-        assert exported.decode(found).removeprefix(" " * ("after a space" in layout)) == text
+        token_ids = ids(tokenizer.backend, text)
+        assert all((tokenizer.backend.token_to_id(token) in token_ids) == (token in text) for token in ADDED)
+        assert exported.encode(text, add_special_tokens=False) == token_ids
+        assert exported.decode(token_ids).removeprefix(" " * ("after a space" in layout)) == text
     assert all(exported.encode(text, add_special_tokens=False) == ids(tokenizer.backend, text) for text in PLAIN)
 
 
 def test_the_space_that_a_publisher_puts_after_its_own_tag_is_not_decoded():
     from tokenizers import AddedToken
 
-    theirs, files = published("prepended", AddedToken("<think>", normalized=False))
+    original, files = published_tokenizer("prepended", AddedToken("<think>", normalized=False))
     ours = ModelTokenizer("model", files).backend
     for text in ("a<think>go", "a<think> go"):
-        assert ids(ours, text) == ids(theirs, text) and ours.decode(ids(ours, text)) == text
+        assert ids(ours, text) == ids(original, text) and ours.decode(ids(ours, text)) == text
 
 
 def test_a_token_that_cannot_be_decoded_is_refused():
     with pytest.raises(InputError, match="add_tokens: with '\u00e9' as one token"):
-        _ = ModelTokenizer("model", published("bytes")[1], ("\u00e9",)).backend
+        _ = ModelTokenizer("model", published_tokenizer("bytes")[1], ("\u00e9",)).backend

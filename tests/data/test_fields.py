@@ -1,4 +1,4 @@
-"""Every column and key that could change what is trained is honoured, or named in a warning."""
+"""Tests that every column and key that could change what is trained is honoured, or is named in a warning."""
 
 import json
 
@@ -9,7 +9,7 @@ from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
 from tests.data.kit import ROWS, SPECIAL, assistant, call, result, turns, user
 
-LAST = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
+ONLY_LAST_TRAINED = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
 NOT_TRAINED = [
     *({key: 0} for key in ("weight", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale")),
     *({key: False} for key in ("train", "training", "loss")),
@@ -19,18 +19,18 @@ NOT_TRAINED = [
 
 
 @pytest.mark.parametrize("mark", NOT_TRAINED, ids=str)
-def test_a_turn_that_must_not_be_trained(kit, mark):
-    prepared = kit.prepare([{"messages": [user("Q1"), assistant("A1", **mark), *turns("Q2", "A2")]}])
-    assert (kit.texts(prepared), prepared.notes) == ([LAST], ())
+def test_a_turn_that_is_marked_as_untrained_is_not_trained(workspace, mark):
+    prepared = workspace.prepare([{"messages": [user("Q1"), assistant("A1", **mark), *turns("Q2", "A2")]}])
+    assert (workspace.texts(prepared), prepared.notes) == ([ONLY_LAST_TRAINED], ())
 
 
 TWO_CALLS = [call("f", a=1), call("g")]
-AS_JSON = [json.dumps(each["function"]) for each in TWO_CALLS]
-CALLING = {
-    "a message each": [assistant("T"), *({"role": "tool_call", "content": each} for each in AS_JSON)],
+AS_JSON = [json.dumps(tool_call["function"]) for tool_call in TWO_CALLS]
+CALL_SPELLINGS = {
+    "a message each": [assistant("T"), *({"role": "tool_call", "content": text} for text in AS_JSON)],
     "a list in one": [assistant("T"), {"from": "function_call", "value": f"[{', '.join(AS_JSON)}]"}],
     "parts": [assistant([{"type": "text", "value": "T"}, *({"type": "tool_call", "value": v} for v in AS_JSON)])],
-    "items": [assistant("T"), *({"type": "function_call", **each["function"]} for each in TWO_CALLS)],
+    "items": [assistant("T"), *({"type": "function_call", **tool_call["function"]} for tool_call in TWO_CALLS)],
     "tool_use": [
         assistant(
             [{"type": "text", "text": "T"}, {"type": "tool_use", "name": "f", "input": {"a": 1}}],
@@ -40,29 +40,31 @@ CALLING = {
 }
 
 
-@pytest.mark.parametrize("spelling", CALLING)
-def test_calls_in_any_spelling(kit, spelling):
-    expected = kit.prepare(
+@pytest.mark.parametrize("spelling", CALL_SPELLINGS)
+def test_tool_calls_in_any_spelling_give_the_same_data(workspace, spelling):
+    expected = workspace.prepare(
         [{"messages": [user("Q"), assistant("T", tool_calls=TWO_CALLS), result("R"), assistant("A")]}]
     )
-    for told in (
+    for tool_result in (
         {"role": "tool_response", "content": "R"},
         {"type": "function_call_output", "output": "R"},
         user([{"type": "tool_result", "content": "R"}]),
     ):
-        prepared = kit.prepare([{"messages": [user("Q"), *CALLING[spelling], told, assistant("A")]}])
+        prepared = workspace.prepare(
+            [{"messages": [user("Q"), *CALL_SPELLINGS[spelling], tool_result, assistant("A")]}]
+        )
         assert (prepared.info, prepared.notes) == (expected.info, ())
 
 
 PAIR = {"prompt": "Q", "completion": "A"}
-NAMED = {"prompt": "prompt", "completion": "completion"}
+NAMED_COLUMNS = {"prompt": "prompt", "completion": "completion"}
 
 
 @pytest.mark.parametrize(
     ("row", "named", "warning"),
     [
         (PAIR | {"explanation": "Because."}, {}, "the column explanation."),
-        (PAIR | {"input": "More", "history": [["a", "b"]]}, NAMED, "the columns input, history."),
+        (PAIR | {"input": "More", "history": [["a", "b"]]}, NAMED_COLUMNS, "the columns input, history."),
         (PAIR | {"system": "S"}, {"text": "completion"}, "the columns prompt, system."),
         ({"messages": turns("Q", "A"), "images": ["a.png"], "reasoning": "R"}, {}, "the columns images, reasoning."),
         ({"messages": turns("Q", "A"), "rejected_response": "B"}, {}, "the column rejected_response."),
@@ -82,75 +84,82 @@ NAMED = {"prompt": "prompt", "completion": "completion"}
         ({"messages": [user("Q") | {"masked": False}, assistant("A", masked=False)]}, {}, "only the assistant's"),
         ({"messages": turns("Q", "A", "And?")}, {}, "after the last trained answer"),
         ({"messages": turns("Q", [{"type": "text", "text": "A", "train": False}], "Q", "A")}, {}, "only partly marked"),
-        (PAIR | {"reasoning": "R"}, NAMED, "no place for reasoning"),
+        (PAIR | {"reasoning": "R"}, NAMED_COLUMNS, "no place for reasoning"),
     ],
 )
-def test_what_is_not_honoured_is_named(kit, row, named, warning):
-    [note] = kit.prepare([row], **named).notes
+def test_a_column_or_key_that_is_not_honoured_is_named_in_a_warning(workspace, row, named, warning):
+    [note] = workspace.prepare([row], **named).notes
     assert warning in note
 
 
-def test_columns_that_only_describe_a_row_or_are_empty_get_no_warning(kit):
-    prepared = kit.prepare([PAIR | {"id": 1, "source_url": "x", "createdAt": "y", "explanation": ""}])
+def test_columns_that_only_describe_a_row_or_are_empty_get_no_warning(workspace):
+    prepared = workspace.prepare([PAIR | {"id": 1, "source_url": "x", "createdAt": "y", "explanation": ""}])
     assert (prepared.notes, prepared.summary.unused_columns) == ((), ("id", "source_url", "createdAt", "explanation"))
 
 
-def test_a_column_of_reasoning_is_trained(kit):
-    assert kit.texts(kit.prepare([PAIR | {"Reasoning": "R"}])) == [
+def test_a_column_of_reasoning_is_trained(workspace):
+    assert workspace.texts(workspace.prepare([PAIR | {"Reasoning": "R"}])) == [
         "User: Q\nAssistant:[[ <think>\nR\n</think>\n\nA</s>]]"
     ]
 
 
-def test_added_tokens_are_single_tokens_and_are_stored_with_the_data(kit):
+def test_added_tokens_are_single_tokens_and_are_stored_with_the_data(workspace):
     rows = [{"prompt": "Q", "completion": "<plan>x</plan>"}]
-    prepared = kit.prepare(rows, add_tokens=["<plan>", "</plan>", "<unused>"])
-    [(tokens, trained)] = kit.examples(prepared)
+    prepared = workspace.prepare(rows, add_tokens=["<plan>", "</plan>", "<unused>"])
+    [(tokens, trained)] = workspace.examples(prepared)
     assert (tokens[-4], tokens[-2:], trained[-4:]) == (258, [259, 1], [True] * 4)
     info = prepared.info
     assert (info.added_tokens, info.highest_token, info.stop_tokens) == ((1, 258, 259, 260), 260, (1,))
-    assert kit.tokenizer(prepared).decode(tokens[-4:]) == "<plan>x</plan>"
-    assert kit.prepare(rows).info.highest_token < 258
+    assert workspace.tokenizer(prepared).decode(tokens[-4:]) == "<plan>x</plan>"
+    assert workspace.prepare(rows).info.highest_token < 258
 
 
-OTHER = "{% for m in messages %}<|turn|>{{ m.content }}</s>{% endfor %}{{ '<|turn|>' if add_generation_prompt }}"
+OTHER_TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.content }}</s>{% endfor %}{{ '<|turn|>' if add_generation_prompt }}"
+)
 
 
-def test_the_template_can_come_from_a_file_a_folder_or_the_hub(kit, server):
-    server.push("owner/chat", {"tokenizer_config.json": json.dumps({"chat_template": OTHER})})
-    file = kit.write(OTHER.encode("utf-16"), "my.jinja")
-    for place in (file, kit.with_template(OTHER).model, "owner/chat"):
-        prepared = kit.prepare([PAIR], chat_template=str(place), add_tokens=["<|turn|>"])
-        assert (kit.texts(prepared), prepared.notes) == (["<|turn|>Q</s><|turn|>[[A</s>]]"], ())
-        assert kit.reader(prepared).tokenizer_files()["chat_template.jinja"] == OTHER.encode()
-    assert kit.prepare([PAIR], chat_template=str(file)).notes[0].endswith("Put them in data.add_tokens: <|turn|>.")
-    file.write_text(OTHER.replace("turn", "go"))
-    assert "<|go|>" in kit.texts(kit.prepare([PAIR], chat_template=str(file)))[0]
-    for place, message in ((kit.model, "has no chat template"), (kit.folder / "none.jinja", "cannot read the chat")):
+def test_the_template_can_come_from_a_file_a_folder_or_the_hub(workspace, hub_server):
+    hub_server.push("owner/chat", {"tokenizer_config.json": json.dumps({"chat_template": OTHER_TEMPLATE})})
+    file = workspace.write(OTHER_TEMPLATE.encode("utf-16"), "my.jinja")
+    for place in (file, workspace.with_template(OTHER_TEMPLATE).model, "owner/chat"):
+        prepared = workspace.prepare([PAIR], chat_template=str(place), add_tokens=["<|turn|>"])
+        assert (workspace.texts(prepared), prepared.notes) == (["<|turn|>Q</s><|turn|>[[A</s>]]"], ())
+        assert workspace.reader(prepared).tokenizer_files()["chat_template.jinja"] == OTHER_TEMPLATE.encode()
+    assert (
+        workspace.prepare([PAIR], chat_template=str(file)).notes[0].endswith("Put them in data.add_tokens: <|turn|>.")
+    )
+    file.write_text(OTHER_TEMPLATE.replace("turn", "go"))
+    assert "<|go|>" in workspace.texts(workspace.prepare([PAIR], chat_template=str(file)))[0]
+    for place, message in (
+        (workspace.model, "has no chat template"),
+        (workspace.folder / "none.jinja", "cannot read the chat"),
+    ):
         with pytest.raises(InputError, match=message):
-            kit.prepare(ROWS, chat_template=str(place))
+            workspace.prepare(ROWS, chat_template=str(place))
 
 
 def test_no_token_reaches_from_the_prompt_into_the_answer(tmp_path):
-    from tests.data.kit import Kit
+    from tests.data.kit import DataWorkspace
 
-    kit = Kit(tmp_path, "HuggingFaceTB/SmolLM2-135M")
+    workspace = DataWorkspace(tmp_path, "HuggingFaceTB/SmolLM2-135M")
     spaced = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
-    template = kit.write(spaced + "{{ 'assistant: ' if add_generation_prompt }}", "my.jinja")
-    prepared = kit.prepare([{"prompt": "Q", "completion": "Hello"}], chat_template=str(template))
-    assert kit.texts(prepared) == ["user: Q<|endoftext|>assistant: [[Hello<|endoftext|>]]"]
+    template = workspace.write(spaced + "{{ 'assistant: ' if add_generation_prompt }}", "my.jinja")
+    prepared = workspace.prepare([{"prompt": "Q", "completion": "Hello"}], chat_template=str(template))
+    assert workspace.texts(prepared) == ["user: Q<|endoftext|>assistant: [[Hello<|endoftext|>]]"]
 
 
-def parquet_of(kit, **columns):
+def parquet_of(workspace, **columns):
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(pyarrow.table(columns), kit.folder / "ids.parquet")
-    return kit.folder / "ids.parquet"
+    pyarrow.parquet.write_table(pyarrow.table(columns), workspace.folder / "ids.parquet")
+    return workspace.folder / "ids.parquet"
 
 
-def test_token_ids_are_trained_as_the_text_that_they_came_from(kit):
-    texts = kit.prepare([{"text": "A first text, which is split."}, {"text": "Another."}], seq_len=16)
-    ids = [[*kit.tokenizer(texts).encode(text).ids, 1] for text in ("A first text, which is split.", "Another.")]
-    prepared = prepare(kit.recipe(parquet_of(kit, input_ids=ids), seq_len=16))
+def test_token_ids_are_trained_as_the_text_that_they_came_from(workspace):
+    texts = workspace.prepare([{"text": "A first text, which is split."}, {"text": "Another."}], seq_len=16)
+    ids = [[*workspace.tokenizer(texts).encode(text).ids, 1] for text in ("A first text, which is split.", "Another.")]
+    prepared = prepare(workspace.recipe(parquet_of(workspace, input_ids=ids), seq_len=16))
     assert (prepared.info, prepared.info.stop_tokens) == (texts.info, (1,))
 
 
@@ -169,10 +178,10 @@ def test_token_ids_are_trained_as_the_text_that_they_came_from(kit):
         ({"seq_lengths": [2, 3]}, [([5, 6], [0, 1]), ([7, 1, 9], [0, 1, 1])]),
     ],
 )
-def test_masks_and_boundaries_beside_token_ids(kit, columns, expected):
-    path = parquet_of(kit, input_ids=[[5, 6, 7, 1, 9]], **{name: [values] for name, values in columns.items()})
-    prepared = prepare(kit.recipe(path))
-    assert (sorted(kit.examples(prepared)), prepared.notes) == (expected, ())
+def test_masks_and_boundaries_beside_token_ids_are_honoured(workspace, columns, expected):
+    path = parquet_of(workspace, input_ids=[[5, 6, 7, 1, 9]], **{name: [values] for name, values in columns.items()})
+    prepared = prepare(workspace.recipe(path))
+    assert (sorted(workspace.examples(prepared)), prepared.notes) == (expected, ())
     assert (prepared.info.stop_tokens, prepared.info.added_tokens) == ((1,), (1,))
 
 
@@ -186,15 +195,18 @@ def test_masks_and_boundaries_beside_token_ids(kit, columns, expected):
         *((cut_after, True, set()) for cut_after in ("\n", "</think>", "<|head|>")),
     ],
 )
-def test_token_ids_stop_only_with_a_token_that_ends_a_turn(kit, ending, masked, stops):
+def test_token_ids_stop_only_with_a_token_that_ends_a_turn(workspace, ending, masked, stops):
     each_turn = "{% for m in messages %}<|head|>{{ m.role }}<|body|>{{ m.content }}<|eot|>{{ '\\n' }}{% endfor %}"
-    kit = kit.with_template(each_turn + "{{ '<|head|>assistant<|body|>' if add_generation_prompt }}")
-    tokenizer = Tokenizer.from_file(str(kit.model / "tokenizer.json"))
+    workspace = workspace.with_template(each_turn + "{{ '<|head|>assistant<|body|>' if add_generation_prompt }}")
+    tokenizer = Tokenizer.from_file(str(workspace.model / "tokenizer.json"))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens(["\n", "</think>"])
-    tokenizer.save(str(kit.model / "tokenizer.json"))
+    tokenizer.save(str(workspace.model / "tokenizer.json"))
     ids = tokenizer.encode(f"QQ AA{ending}", add_special_tokens=False).ids
-    assert kit.stops(kit.prepare([{"input_ids": ids, "labels": [-100] * 2 * masked + ids[2 * masked :]}])) == stops
+    assert (
+        workspace.stops(workspace.prepare([{"input_ids": ids, "labels": [-100] * 2 * masked + ids[2 * masked :]}]))
+        == stops
+    )
 
 
 @pytest.mark.parametrize(
@@ -208,6 +220,6 @@ def test_token_ids_stop_only_with_a_token_that_ends_a_turn(kit, ending, masked, 
         ({"input_ids": [5, 6], "loss_mask": [1]}, "loss_mask has 1 values for 2 tokens"),
     ],
 )
-def test_token_ids_that_cannot_be_right_are_refused(kit, row, message):
+def test_token_ids_that_cannot_be_right_are_refused(workspace, row, message):
     with pytest.raises(InputError, match=f"data.jsonl:1: .*{message}"):
-        kit.prepare([row])
+        workspace.prepare([row])

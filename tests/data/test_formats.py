@@ -1,4 +1,4 @@
-"""However a file was saved, it gives the clean file's fingerprint, or a message with file, line and cause."""
+"""Tests that a file, however it was saved, gives the clean file's fingerprint or an error with its line and cause."""
 
 import csv
 import gzip
@@ -80,42 +80,44 @@ SAME_ROWS = {
 
 
 @pytest.mark.parametrize("name", SAME_ROWS)
-def test_the_same_rows_give_the_same_data(kit, name):
-    assert kit.prepare(SAME_ROWS[name], name).info == kit.prepare(ROWS).info
+def test_the_same_rows_give_the_same_data(workspace, name):
+    assert workspace.prepare(SAME_ROWS[name], name).info == workspace.prepare(ROWS).info
 
 
-def test_the_clean_file_is_read_rightly_and_one_letter_changes_the_fingerprint(kit):
-    prepared = kit.prepare(ROWS)
-    assert kit.texts(prepared) == sorted(f"User: {r['prompt']}\nAssistant:[[ {r['completion']}</s>]]" for r in ROWS)
-    assert kit.prepare(LINES.replace("tea", "tee")).info.fingerprint != prepared.info.fingerprint
+def test_the_clean_file_is_read_rightly_and_one_letter_changes_the_fingerprint(workspace):
+    prepared = workspace.prepare(ROWS)
+    assert workspace.texts(prepared) == sorted(
+        f"User: {r['prompt']}\nAssistant:[[ {r['completion']}</s>]]" for r in ROWS
+    )
+    assert workspace.prepare(LINES.replace("tea", "tee")).info.fingerprint != prepared.info.fingerprint
 
 
-def test_lines_left_out_of_a_table_are_named(kit):
-    assert "left out above it: 'My data'" in kit.prepare("My data\n" + TABLE, "t.csv").notes[0]
-    assert "1 more copies of the header" in kit.prepare(SAME_ROWS["header-twice.csv"], "t.csv").notes[0]
+def test_lines_left_out_of_a_table_are_named(workspace):
+    assert "left out above it: 'My data'" in workspace.prepare("My data\n" + TABLE, "t.csv").notes[0]
+    assert "1 more copies of the header" in workspace.prepare(SAME_ROWS["header-twice.csv"], "t.csv").notes[0]
 
 
-def test_parquet_gives_a_tool_call_no_arguments_of_another(kit):
+def test_parquet_gives_a_tool_call_no_arguments_of_another(workspace):
     calls = [{"name": "f", "arguments": {key: 1}} for key in "ab"]
     rows = [{"messages": [*turns("Q"), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
-    assert kit.prepare(parquet(rows), "a.parquet").info == kit.prepare(rows).info
+    assert workspace.prepare(parquet(rows), "a.parquet").info == workspace.prepare(rows).info
 
 
-def test_prose_is_not_taken_for_a_table(kit):
-    assert kit.texts(kit.prepare("Content, happy\nand free, he was", "a.txt")) == [
+def test_prose_is_not_taken_for_a_table(workspace):
+    assert workspace.texts(workspace.prepare("Content, happy\nand free, he was", "a.txt")) == [
         "C[[ontent, happy\nand free, he was</s>]]"
     ]
 
 
-def test_tables_without_quoting(kit):
-    tabs = kit.prepare('prompt\tcompletion\n"Hi" she said\tok\n', "t.tsv")
-    assert kit.texts(tabs) == ['User: "Hi" she said\nAssistant:[[ ok</s>]]']
-    assert kit.texts(kit.prepare("text\nOne, two; three\n", "t.csv")) == ["O[[ne, two; three</s>]]"]
+def test_tables_without_quoting_keep_their_quotes_and_commas(workspace):
+    tabs = workspace.prepare('prompt\tcompletion\n"Hi" she said\tok\n', "t.tsv")
+    assert workspace.texts(tabs) == ['User: "Hi" she said\nAssistant:[[ ok</s>]]']
+    assert workspace.texts(workspace.prepare("text\nOne, two; three\n", "t.csv")) == ["O[[ne, two; three</s>]]"]
 
 
-def test_a_row_of_an_unknown_table_is_not_taken_for_its_header(kit):
+def test_a_row_of_an_unknown_table_is_not_taken_for_its_header(workspace):
     with pytest.raises(InputError, match="columns are: title, kind"):
-        kit.prepare("title,kind\nA poem,text\nA song,sound\n", "t.csv")
+        workspace.prepare("title,kind\nA poem,text\nA song,sound\n", "t.csv")
 
 
 GOOD = '{"prompt": "a", "completion": "b"}\n'
@@ -150,16 +152,16 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_bad_file_is_refused_by_line_and_cause(kit, name):
+def test_a_bad_file_is_refused_by_line_and_cause(workspace, name):
     content, message = REFUSED[name]
     with pytest.raises(InputError, match=name + message):
-        kit.prepare(content, name)
+        workspace.prepare(content, name)
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", GOOD + '{"text": "'), ("a.csv", 'text\n"')])
-def test_an_endless_row_is_refused(kit, name, start):
+def test_an_endless_row_is_refused(workspace, name, start):
     with pytest.raises(InputError, match=":2: this row has over 16,000,000 characters"):
-        kit.prepare(start + "x" * (MAX_ROW_CHARS + 10), name)
+        workspace.prepare(start + "x" * (MAX_ROW_CHARS + 10), name)
 
 
 PLAY = "First line.\n\n  Indented caf\u00e9.\nLast line."
@@ -169,10 +171,10 @@ PLAY = "First line.\n\n  Indented caf\u00e9.\nLast line."
     "content",
     [PLAY + "\n", f"\n \n{PLAY}\n\n", PLAY.replace("\n", "\r\n").encode("utf-16"), unicodedata.normalize("NFD", PLAY)],
 )
-def test_a_text_file_is_one_document(kit, content):
-    prepared = kit.prepare(content, "play.txt")
-    assert (kit.texts(prepared), prepared.info.rows) == ([f"F[[{PLAY[1:]}</s>]]"], 3)
-    assert prepared.info.fingerprint == kit.prepare([{"text": PLAY}]).info.fingerprint
+def test_a_text_file_is_one_document(workspace, content):
+    prepared = workspace.prepare(content, "play.txt")
+    assert (workspace.texts(prepared), prepared.info.rows) == ([f"F[[{PLAY[1:]}</s>]]"], 3)
+    assert prepared.info.fingerprint == workspace.prepare([{"text": PLAY}]).info.fingerprint
 
 
 CELLS = st.text(st.sampled_from('ab ,;"\\\n\t{}[]\u00e9\u2028'), min_size=1, max_size=12).filter(str.strip)
@@ -180,12 +182,12 @@ CELLS = st.text(st.sampled_from('ab ,;"\\\n\t{}[]\u00e9\u2028'), min_size=1, max
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.builds(lambda a, b: {"prompt": a, "completion": b}, CELLS, CELLS), min_size=1), st.integers(24, 70))
-def test_rows_survive_any_place_where_a_block_ends(kit, monkeypatch, rows, block_bytes):
+def test_rows_survive_any_place_where_a_block_ends(workspace, monkeypatch, rows, block_bytes):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", block_bytes)
     for name, content in (
         ("a.jsonl", jsonl(rows)),
         ("a.json", json.dumps(rows, indent=1)),
         ("a.csv", table(rows=rows)),
     ):
-        read = read_rows(kit.write(content, name), name, lambda names: "prompt" in names, print)
+        read = read_rows(workspace.write(content, name), name, lambda names: "prompt" in names, print)
         assert [row.fields for row in read] == rows

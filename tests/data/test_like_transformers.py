@@ -1,4 +1,4 @@
-"""The publisher's tokenizer.json gives the same tokens under transformers' templates, and so does the export."""
+"""Tests that orch gives the same tokens as transformers does with the publisher's tokenizer, and with the export's."""
 
 import json
 import random
@@ -8,18 +8,29 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from orchestrator.files import hub
 from orchestrator.models.files import model_file
-from tests.data.kit import Kit, turns
+from tests.data.kit import DataWorkspace, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
 
 pytestmark = pytest.mark.slow
 
-REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-AWKWARD = ["It's  12.50,\n\n  3 more", "\nNew line first", "\u4f60\u597d \U0001f600", "a\tb ", "...", "<|im_end|> x"]
-CHATS = [CHAT, *({"messages": turns(f"Q {text}", text, text, "end")} for text in AWKWARD)]
+REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+AWKWARD_TEXTS = [
+    "It's  12.50,\n\n  3 more",
+    "\nNew line first",
+    "\u4f60\u597d \U0001f600",
+    "a\tb ",
+    "...",
+    "<|im_end|> x",
+]
+CHATS = [CHAT, *({"messages": turns(f"Q {text}", text, text, "end")} for text in AWKWARD_TEXTS)]
 
 
-def auto(model, as_published=True):
-    """AutoTokenizer would put the rules of the class that a publisher names in place of its file's."""
+def transformers_tokenizer(model, as_published=True):
+    """Returns the model's tokenizer as transformers loads it.
+
+    With `as_published` it follows tokenizer.json, whose rules AutoTokenizer would replace with those of the class that
+    the publisher names.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if hub.is_hub_id(str(model)):
@@ -32,61 +43,66 @@ def auto(model, as_published=True):
     return PreTrainedTokenizerFast.from_pretrained(model, **named)
 
 
-def exported(kit, prepared):
-    return auto(kit.write_folder("export", kit.reader(prepared).tokenizer_files()), as_published=False)
+def exported_tokenizer(workspace, prepared):
+    return transformers_tokenizer(
+        workspace.write_folder("export", workspace.reader(prepared).tokenizer_files()), as_published=False
+    )
 
 
-def assert_chats_match(kit, rows):
-    prepared = kit.prepare(rows, seq_len=1024)
+def assert_chats_match(workspace, rows):
+    prepared = workspace.prepare(rows, seq_len=1024)
     ours, original, export = (
-        sorted(tokens for tokens, _ in kit.examples(prepared)),
-        auto(kit.model),
-        exported(kit, prepared),
+        sorted(tokens for tokens, _ in workspace.examples(prepared)),
+        transformers_tokenizer(workspace.model),
+        exported_tokenizer(workspace, prepared),
     )
     original.chat_template = original.chat_template or export.chat_template
-    for theirs in (original, export):
+    for reference in (original, export):
         assert ours == sorted(
-            theirs.apply_chat_template(row["messages"], row.get("tools"))["input_ids"] for row in rows
+            reference.apply_chat_template(row["messages"], row.get("tools"))["input_ids"] for row in rows
         )
 
 
-def assert_text_matches(kit):
-    words = random.Random(0).choices([*AWKWARD, *["the", "quick", "brown", "fox", "a"] * 9], k=16_000)
-    text = " ".join(words).strip()  # Long enough to be tokenized in several passages.
-    [(ours, _)] = kit.examples(kit.prepare(text, "long.txt", seq_len=10**6))
-    theirs = auto(kit.model)
-    assert ours == [*theirs(text)["input_ids"], theirs.eos_token_id]
+def assert_text_matches(workspace):
+    words = random.Random(0).choices([*AWKWARD_TEXTS, *["the", "quick", "brown", "fox", "a"] * 9], k=16_000)
+    text = " ".join(words).strip()  # The text is long enough to be tokenized in several passages.
+    [(ours, _)] = workspace.examples(workspace.prepare(text, "long.txt", seq_len=10**6))
+    reference = transformers_tokenizer(workspace.model)
+    assert ours == [*reference(text)["input_ids"], reference.eos_token_id]
 
 
-@pytest.mark.parametrize("model", REAL)
-def test_real_tokenizers(tmp_path, model):
-    assert_chats_match(Kit(tmp_path, model), CHATS)
-    assert_text_matches(Kit(tmp_path, model))
+@pytest.mark.parametrize("model", REAL_MODELS)
+def test_real_tokenizers_match_transformers(tmp_path, model):
+    assert_chats_match(DataWorkspace(tmp_path, model), CHATS)
+    assert_text_matches(DataWorkspace(tmp_path, model))
 
 
 def test_real_answers_are_what_follows_the_generation_prompt(tmp_path):
-    kit, theirs = Kit(tmp_path, REAL[1]), auto(REAL[1])
+    workspace, reference = DataWorkspace(tmp_path, REAL_MODELS[1]), transformers_tokenizer(REAL_MODELS[1])
     messages = turns("What is 2 + 2?", "It is 4.")
-    prompt = theirs.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
-    answer = theirs("It is 4.<|im_end|>")["input_ids"]
-    [(_, trained)] = kit.examples(kit.prepare([{"messages": messages}]))
+    prompt = reference.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    answer = reference("It is 4.<|im_end|>")["input_ids"]
+    [(_, trained)] = workspace.examples(workspace.prepare([{"messages": messages}]))
     assert trained == [False] * len(prompt) + [True] * len(answer) + [False]
 
 
-@pytest.mark.parametrize("style", sorted(TEMPLATES.keys() - {"mistral", "rewriting"}))  # Those rewrite earlier turns.
-def test_template_styles(kit, style):
-    assert_chats_match(kit.with_template(TEMPLATES[style]), CHATS + [WITH_TOOLS] * (style in TRAINED_WITH_TOOLS))
+# The two styles that are left out rewrite earlier turns.
+@pytest.mark.parametrize("style", sorted(TEMPLATES.keys() - {"mistral", "rewriting"}))
+def test_each_style_of_template_matches_transformers(workspace, style):
+    assert_chats_match(workspace.with_template(TEMPLATES[style]), CHATS + [WITH_TOOLS] * (style in TRAINED_WITH_TOOLS))
 
 
-def test_the_mask_equals_that_of_generation_markers(kit):
-    kit = kit.with_template(TEMPLATES["marked"])
-    theirs = auto(kit.model).apply_chat_template(CHAT["messages"], return_assistant_tokens_mask=True)
-    assert kit.examples(kit.prepare([CHAT])) == [(theirs["input_ids"], theirs["assistant_masks"])]
+def test_the_mask_equals_that_of_generation_markers(workspace):
+    workspace = workspace.with_template(TEMPLATES["marked"])
+    reference = transformers_tokenizer(workspace.model).apply_chat_template(
+        CHAT["messages"], return_assistant_tokens_mask=True
+    )
+    assert workspace.examples(workspace.prepare([CHAT])) == [(reference["input_ids"], reference["assistant_masks"])]
 
 
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"tokenizer_class": "PreTrainedTokenizerFast"}], ids=str)
-def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, settings):
-    """It puts a space before any text and a token before that, and falls back on bytes."""
+def test_a_tokenizer_in_the_style_of_llama_2_matches_transformers(tmp_path, settings):
+    """Such a tokenizer puts a space before any text and a start token before that, and falls back on bytes."""
     space, merges = "\u2581", [("\u2581", "t"), ("h", "e"), ("\u2581t", "he"), ("\u2581", "\u2581"), ("\u2581", "a")]
     symbols = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), space, *"thea", *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, merges, byte_fallback=True))
@@ -94,21 +110,21 @@ def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, settings):
     tokenizer.decoder = decoders.Sequence([decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens(symbols[:3])
-    kit = Kit(tmp_path, tmp_path / "model")
+    workspace = DataWorkspace(tmp_path, tmp_path / "model")
     config = {
         "tokenizer_class": "LlamaTokenizer",
         "bos_token": "<s>",
         "eos_token": {"content": "</s>", "__type": "AddedToken"},
     }
-    kit.write(tokenizer.to_str(), "model/tokenizer.json")
-    kit.write(json.dumps(config | settings), "model/tokenizer_config.json")
-    assert_chats_match(kit, CHATS)
-    assert_text_matches(kit)
-    assert kit.examples(kit.prepare([CHAT]))[0][0].count(1) == 1
+    workspace.write(tokenizer.to_str(), "model/tokenizer.json")
+    workspace.write(json.dumps(config | settings), "model/tokenizer_config.json")
+    assert_chats_match(workspace, CHATS)
+    assert_text_matches(workspace)
+    assert workspace.examples(workspace.prepare([CHAT]))[0][0].count(1) == 1
 
 
-def test_a_template_for_tools_is_found_where_transformers_saves_it(kit):
-    theirs = auto(kit.with_template(None).model)
-    theirs.chat_template = {"default": TEMPLATES["marked"], "tool_use": TEMPLATES[min(TRAINED_WITH_TOOLS)]}
-    theirs.save_pretrained(kit.folder / "saved")
-    assert_chats_match(Kit(kit.folder, kit.folder / "saved"), [CHAT, WITH_TOOLS])
+def test_a_template_for_tools_is_found_where_transformers_saves_it(workspace):
+    reference = transformers_tokenizer(workspace.with_template(None).model)
+    reference.chat_template = {"default": TEMPLATES["marked"], "tool_use": TEMPLATES[min(TRAINED_WITH_TOOLS)]}
+    reference.save_pretrained(workspace.folder / "saved")
+    assert_chats_match(DataWorkspace(workspace.folder, workspace.folder / "saved"), [CHAT, WITH_TOOLS])

@@ -1,4 +1,4 @@
-"""A folder, a bucket and the hub keep the same contract, for models and for data sets."""
+"""Tests that a folder, a bucket and the hub keep the same contract, for models and for data sets."""
 
 import io
 import random
@@ -21,7 +21,7 @@ def kind(request):
 @pytest.fixture(params=["folder", "bucket", "hub"])
 def location(request, kind, tmp_path):
     if request.param == "hub":
-        request.getfixturevalue("server").push("owner/name" if kind == "model" else "datasets/owner/name", FILES)
+        request.getfixturevalue("hub_server").push("owner/name" if kind == "model" else "datasets/owner/name", FILES)
         return open_location("owner/name", None, kind)
     address = request.getfixturevalue("s3_url") if request.param == "bucket" else str(tmp_path / "files")
     for name, content in FILES.items():

@@ -1,3 +1,5 @@
+"""Tests how examples are packed into sequences."""
+
 import random
 
 from hypothesis import given
@@ -16,7 +18,7 @@ def test_every_example_is_placed_once_and_fits(lengths):
     assert len(sizes) < 2 or sizes[0] + sizes[1] > 50
 
 
-def test_it_finds_exact_fits_that_first_fit_decreasing_misses():
+def test_packing_finds_exact_fits_that_first_fit_decreasing_misses():
     assert len(pack_lengths([5, 4, 4, 3, 2, 2], 10)) == 2
 
 
@@ -26,12 +28,12 @@ def test_lengths_like_real_ones_fill_the_sequences():
     assert sum(lengths) / (1024 * len(pack_lengths(lengths, 1024))) > 0.99
 
 
-def test_no_example_is_lost_between_windows(kit, monkeypatch):
+def test_no_example_is_lost_between_windows(workspace, monkeypatch):
     monkeypatch.setattr(packing, "_WINDOW_EXAMPLES", 7)
-    prepared = kit.prepare([{"text": f"row {n}"} for n in range(50)], seq_len=30)
-    assert kit.texts(prepared) == sorted(f"r[[ow {n}</s>]]" for n in range(50))
+    prepared = workspace.prepare([{"text": f"row {n}"} for n in range(50)], seq_len=30)
+    assert workspace.texts(prepared) == sorted(f"r[[ow {n}</s>]]" for n in range(50))
     assert prepared.info.sequences < 20
 
 
-def test_packing_can_be_turned_off(kit):
-    assert kit.prepare([{"text": f"row {n}"} for n in range(50)], pack=False).info.sequences == 50
+def test_packing_can_be_turned_off(workspace):
+    assert workspace.prepare([{"text": f"row {n}"} for n in range(50)], pack=False).info.sequences == 50

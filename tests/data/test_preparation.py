@@ -1,3 +1,5 @@
+"""Tests the preparation of data: its cache, its upload, held-out rows, limits on rows, and `orch data`."""
+
 import json
 import subprocess
 import sys
@@ -16,88 +18,88 @@ from tests.support import orch, orch_json
 NUMBERED = [{"text": f"row {n}"} for n in range(200)]
 
 
-def test_the_cache_answers_until_the_content_changes(kit, monkeypatch):
-    text, first = kit.prepare(NUMBERED, "text.jsonl"), kit.prepare(ROWS)
+def test_the_cache_is_used_until_the_content_changes(workspace, monkeypatch):
+    text, first = workspace.prepare(NUMBERED, "text.jsonl"), workspace.prepare(ROWS)
     with monkeypatch.context() as patch:
         patch.setattr(preparation, "build", None)
-        assert kit.prepare(ROWS) == first
-        assert kit.prepare(NUMBERED, "text.jsonl") == text
-    assert last_prepared(kit.recipe(kit.folder / "data.jsonl")) == first.info
-    assert last_prepared(kit.recipe(kit.folder / "data.jsonl", seq_len=9)) is None
-    assert kit.prepare(ROWS[::-1]).info.fingerprint != first.info.fingerprint
+        assert workspace.prepare(ROWS) == first
+        assert workspace.prepare(NUMBERED, "text.jsonl") == text
+    assert last_prepared(workspace.recipe(workspace.folder / "data.jsonl")) == first.info
+    assert last_prepared(workspace.recipe(workspace.folder / "data.jsonl", seq_len=9)) is None
+    assert workspace.prepare(ROWS[::-1]).info.fingerprint != first.info.fingerprint
     (first.folder / "train-00000.zst").write_bytes(b"cut")
-    assert len(kit.texts(kit.prepare(ROWS))) == 3
+    assert len(workspace.texts(workspace.prepare(ROWS))) == 3
 
 
-def test_data_is_uploaded_once(kit, store):
-    upload(kit.prepare(ROWS), store)
+def test_data_is_uploaded_once(workspace, store):
+    upload(workspace.prepare(ROWS), store)
     before = store.list("_data/")
-    upload(kit.prepare(json.dumps(ROWS), "other-name.json"), store)
+    upload(workspace.prepare(json.dumps(ROWS), "other-name.json"), store)
     assert store.list("_data/") == before
     assert [entry.key.rpartition("/")[2] for entry in before].count("info.json") == 1
 
 
-def test_held_out_rows_are_never_trained(kit):
-    prepared = kit.prepare(NUMBERED, eval_fraction=0.1)
-    train, held_out = kit.texts(prepared), kit.texts(prepared, held_out=True)
-    assert sorted(train + held_out) == kit.texts(kit.prepare(NUMBERED))
+def test_held_out_rows_are_never_trained(workspace):
+    prepared = workspace.prepare(NUMBERED, eval_fraction=0.1)
+    train, held_out = workspace.texts(prepared), workspace.texts(prepared, held_out=True)
+    assert sorted(train + held_out) == workspace.texts(workspace.prepare(NUMBERED))
     assert abs(len(held_out) - 20) <= 1
     with pytest.raises(InputError, match="holds out all"):
-        kit.prepare(NUMBERED[:1], eval_fraction=0.1)
+        workspace.prepare(NUMBERED[:1], eval_fraction=0.1)
 
 
-def test_a_long_row_is_held_out_whole_and_a_text_file_in_pieces(kit):
-    rows = kit.prepare([{"text": letter * 39} for letter in "abc"], seq_len=10, eval_fraction=0.1)
-    assert {text[0] for text in kit.texts(rows, held_out=True)} == {"a"}
-    assert {text[0] for text in kit.texts(rows)} == {"b", "c"}
-    file = kit.prepare("".join(f"{n:03}" for n in range(333)), "a.txt", seq_len=10, eval_fraction=0.1).info
+def test_a_long_row_is_held_out_whole_and_a_text_file_in_pieces(workspace):
+    rows = workspace.prepare([{"text": letter * 39} for letter in "abc"], seq_len=10, eval_fraction=0.1)
+    assert {text[0] for text in workspace.texts(rows, held_out=True)} == {"a"}
+    assert {text[0] for text in workspace.texts(rows)} == {"b", "c"}
+    file = workspace.prepare("".join(f"{n:03}" for n in range(333)), "a.txt", seq_len=10, eval_fraction=0.1).info
     assert abs(file.eval_sequences - 10) <= 1
     assert file.sequences + file.eval_sequences == 100
 
 
-@pytest.mark.parametrize("most", [1, 2999, 7000, 7001])
-def test_rows_of_a_text_file_are_lines_that_are_not_blank(kit, most):
+@pytest.mark.parametrize("max_rows", [1, 2999, 7000, 7001])
+def test_rows_of_a_text_file_are_lines_that_are_not_blank(workspace, max_rows):
     lines = [f"this is line {n}" for n in range(7000)]
-    prepared = kit.prepare("\n\n".join(lines), "a.txt", max_rows=most)
-    assert prepared.info.rows == min(most, 7000)
-    assert prepared.info.fingerprint == kit.prepare("\n\n".join(lines[:most]), "b.txt").info.fingerprint
+    prepared = workspace.prepare("\n\n".join(lines), "a.txt", max_rows=max_rows)
+    assert prepared.info.rows == min(max_rows, 7000)
+    assert prepared.info.fingerprint == workspace.prepare("\n\n".join(lines[:max_rows]), "b.txt").info.fingerprint
 
 
-def test_max_rows_reads_no_further(kit):
-    assert kit.prepare('{"text": "ab"}\nnot JSON', max_rows=1).info.rows == 1
+def test_max_rows_reads_no_further(workspace):
+    assert workspace.prepare('{"text": "ab"}\nnot JSON', max_rows=1).info.rows == 1
 
 
 @pytest.mark.parametrize(
     ("sets", "steps"),
     [(["train.epochs=1"], 10), (["train.epochs=1.1"], 11), (["train.epochs=0.01"], 1), (["train.steps=3"], 3)],
 )
-def test_total_steps(kit, sets, steps):
-    info = kit.prepare(ROWS).info.model_copy(update={"sequences": 80})
-    assert total_steps(override(kit.recipe("/data"), ["train.batch_size=8", *sets]), info) == steps
+def test_total_steps_follow_the_epochs_or_the_steps_that_are_set(workspace, sets, steps):
+    info = workspace.prepare(ROWS).info.model_copy(update={"sequences": 80})
+    assert total_steps(override(workspace.recipe("/data"), ["train.batch_size=8", *sets]), info) == steps
 
 
-def test_data_that_the_model_cannot_take_is_caught(kit):
-    prepared = kit.prepare(ROWS)
+def test_data_that_the_model_cannot_take_is_caught(workspace):
+    prepared = workspace.prepare(ROWS)
 
     def fit(*sets, **config):
-        model = kit.write(json.dumps(config), "other/config.json").parent
-        return check_fit(override(kit.recipe("/data"), [f"model={model}", *sets]), prepared)
+        model = workspace.write(json.dumps(config), "other/config.json").parent
+        return check_fit(override(workspace.recipe("/data"), [f"model={model}", *sets]), prepared)
 
     assert fit(vocab_size=258, max_position_embeddings=512) == fit("method=pretrain", vocab_size=100) == []
     assert "--set data.seq_len=16" in fit(max_position_embeddings=16)[0]
     with pytest.raises(InputError, match=r"--set data\.seq_len=16"):
         fit(model_type="gpt2", n_positions=16)
-    assert fit(vocab_size=100) == []  # The model grows.
+    assert fit(vocab_size=100) == []  # A vocabulary that is too small is enlarged.
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [({"config.json": "{}"}, "has no tokenizer.json"), ({"tokenizer.json": "{"}, "Cannot load the tokenizer")],
 )
-def test_a_missing_or_broken_tokenizer_is_named(kit, files, message):
-    kit.model = kit.write_folder("other", files)
+def test_a_missing_or_broken_tokenizer_is_named(workspace, files, message):
+    workspace.model = workspace.write_folder("other", files)
     with pytest.raises(InputError, match=message):
-        kit.prepare(ROWS)
+        workspace.prepare(ROWS)
 
 
 def test_the_command_shows_what_is_trained(tiny_recipe):
@@ -119,8 +121,8 @@ def test_neither_torch_nor_transformers_is_imported(tiny_recipe):
 
 
 @pytest.mark.parametrize("module", ["text/decoding.py", "data/tokenizing/encoder.py", "defaults/sequences.py"])
-def test_a_change_to_any_code_that_prepares_data_outdates_the_cache(kit, monkeypatch, module):
-    inputs, read = Inputs.of(kit.recipe(kit.write(ROWS))), Path.read_bytes
+def test_a_change_to_any_code_that_prepares_data_outdates_the_cache(workspace, monkeypatch, module):
+    inputs, read = Inputs.of(workspace.recipe(workspace.write(ROWS))), Path.read_bytes
     before = inputs.key()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.as_posix().endswith(module))
     assert inputs.key() != before

@@ -1,4 +1,4 @@
-"""Every chat template that TRL installs, with transformers' rendering as the judge of each prompt."""
+"""Tests every chat template that TRL installs, and checks each prompt against transformers' rendering."""
 
 import json
 import re
@@ -12,9 +12,9 @@ from tests.data.real_templates import NAMES, TOKENS, RealTemplate
 
 pytestmark = pytest.mark.slow
 
-RULE = {"role": "system", "content": "Speak like a sailor."}
+SYSTEM = {"role": "system", "content": "Speak like a sailor."}
 TOOLS = [tool("tide", port="string"), tool("wind", place="string", hours="integer")]
-PLAIN = [RULE, user("Where are we?"), assistant("Off Mull."), user("And next?"), assistant("Past Lismore.")]
+PLAIN = [SYSTEM, user("Where are we?"), assistant("Off Mull."), user("And next?"), assistant("Past Lismore.")]
 REASONED = [
     *PLAIN[:2],
     assistant("Off Mull.", reasoning="That light is Duart."),
@@ -57,36 +57,37 @@ ROWS = {
 }
 
 
-def said(message):
-    """The words of a message that must be somewhere."""
+def required_texts(message):
+    """Returns the texts of a message that must appear somewhere in its example."""
     texts = [*re.split(r"\s*</?think>\s*", message["content"]), message.get("reasoning", "")]
-    for each in message.get("tool_calls", ()):
-        texts += [each["function"]["name"], *map(str, each["function"]["arguments"].values())]
+    for tool_call in message.get("tool_calls", ()):
+        texts += [tool_call["function"]["name"], *map(str, tool_call["function"]["arguments"].values())]
     return list(filter(None, texts))
 
 
 def prompts_by_transformers(template, messages, tools, settings):
-    """The prompt that an application gets, in each of the spellings that it might use."""
+    """Yields the prompt that an application gets, for each way in which it might spell the messages."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    def spelled(message, key, parts, strings, nulls):
+    def respell(message, key, parts, strings, nulls):
         message = {key if name == "reasoning" else name: value for name, value in message.items()}
         if strings and "tool_calls" in message:
             message["tool_calls"] = [
-                each | {"function": each["function"] | {"arguments": json.dumps(each["function"]["arguments"])}}
-                for each in message["tool_calls"]
+                tool_call
+                | {"function": tool_call["function"] | {"arguments": json.dumps(tool_call["function"]["arguments"])}}
+                for tool_call in message["tool_calls"]
             ]
         text = None if nulls and "tool_calls" in message else message["content"]
         return message | {"content": [{"type": "text", "text": text}] if parts else text}
 
     variables = TOKENS | settings | {"strftime_now": datetime(2025, 1, 1).strftime}
     for key, *spelling in product(("reasoning_content", "thinking"), *[(False, True)] * 3):
-        conversation = [spelled(message, key, *spelling) for message in messages]
+        conversation = [respell(message, key, *spelling) for message in messages]
         try:
             yield render_jinja_template(
                 [conversation], tools, chat_template=template.source, add_generation_prompt=True, **variables
             )[0][0]
-        except Exception:  # This spelling is not the template's.
+        except Exception:  # The template does not accept this spelling.
             continue
 
 
@@ -103,13 +104,13 @@ def test_nothing_is_lost_and_each_answer_follows_its_real_prompt(name):
         assert not tally.skipped, (kind, notes)
         trained, everything = "".join(answer for _, answer in answers), "".join(map("".join, answers))
         for message in messages:
-            for text in said(message):
+            for text in required_texts(message):
                 assert text in (trained if message["role"] == "assistant" else everything), (kind, text)
             assert message["role"] == "assistant" or message["content"] not in trained
         assert stops and all(answer.endswith(tuple(stops)) for _, answer in answers), (kind, stops)
-        assert all(RULE["content"] in prompt for prompt, _ in answers), kind
+        assert all(SYSTEM["content"] in prompt for prompt, _ in answers), kind
         if kind == "inline" or re.search("has no (place|turn)|knows no tools|one call a turn", notes):
-            continue  # Something had to move, and a warning says so.
+            continue  # Part of the row was moved to fit the template, so the prompts differ.
         settings = dict.fromkeys(re.findall(r"(\w+)=True", notes), True)
         places = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         for at, (prompt, _) in zip(places, answers, strict=True):
@@ -137,7 +138,7 @@ END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
         ("llama3_1", "calling", 1, '{"name": "tide", "parameters": {"port": "Oban"}}<|eot_id|>', {"<|eot_id|>"}),
     ],
 )
-def test_what_well_known_models_are_taught(name, kind, examples, first, stops):
+def test_well_known_models_train_the_expected_answer_and_stop_tokens(name, kind, examples, first, stops):
     template = RealTemplate(name)
     answers, count, tally = template.train(ROWS[kind])
     assert (count, template.stops(tally), first and answers[0][1]) == (examples, stops, first)
@@ -162,10 +163,10 @@ def test_a_row_can_turn_thinking_off(column):
 
 @pytest.mark.parametrize(("name", "unread"), [("gptoss", 1), ("llama3", 2)])
 def test_a_setting_that_the_template_never_reads_is_named(name, unread):
-    said = {"custom_instructions": RULE["content"], "reasoning_effort": "low"}
-    settings = said | {"enable_thinking": False, "xml_tools": []}
+    named_settings = {"custom_instructions": SYSTEM["content"], "reasoning_effort": "low"}
+    settings = named_settings | {"enable_thinking": False, "xml_tools": []}
     notes = RealTemplate(name).train({"messages": PLAIN[1:3], "chat_template_kwargs": settings})[2].notes()
-    assert [re.search(r"does not read (\w+)", note)[1] for note in notes] == list(said)[:unread]
+    assert [re.search(r"does not read (\w+)", note)[1] for note in notes] == list(named_settings)[:unread]
 
 
 def test_calls_that_a_template_cannot_hold_are_counted():

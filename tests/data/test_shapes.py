@@ -1,4 +1,4 @@
-"""Each shape of row, down to the text that the model sees and the part of it that is trained."""
+"""Tests each shape of row, down to the text that the model sees and the part of it that is trained."""
 
 import json
 
@@ -8,10 +8,10 @@ from orchestrator.data.rows.conversations import MAX_MESSAGES
 from orchestrator.messages.errors import InputError
 from tests.data.kit import turns
 
-ONE = "User: Q\nAssistant:[[ A</s>]]"
-TWO = "User: Q1\nAssistant:[[ A1</s>]]\nUser: Q2\nAssistant:[[ A2</s>]]"
-LAST = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
-TOOL = (
+ONE_TURN = "User: Q\nAssistant:[[ A</s>]]"
+TWO_TURNS = "User: Q1\nAssistant:[[ A1</s>]]\nUser: Q2\nAssistant:[[ A2</s>]]"
+ONLY_LAST_TRAINED = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
+WITH_TOOL_CALL = (
     'Tools: [{"type": "function", "function": {"name": "add"}}]\nUser: Q\n'
     'Assistant:[[ <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call></s>]]\nTool: 2\nAssistant:[[ A</s>]]'
 )
@@ -25,24 +25,30 @@ def sharegpt(*pairs):
 SHAPES = {
     "text": ({"text": "Hello", "label": 1}, "H[[ello</s>]]"),
     "text that has its end": ({"text": "Hello</s>"}, "H[[ello</s>]]"),
-    "question": ({"question": "Q", "answer": "A"}, ONE),
-    "input and output": ({"input": "Q", "output": "A"}, ONE),
-    "alpaca": ({"instruction": "Q", "input": "I", "output": "A", "text": "x"}, ONE.replace("Q", "Q\n\nI")),
-    "alpaca without input": ({"instruction": "Q", "input": "", "output": "A"}, ONE),
-    "alpaca with history": ({"instruction": "Q2", "output": "A2", "history": [["Q1", "A1"]]}, LAST),
-    "system column": ({"System Prompt": "S", "prompt": "Q", "response": "A"}, "System: S\n" + ONE),
-    "indented code": ({"prompt": "Q", "completion": "    pass"}, ONE.replace(" A<", "     pass<")),
-    "messages": ({"prompt": "x", "prompt_id": 1, "messages": turns("Q1", "A1", "Q2", "A2")}, TWO),
-    "messages in a cell": ({"messages": json.dumps(turns("Q", "A"))}, ONE),
-    "content parts": ({"messages": turns([{"type": "text", "text": "Q"}], "A")}, ONE),
+    "question": ({"question": "Q", "answer": "A"}, ONE_TURN),
+    "input and output": ({"input": "Q", "output": "A"}, ONE_TURN),
+    "alpaca": ({"instruction": "Q", "input": "I", "output": "A", "text": "x"}, ONE_TURN.replace("Q", "Q\n\nI")),
+    "alpaca without input": ({"instruction": "Q", "input": "", "output": "A"}, ONE_TURN),
+    "alpaca with history": ({"instruction": "Q2", "output": "A2", "history": [["Q1", "A1"]]}, ONLY_LAST_TRAINED),
+    "system column": ({"System Prompt": "S", "prompt": "Q", "response": "A"}, "System: S\n" + ONE_TURN),
+    "indented code": ({"prompt": "Q", "completion": "    pass"}, ONE_TURN.replace(" A<", "     pass<")),
+    "messages": ({"prompt": "x", "prompt_id": 1, "messages": turns("Q1", "A1", "Q2", "A2")}, TWO_TURNS),
+    "messages in a cell": ({"messages": json.dumps(turns("Q", "A"))}, ONE_TURN),
+    "content parts": ({"messages": turns([{"type": "text", "text": "Q"}], "A")}, ONE_TURN),
     "weights": (
         {"messages": [*turns("Q1"), {"role": "assistant", "content": "A1", "weight": 0}, *turns("Q2", "A2")]},
-        LAST,
+        ONLY_LAST_TRAINED,
     ),
-    "prompt as messages": ({"prompt": turns("Q1", "A1", "Q2"), "completion": turns("", "A2")[1:]}, LAST),
-    "answer repeats the prompt": ({"messages": turns("Assistant: A</s>", "A")}, ONE.replace("Q", "Assistant: A</s>")),
-    "answer holds the end token": ({"messages": turns("Q", "<s>x</s> y")}, ONE.replace(" A<", " <s>x</s> y<")),
-    "sharegpt": ({"conversations": sharegpt(("human", "Q1"), ("gpt", "A1"), ("Human", "Q2"), ("GPT", "A2"))}, TWO),
+    "prompt as messages": ({"prompt": turns("Q1", "A1", "Q2"), "completion": turns("", "A2")[1:]}, ONLY_LAST_TRAINED),
+    "answer repeats the prompt": (
+        {"messages": turns("Assistant: A</s>", "A")},
+        ONE_TURN.replace("Q", "Assistant: A</s>"),
+    ),
+    "answer holds the end token": ({"messages": turns("Q", "<s>x</s> y")}, ONE_TURN.replace(" A<", " <s>x</s> y<")),
+    "sharegpt": (
+        {"conversations": sharegpt(("human", "Q1"), ("gpt", "A1"), ("Human", "Q2"), ("GPT", "A2"))},
+        TWO_TURNS,
+    ),
     "openai tools": (
         {
             "tools": [{"type": "function", "function": {"name": "add"}}],
@@ -53,7 +59,7 @@ SHAPES = {
                 {"role": "assistant", "content": "A", "tool_calls": None},
             ],
         },
-        TOOL,
+        WITH_TOOL_CALL,
     ),
     "sharegpt tools": (
         {
@@ -65,24 +71,24 @@ SHAPES = {
                 ("gpt", "A"),
             ),
         },
-        TOOL,
+        WITH_TOOL_CALL,
     ),
 }
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_shape(kit, name):
+def test_each_shape_of_row_gives_the_expected_text(workspace, name):
     row, expected = SHAPES[name]
-    assert kit.texts(kit.prepare([row])) == [expected]
+    assert workspace.texts(workspace.prepare([row])) == [expected]
 
 
-def test_columns_can_be_named(kit):
+def test_columns_can_be_named(workspace):
     row = {"Frage": "Q", "reply": {"best": "A"}, "answer": "not this"}
-    prepared = kit.prepare([row], prompt="frage", completion="reply.best")
-    assert (kit.texts(prepared), prepared.summary.unused_columns) == ([ONE], ("answer",))
-    assert kit.texts(kit.prepare([row], text="answer")) == ["n[[ot this</s>]]"]
+    prepared = workspace.prepare([row], prompt="frage", completion="reply.best")
+    assert (workspace.texts(prepared), prepared.summary.unused_columns) == ([ONE_TURN], ("answer",))
+    assert workspace.texts(workspace.prepare([row], text="answer")) == ["n[[ot this</s>]]"]
     with pytest.raises(InputError, match=r"data.jsonl:1: this row has no column Frag\. .* Did you mean Frage"):
-        kit.prepare([row], prompt="Frag", completion="answer")
+        workspace.prepare([row], prompt="Frag", completion="answer")
 
 
 @pytest.mark.parametrize(
@@ -98,14 +104,14 @@ def test_columns_can_be_named(kit):
         ({"messages": "[{role: user}]"}, "messages is not valid JSON"),
     ],
 )
-def test_a_row_with_no_single_meaning_is_refused(kit, row, message):
+def test_a_row_with_no_single_meaning_is_refused(workspace, row, message):
     with pytest.raises(InputError, match=f"data.jsonl:1: .*{message}"):
-        kit.prepare([row])
+        workspace.prepare([row])
 
 
-def test_skipped_and_truncated_rows_are_counted_and_placed(kit):
+def test_skipped_and_truncated_rows_are_counted_with_their_line_numbers(workspace):
     pairs = [("Q", "A"), ("Q", " "), ("Q", None), ("Q" * 40, "A"), ("Q", "A" * 40), ("Q" * 10**6, "A")]
-    prepared = kit.prepare([{"prompt": prompt, "completion": answer} for prompt, answer in pairs], seq_len=32)
+    prepared = workspace.prepare([{"prompt": prompt, "completion": answer} for prompt, answer in pairs], seq_len=32)
     info = prepared.info
     assert (info.rows, info.skipped, info.truncated, info.tokens, info.trained_tokens) == (6, 4, 1, 21 + 32, 3 + 14)
     assert prepared.notes == (
@@ -115,6 +121,6 @@ def test_skipped_and_truncated_rows_are_counted_and_placed(kit):
     )
 
 
-def test_data_with_nothing_to_train_says_why(kit):
+def test_data_with_nothing_to_train_says_why(workspace):
     with pytest.raises(InputError, match=r"nothing to train on.\nSkipped 1 row .* fills data.seq_len"):
-        kit.prepare([{"prompt": "A long question", "completion": "A"}], seq_len=8)
+        workspace.prepare([{"prompt": "A long question", "completion": "A"}], seq_len=8)

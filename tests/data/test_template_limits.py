@@ -1,4 +1,4 @@
-"""A chat template's work and memory are bounded, and the bounds change nothing that a real template writes."""
+"""Tests that a chat template's work and memory are bounded, and that the bounds change no real template's output."""
 
 import tracemalloc
 
@@ -14,25 +14,30 @@ from tests.data.real_templates import FOLDER, TOKENS
 
 MESSAGES = turns("Hello, world", "Hi there")
 BIG = "{% set big = 'a' * 30000 %}"
-SHARED = "{% set ns = namespace(x=(1,), y=(1,)) %}{% for _ in range(60) %}"
-SHARED += "{% set ns.x = (ns.x, ns.x) %}{% set ns.y = (ns.y, ns.y) %}{% endfor %}"
+NESTED_TUPLES = "{% set ns = namespace(x=(1,), y=(1,)) %}{% for _ in range(60) %}"
+NESTED_TUPLES += "{% set ns.x = (ns.x, ns.x) %}{% set ns.y = (ns.y, ns.y) %}{% endfor %}"
 
 
-def repeated(expression, start="'ab'"):
+def applied_repeatedly(expression, start="'ab'"):
+    """Returns a template that sets `ns.x` to the expression 99 times, beginning from `start`."""
     return (
         f"{{% set ns = namespace(x={start}) %}}{{% for _ in range(99) %}}{{% set ns.x = {expression} %}}{{% endfor %}}"
     )
 
 
-def often(expression):
+def evaluated_often(expression):
+    """Returns a template that evaluates the expression 9,999 times, with a long string in `big`."""
     return BIG + f"{{% for _ in range(9999) %}}{{% if {expression} %}}{{% endif %}}{{% endfor %}}"
 
 
 UNBOUNDED = [
-    *map(repeated, ["ns.x + ns.x", "ns.x ~ ns.x", "ns.x * 2", "[ns.x, ns.x] | join", "ns.x.join('abc')"]),
-    *map(repeated, ["'%s%s' % (ns.x, ns.x)", "'{0}{0}'.format(ns.x)", "ns.x.replace('a', 'aa')", "ns.x | tojson"]),
-    *(repeated(each, "[1]") for each in ("ns.x + ns.x", "[ns.x, ns.x] | sum(start=[])")),
-    repeated("ns.x * ns.x", "3"),
+    *map(applied_repeatedly, ["ns.x + ns.x", "ns.x ~ ns.x", "ns.x * 2", "[ns.x, ns.x] | join", "ns.x.join('abc')"]),
+    *map(
+        applied_repeatedly,
+        ["'%s%s' % (ns.x, ns.x)", "'{0}{0}'.format(ns.x)", "ns.x.replace('a', 'aa')", "ns.x | tojson"],
+    ),
+    *(applied_repeatedly(expression, "[1]") for expression in ("ns.x + ns.x", "[ns.x, ns.x] | sum(start=[])")),
+    applied_repeatedly("ns.x * ns.x", "3"),
     "{% set ns = namespace(x='a') %}{% for _ in range(99) %}{% set ns.x %}{{ ns.x }}{{ ns.x }}{% endset %}{% endfor %}",
     *(
         f"{BIG}{{{{ {expression} }}}}"
@@ -49,7 +54,7 @@ UNBOUNDED = [
         ]
     ),
     *(
-        f"{SHARED}{{{{ {expression} }}}}"
+        f"{NESTED_TUPLES}{{{{ {expression} }}}}"
         for expression in [
             *("ns.x", "ns", "ns.x | tojson", "ns.x ~ ''", "ns.x == ns.y", "ns.x in [ns.y]", "{ns.x: 1} | length"),
             *("{}[ns.x]", "{}.get(ns.x)", "raise_exception(ns.x)", "'{0.x}'.format(ns)", "[ns.x, ns.y] | sort"),
@@ -61,7 +66,7 @@ UNBOUNDED = [
     "{% for a in range(9999) %}" + "text " * 2000 + "{% endfor %}",
     "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
     "{% for a in [1, 2] recursive %}{% if loop.depth < 50 %}{{ loop([1, 2]) }}{% endif %}{% endfor %}",
-    *map(often, ["'b' in big", "big[1:]", "big.count('b')", "range(9999) | list", "big | max"]),
+    *map(evaluated_often, ["'b' in big", "big[1:]", "big.count('b')", "range(9999) | list", "big | max"]),
     "{{ 1 }}" * 40_000,
     "{{a}}" * 40_000,
 ]
@@ -97,9 +102,9 @@ def test_a_template_without_a_bound_is_stopped_before_it_takes_the_memory(source
             assert peak_bytes < 10_000_000
 
 
-def test_preparing_data_stops_at_the_first_render_that_goes_over(kit):
+def test_preparing_data_stops_at_the_first_render_that_goes_over(workspace):
     with pytest.raises(InputError, match=r"chat-model builds too much text: the limit .* 10,\d{3},\d{3} characters"):
-        kit.with_template(repeated("ns.x + ns.x")).prepare(ROWS)
+        workspace.with_template(applied_repeatedly("ns.x + ns.x")).prepare(ROWS)
 
 
 @pytest.mark.parametrize("source", ORDINARY)
@@ -135,15 +140,15 @@ def test_what_jinjas_sandbox_forbids_stays_forbidden_the_second_time(expression)
             template.render(MESSAGES, {})
 
 
-def test_a_batch_of_rows_holds_only_some_of_their_renders_at_a_time(kit):
+def test_a_batch_of_rows_holds_only_some_of_their_renders_at_a_time(workspace):
     padding = "{{ ' ' * 4000000 if loop.last }}"
     answer = "{% if m.role == 'assistant' %}{{ eos_token }}" + padding + "{% endif %}"
     template = "{% for m in messages %}{{ m.role + ': ' + m.content }}" + answer + "{% endfor %}"
-    kit = kit.with_template(template + "{{ 'assistant: ' if add_generation_prompt }}")
+    workspace = workspace.with_template(template + "{{ 'assistant: ' if add_generation_prompt }}")
     rows = [{"prompt": f"What is {n} plus 1?", "completion": str(n + 1)} for n in range(60)]
     tracemalloc.start()
     try:
-        assert len(kit.examples(kit.prepare(rows, eval_fraction=0))) == len(rows)
+        assert len(workspace.examples(workspace.prepare(rows, eval_fraction=0))) == len(rows)
         assert tracemalloc.get_traced_memory()[1] < 120_000_000
     finally:
         tracemalloc.stop()

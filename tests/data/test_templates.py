@@ -1,4 +1,4 @@
-"""Only answers and their end-of-turn token are trained, whatever the template."""
+"""Tests that only answers and their end-of-turn token are trained, whatever the template."""
 
 import re
 
@@ -9,40 +9,48 @@ from tests.data.kit import turns
 from tests.data.templates import CALL, CHAT, TEMPLATES, TRAINED, TRAINED_WITH_TOOLS, WITH_TOOLS
 
 
-def trained(kit, row, **data):
-    return re.findall(r"\[\[(.*?)\]\]", "".join(sorted(kit.texts(kit.prepare([row], **data)), key=_turns)), re.DOTALL)
+def trained_texts(workspace, row, **data):
+    return re.findall(
+        r"\[\[(.*?)\]\]",
+        "".join(sorted(workspace.texts(workspace.prepare([row], **data)), key=_count_turns)),
+        re.DOTALL,
+    )
 
 
-def _turns(text):
+def _count_turns(text):
     return text.count("[INST]") + text.count("<|head|>")
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
-def test_answers_are_found(kit, style):
-    assert trained(kit.with_template(TEMPLATES[style]), CHAT) == TRAINED[style]
+def test_each_style_of_template_trains_only_the_answers(workspace, style):
+    assert trained_texts(workspace.with_template(TEMPLATES[style]), CHAT) == TRAINED[style]
 
 
 @pytest.mark.parametrize("style", TRAINED_WITH_TOOLS)
-def test_tool_calls_are_trained_and_their_results_are_not(kit, style):
-    assert trained(kit.with_template(TEMPLATES[style]), WITH_TOOLS) == TRAINED_WITH_TOOLS[style]
+def test_tool_calls_are_trained_and_their_results_are_not(workspace, style):
+    assert trained_texts(workspace.with_template(TEMPLATES[style]), WITH_TOOLS) == TRAINED_WITH_TOOLS[style]
 
 
-def test_a_template_that_knows_no_tools_loses_none(kit):
-    kit = kit.with_template(TEMPLATES["trailing"])
-    assert trained(kit, WITH_TOOLS) == [f"<tool_call>{CALL}</tool_call><|eot|>", "Yes<|eot|>", "Welcome<|eot|>"]
-    prepared = kit.prepare([WITH_TOOLS])
-    assert kit.texts(prepared)[0].startswith('<|head|>system\nTools: [{"type"')
+def test_a_template_without_tool_support_still_gets_the_tools_and_their_calls(workspace):
+    workspace = workspace.with_template(TEMPLATES["trailing"])
+    assert trained_texts(workspace, WITH_TOOLS) == [
+        f"<tool_call>{CALL}</tool_call><|eot|>",
+        "Yes<|eot|>",
+        "Welcome<|eot|>",
+    ]
+    prepared = workspace.prepare([WITH_TOOLS])
+    assert workspace.texts(prepared)[0].startswith('<|head|>system\nTools: [{"type"')
     assert "knows no tools" in prepared.notes[0]
 
 
-def test_a_turn_may_end_with_two_tokens(kit):
+def test_a_turn_may_end_with_two_tokens(workspace):
     template = "{% for m in messages %}{{ m.content + '<|eot|></s>\\n' }}{% endfor %}"
-    assert trained(kit.with_template(template), {"messages": turns("Q", "A")}) == ["A<|eot|></s>"]
+    assert trained_texts(workspace.with_template(template), {"messages": turns("Q", "A")}) == ["A<|eot|></s>"]
 
 
-def test_a_template_with_no_end_token_is_pointed_out(kit):
-    kit = kit.with_template("{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}")
-    assert "stopping is not trained" in kit.prepare([CHAT]).notes[0]
+def test_a_template_with_no_end_token_is_pointed_out(workspace):
+    workspace = workspace.with_template("{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}")
+    assert "stopping is not trained" in workspace.prepare([CHAT]).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +63,6 @@ def test_a_template_with_no_end_token_is_pointed_out(kit):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
     ],
 )
-def test_a_template_that_fails_is_explained(kit, template, message):
+def test_a_template_that_fails_is_explained(workspace, template, message):
     with pytest.raises(InputError, match=message):
-        kit.with_template(template).prepare([CHAT, {"messages": turns("Q") + turns("Q", "A")}])
+        workspace.with_template(template).prepare([CHAT, {"messages": turns("Q") + turns("Q", "A")}])

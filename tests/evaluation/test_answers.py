@@ -1,4 +1,4 @@
-"""Only a finished, final answer is judged, in any script and in any way of writing a number."""
+"""Tests that only a finished, final answer is judged, in any script and in any way of writing a number."""
 
 import pytest
 
@@ -52,7 +52,7 @@ FORMULAS = (r"2 + \sqrt{3}", "(1,2)", "[2,5)", "x^2+1", "6 - 5i", r"\left( 3, \f
         ("\u7b54\u6848\u662f-42\u3002", "-42", True),
         ("\u0664\u0662", "42", True),
         ("\uff14\uff12", "42", True),
-        *((rf"So $\boxed{{{each}}}$.", each, True) for each in FORMULAS),
+        *((rf"So $\boxed{{{formula}}}$.", formula, True) for formula in FORMULAS),
         (r"\boxed{\sqrt{3}}", r"2 + \sqrt{3}", False),
         (r"\boxed{5}", "6 - 5i", False),
         (r"\boxed{-2}", "1,-2", False),
@@ -94,7 +94,7 @@ def test_numbers_and_formulas_are_compared_by_value(answer, reference, right):
         ("\u042d\u0442\u043e \u041a\u041e\u0422.", "\u043a\u043e\u0442", "contains", True),
         ("Un caf\u00e9.", "caf", "contains", False),
         ("Un cafe\u0301.", "caf\u00e9", "contains", True),
-        ("\u0915\u092e\u0932\u093e", "\u0915\u092e\u0932", "contains", False),  # A vowel sign goes on with the word.
+        ("\u0915\u092e\u0932\u093e", "\u0915\u092e\u0932", "contains", False),  # A vowel sign continues the word.
         ("\uc11c\uc6b8\uc785\ub2c8\ub2e4", "\uc11c\uc6b8", "contains", True),
         ("\u7b54\u3048\u306fTokyo\u3067\u3059", "tokyo", "contains", True),
         ("\uff34\uff4f\uff4b\uff59\uff4f", "Tokyo", "exact", True),
@@ -123,33 +123,33 @@ def test_words_are_whole_in_every_script(answer, reference, metric, right):
         ("<|channel|>final<|message|>99", "99"),
     ],
 )
-def test_reasoning_is_no_answer(text, final):
+def test_reasoning_is_not_taken_for_the_final_answer(text, final):
     assert final_answer(text) == final
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_real_templates_own_marks_are_found(name):
+def test_the_reasoning_marks_of_real_templates_are_recognised(name):
     template = RealTemplate(name)
     row = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "99", "reasoning": "Is 11"}]}
     answers, _, tally = template.train(row)
-    found = template.tokenizer.renderer(tools=False).dialect.written_thought_marks
-    marks = found and ThoughtMarks(start=found[0], end=found[1])
+    mark_texts = template.tokenizer.renderer(tools=False).dialect.written_thought_marks
+    marks = mark_texts and ThoughtMarks(start=mark_texts[0], end=mark_texts[1])
     for prompt, answer in answers:
         for stop in template.stops(tally):
             answer = answer.removesuffix(stop)
-        begun = prompt.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
-        assert final_answer(answer, marks, begins_in_thought=begun).strip() == "99"
+        in_thought = prompt.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
+        assert final_answer(answer, marks, begins_in_thought=in_thought).strip() == "99"
         if "Is 11" in answer:
-            assert final_answer(answer[: answer.index("Is 11") + 5], marks, begins_in_thought=begun) is None
+            assert final_answer(answer[: answer.index("Is 11") + 5], marks, begins_in_thought=in_thought) is None
 
 
 def test_an_answer_that_was_cut_off_is_wrong_and_counted():
-    order = EvalRequest(
+    request = EvalRequest(
         max_new_tokens=2, max_rows=3, metric="number", prompts=[Prompt(text="", tokens=(), reference="12")] * 3
     )
     tuned = Answers(texts=("12", "12", "<think>12"), cut_off=1, cut_off_at=(1,))
-    scored = ScoredEvaluation(Evaluation(order=order, step=1, at=0, tuned=tuned))
-    marks = [(each["tuned_right"], each["tuned_cut_off"]) for each in scored.samples_json()]
+    scored = ScoredEvaluation(Evaluation(order=request, step=1, at=0, tuned=tuned))
+    marks = [(sample["tuned_right"], sample["tuned_cut_off"]) for sample in scored.samples_json()]
     assert marks == [(True, False), (False, True), (False, True)]
     assert ("answers cut off", "", "2") in scored.rows() and scored.side_json(tuned)["cut_off"] == 2
 

@@ -1,3 +1,5 @@
+"""Tests what pushing an export to the hub publishes and removes."""
+
 import json
 
 import pytest
@@ -8,7 +10,7 @@ from tests.data import fake_hub
 from tests.samples import PRIVATE_KEY
 
 
-def test_a_push_removes_what_would_be_loaded_and_keeps_other_folders(tmp_path, monkeypatch):
+def test_a_push_removes_earlier_model_files_and_keeps_other_folders(tmp_path, monkeypatch):
     (folder := tmp_path / "export").mkdir()
     (folder / "adapter_config.json").write_text("{}")
     earlier = (

@@ -1,4 +1,4 @@
-"""Evaluating, exporting, comparing and serving one small run, through the `orch` command."""
+"""Tests evaluating, exporting, comparing and serving one small run, through the `orch` command."""
 
 import json
 import os
@@ -28,11 +28,14 @@ QUESTIONS = ["What is 1 plus 1?", "And 20 plus 300, then?", "Why?"]
 
 @pytest.fixture(scope="module")
 def folder(tiny_model, tmp_path_factory):
-    """It learns to answer "It is" and a number, which is all that the references ask for."""
+    """Returns the folder of a finished run.
+
+    Its model has learnt to answer "It is", which is all that the references ask.
+    """
     folder = tmp_path_factory.mktemp("evaluated")
     recipe = write_tiny_recipe(folder, tiny_model)
     (folder / "test.jsonl").write_text(
-        "".join(json.dumps({"prompt": each, "answer": "It is"}) + "\n" for each in QUESTIONS)
+        "".join(json.dumps({"prompt": question, "answer": "It is"}) + "\n" for question in QUESTIONS)
     )
     settings = json.loads(recipe.read_text())
     settings["data"]["eval_fraction"] = 0.1
@@ -46,6 +49,7 @@ def folder(tiny_model, tmp_path_factory):
 
 
 def answer(model, folder, question):
+    """Returns the answer that plain transformers generates with the model."""
     tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
@@ -56,17 +60,19 @@ def answer(model, folder, question):
 
 
 def test_the_stored_answers_are_those_of_plain_transformers_and_peft(folder, tiny_model):
-    found = orch_json("eval", "tiny", "--store", folder / "store")
+    evaluation = orch_json("eval", "tiny", "--store", folder / "store")
     models = {
         "base": AutoModelForCausalLM.from_pretrained(tiny_model),
         "tuned": AutoPeftModelForCausalLM.from_pretrained(folder / "adapter"),
     }
     for side, model in models.items():
-        assert [each[side] for each in found["samples"]] == [answer(model, folder, each) for each in QUESTIONS]
-    assert found["base"]["score"] == 0 < found["tuned"]["score"]
+        assert [sample[side] for sample in evaluation["samples"]] == [
+            answer(model, folder, question) for question in QUESTIONS
+        ]
+    assert evaluation["base"]["score"] == 0 < evaluation["tuned"]["score"]
     assert (
-        found["tuned"]["loss"] < found["base"]["loss"]
-        and found["tuned"]["held_out_loss"] < found["base"]["held_out_loss"]
+        evaluation["tuned"]["loss"] < evaluation["base"]["loss"]
+        and evaluation["tuned"]["held_out_loss"] < evaluation["base"]["held_out_loss"]
     )
 
     assert orch_json("eval", "tiny", "--metric", "exact", "--store", folder / "store")["tuned"]["score"] == 0
@@ -86,11 +92,11 @@ def test_the_runs_own_prompts_are_read_again_when_they_are_named(folder):
 
 def test_other_prompts_are_answered_later_and_leave_no_run_behind(folder, tmp_path):
     (tmp_path / "more.txt").write_text("What is 3 plus 4?\n")
-    found = orch_json("eval", "tiny", "--path", tmp_path / "more.txt", "--step", 40, "--store", folder / "store")
-    (sample,) = found["samples"]
-    assert (found["step"], sample["reference"], found["tuned"]["score"]) == (40, None, None)
+    evaluation = orch_json("eval", "tiny", "--path", tmp_path / "more.txt", "--step", 40, "--store", folder / "store")
+    (sample,) = evaluation["samples"]
+    assert (evaluation["step"], sample["reference"], evaluation["tuned"]["score"]) == (40, None, None)
     assert sample["tuned"] != sample["base"]
-    assert found["tuned"]["held_out_loss"] == read_metrics(open_store(str(folder / "store")), "tiny").eval_loss[39]
+    assert evaluation["tuned"]["held_out_loss"] == read_metrics(open_store(str(folder / "store")), "tiny").eval_loss[39]
     again = orch_json("eval", "tiny", "--metric", "number", "--step", 40, "--store", folder / "store")
     assert (again["metric"], again["samples"]) == ("number", [sample])
     assert not any(
@@ -98,13 +104,13 @@ def test_other_prompts_are_answered_later_and_leave_no_run_behind(folder, tmp_pa
     )
 
 
-def test_an_evaluation_that_crashes_costs_no_model_and_runs_can_be_compared(folder, tmp_path):
+def test_a_crashed_evaluation_keeps_the_model_and_runs_can_be_compared(folder, tmp_path):
     crash = "import os, sys\nif 'trainers.evaluate' in sys.orig_argv[:3]:\n    os.abort()\n"
     (tmp_path / "sitecustomize.py").write_text(crash)
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}
     sets = ["--set", "train.steps=4", "--set", "env.MY_TOKEN=hidden"]
-    done = orch("launch", folder / "tiny.yaml", "--provider", "local", "--name", "crashed", *sets, env=env)
-    assert "stored, but not evaluated" in " ".join(done.stderr.split())
+    process = orch("launch", folder / "tiny.yaml", "--provider", "local", "--name", "crashed", *sets, env=env)
+    assert "stored, but not evaluated" in " ".join(process.stderr.split())
     orch("export", "crashed", tmp_path / "out", "--store", folder / "store")
     assert checksums_match(tmp_path / "out")
 
@@ -130,8 +136,8 @@ def test_the_best_checkpoint_is_exported_and_pushed_privately(folder, tmp_path, 
     best = min((20, 40, 60), key=lambda step: metrics.eval_loss[step - 1])
     with fake_hub.serving(monkeypatch, tmp_path) as hub:
         push = ["--push", "me/tiny", "--store", folder / "store"]
-        done = orch_json("export", "tiny", tmp_path / "best", "--best", *push)
-        assert (done["step"], done["url"], hub.repos["me/tiny"].private) == (best, f"{hub.url}/me/tiny", True)
+        exported = orch_json("export", "tiny", tmp_path / "best", "--best", *push)
+        assert (exported["step"], exported["url"], hub.repos["me/tiny"].private) == (best, f"{hub.url}/me/tiny", True)
         *_, files = hub.repos["me/tiny"].commits.values()
         assert str(folder.parent).encode() not in b"".join(files.values()) and checksums_match(tmp_path / "best")
         assert files == {path.name: path.read_bytes() for path in (tmp_path / "best").iterdir()}
@@ -141,32 +147,37 @@ def test_the_best_checkpoint_is_exported_and_pushed_privately(folder, tmp_path, 
         assert len(hub.repos["me/tiny"].commits) == commits
 
 
-def test_least_privilege_it_answers_only_the_openai_client_with_its_key_and_ends_when_idle(folder):
+def test_least_privilege_the_server_answers_only_a_client_with_its_key_and_ends_when_idle(folder):
     expected = answer(AutoPeftModelForCausalLM.from_pretrained(folder / "adapter"), folder, QUESTIONS[0])
-    with served("tiny", "--store", folder / "store", "--idle-minutes", 0.1) as (process, said):
-        chat, port = [{"role": "user", "content": QUESTIONS[0]}], urlsplit(said["url"]).port
-        asked = {"model": said["model"], "messages": chat, "temperature": 0, "max_tokens": 12}
+    with served("tiny", "--store", folder / "store", "--idle-minutes", 0.1) as (process, endpoint):
+        chat, port = [{"role": "user", "content": QUESTIONS[0]}], urlsplit(endpoint["url"]).port
+        request = {"model": endpoint["model"], "messages": chat, "temperature": 0, "max_tokens": 12}
         with pytest.raises(AuthenticationError):
-            OpenAI(base_url=said["url"], api_key="none").chat.completions.create(**asked)
-        client = OpenAI(base_url=said["url"], api_key=said["api_key"])
-        assert client.chat.completions.create(**asked).choices[0].message.content.strip() == expected
-        pieces = [each for piece in client.chat.completions.create(**asked, stream=True) for each in piece.choices]
-        assert "".join(each.delta.content or "" for each in pieces).strip() == expected
+            OpenAI(base_url=endpoint["url"], api_key="none").chat.completions.create(**request)
+        client = OpenAI(base_url=endpoint["url"], api_key=endpoint["api_key"])
+        assert client.chat.completions.create(**request).choices[0].message.content.strip() == expected
+        pieces = [
+            choice for piece in client.chat.completions.create(**request, stream=True) for choice in piece.choices
+        ]
+        assert "".join(choice.delta.content or "" for choice in pieces).strip() == expected
 
-        family = psutil.Process(process.pid).children(recursive=True)
-        assert {each.laddr.port for one in family for each in one.net_connections() if each.status == "LISTEN"} == {
-            port
-        }
-        texts = [" ".join(one.cmdline()) for one in family]
+        processes = psutil.Process(process.pid).children(recursive=True)
+        assert {
+            connection.laddr.port
+            for member in processes
+            for connection in member.net_connections()
+            if connection.status == "LISTEN"
+        } == {port}
+        texts = [" ".join(member.cmdline()) for member in processes]
         texts += [str(path.read_bytes()) for path in (folder / "store").glob("tiny-serve-*/*.json")]
-        assert said["api_key"] not in " ".join(texts)
+        assert endpoint["api_key"] not in " ".join(texts)
         with socket.create_connection(("127.0.0.1", port)) as stalled:
             stalled.sendall(b"POST /v1/chat/completions HTTP/1.1\r\n")
             assert process.wait(50) == 0
 
 
 @pytest.mark.long
-def test_lm_eval_scores_both_sides(folder, tmp_path):
+def test_lm_eval_scores_the_base_and_the_tuned_model(folder, tmp_path):
     pytest.importorskip("lm_eval")
     task = {
         "task": "sums",
@@ -180,5 +191,5 @@ def test_lm_eval_scores_both_sides(folder, tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
-    found = orch_json("eval", "tiny", "--set", f"eval.tasks={tmp_path / 'sums.yaml'}", "--store", folder / "store")
-    assert found["base"]["tasks"]["sums"]["acc"] <= found["tuned"]["tasks"]["sums"]["acc"] == 1
+    evaluation = orch_json("eval", "tiny", "--set", f"eval.tasks={tmp_path / 'sums.yaml'}", "--store", folder / "store")
+    assert evaluation["base"]["tasks"]["sums"]["acc"] <= evaluation["tuned"]["tasks"]["sums"]["acc"] == 1

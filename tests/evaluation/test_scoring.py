@@ -1,3 +1,5 @@
+"""Tests how answers are judged, and how scores and their differences are reported."""
+
 import pytest
 
 from orchestrator.evaluation.answers import is_right
@@ -21,15 +23,15 @@ from orchestrator.evaluation.scoring import Score, ScoredEvaluation
         ("4", "four", "number", None),
     ],
 )
-def test_an_answer_is_judged(answer, reference, metric, right):
+def test_an_answer_is_judged_by_the_chosen_metric(answer, reference, metric, right):
     assert is_right(answer, reference, metric) is right
 
 
 @pytest.mark.parametrize(
     ("right", "of", "interval"), [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611)), (1, 29, (0.0061, 0.1718))]
 )
-def test_the_range_is_that_of_newcombes_examples(right, of, interval):
-    """Statistics in Medicine 17 (1998), 857-872."""
+def test_the_confidence_interval_matches_newcombes_published_examples(right, of, interval):
+    """The examples are from Newcombe, Statistics in Medicine 17 (1998), 857-872."""
     assert Score(right, of).interval == pytest.approx(interval, abs=1e-4)
 
 
@@ -43,9 +45,11 @@ def test_the_range_is_that_of_newcombes_examples(right, of, interval):
     ],
 )
 def test_a_gain_is_claimed_only_where_chance_cannot_explain_it(before, after, verdict):
-    order = EvalRequest(prompts=(Prompt(text="?", tokens=(), reference="y"),) * 8, max_new_tokens=1, max_rows=8)
-    found = Evaluation(order=order, step=1, at=0, base=Answers(texts=tuple(before)), tuned=Answers(texts=tuple(after)))
-    assert ScoredEvaluation(found).verdict() == verdict
+    request = EvalRequest(prompts=(Prompt(text="?", tokens=(), reference="y"),) * 8, max_new_tokens=1, max_rows=8)
+    evaluation = Evaluation(
+        order=request, step=1, at=0, base=Answers(texts=tuple(before)), tuned=Answers(texts=tuple(after))
+    )
+    assert ScoredEvaluation(evaluation).verdict() == verdict
 
 
 @pytest.mark.parametrize("metric", ["contains", "number"])

@@ -1,4 +1,4 @@
-"""`orch doctor` finds every fault at once, and gives each its fix. A launch refuses on the same list."""
+"""Tests that `orch doctor` finds every fault at once and gives its fix, and that a launch refuses the same faults."""
 
 import os
 import threading
@@ -20,10 +20,10 @@ from tests.support import orch, orch_json
 
 @pytest.fixture
 def accounts(monkeypatch):
-    """Providers are never asked: whoever runs the tests may have real keys."""
-    found = Accounts(["runpod"], {})
-    monkeypatch.setattr(SkyPilotProvider, "accounts", lambda self, wanted: found)
-    return found
+    """Replaces the lookup of providers' accounts, since whoever runs the tests may have real keys."""
+    fake_accounts = Accounts(["runpod"], {})
+    monkeypatch.setattr(SkyPilotProvider, "accounts", lambda self, wanted: fake_accounts)
+    return fake_accounts
 
 
 def failures(findings):
@@ -50,7 +50,7 @@ def test_every_fault_is_found_at_once(tiny_recipe, tiny_model, s3_url, accounts,
     with serving(monkeypatch, tmp_path) as hub:
         hub.push("owner/gated", {"config.json": "{}", "model.safetensors": ""}, token="hf_friend")
         recipe = load_recipe(tiny_recipe, ["model=owner/gated", f"tokenizer={tiny_model}", "secrets=NOT_SET_ANYWHERE"])
-        found = failures(run_checks(recipe, store="s3://no-such-bucket/runs"))
+        failed = failures(run_checks(recipe, store="s3://no-such-bucket/runs"))
     fixes = {
         "providers": "runpod config",
         "store": "Create it",
@@ -59,7 +59,7 @@ def test_every_fault_is_found_at_once(tiny_recipe, tiny_model, s3_url, accounts,
         "secrets": "export NOT_SET_ANYWHERE",
         "tools": "ssh and rsync",
     }
-    assert {check: fixes[check] in message for check, message in found.items()} == dict.fromkeys(fixes, True)
+    assert {check: fixes[check] in message for check, message in failed.items()} == dict.fromkeys(fixes, True)
 
 
 def test_the_cloud_needs_a_bucket(accounts):
@@ -70,11 +70,11 @@ def test_remote_data_is_not_downloaded(tiny_recipe, monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path) as hub:
         hub.push("datasets/owner/open", {"train.jsonl": "{}"})
         hub.push("datasets/owner/gated", {"train.jsonl": "{}"}, token="hf_friend")
-        found = [
+        failed = [
             failures(run_checks(load_recipe(tiny_recipe, [f"data.path=owner/{name}"]), provider="local"))
             for name in ("open", "gated")
         ]
-    assert (found[0], "is gated" in found[1]["data"], hub.downloads) == ({}, True, [])
+    assert (failed[0], "is gated" in failed[1]["data"], hub.downloads) == ({}, True, [])
 
 
 def test_a_check_that_hangs_is_given_up(monkeypatch):
@@ -87,14 +87,14 @@ def test_a_check_that_hangs_is_given_up(monkeypatch):
         released.set()
 
 
-def test_a_script_of_ones_own(tmp_path):
+def test_a_missing_requirements_file_of_a_users_script_is_reported(tmp_path):
     (tmp_path / "own.yaml").write_text("command: python train.py\nrequirements: needs.txt")
-    found = failures(run_checks(load_recipe(tmp_path / "own.yaml"), provider="local"))
-    assert found == {"workdir": f"{tmp_path} has no needs.txt. Correct `requirements`."}
+    failed = failures(run_checks(load_recipe(tmp_path / "own.yaml"), provider="local"))
+    assert failed == {"workdir": f"{tmp_path} has no needs.txt. Correct `requirements`."}
 
 
 @pytest.mark.slow
-def test_the_command(tiny_recipe, tmp_path):
+def test_doctor_reports_its_checks_and_writes_nothing(tiny_recipe, tmp_path):
     before = sorted(os.listdir(tmp_path))
     shown = orch("doctor", tiny_recipe, "--provider", "local", env={"COLUMNS": "80"}, cwd=tmp_path).stdout
     assert "Ready to launch." in shown

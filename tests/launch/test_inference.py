@@ -1,3 +1,5 @@
+"""Tests which GPUs are chosen to evaluate or serve a model."""
+
 from orchestrator.launch.inference import cache_bytes, gpus_for
 from orchestrator.models.dimensions import Dimensions
 
@@ -10,7 +12,7 @@ def test_70b_in_16_bits_needs_one_b200_or_two_h200s_and_8b_fits_24_gb():
     assert "L4:1" in small and not any(name.startswith(("T4", "MI300X")) for name in small)
 
 
-def test_the_gpus_divide_the_heads():
+def test_the_number_of_gpus_divides_the_attention_heads():
     assert {name.rpartition(":")[2] for name in gpus_for(1e9, 14)} == {"1", "2"}
     assert {name.rpartition(":")[2] for name in gpus_for(1e9, 40, kv_heads=10)} == {"1", "2"}
 

@@ -1,4 +1,4 @@
-"""No copy in a folder store or in the cache is readable by more people than its source."""
+"""Tests that no copy in a folder store or in the cache is readable by more people than its source."""
 
 import os
 import stat
@@ -41,9 +41,7 @@ def test_private_files_and_files_in_private_folders_stay_private(tmp_path):
 
 
 @pytest.mark.parametrize(("store_mode", "script_mode"), [(0o755, 0o600), (0o2775, 0o640)])
-def test_what_lies_in_a_private_home_is_shared_only_with_the_team_that_shares_the_store(
-    tmp_path, store_mode, script_mode
-):
+def test_files_in_a_private_home_are_shared_only_with_the_team_that_shares_the_store(tmp_path, store_mode, script_mode):
     (tmp_path / "home").mkdir(0o700)
     (tmp_path / "store").mkdir()
     (tmp_path / "store").chmod(store_mode)

@@ -1,4 +1,4 @@
-"""A model's folder is pinned by the files that define the model."""
+"""Tests that a model's folder is pinned by the files that define the model."""
 
 import hashlib
 import shutil
@@ -18,7 +18,7 @@ from orchestrator.storage.folder_sync import put_folder
 from orchestrator.storage.open import open_store
 from tests.cleanup.commands import STORES, old_store
 
-BESIDE = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
+UNRELATED_FILES = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def test_a_model_in_a_bucket_may_gain_other_files_but_not_change(s3_url, tiny_mo
         model_entries.cache_clear()
         return RunFolders(open_store(str(tmp_path / "store")), spec, tmp_path / "scratch").base()
 
-    for name in BESIDE:
+    for name in UNRELATED_FILES:
         bucket.put(name, b"{}")
     assert next_attempt()
     bucket.put("generation_config.json", b"{}")
@@ -65,7 +65,7 @@ def test_a_local_model_may_gain_other_files_but_not_change(tiny_recipe, tmp_path
     spec = prepare_launch(load_recipe(tiny_recipe, [f"model={model}"]), LaunchOptions(provider="local")).spec
     if pinned_by == "0.1.0":
         spec = spec.replace(model_digest=find_spec(open_store(str(STORES / "0.1.0" / "store")), "whole").model_digest)
-    for name in BESIDE:
+    for name in UNRELATED_FILES:
         (model / name).write_text("{}")
     check_local_base_unchanged(spec)
     (model / "tokenizer_config.json").write_text("{}")

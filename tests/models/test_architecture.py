@@ -1,3 +1,5 @@
+"""Tests how a model's architecture and size are read from its config."""
+
 import pytest
 
 from orchestrator.messages.errors import InputError
@@ -39,7 +41,7 @@ def test_a_token_passes_only_some_experts():
     assert mixtral.active_body_params + 2 * mixtral.head_params == pytest.approx(12.9e9, rel=0.01)
 
 
-def test_a_nested_config_takes_its_defaults_and_its_tower():
+def test_a_nested_config_counts_its_default_sizes_and_its_vision_tower():
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
     gemma = read_architecture({"model_type": "gemma3", "text_config": text, "vision_config": vision}, "config.json")
@@ -61,6 +63,6 @@ def test_a_nested_config_takes_its_defaults_and_its_tower():
         ({"hidden_size": float("nan")}, "hidden_size must be a whole number"),
     ],
 )
-def test_what_cannot_be_trained_or_read_is_refused(changes, message):
+def test_a_config_that_cannot_be_trained_or_read_is_refused(changes, message):
     with pytest.raises(InputError, match=f"config.json.*{message}"):
         read_architecture(LLAMA | changes, "config.json")

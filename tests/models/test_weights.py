@@ -1,4 +1,4 @@
-"""What the planner learns from a hub's weights, without downloading them."""
+"""Tests what the planner learns from weights on the hub without downloading them."""
 
 import json
 
@@ -44,7 +44,7 @@ def test_an_architecture_with_no_formula_is_sized_by_its_headers(hub):
     assert hub.downloads == ["model.safetensors.index.json"]
 
 
-def test_without_the_headers_it_is_estimated_from_its_config(hub):
+def test_without_the_headers_a_model_is_sized_from_its_config(hub):
     hub.status = 503
     assert measure_architecture(CONFIG, WeightFiles("org/model", None)) == read_architecture(CONFIG, "org/model")
 
@@ -57,7 +57,7 @@ def test_untrained_rows_are_found_from_a_few_of_them(hub):
 @pytest.mark.parametrize(
     "content", [b"", b"version https://git-lfs", b"\x02\0\0\0\0\0\0\0[]", save({"a": np.ones(9)})[:20]]
 )
-def test_a_file_that_is_no_safetensors_is_named(tmp_path, content):
+def test_a_file_that_is_not_safetensors_is_named(tmp_path, content):
     (tmp_path / "model.safetensors").write_bytes(content)
     with pytest.raises(InputError, match=r"model\.safetensors is cut short"):
         WeightFiles(str(tmp_path), None).tensors()

@@ -1,3 +1,5 @@
+"""Tests what each recipe key affects, and how recipes are compared by key."""
+
 import pytest
 
 from orchestrator.planning.history.measurements import _folder
@@ -9,10 +11,10 @@ from orchestrator.runs.records.migrations import with_former_defaults
 
 @pytest.mark.parametrize("key", SETTINGS)
 def test_every_key_says_what_it_affects(key):
-    assert len([each for each in SETTINGS[key].metadata if isinstance(each, Affects)]) == 1
+    assert len([tag for tag in SETTINGS[key].metadata if isinstance(tag, Affects)]) == 1
 
 
-def test_what_checkpoints_depend_on():
+def test_exactly_the_expected_keys_affect_the_weights_or_the_data():
     fixed = {key for key in SETTINGS if affects(key) & (WEIGHTS | DATA)}
     sections = {key for key in SETTINGS if key.startswith(("data.", "lora.", "dpo.", "start."))}
     others = {"name", "model", "revision", "tokenizer", "method", "train.batch_size", "train.seed", "train.optimizer"}

@@ -1,3 +1,5 @@
+"""Tests how recipes are loaded and overridden, and how their mistakes are reported."""
+
 import codecs
 import contextlib
 
@@ -24,6 +26,8 @@ compute:
 
 @pytest.fixture
 def load(tmp_path):
+    """Returns a function that writes a recipe file and loads it with `--set` values."""
+
     def load(content=CLEAN, *sets):
         path = tmp_path / "recipe.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -32,7 +36,7 @@ def load(tmp_path):
     return load
 
 
-def complaint(load, *args):
+def error_message(load, *args):
     with pytest.raises(InputError) as caught:
         load(*args)
     return str(caught.value)
@@ -59,13 +63,13 @@ def test_values_mean_what_was_typed(load):
         CLEAN.replace("  ", "\N{NO-BREAK SPACE}" * 2).encode(),
     ],
 )
-def test_however_it_was_saved(load, saved):
+def test_a_recipe_loads_the_same_however_it_was_saved(load, saved):
     assert load(saved) == load()
 
 
 def test_every_mistake_is_in_one_report_with_its_line(load):
     text = "model: a/b\nmethod: lorra\ntrain:\n  learning_rat: 1\n  steps: ten\n  epochs: 1\nlr: 1\nmodel: c/d\n"
-    lines = [line.rpartition("recipe.yaml")[2] for line in complaint(load, text, "lora.rank=0").splitlines()]
+    lines = [line.rpartition("recipe.yaml")[2] for line in error_message(load, text, "lora.rank=0").splitlines()]
     assert lines == [
         "--set: lora.rank must be greater than 0, not '0'.",
         ":1: data.path is missing. Give a file, a folder, an s3:// address or a hub id.",
@@ -108,10 +112,10 @@ def test_bad_files_get_a_message(load, text, expected):
 
 
 def test_a_secret_typed_in_place_of_its_name_is_not_echoed(load):
-    assert "hunter2" not in complaint(load, CLEAN + "secrets: [HF_TOKEN=hunter2]")
+    assert "hunter2" not in error_message(load, CLEAN + "secrets: [HF_TOKEN=hunter2]")
 
 
-def test_paths_are_relative_to_the_recipe_but_set_starts_from_here(load, tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_recipe_but_those_in_set_to_the_current_folder(load, tmp_path, monkeypatch):
     (tmp_path / "here" / "org" / "local").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "here")
     assert (load().model, load().data.path) == ("org/model", str(tmp_path / "rows.jsonl"))
@@ -119,16 +123,16 @@ def test_paths_are_relative_to_the_recipe_but_set_starts_from_here(load, tmp_pat
     assert load(CLEAN, "data.path=s3://bucket/rows").data.path == "s3://bucket/rows"
 
 
-def test_set(load):
+def test_set_overrides_values_and_the_result_survives_a_dump(load):
     recipe = load(CLEAN, "train.epochs=2", "train.steps=5", "compute.gpus=L40S,A100-80GB:2", "compute.regions=null")
     assert (recipe.train.steps, recipe.train.epochs) == (5, None)
     assert (recipe.compute.gpus, recipe.compute.regions) == (("L40S", "A100-80GB:2"), ())
     assert override(recipe, ["lora.targets=[q_proj, v_proj]"]).lora.targets == ("q_proj", "v_proj")
     assert override(recipe, []) == recipe == load(dump_recipe(recipe))
-    assert "write key.path=value" in complaint(load, CLEAN, "train.steps")
+    assert "write key.path=value" in error_message(load, CLEAN, "train.steps")
 
 
-def test_deadlines():
+def test_a_deadline_is_a_duration_or_a_time():
     assert deadline_time("1d 12h", 100) == deadline_time("36 hours", 100) == 100 + 36 * 3600
     assert deadline_time("2027-03-01T09:00Z", 0) == 1_803_891_600
 

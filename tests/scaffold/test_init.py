@@ -1,4 +1,4 @@
-"""`orch init` writes recipes that load, beside a schema that accepts them, and never over a file."""
+"""Tests that `orch init` writes recipes that load, beside a schema that accepts them, and overwrites no file."""
 
 import json
 import os
@@ -28,7 +28,8 @@ def _work_in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def check_in_editor(path):
+def assert_matches_its_schema(path):
+    """Validates a recipe against the schema that its first line names, as an editor would."""
     text = path.read_text(encoding="utf-8")
     schema = path.with_name(text.splitlines()[0].removeprefix("# yaml-language-server: $schema="))
     jsonschema.validate(yaml.safe_load(text), json.loads(schema.read_text()))
@@ -42,7 +43,7 @@ def test_a_shipped_recipe_is_copied_with_its_files(name):
     assert not recipe.data or os.path.exists(recipe.data.path) == os.path.exists(original.data.path)
     assert f"recipes/{name}.yaml" not in path.read_text()
     assert shipped_recipes()[name]
-    check_in_editor(path)
+    assert_matches_its_schema(path)
 
 
 @pytest.mark.parametrize(("method", "data"), [("lora", "a.csv"), ("Full", "[my] data: #1 $x.csv"), ("pretrain", "no")])
@@ -53,7 +54,7 @@ def test_a_starter_recipe_finds_its_model_and_data(tiny_model, method, data):
     assert (recipe.name, recipe.method) == ("My-recipe", method.lower())
     assert (recipe.model, recipe.data.path) == (str(tiny_model), os.path.abspath(data))
     assert (starter.read_as, starter.warnings) == ("question -> answer" if "." in data else "plain text", [])
-    check_in_editor(starter.files[0])
+    assert_matches_its_schema(starter.files[0])
 
 
 def test_a_starter_leaves_derived_settings_unset_and_passes_on_what_is_wrong_with_the_data(tiny_model):
@@ -88,21 +89,22 @@ def test_a_second_recipe_shares_the_files_of_the_first():
 
 
 @pytest.mark.slow
-def test_the_command():
+def test_init_copies_a_recipe_prints_the_schema_and_lists_the_shipped_recipes():
     assert "Wrote quickstart.yaml" in orch("init", "--from", "quickstart").stdout
     assert json.loads(orch("init", "--schema").stdout) == json.loads(Path("orch.schema.json").read_text())
     assert "llama7b_lora" in orch("init", code=2).stderr
 
 
 @pytest.mark.slow
-def test_a_wheel_carries_the_recipes_and_the_pages(tmp_path):
+def test_a_wheel_carries_the_recipes_and_the_report_assets(tmp_path):
     for name in ("orchestrator", "trainers", "recipes"):
         shutil.copytree(
             ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__", "orch-runs")
         )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source"]  # Through an sdist.
+    # Without --wheel, `build` makes an sdist first and then builds the wheel from that.
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source"]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
     assert not Path("site/recipes").exists()

@@ -1,4 +1,4 @@
-"""Every encoding that the manual names gives the same text, and any other gives a message."""
+"""Tests that every encoding which the manual names gives the same text, and that any other gives a message."""
 
 import io
 
@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from orchestrator.messages.errors import InputError
 from orchestrator.text import decoding
 
-WITH_A_MARK = ["utf-8-sig", "utf-16", "utf-32"]
-WITHOUT_A_MARK = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+WITH_BOM = ["utf-8-sig", "utf-16", "utf-32"]
+WITHOUT_BOM = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 LINE_ENDS = ["\n", "\r\n", "\r"]
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")).map(lambda text: f"a,{text}\n")
 SHARES_FIXTURES = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -21,7 +21,7 @@ def decode(content, **options):
 
 
 @SHARES_FIXTURES
-@given(TEXTS, st.sampled_from(WITH_A_MARK + WITHOUT_A_MARK), st.sampled_from(LINE_ENDS), st.integers(4, 20))
+@given(TEXTS, st.sampled_from(WITH_BOM + WITHOUT_BOM), st.sampled_from(LINE_ENDS), st.integers(4, 20))
 def test_unicode_is_read_exactly_wherever_a_block_ends(monkeypatch, text, encoding, line_end, block_bytes):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", block_bytes)
     assert decode(text.replace("\n", line_end).encode(encoding)) == text
@@ -33,7 +33,7 @@ def test_unicode_is_never_taken_for_windows_1252(text, encoding, line_end):
 
 
 @pytest.mark.parametrize("line_end", LINE_ENDS)
-def test_a_single_character_of_windows_1252_is_enough(line_end):
+def test_windows_1252_is_recognised_from_a_single_character(line_end):
     for character in bytes(range(128, 256)).decode("cp1252", "ignore"):
         for text in (f"a,{character}", f"a,{character}\n", f"a\n{character}b\n\x1a"):
             assert decode(text.replace("\n", line_end).encode("cp1252"), windows=True) == text
@@ -54,7 +54,7 @@ def test_utf_16_that_is_cut_short_is_refused(windows):
         decode("text".encode("utf-16")[:-1], windows=windows)
 
 
-@pytest.mark.parametrize("encoding", WITH_A_MARK + WITHOUT_A_MARK)
+@pytest.mark.parametrize("encoding", WITH_BOM + WITHOUT_BOM)
 def test_the_start_of_a_file_can_be_read_wherever_it_is_cut(encoding):
     text = "ab" + "\u65e5\U0001f600" * 9
     content = text.encode(encoding)

@@ -1,3 +1,5 @@
+"""Tests how secrets are told from ordinary settings, and how they are redacted."""
+
 import pytest
 
 from orchestrator.text.cleaning import Redactor

@@ -1,4 +1,4 @@
-"""`orch data --remote` goes on with a run unasked only within what was agreed for it."""
+"""Tests that `orch data --remote` resumes a run without asking only within the budget that was agreed for it."""
 
 from contextlib import suppress
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from orchestrator.recipe.schema import Recipe
 
 
 class Resumed(Exception):
-    pass
+    """Stops the command at the point where it would resume the run."""
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,9 @@ class Resumed(Exception):
         ("aws", True, "local", 3, []),
     ],
 )
-def test_it_asks_before_a_resumed_run_spends_more(monkeypatch, began_on, finished, provider, budget_usd, asked):
+def test_the_user_is_asked_before_a_resumed_run_spends_more(
+    monkeypatch, began_on, finished, provider, budget_usd, asked
+):
     def resume(*args, **options):
         raise Resumed
 

@@ -1,4 +1,4 @@
-"""A plan's size of the data: estimated with a range that holds the real count, or else not given at all."""
+"""Tests that a plan estimates the data's size with a range that holds the real count, or gives no size at all."""
 
 import gzip
 import io
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.slow
 
 
 def documents(count, seed=0, chars=150):
-    chance = random.Random(seed)
-    return [{"text": chance.randbytes(chance.randint(10, chars)).hex(" ", 3)} for _ in range(count)]
+    generator = random.Random(seed)
+    return [{"text": generator.randbytes(generator.randint(10, chars)).hex(" ", 3)} for _ in range(count)]
 
 
 def as_parquet(rows, **options):
@@ -43,7 +43,7 @@ def as_arrow(rows):
     return stream.getvalue()
 
 
-def estimated(recipe, *, tokenizer=True):
+def estimate_for(recipe, *, tokenizer=True):
     inputs = Inputs.of(recipe)
     return estimate_size(inputs.data, inputs.feeds, inputs.tokenizer if tokenizer else None)
 
@@ -63,17 +63,17 @@ FILES = {
 
 
 @pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in FILES), ("a.parquet", {"max_rows": 2500})])
-def test_the_range_holds_the_real_count(kit, name, settings):
-    recipe = kit.recipe(kit.write(FILES[name](), name), **settings)
-    size, real = estimated(recipe), prepare(recipe).info
+def test_the_range_holds_the_real_count(workspace, name, settings):
+    recipe = workspace.recipe(workspace.write(FILES[name](), name), **settings)
+    size, real = estimate_for(recipe), prepare(recipe).info
     assert size.sampled_rows < real.rows * 0.6
     for key in ("tokens", "trained_tokens", "sequences"):
         assert size.low < getattr(real, key) / getattr(size.info, key) < size.high, key
     assert size.high < (2 if "sorted" in name else 1.3)
 
 
-def test_without_a_tokenizer_characters_count_and_the_range_is_wider(kit):
-    size = estimated(kit.recipe(kit.write(ROWS)), tokenizer=False)
+def test_without_a_tokenizer_characters_count_and_the_range_is_wider(workspace):
+    size = estimate_for(workspace.recipe(workspace.write(ROWS)), tokenizer=False)
     assert size.info.tokens == pytest.approx(sum(len(row["text"]) / 4 + 1 for row in ROWS), rel=0.05)
     assert size.high > 1.3
 
@@ -83,42 +83,44 @@ def large_file():
     return as_parquet(documents(12_000, chars=2000), data_page_size=1 << 17, write_batch_size=64, use_dictionary=False)
 
 
-def recipe_file(kit, path, **data):
+def recipe_file(workspace, path, **data):
     settings = {
-        "model": str(kit.model),
+        "model": str(workspace.model),
         "method": "pretrain",
         "data": {"path": path} | data,
         "train": {"epochs": 1, "batch_size": 8},
     }
-    return kit.write(json.dumps(settings), "recipe.yaml")
+    return workspace.write(json.dumps(settings), "recipe.yaml")
 
 
-def test_a_corpus_on_the_hub_is_planned_from_a_sample(kit, server, large_file):
-    server.push("datasets/owner/set", {f"{number}.parquet": large_file for number in range(4)})
-    whole, part = (plan(load_recipe(recipe_file(kit, "owner/set", max_rows=most))) for most in (None, 6000))
+def test_a_corpus_on_the_hub_is_planned_from_a_sample(workspace, hub_server, large_file):
+    hub_server.push("datasets/owner/set", {f"{number}.parquet": large_file for number in range(4)})
+    whole, part = (
+        plan(load_recipe(recipe_file(workspace, "owner/set", max_rows=max_rows))) for max_rows in (None, 6000)
+    )
     real = 4 * sum(len(row["text"]) + 1 for row in documents(12_000, chars=2000))
     low, high = whole.job.data_spread
     assert low < real / whole.job.data.tokens < high < 1.2
     assert whole.job.steps == pytest.approx(8 * part.job.steps, rel=0.1)
     assert "from its files' sizes" in whole.notes[-1]
     assert whole.ranked[0].spread == pytest.approx((0.8 * low, 1.4 * high))
-    assert (server.downloads, server.ranged_bytes < len(large_file)) == ([], True)
+    assert (hub_server.downloads, hub_server.ranged_bytes < len(large_file)) == ([], True)
 
 
-def test_a_smoke_test_fetches_little_of_a_large_file(kit, server, large_file, s3_url):
-    server.push("datasets/owner/set", {"0.parquet": large_file})
+def test_a_smoke_test_fetches_little_of_a_large_file(workspace, hub_server, large_file, s3_url):
+    hub_server.push("datasets/owner/set", {"0.parquet": large_file})
     open_store(s3_url).put("0.parquet", large_file)
-    found = [
-        prepare(shrink_recipe(load_recipe(recipe_file(kit, path)))).info
-        for path in ("owner/set", f"{s3_url}/0.parquet", str(kit.write(large_file, "0.parquet")))
+    infos = [
+        prepare(shrink_recipe(load_recipe(recipe_file(workspace, path)))).info
+        for path in ("owner/set", f"{s3_url}/0.parquet", str(workspace.write(large_file, "0.parquet")))
     ]
-    assert (found, found[0].rows) == ([found[2]] * 3, 256)
-    assert (server.downloads, server.ranged_bytes < len(large_file) / 10) == ([], True)
+    assert (infos, infos[0].rows) == ([infos[2]] * 3, 256)
+    assert (hub_server.downloads, hub_server.ranged_bytes < len(large_file) / 10) == ([], True)
 
 
-def test_with_no_access_a_plan_has_a_price_for_a_million_tokens_and_no_total(kit, server):
-    server.push("datasets/owner/gated", {"0.jsonl": jsonl(ROWS[:9])}, token="hf_friend")
-    path = recipe_file(kit, "owner/gated", max_rows=50_000)
+def test_with_no_access_a_plan_has_a_price_for_a_million_tokens_and_no_total(workspace, hub_server):
+    hub_server.push("datasets/owner/gated", {"0.jsonl": jsonl(ROWS[:9])}, token="hf_friend")
+    path = recipe_file(workspace, "owner/gated", max_rows=50_000)
     document = plan(load_recipe(path, ["limits.budget_usd=0.0001"])).to_json()
     best = document["options"][0]
     assert [best["total_usd"], best["hours"], best["range_usd"], document["project_usd"]] == [None] * 4
@@ -130,19 +132,21 @@ def test_with_no_access_a_plan_has_a_price_for_a_million_tokens_and_no_total(kit
     assert ("$/M tokens" in shown, "Project" in shown, "steps" in shown) == (True, False, False)
 
 
-def test_large_data_on_this_computer_is_estimated_until_it_is_prepared(kit, monkeypatch):
+def test_large_data_on_this_computer_is_estimated_until_it_is_prepared(workspace, monkeypatch):
     monkeypatch.setattr(data_amount, "COUNT_UP_TO_BYTES", 1000)
-    recipe = load_recipe(recipe_file(kit, str(kit.write(ROWS[:500]))))
+    recipe = load_recipe(recipe_file(workspace, str(workspace.write(ROWS[:500]))))
     assert data_amount.find_data_amount(recipe).note.startswith("The data is about")
     assert (prepare(recipe).info, (1.0, 1.0), "", "") == data_amount.find_data_amount(recipe)
 
 
-def test_a_rented_machine_is_proposed_only_for_long_work(kit, monkeypatch):
+def test_a_rented_machine_is_proposed_only_for_long_work(workspace, monkeypatch):
     monkeypatch.setattr(lookup, "ESTIMATE_FROM_BYTES", 1000)
     advice = []
-    lookup.find_or_prepare(kit.recipe(kit.write(ROWS[:500]), max_rows=10**6), None, print, advice.append)
+    lookup.find_or_prepare(workspace.recipe(workspace.write(ROWS[:500]), max_rows=10**6), None, print, advice.append)
     assert advice == []
     monkeypatch.setattr(lookup, "ADVISE_REMOTE_FROM_S", 1e-6)
-    for _ in range(2):  # The second finds the cache.
-        lookup.find_or_prepare(kit.recipe(kit.write(ROWS[:500]), max_rows=10**7), None, print, advice.append)
+    for _ in range(2):  # The second call finds the data in the cache, and gives no advice.
+        lookup.find_or_prepare(
+            workspace.recipe(workspace.write(ROWS[:500]), max_rows=10**7), None, print, advice.append
+        )
     assert ["`orch data RECIPE --remote`" in text for text in advice] == [True]

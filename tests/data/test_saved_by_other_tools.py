@@ -1,4 +1,4 @@
-"""The same rows give the same tokens, however `datasets`, pandas or a spreadsheet saved them."""
+"""Tests that the same rows give the same tokens, however `datasets`, pandas or a spreadsheet saved them."""
 
 import json
 import tempfile
@@ -55,8 +55,8 @@ EVERY_TOOL = [
 ]
 
 
-def saved(rows, folder):
-    """Each way to save the rows, as a path."""
+def save_in_every_format(rows, folder):
+    """Saves the rows in each way that `datasets` and pandas can, and yields each path."""
     import datasets
     import pandas
 
@@ -68,9 +68,13 @@ def saved(rows, folder):
         "loaded": datasets.Dataset.from_json(str(folder / "clean.jsonl"), cache_dir=str(folder / "cache")),
     }
     writers = {}
-    for name, each in sets.items():
-        writers |= {f"{name}.jsonl": each.to_json, f"{name}.csv": each.to_csv, f"{name}.parquet": each.to_parquet}
-        writers[name] = each.save_to_disk
+    for name, dataset in sets.items():
+        writers |= {
+            f"{name}.jsonl": dataset.to_json,
+            f"{name}.csv": dataset.to_csv,
+            f"{name}.parquet": dataset.to_parquet,
+        }
+        writers[name] = dataset.save_to_disk
     writers["splits"] = datasets.DatasetDict(train=sets["listed"], test=sets["listed"]).save_to_disk
     frame = pandas.DataFrame(rows)
     as_json = frame.map(lambda cell: json.dumps(cell) if isinstance(cell, list) else cell)
@@ -92,25 +96,25 @@ def saved(rows, folder):
         yield folder / name
 
 
-def assert_same_everywhere(kit, rows):
-    folder, expected = Path(tempfile.mkdtemp(dir=kit.folder)), kit.prepare(rows, seq_len=4096)
-    for path in saved(rows, folder):
-        prepared = prepare(kit.recipe(path, seq_len=4096))
-        assert prepared.info == expected.info, (path.name, kit.texts(prepared))
+def assert_same_in_every_format(workspace, rows):
+    folder, expected = Path(tempfile.mkdtemp(dir=workspace.folder)), workspace.prepare(rows, seq_len=4096)
+    for path in save_in_every_format(rows, folder):
+        prepared = prepare(workspace.recipe(path, seq_len=4096))
+        assert prepared.info == expected.info, (path.name, workspace.texts(prepared))
 
 
 @settings(suppress_health_check=list(HealthCheck), max_examples=10)
 @given(DATA)
 @example(EVERY_TOOL)
-def test_the_container_changes_nothing(kit, rows):
-    assert_same_everywhere(kit, rows)
+def test_the_file_format_does_not_change_the_prepared_data(workspace, rows):
+    assert_same_in_every_format(workspace, rows)
 
 
 @pytest.mark.long
 @settings(suppress_health_check=list(HealthCheck), max_examples=150)
 @given(DATA)
-def test_the_container_changes_nothing_of_many_more(kit, rows):
-    assert_same_everywhere(kit, rows)
+def test_the_file_format_does_not_change_the_prepared_data_of_many_more_examples(workspace, rows):
+    assert_same_in_every_format(workspace, rows)
 
 
 def write_workbook(path, **sheets):
@@ -129,54 +133,55 @@ def write_workbook(path, **sheets):
 TABLE = [["Prompt", "Completion"], *(list(row.values()) for row in ROWS)]
 
 
-def test_a_workbook_as_people_lay_it_out(kit):
+def test_a_workbook_with_titles_gaps_and_other_sheets_gives_only_its_training_rows(workspace):
     sheets = {
         "About": [["Made in March"]],
         "First": [["My data"], [], *TABLE[:2], [], TABLE[0]],
         "More": [[None, *line] for line in TABLE[:1] + TABLE[2:]],
         "Test": [TABLE[0], ["Held", "out"]],
     }
-    prepared = prepare(kit.recipe(write_workbook(kit.folder / "a.xlsx", **sheets)))
-    assert prepared.info == kit.prepare(ROWS).info
+    prepared = prepare(workspace.recipe(write_workbook(workspace.folder / "a.xlsx", **sheets)))
+    assert prepared.info == workspace.prepare(ROWS).info
     assert "hold no training rows: About, Test." in prepared.notes[0]
     assert "left out above it: 'My data'" in prepared.notes[1]
 
 
-def test_a_workbooks_numbers_dates_and_formulas_read_as_they_were_typed(kit):
+def test_a_workbooks_numbers_dates_and_formulas_read_as_they_were_typed(workspace):
     lines = [TABLE[0], ["a", 4], ["b", 2.5], ["c", datetime(2031, 4, 5)], ["d", "=SUM(A1:A3)"], ["e", "x_x000D_\ny"]]
     typed = 'prompt,completion\na,4\nb,2.5\nc,2031-04-05\nd,=SUM(A1:A3)\ne,"x\ny"\n'
     assert (
-        prepare(kit.recipe(write_workbook(kit.folder / "a.xlsx", Sheet=lines))).info == kit.prepare(typed, "a.csv").info
+        prepare(workspace.recipe(write_workbook(workspace.folder / "a.xlsx", Sheet=lines))).info
+        == workspace.prepare(typed, "a.csv").info
     )
 
 
-def test_a_bad_workbook_is_refused(kit, monkeypatch):
-    with zipfile.ZipFile(kit.folder / "zip.xlsx", "w") as archive:
+def test_a_bad_workbook_is_refused(workspace, monkeypatch):
+    with zipfile.ZipFile(workspace.folder / "zip.xlsx", "w") as archive:
         archive.writestr("rows.csv", "text\na\n")
-    cut = write_workbook(kit.folder / "cut.xlsx", Sheet=[["text"], ["x" * 32_767]])
-    unknown = write_workbook(kit.folder / "unknown.xlsx", Sheet=[["Frage", "Antwort"], ["a", "b"]])
+    cut = write_workbook(workspace.folder / "cut.xlsx", Sheet=[["text"], ["x" * 32_767]])
+    unknown = write_workbook(workspace.folder / "unknown.xlsx", Sheet=[["Frage", "Antwort"], ["a", "b"]])
     for path, message in {
-        kit.folder / "zip.xlsx": "cannot read this as an Excel workbook",
+        workspace.folder / "zip.xlsx": "cannot read this as an Excel workbook",
         cut: ":2: a cell was cut at Excel's limit",
         unknown: ":2: .* columns are: Frage, Antwort",
     }.items():
         with pytest.raises(InputError, match=message):
-            prepare(kit.recipe(path))
+            prepare(workspace.recipe(path))
     monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="a workbook may unpack to"):
-        prepare(kit.recipe(cut))
+        prepare(workspace.recipe(cut))
 
 
-def test_what_datasets_keeps_beside_its_rows_is_not_read(kit):
+def test_what_datasets_keeps_beside_its_rows_is_not_read(workspace):
     import datasets
 
-    datasets.Dataset.from_list(ROWS).save_to_disk(kit.folder / "saved", num_shards=2)
-    datasets.load_from_disk(kit.folder / "saved").map(lambda row: {"completion": "left in a cache file"})
-    assert list((kit.folder / "saved").glob("cache-*.arrow"))
-    prepared = prepare(kit.recipe(kit.folder / "saved"))
-    assert (prepared.info, prepared.notes) == (kit.prepare(ROWS).info, ())
+    datasets.Dataset.from_list(ROWS).save_to_disk(workspace.folder / "saved", num_shards=2)
+    datasets.load_from_disk(workspace.folder / "saved").map(lambda row: {"completion": "left in a cache file"})
+    assert list((workspace.folder / "saved").glob("cache-*.arrow"))
+    prepared = prepare(workspace.recipe(workspace.folder / "saved"))
+    assert (prepared.info, prepared.notes) == (workspace.prepare(ROWS).info, ())
 
 
-def test_a_list_that_numpy_cut_short_is_refused(kit):
+def test_a_list_that_numpy_cut_short_is_refused(workspace):
     with pytest.raises(InputError, match=r":2: NumPy cut input_ids short"):
-        kit.prepare("input_ids\n[ 1  2  3 ... 7  8  9]\n", "a.csv")
+        workspace.prepare("input_ids\n[ 1  2  3 ... 7  8  9]\n", "a.csv")
