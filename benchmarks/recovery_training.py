@@ -107,7 +107,8 @@ def trainer_reports(cloud, machine):
     return reports
 
 
-def train_steps(cloud, machine):
+def steps_done(cloud, machine):
+    """Returns the first report of each step that the machine has trained."""
     return [report for report in trainer_reports(cloud, machine) if "step" in report and not report.get("late")]
 
 
@@ -140,7 +141,7 @@ def time_a_kill(cloud, wait):
     def has_stepped():
         for report in trainer_reports(cloud, new):
             seen_at.setdefault("process" if "pid" in report else report.get("status", {}).get("phase"), time.time())
-        return train_steps(cloud, new)
+        return steps_done(cloud, new)
 
     first = wait(has_stepped, "its first step")[0]
     if first["step"] == 1:
@@ -183,8 +184,8 @@ def _time_a_notice(cloud, wait):
     old = machine_that_saved(cloud, wait)
     pause_randomly()
     cloud.aws.give_notice(old)
-    first = wait(lambda: cloud.created()[-1] is not old and train_steps(cloud, cloud.created()[-1]), "the next step")[0]
-    last = train_steps(cloud, old)[-1]
+    first = wait(lambda: cloud.created()[-1] is not old and steps_done(cloud, cloud.created()[-1]), "the next step")[0]
+    last = steps_done(cloud, old)[-1]
     timing = {"steps_lost": last["step"] + 1 - first["step"], "gap_s": first["at"] - last["at"]}
     say(f"orch, notice: {timing['gap_s']:.1f} s, {timing['steps_lost']} steps lost, at load {os.getloadavg()[0]:.1f}")
     return timing
