@@ -1,4 +1,4 @@
-"""The manual's reference tables, made from the code. `python -m tests.reference` rewrites them.
+"""Generates the manual's reference tables from the code. `python -m tests.reference` rewrites them.
 
 A page asks for a table with `<!-- generated: NAME -->` and `<!-- end -->`, where NAME is a key of `TABLES`.
 """
@@ -26,7 +26,8 @@ ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
-# tests/released/ records the keys of real output. These are the ones that it has not seen. `launch` stands for a run.
+# These are the `--json` keys that no file in tests/released/ records, by their place in a command's output.
+# `launch` stands for a run's status, which several commands print.
 UNRECORDED_JSON = {
     "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
     "launch.history[]": "what by at",
@@ -48,7 +49,7 @@ UNRECORDED_JSON = {
     "serve": "url model run api_key",
     "export": "url",
 }
-# Other places that hold a run, and objects whose keys are the user's own names.
+# The table leaves out the other places that hold a run's status, and objects whose keys are the user's own names.
 _NOT_LISTED = ("resume", "cancel", "status.runs[]", "sweep.promoted", "sweep.trials[].values", "simulate.totals[].")
 
 
@@ -88,7 +89,7 @@ def shipped():
 
 
 def _options(command):
-    return [each for each in command.params if each.param_type_name == "option"]
+    return [parameter for parameter in command.params if parameter.param_type_name == "option"]
 
 
 def _flag(option):
@@ -98,7 +99,11 @@ def _flag(option):
 def commands():
     rows = []
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"]
+        arguments = [
+            parameter.metavar or parameter.name.upper()
+            for parameter in command.params
+            if parameter.param_type_name == "argument"
+        ]
         usage = " ".join([name, *arguments])
         rows.append([f"`{usage}`", command.help.splitlines()[0], _quoted(map(_flag, _options(command)))])
     return _table(["command", "what it does", "options"], rows)
@@ -145,14 +150,20 @@ def providers():
     rows = []
     for name, cloud in CLOUDS.items():
         if not cloud.terms.exclusion_reason:
-            has = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
+            features = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
             setup = cloud.setup.replace(GUIDE, "[SkyPilot's guide][guide]")
-            rows.append([f"`{name}`", setup[0].upper() + setup[1:], *("yes" if each else "no" for each in has)])
+            rows.append(
+                [
+                    f"`{name}`",
+                    setup[0].upper() + setup[1:],
+                    *("yes" if has_feature else "no" for has_feature in features),
+                ]
+            )
     table = _table(["provider", "set-up", "spot", "several nodes", "images", "autodown"], rows)
     return f"{table}\n[guide]: {GUIDE}\n"
 
 
-def barred_providers():
+def excluded_providers():
     rows = [
         [f"`{name}`", cloud.terms.exclusion_reason] for name, cloud in CLOUDS.items() if cloud.terms.exclusion_reason
     ]
@@ -181,8 +192,11 @@ def transfer_prices():
 
 def disk_prices():
     rows = [
-        [f"`{name}`", *(f"{usd:g}" for usd in (t.usd_per_gb_month, t.usd_per_disk_month, t.address_usd_per_hour))]
-        for name, t in TARIFFS.items()
+        [
+            f"`{name}`",
+            *(f"{usd:g}" for usd in (tariff.usd_per_gb_month, tariff.usd_per_disk_month, tariff.address_usd_per_hour)),
+        ]
+        for name, tariff in TARIFFS.items()
     ]
     return _table(["provider", "a GB for a month", "a disk's speed for a month", "an address for an hour"], rows)
 
@@ -199,7 +213,7 @@ TABLES = {
     "python functions": python_functions,
     "json keys": json_keys,
     "providers": providers,
-    "barred providers": barred_providers,
+    "barred providers": excluded_providers,
     "gpus": gpus,
     "transfer prices": transfer_prices,
     "disk prices": disk_prices,
@@ -208,9 +222,9 @@ TABLES = {
 
 
 def pages():
-    """Each page that has tables, with the text that it should have."""
+    """Yields each page that has generated tables, with the text that it should have."""
     for path in sorted(DOCS.rglob("*.md")):
-        text, count = _TABLE.subn(lambda found: found[1] + TABLES[found[2]](), path.read_text(encoding="utf-8"))
+        text, count = _TABLE.subn(lambda match: match[1] + TABLES[match[2]](), path.read_text(encoding="utf-8"))
         if count:
             yield path, text
 

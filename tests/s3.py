@@ -1,4 +1,4 @@
-"""An S3 server on loopback: MinIO, or moto's. `python -m tests.s3 PORT` is the second."""
+"""Runs an S3 server on loopback, either MinIO or moto's. `python -m tests.s3 PORT` starts moto's."""
 
 import os
 import shutil
@@ -54,14 +54,14 @@ def serving(kind, folder):
 
 
 def new_store(server, monkeypatch):
-    """The address of an empty store on a server, whose credentials go into the environment."""
+    """Returns the URL of an empty store on a server, and puts the server's credentials into the environment."""
     for name, value in server.items():
         monkeypatch.setenv(name, value)
     return f"s3://orch/{uuid.uuid4().hex}"
 
 
 def is_refused(client, operation, **request):
-    """Whether the server answers 403. Any other error is raised."""
+    """Returns whether the server answers a request with 403. Any other error is raised."""
     from botocore.exceptions import ClientError
 
     try:
@@ -74,7 +74,7 @@ def is_refused(client, operation, **request):
 
 
 def set_key_aside(monkeypatch):
-    """Give the server's key as the bucket's own, which may go to a machine where the server cannot narrow it."""
+    """Makes the server's key the store's dedicated key, which may go to a machine without being narrowed."""
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
         monkeypatch.setenv(f"ORCH_STORE_{name}", os.environ[f"AWS_{name}"])
         monkeypatch.delenv(f"AWS_{name}")
@@ -87,11 +87,11 @@ def _free_port():
 
 
 def let_moto_route_line_breaks():
-    """S3 takes a line break in a key. moto's routes match keys with `.+`, which stops at one."""
+    """Lets moto accept a line break in a key, as S3 does. moto's routes match keys with `.+`, which stops at one."""
     from moto.moto_server.utilities import RegexConverter
 
-    plain = RegexConverter.__init__
-    RegexConverter.__init__ = lambda self, routes, pattern: plain(self, routes, f"(?s:{pattern})")
+    original_init = RegexConverter.__init__
+    RegexConverter.__init__ = lambda self, routes, pattern: original_init(self, routes, f"(?s:{pattern})")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Made-up secrets in the forms that real ones have. They are put together here, so that no scanner mistakes them."""
+"""Fake secrets in the forms that real ones have, built from parts so that no secret scanner flags this file."""
 
 HUB_TOKEN = "hf_" + "Qx7" * 12
 GITHUB_TOKEN = "ghp_" + "a1B" * 12

@@ -1,4 +1,4 @@
-"""Run `orch serve` beside a test."""
+"""Runs `orch serve` beside a test."""
 
 import json
 import signal
@@ -10,7 +10,7 @@ from tests.support import ORCH
 
 @contextmanager
 def served(*arguments, cwd=None):
-    """Yields the process and what it announced. If it is still running afterwards, it gets a Ctrl-C."""
+    """Yields the `orch serve` process and the JSON that it printed. Afterwards the process gets a Ctrl-C."""
     with subprocess.Popen(
         [*ORCH, "serve", *map(str, arguments), "--json"], cwd=cwd, stdout=subprocess.PIPE, text=True
     ) as process:

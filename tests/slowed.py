@@ -1,4 +1,4 @@
-"""Make a tiny model's steps last as long as a real one's, on a run's first attempts on spot or an own host."""
+"""Makes a tiny model's steps last as long as a real model's, in a run's first attempts on spot or an own host."""
 
 _CODE = """
 import sys
@@ -19,6 +19,9 @@ if "trainers.train" in sys.orig_argv:
 
 
 def slow_steps(file, pauses_s):
-    """`file` is one that a training process imports. `pauses_s` has the pause after each step, by attempt."""
+    """Appends the slowing code to `file`, which a training process must import.
+
+    `pauses_s` maps an attempt's number to the pause after each of its steps.
+    """
     with file.open("a") as text:
         text.write(_CODE.format(pauses_s=pauses_s))

@@ -1,3 +1,5 @@
+"""The Python API of the package `orch`."""
+
 import pytest
 
 import orch
@@ -14,7 +16,7 @@ def test_plan_returns_the_commands_json_and_bad_input_raises(tmp_path):
 
 
 @pytest.mark.slow
-def test_launch_cancel_resume_and_status(tmp_path):
+def test_a_run_is_launched_cancelled_resumed_and_read_from_python(tmp_path):
     run = ScriptRun(tmp_path, tmp_path / "store")
     try:
         assert orch.launch(run.recipe, provider="local", detach=True)["supervisor"] == "alive"

@@ -20,6 +20,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relativ
 
 
 def code_lines(text):
+    """Yields the lines of a page's shell code blocks, without their prompts."""
     for block in re.findall(r"^```(?:console|sh|bash)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         yield from (line.removeprefix("$ ") for line in block.replace("\\\n", " ").splitlines())
 
@@ -79,5 +80,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_changelog_begins_with_this_version():
-    """A resume notices an upgrade only by the version, so what changes a default raises it."""
+    """A resume notices an upgrade only by the version, so a change to a default must raise the version."""
     assert re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[1] == __version__

@@ -10,7 +10,7 @@ from tests.support import orch, orch_json
 
 RECIPES = [path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml")) if not load_recipe(path).command]
 IN_CI = ("quickstart", "llama70b_zero3")
-# A row with the columns of each public data set.
+# Each function makes a row with the columns of that public data set.
 ROWS = {
     "yahma/alpaca-cleaned": lambda n: {"instruction": "Double this.", "input": str(n), "output": str(2 * n)},
     "HuggingFaceH4/ultrachat_200k": lambda n: {
@@ -43,7 +43,7 @@ def offline(tmp_path):
 @pytest.mark.parametrize(
     "path", [pytest.param(path, id=path.stem, marks=() if path.stem in IN_CI else pytest.mark.long) for path in RECIPES]
 )
-def test_it_passes_its_smoke_test(path, tiny_model, tmp_path, offline):
+def test_a_shipped_recipe_passes_its_smoke_test(path, tiny_model, tmp_path, offline):
     recipe, sets = load_recipe(path), ["--set", f"tokenizer={tiny_model}"]
     if row := ROWS.get(recipe.data.path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row(n)) + "\n" for n in range(200)))

@@ -1,4 +1,4 @@
-"""A real but tiny Llama, with data and a recipe, written without importing torch."""
+"""Writes a real but tiny Llama, with data and a recipe, without importing torch."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-HIDDEN, WIDE, KEYS, LAYERS = 32, 64, 16, 2
+HIDDEN, INTERMEDIATE, KEY_VALUE_SIZE, LAYERS = 32, 64, 16, 2
 
 
 def write_tiny_model(folder):
@@ -24,7 +24,7 @@ def write_tiny_model(folder):
         "model_type": "llama",
         "vocab_size": len(symbols),
         "hidden_size": HIDDEN,
-        "intermediate_size": WIDE,
+        "intermediate_size": INTERMEDIATE,
         "num_hidden_layers": LAYERS,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
@@ -43,9 +43,9 @@ def _weights(vocabulary):
     norms = ["model.norm"]
     for layer in (f"model.layers.{index}" for index in range(LAYERS)):
         matrices |= {f"{layer}.self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qo"}
-        matrices |= {f"{layer}.self_attn.{name}_proj": (KEYS, HIDDEN) for name in "kv"}
-        matrices |= {f"{layer}.mlp.{name}_proj": (WIDE, HIDDEN) for name in ("gate", "up")}
-        matrices[f"{layer}.mlp.down_proj"] = (HIDDEN, WIDE)
+        matrices |= {f"{layer}.self_attn.{name}_proj": (KEY_VALUE_SIZE, HIDDEN) for name in "kv"}
+        matrices |= {f"{layer}.mlp.{name}_proj": (INTERMEDIATE, HIDDEN) for name in ("gate", "up")}
+        matrices[f"{layer}.mlp.down_proj"] = (HIDDEN, INTERMEDIATE)
         norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
     random = np.random.default_rng(0)
     weights = {name: random.normal(0, 0.1, shape) for name, shape in matrices.items()}

@@ -9,11 +9,12 @@ import time
 
 
 def command(fast_s, module="orchestrator", python=sys.executable):
+    """Returns the command that runs a module with a clock that is `fast_s` seconds fast."""
     return [python, "-P", __file__, str(fast_s), module]
 
 
 if __name__ == "__main__":
-    right, fast_s = time.time, float(sys.argv[1])
-    time.time = lambda: right() + fast_s
+    real_time, fast_s = time.time, float(sys.argv[1])
+    time.time = lambda: real_time() + fast_s
     sys.argv = sys.argv[2:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -26,7 +26,7 @@ from orchestrator.runs.streams.metrics import GpuSamples, Metrics
 from tests.planning.kit import row, write
 from tests.support import orch, orch_json
 
-# It never ends by itself. Its warm-up is slow, and a second process adds half the speed of the first.
+# This script never ends by itself. Its warm-up is slow, and a second process adds half the speed of the first.
 ENGINE = """
 import itertools, json, os, time
 for step in itertools.count(1):
@@ -40,6 +40,7 @@ ROWS = [row("L40S", 1.0), row("L40S", 2.0, count=2)]
 
 @pytest.fixture
 def engine(tmp_path):
+    """The paths of a recipe that runs ENGINE, and of a price file."""
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "engine.py").write_text(ENGINE)
     settings = {"command": "python engine.py", "workdir": "work", "checkpoint": {"store": "store"}}
@@ -53,8 +54,8 @@ def account(monkeypatch):
     monkeypatch.setattr(accounts, "ready_providers", lambda wanted=(): accounts.Accounts(["verda"], {}))
     monkeypatch.delitem(checks._CHECKS, "store")
     monkeypatch.delitem(checks._CHECKS, "tools")
-    monkeypatch.setattr(SkyPilotProvider, "sends", lambda *_: [])
-    monkeypatch.setattr(SkyPilotProvider, "warm", lambda *_: None)
+    monkeypatch.setattr(SkyPilotProvider, "describe_secrets", lambda *_: [])
+    monkeypatch.setattr(SkyPilotProvider, "warm_up", lambda *_: None)
 
 
 @pytest.mark.slow
@@ -140,10 +141,10 @@ def test_warm_up_is_left_out_of_the_speed():
 
 
 def test_the_stopwatch_starts_after_warm_up_and_again_after_a_preemption():
-    watch = Stopwatch(60)
-    heartbeats = [attempt(2, 0), attempt(3, 100), attempt(9, 150), attempt(4, 170, "2"), attempt(5, 300, "2")]
-    assert not any(watch.has_measured_enough(heartbeat) for heartbeat in heartbeats)
-    assert watch.has_measured_enough(attempt(10, 301, "2"))
+    stopwatch = Stopwatch(60)
+    attempts = [attempt(2, 0), attempt(3, 100), attempt(9, 150), attempt(4, 170, "2"), attempt(5, 300, "2")]
+    assert not any(stopwatch.has_measured_enough(progress) for progress in attempts)
+    assert stopwatch.has_measured_enough(attempt(10, 301, "2"))
 
 
 def test_gpu_samples_are_summarised_after_warm_up_and_written_whole(tmp_path):

@@ -15,16 +15,18 @@ COMMAND = {"command": "python train.py", "compute": {"gpus": ["L40S"], "hours": 
 
 
 def row(gpu, usd, spot="", count=1, provider="verda", region="US", ram=None, instance=""):
+    """Returns a line of a price file. `usd` and `spot` are the hourly on-demand and spot prices."""
     return f"{provider},{region},{instance},{gpu},{count},16,{ram or 200 * count},{usd},{spot}"
 
 
 def write(folder, rows, settings=LLAMA):
-    """Returns the recipe's path and the price file's."""
+    """Writes a recipe and a price file, and returns their paths."""
     (folder / "job.yaml").write_text(json.dumps(settings))
     (folder / "prices.csv").write_text("\n".join([HEADER, *rows]) + "\n", encoding="utf-8")
     return folder / "job.yaml", folder / "prices.csv"
 
 
 def plan(folder, rows, *sets, settings=LLAMA, **options):
+    """Plans the recipe `settings`, with the overrides `sets`, at the prices in `rows`."""
     recipe, prices = write(folder, rows, settings)
     return planner.plan(load_recipe(recipe, sets), prices=prices, **options)

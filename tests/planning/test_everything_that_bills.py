@@ -19,7 +19,7 @@ from tests.support import orch
 FULL_70B = ["model=meta-llama/Llama-2-70b-hf", "method=full", "compute.nodes=2"]
 
 
-def best(folder, rows, *sets, **options):
+def best_candidate(folder, rows, *sets, **options):
     return plan(folder, rows, *sets, **options).to_json()["options"][0]
 
 
@@ -30,9 +30,9 @@ def stored_at(monkeypatch, site):
 @pytest.mark.parametrize(
     ("provider", "disk_usd_per_month", "address_usd_per_hour"),
     [
-        ("aws", 8 + 2.5 + 3.72, 0.005),  # The 100 GB, and the IOPS and throughput that SkyPilot adds.
+        ("aws", 8 + 2.5 + 3.72, 0.005),  # This is for 100 GB, and the IOPS and throughput that SkyPilot adds.
         ("gcp", 10, 0.005),
-        ("azure", 19.71, 0.005),  # A P10, of 128 GB.
+        ("azure", 19.71, 0.005),  # Azure rounds the disk up to a P10, which has 128 GB.
         ("nebius", 7.1, 0),
         ("verda", 20, 0),
         ("runpod", 10, 0),
@@ -40,7 +40,7 @@ def stored_at(monkeypatch, site):
     ],
 )
 def test_the_total_has_the_disk_and_the_address(tmp_path, provider, disk_usd_per_month, address_usd_per_hour):
-    candidate = best(tmp_path, [row("L40S", 1, provider=provider, region="us-east-1")], settings=COMMAND)
+    candidate = best_candidate(tmp_path, [row("L40S", 1, provider=provider, region="us-east-1")], settings=COMMAND)
     hourly_usd = 1 + disk_usd_per_month / 730 + address_usd_per_hour
     assert candidate["total_usd"] == pytest.approx(candidate["hours"] * hourly_usd, rel=1e-4)
     assert sum(candidate["parts_usd"].values()) == pytest.approx(candidate["total_usd"])
@@ -55,13 +55,16 @@ def test_every_provider_has_a_tariff_and_each_that_sells_spot_a_ceiling():
 
 def test_a_large_disk_can_decide_the_choice(tmp_path):
     rows = [row("L40S", 1, provider="verda"), row("L40S", 1.2, provider="lambda")]
-    assert best(tmp_path, rows, settings=COMMAND)["provider"] == "verda"
-    assert best(tmp_path, rows, "compute.disk_gb=2000", settings=COMMAND)["provider"] == "lambda"
+    assert best_candidate(tmp_path, rows, settings=COMMAND)["provider"] == "verda"
+    assert best_candidate(tmp_path, rows, "compute.disk_gb=2000", settings=COMMAND)["provider"] == "lambda"
 
 
 @pytest.mark.parametrize(("provider", "ceiling"), [("aws", 0.5), ("nebius", 2), ("gcp", 2), ("oci", None)])
 def test_a_spot_price_can_rise_to_its_cap_or_else_to_on_demand(tmp_path, provider, ceiling):
-    assert best(tmp_path, [row("L40S", 2, 0.4, provider=provider)], settings=COMMAND)["max_usd_per_hour"] == ceiling
+    assert (
+        best_candidate(tmp_path, [row("L40S", 2, 0.4, provider=provider)], settings=COMMAND)["max_usd_per_hour"]
+        == ceiling
+    )
 
 
 def test_the_default_budget_lets_a_spot_machine_finish_at_its_ceiling(tmp_path):
@@ -84,7 +87,7 @@ def test_evaluation_counts_benchmarks_and_only_the_prompts_that_a_file_has(tmp_p
     (tmp_path / "few.jsonl").write_text((json.dumps({"prompt": "2 + 2?"}) + "\n") * 16)
 
     def hours(*sets):
-        return best(tmp_path, [row("H100", 4)], *sets)["hours"]
+        return best_candidate(tmp_path, [row("H100", 4)], *sets)["hours"]
 
     few = hours(f"eval.path={tmp_path / 'few.jsonl'}", "eval.max_rows=5000")
     assert hours() < few == hours("eval.path=someone/prompts", "eval.max_rows=16")
@@ -115,8 +118,8 @@ def test_gcs_bills_every_deleted_checkpoint_for_a_week(tmp_path, monkeypatch):
 
 def test_the_base_model_that_a_spot_machine_keeps_in_the_bucket_is_counted(tmp_path, monkeypatch):
     stored_at(monkeypatch, StoreSite("s3", "us-east-1"))
-    options = plan(tmp_path, [row("L40S", 2, 1, provider="aws", region="us-east-1")]).options
-    assert {candidate.offer.spot: round(candidate.inputs_gb) for candidate in options} == {True: 13, False: 0}
+    candidates = plan(tmp_path, [row("L40S", 2, 1, provider="aws", region="us-east-1")]).options
+    assert {candidate.offer.spot: round(candidate.inputs_gb) for candidate in candidates} == {True: 13, False: 0}
 
 
 def cluster(folder, provider, region, instance, *sets):
@@ -138,7 +141,8 @@ def test_nodes_that_get_no_fast_network_are_planned_on_tcp(tmp_path, provider, r
     fast = cluster(tmp_path, "nebius", "eu-north1", "gpu-h200-sxm_8gpu-128vcpu-1600gb")
     slow = cluster(tmp_path, provider, region, instance, *sets)
     assert slow.tokens_per_second < fast.tokens_per_second / 2
-    assert slow.least_link_gb_s < 3 < fast.least_link_gb_s  # So a cluster on TCP is not discarded as a bad one.
+    # The lower requirement keeps a cluster on TCP from being discarded as a bad host.
+    assert slow.least_link_gb_s < 3 < fast.least_link_gb_s
 
 
 def test_aws_is_planned_with_the_one_efa_interface_that_it_gets(tmp_path):

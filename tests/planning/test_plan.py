@@ -1,3 +1,5 @@
+"""The planner as a whole: what fits, how fast and how costly it is, and which offer wins."""
+
 import json
 import re
 from dataclasses import replace
@@ -40,7 +42,8 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 def _no_account(monkeypatch, tmp_path):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Its import reads the variable for good.
+    # huggingface_hub reads the variable only once, when it is imported.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
@@ -48,7 +51,7 @@ def gpus(result):
     return [candidate.offer.gpu for candidate in result.options]
 
 
-def set_up(monkeypatch, *providers):
+def set_up_accounts(monkeypatch, *providers):
     monkeypatch.setattr(accounts, "ready_providers", lambda wanted=(): accounts.Accounts(list(providers), {}))
 
 
@@ -102,9 +105,9 @@ class TestFit:
 
     def test_settings_are_planned_unless_the_recipe_sets_them(self, tmp_path):
         rows = [row("RTX4090", 1), row("H200", 1)]
-        shapes = {candidate.offer.gpu: candidate.execution for candidate in plan(tmp_path, rows).options}
-        assert shapes["RTX4090"].activation_checkpointing
-        assert not shapes["H200"].activation_checkpointing
+        executions = {candidate.offer.gpu: candidate.execution for candidate in plan(tmp_path, rows).options}
+        assert executions["RTX4090"].activation_checkpointing
+        assert not executions["H200"].activation_checkpointing
         fixed = plan(tmp_path, rows, "train.micro_batch_size=3", "train.activation_checkpointing=true").options
         assert {
             (candidate.execution.micro_batch_size, candidate.execution.activation_checkpointing) for candidate in fixed
@@ -153,6 +156,7 @@ class TestSpeed:
 
 class TestRanking:
     def measured(self, tmp_path, speeds):
+        """Returns a store that holds a bench's measurement, in tokens a second, for each GPU in `speeds`."""
         store, recipe = open_store(str(tmp_path / "store")), load_recipe(write(tmp_path, [])[0])
         for gpu, speed in speeds.items():
             offer = Offer(provider="verda", gpu=gpu, gpu_count=1)
@@ -172,8 +176,11 @@ class TestRanking:
         rows, store = [row("H100", 1), row("H100", 2, count=2), row("L40S", 1)], self.measured(tmp_path, {"H100": 1000})
 
         def speeds(*sets, **options):
-            found = plan(tmp_path, rows, *sets, **options).options
-            return {(each.offer.gpu, each.offer.gpu_count): (each.tokens_per_second, each.measured) for each in found}
+            candidates = plan(tmp_path, rows, *sets, **options).options
+            return {
+                (candidate.offer.gpu, candidate.offer.gpu_count): (candidate.tokens_per_second, candidate.measured)
+                for candidate in candidates
+            }
 
         after = speeds("train.steps=99", "train.learning_rate=1e-3", store=store)
         assert after["H100", 1] == (pytest.approx(1000), True)
@@ -200,9 +207,9 @@ class TestRanking:
 
     def test_too_small_a_budget_fails_a_plan_and_warns_a_launch(self, tmp_path, monkeypatch):
         rows, sets = [row("L40S", 1)], ["limits.budget_usd=1"]
-        # Three hours and five minutes, at $1 for the machine and 2.7 cents for its 100 GB of disk.
+        # The job takes 3 h 5 min, at $1 an hour for the machine and 2.7 cents for its 100 GB of disk.
         assert "costs $3.17" in plan(tmp_path, rows, *sets, settings=COMMAND).problem
-        set_up(monkeypatch, "verda")
+        set_up_accounts(monkeypatch, "verda")
         launch = plan(tmp_path, rows, *sets, settings=COMMAND, to_rent=True)
         assert launch.options
         assert "$2.17 over limits.budget_usd" in launch.notes[0]
@@ -217,8 +224,8 @@ class TestRanking:
         monkeypatch.setattr(offers, "_PRICED_IN_FULL", 20)
         rows = [row("H100-SXM", 9 + number / 100, count=8, ram=500, region=f"r{number}") for number in range(300)][::-1]
         rows.append(row("H100-SXM", 99, count=8, ram=2000))
-        options = plan(tmp_path, rows).options
-        assert (len(options), options[0].offer.region) == (21, "r0")
+        candidates = plan(tmp_path, rows).options
+        assert (len(candidates), candidates[0].offer.region) == (21, "r0")
         assert plan(tmp_path, rows, LLAMA_70B, "method=full").options[0].offer.usd_per_hour == 99
 
     def test_candidates_cover_both_markets_every_provider_and_larger_gpus(self, tmp_path):
@@ -325,7 +332,7 @@ class TestWhatCanBeRented:
 
     def test_no_plan_has_runpods_spot_or_vast_and_each_says_so(self, tmp_path):
         result = plan(tmp_path, self.ROWS)
-        offered = {(each.offer.provider, each.offer.spot) for each in result.candidates}
+        offered = {(candidate.offer.provider, candidate.offer.spot) for candidate in result.candidates}
         assert offered == {("verda", True), ("verda", False), ("runpod", False)}
         assert "Left out vast: SkyPilot's search" in result.notes[0]
         assert "runpod, which sells no spot" in result.notes[1]
@@ -335,9 +342,9 @@ class TestWhatCanBeRented:
             plan(tmp_path, self.ROWS, "compute.providers=vast")
         with pytest.raises(OrchError, match=r"verda: it cannot run compute\.image"):
             plan(tmp_path, self.ROWS, "compute.providers=verda", "compute.image=me/orch")
-        assert {each.offer.provider for each in plan(tmp_path, self.ROWS, "compute.image=me/orch").options} == {
-            "runpod"
-        }
+        assert {
+            candidate.offer.provider for candidate in plan(tmp_path, self.ROWS, "compute.image=me/orch").options
+        } == {"runpod"}
 
     def test_a_zones_spot_must_beat_its_regions_on_demand(self):
         machine = Listing("aws", "us-east-1", None, "g6e.xlarge", "L40S", 1, 4, 32, 1.86, None)
@@ -361,10 +368,12 @@ class TestWhatCanBeRented:
     def test_a_providers_measured_boots_replace_the_usual_one(self, tmp_path):
         store, rows = open_store(str(tmp_path / "store")), [row("L40S", 1, provider="lambda"), row("L40S", 2)]
         made_up.write_run(store)
-        made = plan(tmp_path, rows, settings=COMMAND, store=store)
-        assert [each.candidate.setup_hours * 3600 for each in made.ranked] == pytest.approx([made_up.SETUP_S - 40, 300])
-        assert made.ranked[0].boot_s == pytest.approx(made_up.SETUP_S - 40)
-        assert "45 s to boot" in str(explain(made, replace(made.ranked[0], boot_s=45)))
+        result = plan(tmp_path, rows, settings=COMMAND, store=store)
+        assert [estimate.candidate.setup_hours * 3600 for estimate in result.ranked] == pytest.approx(
+            [made_up.SETUP_S - 40, 300]
+        )
+        assert result.ranked[0].boot_s == pytest.approx(made_up.SETUP_S - 40)
+        assert "45 s to boot" in str(explain(result, replace(result.ranked[0], boot_s=45)))
 
         state = load_state(store, "run")
         reused = tuple(machine.replace(requested_at=machine.requested_at - 600) for machine in state.machines)
@@ -384,8 +393,8 @@ class TestInputs:
 
     def test_a_command_gets_one_gpu_of_the_kind_that_it_names(self, tmp_path):
         rows = [row("L40S", 0.1, count=2), row("L40S", 1), row("GH200", 2)]
-        options = plan(tmp_path, rows, "compute.gpus=L40S,GH200", settings=COMMAND).options
-        assert [(candidate.offer.usd_per_hour, candidate.work_hours) for candidate in options] == [(1, 3), (2, 3)]
+        candidates = plan(tmp_path, rows, "compute.gpus=L40S,GH200", settings=COMMAND).options
+        assert [(candidate.offer.usd_per_hour, candidate.work_hours) for candidate in candidates] == [(1, 3), (2, 3)]
         with pytest.raises(InputError, match=r"Set compute\.hours"):
             plan(tmp_path, rows, "compute.hours=null", settings=COMMAND)
 
@@ -447,7 +456,7 @@ class TestPrices:
         recipe = load_recipe(write(tmp_path, [])[0])
         with pytest.raises(OrchError, match="No cloud provider is set up"):
             planner.plan(recipe, to_rent=True)
-        set_up(monkeypatch, "lambda")
+        set_up_accounts(monkeypatch, "lambda")
         result = plan(tmp_path, [row("L40S", 0.1), row("A100", 2, provider="lambda")], to_rent=True)
         assert [candidate.offer.provider for candidate in result.candidates] == ["lambda"]
 
@@ -456,7 +465,7 @@ class TestPrices:
             load_recipe(write(tmp_path, [])[0]),
             Offer(provider="aws", gpu="L40S", gpu_count=1, usd_per_hour=2),
         )
-        set_up(monkeypatch, "aws", "gcp")
+        set_up_accounts(monkeypatch, "aws", "gcp")
         monkeypatch.setattr(catalog, "list_offers", lambda providers: catalog.PriceList([offer], ["gcp is missing"]))
         result = planner.plan(recipe, to_rent=True)
         assert (result.options[0].offer.key, result.notes) == (offer.key, ["gcp is missing"])

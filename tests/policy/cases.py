@@ -1,4 +1,4 @@
-"""Small builders for the situations that the policy is asked about."""
+"""Small builders for the observations that the policy decides on."""
 
 from orchestrator.policy.observation import Liveness, Observation
 from orchestrator.recipe.schema import Recipe
@@ -22,10 +22,10 @@ def candidate(provider="a", zone="z1", *, spot=True, price=1.0, hours=4.0, gib=2
 
 SPOT, SPOT_NEXT_DOOR, SPOT_ELSEWHERE = candidate(), candidate(zone="z2", price=1.1), candidate("b", price=1.5)
 ON_DEMAND, BIG = candidate(spot=False, price=2.0), candidate("b", spot=False, price=4.0, gib=80)
-OPTIONS = (SPOT, SPOT_NEXT_DOOR, SPOT_ELSEWHERE, ON_DEMAND, BIG)
+CANDIDATES = (SPOT, SPOT_NEXT_DOOR, SPOT_ELSEWHERE, ON_DEMAND, BIG)
 
 
-def spec(candidates=OPTIONS, budget_usd=100.0, **recipe):
+def spec(candidates=CANDIDATES, budget_usd=100.0, **recipe):
     recipe = Recipe(name="run", **recipe)
     return RunSpec(
         recipe=recipe,
@@ -38,12 +38,12 @@ def spec(candidates=OPTIONS, budget_usd=100.0, **recipe):
 
 
 def heartbeat(**fields):
-    usual = {"count": 1, "at": NOW, "started_at": NOW - 500, "training_since": NOW - 400, "cuts": 0}
-    return Heartbeat(**usual | fields)
+    defaults = {"count": 1, "at": NOW, "started_at": NOW - 500, "training_since": NOW - 400, "cuts": 0}
+    return Heartbeat(**defaults | fields)
 
 
 def attempt(number, candidate, ended=None, *, gone=True, expires_at=NOW + 500_000, **fields):
-    """The event of an attempt that began ten minutes ago; an ended one's machine is gone unless told otherwise."""
+    """Returns the event of an attempt that began ten minutes ago. If it has ended, its machine is gone by default."""
     machine = Machine(
         name=f"m{number}",
         offer=candidate.offer,
@@ -61,10 +61,12 @@ def attempt(number, candidate, ended=None, *, gone=True, expires_at=NOW + 500_00
 
 
 def refused(candidate, kind="capacity", at=NOW - 0.5, scope=None):
+    """Returns the event of a launch that the provider refused."""
     return Event(refused=RefusedLaunch(offer=candidate.offer, kind=kind, at=at, message=f"{kind}!", scope=scope))
 
 
 def state(*events):
+    """Returns the state that these events lead to."""
     folded = RunState(run="run")
     for event in events:
         folded = folded.apply(event.replace(at=event.at or NOW))

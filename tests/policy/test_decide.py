@@ -1,4 +1,4 @@
-"""The right response to each failure."""
+"""The policy's response to each kind of failure."""
 
 import math
 
@@ -14,9 +14,9 @@ from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.state import Event
 from tests.policy.cases import (
     BIG,
+    CANDIDATES,
     NOW,
     ON_DEMAND,
-    OPTIONS,
     SPOT,
     SPOT_ELSEWHERE,
     SPOT_NEXT_DOOR,
@@ -30,18 +30,19 @@ from tests.policy.cases import (
 
 
 def launched(*events, **fields):
+    """Checks that the policy decides to launch, and returns the candidate that it chose."""
     action = decide(observation(*events, **fields))
     assert isinstance(action, Launch), action
     return action.candidate
 
 
 @pytest.mark.parametrize(("hours", "spot"), [(11, True), (13, False)])
-def test_the_12_hour_rule(hours, spot):
+def test_a_job_goes_on_spot_only_if_it_takes_under_12_hours(hours, spot):
     run = spec([candidate(hours=hours), candidate(spot=False, price=2, hours=hours)])
     assert launched(run=run).offer.spot is spot
 
 
-def test_the_rule_counts_only_the_remaining_work():
+def test_the_12_hour_rule_counts_only_the_remaining_work():
     run = spec([candidate(hours=13), candidate(spot=False, price=2, hours=13)])
     assert launched(Event(checkpoint_step=500), run=run).offer.spot
 
@@ -57,26 +58,28 @@ def test_repeated_kills_without_progress_go_on_demand_but_with_progress_stay_on_
 
 
 def test_no_capacity_tries_every_offer_then_waits_then_gives_up():
-    for count, expected in enumerate(OPTIONS):
-        assert launched(*map(refused, OPTIONS[:count])) == expected
-    assert isinstance(decide(observation(*map(refused, OPTIONS))), Wait)
-    assert launched(*map(refused, OPTIONS), now=NOW + 601) == SPOT
-    for every_s in (1800, 60):  # The books keep only the last hour or so of the quicker tries.
-        tries = [refused(o, at=NOW + after_s) for after_s in range(0, 7 * 3600 + 1, every_s) for o in OPTIONS]
+    for count, expected in enumerate(CANDIDATES):
+        assert launched(*map(refused, CANDIDATES[:count])) == expected
+    assert isinstance(decide(observation(*map(refused, CANDIDATES))), Wait)
+    assert launched(*map(refused, CANDIDATES), now=NOW + 601) == SPOT
+    for every_s in (1800, 60):  # The state keeps only the last hour or so of the more frequent refusals.
+        tries = [
+            refused(offered, at=NOW + after_s) for after_s in range(0, 7 * 3600 + 1, every_s) for offered in CANDIDATES
+        ]
         assert decide(observation(*tries, now=NOW + 7 * 3600)).verdict == "failed"
 
 
 def test_hours_in_which_the_supervisor_slept_do_not_count_as_waiting_for_capacity():
     woke = NOW + 5 * 3600
-    tries = [refused(SPOT), *(refused(o, at=woke) for o in OPTIONS)]
+    tries = [refused(SPOT), *(refused(offered, at=woke) for offered in CANDIDATES)]
     assert isinstance(decide(observation(*tries, now=woke)), Wait)
     assert isinstance(decide(observation(*tries[1:], now=woke)), Wait)
-    tries += [refused(o, at=woke + minutes * 60) for minutes in range(30, 400, 30) for o in OPTIONS]
+    tries += [refused(offered, at=woke + minutes * 60) for minutes in range(30, 400, 30) for offered in CANDIDATES]
     assert decide(observation(*tries, now=woke + 390 * 60)).verdict == "failed"
 
 
 def test_a_fallback_that_cannot_finish_within_the_budget_is_not_rented():
-    assert isinstance(decide(observation(*map(refused, OPTIONS[:4]), run=spec(budget_usd=10))), Wait)
+    assert isinstance(decide(observation(*map(refused, CANDIDATES[:4]), run=spec(budget_usd=10))), Wait)
 
 
 @pytest.mark.parametrize("kind", ["quota", "credentials"])
@@ -146,7 +149,7 @@ def test_the_replacement_does_not_wait_for_the_teardown_unless_the_budget_does()
 
 
 def test_an_allowance_fits_the_budget_and_grows_as_it_is_used():
-    # Until its price is known it counts as $1.25/h, of which a quarter of an hour is held back.
+    # A machine counts as $1.25/h until its price is known, and a quarter of an hour is held back for its deletion.
     assert decide(observation(run=spec(budget_usd=5))).expires_at == pytest.approx(NOW + 3.75 * 3600)
     action = decide(observation(attempt(1, SPOT, heartbeat=heartbeat(), expires_at=NOW + 600), run=spec(budget_usd=5)))
     assert isinstance(action, SetAllowance) and action.expires_at == pytest.approx(NOW - 600 + 4.75 * 3600)
@@ -165,7 +168,7 @@ def test_cancel_saves_first_and_is_not_final_until_the_machine_is_gone():
     ("spot", "planned_h", "real_h", "moves"),
     [(True, 8, 20, True), (True, 11, 13, False), (False, 20, 6, True), (False, 8, 3, False)],
 )
-def test_the_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h, real_h, moves):
+def test_the_12_hour_rule_is_applied_again_when_the_estimate_was_far_off(spot, planned_h, real_h, moves):
     candidates = {True: candidate(hours=planned_h), False: candidate(spot=False, price=2, hours=planned_h)}
     running = attempt(
         1, candidates[spot], heartbeat=heartbeat(step=20, step_s=real_h * 3.6), expires_at=NOW + 48 * 3600

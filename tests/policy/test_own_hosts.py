@@ -1,4 +1,4 @@
-"""An own host comes first while it is free, there and fast enough. Otherwise the cloud, within the budget."""
+"""An own host comes first while it is free, reachable and fast enough, and then the cloud, within the budget."""
 
 import pytest
 
@@ -13,10 +13,10 @@ from tests.policy.cases import NOW, ON_DEMAND, SPOT, attempt, candidate, heartbe
 
 
 def host(count=1, price=0.0, hours=10.0, **fields):
-    made = candidate("host", None, region="me@box", spot=False, price=price, hours=hours, **fields)
+    base = candidate("host", None, region="me@box", spot=False, price=price, hours=hours, **fields)
     allocation = HostAllocation(folder="~", gpu_uuids=("a", "b"), gpu_gib=24, capability=8.9, disk_gb=500)
-    return made.replace(
-        offer=made.offer.replace(
+    return base.replace(
+        offer=base.offer.replace(
             gpu_count=count, allocation=allocation, capabilities=Capabilities(billed=price > 0, owned=True)
         )
     )
@@ -67,7 +67,7 @@ def test_a_host_that_went_away_is_tried_again_only_after_the_next_machine():
     )
 
 
-def test_it_moves_only_where_the_budget_pays_for_the_rest_and_otherwise_waits_for_the_host():
+def test_a_run_leaves_a_lost_host_only_if_the_budget_pays_for_the_rest_and_otherwise_waits():
     lost = attempt(1, TWO, "preempted", heartbeat=heartbeat())
     assert (launched(lost, run=spec(ALL, budget_usd=6)).expires_at - NOW) / 3600 * SPOT.offer.usd_per_hour < 6
     for run in (spec(ALL, budget_usd=2), spec([TWO, candidate(hours=0.001)], budget_usd=0.01)):
@@ -83,7 +83,7 @@ def test_a_fault_on_a_host_is_not_tried_again_on_fewer_of_its_gpus(ended, cause)
     assert launched(attempt(1, TWO, ended, heartbeat=last), run=spec(ALL, compute={"disk_gb": 100})).candidate == SPOT
 
 
-def test_a_run_that_has_trained_in_bf16_does_not_come_home_to_fp16():
+def test_a_run_that_has_trained_in_bf16_does_not_return_to_a_host_with_only_fp16():
     old = ONE.replace(execution=ONE.execution.replace(precision="fp16"))
     assert launched(run=spec([old, SPOT])).candidate == old
     assert launched(attempt(1, SPOT, "preempted", heartbeat=heartbeat(step=5)), run=spec([old, SPOT])).candidate == SPOT
@@ -112,7 +112,9 @@ def test_a_host_that_proves_too_slow_for_the_deadline_hands_over_to_a_machine_th
 
 def test_a_hosts_slowness_is_not_held_against_the_cloud():
     slow = attempt(1, TWO, "preempted", heartbeat=heartbeat(step=20, step_s=3 * 6 * 3.6))
-    hours = [each.work_hours for each in carry_over.candidates_at_measured_speed(spec(ALL), state(slow).attempts)]
+    hours = [
+        corrected.work_hours for corrected in carry_over.candidates_at_measured_speed(spec(ALL), state(slow).attempts)
+    ]
     assert hours == pytest.approx([4, 4, 30, 18])
 
 
@@ -122,12 +124,12 @@ def test_a_full_disk_on_a_host_moves_the_run_only_where_a_cloud_was_agreed_to():
     assert decide(observation(full, run=spec([ONE], budget_usd=None))) == Conclude("failed", "Full.")
 
 
-class TestAFailedMachineThatStays:
+class TestKeepingAFailedMachine:
     def failed(self, cause=None, **fields):
         last = heartbeat(outcome=Outcome(kind="error", cause=cause), stays_until=NOW + 600)
         return attempt(1, SPOT, "failed", gone=False, message="Boom.", heartbeat=last, **fields)
 
-    def test_it_is_kept_until_its_time_a_cancel_or_the_end_of_its_allowance(self):
+    def test_the_machine_is_kept_until_its_time_a_cancel_or_the_end_of_its_allowance(self):
         assert decide(observation(self.failed())) == Conclude("failed", "Boom.")
         over = Event(verdict="failed")
         assert "orch ssh run" in decide(observation(self.failed(), over, now=NOW + 599)).why
@@ -135,7 +137,7 @@ class TestAFailedMachineThatStays:
         assert isinstance(decide(observation(self.failed(), over, cancel=Cancel())), Release)
         assert isinstance(decide(observation(self.failed(expires_at=NOW + 100), over, now=NOW + 100)), Release)
 
-    def test_it_goes_at_once_if_the_run_goes_on(self):
+    def test_the_machine_is_released_at_once_if_the_run_goes_on(self):
         assert isinstance(decide(observation(self.failed("machine"))), Release)
         resumed = Event(resumed=True, at=NOW + 1)
         assert isinstance(decide(observation(self.failed(), Event(verdict="failed"), resumed, now=NOW + 2)), Release)

@@ -1,4 +1,4 @@
-"""What follows an overflow, a full disk, a slow link or an error that is not recognised."""
+"""What follows a lack of memory, a full disk, a slow link or an error that is not recognised."""
 
 import pytest
 
@@ -23,8 +23,8 @@ def ended(number, on, kind, cause=None, *, gone=True, from_step=0, **fields):
     return attempt(number, on, ending, heartbeat=last, gone=gone, from_step=from_step, message="It broke.")
 
 
-def tried(run, kind, cause=None, **fields):
-    """The options of attempts that all end alike, and the run's conclusion."""
+def fail_until_concluded(run, kind, cause=None, **fields):
+    """Ends every attempt in the same way, and returns the candidates that were tried and the final action."""
     events = []
     while isinstance(action := decide(observation(*events, run=run, now=NOW + 700)), Launch):
         events.append(ended(len(events) + 1, action.candidate, kind, cause, **fields))
@@ -32,21 +32,23 @@ def tried(run, kind, cause=None, **fields):
     return [event.attempt.candidate for event in events], action
 
 
-def settings(each):
+def settings(chosen):
     return (
-        each.gpu_gib,
-        each.execution.micro_batch_size,
-        each.execution.activation_checkpointing,
-        each.execution.zero_stage,
+        chosen.gpu_gib,
+        chosen.execution.micro_batch_size,
+        chosen.execution.activation_checkpointing,
+        chosen.execution.zero_stage,
     )
 
 
-def with_ram(each, ram_gib, **execution):
-    return each.replace(offer=each.offer.replace(ram_gib=ram_gib), execution=each.execution.replace(**execution))
+def with_ram(original, ram_gib, **execution):
+    return original.replace(
+        offer=original.offer.replace(ram_gib=ram_gib), execution=original.execution.replace(**execution)
+    )
 
 
-def test_an_overflow_takes_a_smaller_micro_batch_then_checkpointing_then_sharding_then_a_bigger_gpu():
-    candidates, end = tried(
+def test_out_of_memory_tries_a_smaller_micro_batch_then_checkpointing_then_sharding_then_a_bigger_gpu():
+    candidates, end = fail_until_concluded(
         spec([SHARDABLE, candidate("b", price=9, gib=80, micro=1)]), "out_of_memory", phase="training"
     )
     assert list(map(settings, candidates)) == [
@@ -63,18 +65,20 @@ def test_an_overflow_takes_a_smaller_micro_batch_then_checkpointing_then_shardin
     assert "no bigger GPU is allowed" in end.message
 
 
-def test_an_overflow_while_loading_is_not_answered_with_smaller_batches():
-    candidates, _ = tried(spec([SHARDABLE, BIG]), "out_of_memory", phase="downloading")
+def test_out_of_memory_while_loading_is_not_answered_with_smaller_batches():
+    candidates, _ = fail_until_concluded(spec([SHARDABLE, BIG]), "out_of_memory", phase="downloading")
     assert list(map(settings, candidates)) == [(24, 4, False, 0), (24, 1, True, 2), (24, 1, True, 3), (80, 8, False, 0)]
 
 
 def test_checkpointing_that_the_recipe_turned_off_stays_off():
-    candidates, _ = tried(spec([candidate(micro=2)], train={"activation_checkpointing": False}), "out_of_memory")
+    candidates, _ = fail_until_concluded(
+        spec([candidate(micro=2)], train={"activation_checkpointing": False}), "out_of_memory"
+    )
     assert list(map(settings, candidates)) == [(24, 2, False, 0), (24, 1, False, 0)]
 
 
 def test_a_script_can_only_take_a_bigger_gpu():
-    candidates, _ = tried(
+    candidates, _ = fail_until_concluded(
         spec([candidate(micro=None), candidate("b", price=9, gib=80, micro=None)], command="x"), "out_of_memory"
     )
     assert list(map(settings, candidates)) == [(24, None, False, 0), (80, None, False, 0)]
@@ -83,19 +87,19 @@ def test_a_script_can_only_take_a_bigger_gpu():
 def test_a_host_that_runs_out_of_ram_is_followed_by_more_ram_and_the_same_batches():
     same, bigger_gpu = with_ram(candidate(zone="z2", price=1.1), 32), with_ram(candidate("b", price=1.2, gib=80), 32)
     roomy = with_ram(candidate("c", price=1.3), 64)
-    candidates, end = tried(spec([with_ram(SPOT, 32), same, bigger_gpu, roomy]), "out_of_memory", "ram")
+    candidates, end = fail_until_concluded(spec([with_ram(SPOT, 32), same, bigger_gpu, roomy]), "out_of_memory", "ram")
     assert candidates == [with_ram(SPOT, 32), roomy]
     assert "Out of RAM" in end.message
 
 
-def test_as_little_ram_will_do_without_offload():
+def test_a_machine_with_no_more_ram_is_tried_if_it_needs_no_offload():
     offloading, plain = with_ram(SPOT, 32, zero_stage=2, offload=True), with_ram(BIG, 32)
-    assert tried(spec([offloading, plain]), "out_of_memory", "ram")[0] == [offloading, plain]
+    assert fail_until_concluded(spec([offloading, plain]), "out_of_memory", "ram")[0] == [offloading, plain]
 
 
 def test_without_a_gpu_smaller_batches_do_save_ram():
     here = SPOT.replace(offer=SPOT.offer.replace(gpu_count=0), execution=ExecutionConfig(micro_batch_size=2))
-    assert [settings(each)[1:3] for each in tried(spec([here]), "out_of_memory", "ram")[0]] == [
+    assert [settings(tried)[1:3] for tried in fail_until_concluded(spec([here]), "out_of_memory", "ram")[0]] == [
         (2, False),
         (1, False),
         (1, True),
@@ -103,14 +107,14 @@ def test_without_a_gpu_smaller_batches_do_save_ram():
 
 
 def test_a_full_disk_is_doubled_twice_unless_the_recipe_sets_its_size():
-    candidates, end = tried(spec([candidate(disk_gb=100)]), "error", "disk")
-    assert ([each.disk_gb for each in candidates], end) == ([100, 200, 400], Conclude("failed", "It broke."))
-    assert len(tried(spec([candidate(disk_gb=100)], compute={"disk_gb": 100}), "error", "disk")[0]) == 1
+    candidates, end = fail_until_concluded(spec([candidate(disk_gb=100)]), "error", "disk")
+    assert ([tried.disk_gb for tried in candidates], end) == ([100, 200, 400], Conclude("failed", "It broke."))
+    assert len(fail_until_concluded(spec([candidate(disk_gb=100)], compute={"disk_gb": 100}), "error", "disk")[0]) == 1
 
 
-def test_after_two_slow_links_the_plan_is_doubted():
-    candidates, _ = tried(spec([candidate(least_link_gb_s=90)]), "bad_host", "link")
-    assert [each.least_link_gb_s for each in candidates[:3]] == [90, 90, 0]
+def test_after_two_slow_links_the_planned_link_speed_is_no_longer_required():
+    candidates, _ = fail_until_concluded(spec([candidate(least_link_gb_s=90)]), "bad_host", "link")
+    assert [tried.least_link_gb_s for tried in candidates[:3]] == [90, 90, 0]
 
 
 @pytest.mark.parametrize(
@@ -119,17 +123,17 @@ def test_after_two_slow_links_the_plan_is_doubted():
         ("machine", {"step": 40}, 2),
         ("unknown", {"training_since": None}, 2),
         ("unknown", {"step": 40}, 1),
-        ("unknown", {"training_since": NOW - 7200}, 1),  # A script that reports no steps.
+        ("unknown", {"training_since": NOW - 7200}, 1),  # This is a script that reports no steps.
         (None, {"training_since": None}, 1),
     ],
 )
-def test_an_error_in_doubt_gets_one_more_machine(cause, fields, machines):
-    candidates, end = tried(spec(), "error", cause, **fields)
-    assert (len({each.offer for each in candidates}), len(candidates)) == (machines, machines)
+def test_an_error_that_may_be_the_machines_fault_gets_one_more_machine(cause, fields, machines):
+    candidates, end = fail_until_concluded(spec(), "error", cause, **fields)
+    assert (len({tried.offer for tried in candidates}), len(candidates)) == (machines, machines)
     assert end == Conclude("failed", "It broke.")
 
 
-def test_the_machine_in_doubt_is_not_used_again():
+def test_a_machine_that_may_have_caused_an_error_is_not_used_again():
     assert isinstance(decide(observation(ended(1, SPOT, "error", "machine", gone=False))), Release)
 
 
@@ -142,4 +146,4 @@ def test_each_stretch_of_saved_progress_earns_another_machine():
 
 def test_the_users_own_computer_has_no_other_to_try():
     here = SPOT.replace(offer=SPOT.offer.replace(capabilities=THIS_COMPUTER))
-    assert len(tried(spec([here]), "error", "machine")[0]) == 1
+    assert len(fail_until_concluded(spec([here]), "error", "machine")[0]) == 1

@@ -1,4 +1,4 @@
-"""What programs may rely on, as facts of one line each. `python -m tests.released.surface FILE` records them."""
+"""Lists what users' programs may rely on, one fact a line. `python -m tests.released.surface FILE` records them."""
 
 import inspect
 import json
@@ -27,10 +27,13 @@ done
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         yield f"command {name}"
-        yield from (f"command {name} takes argument {place}: {each.name}" for place, each in enumerate(arguments))
-        for option in (each for each in command.params if each not in arguments):
+        yield from (
+            f"command {name} takes argument {position}: {parameter.name}"
+            for position, parameter in enumerate(arguments)
+        )
+        for option in (parameter for parameter in command.params if parameter not in arguments):
             takes = "no value" if option.is_flag else f"a value, by default {option.default}"
             yield from (f"command {name} {flag} takes {takes}" for flag in option.opts)
 
@@ -55,39 +58,43 @@ def recipe_keys():
 def python_names():
     """Yields the facts of the names that the package `orch` exports."""
     for name in orch.__all__:
-        yield from _described(f"orch.{name}", getattr(orch, name))
+        yield from _facts_of(f"orch.{name}", getattr(orch, name))
 
 
-def _described(path, thing):
+def _facts_of(path, thing):
     yield f"python {path}"
     if inspect.isclass(thing):
         yield from (f"python {path} is a {base.__name__}" for base in thing.__mro__[1:] if issubclass(base, Exception))
         for name in _members(thing):
             member = inspect.getattr_static(thing, name, None)
-            yield from _described(f"{path}.{name}", member if inspect.isfunction(member) else None)
+            yield from _facts_of(f"{path}.{name}", member if inspect.isfunction(member) else None)
     if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
         yield from _parameters(path, inspect.signature(thing).parameters.values())
 
 
 def _members(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
-    names = {name for base in ours for name in vars(base)}
+    own_bases = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
+    names = {name for base in own_bases for name in vars(base)}
     return {name for name in names if not name.startswith(("_", "on_"))}  # Only the Trainer calls the `on_` hooks.
 
 
 def _parameters(path, parameters):
-    required = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    required = [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+    ]
     yield f"python {path} requires ({', '.join(required)})"
-    for place, each in enumerate(parameters):
-        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
-            yield f"python {path} takes argument {place}: {each.name}"
-        if each.kind is not each.POSITIONAL_ONLY:
-            plain = isinstance(each.default, str | float | int | tuple | None)
-            yield f"python {path} takes {each.name}={repr(each.default) if plain else '...'}"
+    for position, parameter in enumerate(parameters):
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"python {path} takes argument {position}: {parameter.name}"
+        if parameter.kind is not parameter.POSITIONAL_ONLY:
+            plain = isinstance(parameter.default, str | float | int | tuple | None)
+            yield f"python {path} takes {parameter.name}={repr(parameter.default) if plain else '...'}"
 
 
 def json_keys(folder):
-    """Of every command's real output."""
+    """Runs every command that has `--json`, and yields a fact for each key of its output."""
     shutil.copytree(ROOT / "tests/stores/format-1/store", folder / "old")
     old, new = ("--store", folder / "old"), ("--store", folder / "new")
     tiny, local = write_tiny_recipe(folder, write_tiny_model(folder / "model")), ("--provider", "local")

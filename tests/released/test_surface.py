@@ -13,35 +13,36 @@ STARTED_BY_NAME = [
 ]
 
 
-def broken(kind, facts):
+def broken_facts(kind, facts):
+    """Returns the recorded facts of one kind that are not among the present `facts`."""
     recorded = {line for path in Path(__file__).parent.glob("*.txt") for line in path.read_text().splitlines()}
     released = {fact for fact in recorded if fact.startswith(kind)}
     assert released
     return sorted(released - set(facts))
 
 
-def test_commands_and_flags():
-    assert broken("command", surface.commands()) == []
+def test_released_commands_and_flags_still_exist():
+    assert broken_facts("command", surface.commands()) == []
 
 
-def test_recipe_keys():
-    """These defaults have changed, as CHANGELOG.md says. Stored runs name their own values."""
-    assert [fact.split()[2] for fact in broken("recipe key", surface.recipe_keys())] == [
+def test_released_recipe_keys_keep_their_values_and_defaults():
+    """Only the defaults listed here have changed, as CHANGELOG.md says. Stored runs keep their own values."""
+    assert [fact.split()[2] for fact in broken_facts("recipe key", surface.recipe_keys())] == [
         *("data.pack", "data.seq_len", "lora.dropout", "train.attention", "train.batch_size")
     ]
 
 
 @pytest.mark.slow
-def test_python_names_and_signatures():
-    assert broken("python", surface.python_names()) == []
+def test_released_python_names_keep_their_signatures():
+    assert broken_facts("python", surface.python_names()) == []
 
 
 @pytest.mark.parametrize("module", STARTED_BY_NAME)
 def test_the_modules_that_stored_runs_and_machines_start_are_there(module):
-    found = importlib.util.find_spec(module)
-    assert found and (found.submodule_search_locations is None or importlib.util.find_spec(f"{module}.__main__"))
+    spec = importlib.util.find_spec(module)
+    assert spec and (spec.submodule_search_locations is None or importlib.util.find_spec(f"{module}.__main__"))
 
 
 @pytest.mark.slow
-def test_json_keys(tmp_path):
-    assert broken("json", surface.json_keys(tmp_path)) == []
+def test_released_json_keys_are_still_printed(tmp_path):
+    assert broken_facts("json", surface.json_keys(tmp_path)) == []

@@ -1,4 +1,4 @@
-"""Small markets for replays: written out by tick, or generated from a seed."""
+"""Small markets for replays, which are written out tick by tick or generated from a seed."""
 
 import numpy as np
 
@@ -7,18 +7,23 @@ from orchestrator.replay.market import Case, Trace, Zone
 ON_DEMAND = 10.0
 
 
-def drawn(tick_h=1.0, **zones):
-    """A zone is a string with a character a tick: its spot price, or '.' for no capacity. Each is its own region."""
+def trace_of(tick_h=1.0, **zones):
+    """Returns a trace in which each zone is its own region, and is given as a string with one character for each tick.
+
+    A digit is the spot price, and '.' means that there is no capacity.
+    """
     prices = [[np.nan if char == "." else float(char) for char in ticks] for ticks in zones.values()]
     return Trace(tick_h, tuple(Zone(name, name, name[0], ON_DEMAND) for name in zones), np.array(prices).T)
 
 
 def case_in(trace, work_h, deadline_h, cold_start_h=0.5, checkpoint_gb=0.0, start_h=0.0):
-    return Case("test", tuple(z.name for z in trace.zones), start_h, work_h, deadline_h, cold_start_h, checkpoint_gb)
+    return Case(
+        "test", tuple(zone.name for zone in trace.zones), start_h, work_h, deadline_h, cold_start_h, checkpoint_gb
+    )
 
 
-def generated(seed, kind="spells"):
-    """A trace and a case that can meet its deadline, often only just."""
+def random_case(seed, kind="spells"):
+    """Returns a random trace, and a case that can meet its deadline, often only just."""
     random = np.random.default_rng(seed)
     tick_h = random.choice([195, 600, 1800, 3600]) / 3600
     ticks, count = int(random.integers(20, 120)), int(random.integers(1, 6))
@@ -28,8 +33,8 @@ def generated(seed, kind="spells"):
     if kind == "no spot":
         up[:] = False
     elif kind == "dies after every cold start":
-        life = max(1, int(np.ceil(cold_start_h / tick_h)))
-        up = (np.arange(ticks)[:, None] + random.integers(0, 5, count)) % (life + 1) < life
+        lifetime_ticks = max(1, int(np.ceil(cold_start_h / tick_h)))
+        up = (np.arange(ticks)[:, None] + random.integers(0, 5, count)) % (lifetime_ticks + 1) < lifetime_ticks
     elif kind == "price spikes":
         prices *= np.where(random.random((ticks, count)) < 0.15, random.uniform(3, 50), 1)
     regions = random.integers(0, 3, count)

@@ -1,3 +1,5 @@
+"""The cheapest schedule that hindsight allows, against which policies are measured."""
+
 from dataclasses import replace
 from functools import cache
 
@@ -5,11 +7,11 @@ import numpy as np
 import pytest
 
 from orchestrator.replay.optimum import optimum_usd
-from tests.replay.markets import ON_DEMAND, case_in, drawn
+from tests.replay.markets import ON_DEMAND, case_in, trace_of
 
 
 def by_trying_everything(trace, case):
-    """Every schedule, tick by tick. Moves here cost money and no time."""
+    """Returns the least cost over every schedule, tick by tick. A move costs money here, but no time."""
 
     @cache
     def best(tick, left_h, machine, cold_h, region):
@@ -33,21 +35,21 @@ def by_trying_everything(trace, case):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_it_equals_an_exhaustive_search(seed, monkeypatch):
+def test_the_optimum_equals_an_exhaustive_search(seed, monkeypatch):
     monkeypatch.setattr("orchestrator.replay.market._MBIT_PER_GB", 0)
     random = np.random.default_rng(seed)
-    trace = drawn(**{name: "".join(random.choice(list("...1239"), 12)) for name in "abc"})
+    trace = trace_of(**{name: "".join(random.choice(list("...1239"), 12)) for name in "abc"})
     case = case_in(trace, random.choice([0.5, 3, 5.75, 8]), 10.5, random.choice([0, 0.25, 1, 1.5]), 75)
     assert optimum_usd(trace, case) == pytest.approx(by_trying_everything(trace, case))
 
 
 def test_a_transfer_that_takes_too_long_is_not_an_option():
-    trace = drawn(a="11......", b="..111111")
+    trace = trace_of(a="11......", b="..111111")
     case = case_in(trace, 5, 6.1, checkpoint_gb=10)
     assert optimum_usd(trace, case) == pytest.approx(6 + 0.2, abs=0.01)
     assert optimum_usd(trace, replace(case, checkpoint_gb=500)) == pytest.approx(20 + 4)
 
 
 def test_an_impossible_case_costs_on_demand_throughout():
-    trace = drawn(a="1111")
+    trace = trace_of(a="1111")
     assert optimum_usd(trace, case_in(trace, 4, 4)) == 45

@@ -19,6 +19,7 @@ FILES = {
 
 
 def write(folder, change=lambda name, text: text.encode()):
+    """Writes the files of a small trace into a folder, each through `change`, and returns the folder."""
     for name, text in FILES.items():
         (folder / name).write_bytes(change(name, text))
     return folder
@@ -26,7 +27,7 @@ def write(folder, change=lambda name, text: text.encode()):
 
 def test_json_has_each_case_in_order(tmp_path):
     document = orch_json("simulate", "--traces", write(tmp_path))
-    assert [(c["usd"], c["met_deadline"], c["optimum_usd"]) for c in document["cases"]] == [
+    assert [(case["usd"], case["met_deadline"], case["optimum_usd"]) for case in document["cases"]] == [
         (2.5, True, 2.5),
         (2.25 * 12.5, False, 2.25 * 12.5),
     ]

@@ -1,4 +1,4 @@
-"""Runs and sweeps that never ran, written to a store in the records that real ones leave."""
+"""Writes runs and sweeps that never ran to a store, in the records that real ones leave."""
 
 import numpy as np
 
@@ -20,21 +20,24 @@ from orchestrator.runs.streams.metrics import MetricsWriter
 START = 1_790_000_000.0
 SETUP_S = 360
 STAGES = {"starting": 20, "downloading": 30, "restoring": 10, "first_step": 5}
-OPTIONS = [
+CANDIDATES = [
     Candidate(offer=Offer(provider=provider, gpu="H100", gpu_count=1, spot=spot, usd_per_hour=price), gpu_gib=80)
     for provider, spot, price in (("runpod", True, 1.5), ("aws", True, 1.8), ("lambda", False, 3.0))
 ]
 
 
 def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="", log="step 1\n", floor=1.0, **recipe):
-    """Three attempts over three hours of steps, of which the first two are preempted and lose 2% of the steps each."""
+    """Writes a run of three attempts and three hours of steps, whose loss falls towards `floor`.
+
+    The first two attempts are preempted, and each loses 2% of the steps.
+    """
     recipe = Recipe(**{"name": name, "model": "owner/model", "method": "lora"} | recipe)
     spec = RunSpec(
         recipe=recipe,
         created_at=START,
         orch_version="0",
         total_steps=steps,
-        candidates=OPTIONS,
+        candidates=CANDIDATES,
         budget_usd=12,
         group=name.partition("-trial-")[0] if "-trial-" in name else None,
     )
@@ -43,7 +46,7 @@ def write_run(store, name="run", steps=1000, *, verdict="succeeded", message="",
     spans = [(0, 3 * tenth + steps // 50), (3 * tenth, 7 * tenth + steps // 50), (7 * tenth, steps)]
     with Lease(store, name, Clock()) as lease:
         journal = Journal(lease)
-        for number, (candidate, (first, last)) in enumerate(zip(OPTIONS, spans, strict=True), 1):
+        for number, (candidate, (first, last)) in enumerate(zip(CANDIDATES, spans, strict=True), 1):
             keys, end = AttemptKeys(name, attempt_id(number, "aaaaaa")), now + SETUP_S + (last - first) / steps * 10800
             _write_metrics(store, keys, np.arange(first + 1, last + 1), steps, now + SETUP_S, end, floor)
             logs = StreamWriter(store, keys.logs)
@@ -92,7 +95,7 @@ def _write_metrics(store, keys, step, steps, start, end, floor):
 
 
 def write_sweep(store, name="search"):
-    """Four trials, of which the second is the best and the last never started."""
+    """Writes a sweep of four trials, of which the second is the best and the last never started."""
     settings = [("1e-4", "linear", 1.3), ("1e-3", "cosine", 1.0), ("1e-2", "<b>x</b>", 1.8), ("1e-1", "cosine", None)]
     trials = []
     for number, (rate, schedule, floor) in enumerate(settings, 1):

@@ -1,4 +1,4 @@
-// Runs in a page that holds reports in frames, and writes what it finds of each as JSON.
+// This runs in a page that holds reports in frames. It replaces the page with each report's measurements, as JSON.
 function inspect(frame) {
   const page = frame.contentDocument;
   const all = (selector) => [...page.querySelectorAll(selector)];
@@ -24,6 +24,6 @@ function inspect(frame) {
 }
 
 addEventListener("load", () => {
-  const found = [...document.querySelectorAll("iframe")].map(inspect);
-  document.body.textContent = JSON.stringify(found);
+  const measurements = [...document.querySelectorAll("iframe")].map(inspect);
+  document.body.textContent = JSON.stringify(measurements);
 });

@@ -1,4 +1,4 @@
-"""The page in headless Chromium, on a phone's width and a monitor's, in light and dark."""
+"""The report in headless Chromium, at a phone's width and a monitor's, in light and dark mode."""
 
 import html
 import json
@@ -20,14 +20,15 @@ MARKUP = "</pre><script>document.title=1</script><img src=x> <b>$x_1$</b> {{ 7 *
 
 @pytest.fixture(scope="module")
 def frames(tmp_path_factory):
+    """A page that holds a run's report and a sweep's report in frames, each at two widths."""
     folder = tmp_path_factory.mktemp("pages")
     store = open_store(str(folder / "store"))
     name = "a-very-long-name" * 5
     write_run(store, name, verdict="failed", message=MARKUP, log=f"\x1b[31m{MARKUP}\n{'x' * 900}\n", model=MARKUP)
     write_sweep(store)
     tags = []
-    for shown in (name, "search"):
-        write_report(store, shown, folder / "page.html")
+    for reported in (name, "search"):
+        write_report(store, reported, folder / "page.html")
         source = html.escape((folder / "page.html").read_text(encoding="utf-8"))
         tags += [f'<iframe width="{width}" height="800" srcdoc="{source}"></iframe>' for width in (360, 1280)]
     script = Path(__file__).with_name("probe.js").read_text()
@@ -40,17 +41,17 @@ def brightness(colour):
 
 
 @pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
-def test_in_chromium(frames, tmp_path, dark):
+def test_a_report_renders_legibly_with_markup_escaped_and_no_requests(frames, tmp_path, dark):
     command = [*chromium(tmp_path), f"--blink-settings=preferredColorScheme={int(not dark)}"]
     dom = subprocess.run([*command, "--dump-dom", frames.as_uri()], capture_output=True, text=True, timeout=300).stdout
-    found = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+    pages = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    assert len(found) == 4
-    for page in found:
+    assert len(pages) == 4
+    for page in pages:
         faults = ("overflow", "requests", "injected", "invisible", "clipped", "overlaps")
         assert {key: page[key] for key in faults} == dict.fromkeys(faults, 0)
         assert (brightness(page["background"]) < 0.2, brightness(page["colour"]) > 0.8) == (dark, dark)
-    assert found[0]["text"].count(MARKUP) >= 4, "in the header, the alert, the events and the log"
-    assert "[31m" not in found[0]["text"]
-    assert found[0]["readout"].startswith("step 1,000: loss")
-    assert found[2]["readout"] == "step 100: trial-2 1.0640"
+    assert pages[0]["text"].count(MARKUP) >= 4, "in the header, the alert, the events and the log"
+    assert "[31m" not in pages[0]["text"]
+    assert pages[0]["readout"].startswith("step 1,000: loss")
+    assert pages[2]["readout"] == "step 100: trial-2 1.0640"

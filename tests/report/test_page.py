@@ -1,4 +1,4 @@
-"""What the page says, read from its HTML."""
+"""What a report says, read from its HTML."""
 
 import json
 import re
@@ -26,6 +26,7 @@ from tests.support import orch, orch_json
 
 @pytest.fixture
 def folder(tmp_path):
+    """A store in a folder."""
     return open_store(str(tmp_path / "store"))
 
 
@@ -35,16 +36,17 @@ def page(store, tmp_path, name="run"):
 
 
 def words(html):
+    """Returns a page's visible text, on one line."""
     return " ".join(unescape(re.sub(r"<(style|script)>.*?</\1>|<[^>]*>", " ", html, flags=re.DOTALL)).split())
 
 
 def marks(html, style):
-    """How far across its chart each mark of a style begins, from 0 to 1."""
+    """Returns how far across its chart each mark of a style begins, from 0 to 1."""
     path = re.search(rf'<g class="{style}"> <path d="([^"]*)"', html)[1]
     return [round(float(x) / 720, 3) for x in re.findall(r"M ([-\d.]+)", path)]
 
 
-def test_a_finished_run(store, tmp_path):
+def test_a_finished_runs_report_shows_its_attempts_costs_and_charts(store, tmp_path):
     write_run(store)
     html = page(store, tmp_path)
     for expected in (
@@ -54,7 +56,7 @@ def test_a_finished_run(store, tmp_path):
         "runpod spot aws spot lambda on-demand",
         "2 1x H100 spot at aws $1.80/h 82 min 300 to 720 preempted",
         "set-up $0.63 9% useful work $6.21 88% redone work $0.20 3%",
-        "Goodput 88% of machine time",  # 3 hours, of 3.12 in steps and 0.3 in set-up.
+        "Goodput 88% of machine time",  # 3 hours are useful, out of 3.12 in steps and 0.3 in set-up.
         "installing 30 s 45 s checks and imports 20 s 20 s",
         "Throughput",
         "GPU use",
@@ -66,7 +68,7 @@ def test_a_finished_run(store, tmp_path):
     assert not re.search(r"https?:|<link(?! rel=\"icon\")|\bsrc=|@import|url\(", html)
 
 
-def test_a_spares_wait_is_no_stage_of_its_start(folder):
+def test_the_wait_of_a_standby_is_no_stage_of_its_start(folder):
     write_run(folder)
     attempt = load_state(folder, "run").attempts[0]
     heartbeat = attempt.heartbeat.replace(ready_at=START + 350, stages=attempt.heartbeat.stages | {"restoring": 110})
@@ -89,7 +91,7 @@ def test_a_live_run_whose_supervisor_is_gone_says_so(folder, tmp_path):
         assert expected in text
 
 
-def test_a_run_that_has_not_started(folder, tmp_path):
+def test_a_run_that_has_not_started_says_that_it_has_no_loss(folder, tmp_path):
     spec = RunSpec(recipe=Recipe(name="run", command="true"), created_at=START, orch_version="0")
     codec.write(folder, RunKeys("run").spec, spec)
     assert "No loss has been reported" in words(page(folder, tmp_path))
@@ -137,7 +139,7 @@ def test_a_million_steps_make_a_small_page(folder, tmp_path):
     assert json.loads(re.search("data-readout='(.*?)'", html)[1])[-1][1].startswith("step 1,000,000: loss 1.00")
 
 
-def test_reducing_keeps_spikes_and_leaves_out_what_is_not_a_number():
+def test_downsampling_keeps_spikes_and_leaves_out_what_is_not_a_number():
     y = np.ones(100_000)
     y[[10, 20, 54_321]] = np.nan, np.inf, 99
     series = downsample(np.arange(len(y)), y)
@@ -163,7 +165,7 @@ def test_only_a_report_is_written_over(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command(folder, tmp_path):
+def test_orch_report_writes_the_page_and_suggests_a_name_for_a_typo(folder, tmp_path):
     write_run(folder, steps=100)
     assert orch_json("report", "run", "--store", folder.url, cwd=tmp_path) == {"path": str(tmp_path / "run.html")}
     assert "<h1>run</h1>" in (tmp_path / "run.html").read_text(encoding="utf-8")

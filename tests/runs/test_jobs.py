@@ -50,13 +50,13 @@ def store(tmp_path):
     return open_store(str(tmp_path / "store"))
 
 
-def stored(store, job, command="true"):
+def create_job(store, job, command="true"):
     recipe = Recipe(name="job", command=command, compute={"providers": ["local"]})
     return create_run(plan_job(JobDefinition(recipe, job), store, LaunchOptions()))
 
 
-def at_work(store, job):
-    candidate = stored(store, job).candidates[0]
+def create_running_job(store, job):
+    candidate = create_job(store, job).candidates[0]
     machine = Machine(name="m", offer=candidate.offer, requested_at=0)
     heartbeat = Heartbeat(count=1, at=store.now(), started_at=0, phase="training")
     attempt = Attempt(id="000001-a", machine="m", candidate=candidate, started_at=0, heartbeat=heartbeat)
@@ -70,7 +70,7 @@ def test_every_kind_is_in_the_table_under_its_own_name():
 
 def test_a_new_kind_needs_only_its_line_in_the_table(store, monkeypatch):
     monkeypatch.setitem(JOB_KINDS, "count", CountJob)
-    stored(store, CountJob(up_to=3), command="seq 3")
+    create_job(store, CountJob(up_to=3), command="seq 3")
     spec = load_spec(store, "job")
     assert spec.job == CountJob(up_to=3)
     assert not any(line.startswith(("torch", "pyarrow")) for line in for_worker(spec, None))
@@ -78,7 +78,7 @@ def test_a_new_kind_needs_only_its_line_in_the_table(store, monkeypatch):
 
 
 def test_a_kind_from_a_later_version_is_shown_and_cancelled_but_not_resumed(store):
-    stored(store, CountJob(up_to=3))
+    create_job(store, CountJob(up_to=3))
     assert json.loads(codec.encode(load_spec(store, "job")))["job"] == {"kind": "count", "up_to": 3}
     assert read_status(store, "job").to_json()["job"] == "count"
     with pytest.raises(NewerFormat, match="a job of the kind count"):
@@ -98,10 +98,10 @@ def test_a_kind_from_a_later_version_is_shown_and_cancelled_but_not_resumed(stor
 def test_status_shows_a_run_as_what_it_is(store, capsys, monkeypatch, job, activity, purpose, in_the_list):
     monkeypatch.setattr("orchestrator.launch.create.check_sources", lambda *args, **options: None)
     monkeypatch.setattr("orchestrator.launch.create.mark_dependencies", lambda *args: None)
-    at_work(store, job)
+    create_running_job(store, job)
     summary.show_status(store, read_status(store, "job"))
-    shown = capsys.readouterr().out
-    assert f"job: running ({activity} on this computer)" in shown and purpose in shown and "training" not in shown
+    printed = capsys.readouterr().out
+    assert f"job: running ({activity} on this computer)" in printed and purpose in printed and "training" not in printed
     show_status(store=store.url)
     assert in_the_list in " ".join(capsys.readouterr().out.split())
     assert [row["job"] for row in list_statuses(store)] == [job.kind]

@@ -1,3 +1,5 @@
+"""The journal, the lease that guards it, and the status that is read from it."""
+
 import json
 import threading
 from contextlib import suppress
@@ -19,8 +21,8 @@ from tests.policy.cases import NOW, SPOT, attempt, heartbeat, spec, state
 KEYS = RunKeys("run")
 
 
-class Skipping(Clock):
-    """Sleeps take no time."""
+class SkippingClock(Clock):
+    """A clock that jumps ahead in place of sleeping."""
 
     ahead_s = 0.0
 
@@ -32,6 +34,7 @@ class Skipping(Clock):
 
 
 def write_run(store, name="run", events=()):
+    """Stores a run with these events, and returns its state."""
     codec.write(store, RunKeys(name).spec, spec().replace(recipe=spec().recipe.model_copy(update={"name": name})))
     with Lease(store, name, Clock()) as held:
         journal = Journal(held)
@@ -59,13 +62,13 @@ def test_of_racing_supervisors_exactly_one_gets_the_run(store):
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(holders) == 1  # Its epoch is higher than 1 if it saw a claim that was then withdrawn.
+    assert len(holders) == 1  # The holder's epoch may be above 1, if it saw a claim that was then withdrawn.
     assert lease.holder(store, "run", Clock().now()) is None
 
 
 def test_a_supervisor_that_slept_yields_and_its_last_event_does_not_count(store):
     sleeper = Journal(Lease(store, "run", Clock()).__enter__())
-    with Lease(store, "run", Skipping()) as held:
+    with Lease(store, "run", SkippingClock()) as held:
         Journal(held).record(Event(state="running"))
         store.delete([KEYS.summary])
         store.put(f"{KEYS.events}00000001-{sleeper.lease.epoch:06d}.json", codec.encode(Event(seq=1, state="failed")))

@@ -1,4 +1,4 @@
-"""Records in the form that earlier versions stored are read as today's. tests/stores/ has whole stores of them."""
+"""Records in the form that earlier versions stored are read correctly (tests/stores/ has whole stores of them)."""
 
 import json
 
@@ -58,8 +58,8 @@ def test_a_warning_that_only_its_text_marked_is_a_warning():
 def test_renamed_fields_are_read_and_written_under_their_stored_keys():
     offer = {"provider": "host", "traits": {"billed": False, "owned": True, "remote": True, "queued": False}}
     offer["lodging"] = {"folder": "~", "gpu_uuids": ["a"], "gpu_gib": 1.0, "capability": 8.0, "disk_gb": 1.0}
-    beat = {"format": 1, "beat": 7, "at": 1.0, "started_at": 0.0, "shape": {"zero_stage": 3}}
-    attempt = {"id": "000001-a", "machine": "m", "option": {"offer": offer}, "started_at": 0.0, "beat": beat}
+    heartbeat = {"format": 1, "beat": 7, "at": 1.0, "started_at": 0.0, "shape": {"zero_stage": 3}}
+    attempt = {"id": "000001-a", "machine": "m", "option": {"offer": offer}, "started_at": 0.0, "beat": heartbeat}
     machine = {"name": "m", "offer": offer, "requested_at": 0.0, "doubt_until": 5.0}
     fields = {"run": "job", "life": "5f3a", "spares": [attempt | {"spare": True}], "machines": [machine]}
     state = read(RunState, **fields)
@@ -68,6 +68,7 @@ def test_renamed_fields_are_read_and_written_under_their_stored_keys():
 
 
 def is_within(part, whole):
+    """Returns whether `whole` has everything that `part` has, at any depth."""
     if isinstance(part, dict):
         return all(key in whole and is_within(value, whole[key]) for key, value in part.items())
     if isinstance(part, list):

@@ -1,4 +1,7 @@
-"""Run seeds on all cores: `python -m tests.simulation 0 10000`. With one seed, tell its story."""
+"""Runs the simulation. `python -m tests.simulation 0 10000` runs a range of seeds on all cores.
+
+With a single seed, it prints that run's timeline.
+"""
 
 import gc
 import sys
@@ -9,11 +12,12 @@ from tests.simulation.scenario import Scenario
 
 
 def run_seeds(seeds):
+    """Runs each seed, prints those that fail, and returns a tally of what happened in all of them."""
     tally = Counter()
     for seed in seeds:
         scenario = Scenario(seed)
         try:
-            tally += scenario.run().seen
+            tally += scenario.run().tally
         except Exception as error:
             tally["failures"] += 1
             print(f"seed {seed}: {error!r}", flush=True)
@@ -26,11 +30,11 @@ def main(first, last=None):
         try:
             return not scenario.run()
         finally:
-            print(scenario.story())
+            print(scenario.timeline())
     gc.freeze()
     with Pool() as pool:
-        parts = (range(start, min(start + 100, last)) for start in range(first, last, 100))
-        tally = sum(pool.imap_unordered(run_seeds, parts), Counter())
+        batches = (range(start, min(start + 100, last)) for start in range(first, last, 100))
+        tally = sum(pool.imap_unordered(run_seeds, batches), Counter())
     failures = tally.pop("failures", 0)
     print(*(f"{count:7,} {name}" for name, count in sorted(tally.items())), f"{failures:7,} failures", sep="\n")
     return bool(failures)

@@ -1,4 +1,4 @@
-"""Providers that fail in every way that we know of, with an invoice of their own."""
+"""Simulated providers that fail in every known way, and that keep an invoice independent of orch's own bill."""
 
 import math
 
@@ -10,10 +10,10 @@ from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Presence, 
 from tests.simulation.market import ADDRESS_USD_PER_HOUR, Market, disk_usd_per_hour
 from tests.simulation.store import MemoryStore
 from tests.simulation.worker import Worker
-from tests.simulation.world import Windows
+from tests.simulation.world import FaultWindows
 
 DELETES_FAIL_S = 600
-# Chances per occasion, and how often each may strike one run: a run that always meets a bad host is not feasible.
+# Each fault has a chance per opportunity, and a limit per run, since a run that always meets a bad host cannot finish.
 FAULTS = {
     "bad_host": (0.08, 2),
     "hang": (0.08, 1),
@@ -25,17 +25,18 @@ CLOCK_ERROR_S = 900
 
 
 def wrong_clock_s(random):
+    """Returns a random error for a computer's clock, which is 0 half of the time."""
     return random.choice([0, random.uniform(-CLOCK_ERROR_S, CLOCK_ERROR_S)])
 
 
 def max_price(machine):
-    """Returns the cap that its launch would send to the provider."""
-    asked = node_config(machine)
-    return float(asked["InstanceMarketOptions"]["SpotOptions"]["MaxPrice"]) if asked else math.inf
+    """Returns the cap on the spot price that the machine's launch would send to the provider."""
+    config = node_config(machine)
+    return float(config["InstanceMarketOptions"]["SpotOptions"]["MaxPrice"]) if config else math.inf
 
 
-class Box:
-    """One machine, as the provider has it."""
+class Instance:
+    """One machine as the provider sees it, with what it has really cost."""
 
     def __init__(self, cloud, machine, spec):
         self.cloud, self.name, self.offer, self.role = cloud, machine.name, machine.offer, machine.role
@@ -62,12 +63,13 @@ class Box:
 
     @property
     def max_usd_per_hour(self):
-        """The most that the market could come to charge for it."""
+        """The most that the market could come to charge for this instance."""
         if not self.offer.spot:
             return self.usd_per_hour
         return min(self._max_price, self.cloud.market.on_demand_usd_per_hour(self.offer)) + self.extras_usd_per_hour
 
     def bill(self):
+        """Adds the time since the last call to the instance's cost. A paused instance pays only for its disk."""
         now = self.cloud.world.now()
         while self.exists and self._billed_to < now:
             until = min(now, self.cloud.market.next_move_at(self._billed_to))
@@ -76,8 +78,8 @@ class Box:
             self._billed_to = until
         self._billed_to = now
 
-    def outbid(self):
-        """The provider gives notice once the market's price has passed the cap."""
+    def preempt_when_outbid(self):
+        """Gives notice once the market's price has passed the cap, and removes the instance two minutes later."""
         world, market = self.cloud.world, self.cloud.market
         while self.exists and market.spot_usd_per_hour(self.offer, world.now()) <= self._max_price:
             yield market.next_move_at(world.now()) - world.now()
@@ -87,6 +89,7 @@ class Box:
             self.set(exists=False)
 
     def set(self, **changes):
+        """Changes attributes, after billing the time so far at the old rate."""
         self.bill()
         vars(self).update(changes)
 
@@ -94,6 +97,7 @@ class Box:
         self.idle_since = self.cloud.world.now()
 
     def watchdog(self):
+        """Deletes the instance when its allowance ends, or when it has been idle for too long."""
         world = self.cloud.world
         while self.exists:
             due = min(self.expires_at, (self.idle_since or 1e18) + self.cloud.timeouts.self_removal_s)
@@ -101,9 +105,10 @@ class Box:
                 self.set(exists=False)
             yield 5 if world.now() >= due else min(240, due - world.now())
 
-    def spot_life(self):
+    def preempt_eventually(self):
+        """Takes the spot instance away at a random time, in one of the ways that providers do."""
         random = self.cloud.world.random
-        yield random.expovariate(1 / self.cloud.spot_life_s)
+        yield random.expovariate(1 / self.cloud.mean_spot_lifetime_s)
         if random.random() < 0.3:
             self.at_risk = True
             yield random.choice([0, 100, 600, 6000])
@@ -119,62 +124,77 @@ class Box:
 
 
 class Cloud:
+    """A provider on the simulation's clock. Its slow calls are generators that yield the seconds that they take."""
+
     timeouts = Timeouts(
         tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, unconfirmed_s=300
     )
 
     def __init__(self, world, bucket, horizon_s, before=lambda: None, market=None):
-        self.market, self.outbid = market or Market(0).stilled(), 0
+        self.market, self.outbid = market or Market(0).with_fixed_prices(), 0
         self.world, self.bucket, self.before, random = world, bucket, before, world.random
         self.store = MemoryStore(bucket)
-        self.run_uid = None  # Of the run that has the name now.
-        self.slow_boots = False  # Each one, and not just a few.
-        self.boxes, self._aborted, self.struck = {}, set(), dict.fromkeys(FAULTS, 0)
-        self.deletes_fail = Windows(world, 0.3, DELETES_FAIL_S, horizon_s)
-        self.status_fails = Windows(world, 0.3, 3600, horizon_s)
-        self.drought = Windows(world, 0.15, 2400, horizon_s / 4)
-        self.spot_life_s = random.choice([120, 900, 3600])
-        self.full = random.choice([0, 0.3, 0.8])  # The chance that a spot launch finds no capacity.
-        self.broken = {"aws": random.choice(["quota", "credentials"])} if random.random() < 0.2 else {}
-        self.fits = {24: random.choice([8, 8, 8, 2, 0]), 80: 8}  # The micro-batch that really fits.
+        self.run_uid = None  # This identifies the run that currently has the name "run".
+        self.slow_boots = False  # If this is true, every boot is slow.
+        self.instances, self._aborted, self.fault_counts = {}, set(), dict.fromkeys(FAULTS, 0)
+        self.deletes_fail = FaultWindows(world, 0.3, DELETES_FAIL_S, horizon_s)
+        self.status_fails = FaultWindows(world, 0.3, 3600, horizon_s)
+        self.no_capacity = FaultWindows(world, 0.15, 2400, horizon_s / 4)
+        self.mean_spot_lifetime_s = random.choice([120, 900, 3600])
+        self.spot_refusal_chance = random.choice([0, 0.3, 0.8])
+        self.provider_errors = {"aws": random.choice(["quota", "credentials"])} if random.random() < 0.2 else {}
+        # This maps a GPU's memory in GiB to the largest micro-batch that really fits.
+        self.max_micro_batch = {24: random.choice([8, 8, 8, 2, 0]), 80: 8}
+        # This is a step's real duration divided by its planned duration.
         self.slowness = random.choice([0.6, 1, 1, 1.6])
         self.error_step, self.crashes, self.cancelled = None, False, False
-        self.curable = None  # The cause of one error, halfway, which another machine does not repeat.
-        self._overflowed, self._owed_step = set(), 0
+        # If this is set, one error with this cause occurs halfway, and the next machine does not repeat it.
+        self.transient_error_cause = None
+        self._overflowed, self._committed_step = set(), 0
 
-    def begin_life(self, run_uid):
-        self.run_uid, self.cancelled, self._owed_step = run_uid, False, 0
+    def begin_run(self, run_uid):
+        self.run_uid, self.cancelled, self._committed_step = run_uid, False, 0
 
-    def happens(self, fault):
-        chance, most = FAULTS[fault]
-        strikes = self.world.random.random() < chance and self.struck[fault] < most
-        self.struck[fault] += strikes
-        return strikes
+    def fault_occurs(self, fault):
+        chance, limit = FAULTS[fault]
+        occurs = self.world.random.random() < chance and self.fault_counts[fault] < limit
+        self.fault_counts[fault] += occurs
+        return occurs
 
     def overflows(self, candidate):
-        tried = (candidate.gpu_gib, candidate.execution.micro_batch_size)
-        if tried[1] > self.fits[tried[0]]:
-            self._overflowed.add(tried)
-        return tried in self._overflowed
+        """Returns whether the candidate's micro-batch runs out of GPU memory."""
+        setting = (candidate.gpu_gib, candidate.execution.micro_batch_size)
+        if setting[1] > self.max_micro_batch[setting[0]]:
+            self._overflowed.add(setting)
+        return setting in self._overflowed
 
     def commit(self, store, keys, step, superseded):
+        """Stores a checkpoint. Unless its writer was superseded, no later attempt may start before its step."""
         store.put(f"{keys.checkpoints}{step:08d}", b"")
-        self._owed_step = self._owed_step if superseded else step
+        self._committed_step = self._committed_step if superseded else step
 
     def restore(self, attempt):
-        """The highest step of the highest attempt, as the store protocol has it."""
+        """Returns the highest step of the highest attempt, which is the checkpoint that a real worker restores."""
         keys = [entry.key for entry in self.store.list(RunKeys("run").checkpoints)]
         step = int(keys[-1][-8:]) if keys else 0
-        assert step >= self._owed_step, f"{attempt} restores step {step}, but {self._owed_step} was committed"
+        assert step >= self._committed_step, f"{attempt} restores step {step}, but {self._committed_step} was committed"
         return step
 
     def workers(self):
-        return [box.worker for box in self.boxes.values() if box.worker and box.run_uid == self.run_uid]
+        return [
+            instance.worker
+            for instance in self.instances.values()
+            if instance.worker and instance.run_uid == self.run_uid
+        ]
 
     def invoice_usd(self, run_uid):
-        for box in self.boxes.values():
-            box.bill()
-        return sum(box.compute_usd + box.transfer_usd for box in self.boxes.values() if box.run_uid == run_uid)
+        for instance in self.instances.values():
+            instance.bill()
+        return sum(
+            instance.compute_usd + instance.transfer_usd
+            for instance in self.instances.values()
+            if instance.run_uid == run_uid
+        )
 
     def handle(self, name, offer):
         return {}
@@ -182,7 +202,7 @@ class Cloud:
     def launch(self, machine, job):
         random, offer = self.world.random, machine.offer
         laptop = getattr(job.clock, "process", None)
-        yield random.uniform(1, 20)  # This much happens on the laptop, and the rest without it.
+        yield random.uniform(1, 20)  # Only this first part of a launch needs the laptop to be awake.
         while laptop and not (laptop.awake or laptop.dead):
             yield 30
         if laptop and laptop.dead:
@@ -190,27 +210,29 @@ class Cloud:
         job.confirm()
         assert job.spec.run_uid == self.run_uid, "launched for a deleted run"
         yield random.uniform(0, 3)
-        if offer.provider in self.broken:
-            raise LaunchError(self.broken[offer.provider], "Refused.")
+        if offer.provider in self.provider_errors:
+            raise LaunchError(self.provider_errors[offer.provider], "Refused.")
         if machine.name in self._aborted:
             raise LaunchError("aborted", "Aborted.")
-        if self.drought or (offer.spot and random.random() < self.full):
+        if self.no_capacity or (offer.spot and random.random() < self.spot_refusal_chance):
             raise LaunchError("capacity", "None left.")
         if offer.spot and self.market.spot_usd_per_hour(offer, self.world.now()) > max_price(machine):
             raise LaunchError("capacity", "SpotMaxPriceTooLow")
-        if self.happens("late_create"):
+        if self.fault_occurs("late_create"):
             self.world.spawn(self._create_late(machine, job))
             raise LaunchError("unknown", "Timed out.", unconfirmed=True)
         billed_from = job.clock.now()
-        if not (yield from self._boot(machine, job, set_up=not self.happens("setup_fails"))):
-            raise LaunchError("unknown", "Set-up failed.", billed_from=billed_from, usd_per_hour=self._usd(machine))
-        return LaunchResult(billed_from, usd_per_hour=self._usd(machine))
+        if not (yield from self._boot(machine, job, set_up=not self.fault_occurs("setup_fails"))):
+            raise LaunchError(
+                "unknown", "Set-up failed.", billed_from=billed_from, usd_per_hour=self._current_price(machine)
+            )
+        return LaunchResult(billed_from, usd_per_hour=self._current_price(machine))
 
     def price(self, machine):
         if self.status_fails:
             raise ProviderError("Timed out.")
-        if machine.name in self.boxes and self.boxes[machine.name].exists:
-            return self._usd(machine)
+        if machine.name in self.instances and self.instances[machine.name].exists:
+            return self._current_price(machine)
         if machine.offer.spot:
             return self.market.spot_usd_per_hour(machine.offer, self.world.now())
         raise ProviderError("It is not listed.")
@@ -229,74 +251,83 @@ class Cloud:
         if self.status_fails:
             yield self.market.random.choice([1, 100])
             raise ProviderError("Timed out.")
-        if self.market.mood != "still" and self.market.random.random() < 0.3:
+        if self.market.price_pattern != "still" and self.market.random.random() < 0.3:
             yield self.market.random.uniform(0, 20)
         now = self.world.now()
         return [offer.replace(usd_per_hour=self.market.spot_usd_per_hour(offer, now)) for offer in offers if offer.spot]
 
-    def _usd(self, machine):
-        return self.boxes[machine.name].price_at(self.world.now())
+    def _current_price(self, machine):
+        return self.instances[machine.name].price_at(self.world.now())
 
     def _create_late(self, machine, job):
+        """Creates a machine some time after its launch was reported to have timed out."""
         yield self.world.random.uniform(5, self.timeouts.unconfirmed_s - 30)
         yield from self._boot(machine, job, set_up=self.world.random.random() < 0.5)
 
     def _boot(self, machine, job, set_up):
-        box = self.boxes[machine.name] = Box(self, machine, job.spec)
+        """Creates and boots a machine, and returns whether its job started."""
+        instance = self.instances[machine.name] = Instance(self, machine, job.spec)
         if machine.offer.spot:
-            self.world.spawn(box.spot_life())
+            self.world.spawn(instance.preempt_eventually())
         if max_price(machine) < math.inf:
-            self.world.spawn(box.outbid())
+            self.world.spawn(instance.preempt_when_outbid())
         random, created_at = self.world.random, job.clock.now()
-        boot_s = random.uniform(300, 3600) if self.slow_boots or self.happens("slow_boot") else random.uniform(10, 40)
+        boot_s = (
+            random.uniform(300, 3600) if self.slow_boots or self.fault_occurs("slow_boot") else random.uniform(10, 40)
+        )
         yield 5
-        job.on_created(created_at, random.choice([None, self._usd(machine)]))
+        job.on_created(created_at, random.choice([None, self._current_price(machine)]))
         for _ in range(int(boot_s // 30)):
-            if box.exists and not box.paused:
+            if instance.exists and not instance.paused:
                 yield 30
         yield boot_s % 30
-        if not set_up or not box.exists or box.paused:
-            return False  # And so it has no watchdog.
-        box.expires_at = machine.expires_at
-        self.world.spawn(box.watchdog())
+        if not set_up or not instance.exists or instance.paused:
+            return False  # Set-up did not get far enough to start a watchdog.
+        instance.expires_at = machine.expires_at
+        self.world.spawn(instance.watchdog())
         yield self.world.random.uniform(10, 120)
-        if box.exists and not box.paused:
+        if instance.exists and not instance.paused:
             self.start(machine, job)
         else:
-            box.job_ended()  # Should it wake up, its watchdog finds that set-up has failed.
-        return box.exists and not box.paused
+            instance.job_ended()  # If a paused instance wakes up, its watchdog finds that set-up has failed.
+        return instance.exists and not instance.paused
 
     def start(self, machine, job):
-        box = self.boxes[machine.name]
-        if not box.exists or box.paused:
+        instance = self.instances[machine.name]
+        if not instance.exists or instance.paused:
             raise LaunchError("unknown", "It is gone.")
-        box.expires_at, box.idle_since = machine.expires_at, None
+        instance.expires_at, instance.idle_since = machine.expires_at, None
         if job.attempt:
-            box.worker = Worker(self, box, job)
-            self.world.spawn(box.worker.run())
+            instance.worker = Worker(self, instance, job)
+            self.world.spawn(instance.worker.run())
 
     def probe(self, machine):
         yield self.world.random.uniform(0, 5)
-        box = self.boxes.get(machine.name)
-        if box and box.exists and not box.paused:
-            if box.expires_at is None:
+        instance = self.instances.get(machine.name)
+        if instance and instance.exists and not instance.paused:
+            if instance.expires_at is None:
                 return Presence.UNREACHABLE
-            return Presence.IDLE if box.idle_since else Presence.WORKING
+            return Presence.IDLE if instance.idle_since else Presence.WORKING
         if self.status_fails:
             raise ProviderError("Timed out.")
-        return Presence.STOPPED if box and box.exists else Presence.GONE
+        return Presence.STOPPED if instance and instance.exists else Presence.GONE
 
     def find(self, prefix, warn):
-        listed = (box for box in self.boxes.values() if box.exists and box.name.startswith(prefix))
-        return [Machine(name=box.name, offer=box.offer.replace(usd_per_hour=0), requested_at=0) for box in listed]
+        listed = (
+            instance for instance in self.instances.values() if instance.exists and instance.name.startswith(prefix)
+        )
+        return [
+            Machine(name=instance.name, offer=instance.offer.replace(usd_per_hour=0), requested_at=0)
+            for instance in listed
+        ]
 
     def release(self, machine):
         self._aborted.add(machine.name)
         yield self.world.random.uniform(0, 10)
         if self.deletes_fail:
             raise ProviderError("503")
-        box = self.boxes.get(machine.name)
-        if not box or not box.exists:
+        instance = self.instances.get(machine.name)
+        if not instance or not instance.exists:
             return False
-        box.set(exists=False)
+        instance.set(exists=False)
         return True

@@ -1,4 +1,4 @@
-"""What the simulated providers charge, by figures of their own: spot prices that move, disks and addresses."""
+"""What the simulated providers charge for spot machines, disks and addresses, independently of orch's own tariffs."""
 
 import random
 
@@ -14,19 +14,19 @@ def disk_usd_per_hour(provider, gb):
 
 
 class Market:
-    """Each zone's spot price starts near its listing, and stays between a tenth of on-demand and all of it."""
+    """Moving spot prices. Each starts near its listed price, and stays between 10% and 100% of the on-demand price."""
 
     def __init__(self, seed):
-        self._seed, self._factors = seed, {}
+        self._seed, self._zone_prices = seed, {}
         rng = random.Random(f"market {seed}")
-        self.spot_share = rng.choice([0.6, 0.6, 0.3])  # Of the on-demand price, in the plan.
-        self.mood = rng.choice(["still", "drifting", "drifting", "jumpy", "spiky", "rising"])
+        self.spot_share = rng.choice([0.6, 0.6, 0.3])  # This is the listed spot price over the on-demand price.
+        self.price_pattern = rng.choice(["still", "drifting", "drifting", "jumpy", "spiky", "rising"])
         self._phase_s = rng.uniform(0, MOVES_EVERY_S)
         self.shows_history = rng.random() < 0.7
         self.random = rng
 
-    def stilled(self):
-        self.mood, self.spot_share = "still", 0.6
+    def with_fixed_prices(self):
+        self.price_pattern, self.spot_share = "still", 0.6
         return self
 
     def next_move_at(self, now):
@@ -34,11 +34,11 @@ class Market:
 
     def spot_usd_per_hour(self, offer, at):
         zone, period = (offer.provider, offer.zone, offer.gpu), self._period(at)
-        if zone not in self._factors:
-            self._factors[zone] = random.Random(f"{self._seed} {zone}"), []
-        rng, shares = self._factors[zone]
+        if zone not in self._zone_prices:
+            self._zone_prices[zone] = random.Random(f"{self._seed} {zone}"), []
+        rng, shares = self._zone_prices[zone]
         while len(shares) <= period:
-            shares.append(min(1.0, max(0.1, self._moved(rng, shares[-1] if shares else self.spot_share))))
+            shares.append(min(1.0, max(0.1, self._next_share(rng, shares[-1] if shares else self.spot_share))))
         return shares[period] * self.on_demand_usd_per_hour(offer)
 
     def on_demand_usd_per_hour(self, offer):
@@ -47,8 +47,8 @@ class Market:
     def _period(self, at):
         return int((at - START + self._phase_s + 1e-3) // MOVES_EVERY_S)
 
-    def _moved(self, rng, share):
-        match self.mood:
+    def _next_share(self, rng, share):
+        match self.price_pattern:
             case "drifting":
                 return share * rng.uniform(0.95, 1.06)
             case "jumpy":

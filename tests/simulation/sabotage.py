@@ -1,6 +1,7 @@
-"""Faults to put into the supervisor, each of which the simulation must catch.
+"""Bugs to patch into the supervisor, each of which the simulation must catch.
 
-`python -m tests.simulation.sabotage` finds a seed for each, which is needed when a change moves the seeds' stories.
+`python -m tests.simulation.sabotage` finds a seed that catches each bug. New seeds are needed when a change to the
+supervisor's requests shifts the random draws.
 """
 
 import re
@@ -15,7 +16,7 @@ from orchestrator.runs.records import codec
 from orchestrator.supervisor import loop, outage
 from orchestrator.supervisor.fleet import Fleet
 from tests.simulation import cloud
-from tests.simulation.scenario import BOOKS, Scenario
+from tests.simulation.scenario import JOURNAL_KEYS, Scenario
 from tests.simulation.store import MemoryStore
 
 _release_ended = Fleet._release_ended
@@ -25,7 +26,7 @@ def _lost_by_silence(observation, attempt):
     return End("preempted") if attempt.heartbeat and observation.now - attempt.heartbeat.at > 25 else None
 
 
-# What is replaced, by what, and the complaint.
+# Each entry has the object and attribute to patch, the replacement, and a pattern for the error that must follow.
 FAULTS = {
     "trusts any release": (
         Fleet,
@@ -36,11 +37,11 @@ FAULTS = {
     "ignores the budget": (budget, "worker_allowance_s", lambda *_: 1e6, "overspent"),
     "trusts silence": (health, "_end_if_lost", _lost_by_silence, "was healthy"),
     "lets a boot outlast the allowance": (health, "_end_for_expiry", lambda _: None, "overspent"),
-    "lets it do so while the store is down": (outage.Outage, "release_overdue", lambda *_: None, "overspent"),
+    "lets a boot outlast the allowance in an outage": (outage.Outage, "release_overdue", lambda *_: None, "overspent"),
     "trusts its own clock": (MemoryStore, "now", MemoryStore.own_time, "overspent"),
-    "wakes up and goes on": (Lease, "recheck", Lease._write, "deleted run|another life"),
+    "wakes up and goes on": (Lease, "recheck", Lease._write, "deleted run|a later run"),
     "fails at a damaged record": (codec, "read_if_intact", codec.read_optional, "is damaged"),
-    "trusts books that have lost events": (loop, "reconcile", lambda *_: None, "left|still existed"),
+    "trusts a journal that has lost events": (loop, "reconcile", lambda *_: None, "left|still existed"),
     "takes a rewrite for progress": (choice, "may_have_repeated_saves", lambda _: False, "crash loop|unfinished"),
     "gives up on a short denial": (outage, "_GRACE_S", 120 - 3600, "short outage"),
     "counts on the listed price": (budget, "PRICE_MARGIN", 1, "overspent"),
@@ -51,25 +52,35 @@ FAULTS = {
 
 
 def _rises_steeply(scenario):
-    market, lasts = scenario.market, scenario.cloud.spot_life_s > 1000
-    return scenario.money != "roomy" and lasts and market.spot_share < 0.5 and market.mood in ("rising", "spiky")
+    market, machines_last = scenario.market, scenario.cloud.mean_spot_lifetime_s > 1000
+    return (
+        scenario.budget_size != "roomy"
+        and machines_last
+        and market.spot_share < 0.5
+        and market.price_pattern in ("rising", "spiky")
+    )
 
 
-# Setting a scenario up takes far less than running it, so the search skips those that cannot show a fault.
+# Setting a scenario up is far quicker than running it, so the search skips the scenarios that cannot show the bug.
 PROMISING = {
-    "lets a boot outlast the allowance": lambda s: s.money == "tiny" and s.cloud.slow_boots,
-    "lets it do so while the store is down": lambda s: s.money == "tiny" and s.cloud.slow_boots and s.outage.spans,
-    "trusts its own clock": lambda s: s.money == "tiny",
-    "trusts books that have lost events": lambda s: s.fragile is BOOKS and s.mishaps,
-    "takes a rewrite for progress": lambda s: s.cloud.crashes and s.money == "tiny",  # Or it loops for a day.
+    "lets a boot outlast the allowance": lambda s: s.budget_size == "tiny" and s.cloud.slow_boots,
+    "lets a boot outlast the allowance in an outage": lambda s: (
+        s.budget_size == "tiny" and s.cloud.slow_boots and s.outage.spans
+    ),
+    "trusts its own clock": lambda s: s.budget_size == "tiny",
+    "trusts a journal that has lost events": lambda s: s.damageable is JOURNAL_KEYS and s.interruptions_left,
+    "takes a rewrite for progress": lambda s: (
+        s.cloud.crashes and s.budget_size == "tiny"
+    ),  # A bigger budget loops for a day.
     "gives up on a short denial": lambda s: s.outage.spans,
-    "counts on the listed price": lambda s: s.money == "tiny",
+    "counts on the listed price": lambda s: s.budget_size == "tiny",
     "counts on a cap that it never sends": _rises_steeply,
     "forgets what a price may have been while it was away": _rises_steeply,
 }
 
 
-def complaint(fault, seed):
+def error_with(fault, seed):
+    """Runs a seed with a bug patched in, and returns the error's message, or "" if the run passed."""
     with patch.object(*FAULTS[fault][:3]):
         try:
             Scenario(seed).run()
@@ -81,5 +92,5 @@ def complaint(fault, seed):
 if __name__ == "__main__":
     for fault in sys.argv[1:] or FAULTS:
         promising = (seed for seed in range(100_000) if PROMISING.get(fault, bool)(Scenario(seed)))
-        seeds = (seed for seed in promising if re.search(FAULTS[fault][3], complaint(fault, seed)))
+        seeds = (seed for seed in promising if re.search(FAULTS[fault][3], error_with(fault, seed)))
         print(f'"{fault}": {next(seeds, None)},', flush=True)

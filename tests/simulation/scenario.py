@@ -1,4 +1,4 @@
-"""One seeded run of the real supervisor and policy, and the promises that it must keep."""
+"""One seeded run of the real supervisor and policy, and the invariants that every such run must keep."""
 
 import random
 from collections import Counter
@@ -22,18 +22,19 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState
 from orchestrator.storage.base import StoreDenied, StoreUnavailable
 from orchestrator.supervisor.control import request_cancel
-from tests.simulation.cloud import Box, Cloud
+from tests.simulation.cloud import Cloud, Instance
 from tests.simulation.market import ON_DEMAND_USD, Market
-from tests.simulation.process import LEASE_S, Process
+from tests.simulation.process import LEASE_S, SupervisorProcess
 from tests.simulation.store import Bucket, MemoryStore
 from tests.simulation.worker import CHECKPOINT_BYTES
-from tests.simulation.world import START, Killed, Windows, World
+from tests.simulation.world import START, FaultWindows, Killed, World
 
 STEPS = 200
 GIVE_UP_S = 24 * 3600
-# What one run may lose. With both, only the providers' listings would be left, which `cancel` alone asks.
-BOOKS = ("/events/", "/events/", "_summaries/", "/leases/", "/run.json", "/cancel.json")
-ATTEMPTS = (
+# A run may lose records of one of these two groups. If it lost both, only the providers' listings would name its
+# machines, and only `cancel` reads those.
+JOURNAL_KEYS = ("/events/", "/events/", "_summaries/", "/leases/", "/run.json", "/cancel.json")
+ATTEMPT_KEYS = (
     "/heartbeat.json",
     "/orders.json",
     "/spec.json",
@@ -42,13 +43,14 @@ ATTEMPTS = (
     "/leases/",
     "/run.spare.json",
 )
-# Below this, the share of a budget that is held back for a slow deletion is under the deletions' worst delay here.
+# A smaller budget holds back too little for a slow deletion to cover the longest delay that the simulation draws.
 TIGHT_BUDGET_USD = max(ON_DEMAND_USD.values()) * budget.TEARDOWN_HOURS / budget.TEARDOWN_MAX_SHARE
 
 
 def make_spec(rng, tight, created_at=START, spot_share=0.6):
+    """Returns a random run. A tight one has hours of work and a small budget, and any other has minutes of work."""
     hours = rng.uniform(3, 6) if tight else rng.uniform(0.1, 0.4)
-    options = [
+    candidates = [
         Candidate(
             offer=Offer(
                 provider=provider,
@@ -83,47 +85,53 @@ def make_spec(rng, tight, created_at=START, spot_share=0.6):
         created_at=created_at,
         orch_version="0",
         total_steps=STEPS,
-        candidates=options,
+        candidates=candidates,
         budget_usd=TIGHT_BUDGET_USD if tight else 25,
         deadline_at=created_at + hours * 3600 * 2.5 if market == "deadline" else None,
     )
 
 
 class Scenario:
+    """A run whose budget, market, faults and interruptions are all drawn from one seed."""
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.world, self.market = World(rng), Market(seed)
         self.bucket = Bucket(self.world)
-        self.store = MemoryStore(self.bucket)  # The test's own view, which never fails.
-        self.money = rng.choice(["roomy"] * 23 + ["tight", "tiny"])
+        self.store = MemoryStore(self.bucket)  # This is the test's own view, which never fails.
+        self.budget_size = rng.choice(["roomy"] * 23 + ["tight", "tiny"])
         self._launch()
         horizon_s = self.spec.candidates[0].work_hours * 3600 + 600
-        self.outage, self.refusal = (
-            Windows(self.world, 0.2, 900, horizon_s),
+        self.outage, self.outage_error = (
+            FaultWindows(self.world, 0.2, 900, horizon_s),
             rng.choice([StoreUnavailable, StoreDenied]),
         )
         self.cloud = cloud = Cloud(self.world, self.bucket, horizon_s, self.fail_in_outage, self.market)
-        cloud.begin_life(self.spec.run_uid)
+        cloud.begin_run(self.spec.run_uid)
         cloud.error_step, cloud.crashes = rng.randrange(STEPS) if rng.random() < 0.04 else None, rng.random() < 0.02
-        cloud.curable = {3: "machine", 7: "disk"}.get(seed % 20)
-        cloud.slow_boots = self.money != "roomy" and rng.random() < 0.4
-        if self.money == "tiny":
+        cloud.transient_error_cause = {3: "machine", 7: "disk"}.get(seed % 20)
+        cloud.slow_boots = self.budget_size != "roomy" and rng.random() < 0.4
+        if self.budget_size == "tiny":
             cloud.deletes_fail.spans.clear()
-            if rng.random() < 0.3:  # Long enough for a whole allowance.
+            if rng.random() < 0.3:  # This outage can outlast a whole allowance.
                 self.outage.spans[:] = [(START + rng.uniform(60, 300), START + rng.uniform(600, 3000))]
         self.cancel_at = START + rng.uniform(0, rng.choice([200, horizon_s])) if rng.random() < 0.12 else None
-        self.mishaps = rng.choice([0, 0, 1, 3])  # Kills and long sleeps of the supervisor.
+        self.interruptions_left = rng.choice([0, 0, 1, 3])  # Each is a kill or a long sleep of the supervisor.
         self.may_delete = rng.random() < 0.4
-        self.fragile = rng.choice([None, None, None, None, BOOKS, ATTEMPTS])
+        # Records whose keys contain one of these strings get damaged at random.
+        self.damageable = rng.choice([None, None, None, None, JOURNAL_KEYS, ATTEMPT_KEYS])
         self.supervisors, self.restart_at, self.done = [], START, False
-        self.own_box = self._detach() if rng.random() < 0.15 else None
-        self.seen = Counter()
+        self.own_instance = self._detach() if rng.random() < 0.15 else None
+        self.tally = Counter()
 
     def run(self):
+        """Runs the scenario to its end, checks every invariant, and returns the scenario."""
         self._drive(until=START + GIVE_UP_S)
         if self.cloud.run_uid:
             self._check()
-        for sleeper in [each for each in self.supervisors if each.awake and each.run_uid != self.cloud.run_uid]:
+        for sleeper in [
+            process for process in self.supervisors if process.awake and process.run_uid != self.cloud.run_uid
+        ]:
             while self.outage:
                 self.world.sleep(30)
             sleeper.tick()
@@ -131,72 +139,92 @@ class Scenario:
         self._check_nothing_is_left()
         return self
 
-    def story(self):
-        return "\n".join(f"{e.at - START:7.0f}  {e.text}" for e in read_events(self.store, "run") if e.text)
+    def timeline(self):
+        return "\n".join(
+            f"{event.at - START:7.0f}  {event.text}" for event in read_events(self.store, "run") if event.text
+        )
 
     def fail_in_outage(self):
         if self.outage:
-            raise self.refusal("The store does not serve.")
+            raise self.outage_error("The store does not serve.")
 
     def _launch(self):
-        self.spec = make_spec(self.rng, self.money != "roomy", self.world.now(), self.market.spot_share)
-        self.spec = self.spec.replace(budget_usd=self.rng.uniform(0.02, 1)) if self.money == "tiny" else self.spec
+        self.spec = make_spec(self.rng, self.budget_size != "roomy", self.world.now(), self.market.spot_share)
+        self.spec = self.spec.replace(budget_usd=self.rng.uniform(0.02, 1)) if self.budget_size == "tiny" else self.spec
         self.unguarded_usd = 0.0
         write_spec(self.store, self.spec)
 
     def _detach(self):
+        """Creates the machine of a detached supervisor, and returns it."""
         offer = with_disk(Offer(provider="nebius", usd_per_hour=0.05), 0, None)
         expires_at = START + budget.supervisor_allowance_s(Observation(self.spec, RunState(run="run"), START), offer)
         machine = Machine(name="own", offer=offer, role="supervisor", requested_at=START, expires_at=expires_at)
         with Lease(self.store, "run", self.world) as held:
             Journal(held).record(Event(machine=machine.replace(answered=True, created_at=START, billed_from=START)))
-        box = self.cloud.boxes["own"] = Box(self.cloud, machine, self.spec)
+        instance = self.cloud.instances["own"] = Instance(self.cloud, machine, self.spec)
         self.cloud.start(machine, MachineJob("", self.spec, None))
-        self.world.spawn(box.watchdog())
-        return box
+        self.world.spawn(instance.watchdog())
+        return instance
 
     def _drive(self, until):
+        """Ticks the supervisors that are awake, and starts a new one when that is due, until `until` or the end."""
         while self.world.now() < until and not self.done:
             if self.cancel_at and self.world.now() >= self.cancel_at:
                 request_cancel(self.store, "run")
                 self.cloud.cancelled, self.cancel_at = True, None
-            if self.fragile and self.rng.random() < 0.03:
+            if self.damageable and self.rng.random() < 0.03:
                 self._damage()
-            self.supervisors = [each for each in self.supervisors if not each.dead]
-            if not any(s.awake for s in self.supervisors) and self.world.now() >= self.restart_at:
-                self.supervisors.append(Process(self, self.own_box if self.restart_at == START else None))
-            for process in [s for s in self.supervisors if s.awake]:
+            self.supervisors = [process for process in self.supervisors if not process.dead]
+            if not any(supervisor.awake for supervisor in self.supervisors) and self.world.now() >= self.restart_at:
+                self.supervisors.append(
+                    SupervisorProcess(self, self.own_instance if self.restart_at == START else None)
+                )
+            for process in [supervisor for supervisor in self.supervisors if supervisor.awake]:
                 process.tick()
             self.sleep(self.cloud.timeouts.tick_s)
 
     def sleep(self, seconds):
-        """A machine that never got as far as its watchdog has only the supervisor. Its time with none is excused.
+        """Lets time pass, and adds to `unguarded_usd` the cost that nothing could have stopped meanwhile.
 
-        So is the disk of a machine that its provider has stopped, since its watchdog has stopped with it.
+        While no supervisor runs, nothing can delete a machine whose watchdog never started. The same is true of the
+        disk of a machine that its provider has stopped, since the watchdog has stopped with it.
         """
         if not any(s.awake and s.supervisor for s in self.supervisors):
-            bare = [box for box in self.cloud.boxes.values() if box.exists and box.expires_at is None]
-            stopped = [box for box in self.cloud.boxes.values() if box.exists and box.paused and box not in bare]
-            rates = [*(box.usd_per_hour for box in bare), *(box.disk_usd_per_hour for box in stopped)]
+            without_watchdog = [
+                instance
+                for instance in self.cloud.instances.values()
+                if instance.exists and instance.expires_at is None
+            ]
+            stopped = [
+                instance
+                for instance in self.cloud.instances.values()
+                if instance.exists and instance.paused and instance not in without_watchdog
+            ]
+            rates = [
+                *(instance.usd_per_hour for instance in without_watchdog),
+                *(instance.disk_usd_per_hour for instance in stopped),
+            ]
             self.unguarded_usd += sum(rates) * seconds / 3600
         self.world.sleep(seconds)
 
     def _damage(self):
-        """The latest records matter most."""
-        kind = self.rng.choice(self.fragile)
+        """Damages one record, with a bias towards the latest records, which matter most."""
+        kind = self.rng.choice(self.damageable)
         keys = [key for key in self.bucket.keys if kind in key]
         if keys:
             self.bucket.damage(self.rng.choice(keys[-self.rng.choice([1, 3, len(keys)]) :]))
-            self.seen["records damaged"] += 1
+            self.tally["records damaged"] += 1
 
-    def mishap(self, process):
-        """Between any two store operations, the supervisor dies or its laptop sleeps."""
-        if not self.mishaps or self.world.in_process or self.rng.random() > 0.01:
+    def maybe_interrupt(self, process):
+        """May kill the supervisor, or put its laptop to sleep. It is called before each request to the store."""
+        if not self.interruptions_left or self.world.in_process or self.rng.random() > 0.01:
             return
-        self.mishaps -= 1
-        self.restart_at = self.world.now() + self.rng.choice([10, 300, 3000, 300 if self.money == "roomy" else 20000])
+        self.interruptions_left -= 1
+        self.restart_at = self.world.now() + self.rng.choice(
+            [10, 300, 3000, 300 if self.budget_size == "roomy" else 20000]
+        )
         process.awake = False
-        if self.fragile is BOOKS:  # The summary makes up for any event, so they go together.
+        if self.damageable is JOURNAL_KEYS:  # The summary would make up for lost events, so it is lost too.
             self.bucket.delete(RunKeys("run").summary)
             self._damage()
             for key in self.bucket.under(RunKeys("run").events)[-self.rng.randint(1, 8) :]:
@@ -210,29 +238,33 @@ class Scenario:
         process.awake = True
 
     def _delete_meanwhile(self):
-        """From another computer: cancel, delete, and perhaps launch the name again."""
+        """Cancels and deletes the run from another computer, and perhaps launches a new run of the same name."""
         self.may_delete, self.cancel_at, self.restart_at = False, self.world.now(), self.world.now() + 1
         self._drive(until=self.world.now() + GIVE_UP_S)
         self._check()
         self.world.sleep(LEASE_S + 1)
-        if may_lack_machines(self.store, load_state(self.store, "run")) or self.fragile is BOOKS:
-            for key in list(self.bucket.keys):  # As with the bucket's own tools.
+        if may_lack_machines(self.store, load_state(self.store, "run")) or self.damageable is JOURNAL_KEYS:
+            for key in list(self.bucket.keys):  # The user deletes the run with the bucket's own tools.
                 self.bucket.delete(key)
         else:
             delete_run(self.store, "run")
         self.cloud.run_uid, self.cancel_at = None, None
-        self.seen["runs deleted under a sleeper"] += 1
+        self.tally["runs deleted while their supervisor slept"] += 1
         if self.rng.random() < 0.7:
             self._launch()
-            self.cloud.begin_life(self.spec.run_uid)
+            self.cloud.begin_run(self.spec.run_uid)
             self.done = False
 
     def _check_nothing_is_left(self):
-        # Only its watchdog knows of a supervisor's own machine whose one event is lost.
+        # If the one event about a detached supervisor's machine is lost, only its watchdog can delete that machine.
         self.world.sleep(
-            self.cloud.timeouts.unconfirmed_s + 900 + (3600 if self.own_box and self.fragile is BOOKS else 0)
+            self.cloud.timeouts.unconfirmed_s
+            + 900
+            + (3600 if self.own_instance and self.damageable is JOURNAL_KEYS else 0)
         )
-        assert not [box.name for box in self.cloud.boxes.values() if box.exists], "a machine was left"
+        assert not [instance.name for instance in self.cloud.instances.values() if instance.exists], (
+            "a machine was left"
+        )
 
     def _check(self):
         cloud, state = self.cloud, self.state
@@ -242,44 +274,53 @@ class Scenario:
         assert self.invoice_usd - self.unguarded_usd <= self.spec.budget_usd, f"overspent: {self.invoice_usd:.2f}"
         allowed = {
             "succeeded": True,
-            "over_budget": self.money != "roomy",
+            "over_budget": self.budget_size != "roomy",
             "cancelled": cloud.cancelled,
             "failed": cloud.error_step is not None or cloud.crashes,
         }
         assert allowed[state.state], f"a feasible run ended as {state.state}"
         assert cloud.restore("the end") == STEPS or state.state != "succeeded"
         endings = Counter(attempt.ended for attempt in state.attempts)
-        self.seen.update([f"runs {state.state}", *(f"attempts {each}" for each in endings.elements())])
-        self.seen.update(f"spares {standby.ended}" for standby in state.standbys)
-        self.seen.update("spares that took over" for attempt in state.attempts if attempt.took_over_at)
-        self.seen.update("allowances cut" for machine in state.machines if machine.cuts)
-        self.seen.update("prices that moved" for machine in state.machines if len(machine.price_spans) > 1)
-        self.seen["machines outbid"] += cloud.outbid
-        if not self.fragile:
-            self._check_books(state, endings)
+        self.tally.update([f"runs {state.state}", *(f"attempts {ending}" for ending in endings.elements())])
+        self.tally.update(f"standbys {standby.ended}" for standby in state.standbys)
+        self.tally.update("standbys that took over" for attempt in state.attempts if attempt.took_over_at)
+        self.tally.update("allowances cut" for machine in state.machines if machine.cuts)
+        self.tally.update("prices that moved" for machine in state.machines if len(machine.price_spans) > 1)
+        self.tally["machines outbid"] += cloud.outbid
+        if not self.damageable:
+            self._check_journal(state, endings)
 
-    def _check_books(self, state, endings):
+    def _check_journal(self, state, endings):
         errors = [attempt for attempt in state.attempts[:-1] if attempt.ended == "failed"]
         assert all(attempt.cause for attempt in errors), "relaunched after the user's error"
         for error in errors:
             after = state.attempts[state.attempts.index(error) + 1]
-            assert after.machine != error.machine, "went on with a machine in doubt"
+            assert after.machine != error.machine, "went on with a machine that may have caused the error"
             assert error.cause != "disk" or after.candidate.disk_gb > error.candidate.disk_gb, "the disk did not grow"
         assert endings["crashed"] <= 3 + 3 * endings["preempted"], "a crash loop went on"
-        overflows = [(a.candidate.gpu_gib, a.candidate.execution) for a in state.attempts if a.ended == "out_of_memory"]
+        overflows = [
+            (attempt.candidate.gpu_gib, attempt.candidate.execution)
+            for attempt in state.attempts
+            if attempt.ended == "out_of_memory"
+        ]
         assert len(overflows) == len(set(overflows)), "ran out of memory the same way twice"
         rebuilt = reduce(RunState.apply, read_events(self.store, "run"), RunState(run="run", run_uid=self.spec.run_uid))
         assert rebuilt == state == load_state(self.store, "run"), "the summary differs from the events"
         self._check_bill(state)
 
     def _check_bill(self, state):
-        """A supervisor here looks only every half minute. Nobody may have seen a pause or a deletion's delay."""
+        """Checks that the invoice lies within the range of orch's bill, give or take one tick for each machine.
+
+        The check is skipped for a detached supervisor, a pause or a delayed deletion, which nobody may have seen.
+        """
         bounds = bill_range(
             state, ledger.spent_usd(self.spec, state, self.world.now()), self.world.now(), supervised=False
         )
-        boxes = [box for box in self.cloud.boxes.values() if box.run_uid == self.spec.run_uid]
-        slack_usd = sum(box.max_usd_per_hour for box in boxes) * self.cloud.timeouts.tick_s / 3600
-        if not (self.own_box or self.cloud.deletes_fail.spans or any(box.was_paused for box in boxes)):
-            self.seen["bills checked"] += 1
+        instances = [instance for instance in self.cloud.instances.values() if instance.run_uid == self.spec.run_uid]
+        slack_usd = sum(instance.max_usd_per_hour for instance in instances) * self.cloud.timeouts.tick_s / 3600
+        if not (
+            self.own_instance or self.cloud.deletes_fail.spans or any(instance.was_paused for instance in instances)
+        ):
+            self.tally["bills checked"] += 1
             low_usd, high_usd = 0.98 * bounds.low_usd - slack_usd, 1.02 * bounds.high_usd + slack_usd
             assert low_usd <= self.invoice_usd <= high_usd, f"the invoice is {self.invoice_usd:.3f}, the bill {bounds}"

@@ -7,11 +7,11 @@ from orchestrator.runs.clock import Clock
 from orchestrator.storage.base import Entry, Missing, Store, StoreUnavailable
 from orchestrator.storage.clock_skew import ClockSkew
 
-STRAYS = (".DS_Store", "._run.json", "Thumbs.db", "@eaDir/index", "00000001-000001 copy.json")
+JUNK_FILES = (".DS_Store", "._run.json", "Thumbs.db", "@eaDir/index", "00000001-000001 copy.json")
 
 
 class Bucket:
-    """Its clock is the world's."""
+    """Objects in memory, stamped with the simulation's true time."""
 
     def __init__(self, world):
         self.world, self.objects, self.keys = world, {}, []
@@ -31,30 +31,33 @@ class Bucket:
 
     def damage(self, key):
         random, data = self.world.random, self.objects[key][0]
-        match random.choice(["missing", "empty", "cut short", "stray"]):
+        match random.choice(["missing", "empty", "cut short", "junk"]):
             case "missing":
                 self.delete(key)
-            case "stray":
-                self.put(f"{key.rpartition('/')[0]}/{random.choice(STRAYS)}", b"\0\0\0\1Bud1")
+            case "junk":
+                self.put(f"{key.rpartition('/')[0]}/{random.choice(JUNK_FILES)}", b"\0\0\0\1Bud1")
             case how:
                 self.put(key, b"" if how == "empty" else data[: len(data) // 2])
 
 
 class MemoryStore(Store):
-    """One computer's view. `before` runs ahead of each operation, and may raise or let time pass."""
+    """One computer's view of a bucket, with a clock that is `fast_s` seconds fast.
+
+    `before` is called ahead of each request, and may raise or let time pass.
+    """
 
     url = "s3://simulated/runs"
 
     def __init__(self, bucket, before=lambda: None, reply_is_lost=lambda: False, fast_s=0.0):
         self._bucket, self._before, self._reply_is_lost, self.fast_s = bucket, before, reply_is_lost, fast_s
-        self._skew, self._asked, self.puts = ClockSkew(self.own_time), False, 0
+        self._skew, self._skew_measured, self.puts = ClockSkew(self.own_time), False, 0
 
     def own_time(self):
         return self._bucket.world.now() + self.fast_s
 
     def now(self):
-        if not self._asked:
-            self._asked = True
+        if not self._skew_measured:
+            self._skew_measured = True
             self._skew.observe(int(self._bucket.world.now()), self.own_time(), 1.0)
         return self._bucket.world.now() + self.fast_s + self._skew.ahead_s
 
@@ -93,7 +96,7 @@ class MemoryStore(Store):
 
 
 class WorldClock(Clock):
-    """The real way of telling the time, with the world's sleep and chance."""
+    """Tells the time through the store, as the real clock does, but sleeps and draws tokens in the simulation."""
 
     def __init__(self, store, world):
         super().__init__(store)

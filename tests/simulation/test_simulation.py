@@ -1,20 +1,23 @@
+"""The real supervisor keeps its invariants under random failures, and the simulation catches bugs that are put in."""
+
 import re
 
 import pytest
 
-from tests.simulation.sabotage import FAULTS, complaint
+from tests.simulation.sabotage import FAULTS, error_with
 from tests.simulation.scenario import Scenario
 
+# Each bug of sabotage.py is caught by the seed that is given here.
 SEEDS = {
     "trusts any release": 9,
     "ignores the budget": 20,
     "trusts silence": 9,
     "lets a boot outlast the allowance": 244,
-    "lets it do so while the store is down": 222,
+    "lets a boot outlast the allowance in an outage": 222,
     "trusts its own clock": 1551,
     "wakes up and goes on": 15,
     "fails at a damaged record": 1,
-    "trusts books that have lost events": 415,
+    "trusts a journal that has lost events": 415,
     "takes a rewrite for progress": 2506,
     "gives up on a short denial": 18,
     "counts on the listed price": 6012,
@@ -45,17 +48,17 @@ def test_no_leak_no_overspend_no_lost_commit_and_every_feasible_run_finishes(fir
 
 
 @pytest.mark.parametrize("story", RARE)
-def test_a_rare_story_ends_well(story):
-    assert Scenario(RARE[story]).run().state.finished
+def test_a_rare_story_ends_well(timeline):
+    assert Scenario(RARE[timeline]).run().state.finished
 
 
 def test_a_seed_replays_exactly():
     assert Scenario(7).run().bucket.keys == Scenario(7).run().bucket.keys
-    assert Scenario(7).run().story() == Scenario(7).run().story() != Scenario(8).run().story()
+    assert Scenario(7).run().timeline() == Scenario(7).run().timeline() != Scenario(8).run().timeline()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_simulation_catches_a_careless_supervisor(fault):
+def test_the_simulation_catches_a_bug_in_the_supervisor(fault):
     Scenario(SEEDS[fault]).run()
-    found = re.search(FAULTS[fault][3], complaint(fault, SEEDS[fault]))
-    assert found, f"Find another seed with: python -m tests.simulation.sabotage {fault!r}"
+    caught = re.search(FAULTS[fault][3], error_with(fault, SEEDS[fault]))
+    assert caught, f"Find another seed with: python -m tests.simulation.sabotage {fault!r}"

@@ -1,4 +1,4 @@
-"""A stand-in for the worker, which speaks the real records through the store."""
+"""A stand-in for the worker, which reads and writes the real records in the store."""
 
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord
@@ -21,10 +21,10 @@ CHECKPOINT_BYTES = 200_000_000
 
 
 class Worker:
-    def __init__(self, cloud, box, job):
-        self.cloud, self.box, self.world = cloud, box, cloud.world
+    def __init__(self, cloud, instance, job):
+        self.cloud, self.instance, self.world = cloud, instance, cloud.world
         self.store = MemoryStore(cloud.bucket, cloud.before)
-        self.control, self.superseded = WorkerControl(expires_at=box.expires_at), False
+        self.control, self.superseded = WorkerControl(expires_at=instance.expires_at), False
         self.spec, self.keys = job.spec, RunKeys(job.spec.name).attempt(job.attempt)
         self.heartbeat = Heartbeat(count=0, at=self.world.now(), started_at=self.world.now(), cuts=0)
         self.candidate = None
@@ -32,21 +32,21 @@ class Worker:
 
     @property
     def healthy(self):
-        """Training, with nothing wrong and nothing asked of it."""
-        return self.trains and not self.box.notice_at
+        """Whether the worker is training, with nothing wrong and no preemption notice."""
+        return self.trains and not self.instance.notice_at
 
     @property
     def trains(self):
-        return self.heartbeat.training_since and not (self.hung or self.heartbeat.outcome or self.box.paused)
+        return self.heartbeat.training_since and not (self.hung or self.heartbeat.outcome or self.instance.paused)
 
     def run(self):
         period_s = self.cloud.timeouts.heartbeat_s
-        while self.box.exists and not self.ended:
-            if not self.box.paused:
-                self._live(period_s)
+        while self.instance.exists and not self.ended:
+            if not self.instance.paused:
+                self._tick(period_s)
             yield period_s
 
-    def _live(self, period_s):
+    def _tick(self, period_s):
         if self.trains:
             self.progress += period_s / self.step_s
         try:
@@ -54,20 +54,21 @@ class Worker:
                 outcome = self._work() if self.heartbeat.training_since else self._start()
                 self.heartbeat = self.heartbeat.replace(outcome=outcome)
             self.heartbeat = self.heartbeat.replace(
-                count=self.heartbeat.count + 1, at=self.world.now(), notice_at=self.box.notice_at
+                count=self.heartbeat.count + 1, at=self.world.now(), notice_at=self.instance.notice_at
             )
-            if self.box.notice_at or self.box.at_risk:
+            if self.instance.notice_at or self.instance.at_risk:
                 self.heartbeat = self.heartbeat.replace(at_risk_since=self.heartbeat.at_risk_since or self.world.now())
             codec.write(self.store, self.keys.heartbeat, self.heartbeat)
             self.ended = self.heartbeat.outcome is not None
-        except (Missing, DamagedRecord):  # It cannot read what its job is.
+        except (Missing, DamagedRecord):  # The worker cannot read its attempt's spec.
             self.ended = True
         except StoreError:
             return
         if self.ended:
-            self.box.job_ended()
+            self.instance.job_ended()
 
     def _start(self):
+        """Sets up, stands by or begins to train. Returns an outcome if the attempt ends here."""
         if self.hung or self.failure:
             return self.failure
         if self.candidate is None and (failure := self._prepare()):
@@ -85,7 +86,9 @@ class Worker:
             candidate for candidate in self.spec.candidates if candidate.offer.key == self.candidate.offer.key
         )
         self.progress, self.step_s = step, planned.work_hours * 3600 / self.spec.total_steps * self.cloud.slowness
-        self.hang_at = self.world.random.uniform(step, self.spec.total_steps) if self.cloud.happens("hang") else None
+        self.hang_at = (
+            self.world.random.uniform(step, self.spec.total_steps) if self.cloud.fault_occurs("hang") else None
+        )
         self.heartbeat = self.heartbeat.replace(
             from_step=step, step=step, checkpoint_step=step or None, execution=self.candidate.execution
         )
@@ -97,7 +100,7 @@ class Worker:
     def _prepare(self):
         attempt = find_attempt_spec(self.store, self.keys)
         self.candidate, self.heartbeat = attempt.candidate, self.heartbeat.replace(standby=attempt.standby)
-        if self.cloud.happens("bad_host"):
+        if self.cloud.fault_occurs("bad_host"):
             return Outcome(kind="bad_host", message="No GPU is visible.")
         return Outcome(kind="out_of_memory") if self.cloud.overflows(self.candidate) else None
 
@@ -106,53 +109,60 @@ class Worker:
         self.heartbeat = self.heartbeat.replace(
             ready_at=self.heartbeat.ready_at or now, activity=self.heartbeat.activity + 1
         )
-        if self.box.notice_at:
+        if self.instance.notice_at:
             return Outcome(kind="stopped", stop_reason="notice")
         return (
             Outcome(kind="stopped", stop_reason="move") if now - self.heartbeat.ready_at > STANDBY_TIMEOUT_S else None
         )
 
-    def _obey(self):
+    def _apply_control(self):
         paid_s = self.candidate.offer.allowance_s_for(self.heartbeat.transfer_usd(self.candidate))
         if new := codec.read_if_intact(self.store, self.keys.control, WorkerControl):
             self.control = accept_control(self.control, new, has_time=not self._is_near(new.expires_at - paid_s))
-        self.box.expires_at, self.heartbeat = (
+        self.instance.expires_at, self.heartbeat = (
             self.control.expires_at - paid_s,
             self.heartbeat.replace(cuts=self.control.cuts),
         )
         return self.control
 
     def _is_near(self, end):
+        """Returns whether the worker must save now in order to finish by the time `end`."""
         return end - self.world.now() < SAVE_S + 2 * self.cloud.timeouts.heartbeat_s
 
     def _work(self):
-        control = self._obey()
+        """Reports progress, and saves or stops if that is due. Returns an outcome if the attempt ends here."""
+        control = self._apply_control()
         self.hung = self.hung or (self.hang_at is not None and self.progress >= self.hang_at)
         if self.hung:
             return None
         step = min(int(self.progress), self.spec.total_steps)
         self.heartbeat = self.heartbeat.replace(step=step, activity=step, stepped_at=self.world.now())
         if control.stop == "move":
-            self._check_next_was_ready()
-        if self.cloud.crashes:  # It writes the same save again, which gets the next number.
+            self._check_successor_was_ready()
+        if self.cloud.crashes:  # The job rewrites the same save, which is stored under the next number.
             self.cloud.commit(self.store, self.keys, step := self.heartbeat.from_step + 1, self._superseded())
             self.heartbeat = self.heartbeat.replace(step=step, checkpoint_step=step, saves_lack_steps=True)
             return Outcome(kind="crashed", message="SIGSEGV")
-        if self.cloud.curable and step >= self.spec.total_steps // 2:
-            self.failure, self.cloud.curable = Outcome(kind="error", cause=self.cloud.curable), None
+        if self.cloud.transient_error_cause and step >= self.spec.total_steps // 2:
+            self.failure, self.cloud.transient_error_cause = (
+                Outcome(kind="error", cause=self.cloud.transient_error_cause),
+                None,
+            )
         if self.failure:
             return self.failure
         if self.cloud.error_step is not None and step >= self.cloud.error_step:
             return Outcome(kind="error", message="ZeroDivisionError")
         if self._superseded():
             return Outcome(kind="stopped", stop_reason="superseded")
-        reason = "notice" if self.box.notice_at and self._is_near(self.box.notice_at) else control.stop
-        reason = reason or ("budget" if self._is_near(self.box.expires_at) else None)
+        reason = "notice" if self.instance.notice_at and self._is_near(self.instance.notice_at) else control.stop
+        reason = reason or ("budget" if self._is_near(self.instance.expires_at) else None)
         every, saved = self.spec.recipe.checkpoint.every_steps, self.heartbeat.checkpoint_step or 0
-        ordered = control.save_every_s and (step - saved) * self.step_s >= control.save_every_s
-        if step > saved and (reason or ordered or step // every > saved // every or step == self.spec.total_steps):
+        save_requested = control.save_every_s and (step - saved) * self.step_s >= control.save_every_s
+        if step > saved and (
+            reason or save_requested or step // every > saved // every or step == self.spec.total_steps
+        ):
             self.cloud.commit(self.store, self.keys, step, self._superseded())
-            self.box.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.candidate.upload_usd_per_gb
+            self.instance.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.candidate.upload_usd_per_gb
             uploaded = self.heartbeat.uploaded_bytes + CHECKPOINT_BYTES
             self.heartbeat = self.heartbeat.replace(
                 checkpoint_step=step, checkpoint_bytes=CHECKPOINT_BYTES, uploaded_bytes=uploaded
@@ -162,13 +172,20 @@ class Worker:
         return Outcome(kind="stopped", stop_reason=reason) if reason else None
 
     def _check_nobody_trains(self):
-        """One that was paused, or past its allowance, may have been given up on."""
+        """Checks that no other worker trains. One that was paused or is past its allowance may have been given up."""
         for other in self.cloud.workers():
-            in_order = other.box.exists and not other.box.was_paused and self.world.now() < other.box.expires_at
-            assert not (in_order and other.trains), f"{self.keys.attempt} took over while {other.keys.attempt} trained"
+            is_current = (
+                other.instance.exists and not other.instance.was_paused and self.world.now() < other.instance.expires_at
+            )
+            assert not (is_current and other.trains), (
+                f"{self.keys.attempt} took over while {other.keys.attempt} trained"
+            )
 
-    def _check_next_was_ready(self):
-        ready = any(w.heartbeat.ready_at and w.keys.attempt[:6] > self.keys.attempt[:6] for w in self.cloud.workers())
+    def _check_successor_was_ready(self):
+        ready = any(
+            worker.heartbeat.ready_at and worker.keys.attempt[:6] > self.keys.attempt[:6]
+            for worker in self.cloud.workers()
+        )
         assert ready, f"{self.keys.attempt} was told to move before its successor was ready"
 
     def _superseded(self):

@@ -16,6 +16,8 @@ class Killed(BaseException):
 
 
 class World(Clock):
+    """A clock that advances only in `sleep`, where it runs the processes that fall due."""
+
     def __init__(self, random):
         self.random = random
         self._now = START
@@ -37,13 +39,13 @@ class World(Clock):
         self._now = until
 
     def spawn(self, process):
-        """A process yields the seconds that it waits."""
+        """Starts a generator that yields the seconds that it waits, and returns a future of its result."""
         future = Future()
         self._step(process, future)
         return future
 
     def submit(self, call):
-        """In place of a thread. The fake cloud's slow calls are generators."""
+        """Runs a call that would really run in a thread. The simulated cloud's slow calls are generators."""
         future = Future()
         try:
             result = call()
@@ -67,8 +69,8 @@ class World(Clock):
             self.in_process = outer
 
 
-class Windows:
-    """Spans of time in which something is broken."""
+class FaultWindows:
+    """Random spans of time in which something is broken. The object is true during those spans."""
 
     def __init__(self, world, chance, longest_s, horizon_s):
         self._world = world

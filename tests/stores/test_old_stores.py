@@ -1,4 +1,4 @@
-"""What a released version stored opens, whole, and resumes."""
+"""Stores that released versions wrote can still be read in full, and their runs resume."""
 
 import shutil
 from pathlib import Path
@@ -11,9 +11,10 @@ from tests.support import orch, orch_json
 
 
 def assert_same_adapter(folder, other):
-    resumed, unbroken = (load_file(each / "adapter_model.safetensors") for each in (folder, other))
+    resumed, unbroken = (load_file(path / "adapter_model.safetensors") for path in (folder, other))
     assert resumed.keys() == unbroken.keys()
-    for name, expected in unbroken.items():  # Another CPU rounds differently; a lost step would be 100 times this.
+    # The tolerance allows for another CPU's rounding. A lost step would make a difference 100 times as large.
+    for name, expected in unbroken.items():
         np.testing.assert_allclose(resumed[name], expected, atol=5e-5)
 
 
@@ -25,7 +26,10 @@ def test_format_1_opens_and_resumes(tmp_path):
     runs = {run["run"]: (run["state"], run["checkpoint_step"]) for run in orch_json("status", *store)["runs"]}
     assert runs == {"whole": ("succeeded", 12), "half": ("cancelled", 8)}
     checkpoints = orch_json("checkpoints", "half", "--verify", *store)["checkpoints"]
-    assert [(each["step"], each["attempt"], each["ok"]) for each in checkpoints] == [(4, 1, True), (8, 2, True)]
+    assert [(checkpoint["step"], checkpoint["attempt"], checkpoint["ok"]) for checkpoint in checkpoints] == [
+        (4, 1, True),
+        (8, 2, True),
+    ]
     assert "SIGKILL after step 9" in orch("logs", "half", *store).stdout
     assert orch_json("cost", "whole", *store)["steps"] == 12
 
@@ -47,7 +51,8 @@ def test_a_store_of_0_1_0_opens_resumes_and_exports(tmp_path):
     stopped = {"half": ("cancelled", 8), "next": ("cancelled", 4), "branch": ("cancelled", 4)}
     assert runs == {"whole": ("succeeded", 12), **stopped}
     assert len(orch_json("eval", "whole", *store)["samples"]) == 2
-    assert orch_json("cost", *store)["total_usd"] == pytest.approx(0.0056516, abs=1e-6)  # From the receipt of `gone`.
+    # The whole cost comes from the receipt of the deleted run `gone`.
+    assert orch_json("cost", *store)["total_usd"] == pytest.approx(0.0056516, abs=1e-6)
     assert "needed by branch" in orch("delete", "whole", "--yes", *store, code=2).stderr
 
     status = orch_json("resume", "half", "--set", f"model={model}", *store)

@@ -1,4 +1,4 @@
-"""Write the store that later versions must open: `python -m tests.stores.write FOLDER`.
+"""Writes the store that later versions must open: `python -m tests.stores.write FOLDER`.
 
 Every run trains an adapter on the model in `format-1/model`, and has a variable with a secret-like name under `env`.
 
@@ -27,7 +27,7 @@ FAKE_KEY = "not-a-real-key-0000"
 
 
 def train(recipe, name, *sets, kills=(), usd_per_hour=0.0):
-    """A run with kills is cancelled after the last one."""
+    """Runs a recipe, killing its worker after each step in `kills`. A run with kills is cancelled after the last."""
     loaded = load_recipe(recipe, [f"name={name}", f"env.SERVICE_API_KEY={FAKE_KEY}", *sets])
     launch_plan = prepare_launch(loaded, LaunchOptions(provider="local", preempt_at=kills))
     if usd_per_hour:
@@ -38,7 +38,7 @@ def train(recipe, name, *sets, kills=(), usd_per_hour=0.0):
         )
     create_run(launch_plan)
 
-    def cancel_after_kills(status, news):
+    def cancel_after_kills(status, notices):
         if kills and len(status.state.attempts) > len(kills) and not status.state.verdict:
             request_cancel(launch_plan.store, name, save=False)
 

@@ -1,3 +1,5 @@
+"""Fixtures for the supervisor's tests."""
+
 import pytest
 
 from tests.cli.script import ScriptRun
@@ -5,6 +7,7 @@ from tests.cli.script import ScriptRun
 
 @pytest.fixture
 def run(tmp_path):
+    """A run of a script, in a store whose path needs quoting in a shell."""
     script = ScriptRun(tmp_path, tmp_path / "my store; $(x)")
     yield script
     script.close()

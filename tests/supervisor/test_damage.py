@@ -32,19 +32,19 @@ RECORDS = {
     "every event": ["job/events/*", "_summaries/job.json"],
     "summary": ["_summaries/job.json"],
     "lease": ["job/leases/*"],
-    "orders": ["job/attempts/*/orders.json"],
+    "control": ["job/attempts/*/orders.json"],
     "attempt": ["job/attempts/*/spec.json"],
     "claim": ["job/checkpoints/*/claim.json"],
     "log": ["job/attempts/*/logs/*"],
     "cancel": ["job/cancel.json"],
     "index": ["_index.json"],
 }
-HOWS = ["missing", "empty", "cut short", "stray"]
-# CI gives each record one kind of damage here, and all of them together below.
+DAMAGE_KINDS = ["missing", "empty", "cut short", "junk"]
+# CI gives each record only one kind of damage. Another test below damages all the records together.
 CASES = [
-    pytest.param(record, how, marks=[] if how == HOWS[number % len(HOWS)] else pytest.mark.long)
+    pytest.param(record, how, marks=[] if how == DAMAGE_KINDS[number % len(DAMAGE_KINDS)] else pytest.mark.long)
     for number, record in enumerate(RECORDS)
-    for how in HOWS
+    for how in DAMAGE_KINDS
 ]
 
 
@@ -52,8 +52,8 @@ def damage(root, patterns, how):
     paths = [path for pattern in patterns for path in Path(root).glob(pattern)]
     assert len(paths) >= len(set(patterns))
     for path in paths:
-        if how == "stray":
-            for folder in (each for each in path.parents if each.is_relative_to(root)):
+        if how == "junk":
+            for folder in (parent for parent in path.parents if parent.is_relative_to(root)):
                 (folder / "@eaDir").mkdir(exist_ok=True)
                 for name in (".DS_Store", f"._{path.name}", f"{path.stem} copy{path.suffix}", "@eaDir/index"):
                     (folder / name).write_bytes(b"\0\0\0\1Bud1")
@@ -63,8 +63,8 @@ def damage(root, patterns, how):
             path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 if how == "cut short" else 0])
 
 
-def orphan(run):
-    """Returns the worker, which is frozen so that it cannot write over the damage."""
+def launch_and_kill_supervisor(run):
+    """Returns the run's worker, which is suspended so that it cannot write over the damage."""
     launching = run.start(*run.launch)
     worker = worker_of(run.wait_at_gate())
     wait_until(lambda: list(Path(run.store).glob("job/attempts/*/logs/*.zst")), "the log")
@@ -77,7 +77,7 @@ def orphan(run):
 
 
 def read_all(store):
-    """A damaged piece of a log is named, and deleting it is the remedy."""
+    """Reads the logs and metrics, deleting each damaged chunk as the error's message advises."""
     for _ in range(100):
         try:
             return list(read_logs(store, "job")), read_metrics(store, "job")
@@ -88,9 +88,9 @@ def read_all(store):
 
 
 @pytest.mark.parametrize(("record", "how"), CASES)
-def test_it_shows_stops_goes_on_from_its_checkpoint_and_is_deleted(run, record, how, monkeypatch):
-    monkeypatch.setattr("orchestrator.runs.lease.TTL_S", 1)  # That of a claim which cannot be read.
-    worker, store = orphan(run), open_store(run.store)
+def test_a_damaged_run_is_listed_cancelled_resumed_from_its_checkpoint_and_deleted(run, record, how, monkeypatch):
+    monkeypatch.setattr("orchestrator.runs.lease.TTL_S", 1)  # A claim that cannot be read is held for this long.
+    worker, store = launch_and_kill_supervisor(run), open_store(run.store)
     damage(run.store, RECORDS[record], how)
     assert [(row["run"], "error" in row) for row in list_statuses(store)] == [("job", False)]
     assert not find_garbage(store).machines
@@ -112,13 +112,15 @@ def test_with_nothing_left_to_read_cancel_finds_the_machine_by_its_listing(run, 
     (tmp_path / "other").mkdir()
     other = ScriptRun(tmp_path / "other", run.store)
     try:
-        worker = orphan(run)
+        worker = launch_and_kill_supervisor(run)
         neighbour = other.start(*other.launch, "--name", "neighbour")
         wait_until(lambda: list(Path(run.store).glob("neighbour/attempts/*/heartbeat.json")), "the neighbour")
         shutil.rmtree(Path(run.store, "job/leases"))
-        patterns = {each for record, own in RECORDS.items() for each in own if record != "lease"}
+        patterns = {
+            pattern for record, record_patterns in RECORDS.items() for pattern in record_patterns if record != "lease"
+        }
         damage(run.store, [*patterns, "job/run.spare.json"], how)
-        damage(run.store, RECORDS["attempt"], "missing")  # Or its folder would name the machine.
+        damage(run.store, RECORDS["attempt"], "missing")  # Otherwise the attempt's folder would name the machine.
 
         assert "`orch cancel job` still stops the run" in " ".join(orch("status", "--store", run.store).stderr.split())
         assert "Stop it first" in orch("delete", "job", "--yes", code=2).stderr
@@ -134,7 +136,7 @@ def test_with_nothing_left_to_read_cancel_finds_the_machine_by_its_listing(run, 
 
 
 def test_cancel_finds_a_machine_whose_last_events_and_own_record_are_lost_together(run):
-    worker = orphan(run)
+    worker = launch_and_kill_supervisor(run)
     Path(run.store, "job/cancel.json").unlink()
     for event in sorted(Path(run.store).glob("job/events/*"))[1:]:
         event.unlink()
@@ -144,7 +146,7 @@ def test_cancel_finds_a_machine_whose_last_events_and_own_record_are_lost_togeth
 
 
 def test_resume_takes_over_a_worker_whose_events_are_all_lost(run):
-    worker = orphan(run)
+    worker = launch_and_kill_supervisor(run)
     Path(run.store, "job/cancel.json").unlink()
     damage(run.store, RECORDS["every event"], "missing")
     worker.resume()
@@ -154,17 +156,17 @@ def test_resume_takes_over_a_worker_whose_events_are_all_lost(run):
     assert "cannot be read" in status["damage"][0]
 
 
-def test_a_machine_that_is_handed_over_during_the_census_is_no_stray(tmp_path, monkeypatch):
+def test_a_machine_that_is_transferred_during_the_search_for_orphans_is_no_orphan(tmp_path, monkeypatch):
     store, kept = open_store(str(tmp_path)), attempt(1, SPOT, "succeeded", gone=False)
     write_run(store, "giver", [kept, Event(verdict="succeeded", state="succeeded")])
 
-    def names_and_then_the_hand_over(_):
+    def list_names_then_transfer(_):
         write_run(store, "taker")
         assert transfer_machine(store, "giver", "taker")
         return ["giver"]
 
     def listing(*_):
-        monkeypatch.setattr(orphans, "run_names", names_and_then_the_hand_over)
+        monkeypatch.setattr(orphans, "run_names", list_names_then_transfer)
         return [(None, kept.machine)]
 
     monkeypatch.setattr(orphans, "listed_machines", listing)

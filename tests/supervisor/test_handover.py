@@ -26,6 +26,8 @@ STEPS, NOTICE_S, BUDGET_USD = 130, 600, 2.0
 
 
 class FirstHasMetadata(LocalProvider):
+    """A local provider whose first attempt reads preemption notices from the test's metadata server."""
+
     def __init__(self, url, monkeypatch):
         super().__init__()
         self.url, self.monkeypatch = url, monkeypatch
@@ -44,18 +46,18 @@ def create(recipe, name, zones=()):
     rented = free.offer.replace(
         provider="aws", spot=True, usd_per_hour=1.0, capabilities=free.offer.capabilities.replace(billed=True)
     )
-    options = tuple(
+    candidates = tuple(
         free.replace(offer=rented.replace(zone=zone), work_hours=0.5, checkpoint_gb=0.001) for zone in zones
     )
     create_run(
-        replace(launch_plan, spec=launch_plan.spec.replace(candidates=options, budget_usd=BUDGET_USD))
+        replace(launch_plan, spec=launch_plan.spec.replace(candidates=candidates, budget_usd=BUDGET_USD))
         if zones
         else launch_plan
     )
     return launch_plan.store
 
 
-def test_under_notice_it_trains_on_and_hands_over_with_no_lost_step_and_the_same_bits(
+def test_under_notice_a_run_trains_on_and_hands_over_with_no_lost_step_and_identical_weights(
     tiny_recipe, tmp_path, monkeypatch
 ):
     slow_steps(tmp_path / "sitecustomize.py", {1: 3})
@@ -84,9 +86,9 @@ def test_under_notice_it_trains_on_and_hands_over_with_no_lost_step_and_the_same
     # The first machine had the whole budget, so it had to give some back.
     assert state.machine(first.machine).cuts == 1
     assert sum(m.expires_at - m.requested_at for m in both.state.machines) / 3600 < BUDGET_USD
-    assert [(each["attempt"], each["ended"]) for each in both.to_json()["spares"]] == [(2, None)]
+    assert [(standby["attempt"], standby["ended"]) for standby in both.to_json()["spares"]] == [(2, None)]
     lasted_s = sum(machine.billed_until - machine.billed_from for machine in state.machines)
-    usd_per_hour = 1 + 1.2 * (60 * 0.08 + 6.22) / 730 + 0.005  # The machine, its disk and its address.
+    usd_per_hour = 1 + 1.2 * (60 * 0.08 + 6.22) / 730 + 0.005  # This covers the machine, its disk and its address.
     assert ledger.bill(both.spec, state, time.time()).total_usd == pytest.approx(usd_per_hour * lasted_s / 3600)
 
     log = "".join(text for _, _, text in read_logs(store, "moved"))

@@ -1,4 +1,4 @@
-"""A run that a later orch stored still shows and cancels here, and is never trained wrongly."""
+"""A run that a later version of orch stored can still be shown and cancelled, and is never trained wrongly."""
 
 import json
 
@@ -12,7 +12,7 @@ from tests.supervisor.test_processes import ended, worker_of
 from tests.support import orch, orch_json
 
 
-def test_unknown_keys_and_values_are_set_aside_and_named():
+def test_unknown_keys_and_values_are_ignored_and_named():
     later = {"name": "a", "objective": "kto", "method": "dora", "trackers": ["aim"], "data": {"web": [], "seq_len": 9}}
     recipe, unknown = read_stored(later | {"train": {"steps": 5, "optimizer": "muon", "schedule": "wsd"}})
     assert (recipe.name, recipe.train.steps) == ("a", 5)

@@ -19,12 +19,12 @@ from orchestrator.supervisor.control import supervise
 from tests import s3
 
 pytestmark = pytest.mark.slow
-# It saves once and dies, then goes on from that save wherever it is started next.
+# The script saves once and fails. It succeeds wherever it is next started from that save.
 SCRIPT = """
 if [ -d "$ORCH_CHECKPOINT_DIR/step-1" ]; then exit 0; fi
 mkdir "$ORCH_CHECKPOINT_DIR/tmp"; echo 1 > "$ORCH_CHECKPOINT_DIR/tmp/state"
 mv "$ORCH_CHECKPOINT_DIR/tmp" "$ORCH_CHECKPOINT_DIR/step-1"
-echo "$LAST_WORDS"; exit 1
+echo "$ERROR_TEXT"; exit 1
 """
 
 
@@ -61,12 +61,13 @@ def launch(tmp_path, s3_url, monkeypatch):
 
 def attempts(store):
     return [
-        (each["provider"], each["from_step"], each["ended"]) for each in read_status(store, "job").to_json()["attempts"]
+        (attempt["provider"], attempt["from_step"], attempt["ended"])
+        for attempt in read_status(store, "job").to_json()["attempts"]
     ]
 
 
 def test_a_run_that_this_computer_cannot_hold_goes_on_in_the_cloud(launch):
-    store = launch("compute.providers=local,lambda", "env.LAST_WORDS=CUDA out of memory")
+    store = launch("compute.providers=local,lambda", "env.ERROR_TEXT=CUDA out of memory")
     assert attempts(store) == [("local", 0, "out_of_memory"), ("lambda", 1, "succeeded")]
     status = read_status(store, "job")
     assert (Cloud.launched, status.state.live_machines) == (["lambda"], [])
@@ -74,7 +75,7 @@ def test_a_run_that_this_computer_cannot_hold_goes_on_in_the_cloud(launch):
 
 
 def test_a_local_run_resumes_in_the_cloud_only_with_a_budget(launch):
-    store = launch("compute.providers=local", "env.LAST_WORDS=no")
+    store = launch("compute.providers=local", "env.ERROR_TEXT=no")
     with pytest.raises(InputError, match=r"--set limits\.budget_usd=N"):
         resume_run(store, "job", options=LaunchOptions(provider="lambda"))
     resume_run(store, "job", ["limits.budget_usd=9"], options=LaunchOptions(provider="lambda"))

@@ -1,4 +1,4 @@
-"""Deleting the machines that are on no run's books."""
+"""Deleting orphaned machines, which are in no run's journal."""
 
 import pytest
 
@@ -16,27 +16,27 @@ from orchestrator.supervisor.control import cancel
 from tests.policy.cases import spec
 
 
-class Reluctant:
-    """It refuses each machine's deletion so many times."""
+class RefusingProvider:
+    """Refuses to delete each named machine the given number of times."""
 
     def __init__(self, **refusals):
-        self.left = refusals
+        self.refusals_left = refusals
 
     def listed(self, *_):
         offer = Offer(provider="verda", region="FIN-01")
-        return [(self, Machine(name=name, offer=offer, requested_at=0)) for name in self.left]
+        return [(self, Machine(name=name, offer=offer, requested_at=0)) for name in self.refusals_left]
 
     def release(self, machine):
-        if self.left[machine.name]:
-            self.left[machine.name] -= 1
+        if self.refusals_left[machine.name]:
+            self.refusals_left[machine.name] -= 1
             raise ProviderError("It is still provisioning.")
-        del self.left[machine.name]
+        del self.refusals_left[machine.name]
         return True
 
 
 @pytest.fixture
 def store(tmp_path):
-    """With a run that has lost every event."""
+    """A store with a run that has lost every event."""
     store = open_store(str(tmp_path))
     codec.write(store, RunKeys("run").spec, spec().replace(candidates=()))
     return store
@@ -46,13 +46,13 @@ def store(tmp_path):
     "remove", [lambda store: cancel(store, "run"), lambda store: remove_garbage(store, find_garbage(store))]
 )
 def test_a_refused_deletion_is_repeated_and_a_machine_that_stays_is_named(store, monkeypatch, remove):
-    provider = Reluctant(stuck=10**9, starting=2)
+    provider = RefusingProvider(stuck=10**9, starting=2)
     monkeypatch.setattr(orphans, "listed_machines", provider.listed)
     monkeypatch.setattr(orphans, "_RETRY_S", 0.01)
     monkeypatch.setattr(orphans, "_RETRY_TIMEOUT_S", 1)
     with pytest.raises(OrchError, match=r"^stuck at verda.* may still be billing.*\n.*`orch gc --store .*$"):
         remove(store)
-    assert list(provider.left) == ["stuck"]
+    assert list(provider.refusals_left) == ["stuck"]
 
 
 def test_the_api_says_that_a_provider_was_not_searched(store, monkeypatch):

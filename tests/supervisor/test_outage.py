@@ -1,3 +1,5 @@
+"""What a supervisor does while the store is down or denies access."""
+
 import random
 from types import SimpleNamespace
 
@@ -11,7 +13,7 @@ from tests.policy.cases import NOW, SPOT, attempt, spec, state
 from tests.simulation.world import World
 
 
-def test_a_denial_is_borne_for_the_workers_patience_however_long_this_computer_slept():
+def test_a_denial_is_tolerated_as_long_as_the_worker_retries_however_long_this_computer_slept():
     outage, denied = Outage(), StoreDenied("No.")
     outage.tolerate(StoreUnavailable("Down."), NOW - 30_000, spec())
     outage.tolerate(denied, NOW - 20_000, spec())
@@ -24,7 +26,7 @@ def test_a_denial_is_borne_for_the_workers_patience_however_long_this_computer_s
 @pytest.mark.parametrize(
     ("presence", "releases"), [(Presence.WORKING, 0), (Presence.UNREACHABLE, 1), (Presence.IDLE, 1)]
 )
-def test_an_overdue_machine_is_deleted_off_the_books_unless_it_works(presence, releases):
+def test_an_overdue_machine_is_deleted_during_an_outage_unless_it_works(presence, releases):
     released = []
     providers = Providers(SimpleNamespace(probe=lambda _: presence, release=released.append))
     Outage().release_overdue(state(attempt(1, SPOT, expires_at=NOW - 1)), NOW, providers, World(random.Random()).submit)

@@ -1,4 +1,4 @@
-"""Spot prices move while the real supervisor works, on the simulation's clock and against its own invoice."""
+"""The real supervisor's bill and budget under moving spot prices, checked against the simulated provider's invoice."""
 
 import random
 from collections import Counter
@@ -21,12 +21,12 @@ from tests.simulation.world import START, World
 HOUR = 3600
 
 
-class Scripted(Market):
-    """`share(offer, hours)` is the spot price as a share of on-demand. The plan has 0.3."""
+class ScriptedMarket(Market):
+    """A market in which `share(offer, hours)` is the spot price as a share of on-demand. The plan assumes 0.3."""
 
     def __init__(self, share):
         super().__init__(0)
-        self.stilled()
+        self.with_fixed_prices()
         self._share, self._phase_s, self.shows_history = share, 0, True
 
     def spot_usd_per_hour(self, offer, at):
@@ -38,16 +38,27 @@ class Run:
 
     def __init__(self, provider, share, budget_usd=25):
         self.world, self.requests = World(random.Random(0)), Counter()
-        self.cloud = cloud = Cloud(self.world, bucket := Bucket(self.world), 0, market=Scripted(share))
-        vars(cloud).update(happens=lambda _: False, broken={}, fits={24: 8}, slowness=1, spot_life_s=1e12, full=0)
-        vars(cloud).update(drought=False, deletes_fail=False, status_fails=False)
+        self.cloud = cloud = Cloud(self.world, bucket := Bucket(self.world), 0, market=ScriptedMarket(share))
+        vars(cloud).update(
+            fault_occurs=lambda _: False,
+            provider_errors={},
+            max_micro_batch={24: 8},
+            slowness=1,
+            mean_spot_lifetime_s=1e12,
+            spot_refusal_chance=0,
+        )
+        vars(cloud).update(no_capacity=False, deletes_fail=False, status_fails=False)
         spec = make_spec(random.Random(0), tight=True, spot_share=0.3)
-        offered = (each for each in spec.candidates if (each.offer.provider, each.gpu_gib) == (provider, 24))
-        options = tuple(each.replace(work_hours=4, upload_usd_per_gb=0) for each in offered)
+        offered = (
+            candidate
+            for candidate in spec.candidates
+            if (candidate.offer.provider, candidate.gpu_gib) == (provider, 24)
+        )
+        candidates = tuple(candidate.replace(work_hours=4, upload_usd_per_gb=0) for candidate in offered)
         recipe = spec.recipe.changed("compute", market="spot").changed("checkpoint", every_steps=1000)
-        self.spec = spec.replace(recipe=recipe, candidates=options, budget_usd=budget_usd, deadline_at=None)
+        self.spec = spec.replace(recipe=recipe, candidates=candidates, budget_usd=budget_usd, deadline_at=None)
         self.store = MemoryStore(bucket, lambda: self.requests.update([(self.world.now() - START) // HOUR]))
-        cloud.begin_life(self.spec.run_uid)
+        cloud.begin_run(self.spec.run_uid)
         write_spec(self.store, self.spec)
 
     def supervise(self, hours=24):
@@ -123,7 +134,7 @@ def test_the_history_of_aws_prices_the_hours_that_nobody_watched():
 
 def test_a_machine_that_is_outbid_is_replaced_in_the_zone_that_is_now_cheapest():
     run = Run("aws", lambda offer, hours: 0.9 if offer.zone == "a" and hours >= 1 else 0.3).supervise()
-    assert [(each.candidate.offer.zone, each.ended) for each in run.state.attempts] == [
+    assert [(attempt.candidate.offer.zone, attempt.ended) for attempt in run.state.attempts] == [
         ("a", "preempted"),
         ("b", "succeeded"),
     ]
@@ -131,7 +142,7 @@ def test_a_machine_that_is_outbid_is_replaced_in_the_zone_that_is_now_cheapest()
 
 def test_a_price_that_rose_since_the_plan_changes_the_first_choice():
     run = Run("nebius", lambda offer, _: 0.9 if offer.zone == "a" else 0.35).supervise(0.1)
-    assert [(each.offer.zone, each.offer.usd_per_hour) for each in run.state.machines] == [("b", 0.35 * 0.8)]
+    assert [(machine.offer.zone, machine.offer.usd_per_hour) for machine in run.state.machines] == [("b", 0.35 * 0.8)]
 
 
 def test_a_provider_that_never_names_its_prices_only_delays_a_rental():
@@ -145,10 +156,10 @@ def test_a_provider_that_never_names_its_prices_only_delays_a_rental():
 
 def test_a_stopped_machines_disk_is_billed_until_it_is_deleted():
     run = Run("nebius", lambda *_: 0.3).supervise(0.5)
-    (box,) = run.cloud.boxes.values()
-    box.set(paused=True, was_paused=True)
+    (instance,) = run.cloud.instances.values()
+    instance.set(paused=True, was_paused=True)
     run.leave_alone(100).supervise(0.1)
-    assert ledger.machine_usd(run.state.machines[0], run.world.now()) == pytest.approx(box.compute_usd, rel=0.01)
+    assert ledger.machine_usd(run.state.machines[0], run.world.now()) == pytest.approx(instance.compute_usd, rel=0.01)
 
 
 def test_the_bills_range_allows_for_a_price_that_fell_while_nobody_read_it():

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def worker_of(state):
+    """Returns the worker process of a local run's latest machine."""
     return psutil.Process(int((Path(state.machines[-1].handle["folder"]) / "pid").read_text().split()[0]))
 
 
@@ -24,6 +25,7 @@ def ended(process):
 
 
 def endings(status):
+    """Returns each attempt's first step and how it ended."""
     return [(attempt["from_step"], attempt["ended"]) for attempt in status["attempts"]]
 
 
@@ -57,9 +59,9 @@ def test_ctrl_c_leaves_the_worker_and_resume_adopts_it_while_a_second_supervisor
     worker = worker_of(run.wait_at_gate())
     assert "another supervisor" in orch("resume", "job", code=1).stderr
     launching.send_signal(signal.SIGINT)
-    said = launching.communicate()[1]
+    stderr = launching.communicate()[1]
     assert launching.returncode == 130
-    assert "Still running: orch-" in said and "orch resume job" in said and "orch cancel job" in said
+    assert "Still running: orch-" in stderr and "orch resume job" in stderr and "orch cancel job" in stderr
     assert "supervisor is dead" in orch("status", "job").stdout
     assert "training with no supervisor" in orch("gc", "--store", run.store).stderr
     assert "orch cancel job" in orch("delete", "job", "--yes", code=2).stderr
@@ -76,12 +78,12 @@ def test_cancel_leaves_nothing_running_and_resume_goes_on(run, supervisor_dies):
     launching = run.start(*run.launch)
     state = run.wait_at_gate()
     worker = worker_of(state)
-    family = [worker, *worker.children(recursive=True)]
+    process_tree = [worker, *worker.children(recursive=True)]
     if supervisor_dies:
         launching.kill()
     status = orch_json("cancel", "job")
     assert (status["state"], status["may_still_be_billing"]) == ("cancelled", [])
-    assert all(map(ended, family)) and not Path(state.machines[0].handle["folder"]).exists()
+    assert all(map(ended, process_tree)) and not Path(state.machines[0].handle["folder"]).exists()
     assert launching.wait() == (-signal.SIGKILL if supervisor_dies else 1)
     run.gate.touch()
     assert endings(orch_json("resume", "job")) == [(0, "cancelled"), (2, "succeeded")]

@@ -28,14 +28,20 @@ from tests.simulation.world import World
 
 
 def test_an_hour_of_supervising_makes_few_requests_and_still_hears_a_cancel():
-    world, made = World(random.Random(0)), Counter()
-    cloud = Cloud(world, objects := Bucket(world), 0)
-    vars(cloud).update(timeouts=Timeouts(), happens=lambda _: False, broken={}, fits={24: 8, 80: 8}, slowness=1)
-    vars(cloud).update(drought=False, deletes_fail=False, status_fails=False)
+    world, requests_by_hour = World(random.Random(0)), Counter()
+    cloud = Cloud(world, bucket := Bucket(world), 0)
+    vars(cloud).update(
+        timeouts=Timeouts(),
+        fault_occurs=lambda _: False,
+        provider_errors={},
+        max_micro_batch={24: 8, 80: 8},
+        slowness=1,
+    )
+    vars(cloud).update(no_capacity=False, deletes_fail=False, status_fails=False)
     run = make_spec(random.Random(0), tight=True).replace(budget_usd=100, deadline_at=None)
     run = run.replace(recipe=run.recipe.changed("compute", market="on-demand").changed("checkpoint", every_steps=1000))
-    store = MemoryStore(objects, lambda: made.update([world.now() // 3600]))
-    cloud.begin_life(run.run_uid)
+    store = MemoryStore(bucket, lambda: requests_by_hour.update([world.now() // 3600]))
+    cloud.begin_run(run.run_uid)
     with Lease(store, "run", world) as lease:
         supervisor = Supervisor(run, Journal(lease), Providers(cloud), submit=world.submit)
 
@@ -43,12 +49,14 @@ def test_an_hour_of_supervising_makes_few_requests_and_still_hears_a_cancel():
             return any(supervisor.tick() or world.sleep(1) for _ in range(seconds))
 
         assert not supervise(2 * 3600)
-        assert made[max(made)] <= 2400  # The worker's share is 1,100.
+        assert requests_by_hour[max(requests_by_hour)] <= 2400  # The worker makes 1,100 of these requests.
         request_cancel(cloud.store, "run")
         assert supervise(60)
 
 
-class Refusing:
+class RefusingProvider:
+    """Fails every launch with the given error, and records where it was asked."""
+
     timeouts = Timeouts()
 
     def __init__(self, error):
@@ -79,7 +87,7 @@ class Refusing:
     ],
 )
 def test_a_supervisors_machine_is_tried_elsewhere_only_where_that_can_help(tmp_path, monkeypatch, error, asked):
-    store, provider = open_store(str(tmp_path)), Refusing(error)
+    store, provider = open_store(str(tmp_path)), RefusingProvider(error)
     codec.write(store, RunKeys("run").spec, spec(budget_usd=1000))
     offers = [Offer(provider=name, region=f"r{n}", usd_per_hour=0.1) for name in "ab" for n in range(4)]
     monkeypatch.setattr(detach, "supervisor_offers", lambda _: offers)
@@ -93,11 +101,14 @@ def test_a_supervisors_machine_is_tried_elsewhere_only_where_that_can_help(tmp_p
 
 
 def test_a_detach_that_fails_names_the_machine_that_it_could_not_delete(tmp_path, monkeypatch):
-    class Keeping(Refusing):
+    class UndeletingProvider(RefusingProvider):
         def release(self, machine):
             raise ProviderError("It is still provisioning.")
 
-    store, provider = open_store(str(tmp_path)), Keeping(LaunchError("setup", "No.", billed_from=time.time()))
+    store, provider = (
+        open_store(str(tmp_path)),
+        UndeletingProvider(LaunchError("setup", "No.", billed_from=time.time())),
+    )
     codec.write(store, RunKeys("run").spec, spec(budget_usd=1000))
     monkeypatch.setattr(detach, "supervisor_offers", lambda _: [Offer(provider="a", region="r", usd_per_hour=0.1)])
     monkeypatch.setattr(detach, "Providers", lambda: Providers(provider))

@@ -14,7 +14,7 @@ from tests.trainers.loops import COUNTING_LOOP
 from tests.trainers.worker.rig import RUN, Rig
 
 pytestmark = pytest.mark.slow
-SAVES_ON = """
+KEEPS_SAVING = """
 for step in $(seq 6000); do
   mkdir "$ORCH_CHECKPOINT_DIR/tmp"; echo $step > "$ORCH_CHECKPOINT_DIR/tmp/state"
   mv "$ORCH_CHECKPOINT_DIR/tmp" "$ORCH_CHECKPOINT_DIR/step-$step"; sleep 0.1
@@ -32,7 +32,8 @@ def test_a_supervisor_that_slept_launches_nothing_for_a_deleted_run_and_leaves_i
         for run, sleeper in zip(runs, sleepers, strict=True):
             run.wait_at_gate()
             sleeper.send_signal(signal.SIGSTOP)
-        for cancel in [run.start("cancel", "job", "--store", run.store) for run in runs]:  # Each waits for the lease.
+        # The two cancels run side by side, since each must wait for a sleeping supervisor's lease to expire.
+        for cancel in [run.start("cancel", "job", "--store", run.store) for run in runs]:
             assert cancel.wait() == 0
         for run in runs:
             orch("delete", "job", "--yes", "--store", run.store)
@@ -51,7 +52,7 @@ def test_a_supervisor_that_slept_launches_nothing_for_a_deleted_run_and_leaves_i
             run.close()
 
 
-@pytest.mark.parametrize("command", [SAVES_ON, "python job.py"], ids=["own saves", "Loop"])
+@pytest.mark.parametrize("command", [KEEPS_SAVING, "python job.py"], ids=["script checkpoints", "Loop"])
 def test_a_worker_that_slept_commits_nothing_to_its_namesake(tmp_path, command):
     rig = Rig(tmp_path)
     rig.script(COUNTING_LOOP)
@@ -61,8 +62,8 @@ def test_a_worker_that_slept_commits_nothing_to_its_namesake(tmp_path, command):
         worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step, "a checkpoint")
         worker.signal_tree(signal.SIGSTOP)
         shutil.rmtree(Path(rig.store.url, RUN))
-        rig.create(SAVES_ON)
-        time.sleep(2)  # Longer than it trusts its last look.
+        rig.create(KEEPS_SAVING)
+        time.sleep(2)  # This is longer than the worker trusts its last check of the run UID.
         worker.signal_tree(signal.SIGCONT)
         assert worker.process.wait(200) == 1
         assert rig.saved_steps() == []

@@ -1,4 +1,4 @@
-"""A supervisor's own sleep, at moments too rare for the simulation's first seeds."""
+"""The supervisor's computer sleeps at moments that are too rare for the simulation's first seeds to reach."""
 
 import random
 from types import SimpleNamespace
@@ -23,12 +23,12 @@ def world():
     return World(random.Random(0))
 
 
-def test_a_heartbeat_that_it_slept_over_is_heard_on_waking(world):
+def test_a_heartbeat_read_after_a_sleep_counts_as_heard_on_waking(world):
     keys, bucket = AttemptKeys("run", "000001-a"), Bucket(world)
     codec.write(MemoryStore(bucket), keys.heartbeat, heartbeat())
-    watch = AttemptMonitor(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
-    watch.poll_heartbeat(world, 0)
-    assert watch.liveness.heard_at == watch.liveness.progressed_at == world.now()
+    monitor = AttemptMonitor(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
+    monitor.poll_heartbeat(world, 0)
+    assert monitor.liveness.heard_at == monitor.liveness.progressed_at == world.now()
 
 
 @pytest.mark.parametrize(("slept_s", "billed_s"), [(10, 0), (3000, 3000)])
@@ -45,7 +45,7 @@ def test_a_paused_machine_is_free_only_if_it_cannot_have_woken_up(world, slept_s
     assert journal.state.machines[0].billed_until == START + billed_s
 
 
-def test_a_claimant_that_slept_before_its_first_look_still_yields_to_a_living_holder(world):
+def test_a_claimant_that_slept_before_reading_the_lease_still_yields_to_a_living_holder(world):
     bucket, naps_s = Bucket(world), [0, 0, 3000]
     holder = Lease(MemoryStore(bucket), "run", world).__enter__()
 

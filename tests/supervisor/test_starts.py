@@ -9,7 +9,7 @@ from orchestrator.policy import choice
 from orchestrator.providers.base import LaunchError
 from orchestrator.providers.local import LocalProvider
 from orchestrator.supervisor.control import supervise, supervise_or_detach
-from tests.supervisor.priced import create_priced
+from tests.supervisor.priced_run import create_priced
 from tests.support import orch, orch_json
 
 pytestmark = pytest.mark.slow
@@ -22,8 +22,8 @@ os.kill(os.getpid(), 11)
 """
 
 
-class Booting(LocalProvider):
-    """Its machines exist for a minute without ever starting their job."""
+class NeverBootingProvider(LocalProvider):
+    """A provider whose machines exist for a minute without ever starting their job."""
 
     def __init__(self):
         super().__init__()
@@ -41,7 +41,7 @@ class Booting(LocalProvider):
 
 def test_a_machine_that_boots_for_longer_than_its_allowance_is_deleted(run, monkeypatch):
     monkeypatch.setattr(choice, "_MIN_ALLOWANCE_S", 1)
-    store, provider = create_priced(run, seconds=6), Booting()
+    store, provider = create_priced(run, seconds=6), NeverBootingProvider()
     state = supervise(store, "job", provider=provider)
     assert (state.state, [attempt.ended for attempt in state.attempts]) == ("over_budget", ["over_budget"])
     assert [process.returncode for process in provider.machines.values()] == [-9]
@@ -61,7 +61,7 @@ def test_a_budget_that_cannot_pay_for_a_start_rents_nothing(run, detach):
 def test_a_script_that_rewrites_one_save_and_crashes_gets_three_tries(run):
     (run.recipe.parent / "job.py").write_text(CRASH)
     status = orch_json(*run.launch, code=1)
-    assert (status["state"], [each["ended"] for each in status["attempts"]]) == ("failed", ["crashed"] * 3)
+    assert (status["state"], [attempt["ended"] for attempt in status["attempts"]]) == ("failed", ["crashed"] * 3)
     assert status["checkpoint_step"] == 3
     assert "SIGSEGV" in status["message"]
     assert "preempted" not in orch("logs", "job").stdout

@@ -1,4 +1,4 @@
-"""What each chat service receives. A loopback server stands in for it, at the path that its URLs have."""
+"""What each chat service receives from the webhook, with a loopback server standing in for the service."""
 
 import json
 import threading
@@ -29,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def post(tmp_path, monkeypatch):
-    """Returns a function that notifies a path, and gives the problem and the requests."""
+    """A function that sends the notification to a URL path, and returns any problem and the requests received."""
     store, message = open_store(str(tmp_path)), "@everyone https://me:tulip@db.example " + "x" * 3000
     write_run(store, steps=100, verdict="failed", message=message, notify={"webhook": "CHAT"})
     with HTTPServer(("127.0.0.1", 0), _Handler) as server:

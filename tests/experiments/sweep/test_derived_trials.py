@@ -16,35 +16,38 @@ from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe, override
 
 
-def request(model, folder, count, **sweep):
-    (folder / "rows.json").write_text(json.dumps([{"text": f"Row {n}."} for n in range(count)]))
+def sweep_request(model, folder, row_count, **sweep):
+    (folder / "rows.json").write_text(json.dumps([{"text": f"Row {n}."} for n in range(row_count)]))
     section = {"parameters": {"train.learning_rate": [1e-3, None]}} | sweep
     (folder / "job.yaml").write_text(json.dumps({"model": str(model), "data": {"path": "rows.json"}, "sweep": section}))
     return SweepRequest(folder / "job.yaml", options=LaunchOptions(store=str(folder / "store"), provider="local"))
 
 
 def test_a_trial_on_a_sample_has_the_batch_of_the_full_run(tiny_model, tmp_path):
-    asked = request(tiny_model, tmp_path, 6000, rows=200, steps=5)
-    whole = prepare_launch(asked.recipe(), asked.options).spec
-    first, second = (launch_plan.spec for launch_plan in prepare_sweep(asked).trials)
+    request = sweep_request(tiny_model, tmp_path, 6000, rows=200, steps=5)
+    full_run = prepare_launch(request.recipe(), request.options).spec
+    first, second = (launch_plan.spec for launch_plan in prepare_sweep(request).trials)
     assert abs(first.data.rows - 200) < 3 and first.total_steps == 5
-    assert (first.recipe.data.seq_len, first.recipe.data.pack) == (whole.recipe.data.seq_len, whole.recipe.data.pack)
-    assert first.recipe.batch_size == whole.recipe.batch_size > 1
-    assert [each.recipe.train.learning_rate for each in (first, second)] == [1e-3, whole.recipe.train.learning_rate]
+    assert (first.recipe.data.seq_len, first.recipe.data.pack) == (
+        full_run.recipe.data.seq_len,
+        full_run.recipe.data.pack,
+    )
+    assert first.recipe.batch_size == full_run.recipe.batch_size > 1
+    assert [spec.recipe.train.learning_rate for spec in (first, second)] == [1e-3, full_run.recipe.train.learning_rate]
 
 
 def test_a_trial_on_small_data_ends_where_the_full_run_would(tiny_model, tmp_path):
-    spec = prepare_sweep(request(tiny_model, tmp_path, 20)).trials[0].spec
+    spec = prepare_sweep(sweep_request(tiny_model, tmp_path, 20)).trials[0].spec
     assert spec.total_steps == 2 * spec.data.sequences < 100
 
 
 def test_a_sweep_from_before_defaults_were_derived_goes_on_with_the_former_ones(tiny_model, tmp_path):
-    asked = request(tiny_model, tmp_path, 20)
+    request = sweep_request(tiny_model, tmp_path, 20)
     former = ["data.seq_len=2048", "data.pack=true", "train.batch_size=8", "lora.dropout=0.05", "lora.experts=false"]
-    stored = Sweep(recipe=override(load_recipe(asked.path), former), local=True, trials=())
-    asked = with_original_defaults(stored, asked)
-    assert with_requested_changes(stored, asked).recipe == stored.recipe
-    winner = winning_recipe(asked, TrialResult("job-trial-2", {"train.learning_rate": "null"}, "succeeded"))
+    stored = Sweep(recipe=override(load_recipe(request.path), former), local=True, trials=())
+    request = with_original_defaults(stored, request)
+    assert with_requested_changes(stored, request).recipe == stored.recipe
+    winner = winning_recipe(request, TrialResult("job-trial-2", {"train.learning_rate": "null"}, "succeeded"))
     assert (winner.batch_size, winner.train.epochs, winner.train.learning_rate, winner.lora.dropout) == (
         8,
         1,

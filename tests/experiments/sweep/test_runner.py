@@ -8,7 +8,7 @@ import time
 import pytest
 
 from orchestrator.cleanup.delete import delete_sweep
-from orchestrator.cli import sweep_view as command
+from orchestrator.cli import sweep_view
 from orchestrator.experiments.sweep.prepare import SweepRequest, with_requested_changes
 from orchestrator.experiments.sweep.results import load_trials, unfinished_specs
 from orchestrator.experiments.sweep.runner import cancel_sweep, run_sweep
@@ -25,7 +25,7 @@ from orchestrator.runs.records.messages import Heartbeat, Outcome, WorkerControl
 from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.storage.open import open_store
 from orchestrator.system.threads import in_background
-from tests.experiments.sweep.priced import create_priced
+from tests.experiments.sweep.priced_sweep import create_priced
 from tests.policy.cases import SPOT, attempt
 from tests.runs.test_journal import write_run
 from tests.supervisor.test_damage import damage
@@ -35,20 +35,23 @@ from tests.support import ORCH, orch, orch_json, wait_until
 GB = 10**9
 
 
-class Threads:
-    """A trial's loss is its LOSS variable. `fail` fails, and a loss over 5 trains until it is told to stop."""
+class ThreadProvider:
+    """A provider whose machines are threads, each of which reports its trial's LOSS variable as the loss.
+
+    A trial with LOSS=fail fails, and one with a loss over 5 trains until it is told to stop.
+    """
 
     timeouts = Timeouts(tick_s=0.02, heartbeat_s=0.02, probe_after_s=60, unconfirmed_s=0)
 
     def __init__(self):
-        self.live, self.launched, self.most = set(), 0, 0
+        self.live, self.launched, self.most_at_once = set(), 0, 0
 
     def handle(self, name, offer):
         return {}
 
     def launch(self, machine, job):
         self.live.add(machine.name)
-        self.launched, self.most = self.launched + 1, max(self.most, len(self.live))
+        self.launched, self.most_at_once = self.launched + 1, max(self.most_at_once, len(self.live))
         self.start(machine, job)
         return LaunchResult(time.time())
 
@@ -82,7 +85,7 @@ class Threads:
 
 
 def sweep_of(folder, losses, **section):
-    """Each trial costs $1 in transfers, and next to nothing for its machine."""
+    """Stores a sweep with one trial for each loss. A trial costs $1 in transfers, and almost nothing else."""
     (folder / "work").mkdir()
     path = folder / "work" / "job.yaml"
     section["parameters"] = {"env.LOSS": losses}
@@ -97,7 +100,7 @@ def sweep_of(folder, losses, **section):
 
 def test_one_machine_serves_every_trial_past_a_failure_and_an_early_stop(tmp_path):
     store, sweep = sweep_of(tmp_path, [2, "fail", 1.5, 9, 1], parallel=1, budget_usd=20)
-    cloud = Threads()
+    cloud = ThreadProvider()
     run_sweep(store, sweep, provider=cloud)
     assert [(trial.values["env.LOSS"], trial.state) for trial in load_trials(store, "job")] == [
         ("1", "succeeded"),
@@ -111,7 +114,7 @@ def test_one_machine_serves_every_trial_past_a_failure_and_an_early_stop(tmp_pat
 
 def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
     store, sweep = sweep_of(tmp_path, [1, 2, 3, 4, 5], parallel=3, budget_usd=3.5, early_stop=False)
-    cloud = Threads()
+    cloud = ThreadProvider()
     run_sweep(store, sweep, provider=cloud)
     trials = load_trials(store, "job")
     assert [trial.state for trial in trials] == ["succeeded"] * 3 + ["not_started"] * 2
@@ -137,7 +140,7 @@ def test_the_budget_ends_the_sweep_and_a_bigger_one_continues_it(tmp_path):
 @pytest.mark.slow
 def test_deleting_a_sweep_gives_up_its_unstarted_trials_and_keeps_the_others(tmp_path):
     store, sweep = sweep_of(tmp_path, [1, 2, 3], parallel=1, budget_usd=2.5, early_stop=False)
-    run_sweep(store, sweep, provider=Threads())
+    run_sweep(store, sweep, provider=ThreadProvider())
     delete = ["delete", "job", "--sweep", "--store", store.url]
     assert "--yes" in orch(*delete, code=2).stderr and unfinished_specs(store)
     assert orch_json(*delete, "--yes")["deleted_bytes"] > 0
@@ -158,16 +161,16 @@ def test_a_sweep_is_not_deleted_under_a_trial_that_runs(tmp_path):
 @pytest.mark.slow
 def test_running_trials_hold_no_more_than_the_budget_and_cancel_ends_them_all(tmp_path, monkeypatch):
     store, sweep = sweep_of(tmp_path, [6, 7, 8, 9, 10], parallel=3, budget_usd=10, early_stop=False)
-    cloud = Threads()
+    cloud = ThreadProvider()
     running = in_background(lambda: run_sweep(store, sweep, provider=cloud))
     wait_until(lambda: len(cloud.live) == 3, "three machines")
     assert sum(load_spec(store, f"job-trial-{number}").budget_usd for number in (1, 2, 3)) <= 10
-    monkeypatch.setattr("orchestrator.experiments.sweep.runner.this_person", lambda: "the-canceller")
+    monkeypatch.setattr("orchestrator.experiments.sweep.runner.current_user", lambda: "the-canceller")
     cancel_sweep(store, sweep)
     running.result(timeout=120)
     assert [(act.what, act.by) for act in load_state(store, "job-trial-1").acts] == [("cancelled", "the-canceller")]
     assert sorted(trial.state for trial in load_trials(store, "job")) == ["cancelled"] * 3 + ["not_started"] * 2
-    assert (cloud.most, cloud.live) == (3, set())
+    assert (cloud.most_at_once, cloud.live) == (3, set())
 
 
 @pytest.mark.slow
@@ -193,10 +196,10 @@ def test_cancel_stops_the_trials_of_a_sweep_whose_records_are_damaged(tmp_path, 
 def test_cancel_names_the_promoted_run_that_it_leaves_running(tmp_path, monkeypatch):
     store, _ = sweep_of(tmp_path, [1, 2], budget_usd=5)
     request, warnings = SweepRequest(tmp_path / "work" / "job.yaml"), []
-    monkeypatch.setattr(command.output, "warn", warnings.append)
-    monkeypatch.setattr(command.live, "interrupt_on_hangup", lambda: None)
-    command.cancel(request, as_json=True, yes=True)
+    monkeypatch.setattr(sweep_view.output, "warn", warnings.append)
+    monkeypatch.setattr(sweep_view.live, "interrupt_on_hangup", lambda: None)
+    sweep_view.cancel(request, as_json=True, yes=True)
     assert not warnings
     write_run(store, "job-best", [attempt(1, SPOT, None, gone=False)])
-    command.cancel(request, as_json=True, yes=True)
+    sweep_view.cancel(request, as_json=True, yes=True)
     assert "`orch cancel job-best" in warnings[0]

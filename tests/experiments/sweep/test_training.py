@@ -12,7 +12,7 @@ from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.journal import load_spec, load_state
 from orchestrator.runs.records import layout
-from tests.experiments.sweep.priced import create_priced
+from tests.experiments.sweep.priced_sweep import create_priced
 from tests.support import ORCH, orch, orch_json, wait_until
 
 
@@ -44,7 +44,7 @@ def test_six_trials_outlive_two_kills_and_their_supervisor_within_budget_and_the
     states = [load_state(store, trial["run"]) for trial in trials]
     assert not [machine for state in states for machine in state.live_machines]
     assert any(machine.passed_to for state in states for machine in state.machines)
-    assert len(store.folders(layout.DATA)) == 2  # The trials' sample, and the full data.
+    assert len(store.folders(layout.DATA)) == 2  # One is the trials' sample, and the other is the full data.
 
     promoted = load_spec(store, "tiny-best")
     assert (result["promoted"]["state"], result["promoted"]["step"], promoted.data.rows) == ("succeeded", 12, 64)

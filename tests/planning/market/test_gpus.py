@@ -1,3 +1,5 @@
+"""How the GPU names of providers and recipes are matched to known cards."""
+
 import pytest
 
 from orchestrator.planning.market.gpus import identify_gpu
@@ -57,5 +59,5 @@ def test_every_card_is_found_by_its_own_name():
         ("gh200", "GH200", True),
     ],
 )
-def test_what_a_recipes_name_asks_for(wanted, listed, matches):
+def test_a_recipes_gpu_name_matches_only_the_cards_that_it_means(wanted, listed, matches):
     assert is_requested(wanted, listed, find_gpu(listed)) == matches

@@ -1,3 +1,5 @@
+"""Reading a price file, in the forms that people save it and with the mistakes that they make."""
+
 import pytest
 
 from orchestrator.messages.errors import InputError

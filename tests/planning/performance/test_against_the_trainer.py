@@ -1,4 +1,4 @@
-"""The planner cannot import the trainer or transformers, so these tests hold its facts to theirs."""
+"""The planner cannot import the trainer or transformers, so these tests check its figures against both."""
 
 import json
 import subprocess
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 SHALLOW = {"num_hidden_layers": 2}
 
 
-WRAPPERS = [kind for kind, each in supported().items() if each.text_type in FAMILIES.keys() - supported().keys()]
+# These model types wrap a text model of a known family that is not itself a supported type.
+WRAPPERS = [kind for kind, support in supported().items() if support.text_type in FAMILIES.keys() - supported().keys()]
 
 
 @pytest.mark.parametrize("name", [*sorted(FAMILIES.keys() & supported().keys()), *WRAPPERS, "gemma4", "gemma4/experts"])
@@ -32,13 +33,13 @@ def test_sizes_match_the_model_that_transformers_builds(name):
     from trainers.train.modeling.parts import tower_predicate
 
     base = Base(full_settings(name))
-    model, ours = base.skeleton(), read_architecture(base.settings, name)
+    model, architecture = base.skeleton(), read_architecture(base.settings, name)
     is_frozen = tower_predicate(model)
     text_params = sum(weight.numel() for path, weight in model.named_parameters() if not is_frozen(path))
-    assert ours.params - ours.tower_params == pytest.approx(text_params, rel=0.005)
+    assert architecture.params - architecture.tower_params == pytest.approx(text_params, rel=0.005)
     with torch.device("meta"):
         adapted = add_adapters(model, base, Recipe(name="x"))
-    trained = Workload(ours, METHODS["lora"], 128, 1).trained_params
+    trained = Workload(architecture, METHODS["lora"], 128, 1).trained_params
     assert trained == pytest.approx(adapted.num_parameters(only_trainable=True), rel=0.06)
 
 

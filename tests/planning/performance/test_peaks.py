@@ -1,4 +1,4 @@
-"""The peaks outside a step, against figures worked out from the libraries' source."""
+"""Memory peaks outside a training step, checked against figures worked out from the libraries' source."""
 
 from pathlib import Path
 
@@ -22,7 +22,8 @@ LEAN = ExecutionConfig(micro_batch_size=1, activation_checkpointing=True, precis
 @pytest.fixture(autouse=True)
 def _no_account(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Its import reads the variable for good.
+    # huggingface_hub reads the variable only once, when it is imported.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
@@ -53,13 +54,13 @@ def test_under_zero3_every_rank_joins_all_the_experts_in_ram():
 @pytest.mark.parametrize("path", [path for path in RECIPES if path.stem != "quickstart"], ids=lambda path: path.stem)
 def test_every_machine_planned_for_a_shipped_recipe_holds_its_load_step_save_and_export(path):
     recipe = load_recipe(path)
-    model, options = (
+    model, candidates = (
         read_architecture(builtin_config(recipe.model), recipe.model),
         planner.plan(recipe).options,
     )
     training, params = recipe.training, model.params
-    assert options
-    for candidate in options:
+    assert candidates
+    for candidate in candidates:
         execution, offer = candidate.execution, candidate.offer
         ranks, sharded = offer.gpu_count * offer.nodes, execution.zero_stage == 3
         loaded = 0.516 * params if training.quantised else 2 * params / (ranks if sharded else 1)
@@ -68,14 +69,14 @@ def test_every_machine_planned_for_a_shipped_recipe_holds_its_load_step_save_and
         offloaded = (20 - 2 * sharded) * params / offer.nodes * (execution.offload and not training.adapter)
         joined = offer.gpu_count * 2 * model.expert_params * (sharded and not training.quantised)
         shard = 0 if training.adapter else min(2 * params, 4e9)
-        # A save needs no more: what RAM cannot hold is read from the live tensors.
+        # A save needs no extra RAM, since what RAM cannot hold is read from the live tensors.
         assert max(joined, offloaded + shard) / GIB + 2 * offer.gpu_count < (offer.ram_gib or 10**6)
         assert (
             2 * params * (not training.from_scratch) * (1 - training.quantised / 1.3) + shard < candidate.disk_gb * 1e9
         )
 
 
-def test_8_bit_moments_are_suggested_where_they_would_make_a_job_fit(tmp_path):
+def test_8_bit_adamw_is_suggested_where_it_would_make_a_job_fit(tmp_path):
     rows, sets = [row("L40S", 2, ram=48)], ["method=full", "model=meta-llama/Llama-3.2-3B"]
     result = plan(tmp_path, rows, *sets)
     assert not result.options

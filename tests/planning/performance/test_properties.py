@@ -1,3 +1,5 @@
+"""Properties that the planner's estimates of memory, speed and cost must have for any input."""
+
 import math
 
 import pytest
@@ -20,7 +22,7 @@ NAMES = ["HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-3.1-70B", "mistralai/Mi
 models = st.sampled_from([read_architecture(builtin_config(name), name) for name in NAMES])
 methods = st.sampled_from(["lora", "qlora", "full", "pretrain"])
 lengths, ranks = st.integers(2, 2**17), st.integers(1, 64)
-shapes = st.builds(
+executions = st.builds(
     lambda size, recompute, precision, sharding: ExecutionConfig(
         micro_batch_size=size,
         activation_checkpointing=recompute,
@@ -35,7 +37,7 @@ shapes = st.builds(
 )
 
 
-@given(models, methods, lengths, shapes, ranks, ranks)
+@given(models, methods, lengths, executions, ranks, ranks)
 def test_more_gpus_never_need_more_memory_each(model, method, seq_len, execution, some, more):
     work = Workload(model, METHODS[method], seq_len, batch_size=1024)
     (few, few_needed), (many, many_needed) = (gpu_memory(work, execution, count) for count in (some, some + more))
@@ -43,7 +45,7 @@ def test_more_gpus_never_need_more_memory_each(model, method, seq_len, execution
     assert many_needed <= few_needed
 
 
-@given(models, methods, lengths, lengths, shapes, ranks)
+@given(models, methods, lengths, lengths, executions, ranks)
 def test_a_longer_sequence_never_needs_less_memory(model, method, seq_len, more, execution, count):
     (short, short_needed), (long, long_needed) = (
         gpu_memory(Workload(model, METHODS[method], length, 64), execution, count)
@@ -53,7 +55,7 @@ def test_a_longer_sequence_never_needs_less_memory(model, method, seq_len, more,
     assert short.total_gib < short_needed <= long_needed
 
 
-@given(models, methods, lengths, shapes, st.sampled_from(GPUS), st.sampled_from([1, 2, 4]))
+@given(models, methods, lengths, executions, st.sampled_from(GPUS), st.sampled_from([1, 2, 4]))
 def test_twice_the_gpus_are_never_over_twice_as_fast(model, method, seq_len, execution, gpu, count):
     work = Workload(model, METHODS[method], seq_len, batch_size=8 * 840)
     few, many = (
@@ -64,9 +66,9 @@ def test_twice_the_gpus_are_never_over_twice_as_fast(model, method, seq_len, exe
 
 @given(models, methods, st.integers(64, 16384), st.integers(1, 100), st.sampled_from(GPUS), st.integers(1, 8))
 def test_what_is_said_to_fit_has_its_headroom(model, method, seq_len, batch_size, gpu, count):
-    found = find_fits(Workload(model, METHODS[method], seq_len, batch_size), Train(), Cluster(gpu, count))
-    assert found.fits or found.misfit.excess > 1
-    for fit in found.fits:
+    result = find_fits(Workload(model, METHODS[method], seq_len, batch_size), Train(), Cluster(gpu, count))
+    assert result.fits or result.misfit.excess > 1
+    for fit in result.fits:
         assert fit.memory.total_gib + 0.2 * fit.memory.activations < gpu.memory_gib
         assert fit.execution.micro_batch_size <= math.ceil(batch_size / count)
 
@@ -80,8 +82,8 @@ offers = st.tuples(st.sampled_from(["L40S", "A100", "H100"]), st.sampled_from(["
 
 
 @given(st.lists(offers, min_size=2, max_size=6), st.floats(0.05, 0.99), st.sampled_from(["spot", "on-demand"]))
-def test_a_cheaper_price_never_ranks_an_offer_lower(folder, listed, cut, market):
-    def place(share):
+def test_a_cheaper_price_never_ranks_an_offer_lower(folder, listed, discounted_share, market):
+    def rank_of_first_offer(share):
         prices = [usd * (share if number == 0 else 1) for number, (_, _, usd) in enumerate(listed)]
         rows = [
             row(gpu, *((99, usd) if market == "spot" else (usd, "")), provider=provider, region=f"r{number}")
@@ -91,4 +93,4 @@ def test_a_cheaper_price_never_ranks_an_offer_lower(folder, listed, cut, market)
             "r0"
         )
 
-    assert place(cut) <= place(1)
+    assert rank_of_first_offer(discounted_share) <= rank_of_first_offer(1)

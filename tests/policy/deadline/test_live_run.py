@@ -22,7 +22,7 @@ WORK_H, SETUP_H, DEADLINE_H = 3.0, 0.2, 6
 
 
 class SkippingClock(Clock):
-    """Real time while a machine exists. With none, three minutes pass at every look."""
+    """Keeps real time while a machine exists. While none does, each sleep skips three minutes at once."""
 
     def __init__(self):
         self.skipped_s, self.journal = 0.0, None
@@ -38,6 +38,8 @@ class SkippingClock(Clock):
 
 
 class OneSpotMachine(LocalProvider):
+    """A provider that has spot capacity only for its first launch."""
+
     def __init__(self, clock):
         super().__init__()
         self.clock, self.spot_left = clock, True
@@ -73,13 +75,13 @@ def test_a_run_goes_from_spot_to_on_demand_in_time_and_ends_with_the_unbroken_we
         clock.journal = Journal(lease)
         state = Supervisor(spec, clock.journal, Providers(OneSpotMachine(clock))).run()
 
-    spot, rescue = state.attempts
+    spot, on_demand = state.attempts
     assert (spot.candidate.offer.spot, spot.step, spot.ended) == (True, 7, "preempted")
-    assert (rescue.candidate.offer.spot, rescue.from_step, rescue.ended) == (False, 4, "succeeded")
+    assert (on_demand.candidate.offer.spot, on_demand.from_step, on_demand.ended) == (False, 4, "succeeded")
     assert any("Waiting for cheaper spot" in event.text for event in read_events(store, "tiny"))
-    # Early enough even if the remaining steps had taken as long as planned.
-    assert rescue.started_at + (SETUP_H + WORK_H * 8 / 12) * 3600 < spec.deadline_at
+    # The on-demand attempt began early enough even if the remaining steps had taken as long as planned.
+    assert on_demand.started_at + (SETUP_H + WORK_H * 8 / 12) * 3600 < spec.deadline_at
 
     orch_json("launch", tiny_recipe, "--provider", "local", "--name", "unbroken")
     (unbroken,) = store.folders(RunKeys("unbroken").attempts)
-    assert weights(store, "tiny", rescue.id) == weights(store, "unbroken", unbroken)
+    assert weights(store, "tiny", on_demand.id) == weights(store, "unbroken", unbroken)

@@ -1,3 +1,5 @@
+"""How a run's bill is computed from its state."""
+
 import pytest
 
 from orchestrator.runs.billing import ledger

@@ -1,3 +1,5 @@
+"""The range that a bill is given when nobody saw a machine's start, end or price."""
+
 import pytest
 
 from orchestrator.runs.billing import ledger
@@ -23,4 +25,4 @@ def test_what_nobody_saw_makes_a_range(facts, seconds, reason):
     run = state(event, Event(machine=event.machine.replace(**facts)))
     bounds = bill_range(run, ledger.spent_usd(spec(), run, NOW), NOW, supervised=False)
     assert (bounds.low_usd / USD_PER_S, bounds.high_usd / USD_PER_S) == pytest.approx(seconds)
-    assert [reason in each for each in bounds.reasons] == ([True] if reason else [])
+    assert [reason in text for text in bounds.reasons] == ([True] if reason else [])

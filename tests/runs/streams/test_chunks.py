@@ -1,3 +1,5 @@
+"""Append-only streams that are stored as chunks, under merges and failures of the store."""
+
 import random
 from contextlib import suppress
 
@@ -10,8 +12,8 @@ from orchestrator.runs.streams.logs import read_logs
 from orchestrator.storage.base import Entry, Missing, StoreUnavailable
 
 
-class Memory:
-    """The few calls that streams make, quick enough for days of flushes, and as unreliable as asked."""
+class FlakyStore:
+    """An in-memory store with only the calls that streams make, each of which fails at the given rate."""
 
     url = "memory"
 
@@ -27,7 +29,7 @@ class Memory:
         self._maybe_fail()
         self.objects[key] = data
         self.put_bytes.append(len(data))
-        self._maybe_fail()  # It arrived, and the answer was lost.
+        self._maybe_fail()  # The write has arrived, but its answer may be lost.
 
     def delete(self, keys):
         for key in keys:
@@ -45,32 +47,32 @@ class Memory:
         return self.objects[key]
 
 
-def whole(store, offset=0):
+def read_from(store, offset=0):
     return b"".join(data for _, data in read_stream(store, "s/", offset))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_follower_gets_each_byte_once_through_merges_and_failures(seed):
-    store, chance = Memory(0.15, seed), random.Random(seed)
+    store, rng = FlakyStore(0.15, seed), random.Random(seed)
     writer, written, followed = StreamWriter(store, "s/"), b"", b""
     for number in range(600):
         writer.append(line := b"%d\n" % number)
         written += line
         with suppress(StoreUnavailable):
             writer.flush()
-        if chance.random() < 0.2:
-            followed += whole(store, len(followed))
+        if rng.random() < 0.2:
+            followed += read_from(store, len(followed))
             assert written.startswith(followed)
     store._failure_rate = 0
     writer.flush()
-    assert followed + whole(store, len(followed)) == whole(store) == written
+    assert followed + read_from(store, len(followed)) == read_from(store) == written
 
 
 def test_traffic_stays_level_and_objects_stay_few_however_long_the_run():
-    store, chance = Memory(), random.Random(0)
+    store, rng = FlakyStore(), random.Random(0)
     writer = StreamWriter(store, "s/")
-    for _ in range(3 * 8192):  # 20 hours of heartbeats.
-        writer.append(chance.randbytes(100))
+    for _ in range(3 * 8192):  # This is as many flushes as 20 hours of heartbeats make.
+        writer.append(rng.randbytes(100))
         writer.flush()
     first, last = sum(store.put_bytes[:8192]), sum(store.put_bytes[-8192:])
     assert last == first < 4.2 * 8192 * 100
@@ -78,21 +80,21 @@ def test_traffic_stays_level_and_objects_stay_few_however_long_the_run():
 
 
 def test_a_merge_between_the_listing_and_the_reading_does_no_harm():
-    store = Memory()
+    store = FlakyStore()
     writer = StreamWriter(store, "s/")
     for _ in range(15):
         writer.append(b"a")
         writer.flush()
     writer.append(b"b")
     store.after_listing = writer.flush
-    assert whole(store) == b"a" * 15 + b"b"
+    assert read_from(store) == b"a" * 15 + b"b"
 
 
 def test_a_damaged_chunk_is_named():
-    store = Memory()
+    store = FlakyStore()
     store.objects["s/00000000000005-00000000000000.zst"] = b"rubbish"
     with pytest.raises(DamagedRecord, match="00005-"):
-        whole(store)
+        read_from(store)
 
 
 def test_logs_are_followed_across_attempts(store):

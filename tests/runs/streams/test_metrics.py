@@ -1,3 +1,5 @@
+"""How the metrics of several attempts are merged into one series."""
+
 import math
 
 import numpy as np
@@ -25,7 +27,7 @@ def test_a_run_without_metrics_is_an_empty_series(store):
 
 
 def test_redone_steps_appear_once_with_their_latest_values(store):
-    write(store, 1, [(step, {"loss": 1.0}) for step in range(1, 10)])  # It went on while it was believed dead.
+    write(store, 1, [(step, {"loss": 1.0}) for step in range(1, 10)])  # This attempt trained on while presumed dead.
     write(store, 2, [])
     write(store, 3, [(step, {"loss": 3.0}) for step in range(5, 9)])
     write(store, 4, [(7, {"loss": 4.0})])

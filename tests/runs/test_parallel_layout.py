@@ -1,3 +1,5 @@
+"""What a parallel layout shards, and how it maps to the stored execution config."""
+
 import pytest
 
 from orchestrator.runs.parallel_layout import ParallelLayout

@@ -1,4 +1,4 @@
-"""Each concept has one owner. The layers are import-linter's to hold; these are the rules that it cannot state."""
+"""Checks the architecture's rules that import-linter cannot state, such as which module alone may do a thing."""
 
 import re
 import tomllib
@@ -33,13 +33,15 @@ def test_the_laptop_side_needs_no_torch(imports, heavy):
 
 def test_only_the_registry_knows_the_kinds_of_provider(imports):
     inside = {"orchestrator.providers.skypilot", *imports.find_descendants("orchestrator.providers.skypilot")}
-    importers = {each for module in (*inside, "sky") for each in imports.find_modules_that_directly_import(module)}
+    importers = {
+        importer for module in (*inside, "sky") for importer in imports.find_modules_that_directly_import(module)
+    }
     assert importers - inside == {"orchestrator.providers.registry"}
 
 
-SITE_CUSTOMIZE = "trainers/session/startup/sitecustomize.py"  # It may import nothing of ours.
-WATCHDOG = "orchestrator/providers/bootstrap/watchdog.py"  # It runs where orch is not installed.
-STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
+SITE_CUSTOMIZE = "trainers/session/startup/sitecustomize.py"  # This file may import nothing of ours.
+WATCHDOG = "orchestrator/providers/bootstrap/watchdog.py"  # This file runs where orch is not installed.
+STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # This file runs where orch is not installed.
 
 
 @pytest.mark.parametrize(
@@ -53,5 +55,5 @@ STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # So does this.
         (r"[=!]= (LOCAL|HOST)\b", []),
     ],
 )
-def test_only_its_owner_does_it(pattern, owners):
+def test_a_pattern_occurs_only_in_the_modules_that_own_it(pattern, owners):
     assert sorted(path for path, text in SOURCE.items() if re.search(pattern, text)) == sorted(owners)

@@ -1,4 +1,4 @@
-"""Two machines, one of which takes over from the other, under failures in every order."""
+"""A standby takes over from a running machine correctly, under failures in every order."""
 
 import itertools
 
@@ -7,13 +7,13 @@ import pytest
 from orchestrator.policy import budget, handover
 from orchestrator.policy.actions import Launch, SetAllowance, Stop
 from orchestrator.supervisor import loop
-from tests.simulation.orders import BUDGETS_USD, CAUSES, Handover, cases, outcome
+from tests.simulation.handover_failures import BUDGETS_USD, CAUSES, Handover, cases, run_case
 
 TIGHT_USD = min(BUDGETS_USD)
 _send_promotion = loop.Supervisor._send_promotion
 
-# What is replaced and by what, the failures that it takes, and the complaint.
-CARELESS = {
+# Each entry has the patch that introduces a bug, the failures needed to expose it, and the error that must follow.
+BUGS = {
     "stops before the next one is ready": (
         (handover, "advance_handover", lambda observation, *_: None if observation.liveness.stop else Stop("move", "")),
         (),
@@ -23,7 +23,9 @@ CARELESS = {
         (
             loop.Supervisor,
             "_send_promotion",
-            lambda self, it: _send_promotion(self, it.replace(took_over_at=it.heartbeat and it.heartbeat.ready_at)),
+            lambda self, attempt: _send_promotion(
+                self, attempt.replace(took_over_at=attempt.heartbeat and attempt.heartbeat.ready_at)
+            ),
         ),
         (),
         "took over while",
@@ -32,7 +34,7 @@ CARELESS = {
         (
             handover,
             "_launch_within_budget",
-            lambda at, _, candidate, why: Launch(candidate, at.now + 5400, why, standby=True),
+            lambda observation, _, candidate, why: Launch(candidate, observation.now + 5400, why, standby=True),
         ),
         (),
         "promised",
@@ -40,11 +42,11 @@ CARELESS = {
     "counts on a cut that it has only asked for": (
         (budget, "settle_cut", lambda machine, *_: machine.cut_to and SetAllowance(machine, machine.cut_to)),
         (),
-        "holds more than the books say",
+        "holds more than the journal says",
     ),
-    "forgets a spare whose events are lost": (
+    "forgets a standby whose events are lost": (
         (loop, "reconcile", lambda *_: None),
-        (("the last events are lost", "booting"), ("it is cancelled", "booting")),
+        (("the last events are lost", "booting"), ("the run is cancelled", "booting")),
         "still existed",
     ),
 }
@@ -60,17 +62,17 @@ def test_a_handover_loses_no_step(cause, budget_usd):
     assert state.machine(old.machine).cuts == (budget_usd == TIGHT_USD)
 
 
-def test_a_spare_that_nobody_saw_and_whose_heartbeat_is_lost_is_held_against_the_budget():
+def test_a_standby_that_nobody_saw_and_whose_heartbeat_is_lost_is_held_against_the_budget():
     failures = (("the supervisor is gone for hours", "booting"), ("the attempts' records are damaged", "ready"))
     scenario = Handover("move", TIGHT_USD, failures).run()
-    assert scenario.seen["failures struck"] == 2
+    assert scenario.tally["failures injected"] == 2
     assert scenario.cloud.invoice_usd(scenario.spec.run_uid) - scenario.unguarded_usd <= TIGHT_USD
 
 
-def test_a_later_supervisor_of_mended_books_does_not_give_back_what_was_cut():
+def test_a_later_supervisor_of_a_reconciled_journal_does_not_restore_an_allowance_that_was_cut():
     failures = (("the last events are lost", "ready"), ("the supervisor is killed", "saved"))
     scenario = Handover("warning", TIGHT_USD, failures).run()
-    assert scenario.seen["failures struck"] == 2
+    assert scenario.tally["failures injected"] == 2
     assert scenario.old.expires_at < scenario.state.attempts[0].started_at + 1.5 * 3600
 
 
@@ -78,14 +80,14 @@ def test_a_later_supervisor_of_mended_books_does_not_give_back_what_was_cut():
 @pytest.mark.parametrize(
     ("count", "one_in"), [(1, 1), (2, 61), pytest.param(2, 1, marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
 )
-def test_every_promise_holds_in_any_order_of_failures(count, one_in):
-    assert [complaint for _, complaint in map(outcome, cases(count)[::one_in]) if complaint] == []
+def test_every_invariant_holds_in_any_order_of_failures(count, one_in):
+    assert [problem for _, problem in map(run_case, cases(count)[::one_in]) if problem] == []
 
 
-@pytest.mark.parametrize("fault", CARELESS)
-def test_a_careless_handover_is_caught(fault, monkeypatch):
-    replacement, failures, complaint = CARELESS[fault]
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulation_catches_a_bug_in_the_handover(bug, monkeypatch):
+    replacement, failures, problem = BUGS[bug]
     Handover("warning", TIGHT_USD, failures).run()
     monkeypatch.setattr(*replacement)
-    with pytest.raises(AssertionError, match=complaint):
+    with pytest.raises(AssertionError, match=problem):
         Handover("warning", TIGHT_USD, failures).run()

@@ -17,15 +17,16 @@ SMALL = [
 
 
 def places(monkeypatch, regions, *workers):
+    """Returns the regions offered for the supervisor. Each of `workers` is a (provider, region) pair."""
     monkeypatch.setattr(
-        catalog, "supervisor_machines", lambda names: [each for each in SMALL if each.provider in names]
+        catalog, "supervisor_machines", lambda names: [offer for offer in SMALL if offer.provider in names]
     )
     monkeypatch.setattr(availability, "in_enabled_zones", list)
-    options = tuple(Candidate(offer=Offer(provider=provider, region=region)) for provider, region in workers)
+    candidates = tuple(Candidate(offer=Offer(provider=provider, region=region)) for provider, region in workers)
     recipe = Recipe(name="run", compute={"regions": regions})
     return [
-        each.region
-        for each in supervisor_offers(RunSpec(recipe=recipe, created_at=0, orch_version="0", candidates=options))
+        offer.region
+        for offer in supervisor_offers(RunSpec(recipe=recipe, created_at=0, orch_version="0", candidates=candidates))
     ]
 
 

@@ -1,0 +1,254 @@
+"""Runs one handover with no random faults, and injects chosen failures at chosen moments of it.
+
+`python -m tests.simulation.handover_failures` runs every two failures, in both orders, at every two moments.
+"""
+
+import itertools
+import sys
+from multiprocessing import Pool
+
+from orchestrator.runs.records.identity import write_spec
+from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.messages import Outcome
+from orchestrator.supervisor.control import request_cancel
+from tests.simulation.cloud import FAULTS
+from tests.simulation.scenario import Scenario, make_spec
+from tests.simulation.world import START, Killed
+
+CAUSES = ("notice", "warning", "move")
+BUDGETS_USD = (25, 1.2)  # The first machine's allowance takes all of the smaller budget, so it must be cut.
+_WORK_HOURS, _WARNED_AT_S, _NOTICE_S = 0.5, 600, 420
+# If a failure keeps the next failure's moment from coming, the next one is injected this long afterwards.
+_AT_LATEST_S = 240
+
+# Each function says whether a handover has reached that moment.
+MOMENTS = {
+    "warned": lambda scenario: (
+        scenario.old.worker.heartbeat.at_risk_since
+        or (scenario.old.worker.heartbeat.step >= 10 and scenario.cause == "move")
+    ),
+    "standby requested": lambda scenario: any(key.endswith("/standby.json") for key in scenario.bucket.keys),
+    "booting": lambda scenario: scenario.new,
+    "ready": lambda scenario: scenario.new and scenario.new.worker and scenario.new.worker.heartbeat.ready_at,
+    "told to stop": lambda scenario: (
+        b'"stop"' in scenario.bucket.objects.get(scenario.old.worker.keys.control, [b""])[0]
+    ),
+    "saved": lambda scenario: scenario.old.worker.ended,
+    "promoted": lambda scenario: (
+        scenario.new and scenario.new.worker and scenario.new.worker.keys.spec in scenario.bucket.objects
+    ),
+}
+
+
+def _vanish(instance):
+    instance.set(exists=False)
+
+
+def _pause(instance):
+    def pause():
+        instance.set(paused=True, was_paused=True)
+        yield 400
+        instance.set(paused=False)
+
+    instance.cloud.world.spawn(pause())
+
+
+def _hang(instance):
+    if instance.worker:
+        instance.worker.hung = True
+
+
+def _fail(instance, **outcome):
+    if instance.worker:
+        instance.worker.failure = Outcome(**outcome)
+
+
+def _give_notice(instance, notice_s=60):
+    def take():
+        instance.notice_at = instance.cloud.world.now() + notice_s
+        yield notice_s
+        _vanish(instance)
+
+    instance.cloud.world.spawn(take())
+
+
+def _begin_outage(windows, scenario):
+    windows.spans.append((scenario.world.now(), scenario.world.now() + 300))
+
+
+def _cancel(scenario):
+    request_cancel(scenario.store, "run")
+    scenario.cloud.cancelled = True
+
+
+def _kill_supervisor(scenario, away_s=10):
+    scenario.restart_at = scenario.world.now() + away_s
+    for process in scenario.supervisors:
+        process.awake, process.dead = False, True
+
+
+def _lose_last_events(scenario):
+    _kill_supervisor(scenario)
+    scenario.damageable = ["/events/"]
+    for key in [RunKeys("run").summary, *scenario.bucket.under(RunKeys("run").events)[-4:]]:
+        scenario.bucket.delete(key)
+
+
+def _damage_records(scenario):
+    scenario.damageable = ["/attempts/"]
+    for key in scenario.bucket.under(RunKeys("run").attempts):
+        if key.endswith(".json"):
+            scenario.bucket.put(key, b"")
+
+
+FAILURES = {
+    "the old machine vanishes": lambda scenario: _vanish(scenario.old),
+    "the old machine pauses": lambda scenario: _pause(scenario.old),
+    "the old machine hangs": lambda scenario: _hang(scenario.old),
+    "the old machine gets notice": lambda scenario: _give_notice(scenario.old),
+    "the old machine causes an error": lambda scenario: _fail(scenario.old, kind="error", cause="machine"),
+    "the new machine is a bad host": lambda scenario: _fail(scenario.new, kind="bad_host"),
+    "the new machine vanishes": lambda scenario: _vanish(scenario.new),
+    "the new machine pauses": lambda scenario: _pause(scenario.new),
+    "the new machine hangs": lambda scenario: _hang(scenario.new),
+    "the new machine gets notice": lambda scenario: _give_notice(scenario.new),
+    "capacity runs out": lambda scenario: _begin_outage(scenario.cloud.no_capacity, scenario),
+    "deletions fail": lambda scenario: _begin_outage(scenario.cloud.deletes_fail, scenario),
+    "the store is down": lambda scenario: _begin_outage(scenario.outage, scenario),
+    "the run is cancelled": _cancel,
+    "the supervisor is killed": _kill_supervisor,
+    "the supervisor is gone for hours": lambda scenario: _kill_supervisor(scenario, 3 * 3600),
+    "the supervisor sleeps": lambda scenario: setattr(scenario, "about_to_sleep", True),
+    "the last events are lost": _lose_last_events,
+    "the attempts' records are damaged": _damage_records,
+}
+
+
+class Handover(Scenario):
+    """A run that moves from an old machine to a new one. `failures` are (failure, moment) pairs, injected in order."""
+
+    def __init__(self, cause, budget_usd=BUDGETS_USD[0], failures=()):
+        self.cause, self.budget_usd, self._failures = cause, budget_usd, list(failures)
+        super().__init__(seed=1)
+        cloud, self.about_to_sleep, self._injected_at = self.cloud, False, None
+        self.budget_size = "roomy" if budget_usd == BUDGETS_USD[0] else "tight"
+        self.cancel_at, self.damageable, self.may_delete, self.interruptions_left = None, None, False, 1
+        cloud.fault_counts = {fault: most for fault, (_, most) in FAULTS.items()}
+        cloud.mean_spot_lifetime_s, cloud.spot_refusal_chance, cloud.provider_errors, cloud.max_micro_batch = (
+            1e12,
+            0,
+            {},
+            {24: 8, 80: 8},
+        )
+        cloud.error_step, cloud.crashes, cloud.slow_boots = None, False, False
+        self.market.with_fixed_prices()
+        cloud.slowness = 1.6 if cause == "move" else 1
+        for windows in (self.outage, cloud.deletes_fail, cloud.status_fails, cloud.no_capacity):
+            windows.spans.clear()
+        self.world.spawn(self._warn())
+
+    @property
+    def old(self):
+        return next((instance for instance in self.cloud.instances.values() if instance.role == "worker"), None)
+
+    @property
+    def new(self):
+        instances = [instance for instance in self.cloud.instances.values() if instance.role == "worker"]
+        return instances[-1] if len(instances) > 1 else None
+
+    def _launch(self):
+        spec = make_spec(self.rng, tight=False)
+        compute = {"market": "auto", "spot_max_hours": 0.6 if self.cause == "move" else 12}
+        self.spec, self.unguarded_usd = (
+            spec.replace(
+                recipe=spec.recipe.changed("compute", **compute),
+                candidates=tuple(candidate.replace(work_hours=_WORK_HOURS) for candidate in spec.candidates),
+                budget_usd=self.budget_usd,
+                deadline_at=None,
+            ),
+            0.0,
+        )
+        write_spec(self.store, self.spec)
+
+    def _detach(self):
+        return None
+
+    def _warn(self):
+        yield START + _WARNED_AT_S - self.world.now()
+        if self.cause == "notice":
+            _give_notice(self.old, _NOTICE_S)
+        self.old.at_risk = self.cause == "warning"
+
+    def sleep(self, seconds):
+        super().sleep(seconds)
+        self._check_committed_spend()
+        self._inject_due_failures()
+
+    def _check_committed_spend(self):
+        """Checks that the budget would hold if supervision ended now and every machine used its whole allowance."""
+        guarded = [instance for instance in self.cloud.instances.values() if instance.exists and instance.expires_at]
+        remaining_usd = sum(
+            max(0, instance.expires_at - self.world.now()) / 3600 * instance.max_usd_per_hour for instance in guarded
+        )
+        promised_usd = self.cloud.invoice_usd(self.spec.run_uid) - self.unguarded_usd + remaining_usd
+        assert promised_usd <= self.budget_usd, f"promised {promised_usd:.2f}"
+
+    def maybe_interrupt(self, process):
+        """Injects the failures that are due. It is called before each of the supervisor's requests to the store."""
+        if self.world.in_process:
+            return
+        self._inject_due_failures()
+        if process.dead:
+            raise Killed
+        if self.about_to_sleep:
+            self.about_to_sleep, process.awake, self.restart_at = False, False, self.world.now() + 300
+            self._drive(until=self.world.now() + 900)
+            process.awake = not process.dead
+
+    def _inject_due_failures(self):
+        while self._failures and self.old and self.old.worker:
+            failure, moment = self._failures[0]
+            if not (MOMENTS[moment](self) or self.world.now() > (self._injected_at or 1e18) + _AT_LATEST_S):
+                return
+            if not self._has_target(failure):
+                return
+            self._failures, self._injected_at = self._failures[1:], self.world.now()
+            self.tally["failures injected"] += 1
+            FAILURES[failure](self)
+
+    def _has_target(self, failure):
+        """Returns False while a failure of the new machine must wait for that machine, or for its worker."""
+        needs_worker = failure in ("the new machine hangs", "the new machine is a bad host")
+        return not failure.startswith("the new machine") or (self.new and (self.new.worker or not needs_worker))
+
+
+def cases(count):
+    """Returns every sequence of `count` failures at every sequence of moments, cycling through causes and budgets."""
+    sequences = enumerate(itertools.product(FAILURES, repeat=count))
+    timings = list(itertools.combinations_with_replacement(MOMENTS, count))
+    settings = list(itertools.product(CAUSES, BUDGETS_USD))
+    return [
+        (*settings[(first + second) % len(settings)], tuple(zip(failures, moments, strict=True)))
+        for first, failures in sequences
+        for second, moments in enumerate(timings)
+    ]
+
+
+def run_case(case):
+    """Returns how many of a case's failures were injected before its run ended, and an error message or ""."""
+    try:
+        injected = Handover(*case).run().tally["failures injected"]
+    except Exception as error:
+        return 0, f"Handover{case}: {error!r}"
+    return injected, "" if injected else f"Handover{case}: its moment never came"
+
+
+if __name__ == "__main__":
+    all_cases, both_injected, failed = cases(2), 0, 0
+    with Pool() as pool:
+        for injected, problem in pool.imap_unordered(run_case, all_cases, 100):
+            both_injected, failed = both_injected + (injected == 2), failed + bool(problem)
+            if problem:
+                print(problem, flush=True)
+    print(f"{len(all_cases):,} cases. Both failures were injected in {both_injected:,}, and {failed:,} failed.")
+    sys.exit(bool(failed))
