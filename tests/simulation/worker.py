@@ -118,7 +118,9 @@ class Worker:
     def _apply_control(self):
         paid_s = self.candidate.offer.allowance_s_for(self.heartbeat.transfer_usd(self.candidate))
         if new := codec.read_if_intact(self.store, self.keys.control, WorkerControl):
-            self.control = accept_control(self.control, new, has_time=not self._is_near(new.expires_at - paid_s))
+            self.control = accept_control(
+                self.control, new, has_time_to_save=not self._is_near(new.expires_at - paid_s)
+            )
         self.instance.expires_at, self.heartbeat = (
             self.control.expires_at - paid_s,
             self.heartbeat.replace(cuts=self.control.cuts),
