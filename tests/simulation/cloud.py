@@ -50,7 +50,8 @@ class Instance:
         self.expires_at = self.idle_since = None
         self.was_paused = self.at_risk = False
         self.compute_usd = self.transfer_usd = 0.0
-        self._billed_to = cloud.world.now()
+        self.created_at = self._billed_to = cloud.world.now()
+        self.stopped_at = None  # This is when the instance was first paused or removed.
 
     def price_at(self, at):
         if not self.offer.spot:
@@ -92,6 +93,8 @@ class Instance:
         """Changes attributes, after billing the time so far at the old rate."""
         self.bill()
         vars(self).update(changes)
+        if self.paused or not self.exists:
+            self.stopped_at = self.stopped_at or self.cloud.world.now()
 
     def job_ended(self):
         self.idle_since = self.cloud.world.now()

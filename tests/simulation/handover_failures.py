@@ -7,17 +7,16 @@ import itertools
 import sys
 from multiprocessing import Pool
 
-from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import Outcome
 from orchestrator.supervisor.control import request_cancel
-from tests.simulation.cloud import FAULTS
-from tests.simulation.scenario import Scenario, make_spec
+from tests.simulation.calm import ROOMY_USD, CalmScenario
 from tests.simulation.world import START, Killed
 
 CAUSES = ("notice", "warning", "move")
-BUDGETS_USD = (25, 1.2)  # The first machine's allowance takes all of the smaller budget, so it must be cut.
-_WORK_HOURS, _WARNED_AT_S, _NOTICE_S = 0.5, 600, 420
+# The first machine's allowance takes all of the smaller budget, so it must be cut.
+BUDGETS_USD = (ROOMY_USD, 1.2)
+_WARNED_AT_S, _NOTICE_S = 600, 420
 # If a failure keeps the next failure's moment from coming, the next one is injected this long afterwards.
 _AT_LATEST_S = 240
 
@@ -30,9 +29,7 @@ MOMENTS = {
     "standby requested": lambda scenario: any(key.endswith("/standby.json") for key in scenario.bucket.keys),
     "booting": lambda scenario: scenario.new,
     "ready": lambda scenario: scenario.new and scenario.new.worker and scenario.new.worker.heartbeat.ready_at,
-    "told to stop": lambda scenario: (
-        b'"stop"' in scenario.bucket.objects.get(scenario.old.worker.keys.control, [b""])[0]
-    ),
+    "told to stop": lambda scenario: scenario.old.worker.is_told_to_stop,
     "saved": lambda scenario: scenario.old.worker.ended,
     "promoted": lambda scenario: (
         scenario.new and scenario.new.worker and scenario.new.worker.keys.spec in scenario.bucket.objects
@@ -81,14 +78,8 @@ def _cancel(scenario):
     scenario.cloud.cancelled = True
 
 
-def _kill_supervisor(scenario, away_s=10):
-    scenario.restart_at = scenario.world.now() + away_s
-    for process in scenario.supervisors:
-        process.awake, process.dead = False, True
-
-
 def _lose_last_events(scenario):
-    _kill_supervisor(scenario)
+    scenario.kill_supervisors()
     scenario.damageable = ["/events/"]
     for key in [RunKeys("run").summary, *scenario.bucket.under(RunKeys("run").events)[-4:]]:
         scenario.bucket.delete(key)
@@ -116,35 +107,22 @@ FAILURES = {
     "deletions fail": lambda scenario: _begin_outage(scenario.cloud.deletes_fail, scenario),
     "the store is down": lambda scenario: _begin_outage(scenario.outage, scenario),
     "the run is cancelled": _cancel,
-    "the supervisor is killed": _kill_supervisor,
-    "the supervisor is gone for hours": lambda scenario: _kill_supervisor(scenario, 3 * 3600),
+    "the supervisor is killed": CalmScenario.kill_supervisors,
+    "the supervisor is gone for hours": lambda scenario: scenario.kill_supervisors(3 * 3600),
     "the supervisor sleeps": lambda scenario: setattr(scenario, "about_to_sleep", True),
     "the last events are lost": _lose_last_events,
     "the attempts' records are damaged": _damage_records,
 }
 
 
-class Handover(Scenario):
+class Handover(CalmScenario):
     """A run that moves from an old machine to a new one. `failures` are (failure, moment) pairs, injected in order."""
 
     def __init__(self, cause, budget_usd=BUDGETS_USD[0], failures=()):
-        self.cause, self.budget_usd, self._failures = cause, budget_usd, list(failures)
-        super().__init__(seed=1)
-        cloud, self.about_to_sleep, self._injected_at = self.cloud, False, None
-        self.budget_size = "roomy" if budget_usd == BUDGETS_USD[0] else "tight"
-        self.cancel_at, self.damageable, self.may_delete, self.interruptions_left = None, None, False, 1
-        cloud.fault_counts = {fault: most for fault, (_, most) in FAULTS.items()}
-        cloud.mean_spot_lifetime_s, cloud.spot_refusal_chance, cloud.provider_errors, cloud.max_micro_batch = (
-            1e12,
-            0,
-            {},
-            {24: 8, 80: 8},
-        )
-        cloud.error_step, cloud.crashes, cloud.slow_boots = None, False, False
-        self.market.with_fixed_prices()
-        cloud.slowness = 1.6 if cause == "move" else 1
-        for windows in (self.outage, cloud.deletes_fail, cloud.status_fails, cloud.no_capacity):
-            windows.spans.clear()
+        super().__init__(budget_usd, spot_max_hours=0.6 if cause == "move" else 12)
+        self.cause, self._failures = cause, list(failures)
+        self.about_to_sleep, self._injected_at = False, None
+        self.cloud.slowness = 1.6 if cause == "move" else 1
         self.world.spawn(self._warn())
 
     @property
@@ -155,23 +133,6 @@ class Handover(Scenario):
     def new(self):
         instances = [instance for instance in self.cloud.instances.values() if instance.role == "worker"]
         return instances[-1] if len(instances) > 1 else None
-
-    def _launch(self):
-        spec = make_spec(self.rng, tight=False)
-        compute = {"market": "auto", "spot_max_hours": 0.6 if self.cause == "move" else 12}
-        self.spec, self.unguarded_usd = (
-            spec.replace(
-                recipe=spec.recipe.changed("compute", **compute),
-                candidates=tuple(candidate.replace(work_hours=_WORK_HOURS) for candidate in spec.candidates),
-                budget_usd=self.budget_usd,
-                deadline_at=None,
-            ),
-            0.0,
-        )
-        write_spec(self.store, self.spec)
-
-    def _detach(self):
-        return None
 
     def _warn(self):
         yield START + _WARNED_AT_S - self.world.now()

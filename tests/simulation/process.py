@@ -45,7 +45,8 @@ class SupervisorProcess:
                 raise Killed
             if self.supervisor or self._start():
                 self._tick_and_check()
-        except (Killed, AlreadySupervised, RunDeleted):
+        except (Killed, AlreadySupervised, RunDeleted) as error:
+            scenario.supervisor_exits.append(error)
             self._exit()
             scenario.restart_at = max(scenario.restart_at, scenario.world.now())
         # A write may have been on its way when the supervisor fell asleep, and that write cannot be stopped.

@@ -123,6 +123,8 @@ class Scenario:
         self.supervisors, self.restart_at, self.done = [], START, False
         self.own_instance = self._detach() if rng.random() < 0.15 else None
         self.tally = Counter()
+        self.supervisor_exits = []  # These are the exceptions that ended supervisors before the run's end.
+        self.unsupervised_spans = []  # No supervisor was running during these (start, end) spans.
 
     def run(self):
         """Runs the scenario to its end, checks every invariant, and returns the scenario."""
@@ -205,6 +207,7 @@ class Scenario:
                 *(instance.disk_usd_per_hour for instance in stopped),
             ]
             self.unguarded_usd += sum(rates) * seconds / 3600
+            self.unsupervised_spans.append((self.world.now(), self.world.now() + seconds))
         self.world.sleep(seconds)
 
     def _damage(self):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.simulation.rare_situations import SITUATIONS, run_observed
 from tests.simulation.sabotage import FAULTS, error_with
 from tests.simulation.scenario import Scenario
 
@@ -25,16 +26,6 @@ SEEDS = {
     "forgets what a price may have been while it was away": 2198,
     "leaves disks off the bill": 68,
 }
-RARE = {
-    "the supervisor is away for longer than the wait for capacity, before its first try": 1318,
-    "the store is down while a worker has to stop": 4023,
-    "egress makes a spot machine's saves too rare for the deadline": 5172,
-    "a cancelled worker trains on and uploads while the supervisor is dead": 21475,
-    "the supervisor sleeps just before its orders, and the run is deleted": 21720,
-    "it sleeps in a renewal, and a successor comes, launches, dies and loses its claim": 49676,
-    "a machine exits during a long outage of the store, with no supervisor": 58255,
-    "a machine comes and goes within an outage of the store": 110915,
-}
 
 
 @pytest.mark.slow
@@ -47,9 +38,18 @@ def test_no_leak_no_overspend_no_lost_commit_and_every_feasible_run_finishes(fir
             pytest.fail(f"{error}. Replay it with: python -m tests.simulation {seed}")
 
 
-@pytest.mark.parametrize("story", RARE)
-def test_a_rare_story_ends_well(timeline):
-    assert Scenario(RARE[timeline]).run().state.finished
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_a_rare_situation_occurs_and_the_run_ends_well(situation):
+    force, occurred = SITUATIONS[situation]
+    scenario = run_observed(force())
+    assert occurred(scenario), scenario.timeline()
+    assert scenario.state.finished
+
+
+def test_the_predicates_of_rare_situations_are_false_of_ordinary_seeds():
+    """A change to the supervisor can give any one seed a rare situation, so each predicate is allowed one."""
+    scenarios = [run_observed(Scenario(seed)) for seed in range(21)]
+    assert [situation for situation, (_, occurred) in SITUATIONS.items() if sum(map(occurred, scenarios)) > 1] == []
 
 
 def test_a_seed_replays_exactly():

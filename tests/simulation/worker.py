@@ -29,6 +29,12 @@ class Worker:
         self.heartbeat = Heartbeat(count=0, at=self.world.now(), started_at=self.world.now(), cuts=0)
         self.candidate = None
         self.progress, self.hung, self.ended, self.failure = 0.0, False, False, None
+        self.stop_delayed_s = 0.0  # Outages of the store have kept the worker from obeying a stop for this long.
+
+    @property
+    def is_told_to_stop(self):
+        """Whether the stored control record holds a stop, which the worker may not have read yet."""
+        return b'"stop"' in self.cloud.bucket.objects.get(self.keys.control, [b""])[0]
 
     @property
     def healthy(self):
@@ -63,6 +69,7 @@ class Worker:
         except (Missing, DamagedRecord):  # The worker cannot read its attempt's spec.
             self.ended = True
         except StoreError:
+            self.stop_delayed_s += period_s if self.is_told_to_stop else 0
             return
         if self.ended:
             self.instance.job_ended()
