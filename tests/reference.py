@@ -27,9 +27,9 @@ DOCS = ROOT / "docs"
 _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 # These are the `--json` keys that no file in tests/released/ records, by their place in a command's output.
-# `launch` stands for a run's status, which several commands print.
+# `launch` stands for a run's status, which several commands print. tests/released/test_surface.py checks each key.
 UNRECORDED_JSON = {
-    "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
+    "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",
@@ -131,14 +131,22 @@ def python_functions():
     return _table(["function", "keyword arguments"], rows)
 
 
+def json_paths(facts):
+    """Returns the path, such as `launch.attempts[].gpu`, of each fact about a `--json` key."""
+    return {fact.removeprefix("json ").replace(" .", ".", 1) for fact in facts if fact.startswith("json ")}
+
+
+def unrecorded_json_paths():
+    return {f"{place}.{key.removesuffix('[]')}" for place, keys in UNRECORDED_JSON.items() for key in keys.split()}
+
+
 def json_keys():
-    recorded = (line.split() for path in ROOT.glob("tests/released/*.txt") for line in path.read_text().splitlines())
-    paths = {words[1] + words[2] for words in recorded if words[0] == "json"}
-    paths |= {f"{place}.{key}" for place, keys in UNRECORDED_JSON.items() for key in keys.split()}
+    recorded = (line for path in ROOT.glob("tests/released/*.txt") for line in path.read_text().splitlines())
+    paths = json_paths(recorded) | unrecorded_json_paths()
     keys = defaultdict(set)
     for place, _, key in (path.rpartition(".") for path in paths):
         if not place.startswith(_NOT_LISTED):
-            keys[place].add(key.removesuffix("[]"))
+            keys[place].add(key)
     rows = []
     for place, names in sorted(keys.items()):
         command, _, inside = place.partition(".")

@@ -32,12 +32,6 @@ def test_the_reference_matches_the_code():
     assert sorted(re.findall(r"<!-- generated: (.*) -->", "".join(pages.values()))) == sorted(reference.TABLES)
 
 
-def test_json_keys_that_no_release_has_recorded_are_in_the_source():
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "orchestrator").rglob("*.py"))
-    listed = set(re.findall(r"\w+", " ".join(reference.UNRECORDED_JSON.values())))
-    assert listed - set(re.findall(r"\w+", source)) == set()
-
-
 def test_every_extra_is_explained():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
     page = (ROOT / "docs/install.md").read_text(encoding="utf-8")

@@ -6,13 +6,21 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import typer
+from typer.testing import CliRunner
 
 import orch
+from orchestrator.cli import doctor
 from orchestrator.cli.app import app
+from orchestrator.launch.checks import Finding
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.status import Status
+from tests.policy import cases
 from tests.replay.test_simulate import write as write_traces
 from tests.support import orch_json
 from tests.tiny import write_tiny_model, write_tiny_recipe
@@ -121,6 +129,51 @@ def json_keys(folder):
         ("delete", "half", "--yes", *old),
     ):
         yield from _keys(orch_json(*arguments, cwd=folder), f"json {arguments[0]} ")
+    evaluated = ("--store", shutil.copytree(ROOT / "tests/stores/0.1.0/store", folder / "evaluated"))
+    for name, arguments in {
+        "data --row": ("data", tiny, "--row", 1),
+        "cost (no run)": ("cost", *evaluated),
+        "eval": ("eval", "whole", *evaluated),
+    }.items():
+        yield from _keys(orch_json(*arguments, cwd=folder), f"json {name} ")
+    for name, document in _special_documents(folder / "export", evaluated).items():
+        yield from _keys(document, f"json {name} ")
+
+
+def _special_documents(export_folder, store_arguments):
+    """Returns, by command, the JSON of states that would take a rented machine, a server or the hub to reach.
+
+    The product's own code builds each document, from a made-up state or with the slow work replaced.
+    """
+    state = cases.state(cases.attempt(1, cases.SPOT), cases.attempt(2, cases.ON_DEMAND, standby=True))
+    status = Status(cases.spec(), state, cases.NOW, damage=("An event is lost.",))
+    stage = Finding("train", "ok", "It trained.").with_time_and_cost(60, 0.01)
+    server_plan = SimpleNamespace(spec=cases.spec(), cost_plan=None)
+
+    def announce_at_once(store, run, port, key, on_ready):
+        on_ready()
+        return nullcontext()
+
+    with (
+        patch("orchestrator.results.serve.plan_server", return_value=server_plan),
+        patch("orchestrator.results.serve.tunnel_to_server", announce_at_once),
+        patch("orchestrator.cli.inference.run_inference"),
+        patch("orchestrator.results.export.export_run", return_value=SimpleNamespace(step=12, bytes=1)),
+        patch("orchestrator.results.publish.check_repository"),
+        patch("orchestrator.results.publish.push", return_value="https://hub.example/me/tuned"),
+    ):
+        return {
+            "launch": status.to_json(notes=["A row was skipped."]),
+            "doctor": {"checks": [doctor._as_json(stage)]},
+            "serve": _json_in_this_process("serve", "whole", *store_arguments),
+            "export": _json_in_this_process("export", "whole", export_folder, "--push", "me/tuned", *store_arguments),
+        }
+
+
+def _json_in_this_process(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
 
 
 def _keys(value, path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import reference
 from tests.released import surface
 
 STARTED_BY_NAME = [
@@ -44,5 +45,7 @@ def test_the_modules_that_stored_runs_and_machines_start_are_there(module):
 
 
 @pytest.mark.slow
-def test_released_json_keys_are_still_printed(tmp_path):
-    assert broken_facts("json", surface.json_keys(tmp_path)) == []
+def test_every_released_or_documented_json_key_is_printed_at_its_place(tmp_path):
+    facts = set(surface.json_keys(tmp_path))
+    assert broken_facts("json", facts) == []
+    assert sorted(reference.unrecorded_json_paths() - reference.json_paths(facts)) == []
