@@ -32,7 +32,7 @@ from orchestrator.runs.records.state import Attempt, RunState
 from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.storage.open import open_store
 from tests.planning.kit import COMMAND, LLAMA, plan, row, write
-from tests.report import made_up
+from tests.report.made_up import SETUP_S, write_run
 
 LLAMA_13B, LLAMA_70B = "model=meta-llama/Llama-2-13b-hf", "model=meta-llama/Llama-2-70b-hf"
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -367,12 +367,12 @@ class TestWhatCanBeRented:
 
     def test_a_providers_measured_boots_replace_the_usual_one(self, tmp_path):
         store, rows = open_store(str(tmp_path / "store")), [row("L40S", 1, provider="lambda"), row("L40S", 2)]
-        made_up.write_run(store)
+        write_run(store)
         result = plan(tmp_path, rows, settings=COMMAND, store=store)
         assert [estimate.candidate.setup_hours * 3600 for estimate in result.ranked] == pytest.approx(
-            [made_up.SETUP_S - 40, 300]
+            [SETUP_S - 40, 300]
         )
-        assert result.ranked[0].boot_s == pytest.approx(made_up.SETUP_S - 40)
+        assert result.ranked[0].boot_s == pytest.approx(SETUP_S - 40)
         assert "45 s to boot" in str(explain(result, replace(result.ranked[0], boot_s=45)))
 
         state = load_state(store, "run")
