@@ -118,7 +118,7 @@ class TracedCloud(Cloud):
         if offer.spot:
             return not isnan(self._spot_price(offer))
         hour, seconds = divmod(self.world.now() - START, 3600)
-        in_drought = seconds >= 3600 - _DROUGHT_S and self.has_drought[int(hour) % len(self.dry)]
+        in_drought = seconds >= 3600 - _DROUGHT_S and self.has_drought[int(hour) % len(self.has_drought)]
         return not in_drought and self.world.random.random() >= self.conditions.refused
 
     def _follow_market(self, instance):
