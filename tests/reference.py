@@ -1,4 +1,4 @@
-"""The manual's reference tables, made from the code. `python -m tests.reference` rewrites them.
+"""Generates the manual's reference tables from the code. `python -m tests.reference` rewrites them.
 
 A page asks for a table with `<!-- generated: NAME -->` and `<!-- end -->`, where NAME is a key of `TABLES`.
 """
@@ -26,9 +26,10 @@ ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
-# tests/released/ records the keys of real output. These are the ones that it has not seen. `launch` stands for a run.
+# These are the `--json` keys that no file in tests/released/ records, by their place in a command's output.
+# `launch` stands for a run's status, which several commands print. tests/released/test_surface.py checks each key.
 UNRECORDED_JSON = {
-    "launch": "eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
+    "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",
@@ -48,7 +49,7 @@ UNRECORDED_JSON = {
     "serve": "url model run api_key",
     "export": "url",
 }
-# Other places that hold a run, and objects whose keys are the user's own names.
+# The table leaves out the other places that hold a run's status, and objects whose keys are the user's own names.
 _NOT_LISTED = ("resume", "cancel", "status.runs[]", "sweep.promoted", "sweep.trials[].values", "simulate.totals[].")
 
 
@@ -88,7 +89,7 @@ def shipped():
 
 
 def _options(command):
-    return [each for each in command.params if each.param_type_name == "option"]
+    return [parameter for parameter in command.params if parameter.param_type_name == "option"]
 
 
 def _flag(option):
@@ -98,7 +99,11 @@ def _flag(option):
 def commands():
     rows = []
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"]
+        arguments = [
+            parameter.metavar or parameter.name.upper()
+            for parameter in command.params
+            if parameter.param_type_name == "argument"
+        ]
         usage = " ".join([name, *arguments])
         rows.append([f"`{usage}`", command.help.splitlines()[0], _quoted(map(_flag, _options(command)))])
     return _table(["command", "what it does", "options"], rows)
@@ -126,14 +131,22 @@ def python_functions():
     return _table(["function", "keyword arguments"], rows)
 
 
+def json_paths(facts):
+    """Returns the path, such as `launch.attempts[].gpu`, of each fact about a `--json` key."""
+    return {fact.removeprefix("json ").replace(" .", ".", 1) for fact in facts if fact.startswith("json ")}
+
+
+def unrecorded_json_paths():
+    return {f"{place}.{key.removesuffix('[]')}" for place, keys in UNRECORDED_JSON.items() for key in keys.split()}
+
+
 def json_keys():
-    recorded = (line.split() for path in ROOT.glob("tests/released/*.txt") for line in path.read_text().splitlines())
-    paths = {words[1] + words[2] for words in recorded if words[0] == "json"}
-    paths |= {f"{place}.{key}" for place, keys in UNRECORDED_JSON.items() for key in keys.split()}
+    recorded = (line for path in ROOT.glob("tests/released/*.txt") for line in path.read_text().splitlines())
+    paths = json_paths(recorded) | unrecorded_json_paths()
     keys = defaultdict(set)
     for place, _, key in (path.rpartition(".") for path in paths):
         if not place.startswith(_NOT_LISTED):
-            keys[place].add(key.removesuffix("[]"))
+            keys[place].add(key)
     rows = []
     for place, names in sorted(keys.items()):
         command, _, inside = place.partition(".")
@@ -145,14 +158,20 @@ def providers():
     rows = []
     for name, cloud in CLOUDS.items():
         if not cloud.terms.exclusion_reason:
-            has = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
+            features = (cloud.terms.spot, cloud.terms.multi_node, cloud.terms.images, cloud.autodown)
             setup = cloud.setup.replace(GUIDE, "[SkyPilot's guide][guide]")
-            rows.append([f"`{name}`", setup[0].upper() + setup[1:], *("yes" if each else "no" for each in has)])
+            rows.append(
+                [
+                    f"`{name}`",
+                    setup[0].upper() + setup[1:],
+                    *("yes" if has_feature else "no" for has_feature in features),
+                ]
+            )
     table = _table(["provider", "set-up", "spot", "several nodes", "images", "autodown"], rows)
     return f"{table}\n[guide]: {GUIDE}\n"
 
 
-def barred_providers():
+def excluded_providers():
     rows = [
         [f"`{name}`", cloud.terms.exclusion_reason] for name, cloud in CLOUDS.items() if cloud.terms.exclusion_reason
     ]
@@ -181,8 +200,11 @@ def transfer_prices():
 
 def disk_prices():
     rows = [
-        [f"`{name}`", *(f"{usd:g}" for usd in (t.usd_per_gb_month, t.usd_per_disk_month, t.address_usd_per_hour))]
-        for name, t in TARIFFS.items()
+        [
+            f"`{name}`",
+            *(f"{usd:g}" for usd in (tariff.usd_per_gb_month, tariff.usd_per_disk_month, tariff.address_usd_per_hour)),
+        ]
+        for name, tariff in TARIFFS.items()
     ]
     return _table(["provider", "a GB for a month", "a disk's speed for a month", "an address for an hour"], rows)
 
@@ -199,7 +221,7 @@ TABLES = {
     "python functions": python_functions,
     "json keys": json_keys,
     "providers": providers,
-    "barred providers": barred_providers,
+    "barred providers": excluded_providers,
     "gpus": gpus,
     "transfer prices": transfer_prices,
     "disk prices": disk_prices,
@@ -208,9 +230,9 @@ TABLES = {
 
 
 def pages():
-    """Each page that has tables, with the text that it should have."""
+    """Yields each page that has generated tables, with the text that it should have."""
     for path in sorted(DOCS.rglob("*.md")):
-        text, count = _TABLE.subn(lambda found: found[1] + TABLES[found[2]](), path.read_text(encoding="utf-8"))
+        text, count = _TABLE.subn(lambda match: match[1] + TABLES[match[2]](), path.read_text(encoding="utf-8"))
         if count:
             yield path, text
 

@@ -1,4 +1,4 @@
-"""What programs may rely on, as facts of one line each. `python -m tests.released.surface FILE` records them."""
+"""Lists what users' programs may rely on, one fact a line. `python -m tests.released.surface FILE` records them."""
 
 import inspect
 import json
@@ -6,13 +6,21 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import typer
+from typer.testing import CliRunner
 
 import orch
+from orchestrator.cli import doctor
 from orchestrator.cli.app import app
+from orchestrator.launch.checks import Finding
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.status import Status
+from tests.policy import cases
 from tests.replay.test_simulate import write as write_traces
 from tests.support import orch_json
 from tests.tiny import write_tiny_model, write_tiny_recipe
@@ -27,10 +35,13 @@ done
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         yield f"command {name}"
-        yield from (f"command {name} takes argument {place}: {each.name}" for place, each in enumerate(arguments))
-        for option in (each for each in command.params if each not in arguments):
+        yield from (
+            f"command {name} takes argument {position}: {parameter.name}"
+            for position, parameter in enumerate(arguments)
+        )
+        for option in (parameter for parameter in command.params if parameter not in arguments):
             takes = "no value" if option.is_flag else f"a value, by default {option.default}"
             yield from (f"command {name} {flag} takes {takes}" for flag in option.opts)
 
@@ -55,39 +66,43 @@ def recipe_keys():
 def python_names():
     """Yields the facts of the names that the package `orch` exports."""
     for name in orch.__all__:
-        yield from _described(f"orch.{name}", getattr(orch, name))
+        yield from _facts_of(f"orch.{name}", getattr(orch, name))
 
 
-def _described(path, thing):
+def _facts_of(path, thing):
     yield f"python {path}"
     if inspect.isclass(thing):
         yield from (f"python {path} is a {base.__name__}" for base in thing.__mro__[1:] if issubclass(base, Exception))
         for name in _members(thing):
             member = inspect.getattr_static(thing, name, None)
-            yield from _described(f"{path}.{name}", member if inspect.isfunction(member) else None)
+            yield from _facts_of(f"{path}.{name}", member if inspect.isfunction(member) else None)
     if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
         yield from _parameters(path, inspect.signature(thing).parameters.values())
 
 
 def _members(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
-    names = {name for base in ours for name in vars(base)}
+    own_bases = [base for base in kind.__mro__ if base.__module__.startswith(("orch", "trainers"))]
+    names = {name for base in own_bases for name in vars(base)}
     return {name for name in names if not name.startswith(("_", "on_"))}  # Only the Trainer calls the `on_` hooks.
 
 
 def _parameters(path, parameters):
-    required = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    required = [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+    ]
     yield f"python {path} requires ({', '.join(required)})"
-    for place, each in enumerate(parameters):
-        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
-            yield f"python {path} takes argument {place}: {each.name}"
-        if each.kind is not each.POSITIONAL_ONLY:
-            plain = isinstance(each.default, str | float | int | tuple | None)
-            yield f"python {path} takes {each.name}={repr(each.default) if plain else '...'}"
+    for position, parameter in enumerate(parameters):
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"python {path} takes argument {position}: {parameter.name}"
+        if parameter.kind is not parameter.POSITIONAL_ONLY:
+            plain = isinstance(parameter.default, str | float | int | tuple | None)
+            yield f"python {path} takes {parameter.name}={repr(parameter.default) if plain else '...'}"
 
 
 def json_keys(folder):
-    """Of every command's real output."""
+    """Runs every command that has `--json`, and yields a fact for each key of its output."""
     shutil.copytree(ROOT / "tests/stores/format-1/store", folder / "old")
     old, new = ("--store", folder / "old"), ("--store", folder / "new")
     tiny, local = write_tiny_recipe(folder, write_tiny_model(folder / "model")), ("--provider", "local")
@@ -114,6 +129,51 @@ def json_keys(folder):
         ("delete", "half", "--yes", *old),
     ):
         yield from _keys(orch_json(*arguments, cwd=folder), f"json {arguments[0]} ")
+    evaluated = ("--store", shutil.copytree(ROOT / "tests/stores/0.1.0/store", folder / "evaluated"))
+    for name, arguments in {
+        "data --row": ("data", tiny, "--row", 1),
+        "cost (no run)": ("cost", *evaluated),
+        "eval": ("eval", "whole", *evaluated),
+    }.items():
+        yield from _keys(orch_json(*arguments, cwd=folder), f"json {name} ")
+    for name, document in _special_documents(folder / "export", evaluated).items():
+        yield from _keys(document, f"json {name} ")
+
+
+def _special_documents(export_folder, store_arguments):
+    """Returns, by command, the JSON of states that would take a rented machine, a server or the hub to reach.
+
+    The product's own code builds each document, from a made-up state or with the slow work replaced.
+    """
+    state = cases.state(cases.attempt(1, cases.SPOT), cases.attempt(2, cases.ON_DEMAND, standby=True))
+    status = Status(cases.spec(), state, cases.NOW, damage=("An event is lost.",))
+    stage = Finding("train", "ok", "It trained.").with_time_and_cost(60, 0.01)
+    server_plan = SimpleNamespace(spec=cases.spec(), cost_plan=None)
+
+    def announce_at_once(store, run, port, key, on_ready):
+        on_ready()
+        return nullcontext()
+
+    with (
+        patch("orchestrator.results.serve.plan_server", return_value=server_plan),
+        patch("orchestrator.results.serve.tunnel_to_server", announce_at_once),
+        patch("orchestrator.cli.inference.run_inference"),
+        patch("orchestrator.results.export.export_run", return_value=SimpleNamespace(step=12, bytes=1)),
+        patch("orchestrator.results.publish.check_repository"),
+        patch("orchestrator.results.publish.push", return_value="https://hub.example/me/tuned"),
+    ):
+        return {
+            "launch": status.to_json(notes=["A row was skipped."]),
+            "doctor": {"checks": [doctor._as_json(stage)]},
+            "serve": _json_in_this_process("serve", "whole", *store_arguments),
+            "export": _json_in_this_process("export", "whole", export_folder, "--push", "me/tuned", *store_arguments),
+        }
+
+
+def _json_in_this_process(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
 
 
 def _keys(value, path):
