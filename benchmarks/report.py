@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from orchestrator.storage.open import open_store
 from tests.report.chromium import chromium
-from tests.report.made_up import write_run
+from tests.report.synthetic_runs import write_run
 
 REPEATS = 3
 

@@ -73,7 +73,7 @@ def is_refused(client, operation, **request):
     return False
 
 
-def set_key_aside(monkeypatch):
+def use_dedicated_key(monkeypatch):
     """Makes the server's key the store's dedicated key, which may go to a machine without being narrowed."""
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
         monkeypatch.setenv(f"ORCH_STORE_{name}", os.environ[f"AWS_{name}"])

@@ -9,7 +9,7 @@ from tests.support import ORCH
 
 
 @contextmanager
-def served(*arguments, cwd=None):
+def running_server(*arguments, cwd=None):
     """Yields the `orch serve` process and the JSON that it printed. Afterwards the process gets a Ctrl-C."""
     with subprocess.Popen(
         [*ORCH, "serve", *map(str, arguments), "--json"], cwd=cwd, stdout=subprocess.PIPE, text=True

@@ -3,7 +3,7 @@
 import pytest
 
 import orch
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 
 
 def test_plan_returns_the_commands_json_and_bad_input_raises(tmp_path):

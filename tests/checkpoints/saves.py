@@ -39,7 +39,7 @@ def attempts_and_steps(store):
     ]
 
 
-def flip(store, key):
+def flip_bit(store, key):
     """Flips one bit in the middle of the stored object."""
     data = bytearray(store.get(key))
     data[len(data) // 2] ^= 1
@@ -54,9 +54,9 @@ def lose(store, key):
     store.delete([key])
 
 
-DAMAGE = [flip, truncate, lose]
+DAMAGE = [flip_bit, truncate, lose]
 
 
-def largest(manifest):
+def largest_file_key(manifest):
     """Returns the store key of the checkpoint's largest file."""
     return manifest.key(max(manifest.files, key=lambda file: file.size).name)

@@ -9,7 +9,17 @@ from orchestrator.checkpoints.retention import Retention
 from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.storage.base import StoreUnavailable
 from orchestrator.storage.folder import FolderStore
-from tests.checkpoints.saves import FIRST, RUN, SECOND, THIRD, attempts_and_steps, flip, largest, lose, save
+from tests.checkpoints.saves import (
+    FIRST,
+    RUN,
+    SECOND,
+    THIRD,
+    attempts_and_steps,
+    flip_bit,
+    largest_file_key,
+    lose,
+    save,
+)
 
 
 @pytest.fixture
@@ -50,7 +60,7 @@ def test_a_step_that_was_saved_twice_counts_once(store):
 
 def test_a_checkpoint_with_a_lost_file_does_not_count(store):
     save(store, FIRST, 1)
-    lose(store, largest(save(store, FIRST, 2)))
+    lose(store, largest_file_key(save(store, FIRST, 2)))
     assert latest_step(store, RUN) == 1
     save(store, FIRST, 3, keep=2)
     assert attempts_and_steps(store) == [(1, 1), (1, 3)]
@@ -58,16 +68,16 @@ def test_a_checkpoint_with_a_lost_file_does_not_count(store):
 
 def test_a_checkpoint_that_a_restore_found_damaged_does_not_count(store, tmp_path):
     save(store, FIRST, 1)
-    flip(store, largest(save(store, FIRST, 2)))
+    flip_bit(store, largest_file_key(save(store, FIRST, 2)))
     assert restore_folder(store, RUN, tmp_path / "into", SECOND).step == 1
     save(store, THIRD, 3, keep=2)
     assert attempts_and_steps(store) == [(1, 1), (3, 3)]
 
 
 def test_a_damaged_checkpoint_is_not_deleted_while_nothing_replaces_it(store):
-    lose(store, largest(save(store, FIRST, 4, keep_every_steps=4)))
+    lose(store, largest_file_key(save(store, FIRST, 4, keep_every_steps=4)))
     save(store, FIRST, 5)
-    lose(store, largest(save(store, FIRST, 6)))
+    lose(store, largest_file_key(save(store, FIRST, 6)))
     assert Retention(store, RUN, FIRST, keep=1).apply() == []
 
 

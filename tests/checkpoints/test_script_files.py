@@ -21,8 +21,8 @@ from tests.checkpoints.saves import (
     attempts_and_steps,
     content,
     files_in,
-    flip,
-    largest,
+    flip_bit,
+    largest_file_key,
     save,
 )
 
@@ -44,7 +44,7 @@ def test_saved_files_are_restored(store, tmp_path):
 def test_damage_is_caught_and_the_previous_checkpoint_used(folder_store, tmp_path, damage):
     save(folder_store, FIRST, 1)
     manifest = save(folder_store, FIRST, 2)
-    damage(folder_store, largest(manifest))
+    damage(folder_store, largest_file_key(manifest))
     assert "weights.bin" in verify(folder_store, manifest)
     warnings = []
     assert restore_folder(folder_store, RUN, tmp_path / "into", SECOND, warnings.append).step == 1
@@ -64,8 +64,8 @@ def test_no_change_to_a_manifest_goes_unnoticed(folder_store, tmp_path):
 
 
 def test_a_restore_fails_instead_of_starting_over_when_no_checkpoint_is_usable(folder_store, tmp_path):
-    flip(folder_store, largest(save(folder_store, FIRST, 1)))
-    flip(folder_store, save(folder_store, FIRST, 2).key(MANIFEST))
+    flip_bit(folder_store, largest_file_key(save(folder_store, FIRST, 1)))
+    flip_bit(folder_store, save(folder_store, FIRST, 2).key(MANIFEST))
     with pytest.raises(NoUsableCheckpoint, match=r"step 2 is damaged.*step 1 is damaged.*new name"):
         restore_folder(folder_store, RUN, tmp_path / "into", SECOND)
     assert files_in(tmp_path / "into") == {}

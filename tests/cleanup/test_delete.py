@@ -20,7 +20,7 @@ from orchestrator.runs.records.identity import find_spec, write_spec
 from orchestrator.runs.records.layout import SweepKeys
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import cancel
-from tests.cleanup.commands import STORES, old_store, run_and_answer, small_disk
+from tests.cleanup.helpers import STORES, old_store, run_and_answer, small_disk
 from tests.support import orch, orch_json
 from tests.tiny import write_tiny_recipe
 

@@ -13,8 +13,8 @@ from orchestrator.storage.open import open_store
 from orchestrator.supervisor.control import request_cancel
 from orchestrator.system.cache import cache_dir
 from tests import s3
-from tests.cleanup.commands import old_store, run_and_answer, small_disk
-from tests.cli.script import ScriptRun
+from tests.cleanup.helpers import old_store, run_and_answer, small_disk
+from tests.cli.script_run import ScriptRun
 from tests.storage.buckets import key_without, version_keys, versioned_store
 from tests.support import orch, orch_json, wait_until
 

@@ -26,7 +26,7 @@ from orchestrator.storage.folder import FolderStore
 from orchestrator.supervisor.control import supervise
 from orchestrator.system.cache import cache_dir
 from orchestrator.system.threads import in_background
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.support import orch, orch_json, wait_until
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.checkpoints.manifest import MANIFEST
 from orchestrator.storage.folder import FolderStore
-from tests.checkpoints.saves import FIRST, RUN, SECOND, flip, largest, save, truncate
+from tests.checkpoints.saves import FIRST, RUN, SECOND, flip_bit, largest_file_key, save, truncate
 from tests.support import orch, orch_json
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ def test_verify_finds_damage_that_a_listing_cannot_see(tmp_path):
     assert [(row["step"], row["attempt"], row["ok"]) for row in rows] == [(4, 1, True), (8, 1, True), (12, 2, True)]
     assert [(row["path"], row["bytes"]) for row in rows] == [(manifest.path, manifest.bytes) for manifest in manifests]
 
-    flip(store, largest(manifests[1]))
+    flip_bit(store, largest_file_key(manifests[1]))
     truncate(store, manifests[2].key(MANIFEST))
     assert [row["ok"] for row in orch_json("checkpoints", RUN, *store_flags)["checkpoints"]] == [True, True, False]
     rows = orch_json("checkpoints", RUN, "--verify", *store_flags, code=1)["checkpoints"]

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.planning.kit import LLAMA, row, write
+from tests.planning.builders import LLAMA, row, write
 from tests.support import orch, orch_json
 
 ROWS = [

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.support import ORCH, orch, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the job is found through /proc")

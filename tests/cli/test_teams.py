@@ -16,7 +16,7 @@ from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.state import Event
 from orchestrator.storage.open import open_store
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.policy.cases import attempt, candidate, heartbeat, spec
 from tests.support import ORCH, orch, orch_json, wait_until
 

@@ -12,7 +12,7 @@ from orchestrator.results.export import export_run
 from orchestrator.results.staging import staging_folder
 from orchestrator.scaffold.shipped import copy_shipped
 from orchestrator.storage.open import open_store
-from tests.report.made_up import write_run
+from tests.report.synthetic_runs import write_run
 from tests.support import orch
 
 

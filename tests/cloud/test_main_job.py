@@ -17,7 +17,7 @@ from tests.cloud.aws_iam import USER_KEY_ID
 from tests.cloud.computers import CHECKOUT
 from tests.cloud.recipes import AWKWARD, write_command_recipe
 from tests.cloud.user import WAIT_TIMEOUT_S, has_checkpoint, until
-from tests.slowed import slow_steps
+from tests.slow_training import slow_steps
 from tests.tiny import write_tiny_recipe
 
 pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]

@@ -15,7 +15,7 @@ from tests.cloud.test_main_job import copy_source, install
 from tests.cloud.test_serving import count_reply_tokens, wait_for_server
 from tests.cloud.user import WAIT_TIMEOUT_S, has_checkpoint, until
 from tests.fake_gpus import gpu
-from tests.slowed import slow_steps
+from tests.slow_training import slow_steps
 from tests.tiny import write_tiny_recipe
 
 pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * WAIT_TIMEOUT_S)]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cloud.cloud import BUCKET, STORE
 from tests.cloud.user import WAIT_TIMEOUT_S, until
-from tests.data.kit import jsonl, turns
+from tests.data.workspace import jsonl, turns
 
 pytestmark = [pytest.mark.cloud, pytest.mark.slow, pytest.mark.timeout(2 * WAIT_TIMEOUT_S)]
 

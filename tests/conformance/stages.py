@@ -32,7 +32,7 @@ from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
-from tests.planning.kit import HEADER, row
+from tests.planning.builders import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.builders import base_in
 from trainers.export import check

@@ -11,7 +11,7 @@ from orchestrator.launch.prepare import prepare_launch
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from tests.conformance import table
-from tests.planning.kit import plan, row
+from tests.planning.builders import plan, row
 
 IN_CI = ("qwen3", "qwen3_5_moe", "gemma4/experts", "gpt_oss", "doge")
 MAIN_FAMILIES = (

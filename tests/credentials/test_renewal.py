@@ -9,7 +9,7 @@ import pytest
 from orchestrator.runs.journal import is_run, load_state
 from orchestrator.runs.records.messages import find_heartbeat
 from orchestrator.storage.open import open_store
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.providers.test_hosts import box  # noqa: F401
 from tests.storage.proxy import proxied, refusal
 from tests.support import orch, orch_json, wait_until

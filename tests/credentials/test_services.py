@@ -44,7 +44,7 @@ def test_least_privilege_where_nothing_narrows_only_a_dedicated_key_is_sent(s3_u
             with pytest.raises(OrchError, match=r"(?s)does not leave this computer.*mc admin user add.*export ORCH_"):
                 ask(open_store(s3_url), spec)
 
-        s3.set_key_aside(monkeypatch)
+        s3.use_dedicated_key(monkeypatch)
         assert "dedicated key for the bucket, which opens" in worker_keys.describe_key(open_store(s3_url), spec)
         env = WorkerKeys(open_store(s3_url), spec, ATTEMPT).env()
         assert env["ORCH_STORE_SECRET_ACCESS_KEY"] == os.environ["ORCH_STORE_SECRET_ACCESS_KEY"]
@@ -59,7 +59,7 @@ def test_least_privilege_a_server_that_ignores_a_keys_policy_counts_as_not_narro
 
 
 def test_least_privilege_an_outage_is_no_reason_to_send_the_wider_key(minio_url, monkeypatch):
-    s3.set_key_aside(monkeypatch)
+    s3.use_dedicated_key(monkeypatch)
     with proxied(monkeypatch) as proxy:
         store = open_store(minio_url, 0)
         keys = WorkerKeys(store, stored_run(store, "mine"), ATTEMPT)

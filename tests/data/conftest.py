@@ -3,7 +3,7 @@
 import pytest
 
 from tests.data.fake_hub import serving
-from tests.data.kit import DataWorkspace
+from tests.data.workspace import DataWorkspace
 
 
 @pytest.fixture

@@ -167,10 +167,10 @@ def serving(monkeypatch, folder):
     finally:
         hub.shutdown()
         hub.server_close()
-        forget_answers()
+        clear_listing_cache()
 
 
-def forget_answers():
+def clear_listing_cache():
     """Clears orch's in-memory cache of the hub's listings, as starting a new process would."""
     from orchestrator.files import hub
 

@@ -1,6 +1,6 @@
 """Provides chat templates in the styles of well-known families, and what each should train of some conversations."""
 
-from tests.data.kit import turns
+from tests.data.workspace import turns
 
 TEMPLATES = {
     # The system prompt is folded into the first request, and spaces surround the answer.

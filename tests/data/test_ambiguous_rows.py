@@ -12,8 +12,8 @@ from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.data.row_view import view_row
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
-from tests.data.kit import assistant, jsonl, turns, user
 from tests.data.real_templates import RealTemplate
+from tests.data.workspace import assistant, jsonl, turns, user
 
 PAIR = {"prompt": "Q", "completion": "A"}
 PAIR_TEXTS = ["User: Q\nAssistant:[[ A</s>]]"]

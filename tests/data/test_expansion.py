@@ -25,7 +25,7 @@ from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.open import open_store
 from orchestrator.text import expansion
-from tests.data.kit import ROWS, DataWorkspace, jsonl
+from tests.data.workspace import ROWS, DataWorkspace, jsonl
 
 TOO_MUCH = r"unpacks to over .* The limit is (500|5,000) times"
 TOO_LONG = "this row has over 16,000,000 characters"

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
-from tests.data.kit import ROWS, SPECIAL, assistant, call, result, turns, user
+from tests.data.workspace import ROWS, SPECIAL, assistant, call, result, turns, user
 
 ONLY_LAST_TRAINED = "User: Q1\nAssistant: A1</s>\nUser: Q2\nAssistant:[[ A2</s>]]"
 NOT_TRAINED = [
@@ -140,7 +140,7 @@ def test_the_template_can_come_from_a_file_a_folder_or_the_hub(workspace, hub_se
 
 
 def test_no_token_reaches_from_the_prompt_into_the_answer(tmp_path):
-    from tests.data.kit import DataWorkspace
+    from tests.data.workspace import DataWorkspace
 
     workspace = DataWorkspace(tmp_path, "HuggingFaceTB/SmolLM2-135M")
     spaced = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"

@@ -18,7 +18,7 @@ from orchestrator.data.formats.row import MAX_DEPTH
 from orchestrator.messages.errors import InputError
 from orchestrator.text import decoding
 from orchestrator.text.table import MAX_ROW_CHARS
-from tests.data.kit import ROWS, jsonl, turns
+from tests.data.workspace import ROWS, jsonl, turns
 
 
 def table(header=("prompt", "completion"), rows=ROWS, **dialect):

@@ -6,7 +6,7 @@ from orchestrator.data import hold_out
 from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
-from tests.data.kit import turns
+from tests.data.workspace import turns
 
 ROWS = [{"prompt": f"Berth of boat {n}?", "completion": f"Berth {n * 7 % 23}."} for n in range(20)]
 

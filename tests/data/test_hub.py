@@ -9,7 +9,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.models.files import check_weights, model_file, needed_paths
 from orchestrator.models.pinning import pin_revisions
 from orchestrator.recipe.schema import Recipe
-from tests.data.fake_hub import forget_answers
+from tests.data.fake_hub import clear_listing_cache
 
 MODEL = {"config.json": "{}", "model.safetensors": "weights"}
 RECIPE = Recipe(name="test", model="owner/model", method="lora")
@@ -19,7 +19,7 @@ def test_a_pinned_model_stays_as_it_was(hub_server):
     commit = hub_server.push("owner/model", MODEL)
     pinned = pin_revisions(RECIPE)
     hub_server.push("owner/model", MODEL | {"config.json": '{"new": 1}'})
-    forget_answers()
+    clear_listing_cache()
     assert pinned.revision == pin_revisions(pinned).revision == commit != pin_revisions(RECIPE).revision
     assert model_file("owner/model", commit, "config.json").read_text() == "{}"
     assert model_file("owner/model", commit, "chat_template.jinja") is None
@@ -55,12 +55,12 @@ def test_without_a_network_the_cache_answers_and_the_rest_fails_at_once(hub_serv
     path = model_file("owner/model", None, "config.json")
     hub_server.shutdown()
     hub_server.server_close()
-    forget_answers()
+    clear_listing_cache()
     assert model_file("owner/model", None, "config.json") == path
     with pytest.raises(hub.HubUnreachable, match="Check the network"):
         check_weights(RECIPE)
     shutil.rmtree(tmp_path / "hub-home" / "orch")  # Only the hub's own cache is left, as after transformers.
-    forget_answers()
+    clear_listing_cache()
     assert model_file("owner/model", commit, "config.json") == path
 
 

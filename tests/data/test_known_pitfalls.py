@@ -7,7 +7,7 @@ import pytest
 from orchestrator.data.preparation import check_fit, prepare, warnings_for
 from orchestrator.defaults.training import derive_settings
 from orchestrator.messages.errors import InputError
-from tests.data.kit import assistant, call, jsonl, result, tool, turns, user
+from tests.data.workspace import assistant, call, jsonl, result, tool, turns, user
 
 TAGS = ["<|user|>", "<|bot|>", "<|call|>", "<think>", "</think>"]
 GENERATION_PROMPT = "{% if add_generation_prompt %}<|bot|>{% endif %}"

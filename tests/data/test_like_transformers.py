@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from orchestrator.files import hub
 from orchestrator.models.files import model_file
-from tests.data.kit import DataWorkspace, turns
 from tests.data.templates import CHAT, TEMPLATES, TRAINED_WITH_TOOLS, WITH_TOOLS
+from tests.data.workspace import DataWorkspace, turns
 
 pytestmark = pytest.mark.slow
 

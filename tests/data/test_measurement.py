@@ -15,7 +15,7 @@ from orchestrator.planning import data_amount
 from orchestrator.planning.planner import plan
 from orchestrator.recipe.load import load_recipe
 from orchestrator.storage.open import open_store
-from tests.data.kit import jsonl, turns
+from tests.data.workspace import jsonl, turns
 from tests.support import orch
 
 pytestmark = pytest.mark.slow

@@ -17,7 +17,7 @@ from orchestrator.recipe.keys import values_affecting
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.tags import SPEED
-from tests.data.kit import ROWS, jsonl, turns
+from tests.data.workspace import ROWS, jsonl, turns
 from tests.support import orch, orch_json
 
 

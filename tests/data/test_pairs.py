@@ -5,7 +5,7 @@ import pytest
 from orchestrator.data.measurement import estimate_size
 from orchestrator.data.preparation import Inputs, prepare
 from orchestrator.messages.errors import InputError
-from tests.data.kit import assistant, turns, user
+from tests.data.workspace import assistant, turns, user
 
 TEMPLATE = (
     "{% for m in messages %}<|head|>{{ m.role }}<|body|>{{ m.content }}<|eot|>{% endfor %}"

@@ -12,7 +12,7 @@ from orchestrator.data.preparation import Inputs, check_fit, last_prepared, uplo
 from orchestrator.defaults.training import total_steps
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import override
-from tests.data.kit import ROWS
+from tests.data.workspace import ROWS
 from tests.support import orch, orch_json
 
 NUMBERED = [{"text": f"row {n}"} for n in range(200)]

@@ -7,8 +7,8 @@ from itertools import product
 
 import pytest
 
-from tests.data.kit import assistant, call, result, tool, user
 from tests.data.real_templates import NAMES, TOKENS, RealTemplate
+from tests.data.workspace import assistant, call, result, tool, user
 
 pytestmark = pytest.mark.slow
 

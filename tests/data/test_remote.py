@@ -19,7 +19,7 @@ from orchestrator.runs import shared_folders
 from orchestrator.runs.jobs.base import CpuWork
 from orchestrator.runs.records.offers import Offer
 from orchestrator.storage.open import open_store
-from tests.data.kit import ROWS, jsonl, turns
+from tests.data.workspace import ROWS, jsonl, turns
 from tests.support import orch_json
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from orchestrator.data.formats import workbook
 from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
-from tests.data.kit import ROWS, assistant, call, jsonl, result, tool, user
+from tests.data.workspace import ROWS, assistant, call, jsonl, result, tool, user
 
 pytestmark = pytest.mark.slow
 

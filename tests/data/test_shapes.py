@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.data.rows.conversations import MAX_MESSAGES
 from orchestrator.messages.errors import InputError
-from tests.data.kit import turns
+from tests.data.workspace import turns
 
 ONE_TURN = "User: Q\nAssistant:[[ A</s>]]"
 TWO_TURNS = "User: Q1\nAssistant:[[ A1</s>]]\nUser: Q2\nAssistant:[[ A2</s>]]"

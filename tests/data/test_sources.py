@@ -6,8 +6,8 @@ from orchestrator.data.preparation import prepare
 from orchestrator.messages.errors import InputError
 from orchestrator.models.pinning import pin_revisions
 from orchestrator.storage.open import open_store
-from tests.data.fake_hub import forget_answers
-from tests.data.kit import ROWS, jsonl
+from tests.data.fake_hub import clear_listing_cache
+from tests.data.workspace import ROWS, jsonl
 
 HEAD, TAIL, OTHER = jsonl(ROWS[:2]), jsonl(ROWS[2:]), jsonl([{"text": "other"}])
 
@@ -53,7 +53,7 @@ def test_a_data_set_is_pinned_and_downloaded_once(workspace, hub_server):
     commit = hub_server.push("datasets/owner/set", files | {"train.csv": "text\nthe same rows again"})
     pinned = pin_revisions(workspace.recipe("owner/set"))
     hub_server.push("datasets/owner/set", {"train.jsonl": OTHER})
-    forget_answers()
+    clear_listing_cache()
     assert pinned.data.revision == commit
     assert prepare(pinned).info == prepare(pinned).info == workspace.prepare(ROWS).info
     assert hub_server.downloads == ["data/train-0.jsonl", "data/train-1.jsonl"]

@@ -9,8 +9,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from orchestrator.data.chat import meter
 from orchestrator.data.chat.template import ChatTemplate, TemplateRefused
 from orchestrator.messages.errors import InputError
-from tests.data.kit import ROWS, assistant, call, result, tool, turns, user
 from tests.data.real_templates import FOLDER, TOKENS
+from tests.data.workspace import ROWS, assistant, call, result, tool, turns, user
 
 MESSAGES = turns("Hello, world", "Hi there")
 BIG = "{% set big = 'a' * 30000 %}"

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from orchestrator.messages.errors import InputError
-from tests.data.kit import turns
 from tests.data.templates import CALL, CHAT, TEMPLATES, TRAINED, TRAINED_WITH_TOOLS, WITH_TOOLS
+from tests.data.workspace import turns
 
 
 def trained_texts(workspace, row, **data):

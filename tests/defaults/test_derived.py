@@ -19,8 +19,8 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.training_inputs import DataInfo
-from tests.data.kit import DataWorkspace
-from tests.planning.kit import plan, row
+from tests.data.workspace import DataWorkspace
+from tests.planning.builders import plan, row
 from tests.support import orch, orch_json
 
 

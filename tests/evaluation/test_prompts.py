@@ -7,8 +7,8 @@ from orchestrator.data.tokenizing.tokenizer import load_tokenizer
 from orchestrator.evaluation.prompts import build_request, without_trained
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Eval
-from tests.data.kit import DataWorkspace, turns, user
 from tests.data.test_pairs import TEMPLATE
+from tests.data.workspace import DataWorkspace, turns, user
 
 
 @pytest.fixture

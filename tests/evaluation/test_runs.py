@@ -18,7 +18,7 @@ from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.folder_sync import checksums_match
 from orchestrator.storage.open import open_store
 from tests.data import fake_hub
-from tests.serving import served
+from tests.serving import running_server
 from tests.support import orch, orch_json
 from tests.tiny import write_tiny_recipe
 
@@ -149,7 +149,7 @@ def test_the_best_checkpoint_is_exported_and_pushed_privately(folder, tmp_path, 
 
 def test_least_privilege_the_server_answers_only_a_client_with_its_key_and_ends_when_idle(folder):
     expected = answer(AutoPeftModelForCausalLM.from_pretrained(folder / "adapter"), folder, QUESTIONS[0])
-    with served("tiny", "--store", folder / "store", "--idle-minutes", 0.1) as (process, endpoint):
+    with running_server("tiny", "--store", folder / "store", "--idle-minutes", 0.1) as (process, endpoint):
         chat, port = [{"role": "user", "content": QUESTIONS[0]}], urlsplit(endpoint["url"]).port
         request = {"model": endpoint["model"], "messages": chat, "temperature": 0, "max_tokens": 12}
         with pytest.raises(AuthenticationError):

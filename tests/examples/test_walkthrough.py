@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.system.ports import free_port
-from tests.serving import served
+from tests.serving import running_server
 from tests.support import orch, orch_json
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ def test_the_walkthrough_works_as_written(tmp_path):
     assert (folder / "adapter/SHA256SUMS").read_text() == (folder / "unbroken/SHA256SUMS").read_text()
 
     port, (program,) = str(free_port()), re.findall(r"```python\n(.*?)```", PAGE, re.S)
-    with served(*(word.replace("8000", port) for word in serve[2:]), cwd=folder) as (_, server_info):
+    with running_server(*(word.replace("8000", port) for word in serve[2:]), cwd=folder) as (_, server_info):
         argv, env = (
             [sys.executable, "-c", program.replace("8000", port)],
             os.environ | {"OPENAI_API_KEY": server_info["api_key"]},

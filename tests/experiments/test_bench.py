@@ -23,7 +23,7 @@ from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.streams.metrics import GpuSamples, Metrics
-from tests.planning.kit import row, write
+from tests.planning.builders import row, write
 from tests.support import orch, orch_json
 
 # This script never ends by itself. Its warm-up is slow, and a second process adds half the speed of the first.

@@ -33,7 +33,7 @@ def failures(findings):
 def test_a_good_set_up_passes_and_leaves_nothing_in_the_bucket(tiny_recipe, s3_url, accounts, monkeypatch):
     from orchestrator.storage.open import open_store
 
-    s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
+    s3.use_dedicated_key(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setattr(checks.shutil, "which", lambda tool: f"/bin/{tool}")
     findings = run_checks(load_recipe(tiny_recipe), store=s3_url)
     assert failures(findings) == {}

@@ -11,7 +11,7 @@ from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.recipe.load import load_recipe
 from orchestrator.system.cache import cache_dir
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from orchestrator.runs.lease import Lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.open import open_store
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.policy import cases
 from tests.support import orch, wait_until
 

@@ -19,7 +19,7 @@ from orchestrator.recipe.secrets import job_env
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.scaffold.importing.importer import import_recipe
-from tests.samples import GITHUB_TOKEN, HUB_TOKEN
+from tests.fake_secrets import GITHUB_TOKEN, HUB_TOKEN
 from tests.support import orch
 from trainers.worker import commands
 

@@ -12,7 +12,7 @@ from orchestrator.launch.uploads import find_uploads
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
-from tests.samples import HUB_TOKEN, PRIVATE_KEY
+from tests.fake_secrets import HUB_TOKEN, PRIVATE_KEY
 
 
 def write_and_select(folder, files):

@@ -16,7 +16,7 @@ from orchestrator.runs.records.identity import find_spec, write_spec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.folder_sync import put_folder
 from orchestrator.storage.open import open_store
-from tests.cleanup.commands import STORES, old_store
+from tests.cleanup.helpers import STORES, old_store
 
 UNRELATED_FILES = ("README.md", "notes.txt", "eval_results.json", "optimizer.pt")
 

@@ -13,7 +13,7 @@ from orchestrator.pricing import disks, spot
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.recipe.load import load_recipe
 from orchestrator.runs.records.spec import RunSpec
-from tests.planning.kit import COMMAND, plan, row, write
+from tests.planning.builders import COMMAND, plan, row, write
 from tests.support import orch
 
 FULL_70B = ["model=meta-llama/Llama-2-70b-hf", "method=full", "compute.nodes=2"]

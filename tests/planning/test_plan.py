@@ -31,8 +31,8 @@ from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import Attempt, RunState
 from orchestrator.runs.records.training_inputs import DataInfo
 from orchestrator.storage.open import open_store
-from tests.planning.kit import COMMAND, LLAMA, plan, row, write
-from tests.report.made_up import SETUP_S, write_run
+from tests.planning.builders import COMMAND, LLAMA, plan, row, write
+from tests.report.synthetic_runs import SETUP_S, write_run
 
 LLAMA_13B, LLAMA_70B = "model=meta-llama/Llama-2-13b-hf", "model=meta-llama/Llama-2-70b-hf"
 RECIPES = Path(__file__).parents[2] / "recipes"

@@ -20,7 +20,7 @@ from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
 from orchestrator.storage.open import open_store
 from tests import fake_gpus, s3
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.fake_gpus import gpu
 from tests.support import orch, orch_json, wait_until
 
@@ -224,7 +224,7 @@ def test_mistakes_in_the_recipe_are_named(plan, tmp_path):
 
 @pytest.mark.slow
 def test_a_priced_host_needs_confirmation_and_is_billed(box, tmp_path, s3_url, monkeypatch):
-    s3.set_key_aside(monkeypatch)
+    s3.use_dedicated_key(monkeypatch)
     run = ScriptRun(tmp_path, s3_url)
     compute = {"hosts": [{"address": "me@box", "usd_per_hour": 3.6}], "gpus": ["RTX4090"], "hours": 0.1}
     launch = ["launch", run.recipe, "--set", f"compute={json.dumps(compute)}"]
@@ -245,7 +245,7 @@ def test_a_priced_host_needs_confirmation_and_is_billed(box, tmp_path, s3_url, m
 
 @pytest.mark.long
 def test_the_trials_of_a_sweep_take_turns_on_a_hosts_one_gpu(box, tmp_path, s3_url, monkeypatch):
-    s3.set_key_aside(monkeypatch)
+    s3.use_dedicated_key(monkeypatch)
     alone = 'mkdir "$HOME/turn" && sleep 1 && rmdir "$HOME/turn"'
     recipe = {
         "command": alone + r""" && echo "{\"step\": 1, \"eval_loss\": $LOSS}" >> "$ORCH_METRICS_FILE" """,

@@ -11,7 +11,7 @@ import pytest
 from orchestrator.report.page import write_report
 from orchestrator.storage.open import open_store
 from tests.report.chromium import chromium
-from tests.report.made_up import write_run, write_sweep
+from tests.report.synthetic_runs import write_run, write_sweep
 
 pytestmark = pytest.mark.slow
 

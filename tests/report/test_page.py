@@ -20,7 +20,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys, attempt_id
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.open import open_store
-from tests.report.made_up import START, write_run, write_sweep
+from tests.report.synthetic_runs import START, write_run, write_sweep
 from tests.support import orch, orch_json
 
 

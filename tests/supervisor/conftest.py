@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 
 
 @pytest.fixture

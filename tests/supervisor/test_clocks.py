@@ -12,11 +12,11 @@ from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import WorkerControl
 from orchestrator.storage.open import open_store
 from tests import wrong_clock
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.supervisor.priced_run import USD_PER_S, create_priced
 from tests.supervisor.test_processes import ended, worker_of
 from tests.support import orch, orch_json
-from tests.trainers.worker.rig import FOREVER, Rig, Worker
+from tests.trainers.worker.harness import FOREVER, Worker, WorkerHarness
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fast_s", [840, -840])]
 CLOCK_READING_ERROR_S = 2.1
@@ -47,7 +47,7 @@ def test_a_laptop_with_a_wrong_clock_gives_the_right_allowance_and_leaves_a_heal
 
 
 def test_a_machine_with_a_wrong_clock_stops_when_its_allowance_ends_by_the_stores_clock(tmp_path, fast_s):
-    rig, deadline = Rig(tmp_path).create(FOREVER), tmp_path / "deadline"
+    rig, deadline = WorkerHarness(tmp_path).create(FOREVER), tmp_path / "deadline"
     keys = rig.attempt(expires_at=(expires_at := int(time.time()) + 600))
     worker = Worker.__new__(Worker)
     worker.store, worker.keys = open_store(rig.store.url), keys
@@ -57,7 +57,7 @@ def test_a_machine_with_a_wrong_clock_stops_when_its_allowance_ends_by_the_store
     try:
         assert worker.wait_for_step(1).at == pytest.approx(time.time(), abs=200)
         assert int(deadline.read_text()) == pytest.approx(expires_at, abs=2 * CLOCK_READING_ERROR_S)
-        worker.order(expires_at=time.time() + 6)
+        worker.write_control(expires_at=time.time() + 6)
         assert worker.ending() == "budget"
     finally:
         worker.kill_tree()

@@ -16,7 +16,7 @@ from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor import orphans
 from orchestrator.supervisor.control import cancel, supervise, transfer_machine
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.policy.cases import SPOT, attempt
 from tests.runs.test_journal import write_run
 from tests.supervisor.test_processes import ended, endings, worker_of

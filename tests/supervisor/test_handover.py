@@ -17,9 +17,9 @@ from orchestrator.runs.streams.logs import read_logs
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.supervisor.control import supervise
 from orchestrator.system.threads import in_background
-from tests.slowed import slow_steps
+from tests.slow_training import slow_steps
 from tests.support import wait_until
-from tests.trainers.worker.metadata import serving
+from tests.trainers.worker.fake_metadata import serving
 
 pytestmark = pytest.mark.slow
 STEPS, NOTICE_S, BUDGET_USD = 130, 600, 2.0

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.recipe.load import read_stored
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.messages import Heartbeat
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.supervisor.test_processes import ended, worker_of
 from tests.support import orch, orch_json
 

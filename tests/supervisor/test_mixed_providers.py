@@ -44,7 +44,7 @@ class Cloud(LocalProvider):
 
 @pytest.fixture
 def launch(tmp_path, s3_url, monkeypatch):
-    s3.set_key_aside(monkeypatch)  # moto cannot narrow a key.
+    s3.use_dedicated_key(monkeypatch)  # moto cannot narrow a key.
     monkeypatch.setenv("ORCH_ALLOW_CPU", "1")
     monkeypatch.setitem(registry.PROVIDER_KINDS, "lambda", Cloud)
     monkeypatch.setattr(Cloud, "launched", [])

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.support import orch, orch_json, wait_until
 
 pytestmark = pytest.mark.slow

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.script import ScriptRun
+from tests.cli.script_run import ScriptRun
 from tests.supervisor.test_processes import ended, endings, worker_of
 from tests.support import orch, orch_json
-from tests.trainers.loops import COUNTING_LOOP
-from tests.trainers.worker.rig import RUN, Rig
+from tests.trainers.counting_loop import COUNTING_LOOP
+from tests.trainers.worker.harness import RUN, WorkerHarness
 
 pytestmark = pytest.mark.slow
 KEEPS_SAVING = """
@@ -54,7 +54,7 @@ def test_a_supervisor_that_slept_launches_nothing_for_a_deleted_run_and_leaves_i
 
 @pytest.mark.parametrize("command", [KEEPS_SAVING, "python job.py"], ids=["script checkpoints", "Loop"])
 def test_a_worker_that_slept_commits_nothing_to_its_namesake(tmp_path, command):
-    rig = Rig(tmp_path)
+    rig = WorkerHarness(tmp_path)
     rig.script(COUNTING_LOOP)
     rig.create(command, checkpoint={"every_steps": 1})
     worker = rig.start()

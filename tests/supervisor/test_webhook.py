@@ -9,7 +9,7 @@ import pytest
 from orchestrator.runs.status import read_status
 from orchestrator.storage.open import open_store
 from orchestrator.supervisor.webhook import notify
-from tests.report.made_up import write_run
+from tests.report.synthetic_runs import write_run
 
 KEYS = {"run", "state", "message", "step", "spent_usd", "budget_usd", "text"}
 

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.text.cleaning import Redactor
 from orchestrator.text.secrets import is_secret
-from tests.samples import AWS_KEY_ID, GITHUB_TOKEN, HUB_TOKEN, PRIVATE_KEY
+from tests.fake_secrets import AWS_KEY_ID, GITHUB_TOKEN, HUB_TOKEN, PRIVATE_KEY
 
 SECRET = {
     "MY_TOKEN": "hidden",

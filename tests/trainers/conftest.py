@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.trainers.worker.rig import Rig
+from tests.trainers.worker.harness import WorkerHarness
 
 
 @pytest.fixture
 def harness(tmp_path):
-    harness = Rig(tmp_path)
+    harness = WorkerHarness(tmp_path)
     yield harness
     harness.close()
 

@@ -6,7 +6,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.planning.market import prices
 from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.prices import Listing, read_prices, reference_prices
-from tests.planning.kit import HEADER
+from tests.planning.builders import HEADER
 
 CLEAN = (
     f'{HEADER}\naws,us-east-1,g5.2xlarge,A10G,1,8,1152,1.212,0.497\nvast,"Tromsø, NO, EU",,RTX4090,4,32,64,1.49,0.00\n'

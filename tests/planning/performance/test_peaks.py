@@ -13,7 +13,7 @@ from orchestrator.planning.performance.memory import GIB, gpu_memory, host_ram_g
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
-from tests.planning.kit import plan, row
+from tests.planning.builders import plan, row
 
 RECIPES = [path for path in sorted((Path(__file__).parents[3] / "recipes").glob("*.yaml")) if load_recipe(path).data]
 LEAN = ExecutionConfig(micro_batch_size=1, activation_checkpointing=True, precision="bf16")

@@ -16,7 +16,7 @@ from orchestrator.recipe.schema import Train
 from orchestrator.recipe.training import METHODS
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.system.gpus import GPUS
-from tests.planning.kit import plan, row
+from tests.planning.builders import plan, row
 
 NAMES = ["HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-3.1-70B", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-8B"]
 models = st.sampled_from([read_architecture(builtin_config(name), name) for name in NAMES])

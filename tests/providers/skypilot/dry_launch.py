@@ -26,7 +26,7 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.spec import RunSpec
-from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS, prepare_home
+from tests.providers.skypilot.provider_samples import PROVIDERS, STOCK_CATALOGS, prepare_home
 
 # These replies replace what SkyPilot would look up at a provider while it fills its template in.
 FAKE_LOOKUPS = {

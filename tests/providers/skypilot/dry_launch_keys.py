@@ -11,7 +11,7 @@ from unittest import mock
 from orchestrator.providers.skypilot import cluster_edits, sdk, task
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from tests.providers.skypilot import dry_launch
-from tests.providers.skypilot.providers import prepare_home
+from tests.providers.skypilot.provider_samples import prepare_home
 
 # SkyPilot would ask DigitalOcean's SDK for this path.
 DIGITAL_OCEAN = {"sky.provision.do.utils.get_credentials_path": "~/.config/doctl/config.yaml"}

@@ -13,7 +13,7 @@ from unittest import mock
 
 from orchestrator.providers.skypilot import sdk
 from tests.providers.skypilot import dry_launch
-from tests.providers.skypilot.providers import prepare_home
+from tests.providers.skypilot.provider_samples import prepare_home
 
 
 def add_to_catalog(offer):

@@ -12,7 +12,7 @@ import uv
 
 from orchestrator.providers.packages import MACHINE_FILES, pinned_requirements, supervisor_ranges
 from orchestrator.providers.skypilot.clouds import CLOUDS
-from tests.providers.skypilot.providers import PROVIDERS, STOCK_CATALOGS
+from tests.providers.skypilot.provider_samples import PROVIDERS, STOCK_CATALOGS
 
 pytestmark = pytest.mark.slow
 OFFERED = [name for name, cloud in CLOUDS.items() if not cloud.terms.exclusion_reason]

@@ -15,7 +15,7 @@ from orchestrator.pricing import disks
 from orchestrator.providers.skypilot import cluster_edits, machine_options, sdk
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
-from tests.providers.skypilot.providers import PROVIDERS
+from tests.providers.skypilot.provider_samples import PROVIDERS
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ BUCKET_VARIABLES = {
 
 @pytest.fixture
 def bucket(s3_url, monkeypatch):
-    s3.set_key_aside(monkeypatch)
+    s3.use_dedicated_key(monkeypatch)
     monkeypatch.setattr("orchestrator.providers.skypilot.identities.configured_identity", lambda provider: None)
     for name in ("HF_TOKEN", "WANDB_API_KEY", "MINE"):
         monkeypatch.setenv(name, f"value-of-{name}")

@@ -18,7 +18,7 @@ from orchestrator.checkpoints.integrity import verify
 from orchestrator.checkpoints.recovery import NoUsableCheckpoint
 from orchestrator.messages.errors import OrchError
 from orchestrator.storage.folder import FolderStore
-from tests.checkpoints.saves import DAMAGE, FIRST, SECOND, flip, largest
+from tests.checkpoints.saves import DAMAGE, FIRST, SECOND, flip_bit, largest_file_key
 from tests.trainers.checkpoint.states import RUN, MemoryStore, bits, save_steps, state_of
 from trainers.checkpoint import snapshot, spans
 from trainers.checkpoint.buffer import HostBuffer
@@ -215,7 +215,7 @@ def test_damage_to_any_file_falls_back(small_files, damage, prefetch):
 def test_a_restore_fails_when_every_checkpoint_is_damaged():
     store = MemoryStore()
     for manifest in save_steps(store, FIRST, 1, 2):
-        flip(store, largest(manifest))
+        flip_bit(store, largest_file_key(manifest))
     with pytest.raises(NoUsableCheckpoint):
         engine(store, SECOND).restore(state_of(0))
 

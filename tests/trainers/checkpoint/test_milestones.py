@@ -10,7 +10,7 @@ from orchestrator.checkpoints.script_files import restore_folder
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.folder import FolderStore
-from tests.checkpoints.saves import FIRST, RUN, SECOND, attempts_and_steps, largest, lose, save
+from tests.checkpoints.saves import FIRST, RUN, SECOND, attempts_and_steps, largest_file_key, lose, save
 from tests.trainers.checkpoint.states import state_of
 from trainers.checkpoint.engine import Checkpointer
 from trainers.runtime.uploader import StagedSave, Uploader
@@ -86,7 +86,7 @@ def test_retention_from_a_cached_listing_keeps_what_a_fresh_listing_keeps(tmp_pa
                 continue
             manifest = save(store, SECOND, step, keep=2, keep_every_steps=3, retention=retention if remember else None)
             if fate == "damaged":
-                lose(store, largest(manifest))
+                lose(store, largest_file_key(manifest))
         return attempts_and_steps(store), len(store.list(""))
 
     assert remaining(remember=True) == remaining(remember=False)

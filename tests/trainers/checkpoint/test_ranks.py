@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.storage.folder import FolderStore
-from tests.checkpoints.saves import FIRST, SECOND, flip
+from tests.checkpoints.saves import FIRST, SECOND, flip_bit
 from tests.trainers.checkpoint.on_ranks import SIZE, unsharded_tensors
 from trainers.checkpoint.reader import read_tensors
 
@@ -44,7 +44,7 @@ def restored(saved):
     store, _ = saved
     for manifest in [list_checkpoints(store, "damaged")[-1], *list_checkpoints(store, "ruined")]:
         # This file holds replicated state, which only the last rank reads.
-        flip(store, manifest.key("rank2-00001.bin"))
+        flip_bit(store, manifest.key("rank2-00001.bin"))
     return run_ranks("restore", store, SECOND, 2)
 
 

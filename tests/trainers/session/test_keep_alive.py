@@ -9,7 +9,7 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
-from tests.trainers.worker.rig import LOCAL
+from tests.trainers.worker.harness import LOCAL
 from trainers.session import reporter
 from trainers.session.checkpoints import Checkpoints
 from trainers.session.link import Assignment, Link, Report

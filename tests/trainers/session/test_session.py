@@ -11,8 +11,8 @@ from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.storage.proxy import refusal
 from tests.support import wait_until
-from tests.trainers.loops import COUNTING_LOOP
-from tests.trainers.worker.rig import RUN
+from tests.trainers.counting_loop import COUNTING_LOOP
+from tests.trainers.worker.harness import RUN
 
 pytestmark = pytest.mark.slow
 NO_PERIODIC_SAVES = {"every_steps": 10**6}
@@ -48,9 +48,9 @@ def test_one_rank_saves_before_every_kind_of_stop(harness):
     stops = [
         ("notice", lambda worker, step: worker.process.terminate()),
         ("notice", lambda worker, step: os.kill(pid_of(harness, 0, step), signal.SIGTERM)),
-        ("cancel", lambda worker, step: worker.order(stop="cancel")),
+        ("cancel", lambda worker, step: worker.write_control(stop="cancel")),
         # The machine's 1,000 s are worth less than the 2 GB that a save is expected to send.
-        ("budget", lambda worker, step: worker.order(expires_at=time.time() + 1000)),
+        ("budget", lambda worker, step: worker.write_control(expires_at=time.time() + 1000)),
     ]
     candidate = Candidate(offer=Offer(provider="local", usd_per_hour=1), upload_usd_per_gb=1, checkpoint_gb=2)
     stop_and_resume(harness.create(checkpoint=NO_PERIODIC_SAVES), stops[3:] + stops[:3], candidate=candidate)
@@ -59,7 +59,7 @@ def test_one_rank_saves_before_every_kind_of_stop(harness):
 def test_the_control_record_can_make_a_job_save_more_often_than_its_recipe_says(harness):
     worker = harness.create(checkpoint=NO_PERIODIC_SAVES).start()
     assert worker.wait_for_step(3).checkpoint_step is None
-    worker.order(save_every_s=0.1)
+    worker.write_control(save_every_s=0.1)
     first = worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step, "a save").checkpoint_step
     worker.wait_for(lambda heartbeat: heartbeat.checkpoint_step > first, "another save")
 

@@ -8,7 +8,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.internal.datastore import DataStore
 
 from tests.support import wait_until
-from tests.trainers.worker.rig import RUN
+from tests.trainers.worker.harness import RUN
 
 SCRIPT = """
     import json, os, pathlib, time
@@ -46,7 +46,7 @@ def test_three_attempts_show_as_one_run_with_each_step_once(harness):
     }
     stopped = harness.start(env=private | {"PAUSE_AT": "8"})  # Its trackers get steps 6 to 8, which are then redone.
     stopped.wait_for(lambda heartbeat: (heartbeat.step, heartbeat.checkpoint_step) == (8, 5), "step 8")
-    stopped.order(stop="move")
+    stopped.write_control(stop="move")
     assert stopped.ending() == "move"
     killed = harness.start(env=private | {"PAUSE_AT": "17"}, kill_after=[17])  # Its trackers lose what they held.
     assert wait_until(killed.process.poll, "the drill") == -9

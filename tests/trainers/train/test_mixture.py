@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from orchestrator.runs.journal import load_spec
-from tests.data.kit import jsonl, turns
+from tests.data.workspace import jsonl, turns
 from tests.support import orch
 from tests.trainers.train.test_loop import assert_same_run
 

@@ -8,7 +8,7 @@ from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
 from tests.storage.proxy import proxied, refusal
 from tests.support import orch_json
-from tests.trainers.loops import COUNTING_LOOP
+from tests.trainers.counting_loop import COUNTING_LOOP
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support import wait_until
-from tests.trainers.loops import COUNTING_LOOP
+from tests.trainers.counting_loop import COUNTING_LOOP
 
 pytestmark = pytest.mark.slow
 
@@ -50,9 +50,9 @@ def test_a_script_saves_and_the_watchdog_stays_informed(harness, disk):
     worker.wait_for_step(7)
     wait_until(watchdog.exists, "the watchdog's file")
     fill(disk)
-    worker.order(expires_at=expires_at + 5000)
+    worker.write_control(expires_at=expires_at + 5000)
     wait_until(lambda: float(watchdog.read_text()) > expires_at + 4000, "the later deadline", 30)
-    worker.order(stop="cancel")
+    worker.write_control(stop="cancel")
 
     assert (worker.ending(), harness.saved_steps()) == ("cancel", [7]), harness.log()
     assert any("is full" in text for text in worker.heartbeat.warnings)
@@ -66,7 +66,7 @@ def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(harness, disk
         reserve.unlink()
     fill(disk)
     worker.wait_for_step(worker.heartbeat.step + 80)  # By then the job's reports have outgrown their last disk block.
-    worker.order(stop="cancel")
+    worker.write_control(stop="cancel")
 
     assert worker.ending() == "cancel", harness.log()
     assert harness.saved_steps() == [worker.heartbeat.step] == [worker.heartbeat.checkpoint_step]

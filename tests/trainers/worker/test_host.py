@@ -17,7 +17,7 @@ from orchestrator.runs.streams.metrics import read_gpu_samples
 from orchestrator.system.threads import start_thread
 from tests.storage.proxy import refusal
 from tests.support import wait_until
-from tests.trainers.worker.rig import FOREVER, RUN
+from tests.trainers.worker.harness import FOREVER, RUN
 from trainers.worker import host
 from trainers.worker.gpus import IdleGpuDetector, find_gpus
 

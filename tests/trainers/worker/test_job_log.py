@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.text.cleaning import Redactor
-from tests.samples import PRIVATE_KEY
+from tests.fake_secrets import PRIVATE_KEY
 from trainers.worker.job_log import JobLog
 
 SECRET = "hunter/2 = s3cret"

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from tests.support import wait_until
-from tests.trainers.loops import COUNTING_LOOP
-from tests.trainers.worker.rig import FOREVER
+from tests.trainers.counting_loop import COUNTING_LOOP
+from tests.trainers.worker.harness import FOREVER
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import THIS_COMPUTER, Candidate, Offer
 from tests.support import wait_until
-from tests.trainers.worker.metadata import GONE_AT, serving
-from tests.trainers.worker.rig import FOREVER
+from tests.trainers.worker.fake_metadata import GONE_AT, serving
+from tests.trainers.worker.harness import FOREVER
 from trainers.worker import preemption
 from trainers.worker.preemption import can_keep_training
 

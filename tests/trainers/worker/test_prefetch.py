@@ -24,7 +24,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.folder_sync import files_in
 from orchestrator.storage.open import open_store
 from orchestrator.storage.site import StoreSite
-from tests.checkpoints.saves import FIRST, SECOND, THIRD, flip, largest
+from tests.checkpoints.saves import FIRST, SECOND, THIRD, flip_bit, largest_file_key
 from tests.data import fake_hub
 from tests.trainers.checkpoint.states import RUN, bits, save_steps, state_of
 from trainers.checkpoint.engine import Checkpointer
@@ -66,7 +66,7 @@ def new_machine(bucket, server, tiny_recipe, tmp_path, monkeypatch):
         (tmp_path / attempt).mkdir()
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / attempt / "hub"))
         monkeypatch.setenv("ORCH_CACHE", str(tmp_path / attempt / "orch"))
-        fake_hub.forget_answers()
+        fake_hub.clear_listing_cache()
         server.downloads.clear()
         return read_context(bucket.url, RUN, attempt, tmp_path / attempt)
 
@@ -102,7 +102,7 @@ def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_mac
     assert "Traceback" not in done.stderr
     assert hub.cached_path(hub.list_repository(MODEL, server.commit), "model.safetensors")
     assert files_in(download_cache(scratch, 0))
-    flip(bucket, largest(latest))  # After this damage, only the prefetched copy can give step 8.
+    flip_bit(bucket, largest_file_key(latest))  # After this damage, only the prefetched copy can give step 8.
     assert restore_with_prefetched(bucket, scratch) == (8, bits(state_of(8)))
 
 
@@ -110,15 +110,15 @@ def test_a_damaged_copy_costs_no_checkpoint_and_a_damaged_download_leaves_no_cop
     (manifest,), prefetched = save_steps(bucket, FIRST, 8), PrefetchedFiles(tmp_path)
     prefetched.fetch(bucket, manifest, manifest.files)
     for file in manifest.files:
-        flip(open_store(str(prefetched.folder)), manifest.key(file.name))
+        flip_bit(open_store(str(prefetched.folder)), manifest.key(file.name))
     assert restore_with_prefetched(bucket, tmp_path) == (8, bits(state_of(8)))
     prefetched.fetch(bucket, manifest, manifest.files)
     assert not prefetched.folder.exists()  # Nothing is prefetched once the restore has run.
 
-    flip(bucket, largest(manifest))
+    flip_bit(bucket, largest_file_key(manifest))
     with pytest.raises(Damaged):
         PrefetchedFiles(tmp_path / "next").fetch(bucket, manifest, manifest.files)
-    assert not (PrefetchedFiles(tmp_path / "next").folder / largest(manifest)).exists()
+    assert not (PrefetchedFiles(tmp_path / "next").folder / largest_file_key(manifest)).exists()
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ class TestWeightsCache:
 
     def test_damaged_cached_weights_are_replaced_from_the_hub(self, new_machine, bucket, server, tiny_model):
         prefetch.fetch_all(new_machine(FIRST))
-        flip(bucket, *self.cached_keys(bucket))
+        flip_bit(bucket, *self.cached_keys(bucket))
         prefetch.fetch_all(new_machine(SECOND))
         assert "model.safetensors" in server.downloads
         assert [bucket.get(key) for key in self.cached_keys(bucket)] == [

@@ -12,9 +12,9 @@ import pytest
 
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.open import open_store
-from tests.data.kit import ROWS, jsonl
+from tests.data.workspace import ROWS, jsonl
 from tests.support import ORCH, wait_until
-from tests.trainers.loops import COUNTING_LOOP
+from tests.trainers.counting_loop import COUNTING_LOOP
 
 TERM_FIRST = (signal.SIGTERM, signal.SIGHUP, signal.SIGCONT)
 HUP_FIRST = (signal.SIGHUP, signal.SIGTERM, signal.SIGCONT)
@@ -120,7 +120,7 @@ def test_a_shutdown_during_a_stop_brings_its_end_forward(harness):
     harness.script(SAVES_IN_ITS_HANDLER.replace("SIGTERM, save)", "SIGTERM, lambda *_: print('told'))"))
     worker = harness.create().start(env={"ORCH_SIGTERM_GRACE_S": "1"})
     worker.wait_for_step(7)
-    worker.order(stop="move")
+    worker.write_control(stop="move")
     wait_until(lambda: "told" in harness.log(), "the first SIGTERM")
     shut_down(worker, TERM_FIRST)
     assert worker.ending() == "move" and worker.heartbeat.notice_at

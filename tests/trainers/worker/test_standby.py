@@ -6,7 +6,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
 from orchestrator.runs.records.messages import Heartbeat
 from tests.support import wait_until
-from tests.trainers.worker.rig import FOREVER, RUN
+from tests.trainers.worker.harness import FOREVER, RUN
 from tests.trainers.worker.test_worker import SAVES_ON_SIGTERM
 
 
@@ -22,13 +22,13 @@ def test_a_standby_sets_up_early_and_starts_from_the_last_save_when_it_is_promot
     first.wait_for_step(7)
     second = harness.start(standby=True)
     second.wait_for(lambda heartbeat: heartbeat.ready_at, "the standby to be ready")
-    second.order(stall_minutes=0.01)  # Waiting for promotion does not count as a hang.
+    second.write_control(stall_minutes=0.01)  # Waiting for promotion does not count as a hang.
     assert wait_for_heartbeats(second, 12).standby
     assert (tmp_path / "set-ups").read_text().split() == ["once", "once"]
     assert not harness.store.list(second.keys.checkpoints) and not harness.store.list(second.keys.logs)
-    second.order()
+    second.write_control()
 
-    first.order(stop="move")
+    first.write_control(stop="move")
     assert first.ending() == "move"
     second.promote()
     assert (
@@ -56,11 +56,11 @@ def test_an_allowance_cut_is_confirmed_once_the_watchdog_has_it_and_stale_or_lat
 
     worker = harness.create(FOREVER).start(expires_at=now + 9000, env={"ORCH_WATCHDOG_FILE": str(watchdog)})
     assert worker.wait_for_step(1).cuts == 0
-    worker.order(expires_at=now + 3000, cuts=1)
+    worker.write_control(expires_at=now + 3000, cuts=1)
     worker.wait_for(lambda heartbeat: heartbeat.cuts == 1, "the confirmation")
     assert ends_in_s() == 3000
     for ignored_control in ({"expires_at": now + 9000}, {"expires_at": now, "cuts": 2}):
-        worker.order(**ignored_control)
+        worker.write_control(**ignored_control)
         assert (wait_for_heartbeats(worker).cuts, ends_in_s()) == (1, 3000)
-    worker.order(expires_at=now + 5000, cuts=2)
+    worker.write_control(expires_at=now + 5000, cuts=2)
     wait_until(lambda: ends_in_s() == 5000, "the extension")

@@ -17,7 +17,7 @@ from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.streams.metrics import read_metrics
 from tests.storage.proxy import refusal
 from tests.support import wait_until
-from tests.trainers.worker.rig import FOREVER, RUN, all_gone
+from tests.trainers.worker.harness import FOREVER, RUN, all_gone
 
 SAVES_ON_SIGTERM = """
     import os, pathlib, signal, sys, time
@@ -102,7 +102,7 @@ def test_the_checkpoint_folder_has_one_path_for_all_attempts_and_holds_only_what
     )
     harness.start(kill_after=[1]).process.wait(timeout=180)
     (second := harness.start()).wait_for_step(1)
-    second.order(stop="cancel")
+    second.write_control(stop="cancel")
     assert second.ending() == "cancel"
     first_line, second_line = (line for line in harness.log().splitlines() if line.startswith("in "))
     assert first_line == second_line and first_line.endswith(":")
@@ -141,7 +141,7 @@ def test_a_stop_request_lets_the_script_save_first(harness, reason):
     harness.script(SAVES_ON_SIGTERM)
     worker = harness.create("python job.py\ntouch $ORCH_OUTPUT_DIR/went-on").start()
     worker.wait_for_step(7)
-    worker.order(stop=reason)
+    worker.write_control(stop=reason)
 
     assert worker.ending() == reason
     assert (harness.saved_steps(), worker.heartbeat.notice_at) == ([7], None)
@@ -151,7 +151,7 @@ def test_a_stop_request_lets_the_script_save_first(harness, reason):
 def test_a_stop_request_ends_set_up_at_once(harness):
     worker = harness.create("true", setup="echo installing; sleep 600").start()
     wait_until(lambda: "installing" in harness.log(), "set-up")
-    worker.order(stop="cancel")
+    worker.write_control(stop="cancel")
     assert worker.ending() == "cancel"
 
 
@@ -191,7 +191,7 @@ def test_transfers_bring_the_end_of_the_allowance_forward(harness, tmp_path):
     assert watchdog.with_suffix(".alive").exists()
     assert worker.process.poll() is None
 
-    worker.order(expires_at=expires_at - 3200)  # 800 s are left, and one more save would cost 1,000.
+    worker.write_control(expires_at=expires_at - 3200)  # 800 s are left, and one more save would cost 1,000.
     assert worker.ending() == "budget"
 
 

@@ -11,7 +11,7 @@ from orchestrator.planning.model_setup import basic_setup
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
-from tests.planning.kit import LLAMA, plan, row
+from tests.planning.builders import LLAMA, plan, row
 from tests.trainers.train.builders import CPU, TinyTrainer, base_in, origin_of, recipe_for, sequence
 from trainers.export.folder import write_checked
 from trainers.train.hardware import resolve_execution

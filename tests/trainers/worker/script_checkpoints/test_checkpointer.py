@@ -16,7 +16,7 @@ from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.open import open_store
-from tests.trainers.worker.rig import LOCAL, RUN
+from tests.trainers.worker.harness import LOCAL, RUN
 from trainers.worker.nodes import Nodes
 from trainers.worker.preparation import WorkerContext
 from trainers.worker.progress import Progress

@@ -30,7 +30,7 @@ LOCAL = Candidate(offer=Offer(provider="local"))
 FOREVER = 'echo \'{"step": 1}\' >> "$ORCH_METRICS_FILE"; sleep 600'
 
 
-class Rig:
+class WorkerHarness:
     """Holds one run in a store, and starts worker processes for its attempts."""
 
     def __init__(self, folder):
@@ -115,7 +115,7 @@ class Worker:
     def wait_for_step(self, step):
         return self.wait_for(lambda heartbeat: heartbeat.step >= step, f"step {step}")
 
-    def order(self, **control):
+    def write_control(self, **control):
         """Replaces the attempt's control record with one that has these fields."""
         codec.write(self.store, self.keys.control, WorkerControl(**control))
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.messages.errors import OrchError
 from orchestrator.results.publish import push
 from tests.data import fake_hub
-from tests.samples import PRIVATE_KEY
+from tests.fake_secrets import PRIVATE_KEY
 
 
 def test_a_push_removes_earlier_model_files_and_keeps_other_folders(tmp_path, monkeypatch):
