@@ -12,7 +12,7 @@ from pathlib import Path
 SERVERS_VARIABLE = "TESTS_FORK_SERVERS"
 _HOOK, _ROOT = Path(__file__).with_name("hook"), Path(__file__).parents[2]
 _LOOK_S = 0.2
-_MOST_SERVERS = 8  # One that has imported torch holds about 500 MB.
+_MOST_SERVERS = 20  # One that has imported torch holds about 500 MB.
 
 
 @contextmanager

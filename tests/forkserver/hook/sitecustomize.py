@@ -10,6 +10,8 @@ _GROUP_OF_MODULE = {
     "orchestrator": "cli",
     **dict.fromkeys(("trainers.train", "trainers.evaluate", "trainers.export"), "training"),
     "tests.trainers.checkpoint.on_ranks": "training",
+    "tests.trainers.train.parallel.several_ranks": "training",
+    "tests.trainers.train.parallel.sharded_families": "training",
 }
 # Libraries read these variables while they are imported, so each set of their values has a server of its own.
 _READ_AT_IMPORT = ("HF_", "OMP_", "MKL_", "GOMP_", "PYTORCH_", "TRANSFORMERS_", "CUDA_", "DS_", "LD_", "LC_", "LANG")
