@@ -61,9 +61,9 @@ def main() -> None:
         os.environ.update(env)
         store = open_store(f"s3://{BUCKET}/runs")
         say("Writing the runs")
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(4) as pool:  # run0 is the one with many attempts, and the others have two.
             list(pool.map(lambda n: write_run(store, f"run{n}", 2 if n else COUNT), range(COUNT)))
-        cold_s = status_s(store.url)
+        cold_s = status_s(store.url)  # This first listing writes the index, the cache of finished runs' status.
         rounds = [[status_s(store.url, *run) for run in (["run1"], [], ["run0"])] for _ in range(5)]
     one_s, all_s, long_s = (sorted(column)[2] for column in zip(*rounds, strict=True))
     figures = [

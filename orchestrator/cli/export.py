@@ -20,6 +20,9 @@ def export(
     merge: Annotated[
         bool | None, typer.Option("--merge/--no-merge", help="Merge the adapter into its base model.")
     ] = None,
+    format_name: Annotated[
+        str | None, typer.Option("--format", metavar="NAME", help="`peft` or `transformers`. Default: as trained.")
+    ] = None,
     repo: Annotated[str | None, typer.Option("--push", metavar="OWNER/NAME", help="Also upload it to the hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Let anyone see what --push uploads.")] = False,
     store: common.StoreOpt = None,
@@ -32,6 +35,8 @@ def export(
 
     if best and step is not None:
         raise InputError("--best and --step exclude each other. Keep one.")
+    if format_name and merge is not None:
+        raise InputError("--format says whether the adapter is merged. Leave out --merge and --no-merge.")
     if public and not repo:
         raise InputError("--public is for --push OWNER/NAME. Add that, or leave it out.")
     if repo:
@@ -40,7 +45,15 @@ def export(
     with output.show_progress(f"Exporting {run}") as progress:
         step = best_step(opened_store, run, output.warn) if best else step
         exported = export_run(
-            opened_store, run, folder, step=step, merge=merge, name=repo, progress=progress, warn=output.warn
+            opened_store,
+            run,
+            folder,
+            step=step,
+            merge=merge,
+            format_name=format_name,
+            name=repo,
+            progress=progress,
+            warn=output.warn,
         )
         if repo:
             progress(f"Uploading to {repo}")

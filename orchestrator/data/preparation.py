@@ -36,7 +36,7 @@ from orchestrator.system.cache import cache_dir
 
 _ABANDONED_S = 2 * 86400  # A scratch folder of this age was left by a process that was killed.
 # The code of these packages decides what is prepared, so it is part of the cache key.
-_HASHED_PACKAGES = ("data", "defaults", "text", "recipe")
+_HASHED_PACKAGES = ("data", "defaults", "files", "text", "recipe")
 
 
 @dataclass(frozen=True)

@@ -152,10 +152,12 @@ def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> L
         recipe=placement.recipe,
         candidates=placement.candidates,
         budget_usd=recipe.limits.budget_usd or spec.budget_usd or placement.budget_usd,
-        # A run that moves to this computer still pays for what it has stored.
-        storage_usd_per_gb_month=placement.storage_usd_per_gb_month or spec.storage_usd_per_gb_month,
-        requests_usd_per_hour=placement.requests_usd_per_hour or spec.requests_usd_per_hour,
     )
+    if not spec.local:  # A run that moves to this computer keeps its rates, since it still pays for what it stored.
+        spec = spec.replace(
+            storage_usd_per_gb_month=placement.storage_usd_per_gb_month,
+            requests_usd_per_hour=placement.requests_usd_per_hour,
+        )
     sent_secrets = _check_and_list_secrets(spec, recipe, store, detach=options.detach)
     return replace(launch_plan, spec=spec, cost_plan=placement.plan, sent_secrets=sent_secrets)
 

@@ -41,8 +41,8 @@ class Layer:
     experts: Experts = Experts()
     # For linear attention (DeltaNet), these are the width of the keys, the width of the values, and the heads.
     delta: tuple[int, int, int] = (0, 0, 0)
-    other_params: int = 0
-    recurrent: int = 0  # An estimated recurrent layer has this many values in its state.
+    other_params: int = 0  # These parameters are in no linear module, such as those of norms and routers.
+    recurrent: int = 0  # The state of a recurrent layer has about this many values, if orch has no formula for it.
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -83,6 +83,7 @@ class Architecture:
         return sum(count * linear.params for layer, count in self.kinds for linear in layer.linears)
 
     def expert_params_in(self, layer: Layer) -> int:
+        """Each expert has three matrices: gate, up and down."""
         return 3 * self.hidden * layer.experts.ffn * layer.experts.number
 
     @cached_property

@@ -24,7 +24,10 @@ from orchestrator.text.cleaning import redact_secrets
 
 _MAX_REPORTED = 30
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|gz|zst|xlsx|arrow|jinja2?|j2)", re.IGNORECASE)
+_DATA_FILE = re.compile(
+    r".*\.(jsonl?|ndjson|jsonlines|csv|tsv|tab|parquet|arrow|feather|xls[xm]|te?xt|md|rst|gz|zstd?|jinja2?|j2)",
+    re.IGNORECASE,
+)
 # The user chooses the keys of these mappings, which may hold dots.
 _FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"))
 _SOURCE_PATH_KEYS = ("path", "eval_path")

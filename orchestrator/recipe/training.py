@@ -15,7 +15,7 @@ class Objective:
     summary: str  # This completes a sentence in the manual that begins with the name.
     recipe_keys: tuple[str, ...] = ()  # A recipe may set these keys only with an objective that lists them.
     sides: int = 1  # A row of data gives this many examples, which are scored together and so share a sequence.
-    has_reference: bool = False  # The starting weights score each row once, before the first step.
+    has_reference: bool = False  # The starting weights score each row before the first step, and dropout is off.
     rate_factor: float = 1.0  # The method's default learning rate is multiplied by this.
 
     @property

@@ -32,12 +32,18 @@ class Table:
     """Iterating yields each row's line number and cells. Empty rows and copies of the header are skipped."""
 
     def __init__(
-        self, blocks: Iterator[str], name: str, recognises: HeaderTest, *, padded: bool = False, comments: bool = False
+        self,
+        blocks: Iterator[str],
+        name: str,
+        has_known_columns: HeaderTest,
+        *,
+        padded: bool = False,
+        comments: bool = False,
     ) -> None:
         """With `padded`, spaces around cells are stripped. With `comments`, rows that start with '#' are skipped."""
         head = next(blocks, "")
         top = head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
-        header = _find_header(top, recognises) or _Header(0, _ONE_COLUMN, [], padded)
+        header = _find_header(top, has_known_columns) or _Header(0, _ONE_COLUMN, [], padded)
         self._header, self._comments = header._replace(padded=padded or header.padded), comments
         self._name, self._blocks = name, chain([head], blocks if header.columns else ())
         self.columns, self.header_line, self.header_copies = header.columns, header.lines_above + 1, -1
@@ -98,25 +104,28 @@ def too_long_error(where: str) -> InputError:
     )
 
 
-def starts_with_header(head: str, recognises: HeaderTest) -> bool:
+def starts_with_header(head: str, has_known_columns: HeaderTest) -> bool:
     """Returns whether a file that is not named as a table starts with a table's header.
 
     Prose may start "Content, happy", so one known column name is enough only if the delimiter is a tab.
     """
     return any(
-        recognises(header.columns) and (header.delimiter == "\t" or not _known_by_one_name(header, recognises))
+        has_known_columns(header.columns)
+        and (header.delimiter == "\t" or not _known_by_one_name(header, has_known_columns))
         for header in _possible_headers(head.lstrip().split("\n", 1)[:1])
     )
 
 
-def find_header_row(rows: Sequence[Sequence[str]], recognises: HeaderTest) -> int | None:
+def find_header_row(rows: Sequence[Sequence[str]], has_known_columns: HeaderTest) -> int | None:
     """Returns the index of the header among a sheet's first rows, by the same rule as for CSV."""
-    header = _find_header(["\t".join(" ".join(cell.split()) for cell in row).rstrip("\t") for row in rows], recognises)
+    header = _find_header(
+        ["\t".join(" ".join(cell.split()) for cell in row).rstrip("\t") for row in rows], has_known_columns
+    )
     return header.lines_above if header else None
 
 
-def _known_by_one_name(header: _Header, recognises: HeaderTest) -> bool:
-    return any(recognises([column]) for column in header.columns)
+def _known_by_one_name(header: _Header, has_known_columns: HeaderTest) -> bool:
+    return any(has_known_columns([column]) for column in header.columns)
 
 
 def _possible_headers(lines: list[str]) -> Iterator[_Header]:
@@ -129,7 +138,7 @@ def _possible_headers(lines: list[str]) -> Iterator[_Header]:
                 yield _Header(index, delimiter, [cell.strip() for cell in cells], padded)
 
 
-def _find_header(lines: list[str], recognises: HeaderTest) -> _Header | None:
+def _find_header(lines: list[str], has_known_columns: HeaderTest) -> _Header | None:
     """Returns the first line with known column names, or else the widest line, whose names an error will list."""
 
     def width(header: _Header) -> int:
@@ -137,13 +146,15 @@ def _find_header(lines: list[str], recognises: HeaderTest) -> _Header | None:
 
     candidates = list(_possible_headers(lines))
     guess = max(candidates[:8], key=width, default=None)
-    for header in (header for header in candidates if recognises(header.columns)):
+    for header in (header for header in candidates if has_known_columns(header.columns)):
         if width(header) == 1:  # A title may be a column's name, such as "Text". Then a wider header follows.
-            return next((other for other in candidates[:8] if width(other) > 1 and recognises(other.columns)), header)
+            return next(
+                (other for other in candidates[:8] if width(other) > 1 and has_known_columns(other.columns)), header
+            )
         # A cell may be a known name too, in a table of unknown columns. Then a header of the same width came before.
         above = [other for other in candidates if other.lines_above < header.lines_above and width(other) > 1]
         is_a_row = any(len(other.columns) == len(header.columns) for other in above)
-        if not (is_a_row and _known_by_one_name(header, recognises)):
+        if not (is_a_row and _known_by_one_name(header, has_known_columns)):
             return header
     return guess
 

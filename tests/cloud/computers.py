@@ -48,7 +48,7 @@ SETTINGS = {
 def boot_machine(network, disk, image, certificate, public_key, gpu, settings, bare=None):
     """Boots a read-only host with sshd.
 
-    It has the project's dependencies unless it is `bare`, and never the project.
+    It never has the project. It has the project's dependencies, unless `bare` gives the services to install them from.
     """
     if bare:
         settings = bare.settings | {"PATH": PATH.replace(sys.prefix, sys.base_prefix, 1)} | settings
@@ -96,7 +96,7 @@ class Laptop:
         self.env = SETTINGS | settings | {"PYTHONPATH": "/etc/test-cloud"}
         self.env |= {"HOME": str(self.home), "USER": "root"}
         keep = [*PYTHON, str(CHECKOUT), str(self.home), *map(str, shared)]
-        # Only /tmp is covered on a laptop, so only what lies there has to be put back.
+        # A laptop mounts an empty /tmp over the real one, so the folders that lie there are mounted into it again.
         keep = [path for path in keep if Path(path).is_relative_to("/tmp")]
         layout = Layout(disk.name, str(disk), str(self.home), keep=keep, files=files)
         self.host = network.add_host(layout)

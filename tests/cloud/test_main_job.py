@@ -86,15 +86,16 @@ def test_detached_with_least_privilege_a_run_survives_a_notice_a_shutdown_and_a_
     recipe.write_text(json.dumps(settings))
     user.laptop.env |= {"MY_TOKEN": TOKEN, "OTHER_TOKEN": UNNAMED}
     bucket_key = cloud.bucket_settings["ORCH_STORE_SECRET_ACCESS_KEY"]
-    keys = [TOKEN, bucket_key, *(account.api_key for account in cloud.accounts)]
-    cloud.aws.quotas["us-west-2", "L-3819A6DF"] = 0
-    cloud.aws.markup = 1.1  # Spot prices move between two catalogs.
+    provider_keys = [account.api_key for account in cloud.accounts]
+    keys = [TOKEN, bucket_key, *provider_keys]
+    cloud.aws.quotas["us-west-2", "L-3819A6DF"] = 0  # This is the quota of spot G and VT machines.
+    cloud.aws.markup = 1.1  # The real spot price is a tenth above the one in SkyPilot's catalog.
     cloud.aws.iam.user_policy = json.loads(user.laptop.run(*user.program, "doctor", "--policy").stdout)
 
     unbroken = user.start("launch", recipe, "--name", "unbroken", "--provider", "local")
     launch_output = user.orch("launch", recipe, "--yes", "--detach")
     unbroken.finish()
-    on_laptop = leaks.in_files(user.laptop.home, keys[:2])
+    on_laptop = leaks.in_files(user.laptop.home, [TOKEN, bucket_key])
     user.laptop.shut_down()
     laptops_calls = sum(count for (key_id, *_), count in cloud.aws.calls.items() if key_id == USER_KEY_ID)
     on_command_lines = set()
@@ -124,7 +125,7 @@ def test_detached_with_least_privilege_a_run_survives_a_notice_a_shutdown_and_a_
     assert (status["state"], status["step"]) == ("succeeded", STEPS)
     noticed, shut_down, killed, last = status["attempts"]
     assert [(attempt["provider"], attempt["spot"], attempt["ended"]) for attempt in status["attempts"]] == [
-        *[("aws", True, "preempted")] * 3,  # RunPod's spot and an opt-in region are cheaper, in the catalog.
+        *[("aws", True, "preempted")] * 3,  # The catalog's cheaper offers cannot really be rented.
         ("verda", True, "succeeded"),
     ]
     assert [attempt["region"] for attempt in (noticed, shut_down, last)] == ["us-east-1", "us-east-2", "FIN-03"]
@@ -166,8 +167,8 @@ def test_detached_with_least_privilege_a_run_survives_a_notice_a_shutdown_and_a_
 
     assert "MY_TOKEN" in launch_output  # The plan says what is sent.
     assert environment["MY_TOKEN"] == TOKEN
-    assert not [secret for secret in (UNNAMED, *keys[1:]) if secret in str(environment)]
-    assert "PYTHONWARNINGS" not in environment
+    assert not [secret for secret in (UNNAMED, bucket_key, *provider_keys) if secret in str(environment)]
+    assert "PYTHONWARNINGS" not in environment  # SkyPilot sets it, and it would hide the job's warnings.
     assert not on_command_lines
     assert not leaks.in_bucket(cloud, keys)
     assert not any(key in launch_output + logs for key in keys)

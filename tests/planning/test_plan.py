@@ -334,7 +334,7 @@ class TestWhatCanBeRented:
         result = plan(tmp_path, self.ROWS)
         offered = {(candidate.offer.provider, candidate.offer.spot) for candidate in result.candidates}
         assert offered == {("verda", True), ("verda", False), ("runpod", False)}
-        assert "Left out vast: SkyPilot's search" in result.notes[0]
+        assert "Left out vast: SkyPilot's query" in result.notes[0]
         assert "runpod, which sells no spot" in result.notes[1]
 
     def test_a_recipe_that_names_a_provider_which_cannot_run_it_is_told_why(self, tmp_path):

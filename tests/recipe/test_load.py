@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.data.formats import _FORMATS
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.keys import all_keys
 from orchestrator.recipe.load import dump_recipe, load_recipe, override
@@ -150,3 +151,9 @@ def test_no_setting_gives_a_traceback(load):
             assert type(changed).model_validate_json(changed.model_dump_json()) == changed
 
     check()
+
+
+@pytest.mark.parametrize("extension", _FORMATS)
+def test_a_missing_file_of_any_data_format_is_not_taken_for_a_hub_id(tmp_path, extension):
+    (tmp_path / "job.yaml").write_text(f"model: owner/model\ndata: {{path: rows/train.{extension}}}\n")
+    assert load_recipe(tmp_path / "job.yaml").data.path == str(tmp_path / f"rows/train.{extension}")

@@ -10,7 +10,7 @@ ON_DEMAND = 10.0
 def trace_of(tick_h=1.0, **zones):
     """Returns a trace in which each zone is its own region, and is given as a string with one character for each tick.
 
-    A digit is the spot price, and '.' means that there is no capacity.
+    A digit is the spot price, and '.' means that there is no capacity. A name's first letter is its continent.
     """
     prices = [[np.nan if char == "." else float(char) for char in ticks] for ticks in zones.values()]
     return Trace(tick_h, tuple(Zone(name, name, name[0], ON_DEMAND) for name in zones), np.array(prices).T)

@@ -32,8 +32,9 @@ def test_a_cold_start_that_is_cut_short_begins_again():
 def test_a_move_between_regions_costs_money_and_time_but_the_first_launch_does_not():
     trace = trace_of(a="1.......", b="22222222")
     result = replay(trace, case_in(trace, 1.5, 8, checkpoint_gb=1000), policy_for("spot"))
-    transfer_h = 1000 * 8192 * (1 / 3590 - 1 / 9720) / 3600
-    assert result.usd == pytest.approx(1 + 20 + 2 * (0.5 + transfer_h + 1))
+    megabits, overseas_mbit_per_s, in_region_mbit_per_s, egress_usd = 1000 * 8192, 3590, 9720, 1000 * 0.02
+    transfer_h = megabits * (1 / overseas_mbit_per_s - 1 / in_region_mbit_per_s) / 3600
+    assert result.usd == pytest.approx(1 + egress_usd + 2 * (0.5 + transfer_h + 1))
 
 
 def test_a_moves_cost_and_time_depend_on_its_two_regions():

@@ -15,6 +15,7 @@ from orchestrator.recipe.training import METHODS
 from orchestrator.results.export import export_run
 from orchestrator.storage.folder_sync import checksums_match
 from orchestrator.storage.open import open_store
+from tests.support import orch
 
 TOY_WRITER = """
 import json
@@ -77,3 +78,11 @@ def test_the_table_says_which_runs_a_format_accepts_merges_and_copies():
     assert peft.accepts(lora) and peft.can_copy_output(lora) and not peft.accepts(full)
     assert transformers.accepts(lora) and transformers.needs_merge(lora) and not transformers.can_copy_output(lora)
     assert transformers.can_copy_output(full) and not transformers.needs_merge(full)
+
+
+def test_the_command_line_takes_a_formats_name(store, tmp_path):
+    where = ("export", "whole", tmp_path / "out", "--store", store.url)
+    assert "Use one of: peft, transformers" in orch(*where, "--format", "gif", code=2).stderr
+    assert "Leave out --merge" in orch(*where, "--format", "peft", "--merge", code=2).stderr
+    orch(*where, "--format", "peft")
+    assert (tmp_path / "out/adapter_model.safetensors").exists()

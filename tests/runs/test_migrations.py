@@ -50,6 +50,11 @@ def test_a_spec_of_the_first_release_is_marked_and_stays_on_this_computer():
     assert not read_spec("true", setup={}).setup.first_release
 
 
+def test_a_local_trial_of_the_first_release_that_a_later_one_stored_again_stays_on_this_computer():
+    spec = read_spec("true", local=True, setup={"first_release": True}, options=[{"offer": {"provider": "local"}}])
+    assert spec.recipe.compute.providers == ("local",)
+
+
 def test_a_warning_that_only_its_text_marked_is_a_warning():
     assert read(Event, text="Warning: The disk is full.").notice == warning("The disk is full.")
     assert read(Event, text="Started.").notice == Notice("Started.")

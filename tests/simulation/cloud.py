@@ -85,7 +85,7 @@ class Instance:
         while self.exists and market.spot_usd_per_hour(self.offer, world.now()) <= self._max_price:
             yield market.next_move_at(world.now()) - world.now()
         if self.exists and not self.notice_at:
-            self.notice_at, self.cloud.outbid = world.now() + 120, self.cloud.outbid + 1
+            self.notice_at, self.cloud.times_outbid = world.now() + 120, self.cloud.times_outbid + 1
             yield 120
             self.set(exists=False)
 
@@ -133,9 +133,10 @@ class Cloud:
         tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, unconfirmed_s=300
     )
 
-    def __init__(self, world, bucket, horizon_s, before=lambda: None, market=None):
-        self.market, self.outbid = market or Market(0).with_fixed_prices(), 0
-        self.world, self.bucket, self.before, random = world, bucket, before, world.random
+    def __init__(self, world, bucket, horizon_s, before_request=lambda: None, market=None):
+        """`before_request` is called ahead of each request of a worker to the store, as in `MemoryStore`."""
+        self.market, self.times_outbid = market or Market(0).with_fixed_prices(), 0
+        self.world, self.bucket, self.before_request, random = world, bucket, before_request, world.random
         self.store = MemoryStore(bucket)
         self.run_uid = None  # This identifies the run that currently has the name "run".
         self.slow_boots = False  # If this is true, every boot is slow.

@@ -289,7 +289,7 @@ class Scenario:
         self.tally.update("standbys that took over" for attempt in state.attempts if attempt.took_over_at)
         self.tally.update("allowances cut" for machine in state.machines if machine.cuts)
         self.tally.update("prices that moved" for machine in state.machines if len(machine.price_spans) > 1)
-        self.tally["machines outbid"] += cloud.outbid
+        self.tally["machines outbid"] += cloud.times_outbid
         if not self.damageable:
             self._check_journal(state, endings)
 

@@ -43,13 +43,18 @@ class Bucket:
 class MemoryStore(Store):
     """One computer's view of a bucket, with a clock that is `fast_s` seconds fast.
 
-    `before` is called ahead of each request, and may raise or let time pass.
+    `before_request` is called ahead of each request, and may raise or let time pass.
     """
 
     url = "s3://simulated/runs"
 
-    def __init__(self, bucket, before=lambda: None, reply_is_lost=lambda: False, fast_s=0.0):
-        self._bucket, self._before, self._reply_is_lost, self.fast_s = bucket, before, reply_is_lost, fast_s
+    def __init__(self, bucket, before_request=lambda: None, reply_is_lost=lambda: False, fast_s=0.0):
+        self._bucket, self._before_request, self._reply_is_lost, self.fast_s = (
+            bucket,
+            before_request,
+            reply_is_lost,
+            fast_s,
+        )
         self._skew, self._skew_measured, self.puts = ClockSkew(self.own_time), False, 0
 
     def own_time(self):
@@ -62,7 +67,7 @@ class MemoryStore(Store):
         return self._bucket.world.now() + self.fast_s + self._skew.ahead_s
 
     def put(self, key, data):
-        self._before()
+        self._before_request()
         self._bucket.put(key, bytes(data))
         self.puts += 1
         if self._reply_is_lost():
@@ -75,22 +80,22 @@ class MemoryStore(Store):
         return io.BytesIO(self.get(key))
 
     def get(self, key, max_bytes=None):
-        self._before()
+        self._before_request()
         if key not in self._bucket.objects:
             raise Missing(key)
         return self._bucket.objects[key][0]
 
     def list(self, prefix, after=""):
-        self._before()
+        self._before_request()
         return [self._bucket.objects[key][1] for key in self._bucket.under(prefix, after)]
 
     def folders(self, prefix):
-        self._before()
+        self._before_request()
         rests = (key[len(prefix) :].partition("/") for key in self._bucket.under(prefix))
         return sorted({name for name, slash, _ in rests if slash})
 
     def delete(self, keys):
-        self._before()
+        self._before_request()
         for key in list(keys):
             self._bucket.delete(key)
 

@@ -23,7 +23,7 @@ CHECKPOINT_BYTES = 200_000_000
 class Worker:
     def __init__(self, cloud, instance, job):
         self.cloud, self.instance, self.world = cloud, instance, cloud.world
-        self.store = MemoryStore(cloud.bucket, cloud.before)
+        self.store = MemoryStore(cloud.bucket, cloud.before_request)
         self.control, self.superseded = WorkerControl(expires_at=instance.expires_at), False
         self.spec, self.keys = job.spec, RunKeys(job.spec.name).attempt(job.attempt)
         self.heartbeat = Heartbeat(count=0, at=self.world.now(), started_at=self.world.now(), cuts=0)

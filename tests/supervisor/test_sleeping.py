@@ -26,7 +26,7 @@ def world():
 def test_a_heartbeat_read_after_a_sleep_counts_as_heard_on_waking(world):
     keys, bucket = AttemptKeys("run", "000001-a"), Bucket(world)
     codec.write(MemoryStore(bucket), keys.heartbeat, heartbeat())
-    monitor = AttemptMonitor(MemoryStore(bucket, before=lambda: world.sleep(3000)), keys, world.now())
+    monitor = AttemptMonitor(MemoryStore(bucket, before_request=lambda: world.sleep(3000)), keys, world.now())
     monitor.poll_heartbeat(world, 0)
     assert monitor.liveness.heard_at == monitor.liveness.progressed_at == world.now()
 

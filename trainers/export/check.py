@@ -202,8 +202,10 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 def compare_tensors(trained: Mapping[str, str], loaded: Mapping[str, str]) -> None:
     """Fails the check unless both sides have the same tensor names, with the same digest or shape for each."""
     for name in sorted(loaded.keys() | trained.keys()):
-        if name not in trained or name not in loaded:
-            raise failed(f"{name} is {'missing' if name in loaded else 'not a weight of this model'}")
+        if name not in trained:
+            raise failed(f"{name} is missing")  # The loaded model has this weight, and the export gave it no value.
+        if name not in loaded:
+            raise failed(f"{name} is not a weight of this model")
         if loaded[name] != trained[name]:
             raise failed(f"{name} does not load as it was trained")
 

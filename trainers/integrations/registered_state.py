@@ -40,7 +40,8 @@ class RegisteredState:
         self._per_rank = {name: _unwrap_and_check(name, stateful) for name, stateful in per_rank.items()}
         self._ranks = Ranks()
         self._loaded: dict[str, torch.Tensor] = {}
-        # This says whether only optimizers change the last result of `state`, apart from its volatile pieces.
+        # `state` sets this to whether its tensors change only in an optimizer's step, so that a save can copy them
+        # while the next forward pass runs. Tensors that are marked as volatile are copied at once, and do not count.
         self.only_optimizers_change_it = False
 
     @property

@@ -38,9 +38,8 @@ def train(session: Session) -> None:
         session.checkpoints.record_eval_loss(steps_done, eval_loss)
 
     step = steps_done
-    for step, batch, waited_s in _batches(
-        job, range(steps_done + 1, steps_done if _should_stop_early(session) else total_steps + 1)
-    ):
+    last_step = steps_done if _should_stop_early(session) else total_steps  # An earlier attempt may have stopped early.
+    for step, batch, waited_s in _batches(job, range(steps_done + 1, last_step + 1)):
         rank_loss = accumulate_gradients(
             engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective
         )

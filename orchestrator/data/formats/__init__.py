@@ -35,7 +35,7 @@ def format_by_name(name: str) -> str | None:
 
 
 def read_rows(
-    path: "Path | io.BufferedReader[Any]", name: str, recognises: HeaderTest, note: Callable[[str], None]
+    path: "Path | io.BufferedReader[Any]", name: str, has_known_columns: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row | Passage]:
     """Yields a file's rows. The content decides the format before the name does, since Excel saves tables as .txt."""
     named = format_by_name(name)
@@ -46,9 +46,9 @@ def read_rows(
         elif arrow.starts_as_arrow(start) or named == "arrow":
             yield from arrow.read_arrow(_seekable(stream, stack), expansion)
         elif named == "workbook" and start.startswith(workbook.MAGIC):
-            yield from workbook.read(_seekable(stream, stack), expansion, recognises, note)
+            yield from workbook.read(_seekable(stream, stack), expansion, has_known_columns, note)
         else:
-            yield from _text_rows(decoding.read_blocks(stream, name), expansion, recognises, note)
+            yield from _text_rows(decoding.read_blocks(stream, name), expansion, has_known_columns, note)
 
 
 def _seekable(stream: BinaryIO, stack: ExitStack) -> BinaryIO:
@@ -62,25 +62,25 @@ def _seekable(stream: BinaryIO, stack: ExitStack) -> BinaryIO:
 
 
 def _text_rows(
-    blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]
+    blocks: Iterator[str], expansion: Expansion, has_known_columns: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row | Passage]:
     name = expansion.name
     named, head = format_by_name(name), next(blocks, "")
     blocks = chain([head], blocks)
     if named in ("json", "jsonl") or (
-        _STARTS_AS_JSON.match(head) and (named != "text" or json_rows.starts_with_row(head, recognises))
+        _STARTS_AS_JSON.match(head) and (named != "text" or json_rows.starts_with_row(head, has_known_columns))
     ):
-        return json_rows.read(blocks, expansion, recognises, may_wrap=named != "jsonl")
-    if named == "table" or table.starts_with_header(head, recognises):
-        return _table_rows(blocks, expansion, recognises, note)
+        return json_rows.read(blocks, expansion, has_known_columns, may_wrap=named != "jsonl")
+    if named == "table" or table.starts_with_header(head, has_known_columns):
+        return _table_rows(blocks, expansion, has_known_columns, note)
     return plain.read(blocks, name)
 
 
 def _table_rows(
-    blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]
+    blocks: Iterator[str], expansion: Expansion, has_known_columns: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row]:
     name = expansion.name
-    table = Table(blocks, name, recognises)
+    table = Table(blocks, name, has_known_columns)
     if table.titles:
         note(f"{name}: the header is on line {table.header_line}; left out above it: {table.titles[0]!r:.60}.")
     columns = column_names(table.columns)

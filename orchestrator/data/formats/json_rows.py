@@ -44,23 +44,25 @@ def parse_cell(text: str, where: str, what: str) -> Any:
     return value
 
 
-def starts_with_row(head: str, recognises: HeaderTest) -> bool:
+def starts_with_row(head: str, has_known_columns: HeaderTest) -> bool:
     """Returns whether the first object in `head` has the keys of a row, even if the object is cut short."""
     try:
-        return recognises(_DECODER.raw_decode(head, head.index("{"))[0])
+        return has_known_columns(_DECODER.raw_decode(head, head.index("{"))[0])
     except (ValueError, RecursionError):
-        return recognises(key[1:-1] for key in _KEY.findall(head[:2000]))
+        return has_known_columns(key[1:-1] for key in _KEY.findall(head[:2000]))
 
 
-def read(blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, *, may_wrap: bool) -> Iterator[Row]:
+def read(
+    blocks: Iterator[str], expansion: Expansion, has_known_columns: HeaderTest, *, may_wrap: bool
+) -> Iterator[Row]:
     """Yields the rows. With `may_wrap`, the file may also be a single object that holds all of them."""
     cursor = _Cursor(blocks, expansion.name)
-    if may_wrap and cursor.enter_wrapper(recognises):
+    if may_wrap and cursor.enter_wrapper(has_known_columns):
         yield from _read_array(cursor)
         cursor.leave_wrapper()
     elif may_wrap and cursor.peek() == "{":
         first = _read_row(cursor)
-        yield from [first] if cursor.peek() else _rows_of_object(first, expansion, recognises)
+        yield from [first] if cursor.peek() else _rows_of_object(first, expansion, has_known_columns)
     while char := cursor.peek():
         if char == "[":
             yield from _read_array(cursor)
@@ -68,18 +70,19 @@ def read(blocks: Iterator[str], expansion: Expansion, recognises: HeaderTest, *,
             yield _read_row(cursor)
 
 
-def _rows_of_object(whole: Row, expansion: Expansion, recognises: HeaderTest) -> list[Row]:
+def _rows_of_object(whole: Row, expansion: Expansion, has_known_columns: HeaderTest) -> list[Row]:
     """Returns the rows of a file that is one object: either a single row, or a table in one of pandas' layouts."""
     fields, values = whole.fields, list(whole.fields.values())
     rows: list[Any] = []
-    if isinstance(fields.get("data"), list) and isinstance(fields.get("columns"), list):
+    if isinstance(fields.get("data"), list) and isinstance(fields.get("columns"), list):  # pandas calls this "split".
         names = list(map(str, fields["columns"]))
         rows = [dict(zip(names, cells, strict=False)) if isinstance(cells, list) else None for cells in fields["data"]]
-    elif isinstance(fields.get("data"), list) and "schema" in fields:
+    elif isinstance(fields.get("data"), list) and "schema" in fields:  # pandas calls this "table".
         rows = fields["data"]
     elif values and all(isinstance(value, dict) for value in values):
-        if not recognises(fields):
-            rows = values if recognises(values[0]) else []
+        # pandas' layout "index" maps labels to rows, and "columns" maps each column to its cells by row number.
+        if not has_known_columns(fields):
+            rows = values if has_known_columns(values[0]) else []
         elif all(value.keys() == values[0].keys() for value in values) and all(map(str.isdecimal, values[0])):
             rows = [{column: cells[key] for column, cells in fields.items()} for key in values[0]]
     elif _are_columns(values):
@@ -151,6 +154,7 @@ class _Cursor:
             except RecursionError:
                 raise too_deep_error(self.where) from None
             except json.JSONDecodeError as error:
+                # An error in the last few characters may only be a number or an escape that the block's end has cut.
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if may_go_on and len(self._text) - self._at > MAX_ROW_CHARS:
                     raise too_long_error(self.where) from None
@@ -164,12 +168,13 @@ class _Cursor:
                 self._move(end)
                 return value
 
-    def enter_wrapper(self, recognises: HeaderTest) -> bool:
+    def enter_wrapper(self, has_known_columns: HeaderTest) -> bool:
         """Steps to the list of rows and returns True, if the file is one object that holds rows and is not a row."""
         match = _WRAPPER.match(self._text, self._at) if self.peek() == "{" else None
-        if not match or match[1][1:-1] in _PARTS_OF_A_ROW or starts_with_row(match[0] + "0}", recognises):
+        # The text up to the key is closed with a dummy value, to ask whether the object itself begins like a row.
+        if not match or match[1][1:-1] in _PARTS_OF_A_ROW or starts_with_row(match[0] + "0}", has_known_columns):
             return False
-        if not starts_with_row(self._text[match.end() :], recognises):
+        if not starts_with_row(self._text[match.end() :], has_known_columns):
             return False
         self._move(match.end())
         return True

@@ -31,7 +31,9 @@ class _Header(NamedTuple):
     title: str  # This is the first text above the header, if there is any.
 
 
-def read(stream: BinaryIO, expansion: Expansion, recognises: HeaderTest, note: Callable[[str], None]) -> Iterator[Row]:
+def read(
+    stream: BinaryIO, expansion: Expansion, has_known_columns: HeaderTest, note: Callable[[str], None]
+) -> Iterator[Row]:
     from openpyxl.formula.tokenizer import TokenizerError  # openpyxl is slow to import.
     from openpyxl.formula.translate import TranslatorError
 
@@ -45,9 +47,11 @@ def read(stream: BinaryIO, expansion: Expansion, recognises: HeaderTest, note: C
         headers = {
             title: sheet_header
             for title, lines in sheets.items()
-            if (sheet_header := _find_header(lines, expansion, recognises))
+            if (sheet_header := _find_header(lines, expansion, has_known_columns))
         }
-        known = [title for title, header in headers.items() if recognises(header.texts.values())] or list(headers)[:1]
+        known = [title for title, header in headers.items() if has_known_columns(header.texts.values())] or list(
+            headers
+        )[:1]
         chosen = [title for title in known if split_of(title) in (None, "train")] or known
         for warning in ambiguity_warnings(known) if len(known) > 1 else ():
             note(f"{name}: {warning}")
@@ -71,13 +75,15 @@ def _cell_texts(line: "Line") -> dict[int, str]:
     return {column: text for column, cell in sorted(line.cells.items()) if (text := str(cell).strip())}
 
 
-def _find_header(lines: Lines, expansion: Expansion, recognises: HeaderTest) -> _Header | None:
+def _find_header(lines: Lines, expansion: Expansion, has_known_columns: HeaderTest) -> _Header | None:
     top: dict[int, dict[int, str]] = {}
     for line in takewhile(lambda line: line.number <= MAX_TITLE_LINES + 1, lines()):
         expansion.add(_count_chars(line, expansion.name) + _CELL_BYTES * max(line.cells))
         top[line.number] = _cell_texts(line)
     rows = [top.get(number, {}) for number in range(1, MAX_TITLE_LINES + 2)]
-    at = find_header_row([[row.get(at, "") for at in range(max(row, default=-1) + 1)] for row in rows], recognises)
+    at = find_header_row(
+        [[row.get(at, "") for at in range(max(row, default=-1) + 1)] for row in rows], has_known_columns
+    )
     if at is None:
         return None
     return _Header(at + 1, rows[at], next((text for row in rows[:at] for text in row.values()), ""))

@@ -34,7 +34,8 @@ _ONE_ON_DEMAND_NODE = Terms(spot=False, multi_node=False)
 _ONE_ON_DEMAND_NODE_NO_IMAGE = Terms(spot=False, multi_node=False, images=False)
 _VAST = Terms(
     multi_node=False,
-    exclusion_reason="SkyPilot's search does not reach it intact, so it would rent an arbitrary machine at any price.",
+    exclusion_reason="SkyPilot's query for offers does not reach its API intact, "
+    "so it would rent an arbitrary machine at any price.",
 )
 _SHADEFORM = Terms(
     exclusion_reason="SkyPilot fails on any launch there that names a region, and takes an outage for no machines."

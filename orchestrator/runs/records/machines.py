@@ -49,7 +49,7 @@ class Machine(Value):
     cuts: int = 0  # This counts how often the worker has been asked to accept an earlier end.
     # This is set as soon as the launch sees the machine, which may be long before the launch returns.
     created_at: float | None = None
-    # None = None | This is None until the launch has returned, and stays so if nothing was created.
+    # This is None until the launch has returned, and stays so if nothing was created.
     billed_from: float | None = None
     billed_until: float | None = None
     # If nobody saw the machine go, this is the latest time at which it can have existed.

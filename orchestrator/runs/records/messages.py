@@ -187,9 +187,8 @@ class Renewal(Record):
     public_key: str
     encrypted: str
     renew_at: float
-    fingerprint: str | None = (
-        None  # The keys may also write the prepared data that has this fingerprint.  # None = None | -
-    )
+    # The keys may also write the prepared data that has this fingerprint.
+    fingerprint: str | None = None
 
 
 class WantedData(Record):

@@ -28,8 +28,11 @@ def migrate_spec(fields: Fields) -> Fields:
     """Migrates the JSON of a run's spec, whose "recipe" has already been parsed into a Recipe."""
     if fields.get("derived") is None:
         fields = fields | {"recipe": with_former_defaults(fields["recipe"])}
-    if "setup" not in fields:
-        fields = _from_first_release(fields)
+    if "setup" not in fields:  # Only the first release stored none.
+        fields = fields | {"setup": {"first_release": True}}
+    # The first release did not note `--provider local` in the recipe, and later ones stored its sweeps' trials as such.
+    if fields.get("local") and fields.get("options") and not fields["recipe"].compute.providers:
+        fields = fields | {"recipe": fields["recipe"].changed("compute", providers=("local",))}
     if "job" not in fields and (job := _job_in(fields)):
         fields = fields | {"job": job}
     return fields
@@ -89,14 +92,6 @@ def _former_defaults(recipe: Recipe) -> dict[str, Any]:
     defaults = {"data.seq_len": 2048, "data.pack": True, "train.batch_size": 8, "train.learning_rate": rate}
     adapter = {"lora.alpha": 2.0 * recipe.lora.rank, "lora.experts": False} if training.adapter else {}
     return defaults | adapter | ({} if recipe.train.steps else {"train.epochs": 1.0})
-
-
-def _from_first_release(fields: Fields) -> Fields:
-    """The first release stored no model setup, and did not note `--provider local` in the recipe."""
-    recipe = fields["recipe"]
-    if fields.get("local"):
-        recipe = recipe.changed("compute", providers=("local",))
-    return fields | {"recipe": recipe, "setup": {"first_release": True}}
 
 
 def store_address_in(recipe: Recipe) -> str | None:

@@ -9,7 +9,7 @@ from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Value, or_fallback, stored_as
 
 LOCAL, HOST = "local", "host"
-_LARGE_VCPUS = 16
+_LARGE_VCPUS = 16  # A CPU machine of this size prepares data, and is named by its size. A supervisor's is smaller.
 
 
 class Capabilities(Value):

@@ -157,9 +157,8 @@ class RunState(Record):
     seq: int = 0  # This is the number of the last event that was applied.
     lost_events: int = 0
     state: State = "pending"
-    verdict: Verdict | None = (
-        None  # This becomes the state once every machine is confirmed gone.  # None = None  # The | -
-    )
+    # This becomes the state once every machine is confirmed gone.
+    verdict: Verdict | None = None
     message: str = ""  # This gives the reason for the verdict.
     resumed_at: float = 0.0  # Failures before this do not count against the run.
     updated_at: float = 0.0

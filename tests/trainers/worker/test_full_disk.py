@@ -62,7 +62,7 @@ def test_a_loop_trains_on_and_saves_though_no_room_ever_comes_back(harness, disk
     harness.script(COUNTING_LOOP)
     worker = harness.create(checkpoint={"every_steps": 10**6}).start(env={"ORCH_SCRATCH": str(disk)})
     worker.wait_for_step(3)
-    for reserve in disk.glob("reserve-*"):  # The built-in trainer has no reserve of disk space.
+    for reserve in disk.glob("reserve-*"):  # Removing the reserve imitates the built-in trainer, which has none.
         reserve.unlink()
     fill(disk)
     worker.wait_for_step(worker.heartbeat.step + 80)  # By then the job's reports have outgrown their last disk block.

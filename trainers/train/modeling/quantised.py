@@ -16,9 +16,8 @@ from trainers.train.modeling.base import Base
 from trainers.train.modeling.parts import expert_weights, path_of, tied_modules, tower_predicate
 from trainers.train.modeling.stored_weights import StoredWeights, assign_tensors, model_without_weights
 
-_FALCON_LINEAR = (
-    "FalconLinear"  # This is a plain linear layer under another name, which transformers leaves in 16 bits.
-)
+# This is a plain linear layer under another name, which transformers leaves in 16 bits.
+_FALCON_LINEAR = "FalconLinear"
 PLAIN_LINEARS = ("Linear", _FALCON_LINEAR)
 
 

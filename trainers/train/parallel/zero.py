@@ -85,10 +85,9 @@ def start_deepspeed(recipe: Recipe, execution: ExecutionConfig, hardware: Hardwa
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On a CPU, DeepSpeed would compile a shared-memory all-reduce for over a minute, and a kill leaves that build
-    # locked.
-    # As an attribute, this name would give torch itself.
+    # The module is imported by name, since the attribute `deepspeed.comm.torch` is torch itself.
     backend: Any = importlib.import_module("deepspeed.comm.torch")
+    # On a CPU, DeepSpeed would compile a shared-memory all-reduce for over a minute, and a kill leaves that locked.
     backend.build_shm_op = lambda: None
     vars(transformers.integrations.deepspeed).update(initialize_weights_zero3=_initialise)
     settings = deepspeed_settings(recipe, execution, hardware, parameters)
