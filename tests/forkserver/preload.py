@@ -1,4 +1,4 @@
-"""Which modules are started from a fork server, and what that server imports for each."""
+"""Lists what each kind of fork server imports before it forks."""
 
 import importlib
 import pkgutil

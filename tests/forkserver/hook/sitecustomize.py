@@ -14,8 +14,10 @@ _GROUP_OF_MODULE = {
     "tests.trainers.train.parallel.sharded_families": "training",
 }
 # Libraries read these variables while they are imported, so each set of their values has a server of its own.
-_READ_AT_IMPORT = ("HF_", "OMP_", "MKL_", "GOMP_", "PYTORCH_", "TRANSFORMERS_", "CUDA_", "DS_", "LD_", "LC_", "LANG")
-_ALSO_READ_AT_IMPORT = ("PYTHON", "HOME", "XDG_", "TORCH_DISABLE_")
+_READ_AT_IMPORT = (
+    *("HF_", "OMP_", "MKL_", "GOMP_", "PYTORCH_", "TORCH_DISABLE_", "TRANSFORMERS_", "CUDA_", "DS_"),
+    *("LD_", "LC_", "LANG", "PYTHON", "HOME", "XDG_"),
+)
 
 
 def _hand_over(folder):
@@ -32,7 +34,6 @@ def _hand_over(folder):
 
     group = "distributed" if group == "training" and "WORLD_SIZE" in os.environ else group
     at_import = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
-    at_import |= {name: value for name, value in os.environ.items() if name.startswith(_ALSO_READ_AT_IMPORT)}
     server = os.path.join(folder, f"{group}-{zlib.crc32(json.dumps(at_import, sort_keys=True).encode()):x}")
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if connection.connect_ex(server):

@@ -24,9 +24,11 @@ def assert_same_run(runs, name, reference, folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(runs, method, tmp_path):
+def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(runs, method, tmp_path, request):
     """The run is killed during warm-up, between two checkpoints within an epoch, and on an epoch's boundary."""
     reference = runs.unbroken(method)
+    if method == "lora":  # Forked trainers share a hash seed, which would hide a result that depends on a set's order.
+        request.getfixturevalue("fresh_processes")
     status = runs.launch(f"{method}-killed", f"method={method}", options=["--preempt-at", "2,5,6"])
 
     assert load_spec(runs.store, reference).data.sequences == BATCH_SIZE * STEPS_PER_EPOCH
