@@ -95,7 +95,8 @@ def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
 
 
 def compute_without_hosts(compute: Compute) -> Compute:
-    others = tuple(name for name in compute.providers if not Providers().named(name).capabilities.shared)
+    providers = Providers()
+    others = tuple(name for name in compute.providers if not providers.named(name).capabilities.shared)
     return compute.model_copy(update={"providers": others, "hosts": ()})
 
 

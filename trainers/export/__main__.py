@@ -46,8 +46,7 @@ def main() -> None:
     parser.add_argument("--run", required=True)
     parser.add_argument("--step", required=True, type=int)
     parser.add_argument("--into", required=True, type=Path)
-    parser.add_argument("--merge", action="store_true")
-    parser.add_argument("--format", help="A name in EXPORT_FORMATS. It overrides --merge.")
+    parser.add_argument("--format", required=True, help="A name in EXPORT_FORMATS.")
     parser.add_argument("--parent", type=int, default=os.getppid(), help="The process with which this one ends.")
     args = parser.parse_args()
     start_thread(_exit_with_parent, args.parent)
@@ -56,7 +55,7 @@ def main() -> None:
         store = open_store(args.store)
         manifest = choose_checkpoint(store, args.run, args.step)
         spec = load_spec(store, args.run)
-        print(export_checkpoint(store, spec, manifest, args.into, merge=args.merge, format_name=args.format))
+        print(export_checkpoint(store, spec, manifest, args.into, format_name=args.format))
     except Damaged as error:
         sys.exit(f"The checkpoint of step {args.step} is damaged: {error}. See: orch checkpoints {args.run} --verify")
     except Exception as error:

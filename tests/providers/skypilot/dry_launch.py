@@ -144,7 +144,10 @@ def check_provider(sky, name):
     }
 
 
-def main(names):
+@contextlib.contextmanager
+def offline_skypilot(lookups):
+    """Yields SkyPilot in a process that can open no connection. `lookups` maps calls to their faked results."""
+
     def refuse(*_, **__):
         raise ConnectionRefusedError("This process opens no connection.")
 
@@ -154,8 +157,13 @@ def main(names):
 
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
         stack.enter_context(mock.patch("time.sleep"))
-        for target, value in FAKE_LOOKUPS.items():
+        for target, value in lookups.items():
             stack.enter_context(mock.patch(target, return_value=value))
+        yield sky
+
+
+def main(names):
+    with offline_skypilot(FAKE_LOOKUPS) as sky:
         reports = {name: check_provider(sky, name) for name in names}
     print(json.dumps({"known": list(sky.utils.registry.CLOUD_REGISTRY), "reports": reports}))
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,7 +10,6 @@ from unittest import mock
 from orchestrator.providers.skypilot import cluster_edits, sdk, task
 from orchestrator.providers.skypilot.clouds import CLOUDS
 from tests.providers.skypilot import dry_launch
-from tests.providers.skypilot.provider_samples import prepare_home
 
 # SkyPilot would ask DigitalOcean's SDK for this path.
 DIGITAL_OCEAN = {"sky.provision.do.utils.get_credentials_path": "~/.config/doctl/config.yaml"}
@@ -53,20 +51,11 @@ def sent_to_machine(sky, plugin, name, *, edited):
 
 
 def main(names):
-    def refuse(*_, **__):
-        raise ConnectionRefusedError("This process opens no connection.")
+    with dry_launch.offline_skypilot(dry_launch.FAKE_LOOKUPS | DIGITAL_OCEAN) as sky:
+        from sky.server import plugins
 
-    socket.socket.connect = socket.socket.connect_ex = socket.getaddrinfo = refuse
-    prepare_home(Path.home())
-    sky = sdk.load()
-    from sky.server import plugins
+        from orchestrator.providers.skypilot import plugin
 
-    from orchestrator.providers.skypilot import plugin
-
-    with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
-        stack.enter_context(mock.patch("time.sleep"))
-        for target, value in (dry_launch.FAKE_LOOKUPS | DIGITAL_OCEAN).items():
-            stack.enter_context(mock.patch(target, return_value=value))
         plugins.load_plugins(plugins.ExtensionContext(plugins.PluginContext.EXECUTOR))
         plant_keys()
         results = {name: sent_to_machine(sky, plugin, name, edited=True) for name in names}
