@@ -21,8 +21,8 @@ def _classify(
 ) -> tuple[list[CheckpointLocation], list[CheckpointLocation]]:
     """Returns the checkpoints to delete, and the milestones to keep permanently.
 
-    The others stay for now: they are the latest `keep` undamaged steps or lie among those, or have the lowest held-out
-    loss.
+    The others stay for now: the latest `keep` undamaged steps, damaged ones that are newer than every good one, and the
+    one with the lowest held-out loss.
     """
     kept_steps: set[int] = set()
     to_delete, permanent, best_step = [], [], None
@@ -69,24 +69,24 @@ def clean_up_if_full(store: Store, prefix: str) -> Iterator[None]:
 class Retention:
     """Applies the retention settings for one attempt.
 
-    It remembers which checkpoints stay permanently, so that a round's cost does not grow with their number.
+    It remembers which checkpoints stay permanently, so that the cost of `apply` does not grow with their number.
     """
 
     def __init__(self, store: Store, run: str, attempt: str, keep: int, keep_every_steps: int | None = None) -> None:
         self._store, self._run, self._attempt = store, run, attempt
         self._keep, self.keep_every_steps = max(keep, 1), keep_every_steps
-        self._undecided: set[CheckpointLocation] = set()
+        self._may_delete_later: set[CheckpointLocation] = set()
         self._permanent: dict[int, list[CheckpointLocation]] = {}  # The keys are steps.
         self._rejected: dict[str, str] = {}
-        self._partial_rounds_left = 0
+        self._saves_until_full_listing = 0
 
     def begin(self, location: CheckpointLocation) -> None:
         """Notes a new save. Call it before the save writes anything."""
-        self._undecided |= {location, *self._permanent.pop(location.step, ())}
+        self._may_delete_later |= {location, *self._permanent.pop(location.step, ())}
 
     def apply(self) -> list[CheckpointLocation]:
         """Deletes the unneeded checkpoints, and returns them. Call it between an attempt's saves, never during one."""
-        is_full_listing = not self._partial_rounds_left
+        is_full_listing = not self._saves_until_full_listing
         catalog = Catalog(self._store, self._run) if is_full_listing else self._partial_catalog()
         if any(other > self._attempt for other in catalog.attempts):
             return []  # A later attempt may be restoring any of these checkpoints, and will delete them itself.
@@ -94,9 +94,10 @@ class Retention:
         # Another attempt's uncommitted data is left alone, since that attempt may be alive and about to commit.
         own_locations = (location for location in catalog.sizes if location.attempt == self._attempt)
         abandoned = [location for location in own_locations if MANIFEST not in catalog.sizes[location]]
-        # If a deletion below fails, the next round lists everything. Only a full listing shows what such a failure
-        # left, or what an earlier attempt committed late.
-        rounds_left, self._partial_rounds_left = self._partial_rounds_left - 1, 0
+        # If a deletion below fails, the count stays at zero and the next call lists everything. Only a full listing
+        # shows what such a failure left, or what an earlier attempt committed late.
+        saves_left = self._saves_until_full_listing - 1
+        self._saves_until_full_listing = 0
         # The manifests go first, so that no committed checkpoint ever lacks data.
         self._store.delete([location.prefix + MANIFEST for location in to_delete])
         self._store.delete(
@@ -109,17 +110,17 @@ class Retention:
         )
         # The next full listing comes after as many saves as there are milestones, so its cost per save is constant.
         if is_full_listing:
-            self._permanent, self._rejected, rounds_left = {}, catalog.rejected, len(permanent)
+            self._permanent, self._rejected, saves_left = {}, catalog.rejected, len(permanent)
         for location in permanent:
             self._permanent.setdefault(location.step, []).append(location)
-        self._undecided = set(catalog.committed) - {*to_delete, *permanent}
-        self._partial_rounds_left = rounds_left
+        self._may_delete_later = set(catalog.committed) - {*to_delete, *permanent}
+        self._saves_until_full_listing = saves_left
         return to_delete
 
     def _partial_catalog(self) -> Catalog:
-        """Lists the undecided checkpoints and then, as a full listing would, whatever later attempts have written."""
+        """Lists the checkpoints that may be deleted later, and then whatever later attempts have written."""
         root = RunKeys(self._run).checkpoints
-        listings = in_parallel(self._store.list, [location.prefix for location in self._undecided])
+        listings = in_parallel(self._store.list, [location.prefix for location in self._may_delete_later])
         # "0" sorts right after "/", so this skips all of this attempt's keys.
         listings.append(self._store.list(root, after=f"{root}{self._attempt}0"))
         catalog = Catalog(self._store, self._run, chain.from_iterable(listings))

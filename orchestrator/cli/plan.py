@@ -92,7 +92,9 @@ def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
             if plan.job.has_known_size or title == "Memory":
                 yield output.table((title, ">", ""), steps)
     if plan.rejected:
-        shown = sorted(plan.rejected, key=lambda rejection: rejection.excess)[: None if explain else _REJECTIONS_SHOWN]
+        shown = sorted(plan.rejected, key=lambda rejection: rejection.needed_ratio)[
+            : None if explain else _REJECTIONS_SHOWN
+        ]
         rows = [(f"{rejection.gpu_count}x {rejection.gpu:.30}", rejection.why) for rejection in shown]
         if hidden := len(plan.rejected) - len(shown):
             rows.append((f"{hidden:,} more", "`orch plan --explain` lists them"))

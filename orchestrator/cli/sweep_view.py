@@ -93,6 +93,7 @@ def _cancel(request: SweepRequest, as_json: bool, yes: bool) -> None:
     store, sweep = find_sweep(request)
     name = request.recipe().name
     if sweep is None and store.list(SweepKeys(name).planned_folder):
+        # Trials exist but the sweep's record is lost, so `cancel` stops them one by one.
         raise Missing(f"{store.url}/{SweepKeys(name).record} does not exist.")
     if sweep is None:
         raise InputError(f"There is no sweep named {name} in {store.url}.")

@@ -43,7 +43,7 @@ def shrink_recipe(recipe: Recipe) -> Recipe:
         "notify": Notify(),
         "secrets": (),
         "trackers": (),
-        "start": Start(parent=recipe.start.parent),
+        "start": Start(parent=recipe.start.parent),  # The starting weights would not fit the shrunken model.
     }
     return recipe.model_copy(update=changes | _offline_model(recipe))
 

@@ -111,7 +111,7 @@ def describe_job(
     work = workload(recipe, model, data, setup or basic_setup(recipe, config))
     # A derived batch size must not rule out the number of GPUs that the model needs.
     if any(setting.key == "train.batch_size" for setting in derived):
-        work = replace(work, least_ranks=USUAL_BATCH_SIZE)
+        work = replace(work, ranks_always_allowed=USUAL_BATCH_SIZE)
     notes += work.caveats()
     is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
     upload_bytes = work.base_bytes if is_uploaded else 0

@@ -64,7 +64,7 @@ def plan(
             raise _nothing_fits(job, market, surveyed)
         return _choose(result, surveyed, to_rent, store.now() if isinstance(store, Store) else time.time())
     except OrchError as error:
-        if to_rent or error.exit_code != 1:
+        if to_rent or error.exit_code != OrchError.exit_code:  # Bad input is an error even for a plan.
             raise
         return replace(result, problem=str(error))
 
@@ -82,15 +82,10 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
             f"rules out for this job. Use --set compute.market={other_market}."
         )
     candidates = _not_busy(candidates, notes)
-    if (
-        not result.job.has_known_size
-    ):  # With no size, the limits cannot be checked, and the cost of starting is left out.
+    if not result.job.has_known_size:
+        # The limits cannot be checked, and nothing says how much the cost of starting weighs.
         if result.optimize == "cost":
-            candidates.sort(
-                key=lambda candidate: (
-                    candidate.offer.capabilities.billed * (candidate.total_usd() - candidate.total_usd(0))
-                )
-            )
+            candidates.sort(key=_running_usd)
         return replace(
             result, ranked=[estimate_of[id(candidate)] for candidate in candidates], candidates=candidates, notes=notes
         )
@@ -105,10 +100,15 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
         result,
         ranked=ranked,
         candidates=fallbacks,
-        rejected=[*surveyed.rejected, *_excluded_kinds([*late, *over_budget], candidates)],
+        rejected=[*surveyed.rejected, *_excluded_gpus([*late, *over_budget], candidates)],
         notes=[*notes, *advice.warnings(result.job, result.site, ranked)],
         tips=list(advice.tips(result.job, ranked, fallbacks)),
     )
+
+
+def _running_usd(candidate: Candidate) -> float:
+    """Returns the cost of the work without that of starting a machine. It is zero for a machine that is not billed."""
+    return candidate.total_usd() - candidate.total_usd(0) if candidate.offer.capabilities.billed else 0.0
 
 
 def _not_busy(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:
@@ -178,11 +178,11 @@ def _rejection(candidate: Candidate, why: str) -> Rejection:
     return Rejection(candidate.offer.gpu, candidate.offer.gpu_count, why)
 
 
-def _excluded_kinds(rejections: Sequence[Rejection], candidates: Sequence[Candidate]) -> list[Rejection]:
-    """Returns one rejection for each kind of machine that the limits rule out at every price."""
+def _excluded_gpus(rejections: Sequence[Rejection], candidates: Sequence[Candidate]) -> list[Rejection]:
+    """Returns the first rejection of each model and number of GPUs that the limits rule out at every price."""
     kept = {(candidate.offer.gpu, candidate.offer.gpu_count) for candidate in candidates}
-    by_kind = {(rejection.gpu, rejection.gpu_count): rejection for rejection in reversed(rejections)}
-    return [rejection for kind, rejection in by_kind.items() if kind not in kept][::-1]
+    first_rejections = {(rejection.gpu, rejection.gpu_count): rejection for rejection in reversed(rejections)}
+    return [rejection for gpus, rejection in first_rejections.items() if gpus not in kept][::-1]
 
 
 def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -195,8 +195,8 @@ def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Ca
         (candidate.total_usd() for candidate in all_candidates if candidate.offer.is_on_demand), default=0.0
     )
     limit_usd = max(LEAST_BUDGET_USD, _MAX_FALLBACK_COST_RATIO * max(best.total_usd(), on_demand_usd))
-    seen: Counter[tuple[str, bool, float]] = Counter()
-    by_position = []
+    count_in_group: Counter[tuple[str, bool, float]] = Counter()
+    with_rank_in_group = []
     for candidate in sorted(all_candidates, key=Candidate.total_usd):
         # A run that began in bf16 cannot be trusted to go on in fp16, whose range is far narrower.
         drops_to_fp16 = candidate.execution.precision == "fp16" != best.execution.precision
@@ -205,12 +205,12 @@ def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Ca
             and candidate is not best
             and not drops_to_fp16
         ):
-            kind = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
-            by_position.append((seen[kind], candidate))
-            seen[kind] += 1
+            group = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
+            with_rank_in_group.append((count_in_group[group], candidate))
+            count_in_group[group] += 1
     return [
         best,
-        *(candidate for _, candidate in sorted(by_position, key=lambda entry: entry[0])[: MAX_CANDIDATES - 1]),
+        *(candidate for _, candidate in sorted(with_rank_in_group, key=lambda entry: entry[0])[: MAX_CANDIDATES - 1]),
     ]
 
 
@@ -221,7 +221,7 @@ def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingF
         lines = ["The job fits none of compute.hosts, and no cloud is on offer.", *unfit]
     elif surveyed.rejected:
         lines = [f"The job fits no machine in {market.source}{f' among {wanted}' if wanted else ''}."]
-        nearest = min(surveyed.rejected, key=lambda rejection: rejection.excess)
+        nearest = min(surveyed.rejected, key=lambda rejection: rejection.needed_ratio)
         lines.append(f"The nearest is {nearest.gpu_count}x {nearest.gpu}: {nearest.why}.")
     else:
         kinds = sorted({(row.gpu, row.gpu_count) for row in listings_in_places(market, job.recipe.compute)})

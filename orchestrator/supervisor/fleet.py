@@ -30,7 +30,9 @@ from orchestrator.supervisor.unobserved import UnobservedMachine
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
 _RETRY_S, _PRICE_RETRY_S = 10.0, 60.0
-# A paused machine that is deleted later than this after it was seen may have woken up meanwhile.
+_RECHECK_S = 1.0  # A release that is not final is repeated after this long.
+# A probe that finds a machine stopped is trusted for this long. If the deletion comes later, the machine may have woken
+# up meanwhile, and is billed until then.
 _STAYS_STOPPED_S = 60.0
 _MIN_MACHINE_LIFETIME_S = 90.0  # No machine can be created and vanish again in less time than this.
 _LAUNCH_ENDINGS: dict[str, Ending] = {
@@ -49,11 +51,11 @@ class _Creation(NamedTuple):
     price_read_at: float
 
 
-class _Stop(NamedTuple):
-    """What is known about a machine that a probe found exited or paused."""
+class _StopTimes(NamedTuple):
+    """When a machine stopped, which a probe found exited or paused at `seen_at`."""
 
-    probably_at: float
-    at_latest: float
+    estimated_at: float
+    latest_at: float
     seen_at: float
 
 
@@ -95,13 +97,16 @@ class Fleet:
         # A release may be tried again from this time on. It is infinite while a release is under way.
         self.release_after: dict[str, float] = {}
         self._creations: dict[str, _Creation] = {}
-        self._stops: dict[str, _Stop] = {}
+        self._stops: dict[str, _StopTimes] = {}
         self._releases: dict[str, _Release] = {}
         self._price_requests: dict[str, _PriceRequest] = {}
-        self._launched_at: dict[str, float] = {}  # The launch ended at this time, and read its last price then.
-        self._released_at: dict[str, float] = {}  # The release ended billing at this time, ahead of the next tick.
+        # These are the times at which the background calls returned, which `collect` notices only later. They date a
+        # launch's reading of the price, and the end of billing.
+        self._launch_ended_at: dict[str, float] = {}
+        self._released_at: dict[str, float] = {}
         self._not_found_at: dict[str, float] = {}  # An unconfirmed machine was last looked for in vain at this time.
         self._warned_about: set[str] = set()  # The user has been told that the release of these machines failed.
+        self._told_to_stop: set[str] = set()  # The workers on these unreachable machines have been told to stop.
         self._journal, self._providers, self._submit = journal, providers, submit
         self._store, self._clock = journal.lease.store, journal.lease.clock
 
@@ -120,7 +125,7 @@ class Fleet:
     def launch(self, machine: Machine, job: MachineJob, records: Mapping[str, codec.Record]) -> None:
         """Stores the job's records in the background, and then creates the machine or starts the job on an idle one."""
 
-        def confirm(records: Mapping[str, codec.Record] = {}) -> None:
+        def store_and_check_lease(records: Mapping[str, codec.Record] = {}) -> None:
             """Stores the records, and aborts the launch unless this supervisor still holds the lease."""
             try:
                 for key, record in records.items():
@@ -137,18 +142,18 @@ class Fleet:
         def on_created(at: float, usd_per_hour: float | None) -> None:
             self._creations.setdefault(machine.name, _Creation(at, usd_per_hour, self._clock.now()))
 
-        job = replace(job, clock=self._clock, confirm=confirm, on_created=on_created)
+        job = replace(job, clock=self._clock, confirm=store_and_check_lease, on_created=on_created)
 
         def run() -> LaunchResult:
-            confirm(records)
+            store_and_check_lease(records)
             if machine.billed_from is None:
                 return self._provider(machine).launch(machine, job)
             self._provider(machine).start(machine, job)
             return LaunchResult(machine.billed_from)
 
-        self._launched_at.pop(machine.name, None)
+        self._launch_ended_at.pop(machine.name, None)
         self.launches[machine.name] = future = self._submit(run)
-        future.add_done_callback(lambda _: self._launched_at.update({machine.name: self._clock.now()}))
+        future.add_done_callback(lambda _: self._launch_ended_at.update({machine.name: self._clock.now()}))
 
     def release(self, machine: Machine) -> None:
         """Records that a machine is being released, and starts to delete it in the background."""
@@ -177,9 +182,9 @@ class Fleet:
         future.add_done_callback(lambda _: self._released_at.update({machine.name: self._clock.now()}))
         return future
 
-    def saw_stopped(self, machine: Machine, since: float, at_latest: float) -> None:
+    def saw_stopped(self, machine: Machine, estimated_at: float, latest_at: float) -> None:
         """Notes that a machine has exited or paused, so that its release can end its billing at that earlier time."""
-        self._stops[machine.name] = _Stop(since, at_latest, self._clock.now())
+        self._stops[machine.name] = _StopTimes(estimated_at, latest_at, self._clock.now())
 
     def collect(self) -> None:
         """Records in the journal what the launches, price requests and releases have found since the last call."""
@@ -235,7 +240,7 @@ class Fleet:
 
     def _launch_ended(self, machine: Machine, launch: "Future[LaunchResult]") -> None:
         now, error = self._clock.now(), launch.exception()
-        ended_at = self._launched_at.pop(machine.name, now)
+        ended_at = self._launch_ended_at.pop(machine.name, now)
         if error is None:
             launched, reused = launch.result(), machine.billed_from is not None
             machine = machine.launched(launched.billed_from, launched.handle)
@@ -251,7 +256,8 @@ class Fleet:
             offer=machine.offer, kind=error.kind, at=now, message=str(error)[:800], scope=error.scope
         )
         if error.never_asked and machine.billed_from is None:
-            machine = machine.confirmed_gone(now)  # Nothing was created, and we may have no access to the listing.
+            # No request was sent, so the provider, which may refuse our key, need not confirm that nothing exists.
+            machine = machine.confirmed_gone(now)
         if error.unconfirmed and machine.billed_from is None:
             machine = machine.left_unconfirmed(now + self._provider(machine).timeouts.unconfirmed_s)
         attempt = self._journal.state.under_way_on(machine.name)
@@ -282,7 +288,7 @@ class Fleet:
                 if machine.offer.capabilities.shared
                 else f"No capacity for {machine.offer}."
             )
-        # The next attempt takes this number again, and its worker must not mistake this folder for a later attempt's.
+        # The next attempt has the same number. If these records stayed, its worker could think that it was superseded.
         keys = RunKeys(self._journal.state.run).attempt(attempt.id)
         self._store.delete([keys.spec, keys.standby, keys.control])
         event = Event(machine=machine, withdrawn=attempt.id, text=text)
@@ -311,7 +317,7 @@ class Fleet:
             released_at = self._released_at.get(name, now)
             machine = machine.billing_ended(released_at)
             if (stop := self._stops.get(name)) and released_at - stop.seen_at <= _STAYS_STOPPED_S:
-                machine = machine.billing_ended(stop.probably_at, at_latest=stop.at_latest)
+                machine = machine.billing_ended(stop.estimated_at, at_latest=stop.latest_at)
                 machine = machine.replace(disk_until=released_at)
         elif machine.billed_from is not None and machine.billed_until is None:
             machine = self._unobserved(machine, attempt).with_billing_ended(now, self._provider(machine).timeouts)
@@ -326,16 +332,16 @@ class Fleet:
         self.release_after[name] = now + (
             min(_RETRY_S, self._provider(machine).timeouts.unconfirmed_s)
             if machine.unconfirmed_until and not existed
-            else 1
+            else _RECHECK_S
         )
 
     def _tell_worker_to_stop(self, machine: Machine, error: BaseException) -> None:
         """Tells a worker to stop through the store, which its host may reach although we cannot reach the host."""
-        if (attempt := self._journal.state.last_attempt_on(machine.name)) and machine.name not in self._warned_about:
+        if (attempt := self._journal.state.last_attempt_on(machine.name)) and machine.name not in self._told_to_stop:
             control = WorkerControl(expires_at=machine.expires_at, cuts=machine.cuts, stop="cancel")
             codec.write(self._store, RunKeys(self._journal.state.run).attempt(attempt.id).control, control)
             self._journal.record_notice(warning(f"{error} A worker that is still there is told to stop."))
-            self._warned_about.add(machine.name)
+            self._told_to_stop.add(machine.name)
 
     def _record_not_found(self, machine: Machine, attempt: Attempt | None) -> Machine:
         """Handles an unconfirmed machine that was not found. After a long gap, it may have come and gone meanwhile."""

@@ -15,6 +15,8 @@ _MIN_KNOWN_CHARS = 16  # A shorter value in the environment may be an ordinary w
 _KEY_FOLDERS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".oci", ".config/gcloud", ".config/gh", ".huggingface"),
     *(".runpod", ".lambda_cloud", ".verda", ".nebius", ".sky", ".cloudflare", ".kaggle", ".secrets"),
+    *(".config/vastai", ".config/cudo", ".config/doctl", ".config/mithril", ".fluidstack", ".hyperbolic"),
+    *(".paperspace", ".prime", ".scp", ".seeweb_cloud", ".shadeform", ".yotta"),
 )
 _KEY_FILES = (
     *(".env", ".env.*", ".env[-_]*", "*.env", ".envrc", ".envrc.*", ".netrc", "_netrc", ".git-credentials", ".pypirc"),

@@ -131,9 +131,9 @@ def test_a_machine_that_a_cancel_kept_stays_until_the_next_cancel(start, tmp_pat
     assert not machine.exists()
 
 
-@pytest.mark.skipif(not shutil.which("minio"), reason="Only MinIO holds a key to a policy, and it is not on PATH.")
-@pytest.mark.parametrize(("right", "code"), [("s3:ListBucketMultipartUploads", 0), ("s3:PutObject", 1)])
-def test_machines_are_released_even_if_the_bucket_denies_a_request(s3_url, start, right, code, monkeypatch):
+@pytest.mark.skipif(not shutil.which("minio"), reason="Only MinIO enforces a key's policy, and it is not on PATH.")
+@pytest.mark.parametrize(("denied_action", "code"), [("s3:ListBucketMultipartUploads", 0), ("s3:PutObject", 1)])
+def test_machines_are_released_even_if_the_bucket_denies_a_request(s3_url, start, denied_action, code, monkeypatch):
     monkeypatch.setenv("HOLD_RESUMED", "1")
     # The preemption leaves a dead first attempt, which `gc` searches for uncommitted data.
     run, supervisor, machine = start(s3_url, "--preempt-at", "1")
@@ -145,9 +145,9 @@ def test_machines_are_released_even_if_the_bucket_denies_a_request(s3_url, start
     machine = Path(load_state(store, "job").machines[-1].handle["folder"])
     abandon(supervisor, machine)
     orphan = make_orphan(machine.name[:-6] + "0a0a0a")
-    stderr = orch("gc", "--store", run.store, env=key_without(right), code=code).stderr
+    stderr = orch("gc", "--store", run.store, env=key_without(denied_action), code=code).stderr
     assert not machine.exists() and not orphan.exists()
-    assert ("cannot record" if code else right) in stderr
+    assert ("cannot record" if code else denied_action) in stderr
 
 
 def test_on_a_full_disk_machines_are_released_and_their_run_can_be_deleted(start, tmp_path):
@@ -180,5 +180,6 @@ def test_gc_and_delete_free_the_versions_that_0_1_0_left_and_nobody_elses(s3_url
 
     orch("delete", "half", "--yes", "--store", store.url)
     assert not [key for key in version_keys(store) if "half" in key]
+    # Five old versions are left: three of `gone`, and the checkpoint and the summary of `whole`.
     assert sum(entry["bytes"] for entry in orch_json("gc", "--store", store.url)["leftovers"]) == 5 * len(b"old")
     assert version_keys(store) == sorted([*(entry.key for entry in store.list("")), *["theirs/run.json"] * 2])

@@ -1,8 +1,10 @@
-"""Provides config settings from published models that override the defaults of transformers.
+"""Provides config settings that override the defaults of transformers.
 
-They are needed where the defaults leave a feature out, or describe a model that cannot be built.
+They are needed where the defaults leave a feature out, or describe a model that cannot be built. Most follow published
+models. A comment marks those that are scaled, so that a feature has an effect in a tiny model on short sequences.
 """
 
+# The published soft cap is 30, which a tiny model's logits never come near.
 _GEMMA4_SHARED_KV = {"num_kv_shared_layers": 12, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
 _GEMMA4_EXPERTS = {
     "enable_moe_block": True,
@@ -15,7 +17,8 @@ _GEMMA4_EXPERTS = {
     "use_bidirectional_attention": "vision",
 }
 _ROUTED_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
-_INDEXER = {
+# In sparse attention, the indexer is the small network that picks the tokens to attend to. Here it picks only 16.
+_SPARSE_ATTENTION = {
     "indexer_n_heads": 2,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 256,
@@ -55,13 +58,14 @@ VARIANTS = {
     "hunyuan_vl": _with_mrope_sections(head_dim=128),
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron": {"num_key_value_heads": 8},
-    "qwen4_exp": {"text_config": _INDEXER},
-    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": {"text_config": _SPARSE_ATTENTION},
+    "qwen4_exp_text": _SPARSE_ATTENTION,
     "step3p7": {"text_config": {"sliding_window": 512}},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "gemma4": {"text_config": _GEMMA4_SHARED_KV, "vision_config": {}, "audio_config": {}},
     "gemma4/experts": {"text_config": _GEMMA4_EXPERTS, "vision_config": {}},
+    # Llama 4 scales its queries up by `attn_scale` from position `floor_scale` on. It is published with 0.1 and 8192.
     "llama4": {"text_config": {"floor_scale": 8, "attn_scale": 0.5}},
     "llama4_text": {"floor_scale": 8, "attn_scale": 0.5, "interleave_moe_layer_step": 2},
 }

@@ -129,7 +129,7 @@ def test_long_conversations_and_the_largest_rows_fit(name):
         *("ns.f('')", "loop._iterator.x", "loop.__class__.__name__", "(ns | attr('__class__')).__name__"),
     ],
 )
-def test_what_jinjas_sandbox_forbids_stays_forbidden_the_second_time(expression):
+def test_what_jinjas_sandbox_forbids_is_not_let_through_by_the_cache_of_safe_attributes(expression):
     source = "{% set ns = namespace(f='{0.__class__.__name__}'.format) %}{% for _ in [1] %}{{ X }}{% endfor %}"
     source = source.replace("X", expression)
     with pytest.raises(Exception, match="unsafe"):

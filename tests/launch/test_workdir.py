@@ -10,6 +10,7 @@ from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
 from orchestrator.launch.uploads import find_uploads
 from orchestrator.messages.errors import InputError
+from orchestrator.providers.skypilot.clouds import CLOUDS
 from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
 from tests.fake_secrets import HUB_TOKEN, PRIVATE_KEY
@@ -41,6 +42,11 @@ def test_an_ignore_file_that_was_saved_on_windows_applies(tmp_path, encoding):
 
 def test_environments_stores_and_secrets_are_not_uploaded(tmp_path):
     names = ["train.py", ".env", ".git/HEAD", "any/pyvenv.cfg", "runs/_summaries/a.json", "__pycache__/a.pyc"]
+    assert write_and_select(tmp_path, dict.fromkeys(names, "")) == ["train.py"]
+
+
+def test_no_clouds_key_folder_is_uploaded(tmp_path):
+    names = ["train.py", *(f"{path}/config" for cloud in CLOUDS.values() for path in cloud.key_paths)]
     assert write_and_select(tmp_path, dict.fromkeys(names, "")) == ["train.py"]
 
 

@@ -156,7 +156,7 @@ class Handover(CalmScenario):
 
     def maybe_interrupt(self, process):
         """Injects the failures that are due. It is called before each of the supervisor's requests to the store."""
-        if self.world.in_process:
+        if self.world.in_background_task:
             return
         self._inject_due_failures()
         if process.dead:

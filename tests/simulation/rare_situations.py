@@ -151,7 +151,7 @@ def _successor_was_noticed_only_by_its_events(scenario):
     return _a_supervisor_ended_in(scenario, "_check_no_successor_wrote", AlreadySupervised)
 
 
-def _stop_a_machine_in_an_outage():
+def _make_a_machine_exit_in_an_outage():
     scenario = CalmScenario(budget_usd=0.6, work_hours=3)
 
     def script():
@@ -222,12 +222,12 @@ SITUATIONS = {
         _delete_the_run_during_a_sleep,
         _deletion_was_noticed_before_a_control_record,
     ),
-    "the supervisor sleeps in a renewal, and a successor comes, launches, dies and loses its claim": (
+    "the supervisor sleeps in a renewal, and a successor launches and dies, leaving no lease record": (
         _replace_a_supervisor_that_sleeps_in_a_renewal,
         _successor_was_noticed_only_by_its_events,
     ),
     "a machine exits during a long outage of the store, with no supervisor": (
-        _stop_a_machine_in_an_outage,
+        _make_a_machine_exit_in_an_outage,
         _machine_exited_unsupervised_in_an_outage,
     ),
     "a machine comes and goes within an outage of the store": (
@@ -250,7 +250,7 @@ def _interrupt_once(scenario, is_due, interrupt):
     """Calls `interrupt(process)` before the first request to the store at which `is_due(process)` is true."""
 
     def maybe_interrupt(process):
-        if not scenario.world.in_process and is_due(process):
+        if not scenario.world.in_background_task and is_due(process):
             scenario.interruptions_left = 0
             interrupt(process)
 

@@ -220,7 +220,7 @@ class Scenario:
 
     def maybe_interrupt(self, process):
         """May kill the supervisor, or put its laptop to sleep. It is called before each request to the store."""
-        if not self.interruptions_left or self.world.in_process or self.rng.random() > 0.01:
+        if not self.interruptions_left or self.world.in_background_task or self.rng.random() > 0.01:
             return
         self.interruptions_left -= 1
         self.restart_at = self.world.now() + self.rng.choice(

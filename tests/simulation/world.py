@@ -23,7 +23,7 @@ class World(Clock):
         self._now = START
         self._queue = []
         self._order = itertools.count()
-        self.in_process = False
+        self.in_background_task = False
 
     def now(self):
         return self._now
@@ -58,7 +58,7 @@ class World(Clock):
         return future
 
     def _step(self, process, future):
-        outer, self.in_process = self.in_process, True
+        outer, self.in_background_task = self.in_background_task, True
         try:
             heapq.heappush(self._queue, (self._now + next(process), next(self._order), process, future))
         except StopIteration as stop:
@@ -66,7 +66,7 @@ class World(Clock):
         except OrchError as error:
             future.set_exception(error)
         finally:
-            self.in_process = outer
+            self.in_background_task = outer
 
 
 class FaultWindows:

@@ -46,12 +46,12 @@ def test_a_paused_machine_is_free_only_if_it_cannot_have_woken_up(world, slept_s
 
 
 def test_a_claimant_that_slept_before_reading_the_lease_still_yields_to_a_living_holder(world):
-    bucket, naps_s = Bucket(world), [0, 0, 3000]
+    bucket, naps_s = Bucket(world), [0, 0, 3000]  # The claimant sleeps for this long before each request.
     holder = Lease(MemoryStore(bucket), "run", world).__enter__()
 
-    def before():
+    def before_request():
         world.sleep(naps_s.pop(0) if naps_s else 1)
         holder.renew_if_due()
 
     with pytest.raises(AlreadySupervised):
-        Lease(MemoryStore(bucket, before), "run", world).__enter__()
+        Lease(MemoryStore(bucket, before_request), "run", world).__enter__()

@@ -52,7 +52,7 @@ class Spelling:
         return self.call_reasoning_key if turn.calls else self.reasoning_key
 
     def message(self, turn: Turn) -> Message:
-        text = turn.text if turn.thought_is_dropped else turn.thought + turn.text
+        text = turn.text if turn.omits_reasoning_later else turn.tagged_reasoning + turn.text
         message: Message = {"role": turn.role, "content": [{"type": "text", "text": text}] if self.parts else text}
         if turn.reasoning and (key := self.key_for(turn)):
             message[key] = turn.reasoning
@@ -145,7 +145,10 @@ class Dialect:
     def knows_think_tags(self) -> bool:
         """Whether the template cuts `<think>` blocks from earlier answers, or puts that tag in its prompt."""
         cuts = _PROBE_REASONING not in self.try_render(
-            PROBE_USER, PROBE_ANSWER._replace(thought=_PROBE_REASONING.join(_THINK_TAGS)), PROBE_FOLLOW_UP, prompt=True
+            PROBE_USER,
+            PROBE_ANSWER._replace(tagged_reasoning=_PROBE_REASONING.join(_THINK_TAGS)),
+            PROBE_FOLLOW_UP,
+            prompt=True,
         )
         return cuts or "<think>" in self.try_render(PROBE_USER, prompt=True)
 
@@ -171,7 +174,7 @@ class Dialect:
         """The marks that the template writes before and after an answer's reasoning, or None if it writes none."""
         turn = PROBE_ANSWER._replace(
             reasoning=_PROBE_REASONING,
-            thought="" if self.spelling.reasoning_key else _PROBE_REASONING.join(self.thought_marks),
+            tagged_reasoning="" if self.spelling.reasoning_key else _PROBE_REASONING.join(self.thought_marks),
         )
         before, _, after = self.try_render(PROBE_USER, turn, settings=self.thinking).partition(_PROBE_REASONING)
         end, answer_text, _ = after.partition(PROBE_ANSWER.text)
@@ -191,7 +194,7 @@ class Dialect:
         """The settings under which the prompt lets the model reason. They are empty if the defaults already do."""
         key = self.spelling.reasoning_key
         turn = PROBE_ANSWER._replace(
-            reasoning=_PROBE_REASONING, thought="" if key else _PROBE_REASONING.join(_THINK_TAGS)
+            reasoning=_PROBE_REASONING, tagged_reasoning="" if key else _PROBE_REASONING.join(_THINK_TAGS)
         )
         prompts = [self.try_render(PROBE_USER, prompt=True, settings=switch) for switch in _THINKING_SWITCHES]
         switches = [switch for switch, prompt in zip(_THINKING_SWITCHES, prompts, strict=True) if prompt != prompts[0]]

@@ -152,18 +152,18 @@ def _with_reasoning(turn: Turn, dialect: Dialect, remark: Remark) -> Turn:
             remark("an answer has </think> within a line and does not start with <think>, so it counts as text")
     if inline and (inline[1] or (dialect.knows_think_tags and "<think>" not in inline[2])):
         thought = inline[0].lstrip() if inline[1] else f"<think>\n{inline[0].lstrip()}"
-        turn = turn._replace(reasoning=inline[2].strip(), thought=thought, text=turn.text[inline.end() :])
+        turn = turn._replace(reasoning=inline[2].strip(), tagged_reasoning=thought, text=turn.text[inline.end() :])
     if dialect.spelling.key_for(turn):
         fits = dialect.writes_text_and_reasoning_beside_calls if turn.reasoning else dialect.writes_text_beside_calls
         if turn.calls and turn.text.strip() and not fits:
             remark("the chat template has no place for text beside a tool call, so it joins the reasoning")
             turn = turn._replace(reasoning=f"{turn.reasoning}\n\n{turn.text}".strip(), text="")
-        return turn._replace(thought="")
-    if turn.reasoning and (not turn.thought or dialect.spelling.call_reasoning_key):
+        return turn._replace(tagged_reasoning="")
+    if turn.reasoning and (not turn.tagged_reasoning or dialect.spelling.call_reasoning_key):
         knows_reasoning = dialect.knows_think_tags or bool(dialect.spelling.call_reasoning_key)
         if not knows_reasoning:
             remark("the chat template has no place for reasoning, so it is trained as <think>...</think>")
         return turn._replace(
-            thought=turn.reasoning.strip().join(dialect.thought_marks), thought_is_dropped=knows_reasoning
+            tagged_reasoning=turn.reasoning.strip().join(dialect.thought_marks), omits_reasoning_later=knows_reasoning
         )
     return turn

@@ -125,7 +125,7 @@ class Renderer:
         rendered = self._template.render(messages, settings)
         if rendered.startswith(prompt) and not lost_from_answer(turn, answer := rendered[len(prompt) :]):
             reasons_after_call = (
-                turn.thought and turn.calls and answer.find(turn.reasoning) > answer.rfind(turn.calls[0].name)
+                turn.tagged_reasoning and turn.calls and answer.find(turn.reasoning) > answer.rfind(turn.calls[0].name)
             )
             if not reasons_after_call:
                 return answer
@@ -140,7 +140,9 @@ class Renderer:
         The template renders a stand-in answer after a bare question, and the turn's own words are then put in.
         """
         has_place_for_text = bool(turn.text) and (not turn.calls or self.dialect.writes_text_beside_calls)
-        stand_in = turn._replace(text=PROBE_ANSWER.text if has_place_for_text or not turn.calls else "", thought="")
+        stand_in = turn._replace(
+            text=PROBE_ANSWER.text if has_place_for_text or not turn.calls else "", tagged_reasoning=""
+        )
         messages = self.dialect.to_messages([PROBE_USER, stand_in])
         rendered = self._template.render(messages, settings)
         start = tag_start(rendered, common_prefix_len(self._prompt(messages[:1], settings), rendered))
@@ -150,12 +152,12 @@ class Renderer:
             prompt_end = self._prompt(messages[:1], settings).rpartition(PROBE_USER.text)[2]
             answer = rendered.rpartition(PROBE_USER.text)[2]
             answer = answer[tag_start(answer, common_prefix_len(prompt_end, answer)) :]
-        prefix = turn.thought
+        prefix = turn.tagged_reasoning
         if turn.text.strip() and not has_place_for_text:
             remark("the chat template has no place for text beside a tool call, so it is trained in front of the call")
             prefix += turn.text
         answer = answer.replace(PROBE_ANSWER.text, turn.text, 1)
-        if turn.thought:
+        if turn.tagged_reasoning:
             return prefix + _EMPTY_THOUGHT.sub("", answer)
         before, tag, after = answer.partition("</think>") if prefix else ("", "", "")
         return before + tag + prefix + after if tag else prefix + answer

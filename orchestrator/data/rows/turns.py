@@ -20,9 +20,9 @@ class Turn(NamedTuple):
     trained: bool = False
     name: str = ""
     call_id: str = ""  # In a tool's turn, this is the id of the call that it answers.
-    thought: str = ""  # This is the reasoning in its tags, for a template that has no field for reasoning.
-    # Later prompts lack `thought`, since an inference server keeps it apart from the text.
-    thought_is_dropped: bool = False
+    tagged_reasoning: str = ""  # This is the reasoning in its tags, for a template that has no field for reasoning.
+    # Later prompts lack `tagged_reasoning`, since an inference server keeps it apart from the text.
+    omits_reasoning_later: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Rejection:
     gpu: str
     gpu_count: int
     why: str
-    excess: float = math.inf  # If the machine is too small, this is what the job needs over what the machine has.
+    needed_ratio: float = math.inf  # For a machine that is too small, this is the memory needed divided by its own.
 
 
 class Estimator:
@@ -54,11 +54,11 @@ class Estimator:
         for offer in offers:
             result = self.estimate(offer)
             if isinstance(result, Misfit):
-                misfits[Rejection(offer.gpu, offer.gpu_count, result.why, result.excess)] = None
+                misfits[Rejection(offer.gpu, offer.gpu_count, result.why, result.needed_ratio)] = None
             else:
                 estimates.append(result)
         nearest: dict[tuple[str, int, str], Rejection] = {}
-        for rejection in sorted(misfits, key=lambda rejection: rejection.excess):
+        for rejection in sorted(misfits, key=lambda rejection: rejection.needed_ratio):
             nearest.setdefault((rejection.gpu, rejection.gpu_count, re.sub(r"[\d,.]", "", rejection.why)), rejection)
         return estimates, list(nearest.values())
 
@@ -227,7 +227,7 @@ def _survey_hosts(
         host_estimates, misfits = estimator.survey(offer for offer in wanted if offer.region == address)
         estimates += host_estimates
         if misfits and not host_estimates:
-            rejected.append(nearest := min(misfits, key=lambda rejection: rejection.excess))
+            rejected.append(nearest := min(misfits, key=lambda rejection: rejection.needed_ratio))
             unfit[address] = f"on {nearest.gpu_count}x {nearest.gpu} the job {nearest.why}"
         elif not host_estimates:
             unfit[address] = f"compute.gpus does not name its GPUs. To use them, add {largest.gpu} there"

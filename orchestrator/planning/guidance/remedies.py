@@ -70,7 +70,9 @@ def _cheapest(
         recipe = override(job.recipe, overrides)
         work = job.work and workload(recipe, job.work.model, None, job.work.setup)
         changed = replace(
-            job, recipe=recipe, work=work and job.work and replace(work, least_ranks=job.work.least_ranks)
+            job,
+            recipe=recipe,
+            work=work and job.work and replace(work, ranks_always_allowed=job.work.ranks_always_allowed),
         )
         estimates = survey(changed, listings, StoreHistory(), host_offers).estimates
         return min(estimates, key=lambda estimate: estimate.candidate.total_usd(), default=None)

@@ -12,8 +12,8 @@ from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
 
-# A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A fallback machine
-# is then more likely to fit the same config, and so to compute the same bits.
+# A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A machine that
+# replaces a lost one is more likely to fit the simpler config too, and so to compute the same bits.
 _WORTHWHILE_TIME_RATIO = 0.97
 _MAX_MICRO_BATCH_TOKENS = 65536
 
@@ -35,7 +35,7 @@ class Misfit:
     """Why the job does not fit a machine."""
 
     why: str
-    excess: float = math.inf  # If the machine is too small, this is what the job needs over what the machine has.
+    needed_ratio: float = math.inf  # For a machine that is too small, this is the memory needed divided by its own.
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
     gpu, ranks = cluster.gpu, cluster.ranks
     if why := _unsupported(work, train, gpu):
         return Fits((), Misfit(why))
-    if ranks > max(work.batch_size, work.least_ranks):
+    if ranks > max(work.batch_size, work.ranks_always_allowed):
         return Fits(
             (), Misfit(f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle")
         )

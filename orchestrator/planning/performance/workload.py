@@ -28,7 +28,7 @@ class Workload:
     adamw8bit: bool = False
     headroom: float = 0.2  # This margin on activations and logits covers the allocator's fragmentation.
     fill: float = 1.0  # A sequence holds this share of `seq_len` on average. Memory is planned for full sequences.
-    least_ranks: int = 1  # This many ranks are allowed even if the batch leaves some of them idle.
+    ranks_always_allowed: int = 1  # This many ranks are allowed even if the batch leaves some of them idle.
     # This share of the tokens is trained. Memory is planned for all, since a batch may be all answers.
     trained_share: float = 1.0
 

@@ -1,7 +1,8 @@
 """Patches, in memory, the parts of SkyPilot that would fail a launch or leave something billing.
 
 This runs in orch's own process and in each process of SkyPilot's server. The user may launch other clusters through
-that server, and SkyPilot's original code still provisions those.
+that server, and SkyPilot's original code still provisions those. Only the check of RunPod's key and the choice of
+Nebius's apply to them too.
 """
 
 import functools

@@ -67,7 +67,7 @@ def test_twice_the_gpus_are_never_over_twice_as_fast(model, method, seq_len, exe
 @given(models, methods, st.integers(64, 16384), st.integers(1, 100), st.sampled_from(GPUS), st.integers(1, 8))
 def test_what_is_said_to_fit_has_its_headroom(model, method, seq_len, batch_size, gpu, count):
     result = find_fits(Workload(model, METHODS[method], seq_len, batch_size), Train(), Cluster(gpu, count))
-    assert result.fits or result.misfit.excess > 1
+    assert result.fits or result.misfit.needed_ratio > 1
     for fit in result.fits:
         assert fit.memory.total_gib + 0.2 * fit.memory.activations < gpu.memory_gib
         assert fit.execution.micro_batch_size <= math.ceil(batch_size / count)

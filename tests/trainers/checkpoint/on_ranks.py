@@ -21,14 +21,15 @@ def unsharded_tensors(step):
     """Returns the unsharded tensors of this step."""
     generator = torch.Generator().manual_seed(step)
     return {
-        name: torch.randn(size, generator=generator) for name, size in [("same", 3 * SIZE), ("cut", SIZE), ("one", 1)]
+        name: torch.randn(size, generator=generator)
+        for name, size in [("replicated", 3 * SIZE), ("sharded", SIZE), ("single_element", 1)]
     }
 
 
 def state_of(step):
     """Returns this rank's state, sharded as ZeRO does it: into equal slices, of which the last ones are padded."""
     rank, ranks, tensors = dist.get_rank(), dist.get_world_size(), unsharded_tensors(step)
-    pieces = [Piece("same", tensors.pop("same"))]
+    pieces = [Piece("replicated", tensors.pop("replicated"))]
     for name, tensor in tensors.items():
         slice_size = -(-len(tensor) // ranks)
         shard = torch.cat([tensor, torch.zeros(ranks)])[rank * slice_size :][:slice_size].clone()
@@ -73,12 +74,12 @@ def save(folder, attempt):
 
 def save_to_failing_store(folder, attempt):
     """Saves while only the last rank's store hangs and then fails, and returns the engine's answers on this rank."""
-    timing._CREDIT_S = timing._QUICK_S = 0.0
+    timing._CREDIT_S = timing._QUICK_S = 0.0  # The engine then never waits for a save that is under way.
     store, gate = FolderStore(folder), threading.Event()
 
     def hang_and_fail(key, data):
         gate.wait(300)
-        del store.put
+        del store.put  # Later calls reach the real method.
         raise StoreFull("The disk is full.")
 
     if dist.get_rank() == dist.get_world_size() - 1:

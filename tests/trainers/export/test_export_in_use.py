@@ -1,4 +1,4 @@
-"""Tests that an export keeps its training in 16 bits, and that it stops, pads and loads with default arguments."""
+"""Tests that small learnt changes survive rounding to 16 bits, and that an export stops, pads and loads by default."""
 
 import json
 import shutil
@@ -54,7 +54,7 @@ def test_a_large_change_is_rounded_to_the_nearest():
 
 
 @pytest.mark.parametrize(("precision", "lora"), [("bf16", {}), ("fp32", {}), ("bf16", {"use_dora": True})])
-def test_a_merge_keeps_the_gain_of_a_faint_adapter_when_it_is_read_in_bf16(
+def test_a_merge_keeps_the_gain_of_an_adapter_with_tiny_updates_when_it_is_read_in_bf16(
     published_in_bf16, precision, lora, tmp_path
 ):
     base, recipe, batch = (
@@ -125,7 +125,7 @@ def test_the_older_spelling_of_rotary_settings_changes_nothing_for_transformers(
     assert AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == base.config().rope_parameters
 
 
-def test_transformers_keeps_the_tokenizer_of_a_type_for_which_it_has_rules_of_its_own(tmp_path):
+def test_transformers_does_not_replace_an_exported_tokenizer_with_its_built_in_one(tmp_path):
     folder, text = write_checkpoint("qwen2", tmp_path / "model"), "cafe\u0301"  # Qwen's rules would compose the accent.
     base, recipe = base_in(folder), recipe_for("full")
     write_checked(tmp_path / "out", origin_of(base, recipe, folder), TinyTrainer(base, recipe).engine.whole_weights())

@@ -86,7 +86,7 @@ def restore_with_prefetched(bucket, scratch):
     return checkpoint.step, bits(state)
 
 
-def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_machine, bucket, server):
+def test_weights_checkpoint_and_data_arrive_before_torch_is_installed(new_machine, bucket, server):
     _, latest = save_steps(bucket, FIRST, 4, 8)
     scratch = new_machine(SECOND).scratch.root
     program = (
@@ -99,14 +99,14 @@ def test_weights_checkpoint_and_data_arrive_with_only_the_first_packages(new_mac
         capture_output=True,
         text=True,
     )
-    assert "Traceback" not in done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr
     assert hub.cached_path(hub.list_repository(MODEL, server.commit), "model.safetensors")
     assert files_in(download_cache(scratch, 0))
     flip_bit(bucket, largest_file_key(latest))  # After this damage, only the prefetched copy can give step 8.
     assert restore_with_prefetched(bucket, scratch) == (8, bits(state_of(8)))
 
 
-def test_a_damaged_copy_costs_no_checkpoint_and_a_damaged_download_leaves_no_copy(bucket, tmp_path):
+def test_a_damaged_prefetched_file_is_read_again_and_a_damaged_download_is_not_kept(bucket, tmp_path):
     (manifest,), prefetched = save_steps(bucket, FIRST, 8), PrefetchedFiles(tmp_path)
     prefetched.fetch(bucket, manifest, manifest.files)
     for file in manifest.files:

@@ -79,7 +79,7 @@ def test_other_formats_are_refused_before_anything_starts(saved, smoke, tmp_path
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe", "llama4"])
 @pytest.mark.parametrize("adapted", [False, True])
-def test_qlora_holds_experts_in_4_bits_unless_the_run_began_without(name, adapted, tmp_path):
+def test_qlora_holds_experts_in_4_bits_unless_the_runs_stored_set_up_says_not_to(name, adapted, tmp_path):
     model, recipe = write_checkpoint(name, tmp_path / "model"), recipe_for("qlora", {"experts": adapted})
     variants = [
         TinyTrainer(
@@ -127,7 +127,7 @@ def test_an_fp8_matrix_whose_last_block_is_partial_is_decoded(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3"])
 def test_bitsandbytes_files_in_the_older_layout_train(name, tmp_path):
-    """In the older layout each expert has its own matrix, and some layers stay in 16 bits under their stored names."""
+    """In the older layout each expert has its own matrix, and some layers stay in 16 bits."""
     model = write_checkpoint(name, tmp_path / "model")
     weights, rounded = load_file(model / "model.safetensors"), {}
     for key in [

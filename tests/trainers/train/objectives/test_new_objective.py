@@ -43,7 +43,7 @@ def test_an_objective_that_is_only_in_the_table_trains(tiny_model, toy_recipe):
 
     assert before == pytest.approx(losses[0]) and losses[0] > losses[1] > losses[2]
     assert losses[0] > 10 * TinyTrainer(base_in(tiny_model), recipe_for("full")).accumulate(batch)
-    assert toy.objective.take_metrics(toy.hardware) == {"examples": 4 * 4}
+    assert toy.objective.take_metrics(toy.hardware) == {"examples": 4 * 4}  # One evaluation and three steps see 4 each.
 
 
 def test_the_recipes_traits_and_rules_follow_the_table(toy_recipe):
