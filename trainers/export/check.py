@@ -104,7 +104,7 @@ def load_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Any:
 
 def read_part(base: Base, dtype: torch.dtype, part: CheckedPart) -> Tensors:
     """Reads a part's tensors from the base's files, with rows of zeros for any tokens that the run added."""
-    shapes = base.skeleton().state_dict()
+    shapes = base.structure.state_dict()
     layers = StoredWeights(base, dtype).layers(part.names)
     return {name: pad_rows(tensor, shapes[name].shape) for layer in layers for name, tensor in layer.items()}
 

@@ -30,7 +30,7 @@ def write(folder: Path, origin: Origin, weights: Weights) -> str:
 
 def _export_adapter(folder: Path, origin: Origin, adapter: Tensors) -> str:
     recipe, base = origin.recipe, origin.base
-    config, skeleton = lora_config(base, recipe), base.skeleton()
+    config, skeleton = lora_config(base, recipe), base.structure
     config.base_model_name_or_path, config.inference_mode = recipe.start.weights or recipe.model, True
     config.revision = None if "://" in str(recipe.model) else recipe.revision
     if tokens := rows_in_adapter(base, recipe):
@@ -67,7 +67,7 @@ def _copies_for_transformers(skeleton: Any, adapter: Tensors) -> Tensors:
 
 def _check_adapter(folder: Path, origin: Origin, adapter: Tensors) -> str:
     """Loads the folder with PEFT, and compares its tensors and logits with those of the trained adapter."""
-    part = check.checked_part(origin.base.skeleton(), origin.dtype)
+    part = check.checked_part(origin.base.structure, origin.dtype)
     base_model = check.load_part(origin.base, origin.dtype, part)
     tensors = {name: tensor for name, tensor in distinct_tensors(base_model).items() if name in part.names}
     with warnings.catch_warnings(action="ignore"):

@@ -76,7 +76,7 @@ class _WeightRecorder:
 
 def needs_base(origin: Origin) -> bool:
     """Returns whether the export of a fully trained model copies any tensors from the base's files."""
-    skeleton = origin.base.skeleton()
+    skeleton = origin.base.structure
     naming = NameMapping(skeleton)
     extra_names = [name for name in origin.blueprint.names if naming.in_model(name) is None]
     return bool(_tower_names(origin, skeleton) or _extra_tensors_to_copy(origin, extra_names))
@@ -192,7 +192,7 @@ def _in_base_layout(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) ->
 
 def _check_model(folder: Path, origin: Origin, recorder: _WeightRecorder) -> str:
     """Compares the folder's tensors and logits with those of the weights that were written."""
-    skeleton = origin.base.skeleton()
+    skeleton = origin.base.structure
     part = check.checked_part(skeleton, origin.dtype)
     check.compare_tensors(dict.fromkeys(recorder.digests, ""), dict.fromkeys(distinct_tensors(skeleton), ""))
     expected = check.probe_logits(check.assemble_model(origin.base, origin.dtype, recorder.held), part)
@@ -248,7 +248,7 @@ class _MergeReference(NamedTuple):
 
 
 def _merge_reference(origin: Origin, adapter: Tensors) -> _MergeReference:
-    skeleton = origin.base.skeleton()
+    skeleton = origin.base.structure
     part = check.checked_part(skeleton, origin.dtype)
     sample = origin.sample if part.layers is None else ()
     rows = _TrainedRows.of(sample, origin.recipe.training.objective.sides, skeleton.num_parameters())
@@ -268,7 +268,7 @@ def _check_merge(
     The gain is the rise in the log-probability of some training rows. The share is None unless the whole model is run,
     the weights were rounded to 16 bits, and the rows show a gain.
     """
-    part = check.checked_part(origin.base.skeleton(), origin.dtype)
+    part = check.checked_part(origin.base.structure, origin.dtype)
     loaded, part = _load_folder(folder, origin, recorder, part, torch.float32)
     logits, is_16_bit = check.probe_logits(loaded, part), rounding.is_stochastic or origin.dtype != torch.float32
     rounded_to = torch.bfloat16 if rounding.is_stochastic and origin.dtype == torch.float32 else origin.dtype
@@ -295,5 +295,5 @@ def _load_folder(
     except OrchError as error:
         raise check.failed(str(error).partition(". ")[0]) from error
     check.compare_tensors(recorder.digests, digests)
-    part = part._replace(names=part.names | (digests.keys() - distinct_tensors(origin.base.skeleton()).keys()))
+    part = part._replace(names=part.names | (digests.keys() - distinct_tensors(origin.base.structure).keys()))
     return check.load_part(exported, dtype, part), part

@@ -39,7 +39,7 @@ def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> A
         except ValueError as error:
             raise OrchError(f"PEFT cannot add these adapters, so change the recipe's `lora`: {error}") from error
     if recipe.lora.experts:
-        _restore_nesting_order(adapted, expert_weights(base.skeleton()))
+        _restore_nesting_order(adapted, expert_weights(base.structure))
     for module in adapted.modules():
         if hasattr(module, "lora_A"):
             # PEFT would copy the input to fp32, only for autocast to cast it back.
@@ -82,7 +82,7 @@ def _activate_on_4_bit_weight(wrapper: Any, adapters: list[str]) -> Iterator[Non
 
 
 def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
-    lora, lm = recipe.lora.as_first_released() if base.setup.first_release else recipe.lora, base.skeleton()
+    lora, lm = recipe.lora.as_first_released() if base.setup.first_release else recipe.lora, base.structure
     alpha = lora.alpha_or_default
     return LoraConfig(
         task_type="CAUSAL_LM",

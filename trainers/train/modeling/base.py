@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ class Base:
     adapter: Path | None = None  # The run's adapter starts as a copy of this PEFT folder.
     # This maps each token whose embedding row is initialised afresh to the tokens whose mean row it starts as.
     row_sources: Mapping[int, list[int]] = field(default_factory=dict)
+    # Copying a config is many times quicker than having transformers validate it again. The key is `as_saved`.
+    _configs: dict[bool, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def auto_class(self) -> Any:
@@ -63,8 +66,10 @@ class Base:
                 f"transformers has no causal language model of the type {model_type!r}, and orch runs no code from a "
                 "model's repository. Choose another model, or train this one with a `command` of your own."
             )
-        settings = self.settings if as_saved else without_quantisation(self.settings)
-        return CONFIG_MAPPING[str(model_type)].from_dict(copy.deepcopy(settings))
+        if as_saved not in self._configs:
+            settings = self.settings if as_saved else without_quantisation(self.settings)
+            self._configs[as_saved] = CONFIG_MAPPING[str(model_type)].from_dict(copy.deepcopy(settings))
+        return copy.deepcopy(self._configs[as_saved])
 
     def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
         """Returns the model with its weights. Under ZeRO-3, transformers shards the model as it builds it."""
@@ -117,6 +122,11 @@ class Base:
             model = self.auto_class.from_config(self.config(), dtype=dtype, **options)
             route_kernels(model)
             return self.with_new_tokens(model) if with_new_tokens else model
+
+    @cached_property
+    def structure(self) -> Any:
+        """A skeleton that all callers share, to read names and shapes from. It must not be changed."""
+        return self.skeleton()
 
     def with_new_tokens(self, model: Any) -> Any:
         """Returns the model with embedding rows for new tokens, and with its optional kernels routed."""
