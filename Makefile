@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt
-WORKERS ?= 2
+# Many tests mostly wait, so this suits two cores.
+WORKERS ?= 4
 
 # Without bytecode, every start of a worker compiles torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE

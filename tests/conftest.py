@@ -1,5 +1,6 @@
 """Settings and fixtures for all tests. The environment is closed first, before any library reads it."""
 
+import gc
 import os
 import signal
 import sys
@@ -32,6 +33,7 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+s3.share_service_models()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,6 +92,18 @@ def pytest_configure(config):
         stack = ExitStack()
         stack.enter_context(fork_servers())
         config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Puts the files that have no slow test last, where they keep the cores busy while the last slow ones wait."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
+def pytest_collection_finish():
+    """Exempts the imported libraries' millions of objects from garbage collection, which some of them often force."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """Runs an S3 server on loopback, either MinIO or moto's. `python -m tests.s3 PORT` starts moto's."""
 
+import functools
 import os
 import shutil
 import socket
@@ -78,6 +79,13 @@ def use_dedicated_key(monkeypatch):
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
         monkeypatch.setenv(f"ORCH_STORE_{name}", os.environ[f"AWS_{name}"])
         monkeypatch.delenv(f"AWS_{name}")
+
+
+def share_service_models():
+    """Has all of this process's boto3 sessions share the services' descriptions, which take 0.1 s to parse."""
+    import botocore.session
+
+    botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 
 
 def _free_port():

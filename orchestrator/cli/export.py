@@ -10,7 +10,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import size
 from orchestrator.models.export_formats import EXPORT_FORMATS
 
-_FORMAT_NAMES = " or ".join(f"`{name}`" for name in EXPORT_FORMATS)
+_FORMAT_NAMES = " or ".join(f"`{export_format.name}`" for export_format in EXPORT_FORMATS)
 
 
 def export(

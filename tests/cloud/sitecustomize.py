@@ -4,11 +4,16 @@ SkyPilot tests its connection against two public addresses that no setting chang
 test at the test cloud's own server. And since all hosts share this computer's cores, each computes on one thread.
 """
 
+import atexit
+import gc
 import os
 import sys
 from importlib.machinery import PathFinder
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Searching the libraries' objects for garbage takes a fifth of a short process's time, and more as it exits.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 
 class _Finder:

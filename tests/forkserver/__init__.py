@@ -7,5 +7,5 @@ SIGKILL and SIGSTOP, and the proxy ends the way that it ended.
 
 A forked process is not a descendant of whoever started it, and all forks of one server share a hash seed. So a test
 of either takes the fixture `fresh_processes`, workers and users' scripts are never forked, and `--no-fork-server`
-turns all of this off.
+turns all of this off. The hook also makes every process collect its garbage less often.
 """

@@ -1,4 +1,4 @@
-"""Starts a fork server for each group of modules and each environment that the tests use more than once."""
+"""Starts a fork server for each group of modules and each environment that the tests use."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 SERVERS_VARIABLE = "TESTS_FORK_SERVERS"
 _HOOK, _ROOT = Path(__file__).with_name("hook"), Path(__file__).parents[2]
 _LOOK_S = 0.2
-_MOST_SERVERS = 20  # One that has imported torch holds about 500 MB.
+_MOST_SERVERS = 30  # One that has imported torch holds about 500 MB.
 
 
 @contextmanager
@@ -36,11 +36,14 @@ def fork_servers():
 
 def _start_wanted(folder, env, servers, done):
     """A process that finds no server adds a line to NAME.wanted, with the variables that the server must have."""
-    while not done.wait(_LOOK_S) and len(servers) < _MOST_SERVERS:
+    while not done.wait(_LOOK_S):
         for wanted in folder.glob("*.wanted"):
+            group, server = wanted.stem.partition("-")[0], servers.get(wanted.stem)
             requests = wanted.read_text(encoding="utf-8").splitlines()
-            if wanted.stem not in servers and len(requests) > 1:
-                group = wanted.stem.partition("-")[0]
+            if server.poll() is not None if server else len(servers) >= _MOST_SERVERS:
+                wanted.with_suffix(".failed").touch()
+            # The command line starts quickly, so its server pays off only for an environment that recurs.
+            elif not server and len(requests) >= (2 if group == "cli" else 1):
                 command = [sys.executable, "-m", "tests.forkserver.server", wanted.with_suffix(""), group]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
                 servers[wanted.stem] = subprocess.Popen(command, cwd=_ROOT, env=env | json.loads(requests[0]), **pipes)

@@ -3,14 +3,20 @@
 import importlib
 import pkgutil
 
+from tests.s3 import share_service_models
+
 _COMMAND_LINE = (
     *("orchestrator.cli.", "orchestrator.cleanup.", "orchestrator.launch.", "orchestrator.results."),
     *("orchestrator.supervisor.", "orchestrator.storage.s3", "rich.live", "rich.status", "rich.table", "tokenizers"),
 )
-_TRAINING = ("trainers.train.loop", "trainers.export.run_folders", "transformers.models.llama.modeling_llama")
+_TRAINING = (
+    *("trainers.train.loop", "trainers.export.run_folders"),
+    *("transformers.models.llama.modeling_llama", "peft.tuners.lora.bnb"),
+)
+_DISTRIBUTED = (*_TRAINING, "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")
 
 # The hook asks for one of these groups by name.
-GROUPS = {"cli": _COMMAND_LINE, "training": _TRAINING, "distributed": (*_TRAINING, "deepspeed")}
+GROUPS = {"cli": _COMMAND_LINE, "training": _TRAINING, "distributed": _DISTRIBUTED}
 
 
 def preload(group):
@@ -21,6 +27,8 @@ def preload(group):
             if not child.name.endswith("__main__"):
                 importlib.import_module(child.name)
     _build_validators(importlib.import_module("pydantic").BaseModel)
+    share_service_models()
+    importlib.import_module("botocore.session").Session().get_service_model("s3")
 
 
 def _build_validators(model):

@@ -3,6 +3,8 @@
 It imports as little as it can, since every Python process of the tests pays for that.
 """
 
+import atexit
+import gc
 import os
 import sys
 
@@ -36,13 +38,25 @@ def _hand_over(folder):
     at_import = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
     server = os.path.join(folder, f"{group}-{zlib.crc32(json.dumps(at_import, sort_keys=True).encode()):x}")
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    if connection.connect_ex(server):
-        with open(f"{server}.wanted", "a", encoding="utf-8") as requests:
-            requests.write(json.dumps(at_import) + "\n")
+    if not _connect(connection, server, json.dumps(at_import), waits=group != "cli"):
         return
     request = {"module": module, "arguments": arguments, "flags": [*flags], "env": dict(os.environ)}
     request |= {"cwd": os.getcwd(), "umask": os.umask(0o022), "proxy": os.getpid()}
     _act_as_proxy(connection, request)
+
+
+def _connect(connection, server, variables, waits):
+    """Returns whether it could connect. It asks for a missing server, and may wait until that is up or has failed."""
+    import time
+
+    if connection.connect_ex(server):
+        with open(f"{server}.wanted", "a", encoding="utf-8") as requests:
+            requests.write(variables + "\n")
+        while connection.connect_ex(server):
+            if not waits or os.path.exists(f"{server}.failed") or not os.path.exists(f"{server}.wanted"):
+                return False
+            time.sleep(0.1)
+    return True
 
 
 def _split(argv):
@@ -73,4 +87,7 @@ def _act_as_proxy(connection, request):
 
 
 if _folder := os.environ.get("TESTS_FORK_SERVERS"):
+    # Searching the libraries' objects for garbage takes a fifth of a short process's time, and more as it exits.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     _hand_over(_folder)
