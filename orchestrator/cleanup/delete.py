@@ -15,7 +15,7 @@ from orchestrator.messages.units import list_some
 from orchestrator.providers.registry import Providers
 from orchestrator.runs import lease, shared_folders
 from orchestrator.runs.billing.spending import store_receipt
-from orchestrator.runs.journal import load_any_spec, may_lack_machines
+from orchestrator.runs.journal import load_any_spec, may_have_unrecorded_machines
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys, SweepKeys
@@ -48,7 +48,7 @@ def check_deletable(store: Store, run: str) -> int:
     """Returns the bytes that `delete_run` would remove. Raises InputError if the run is running or is needed."""
     status, root = confirm_gone(store, read_status(store, run)), RunKeys(run).root
     has_machines = status.state.live_machines and not _stopped_with_full_store(store, status)
-    if status.supervised or has_machines or may_lack_machines(store, status.state):
+    if status.supervised or has_machines or may_have_unrecorded_machines(store, status.state):
         raise InputError(f"{run} may still be running. Stop it first with `orch cancel {run}`.")
     check_unneeded(store, run)
     n_bytes = sum(entry.size for entry in store.list(root))
@@ -149,7 +149,8 @@ def _delete_rest(store: Store, keys: RunKeys) -> None:
 def check_sweep_deletable(store: Store, sweep: str) -> int:
     """Returns the bytes that `delete_sweep` would remove. Raises InputError if a trial may still be running."""
     keys = SweepKeys(sweep)
-    records = [entry for entry in store.list(f"{keys.lease}/") if not entry.key.startswith(RunKeys(keys.lease).leases)]
+    lease_files = RunKeys(keys.lease).leases  # A sweep's folder holds these as a run's does.
+    records = [entry for entry in store.list(f"{keys.lease}/") if not entry.key.startswith(lease_files)]
     if not records:
         raise InputError(f"There is no sweep named {sweep} in {store.url}.")
     trials = (status.state for status in take_census(store).statuses if status.spec.group == sweep)

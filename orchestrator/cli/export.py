@@ -10,7 +10,7 @@ from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import size
 from orchestrator.models.export_formats import EXPORT_FORMATS
 
-_FORMAT_NAMES = " or ".join(f"`{export_format.name}`" for export_format in EXPORT_FORMATS)
+_EXPORT_FORMAT_NAMES = " or ".join(f"`{export_format.name}`" for export_format in EXPORT_FORMATS)
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
         bool | None, typer.Option("--merge/--no-merge", help="Merge the adapter into its base model.")
     ] = None,
     format_name: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help=f"{_FORMAT_NAMES}. Default: as trained.")
+        str | None, typer.Option("--format", metavar="NAME", help=f"{_EXPORT_FORMAT_NAMES}. Default: as trained.")
     ] = None,
     repo: Annotated[str | None, typer.Option("--push", metavar="OWNER/NAME", help="Also upload it to the hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Let anyone see what --push uploads.")] = False,

@@ -14,14 +14,14 @@ _DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|(?<![A-Za-z\d.)])\.\d+)"
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![A-Za-z\d)])-\$?)?(?:(?P<whole>\d+) (?=\d+/\d))?(?P<value>{_DECIMAL})"
     rf"(?:/(?P<divisor>{_DECIMAL})|(?:[eE]| ?[x*\u00d7] ?10\^\(?)(?P<exponent>[-+]?\d{{1,3}})(?!\d))?"
-    r"(?P<parts>(?::\d{1,9}(?!\.\d)){1,2})?(?P<percent> ?\\?%)?"
+    r"(?P<after_colon>(?::\d{1,9}(?!\.\d)){1,2})?(?P<percent> ?\\?%)?"
 )
 # This matches LaTeX between delimiters, or bare LaTeX from a command or a power on. `$5 and $6` is money, and does not
 # match.
 _FORMULA = re.compile(
-    r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.{1,1000}?)\\\]|\\\((?P<c>.{1,1000}?)\\\)"
-    r"|(?<!\\)\$(?!\s)(?P<d>[^$\n]+)(?<![\s\\])\$(?!\d)"
-    r"|(?<![\w.\\])(?P<e>-?[\d.]*(?: ?\\(?:[dt]?frac|sqrt|pi|times|cdot)\b|\\[dt]?frac|\^)"
+    r"\$\$(?P<in_double_dollars>[^$]+)\$\$|\\\[(?P<in_brackets>.{1,1000}?)\\\]|\\\((?P<in_parentheses>.{1,1000}?)\\\)"
+    r"|(?<!\\)\$(?!\s)(?P<in_dollars>[^$\n]+)(?<![\s\\])\$(?!\d)"
+    r"|(?<![\w.\\])(?P<bare>-?[\d.]*(?: ?\\(?:[dt]?frac|sqrt|pi|times|cdot)\b|\\[dt]?frac|\^)"
     r"(?:[\d{}\[\]()^/+*-]|\.\d|\\[a-z]+| (?=[\d\\+-]))*)",
     re.DOTALL,
 )
@@ -29,13 +29,16 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _DELIMITERS = re.compile(r"^(?:\$+|\\[(\[])|(?:\$+|\\[)\]])$")
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mbox)\{([^{}]*)\}")
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\{[^{}]*\}|\\[A-Za-z]+")
-# A text with none of these signs of words or units is one formula.
+# This matches evidence of prose or units. A text with no match is parsed whole, as one formula.
 _PROSE = re.compile(
     r"[A-Za-z]{3}|: |(?<![\w^}])(?:[A-Za-z]{2})(?![\w^])|\d (?!x ?10\^)[A-Za-z]|[\n#]|[^\0-\x7f]|\$.*\$.*\$"
 )
 # This matches the power of a unit, as in "5 cm^2", which is not part of the value.
 _UNIT_POWER = re.compile(r"(?<=\d [a-z])\^[23]|(?<=\d [a-z]{2})\^[23]|(?<=\d[ck]m)\^[23]")
 _SUPERSCRIPT = re.compile(r"\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_FRACTIONS = "\u00bc-\u00be\u2150-\u215f\u2189"
+# A one-character fraction is set off by a space, or "1" and a half would become 11/2. A minus sign stays attached.
+_BEFORE_FRACTION = re.compile(rf"(?<![-\u2013\u2212\uff0d])(?=[{_FRACTIONS}])")
 _SIGNS = str.maketrans("\u2013\u2212\uff0d\u2044\uff0f\uff0e\u066b\u066c\uff05", "---//..,%")
 _MAX_CHARS = 1000  # A longer number or formula is not read.
 _TIMEOUT_S = 5
@@ -85,11 +88,12 @@ def _in_ascii(text: str) -> str:
 
     def to_ascii(char: str) -> str:
         if unicodedata.decomposition(char).startswith("<fraction>"):
-            return " " + unicodedata.normalize("NFKC", char)
+            return unicodedata.normalize("NFKC", char)
         return str(unicodedata.decimal(char)) if char.isdecimal() else char
 
     if text.isascii():
         return text
+    text = _BEFORE_FRACTION.sub(" ", text)
     text = _SUPERSCRIPT.sub(lambda match: "^" + unicodedata.normalize("NFKC", match[0]), text)
     text = re.sub(r"\u221a(?:\(([^()]{1,99})\)|([\d.]*\d|\w))", lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
     return "".join(map(to_ascii, text)).translate(_SIGNS).replace("\u03c0", "\\pi ")
@@ -113,8 +117,8 @@ def _number_values(match: re.Match[str]) -> tuple[Any, ...]:
     value = (int(match["whole"] or 0) + value / divisor) * Fraction(10) ** int(match["exponent"] or 0)
     value = -value if match["sign"] else value
     # The number is a time or a ratio, like 3:45.
-    if match["parts"]:
-        return ((value, *map(int, match["parts"][1:].split(":"))),)
+    if match["after_colon"]:
+        return ((value, *map(int, match["after_colon"][1:].split(":"))),)
     return (value, value / 100) if match["percent"] else (value,)
 
 
@@ -157,9 +161,10 @@ def _are_equal(wanted: Any, given: Any) -> bool:
 
 
 def _is_rounded(a: Fraction, b: Fraction) -> bool:
-    """Returns whether a decimal like 0.333333 stands for a fraction that has no last digit."""
-    never_ends = any(10 ** fraction.denominator.bit_length() % fraction.denominator for fraction in (a, b))
-    return never_ends and math.isclose(a / b, 1, rel_tol=2e-6)
+    """Returns whether a decimal like 0.333333 stands for a repeating decimal like 1/3."""
+    # A decimal repeats if its denominator divides no power of ten, of which this one is large enough.
+    repeats = [bool(10 ** fraction.denominator.bit_length() % fraction.denominator) for fraction in (a, b)]
+    return repeats[0] != repeats[1] and math.isclose(a / b, 1, rel_tol=2e-6)
 
 
 def _as_fraction(value: Any) -> Fraction | None:

@@ -10,6 +10,8 @@ A new rule for stopping a run is added in this module:
   worker should save first. A `Stop` belongs after the check of `liveness.stop`, so that it is given only once. Unless
   `_conclusion` then ends the run, another attempt is launched.
 
+A new `StopReason` or `Verdict` is stored, so see the rules for records in docs/contributing.md.
+
 A rule can use only what is in `Observation`, which `Supervisor._observe` fills in. Three kinds of rule are elsewhere:
 health.py judges an attempt as lost or hung, choice.py gives up when no machine can be had or paid for, and the job's
 own rules, such as early stopping, are in `trainers/` and arrive here as the outcome in the last heartbeat.

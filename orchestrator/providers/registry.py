@@ -11,11 +11,11 @@ from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.records.offers import HOST, LOCAL, Capabilities, Offer
 
 # A name in `compute.providers` or `--provider` picks its kind here. Every other name is one of SkyPilot's clouds.
-CLOUDS = "*"
+ANY_OTHER_NAME = "*"
 PROVIDER_KINDS: dict[str, type[Provider]] = {
     HOST: HostProvider,
     LOCAL: LocalProvider,
-    CLOUDS: SkyPilotProvider,
+    ANY_OTHER_NAME: SkyPilotProvider,
 }
 
 
@@ -38,7 +38,7 @@ class Providers:
         return self._by_name[LOCAL]
 
     def named(self, name: str) -> Provider:
-        return self._by_name.get(name, self._by_name[CLOUDS])
+        return self._by_name.get(name, self._by_name[ANY_OTHER_NAME])
 
     def of(self, offer: Offer) -> Provider:
         """Returns the provider of this offer. Raises OrchError if a library that it needs is not installed."""

@@ -134,7 +134,7 @@ def unrecorded_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
     return [spec for spec in specs if spec and may_be_same_run(spec.run_uid, state.run_uid)]
 
 
-def may_lack_machines(store: Store, state: RunState) -> bool:
+def may_have_unrecorded_machines(store: Store, state: RunState) -> bool:
     """Returns whether so many events are lost that the run could have a machine which its state does not show."""
     return bool((state.lost_events and not state.finished) or unrecorded_attempts(store, state))
 

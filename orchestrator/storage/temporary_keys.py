@@ -45,7 +45,7 @@ class Keys:
 
     @property
     def renew_at(self) -> float:
-        """The time to renew the keys. It is early, so that they last long after a supervisor is switched off."""
+        """The time to renew the keys. It is early, so most of their lifetime is left if the supervisor goes away."""
         return self.minted_at + min(self.lifetime_s / 3, _RENEW_AFTER_S)
 
     def for_path(self, path: str) -> Key:

@@ -16,7 +16,7 @@ from orchestrator.runs.journal import (
     load_any_spec,
     load_spec,
     load_state,
-    may_lack_machines,
+    may_have_unrecorded_machines,
     read_events,
 )
 from orchestrator.runs.lease import AlreadySupervised, Lease
@@ -55,7 +55,10 @@ def supervise(
     with Lease(store, run) as run_lease:
         spec, journal = load_any_spec(store, run), Journal(run_lease)
         was_finished = journal.state.finished
-        if not ((journal.state.verdict and not may_lack_machines(store, journal.state)) or find_cancel(store, run)):
+        if not (
+            (journal.state.verdict and not may_have_unrecorded_machines(store, journal.state))
+            or find_cancel(store, run)
+        ):
             load_spec(store, run).check_known()
         uses_history = spec.billed or spec.recipe.compute.market == "deadline"
         history = [state for state in all_states(store) if state.run != run] if uses_history else []
@@ -109,7 +112,7 @@ def cancel(
     """
     check_run_uid(store, run, run_uid)
     run_uid, state = _known_run_uid(load_any_spec(store, run)), load_state(store, run)
-    damaged = state.seq == 0 or may_lack_machines(store, state)
+    damaged = state.seq == 0 or may_have_unrecorded_machines(store, state)
     try:
         if damaged or state.live_machines or not state.finished:
             request_cancel(store, run, save=save)
@@ -134,7 +137,7 @@ def _wait_until_stopped(store: Store, run: str, run_uid: str | None, observer: O
     """Waits for the run's supervisor to finish the run, and takes over if there is none."""
     while True:
         state = follow(store, run, observer).state
-        if state.finished and not state.live_machines and not may_lack_machines(store, state):
+        if state.finished and not state.live_machines and not may_have_unrecorded_machines(store, state):
             return state
         check_run_uid(store, run, run_uid)
         if lease.holder(store, run, store.now()):

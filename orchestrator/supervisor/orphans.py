@@ -12,7 +12,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.providers.base import CleanupIncomplete, Provider, ProviderError
 from orchestrator.providers.registry import Providers
-from orchestrator.runs.journal import load_state, may_lack_machines, run_names
+from orchestrator.runs.journal import load_state, may_have_unrecorded_machines, run_names
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import attempt_ids, attempt_token
 from orchestrator.runs.records.machines import Machine
@@ -42,7 +42,7 @@ def take_census(store: Store) -> Census:
         with suppress(InputError):  # The folder is not a run.
             try:
                 census.statuses.append(status := read_status(store, run))
-                if may_lack_machines(store, status.state):
+                if may_have_unrecorded_machines(store, status.state):
                     census.incomplete_runs[run] = (
                         f"some of its events are lost. `orch cancel {run}` stops it all the same."
                     )

@@ -157,7 +157,7 @@ def test_least_privilege_gcs_is_refused_with_the_commands_that_make_a_key(bucket
         worker_keys.fallback_key(bucket_at("https://storage.googleapis.com"))
 
 
-def test_the_policy_in_the_refusal_is_enough_for_a_whole_store_at_minio(minio_url):
+def test_the_policy_in_the_error_message_is_enough_for_a_whole_store_at_minio(minio_url):
     store = open_store(minio_url)
     policy = shlex.split(re.search(r"echo (.*) >", str(dedicated_key_error(store, "")))[1])[0]
     sts = minting.account_of(store).client("sts")
@@ -168,4 +168,4 @@ def test_the_policy_in_the_refusal_is_enough_for_a_whole_store_at_minio(minio_ur
         )
     ):
         assert probe(open_store(minio_url)) == []
-        assert rights(f"{minio_url}-other", "run/run.json") == ""
+        assert rights(f"{minio_url}-other", "run/run.json") == ""  # It has no right in another store.

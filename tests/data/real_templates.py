@@ -31,16 +31,16 @@ class RealTemplate:
         self.tokenizer = ModelTokenizer(name, files)
         self._encoder = Encoder(self.tokenizer, 100_000)
 
-    def train(self, row):
+    def trained_answers(self, row):
         """Encodes a row, and returns its answers, the number of examples and the tally.
 
         Each answer is a pair of all the text before it in its example, and its own text.
         """
         chunk = self._encoder.rows([Row("rows.jsonl:1", row)], DataSource(path="rows.jsonl"))
         answers = []
-        for words in chunk.examples():
+        for flagged_tokens in chunk.examples():
             before = ""
-            for text, trained in decode_example(words, self.tokenizer):
+            for text, trained in decode_example(flagged_tokens, self.tokenizer):
                 answers += [(before, text)] if trained else []
                 before += text
         return answers, len(chunk.lengths), chunk.tally

@@ -13,7 +13,7 @@ from orchestrator.data.row_view import view_row
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from tests.data.real_templates import RealTemplate
-from tests.data.workspace import assistant, jsonl, turns, user
+from tests.data.workspace import assistant, call, jsonl, result, tool, turns, user
 
 PAIR = {"prompt": "Q", "completion": "A"}
 PAIR_TEXTS = ["User: Q\nAssistant:[[ A</s>]]"]
@@ -80,17 +80,19 @@ def test_a_flag_beside_reasoning_or_in_a_message_is_not_trained(workspace):
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "deepseek_r1_distill"])
 def test_a_closing_tag_within_a_line_does_not_end_the_reasoning(name):
     template, content = RealTemplate(name), "The tag is `</think>`, with a slash."
-    [(_, answer)], _, tally = template.train({"messages": turns("Q", content)})
+    [(_, answer)], _, tally = template.trained_answers({"messages": turns("Q", content)})
     assert content in answer
     assert "</think> within a line" in " ".join(tally.notes())
-    opened, unopened = (template.train({"messages": turns("Q", f"{tag}R\n</think>\n\nA")}) for tag in ("<think>\n", ""))
+    opened, unopened = (
+        template.trained_answers({"messages": turns("Q", f"{tag}R\n</think>\n\nA")}) for tag in ("<think>\n", "")
+    )
     assert unopened[0] == opened[0]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe"])
 def test_reasoning_with_thinking_turned_off_is_skipped(name):
     row = {"messages": [user("Q"), assistant("A", reasoning_content="R")], "enable_thinking": False}
-    answers, _, tally = RealTemplate(name).train(row)
+    answers, _, tally = RealTemplate(name).trained_answers(row)
     assert (answers, tally.skipped) == ([], 1)
     assert "but enable_thinking is false" in tally.notes()[0]
 
@@ -166,3 +168,23 @@ def test_files_of_one_name_are_told_apart(workspace):
     assert view_row(recipe, "fr/train.jsonl:2").where == f"{paths[1]}:2"
     with pytest.raises(InputError, match=r"one of: en/train\.jsonl.* fr/train\.jsonl"):
         view_row(recipe, "train.jsonl:2")
+
+
+_TEMPLATE_THAT_NEEDS_IDS = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }} as {{ call.id }}"
+    "{{ raise_exception('A call needs an id.') if not call.id }}{% endfor %}"
+    "{{ ' answers ' + message.tool_call_id if message.role == 'tool' }}</s>{% endfor %}"
+    "{{ 'assistant: ' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_result_without_an_id_goes_to_the_call_that_no_other_result_names(workspace, order):
+    calls = [call("tide", port=port) | {"id": port} for port in ("Oban", "Mull")][::order]
+    results = [result("Low", tool_call_id="Mull"), result("High")][::order]
+    messages = [user("Tides?"), assistant("", tool_calls=calls), *results, assistant("Go.")]
+    template = workspace.write(_TEMPLATE_THAT_NEEDS_IDS, "ids.jinja")
+    row = {"messages": messages, "tools": [tool("tide", port="string")]}
+    [text], _ = texts_and_notes(workspace, [row], chat_template=str(template))
+    assert "High answers Oban" in text and "Low answers Mull" in text

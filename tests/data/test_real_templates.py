@@ -99,7 +99,7 @@ def test_there_are_templates_to_test():
 def test_nothing_is_lost_and_each_answer_follows_its_real_prompt(name):
     template = RealTemplate(name)
     for kind, row in ROWS.items():
-        answers, _, tally = template.train(row)
+        answers, _, tally = template.trained_answers(row)
         notes, stops, messages = " ".join(tally.notes()), template.stops(tally), row["messages"]
         assert not tally.skipped, (kind, notes)
         trained, everything = "".join(answer for _, answer in answers), "".join(map("".join, answers))
@@ -140,24 +140,24 @@ END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 )
 def test_well_known_models_train_the_expected_answer_and_stop_tokens(name, kind, examples, first, stops):
     template = RealTemplate(name)
-    answers, count, tally = template.train(ROWS[kind])
+    answers, count, tally = template.trained_answers(ROWS[kind])
     assert (count, template.stops(tally), first and answers[0][1]) == (examples, stops, first)
 
 
 def test_a_call_ends_where_the_template_closes_only_a_second_one():
-    [(_, answer), *_], _, _ = RealTemplate("deepseek_r1_distill_v2").train(ROWS["calling"])
+    [(_, answer), *_], _, _ = RealTemplate("deepseek_r1_distill_v2").trained_answers(ROWS["calling"])
     assert answer.endswith(f"call\u2581end\uff5c><\uff5ctool\u2581calls\u2581end\uff5c>{END}")
 
 
 def test_an_answer_about_think_tags_is_trained_whole():
     text = "Write <think> first and </think> last."
-    [(_, answer)], _, _ = RealTemplate("qwen3").train({"messages": [user("How?"), assistant(text)]})
+    [(_, answer)], _, _ = RealTemplate("qwen3").trained_answers({"messages": [user("How?"), assistant(text)]})
     assert answer == f"<think>\n\n</think>\n\n{text}<|im_end|>"
 
 
 @pytest.mark.parametrize("column", [{"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": False}}])
 def test_a_row_can_turn_thinking_off(column):
-    [(prompt, answer)], _, tally = RealTemplate("qwen3").train({"messages": PLAIN[1:3]} | column)
+    [(prompt, answer)], _, tally = RealTemplate("qwen3").trained_answers({"messages": PLAIN[1:3]} | column)
     assert (prompt.endswith("<think>\n\n</think>\n\n"), answer, tally.notes()) == (True, "Off Mull.<|im_end|>", [])
 
 
@@ -165,11 +165,11 @@ def test_a_row_can_turn_thinking_off(column):
 def test_a_setting_that_the_template_never_reads_is_named(name, unread):
     named_settings = {"custom_instructions": SYSTEM["content"], "reasoning_effort": "low"}
     settings = named_settings | {"enable_thinking": False, "xml_tools": []}
-    notes = RealTemplate(name).train({"messages": PLAIN[1:3], "chat_template_kwargs": settings})[2].notes()
+    notes = RealTemplate(name).trained_answers({"messages": PLAIN[1:3], "chat_template_kwargs": settings})[2].notes()
     assert [re.search(r"does not read (\w+)", note)[1] for note in notes] == list(named_settings)[:unread]
 
 
 def test_calls_that_a_template_cannot_hold_are_counted():
-    answers, _, tally = RealTemplate("gptoss").train({"messages": EVERYTHING[:3], "tools": TOOLS})
+    answers, _, tally = RealTemplate("gptoss").trained_answers({"messages": EVERYTHING[:3], "tools": TOOLS})
     assert (answers, tally.unplaced) == ([], 1)
     assert tally.notes() == ["Skipped 1 row (rows.jsonl:1): the chat template leaves out a tool call."]

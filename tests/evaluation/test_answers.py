@@ -17,6 +17,9 @@ FORMULAS = (r"2 + \sqrt{3}", "(1,2)", "[2,5)", "x^2+1", "6 - 5i", r"\left( 3, \f
         ("1/2", "0.5", True),
         ("1 1/2 cups", "1.5", True),
         ("1\u00bd", "3/2", True),
+        ("The answer is -\u00bd", "-1/2", True),
+        ("The answer is \u2212\u00bd", "1/2", False),
+        ("1000000/3", "1000001/3", False),
         ("0.333333", "1/3", True),
         ("0.33", "1/3", False),
         ("1000001", "1000000", False),
@@ -131,7 +134,7 @@ def test_reasoning_is_not_taken_for_the_final_answer(text, final):
 def test_the_reasoning_marks_of_real_templates_are_recognised(name):
     template = RealTemplate(name)
     row = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "99", "reasoning": "Is 11"}]}
-    answers, _, tally = template.train(row)
+    answers, _, tally = template.trained_answers(row)
     mark_texts = template.tokenizer.renderer(tools=False).dialect.written_thought_marks
     marks = mark_texts and ThoughtMarks(start=mark_texts[0], end=mark_texts[1])
     for prompt, answer in answers:

@@ -1,4 +1,4 @@
-"""Tests importing axolotl, LLaMA-Factory and SkyPilot files, using model-written files in each tool's style."""
+"""Tests importing axolotl, LLaMA-Factory and SkyPilot files, using model-written samples, not real users' files."""
 
 import json
 import subprocess

@@ -12,7 +12,7 @@ from orchestrator.providers.base import MachineJob
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.billing.uncertainty import bill_range
-from orchestrator.runs.journal import Journal, load_state, may_lack_machines, read_events
+from orchestrator.runs.journal import Journal, load_state, may_have_unrecorded_machines, read_events
 from orchestrator.runs.lease import Lease
 from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
@@ -246,7 +246,7 @@ class Scenario:
         self._drive(until=self.world.now() + GIVE_UP_S)
         self._check()
         self.world.sleep(LEASE_S + 1)
-        if may_lack_machines(self.store, load_state(self.store, "run")) or self.damageable is JOURNAL_KEYS:
+        if may_have_unrecorded_machines(self.store, load_state(self.store, "run")) or self.damageable is JOURNAL_KEYS:
             for key in list(self.bucket.keys):  # The user deletes the run with the bucket's own tools.
                 self.bucket.delete(key)
         else:

@@ -67,8 +67,8 @@ def upload(
             # A thread's first file is not timed, since touching fresh memory makes it up to three times as slow.
             if compress and is_warm:
                 compression.record_encoding(sum(map(len, sources)), size, time.monotonic() - began_at)
-        blocks_training = snapshot.live_files and not snapshot.released.is_set()
-        target = store.with_retry_timeout(_LIVE_RETRY_TIMEOUT_S) if blocks_training else store
+        training_waits = snapshot.live_files and not snapshot.released.is_set()
+        target = store.with_retry_timeout(_LIVE_RETRY_TIMEOUT_S) if training_waits else store
         with compression.timing_upload(size):
             return put(data_name(rank, number), per_thread.out[:size].data, target), blocks
 

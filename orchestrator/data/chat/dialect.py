@@ -138,7 +138,9 @@ class Dialect:
     @cached_property
     def writes_text_and_reasoning_beside_calls(self) -> bool:
         return self._keeps(
-            PROBE_USER, PROBE_CALL._replace(text=PROBE_ANSWER.text, reasoning=_PROBE_REASONING), settings=self.thinking
+            PROBE_USER,
+            PROBE_CALL._replace(text=PROBE_ANSWER.text, reasoning=_PROBE_REASONING),
+            settings=self.reasoning_settings,
         )
 
     @cached_property
@@ -159,9 +161,9 @@ class Dialect:
         They are `<think>` tags, unless the template shows marks of its own in a turn with tool calls.
         """
         if self.spelling.call_reasoning_key:
-            without = self.try_render(PROBE_USER, PROBE_CALL, settings=self.thinking)
+            without = self.try_render(PROBE_USER, PROBE_CALL, settings=self.reasoning_settings)
             reasoned = self.try_render(
-                PROBE_USER, PROBE_CALL._replace(reasoning=_PROBE_REASONING), settings=self.thinking
+                PROBE_USER, PROBE_CALL._replace(reasoning=_PROBE_REASONING), settings=self.reasoning_settings
             )
             before, _, after = reasoned.partition(_PROBE_REASONING)
             start = tag_start(before, common_prefix_len(without, before))
@@ -176,12 +178,14 @@ class Dialect:
             reasoning=_PROBE_REASONING,
             tagged_reasoning="" if self.spelling.reasoning_key else _PROBE_REASONING.join(self.thought_marks),
         )
-        before, _, after = self.try_render(PROBE_USER, turn, settings=self.thinking).partition(_PROBE_REASONING)
+        before, _, after = self.try_render(PROBE_USER, turn, settings=self.reasoning_settings).partition(
+            _PROBE_REASONING
+        )
         end, answer_text, _ = after.partition(PROBE_ANSWER.text)
         # The template writes reasoning only in turns with tool calls.
         if not answer_text and self.thought_marks != _THINK_TAGS:
             return self.thought_marks[0].strip(), self.thought_marks[1].strip()
-        prompt = self.try_render(PROBE_USER, prompt=True, settings=self.thinking)
+        prompt = self.try_render(PROBE_USER, prompt=True, settings=self.reasoning_settings)
         # Where the prompt has begun the thought, the mark is the prompt's last tag.
         start = (
             before[tag_start(before, common_prefix_len(prompt, before)) :].strip()
@@ -190,7 +194,7 @@ class Dialect:
         return (start, end.strip()) if answer_text and start and end.strip() else None
 
     @cached_property
-    def thinking(self) -> dict[str, Any]:
+    def reasoning_settings(self) -> dict[str, Any]:
         """The settings under which the prompt lets the model reason. They are empty if the defaults already do."""
         key = self.spelling.reasoning_key
         turn = PROBE_ANSWER._replace(
@@ -208,7 +212,7 @@ class Dialect:
         return switches[0] if switches else {}
 
     @cached_property
-    def switches(self) -> list[str]:
+    def reasoning_switches(self) -> list[str]:
         """The names of the settings by which the prompt can forbid reasoning."""
         return [
             name

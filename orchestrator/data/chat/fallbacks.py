@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import takewhile
 
 from orchestrator.data.chat.dialect import Dialect
 from orchestrator.data.chat.template import to_json
@@ -10,8 +11,9 @@ from orchestrator.data.rows.parse import Skipped
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tally import Remark
 
-_THOUGHT = re.compile(r"\s*(<think>)(.*?)</think>\s*", re.DOTALL)
-_UNOPENED_THOUGHT = re.compile(r"()(.*?)^[ \t]*</think>\s*", re.DOTALL | re.MULTILINE)
+_THOUGHT = re.compile(r"\s*(?P<open_tag><think>)(?P<reasoning>.*?)</think>\s*", re.DOTALL)
+# This matches reasoning that ends in </think> but has no <think>, which some templates put in the prompt.
+_UNOPENED_THOUGHT = re.compile(r"(?P<open_tag>)(?P<reasoning>.*?)^[ \t]*</think>\s*", re.DOTALL | re.MULTILINE)
 
 
 def apply_fallbacks(conversation: Conversation, dialect: Dialect, remark: Remark) -> Conversation:
@@ -32,12 +34,12 @@ def apply_fallbacks(conversation: Conversation, dialect: Dialect, remark: Remark
     if any(turn.reasoning or "</think>" in turn.text or turn.calls for turn in turns):
         turns = [_with_reasoning(turn, dialect, remark) if turn.role == "assistant" else turn for turn in turns]
         if any(turn.reasoning and turn.trained for turn in turns):
-            for name in dialect.switches:
+            for name in dialect.reasoning_switches:
                 if not settings.get(name, True):
                     raise Skipped(f"the answer has reasoning, but {name} is false")
-            for name in dialect.thinking.keys() - settings.keys():
+            for name in dialect.reasoning_settings.keys() - settings.keys():
                 remark(f"reasoning is trained under the chat template's {name}=True, so pass that at inference too")
-            settings = dialect.thinking | settings
+            settings = dialect.reasoning_settings | settings
     if turns is conversation.turns and tools is conversation.tools:
         return conversation
     return replace(conversation, turns=turns, tools=tools, settings=settings)
@@ -73,17 +75,21 @@ def _calls_as_text(turn: Turn) -> Turn:
 
 
 def _with_ids(turns: list[Turn]) -> list[Turn]:
-    """Gives an id to each call and result that lacks one. Results are matched to calls by their order."""
+    """Gives an id to each call and result that lacks one. Such results go to the unanswered calls, in their order."""
     with_ids, unanswered_ids = [], list[str]()
     for index, turn in enumerate(turns):
         if turn.calls:
             calls = tuple(
                 call._replace(id=call.id or f"c{index:04d}{number:04d}") for number, call in enumerate(turn.calls)
             )
-            turn, unanswered_ids = turn._replace(calls=calls), [call.id for call in calls]
-        elif turn.role == "tool" and unanswered_ids:
-            turn = turn._replace(call_id=turn.call_id or unanswered_ids[0])
-            del unanswered_ids[0]
+            following = (turns[later] for later in range(index + 1, len(turns)))
+            answered_ids = {result.call_id for result in takewhile(lambda later: later.role == "tool", following)}
+            turn, unanswered_ids = (
+                turn._replace(calls=calls),
+                [call.id for call in calls if call.id not in answered_ids],
+            )
+        elif turn.role == "tool" and not turn.call_id and unanswered_ids:
+            turn = turn._replace(call_id=unanswered_ids.pop(0))
         with_ids.append(turn)
     return with_ids
 
@@ -150,9 +156,11 @@ def _with_reasoning(turn: Turn, dialect: Dialect, remark: Remark) -> Turn:
         inline = _THOUGHT.match(turn.text) or _UNOPENED_THOUGHT.match(turn.text)
         if not inline and dialect.knows_think_tags:
             remark("an answer has </think> within a line and does not start with <think>, so it counts as text")
-    if inline and (inline[1] or (dialect.knows_think_tags and "<think>" not in inline[2])):
-        thought = inline[0].lstrip() if inline[1] else f"<think>\n{inline[0].lstrip()}"
-        turn = turn._replace(reasoning=inline[2].strip(), tagged_reasoning=thought, text=turn.text[inline.end() :])
+    if inline and (inline["open_tag"] or (dialect.knows_think_tags and "<think>" not in inline["reasoning"])):
+        thought = inline[0].lstrip() if inline["open_tag"] else f"<think>\n{inline[0].lstrip()}"
+        turn = turn._replace(
+            reasoning=inline["reasoning"].strip(), tagged_reasoning=thought, text=turn.text[inline.end() :]
+        )
     if dialect.spelling.key_for(turn):
         fits = dialect.writes_text_and_reasoning_beside_calls if turn.reasoning else dialect.writes_text_beside_calls
         if turn.calls and turn.text.strip() and not fits:
@@ -163,6 +171,7 @@ def _with_reasoning(turn: Turn, dialect: Dialect, remark: Remark) -> Turn:
         knows_reasoning = dialect.knows_think_tags or bool(dialect.spelling.call_reasoning_key)
         if not knows_reasoning:
             remark("the chat template has no place for reasoning, so it is trained as <think>...</think>")
+        # A model that knows reasoning is served without the reasoning of its earlier answers.
         return turn._replace(
             tagged_reasoning=turn.reasoning.strip().join(dialect.thought_marks), omits_reasoning_later=knows_reasoning
         )

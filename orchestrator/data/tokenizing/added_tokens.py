@@ -23,8 +23,8 @@ def add_tokens(backend: Any, tokens: Sequence[str]) -> None:
     """Adds the tokens as ordinary ones, since decoding would drop special tokens from the model's answers."""
     has_prefix = bool(tokens) and (_move_prefix_to_normalizer(backend) or _prepends_space(backend))
     if has_prefix:
-        # A normalized token is matched after the prefix space has been inserted. The token's own text is normalized
-        # too, so this step removes the space that would then begin its pattern.
+        # A normalized token is matched after the prefix space has been inserted. The library normalizes the token too,
+        # so "<x>" would become " <x>" and match only after a space. This step removes that space again.
         spellings = (backend.normalizer.normalize_str(token)[1:] for token in tokens)
         start = Regex(rf"\A[{_SPACES}](?={_any_of(spellings)})")
         backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Replace(start, "")])

@@ -28,7 +28,8 @@ class Workload:
     adamw8bit: bool = False
     headroom: float = 0.2  # This margin on activations and logits covers the allocator's fragmentation.
     fill: float = 1.0  # A sequence holds this share of `seq_len` on average. Memory is planned for full sequences.
-    ranks_always_allowed: int = 1  # This many ranks are allowed even if the batch leaves some of them idle.
+    # A job has no more ranks than its batch has sequences. If orch chose the batch, this many are allowed anyway.
+    ranks_always_allowed: int = 1
     # This share of the tokens is trained. Memory is planned for all, since a batch may be all answers.
     trained_share: float = 1.0
 
@@ -63,9 +64,10 @@ class Workload:
         """Returns the layer's linear modules that get adapters."""
         if not self.training.adapter:
             return ()
-        usual = layer.mixer if self.model.experts and self.model.family else layer.linears
+        # A known mixture of experts adapts only its attention by default.
+        by_default = layer.mixer if self.model.experts and self.model.family else layer.linears
         if not self.lora_targets or "all-linear" in self.lora_targets:
-            return tuple(linear for linear in layer.linears if linear in usual or linear.name in self._targets)
+            return tuple(linear for linear in layer.linears if linear in by_default or linear.name in self._targets)
         return tuple(linear for linear in layer.linears if linear.name in self._targets or not self._targets)
 
     @cached_property

@@ -367,7 +367,7 @@ _APIS: dict[str, type[Api]] = {
     "verda": Verda,
     "yotta": _Yotta,
 }
-WHOLE_LISTINGS = {name: kind for name, kind in _APIS.items() if issubclass(kind, AccountWideApi)}
+ACCOUNT_WIDE_APIS = {name: kind for name, kind in _APIS.items() if issubclass(kind, AccountWideApi)}
 
 
 def api_of(provider: str, settings: dict[str, Any]) -> Api:

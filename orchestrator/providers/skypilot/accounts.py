@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.messages.errors import OrchError, install_command, require_extra
 from orchestrator.providers.base import Accounts
-from orchestrator.providers.bootstrap.nodes import WHOLE_LISTINGS
+from orchestrator.providers.bootstrap.nodes import ACCOUNT_WIDE_APIS
 from orchestrator.providers.skypilot import sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, WELL_KNOWN, has_keys, validate_names
 from orchestrator.system.threads import in_background
@@ -60,8 +60,10 @@ def _account_problem(name: str) -> str | None:
         timeout_s = _SLOW_CHECK_TIMEOUTS_S.get(name, _CHECK_TIMEOUT_S)
         works, reason = sdk.with_timeout(timeout_s, f"check the key for {name}", check)
         # SkyPilot's check passes any Verda key, and an AWS key that opens only a bucket.
-        if works and name in WHOLE_LISTINGS:
-            sdk.with_timeout(_CHECK_TIMEOUT_S, "use this key to rent", lambda: WHOLE_LISTINGS[name](name, {}).regions())
+        if works and name in ACCOUNT_WIDE_APIS:
+            sdk.with_timeout(
+                _CHECK_TIMEOUT_S, "use this key to rent", lambda: ACCOUNT_WIDE_APIS[name](name, {}).regions()
+            )
     except OrchError as error:
         return str(error)
     if works:

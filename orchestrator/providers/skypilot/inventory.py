@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.providers.bootstrap import nodes
-from orchestrator.providers.bootstrap.nodes import CLUSTER_TAG, WHOLE_LISTINGS, cluster_of
+from orchestrator.providers.bootstrap.nodes import ACCOUNT_WIDE_APIS, CLUSTER_TAG, cluster_of
 from orchestrator.providers.skypilot import sdk
 from orchestrator.runs.records.offers import Offer
 
@@ -37,7 +37,7 @@ _module = importlib.import_module
 
 
 def can_list(provider: str) -> bool:
-    return provider in WHOLE_LISTINGS or provider in _MULTI_PART_LISTINGS or provider in _SINGLE_LISTINGS
+    return provider in ACCOUNT_WIDE_APIS or provider in _MULTI_PART_LISTINGS or provider in _SINGLE_LISTINGS
 
 
 def parts_of(provider: str) -> Parts:
@@ -49,7 +49,7 @@ def parts_of(provider: str) -> Parts:
         return {f"the machines at {provider}": _SINGLE_LISTINGS[provider]}
     if provider in _MULTI_PART_LISTINGS:
         return _MULTI_PART_LISTINGS[provider]()
-    api = WHOLE_LISTINGS[provider](provider, {})
+    api = ACCOUNT_WIDE_APIS[provider](provider, {})
     parts = _parts_by_region(provider, api.regions(), functools.partial(_whole_listing, provider))
     if isinstance(api, nodes.Verda):
         parts["the disks at verda"] = lambda: _orphaned_disks(api.loose_disks(), salted=False)
@@ -68,7 +68,7 @@ def _orphaned_disks(listed: Iterable[dict[str, Any]], *, salted: bool) -> list[L
 
 
 def _whole_listing(provider: str, region: str) -> list[ListedResource]:
-    listed = WHOLE_LISTINGS[provider](provider, {"region": region}).everything()
+    listed = ACCOUNT_WIDE_APIS[provider](provider, {"region": region}).everything()
     return [ListedResource(node.cluster, region, usd_per_hour=node.usd_per_hour) for node in listed]
 
 
@@ -83,6 +83,7 @@ def _list_gcp() -> Iterator[ListedResource]:
         for scope, listed in page.get("items", {}).items():
             zone = scope.removeprefix("zones/")
             for instance in listed.get("instances", ()):
+                # Several interfaces mean SkyPilot's fast network, whose extra VPCs must be deleted too.
                 tier = "best" if len(instance.get("networkInterfaces", ())) > 1 else "standard"
                 settings = {"project_id": project, "availability_zone": zone, "network_tier": tier}
                 yield ListedResource(instance.get("labels", {}).get(CLUSTER_TAG, ""), zone.rpartition("-")[0], settings)

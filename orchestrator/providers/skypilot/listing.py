@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.providers.base import ProviderError
-from orchestrator.providers.bootstrap.nodes import WHOLE_LISTINGS, Api, Node, api_of
+from orchestrator.providers.bootstrap.nodes import ACCOUNT_WIDE_APIS, Api, Node, api_of
 from orchestrator.providers.skypilot import inventory, sdk
 from orchestrator.providers.skypilot.clouds import CLOUDS, has_keys
 from orchestrator.runs.records.machines import Machine
@@ -144,7 +144,9 @@ def _launched_here(prefix: str, warn: Callable[[str], None]) -> list[Machine]:
         cluster = known_cluster(name)
         offer = Offer(provider=str(cluster.launched_resources.cloud).lower(), region=cluster.launched_resources.region)
         try:
-            if offer.provider not in WHOLE_LISTINGS and list_nodes(orphan := _orphan(name, offer, handle_of(cluster))):
+            if offer.provider not in ACCOUNT_WIDE_APIS and list_nodes(
+                orphan := _orphan(name, offer, handle_of(cluster))
+            ):
                 machines.append(orphan)
         except ProviderError as error:
             warn(str(error))
