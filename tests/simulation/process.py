@@ -27,6 +27,7 @@ class SupervisorProcess:
         )
         self.clock = WorldClock(self.store, scenario.world)
         self.clock.process = self
+        self.clock.sleep = scenario.sleep  # A run has no supervisor while this process waits for the lease.
         self._puts_before_deletion = 0
 
     def _before_request(self):
