@@ -29,9 +29,13 @@ _WORTHWHILE_S = 300.0  # A relaunch must allow this much training to be worth it
 
 def attempts_without_progress(observation: Observation) -> list[Attempt]:
     """Returns the latest attempts in a row that left no new checkpoint, latest first."""
-    step, without_progress = observation.state.checkpoint_step, []
+    step = observation.state.checkpoint_step
+    without_progress: list[Attempt] = []
     for attempt in reversed(observation.recent_attempts):
-        if may_have_repeated_saves(attempt):
+        # A machine that comes up after its launch has timed out may save and crash unseen. So once the job is known to
+        # repeat its saves, only an attempt that was seen to train can show progress.
+        trained = attempt.ended != "launch_failed" and attempt.heartbeat and attempt.heartbeat.training_since
+        if may_have_repeated_saves(attempt) or (not trained and any(map(may_have_repeated_saves, without_progress))):
             step = min(step, attempt.from_step)
         if attempt.from_step < step:
             break

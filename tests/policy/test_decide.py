@@ -185,3 +185,22 @@ def test_a_corrected_speed_changes_the_egress_only_of_saves_that_go_by_time(ever
         spec([planned], checkpoint={"every_steps": every_steps}), [timed]
     )
     assert corrected.overhead_usd_per_hour * corrected.work_hours == pytest.approx(usd)
+
+
+@pytest.mark.parametrize("between", [[], ["out_of_memory"], ["preempted", "bad_host"]])
+@pytest.mark.parametrize(("saves_lack_steps", "action"), [(True, Conclude), (False, Launch)])
+def test_a_late_machines_save_counts_as_progress_in_a_crash_loop_only_if_it_names_its_step(
+    between, saves_lack_steps, action
+):
+    crash = {"heartbeat": heartbeat(saves_lack_steps=saves_lack_steps, outcome=Outcome(kind="crashed"))}
+    steps = (2, 3) if saves_lack_steps else (2, 2)
+    history = [
+        ("crashed", crash | {"from_step": 0}),
+        ("launch_failed", {"from_step": 1, "heartbeat": heartbeat()}),
+        # These ended before their first step, so they did not learn of the late machine's save.
+        *((ending, {"from_step": 1}) for ending in between),
+        *(("crashed", crash | {"from_step": step}) for step in steps),
+    ]
+    events = (attempt(number, SPOT, ended, **fields) for number, (ended, fields) in enumerate(history, 1))
+    last_save = Event(checkpoint_step=4 if saves_lack_steps else 2)
+    assert isinstance(decide(observation(*events, last_save)), action)
