@@ -133,7 +133,7 @@ def _config(run: PublishedRun) -> dict:
         return {"model_type": "mpt", "d_model": width, "n_layers": depth, "n_heads": width // 64, "vocab_size": 50368}
     if family == "Qwen" and size in _QWEN:
         width, depth, ffn = _QWEN[size]
-        # transformers lacks the first Qwen. It has Qwen2's layers, but states the sum of two feed-forward sizes.
+        # transformers lacks the first Qwen, so Qwen2 stands in. The first Qwen's config doubles the feed-forward size.
         return _config_with_dimensions("qwen2", width, depth, ffn // 2, 151936)
     if config := builtin_config(f"meta-llama/{run.model}"):
         return config
