@@ -45,7 +45,12 @@ JOBS = {
     "saves": (60, ()),
     "offload": (50, ("deepspeed",)),  # This case of `plans` runs apart, since DeepSpeed needs its own process.
 }
-GPU_TESTS = ["tests/trainers/train/test_gpu.py", "tests/trainers/checkpoint/test_engine.py"]
+GPU_TESTS = [
+    "tests/trainers/train/test_gpu.py",
+    "tests/trainers/checkpoint/test_engine.py",
+    "tests/trainers/worker/test_host.py",
+]
+_MOST_TEST_WORKERS = 6
 OFFLINE = {"HF_HUB_OFFLINE": "1", "ORCH_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
@@ -70,6 +75,9 @@ def run(command, limit_s, out):
 def run_tests(limit_s, folder):
     # pytest ends itself a little sooner, so that it can still write what has passed.
     flags = ["-q", "-m", "gpu", f"--junitxml={folder}/tests.xml", f"--session-timeout={0.7 * limit_s}"]
+    flags += ["--no-fork-server"]  # A process that has touched CUDA cannot fork.
+    if find_spec("xdist"):
+        flags += ["-n", str(min(_MOST_TEST_WORKERS, os.cpu_count()))]
     problem = run(["-m", "pytest", *flags, *GPU_TESTS], limit_s, sys.stderr)
     cases = ElementTree.parse(folder / "tests.xml").iter("testcase") if (folder / "tests.xml").exists() else ()
     passed = failed = 0

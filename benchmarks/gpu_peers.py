@@ -86,6 +86,8 @@ class DcpSaves:
         on_gpu = pieces[0].tensor.is_cuda
         options = StagingOptions(use_pinned_memory=on_gpu, use_shared_memory=False, use_non_blocking_copy=on_gpu)
         self.stager = DefaultStager(options) if overlapped else BlockingAsyncStager(cache_staged_state_dict=on_gpu)
+        if overlapped:  # torch 2.11 closes this after each save, which drops its buffers and fails the next save.
+            self.stager._state_dict_stager.close = lambda: None
 
     def save(self, step):
         reply = dcp.async_save(self.tensors, checkpoint_id=self.folder, async_stager=self.stager, no_dist=True)
