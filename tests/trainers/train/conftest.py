@@ -72,3 +72,11 @@ def runs(tiny_model, tmp_path_factory):
     }
     (folder / "counting.yaml").write_text(json.dumps(recipe))
     return Runs(folder, tiny_model)
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    """Writes a file of preference pairs, and returns the settings of a DPO run on it."""
+    rows = [{"prompt": f"After {n}?", "chosen": f"It is {n + 1}.", "rejected": "No idea!"} for n in range(20)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return ["objective=dpo", f"data.path={tmp_path}/pairs.jsonl", "data.seq_len=64", "train.learning_rate=0.002"]

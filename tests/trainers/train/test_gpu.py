@@ -1,13 +1,16 @@
 """Tests the code paths that need a GPU, each against the same step in fp32 on the CPU."""
 
+import math
 from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from orchestrator.evaluation.records import latest_evaluation
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
+from tests.conformance.test_conformance import MAIN_FAMILIES
 from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
 from tests.trainers.train.modeling.test_model_setup import router_gradients, with_setup
 from tests.trainers.train.test_loop import assert_same_run
@@ -20,6 +23,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
+NO_DROPOUT = {"gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}}
 
 
 def gpu(at_least=(0, 0)):
@@ -52,6 +56,31 @@ def test_each_precision_follows_the_cpu(tiny_model, method, precision):
 def test_flash_attention_follows_the_cpu(tiny_model, window):
     settings = base_in(tiny_model).settings | {"model_type": "mistral", "sliding_window": window}
     assert_follows_the_cpu(Base(settings, str(tiny_model)), "full", gpu(AMPERE), "bf16", 0.03, attention="flash")
+
+
+def gradients(trainer):
+    """Returns a batch's loss, and its gradients as one vector on the CPU."""
+    loss = trainer.accumulate(uneven_batch())
+    found = [weight.grad for weight in trainer.engine.model.parameters() if weight.grad is not None]
+    return loss, torch.cat([gradient.flatten().float().cpu() for gradient in found])
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", [*(name for name in MAIN_FAMILIES if name != "doge"), "gemma2", "phi3", "gpt2"])
+def test_a_family_has_the_gradients_that_it_has_on_the_cpu(family, method, tmp_path):
+    """The error that bf16 itself causes differs by family, so it is measured on the CPU."""
+    recipe = recipe_for(method, {"dropout": 0})
+    base = with_setup(write_checkpoint(family, tmp_path, **NO_DROPOUT.get(family, {})), recipe)
+    exact, rounded = TinyTrainer(base, recipe), TinyTrainer(base, recipe, precision="bf16")
+    exact.step(uneven_batch(1))  # Half of an adapter has no gradient at first.
+    expected_loss, expected = gradients(exact)
+    rounded.restore(exact.state())
+    rounding_error = (gradients(rounded)[1] - expected).norm()
+    on_gpu = TinyTrainer(base, recipe, gpu(AMPERE), precision="bf16", activation_checkpointing=True)
+    on_gpu.restore(exact.state())
+    loss, actual = gradients(on_gpu)
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+    assert (actual - expected).norm() < 2 * rounding_error + 0.02 * expected.norm()
 
 
 def test_liger_kernels_are_used_by_default(tiny_model):
@@ -87,6 +116,13 @@ def test_a_deterministic_run_has_the_same_bits_after_a_kill(runs, sets, tmp_path
     runs.launch(name, *sets)
     runs.launch(f"{name}-killed", *sets, options=["--preempt-at", "5"])
     assert_same_run(runs, f"{name}-killed", name, tmp_path)
+
+
+def test_a_dpo_run_learns_and_is_evaluated_and_merged(runs, pairs, tmp_path):
+    status = runs.launch("gpu-dpo", *pairs, f"eval.path={runs.folder}/counting.jsonl", "eval.max_new_tokens=8")
+    assert status["eval_loss"] < status["eval_loss_before"] == pytest.approx(math.log(2), abs=0.01)
+    assert latest_evaluation(runs.store, "gpu-dpo", status["step"]).tuned.loss > 0
+    assert "model.safetensors" in runs.files("gpu-dpo", tmp_path / "merged", "--merge")
 
 
 def test_pretraining_balances_the_experts(tmp_path):

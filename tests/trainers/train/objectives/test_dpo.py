@@ -1,6 +1,5 @@
 """Tests `objective: dpo` against TRL's DPOTrainer, and in whole runs."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -91,14 +90,6 @@ def test_a_rank_with_nothing_to_do_adds_nothing(tiny_model):
     trainer.batcher = replace(trainer.batcher, layout=ParallelLayout(3), rank=2)
     assert trainer.accumulate(BATCH, 3) == 0
     assert not any(weight.grad.any() for weight in trainer.engine.model.parameters())
-
-
-@pytest.fixture
-def pairs(tmp_path):
-    """Writes a file of preference pairs, and returns the settings of a DPO run on it."""
-    rows = [{"prompt": f"After {n}?", "chosen": f"It is {n + 1}.", "rejected": "No idea!"} for n in range(20)]
-    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return ["objective=dpo", f"data.path={tmp_path}/pairs.jsonl", "data.seq_len=64", "train.learning_rate=0.002"]
 
 
 @pytest.mark.slow
