@@ -137,6 +137,7 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
         dora=recipe.lora.use_dora,
         adamw8bit=recipe.train.optimizer == "adamw8bit",
         compiled=recipe.train.compile,
+        fused=recipe.wants_fused_kernels,
         headroom=recipe.compute.headroom,
         fill=min(1.0, data.tokens / data.sequences / data.seq_len) if data and data.tokens else 1.0,
         trained_share=data.trained_tokens / data.tokens if data and data.tokens else 1.0,

@@ -75,7 +75,7 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
     yield "matrices", f"{step.matrices:,.2f} s", f"{work.tokens_per_step:,.0f} tokens at {rate}"
     yield "attention", f"{step.attention:,.2f} s", f"over {work.attended_tokens:,.0f} tokens"
     yield "memory traffic", f"{step.memory_traffic:,.2f} s", f"at {gpu.memory_gb_s * SUSTAINED:,.0f} GB/s"
-    yield "overhead", f"{step.overhead:,.2f} s", "kernel launches, for each layer and pass"
+    yield "overhead", f"{step.overhead:,.2f} s", "waiting for the host to launch kernels"
     if cluster.ranks > 1:
         link, gb_s = cluster.link
         yield (

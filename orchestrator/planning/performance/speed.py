@@ -1,6 +1,7 @@
 """Estimates how long an optimizer step takes: arithmetic, memory traffic, fixed costs and communication.
 
-The constants hold for every GPU and model. benchmarks/planner.py checks them against published runs.
+The constants hold for every GPU and model. benchmarks/planner.py checks them against published runs, and
+benchmarks/gpu.py against this trainer.
 """
 
 import math
@@ -16,14 +17,21 @@ from orchestrator.system.gpus import Gpu
 SUSTAINED = 0.9  # A whole step reaches this share of a GPU's attainable FLOPS and bandwidths.
 ATTENTION_EFFICIENCY = 0.4  # Attention kernels reach this share of the speed of plain matrix products.
 ACCESSES_PER_ACTIVATION = 10  # Unfused kernels read or write each activation this many times in one pass.
-# Each pass through a layer takes this long to launch some 50 kernels and wait for them, whatever the batch size.
-LAYER_OVERHEAD_S = 0.00075
+# An adapter reads or writes its layer's inputs and outputs this many times in one pass, without dropout and with it.
+ACCESSES_PER_ADAPTED, ACCESSES_WITH_DROPOUT = 2, 6
+FUSED_TRAFFIC = 0.4  # Liger's kernels leave this share of the traffic of norms, activations and rotations.
+COMPILED_TRAFFIC = 0.25  # `torch.compile` leaves this share of all activations' traffic.
+# A typical host takes this long to launch the kernels of one pass through a layer, whatever the batch size.
+LAYER_LAUNCH_S = 0.0017
+ADAPTER_LAUNCHES, ZERO3_LAUNCHES = 1.2, 1.25  # Adapters and ZeRO-3's hooks multiply that time by these.
+# The host launches kernels while the GPU runs earlier ones. A norm of this order lies between the sum of their times,
+# which would be no overlap, and the larger of them, which would be a perfect one.
+LAUNCH_NORM = 1.5
 OVERLAP = 0.5  # Transfers can overlap with this share of a pass's compute.
-DEQUANTISE_BYTES = 20  # Unpacking a 4-bit weight takes as long as moving this many bytes.
-FUSED_TRAFFIC = 0.25  # `torch.compile` leaves this share of the memory traffic.
+DEQUANTISE_BYTES = 30  # Unpacking a 4-bit weight takes as long as moving this many bytes.
 PCIE_SHARE = 0.4  # Collectives that cross the host reach this share of one PCIe link's bandwidth.
 ETHERNET_GB_S = 3.0
-CPU_ADAM_PARAMS_PER_S = 5e8  # Each rank updates this many offloaded parameters in a second.
+CPU_ADAM_PARAMS_PER_S = 1.5e9  # Each rank updates this many offloaded parameters in a second.
 _NOTICEABLE_SHARE = 0.25  # A slow link matters once it adds this share to a step's time.
 _SLOWEST_LINK_GB_S = 0.1
 
@@ -58,7 +66,7 @@ class StepTime:
     matrices: float
     attention: float
     memory_traffic: float
-    overhead: float
+    overhead: float  # The GPU waits this long for the host to launch kernels.
     communication: float  # This is only the part that does not overlap with compute.
     optimizer: float
 
@@ -98,10 +106,11 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     traffic = (
         _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
     ) / bytes_per_s
-    # Adapters about double the kernels of a layer, and ZeRO-3's hooks double the host's work again.
-    kernels = (1 + work.training.adapter) * (1 + layout.shards_parameters)
-    overhead = LAYER_OVERHEAD_S * kernels * (2 + recompute) * model.layers * micro_batches
-    compute_s = matrices + attention + traffic + overhead
+    launches = ADAPTER_LAUNCHES**work.training.adapter * ZERO3_LAUNCHES**layout.shards_parameters
+    launch_s = LAYER_LAUNCH_S * launches * (2 + recompute) * model.layers * micro_batches
+    busy_s = matrices + attention + traffic
+    compute_s = (busy_s**LAUNCH_NORM + launch_s**LAUNCH_NORM) ** (1 / LAUNCH_NORM)
+    overhead = compute_s - busy_s
     communication = _communication_s(work, layout, cluster.link[1], compute_s, micro_batches)
     return StepTime(matrices, attention, traffic, overhead, communication, _optimizer_s(work, execution, cluster))
 
@@ -132,12 +141,19 @@ def _casts(work: Workload, execution: ExecutionConfig) -> bool:
 def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Returns the memory traffic per token of norms, residuals, rotations, activations, adapters and the loss."""
     model, value_bytes = work.model, 4 if execution.precision == "fp32" else 2
-    layers = 4 * model.hidden * model.layers * (1.5 if _casts(work, execution) else 1)
+    fusable = 4 * model.hidden * model.layers * (1.5 if _casts(work, execution) else 1)
+    experts = adapted = 0.0
     for layer, count in model.kinds:
-        adapted = sum(linear.inputs + linear.outputs for linear in work.adapted(layer))
         mixer = layer.q_width + layer.kv_width + 2 * sum(layer.delta) + layer.recurrent
-        layers += count * (mixer + (layer.active_ffn + adapted) / 2)
-    elements = (3 + execution.activation_checkpointing) * layers + 2 * model.vocabulary * work.trained_share
+        fusable += count * (mixer + layer.ffn / 2)
+        # Tokens are also gathered for each expert and scattered back.
+        terms = model.family.expert_terms if model.family else 3
+        experts += count * layer.experts.per_token * 2 * (model.hidden + terms * layer.experts.ffn / 3)
+        adapted += count * sum(linear.inputs + linear.outputs for linear in work.adapted(layer))
+    accesses = ACCESSES_PER_ACTIVATION * (fusable * (FUSED_TRAFFIC if work.fused else 1) + experts)
+    accesses += adapted * (ACCESSES_WITH_DROPOUT if work.lora_dropout else ACCESSES_PER_ADAPTED)
+    accesses *= 3 + execution.activation_checkpointing
+    accesses += ACCESSES_PER_ACTIVATION * 2 * model.vocabulary * work.trained_share
     # Each chunk of logits adds to the head's whole gradient.
     head = (
         0
@@ -145,7 +161,7 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
         else 12 * model.head_params * work.trained_share * model.vocabulary / LOGITS_PER_CHUNK
     )
     is_compiled = work.compiled and not ParallelLayout.of(execution).shards_parameters
-    return elements * ACCESSES_PER_ACTIVATION * value_bytes * (FUSED_TRAFFIC if is_compiled else 1) + head
+    return accesses * value_bytes * (COMPILED_TRAFFIC if is_compiled else 1) + head
 
 
 def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:

@@ -25,6 +25,7 @@ class Workload:
     setup: ModelSetup = DEFAULT_SETUP
     new_rows: int = 0  # This many embedding rows are trained even under an adapter.
     compiled: bool = False
+    fused: bool = False  # Liger's kernels compute the norms, activations and rotary embeddings.
     adamw8bit: bool = False
     headroom: float = 0.2  # This margin on activations and logits covers the allocator's fragmentation.
     fill: float = 1.0  # A sequence holds this share of `seq_len` on average. Memory is planned for full sequences.
