@@ -41,6 +41,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -e ".[train,cloud,serve,trackers,dev]"
+	$(PIP) -e ".[train,cloud,gguf,serve,trackers,dev]"
 	$(BIN)/python -m compileall -qq -j0 .venv/lib orch orchestrator trainers || true  # A few files are not valid Python.
 	touch $@ .venv/.train

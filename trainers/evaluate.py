@@ -4,44 +4,39 @@ import argparse
 import gc
 import math
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
-from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
+from orchestrator.evaluation.generation import Sampling
 from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, Prompt, evaluation_key
-from orchestrator.lineage.adapters import WEIGHTS
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.models.config import (
-    BNB_4BIT,
-    DEQUANTISED_FORMATS,
-    quantisation,
-    read_config,
     read_settings,
     token_ids,
 )
-from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.journal import load_spec
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
 from trainers.export.run_folders import RunFolders
+from trainers.inference import vllm
+from trainers.inference.batching import TransformersEngine
+from trainers.inference.engine import Engine, Question
+from trainers.inference.loading import ModelFiles, load
 from trainers.session.link import report_download
-from trainers.train.hardware import DTYPES, default_precision
-from trainers.train.modeling.adapters import adapter_weights, add_adapters
-from trainers.train.modeling.base import CPU, Base, with_saved_weights
-from trainers.train.modeling.quantised import load_decoded, load_in_4_bits
 
-_MAX_BATCH_ROWS, _MAX_BATCH_TOKENS = 16, 16_384
+# vLLM takes minutes to install and start, which only this many tokens of answers repay.
+_LEAST_TOKENS_FOR_VLLM = 1_000_000
+_PRINT_EVERY_S = 10.0
 _STORE_RETRY_TIMEOUT_S = 600.0
-_USABLE_GPU_SHARE, _RESERVED_BYTES_PER_GPU = 0.9, 3 * 2**30
 
 
 def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | None = None) -> Evaluation:
@@ -50,15 +45,21 @@ def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | 
     training, tokenizer = spec.recipe.training, PreTrainedTokenizerFast.from_pretrained(result)
     generation = read_settings(str(result), None, "generation_config.json") or {}
     stops = token_ids(generation.get("eos_token_id"), tokenizer.eos_token_id)
-    in_4_bits = False
+    in_4_bits, is_long = False, len(order.prompts) * order.max_new_tokens >= _LEAST_TOKENS_FOR_VLLM
+    context_tokens = max((len(prompt.tokens) for prompt in order.prompts), default=0) + order.max_new_tokens + 1
 
-    def evaluate_model(name: str, location: str, adapter: Path | None) -> Answers:
+    def evaluate_model(name: str, files: ModelFiles) -> Answers:
         nonlocal order, in_4_bits
         print(f"Evaluating the {name}.", flush=True)
         gc.collect()  # The previous model is freed before the next is loaded.
         torch.cuda.empty_cache()
-        model, in_4_bits = _load(spec, location, adapter)
-        generated = _generate(model, tokenizer, order, stops).replace(loss=_reference_loss(model, order.prompts))
+        generated = None
+        if is_long and (engine := vllm.start_engine(files, context_tokens, folders.scratch, print)):
+            with closing(engine):
+                generated = _answers(engine, tokenizer, order, stops)
+        model, in_4_bits = load(files)
+        generated = generated or _answers(TransformersEngine(model), tokenizer, order, stops)
+        generated = generated.replace(loss=_reference_loss(model, order.prompts))
         try:
             return generated.replace(tasks=_run_benchmarks(model, tokenizer, order))
         except Exception as error:  # lm-eval fails in many ways, and no such failure should lose the answers.
@@ -69,8 +70,10 @@ def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | 
 
     base = None
     if not training.from_scratch:
-        base = evaluate_model("base", folders.base(), folders.first_adapter() if training.adapter else None)
-    tuned = evaluate_model("result", *((folders.base(), result) if training.adapter else (str(result), None)))
+        base = evaluate_model(
+            "base", ModelFiles(spec, folders.base(), folders.first_adapter() if training.adapter else None)
+        )
+    tuned = evaluate_model("result", ModelFiles.of_result(folders, result))
     stored_order = order.replace(
         prompts=tuple(prompt.replace(tokens=(), reference_tokens=()) for prompt in order.prompts)
     )
@@ -79,74 +82,21 @@ def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | 
     )
 
 
-def _load(spec: RunSpec, location: str, adapter: Path | None) -> tuple[Any, bool]:
-    """Loads a model across all GPUs, and returns it with whether it had to be loaded in 4 bits to fit."""
-    recipe, on_gpu = spec.recipe, torch.cuda.is_available()
-    base = with_saved_weights(Base(read_config(location, recipe.revision), setup=spec.setup), location, recipe.revision)
-    dtype = DTYPES[default_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
-    device, attention = torch.device("cuda", 0) if on_gpu else CPU, base.exact_attention()
-    placement = {"device_map": "auto"} if on_gpu else {}
-    needs_4_bits = (
-        recipe.training.quantised and base.skeleton().num_parameters() * dtype.itemsize > _gpu_bytes_for_weights()
-    )
-    if needs_4_bits or (recipe.training.adapter and quantisation(base.settings) == BNB_4BIT):
-        model = load_in_4_bits(base, dtype, device, attention, shardable=False, spread=on_gpu)
-    elif quantisation(base.settings) in DEQUANTISED_FORMATS and torch.cuda.device_count() <= 1:
-        model = load_decoded(base, dtype, device, attention)
-    else:
-        model = base.load(dtype, CPU, **attention, **placement)
-    model.generation_config = GenerationConfig()  # The model's own settings may sample, or penalise repetition.
-    return (_load_adapter(model, base, recipe, adapter) if adapter else model).eval(), needs_4_bits
+def _answers(engine: Engine, tokenizer: Any, order: EvalRequest, stops: list[int]) -> Answers:
+    """Answers the prompts greedily, so that a repeat gives the same answers."""
+    questions = [Question(number, prompt.tokens) for number, prompt in enumerate(order.prompts)]
+    sampling, printed_at = Sampling(max_new_tokens=order.max_new_tokens, stops=tuple(stops)), 0.0
 
+    def print_progress(done: int) -> None:
+        nonlocal printed_at
+        if done == len(questions) or time.monotonic() - printed_at > _PRINT_EVERY_S:
+            print(f"Answered {done:,} of {len(questions):,}.", flush=True)
+            printed_at = time.monotonic()
 
-def _gpu_bytes_for_weights() -> float:
-    """Returns the GPU memory that is left for weights beside a batch's KV cache, or infinity without a GPU."""
-    totals = (torch.cuda.mem_get_info(gpu)[1] for gpu in range(torch.cuda.device_count()))
-    return sum(_USABLE_GPU_SHARE * total - _RESERVED_BYTES_PER_GPU for total in totals) or math.inf
-
-
-def _load_adapter(model: Any, base: Base, recipe: Recipe, adapter: Path) -> Any:
-    if not (recipe.lora.experts and getattr(model, "is_loaded_in_4bit", False)):
-        return PeftModel.from_pretrained(model, adapter)
-    # PEFT loads the adapters of 4-bit experts wrongly, so their weights are copied by hand.
-    adapted, saved = add_adapters(model, base, recipe), load_file(adapter / WEIGHTS)
-    for name, weight in adapter_weights(adapted).items():
-        # The adapter that the run started from may have fewer embedding rows.
-        if name in saved and saved[name].shape == weight.shape:
-            weight.data.copy_(saved[name])
-    for module in adapted.modules():
-        module.cast_input_dtype_enabled = True  # PEFT must cast each input itself, since no autocast is active.
-    return adapted
-
-
-def _generate(model: Any, tokenizer: Any, order: EvalRequest, stops: list[int]) -> Answers:
-    """Answers the prompts in batches, longest first. Decoding is greedy, so that a repeat gives the same answers."""
-    texts, cut_off, prompts = {}, [], [prompt.tokens for prompt in order.prompts]
-    remaining = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    while remaining:
-        width = len(prompts[remaining[0]])
-        count = max(1, min(_MAX_BATCH_ROWS, _MAX_BATCH_TOKENS // (width + order.max_new_tokens)))
-        batch, remaining = remaining[:count], remaining[count:]
-        tokens = torch.tensor([[stops[0]] * (width - len(prompts[index])) + [*prompts[index]] for index in batch])
-        mask = torch.tensor([[position >= width - len(prompts[index]) for position in range(width)] for index in batch])
-        generated = model.generate(
-            input_ids=tokens.to(model.device),
-            attention_mask=mask.long().to(model.device),
-            # The extra token shows whether an answer of full length had ended.
-            max_new_tokens=order.max_new_tokens + 1,
-            do_sample=False,
-            eos_token_id=stops,
-            pad_token_id=stops[0],
-        )
-        for index, answer in zip(batch, generated[:, width:].tolist(), strict=True):
-            end = next((position for position, token in enumerate(answer) if token in stops), None)
-            texts[index] = tokenizer.decode(
-                answer[:end][: order.max_new_tokens], clean_up_tokenization_spaces=False
-            ).strip()
-            cut_off += [index] if end is None else []
-        print(f"Answered {len(texts):,} of {len(prompts):,}.", flush=True)
-    in_order = tuple(texts[index] for index in range(len(prompts)))
-    return Answers(texts=in_order, cut_off=len(cut_off), cut_off_at=tuple(sorted(cut_off)))
+    answers = engine.answer(questions, sampling, print_progress)
+    texts = tuple(tokenizer.decode(answer.tokens, clean_up_tokenization_spaces=False).strip() for answer in answers)
+    cut_off = tuple(index for index, answer in enumerate(answers) if not answer.is_finished)
+    return Answers(texts=texts, cut_off=len(cut_off), cut_off_at=cut_off)
 
 
 @torch.no_grad()

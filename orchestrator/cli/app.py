@@ -15,7 +15,7 @@ from orchestrator.messages.errors import OrchError
 _COMMANDS = (
     *("init", "doctor", "data", "plan", "launch"),
     *("status", "logs", "ssh", "cancel", "resume"),
-    *("eval", "serve", "export", "checkpoints", "cost", "report"),
+    *("eval", "generate", "serve", "export", "checkpoints", "cost", "report"),
     *("bench", "sweep", "simulate"),
     *("gc", "delete"),
 )

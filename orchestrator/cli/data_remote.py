@@ -6,10 +6,10 @@ from orchestrator.cli import output, summary
 from orchestrator.cli.live import watch_run
 from orchestrator.data.preparation import Prepared
 from orchestrator.launch.create import create_run
-from orchestrator.launch.data_preparation import RemotePreparation, needs_consent
+from orchestrator.launch.data_preparation import RemotePreparation
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
-from orchestrator.launch.resume import resume_run
+from orchestrator.launch.resume import needs_consent, resume_run
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.units import count, duration, size, usd
 from orchestrator.recipe.schema import Recipe

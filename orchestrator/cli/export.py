@@ -1,16 +1,21 @@
 """`orch export`: writes a run's model to a folder, and can upload it to the hub."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import size
-from orchestrator.models.export_formats import EXPORT_FORMATS
+from orchestrator.models.export_formats import EXPORT_FORMATS, GGUF, format_named
 
-_EXPORT_FORMAT_NAMES = " or ".join(f"`{export_format.name}`" for export_format in EXPORT_FORMATS)
+if TYPE_CHECKING:
+    from orchestrator.results.conversion import Conversion
+
+_EXPORT_FORMAT_NAMES = ", ".join(f"`{export_format.name}`" for export_format in EXPORT_FORMATS)
 
 
 def export(
@@ -26,18 +31,30 @@ def export(
     format_name: Annotated[
         str | None, typer.Option("--format", metavar="NAME", help=f"{_EXPORT_FORMAT_NAMES}. Default: as trained.")
     ] = None,
+    gguf: Annotated[
+        str | None,
+        typer.Option("--gguf", metavar="TYPE", help="A GGUF file for llama.cpp and Ollama, like q8_0, q4_k_m or f16."),
+    ] = None,
     repo: Annotated[str | None, typer.Option("--push", metavar="OWNER/NAME", help="Also upload it to the hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Let anyone see what --push uploads.")] = False,
+    sets: common.SetOpt = None,
     store: common.StoreOpt = None,
+    provider: common.ProviderOpt = None,
+    yes: common.YesOpt = False,
     as_json: common.JsonOpt = False,
 ) -> None:
-    """Write a run's model as a Hugging Face or PEFT folder."""
+    """Write a run's model as a Hugging Face or PEFT folder, or as GGUF."""
     from orchestrator.results import publish
-    from orchestrator.results.export import best_step, export_run
+    from orchestrator.results.export import Elsewhere, best_step, export_run
     from orchestrator.runs.locate import find_store
+    from orchestrator.runs.records.offers import LOCAL
 
     if best and step is not None:
         raise InputError("--best and --step exclude each other. Keep one.")
+    if gguf is not None and (format_name or merge is False):
+        raise InputError("--gguf always merges an adapter, and is a format itself. Leave out --format and --no-merge.")
+    if gguf is not None:
+        format_name, merge = format_named(f"{GGUF.name}:{gguf}").full_name, None
     if format_name and merge is not None:
         raise InputError("--format says whether the adapter is merged. Leave out --merge and --no-merge.")
     if public and not repo:
@@ -45,7 +62,23 @@ def export(
     if repo:
         publish.check_repository(repo)
     opened_store, folder, url = find_store(store, run), folder.expanduser(), None
-    with output.show_progress(f"Exporting {run}") as progress:
+    with ExitStack() as spinner:
+        progress = spinner.enter_context(output.show_progress(f"Exporting {run}"))
+
+        @contextmanager
+        def on_rented_machine(conversion: "Conversion", shortage: str) -> Iterator[None]:
+            from orchestrator.cli.inference import finished_run
+            from orchestrator.launch.options import LaunchOptions
+
+            spinner.close()  # The plan and its question take the terminal.
+            if shortage:
+                output.say(f"This export needs {shortage}, so a rented machine is to make it.")
+                output.say("To try it here all the same, add --provider local.")
+            options = LaunchOptions(provider=provider)
+            converted = finished_run(opened_store, conversion.run, conversion.plan, options, sets or (), yes=yes)
+            with converted, output.show_progress("Downloading the export"):
+                yield
+
         step = best_step(opened_store, run, output.warn) if best else step
         exported = export_run(
             opened_store,
@@ -57,6 +90,7 @@ def export(
             name=repo,
             progress=progress,
             warn=output.warn,
+            elsewhere=None if provider == LOCAL else Elsewhere(on_rented_machine, is_forced=bool(provider)),
         )
         if repo:
             progress(f"Uploading to {repo}")

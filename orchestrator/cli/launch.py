@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli import common, output
-from orchestrator.messages.units import usd
+from orchestrator.messages.units import duration, size, usd
 
 if TYPE_CHECKING:
     from orchestrator.launch.prepare import LaunchPlan
@@ -70,11 +70,30 @@ def confirm_and_create(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> No
     if launch_plan.cost_plan:
         show_plan(launch_plan.cost_plan, stderr=True)
         _confirm_launch(launch_plan, detach, yes)
+    elif launch_plan.spec.job.cpu_work:
+        _show_cpu_plan(launch_plan)
+        _confirm_launch(launch_plan, detach, yes)
     elif launch_plan.spec.derived:
         output.console(stderr=True).print(output.table(display.HEADERS, display.as_rows(launch_plan.spec.derived)))
     with output.show_progress(f"Uploading to {launch_plan.store.url}"):
         create_run(launch_plan)
     output.say(f"Run {launch_plan.spec.name} is stored in {launch_plan.store.url}.")
+
+
+def _show_cpu_plan(launch_plan: "LaunchPlan") -> None:
+    """Says what converting a model on the best machine without GPUs costs, and what fetching the result does."""
+    from orchestrator.planning.history.store_history import read_history
+
+    spec, work = launch_plan.spec, launch_plan.spec.job.cpu_work
+    assert work
+    best = spec.candidates[0]
+    output.say(f"{spec.name} {spec.job.describe()}, which makes about {size(work.output_bytes)}.", "bold")
+    output.say(
+        f"On {best.offer}, at {usd(best.offer.usd_per_hour)}/h: about {duration(best.hours() * 3600)} "
+        f"and {usd(best.total_usd())}."
+    )
+    if fetch_usd := read_history(launch_plan.store, spec.recipe).site.egress_usd_per_gb * work.output_bytes / 1e9:
+        output.say(f"The bucket charges about {usd(fetch_usd)} more for the download to this computer.")
 
 
 def _confirm_launch(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:

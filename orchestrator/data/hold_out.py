@@ -12,7 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from orchestrator.data.formats.row import Passage, Row
+from orchestrator.data.formats.plain import lines_as_rows
+from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.parse import Skipped, parse_row, row_key
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.sources import Feed, held_out_files
@@ -35,14 +36,8 @@ def eval_rows(source: DataSource, max_rows: int) -> Iterator[Row]:
 
     def rows_of_all_files() -> Iterator[Row]:
         for file in held_out_files(source, lambda note: None):
-            passages: list[Passage] = []
-            for item, _ in with_row_counts(rows_of(file, source, lambda note: None, few=True), max_rows):
-                if isinstance(item, Row):
-                    yield item
-                else:
-                    passages.append(item)
-            lines = enumerate("".join(passage.text for passage in passages).splitlines(), 1)
-            yield from (Row(f"{file.name}:{number}", {"text": line}) for number, line in lines if line.strip())
+            counted = with_row_counts(rows_of(file, source, lambda note: None, few=True), max_rows)
+            yield from lines_as_rows((item for item, _ in counted), file.name, "text")
 
     return islice(rows_of_all_files(), max_rows)
 

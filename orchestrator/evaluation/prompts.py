@@ -38,7 +38,7 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer) -> EvalRequest:
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
     for row in eval_rows(source, settings.max_rows):
         try:
-            prompt = _prompt(row, source.model_copy(update={"split": "all"}), encoder)
+            prompt = encode_prompt(row.where, _conversation(row, source.model_copy(update={"split": "all"})), encoder)
             choice = row.choice._asdict() if row.choice else {}
             prompts.append(prompt.replace(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
         except Skipped as reason:
@@ -97,13 +97,13 @@ def _begins_thought(prompt: Prompt, tokenizer: ModelTokenizer) -> bool:
     return end.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
 
 
-def _prompt(row: Row, source: DataSource, encoder: Encoder) -> Prompt:
-    conversation = _conversation(row, source)
+def encode_prompt(where: str, conversation: Conversation, encoder: Encoder) -> Prompt:
+    """Returns the tokens before the conversation's last answer, which it need not have, as training makes them."""
     *context, last = conversation.turns
     if last.role != "assistant":
         context, last = [*context, last], Turn("assistant", _UNANSWERED)
     turns = [*(turn._replace(trained=False) for turn in context), last._replace(trained=True)]
-    example = encoder.whole_example(row.where, replace(conversation, turns=turns))
+    example = encoder.whole_example(where, replace(conversation, turns=turns))
     trained, tokens = np.flatnonzero(example >= shards.TRAINED_FLAG), (example & shards.TOKEN_MASK).tolist()
     prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
     if last.text == _UNANSWERED:

@@ -12,30 +12,17 @@ from orchestrator.launch.placement import JobDefinition
 from orchestrator.launch.prepare import LaunchPlan, plan_job
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.pinning import pin_revisions
-from orchestrator.providers.registry import capabilities_of, with_provider, without_hosts
+from orchestrator.providers.registry import with_provider, without_hosts
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.schema import Compute, Limits, Recipe
 from orchestrator.runs.jobs.base import CpuWork
 from orchestrator.runs.jobs.prepare import PrepareJob
 from orchestrator.runs.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
-from orchestrator.runs.records.offers import LOCAL
-from orchestrator.runs.status import Status
 from orchestrator.storage.open import open_store
 
 # Packing reports no progress, so the stall timeout is lengthened by this rate, which is far below the real one.
 _PACKING_TOKENS_PER_MINUTE = 10**9
-
-
-def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
-    """Returns whether resuming a preparation with this provider and budget could spend more than the user agreed to."""
-    spec = status.spec
-    recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
-    if not ((spec.billed and not provider) or any(capabilities.billed for capabilities in capabilities_of(recipe))):
-        return False
-    if not spec.billed:
-        return bool(budget_usd)  # Without a budget, resuming refuses and says how to set one.
-    return status.state.finished or (budget_usd or 0) > (spec.budget_usd or 0)
 
 
 class RemotePreparation:

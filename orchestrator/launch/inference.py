@@ -1,11 +1,13 @@
-"""Plans an evaluation or a server for a run's result. Each is a run of its own, with a supervisor and a budget."""
+"""Plans the jobs that use a trained model. Each is a run of its own, with a supervisor and a budget."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from orchestrator.files import hub
+from orchestrator.files.bucket import in_bucket
 from orchestrator.launch import checks
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.placement import JobDefinition
@@ -16,39 +18,40 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import positions, read_config
-from orchestrator.models.dimensions import Dimensions
+from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
+from orchestrator.models.footprint import LEAST_CONVERSATIONS, VLLM_GPU_SHARE, VLLM_RESERVED_BYTES
 from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.providers.registry import capabilities_of, with_provider
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
-from orchestrator.recipe.schema import Compute, Recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
-from orchestrator.runs.jobs.base import SourceResult
-from orchestrator.runs.jobs.inference import InferenceJob
+from orchestrator.runs.jobs.base import Job, SourceResult
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.offers import HOST, LOCAL
 from orchestrator.storage.base import Store
 from orchestrator.system.gpus import GPUS
 from orchestrator.text.secrets import is_secret
 
-_USABLE_GPU_SHARE = 0.9  # vLLM takes this share of a GPU's memory.
-_RESERVED_GIB_PER_GPU = 3.0  # The runtime and the activations take this much on each GPU.
 # The KV cache gets at least this share of the weights' size, which holds a few long conversations.
 _MIN_CACHE_SHARE = 0.05
 _GPU_COUNTS = (1, 2, 4, 8)
 _BASE_DISK_GB = 60
 _CONTEXT_TOKENS = 8192
+_ANY_HOURS = 1e6
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """An evaluation or a server that is to be launched, and what its machine must hold."""
+    """A job that is to be launched, and what its machine must hold."""
 
-    job: InferenceJob
+    job: Job
     hours: float
     arguments: Mapping[str, object] = field(default_factory=dict)  # These are added to the job's command line.
+    name: str | None = None  # This is the run's name, which is otherwise a random one.
+    is_resumable: bool = False  # The job stores its work as it goes, and reads its settings from its own run.
     needs_base: bool = False  # The base model is read too, even if the result is a whole model.
     context_tokens: int = 0  # A conversation of this length must fit.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -71,48 +74,91 @@ def gpus_for(weight_bytes: float, heads: int, kv_heads: int = 1, cache_bytes: fl
         for count in _GPU_COUNTS
         if gpu.bf16 and not gpu.model.startswith("MI") and heads % count == 0
         if kv_heads % count == 0 or count % kv_heads == 0
-        if count * (gpu.memory_gib * _USABLE_GPU_SHARE - _RESERVED_GIB_PER_GPU) >= needed_gib
+        if count * (gpu.memory_gib * VLLM_GPU_SHARE - VLLM_RESERVED_BYTES / 2**30) >= needed_gib
     )
-
-
-def cache_bytes(model: Dimensions, tokens: int) -> int:
-    """Returns the size of one conversation's KV cache in 16 bits. vLLM does not start without room for its longest."""
-    heads = model.find("heads")
-    width = 2 * (model.find("kv_heads") or heads) * (model.find("head_dim") or model.find("hidden") // (heads or 1))
-    if latent := model.find("kv_lora_rank"):
-        width = latent + model.find("qk_rope_head_dim")
-    cached_tokens = {"full_attention": tokens, "sliding_attention": min(tokens, model.find("sliding_window") or tokens)}
-    kinds = model.listed("layer_types") or ["full_attention"] * model.find("layers")
-    return 2 * width * sum(cached_tokens.get(kind, 0) for kind in kinds)
 
 
 def plan_inference(
     store: Store, result: RunResult, request: InferenceRequest, options: LaunchOptions, sets: Sequence[str] = ()
 ) -> LaunchPlan:
     """Plans the job where its source was trained, unless the options or the `--set` values in `sets` say otherwise."""
-    spec, source_recipe = result.spec, result.spec.recipe
+    spec, source_compute = result.spec, result.spec.recipe.compute
     check_usable(store, result)
-    providers = (LOCAL,) if spec.local else source_recipe.compute.providers
-    placement = {"providers": providers, "regions": source_recipe.compute.regions, "hosts": source_recipe.compute.hosts}
-    compute = Compute(market="on-demand", hours=request.hours).model_copy(update=placement)
-    name = f"{spec.name[:50]}-{request.job.kind}-{secrets.token_hex(2)}"
-    command = request.job.command({"store": store.url, "run": spec.name, "step": result.step, **request.arguments})
-    recipe = override(Recipe(name=name, command=command, compute=compute), sets)
-    if spec.local and recipe.compute.hosts and recipe.compute.providers == providers:
-        recipe = with_provider(recipe, HOST)  # A user who names a host does not mean this computer.
-    recipe = with_provider(recipe, options.provider)
-    env = _inherited_env(result, request) | recipe.env | dict(request.env)
-    recipe = withhold(recipe.model_copy(update={"env": env}))
-    if any(capabilities.remote for capabilities in capabilities_of(recipe)):
-        recipe = _sized_for_remote_machine(store, result, recipe, request)
-    # `--set` must not change the command, and nothing in it is a secret to be withheld.
-    recipe = recipe.model_copy(update={"command": command})
-    checks.enforce(recipe, store.url, "launch")
-    launch_plan = plan_job(JobDefinition(recipe, request.job), store, options, folders=request.folders)
+    placement = {
+        "providers": source_compute.providers,
+        "regions": source_compute.regions,
+        "hosts": source_compute.hosts,
+    }
+    if request.job.cpu_work:  # Such a job is planned only if this computer cannot do it, and it needs no host's GPUs.
+        rented = tuple(name for name in source_compute.providers if name not in (LOCAL, HOST))
+        placement |= {"providers": rented, "hosts": ()}
+    elif spec.local:
+        placement["providers"] = (LOCAL,)
+    arguments = {"store": store.url, "run": spec.name, "step": result.step, **request.arguments}
+    command = request.job.command({} if request.is_resumable else arguments)
+    name = request.name or f"{spec.name[:50]}-{request.job.kind}-{secrets.token_hex(2)}"
+    recipe = _recipe(Recipe(name=name, command=command), placement, request, options, sets)
+    recipe = withhold(
+        recipe.model_copy(update={"env": _inherited_env(result, request) | recipe.env | dict(request.env)})
+    )
+    if _is_remote(recipe):
+        location = _architecture_location(store, result)
+        if Path(base := base_location(store, spec) if request.needs_base else location).is_absolute():
+            raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
+        is_for_tasks = request.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
+        recipe = _with_hub_token(recipe, lambda: is_for_tasks or _needs_token(result, request))
+        recipe = recipe if request.job.cpu_work else _sized(recipe, location, spec.recipe.revision, request)
+    launch_plan = _plan(store, recipe, command, request, options)
     if result.step < (spec.total_steps or 0) and result.step != load_state(store, spec.name).result_step:
         unfinished = f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."
         return replace(launch_plan, warnings=[unfinished, *launch_plan.warnings])
     return launch_plan
+
+
+def plan_base_inference(
+    store: Store, base: Recipe, request: InferenceRequest, options: LaunchOptions, sets: Sequence[str] = ()
+) -> LaunchPlan:
+    """Plans a job for the model that `base` names. With a folder for a store, it stays on this computer."""
+    assert request.name
+    model, command = str(base.model), request.job.command()
+    placement = {} if in_bucket(store.url) else {"providers": (LOCAL,)}
+    recipe = Recipe(name=request.name, command=command, model=model, revision=base.revision)
+    if _is_remote(recipe := withhold(_recipe(recipe, placement, request, options, sets))):
+        recipe = _with_hub_token(recipe, lambda: hub.is_hub_id(model) and hub.needs_token(model, base.revision))
+        recipe = _sized(recipe, model, base.revision, request)
+    return _plan(store, recipe, command, request, options)
+
+
+def _recipe(
+    recipe: Recipe,
+    placement: Mapping[str, object],
+    request: InferenceRequest,
+    options: LaunchOptions,
+    sets: Sequence[str],
+) -> Recipe:
+    """Returns the job's recipe with its default `compute` settings, and then the user's changes."""
+    # A job that loses nothing to a preemption takes spot however long it is.
+    market = {"spot_max_hours": _ANY_HOURS} if request.is_resumable else {"market": "on-demand"}
+    recipe = override(recipe.changed("compute", hours=request.hours, **market, **placement), sets)
+    if recipe.compute.hosts and recipe.compute.providers == placement.get("providers") == (LOCAL,):
+        recipe = with_provider(recipe, HOST)  # A user who names a host does not mean this computer.
+    return with_provider(recipe, options.provider)
+
+
+def _is_remote(recipe: Recipe) -> bool:
+    return any(capabilities.remote for capabilities in capabilities_of(recipe))
+
+
+def _with_hub_token(recipe: Recipe, is_needed: Callable[[], object]) -> Recipe:
+    needs_token = HUB_TOKEN not in recipe.env and hub.token() and is_needed()
+    return recipe.model_copy(update={"secrets": (*recipe.secrets, HUB_TOKEN)}) if needs_token else recipe
+
+
+def _plan(store: Store, recipe: Recipe, command: str, request: InferenceRequest, options: LaunchOptions) -> LaunchPlan:
+    # `--set` must not change the command, and nothing in it is a secret to be withheld.
+    recipe = recipe.model_copy(update={"command": command})
+    checks.enforce(recipe, store.url, "launch")
+    return plan_job(JobDefinition(recipe, request.job), store, options, folders=request.folders)
 
 
 def _inherited_env(result: RunResult, request: InferenceRequest) -> dict[str, str]:
@@ -135,10 +181,15 @@ def _needs_token(result: RunResult, request: InferenceRequest) -> bool:
 
 def context_tokens(store: Store, result: RunResult) -> int:
     """Returns the longest conversation that a server accepts, which is never above the model's own limit."""
-    spec, location = result.spec, _architecture_location(store, result)
-    limit = positions(builtin_config(location) or read_config(location, spec.recipe.revision))
+    spec, limit = result.spec, positions(text_settings(config_of(store, result)))
     wanted = max(_CONTEXT_TOKENS, (spec.recipe.data and spec.recipe.data.seq_len) or 0)
     return min(wanted, limit or wanted)
+
+
+def config_of(store: Store, result: RunResult) -> dict[str, Any]:
+    """Returns the config of a model that has the result's architecture."""
+    location = _architecture_location(store, result)
+    return builtin_config(location) or read_config(location, result.spec.recipe.revision)
 
 
 def _architecture_location(store: Store, result: RunResult) -> str:
@@ -147,21 +198,17 @@ def _architecture_location(store: Store, result: RunResult) -> str:
     return location_of(store, result.folder or "") if is_whole else base_location(store, result.spec)
 
 
-def _sized_for_remote_machine(store: Store, result: RunResult, recipe: Recipe, request: InferenceRequest) -> Recipe:
-    """Returns the recipe with the GPUs, the disk and the hub token that a remote machine needs for this model."""
-    spec, location = result.spec, _architecture_location(store, result)
-    if Path(base := base_location(store, spec) if request.needs_base else location).is_absolute():
-        raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
-    config = builtin_config(location) or read_config(location, spec.recipe.revision)
-    weight_bytes = 2 * measure_architecture(config, WeightFiles(location, spec.recipe.revision)).params
-    model = Dimensions(text_settings(config), location)
-    heads, kv_heads = model.find("heads"), model.find("kv_heads") or 1
-    fitting = gpus_for(weight_bytes, heads, kv_heads, cache_bytes(model, request.context_tokens))
+def _sized(recipe: Recipe, location: str, revision: str | None, request: InferenceRequest) -> Recipe:
+    """Returns the recipe with the GPUs and the disk that a remote machine needs for the model at `location`."""
+    config = builtin_config(location) or read_config(location, revision)
+    architecture = measure_architecture(config, WeightFiles(location, revision))
+    model, weight_bytes = Dimensions(text_settings(config), location), 2 * architecture.params
+    # vLLM does not start without room for its longest conversation, and for the recurrent state of several.
+    cache_bytes = kv_cache_bytes(model, request.context_tokens) + 2 * LEAST_CONVERSATIONS * architecture.state_bytes
+    fitting = gpus_for(weight_bytes, model.find("heads"), model.find("kv_heads") or 1, cache_bytes)
     if not (gpus := recipe.compute.gpus or fitting):
-        raise OrchError(f"No single machine holds the {size(weight_bytes)} of {spec.name} in 16 bits.")
+        raise OrchError(f"No single machine holds the {size(weight_bytes)} of this model in 16 bits.")
     # The disk has room for the base, a merged copy, and weights in fp32.
-    disk_gb = recipe.compute.disk_gb or round(_BASE_DISK_GB + 3 * weight_bytes / 1e9)
-    is_for_tasks = request.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
-    needs_token = HUB_TOKEN not in recipe.env and hub.token() and (is_for_tasks or _needs_token(result, request))
-    recipe = recipe.changed("compute", gpus=gpus, disk_gb=disk_gb)
-    return recipe.model_copy(update={"secrets": (*recipe.secrets, *([HUB_TOKEN] if needs_token else []))})
+    return recipe.changed(
+        "compute", gpus=gpus, disk_gb=recipe.compute.disk_gb or round(_BASE_DISK_GB + 3 * weight_bytes / 1e9)
+    )

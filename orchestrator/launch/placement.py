@@ -73,6 +73,7 @@ def place_job(definition: JobDefinition, store: Store, options: LaunchOptions) -
             optimize=options.optimize,
             setup=definition.setup,
             derived=definition.derived or (),
+            needs_cuda_13=definition.job.needs_cuda_13,
         )
         site, remote, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
     # The user has then agreed to no cloud, so one that comes to be on offer later must not be used.

@@ -34,6 +34,7 @@ from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import find_cancel
 from orchestrator.runs.records.migrations import with_former_defaults
+from orchestrator.runs.records.offers import LOCAL
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState, UserAction
 from orchestrator.runs.records.training_inputs import DerivedSetting
@@ -97,6 +98,17 @@ def resume_run(store: Store, run: str, sets: Sequence[str] = (), options: Launch
     _store_resume(store, new_spec.replace(orch_version=__version__), state, notices)
     remember_store(store, run)
     return notices
+
+
+def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
+    """Returns whether resuming a run with this provider and budget could spend more than the user agreed to."""
+    spec = status.spec
+    recipe = with_provider(spec.recipe, provider or (LOCAL if spec.local else None))
+    if not ((spec.billed and not provider) or any(capabilities.billed for capabilities in capabilities_of(recipe))):
+        return False
+    if not spec.billed:
+        return bool(budget_usd)  # Without a budget, resuming refuses and says how to set one.
+    return status.state.finished or (budget_usd or 0) > (spec.budget_usd or 0)
 
 
 def _secret_warnings(spec: RunSpec, state: RunState) -> list[Notice]:

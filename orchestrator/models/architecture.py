@@ -91,6 +91,14 @@ class Architecture:
         return sum(count * self.expert_params_in(layer) for layer, count in self.kinds)
 
     @property
+    def state_bytes(self) -> int:
+        """The size in fp32 of the state that one conversation has in the recurrent layers, whatever its length."""
+        sizes = (
+            (layer.delta[1] ** 2 // max(1, layer.delta[2]) + layer.recurrent, count) for layer, count in self.kinds
+        )
+        return 4 * sum(values * count for values, count in sizes)
+
+    @property
     def head_params(self) -> int:
         return self.vocabulary * self.hidden
 

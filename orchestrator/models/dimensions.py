@@ -64,3 +64,14 @@ class Dimensions:
 
     def replace(self, changes: Mapping[str, Any]) -> "Dimensions":
         return replace(self, given={**self.given, **changes})
+
+
+def kv_cache_bytes(model: Dimensions, tokens: int) -> int:
+    """Returns the size of one conversation's KV cache in 16 bits."""
+    heads = model.find("heads")
+    width = 2 * (model.find("kv_heads") or heads) * (model.find("head_dim") or model.find("hidden") // (heads or 1))
+    if latent := model.find("kv_lora_rank"):
+        width = latent + model.find("qk_rope_head_dim")
+    cached_tokens = {"full_attention": tokens, "sliding_attention": min(tokens, model.find("sliding_window") or tokens)}
+    kinds = model.listed("layer_types") or ["full_attention"] * model.find("layers")
+    return 2 * width * sum(cached_tokens.get(kind, 0) for kind in kinds)

@@ -3,7 +3,7 @@
 A new format is one line in `EXPORT_FORMATS` and one module in `trainers/export/formats/`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from orchestrator.messages.errors import InputError
@@ -19,7 +19,7 @@ class MadeFrom(Enum):
 
 @dataclass(frozen=True)
 class CardText:
-    """What a model card says about a format. The texts are templates, with the fields `{run}` and `{name}`."""
+    """What a model card says about a format. The texts have the fields `{run}`, `{name}` and `{type}`."""
 
     library: str  # This is the `library_name` in the card's metadata.
     usage: str
@@ -35,6 +35,12 @@ class ExportFormat:
     made_from: MadeFrom
     card: CardText
     is_delivered: bool = False  # The trainer writes this format at the end of a run that trained `made_from`.
+    weight_type: str = ""  # This is one of `GGUF_BITS`, for a format whose weights can be quantised.
+
+    @property
+    def full_name(self) -> str:
+        """The name from which `format_named` returns this format with its type of weights."""
+        return f"{self.name}:{self.weight_type}" if self.weight_type else self.name
 
     def accepts(self, training: Training) -> bool:
         """Returns whether a run that trained in this way can be exported in this format."""
@@ -74,13 +80,44 @@ _PEFT_CARD = CardText(
 )
 _MODEL_CARD = CardText("transformers", _python_usage(_LOAD_PIPELINE, "`vllm serve {name}`"))
 
+_GGUF_CARD = CardText(
+    "gguf",
+    "```sh\nollama create {run} && ollama run {run}\nllama-server --model {run}-{type}.gguf\n```\n\n"
+    "Run them in this folder, whose `Modelfile` has the chat template for Ollama.\n",
+)
+
+# These are the types of weights in a GGUF file, with about how many bits each takes for a parameter.
+GGUF_BITS = {
+    "f32": 32.0,
+    "bf16": 16.0,
+    "f16": 16.0,
+    "q8_0": 8.5,
+    "q6_k": 6.6,
+    "q5_k_m": 5.8,
+    "q5_k_s": 5.6,
+    "q4_k_m": 5.0,
+    "q4_k_s": 4.8,
+    "q4_0": 4.7,
+    "q3_k_l": 4.4,
+    "q3_k_m": 4.1,
+    "q3_k_s": 3.7,
+    "q2_k": 3.2,
+}
+GGUF = ExportFormat("gguf", "trainers.export.formats.gguf", MadeFrom.WHOLE_MODEL, _GGUF_CARD, weight_type="q8_0")
+
 EXPORT_FORMATS = [
     ExportFormat("peft", "trainers.export.formats.adapter", MadeFrom.ADAPTER, _PEFT_CARD, is_delivered=True),
     ExportFormat("transformers", "trainers.export.formats.model", MadeFrom.WHOLE_MODEL, _MODEL_CARD, is_delivered=True),
+    GGUF,
 ]
 
 
 def format_named(name: str) -> ExportFormat:
+    """Returns a format of the table. A name like `gguf:q4_k_m` also chooses the type of its weights."""
+    if name.startswith(f"{GGUF.name}:"):
+        if (weight_type := name.partition(":")[2].lower()) not in GGUF_BITS:
+            raise InputError(f"{weight_type or 'Nothing'} is not a type for GGUF. Use one of: {', '.join(GGUF_BITS)}.")
+        return replace(GGUF, weight_type=weight_type)
     if export_format := next((known for known in EXPORT_FORMATS if known.name == name), None):
         return export_format
     names = ", ".join(known.name for known in EXPORT_FORMATS)

@@ -9,3 +9,8 @@ BNB_MAX_ELEMENTS = 2**31 - 1  # The kernels of bitsandbytes count a tensor's ele
 EXPORT_SHARD_BYTES = 4_000_000_000
 CHECKED_BYTES = 2_000_000_000  # An export's logits are checked with as many of its first layers as fit in this.
 SNAPSHOT_RAM_SHARE = 0.75  # On a GPU machine, a checkpoint's snapshot may take this share of the free RAM.
+
+# vLLM takes this share of a GPU's memory, of which its runtime and the activations need this much.
+VLLM_GPU_SHARE, VLLM_RESERVED_BYTES = 0.9, 3 * 2**30
+# A machine for a model with recurrent layers has room for the state of at least this many conversations.
+LEAST_CONVERSATIONS = 16

@@ -1,4 +1,4 @@
-"""Finds the machines without GPUs that can prepare data, and estimates what each would cost."""
+"""Finds the machines without GPUs that can prepare data or convert a model, and estimates what each would cost."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,9 @@ _BUDGET_MARGIN = 2.0
 
 
 def disk_gb(work: CpuWork) -> int:
-    return _SYSTEM_GB + math.ceil((work.download_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9)
+    return _SYSTEM_GB + math.ceil(
+        (work.download_bytes + work.scratch_bytes + _DISK_BYTES_PER_TOKEN * work.tokens) / 1e9
+    )
 
 
 def cpu_candidates(work: CpuWork, offers: Sequence[Offer], compute: Compute, site: StoreSite) -> list[Candidate]:
@@ -35,6 +37,7 @@ def cpu_candidates(work: CpuWork, offers: Sequence[Offer], compute: Compute, sit
         offer
         for offer in offers
         if (offer.vcpus or 0) <= 2 * MAX_PROCESSES
+        and (not work.ram_bytes or (offer.ram_gib or 0) * 2**30 >= work.ram_bytes)
         and (not places or places & {offer.region.lower(), (offer.zone or "").lower()})
     ]
     candidates: list[Candidate] = []
@@ -50,9 +53,11 @@ def cpu_candidates(work: CpuWork, offers: Sequence[Offer], compute: Compute, sit
         large = (_candidate(work, offer, compute, site) for offer in of_kind if (offer.vcpus or 0) >= least_vcpus)
         candidates += sorted(large, key=Candidate.total_usd)[:_MAX_CANDIDATES_PER_MARKET]
     if not (allowed := rank(candidates, compute)):
+        ram = f" and {work.ram_bytes / 2**30:,.0f} GiB of RAM" if work.ram_bytes else ""
         raise OrchError(
-            f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk, within "
-            "compute.providers, compute.regions and compute.market. Widen those, or prepare the data without --remote."
+            f"No provider that is set up offers a machine without GPUs that has {disk_gb(work):,} GB of disk{ram}, "
+            "within compute.providers, compute.regions and compute.market. Widen those"
+            + (", or prepare the data without --remote." if work.tokens else ".")
         )
     return allowed + [candidate for candidate in candidates if candidate not in allowed]
 
@@ -67,8 +72,9 @@ def _candidate(work: CpuWork, offer: Offer, compute: Compute, site: StoreSite) -
     up_usd_per_gb, down_usd_per_gb = site.rates(offer)
     # Tokens go to the store twice: as each file is finished, and packed.
     up_gb, down_gb = 2 * _STORED_BYTES_PER_TOKEN * work.tokens / 1e9, work.download_bytes / 1e9
+    output_gb = work.output_bytes / 1e9
     cores = max(1.0, min(offer.vcpus or 1, MAX_PROCESSES) * _CORES_PER_VCPU)
-    work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + up_gb / 2 / _NETWORK_GB_S + 1
+    work_s = max(work.core_s / cores, down_gb / _NETWORK_GB_S) + (up_gb / 2 + output_gb) / _NETWORK_GB_S + 1
     preemptions_per_hour = SPOT_PREEMPTIONS_PER_HOUR if offer.spot else 0.0
     planned_gb = compute.disk_gb or disk_gb(work)
     return Candidate(
@@ -78,8 +84,8 @@ def _candidate(work: CpuWork, offer: Offer, compute: Compute, site: StoreSite) -
         rework_share=preemptions_per_hour
         * (BOOT_S + up_gb / 4 / _NETWORK_GB_S)
         / 3600,  # A new machine fetches the finished files.
-        fixed_usd=up_gb * up_usd_per_gb
-        + up_gb / 2 * site.soft_delete_usd_per_gb
+        fixed_usd=(up_gb + output_gb) * up_usd_per_gb
+        + (up_gb / 2 + output_gb) * site.soft_delete_usd_per_gb
         + work.stored_bytes / 1e9 * down_usd_per_gb,
         upload_usd_per_gb=up_usd_per_gb,
         download_usd_per_gb=down_usd_per_gb,

@@ -46,6 +46,7 @@ def plan(
     optimize: Literal["cost", "time"] = "cost",
     setup: ModelSetup | None = None,
     derived: Sequence[DerivedSetting] = (),
+    needs_cuda_13: bool = False,
 ) -> Plan:
     """Returns the plan. If nothing can run the recipe, the plan has a `problem`, which `to_rent` raises instead.
 
@@ -53,7 +54,8 @@ def plan(
     """
     job = describe_job(recipe, data, setup, derived)
     recipe = job.recipe
-    market, history = open_market(recipe.compute, prices, to_rent=to_rent), read_history(store, recipe)
+    market = open_market(recipe.compute, prices, to_rent=to_rent, needs_cuda_13=needs_cuda_13)
+    history = read_history(store, recipe)
     notes = [*market.notes, *history.notes, *job.notes]
     result = Plan(job, history.site, market.source, market.reference, optimize, notes=notes)
     try:

@@ -197,9 +197,18 @@ def _resolve_paths(settings: dict[str, Any], folder: Path | None, set_paths: lis
         bases = [base for base in (Path.cwd() if is_from_set else None, folder) if base]
         paths = [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
         existing = next(filter(os.path.exists, paths), None)
-        on_hub = path not in _FOLDERS and _HUB_ID.fullmatch(value) and not _DATA_FILE.fullmatch(value)
-        if paths and (existing or not on_hub):
+        if paths and (existing or path in _FOLDERS or not _may_be_hub_id(value)):
             section[path[-1]] = existing or paths[0]
+
+
+def absolute_location(value: str) -> str:
+    """Returns a location that was typed on the command line as a recipe would hold it, with a local path absolute."""
+    path = os.path.abspath(os.path.expanduser(value))
+    return value if "://" in value or (_may_be_hub_id(value) and not os.path.exists(path)) else path
+
+
+def _may_be_hub_id(value: str) -> bool:
+    return bool(_HUB_ID.fullmatch(value)) and not _DATA_FILE.fullmatch(value)
 
 
 def read_stored(settings: dict[str, Any]) -> tuple[Recipe, tuple[str, ...]]:

@@ -1,17 +1,17 @@
 """Gets a run's model out of the store, by copying the output that the run delivered or by converting a checkpoint."""
 
-import json
 import math
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.checkpoints.catalog import choose_checkpoint, list_checkpoints
-from orchestrator.checkpoints.integrity import read_file
 from orchestrator.checkpoints.manifest import Damaged, Manifest
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.checkpoints.script_files import download_folder
@@ -19,8 +19,10 @@ from orchestrator.lineage.results import best_result_step, has_stored_base
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import list_some
 from orchestrator.models.config import quantisation
-from orchestrator.models.export_formats import ExportFormat, default_format, format_named
+from orchestrator.models.export_formats import GGUF, ExportFormat, MadeFrom, default_format, format_named
+from orchestrator.models.gguf import read_check, require_architecture
 from orchestrator.models.support import is_multimodal, support_of
+from orchestrator.results.conversion import Conversion, stored_blueprint
 from orchestrator.results.model_card import model_card
 from orchestrator.results.staging import DISK_FULL_ERRNOS, staging_folder
 from orchestrator.runs.jobs.base import ResultKind
@@ -32,6 +34,7 @@ from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import MODEL_CARD, checksums_match, folder_bytes
 from orchestrator.system.cache import replacing
+from orchestrator.system.processes import process_group
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,15 @@ class Exported:
     step: int
     bytes: int
     checked: str = ""  # This sentence says what the check of a conversion covered. A copy has none.
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """How a conversion gets done on a rented machine."""
+
+    # This takes the conversion and what this computer lacks for it. Its block begins once the run has succeeded.
+    run: Callable[[Conversion, str], AbstractContextManager[None]]
+    is_forced: bool = False  # The user has named a provider, so this computer's size does not matter.
 
 
 def export_run(
@@ -52,6 +64,7 @@ def export_run(
     name: str | None = None,
     progress: Callable[[str], None] = lambda text: None,
     warn: Callable[[str], None] = lambda text: None,
+    elsewhere: Elsewhere | None = None,
 ) -> Exported:
     """Writes a run's model into `folder`, which must be new or empty, and adds a model card.
 
@@ -59,14 +72,19 @@ def export_run(
     nothing can make again: the folder gets the intact files, and an error names the rest.
 
     `format_name` picks a format from `EXPORT_FORMATS`. Without it `merge` decides, and by default an adapter is merged
-    only if nobody else could load its base. The card's example loads the model by `name`.
+    only if nobody else could load its base. The card's example loads the model by `name`. With `elsewhere`, a whole
+    model that this computer cannot convert is converted on a rented machine.
     """
     spec = load_spec(store, run)
     export_format = _choose_format(store, spec, merge, format_name, warn)
-    exported = _export(store, spec, folder, step, export_format, progress, warn)
+    exported = _export(store, spec, folder, step, export_format, progress, warn, elsewhere)
+    if check := read_check(folder):
+        exported = replace(exported, checked=check.summary)
+        for text in check.warnings:
+            warn(text)
     if spec.job.result is ResultKind.MODEL and spec.data and spec.recipe.data:
         try:
-            card = model_card(store, run, exported.step, export_format, name=name or folder.name or ".")
+            card = model_card(store, run, exported.step, export_format, name=name or folder.name or ".", check=check)
             with replacing(folder / MODEL_CARD) as partial:
                 partial.write_text(card, encoding="utf-8", errors="replace")
         except (OrchError, OSError) as error:
@@ -121,6 +139,7 @@ def _export(
     export_format: ExportFormat,
     progress: Callable[[str], None],
     warn: Callable[[str], None],
+    elsewhere: Elsewhere | None,
 ) -> Exported:
     """Copies the delivered output if it is what was asked for and is intact. Otherwise converts a checkpoint."""
     run = spec.name
@@ -139,9 +158,36 @@ def _export(
         manifest = choose_checkpoint(store, run, best_result_step(state) if step is None else step)
         if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
             warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
+        conversion = _conversion(store, spec, manifest, export_format)
+        if conversion and elsewhere and ((shortage := conversion.shortage(folder)) or elsewhere.is_forced):
+            conversion.require_room_for_result(folder)
+            with elsewhere.run(conversion, shortage):
+                _fetch_conversion(store, conversion.run, staging, warn)
+            return Exported(manifest.step, folder_bytes(staging), "The rented machine has checked it.")
         progress(f"Exporting the checkpoint of step {manifest.step}")
-        coverage = _convert(store, spec, manifest, staging, export_format, warn)
+        coverage = _convert(store, spec, manifest, staging, export_format, progress, warn)
         return Exported(manifest.step, folder_bytes(staging), coverage or "")
+
+
+def _conversion(store: Store, spec: RunSpec, manifest: Manifest, export_format: ExportFormat) -> Conversion | None:
+    """Returns the conversion if it makes a whole model. Raises InputError if the format cannot hold this model."""
+    if spec.job.result is not ResultKind.MODEL or export_format.made_from is not MadeFrom.WHOLE_MODEL:
+        return None
+    try:
+        blueprint = stored_blueprint(store, manifest)
+    except Damaged:  # The conversion reports this.
+        return None
+    if export_format.name == GGUF.name:
+        has_towers = not (spec.setup.first_release or spec.recipe.training.from_scratch)
+        require_architecture(spec.name, blueprint["config"], has_towers=has_towers)
+    return Conversion.of(spec, manifest.step, export_format, blueprint)
+
+
+def _fetch_conversion(store: Store, run: str, into: Path, warn: Callable[[str], None]) -> None:
+    """Downloads what the run of a conversion has made."""
+    download = get_output(store, RunKeys(run).attempt(load_state(store, run).attempts[-1].id), into, warn)
+    if not (download.found and checksums_match(into)):
+        raise OrchError(f"What {run} made is damaged in the store. Run `orch delete {run}`, then this again.")
 
 
 def _fault_of_first_release(store: Store, spec: RunSpec) -> str:
@@ -152,9 +198,7 @@ def _fault_of_first_release(store: Store, spec: RunSpec) -> str:
     if not spec.setup.first_release or spec.job.result is not ResultKind.MODEL:
         return ""
     try:
-        manifest = choose_checkpoint(store, spec.name, spec.total_steps)
-        (extra,) = (read_file(store, manifest, file) for file in manifest.files if file.name == "extra.json")
-        config = json.loads(json.loads(extra)["blueprint"])["config"]
+        config = stored_blueprint(store, choose_checkpoint(store, spec.name, spec.total_steps))["config"]
     except OrchError:  # Without that checkpoint, the output could not be made again anyway.
         return ""
     support = support_of(config)
@@ -199,6 +243,7 @@ def _convert(
     manifest: Manifest,
     into: Path,
     export_format: ExportFormat,
+    progress: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> str | None:
     """Writes a checkpoint into a folder, and returns what the check covered. A script's files are copied unchecked.
@@ -222,18 +267,26 @@ def _convert(
     require_extra("train", "peft", purpose)
     arguments = [f"--store={store.url}", f"--run={run}", f"--step={manifest.step}", f"--into={into}"]
     arguments += [f"--parent={os.getpid()}"] if os.name == "posix" else []
-    result = subprocess.run(
-        [sys.executable, "-P", "-m", "trainers.export", *arguments, f"--format={export_format.name}"],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if result.returncode < 0:
-        raise OrchError(f"The export was ended by signal {-result.returncode}, perhaps for lack of memory.")
-    if result.returncode in DISK_FULL_ERRNOS:
-        raise OSError(result.returncode, os.strerror(result.returncode))
-    if result.returncode:
-        raise OrchError(result.stderr.strip().rpartition("\n")[2])
-    return result.stdout.strip().rpartition("\n")[2]
+    command = [sys.executable, "-P", "-m", "trainers.export", *arguments, f"--format={export_format.full_name}"]
+    return _run_conversion(command, progress)
+
+
+def _run_conversion(command: list[str], progress: Callable[[str], None]) -> str:
+    """Runs the conversion, and returns the last line that it prints. A line that is no sentence is its progress."""
+    line, env = "", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
+        with process_group(command, env=env, text=True, errors="replace", **streams) as process:
+            for line in process.stdout or ():
+                if not line.rstrip().endswith("."):
+                    progress(line.strip())
+            code = process.wait()
+        errors.seek(0)
+        last_error = errors.read().strip().rpartition("\n")[2]
+    if code < 0:
+        raise OrchError(f"The export was ended by signal {-code}, perhaps for lack of memory.")
+    if code in DISK_FULL_ERRNOS:
+        raise OSError(code, os.strerror(code))
+    if code:
+        raise OrchError(last_error)
+    return line.strip()

@@ -11,13 +11,16 @@ from orchestrator.files import hub
 from orchestrator.lineage.dependants import ancestors
 from orchestrator.messages.units import usd
 from orchestrator.models.export_formats import ExportFormat
+from orchestrator.models.gguf import GgufCheck
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 
 
-def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *, name: str) -> str:
+def model_card(
+    store: Store, run: str, step: int, export_format: ExportFormat, *, name: str, check: GgufCheck | None = None
+) -> str:
     """Returns the card as Markdown.
 
     The card may be published, so it names no bucket and no environment variable, and a folder only by its last part.
@@ -56,8 +59,9 @@ def model_card(store: Store, run: str, step: int, export_format: ExportFormat, *
         f"# {run}\n\nTrained with orch {__version__}.\n",
         _table(("", ""), [(key, value) for key, value in facts.items() if value]),
         *_scores_section(store, status, step),
+        *([f"## Quantisation\n\n{' '.join([check.summary, *check.warnings])}\n"] if check else []),
         f"## Settings\n\n```yaml\n{_settings_yaml(recipe)}```\n",
-        f"## Use\n\n{usage.format(run=run, name=name)}",
+        f"## Use\n\n{usage.format(run=run, name=name, type=export_format.weight_type)}",
     ]
     return redactor_for(recipe)("\n".join(parts))
 

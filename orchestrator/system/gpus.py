@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+CUDA_13_DRIVER = 580  # NVIDIA's drivers from this one on run CUDA 13.
 _PCIE3, _PCIE4, _PCIE5 = 12.0, 25.0, 50.0  # These are GB/s in each direction, as measured over 16 lanes.
 
 

@@ -1,11 +1,13 @@
-"""Tells whether a process on this computer still runs, and keeps the computer awake."""
+"""Tells whether a process on this computer still runs, ends a group of them, and keeps the computer awake."""
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import psutil
 
@@ -27,6 +29,18 @@ def find_process(pid: int, started_at: float) -> psutil.Process | None:
         process = psutil.Process(pid)
         return process if abs(process_start_time(process) - started_at) < 2 and is_alive(process) else None
     return None
+
+
+@contextmanager
+def process_group(command: Sequence[object], **options: Any) -> Iterator["subprocess.Popen[Any]"]:
+    """Starts a program with `Popen`'s options. When the block ends, the program and all that it started are killed."""
+    group: dict[str, Any] = {"process_group": 0} if os.name == "posix" else {}
+    with subprocess.Popen(list(map(str, command)), **options | group) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL) if group else process.kill()
 
 
 @contextmanager

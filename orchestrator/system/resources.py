@@ -27,6 +27,14 @@ def available_bytes(cgroup: Path = CGROUP) -> int:
     return max(available, 0)
 
 
+def total_bytes(cgroup: Path = CGROUP) -> int:
+    total = int(psutil.virtual_memory().total)
+    for limit, _, _ in _MEMORY_FILES:
+        with suppress(OSError, ValueError):
+            total = min(total, int((cgroup / limit).read_text()))
+    return total
+
+
 def cores(cgroup: Path = CGROUP) -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in _CPU_QUOTA_FILES:

@@ -48,12 +48,12 @@ def tokenizer_files():
         return {path.name: path.read_bytes() for path in write_tiny_model(Path(folder)).glob("tokenizer*")}
 
 
-def write_checkpoint(name, folder, **changes):
+def write_checkpoint(name, folder, tokenizer=None, **changes):
     """Writes a tiny model of architecture `name` with its tokenizer, and returns `folder`.
 
-    `changes` override the config.
+    `tokenizer` has the files of another tokenizer, and `changes` override the config.
     """
-    files, kind = tokenizer_files(), name.partition("/")[0]
+    files, kind = tokenizer or tokenizer_files(), name.partition("/")[0]
     config = CONFIG_MAPPING[kind].from_dict(small_settings(name, files) | changes)
     with torch.device("meta"):
         params = model_class(kind)._from_config(config).num_parameters()

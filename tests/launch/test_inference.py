@@ -1,7 +1,7 @@
 """Tests which GPUs are chosen to evaluate or serve a model."""
 
-from orchestrator.launch.inference import cache_bytes, gpus_for
-from orchestrator.models.dimensions import Dimensions
+from orchestrator.launch.inference import gpus_for
+from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
 
 
 def test_70b_in_16_bits_needs_one_b200_or_two_h200s_and_8b_fits_24_gb():
@@ -21,8 +21,8 @@ def test_the_longest_conversation_fits_beside_the_weights():
     llama = Dimensions(
         {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}, "8B"
     )
-    assert cache_bytes(llama, 8192) == 2**30
-    assert "L4:1" in gpus_for(2 * 8.0e9, 32, 8, cache_bytes(llama, 8192))
-    assert "L4:1" not in gpus_for(2 * 8.0e9, 32, 8, cache_bytes(llama, 65_536))
+    assert kv_cache_bytes(llama, 8192) == 2**30
+    assert "L4:1" in gpus_for(2 * 8.0e9, 32, 8, kv_cache_bytes(llama, 8192))
+    assert "L4:1" not in gpus_for(2 * 8.0e9, 32, 8, kv_cache_bytes(llama, 65_536))
     windowed = llama.replace({"layer_types": ["full_attention", "sliding_attention"] * 16, "sliding_window": 4096})
-    assert cache_bytes(windowed, 8192) == 0.75 * 2**30
+    assert kv_cache_bytes(windowed, 8192) == 0.75 * 2**30

@@ -80,7 +80,10 @@ class Origin:
     tokenizer_files: Mapping[str, bytes]
     trained_stop_tokens: tuple[int, ...] = ()
     base_is_random: bool = False
-    sample: Sequence[PackedSequence] = ()  # A merge is checked on these training sequences.
+    # A merge is checked on these training sequences, which also show whether the run trained reasoning.
+    sample: Sequence[PackedSequence] = ()
+    held_out: Sequence[PackedSequence] = ()  # What quantising loses is measured on these, or else on `sample`.
+    weight_type: str = ""  # This is the format's type of weights, if it has several.
     pad_token: int | None = None
 
     @property

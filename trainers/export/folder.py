@@ -36,6 +36,7 @@ def write_in_format(folder: Path, origin: Origin, weights: Weights, export_forma
     """Writes and checks an export, and returns a sentence that says what the check covered."""
     unset_hf_deepspeed_config()  # Otherwise transformers would shard the models that are built here.
     folder.mkdir(parents=True, exist_ok=True)
+    origin = replace(origin, weight_type=export_format.weight_type)
     coverage: str = importlib.import_module(export_format.module).write(folder, origin, weights)
     write_checksums(folder)
     return coverage

@@ -1,56 +1,58 @@
-"""Writes Ollama's Modelfile for a whole model. Ollama runs no Jinja, and would otherwise guess a chat template."""
+"""Writes Ollama's Modelfile for a whole model. Ollama would otherwise guess a chat template and penalise repeats."""
 
-import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from itertools import pairwise
+from typing import Any
 
-from orchestrator.data.chat.dialect import PROBE_ANSWER, PROBE_FOLLOW_UP, PROBE_SYSTEM, PROBE_USER
-from orchestrator.data.rows.turns import Turn
-from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
-from orchestrator.messages.errors import InputError
+from tokenizers import Tokenizer
+
+from trainers.export.blueprint import Origin
+from trainers.export.go_template import GoTemplate
+from trainers.inference.chat_format import ChatFormat
 
 MODELFILE = "Modelfile"
-_TEMPLATE = (
-    "{{ if .System }}{{ BEFORE_SYSTEM }}{{ .System }}{{ AFTER_SYSTEM }}{{ else }}{{ START }}{{ end }}"
-    "{{ range $at, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $at)) 1 }}"
-    '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}{{ PROMPT }}{{ else }}{{ AFTER_USER }}{{ end }}'
-    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}{{ AFTER_ANSWER }}{{ end }}{{ end }}{{ end }}'
-)
+# These map keys of generation_config.json to Ollama's names. They count only if the config asks for sampling.
+_SAMPLING = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
-def modelfile(tokenizer_files: Mapping[str, bytes], stop_tokens: Iterable[int]) -> str:
-    """Returns the Modelfile's text.
+def modelfile(origin: Origin, stop_tokens: Iterable[int], source: str = ".", *, added_bos: str = "") -> str:
+    """Returns the text of a Modelfile for the model at `source`.
 
-    Its Go template renders system, user and assistant messages as the export's chat template does, but not tool calls.
+    `added_bos` is the token that Ollama puts before every prompt by itself, if it puts any.
     """
-    tokenizer, lines = ModelTokenizer("the export", dict(tokenizer_files)), ["FROM ."]
-    with suppress(InputError):  # A run on plain text may have a chat template that does not work.
-        if "default" in tokenizer.chat_templates and (template := _go_template(tokenizer)):
-            lines.append(f'TEMPLATE """{template}"""')
-    stops = filter(None, map(tokenizer.backend.id_to_token, stop_tokens))
+    lines = [f"FROM {source}"]
+    if chat := ChatFormat.of(origin.tokenizer_files, origin.sample):
+        lines += _chat_lines(chat, added_bos)
+    stops = filter(None, map(Tokenizer.from_buffer(origin.tokenizer_files["tokenizer.json"]).id_to_token, stop_tokens))
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
+    lines += [f"PARAMETER {name} {value}" for name, value in _sampling(origin.blueprint.generation or {}).items()]
     return "\n".join(lines) + "\n"
 
 
-def _go_template(tokenizer: ModelTokenizer) -> str | None:
-    """Translates the chat template by rendering probe messages. Returns None if the template drops one of them."""
-    dialect = tokenizer.renderer(tools=False).dialect
+def takes_tools(chat: ChatFormat) -> bool:
+    """Returns whether Ollama can show this model tools, and parse its calls."""
+    return bool(chat.call_style.ollama_renderer) or GoTemplate(chat, with_tools=_parses_calls(chat)).has_tools
 
-    def text_around(*turns: Turn) -> list[str]:
-        """Returns what the template writes before, between and after these messages, or nothing if it loses one."""
-        text = dialect.try_render(*turns, prompt=True) + dialect.heading
-        spans = [(text.find(turn.text), len(turn.text)) for turn in turns]
-        if any(start < 0 for start, _ in spans):
-            return []
-        return [text[start + size : end] for (start, size), (end, _) in pairwise([(0, 0), *spans, (len(text), 0)])]
 
-    if not (chat := text_around(PROBE_USER, PROBE_ANSWER, PROBE_FOLLOW_UP)):
-        return None
-    # If the template has no system role, the system text leads the first message.
-    around_system = text_around(PROBE_SYSTEM, PROBE_USER) or [chat[0], "\n\n"]
-    texts = dict(zip(("START", "AFTER_USER", "AFTER_ANSWER", "PROMPT"), chat, strict=True))
-    texts |= {"BEFORE_SYSTEM": around_system[0], "AFTER_SYSTEM": around_system[1]}
-    # The texts become Go string literals, so that none of their characters acts as template or Modelfile syntax.
-    literals = {name: json.dumps(text, ensure_ascii=False).replace('\\"', "\\x22") for name, text in texts.items()}
-    return " ".join(literals.get(word, word) for word in _TEMPLATE.split(" "))
+def _chat_lines(chat: ChatFormat, added_bos: str) -> list[str]:
+    if renderer := chat.call_style.ollama_renderer:
+        return [f"RENDERER {renderer}", f"PARSER {_parser(chat)}"]
+    template = GoTemplate(chat, with_tools=_parses_calls(chat))
+    parser = [f"PARSER {_parser(chat)}"] if template.has_tools and _parser(chat) else []
+    return [f'TEMPLATE """{template.text(added_bos)}"""', *parser]
+
+
+def _parser(chat: ChatFormat) -> str:
+    """Returns the name of Ollama's parser for the model's answers, or "" for the one that goes by the template."""
+    style, reasons = chat.call_style, chat.trained_reasoning or chat.always_reasons
+    return style.ollama_thinking_parser if reasons and style.ollama_thinking_parser else style.ollama_parser
+
+
+def _parses_calls(chat: ChatFormat) -> bool:
+    return bool(chat.call_style.ollama_tag or _parser(chat))
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the sampling settings that the model's own config has. A penalty that it lacks is turned off."""
+    wanted = {name: generation.get(key) for key, name in _SAMPLING.items() if generation.get("do_sample")}
+    wanted["repeat_penalty"] = generation.get("repetition_penalty") or 1
+    return {name: value for name, value in wanted.items() if isinstance(value, int | float)}

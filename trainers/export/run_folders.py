@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -17,7 +18,7 @@ from orchestrator.lineage.dependants import Dependency, parent_of
 from orchestrator.lineage.results import check_bucket_base_unchanged, check_local_base_unchanged, find_result, is_result
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import parse_settings, read_config
-from orchestrator.models.export_formats import ExportFormat, default_format, format_named
+from orchestrator.models.export_formats import ExportFormat, MadeFrom, default_format, format_named
 from orchestrator.models.files import needed_file_names
 from orchestrator.recipe.values import parse_run_location
 from orchestrator.runs.records.spec import RunSpec
@@ -27,9 +28,10 @@ from orchestrator.storage.open import open_store
 from orchestrator.system.threads import in_parallel
 from trainers.checkpoint.reader import read_extra, read_tensors
 from trainers.export.blueprint import Blueprint, Origin
-from trainers.export.folder import write_checked, write_in_format
+from trainers.export.folder import Weights, write_checked, write_in_format
 from trainers.export.formats.model import needs_base
 from trainers.runtime.store_cache import fill_once
+from trainers.session.link import report_download
 from trainers.train.modeling.adapters import starting_adapter_tensors
 from trainers.train.modeling.base import base_with_random_weights, with_saved_weights
 from trainers.train.parallel.engine import WEIGHTS_PREFIX
@@ -83,7 +85,6 @@ class RunFolders:
                 _check_sums(folder, f"The result of {self.spec.name}")
             else:
                 self.convert(choose_checkpoint(self.store, self.spec.name, result.step), folder, export_format)
-                self.downloaded(0 if is_merged else folder_bytes(folder))
 
         return fill_once(self.scratch / f"result-{result.step}{'-merged' * is_merged}", fill)
 
@@ -91,10 +92,6 @@ class RunFolders:
         """Writes a checkpoint as a model folder, and returns a sentence that says what the export's check covered."""
         spec, recipe = self.spec, self.spec.recipe
         blueprint = Blueprint.from_json(read_extra(self.store, manifest)["blueprint"])
-        weights = (
-            (name.removeprefix(WEIGHTS_PREFIX), tensor)
-            for name, tensor in read_tensors(self.store, manifest, WEIGHTS_PREFIX)
-        )
         # The config is parsed again, since the first release stored infinity undecoded, as transformers writes it.
         base = base_with_random_weights(
             parse_settings(json.dumps(blueprint.config).encode(), spec.name), recipe, spec.setup
@@ -102,23 +99,35 @@ class RunFolders:
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
-        if needs_merge := export_format.needs_merge(recipe.training):
-            origin = replace(origin, sample=self._first_sequences())
-        if not is_random and (needs_merge if recipe.training.adapter else needs_base(origin)):
+        if export_format.made_from is MadeFrom.WHOLE_MODEL:
+            origin = replace(origin, sample=self.first_sequences())
+        if is_quantised := bool(export_format.weight_type):  # Its loss is compared with the gain over the base.
+            origin = replace(origin, held_out=self._data.eval(0, _SAMPLE_SEQUENCES))
+        needs_merge = export_format.needs_merge(recipe.training)
+        if not is_random and (needs_merge if recipe.training.adapter else is_quantised or needs_base(origin)):
             check_local_base_unchanged(spec)
             origin = replace(origin, base=with_saved_weights(base, self.base(), recipe.revision))
-        return write_in_format(folder, origin, weights, export_format)
+        return write_in_format(folder, origin, self._weights_in(manifest), export_format)
+
+    def _weights_in(self, manifest: Manifest) -> Weights:
+        for name, tensor in read_tensors(self.store, manifest, WEIGHTS_PREFIX):
+            self.downloaded(tensor.nbytes)
+            yield name.removeprefix(WEIGHTS_PREFIX), tensor
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        assert self.spec.data
-        return PackedData(self.store, self.spec.data, self.scratch / "data").tokenizer_files()
+        return self._data.tokenizer_files()
 
-    def _first_sequences(self) -> list[PackedSequence]:
+    def first_sequences(self) -> list[PackedSequence]:
         """Returns the first sequences in the run's order of training, but no more than the run has trained on."""
         spec = self.spec
         assert spec.data
         count = min(_SAMPLE_SEQUENCES, spec.data.sequences, (spec.total_steps or 1) * spec.recipe.batch_size)
-        return PackedData(self.store, spec.data, self.scratch / "data").batch(1, count, spec.recipe.train.seed)
+        return self._data.batch(1, count, spec.recipe.train.seed)
+
+    @cached_property
+    def _data(self) -> PackedData:
+        assert self.spec.data
+        return PackedData(self.store, self.spec.data, self.scratch / "data")
 
     def _unmerged_base(self) -> str:
         recipe, model = self.spec.recipe, str(self.spec.recipe.model)
@@ -203,4 +212,4 @@ def export_checkpoint(
     export_format = format_named(format_name) if format_name else default_format(spec.recipe.training, merge=merge)
     # The scratch folder is beside the result, since a base model can be too large for the system's temporary folder.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        return RunFolders(store, spec, Path(scratch)).convert(manifest, folder, export_format)
+        return RunFolders(store, spec, Path(scratch), report_download).convert(manifest, folder, export_format)

@@ -6,8 +6,8 @@ TCP port checks the key, and forwards each request.
 
 import argparse
 import asyncio
+import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,80 +16,68 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-import torch
-
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.runs.journal import load_spec
 from orchestrator.storage.open import open_store
 from orchestrator.system.ports import HEALTH_PATH, HOST, KEY_VARIABLE, shared_host_port
+from orchestrator.system.processes import process_group
 from trainers.export.run_folders import RunFolders
+from trainers.export.settings import write_json
+from trainers.inference import vllm
+from trainers.inference.chat_format import ChatFormat
+from trainers.inference.loading import ModelFiles
 from trainers.serve.gateway import Gateway
 from trainers.session.link import current_attempt, report_download
-from trainers.worker.gpus import find_gpus
 
-VLLM = "vllm==0.36.0"
-# vLLM's kernels are built only for this CUDA, whichever torch is installed beside them.
-_VLLM_CUDA, _VLLM_DRIVER = (13, 0), 580
-_VLLM_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": HOST,  # vLLM's processes talk to each other without a key, so they stay on loopback.
-    # This sampler would be compiled at start-up, by whatever nvcc the machine has.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-}
 _START_LIMIT_S = 3600.0
-_BOOTSTRAP_FOLDER = Path(__file__).parents[2] / "orchestrator/providers/bootstrap"
 _PRINT_EVERY_S = 60.0  # The server prints this often, since a command that neither computes nor prints counts as hung.
 
 
-def check_driver() -> None:
-    """Raises OrchError if the driver is too old for vLLM. Call it before paid time goes into downloading the model."""
-    gpus = find_gpus()
-    if gpus and (gpus.cuda_version or (0, 0)) < _VLLM_CUDA:
-        raise OrchError(
-            f"vLLM needs an NVIDIA GPU with driver {_VLLM_DRIVER} or later, which this machine lacks. The run's model "
-            "is safely stored. Serve it elsewhere with --provider, or export it."
-        )
+def write_chat_format(folder: Path, chat: ChatFormat) -> None:
+    """Gives the folder's tokenizer the templates with which a server renders chats and parses answers as trained."""
+    config, templates = json.loads((folder / "tokenizer_config.json").read_bytes()), chat.templates()
+    config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    if templates.keys() == {"default"}:
+        (folder / "chat_template.jinja").write_text(templates["default"], encoding="utf-8")
+        del config["chat_template"]
+    write_json(
+        folder / "tokenizer_config.json",
+        config | {"response_template": chat.response_template or config.get("response_template")},
+    )
 
 
-def vllm_command(folder: Path, name: str, socket_path: str, max_tokens: int) -> list[str]:
-    """Installs vLLM and returns the command that starts it.
-
-    It gets its own environment, since it pins another torch.
-    """
-    environment, python = Path("vllm-env").resolve(), Path("vllm-env/bin/python").absolute()
-    uv = shutil.which("uv") or Path.home() / ".local/bin/uv"  # SkyPilot's set-up installs uv there.
-    subprocess.run([uv, "venv", "--no-config", "--allow-existing", "--python", sys.executable, environment], check=True)
-    subprocess.run([uv, "pip", "install", "--no-config", "--python", python, VLLM], check=True)
-    subprocess.run(["bash", _BOOTSTRAP_FOLDER / "compiler.sh", python], check=True)  # Triton needs a C compiler.
-    os.environ.update({**_VLLM_ENVIRONMENT, **os.environ, "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"})
-    options = {"uds": socket_path, "host": HOST, "served-model-name": name, "max-model-len": max_tokens}
-    options |= {"tensor-parallel-size": torch.cuda.device_count(), "gpu-memory-utilization": _usable_share()}
+def vllm_command(
+    environment: vllm.Vllm, files: ModelFiles, chat: ChatFormat | None, args: argparse.Namespace, socket_path: str
+) -> list[object]:
+    flags = [*vllm.engine_flags(files, args.max_tokens), *vllm.server_flags(files, args.run, chat)]
+    model = flags.pop(0).removeprefix("--model=")  # The server takes the model only as its first argument.
     return [
-        str(environment / "bin/vllm"),
+        environment.folder / "bin/vllm",
         "serve",
-        str(folder),
-        *(f"--{key}={value}" for key, value in options.items()),
+        model,
+        f"--uds={socket_path}",
+        f"--host={HOST}",
+        *flags,
+        *vllm.users_flags(),
     ]
 
 
-def _usable_share() -> float:
-    """Returns the share of each GPU's memory that vLLM may take.
-
-    vLLM refuses to start unless its whole share is free, and on a user's own host a desktop may hold some memory.
-    """
-    gpus = find_gpus()
-    used_gib = max((sample.get("memory_gib", 0.0) for sample in (gpus.sample() if gpus else ())), default=0.0)
-    return round(min(0.9, 0.95 - used_gib * 2**30 / torch.cuda.get_device_properties(0).total_memory), 2)
-
-
-def transformers_command(folder: Path, name: str, socket_path: str) -> list[str]:
+def transformers_command(folder: Path, name: str, socket_path: str, chat: ChatFormat | None) -> list[object]:
     """Returns the command that starts `transformers serve`.
 
     That server names a model by the path that it was given, so the folder is linked under the model's name.
     """
     require_extra("serve", "openai", "Serving without vLLM")
     Path(name).symlink_to(folder)
-    return [sys.executable, "-P", "-m", "trainers.serve.transformers_server", name, socket_path]
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        "trainers.serve.transformers_server",
+        name,
+        socket_path,
+        json.dumps(chat.settings if chat else {}),
+    ]
 
 
 def is_ready(socket_path: str) -> bool:
@@ -126,25 +114,28 @@ def serve(args: argparse.Namespace) -> None:
     store, attempt = open_store(args.store), current_attempt()
     port = shared_host_port(attempt.machine) if attempt and attempt.candidate.offer.allocation else args.port
     folders = RunFolders(store, load_spec(store, args.run), Path(".scratch").resolve(), report_download)
-    if uses_vllm := attempt and attempt.candidate.offer.capabilities.remote and torch.cuda.is_available():
-        check_driver()
-    folder = folders.result(args.step, whole=True)
+    files = None
+    if uses_vllm := vllm.is_wanted():
+        vllm.check_driver()
+        files = ModelFiles.of_result(folders, folders.result(args.step))
+    if not (files and vllm.takes(files)):
+        files = ModelFiles(folders.spec, str(folders.result(args.step, whole=True)))
+    if chat := ChatFormat.of(folders.tokenizer_files(), folders.first_sequences()):
+        write_chat_format(files.adapter or Path(files.location), chat)
     # Only this user can enter the folder. The path is relative, since a socket's path is limited to about 100 bytes.
     socket_path = os.path.join(os.path.basename(tempfile.mkdtemp(prefix=".socket-", dir=".")), "server")
     if uses_vllm:
-        command = vllm_command(folder, args.run, socket_path, args.max_tokens)
+        environment = vllm.install(folders.scratch)
+        command, env = vllm_command(environment, files, chat, args, socket_path), environment.variables
     else:
-        command = transformers_command(folder, args.run, socket_path)
-    with subprocess.Popen(command) as server:
-        try:
-            started_at = time.monotonic()
-            while not is_ready(socket_path):
-                if server.poll() is not None or time.monotonic() - started_at > _START_LIMIT_S:
-                    raise OrchError("The server did not start. Its own words are above, in the log.")
-                time.sleep(0.3)
-            asyncio.run(serve_until_idle(server, Gateway(socket_path, key), port, args.idle_minutes * 60))
-        finally:
-            server.kill()
+        command, env = transformers_command(Path(files.location), args.run, socket_path, chat), dict(os.environ)
+    with process_group(command, env=env) as server:
+        started_at = time.monotonic()
+        while not is_ready(socket_path):
+            if server.poll() is not None or time.monotonic() - started_at > _START_LIMIT_S:
+                raise OrchError("The server did not start. Its own words are above, in the log.")
+            time.sleep(0.3)
+        asyncio.run(serve_until_idle(server, Gateway(socket_path, key, args.run), port, args.idle_minutes * 60))
 
 
 def main() -> None:

@@ -45,8 +45,8 @@ class _Peer:
 class Gateway:
     """The proxy. Each connection carries only one request, so that every request's key is checked."""
 
-    def __init__(self, socket_path: str, key: str) -> None:
-        self._socket_path, self._key = socket_path, key
+    def __init__(self, socket_path: str, key: str, model: str) -> None:
+        self._socket_path, self._key, self._model = socket_path, key, model
         self._used_at, self._answers_awaited = time.monotonic(), 0
 
     @property
@@ -77,8 +77,12 @@ class Gateway:
             await _refuse(client, HTTPStatus.UNAUTHORIZED, "Send the API key that `orch serve` printed.")
         elif (body := await _read_body(client)) is None:
             await _refuse(client, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The limit is {MAX_BODY_BYTES:,} bytes.")
+        elif request.method == b"GET" and request.target.partition(b"?")[0].rstrip(b"/") == b"/v1/models":
+            # The servers would also list an adapter's base, or every model in this computer's cache.
+            listed = {"id": self._model, "object": "model", "created": int(time.time()), "owned_by": "orch"}
+            await _reply(client, HTTPStatus.OK, {"object": "list", "data": [listed]}, [])
         else:
-            return request, body
+            return request, _with_model(body, self._model) if request.target.startswith(b"/v1/") else body
         return None
 
     async def _answer(self, client: _Peer, request: h11.Request, body: bytes) -> None:
@@ -118,6 +122,14 @@ class Gateway:
                 await client.send(event)
             elif not isinstance(event, h11.InformationalResponse):
                 raise ConnectionResetError
+
+
+def _with_model(body: bytes, model: str) -> bytes:
+    """Names the model in a request that names none, which vLLM would otherwise answer without the adapter."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(request := json.loads(body), dict) and request and not request.get("model"):
+            return json.dumps(request | {"model": model}).encode()
+    return body
 
 
 def _forwarded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:

@@ -1,6 +1,7 @@
-"""`python -m trainers.serve.transformers_server MODEL SOCKET`: runs `transformers serve` on a Unix socket.
+"""`python -m trainers.serve.transformers_server MODEL SOCKET SETTINGS`: runs `transformers serve` on a Unix socket.
 
-That command itself offers only a TCP port, which every user of the computer could reach without a key.
+That command itself offers only a TCP port, which every user of the computer could reach without a key. SETTINGS has
+the default variables of the chat template, in JSON.
 """
 
 import sys
@@ -15,4 +16,5 @@ class _OnSocket(Serve):  # type: ignore[misc]
 
 
 if __name__ == "__main__":
-    _OnSocket(sys.argv[1], non_blocking=True)  # With `non_blocking`, the constructor calls `start_server`.
+    # With `non_blocking`, the constructor calls `start_server`.
+    _OnSocket(sys.argv[1], chat_template_kwargs=sys.argv[3], non_blocking=True)

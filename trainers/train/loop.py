@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -157,7 +158,7 @@ def _export_result(session: Session, job: TrainingJob, step: int) -> None:
         try:
             with session.reporter.alive_while_changing(used_memory_mib):  # Checking the export loads layers again.
                 weights = reporting_progress(_best_weights(session)) if uses_earlier_step else gathered
-                print(write_checked(folder, job.origin, weights), flush=True)
+                print(write_checked(folder, replace(job.origin, sample=job.feed.batch(1)), weights), flush=True)
             session.deliver(folder)
         except (OrchError, OSError, SafetensorError) as error:
             failure = error

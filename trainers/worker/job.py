@@ -26,6 +26,7 @@ from trainers.worker.script_checkpoints.checkpointer import ScriptCheckpointer
 
 _FINAL_REPORTS_S = 3.0  # Once one rank has ended the job, the other ranks get this long to report.
 _SCRIPT_GRACE_S = 120.0  # A script that saves by itself gets at most this long between SIGTERM and SIGKILL.
+_OWN_COMMAND_GRACE_S = 1.0  # orch's own commands have nothing to save, since they store their work as they go.
 
 
 class NodeJob:
@@ -212,7 +213,8 @@ class NodeJob:
                 self._tree.terminate()
             # Part of this time is kept for uploading what the script saves.
             left_s = (self.job_control.gone_at or math.inf) - now
-            self._kill_by(now + min(_SCRIPT_GRACE_S, max(left_s / 2, left_s - 2 * (heartbeat.save_s or math.inf) - 1)))
+            grace_s = _SCRIPT_GRACE_S if self._context.spec.job.runs_users_script else _OWN_COMMAND_GRACE_S
+            self._kill_by(now + min(grace_s, max(left_s / 2, left_s - 2 * (heartbeat.save_s or math.inf) - 1)))
 
     def _kill_by(self, at: float) -> None:
         self._kill_at = min(self._kill_at, at)

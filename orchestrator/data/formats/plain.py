@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from orchestrator.data.formats.row import Passage
+from orchestrator.data.formats.row import Passage, Row
 from orchestrator.messages.errors import InputError
 
 PASSAGE_CHARS = 8192
@@ -13,6 +13,21 @@ _AFTER_A_WORD = re.compile(r"(?<=[^\W\d_])(?=[^\w'])")  # This serves writing sy
 MAX_ACCENTS = 1000
 _LONG_RUN_OF_MARKS = re.compile(rf"(?<![^\w\s\0-\x7f])[^\w\s\0-\x7f]{{{MAX_ACCENTS},}}")
 _BLANK_LINES = re.compile(r"\s*\n")
+
+
+def lines_as_rows(items: Iterable[Row | Passage], name: str, column: str) -> Iterator[Row]:
+    """Yields the rows, and each line of the passages that is not blank as a row with this one column."""
+    unfinished, number = list[str](), 0
+    for item in items:
+        if isinstance(item, Row):
+            yield item
+            continue
+        *ends, rest = (item.text + "\n" * item.last).split("\n")
+        for end in ends:
+            line, unfinished, number = "".join([*unfinished, end]), [], number + 1
+            if line.strip():
+                yield Row(f"{name}:{number}", {column: line})
+        unfinished.append(rest)
 
 
 def read(blocks: Iterable[str], name: str) -> Iterator[Passage]:

@@ -190,6 +190,8 @@ def _find_columns(names: tuple[str, ...], prompt: str | None, completion: str | 
 
     questions = [prompt] if prompt else present(_QUESTION_COLUMNS)
     answers = [completion] if completion else present(_ANSWER_COLUMNS)
+    if "answerto" in by_key:  # `orch generate` has put the whole prompt there, with the options listed.
+        return None
     if not questions or not {*questions[:1], *answers} <= set(names):
         return None
     columns = _Columns(

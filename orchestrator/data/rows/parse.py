@@ -10,7 +10,13 @@ import xxhash
 from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.cells import as_bool, as_structure, as_text, is_blank, undo_arrow_changes
 from orchestrator.data.rows.conversations import ROLES, read_messages
-from orchestrator.data.rows.shapes import PAIRS_ADVICE, RowShape, is_metadata_column, is_named_for_messages
+from orchestrator.data.rows.shapes import (
+    FINISH_REASON,
+    PAIRS_ADVICE,
+    RowShape,
+    is_metadata_column,
+    is_named_for_messages,
+)
 from orchestrator.data.rows.token_ids import TokenRow, read_token_ids
 from orchestrator.data.rows.tool_calls import read_tools
 from orchestrator.data.rows.turns import Conversation, Turn
@@ -58,6 +64,8 @@ def parse_row(row: Row, shape: RowShape, remark: Remark) -> str | Conversation |
         if is_blank(cells.get("ids")):
             raise Skipped("there are no tokens")
         return read_token_ids(cells.values, shape.columns, row.where)
+    if row.fields.get(FINISH_REASON) == "length":
+        raise Skipped(f"{FINISH_REASON} says that the answer was cut off, so it would teach the model to stop early")
     for part, reason in (("label", "the answer is labelled false"), ("weight", "the weight is 0")):
         if cells.flag(part) is False:
             raise Skipped(reason)

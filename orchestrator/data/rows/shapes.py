@@ -37,6 +37,10 @@ COLUMN_NAMES = {
     "positions": ("positionids",),
     "lengths": ("seqlengths",),
 }
+# `orch generate` adds this column where a row's other columns would not be read as the prompt of its `answer`.
+ANSWER_TO = "answer_to"
+# It adds this column, with the value "length", to a row whose answer was cut off. OpenAI's API has the same.
+FINISH_REASON = "finish_reason"
 # Any row that is a conversation may have these parts too.
 _CHAT_PARTS = ("system", "tools", "label", "weight", "settings", "enable_thinking")
 _TOKEN_PARTS = ("ids", "labels", "mask", "assistant_mask", "attention", "positions", "lengths")
@@ -45,6 +49,7 @@ _METADATA_COLUMN = re.compile(
     r"(.*_)?(id|ids|uid|uuid|idx|index|no|nr|hash|url|path|date|time|timestamp|at|count|length|source|lang|language)"
     r"|(unnamed|column)_\d+|_*index_level_\d+_*|language_score|score|int_score|dump|category|topic|domain|subject|tags?"
     r"|meta|metadata|licen[cs]e|author|dataset|model|notes?|comments?|difficulty|level|row|#"
+    r"|finish_reason|original_.*"
 )
 _PRINTED_VALUE = re.compile(r"""\s*(-?[\d.]+|\[\s*(['"{].*)?\]|\{\s*['"].*\})\s*""", re.DOTALL)
 _MAX_NAMES_CHARS = 500_000
@@ -94,6 +99,7 @@ def could_be_header(source: DataSource, names: Iterable[str]) -> bool:
         bool(parts & {"messages", "text", "ids"})
         or parts >= {"prompt", "completion"}
         or parts >= {"chosen", "rejected"}
+        or ANSWER_TO in names
     )
 
 
@@ -122,7 +128,7 @@ def pair_shapes(row: Row, source: DataSource) -> tuple[RowShape, RowShape]:
     """
 
     def column(part: str) -> str | None:
-        matches = [name for name in row.fields if _normalise(name) in COLUMN_NAMES[part]]
+        matches = columns_for(part, row.fields)
         return next((name for name in matches if not is_blank(row.fields[name])), next(iter(matches), None))
 
     if not (rejected := source.rejected or column("rejected")):
@@ -132,6 +138,11 @@ def pair_shapes(row: Row, source: DataSource) -> tuple[RowShape, RowShape]:
         )
     chosen = source.completion or column("chosen")
     return shape_of(row, source, completion=chosen), shape_of(row, source, completion=rejected)
+
+
+def columns_for(part: str, names: Iterable[str]) -> list[str]:
+    """Returns those of the columns that are named for a part of `COLUMN_NAMES`."""
+    return [name for name in names if _normalise(name) in COLUMN_NAMES[part]]
 
 
 def is_named_for_messages(column: str) -> bool:
@@ -166,7 +177,7 @@ def _find_shape(
 
     A table gives every row the columns of all the others, so a filled column is preferred to a `blank` one.
     """
-    present = {part: [name for name in names if _normalise(name) in keys] for part, keys in COLUMN_NAMES.items()}
+    present = {part: columns_for(part, names) for part in COLUMN_NAMES}
     filled = {part: [name for name in matches if name not in blank] for part, matches in present.items()}
     matching = {part: filled[part] or present[part][:1] for part in COLUMN_NAMES}
     if len(present["prompt"]) > 1:  # Alpaca's `input` belongs to its instruction.
@@ -175,7 +186,12 @@ def _find_shape(
         ]
     matching["input"] = [name for name in matching["input"] if name not in matching["prompt"]]
     matching["reasoning"] = [name for name in matching["reasoning"] if name in thoughts]
-    if completion:
+    is_generated = {ANSWER_TO, "answer"} <= set(names) and ANSWER_TO not in blank and not (completion or text)
+    if is_generated:
+        matching |= {"prompt": [ANSWER_TO], "completion": ["answer"]}
+        matching["reasoning"] = [name for name in matching["reasoning"] if name == "reasoning"]
+        parts = ["completion", "prompt", "reasoning", "tools", "settings", "enable_thinking"]
+    elif completion:
         matching["completion"] = _columns_named(completion, names)
         matching["prompt"] = _columns_named(prompt, names) if prompt else matching["prompt"] or matching["messages"]
         parts = ["completion", "prompt", "reasoning", *_CHAT_PARTS, *(() if prompt else ("input", "history"))]
@@ -196,8 +212,8 @@ def _find_shape(
         columns |= dict.fromkeys([part], unassigned[0]) if unassigned else {}
     used = {name for column in columns.values() for name in (column, column.partition(".")[0])}
     unused = tuple(name for name in names if name not in used)
-    ignored = tuple(name for name in unused if name not in blank and not is_metadata_column(name))
-    pairs = bool(filled["chosen"] and filled["rejected"] and not completion)
+    ignored = tuple(name for name in unused if not (name in blank or is_metadata_column(name) or is_generated))
+    pairs = bool(filled["chosen"] and filled["rejected"] and not (completion or is_generated))
     split_column = next((name for name in ignored if _normalise(name) == "split" and split_of(split) == "train"), None)
     return RowShape(columns, unused, ignored, pairs, split_column)
 

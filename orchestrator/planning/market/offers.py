@@ -18,7 +18,7 @@ from orchestrator.providers.registry import Providers, compute_without_hosts
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.offers import HOST, RENTED, Offer
-from orchestrator.system.gpus import GPUS, find_gpu, is_requested
+from orchestrator.system.gpus import CUDA_13_DRIVER, GPUS, find_gpu, is_requested
 from orchestrator.system.threads import in_background
 
 _PRICED_IN_FULL = 4000  # With more listings than this, only the cheapest of each kind of machine are priced.
@@ -35,7 +35,7 @@ class Market:
     host_offers: Sequence[Offer] = ()  # These are the offers of the user's own hosts.
 
 
-def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Market:
+def open_market(compute: Compute, prices: Path | None, *, to_rent: bool, needs_cuda_13: bool = False) -> Market:
     """Returns the offers of the clouds and of the user's hosts.
 
     This computer is left out, as it is never planned for.
@@ -54,12 +54,23 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool) -> Mark
             if error.exit_code != 1 or not host_lookup.result().offers:
                 raise
             market = replace(market, notes=(f"There is no cloud to move to. {error}",))
-    host_prices = host_lookup.result()
+    host_prices = _with_cuda_13(host_lookup.result()) if needs_cuda_13 else host_lookup.result()
     if not (host_prices.offers or market.listings):
         raise OrchError(
             "\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *host_prices.problems])
         )
     return replace(market, host_offers=host_prices.offers, notes=(*host_prices.problems, *market.notes))
+
+
+def _with_cuda_13(hosts: PriceList) -> PriceList:
+    """Returns the hosts' offers without those whose driver is too old for vLLM, and says which were left out."""
+    drivers = {offer.region: offer.allocation.driver for offer in hosts.offers if offer.allocation}
+    old = {address: driver for address, driver in drivers.items() if driver and driver < CUDA_13_DRIVER}
+    problems = [
+        f"Left out {address}: its NVIDIA driver is {driver}, and vLLM needs {CUDA_13_DRIVER} or later."
+        for address, driver in old.items()
+    ]
+    return PriceList([offer for offer in hosts.offers if offer.region not in old], [*hosts.problems, *problems])
 
 
 def _host_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:

@@ -187,7 +187,7 @@ def _gpus() -> list[dict[str, Any]]:
             continue
         # This skips a GPU that has fallen off the bus, or that reports no memory of its own.
         with suppress(TypeError, ValueError):
-            if int(str(row["driver_version"]).partition(".")[0]) < _OLDEST_DRIVER:
+            if (driver := int(str(row["driver_version"]).partition(".")[0])) < _OLDEST_DRIVER:
                 raise HostError(
                     f"Its NVIDIA driver is {row['driver_version']}, and torch needs {_OLDEST_DRIVER} or later."
                 )
@@ -196,7 +196,7 @@ def _gpus() -> list[dict[str, Any]]:
             busy = used > _BUSY_MEMORY_SHARE * total or percent > _BUSY_PERCENT or _is_claimed(row["uuid"])
             names = {"index": int(row["index"]), "uuid": row["uuid"], "name": row["name"], "busy": busy}
             sizes = {"gib": total / 1024, "free_gib": (total - used) / 1024, "capability": float(row["compute_cap"])}
-            gpus.append({**names, **sizes})
+            gpus.append({**names, **sizes, "driver": driver})
     if not gpus:
         output = (process.stdout + process.stderr).strip()[:200]
         raise HostError(f"Its nvidia-smi lists no whole GPU, outside MIG mode and with memory of its own: {output}")

@@ -274,6 +274,7 @@ def _offers_for_model(host: OwnHost, survey: dict[str, Any], gpus: list[dict[str
                 gpu_uuids=tuple(gpu["uuid"] for gpu in gpus),
                 gpu_gib=min(gpu["gib"] for gpu in gpus) if busy else free_gib[count - 1],
                 capability=gpus[0]["capability"],
+                driver=gpus[0]["driver"],
                 disk_gb=survey["disk_gb"],
                 models=tuple(name.removeprefix("models--").replace("--", "/") for name in survey["models"]),
                 has_packages=survey["has_packages"],

@@ -79,7 +79,7 @@ def resources(machine: Machine) -> dict[str, Any]:
     return {"network_tier": "best"} if machine.offer.nodes > 1 and fast_network_gb_s(machine.offer) else {}
 
 
-def node_config(machine: Machine) -> dict[str, Any]:
+def node_config(machine: Machine, *, needs_cuda_13: bool = False) -> dict[str, Any]:
     """Returns what to merge into the cluster's `node_config`, for the options that SkyPilot has no setting for."""
     offer, config = machine.offer, dict[str, Any]()
     if offer.provider == "aws" and offer.spot:
@@ -87,6 +87,8 @@ def node_config(machine: Machine) -> dict[str, Any]:
         config["InstanceMarketOptions"] = {"SpotOptions": {"MaxPrice": f"{max_usd_per_hour / offer.nodes:.6f}"}}
     if offer.provider == "aws" and resources(machine) and (offer.instance_type or "").startswith(_AWS_BLACKWELL):
         config["ImageId"] = _AWS_LATEST_EFA_IMAGE
+    if offer.provider == "runpod" and needs_cuda_13:
+        config["NeedsCuda13"] = True  # pods.py then asks RunPod for a host with such a driver.
     return config
 
 

@@ -95,7 +95,7 @@ def _create(cluster: str, config: Any) -> dict[str, Any]:
         "startSsh": True,
         "env": {"PUBLIC_KEY": node["PublicKey"]},
         "args": _start_command(),
-        **_hardware(node["InstanceType"]),
+        **_hardware(node["InstanceType"], needs_cuda_13=node.get("NeedsCuda13", False)),
     }
     if settings := config.provider_config.get("docker_login_config"):
         login = DockerLoginConfig(**settings)
@@ -105,7 +105,7 @@ def _create(cluster: str, config: Any) -> dict[str, Any]:
     return dict(RunPodRest().call("POST", "pods", request, timeout_s=_CREATE_TIMEOUT_S))
 
 
-def _hardware(instance_type: str) -> dict[str, Any]:
+def _hardware(instance_type: str, *, needs_cuda_13: bool = False) -> dict[str, Any]:
     """Returns the request's hardware fields for an instance type such as `cpu3g-4-16` or `8x_H100-SXM_SECURE`."""
     from sky.provision.runpod.utils import GPU_NAME_MAP
 
@@ -118,7 +118,7 @@ def _hardware(instance_type: str) -> dict[str, Any]:
         gpu["minRamPerGpu"] = card.sold_gb
     if not gpu["id"].startswith("AMD"):
         # bootstrap/install.sh needs driver 580 (CUDA 13.0) for Blackwell, and 525 (CUDA 12.0) for older cards.
-        gpu["minCudaVersion"] = "13.0" if _BLACKWELL.search(gpu["id"]) else "12.0"
+        gpu["minCudaVersion"] = "13.0" if needs_cuda_13 or _BLACKWELL.search(gpu["id"]) else "12.0"
     return {"gpu": gpu, "cloud": cloud}
 
 

@@ -98,7 +98,7 @@ def edits_for(machine: Machine, job: MachineJob, identity: dict[str, Any]) -> cl
     return {
         "cluster": listing.name_at_provider(machine.name, provider),
         "key_paths": list(cluster_edits.key_files(providers, supervisor=not job.attempt)),
-        "node_config": machine_options.node_config(machine) | identity,
+        "node_config": machine_options.node_config(machine, needs_cuda_13=job.spec.job.needs_cuda_13) | identity,
     }
 
 

@@ -45,10 +45,14 @@ class Packages:
 class CpuWork(Value):
     """The estimated size of a job that needs no GPU, from which its machine is chosen."""
 
-    tokens: int
+    tokens: int = 0  # A job that prepares data makes this many tokens.
     core_s: float  # The job needs this many seconds of one CPU core.
     download_bytes: int
     stored_bytes: int  # This part of the download comes from a bucket.
+    # A job that converts a model needs this much RAM and scratch space, and stores an output of this size.
+    ram_bytes: int = 0
+    scratch_bytes: int = 0
+    output_bytes: int = 0
 
 
 class SourceResult(Value):
@@ -68,6 +72,7 @@ class Job(Value):
     checkpointing: ClassVar[Checkpointing]
     result: ClassVar[ResultKind]
     counts_steps: ClassVar[bool] = True
+    needs_cuda_13: ClassVar[bool] = False  # The job runs vLLM, whose kernels need a driver for that CUDA.
     module: ClassVar[str | None] = None  # The job's command runs this module of `trainers`, if it is orch's own.
 
     @property

@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.jobs.base import Checkpointing, Job, ResultKind
 from orchestrator.runs.jobs.command import CommandJob
-from orchestrator.runs.jobs.inference import EvaluateJob, ServeJob
+from orchestrator.runs.jobs.inference import EvaluateJob, ExportJob, GenerateJob, ServeJob
 from orchestrator.runs.jobs.prepare import PrepareJob
 from orchestrator.runs.jobs.train import TrainJob
 
@@ -17,6 +17,8 @@ JOB_KINDS: dict[str, type[Job]] = {
     "prepare": PrepareJob,
     "evaluate": EvaluateJob,
     "serve": ServeJob,
+    "export": ExportJob,
+    "generate": GenerateJob,
 }
 
 

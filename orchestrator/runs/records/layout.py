@@ -54,6 +54,7 @@ class RunKeys:
         # This holds an empty file for each run that continues from this one.
         self.dependants = f"{run}/dependants/"
         self.evaluations = f"{run}/evaluations/"
+        self.answers = f"{run}/answers/"  # Only a run of `orch generate` has these.
         # This holds the reference model's scores for DPO. Its files are named by content, so any attempt may add to it.
         self.reference = f"{run}/reference/"
 

@@ -38,6 +38,7 @@ class HostAllocation(Value):
     capability: float  # This is the GPUs' CUDA compute capability.
     disk_gb: float
     models: tuple[str, ...] = ()  # Earlier runs have left these hub models on the host.
+    driver: int | None = None  # This is the major version of NVIDIA's driver.
     has_packages: bool = False
     has_compiler: bool = True
     busy: bool = False  # Too few of the GPUs were free.

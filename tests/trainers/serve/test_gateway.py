@@ -19,7 +19,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     async def main(sent, answer, check):
-        received, proxy = [], gateway.Gateway("server", KEY)
+        received, proxy = [], gateway.Gateway("server", KEY, "sft")
 
         async def serve(reader, writer):
             received.append(await reader.readuntil(b"{}"))

@@ -169,7 +169,7 @@ def _write_model(
     config.save_pretrained(folder)
     complete_config(folder, caps_attention=bool(origin.base.exact_attention()))
     stops = write_generation_config(folder, origin, origin.base.config())
-    (folder / MODELFILE).write_text(modelfile(origin.tokenizer_files, stops), encoding="utf-8")
+    (folder / MODELFILE).write_text(modelfile(origin, stops), encoding="utf-8")
 
 
 def _in_base_layout(origin: Origin, skeleton: Any, shards: Iterable[Tensors]) -> Iterator[Tensors]:
@@ -283,12 +283,17 @@ def _check_merge(
     return check.describe_coverage(loaded, part), share
 
 
+def as_base(folder: Path, origin: Origin) -> Base:
+    """Returns the model that `write` has put in a folder, as a base that can be loaded."""
+    setup = DEFAULT_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
+    return Base(read_config(str(folder), None), str(folder), setup=setup, freezes_towers=origin.base.freezes_towers)
+
+
 def _load_folder(
     folder: Path, origin: Origin, recorder: _WeightRecorder, part: check.CheckedPart, dtype: torch.dtype
 ) -> tuple[Any, check.CheckedPart]:
     """Compares the folder's tensors with those that were written, and returns the loaded model and its part to run."""
-    setup = DEFAULT_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
-    exported = Base(read_config(str(folder), None), str(folder), setup=setup, freezes_towers=origin.base.freezes_towers)
+    exported = as_base(folder, origin)
     try:
         layers = StoredWeights(exported, origin.dtype).layers()
         digests = {name: check.tensor_digest(tensor) for layer in layers for name, tensor in layer.items()}

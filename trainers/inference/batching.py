@@ -1,0 +1,148 @@
+"""Answers prompts with transformers' `generate`, in batches of similar length from which finished rows are dropped."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import (
+    DynamicCache,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from orchestrator.evaluation.generation import Answer, Sampling
+from orchestrator.models.config import longest_input
+from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
+from trainers.inference.engine import Engine, Question
+
+_CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 32, 256
+_BATCHES_PER_PART = 4
+_MAX_PROMPT_TOKENS = 16_384  # A batch's prompts are read in one pass, which has at most this many tokens.
+# These limits do not depend on what is free just now, since other batches would round differently.
+_LEAST_CACHE_BYTES, _GPU_CACHE_SHARE = 2 * 2**30, 0.3
+# A batch ends where prompts fall below this share of its longest, unless the padding is still only a few tokens.
+_LEAST_WIDTH_SHARE, _FREE_PADDING = 0.6, 16
+_DROPPED_SHARE = 1 / 8  # Finished rows are dropped once they are this share of a batch, since that copies the cache.
+_MAX_TOKENS_PER_CALL = 64  # Progress is reported between calls of `generate`.
+
+
+@dataclass
+class _Row:
+    """A question that is being answered."""
+
+    index: int
+    prompt: Sequence[int]
+    limit: int  # The row is cut off at this many new tokens.
+    random: np.random.Generator
+    new: list[int] = field(default_factory=list)
+
+
+class TransformersEngine(Engine):
+    def __init__(self, model: Any) -> None:
+        self._model, self._config = model, model.config.get_text_config().to_dict()
+        on_gpu = model.device.type == "cuda"
+        self._batch_rows = _GPU_BATCH_ROWS if on_gpu else _CPU_BATCH_ROWS
+        self.part_rows = _BATCHES_PER_PART * self._batch_rows
+        gpu_bytes = torch.cuda.get_device_properties(model.device).total_memory if on_gpu else 0
+        self._cache_bytes = max(_LEAST_CACHE_BYTES, _GPU_CACHE_SHARE * (gpu_bytes - model.get_memory_footprint()))
+
+    def answer(
+        self, questions: Sequence[Question], sampling: Sampling, progress: Callable[[int], None] = lambda done: None
+    ) -> list[Answer]:
+        # The extra token shows whether an answer of full length had ended.
+        limit, positions = sampling.max_new_tokens + 1, longest_input(self._config)
+        rows = [
+            _Row(
+                index,
+                question.tokens,
+                min(limit, positions - len(question.tokens) + 1) if positions else limit,
+                np.random.default_rng([sampling.seed, question.number]),
+            )
+            for index, question in enumerate(questions)
+        ]
+        done = 0
+        for batch in self._batches(rows, limit):
+            for unfinished in self._generate(batch, sampling):
+                progress(done + len(batch) - unfinished)
+            done += len(batch)
+        ends = [next((at for at, token in enumerate(row.new) if token in sampling.stops), None) for row in rows]
+        return [Answer(row.new[:end][: limit - 1], end is not None) for row, end in zip(rows, ends, strict=True)]
+
+    def _batches(self, rows: Sequence[_Row], new_tokens: int) -> Iterator[list[_Row]]:
+        """Yields the rows in batches, longest first, so that a lack of memory shows at once."""
+        remaining = sorted(rows, key=lambda row: -len(row.prompt))
+        dimensions, value_bytes = Dimensions(self._config, "the model"), self._model.dtype.itemsize
+        while remaining:
+            width = len(remaining[0].prompt)
+            row_bytes = max(1, kv_cache_bytes(dimensions, width + new_tokens) * value_bytes // 2)
+            most = max(1, min(self._batch_rows, _MAX_PROMPT_TOKENS // width, int(self._cache_bytes // row_bytes)))
+            # A GPU pads for nothing, since it is mostly waiting for the next token's kernels.
+            shortest = 0 if self._model.device.type == "cuda" else _LEAST_WIDTH_SHARE * width - _FREE_PADDING
+            batch = [row for row in remaining[:most] if len(row.prompt) >= shortest]
+            remaining = remaining[len(batch) :]
+            yield batch
+
+    def _generate(self, rows: list[_Row], sampling: Sampling) -> Iterator[int]:
+        """Fills in the rows' new tokens. After each call of `generate`, it yields how many rows are unfinished."""
+        device, pad, cache = self._model.device, sampling.stops[0], None
+        while rows:
+            if cache is None:
+                width = max(len(row.prompt) + len(row.new) for row in rows)
+                padding = [width - len(row.prompt) - len(row.new) for row in rows]
+            tokens = torch.tensor(
+                [[pad] * gap + [*row.prompt, *row.new] for gap, row in zip(padding, rows, strict=True)]
+            )
+            output = self._model.generate(
+                input_ids=tokens.to(device),
+                attention_mask=(torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]).long().to(device),
+                max_new_tokens=min(_MAX_TOKENS_PER_CALL, *(row.limit - len(row.new) for row in rows)),
+                do_sample=False,
+                eos_token_id=list(sampling.stops),
+                pad_token_id=pad,
+                logits_processor=_sampler(rows, sampling),
+                stopping_criteria=_when_enough_end(tokens.shape[1], sampling),
+                return_dict_in_generate=True,
+                **({} if cache is None else {"past_key_values": cache}),
+            )
+            kept = []
+            for at, (row, new) in enumerate(zip(rows, output.sequences[:, tokens.shape[1] :].tolist(), strict=True)):
+                row.new += new
+                kept += [at] if len(row.new) < row.limit and set(new).isdisjoint(sampling.stops) else []
+            # A model with a cache of its own kind reads the unfinished rows again from their start.
+            cache = output.past_key_values if type(output.past_key_values) is DynamicCache else None
+            if cache is not None and 0 < len(kept) < len(rows):
+                cache.reorder_cache(torch.tensor(kept, device=device))
+            rows, padding = [rows[at] for at in kept], [padding[at] for at in kept]
+            yield len(rows)
+
+
+def _sampler(rows: Sequence[_Row], sampling: Sampling) -> LogitsProcessorList:
+    """Returns processors that draw each row's token with the row's own random numbers, and rule out all others."""
+
+    def draw(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        cumulative = scores.double().softmax(-1).cumsum(-1)
+        uniform = cumulative.new_tensor([[row.random.random()] for row in rows])
+        drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+        return torch.full_like(scores, -math.inf).scatter(1, drawn, 0.0)
+
+    if not sampling.temperature:
+        return LogitsProcessorList()
+    filters = [TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
+    filters += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
+    return LogitsProcessorList([TemperatureLogitsWarper(sampling.temperature), *filters, draw])
+
+
+def _when_enough_end(width: int, sampling: Sampling) -> StoppingCriteriaList:
+    """Returns a criterion that ends a call of `generate` once enough rows have a stop token after column `width`."""
+
+    def enough_have_ended(tokens: torch.Tensor, _: Any, **options: Any) -> torch.Tensor:
+        ended = torch.isin(tokens[:, width:], tokens.new_tensor(sampling.stops)).any(1)
+        return (ended.float().mean() >= _DROPPED_SHARE).expand(len(tokens))
+
+    return StoppingCriteriaList([enough_have_ended])
