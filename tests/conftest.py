@@ -9,9 +9,12 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from orchestrator.system.cache import cache_dir
 from tests import s3
 from tests.forkserver.launcher import SERVERS_VARIABLE, fork_servers
 
+# llama.cpp takes minutes to build, so tests share the user's build, although they have a cache of their own.
+LLAMA_CPP = os.environ.get("ORCH_LLAMA_CPP") or str(cache_dir("llama.cpp"))
 for name in [name for name in os.environ if name.startswith(("AWS_", "ORCH_", "WANDB_")) and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
 os.environ.update(
@@ -22,6 +25,7 @@ os.environ.update(
     SKYPILOT_DISABLE_USAGE_COLLECTION="1",
     DO_NOT_TRACK="1",
     ORCH_OFFLINE="1",
+    ORCH_LLAMA_CPP=LLAMA_CPP,
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",

@@ -25,8 +25,9 @@ class GgufCheck(codec.Record):
     same_top_share: float
     # These are nats for each token. A rejected answer's count with the opposite sign.
     added_loss: float
-    gain: float | None  # Training lowered the base's loss by this much. It is None for a run from random weights.
+    gain: float | None = None  # Training lowered the base's loss by this much. A run from random weights has none.
     is_chat: bool
+    llama_cpp_takes_tools: bool
     ollama_takes_tools: bool
 
     @property
@@ -48,13 +49,10 @@ class GgufCheck(codec.Record):
     @property
     def warnings(self) -> list[str]:
         is_lossy = (self.lost_share or 0) > _NOTICEABLE_SHARE and self.weight_type.startswith("q")
-        texts = {
-            f"{self.weight_type} loses much of what training gained. A type with more bits keeps more.": is_lossy,
-            "Ollama cannot give this model tools in its trained form, so it will refuse them. llama.cpp can.": (
-                self.is_chat and not self.ollama_takes_tools
-            ),
-        }
-        return [text for text, applies in texts.items() if applies]
+        lossy = [f"{self.weight_type} loses much of what training gained. A type with more bits keeps more."] * is_lossy
+        programs = {"llama.cpp": self.llama_cpp_takes_tools, "Ollama": self.ollama_takes_tools}
+        lacking = " or ".join(name for name, takes_tools in programs.items() if self.is_chat and not takes_tools)
+        return lossy + [f"Tools do not work with this model's chat template in {lacking}."] * bool(lacking)
 
 
 def read_check(folder: Path) -> GgufCheck | None:

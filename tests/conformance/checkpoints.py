@@ -54,7 +54,10 @@ def write_checkpoint(name, folder, tokenizer=None, **changes):
     `tokenizer` has the files of another tokenizer, and `changes` override the config.
     """
     files, kind = tokenizer or tokenizer_files(), name.partition("/")[0]
-    config = CONFIG_MAPPING[kind].from_dict(small_settings(name, files) | changes)
+    settings = small_settings(name, files)
+    if "text_config" in changes:
+        changes["text_config"] = settings["text_config"] | changes["text_config"]
+    config = CONFIG_MAPPING[kind].from_dict(settings | changes)
     with torch.device("meta"):
         params = model_class(kind)._from_config(config).num_parameters()
     assert params < MAX_PARAMS, f"The shrunken model still has {params:,} parameters."

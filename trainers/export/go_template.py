@@ -63,7 +63,9 @@ _CALLS = """{{ range $message.ToolCalls }}SLOT("name"){{ .Function.Name }}ARGUME
 _AS_JSON = """SLOT("arguments"){{ template "value" (print .Function.Arguments) }}"""
 _AS_PAIRS = """
 {{ range $key, $value := .Function.Arguments }}SLOT("key"){{ $key }}SLOT("value")
-{{ if eq (printf "%T" $value) "string" }}{{ $value }}{{ else }}{{ template "value" (json $value) }}{{ end }}{{ end }}
+{{ $type := printf "%T" $value }}{{ if and (eq $type "string") (ne QUOTE `"`) }}{{ print QUOTE $value QUOTE }}
+{{ else if and (eq $type "bool") PYTHON_BOOLS }}{{ if $value }}True{{ else }}False{{ end }}
+{{ else }}{{ template "value" (json $value) }}{{ end }}{{ end }}
 """
 # Go writes JSON without spaces and with HTML's characters escaped. This walks over its bytes, and writes it as Python
 # does. `$skip` counts the bytes to leave out by its length, since Go's templates have no arithmetic.
@@ -110,6 +112,8 @@ class GoTemplate:
             "RESULT": '{{ template "value" (json $message.Content) }}'
             if self.has_tools and self._has_json_results
             else "{{ $message.Content }}",
+            "QUOTE": _literal(self._quote),
+            "PYTHON_BOOLS": json.dumps("True" in self._call_with({"probe0key": True}).partition("probe0key")[2]),
             "KEEPS_THOUGHT": f"(or (and (not $message.ToolCalls) {old}) (and {recent} (or {old} $when)))",
             "KEEPS_TEXT": json.dumps(self._keeps_text_beside_calls),
             "HAS_SWITCH": json.dumps(self._has_switch),
@@ -140,6 +144,17 @@ class GoTemplate:
     def _has_json_results(self) -> bool:
         result = _RESULT._replace(text='Probe0"result')
         return to_json(result.text) in self._chat.prompt([_USER, Turn("assistant", calls=(_CALL,)), result], _TOOLS)
+
+    @cached_property
+    def _quote(self) -> str:
+        """The mark around an argument that is a string, where arguments are written as keys and values."""
+        text, number = (self._call_with({"probe0key": value}) for value in ("1234", 1234))
+        return text.partition("1234")[0].removeprefix(number.partition("1234")[0])
+
+    def _call_with(self, arguments: dict[str, Any]) -> str:
+        """Returns the end of a prompt that has a call with these arguments."""
+        call = Turn("assistant", calls=(_CALL._replace(arguments=arguments),))
+        return self._chat.prompt([_USER, call, _RESULT], _TOOLS).rpartition(_USER.text)[2]
 
     def _separator_table(self, added_bos: str) -> str:
         """Returns a Go template that writes the separator for a key. Slots that no probe joins get an empty line."""
@@ -205,7 +220,8 @@ class GoTemplate:
             elif turn.role != "system" and turn.text and (self._keeps_text_beside_calls or not turn.calls):
                 slots.append(("user" if turn.role == "user" else "answer", turn.text))
             for call in turn.calls:
-                pairs = [slot for key, value in call.arguments.items() for slot in (("key", key), ("value", value))]
+                quoted = {key: value.join([self._quote] * 2) for key, value in call.arguments.items()}
+                pairs = [slot for key, value in quoted.items() for slot in (("key", key), ("value", value))]
                 as_json = [("arguments", to_json(call.arguments))]
                 slots += [("name", call.name), *(as_json if self._has_json_arguments else pairs)]
             yield from ((_RECENT * is_recent + kind, text) for kind, text in slots)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from orchestrator.data.chat.dialect import PROBE_USER
 from trainers.export.blueprint import Origin
 from trainers.export.go_template import GoTemplate
 from trainers.inference.chat_format import ChatFormat
@@ -35,6 +36,8 @@ def takes_tools(chat: ChatFormat) -> bool:
 
 def _chat_lines(chat: ChatFormat, added_bos: str) -> list[str]:
     if renderer := chat.call_style.ollama_renderer:
+        if renderer == "gemma4" and chat.prompt([PROBE_USER], enable_thinking=False).endswith(chat.thought_marks[1]):
+            renderer = "gemma4-large"  # These models' prompts end with an empty thought.
         return [f"RENDERER {renderer}", f"PARSER {_parser(chat)}"]
     template = GoTemplate(chat, with_tools=_parses_calls(chat))
     parser = [f"PARSER {_parser(chat)}"] if template.has_tools and _parser(chat) else []
@@ -43,7 +46,7 @@ def _chat_lines(chat: ChatFormat, added_bos: str) -> list[str]:
 
 def _parser(chat: ChatFormat) -> str:
     """Returns the name of Ollama's parser for the model's answers, or "" for the one that goes by the template."""
-    style, reasons = chat.call_style, chat.trained_reasoning or chat.always_reasons
+    style, reasons = chat.call_style, chat.trained_reasoning or chat.always_reasons or any(chat.settings.values())
     return style.ollama_thinking_parser if reasons and style.ollama_thinking_parser else style.ollama_parser
 
 

@@ -1,5 +1,6 @@
 """Answers prompts with transformers' `generate`, in batches of similar length from which finished rows are dropped."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from orchestrator.evaluation.generation import Answer, Sampling
 from orchestrator.models.config import longest_input
 from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
 from trainers.inference.engine import Engine, Question
+from trainers.train.modeling.parts import unwrap_peft
 
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 32, 256
 _BATCHES_PER_PART = 4
@@ -46,6 +48,7 @@ class _Row:
 class TransformersEngine(Engine):
     def __init__(self, model: Any) -> None:
         self._model, self._config = model, model.config.get_text_config().to_dict()
+        self._takes_cache = "past_key_values" in inspect.signature(unwrap_peft(model).forward).parameters
         on_gpu = model.device.type == "cuda"
         self._batch_rows = _GPU_BATCH_ROWS if on_gpu else _CPU_BATCH_ROWS
         self.part_rows = _BATCHES_PER_PART * self._batch_rows
@@ -115,11 +118,18 @@ class TransformersEngine(Engine):
                 row.new += new
                 kept += [at] if len(row.new) < row.limit and set(new).isdisjoint(sampling.stops) else []
             # A model with a cache of its own kind reads the unfinished rows again from their start.
-            cache = output.past_key_values if type(output.past_key_values) is DynamicCache else None
+            is_plain = self._takes_cache and type(output.past_key_values) is DynamicCache
+            cache = output.past_key_values if is_plain else None
             if cache is not None and 0 < len(kept) < len(rows):
-                cache.reorder_cache(torch.tensor(kept, device=device))
+                self._keep_rows(cache, torch.tensor(kept, device=device))
             rows, padding = [rows[at] for at in kept], [padding[at] for at in kept]
             yield len(rows)
+
+    def _keep_rows(self, cache: Any, kept: torch.Tensor) -> None:
+        cache.reorder_cache(kept)
+        for module in self._model.modules():  # Qwen's multimodal models keep an offset of each row's positions.
+            if (offsets := vars(module).get("rope_deltas")) is not None:
+                module.rope_deltas = offsets[kept.to(offsets.device)]
 
 
 def _sampler(rows: Sequence[_Row], sampling: Sampling) -> LogitsProcessorList:

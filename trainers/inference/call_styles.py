@@ -26,7 +26,7 @@ CALL_STYLES = (
     TAGGED_JSON,
     CallStyle(r'<\|end_header_id\|>\s*\{"name": "\w+", "parameters"', "llama3_json", ollama_tag="{"),
     CallStyle(r"<\|header_end\|>\s*\[\w+\(", "llama4_pythonic"),
-    CallStyle(rf"<think></think>\s*{_XML}", "qwen3_coder", "nemotron_v3", "", *["nemotron-3-nano"] * 3),
+    CallStyle(rf"<think></think>\s*{_XML}", "qwen3_coder", "nemotron_v3"),
     CallStyle(rf"</think>\s*{_XML}", "qwen3_coder", "qwen3", "", "qwen3-coder", "qwen3.5"),
     CallStyle(_XML, "qwen3_coder", ollama_parser="qwen3-coder", ollama_renderer="qwen3-coder"),
     CallStyle(r"<assistant>.*<arg_key>", "poolside_v1", "poolside_v1"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from orchestrator.data.chat.dialect import PROBE_ANSWER, PROBE_CALL, PROBE_FOLLOW_UP, PROBE_USER, Dialect
+from orchestrator.data.chat.dialect import PROBE_ANSWER, PROBE_CALL, PROBE_FOLLOW_UP, PROBE_RESULT, PROBE_USER, Dialect
 from orchestrator.data.chat.fallbacks import apply_fallbacks
 from orchestrator.data.chat.template import TemplateRefused
 from orchestrator.data.prepared.reader import PackedSequence
@@ -17,14 +17,20 @@ from trainers.inference.call_styles import TAGGED_JSON, CallStyle, style_of
 from trainers.inference.fallback_template import fallback_prelude
 
 _THINK_TAGS = ("<think>", "</think>")
+# llama.cpp sets these, so that prompts keep the reasoning of earlier answers.
+_LLAMA_CPP_VARIABLES = {"preserve_thinking": True} | dict.fromkeys(
+    ("clear_thinking", "truncate_history_thinking", "drop_thinking"), False
+)
+_CALL_OPENING_CHARS = 12
 
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """A model's chat template, and whether its run trained reasoning."""
+    """A model's chat template, and whether its run trained reasoning and tool calls."""
 
     tokenizer: ModelTokenizer
     trained_reasoning: bool = False
+    trained_calls: bool = False
 
     @classmethod
     def of(cls, files: Mapping[str, bytes], sample: Iterable[PackedSequence] = ()) -> "ChatFormat | None":
@@ -33,13 +39,15 @@ class ChatFormat:
         with suppress(InputError):  # A run on plain text may have a chat template that does not work.
             chat = cls(tokenizer)
             if "default" in tokenizer.chat_templates and PROBE_USER.text in chat.prompt([PROBE_USER]):
-                return cls(tokenizer, any(map(chat._has_reasoning, sample)))
+                trained = (sequence.tokens[sequence.trained].tolist() for sequence in sample)
+                answers = [tokenizer.backend.decode(tokens, skip_special_tokens=False) for tokens in trained]
+                return cls(tokenizer, any(map(chat._has_reasoning, answers)), any(map(chat._has_call, answers)))
         return None
 
     def dialect(self, *, tools: bool = False) -> Dialect:
         return self.tokenizer.renderer(tools=tools).dialect
 
-    def prompt(self, turns: Sequence[Turn], tools: Sequence[Any] = (), **settings: Any) -> str:
+    def prompt(self, turns: Sequence[Turn], tools: Sequence[Any] = (), /, **settings: Any) -> str:
         """Returns the prompt that training renders for these turns, or "" if the template refuses them."""
         dialect = self.dialect(tools=bool(tools))
         fitted = apply_fallbacks(Conversation(list(turns), list(tools) or None), dialect, lambda remark: None)
@@ -91,18 +99,23 @@ class ChatFormat:
             return TAGGED_JSON
         return style_of(dialect.try_render(PROBE_USER, PROBE_CALL).rpartition(PROBE_USER.text)[2])
 
-    def templates(self, *, pins_reasoning: bool = False) -> dict[str, str]:
-        """Returns the Jinja templates by name. Each also renders what training had to put in another form for it.
-
-        `pins_reasoning` is for a server that turns reasoning on unasked. It keeps it off for a model trained without.
-        """
-        pinned = (
-            f"{{%- set {self.switch} = false -%}}" if pins_reasoning and self.switch and not self.may_reason else ""
-        )
+    def templates(self, *, for_llama_cpp: bool = False) -> dict[str, str]:
+        """Returns the Jinja templates by name. Each also renders what training had to put in another form for it."""
+        pins = self._pins_for_llama_cpp() if for_llama_cpp else ""
         return {
-            name: pinned + fallback_prelude(self.dialect(tools=name == "tool_use")) + source
+            name: pins + fallback_prelude(self.dialect(tools=name == "tool_use")) + source
             for name, source in self.tokenizer.chat_templates.items()
         }
+
+    def _pins_for_llama_cpp(self) -> str:
+        """Returns Jinja that undoes llama.cpp's defaults for a template's variables, where they are not training's."""
+        pinned = {self.switch: False} if self.switch and not self.may_reason else {}
+        history = [PROBE_USER, PROBE_ANSWER._replace(reasoning="Hmm."), PROBE_FOLLOW_UP]
+        for name, value in _LLAMA_CPP_VARIABLES.items():
+            if self.prompt(history, **{name: value}) != self.prompt(history):
+                pinned[name] = not value
+        statements = [f"{{%- set {name} = {str(value).lower()} -%}}" for name, value in pinned.items()]
+        return "".join(statements) + "{%- set tools = tools or none -%}"
 
     @cached_property
     def response_template(self) -> dict[str, Any] | None:
@@ -122,11 +135,20 @@ class ChatFormat:
         }
         return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields} if anchor else None
 
-    def _has_reasoning(self, sequence: PackedSequence) -> bool:
-        """Returns whether any answer in the sequence has a thought that is not empty."""
+    @cached_property
+    def _call_opening(self) -> str:
+        """The last characters that the model writes before the name of a tool."""
+        rendered = self.prompt([PROBE_USER, PROBE_CALL, PROBE_RESULT], []).partition(PROBE_USER.text)[2]
+        before, name, _ = rendered.partition(PROBE_CALL.calls[0].name)
+        return before[-_CALL_OPENING_CHARS:].rpartition("\n\n")[2] if name else ""
+
+    def _has_call(self, answers: str) -> bool:
+        return bool(self._call_opening) and self._call_opening in answers
+
+    def _has_reasoning(self, answers: str) -> bool:
+        """Returns whether any of these answers, which follow each other, has a thought that is not empty."""
         start, end = self.thought_marks
-        tokens = sequence.tokens[sequence.trained].tolist()
-        *before_ends, _ = self.tokenizer.backend.decode(tokens, skip_special_tokens=False).split(end)
+        *before_ends, _ = answers.split(end)
         # An answer's thought begins after its mark, or after the stop token of the answer before.
         openers = (start, *self.tokenizer.renderer(tools=False).stops)
         return any(min((text.rpartition(opener)[2] for opener in openers), key=len).strip() for text in before_ends)

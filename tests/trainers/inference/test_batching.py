@@ -30,6 +30,9 @@ OTHERS = (
     "jamba",
     "qwen2_5_vl",
 )
+# Doge cannot be trained. transformers scales Llama 4's queries by positions that count the padding, which shows at once
+# in a tiny model, and in a real one only past 8,192 tokens.
+LEFT_OUT = ("doge", "llama4")
 
 
 def questions(count=12):
@@ -56,7 +59,8 @@ def engine(tiny_model):
 
 
 @pytest.mark.parametrize(
-    "name", [*IN_CI, *(pytest.param(name, marks=pytest.mark.long) for name in OTHERS if name not in (*IN_CI, "doge"))]
+    "name",
+    [*IN_CI, *(pytest.param(name, marks=pytest.mark.long) for name in OTHERS if name not in (*IN_CI, *LEFT_OUT))],
 )
 def test_each_answer_is_that_of_its_prompt_alone(name, tmp_path, monkeypatch):
     monkeypatch.setattr(batching, "_MAX_TOKENS_PER_CALL", 5)

@@ -53,6 +53,15 @@ def test_the_training_rows_show_whether_reasoning_was_trained(name, reasoning):
     assert chat.prompt([USER._replace(text="Hi")]) == trained_prompt
 
 
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_5_think", "gemma4", "gptoss", "llama3_1", "glm4_7"])
+@pytest.mark.parametrize("calls", [[], [{"name": "first", "arguments": {"a": "x"}}]])
+def test_the_training_rows_show_whether_calls_were_trained(name, calls):
+    answer = {"role": "assistant", "content": "" if calls else "Hello.", "tool_calls": calls}
+    fields, tokenizer = {"messages": [{"role": "user", "content": "Hi"}, answer]}, RealTemplate(name).tokenizer
+    (example,) = Encoder(tokenizer, 10_000).rows([Row("a:1", fields)], DataSource(path="a")).examples()
+    assert ChatFormat.of(tokenizer.files, [PackedSequence.from_flagged(example)]).trained_calls == bool(calls)
+
+
 def test_every_real_template_but_the_first_deepseeks_has_a_parser_for_its_calls():
     lacking = [name for name in TEMPLATES if not chat_format(name).call_style.vllm_tools]
     assert all(name.startswith(("deepseek_r1", "deepseekv3")) for name in lacking)

@@ -109,14 +109,14 @@ class _Conversion:
 
     def check(self, path: Path, trained: torch.Tensor, stops: Sequence[int]) -> proof.Agreement:
         with server.running(self.llama_cpp, path, _CONTEXT_TOKENS) as running:
-            if self.chat:
-                proof.check_prompts(running, self.chat)
+            renders_tools = bool(self.chat and proof.check_prompts(running, self.chat))
             proof.check_tokens(running, self.tokenizer, self.probes, self.chat)
             # A run on plain text has trained no stop token but the one that ends a document.
             trained_stops = self.origin.stop_tokens or [self.tokenizer.eos_id]
             proof.check_stops(running, self.tokenizer, trained_stops, self.probes[0].tokens[:1])
             allowed_stops = {*stops, self.tokenizer.eos_id}
-            return proof.compare_predictions(running, self.tokenizer, self.probes, trained, allowed_stops)
+            agreement = proof.compare_predictions(running, self.tokenizer, self.probes, trained, allowed_stops)
+        return agreement._replace(renders_tools=renders_tools)
 
     def result(self, agreement: proof.Agreement, trained: torch.Tensor, base: torch.Tensor | None) -> GgufCheck:
         tokens = torch.tensor([[probe.tokens[at]] for probe in self.probes for at in probe.targets])
@@ -136,6 +136,7 @@ class _Conversion:
             added_loss=loss_over_trained(torch.tensor(agreement.log_probs).clamp(min=_LEAST_LOG_PROB)),
             gain=None if base is None else loss_over_trained(base.gather(1, tokens)[:, 0]),
             is_chat=bool(self.chat),
+            llama_cpp_takes_tools=agreement.renders_tools,
             ollama_takes_tools=bool(self.chat and takes_tools(self.chat)),
         )
 

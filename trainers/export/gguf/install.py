@@ -5,6 +5,7 @@ the converter, the quantiser and the server come from one commit, through the pa
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ _CMAKE_OPTIONS = {
     "LLAMA_USE_PREBUILT_UI": "OFF",  # The build would download it.
     **{f"LLAMA_BUILD_{part}": "OFF" for part in ("APP", "EXAMPLES", "TESTS")},
 }
+_NAMES_AN_ERROR = re.compile(r"(?i:error)|GGML_ASSERT")
 _BYTES_PER_COMPILER = 2 * 2**30
 
 
@@ -83,7 +85,9 @@ def run(command: Sequence[object], what: str, env: dict[str, str] | None = None)
 
 def last_error(output: str) -> str:
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    return next((line for line in reversed(lines) if "error" in line.lower()), "".join(lines[-1:]))[:400]
+    if lines[-1:] == ["AssertionError"]:  # Only the failed statement says anything.
+        return next(line for line in reversed(lines) if line.startswith(("assert ", "File ")))[:400]
+    return next((line for line in reversed(lines) if _NAMES_AN_ERROR.search(line)), "".join(lines[-1:]))[:400]
 
 
 def _build(scratch: Path) -> Path:

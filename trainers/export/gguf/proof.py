@@ -12,6 +12,7 @@ from orchestrator.data.chat.dialect import common_prefix_len
 from orchestrator.data.chat.template import to_json
 from orchestrator.data.rows.turns import Call, Turn
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.messages.errors import OrchError
 from trainers.export.check import failed
 from trainers.export.gguf.reference import Probe
 from trainers.export.gguf.server import LlamaServer
@@ -26,13 +27,8 @@ _RESULT = Turn("tool", "12 km", call_id="call00001")
 _PROPERTIES = {"place": {"type": "string", "description": "A city."}, "times": {"type": "integer"}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["place"]}
 _TOOLS = [{"type": "function", "function": {"name": "measure", "description": "Measures.", "parameters": _PARAMETERS}}]
-CHATS: tuple[tuple[list[Turn], list[Any]], ...] = (
-    ([_QUESTION], []),
-    ([_SYSTEM, _QUESTION], []),
-    ([_SYSTEM, _QUESTION, _ANSWER, Turn("user", "Why?")], []),
-    ([_QUESTION], _TOOLS),
-    ([_SYSTEM, _QUESTION, _CALL, _RESULT], _TOOLS),
-)
+_CHATS = [_QUESTION], [_SYSTEM, _QUESTION], [_SYSTEM, _QUESTION, _ANSWER, Turn("user", "Why?")]
+_TOOL_CHATS = [_QUESTION], [_SYSTEM, _QUESTION, _CALL, _RESULT]
 # Some templates write today's date, for which training has a fixed one.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
 _SHOWN_CHARS = 40
@@ -44,20 +40,33 @@ class Agreement(NamedTuple):
     kl_nats: float  # This is the mean KL divergence, with all but llama.cpp's likeliest tokens taken as one.
     same_top_share: float
     log_probs: list[float]  # These are llama.cpp's, one for each target.
+    renders_tools: bool = False
 
 
-def check_prompts(server: LlamaServer, chat: ChatFormat) -> None:
-    """Fails the check unless llama.cpp renders and tokenizes chats as training does."""
-    bos = chat.tokenizer.special_tokens.get("bos_token", "")
-    for turns, tools in CHATS:
-        if expected := chat.prompt(turns, tools):  # A template may refuse a chat, and then training skipped such rows.
-            rendered = server.render(list(map(openai_message, turns)), tools)
-            # llama.cpp leaves out a first token that it will add again as it tokenizes.
-            rendered_bos = bos if expected.startswith(bos) and not rendered.startswith(bos) else ""
-            _compare_texts(
-                "its chat template gives", *(_DATE.sub("DATE", text) for text in (rendered_bos + rendered, expected))
-            )
-            _compare_tokens(chat.tokenizer, server.tokenize(rendered, as_prompt=True), rendered_bos + rendered)
+def check_prompts(server: LlamaServer, chat: ChatFormat) -> bool:
+    """Fails the check unless llama.cpp renders and tokenizes chats as training does.
+
+    Chats with tools may differ only if the run trained no calls. This returns whether they are the same too.
+    """
+    for turns in _CHATS:
+        _check_prompt(server, chat, turns, [])
+    try:
+        for turns in _TOOL_CHATS:
+            _check_prompt(server, chat, turns, _TOOLS)
+    except OrchError:
+        if chat.trained_calls:
+            raise
+        return False
+    return True
+
+
+def _check_prompt(server: LlamaServer, chat: ChatFormat, turns: list[Turn], tools: list[Any]) -> None:
+    if not (expected := chat.prompt(turns, tools)):  # The template refuses this chat, so training skipped such rows.
+        return
+    rendered, bos = server.render(list(map(openai_message, turns)), tools), added_bos(chat.tokenizer, chat)
+    whole = bos + rendered.removeprefix(bos)  # llama.cpp leaves out a first token that it adds again as it tokenizes.
+    _compare_texts("its chat template gives", _DATE.sub("DATE", whole), _DATE.sub("DATE", expected))
+    _compare_tokens(chat.tokenizer, server.tokenize(rendered, as_prompt=True), whole)
 
 
 def check_tokens(

@@ -14,8 +14,11 @@ from typing import Any
 def main() -> None:
     folder, metadata = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_bytes())
     sys.path[:0] = [str(folder), str(folder / "gguf-py")]
+    from conversion import ModelBase
     from gguf import GGUFWriter
 
+    # A layer that predicts several tokens was not trained, and the converter would otherwise insist on one.
+    ModelBase.no_mtp = True
     write_header = GGUFWriter.write_header_to_file
 
     def write_header_with_metadata(writer: Any, *arguments: Any, **options: Any) -> None:

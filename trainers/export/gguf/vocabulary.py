@@ -34,7 +34,7 @@ def metadata(tokenizer: ModelTokenizer, chat: ChatFormat | None, stops: Sequence
     pieces = tokenizer.backend.encode(f"{bos if chat else ''}a", add_special_tokens=False).tokens
     settings["add_add_space_prefix"] = any(piece.startswith(_SPACE) for piece in pieces)
     if chat:
-        templates = chat.templates(pins_reasoning=True)
+        templates = chat.templates(for_llama_cpp=True)
         settings["add_chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
     return settings
 

@@ -10,9 +10,11 @@ from pathlib import Path
 import httpx
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from orchestrator.models.files import model_file
 from orchestrator.system.ports import free_port
 from orchestrator.system.processes import process_group
 from tests.conformance.checkpoints import write_checkpoint
+from tests.renting_model import BASE
 from tests.support import wait_until
 from trainers.export.gguf import install
 
@@ -51,8 +53,11 @@ def sentencepiece_tokenizer(*, legacy=False):
     return tokenizer
 
 
-def write_convertible_model(name, folder, template=CHATML, *, legacy=False):
-    """Writes a tiny model of this architecture with a SentencePiece tokenizer, and returns its folder."""
+def write_convertible_model(name, folder, template=CHATML, *, legacy=False, **changes):
+    """Writes a tiny model of this architecture, and returns its folder. Qwen and GPT get SmolLM2's tokenizer."""
+    if name.startswith(("qwen", "gpt")):
+        paths = (model_file(BASE, None, file) for file in ("tokenizer.json", "tokenizer_config.json"))
+        return write_checkpoint(name, folder, {path.name: path.read_bytes() for path in paths}, **changes)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<s>",
@@ -63,7 +68,7 @@ def write_convertible_model(name, folder, template=CHATML, *, legacy=False):
         "tokenizer.json": sentencepiece_tokenizer(legacy=legacy).to_str().encode(),
         "tokenizer_config.json": json.dumps(config | ({"chat_template": template} if template else {})).encode(),
     }
-    return write_checkpoint(name, folder, files)
+    return write_checkpoint(name, folder, files, **changes)
 
 
 @contextmanager
@@ -91,7 +96,7 @@ def llama_server(model, *flags):
 
 class Ollama:
     def __init__(self, client, env):
-        self._client, self._env = client, env
+        self._client, self._env, self.url = client, env, client.base_url
 
     def create(self, name, folder):
         subprocess.run(["ollama", "create", name], cwd=folder, env=self._env, check=True, capture_output=True)

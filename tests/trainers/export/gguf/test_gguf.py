@@ -18,6 +18,13 @@ from trainers.export.gguf import install, vocabulary
 from trainers.export.run_folders import export_checkpoint
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]
+# The converter assumes these traits of real models, which shrinking loses. It ignores Mistral's window.
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]}
+AS_REAL_MODELS = {
+    "mistral": {"sliding_window": None},
+    "gemma4": {"text_config": {"per_layer_config": {"2": {"head_dim": 32}, "4": {"head_dim": 32}}}},
+    "qwen3_5": {"text_config": {"rope_parameters": _MROPE, "full_attention_interval": 3}},
+}
 
 
 def trained_run(folder, name="llama", *sets, **model_options):
@@ -103,9 +110,26 @@ def test_other_methods_and_tokenizers_pass(tmp_path, sets, model_options):
     assert check.kl_nats < 0.002 and (check.gain is None) == ("method=pretrain" in sets)
 
 
-@pytest.mark.parametrize("name", ["mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3", "phi3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "gemma2",
+        "gemma3",
+        "gemma4",
+        "phi3",
+        "qwen3_5",
+        "gpt_oss",
+        "mistral3",
+    ],
+)
 def test_a_family_passes(tmp_path, name):
-    assert export(trained_run(tmp_path, name), tmp_path / "out").kl_nats < 0.002
+    changes = AS_REAL_MODELS.get(name, {})
+    assert export(trained_run(tmp_path, name, **changes), tmp_path / "out").kl_nats < 0.002
 
 
 @pytest.mark.llama_cpp
