@@ -90,16 +90,17 @@ def _could_be_header(source: DataSource, names: Iterable[str]) -> bool:
 def _conversation(row: Row, source: DataSource) -> Conversation:
     """Returns the row's conversation up to where its last answer begins, whether or not it has that answer."""
     set_aside = {name for part in _PARTS_OF_AN_ANSWER for name in columns_for(part, row.fields)} - {source.prompt}
-    fields = {name: cell for name, cell in row.fields.items() if name not in (*set_aside, ANSWER_TO, FINISH_REASON)}
+    fields = {name: cell for name, cell in row.fields.items() if name not in (*set_aside, FINISH_REASON)}
     present = {part: columns_for(part, fields) for part in ("messages", "prompt", "text")}
     filled = {part: [name for name in names if not is_blank(fields[name])] for part, names in present.items()}
-    if not (source.prompt or any(present.values())):
+    named = source.prompt or (ANSWER_TO if not is_blank(fields.get(ANSWER_TO)) else None)
+    if not (named or any(present.values())):
         columns = ", ".join(name.strip() for name in row.fields)
         raise InputError(f"{row.where}: cannot find a prompt among the columns {columns:.400}. Name one with --prompt.")
-    if not (source.prompt or any(filled.values())):
+    if not (named or any(filled.values())):
         raise Skipped("the prompt is empty")
     # With no column named, the prompt's is found as in training, together with Alpaca's `input`.
-    named = source.prompt or next(iter(filled["messages"] or ([] if filled["prompt"] else filled["text"])), None)
+    named = named or next(iter(filled["messages"] or ([] if filled["prompt"] else filled["text"])), None)
     row = row._replace(fields=fields | {_STAND_IN: _STAND_IN})
     try:
         shape = shape_of(row, _AS_TRAINED.model_copy(update={"prompt": named, "completion": _STAND_IN}))

@@ -58,9 +58,9 @@ class Conversion:
         whole_bytes = model.params * (4 if blueprint["precision"] == "fp32" else 2)
         bits = GGUF_BITS.get(export_format.weight_type, 0.0)
         output_bytes = round(model.params * bits / 8) or whole_bytes
-        # A check holds the embeddings and its layers in fp32, beside the shard that is being written.
+        # The check holds the embeddings and some layers, both in 16 bits and in fp32. Writing holds a shard instead.
         checked_params = min(model.body_params, max(footprint.CHECKED_BYTES // 2, model.body_params // model.layers))
-        ram_bytes = 6 * (model.non_layer_params + checked_params) + min(whole_bytes, footprint.EXPORT_SHARD_BYTES)
+        ram_bytes = 6 * model.non_layer_params + max(6 * checked_params, min(whole_bytes, footprint.EXPORT_SHARD_BYTES))
         reads_base = training.adapter or (bits and not training.from_scratch)
         base_bytes, trained_bytes = 2 * model.params * bool(reads_base), 4 * model.params * (not training.adapter)
         work = CpuWork(

@@ -128,7 +128,7 @@ class Answerer:
         text = decode(answer.tokens).strip()
         if not self.chat:
             return text, ""
-        start, end = self.chat.thought_marks
+        (start, end), text = self.chat.thought_marks, text.removesuffix(self.chat.answer_closing)
         if text.startswith(start) or decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(start):
             reasoning, _, text = text.removeprefix(start).partition(end)
             return text.strip(), reasoning.strip()

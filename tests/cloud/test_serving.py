@@ -1,14 +1,18 @@
-"""Tests the machines of `orch serve` and `orch eval`, from the plan to their deletion."""
+"""Tests the machines of `orch serve`, `eval`, `generate` and `export`, from the plan to their deletion."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+from orchestrator.storage.folder_sync import checksums_match
 from tests.cloud.user import WAIT_TIMEOUT_S, until
 from tests.tiny import write_tiny_recipe
+from tests.trainers.export.gguf.programs import write_convertible_model
+from trainers.export.gguf import install
 
 pytestmark = [pytest.mark.cloud, pytest.mark.long, pytest.mark.timeout(3 * WAIT_TIMEOUT_S)]
 CHAT_SCRIPT = """
@@ -42,6 +46,7 @@ def test_a_served_model_answers_through_a_tunnel_and_its_idle_machine_deletes_it
     server = wait_for_server(serve)
     assert count_reply_tokens(user, server) > 0
     (machine,) = cloud.listed()
+    assert machine.request["gpu"]["minCudaVersion"] == "13.0"  # vLLM needs that.
     sockets = subprocess.run(machine.host.command(["ss", "-Hltn"]), capture_output=True, text=True, check=True).stdout
     port = server["url"].rpartition(":")[2].removesuffix("/v1")
     assert [line.split()[3] for line in sockets.splitlines() if f":{port} " in line] == [f"127.0.0.1:{port}"]
@@ -63,3 +68,67 @@ def test_a_rented_machine_evaluates_and_is_released(cloud, new_user, tiny_model,
     )
     assert evaluation["tuned"]["loss"] < evaluation["base"]["loss"] and len(evaluation["samples"]) == 64
     assert len(cloud.created()) == 1 and not cloud.listed()
+
+
+def test_a_generation_that_is_preempted_twice_equals_the_unbroken_one(cloud, new_user, tiny_model, tmp_path):
+    user = new_user(providers=("aws",))
+    user.orch(
+        "launch",
+        write_tiny_recipe(tmp_path, tiny_model),
+        "--provider",
+        "local",
+        "--name",
+        "whole",
+        "--set",
+        "method=full",
+    )
+    rows = [{"id": number, "prompt": f"What is {number} plus {'1' * (number % 30)}?"} for number in range(5000)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    command = ("generate", "whole", "rows.jsonl", "--temperature", "1", "--max-new-tokens", "32", "--out")
+    user.orch(*command, "unbroken.jsonl")
+    assert "--yes" in user.orch(*command, "unasked.jsonl", "--provider", "aws", code=2) and not cloud.created()
+
+    def parts():
+        return {key for key in cloud.objects("runs/whole-generate-") if "/answers/" in key}
+
+    broken, counts = user.start(*command, "broken.jsonl", "--provider", "aws", "--yes"), [0]
+    for _ in range(2):
+        broken.until(lambda: len(parts()) > counts[-1] + 2, "new answers")
+        (machine,) = cloud.listed()
+        cloud.preempt(machine)
+        counts.append(len(parts()))
+    said = broken.finish().output
+    assert (tmp_path / "broken.jsonl").read_bytes() == (tmp_path / "unbroken.jsonl").read_bytes()
+    assert len(cloud.created()) == 3 and not cloud.listed() and not parts()
+    assert "spot at aws" in said and " cost $" in said and "/5,000" in said.replace(" of ", "/")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=900k", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_what_the_laptop_has_no_room_for_is_converted_on_a_rented_machine(cloud, small_disk, new_user, tmp_path):
+    user, model = new_user(providers=("aws",)), write_convertible_model("llama", tmp_path / "model")
+    user.orch(
+        "launch", write_tiny_recipe(tmp_path, model), "--provider", "local", "--name", "first", "--set", "method=full"
+    )
+    user.orch("launch", "tiny.yaml", "--provider", "local", "--name", "second", "--set", "model=run:first")
+    llama_cpp = shutil.copytree(install.installed().folder, tmp_path / "llama.cpp" / install.COMMIT).parent
+    # The machine reaches no package index, so it is given a build.
+    for_machine = ("--set", f"env.{install.FOLDER_VARIABLE}={llama_cpp}")
+    asked = user.orch("export", "second", small_disk / "gguf", "--gguf", "q8_0", *for_machine, code=2)
+    assert "on the disk of" in asked and "--yes" in asked and not cloud.created()
+
+    assert "Checked in llama.cpp" in user.orch(
+        "export", "second", small_disk / "gguf", "--gguf", "q8_0", *for_machine, "--yes"
+    )
+    assert checksums_match(small_disk / "gguf") and "Quantisation" in (small_disk / "gguf/README.md").read_text()
+    user.orch("export", "second", "here", "--merge")
+    user.orch("export", "second", "there", "--merge", "--provider", "aws", "--yes")
+    assert (tmp_path / "here/SHA256SUMS").read_text() == (tmp_path / "there/SHA256SUMS").read_text()
+    assert [bool(machine.listing.gpu) for machine in cloud.created()] == [False] * 2 and not cloud.listed()
+    assert not cloud.objects("runs/second-export-")

@@ -10,14 +10,16 @@ import sys
 import pytest
 
 from orch import api
-from orchestrator.messages.errors import InputError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.planning.history.measurements import Measurement, save_measurement
 from orchestrator.planning.job import describe_job
+from orchestrator.planning.market.offers import open_market
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.hosts import connection, guest
 from orchestrator.providers.hosts.provider import offers_at
 from orchestrator.providers.registry import with_provider
 from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Compute
 from orchestrator.storage.open import open_store
 from tests import fake_gpus, s3
 from tests.cli.script_run import ScriptRun
@@ -139,6 +141,14 @@ def test_a_host_that_is_left_out_is_named_with_the_reason(plan, setting, note):
 def test_a_gpu_that_a_job_could_not_use_is_found_before_the_launch(plan, box, card, note):
     box.set_gpus(card)
     assert note in " ".join(plan()["notes"])
+
+
+def test_a_driver_that_is_too_old_only_for_vllm_is_found_before_a_server_is_launched(plan, box):
+    box.set_gpus(gpu(driver="570.86.15"))
+    compute = Compute(providers=["host"], hosts=["me@box"])
+    assert open_market(compute, None, to_rent=True).host_offers
+    with pytest.raises(OrchError, match="me@box: its NVIDIA driver is 570, and vLLM needs 580 or later"):
+        open_market(compute, None, to_rent=True, needs_cuda_13=True)
 
 
 def test_a_host_that_cannot_install_packages_is_found_before_the_launch(plan, box, monkeypatch):

@@ -69,6 +69,13 @@ class ChatFormat:
         return before.removeprefix(prompt).strip() if before.startswith(prompt) else ""
 
     @cached_property
+    def answer_closing(self) -> str:
+        """The marks that the model writes between an answer and its stop token."""
+        after = self.dialect().try_render(PROBE_USER, PROBE_ANSWER).partition(PROBE_ANSWER.text)[2]
+        stops = [stop for stop in self.tokenizer.renderer(tools=False).stops if stop in after]
+        return min((after.partition(stop)[0].strip() for stop in stops), key=len, default="")
+
+    @cached_property
     def switch(self) -> str | None:
         """The name of the template's variable that turns reasoning on and off, if it has one."""
         return next(iter(self.dialect().reasoning_switches), None)
@@ -103,7 +110,9 @@ class ChatFormat:
         """Returns the Jinja templates by name. Each also renders what training had to put in another form for it."""
         pins = self._pins_for_llama_cpp() if for_llama_cpp else ""
         return {
-            name: pins + fallback_prelude(self.dialect(tools=name == "tool_use")) + source
+            name: pins
+            + fallback_prelude(self.dialect(tools=name == "tool_use"), with_reasoning=self.trained_reasoning)
+            + source
             for name, source in self.tokenizer.chat_templates.items()
         }
 
@@ -127,7 +136,7 @@ class ChatFormat:
         anchor = self.prompt([PROBE_FOLLOW_UP]).rpartition(PROBE_FOLLOW_UP.text)[2].partition(start)[0]
         anchor = anchor[max((mark.start() for mark in self.tokenizer.markers.finditer(anchor.rstrip())), default=0) :]
         call = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
-        stops = sorted(self.tokenizer.renderer(tools=True).stops)
+        stops = sorted(self.tokenizer.renderer(tools=True).stops | {self.answer_closing} - {""})
         fields = {
             "thinking": {"open": start, "close": end, "content": "text"},
             "tool_calls": call | {"transform": {"type": "function", "function": "{content}"}},

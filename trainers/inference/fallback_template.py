@@ -4,6 +4,8 @@ A template that knows no tools would otherwise drop them at inference, although 
 part below replaces `messages`, and uses only what Jinja2 and llama.cpp's own engine share.
 """
 
+import json
+
 from orchestrator.data.chat.dialect import Dialect
 
 _TEXT = """
@@ -31,7 +33,17 @@ _CALLS_AS_TEXT = """
 {% set orch.text = orch.text + ('\\n' if orch.text else '') + '<tool_call>{"name": ' + call.function.name | tojson %}
 {% set orch.text = orch.text + ', "arguments": ' + (given if given is string else given | tojson) + '}</tool_call>' %}
 {% endfor %}
-{% set orch.messages = orch.messages + [{'role': 'assistant', 'content': CONTENT}] %}
+{% set answer = {'role': 'assistant', 'content': CONTENT, 'reasoning_content': message.reasoning_content or ''} %}
+{% set orch.messages = orch.messages + [answer] %}
+"""
+# llama.cpp learns from this part, too, how to tell an answer's reasoning from the rest.
+_REASONING_IN_TAGS = """
+{% if message.reasoning_content and IS_SHOWN %}
+{% set orch.text = OPENING + message.reasoning_content | trim + CLOSING + orch_text(message.content) %}
+{% set calls = message.tool_calls or none %}
+{% set answer = {'role': 'assistant', 'content': CONTENT} %}
+{% set answer = {'role': 'assistant', 'content': CONTENT, 'tool_calls': calls} if calls else answer %}
+{% set orch.messages = orch.messages + [answer] %}
 """
 _RESULTS_AS_USER = """
 {% if message.role == 'tool' or (message.role == 'user' and orch.role == 'tool') %}
@@ -51,7 +63,7 @@ _SYSTEM_IN_USER = """
 {% set orch.waiting = '' %}
 {% set orch.messages = orch.messages + [{'role': 'user', 'content': CONTENT}] %}
 """
-# This loop goes around each of the last three parts, and keeps the messages that the part does not rewrite.
+# This loop goes around each of the last four parts, and keeps the messages that the part does not rewrite.
 _EACH_MESSAGE = """
 {% set orch.messages = [] %}
 {% set orch.role = '' %}
@@ -66,10 +78,16 @@ REWRITE
 """
 
 
-def fallback_prelude(dialect: Dialect) -> str:
+def fallback_prelude(dialect: Dialect, *, with_reasoning: bool = False) -> str:
     """Returns the Jinja to put before a template. It writes no text, and is empty if the template lacks nothing."""
+    opening, closing = map(json.dumps, dialect.thought_marks)
+    in_tags = _REASONING_IN_TAGS.replace("OPENING", opening).replace("CLOSING", closing)
+    # A model that knows reasoning was trained without that of its earlier answers.
+    in_tags = in_tags.replace("IS_SHOWN", "loop.last" if dialect.knows_think_tags else "true")
+    has_reasoning_key = bool(dialect.spelling.reasoning_key or dialect.spelling.call_reasoning_key)
     rewrites = {
         _CALLS_AS_TEXT: dialect.writes_calls,
+        in_tags: has_reasoning_key or not with_reasoning,
         _RESULTS_AS_USER: dialect.writes_results,
         _SYSTEM_IN_USER: dialect.has_system,
     }

@@ -164,6 +164,8 @@ def chat_flags(chat: ChatFormat) -> list[str]:
         tools = reasoning = "hf"  # This parser goes by the tokenizer's response template.
     flags = ["--enable-auto-tool-choice", f"--tool-call-parser={tools}"] if tools else []
     flags += [f"--reasoning-parser={reasoning}"] if reasoning else []
+    if chat.templates() != chat.tokenizer.chat_templates and not chat.dialect().spelling.parts:
+        flags.append("--chat-template-content-format=string")  # What orch put before the template misleads its guess.
     return flags + ([f"--default-chat-template-kwargs={json.dumps(chat.settings)}"] if chat.settings else [])
 
 

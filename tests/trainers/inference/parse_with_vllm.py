@@ -1,4 +1,4 @@
-"""`python parse_with_vllm.py CASES`: runs in the pinned vLLM's environment, and prints what its own parsers make of each.
+"""`python parse_with_vllm.py CASES`: prints what the pinned vLLM's parsers make of each case, in its environment.
 
 A case has the server's flags, and perhaps a tokenizer's folder with a prompt and an answer.
 """
@@ -24,7 +24,7 @@ def parse(case, argument_parser):
     request = parser.adjust_request(request)
     parser.set_prompt_token_ids(tokenizer.encode(case["prompt"], add_special_tokens=False))
     tokens = tokenizer.encode(case["answer"], add_special_tokens=False)
-    text = tokenizer.decode(tokens, skip_special_tokens=request.skip_special_tokens)
+    text = tokenizer.decode(tokens, skip_special_tokens=request.skip_special_tokens is not False)
     reasoning, content, calls = parser.parse(text, request, enable_auto_tools=True, model_output_token_ids=tokens)
     calls = [(call.name, json.loads(call.arguments)) for call in calls or ()]
     return {"reasoning": (reasoning or "").strip(), "content": (content or "").strip(), "calls": calls}
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     from vllm.platforms.cpu import CpuPlatform
 
     vllm.platforms._current_platform = CpuPlatform()  # Its flags have defaults that ask for a device.
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     results, argument_parser = [], make_arg_parser(FlexibleArgumentParser())

@@ -11,7 +11,18 @@ from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.tokenizing.encoder import Encoder
 from orchestrator.recipe.schema import DataSource
 from tests.data.real_templates import TOKENS, RealTemplate
-from tests.trainers.inference.chats import CALLS, PLAIN_CHATS, TEMPLATES, TOOL_CHATS, TOOLS, USER, chat_format
+from tests.trainers.inference.chats import (
+    ANSWER,
+    CALLING,
+    CALLS,
+    PLAIN_CHATS,
+    RESULTS,
+    TEMPLATES,
+    TOOL_CHATS,
+    TOOLS,
+    USER,
+    chat_format,
+)
 from trainers.inference.chat_format import ChatFormat
 from trainers.inference.fallback_template import fallback_prelude
 
@@ -20,9 +31,14 @@ WITH_FALLBACKS = ["smollm2", "gemma", "gemma3", "llama3", "mistral", "phi4", "lf
 
 @pytest.mark.parametrize("name", WITH_FALLBACKS)
 def test_a_template_that_knows_no_tools_is_served_with_the_forms_that_were_trained(name):
-    chat = chat_format(name)
-    spelling = Spelling(parts=chat.dialect().spelling.parts)
-    for turns, tools in [*((turns, None) for turns in PLAIN_CHATS), *((turns, TOOLS) for turns in TOOL_CHATS)]:
+    chat, key = chat_format(name, trained_reasoning=True), "reasoning_content"
+    spelling = Spelling(parts=chat.dialect().spelling.parts, reasoning_key=key, call_reasoning_key=key)
+    reasoned = [USER, CALLING._replace(reasoning="Hmm."), RESULTS[0], ANSWER._replace(reasoning="Aha."), USER]
+    for turns, tools in [
+        (reasoned, TOOLS),
+        *((turns, None) for turns in PLAIN_CHATS),
+        *((turns, TOOLS) for turns in TOOL_CHATS),
+    ]:
         messages, source = [list(map(spelling.message, turns))], chat.templates()["default"]
         rendered = render_jinja_template(messages, tools, chat_template=source, add_generation_prompt=True, **TOKENS)
         assert rendered[0][0] == chat.prompt(turns, tools or ()) != ""

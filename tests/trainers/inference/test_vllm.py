@@ -149,4 +149,5 @@ def test_the_pinned_vllm_parses_what_each_real_template_trains(tmp_path):
                 }
                 expected[key] = {"reasoning": reasoning, "content": content, "calls": list(map(list, calls))}
     parsed = dict(zip(cases, parsed_by_the_pinned_vllm(list(cases.values()), tmp_path), strict=True))
-    assert len(parsed) > 300 and not {key: parsed[key] for key in cases if parsed[key] != expected[key]}
+    wrong = [f"{key}: {parsed[key]}" for key in cases if parsed[key] != expected[key]]
+    assert len(parsed) > 300 and not wrong, "\n".join(wrong)
