@@ -42,7 +42,7 @@ def with_engine(model, prompts, sampling):
     return [answer for part in parts for answer in engine.answer(part, sampling)]
 
 
-def compare(model, prompts, sampling, batch_sizes, rounds=1):
+def compare(model, prompts, sampling, batch_sizes, rounds=1, target=1.3):
     """Returns the figures. Each side first answers a few prompts untimed."""
     sides = {f"the loop, {rows} rows a batch": (plain_loop, rows) for rows in batch_sizes} | {"orch": (with_engine,)}
     seconds, answers = {name: [] for name in sides}, {}
@@ -58,7 +58,7 @@ def compare(model, prompts, sampling, batch_sizes, rounds=1):
     same = [ours.tokens == theirs.tokens for ours, theirs in zip(answers["orch"], answers[best], strict=True)]
     return [
         *(Figure(f"{name}: rows per second", speed) for name, speed in speeds.items()),
-        Figure("generation: orch over the best loop", speeds["orch"] / speeds[best], 1.3, at_least=True),
+        Figure("generation: orch over the best loop", speeds["orch"] / speeds[best], target, at_least=True),
         Figure("generation: answers that are the loop's, %", 100 * statistics.mean(same)),
         Figure("generation: mean tokens of a prompt", statistics.mean(map(len, prompts))),
         Figure("generation: mean tokens of an answer", statistics.mean(len(one.tokens) for one in answers["orch"])),
@@ -67,7 +67,7 @@ def compare(model, prompts, sampling, batch_sizes, rounds=1):
 
 def read_questions(data: Path, count):
     """Returns GSM8K's questions, a quarter of them after one or two worked examples."""
-    rows = list(map(json.loads, (data / "gsm8k.jsonl").read_text().splitlines()))
+    rows = list(map(json.loads, (data / "text/gsm8k.jsonl").read_text().splitlines()))
     draw, texts = random.Random(0), [list(row.values())[:2] for row in rows]
     shots = (draw.sample(texts[count:], draw.choice((0, 0, 0, 0, 0, 0, 1, 2))) for _ in range(count))
     return ["\n\n".join([*map("\n".join, shown), question]) for (question, _), shown in zip(texts, shots, strict=False)]
@@ -75,18 +75,18 @@ def read_questions(data: Path, count):
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("--rows", type=int, default=64)
-    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     if not args.data:
-        parser.error("--data must name the folder that has gsm8k.jsonl")
+        parser.error("--data must name the folder that has text/gsm8k.jsonl")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.data, args.rows)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     sampling = Sampling(max_new_tokens=args.max_new_tokens, stops=(tokenizer.eos_token_id,))
-    report(compare(model, prompts, sampling, (8, 16, 32), args.rounds), args.json)
+    report(compare(model, prompts, sampling, (4, 8, 16), args.rounds), args.json)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ tests:   the tests that need a GPU.
 plans:   planned against measured peak memory and speed, from 1B to 8B.
 peer:    tokens per second beside a tuned transformers and peft loop.
 saves:   training blocked per save beside torch.distributed.checkpoint.
+answers: rows per second of `orch generate` without vLLM, beside a plain loop.
 
 Each job is a process with a time limit, so one that fails or hangs costs only its own figures. The JSON file is
 written again after each. Without a GPU, --toy runs the same code on shrunken models.
@@ -38,19 +39,20 @@ _INTERRUPT_GRACE_S = 3
 NO_GPU = "torch finds no GPU"
 # Each job has the seconds that are reserved for it, and the packages that it needs.
 JOBS = {
-    "checkup": (70, ()),
-    "tests": (200, ("pytest", "pytest_timeout", "hypothesis", "boto3")),
-    "plans": (150, ()),
-    "peer": (50, ()),
-    "saves": (60, ()),
-    "offload": (50, ("deepspeed",)),  # This case of `plans` runs apart, since DeepSpeed needs its own process.
+    "checkup": (60, ()),
+    "tests": (230, ("pytest", "pytest_timeout", "hypothesis", "boto3")),
+    "plans": (130, ()),
+    "peer": (40, ()),
+    "saves": (50, ()),
+    "answers": (30, ()),
+    "offload": (40, ("deepspeed",)),  # This case of `plans` runs apart, since DeepSpeed needs its own process.
 }
 GPU_TESTS = [
     "tests/trainers/train/test_gpu.py",
     "tests/trainers/checkpoint/test_engine.py",
     "tests/trainers/worker/test_host.py",
 ]
-_MOST_TEST_WORKERS = 6
+_MOST_TEST_WORKERS = 12
 OFFLINE = {"HF_HUB_OFFLINE": "1", "ORCH_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
@@ -74,7 +76,7 @@ def run(command, limit_s, out):
 
 def run_tests(limit_s, folder):
     # pytest ends itself a little sooner, so that it can still write what has passed.
-    flags = ["-q", "-m", "gpu", f"--junitxml={folder}/tests.xml", f"--session-timeout={0.7 * limit_s}"]
+    flags = ["-q", "-m", "gpu", f"--junitxml={folder}/tests.xml", f"--session-timeout={0.85 * limit_s}"]
     flags += ["--no-fork-server"]  # A process that has touched CUDA cannot fork.
     if find_spec("xdist"):
         flags += ["-n", str(min(_MOST_TEST_WORKERS, os.cpu_count()))]

@@ -6,6 +6,7 @@ Usage: gpu_jobs.py FILE toy|gpu JOB...
 import gc
 import json
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -15,11 +16,13 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+import generate
 import torch
 import transformers
 from gpu import NO_GPU
 from gpu_peers import DcpSaves, OurSaves, TunedLoop
 
+from orchestrator.evaluation.generation import Sampling
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.shrink import shrink
 from orchestrator.models.sizing import read_architecture
@@ -43,6 +46,10 @@ PLANS = (
     (MIDDLE, "full", {"optimizer": "adamw8bit"}),
     (SMALL, "pretrain", {"activation_checkpointing": True}),
     (MIDDLE, "qlora", {}),
+    # The planner's constants were fitted without these models.
+    ("meta-llama/Llama-3.2-3B", "lora", {}),
+    ("Qwen/Qwen2.5-1.5B", "full", {}),
+    ("HuggingFaceTB/SmolLM2-360M", "lora", {}),
 )
 ROUNDS, LEARNING_RATE = 3, 1e-5
 
@@ -155,7 +162,12 @@ class Jobs:
             self.record(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
 
     def peer(self):
-        base, recipe, fit, batch = self.plan_case(SMALL, "lora", micro_batch_size=2, activation_checkpointing=False)
+        for size in (2, self.batch_size)[self.toy :]:
+            self.compare_with_peer(size)
+
+    def compare_with_peer(self, size):
+        """Times both sides with `size` sequences in a pass. With few, both mostly wait for the host."""
+        base, recipe, fit, batch = self.plan_case(SMALL, "lora", micro_batch_size=size, activation_checkpointing=False)
         trainer = self.build_trainer(base, recipe, fit.execution)
         tuned_loop = TunedLoop(base, recipe, trainer.batcher, DTYPES[fit.execution.precision])
         self.record(note=f"The peer attends with {tuned_loop.attention}.")
@@ -166,8 +178,20 @@ class Jobs:
         rounds = [{name: self.seconds(step) for name, step in sides.items()} for _ in range(2 + 2 * ROUNDS)][2:]
         step_s = {name: statistics.median(timings[name] for timings in rounds) for name in sides}
         for name, seconds in step_s.items():
-            self.record(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / seconds])
-        self.record(figure=["orch over the tuned loop", step_s["the tuned loop"] / step_s["orch"], 1.2, True])
+            self.record(figure=[f"{name}, {size} a pass: tokens per second", self.batch_size * self.seq_len / seconds])
+        self.record(
+            figure=[f"orch over the tuned loop, {size} a pass", step_s["the tuned loop"] / step_s["orch"], 1.2, True]
+        )
+
+    def answers(self):
+        """Times generation with random weights, which never stop, on prompts of mixed length."""
+        base, _, fit, _ = self.plan_case(SMALL, "lora")
+        model = base.load(DTYPES[fit.execution.precision], self.hardware.device).eval()
+        draw, (rows, longest, new_tokens) = random.Random(0), (8, 20, 4) if self.toy else (512, 512, 64)
+        prompts = [draw.choices(range(2, 500), k=draw.randint(2, longest)) for _ in range(rows)]
+        sampling = Sampling(max_new_tokens=new_tokens, stops=(1,))
+        for figure in generate.compare(model, prompts, sampling, (rows // 8, rows // 2), target=None)[:4]:
+            self.record(figure=[figure.name, figure.value])
 
     def saves(self):
         """Times saves of a high-rank adapter. Its 2 GB of state are saved quickly enough to repeat the saves."""

@@ -9,7 +9,8 @@ from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Eval
 from orchestrator.system.gpus import Gpu
 
-_BATCH_ROWS, _BATCH_TOKENS = 16, 16_384  # These are the limits of a batch in trainers/evaluate.py.
+# A batch of answers has room for about this much even where the weights nearly fill the GPU.
+_BATCH_ROWS, _BATCH_TOKENS = 16, 16_384
 _PROMPT_TOKENS = 256
 _LAYER_DECODE_S = 0.00075  # The host takes this long to launch one layer's kernels for a new token.
 _START_S = 20.0

@@ -10,7 +10,10 @@ import torch
 from orchestrator.evaluation.records import latest_evaluation
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from tests.conformance.checkpoints import write_checkpoint
+from tests.conformance.stages import load_with_transformers
 from tests.conformance.test_conformance import MAIN_FAMILIES
+from tests.support import orch
+from tests.trainers.inference.test_batching import assert_answers_as_alone
 from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
 from tests.trainers.train.modeling.test_model_setup import router_gradients, with_setup
 from tests.trainers.train.test_loop import assert_same_run
@@ -123,6 +126,20 @@ def test_a_dpo_run_learns_and_is_evaluated_and_merged(runs, pairs, tmp_path):
     assert status["eval_loss"] < status["eval_loss_before"] == pytest.approx(math.log(2), abs=0.01)
     assert latest_evaluation(runs.store, "gpu-dpo", status["step"]).tuned.loss > 0
     assert "model.safetensors" in runs.files("gpu-dpo", tmp_path / "merged", "--merge")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3", "gpt_oss"])
+def test_batching_changes_no_answer(family, tmp_path):
+    assert_answers_as_alone(load_with_transformers(write_checkpoint(family, tmp_path)).to(gpu().device).eval())
+
+
+def test_a_generation_with_draws_is_the_same_each_time(runs, tmp_path):
+    runs.launch("gpu-answers")
+    sampled = ["--temperature", 1, "--top-p", 0.9, "--max-new-tokens", 16, "--store", runs.store.url]
+    for name in ("first", "second"):
+        orch("generate", "gpu-answers", runs.folder / "counting.jsonl", "--out", tmp_path / f"{name}.jsonl", *sampled)
+    answered = (tmp_path / "first.jsonl").read_text()
+    assert answered == (tmp_path / "second.jsonl").read_text() and answered.count('"answer": "') == 20
 
 
 def test_pretraining_balances_the_experts(tmp_path):
