@@ -160,6 +160,9 @@ class Jobs:
             )
         if fit.execution.offload:
             self.record(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
+        if fit.execution.offload and self.on_gpu:  # Before torch 2.13, pinned buffers are rounded up to powers of two.
+            self.record(figure=[f"{name}: planned host RAM, GiB", fit.ram_gib])
+            self.record(figure=[f"{name}: pinned, GiB", torch.cuda.host_memory_stats()["allocated_bytes.peak"] / GIB])
 
     def peer(self):
         for size in (2, self.batch_size)[self.toy :]:

@@ -25,8 +25,11 @@ from trainers.train.modeling.parts import unwrap_peft
 
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 32, 256
 _BATCHES_PER_PART = 4
-_MAX_PROMPT_TOKENS = 16_384  # A batch's prompts are read in one pass, which has at most this many tokens.
-# These limits do not depend on what is free just now, since other batches would round differently.
+# A batch's prompts are read in one pass, in which a token takes about this many values for each of the model's hidden
+# dimensions, and one for each token that it may attend to.
+_PASS_VALUES_PER_DIMENSION = 32
+# The cache may take this much memory, and so may that pass. These limits do not depend on what is free just now,
+# since other batches would round differently.
 _LEAST_CACHE_BYTES, _GPU_CACHE_SHARE = 2 * 2**30, 0.3
 # A batch ends where prompts fall below this share of its longest, unless the padding is still only a few tokens.
 _LEAST_WIDTH_SHARE, _FREE_PADDING = 0.6, 16
@@ -83,8 +86,9 @@ class TransformersEngine(Engine):
         dimensions, value_bytes = Dimensions(self._config, "the model"), self._model.dtype.itemsize
         while remaining:
             width = len(remaining[0].prompt)
-            row_bytes = max(1, kv_cache_bytes(dimensions, width + new_tokens) * value_bytes // 2)
-            most = max(1, min(self._batch_rows, _MAX_PROMPT_TOKENS // width, int(self._cache_bytes // row_bytes)))
+            row_bytes = kv_cache_bytes(dimensions, width + new_tokens) * value_bytes // 2
+            pass_bytes = width * (_PASS_VALUES_PER_DIMENSION * dimensions.find("hidden") + width) * value_bytes
+            most = max(1, min(self._batch_rows, int(self._cache_bytes // max(row_bytes, pass_bytes))))
             # A GPU pads for nothing, since it is mostly waiting for the next token's kernels.
             shortest = 0 if self._model.device.type == "cuda" else _LEAST_WIDTH_SHARE * width - _FREE_PADDING
             batch = [row for row in remaining[:most] if len(row.prompt) >= shortest]
