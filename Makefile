@@ -7,7 +7,7 @@ WORKERS ?= 4
 # Without bytecode, every start of a worker compiles torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test end-to-end quick lint gpu
+.PHONY: setup demo test end-to-end llama-cpp quick lint gpu
 
 setup: .venv/.all
 
@@ -19,6 +19,10 @@ test: .venv/.all
 
 end-to-end: .venv/.all
 	$(BIN)/pytest -n $(WORKERS) -m end_to_end $(ARGS)
+
+llama-cpp: .venv/.all
+	$(BIN)/python -m trainers.export.gguf.install
+	$(BIN)/pytest -n $(WORKERS) -m llama_cpp $(ARGS)
 
 quick: .venv/.all
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not cloud and not long" $(ARGS)

@@ -48,6 +48,7 @@ UNRECORDED_JSON = {
     "eval.samples[]": "prompt reference base tuned base_right tuned_right base_cut_off tuned_cut_off",
     "serve": "url model run api_key",
     "export": "url",
+    "generate": "run path rows",
 }
 # The table leaves out the other places that hold a run's status, and objects whose keys are the user's own names.
 _NOT_LISTED = ("resume", "cancel", "status.runs[]", "sweep.promoted", "sweep.trials[].values", "simulate.totals[].")

@@ -13,16 +13,25 @@ import pytest
 from orchestrator.system.ports import free_port
 from tests.serving import running_server
 from tests.support import orch, orch_json
+from tests.trainers.export.gguf.programs import llama_server, running_ollama
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/walkthrough.md").read_text()
 
 
+def answer_at(port, key="none"):
+    """Returns what the page's Python program prints when it asks the server at this port."""
+    (program,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    command, env = [sys.executable, "-c", program.replace("8000", str(port))], os.environ | {"OPENAI_API_KEY": key}
+    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
 @pytest.mark.long
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama")
 @pytest.mark.timeout(1800)
 def test_the_walkthrough_works_as_written(tmp_path):
     folder = shutil.copytree(ROOT / "examples/walkthrough", tmp_path / "work")
-    *commands, serve = (
+    *commands, serve, export_gguf, llama_cpp, create = (
         shlex.split(line) for block in re.findall(r"```sh\n(.*?)```", PAGE, re.S) for line in block.splitlines()
     )
     for program, *arguments in commands:
@@ -38,11 +47,12 @@ def test_the_walkthrough_works_as_written(tmp_path):
     orch("export", "unbroken", "unbroken", cwd=folder)
     assert (folder / "adapter/SHA256SUMS").read_text() == (folder / "unbroken/SHA256SUMS").read_text()
 
-    port, (program,) = str(free_port()), re.findall(r"```python\n(.*?)```", PAGE, re.S)
-    with running_server(*(word.replace("8000", port) for word in serve[2:]), cwd=folder) as (_, server_info):
-        argv, env = (
-            [sys.executable, "-c", program.replace("8000", port)],
-            os.environ | {"OPENAI_API_KEY": server_info["api_key"]},
-        )
-        reply = subprocess.run(argv, env=env, capture_output=True, text=True)
-    assert reply.stdout.strip() == "H100:12", reply.stderr
+    port = free_port()
+    with running_server(*(word.replace("8000", str(port)) for word in serve[2:]), cwd=folder) as (_, server_info):
+        assert answer_at(port, server_info["api_key"]) == "H100:12"
+    print(orch(*export_gguf[1:], cwd=folder).stdout)
+    with llama_server(folder / llama_cpp[llama_cpp.index("--model") + 1]) as server:
+        assert answer_at(server.base_url.port) == "H100:12"
+    with running_ollama(tmp_path) as ollama:
+        ollama.run(create, folder)
+        assert answer_at(ollama.url.port) == "H100:12"

@@ -24,7 +24,7 @@ RESULT = {"role": "tool", "content": "job 77"}
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return __import__("os").environ.get("TESTS_RENTING") or renting_model.train(tmp_path_factory.mktemp("renting"))
+    return renting_model.train(tmp_path_factory.mktemp("renting"))
 
 
 @pytest.fixture(scope="module")

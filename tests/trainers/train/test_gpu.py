@@ -1,6 +1,7 @@
 """Tests the code paths that need a GPU, each against the same step in fp32 on the CPU."""
 
 import math
+import statistics
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -61,9 +62,10 @@ def test_flash_attention_follows_the_cpu(tiny_model, window):
     assert_follows_the_cpu(Base(settings, str(tiny_model)), "full", gpu(AMPERE), "bf16", 0.03, attention="flash")
 
 
-def gradients(trainer):
+def gradients(trainer, batch):
     """Returns a batch's loss, and its gradients as one vector on the CPU."""
-    loss = trainer.accumulate(uneven_batch())
+    trainer.engine.model.zero_grad()
+    loss = trainer.accumulate(batch)
     found = [weight.grad for weight in trainer.engine.model.parameters() if weight.grad is not None]
     return loss, torch.cat([gradient.flatten().float().cpu() for gradient in found])
 
@@ -71,19 +73,24 @@ def gradients(trainer):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [*(name for name in MAIN_FAMILIES if name != "doge"), "gemma2", "phi3", "gpt2"])
 def test_a_family_has_the_gradients_that_it_has_on_the_cpu(family, method, tmp_path):
-    """The error that bf16 itself causes differs by family, so it is measured on the CPU."""
+    """The error that bf16 itself causes differs by family, so it is measured on the CPU.
+
+    The median batch counts, since in a tiny mixture one token that rounding sends to another expert can dominate.
+    """
     recipe = recipe_for(method, {"dropout": 0})
     base = with_setup(write_checkpoint(family, tmp_path, **NO_DROPOUT.get(family, {})), recipe)
     exact, rounded = TinyTrainer(base, recipe), TinyTrainer(base, recipe, precision="bf16")
     exact.step(uneven_batch(1))  # Half of an adapter has no gradient at first.
-    expected_loss, expected = gradients(exact)
-    rounded.restore(exact.state())
-    rounding_error = (gradients(rounded)[1] - expected).norm()
     on_gpu = TinyTrainer(base, recipe, gpu(AMPERE), precision="bf16", activation_checkpointing=True)
-    on_gpu.restore(exact.state())
-    loss, actual = gradients(on_gpu)
-    assert loss == pytest.approx(expected_loss, rel=0.01)
-    assert (actual - expected).norm() < 2 * rounding_error + 0.02 * expected.norm()
+    for trainer in (rounded, on_gpu):
+        trainer.restore(exact.state())
+    excesses = []
+    for batch in map(uneven_batch, range(3)):
+        (expected_loss, expected), (loss, actual) = gradients(exact, batch), gradients(on_gpu, batch)
+        assert loss == pytest.approx(expected_loss, rel=0.01)
+        allowed = 2 * (gradients(rounded, batch)[1] - expected).norm() + 0.02 * expected.norm()
+        excesses.append(float((actual - expected).norm() / allowed))
+    assert statistics.median(excesses) < 1
 
 
 def test_liger_kernels_are_used_by_default(tiny_model):

@@ -4,6 +4,7 @@ llama.cpp publishes no package with its converter. The source archive of its Pyt
 the converter, the quantiser and the server come from one commit, through the package index that pip is set up for.
 """
 
+import importlib.util
 import os
 import re
 import shutil
@@ -92,8 +93,10 @@ def last_error(output: str) -> str:
 
 def _build(scratch: Path) -> Path:
     """Downloads and compiles llama.cpp, and returns a folder with the parts that an export uses."""
-    for module in ("pip", "cmake", "ninja"):
+    for module in ("cmake", "ninja"):
         require_extra("gguf", module, "Building llama.cpp")
+    if not importlib.util.find_spec("pip"):
+        raise OrchError(f"Downloading llama.cpp needs pip. Run: {sys.executable} -m ensurepip")
     if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
         raise OrchError("Building llama.cpp needs a C++ compiler. Install g++, or on a Mac run: xcode-select --install")
     (scratch / "archive.txt").write_text(_ARCHIVE)

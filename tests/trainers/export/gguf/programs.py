@@ -98,8 +98,11 @@ class Ollama:
     def __init__(self, client, env):
         self._client, self._env, self.url = client, env, client.base_url
 
+    def run(self, command, folder):
+        subprocess.run(command, cwd=folder, env=self._env, check=True, capture_output=True)
+
     def create(self, name, folder):
-        subprocess.run(["ollama", "create", name], cwd=folder, env=self._env, check=True, capture_output=True)
+        self.run(["ollama", "create", name], folder)
 
     def chat(self, name, messages, **request):
         """Returns the reply to a chat that is answered greedily, and otherwise with the Modelfile's settings."""
