@@ -23,7 +23,7 @@ class GgufCheck(codec.Record):
     held_out: bool  # The rows are held-out ones, and not training rows.
     kl_nats: float
     same_top_share: float
-    # These are nats for each token. A rejected answer's count with the opposite sign.
+    # The next two are in nats for each token. The tokens of a rejected answer count with the opposite sign, if at all.
     added_loss: float
     gain: float | None = None  # Training lowered the base's loss by this much. A run from random weights has none.
     is_chat: bool

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import pytest
@@ -111,14 +112,22 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_what_the_laptop_has_no_room_for_is_converted_on_a_rented_machine(cloud, small_disk, new_user, tmp_path):
+@pytest.fixture
+def llama_cpp():
+    """A build of llama.cpp in a folder that machines see, since they reach no package index."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        shutil.copytree(install.installed().folder, f"{folder}/{install.COMMIT}")
+        yield folder
+
+
+def test_what_the_laptop_has_no_room_for_is_converted_on_a_rented_machine(
+    cloud, small_disk, llama_cpp, new_user, tmp_path
+):
     user, model = new_user(providers=("aws",)), write_convertible_model("llama", tmp_path / "model")
     user.orch(
         "launch", write_tiny_recipe(tmp_path, model), "--provider", "local", "--name", "first", "--set", "method=full"
     )
     user.orch("launch", "tiny.yaml", "--provider", "local", "--name", "second", "--set", "model=run:first")
-    llama_cpp = shutil.copytree(install.installed().folder, tmp_path / "llama.cpp" / install.COMMIT).parent
-    # The machine reaches no package index, so it is given a build.
     for_machine = ("--set", f"env.{install.FOLDER_VARIABLE}={llama_cpp}")
     asked = user.orch("export", "second", small_disk / "gguf", "--gguf", "q8_0", *for_machine, code=2)
     assert "on the disk of" in asked and "--yes" in asked and not cloud.created()

@@ -50,7 +50,7 @@ def test_the_walkthrough_works_as_written(tmp_path):
     port = free_port()
     with running_server(*(word.replace("8000", str(port)) for word in serve[2:]), cwd=folder) as (_, server_info):
         assert answer_at(port, server_info["api_key"]) == "H100:12"
-    print(orch(*export_gguf[1:], cwd=folder).stdout)
+    assert "of what training gained" in " ".join(orch(*export_gguf[1:], cwd=folder).stdout.split())
     with llama_server(folder / llama_cpp[llama_cpp.index("--model") + 1]) as server:
         assert answer_at(server.base_url.port) == "H100:12"
     with running_ollama(tmp_path) as ollama:

@@ -122,9 +122,14 @@ class _Conversion:
         tokens = torch.tensor([[probe.tokens[at]] for probe in self.probes for at in probe.targets])
         signs = torch.tensor([probe.sign for probe in self.probes for _ in probe.targets])
         trained_log_probs = trained.gather(1, tokens)[:, 0]
+        base_log_probs = None if base is None else base.gather(1, tokens)[:, 0]
 
         def loss_over_trained(log_probs: torch.Tensor) -> float:
-            return float((signs * (trained_log_probs - log_probs)).mean())
+            return float((signs * (trained_log_probs - log_probs))[signs != 0].mean())
+
+        if base_log_probs is not None and loss_over_trained(base_log_probs) <= 0:
+            # An earlier run on the same adapter may have taught the rejected answers too. Then only chosen ones count.
+            signs = signs.clamp(min=0)
 
         return GgufCheck(
             weight_type=self.origin.weight_type,
@@ -134,7 +139,7 @@ class _Conversion:
             kl_nats=agreement.kl_nats,
             same_top_share=agreement.same_top_share,
             added_loss=loss_over_trained(torch.tensor(agreement.log_probs).clamp(min=_LEAST_LOG_PROB)),
-            gain=None if base is None else loss_over_trained(base.gather(1, tokens)[:, 0]),
+            gain=None if base_log_probs is None else loss_over_trained(base_log_probs),
             is_chat=bool(self.chat),
             llama_cpp_takes_tools=agreement.renders_tools,
             ollama_takes_tools=bool(self.chat and takes_tools(self.chat)),
