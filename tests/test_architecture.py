@@ -47,7 +47,7 @@ STORE_CLOCK = "orchestrator/providers/bootstrap/store_clock.py"  # This file run
 @pytest.mark.parametrize(
     ("pattern", "owners"),
     [
-        (r"\.method\b", ["orchestrator/recipe/schema.py"]),
+        (r"(?<!request)\.method\b", ["orchestrator/recipe/schema.py"]),
         (r"Thread\(|ThreadPoolExecutor", ["orchestrator/system/threads.py", STORE_CLOCK, WATCHDOG, SITE_CUSTOMIZE]),
         (r"csv\.reader", ["orchestrator/text/table.py"]),
         (r"utf-16|TextIOWrapper|incrementaldecoder|detect_encoding|guess_bytes", ["orchestrator/text/decoding.py"]),

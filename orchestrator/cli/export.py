@@ -44,10 +44,10 @@ def export(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Write a run's model as a Hugging Face or PEFT folder, or as GGUF."""
+    from orchestrator.providers.registry import Providers, names_in_flag
     from orchestrator.results import publish
     from orchestrator.results.export import Elsewhere, best_step, export_run
     from orchestrator.runs.locate import find_store
-    from orchestrator.runs.records.offers import LOCAL
 
     if best and step is not None:
         raise InputError("--best and --step exclude each other. Keep one.")
@@ -61,6 +61,8 @@ def export(
         raise InputError("--public is for --push OWNER/NAME. Add that, or leave it out.")
     if repo:
         publish.check_repository(repo)
+    named = [Providers().named(name) for name in names_in_flag(provider)]
+    stays_here = named and not any(kind.capabilities.remote for kind in named)
     opened_store, folder, url = find_store(store, run), folder.expanduser(), None
     with ExitStack() as spinner:
         progress = spinner.enter_context(output.show_progress(f"Exporting {run}"))
@@ -90,7 +92,7 @@ def export(
             name=repo,
             progress=progress,
             warn=output.warn,
-            elsewhere=None if provider == LOCAL else Elsewhere(on_rented_machine, is_forced=bool(provider)),
+            elsewhere=None if stays_here else Elsewhere(on_rented_machine, is_forced=bool(provider)),
         )
         if repo:
             progress(f"Uploading to {repo}")

@@ -19,6 +19,7 @@ from orchestrator.data.rows.parse import Skipped
 from orchestrator.data.tokenizing.encoder import Encoder
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.evaluation import generation
+from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.evaluation.generation import Answer, GenerationRequest, Sampling
 from orchestrator.evaluation.prompts import encode_prompt
 from orchestrator.evaluation.rows import AskedRow, as_json_line, asked_rows, with_answer
@@ -41,7 +42,6 @@ from orchestrator.storage.base import Store, disk_errors
 from orchestrator.storage.folder_sync import content_digest
 from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import replacing
-from trainers.inference.chat_format import ChatFormat
 
 MAX_PROMPT_TOKENS = 131_072
 _SAMPLE_SEQUENCES = 64

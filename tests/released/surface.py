@@ -110,6 +110,7 @@ def json_keys(folder):
     script = folder / "work" / "script.yaml"
     script.write_text(json.dumps({"command": SCRIPT, "sweep": {"parameters": {"env.A": ["1"]}}}))
     (folder / "prices.csv").write_text("provider,gpu,gpu_count,on_demand_usd_h\nlambda,H100,1,2\nlambda,T4,1,1\n")
+    (folder / "asked.txt").write_text("What is 1 plus 1?\n")
     for arguments in (
         ("doctor", tiny, *local),
         ("data", tiny),
@@ -119,6 +120,7 @@ def json_keys(folder):
         ("cancel", "script", *new),
         ("status", *old),
         ("export", "whole", folder / "export", *old),
+        ("generate", folder / "model", "asked.txt", "--out", "answers.jsonl", "--max-new-tokens", 1, *local, *new),
         ("checkpoints", "half", *old),
         ("cost", "whole", *old),
         ("report", "whole", "--out", folder, *old),

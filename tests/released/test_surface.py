@@ -9,7 +9,7 @@ from tests import reference
 from tests.released import surface
 
 STARTED_BY_NAME = [
-    *(f"trainers.{name}" for name in ("worker", "train", "export", "prepare", "evaluate", "serve")),
+    *(f"trainers.{name}" for name in ("worker", "train", "export", "prepare", "evaluate", "serve", "generate")),
     "orchestrator.supervisor",
 ]
 

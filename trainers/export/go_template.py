@@ -14,7 +14,7 @@ from typing import Any
 
 from orchestrator.data.chat.template import to_json
 from orchestrator.data.rows.turns import Call, Turn
-from trainers.inference.chat_format import ChatFormat
+from orchestrator.evaluation.chat_format import ChatFormat
 
 Slot = tuple[str, str]  # This is a slot's kind, and the probe text that fills it.
 Separators = dict[str, str]  # The keys are like "user>answer".

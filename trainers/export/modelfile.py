@@ -6,9 +6,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from orchestrator.data.chat.dialect import PROBE_USER
+from orchestrator.evaluation.chat_format import ChatFormat
 from trainers.export.blueprint import Origin
 from trainers.export.go_template import GoTemplate
-from trainers.inference.chat_format import ChatFormat
 
 MODELFILE = "Modelfile"
 # These map keys of generation_config.json to Ollama's names. They count only if the config asks for sampling.

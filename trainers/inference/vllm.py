@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.evaluation.generation import Answer, Sampling
 from orchestrator.lineage import adapters
 from orchestrator.messages.errors import OrchError
@@ -33,7 +34,6 @@ from orchestrator.system.gpus import CUDA_13_DRIVER
 from orchestrator.system.ports import HOST
 from orchestrator.system.processes import process_group
 from trainers.inference import vllm_worker
-from trainers.inference.chat_format import ChatFormat
 from trainers.inference.engine import Engine, Question
 from trainers.inference.loading import ModelFiles
 from trainers.session.link import current_attempt

@@ -16,6 +16,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.runs.journal import load_spec
 from orchestrator.storage.open import open_store
@@ -24,7 +25,6 @@ from orchestrator.system.processes import process_group
 from trainers.export.run_folders import RunFolders
 from trainers.export.settings import write_json
 from trainers.inference import vllm
-from trainers.inference.chat_format import ChatFormat
 from trainers.inference.loading import ModelFiles
 from trainers.serve.gateway import Gateway
 from trainers.session.link import current_attempt, report_download

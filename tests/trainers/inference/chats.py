@@ -1,8 +1,8 @@
 """Provides chats on which a program's prompts are compared with training's, for each real template."""
 
 from orchestrator.data.rows.turns import Call, Turn
+from orchestrator.evaluation.chat_format import ChatFormat
 from tests.data.real_templates import NAMES, RealTemplate
-from trainers.inference.chat_format import ChatFormat
 
 TEMPLATES = [name for name in NAMES if "training" not in name]
 _PROPERTIES = {"a": {"type": "string", "description": 'Say "<hi>", & more: {x}\\'}, "b": {"type": "integer"}}

@@ -200,6 +200,6 @@ def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     result = json.loads((tmp_path / "gpu.json").read_text())
     figures = {figure["name"]: figure["value"] for figure in result["figures"]}
     assert figures["checkup: methods that pass"] == 5
-    assert sum(name.endswith("planned peak, GiB") for name in figures) == 8
+    assert sum(name.endswith("planned peak, GiB") for name in figures) == 11
     assert figures["orch over the tuned loop, 2 a pass"] > 0 < figures["blocked per save, over the best DCP"]
     assert torch.cuda.is_available() or "test_fp8_follows_the_cpu: needs a GPU" in result["skipped"]

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.models.config import token_ids
 from orchestrator.models.gguf import CHECK_FILE, GgufCheck
 from orchestrator.runs.records import codec
@@ -22,7 +23,6 @@ from trainers.export.folder import Weights, pretrained_folder
 from trainers.export.formats import model
 from trainers.export.gguf import install, proof, reference, run_converter, server, vocabulary
 from trainers.export.modelfile import MODELFILE, modelfile, takes_tools
-from trainers.inference.chat_format import ChatFormat
 
 _UNQUANTISED = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 # Rounding alone stays far below this KL divergence, so an unquantised file above it computes another model.

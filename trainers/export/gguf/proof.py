@@ -12,12 +12,12 @@ from orchestrator.data.chat.dialect import common_prefix_len
 from orchestrator.data.chat.template import to_json
 from orchestrator.data.rows.turns import Call, Turn
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.messages.errors import OrchError
 from trainers.export.check import failed
 from trainers.export.gguf.reference import Probe
 from trainers.export.gguf.server import LlamaServer
 from trainers.export.gguf.vocabulary import added_bos
-from trainers.inference.chat_format import ChatFormat
 
 _TEXT = "It's 12,345.6 km  (isn't it?)\n\n\tdef f(x_y):\n    return 'café 東京 🙂'"
 _SYSTEM, _QUESTION = Turn("system", "Answer briefly."), Turn("user", f"What is this? {_TEXT}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.data.chat.dialect import PROBE_USER
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
-from trainers.inference.chat_format import ChatFormat
+from orchestrator.evaluation.chat_format import ChatFormat
 
 _SPACE = "\u2581"  # SentencePiece writes a space as this.
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))

@@ -12,9 +12,9 @@ from orchestrator.data.chat.template import TemplateRefused
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.evaluation.call_styles import TAGGED_JSON, CallStyle, style_of
+from orchestrator.evaluation.fallback_template import fallback_prelude
 from orchestrator.messages.errors import InputError
-from trainers.inference.call_styles import TAGGED_JSON, CallStyle, style_of
-from trainers.inference.fallback_template import fallback_prelude
 
 _THINK_TAGS = ("<think>", "</think>")
 # llama.cpp sets these, so that prompts keep the reasoning of earlier answers.

@@ -9,6 +9,8 @@ from orchestrator.data.chat.dialect import Spelling
 from orchestrator.data.formats.row import Row
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.tokenizing.encoder import Encoder
+from orchestrator.evaluation.chat_format import ChatFormat
+from orchestrator.evaluation.fallback_template import fallback_prelude
 from orchestrator.recipe.schema import DataSource
 from tests.data.real_templates import TOKENS, RealTemplate
 from tests.trainers.inference.chats import (
@@ -23,8 +25,6 @@ from tests.trainers.inference.chats import (
     USER,
     chat_format,
 )
-from trainers.inference.chat_format import ChatFormat
-from trainers.inference.fallback_template import fallback_prelude
 
 WITH_FALLBACKS = ["smollm2", "gemma", "gemma3", "llama3", "mistral", "phi4", "lfm2", "smolvlm", "olmo3_think"]
 
