@@ -160,7 +160,7 @@ def chat_flags(chat: ChatFormat) -> list[str]:
     has_think_tags = chat.thought_marks == ("<think>", "</think>")
     if chat.always_reasons or (chat.may_reason and not has_think_tags):
         reasoning = style.vllm_reasoning or "qwen3" * has_think_tags
-    elif chat.trained_reasoning and chat.response_template:
+    elif (chat.trained_reasoning or chat.answer_closing) and chat.response_template:
         tools = reasoning = "hf"  # This parser goes by the tokenizer's response template.
     flags = ["--enable-auto-tool-choice", f"--tool-call-parser={tools}"] if tools else []
     flags += [f"--reasoning-parser={reasoning}"] if reasoning else []

@@ -24,7 +24,8 @@ def parse(case, argument_parser):
     request = parser.adjust_request(request)
     parser.set_prompt_token_ids(tokenizer.encode(case["prompt"], add_special_tokens=False))
     tokens = tokenizer.encode(case["answer"], add_special_tokens=False)
-    text = tokenizer.decode(tokens, skip_special_tokens=request.skip_special_tokens is not False)
+    skips_marks = case["marks_are_special"] and request.skip_special_tokens is not False
+    text = tokenizer.decode(tokens, skip_special_tokens=skips_marks)
     reasoning, content, calls = parser.parse(text, request, enable_auto_tools=True, model_output_token_ids=tokens)
     calls = [(call.name, json.loads(call.arguments)) for call in calls or ()]
     return {"reasoning": (reasoning or "").strip(), "content": (content or "").strip(), "calls": calls}

@@ -146,6 +146,8 @@ def test_the_pinned_vllm_parses_what_each_real_template_trains(tmp_path):
                     "prompt": prompt,
                     "answer": text,
                     "tools": TOOLS,
+                    # The stand-in tokenizer makes every mark special. In DeepSeek's own, these are ordinary tokens.
+                    "marks_are_special": not name.startswith("deepseek"),
                 }
                 expected[key] = {"reasoning": reasoning, "content": content, "calls": list(map(list, calls))}
     parsed = dict(zip(cases, parsed_by_the_pinned_vllm(list(cases.values()), tmp_path), strict=True))
