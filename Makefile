@@ -22,7 +22,7 @@ end-to-end: .venv/.all
 
 llama-cpp: .venv/.all
 	$(BIN)/python -m trainers.export.gguf.install
-	$(BIN)/pytest -n $(WORKERS) -m llama_cpp $(ARGS)
+	$(BIN)/pytest -n 2 -m llama_cpp tests/trainers/export/gguf $(ARGS)
 
 quick: .venv/.all
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not cloud and not long" $(ARGS)
