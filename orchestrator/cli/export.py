@@ -61,7 +61,7 @@ def export(
         raise InputError("--public is for --push OWNER/NAME. Add that, or leave it out.")
     if repo:
         publish.check_repository(repo)
-    named = [Providers().named(name) for name in names_in_flag(provider)]
+    named = Providers().group_by_kind(names_in_flag(provider))
     stays_here = named and not any(kind.capabilities.remote for kind in named)
     opened_store, folder, url = find_store(store, run), folder.expanduser(), None
     with ExitStack() as spinner:
