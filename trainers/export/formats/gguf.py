@@ -14,7 +14,7 @@ import torch
 
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.evaluation.chat_format import ChatFormat
-from orchestrator.models.config import token_ids
+from orchestrator.models.config import read_settings, token_ids
 from orchestrator.models.gguf import CHECK_FILE, GgufCheck
 from orchestrator.runs.records import codec
 from trainers.export import check
@@ -39,7 +39,8 @@ def write(folder: Path, origin: Origin, weights: Weights) -> str:
         _say("Merging the adapter" if origin.recipe.training.adapter else "Writing the model")
         conversion.whole.mkdir()
         model.write(conversion.whole, origin, weights)
-        stops = token_ids(origin.stop_tokens, _generation_stops(conversion.whole))
+        generation = read_settings(str(conversion.whole), None, "generation_config.json") or {}
+        stops = token_ids(origin.stop_tokens, generation.get("eos_token_id"))
         _say("Running the trained model and its base")
         trained = reference.log_probs(model.as_base(conversion.whole, origin), conversion.probes)
         base = None if origin.base_is_random else reference.log_probs(origin.base, conversion.probes)
@@ -152,10 +153,6 @@ class _Conversion:
         program = [sys.executable, "-P", run_converter.__file__, self.llama_cpp.folder, metadata]
         command = [*program, folder, "--model-name", self.origin.recipe.name, *options]
         install.run(command, "llama.cpp's converter", os.environ | {"HF_HUB_OFFLINE": "1"})
-
-
-def _generation_stops(folder: Path) -> object:
-    return json.loads((folder / "generation_config.json").read_bytes()).get("eos_token_id")
 
 
 def _say(step: str) -> None:
