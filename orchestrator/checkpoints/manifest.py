@@ -13,6 +13,7 @@ from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import DamagedRecord, Record, Value
+from orchestrator.runs.records.cooldown import Spans
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store, StoreError, TooLarge, check_key
 
@@ -90,6 +91,7 @@ class Manifest(Record):
     layout: Layout | None = None
     # This is the ranking at the time of the save, which may come before its own step's evaluation.
     ranking: Ranking | None = None
+    cooldown: Spans | None = None  # This is the cooldown of a `wsd` schedule, if it had been decided by then.
 
     @property
     def bytes(self) -> int:

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 from orchestrator.checkpoints.catalog import Catalog
-from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation
+from orchestrator.checkpoints.cooldowns import was_trained_under
+from orchestrator.checkpoints.manifest import MANIFEST, CheckpointLocation, Manifest
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.base import Store, StoreError, StoreFull
 from orchestrator.system.threads import in_parallel
@@ -21,11 +22,13 @@ def _classify(
 ) -> tuple[list[CheckpointLocation], list[CheckpointLocation]]:
     """Returns the checkpoints to delete, and the milestones to keep permanently.
 
-    The others stay for now: the latest `keep` undamaged steps, damaged ones that are newer than every good one, and the
-    one with the lowest held-out loss.
+    The others stay for now: the latest `keep` undamaged steps, damaged ones that are newer than every good one, the
+    one with the lowest held-out loss, and the one before the cooldown. Those of a cooldown that was given up go.
     """
     kept_steps: set[int] = set()
-    to_delete, permanent, best_step = [], [], None
+    special_steps: set[int | None] = set()
+    latest: Manifest | None = None
+    to_delete, permanent = list[CheckpointLocation](), list[CheckpointLocation]()
     copies = Counter(location.step for location in catalog.committed)
     for location in reversed(catalog.committed):
         step, milestone = location.step, is_milestone(location.step, keep_every_steps)
@@ -37,11 +40,15 @@ def _classify(
         if (checkpoint := catalog.inspect(location)) is None:
             continue
         milestone |= bool(checkpoint.manifest and checkpoint.manifest.milestone)
-        if not kept_steps and checkpoint.manifest and checkpoint.manifest.ranking:
-            best_step = checkpoint.manifest.ranking.best_among(copies)
+        if not kept_steps and (latest := checkpoint.manifest):
+            best_step = latest.ranking.best_among(copies) if latest.ranking else None
+            special_steps = {best_step, latest.cooldown[0][0] if latest.cooldown else None}
+        if latest and checkpoint.manifest and not was_trained_under(checkpoint.manifest, latest.cooldown):
+            (permanent if milestone and step not in kept_steps else to_delete).append(location)
+            continue
         # A damaged checkpoint may be all that is left, so it stays until a good one follows. A milestone always stays.
         if step in kept_steps or (
-            not milestone and step != best_step and (beyond_keep or (checkpoint.problem and kept_steps))
+            not milestone and step not in special_steps and (beyond_keep or (checkpoint.problem and kept_steps))
         ):
             to_delete.append(location)
             continue

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import output
+from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError
 
 _USAGE = "Give --model and --data, or copy a shipped recipe with --from NAME"
@@ -21,7 +21,9 @@ def init(
     method: Annotated[
         str | None, typer.Option("--method", metavar="M", help="lora (the default), qlora, full or pretrain.")
     ] = None,
-    shipped: Annotated[str | None, typer.Option("--from", metavar="NAME", help="Copy a shipped recipe.")] = None,
+    shipped: Annotated[
+        str | None, typer.Option("--from", metavar="NAME", help="Copy a shipped recipe, or repeat run:NAME exactly.")
+    ] = None,
     imported_file: Annotated[
         Path | None,
         typer.Option("--import", metavar="THEIRS", help="Convert an axolotl, LLaMA-Factory or SkyPilot file."),
@@ -31,9 +33,12 @@ def init(
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the shipped recipes.")] = False,
     schema: Annotated[bool, typer.Option("--schema", help="Print the recipes' JSON Schema, for editors.")] = False,
+    store: common.StoreOpt = None,
 ) -> None:
     """Write a commented recipe, for your model and data or from a shipped one."""
+    from orchestrator.recipe.values import RUN_PREFIX
     from orchestrator.scaffold.json_schema import recipe_schema
+    from orchestrator.scaffold.repeat import write_repeat
     from orchestrator.scaffold.shipped import copy_shipped, shipped_recipes
     from orchestrator.scaffold.starter import write_starter
 
@@ -47,6 +52,8 @@ def init(
         _import(file or Path("recipe.yaml"), imported_file, gpus)
     elif shipped and (model or data or method):
         raise InputError(f"{_USAGE}, but not both.")
+    elif shipped and shipped.startswith(RUN_PREFIX):
+        _show_written(write_repeat(file, shipped.removeprefix(RUN_PREFIX).strip(), store))
     elif shipped:
         _show_written(copy_shipped(shipped, file))
     elif model and data:

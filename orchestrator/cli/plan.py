@@ -104,6 +104,8 @@ def _blocks(plan: "Plan", explain: bool) -> Iterator["RenderableType"]:
 def _candidate_table(plan: "Plan") -> "RenderableType":
     headers = ("", "GPUs", "where", "market", ">$/h", ">tokens/s")
     totals = (">time", ">total") if plan.job.has_known_size else (">$/M tokens",)
+    if plan.has_auto_length:
+        headers = (*headers[:-1], ">tokens")
     table = output.table((*headers, *totals), (_row(role, estimate, plan) for role, estimate in _highlights(plan)))
     table.padding, table.rows[0].style = (0, 1, 0, 0), "bold"
     for column in table.columns:  # In a narrow terminal, only the "where" column shrinks.
@@ -117,6 +119,10 @@ def _headline(plan: "Plan") -> str:
         return f"{job.recipe.name}: a command of about {duration((job.recipe.compute.hours or 0) * 3600)}"
     about = "" if job.data_spread == (1, 1) else "about "
     amount = f"{about}{job.steps:,} steps, {count(job.steps * work.tokens_per_step)} tokens"
+    if plan.has_auto_length:
+        amount = f"about {plan.ranked[0].steps:,} steps, {count(plan.tokens(plan.ranked[0]))} tokens"
+    elif job.recipe.train.has_auto_steps:
+        amount = "as many steps as the limits allow"
     amount = amount if job.has_known_size else "data of unknown size"
     return f"{job.recipe.name}: {work.training.name}, {count(work.model.params)} parameters, {amount}"
 
@@ -124,8 +130,8 @@ def _headline(plan: "Plan") -> str:
 def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     """Returns the estimates to show, each with its label.
 
-    They are the cheapest and the fastest, and as fallbacks the best on the other market, at other providers and on
-    other GPUs.
+    They are the choice, the cheapest and the fastest, and as fallbacks the best on the other market, at other providers
+    and on other GPUs.
     """
     ranked = plan.ranked
     # For data of unknown size, the cheapest is judged without the fixed cost of starting.
@@ -141,7 +147,10 @@ def _highlights(plan: "Plan") -> list[tuple[str, "Estimate"]]:
     extremes = sorted(
         extremes if plan.optimize == "cost" else extremes[::-1], key=lambda extreme: extreme[1] is not ranked[0]
     )
-    extremes = extremes[: 1 if cheapest is fastest else 2]
+    # Where each machine trains another number of tokens, the cheapest and the fastest would be those that do least.
+    extremes = extremes[: 0 if plan.has_auto_length else 1 if cheapest is fastest else 2]
+    if not any(estimate is ranked[0] for _, estimate in extremes):
+        extremes.insert(0, ("choice", ranked[0]))
     shown, fallbacks = [estimate.candidate.offer for _, estimate in extremes], set[int]()
     for trait in ("spot", "provider", "gpu", "key"):
         seen = {getattr(offer, trait) for offer in shown}
@@ -158,6 +167,8 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
     speed = (
         f"{'' if candidate.measured else '~'}{candidate.tokens_per_second:,.0f}" if candidate.tokens_per_second else "-"
     )
+    if plan.has_auto_length:
+        speed = f"{'' if candidate.measured else '~'}{count(plan.tokens(estimate))}"
     # Of a region like Vast's "Norway, NO, EU", only the country's code is shown.
     region = (offer.zone or offer.region).split(", ")[-2:][0]
     totals = [duration(candidate.hours() * 3600), usd(candidate.total_usd())]
@@ -168,7 +179,7 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
         "your own" if offer.capabilities.owned else offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,
-        *(totals if plan.job.has_known_size else [f"{plan.usd_per_million_tokens(candidate) or 0:,.3f}"]),
+        *(totals if plan.job.has_known_size else [f"{plan.usd_per_million_tokens(estimate) or 0:,.3f}"]),
     )
 
 
@@ -195,12 +206,20 @@ def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
         "from compute.hours" if not work else "measured speed" if candidate.measured else "~ marks an estimated speed"
     )
     if not plan.job.has_known_size:
-        rate = plan.usd_per_million_tokens(candidate) or 0
+        rate = plan.usd_per_million_tokens(best) or 0
         yield "Cost", f"{usd(rate * low)} to {usd(rate * high)} for a million tokens ({basis})"
         return
-    hours = " to ".join(duration(candidate.hours(share) * 3600) for share in (low, high))
-    yield "Range", f"{usd(candidate.total_usd(low))} to {usd(candidate.total_usd(high))} in {hours} ({basis})"
-    if per_million := plan.usd_per_million_tokens(candidate):
+    if best.ends_by in ("budget", "deadline"):
+        tokens = " to ".join(count(plan.tokens(best) / share) for share in (high, low))
+        yield "Length", f"the most that any machine trains within the limits; it cools down for the {best.ends_by}"
+        yield "Range", f"{tokens} tokens ({basis})"
+    else:
+        if plan.has_auto_length:
+            yield "Length", "the data ends the run before the limits do, and the rest is left unspent"
+        hours = " to ".join(duration(candidate.hours(share) * 3600) for share in (low, high))
+        costs = " to ".join(map(usd, plan.range_usd(best)))
+        yield "Range", f"{costs} in {hours} ({basis})"
+    if per_million := plan.usd_per_million_tokens(best):
         yield "Tokens", f"{usd(per_million)} a million, without the start"
     if candidate.offer.capabilities.billed:
         yield "Project", f"{usd(plan.project_usd or 0)}, allowing {plan.project_factor:g}x for trial runs"

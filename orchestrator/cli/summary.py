@@ -13,6 +13,7 @@ from orchestrator.runs.people import current_user
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import MachinePhase
 from orchestrator.runs.records.state import Attempt
+from orchestrator.runs.repeat import how_to_train_on
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
 
@@ -28,8 +29,9 @@ def command_line(name: str, store: Store, run: str, rest: str = "") -> str:
 
 
 def steps(status: Status) -> str:
-    """Returns the run's progress, like `120/1,000`."""
-    return f"{status.state.step:,}" + (f"/{status.total_steps:,}" if status.total_steps else "")
+    """Returns the run's progress, like `120/1,000`. A last step that is only a forecast is marked with `~`."""
+    about = "~" * (status.spec.recipe.train.has_auto_steps and not status.cooldown.descents)
+    return f"{status.state.step:,}" + (f"/{about}{status.total_steps:,}" if status.total_steps else "")
 
 
 def activity(status: Status) -> str:
@@ -97,6 +99,8 @@ def show_status(store: Store, status: Status) -> None:
             ),
         )
         output.show()
+    if status.cooldown.descents:
+        output.show(status.cooldown.describe())
     if state.verdict in ("failed", "over_budget") or state.result_step not in (None, state.step):
         output.show(state.message)
     for line in (*status.damage, *_advice(store, status)):
@@ -118,8 +122,12 @@ def _advice(store: Store, status: Status) -> list[str]:
     elif verdict == "succeeded" and status.spec.job.result is not ResultKind.NOTHING:
         lines.append(f"Get the result:  {command_line('export', store, run, 'DIR')}")
         lines.append(f"See the run:     {command_line('report', store, run)}")
+        if status.spec.recipe.train.has_auto_steps and status.cooldown.descents:
+            lines.append(f"Train on:        {command_line('resume', store, run, how_to_train_on(status))}")
     elif verdict == "over_budget":
-        lines.append(f"Go on with more: {command_line('resume', store, run, '--set limits.budget_usd=N')}")
+        has_deadline = status.spec.recipe.train.has_auto_steps and status.spec.deadline_at
+        more = "--set limits.budget_usd=N" + (" --set limits.deadline=TIME" if has_deadline else "")
+        lines.append(f"Go on with more: {command_line('resume', store, run, more)}")
     elif verdict in ("failed", "cancelled") and not status.spec.lost:
         lines += [f"The whole log: {command_line('logs', store, run)}"] if verdict == "failed" else []
         resume_from = "its checkpoint" if status.checkpoint_step else "the start"

@@ -293,7 +293,7 @@ def epochs_per_source(recipe: Recipe, prepared: Prepared) -> list[float]:
 
 def _unread_source_warnings(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Warns of sources that are not read to the end, since a user who asks for an epoch expects every row to train."""
-    if recipe.train.steps or (recipe.train.epochs or 1) < 1:
+    if recipe.train.fixed_steps or recipe.train.tokens or (recipe.train.epochs or 1) < 1:
         return []
     return [
         f"At its weight, only {times:.0%} of {source.name} is trained. Raise the weight, or train.epochs."

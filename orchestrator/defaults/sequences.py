@@ -76,7 +76,7 @@ def fixed_batch(recipe: Recipe) -> int | None:
     Packing then cannot reduce the number of steps. For any other recipe it returns None.
     """
     leaves_only_packing = recipe.data and recipe.data.seq_len and recipe.data.pack is None
-    return recipe.train.batch_size if leaves_only_packing and recipe.train.steps else None
+    return recipe.train.batch_size if leaves_only_packing and recipe.train.fixed_steps else None
 
 
 def loses_too_much(lost: int, rows: int) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from orchestrator.defaults import sequences
 from orchestrator.defaults.model import ModelFacts, model_facts
 from orchestrator.defaults.sequences import USUAL_SEQ_LEN
+from orchestrator.messages.units import count
 from orchestrator.recipe.schema import DEFAULT_ALPHA, Recipe, Train
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.training_inputs import DataInfo, DerivedSetting
@@ -21,6 +22,8 @@ _BATCH_TOKENS_PER_RUN_STEP = 16
 # answers that are hard to predict.
 _SMALL_DATA_EPOCHS, _REPEAT_UP_TO_EXAMPLES = 1.5, 30_000
 _MIN_STEPS, _MAX_EPOCHS = 30, 10
+# Up to this many passes over text are nearly as good as new text (Muennighoff et al., arXiv 2305.16264).
+_USEFUL_PRETRAINING_EPOCHS = 4
 _WARMUP_SHARE, _MAX_WARMUP_STEPS = Fraction(1, 20), 2000
 _EVALUATIONS, _EVALUATIONS_PER_PATIENCE = 10, 4
 # The default learning rates suit the first hidden size. A model narrower than the second counts as that wide.
@@ -32,10 +35,13 @@ class FilledRecipe(NamedTuple):
     derived: tuple[DerivedSetting, ...]  # These are the values that were filled in.
 
 
-def derive_settings(recipe: Recipe, data: DataInfo | None, full_run: Train | None = None) -> FilledRecipe:
+def derive_settings(
+    recipe: Recipe, data: DataInfo | None, full_run: Train | None = None, affordable_tokens: float = math.inf
+) -> FilledRecipe:
     """Fills in the settings that the recipe leaves unset, and never changes one that is set.
 
     A sweep's short trial passes the `train` section of the full run as `full_run`, so as to get that run's batch size.
+    Under `train.steps: auto`, `affordable_tokens` is what the limits are expected to allow.
     """
     if recipe.command or recipe.data is None:
         return FilledRecipe(recipe, ())
@@ -53,15 +59,16 @@ def derive_settings(recipe: Recipe, data: DataInfo | None, full_run: Train | Non
     usual_len = min(USUAL_SEQ_LEN, facts.positions or USUAL_SEQ_LEN)
     fill("data.seq_len", data.seq_len // recipe.training.objective.sides if data else usual_len, "a usual length")
     fill("data.pack", True, "usual for much data")
-    fill("train.batch_size", *_batch_size(recipe, data, (full_run or recipe.train).steps))
-    if recipe.train.steps is None:
+    fill("train.batch_size", *_batch_size(recipe, data, full_run or recipe.train, affordable_tokens))
+    if not has_fixed_length(recipe):
         fill("train.epochs", *_epochs(recipe, data))
-    if recipe.train.warmup_ratio is None and (data or recipe.train.steps):
-        steps = math.ceil(_WARMUP_SHARE * total_steps(recipe, data))
-        why = f"{float(_WARMUP_SHARE):.0%} of the steps" if steps <= _MAX_WARMUP_STEPS else "enough for any run"
-        fill("train.warmup_steps", min(steps, _MAX_WARMUP_STEPS), why)
-    if data and data.eval_sequences and (interval := _eval_every_steps(recipe, data)):
-        fill("train.eval_every_steps", *interval)
+    if data or has_fixed_length(recipe) or affordable_tokens < math.inf:
+        most_steps = total_steps(recipe, data) if data or has_fixed_length(recipe) else math.inf
+        steps = math.ceil(min(most_steps, max(1.0, affordable_tokens / tokens_per_step(recipe, data))))
+        if recipe.train.warmup_ratio is None:
+            fill("train.warmup_steps", *_warmup_steps(recipe.train, steps))
+        if data and data.eval_sequences and (interval := _eval_every_steps(recipe, data, steps)):
+            fill("train.eval_every_steps", *interval)
     fill("train.learning_rate", *_learning_rate(recipe, facts))
     if recipe.training.adapter:
         fill("lora.alpha", recipe.lora.alpha_or_default, "one rate then suits every rank")
@@ -79,16 +86,40 @@ def without_derived_settings(recipe: Recipe, derived: Iterable[DerivedSetting]) 
     return recipe
 
 
+def derive_for_length(filled: FilledRecipe, data: DataInfo | None, affordable_tokens: float) -> FilledRecipe:
+    """Derives the `train` settings again, once it is known how many tokens the limits of `steps: auto` allow."""
+    outdated = [setting for setting in filled.derived if setting.key.startswith("train.")]
+    recipe, derived = derive_settings(without_derived_settings(filled.recipe, outdated), data, None, affordable_tokens)
+    order = {setting.key: position for position, setting in enumerate(filled.derived)}
+    settings = (*(setting for setting in filled.derived if setting not in outdated), *derived)
+    return FilledRecipe(recipe, tuple(sorted(settings, key=lambda setting: order.get(setting.key, len(order)))))
+
+
+def has_fixed_length(recipe: Recipe) -> bool:
+    """Returns whether the recipe gives a number of steps or tokens, so that its length does not rest on the data's."""
+    return bool(recipe.train.fixed_steps or recipe.train.tokens)
+
+
+def tokens_per_step(recipe: Recipe, data: DataInfo | None) -> float:
+    """Returns the mean number of tokens in a batch. Without `data`, every sequence counts as full."""
+    return recipe.batch_size * (data.tokens / data.sequences if data and data.tokens else recipe.sequence_tokens)
+
+
 def total_steps(recipe: Recipe, data: DataInfo | None) -> int:
-    """Returns the steps of a recipe that has its derived settings. `data` may be None only if `train.steps` is set."""
-    if recipe.train.steps:
-        return recipe.train.steps
+    """Returns the steps of a recipe that has its derived settings. Under `steps: auto`, these are the most it may take.
+
+    `data` may be None only if the recipe has a fixed length.
+    """
+    if recipe.train.fixed_steps:
+        return recipe.train.fixed_steps
+    if recipe.train.tokens:
+        return math.ceil(recipe.train.tokens / tokens_per_step(recipe, data))
     assert data
     epochs = Fraction(str(recipe.train.epochs or 1))  # As a float, 1.1 epochs of 10 steps would round up to 12.
     return math.ceil(epochs * data.sequences / recipe.batch_size)
 
 
-def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tuple[int, str]:
+def _batch_size(recipe: Recipe, data: DataInfo | None, full_run: Train, affordable_tokens: float) -> tuple[int, str]:
     """Returns the batch size in sequences, and the reason for it."""
     if data is None:
         return USUAL_BATCH_SIZE, "a usual batch"
@@ -99,9 +130,12 @@ def _batch_size(recipe: Recipe, data: DataInfo | None, steps: int | None) -> tup
     )
     size = min(max_examples, sequences.examples_per_step(all_examples, data.tokens / data.sampled_share))
     size, why = size * data.sequences / examples, f"suits {all_examples:,.0f} examples"
-    if steps and data.tokens:
+    tokens = min(full_run.tokens or math.inf, affordable_tokens)
+    steps = full_run.fixed_steps or math.sqrt(tokens / _BATCH_TOKENS_PER_RUN_STEP)
+    if steps < math.inf and data.tokens:
+        length = f"{steps:,} steps" if full_run.fixed_steps else f"{count(tokens)} tokens"
         size_for_steps = max(USUAL_BATCH_SIZE, _BATCH_TOKENS_PER_RUN_STEP * steps * data.sequences / data.tokens)
-        size, why = (size_for_steps, f"suits {steps:,} steps") if size_for_steps < size else (size, why)
+        size, why = (size_for_steps, f"suits {length}") if size_for_steps < size else (size, why)
     if sequences.round_batch_size(size) < (gpus := _gpus_asked(recipe)) <= all_sequences / _MIN_STEPS:
         return gpus, "one sequence for each GPU"
     # With an odd number of sequences, a batch of two could hold one sequence twice: at the end of an epoch, and at the
@@ -115,6 +149,8 @@ def _gpus_asked(recipe: Recipe) -> int:
 
 
 def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
+    if recipe.train.has_auto_steps and recipe.training.from_scratch:
+        return _USEFUL_PRETRAINING_EPOCHS, "further passes over text teach little"
     if data is None:
         return 1, "usual for much data"
     examples = (data.examples or data.sequences) / data.sampled_share
@@ -128,12 +164,20 @@ def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
     return epochs, f"suits {examples:,.0f} examples"
 
 
-def _eval_every_steps(recipe: Recipe, data: DataInfo) -> tuple[int, str] | None:
+def _warmup_steps(train: Train, steps: int) -> tuple[int, str]:
+    if _WARMUP_SHARE * steps > _MAX_WARMUP_STEPS:
+        return _MAX_WARMUP_STEPS, "enough for any run"
+    return math.ceil(
+        _WARMUP_SHARE * steps
+    ), f"{float(_WARMUP_SHARE):.0%} of the {'expected ' * train.has_auto_steps}steps"
+
+
+def _eval_every_steps(recipe: Recipe, data: DataInfo, steps: int) -> tuple[int, str] | None:
     """Returns the interval between evaluations and its reason, or None if one at the end is enough.
 
     Each evaluation may cost a save, and the loss seldom gets worse during a single epoch.
     """
-    train, steps, epoch_steps = recipe.train, total_steps(recipe, data), data.sequences / recipe.batch_size
+    train, epoch_steps = recipe.train, data.sequences / recipe.batch_size
     if train.evals_per_epoch:
         return math.ceil(epoch_steps / train.evals_per_epoch), f"{train.evals_per_epoch:g} in each epoch"
     if train.early_stop:

@@ -109,8 +109,9 @@ def plan_inference(
         recipe = _with_hub_token(recipe, lambda: is_for_tasks or _needs_token(result, request))
         recipe = recipe if request.job.cpu_work else _sized(recipe, location, spec.recipe.revision, request)
     launch_plan = _plan(store, recipe, command, request, options)
-    if result.step < (spec.total_steps or 0) and result.step != load_state(store, spec.name).result_step:
-        unfinished = f"This is step {result.step:,} of the {spec.total_steps:,} of {spec.name}."
+    state = load_state(store, spec.name)
+    if result.step < (total_steps := state.total_steps(spec) or 0) and result.step != state.result_step:
+        unfinished = f"This is step {result.step:,} of the {total_steps:,} of {spec.name}."
         return replace(launch_plan, warnings=[unfinished, *launch_plan.warnings])
     return launch_plan
 

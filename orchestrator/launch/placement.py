@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from orchestrator.launch.options import LaunchOptions
-from orchestrator.planning import cpu_machines, planner
+from orchestrator.planning import auto_length, cpu_machines, planner
 from orchestrator.planning.history.store_history import read_history
+from orchestrator.planning.job import describe_job
 from orchestrator.planning.result import Plan
 from orchestrator.providers.registry import Providers, capabilities_of
 from orchestrator.recipe.schema import Recipe
@@ -39,9 +40,14 @@ class Placement:
     plan: Plan | None = None  # A job on this computer, or on CPUs, has none.
     storage_usd_per_gb_month: float = 0.0
     requests_usd_per_hour: float = 0.0
+    # Under `train.steps: auto` the run is expected to take this many steps, and these settings were derived for them.
+    planned_steps: int | None = None
+    derived: tuple[DerivedSetting, ...] | None = None
 
 
-def place_job(definition: JobDefinition, store: Store, options: LaunchOptions) -> Placement:
+def place_job(
+    definition: JobDefinition, store: Store, options: LaunchOptions, *, with_more_nodes: bool = False
+) -> Placement:
     """Plans the job, and returns its candidates and its budget. Candidates on this computer come first."""
     recipe = definition.recipe
     providers = Providers().chosen(recipe.compute)
@@ -52,7 +58,8 @@ def place_job(definition: JobDefinition, store: Store, options: LaunchOptions) -
         for offer in provider.offers(names).offers
     )
     if not any(provider.capabilities.remote for provider in providers):
-        return Placement(recipe, local, recipe.limits.budget_usd)
+        placement = Placement(recipe, local, recipe.limits.budget_usd)
+        return _with_guessed_length(placement, definition, store.now()) if recipe.train.has_auto_steps else placement
     plan = None
     if work := definition.job.cpu_work:
         site, disk_gb = read_history(store, recipe).site, recipe.compute.disk_gb or cpu_machines.disk_gb(work)
@@ -74,16 +81,33 @@ def place_job(definition: JobDefinition, store: Store, options: LaunchOptions) -
             setup=definition.setup,
             derived=definition.derived or (),
             needs_cuda_13=definition.job.needs_cuda_13,
+            with_more_nodes=with_more_nodes,
         )
         site, remote, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
+        recipe = plan.job.recipe if plan.has_auto_length else recipe
     # The user has then agreed to no cloud, so one that comes to be on offer later must not be used.
     if all(candidate.offer.capabilities.owned for candidate in remote):
         owned_providers = tuple(dict.fromkeys(candidate.offer.provider for candidate in (*remote, *local)))
         recipe = recipe.changed("compute", providers=owned_providers)
     is_billed = any(candidate.offer.capabilities.billed for candidate in (*local, *remote))
     budget_usd = recipe.limits.budget_usd or (default_budget_usd if is_billed else None)
-    return Placement(
+    placement = Placement(
         recipe, (*local, *remote), budget_usd, plan, site.storage_usd_per_gb_month, site.requests_usd_per_hour
+    )
+    if plan and plan.has_auto_length:
+        return replace(placement, planned_steps=plan.ranked[0].steps, derived=plan.job.derived)
+    return placement
+
+
+def _with_guessed_length(placement: Placement, definition: JobDefinition, now: float) -> Placement:
+    """Returns the placement of `train.steps: auto` on this computer, whose speed is guessed until it is measured."""
+    job = describe_job(definition.recipe, definition.data, definition.setup, definition.derived or ())
+    if limits := auto_length.limits_at_launch(job.recipe, now):
+        job = auto_length.sized_for(job, int(min(job.steps, limits.seconds / auto_length.guess_local_step_s(job))))
+        placement = replace(placement, recipe=job.recipe, planned_steps=job.steps, derived=job.derived)
+    hours = job.most_steps * auto_length.guess_local_step_s(job) / 3600
+    return replace(
+        placement, candidates=tuple(candidate.replace(work_hours=hours) for candidate in placement.candidates)
     )
 
 

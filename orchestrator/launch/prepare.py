@@ -118,9 +118,10 @@ def plan_job(
         job=definition.job,
         created_at=now,
         orch_version=__version__,
-        total_steps=total_steps(recipe, definition.data) if definition.data else None,
+        total_steps=total_steps(placement.recipe, definition.data) if definition.data else None,
+        planned_steps=placement.planned_steps,
         data=definition.data,
-        derived=definition.derived,
+        derived=placement.derived or definition.derived,
         setup=definition.setup,
         model_digest=digest_of_model_in_place(recipe),
         candidates=placement.candidates,
@@ -147,7 +148,9 @@ def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> L
     """Returns the launch with another recipe for the same job, placed again at today's prices."""
     spec, store = launch_plan.spec, launch_plan.store
     definition = JobDefinition(recipe, spec.job, spec.data, spec.setup, spec.derived)
-    placement = place_job(definition, store, replace(options, optimize=spec.optimize))
+    # A resume plans without the run's limits, but its deadline may still need several nodes.
+    is_in_a_hurry = spec.deadline_at is not None
+    placement = place_job(definition, store, replace(options, optimize=spec.optimize), with_more_nodes=is_in_a_hurry)
     spec = spec.replace(
         recipe=placement.recipe,
         candidates=placement.candidates,

@@ -1,11 +1,12 @@
 """Makes a stored run ready for a new supervisor, applying only changes that leave its checkpoints valid."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from orchestrator import __version__
 from orchestrator.data.preparation import repair_data
 from orchestrator.defaults.training import derive_settings, total_steps, without_derived_settings
-from orchestrator.launch import checks
+from orchestrator.launch import checks, extension
 from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.placement import local_threads
@@ -38,6 +39,7 @@ from orchestrator.runs.records.offers import LOCAL
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState, UserAction
 from orchestrator.runs.records.training_inputs import DerivedSetting
+from orchestrator.runs.repeat import how_to_train_on
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 from orchestrator.supervisor import webhook
@@ -64,16 +66,13 @@ def resume_run(store: Store, run: str, sets: Sequence[str] = (), options: Launch
         new_spec = new_spec.replace(preempt_at=tuple(options.preempt_at), ranks=ranks, drill_since=store.now())
     if options.keep_failed_minutes is not None:
         new_spec = new_spec.replace(keep_failed_s=options.keep_failed_s)
-    state = status.state
-    if (
-        state.verdict == "succeeded"
-        and (new_spec.total_steps or 0) <= state.step
-        and not (new_spec.job.runs_command and changes)
-    ):
-        return [Notice(f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N")]
-    stopped_early = state.verdict == "succeeded" and state.step < (spec.total_steps or 0)
-    if stopped_early and spec.recipe.train.early_stop and "train.early_stop" not in changes:
-        return [Notice(f"{run} has stopped improving. To train on: orch resume {run} --set train.early_stop=null")]
+    state, asks_for_more = status.state, extension.asks_for_more(status, new_spec)
+    if state.verdict == "succeeded" and not asks_for_more and (finished := _why_finished(status, new_spec, changes)):
+        return [Notice(finished)]
+    if asks_for_more and state.active:
+        raise InputError(f"{run} is cooling down. Stop it with `orch cancel {run}`, which saves first, then resume.")
+    if state.finished and new_spec.recipe.train.has_auto_steps and (new_spec.deadline_at or math.inf) <= status.at:
+        raise InputError(f"The deadline of {run} has passed. Give another with --set limits.deadline=TIME.")
     if not state.finished and find_cancel(store, run):
         return [Notice(f"{run} is being cancelled, and that comes first. Resume it again afterwards.")]
     if (
@@ -91,13 +90,29 @@ def resume_run(store: Store, run: str, sets: Sequence[str] = (), options: Launch
     if changes_machines or not state.active:
         new_spec, warnings = _replan_and_upload(store, new_spec, options, keeps_hosts=not changes_machines)
         notices += warnings
+    redone_after = None
+    if asks_for_more and (longer := extension.extended(store, status, new_spec)):
+        new_spec, redone_after = longer, status.cooldown.after_step
+        notices.append(Notice(f"It goes on at the full rate from step {redone_after:,}, where its cooldown began."))
     if changes_machines and state.active:
         notices.append(Notice("The machine that is running stays as it is. That counts from the next one."))
     if spec.orch_version != __version__:
         notices.append(Notice(f"This run began under orch {spec.orch_version} and goes on under {__version__}."))
-    _store_resume(store, new_spec.replace(orch_version=__version__), state, notices)
+    _store_resume(store, new_spec.replace(orch_version=__version__), state, notices, redone_after)
     remember_store(store, run)
     return notices
+
+
+def _why_finished(status: Status, new_spec: RunSpec, changes: Collection[str]) -> str | None:
+    """Returns what to tell the user if the changes leave a run that has succeeded with nothing to do."""
+    spec, run, step = status.spec, status.spec.name, status.state.step
+    if status.cooldown.last_step == step and new_spec.recipe.train.cools_down:
+        return f"{run} has finished. To train on: orch resume {run} {how_to_train_on(status)}"
+    if (new_spec.total_steps or 0) <= step and not (new_spec.job.runs_command and changes):
+        return f"{run} has finished. To train on, raise the steps: orch resume {run} --set train.steps=N"
+    if step < (spec.total_steps or 0) and spec.recipe.train.early_stop and "train.early_stop" not in changes:
+        return f"{run} has stopped improving. To train on: orch resume {run} --set train.early_stop=null"
+    return None
 
 
 def needs_consent(status: Status, provider: str | None, budget_usd: float | None) -> bool:
@@ -178,7 +193,8 @@ def _apply_changes(status: Status, sets: Sequence[str], provider: str | None) ->
     new_spec = spec.replace(recipe=recipe, job=job, derived=derived, total_steps=steps, budget_usd=budget_usd)
     if any(key.startswith("eval.") for key in changes):
         new_spec = new_spec.replace(uploads={kind: prefix for kind, prefix in spec.uploads.items() if kind != "eval"})
-    if "limits.deadline" in changes:
+    # A duration counts from now, so giving the same one again moves the deadline too.
+    if any(setting.strip().startswith("limits.deadline") for setting in sets) or "limits.deadline" in changes:
         new_spec = new_spec.replace(deadline_at=checks.deadline_at(recipe, status.at))
     return new_spec, changes
 
@@ -229,19 +245,25 @@ def _replan_and_upload(
     return upload(LaunchPlan(new_spec, store, folders=uploads.folders)), warnings
 
 
-def _store_resume(store: Store, spec: RunSpec, seen: RunState, notices: Sequence[Notice]) -> None:
-    """Writes the spec and records the resume. Raises Supervised if the run's journal has changed since `seen`."""
+def _store_resume(
+    store: Store, spec: RunSpec, seen: RunState, notices: Sequence[Notice], redone_after: int | None
+) -> None:
+    """Writes the spec and records the resume. Raises Supervised if the run's journal has changed since `seen`.
+
+    `redone_after` is the step that the run goes back to, if it gives up its cooldown.
+    """
     keys = RunKeys(spec.name)
     with Lease(store, spec.name) as run_lease:
         journal = Journal(run_lease)
         if (journal.state.run_uid, journal.state.seq) != (spec.run_uid, seen.seq):
             raise lease.AlreadySupervised(spec.name)
-        if seen.finished:
-            check_checkpoints_unneeded(store, spec.name)
+        if seen.finished or redone_after:
+            check_checkpoints_unneeded(store, spec.name, redone_after)
         write_spec(store, spec)
         event = Event(
             text=" ".join(map(str, notices)), act=UserAction(what="resumed", by=current_user(), at=store.now())
         )
+        event = event.replace(checkpoint_step=redone_after)
         if seen.verdict:
             store.delete([keys.cancel])
             journal.record(event.replace(resumed=True, state="recovering" if seen.attempts else "pending"))

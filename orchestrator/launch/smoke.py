@@ -32,7 +32,9 @@ def shrink_recipe(recipe: Recipe) -> Recipe:
         raise InputError("--smoke cannot shrink a command of your own. Try it with --provider local.")
     seq_len = recipe.data.seq_len and min(recipe.data.seq_len, _MAX_SEQ_LEN)
     max_rows = min(recipe.data.max_rows or _MAX_ROWS, _MAX_ROWS)
-    unset = dict.fromkeys(("epochs", "warmup_steps", "warmup_ratio", "early_stop", "micro_batch_size", "precision"))
+    unset: dict[str, object] = {"cooldown": ()} | dict.fromkeys(
+        ("epochs", "tokens", "warmup_steps", "warmup_ratio", "early_stop", "micro_batch_size", "precision")
+    )
     batch_size = recipe.train.batch_size and min(recipe.train.batch_size, _MAX_BATCH)
     recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
     recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)

@@ -154,14 +154,21 @@ def check_unneeded(store: Store, run: str) -> None:
         )
 
 
-def check_checkpoints_unneeded(store: Store, run: str) -> None:
-    """Raises InputError if another run needs a checkpoint that more training would remove. Only milestones stay."""
+def check_checkpoints_unneeded(store: Store, run: str, redone_after: int | None = None) -> None:
+    """Raises InputError if another run needs a checkpoint that more training would remove.
+
+    Only milestones stay, and not even those past the step `redone_after`, from which the run would train again.
+    """
     prefix = RunKeys(run).dependants
     marked = [entry.key.removeprefix(prefix) for entry in store.list(prefix)]
     if needed := [
         (spec, dependency.step) for spec, dependency in _dependants(store, run, marked) if dependency.step is not None
     ]:
-        removable_steps = {manifest.step for manifest in list_checkpoints(store, run) if not manifest.milestone}
+        removable_steps = {
+            manifest.step
+            for manifest in list_checkpoints(store, run)
+            if not manifest.milestone or manifest.step > (redone_after or manifest.step)
+        }
         for spec, step in needed:
             if step in removable_steps:
                 wait = f"Wait for it, or stop it with `orch cancel {spec.name}`."

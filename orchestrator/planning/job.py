@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.defaults.training import USUAL_BATCH_SIZE, derive_settings, total_steps
+from orchestrator.defaults.training import USUAL_BATCH_SIZE, derive_settings, has_fixed_length, total_steps
 from orchestrator.files.bucket import in_bucket
 from orchestrator.messages.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
@@ -43,6 +43,7 @@ class JobProfile:
     has_known_size: bool = True  # If false, `steps` is a placeholder, and only the cost per token is known.
     evaluation_prompts: int = 0
     derived: tuple[DerivedSetting, ...] = ()  # `recipe` already holds the values of these derived settings.
+    most_steps: int = 0  # Under `train.steps: auto` the run may take this many, and `steps` is what it is priced for.
 
     @property
     def best_step_saves(self) -> int:
@@ -89,7 +90,7 @@ def describe_job(
     # A plan can do without the data's files, but a launch cannot.
     paths = (Path(source.path) for source in recipe.data.sources)
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
-    spread, has_steps = (1.0, 1.0), bool(recipe.train.steps)
+    spread, has_steps = (1.0, 1.0), has_fixed_length(recipe)
     if data is None and _depends_on_data(recipe):
         from orchestrator.planning.data_amount import find_data_amount  # This module is slow to import.
 
@@ -99,8 +100,10 @@ def describe_job(
     recipe, newly_derived = derive_settings(recipe, data)
     derived, has_known_size = (*derived, *newly_derived), has_steps or data is not None
     steps = total_steps(recipe, data) if has_known_size else _nominal_steps(recipe)
-    if steps > _MAX_STEPS and not has_steps:
-        raise InputError(f"train.epochs comes to over {_MAX_STEPS:,} steps. Lower it.")
+    if recipe.train.has_auto_steps and not has_known_size:  # The limits alone then give the length.
+        steps, has_known_size = _MAX_STEPS, True
+    if steps > _MAX_STEPS:
+        raise InputError(f"train.{'tokens' if has_steps else 'epochs'} comes to over {_MAX_STEPS:,} steps. Lower it.")
     if has_steps and data is None and recipe.data and not recipe.data.pack:
         notes.append("Every example counts as data.seq_len long. With shorter ones the job ends sooner.")
     # An estimate has no fingerprint, and does not know which tokens occur.
@@ -117,7 +120,8 @@ def describe_job(
     upload_bytes = work.base_bytes if is_uploaded else 0
     upload_bytes += _BYTES_PER_TOKEN * min(data.tokens, round(steps * work.tokens_per_step)) if data else 0
     prompts = count_prompts(recipe.eval)
-    return JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, has_known_size, prompts, derived)
+    job = JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, has_known_size, prompts, derived)
+    return replace(job, most_steps=steps)
 
 
 def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = DEFAULT_SETUP) -> Workload:
@@ -147,7 +151,7 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
 def _depends_on_data(recipe: Recipe) -> bool:
     """Returns whether the plan needs the data's size. If only packing is unset, full sequences bound the cost."""
     assert recipe.data
-    return None in (recipe.train.steps, recipe.train.batch_size, recipe.data.seq_len)
+    return not (has_fixed_length(recipe) and recipe.train.batch_size and recipe.data.seq_len)
 
 
 def _nominal_steps(recipe: Recipe) -> int:

@@ -8,16 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.messages.errors import OrchError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import duration, list_some, usd, utc_time
+from orchestrator.planning import auto_length
 from orchestrator.planning.estimates.estimator import UNKNOWN_GPU, Rejection, Survey, survey
+from orchestrator.planning.estimates.more_nodes import survey_more_nodes
 from orchestrator.planning.guidance import advice
 from orchestrator.planning.guidance.remedies import what_would_fit
 from orchestrator.planning.history.store_history import read_history
 from orchestrator.planning.job import JobProfile, describe_job
 from orchestrator.planning.market.offers import Market, listings_in_places, open_market
 from orchestrator.planning.result import LEAST_BUDGET_USD, Plan
-from orchestrator.policy.market import rank
+from orchestrator.policy.auto_steps import LimitsLeft
+from orchestrator.policy.market import prefer_faster, rank
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import deadline_time
 from orchestrator.runs.records.offers import Candidate
@@ -25,6 +28,7 @@ from orchestrator.runs.records.training_inputs import DataInfo, DerivedSetting, 
 from orchestrator.storage.base import Store
 
 MAX_CANDIDATES = 200
+_NOTABLE_GAIN = 1.1
 _MAX_FALLBACK_COST_RATIO = 4.0  # A fallback may cost at most this many times the cheapest way to finish on-demand.
 
 
@@ -47,10 +51,12 @@ def plan(
     setup: ModelSetup | None = None,
     derived: Sequence[DerivedSetting] = (),
     needs_cuda_13: bool = False,
+    with_more_nodes: bool = False,
 ) -> Plan:
     """Returns the plan. If nothing can run the recipe, the plan has a `problem`, which `to_rent` raises instead.
 
-    `derived` says which of the recipe's values a launch has filled in.
+    `derived` says which of the recipe's values a launch has filled in. `with_more_nodes` searches node counts even if
+    nothing in the recipe calls for that.
     """
     job = describe_job(recipe, data, setup, derived)
     recipe = job.recipe
@@ -58,31 +64,106 @@ def plan(
     history = read_history(store, recipe)
     notes = [*market.notes, *history.notes, *job.notes]
     result = Plan(job, history.site, market.source, market.reference, optimize, notes=notes)
+    now = store.now() if isinstance(store, Store) else time.time()
+    limits = auto_length.limits_at_launch(recipe, now)
+
+    def survey_for(job: JobProfile) -> Survey:
+        listings = listings_in_places(market, recipe.compute)
+        surveyed = survey(job, listings, history, market.host_offers)
+        if not (with_more_nodes or optimize == "time" or _is_short_of_time(job, surveyed, limits, now)):
+            return surveyed
+        more = survey_more_nodes(job, listings, history, surveyed.estimates)
+        return replace(surveyed, estimates=[*surveyed.estimates, *more])
+
     try:
-        surveyed = survey(job, listings_in_places(market, recipe.compute), history, market.host_offers)
+        surveyed = survey_for(job)
+        if limits and (ranked := _rank_by_reach(job, surveyed, limits, optimize)):
+            result = replace(result, job=(job := auto_length.sized_for(job, ranked[0].steps)))
+            surveyed = survey_for(job)
         unfit = [f"Left out {address}: {why}." for address, why in surveyed.unfit_hosts.items()]
         result = replace(result, rejected=surveyed.rejected, notes=[*notes, *unfit])
         if not surveyed.estimates:
             raise _nothing_fits(job, market, surveyed)
-        return _choose(result, surveyed, to_rent, store.now() if isinstance(store, Store) else time.time())
+        if unknown := sorted({rejection.gpu for rejection in surveyed.rejected if rejection.why == UNKNOWN_GPU.why}):
+            result = replace(result, notes=[*result.notes, f"Left out as unknown GPUs: {list_some(unknown, 6)}."])
+        return _choose_furthest(result, surveyed, limits) if limits else _choose(result, surveyed, to_rent, now)
     except OrchError as error:
         if to_rent or error.exit_code != OrchError.exit_code:  # Bad input is an error even for a plan.
             raise
         return replace(result, problem=str(error))
 
 
+def _is_short_of_time(job: JobProfile, surveyed: Survey, limits: LimitsLeft | None, now: float) -> bool:
+    """Returns whether the deadline holds back the machine that would otherwise be the best."""
+    if not (deadline := job.recipe.limits.deadline) or not job.has_known_size:
+        return False
+    if limits:
+        reaches = [
+            auto_length.reach_of(job, estimate, replace(limits, seconds=math.inf)) for estimate in surveyed.estimates
+        ]
+        best = max(reaches, key=lambda reach: (reach.steps, -reach.candidate.total_usd()), default=None)
+        return not best or auto_length.reach_of(job, best.estimate, limits).cause == "deadline"
+    cheapest = min((estimate.candidate for estimate in surveyed.estimates), key=Candidate.total_usd, default=None)
+    return not cheapest or now + cheapest.hours() * 3600 > deadline_time(deadline, now)
+
+
+def _rank_by_reach(
+    job: JobProfile, surveyed: Survey, limits: LimitsLeft, optimize: Literal["cost", "time"]
+) -> list[auto_length.Reach]:
+    reaches = [auto_length.reach_of(job, estimate, limits) for estimate in surveyed.estimates]
+    return auto_length.rank_by_reach(job, reaches, optimize)
+
+
+def _choose_furthest(result: Plan, surveyed: Survey, limits: LimitsLeft) -> Plan:
+    """Completes the plan of `train.steps: auto`, whose best machine is the one that trains the most."""
+    job, notes = result.job, list(result.notes)
+    reaches = [auto_length.reach_of(job, estimate, limits) for estimate in surveyed.estimates]
+    if limits.budget_usd == math.inf and any(reach.candidate.offer.capabilities.billed for reach in reaches):
+        raise InputError("train.steps: auto spends what it is given, so renting for it needs limits.budget_usd.")
+    if not (by_reach := auto_length.rank_by_reach(job, reaches, result.optimize)):
+        raise _nothing_within_limits(job, reaches)
+    free = {id(candidate) for candidate in _not_busy([reach.candidate for reach in by_reach], notes)}
+    by_reach = [reach for reach in by_reach if id(reach.candidate) in free]
+    ranked = [auto_length.at_its_length(job, reach, result.site) for reach in by_reach]
+    fallbacks = _best_and_fallbacks([reach.candidate for reach in by_reach], [reach.candidate for reach in reaches])
+    tips = [*advice.why_not_cheapest(ranked[: sum(reach.cause == "data" for reach in by_reach) or 1])]
+    gain = max((reach.steps for reach in reaches if reach.candidate.offer.spot), default=0) / by_reach[0].steps
+    if gain >= _NOTABLE_GAIN and job.recipe.compute.market == "auto":
+        rule = f"{job.recipe.compute.spot_max_hours:g}-hour rule"
+        tips.append(f"Spot beyond the {rule} would train {gain:.1f}x as many tokens: --set compute.market=spot")
+    return replace(
+        result,
+        ranked=ranked,
+        candidates=fallbacks,
+        notes=[*notes, *advice.warnings(job, result.site, ranked)],
+        tips=[*tips, *advice.tips(job, ranked, fallbacks)],
+    )
+
+
+def _nothing_within_limits(job: JobProfile, reaches: Sequence[auto_length.Reach]) -> OrchError:
+    if (furthest := max(reaches, key=lambda reach: reach.steps)).steps:
+        return _only_on_other_market(job.recipe, furthest.candidate)
+    first = min((reach.candidate for reach in reaches), key=lambda candidate: candidate.total_usd(0))
+    return OrchError(
+        f"The limits leave nothing for training. The cheapest start, on {first.offer}, takes "
+        f"{duration(first.hours(0) * 3600)} and {usd(first.total_usd(0))}. Raise the budget, or move the deadline."
+    )
+
+
+def _only_on_other_market(recipe: Recipe, candidate: Candidate) -> OrchError:
+    other_market = candidate.offer.market
+    return OrchError(
+        f"The machines that fit are offered only {other_market}, which compute.market: {recipe.compute.market} "
+        f"rules out for this job. Use --set compute.market={other_market}."
+    )
+
+
 def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     recipe, notes = result.job.recipe, list(result.notes)
-    if unknown := sorted({rejection.gpu for rejection in surveyed.rejected if rejection.why == UNKNOWN_GPU.why}):
-        notes.append(f"Left out as unknown GPUs: {list_some(unknown, 6)}.")
     estimate_of = {id(estimate.candidate): estimate for estimate in surveyed.estimates}
     candidates = rank((estimate.candidate for estimate in surveyed.estimates), recipe.compute, optimize=result.optimize)
     if not candidates:
-        other_market = surveyed.estimates[0].candidate.offer.market
-        raise OrchError(
-            f"The machines that fit are offered only {other_market}, which compute.market: {recipe.compute.market} "
-            f"rules out for this job. Use --set compute.market={other_market}."
-        )
+        raise _only_on_other_market(recipe, surveyed.estimates[0].candidate)
     candidates = _not_busy(candidates, notes)
     if not result.job.has_known_size:
         # The limits cannot be checked, and nothing says how much the cost of starting weighs.
@@ -96,6 +177,8 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     too_slow = sorted(hosts - {candidate.offer.region for candidate in candidates})
     notes += [f"{address} is too slow for limits.deadline." for address in too_slow]
     candidates, over_budget = _within_budget(candidates, recipe, notes, to_rent)
+    weighs_time = result.optimize == "cost" and candidates[0].total_usd() <= (recipe.limits.budget_usd or math.inf)
+    candidates = prefer_faster(candidates) if weighs_time else candidates
     ranked = [estimate_of[id(candidate)] for candidate in candidates]
     fallbacks = _best_and_fallbacks(candidates, [estimate.candidate for estimate in surveyed.estimates])
     return replace(
@@ -104,7 +187,7 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
         candidates=fallbacks,
         rejected=[*surveyed.rejected, *_excluded_gpus([*late, *over_budget], candidates)],
         notes=[*notes, *advice.warnings(result.job, result.site, ranked)],
-        tips=list(advice.tips(result.job, ranked, fallbacks)),
+        tips=[*(advice.why_not_cheapest(ranked) if weighs_time else ()), *advice.tips(result.job, ranked, fallbacks)],
     )
 
 
@@ -135,11 +218,11 @@ def _in_time(candidates: list[Candidate], recipe: Recipe, now: float) -> tuple[l
     if recipe.limits.deadline is None:
         return candidates, []
     left_s = deadline_time(recipe.limits.deadline, now) - now
-    earliest_s = min(candidate.hours() for candidate in candidates) * 3600
-    if earliest_s > left_s:
+    fastest = min(candidates, key=Candidate.hours)
+    if (earliest_s := fastest.hours() * 3600) > left_s:
         raise OrchError(
             f"limits.deadline {recipe.limits.deadline} cannot be met. The earliest finish is in "
-            f"{duration(earliest_s)}, at {utc_time(now + earliest_s)}. "
+            f"{duration(earliest_s)}, at {utc_time(now + earliest_s)}, on {fastest.offer}. "
             "Move the deadline, allow more or faster GPUs, or shorten the job."
         )
     late = [
@@ -190,14 +273,15 @@ def _excluded_gpus(rejections: Sequence[Rejection], candidates: Sequence[Candida
 def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
     """Returns what the supervisor may rent, beginning with the best candidate.
 
-    Then comes each provider's cheapest machine of each GPU size and market, then their second cheapest, and so on.
+    Then comes each provider's cheapest machine of each GPU size, market and number of nodes,
+    then their second cheapest, and so on.
     """
     best = ranked[0]
     on_demand_usd = min(
         (candidate.total_usd() for candidate in all_candidates if candidate.offer.is_on_demand), default=0.0
     )
     limit_usd = max(LEAST_BUDGET_USD, _MAX_FALLBACK_COST_RATIO * max(best.total_usd(), on_demand_usd))
-    count_in_group: Counter[tuple[str, bool, float]] = Counter()
+    count_in_group: Counter[tuple[str, bool, float, int]] = Counter()
     with_rank_in_group = []
     for candidate in sorted(all_candidates, key=Candidate.total_usd):
         # A run that began in bf16 cannot be trusted to go on in fp16, whose range is far narrower.
@@ -207,7 +291,7 @@ def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Ca
             and candidate is not best
             and not drops_to_fp16
         ):
-            group = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib
+            group = candidate.offer.provider, candidate.offer.spot, candidate.gpu_gib, candidate.offer.nodes
             with_rank_in_group.append((count_in_group[group], candidate))
             count_in_group[group] += 1
     return [

@@ -73,9 +73,25 @@ class Plan:
             else None
         )
 
-    def usd_per_million_tokens(self, candidate: Candidate) -> float | None:
+    @property
+    def has_auto_length(self) -> bool:
+        """Whether the limits decide the steps, so that each machine has its own number of them."""
+        return bool(self.ranked) and self.ranked[0].ends_by != "steps"
+
+    def tokens(self, estimate: Estimate) -> float:
+        return estimate.steps * self.job.work.tokens_per_step if self.job.work else 0
+
+    def range_usd(self, estimate: Estimate) -> list[float]:
+        """Returns the least and the most that a machine should cost. `steps: auto` keeps to its budget."""
+        most_usd = (self.has_auto_length and self.job.recipe.limits.budget_usd) or math.inf
+        is_length_fixed = estimate.ends_by in ("steps", "data")
+        return [
+            min(most_usd, estimate.candidate.total_usd(share if is_length_fixed else 1.0)) for share in estimate.spread
+        ]
+
+    def usd_per_million_tokens(self, estimate: Estimate) -> float | None:
         """Returns the cost per million tokens, without the cost of starting, which is paid only once."""
-        tokens = self.job.steps * self.job.work.tokens_per_step if self.job.work else 0
+        candidate, tokens = estimate.candidate, self.tokens(estimate)
         return 1e6 * (candidate.total_usd() - candidate.total_usd(0)) / tokens if tokens else None
 
     def to_json(self) -> dict[str, Any]:
@@ -102,12 +118,14 @@ class Plan:
             "peak_gib_per_gpu": candidate.peak_gib_per_gpu,
             "measured": candidate.measured,
             "why": reason(candidate, self.job.recipe.compute),
-            "range_usd": [candidate.total_usd(share) for share in estimate.spread],
+            "range_usd": self.range_usd(estimate),
             "parts_usd": estimate.parts_usd,
             "settings": candidate.execution.model_dump() if self.job.work else None,
-            "usd_per_million_tokens": self.usd_per_million_tokens(candidate),
+            "usd_per_million_tokens": self.usd_per_million_tokens(estimate),
+            "steps": estimate.steps or None,
+            "tokens": round(self.tokens(estimate)) or None,
         }
-        unknown = ("hours", "total_usd", "range_usd", "parts_usd")
+        unknown = ("hours", "total_usd", "range_usd", "parts_usd", "steps", "tokens")
         return (
             figures if self.job.has_known_size else figures | dict.fromkeys(unknown) | {"why": candidate.offer.market}
         )

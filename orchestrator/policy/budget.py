@@ -11,7 +11,7 @@ from orchestrator.runs.billing import ledger
 from orchestrator.runs.records.machines import PRICE_MARGIN, Machine
 from orchestrator.runs.records.messages import Heartbeat
 from orchestrator.runs.records.offers import Candidate, Offer
-from orchestrator.runs.records.state import RunState
+from orchestrator.runs.records.state import Attempt, RunState
 
 TEARDOWN_HOURS = 0.25  # This much is reserved for each machine, in case its deletion is slow or fails at first.
 TEARDOWN_MAX_SHARE = 0.1  # That reserve is at most this share of the budget.
@@ -24,7 +24,7 @@ def _teardown_usd(usd_per_hour: float, budget_usd: float) -> float:
     return min(usd_per_hour * TEARDOWN_HOURS, budget_usd * TEARDOWN_MAX_SHARE)
 
 
-def _max_usd_per_hour(offer: Offer, machine: Machine | None) -> float:
+def max_usd_per_hour(offer: Offer, machine: Machine | None) -> float:
     """Returns the highest possible price: a spot price may rise, and a new machine may cost more than is listed."""
     if machine:
         return machine.max_usd_per_hour + machine.offer.extras_usd_per_hour
@@ -52,7 +52,7 @@ def price_holdback_usd(state: RunState, now: float) -> float:
 
 def lifetime_holdback_usd(state: RunState) -> float:
     """Returns what is held back for machines that may have existed longer than recorded, as in a store outage."""
-    return sum(_unobserved_hours(machine) * _max_usd_per_hour(machine.offer, machine) for machine in state.machines)
+    return sum(_unobserved_hours(machine) * max_usd_per_hour(machine.offer, machine) for machine in state.machines)
 
 
 def _unobserved_hours(machine: Machine) -> float:
@@ -74,7 +74,7 @@ def _unreserved_usd(observation: Observation, budget_usd: float, excluded: Machi
         if excluded and machine.name == excluded.name:
             free_usd += paid_usd
         elif machine.may_exist:
-            rate = _max_usd_per_hour(machine.offer, machine)
+            rate = max_usd_per_hour(machine.offer, machine)
             reserved_usd = ((machine.expires_at or now) - now) / 3600 * rate
             free_usd -= max(0.0, reserved_usd - paid_usd) + _teardown_usd(rate, budget_usd)
     return free_usd
@@ -93,10 +93,10 @@ def worker_allowance_s(
 
     Part of a large budget stays unreserved, so that a replacement can be launched at once.
     """
-    spec, rate = observation.spec, _max_usd_per_hour(candidate.offer, machine)
+    spec, rate = observation.spec, max_usd_per_hour(candidate.offer, machine)
     if spec.budget_usd is None or not candidate.offer.capabilities.billed:
         return None
-    pool_usd = _unreserved_usd(observation, spec.budget_usd, machine) - _ending_usd(candidate, rate, spec.budget_usd)
+    pool_usd = _unreserved_usd(observation, spec.budget_usd, machine) - ending_usd(candidate, machine, spec.budget_usd)
     pool_hours = max(0.0, pool_usd) / (rate + _overhead_usd_per_hour(observation))
     needed_hours = _OVERRUN * candidate.total_usd(observation.remaining(step)) / candidate.offer.total_usd_per_hour
     needed_hours += SLOWEST_START_S / 3600
@@ -106,16 +106,30 @@ def worker_allowance_s(
 def overlap_allowance_s(observation: Observation, machine: Machine, candidate: Candidate) -> float:
     """Returns for how long the budget could pay for both a working machine and a new one."""
     budget_usd = observation.spec.budget_usd or 0.0
-    old_rate, new_rate = _max_usd_per_hour(machine.offer, machine), _max_usd_per_hour(candidate.offer, None)
+    old_rate, new_rate = max_usd_per_hour(machine.offer, machine), max_usd_per_hour(candidate.offer, None)
     pool_usd = _unreserved_usd(observation, budget_usd, machine) - _teardown_usd(old_rate, budget_usd)
     attempt = observation.state.under_way_on(machine.name)
-    pool_usd -= _ending_usd(candidate, new_rate, budget_usd) + (ledger.transfer_usd(attempt) if attempt else 0.0)
+    pool_usd -= ending_usd(candidate, None, budget_usd) + (ledger.transfer_usd(attempt) if attempt else 0.0)
     return 3600 * max(0.0, pool_usd) / (old_rate + new_rate + _overhead_usd_per_hour(observation))
 
 
-def _ending_usd(candidate: Candidate, usd_per_hour: float, budget_usd: float) -> float:
+def funded_s(observation: Observation, attempt: Attempt) -> float:
+    """Returns for how long the budget would pay for an attempt at today's price, if it were the run's only one."""
+    state, candidate, budget_usd = observation.state, attempt.candidate, observation.spec.budget_usd or 0.0
+    machine = state.machine(attempt.machine)
+    usd = unspent_usd(observation) - ending_usd(candidate, machine, budget_usd) - candidate.fixed_usd
+    for supervisor in (other for other in state.live_machines if other.role == "supervisor"):
+        rate = max_usd_per_hour(supervisor.offer, supervisor)
+        usd -= min(_SUPERVISOR_HOURS * rate, budget_usd / 4) + _teardown_usd(rate, budget_usd)
+    # The plan's overhead has the egress of saves, and the run's own has the supervisor. Both have the storage.
+    overhead = candidate.overhead_usd_per_hour + _overhead_usd_per_hour(observation)
+    return 3600 * max(0.0, usd) / (machine.offer.total_usd_per_hour + overhead)
+
+
+def ending_usd(candidate: Candidate, machine: Machine | None, budget_usd: float) -> float:
     """Returns the cost of ending an attempt: its last save, and its machine's teardown."""
-    return _teardown_usd(usd_per_hour, budget_usd) + candidate.transfer_usd(up_gb=candidate.checkpoint_gb)
+    teardown_usd = _teardown_usd(max_usd_per_hour(candidate.offer, machine), budget_usd)
+    return teardown_usd + candidate.transfer_usd(up_gb=candidate.checkpoint_gb)
 
 
 def _overhead_usd_per_hour(observation: Observation) -> float:
@@ -132,7 +146,7 @@ def _overhead_usd_per_hour(observation: Observation) -> float:
 
 def supervisor_allowance_s(observation: Observation, offer: Offer, machine: Machine | None = None) -> float | None:
     """Returns how long from now a detached supervisor's machine may exist, or None if there is no limit."""
-    budget_usd, usd_per_hour = observation.spec.budget_usd, _max_usd_per_hour(offer, machine)
+    budget_usd, usd_per_hour = observation.spec.budget_usd, max_usd_per_hour(offer, machine)
     if budget_usd is None:
         return None
     pool_usd = _unreserved_usd(observation, budget_usd, machine) - _teardown_usd(usd_per_hour, budget_usd)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from orchestrator.messages.units import duration, usd
+from orchestrator.messages.units import duration, usd, utc_time
 from orchestrator.policy import budget, carry_over, market, own_hosts, refusals, shortages
 from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
+from orchestrator.policy.auto_steps import LimitsLeft
 from orchestrator.policy.deadline.live import advise
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Machine
@@ -24,6 +25,9 @@ _SLEEP_GAP_S = 3600.0
 _FAR_OFF_FACTOR = 1.3  # An estimate is far off if the measured time differs from it by this factor.
 _MIN_ALLOWANCE_S = 60.0
 _REASONS_SHOWN = 8
+# Under `steps: auto`, a machine that would train less than the first of these shares of what the best would is rented
+# only after the second share of `limits.capacity_wait_hours`, since the money that it takes buys no better one later.
+_GOOD_ENOUGH_SHARE, _PATIENT_SHARE = 0.8, 1 / 6
 _WORTHWHILE_S = 300.0  # A relaunch must allow this much training to be worth its set-up.
 
 
@@ -109,9 +113,20 @@ def _launch_best(observation: Observation, candidates: list[Candidate], remainin
     )
     if own_hosts.is_being_released(observation, best):
         return Wait()
-    if spec.recipe.compute.market == "deadline" and not own_hosts.is_good_enough(observation, best, ready, remaining):
+    if _follows_deadline_policy(observation) and not own_hosts.is_good_enough(observation, best, ready, remaining):
         return _launch_for_deadline(observation, own_hosts.without_own_hosts(ready))
     return _launch_within_budget(observation, best, _explain_choice(observation, best, candidates, remaining), None)
+
+
+def _follows_deadline_policy(observation: Observation) -> bool:
+    """Returns whether the deadline policy chooses. It waits with the time that a fixed amount of work leaves over."""
+    return observation.spec.recipe.compute.market == "deadline" and not observation.spec.recipe.train.has_auto_steps
+
+
+def _share_on(observation: Observation, candidate: Candidate, remaining: float) -> float:
+    """Returns the share of the job that a new machine would train. Under `steps: auto`, the limits may hold it back."""
+    is_limited = observation.spec.recipe.train.has_auto_steps
+    return min(remaining, LimitsLeft.of(observation).share_on(candidate)) if is_limited else remaining
 
 
 def _has_too_high_a_ceiling(observation: Observation, candidate: Candidate) -> bool:
@@ -148,6 +163,8 @@ def _would_leave_at_once(observation: Observation, candidate: Candidate) -> bool
 
 def reconsider(observation: Observation, attempt: Attempt) -> Stop | Wait:
     """Decides whether a healthy attempt should save and move to another machine."""
+    if observation.spec.recipe.train.has_auto_steps:  # Its job adapts to the machine's speed.
+        return Wait()
     if attempt.candidate.offer.capabilities.shared:
         return _reconsider_own_host(observation, attempt)
     if observation.spec.recipe.compute.market == "deadline":
@@ -241,6 +258,13 @@ def _possible_candidates(observation: Observation) -> list[Candidate]:
     if spec.recipe.compute.market == "deadline" or len(spec.candidates) == 1:
         return candidates
     remaining = observation.remaining(state.step if state.active else state.checkpoint_step)
+    if spec.recipe.train.has_auto_steps:
+        allowed = [
+            candidate
+            for candidate in candidates
+            if market.is_allowed(candidate, spec.recipe.compute, _share_on(observation, candidate, remaining))
+        ]
+        return _sort_by_preference(observation, allowed, remaining)
     return market.rank(candidates, spec.recipe.compute, remaining, spec.optimize)
 
 
@@ -248,10 +272,29 @@ def _affordable_candidates(
     observation: Observation, candidates: Sequence[Candidate], remaining: float
 ) -> list[Candidate]:
     """Returns the candidates that can finish within the budget or, if none can, those close to the cheapest."""
+    if observation.spec.recipe.train.has_auto_steps:
+        return _productive_candidates(observation, candidates, remaining)
     cheapest_usd = min((market.cost_usd(candidate, remaining) for candidate in candidates), default=0.0)
     unspent_usd = budget.unspent_usd(observation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
     return [candidate for candidate in candidates if market.cost_usd(candidate, remaining) <= limit_usd]
+
+
+def _productive_candidates(
+    observation: Observation, candidates: Sequence[Candidate], remaining: float
+) -> list[Candidate]:
+    """Returns the candidates that would train nearly as much as the best, or any that can start after a long wait."""
+    can_start = [
+        candidate
+        for candidate in candidates
+        if not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
+    ] or list(candidates)
+    patience_s = _PATIENT_SHARE * observation.spec.recipe.limits.capacity_wait_hours * 3600
+    shares = [_share_on(observation, candidate, remaining) for candidate in can_start]
+    if observation.now - _searching_since(observation) >= patience_s or max(shares, default=0) <= 0:
+        return can_start
+    least_share = _GOOD_ENOUGH_SHARE * max(shares)
+    return [candidate for candidate, share in zip(can_start, shares, strict=True) if share >= least_share]
 
 
 def _searching_since(observation: Observation) -> float:
@@ -289,7 +332,10 @@ def _recently_refused_keys(observation: Observation) -> set[str]:
 
 
 def _sort_by_preference(observation: Observation, candidates: Sequence[Candidate], remaining: float) -> list[Candidate]:
-    """Sorts the candidates: those that meet the deadline first, then by cost or time with a penalty for preemptions."""
+    """Sorts the candidates: those that meet the deadline first, then by cost or time with a penalty for preemptions.
+
+    Under `steps: auto`, those that would train the most come first.
+    """
     spec, now = observation.spec, observation.now
     preempted_places = {
         attempt.candidate.offer.place
@@ -297,13 +343,25 @@ def _sort_by_preference(observation: Observation, candidates: Sequence[Candidate
         if attempt.ended == "preempted" and now - (attempt.ended_at or 0) < _BURST_S
     }
 
-    def score(candidate: Candidate) -> tuple[bool, float, float]:
-        is_late = spec.deadline_at is not None and now + candidate.hours(remaining) * 3600 > spec.deadline_at
-        value = market.cost_usd(candidate, remaining) if spec.optimize == "cost" else candidate.hours(remaining)
-        penalty = _BURST_PENALTY if candidate.offer.spot and candidate.offer.place in preempted_places else 1.0
-        return is_late, value * penalty, 0.0 if value else candidate.hours(remaining)
+    def shortfall(candidate: Candidate) -> float:
+        if spec.recipe.train.has_auto_steps:
+            return remaining - _share_on(observation, candidate, remaining)
+        return spec.deadline_at is not None and now + candidate.hours(remaining) * 3600 > spec.deadline_at
 
-    return sorted(candidates, key=score)
+    def is_in_burst(candidate: Candidate) -> bool:
+        return candidate.offer.spot and candidate.offer.place in preempted_places
+
+    def score(candidate: Candidate) -> tuple[float, float, float]:
+        value = market.cost_usd(candidate, remaining) if spec.optimize == "cost" else candidate.hours(remaining)
+        penalty = _BURST_PENALTY if is_in_burst(candidate) else 1.0
+        return shortfall(candidate), value * penalty, 0.0 if value else candidate.hours(remaining)
+
+    ordered = sorted(candidates, key=score)
+    sound = [candidate for candidate in ordered if not (shortfall(candidate) or is_in_burst(candidate))]
+    if spec.optimize == "cost" and sound and sound[0] is ordered[0]:
+        best = market.prefer_faster(sound, remaining)[0]
+        return [best, *(candidate for candidate in ordered if candidate is not best)]
+    return ordered
 
 
 def _should_avoid_spot(observation: Observation) -> bool:
@@ -321,7 +379,8 @@ def _explain_choice(
         return "on-demand, after repeated preemptions without progress"
     if not candidate.offer.spot and candidates[0].offer.spot:
         return "on-demand, since the cheaper spot offers are gone"
-    return market.reason(candidate, observation.spec.recipe.compute, remaining)
+    share = max(0.0, _share_on(observation, candidate, remaining))
+    return market.reason(candidate, observation.spec.recipe.compute, share)
 
 
 def _launch_within_budget(
@@ -333,6 +392,9 @@ def _launch_within_budget(
     if allowance_s is None:
         return Launch(candidate, None, why, idle)
     needed_s = min_worthwhile_allowance_s(observation, candidate, idle)
+    if observation.spec.recipe.train.has_auto_steps and LimitsLeft.of(observation).seconds < needed_s:
+        deadline = utc_time(observation.spec.deadline_at or 0)
+        return Conclude("over_budget", f"The deadline of {deadline} leaves no time to start another machine.")
     if allowance_s >= needed_s:
         return Launch(candidate, observation.now + allowance_s, why, idle)
     if any(machine.role == "worker" and machine != idle for machine in state.live_machines):
@@ -352,6 +414,8 @@ def min_worthwhile_allowance_s(observation: Observation, candidate: Candidate, i
     """Returns the shortest allowance that pays for a start and some work."""
     attempts = observation.recent_attempts
     work_s = candidate.work_hours * 3600 * observation.remaining(observation.state.checkpoint_step)
+    if observation.spec.recipe.train.has_auto_steps:  # Even a few steps are enough to cool down and deliver a model.
+        work_s = _MIN_ALLOWANCE_S
     # The user has agreed to the first launch, so only a later one must allow enough work to repay its set-up.
     if setups_s := [attempt.setup_s for attempt in attempts if attempt.setup_s is not None]:
         return max(_MIN_ALLOWANCE_S, min(setups_s) + min(work_s, _WORTHWHILE_S))

@@ -17,6 +17,8 @@ health.py judges an attempt as lost or hung, choice.py gives up when no machine 
 own rules, such as early stopping, are in `trainers/` and arrive here as the outcome in the last heartbeat.
 """
 
+import math
+
 from orchestrator.messages.units import utc_time
 from orchestrator.policy import budget, choice, handover, health
 from orchestrator.policy.actions import Action, Conclude, End, Finish, Release, SetAllowance, Stop, Wait
@@ -129,6 +131,8 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
         return End("cancelled")
     if diagnosis := health.diagnose(observation, attempt):
         return diagnosis
+    if not working and _is_past_deadline(observation, attempt):
+        return End("over_budget", "The deadline has come.")
     if cut := budget.settle_cut(machine, heartbeat, observation.now):
         return cut
     standby = observation.state.standby
@@ -151,6 +155,12 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
     if heartbeat and (extend := budget.extension(observation, machine, allowance_s)):
         return extend
     return Wait(save_every_s=move.save_every_s) if move else action
+
+
+def _is_past_deadline(observation: Observation, attempt: Attempt) -> bool:
+    """Returns whether a paid machine has outlived a deadline by which `train.steps: auto` was to end."""
+    is_bound = observation.spec.recipe.train.has_auto_steps and attempt.candidate.offer.capabilities.billed
+    return is_bound and observation.now >= (observation.spec.deadline_at or math.inf)
 
 
 def _conclusion(observation: Observation) -> Conclude | None:

@@ -4,11 +4,16 @@ Under `compute.market: auto`, spot is allowed only for a job that needs at most 
 default. In each function, `remaining` is the share of the job that is left.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from orchestrator.recipe.schema import Compute
 from orchestrator.runs.records.offers import Candidate
+
+# Two costs count as the same if they differ by less than this share: the first where a speed is only estimated, and the
+# second where both are measured. Estimates err by more, but much of a job's error is the same on every machine.
+_ESTIMATED_TOLERANCE, _MEASURED_TOLERANCE = 0.05, 0.02
+_FASTER_RATIO = 0.8  # A machine counts as faster only if it needs at most this share of the time.
 
 
 def is_allowed(candidate: Candidate, compute: Compute, remaining: float = 1.0) -> bool:
@@ -37,6 +42,22 @@ def rank(
         return (usd, hours, candidate.offer.spot) if optimize == "cost" else (hours, usd, candidate.offer.spot)
 
     return sorted((candidate for candidate in candidates if is_allowed(candidate, compute, remaining)), key=score)
+
+
+def prefer_faster(candidates: Sequence[Candidate], remaining: float = 1.0) -> list[Candidate]:
+    """Takes candidates that begin with the cheapest, and puts a clearly faster one first if it costs about the same."""
+    if not candidates:
+        return []
+    cheapest = candidates[0]
+
+    def is_as_cheap_and_faster(candidate: Candidate) -> bool:
+        tolerance = _MEASURED_TOLERANCE if cheapest.measured and candidate.measured else _ESTIMATED_TOLERANCE
+        is_faster = candidate.hours(remaining) < _FASTER_RATIO * cheapest.hours(remaining)
+        return is_faster and cost_usd(candidate, remaining) <= (1 + tolerance) * cost_usd(cheapest, remaining)
+
+    faster = filter(is_as_cheap_and_faster, candidates)
+    best = min(faster, key=lambda candidate: candidate.hours(remaining), default=cheapest)
+    return [best, *(candidate for candidate in candidates if candidate is not best)]
 
 
 def reason(candidate: Candidate, compute: Compute, remaining: float = 1.0) -> str:

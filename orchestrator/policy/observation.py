@@ -61,6 +61,8 @@ class Observation:
         return candidate if offer is candidate.offer else candidate.replace(offer=offer)
 
     def remaining(self, step: int) -> float:
-        """Returns the share of the job that is left after a step."""
+        """Returns the share of the job that is left after a step. Under `steps: auto`, the limits may allow less."""
+        if self.spec.recipe.train.has_auto_steps and (most_steps := self.spec.total_steps):
+            return max(0, (self.state.cooldown(self.spec).last_step or most_steps) - step) / most_steps
         total = self.state.total_steps(self.spec)
         return max(0.0, 1 - step / total) if total else 1.0

@@ -16,7 +16,7 @@ from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
 from orchestrator.recipe.keys import SECTIONS
 from orchestrator.recipe.messages import explain
-from orchestrator.recipe.rules import KeyPath, cross_check
+from orchestrator.recipe.rules import KeyPath, cross_check, is_auto
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import misplaced_secrets, withhold
 from orchestrator.recipe.values import MAX_NAME_LENGTH, RUN_PREFIX
@@ -38,13 +38,13 @@ _LOCATIONS: tuple[KeyPath, ...] = (
 )
 # These settings are never an id on the hub.
 _FOLDERS: tuple[KeyPath, ...] = (("workdir",), ("checkpoint", "store"))
-# In each section, these two keys exclude each other, so `--set` of one unsets the other.
+# In each section, these keys exclude each other, so `--set` of one unsets the others.
 _EXCLUSIVE_KEYS = (
-    ("train", "steps", "epochs"),
+    ("train", "steps", "epochs", "tokens"),
     ("train", "warmup_steps", "warmup_ratio"),
     ("data", "path", "mix"),
 )
-_EXCLUDED_BY = {(section, key): other for section, a, b in _EXCLUSIVE_KEYS for key, other in ((a, b), (b, a))}
+_EXCLUDED_BY = {(section, key): set(keys) - {key} for section, *keys in _EXCLUSIVE_KEYS for key in keys}
 
 
 def load_recipe(path: str | os.PathLike[str], sets: Sequence[str] = ()) -> Recipe:
@@ -106,6 +106,8 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
         settings.setdefault("method", "lora")
     elif folder:
         settings.setdefault("workdir", ".")
+    if is_auto(_value_at(settings, ("train", "steps"))):
+        settings["train"].setdefault("schedule", "wsd")
     _expand_mix_entries(settings.get("data"))
     _resolve_paths(settings, folder, set_paths)
 
@@ -152,8 +154,10 @@ def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
     # A name has no default to go back to, so it is always text.
     is_yaml = keys != ["name"] and (text.lstrip().startswith(("[", "{")) or text in ("", "null"))
     section[keys[-1]] = document.parse(text, f"--set {dotted}").value if is_yaml else text
-    if section[keys[-1]] is not None:
-        section.pop(_EXCLUDED_BY.get((keys[0], keys[-1]), ""), None)
+    for other in _EXCLUDED_BY.get((keys[0], keys[-1]), ()) if section[keys[-1]] is not None else ():
+        # `steps: auto` goes together with epochs or tokens, which then limit it.
+        if not (is_auto(section.get("steps")) and "steps" in (other, keys[-1])):
+            section.pop(other, None)
     return tuple(path)
 
 

@@ -3,7 +3,7 @@
 They read the raw settings, so that their findings join the report even when a value is malformed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.recipe.training import OBJECTIVES, SFT
@@ -26,7 +26,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
             yield ("method",), "method and command exclude each other. Keep one."
         if get("objective") and str(get("objective")).lower() != SFT.name:
             yield ("objective",), "objective is for the built-in trainer, and a command has its own. Leave it out."
-        for section in ("start", "eval"):
+        for section in ("start", "eval", "rope_scaling"):
             if get(section):
                 yield (section,), f"{section} is for the built-in trainer, and not for a command. Leave it out."
     else:
@@ -46,8 +46,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
             yield tuple(dotted.split(".")), f"{dotted} applies only with {choices}."
     if get("eval") and not (get("eval.path") or get("eval.tasks")):
         yield ("eval",), "eval needs eval.path, a file of prompts, or eval.tasks."
-    if get("train.steps") and get("train.epochs"):
-        yield ("train", "epochs"), "train.steps and train.epochs exclude each other. Keep one."
+    yield from _check_length(get)
     if get("train.warmup_steps") is not None and get("train.warmup_ratio") is not None:
         yield ("train", "warmup_ratio"), "train.warmup_steps and train.warmup_ratio exclude each other. Keep one."
     if get("train.early_stop") and get("command"):
@@ -58,6 +57,34 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
         yield ("compute", "market"), "compute.market: deadline needs limits.deadline, like 36h."
     if str(get("train.offload")).lower() in ("true", "yes", "on") and str(get("train.zero_stage")) == "0":
         yield ("train", "offload"), "train.offload needs train.zero_stage 2 or 3."
+
+
+def is_auto(steps: object) -> bool:
+    """Returns whether a raw value of `train.steps` means `auto`."""
+    return str(steps).strip().lower() == "auto"
+
+
+def _check_length(get: Callable[[str], Any]) -> Iterator[Problem]:
+    """Checks the keys that say how long a run is, and how its rate comes down. `get` returns a dotted key's value."""
+    steps, is_wsd = get("train.steps"), str(get("train.schedule")).strip().lower() == "wsd"
+    lengths = [key for key in ("steps", "epochs", "tokens") if get(f"train.{key}") and not is_auto(get(f"train.{key}"))]
+    if len(lengths) > 1:
+        yield ("train", lengths[1]), f"train.{lengths[0]} and train.{lengths[1]} exclude each other. Keep one."
+    if is_auto(steps) and get("command"):
+        yield ("train", "steps"), "train.steps: auto is for the built-in trainer. A command decides when it ends."
+    elif is_auto(steps) and not is_wsd:
+        yield ("train", "schedule"), "train.steps: auto needs train.schedule: wsd, since its length is not known ahead."
+    if is_auto(steps) and not (get("limits.budget_usd") or get("limits.deadline")):
+        yield ("train", "steps"), "train.steps: auto needs limits.budget_usd, limits.deadline or both."
+    if is_auto(steps) and get("train.warmup_ratio") is not None:
+        advice = "Set train.warmup_steps, or leave it to be derived."
+        yield ("train", "warmup_ratio"), f"train.warmup_ratio needs a length, which train.steps: auto lacks. {advice}"
+    for key in ("cooldown", "cooldown_ratio"):
+        if get(f"train.{key}") and not is_wsd:
+            yield ("train", key), f"train.{key} applies only with train.schedule: wsd."
+    match get("train.cooldown"):
+        case [*_, [_, last]] if str(last) != str(steps):
+            yield ("train", "cooldown"), f"train.cooldown ends at step {last}. Make that train.steps, or leave it out."
 
 
 def _holds_rows_out(data: Any) -> bool:

@@ -1,5 +1,6 @@
 """Every recipe key, with its type, effect, default and meaning. The manual's reference is generated from these."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
@@ -21,7 +22,9 @@ from orchestrator.recipe.values import (
     Positive,
     Rate,
     Share,
+    Spans,
     Text,
+    Tokens,
     Usd,
     Variable,
 )
@@ -124,22 +127,32 @@ class Data(Section):
 
 
 class Train(Section):
-    steps: Annotated[Count | None, WORK] = None
-    """Optimizer steps. Set this or `epochs`."""
+    steps: Annotated[Count | Literal["auto"] | None, Lowercased, WORK] = None
+    """Optimizer steps. `auto` takes as many as `limits` allow, up to `epochs` or `tokens`."""
     epochs: Annotated[Positive | None, WORK] = None
-    """Passes over the data. Derived where neither this nor `steps` is set."""
+    """Passes over the data, in place of a number of steps. Derived where no length is set."""
+    tokens: Annotated[Tokens | None, WORK] = None
+    """Tokens to read, like `10B`, in place of a number of steps or epochs."""
     batch_size: Annotated[Count | None, WEIGHTS | SPEED] = None
     """Sequences per optimizer step, over all ranks. Derived unless set."""
     learning_rate: Annotated[Positive | None, TUNING] = None
     """The peak rate. Derived unless set."""
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Lowercased, TUNING] = "cosine"
-    """How the rate decays after warm-up."""
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], Lowercased, TUNING] = "cosine"
+    """How the rate decays after warm-up. `wsd` holds it and then cools down, and is the schedule of `steps: auto`."""
+    cooldown_ratio: Annotated[float, Field(gt=0, lt=1), TUNING] = 0.2
+    """The share of the steps over which `wsd` cools down."""
+    cooldown: Annotated[Spans, TUNING] = ()
+    """The exact cooldown of a run to repeat, as `[[after, last]]` steps. Each further pair shortens it. Filled in."""
     min_learning_rate: Annotated[float, Field(ge=0), TUNING] = 0.0
     """The rate that it decays to."""
     warmup_steps: Annotated[Natural | None, TUNING] = None
     """Steps of linear warm-up. Derived where neither this nor `warmup_ratio` is set."""
     warmup_ratio: Annotated[float | None, Field(ge=0, le=1), TUNING] = None
     """Warm-up as a share of the steps, rounded up."""
+    adam_beta1: Annotated[Share, TUNING] = 0.9
+    """How slowly AdamW's mean of the gradients moves."""
+    adam_beta2: Annotated[Share | None, TUNING] = None
+    """The same for their squares. Default: 0.999, or 0.95 for `pretrain`."""
     weight_decay: Annotated[float, Field(ge=0), TUNING] = 0.0
     """AdamW's decay, on matrices only."""
     max_grad_norm: Annotated[float, Field(ge=0), TUNING] = 1.0
@@ -172,6 +185,20 @@ class Train(Section):
     """Use `torch.compile`, in place of Liger's kernels. It has no effect under ZeRO-3."""
     deterministic: Annotated[bool, SPEED] = False
     """Use only deterministic GPU kernels, so that a resumed run has the same bits."""
+
+    @property
+    def has_auto_steps(self) -> bool:
+        return self.steps == "auto"
+
+    @property
+    def fixed_steps(self) -> int | None:
+        """`steps`, if that is a number."""
+        return self.steps if isinstance(self.steps, int) else None
+
+    @property
+    def cools_down(self) -> bool:
+        """Whether the rate is held until a cooldown, so that the run need not know its length in advance."""
+        return self.schedule == "wsd"
 
 
 class Lora(Section):
@@ -340,6 +367,8 @@ class Recipe(Section):
     """The model's revision on the hub. Pinned at launch."""
     tokenizer: Annotated[Text | None, DATA | SPEED] = None
     """A hub id or a folder. Default: the model's."""
+    rope_scaling: Annotated[float | None, Field(gt=1, le=1024), WEIGHTS | DATA | IF_SET] = None
+    """Makes the model's context this many times as long, by scaling its rotary embeddings. The export carries it."""
     method: Annotated[Method | None, Lowercased, WEIGHTS | SPEED] = None
     """What to train; `pretrain` starts from random weights. Default: `lora`."""
     objective: Annotated[ObjectiveName, Lowercased, WEIGHTS | DATA | SPEED | IF_SET] = Field(
@@ -410,4 +439,7 @@ class Recipe(Section):
     def without_limits(self) -> Self:
         """Returns a copy with no budget or deadline, to plan something other than the run that they were set for."""
         market = "auto" if self.compute.market == "deadline" else self.compute.market
-        return self.changed("limits", budget_usd=None, deadline=None).changed("compute", market=market)
+        # Without its limits, `steps: auto` is planned at its greatest length, which must not rule out spot.
+        spot_max_hours = math.inf if self.train.has_auto_steps else self.compute.spot_max_hours
+        recipe = self.changed("limits", budget_usd=None, deadline=None)
+        return recipe.changed("compute", market=market, spot_max_hours=spot_max_hours)

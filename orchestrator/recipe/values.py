@@ -3,6 +3,8 @@
 import math
 import re
 from datetime import datetime
+from fractions import Fraction
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -16,6 +18,8 @@ _ADDRESS = re.compile(r"(?:ssh://)?((?:\w[\w.+@-]*@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:.
 _DURATION_PART = re.compile(
     r"(?<!\d)(\d++(?:\.\d++)?)\s*+(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
 )
+_TOKEN_COUNT = re.compile(r"(\d{1,16}(?:\.\d{1,16})?) ?([kKmMbBtT])")
+_TOKEN_UNITS = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -102,6 +106,22 @@ def _parse_scientific(value: object) -> object:
     return value
 
 
+def _parse_token_count(value: object) -> object:
+    """Accepts a unit after a number of tokens, so that `10B` means ten billion."""
+    if isinstance(value, str) and (match := _TOKEN_COUNT.fullmatch(value.strip())):
+        return round(Fraction(match[1]) * _TOKEN_UNITS[match[2].lower()])
+    return _parse_scientific(value)
+
+
+def _checked_spans(spans: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+    is_ordered = all(
+        after < next_after < next_last < last for (after, last), (next_after, next_last) in pairwise(spans)
+    )
+    if not (is_ordered and all(after < last for after, last in spans)):
+        raise ValueError("must be pairs of steps like [[800, 1000], [900, 950]], each inside the one before")
+    return spans
+
+
 def _parse_digit(value: object) -> object:
     """Converts a one-digit string to an int, which pydantic does not do for a `Literal` of numbers."""
     return int(value) if isinstance(value, str) and re.fullmatch("[0-9]", value) else value
@@ -126,6 +146,10 @@ Deadline = Annotated[str, AfterValidator(_checked_deadline)]
 Address = Annotated[str, AfterValidator(_checked_address)]
 Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_parse_scientific)]
 Natural = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_scientific)]
+Tokens = Annotated[
+    int, Field(gt=0, le=10**16, json_schema_extra={"units": "kKmMbBtT"}), BeforeValidator(_parse_token_count)
+]
+Spans = Annotated[tuple[tuple[Count, Count], ...], Field(max_length=1000), AfterValidator(_checked_spans)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Usd = Annotated[float, Field(gt=0), BeforeValidator(_strip_dollar_sign)]

@@ -88,9 +88,18 @@ def loss_chart(facts: RunFacts) -> Chart | None:
         "checkpoint", without_overlaps(np.array(facts.checkpoint_steps, float), plot.x.high), 0.035, "checkpoint"
     )
     plot.vertical_lines("lost", without_overlaps(preempted_at, plot.x.high), 1, "preemption")
+    cooldown = _mark_cooldown(plot, facts)
     captions = [f"Mean and range of each {loss.samples_per_point:,} steps."] * (loss.samples_per_point > 1)
     captions += ["Logarithmic scale."] * plot.y.log
-    return plot.finish("Loss", "step", _step_readout(loss, "loss {:.4f}"), " ".join(captions))
+    return plot.finish("Loss", "step", _step_readout(loss, "loss {:.4f}"), " ".join([*captions, cooldown]).strip())
+
+
+def _mark_cooldown(plot: Plot, facts: RunFacts) -> str:
+    """Draws a line where the cooldown began and wherever it was shortened, and returns a caption with the causes."""
+    cooldown = facts.status.cooldown
+    steps = [descent.after_step for descent in cooldown.descents if descent.after_step <= plot.x.high]
+    plot.vertical_lines("cooldown", without_overlaps(np.array(steps, float), plot.x.high), 1, "cooldown")
+    return cooldown.describe()
 
 
 def timeline_chart(facts: RunFacts) -> Chart | None:
@@ -170,7 +179,8 @@ def detail_charts(facts: RunFacts) -> Iterator[Chart]:
             if series := downsample(metrics.step, column):
                 plot = Plot(_step_axis(facts), scale_from_zero(series.high.max(), short_number))
                 plot.series("main", series)
-                yield plot.finish(title, "step", _step_readout(series, value_format))
+                caption = _mark_cooldown(plot, facts) if column is metrics.learning_rate else ""
+                yield plot.finish(title, "step", _step_readout(series, value_format), caption)
     if gpus := facts.gpus:
         axis = _TimeAxis.of(facts)
         capacity_gib = max((attempt.candidate.gpu_gib for attempt in facts.status.state.attempts), default=0)

@@ -156,8 +156,8 @@ def _export(
             return exported
     with staging_folder(folder) as staging:
         manifest = choose_checkpoint(store, run, best_result_step(state) if step is None else step)
-        if step is None and manifest.step != state.result_step and manifest.step < (spec.total_steps or 0):
-            warn(f"This is step {manifest.step} of {spec.total_steps}, the latest usable checkpoint of {run}.")
+        if step is None and manifest.step != state.result_step and manifest.step < (state.total_steps(spec) or 0):
+            warn(f"This is step {manifest.step} of {state.total_steps(spec)}, the latest usable checkpoint of {run}.")
         conversion = _conversion(store, spec, manifest, export_format)
         if conversion and elsewhere and ((shortage := conversion.shortage(folder)) or elsewhere.is_forced):
             conversion.require_room_for_result(folder)

@@ -14,6 +14,7 @@ from orchestrator.models.export_formats import ExportFormat
 from orchestrator.models.gguf import GgufCheck
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
+from orchestrator.runs.repeat import as_trained
 from orchestrator.runs.status import Status, read_status
 from orchestrator.storage.base import Store
 
@@ -26,7 +27,7 @@ def model_card(
     The card may be published, so it names no bucket and no environment variable, and a folder only by its last part.
     """
     status = read_status(store, run)
-    spec, recipe = status.spec, status.spec.recipe
+    spec, recipe = status.spec, as_trained(status)
     assert recipe.data and spec.data
     base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
     metadata = {
@@ -48,7 +49,8 @@ def model_card(
         "goes on from": ", which goes on from ".join(ancestors(store, spec)),
         "method": recipe.training.name + (", merged" if export_format.needs_merge(recipe.training) else ""),
         "data": f"{', '.join(map(_public_name, sources))}: {spec.data.rows:,} rows, {spec.data.tokens:,} tokens",
-        "step": f"{step:,} of {spec.total_steps or step:,}",
+        "step": f"{step:,} of {status.total_steps or step:,}",
+        "cooldown": status.cooldown.describe(),
         "machines": ", ".join(machines),
         "cost": usd(status.spent_usd) if spec.billed else None,
     }
@@ -81,10 +83,12 @@ def _scores_section(store: Store, status: Status, step: int) -> list[str]:
 
 
 def _settings_yaml(recipe: Recipe) -> str:
-    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter}
+    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter, "rope_scaling": True}
     of_objective = {key.partition(".")[0]: True for key in recipe.training.objective.recipe_keys}
     included = {key: value for key, value in (of_objective | sections).items() if value}
     settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]
+    for key in () if recipe.train.cools_down else ("cooldown", "cooldown_ratio"):  # Other schedules refuse these.
+        del settings["train"][key]
     if recipe.training.objective.has_reference:  # Such an objective trains without dropout.
         settings.get("lora", {}).pop("dropout", None)
     return _as_yaml(settings)

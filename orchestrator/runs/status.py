@@ -11,6 +11,7 @@ from orchestrator.runs import lease
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
 from orchestrator.runs.records import codec, layout
+from orchestrator.runs.records.cooldown import Cooldown
 from orchestrator.runs.records.layout import RunKeys, attempt_number
 from orchestrator.runs.records.machines import MachinePhase
 from orchestrator.runs.records.messages import Heartbeat, find_heartbeat
@@ -61,6 +62,10 @@ class Status:
         return self.state.total_steps(self.spec)
 
     @property
+    def cooldown(self) -> Cooldown:
+        return self.state.cooldown(self.spec)
+
+    @property
     def checkpoint_step(self) -> int:
         active = self.state.active
         return (active.heartbeat.checkpoint_step if active and active.heartbeat else None) or self.state.checkpoint_step
@@ -77,7 +82,8 @@ class Status:
             return None
         if self.heartbeat and self.heartbeat.step_s and self.total_steps:
             return max(0, self.total_steps - active.step) * self.heartbeat.step_s
-        remaining = 1 - active.from_step / self.total_steps if self.total_steps else 1.0
+        total = self.total_steps
+        remaining = (total - active.from_step) / (self.spec.total_steps or total) if total else 1.0
         return max(0.0, active.candidate.hours(remaining) * 3600 - (self.at - active.started_at)) or None
 
     @property
@@ -111,6 +117,7 @@ class Status:
             "message": self.state.message,
             "step": self.state.step,
             "total_steps": self.total_steps,
+            "cooldown": [descent.model_dump() for descent in self.cooldown.descents],
             "result_step": self.state.result_step,
             "checkpoint_step": self.checkpoint_step,
             "loss": heartbeat.loss if heartbeat else None,
@@ -195,8 +202,11 @@ def list_statuses(store: Store) -> list[dict[str, Any]]:
         except (codec.DamagedRecord, codec.NewerFormat, InputError) as error:
             return {"run": run, "error": str(error)}
 
-    # A cached row is stale if the run's summary has changed, or if an earlier version of orch wrote it without "job".
-    rows = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "job" in row}
+    # A cached row is stale if the run's summary has changed, or if an earlier version of orch wrote it without a
+    # newer key.
+    rows = {
+        run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "cooldown" in row
+    }
     # A run has no summary if that was lost, or if only the run's own folder was copied here.
     without_summary = [run for run in names if run not in versions and is_run(store, run)]
     to_read = [run for run in (*versions, *without_summary) if run not in rows]

@@ -59,7 +59,9 @@ def _forms(exact: Schema, sections: Schema) -> list[Schema]:
     if choices := exact.get("enum") or ([exact["const"]] if "const" in exact else None):
         return [{"enum": choices}, *([_any_case(choices)] if "enum" in exact else [])]
     if kind in _NUMBER_PATTERNS:
-        return [_with_bounds(plain), {"type": "string", "pattern": _NUMBER_PATTERNS[kind]}]
+        units = plain.pop("units", None)
+        pattern = _NUMBER_PATTERNS[kind] + (rf"|^\d+(\.\d+)? ?[{units}]$" if units else "")
+        return [_with_bounds(plain), {"type": "string", "pattern": pattern}]
     if kind == "boolean":
         return [plain, {"enum": [0, 1]}, _any_case(_BOOLEANS)]
     if kind == "string":

@@ -3,6 +3,7 @@
 from orchestrator.messages.notices import NoticeKind
 from orchestrator.messages.units import usd
 from orchestrator.policy import actions, carry_over
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.layout import attempt_id, attempt_number
 from orchestrator.runs.records.machines import Machine, Timeouts
 from orchestrator.runs.records.messages import AttemptSpec, WorkerControl
@@ -77,7 +78,9 @@ def spec_for(spec: RunSpec, state: RunState, attempt: Attempt, timeouts: Timeout
     )
 
 
-def control_for(spec: RunSpec, machine: Machine, save_every_s: float | None = None) -> WorkerControl:
+def control_for(
+    spec: RunSpec, machine: Machine, limits: tuple[TimeLimit, ...] = (), save_every_s: float | None = None
+) -> WorkerControl:
     """Returns the control record for a machine's worker.
 
     It carries a requested cut in place of the present allowance.
@@ -87,6 +90,7 @@ def control_for(spec: RunSpec, machine: Machine, save_every_s: float | None = No
         cuts=machine.cuts,
         stall_minutes=spec.recipe.limits.stall_minutes,
         save_every_s=save_every_s,
+        limits=limits,
     )
 
 

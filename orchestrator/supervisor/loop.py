@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import assert_never
 
 from orchestrator.messages.notices import Notice, NoticeKind, warning
-from orchestrator.policy import actions
+from orchestrator.policy import actions, auto_steps
 from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Liveness, Observation
 from orchestrator.providers.base import MachineJob
@@ -167,6 +167,7 @@ class Supervisor:
         """Records what is worth an event in a new heartbeat. The rest of it is only kept in memory."""
         journal, previous = self._journal, attempt.heartbeat
         updated = attempt.with_heartbeat(heartbeat)
+        known_descents = journal.state.cooldown(self._spec).descents
         if heartbeat.training_since and not (previous and previous.training_since):
             text = f"Resumed from step {updated.from_step:,}." if updated.from_step else "Started."
             step, self._last_wait_reason = updated.from_step, ""
@@ -176,6 +177,8 @@ class Supervisor:
             journal.record(
                 Event(attempt=updated, checkpoint_step=heartbeat.checkpoint_step, text=text, kind="checkpoint")
             )
+        if heartbeat.cooldown and heartbeat.cooldown.descents != known_descents:
+            journal.record(Event(attempt=updated, text=heartbeat.cooldown.describe()))
         for text in heartbeat.warnings:
             if not previous or text not in previous.warnings:
                 journal.record(Event(attempt=updated, text=text, kind="warning"))
@@ -249,7 +252,8 @@ class Supervisor:
             self._send_promotion(attempt)
             if attempt.heartbeat and (monitor := self._monitor_of(attempt)):
                 machine = state.machine(attempt.machine)
-                control = attempts.control_for(self._spec, machine, None if attempt.standby else save_every_s)
+                limits = auto_steps.time_limits(self._observe(), attempt)
+                control = attempts.control_for(self._spec, machine, limits, None if attempt.standby else save_every_s)
                 self._journal.lease.renew_if_due()
                 monitor.send_control(control, self._clock.now())
 
@@ -264,7 +268,7 @@ class Supervisor:
         attempt_spec = attempts.spec_for(self._spec, self._journal.state, attempt, timeouts)
         records = {
             keys.standby if launch.standby else keys.spec: attempt_spec,
-            keys.control: attempts.control_for(self._spec, machine),
+            keys.control: attempts.control_for(self._spec, machine, auto_steps.time_limits(self._observe(), attempt)),
         }
         self._fleet.launch(machine, MachineJob(self._store.url, self._spec, attempt.id), records)
 

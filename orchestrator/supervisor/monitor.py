@@ -4,6 +4,7 @@ import math
 from concurrent.futures import Future
 from dataclasses import replace
 
+from orchestrator.policy import auto_steps
 from orchestrator.policy.observation import Liveness
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.records import codec
@@ -74,7 +75,8 @@ class AttemptMonitor:
 
     def send_control(self, control: WorkerControl, now: float) -> None:
         """Writes the control record if it has changed, or is due to be repeated."""
-        control = control.replace(stop=self.liveness.stop)
+        limits = auto_steps.worth_sending(self._control.limits if self._control else (), control.limits, now)
+        control = control.replace(stop=self.liveness.stop, limits=limits)
         if control != self._control or now - self._sent_at >= (_REPEAT_STOP_S if control.stop else _REPEAT_S):
             codec.write(self._store, self.keys.control, control)
             self._control, self._sent_at = control, now

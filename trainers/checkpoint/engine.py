@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from orchestrator.checkpoints.manifest import CheckpointLocation, Manifest, commit
 from orchestrator.checkpoints.ranking import Ranking
+from orchestrator.checkpoints.recovery import FindCooldown
 from orchestrator.checkpoints.retention import Retention, clean_up_if_full, is_milestone
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import NewerFormat
+from orchestrator.runs.records.cooldown import Spans
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.threads import start_thread
 from trainers.checkpoint.buffer import HostBuffer, cores_per_rank
@@ -49,13 +51,15 @@ class Checkpointer:
         buffer_limit_bytes: int | None = None,
         restore_from: Store | None = None,
         egress_s_per_gb: float = 0.0,
+        find_cooldown: FindCooldown = lambda: None,
     ) -> None:
         """`restore_from` is the same store, with the retry timeout that a restore should have.
 
         `egress_s_per_gb` is the time of the job's machines that costs as much as saving and restoring a gigabyte.
+        `find_cooldown` reads the cooldown that the run goes on with, which decides the checkpoints that it may restore.
         """
         self._store, self._run, self._attempt = store.with_retry_timeout(retry_timeout_s), run, attempt
-        self._keep_every_steps = keep_every_steps
+        self._keep_every_steps, self._find_cooldown = keep_every_steps, find_cooldown
         self._retention = Retention(self._store, run, attempt, keep, keep_every_steps)
         self._on_commit, self._on_warning = on_commit, on_warning
         self._ranks, self._background_ranks = Ranks(), Ranks()
@@ -71,6 +75,7 @@ class Checkpointer:
         self._crash: BaseException | None = None
         self._moved_bytes_lock = threading.Lock()
         self.ranking: Ranking | None = None  # The next save's manifest records this ranking.
+        self.cooldown: Spans | None = None  # It also records this cooldown.
         self.error: StoreError | None = None  # This is why the last save failed, if it did.
         self.committed_step: int | None = None  # A restored checkpoint counts as committed too.
         self.stall_s = 0.0  # The last save has held training up for this long.
@@ -97,7 +102,7 @@ class Checkpointer:
 
     def prefetch(self) -> None:
         """Starts reading the latest checkpoint, while the model is still being built."""
-        self._restorer.prefetch()
+        self._restorer.prefetch(self._find_cooldown)
 
     def restore(self, state: State | Callable[[SavedState], State]) -> RestoredState | None:
         """Fills the live tensors from the latest usable checkpoint.
@@ -105,7 +110,7 @@ class Checkpointer:
         Returns None only if the run never committed one.
         """
         self.wait()
-        restored = self._restorer.restore(state)
+        restored = self._restorer.restore(state, self._find_cooldown)
         if restored:
             self.committed_step = restored.step
             self.downloaded_bytes += restored.manifest.bytes
@@ -146,8 +151,9 @@ class Checkpointer:
             snapshot = Snapshot(state)
             self._released = snapshot.released
             self._timing.record_start(time.monotonic())
+            notes: dict[str, object] = {"ranking": self.ranking, "cooldown": self.cooldown}
             self._save_thread = start_thread(
-                self._save_in_background, replace(location, token=token.decode()), snapshot, self.ranking
+                self._save_in_background, replace(location, token=token.decode()), snapshot, notes
             )
         else:
             if self._timing.retry_at is None:
@@ -208,10 +214,11 @@ class Checkpointer:
             self._timing.record_wait(began_at, time.monotonic())
         return not self._in_flight
 
-    def _save_in_background(self, location: CheckpointLocation, snapshot: Snapshot, ranking: Ranking | None) -> None:
+    def _save_in_background(self, location: CheckpointLocation, snapshot: Snapshot, notes: dict[str, object]) -> None:
+        """`notes` are further fields of the manifest, as they were when the save began."""
         try:
             try:
-                manifest = self._write(location, snapshot, ranking)
+                manifest = self._write(location, snapshot, notes)
             except StoreError as error:
                 self.error = error.with_traceback(None)
                 self._timing.record_failure(time.monotonic())
@@ -228,7 +235,7 @@ class Checkpointer:
         finally:
             snapshot.close()
 
-    def _write(self, location: CheckpointLocation, snapshot: Snapshot, ranking: Ranking | None) -> Manifest:
+    def _write(self, location: CheckpointLocation, snapshot: Snapshot, notes: dict[str, object]) -> Manifest:
         ranks = self._background_ranks
 
         def upload_own_part() -> bytes:
@@ -248,7 +255,7 @@ class Checkpointer:
             manifest = build_manifest(
                 location, [RankUpload.model_validate_json(report) for report in reports], milestone
             )
-            manifest = manifest.replace(ranking=ranking)
+            manifest = manifest.replace(**notes)
             commit(self._store, manifest)
             return codec.encode(manifest)
 

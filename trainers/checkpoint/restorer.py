@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from orchestrator.checkpoints.manifest import Damaged, Manifest
-from orchestrator.checkpoints.recovery import Recovery
+from orchestrator.checkpoints.recovery import FindCooldown, Recovery
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.storage.base import Store
@@ -38,7 +38,7 @@ class Restorer:
         self._prefetched: Reader | None = None
         self._restoring = False
 
-    def prefetch(self) -> None:
+    def prefetch(self, find_cooldown: FindCooldown) -> None:
         """Starts downloading the checkpoint that will probably be restored, without involving the other ranks.
 
         Errors are ignored here, since `restore` will meet them again and report them.
@@ -46,16 +46,18 @@ class Restorer:
 
         def fetch() -> None:
             with suppress(OrchError):
-                if manifest := Recovery(self._store, self._run, None, lambda text: None).choose():
+                if manifest := Recovery(self._store, self._run, None, lambda text: None, find_cooldown).choose():
                     self._prefetched = reader = self._reader(manifest)
                     reader.prefetch(_PREFETCH_BYTES, is_wanted=lambda: not self._restoring)
 
         if self._prefetcher is None:
             self._prefetcher = start_thread(fetch)
 
-    def restore(self, state: State | Callable[[SavedState], State]) -> RestoredState | None:
+    def restore(
+        self, state: State | Callable[[SavedState], State], find_cooldown: FindCooldown
+    ) -> RestoredState | None:
         self._restoring = True
-        recovery = Recovery(self._store, self._run, self._attempt, self._on_warning)
+        recovery = Recovery(self._store, self._run, self._attempt, self._on_warning, find_cooldown)
 
         def choose() -> bytes | None:
             manifest = recovery.choose()

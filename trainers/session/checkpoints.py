@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.checkpoints import intervals
 from orchestrator.checkpoints.catalog import choose_checkpoint, list_checkpoints
+from orchestrator.checkpoints.cooldowns import read_cooldown
 from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.storage.base import Store, StoreError
@@ -69,6 +70,7 @@ class Checkpoints:
         from trainers.checkpoint.engine import Checkpointer
 
         settings, copies = self._spec.recipe.checkpoint, PrefetchedFiles(self._scratch)
+        restore_from = PrefetchedStore(self._store, self._retry_timeout_s, self._reporter.on_store_wait, copies)
         return Checkpointer(
             self._store,
             self._spec.name,
@@ -78,8 +80,9 @@ class Checkpoints:
             on_commit=self.on_commit,
             on_warning=self._reporter.warn,
             retry_timeout_s=min(_SAVE_REQUEST_RETRY_TIMEOUT_S, self._retry_timeout_s),
-            restore_from=PrefetchedStore(self._store, self._retry_timeout_s, self._reporter.on_store_wait, copies),
+            restore_from=restore_from,
             egress_s_per_gb=egress_s_per_gb(self._attempt.candidate),
+            find_cooldown=partial(read_cooldown, restore_from, self._spec),
         )
 
     @cached_property

@@ -45,7 +45,7 @@ class StepCoordinator:
     def __init__(self, settings: Checkpoint, total_steps: int | None, steps_per_epoch: float | None) -> None:
         self.ranks = Ranks()
         self._pending_vote: Callable[[], list[int]] | None = None
-        self._settings, self._total_steps, self._steps_per_epoch = settings, total_steps, steps_per_epoch
+        self._settings, self.total_steps, self._steps_per_epoch = settings, total_steps, steps_per_epoch
         self._save_count = 0
         self._saved_at = self._stepped_at = time.monotonic()
         self._waits_for_votes = False
@@ -77,7 +77,7 @@ class StepCoordinator:
         stop = _STOP_REASONS[vote.stop]
         if stop == "superseded":
             return StepDecision(step, stop=stop)
-        if self._total_steps is not None and step >= self._total_steps:
+        if self.total_steps is not None and step >= self.total_steps:
             return StepDecision(step, save="last")  # Finishing is worth more than stopping.
         if stop:
             return StepDecision(step, save=None if vote.no_time_to_save else "before_stop", stop=stop)

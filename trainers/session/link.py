@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.runs.records.codec import Value
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.messages import AttemptSpec, Outcome, StopReason
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.system.cache import replace_text
@@ -41,6 +42,7 @@ class JobControl(Value):
     # The job ends at this time, so a save that cannot commit by then is not worth starting.
     gone_at: float | None = None
     save_every_s: float | None = None  # The job saves at least this often, whatever the recipe says.
+    limits: tuple[TimeLimit, ...] = ()  # By these times the job must have delivered its result.
 
 
 class Report(Value):

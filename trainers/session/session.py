@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from orchestrator.checkpoints.outputs import put_output
 from orchestrator.messages.errors import OrchError
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import Outcome, StopReason
 from orchestrator.storage.base import Store
@@ -95,6 +96,14 @@ class Session:
             phase="training", from_step=step, step=step, total_steps=total_steps, training_since=time.time()
         )
         self.reporter.send(Report(begun=True))
+
+    def end_at(self, step: int) -> None:
+        """Makes another step the last than the one that `begin` was given."""
+        self._coordinator.total_steps = step
+
+    def time_limits(self) -> tuple[TimeLimit, ...]:
+        """Returns when the job must have ended, on this machine's clock. Only `train.steps: auto` has such limits."""
+        return self._link.control().limits
 
     def after_step(self, step: int, metrics: Mapping[str, float], state: Callable[[], Any]) -> bool:
         """Reports a step, and saves it if due. Returns False if training must stop, after saving what it can."""

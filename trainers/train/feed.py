@@ -44,11 +44,11 @@ class BatchFeed:
             self._check_readable(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size]
         )
 
-    def every_batch(self) -> Iterator[list[PackedSequence]]:
-        """Yields all the batches that the run will ever read: the held-out batches, then those of each step."""
+    def every_batch(self) -> Iterator[tuple[int, list[PackedSequence]]]:
+        """Yields all the batches that the run may read, each with its step. The held-out ones come first, as step 0."""
         for indices in self.held_out().values():
-            yield from self.eval_batches(indices)
-        yield from map(self.batch, range(1, self.total_steps + 1))
+            yield from ((0, batch) for batch in self.eval_batches(indices))
+        yield from ((step, self.batch(step)) for step in range(1, self.total_steps + 1))
 
     def _with_closing_token(self, sequence: PackedSequence, closing_token: int) -> PackedSequence:
         """Ends each example with the base's stop token, if its last answer ends with a new stop token.

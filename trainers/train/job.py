@@ -1,5 +1,6 @@
 """Builds everything that a rank trains with from the run's spec, and restores the latest checkpoint."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from trainers.train.batches import MicroBatcher
 from trainers.train.feed import BatchFeed
 from trainers.train.gpu_check import check_gpus, require_cuda
 from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
+from trainers.train.length import End
 from trainers.train.modeling.base import Base, find_base
 from trainers.train.modeling.build import FP8_MULTIPLE, build_model, stored_buffers
 from trainers.train.objectives.base import TrainingObjective, create_objective
@@ -41,6 +43,8 @@ class TrainingJob:
     feed: BatchFeed
     objective: TrainingObjective
     origin: Origin
+    end: End  # The run goes no further than this, whatever its limits allow.
+    load_s: float  # Building the model took this long.
     # This is the restored step, if the run had ended there before it was extended with more steps.
     previous_last_step: int | None = None
 
@@ -91,15 +95,18 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     origin = Origin(
         recipe, Blueprint.of(base, execution.precision or "fp32"), base, tokenizer_files, stop_tokens, not base.weights
     )
+    load_began_at = time.monotonic()
     with session.reporter.alive_while_changing(used_memory_mib):
         engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
+    load_s = time.monotonic() - load_began_at
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.reporter.warn(note)
     batcher = batcher_for(engine, recipe, execution, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
     objective.prepare(session, feed, hardware, engine, batcher)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
-    job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin)
+    end = objective.prepared_until or End(spec.total_steps, "data" if recipe.train.has_auto_steps else "steps")
+    job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin, end, load_s)
 
     def restore_target(saved: SavedState) -> State:
         engine.optimizer_state.expect(saved.tensors)

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -24,64 +24,90 @@ from trainers.session.session import Session
 from trainers.train.checkup import check_up
 from trainers.train.hardware import used_memory_mib
 from trainers.train.job import TrainingJob, set_up
+from trainers.train.pacing import Pacer
 from trainers.train.parallel.engine import WEIGHTS_PREFIX
 from trainers.train.step import accumulate_gradients, evaluate, weights_are_healthy
 
 
 def train(session: Session) -> None:
-    job, steps_done = set_up(session)
-    engine, settings, total_steps = job.engine, job.recipe.train, job.schedule.total_steps
-    if os.environ.get(checkup.ENV_VARIABLE) and not steps_done and job.hardware.rank == 0:
+    job, step = set_up(session)
+    if os.environ.get(checkup.ENV_VARIABLE) and not step and job.hardware.rank == 0:
         print(checkup.to_log_line(check_up(job.hardware)), flush=True)
-    session.begin(steps_done, total_steps, job.feed.steps_per_epoch)
+    session.begin(step, job.end.step, job.feed.steps_per_epoch)
+    pacer = Pacer(session, job)
     # An attempt may have died between this step's save and its evaluation.
-    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, steps_done)) is not None:
-        session.checkpoints.record_eval_loss(steps_done, eval_loss)
+    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, pacer, step)) is not None:
+        session.checkpoints.record_eval_loss(step, eval_loss)
+    pacer.advance(step, stops_early=_cools_down_early(session))
 
-    step = steps_done
-    last_step = steps_done if _should_stop_early(session) else total_steps  # An earlier attempt may have stopped early.
-    for step, batch, waited_s in _batches(job, range(steps_done + 1, last_step + 1)):
-        rank_loss = accumulate_gradients(
-            engine, job.batcher, batch, seed=settings.seed, step=step, objective=job.objective
-        )
-        loss = float(job.hardware.sum(rank_loss))
-        if not math.isfinite(loss):
-            _raise_diverged(session, f"The loss is not finite at step {step} ({loss})")
-
-        engine.set_rate(job.schedule.rate(step))
-        session.checkpoints.before_update()
-        grad_norm = engine.update()
-        # fp16 answers an overflow by skipping the update and halving its scale, for as long as it can.
-        if not math.isfinite(grad_norm) and (engine.counters().loss_scale or 0) <= 1:
-            _raise_diverged(session, f"The gradient is not finite at step {step}")
-
-        metrics = {
-            "loss": loss,
-            "learning_rate": job.schedule.rate(step),
-            "grad_norm": grad_norm,
-            "tokens": sum(len(sequence.tokens) for sequence in batch),
-            "data_wait_s": waited_s,
-            **job.objective.take_metrics(job.hardware),
-        }
+    batches = _batches(job, range(step + 1, job.end.step + 1))
+    while step < pacer.last_step and not _stops_at_once(session):
+        began_at = time.monotonic()
+        step, batch, waited_s = next(batches)
+        metrics = _take_step(session, job, batch, step, pacer.rate(step)) | {"data_wait_s": waited_s}
         state = partial(_checked_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
             return
-        if (eval_loss := _evaluate_if_due(session, job, step)) is not None and session.checkpoints.record_eval_loss(
-            step, eval_loss
-        ):
-            session.checkpoints.save_now(StepDecision(step, save="best"), state)
-        if settings.early_stop and session.checkpoints.ranking.best_step == step:
-            session.checkpoints.ensure_committed(step, state)  # Early stopping may make this step the run's result.
-        if _should_stop_early(session):
-            session.checkpoints.save_now(StepDecision(step, save="last"), state)
-            break
+        pacer.record_step(time.monotonic() - began_at)
+        _evaluate_and_keep(session, job, pacer, step, state)
 
     _export_result(session, job, step)
 
 
-def _should_stop_early(session: Session) -> bool:
-    """Returns whether early stopping should end the run."""
+def _take_step(
+    session: Session, job: TrainingJob, batch: list[PackedSequence], step: int, rate: float
+) -> dict[str, float]:
+    """Updates the weights, and returns the step's metrics."""
+    engine = job.engine
+    rank_loss = accumulate_gradients(
+        engine, job.batcher, batch, seed=job.recipe.train.seed, step=step, objective=job.objective
+    )
+    loss = float(job.hardware.sum(rank_loss))
+    if not math.isfinite(loss):
+        _raise_diverged(session, f"The loss is not finite at step {step} ({loss})")
+
+    engine.set_rate(rate)
+    session.checkpoints.before_update()
+    grad_norm = engine.update()
+    # fp16 answers an overflow by skipping the update and halving its scale, for as long as it can.
+    if not math.isfinite(grad_norm) and (engine.counters().loss_scale or 0) <= 1:
+        _raise_diverged(session, f"The gradient is not finite at step {step}")
+    return {
+        "loss": loss,
+        "learning_rate": rate,
+        "grad_norm": grad_norm,
+        "tokens": sum(len(sequence.tokens) for sequence in batch),
+        **job.objective.take_metrics(job.hardware),
+    }
+
+
+def _evaluate_and_keep(session: Session, job: TrainingJob, pacer: Pacer, step: int, state: Callable[[], State]) -> None:
+    """Evaluates a step if that is due, and saves it if it is the best, the last at the full rate, or an early end."""
+    checkpoints, eval_loss = session.checkpoints, _evaluate_if_due(session, job, pacer, step)
+    is_unsaved_best = eval_loss is not None and checkpoints.record_eval_loss(step, eval_loss)
+    pacer.advance(step, stops_early=_cools_down_early(session))
+    precedes_cooldown = step == pacer.cooldown.after_step
+    if is_unsaved_best or precedes_cooldown:
+        checkpoints.save_now(StepDecision(step, save="best"), state)
+    # Early stopping may make the best step the run's result, and a run that is extended goes on from the other.
+    if precedes_cooldown or (job.recipe.train.early_stop and checkpoints.ranking.best_step == step):
+        checkpoints.ensure_committed(step, state)
+    if _stops_at_once(session):
+        checkpoints.save_now(StepDecision(step, save="last"), state)
+
+
+def _has_stopped_improving(session: Session) -> bool:
     return session.checkpoints.ranking.since_best >= (session.spec.recipe.train.early_stop or math.inf)
+
+
+def _cools_down_early(session: Session) -> bool:
+    return session.spec.recipe.train.has_auto_steps and _has_stopped_improving(session)
+
+
+def _stops_at_once(session: Session) -> bool:
+    """Returns whether early stopping ends the run here. One with `steps: auto` cools down, and so does its repeat."""
+    settings = session.spec.recipe.train
+    return not (settings.has_auto_steps or settings.cooldown) and _has_stopped_improving(session)
 
 
 def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[PackedSequence], float]]:
@@ -110,7 +136,7 @@ def _raise_diverged(session: Session, problem: str) -> NoReturn:
     )
 
 
-def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | None:
+def _evaluate_if_due(session: Session, job: TrainingJob, pacer: Pacer, step: int) -> float | None:
     """Returns the held-out loss, which is the same on every rank."""
     counts: Counter[str] = Counter()
 
@@ -120,15 +146,17 @@ def _evaluate_if_due(session: Session, job: TrainingJob, step: int) -> float | N
             counts[source] += job.objective.count(batch)
             yield batch
 
-    last_step, held_out = job.schedule.total_steps, job.feed.held_out()
+    last_step, held_out = pacer.last_step, job.feed.held_out()
     if not held_out or (
         step not in (last_step, job.previous_last_step) and step % (job.recipe.train.eval_every_steps or last_step)
     ):
         return None
+    began_at = time.monotonic()
     losses = {
         source: evaluate(job.engine, job.batcher, job.hardware, batches(source, indices), job.objective)
         for source, indices in held_out.items()
     }
+    pacer.record_evaluation(time.monotonic() - began_at)
     eval_loss = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
     metrics = {f"eval_{name}": value for name, value in job.objective.take_metrics(job.hardware).items()}
     if job.recipe.data and job.recipe.data.mix:

@@ -1,7 +1,9 @@
-"""Works out when a machine's allowance ends, and how long before that the job must stop in order to save."""
+"""Works out when a machine's allowance ends, and by when its job must have stopped or finished."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.messages import Heartbeat, WorkerControl
 from orchestrator.runs.records.offers import Candidate
 
@@ -31,6 +33,20 @@ def compute_allowance(expires_at: float, candidate: Candidate, heartbeat: Heartb
         ends_at,
         ends_at - _STORE_OUTCOME_S,
         ends_at - _STORE_OUTCOME_S - stop_lead_s(candidate, heartbeat) - saves_cost_s,
+    )
+
+
+def limits_for_job(limits: Sequence[TimeLimit], stop_at: float, lead_s: float, now: float) -> tuple[TimeLimit, ...]:
+    """Returns the supervisor's limits as the job must keep them, which is `lead_s` sooner.
+
+    Once the supervisor has fallen silent, nobody extends the allowance or replaces the machine. The job must then end
+    by `stop_at`, when its allowance would stop it.
+    """
+    return tuple(
+        limit.replace(ends_at=limit.ends_at - lead_s)
+        if limit.valid_until is None or now < limit.valid_until
+        else TimeLimit(cause=limit.cause, ends_at=stop_at)
+        for limit in limits
     )
 
 

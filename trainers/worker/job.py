@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import psutil
 
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.messages import Outcome, StopReason
 from orchestrator.system.job_shell import JobShell
 from orchestrator.system.threads import start_thread
@@ -99,7 +100,14 @@ class NodeJob:
 
     def save_every(self, seconds: float | None) -> None:
         """Asks the job to save at least this often. A script that saves by itself does not get the request."""
-        self.job_control = self.job_control.replace(save_every_s=seconds)
+        self._update_control(save_every_s=seconds)
+
+    def end_by(self, limits: tuple[TimeLimit, ...]) -> None:
+        """Tells a job that chooses its own length when it must have ended."""
+        self._update_control(limits=limits)
+
+    def _update_control(self, **changes: object) -> None:
+        self.job_control = self.job_control.replace(**changes)
         if self.job_control != self._written_control:
             with suppress(OSError):  # The next call tries again.
                 self._link.write_control(self.job_control)

@@ -9,12 +9,14 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 import psutil
 
 from orchestrator.checkpoints.catalog import latest_step
+from orchestrator.checkpoints.cooldowns import read_cooldown
 from orchestrator.checkpoints.manifest import File, Manifest
 from orchestrator.checkpoints.recovery import Recovery
 from orchestrator.data.prepared.reader import PackedData
@@ -83,7 +85,8 @@ def _fetch_weights(context: WorkerContext) -> None:
 def _fetch_checkpoint_and_data(context: WorkerContext) -> None:
     spec, scratch, per_node = context.spec, context.scratch.root, context.attempt.ranks
     ranks = range(context.nodes.rank * per_node, (context.nodes.rank + 1) * per_node)
-    manifest = Recovery(context.store, spec.name, None, lambda text: None).choose()
+    find_cooldown = partial(read_cooldown, context.store, spec)
+    manifest = Recovery(context.store, spec.name, None, lambda text: None, find_cooldown).choose()
     step = manifest.step if manifest else 0
     data_threads = [start_thread(_fetch_batch, context, download_cache(scratch, rank), step + 1) for rank in ranks]
     # A standby would pay for a checkpoint that is about to be replaced.

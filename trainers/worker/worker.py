@@ -12,6 +12,7 @@ from pathlib import Path
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.secrets import redactor_for
+from orchestrator.runs.records.cooldown import TimeLimit
 from orchestrator.runs.records.messages import Heartbeat, Outcome, WorkerControl
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.storage.retrying import with_retries
@@ -20,7 +21,7 @@ from trainers.session.failures import outcome_of
 from trainers.session.link import rewrite_file
 from trainers.trackers.feed import Trackers
 from trainers.worker import preemption, store_keys
-from trainers.worker.allowance import Allowance, compute_allowance, stop_lead_s
+from trainers.worker.allowance import Allowance, compute_allowance, limits_for_job, stop_lead_s
 from trainers.worker.channel import StoreChannel
 from trainers.worker.gpus import Gpus, IdleGpuDetector, find_gpus
 from trainers.worker.job import NodeJob
@@ -124,6 +125,8 @@ class Worker:
             self._handle_notice(gone_at)
         else:
             job.save_every(channel.control.save_every_s)
+        if channel.control.limits:
+            job.end_by(self._time_limits())
         if reason := channel.control.stop or peer_stop_reason(channel.peers):
             job.stop(reason)
         if channel.superseded:
@@ -136,6 +139,16 @@ class Worker:
             if time.time() >= deadlines.kill_at:
                 return Outcome(kind="stopped", stop_reason=job.job_control.stop)
         return None
+
+    def _time_limits(self) -> tuple[TimeLimit, ...]:
+        """Returns the job's limits on this machine's clock. They leave time for the `eval` section, which follows."""
+        candidate, ahead_s, allowance = self._context.attempt.candidate, self._channel.store_ahead_s, self._allowance()
+        stop_at = allowance.stop_at + ahead_s if allowance else math.inf
+        lead_s = stop_lead_s(candidate, self._node_0_heartbeat())
+        limits = limits_for_job(self._channel.control.limits, stop_at, lead_s, time.time() + ahead_s)
+        # The times are rounded, since each change is written to the job's control file.
+        sooner_s = ahead_s + candidate.evaluation_hours * 3600
+        return tuple(limit.replace(ends_at=math.floor(limit.ends_at - sooner_s)) for limit in limits)
 
     def _handle_notice(self, gone_at: float) -> None:
         """Has the job save at once, since the machine may go early.

@@ -134,6 +134,8 @@ def _trial_recipe(recipe: Recipe, name: str, machines: Sequence[str], local: boo
         if not machines:
             raise InputError("Name the GPUs to try the command on, like --gpus L40S,H100.")
         sets.append(f"compute.hours={recipe.compute.hours or _COMMAND_HOURS}")
+    # A trial has no limits to take its length from.
+    recipe = recipe.changed("train", steps=recipe.train.fixed_steps)
     return override(recipe.without_limits(), sets)
 
 

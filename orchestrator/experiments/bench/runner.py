@@ -151,7 +151,7 @@ def _read_result(bench: Bench, trial: BenchTrial, launch_plan: LaunchPlan) -> Be
         else attempt.heartbeat.training_since or attempt.heartbeat.started_at,
     )
     if not attempt.candidate.offer.gpu:
-        steps = bench.request.recipe.train.steps if spec.total_steps else attempt.heartbeat.total_steps
+        steps = bench.request.recipe.train.fixed_steps if spec.total_steps else attempt.heartbeat.total_steps
         steps = steps or spec.total_steps
         return replace(result, job_hours=steps * speed.step_s / 3600 if steps and speed.step_s else None)
     measurement = Measurement(

@@ -217,11 +217,10 @@ def _prepare_trial(
     if not data.eval_sequences:
         raise InputError("No rows are held out to rank the trials by. Raise data.eval_fraction or sweep.rows.")
     # A trial that trained for longer than the full run will would be ranked by how much it overfits.
-    at_full_length = launch_plan.spec.recipe.changed(
-        "train", steps=full_recipe.train.steps, epochs=full_recipe.train.epochs
-    )
-    full_steps = math.ceil(total_steps(derive_settings(at_full_length, data).recipe, data) / data.sampled_share)
-    return plan_with(full_steps) if full_steps < (launch_plan.spec.recipe.train.steps or 0) else launch_plan
+    length = full_recipe.train.model_dump(include={"steps", "epochs", "tokens"})
+    at_full_length = derive_settings(launch_plan.spec.recipe.changed("train", **length), data).recipe
+    full_steps = math.ceil(total_steps(at_full_length, data) / (1 if length["tokens"] else data.sampled_share))
+    return plan_with(full_steps) if full_steps < (launch_plan.spec.recipe.train.fixed_steps or 0) else launch_plan
 
 
 def _check_size(request: SweepRequest, recipe: Recipe) -> None:

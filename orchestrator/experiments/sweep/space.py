@@ -86,19 +86,20 @@ def trial_sets(recipe: Recipe, section: SweepSettings, full_steps: int | None = 
         "checkpoint.keep_every_steps": "null",
     }
     if recipe.data and not recipe.command:
-        steps = train.steps if "train.steps" in section.parameters else None
-        steps = steps or min(section.steps, train.steps or full_steps or section.steps)
+        steps = train.fixed_steps if "train.steps" in section.parameters else None
+        steps = steps or min(section.steps, train.fixed_steps or full_steps or section.steps)
         has_own_evaluation = recipe.data.eval_path or any(source.eval_path for source in recipe.data.mix)
         settings |= {
             "data.sample_rows": min(section.rows, recipe.data.sample_rows or section.rows),
             "data.eval_fraction": recipe.data.eval_fraction or (0.0 if has_own_evaluation else EVAL_FRACTION),
             "train.eval_every_steps": math.ceil(steps / _EVALUATIONS_PER_TRIAL),
         }
-        if "train.epochs" not in section.parameters:
-            settings["train.steps"] = steps
+        has_swept_length = section.parameters.keys() & {"train.epochs", "train.tokens"}
+        settings |= {"train.steps": "null" if has_swept_length else steps, "train.cooldown": "null"}
         # The warm-up keeps its share of the run, or gets the default share if the run's length is unknown.
         if train.warmup_steps:
-            settings["train.warmup_steps"] = round(train.warmup_steps * steps / train.steps) if train.steps else "null"
+            known = train.fixed_steps
+            settings["train.warmup_steps"] = round(train.warmup_steps * steps / known) if known else "null"
     return [f"{key}={value}" for key, value in settings.items() if key not in section.parameters]
 
 

@@ -12,6 +12,7 @@ from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import disk_gb
 from orchestrator.planning.performance.speed import Cluster
 from orchestrator.pricing.disks import with_disk
+from orchestrator.runs.records.cooldown import Cause
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig, Fallback, Offer
 from orchestrator.system.gpus import Gpu
 
@@ -64,6 +65,8 @@ class Estimate:
     data_spread: tuple[float, float] = (1.0, 1.0)
     boot_s: float = BOOT_S
     soft_delete_usd: float = 0.0
+    steps: int = 0
+    ends_by: Cause = "steps"  # Under `train.steps: auto`, this limit decides the steps on this machine.
 
     @property
     def parts_usd(self) -> dict[str, float]:
@@ -151,7 +154,16 @@ def estimate(
         fixed_usd=start_usd + export_gb * (up_usd_per_gb + site.egress_usd_per_gb),
     )
     return Estimate(
-        candidate, performance, saves, egress_usd, restores_usd, storage_usd, job.data_spread, boot_s, soft_delete_usd
+        candidate,
+        performance,
+        saves,
+        egress_usd,
+        restores_usd,
+        storage_usd,
+        job.data_spread,
+        boot_s,
+        soft_delete_usd,
+        job.steps,
     )
 
 
@@ -196,7 +208,7 @@ def _stored_checkpoints(job: JobProfile, saves: float) -> float:
     """Returns how many checkpoints the store holds, on average over the run."""
     rules = job.recipe.checkpoint
     milestones = job.steps / rules.keep_every_steps / 2 if rules.keep_every_steps else 0.0
-    return min(rules.keep + bool(job.best_step_saves), saves) + milestones
+    return min(rules.keep + bool(job.best_step_saves) + job.recipe.train.cools_down, saves) + milestones
 
 
 def _rework_share(preemptions_per_hour: float, interval_s: float, restart_s: float) -> float:

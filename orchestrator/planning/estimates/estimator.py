@@ -199,17 +199,17 @@ def survey(
     nodes, rejected = compute.nodes or 1, []
     if nodes > 1:
         single_node_only = {
-            (row.gpu, row.gpu_count, row.provider): None for row in machines if not _supports_multi_node(row)
+            (row.gpu, row.gpu_count, row.provider): None for row in machines if not supports_multi_node(row)
         }
         rejected = [
             Rejection(gpu, count, f"{provider} cannot join several nodes") for gpu, count, provider in single_node_only
         ]
-        machines = list(filter(_supports_multi_node, machines))
+        machines = list(filter(supports_multi_node, machines))
     estimates, unfit = estimator.survey(to_offers(machines, nodes, history.site.region))
     is_size_fixed = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
     if not estimates and not is_size_fixed and job.work:
         nvlink_nodes = [row for row in machines if row.gpu_count >= 8 and (gpu := identify_gpu(row)) and gpu.link_gb_s]
-        nvlink_nodes = list(filter(_supports_multi_node, nvlink_nodes))
+        nvlink_nodes = list(filter(supports_multi_node, nvlink_nodes))
         for nodes in _MORE_NODES:
             if estimates := estimator.survey(to_offers(nvlink_nodes, nodes, history.site.region))[0]:
                 break
@@ -234,5 +234,5 @@ def _survey_hosts(
     return estimates, rejected, unfit
 
 
-def _supports_multi_node(row: Listing) -> bool:
+def supports_multi_node(row: Listing) -> bool:
     return Providers().named(row.provider).terms(row.provider).multi_node

@@ -7,6 +7,7 @@ from orchestrator.messages.units import duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.transfer import StoreSite
+from orchestrator.policy.market import cost_usd
 from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
@@ -51,13 +52,26 @@ def _transfer_fixes(job: JobProfile, site: StoreSite, estimate: Estimate) -> Ite
         yield "save less often (checkpoint.every_steps: auto)"
 
 
+def why_not_cheapest(ranked: Sequence[Estimate]) -> Iterator[str]:
+    """Yields the reason for choosing a machine that costs more than another with as many steps, if that was done."""
+    best = ranked[0].candidate
+    as_long = (estimate.candidate for estimate in ranked if estimate.steps == ranked[0].steps)
+    cheapest = min(as_long, key=lambda candidate: cost_usd(candidate, 1.0))
+    if (extra_usd := cost_usd(best, 1.0) - cost_usd(cheapest, 1.0)) > 0:
+        yield (
+            f"The choice ends {duration((cheapest.hours() - best.hours()) * 3600)} sooner than {cheapest.offer}. "
+            f"It costs {usd(extra_usd)} more, which is less than the estimate can tell."
+        )
+
+
 def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candidate]) -> Iterator[str]:
     """Yields suggestions for paying less, or for measuring a long job first."""
     best, compute = ranked[0].candidate, job.recipe.compute
     if best.offer.capabilities.owned:
         return
     candidates = [candidate for candidate in candidates if not candidate.offer.capabilities.owned]
-    if compute.market == "auto" and not best.offer.spot and best.hours() > compute.spot_max_hours:
+    is_over_the_rule = compute.market == "auto" and not best.offer.spot and best.hours() > compute.spot_max_hours
+    if is_over_the_rule and not job.recipe.train.has_auto_steps:
         from orchestrator.policy.deadline.live import likely_saving_usd
 
         saving_usd = likely_saving_usd(candidates, _DEADLINE_OVER_WORK)

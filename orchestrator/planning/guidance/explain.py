@@ -23,7 +23,7 @@ def explain(plan: Plan, estimate: Estimate) -> dict[str, list[Row]]:
     work, fit, gpu, sections = plan.job.work, estimate.performance.fit, estimate.performance.gpu, {}
     if work and fit and gpu:
         sections["Memory"] = list(_memory(work, fit, gpu, estimate.candidate))
-        sections["Time"] = list(_time(work, plan.job.steps, fit, gpu, estimate))
+        sections["Time"] = list(_time(work, estimate.steps, fit, gpu, estimate))
     return sections | {"Cost": list(_cost(plan, estimate))}
 
 

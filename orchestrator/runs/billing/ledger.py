@@ -75,9 +75,8 @@ def storage_usd_per_hour(spec: RunSpec, state: RunState) -> float:
     milestones = state.checkpoint_step // checkpoint.keep_every_steps if checkpoint.keep_every_steps else 0
     has_best = bool(spec.data and spec.data.eval_sequences and spec.recipe.train.eval_every_steps)
     inputs_gb = max((attempt.candidate.inputs_gb for attempt in state.attempts[-5:]), default=0.0)
-    return (
-        (gb * (checkpoint.keep + milestones + has_best) + inputs_gb) * spec.storage_usd_per_gb_month / HOURS_PER_MONTH
-    )
+    kept = checkpoint.keep + milestones + has_best + spec.recipe.train.cools_down  # A cooldown's start is kept too.
+    return (gb * kept + inputs_gb) * spec.storage_usd_per_gb_month / HOURS_PER_MONTH
 
 
 def storage_usd(spec: RunSpec, state: RunState, now: float) -> float:

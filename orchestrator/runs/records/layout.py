@@ -50,6 +50,7 @@ class RunKeys:
         self.leases = f"{run}/leases/"
         self.cancel = f"{run}/cancel.json"
         self.attempts = f"{run}/attempts/"
+        self.cooldowns = f"{run}/cooldowns/"
         self.checkpoints = f"{run}/checkpoints/"
         # This holds an empty file for each run that continues from this one.
         self.dependants = f"{run}/dependants/"
@@ -99,3 +100,4 @@ class AttemptKeys:
         # This holds the checked final model, or what a `command` left in its output folder.
         self.output = self.root + "output/"
         self.checkpoints = f"{run}/checkpoints/{attempt}/"
+        self.cooldown = f"{run}/cooldowns/{attempt}.json"

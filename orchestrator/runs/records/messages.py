@@ -14,6 +14,7 @@ from orchestrator.runs.records.codec import (
     read_optional,
     stored_as,
 )
+from orchestrator.runs.records.cooldown import Cooldown, TimeLimit
 from orchestrator.runs.records.layout import AttemptKeys, RunKeys
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Candidate, ExecutionConfig
@@ -54,6 +55,7 @@ class WorkerControl(Record):
     stop: Annotated[StopReason | None, or_fallback("cancel")] = None  # If this is set, the worker saves and then stops.
     stall_minutes: float | None = None  # This replaces the stall limit with which the worker started.
     save_every_s: float | None = None  # The worker saves at least this often, whatever the recipe says.
+    limits: tuple[TimeLimit, ...] = ()  # Under `train.steps: auto`, the job chooses its length to keep to these.
 
 
 class Cancel(Record):
@@ -114,7 +116,8 @@ class Heartbeat(Record):
     # The attempt began at this step, which is known once it has restored its checkpoint.
     from_step: int | None = None
     step: int = 0
-    total_steps: int | None = None  # A `command` may report this.
+    total_steps: int | None = None  # A `command` may report this. Under `train.steps: auto` it is a forecast.
+    cooldown: Cooldown | None = None  # Only a job with the schedule `wsd` reports one.
     # After `train.early_stop` has ended the job, this is the best step, whose model is the result.
     result_step: int | None = None
     training_since: float | None = None  # At this time the set-up ended and the first step began.

@@ -65,7 +65,11 @@ class RunSpec(RecipeRecord):
     created_at: float
     orch_version: str
     launched_by: str | None = None
-    total_steps: int | None = None  # Only the built-in trainer's steps are known ahead.
+    # Only the built-in trainer's steps are known ahead. The candidates' hours are for this many. Under
+    # `train.steps: auto` they are the most that the run may take, and it is expected to take `planned_steps`.
+    total_steps: int | None = None
+    planned_steps: int | None = None
+    extensions: int = 0  # This counts the resumes that gave up a cooldown, in order to train for longer.
     data: DataInfo | None = None
     derived: tuple[DerivedSetting, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
     setup: ModelSetup = DEFAULT_SETUP

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from orchestrator.messages.notices import Notice, NoticeKind
 from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Record, Value, or_fallback, stored_as
+from orchestrator.runs.records.cooldown import Cooldown
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat
@@ -217,9 +218,25 @@ class RunState(Record):
         return until if now < until else None
 
     def total_steps(self, spec: RunSpec) -> int | None:
-        """Returns the planned number of steps, or else the number that a command last reported."""
+        """Returns the step at which the run is expected to end, as far as that is known."""
+        if spec.recipe.train.has_auto_steps:
+            heartbeat = self._cooldown_heartbeat(spec)
+            expected = heartbeat.total_steps if heartbeat else spec.planned_steps
+            return self.cooldown(spec).last_step or expected or spec.total_steps
         reported = (attempt.heartbeat.total_steps for attempt in reversed(self.attempts) if attempt.heartbeat)
         return spec.total_steps or next(filter(None, reported), None)
+
+    def cooldown(self, spec: RunSpec) -> Cooldown:
+        """Returns the cooldown that is in force, as the workers have reported it."""
+        heartbeat = self._cooldown_heartbeat(spec)
+        return (heartbeat and heartbeat.cooldown) or Cooldown()
+
+    def _cooldown_heartbeat(self, spec: RunSpec) -> Heartbeat | None:
+        """Returns the latest heartbeat that says whether the run cools down, unless the run was extended since."""
+        for attempt in reversed(self.attempts if spec.recipe.train.cools_down else ()):
+            if (heartbeat := attempt.heartbeat) and heartbeat.cooldown:
+                return heartbeat if heartbeat.cooldown.extensions == spec.extensions else None
+        return None
 
     def machine(self, name: str) -> Machine:
         return next(machine for machine in reversed(self.machines) if machine.name == name)

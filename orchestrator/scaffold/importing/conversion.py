@@ -33,8 +33,7 @@ _OUTPUT_KEYS = re.compile(
     r"|loss_watchdog_.*"
 )
 _NOT_QUITE_ADAMW = re.compile(r"galore|apollo|schedule_free|adopt|stable|4bit")
-# orch's AdamW always has these values.
-_ADAM_SETTINGS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
+_ADAM_EPSILON = 1e-8  # orch's AdamW always has this value.
 _QUANTISED_NAME = re.compile(r"(?<![a-z])(gptq|awq|aqlm|hqq|eetq|gguf|exl[23])(?![a-z])", re.IGNORECASE)
 # Held-out data must agree with the training data in these keys of a source.
 _LAYOUT_KEYS = ("subset", "prompt", "completion", "rejected", "text")
@@ -211,9 +210,10 @@ class Conversion:
             self.refuse(key, f"orch trains with AdamW, and not with {name}.")
         elif "8bit" in name:
             self.set("train.optimizer", "adamw8bit", f"{key}: {name}")
-        for setting, fixed in _ADAM_SETTINGS.items():
-            if float(self.take(setting, fixed)) != fixed:
-                self.refuse(setting, f"orch's AdamW has {fixed:g}.")
+        if float(self.take("adam_epsilon", _ADAM_EPSILON)) != _ADAM_EPSILON:
+            self.refuse("adam_epsilon", f"orch's AdamW has {_ADAM_EPSILON:g}.")
+        self.carry("adam_beta1", "train.adam_beta1")
+        self.carry("adam_beta2", "train.adam_beta2")
         self.refuse_if_set("optim_args", "neftune_noise_alpha")
         self.carry("weight_decay", "train.weight_decay")
         self.carry("max_grad_norm", "train.max_grad_norm")

@@ -10,6 +10,7 @@ from trainers.session.session import Session
 from trainers.train.batches import Example, LossFunction, MicroBatcher
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware
+from trainers.train.length import End
 from trainers.train.parallel.engine import Engine
 
 
@@ -21,6 +22,8 @@ class TrainingObjective(ABC):
 
     # `load` sets this if `prepare` must run the weights that the run began with. A resumed run would not fetch them.
     needs_starting_weights = False
+    # `prepare` sets this if it left out later steps, which the run's limits would not allow.
+    prepared_until: End | None = None
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe

@@ -32,7 +32,7 @@ class Dpo(TrainingObjective):
         self, session: Session, feed: BatchFeed, hardware: Hardware, engine: Engine, batcher: MicroBatcher
     ) -> None:
         if self.needs_starting_weights:
-            self.reference.score_missing(session, feed, hardware, engine, batcher)
+            self.prepared_until = self.reference.score_missing(session, feed, hardware, engine, batcher)
 
     def count(self, batch: Sequence[PackedSequence]) -> int:
         return count_pairs(batch)

@@ -5,9 +5,11 @@ log-probability of the chosen answer minus that of the rejected one.
 """
 
 import math
+import statistics
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
+from orchestrator.checkpoints.catalog import latest_step
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.prepared.shards import digest
 from orchestrator.messages.errors import OrchError
@@ -25,11 +28,14 @@ from trainers.session.session import Session
 from trainers.train.batches import Example, MicroBatcher, unpack
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware, on_device
+from trainers.train.length import End
 from trainers.train.parallel.engine import Engine, evaluation_mode
 
 Scores = dict[int, float]  # This maps the key of a pair to its log-ratio.
 _FILE_ROW = np.dtype([("key", "<u8"), ("log_ratio", "<f8")])
 _STORE_EVERY_S = 30.0
+_BATCHES_TIMED = 9
+_LEAST_PASSES_PER_STEP = 2.0  # A training step takes at least as long as this many forward passes.
 
 
 def count_pairs(batch: Sequence[PackedSequence]) -> int:
@@ -64,14 +70,15 @@ class ReferenceScores:
             self._scores = defaultdict(float)
             return True
         self._scores = _read_scores(session.retrying_store, session.spec.name)
-        return not hardware.any(any(map(self._has_unscored_pair, feed.every_batch())))
+        return not hardware.any(any(self._has_unscored_pair(batch) for _, batch in feed.every_batch()))
 
     def score_missing(
         self, session: Session, feed: BatchFeed, hardware: Hardware, engine: Engine, batcher: MicroBatcher
-    ) -> None:
+    ) -> End | None:
         """Scores and stores the pairs that have no score yet. This is collective, and must come before a restore.
 
-        Whole batches are scored, so that no bit of a score depends on where an earlier attempt was interrupted.
+        Whole batches are scored, so that no bit of a score depends on where an earlier attempt was interrupted. Under
+        `train.steps: auto` it stops once there is no time to train on more, and returns the last step that is scored.
         """
         session.reporter.set_phase("scoring")
         unstored: Scores = {}
@@ -84,16 +91,21 @@ class ReferenceScores:
                 print(f"The starting weights have scored {len(self._scores):,} pairs.", flush=True)
             unstored.clear()
 
-        for batch in feed.every_batch():
+        end, clock = None, _ScoringClock(session, hardware)
+        for step, batch in feed.every_batch():
             session.reporter.keep_alive()
             if hardware.any(self._has_unscored_pair(batch)):
-                unstored |= (new_scores := self.score_batch(engine, batcher, hardware, batch))
+                if end := clock.end_before(step):
+                    break
+                with clock.timing():
+                    unstored |= (new_scores := self.score_batch(engine, batcher, hardware, batch))
                 if not all(map(math.isfinite, new_scores.values())):
                     raise OrchError("The starting weights give a loss that is not finite. In fp16, try bf16.")
             if time.monotonic() - stored_at > _STORE_EVERY_S:
                 store()
                 stored_at = time.monotonic()
         store()
+        return end
 
     def score_batch(
         self, engine: Engine, batcher: MicroBatcher, hardware: Hardware, batch: Sequence[PackedSequence]
@@ -122,6 +134,33 @@ class ReferenceScores:
 
     def _has_unscored_pair(self, batch: Sequence[PackedSequence]) -> bool:
         return any(key not in self._scores for sequence in batch for key in _pair_keys(unpack(sequence)))
+
+
+class _ScoringClock:
+    """Tells from the time that scoring takes how many steps a run with `train.steps: auto` could still train."""
+
+    def __init__(self, session: Session, hardware: Hardware) -> None:
+        self._session, self._hardware, self._is_limited = session, hardware, session.spec.recipe.train.has_auto_steps
+        self._saved_step = (latest_step(session.retrying_store, session.spec.name) or 0) if self._is_limited else 0
+        self._batches_s: deque[float] = deque(maxlen=_BATCHES_TIMED)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began_at = time.monotonic()
+        yield
+        self._batches_s.append(time.monotonic() - began_at)
+
+    def end_before(self, step: int) -> End | None:
+        """Returns the end of the run if there is no time to train this step. This is collective."""
+        if not self._is_limited or len(self._batches_s) < _BATCHES_TIMED or step <= self._saved_step + _BATCHES_TIMED:
+            return None
+        step_s = _LEAST_PASSES_PER_STEP * statistics.median(self._batches_s)
+        ends_at = time.time() + (step - self._saved_step) * step_s
+        passed = {limit.cause for limit in self._session.time_limits() if limit.ends_at < ends_at}
+        for cause in ("budget", "deadline"):
+            if self._hardware.any(self._hardware.rank == 0 and cause in passed):
+                return End(step - 1, cause)
+        return None
 
 
 def _pair_keys(examples: Sequence[Example]) -> list[int]:
