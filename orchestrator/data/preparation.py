@@ -24,7 +24,8 @@ from orchestrator.defaults.sequences import MAX_LOST_SHARE, OUTLIER_SHARE, Room,
 from orchestrator.defaults.training import total_steps
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import list_some
-from orchestrator.models.config import longest_input, model_config, positions
+from orchestrator.models.config import read_settings
+from orchestrator.models.context import check_within_context
 from orchestrator.recipe.schema import Data, Recipe
 from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.records import codec
@@ -251,20 +252,11 @@ def repair_data(store: Store, recipe: Recipe, info: DataInfo, suspect: str = "")
     return [f"Repaired {', '.join(replaced):.200} in {folder}."] if replaced else []
 
 
-def check_fit(recipe: Recipe, prepared: Prepared) -> list[str]:
-    """Refuses data that would crash the model, or that lost too many rows. Returns warnings for lesser problems."""
+def check_fit(recipe: Recipe, prepared: Prepared) -> None:
+    """Raises InputError if an example is beyond the model's context, or if too many rows were lost."""
     check_launchable(prepared)
-    config = model_config(recipe)
-    summary, max_positions = prepared.summary, positions(config)
-    if max_positions is None or summary.longest <= max_positions:
-        return []
-    problem = (
-        f"The longest example has {summary.longest:,} tokens, but {recipe.model} was built for {max_positions:,}. "
-        f"Add --set data.seq_len={max_positions}."
-    )
-    if longest_input(config):
-        raise InputError(problem)
-    return [problem]
+    if config := recipe.model and read_settings(recipe.model, recipe.revision):
+        check_within_context(config, recipe, prepared.summary.longest, "The longest example has")
 
 
 def check_launchable(prepared: Prepared) -> None:
@@ -275,12 +267,8 @@ def check_launchable(prepared: Prepared) -> None:
 
 def warnings_for(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Returns every warning about training this recipe on this data. Raises where `check_fit` does."""
-    return [
-        *prepared.notes,
-        *_unread_source_warnings(recipe, prepared),
-        *_warmup_warnings(recipe, prepared),
-        *check_fit(recipe, prepared),
-    ]
+    check_fit(recipe, prepared)
+    return [*prepared.notes, *_unread_source_warnings(recipe, prepared), *_warmup_warnings(recipe, prepared)]
 
 
 def epochs_per_source(recipe: Recipe, prepared: Prepared) -> list[float]:

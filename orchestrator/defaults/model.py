@@ -37,7 +37,7 @@ def model_facts(recipe: Recipe) -> ModelFacts:
             # Adapters on experts are tested only for the architectures whose sequences the trainer can pack.
             return ModelFacts(
                 dimensions.find("hidden"),
-                positions(text_config) or 0,
+                max(positions(text_config) or 0, recipe.extend_context or 0),
                 dimensions.find("experts") > 1 and can_pack(config),
             )
     return ModelFacts()

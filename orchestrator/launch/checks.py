@@ -17,6 +17,7 @@ from orchestrator.launch.smoke import SUBSTITUTION_ADVICE
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import duration, size
 from orchestrator.models.config import read_config
+from orchestrator.models.context import with_extended_context
 from orchestrator.models.files import check_weights
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
@@ -253,7 +254,8 @@ def _check_rights(provider: Provider, ready: Sequence[str]) -> CheckResults:
 def _check_model(setup: _Setup) -> CheckResults:
     recipe = setup.recipe
     if recipe and recipe.model and not recipe.command and setup.purpose != "resume":
-        check_trainable(recipe, read_config(recipe.model, recipe.revision))
+        check_trainable(recipe, config := read_config(recipe.model, recipe.revision))
+        with_extended_context(config, recipe)  # This raises if the model's context cannot be extended.
         if with_weights := setup.purpose != "smoke" and not (recipe.training.from_scratch or recipe.start.weights):
             check_weights(recipe)
             WeightFiles(recipe.model, recipe.revision).index()

@@ -18,6 +18,7 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import size
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import positions, read_config
+from orchestrator.models.context import with_extended_context
 from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
 from orchestrator.models.footprint import LEAST_CONVERSATIONS, VLLM_GPU_SHARE, VLLM_RESERVED_BYTES
 from orchestrator.models.sizing import measure_architecture
@@ -190,7 +191,8 @@ def context_tokens(store: Store, result: RunResult) -> int:
 def config_of(store: Store, result: RunResult) -> dict[str, Any]:
     """Returns the config of a model that has the result's architecture."""
     location = _architecture_location(store, result)
-    return builtin_config(location) or read_config(location, result.spec.recipe.revision)
+    recipe = result.spec.recipe
+    return with_extended_context(builtin_config(location) or read_config(location, recipe.revision), recipe)
 
 
 def _architecture_location(store: Store, result: RunResult) -> str:

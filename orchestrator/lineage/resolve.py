@@ -74,7 +74,9 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
     reference = f"{RUN_PREFIX}{spec.name}@{result.step}"
     location = location_of(store, result.folder) if result.folder else reference
     tokenizer = recipe.tokenizer or location_of(store, shards.prefix(spec.data.fingerprint) + shards.TOKENIZER_FOLDER)
-    changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None}
+    # The parent's weights were trained with its scaling, which its base's config lacks.
+    context = max(recipe.extend_context or 0, parent_recipe.extend_context or 0) or None
+    changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None, "extend_context": context}
     if result.folder and not parent_recipe.training.adapter:
         return recipe.model_copy(
             update=changes | {"model": location, "start": Start(parent=reference, parent_id=spec.run_uid)}

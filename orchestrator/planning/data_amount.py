@@ -23,6 +23,7 @@ class DataAmount(NamedTuple):
     spread: tuple[float, float] = (1.0, 1.0)  # The real amount should lie between these multiples of `info`.
     note: str = ""
     problem: str = ""  # This says why a launch would refuse the data.
+    longest: int | None = None  # The longest example has this many tokens, if all were counted.
 
 
 def find_data_amount(recipe: Recipe) -> DataAmount:
@@ -48,7 +49,8 @@ def find_data_amount(recipe: Recipe) -> DataAmount:
         size = estimate_size(data, inputs.feeds if inputs else feeds, tokenizer, recipe.training.objective)
     except OrchError as error:
         cause = str(error).splitlines()[0]
-        return DataAmount(None, note=f"There is no total, as the data's size is not known. {cause}")
+        effect = "The limits alone give the length" if recipe.train.has_auto_steps else "There is no total"
+        return DataAmount(None, note=f"{effect}, as the data's size is not known. {cause}")
     tokens, basis = size.info.tokens, "" if tokenizer else ", at four characters a token for want of the tokenizer"
     note = (
         f"The data is about {count(tokens)} tokens ({count(tokens * size.low)} to {count(tokens * size.high)}), "
@@ -59,4 +61,4 @@ def find_data_amount(recipe: Recipe) -> DataAmount:
 
 
 def _counted(prepared: Prepared) -> DataAmount:
-    return DataAmount(prepared.info, problem=prepared.summary.problem)
+    return DataAmount(prepared.info, problem=prepared.summary.problem, longest=prepared.summary.longest)

@@ -13,6 +13,7 @@ from orchestrator.messages.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
+from orchestrator.models.context import check_within_context, context_of
 from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
@@ -91,12 +92,17 @@ def describe_job(
     paths = (Path(source.path) for source in recipe.data.sources)
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
     spread, has_steps = (1.0, 1.0), has_fixed_length(recipe)
-    if data is None and _depends_on_data(recipe):
+    # A sequence may be longer than the context if it packs examples that are not, which only the data can show.
+    longest = seq_len = recipe.data.seq_len or 0
+    if data is None and (_depends_on_data(recipe) or seq_len > (context_of(config, recipe) or seq_len)):
         from orchestrator.planning.data_amount import find_data_amount  # This module is slow to import.
 
-        data, amount_spread, note, problem = find_data_amount(recipe)
+        data, amount_spread, note, problem, counted_longest = find_data_amount(recipe)
+        longest = counted_longest or seq_len
         spread, notes = (spread, notes) if has_steps else (amount_spread, [note] if note else notes)
         notes += [problem] if problem else []
+    if setup is None:
+        check_within_context(config, recipe, longest, "An example may have")
     recipe, newly_derived = derive_settings(recipe, data)
     derived, has_known_size = (*derived, *newly_derived), has_steps or data is not None
     steps = total_steps(recipe, data) if has_known_size else _nominal_steps(recipe)

@@ -20,6 +20,8 @@ _RESTART_OVER_SETUP = 1.5  # A restart also takes refused launches, a few steps 
 # A limit that rests on the supervisor is valid for this share of the allowance, or this many heartbeats if that is
 # longer. The rest of the allowance is left for a cooldown, in case the supervisor has gone.
 _VALID_SHARE, _VALID_HEARTBEATS = 1 / 4, 6
+# A worker stops about this many saves before its allowance ends, and hears of an extension within this many heartbeats.
+_SAVES_TO_STOP, _HEARTBEATS_TO_STOP = 3, 4
 _RESEND_SHARE = 0.01  # Limits are sent again once they have moved by this share of the time left.
 
 
@@ -86,9 +88,12 @@ def time_limits(observation: Observation, attempt: Attempt) -> tuple[TimeLimit, 
         unnoticed_s = observation.timeouts.lost_after_s if candidate.offer.capabilities.remote else 0.0
         limits.append(limit("deadline", spec.deadline_at, restart_s + unnoticed_s))
     if spec.budget_usd is not None and machine.expires_at is not None:
-        # A start is made only if the budget would pay for it at the highest price that the machine can reach.
-        price_ratio = budget.max_usd_per_hour(candidate.offer, None) / machine.offer.total_usd_per_hour
-        funded = limit("budget", now + budget.funded_s(observation, attempt), restart_s * max(1.0, price_ratio))
+        # An allowance counts on the highest price that a machine can reach, both for a start and for the last save.
+        price_ratio = max(1.0, budget.max_usd_per_hour(candidate.offer, None) / machine.offer.total_usd_per_hour)
+        save_s = (attempt.heartbeat and attempt.heartbeat.save_s) or 0.0
+        stop_s = _SAVES_TO_STOP * save_s + _HEARTBEATS_TO_STOP * observation.timeouts.heartbeat_s
+        funded_s = budget.funded_s(observation, attempt) - (price_ratio - 1) * stop_s
+        funded = limit("budget", now + funded_s, restart_s * price_ratio)
         valid_s = max(_VALID_SHARE * (machine.expires_at - now), _VALID_HEARTBEATS * observation.timeouts.heartbeat_s)
         limits.append(funded.replace(valid_until=now + valid_s))
     return tuple(limits)

@@ -392,7 +392,9 @@ def _launch_within_budget(
     if allowance_s is None:
         return Launch(candidate, None, why, idle)
     needed_s = min_worthwhile_allowance_s(observation, candidate, idle)
-    if observation.spec.recipe.train.has_auto_steps and LimitsLeft.of(observation).seconds < needed_s:
+    # One slow start does not rule out a quick one, which is all that could still meet the deadline.
+    quickest_s = min(needed_s, candidate.setup_hours * 3600 + _MIN_ALLOWANCE_S)
+    if observation.spec.recipe.train.has_auto_steps and LimitsLeft.of(observation).seconds < quickest_s:
         deadline = utc_time(observation.spec.deadline_at or 0)
         return Conclude("over_budget", f"The deadline of {deadline} leaves no time to start another machine.")
     if allowance_s >= needed_s:

@@ -131,8 +131,8 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
         return End("cancelled")
     if diagnosis := health.diagnose(observation, attempt):
         return diagnosis
-    if not working and _is_past_deadline(observation, attempt):
-        return End("over_budget", "The deadline has come.")
+    if not working and _is_too_late(observation, attempt):
+        return End("over_budget", "It was still starting as the deadline came.")
     if cut := budget.settle_cut(machine, heartbeat, observation.now):
         return cut
     standby = observation.state.standby
@@ -157,10 +157,10 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
     return Wait(save_every_s=move.save_every_s) if move else action
 
 
-def _is_past_deadline(observation: Observation, attempt: Attempt) -> bool:
-    """Returns whether a paid machine has outlived a deadline by which `train.steps: auto` was to end."""
+def _is_too_late(observation: Observation, attempt: Attempt) -> bool:
+    """Returns whether a paid machine that is still starting can no longer meet the deadline of `train.steps: auto`."""
     is_bound = observation.spec.recipe.train.has_auto_steps and attempt.candidate.offer.capabilities.billed
-    return is_bound and observation.now >= (observation.spec.deadline_at or math.inf)
+    return is_bound and observation.now + observation.timeouts.tick_s >= (observation.spec.deadline_at or math.inf)
 
 
 def _conclusion(observation: Observation) -> Conclude | None:

@@ -23,6 +23,8 @@ _KNOWN_AS = {
     "base_model": "model",
     "dataset": "data.path",
     "r": "lora.rank",
+    "rope_scaling": "extend_context",
+    "betas": "train.adam_beta1",
 }
 # This is keyed by the first word of pydantic's type of error.
 _MUST_BE = {

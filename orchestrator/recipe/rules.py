@@ -26,7 +26,7 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
             yield ("method",), "method and command exclude each other. Keep one."
         if get("objective") and str(get("objective")).lower() != SFT.name:
             yield ("objective",), "objective is for the built-in trainer, and a command has its own. Leave it out."
-        for section in ("start", "eval", "rope_scaling"):
+        for section in ("start", "eval", "extend_context"):
             if get(section):
                 yield (section,), f"{section} is for the built-in trainer, and not for a command. Leave it out."
     else:

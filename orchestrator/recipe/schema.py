@@ -367,8 +367,8 @@ class Recipe(Section):
     """The model's revision on the hub. Pinned at launch."""
     tokenizer: Annotated[Text | None, DATA | SPEED] = None
     """A hub id or a folder. Default: the model's."""
-    rope_scaling: Annotated[float | None, Field(gt=1, le=1024), WEIGHTS | DATA | IF_SET] = None
-    """Makes the model's context this many times as long, by scaling its rotary embeddings. The export carries it."""
+    extend_context: Annotated[Count | None, WEIGHTS | DATA | IF_SET] = None
+    """Extends the model's context to this many tokens, by RoPE scaling. The export carries it."""
     method: Annotated[Method | None, Lowercased, WEIGHTS | SPEED] = None
     """What to train; `pretrain` starts from random weights. Default: `lora`."""
     objective: Annotated[ObjectiveName, Lowercased, WEIGHTS | DATA | SPEED | IF_SET] = Field(

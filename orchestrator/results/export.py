@@ -72,8 +72,8 @@ def export_run(
     nothing can make again: the folder gets the intact files, and an error names the rest.
 
     `format_name` picks a format from `EXPORT_FORMATS`. Without it `merge` decides, and by default an adapter is merged
-    only if nobody else could load its base. The card's example loads the model by `name`. With `elsewhere`, a whole
-    model that this computer cannot convert is converted on a rented machine.
+    only if nobody else could load its base, or if its context is extended. The card's example loads the model by
+    `name`. With `elsewhere`, a whole model that this computer cannot convert is converted on a rented machine.
     """
     spec = load_spec(store, run)
     export_format = _choose_format(store, spec, merge, format_name, warn)
@@ -117,6 +117,13 @@ def _choose_format(
 ) -> ExportFormat:
     """Returns the named format, or else the one that `merge` implies. Raises InputError if the run cannot give it."""
     run, training, is_model = spec.name, spec.recipe.training, spec.job.result is ResultKind.MODEL
+    if training.adapter and spec.recipe.extend_context:
+        if merge is False or (format_name and not format_named(format_name).needs_merge(training)):
+            raise InputError(
+                f"{run} has an extended context, which only a whole model's config can carry. On its own, its adapter "
+                "would run on a base with other positions than it was trained with. Export it merged."
+            )
+        merge = True
     if format_name:
         export_format = format_named(format_name)
         if not (is_model and export_format.accepts(training)):

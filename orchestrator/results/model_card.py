@@ -83,7 +83,7 @@ def _scores_section(store: Store, status: Status, step: int) -> list[str]:
 
 
 def _settings_yaml(recipe: Recipe) -> str:
-    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter, "rope_scaling": True}
+    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter, "extend_context": True}
     of_objective = {key.partition(".")[0]: True for key in recipe.training.objective.recipe_keys}
     included = {key: value for key, value in (of_objective | sections).items() if value}
     settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]

@@ -178,6 +178,11 @@ def test_a_process_pool_gives_the_same_data_reports_the_first_error_and_is_shut_
         monkeypatch.setattr(stream, name, value)
     monkeypatch.setenv("ORCH_CACHE", str(workspace.folder / "other-cache"))
     assert prepare(workspace.recipe(folder, eval_fraction=0.1)).summary == alone.summary
+    # The pool may also begin after this process has tokenized some rows itself, and has filled its caches.
+    for name, value in {"BATCH_BYTES": 200, "POOL_FROM_BYTES": 8000}.items():
+        monkeypatch.setattr(stream, name, value)
+    monkeypatch.setenv("ORCH_CACHE", str(workspace.folder / "third-cache"))
+    assert prepare(workspace.recipe(folder, eval_fraction=0.1)).summary == alone.summary
     with pytest.raises(InputError, match=":301: cannot find"):
         workspace.prepare(jsonl([*rows, {"odd": 1}]) + "not JSON")
     assert psutil.Process().children() == others

@@ -85,11 +85,13 @@ def test_data_that_the_model_cannot_take_is_caught(workspace):
         model = workspace.write(json.dumps(config), "other/config.json").parent
         return check_fit(override(workspace.recipe("/data"), [f"model={model}", *sets]), prepared)
 
-    assert fit(vocab_size=258, max_position_embeddings=512) == fit("method=pretrain", vocab_size=100) == []
-    assert "--set data.seq_len=16" in fit(max_position_embeddings=16)[0]
-    with pytest.raises(InputError, match=r"--set data\.seq_len=16"):
+    fit(vocab_size=258, max_position_embeddings=512)
+    fit(vocab_size=100)  # A vocabulary that is too small is enlarged.
+    fit("extend_context=512", model_type="llama", max_position_embeddings=16)
+    with pytest.raises(InputError, match=r"--set data\.seq_len=16, or extend the context with --set extend_context=\d"):
+        fit(model_type="llama", max_position_embeddings=16)
+    with pytest.raises(InputError, match=r"--set data\.seq_len=16\.$"):
         fit(model_type="gpt2", n_positions=16)
-    assert fit(vocab_size=100) == []  # A vocabulary that is too small is enlarged.
 
 
 @pytest.mark.parametrize(

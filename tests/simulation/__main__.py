@@ -1,21 +1,23 @@
 """Runs the simulation. `python -m tests.simulation 0 10000` runs a range of seeds on all cores.
 
-With a single seed, it prints that run's timeline.
+With a single seed, it prints that run's timeline. After `auto`, the seeds are those of runs with `train.steps: auto`.
 """
 
 import gc
 import sys
 from collections import Counter
+from functools import partial
 from multiprocessing import Pool
 
+from tests.simulation.auto_steps import AutoScenario
 from tests.simulation.scenario import Scenario
 
 
-def run_seeds(seeds):
+def run_seeds(kind, seeds):
     """Runs each seed, prints those that fail, and returns a tally of what happened in all of them."""
     tally = Counter()
     for seed in seeds:
-        scenario = Scenario(seed)
+        scenario = kind(seed)
         try:
             tally += scenario.run().tally
         except Exception as error:
@@ -24,9 +26,9 @@ def run_seeds(seeds):
     return tally
 
 
-def main(first, last=None):
+def main(kind, first, last=None):
     if last is None:
-        scenario = Scenario(first)
+        scenario = kind(first)
         try:
             return not scenario.run()
         finally:
@@ -34,11 +36,12 @@ def main(first, last=None):
     gc.freeze()
     with Pool() as pool:
         batches = (range(start, min(start + 100, last)) for start in range(first, last, 100))
-        tally = sum(pool.imap_unordered(run_seeds, batches), Counter())
+        tally = sum(pool.imap_unordered(partial(run_seeds, kind), batches), Counter())
     failures = tally.pop("failures", 0)
     print(*(f"{count:7,} {name}" for name, count in sorted(tally.items())), f"{failures:7,} failures", sep="\n")
     return bool(failures)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    is_auto = sys.argv[1] == "auto"
+    sys.exit(main(AutoScenario if is_auto else Scenario, *map(int, sys.argv[1 + is_auto :])))

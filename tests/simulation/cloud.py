@@ -129,6 +129,7 @@ class Instance:
 class Cloud:
     """A provider on the simulation's clock. Its slow calls are generators that yield the seconds that they take."""
 
+    worker_class = Worker
     timeouts = Timeouts(
         tick_s=30, heartbeat_s=30, probe_after_s=45, lost_after_s=150, self_removal_s=300, unconfirmed_s=300
     )
@@ -302,7 +303,7 @@ class Cloud:
             raise LaunchError("unknown", "It is gone.")
         instance.expires_at, instance.idle_since = machine.expires_at, None
         if job.attempt:
-            instance.worker = Worker(self, instance, job)
+            instance.worker = self.worker_class(self, instance, job)
             self.world.spawn(instance.worker.run())
 
     def probe(self, machine):

@@ -30,7 +30,6 @@ from tests.simulation.worker import CHECKPOINT_BYTES
 from tests.simulation.world import START, FaultWindows, Killed, World
 
 STEPS = 200
-GIVE_UP_S = 24 * 3600
 # A run may lose records of one of these two groups. If it lost both, only the providers' listings would name its
 # machines, and only `cancel` reads those.
 JOURNAL_KEYS = ("/events/", "/events/", "_summaries/", "/leases/", "/run.json", "/cancel.json")
@@ -94,6 +93,8 @@ def make_spec(rng, tight, created_at=START, spot_share=0.6):
 class Scenario:
     """A run whose budget, market, faults and interruptions are all drawn from one seed."""
 
+    give_up_s = 24 * 3600
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.world, self.market = World(rng), Market(seed)
@@ -101,7 +102,7 @@ class Scenario:
         self.store = MemoryStore(self.bucket)  # This is the test's own view, which never fails.
         self.budget_size = rng.choice(["roomy"] * 23 + ["tight", "tiny"])
         self._launch()
-        horizon_s = self.spec.candidates[0].work_hours * 3600 + 600
+        horizon_s = self._expected_s() + 600
         self.outage, self.outage_error = (
             FaultWindows(self.world, 0.2, 900, horizon_s),
             rng.choice([StoreUnavailable, StoreDenied]),
@@ -128,7 +129,7 @@ class Scenario:
 
     def run(self):
         """Runs the scenario to its end, checks every invariant, and returns the scenario."""
-        self._drive(until=START + GIVE_UP_S)
+        self._drive(until=START + self.give_up_s)
         if self.cloud.run_uid:
             self._check()
         for sleeper in [
@@ -149,6 +150,12 @@ class Scenario:
     def fail_in_outage(self):
         if self.outage:
             raise self.outage_error("The store does not serve.")
+
+    def _expected_s(self):
+        return self.spec.candidates[0].work_hours * 3600
+
+    def _check_result(self):
+        assert self.cloud.restore("the end") == STEPS
 
     def _launch(self):
         self.spec = make_spec(self.rng, self.budget_size != "roomy", self.world.now(), self.market.spot_share)
@@ -243,7 +250,7 @@ class Scenario:
     def _delete_meanwhile(self):
         """Cancels and deletes the run from another computer, and perhaps launches a new run of the same name."""
         self.may_delete, self.cancel_at, self.restart_at = False, self.world.now(), self.world.now() + 1
-        self._drive(until=self.world.now() + GIVE_UP_S)
+        self._drive(until=self.world.now() + self.give_up_s)
         self._check()
         self.world.sleep(LEASE_S + 1)
         if may_have_unrecorded_machines(self.store, load_state(self.store, "run")) or self.damageable is JOURNAL_KEYS:
@@ -282,7 +289,9 @@ class Scenario:
             "failed": cloud.error_step is not None or cloud.crashes,
         }
         assert allowed[state.state], f"a feasible run ended as {state.state}"
-        assert cloud.restore("the end") == STEPS or state.state != "succeeded"
+        cloud.restore("the end")
+        if state.state == "succeeded":
+            self._check_result()
         endings = Counter(attempt.ended for attempt in state.attempts)
         self.tally.update([f"runs {state.state}", *(f"attempts {ending}" for ending in endings.elements())])
         self.tally.update(f"standbys {standby.ended}" for standby in state.standbys)

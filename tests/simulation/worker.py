@@ -37,6 +37,10 @@ class Worker:
         return b'"stop"' in self.cloud.bucket.objects.get(self.keys.control, [b""])[0]
 
     @property
+    def last_step(self):
+        return self.spec.total_steps
+
+    @property
     def healthy(self):
         """Whether the worker is training, with nothing wrong and no preemption notice."""
         return self.trains and not self.instance.notice_at
@@ -144,7 +148,7 @@ class Worker:
         self.hung = self.hung or (self.hang_at is not None and self.progress >= self.hang_at)
         if self.hung:
             return None
-        step = min(int(self.progress), self.spec.total_steps)
+        step = min(int(self.progress), self.last_step)
         self.heartbeat = self.heartbeat.replace(step=step, activity=step, stepped_at=self.world.now())
         if control.stop == "move":
             self._check_successor_was_ready()
@@ -165,10 +169,11 @@ class Worker:
             return Outcome(kind="stopped", stop_reason="superseded")
         reason = "notice" if self.instance.notice_at and self._is_near(self.instance.notice_at) else control.stop
         reason = reason or ("budget" if self._is_near(self.instance.expires_at) else None)
+        must_save = self._pace(step, control)
         every, saved = self.spec.recipe.checkpoint.every_steps, self.heartbeat.checkpoint_step or 0
         save_requested = control.save_every_s and (step - saved) * self.step_s >= control.save_every_s
         if step > saved and (
-            reason or save_requested or step // every > saved // every or step == self.spec.total_steps
+            reason or save_requested or must_save or step // every > saved // every or step == self.last_step
         ):
             self.cloud.commit(self.store, self.keys, step, self._superseded())
             self.instance.transfer_usd += CHECKPOINT_BYTES / 1e9 * self.candidate.upload_usd_per_gb
@@ -176,9 +181,16 @@ class Worker:
             self.heartbeat = self.heartbeat.replace(
                 checkpoint_step=step, checkpoint_bytes=CHECKPOINT_BYTES, uploaded_bytes=uploaded
             )
-        if step == self.spec.total_steps:
-            return Outcome(kind="succeeded")
+        if step == self.last_step:  # Finishing is worth more than stopping.
+            return Outcome(kind="succeeded") if self._has_exported() else None
         return Outcome(kind="stopped", stop_reason=reason) if reason else None
+
+    def _pace(self, step, control):
+        """Lets a job that chooses its own length do so. Returns whether this step must be saved."""
+        return False
+
+    def _has_exported(self):
+        return True
 
     def _check_nobody_trains(self):
         """Checks that no other worker trains. One that was paused or is past its allowance may have been given up."""

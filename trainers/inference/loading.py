@@ -19,6 +19,7 @@ from orchestrator.models.config import (
     read_settings,
     token_ids,
 )
+from orchestrator.models.context import with_extended_context
 from orchestrator.runs.records.spec import RunSpec
 from trainers.export.run_folders import RunFolders
 from trainers.train.hardware import DTYPES, default_precision
@@ -46,7 +47,7 @@ class ModelFiles:
 
     @property
     def config(self) -> dict[str, Any]:
-        return read_config(self.location, self.spec.recipe.revision)
+        return with_extended_context(read_config(self.location, self.spec.recipe.revision), self.spec.recipe)
 
     @property
     def stops(self) -> list[int]:
@@ -60,7 +61,7 @@ def load(files: ModelFiles) -> tuple[Any, bool]:
     """Loads a model across all GPUs, and returns it with whether it had to be loaded in 4 bits to fit."""
     spec, location, adapter = files.spec, files.location, files.adapter
     recipe, on_gpu = spec.recipe, torch.cuda.is_available()
-    base = with_saved_weights(Base(read_config(location, recipe.revision), setup=spec.setup), location, recipe.revision)
+    base = with_saved_weights(Base(files.config, setup=spec.setup), location, recipe.revision)
     dtype = DTYPES[default_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
     device, attention = torch.device("cuda", 0) if on_gpu else CPU, base.exact_attention()
     placement = {"device_map": "auto"} if on_gpu else {}

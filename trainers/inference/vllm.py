@@ -108,7 +108,7 @@ def takes(files: ModelFiles) -> bool:
     adapter, config = _adapter_config(files.adapter), files.config
     return (
         config.get("model_type") in ADAPTER_MODEL_TYPES
-        and not (quantisation(config) or files.spec.setup.vocabulary)
+        and not (quantisation(config) or files.spec.setup.vocabulary or files.spec.recipe.extend_context)
         and not any(map(adapter.get, _UNSUPPORTED_ADAPTER_KEYS))
         and not includes_embeddings(adapter["target_modules"])
         and adapter["r"] <= _ADAPTER_RANKS[-1]

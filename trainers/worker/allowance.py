@@ -45,7 +45,7 @@ def limits_for_job(limits: Sequence[TimeLimit], stop_at: float, lead_s: float, n
     return tuple(
         limit.replace(ends_at=limit.ends_at - lead_s)
         if limit.valid_until is None or now < limit.valid_until
-        else TimeLimit(cause=limit.cause, ends_at=stop_at)
+        else TimeLimit(cause=limit.cause, ends_at=stop_at, margin_s=lead_s)
         for limit in limits
     )
 

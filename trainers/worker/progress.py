@@ -42,7 +42,7 @@ _STARVED_SHARE, _STARVED_AFTER_S = 0.5, 60.0
 _READ_LAG_S = 1.0  # A report is read a moment after it was written.
 _MAX_STEP = 2**53
 _LOGGED_METRICS = ("loss", "eval_loss", "margin", "accuracy", "learning_rate", "tokens_per_second")
-# The log shows every step at first, and then one at this interval. The metrics keep every step.
+# The log shows every step at first, and then one at this interval, and the last. The metrics keep every step.
 _LOG_FIRST_STEPS, _LOG_EVERY_S = 200, 10.0
 
 
@@ -171,9 +171,8 @@ class Progress:
     def _log_step(self, step: int, at: float, values: Mapping[str, float]) -> None:
         names = [name for name in _LOGGED_METRICS if name in values]
         names += [name for name in values if name.startswith("eval_") and name not in names]
-        if names and (
-            self.steps_seen <= _LOG_FIRST_STEPS or at - self._logged_at >= _LOG_EVERY_S or "eval_loss" in names
-        ):
+        is_notable = self.steps_seen <= _LOG_FIRST_STEPS or step == self.heartbeat.total_steps or "eval_loss" in names
+        if names and (is_notable or at - self._logged_at >= _LOG_EVERY_S):
             self._logged_at = at
             self._log_message("  ".join([f"step {step}", *(f"{name} {values[name]:.5g}" for name in names)]))
 

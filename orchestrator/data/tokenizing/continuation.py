@@ -22,6 +22,10 @@ class ContinuationTokenizer:
         self._tokenizer = tokenizer
         self._anchor_ids = lru_cache(maxsize=1024)(self.ids)
 
+    def __reduce__(self) -> tuple[type, tuple[ModelTokenizer]]:
+        """Leaves the cache behind when this is sent to another process, since it cannot be pickled."""
+        return ContinuationTokenizer, (self._tokenizer,)
+
     def ids(self, text: str) -> list[int]:
         """Returns the tokens of a text that stands alone."""
         with panics_as_errors(self._tokenizer.name):

@@ -19,7 +19,8 @@ _DEADLINE_OVER_WORK = 1.5  # A suggested deadline is this many times the job's d
 def warnings(job: JobProfile, site: StoreSite, ranked: Sequence[Estimate]) -> Iterator[str]:
     """Yields warnings about the best candidate, or about one that would be the best but for its transfers."""
     cheapest_compute = min(ranked, key=lambda entry: entry.candidate.offer.usd_per_hour * entry.candidate.hours())
-    for estimate in (ranked[0], cheapest_compute):
+    # Under `steps: auto`, the machine with the least compute may only be the one that trains least.
+    for estimate in (ranked[0], cheapest_compute)[: 1 if job.recipe.train.has_auto_steps else 2]:
         parts = estimate.parts_usd
         transfer_usd = parts["checkpoint_egress"] + parts["downloads"]
         if transfer_usd > max(_NEGLIGIBLE_USD, _NOTABLE_SHARE * parts["compute"]):
@@ -71,7 +72,7 @@ def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candi
         return
     candidates = [candidate for candidate in candidates if not candidate.offer.capabilities.owned]
     is_over_the_rule = compute.market == "auto" and not best.offer.spot and best.hours() > compute.spot_max_hours
-    if is_over_the_rule and not job.recipe.train.has_auto_steps:
+    if is_over_the_rule and not (job.recipe.train.has_auto_steps or job.recipe.limits.deadline):
         from orchestrator.policy.deadline.live import likely_saving_usd
 
         saving_usd = likely_saving_usd(candidates, _DEADLINE_OVER_WORK)

@@ -13,10 +13,12 @@ from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.offers import Market, listings_in_places
 from orchestrator.planning.market.prices import Listing, reference_prices
 from orchestrator.recipe.load import override
+from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.offers import Offer
 
 _PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
 _SHORTEST_SEQ_LEN = 256
+_ANY_NODES = "compute.nodes=null"
 
 
 def what_would_fit(job: JobProfile, market: Market) -> list[str]:
@@ -28,7 +30,9 @@ def what_would_fit(job: JobProfile, market: Market) -> list[str]:
     listings = list({(row.provider, row.gpu, identify_gpu(row), row.gpu_count): row for row in by_ram}.values())
     remedies = []
     for series in _changes(job):
-        for overrides in series:
+        # A change may make sense only on fewer nodes than the recipe asks for.
+        has_nodes = (job.recipe.compute.nodes or 1) > 1 and not any("compute.nodes" in change[0] for change in series)
+        for overrides in [*series, *([*change, _ANY_NODES] for change in series if has_nodes)]:
             if best := _cheapest(job, overrides, listings, market.host_offers):
                 remedies.append(f"{' '.join(f'--set {setting}' for setting in overrides)}: fits {_machine(best)}")
                 break
@@ -50,6 +54,8 @@ def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
         yield [["compute.disk_gb=null"]]
     if recipe.compute.gpus:
         yield [["compute.gpus=null"]]
+    if (recipe.compute.nodes or 1) > 1:
+        yield [[_ANY_NODES]]
     yield [[f"compute.nodes={(recipe.compute.nodes or 1) * times}"] for times in (2, 4)]
     if not (work.adamw8bit or work.training.adapter):
         yield [["train.optimizer=adamw8bit"]]
@@ -75,8 +81,19 @@ def _cheapest(
             work=work and job.work and replace(work, ranks_always_allowed=job.work.ranks_always_allowed),
         )
         estimates = survey(changed, listings, StoreHistory(), host_offers).estimates
+        if not any(parse_gpu(name).count_per_node for name in recipe.compute.gpus):
+            estimates = [found for found in estimates if not _splits_a_machine(found.candidate.offer, listings)]
         return min(estimates, key=lambda estimate: estimate.candidate.total_usd(), default=None)
     return None
+
+
+def _splits_a_machine(offer: Offer, listings: Sequence[Listing]) -> bool:
+    """Returns whether an offer joins nodes over a network, although larger machines with the same GPU are listed."""
+    card = identify_gpu(offer)
+    return offer.nodes > 1 and any(
+        row.gpu_count > offer.gpu_count and card and (gpu := identify_gpu(row)) and gpu.model == card.model
+        for row in listings
+    )
 
 
 def _machine(estimate: Estimate) -> str:

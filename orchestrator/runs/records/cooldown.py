@@ -58,7 +58,8 @@ class Cooldown(Record):
             return ""
         first, last = self.descents[0], self.descents[-1]
         text = f"The rate cools down from step {first.after_step:,} to {last.last_step:,}, {first.reason}."
-        return text if last is first else f"{text} That was shortened from {first.last_step:,}, {last.reason}."
+        why = "" if last.cause == first.cause else f", {last.reason}"
+        return text if last is first else f"{text} Its end was brought forward from step {first.last_step:,}{why}."
 
 
 def spans_before(spans: Spans | None, step: int) -> Spans:

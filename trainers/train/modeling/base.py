@@ -21,6 +21,7 @@ from transformers.modeling_utils import set_quantized_state
 from orchestrator.files.hub import is_hub_id, list_repository
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import read_config, text_part, token_ids, untie_embeddings, without_quantisation
+from orchestrator.models.context import with_extended_context
 from orchestrator.models.download import download_model
 from orchestrator.models.shrink import shrink
 from orchestrator.models.support import is_multimodal, support_of
@@ -185,7 +186,7 @@ def find_base(
 ) -> Base:
     """Returns the recipe's base. `folder` is where this machine has the model, if not where the recipe says."""
     where = str(folder or recipe.model)
-    base = base_with_random_weights(read_config(where, recipe.revision), recipe, setup)
+    base = base_with_random_weights(with_extended_context(read_config(where, recipe.revision), recipe), recipe, setup)
     if not smoke and not recipe.training.from_scratch:
         base = with_saved_weights(base, where, recipe.revision)
         sources = _row_sources(base, tokenizer_files, stop_tokens) if setup.fresh_rows or setup.vocabulary else {}

@@ -1,0 +1,71 @@
+"""A model's context length: extends it by scaling the rotary embeddings (RoPE), and refuses lengths beyond it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.messages.errors import InputError
+from orchestrator.models.config import PACKED_ARCHITECTURES, Settings, longest_input, positions, text_part
+from orchestrator.models.support import text_settings
+from orchestrator.recipe.schema import Recipe
+
+# A model that is already scaled in one of these ways keeps its way, with a larger factor. One that is not gets YaRN.
+_KINDS_WITH_A_FACTOR = ("linear", "yarn", "llama3")
+_ONLY_LONGROPE = ("phi3",)  # transformers gives these models no other kind of scaling.
+_MAX_FACTOR = 1024
+
+
+def with_extended_context(config: Mapping[str, Any], recipe: Recipe) -> Settings:
+    """Returns the config with the context that `extend_context` asks for. One that is long enough is left as it is."""
+    target, text = recipe.extend_context, text_part(config)
+    context = positions(text_settings(config)) if target else None
+    if not target or target <= (context or 0):
+        return dict(config)
+    if context is None:
+        raise InputError(f"extend_context: the config of {recipe.model} gives no context length. Leave the key out.")
+    length_key = next((key for key in ("n_positions", "max_seq_len") if key in text), "max_position_embeddings")
+    extended = text | {length_key: target}
+    if not recipe.training.from_scratch:  # Random weights have learnt no positions that scaling would have to keep.
+        extended |= _scaled_rope(config, context, target, str(recipe.model))
+    return {**config, "text_config": extended} if isinstance(config.get("text_config"), dict) else extended
+
+
+def _scaled_rope(config: Mapping[str, Any], context: int, target: int, model: str) -> Settings:
+    """Returns the setting of the text model that scales its rotary embeddings, under the key that its config uses."""
+    text, kind = text_part(config), text_settings(config)["model_type"]
+    has_rope = bool(text.keys() & {"rope_theta", "rope_parameters"}) or kind in PACKED_ARCHITECTURES
+    if not has_rope or longest_input(text) or kind in _ONLY_LONGROPE:
+        raise InputError(f"extend_context: {model} has no rotary embeddings that orch can scale.")
+    if target > _MAX_FACTOR * context:
+        raise InputError(f"extend_context may be {_MAX_FACTOR:,} times the {context:,} tokens of {model} at most.")
+
+    def scaled(rope: Settings) -> Settings:
+        if "full_attention" in rope:  # A sliding window is no longer than it was, so its layers stay as they are.
+            return rope | {"full_attention": scaled(rope["full_attention"])}
+        rope_type = rope.get("rope_type") or rope.get("type") or "default"
+        if rope_type in _KINDS_WITH_A_FACTOR and rope.get("factor"):
+            return rope | {"factor": rope["factor"] * target / context}
+        if rope_type != "default":
+            raise InputError(f"extend_context: {model} has {rope_type} rotary embeddings, which orch cannot scale.")
+        yarn = {"rope_type": "yarn", "factor": target / context, "original_max_position_embeddings": context}
+        return {key: value for key, value in rope.items() if key != "type"} | yarn
+
+    key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+    return {key: scaled(text.get(key) or {})}
+
+
+def context_of(config: Mapping[str, Any], recipe: Recipe) -> int | None:
+    """Returns the context length that the recipe trains with, or None if the config gives none."""
+    return positions(text_settings(with_extended_context(config, recipe)))
+
+
+def check_within_context(config: Mapping[str, Any], recipe: Recipe, length: int, subject: str) -> None:
+    """Raises InputError if a length is beyond the model's context. `subject` is the start of the message's sentence."""
+    if (context := context_of(config, recipe)) is None or length <= context:
+        return
+    advice = f"Add --set data.seq_len={context}"
+    longer = max(length, (recipe.data and recipe.data.seq_len) or 0)
+    with suppress(InputError):
+        with_extended_context(config, recipe.model_copy(update={"extend_context": longer}))
+        advice += f", or extend the context with --set extend_context={longer}"
+    raise InputError(f"{subject} {length:,} tokens, but {recipe.model} has a context of {context:,}. {advice}.")
