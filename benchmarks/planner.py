@@ -205,8 +205,17 @@ def time_figures(data: Path | None) -> Iterator[Figure]:
         (folder / "job.yaml").write_text(json.dumps(recipe))
         small = data / "prices.csv" if data else _write_prices(folder / "small.csv", 120)
         large = _write_prices(folder / "large.csv", 50_000)
-        for label, prices, target_s in (("a small price file", small, 1), ("50,000 offers", large, 3)):
+        large_job = ["--set=method=pretrain", "--set=train.batch_size=1024", "--set=data.seq_len=4096"]
+        large_job += ["--set=train.tokens=100B", "--set=limits.deadline=48h"]
+        auto_steps = [*large_job, "--set=train.steps=auto", "--set=limits.budget_usd=5000"]
+        for label, prices, options, target_s in (
+            ("a small price file", small, [], 1),
+            ("the same, with a search over nodes", small, large_job, 1),
+            ("the same, with that search and steps: auto", small, auto_steps, 1),
+            ("50,000 offers", large, [], 3),
+        ):
             command = [sys.executable, "-m", "orchestrator", "plan", folder / "job.yaml", "--prices", prices, "--json"]
+            command += options
             median_s = statistics.median(_wall_s(command) for _ in range(TIMED_RUNS))
             yield Figure(f"time: a plan over {label}, s", median_s, target_s)
 

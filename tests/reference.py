@@ -29,7 +29,8 @@ _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.D
 # These are the `--json` keys that no file in tests/released/ records, by their place in a command's output.
 # `launch` stands for a run's status, which several commands print. tests/released/test_surface.py checks each key.
 UNRECORDED_JSON = {
-    "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step",
+    "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step "
+    "cooldown[]",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",
@@ -37,7 +38,7 @@ UNRECORDED_JSON = {
     "plan": "derived",
     "data --row": "where example[] examples[] warnings[]",
     "gc": "unclaimed[]",
-    "plan.options[]": "usd_per_million_tokens max_usd_per_hour disk_usd_per_hour address_usd_per_hour",
+    "plan.options[]": "steps tokens usd_per_million_tokens max_usd_per_hour disk_usd_per_hour address_usd_per_hour",
     "plan.options[].parts_usd": "evaluation disks addresses",
     "cost": "low_usd high_usd unsure_because[]",
     "cost (no run)": "store since until total_usd runs[] people[] providers[] billing_now[] usd_per_hour_now warnings",

@@ -5,13 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.models.config import PACKED_ARCHITECTURES, Settings, longest_input, positions, text_part
+from orchestrator.models.config import PACKED_ARCHITECTURES, Settings, positions, text_part
 from orchestrator.models.support import text_settings
 from orchestrator.recipe.schema import Recipe
 
 # A model that is already scaled in one of these ways keeps its way, with a larger factor. One that is not gets YaRN.
 _KINDS_WITH_A_FACTOR = ("linear", "yarn", "llama3")
-_ONLY_LONGROPE = ("phi3",)  # transformers gives these models no other kind of scaling.
+# The tests check the scaling of these in transformers. GPT-2 has no rotary embeddings, and Phi-3 only its own scaling.
+SCALABLE_ARCHITECTURES = (PACKED_ARCHITECTURES - {"gpt2", "phi3"}) | {"gemma2", "granite", "olmo3", "qwen2_moe"}
 _MAX_FACTOR = 1024
 
 
@@ -31,16 +32,17 @@ def with_extended_context(config: Mapping[str, Any], recipe: Recipe) -> Settings
 
 
 def _scaled_rope(config: Mapping[str, Any], context: int, target: int, model: str) -> Settings:
-    """Returns the setting of the text model that scales its rotary embeddings, under the key that its config uses."""
+    """Returns the settings of the text model that scale its rotary embeddings, under the keys that its config uses."""
     text, kind = text_part(config), text_settings(config)["model_type"]
-    has_rope = bool(text.keys() & {"rope_theta", "rope_parameters"}) or kind in PACKED_ARCHITECTURES
-    if not has_rope or longest_input(text) or kind in _ONLY_LONGROPE:
+    if kind not in SCALABLE_ARCHITECTURES:
         raise InputError(f"extend_context: {model} has no rotary embeddings that orch can scale.")
     if target > _MAX_FACTOR * context:
         raise InputError(f"extend_context may be {_MAX_FACTOR:,} times the {context:,} tokens of {model} at most.")
 
     def scaled(rope: Settings) -> Settings:
-        if "full_attention" in rope:  # A sliding window is no longer than it was, so its layers stay as they are.
+        if isinstance(
+            rope.get("full_attention"), dict
+        ):  # A sliding window does not grow, so its layers stay as they are.
             return rope | {"full_attention": scaled(rope["full_attention"])}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
         if rope_type in _KINDS_WITH_A_FACTOR and rope.get("factor"):
@@ -51,7 +53,10 @@ def _scaled_rope(config: Mapping[str, Any], context: int, target: int, model: st
         return {key: value for key, value in rope.items() if key != "type"} | yarn
 
     key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
-    return {key: scaled(text.get(key) or {})}
+    settings: Settings = {key: scaled(text.get(key) or {})}
+    if kind == "mixtral" and not text.get("head_dim"):  # transformers' YaRN fails on a Mixtral that leaves this unset.
+        settings["head_dim"] = (sizes := text_settings(config))["hidden_size"] // sizes["num_attention_heads"]
+    return settings
 
 
 def context_of(config: Mapping[str, Any], recipe: Recipe) -> int | None:
