@@ -31,6 +31,7 @@ _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.D
 UNRECORDED_JSON = {
     "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step "
     "cooldown[]",
+    "launch.cooldown[]": "after_step last_step cause",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",

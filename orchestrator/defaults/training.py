@@ -175,7 +175,8 @@ def _warmup_steps(train: Train, steps: int) -> tuple[int, str]:
 def _eval_every_steps(recipe: Recipe, data: DataInfo, steps: int) -> tuple[int, str] | None:
     """Returns the interval between evaluations and its reason, or None if one at the end is enough.
 
-    Each evaluation may cost a save, and the loss seldom gets worse during a single epoch.
+    Each evaluation may cost a save, and the loss seldom gets worse during a single epoch. `steps` is the
+    expected length.
     """
     train, epoch_steps = recipe.train, data.sequences / recipe.batch_size
     if train.evals_per_epoch:
@@ -183,7 +184,7 @@ def _eval_every_steps(recipe: Recipe, data: DataInfo, steps: int) -> tuple[int, 
     if train.early_stop:
         evaluations = max(_EVALUATIONS, _EVALUATIONS_PER_PATIENCE * min(train.early_stop, _EVALUATIONS))
         return math.ceil(steps / evaluations), "often enough to stop early"
-    if steps > math.ceil(epoch_steps):
+    if total_steps(recipe, data) > math.ceil(epoch_steps):
         return math.ceil(max(epoch_steps, steps / _EVALUATIONS)), "a later epoch may overfit"
     return None
 

@@ -19,6 +19,7 @@ from orchestrator.cli import doctor
 from orchestrator.cli.app import app
 from orchestrator.launch.checks import Finding
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.cooldown import Cooldown, Descent
 from orchestrator.runs.status import Status
 from tests.policy import cases
 from tests.replay.test_simulate import write as write_traces
@@ -147,8 +148,11 @@ def _special_documents(export_folder, store_arguments):
 
     The product's own code builds each document, from a made-up state or with the slow work replaced.
     """
-    state = cases.state(cases.attempt(1, cases.SPOT), cases.attempt(2, cases.ON_DEMAND, standby=True))
-    status = Status(cases.spec(), state, cases.NOW, damage=("An event is lost.",))
+    cooling = cases.heartbeat(cooldown=Cooldown(descents=(Descent(after_step=8, last_step=10, cause="steps"),)))
+    state = cases.state(
+        cases.attempt(1, cases.SPOT, heartbeat=cooling), cases.attempt(2, cases.ON_DEMAND, standby=True)
+    )
+    status = Status(cases.spec(train={"schedule": "wsd"}), state, cases.NOW, damage=("An event is lost.",))
     stage = Finding("train", "ok", "It trained.").with_time_and_cost(60, 0.01)
     server_plan = SimpleNamespace(spec=cases.spec(), cost_plan=None)
 

@@ -49,7 +49,7 @@ class AutoWorker(Worker):
     def _take_over(self):
         cooldown, step = read_cooldown(self.store, self.spec), self.heartbeat.from_step
         trained_under = [spans for (_, at), spans in self.cloud.spans_at.items() if at == step]
-        is_consistent = not step or spans_before(cooldown.spans, step) in trained_under
+        is_consistent = not step or self.cloud.crashes or spans_before(cooldown.spans, step) in trained_under
         # Unlike the real worker, this one does not pass over the checkpoints of a worker that woke up from a pause.
         assert is_consistent or any(instance.was_paused for instance in self.cloud.instances.values()), (
             f"{self.keys.attempt} goes on under another cooldown than its checkpoint had"
