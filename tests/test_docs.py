@@ -64,7 +64,7 @@ def test_commands_parse_and_keys_exist(page):
             _, name, *arguments = takewhile(lambda word: word[:1] not in (">", "|", "&"), words)
             commands[name].make_context(name, arguments)
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    named = set(re.findall(rf"(?:`|--set )((?:{sections})\.(?!py\b|md\b|jsonl?\b|yaml\b)[a-z_]+)", text))
+    named = set(re.findall(rf"(?:`|--set )((?:{sections})\.(?!py\b|md\b|jsonl?\b|yaml\b)[a-z_][a-z_0-9]*)", text))
     assert named <= keys
 
 

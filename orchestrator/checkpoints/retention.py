@@ -1,7 +1,7 @@
 """Deletes the checkpoints that a run no longer needs, after each commit."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 
@@ -23,7 +23,8 @@ def _classify(
     """Returns the checkpoints to delete, and the milestones to keep permanently.
 
     The others stay for now: the latest `keep` undamaged steps, damaged ones that are newer than every good one, the
-    one with the lowest held-out loss, and the one before the cooldown. Those of a cooldown that was given up go.
+    one with the lowest held-out loss, and the last and the best before the cooldown. Those of a cooldown that was given
+    up go.
     """
     kept_steps: set[int] = set()
     special_steps: set[int | None] = set()
@@ -41,8 +42,9 @@ def _classify(
             continue
         milestone |= bool(checkpoint.manifest and checkpoint.manifest.milestone)
         if not kept_steps and (latest := checkpoint.manifest):
-            best_step = latest.ranking.best_among(copies) if latest.ranking else None
-            special_steps = {best_step, latest.cooldown[0][0] if latest.cooldown else None}
+            special_steps = {_best_step(latest, copies), _cooldown_start(latest)}
+        elif latest and checkpoint.manifest and step == _cooldown_start(latest):
+            special_steps.add(_best_step(checkpoint.manifest, copies))  # A run that goes on from here has this best.
         if latest and checkpoint.manifest and not was_trained_under(checkpoint.manifest, latest.cooldown):
             (permanent if milestone and step not in kept_steps else to_delete).append(location)
             continue
@@ -57,6 +59,14 @@ def _classify(
         if beyond_keep and milestone:
             permanent.append(location)
     return to_delete, permanent
+
+
+def _best_step(manifest: Manifest, stored_steps: Container[int]) -> int | None:
+    return manifest.ranking.best_among(stored_steps) if manifest.ranking else None
+
+
+def _cooldown_start(manifest: Manifest) -> int | None:
+    return manifest.cooldown[0][0] if manifest.cooldown else None
 
 
 @contextmanager

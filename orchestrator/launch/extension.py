@@ -1,22 +1,39 @@
 """Decides whether a resume gives up a run's cooldown, to go on at the full rate from the checkpoint before it."""
 
+import math
+
 from orchestrator.checkpoints.catalog import list_checkpoints
-from orchestrator.checkpoints.cooldowns import was_trained_under
+from orchestrator.checkpoints.cooldowns import read_cooldown, was_trained_under
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import usd, utc_time
 from orchestrator.policy import carry_over, market
 from orchestrator.policy.auto_steps import LimitsLeft
 from orchestrator.policy.observation import Observation
+from orchestrator.runs.records.cooldown import Cooldown
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
 
 
-def asks_for_more(status: Status, new: RunSpec) -> bool:
-    """Returns whether the run has a cooldown, and its new spec raises a limit that may have led to that."""
-    old, cooldown = status.spec, status.cooldown
-    if not (cooldown.descents and new.recipe.train.cools_down) or new.recipe.train.cooldown:
-        return False
+def cooldown_to_give_up(store: Store, old: RunSpec, new: RunSpec) -> Cooldown | None:
+    """Returns the run's cooldown, if it has one and its new spec raises a limit that may have led to it.
+
+    The stored decision is read, since a machine may have been lost before it could report that.
+    """
+    cooldown = read_cooldown(store, old)
+    may_change = cooldown and cooldown.descents and new.recipe.train.cools_down and not new.recipe.train.cooldown
+    return cooldown if cooldown and may_change and _raises_a_limit(old, new, cooldown) else None
+
+
+def with_expected_steps(status: Status, new: RunSpec) -> RunSpec:
+    """Returns the spec with the steps that its budget would buy at the run's cost so far, to size its machines by."""
+    if not (new.planned_steps and new.budget_usd and status.spent_usd and status.state.step):
+        return new
+    bought_steps = math.ceil(status.state.step * new.budget_usd / status.spent_usd)
+    return new.replace(planned_steps=max(new.planned_steps, min(bought_steps, new.total_steps or 0)))
+
+
+def _raises_a_limit(old: RunSpec, new: RunSpec, cooldown: Cooldown) -> bool:
     if cooldown.descents[0].cause == "early_stop":
         return new.recipe.train.early_stop != old.recipe.train.early_stop
     if not new.recipe.train.has_auto_steps:
@@ -26,12 +43,12 @@ def asks_for_more(status: Status, new: RunSpec) -> bool:
     return has_later_deadline or has_more_steps or (new.budget_usd or 0) > (old.budget_usd or 0)
 
 
-def extended(store: Store, status: Status, new: RunSpec) -> RunSpec | None:
+def extended(store: Store, status: Status, new: RunSpec, cooldown: Cooldown) -> RunSpec | None:
     """Returns the spec without its cooldown, or None if an unfinished run gets further by finishing that.
 
     Raises InputError if a finished run would get no further, since a shorter run would then replace its result.
     """
-    run, cooldown = new.name, status.cooldown
+    run = new.name
     assert cooldown.after_step is not None and cooldown.last_step
     last_step = _reachable_step(status, new, cooldown.after_step)
     if last_step <= cooldown.last_step:

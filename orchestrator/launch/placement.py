@@ -42,13 +42,22 @@ class Placement:
     requests_usd_per_hour: float = 0.0
     # Under `train.steps: auto` the run is expected to take this many steps, and these settings were derived for them.
     planned_steps: int | None = None
+    planned_tokens: float | None = None
     derived: tuple[DerivedSetting, ...] | None = None
 
 
 def place_job(
-    definition: JobDefinition, store: Store, options: LaunchOptions, *, with_more_nodes: bool = False
+    definition: JobDefinition,
+    store: Store,
+    options: LaunchOptions,
+    *,
+    with_more_nodes: bool = False,
+    expected_steps: int | None = None,
 ) -> Placement:
-    """Plans the job, and returns its candidates and its budget. Candidates on this computer come first."""
+    """Plans the job, and returns its candidates and its budget. Candidates on this computer come first.
+
+    The keywords are those of `planner.plan`.
+    """
     recipe = definition.recipe
     providers = Providers().chosen(recipe.compute)
     local = tuple(
@@ -82,6 +91,7 @@ def place_job(
             derived=definition.derived or (),
             needs_cuda_13=definition.job.needs_cuda_13,
             with_more_nodes=with_more_nodes,
+            expected_steps=expected_steps,
         )
         site, remote, default_budget_usd = plan.site, plan.candidates, plan.default_budget_usd
         recipe = plan.job.recipe if plan.has_auto_length else recipe
@@ -95,7 +105,12 @@ def place_job(
         recipe, (*local, *remote), budget_usd, plan, site.storage_usd_per_gb_month, site.requests_usd_per_hour
     )
     if plan and plan.has_auto_length:
-        return replace(placement, planned_steps=plan.ranked[0].steps, derived=plan.job.derived)
+        return replace(
+            placement,
+            planned_steps=plan.ranked[0].steps,
+            planned_tokens=plan.tokens(plan.ranked[0]),
+            derived=plan.job.derived,
+        )
     return placement
 
 
@@ -104,7 +119,10 @@ def _with_guessed_length(placement: Placement, definition: JobDefinition, now: f
     job = describe_job(definition.recipe, definition.data, definition.setup, definition.derived or ())
     if limits := auto_length.limits_at_launch(job.recipe, now):
         job = auto_length.sized_for(job, int(min(job.steps, limits.seconds / auto_length.guess_local_step_s(job))))
-        placement = replace(placement, recipe=job.recipe, planned_steps=job.steps, derived=job.derived)
+        tokens = job.work and job.steps * job.work.tokens_per_step
+        placement = replace(
+            placement, recipe=job.recipe, planned_steps=job.steps, planned_tokens=tokens, derived=job.derived
+        )
     hours = job.most_steps * auto_length.guess_local_step_s(job) / 3600
     return replace(
         placement, candidates=tuple(candidate.replace(work_hours=hours) for candidate in placement.candidates)

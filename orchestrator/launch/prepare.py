@@ -100,6 +100,14 @@ def prepare_launch(
     return replace(launch_plan, prepared=prepared, warnings=warnings)
 
 
+def affordable_tokens(recipe: Recipe, options: LaunchOptions) -> int | None:
+    """Returns how many tokens a recipe with `train.steps: auto` would train, without preparing all of its data."""
+    recipe = with_provider(resolve_recipe(recipe, options.store), options.provider)
+    store = open_store(store_url(options.store, recipe) or DEFAULT_STORE)
+    tokens = place_job(JobDefinition(recipe, job_of(recipe)), store, options).planned_tokens
+    return round(tokens) if tokens else None
+
+
 def plan_job(
     definition: JobDefinition,
     store: Store,
@@ -149,8 +157,13 @@ def replan(launch_plan: LaunchPlan, recipe: Recipe, options: LaunchOptions) -> L
     spec, store = launch_plan.spec, launch_plan.store
     definition = JobDefinition(recipe, spec.job, spec.data, spec.setup, spec.derived)
     # A resume plans without the run's limits, but its deadline may still need several nodes.
-    is_in_a_hurry = spec.deadline_at is not None
-    placement = place_job(definition, store, replace(options, optimize=spec.optimize), with_more_nodes=is_in_a_hurry)
+    placement = place_job(
+        definition,
+        store,
+        replace(options, optimize=spec.optimize),
+        with_more_nodes=spec.deadline_at is not None,
+        expected_steps=spec.planned_steps,
+    )
     spec = spec.replace(
         recipe=placement.recipe,
         candidates=placement.candidates,

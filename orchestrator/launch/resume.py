@@ -66,10 +66,10 @@ def resume_run(store: Store, run: str, sets: Sequence[str] = (), options: Launch
         new_spec = new_spec.replace(preempt_at=tuple(options.preempt_at), ranks=ranks, drill_since=store.now())
     if options.keep_failed_minutes is not None:
         new_spec = new_spec.replace(keep_failed_s=options.keep_failed_s)
-    state, asks_for_more = status.state, extension.asks_for_more(status, new_spec)
-    if state.verdict == "succeeded" and not asks_for_more and (finished := _why_finished(status, new_spec, changes)):
+    state, cooldown = status.state, extension.cooldown_to_give_up(store, spec, new_spec)
+    if state.verdict == "succeeded" and not cooldown and (finished := _why_finished(status, new_spec, changes)):
         return [Notice(finished)]
-    if asks_for_more and state.active:
+    if cooldown and state.active:
         raise InputError(f"{run} is cooling down. Stop it with `orch cancel {run}`, which saves first, then resume.")
     if state.finished and new_spec.recipe.train.has_auto_steps and (new_spec.deadline_at or math.inf) <= status.at:
         raise InputError(f"The deadline of {run} has passed. Give another with --set limits.deadline=TIME.")
@@ -87,12 +87,14 @@ def resume_run(store: Store, run: str, sets: Sequence[str] = (), options: Launch
     repairs = [*_secret_warnings(new_spec, state), *_repair_data(store, new_spec, state)]
     changes_machines = any(MACHINE in affects(key) for key in changes)
     notices = [*repairs, *(Notice(f"Changed {difference}.") for difference in changes.values())]
+    if "limits.budget_usd" in changes:
+        new_spec = extension.with_expected_steps(status, new_spec)
     if changes_machines or not state.active:
         new_spec, warnings = _replan_and_upload(store, new_spec, options, keeps_hosts=not changes_machines)
         notices += warnings
     redone_after = None
-    if asks_for_more and (longer := extension.extended(store, status, new_spec)):
-        new_spec, redone_after = longer, status.cooldown.after_step
+    if cooldown and (longer := extension.extended(store, status, new_spec, cooldown)):
+        new_spec, redone_after = longer, cooldown.after_step
         notices.append(Notice(f"It goes on at the full rate from step {redone_after:,}, where its cooldown began."))
     if changes_machines and state.active:
         notices.append(Notice("The machine that is running stays as it is. That counts from the next one."))

@@ -20,6 +20,7 @@ from orchestrator.runs.records.offers import Candidate
 
 # These figures give a guess at this computer's speed, which only sizes the warm-up and the batch.
 _FLOPS_PER_PARAMETER, _CORE_FLOPS, _GPU_FLOPS, _LEAST_STEP_S = 6, 3e10, 3e13, 0.02
+_FIRST_GUESS_TOKENS = 1e8
 
 
 class Reach(NamedTuple):
@@ -40,8 +41,19 @@ def limits_at_launch(recipe: Recipe, now: float) -> LimitsLeft | None:
     return LimitsLeft(budget_usd or math.inf, seconds, budget_usd or math.inf)
 
 
+def at_first_guess(job: JobProfile) -> JobProfile:
+    """Returns the job at a length from which to scale, since at its greatest every start would read all of the data."""
+    assert job.work
+    return replace(job, steps=min(job.most_steps, math.ceil(_FIRST_GUESS_TOKENS / job.work.tokens_per_step)))
+
+
+def for_most_steps(job: JobProfile, candidate: Candidate) -> Candidate:
+    """Returns the candidate with its hours scaled to the most steps that the run may take."""
+    return candidate.replace(work_hours=candidate.work_hours * job.most_steps / job.steps)
+
+
 def reach_of(job: JobProfile, found: Estimate, limits: LimitsLeft) -> Reach:
-    candidate = found.candidate.replace(work_hours=found.candidate.work_hours * job.most_steps / job.steps)
+    candidate = for_most_steps(job, found.candidate)
     share = limits.share_on(candidate)
     if share >= 1:
         return Reach(found, candidate, job.most_steps, "data")

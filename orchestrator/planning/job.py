@@ -37,7 +37,7 @@ class JobProfile:
     work: Workload | None = None  # This is None for a `command`.
     steps: int = 0
     data: DataInfo | None = None
-    upload_bytes: int = 0  # Each machine reads this much from the store before it starts.
+    model_upload_bytes: int = 0  # Each machine reads this much of the base model from the store.
     notes: tuple[str, ...] = ()
     # If the data's size is an estimate, the real size should lie between these multiples of it.
     data_spread: tuple[float, float] = (1.0, 1.0)
@@ -45,6 +45,12 @@ class JobProfile:
     evaluation_prompts: int = 0
     derived: tuple[DerivedSetting, ...] = ()  # `recipe` already holds the values of these derived settings.
     most_steps: int = 0  # Under `train.steps: auto` the run may take this many, and `steps` is what it is priced for.
+
+    @property
+    def upload_bytes(self) -> int:
+        """What each machine reads from the store: any base model there, and the data of the job's steps."""
+        tokens = min(self.data.tokens, round(self.steps * self.work.tokens_per_step)) if self.data and self.work else 0
+        return self.model_upload_bytes + _BYTES_PER_TOKEN * tokens
 
     @property
     def best_step_saves(self) -> int:
@@ -124,7 +130,6 @@ def describe_job(
     notes += work.caveats()
     is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
     upload_bytes = work.base_bytes if is_uploaded else 0
-    upload_bytes += _BYTES_PER_TOKEN * min(data.tokens, round(steps * work.tokens_per_step)) if data else 0
     prompts = count_prompts(recipe.eval)
     job = JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, has_known_size, prompts, derived)
     return replace(job, most_steps=steps)

@@ -52,14 +52,18 @@ def plan(
     derived: Sequence[DerivedSetting] = (),
     needs_cuda_13: bool = False,
     with_more_nodes: bool = False,
+    expected_steps: int | None = None,
 ) -> Plan:
     """Returns the plan. If nothing can run the recipe, the plan has a `problem`, which `to_rent` raises instead.
 
     `derived` says which of the recipe's values a launch has filled in. `with_more_nodes` searches node counts even if
-    nothing in the recipe calls for that.
+    nothing in the recipe calls for that. A resume of `train.steps: auto`, which is planned without its limits, gives
+    `expected_steps`.
     """
     job = describe_job(recipe, data, setup, derived)
     recipe = job.recipe
+    if recipe.train.has_auto_steps:
+        job = replace(job, steps=min(job.steps, expected_steps)) if expected_steps else auto_length.at_first_guess(job)
     market = open_market(recipe.compute, prices, to_rent=to_rent, needs_cuda_13=needs_cuda_13)
     history = read_history(store, recipe)
     notes = [*market.notes, *history.notes, *job.notes]
@@ -86,7 +90,12 @@ def plan(
             raise _nothing_fits(job, market, surveyed)
         if unknown := sorted({rejection.gpu for rejection in surveyed.rejected if rejection.why == UNKNOWN_GPU.why}):
             result = replace(result, notes=[*result.notes, f"Left out as unknown GPUs: {list_some(unknown, 6)}."])
-        return _choose_furthest(result, surveyed, limits) if limits else _choose(result, surveyed, to_rent, now)
+        if limits:
+            return _choose_furthest(result, surveyed, limits)
+        result = _choose(result, surveyed, to_rent, now)
+        if recipe.train.has_auto_steps:
+            return replace(result, candidates=[auto_length.for_most_steps(job, found) for found in result.candidates])
+        return result
     except OrchError as error:
         if to_rent or error.exit_code != OrchError.exit_code:  # Bad input is an error even for a plan.
             raise

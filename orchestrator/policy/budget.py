@@ -17,6 +17,7 @@ TEARDOWN_HOURS = 0.25  # This much is reserved for each machine, in case its del
 TEARDOWN_MAX_SHARE = 0.1  # That reserve is at most this share of the budget.
 _SUPERVISOR_HOURS = 1.0  # A detached supervisor extends its own machine's allowance this far ahead.
 SLOWEST_START_S = 4500.0  # A launch may take an hour, and an allowance cannot be extended until the worker runs.
+_EXPORT_SHARE = 0.7  # An export is at most this share of a checkpoint, which it is with 8-bit AdamW.
 _OVERRUN = 1.5  # An allowance covers a job that is this much slower than expected, if the budget does.
 
 
@@ -117,7 +118,8 @@ def funded_s(observation: Observation, attempt: Attempt) -> float:
     """Returns for how long the budget would pay for an attempt at today's price, if it were the run's only one."""
     state, candidate, budget_usd = observation.state, attempt.candidate, observation.spec.budget_usd or 0.0
     machine = state.machine(attempt.machine)
-    usd = unspent_usd(observation) - ending_usd(candidate, machine, budget_usd) - candidate.fixed_usd
+    usd = unspent_usd(observation) - ending_usd(candidate, machine, budget_usd)
+    usd -= candidate.transfer_usd(up_gb=_EXPORT_SHARE * candidate.checkpoint_gb)
     for supervisor in (other for other in state.live_machines if other.role == "supervisor"):
         rate = max_usd_per_hour(supervisor.offer, supervisor)
         usd -= min(_SUPERVISOR_HOURS * rate, budget_usd / 4) + _teardown_usd(rate, budget_usd)

@@ -25,9 +25,11 @@ _SLEEP_GAP_S = 3600.0
 _FAR_OFF_FACTOR = 1.3  # An estimate is far off if the measured time differs from it by this factor.
 _MIN_ALLOWANCE_S = 60.0
 _REASONS_SHOWN = 8
-# Under `steps: auto`, a machine that would train less than the first of these shares of what the best would is rented
-# only after the second share of `limits.capacity_wait_hours`, since the money that it takes buys no better one later.
-_GOOD_ENOUGH_SHARE, _PATIENT_SHARE = 0.8, 1 / 6
+# Under `steps: auto`, a machine that would train less than this share of what the best would is rented only after a
+# wait, since the money that it takes buys no better one later.
+_GOOD_ENOUGH_SHARE = 0.8
+# That wait is the first share of `limits.capacity_wait_hours`, and at most the second of the time left.
+_PATIENT_SHARE, _PATIENT_DEADLINE_SHARE = 1 / 6, 0.05
 _WORTHWHILE_S = 300.0  # A relaunch must allow this much training to be worth its set-up.
 
 
@@ -289,7 +291,10 @@ def _productive_candidates(
         for candidate in candidates
         if not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
     ] or list(candidates)
-    patience_s = _PATIENT_SHARE * observation.spec.recipe.limits.capacity_wait_hours * 3600
+    patience_s = min(
+        _PATIENT_SHARE * observation.spec.recipe.limits.capacity_wait_hours * 3600,
+        _PATIENT_DEADLINE_SHARE * LimitsLeft.of(observation).seconds,
+    )
     shares = [_share_on(observation, candidate, remaining) for candidate in can_start]
     if observation.now - _searching_since(observation) >= patience_s or max(shares, default=0) <= 0:
         return can_start

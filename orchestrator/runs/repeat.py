@@ -7,7 +7,8 @@ from orchestrator.runs.status import Status
 def as_trained(status: Status) -> Recipe:
     """Returns the run's recipe, with the length and the cooldown that it decided on in place of `steps: auto`."""
     recipe, cooldown = status.spec.recipe, status.cooldown
-    if not cooldown.descents:
+    # With a fixed length, early stopping ends a run even in its cooldown, which it would not do in a given one.
+    if not cooldown.descents or (recipe.train.early_stop and not recipe.train.has_auto_steps):
         return recipe
     return recipe.changed("train", steps=cooldown.last_step, epochs=None, tokens=None, cooldown=cooldown.spans)
 

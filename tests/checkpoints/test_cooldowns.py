@@ -2,8 +2,10 @@
 
 import pytest
 
+from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.checkpoints.cooldowns import read_cooldown, write_cooldown
 from orchestrator.checkpoints.manifest import commit
+from orchestrator.checkpoints.ranking import Ranking
 from orchestrator.checkpoints.recovery import NoUsableCheckpoint, Recovery
 from orchestrator.checkpoints.retention import Retention
 from orchestrator.runs.records.cooldown import Cooldown, Descent
@@ -53,6 +55,15 @@ def test_the_checkpoint_before_the_cooldown_is_kept_until_the_run_has_gone_on_fr
     assert attempts_and_steps(store) == [(1, 20), (2, 25)]
     save(store, SECOND, 30, keep=2)
     assert attempts_and_steps(store) == [(2, 25), (2, 30)]
+
+
+def test_the_best_step_before_the_cooldown_is_kept_although_the_cooldown_has_a_better_one(store):
+    before = Ranking().with_evaluation(10, 2.0).with_evaluation(20, 3.0)
+    rankings = {20: before, 40: before.with_evaluation(40, 1.0)}
+    for manifest in list_checkpoints(store, RUN):
+        commit(store, manifest.replace(ranking=rankings.get(manifest.step)))
+    Retention(store, RUN, FIRST, keep=1).apply()
+    assert attempts_and_steps(store) == [(1, 10), (1, 20), (1, 40)]
 
 
 def test_an_extended_run_that_has_only_cooled_checkpoints_does_not_start_again(store):

@@ -136,7 +136,7 @@ def test_large_data_on_this_computer_is_estimated_until_it_is_prepared(workspace
     monkeypatch.setattr(data_amount, "COUNT_UP_TO_BYTES", 1000)
     recipe = load_recipe(recipe_file(workspace, str(workspace.write(ROWS[:500]))))
     assert data_amount.find_data_amount(recipe).note.startswith("The data is about")
-    assert (prepare(recipe).info, (1.0, 1.0), "", "") == data_amount.find_data_amount(recipe)
+    assert (prepare(recipe).info, (1.0, 1.0), "", "") == data_amount.find_data_amount(recipe)[:4]
 
 
 def test_a_rented_machine_is_proposed_only_for_long_work(workspace, monkeypatch):

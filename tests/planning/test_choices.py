@@ -5,6 +5,7 @@ import pytest
 from orchestrator.cli.plan import show_plan
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.records.training_inputs import DataInfo
 from tests.planning.builders import plan, row, write
 from tests.planning.test_plan import _no_account  # noqa: F401
 
@@ -122,3 +123,13 @@ def test_a_length_beyond_the_context_is_refused_unless_the_context_is_extended(t
     with pytest.raises(InputError, match=r"context of 4,096.*--set extend_context=8192"):
         plan(tmp_path, [SMALL], "data.seq_len=8192")
     assert plan(tmp_path, [SMALL], "data.seq_len=8192", "extend_context=8192").options
+
+
+def test_under_auto_steps_a_machine_downloads_and_stores_only_the_data_that_it_trains(tmp_path):
+    def best(corpus_tokens):
+        counts = {"tokens": corpus_tokens, "trained_tokens": corpus_tokens, "sequences": corpus_tokens // 2048}
+        data = DataInfo(fingerprint="", rows=1, skipped=0, truncated=0, eval_sequences=0, seq_len=2048, **counts)
+        return plan(tmp_path, [SMALL], "train.steps=auto", "limits.budget_usd=20", data=data).ranked[0]
+
+    small, large = best(10**9), best(10**12)
+    assert (large.candidate.disk_gb, large.steps) == (small.candidate.disk_gb, pytest.approx(small.steps, rel=0.01))

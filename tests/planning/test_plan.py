@@ -403,7 +403,7 @@ class TestInputs:
         for hours in ("1e-300", "1e5"):
             assert plan(tmp_path, rows, f"compute.hours={hours}", settings=COMMAND).default_budget_usd >= 5
         assert plan(tmp_path, rows, "train.steps=1e9", "train.batch_size=1e9").options
-        assert plan(tmp_path, rows, "data.seq_len=1e9").problem
+        assert plan(tmp_path, rows, "data.seq_len=1e9", "method=pretrain", "extend_context=1e9").problem
         for settings, length in ((COMMAND, "compute.hours=1e300"), (LLAMA, "train.epochs=1e300")):
             with pytest.raises(InputError, match=length.partition("=")[0]):
                 plan(tmp_path, rows, length, settings=settings)

@@ -39,6 +39,9 @@ def test_a_much_dearer_machine_is_rented_only_after_a_wait_or_when_the_deadline_
     assert isinstance(after(600, auto(10)), Wait)
     assert after(3700, auto(10)).candidate.offer.key == FAST.offer.key
     assert after(600, auto(10, deadline_h=4)).candidate.offer.key == FAST.offer.key
+    slower = candidate("b", spot=False, price=2.0, hours=1600, setup_hours=0.1)
+    assert isinstance(after(60, auto(100, 1, (CHEAP, slower))), Wait)
+    assert after(200, auto(100, 1, (CHEAP, slower))).candidate.offer.key == slower.offer.key
 
 
 def test_nothing_starts_or_goes_on_starting_when_the_deadline_leaves_no_time():

@@ -18,7 +18,7 @@ def test_exactly_the_expected_keys_affect_the_weights_or_the_data():
     fixed = {key for key in SETTINGS if affects(key) & (WEIGHTS | DATA)}
     sections = {key for key in SETTINGS if key.startswith(("data.", "lora.", "dpo.", "start."))}
     others = {"name", "model", "revision", "tokenizer", "method", "train.batch_size", "train.seed", "train.optimizer"}
-    others |= {"objective"}
+    others |= {"objective", "extend_context"}
     assert fixed == others | sections
 
 

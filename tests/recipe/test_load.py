@@ -76,7 +76,7 @@ def test_every_mistake_is_in_one_report_with_its_line(load):
         ":1: data.path is missing. Give a file, a folder, an s3:// address or a hub id.",
         ":2: method must be 'lora', 'qlora', 'full' or 'pretrain', not 'lorra'. Did you mean lora?",
         ":4: train.learning_rat is not a setting. Did you mean learning_rate?",
-        ":5: train.steps must be a whole number, not 'ten'.",
+        ":5: train.steps must be a whole number; or must be 'auto', not 'ten'.",
         ":6: train.steps and train.epochs exclude each other. Keep one.",
         ":7: lr is not a setting. Did you mean train.learning_rate?",
         ":8: model is a duplicate: line 1 sets it too. Keep one.",

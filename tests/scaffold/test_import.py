@@ -102,7 +102,7 @@ def import_config(tmp_path):
 
 
 def test_an_axolotl_config_is_converted(import_config, tmp_path):
-    recipe, conversion = import_config(AXOLOTL, gpus=2)
+    recipe, conversion = import_config(AXOLOTL, gpus=2, adam_beta2=0.95)
     data, train, lora = recipe.data, recipe.train, recipe.lora
     assert (recipe.model, recipe.training.name, lora.rank, lora.alpha, lora.dropout) == ("org/base", "qlora", 32, 16, 0)
     assert (data.path, data.max_rows, data.seq_len, data.pack, data.eval_fraction) == (
@@ -113,7 +113,7 @@ def test_an_axolotl_config_is_converted(import_config, tmp_path):
         0.05,
     )
     assert (train.batch_size, train.epochs, train.learning_rate, train.warmup_ratio) == (16, 4, 2e-4, 0.1)
-    assert (train.optimizer, train.schedule) == ("adamw8bit", "cosine")
+    assert (train.optimizer, train.schedule, train.adam_beta2) == ("adamw8bit", "cosine", 0.95)
     assert conversion.left_out == ["hub_model_id"]
     assert all(
         word in " ".join(conversion.replaced) for word in ("type alpaca", "cut short", "flash_attention", "output_dir")
@@ -321,7 +321,7 @@ def test_a_number_of_held_out_rows_becomes_their_share(import_config, tmp_path, 
     [
         (AXOLOTL, {"base_model": "org/Base-7B-GPTQ"}),
         (AXOLOTL, {"gptq": True}),
-        (AXOLOTL, {"adam_beta2": 0.95}),
+        (AXOLOTL, {"adam_epsilon": 1e-5}),
         (AXOLOTL, {"neftune_noise_alpha": 5}),
         (AXOLOTL, {"cosine_constant_lr_ratio": 0.8}),
         (LLAMA_FACTORY, {"model_name_or_path": "org/Base-8B-Instruct-AWQ"}),

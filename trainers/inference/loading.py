@@ -47,7 +47,9 @@ class ModelFiles:
 
     @property
     def config(self) -> dict[str, Any]:
-        return with_extended_context(read_config(self.location, self.spec.recipe.revision), self.spec.recipe)
+        """The model's config. An adapter gets the context that it was trained with, which its base's config lacks."""
+        config = read_config(self.location, self.spec.recipe.revision)
+        return with_extended_context(config, self.spec.recipe) if self.adapter else config
 
     @property
     def stops(self) -> list[int]:

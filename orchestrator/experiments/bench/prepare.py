@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from orchestrator.experiments.group_runner import estimate_usd
 from orchestrator.launch.options import LaunchOptions
-from orchestrator.launch.prepare import GroupMembership, LaunchPlan, prepare_launch, replan
+from orchestrator.launch.prepare import GroupMembership, LaunchPlan, affordable_tokens, prepare_launch, replan
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
 from orchestrator.planning.planner import NothingFits
@@ -97,6 +97,9 @@ def prepare_bench(request: BenchRequest, progress: Callable[[str], None] = lambd
         LaunchOptions(ranks=request.counts).check(recipe)
     if max(len(machines), len(request.counts)) > MAX_TRIALS:
         raise InputError(f"A bench may try {MAX_TRIALS} machines at most. Shorten --gpus or --counts.")
+    if recipe.train.has_auto_steps:  # A trial has no limits, so it stands for the length that they would give.
+        tokens = affordable_tokens(recipe, request.options)
+        recipe = recipe.changed("train", steps=None, **({"tokens": tokens, "epochs": None} if tokens else {}))
     trial_recipe = _trial_recipe(recipe, name, machines, local)
     group = GroupMembership(name, full_run=recipe.train, is_bench_trial=True)
     base = prepare_launch(trial_recipe, request.options, group=group, progress=progress)
@@ -134,8 +137,6 @@ def _trial_recipe(recipe: Recipe, name: str, machines: Sequence[str], local: boo
         if not machines:
             raise InputError("Name the GPUs to try the command on, like --gpus L40S,H100.")
         sets.append(f"compute.hours={recipe.compute.hours or _COMMAND_HOURS}")
-    # A trial has no limits to take its length from.
-    recipe = recipe.changed("train", steps=recipe.train.fixed_steps)
     return override(recipe.without_limits(), sets)
 
 

@@ -13,7 +13,7 @@ from orchestrator.experiments.sweep.runner import hold_sweep_lease
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
-from orchestrator.launch.prepare import GroupMembership, LaunchPlan, prepare_launch
+from orchestrator.launch.prepare import GroupMembership, LaunchPlan, affordable_tokens, prepare_launch
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import usd
 from orchestrator.planning.planner import plan
@@ -79,6 +79,12 @@ def prepare_sweep(request: SweepRequest, progress: Callable[[str], None] = lambd
         Trial(run=f"{recipe.name}-trial-{number:0{width}}", values=values) for number, values in enumerate(drawn, 1)
     ]
     recipes = [_full_recipe(request, trial) for trial in trials]
+    # The trials take the full run's batch, which under `steps: auto` suits the tokens that its limits allow.
+    if recipe.train.has_auto_steps and (tokens := affordable_tokens(recipe, request.options)):
+        recipes = [
+            full if full.train.tokens or not full.train.has_auto_steps else full.changed("train", tokens=tokens)
+            for full in recipes
+        ]
 
     shared_plans: dict[tuple[str, ...], LaunchPlan] = {}
     launch_plans = []

@@ -95,7 +95,8 @@ def trial_sets(recipe: Recipe, section: SweepSettings, full_steps: int | None = 
             "train.eval_every_steps": math.ceil(steps / _EVALUATIONS_PER_TRIAL),
         }
         has_swept_length = section.parameters.keys() & {"train.epochs", "train.tokens"}
-        settings |= {"train.steps": "null" if has_swept_length else steps, "train.cooldown": "null"}
+        settings |= {"train.steps": "null" if has_swept_length else steps}
+        settings |= {"train.tokens": "null", "train.cooldown": "null"}
         # The warm-up keeps its share of the run, or gets the default share if the run's length is unknown.
         if train.warmup_steps:
             known = train.fixed_steps

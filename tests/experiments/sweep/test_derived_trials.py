@@ -1,6 +1,7 @@
 """A trial stands for the full run: it has that run's batch, and no more than its steps."""
 
 import json
+from dataclasses import replace
 
 from orchestrator.experiments.sweep.prepare import (
     SweepRequest,
@@ -34,6 +35,18 @@ def test_a_trial_on_a_sample_has_the_batch_of_the_full_run(tiny_model, tmp_path)
     )
     assert first.recipe.batch_size == full_run.recipe.batch_size > 1
     assert [spec.recipe.train.learning_rate for spec in (first, second)] == [1e-3, full_run.recipe.train.learning_rate]
+
+
+def test_under_auto_steps_a_trial_has_the_batch_that_the_limits_give_the_full_run(tiny_model, tmp_path):
+    def batch_sizes(deadline):
+        sets = ("train.steps=auto", f"limits.deadline={deadline}", "data.pack=false")
+        request = replace(sweep_request(tiny_model, tmp_path, 20_000, rows=200, steps=5), sets=sets)
+        trial, full_run = prepare_sweep(request).trials[0].spec, prepare_launch(request.recipe(), request.options).spec
+        assert (trial.recipe.train.steps, trial.recipe.train.schedule) == (5, "wsd")
+        return trial.recipe.batch_size, full_run.recipe.batch_size
+
+    (hurried_trial, hurried), (trial, unhurried) = batch_sizes("0.1s"), batch_sizes("9h")
+    assert hurried_trial == hurried < trial == unhurried
 
 
 def test_a_trial_on_small_data_ends_where_the_full_run_would(tiny_model, tmp_path):
