@@ -46,10 +46,12 @@ def pretraining(data: Path, folder: Path) -> Settings:
 
 def fine_tune(data: Path, folder: Path) -> Settings:
     """Writes more rows of the outcome benchmark's pronunciation task than there is time for, and returns the recipe."""
-    rows, held_out = TASKS["pronunciation"]._replace(rows=20_000, held_out=300).split(data)
+    rows, held_out = TASKS["pronunciation"]._replace(rows=20_000, held_out=150).split(data)
     (folder / "train.json").write_text(json.dumps(rows))
     (folder / "held_out.json").write_text(json.dumps(held_out))
-    return {"model": PRETRAINED, "data": {"path": "train.json", "eval_path": "held_out.json"}}
+    files = {"path": "train.json", "eval_path": "held_out.json"}
+    # With the derived batch a CPU would take a dozen steps, which are too few to tell schedules apart.
+    return {"model": PRETRAINED, "data": files | {"pack": False}, "train": {"batch_size": 4}}
 
 
 JOBS: dict[str, Callable[[Path, Path], Settings]] = {"pretraining": pretraining, "fine-tune": fine_tune}
@@ -64,7 +66,8 @@ def compare(recipe: Settings, folder: Path, seed: int, deadline_s: int) -> dict[
             sys.exit(process.stderr)
         return process.stdout
 
-    settings = recipe | {"train": {"steps": "auto", "seed": seed}, "limits": {"deadline": f"{deadline_s}s"}}
+    train = recipe.get("train", {}) | {"steps": "auto", "seed": seed}
+    settings = recipe | {"train": train, "limits": {"deadline": f"{deadline_s}s"}}
     (folder / f"auto{seed}.yaml").write_text(json.dumps(settings))
     auto = json.loads(orch("launch", f"auto{seed}.yaml", "--provider", "local", "--json"))
     if auto["cooldown"][0]["cause"] != "deadline":

@@ -262,10 +262,8 @@ def _store_resume(
         if seen.finished or redone_after:
             check_checkpoints_unneeded(store, spec.name, redone_after)
         write_spec(store, spec)
-        event = Event(
-            text=" ".join(map(str, notices)), act=UserAction(what="resumed", by=current_user(), at=store.now())
-        )
-        event = event.replace(checkpoint_step=redone_after)
+        act = UserAction(what="resumed", by=current_user(), at=store.now())
+        event = Event(text=" ".join(map(str, notices)), act=act, checkpoint_step=redone_after)
         if seen.verdict:
             store.delete([keys.cancel])
             journal.record(event.replace(resumed=True, state="recovering" if seen.attempts else "pending"))

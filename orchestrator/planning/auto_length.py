@@ -52,12 +52,23 @@ def for_most_steps(job: JobProfile, candidate: Candidate) -> Candidate:
     return candidate.replace(work_hours=candidate.work_hours * job.most_steps / job.steps)
 
 
-def reach_of(job: JobProfile, found: Estimate, limits: LimitsLeft) -> Reach:
+def _reach(job: JobProfile, found: Estimate, limits: LimitsLeft) -> Reach:
     candidate = for_most_steps(job, found.candidate)
     share = limits.share_on(candidate)
     if share >= 1:
         return Reach(found, candidate, job.most_steps, "data")
     return Reach(found, candidate, max(0, int(share * job.most_steps)), limits.nearer_limit(candidate))
+
+
+def reaches_of(job: JobProfile, estimates: Sequence[Estimate], limits: LimitsLeft) -> list[Reach]:
+    return [_reach(job, found, limits) for found in estimates]
+
+
+def is_held_back_by_deadline(job: JobProfile, estimates: Sequence[Estimate], limits: LimitsLeft) -> bool:
+    """Returns whether the deadline comes first on the machine that the budget alone would take furthest."""
+    by_budget = reaches_of(job, estimates, replace(limits, seconds=math.inf))
+    best = max(by_budget, key=lambda reach: (reach.steps, -reach.candidate.total_usd()), default=None)
+    return not best or _reach(job, best.estimate, limits).cause == "deadline"
 
 
 def rank_by_reach(job: JobProfile, reaches: Sequence[Reach], optimize: Literal["cost", "time"]) -> list[Reach]:

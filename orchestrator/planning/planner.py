@@ -81,7 +81,8 @@ def plan(
 
     try:
         surveyed = survey_for(job)
-        if limits and (ranked := _rank_by_reach(job, surveyed, limits, optimize)):
+        reaches = auto_length.reaches_of(job, surveyed.estimates, limits) if limits else []
+        if ranked := auto_length.rank_by_reach(job, reaches, optimize):  # The length is now known well enough.
             result = replace(result, job=(job := auto_length.sized_for(job, ranked[0].steps)))
             surveyed = survey_for(job)
         unfit = [f"Left out {address}: {why}." for address, why in surveyed.unfit_hosts.items()]
@@ -107,26 +108,15 @@ def _is_short_of_time(job: JobProfile, surveyed: Survey, limits: LimitsLeft | No
     if not (deadline := job.recipe.limits.deadline) or not job.has_known_size:
         return False
     if limits:
-        reaches = [
-            auto_length.reach_of(job, estimate, replace(limits, seconds=math.inf)) for estimate in surveyed.estimates
-        ]
-        best = max(reaches, key=lambda reach: (reach.steps, -reach.candidate.total_usd()), default=None)
-        return not best or auto_length.reach_of(job, best.estimate, limits).cause == "deadline"
+        return auto_length.is_held_back_by_deadline(job, surveyed.estimates, limits)
     cheapest = min((estimate.candidate for estimate in surveyed.estimates), key=Candidate.total_usd, default=None)
     return not cheapest or now + cheapest.hours() * 3600 > deadline_time(deadline, now)
-
-
-def _rank_by_reach(
-    job: JobProfile, surveyed: Survey, limits: LimitsLeft, optimize: Literal["cost", "time"]
-) -> list[auto_length.Reach]:
-    reaches = [auto_length.reach_of(job, estimate, limits) for estimate in surveyed.estimates]
-    return auto_length.rank_by_reach(job, reaches, optimize)
 
 
 def _choose_furthest(result: Plan, surveyed: Survey, limits: LimitsLeft) -> Plan:
     """Completes the plan of `train.steps: auto`, whose best machine is the one that trains the most."""
     job, notes = result.job, list(result.notes)
-    reaches = [auto_length.reach_of(job, estimate, limits) for estimate in surveyed.estimates]
+    reaches = auto_length.reaches_of(job, surveyed.estimates, limits)
     if limits.budget_usd == math.inf and any(reach.candidate.offer.capabilities.billed for reach in reaches):
         raise InputError("train.steps: auto spends what it is given, so renting for it needs limits.budget_usd.")
     if not (by_reach := auto_length.rank_by_reach(job, reaches, result.optimize)):
@@ -282,8 +272,8 @@ def _excluded_gpus(rejections: Sequence[Rejection], candidates: Sequence[Candida
 def _best_and_fallbacks(ranked: Sequence[Candidate], all_candidates: Sequence[Candidate]) -> list[Candidate]:
     """Returns what the supervisor may rent, beginning with the best candidate.
 
-    Then comes each provider's cheapest machine of each GPU size, market and number of nodes,
-    then their second cheapest, and so on.
+    Then comes each provider's cheapest machine of each GPU size, market and number of nodes, then their second
+    cheapest, and so on.
     """
     best = ranked[0]
     on_demand_usd = min(

@@ -23,6 +23,11 @@ _VALID_SHARE, _VALID_HEARTBEATS = 1 / 4, 6
 # A worker stops about this many saves before its allowance ends, and hears of an extension within this many heartbeats.
 _SAVES_TO_STOP, _HEARTBEATS_TO_STOP = 3, 4
 _RESEND_SHARE = 0.01  # Limits are sent again once they have moved by this share of the time left.
+# Under `steps: auto`, a machine that would train less than this share of what the best would is rented only after a
+# wait, since the money that it takes buys no better one later.
+_GOOD_ENOUGH_SHARE = 0.8
+# That wait is the first share of `limits.capacity_wait_hours`, and at most the second of the time left.
+_PATIENT_SHARE, _PATIENT_DEADLINE_SHARE = 1 / 6, 0.05
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,27 @@ def _less_margin(amount: float, margin: float) -> float:
 
 def _restarts(candidate: Candidate) -> int:
     return _SPOT_RESTARTS if candidate.offer.spot else _OTHER_RESTARTS
+
+
+def share_on(observation: Observation, candidate: Candidate, remaining: float) -> float:
+    """Returns the share of the job that a new machine would train. Under `steps: auto`, the limits may hold it back."""
+    is_limited = observation.spec.recipe.train.has_auto_steps
+    return min(remaining, LimitsLeft.of(observation).share_on(candidate)) if is_limited else remaining
+
+
+def productive(
+    observation: Observation, candidates: list[Candidate], remaining: float, waited_s: float
+) -> list[Candidate]:
+    """Returns the candidates that would train nearly as much as the best, or all of them after a long wait."""
+    patience_s = min(
+        _PATIENT_SHARE * observation.spec.recipe.limits.capacity_wait_hours * 3600,
+        _PATIENT_DEADLINE_SHARE * LimitsLeft.of(observation).seconds,
+    )
+    shares = [share_on(observation, candidate, remaining) for candidate in candidates]
+    if waited_s >= patience_s or max(shares, default=0) <= 0:
+        return candidates
+    least_share = _GOOD_ENOUGH_SHARE * max(shares)
+    return [candidate for candidate, share in zip(candidates, shares, strict=True) if share >= least_share]
 
 
 def time_limits(observation: Observation, attempt: Attempt) -> tuple[TimeLimit, ...]:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from orchestrator.messages.units import duration, usd, utc_time
-from orchestrator.policy import budget, carry_over, market, own_hosts, refusals, shortages
+from orchestrator.policy import auto_steps, budget, carry_over, market, own_hosts, refusals, shortages
 from orchestrator.policy.actions import Conclude, Launch, Stop, Wait
-from orchestrator.policy.auto_steps import LimitsLeft
 from orchestrator.policy.deadline.live import advise
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Machine
@@ -25,11 +24,6 @@ _SLEEP_GAP_S = 3600.0
 _FAR_OFF_FACTOR = 1.3  # An estimate is far off if the measured time differs from it by this factor.
 _MIN_ALLOWANCE_S = 60.0
 _REASONS_SHOWN = 8
-# Under `steps: auto`, a machine that would train less than this share of what the best would is rented only after a
-# wait, since the money that it takes buys no better one later.
-_GOOD_ENOUGH_SHARE = 0.8
-# That wait is the first share of `limits.capacity_wait_hours`, and at most the second of the time left.
-_PATIENT_SHARE, _PATIENT_DEADLINE_SHARE = 1 / 6, 0.05
 _WORTHWHILE_S = 300.0  # A relaunch must allow this much training to be worth its set-up.
 
 
@@ -77,11 +71,7 @@ def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait
     remaining = observation.remaining(state.checkpoint_step)
     candidates = _affordable_candidates(observation, candidates, remaining)
     if any(map(own_hosts.is_free, candidates)):
-        candidates = [
-            candidate
-            for candidate in candidates
-            if not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
-        ]
+        candidates = [candidate for candidate in candidates if _can_start(observation, candidate)]
     if idle and (same := next((candidate for candidate in candidates if candidate.offer.key == idle.offer.key), None)):
         # A rented machine keeps its disk and its price ceiling.
         same = same if idle.offer.capabilities.owned else same.replace(offer=idle.offer)
@@ -125,17 +115,13 @@ def _follows_deadline_policy(observation: Observation) -> bool:
     return observation.spec.recipe.compute.market == "deadline" and not observation.spec.recipe.train.has_auto_steps
 
 
-def _share_on(observation: Observation, candidate: Candidate, remaining: float) -> float:
-    """Returns the share of the job that a new machine would train. Under `steps: auto`, the limits may hold it back."""
-    is_limited = observation.spec.recipe.train.has_auto_steps
-    return min(remaining, LimitsLeft.of(observation).share_on(candidate)) if is_limited else remaining
-
-
 def _has_too_high_a_ceiling(observation: Observation, candidate: Candidate) -> bool:
     """Returns whether the candidate is over the budget at its price ceiling, where a fixed price might still fit."""
-    return bool(candidate.offer.max_usd_per_hour) and isinstance(
-        _launch_within_budget(observation, candidate, "", None), Conclude
-    )
+    return bool(candidate.offer.max_usd_per_hour) and not _can_start(observation, candidate)
+
+
+def _can_start(observation: Observation, candidate: Candidate) -> bool:
+    return not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
 
 
 def _launch_for_deadline(observation: Observation, ready: list[Candidate]) -> Launch | Wait | Conclude:
@@ -264,7 +250,7 @@ def _possible_candidates(observation: Observation) -> list[Candidate]:
         allowed = [
             candidate
             for candidate in candidates
-            if market.is_allowed(candidate, spec.recipe.compute, _share_on(observation, candidate, remaining))
+            if market.is_allowed(candidate, spec.recipe.compute, auto_steps.share_on(observation, candidate, remaining))
         ]
         return _sort_by_preference(observation, allowed, remaining)
     return market.rank(candidates, spec.recipe.compute, remaining, spec.optimize)
@@ -273,33 +259,17 @@ def _possible_candidates(observation: Observation) -> list[Candidate]:
 def _affordable_candidates(
     observation: Observation, candidates: Sequence[Candidate], remaining: float
 ) -> list[Candidate]:
-    """Returns the candidates that can finish within the budget or, if none can, those close to the cheapest."""
+    """Returns the candidates that can finish within the budget or, if none can, those close to the cheapest.
+
+    Under `steps: auto` any machine finishes within the budget, so those that would train the most are returned.
+    """
     if observation.spec.recipe.train.has_auto_steps:
-        return _productive_candidates(observation, candidates, remaining)
+        can_start = [candidate for candidate in candidates if _can_start(observation, candidate)] or list(candidates)
+        return auto_steps.productive(observation, can_start, remaining, observation.now - _searching_since(observation))
     cheapest_usd = min((market.cost_usd(candidate, remaining) for candidate in candidates), default=0.0)
     unspent_usd = budget.unspent_usd(observation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
     return [candidate for candidate in candidates if market.cost_usd(candidate, remaining) <= limit_usd]
-
-
-def _productive_candidates(
-    observation: Observation, candidates: Sequence[Candidate], remaining: float
-) -> list[Candidate]:
-    """Returns the candidates that would train nearly as much as the best, or any that can start after a long wait."""
-    can_start = [
-        candidate
-        for candidate in candidates
-        if not isinstance(_launch_within_budget(observation, candidate, "", None), Conclude)
-    ] or list(candidates)
-    patience_s = min(
-        _PATIENT_SHARE * observation.spec.recipe.limits.capacity_wait_hours * 3600,
-        _PATIENT_DEADLINE_SHARE * LimitsLeft.of(observation).seconds,
-    )
-    shares = [_share_on(observation, candidate, remaining) for candidate in can_start]
-    if observation.now - _searching_since(observation) >= patience_s or max(shares, default=0) <= 0:
-        return can_start
-    least_share = _GOOD_ENOUGH_SHARE * max(shares)
-    return [candidate for candidate, share in zip(can_start, shares, strict=True) if share >= least_share]
 
 
 def _searching_since(observation: Observation) -> float:
@@ -350,7 +320,7 @@ def _sort_by_preference(observation: Observation, candidates: Sequence[Candidate
 
     def shortfall(candidate: Candidate) -> float:
         if spec.recipe.train.has_auto_steps:
-            return remaining - _share_on(observation, candidate, remaining)
+            return remaining - auto_steps.share_on(observation, candidate, remaining)
         return spec.deadline_at is not None and now + candidate.hours(remaining) * 3600 > spec.deadline_at
 
     def is_in_burst(candidate: Candidate) -> bool:
@@ -384,7 +354,7 @@ def _explain_choice(
         return "on-demand, after repeated preemptions without progress"
     if not candidate.offer.spot and candidates[0].offer.spot:
         return "on-demand, since the cheaper spot offers are gone"
-    share = max(0.0, _share_on(observation, candidate, remaining))
+    share = max(0.0, auto_steps.share_on(observation, candidate, remaining))
     return market.reason(candidate, observation.spec.recipe.compute, share)
 
 
@@ -399,7 +369,7 @@ def _launch_within_budget(
     needed_s = min_worthwhile_allowance_s(observation, candidate, idle)
     # One slow start does not rule out a quick one, which is all that could still meet the deadline.
     quickest_s = min(needed_s, candidate.setup_hours * 3600 + _MIN_ALLOWANCE_S)
-    if observation.spec.recipe.train.has_auto_steps and LimitsLeft.of(observation).seconds < quickest_s:
+    if observation.spec.recipe.train.has_auto_steps and auto_steps.LimitsLeft.of(observation).seconds < quickest_s:
         deadline = utc_time(observation.spec.deadline_at or 0)
         return Conclude("over_budget", f"The deadline of {deadline} leaves no time to start another machine.")
     if allowance_s >= needed_s:
