@@ -37,6 +37,8 @@ def plan(
     as_json: common.JsonOpt = False,
 ) -> None:
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
+    # Python's garbage collector would otherwise scan the modules and a large catalog's rows again and again.
+    gc.set_threshold(100_000)
     from orchestrator.lineage.resolve import resolve_recipe
     from orchestrator.planning import planner
     from orchestrator.providers.registry import capabilities_of, with_provider
@@ -48,8 +50,6 @@ def plan(
         raise InputError(
             "A run on this computer rents nothing, so it has no plan. Name another provider, or launch it."
         )
-    # Python's garbage collector would otherwise scan a large catalog's rows again and again.
-    gc.set_threshold(100_000)
     with output.show_progress("Planning"):
         result = planner.plan(loaded_recipe, prices=prices, store=store_url(store, loaded_recipe), optimize=optimize)
     result = replace(result, project_factor=project_factor or result.project_factor)

@@ -120,7 +120,8 @@ def time_limits(observation: Observation, attempt: Attempt) -> tuple[TimeLimit, 
         stop_s = _SAVES_TO_STOP * save_s + _HEARTBEATS_TO_STOP * observation.timeouts.heartbeat_s
         funded_s = budget.funded_s(observation, attempt) - (price_ratio - 1) * stop_s
         funded = limit("budget", now + funded_s, restart_s * price_ratio)
-        valid_s = max(_VALID_SHARE * (machine.expires_at - now), _VALID_HEARTBEATS * observation.timeouts.heartbeat_s)
+        left_s = budget.allowance_left_s(observation, machine)
+        valid_s = max(_VALID_SHARE * left_s, _VALID_HEARTBEATS * observation.timeouts.heartbeat_s)
         limits.append(funded.replace(valid_until=now + valid_s))
     return tuple(limits)
 

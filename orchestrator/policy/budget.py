@@ -159,8 +159,16 @@ def extension(observation: Observation, machine: Machine, allowance_s: float | N
     """Returns an extension to `allowance_s` from now, if that gains at least a tenth and so is worth an event."""
     if allowance_s is None or machine.expires_at is None or machine.cut_to:
         return None
-    left_s = max(0.0, machine.expires_at - observation.now)
-    return SetAllowance(machine, observation.now + allowance_s) if allowance_s > 1.1 * left_s + 10 else None
+    gain_s = allowance_s - max(0.0, machine.expires_at - observation.now)
+    is_worthwhile = gain_s > 0.1 * allowance_left_s(observation, machine) + 10
+    return SetAllowance(machine, observation.now + allowance_s) if is_worthwhile else None
+
+
+def allowance_left_s(observation: Observation, machine: Machine) -> float:
+    """Returns what is left of a machine's allowance once its worker has paid for its transfers out of it."""
+    attempt = observation.state.under_way_on(machine.name)
+    paid_s = attempt.candidate.offer.allowance_s_for(ledger.transfer_usd(attempt)) if attempt else 0.0
+    return max(0.0, (machine.expires_at or 0.0) - observation.now - paid_s)
 
 
 def settle_cut(machine: Machine, heartbeat: Heartbeat | None, now: float) -> SetAllowance | None:

@@ -32,6 +32,7 @@ MAX_ATTEMPTS_WITHOUT_PROGRESS = 50
 MAX_PAID_WITHOUT_PROGRESS = 8
 MAX_SAME_FAULT = 3  # This limit is for hangs, crashes, and workers that cannot start in a run that rents nothing.
 _DISK_DOUBLINGS = 2
+_LEAST_FINISH_S = 60.0  # A job that has not begun to train cannot deliver a model within this time.
 _FIRST_STEP_S = 900.0  # A script that has run for this long is taken to have made a step.
 
 
@@ -160,7 +161,7 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
 def _is_too_late(observation: Observation, attempt: Attempt) -> bool:
     """Returns whether a paid machine that is still starting can no longer meet the deadline of `train.steps: auto`."""
     is_bound = observation.spec.recipe.train.has_auto_steps and attempt.candidate.offer.capabilities.billed
-    return is_bound and observation.now + observation.timeouts.tick_s >= (observation.spec.deadline_at or math.inf)
+    return is_bound and observation.now + _LEAST_FINISH_S >= (observation.spec.deadline_at or math.inf)
 
 
 def _conclusion(observation: Observation) -> Conclude | None:

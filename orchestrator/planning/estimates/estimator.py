@@ -12,7 +12,7 @@ from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.gpus import identify_gpu
 from orchestrator.planning.market.offers import to_offers, with_requested_gpus
 from orchestrator.planning.market.prices import REFERENCE, Listing
-from orchestrator.planning.performance.fit import Fit, Fits, Misfit, find_fits
+from orchestrator.planning.performance.fit import Fit, Misfit, fitter_for
 from orchestrator.planning.performance.memory import buffered_share, disk_gb, files_gb
 from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, least_link_gb_s, step_time
 from orchestrator.planning.performance.workload import Workload
@@ -42,7 +42,7 @@ class Estimator:
 
     def __init__(self, job: JobProfile, history: StoreHistory) -> None:
         self._job, self._history = job, history
-        self._fits: dict[Cluster, Fits] = {}
+        self._fitter = job.work and fitter_for(job.work, job.recipe.train)
         self._solved: dict[tuple[Cluster, float | None, str], Performance | Misfit] = {}
 
     def survey(self, offers: Iterable[Offer]) -> tuple[list[Estimate], list[Rejection]]:
@@ -97,9 +97,8 @@ class Estimator:
         if given_gb and given_gb < needed_gb:
             why = f"needs {needed_gb} GB of disk, compute.disk_gb gives {given_gb}: {needed_gb - given_gb} GB short"
             return Misfit(why, needed_gb / given_gb)
-        if cluster not in self._fits:
-            self._fits[cluster] = find_fits(work, job.recipe.train, cluster)
-        fit = self._fits[cluster].best(ram_gib)
+        assert self._fitter
+        fit = (fits := self._fitter.find_fits(cluster)).best(ram_gib)
         if isinstance(fit, Misfit):
             return fit
         correction, measured = self._correction(work, cluster, fit, machine_kind(offer)[0])
@@ -112,7 +111,7 @@ class Estimator:
             measured=measured,
             correction=correction,
             buffered_share=buffered_share(work, fit.ram_gib, ram_gib, cluster.nodes),
-            fallbacks=self._fits[cluster].fallbacks(fit, ram_gib),
+            fallbacks=fits.fallbacks(fit, ram_gib),
             least_link_gb_s=least_link_gb_s(work, fit.execution, cluster),
             cluster=cluster,
         )

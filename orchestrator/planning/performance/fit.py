@@ -1,13 +1,15 @@
 """Chooses the quickest execution config that fits a machine, or says what the machine is short of."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
+from orchestrator.recipe.keys import affects
 from orchestrator.recipe.schema import Precision, Train
+from orchestrator.recipe.tags import SPEED
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
@@ -16,6 +18,7 @@ from orchestrator.system.gpus import Gpu
 # replaces a lost one is more likely to fit the simpler config too, and so to compute the same bits.
 _WORTHWHILE_TIME_RATIO = 0.97
 _MAX_MICRO_BATCH_TOKENS = 65536
+_STEP_KEYS = [name for name in Train.model_fields if SPEED in affects(f"train.{name}")]
 
 
 @dataclass(frozen=True)
@@ -69,25 +72,50 @@ class Fits:
         )
 
 
+class Fitter:
+    """Fits one job to many clusters. Its memory is worked out once for each number of ranks, whatever their GPU."""
+
+    def __init__(self, work: Workload, train: Train) -> None:
+        self._work, self._train = work, train
+        self.find_fits = cache(self._find_fits)
+        self._series = cache(lambda layout, precision: _executions(work, train, layout, precision))
+        self._memory = cache(partial(gpu_memory, work))
+        self._ram_gib = cache(partial(host_ram_gib, work))
+
+    def _find_fits(self, cluster: Cluster) -> Fits:
+        work, train, gpu, ranks = self._work, self._train, cluster.gpu, cluster.ranks
+        if why := _unsupported(work, train, gpu):
+            return Fits((), Misfit(why))
+        if ranks > max(work.batch_size, work.ranks_always_allowed):
+            idle = f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle"
+            return Fits((), Misfit(idle))
+        precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
+        fits, least_gib = [], math.inf
+        for layout in _layouts(work, train, ranks):
+            for series in self._series(layout, precision):
+                for execution in series:
+                    memory, needed_gib = self._memory(execution, ranks)
+                    least_gib = min(least_gib, needed_gib)
+                    if needed_gib > gpu.memory_gib:
+                        break
+                    ram_gib, step = (
+                        self._ram_gib(execution, cluster.count, cluster.nodes),
+                        step_time(work, execution, cluster),
+                    )
+                    fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step))
+        return Fits(tuple(fits), _shortfall(least_gib, gpu.memory_gib, "of GPU memory"))
+
+
+def fitter_for(work: Workload, train: Train) -> Fitter:
+    """Returns a fitter, which is shared with any recent job that differs only in what does not affect a step."""
+    return _shared_fitter(work, Train(**{name: getattr(train, name) for name in _STEP_KEYS}))
+
+
+_shared_fitter = lru_cache(maxsize=4)(Fitter)
+
+
 def find_fits(work: Workload, train: Train, cluster: Cluster) -> Fits:
-    gpu, ranks = cluster.gpu, cluster.ranks
-    if why := _unsupported(work, train, gpu):
-        return Fits((), Misfit(why))
-    if ranks > max(work.batch_size, work.ranks_always_allowed):
-        return Fits(
-            (), Misfit(f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle")
-        )
-    fits, least_gib = [], math.inf
-    for layout in _layouts(work, train, ranks):
-        for series in _executions(work, train, gpu, layout):
-            for execution in series:
-                memory, needed_gib = gpu_memory(work, execution, ranks)
-                least_gib = min(least_gib, needed_gib)
-                if needed_gib > gpu.memory_gib:
-                    break
-                ram_gib = host_ram_gib(work, execution, cluster.count, cluster.nodes)
-                fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step_time(work, execution, cluster)))
-    return Fits(tuple(fits), _shortfall(least_gib, gpu.memory_gib, "of GPU memory"))
+    return Fitter(work, train).find_fits(cluster)
 
 
 def _shortfall(needed_gib: float, present_gib: float, what: str) -> Misfit:
@@ -108,14 +136,16 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
     return ""
 
 
-def _executions(work: Workload, train: Train, gpu: Gpu, layout: ParallelLayout) -> Iterator[Iterator[ExecutionConfig]]:
-    """Yields a series of growing micro-batches for each allowed setting of activation checkpointing."""
-    precision: Precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
-    sizes = _micro_batch_sizes(work, train, layout)
-    for recompute in (False, True):
-        if train.activation_checkpointing in (None, recompute):
-            execution = layout.applied_to(ExecutionConfig(activation_checkpointing=recompute, precision=precision))
-            yield (execution.replace(micro_batch_size=size) for size in sizes)
+def _executions(
+    work: Workload, train: Train, layout: ParallelLayout, precision: Precision
+) -> list[list[ExecutionConfig]]:
+    """Returns a series of growing micro-batches for each allowed setting of activation checkpointing."""
+    plain, sizes = layout.applied_to(ExecutionConfig(precision=precision)), _micro_batch_sizes(work, train, layout)
+    return [
+        [plain.replace(activation_checkpointing=recompute, micro_batch_size=size) for size in sizes]
+        for recompute in (False, True)
+        if train.activation_checkpointing in (None, recompute)
+    ]
 
 
 def _layouts(work: Workload, train: Train, ranks: int) -> list[ParallelLayout]:
