@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--deadline", type=int, default=360, metavar="SECONDS", help="of each real run")
     parser.add_argument("--repeats", type=int, default=2, help="the seeds of each real job")
-    parser.add_argument("--seeds", type=int, default=500, help="the simulated runs of each kind")
+    parser.add_argument("--seeds", type=int, default=400, help="the simulated runs of each kind")
     args = parser.parse_args()
     if args.only != "limits" and args.data is None:
         parser.error("--data must name a folder that holds text/shakespeare.txt")

@@ -1,5 +1,6 @@
 """`orch plan`, and the display of a plan, which `orch launch` and `orch sweep` share."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,6 +40,7 @@ def plan(
     """Rank the ways to run a recipe by the cost of finishing it. Rents nothing."""
     # Python's garbage collector would otherwise scan the modules and a large catalog's rows again and again.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Its last scans, as the process ends, would take a tenth of the command's time.
     from orchestrator.lineage.resolve import resolve_recipe
     from orchestrator.planning import planner
     from orchestrator.providers.registry import capabilities_of, with_provider

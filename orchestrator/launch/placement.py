@@ -119,7 +119,7 @@ def _with_guessed_length(placement: Placement, definition: JobDefinition, now: f
     job = describe_job(definition.recipe, definition.data, definition.setup, definition.derived or ())
     if limits := auto_length.limits_at_launch(job.recipe, now):
         job = auto_length.sized_for(job, int(min(job.steps, limits.seconds / auto_length.guess_local_step_s(job))))
-        tokens = job.work and job.steps * job.work.tokens_per_step
+        tokens = job.steps * job.work.tokens_per_step if job.work else None
         placement = replace(
             placement, recipe=job.recipe, planned_steps=job.steps, planned_tokens=tokens, derived=job.derived
         )
