@@ -46,7 +46,7 @@ def limit_figures(seeds: int) -> Iterator[Figure]:
             runs = pool.map(partial(simulate, laptop_off), range(seeds), chunksize=5)
         used = [100 * run.used for run in runs]
         yield Figure(f"{name}: runs over a limit", sum(share > 100 for share in used), 0)
-        yield Figure(f"{name}: median use, %", statistics.median(used), None if laptop_off else 90, at_least=True)
+        yield Figure(f"{name}: median use, %", statistics.median(used), 90, at_least=True)
         yield Figure(f"{name}: use in the lowest tenth, at most, %", statistics.quantiles(used, n=10)[0])
         yield Figure(f"{name}: succeeded, %", 100 * statistics.mean(run.succeeded for run in runs))
         yield Figure(f"{name}: cooldown shortened, %", 100 * statistics.mean(run.shortened for run in runs))
