@@ -21,7 +21,7 @@ from orchestrator.data.tokenizing.stream import ChunkCache
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import sequence_room
 from orchestrator.defaults.sequences import MAX_LOST_SHARE, OUTLIER_SHARE, Room, derive_sequences, fixed_batch
-from orchestrator.defaults.training import total_steps
+from orchestrator.defaults.training import has_fixed_length, total_steps
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import list_some
 from orchestrator.models.config import read_settings
@@ -281,7 +281,7 @@ def epochs_per_source(recipe: Recipe, prepared: Prepared) -> list[float]:
 
 def _unread_source_warnings(recipe: Recipe, prepared: Prepared) -> list[str]:
     """Warns of sources that are not read to the end, since a user who asks for an epoch expects every row to train."""
-    if recipe.train.fixed_steps or recipe.train.tokens or (recipe.train.epochs or 1) < 1:
+    if has_fixed_length(recipe) or (recipe.train.epochs or 1) < 1:
         return []
     return [
         f"At its weight, only {times:.0%} of {source.name} is trained. Raise the weight, or train.epochs."

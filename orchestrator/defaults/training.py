@@ -167,9 +167,8 @@ def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
 def _warmup_steps(train: Train, steps: int) -> tuple[int, str]:
     if _WARMUP_SHARE * steps > _MAX_WARMUP_STEPS:
         return _MAX_WARMUP_STEPS, "enough for any run"
-    return math.ceil(
-        _WARMUP_SHARE * steps
-    ), f"{float(_WARMUP_SHARE):.0%} of the {'expected ' * train.has_auto_steps}steps"
+    length = "expected steps" if train.has_auto_steps else "steps"
+    return math.ceil(_WARMUP_SHARE * steps), f"{float(_WARMUP_SHARE):.0%} of the {length}"
 
 
 def _eval_every_steps(recipe: Recipe, data: DataInfo, steps: int) -> tuple[int, str] | None:

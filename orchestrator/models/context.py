@@ -40,9 +40,8 @@ def _scaled_rope(config: Mapping[str, Any], context: int, target: int, model: st
         raise InputError(f"extend_context may be {_MAX_FACTOR:,} times the {context:,} tokens of {model} at most.")
 
     def scaled(rope: Settings) -> Settings:
-        if isinstance(
-            rope.get("full_attention"), dict
-        ):  # A sliding window does not grow, so its layers stay as they are.
+        # A sliding window does not grow, so its layers stay as they are.
+        if isinstance(rope.get("full_attention"), dict):
             return rope | {"full_attention": scaled(rope["full_attention"])}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
         if rope_type in _KINDS_WITH_A_FACTOR and rope.get("factor"):
