@@ -1,8 +1,7 @@
-"""Measures the peak memory of the real trainer's steps on a CPU, for planner.py to compare with its estimates.
+"""Measures the peak memory of the real trainer on a CPU, for planner.py to compare with its estimates.
 
-The peak is that of all live tensors. Large models run on fake tensors, which have shapes and no data. Real ones
-skip the arithmetic of their 16-bit matrix products, which takes a CPU minutes and leaves memory as it is. Under
-ZeRO, one process plays rank 0 over PyTorch's stand-in process group; DDP runs on real processes.
+The peak is that of all live tensors, as tensor_memory.py counts them. Under ZeRO, one process plays rank 0 over
+PyTorch's stand-in process group; DDP runs on real processes.
 """
 
 import gc
@@ -11,82 +10,53 @@ import os
 import sys
 import tempfile
 import warnings
-import weakref
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from unittest import mock
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
-from torch._subclasses.fake_tensor import FakeTensorMode
+from tensor_memory import LiveBytes
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.models.config import quantisation
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
-from trainers.train.hardware import Hardware
+from trainers.train.hardware import HOPPER, Hardware
 from trainers.train.job import batcher_for, build_engine
+from trainers.train.modeling import build, quantised, recomputation
 from trainers.train.modeling.base import Base
+from trainers.train.modeling.stored_weights import StoredWeights
 from trainers.train.objectives.base import create_objective
 from trainers.train.step import accumulate_gradients
 
-_MATRIX_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.out)
+_FP8_BLOCK = 128
 
 
-class LiveBytes(TorchDispatchMode):
-    """Counts each storage from the first operation that touches it until it is freed."""
+class Peaks(NamedTuple):
+    """The GiB that one rank held at most."""
 
-    def __init__(self, *, skip_products: bool) -> None:
-        super().__init__()
-        self.now = self.peak = 0
-        self._skip_products = skip_products
-        self._sizes: dict[int, int] = {}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if self._skip_products and func in _MATRIX_PRODUCTS:
-            left, right = args[-2:]
-            result = (
-                kwargs["out"].zero_() if kwargs.get("out") is not None else left.new_zeros(len(left), right.shape[1])
-            )
-        else:
-            result = func(*args, **kwargs)
-        for tensor in tree_leaves((args, result)):
-            if isinstance(tensor, torch.Tensor) and tensor.device.type != "meta":
-                self._count(tensor.untyped_storage())
-        self.peak = max(self.peak, self.now)
-        return result
-
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._sizes:
-            weakref.finalize(storage, self._forget, id(storage))
-        self.now += storage.nbytes() - self._sizes.get(id(storage), 0)
-        self._sizes[id(storage)] = storage.nbytes()
-
-    def _forget(self, key: int) -> None:
-        self.now -= self._sizes.pop(key)
+    step: float
+    loading: float
+    offloaded_activations: float
 
 
-def measure_gib(
-    config: dict, recipe: Recipe, execution: ExecutionConfig, ranks: int = 1, *, fake: bool = False
-) -> float:
-    """Returns the peak memory over the first training steps. Each measurement runs in new processes."""
+def measure(base: Base, recipe: Recipe, execution: ExecutionConfig, ranks: int = 1, *, fake: bool = False) -> Peaks:
+    """Returns the peaks of building the model and of its first steps. Each measurement runs in new processes."""
     fork = multiprocessing.get_context("fork")
     processes = 1 if execution.zero_stage else ranks
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, fork) as pool:
-        peaks = [
-            pool.submit(_peak_bytes, config, recipe, execution, rank, ranks, fake, folder) for rank in range(processes)
-        ]
-        return max(peak.result() for peak in peaks) / 2**30
+        peaks = [pool.submit(_peaks, base, recipe, execution, rank, ranks, fake, folder) for rank in range(processes)]
+        return max(peak.result() for peak in peaks)
 
 
-def _peak_bytes(
-    config: dict, recipe: Recipe, execution: ExecutionConfig, rank: int, ranks: int, fake: bool, folder: str
-) -> int:
+def _peaks(
+    base: Base, recipe: Recipe, execution: ExecutionConfig, rank: int, ranks: int, fake: bool, folder: str
+) -> Peaks:
     os.dup2(2, 1)  # DeepSpeed prints to stdout, which is kept for the figures.
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -95,27 +65,54 @@ def _peak_bytes(
         os.environ.update(MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
         backend, store = ("fake", FakeStore()) if execution.zero_stage else ("gloo", dist.FileStore(f"{folder}/ranks"))
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    hardware = Hardware(torch.device("cpu"), rank, ranks)
-    live = LiveBytes(skip_products=not fake and execution.precision != "fp32")
-    with ExitStack() as modes:
-        if fake:
-            modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            # Fake weights cannot be converted. PEFT only casts its fp32 adapters down and back up again.
-            modes.enter_context(mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))
-        modes.enter_context(live)
-        engine = build_engine(Base(config), recipe, execution, hardware)
+    live = LiveBytes(fake=fake, skip_products=execution.precision != "fp32")
+    # The trainer takes the CPU for a GPU whose FlashAttention works, and that has pinned memory.
+    hardware = Hardware(torch.device("cpu"), rank, ranks, HOPPER)
+    build.flash_problem, recomputation.host_block = lambda *_, **__: None, live.host_block
+    if not recipe.training.from_scratch and (recipe.training.quantised or execution.zero_stage == 3):
+        base = _with_stand_in_files(base)
+    with live:
+        engine = build_engine(base, recipe.changed("train", fused_kernels=False), execution, hardware)
         batcher = batcher_for(engine, recipe, execution, hardware)
         batch = [_costliest_sequence(recipe.data.seq_len, engine.model.packed)] * recipe.train.batch_size
         gc.collect()
-        # The peak so far is dropped: a real run loads its weights, whereas this one initialises them at random.
-        live.peak = live.now
+        loading, live.peak = live.peak, live.now
         for step in range(1, 3 if execution.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
             accumulate_gradients(engine, batcher, batch, seed=0, step=step, objective=create_objective(recipe))
-            if fake:
-                engine.optimizer.step()  # The engine's own update reads the gradient's norm, which has no value here.
-            else:
-                engine.update()
-    return live.peak
+            engine.update()
+    return Peaks(live.peak / 2**30, loading / 2**30, live.host_peak / 2**30)
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    """A tensor in a file. Reading it allocates memory, as copying it to a GPU does."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getitem__(self, _):
+        return torch.zeros(self.shape, dtype=self.dtype)
+
+
+def _with_stand_in_files(base: Base) -> Base:
+    """Returns a base that the trainer loads a layer at a time, from files that have the published names and formats."""
+    model, stored = base.skeleton(torch.bfloat16), {}
+    for name, tensor in revert_weight_conversion(model, model.state_dict()).items():
+        *outer, inputs = tensor.shape or (1,)
+        if quantisation(base.settings) == "mxfp4" and tensor.ndim == 3:
+            experts, inputs, outputs = tensor.shape
+            stored[f"{name}_blocks"] = (experts, outputs, inputs // 32, 16), torch.uint8
+            stored[f"{name}_scales"] = (experts, outputs, inputs // 32), torch.uint8
+        elif quantisation(base.settings) == "fp8" and name.endswith("proj.weight"):
+            stored[name] = tensor.shape, torch.float8_e4m3fn
+            stored[f"{name}_scale_inv"] = (outer[0] // _FP8_BLOCK, inputs // _FP8_BLOCK), torch.float32
+        elif name not in model.all_tied_weights_keys:
+            stored[name] = tensor.shape, tensor.dtype
+    StoredWeights._files = dict.fromkeys(stored, "")
+    StoredWeights._slices = lambda _, names: {name: _StoredTensor(*stored[name]) for name in names}
+    quantised.DEQUANTISED_FORMATS = (*quantised.DEQUANTISED_FORMATS, None)  # transformers would want real files.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Other threads' tensors would not be counted.
+    return replace(base, weights="stand-in")
 
 
 def _costliest_sequence(length: int, packed: bool) -> PackedSequence:

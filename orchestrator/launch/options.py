@@ -37,5 +37,7 @@ class LaunchOptions:
             raise InputError("--preempt-at and --ranks are a fire drill for this computer. Add --provider local.")
         if max(self.ranks, default=0) > MAX_LOCAL_RANKS:
             raise InputError(f"--ranks takes at most {MAX_LOCAL_RANKS} processes.")
+        if odd := [ranks for ranks in self.ranks if ranks % (recipe.train.context_parallel or 1)]:
+            raise InputError(f"train.context_parallel {recipe.train.context_parallel} does not divide {odd[0]} ranks.")
         if not 0 <= (minutes := self.keep_failed_minutes or 0.0) <= MAX_KEPT_MINUTES:
             raise InputError(f"--keep-failed takes up to {MAX_KEPT_MINUTES} minutes, not {minutes:g}.")

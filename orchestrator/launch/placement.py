@@ -141,9 +141,12 @@ def _unplanned_candidate(recipe: Recipe, offer: Offer) -> Candidate:
     train = recipe.train
     execution = ExecutionConfig(
         micro_batch_size=train.micro_batch_size,
-        activation_checkpointing=bool(train.activation_checkpointing),
+        activation_checkpointing=bool(train.activation_checkpointing or train.activation_offload),
         precision=train.precision,
         zero_stage=(2 if train.offload else 0) if train.zero_stage is None else train.zero_stage,
         offload=bool(train.offload),
+        tiled_mlp=bool(train.tiled_mlp),
+        activation_offload=bool(train.activation_offload),
+        context_parallel=train.context_parallel or 1,
     )
     return Candidate(offer=offer, execution=execution)

@@ -35,6 +35,7 @@ def shrink_recipe(recipe: Recipe) -> Recipe:
     unset: dict[str, object] = {"cooldown": ()} | dict.fromkeys(
         ("epochs", "tokens", "warmup_steps", "warmup_ratio", "early_stop", "micro_batch_size", "precision")
     )
+    unset["context_parallel"] = None  # The shrunken model has too few heads to share out.
     batch_size = recipe.train.batch_size and min(recipe.train.batch_size, _MAX_BATCH)
     recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
     recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)

@@ -43,6 +43,7 @@ class Layer:
     delta: tuple[int, int, int] = (0, 0, 0)
     other_params: int = 0  # These parameters are in no linear module, such as those of norms and routers.
     recurrent: int = 0  # The state of a recurrent layer has about this many values, if orch has no formula for it.
+    window: int = 0  # A token attends to at most this many tokens. Zero means no limit.
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -65,6 +66,7 @@ class Architecture:
     table_params: int = 0  # This counts position and per-layer embeddings, which are looked up and never multiplied.
     tower_params: int = 0  # Towers, such as a vision encoder, are loaded and frozen but never run.
     packed: bool = True  # The trainer can pack several examples into one sequence.
+    most_context_ranks: int = 1  # The ranks that share a sequence must be a divisor of this.
     caps_logits: bool = False
     eager_attention: bool = False
     saved_as: str | None = None  # If the weights were saved quantised, this names their format.

@@ -32,6 +32,7 @@ _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediat
 _GPT_OSS = {
     "vocab_size": 201088,
     "head_dim": 64,
+    "sliding_window": 128,
     "num_experts_per_tok": 4,
     "max_position_embeddings": 131072,
     "eos_token_id": 200002,

@@ -11,6 +11,9 @@ from orchestrator.models.families import Family
 from orchestrator.models.parts import is_attention, is_expert, layer_number
 from orchestrator.models.weights import StoredTensor
 
+_WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_WINDOW_IN_EVERY_LAYER = ("mistral", "ministral3", "mixtral", "phi3")  # They have one if their config gives its size.
+
 
 def layers_by_formula(config: Dimensions, family: Family) -> Iterator[Layer]:
     """Yields the layers of a model of a known family, from its config alone."""
@@ -30,7 +33,10 @@ def layers_by_formula(config: Dimensions, family: Family) -> Iterator[Layer]:
             ]
         other_params = hidden * (max(2, family.rms_norms) + experts.number + input_width)
         mixer = _linear_attention(layer) if layer_type == "linear_attention" else _attention(layer, family)
-        yield replace(mixer, feed_forward=tuple(dense), ffn=ffn, experts=experts, other_params=other_params)
+        window = layer.find(_WINDOW_KEYS[layer_type]) if layer_type in _WINDOW_KEYS else 0
+        yield replace(
+            mixer, feed_forward=tuple(dense), ffn=ffn, experts=experts, other_params=other_params, window=window
+        )
 
 
 def _default_layer_type(config: Dimensions, index: int) -> str:
@@ -38,6 +44,7 @@ def _default_layer_type(config: Dimensions, index: int) -> str:
     if kind.startswith("qwen3_5") and ordinal % (config.find("full_attention_interval") or 4):
         return "linear_attention"
     local = kind.startswith("gemma4") and ordinal % 6 and ordinal < config.need("layers")
+    local = local or (kind == "gpt_oss" and ordinal % 2) or kind in _WINDOW_IN_EVERY_LAYER
     return "sliding_attention" if local else "full_attention"
 
 

@@ -14,7 +14,7 @@ from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.families import FAMILIES
 from orchestrator.models.layers import layers_by_formula, layers_from_config, layers_from_headers
 from orchestrator.models.parts import HEAD, is_scale, is_tower, layer_number
-from orchestrator.models.support import check_supported, is_multimodal, text_settings, text_support
+from orchestrator.models.support import check_supported, is_multimodal, most_context_ranks, text_settings, text_support
 from orchestrator.models.weights import StoredTensor, WeightFiles
 
 _MARGIN = 1.1  # This factor is applied to a size that comes from neither a formula nor the weights.
@@ -60,6 +60,7 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         + (dimensions.find("positions") * hidden if family and family.learned_positions else 0),
         tower_params=sum(_tower_params(part, source) for key, part in config.items() if is_tower(key)),
         packed=packed,
+        most_context_ranks=most_context_ranks(config),
         caps_logits=bool(dimensions.given.get("final_logit_softcapping")),
         eager_attention=(support.eager or caps_attention(dimensions.given)) and not packed,
         saved_as=quantisation(config),

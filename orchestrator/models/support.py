@@ -4,6 +4,7 @@ support.json is generated from transformers, and from training each architecture
 """
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,7 +12,15 @@ from importlib.resources import files
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, is_bidirectional, quantisation, text_part
+from orchestrator.models.config import (
+    BNB_4BIT,
+    DEQUANTISED_FORMATS,
+    can_pack,
+    is_bidirectional,
+    quantisation,
+    text_part,
+)
+from orchestrator.models.dimensions import Dimensions
 from orchestrator.recipe.schema import Recipe
 
 
@@ -90,6 +99,27 @@ def check_supported(model: str, config: Mapping[str, Any]) -> None:
         )
 
 
+def most_context_ranks(config: Mapping[str, Any]) -> int:
+    """Returns the most ranks that can share a sequence, each with equally many heads. Any divisor of it can too."""
+    if not can_pack(config):
+        return 1
+    find = Dimensions(text_settings(config), str(config.get("model_type"))).find
+    key_channels = 2 * find("linear_num_key_heads") * find("linear_key_head_dim")
+    return math.gcd(find("heads"), find("linear_num_value_heads"), key_channels) or 1
+
+
+def _check_long_context(recipe: Recipe, config: Mapping[str, Any]) -> None:
+    ranks, most = recipe.train.context_parallel or 1, most_context_ranks(config)
+    if not can_pack(config) and (ranks > 1 or recipe.train.tiled_mlp):
+        key = "context_parallel" if ranks > 1 else "tiled_mlp"
+        raise InputError(f"train.{key} is for the architectures that train packed, not {recipe.model}. Leave it out.")
+    if most % ranks:
+        raise InputError(
+            f"train.context_parallel: {ranks} GPUs cannot share out the heads of {recipe.model}. "
+            f"Use a number that divides {most}."
+        )
+
+
 def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
     """Raises InputError if the recipe's way of training this model would fail on a rented machine."""
     training, model = recipe.training, str(recipe.model)
@@ -120,6 +150,7 @@ def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
             f"{model} cannot be trained this way: with {stage}, {config['model_type']} fails orch's conformance test. "
             f"Use {f'`method: {others}`' if others else 'another model'}."
         )
+    _check_long_context(recipe, config)
     lora = recipe.lora
     if training.adapter and lora.experts and (lora.dropout or lora.use_dora):
         raise InputError(

@@ -55,8 +55,16 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
         yield ("train", "early_stop"), "train.early_stop needs held-out rows. Set data.eval_fraction or data.eval_path."
     if str(get("compute.market")).lower() == "deadline" and not get("limits.deadline"):
         yield ("compute", "market"), "compute.market: deadline needs limits.deadline, like 36h."
-    if str(get("train.offload")).lower() in ("true", "yes", "on") and str(get("train.zero_stage")) == "0":
+    if _flag(get("train.offload")) and str(get("train.zero_stage")) == "0":
         yield ("train", "offload"), "train.offload needs train.zero_stage 2 or 3."
+    if _flag(get("train.activation_offload")) and _flag(get("train.activation_checkpointing")) is False:
+        yield ("train", "activation_offload"), "train.activation_offload needs train.activation_checkpointing."
+
+
+def _flag(value: object) -> bool | None:
+    """Returns what a raw value of a boolean key means, or None if it is unset or no boolean."""
+    text = str(value).lower()
+    return True if text in ("true", "yes", "on", "1") else False if text in ("false", "no", "off", "0") else None
 
 
 def is_auto(steps: object) -> bool:

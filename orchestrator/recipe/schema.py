@@ -175,6 +175,12 @@ class Train(Section):
     """DeepSpeed ZeRO stage; 0 is plain data parallelism. Planned unless set."""
     offload: Annotated[bool | None, SPEED] = None
     """Keep ZeRO's optimizer state in host RAM. Planned unless set."""
+    tiled_mlp: Annotated[bool | None, SPEED | IF_SET] = None
+    """Run each MLP on a sixteenth of the tokens at a time, to save memory. Planned unless set."""
+    activation_offload: Annotated[bool | None, SPEED | IF_SET] = None
+    """Keep the inputs of recomputed layers in host RAM. Planned unless set."""
+    context_parallel: Annotated[Count | None, SPEED | IF_SET] = None
+    """GPUs that share each sequence. Planned unless set."""
     optimizer: Annotated[Literal["adamw", "adamw8bit"], Lowercased, WEIGHTS | SPEED | IF_SET] = "adamw"
     """`adamw8bit` keeps AdamW's moments in 8 bits, which halves a checkpoint."""
     attention: Annotated[Literal["auto", "sdpa", "flash"], Lowercased, SPEED | MACHINE] = "auto"

@@ -5,31 +5,37 @@ from typing import Literal, Self
 
 from orchestrator.runs.records.offers import ExecutionConfig
 
+_Stage = Literal[0, 2, 3]
+_SHARDINGS: tuple[tuple[_Stage, bool], ...] = ((0, False), (2, False), (3, False), (2, True), (3, True))
+
 
 @dataclass(frozen=True)
 class ParallelLayout:
     """Which part of a batch each rank works on, and which parts of the training state it holds.
 
-    Data parallelism is the only dimension, so every rank has its own share of the batch. Code that divides a batch
-    must still use `data_parallel_size` and `data_parallel_rank`, which another dimension would set apart from `ranks`.
+    Neighbouring ranks form groups of `context_parallel`. Each group has a share of the batch, and each of its ranks a
+    stretch of those tokens. Gradients are averaged and state is sharded over all ranks, whatever the groups.
     """
 
     ranks: int = 1
-    zero_stage: Literal[0, 2, 3] = 0  # At stage 0, every rank holds the whole training state.
+    zero_stage: _Stage = 0  # At stage 0, every rank holds the whole training state.
     offloads_optimizer: bool = False  # The optimizer's state and the gradients are kept in host RAM.
+    context_parallel: int = 1
 
     @classmethod
     def of(cls, execution: ExecutionConfig, ranks: int = 1) -> Self:
         """Returns the layout of an execution config. What is sharded or offloaded does not depend on `ranks`."""
-        return cls(ranks, execution.zero_stage, execution.offload)
+        return cls(ranks, execution.zero_stage, execution.offload, execution.context_parallel)
 
     @classmethod
-    def choices(cls, ranks: int) -> list[Self]:
+    def choices(cls, ranks: int, context_parallel: int = 1) -> list[Self]:
         """Returns every layout that the trainer can run on this many ranks, from the least sharded to the most."""
-        return [cls(ranks), cls(ranks, 2), cls(ranks, 3), cls(ranks, 2, True), cls(ranks, 3, True)]
+        return [cls(ranks, stage, offloads, context_parallel) for stage, offloads in _SHARDINGS]
 
     def applied_to(self, execution: ExecutionConfig) -> ExecutionConfig:
-        return execution.replace(zero_stage=self.zero_stage, offload=self.offloads_optimizer)
+        return execution.replace(
+            zero_stage=self.zero_stage, offload=self.offloads_optimizer, context_parallel=self.context_parallel
+        )
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -51,16 +57,20 @@ class ParallelLayout:
     @property
     def shard_count(self) -> int:
         """The number of parts into which sharded state is divided. It is 1 if nothing is sharded."""
-        return self.data_parallel_size if self.shards_optimizer else 1
+        return self.ranks if self.shards_optimizer else 1
 
     @property
     def data_parallel_size(self) -> int:
         """The number of shares into which a global batch is divided."""
-        return self.ranks
+        return self.ranks // self.context_parallel
 
     def data_parallel_rank(self, rank: int) -> int:
         """Returns which share of a global batch the process with this global rank works on."""
-        return rank % self.data_parallel_size
+        return rank // self.context_parallel
+
+    def context_rank(self, rank: int) -> int:
+        """Returns which stretch of its group's tokens the process with this global rank works on."""
+        return rank % self.context_parallel
 
     @property
     def sharding_order(self) -> tuple[bool, int]:
@@ -71,4 +81,5 @@ class ParallelLayout:
     def description(self) -> str:
         """The layout as users see it, such as "ZeRO-3, offload". It is empty for plain data parallelism."""
         parts = [f"ZeRO-{self.zero_stage}"] if self.uses_deepspeed else []
-        return ", ".join([*parts, "offload"] if self.offloads_optimizer else parts)
+        parts += ["offload"] * self.offloads_optimizer
+        return ", ".join(parts + [f"{self.context_parallel} GPUs a sequence"] * (self.context_parallel > 1))

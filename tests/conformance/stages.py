@@ -240,7 +240,7 @@ def qlora(model, folder):
     run = InProcessRun(model, folder, "method=qlora")
     trained_loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=2e-4)
     base, rounded = replace(base_in(model), setup=run.spec.setup), load_with_transformers(model)
-    quantised = load_in_4_bits(base, torch.float32, torch.device("cpu"), {}, shardable=False).state_dict()
+    quantised = load_in_4_bits(base, torch.float32, torch.device("cpu"), {}, sharded=False).state_dict()
     for name, weight in rounded.named_parameters():
         if quantised[name].dtype == torch.uint8:
             matrix = (

@@ -25,7 +25,8 @@ from trainers.export.run_folders import RunFolders
 from trainers.train.hardware import DTYPES, default_precision
 from trainers.train.modeling.adapters import adapter_weights, add_adapters
 from trainers.train.modeling.base import CPU, Base, with_saved_weights
-from trainers.train.modeling.quantised import load_decoded, load_in_4_bits
+from trainers.train.modeling.by_layer import load_by_layer
+from trainers.train.modeling.quantised import load_in_4_bits
 
 _USABLE_GPU_SHARE, _RESERVED_BYTES_PER_GPU = 0.9, 3 * 2**30
 
@@ -71,9 +72,9 @@ def load(files: ModelFiles) -> tuple[Any, bool]:
         recipe.training.quantised and base.skeleton().num_parameters() * dtype.itemsize > _gpu_bytes_for_weights()
     )
     if needs_4_bits or (recipe.training.adapter and quantisation(base.settings) == BNB_4BIT):
-        model = load_in_4_bits(base, dtype, device, attention, shardable=False, spread=on_gpu)
+        model = load_in_4_bits(base, dtype, device, attention, sharded=False, spread=on_gpu)
     elif quantisation(base.settings) in DEQUANTISED_FORMATS and torch.cuda.device_count() <= 1:
-        model = load_decoded(base, dtype, device, attention)
+        model = load_by_layer(base, dtype, device, attention)
     else:
         model = base.load(dtype, CPU, **attention, **placement)
     model.generation_config = GenerationConfig()  # The model's own settings may sample, or penalise repetition.

@@ -28,7 +28,8 @@ class Example(NamedTuple):
 class MicroBatch:
     """The input of one forward pass.
 
-    Packed examples lie end to end in one row. Otherwise each has its own row, which is padded on the right.
+    Packed examples lie end to end in one row. Otherwise each has its own row, which is padded on the right. Under
+    context parallelism the tensors cover only this rank's stretch of the row, and `lengths` and `examples` all of it.
     """
 
     tokens: torch.Tensor  # The shape of this and of `positions` is [rows, length].
@@ -39,6 +40,7 @@ class MicroBatch:
     index: int  # This is the first example's index in the global batch. It seeds dropout, on whichever rank.
     examples: Sequence[Example] = ()  # They are in the order of `targets`, and padding examples are left out.
     loss_function: LossFunction | None = None  # None means the sum of the trained tokens' cross-entropy.
+    other_targets: tuple[int, int] = (0, 0)  # Other ranks have this many of the row's targets before and after these.
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class MicroBatcher:
     layout: ParallelLayout
     rank: int  # This is the process's global rank.
     packed: bool = True  # The model can keep the examples of one row apart.
-    multiple_of: int = 1  # Each micro-batch is padded to a multiple of this many tokens.
+    multiple_of: int = 1  # A rank's part of each micro-batch is padded to a multiple of this many tokens.
     sides: int = 1  # This many neighbouring examples are scored together, and so share a micro-batch.
 
     def split(self, batch: Sequence[PackedSequence]) -> list[MicroBatch]:
@@ -77,7 +79,7 @@ class MicroBatcher:
     def collate(self, examples: Sequence[Example], index: int) -> MicroBatch:
         lengths, real_examples = [len(example.tokens) for example in examples], examples
         if self.packed:
-            if padding := -sum(lengths) % self.multiple_of:
+            if padding := -sum(lengths) % (self.multiple_of * self.layout.context_parallel):
                 examples, lengths = [*examples, _padding_example(padding)], [*lengths, padding]
             rows, width = 1, sum(lengths)
             starts = np.cumsum([0, *lengths[:-1]])
@@ -91,14 +93,18 @@ class MicroBatcher:
             trained[start + 1 : start + length] = example.trained[1:]
             span = length if self.packed else width
             positions[start : start + span] = np.arange(span)
+        sources, stretch = np.flatnonzero(trained) - 1, rows * width // self.layout.context_parallel
+        start = stretch * self.layout.context_rank(self.rank)
+        first, end = np.searchsorted(sources, (start, start + stretch)).tolist()
         return MicroBatch(
-            tokens=self._tensor(tokens.reshape(rows, width)),
-            positions=self._tensor(positions.reshape(rows, width)),
+            tokens=self._tensor(tokens[start : start + stretch].reshape(rows, -1)),
+            positions=self._tensor(positions[start : start + stretch].reshape(rows, -1)),
             lengths=tuple(lengths),
-            sources=self._tensor(np.flatnonzero(trained) - 1),
-            targets=self._tensor(tokens[trained]),
+            sources=self._tensor(sources[first:end] - start),
+            targets=self._tensor(tokens[sources[first:end] + 1]),
             index=index,
             examples=real_examples,
+            other_targets=(first, len(sources) - end),
         )
 
     def _tensor(self, array: NDArray[np.int64]) -> torch.Tensor:

@@ -134,6 +134,11 @@ def resolve_execution(
             f"FlashAttention needs 16-bit precision on an Ampere GPU or later, not {precision} on {device_name}. "
             "Use --set train.attention=sdpa."
         )
+    if hardware.ranks % execution.context_parallel:
+        raise OrchError(
+            f"train.context_parallel {execution.context_parallel} does not divide the {hardware.ranks} ranks here. "
+            "Leave it out, or change their number."
+        )
     default_size = min(recipe.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
     micro_batch_size = execution.micro_batch_size or recipe.train.micro_batch_size or default_size
     return execution.replace(precision=precision, micro_batch_size=micro_batch_size)

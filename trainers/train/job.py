@@ -12,6 +12,7 @@ from orchestrator.checkpoints.catalog import latest_step
 from orchestrator.data.prepared.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, received_bytes, with_retries
+from orchestrator.models.footprint import FP8_MULTIPLE
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -26,7 +27,7 @@ from trainers.train.gpu_check import check_gpus, require_cuda
 from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
 from trainers.train.length import End
 from trainers.train.modeling.base import Base, find_base
-from trainers.train.modeling.build import FP8_MULTIPLE, build_model, stored_buffers
+from trainers.train.modeling.build import build_model, stored_buffers
 from trainers.train.objectives.base import TrainingObjective, create_objective
 from trainers.train.optimizer.adamw import Schedule
 from trainers.train.parallel.engine import WEIGHTS_PREFIX, DataParallelEngine, Engine, OptimizerCounters
@@ -154,4 +155,4 @@ def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardwar
     if not layout.uses_deepspeed:
         return DataParallelEngine(build_model(base, recipe, execution, hardware), recipe, execution, hardware)
     accelerator = start_deepspeed(recipe, execution, hardware, base.skeleton().num_parameters())
-    return ZeroEngine(build_model(base, recipe, execution, hardware), recipe, accelerator, layout, hardware)
+    return ZeroEngine(build_model(base, recipe, execution, hardware), recipe, accelerator, execution, hardware)

@@ -27,11 +27,12 @@ def accumulate_gradients(
 ) -> torch.Tensor:
     """Returns this rank's share of the loss. The gradients are the same however the batch is split."""
     count = max(1, objective.count(batch))
-    weight = batcher.layout.data_parallel_size / count  # The engine averages the ranks' gradients.
+    weight = batcher.layout.ranks / count  # The engine averages the ranks' gradients.
     micro_batches = _micro_batches(objective, batcher, batch)
     loss = torch.zeros((), device=batcher.device)
+    stretch = f"/{context_rank}" if (context_rank := batcher.layout.context_rank(batcher.rank)) else ""
     for micro_batch in micro_batches:
-        _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}")
+        _seed_dropout(batcher.device, f"{seed}/{step}/{micro_batch.index}{stretch}")
         loss += engine.accumulate(micro_batch, weight, last=micro_batch is micro_batches[-1])
     return loss / count
 

@@ -67,8 +67,9 @@ def torch_defaults(ranks: int) -> dict[str, str]:
     allocator = ["expandable_segments:True"]
     with suppress(PackageNotFoundError):  # The trainer reports a missing torch.
         if Version(version("torch")).release >= (2, 13):  # An older torch refuses the option.
-            # Without this option, the pinned memory for offloaded state is rounded up to a power of two.
-            allocator.append("pinned_max_round_threshold_mb:64")
+            # Without the first option, the pinned memory for offloaded state is rounded up to a power of two. The
+            # second keeps such blocks out of the cache, which would hand one out for a larger request.
+            allocator += ["pinned_max_round_threshold_mb:64", "pinned_max_cached_size_mb:64"]
     return {
         **_NO_COMPILER_NEEDED,
         "PYTORCH_ALLOC_CONF": ",".join(allocator),

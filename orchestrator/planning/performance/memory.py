@@ -211,6 +211,11 @@ def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
     return (work.checkpoint_bytes + staged * work.trained_params) * layout.offloads_optimizer
 
 
+def host_activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
+    """Returns the host RAM that one rank's offloaded activations take."""
+    return _StepMemory(work, execution, execution.context_parallel).layer_inputs * execution.activation_offload
+
+
 def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: int) -> float:
     """Returns the RAM that a node needs for its processes, what is offloaded, and the peak of loading or exporting.
 

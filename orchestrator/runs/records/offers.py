@@ -123,7 +123,7 @@ class Offer(Value):
 class ExecutionConfig(Value):
     """How the trainer uses a machine. The worker fills in any None from its hardware.
 
-    Ask a `ParallelLayout` what `zero_stage` and `offload` imply.
+    Ask a `ParallelLayout` what `zero_stage`, `offload` and `context_parallel` imply.
     """
 
     micro_batch_size: int | None = None
@@ -131,10 +131,13 @@ class ExecutionConfig(Value):
     precision: Annotated[Precision | None, or_fallback(None)] = None
     zero_stage: Annotated[Literal[0, 2, 3], or_fallback(0)] = 0
     offload: bool = False
+    tiled_mlp: bool = False
+    activation_offload: bool = False  # This needs `activation_checkpointing`.
+    context_parallel: int = 1
 
 
 class Fallback(Value):
-    """A more sharded execution config that also fits the machine, for when the planned one runs out of GPU memory."""
+    """A leaner execution config that also fits the machine, for when the planned one runs out of GPU memory."""
 
     execution: Annotated[ExecutionConfig, stored_as("shape")]
     slowdown: float  # A step takes this many times as long as planned.
@@ -162,7 +165,7 @@ class Candidate(Value):
     gpu_gib: float = 0.0
     disk_gb: int = 0
     measured: bool = False  # The speed comes from a bench or an earlier run.
-    fallbacks: tuple[Fallback, ...] = ()  # They are in order from the least sharded to the most.
+    fallbacks: tuple[Fallback, ...] = ()  # They are in order from the quickest to the leanest.
     least_link_gb_s: float = 0.0  # A host whose GPUs communicate more slowly than this is replaced.
 
     def transfer_usd(self, up_gb: float = 0.0, down_gb: float = 0.0) -> float:

@@ -1,10 +1,14 @@
 """Builds small recipes, batches and trainers for the tests of the built-in trainer."""
 
+import os
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.defaults.training import derive_settings
@@ -81,6 +85,38 @@ class TinyTrainer(standalone.StandaloneTrainer):
                 target = tensors[piece.name.removeprefix(prefix)].view(-1)
                 target[piece.offset : piece.offset + piece.tensor.numel()] = piece.tensor.flatten()
         return {name: self.hardware.sum(tensor) for name, tensor in tensors.items()}
+
+    def fill_adapters(self):
+        """Gives the adapters' B fixed values, the same in any layout. While it is zero, A has no gradient."""
+        for piece in self.engine.pieces():
+            if piece.name.startswith("weights/") and "lora_B" in piece.name:
+                indices = piece.offset + torch.arange(piece.tensor.numel(), dtype=torch.float64)
+                piece.tensor.copy_(0.05 * indices.square().sin().view_as(piece.tensor))
+        self.engine.after_restore(self.engine.counters())
+        return self
+
+    def loss_and_gradients(self, batch):
+        """Returns them from a first step that changes no weight. The recipe must not clip."""
+        loss, _ = self.step(batch, rate=0.0)
+        return loss, {name: 10 * moment for name, moment in self.gather("exp_avg/").items()}
+
+
+def assert_same_gradients(actual, expected, precision="fp32"):
+    """Compares two results of `loss_and_gradients`, each tensor relative to its own norm."""
+    tolerance = 1e-4 if precision == "fp32" else 0.04
+    assert actual[0] == pytest.approx(expected[0], rel=tolerance / 10)
+    assert actual[1].keys() == expected[1].keys()
+    largest = max(gradient.norm() for gradient in expected[1].values())
+    assert largest > 0
+    for name, gradient in expected[1].items():
+        assert (actual[1][name] - gradient).norm() <= tolerance * (gradient.norm() + 0.01 * largest), name
+
+
+def forget_deepspeed():
+    """Clears the global state of an earlier trainer, so that this process can build one with another layout."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    unset_hf_deepspeed_config()
 
 
 def torchrun(ranks, module, *arguments):

@@ -75,6 +75,14 @@ def runs(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
+def flash_calls(monkeypatch):
+    """Replaces FlashAttention's two kernels with CPU versions. Returns a list that gets each call's token count."""
+    from tests.trainers.train.kernels import flash_on_cpu  # The import is late because it loads torch.
+
+    return flash_on_cpu.install(monkeypatch)
+
+
+@pytest.fixture
 def pairs(tmp_path):
     """Writes a file of preference pairs, and returns the settings of a DPO run on it."""
     rows = [{"prompt": f"After {n}?", "chosen": f"It is {n + 1}.", "rejected": "No idea!"} for n in range(20)]

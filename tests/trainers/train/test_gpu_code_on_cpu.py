@@ -22,7 +22,7 @@ from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for,
 from trainers.session.failures import BadHost, outcome_of
 from trainers.train import gpu_check
 from trainers.train.hardware import Hardware, uses_flash
-from trainers.train.kernels import attention
+from trainers.train.kernels import attention, flash
 from trainers.train.modeling import stored_weights
 from trainers.train.step import accumulate_gradients
 from trainers.worker.commands import torch_defaults
@@ -61,7 +61,8 @@ def test_torch_accepts_the_trainers_environment_variables(monkeypatch):
     monkeypatch.setattr(resources, "cores", lambda: 14)
     env = torch_defaults(ranks=4)
     assert env["OMP_NUM_THREADS"] == "3"
-    assert env["PYTORCH_ALLOC_CONF"] == "expandable_segments:True,pinned_max_round_threshold_mb:64"
+    pinned = "pinned_max_round_threshold_mb:64,pinned_max_cached_size_mb:64"
+    assert env["PYTORCH_ALLOC_CONF"] == f"expandable_segments:True,{pinned}"
     torch._C._accelerator_setAllocatorSettings(env["PYTORCH_ALLOC_CONF"])
     from torch._native.common_utils import check_native_jit_disabled
 
@@ -81,7 +82,7 @@ def test_running_out_of_memory_while_converting_weights_is_not_blamed_on_the_fil
 
 
 @pytest.mark.parametrize(
-    ("asked", "precision", "hardware", "flash"),
+    ("asked", "precision", "hardware", "expected"),
     [
         ("auto", "bf16", FAKE_AMPERE, True),
         ("auto", "fp32", FAKE_AMPERE, False),
@@ -91,8 +92,8 @@ def test_running_out_of_memory_while_converting_weights_is_not_blamed_on_the_fil
         ("sdpa", "bf16", FAKE_AMPERE, False),
     ],
 )
-def test_flash_attention_is_the_default_where_the_gpu_has_it(asked, precision, hardware, flash):
-    assert uses_flash(recipe_for("lora", attention=asked), ExecutionConfig(precision=precision), hardware) == flash
+def test_flash_attention_is_the_default_where_the_gpu_has_it(asked, precision, hardware, expected):
+    assert uses_flash(recipe_for("lora", attention=asked), ExecutionConfig(precision=precision), hardware) == expected
 
 
 def test_a_stored_run_keeps_its_kernels():
@@ -101,29 +102,6 @@ def test_a_stored_run_keeps_its_kernels():
     assert (train.attention, train.fused_kernels) == ("sdpa", False)
     train = read_stored(recipe_for("lora").model_dump(mode="json"))[0].train
     assert (train.attention, train.fused_kernels) == ("auto", True)
-
-
-@pytest.fixture
-def flash_calls(monkeypatch):
-    """Replaces the flash attention kernel with a CPU version of its documented behaviour.
-
-    Returns a list that gets the token count of each call.
-    """
-    calls = []
-
-    def varlen_attn(query, key, value, bounds, _, longest, __, *, scale, window_size, enable_gqa=False):
-        calls.append(len(query))
-        positions = torch.arange(len(query))
-        example, distance = torch.searchsorted(bounds, positions, right=True), positions[:, None] - positions
-        reach = longest if window_size[0] < 0 else window_size[0]
-        mask = (example[:, None] == example) & (distance >= -window_size[1]) & (distance <= reach)
-        tensors = (tensor.transpose(0, 1) for tensor in (query, key, value))
-        return attention.scaled_dot_product_attention(*tensors, mask, scale=scale, enable_gqa=enable_gqa).transpose(
-            0, 1
-        )
-
-    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    return calls
 
 
 def on_ampere(model, method="lora", **execution):
@@ -135,7 +113,7 @@ def on_ampere(model, method="lora", **execution):
 
 @pytest.mark.parametrize("shares_heads", [True, False])
 def test_attention_is_one_call_a_layer_however_many_examples(tiny_model, flash_calls, monkeypatch, shares_heads):
-    monkeypatch.setattr(attention, "_FLASH_SHARES_HEADS", shares_heads)
+    monkeypatch.setattr(flash, "_SHARES_HEADS", shares_heads)
     trainer = on_ampere(tiny_model, micro_batch_size=8)
     flash_calls.clear()
     loss = trainer.accumulate(uneven_batch())
@@ -147,9 +125,7 @@ def test_attention_is_one_call_a_layer_however_many_examples(tiny_model, flash_c
 
 def test_the_kernel_gets_16_bits_from_layers_that_give_more(monkeypatch):
     dtypes, spans = set(), attention.Spans((3, 2), torch.device("cpu"), flash=True)
-    monkeypatch.setattr(
-        attention, "varlen_attn", lambda *given, **_: dtypes.update(t.dtype for t in given[:3]) or given[0]
-    )
+    monkeypatch.setattr(flash, "varlen_attn", lambda *given, **_: dtypes.update(t.dtype for t in given[:3]) or given[0])
     with torch.autocast("cpu", torch.bfloat16):
         attention.packed_attention(torch.nn.Module(), *torch.ones(3, 1, 2, 5, 8), None, spans=spans)
     assert dtypes == {torch.bfloat16}
@@ -157,8 +133,8 @@ def test_the_kernel_gets_16_bits_from_layers_that_give_more(monkeypatch):
 
 def test_kernels_that_fail_on_this_machine_give_way_to_plain_ones_with_a_warning(tiny_model):
     trainer = TinyTrainer(base_in(tiny_model), recipe_for("lora"), FAKE_AMPERE, precision="bf16")
-    liger, flash = trainer.engine.model.notes
-    assert "plain kernels" in liger and "Training with SDPA" in flash
+    liger, sdpa = trainer.engine.model.notes
+    assert "plain kernels" in liger and "Training with SDPA" in sdpa
     assert trainer.accumulate(uneven_batch()[2:4]) > 0
 
 

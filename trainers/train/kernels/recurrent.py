@@ -47,14 +47,18 @@ class _Routed:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _convolve(
-    kernel: Kernel, _: bool, spans: Spans, values: torch.Tensor, weight: torch.Tensor, *rest: Any, **options: Any
+    kernel: Kernel, _: bool, spans: Spans, values: torch.Tensor, weight: Any, bias: Any = None, **options: Any
 ) -> Any:
     """Runs a causal convolution on [1, channels, tokens]. Zeros between the examples keep a filter within each."""
+    context = spans.context
+    values = context.split_by_head(values.squeeze(0).T).T.unsqueeze(0)  # Each channel has a filter of its own.
+    weight, bias = context.own(weight), None if bias is None else context.own(bias)
     gap, tokens = weight.shape[-1] - 1, values.shape[-1]
     positions = torch.arange(tokens, device=values.device) + gap * spans.example_of_token
     padded = values.new_zeros(1, values.shape[1], tokens + gap * (len(spans.lengths) - 1))
     padded[..., positions] = values
-    return kernel(padded, weight, *rest, **options)[..., positions]
+    output = kernel(padded, weight, bias, **options)[..., positions]
+    return context.split_by_token(output.squeeze(0).T).T.unsqueeze(0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -68,12 +72,15 @@ def _delta_rule(
     **options: Any,
 ) -> Any:
     """Runs the gated delta rule of linear attention on [1, tokens, heads, ...], for each example separately."""
+    *inputs, g, beta = (spans.context.split_by_head(tensor.squeeze(0)).unsqueeze(0) for tensor in (*tensors, g, beta))
     if fast:
-        return kernel(*tensors, g=g, beta=beta, **options | {"cu_seqlens": spans.bounds.long()})
-    # The plain function is checkpointed, since it would keep some twenty times the activations of the kernel.
-    run = partial(checkpoint, partial(kernel, **options), use_reentrant=False)
-    examples = zip(*(torch.split(tensor, list(spans.lengths), 1) for tensor in (*tensors, g, beta)), strict=True)
-    return torch.cat([run(*example)[0] for example in examples], 1), None
+        output = kernel(*inputs, g=g, beta=beta, **options | {"cu_seqlens": spans.bounds.long()})[0]
+    else:
+        # The plain function is checkpointed, since it would keep some twenty times the activations of the kernel.
+        run = partial(checkpoint, partial(kernel, **options), use_reentrant=False)
+        examples = zip(*(torch.split(tensor, list(spans.lengths), 1) for tensor in (*inputs, g, beta)), strict=True)
+        output = torch.cat([run(*example)[0] for example in examples], 1)
+    return spans.context.split_by_token(output.squeeze(0)).unsqueeze(0), None
 
 
 _WITHIN_EXAMPLES: dict[str, Kernel] = {"causal_conv1d_fn": _convolve, "torch_chunk_gated_delta_rule": _delta_rule}

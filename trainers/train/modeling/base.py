@@ -73,7 +73,7 @@ class Base:
         return copy.deepcopy(self._configs[as_saved])
 
     def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
-        """Returns the model with its weights. Under ZeRO-3, transformers shards the model as it builds it."""
+        """Returns the model with its weights. Under ZeRO-3, transformers shards random ones as it builds them."""
         if self.weights is None:
             torch.manual_seed(self.seed)
             with device:

@@ -7,6 +7,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.messages.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, can_pack, quantisation
+from orchestrator.models.footprint import FP8_MULTIPLE
 from orchestrator.models.parts import includes_embeddings
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
@@ -16,13 +17,15 @@ from trainers.train.kernels.attention import PACKED_ATTENTION, flash_problem
 from trainers.train.kernels.liger import use_liger
 from trainers.train.modeling.adapters import add_adapters, exported_name, load_starting_adapter
 from trainers.train.modeling.base import Base
-from trainers.train.modeling.experts import LoadBalance, route_sparsely
+from trainers.train.modeling.by_layer import load_by_layer
+from trainers.train.modeling.experts import route_sparsely
+from trainers.train.modeling.load_balance import LoadBalance
 from trainers.train.modeling.loss import NextTokenLoss
 from trainers.train.modeling.parts import tower_predicate
-from trainers.train.modeling.quantised import PLAIN_LINEARS, load_decoded, load_in_4_bits
+from trainers.train.modeling.quantised import PLAIN_LINEARS, load_in_4_bits
+from trainers.train.modeling.recomputation import checkpoint_layers, tile_mlps
 from trainers.train.modeling.token_rows import initialise_fresh_rows
-
-FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
+from trainers.train.parallel.context import join_context_group
 
 
 def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> NextTokenLoss:
@@ -40,19 +43,20 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
         is_frozen = tower_predicate(lm)
         for name, parameter in lm.named_parameters():
             parameter.requires_grad_(parameter.is_floating_point() and not (base.freezes_towers and is_frozen(name)))
-    route_sparsely(lm)
     if execution.precision == "fp8":
         _use_fp8(lm)
     if execution.activation_checkpointing and lm.supports_gradient_checkpointing:
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
-        lm.disable_input_require_grads()  # Only the reentrant kind needs gradients of the embeddings.
+        checkpoint_layers(lm, offload=execution.activation_offload)
     if recipe.training.adapter:
         torch.manual_seed(recipe.train.seed)
         lm = add_adapters(lm, base, recipe, fp32=not layout.uses_deepspeed)
         if base.adapter:
             load_starting_adapter(lm, base, recipe)
+    route_sparsely(lm, sharded=layout.shards_parameters)
     if recipe.wants_fused_kernels and hardware.capability and compute != torch.float32:
         notes += use_liger(lm, hardware.device, compute)
+    if execution.tiled_mlp:
+        tile_mlps(lm)
     if recipe.train.compile and layout.shards_parameters:
         notes.append("train.compile has no effect under ZeRO-3, whose hooks break up every layer's graph.")
     elif recipe.train.compile:
@@ -63,10 +67,13 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
         _disable_dropout(lm)
     autocast = None if compute == torch.float32 or layout.uses_deepspeed else compute
     flash = uses_flash(recipe, execution, hardware)
-    if flash and recipe.train.attention == "auto" and (problem := flash_problem(hardware.device, compute)):
+    has_sinks = any(hasattr(module, "sinks") for module in lm.modules())
+    is_on_trial = flash and recipe.train.attention == "auto"
+    if is_on_trial and (problem := flash_problem(hardware.device, compute, with_sinks=has_sinks)):
         flash, notes = False, [*notes, f"Training with SDPA, since FlashAttention does not work here: {problem}"]
     balance = LoadBalance(lm) if base.setup.balances_experts else None
-    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance).train()
+    context = join_context_group(layout, hardware.rank)
+    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance, context=context).train()
 
 
 def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dtype, device: torch.device) -> Any:
@@ -75,11 +82,11 @@ def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dty
     options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()
     saved_as = quantisation(base.settings) if base.weights else None
     if training.quantised or saved_as == BNB_4BIT:
-        return load_in_4_bits(base, compute, device, options, shardable=layout.shards_parameters)
+        return load_in_4_bits(base, compute, device, options, sharded=layout.shards_parameters)
     dtype = compute if training.adapter or layout.uses_deepspeed else torch.float32
-    if saved_as in DEQUANTISED_FORMATS:
-        return load_decoded(base, dtype, device, options)
-    if base.weights and device.type == "cuda" and not layout.shards_parameters:
+    if saved_as in DEQUANTISED_FORMATS or (base.weights and layout.shards_parameters):
+        return load_by_layer(base, dtype, device, options, sharded=layout.shards_parameters)
+    if base.weights and device.type == "cuda":
         options["device_map"] = {"": device}  # This loads straight to the GPU, with no copy in host RAM.
     return base.load(dtype, device, **options)
 

@@ -1,111 +1,102 @@
-"""Routing in a mixture of experts: the load-balancing loss, and sparse routing for Llama 4."""
+"""Runs the experts of a mixture without copying their weights, and on only the tokens that were routed to them.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import MethodType
+PEFT adds an adapter to a copy of all of a layer's experts, and so takes the gradient of that whole copy. Here a token
+passes through its expert's adapter as it would in a linear layer, which computes the same.
+"""
+
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch.nn.functional import pad
+from torch.nn.utils.parametrize import is_parametrized
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import _grouped_mm
 
-from orchestrator.models.dimensions import Dimensions
-from orchestrator.models.support import text_settings
-from trainers.train.batches import MicroBatch
-from trainers.train.hardware import on_device
+from orchestrator.models.footprint import GROUPED_MULTIPLE
 
-# gpt-oss's config has a weight of 0.9, which would outweigh the next-token loss.
-_DEFAULT_WEIGHT, _MAX_WEIGHT = 0.01, 0.1
+_LLAMA4_BLOCK, _LLAMA4_EXPERTS = "Llama4TextMoe", "Llama4TextExperts"
 
 
-class LoadBalance:
-    """Switch Transformer's load-balancing loss. From random weights, a router without it starves most experts.
+def route_sparsely(lm: Any, *, sharded: bool) -> None:
+    """Replaces the experts' forward pass wherever transformers' or PEFT's would waste memory or work.
 
-    It is computed for each example separately, so that it does not depend on the micro-batch.
+    Call it after adding the adapters. `sharded` says that ZeRO-3 will shard the weights.
     """
-
-    def __init__(self, lm: Any) -> None:
-        settings = text_settings(lm.config.to_dict())
-        dimensions, weight = Dimensions(settings, lm.config.model_type), settings.get("router_aux_loss_coef") or 0
-        self._experts, self._per_token = dimensions.find("experts"), dimensions.find("per_token") or 1
-        self._weight = weight if 0 < weight <= _MAX_WEIGHT else _DEFAULT_WEIGHT
-        self._scores: list[torch.Tensor] | None = None
-        for path, module in lm.named_modules():
-            if path.rpartition(".")[2] in ("gate", "router"):
-                module.register_forward_hook(self._record_scores)
-
-    @contextmanager
-    def recording(self) -> Iterator[list[torch.Tensor]]:
-        """Collects the routers' scores during a forward pass.
-
-        Activation checkpointing's second pass is not recorded.
-        """
-        self._scores = []
-        try:
-            yield self._scores
-        finally:
-            self._scores = None
-
-    def loss(self, scores: list[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
-        """Returns the mean over the layers, summed over the trained tokens as the next-token loss is."""
-        example_ids, count = on_device(_example_ids(batch), batch.tokens.device), len(batch.lengths)
-
-        def by_example(values: torch.Tensor) -> torch.Tensor:
-            return values.new_zeros(count + 1, *values.shape[1:]).index_add(0, example_ids, values)[:count]
-
-        ones = torch.ones(len(example_ids), device=example_ids.device)
-        weights = by_example(torch.zeros_like(ones).index_fill(0, batch.sources, 1)) / by_example(ones) ** 2
-        total, layers = ones.new_zeros(()), [layer.float() for layer in scores if len(layer) == len(example_ids)]
-        for layer in layers:
-            # Some routers have already applied the softmax.
-            is_normalised = (layer.amin(1, keepdim=True) >= 0) & ((layer.sum(1, keepdim=True) - 1).abs() < 0.02)
-            probabilities = torch.where(is_normalised, layer, layer.softmax(1))
-            chosen = torch.zeros_like(probabilities).scatter(1, probabilities.topk(self._per_token).indices, 1)
-            total = total + (weights * (by_example(chosen) * by_example(probabilities)).sum(1)).sum()
-        return self._weight * self._experts * total / max(1, len(layers))
-
-    def _record_scores(self, router: Any, inputs: Any, output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)
-        tensors = [tensor for tensor in outputs if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()]
-        scores = [tensor for tensor in tensors if tensor.ndim > 1 and tensor.shape[-1] == self._experts]
-        if scores and self._scores is not None:
-            self._scores.append(scores[-1].reshape(-1, self._experts))  # Llama 4 gives its masked scores first.
+    for path, module in lm.named_modules():
+        if type(module).__name__ == _LLAMA4_BLOCK:
+            module.forward = partial(_llama4_block, module)
+        elif path.endswith("experts"):
+            experts = _Experts(module, sharded)
+            if experts.is_llama4 or (experts.is_grouped and (experts.adapters or experts.has_transient_weights)):
+                module.forward = experts.forward
 
 
-def _example_ids(batch: MicroBatch) -> np.ndarray:
-    """Returns the example's index for each position of the flattened rows. Padding gets the index after the last."""
-    lengths, (rows, width) = np.array(batch.lengths), batch.tokens.shape
-    if rows != len(lengths):
-        return np.repeat(np.arange(len(lengths)), lengths)
-    return np.where(np.arange(width) < lengths[:, None], np.arange(rows)[:, None], rows).ravel()
-
-
-def route_sparsely(lm: Any) -> None:
-    """Sends each token of Llama 4 only to its chosen experts. transformers sends it to all, and zeroes most results."""
-    for module in lm.modules():
-        if type(module).__name__ == "Llama4TextMoe":
-            module.forward = MethodType(_llama4_mixture, module)
-            module.experts.forward = MethodType(_llama4_experts, module.experts)
-
-
-def _llama4_mixture(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Replaces the forward pass of Llama 4's mixture block.
-
-    It sorts the tokens by expert, and then restores their order.
-    """
+def _llama4_block(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Replaces the forward pass of Llama 4's mixture, which sends each token to all experts and zeroes most results."""
     hidden = hidden.reshape(-1, block.hidden_dim)
     scores, logits = block.router(hidden)
     chosen = logits.topk(block.top_k).indices
-    experts, order = chosen.flatten().sort(stable=True)
-    ends = torch.searchsorted(
-        experts, torch.arange(block.num_experts, device=hidden.device), right=True, out_int32=True
-    )
-    routed = block.experts(hidden[order // block.top_k] * scores.gather(1, chosen).flatten()[order, None], ends)
-    return block.shared_expert(hidden) + routed[order.argsort()].unflatten(0, chosen.shape).sum(1), logits
+    return block.shared_expert(hidden) + block.experts(hidden, chosen, scores.gather(1, chosen)), logits
 
 
-def _llama4_experts(experts: Any, hidden: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Runs the experts on tokens that are sorted by expert. `ends` says where each expert's tokens end."""
-    gate, up = _grouped_mm(hidden, experts.gate_up_proj, ends).chunk(2, dim=-1)
-    output: torch.Tensor = _grouped_mm(up * experts.act_fn(gate), experts.down_proj, ends)
-    return output.to(hidden.dtype)
+class _Experts:
+    """One layer's experts, with the adapters that PEFT has wrapped around them."""
+
+    def __init__(self, module: Any, sharded: bool) -> None:
+        self.adapters: dict[str, Any] = {}  # The key is the name of the adapted weight.
+        while isinstance(module, ParamWrapper):
+            self.adapters[module.parameter_name], module = module, module.base_layer
+        self._module = module
+        self.is_llama4 = any(kind.__name__ == _LLAMA4_EXPERTS for kind in type(module).__mro__)
+        # transformers gives `has_gate` to the classes whose experts its own grouped products can run.
+        self.is_grouped = hasattr(module, "has_gate") and module.config._experts_implementation == "grouped_mm"
+        self.has_transient_weights = sharded or is_parametrized(module)  # They are gathered or decoded for each use.
+        self._inputs_first = self.is_llama4 or getattr(module, "is_transposed", False)
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Takes [tokens, hidden], and each token's chosen experts and their scores as [tokens, experts per token]."""
+        module = self._module
+        ids, order = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(module.num_experts, device=ids.device)
+        project = partial(self._project, ids=ids, ends=torch.searchsorted(ids, numbers, right=True, out_int32=True))
+        rows, scores = hidden[order // chosen.shape[1]], scores.flatten()[order, None]
+        if self.is_llama4:  # It applies the scores to the experts' inputs, where the others apply them to the outputs.
+            gate, up = project("gate_up_proj", rows * scores).chunk(2, dim=-1)
+            rows = project("down_proj", up * module.act_fn(gate))
+        elif module.has_gate:
+            rows = project("down_proj", module._apply_gate(project("gate_up_proj", rows))) * scores
+        else:
+            rows = project("down_proj", module.act_fn(project("up_proj", rows))) * scores
+        return rows[order.argsort()].unflatten(0, chosen.shape).sum(1).to(hidden.dtype)
+
+    def _project(self, name: str, rows: torch.Tensor, *, ids: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Applies one matrix of each expert to rows that are sorted by expert. `ends` says where each one's end."""
+
+        def multiply(rows: torch.Tensor) -> torch.Tensor:
+            weight = getattr(self._module, name)
+            product: torch.Tensor = _grouped_mm(rows, weight if self._inputs_first else weight.mT, ends)
+            return product
+
+        if self.has_transient_weights and torch.is_grad_enabled():
+            # The backward pass then reads the weight anew, and none is kept. The product itself is not repeated.
+            output: torch.Tensor = checkpoint(multiply, rows, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output = multiply(rows)
+        if getattr(self._module, "has_bias", False):
+            output.add_(getattr(self._module, f"{name}_bias")[ids])
+        if adapter := self.adapters.get(name):
+            down, up = self._factors(adapter, output.dtype)
+            output.add_(_grouped_mm(_grouped_mm(rows, down, ends), up, ends), alpha=adapter.scaling["default"])
+        return output
+
+    def _factors(self, adapter: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns an adapter's two matrices as [experts, inputs, rank] and [experts, rank, outputs]."""
+        experts, padding = adapter.num_experts, (0, 0, 0, -adapter.r["default"] % GROUPED_MULTIPLE)
+        a = adapter.lora_A["default"].weight.unflatten(0, (experts, -1))
+        b = adapter.lora_B["default"].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
+        a, b = (factor.to(dtype, memory_format=torch.contiguous_format).contiguous() for factor in (a, b))
+        a, b = (pad(a, padding), pad(b, padding)) if any(padding) else (a, b)
+        # PEFT mistakes Llama 4's inputs for outputs, so that its B comes first.
+        return (b.mT, a) if self.is_llama4 else (a.mT, b)

@@ -62,6 +62,15 @@ def expert_weights(lm: Any) -> list[str]:
     ]
 
 
+def feed_forward_blocks(lm: Any) -> list[Any]:
+    """Returns the text model's MLPs and its layers' experts. A mixture's router belongs to neither."""
+    return [
+        module
+        for path, module in text_body(lm)[1].named_modules()
+        if path.endswith(".experts") or (type(module).__name__.endswith("MLP") and not hasattr(module, "experts"))
+    ]
+
+
 def whole_shape(parameter: Any) -> tuple[int, ...]:
     """Returns the parameter's unsharded shape. Under ZeRO-3 a parameter is empty between its uses."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

@@ -1,29 +1,27 @@
-"""Loads a base whose weights are saved quantised, or are to be quantised to 4 bits for QLoRA."""
+"""Loads a base in 4 bits for QLoRA, whether or not its weights were saved so."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, quantisation, quantisation_settings
 from orchestrator.models.support import is_multimodal
-from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from trainers.train.modeling.base import Base
+from trainers.train.modeling.by_layer import load_by_layer
 from trainers.train.modeling.parts import expert_weights, path_of, tied_modules, tower_predicate
-from trainers.train.modeling.stored_weights import StoredWeights, assign_tensors, model_without_weights
+from trainers.train.modeling.stored_weights import StoredWeights
 
 # This is a plain linear layer under another name, which transformers leaves in 16 bits.
 _FALCON_LINEAR = "FalconLinear"
 PLAIN_LINEARS = ("Linear", _FALCON_LINEAR)
-
-
-def load_decoded(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any]) -> Any:
-    """Loads a model that was saved in MXFP4 or FP8, and decodes its weights to `dtype`."""
-    return _load_by_layer(base, dtype, device, options, None)
 
 
 def load_in_4_bits(
@@ -32,10 +30,10 @@ def load_in_4_bits(
     device: torch.device,
     options: dict[str, Any],
     *,
-    shardable: bool,
+    sharded: bool,
     spread: bool = False,
 ) -> Any:
-    """Loads the model in NF4, in a form that ZeRO-3 can shard if `shardable` is set.
+    """Loads the model in NF4, and shards it for ZeRO-3 if `sharded` is set.
 
     `spread` places the layers over all GPUs, but only where transformers does the loading.
     """
@@ -46,22 +44,25 @@ def load_in_4_bits(
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=compute,
-        bnb_4bit_quant_storage=compute if shardable else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
+        bnb_4bit_quant_storage=compute if sharded else torch.uint8,  # ZeRO-3 gathers one dtype at a time.
     )
     # With no device map, transformers takes the current GPU, even for a model meant for the CPU. ZeRO-3 allows no map.
-    load_options = options if shardable else options | {"device_map": "auto" if spread else {"": device}}
+    load_options = options if sharded else options | {"device_map": "auto" if spread else {"": device}}
     with base.on_disk(compute) as saved:
         skeleton, saved_as = saved.skeleton(), quantisation(saved.settings)
         with_experts = base.setup.quantises_experts and bool(expert_weights(skeleton))
-        if with_experts and shardable:
+        if with_experts and sharded:
             raise OrchError("ZeRO-3 cannot shard the 4-bit experts that this run began with. Use train.zero_stage=0.")
         has_falcon_linears = base.freezes_towers and any(
             type(layer).__name__ == _FALCON_LINEAR for layer in skeleton.modules()
         )
         # transformers reads neither experts that bitsandbytes saved, nor older names of the modules that it left out.
-        unreadable = saved_as == BNB_4BIT and (shardable or expert_weights(skeleton) or is_multimodal(saved.settings))
-        if saved_as in DEQUANTISED_FORMATS or with_experts or has_falcon_linears or unreadable:
-            lm = _load_by_layer(saved, compute, device, options, nf4)
+        unreadable = saved_as == BNB_4BIT and (sharded or expert_weights(skeleton) or is_multimodal(saved.settings))
+        # A run from the first release keeps transformers' choice of the layers to quantise.
+        shards_by_layer = sharded and base.freezes_towers
+        if saved_as in DEQUANTISED_FORMATS or with_experts or has_falcon_linears or unreadable or shards_by_layer:
+            quantiser = partial(_quantiser, nf4, with_experts)
+            lm = load_by_layer(saved, compute, device, options, sharded=sharded, quantiser=quantiser)
         elif saved_as == BNB_4BIT:
             lm = _with_compute_dtype(saved, compute).load(compute, device, **load_options)
         else:
@@ -101,43 +102,35 @@ def _unquantised_layers(lm: Any) -> list[str]:
     ]
 
 
-def _load_by_layer(base: Base, dtype: torch.dtype, device: torch.device, options: dict[str, Any], nf4: Any) -> Any:
-    """Loads the model a layer at a time, so that only one layer is ever held in 16 bits before it is quantised.
-
-    This is needed because transformers can neither decode one format into another, nor quantise experts.
-    """
-    lm = model_without_weights(replace(base, setup=DEFAULT_SETUP), dtype, device, **options)
-    unquantised, experts = set(_unquantised_layers(lm)), set(expert_weights(lm) if base.setup.quantises_experts else ())
-    stored = StoredWeights(base, dtype, device)
+def _quantiser(nf4: Any, with_experts: bool, lm: Any, stored: StoredWeights) -> Callable[[str], None]:
+    """Returns a function that puts a loaded weight into 4 bits, if it is one of those that belong there."""
+    unquantised, experts = set(_unquantised_layers(lm)), set(expert_weights(lm) if with_experts else ())
     if packed := stored.packed:  # Layers that were saved in 16 bits beside 4-bit layers were left so on purpose.
         unquantised |= {path for path, _ in lm.named_modules() if f"{path}.weight" not in packed}
-    for tensors in stored.layers():
-        assign_tensors(lm, tensors)
-        for name in list(tensors) if nf4 else ():
-            del tensors[name]
-            path, _, leaf = name.rpartition(".")
-            module = lm.get_submodule(path)
-            if name in experts:
-                from bitsandbytes.nn.parametrize import replace_parameter_4bit
+    lm.is_loaded_in_4bit = True  # PEFT reads this flag to choose its kind of adapter layer.
 
-                module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
-                replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
-            elif type(module).__name__ in PLAIN_LINEARS and leaf == "weight" and path not in unquantised:
-                lm.set_submodule(path, _linear_in_4_bits(module, nf4))
-    lm.tie_weights()
-    lm.is_loaded_in_4bit = bool(nf4)  # PEFT reads this flag to choose its kind of adapter layer.
-    return base.with_new_tokens(lm)
+    def quantise(name: str) -> None:
+        path, _, leaf = name.rpartition(".")
+        module = lm.get_submodule(path)
+        is_linear = type(module).__name__ in PLAIN_LINEARS or isinstance(module, Conv1D)
+        if name in experts:
+            from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+            module.get_parameter(leaf).data = module.get_parameter(leaf).data.contiguous()
+            replace_parameter_4bit(module, leaf, compress_statistics=True, quant_type="nf4")
+        elif is_linear and leaf == "weight" and path not in unquantised:
+            lm.set_submodule(path, _linear_in_4_bits(module, nf4))
+
+    return quantise
 
 
-def _linear_in_4_bits(linear: nn.Linear, nf4: Any) -> nn.Module:
+def _linear_in_4_bits(linear: Any, nf4: Any) -> nn.Module:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
+    matrix = linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data
+    outputs, inputs = matrix.shape
     settings = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": nf4.bnb_4bit_quant_storage}
-    quantised = Linear4bit(
-        linear.in_features, linear.out_features, False, nf4.bnb_4bit_compute_dtype, device="meta", **settings
-    )
-    quantised.weight = Params4bit(linear.weight.data.contiguous(), False, module=quantised, **settings).to(
-        linear.weight.device
-    )
+    quantised = Linear4bit(inputs, outputs, False, nf4.bnb_4bit_compute_dtype, device="meta", **settings)
+    quantised.weight = Params4bit(matrix.contiguous(), False, module=quantised, **settings).to(matrix.device)
     quantised.bias = linear.bias
     return quantised  # type: ignore[no-any-return]

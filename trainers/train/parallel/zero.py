@@ -29,7 +29,7 @@ from trainers.train.batches import MicroBatch
 from trainers.train.hardware import Hardware
 from trainers.train.modeling.build import trained_parameters, untied_embeddings
 from trainers.train.modeling.loss import NextTokenLoss
-from trainers.train.modeling.parts import whole_shape
+from trainers.train.modeling.parts import feed_forward_blocks, whole_shape
 from trainers.train.optimizer.adamw import make_adamw
 from trainers.train.optimizer.state import Shard
 from trainers.train.parallel.engine import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, Engine, OptimizerCounters
@@ -59,7 +59,7 @@ def deepspeed_settings(
         "managed_gradient_accumulation": False,
         "gradient_accumulation_steps": 1,
         "train_micro_batch_size_per_gpu": 1,
-        "train_batch_size": layout.data_parallel_size,
+        "train_batch_size": layout.ranks,
         "gradient_clipping": recipe.train.max_grad_norm,
         "bf16": {"enabled": execution.precision in ("bf16", "fp8")},
         "fp16": {
@@ -111,25 +111,33 @@ def _initialise(module: Any, initialiser: Any = None) -> None:
         initialiser(module) if has_layers else module.apply(initialiser)
 
 
-def _gather_expert_adapters_whole(model: NextTokenLoss) -> None:
-    """Makes ZeRO-3 gather each adapted expert module as one unit.
+def _gather_as_units(model: NextTokenLoss, execution: ExecutionConfig) -> None:
+    """Makes ZeRO-3 gather some modules with all their children, once in a pass.
 
-    PEFT moves an adapted weight to another module during each pass, which breaks ZeRO-3's prefetching.
+    Adapted experts read their children's weights without calling them. A tiled MLP calls its children once for each
+    tile, and the ranks may have unequal numbers of tiles.
     """
-    from deepspeed.utils import set_z3_leaf_modules
+    from deepspeed.utils import set_z3_leaf_module
 
-    set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
+    adapted_experts = [module for module in model.modules() if isinstance(module, ParamWrapper)]
+    for module in adapted_experts + (feed_forward_blocks(model.lm) if execution.tiled_mlp else []):
+        set_z3_leaf_module(module, True)
 
 
 class ZeroEngine(Engine):
     def __init__(
-        self, model: NextTokenLoss, recipe: Recipe, accelerator: Accelerator, layout: ParallelLayout, hardware: Hardware
+        self,
+        model: NextTokenLoss,
+        recipe: Recipe,
+        accelerator: Accelerator,
+        execution: ExecutionConfig,
+        hardware: Hardware,
     ) -> None:
-        self.model = model
+        self.model, layout = model, ParallelLayout.of(execution, hardware.ranks)
         self._layout, self._hardware = layout, hardware
         self._parameters = trained_parameters(model)
         self.optimizer_state = make_adamw(self._parameters.values(), recipe)
-        _gather_expert_adapters_whole(model)
+        _gather_as_units(model, execution)
         self._engine, _ = accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
         flat_tensors = (
@@ -147,7 +155,7 @@ class ZeroEngine(Engine):
         if self._layout.shards_parameters:
             group, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
             flat = self._zero.fp32_partitioned_groups_flat[group]
-            offset = size * self._layout.data_parallel_rank(self._hardware.rank)
+            offset = size * self._hardware.rank
             size = min(size, parameter.ds_numel - offset)  # The last ranks' shards end in padding.
         elif mapping := parameter._hp_mapping:
             flat, fragment = (

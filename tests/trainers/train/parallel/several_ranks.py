@@ -8,14 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState
 from deepspeed.accelerator import get_accelerator
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.layout import attempt_id
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.storage.open import open_store
-from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import TinyTrainer, base_in, forget_deepspeed, recipe_for, uneven_batch
 from trainers.checkpoint.engine import Checkpointer
 from trainers.checkpoint.state import State
 from trainers.session.failures import BadHost, outcome_of
@@ -95,9 +93,7 @@ def main(model, wider_model, out):
     get_accelerator().is_fp16_supported = lambda: True
 
     def new_trainer(method, execution, dropout=0.0, model=model, **train):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-        unset_hf_deepspeed_config()
+        forget_deepspeed()
         return TinyTrainer(
             base_in(model), recipe_for(method, {"dropout": dropout}, max_grad_norm=0.05, **train), hardware, **execution
         )

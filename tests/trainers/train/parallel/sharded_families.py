@@ -1,16 +1,13 @@
 """Trains one step of each case on one process group. test_sharded_families.py runs it in torchrun."""
 
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from accelerate.state import AcceleratorState
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from orchestrator.runs.records.training_inputs import ModelSetup
-from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, sequence
+from tests.trainers.train.builders import CPU, TinyTrainer, base_in, forget_deepspeed, recipe_for, sequence
 from trainers.train.hardware import join_ranks
 from trainers.train.parallel import zero
 from trainers.train.parallel.zero import deepspeed_settings
@@ -71,9 +68,7 @@ def main(folder):
     hardware, results = join_ranks(deterministic=True, needs_group=True), {}
     zero.deepspeed_settings = settings_with_low_thresholds
     for name in (*CASES, *SELF_INITIALISING):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-        unset_hf_deepspeed_config()
+        forget_deepspeed()
         print(name, file=sys.stderr)
         results[name] = (first_step if name in CASES else weight_deviations)(folder, name, hardware)
     if hardware.rank == 0:
