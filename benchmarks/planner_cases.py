@@ -30,6 +30,7 @@ class Case(NamedTuple):
     optimizer: str = "adamw"
     layers: int | None = None  # The model is cut to this many layers.
     narrow: bool = False  # The model gets an eighth of its width, so that real tensors fit.
+    vocabulary: int | None = None  # A narrow model gets this vocabulary, so that its logits do not hide the rest.
     tiled: bool = False
     offloads_activations: bool = False
     context_parallel: int = 1
@@ -129,19 +130,20 @@ RECENT_CASES = tuple(
         Case(model, "full", 256, 4, zero_stage=2, ranks=8, narrow=True),
     )
 )
+SMALL = {"narrow": True, "layers": 4, "vocabulary": 512}
 TILED = {"recomputes": True, "tiled": True}
 OFFLOADED = {"recomputes": True, "offloads_activations": True}
 LEANEST, SHARDED = TILED | OFFLOADED, {"zero_stage": 3, "ranks": 8}
 # Each technique for long contexts and large mixtures is measured on real tensors, and then at full size on fake ones.
 LONG_CASES = (
-    Case(LLAMA_8B, "lora", 8192, layers=4, narrow=True, **TILED),
-    Case(LLAMA_8B, "lora", 8192, layers=4, narrow=True, **OFFLOADED),
-    Case(LLAMA_8B, "qlora", 16384, layers=4, narrow=True, **LEANEST),
-    Case(LLAMA_8B, "lora", 16384, layers=4, narrow=True, ranks=2, context_parallel=2, recomputes=True),
-    Case(LLAMA_8B, "full", 32768, layers=4, narrow=True, zero_stage=3, ranks=4, context_parallel=4, **LEANEST),
-    Case(GPT_OSS, "lora", 2048, layers=4, narrow=True, experts=True),
-    Case(GPT_OSS, "lora", 2048, layers=4, narrow=True, attention="sdpa"),
-    Case(GPT_OSS_120B, "lora", 512, layers=6, narrow=True, experts=True, saved_as="mxfp4", **SHARDED),
+    Case(LLAMA_8B, "lora", 8192, **SMALL, **TILED),
+    Case(LLAMA_8B, "lora", 8192, **SMALL, **OFFLOADED),
+    Case(LLAMA_8B, "qlora", 16384, **SMALL, **LEANEST),
+    Case(LLAMA_8B, "lora", 16384, **SMALL, ranks=2, context_parallel=2, recomputes=True),
+    Case(LLAMA_8B, "full", 32768, **SMALL, zero_stage=3, ranks=4, context_parallel=4, **LEANEST),
+    Case(GPT_OSS, "lora", 2048, **SMALL, experts=True),
+    Case(GPT_OSS, "lora", 2048, **SMALL, attention="sdpa"),
+    Case(GPT_OSS_120B, "lora", 512, **SMALL, experts=True, saved_as="mxfp4", **SHARDED),
     *(
         case._replace(fake=True)
         for case in (
@@ -193,7 +195,7 @@ def config_of(case: Case) -> dict:
     return (
         text
         | {key: value for key, value in sizes.items() if "chunk" not in key and "top_k" not in key}
-        | {"pad_token_id": 0}
+        | {"pad_token_id": 0, "vocab_size": case.vocabulary or sizes["vocab_size"]}
     )
 
 

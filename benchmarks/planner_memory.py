@@ -5,6 +5,7 @@ PyTorch's stand-in process group; DDP runs on real processes.
 """
 
 import gc
+import math
 import multiprocessing
 import os
 import sys
@@ -79,7 +80,8 @@ def _peaks(
         loading, live.peak = live.peak, live.now
         for step in range(1, 3 if execution.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
             accumulate_gradients(engine, batcher, batch, seed=0, step=step, objective=create_objective(recipe))
-            engine.update()
+            if not math.isfinite(engine.update()):
+                raise RuntimeError("The update was skipped, and so its memory was not measured.")
     return Peaks(live.peak / 2**30, loading / 2**30, live.host_peak / 2**30)
 
 
@@ -89,6 +91,9 @@ class _StoredTensor:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
     def __getitem__(self, _):
         return torch.zeros(self.shape, dtype=self.dtype)

@@ -11,7 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_grouped_mm")
+_MATRIX_PRODUCTS = (
+    "aten::mm",
+    "aten::addmm",
+    "aten::bmm",
+    "aten::baddbmm",
+    "aten::_grouped_mm",
+    "bitsandbytes::gemm_4bit",
+)
 _FLASH, _FLASH_BACKWARD = "torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"
 _LARGEST_REAL = 2**16  # With fake tensors, only integers and tensors of up to this many elements have data.
 
@@ -107,7 +114,8 @@ def _on_meta(func, args, kwargs):
 def _without_arithmetic(func, args, kwargs, fake: bool):
     """Returns results of the right shapes. Those that have data are zero."""
     if func._schema.is_mutable:
-        return kwargs.get("out", args[0]) if func._schema.returns else None
+        changed = kwargs.get("out", args[0]) if func._schema.returns else None
+        return changed if fake else changed.zero_()
     if func is aten._grouped_mm.default:  # Its shape function takes only bf16.
         left, right, *ends = _tensors((args, kwargs))
         groups = (len(ends[0]),) * (right.ndim == 2)

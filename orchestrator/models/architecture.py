@@ -1,5 +1,6 @@
 """The dimensions of a decoder model, in the form that the planner needs."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -54,6 +55,11 @@ class Layer:
         """Returns the feed-forward width that one token passes through, including its experts."""
         return self.ffn + self.experts.per_token * self.experts.ffn
 
+    def shared_kv_width(self, ranks: int) -> int:
+        """Returns the keys' width once their heads are repeated to divide among the ranks that share a sequence."""
+        kv_heads = self.heads * self.kv_width // (self.q_width or 1)
+        return self.kv_width * ranks // math.gcd(ranks, kv_heads)
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -92,6 +98,18 @@ class Architecture:
     def expert_params(self) -> int:
         return sum(count * self.expert_params_in(layer) for layer, count in self.kinds)
 
+    @cached_property
+    def most_expert_params(self) -> int:
+        """Returns the most parameters that the experts of one layer have."""
+        return max(self.expert_params_in(layer) for layer, _ in self.kinds)
+
+    @cached_property
+    def largest_layer_params(self) -> int:
+        sizes = (
+            self.expert_params_in(layer) + sum(linear.params for linear in layer.linears) for layer, _ in self.kinds
+        )
+        return max(sizes)
+
     @property
     def state_bytes(self) -> int:
         """The size in fp32 of the state that one conversation has in the recurrent layers, whatever its length."""
@@ -116,6 +134,12 @@ class Architecture:
             count * 3 * self.hidden * layer.experts.ffn * layer.experts.per_token for layer, count in self.kinds
         )
         return self.body_params - self.expert_params + chosen
+
+    @cached_property
+    def active_mlp_params(self) -> int:
+        """Returns the part of `active_body_params` that lies outside the attention."""
+        mixers = sum(count * linear.params for layer, count in self.kinds for linear in layer.mixer)
+        return self.active_body_params - mixers
 
     @cached_property
     def non_layer_params(self) -> int:

@@ -33,11 +33,11 @@ _QKV = Family().qkv
 _NEOX = (("query_key_value",), "dense", "dense_h_to_4h", "dense_4h_to_h")
 _GPT2 = (("c_attn",), "c_proj", "c_fc", "c_proj")
 _GEMMA3 = Family(rms_norms=4, fp32_norms=True, head_norms=2)
-_LIKE_LLAMA = ("llama", "llama4_text", "mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen2_moe", "smollm3")
+_LIKE_LLAMA = ("llama", "mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen2_moe", "smollm3")
 FAMILIES = {
     **dict.fromkeys((*_LIKE_LLAMA, "qwen2_vl_text", "qwen2_5_vl_text", "olmo", "granite", "stablelm"), Family()),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"), Family(head_norms=2)),
-    **dict.fromkeys(("olmo2", "olmo3", "olmoe"), Family(head_norms=2)),
+    **dict.fromkeys(("llama4_text", "olmo2", "olmo3", "olmoe"), Family(head_norms=2)),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(fp32_norms=True, head_norms=2, gated_attention=True)),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), replace(_GEMMA3, head_norms=3)),
     "gemma": Family(fp32_norms=True),

@@ -6,6 +6,8 @@ WIDEST_FLASH_HEAD = 256
 FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
 GROUPED_MULTIPLE = 8  # The rank of an adapter on experts is padded to a multiple of this, as grouped products need.
 MLP_TILES = 16  # A tiled MLP runs on this many parts of its tokens, one after another.
+# Activations are offloaded in blocks. PyTorch's cache of pinned memory has only powers of two, and reuses all of these.
+PINNED_BLOCK_BYTES = 2**26
 ZERO_BUCKET = 100_000_000  # One of ZeRO's communication buckets holds this many elements.
 ZERO_MAX_LIVE_PARAMS = 5 * ZERO_BUCKET  # ZeRO-3 keeps at most this many parameters gathered.
 MOMENT_BLOCK = 256  # In 8-bit AdamW, this many moments share one fp32 scale.

@@ -153,6 +153,8 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
         adamw8bit=recipe.train.optimizer == "adamw8bit",
         compiled=recipe.train.compile,
         fused=recipe.wants_fused_kernels,
+        sdpa=recipe.train.attention == "sdpa",
+        deterministic=recipe.train.deterministic,
         headroom=recipe.compute.headroom,
         fill=min(1.0, data.tokens / data.sequences / data.seq_len) if data and data.tokens else 1.0,
         trained_share=data.trained_tokens / data.tokens if data and data.tokens else 1.0,

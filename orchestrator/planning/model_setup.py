@@ -58,7 +58,7 @@ def _has_too_many_experts(recipe: Recipe, config: Mapping[str, Any]) -> bool:
     if at_most <= BNB_MAX_ELEMENTS or not (recipe.training.quantised or quantisation(config) == BNB_4BIT):
         return False
     architecture = measure_architecture(config, WeightFiles(model, recipe.revision))
-    return any(2 * architecture.expert_params_in(layer) // 3 > BNB_MAX_ELEMENTS for layer, _ in architecture.kinds)
+    return 2 * architecture.most_expert_params // 3 > BNB_MAX_ELEMENTS
 
 
 def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tuple[ModelSetup, list[str]]:

@@ -93,11 +93,13 @@ def numerics_changes(candidate: Candidate, ranks: int, attempts: Sequence[Attemp
     if last is None:
         return []
     old, new = execution_used(last), candidate.execution
-    pairs = {
+    pairs: dict[str, tuple[object, ...]] = {
         "GPU": (last.candidate.offer.gpu, candidate.offer.gpu),
         "ranks": (last.ranks * last.candidate.offer.nodes, ranks * candidate.offer.nodes),
         "precision": (old.precision, new.precision),
         "micro-batch": (old.micro_batch_size, new.micro_batch_size),
+        "GPUs a sequence": (old.context_parallel, new.context_parallel),
+        "MLPs": tuple("tiled" if execution.tiled_mlp else "whole" for execution in (old, new)),
     }
     return [f"{name} {was} to {now}" for name, (was, now) in pairs.items() if was and now and was != now]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.policy.carry_over import execution_used
 from orchestrator.recipe.schema import Recipe
-from orchestrator.runs.parallel_layout import ParallelLayout
+from orchestrator.runs.parallel_layout import ParallelLayout, saves_more
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.state import Attempt
 
@@ -37,13 +37,14 @@ def out_of_memory_advice(attempts: Sequence[Attempt]) -> list[str]:
     """Returns what to tell the user when running out of memory has ruled out every candidate."""
     overflows = [attempt for attempt in attempts if attempt.ended == "out_of_memory"]
     if overflows and _was_host_ram(overflows[-1]):
-        return ["Out of RAM, and no machine with more is allowed. Widen compute.gpus, or set train.offload=false."]
+        key = "activation_offload" if execution_used(overflows[-1]).activation_offload else "offload"
+        return [f"Out of RAM, and no machine with more is allowed. Widen compute.gpus, or set train.{key}=false."]
     hint = "Allow more or bigger GPUs in compute.gpus, or lower data.seq_len."
     return [f"Out of memory with the leanest settings, and no bigger GPU is allowed. {hint}"] if overflows else []
 
 
 def _leaner_variants(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate]:
-    """Yields the candidate, then variants with smaller micro-batches, activation checkpointing and more sharding."""
+    """Yields the candidate, then variants with smaller micro-batches, activation checkpointing, and its fallbacks."""
     yield candidate
     if recipe.command:
         return
@@ -53,8 +54,8 @@ def _leaner_variants(candidate: Candidate, recipe: Recipe) -> Iterator[Candidate
     if recipe.train.activation_checkpointing is None:
         yield candidate.replace(execution=execution.replace(micro_batch_size=1, activation_checkpointing=True))
     for fallback in candidate.fallbacks:
-        sharded = fallback.execution.replace(precision=execution.precision)
-        yield candidate.replace(execution=sharded, work_hours=candidate.work_hours * fallback.slowdown)
+        leaner = fallback.execution.replace(precision=execution.precision)
+        yield candidate.replace(execution=leaner, work_hours=candidate.work_hours * fallback.slowdown)
 
 
 def _was_host_ram(attempt: Attempt) -> bool:
@@ -77,13 +78,20 @@ def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
                 old_offer.provider,
                 old_offer.instance_type,
             )
-        return not has_more_ram and new_layout.offloads_optimizer >= old_layout.offloads_optimizer
+        offloads_as_much = (new.offload, new.activation_offload) >= (old.offload, old.activation_offload)
+        return not has_more_ram and offloads_as_much
     if (candidate.gpu_gib or new_offer.ram_gib or 0) > (overflow.candidate.gpu_gib or old_offer.ram_gib or 0):
         return False
-    if (new_layout.sharding_order, new_layout.shard_count) > (old_layout.sharding_order, old_layout.shard_count):
-        return False
-    # The attempt failed before its first batch, so a smaller batch cannot help.
+    shards_more = (new_layout.sharding_order, new_layout.shard_count) > (
+        old_layout.sharding_order,
+        old_layout.shard_count,
+    )
+    # The attempt failed before its first batch, so fewer activations cannot help.
     if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):
+        return not shards_more
+    if shards_more or saves_more(new, old):
+        return False
+    if saves_more(old, new):
         return True
     halved = new.micro_batch_size is not None and 2 * new.micro_batch_size <= (old.micro_batch_size or 1)
     return not halved and new.activation_checkpointing <= old.activation_checkpointing

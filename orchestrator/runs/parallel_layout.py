@@ -1,7 +1,8 @@
 """How training is divided among ranks. The planner, the policy and the trainer all ask this one type."""
 
+import operator
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from orchestrator.runs.records.offers import ExecutionConfig
 
@@ -83,3 +84,14 @@ class ParallelLayout:
         parts = [f"ZeRO-{self.zero_stage}"] if self.uses_deepspeed else []
         parts += ["offload"] * self.offloads_optimizer
         return ", ".join(parts + [f"{self.context_parallel} GPUs a sequence"] * (self.context_parallel > 1))
+
+
+def savings(execution: ExecutionConfig) -> tuple[Any, ...]:
+    """Returns how far a config goes in each of the costlier ways to save GPU memory. Greater saves more."""
+    layout = ParallelLayout.of(execution)
+    return layout.sharding_order, layout.context_parallel, execution.tiled_mlp, execution.activation_offload
+
+
+def saves_more(new: ExecutionConfig, old: ExecutionConfig) -> bool:
+    """Returns whether `new` goes further in one of those ways, and as far in all the others."""
+    return savings(new) != savings(old) and all(map(operator.ge, savings(new), savings(old)))

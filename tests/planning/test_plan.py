@@ -115,7 +115,7 @@ class TestFit:
 
     def test_headroom_decides_a_close_fit(self, tmp_path):
         sets = ["train.micro_batch_size=1", "train.activation_checkpointing=false", "data.seq_len=3500"]
-        sets += ["lora.dropout=0.05"]
+        sets += ["lora.dropout=0.05", "train.tiled_mlp=false"]
         assert not plan(tmp_path, [row("L40S", 1)], *sets).options
         assert plan(tmp_path, [row("L40S", 1)], *sets, "compute.headroom=0").options
 

@@ -38,5 +38,6 @@ def test_every_share_of_a_batch_has_one_rank(layout):
 
 def test_the_stored_keys_of_an_execution_config_stay_as_they_are():
     stored = ParallelLayout(8, 3, offloads_optimizer=True).applied_to(ExecutionConfig()).model_dump()
+    long_context = {"tiled_mlp": False, "activation_offload": False, "context_parallel": 1}
     unplanned = {"micro_batch_size": None, "activation_checkpointing": False, "precision": None}
-    assert stored == unplanned | {"zero_stage": 3, "offload": True}
+    assert stored == unplanned | {"zero_stage": 3, "offload": True} | long_context

@@ -36,6 +36,8 @@ def describe_execution(work: Workload, candidate: Candidate) -> str:
         f"micro-batch {execution.micro_batch_size}" + (f" x {passes} passes" if passes > 1 else ""),
         execution.precision,
         execution.activation_checkpointing and "activation checkpointing",
+        execution.tiled_mlp and "tiled MLP",
+        execution.activation_offload and "activation offload",
         layout.description,
     )
     return ", ".join(str(part) for part in parts if part)
@@ -49,8 +51,11 @@ def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterato
         + (", sharded" if layout.shards_parameters else ""),
         "gradients": f"{count(work.trained_params)} trained{location}",
         "optimizer": f"AdamW in fp32{location}",
-        "activations": f"{execution.micro_batch_size} x {work.seq_len:,} tokens, {work.model.layers} layers"
-        + (", recomputed" if execution.activation_checkpointing else ""),
+        "activations": f"{execution.micro_batch_size} x {work.seq_len // layout.context_parallel:,} tokens, "
+        + f"{work.model.layers} layers"
+        + (", recomputed" if execution.activation_checkpointing else "")
+        + (" from host RAM" if execution.activation_offload else "")
+        + (", in tiles" if execution.tiled_mlp else ""),
         "logits": f"a vocabulary of {work.model.vocabulary:,}",
         "buffers": "weights being cast or gathered, gradients in transit",
     }
@@ -83,6 +88,8 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
             f"{step.communication:,.2f} s",
             f"over {link} at {gb_s:,.0f} GB/s, less what compute hides",
         )
+    if fit.execution.activation_offload:
+        yield "offload", f"{step.offload:,.2f} s", "the layers' inputs, to host RAM and back"
     yield "optimizer", f"{step.optimizer:,.2f} s", "on the CPU" if fit.layout.offloads_optimizer else "on the GPU"
     if speed.correction != 1:
         where = "this machine" if speed.measured else "another machine with this GPU"

@@ -16,7 +16,16 @@ from orchestrator.recipe.load import override
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.offers import Offer
 
-_PLANNED_UNLESS_SET = ("micro_batch_size", "activation_checkpointing", "zero_stage", "offload", "precision")
+_PLANNED_UNLESS_SET = (
+    "micro_batch_size",
+    "activation_checkpointing",
+    "zero_stage",
+    "offload",
+    "precision",
+    "tiled_mlp",
+    "activation_offload",
+    "context_parallel",
+)
 _SHORTEST_SEQ_LEN = 256
 _ANY_NODES = "compute.nodes=null"
 
@@ -99,5 +108,5 @@ def _splits_a_machine(offer: Offer, listings: Sequence[Listing]) -> bool:
 def _machine(estimate: Estimate) -> str:
     offer, fit = estimate.candidate.offer, estimate.performance.fit
     nodes = f"{offer.nodes} nodes of " if offer.nodes > 1 else ""
-    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.layout.offloads_optimizer else ""
+    ram = f" with {fit.ram_gib:,.0f} GiB of RAM to offload to" if fit and fit.offloads else ""
     return f"{nodes}{offer.gpu_count}x {offer.gpu}{ram}"

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
+from orchestrator.planning.performance.search_space import context_sizes, executions, layouts
 from orchestrator.planning.performance.speed import Cluster, StepTime, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.keys import affects
-from orchestrator.recipe.schema import Precision, Train
+from orchestrator.recipe.schema import Train
 from orchestrator.recipe.tags import SPEED
-from orchestrator.runs.parallel_layout import ParallelLayout
+from orchestrator.runs.parallel_layout import ParallelLayout, saves_more, savings
 from orchestrator.runs.records.offers import ExecutionConfig, Fallback
 from orchestrator.system.gpus import Gpu
 
 # A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A machine that
 # replaces a lost one is more likely to fit the simpler config too, and so to compute the same bits.
 _WORTHWHILE_TIME_RATIO = 0.97
-_MAX_MICRO_BATCH_TOKENS = 65536
+_WORTHWHILE_MEMORY_RATIO = 0.98  # After an overflow, a config is worth an attempt if it needs under this share.
 _STEP_KEYS = [name for name in Train.model_fields if SPEED in affects(f"train.{name}")]
 
 
@@ -31,6 +32,10 @@ class Fit:
     needed_gib: float  # This is the peak with its safety margins.
     ram_gib: float  # Each node needs this much host RAM.
     step: StepTime
+
+    @property
+    def offloads(self) -> bool:
+        return self.layout.offloads_optimizer or self.execution.activation_offload
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,24 @@ class Fits:
         if best or not self.fits or ram_gib is None:
             return best or self.misfit
         least = min(self.fits, key=lambda fit: fit.ram_gib)
-        purpose = " to offload" if least.layout.offloads_optimizer else ""
+        purpose = " to offload" if least.offloads else ""
         return _shortfall(least.ram_gib, ram_gib, f"of host RAM{purpose}")
 
     def fallbacks(self, chosen: Fit, ram_gib: float | None) -> tuple[Fallback, ...]:
-        """Returns, for each layout that is more sharded than the chosen one, the fit that needs least GPU memory."""
+        """Returns the configs to try in turn if the chosen one overflows even with its smallest micro-batch.
+
+        Each saves memory in every way that the one before it does, and in more.
+        """
         by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
-        leanest = {fit.layout.sharding_order: fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        leanest = {savings(fit.execution): fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        chain = [leanest[savings(chosen.execution)]]
+        for fit in sorted(leanest.values(), key=lambda fit: fit.step.total_s):
+            is_leaner = fit.needed_gib < _WORTHWHILE_MEMORY_RATIO * chain[-1].needed_gib
+            if is_leaner and saves_more(fit.execution, chain[-1].execution):
+                chain.append(fit)
         return tuple(
             Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
-            for order, fit in sorted(leanest.items())
-            if order > chosen.layout.sharding_order
+            for fit in chain[1:]
         )
 
 
@@ -78,7 +90,7 @@ class Fitter:
     def __init__(self, work: Workload, train: Train) -> None:
         self._work, self._train = work, train
         self.find_fits = cache(self._find_fits)
-        self._series = cache(lambda layout, precision: _executions(work, train, layout, precision))
+        self._series = cache(lambda layout, precision: executions(work, train, layout, precision))
         self._memory = cache(partial(gpu_memory, work))
         self._ram_gib = cache(partial(host_ram_gib, work))
 
@@ -86,12 +98,14 @@ class Fitter:
         work, train, gpu, ranks = self._work, self._train, cluster.gpu, cluster.ranks
         if why := _unsupported(work, train, gpu):
             return Fits((), Misfit(why))
-        if ranks > max(work.batch_size, work.ranks_always_allowed):
-            idle = f"train.batch_size {work.batch_size} leaves {ranks - work.batch_size} of {ranks} GPUs idle"
-            return Fits((), Misfit(idle))
+        if ranks % (sharing := train.context_parallel or 1):
+            return Fits((), Misfit(f"train.context_parallel {sharing} does not divide {ranks} GPUs"))
+        if not (sizes := context_sizes(work, train, ranks)):
+            idle = ranks - work.batch_size * sharing
+            return Fits((), Misfit(f"train.batch_size {work.batch_size} leaves {idle} of {ranks} GPUs idle"))
         precision = train.precision or ("bf16" if gpu.bf16 else "fp32" if work.setup.overflows_fp16 else "fp16")
         fits, least_gib = [], math.inf
-        for layout in _layouts(work, train, ranks):
+        for layout in (layout for size in sizes for layout in layouts(work, train, ranks, size)):
             for series in self._series(layout, precision):
                 for execution in series:
                     memory, needed_gib = self._memory(execution, ranks)
@@ -103,6 +117,7 @@ class Fitter:
                         step_time(work, execution, cluster),
                     )
                     fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step))
+        fits.sort(key=lambda fit: fit.execution.tiled_mlp + fit.execution.activation_offload)
         return Fits(tuple(fits), _shortfall(least_gib, gpu.memory_gib, "of GPU memory"))
 
 
@@ -134,47 +149,3 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
     if train.attention == "flash" and not gpu.bf16:
         return "is too old for FlashAttention, which train.attention asks for"
     return ""
-
-
-def _executions(
-    work: Workload, train: Train, layout: ParallelLayout, precision: Precision
-) -> list[list[ExecutionConfig]]:
-    """Returns a series of growing micro-batches for each allowed setting of activation checkpointing."""
-    plain, sizes = layout.applied_to(ExecutionConfig(precision=precision)), _micro_batch_sizes(work, train, layout)
-    return [
-        [plain.replace(activation_checkpointing=recompute, micro_batch_size=size) for size in sizes]
-        for recompute in (False, True)
-        if train.activation_checkpointing in (None, recompute)
-    ]
-
-
-def _layouts(work: Workload, train: Train, ranks: int) -> list[ParallelLayout]:
-    """Returns the layouts that the recipe allows and that can help. If none can, it returns the simplest allowed."""
-    allowed = [
-        layout
-        for layout in ParallelLayout.choices(ranks)
-        if train.zero_stage in (None, layout.zero_stage) and train.offload in (None, layout.offloads_optimizer)
-        if not (work.quantised_experts and layout.shards_parameters)  # ZeRO-3 cannot shard 4-bit experts.
-    ]
-    return [layout for layout in allowed if _can_help(work, layout)] or allowed[:1]
-
-
-def _can_help(work: Workload, layout: ParallelLayout) -> bool:
-    if layout.shards_parameters and layout.shard_count == 1:
-        return False
-    if work.training.adapter:  # Only the frozen weights are worth sharding.
-        return not layout.offloads_optimizer and (layout.shards_parameters or not layout.uses_deepspeed)
-    if layout.offloads_optimizer and work.adamw8bit:  # On the host, 8-bit AdamW takes several times as long as AdamW.
-        return False
-    if work.model.experts:  # Without DeepSpeed, trained experts would compute in fp32.
-        return layout.uses_deepspeed
-    return not layout.uses_deepspeed or layout.shard_count > 1 or layout.offloads_optimizer
-
-
-def _micro_batch_sizes(work: Workload, train: Train, layout: ParallelLayout) -> list[int]:
-    """Returns the sizes to try: powers of two, each reduced so that it splits a rank's sequences evenly."""
-    share = math.ceil(work.batch_size / layout.data_parallel_size)
-    if train.micro_batch_size:
-        return [min(train.micro_batch_size, share)]
-    most = max(1, min(share, _MAX_MICRO_BATCH_TOKENS // work.seq_len))
-    return sorted({math.ceil(share / math.ceil(share / min(2**power, most))) for power in range(most.bit_length() + 1)})

@@ -64,27 +64,29 @@ class _StepMemory:
         # Without DeepSpeed, trained weights are fp32, and autocast makes a 16-bit copy of each as it is used.
         self.casts = self.value_bytes == 2 and not self.layout.uses_deepspeed
         self.residual_bytes = 4 if self.casts and self.trains_all else self.value_bytes
-        self.tokens = (execution.micro_batch_size or 1) * work.seq_len
+        self.tokens = (execution.micro_batch_size or 1) * work.seq_len / self.layout.context_parallel
+        self.layer_input_bytes = self.residual_bytes * self.model.hidden * self.tokens
 
     def moments(self) -> list[GpuMemory]:
         """Returns the memory at each moment that may be the peak.
 
-        In order, they are the loss, the backward passes of the last layer, the first layer and the embeddings, the
-        update, the export, and loading.
+        In order, they are the loss, the last layer's backward pass, the gathering of its experts, the backward passes
+        of the first layer and the embeddings, the update, the export, and loading.
         """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
         kinds = [
-            (LayerMemory(self.work, layer, self.value_bytes, self.residual_bytes), count)
+            (LayerMemory(self.work, layer, self.value_bytes, self.residual_bytes, execution), count)
             for layer, count in model.kinds
         ]
         if execution.activation_checkpointing:
-            kept, decoded = float(model.layers * self.residual_bytes * model.hidden * tokens), 0.0
+            kept, held = self.layer_input_bytes * (1 if execution.activation_offload else model.layers), 0.0
         else:
             kept = sum(count * layer_memory.kept for layer_memory, count in kinds) * tokens
-            decoded = sum(count * layer_memory.decoded_bytes for layer_memory, count in kinds)
-        inputs_width = sum(linear.outputs for linear in model.kinds[0][0].linears if linear.name == _PER_LAYER_INPUT)
-        kept += 10 * tokens * model.layers * inputs_width
+            held = sum(count * layer_memory.held_bytes for layer_memory, count in kinds)
+        kept += 10 * tokens * model.layers * _per_layer_input_width(self.work)
+        # All layers share the rotary embeddings' sines and cosines.
+        kept += 2 * self.residual_bytes * tokens * max(layer.q_width // (layer.heads or 1) for layer, _ in model.kinds)
         sequences, recomputes = execution.micro_batch_size or 1, execution.activation_checkpointing
         fullest = max(
             (layer_memory for layer_memory, _ in kinds),
@@ -97,10 +99,18 @@ class _StepMemory:
         table_gradient = self.residual_bytes * model.head_params * self.trains_all
         cast = 2 * (self.work.trained_params if self.work.training.adapter else model.body_params) * self.casts
         dequantised = max(
-            layer_memory.temporary_bytes + layer_memory.decoded_bytes * recomputes for layer_memory, _ in kinds
+            layer_memory.temporary_bytes + layer_memory.held_bytes * recomputes for layer_memory, _ in kinds
         )
         # While the layers run, ZeRO-3 holds buckets of prefetched weights besides those in use.
         prefetched = 2 * self.value_bytes * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
+        # ZeRO-3 gathers all of a layer's experts at once, and reduces their whole gradient.
+        experts = self.value_bytes * model.most_expert_params * layout.shards_parameters
+        in_layer = max(prefetched, experts * (1 + self.trains_all))
+        # They exist twice while they arrive, and take the place of most other gathered weights.
+        gathering = 2 * experts - min(
+            experts, self.value_bytes * (footprint.ZERO_MAX_LIVE_PARAMS - 2 * footprint.ZERO_BUCKET)
+        )
+        reduced = self._bucket_bytes * (layout.uses_deepspeed and not layout.shards_parameters)
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
@@ -108,28 +118,31 @@ class _StepMemory:
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
-        first_layer_gradients = (
-            gradients - table_gradient
-            if forward_gradients < gradients and recomputed and not layout.shards_gradients
-            else forward_gradients
-        )
+        # ZeRO allocates a rank's whole share of the gradients at once.
+        last_layer_gradients = first_layer_gradients = gradients if layout.shards_gradients else forward_gradients
+        if forward_gradients < gradients and recomputed and not layout.shards_gradients:
+            first_layer_gradients = gradients - table_gradient
+        # ZeRO-2 takes the norm of each offloaded gradient in fp64.
+        table_copies = bool(forward_gradients or layout.shards_gradients) + 2 * model.tied
+        table_copies += 6 * (layout.offloads_optimizer and not layout.shards_parameters)
         return [
-            moment(forward_gradients, kept + outside_layers, self._logits_bytes(), cast + decoded + self._head_bytes()),
+            moment(forward_gradients, kept + outside_layers, self._logits_bytes(), cast + held + self._head_bytes()),
             moment(
-                forward_gradients,
+                last_layer_gradients,
                 kept + recomputed + in_backward,
                 0,
-                layer_cast + decoded + dequantised + prefetched + table_gradient,
+                layer_cast + held + dequantised + in_layer + reduced + table_gradient,
             ),
+            moment(last_layer_gradients, kept + fullest.kept_before_mlp * tokens * recomputes, 0, held + gathering),
             moment(first_layer_gradients, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table_gradient),
-            moment(gradients, 0, 0, table_gradient * (bool(forward_gradients) + 2 * model.tied)),
+            moment(gradients, 0, 0, reduced + table_gradient * table_copies),
             moment(gradients, 0, 0, self._update_bytes()),
             moment(gradients, 0, 0, self._export_bytes()),
             GpuMemory(weights=self._loaded_bytes() / GIB),
         ]
 
     def _loaded_bytes(self) -> float:
-        """Returns the peak while the model loads, before it is sharded.
+        """Returns the peak while the model loads. Under ZeRO-3, each layer is sharded before the next is read.
 
         Saving has no such peak, since it copies from the tensors in use straight to the host.
         """
@@ -138,17 +151,20 @@ class _StepMemory:
         # DeepSpeed clones a rank's shard on the GPU before it moves the shard to the host.
         is_cloned = layout.offloads_optimizer and layout.uses_deepspeed and not layout.shards_parameters
         cloned = self.value_bytes * work.trained_params / layout.shard_count * is_cloned
-        if work.training.from_scratch or (layout.shards_parameters and not _loads_whole(work)):
-            return (whole + cloned) * (not layout.shards_parameters)
         # One layer exists twice while it is converted from its saved form.
-        converted = 2 * self.value_bytes * model.body_params / model.layers
-        return whole + max(cloned, converted * (_loads_whole(work) or bool(model.experts)))
+        converted = 2 * self.value_bytes * model.largest_layer_params
+        if layout.shards_parameters and not (work.quantised and work.setup.first_release):
+            return self._sharded(whole) + max(converted, self.value_bytes * model.non_layer_params)
+        is_converted = work.quantised or model.saved_as in DEQUANTISED_FORMATS or model.experts > 0
+        return whole + max(cloned, converted * (is_converted and not work.training.from_scratch))
 
     def _export_bytes(self) -> float:
         """Returns the buffer for exporting, in which ZeRO gathers one weight at a time in fp32."""
         model = self.model
-        largest = max(model.head_params, *(2 * model.expert_params_in(layer) / 3 for layer, _ in model.kinds))
-        return 4 * min(largest, self.work.trained_params) * self.layout.shards_optimizer
+        largest = max(model.head_params, 2 * model.most_expert_params / 3)
+        return (
+            4 * (largest if self.trains_all else self.work.trained_params / model.layers) * self.layout.shards_optimizer
+        )
 
     def _state(self) -> tuple[float, float, float, float, float]:
         """Returns the weights, the optimizer, the gradients before and after a backward pass, and ZeRO's buffers."""
@@ -159,19 +175,32 @@ class _StepMemory:
             if work.training.adapter
             else self.residual_bytes * (work.model.params - trained)
         )
+        accumulates = work.batch_size > (execution.micro_batch_size or 1) * layout.data_parallel_size
         if not layout.uses_deepspeed:
             # A single process frees its gradients after each step. DDP keeps them, since they are its buckets.
-            keeps_gradients = layout.data_parallel_size > 1 or work.batch_size > (execution.micro_batch_size or 1)
+            keeps_gradients = layout.ranks > 1 or accumulates
             return frozen + 4 * trained, work.moment_bytes, 4 * trained * keeps_gradients, 4 * trained, 0
         shard = 0 if layout.offloads_optimizer else trained / layout.shard_count
         optimizer = 0 if layout.offloads_optimizer else work.checkpoint_bytes / layout.shard_count
-        weights, bucket = frozen + value_bytes * trained, value_bytes * min(footprint.ZERO_BUCKET, self.model.params)
-        if not layout.shards_parameters:
-            return weights, optimizer, value_bytes * shard, value_bytes * shard, bucket
+        weights, bucket = frozen + value_bytes * trained, self._bucket_bytes
+        if not layout.shards_parameters:  # ZeRO-2 has its gradients and its bucket only from the first backward pass.
+            # It cuts the state by position, so that one rank may get all the tables, whose moments stay in fp32.
+            tables = work.trained_table_params * work.adamw8bit
+            optimizer += 6 * max(0.0, min(shard, tables) - tables / layout.shard_count)
+            return weights, optimizer, value_bytes * shard * accumulates, value_bytes * shard, 0
         gathered = min(
             weights, value_bytes * max(footprint.ZERO_MAX_LIVE_PARAMS, footprint.ZERO_BUCKET + self.model.head_params)
         )
-        return weights / layout.shard_count, optimizer, value_bytes * shard, value_bytes * shard, bucket + gathered
+        return self._sharded(weights), optimizer, value_bytes * shard, value_bytes * shard, bucket + gathered
+
+    def _sharded(self, weight_bytes: float) -> float:
+        """Returns what ZeRO-3 leaves of these weights on each rank. The scales of 4-bit weights are not sharded."""
+        scales = self.work.quantised_params * (_NF4_BYTES - 0.5)
+        return scales + (weight_bytes - scales) / self.layout.shard_count
+
+    @property
+    def _bucket_bytes(self) -> int:
+        return self.value_bytes * min(footprint.ZERO_BUCKET, self.model.params)
 
     def _update_bytes(self) -> float:
         """Returns the fp32 gradients for the optimizer. ZeRO-2 converts a rank's whole shard, and ZeRO-3 one bucket."""
@@ -195,9 +224,8 @@ class _StepMemory:
         return copies * self.model.head_params * self.trains_all
 
 
-def _loads_whole(work: Workload) -> bool:
-    """Returns whether each GPU loads the whole base even under ZeRO-3, as it does to decode or quantise it."""
-    return work.quantised or work.model.saved_as in DEQUANTISED_FORMATS
+def _per_layer_input_width(work: Workload) -> int:
+    return sum(linear.outputs for linear in work.model.kinds[0][0].linears if linear.name == _PER_LAYER_INPUT)
 
 
 def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
@@ -213,7 +241,10 @@ def offloaded_bytes(work: Workload, execution: ExecutionConfig) -> int:
 
 def host_activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Returns the host RAM that one rank's offloaded activations take."""
-    return _StepMemory(work, execution, execution.context_parallel).layer_inputs * execution.activation_offload
+    if not execution.activation_offload:
+        return 0
+    step_bytes = _StepMemory(work, execution, execution.context_parallel).layer_input_bytes
+    return work.model.layers * step_bytes * (1 + _per_layer_input_width(work) / work.model.hidden)
 
 
 def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: int) -> float:
@@ -221,10 +252,14 @@ def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: 
 
     A restore needs none, since it streams into the tensors in use. A save uses only spare RAM: see `buffered_share`.
     """
-    offloaded, loading = offloaded_bytes(work, execution) / nodes, 0
-    if ParallelLayout.of(execution, count * nodes).shards_parameters and work.base_bytes and not _loads_whole(work):
-        # The ranks share the mapped files, but each joins all the experts into tensors of its own.
-        loading = work.base_bytes + count * 2 * work.model.expert_params
+    offloaded = offloaded_bytes(work, execution) / nodes
+    if execution.activation_offload:
+        # The last block of each layer's input is partly empty, and the cache keeps smaller ones from shorter batches.
+        offloaded += count * (
+            host_activation_bytes(work, execution) + 2 * footprint.PINNED_BLOCK_BYTES * work.model.layers
+        )
+    # Under ZeRO-3 each rank reads a layer at a time.
+    loading = count * 2 * work.model.largest_layer_params * ParallelLayout.of(execution).shards_parameters
     checked = 2 * work.model.non_layer_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)
     exporting = min(work.export_bytes, footprint.EXPORT_SHARD_BYTES) + checked
     return _PROCESS_GIB * (1 + count) + max(loading, offloaded + exporting) / GIB

@@ -7,8 +7,9 @@ benchmarks/gpu.py against this trainer.
 import math
 from dataclasses import dataclass
 
-from orchestrator.models.footprint import LOGITS_PER_CHUNK
-from orchestrator.planning.performance.memory import base_weight_bytes
+from orchestrator.models.architecture import Layer
+from orchestrator.models.footprint import LOGITS_PER_CHUNK, MLP_TILES
+from orchestrator.planning.performance.memory import base_weight_bytes, host_activation_bytes
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -21,6 +22,9 @@ ACCESSES_PER_ACTIVATION = 10  # Unfused kernels read or write each activation th
 ACCESSES_PER_ADAPTED, ACCESSES_WITH_DROPOUT = 2, 6
 FUSED_TRAFFIC = 0.4  # Liger's kernels leave this share of the traffic of norms, activations and rotations.
 COMPILED_TRAFFIC = 0.25  # `torch.compile` leaves this share of all activations' traffic.
+# In fp8 a linear layer runs this many times as fast, compiled and not. Uncompiled, its casts cost more than it saves.
+FP8_COMPILED, FP8_UNCOMPILED = 1.5, 0.88
+MLP_LAUNCHES = 0.3  # An MLP has this share of a layer's kernels.
 # A typical host takes this long to launch the kernels of one pass through a layer, whatever the batch size.
 LAYER_LAUNCH_S = 0.0017
 ADAPTER_LAUNCHES, ZERO3_LAUNCHES = 1.2, 1.25  # Adapters and ZeRO-3's hooks multiply that time by these.
@@ -69,12 +73,15 @@ class StepTime:
     overhead: float  # The GPU waits this long for the host to launch kernels.
     communication: float  # This is only the part that does not overlap with compute.
     optimizer: float
+    offload: float = 0.0  # The GPU waits this long while activations move to host RAM and back.
+
+    @property
+    def compute_s(self) -> float:
+        return self.matrices + self.attention + self.memory_traffic + self.overhead
 
     @property
     def total_s(self) -> float:
-        return (
-            self.matrices + self.attention + self.memory_traffic + self.overhead + self.communication + self.optimizer
-        )
+        return self.compute_s + self.communication + self.optimizer + self.offload
 
 
 def accumulation_steps(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
@@ -86,7 +93,7 @@ def accumulation_steps(work: Workload, execution: ExecutionConfig, ranks: int) -
 def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> StepTime:
     """Returns the time of a step, which is that of the busiest rank."""
     gpu, model, layout = cluster.gpu, work.model, ParallelLayout.of(execution, cluster.ranks)
-    tokens = math.ceil(work.batch_size / layout.data_parallel_size) * work.seq_len * work.fill
+    tokens = _tokens_per_rank(work, layout)
     micro_batches, recompute = (
         accumulation_steps(work, execution, cluster.ranks),
         int(execution.activation_checkpointing),
@@ -95,24 +102,46 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     bytes_per_s = gpu.memory_gb_s * 1e9 * SUSTAINED
 
     products = 2 if work.training.adapter else 3  # Frozen weights need no gradient of their own.
-    body = (products + recompute) * model.active_body_params / (2 if execution.precision == "fp8" else 1)
+    fp8_speed = FP8_COMPILED if _is_compiled(work, execution) else FP8_UNCOMPILED
+    saved_by_fp8 = model.linear_params * (1 - 1 / fp8_speed) * (execution.precision == "fp8")  # Experts stay in bf16.
+    body = (products + recompute) * (model.active_body_params - saved_by_fp8)
+    body += model.active_mlp_params * execution.tiled_mlp  # Each tile is recomputed once more.
     adapters = (3 + recompute) * work.active_trained_params
     matrices = 2 * (body + adapters + products * model.head_params * work.trained_share) * tokens / flops_per_s
-    # A causal mask halves the two products of the forward pass; the backward pass has five.
-    attention_flops = (
-        (3.5 + recompute) * 2 * sum(count * layer.q_width for layer, count in model.kinds) * work.attended_tokens
-    )
-    attention = attention_flops * tokens / (flops_per_s * ATTENTION_EFFICIENCY)
+    # Attention has two products in the forward pass, and five in the backward pass.
+    attended = sum(count * layer.q_width * _mean_keys(work, layer) for layer, count in model.kinds)
+    attention = (3.5 + recompute) * 4 * attended * tokens / (flops_per_s * ATTENTION_EFFICIENCY)
     traffic = (
         _activation_bytes(work, execution) * tokens + _weight_bytes(work, execution) * micro_batches
     ) / bytes_per_s
     launches = ADAPTER_LAUNCHES**work.training.adapter * ZERO3_LAUNCHES**layout.shards_parameters
-    launch_s = LAYER_LAUNCH_S * launches * (2 + recompute) * model.layers * micro_batches
+    passes = 2 + recompute + MLP_LAUNCHES * MLP_TILES * (3 + recompute) * execution.tiled_mlp
+    launch_s = LAYER_LAUNCH_S * launches * passes * model.layers * micro_batches
     busy_s = matrices + attention + traffic
     compute_s = (busy_s**LAUNCH_NORM + launch_s**LAUNCH_NORM) ** (1 / LAUNCH_NORM)
     overhead = compute_s - busy_s
-    communication = _communication_s(work, layout, cluster.link[1], compute_s, micro_batches)
-    return StepTime(matrices, attention, traffic, overhead, communication, _optimizer_s(work, execution, cluster))
+    communication = _communication_s(work, execution, cluster, cluster.link[1], compute_s)
+    offload = 0.0
+    if execution.activation_offload:
+        moved_bytes = 2 * host_activation_bytes(work, execution) * work.fill * micro_batches
+        offload = moved_bytes / (gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
+    optimizer = _optimizer_s(work, execution, cluster)
+    return StepTime(matrices, attention, traffic, overhead, communication, optimizer, offload)
+
+
+def _tokens_per_rank(work: Workload, layout: ParallelLayout) -> float:
+    return math.ceil(work.batch_size / layout.data_parallel_size) * work.seq_len * work.fill / layout.context_parallel
+
+
+def _mean_keys(work: Workload, layer: Layer) -> float:
+    """Returns how many tokens a token of the longest example attends to on average."""
+    reach = min(layer.window or math.inf, work.attended_tokens)
+    return reach * (1 - reach / work.attended_tokens / 2)
+
+
+def _is_compiled(work: Workload, execution: ExecutionConfig) -> bool:
+    """Returns whether whole layers are compiled. Both ZeRO-3 and tiles break up their graphs."""
+    return work.compiled and not (ParallelLayout.of(execution).shards_parameters or execution.tiled_mlp)
 
 
 def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> float:
@@ -122,11 +151,9 @@ def least_link_gb_s(work: Workload, execution: ExecutionConfig, cluster: Cluster
     """
     if cluster.ranks == 1:
         return 0.0
-    planned, layout = step_time(work, execution, cluster), ParallelLayout.of(execution, cluster.ranks)
-    compute_s = planned.total_s - planned.communication - planned.optimizer
-    passes, gb_s = accumulation_steps(work, execution, cluster.ranks), cluster.link[1] / 2
+    planned, gb_s = step_time(work, execution, cluster), cluster.link[1] / 2
     most_s = planned.communication + _NOTICEABLE_SHARE * planned.total_s
-    while gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, layout, gb_s, compute_s, passes) < most_s:
+    while gb_s > _SLOWEST_LINK_GB_S and _communication_s(work, execution, cluster, gb_s, planned.compute_s) < most_s:
         gb_s /= 1.25
     return gb_s
 
@@ -149,7 +176,7 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
         # Tokens are also gathered for each expert and scattered back.
         terms = model.family.expert_terms if model.family else 3
         experts += count * layer.experts.per_token * 2 * (model.hidden + terms * layer.experts.ffn / 3)
-        adapted += count * sum(linear.inputs + linear.outputs for linear in work.adapted(layer))
+        adapted += count * work.adapted_width(layer)
     accesses = ACCESSES_PER_ACTIVATION * (fusable * (FUSED_TRAFFIC if work.fused else 1) + experts)
     accesses += adapted * (ACCESSES_WITH_DROPOUT if work.lora_dropout else ACCESSES_PER_ADAPTED)
     accesses *= 3 + execution.activation_checkpointing
@@ -160,24 +187,43 @@ def _activation_bytes(work: Workload, execution: ExecutionConfig) -> float:
         if work.training.adapter
         else 12 * model.head_params * work.trained_share * model.vocabulary / LOGITS_PER_CHUNK
     )
-    is_compiled = work.compiled and not ParallelLayout.of(execution).shards_parameters
-    return accesses * value_bytes * (COMPILED_TRAFFIC if is_compiled else 1) + head
+    return accesses * value_bytes * (COMPILED_TRAFFIC if _is_compiled(work, execution) else 1) + head
 
 
 def _weight_bytes(work: Workload, execution: ExecutionConfig) -> float:
     """Returns the memory traffic per micro-batch of reading the weights in each pass and accumulating gradients."""
     read = 2 * work.model.params + DEQUANTISE_BYTES * work.quantised_params
-    read += 4 * work.model.expert_params * (work.training.adapter and work.lora_experts)
+    passes = 2 + execution.activation_checkpointing
+    if execution.tiled_mlp:  # Each tile reads the MLP's weights, which are most of a model's.
+        passes = (passes + 1) * MLP_TILES
     # With autocast, weights are also cast to 16 bits, and gradients are summed in fp32.
     added = 24 if _casts(work, execution) else 8
-    return (2 + execution.activation_checkpointing) * read + added * work.trained_params
+    return passes * read + added * work.trained_params
 
 
 def _communication_s(
-    work: Workload, layout: ParallelLayout, link_gb_s: float, compute_s: float, micro_batches: int
+    work: Workload, execution: ExecutionConfig, cluster: Cluster, link_gb_s: float, compute_s: float
 ) -> float:
     """Returns the seconds of a step's communication that do not overlap with compute."""
-    trained, ranks = work.trained_params, layout.data_parallel_size
+    layout, passes = ParallelLayout.of(execution, cluster.ranks), accumulation_steps(work, execution, cluster.ranks)
+    seconds, sharing = _state_transfer_s(work, layout, link_gb_s, compute_s, passes), layout.context_parallel
+    if sharing == 1:
+        return seconds
+    # Attention waits for its queries, keys and values, and the next layer for its output.
+    width = sum(
+        count * (2 * layer.q_width + 2 * layer.shared_kv_width(sharing) + 4 * layer.delta[0] + 6 * layer.delta[1])
+        for layer, count in work.model.kinds
+    )
+    sent = 2 * width * (2 + execution.activation_checkpointing) * _tokens_per_rank(work, layout) * (1 - 1 / sharing)
+    stays_in_node = cluster.nodes > 1 and cluster.count % sharing == 0
+    return seconds + sent / (1e9 * (Cluster(cluster.gpu, cluster.count).link[1] if stays_in_node else link_gb_s))
+
+
+def _state_transfer_s(
+    work: Workload, layout: ParallelLayout, link_gb_s: float, compute_s: float, micro_batches: int
+) -> float:
+    """Returns the seconds for which the ranks wait for each other's weights and gradients."""
+    trained, ranks = work.trained_params, layout.ranks
     s_per_byte = (ranks - 1) / ranks / (link_gb_s * 1e9)  # This is the cost of a ring all-gather or reduce-scatter.
     if not layout.shards_gradients:  # There is one all-reduce, which overlaps only with the last micro-batch.
         return max(0.0, 2 * 4 * trained * s_per_byte - OVERLAP * compute_s / micro_batches)

@@ -27,6 +27,8 @@ class Workload:
     compiled: bool = False
     fused: bool = False  # Liger's kernels compute the norms, activations and rotary embeddings.
     adamw8bit: bool = False
+    sdpa: bool = False  # The recipe rules FlashAttention's variable-length kernel out.
+    deterministic: bool = False
     headroom: float = 0.2  # This margin on activations and logits covers the allocator's fragmentation.
     fill: float = 1.0  # A sequence holds this share of `seq_len` on average. Memory is planned for full sequences.
     # A job has no more ranks than its batch has sequences. If orch chose the batch, this many are allowed anyway.
@@ -79,7 +81,7 @@ class Workload:
         total = self.new_rows * model.hidden * (1 if model.tied else 2)
         for layer, count in model.kinds:
             widths = sum(linear.inputs + linear.outputs for linear in self.adapted(layer))
-            widths += layer.experts.number * (2 * model.hidden + 3 * layer.experts.ffn) * self.lora_experts
+            widths += layer.experts.number * self.expert_adapter_width(layer)
             total += count * (
                 self.lora_rank * widths + self.dora * sum(linear.outputs for linear in self.adapted(layer))
             )
@@ -87,14 +89,18 @@ class Workload:
 
     @cached_property
     def active_trained_params(self) -> int:
-        """The adapter parameters that a token is multiplied by.
+        """The adapter parameters that a token is multiplied by."""
+        return self.lora_rank * sum(count * self.adapted_width(layer) for layer, count in self.model.kinds)
 
-        Experts' adapters are added to their weights instead.
-        """
-        layers = self.model.kinds
-        return self.lora_rank * sum(
-            count * (linear.inputs + linear.outputs) for layer, count in layers for linear in self.adapted(layer)
-        )
+    def adapted_width(self, layer: Layer) -> int:
+        """Returns the inputs and outputs, added up, of all the adapters that one token passes in a layer."""
+        linears = sum(linear.inputs + linear.outputs for linear in self.adapted(layer))
+        return linears + layer.experts.per_token * self.expert_adapter_width(layer)
+
+    def expert_adapter_width(self, layer: Layer) -> int:
+        """Returns the inputs and outputs, added up, of one expert's two adapters."""
+        is_adapted = self.training.adapter and self.lora_experts and layer.experts.number
+        return 2 * self.model.hidden + 3 * layer.experts.ffn if is_adapted else 0
 
     def caveats(self) -> Iterator[str]:
         """Yields notes for the user on how this model is estimated or loaded."""
@@ -112,11 +118,16 @@ class Workload:
             yield "The experts stay in 16 bits, as they do under ZeRO-3 and where a layer's are too large for 4."
 
     @property
+    def trained_table_params(self) -> int:
+        """The parameters of the trained embedding tables that are only looked up, and not tied to the output."""
+        model = self.model
+        return 0 if self.training.adapter else model.table_params + model.head_params * (not model.tied)
+
+    @property
     def moment_bytes(self) -> int:
-        """The size of AdamW's two moments. Embedding tables that are only looked up keep fp32 moments."""
-        model, trained = self.model, self.trained_params
-        tables = 0 if self.training.adapter else model.table_params + model.head_params * (not model.tied)
-        in_8_bits = (trained - tables) * self.adamw8bit
+        """The size of AdamW's two moments. Embedding tables keep fp32 moments."""
+        trained = self.trained_params
+        in_8_bits = (trained - self.trained_table_params) * self.adamw8bit
         return 8 * (trained - in_8_bits) + 2 * in_8_bits + 8 * in_8_bits // MOMENT_BLOCK
 
     @property

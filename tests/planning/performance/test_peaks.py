@@ -32,12 +32,10 @@ def work_of(model, method):
     return workload(derive_settings(recipe, None).recipe, read_architecture(builtin_config(model), model), None)
 
 
-def test_a_4_bit_base_is_loaded_whole_on_each_gpu_even_under_zero3():
-    assert (
-        33.9
-        < gpu_memory(work_of("meta-llama/Llama-2-70b-hf", "qlora"), LEAN.replace(zero_stage=3), 8)[0].total_gib
-        < 38
-    )
+def test_zero3_leaves_a_rank_its_share_of_a_4_bit_base_and_all_the_scales():
+    memory = gpu_memory(work_of("meta-llama/Llama-2-70b-hf", "qlora"), LEAN.replace(zero_stage=3), 8)[0]
+    assert memory.weights == pytest.approx((68.45e9 * (0.5 / 8 + 1 / 63) + 2 * 0.73e9 / 8) / GIB, rel=0.01)
+    assert memory.total_gib < 10
 
 
 def test_zero2_clones_its_share_on_the_gpu_and_keeps_20_bytes_a_parameter_on_the_host():
@@ -46,9 +44,9 @@ def test_zero2_clones_its_share_on_the_gpu_and_keeps_20_bytes_a_parameter_on_the
     assert offloaded_bytes(work, execution) == 20 * work.model.params
 
 
-def test_under_zero3_every_rank_joins_all_the_experts_in_ram():
+def test_under_zero3_every_rank_reads_only_one_layer_into_ram():
     work = work_of("mistralai/Mixtral-8x7B-v0.1", "lora")
-    assert 670 < host_ram_gib(work, LEAN.replace(zero_stage=3), 8, 1) < 800
+    assert 8 * 2.7 < host_ram_gib(work, LEAN.replace(zero_stage=3), 8, 1) < 45
 
 
 @pytest.mark.parametrize("path", [path for path in RECIPES if path.stem != "quickstart"], ids=lambda path: path.stem)
@@ -63,11 +61,11 @@ def test_every_machine_planned_for_a_shipped_recipe_holds_its_load_step_save_and
     for candidate in candidates:
         execution, offer = candidate.execution, candidate.offer
         ranks, sharded = offer.gpu_count * offer.nodes, execution.zero_stage == 3
-        loaded = 0.516 * params if training.quantised else 2 * params / (ranks if sharded else 1)
+        loaded = (0.516 if training.quantised else 2) * params / (ranks if sharded else 1)
         cloned = 2 * params / ranks * (execution.zero_stage == 2 and execution.offload)
         assert 0.999 * (loaded + cloned) / GIB < candidate.peak_gib_per_gpu < candidate.gpu_gib
         offloaded = (20 - 2 * sharded) * params / offer.nodes * (execution.offload and not training.adapter)
-        joined = offer.gpu_count * 2 * model.expert_params * (sharded and not training.quantised)
+        joined = offer.gpu_count * 2 * model.most_expert_params * sharded
         shard = 0 if training.adapter else min(2 * params, 4e9)
         # A save needs no extra RAM, since what RAM cannot hold is read from the live tensors.
         assert max(joined, offloaded + shard) / GIB + 2 * offer.gpu_count < (offer.ram_gib or 10**6)

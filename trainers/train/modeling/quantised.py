@@ -71,7 +71,28 @@ def load_in_4_bits(
     for module in lm.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # An evaluation would repack the weights for inference only.
+        if sharded and type(module).__name__ == "Linear4bit":
+            module.forward = partial(_ShardedProduct.apply, module)
     return lm
+
+
+class _ShardedProduct(torch.autograd.Function):
+    """The forward pass of a frozen 4-bit layer, whose backward pass reads the weight when ZeRO-3 has gathered it again.
+
+    bitsandbytes keeps the weight that the forward pass saw, so that each rank would come to hold the whole model.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, inputs: torch.Tensor) -> Any:
+        ctx.layer = layer
+        return type(layer).forward(layer, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = ctx.layer.weight
+        return None, gradient @ dequantize_4bit(weight.data.view(-1, 1), weight.quant_state).to(gradient.dtype)
 
 
 def _with_compute_dtype(base: Base, compute: torch.dtype) -> Base:

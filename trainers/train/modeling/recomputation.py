@@ -9,11 +9,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.models.footprint import FP8_MULTIPLE, MLP_TILES
+from orchestrator.models.footprint import FP8_MULTIPLE, MLP_TILES, PINNED_BLOCK_BYTES
 from trainers.train.modeling.parts import feed_forward_blocks
-
-# PyTorch's cache of pinned memory has only powers of two. With one size, it reuses every block and wastes none.
-_PINNED_BLOCK_BYTES = 2**26
 
 
 def checkpoint_layers(lm: Any, *, offload: bool) -> None:
@@ -35,7 +32,7 @@ class _Offloaded(NamedTuple):
 
 def _to_host(tensor: torch.Tensor) -> _Offloaded:
     """Queues the copy behind the GPU's other work, so that the host never waits for it."""
-    parts = tensor.detach().flatten().split(_PINNED_BLOCK_BYTES // tensor.element_size())
+    parts = tensor.detach().flatten().split(PINNED_BLOCK_BYTES // tensor.element_size())
     return _Offloaded([host_block(part).copy_(part, non_blocking=True) for part in parts], tensor.shape, tensor.device)
 
 

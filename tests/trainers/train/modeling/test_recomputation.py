@@ -60,7 +60,7 @@ def test_a_recomputed_tile_draws_the_dropout_masks_of_its_forward_pass(tiny_mode
 
 def test_offloading_keeps_every_bit_of_an_input_that_fills_several_blocks(tiny_model, monkeypatch):
     blocks, host_block = [], recomputation.host_block
-    monkeypatch.setattr(recomputation, "_PINNED_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(recomputation, "PINNED_BLOCK_BYTES", 1024)
     monkeypatch.setattr(recomputation, "host_block", lambda part: blocks.append(part.nbytes) or host_block(part))
     recipe = recipe_for("full", max_grad_norm=0)
     offloaded = result_of(base_in(tiny_model), recipe, activation_checkpointing=True, activation_offload=True)
