@@ -138,6 +138,7 @@ LEANEST, SHARDED = TILED | OFFLOADED, {"zero_stage": 3, "ranks": 8}
 LONG_CASES = (
     Case(LLAMA_8B, "lora", 8192, **SMALL, **TILED),
     Case(LLAMA_8B, "lora", 8192, **SMALL, **OFFLOADED),
+    Case(LLAMA_8B, "full", 4096, precision="fp32", **SMALL, **LEANEST),
     Case(LLAMA_8B, "qlora", 16384, **SMALL, **LEANEST),
     Case(LLAMA_8B, "lora", 16384, **SMALL, ranks=2, context_parallel=2, recomputes=True),
     Case(LLAMA_8B, "full", 32768, **SMALL, zero_stage=3, ranks=4, context_parallel=4, **LEANEST),
@@ -153,6 +154,7 @@ LONG_CASES = (
             Case(LLAMA_70B, "qlora", 90_000, **LEANEST),
             Case(LLAMA_8B, "full", 262_144, recomputes=True, context_parallel=8, **SHARDED),
             Case(LLAMA_8B, "full", 1_000_000, context_parallel=8, **LEANEST, **SHARDED),
+            Case(LLAMA_8B, "full", 1_000_000, zero_stage=2, ranks=8, context_parallel=8, **OFFLOADED),
             Case(LLAMA_70B, "qlora", 2048, recomputes=True, **SHARDED),
             Case(GPT_OSS, "qlora", 4096, experts=True),
             Case(GPT_OSS, "qlora", 131_072, experts=True, **LEANEST),

@@ -75,9 +75,10 @@ class LayerMemory:
         is_gemma4 = bool(family and family.head_norms == 3)  # Its experts run beside its dense block.
         mlp = dense + experts if is_gemma4 else max(dense, experts)
         if self.execution.tiled_mlp:
-            tile = (self._mlp + mlp) / MLP_TILES + 2 * self.residual_bytes * hidden
+            # The residual's gradient exists throughout, and the input's is collected from the tiles.
+            tile = (self._mlp + mlp) / MLP_TILES + self.residual_bytes * hidden
             norms = (_NORM_GRADIENT_BYTES + 4 * bool(family and family.fp32_norms)) * max(hidden, normalised_heads)
-            return max(tile, norms, delta, self._attention_gradients)
+            return max(tile, norms, delta, self._attention_gradients) + self.value_bytes * hidden
         freed = self.value_bytes * 4 * layer.active_ffn
         mixer = max(_NORM_GRADIENT_BYTES * normalised_heads, self._attention_gradients) - freed
         return max(mlp, delta, mixer) + 24 * hidden * is_gemma4

@@ -70,8 +70,8 @@ class _StepMemory:
     def moments(self) -> list[GpuMemory]:
         """Returns the memory at each moment that may be the peak.
 
-        In order, they are the loss, the last layer's backward pass, the gathering of its experts, the backward passes
-        of the first layer and the embeddings, the update, the export, and loading.
+        In order, they are the loss, the last layer's backward pass, the arrival of gathered weights, the backward
+        passes of the first layer and the embeddings, the update, the export, and loading.
         """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
@@ -101,15 +101,7 @@ class _StepMemory:
         dequantised = max(
             layer_memory.temporary_bytes + layer_memory.held_bytes * recomputes for layer_memory, _ in kinds
         )
-        # While the layers run, ZeRO-3 holds buckets of prefetched weights besides those in use.
-        prefetched = 2 * self.value_bytes * min(footprint.ZERO_BUCKET, model.body_params) * layout.shards_parameters
-        # ZeRO-3 gathers all of a layer's experts at once, and reduces their whole gradient.
-        experts = self.value_bytes * model.most_expert_params * layout.shards_parameters
-        in_layer = max(prefetched, experts * (1 + self.trains_all))
-        # They exist twice while they arrive, and take the place of most other gathered weights.
-        gathering = 2 * experts - min(
-            experts, self.value_bytes * (footprint.ZERO_MAX_LIVE_PARAMS - 2 * footprint.ZERO_BUCKET)
-        )
+        in_layer, arriving = self._gathered_in_passing()
         reduced = self._bucket_bytes * (layout.uses_deepspeed and not layout.shards_parameters)
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
@@ -122,6 +114,7 @@ class _StepMemory:
         last_layer_gradients = first_layer_gradients = gradients if layout.shards_gradients else forward_gradients
         if forward_gradients < gradients and recomputed and not layout.shards_gradients:
             first_layer_gradients = gradients - table_gradient
+        first_input = self.layer_input_bytes * (recomputes and self.residual_bytes < 4)  # In fp32 its norm keeps it.
         # ZeRO-2 takes the norm of each offloaded gradient in fp64.
         table_copies = bool(forward_gradients or layout.shards_gradients) + 2 * model.tied
         table_copies += 6 * (layout.offloads_optimizer and not layout.shards_parameters)
@@ -133,8 +126,13 @@ class _StepMemory:
                 0,
                 layer_cast + held + dequantised + in_layer + reduced + table_gradient,
             ),
-            moment(last_layer_gradients, kept + fullest.kept_before_mlp * tokens * recomputes, 0, held + gathering),
-            moment(first_layer_gradients, recomputed + in_backward, 0, layer_cast * bool(recomputed) + table_gradient),
+            moment(last_layer_gradients, kept + fullest.kept_before_mlp * tokens * recomputes, 0, held + arriving),
+            moment(
+                first_layer_gradients,
+                first_input + recomputed + in_backward,
+                0,
+                layer_cast * bool(recomputed) + table_gradient,
+            ),
             moment(gradients, 0, 0, reduced + table_gradient * table_copies),
             moment(gradients, 0, 0, self._update_bytes()),
             moment(gradients, 0, 0, self._export_bytes()),
@@ -188,10 +186,32 @@ class _StepMemory:
             tables = work.trained_table_params * work.adamw8bit
             optimizer += 6 * max(0.0, min(shard, tables) - tables / layout.shard_count)
             return weights, optimizer, value_bytes * shard * accumulates, value_bytes * shard, 0
-        gathered = min(
-            weights, value_bytes * max(footprint.ZERO_MAX_LIVE_PARAMS, footprint.ZERO_BUCKET + self.model.head_params)
+        return (
+            self._sharded(weights),
+            optimizer,
+            value_bytes * shard,
+            value_bytes * shard,
+            bucket + self._gathered_bytes,
         )
-        return self._sharded(weights), optimizer, value_bytes * shard, value_bytes * shard, bucket + gathered
+
+    @property
+    def _gathered_bytes(self) -> float:
+        """The weights that ZeRO-3 may keep gathered at any moment."""
+        most_params = max(footprint.ZERO_MAX_LIVE_PARAMS, footprint.ZERO_BUCKET + self.model.head_params)
+        return min(base_weight_bytes(self.work, self.value_bytes), self.value_bytes * most_params)
+
+    def _gathered_in_passing(self) -> tuple[float, float]:
+        """Returns what ZeRO-3 adds to those while a layer runs backward, and while the largest weights arrive."""
+        if not self.layout.shards_parameters:
+            return 0, 0
+        model, value_bytes = self.model, self.value_bytes
+        others = base_weight_bytes(self.work, value_bytes) - self._gathered_bytes
+        # A layer's experts are gathered all at once, and their gradient is whole until it is reduced.
+        experts, bucket = value_bytes * model.most_expert_params, value_bytes * footprint.ZERO_BUCKET
+        in_layer = min(others, max(2 * bucket, experts)) + experts * self.trains_all
+        # Weights exist twice while they arrive. Large experts take the place of most other gathered weights.
+        largest = max(value_bytes * model.head_params, min(bucket, value_bytes * model.body_params))
+        return in_layer, max(largest, experts + min(others, max(0, experts - 3 * bucket)))
 
     def _sharded(self, weight_bytes: float) -> float:
         """Returns what ZeRO-3 leaves of these weights on each rank. The scales of 4-bit weights are not sharded."""
