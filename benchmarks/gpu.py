@@ -1,4 +1,6 @@
-"""Checks and measures the trainer on one NVIDIA GPU in ten minutes, most valuable job first. It needs no network.
+"""Checks and measures the trainer on one NVIDIA GPU in two rounds of ten minutes, most valuable job first.
+
+It needs no network.
 
 checkup: each method against the CPU, and with the same bits after a restore.
 tests:   the tests that need a GPU.
@@ -6,6 +8,11 @@ plans:   planned against measured peak memory and speed, from 1B to 8B.
 peer:    tokens per second beside a tuned transformers and peft loop.
 saves:   training blocked per save beside torch.distributed.checkpoint.
 answers: rows per second of `orch generate` without vLLM, beside a plain loop.
+
+The second round, which `--only longest techniques context` runs by itself, is for long contexts and mixtures:
+longest:    the longest sequence that the plan gives Llama 3.1 8B with QLoRA here, trained for a step.
+techniques: the speed and the peak with tiles, activation offload, sinks, fp8 and adapters on experts.
+context:    the speed with two GPUs a sequence, where there are two.
 
 Each job is a process with a time limit, so one that fails or hangs costs only its own figures. The JSON file is
 written again after each. Without a GPU, --toy runs the same code on shrunken models.
@@ -46,12 +53,17 @@ JOBS = {
     "saves": (50, ()),
     "answers": (30, ()),
     "offload": (40, ("deepspeed",)),  # This case of `plans` runs apart, since DeepSpeed needs its own process.
+    "longest": (330, ("bitsandbytes",)),
+    "techniques": (190, ()),
+    "context": (60, ()),
 }
+SECOND_ROUND = ("longest", "techniques", "context")
 GPU_TESTS = [
     "tests/trainers/train/test_gpu.py",
     "tests/trainers/checkpoint/test_engine.py",
     "tests/trainers/worker/test_host.py",
 ]
+_TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 _MOST_TEST_WORKERS = 12
 OFFLINE = {"HF_HUB_OFFLINE": "1", "ORCH_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
@@ -96,10 +108,19 @@ def run_tests(limit_s, folder):
 
 def run_job(names, limit_s, folder, toy):
     (lines := folder / "lines").write_text("")
-    problem = run([str(ROOT / "benchmarks/gpu_jobs.py"), lines, "toy" if toy else "gpu", *names], limit_s, sys.stderr)
+    launcher = _TWO_RANKS if names == ["context"] else ()
+    problem = run(
+        [*launcher, str(ROOT / "benchmarks/gpu_jobs.py"), lines, "toy" if toy else "gpu", *names], limit_s, sys.stderr
+    )
     yield from map(json.loads, lines.read_text().splitlines())
     if problem:
         yield {"failed": f"{', '.join(names)} {problem}"}
+
+
+def count_gpus():
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def main():
@@ -110,24 +131,25 @@ def main():
     args = parser.parse_args()
     figures, messages, began_at = [], {"machine": [], "skipped": [], "failed": [], "note": []}, time.monotonic()
     names = [name for name in JOBS if name in args.only]
+    rounds_began_at = {}
     while names:
         name = names.pop(0)
-        needs = JOBS[name][1]
-        # A job may also use the time that the earlier jobs did not need.
-        limit_s = (
-            3600
-            if args.toy
-            else LIMIT_S - (time.monotonic() - began_at) - sum(JOBS[later_name][0] for later_name in names)
-        )
+        needs, is_second = JOBS[name][1], name in SECOND_ROUND
+        # A job may also use the time that the earlier jobs of its round did not need.
+        used_s = time.monotonic() - rounds_began_at.setdefault(is_second, time.monotonic())
+        reserved_s = sum(JOBS[later][0] for later in names if (later in SECOND_ROUND) == is_second)
+        limit_s = 3600 if args.toy else LIMIT_S - used_s - reserved_s
         say(f"== {name}")
         with tempfile.TemporaryDirectory(prefix="orch-gpu-") as folder:
             if missing := [package for package in needs if find_spec(package) is None]:
                 lines = [{"skipped": f"{name}: needs {', '.join(missing)}"}]
+            elif name == "context" and not args.toy and count_gpus() < 2:
+                lines = [{"skipped": "context: needs two GPUs"}]
             elif name == "tests":
                 lines = list(run_tests(limit_s, Path(folder)))
             else:
                 batched_names = [name]
-                while args.toy and names and not any(JOBS[job_name][1] for job_name in (name, names[0])):
+                while args.toy and names and not {name, names[0]} & {"tests", "offload", "context"}:
                     batched_names.append(names.pop(0))  # At toy size, importing torch is most of a job's time.
                 lines = list(run_job(batched_names, limit_s, Path(folder), args.toy))
         for kind, value in (item for line in lines for item in line.items()):

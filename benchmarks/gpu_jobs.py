@@ -16,14 +16,19 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+import experts
 import generate
+import psutil
 import torch
 import transformers
 from gpu import NO_GPU
 from gpu_peers import DcpSaves, OurSaves, TunedLoop
+from planner_cases import GPT_OSS, LLAMA_8B, QWEN_MIXTURE
+from planner_reach import longest_sequence
 
 from orchestrator.evaluation.generation import Sampling
 from orchestrator.models.builtin import builtin_config
+from orchestrator.models.config import without_quantisation
 from orchestrator.models.shrink import shrink
 from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.job import workload
@@ -51,6 +56,17 @@ PLANS = (
     ("Qwen/Qwen2.5-1.5B", "full", {}),
     ("HuggingFaceTB/SmolLM2-360M", "lora", {}),
 )
+# Each technique is a name, a model and `train` settings, and is compared with the first one of its model.
+_PLAIN = {"activation_checkpointing": True, "tiled_mlp": False, "activation_offload": False, "context_parallel": 1}
+TECHNIQUES = (
+    ("recomputed", SMALL, {}),
+    ("tiled", SMALL, {"tiled_mlp": True}),
+    ("offloaded", SMALL, {"activation_offload": True}),
+    ("fp8", SMALL, {"precision": "fp8"}),
+    ("sinks on SDPA", GPT_OSS, {"attention": "sdpa"}),
+    ("sinks on FlashAttention", GPT_OSS, {}),
+)
+LONG_TOKENS, MIXTURE_LAYERS = 32768, 4
 ROUNDS, LEARNING_RATE = 3, 1e-5
 
 
@@ -65,6 +81,8 @@ class Jobs:
         self.seq_len, self.batch_size = (64, 2) if toy else (2048, 8)
 
     def record(self, **line):
+        if self.hardware.rank:
+            return
         print(line, file=sys.stderr)
         with open(self.path, "a") as file:
             file.write(json.dumps(line) + "\n")
@@ -87,21 +105,31 @@ class Jobs:
             torch.cuda.synchronize()
         return time.perf_counter() - began_at
 
-    def plan_case(self, model, method, **train):
-        """Returns a base model, a recipe, the planner's fit and a random batch. An unknown GPU counts as an A100."""
-        config = builtin_config(model)
-        config = shrink(Base(config).config().to_dict()) | {"vocab_size": 512} if self.toy else config
+    @property
+    def gpu(self):
+        """This machine's GPU as the planner knows it. An unknown one counts as an A100."""
+        gpu = find_gpu(self.name) or find_gpu("A100")
+        return replace(gpu, memory_gib=torch.cuda.mem_get_info()[1] / GIB) if self.on_gpu else gpu
+
+    def config_of(self, model):
+        config = without_quantisation(builtin_config(model))
+        config |= {"num_hidden_layers": MIXTURE_LAYERS} if model in (GPT_OSS, QWEN_MIXTURE) else {}
+        return shrink(Base(config).config().to_dict()) | {"vocab_size": 512} if self.toy else config
+
+    def plan_case(self, model, method, seq_len=None, whole=False, **train):
+        """Returns a base model, a recipe, the planner's fit and a random batch. `whole` gives full-length examples."""
+        config, seq_len = self.config_of(model), seq_len if seq_len and not self.toy else self.seq_len
         train = (
             {"batch_size": self.batch_size, "zero_stage": 0} | train | ({} if self.on_gpu else {"precision": "fp32"})
         )
-        data = {"path": "none", "seq_len": self.seq_len}
+        data = {"path": "none", "seq_len": seq_len}
         recipe = Recipe.model_validate({"name": "gpu", "method": method, "data": data, "train": train})
-        gpu = find_gpu(self.name) or find_gpu("A100")
-        if self.on_gpu:
-            gpu = replace(gpu, memory_gib=torch.cuda.mem_get_info()[1] / GIB)
         work = replace(workload(recipe, read_architecture(config, model), None), trained_share=0.5)
-        batch = random_batch(self.batch_size, self.seq_len, config["vocab_size"], longest=min(600, self.seq_len))
-        return Base(config), recipe, find_fits(work, recipe.train, Cluster(gpu, 1)).best(None), batch
+        batch = random_batch(
+            recipe.batch_size, seq_len, config["vocab_size"], longest=10 * seq_len if whole else min(600, seq_len)
+        )
+        fits = find_fits(work, recipe.train, Cluster(self.gpu, self.hardware.ranks))
+        return Base(config), recipe, fits.best(None), batch
 
     def build_trainer(self, base, recipe, execution):
         with tempfile.TemporaryDirectory() as folder:
@@ -140,15 +168,49 @@ class Jobs:
     def offload(self):
         self.compare_with_plan("Llama-3.2-1B full offloaded", SMALL, "full", {"zero_stage": 2, "offload": True})
 
-    def compare_with_plan(self, name, model, method, train):
+    def longest(self):
+        """The examples are short, which leaves the memory as it is and saves a quarter of an hour of attention."""
+        tokens = longest_sequence(LLAMA_8B, "qlora", self.gpu, 1, psutil.virtual_memory().available / GIB)
+        name, settings = "Llama-3.1-8B qlora at its longest", {"seq_len": tokens, "batch_size": 1}
+        if self.compare_with_plan(name, LLAMA_8B, "qlora", settings, steps=1):
+            self.record(figure=[f"{name}: tokens in a sequence", self.seq_len if self.toy else tokens, 350_000, True])
+
+    def techniques(self):
+        first_step_s = {}
+
+        def measure(name, model, train):
+            settings = {"seq_len": LONG_TOKENS, "whole": True, "batch_size": 1} | _PLAIN | train
+            step_s = self.compare_with_plan(name := f"{model.partition('/')[2]} {name}", model, "lora", settings, 2)
+            self.record(figure=[f"{name}: speed over the first", first_step_s.setdefault(model, step_s) / step_s])
+
+        for name, model, train in TECHNIQUES:
+            if name == "fp8" and not (self.gpu.fp8 and find_spec("torchao")):
+                self.record(skipped="fp8: needs torchao, and an H100 or later")
+            else:
+                self.run_guarded(name, partial(measure, name, model, train))
+        for figure in experts.figures("experts", self.config_of(QWEN_MIXTURE), self.hardware, 2 * self.seq_len):
+            self.record(figure=[figure.name, figure.value, figure.target, figure.at_least])
+
+    def context(self):
+        settings = {"seq_len": LONG_TOKENS, "whole": True, "batch_size": 2} | _PLAIN
+        apart_s, shared_s = (
+            self.compare_with_plan(f"{size} of 2 GPUs a sequence", SMALL, "lora", settings | {"context_parallel": size})
+            for size in (1, 2)
+        )
+        self.record(figure=["2 GPUs a sequence: speed over one each", apart_s / shared_s])
+
+    def compare_with_plan(self, name, model, method, train, steps=3):
+        """Records a case's speed and memory beside the plan's, and returns the seconds of a step."""
         base, recipe, fit, batch = self.plan_case(model, method, **train)
         if isinstance(fit, Misfit):
             self.record(skipped=f"{name}: {fit.why}")
-            return
+            return None
         trainer = self.build_trainer(base, recipe, fit.execution)
-        step_s = min(self.seconds(partial(trainer.step, batch, step, LEARNING_RATE)) for step in (1, 2, 3))
-        self.record(figure=[f"{name}: tokens per second", self.batch_size * self.seq_len / step_s])
-        self.record(figure=[f"{name}: error of the planned step time, %", 100 * abs(fit.step.total_s / step_s - 1), 40])
+        step_s = min(self.seconds(partial(trainer.step, batch, step, LEARNING_RATE)) for step in range(1, steps + 1))
+        self.record(figure=[f"{name}: tokens per second", recipe.batch_size * recipe.data.seq_len / step_s])
+        if train.get("whole") or "seq_len" not in train:  # The plan's attention is over whole sequences.
+            error = 100 * abs(fit.step.total_s / step_s - 1)
+            self.record(figure=[f"{name}: error of the planned step time, %", error, 40])
         self.record(figure=[f"{name}: planned peak, GiB", fit.memory.total_gib])
         if self.on_gpu:
             free, total = torch.cuda.mem_get_info()
@@ -158,11 +220,12 @@ class Jobs:
             self.record(
                 figure=[f"{name}: held with the runtime, over what the plan allows", held_gib / fit.needed_gib, 1]
             )
-        if fit.execution.offload:
+        if fit.offloads:
             self.record(figure=[f"{name}: host RAM, over the plan's", peak_rss_gib() / fit.ram_gib, 1])
         if fit.execution.offload and self.on_gpu:  # Before torch 2.13, pinned buffers are rounded up to powers of two.
             self.record(figure=[f"{name}: planned host RAM, GiB", fit.ram_gib])
             self.record(figure=[f"{name}: pinned, GiB", torch.cuda.host_memory_stats()["allocated_bytes.peak"] / GIB])
+        return step_s
 
     def peer(self):
         for size in (2, self.batch_size)[self.toy :]:

@@ -2,6 +2,7 @@
 
 memory: the estimated peak against the trainer's own, across methods, sizes, lengths and sharding.
 speed:  the estimated tokens per second against published runs (--data DIR, for measurements.csv).
+reach:  the longest sequences and the mixtures that fit, by the plan.
 time:   how long `orch plan` takes over a small price file and over 50,000 offers.
 """
 
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from harness import Figure, argument_parser, report, say
 from planner_cases import CASES, LLAMA_7B, LONG_CASES, QUICK_CASES, RECENT_CASES, Case, config_of
+from planner_reach import reach_figures
 from planner_speed import FURTHER_RUNS, predict, read_published
 
 from orchestrator.models.sizing import read_architecture
@@ -127,12 +129,13 @@ def _wall_s(command: list) -> float:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--only", choices=("memory", "speed", "time"), help="run one part")
+    parser.add_argument("--only", choices=("memory", "speed", "reach", "time"), help="run one part")
     parser.add_argument("--quick", action="store_true", help="measure memory on three shallow models only")
     args = parser.parse_args()
     parts = {
         "time": time_figures(args.data),
         "speed": speed_figures(args.data),
+        "reach": reach_figures(),
         "memory": memory_figures(QUICK_CASES if args.quick else CASES + RECENT_CASES + LONG_CASES),
     }
     report([figure for name, part in parts.items() if args.only in (None, name) for figure in part], args.json)

@@ -142,6 +142,7 @@ LONG_CASES = (
     Case(LLAMA_8B, "qlora", 16384, **SMALL, **LEANEST),
     Case(LLAMA_8B, "lora", 16384, **SMALL, ranks=2, context_parallel=2, recomputes=True),
     Case(LLAMA_8B, "full", 32768, **SMALL, zero_stage=3, ranks=4, context_parallel=4, **LEANEST),
+    Case("transformers/qwen3_5", "lora", 2048, **SMALL, ranks=2, context_parallel=2, **LEANEST),
     Case(GPT_OSS, "lora", 2048, **SMALL, experts=True),
     Case(GPT_OSS, "lora", 2048, **SMALL, attention="sdpa"),
     Case(GPT_OSS_120B, "lora", 512, **SMALL, experts=True, saved_as="mxfp4", **SHARDED),

@@ -75,7 +75,9 @@ def _peaks(
     with live:
         engine = build_engine(base, recipe.changed("train", fused_kernels=False), execution, hardware)
         batcher = batcher_for(engine, recipe, execution, hardware)
-        batch = [_costliest_sequence(recipe.data.seq_len, engine.model.packed)] * recipe.train.batch_size
+        # Attention is costliest over several examples, and linear attention over one.
+        is_split = engine.model.packed and not base.setup.linear_attention
+        batch = [_trained_sequence(recipe.data.seq_len, is_split)] * recipe.train.batch_size
         gc.collect()
         loading, live.peak = live.peak, live.now
         for step in range(1, 3 if execution.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
@@ -120,8 +122,8 @@ def _with_stand_in_files(base: Base) -> Base:
     return replace(base, weights="stand-in")
 
 
-def _costliest_sequence(length: int, packed: bool) -> PackedSequence:
-    """Returns a sequence that is trained throughout, and that holds two examples if the model takes packed input."""
-    first = length // 4 if packed else 0
+def _trained_sequence(length: int, is_split: bool) -> PackedSequence:
+    """Returns a sequence that is trained throughout, and that holds two examples if it is split."""
+    first = length // 4 if is_split else 0
     positions = np.concatenate([np.arange(first), np.arange(length - first)])
     return PackedSequence(np.arange(length) % 200, positions > 0, positions)

@@ -114,6 +114,10 @@ def predict(run: PublishedRun) -> float:
         activation_checkpointing=run.recomputes,
         zero_stage=3 if re.search("FSDP|ZeRO-3", run.notes) else 0 if run.gpu_count == 1 else None,
         offload=False,
+        # None of the published runs used these.
+        tiled_mlp=False,
+        activation_offload=False,
+        context_parallel=1,
     )
     fit = find_fits(work, train, cluster).best(None)
     fallback = ExecutionConfig(

@@ -8,7 +8,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import Settings, can_pack, positions, read_settings
 from orchestrator.models.dimensions import Dimensions
-from orchestrator.models.support import text_settings
+from orchestrator.models.support import text_settings, text_support
 from orchestrator.recipe.schema import Recipe
 
 # This is the context of a model whose config gives none, and the longest piece of plain text in fine-tuning.
@@ -34,11 +34,12 @@ def model_facts(recipe: Recipe) -> ModelFacts:
         if config := _config(recipe):
             text_config = text_settings(config)
             dimensions = Dimensions(text_config, str(recipe.model))
-            # Adapters on experts are tested only for the architectures whose sequences the trainer can pack.
+            # On any other experts, adapters would have to be added to a copy of the weights.
+            is_grouped = can_pack(config) or text_support(config)[1].grouped_experts
             return ModelFacts(
                 dimensions.find("hidden"),
                 max(positions(text_config) or 0, recipe.extend_context or 0),
-                dimensions.find("experts") > 1 and can_pack(config),
+                dimensions.find("experts") > 1 and is_grouped,
             )
     return ModelFacts()
 

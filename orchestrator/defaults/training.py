@@ -72,10 +72,22 @@ def derive_settings(
     fill("train.learning_rate", *_learning_rate(recipe, facts))
     if recipe.training.adapter:
         fill("lora.alpha", recipe.lora.alpha_or_default, "one rate then suits every rank")
-        lora = recipe.lora
-        if facts.has_adaptable_experts and not (lora.targets or lora.dropout or lora.use_dora):
-            fill("lora.experts", True, "the experts hold most of the weights")
+    if _adapts_experts_by_default(recipe, facts):
+        fill("lora.experts", True, "the experts hold most of the weights")
     return FilledRecipe(recipe, tuple(derived))
+
+
+def _adapts_experts_by_default(recipe: Recipe, facts: ModelFacts) -> bool:
+    lora = recipe.lora
+    is_plain_adapter = recipe.training.adapter and not (lora.targets or lora.dropout or lora.use_dora)
+    return is_plain_adapter and facts.has_adaptable_experts
+
+
+def with_adapters_as_begun(stored: Recipe) -> Recipe:
+    """Returns a stored run's recipe so that deriving its settings again adds no adapters on experts that it lacks."""
+    is_unset = stored.lora.experts is None and stored.training.adapter
+    would_add = is_unset and _adapts_experts_by_default(stored, model_facts(stored))
+    return stored.changed("lora", experts=False) if would_add else stored
 
 
 def without_derived_settings(recipe: Recipe, derived: Iterable[DerivedSetting]) -> Recipe:

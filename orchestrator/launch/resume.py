@@ -5,7 +5,12 @@ from collections.abc import Collection, Sequence
 
 from orchestrator import __version__
 from orchestrator.data.preparation import repair_data
-from orchestrator.defaults.training import derive_settings, total_steps, without_derived_settings
+from orchestrator.defaults.training import (
+    derive_settings,
+    total_steps,
+    with_adapters_as_begun,
+    without_derived_settings,
+)
 from orchestrator.launch import checks, extension
 from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
@@ -158,7 +163,7 @@ def _apply_changes(status: Status, sets: Sequence[str], provider: str | None) ->
     Raises InputError if one is unsafe.
     """
     spec, state, run = status.spec, status.state, status.spec.name
-    old = spec.recipe
+    old = with_adapters_as_begun(spec.recipe)
     recipe, derived = _with_derived_settings(spec, with_provider(override(old, sets), provider), sets)
     changes = differences(old, recipe)
     budget_given = recipe.limits.budget_usd and any(setting.strip().startswith("limits.budget_usd") for setting in sets)

@@ -33,6 +33,7 @@ class Support:
     text_type: str = ""  # This is the model type of a nested text_config that names none.
     encoder: bool = False  # Tokens attend to later ones, unless the config sets `is_decoder`.
     eager: bool = False  # transformers has no SDPA for this type, so attention scores are held in memory.
+    grouped_experts: bool = False  # transformers runs its experts as grouped products, which adapters can join.
     # These are the defaults of the text model's settings that the planner reads.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, str] = field(default_factory=dict)  # This maps a usual key to this type's key for it.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import yaml
 
+from orchestrator.defaults.training import with_adapters_as_begun
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.runs.jobs.base import ResultKind
@@ -21,7 +22,7 @@ def write_repeat(path: Path | None, run: str, store_url: str | None) -> list[Pat
         raise InputError(f"{run} did not train a real model with the built-in trainer, so there is nothing to repeat.")
     if status.spec.recipe.train.has_auto_steps and not status.cooldown.descents:
         raise InputError(f"{run} has not yet decided its length. Repeat it once it has cooled down.")
-    recipe = without_secrets(recipe_to_repeat(status))
+    recipe = without_secrets(with_adapters_as_begun(recipe_to_repeat(status)))
     settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"name", "sweep"})
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
     heading = f"# This repeats the run {run}, with all that was derived or decided for it, and without its limits.\n"

@@ -46,6 +46,7 @@ def facts(kind):
         "text_type": text and text.model_type,
         "encoder": kind in ENCODERS and "is_decoder" in vars(config or text_class),
         "eager": not _has_sdpa(kind),
+        "grouped_experts": _has_grouped_experts(kind),
         "defaults": {key: value for key, value in defaults.items() if value and type(value) in (int, bool)},
         "spellings": spellings,
     }
@@ -55,6 +56,12 @@ def facts(kind):
 def _has_sdpa(kind):
     with suppress(ImportError):
         return model_class(kind)._supports_sdpa
+    return False
+
+
+def _has_grouped_experts(kind):
+    with suppress(ImportError):
+        return model_class(kind)._can_set_experts_implementation()
     return False
 
 

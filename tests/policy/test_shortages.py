@@ -70,6 +70,32 @@ def test_out_of_memory_while_loading_is_not_answered_with_smaller_batches():
     assert list(map(settings, candidates)) == [(24, 4, False, 0), (24, 1, True, 2), (24, 1, True, 3), (80, 8, False, 0)]
 
 
+TILED = ZERO2.replace(zero_stage=0, tiled_mlp=True)
+OFFLOADED, SHARED = TILED.replace(activation_offload=True), TILED.replace(activation_offload=True, context_parallel=2)
+LONG = candidate(
+    micro=1, fallbacks=tuple(Fallback(execution=lean, slowdown=1.2) for lean in (TILED, OFFLOADED, SHARED))
+)
+
+
+def test_out_of_memory_goes_on_to_tiles_then_activation_offload_then_shared_sequences():
+    candidates, end = fail_until_concluded(spec([LONG]), "out_of_memory", phase="training")
+    tried = [chosen.execution.replace(precision=None) for chosen in candidates]
+    assert tried[1:] == [TILED.replace(tiled_mlp=False), TILED, OFFLOADED, SHARED]
+    assert "leanest settings" in end.message
+
+
+def test_out_of_memory_while_loading_is_not_answered_with_fewer_activations():
+    assert fail_until_concluded(spec([LONG]), "out_of_memory", phase="downloading")[0] == [LONG]
+
+
+def test_a_host_that_offloaded_activations_overfilled_is_followed_by_one_that_needs_no_offload():
+    offloading, plain = with_ram(SPOT, 32, activation_checkpointing=True, activation_offload=True), with_ram(BIG, 32)
+    assert fail_until_concluded(spec([offloading, plain]), "out_of_memory", "ram")[0] == [offloading, plain]
+    assert (
+        "train.activation_offload=false" in fail_until_concluded(spec([offloading]), "out_of_memory", "ram")[1].message
+    )
+
+
 def test_checkpointing_that_the_recipe_turned_off_stays_off():
     candidates, _ = fail_until_concluded(
         spec([candidate(micro=2)], train={"activation_checkpointing": False}), "out_of_memory"

@@ -18,7 +18,7 @@ from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, leas
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.values import parse_gpu
-from orchestrator.runs.parallel_layout import ParallelLayout
+from orchestrator.runs.parallel_layout import savings
 from orchestrator.runs.records.offers import HostAllocation, Offer
 from orchestrator.system.gpus import Gpu, is_requested
 
@@ -133,7 +133,7 @@ class Estimator:
         measured_cluster = self._cluster(cluster.gpu, nearest.offer)
         execution = nearest.execution or fit.execution
         step_s = nearest.step_s or work.tokens_per_step / nearest.tokens_per_second
-        if measured_cluster == cluster and ParallelLayout.of(execution, measured_cluster.ranks) == fit.layout:
+        if measured_cluster == cluster and savings(execution) == savings(fit.execution):
             return step_s / fit.step.total_s, True
         return step_s / step_time(work, execution, measured_cluster).total_s, False
 

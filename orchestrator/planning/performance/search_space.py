@@ -59,8 +59,9 @@ def _allowed(setting: bool | None) -> tuple[bool, ...]:
 def _can_help(work: Workload, layout: ParallelLayout) -> bool:
     if layout.shards_parameters and layout.shard_count == 1:
         return False
-    if work.training.adapter:  # Only the frozen weights are worth sharding.
-        return not layout.offloads_optimizer and (layout.shards_parameters or not layout.uses_deepspeed)
+    if work.training.adapter:  # Beside the frozen weights, only adapters on experts are large enough to shard.
+        shards_enough = layout.shards_parameters or (work.lora_experts and layout.shard_count > 1)
+        return not layout.offloads_optimizer and (shards_enough or not layout.uses_deepspeed)
     if layout.offloads_optimizer and work.adamw8bit:  # On the host, 8-bit AdamW takes several times as long as AdamW.
         return False
     if work.model.experts:  # Without DeepSpeed, trained experts would compute in fp32.

@@ -22,8 +22,9 @@ ACCESSES_PER_ACTIVATION = 10  # Unfused kernels read or write each activation th
 ACCESSES_PER_ADAPTED, ACCESSES_WITH_DROPOUT = 2, 6
 FUSED_TRAFFIC = 0.4  # Liger's kernels leave this share of the traffic of norms, activations and rotations.
 COMPILED_TRAFFIC = 0.25  # `torch.compile` leaves this share of all activations' traffic.
-# In fp8 a linear layer runs this many times as fast, compiled and not. Uncompiled, its casts cost more than it saves.
-FP8_COMPILED, FP8_UNCOMPILED = 1.5, 0.88
+# In fp8 a linear layer runs this many times as fast, compiled and not, as torchao's users measured at a width of 4,096.
+# Uncompiled, its casts cost more than it saves.
+FP8_COMPILED, FP8_UNCOMPILED = 1.65, 0.88
 MLP_LAUNCHES = 0.3  # An MLP has this share of a layer's kernels.
 # A typical host takes this long to launch the kernels of one pass through a layer, whatever the batch size.
 LAYER_LAUNCH_S = 0.0017

@@ -21,6 +21,7 @@ from trainers.train.hardware import Hardware
 from trainers.train.modeling.base import Base
 
 CPU = Hardware(torch.device("cpu"))
+LEANEST = {"activation_checkpointing": True, "tiled_mlp": True, "activation_offload": True}
 
 
 def recipe_for(method, lora=None, **train):
@@ -83,7 +84,7 @@ class TinyTrainer(standalone.StandaloneTrainer):
         for piece in self.engine.pieces():
             if piece.name.startswith(prefix) and (piece.kind == "sharded" or self.hardware.rank == 0):
                 target = tensors[piece.name.removeprefix(prefix)].view(-1)
-                target[piece.offset : piece.offset + piece.tensor.numel()] = piece.tensor.flatten()
+                target[piece.offset : piece.offset + piece.tensor.numel()] = piece.tensor.flatten().cpu()
         return {name: self.hardware.sum(tensor) for name, tensor in tensors.items()}
 
     def fill_adapters(self):

@@ -15,7 +15,15 @@ from tests.conformance.stages import load_with_transformers
 from tests.conformance.test_conformance import MAIN_FAMILIES
 from tests.support import orch
 from tests.trainers.inference.test_batching import assert_answers_as_alone
-from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import (
+    CPU,
+    LEANEST,
+    TinyTrainer,
+    assert_same_gradients,
+    base_in,
+    recipe_for,
+    uneven_batch,
+)
 from tests.trainers.train.modeling.test_model_setup import router_gradients, with_setup
 from tests.trainers.train.test_loop import assert_same_run
 from trainers.train.hardware import AMPERE, HOPPER, Hardware
@@ -91,6 +99,17 @@ def test_a_family_has_the_gradients_that_it_has_on_the_cpu(family, method, tmp_p
         allowed = 2 * (gradients(rounded, batch)[1] - expected).norm() + 0.02 * expected.norm()
         excesses.append(float((actual - expected).norm() / allowed))
     assert statistics.median(excesses) < 1
+
+
+@pytest.mark.parametrize(("family", "method"), [("llama", "full"), ("llama", "qlora"), ("gpt_oss", "lora")])
+def test_tiles_and_offload_give_the_plain_gradients(family, method, tmp_path):
+    if method == "qlora":
+        pytest.importorskip("bitsandbytes")
+    base = base_in(write_checkpoint(family, tmp_path))
+    recipe = recipe_for(method, {"experts": family == "gpt_oss"}, max_grad_norm=0)
+    lean, plain = (TinyTrainer(base, recipe, gpu(AMPERE), precision="bf16", **more) for more in (LEANEST, {}))
+    assert lean.engine.model.flash, lean.engine.model.notes
+    assert_same_gradients(*(side.fill_adapters().loss_and_gradients(uneven_batch()) for side in (lean, plain)), "bf16")
 
 
 def test_liger_kernels_are_used_by_default(tiny_model):

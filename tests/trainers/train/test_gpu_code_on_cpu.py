@@ -18,7 +18,7 @@ from orchestrator.system import resources
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.table import ROOT
 from tests.tiny import LAYERS
-from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for, uneven_batch
+from tests.trainers.train.builders import CPU, LEANEST, TinyTrainer, base_in, recipe_for, uneven_batch
 from trainers.session.failures import BadHost, outcome_of
 from trainers.train import gpu_check
 from trainers.train.hardware import Hardware, uses_flash
@@ -157,7 +157,7 @@ class SyncCounter(TorchDispatchMode):
     ("family", "method"), [("llama", "lora"), ("llama", "full"), ("qwen3", "lora"), ("gemma3_text", "lora")]
 )
 def test_no_micro_batch_waits_for_the_device(tmp_path, flash_calls, family, method):
-    trainer = on_ampere(write_checkpoint(family, tmp_path / "model"), method, activation_checkpointing=True)
+    trainer = on_ampere(write_checkpoint(family, tmp_path / "model"), method, **LEANEST)
     with SyncCounter() as syncs:
         loss = accumulate_gradients(
             trainer.engine, trainer.batcher, uneven_batch()[2:6], seed=0, step=1, objective=trainer.objective
@@ -176,6 +176,7 @@ def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     result = json.loads((tmp_path / "gpu.json").read_text())
     figures = {figure["name"]: figure["value"] for figure in result["figures"]}
     assert figures["checkup: methods that pass"] == 5
-    assert sum(name.endswith("planned peak, GiB") for name in figures) == 11
+    assert sum(name.endswith("planned peak, GiB") for name in figures) == 19
+    assert figures["Llama-3.2-1B tiled: speed over the first"] > 0 < figures["2 GPUs a sequence: speed over one each"]
     assert figures["orch over the tuned loop, 2 a pass"] > 0 < figures["blocked per save, over the best DCP"]
     assert torch.cuda.is_available() or "test_fp8_follows_the_cpu: needs a GPU" in result["skipped"]

@@ -1,15 +1,20 @@
 """Tests adapters on experts against PEFT's own forward pass, which adds them to a copy of the weights."""
 
+import json
 import re
 from dataclasses import replace
 
 import pytest
 import torch
 
+from orchestrator.defaults.training import derive_settings
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.support import text_settings
+from orchestrator.recipe.load import load_recipe
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
+from tests.support import orch, orch_json
 from tests.trainers.train.builders import TinyTrainer, assert_same_gradients, base_in, recipe_for, sequence
 from trainers.train.modeling import build
 from trainers.train.modeling.parts import expert_weights
@@ -75,3 +80,20 @@ def test_the_backward_pass_keeps_no_copy_of_the_experts(method, tmp_path):
     weights = {weight.data_ptr() for weight in trainer.engine.model.parameters()}
     whole = [tensor for tensor in saved if tuple(sorted(tensor.shape)) in shapes]
     assert all(tensor.data_ptr() in weights for tensor in whole) and bool(whole) == (method == "lora")
+
+
+@pytest.mark.slow
+def test_a_run_that_began_without_adapters_on_its_experts_is_resumed_and_repeated_without(runs, tmp_path):
+    """Earlier versions left `lora.experts` unset for the mixtures that train padded."""
+    model = write_checkpoint("olmoe", tmp_path / "model")
+    runs.launch("unadapted", f"model={model}", "lora.dropout=0", "lora.experts=false", "train.steps=4")
+    stored = json.loads(runs.store.get(key := RunKeys("unadapted").spec))
+    del stored["recipe"]["lora"]["experts"]
+    runs.store.put(key, json.dumps(stored).encode())
+
+    orch("init", tmp_path / "again.yaml", "--from", "run:unadapted", "--store", runs.store.url)
+    status = orch_json("resume", "unadapted", "--store", runs.store.url, "--set", "train.steps=6")
+
+    assert (status["state"], status["step"]) == ("succeeded", 6)
+    assert load_recipe(tmp_path / "again.yaml").lora.experts is False
+    assert derive_settings(load_recipe(tmp_path / "again.yaml", ["lora.experts=null"]), None).recipe.lora.experts

@@ -7,13 +7,12 @@ import torch
 
 from orchestrator.models.config import PACKED_ARCHITECTURES
 from orchestrator.runs.records.training_inputs import ModelSetup
-from tests.trainers.train.builders import TinyTrainer, assert_same_gradients, base_in, recipe_for, sequence
+from tests.trainers.train.builders import LEANEST, TinyTrainer, assert_same_gradients, base_in, recipe_for, sequence
 from tests.trainers.train.test_architectures import small_base
 from trainers.train.modeling import recomputation
 from trainers.train.modeling.parts import feed_forward_blocks
 
 BATCH = [sequence((3, 9), (3, 20), (1, 4), seed=1), sequence((5, 15), (2, 1), seed=2)]
-LEANEST = {"activation_checkpointing": True, "tiled_mlp": True, "activation_offload": True}
 
 
 def result_of(base, recipe, **execution):

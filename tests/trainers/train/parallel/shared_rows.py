@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from orchestrator.runs.records.training_inputs import ModelSetup
-from tests.trainers.train.builders import CPU, TinyTrainer, base_in, forget_deepspeed, recipe_for, sequence
+from tests.trainers.train.builders import CPU, LEANEST, TinyTrainer, base_in, forget_deepspeed, recipe_for, sequence
 from tests.trainers.train.parallel.sharded_families import settings_with_low_thresholds
 from trainers.train.hardware import join_ranks
 from trainers.train.parallel import zero
@@ -21,7 +21,6 @@ BATCH = [
     sequence((5, 15), (2, 1), seed=2),
     sequence((2, 9), (2, 70), seed=3),
 ]
-LEANEST = {"activation_checkpointing": True, "tiled_mlp": True, "activation_offload": True}
 
 
 class Case(NamedTuple):
