@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, Self
 
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -23,10 +24,10 @@ class ParallelLayout:
     offloads_optimizer: bool = False  # The optimizer's state and the gradients are kept in host RAM.
     context_parallel: int = 1
 
-    @classmethod
-    def of(cls, execution: ExecutionConfig, ranks: int = 1) -> Self:
+    @staticmethod
+    def of(execution: ExecutionConfig, ranks: int = 1) -> "ParallelLayout":
         """Returns the layout of an execution config. What is sharded or offloaded does not depend on `ranks`."""
-        return cls(ranks, execution.zero_stage, execution.offload, execution.context_parallel)
+        return _shared_layout(ranks, execution.zero_stage, execution.offload, execution.context_parallel)
 
     @classmethod
     def choices(cls, ranks: int, context_parallel: int = 1) -> list[Self]:
@@ -86,10 +87,17 @@ class ParallelLayout:
         return ", ".join(parts + [f"{self.context_parallel} GPUs a sequence"] * (self.context_parallel > 1))
 
 
+_shared_layout = cache(ParallelLayout)  # A plan asks for the same few layouts tens of thousands of times.
+
+
 def savings(execution: ExecutionConfig) -> tuple[Any, ...]:
     """Returns how far a config goes in each of the costlier ways to save GPU memory. Greater saves more."""
-    layout = ParallelLayout.of(execution)
-    return layout.sharding_order, layout.context_parallel, execution.tiled_mlp, execution.activation_offload
+    return (
+        (execution.offload, execution.zero_stage),
+        execution.context_parallel,
+        execution.tiled_mlp,
+        execution.activation_offload,
+    )
 
 
 def saves_more(new: ExecutionConfig, old: ExecutionConfig) -> bool:

@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.checkpoints.outputs import get_output
 from orchestrator.data.prepared.reader import PackedData
+from orchestrator.defaults.model import model_facts
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
@@ -30,6 +31,7 @@ from orchestrator.models.weights import WeightFiles
 from orchestrator.planning import planner
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.recipe.load import load_recipe
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
 from tests.planning.builders import HEADER, row
@@ -202,6 +204,11 @@ def _kept_for_backward(model, tokens):
     return sum(size for address, size in kept.items() if address not in weights)
 
 
+def _adapter_settings(model):
+    """Turns dropout off for a mixture, whose experts then get adapters as they do by default."""
+    return ["lora.dropout=0"] * model_facts(Recipe(name="x", model=str(model))).has_adaptable_experts
+
+
 def smoke(model, folder):
     """Checks that a `--smoke` run trains through a kill."""
     InProcessRun(model, folder, smoke=True).train_through_a_kill()
@@ -210,7 +217,7 @@ def smoke(model, folder):
 @check_first_layer_only
 def lora(model, folder):
     """Checks that a LoRA run trains through a kill, and that its adapter and its merged model give the trained loss."""
-    run = InProcessRun(model, folder, "method=lora")
+    run = InProcessRun(model, folder, "method=lora", *_adapter_settings(model))
     trained_loss = pytest.approx(run.train_through_a_kill(), rel=2e-5)
     assert run.held_out_loss(load_with_transformers(model)) != trained_loss, "The adapter has learnt nothing."
     assert (
@@ -237,7 +244,7 @@ def full(model, folder):
 
 def qlora(model, folder):
     """Checks that a QLoRA adapter gives the trained loss on a base whose weights are rounded to nf4 as in training."""
-    run = InProcessRun(model, folder, "method=qlora")
+    run = InProcessRun(model, folder, "method=qlora", *_adapter_settings(model))
     trained_loss = pytest.approx(run.attempt()[STEPS]["eval_loss"], rel=2e-4)
     base, rounded = replace(base_in(model), setup=run.spec.setup), load_with_transformers(model)
     quantised = load_in_4_bits(base, torch.float32, torch.device("cpu"), {}, sharded=False).state_dict()

@@ -130,7 +130,7 @@ class LayerMemory:
         layer, family, value_bytes = self.layer, self.work.model.family, self.value_bytes
         assert family
         qk_width = layer.q_width + layer.kv_width
-        attended = 2 * (layer.q_width + layer.shared_kv_width(self.execution.context_parallel))
+        attended = 2.0 * (layer.q_width + layer.shared_kv_width(self.execution.context_parallel))
         if not self._uses_flash:
             # Each block of a window has its own copy of the keys and values in its reach, on a GPU for every head.
             attended += 4 * layer.q_width * (self.work.model.packed and 0 < layer.window < self.work.seq_len)
@@ -154,7 +154,9 @@ class LayerMemory:
             return 0
         # The deterministic kernel has a copy for each of the GPU's multiprocessors that work on one head.
         copies = math.ceil(_MOST_MULTIPROCESSORS * self.execution.context_parallel / layer.heads)
-        workspace = (4 * copies**self.work.deterministic + 4 * (layer.kv_width < layer.q_width)) * layer.q_width
+        workspace = (
+            4 * (copies if self.work.deterministic else 1) + 4 * (layer.kv_width < layer.q_width)
+        ) * layer.q_width
         gradients = 2 * self.value_bytes * (layer.q_width + layer.kv_width)
         return gradients + workspace - 4 * self.work.model.hidden  # The norm that follows has been freed.
 

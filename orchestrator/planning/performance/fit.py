@@ -1,8 +1,8 @@
 """Chooses the quickest execution config that fits a machine, or says what the machine is short of."""
 
 import math
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
 
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
 from orchestrator.planning.performance.search_space import context_sizes, executions, layouts
@@ -31,7 +31,18 @@ class Fit:
     memory: GpuMemory  # This is the memory at the step's peak.
     needed_gib: float  # This is the peak with its safety margins.
     ram_gib: float  # Each node needs this much host RAM.
-    step: StepTime
+    work: Workload = field(repr=False)
+    cluster: Cluster
+
+    @cached_property
+    def step(self) -> StepTime:
+        """The time of a step. It is worked out late, since many fits are ruled out without it."""
+        return step_time(self.work, self.execution, self.cluster)
+
+    @property
+    def last_resorts(self) -> int:
+        """How many it uses of tiles and activation offload."""
+        return self.execution.tiled_mlp + self.execution.activation_offload
 
     @property
     def offloads(self) -> bool:
@@ -55,10 +66,12 @@ class Fits:
 
     def best(self, ram_gib: float | None) -> Fit | Misfit:
         """Returns the quickest fit for a machine with this much RAM. None means that its RAM is unknown."""
-        best = None
-        for fit in self.fits:
-            quicker = best is None or fit.step.total_s < _WORTHWHILE_TIME_RATIO * best.step.total_s
-            if quicker and (ram_gib is None or fit.ram_gib <= ram_gib):
+        best, fewest_needed = None, dict[tuple[ParallelLayout, int | None], int]()
+        for fit in self._within(ram_gib):
+            techniques = fit.execution.activation_checkpointing + fit.last_resorts
+            if techniques > fewest_needed.setdefault((fit.layout, fit.execution.micro_batch_size), techniques):
+                continue  # The same micro-batch fits with less recomputing, which is always quicker.
+            if best is None or fit.step.total_s < _WORTHWHILE_TIME_RATIO * best.step.total_s:
                 best = fit
         if best or not self.fits or ram_gib is None:
             return best or self.misfit
@@ -71,17 +84,23 @@ class Fits:
 
         Each saves memory in every way that the one before it does, and in more.
         """
-        by_need = sorted(self.fits, key=lambda fit: -fit.needed_gib)
-        leanest = {savings(fit.execution): fit for fit in by_need if ram_gib is None or fit.ram_gib <= ram_gib}
+        by_need = sorted(self._within(ram_gib), key=lambda fit: -fit.needed_gib)
+        leanest = {savings(fit.execution): fit for fit in by_need}
         chain = [leanest[savings(chosen.execution)]]
-        for fit in sorted(leanest.values(), key=lambda fit: fit.step.total_s):
-            is_leaner = fit.needed_gib < _WORTHWHILE_MEMORY_RATIO * chain[-1].needed_gib
-            if is_leaner and saves_more(fit.execution, chain[-1].execution):
-                chain.append(fit)
+
+        def is_leaner(fit: Fit) -> bool:
+            needs_less = fit.needed_gib < _WORTHWHILE_MEMORY_RATIO * chain[-1].needed_gib
+            return needs_less and saves_more(fit.execution, chain[-1].execution)
+
+        for fit in sorted(filter(is_leaner, leanest.values()), key=lambda fit: fit.step.total_s):
+            chain += [fit] * is_leaner(fit)
         return tuple(
             Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
             for fit in chain[1:]
         )
+
+    def _within(self, ram_gib: float | None) -> list[Fit]:
+        return [fit for fit in self.fits if ram_gib is None or fit.ram_gib <= ram_gib]
 
 
 class Fitter:
@@ -112,12 +131,9 @@ class Fitter:
                     least_gib = min(least_gib, needed_gib)
                     if needed_gib > gpu.memory_gib:
                         break
-                    ram_gib, step = (
-                        self._ram_gib(execution, cluster.count, cluster.nodes),
-                        step_time(work, execution, cluster),
-                    )
-                    fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, step))
-        fits.sort(key=lambda fit: fit.execution.tiled_mlp + fit.execution.activation_offload)
+                    ram_gib = self._ram_gib(execution, cluster.count, cluster.nodes)
+                    fits.append(Fit(execution, layout, memory, needed_gib, ram_gib, work, cluster))
+        fits.sort(key=lambda fit: fit.last_resorts)
         return Fits(tuple(fits), _shortfall(least_gib, gpu.memory_gib, "of GPU memory"))
 
 

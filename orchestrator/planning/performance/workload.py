@@ -45,7 +45,7 @@ class Workload:
         """An upper bound on an example's length, and so on how many tokens a token attends to."""
         return self.seq_len * self.fill / self.training.objective.sides
 
-    @property
+    @cached_property
     def quantised(self) -> bool:
         return self.training.quantised or (self.training.adapter and self.model.saved_as == BNB_4BIT)
 
@@ -53,7 +53,7 @@ class Workload:
     def quantised_experts(self) -> bool:
         return self.quantised and self.setup.quantises_experts and bool(self.model.experts)
 
-    @property
+    @cached_property
     def quantised_params(self) -> int:
         return self.model.linear_params * self.quantised + self.model.expert_params * self.quantised_experts
 
@@ -130,7 +130,7 @@ class Workload:
         in_8_bits = (trained - self.trained_table_params) * self.adamw8bit
         return 8 * (trained - in_8_bits) + 2 * in_8_bits + 8 * in_8_bits // MOMENT_BLOCK
 
-    @property
+    @cached_property
     def checkpoint_bytes(self) -> int:
         """The size of the trained weights in fp32 and their moments. The frozen base is never saved."""
         return 4 * self.trained_params + self.moment_bytes

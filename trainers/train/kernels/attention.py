@@ -136,7 +136,7 @@ def flash_problem(device: torch.device, dtype: torch.dtype, *, with_sinks: bool 
 
     def attend(flash: bool, *tensors: Any) -> list[torch.Tensor]:
         query, key, value, *sinks = tensors
-        options = {"spans": Spans(lengths, device, flash), "s_aux": sinks[0] if sinks else None}
+        options: dict[str, Any] = {"spans": Spans(lengths, device, flash), "s_aux": sinks[0] if sinks else None}
         return [packed_attention(module, query, key, value, None, sliding_window=w, **options)[0] for w in (9, None)]
 
     shapes = [(1, heads, sum(lengths), 64) for heads in (4, 2, 2)]

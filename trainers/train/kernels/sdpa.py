@@ -42,7 +42,8 @@ def sdpa_attention(
 
     band = torch.ones(size, window + size, dtype=torch.bool, device=query.device).tril(window).triu(1)
     later = attend(in_blocks(query, 0), in_blocks(key, window), in_blocks(value, window), band)
-    return torch.cat([first, later.unflatten(0, (examples, blocks)).flatten(1, 2)[:, : length - window]], 1)
+    later = later.reshape(examples, blocks * size, *later.shape[2:])
+    return torch.cat([first, later[:, : length - window]], 1)
 
 
 def _with_sinks(

@@ -69,7 +69,7 @@ class _Experts:
             rows = project("down_proj", module._apply_gate(project("gate_up_proj", rows))) * scores
         else:
             rows = project("down_proj", module.act_fn(project("up_proj", rows))) * scores
-        return rows[order.argsort()].unflatten(0, chosen.shape).sum(1).to(hidden.dtype)
+        return torch.unflatten(rows[order.argsort()], 0, chosen.shape).sum(1).to(hidden.dtype)
 
     def _project(self, name: str, rows: torch.Tensor, *, ids: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Applies one matrix of each expert to rows that are sorted by expert. `ends` says where each one's end."""

@@ -32,7 +32,7 @@ class _Offloaded(NamedTuple):
 
 def _to_host(tensor: torch.Tensor) -> _Offloaded:
     """Queues the copy behind the GPU's other work, so that the host never waits for it."""
-    parts = tensor.detach().flatten().split(PINNED_BLOCK_BYTES // tensor.element_size())
+    parts = torch.split(tensor.detach().flatten(), PINNED_BLOCK_BYTES // tensor.element_size())
     return _Offloaded([host_block(part).copy_(part, non_blocking=True) for part in parts], tensor.shape, tensor.device)
 
 
@@ -42,7 +42,7 @@ def host_block(part: torch.Tensor) -> torch.Tensor:
 
 def _to_device(saved: _Offloaded) -> torch.Tensor:
     tensor = torch.empty(saved.shape, dtype=saved.blocks[0].dtype, device=saved.device)
-    for part, block in zip(tensor.view(-1).split(len(saved.blocks[0])), saved.blocks, strict=True):
+    for part, block in zip(torch.split(tensor.view(-1), len(saved.blocks[0])), saved.blocks, strict=True):
         part.copy_(block, non_blocking=True)
     return tensor
 

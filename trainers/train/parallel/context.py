@@ -52,13 +52,13 @@ class ContextGroup:
             return tensor
         if (copies := self.size // math.gcd(self.size, tensor.shape[1])) > 1:
             tensor = tensor.repeat_interleave(copies, 1)
-        return self._exchange(tensor.unflatten(1, (self.size, -1)).transpose(0, 1)).flatten(0, 1)
+        return self._exchange(torch.unflatten(tensor, 1, (self.size, -1)).transpose(0, 1)).flatten(0, 1)
 
     def split_by_token(self, tensor: torch.Tensor) -> torch.Tensor:
         """Turns [all tokens, own heads, ...] into [own tokens, all heads, ...]."""
         if self.size == 1:
             return tensor
-        return self._exchange(tensor.unflatten(0, (self.size, -1))).transpose(0, 1).flatten(1, 2)
+        return self._exchange(torch.unflatten(tensor, 0, (self.size, -1))).transpose(0, 1).flatten(1, 2)
 
     def joint_loss(
         self, loss_function: Callable[[torch.Tensor], torch.Tensor], others: tuple[int, int], own_losses: torch.Tensor
