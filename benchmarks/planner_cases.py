@@ -61,7 +61,7 @@ class Case(NamedTuple):
 
     @property
     def reads_files(self) -> bool:
-        return self.method != "pretrain" and self.zero_stage == 3
+        return self.method != "pretrain" and (self.zero_stage == 3 or bool(self.saved_as))
 
     def __str__(self) -> str:
         parts = (
@@ -151,17 +151,18 @@ LONG_CASES = (
         for case in (
             Case(LLAMA_8B, "lora", 131_072, **TILED),
             Case(LLAMA_8B, "qlora", 131_072, **OFFLOADED),
-            Case(LLAMA_8B, "qlora", 350_000, **LEANEST),
-            Case(LLAMA_70B, "qlora", 90_000, **LEANEST),
+            Case(LLAMA_8B, "qlora", 399_000, **LEANEST),
+            Case(LLAMA_70B, "qlora", 106_000, **LEANEST),
             Case(LLAMA_8B, "full", 262_144, recomputes=True, context_parallel=8, **SHARDED),
-            Case(LLAMA_8B, "full", 1_000_000, context_parallel=8, **LEANEST, **SHARDED),
+            Case(LLAMA_8B, "full", 2_957_000, context_parallel=8, **LEANEST, **SHARDED),
             Case(LLAMA_8B, "full", 1_000_000, zero_stage=2, ranks=8, context_parallel=8, **OFFLOADED),
             Case(LLAMA_70B, "qlora", 2048, recomputes=True, **SHARDED),
             Case(GPT_OSS, "qlora", 4096, experts=True),
-            Case(GPT_OSS, "qlora", 131_072, experts=True, **LEANEST),
+            Case(GPT_OSS, "qlora", 430_000, experts=True, **LEANEST),
             Case(GPT_OSS, "lora", 32768, experts=True, recomputes=True, attention="sdpa"),
             Case(GPT_OSS_120B, "lora", 2048, experts=True, saved_as="mxfp4", **SHARDED),
-            Case(GPT_OSS_120B, "lora", 2048, recomputes=True, experts=True, saved_as="mxfp4", **SHARDED),
+            Case(GPT_OSS_120B, "lora", 2048, recomputes=True, experts=True, saved_as="mxfp4", zero_stage=3, ranks=4),
+            Case(GPT_OSS_120B, "qlora", 2048, recomputes=True, experts=True, saved_as="mxfp4", zero_stage=2, ranks=2),
             Case(GPT_OSS_120B, "lora", 32768, recomputes=True, experts=True, saved_as="mxfp4", **SHARDED),
             Case(QWEN_MIXTURE, "lora", 4096, experts=True),
             Case(QWEN_MIXTURE, "lora", 512, recomputes=True, experts=True, saved_as="fp8", **SHARDED),

@@ -44,6 +44,7 @@ def _default_layer_type(config: Dimensions, index: int) -> str:
     if kind.startswith("qwen3_5") and ordinal % (config.find("full_attention_interval") or 4):
         return "linear_attention"
     local = kind.startswith("gemma4") and ordinal % 6 and ordinal < config.need("layers")
+    local = local or (kind == "gemma3_text" and ordinal % (config.find("sliding_window_pattern") or 6))
     local = local or (kind == "gpt_oss" and ordinal % 2) or kind in _WINDOW_IN_EVERY_LAYER
     return "sliding_attention" if local else "full_attention"
 

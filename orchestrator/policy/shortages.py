@@ -68,6 +68,8 @@ def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
     new, old = candidate.execution, execution_used(overflow)
     new_offer, old_offer = candidate.offer, overflow.candidate.offer
     new_layout, old_layout = ParallelLayout.of(new, new_offer.total_gpus), ParallelLayout.of(old, old_offer.total_gpus)
+    old_share = (old.micro_batch_size or 1) / old.context_parallel  # A GPU had this many sequences' tokens at once.
+    halves_tokens = new.micro_batch_size is not None and 2 * new.micro_batch_size / new.context_parallel <= old_share
     if _was_host_ram(overflow):
         if new_offer.ram_gib and old_offer.ram_gib:
             has_more_ram = new_offer.ram_gib / max(1, new_offer.gpu_count) > old_offer.ram_gib / old_offer.gpu_count
@@ -78,8 +80,9 @@ def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
                 old_offer.provider,
                 old_offer.instance_type,
             )
-        offloads_as_much = (new.offload, new.activation_offload) >= (old.offload, old.activation_offload)
-        return not has_more_ram and offloads_as_much
+        offloads_less = (new.offload, new.activation_offload) < (old.offload, old.activation_offload)
+        offloads_less |= old.activation_offload and halves_tokens and new.offload <= old.offload
+        return not (has_more_ram or offloads_less)
     if (candidate.gpu_gib or new_offer.ram_gib or 0) > (overflow.candidate.gpu_gib or old_offer.ram_gib or 0):
         return False
     shards_more = (new_layout.sharding_order, new_layout.shard_count) > (
@@ -93,5 +96,4 @@ def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
         return False
     if saves_more(old, new):
         return True
-    halved = new.micro_batch_size is not None and 2 * new.micro_batch_size <= (old.micro_batch_size or 1)
-    return not halved and new.activation_checkpointing <= old.activation_checkpointing
+    return not halves_tokens and new.activation_checkpointing <= old.activation_checkpointing

@@ -31,6 +31,10 @@ class Gpu:
     fp8: bool = False  # The trainer uses fp8 only on Hopper and later data-centre cards.
 
     @property
+    def amd(self) -> bool:
+        return self.model.startswith("MI")
+
+    @property
     def name(self) -> str:
         sizes = {gpu.sold_gb for gpu in GPUS if (gpu.model, gpu.form) == (self.model, self.form)}
         return "-".join(filter(None, (self.model, f"{self.sold_gb}GB" if len(sizes) > 1 else "", self.form)))

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from orchestrator.messages.errors import InputError
+from orchestrator.models.sizing import read_architecture
 from orchestrator.planning.guidance.explain import describe_execution, explain
 from orchestrator.runs.parallel_layout import saves_more
 from tests.planning.builders import plan, row
@@ -107,3 +108,21 @@ def test_fp8_is_quicker_only_when_compiled_and_never_by_half(tmp_path):
 
     assert 0.85 < speed("train.precision=fp8") / speed() < 1
     assert 1.1 < speed("train.precision=fp8", "train.compile=true") / speed("train.compile=true") < 1.5
+
+
+def test_amd_is_planned_with_the_memory_of_sdpa(tmp_path):
+    sets = ["model=openai/gpt-oss-20b", "data.seq_len=131072", "train.batch_size=1"]
+    usual, sdpa = (
+        plan(tmp_path, [row("MI300X", 2)], *sets, *more).options[0] for more in ([], ["train.attention=sdpa"])
+    )
+    assert usual.peak_gib_per_gpu == sdpa.peak_gib_per_gpu
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma4_text", "gpt_oss", "mistral"])
+def test_the_windows_are_those_of_transformers_where_a_config_lists_no_layer_types(kind):
+    from transformers import CONFIG_MAPPING
+
+    config = CONFIG_MAPPING[kind](num_hidden_layers=12, sliding_window=512).to_dict()
+    types = config.pop("layer_types", None) or ["sliding_attention"] * 12
+    windowed = sum(count for layer, count in read_architecture(config, kind).kinds if layer.window == 512)
+    assert windowed == types.count("sliding_attention") > 0

@@ -84,12 +84,24 @@ def test_out_of_memory_goes_on_to_tiles_then_activation_offload_then_shared_sequ
     assert "leanest settings" in end.message
 
 
+def test_a_machine_that_shares_sequences_is_tried_after_tiles_and_offload_overflowed():
+    one = SPOT.replace(execution=OFFLOADED)
+    sharing = candidate("b", price=9).replace(execution=ZERO2.replace(zero_stage=0, context_parallel=8))
+    assert fail_until_concluded(spec([one, sharing]), "out_of_memory", phase="training")[0] == [one, sharing]
+
+
+def test_offloaded_activations_that_overfill_the_ram_are_halved():
+    offloading = with_ram(SPOT, 32, micro_batch_size=4, activation_checkpointing=True, activation_offload=True)
+    candidates, _ = fail_until_concluded(spec([offloading]), "out_of_memory", "ram")
+    assert [chosen.execution.micro_batch_size for chosen in candidates] == [4, 2, 1]
+
+
 def test_out_of_memory_while_loading_is_not_answered_with_fewer_activations():
     assert fail_until_concluded(spec([LONG]), "out_of_memory", phase="downloading")[0] == [LONG]
 
 
 def test_a_host_that_offloaded_activations_overfilled_is_followed_by_one_that_needs_no_offload():
-    offloading, plain = with_ram(SPOT, 32, activation_checkpointing=True, activation_offload=True), with_ram(BIG, 32)
+    offloading, plain = with_ram(SPOT.replace(execution=OFFLOADED), 32), with_ram(BIG, 32)
     assert fail_until_concluded(spec([offloading, plain]), "out_of_memory", "ram")[0] == [offloading, plain]
     assert (
         "train.activation_offload=false" in fail_until_concluded(spec([offloading]), "out_of_memory", "ram")[1].message

@@ -1,7 +1,7 @@
 """Chooses the quickest execution config that fits a machine, or says what the machine is short of."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 
 from orchestrator.planning.performance.memory import GpuMemory, gpu_memory, host_ram_gib
@@ -18,7 +18,7 @@ from orchestrator.system.gpus import Gpu
 # A more complex config or a larger micro-batch wins only if it cuts the step time below this share. A machine that
 # replaces a lost one is more likely to fit the simpler config too, and so to compute the same bits.
 _WORTHWHILE_TIME_RATIO = 0.97
-_WORTHWHILE_MEMORY_RATIO = 0.98  # After an overflow, a config is worth an attempt if it needs under this share.
+_WORTHWHILE_MEMORY_RATIO = 0.9  # After an overflow, a config is worth an attempt if it needs under this share.
 _STEP_KEYS = [name for name in Train.model_fields if SPEED in affects(f"train.{name}")]
 
 
@@ -88,12 +88,13 @@ class Fits:
         leanest = {savings(fit.execution): fit for fit in by_need}
         chain = [leanest[savings(chosen.execution)]]
 
-        def is_leaner(fit: Fit) -> bool:
-            needs_less = fit.needed_gib < _WORTHWHILE_MEMORY_RATIO * chain[-1].needed_gib
+        def is_leaner(fit: Fit, ratio: float = _WORTHWHILE_MEMORY_RATIO) -> bool:
+            needs_less = fit.needed_gib < ratio * chain[-1].needed_gib
             return needs_less and saves_more(fit.execution, chain[-1].execution)
 
         for fit in sorted(filter(is_leaner, leanest.values()), key=lambda fit: fit.step.total_s):
             chain += [fit] * is_leaner(fit)
+        chain += [by_need[-1]] * is_leaner(by_need[-1], 1.0)  # The leanest is worth a last attempt for any gain.
         return tuple(
             Fallback(execution=fit.execution, slowdown=max(1.0, fit.step.total_s / chosen.step.total_s))
             for fit in chain[1:]
@@ -104,13 +105,14 @@ class Fits:
 
 
 class Fitter:
-    """Fits one job to many clusters. Its memory is worked out once for each number of ranks, whatever their GPU."""
+    """Fits one job to many clusters. Its memory is worked out once for each number of ranks and each maker of GPUs."""
 
     def __init__(self, work: Workload, train: Train) -> None:
         self._work, self._train = work, train
         self.find_fits = cache(self._find_fits)
         self._series = cache(lambda layout, precision: executions(work, train, layout, precision))
-        self._memory = cache(partial(gpu_memory, work))
+        on_amd = replace(work, sdpa=True)  # The trainer does not use FlashAttention there.
+        self._memory = cache(lambda execution, ranks, amd: gpu_memory(on_amd if amd else work, execution, ranks))
         self._ram_gib = cache(partial(host_ram_gib, work))
 
     def _find_fits(self, cluster: Cluster) -> Fits:
@@ -127,7 +129,7 @@ class Fitter:
         for layout in (layout for size in sizes for layout in layouts(work, train, ranks, size)):
             for series in self._series(layout, precision):
                 for execution in series:
-                    memory, needed_gib = self._memory(execution, ranks)
+                    memory, needed_gib = self._memory(execution, ranks, gpu.amd)
                     least_gib = min(least_gib, needed_gib)
                     if needed_gib > gpu.memory_gib:
                         break
