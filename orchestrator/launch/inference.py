@@ -73,7 +73,7 @@ def gpus_for(weight_bytes: float, heads: int, kv_heads: int = 1, cache_bytes: fl
         f"{gpu.name}:{count}"
         for gpu in GPUS
         for count in _GPU_COUNTS
-        if gpu.bf16 and not gpu.model.startswith("MI") and heads % count == 0
+        if gpu.bf16 and not gpu.amd and heads % count == 0
         if kv_heads % count == 0 or count % kv_heads == 0
         if count * (gpu.memory_gib * VLLM_GPU_SHARE - VLLM_RESERVED_BYTES / 2**30) >= needed_gib
     )

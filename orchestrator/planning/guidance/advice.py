@@ -30,7 +30,7 @@ def warnings(job: JobProfile, site: StoreSite, ranked: Sequence[Estimate]) -> It
             )
             break
     best = ranked[0]
-    if (gpu := best.performance.gpu) and gpu.model.startswith("MI") and job.work:
+    if (gpu := best.performance.gpu) and gpu.amd and job.work:
         yield f"The {gpu.model} trains on ROCm, where this estimate is least proven. `orch bench` measures it."
     if best.candidate.work_hours > (1 + _NOTABLE_SHARE) * best.performance.hours:
         saves = best.saves
