@@ -18,6 +18,7 @@ from importlib.util import find_spec
 
 import experts
 import generate
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -26,6 +27,7 @@ from gpu_peers import DcpSaves, OurSaves, TunedLoop
 from planner_cases import GPT_OSS, LLAMA_8B, QWEN_MIXTURE
 from planner_reach import longest_sequence
 
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.evaluation.generation import Sampling
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import without_quantisation
@@ -125,9 +127,9 @@ class Jobs:
         data = {"path": "none", "seq_len": seq_len}
         recipe = Recipe.model_validate({"name": "gpu", "method": method, "data": data, "train": train})
         work = replace(workload(recipe, read_architecture(config, model), None), trained_share=0.5)
-        batch = random_batch(
-            recipe.batch_size, seq_len, config["vocab_size"], longest=10 * seq_len if whole else min(600, seq_len)
-        )
+        batch = random_batch(recipe.batch_size, seq_len, config["vocab_size"], longest=min(600, seq_len))
+        if whole:
+            batch = [PackedSequence(sequence.tokens, sequence.trained, np.arange(seq_len)) for sequence in batch]
         fits = find_fits(work, recipe.train, Cluster(self.gpu, self.hardware.ranks))
         return Base(config), recipe, fits.best(None), batch
 
@@ -169,7 +171,7 @@ class Jobs:
         self.compare_with_plan("Llama-3.2-1B full offloaded", SMALL, "full", {"zero_stage": 2, "offload": True})
 
     def longest(self):
-        """The examples are short, which leaves the memory as it is and saves a quarter of an hour of attention."""
+        """Trains on short examples, which leaves the memory as it is and saves ten minutes of attention."""
         tokens = longest_sequence(LLAMA_8B, "qlora", self.gpu, 1, psutil.virtual_memory().available / GIB)
         name, settings = "Llama-3.1-8B qlora at its longest", {"seq_len": tokens, "batch_size": 1}
         if self.compare_with_plan(name, LLAMA_8B, "qlora", settings, steps=1):

@@ -154,7 +154,7 @@ LONG_CASES = (
             Case(LLAMA_8B, "qlora", 399_000, **LEANEST),
             Case(LLAMA_70B, "qlora", 106_000, **LEANEST),
             Case(LLAMA_8B, "full", 262_144, recomputes=True, context_parallel=8, **SHARDED),
-            Case(LLAMA_8B, "full", 2_957_000, context_parallel=8, **LEANEST, **SHARDED),
+            Case(LLAMA_8B, "full", 2_957_000, offload=True, context_parallel=8, **LEANEST, **SHARDED),
             Case(LLAMA_8B, "full", 1_000_000, zero_stage=2, ranks=8, context_parallel=8, **OFFLOADED),
             Case(LLAMA_70B, "qlora", 2048, recomputes=True, **SHARDED),
             Case(GPT_OSS, "qlora", 4096, experts=True),

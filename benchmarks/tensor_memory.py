@@ -45,6 +45,10 @@ class LiveBytes(TorchDispatchMode):
             result = _without_arithmetic(func, args, kwargs, self._fake)
         else:
             result = func(*args, **kwargs)
+            # A small tensor may be computed from unwritten memory, and a NaN would make the trainer skip its update.
+            for tensor in _tensors(result) if self._fake and not func.is_view else ():
+                if tensor.dtype in (torch.float32, torch.float64, torch.bfloat16) and not _is_fake(tensor):
+                    tensor.data.nan_to_num_(0, 0, 0)
         for tensor in _tensors((args, result)):
             if not tensor.is_meta and id(tensor.untyped_storage()) not in self._host_sizes:
                 self._count(tensor.untyped_storage())

@@ -85,10 +85,8 @@ def _would_overflow_again(candidate: Candidate, overflow: Attempt) -> bool:
         return not (has_more_ram or offloads_less)
     if (candidate.gpu_gib or new_offer.ram_gib or 0) > (overflow.candidate.gpu_gib or old_offer.ram_gib or 0):
         return False
-    shards_more = (new_layout.sharding_order, new_layout.shard_count) > (
-        old_layout.sharding_order,
-        old_layout.shard_count,
-    )
+    new_sharding, old_sharding = ((layout.sharding_order, layout.shard_count) for layout in (new_layout, old_layout))
+    shards_more = new_sharding > old_sharding
     # The attempt failed before its first batch, so fewer activations cannot help.
     if overflow.heartbeat and overflow.heartbeat.phase in ("downloading", "restoring"):
         return not shards_more

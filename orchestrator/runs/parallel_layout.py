@@ -92,12 +92,8 @@ _shared_layout = cache(ParallelLayout)  # A plan asks for the same few layouts t
 
 def savings(execution: ExecutionConfig) -> tuple[Any, ...]:
     """Returns how far a config goes in each of the costlier ways to save GPU memory. Greater saves more."""
-    return (
-        (execution.offload, execution.zero_stage),
-        execution.context_parallel,
-        execution.tiled_mlp,
-        execution.activation_offload,
-    )
+    layout = ParallelLayout.of(execution)
+    return layout.sharding_order, layout.context_parallel, execution.tiled_mlp, execution.activation_offload
 
 
 def saves_more(new: ExecutionConfig, old: ExecutionConfig) -> bool:

@@ -41,7 +41,7 @@ class Fit:
 
     @property
     def last_resorts(self) -> int:
-        """How many it uses of tiles and activation offload."""
+        """The number of the two costliest techniques that it uses: tiles and activation offload."""
         return self.execution.tiled_mlp + self.execution.activation_offload
 
     @property
