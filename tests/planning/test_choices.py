@@ -55,8 +55,8 @@ def test_optimizing_time_adds_nodes_only_while_they_help_and_the_budget_allows(t
 
 def test_advice_never_joins_small_machines_where_a_large_one_is_listed(tmp_path):
     rows = [row(gpu, count, count=count, provider="lambda") for gpu in ("H100", "H200") for count in (1, 8)]
-    sets = ["model=meta-llama/Llama-3.1-8B", "method=full", "train.batch_size=8"]
-    sets += ["extend_context=2400000", "data.seq_len=2400000"]
+    sets = ["model=meta-llama/Llama-3.1-8B", "method=full", "data.seq_len=131072", "train.batch_size=8"]
+    sets += ["train.tiled_mlp=false", "train.activation_offload=false", "train.context_parallel=1"]
     advice = plan(tmp_path, rows, *sets, "compute.nodes=4", "compute.gpus=H100").problem.partition("What would")[2]
     assert "--set compute.gpus=null --set compute.nodes=null: fits 8x H200" in advice
     assert "nodes of 1x" not in advice
