@@ -2,7 +2,7 @@
 
 LOGITS_PER_CHUNK = 2**26
 SINK_WIDTH = 8  # A head is widened by this much to carry its attention sink. Fused kernels need multiples of 8.
-WIDEST_FLASH_HEAD = 256
+WIDEST_FLASH_HEAD = 256  # FlashAttention takes no head with more dimensions than this.
 FP8_MULTIPLE = 16  # Every dimension of an fp8 matrix product must be a multiple of this.
 GROUPED_MULTIPLE = 8  # The rank of an adapter on experts is padded to a multiple of this, as grouped products need.
 MLP_TILES = 16  # A tiled MLP runs on this many parts of its tokens, one after another.

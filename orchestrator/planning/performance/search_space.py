@@ -46,7 +46,8 @@ def executions(
     series = []
     for offloads, tiles, recomputes in product(_allowed(train.activation_offload), tiling, recomputing):
         is_last_resort = (tiles and not train.tiled_mlp) or (offloads and not train.activation_offload)
-        if recomputes or not (offloads or (is_last_resort and True in recomputing)):
+        needs_recomputing = offloads or (is_last_resort and True in recomputing)
+        if recomputes or not needs_recomputing:
             execution = plain.replace(activation_checkpointing=recomputes, tiled_mlp=tiles, activation_offload=offloads)
             series.append([execution.replace(micro_batch_size=size) for size in sizes[: 1 if is_last_resort else None]])
     return series

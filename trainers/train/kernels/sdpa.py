@@ -4,6 +4,7 @@ Every tensor is [examples, length, heads, head_dim].
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,6 +12,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from orchestrator.models.footprint import SINK_WIDTH, WIDEST_FLASH_HEAD
 from trainers.train.hardware import AMPERE
+
+# This takes the query, the key and the value, and a mask or None for causal attention.
+_Attend = Callable[[list[torch.Tensor], torch.Tensor | None], torch.Tensor]
 
 
 def sdpa_attention(
@@ -27,11 +31,14 @@ def sdpa_attention(
 
     The queries past the first window go in blocks, each with only the keys within its reach. All blocks share one mask.
     """
-    attend = partial(_plain if sinks is None else partial(_with_sinks, sinks), dropout=dropout, scale=scale)
+    attend: _Attend = partial(_plain, dropout, scale)
+    if sinks is not None:
+        scale = scale or query.shape[-1] ** -0.5  # SDPA's own default would count the added dimensions.
+        attend = partial(_with_sinks, partial(_plain, dropout, scale), sinks, scale)
     examples, length = query.shape[:2]
     if not window or length <= window:
-        return attend(query, key, value, None)
-    first = attend(query[:, :window], key[:, :window], value[:, :window], None)
+        return attend([query, key, value], None)
+    first = attend([query[:, :window], key[:, :window], value[:, :window]], None)
     blocks = math.ceil((length - window) / window)
     size = math.ceil((length - window) / blocks)
 
@@ -41,46 +48,30 @@ def sdpa_attention(
         return tensor.unfold(1, reach + size, size).movedim(-1, 2).flatten(0, 1)
 
     band = torch.ones(size, window + size, dtype=torch.bool, device=query.device).tril(window).triu(1)
-    later = attend(in_blocks(query, 0), in_blocks(key, window), in_blocks(value, window), band)
+    later = attend([in_blocks(query, 0), in_blocks(key, window), in_blocks(value, window)], band)
     later = later.reshape(examples, blocks * size, *later.shape[2:])
     return torch.cat([first, later[:, : length - window]], 1)
 
 
 def _with_sinks(
-    sinks: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    *,
-    dropout: float,
-    scale: float | None,
+    attend: _Attend, sinks: torch.Tensor, scale: float, tensors: list[torch.Tensor], mask: torch.Tensor | None
 ) -> torch.Tensor:
-    """Computes attention with sinks. A sink is a score that takes part in the softmax and has no value.
+    """Runs `attend` with sinks. A sink is a score that takes part in the softmax and has no value.
 
     SDPA has no argument for sinks, so the sink becomes a token before each example. That token's key is 1 in an added
     dimension, in which each query holds the sink's score.
     """
-    head_dim = query.shape[-1]
-    scale = scale or head_dim**-0.5
-    query, key, value = (pad(tensor, (0, SINK_WIDTH, 0, 0, 1, 0)) for tensor in (query, key, value))
+    head_dim = tensors[0].shape[-1]
+    query, key, value = (pad(tensor, (0, SINK_WIDTH, 0, 0, 1, 0)) for tensor in tensors)
     query[..., head_dim] = (sinks / scale).to(query.dtype)
     key[:, 0, :, head_dim] = 1
     mask = None if mask is None else pad(mask, (1, 0, 1, 0), value=True)
-    return _plain(query, key, value, mask, dropout=dropout, scale=scale)[:, 1:, :, :head_dim]
+    return attend([query, key, value], mask)[:, 1:, :, :head_dim]
 
 
-def _plain(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    *,
-    dropout: float,
-    scale: float | None,
-) -> torch.Tensor:
+def _plain(dropout: float, scale: float | None, tensors: list[torch.Tensor], mask: torch.Tensor | None) -> torch.Tensor:
     """Attends where the mask allows, or causally if there is none."""
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.is_cuda and (mask is not None or not _has_flash(query)):
         # Only the FlashAttention kernel shares key heads on a GPU. SDPA's fallback would need quadratic memory.

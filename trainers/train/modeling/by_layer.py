@@ -36,8 +36,9 @@ def load_by_layer(
         assign_tensors(lm, tensors)
         names = list(tensors)
         tensors.clear()  # The reader would otherwise keep them alive while it converts the next layer.
-        for name in names if quantise else ():
-            quantise(name)  # type: ignore[misc]
+        if quantise:
+            for name in names:
+                quantise(name)
         if sharded:
             _shard_loaded_weights(lm)
     lm.tie_weights()

@@ -37,6 +37,7 @@ def _to_host(tensor: torch.Tensor) -> _Offloaded:
 
 
 def host_block(part: torch.Tensor) -> torch.Tensor:
+    """Returns uninitialised host memory for a flat tensor, pinned if that tensor is on a GPU."""
     return torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
 
 
@@ -59,6 +60,7 @@ def tile_mlps(lm: Any) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _in_tiles(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
     """Runs a function that treats each token by itself. The tokens are each tensor's last dimension but one."""
+    # Tiles are rounded up in every precision to the multiple of tokens that fp8 needs.
     tokens = FP8_MULTIPLE * math.ceil(inputs[0].shape[-2] / MLP_TILES / FP8_MULTIPLE)
     tiles = zip(*(torch.split(tensor, tokens, -2) for tensor in inputs), strict=True)
     run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
